@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from tests.test_config import write
+from tests.config.test_config import write
 
 DAY = 86400
 

@@ -12,8 +12,8 @@ import pytest
 from tests import hosts
 from tests.conftest import command
 from tests.hosts import OPEN_MPI, need, wait_for
-from tests.test_hosts import SHORT, places
-from tests.test_supervision import ending, right_tokens, rows_so_far
+from tests.launch.test_hosts import SHORT, places
+from tests.launch.test_supervision import ending, right_tokens, rows_so_far
 
 pytestmark = pytest.mark.slow
 ON_CPUS = ("launch=slurm", "hardware=cpu")

@@ -15,7 +15,7 @@ from pipeline.launch.link import KEY_VARIABLE
 from tests import hosts
 from tests.conftest import command
 from tests.hosts import OPEN_MPI, need, wait_for
-from tests.test_supervision import ending, rank_processes, right_tokens, rows_so_far
+from tests.launch.test_supervision import ending, rank_processes, right_tokens, rows_so_far
 
 pytestmark = pytest.mark.slow
 SHORT = ("run", "generation.max_new_tokens=6")

@@ -16,7 +16,7 @@ from pipeline.backends.gpus import survey
 from tests import tiny
 from tests.conftest import ROOT
 from tests.machines import STANDINS
-from tests.test_families import LONG, assert_matches
+from tests.models.test_families import LONG, assert_matches
 from tests.tiny import FAMILIES, PROMPTS
 
 EXACT = ("backend=tensorrt", "dtype=float32", "limits.max_seq_len=330")

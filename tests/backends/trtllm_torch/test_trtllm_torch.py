@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from tests import tiny
-from tests.test_tasks import KINDS, write_tasks
+from tests.evaluation.test_tasks import KINDS, write_tasks
 from tests.trtllm import assert_tokens_equal, short_run
 from tests.trtllm import toolchain as toolchain
 

@@ -19,9 +19,9 @@ from pipeline.config.compose import compose
 from pipeline.config.sweeps import MAX_POINTS, expand
 from pipeline.report.selecting import expected_metrics
 from pipeline.store.records import RunFolder
+from tests.config.test_config import write
 from tests.conftest import command
 from tests.hosts import alive, wait_for
-from tests.test_config import write
 
 SHORT = "generation.max_new_tokens=6"
 

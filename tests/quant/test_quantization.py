@@ -11,8 +11,8 @@ from pipeline.graph.quantize import quantize
 from pipeline.models.hub import open_folder
 from pipeline.models.weights import weight_files
 from tests import tiny
-from tests.test_adapters import adapt
-from tests.test_families import LONG
+from tests.models.test_adapters import adapt
+from tests.models.test_families import LONG
 from tests.tiny import FAMILIES
 
 WEIGHT = np.random.default_rng(0).standard_t(5, (70, 100)).astype(np.float32)

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.slow
 
 PINNED = "transformers==4.57.3"
 AGAIN = [
-    "tests/test_checkpoint.py",
+    "tests/models/test_checkpoint.py",
     *(
-        f"tests/test_families.py::test_family_matches_its_reference[{name}-tp1]"
+        f"tests/models/test_families.py::test_family_matches_its_reference[{name}-tp1]"
         for name in ("llama", "mistral", "qwen2", "qwen3", "gpt2", "baichuan2_13b", "chatglm2")
     ),
 ]

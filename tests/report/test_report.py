@@ -19,7 +19,7 @@ import pipeline
 from pipeline.api.sweeps import report
 from pipeline.report.plots import Axis, plots
 from tests import tiny
-from tests.test_sweeps import summary
+from tests.api.test_sweeps import summary
 
 TRICKY = '=1+1 <script>alert(1)</script><img src="x"> | **b** _i_ `c` ``` [l](u) &amp; \\ \x1b[31m\u202e {{ 7*7 }}\n# h'
 SHOWN = TRICKY.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")

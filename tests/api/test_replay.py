@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api.recorded import recorded_config
 from tests import tiny
-from tests.test_config import write
+from tests.config.test_config import write
 
 SHORT = "generation.max_new_tokens=8"
 

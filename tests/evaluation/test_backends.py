@@ -7,8 +7,8 @@ import pytest
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from tests.test_perplexity import TEXT, sliding_loss
-from tests.test_tasks import KINDS, harness_scores, scores, write_tasks
+from tests.evaluation.test_perplexity import TEXT, sliding_loss
+from tests.evaluation.test_tasks import KINDS, harness_scores, scores, write_tasks
 from tests.trtllm import short_run
 from tests.trtllm import toolchain as toolchain
 

@@ -223,7 +223,7 @@ def test_when_one_process_is_killed_all_end(env, llama, victim, said):
 def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, llama):
     (private,) = Path(env["XDG_CACHE_HOME"]).glob("*/triton-*/tritonserver")
     (python_backend,) = private.parent.glob("lib/*/site-packages/pytriton/tritonserver/backends/python")
-    shutil.copytree(Path(__file__).parent / "standins/triton", "backends")
+    shutil.copytree(Path(__file__).parents[1] / "standins/triton", "backends")
     Path("backends/python").symlink_to(python_backend)
     (toolchain.bin / "tritonserver").write_text(
         f'#!/bin/sh\nexec {private} "$@" --backend-directory={Path.cwd()}/backends'

@@ -12,8 +12,8 @@ import pipeline
 from pipeline.launch import cores, link, slurm
 from pipeline.launch.messages import Hello
 from pipeline.launch.roster import Roster
-from tests import test_hub
 from tests.conftest import command
+from tests.models import test_hub
 
 hub = test_hub.hub
 GPUS = ("hardware=l4", "backend.library=rtx")
@@ -103,7 +103,7 @@ def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch, affini
 
 @pytest.fixture
 def login_node(tmp_path, monkeypatch):
-    """Answers what a login node asks of Slurm. tests/test_slurm.py has the real thing."""
+    """Answers what a login node asks of Slurm. tests/launch/test_slurm.py has the real thing."""
     for program, answer in {"srun": "\tnone\n\tpmi2", "sinfo": "gpu:l4:8", "sbatch": "7"}.items():
         (tmp_path / program).write_text(f"#!/bin/sh\necho '{answer}'\n")
         (tmp_path / program).chmod(0o755)

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from tests.test_evaluation import tamper
-from tests.test_perplexity import TEXT, sliding_loss
-from tests.test_tasks import KINDS, harness_scores, scores, write_tasks
+from tests.evaluation.test_evaluation import tamper
+from tests.evaluation.test_perplexity import TEXT, sliding_loss
+from tests.evaluation.test_tasks import KINDS, harness_scores, scores, write_tasks
 
 pytestmark = pytest.mark.slow
 

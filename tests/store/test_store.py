@@ -19,7 +19,7 @@ from pipeline.store.cache import Entry, clear_leftovers
 from tests import faults, tiny
 from tests.conftest import command
 from tests.hosts import need, wait_for
-from tests.test_supervision import right_tokens, rows_so_far
+from tests.launch.test_supervision import right_tokens, rows_so_far
 
 
 def test_rivals_build_once_and_the_waiter_says_for_whom(llama):
