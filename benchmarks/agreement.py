@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from pipeline.api import Run
-from pipeline.evaluation import parity
+from pipeline.evaluation.checks.agreement import logits as parity
 from pipeline.store.manifests import read_manifest, seal
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pipeline
-from pipeline.backends.gpus import survey
+from pipeline.system.gpus import survey
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1128)), 64, 7

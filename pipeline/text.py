@@ -4,6 +4,7 @@ import codecs
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 MIB, GIB = 2**20, 2**30
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -63,3 +64,30 @@ def decode(data: bytes) -> str:
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a byte order mark")
     return text
+
+
+def short_path(path: str | Path) -> str:
+    here = Path.cwd()
+    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) and here != here.parent else str(path)
+
+
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet, document or zip archive",
+    b"\xd0\xcf\x11\xe0": "an old Office file",
+    b"\x1f\x8b": "compressed with gzip",
+    b"%PDF-": "a PDF",
+    b"PAR1": "a Parquet file",
+    b"{\\rtf": "rich text",
+}
+
+
+def plain_text(data: bytes) -> str:
+    """With LF line ends and no byte order mark. A ValueError is the rest of a sentence that names the file."""
+    if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
+        raise ValueError(f"is {kind}. Save it as plain text")
+    try:
+        text = decode(data)
+    except ValueError as error:
+        raise ValueError(f"cannot be read: {error}. Save it as UTF-8") from None
+    # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
+    return re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\n\ufeff", "\n").removesuffix("\x1a")

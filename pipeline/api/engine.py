@@ -12,11 +12,11 @@ from pipeline.errors import Problems, Refused
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.planning.backends import rules_of
-from pipeline.planning.limits import Promises
-from pipeline.planning.prompt_files.rows import Unreadable
-from pipeline.planning.prompt_files.structured import as_prompt
-from pipeline.planning.prompts import Encoder
 from pipeline.planning.rules import check_generation, check_scoring
+from pipeline.requests.encoder import Encoder
+from pipeline.requests.files.rows import Unreadable
+from pipeline.requests.files.structured import as_prompt
+from pipeline.requests.limits import Promises
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import GenerateRequest, Generation, Prompt, Scored, ScoreRequest

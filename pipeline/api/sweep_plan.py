@@ -12,9 +12,9 @@ from pipeline.config.compose import Config, compose
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problems, Refused
 from pipeline.planning.planner import make_plan
-from pipeline.planning.workload import read_contents
 from pipeline.report.columns import label
 from pipeline.report.selecting import check_metrics, expected_metrics
+from pipeline.requests.workload import read_contents
 from pipeline.spec.plan import Plan, Stage
 
 

@@ -13,7 +13,7 @@ from pipeline.api.replay import resume
 from pipeline.api.sweep_plan import Point, SweepPlan, plan_points
 from pipeline.config.compose import Base, Config, compose
 from pipeline.config.overrides import split
-from pipeline.config.schema.sweeps import SelectSettings
+from pipeline.config.schema import SelectSettings
 from pipeline.config.sweeps import expand
 from pipeline.errors import Failed, Problems, Refused
 from pipeline.launch.outer import check_runs

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from pipeline.graph.quantize import Quantized
+from pipeline.quant import Quantized
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, Quantization

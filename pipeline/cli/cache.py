@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pipeline.cli.commands import Call
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
 from pipeline.config.overrides import split
 from pipeline.errors import Refused
@@ -17,7 +17,7 @@ from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
 from pipeline.store.files import absolute, to_json
 from pipeline.store.manifests import Damaged, inputs_of
 from pipeline.store.pruning import Stored, prune, stored
-from pipeline.text import count, size
+from pipeline.text import count, short_path, size
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # no "m", which could be a month
 _WORDS = {"second": "s", "sec": "s", "minute": "min", "min": "min", "hour": "h", "day": "d", "week": "w"}

@@ -4,11 +4,11 @@ import math
 
 from rich.cells import cell_len
 
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.report import Comparison
 from pipeline.report.files import HTML
 from pipeline.report.outputs import Sample
-from pipeline.text import shortened
+from pipeline.text import short_path, shortened
 
 _AROUND_MARK = 40  # characters
 _SHOWN_VALUE = 60

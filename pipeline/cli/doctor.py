@@ -2,17 +2,15 @@
 
 import sys
 
-from pipeline.backends.gpus import survey
 from pipeline.backends.tensorrt.library import has_nccl
-from pipeline.cli.terminal import Terminal, short_path
-from pipeline.launch.cores import host_cores
-from pipeline.launch.mpi import find_mpi
+from pipeline.cli.terminal import Terminal
 from pipeline.planning.backends import rules_of
-from pipeline.planning.hardware import host_memory
 from pipeline.spec.backends import BACKENDS
-from pipeline.stages.journal import installed_versions
 from pipeline.store.files import to_json
-from pipeline.text import count, size
+from pipeline.system.gpus import survey
+from pipeline.system.host import host_cores, host_memory, installed_versions
+from pipeline.system.mpi import find_mpi
+from pipeline.text import count, short_path, size
 
 
 def doctor(*, as_json: bool) -> None:

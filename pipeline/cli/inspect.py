@@ -8,15 +8,15 @@ import msgspec
 
 from pipeline.backends.trtllm.config import Artifact, Build, read_artifact
 from pipeline.backends.trtllm.export import mpirun
+from pipeline.backends.trtllm.foreign import pitfalls
 from pipeline.backends.trtllm.toolchain import too_old
 from pipeline.cli.plan_view import show_artifact
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
-from pipeline.planning.foreign_engine import pitfalls
 from pipeline.planning.given_engine import not_an_artifact
 from pipeline.store.files import absolute, to_json
 from pipeline.store.manifests import MANIFEST, Damaged, verify
-from pipeline.text import count, some
+from pipeline.text import count, short_path, some
 
 
 def inspect(folder: str, *, as_json: bool) -> None:

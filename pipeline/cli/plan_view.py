@@ -4,16 +4,16 @@ import shlex
 from pathlib import Path
 
 from pipeline.cli.run_view import planned_checks
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.launch.slurm import resources
-from pipeline.planning.evaluation import parameters
+from pipeline.models.parts import parameters
 from pipeline.planning.memory import largest_limits
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits, Manifest, Source
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Stage
 from pipeline.store.manifests import inputs_of
-from pipeline.text import count, size
+from pipeline.text import count, short_path, size
 
 
 def show_plan(terminal: Terminal, plan: Plan) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from pipeline.cli.plan_view import show_plan
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult
 from pipeline.stages.observer import Observer
+from pipeline.text import short_path
 
 _PLAIN_EVERY_S = 15
 _STYLES = {"done": "green", "cached": "green", "failed": "red", "skipped": "dim"}

@@ -9,11 +9,11 @@ from pipeline.cli.comparison_view import show_comparison, show_sample
 from pipeline.cli.progress import StageDisplay
 from pipeline.cli.run_view import show_run
 from pipeline.cli.sweeps import follow
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.report.rows import read_row
 from pipeline.store.files import absolute, to_json
 from pipeline.store.sweeps import is_sweep
-from pipeline.text import count, shortened
+from pipeline.text import count, short_path, shortened
 
 _SHOWN_VALUE = 100
 

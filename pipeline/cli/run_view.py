@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from itertools import islice
 
 from pipeline.api import Run
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.metrics import SPREAD, STDERR, TASK
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import Baseline, Evaluation, Perplexity, Scenario, Tasks
 from pipeline.spec.record import Check, Completion, Result
 from pipeline.store.records import RunFolder
-from pipeline.text import MIB, count, size, some
+from pipeline.text import MIB, count, short_path, size, some
 
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARS = {"prompt": 200, "answer": 1200}

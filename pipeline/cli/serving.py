@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from pipeline.cli.commands import Call
 from pipeline.cli.progress import StageDisplay
-from pipeline.cli.terminal import Terminal, short_path
+from pipeline.cli.terminal import Terminal
 from pipeline.serve.lifetime import ServerObserver
 from pipeline.serve.origin import Origin, find_origin
 from pipeline.store.files import to_json
+from pipeline.text import short_path
 
 
 class _ServerDisplay(StageDisplay, ServerObserver):

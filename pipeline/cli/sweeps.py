@@ -12,13 +12,13 @@ from pipeline.api.sweeps import Sweep, SweepObserver, sweep
 from pipeline.cli.commands import EXIT_CODES, Call, show_config
 from pipeline.cli.comparison_view import show_comparison
 from pipeline.cli.progress import StageDisplay
-from pipeline.cli.terminal import Terminal, print_error, short_path
+from pipeline.cli.terminal import Terminal, print_error
 from pipeline.config.sweeps import expand
 from pipeline.report.columns import cell, label, setting
 from pipeline.report.rows import Row
 from pipeline.spec.plan import Plan, Stage
 from pipeline.store.files import to_json
-from pipeline.text import count, printable, size
+from pipeline.text import count, printable, short_path, size
 
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,11 +11,6 @@ from rich.text import Text
 from pipeline.text import printable
 
 _LABEL_WIDTH = 10
-
-
-def short_path(path: str | Path) -> str:
-    here = Path.cwd()
-    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) and here != here.parent else str(path)
 
 
 class _Console(Console):

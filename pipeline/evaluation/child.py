@@ -13,7 +13,7 @@ from traceback import print_exc
 from typing import Any
 
 from pipeline.errors import Failed
-from pipeline.processes import python_module
+from pipeline.system.processes import python_module
 from pipeline.text import first_line
 
 

@@ -12,8 +12,8 @@ import onnx
 
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
-from pipeline.graph.widths import bands
 from pipeline.models.tensors import StoredTensor
+from pipeline.quant import bands
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard

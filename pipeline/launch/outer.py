@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from pipeline.errors import Refused
-from pipeline.launch.mpi import Mpi, installed_mpi
-from pipeline.processes import python_module
+from pipeline.system.mpi import Mpi, installed_mpi
+from pipeline.system.processes import python_module
 
 RANK_ENV = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # their pools would fight the engine's
 _TIME_TO_START_S, _TIME_TO_RECORD_S = 120, 10

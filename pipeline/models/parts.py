@@ -1,5 +1,6 @@
 """The parts that every decoder is made of, and where a family's files keep each of them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -102,3 +103,8 @@ def _modules(model: ModelSpec, naming: Naming) -> Iterator[tuple[int | None, str
     for layer in range(model.num_layers):
         for name, modules in naming.inner.items():
             yield layer, f"{naming.prefix}{naming.layer}.{layer}.{name}", modules
+
+
+def parameters(model: ModelSpec) -> int:
+    shapes = part_shapes(model)
+    return sum(math.prod(shape) for part, shape in shapes.items() if not (part == HEAD and model.tied_head))

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipeline.errors import Problems
-from pipeline.models.adapter import Adapter
+from pipeline.errors import Problems, Refused
+from pipeline.models.adapter import Adapter, open_adapter
 from pipeline.models.families import FAMILIES
+from pipeline.models.folder import Folder
+from pipeline.models.hub import open_folder
 from pipeline.models.parts import EMBEDDING, HEAD, Part, origins, part_shapes
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
+from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.spec.artifacts import CheckpointSpec, Source
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.text import count, some
@@ -91,3 +95,18 @@ class RandomWeights:
         elif part.kind == "weight":
             array += 1
         return array
+
+
+def locate(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None]:
+    """The model and its adapter, provided that they are still the ones that `spec` was made from."""
+    folder = open_folder(source.name, source.revision)
+    adapter = open_adapter(open_folder(source.adapter, source.adapter_revision)) if source.adapter else None
+    if identity(folder, weight_files(folder)) != spec.weights or (adapter and adapter.identity) != spec.adapter:
+        raise Refused(f"The weights in {source.name} have changed. Run again without engine= to use the new ones.")
+    return folder, adapter
+
+
+def open_weights(source: Source, spec: CheckpointSpec) -> PublishedWeights:
+    """Downloads them if need be."""
+    folder, adapter = locate(source, spec)
+    return PublishedWeights(spec.model, read_tensors(folder, weight_files(folder)), folder.name, adapter)

@@ -9,12 +9,12 @@ from pathlib import Path
 from pipeline.errors import Refused
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.hub import open_folder
+from pipeline.models.parts import parameters
+from pipeline.models.resolve import UNAVAILABLE, Model
 from pipeline.models.sharding import shards
 from pipeline.models.weights import weight_files
-from pipeline.planning.evaluation import parameters
-from pipeline.planning.findings import Findings
-from pipeline.planning.model import UNAVAILABLE, Model
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
+from pipeline.spec.findings import Findings
 from pipeline.spec.plan import Stage, StagePlan
 from pipeline.store.cache import leftovers
 from pipeline.text import size

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from pipeline.config.compose import Config
 from pipeline.models import checkpoint
+from pipeline.models.resolve import Model
 from pipeline.planning.backends import rules_of
-from pipeline.planning.findings import Findings
-from pipeline.planning.model import Model
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Limits, Quantization
 from pipeline.spec.base import Dtype
+from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.store.digests import digest_of
 

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from pipeline.backends.trtllm.config import read_artifact
+from pipeline.backends.trtllm.foreign import describe_foreign
 from pipeline.config.compose import Config
 from pipeline.errors import Refused
 from pipeline.models import tokenizer
-from pipeline.planning.findings import Findings
-from pipeline.planning.foreign_engine import describe_foreign
-from pipeline.planning.model import UNAVAILABLE, Model, resolve_model
+from pipeline.models.resolve import UNAVAILABLE, Model, resolve_model
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
+from pipeline.spec.findings import Findings
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.store.manifests import MANIFEST, Damaged, inputs_of, verify

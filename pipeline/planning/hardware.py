@@ -1,19 +1,15 @@
 """The machine that a Plan is for: this one, or one that `hardware` describes."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
-
-from pipeline.backends.gpus import Survey, survey
 from pipeline.config.compose import Config
 from pipeline.errors import Refused
 from pipeline.planning.backends import rules_of
-from pipeline.planning.findings import Findings
 from pipeline.planning.rebuild import rebuild_advice
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
+from pipeline.system.gpus import Survey, survey
+from pipeline.system.host import host_memory
 from pipeline.text import GIB, count
 
 
@@ -99,12 +95,3 @@ def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Laun
         for index, gpu in used
         if target and not (target.suits(gpu.target) if engine.backend == "tensorrt" else target.sm == gpu.sm)
     ][:1]
-
-
-def host_memory() -> int:
-    """In all, not free, so that a plan is the same from one minute to the next. A container may have less."""
-    limits = [psutil.virtual_memory().total]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)

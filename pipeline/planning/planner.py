@@ -7,21 +7,21 @@ from msgspec.structs import replace
 
 from pipeline.config.compose import Config
 from pipeline.errors import Refused
+from pipeline.evaluation.checks.agreement import plan_evaluation, sequence_needed
+from pipeline.launch.planning import plan_launch
+from pipeline.models.resolve import UNAVAILABLE, Model, resolve_model
 from pipeline.planning import memory, reuse, rules
 from pipeline.planning.backends import rules_of
 from pipeline.planning.disk import check_disk
 from pipeline.planning.engine import engine_maker
-from pipeline.planning.evaluation import plan_evaluation, sequence_needed
-from pipeline.planning.findings import Findings
 from pipeline.planning.given_engine import GivenEngine, engine_settings, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
-from pipeline.planning.launch import plan_launch
-from pipeline.planning.limits import Promises, resolve_limits
-from pipeline.planning.model import UNAVAILABLE, Model, resolve_model
-from pipeline.planning.workload import encode_workload, read_contents
+from pipeline.requests.limits import Promises, resolve_limits
+from pipeline.requests.workload import encode_workload, read_contents
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.backends import BACKENDS
 from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.findings import Findings
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan, Stage, StagePlan, Workload

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pipeline.config.compose import Config
 from pipeline.errors import Refused
-from pipeline.planning.findings import Findings
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.work import Generation
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.config.schema.sweeps import SelectSettings
+from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.report.choice import Choice, choose
 from pipeline.report.columns import cell, figure, heading, label, setting, shown_metrics

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.config.schema.sweeps import SelectSettings
+from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.metrics import SPREAD, higher_is_better, noise
 from pipeline.report.rows import Row
 from pipeline.report.selecting import Bound, bounds_of, is_asked

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from pipeline.config.schema.sweeps import PER_DEVICE
+from pipeline.config.schema import PER_DEVICE
 from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, STDERR, TASK
 from pipeline.text import shortened
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from pipeline.models import tokenizer as tokenizers
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.report.rows import Row
 from pipeline.spec.record import Completion
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.config.schema.sweeps import PER_DEVICE
+from pipeline.config.schema import PER_DEVICE
 from pipeline.evaluation.metrics import TASK, higher_is_better
 from pipeline.report import Comparison
 from pipeline.report.choice import pareto_front

@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
-from pipeline.config.schema.sweeps import PER_DEVICE
+from pipeline.config.schema import PER_DEVICE
 from pipeline.errors import Refused
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import PLAN_VERSION
 from pipeline.spec.record import RECORD_VERSION, Completion
 from pipeline.store.digests import digest_of, file_digest
+from pipeline.store.files import read_versioned
 from pipeline.store.records import RunFolder
 from pipeline.store.requests import PROMPTS, REQUEST, read_request
 from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
-from pipeline.store.versioned import read_versioned
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 _PLACES = ("output_dir", "cache_dir", "select.")

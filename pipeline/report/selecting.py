@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from pipeline.config.schema.sweeps import PER_DEVICE, SelectSettings
+from pipeline.config.schema import PER_DEVICE, SelectSettings
 from pipeline.errors import Problems
 from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, TASK
 from pipeline.spec.plan import Plan

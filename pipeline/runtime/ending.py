@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import FinishReason, Generation
 
 _MARGIN = 4  # tokens before a stop string that may decide how its first character is decoded

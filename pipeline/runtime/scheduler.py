@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.beams import BeamSearch
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.jobs import Job, Sampling, Scoring

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problems, Refused
 
 API_KEY = "PIPELINE_API_KEY"

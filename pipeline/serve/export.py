@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from pipeline.backends.trtllm import export as trtllm
 from pipeline.backends.trtllm_torch import export as trtllm_torch
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.backends.trtllm_torch.left_out import left_out
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.planning.rules import check_writable
 from pipeline.serve.launch_script import LAUNCH, check_launch, write_launch
-from pipeline.serve.left_out import left_out
 from pipeline.serve.origin import Origin
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository

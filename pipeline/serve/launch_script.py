@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline.backends.trtllm.export import machine
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
 from pipeline.config.compose import to_yaml
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.serve.address import API_KEY, needs_key, port_numbers
 from pipeline.serve.triton import install

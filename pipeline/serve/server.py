@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from pipeline.config.compose import Config
 from pipeline.errors import Problems, Refused
 from pipeline.models import tokenizer
+from pipeline.requests.validator import Intake
 from pipeline.serve import lifetime
 from pipeline.serve.address import Ports, take_api_key
-from pipeline.serve.intake import Intake
 from pipeline.serve.lifetime import Front, ServerObserver
 from pipeline.serve.origin import Origin
 from pipeline.serve.service import Service

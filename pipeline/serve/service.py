@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from pipeline.errors import Failed, Refused
 from pipeline.launch.ranks import Sink
-from pipeline.serve.intake import Intake
+from pipeline.requests.validator import Intake
 from pipeline.serve.text import TextStream
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Likelihood, Partial, Update
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 

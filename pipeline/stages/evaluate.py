@@ -7,11 +7,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.evaluation import baseline, parity, scenario, speed
-from pipeline.evaluation.perplexity import Text
+from pipeline.evaluation.checks import baseline
+from pipeline.evaluation.checks.agreement import logits as parity
+from pipeline.evaluation.checks.perplexity.text import Text
+from pipeline.evaluation.checks.speed import timing
+from pipeline.evaluation.checks.speed.timing import Timings
+from pipeline.evaluation.checks.tasks import run_tasks
 from pipeline.evaluation.reference import Question, ask_reference
-from pipeline.evaluation.speed import Timings
-from pipeline.evaluation.tasks import run_tasks
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.spec.evaluation import Parity
@@ -61,17 +63,17 @@ def _speed(plan: Plan, ranks: Ranks, own: Timings, observer: Observer) -> dict[s
     wanted = plan.evaluation
     if wanted.scenario:
         observer.doing("timing the scenario")
-        passes = scenario.measure(plan, wanted.scenario, ranks, observer.progress)
+        passes = timing.measure(plan, wanted.scenario, ranks, observer.progress)
     elif wanted.passes > 1:
         observer.doing("timing the prompts again")
         requests = [GenerateRequest(prompt.token_ids, plan.generation) for prompt in plan.prompts]
         passes = [own] if own.requests == len(requests) else []  # a resumed run has timed only some
         while len(passes) < wanted.passes:
             observer.progress(len(passes), wanted.passes)
-            passes.append(speed.timed(ranks, requests))
+            passes.append(timing.timed(ranks, requests))
     else:
         passes = [own]
-    return speed.summary(passes) | {"peak_memory_mib": max(ranks.peak_memory()) / MIB}
+    return timing.summary(passes) | {"peak_memory_mib": max(ranks.peak_memory()) / MIB}
 
 
 def _against_reference(

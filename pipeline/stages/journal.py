@@ -7,37 +7,18 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.compose import to_yaml
 from pipeline.errors import Failed, Refused
-from pipeline.launch.cores import host_cores
 from pipeline.launch.slurm import allocation_id
-from pipeline.planning.hardware import host_memory
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Check, Result, StageResult, Status
 from pipeline.stages.observer import Observer
 from pipeline.store.records import RunFolder
+from pipeline.system.host import host_cores, host_memory, installed_versions
 from pipeline.text import GIB, first_line
-
-_PACKAGES = (
-    "llm-engine-pipeline",
-    "numpy",
-    "onnx",
-    "onnxruntime",
-    "mpi4py",
-    "mpich",
-    "tokenizers",
-    "transformers",
-    "torch",
-    "tensorrt",
-    "tensorrt-rtx",
-    "tensorrt-llm",
-    "cuda-bindings",
-    "nccl4py",
-)
 
 
 class Journal:
@@ -133,14 +114,6 @@ class Journal:
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
 
 
 def _hardware(plan: Plan) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from pipeline.launch.hosts import check_hosts
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Result
-from pipeline.stages.build import build
-from pipeline.stages.convert import convert
+from pipeline.stages.artifacts import build, convert
 from pipeline.stages.evaluate import evaluate
 from pipeline.stages.journal import Journal
 from pipeline.stages.run import run

@@ -6,15 +6,14 @@ from contextlib import suppress
 
 from pipeline.errors import Failed, Refused
 from pipeline.launch import slurm
-from pipeline.models.source import locate
+from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.launch import Job
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result, StageResult
 from pipeline.stages.journal import Journal
-from pipeline.stages.observer import Observer
-from pipeline.stages.relay import Receiver, Sender
+from pipeline.stages.observer import Observer, Receiver, Sender
 from pipeline.store.files import write_atomically
 from pipeline.store.records import Busy, RunFolder
 

@@ -1,13 +1,16 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Writing a file so that a reader sees all of it or none, and reading one that another release wrote."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
+
+from pipeline.errors import Refused
+from pipeline.spec.base import Frozen
 
 ASIDE = ".*.aside"  # matches the files that a killed writer leaves
 
@@ -45,3 +48,21 @@ def to_json(value: Any) -> bytes:
 def absolute(path: str) -> Path:
     """The path from the root, with `~` expanded and symbolic links left alone."""
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+T = TypeVar("T")
+
+
+class _Stamp(Frozen, frozen=True):
+    format_version: int
+
+
+def read_versioned(path: Path, content: type[T], newest: int) -> T:
+    try:
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Stamp).format_version) > newest:
+            raise Refused(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade it.")
+        return msgspec.json.decode(data, type=content)
+    except (OSError, msgspec.DecodeError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Refused(f"{path} cannot be read: {cause}. Restore the file as it was written.") from None

@@ -13,10 +13,9 @@ import msgspec
 from pipeline.errors import Refused
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
-from pipeline.store.files import ASIDE, to_json, write_atomically
+from pipeline.store.files import ASIDE, read_versioned, to_json, write_atomically
 from pipeline.store.generations import FINISHED, PARTIAL
 from pipeline.store.locks import locked
-from pipeline.store.versioned import read_versioned
 
 
 class Busy(Refused):

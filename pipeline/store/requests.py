@@ -10,8 +10,7 @@ from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Stage
 from pipeline.spec.work import Chat
-from pipeline.store.files import to_json, write_atomically
-from pipeline.store.versioned import read_versioned
+from pipeline.store.files import read_versioned, to_json, write_atomically
 
 REQUEST = "request.json"
 PROMPTS = "prompts.jsonl"

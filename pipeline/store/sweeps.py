@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.spec.base import Frozen
-from pipeline.store.files import to_json, write_atomically
-from pipeline.store.versioned import read_versioned
+from pipeline.store.files import read_versioned, to_json, write_atomically
 
 SWEEP = "sweep.json"
 SWEEP_VERSION = 1

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from pipeline.backends import backend
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.cores import share_of_cores
 from pipeline.launch.link import sign_mpi_pickles
 from pipeline.launch.outer import outer_launcher
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.manifests import read_manifest
 from pipeline.store.records import RunFolder
+from pipeline.system.host import share_of_cores
 from pipeline.text import count, first_line
 from pipeline.worker.leader import lead
 from pipeline.worker.lifeline import Lifeline

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.evaluation import baseline
+from pipeline.evaluation.checks import baseline
 from pipeline.spec.evaluation import Baseline
 from tests import tiny
 
@@ -124,7 +124,7 @@ def test_a_baseline_that_proves_nothing_is_refused(refusal, gate, change, cause)
 
 
 def test_another_machine_compares_on_accuracy_only(refusal, gate, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.checks.baseline.host_cores", lambda: 999)
+    monkeypatch.setattr("pipeline.evaluation.checks.baseline.record.host_cores", lambda: 999)
     assert "is 999 cores of" in refusal(*gate)
     assert "Only the baseline has speed" in pipeline.plan([*gate, "evaluate.speed=false"]).notes[0]
 

@@ -12,7 +12,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import pipeline
-from pipeline.evaluation import parity
+from pipeline.evaluation.checks.agreement import logits as parity
 from pipeline.store.manifests import read_manifest, seal
 from tests import tiny
 from tests.conftest import command

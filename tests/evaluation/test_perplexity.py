@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import pipeline
-from pipeline.evaluation import perplexity
+from pipeline.evaluation.checks.perplexity import text as perplexity
 from pipeline.models import tokenizer
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.spec.work import ScoreRequest

@@ -11,7 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.evaluation import scenario, speed
+from pipeline.evaluation.checks.speed import timing as scenario
+from pipeline.evaluation.checks.speed import timing as speed
 from pipeline.spec.work import Generated
 from tests import tiny
 

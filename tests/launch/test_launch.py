@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch import cores, link, slurm
+from pipeline.launch import link, slurm
 from pipeline.launch.messages import Hello
 from pipeline.launch.roster import Roster
+from pipeline.system import host as cores
 from tests.conftest import command
 from tests.models import test_hub
 

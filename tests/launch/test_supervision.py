@@ -217,7 +217,7 @@ def test_the_first_real_error_is_on_top(llama):
 
 
 def test_ranks_that_find_themselves_alone_do_not_run(llama, monkeypatch):
-    monkeypatch.setattr("pipeline.launch.mpi.on_this_machine", lambda *_: (("env",), {}))
+    monkeypatch.setattr("pipeline.system.mpi.on_this_machine", lambda *_: (("env",), {}))
     with pytest.raises(pipeline.Failed, match="in a world of 1, but the engine needs tp × pp = 2"):
         pipeline.run([llama.override, "parallel=tp2"])
 

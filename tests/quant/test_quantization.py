@@ -7,9 +7,9 @@ import pipeline
 from pipeline.evaluation.reference import Job
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.evaluation.reference.rounding import round_weights
-from pipeline.graph.quantize import quantize
 from pipeline.models.hub import open_folder
 from pipeline.models.weights import weight_files
+from pipeline.quant import quantize
 from tests import tiny
 from tests.models.test_adapters import adapt
 from tests.models.test_families import LONG

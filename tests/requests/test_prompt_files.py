@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.planning import prompt_files
-from pipeline.planning.prompt_files import read_prompts
+from pipeline.requests import files as prompt_files
+from pipeline.requests.files import read_prompts
 from pipeline.spec.work import Message
 from tests import tiny
 from tests.conftest import command

@@ -13,7 +13,7 @@ import openai
 import pytest
 import requests
 
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.serve.address import Ports, needs_key
 from tests import servers

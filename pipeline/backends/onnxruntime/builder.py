@@ -5,10 +5,11 @@ from itertools import count
 from pathlib import Path
 
 import onnx
+from onnx import helper
 
 from pipeline.backends.onnxruntime.dialect import CpuDialect
-from pipeline.graph.cut import cut_at_all_reduces
 from pipeline.graph.decoder import write_decoder
+from pipeline.graph.dialect import ALL_REDUCE
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import read_safetensors
@@ -27,3 +28,42 @@ def build_engine(engine: EngineSpec, checkpoint: Path, folder: Path, progress: C
         )
         for index, piece in enumerate(cut_at_all_reduces(model, onnx.TensorProto.FLOAT, engine.model.hidden_size)):
             (rank_dir / f"piece{index:04}.onnx").write_bytes(piece.SerializeToString())
+
+
+# What a piece hands to the all-reduce, and what the next one gets back, have names that start so.
+PARTIAL, REDUCED = "partial_", "reduced_"
+
+
+def cut_at_all_reduces(model: onnx.ModelProto, data_type: int, hidden_size: int) -> list[onnx.ModelProto]:
+    """The pieces in order. Only the hidden state may cross from one to the next."""
+    groups: list[list[onnx.NodeProto]] = [[]]
+    renamed: dict[str, str] = {}
+    for node in model.graph.node:
+        if node.op_type == ALL_REDUCE:
+            renamed |= {node.input[0]: f"{PARTIAL}{len(groups)}", node.output[0]: f"{REDUCED}{len(groups)}"}
+            groups.append([])
+        else:
+            groups[-1].append(node)
+    crossing = [
+        helper.make_tensor_value_info(name, data_type, ("rows", "tokens", hidden_size)) for name in renamed.values()
+    ]
+    inputs = [*model.graph.input, *(value for value in crossing if value.name.startswith(REDUCED))]
+    outputs = [*model.graph.output, *(value for value in crossing if value.name.startswith(PARTIAL))]
+    opsets = [opset for opset in model.opset_import if opset.domain != "trt"]
+
+    pieces: list[onnx.ModelProto] = []
+    for nodes in groups:
+        for node in nodes:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.output[:] = [renamed.get(name, name) for name in node.output]
+        read = {name for node in nodes for name in node.input}
+        written = {name for node in nodes for name in node.output}
+        graph = helper.make_graph(
+            nodes,
+            f"piece{len(pieces)}",
+            [value for value in inputs if value.name in read],
+            [value for value in outputs if value.name in written],
+            [tensor for tensor in model.graph.initializer if tensor.name in read],
+        )
+        pieces.append(helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version))
+    return pieces

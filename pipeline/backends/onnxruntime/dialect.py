@@ -4,11 +4,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.backends.onnxruntime.storage import EMBEDDING, fused_head_size
+from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
-from pipeline.graph.quantize import Quantized, pack_nibbles, quantize
 from pipeline.models.tensors import raw_bytes
+from pipeline.quant import Quantized, pack_nibbles, quantize
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Rope

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pipeline.backends.onnxruntime.storage import EMBEDDING, fused_head_size
+from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size
 from pipeline.models.tensors import numpy_dtype
 from pipeline.runtime.step import Step
 from pipeline.runtime.world import World

@@ -1,14 +1,22 @@
-"""A forecast of a CPU rank's peak resident memory. benchmarks/memory.py holds it to measured peaks."""
+"""How a CPU rank stores its tensors, and a forecast of its peak memory that benchmarks/memory.py checks."""
 
 import math
 
-from pipeline.backends.onnxruntime.storage import fused_head_size
-from pipeline.graph.widths import bands
 from pipeline.models.checkpoint import rank_tensors
+from pipeline.quant import bands
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.model import Shard
+from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
+
+EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
+
+
+def fused_head_size(model: ModelSpec) -> int:
+    """GroupQueryAttention takes multiples of 8, or of 16 with rotary. Other heads are padded with zeros."""
+    multiple = 16 if model.rope else 8
+    return -(-model.head_size // multiple) * multiple
+
 
 _PROCESS = 84 * MIB  # Python, numpy and ONNX Runtime
 _MPI = 18 * MIB

@@ -11,15 +11,15 @@ import msgspec
 import psutil
 
 from pipeline.backends import Site
-from pipeline.backends.gpus import NUMBERING, survey
 from pipeline.backends.tensorrt import library as libraries
 from pipeline.backends.tensorrt.memory import forecast
 from pipeline.backends.tensorrt.rank_build import Job, Report
 from pipeline.errors import Failed
 from pipeline.models.sharding import shards
-from pipeline.processes import python_module
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
+from pipeline.system.gpus import NUMBERING, survey
+from pipeline.system.processes import python_module
 from pipeline.text import GIB, count
 
 _WEIGHT_COPIES = 4  # the parser's, the optimizer's and the serialized engine's, with room to spare

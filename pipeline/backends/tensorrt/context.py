@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.backends.tensorrt.log import Log
+from pipeline.backends.tensorrt.library import Log
 from pipeline.errors import Failed
 
 

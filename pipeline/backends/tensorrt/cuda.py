@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime as cudart
 
-from pipeline.backends.gpus import NUMBERING
 from pipeline.errors import Failed
 from pipeline.spec.base import Array
+from pipeline.system.gpus import NUMBERING
 from pipeline.text import size
 
 

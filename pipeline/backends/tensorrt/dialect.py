@@ -16,8 +16,8 @@ from pipeline.backends.tensorrt.profiles import cache_length
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
-from pipeline.graph.quantize import Quantized, pack_nibbles, quantize
 from pipeline.models.tensors import numpy_dtype
+from pipeline.quant import Quantized, pack_nibbles, quantize
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Rope, Shard

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.backends.tensorrt import library as libraries
 from pipeline.backends.tensorrt.context import Binding, Context, Shape
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.backends.tensorrt.log import Log
+from pipeline.backends.tensorrt.library import Log
 from pipeline.backends.tensorrt.profiles import DECODE, PREFILL, PROFILES, cache_length, span_for
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype

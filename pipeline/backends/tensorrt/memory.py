@@ -4,9 +4,9 @@ import math
 from functools import lru_cache
 
 from pipeline.backends.tensorrt.profiles import cache_length
-from pipeline.graph.widths import bands
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.tensors import FLOAT_BYTES
+from pipeline.quant import bands
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory

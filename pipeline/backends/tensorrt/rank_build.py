@@ -16,7 +16,7 @@ import onnx
 
 from pipeline.backends.tensorrt import library as libraries
 from pipeline.backends.tensorrt.dialect import GpuDialect
-from pipeline.backends.tensorrt.log import Log
+from pipeline.backends.tensorrt.library import Log
 from pipeline.backends.tensorrt.profiles import PROFILES, Profile, profiles_of
 from pipeline.errors import Failed
 from pipeline.graph.decoder import write_decoder

@@ -1,17 +1,24 @@
-"""From what TensorRT-LLM returns to our answers. Both of its backends use these."""
+"""What both TensorRT-LLM backends need in a rank: its outputs as our answers, the tokenizer, memory in use."""
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from pipeline.errors import Failed
+from pipeline.errors import Failed, Refused
+from pipeline.models import tokenizer
+from pipeline.models.hub import open_folder
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.artifacts import PREFILL_CHUNK
 from pipeline.spec.base import Array
+from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generated, GenerateRequest, Partial, Scored, ScoreRequest
+from pipeline.store.digests import digest_of
 
 
 class Transcript:
@@ -78,3 +85,32 @@ def score(
         greedy &= bool((rows.argmax(axis=-1) == targets).all())
         kept += [rows] * request.keep_logits
     return Scored(tuple(logprobs), greedy, np.concatenate(kept) if kept else None)
+
+
+def published_tokenizer(plan: Plan) -> Tokenizer | None:
+    """For an engine that has no copy of it: the one that was planned, from where it was published."""
+    if plan.engine.tokenizer is None:
+        return None
+    source = plan.source
+    places = [
+        (plan.settings["model.tokenizer"], None),
+        (source.adapter, source.adapter_revision),
+        (source.name, source.revision),
+    ]
+    for name, revision in places:
+        with suppress(Refused):
+            if name and has_tokenizer(folder := open_folder(name, revision)):
+                files = collect(folder, plan.engine.model, plan.settings["model.trust_remote_code"])
+                if digest_of(files) == plan.engine.tokenizer:
+                    return tokenizer.from_files(files)
+    raise Failed("The tokenizer is no longer the one that was planned. Run again.")
+
+
+def memory_in_use(device: int) -> int | None:
+    """On the whole GPU. TensorRT-LLM takes its memory when it loads and keeps it, so this is near the peak."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return int(total - free)

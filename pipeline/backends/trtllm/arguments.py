@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.backends.trtllm.memory import pool_tokens
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Generation

@@ -10,9 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.backends.trtllm.answers import Transcript, score
+from pipeline.backends.trtllm.answers import Transcript, memory_in_use, published_tokenizer, score
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
-from pipeline.backends.trtllm.host import memory_in_use, published_tokenizer
 from pipeline.backends.trtllm.toolchain import showing
 from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from pipeline.backends.gpus import NUMBERING
+from pipeline.system.gpus import NUMBERING
 
 BUILDER = "trtllm-build"
 OLDEST, LAST_WITH_ENGINES = "0.19", "1.2.1"

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from pipeline.backends.trtllm.answers import Transcript, score
-from pipeline.backends.trtllm.host import memory_in_use, published_tokenizer
+from pipeline.backends.trtllm.answers import Transcript, memory_in_use, published_tokenizer, score
 from pipeline.backends.trtllm.memory import pool_tokens
 from pipeline.backends.trtllm.toolchain import showing
 from pipeline.backends.trtllm_torch.arguments import llm_arguments, request_arguments

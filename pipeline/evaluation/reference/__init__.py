@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.evaluation.checks.perplexity.text import Text, Window
 from pipeline.evaluation.child import child
-from pipeline.evaluation.perplexity import Text, Window
-from pipeline.models.source import locate
+from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Dtype, Frozen

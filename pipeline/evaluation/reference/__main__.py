@@ -3,8 +3,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.evaluation.checks.perplexity.text import Window
 from pipeline.evaluation.child import work_for_driver
-from pipeline.evaluation.perplexity import Window
 from pipeline.evaluation.reference import Job, Question
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.evaluation.reference.rounding import round_weights

@@ -11,11 +11,11 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.backends import quantizer
-from pipeline.graph.widths import bands
-from pipeline.launch.cores import host_cores
 from pipeline.models.sharding import shards
+from pipeline.quant import bands
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.model import Layout
+from pipeline.system.host import host_cores
 
 _ROWS = 256  # rounded at a time
 _ENDS_WITH_VALUES = ("v_proj", "c_attn")

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.errors import Refused
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
-from pipeline.models.tokenizer.base import CONFIG
+from pipeline.models.tokenizer import CONFIG
 from pipeline.spec.model import ModelSpec
 from pipeline.store import memo
 from pipeline.store.digests import file_digest

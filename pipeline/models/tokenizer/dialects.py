@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from sentencepiece import SentencePieceProcessor
 
 from pipeline.errors import Refused
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Chat
 
 

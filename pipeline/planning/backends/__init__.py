@@ -7,9 +7,9 @@ from typing import Any
 
 from pipeline.config.compose import Config
 from pipeline.config.schema import Settings
-from pipeline.planning.findings import Findings
 from pipeline.planning.rules import check_layout
 from pipeline.spec.artifacts import EngineSpec, Source
+from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.work import Generation
@@ -31,5 +31,5 @@ class Rules:
 
 
 def rules_of(backend: str) -> Rules:
-    rules: Rules = import_module(f"{__name__}.{backend}").RULES
+    rules: Rules = import_module(f"pipeline.backends.{backend}.rules").RULES
     return rules

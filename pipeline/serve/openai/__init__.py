@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
 from pipeline.serve.address import Ports, url
 from pipeline.serve.openai.app import Endpoint

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.serve.openai.answering import Answering
 from pipeline.serve.openai.errors import HANDLED, described, json_response

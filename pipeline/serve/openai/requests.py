@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.errors import Refused
-from pipeline.serve.intake import Intake, sibling
+from pipeline.requests.validator import Intake, sibling
 from pipeline.spec.work import Chat, GenerateRequest, Message
 from pipeline.text import nearest
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.models.tokenizer.base import Tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.serve.openai.requests import Body, ChatBody, Choice
 from pipeline.serve.service import Piece
 from pipeline.serve.text import TextStream

@@ -15,13 +15,13 @@ from pipeline.backends.trtllm.arguments import NO_END, generate_arguments
 from pipeline.errors import Failed
 from pipeline.launch.ranks import Sink
 from pipeline.models import tokenizer
+from pipeline.requests.validator import Intake
 from pipeline.runtime.ending import Ending
-from pipeline.serve.intake import Intake
 from pipeline.serve.service import Service
 from pipeline.serve.triton.relay import LINE_LIMIT, Relay
 from pipeline.serve.triton.repository import ENGINE_INPUTS, ENGINE_MODEL, TERMS, TERMS_VERSION, Terms
 from pipeline.spec.work import Generated, GenerateRequest, Partial
-from pipeline.store.versioned import read_versioned
+from pipeline.store.files import read_versioned
 from pipeline.text import first_line
 
 _TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "BOOL": np.bool_}

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
 from pipeline.serve.address import Ports, url
 from pipeline.serve.service import Service

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pipeline.backends.trtllm.arguments import load_arguments
-from pipeline.config.schema.serving import ServeSettings
+from pipeline.config.schema import ServeSettings
 from pipeline.models import tokenizer
 from pipeline.serve.triton.tensors import INPUTS, OUTPUTS, Tensor
 from pipeline.spec.artifacts import EngineSpec

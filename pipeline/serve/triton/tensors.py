@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.errors import Refused
-from pipeline.serve.intake import Intake
+from pipeline.requests.validator import Intake
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.backends.gpus import survey
+from pipeline.system.gpus import survey
 from tests import tiny
 from tests.conftest import ROOT
 from tests.machines import STANDINS

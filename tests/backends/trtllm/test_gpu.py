@@ -3,8 +3,8 @@
 import pytest
 
 import pipeline
-from pipeline.backends.gpus import survey
 from pipeline.planning.backends import rules_of
+from pipeline.system.gpus import survey
 from tests import tiny
 from tests.tiny import PROMPTS
 from tests.trtllm import toolchain as toolchain

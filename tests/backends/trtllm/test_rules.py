@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch import mpi
+from pipeline.system import mpi
 from pipeline.text import GIB
 from tests import tiny
 from tests.trtllm import toolchain as toolchain

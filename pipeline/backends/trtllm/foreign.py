@@ -1,0 +1,132 @@
+"""A TensorRT-LLM engine that someone else built. Its config.json stands in for a manifest."""
+
+from pathlib import Path
+from typing import cast
+
+from msgspec.structs import asdict, replace
+
+from pipeline.backends.trtllm.builder import QUANT_ALGOS
+from pipeline.backends.trtllm.config import Artifact, Build
+from pipeline.backends.trtllm.memory import weight_bits
+from pipeline.backends.trtllm.toolchain import BUILDER
+from pipeline.config.compose import Config
+from pipeline.errors import Refused
+from pipeline.models.resolve import UNAVAILABLE, Model, resolve_model, tokenizer_alone
+from pipeline.models.tensors import FLOAT_BYTES
+from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Quantization, Source
+from pipeline.spec.base import Dtype
+from pipeline.spec.findings import Findings
+from pipeline.spec.model import ModelSpec
+from pipeline.store.digests import digest_of
+from pipeline.text import count, some
+
+# What the two configs of one model must agree on. Families differ in how they count the others.
+_COMPARED = ("hidden_size", "num_layers", "num_heads")
+_VOCAB_PADDING = 1024
+
+
+def describe_foreign(config: Config, path: Path, artifact: Artifact, findings: Findings) -> tuple[EngineSpec, Model]:
+    named, build = f"engine={config.settings.engine}", artifact.build
+    if build is None:
+        raise Refused(f"{named} is a TensorRT-LLM checkpoint, not an engine. Give what {BUILDER} made from it.")
+    if build.limits is None or artifact.sizes is None:
+        raise Refused(f"{named} is a {artifact.architecture} engine, which generates no text. Give a decoder's.")
+    if artifact.cp > 1 or artifact.dtype not in FLOAT_BYTES:
+        what = f"cp_size={artifact.cp}" if artifact.cp > 1 else f"dtype {artifact.dtype}"
+        raise Refused(f"{named} was built with {what}, which is not supported. Drop engine= to build a new one.")
+    sizes, layout = artifact.sizes, artifact.parallel
+    if sizes.num_heads % sizes.num_kv_heads or layout.tp > sizes.num_heads or layout.pp > sizes.num_layers:
+        raise Refused(f"The heads, layers and mapping in config.json of {named} do not fit together. Build it again.")
+
+    shape = ModelSpec(artifact.architecture, **asdict(sizes), max_positions=build.limits.max_seq_len, norm_eps=1e-5)
+    model = _model(config, path, shape, findings)
+    # The longest prompt cannot exceed the model's positions, whatever the builder was told.
+    seq_len = min(build.limits.max_seq_len, model.spec.max_positions)
+    limits = replace(build.limits, max_seq_len=seq_len, max_input_len=min(build.limits.max_input_len, seq_len - 1))
+    quantization = None
+    if algo := artifact.quant_algo:
+        quantization = Quantization("int4" if weight_bits(algo) == 4 else "int8", 32, "search")
+        if algo not in QUANT_ALGOS.values():
+            findings.notes.append(f"The engine is {algo}. Its forecast and thresholds are {quantization.weights}'s.")
+    spec = EngineSpec(
+        CheckpointSpec(model.weights, model.adapter, model.spec, layout, cast(Dtype, artifact.dtype), {}),
+        "trtllm",
+        limits,
+        quantization,
+        digest_of(model.tokenizer_files) if model.tokenizer_files else None,
+        model.end_token_ids,
+        versions={"tensorrt_llm": artifact.version} if artifact.version else {},
+        options={"max_num_tokens": build.max_num_tokens},
+        max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
+    )
+    findings.notes += pitfalls(artifact)
+    findings.obstruct("run", *(f"{named} {cause}" for cause in _unloadable(artifact, build, path)))
+    return spec, model
+
+
+def pitfalls(artifact: Artifact) -> list[str]:
+    """For each bare assertion that upstream's runners would meet this engine with, the cause."""
+    layout, build, ranks = artifact.parallel, artifact.build, artifact.world_size
+    if build is None:
+        return []
+    alone = "One plain process, or Triton's default --world_size 1," if ranks > 1 else "A larger -n or --world_size"
+    found = [
+        f"It is built for tp {layout.tp} × pp {layout.pp}, so it loads in exactly {count(ranks, 'MPI rank')}. "
+        f'{alone} fails with "mpiSize == tp * pp".',
+        f"It takes {count(build.max_batch_size, 'prompt')} at once. Upstream's run.py makes one batch of all the lines "
+        "of a file, and more fail an assertion on max_batch_size; `pipeline run` splits them.",
+    ]
+    if build.max_seq_len is None:
+        return found
+    if build.max_beam_width is None:
+        found.append("It does not record a beam width, so it is taken to have the builder's default, 1.")
+    if (build.max_beam_width or 1) == 1:
+        found.append("It is built for 1 beam. More fail, in 2023's runtime with a shape error on cache_indirection.")
+    longest, source = build.longest_prompt
+    if longest != build.max_input_len:
+        found.append(
+            f"Its longest prompt is {count(longest, 'token')}, set by {source}. Its max_input_len of "
+            f"{build.max_input_len:,} binds only a ModelRunnerCpp that is given no other."
+        )
+    return found
+
+
+def _unloadable(artifact: Artifact, build: Build, path: Path) -> list[str]:
+    again = "Drop engine= to build a new one."
+    causes = (
+        [f"lacks {some(missing)}. Copy the rest, or build it again."] if (missing := artifact.missing(path)) else []
+    )
+    if artifact.legacy:
+        causes.append(f"is in the form of 2023, which only TensorRT-LLM 0.7 and older load. {again}")
+    elif build.kv_cache != "paged" or not build.packed:
+        causes.append(f"was built without a paged KV cache or packed input, and ModelRunnerCpp needs both. {again}")
+    return causes
+
+
+def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> Model:
+    """An engine has no tokenizer, end tokens or reference. The model that it was built from has."""
+    settings = config.settings.model
+    if not config.stated("model.source"):
+        bare = Model(Source(str(path)), shape, UNAVAILABLE)
+        if settings.tokenizer:
+            return tokenizer_alone(settings, bare, findings)
+        findings.obstruct(
+            "run", "A TensorRT-LLM engine has no tokenizer. Give the model that it was built from as model.source."
+        )
+        return bare
+    try:
+        model = resolve_model(settings, findings, quantized=True)
+    except Refused as refusal:
+        hint = "To run the engine with no reference, give its tokenizer as model.tokenizer, and no model.source."
+        raise Refused(f"{refusal.problems[0]} {hint}", *refusal.problems[1:]) from None
+    differing = [name for name in _COMPARED if getattr(model.spec, name) != getattr(shape, name)]
+    differing += ["vocab_size"] * (not 0 <= shape.vocab_size - model.spec.vocab_size < _VOCAB_PADDING)
+    if differing:
+        pairs = ", ".join(
+            f"{name} {getattr(model.spec, name):,} against {getattr(shape, name):,}" for name in differing
+        )
+        raise Refused(
+            f"{model.source.name} is not the model that the engine was built from: {pairs}. "
+            "Give that one as model.source."
+        )
+    return model

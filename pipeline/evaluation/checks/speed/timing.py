@@ -1,0 +1,135 @@
+"""Latency and throughput, in vLLM's terms. NVIDIA's tools call our TPOT "inter token latency"."""
+
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice, pairwise
+from queue import Empty, SimpleQueue
+
+import numpy as np
+from msgspec.structs import replace
+
+from pipeline.errors import Failed
+from pipeline.evaluation.metrics import SPREAD
+from pipeline.launch.ranks import Ranks
+from pipeline.spec.evaluation import Scenario
+from pipeline.spec.plan import Plan
+from pipeline.spec.work import Generated, GenerateRequest
+
+
+class Timings:
+    """One pass over some requests."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # from the first request to the last answer
+        self.requests = 0
+        self._samples = {name: array("d") for name in ("ttft", "tpot", "itl", "e2el")}
+        self._input_tokens = self._output_tokens = 0
+
+    def add(self, prompt_length: int, answer: Generated, queued: float = 0.0) -> None:
+        """`queued` is how long the request waited to join the batch."""
+        times = answer.step_times
+        self.requests += 1
+        self._input_tokens += prompt_length
+        self._output_tokens += len(answer.token_ids)  # what came out, however many beams were searched
+        self._samples["ttft"].append(queued + times[0])
+        self._samples["e2el"].append(queued + times[-1])
+        self._samples["itl"].extend(later - earlier for earlier, later in pairwise(times))
+        if len(times) > 1:
+            self._samples["tpot"].append((times[-1] - times[0]) / (len(times) - 1))
+
+    def counts(self) -> dict[str, float]:
+        return {"requests": self.requests, "input_tokens": self._input_tokens, "output_tokens": self._output_tokens}
+
+    def figures(self) -> dict[str, float]:
+        figures = {
+            "output_tokens_per_s": self._output_tokens / self.seconds,
+            "requests_per_s": self.requests / self.seconds,
+        }
+        for name, samples in self._samples.items():
+            if samples:
+                for label, percentile in (("", 50), ("_p90", 90), ("_p99", 99)):
+                    figures[f"{name}{label}_ms"] = 1000 * float(np.percentile(samples, percentile))
+        return figures
+
+
+def timed(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
+    """A pass like the run's own, with the batch kept full."""
+    timings, started = Timings(), time.perf_counter()
+    for index, answer in ranks.answers(requests):
+        timings.add(len(requests[index].token_ids), answer)
+    timings.seconds = time.perf_counter() - started
+    return timings
+
+
+def summary(timings: Iterable[Timings]) -> dict[str, float]:
+    """The counts of one pass, and of each figure its median and standard deviation over the passes."""
+    passes = [each for each in timings if each.requests]
+    if not passes:
+        return {}
+    metrics, figures = passes[0].counts() | {"speed_passes": len(passes)}, [each.figures() for each in passes]
+    for name in figures[0]:
+        values = [each[name] for each in figures if name in each]
+        metrics[name] = float(np.median(values))
+        if len(values) > 1:
+            metrics[name + SPREAD] = float(np.std(values, ddof=1))
+    return metrics
+
+
+def measure(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callable[[int, int], None]) -> list[Timings]:
+    requests, count = _requests(plan, scenario), scenario.requests
+    for _ in ranks.answers(islice(requests, scenario.warmup)):
+        pass
+    passes = [Timings() for _ in range(plan.evaluation.passes)]
+    for number, timings in enumerate(passes):
+        started = time.perf_counter()
+        for answer, latency in _offer(scenario, requests, ranks):
+            timings.add(scenario.input_len, answer, queued=max(0.0, latency - answer.step_times[-1]))
+            timings.seconds = time.perf_counter() - started
+            progress(number * count + timings.requests, len(passes) * count)
+    return passes
+
+
+def _requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
+    """No two are alike, so an engine that keeps the prefixes it has seen gains nothing from the warm-up."""
+    generation = replace(plan.generation, max_new_tokens=scenario.output_len, ignore_eos=True, stop=())
+    rng = np.random.default_rng(0)
+    while True:
+        token_ids = rng.integers(plan.engine.model.vocab_size, size=scenario.input_len)
+        yield GenerateRequest(tuple(token_ids.tolist()), generation)
+
+
+def arrivals(scenario: Scenario) -> list[float]:
+    """When each request is due, in seconds. Poisson, the same in every pass, and scaled to exactly the rate."""
+    if scenario.arrival_rate is None or scenario.requests == 1:
+        return [0.0] * scenario.requests
+    gaps = np.random.default_rng(0).exponential(size=scenario.requests - 1)
+    return [0.0, *np.cumsum(gaps / gaps.mean() / scenario.arrival_rate).tolist()]
+
+
+def _offer(scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks) -> Iterator[tuple[Generated, float]]:
+    """One pass: each answer as it comes, with the seconds from sending its request."""
+    finished: SimpleQueue[tuple[Generated | Failed, float]] = SimpleQueue()
+
+    def receive(sent_at: float, answer: object) -> None:
+        if isinstance(answer, Generated | Failed):
+            finished.put((answer, time.perf_counter() - sent_at))
+
+    due, most_in_flight = arrivals(scenario), scenario.concurrency or scenario.requests
+    started, sent, received = time.perf_counter(), 0, 0
+    while received < len(due):
+        may_send = sent < len(due) and sent - received < most_in_flight
+        wait = started + due[sent] - time.perf_counter() if may_send else None
+        if wait is not None and wait <= 0:
+            ranks.submit(next(requests), partial(receive, time.perf_counter()))
+            sent += 1
+            continue
+        try:
+            answer, latency = finished.get(timeout=wait)
+        except Empty:
+            continue
+        if isinstance(answer, Failed):
+            raise answer
+        received += 1
+        yield answer, latency

@@ -1,0 +1,111 @@
+"""The engine as the harness sees a model. It follows the harness's `hf` model, so that their scores compare."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from pipeline.errors import Failed
+from pipeline.evaluation.checks.tasks import Job
+from pipeline.models import tokenizer
+from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
+
+_PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
+
+
+class EngineModel(TemplateLM):  # type: ignore[misc]
+    def __init__(self, job: Job, ask: Callable[[Sequence[Request]], list[Any]]) -> None:
+        super().__init__()
+        self._job, self._ask_driver = job, ask
+        self._tokenizer = tokenizer.from_files(job.tokenizer_files)
+        self.max_length = job.tasks.window - 1  # the harness counts what is read, and the last token is not
+        self.truncated = self.non_finite = 0
+
+    @property
+    def eot_token_id(self) -> int:
+        if (token_id := self._named("eos_token", self._job.end_token_id)) is None:
+            raise Failed("the model declares no end token, which the harness needs. Set eos_token in its tokenizer.")
+        return token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if (token_id := self._named("bos_token", None)) is None else token_id
+
+    def _named(self, role: str, default: int | None) -> int | None:
+        return self._tokenizer.special_ids().get(self._tokenizer.config.get(role, ""), default)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self._tokenizer.config.get("bos_token") or "\0")
+        return self._tokenizer.encode(string, framed=add_special_tokens)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        asked = []
+        for texts, context, continuation in requests:
+            if not 0 < len(continuation) <= self.max_length:
+                raise Failed(
+                    f"the answer {texts[1][:60]!r} has {len(continuation):,} tokens, and "
+                    f"evaluate.window={self.max_length + 1} takes from 1 to {self.max_length:,}. Change either."
+                )
+            ids = self._last(self.max_length + 1, (context or [self.prefix_token_id]) + continuation)
+            asked.append(ScoreRequest(ids, start=len(ids) - len(continuation)))
+        scores = [(sum(scored.logprobs), scored.greedy) for scored in self._ask(asked)]
+        self.non_finite += sum(not math.isfinite(total) for total, _ in scores)
+        return scores
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
+                owners.append(index)
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
+        totals = [0.0] * len(requests)
+        for index, (logprob, _greedy) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+            totals[index] += logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        asked = []
+        for index, (context, options) in enumerate(request.args for request in requests):
+            # A task may ask the same thing several times, to get several samples.
+            generation = self._generation(options, seed=(self._job.seed + index) % 2**63)
+            ids = self._last(self.max_length - generation.max_new_tokens, self.tok_encode(context))
+            asked.append(GenerateRequest(ids or (self.prefix_token_id,), generation))
+        return [generated.text for generated in self._ask(asked)]
+
+    def _generation(self, options: dict[str, Any], seed: int) -> Generation:
+        options = {name: value for name, value in normalize_gen_kwargs(options).items() if value is not None}
+        stop, new_tokens = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
+        if options.pop("do_sample") and not options.get("temperature"):
+            options["temperature"] = 1.0
+        if unknown := sorted(options.keys() - _PASSED_ON):
+            raise Failed(f"a task generates with {', '.join(unknown)}, which the engine lacks. Remove that from it.")
+        if new_tokens >= self.max_length:
+            raise Failed(
+                f"a task generates {new_tokens:,} tokens, which leaves no room for its prompt in "
+                f"evaluate.window={self.max_length + 1}. Try evaluate.window={2 * new_tokens}."
+            )
+        if (beams := options.get("num_beams", 1)) > self._job.max_beam_width:
+            raise Failed(f"a task generates with {beams} beams. Try limits.max_beam_width={beams}.")
+        return msgspec.convert(options | {"max_new_tokens": new_tokens, "stop": stop, "seed": seed}, Generation)
+
+    def _last(self, room: int, ids: list[int]) -> tuple[int, ...]:
+        self.truncated += len(ids) > room
+        return tuple(ids[-room:])
+
+    def _ask(self, requests: Sequence[Request]) -> list[Any]:
+        worst = max((max(request.token_ids) for request in requests), default=0)
+        if worst >= self._job.vocab_size:
+            raise Failed(
+                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has "
+                f"only {self._job.vocab_size:,} rows. Give the model's own tokenizer as model.tokenizer."
+            )
+        return self._ask_driver(requests)

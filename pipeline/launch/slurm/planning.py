@@ -1,0 +1,149 @@
+"""launch=slurm: the ranks' places in an allocation, or the job that will get one."""
+
+import re
+import shlex
+
+from msgspec.structs import replace
+
+from pipeline.config.compose import Config
+from pipeline.errors import Refused
+from pipeline.launch import slurm
+from pipeline.launch.hosts import is_this_machine
+from pipeline.launch.placement import even_share, place
+from pipeline.spec.findings import Findings
+from pipeline.spec.hardware import Device
+from pipeline.spec.launch import Host, Job, Launch
+from pipeline.spec.model import Layout
+from pipeline.system.mpi import Mpi, required_mpi
+from pipeline.text import count
+
+_MOST_RANKS = 65_536
+_NAME_IT = "Name the hardware, as in hardware=h100 hardware.count=8"
+# sbatch's options that the Plan decides, and what to set instead.
+_DERIVED = {
+    "-N|--nodes": "launch.nodes",
+    "-n|--ntasks(-per-(node|gpu))?": "parallel.tp and parallel.pp",
+    "-G|--gpus(-per-(node|task|socket))?|--gres=.*gpu.*": "hardware and launch.gpu_type",
+    "-o|-e|--output|--error": "output_dir",
+    "-W|--wait|--wrap": "launch.detach",
+    "-a|--array": "a sweep with -m",
+}
+
+
+def under_slurm(
+    launch: Launch,
+    config: Config,
+    layout: Layout,
+    device: Device,
+    gpus: int | None,
+    library: Mpi | None,
+    findings: Findings,
+) -> Launch:
+    settings, allocation = config.settings.launch, slurm.allocation_id()
+    pmi, env, cpus = "none", dict[str, str](), None
+    try:
+        slurm.require("srun")
+        if layout.world_size > 1:
+            mpi = library or required_mpi(layout.world_size)
+            pmi, env = mpi.pmi if settings.pmi == "auto" else settings.pmi, mpi.env
+            slurm.check_pmi(pmi)
+        if allocation:
+            launch, cpus = _in_allocation(launch, layout, gpus, settings.address)
+    except Refused as refusal:  # only an obstacle to its first stage keeps a job from being submitted
+        findings.obstruct("run" if slurm.on_allocated_node() else "convert", *refusal.problems)
+    prefix = slurm.srun(pmi, layout.world_size, launch.hosts, cpus)
+    launch = replace(launch, command=(*prefix, *launch.command), env=launch.env | env)
+    if slurm.on_allocated_node():
+        return launch
+
+    _check_hardware(config, device, findings)
+    if config.settings.evaluate.tasks:
+        findings.notes.append("The job uses no network, so the data of evaluate.tasks must have been downloaded.")
+    if allocation:
+        return replace(launch, job=Job(max(1, len(launch.hosts)), (), False, None, allocation))
+    if layout.world_size > _MOST_RANKS:
+        raise Refused(f"{layout.world_size:,} ranks are more than a job can have. Lower parallel.tp or parallel.pp.")
+    nodes = layout.world_size if settings.nodes == "auto" else settings.nodes
+    each = (gpus or layout.world_size) if settings.nodes == "auto" else even_share(layout, nodes)
+    room = dict.fromkeys(map(str, range(min(nodes, layout.world_size))), min(each, gpus or each))
+    placed = place(layout, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto.")
+    if settings.nodes != "auto" and len(placed) < nodes:
+        findings.notes.append(f"The ranks fill only {count(len(placed), 'node')} of {config.cite('launch.nodes')}.")
+    job = Job(len(placed), _options(config), settings.detach, settings.gpu_type)
+    return replace(launch, ranks_per_host=max(placed.values()), job=job)
+
+
+def _in_allocation(launch: Launch, layout: Layout, gpus: int | None, address: str) -> tuple[Launch, int]:
+    """Also returns the CPUs for each rank. Its tasks say where the ranks belong, if it has enough of them."""
+    nodes = slurm.allocated_nodes()
+    by_tasks = sum(node.tasks for node in nodes) >= layout.world_size
+    room = {node.name: node.tasks if by_tasks else node.cpus for node in nodes}
+    room = {name: min(ranks, gpus or ranks) for name, ranks in room.items()}
+    fix = f"Ask for --ntasks={layout.world_size}{' with a GPU each' if gpus else ''}, or run this outside it."
+    placed = place(layout, room, f"allocation {slurm.allocation_id()}", fix)
+    hosts = tuple(Host(name, ranks, slurm.shell_on(name)) for name, ranks in placed.items())
+    cpus = min(node.cpus // placed[node.name] for node in nodes if node.name in placed)
+    spread = not all(map(is_this_machine, placed))
+    launch = replace(launch, hosts=hosts, ranks_per_host=max(placed.values()), address=address if spread else None)
+    return launch, max(1, cpus)
+
+
+def _check_hardware(config: Config, device: Device, findings: Findings) -> None:
+    """What a login node has says nothing of the compute nodes."""
+    settings = config.settings
+    if settings.hardware.name != "auto" or settings.hardware.sm:
+        return
+    if device.is_gpu and not device.sm:
+        findings.add(f"launch=slurm cannot see the compute nodes' GPUs from here. {_NAME_IT}.")
+    elif device.is_gpu:
+        findings.notes.append(f"The job is planned for the {device.name}. Set hardware= if nodes differ.")
+    elif settings.backend.name == "auto" and not settings.engine:
+        if slurm.has_gpus(settings.launch.partition):
+            findings.add(
+                "launch=slurm cannot see the compute nodes' hardware from here, and this machine has no GPU. "
+                f"{_NAME_IT}, or say hardware=cpu."
+            )
+        findings.notes.append("Slurm offers no GPU here, so the job is planned for CPUs.")
+
+
+def _options(config: Config) -> tuple[str, ...]:
+    settings = config.settings.launch
+    time, origin = settings.time or "", config.origins.get("launch.time", "")
+    if time.isdigit() and int(time) >= 60 and origin.startswith("preset"):  # a recipe's text is read as typed
+        raise Refused(
+            f"{config.cite('launch.time')} is ambiguous: Slurm reads it as minutes, but YAML also turns 1:00:00 "
+            'into 3600. Write it in quotes, as "1:00:00".'
+        )
+    named = {"account": settings.account, "partition": settings.partition, "time": settings.time}
+    named["cpus-per-task"] = None if settings.threads == "auto" else str(settings.threads)
+    options = [f"--{name}={value}" for name, value in named.items() if value]
+    for option in _more_options(config):
+        for pattern, setting in _DERIVED.items():
+            if re.fullmatch(f"({pattern})(=.*)?", option if option.startswith("--") else option[:2]):
+                raise Refused(f"launch.sbatch has {option}, which the Plan decides. Remove it, and use {setting}.")
+        if named.get(option.partition("=")[0].lstrip("-")):
+            raise Refused(f"launch.sbatch has {option}, which another launch setting gives too. Keep one.")
+        options.append(option)
+    if broken := [option for option in [*options, settings.gpu_type or ""] if not option.isprintable()]:
+        raise Refused(f"The Slurm option {broken[0]!r} holds a line break or a control character. Remove it.")
+    return tuple(options)
+
+
+def _more_options(config: Config) -> list[str]:
+    """launch.sbatch, with each value joined to its option."""
+    given = config.settings.launch.sbatch or ()
+    try:
+        words = [word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)]
+    except ValueError as error:
+        raise Refused(
+            f"launch.sbatch cannot be read: {str(error).lower()}. Write it as you would in a shell."
+        ) from None
+    options: list[str] = []
+    for word in words:
+        if word.startswith("-"):
+            options.append(word)
+        elif options and re.fullmatch(r"--[\w-]+|-\w", options[-1]):
+            options[-1] += f"={word}" if options[-1].startswith("--") else word
+        else:
+            raise Refused(f'{word!r} in launch.sbatch is not an option. Try launch.sbatch="--mem=64G --qos=short".')
+    return options

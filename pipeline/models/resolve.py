@@ -1,0 +1,200 @@
+"""Everything that a Plan needs to know of a model, from its small files and its weights' headers."""
+
+from dataclasses import dataclass, field
+from dataclasses import replace as changed
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.config.schema import ModelSettings
+from pipeline.errors import Refused
+from pipeline.models import families
+from pipeline.models import tokenizer as tokenizers
+from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
+from pipeline.models.fields import Fields
+from pipeline.models.folder import Folder, Unavailable
+from pipeline.models.hub import open_folder
+from pipeline.models.parts import EMBEDDING, origins
+from pipeline.models.published import PublishedWeights
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer.collect import collect, has_tokenizer
+from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.quant.published import published_scheme
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, Source
+from pipeline.spec.findings import Findings
+from pipeline.spec.model import ModelSpec
+from pipeline.store.manifests import MANIFEST
+from pipeline.text import first_line, some
+
+UNAVAILABLE = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    spec: ModelSpec
+    weights: str
+    adapter: str | None = None
+    published_dtype: str | None = None
+    end_token_ids: tuple[int, ...] = ()
+    tokenizer: Tokenizer | None = None
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
+    quant_algo: str | None = None  # where it was published already quantized
+
+
+def resolve_model(settings: ModelSettings, findings: Findings, *, quantized: bool = False) -> Model:
+    """`quantized` admits weights that are so already, for a backend that will not convert them."""
+    if settings.source is None:
+        raise Refused("model.source is not set. Pick a preset, or give a hub id or folder: model=org/name.")
+    random = settings.weights == "random"
+    if random and settings.adapter:
+        raise Refused("model.adapter has nothing to adapt with model.weights=random. Drop one of them.")
+    folder, adapter = _open(settings, settings.source, findings)
+    scheme = published_scheme(folder) if folder else None
+    if folder:
+        raw = folder.json("config.json")
+        if quantized:
+            raw.pop("quantization_config", None)
+        elif scheme and not raw.get("quantization_config"):
+            raise Refused(
+                f"{folder.name} is already quantized, with {scheme}. Try backend=trtllm_torch, "
+                "or give the unquantized model as model.source."
+            )
+        fields = Fields(raw, f"config.json of {folder.name}", folder)
+    else:
+        fields = Fields(settings.shape or {}, "model.shape")
+    spec = families.describe(fields, settings.variant)
+    findings.notes += fields.notes
+    if adapter:
+        spec = _with_saved_embeddings(spec, adapter)
+
+    weights = RANDOM_WEIGHTS if random else UNAVAILABLE
+    if random:
+        findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
+    elif folder:
+        with findings.gather():
+            weights = identity(folder, weight_files(folder)) if scheme else _checked_weights(folder, spec, adapter)
+    tokenizer, files = _tokenizer(settings, folder, adapter, spec, findings)
+    declared = [fields.raw, folder.json("generation_config.json") if folder else {}]
+    source = Source(folder.name, folder.commit) if folder else Source(settings.source, settings.revision)
+    if adapter:
+        source = replace(source, adapter=adapter.folder.name, adapter_revision=adapter.folder.commit)
+    return Model(
+        source=source,
+        spec=spec,
+        weights=weights,
+        adapter=adapter.identity if adapter else None,
+        published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype"),
+        end_token_ids=() if random else _end_ids(declared, tokenizer),
+        tokenizer=tokenizer,
+        tokenizer_files=files,
+        quant_algo=scheme,
+    )
+
+
+def tokenizer_alone(settings: ModelSettings, model: Model, findings: Findings) -> Model:
+    """Adds `model.tokenizer`, and the end tokens that its folder declares, to a model known only by its shape."""
+    tokenizer, files = _tokenizer(settings, None, None, model.spec, findings)
+    if tokenizer is None:
+        return model
+    folder = open_folder(str(settings.tokenizer))
+    end_ids = _end_ids([folder.json("config.json"), folder.json("generation_config.json")], tokenizer)
+    return changed(model, end_token_ids=end_ids, tokenizer=tokenizer, tokenizer_files=files)
+
+
+def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Folder | None, Adapter | None]:
+    """No folder means that the preset's shape stands in for config.json."""
+    if settings.shape and settings.weights == "random":
+        return None, None
+    try:
+        folder = open_folder(source, settings.revision)
+        if "config.json" in folder.files:
+            folder.fetch("config.json")  # a gated model lists its files, and refuses only here
+    except Unavailable as error:
+        if not settings.shape:
+            raise
+        findings.obstruct("convert", *error.problems)
+        findings.notes.append("The model's files are out of reach, so this plan uses the shape in its preset.")
+        return None, None
+    if settings.revision and not folder.commit:
+        findings.notes.append(f"model.revision={settings.revision} has no effect on a local folder.")
+
+    adapter = open_adapter(open_folder(settings.adapter, key="model.adapter")) if settings.adapter else None
+    if ADAPTER_CONFIG in folder.files and not adapter and not _has_weights(folder):
+        adapter = open_adapter(folder)
+        folder = _base_of(adapter)
+        findings.notes.append(f"{adapter.folder.name} is a LoRA adapter; it is merged into {folder.name}.")
+    elif ADAPTER_CONFIG in folder.files and not adapter:
+        raise Refused(
+            f"{folder.name} holds both a whole model and an adapter, which may or may not be merged already. "
+            "To merge it, give the same folder as model.adapter; to leave it out, move it elsewhere."
+        )
+    if (folder.path / MANIFEST).is_file() and any(folder.path.glob("rank0*")) and not _has_weights(folder):
+        raise Refused(
+            f"{folder.name} is an engine or a checkpoint, not a published model. "
+            "Give an engine as engine=DIR; a checkpoint is found in the cache from the model that it was made of."
+        )
+    if "config.json" not in folder.files:
+        inner = sorted(str(path.parent) for depth in ("*", "*/*") for path in folder.path.glob(f"{depth}/config.json"))
+        fix = f"Try one of the folders inside it: {some(inner)}" if inner else "Give a model in Hugging Face format"
+        raise Refused(f"{folder.name} has no config.json. {fix}.")
+    return folder, adapter
+
+
+def _has_weights(folder: Folder) -> bool:
+    return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in folder.files)
+
+
+def _base_of(adapter: Adapter) -> Folder:
+    base = adapter.config.get("base_model_name_or_path", str, "")
+    fix = f"Give the base as model.source, with model.adapter={adapter.folder.name}."
+    if not base:
+        raise Refused(f"{adapter.folder.name} is a LoRA adapter that does not name its base model. {fix}")
+    try:
+        return open_folder(base, adapter.config.get("revision", str, None), "base_model_name_or_path")
+    except Refused as error:
+        raise Refused(f"{adapter.folder.name} is a LoRA adapter for {base}. {error.problems[0]} {fix}") from None
+
+
+def _with_saved_embeddings(spec: ModelSpec, adapter: Adapter) -> ModelSpec:
+    """An adapter that added tokens saves the longer embedding whole."""
+    saved = adapter.saved(origins(spec, families.FAMILIES[spec.family].naming(spec))[EMBEDDING].name)
+    return replace(spec, vocab_size=saved.shape[0]) if saved else spec
+
+
+def _checked_weights(folder: Folder, spec: ModelSpec, adapter: Adapter | None) -> str:
+    files = weight_files(folder)
+    if all(map(folder.is_local, files)):
+        PublishedWeights(spec, read_tensors(folder, files), folder.name, adapter)
+    return identity(folder, files)
+
+
+def _tokenizer(
+    settings: ModelSettings, folder: Folder | None, adapter: Adapter | None, spec: ModelSpec, findings: Findings
+) -> tuple[Tokenizer | None, dict[str, bytes]]:
+    with findings.gather():
+        if settings.tokenizer:
+            folder = open_folder(settings.tokenizer, key="model.tokenizer")
+            if not has_tokenizer(folder):
+                raise Refused(f"model.tokenizer={settings.tokenizer} has no tokenizer.json or tokenizer.model.")
+        elif adapter and has_tokenizer(adapter.folder):
+            folder = adapter.folder
+        if folder and has_tokenizer(folder):
+            files = collect(folder, spec, settings.trust_remote_code)
+            try:
+                return tokenizers.from_files(files), files
+            except Exception as error:  # both libraries raise a bare Exception or RuntimeError
+                problem = f"The tokenizer of {folder.name} cannot be read: {first_line(error)}."
+                raise Refused(f"{problem} Download it again, or give another with model.tokenizer.") from None
+        if folder and settings.weights != "random":
+            findings.obstruct("run", f"{folder.name} has no tokenizer. Give one with model.tokenizer.")
+    return None, {}
+
+
+def _end_ids(configs: list[Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    fields = [Fields(config, "the model's config") for config in configs]
+    declared = [each.get("eos_token_id", int | list[int], []) for each in fields]
+    found = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token >= 0}
+    if tokenizer and not any("eos_token_id" in config for config in configs):  # transformers has a default then
+        found |= {token for name, token in tokenizer.special_ids().items() if name == tokenizer.config.get("eos_token")}
+    return tuple(sorted({*found, *(tokenizer.end_token_ids if tokenizer else ())}))

@@ -1,0 +1,118 @@
+"""Weight-only quantization: how many bits each weight gets, and rounding in groups of input channels."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pipeline.spec.artifacts import Quantization
+from pipeline.spec.base import Array
+from pipeline.spec.model import ModelSpec, Shard, Span
+
+# Where a group's levels lie: about a zero point of its own, or about the middle level with a scale
+# that may be negative, or about the middle level with one that may not.
+Grid = Literal["offset", "signed", "positive"]
+
+_BLOCK = 2**16  # weights worked on at a time, so that the search stays in the processor's cache
+# The scales tried, as the number of steps that a group's range is made to span, less the usual number.
+_TRIED_STEPS = (0.0, -0.5, 0.5, 1.0, 1.5, 2.0)
+_SMALLEST_SCALE = 2.0**-24  # that float16 can hold
+
+
+class Quantized(NamedTuple):
+    levels: Array  # uint8 [out, groups, group size]; the last group is padded
+    scales: Array  # [out, groups]
+    zero_points: Array  # uint8 [out, groups]
+
+    def restored(self) -> Array:
+        """The weights that these stand for, in float32 and with the padding."""
+        steps = self.levels.astype(np.float32) - self.zero_points[..., None]
+        weights: Array = (steps * self.scales[..., None].astype(np.float32)).reshape(len(steps), -1)
+        return weights
+
+
+def quantize(
+    weight: Array, bits: int, group_size: int, *, grid: Grid, search: bool, scale_type: Any = np.float32
+) -> Quantized:
+    """With `search`, each group gets whichever scale leaves the least squared error."""
+    rows, columns = weight.shape
+    groups = -(-columns // group_size)
+    result = Quantized(
+        np.empty((rows, groups, group_size), np.uint8),
+        np.empty((rows, groups), scale_type),
+        np.empty((rows, groups), np.uint8),
+    )
+    step = max(1, _BLOCK // columns)
+    for start in range(0, rows, step):
+        block = np.zeros((min(step, rows - start), groups * group_size), np.float32)
+        block[:, :columns] = weight[start : start + step]
+        # One group to a column: numpy reduces across rows much faster than along short ones.
+        values, top = np.ascontiguousarray(block.reshape(-1, group_size).T), 2**bits - 1
+        scales, zeros = _fit(values, top, grid, search)
+        if grid == "positive":
+            scales = np.maximum(scales, _SMALLEST_SCALE)
+        scales = scales.astype(scale_type).astype(np.float32)  # the levels must fit the scale as it is stored
+        with np.errstate(invalid="ignore"):  # a NaN weight makes its scale NaN, and evaluation then fails
+            levels = (_steps(values, scales, zeros, top) + zeros).astype(np.uint8)
+        result.levels[start : start + step] = levels.T.reshape(-1, groups, group_size)
+        result.scales[start : start + step] = scales.reshape(-1, groups)
+        result.zero_points[start : start + step] = zeros.reshape(-1, groups)
+    return result
+
+
+def _fit(values: Array, top: int, grid: Grid, search: bool) -> tuple[Array, Array]:
+    low, high = np.minimum(values.min(axis=0), 0), np.maximum(values.max(axis=0), 0)
+    middle = np.full_like(low, (top + 1) // 2)
+
+    def candidate(extra: float) -> tuple[Array, Array]:
+        if grid == "signed":  # the longer, negative side of the range goes to the largest weight
+            return np.where(high > -low, -high, -low) / (middle + extra / 2), middle
+        if grid == "positive":
+            return np.maximum(-low / (middle + extra / 2), high / (middle - 1 + extra / 2)), middle
+        scales = (high - low) / (top + extra)
+        return scales, np.clip(np.rint(top / 2 - _divide(high + low, 2 * scales)), 0, top)
+
+    best_scales, best_zeros = candidate(0.0)
+    best_gain = np.zeros_like(low)
+    for extra in _TRIED_STEPS if search else ():
+        scales, zeros = candidate(extra)
+        rounded = _steps(values, scales, zeros, top)
+        along = np.einsum("ij,ij->j", rounded, values)
+        refitted = _divide(along, np.einsum("ij,ij->j", rounded, rounded))  # least squares
+        better = (gain := along * refitted) > best_gain
+        best_gain = np.where(better, gain, best_gain)
+        best_scales, best_zeros = np.where(better, refitted, best_scales), np.where(better, zeros, best_zeros)
+    return best_scales, best_zeros
+
+
+def _steps(values: Array, scales: Array, zeros: Array, top: int) -> Array:
+    rounded: Array = np.rint(values * _divide(np.ones_like(scales), scales))
+    np.minimum(np.maximum(rounded, -zeros, out=rounded), top - zeros, out=rounded)
+    return rounded
+
+
+def _divide(numerator: Array, denominator: Array) -> Array:
+    quotient: Array = np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
+    return quotient
+
+
+def pack_nibbles(levels: Array) -> Array:
+    """Two 4-bit values a byte along the last axis, the first in the low half."""
+    if levels.shape[-1] % 2:
+        levels = np.concatenate([levels, np.zeros_like(levels[..., :1])], axis=-1)
+    packed: Array = levels[..., 0::2] | (levels[..., 1::2] << 4)
+    return packed
+
+
+class Band(NamedTuple):
+    rows: Span
+    bits: int
+
+
+def bands(how: Quantization, model: ModelSpec, shard: Shard, name: str, rows: int) -> list[Band]:
+    """The head and the value projections lose far more to 4 bits than they save, so a search keeps them at 8."""
+    if how.weights == "int8" or (how.method == "search" and name.startswith("lm_head")):
+        return [Band(Span(0, rows), 8)]
+    if how.method == "search" and ".qkv" in name:
+        first_value = rows - len(shard.kv_heads) * model.head_size
+        return [Band(Span(0, first_value), 4), Band(Span(first_value, rows), 8)]
+    return [Band(Span(0, rows), 4)]
