@@ -7,6 +7,7 @@ import msgspec
 from pipeline.config.keys import flatten
 from pipeline.spec.plan import StagePlan
 from pipeline.store.cache import Entry
+from pipeline.store.digests import keyed
 from pipeline.text import some
 
 # The inputs of an artifact, where a user knows them by another name.
@@ -38,10 +39,11 @@ def _named(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _what_changed(entry: Entry) -> str:
     """Measured against the most similar artifact in the cache, and of those the newest."""
-    new = _named(msgspec.json.decode(msgspec.json.encode(entry.inputs)))
+    new = _named(msgspec.json.decode(msgspec.json.encode(keyed(entry.inputs))))
 
     def differences(old: dict[str, Any]) -> list[str]:
-        return [key for key in new if old.get(key) != new[key]]
+        unset = [key for key in old if key not in new and key.rpartition(".")[0] not in new]  # back at their defaults
+        return [key for key in (*new, *unset) if old.get(key) != new.get(key)]
 
     cached = [_named(m.inputs) for m in sorted(entry.siblings(), key=lambda m: m.created, reverse=True)]
     same_model = [old for old in cached if sum(key.startswith("model.") for key in differences(old)) <= 3]
@@ -49,7 +51,7 @@ def _what_changed(entry: Entry) -> str:
         return f"the cache has no {entry.kind} of this model"
     old = min(same_model, key=lambda old: len(differences(old)))
     changes = [
-        key if key in _DIGESTS else f"{key} ({old.get(key) or 'none'} → {new[key] or 'none'})"
+        key if key in _DIGESTS else f"{key} ({old.get(key) or 'none'} → {new.get(key) or 'none'})"
         for key in differences(old)
     ]
     return f"{some(changes, 3) or 'its format'} changed"

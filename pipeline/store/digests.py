@@ -16,8 +16,39 @@ _WORTH_REMEMBERING = 8 * MIB
 _SETTLED_NS = 2 * 10**9
 
 
+# A field that has a default enters a digest only when it is set, so adding one orphans no cache and no baseline.
+# These were in the first release's digests whatever their value. Never add to them.
+_ALWAYS_KEYED = {
+    "ModelSpec": "variant norm activation mlp positions rope qkv_bias dense_bias mlp_bias qk_norm tied_head windows "
+    "attention_scales",
+    "Rope": "interleaved scaling",
+    "RopeScaling": "original_positions slow_turns fast_turns attention_factor truncate",
+    "Layout": "tp pp",
+    "EngineSpec": "target versions options max_scored_len",
+    "Generation": "max_new_tokens num_beams length_penalty temperature top_k top_p repetition_penalty seed stop "
+    "ignore_eos",
+    "Question": "rounded",
+}
+
+
+def keyed(value: Any) -> Any:
+    """The part of a value that its digest is made of."""
+    if isinstance(value, msgspec.Struct):
+        always, kept = _ALWAYS_KEYED.get(type(value).__name__, "").split(), {}
+        for field in msgspec.structs.fields(value):
+            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            if (held := getattr(value, field.name)) != default or field.name in always:
+                kept[field.name] = keyed(held)
+        return kept
+    if isinstance(value, dict):
+        return {name: keyed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple) and set(map(type, value)) != {int}:  # token ids are many, and plain
+        return [keyed(item) for item in value]
+    return value
+
+
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(keyed(value), order="sorted")).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

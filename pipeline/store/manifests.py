@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Source
-from pipeline.store.digests import digest_of, file_digest
+from pipeline.store.digests import digest_of, file_digest, keyed
 from pipeline.store.files import to_json
 
 MANIFEST = "manifest.json"
@@ -25,7 +25,7 @@ def seal(folder: Path, kind: str, inputs: Any, source: Source) -> None:
         if path.is_file() and path != folder / MANIFEST
     }
     created = datetime.now(UTC).isoformat(timespec="milliseconds")
-    manifest = Manifest(MANIFEST_VERSION, kind, digest_of(inputs), created, source, msgspec.to_builtins(inputs), files)
+    manifest = Manifest(MANIFEST_VERSION, kind, digest_of(inputs), created, source, keyed(inputs), files)
     (folder / MANIFEST).write_bytes(to_json(manifest))
 
 
