@@ -5,6 +5,7 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 MIB, GIB = 2**20, 2**30
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,8 +19,8 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def size(nbytes: float) -> str:
@@ -91,3 +92,22 @@ def plain_text(data: bytes) -> str:
         raise ValueError(f"cannot be read: {error}. Save it as UTF-8") from None
     # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
     return re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\n\ufeff", "\n").removesuffix("\x1a")
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    style: str = ""
+    wrap: bool = True  # a command or a path stays whole
+
+
+class Section(NamedTuple):
+    """What a check or a backend has to show. The terminal lays it out."""
+
+    title: str
+    lines: Sequence[Line]
+    details: Sequence[str] = ()
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -10,10 +10,11 @@ import msgspec
 from pipeline.api.arguments import check_lists, check_stage
 from pipeline.api.engine import Engine
 from pipeline.api.recorded import save_request
-from pipeline.config.compose import Config, compose
+from pipeline.config import Config
+from pipeline.config.compose import compose
 from pipeline.errors import Failed
 from pipeline.planning.planner import make_plan
-from pipeline.report.selecting import is_asked
+from pipeline.report.choice import is_asked
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, Result, StageResult, Status
 from pipeline.stages import submit
@@ -109,7 +110,7 @@ def load(
     """Builds what is missing and keeps the ranks up for the length of the `with` block."""
     config = _config(overrides, config_dirs)
     prompts = config.settings.prompts
-    planned = make_plan(config, "run", with_prompts=prompts.text is not None or prompts.file is not None)
+    planned = make_plan(config, "run", with_prompts=prompts.given)
     submit.check_loadable(planned)
     check_ahead(planned)
     folder, command = RunFolder(_new_run(planned)), ["pipeline.load", *overrides]

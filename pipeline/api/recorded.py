@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.config.compose import Base, Config, compose
+from pipeline.config import Config
+from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from pipeline.api.arguments import check_lists
-from pipeline.config.compose import Config, compose
+from pipeline.config import Config
+from pipeline.config.compose import compose
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problems, Refused
 from pipeline.planning.planner import make_plan
+from pipeline.report.choice import check_metrics, expected_metrics
 from pipeline.report.columns import label
-from pipeline.report.selecting import check_metrics, expected_metrics
 from pipeline.requests.workload import read_contents
 from pipeline.spec.plan import Plan, Stage
 

@@ -11,16 +11,17 @@ from pipeline.api.arguments import check_lists, check_stage
 from pipeline.api.recorded import check_placement, save_request
 from pipeline.api.replay import resume
 from pipeline.api.sweep_plan import Point, SweepPlan, plan_points
-from pipeline.config.compose import Base, Config, compose
+from pipeline.config import Config
+from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
 from pipeline.config.schema import SelectSettings
 from pipeline.config.sweeps import expand
 from pipeline.errors import Failed, Problems, Refused
 from pipeline.launch.outer import check_runs
 from pipeline.report import Comparison
+from pipeline.report.choice import check_metrics
 from pipeline.report.files import write_files
 from pipeline.report.rows import UNFINISHED, Row, read_row, read_rows
-from pipeline.report.selecting import check_metrics
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status
 from pipeline.stages.observer import Observer

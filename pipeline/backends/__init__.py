@@ -1,24 +1,43 @@
-"""Backends. Each forecasts its memory, builds an engine from a checkpoint, and loads one rank of it."""
+"""What a backend is. Each module or package in this folder is one, and gives it as `BACKEND`.
 
-from collections.abc import Callable
+Callers ask a backend what it can do, never who it is. Importing one is cheap: heavy libraries load when used.
+"""
+
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
+from pipeline.config import Config
+from pipeline.config.schema import BACKEND_NAMES, Settings
+from pipeline.errors import Problem, Refused, cite
+from pipeline.models.resolve import Model
+from pipeline.models.sharding import shards
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Quantization, Source
 from pipeline.spec.base import Array, Dtype
-from pipeline.spec.model import Shard
-from pipeline.spec.plan import Memory, Plan
+from pipeline.spec.findings import Findings
+from pipeline.spec.hardware import Device
+from pipeline.spec.model import Layout, ModelSpec, Shard
+from pipeline.spec.plan import Memory, Plan, RankPlan
+from pipeline.spec.work import GenerateRequest, Generation, Sink
+from pipeline.store.files import absolute
+from pipeline.store.manifests import Damaged, read_manifest
+from pipeline.text import Section
 
 Quantizer = Callable[[Array, int, Quantization, Dtype], Quantized]  # of a matrix, its bits, and the checkpoint's type
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildContext:
     """Where and how a build happens. Nothing here may change what the engine computes."""
 
     checkpoint: Path
@@ -28,21 +47,173 @@ class Site:
     doing: Callable[[str], None]
     progress: Callable[[int, int], None]
 
+    def new_log(self, name: str) -> Path:
+        """Outside `folder`, which a failed build loses."""
+        log = self.cache_dir / "logs" / f"{name}.log"
+        log.parent.mkdir(exist_ok=True)
+        log.unlink(missing_ok=True)
+        return log
 
-class Backend(Protocol):
-    """Importing one is cheap: its heavy libraries load in `build` and `load`."""
 
+class Script(NamedTuple):
+    """What starts an export, and what its machine must have."""
+
+    name: str
+    needs: tuple[str, ...]
+
+
+class Toolchain(Protocol):
+    """Another project's tools, which take over from an export on a machine that lacks this package."""
+
+    def commands(self, engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
+        """By the name that a plan shows."""
+
+    def check_export(self, config: Config) -> list[str]:
+        """Refuses what cannot be exported. Returns a note for each setting that the export cannot carry."""
+
+    def export(self, plan: Plan, folder: Path) -> Script: ...
+
+
+class Tensor(NamedTuple):
+    """An input or output of a Triton model."""
+
+    name: str
+    type: str
+    dims: tuple[int, ...] = (1,)
+
+
+class Submitter(Protocol):
+    def submit(self, request: GenerateRequest, sink: Sink) -> int: ...
+
+    def cancel(self, ticket: int) -> None: ...
+
+
+class TritonBackend(NamedTuple):
+    """One with which Triton loads the engine itself, with a server for each rank."""
+
+    name: str
+    image: str  # NVIDIA's, that has it
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    parameters: Callable[[Plan, str], Mapping[str, object]]  # of the Plan, and the path of the engine
+    needs: Callable[[Plan], tuple[str, ...]]
+    client: Callable[[EngineSpec, Tokenizer, Any, str], Submitter]  # also of Triton's module, and the model's name
+
+
+class ForeignArtifact(Protocol):
+    """An engine or checkpoint that another tool made, and so has no manifest."""
+
+    def describe(self, config: Config, findings: Findings) -> tuple[EngineSpec, Model]: ...
+
+    def facts(self) -> dict[str, Any]: ...
+
+    def section(self) -> Section: ...
+
+
+class Backend(ABC):
+    on_gpu = True
+    is_default = False  # `backend=auto` picks it for its kind of device
+    builds = True  # or it reads the published folder, quantized or not
+    tied_to_gpu = False  # a plan must know the GPU, and the engine may need that very model
+    starts_ranks = False  # we start one process, and the backend starts the ranks
+    needs_open_mpi = False
+    paged = False  # its KV cache is a pool of blocks, which needs room for only one request
+    gives_logprobs = True
+    fixed_beams = False  # every request must have as many beams as the engine
+    reads: tuple[str, ...] = ()  # its keys in the `backend` section
+    quantizer: Quantizer | None = None  # where the rounding is ours, so that the reference's can be the same
+    toolchain: Toolchain | None = None
+    triton: TritonBackend | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.removeprefix(f"{__name__}.").partition(".")[0]
+
+    @abstractmethod
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Adds the versions of the format, builder and tools, and all else that belongs in the cache key."""
+
+    @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
 
-    def build(self, engine: EngineSpec, site: Site) -> None: ...
+    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        raise NotImplementedError(f"{self.name} builds nothing")
 
+    @abstractmethod
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime: ...
+
+    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:  # noqa: B027
+        """Its own rules. Called for an engine that was given, too."""
+
+    def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
+        most_tp, what = min((model.num_heads, "attention heads"), (model.intermediate_size, "MLP channels"))
+        for key, most, of in (("parallel.tp", most_tp, what), ("parallel.pp", model.num_layers, "layers")):
+            if config.values[key] > most:
+                findings.add(config.problem(key, f"exceeds the model's {most} {of}", {key: most}, limit=most))
+
+    def generation_problems(self, generation: Generation, max_beam_width: int) -> Iterable[Problem]:
+        """With settings that a generation loop of the backend's own does not have."""
+        return ()
+
+    def missing(self) -> Sequence[Problem]:
+        """What this machine lacks, other than a GPU."""
+        return ()
+
+    def read_foreign(self, folder: Path, file: str) -> ForeignArtifact | None:
+        return None
+
+    def details(self, engine: EngineSpec) -> dict[str, str]:
+        """What `inspect` shows of it, beyond what every engine has."""
+        return {}
+
+    def ranks(self, engine: EngineSpec) -> tuple[RankPlan, ...]:
+        return tuple(RankPlan(shard, self.forecast(engine, shard)) for shard in shards(engine.model, engine.parallel))
+
+    def fixed_settings(self, engine: EngineSpec) -> dict[str, Any]:
+        """The settings that an engine fixes, by dotted key."""
+        fixed: dict[str, Any] = {
+            "backend.name": engine.backend,
+            "model.weights": "random" if engine.checkpoint.weights == RANDOM_WEIGHTS else "pretrained",
+            "dtype.compute": engine.checkpoint.dtype,
+            "dtype.weights": "auto",
+        }
+        for group, values in (("parallel", engine.parallel), ("limits", engine.limits), ("dtype", engine.quantization)):
+            fixed |= {f"{group}.{name}": value for name, value in (msgspec.to_builtins(values) or {}).items()}
+        return fixed
+
+    def rebuild_advice(self, config: Config, engine: EngineSpec) -> str:
+        """How to build the engine that was given again, for another GPU or library."""
+        try:
+            source = read_manifest(absolute(config.settings.engine or "")).source
+        except Damaged:  # another tool's engine
+            return "Drop engine= to build a new one"
+        settings = {key: v for key, v in config.values.items() if key.startswith("hardware.") and config.stated(key)}
+        settings |= {"model.source": source.name, "model.revision": source.revision, "model.adapter": source.adapter}
+        words = [
+            cite(key, value) for key, value in (settings | self.fixed_settings(engine)).items() if value is not None
+        ]
+        return f"Build it again with `{shlex.join(['pipeline', 'build', *words])}`"
 
 
 def backend(name: str) -> Backend:
-    return cast(Backend, import_module(f"pipeline.backends.{name}"))
+    if name not in BACKEND_NAMES:
+        raise Refused(f"The engine is for the backend {name}, which this release does not have. Upgrade it.")
+    found: Backend = import_module(f"{__name__}.{name}").BACKEND
+    return found
 
 
-def quantizer(name: str) -> Quantizer:
-    """That of a backend which has a dialect."""
-    return cast(Quantizer, import_module(f"pipeline.backends.{name}.dialect").quantized)
+def all_backends() -> Iterator[Backend]:
+    return map(backend, BACKEND_NAMES)
+
+
+def default_backend(*, on_gpu: bool) -> Backend:
+    return next(each for each in all_backends() if each.is_default and each.on_gpu == on_gpu)
+
+
+def read_foreign(folder: Path, file: str = "config.json") -> ForeignArtifact | None:
+    return next(filter(None, (each.read_foreign(folder, file) for each in all_backends())), None)
+
+
+def launched(engine: EngineSpec) -> Layout:
+    """The processes that we start."""
+    return Layout() if backend(engine.backend).starts_ranks else engine.parallel

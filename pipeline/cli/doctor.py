@@ -2,12 +2,11 @@
 
 import sys
 
-from pipeline.backends.tensorrt.library import has_nccl
+from pipeline.backends import backend
 from pipeline.cli.terminal import Terminal
-from pipeline.planning.backends import rules_of
-from pipeline.spec.backends import BACKENDS
+from pipeline.config.schema import BACKEND_NAMES
 from pipeline.store.files import to_json
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import has_nccl, survey
 from pipeline.system.host import host_cores, host_memory, installed_versions
 from pipeline.system.mpi import find_mpi
 from pipeline.text import count, short_path, size
@@ -32,13 +31,13 @@ def doctor(*, as_json: bool) -> None:
 
     terminal.lines()
     terminal.heading("Backends")
-    for name in BACKENDS:
-        lacking = rules_of(name).missing()
-        if name != "onnxruntime" and not here.gpus:
+    for name in BACKEND_NAMES:
+        lacking = [problem.sentence() for problem in backend(name).missing()]
+        if backend(name).on_gpu and not here.gpus:
             lacking = ["It runs only on a GPU.", *lacking]
         lacks[name] = lacking
         terminal.field(
-            name.ljust(max(map(len, BACKENDS))), " ".join(lacking) or "ready", "yellow" if lacking else "green"
+            name.ljust(max(map(len, BACKEND_NAMES))), " ".join(lacking) or "ready", "yellow" if lacking else "green"
         )
     if as_json:
         machine = {"cores": host_cores(), "memory": host_memory(), "gpus": here.gpus, "mpi": mpi and mpi[0]}

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import json
 import os
 import signal
 import sys
@@ -111,6 +112,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _dispatch(sys.argv[1:] if argv is None else argv)
     except Refused as refusal:
         print_error(str(refusal))
+        if "--json" in (sys.argv if argv is None else argv):
+            problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
+            print(json.dumps({"status": "refused", "problems": problems}, indent=2, default=str))
         return commands.EXIT_CODES["refused"]
     except (Failed, OSError) as failure:
         print_error(f"Failed: {failure}".replace("\n", "\n  "))

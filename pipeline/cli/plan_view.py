@@ -3,8 +3,9 @@
 import shlex
 from pathlib import Path
 
-from pipeline.cli.run_view import planned_checks
+from pipeline.backends import backend
 from pipeline.cli.terminal import Terminal
+from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resources
 from pipeline.models.parts import parameters
 from pipeline.planning.memory import largest_limits
@@ -38,7 +39,7 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
             for rank in plan.ranks
         ),
     )
-    if plan.device.is_gpu and plan.device.memory and not engine.paged:
+    if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
         batch, length = largest_limits(engine, plan.device)
         terminal.field("fits", f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch")
     if job := plan.launch.job:
@@ -113,7 +114,7 @@ def _intent(plan: Plan, name: Stage) -> str:
         )
         how = count(generation.num_beams, "beam") if generation.num_beams > 1 else how
         return f"up to {count(generation.max_new_tokens, 'new token')} · {how}"
-    return planned_checks(plan.evaluation)
+    return " · ".join(check.describe(plan.evaluation) for check in planned_checks(plan.evaluation))
 
 
 def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
@@ -129,9 +130,8 @@ def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
         terminal.field("backend", " · ".join([engine.backend, *(f"{k} {v}" for k, v in engine.versions.items())]))
         if engine.target:
             terminal.field("built for", str(engine.target))
-        for name, profile in engine.options.get("profiles", {}).items():
-            ranges = (f"{dim} {low:,}" + f"-{high:,}" * (high > low) for dim, (low, _, high) in profile.items())
-            terminal.field(name, " · ".join(ranges))
+        for label, text in backend(engine.backend).details(engine).items():
+            terminal.field(label, text)
     total = sum(stamp.size for stamp in manifest.files.values())
     terminal.field("files", f"{len(manifest.files):,} · {size(total)} · all intact · made {manifest.created[:19]} UTC")
     if engine:

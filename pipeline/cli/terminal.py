@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from pipeline.text import printable
+from pipeline.text import Section, printable
 
 _LABEL_WIDTH = 10
 
@@ -44,6 +44,11 @@ class Terminal:
             self.console.print(
                 Text.assemble((f"  {'' if number else label}".ljust(indent), "dim"), row), soft_wrap=True
             )
+
+    def section(self, section: Section) -> None:
+        self.heading(f"{section.title} ({', '.join(section.details)})" if section.details else section.title)
+        for line in section.lines:
+            self.field(line.label, line.text, line.style, wrap=line.wrap)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], indent: int = 2 + _LABEL_WIDTH) -> None:
         cells = [[printable(cell) for cell in row] for row in (header, *rows)]

@@ -1,1 +1,53 @@
 """From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from pipeline.config.keys import DEFAULTS, flatten, nest
+from pipeline.config.schema import Settings
+from pipeline.errors import Fix, Problem, cite
+from pipeline.spec.plan import Plan
+from pipeline.spec.work import Chat
+
+COMMAND_LINE = "the command line"
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    origins: Mapping[str, str]  # for each key that the user stated, where
+    prompts: tuple[str, list[str | Chat]] | None = None  # already read: where from, and the prompts
+
+    @cached_property
+    def values(self) -> Mapping[str, Any]:
+        return flatten(msgspec.to_builtins(self.settings))
+
+    def stated(self, key: str) -> bool:
+        return key in self.origins and self.values[key] != "auto"
+
+    def cite(self, key: str) -> str:
+        return cite(key, self.values[key], citable(self.origins.get(key)))
+
+    def problem(self, key: str, cause: str, *fixes: Fix, advice: str = "", limit: float | None = None) -> Problem:
+        """A problem with the value of `key`."""
+        return Problem(cause, fixes, advice, key, self.values[key], limit, citable(self.origins.get(key)))
+
+    def changed(self, *keys: str) -> list[str]:
+        return [key for key in keys if self.values[key] != DEFAULTS[key]]
+
+    def idle(self, why: str, *keys: str) -> list[str]:
+        """A note for each of these keys that was changed to no purpose."""
+        return [f"{self.cite(key)} has no effect {why}." for key in self.changed(*keys)]
+
+
+def citable(origin: str | None) -> str | None:
+    return None if origin == COMMAND_LINE else origin
+
+
+def settings_of(plan: Plan) -> Settings:
+    """`plan.settings`, typed."""
+    return msgspec.convert(nest(plan.settings), Settings)

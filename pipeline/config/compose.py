@@ -10,18 +10,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.keys import checked, flatten, nest, setting_of
+from pipeline.config import COMMAND_LINE, Config, citable
+from pipeline.config.keys import DEFAULTS, checked, nest, setting_of
 from pipeline.config.locations import Locations
 from pipeline.config.overrides import CHOICES, RESET, Override, parse
 from pipeline.config.presets import check_preset, compose_presets
 from pipeline.config.recipes import Recipe, load_recipe
 from pipeline.config.schema import GROUPS, INPUT_KEYS, PATH_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Problems
-from pipeline.spec.work import Chat
+from pipeline.errors import Problem, Problems, set_in
 from pipeline.text import first_line
-
-COMMAND_LINE = "the command line"
-_DEFAULTS = flatten(msgspec.to_builtins(Settings()))
 
 # Setting a key clears these, where a lower layer gave them.
 _SUPERSEDES = {
@@ -29,27 +26,6 @@ _SUPERSEDES = {
     "prompts.file": ("prompts.text",),
     "model.source": ("model.shape", "model.revision", "model.variant"),
 }
-
-
-@dataclass(frozen=True)
-class Config:
-    settings: Settings
-    origins: Mapping[str, str]  # for each key that the user stated, where
-    prompts: tuple[str, list[str | Chat]] | None = None  # already read: where from, and the prompts
-
-    @property
-    def values(self) -> dict[str, Any]:
-        return flatten(msgspec.to_builtins(self.settings))
-
-    def stated(self, key: str) -> bool:
-        return key in self.origins and self.values[key] != "auto"
-
-    def cite(self, key: str) -> str:
-        """`key=value`, and where it was set unless the user has just typed it."""
-        value = self.values[key]
-        if isinstance(value, bool | tuple | list):  # as it is typed, not as Python writes it
-            value = msgspec.json.encode(value).decode()
-        return f"{key}={value}{_where(self.origins.get(key))}"
 
 
 @dataclass(frozen=True)
@@ -111,12 +87,12 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 
 def _typed(key: str, raw: Any) -> _Value:
     if raw is RESET:
-        return _Value(_DEFAULTS.get(key))
+        return _Value(DEFAULTS.get(key))
     return _Value(raw, COMMAND_LINE, literal=key in PATH_KEYS)
 
 
 def _over(base: Base, presets: dict[str, _Value], locations: Locations, problems: Problems) -> dict[str, _Value]:
-    values = {key: _Value(default) for key, default in _DEFAULTS.items()}
+    values = {key: _Value(default) for key, default in DEFAULTS.items()}
     for key, raw in base.values.items():
         values[key] = _Value(raw, base.origin if key in base.stated else None, literal=True)
     if presets:
@@ -130,10 +106,10 @@ def _preset_values(presets: dict[str, _Value], locations: Locations, problems: P
     choices = {}
     for group, preset in presets.items():
         with problems.gather():
-            check_preset(group, preset.raw, _where(preset.origin), locations)
+            check_preset(group, preset.raw, set_in(citable(preset.origin)), locations)
             choices[group] = preset.raw
 
-    values = {key: _Value(default) for key, default in _DEFAULTS.items()}
+    values = {key: _Value(default) for key, default in DEFAULTS.items()}
     with problems.gather():
         for key, raw in compose_presets(choices, locations).items():
             group = key.partition(".")[0]
@@ -147,7 +123,7 @@ def _preset_values(presets: dict[str, _Value], locations: Locations, problems: P
 def _apply(values: dict[str, _Value], layer: Mapping[str, _Value]) -> None:
     for key, value in layer.items():
         if value.raw is not None:
-            values |= {other: _Value(_DEFAULTS[other]) for other in _SUPERSEDES.get(key, ())}
+            values |= {other: _Value(DEFAULTS[other]) for other in _SUPERSEDES.get(key, ())}
     values |= {key: value for key, value in layer.items() if setting_of(key) == key}
     for key, value in layer.items():
         if (mapping := setting_of(key)) != key and isinstance(entries := values[mapping].raw or {}, Mapping):
@@ -161,7 +137,7 @@ def _resolve(values: Mapping[str, _Value], problems: Problems) -> dict[str, Any]
     scope = OmegaConf.create()
     templates = {}
     for key, value in values.items():
-        if key in _DEFAULTS and key not in TEXT_KEYS:
+        if key in DEFAULTS and key not in TEXT_KEYS:
             if not value.literal and isinstance(value.raw, str) and "${" in value.raw:
                 templates[key] = value.raw
             OmegaConf.update(scope, key, None if key in templates else _escape(value.raw))
@@ -173,13 +149,15 @@ def _resolve(values: Mapping[str, _Value], problems: Problems) -> dict[str, Any]
 
     resolved = {}
     for key, value in values.items():
-        where = _where(value.origin or _default_origin(key))
+        origin = citable(value.origin or _default_origin(key))
         with problems.gather():
             try:
-                resolved[key] = checked(key, interpolate(key) if key in templates else value.raw, where)
+                resolved[key] = checked(key, interpolate(key) if key in templates else value.raw, origin)
             except OmegaConfBaseException as error:
                 fix = r"Write \${ for the characters themselves"
-                problems.add(f"{key}={value.raw}{where} cannot be interpolated: {first_line(error)}. {fix}.")
+                problems.add(
+                    Problem(f"cannot be interpolated: {first_line(error)}", (), fix, key, value.raw, origin=origin)
+                )
     return resolved
 
 
@@ -192,7 +170,3 @@ def _escape(value: Any) -> Any:
 def _default_origin(key: str) -> str:
     group = key.partition(".")[0]
     return f"the default preset of conf/{group}" if group in GROUPS else "conf/config.yaml"
-
-
-def _where(origin: str | None) -> str:
-    return "" if origin in (None, COMMAND_LINE) else f" (set in {origin})"

@@ -1,6 +1,5 @@
 """The schema seen as dotted keys: what each accepts, and what to say when it is given something else."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
@@ -9,7 +8,7 @@ from msgspec import inspect as types
 
 from pipeline.config import synonyms
 from pipeline.config.schema import DTYPE_ALIASES, GROUPS, PATH_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused, set_in
 from pipeline.text import nearest
 
 
@@ -38,6 +37,9 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[key] = value
     return flat
+
+
+DEFAULTS = flatten(msgspec.to_builtins(Settings()))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,18 +77,19 @@ def unknown_key(key: str, where: str) -> str:
     return f"{problem} `pipeline --cfg job` lists them."
 
 
-def checked(key: str, value: Any, where: str = "") -> Any:
+def checked(key: str, value: Any, origin: str | None = None) -> Any:
     """`value` as the type of its key, or a refusal that says what the key takes."""
     if key not in KEYS:
-        raise Refused(unknown_key(key, where))
+        raise Refused(unknown_key(key, set_in(origin)))
     try:
         return msgspec.convert(_normalised(key, value), KEYS[key])
     except (msgspec.ValidationError, OverflowError):
-        shown = value if isinstance(value, str) else json.dumps(value, default=str)
-        expected = _describe(types.type_info(KEYS[key]))
-        raise Refused(f"{key}={shown}{where} is not valid. It takes {expected}.") from None
+        takes = f"It takes {describe(types.type_info(KEYS[key]))}"
+        raise Refused(Problem("is not valid", (), takes, key, value, origin=origin)) from None
     except UnicodeError:
-        raise Refused(f"{key}{where} holds bytes that are not UTF-8. Retype it, or save it as UTF-8.") from None
+        raise Refused(
+            f"{key}{set_in(origin)} holds bytes that are not UTF-8. Retype it, or save it as UTF-8."
+        ) from None
 
 
 def _normalised(key: str, value: Any) -> Any:
@@ -117,10 +120,10 @@ def _stop_strings(value: Any) -> Any:
         return [value] if value else []
 
 
-def _describe(kind: types.Type) -> str:
+def describe(kind: types.Type) -> str:
     match kind:
         case types.UnionType():
-            return " or ".join(_describe(member) for member in kind.types)
+            return " or ".join(describe(member) for member in kind.types)
         case types.LiteralType():
             return " or ".join(map(str, kind.values))
         case types.IntType() | types.FloatType():
@@ -134,11 +137,11 @@ def _describe(kind: types.Type) -> str:
         case types.NoneType():
             return "null"
         case types.DictType(value_type=types.FloatType() as item):
-            return f"a mapping of names, each to {_describe(item)}"
+            return f"a mapping of names, each to {describe(item)}"
         case types.DictType():
             return "a mapping"
         case types.VarTupleType(item_type=types.IntType() as item):
-            return f"a list such as [0,1], each {_describe(item)}"
+            return f"a list such as [0,1], each {describe(item)}"
         case types.VarTupleType():
             return "one string, or a JSON list of strings that are not empty"
     return "text"

@@ -1,12 +1,22 @@
 """Every setting, with its type, its range and the value it has when no file gives one."""
 
-from typing import Annotated, Any, Literal
+import ipaddress
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
 from pipeline.spec.base import Dtype, Frozen, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
+
+# Each module or package in backends/ is one. They are listed, not imported, since they import this module.
+BACKEND_NAMES = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "backends")]))
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[BACKEND_NAMES]
 
 Auto = Literal["auto"]
 Name = Annotated[str, Meta(min_length=1)]
@@ -41,7 +51,7 @@ class LimitSettings(Frozen, frozen=True):
 
 
 class BackendSettings(Frozen, frozen=True):
-    name: Auto | Literal["onnxruntime", "tensorrt", "trtllm", "trtllm_torch"] = "auto"
+    name: Auto | BackendName = "auto"
     library: Auto | Literal["tensorrt", "rtx"] = "auto"
     cuda_graphs: bool = True
     prompt_logits: bool = True
@@ -131,12 +141,17 @@ class ServeSettings(Frozen, frozen=True):
     tritonserver: Name | None = None
     repository: Name | None = None
 
-
-PER_DEVICE = "output_tokens_per_s_per_device"
+    @property
+    def needs_key(self) -> bool:
+        try:
+            local = ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            local = self.host == "localhost"
+        return not local and not self.allow_unauthenticated
 
 
 class SelectSettings(Frozen, frozen=True):
-    objective: Name = PER_DEVICE
+    objective: Name = "output_tokens_per_s_per_device"
     prefer: Auto | Literal["highest", "lowest"] = "auto"
     # Bounds, by the name of the metric.
     min: dict[Name, float] | None = None
@@ -154,6 +169,10 @@ class PromptSettings(Frozen, frozen=True):
     column: Name | None = None
     chat: Auto | bool = "auto"
     overflow: Overflow = "error"
+
+    @property
+    def given(self) -> bool:
+        return self.text is not None or self.file is not None
 
 
 class Settings(Frozen, frozen=True):

@@ -1,29 +1,31 @@
-"""What the names in result.json's `metrics` mean to whoever compares two runs.
-
-build       engine_size_mib
-speed       ttft_ms, tpot_ms, itl_ms, e2el_ms (medians; also ttft_p90_ms, ttft_p99_ms and so on),
-            output_tokens_per_s, requests_per_s; each with NAME_spread where it was measured more than once;
-            peak_memory_mib
-parity      top1_agreement, kl, max_logit_error; also with prefill_ or decode_ in front; rounded_kl
-perplexity  perplexity, word_perplexity, byte_perplexity, bits_per_byte; also with reference_ in front
-tasks       task.TASK.METRIC, with NAME_stderr
-
-A figure that is not finite is null in JSON.
-"""
+"""What a name in result.json's `metrics` means. Each check declares its own. One that is not finite is null in JSON."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-SPREAD = "_spread"  # the standard deviation between passes, in the figure's own unit
+SPREAD = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
 STDERR = "_stderr"
-TASK = "task."
-ENGINE_SIZE = "engine_size_mib"
-
-_LOWER_IS_BETTER = ("_ms", "_mib", "kl", "_error", "perplexity", "bits_per_byte", ".ter", ".brier_score")
 
 
-def higher_is_better(metric: str) -> bool:
-    return not metric.endswith(_LOWER_IS_BETTER)
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: str = ""
+    better: Literal["higher", "lower"] = "higher"
+    kind: Literal["accuracy", "latency", "throughput", "other"] = "other"
+    heading: str = ""  # of its column in a comparison. Without one, it has a column only where `select` names it
+    tolerance: float | None = None  # the share by which it may be worse than a baseline's. None holds it only if asked
+    logarithmic: bool = False  # it is the logarithm of a ratio, and so near zero
+
+    @property
+    def timed(self) -> bool:
+        """It varies from one pass to the next, and has a spread."""
+        return self.kind in ("latency", "throughput")
+
+
+ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # measured by the build
 
 
 def noise(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:

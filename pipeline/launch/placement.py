@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from pipeline.config.compose import Config
+from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.spec.model import Layout
 from pipeline.store.files import absolute

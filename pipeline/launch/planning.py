@@ -7,7 +7,8 @@ import sys
 
 from msgspec.structs import replace
 
-from pipeline.config.compose import Config
+from pipeline.backends import Backend
+from pipeline.config import Config
 from pipeline.config.schema import LaunchSettings
 from pipeline.errors import Refused
 from pipeline.launch import outer
@@ -39,10 +40,15 @@ _MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_thres
 _HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
-def plan_launch(config: Config, backend: str, layout: Layout, device: Device, findings: Findings) -> Launch:
+def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
+    launch = _for_processes(config, backend, Layout() if backend.starts_ranks else layout, device, findings)
+    return replace(launch, ranks_per_host=layout.world_size) if backend.starts_ranks else launch
+
+
+def _for_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
     settings = config.settings.launch
     # Its rules keep any other MPI from running, so that one's command would mislead.
-    library = mpi.open_mpi() if backend == "trtllm" else None
+    library = mpi.open_mpi() if backend.needs_open_mpi else None
     command, env = python_module("pipeline.worker")
     env |= {} if device.is_gpu else _HUGE_PAGES
     launch = Launch(command, env | outer.RANK_ENV, 1, settings.stall_timeout_s, layout.world_size, settings.devices)
@@ -58,11 +64,8 @@ def plan_launch(config: Config, backend: str, layout: Layout, device: Device, fi
         else:
             launch = _local(launch, layout, library, findings)
     for name, keys in _ONLY_FOR.items():
-        findings.notes += [
-            f"{config.cite(f'launch.{key}')} has no effect without launch={name}."
-            for key in keys
-            if settings.name != name and getattr(settings, key) != getattr(LaunchSettings(), key)
-        ]
+        if settings.name != name:
+            findings.notes += config.idle(f"without launch={name}", *(f"launch.{key}" for key in keys))
     if settings.threads != "auto":
         return replace(launch, threads=settings.threads)
     elsewhere = bool(launch.address or launch.inherited or launch.job)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count, islice
 from queue import SimpleQueue
@@ -12,10 +12,8 @@ from pipeline.errors import Failed
 from pipeline.launch.messages import Cancel, Progress, Submit
 from pipeline.launch.supervisor import Supervisor
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Answer, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Update
+from pipeline.spec.work import Answer, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Sink, Update
 from pipeline.store.records import RunFolder
-
-Sink = Callable[[Update | Failed], None]
 
 
 class Ranks:

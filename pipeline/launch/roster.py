@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import processes
 from pipeline.launch.link import Link
@@ -39,7 +40,7 @@ class Roster(dict[Link, Rank]):
     """The ranks that have called in, by their lifelines."""
 
     def __init__(self, plan: Plan, logs: Path) -> None:
-        self._plan, self._logs, self._size = plan, logs, plan.engine.launched.world_size
+        self._plan, self._logs, self._size = plan, logs, launched(plan.engine).world_size
         self._oom_kills = processes.oom_kills()
         self._hang_ups = select.epoll()  # lists them in the order that they happened, whatever is still unread
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
 from pipeline.launch.link import Door, Link
@@ -34,7 +35,7 @@ class Supervisor:
     ) -> None:
         self.failure: Failed | None = None
         self.deadline: float | None = None  # by when the ranks must next show progress
-        self._plan, self._size = plan, plan.engine.launched.world_size
+        self._plan, self._size = plan, launched(plan.engine).world_size
         self._on_progress, self._on_failure = on_progress, on_failure
         self._ranks = Roster(plan, folder.logs)
         self._links: list[Link] = []

@@ -16,17 +16,15 @@ from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
 from pipeline.models.parts import EMBEDDING, origins
 from pipeline.models.published import PublishedWeights
+from pipeline.models.quantized import published_scheme
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.models.weights import identity, read_tensors, weight_files
-from pipeline.quant.published import published_scheme
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, Source
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Source
 from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
 from pipeline.store.manifests import MANIFEST
 from pipeline.text import first_line, some
-
-UNAVAILABLE = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,7 @@ class Model:
     quant_algo: str | None = None  # where it was published already quantized
 
 
-def resolve_model(settings: ModelSettings, findings: Findings, *, quantized: bool = False) -> Model:
-    """`quantized` admits weights that are so already, for a backend that will not convert them."""
+def resolve_model(settings: ModelSettings, findings: Findings) -> Model:
     if settings.source is None:
         raise Refused("model.source is not set. Pick a preset, or give a hub id or folder: model=org/name.")
     random = settings.weights == "random"
@@ -53,13 +50,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, quantized: boo
     scheme = published_scheme(folder) if folder else None
     if folder:
         raw = folder.json("config.json")
-        if quantized:
-            raw.pop("quantization_config", None)
-        elif scheme and not raw.get("quantization_config"):
-            raise Refused(
-                f"{folder.name} is already quantized, with {scheme}. Try backend=trtllm_torch, "
-                "or give the unquantized model as model.source."
-            )
+        raw.pop("quantization_config", None)  # `scheme` stands for it
         fields = Fields(raw, f"config.json of {folder.name}", folder)
     else:
         fields = Fields(settings.shape or {}, "model.shape")

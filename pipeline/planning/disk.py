@@ -1,6 +1,7 @@
 """Whether what a run will download and build fits on the disk."""
 
 import math
+import os
 import shutil
 from collections import defaultdict
 from contextlib import suppress
@@ -10,10 +11,10 @@ from pipeline.errors import Refused
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.hub import open_folder
 from pipeline.models.parts import parameters
-from pipeline.models.resolve import UNAVAILABLE, Model
+from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
 from pipeline.models.weights import weight_files
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.findings import Findings
 from pipeline.spec.plan import Stage, StagePlan
 from pipeline.store.cache import leftovers
@@ -71,3 +72,10 @@ def _unfinished(cache_dir: Path) -> int:
         for file in (file for workshop in leftovers(cache_dir) for file in workshop.rglob("*")):
             total += file.stat().st_size
     return total
+
+
+def check_writable(key: str, folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        cause = "cannot be written to" if nearest.is_dir() else "is not a folder"
+        raise Refused(f"{key}={folder} cannot be used: {nearest} {cause}. Give another {key}.")

@@ -2,42 +2,44 @@
 
 from collections.abc import Callable
 
-from pipeline.config.compose import Config
+from pipeline.backends import Backend
+from pipeline.config import Config
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
-from pipeline.planning.backends import rules_of
+from pipeline.requests.limits import FixedLimits
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Limits, Quantization
 from pipeline.spec.base import Dtype
 from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
+from pipeline.spec.work import Generation
 from pipeline.store.digests import digest_of
 
 _BFLOAT16_SM = 80
+_FIRST_SEQ_LEN = 2048
+_BATCH_SIZES = (8, 4, 2, 1)
 
 
 def engine_maker(
-    config: Config, backend: str, model: Model, device: Device, findings: Findings
+    config: Config, backend: Backend, model: Model, device: Device, findings: Findings
 ) -> Callable[[Limits], EngineSpec]:
     """All of the engine but its limits, which depend on what fits."""
     settings, dtype = config.settings, config.settings.dtype
     compute = _compute_dtype(config, model, device, findings)
-    group_size = usual_group_size(device) if dtype.group_size == "auto" else dtype.group_size
+    group_size = device.usual_group_size if dtype.group_size == "auto" else dtype.group_size
     quantization = None if dtype.weights == "auto" else Quantization(dtype.weights, group_size, dtype.method)
     source = CheckpointSpec(model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS)
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
+    if not quantization:
+        findings.notes += config.idle("without dtype=int8 or int4", "dtype.group_size", "dtype.method")
     published = {"quant_algo": model.quant_algo} if model.quant_algo else {}
 
     def make(limits: Limits) -> EngineSpec:
         engine = EngineSpec(
-            source, backend, limits, quantization, tokenizer, model.end_token_ids, device.target, options=published
+            source, backend.name, limits, quantization, tokenizer, model.end_token_ids, device.target, options=published
         )
-        return rules_of(backend).describe(engine, settings, device)
+        return backend.describe(engine, settings, device)
 
     return make
-
-
-def usual_group_size(device: Device) -> int:
-    return 64 if device.is_gpu else 32
 
 
 def _compute_dtype(config: Config, model: Model, device: Device, findings: Findings) -> Dtype:
@@ -51,5 +53,19 @@ def _compute_dtype(config: Config, model: Model, device: Device, findings: Findi
     if asked == "auto":
         findings.notes.append(f"The model is published in bfloat16, but runs in float16: {cause}.")
     else:
-        findings.add(f"{config.cite('dtype.compute')} cannot be used: {cause}. Try dtype=float16.")
+        findings.add(config.problem("dtype.compute", f"cannot be used: {cause}", {"dtype": "float16"}))
     return "float16"
+
+
+def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:
+    """The sequence length moves in doublings, so that small changes to the prompts reuse the engine."""
+    seq_len = fixed.max_seq_len or _FIRST_SEQ_LEN
+    needed = max(needed, (fixed.max_input_len or 0) + generation.max_new_tokens)
+    while not fixed.max_seq_len and seq_len < needed:
+        seq_len *= 2
+    seq_len = min(seq_len, fixed.model.max_positions)
+    candidates = [
+        Limits(batch, fixed.max_input_len or seq_len - 1, seq_len, fixed.max_beam_width or generation.num_beams)
+        for batch in ((fixed.max_batch_size,) if fixed.max_batch_size else _BATCH_SIZES)
+    ]
+    return next(filter(fits, candidates), candidates[-1])

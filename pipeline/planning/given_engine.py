@@ -3,17 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from pipeline.backends.trtllm.config import read_artifact
-from pipeline.backends.trtllm.foreign import describe_foreign
-from pipeline.config.compose import Config
-from pipeline.errors import Refused
+from pipeline.backends import backend, read_foreign
+from pipeline.config import Config
+from pipeline.errors import Refused, cite
 from pipeline.models import tokenizer
-from pipeline.models.resolve import UNAVAILABLE, Model, resolve_model
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
+from pipeline.models.resolve import Model, resolve_model
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.findings import Findings
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
@@ -27,21 +25,6 @@ class GivenEngine:
     key: str | None  # None for an engine that has no manifest
     spec: EngineSpec
     model: Model
-
-
-def engine_settings(engine: EngineSpec) -> dict[str, Any]:
-    """The settings that an engine fixes, by dotted key."""
-    fixed: dict[str, Any] = {
-        "backend.name": engine.backend,
-        "model.weights": "random" if engine.checkpoint.weights == RANDOM_WEIGHTS else "pretrained",
-        "dtype.compute": engine.checkpoint.dtype,
-        "dtype.weights": "auto",
-    }
-    if engine.backend == "trtllm":
-        fixed["backend.prompt_logits"] = engine.max_scored_len != 0
-    for group, values in (("parallel", engine.parallel), ("limits", engine.limits), ("dtype", engine.quantization)):
-        fixed |= {f"{group}.{name}": value for name, value in (msgspec.to_builtins(values) or {}).items()}
-    return fixed
 
 
 def not_an_artifact(path: Path) -> str:
@@ -63,9 +46,9 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
     if not path.is_dir():
         raise Refused(f"engine={folder} is not a folder. Give the one that holds its {MANIFEST} or config.json.")
     if not (path / MANIFEST).exists():
-        if not (artifact := read_artifact(path)):
+        if not (artifact := read_foreign(path)):
             raise Refused(f"engine={folder} {not_an_artifact(path)}")
-        spec, model = describe_foreign(config, path, artifact, findings)
+        spec, model = artifact.describe(config, findings)
         _check_stated(config, spec, findings)
         return GivenEngine(path, None, spec, model)
     try:
@@ -116,12 +99,8 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
 
 
 def _check_stated(config: Config, spec: EngineSpec, findings: Findings) -> None:
-    values = config.values
-    if values["limits.max_seq_len"] == "max":
-        values["limits.max_seq_len"] = spec.model.max_positions
-    for key, built in engine_settings(spec).items():
-        if config.stated(key) and values[key] != built:
-            findings.add(
-                f"{config.cite(key)} contradicts the engine, which was built with {key}={built}. "
-                "Drop it, or drop engine= to build another."
-            )
+    for key, built in backend(spec.backend).fixed_settings(spec).items():
+        stated = spec.model.max_positions if config.values[key] == "max" else config.values[key]
+        if config.stated(key) and stated != built:
+            cause = f"contradicts the engine, which was built with {cite(key, built)}"
+            findings.add(config.problem(key, cause, advice="Drop it, or drop engine= to build another"))

@@ -1,9 +1,11 @@
 """The machine that a Plan is for: this one, or one that `hardware` describes."""
 
-from pipeline.config.compose import Config
-from pipeline.errors import Refused
-from pipeline.planning.backends import rules_of
-from pipeline.planning.rebuild import rebuild_advice
+from collections.abc import Iterator
+from itertools import islice
+
+from pipeline.backends import Backend, backend, default_backend
+from pipeline.config import Config
+from pipeline.errors import Problem, Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import CPU, Device
@@ -13,44 +15,42 @@ from pipeline.system.host import host_memory
 from pipeline.text import GIB, count
 
 
-def resolve_hardware(config: Config, given: EngineSpec | None, findings: Findings) -> tuple[str, Device]:
+def resolve_hardware(config: Config, given: EngineSpec | None, findings: Findings) -> tuple[Backend, Device]:
     """The backend, and the device that it computes on."""
     hardware = config.settings.hardware
     names_gpu = hardware.name not in ("auto", CPU) or hardware.sm is not None
     if names_gpu and (hardware.sm is None or hardware.memory_gib == "auto"):
         raise Refused("A GPU is described by both hardware.sm and hardware.memory_gib. Set both, or try hardware=l4.")
-    backend = given.backend if given else config.settings.backend.name
-    if backend == "auto":
-        backend = "tensorrt" if names_gpu or (hardware.name == "auto" and _gpu_usable(findings)) else "onnxruntime"
-    on_cpu = backend == "onnxruntime"
-    if names_gpu if on_cpu else hardware.name == CPU:
-        raise Refused(
-            f"backend={backend} computes on a {'CPU' if on_cpu else 'GPU'}, which contradicts "
-            f"{config.cite('hardware.name')}. Try hardware=auto."
-        )
-
+    if (name := given.backend if given else config.settings.backend.name) == "auto":
+        chosen = default_backend(on_gpu=names_gpu or (hardware.name == "auto" and _gpu_usable(findings)))
+    else:
+        chosen = backend(name)
+    if hardware.name == CPU if chosen.on_gpu else names_gpu:
+        cause = f"computes on a {'GPU' if chosen.on_gpu else 'CPU'}, which contradicts {config.cite('hardware.name')}"
+        raise Refused(Problem(cause, [{"hardware": "auto"}], "", "backend", chosen.name))
     stated_memory = None if hardware.memory_gib == "auto" else int(hardware.memory_gib * GIB)
     stated_count = None if hardware.count == "auto" else hardware.count
-    if on_cpu:
-        return backend, Device(CPU, stated_memory or host_memory(), declared=stated_memory is not None)
+    if not chosen.on_gpu:
+        return chosen, Device(CPU, stated_memory or host_memory(), declared=stated_memory is not None)
     if names_gpu:
         name = "GPU" if hardware.name == "auto" else hardware.name
-        return backend, Device(name, stated_memory, True, hardware.sm, stated_count)
+        return chosen, Device(name, stated_memory, True, hardware.sm, stated_count)
     if not (gpus := list(survey().chosen(config.settings.launch.devices).values())):
         built_for = given.target if given else None
         name, sm = (built_for.name, built_for.sm) if built_for else ("", None)
-        return backend, Device(name or "GPU", stated_memory, True, sm, stated_count)
+        return chosen, Device(name or "GPU", stated_memory, True, sm, stated_count)
     used = gpus[: (given.parallel if given else config.settings.parallel).world_size]
     memory = stated_memory or min(gpu.memory for gpu in used)
     declared = bool(stated_memory or stated_count)
-    return backend, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))
+    return chosen, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))
 
 
 def _gpu_usable(findings: Findings) -> bool:
     here = survey()
     if not here.has_driver:
         return False
-    if lacking := rules_of("tensorrt").missing() if here.gpus else [f"No GPU can be used: {here.why_none}."]:
+    lacking = [problem.sentence() for problem in default_backend(on_gpu=True).missing()]
+    if lacking := lacking if here.gpus else [f"No GPU can be used: {here.why_none}."]:
         passed_over = f"the {here.gpus[0].name}" if here.gpus else "a GPU"
         findings.notes.append(f"Running on the CPU, not on {passed_over}. {' '.join(lacking)}")
     return not lacking
@@ -58,40 +58,38 @@ def _gpu_usable(findings: Findings) -> bool:
 
 def check_devices(config: Config, engine: EngineSpec, device: Device, launch: Launch, findings: Findings) -> None:
     """That every rank has a GPU of its own, of the kind that the engine is for."""
-    if not device.is_gpu or (engine.backend == "tensorrt" and not engine.target):  # its rules refuse that
+    chosen, hardware = backend(engine.backend), config.settings.hardware
+    if not device.is_gpu or (chosen.tied_to_gpu and not engine.target):  # its rules refuse that
         return
     ranks, listed = launch.ranks_per_host, launch.devices
     need = f"{count(ranks, 'rank')} on a host {'needs a GPU' if ranks == 1 else 'need a GPU each'}"
     if len(set(listed)) < len(listed) or 0 < len(listed) < ranks:
         findings.add(f"{need}, but {config.cite('launch.devices')} does not list so many different ones. List {ranks}.")
-    elif config.settings.hardware.count != "auto" and ranks > config.settings.hardware.count:
-        findings.add(f"{need}, but {config.cite('hardware.count')}. Try hardware.count={ranks} or fewer ranks.")
-    elif engine.target and config.settings.hardware.sm not in (None, engine.target.sm):
-        findings.add(f"The engine was built for {engine.target}, not {device.target}. {rebuild_advice(config, engine)}")
+    elif hardware.count != "auto" and ranks > hardware.count:
+        cause = f"{need}, but {config.cite('hardware.count')}"
+        findings.add(Problem(cause, [{"hardware.count": ranks}], "Use fewer ranks", None, ranks, hardware.count))
+    elif engine.target and hardware.sm not in (None, engine.target.sm):
+        cause = f"The engine was built for {engine.target}, not {device.target}"
+        findings.add(Problem(cause, (), chosen.rebuild_advice(config, engine)))
     elif config.settings.launch.name == "local":
-        findings.obstruct("run", *_lacking_here(survey(), config, engine, launch, need))
+        findings.obstruct("run", *islice(_lacking_here(survey(), config, engine, launch, need), 1))
 
 
-def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Launch, need: str) -> list[str]:
-    if not here.gpus:
-        return [
-            f"backend={engine.backend} runs on a GPU, and this machine has none: {here.why_none}. "
-            f"Run it on one that has{'' if config.settings.engine else ', or try backend=onnxruntime'}."
-        ]
-    shown = f"this machine shows {count(len(here.gpus), 'GPU')}"
-    if max(launch.devices, default=0) >= len(here.gpus):
-        return [f"{config.cite('launch.devices')} names GPU {max(launch.devices)}, but {shown}, numbered from 0."]
-    if launch.ranks_per_host > len(here.gpus):
-        return [f"{need}, but {shown}. Try parallel=tp1 parallel.tp={len(here.gpus)}, or launch=hosts."]
-    used = list(here.chosen(launch.devices).items())[: launch.ranks_per_host]
-    target = engine.target
-    fix = (
-        rebuild_advice(config, engine)
-        if config.settings.engine
-        else "Try hardware=auto, with launch.devices of one kind."
-    )
-    return [
-        f"The engine is for {target}, but GPU {index} is {gpu.target}. {fix}"
-        for index, gpu in used
-        if target and not (target.suits(gpu.target) if engine.backend == "tensorrt" else target.sm == gpu.sm)
-    ][:1]
+def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Launch, need: str) -> Iterator[Problem]:
+    """The most basic first."""
+    chosen, given, gpus = backend(engine.backend), config.settings.engine, len(here.gpus)
+    if not gpus:
+        cause, cpu = f"runs on a GPU, and this machine has none: {here.why_none}", default_backend(on_gpu=False)
+        yield Problem(cause, () if given else [{"backend": cpu.name}], "Run it on one that has", "backend", chosen.name)
+    shown = f"this machine shows {count(gpus, 'GPU')}"
+    if (last := max(launch.devices, default=0)) >= gpus:
+        yield config.problem("launch.devices", f"names GPU {last}, but {shown}, numbered from 0.", limit=gpus - 1)
+    if launch.ranks_per_host > gpus:
+        fixes = [{"parallel.tp": gpus, "parallel.pp": 1}]
+        yield Problem(f"{need}, but {shown}", fixes, "Add hosts with launch=hosts", None, launch.ranks_per_host, gpus)
+    for index, gpu in list(here.chosen(launch.devices).items())[: launch.ranks_per_host]:
+        if (target := engine.target) and not (target.suits(gpu.target) if chosen.tied_to_gpu else target.sm == gpu.sm):
+            advice = (
+                chosen.rebuild_advice(config, engine) if given else "Try hardware=auto, with launch.devices of one kind"
+            )
+            yield Problem(f"The engine is for {target}, but GPU {index} is {gpu.target}", (), advice)

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
 from pipeline.backends import backend
-from pipeline.models.sharding import shards
-from pipeline.planning.engine import usual_group_size
+from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import RankPlan
@@ -17,14 +17,9 @@ _SHORTEST_SUGGESTED = 128
 _LARGEST_BATCH = 4096
 
 
-def forecast(engine: EngineSpec) -> tuple[RankPlan, ...]:
-    chosen = backend(engine.backend)
-    return tuple(RankPlan(shard, chosen.forecast(engine, shard)) for shard in shards(engine.model, engine.parallel))
-
-
 def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
     """The ranks on the fullest device. A host's CPU has all the ranks on that host."""
-    largest_first = sorted(forecast(engine), key=lambda rank: rank.memory.total, reverse=True)
+    largest_first = sorted(backend(engine.backend).ranks(engine), key=lambda rank: rank.memory.total, reverse=True)
     return tuple(largest_first[: 1 if device.is_gpu else device.ranks])
 
 
@@ -44,23 +39,27 @@ def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
     return largest("max_batch_size", _LARGEST_BATCH), largest("max_seq_len", engine.model.max_positions)
 
 
-def explain_shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> str:
-    ranks = [rank.memory for rank in _sharing(engine, device)]
-    limits = engine.limits
-    smaller = _smaller(engine, needed_seq_len, usual_group_size(device))
-    fix = next((f"Try {how}." for how, other in smaller if fits(other, device)), None)
-    batch = "one request of limits." if engine.paged else f"limits.max_batch_size={limits.max_batch_size} × "
-    return (
-        f"The engine needs {size(sum(r.total for r in ranks))}{' of a GPU' * device.is_gpu}: "
+def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem:
+    ranks, limits = [rank.memory for rank in _sharing(engine, device)], engine.limits
+    smaller, total = _smaller(engine, needed_seq_len, device.usual_group_size), sum(rank.total for rank in ranks)
+    fixes = list(islice((fix for fix, other in smaller if fits(other, device)), 1))
+    batch = (
+        "one request of limits."
+        if backend(engine.backend).paged
+        else f"limits.max_batch_size={limits.max_batch_size} × "
+    )
+    cause = (
+        f"The engine needs {size(total)}{' of a GPU' * device.is_gpu}: "
         f"{size(sum(r.weights for r in ranks))} of weights, "
         f"{size(sum(r.kv_cache for r in ranks))} of KV cache for {batch}"
         f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}, and workspace. "
-        f"The {device.name} has {size(device.memory or 0)}. "
-        f"{fix or ('Try more ranks or a larger GPU.' if device.is_gpu else 'Try a smaller model or a larger machine.')}"
+        f"The {device.name} has {size(device.memory or 0)}"
     )
+    advice = "Try more ranks or a larger GPU" if device.is_gpu else "Try a smaller model or a larger machine"
+    return Problem(cause, fixes, "" if fixes else advice, value=total, limit=device.memory)
 
 
-def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterator[tuple[str, EngineSpec]]:
+def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterator[tuple[Fix, EngineSpec]]:
     """Overrides and the engines that they give, the least drastic first."""
     limits = engine.limits
     batches = [limits.max_batch_size >> shift for shift in range(limits.max_batch_size.bit_length())]
@@ -70,16 +69,13 @@ def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterat
         for length in lengths
         if length >= max(needed_seq_len, _SHORTEST_SUGGESTED)
     ]
-    narrower = {"": engine.quantization}
+    narrower: list[tuple[Fix, Quantization | None]] = [({}, engine.quantization)]
     if engine.precision not in ("int8", "int4"):
-        narrower["dtype=int8"] = Quantization("int8", group_size, "search")
+        narrower.append(({"dtype": "int8"}, Quantization("int8", group_size, "search")))
     if engine.precision != "int4":
-        narrower["dtype=int4"] = Quantization("int4", group_size, "search")
-    for dtype, quantization in narrower.items():
+        narrower.append(({"dtype": "int4"}, Quantization("int4", group_size, "search")))
+    for dtype, quantization in narrower:
         for other in smaller:
-            changed = [
-                f"limits.{name}={getattr(other, name)}"
-                for name in ("max_batch_size", "max_seq_len", "max_input_len")
-                if getattr(other, name) != getattr(limits, name)
-            ]
-            yield (" ".join(filter(None, [dtype, *changed])), replace(engine, limits=other, quantization=quantization))
+            names = ("max_batch_size", "max_seq_len", "max_input_len")
+            changed = {f"limits.{n}": getattr(other, n) for n in names if getattr(other, n) != getattr(limits, n)}
+            yield {**dtype, **changed}, replace(engine, limits=other, quantization=quantization)

@@ -8,17 +8,16 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline.config.schema import SelectSettings
+from pipeline.evaluation.checks import metric_named
 from pipeline.evaluation.metrics import SPREAD
-from pipeline.report.choice import Choice, choose
+from pipeline.report.choice import Choice, choose, named_metrics
 from pipeline.report.columns import cell, figure, heading, label, setting, shown_metrics
 from pipeline.report.outputs import Outputs, compare_outputs
 from pipeline.report.rows import UNFINISHED, Row, differences
-from pipeline.report.selecting import named_metrics
 from pipeline.store.files import to_json
 from pipeline.text import some
 
 _MOST_SETTING_COLUMNS = 4
-_NOISY = ("_ms", "_per_s", "_per_device")
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,9 +135,9 @@ class Comparison:
                 "the difference is within the measured noise" if objective + SPREAD in best.metrics else "no different"
             )
             lines.append(f"It is a tie with {tied}: {how}.")
-        if objective.endswith(_NOISY) and not choice.noise_measured:
+        if metric_named(objective).timed and not choice.noise_measured:
             lines.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
-        if objective.endswith(_NOISY) and (unfilled := self._unfilled()):
+        if metric_named(objective).timed and (unfilled := self._unfilled()):
             lines.append(
                 f"Too few requests were timed to fill the batch of {some(unfilled, 8)}, which may do better when full. "
                 "evaluate.input_len=128 times each run with a full batch."

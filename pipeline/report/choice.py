@@ -1,13 +1,74 @@
-"""Which run is best, which are as good within the noise, and which no other beats on two counts."""
+"""What `select` asks for, which run is then best, which are as good within the noise, and the Pareto front."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
-from pipeline.evaluation.metrics import SPREAD, higher_is_better, noise
+from pipeline.errors import Problems
+from pipeline.evaluation.checks import check_of, metric_named, planned_checks
+from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, noise
 from pipeline.report.rows import Row
-from pipeline.report.selecting import Bound, bounds_of, is_asked
+from pipeline.spec.plan import Plan
+from pipeline.text import nearest, some
+
+
+@dataclass(frozen=True)
+class Bound:
+    metric: str
+    side: str  # "min" or "max"
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.metric} {'≥' if self.side == 'min' else '≤'} {self.limit:g}"
+
+    def missed_by(self, metrics: Mapping[str, float]) -> str | None:
+        if (value := metrics.get(self.metric)) is None:
+            return f"{self.metric} was not measured"
+        met = value >= self.limit if self.side == "min" else value <= self.limit  # NaN meets neither
+        return (
+            None
+            if met
+            else f"{self.metric} is {value:.6g}, not at {'least' if self.side == 'min' else 'most'} {self.limit:g}"
+        )
+
+
+def bounds_of(select: SelectSettings) -> list[Bound]:
+    sides = {"min": select.min or {}, "max": select.max or {}}
+    return [Bound(metric, side, limit) for side, limits in sides.items() for metric, limit in limits.items()]
+
+
+def named_metrics(select: SelectSettings) -> list[str]:
+    return [select.objective, *(bound.metric for bound in bounds_of(select))]
+
+
+def is_asked(select: SelectSettings) -> bool:
+    """Whether the user wants a choice. Otherwise one is made only where speed was measured."""
+    return named_metrics(select) != [PER_DEVICE]
+
+
+def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]:
+    """What some of these runs will measure."""
+    evaluated = [plan.evaluation for plan in plans if plan.stages["evaluate"].action == "run"]
+    checks = dict.fromkeys(check for evaluation in evaluated for check in planned_checks(evaluation))
+    metrics = [metric for check in checks for metric in check.metrics]
+    names = [metric.name for metric in metrics] + [metric.name + SPREAD for metric in metrics if metric.timed]
+    names += [name for name in named_metrics(select) if any(check.metric(name) for check in checks)]
+    return names + [ENGINE_SIZE.name] * any(plan.stages["build"].path for plan in plans)
+
+
+def check_metrics(select: SelectSettings, measured: Collection[str], problems: Problems) -> None:
+    for metric in named_metrics(select) if is_asked(select) else ():
+        if metric in measured:
+            continue
+        if (check := check_of(metric)) and check not in map(check_of, measured):
+            fix = check.turn_on
+        else:
+            guess = nearest(metric, measured)
+            fix = f"Try {guess or some(list(measured)) or 'evaluate=default'}"
+        role = "The objective" if metric == select.objective else "A bound"
+        problems.add(f"{role} in `select` needs {metric}, which none of the runs measures. {fix}.")
 
 
 @dataclass(frozen=True)
@@ -25,7 +86,7 @@ def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
     objective, bounds = select.objective, bounds_of(select)
     if not is_asked(select) and not any(objective in row.metrics for row in rows):
         return None
-    highest = higher_is_better(objective) if select.prefer == "auto" else select.prefer == "highest"
+    highest = metric_named(objective).better == "higher" if select.prefer == "auto" else select.prefer == "highest"
     excluded = {row.number: reason for row in rows if (reason := _unfit(row, objective, bounds))}
     fit = [row for row in rows if row.number not in excluded]
     if not fit:
@@ -50,7 +111,9 @@ def _unfit(row: Row, objective: str, bounds: Sequence[Bound]) -> str:
 
 def pareto_front(rows: Sequence[Row], *metrics: str) -> list[Row]:
     """The rows that no other matches on every metric and beats on one."""
-    scores = [[row.metrics[name] * (1 if higher_is_better(name) else -1) for name in metrics] for row in rows]
+    scores = [
+        [row.metrics[name] * (1 if metric_named(name).better == "higher" else -1) for name in metrics] for row in rows
+    ]
     return [
         row
         for row, score in zip(rows, scores, strict=True)

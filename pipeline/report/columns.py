@@ -3,39 +3,28 @@
 import math
 from collections.abc import Collection, Mapping
 
-from pipeline.config.schema import PER_DEVICE
-from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, STDERR, TASK
+from pipeline.evaluation.checks import declared_metrics, metric_named
+from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.metrics import SPREAD
 from pipeline.text import shortened
 
 _SETTING_CHARS = 40
-# In the order shown: the heading, and the unit under it.
-_HEADINGS = {
-    "top1_agreement": ("top-1", "agreed"),
-    "kl": ("KL", "nats"),
-    "perplexity": ("perplexity", "a token"),
-    "ttft_ms": ("TTFT p50", "ms"),
-    "ttft_p90_ms": ("TTFT p90", "ms"),
-    "tpot_ms": ("TPOT p50", "ms"),
-    "tpot_p90_ms": ("TPOT p90", "ms"),
-    "output_tokens_per_s": ("output", "tokens/s"),
-    PER_DEVICE: ("a device", "tokens/s"),
-    "peak_memory_mib": ("memory", "MiB"),
-    ENGINE_SIZE: ("engine", "MiB"),
-}
 
 
-def heading(metric: str) -> tuple[str, str]:
-    if metric.startswith(TASK):
-        task, _, score = metric.removeprefix(TASK).rpartition(".")
-        return task, score
-    return _HEADINGS.get(metric, (metric, ""))
+def heading(name: str) -> tuple[str, str]:
+    """And the unit under it."""
+    metric = metric_named(name)
+    return (metric.heading, metric.unit) if metric.heading else (name, "")
 
 
 def shown_metrics(measured: Collection[Mapping[str, float]], wanted: Collection[str]) -> list[str]:
     """The usual ones that were measured, with each task's scores, and then whatever else the choice rests on."""
     present = dict.fromkeys(name for metrics in measured for name in metrics)
-    tasks = [name for name in present if name.startswith(TASK) and not name.endswith(STDERR)]
-    names = [name for name in dict.fromkeys([*tasks, *_HEADINGS, *wanted]) if name in present]
+    declared = [metric.name for metric in declared_metrics()]
+    usual = [
+        name for name in (*(name for name in present if name not in declared), *declared) if metric_named(name).heading
+    ]
+    names = [name for name in dict.fromkeys([*usual, *wanted]) if name in present]
     if all(metrics.get(PER_DEVICE) == metrics.get("output_tokens_per_s") for metrics in measured):
         return [name for name in names if name != PER_DEVICE]
     return names

@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.config.schema import PER_DEVICE
-from pipeline.evaluation.metrics import TASK, higher_is_better
+from pipeline.evaluation.checks import metric_named
+from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.report import Comparison
-from pipeline.report.choice import pareto_front
+from pipeline.report.choice import bounds_of, named_metrics, pareto_front
 from pipeline.report.columns import figure, heading
 from pipeline.report.rows import Row
-from pipeline.report.selecting import bounds_of, named_metrics
 
 WIDTH, HEIGHT = 480, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 18, 14, HEIGHT - 44
-_ACCURACY = ("top1_agreement", "kl", "perplexity")
 # Where a dot's number may go, in order of preference.
 _LABEL_PLACES = [(reach * dx, reach * dy) for reach in (1, 1.9) for dx, dy in ((0, -13), (15, 0), (-15, 0), (0, 13))]
 
@@ -38,7 +36,7 @@ class Axis:
     @property
     def title(self) -> str:
         name = ", ".join(filter(None, heading(self.metric)))
-        return f"{name} ({'higher' if higher_is_better(self.metric) else 'lower'} is better)"
+        return f"{name} ({metric_named(self.metric).better} is better)"
 
     def at(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -76,8 +74,8 @@ def plots(comparison: Comparison) -> list[Plot]:
         return next((name for name in names if name in shown), None)
 
     throughput = first([PER_DEVICE, "output_tokens_per_s"])
-    latency = first([*(name for name in wanted if name.endswith("_ms")), "tpot_ms", "ttft_ms"])
-    accuracy = first(name for name in [*wanted, *shown] if name in _ACCURACY or name.startswith(TASK))
+    latency = first([*(name for name in wanted if metric_named(name).kind == "latency"), "tpot_ms", "ttft_ms"])
+    accuracy = first(name for name in [*wanted, *shown] if metric_named(name).kind == "accuracy")
     pairs = {"Throughput against latency": (latency, throughput), "Accuracy against speed": (throughput, accuracy)}
     return [plot for title, (x, y) in pairs.items() if x and y and (plot := _plot(comparison, title, x, y))]
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from pipeline.config.schema import PER_DEVICE
 from pipeline.errors import Refused
+from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.spec.base import Frozen
+from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import PLAN_VERSION
 from pipeline.spec.record import RECORD_VERSION, Completion
 from pipeline.store.digests import digest_of, file_digest
@@ -42,7 +43,7 @@ class _Result(Frozen, frozen=True):
 class _Checkpoint(Frozen, frozen=True):
     weights: str
     adapter: str | None
-    model: dict[str, Any]
+    model: ModelSpec
 
 
 class _Engine(Frozen, frozen=True):

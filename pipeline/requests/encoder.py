@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.config.schema import Overflow, PromptSettings
+from pipeline.config.schema import Overflow
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.limits import Room
+from pipeline.requests.limits import PromptBudget
 from pipeline.spec.work import Chat, Message, Prompt
 from pipeline.text import count
 
+Content = str | Chat | list[int]
+
 MAX_PROMPT_CHARS = 8_000_000
-_NAMED = 3  # problems shown one by one; the rest are counted
 _CHARS_PER_TOKEN = 4  # for synthetic ids
 
 
@@ -25,29 +26,12 @@ class Encoder:
     chat: bool
     overflow: Overflow
 
-    @staticmethod
-    def of(settings: PromptSettings, tokenizer: Tokenizer | None, vocab_size: int) -> "Encoder":
-        if settings.chat is True and tokenizer and not tokenizer.has_chat:
-            raise Refused("prompts.chat=true, but the tokenizer has no chat template. Try prompts.chat=false.")
-        chat = tokenizer is not None and tokenizer.has_chat and settings.chat is not False
-        return Encoder(tokenizer, vocab_size, chat, settings.overflow)
-
-    def encode_all(self, contents: Sequence[str | Chat], room: Room) -> tuple[Prompt, ...]:
-        prompts, problems, unnamed = [], list[str](), 0
-        for number, content in enumerate(contents, 1):
-            try:
-                prompts.append(self.encode(content, room))
-            except Refused as refusal:
-                if len(problems) < _NAMED:
-                    problems.append(f"Prompt {number:,} of {len(contents):,} {refusal.problems[0]}")
-                else:
-                    unnamed += 1
-        if problems:
-            raise Refused(*problems, *([f"{count(unnamed, 'more prompt')} cannot be run either."] if unnamed else []))
-        return tuple(prompts)
-
-    def encode(self, content: str | Chat, room: Room) -> Prompt:
-        """A refusal is the rest of a sentence that begins with the prompt's name."""
+    def encode(self, content: Content, budget: PromptBudget) -> Prompt:
+        """A refusal is still to be given its subject, which is the prompt's name."""
+        if isinstance(content, list):
+            budget.check(len(content))
+            self.check_ids(content)
+            return Prompt("", tuple(content))
         text = content if isinstance(content, str) else "".join(message.content for message in content)
         if len(text) > MAX_PROMPT_CHARS:
             raise Refused(f"has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARS:,}. Shorten it.")
@@ -58,23 +42,25 @@ class Encoder:
         except UnicodeEncodeError:
             raise Refused("holds half of a surrogate pair, which is no character. Remove it.") from None
         if self.tokenizer is None:
-            length = min(room.tokens, -(-len(text) // _CHARS_PER_TOKEN))
+            length = min(budget.tokens, -(-len(text) // _CHARS_PER_TOKEN))
             synthetic = np.random.default_rng(zlib.crc32(raw)).integers(self.vocab_size, size=length)
             return Prompt(content, tuple(synthetic.tolist()))
 
         ids = whole = self._ids(self.tokenizer, content)
-        if len(whole) > room.tokens:
+        if len(whole) > budget.tokens:
             if self.overflow == "error":
-                raise Refused(room.explain(len(whole)))
-            ids = self._cut(self.tokenizer, content, whole, room.tokens)
+                budget.check(len(whole))
+            ids = self._cut(self.tokenizer, content, whole, budget.tokens)
         self.check_ids(ids)
         return Prompt(content, tuple(ids), dropped_tokens=len(whole) - len(ids))
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not ids:
-            raise Refused("has no tokens. Give it some text.")
+            raise Refused("is empty: it has no tokens. Give it some text.")
         if (worst := max(ids)) >= self.vocab_size or (worst := min(ids)) < 0:
-            name = self.tokenizer.token(worst) if self.tokenizer and 0 <= worst < 2**31 else "unknown"
+            name = self.tokenizer.token(worst) if self.tokenizer and 0 <= worst < 2**31 else ""
+            if name in ("", "None"):
+                raise Refused(f"has the token id {worst}, but the model's ids run from 0 to {self.vocab_size - 1}.")
             raise Refused(
                 f"has the token {name} (id {worst:,}), but the model's embedding has only {self.vocab_size:,} "
                 "rows. Give the tokenizer that the model was trained with as model.tokenizer."
@@ -121,21 +107,3 @@ class Encoder:
 
 def _as_chat(content: str | Chat) -> Chat:
     return (Message("user", content),) if isinstance(content, str) else content
-
-
-def turn_end_warning(tokenizer: Tokenizer, end_token_ids: Sequence[int], stops: Sequence[str]) -> str | None:
-    """A model whose turns end with a token that is not an end token will talk past its answer."""
-    question, answer = Message("user", "a"), Message("assistant", "b")
-    try:
-        opening = tokenizer.encode_chat((question,))
-        after = tokenizer.encode_chat((question, answer, question))[len(opening) :]
-    except Refused:
-        return None
-    special = {token_id: name for name, token_id in tokenizer.special_ids().items()}
-    closing = next((token for token in after if token in special or token in end_token_ids), None)
-    if closing is None or closing in end_token_ids or special[closing] in stops:
-        return None
-    return (
-        f"Warning: the chat template ends a turn with {special[closing]}, which is not one of the model's end "
-        f"tokens, so answers may run on. Try 'generation.stop={special[closing]}'."
-    )

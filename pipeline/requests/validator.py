@@ -1,125 +1,144 @@
-"""From what a client asked to a request that the engine can take, or to a refusal in the client's own words."""
+"""The one set of checks that a request meets, whether it comes from a run, from Python, a server or a task."""
 
-import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
+from pipeline.backends import Backend, backend
 from pipeline.config.keys import checked
-from pipeline.errors import Refused
+from pipeline.config.schema import PromptSettings
+from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.planning.backends import rules_of
-from pipeline.requests.encoder import Encoder
-from pipeline.requests.limits import Promises, Room
+from pipeline.requests.encoder import Content, Encoder
+from pipeline.requests.files.rows import Unreadable
+from pipeline.requests.files.structured import as_prompt
+from pipeline.requests.limits import FixedLimits
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.work import Chat, Generation
+from pipeline.spec.work import Generation, Message, Prompt
+from pipeline.text import count
 
-MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
-_SEEDS = 2**63
-_CHARS_PER_TOKEN = 16  # far more than in any ordinary text
-
-# The names that the protocols have for our generation settings, where they differ.
-_SETTINGS = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "beam_width": "num_beams",
-    "stop_words": "stop",
-    "random_seed": "seed",
-}
+T = TypeVar("T")
+_NAMED = 3  # prompts whose problems are shown one by one; the rest are counted
+_MOST_CHARS_PER_TOKEN = 16  # far more than in any ordinary text
 
 
-class _RequestRoom(Room):
-    def explain(self, length: int) -> str:
-        limit = "max_input_len" if self.tokens == self.promises.max_input_len else "max_seq_len"
-        return f"has {length:,} tokens, which is too many for {self.promises.cite(limit)}. Shorten it."
+@dataclass(frozen=True)
+class Validator:
+    backend: Backend
+    limits: FixedLimits
+    tokenizer: Tokenizer | None
 
+    @staticmethod
+    def of(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
+        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer)
 
-class Intake:
-    """What a client leaves unsaid is as `pipeline run` would have it."""
-
-    def __init__(self, engine: EngineSpec, defaults: Generation, tokenizer: Tokenizer) -> None:
-        self.engine, self.defaults, self.tokenizer = engine, defaults, tokenizer
-        self._promises = Promises.built(engine.limits, engine.model)
-        self._room = _RequestRoom(self._promises, 1)
-
-    def prompt(self, content: str | Chat | list[int], *, chat: bool) -> tuple[int, ...]:
-        encoder = Encoder(self.tokenizer, self.engine.model.vocab_size, chat, "error")
-        try:
-            if not isinstance(content, list):
-                self._check_size(content)
-                return encoder.encode(content, self._room).token_ids
-            if not 0 < len(content) <= self._room.tokens:
-                raise Refused(self._room.explain(len(content)) if content else "is empty. Give it some tokens.")
-        except Refused as refusal:
-            raise Refused(f"The prompt {refusal.problems[0]}") from None
-        self.check_ids(content, "The prompt")
-        return tuple(content)
-
-    def check_ids(self, ids: Sequence[int], name: str) -> None:
-        size = self.engine.model.vocab_size
-        if outside := [token for token in ids if not 0 <= token < size]:
-            raise Refused(f"{name} has the token id {outside[0]}, but the model's ids run from 0 to {size - 1}.")
-
-    def check_logprobs(self, generation: Generation) -> None:
-        if self.engine.backend.startswith("trtllm"):
-            raise Refused(f"logprobs is not supported with backend={self.engine.backend}. Drop it.")
-        if generation.num_beams > 1:
-            raise Refused("logprobs is not supported with beam search. Try num_beams=1.")
-
-    def generation(self, asked: Mapping[str, Any], prompt_length: int) -> Generation:
-        """`asked` has the protocol's names."""
-        names = {_SETTINGS.get(name, name): name for name in asked}
-        if twice := [name for name in asked if name not in names.values()]:
-            raise Refused(f"{twice[0]} and {names[_SETTINGS.get(twice[0], twice[0])]} are one setting. Give one.")
-        changes = {setting: _checked(setting, name, asked[name]) for setting, name in names.items()}
-        # The server's way of decoding gives way to the client's.
-        if changes.get("num_beams", 1) > 1:
-            changes.setdefault("temperature", 0.0)
-        if changes.get("temperature"):
-            changes.setdefault("num_beams", 1)
-        changes.setdefault("seed", self.defaults.seed or secrets.randbelow(_SEEDS))
-        left = self._promises.seq_len - prompt_length
-        changes.setdefault("max_new_tokens", min(self.defaults.max_new_tokens, left))
-        generation = replace(self.defaults, **changes)
-
-        if generation.max_new_tokens > left:
-            name = names["max_new_tokens"]
-            raise Refused(
-                f"The prompt has {prompt_length:,} tokens; with {name}={generation.max_new_tokens} that exceeds "
-                f"{self._promises.cite('max_seq_len')}. Try {name}={left}."
-            )
-        beams = f"{names.get('num_beams', 'num_beams')}={generation.num_beams}"
-        if generation.num_beams > self.engine.limits.max_beam_width:
-            raise Refused(f"{beams} exceeds {self._promises.cite('max_beam_width')}. Ask for fewer.")
-        if generation.num_beams > 1 and generation.temperature:
-            raise Refused(f"{beams} searches, and temperature={generation.temperature} samples. Drop one of them.")
-        rules_of(self.engine.backend).check_generation(generation, self.engine)
+    def generation(self, defaults: Generation, **changes: object) -> Generation:
+        typed = {name: checked(f"generation.{name}", value) for name, value in changes.items()}
+        generation = replace(defaults, **typed)
+        if problems := list(self._problems(generation)):
+            raise Refused(*problems)
         return generation
 
-    def _check_size(self, content: str | Chat) -> None:
-        """Tokenizing megabytes would hold up every other client, and their beginning is enough to refuse them."""
+    def _problems(self, generation: Generation) -> Iterator[Problem]:
+        key, beams, vocabulary = "generation.num_beams", generation.num_beams, self.limits.model.vocab_size
+        width = self.limits.max_beam_width or beams
+        yield from self.limits.beam_problems(beams)
+        if beams > 1 and generation.temperature:
+            cause, other = "searches, and {} samples; they cannot be combined", "generation.temperature"
+            yield Problem(cause, [{other: 0}], "", key, beams, other=(other, generation.temperature))
+        if beams > vocabulary:
+            yield Problem(f"exceeds the vocabulary of {vocabulary:,} tokens", [{key: 4}], "", key, beams, vocabulary)
+        if self.backend.fixed_beams and beams < width:
+            cause = f"differs from limits.max_beam_width={width}, and backend={self.backend.name} needs them equal"
+            yield Problem(cause, [{key: width}, self.limits.raising(max_beam_width=beams)], "", key, beams, width)
+        yield from self.backend.generation_problems(generation, width)
+
+    def encoder(self, settings: PromptSettings) -> Encoder:
+        if settings.chat is True and self.tokenizer and not self.tokenizer.has_chat:
+            cause = "cannot be used: the tokenizer has no chat template"
+            raise Refused(Problem(cause, [{"prompts.chat": False}], "", "prompts.chat", True))
+        chat = self.tokenizer is not None and self.tokenizer.has_chat and settings.chat is not False
+        return Encoder(self.tokenizer, self.limits.model.vocab_size, chat, settings.overflow)
+
+    def prompts(
+        self, given: Sequence[Any], new_tokens: int, settings: PromptSettings, noun: str = "Prompt"
+    ) -> list[Prompt]:
+        encoder, budget = self.encoder(settings), self.limits.budget(new_tokens)
+        return each_of(given, noun, lambda prompt: encoder.encode(_content(prompt), budget))
+
+    def refuse_oversized(self, content: Content) -> None:
+        """Tokenizing megabytes would hold up a server's other clients, and their beginning is enough to refuse them."""
+        if isinstance(content, list) or not self.tokenizer:
+            return
+        budget = self.limits.budget(1)
         text = content if isinstance(content, str) else "\n".join(message.content for message in content)
-        enough = 2 * _CHARS_PER_TOKEN * self._room.tokens
-        if len(text) > enough and (least := len(self.tokenizer.encode(text[:enough]))) > 2 * self._room.tokens:
-            raise Refused(self._room.explain(least).replace("has", "has over", 1))
-        if not isinstance(content, str) and len(content) > self._room.tokens:
-            raise Refused(self._room.explain(len(content)).replace("tokens", "messages", 1))
+        enough = 2 * _MOST_CHARS_PER_TOKEN * budget.tokens
+        if len(text) > enough and (least := len(self.tokenizer.encode(text[:enough]))) > 2 * budget.tokens:
+            budget.check(least, at_least=True)
+        if not isinstance(content, str):
+            budget.check(len(content), unit="messages")
+
+    def scorable(self, text: Any) -> tuple[int, ...]:
+        if isinstance(text, str) and not self.tokenizer:
+            raise Refused("cannot be encoded, since the engine has no tokenizer. Give token ids.")
+        ids = self.tokenizer.encode(text) if self.tokenizer and isinstance(text, str) else _token_ids(text)
+        self.encoder(PromptSettings()).check_ids(ids)
+        if len(ids) < 2:
+            raise Refused("has one token, and the first is never scored. Give at least two.")
+        if len(ids) > self.limits.seq_len:
+            cause = f"has {len(ids):,} tokens, which exceeds {self.limits.cite_seq_len()}"
+            raise Refused(Problem(cause, (), "Split it", value=len(ids), limit=self.limits.seq_len))
+        return tuple(ids)
+
+    def check_logprobs(self, generation: Generation) -> None:
+        if not self.backend.gives_logprobs:
+            raise Refused(f"logprobs is not supported with backend={self.backend.name}. Drop it.")
+        if generation.num_beams > 1:
+            raise Refused(Problem("logprobs is not supported with beam search", [{"generation.num_beams": 1}]))
 
 
-def sibling(generation: Generation, number: int) -> Generation:
-    """For one of several answers to a prompt. The first keeps the seed, and so equals a run's."""
-    return replace(generation, seed=(generation.seed + (number << 32)) % _SEEDS)
+def each_of(items: Sequence[Any], noun: str, check: Callable[[Any], T]) -> list[T]:
+    """Refuses with the number of each item that is at fault."""
+    passed, named, unnamed = [], list[Problem](), 0
+    for place, item in enumerate(items, 1):
+        try:
+            passed.append(check(item))
+        except Refused as refusal:
+            if len(named) < _NAMED:
+                named += refusal.about(f"{noun} {place:,} of {len(items):,}").details
+            else:
+                unnamed += 1
+    if named:
+        raise Refused(*named, *[f"{count(unnamed, f'more {noun.lower()}')} cannot be run either."] * bool(unnamed))
+    return passed
 
 
-def _checked(setting: str, name: str, value: Any) -> Any:
-    if setting == "seed":
-        return value % _SEEDS
-    if setting == "stop":
-        value = [value] if isinstance(value, str) else value
-        if len(value) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in value):
-            raise Refused(f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.")
+def check_scoring(tokens: int, engine: EngineSpec) -> None:
+    """That the engine can score a text of this length, given that it is within max_seq_len."""
+    if (most := engine.max_scored_len) == 0:
+        advice = "Build it with --gather_context_logits, which here is backend.prompt_logits=true"
+        raise Refused(Problem("The engine gives no prompt logits, so it cannot score", (), advice))
+    if most and tokens > most:
+        cause = f"The engine scores a text as one prompt, of up to {most:,} tokens, and this has {tokens:,}"
+        raise Refused(Problem(cause, (), "Score a shorter one, or build it for longer prompts", None, tokens, most))
+
+
+def _content(prompt: Any) -> Content:
+    """From any form that Python may give."""
+    first = prompt[0] if isinstance(prompt, Sequence) and prompt else None
+    if isinstance(prompt, str) or isinstance(first, Message):
+        return cast(Content, prompt)
     try:
-        return checked(f"generation.{setting}", value)
-    except Refused as refusal:
-        raise Refused(refusal.problems[0].replace(f"generation.{setting}", name, 1)) from None
+        return as_prompt(list(map(dict, prompt)), None, "in it") if isinstance(first, Mapping) else _token_ids(prompt)
+    except Unreadable as error:
+        raise Refused(f"{error}.") from None
+
+
+def _token_ids(tokens: Any) -> list[int]:
+    listed = isinstance(tokens, Iterable) and not isinstance(tokens, Mapping)
+    if not listed or not all(isinstance(token, Integral) for token in tokens):
+        raise Refused("is not text, a list of messages or a list of token ids. Put each prompt in a list.")
+    return list(map(int, tokens))

@@ -1,17 +1,19 @@
 """The prompts of a run: where they come from, and their token ids."""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
-from pipeline.config.compose import Config
+from pipeline.config import Config
 from pipeline.config.locations import SAMPLE_PROMPTS
 from pipeline.errors import Refused
 from pipeline.models.resolve import Model
-from pipeline.requests.encoder import Encoder, turn_end_warning
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.files import STANDARD_INPUT, read_prompts
-from pipeline.requests.limits import Room
+from pipeline.requests.validator import Validator
 from pipeline.spec.findings import Findings
 from pipeline.spec.plan import Workload
-from pipeline.spec.work import Chat, Prompt
+from pipeline.spec.work import Chat, Message, Prompt
 from pipeline.text import count
 
 SAMPLES = "the samples"
@@ -32,32 +34,39 @@ def read_contents(config: Config) -> tuple[str, list[str | Chat]]:
 
 
 def encode_workload(
-    config: Config, origin: str, contents: list[str | Chat], model: Model, room: Room, findings: Findings
+    config: Config, origin: str, contents: list[str | Chat], model: Model, validator: Validator, findings: Findings
 ) -> tuple[Workload, tuple[Prompt, ...]]:
-    encoder = Encoder.of(config.settings.prompts, model.tokenizer, model.spec.vocab_size)
-    prompts: tuple[Prompt, ...] = ()
-    try:
-        prompts = encoder.encode_all(contents, room)
-    except Refused as refusal:
-        if origin != SAMPLES:
-            raise
-        # Someone who only builds has promised nothing about our samples.
-        findings.obstruct("run", *(problem.replace("Prompt", "Sample prompt", 1) for problem in refusal.problems))
-
+    settings, generation = config.settings.prompts, config.settings.generation
+    chat, prompts = validator.encoder(settings).chat, list[Prompt]()
+    validator.limits.budget(generation.max_new_tokens)
+    # Someone who only builds has promised nothing about our samples.
+    with findings.obstructing("run") if origin == SAMPLES else nullcontext():
+        noun = "Sample prompt" if origin == SAMPLES else "Prompt"
+        prompts = validator.prompts(contents, generation.max_new_tokens, settings, noun)
     if cut := [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]:
         how = config.cite("prompts.overflow")
         findings.notes.append(f"{how} cut {count(sum(cut), 'token')} from {count(len(cut), 'prompt')}.")
-    if answered := sum(not isinstance(chat, str) and chat[-1].role == "assistant" for chat in contents):
+    if answered := sum(not isinstance(each, str) and each[-1].role == "assistant" for each in contents):
         findings.notes.append(
             f"The assistant has the last word in {count(answered, 'conversation')}, so the model goes on after that "
             "answer. To have it answer the question, remove the message."
         )
-    findings.notes += filter(None, map(_stop_warning, config.settings.generation.stop))
-    if model.tokenizer and encoder.chat and model.end_token_ids:
-        warning = turn_end_warning(model.tokenizer, model.end_token_ids, config.settings.generation.stop)
-        findings.notes += filter(None, [warning])
+    findings.notes += filter(None, map(_stop_warning, generation.stop))
+    if model.tokenizer and chat and model.end_token_ids:
+        findings.notes += filter(None, [_turn_end_warning(model.tokenizer, model.end_token_ids, generation.stop)])
     longest = max((len(prompt.token_ids) for prompt in prompts), default=None) if model.tokenizer else None
-    return Workload(origin, len(contents), longest, encoder.chat), prompts
+    return Workload(origin, len(contents), longest, chat), tuple(prompts)
+
+
+def idle_notes(config: Config) -> Iterator[str]:
+    settings = config.settings
+    if settings.generation.temperature == 0:
+        why = "with greedy decoding. Set generation.temperature above 0 to sample"
+        yield from config.idle(why, "generation.top_k", "generation.top_p", "generation.seed")
+    if settings.generation.num_beams == 1:
+        yield from config.idle("without beams. Set generation.num_beams", "generation.length_penalty")
+    if not settings.prompts.file:
+        yield from config.idle("without prompts.file", "prompts.format", "prompts.column")
 
 
 def _stop_warning(stop: str) -> str | None:
@@ -68,3 +77,21 @@ def _stop_warning(stop: str) -> str | None:
     if re.fullmatch(r"\[.*,.*\]", stop):
         return f"""{stop} is one stop string. For several, give a JSON list: 'generation.stop=["a", "b"]'."""
     return None
+
+
+def _turn_end_warning(tokenizer: Tokenizer, end_token_ids: Sequence[int], stops: Sequence[str]) -> str | None:
+    """A model whose turns end with a token that is not an end token will talk past its answer."""
+    question, answer = Message("user", "a"), Message("assistant", "b")
+    try:
+        opening = tokenizer.encode_chat((question,))
+        after = tokenizer.encode_chat((question, answer, question))[len(opening) :]
+    except Refused:
+        return None
+    special = {token_id: name for name, token_id in tokenizer.special_ids().items()}
+    closing = next((token for token in after if token in special or token in end_token_ids), None)
+    if closing is None or closing in end_token_ids or special[closing] in stops:
+        return None
+    return (
+        f"Warning: the chat template ends a turn with {special[closing]}, which is not one of the model's end "
+        f"tokens, so answers may run on. Try 'generation.stop={special[closing]}'."
+    )

@@ -1,7 +1,6 @@
 """Where a server listens, and who may use it. Both are settled before anything is built or loaded."""
 
 import errno
-import ipaddress
 import os
 import socket
 
@@ -30,14 +29,6 @@ def port_numbers(settings: ServeSettings) -> dict[str, int]:
     return ports
 
 
-def needs_key(settings: ServeSettings) -> bool:
-    try:
-        local = ipaddress.ip_address(settings.host).is_loopback
-    except ValueError:
-        local = settings.host == "localhost"
-    return not local and not settings.allow_unauthenticated
-
-
 def url(host: str, port: int, scheme: str = "http://") -> str:
     return f"{scheme}[{host}]:{port}" if ":" in host else f"{scheme}{host}:{port}"
 
@@ -46,7 +37,7 @@ class Ports:
     """Holds the server's ports while the engine loads. Until then, a connection to them is refused."""
 
     def __init__(self, settings: ServeSettings, api_key: str | None) -> None:
-        if needs_key(settings) and not api_key:
+        if settings.needs_key and not api_key:
             raise Refused(
                 f"serve.host={settings.host} lets other machines in, and there is no API key. Set {API_KEY} in the "
                 "environment, or try serve.allow_unauthenticated=true."

@@ -5,12 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.backends.trtllm import export as trtllm
-from pipeline.backends.trtllm_torch import export as trtllm_torch
-from pipeline.backends.trtllm_torch.left_out import left_out
+from pipeline.backends import backend
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
-from pipeline.planning.rules import check_writable
+from pipeline.planning.disk import check_writable
 from pipeline.serve.launch_script import LAUNCH, check_launch, write_launch
 from pipeline.serve.origin import Origin
 from pipeline.serve.server import check_servable
@@ -48,7 +46,6 @@ def export(origin: Origin, observer: Observer) -> tuple[Path, Export]:
     engine = plan.stages["build"].path
     if engine and (wanted or Path(plan.output_dir).resolve()).is_relative_to(Path(engine).resolve()):
         raise Refused("The export would be inside the engine that it copies. Give a serve.export_dir outside that.")
-    plan = replace(plan, notes=(*plan.notes, *left_out(origin.config, plan)))
     journal = origin.journal(plan, observer)
     folder = wanted or Path(plan.output_dir) / "exports" / journal.folder.path.name
     aside = folder.with_name(f".{journal.folder.path.name}.partial")
@@ -63,15 +60,15 @@ def export(origin: Origin, observer: Observer) -> tuple[Path, Export]:
 
 
 def _for_the_toolchain(origin: Origin) -> Plan | None:
-    """A plan that stops short of an engine, where TensorRT-LLM on the other machine is to take it from there."""
+    """A plan that stops short of an engine, where the backend's tools on the other machine take it from there."""
     settings = origin.config.settings
-    if settings.engine or not settings.backend.name.startswith("trtllm"):
+    chosen = None if settings.engine or settings.backend.name == "auto" else backend(settings.backend.name)
+    if not chosen or not chosen.toolchain:
         return None
-    if settings.backend.name == "trtllm_torch" and settings.serve.name == "triton":
-        raise Refused("backend=trtllm_torch is exported for trtllm-serve, not for Triton. Drop serve=triton.")
+    left_out = chosen.toolchain.check_export(origin.config)
     plan = origin.plan("convert", with_prompts=True)
-    builds_here = plan.engine.backend == "trtllm" and all(obstacle.stage != "build" for obstacle in plan.obstacles)
-    return None if builds_here else plan
+    builds_here = chosen.builds and all(obstacle.stage != "build" for obstacle in plan.obstacles)
+    return None if builds_here else replace(plan, notes=(*plan.notes, *left_out))
 
 
 def _destination(settings: ServeSettings) -> Path | None:
@@ -92,7 +89,9 @@ def _fill(folder: Path, plan: Plan, origin: Origin) -> Export:
         shutil.copytree(engine, folder / ENGINE)  # copies, not links: a change to the export must not reach the cache
         script, needs = LAUNCH, write_launch(plan, settings, folder)
     else:
-        script, needs = (trtllm.export if plan.engine.backend == "trtllm" else trtllm_torch.export)(plan, folder)
+        toolchain = backend(plan.engine.backend).toolchain
+        assert toolchain, "only a backend that has one is exported without an engine"
+        script, needs = toolchain.export(plan, folder)
         if settings.name == "triton":
             script, needs = LAUNCH, write_launch(plan, settings, folder)
     if origin.run:

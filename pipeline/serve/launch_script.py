@@ -4,15 +4,14 @@ import shlex
 from importlib.metadata import version
 from pathlib import Path
 
-from pipeline.backends.trtllm.export import machine
-from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
+from pipeline.config import settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
-from pipeline.serve.address import API_KEY, needs_key, port_numbers
+from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.triton import install
 from pipeline.serve.triton.command import MPIRUN_FLAGS, leader_groups, server_arguments
-from pipeline.serve.triton.repository import ENGINE, MODELS, in_leader_mode
+from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.text import count
 
@@ -46,22 +45,18 @@ fi
 
 def check_launch(plan: Plan, settings: ServeSettings) -> None:
     """That a script can be written, before any work."""
-    if settings.name == "triton" and in_leader_mode(plan):
+    if settings.name == "triton" and leader_backend(plan):
         if free := [name for name, number in port_numbers(settings).items() if not number]:
             raise Refused(f"serve.{free[0]}=0 takes any free port, which a plain mpirun command cannot. Give a number.")
-    elif plan.engine.backend == "trtllm_torch" and needs_key(settings):
-        raise Refused(
-            f"serve.host={settings.host} lets other machines in, and the exported trtllm-serve command checks no API "
-            "key. Put a proxy before it and try serve.allow_unauthenticated=true."
-        )
-    elif plan.settings["engine"] and not plan.stages["build"].key:
+    elif settings_of(plan).engine and not plan.stages["build"].key:
         raise Refused("The engine was built elsewhere, so it holds no tokenizer to serve with. Try serve=triton.")
 
 
 def write_launch(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[str, ...]:
     """Returns what it needs."""
-    if settings.name == "triton" and in_leader_mode(plan):
-        needs, body = _leader_needs(plan), _leader(plan, settings)
+    if settings.name == "triton" and (native := leader_backend(plan)):
+        ours = f"{_PACKAGE} {version(_PACKAGE)} in Triton's Python, for the tokenizer"
+        needs, body = (*native.needs(plan), ours), _leader(plan, settings)
     else:
         kept = {key: v for key, v in plan.settings.items() if key.startswith(_KEPT) and key not in _THIS_MACHINE}
         (folder / _RECIPE).write_text(to_yaml(kept), encoding="utf-8")
@@ -87,21 +82,11 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     return tuple(needs)
 
 
-def _leader_needs(plan: Plan) -> tuple[str, ...]:
-    release = plan.engine.versions.get("tensorrt_llm", "absent")
-    release = f"{LAST_WITH_ENGINES} at the latest" if release == "absent" else release
-    return (
-        f"Triton with the tensorrtllm and Python backends, for TensorRT-LLM {release} (a trtllm-python-py3 image)",
-        f"{_PACKAGE} {version(_PACKAGE)} in Triton's Python, for the tokenizer",
-        machine(plan),
-    )
-
-
 def _leader(plan: Plan, settings: ServeSettings) -> str:
     arguments = server_arguments(MODELS, settings.host, port_numbers(settings), settings.drain_timeout_s, _KEY)
     groups = leader_groups(_SERVER, arguments, plan.world_size, _SHM)
     ranks = (" \\\n        ".join([" ".join(group[:3]), *map(_shell_word, group[3:])]) for group in groups)
-    key = f': "${{{API_KEY}:?is needed, because this server lets other machines in}}"\n' if needs_key(settings) else ""
+    key = f': "${{{API_KEY}:?is needed, because this server lets other machines in}}"\n' if settings.needs_key else ""
     build = "" if plan.stages["build"].path else _BUILD.format(command=plan.commands["builder"])
     return _LEADER.format(key=key, build=build, flags=shlex.join(MPIRUN_FLAGS), groups=" : \\\n    ".join(ranks))
 

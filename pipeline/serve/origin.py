@@ -6,7 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.config.compose import Base, Config, compose
+from pipeline.backends import backend
+from pipeline.config import Config
+from pipeline.config.compose import Base, compose
 from pipeline.errors import Refused
 from pipeline.planning.planner import make_plan
 from pipeline.spec.plan import Plan, Stage
@@ -32,9 +34,7 @@ class Origin:
 
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
-        prompts = self.config.settings.prompts
-        with_prompts |= prompts.text is not None or prompts.file is not None
-        plan = make_plan(self.config, until, with_prompts=with_prompts)
+        plan = make_plan(self.config, until, with_prompts=with_prompts or self.config.settings.prompts.given)
         if not (self.run and self.result):
             return plan
         if plan.engine != self.run.read_plan().engine:
@@ -65,7 +65,7 @@ def find_origin(
         raise Refused(f"The run {run} has not finished. Wait for it, or try `pipeline resume {run}`.")
     result = RunFolder(folder).read_result()
     engine = result.stages["build"].path
-    if request.settings["backend.name"] != "trtllm_torch":  # which builds nothing
+    if backend(request.settings["backend.name"]).builds:
         if not engine:
             raise Refused(f"The run {run} made no engine. Give one that got as far as the build.")
         if not Path(engine).is_dir():
@@ -76,5 +76,5 @@ def find_origin(
     described = () if engine and (Path(engine) / MANIFEST).exists() else _DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
     stated = {*request.stated, *(key for key in passed if key.startswith(described))} & passed.keys()
-    base = Base(config.values | passed | {"engine": engine}, stated, f"the run {folder.name}")
+    base = Base({**config.values, **passed, "engine": engine}, stated, f"the run {folder.name}")
     return Origin(compose(overrides, config_dirs, base), command, RunFolder(folder), result)

@@ -5,19 +5,19 @@ from importlib.util import find_spec
 
 from msgspec.structs import replace
 
-from pipeline.config.compose import Config
+from pipeline.config import Config
 from pipeline.errors import Problems, Refused
 from pipeline.models import tokenizer
-from pipeline.requests.validator import Intake
 from pipeline.serve import lifetime
 from pipeline.serve.address import Ports, take_api_key
+from pipeline.serve.clients import ClientRequests
 from pipeline.serve.lifetime import Front, ServerObserver
 from pipeline.serve.origin import Origin
 from pipeline.serve.service import Service
 from pipeline.serve.triton.command import KEY_WARNING, find_mpirun, leader_command
 from pipeline.serve.triton.front import TritonFront
 from pipeline.serve.triton.install import find_server
-from pipeline.serve.triton.repository import TEXT_MODEL, in_leader_mode
+from pipeline.serve.triton.repository import TEXT_MODEL, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.stages.runner import built, check_ahead, loaded
 from pipeline.stages.submit import check_loadable
@@ -46,7 +46,7 @@ def serve(origin: Origin, observer: ServerObserver) -> None:
             ports = held.enter_context(closing(Ports(settings, key)))
         problems.check()
 
-        if tritonserver and in_leader_mode(plan):  # in outline, for the plan's view; Triton's log has all of it
+        if tritonserver and leader_backend(plan):  # in outline, for the plan's view; Triton's log has all of it
             words = leader_command(tritonserver, ["..."], plan.world_size, "")
             outline = tuple(word for word in words if not word.startswith("--backend-config"))
             plan = replace(plan, launch=replace(plan.launch, command=outline))
@@ -54,14 +54,14 @@ def serve(origin: Origin, observer: ServerObserver) -> None:
             plan = replace(plan, notes=(*plan.notes, KEY_WARNING))
         journal = origin.journal(plan, observer)
         held.enter_context(journal.folder.claimed())
-        if tritonserver and in_leader_mode(plan):
+        if tritonserver and leader_backend(plan):
             with built(journal):
                 leader = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, None)
                 lifetime.run(leader, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
             return
         with loaded(journal) as ranks:
-            intake = Intake(plan.engine, plan.generation, tokenizer.from_files(plan.tokenizer_files))
-            service = Service(intake, ranks, settings.max_queue)
+            clients = ClientRequests(plan.engine, plan.generation, tokenizer.from_files(plan.tokenizer_files))
+            service = Service(clients, ranks, settings.max_queue)
             front: Front
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
@@ -89,11 +89,13 @@ def _find_triton(config: Config, plan: Plan) -> str:
             f"{config.cite('serve.repository')} has no model named {TEXT_MODEL}. Give the models folder of an "
             "export, or drop it."
         )
-    if in_leader_mode(plan):
+    if native := leader_backend(plan):
         if config.settings.launch.name != "local":
-            raise Refused(f"Triton runs a trtllm engine on one host, not with {config.cite('launch.name')}. Drop it.")
+            raise Refused(f"Triton runs this engine on one host, not with {config.cite('launch.name')}. Drop it.")
         if settings.repository:
-            raise Refused("The repository of a trtllm engine is started by its own launch.sh. Drop serve.repository.")
+            raise Refused("This engine's repository is started by its own launch.sh. Drop serve.repository.")
         if not find_mpirun():
-            raise Refused("Triton's tensorrtllm backend needs Open MPI's mpirun. Install it (openmpi-bin on Debian).")
-    return find_server(settings.tritonserver, for_trtllm=in_leader_mode(plan))
+            raise Refused(
+                f"Triton's {native.name} backend needs Open MPI's mpirun. Install it (openmpi-bin on Debian)."
+            )
+    return find_server(settings.tritonserver, native)

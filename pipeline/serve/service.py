@@ -4,19 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
-from pipeline.launch.ranks import Sink
-from pipeline.requests.validator import Intake
+from pipeline.serve.clients import ClientRequests
 from pipeline.serve.text import TextStream
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Likelihood, Partial, Update
-
-
-class Submitter(Protocol):
-    def submit(self, request: GenerateRequest, sink: Sink) -> int: ...
-
-    def cancel(self, ticket: int) -> None: ...
 
 
 class Busy(Exception):
@@ -50,13 +44,13 @@ class _Sequence:
 class Service:
     """Belongs to one event loop."""
 
-    def __init__(self, intake: Intake, engine: Submitter, max_queue: int) -> None:
-        self.intake = intake
+    def __init__(self, clients: ClientRequests, engine: Submitter, max_queue: int) -> None:
+        self.clients = clients
         self.admitted = 0  # sequences in the batch or waiting for it
         self._engine, self._max_queue = engine, max_queue
 
     def check_room(self, sequences: int) -> None:
-        batch = self.intake.engine.limits.max_batch_size
+        batch = self.clients.engine.limits.max_batch_size
         bounds = f"the engine's limits.max_batch_size={batch} and serve.max_queue={self._max_queue}"
         if sequences > batch + self._max_queue:
             raise Refused(f"The request has {sequences:,} sequences, more than {bounds} hold together. Split it.")
@@ -67,7 +61,7 @@ class Service:
     def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[Piece]]:
         """Leaving the block frees the slot of whatever has not finished."""
         self.check_room(len(requests))
-        loop, tokenizer = asyncio.get_running_loop(), self.intake.tokenizer
+        loop, tokenizer = asyncio.get_running_loop(), self.clients.tokenizer
         updates: asyncio.Queue[tuple[int, Update | Failed]] = asyncio.Queue()
         sequences = [_Sequence(n, TextStream(tokenizer, request.generation.stop)) for n, request in enumerate(requests)]
         tickets: dict[int, int] = {}

@@ -1,16 +1,17 @@
 """What a checkpoint and an engine are made from. A cache key is the digest of one of these."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import msgspec
 from msgspec import field
 
-from pipeline.spec.backends import BACKENDS
 from pipeline.spec.base import Dtype, Frozen
 from pipeline.spec.hardware import Target
 from pipeline.spec.model import Layout, ModelSpec
 
 MANIFEST_VERSION = 1
 RANDOM_WEIGHTS = "random"
+UNAVAILABLE = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
 PREFILL_CHUNK = 256  # most prompt tokens in one forward step
 PICKED_TOKENS = 64  # most of those that get logits, each as wide as the vocabulary
 
@@ -63,7 +64,7 @@ class EngineSpec(Frozen, frozen=True):
     end_token_ids: tuple[int, ...]
     target: Target | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)  # whatever else the backend's builder is told
+    options: dict[str, Any] = field(default_factory=dict)  # the backend's own `Options`, as they are stored
     # The longest text that it can score, where that is not max_seq_len. 0: it has no prompt logits.
     max_scored_len: int | None = None
 
@@ -76,17 +77,16 @@ class EngineSpec(Frozen, frozen=True):
         return self.checkpoint.parallel
 
     @property
-    def launched(self) -> Layout:
-        """The processes that we start."""
-        return Layout() if BACKENDS[self.backend].starts_ranks else self.parallel
-
-    @property
-    def paged(self) -> bool:
-        return BACKENDS[self.backend].paged
-
-    @property
     def precision(self) -> str:
         return self.quantization.weights if self.quantization else self.checkpoint.dtype
+
+
+class BackendOptions(Frozen, frozen=True, omit_defaults=True):
+    """What else a backend's builder is told. Like any field, one that has a default is in the key only when set."""
+
+    @classmethod
+    def of(cls, engine: EngineSpec) -> Self:
+        return msgspec.convert(engine.options, cls)
 
 
 class Source(Frozen, frozen=True):

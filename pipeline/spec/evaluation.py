@@ -1,14 +1,11 @@
 """The checks that a Plan will make."""
 
-from typing import Literal
-
 from msgspec import field
 
 from pipeline.spec.base import Dtype, Frozen
 
-CheckName = Literal["parity", "perplexity", "tasks", "speed"]
-# For each check, all that its figures depend on other than the engine. Two runs compare only where these are equal.
-Conditions = dict[CheckName, dict[str, str]]
+# For each planned check, all that its figures depend on but the engine. Runs compare only where these are equal.
+Conditions = dict[str, dict[str, str]]
 
 
 class Parity(Frozen, frozen=True):
@@ -60,16 +57,12 @@ class Baseline(Frozen, frozen=True):
 
 
 class Evaluation(Frozen, frozen=True):
-    parity: Parity | None
-    speed: bool
-    skipped: dict[str, str]  # checks that cannot run, with the reason
+    parity: Parity | None = None
+    speed: bool = False
+    skipped: dict[str, str] = field(default_factory=dict)  # checks that cannot run, with the reason
     passes: int = 1  # how many times speed is measured
     scenario: Scenario | None = None  # without one, speed is that of the run's own prompts
     perplexity: Perplexity | None = None
     tasks: Tasks | None = None
     baseline: Baseline | None = None
     conditions: Conditions = field(default_factory=dict)
-
-    @property
-    def has_checks(self) -> bool:
-        return bool(self.parity or self.speed or self.perplexity or self.tasks)

@@ -1,7 +1,10 @@
 """What planning has to tell the user."""
 
-from pipeline.errors import Problems
-from pipeline.spec.plan import Obstacle, Stage
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pipeline.errors import Problem, Problems, Refused, as_problem
+from pipeline.spec.plan import Stage
 
 
 class Findings(Problems):
@@ -10,7 +13,14 @@ class Findings(Problems):
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[str] = []
-        self.obstacles: list[Obstacle] = []
+        self.obstacles: list[tuple[Stage, Problem]] = []
 
-    def obstruct(self, stage: Stage, *problems: str) -> None:
-        self.obstacles += [Obstacle(stage, problem) for problem in problems]
+    def obstruct(self, stage: Stage, *problems: Problem | str) -> None:
+        self.obstacles += [(stage, as_problem(problem)) for problem in problems]
+
+    @contextmanager
+    def obstructing(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refusal:
+            self.obstruct(stage, *refusal.details)

@@ -31,5 +31,9 @@ class Device(Frozen, frozen=True):
         return self.name != CPU
 
     @property
+    def usual_group_size(self) -> int:
+        return 64 if self.is_gpu else 32
+
+    @property
     def target(self) -> Target | None:
         return Target(self.name, self.sm) if self.sm else None

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Stage
 from pipeline.spec.work import Chat, FinishReason
+from pipeline.text import number
 
 RECORD_VERSION = 1
 
@@ -20,7 +21,7 @@ class StageResult(Frozen, frozen=True, omit_defaults=True):
     reason: str = ""
 
 
-class Check(Frozen, frozen=True, omit_defaults=True):
+class Verdict(Frozen, frozen=True, omit_defaults=True):
     """One metric held to one bound."""
 
     metric: str
@@ -28,6 +29,17 @@ class Check(Frozen, frozen=True, omit_defaults=True):
     bound: float
     passed: bool
     baseline: float | None = None  # an earlier run's figure, where the bound comes from that
+
+    @staticmethod
+    def of(metric: str, value: float, bound: float, *, at_least: bool, baseline: float | None = None) -> "Verdict":
+        """Written so that NaN passes no bound."""
+        return Verdict(
+            metric, ">=" if at_least else "<=", bound, value >= bound if at_least else value <= bound, baseline
+        )
+
+    def __str__(self) -> str:
+        side = "least" if self.relation == ">=" else "most"
+        return f"{'ok' if self.passed else 'FAILED':8}at {side} {number(self.bound)}"
 
 
 class Completion(Frozen, frozen=True, omit_defaults=True):
@@ -49,7 +61,7 @@ class Result(Frozen, frozen=True, omit_defaults=True):
     model: dict[str, str | None]
     stages: dict[Stage, StageResult]
     metrics: dict[str, float]
-    checks: tuple[Check, ...]
+    checks: tuple[Verdict, ...]
     skipped_checks: dict[str, str]
     notes: tuple[str, ...]
     versions: dict[str, str]

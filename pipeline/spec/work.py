@@ -1,9 +1,11 @@
 """What an engine is asked, and what it answers."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from pipeline.errors import Failed
 from pipeline.spec.base import Array, Frozen, Positive
 
 FinishReason = Literal["stop", "length"]
@@ -88,3 +90,4 @@ class Scored(Frozen, frozen=True):
 Request = GenerateRequest | ScoreRequest
 Answer = Generated | Scored
 Update = Answer | Partial
+Sink = Callable[[Update | Failed], None]

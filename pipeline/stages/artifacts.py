@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipeline.backends import Site, backend
+from pipeline.backends import BuildContext, backend
 from pipeline.models import tokenizer
 from pipeline.models.checkpoint import write_checkpoint
 from pipeline.models.published import RandomWeights, open_weights
@@ -32,10 +32,8 @@ def build(plan: Plan, observer: Observer) -> bool:
     def make(folder: Path) -> None:
         observer.doing(f"building for {engine.backend}")
         checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
-        site = Site(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
-        backend(engine.backend).build(engine, site)
-        for name, data in plan.tokenizer_files.items():
-            (folder / tokenizer.FOLDER).mkdir(exist_ok=True)
-            (folder / tokenizer.FOLDER / name).write_bytes(data)
+        context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
+        backend(engine.backend).build(engine, context)
+        tokenizer.write_files(plan.tokenizer_files, folder)
 
     return Entry(cache_dir, "engine", engine).ensure(make, plan.source, observer.doing)

@@ -7,17 +7,16 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from pipeline.config.compose import to_yaml
 from pipeline.errors import Failed, Refused
 from pipeline.launch.slurm import allocation_id
 from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, Check, Result, StageResult, Status
+from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Verdict
 from pipeline.stages.observer import Observer
 from pipeline.store.records import RunFolder
-from pipeline.system.host import host_cores, host_memory, installed_versions
+from pipeline.system.host import host_cores, host_memory, installed_versions, processor
 from pipeline.text import GIB, first_line
 
 
@@ -25,7 +24,7 @@ class Journal:
     def __init__(self, plan: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> None:
         self.plan, self.folder, self.observer = plan, folder, observer
         self.metrics: dict[str, float] = {}
-        self.checks: list[Check] = []
+        self.checks: list[Verdict] = []
         self.world_size: int | None = None
         self.job_id = allocation_id()
         self._command, self._started = tuple(command), _now()
@@ -117,14 +116,9 @@ def _now() -> str:
 
 
 def _hardware(plan: Plan) -> dict[str, Any]:
-    names = (
-        line.partition(":")[2].strip()
-        for line in Path("/proc/cpuinfo").read_text().splitlines()
-        if "model name" in line
-    )
     return {
         "device": plan.device.name,
-        "cpu": next(names, platform.machine()),
+        "cpu": processor(),
         "cores": host_cores(),
         "memory_gib": round(host_memory() / GIB, 1),
         "system": platform.platform(),

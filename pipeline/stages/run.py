@@ -2,7 +2,7 @@
 
 import time
 
-from pipeline.evaluation.checks.speed.timing import Timings
+from pipeline.evaluation.timings import Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion

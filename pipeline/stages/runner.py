@@ -39,7 +39,7 @@ def execute(journal: Journal) -> Result:
                 timings = run(plan, ranks, folder, observer)
             if plan.stages["evaluate"].action == "run":
                 with journal.stage("evaluate"):
-                    journal.metrics, journal.checks = evaluate(journal, ranks, running.close, timings)
+                    evaluate(journal, ranks, running.close, timings)
     return journal.close()
 
 
@@ -83,7 +83,7 @@ def _make_artifacts(journal: Journal) -> None:
                 if action != "build" or not make(journal.plan, journal.observer):
                     outcome["status"] = "skipped" if action == "skip" else "cached"
     if (engine := journal.plan.stages["build"].path) and Path(engine).is_dir():
-        journal.metrics[ENGINE_SIZE] = folder_size(Path(engine)) / MIB
+        journal.metrics[ENGINE_SIZE.name] = folder_size(Path(engine)) / MIB
 
 
 def _start(journal: Journal, running: ExitStack) -> Ranks:

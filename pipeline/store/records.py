@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 
@@ -16,6 +17,8 @@ from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
 from pipeline.store.files import ASIDE, read_versioned, to_json, write_atomically
 from pipeline.store.generations import FINISHED, PARTIAL
 from pipeline.store.locks import locked
+
+_SCRATCH = ".logits-"
 
 
 class Busy(Refused):
@@ -71,12 +74,19 @@ class RunFolder:
         with locked(self.logs / ".lock", refuse):
             yield
 
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with TemporaryDirectory(dir=self.path, prefix=_SCRATCH) as name:
+            yield Path(name)
+
     def start(self, plan: Plan, config_yaml: str) -> None:
         """Of an earlier attempt, the generations and the logs stay."""
         self.logs.mkdir(parents=True, exist_ok=True)
         for leftover in [*self.path.glob(ASIDE), self.result_file]:
             leftover.unlink(missing_ok=True)
-        for scratch in self.path.glob(".*/"):
+        for scratch in self.path.glob(
+            f"{_SCRATCH}{'[a-z0-9_]' * 8}/"
+        ):  # as `scratch` names them, and no folder of the user's
             shutil.rmtree(scratch, ignore_errors=True)
         write_atomically(self.path / "config.yaml", config_yaml.encode())
         write_atomically(self.path / "plan.json", plan_json(plan))

@@ -1,11 +1,19 @@
 """This machine's GPUs, from NVML, which starts no CUDA context."""
 
 import os
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from pipeline.spec.hardware import Target
+from pipeline.system.host import installed
 
+CUDA_MAJORS = (13, 12)
 NUMBERING = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA count GPUs as NVML and nvidia-smi do
+
+
+def numbering() -> dict[str, str]:
+    """NUMBERING, unless the user has chosen another."""
+    return {name: os.environ.get(name, value) for name, value in NUMBERING.items()}
 
 
 class Gpu(NamedTuple):
@@ -69,3 +77,10 @@ def _visible(gpus: list[Gpu], mask: str) -> list[Gpu]:
             return []
         visible += named
     return visible
+
+
+def has_nccl() -> bool:
+    from ctypes.util import find_library
+
+    wheels = (f"nvidia-nccl-cu{major}" for major in CUDA_MAJORS)
+    return bool(find_spec("nccl") and (installed(*wheels) or find_library("nccl")))

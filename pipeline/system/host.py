@@ -40,26 +40,18 @@ def processor() -> str:
 
 
 _PACKAGES = (
-    "llm-engine-pipeline",
-    "numpy",
-    "onnx",
-    "onnxruntime",
-    "mpi4py",
-    "mpich",
-    "tokenizers",
-    "transformers",
-    "torch",
-    "tensorrt",
-    "tensorrt-rtx",
-    "tensorrt-llm",
-    "cuda-bindings",
-    "nccl4py",
+    *("llm-engine-pipeline", "numpy", "onnx", "onnxruntime", "mpi4py", "mpich", "tokenizers", "transformers", "torch"),
+    *("tensorrt", "tensorrt-rtx", "tensorrt-llm", "cuda-bindings", "nccl4py"),
 )
 
 
-def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+def installed(*distributions: str) -> str | None:
+    """The version of the first of these that is installed, found without importing it."""
+    for name in distributions:
         with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
+            return version(name)
+    return None
+
+
+def installed_versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: found for name in _PACKAGES if (found := installed(name))}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend
+from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
 from pipeline.launch.link import sign_mpi_pickles
@@ -35,7 +35,7 @@ def main(run_folder: str, address: str) -> None:
     try:
         _log_to(folder.logs / f"rank{rank}.log")
         plan = folder.read_plan()
-        _work(plan, lifeline.join(lambda: World(plan.engine.launched)), lifeline, address)
+        _work(plan, lifeline.join(lambda: World(launched(plan.engine))), lifeline, address)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()

@@ -17,7 +17,7 @@ from pipeline import Refused
 from pipeline.api.sweeps import SweepObserver, sweep
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import MAX_POINTS, expand
-from pipeline.report.selecting import expected_metrics
+from pipeline.report.choice import expected_metrics
 from pipeline.store.records import RunFolder
 from tests.config.test_config import write
 from tests.conftest import command

@@ -1,23 +1,54 @@
-"""The CPU backend. Weights are stored as declared, and all arithmetic is float32."""
+"""The CPU backend. It takes any model and layout. Weights are stored as declared, and all arithmetic is float32."""
 
+from importlib.metadata import version
 from pathlib import Path
 
-from pipeline.backends import Site
-from pipeline.backends.onnxruntime.memory import forecast as forecast
+from msgspec.structs import replace
+
+from pipeline.backends import Backend, BuildContext
+from pipeline.backends.onnxruntime.memory import forecast
+from pipeline.config import Config
+from pipeline.config.schema import Settings
+from pipeline.quant import Quantized, quantize
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array, Dtype
+from pipeline.spec.findings import Findings
+from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Plan
 
 
-def build(engine: EngineSpec, site: Site) -> None:
-    from pipeline.backends.onnxruntime.builder import build_engine
+def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
+    search = how.searches(bits)
+    return quantize(weight, bits, how.group_size, grid="offset" if search else "signed", search=search)
 
-    build_engine(engine, site.checkpoint, site.folder, site.progress)
+
+class OnnxRuntime(Backend):
+    on_gpu = False
+    is_default = True
+    quantizer = staticmethod(quantized)
+    forecast = staticmethod(forecast)
+
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        # Raise "builder" whenever the same inputs would give another graph.
+        return replace(engine, versions={"format": "1", "builder": "1", "onnxruntime": version("onnxruntime")})
+
+    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
+        if (dtype := engine.checkpoint.dtype) != "float32":
+            findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
+
+    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        from pipeline.backends.onnxruntime.builder import build_engine
+
+        build_engine(engine, context.checkpoint, context.folder, context.progress)
+
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        from pipeline.backends.onnxruntime.executor import CpuExecutor
+
+        executor = CpuExecutor(plan.engine, plan.ranks[world.rank].shard, folder, world, plan.launch.threads)
+        return Stepped(executor, plan.engine, folder, world)
 
 
-def load(plan: Plan, folder: Path, world: World) -> Runtime:
-    from pipeline.backends.onnxruntime.executor import CpuExecutor
-
-    executor = CpuExecutor(plan.engine, plan.ranks[world.rank].shard, folder, world, plan.launch.threads)
-    return Stepped(executor, plan.engine, folder, world)
+BACKEND = OnnxRuntime()

@@ -4,21 +4,17 @@ from typing import ClassVar
 
 import numpy as np
 
+from pipeline.backends.onnxruntime import quantized
 from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
 from pipeline.models.tensors import raw_bytes
-from pipeline.quant import Quantized, pack_nibbles, quantize
+from pipeline.quant import pack_nibbles
 from pipeline.spec.artifacts import Quantization
-from pipeline.spec.base import Array, Dtype
+from pipeline.spec.base import Array
 from pipeline.spec.model import Rope
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level with fast kernels; the exact one is 40 times slower
-
-
-def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
-    search = how.searches(bits)
-    return quantize(weight, bits, how.group_size, grid="offset" if search else "signed", search=search)
 
 
 class CpuDialect(Dialect):

@@ -1,25 +1,166 @@
 """The GPU backend: TensorRT engines, built and run by `tensorrt` or by `tensorrt_rtx`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.backends import Site
-from pipeline.backends.tensorrt.memory import forecast as forecast
+import msgspec
+from msgspec.structs import replace
+
+from pipeline.backends import Backend, BuildContext
+from pipeline.backends.tensorrt.library import LIBRARIES, RTX, STANDARD, Library, Options, library_of
+from pipeline.backends.tensorrt.memory import forecast
+from pipeline.backends.tensorrt.profiles import derive_profiles
+from pipeline.config import Config, settings_of
+from pipeline.config.schema import Settings
+from pipeline.errors import Problem
+from pipeline.models.tensors import numpy_dtype
+from pipeline.quant import Quantized, quantize
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array, Dtype
+from pipeline.spec.findings import Findings
+from pipeline.spec.hardware import Device, Target
 from pipeline.spec.plan import Plan
+from pipeline.system.gpus import has_nccl, survey
+
+_OLDEST_SM = 75
+_COLLECTIVES_SM = 80
+_RTX_SMS = (75, 80, 86, 89, 120, 121)
+_STANDARD_GROUPS = (64, 128)
+_ON_THE_CPU = {"backend": "onnxruntime"}
 
 
-def build(engine: EngineSpec, site: Site) -> None:
-    from pipeline.backends.tensorrt.builder import build_engine
+def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
+    """Only int8 by channel and int4 in blocks make the engine smaller. Neither may have zero points."""
+    group = how.group_size if bits == 4 else weight.shape[1]
+    return quantize(weight, bits, group, grid="positive", search=how.searches(bits), scale_type=numpy_dtype(dtype))
 
-    build_engine(engine, site)
+
+class TensorRt(Backend):
+    is_default = True
+    tied_to_gpu = True
+    reads = ("library", "cuda_graphs")
+    quantizer = staticmethod(quantized)
+    forecast = staticmethod(forecast)
+
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        library = LIBRARIES.get(settings.backend.library) or _choose(settings, device)
+        return replace(
+            engine,
+            # RTX builds for an architecture. Standard TensorRT times its kernels on one model of GPU.
+            target=Target("", device.sm) if library is RTX and device.sm else _builder_gpu(settings, device),
+            # Raise "builder" whenever the same inputs would give another graph.
+            versions={"format": "1", "builder": "1", library.module: library.version() or "not installed"},
+            options=msgspec.to_builtins(Options(library.name, derive_profiles(engine.limits))),
+        )
+
+    def missing(self) -> list[Problem]:
+        library = STANDARD if STANDARD.version() else RTX
+        if not library.version():
+            return [
+                Problem("TensorRT is not installed", (), f"{STANDARD.install_advice()}. The rtx extra has TensorRT-RTX")
+            ]
+        gpus = survey().gpus[:1]
+        unserved = [gpu.target for gpu in gpus if gpu.sm < _OLDEST_SM or (library is RTX and gpu.sm not in _RTX_SMS)]
+        return [Problem(f"{library.title} cannot build for {gpu}.") for gpu in unserved] + _missing_to_run(library, 1)
+
+    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        library, given = library_of(engine), bool(config.settings.engine)
+        if config.settings.backend.options:
+            findings.add("backend.options is for trtllm and trtllm_torch; the tensorrt backend has none. Drop it.")
+        if not engine.target:
+            cause = (
+                f"backend=tensorrt needs a GPU, and this machine has none: {survey().why_none or 'see launch.devices'}"
+            )
+            advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
+            findings.add(Problem(cause, [_ON_THE_CPU], advice))
+            return
+        if not given:
+            findings.add(*_unbuildable(config, engine, engine.target, library))
+            findings.obstruct("build", *_missing_to_build(library, engine.target))
+        elif config.settings.backend.library not in ("auto", library.name):
+            cause = f"contradicts the engine, which {library.title} built"
+            findings.add(config.problem("backend.library", cause, advice="Drop it"))
+        if config.settings.launch.name != "local":
+            return
+        if (here := library.version()) != (built := engine.versions[library.module]) and given:
+            cause = f"The engine was built by {library.title} {built}, and this machine has {here or 'none'}"
+            findings.obstruct(
+                "run", Problem(cause, (), f"Install that version. Or: {self.rebuild_advice(config, engine)}")
+            )
+        elif here and survey().gpus:
+            findings.obstruct("run", *_missing_to_run(library, engine.parallel.tp))
+
+    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        from pipeline.backends.tensorrt.builder import build_engine
+
+        build_engine(engine, context)
+
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        from pipeline.backends.tensorrt.executor import GpuExecutor
+
+        devices = plan.launch.devices
+        device = devices[world.local_rank] if devices else world.local_rank
+        shard, graphs = plan.ranks[world.rank].shard, settings_of(plan).backend.cuda_graphs
+        return Stepped(GpuExecutor(plan.engine, shard, folder, world, device, graphs), plan.engine, folder, world)
+
+    def details(self, engine: EngineSpec) -> dict[str, str]:
+        return {
+            name: " · ".join(f"{dim} {low:,}" + f"-{high:,}" * (high > low) for dim, (low, _, high) in profile.items())
+            for name, profile in Options.of(engine).profiles.items()
+        }
 
 
-def load(plan: Plan, folder: Path, world: World) -> Runtime:
-    from pipeline.backends.tensorrt.executor import GpuExecutor
+def _choose(settings: Settings, device: Device) -> Library:
+    if device.sm and device.sm not in _RTX_SMS:
+        return STANDARD
+    can_build_here = device.sm in {gpu.sm for gpu in survey().gpus} or settings.launch.name != "local"
+    return STANDARD if STANDARD.version() and (can_build_here or not RTX.version()) else RTX
 
-    devices = plan.launch.devices
-    device = devices[world.local_rank] if devices else world.local_rank
-    shard, graphs = plan.ranks[world.rank].shard, plan.settings["backend.cuda_graphs"]
-    return Stepped(GpuExecutor(plan.engine, shard, folder, world, device, graphs), plan.engine, folder, world)
+
+def _builder_gpu(settings: Settings, device: Device) -> Target | None:
+    """So that `hardware=l4` on a machine that has one gives the same engine as `hardware=auto`."""
+    alike = (gpu.target for gpu in survey().chosen(settings.launch.devices).values() if gpu.sm == device.sm)
+    return next(alike, device.target)
+
+
+def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Library) -> Iterator[Problem]:
+    if target.sm < _OLDEST_SM:
+        yield Problem(f"TensorRT needs sm{_OLDEST_SM} or later, and the GPU is {target}", [_ON_THE_CPU])
+    elif library is RTX and target.sm not in _RTX_SMS:
+        yield Problem(f"{library.title} cannot build for {target}", [{"backend.library": "tensorrt"}])
+    if engine.parallel.tp > 1 and target.sm < _COLLECTIVES_SM:
+        cause = f"needs TensorRT's collectives, which need sm{_COLLECTIVES_SM} or later, and the GPU is {target}"
+        yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
+    how = engine.quantization
+    if how and how.weights == "int4" and library is STANDARD and how.group_size not in _STANDARD_GROUPS:
+        fixes = ({"dtype.group_size": size} for size in _STANDARD_GROUPS)
+        yield config.problem("dtype.group_size", "is not one that TensorRT takes", *fixes)
+
+
+def _missing_to_build(library: Library, target: Target) -> Iterator[Problem]:
+    if not library.version():
+        yield Problem(f"{library.title} is not installed", (), library.install_advice())
+    if library is STANDARD and target.sm not in {gpu.sm for gpu in survey().gpus}:
+        cause = f"{library.title} builds only on the GPU that it builds for, and this machine has no {target}"
+        yield Problem(cause, [{"backend.library": "rtx"}] * (target.sm in _RTX_SMS), "Build there")
+
+
+def _missing_to_run(library: Library, tp: int) -> list[Problem]:
+    if not (needed := library.cuda_major()):
+        return [Problem("cuda-bindings is not installed", (), library.install_advice())]
+    here, problems = survey(), []
+    if here.gpus and here.cuda[0] < needed:
+        cause = (
+            f"NVIDIA driver {here.driver} runs CUDA {here.cuda[0]}.{here.cuda[1]} at most, and the installed "
+            f"libraries are for CUDA {needed}"
+        )
+        problems.append(Problem(cause, (), f"Upgrade the driver, or install their CUDA {here.cuda[0]} builds"))
+    if tp > 1 and not has_nccl():
+        install = f"Install it with `pip install nccl4py nvidia-nccl-cu{needed}`"
+        problems.append(Problem("needs NCCL", (), install, "parallel.tp", tp))
+    return problems
+
+
+BACKEND = TensorRt()

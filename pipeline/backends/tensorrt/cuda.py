@@ -12,7 +12,7 @@ from cuda.bindings import runtime as cudart
 
 from pipeline.errors import Failed
 from pipeline.spec.base import Array
-from pipeline.system.gpus import NUMBERING
+from pipeline.system.gpus import numbering
 from pipeline.text import size
 
 
@@ -24,7 +24,7 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def select_device(index: int) -> None:
-    os.environ.update(NUMBERING | os.environ)
+    os.environ.update(numbering())
     if index >= (visible := _call(cudart.cudaGetDeviceCount)):
         raise Failed(f"it needs GPU {index} of its host, which shows only {visible}. Start fewer ranks on each host.")
     _call(cudart.cudaSetDevice, index)

@@ -12,23 +12,18 @@ from typing import ClassVar
 import numpy as np
 import onnx
 
+from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.profiles import cache_length
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, pack_nibbles, quantize
+from pipeline.quant import pack_nibbles
 from pipeline.spec.artifacts import EngineSpec, Quantization
-from pipeline.spec.base import Array, Dtype
+from pipeline.spec.base import Array
 from pipeline.spec.model import Rope, Shard
 
 _MASKED = -60000.0  # added to a score; float16 can hold it
-
-
-def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
-    """Only int8 by channel and int4 in blocks make the engine smaller. Neither may have zero points."""
-    group = how.group_size if bits == 4 else weight.shape[1]
-    return quantize(weight, bits, group, grid="positive", search=how.searches(bits), scale_type=numpy_dtype(dtype))
 
 
 class GpuDialect(Dialect):

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.tensorrt import library as libraries
 from pipeline.backends.tensorrt.context import Binding, Context, Shape
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.backends.tensorrt.library import Log
+from pipeline.backends.tensorrt.library import Log, library_of
 from pipeline.backends.tensorrt.profiles import DECODE, PREFILL, PROFILES, cache_length, span_for
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
@@ -57,7 +56,7 @@ class _Cache:
 class GpuExecutor:
     def __init__(self, engine: EngineSpec, shard: Shard, folder: Path, world: World, device: int, graphs: bool) -> None:
         self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
-        library = libraries.of(engine)
+        library = library_of(engine)
         if (installed := library.version()) != (built := engine.versions[library.module]):
             raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
         trt = library.load()

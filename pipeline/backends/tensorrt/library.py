@@ -1,17 +1,15 @@
 """The two TensorRT libraries. Their APIs are nearly the same, so the rest of the backend takes either."""
 
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from pipeline.backends.tensorrt.profiles import Profile
 from pipeline.errors import Failed
-from pipeline.spec.artifacts import EngineSpec
-
-_CUDA_MAJORS = (13, 12)
+from pipeline.spec.artifacts import BackendOptions, EngineSpec
+from pipeline.system.gpus import CUDA_MAJORS
+from pipeline.system.host import installed
 
 
 @dataclass(frozen=True)
@@ -22,17 +20,17 @@ class Library:
 
     def version(self) -> str | None:
         """In full: an engine loads only in the very build that made it."""
-        return _version(self.module, *(f"{self.module}-cu{major}" for major in _CUDA_MAJORS))
+        return installed(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
 
     def cuda_major(self) -> int | None:
         """The CUDA that a driver must run, or None without cuda-bindings."""
-        if not (bindings := _version("cuda-bindings")):
+        if not (bindings := installed("cuda-bindings")):
             return None
-        own = [major for major in _CUDA_MAJORS if _version(f"{self.module}-cu{major}")]
+        own = [major for major in CUDA_MAJORS if installed(f"{self.module}-cu{major}")]
         return max([int(bindings.partition(".")[0]), *own])
 
     def install_advice(self) -> str:
-        return f"Install the {self.name} extra: `pip install '.[{self.name}]'` in the project's folder."
+        return f"Install the {self.name} extra: `pip install '.[{self.name}]'` in the project's folder"
 
     def load(self) -> Any:
         return import_module(self.module)
@@ -43,22 +41,13 @@ RTX = Library("rtx", "tensorrt_rtx", "TensorRT-RTX")
 LIBRARIES = {library.name: library for library in (STANDARD, RTX)}
 
 
-def of(engine: EngineSpec) -> Library:
-    return LIBRARIES[engine.options["library"]]
+class Options(BackendOptions, frozen=True):
+    library: str
+    profiles: dict[str, Profile]
 
 
-def has_nccl() -> bool:
-    from ctypes.util import find_library
-
-    wheels = (f"nvidia-nccl-cu{major}" for major in _CUDA_MAJORS)
-    return bool(find_spec("nccl") and (_version(*wheels) or find_library("nccl")))
-
-
-def _version(*distributions: str) -> str | None:
-    for name in distributions:
-        with suppress(PackageNotFoundError):
-            return version(name)
-    return None
+def library_of(engine: EngineSpec) -> Library:
+    return LIBRARIES[Options.of(engine).library]
 
 
 T = TypeVar("T")

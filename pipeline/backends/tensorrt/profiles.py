@@ -1,8 +1,6 @@
 """The shapes that an engine takes. They are derived here from its limits, and read from its manifest elsewhere."""
 
-import msgspec
-
-from pipeline.spec.artifacts import EngineSpec, Limits
+from pipeline.spec.artifacts import Limits
 
 # For each named dimension of the graph's inputs: its least, usual and greatest size.
 Profile = dict[str, tuple[int, int, int]]
@@ -25,10 +23,6 @@ def derive_profiles(limits: Limits) -> dict[str, Profile]:
         PREFILL: {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.picked), "span": span},
         DECODE: {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one, "span": span},
     }
-
-
-def profiles_of(engine: EngineSpec) -> dict[str, Profile]:
-    return msgspec.convert(engine.options["profiles"], dict[str, Profile])
 
 
 def span_for(length: int, longest: int) -> int:

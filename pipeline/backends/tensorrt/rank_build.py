@@ -1,23 +1,19 @@
-"""One rank's engine, from its checkpoint. As a program it reads a Job and writes Reports, a line each."""
+"""One rank's engine, from its checkpoint. It runs in a process of its own."""
 
-import os
-import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from itertools import count
+from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
 import onnx
 
-from pipeline.backends.tensorrt import library as libraries
 from pipeline.backends.tensorrt.dialect import GpuDialect
-from pipeline.backends.tensorrt.library import Log
-from pipeline.backends.tensorrt.profiles import PROFILES, Profile, profiles_of
+from pipeline.backends.tensorrt.library import RTX, Log, Options, library_of
+from pipeline.backends.tensorrt.profiles import PROFILES, Profile
 from pipeline.errors import Failed
 from pipeline.graph.decoder import write_decoder
 from pipeline.models.checkpoint import rank_file
@@ -27,51 +23,49 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.model import Shard
 from pipeline.store.digests import digest_of
 from pipeline.store.files import write_atomically
+from pipeline.system.gpus import has_nccl
 
 _GRAPH_SHARE = 0.2  # of the progress bar; the rest is TensorRT's
 
 
-class Job(Frozen, frozen=True):
+class BuildRequest(Frozen, frozen=True):
     engine: EngineSpec
     shard: Shard
-    checkpoint: str
-    folder: str
-    cache_dir: str
+    checkpoint: Path
+    folder: Path
+    cache_dir: Path
     device: int | None
 
 
-class Report(Frozen, frozen=True):
-    share: float = 0.0
-    error: str = ""
-
-
-def build_rank(job: Job, progress: Callable[[float], None]) -> None:
-    tensors = read_safetensors(rank_file(Path(job.checkpoint), job.shard.rank))
+def build_rank(request: BuildRequest, driver: Connection) -> None:
+    """Sends the share that is done, as it goes."""
+    progress = driver.send
+    tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
     done = count(1)
-    with TemporaryDirectory(dir=job.folder) as scratch:
+    with TemporaryDirectory(dir=request.folder) as scratch:
         graph, weights = Path(scratch) / "decoder.onnx", Path(scratch) / "weights.bin"
         model = write_decoder(
             GpuDialect,
-            job.engine,
-            job.shard,
+            request.engine,
+            request.shard,
             tensors,
             weights,
             lambda: progress(_GRAPH_SHARE * next(done) / len(tensors)),
         )
         graph.write_bytes(model.SerializeToString())
-        serialized = _compile(job, model, graph, lambda share: progress(_GRAPH_SHARE + (1 - _GRAPH_SHARE) * share))
-    (Path(job.folder) / f"rank{job.shard.rank}.engine").write_bytes(serialized)
+        serialized = _compile(request, model, graph, lambda share: progress(_GRAPH_SHARE + (1 - _GRAPH_SHARE) * share))
+    (request.folder / f"rank{request.shard.rank}.engine").write_bytes(serialized)
 
 
-def _compile(job: Job, model: onnx.ModelProto, graph: Path, progress: Callable[[float], None]) -> Any:
-    engine, library = job.engine, libraries.of(job.engine)
+def _compile(request: BuildRequest, model: onnx.ModelProto, graph: Path, progress: Callable[[float], None]) -> Any:
+    engine, library = request.engine, library_of(request.engine)
     trt = library.load()
     log = Log(trt)
-    if job.device is not None:
+    if request.device is not None:
         from pipeline.backends.tensorrt.cuda import select_device
 
-        select_device(job.device)
-        if engine.parallel.tp > 1 and libraries.has_nccl():
+        select_device(request.device)
+        if engine.parallel.tp > 1 and has_nccl():
             import_module("nccl.core").get_version()  # loads its wheel, which TensorRT would not find by itself
     builder = trt.Builder(log.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -90,15 +84,15 @@ def _compile(job: Job, model: onnx.ModelProto, graph: Path, progress: Callable[[
     for name in PROFILES:
         profile = builder.create_optimization_profile()
         for value in model.graph.input:
-            profile.set_shape(value.name, *_bounds(value, profiles_of(engine)[name]))
+            profile.set_shape(value.name, *_bounds(value, Options.of(engine).profiles[name]))
         log.check(config.add_optimization_profile(profile) >= 0, f"take the {name} profile")
 
     assert engine.target
-    if library is libraries.RTX:  # it times nothing until the engine is loaded
+    if library is RTX:  # it times nothing until the engine is loaded
         config.num_compute_capabilities = 1
         log.check(config.set_compute_capability(trt.ComputeCapability(engine.target.sm), 0), "take the target")
         return log.check(builder.build_serialized_network(network, config), "build the engine")
-    path = Path(job.cache_dir) / "timings" / digest_of([engine.target, engine.versions[library.module]])
+    path = request.cache_dir / "timings" / digest_of([engine.target, engine.versions[library.module]])
     timings = _attach_timings(config, path, log)
     serialized = log.check(builder.build_serialized_network(network, config), "build the engine")
     with suppress(OSError):
@@ -143,27 +137,3 @@ def _monitor(trt: Any, progress: Callable[[float], None]) -> Any:
             outermost.pop(phase, None)
 
     return Monitor()
-
-
-def _end_with_the_driver() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-def main() -> None:
-    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
-    threading.Thread(target=_end_with_the_driver, daemon=True).start()
-    reports = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints belongs in the log
-
-    def tell(report: Report) -> None:
-        os.write(reports, msgspec.json.encode(report) + b"\n")
-
-    try:
-        build_rank(job, lambda share: tell(Report(share)))
-    except (Failed, OSError) as error:
-        tell(Report(error=str(error)))
-
-
-if __name__ == "__main__":
-    main()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config import settings_of
 from pipeline.errors import Failed, Refused
 from pipeline.models import tokenizer
 from pipeline.models.hub import open_folder
@@ -91,16 +92,16 @@ def published_tokenizer(plan: Plan) -> Tokenizer | None:
     """For an engine that has no copy of it: the one that was planned, from where it was published."""
     if plan.engine.tokenizer is None:
         return None
-    source = plan.source
+    source, settings = plan.source, settings_of(plan).model
     places = [
-        (plan.settings["model.tokenizer"], None),
+        (settings.tokenizer, None),
         (source.adapter, source.adapter_revision),
         (source.name, source.revision),
     ]
     for name, revision in places:
         with suppress(Refused):
             if name and has_tokenizer(folder := open_folder(name, revision)):
-                files = collect(folder, plan.engine.model, plan.settings["model.trust_remote_code"])
+                files = collect(folder, plan.engine.model, settings.trust_remote_code)
                 if digest_of(files) == plan.engine.tokenizer:
                     return tokenizer.from_files(files)
     raise Failed("The tokenizer is no longer the one that was planned. Run again.")

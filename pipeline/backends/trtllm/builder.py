@@ -1,10 +1,7 @@
 """Calls `trtllm-build`, and believes only what it wrote: it rewrites limits and merely warns."""
 
 import json
-import os
 import shlex
-import signal
-import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,14 +9,15 @@ from typing import Any
 
 import msgspec
 
-from pipeline.backends import Site
+from pipeline.backends import BuildContext
 from pipeline.backends.trtllm.config import read_artifact
-from pipeline.backends.trtllm.memory import token_budget
+from pipeline.backends.trtllm.memory import Options, token_budget
 from pipeline.backends.trtllm.toolchain import BUILDER, find_builder, showing
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.store.digests import digest_of
 from pipeline.store.files import to_json
+from pipeline.system.processes import Child
 from pipeline.text import some
 
 QUANT_ALGOS = {"int8": "W8A16", "int4": "W4A16"}
@@ -48,7 +46,7 @@ def build_command(engine: EngineSpec, checkpoint: str, output: str) -> list[list
         "kv_cache_type": "paged",
         "gather_context_logits": engine.max_scored_len != 0,
     }
-    return [[BUILDER], *_words(flags | engine.options["flags"])]
+    return [[BUILDER], *_words(flags | (Options.of(engine).flags or {}))]
 
 
 def _words(flags: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -74,43 +72,26 @@ def builder_config(engine: EngineSpec, checkpoint: Path, node_size: int) -> byte
     return to_json(config)
 
 
-def build(engine: EngineSpec, site: Site) -> None:
-    log = site.cache_dir / "logs" / f"{BUILDER}-{digest_of(engine)}.log"
-    log.parent.mkdir(exist_ok=True)
-    with TemporaryDirectory(dir=site.folder) as scratch:
+def build(engine: EngineSpec, context: BuildContext) -> None:
+    options, log = Options.of(engine), context.new_log(f"{BUILDER}-{digest_of(engine)}")
+    with TemporaryDirectory(dir=context.folder) as scratch:
         staged = Path(scratch)
-        (staged / "config.json").write_bytes(builder_config(engine, site.checkpoint, engine.options["gpus_per_node"]))
-        for file in site.checkpoint.glob("rank*.safetensors"):
+        config = builder_config(engine, context.checkpoint, options.gpus_per_node or _GPUS_PER_NODE)
+        (staged / "config.json").write_bytes(config)
+        for file in context.checkpoint.glob("rank*.safetensors"):
             (staged / file.name).symlink_to(file)
-        words = [word for flag in build_command(engine, scratch, str(site.folder))[1:] for word in flag]
-        if "output_timing_cache" not in engine.options["flags"]:  # or it lands in the user's folder
-            words += ["--output_timing_cache", str(staged / "model.cache")]
-        site.doing(f"running {BUILDER}; its log is {log}")
-        status = _run([find_builder() or BUILDER, *words], showing(site.devices), log)
-    if status:
-        how = f"was ended by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
-        raise Failed(f"{BUILDER} {how}: {_last_words(log)}\nIts log is {log}")
-    if faults := list(_faults(engine, site.folder)):
-        raise Failed(f"{BUILDER} did not build what was planned: {'; '.join(faults)}.\nIts log is {log}")
-    log.rename(site.folder / "build.log")
-
-
-def _run(command: list[str], env: dict[str, str], log: Path) -> int:
-    with log.open("w") as output:
-        print(shlex.join(command), file=output, flush=True)
-        process = subprocess.Popen(
-            command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
-        )
-    # Its input closes however this process leaves the block or dies, and it then ends the builder with its workers.
-    guard = ["sh", "-c", f"read _; kill -9 -{process.pid} 2>/dev/null"]
-    with process, subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0):
-        return process.wait()
-
-
-def _last_words(log: Path) -> str:
-    lines = [line for line in log.read_text(errors="replace").splitlines()[1:] if line.strip()]
-    errors = [line for line in lines if "error" in line.lower()]
-    return (errors or lines or ["it printed nothing"])[-1].strip()
+        flags = build_command(engine, scratch, str(context.folder))[1:]
+        command = [find_builder() or BUILDER, *(word for flag in flags for word in flag)]
+        if "output_timing_cache" not in (options.flags or {}):  # or it lands in the user's folder
+            command += ["--output_timing_cache", str(staged / "model.cache")]
+        context.doing(f"running {BUILDER}; its log is {log}")
+        log.write_text(shlex.join(command) + "\n")
+        with Child(command, BUILDER, log, showing(context.devices)) as builder:
+            if builder.process.wait():
+                raise builder.ended()
+    if faults := list(_faults(engine, context.folder)):
+        raise builder.failed(f"did not build what was planned: {'; '.join(faults)}.")
+    log.rename(context.folder / "build.log")
 
 
 def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:

@@ -2,13 +2,15 @@
 
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from pipeline.backends import Script
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
 from pipeline.backends.trtllm.builder import build_command, builder_config, gpus_per_node
 from pipeline.backends.trtllm.toolchain import BUILDER, LAST_WITH_ENGINES
+from pipeline.config import Config
+from pipeline.config.schema import ServeSettings, Settings
 from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec, Source
@@ -35,18 +37,26 @@ exec {run}
 """
 
 
-class Script(NamedTuple):
-    name: str
-    needs: tuple[str, ...]
-
-
 def mpirun(world_size: int) -> str:
     return f"mpirun -n {world_size} --allow-run-as-root --oversubscribe"
 
 
-def commands(engine: EngineSpec, source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Those of the script, by the name that a plan shows."""
-    return {} if settings["engine"] else {"builder": _build(engine, " "), "exported": _run(engine)}
+def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
+    return {} if settings.engine else {"builder": _build(engine, " "), "exported": _run(engine)}
+
+
+def check_export(config: Config) -> list[str]:
+    if config.settings.serve.name == "triton":
+        return []
+    return [
+        f"{config.cite(key)} has no effect: run.sh starts no server. Try serve=triton." for key in uncarried(config)
+    ]
+
+
+def uncarried(config: Config, *carried: str) -> list[str]:
+    """The `serve` settings that were changed, other than these and those of the export itself."""
+    names = ServeSettings.__struct_fields__
+    return config.changed(*(f"serve.{name}" for name in names if name not in ("name", "export_dir", *carried)))
 
 
 def _build(engine: EngineSpec, between: str) -> str:
@@ -63,7 +73,7 @@ def export(plan: Plan, folder: Path) -> Script:
     copy_files(checkpoint.glob("rank*.safetensors"), folder / "checkpoint")
     one_host = gpus_per_node(plan.world_size, plan.world_size)
     (folder / "checkpoint/config.json").write_bytes(builder_config(engine, checkpoint, one_host))
-    write_tokenizer(plan, folder)
+    tokenizer.write_files(plan.tokenizer_files, folder)
     (folder / "job.json").write_bytes(_job(plan))
     shutil.copyfile(Path(__file__).with_name("generate.py"), folder / "generate.py")
     script = Script("run.sh", (f"TensorRT-LLM with {BUILDER}: {LAST_WITH_ENGINES} at the latest", machine(plan)))
@@ -99,12 +109,6 @@ def copy_files(paths: Iterable[Path], folder: Path) -> None:
     for path in paths:
         if path.is_file():
             shutil.copyfile(path, folder / path.name)
-
-
-def write_tokenizer(plan: Plan, folder: Path) -> None:
-    for name, data in plan.tokenizer_files.items():
-        (folder / tokenizer.FOLDER).mkdir(parents=True, exist_ok=True)
-        (folder / tokenizer.FOLDER / name).write_bytes(data)
 
 
 def write_script(folder: Path, script: Script, template: str, **commands: str) -> Script:

@@ -1,31 +1,75 @@
 """A TensorRT-LLM engine that someone else built. Its config.json stands in for a manifest."""
 
+import shlex
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from pipeline.backends.trtllm.builder import QUANT_ALGOS
 from pipeline.backends.trtllm.config import Artifact, Build
-from pipeline.backends.trtllm.memory import weight_bits
-from pipeline.backends.trtllm.toolchain import BUILDER
-from pipeline.config.compose import Config
+from pipeline.backends.trtllm.export import mpirun
+from pipeline.backends.trtllm.memory import Options, weight_bits
+from pipeline.backends.trtllm.toolchain import BUILDER, too_old
+from pipeline.config import Config
 from pipeline.errors import Refused
-from pipeline.models.resolve import UNAVAILABLE, Model, resolve_model, tokenizer_alone
+from pipeline.models.resolve import Model, resolve_model, tokenizer_alone
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Quantization, Source
+from pipeline.spec.artifacts import UNAVAILABLE, CheckpointSpec, EngineSpec, Quantization, Source
 from pipeline.spec.base import Dtype
 from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
 from pipeline.store.digests import digest_of
-from pipeline.text import count, some
+from pipeline.text import Line, Section, count, short_path, some
 
 # What the two configs of one model must agree on. Families differ in how they count the others.
 _COMPARED = ("hidden_size", "num_layers", "num_heads")
 _VOCAB_PADDING = 1024
 
 
-def describe_foreign(config: Config, path: Path, artifact: Artifact, findings: Findings) -> tuple[EngineSpec, Model]:
+class Foreign(NamedTuple):
+    artifact: Artifact
+    folder: Path
+
+    def describe(self, config: Config, findings: Findings) -> tuple[EngineSpec, Model]:
+        return _describe(config, self.folder, self.artifact, findings)
+
+    def facts(self) -> dict[str, Any]:
+        artifact = self.artifact
+        return asdict(artifact) | {
+            "world_size": artifact.world_size,
+            "limits": artifact.build and artifact.build.limits,
+            "missing_files": artifact.missing(self.folder),
+            "commands": _commands(artifact, short_path(self.folder)),
+            "notes": pitfalls(artifact),
+        }
+
+    def section(self) -> Section:
+        artifact = self.artifact
+        layout, sizes, missing = artifact.parallel, artifact.sizes, artifact.missing(self.folder)
+        shape = (
+            [f"{sizes.num_layers} layers", f"{sizes.num_heads} heads", f"{sizes.hidden_size:,} wide"] if sizes else []
+        )
+        ways = f"tp {layout.tp} × pp {layout.pp}" + f" × cp {artifact.cp}" * (artifact.cp > 1)
+        lines = [
+            Line("model", " · ".join([artifact.architecture, *shape])),
+            Line("ranks", f"{ways} = {count(artifact.world_size, 'rank')}"),
+            Line("dtype", " · ".join(filter(None, [artifact.dtype, artifact.quant_algo]))),
+        ]
+        if build := artifact.build:
+            logits = f"{'with' if build.prompt_logits else 'no'} prompt logits"
+            lines += [Line("limits", _limits(build)), Line("built", f"{build.kv_cache} KV cache · {logits}")]
+        lines.append(
+            Line("files", f"missing {some(missing)}", "yellow") if missing else Line("files", some(artifact.rank_files))
+        )
+        lines += [Line(*command, wrap=False) for command in _commands(artifact, short_path(self.folder)).items()]
+        lines += [Line("note", note, "yellow") for note in pitfalls(artifact)]
+        made_by = " in the form of 2023" if artifact.legacy else f" from {artifact.version}" * bool(artifact.version)
+        return Section(f"TensorRT-LLM {artifact.kind}{made_by}", lines)
+
+
+def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings) -> tuple[EngineSpec, Model]:
     named, build = f"engine={config.settings.engine}", artifact.build
     if build is None:
         raise Refused(f"{named} is a TensorRT-LLM checkpoint, not an engine. Give what {BUILDER} made from it.")
@@ -56,12 +100,34 @@ def describe_foreign(config: Config, path: Path, artifact: Artifact, findings: F
         digest_of(model.tokenizer_files) if model.tokenizer_files else None,
         model.end_token_ids,
         versions={"tensorrt_llm": artifact.version} if artifact.version else {},
-        options={"max_num_tokens": build.max_num_tokens},
+        options=msgspec.to_builtins(Options(max_num_tokens=build.max_num_tokens)),
         max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
     )
     findings.notes += pitfalls(artifact)
     findings.obstruct("run", *(f"{named} {cause}" for cause in _unloadable(artifact, build, path)))
     return spec, model
+
+
+def _limits(build: Build) -> str:
+    limits = {
+        "batch": build.max_batch_size,
+        "input": build.longest_prompt[0],
+        "sequence": build.max_seq_len,
+        "beams": build.max_beam_width,
+        "tokens a step": build.max_num_tokens,
+    }
+    return " · ".join(f"{name} {value:,}" for name, value in limits.items() if value)
+
+
+def _commands(artifact: Artifact, folder: str) -> dict[str, str]:
+    if not artifact.build:
+        return {"builder": shlex.join(["trtllm-build", "--checkpoint_dir", folder, "--output_dir", "ENGINE"])}
+    commands = {"launch": f"{mpirun(artifact.world_size)} python3 run.py --engine_dir {shlex.quote(folder)}"}
+    if artifact.build.limits:
+        commands["triton"] = f"launch_triton_server.py --world_size {artifact.world_size}"
+        if not (artifact.legacy or artifact.cp > 1 or (artifact.version and too_old(artifact.version))):
+            commands["run"] = shlex.join(["pipeline", "run", f"engine={folder}", "model.source=MODEL"])
+    return commands
 
 
 def pitfalls(artifact: Artifact) -> list[str]:
@@ -115,7 +181,7 @@ def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> 
         )
         return bare
     try:
-        model = resolve_model(settings, findings, quantized=True)
+        model = resolve_model(settings, findings)
     except Refused as refusal:
         hint = "To run the engine with no reference, give its tokenizer as model.tokenizer, and no model.source."
         raise Refused(f"{refusal.problems[0]} {hint}", *refusal.problems[1:]) from None

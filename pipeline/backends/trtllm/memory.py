@@ -1,10 +1,11 @@
 """A forecast of a rank's GPU memory. It is worked out from shapes, and has not been measured."""
 
 import math
+from typing import Any
 
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.spec.artifacts import EngineSpec, Limits
+from pipeline.spec.artifacts import BackendOptions, EngineSpec, Limits
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import GIB
@@ -14,6 +15,16 @@ _BLOCK = 32  # tokens
 _PROCESS = GIB  # the CUDA context, kernels, cuBLAS and NCCL
 
 
+class Options(BackendOptions, frozen=True):
+    """Of both backends, which share this forecast."""
+
+    flags: dict[str, Any] | None = None  # the user's, for trtllm-build
+    gpus_per_node: int | None = None
+    max_num_tokens: int | None = None  # of an engine that was built elsewhere
+    quant_algo: str | None = None  # of a model that was published quantized
+    llm: dict[str, Any] | None = None  # the user's arguments for LLM
+
+
 def token_budget(limits: Limits) -> int:
     """Tokens in one step. A prompt must fit in one, and so must a token for every beam of a full batch."""
     return min(max(limits.max_seq_len, limits.slots), limits.max_batch_size * limits.max_seq_len)
@@ -21,7 +32,7 @@ def token_budget(limits: Limits) -> int:
 
 def request_tokens(engine: EngineSpec) -> int:
     """What one request of full length takes of the cache, in whole blocks."""
-    block = int(engine.options.get("flags", {}).get("tokens_per_block", _BLOCK))
+    block = int((Options.of(engine).flags or {}).get("tokens_per_block", _BLOCK))
     return engine.limits.max_beam_width * -(-engine.limits.max_seq_len // block) * block
 
 
@@ -33,7 +44,7 @@ def pool_tokens(engine: EngineSpec) -> int:
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     """The least that it needs. A paged cache must hold one request; others wait until there is room."""
     model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
-    narrow = weight_bits(engine.options.get("quant_algo") or engine.precision)
+    narrow = weight_bits(Options.of(engine).quant_algo or engine.precision)
     weights = sum(
         math.prod(recipe.shape) * (narrow / 8 if narrow and ".layers." in name and recipe.shape[1:] else itemsize)
         for name, recipe in rank_tensors(model, shard).items()
@@ -41,7 +52,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     per_token = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * itemsize
     kv_cache = per_token * request_tokens(engine)
 
-    tokens = engine.options.get("max_num_tokens") or token_budget(engine.limits)
+    tokens = Options.of(engine).max_num_tokens or token_budget(engine.limits)
     activations = itemsize * tokens * (8 * model.hidden_size + 3 * len(shard.mlp))
     # In float32, and once more as the head gives them.
     rows = engine.limits.slots if engine.max_scored_len == 0 else tokens

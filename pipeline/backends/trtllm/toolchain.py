@@ -5,7 +5,6 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
 
 from pipeline.system.gpus import NUMBERING
 
@@ -16,13 +15,6 @@ OLDEST, LAST_WITH_ENGINES = "0.19", "1.2.1"
 def too_old(release: str) -> bool:
     theirs, oldest = ([int(number) for number in re.findall(r"\d+", text)[:2]] for text in (release, OLDEST))
     return theirs < oldest
-
-
-def installed(package: str = "tensorrt_llm") -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
 
 
 def find_builder() -> str | None:

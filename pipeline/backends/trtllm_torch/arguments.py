@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from pipeline.backends.trtllm.arguments import NO_END, sampling_arguments
-from pipeline.backends.trtllm.memory import token_budget
+from pipeline.backends.trtllm.memory import Options, token_budget
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.work import Generation
@@ -21,8 +21,7 @@ def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
         "max_num_tokens": token_budget(engine.limits),
     }
     pinned = {"revision": source.revision} if source.revision else {}
-    extra: dict[str, Any] = engine.options["llm"]
-    return pinned | planned | extra
+    return pinned | planned | (Options.of(engine).llm or {})
 
 
 def request_arguments(generation: Generation, ending: Ending) -> dict[str, Any]:

@@ -1,14 +1,19 @@
 """The `trtllm-serve` command and its YAML. Which of the two wins depends on the release, so they share no value."""
 
+import json
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
-from pipeline.backends.trtllm.export import Script, copy_files, machine, write_script, write_tokenizer
+from pipeline.backends import Script
+from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
 from pipeline.backends.trtllm_torch.arguments import llm_arguments
+from pipeline.config import Config, settings_of
+from pipeline.config.schema import Settings
+from pipeline.errors import Refused
 from pipeline.models import tokenizer
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
@@ -32,13 +37,12 @@ def _is_local(source: Source) -> bool:
     return Path(source.name).is_absolute()
 
 
-def commands(engine: EngineSpec, source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Those of the export, by the name that a plan shows."""
+def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
     words = ["trtllm-serve", _MODEL if _is_local(source) else source.name, "--backend", "pytorch"]
-    words += ["--host", settings["serve.host"], "--port", str(settings["serve.port"])]
-    if name := settings["serve.model_name"]:
+    words += ["--host", settings.serve.host, "--port", str(settings.serve.port)]
+    if name := settings.serve.model_name:
         words.append(f"--served_model_name={name}")
-    if settings["model.tokenizer"]:
+    if settings.model.tokenizer:
         words += ["--tokenizer", f"./{tokenizer.FOLDER}"]
     return {
         "exported": shlex.join([*words, "--extra_llm_api_options", _OPTIONS]),
@@ -48,12 +52,43 @@ def commands(engine: EngineSpec, source: Source, settings: Mapping[str, Any]) ->
 
 def export(plan: Plan, folder: Path) -> Script:
     """A hub model is pinned by its commit; a local one is copied."""
+    settings = settings_of(plan)
     if _is_local(plan.source):
         files = Path(plan.source.name).iterdir()
         copy_files((file for file in files if not any(map(file.match, _LEFT_BEHIND))), folder / _MODEL)
-    if plan.settings["model.tokenizer"]:
-        write_tokenizer(plan, folder)
+    if settings.model.tokenizer:
+        tokenizer.write_files(plan.tokenizer_files, folder)
     (folder / _OPTIONS).write_text(plan.commands[_OPTIONS] + "\n", encoding="utf-8")
-    release = "1.3 or later, for serve.model_name" if plan.settings["serve.model_name"] else "1.0 or later"
+    release = "1.3 or later, for serve.model_name" if settings.serve.model_name else "1.0 or later"
     script = Script("serve.sh", (f"TensorRT-LLM {release}", machine(plan)))
     return write_script(folder, script, _SCRIPT, command=plan.commands["exported"])
+
+
+def check_export(config: Config) -> list[str]:
+    settings = config.settings.serve
+    if settings.name == "triton":
+        raise Refused("backend=trtllm_torch is exported for trtllm-serve, not for Triton. Drop serve=triton.")
+    if settings.needs_key:
+        cause = "lets other machines in, and the exported trtllm-serve command checks no API key"
+        advice = "Put a proxy before it and try serve.allow_unauthenticated=true"
+        raise Refused(config.problem("serve.host", cause, advice=advice))
+    notes = [
+        f"{config.cite(key)} has no effect: the exported trtllm-serve command is not given it."
+        for key in uncarried(config, "host", "port", "allow_unauthenticated", "model_name")
+    ]
+    if config.stated("prompts.chat"):
+        notes.append(f"{config.cite('prompts.chat')} has no effect: trtllm-serve applies the template by route.")
+    return [*notes, _for_each_request(config)]
+
+
+def _for_each_request(config: Config) -> str:
+    """The temperature is always among them: trtllm-serve's default is to sample, and ours is not."""
+    generation = msgspec.structs.asdict(config.settings.generation)
+    names = [name for name in generation if name == "temperature" or config.stated(f"generation.{name}")]
+    fields: dict[str, Any] = {"max_tokens" if name == "max_new_tokens" else name: generation[name] for name in names}
+    if (beams := fields.pop("num_beams", 1)) > 1:
+        fields |= {"use_beam_search": True, "best_of": beams}
+    return (
+        f"trtllm-serve takes {', '.join(f'generation.{name}' for name in names)} from each request, not from the "
+        f"export. Have clients send {json.dumps(fields, ensure_ascii=False)}."
+    )

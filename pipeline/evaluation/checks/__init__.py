@@ -1,1 +1,50 @@
-"""Each optional check, from its settings to what the Plan holds."""
+"""The checks. Each module or package in this folder is one, and gives it as `CHECK`."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from pipeline.config.schema import Settings
+from pipeline.evaluation.check import Check, Planning
+from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, Metric
+from pipeline.spec.evaluation import Evaluation
+
+
+@cache
+def all_checks() -> list[Check]:
+    found = (import_module(f"{__name__}.{module.name}").CHECK for module in pkgutil.iter_modules(__path__))
+    return sorted(found, key=lambda check: check.order)
+
+
+def planned_checks(evaluation: Evaluation) -> list[Check]:
+    return [check for check in all_checks() if check.is_planned(evaluation)]
+
+
+def sequence_needed(settings: Settings) -> int:
+    return max(check.sequence_needed(settings) for check in all_checks())
+
+
+def plan_checks(planning: Planning) -> Evaluation:
+    evaluation = Evaluation()
+    for check in all_checks():
+        with planning.findings.obstructing("evaluate"):
+            evaluation = check.plan(planning, evaluation)
+    return evaluation
+
+
+def declared_metrics() -> list[Metric]:
+    return [*(metric for check in all_checks() for metric in check.metrics), ENGINE_SIZE]
+
+
+def check_of(name: str) -> Check | None:
+    """The one that measures this metric, or its spread."""
+    return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD))), None)
+
+
+@cache
+def metric_named(name: str) -> Metric:
+    """A record from a later release may hold one that nothing here declares."""
+    if name.endswith(SPREAD):
+        return Metric(name, metric_named(name.removesuffix(SPREAD)).unit, "lower")
+    declared = (check.metric(name) for check in all_checks())
+    return next(filter(None, declared), ENGINE_SIZE if name == ENGINE_SIZE.name else Metric(name))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.evaluation.checks.perplexity.text import Text, Window
-from pipeline.evaluation.child import child
 from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import EngineSpec
@@ -17,8 +16,17 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import ScoreRequest
 from pipeline.store.cache import Entry
 from pipeline.store.digests import digest_of
+from pipeline.system.processes import Call
 
 _FILE = "output.npy"
+
+
+class Window(NamedTuple):
+    """Tokens [begin, end) are read together, and those from `first` on are scored."""
+
+    begin: int
+    first: int
+    end: int
 
 
 class Question(Frozen, frozen=True):
@@ -34,12 +42,8 @@ class Question(Frozen, frozen=True):
         ids = np.array([*sample.token_ids[:-1], 0], np.int32)  # no logit depends on the last, so nor does the key
         return Question(ids.tobytes(), [Window(0, sample.start, len(ids))], keep_logits=True)
 
-    @staticmethod
-    def of_text(text: Text) -> "Question":
-        return Question(text.token_ids.tobytes(), text.windows, keep_logits=False)
 
-
-class Job(Frozen, frozen=True):
+class ReferenceRequest(Frozen, frozen=True):
     folder: str
     weight_files: list[str]
     adapter: str | None
@@ -50,10 +54,12 @@ class Job(Frozen, frozen=True):
 
 
 def ask_reference(
-    plan: Plan, dtype: Dtype, questions: Sequence[Question], scratch: Path, log: Path, say: Callable[[str], None]
+    plan: Plan, questions: Sequence[Question], scratch: Path, log: Path, say: Callable[[str], None]
 ) -> list[Path]:
     """A file for each question. Only those that are not in the cache are computed."""
-    engine, spec = plan.engine, plan.engine.checkpoint
+    engine, spec, parity = plan.engine, plan.engine.checkpoint, plan.evaluation.parity
+    assert parity, "planning finds out whether the reference can run only for that check"
+    dtype = parity.reference_dtype
     folder, adapter = locate(plan.source, spec)
     shared = {
         "weights": spec.weights,
@@ -74,7 +80,9 @@ def ask_reference(
         files = [folder.fetch(name).name for name in weight_files(folder)]
         wanted = {str(scratch / f"{key}.npy"): asked for key, (_, asked) in missing.items()}
         adapter_dir = str(adapter.folder.path) if adapter else None
-        _run(Job(str(folder.path), files, adapter_dir, spec.model.variant, dtype, wanted, engine), log)
+        request = ReferenceRequest(str(folder.path), files, adapter_dir, spec.model.variant, dtype, wanted, engine)
+        with Call(f"{__name__}.answers:answer", request, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as call:
+            call.recv()
         for key, (entry, _) in missing.items():
             entry.ensure(partial(_move_in, scratch / f"{key}.npy"), plan.source, say)
     return [entry.path / _FILE for entry in entries]
@@ -83,9 +91,3 @@ def ask_reference(
 def _move_in(file: Path, folder: Path) -> None:
     (folder / _FILE).write_bytes(file.read_bytes())  # the cache may be on another file system
     file.unlink()
-
-
-def _run(job: Job, log: Path) -> None:
-    with child(__name__, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as reference:
-        reference.send(job)
-        reference.recv()

@@ -11,22 +11,22 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pipeline.evaluation.reference import Job
+from pipeline.evaluation.reference import ReferenceRequest
 
 State = dict[str, Any]
 
 
-def load_reference(job: Job) -> Any:
-    config = json.loads(Path(job.folder, "config.json").read_bytes())
-    dtype = getattr(torch, job.dtype)
+def load_reference(request: ReferenceRequest) -> Any:
+    config = json.loads(Path(request.folder, "config.json").read_bytes())
+    dtype = getattr(torch, request.dtype)
     if rename := {"baichuan": _baichuan, "chatglm": _chatglm}.get(config["model_type"]):
-        state = _published_state(job, dtype)
-        return rename(config, _merged(state, job.adapter) if job.adapter else state, job.variant, dtype)
+        state = _published_state(request, dtype)
+        return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
     settings = transformers.AutoConfig.for_model(**_for_this_release(config))
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        job.folder, config=settings, dtype=dtype, trust_remote_code=False
+        request.folder, config=settings, dtype=dtype, trust_remote_code=False
     )
-    return _adapted(model, job.adapter).eval() if job.adapter else model
+    return _adapted(model, request.adapter).eval() if request.adapter else model
 
 
 def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
@@ -52,10 +52,10 @@ def _adapted(model: Any, adapter: str) -> Any:
     return peft.PeftModel.from_pretrained(model, adapter)
 
 
-def _published_state(job: Job, dtype: Any) -> State:
+def _published_state(request: ReferenceRequest, dtype: Any) -> State:
     state: State = {}
-    for name in job.weight_files:
-        path = Path(job.folder, name)
+    for name in request.weight_files:
+        path = Path(request.folder, name)
         loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         state |= {key: tensor.to(dtype) for key, tensor in loaded.items() if not key.endswith("inv_freq")}
     return state

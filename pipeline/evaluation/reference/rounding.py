@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.backends import quantizer
+from pipeline.backends import backend
 from pipeline.models.sharding import shards
 from pipeline.quant import bands
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -59,5 +59,7 @@ def _inputs_by_rank(engine: EngineSpec, name: str) -> list[int]:
 
 def _round(engine: EngineSpec, how: Quantization, bits: int, block: Any) -> None:
     stored = block.to(getattr(torch, engine.checkpoint.dtype)).float().numpy()
-    rounded = quantizer(engine.backend)(stored, bits, how, engine.checkpoint.dtype)
+    quantizer = backend(engine.backend).quantizer
+    assert quantizer, "no other backend is asked for this"
+    rounded = quantizer(stored, bits, how, engine.checkpoint.dtype)
     block.copy_(torch.from_numpy(rounded.restored()[:, : block.shape[1]]))

@@ -5,7 +5,7 @@ import shlex
 
 from msgspec.structs import replace
 
-from pipeline.config.compose import Config
+from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import is_this_machine

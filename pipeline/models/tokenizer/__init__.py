@@ -52,3 +52,9 @@ def from_files(files: Mapping[str, bytes]) -> Tokenizer:
 
 def engine_files(engine_dir: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted((engine_dir / FOLDER).glob("*"))}
+
+
+def write_files(files: Mapping[str, bytes], engine_dir: Path) -> None:
+    for name, data in files.items():
+        (engine_dir / FOLDER).mkdir(parents=True, exist_ok=True)
+        (engine_dir / FOLDER / name).write_bytes(data)

@@ -29,7 +29,7 @@ class Endpoint:
     def __init__(self, service: Service, settings: ServeSettings, source: str, api_key: str | None) -> None:
         self.model = settings.model_name or (Path(source).name if Path(source).is_absolute() else source)
         self._service, self._settings, self._api_key = service, settings, api_key
-        self._engine, self._tokenizer = service.intake.engine, service.intake.tokenizer
+        self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._spelling, self._metrics, self._created = Spelling(self._tokenizer), Metrics(service), int(time.time())
         self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, _error))
         routes = {
@@ -99,7 +99,7 @@ class Endpoint:
     async def _answer(self, body: CompletionBody | ChatBody) -> Response:
         self._check_model(body.model)
         # In a thread, so that others' streams go on between the prompts of a long list.
-        asked = await asyncio.to_thread(choices, body, self._service.intake, self._service.check_room)
+        asked = await asyncio.to_thread(choices, body, self._service.clients, self._service.check_room)
         return Answering(self._service, self._metrics, body, asked, Reply(body, asked, self.model, self._spelling))
 
     def _card(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Endpoint:
     async def _detokenize(self, request: Request) -> Response:
         body = await self._read(request, DetokenizeBody)
         self._check_model(body.model)
-        self._service.intake.check_ids(body.tokens, "The list")
+        self._service.clients.check_ids(body.tokens)
         return json_response({"prompt": await asyncio.to_thread(self._tokenizer.decode, body.tokens)})
 
     async def _tokenizer_info(self, _: Request) -> Response:

@@ -21,7 +21,7 @@ class Metrics:
         self.duration = Histogram(
             "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
         )
-        batch = service.intake.engine.limits.max_batch_size
+        batch = service.clients.engine.limits.max_batch_size
         running = Gauge("pipeline_running_sequences", "In the batch", registry=registry)
         running.set_function(lambda: min(service.admitted, batch))
         waiting = Gauge("pipeline_waiting_sequences", "Waiting for a place in the batch", registry=registry)

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from pipeline.errors import Refused
-from pipeline.requests.validator import Intake, sibling
-from pipeline.spec.work import Chat, GenerateRequest, Message
+from pipeline.requests.encoder import Content
+from pipeline.serve.clients import ClientRequests, sibling
+from pipeline.spec.work import GenerateRequest, Message
 from pipeline.text import nearest
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -134,35 +136,32 @@ class Choice:
     prompt_only: bool = False  # max_tokens=0: the one token that the engine makes is dropped
 
 
-def choices(body: CompletionBody | ChatBody, intake: Intake, check_room: Callable[[int], None]) -> list[Choice]:
+def choices(
+    body: CompletionBody | ChatBody, clients: ClientRequests, check_room: Callable[[int], None]
+) -> list[Choice]:
     """`n` for each prompt, in the order of their indices."""
     asked = _given({name: getattr(body, name) for name in Decoding.__struct_fields__})
     echo = isinstance(body, CompletionBody) and body.echo
     if prompt_only := echo and body.max_tokens == 0:
         asked["max_tokens"] = 1
-    contents, logprobs = _chat(body, intake) if isinstance(body, ChatBody) else (_prompts(body), body.logprobs)
+    contents, logprobs = _chat(body, clients) if isinstance(body, ChatBody) else (_prompts(body), body.logprobs)
     check_room(len(contents) * body.n)
     made = []
-    for number, content in enumerate(contents, 1):
-        try:
-            ids = intake.prompt(content, chat=isinstance(body, ChatBody))
-            generation = intake.generation(asked, len(ids))
-        except Refused as refusal:
-            name = f"Prompt {number:,} of {len(contents):,}" if len(contents) > 1 else "The prompt"
-            raise Refused(refusal.problems[0].replace("The prompt", name, 1)) from None
-        if body.n > 1 and generation.num_beams > 1:
+    for place, content in enumerate(contents, 1):
+        name = f"Prompt {place:,} of {len(contents):,}" if len(contents) > 1 else "The prompt"
+        request = clients.request(content, asked, chat=isinstance(body, ChatBody), name=name, logprobs=logprobs)
+        if body.n > 1 and request.generation.num_beams > 1:
             raise Refused(f"n={body.n} is not supported with beam search, which gives only its best beam. Drop one.")
-        if logprobs is not None:
-            intake.check_logprobs(generation)
-        echoed = None if not echo else content if isinstance(content, str) else intake.tokenizer.decode(ids)
-        for place in range(body.n):
-            score_prompt = echo and logprobs is not None
-            request = GenerateRequest(ids, sibling(generation, place), body.stream, logprobs, score_prompt)
-            made.append(Choice(request, echoed, prompt_only))
+        echoed = (
+            None if not echo else content if isinstance(content, str) else clients.tokenizer.decode(request.token_ids)
+        )
+        request = replace(request, stream=body.stream, score_prompt=echo and logprobs is not None)
+        for each in range(body.n):
+            made.append(Choice(replace(request, generation=sibling(request.generation, each)), echoed, prompt_only))
     return made
 
 
-def _prompts(body: CompletionBody) -> list[str | Chat | list[int]]:
+def _prompts(body: CompletionBody) -> list[Content]:
     if isinstance(body.prompt, str):
         return [body.prompt]
     ids = [item for item in body.prompt if isinstance(item, int)]
@@ -173,8 +172,8 @@ def _prompts(body: CompletionBody) -> list[str | Chat | list[int]]:
     return [item for item in body.prompt if not isinstance(item, int)]
 
 
-def _chat(body: ChatBody, intake: Intake) -> tuple[list[str | Chat | list[int]], int | None]:
-    if not intake.tokenizer.has_chat:
+def _chat(body: ChatBody, clients: ClientRequests) -> tuple[list[Content], int | None]:
+    if not clients.tokenizer.has_chat:
         raise Refused("The model has no chat template. Use /v1/completions.")
     if body.top_logprobs and not body.logprobs:
         raise Refused("top_logprobs needs logprobs=true.")

@@ -79,7 +79,7 @@ class TritonFront:
         if not self._triton or self._stopping:
             return None
         if self._model_lost:
-            return self._triton.exited() or self._triton.failed("Triton's text model has stopped.")
+            return self._triton.exited() or self._triton.failed("has lost its text model.")
         return self._triton.exited()
 
     async def drain(self) -> None:
@@ -91,7 +91,7 @@ class TritonFront:
                 await asyncio.wait_for(self._stop(), _EXIT_S)
         finally:
             if self._triton:
-                self._triton.kill()
+                self._triton.close()
             if self._listener:
                 self._listener.close()
 
@@ -117,11 +117,11 @@ class TritonFront:
                     triton.note_family()
                     await asyncio.sleep(0.2)
         except TimeoutError:
-            raise triton.failed(f"Triton gave no answer within launch.stall_timeout_s={timeout:g}.") from None
+            raise triton.failed(f"gave no answer within launch.stall_timeout_s={timeout:g}.") from None
         triton.note_family()
         if "text_output" not in answer and "The prompt has" not in answer:  # very tight limits refuse even this
             raise triton.failed(
-                f"Triton started, but cannot answer: {answer[:300]}\nIts Python backend may need numpy 1. "
+                f"started, but cannot answer: {answer[:300]}\nIts Python backend may need numpy 1. "
                 "`pipeline install-triton` makes a copy that has it."
             )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pipeline.backends import TritonBackend
 from pipeline.errors import Failed, Refused
 from pipeline.store.files import absolute
 from pipeline.store.memo import user_cache
@@ -23,17 +24,17 @@ def private_copy() -> Path:
     return user_cache() / f"triton-{VERSION}-py{_PYTHON}" / "tritonserver"
 
 
-def find_server(configured: str | None, *, for_trtllm: bool) -> str:
+def find_server(configured: str | None, native: TritonBackend | None) -> str:
     if configured:
         if found := shutil.which(absolute(configured) if "/" in configured else configured):
             return str(absolute(found))
         raise Refused(f"serve.tritonserver={configured} is not a program. Give the path of a tritonserver, or drop it.")
     if found := shutil.which("tritonserver"):
         return str(absolute(found))
-    if for_trtllm:
+    if native:
         raise Refused(
-            "backend=trtllm needs a tritonserver with the tensorrtllm backend, and none is on PATH. Run inside "
-            "NVIDIA's trtllm-python-py3 image of Triton, give serve.tritonserver, or try serve=openai."
+            f"This engine needs a tritonserver with the {native.name} backend, and none is on PATH. Run inside "
+            f"NVIDIA's {native.image} image of Triton, give serve.tritonserver, or try serve=openai."
         )
     if private_copy().exists():
         return str(private_copy())

@@ -70,7 +70,7 @@ class Relay:
     async def _generate(self, message: Json, reply: Callable[[Json], None]) -> None:
         inputs = message["inputs"]
         self._check(message)
-        requests = await asyncio.to_thread(requests_in, inputs, self._service.intake, self._chat)
+        requests = await asyncio.to_thread(requests_in, inputs, self._service.clients, self._chat)
         with self._service.generating(requests) as pieces:
             if not requests[0].stream:
                 reply({"id": message["id"], "outputs": outputs_of(sorted([p async for p in pieces]), inputs)})

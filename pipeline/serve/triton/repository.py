@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pipeline.backends.trtllm.arguments import load_arguments
+from pipeline.backends import Tensor, TritonBackend, backend
+from pipeline.config import settings_of
 from pipeline.config.schema import ServeSettings
 from pipeline.models import tokenizer
-from pipeline.serve.triton.tensors import INPUTS, OUTPUTS, Tensor
+from pipeline.serve.triton.tensors import INPUTS, OUTPUTS
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
@@ -18,36 +19,10 @@ from pipeline.store.files import to_json
 MODELS, ENGINE = "models", "engine"  # side by side in the folder that Triton is started in
 TEXT_MODEL, ENGINE_MODEL = "ensemble", "tensorrt_llm"
 UNARY_MODEL = "ensemble_unary"  # Triton's plain `infer` refuses any model that can stream
-TERMS, TERMS_VERSION = "terms.json", 1
-
-ENGINE_INPUTS = (
-    Tensor("input_ids", "INT32", (-1,)),
-    Tensor("input_lengths", "INT32"),
-    Tensor("request_output_len", "INT32"),
-    Tensor("end_id", "INT32"),
-    Tensor("pad_id", "INT32"),
-    Tensor("stop_words_list", "INT32", (2, -1)),
-    Tensor("bad_words_list", "INT32", (2, -1)),
-    Tensor("beam_width", "INT32"),
-    Tensor("temperature", "FP32"),
-    Tensor("runtime_top_k", "INT32"),
-    Tensor("runtime_top_p", "FP32"),
-    Tensor("len_penalty", "FP32"),
-    Tensor("early_stopping", "INT32"),  # NVIDIA's template says BOOL, but the backend reads it as an integer
-    Tensor("repetition_penalty", "FP32"),
-    Tensor("seed", "UINT64"),
-    Tensor("stop", "BOOL"),
-    Tensor("streaming", "BOOL"),
-)
-_ENGINE_OUTPUTS = (
-    Tensor("output_ids", "INT32", (-1, -1)),
-    Tensor("sequence_length", "INT32", (-1,)),
-    Tensor("context_logits", "FP32", (-1, -1)),
-    Tensor("generation_logits", "FP32", (-1, -1, -1)),
-)
+SETTINGS_FILE, SETTINGS_VERSION = "terms.json", 1
 
 
-class Terms(Frozen, frozen=True):
+class TextModelSettings(Frozen, frozen=True):
     """What the text model needs to know when no driver runs beside it."""
 
     format_version: int
@@ -58,14 +33,14 @@ class Terms(Frozen, frozen=True):
     max_body_mib: float
 
 
-def in_leader_mode(plan: Plan) -> bool:
-    """Whether Triton itself loads the engine, with one server for each rank."""
-    return plan.engine.backend == "trtllm"
+def leader_backend(plan: Plan) -> TritonBackend | None:
+    """Where Triton itself loads the engine, with one server for each rank."""
+    return backend(plan.engine.backend).triton
 
 
 def applies_template(plan: Plan) -> bool:
     """Whether text_input is wrapped in the chat template, as a run's prompt would be."""
-    return plan.settings["prompts.chat"] is not False and tokenizer.from_files(plan.tokenizer_files).has_chat
+    return settings_of(plan).prompts.chat is not False and tokenizer.from_files(plan.tokenizer_files).has_chat
 
 
 def write_repository(plan: Plan, settings: ServeSettings, models: Path) -> None:
@@ -74,40 +49,23 @@ def write_repository(plan: Plan, settings: ServeSettings, models: Path) -> None:
         tensors = [*_inputs(INPUTS, required=1), *_outputs(OUTPUTS)]
         version = _write_model(models / name, "python", batch, tensors, decoupled=name == TEXT_MODEL)
         shutil.copyfile(Path(__file__).with_name("model.py"), version / "model.py")
-        if in_leader_mode(plan):
+        if leader_backend(plan):
             bounds = (settings.max_queue, settings.max_body_mib)
-            terms = Terms(TERMS_VERSION, plan.engine, plan.generation, applies_template(plan), *bounds)
-            (version / TERMS).write_bytes(to_json(terms))
-            (version / tokenizer.FOLDER).mkdir()
-            for file, content in plan.tokenizer_files.items():
-                (version / tokenizer.FOLDER / file).write_bytes(content)
-    if in_leader_mode(plan):
-        lines = [*_inputs(ENGINE_INPUTS, required=3, as_upstream=True), *_outputs(_ENGINE_OUTPUTS)]
-        lines += _parameters(_engine_parameters(plan))
-        version = _write_model(models / ENGINE_MODEL, "tensorrtllm", batch, lines, decoupled=True)
+            stored = TextModelSettings(SETTINGS_VERSION, plan.engine, plan.generation, applies_template(plan), *bounds)
+            (version / SETTINGS_FILE).write_bytes(to_json(stored))
+            tokenizer.write_files(plan.tokenizer_files, version)
+    if native := leader_backend(plan):
+        lines = [*_inputs(native.inputs, required=3, as_upstream=True), *_outputs(native.outputs)]
+        lines += _parameters(native.parameters(plan, ENGINE))
+        version = _write_model(models / ENGINE_MODEL, native.name, batch, lines, decoupled=True)
         (version / ".keep").touch()  # Triton needs the folder, and archives and buckets drop empty ones
 
 
-def _engine_parameters(plan: Plan) -> dict[str, object]:
-    parameters: dict[str, object] = {
-        "gpt_model_path": ENGINE,
-        "gpt_model_type": "inflight_fused_batching",
-        "max_beam_width": plan.engine.limits.max_beam_width,  # left out, it is 1 whatever the engine allows
-        "batch_scheduler_policy": "guaranteed_no_evict",
-        "exclude_input_in_output": "true",
-    }
-    if windows := load_arguments(plan.engine).get("max_attention_window_size"):
-        parameters["max_attention_window_size"] = ",".join(map(str, windows))
-    if plan.launch.devices:
-        parameters["gpu_device_ids"] = ",".join(map(str, plan.launch.devices))
-    return parameters
-
-
-def _write_model(folder: Path, backend: str, batch: int, lines: Iterable[str], *, decoupled: bool) -> Path:
+def _write_model(folder: Path, runner: str, batch: int, lines: Iterable[str], *, decoupled: bool) -> Path:
     (folder / "1").mkdir(parents=True)
     head = [
         f'name: "{folder.name}"',
-        f'backend: "{backend}"',
+        f'backend: "{runner}"',
         f"max_batch_size: {batch}",
         f"model_transaction_policy {{ decoupled: {json.dumps(decoupled)} }}",
         "instance_group [{ count: 1 kind: KIND_CPU }]",

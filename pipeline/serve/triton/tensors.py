@@ -1,20 +1,17 @@
 """The text model's inputs and outputs, named as in TensorRT-LLM's ensemble, and what they mean to the engine."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec.structs import replace
+
+from pipeline.backends import Tensor
 from pipeline.errors import Refused
-from pipeline.requests.validator import Intake
+from pipeline.serve.clients import ClientRequests
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest
 
 Rows = Mapping[str, list[list[Any]]]  # each tensor has a row for each prompt
-
-
-class Tensor(NamedTuple):
-    name: str
-    type: str
-    dims: tuple[int, ...] = (1,)
 
 
 _SETTINGS = (
@@ -48,25 +45,24 @@ OUTPUTS = (
 )
 
 
-def requests_in(inputs: Rows, intake: Intake, chat: bool) -> list[GenerateRequest]:
+def requests_in(inputs: Rows, clients: ClientRequests, chat: bool) -> list[GenerateRequest]:
     if len({flag for (flag,) in inputs.get("stream", ())}) > 1:
         raise Refused("stream differs between the prompts. Give them all the same.")
     rows = (dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True))
-    return [_request(row, intake, chat) for row in rows]
+    return [_request(row, clients, chat) for row in rows]
 
 
-def _request(row: Mapping[str, list[Any]], intake: Intake, chat: bool) -> GenerateRequest:
+def _request(row: Mapping[str, list[Any]], clients: ClientRequests, chat: bool) -> GenerateRequest:
     if any(row.get("bad_words", ())):
         raise Refused("bad_words is not supported. Drop it, or leave it empty.")
     if row.get("exclude_input_in_output") == [False]:
         raise Refused("exclude_input_in_output=false is not supported: text_output holds only new text. Drop it.")
-    if other := set(row.get("end_id", ())) - set(ends := intake.engine.end_token_ids):
+    if other := set(row.get("end_id", ())) - set(ends := clients.engine.end_token_ids):
         raise Refused(f"end_id={other.pop()} is not among the model's end tokens, {list(ends)}. Use stop_words.")
     asked = {name: row[name][0] for name, _, _ in _SETTINGS if name in row}
     if stops := [stop for stop in row.get("stop_words", ()) if stop]:
         asked["stop_words"] = stops
-    ids = intake.prompt(row["text_input"][0], chat=chat)
-    return GenerateRequest(ids, intake.generation(asked, len(ids)), stream=row.get("stream") == [True])
+    return replace(clients.request(row["text_input"][0], asked, chat=chat), stream=row.get("stream") == [True])
 
 
 def outputs_of(pieces: Sequence[Piece], inputs: Rows) -> Rows:

@@ -1,32 +1,31 @@
-"""Which checks will run, and the thresholds that they hold the engine to."""
+"""Agreement with transformers: whether it can be checked here, and the thresholds that the engine is held to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.config.compose import Config
+from pipeline.backends import backend
+from pipeline.config import Config
 from pipeline.errors import Refused
-from pipeline.evaluation.checks.baseline.record import conditions, plan_baseline
-from pipeline.evaluation.checks.perplexity import plan_perplexity
-from pipeline.evaluation.checks.speed import SCENARIO_KEYS, count_passes, plan_scenario, scenario_lengths
-from pipeline.evaluation.checks.tasks.files import plan_tasks
+from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present, prompts_digest
+from pipeline.evaluation.checks.agreement import logits
+from pipeline.evaluation.metrics import Metric
+from pipeline.evaluation.reference import Question
 from pipeline.models.parts import parameters
 from pipeline.models.published import locate
-from pipeline.models.resolve import UNAVAILABLE, Model
-from pipeline.planning.rules import check_scoring
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
-from pipeline.spec.backends import BACKENDS
+from pipeline.models.resolve import Model
+from pipeline.requests.validator import check_scoring
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.base import Dtype
 from pipeline.spec.evaluation import Evaluation, Parity
-from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
-from pipeline.spec.work import Prompt
+from pipeline.spec.plan import Plan
+from pipeline.spec.record import Result, Verdict
+from pipeline.store.digests import digest_of
 from pipeline.system.host import host_memory
-from pipeline.text import GIB, count, size
-
-T = TypeVar("T")
+from pipeline.text import GIB, Line, Section, count, size
 
 
 class _Thresholds(NamedTuple):
@@ -45,100 +44,96 @@ _THRESHOLDS = {
     "int4": _Thresholds(0.50, 0.75, max_rounded_kl=5e-2),
 }
 _TORCH = GIB  # the reference's process before any weights
+_COMPARED = (
+    Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
+    Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
+    Metric("max_logit_error", "logits", "lower"),
+)
+_LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_logit_error": "logits"}
 
 
-def sequence_needed(config: Config) -> int:
-    """The longest sequence that a check needs beyond the run's own. `auto` limits follow it."""
-    settings = config.settings.evaluate
-    window = settings.window if settings.window != "auto" and (settings.text or settings.tasks) else 0
-    return max(window, sum(scenario_lengths(config.settings) or ()))
-
-
-def plan_evaluation(
-    config: Config, model: Model, engine: EngineSpec, prompts: Sequence[Prompt], findings: Findings
-) -> Evaluation:
-    def attempt(plan: Callable[..., T], *arguments: object) -> T | None:
-        try:
-            return plan(config, *arguments)
-        except Refused as refusal:
-            findings.obstruct("evaluate", *refusal.problems)
-            return None
-
-    settings, skipped, obstacles = config.settings, dict[str, str](), len(findings.obstacles)
-    perplexity = attempt(plan_perplexity, model, engine)
-    evaluation = Evaluation(
-        parity=attempt(_plan_parity, model, engine, prompts, perplexity.window if perplexity else 0, skipped),
-        speed=settings.evaluate.speed,
-        skipped=skipped,
-        passes=count_passes(settings, prompts),
-        scenario=attempt(plan_scenario, engine),
-        perplexity=perplexity,
-        tasks=attempt(plan_tasks, model, engine),
+class Agreement(Check):
+    name, order, turn_off = "parity", 10, {"evaluate.parity": False}
+    metrics = (
+        *_COMPARED,
+        *(
+            Metric(f"{path}_{m.name}", m.unit, m.better, logarithmic=m.logarithmic)
+            for path in logits.PATHS
+            for m in _COMPARED
+        ),
+        Metric("rounded_kl", "nats", "lower", logarithmic=True),
+        Metric("compared_positions"),
     )
-    findings.notes += _idle_settings(config, engine)
-    batch, timed = engine.limits.max_batch_size, evaluation.speed and not evaluation.scenario
-    if timed and config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:
-        findings.notes.append(
-            f"Speed is timed on {count(len(prompts), 'prompt')}, which do not fill limits.max_batch_size={batch}. "
-            "Give more, or time a full batch with evaluate.input_len=128."
+
+    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+        config, settings, engine = planning.config, planning.settings, planning.engine
+        if not _rounds(engine) and settings.max_rounded_kl is not None:
+            planning.note_idle("without int8 or int4 on onnxruntime or tensorrt", "max_rounded_kl")
+        stated = {name: value for name in _Thresholds._fields if (value := getattr(settings, name)) != "auto"}
+        bounded = [name for name, bound in stated.items() if bound is not None]
+        if settings.parity is False:
+            planning.note_idle("with evaluate.parity=false", *bounded)
+            return evaluation
+        prompts = planning.prompts[: settings.max_prompts]
+        longest = max((len(prompt.token_ids) for prompt in prompts), default=0)
+        window = planning.window if settings.text else 0  # the reference scores that text too
+        try:
+            check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
+            _check_reference(config, planning.model, engine)
+            dtype, memory = _reference_size(
+                planning.model, longest + settings.max_tokens, window, untied=_rounds(engine)
+            )
+        except Refused as refusal:
+            if asking := [key for name in ("parity", *bounded) if config.stated(key := f"evaluate.{name}")]:
+                raise Refused(
+                    config.problem(asking[0], f"asks for agreement with transformers. {refusal.problems[0]}")
+                ) from None
+            return replace(evaluation, skipped=evaluation.skipped | {self.name: refusal.problems[0]})
+        bounds = _THRESHOLDS[max(engine.precision, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
+        bounds = bounds if _rounds(engine) else bounds._replace(max_rounded_kl=None)
+        conditions = {"architecture": digest_of(planning.model.spec), "prompts": prompts_digest(prompts)}
+        conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
+            "generation", config.settings.generation
         )
-    if len(findings.obstacles) > obstacles:  # a check that was refused would look like one that is missing
-        return evaluation
-    evaluation = replace(evaluation, conditions=conditions(evaluation, model, engine, prompts, settings.generation))
-    return replace(evaluation, baseline=attempt(plan_baseline, evaluation, findings.notes))
+        return self.planned(
+            evaluation, conditions, parity=Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory)
+        )
 
+    def describe(self, evaluation: Evaluation) -> str:
+        parity = present(evaluation.parity)
+        return f"agreement with transformers in {parity.reference_dtype} (needs {size(parity.reference_memory)})"
 
-def _idle_settings(config: Config, engine: EngineSpec) -> list[str]:
-    settings = config.settings.evaluate
-    idle = {
-        "without evaluate.text or evaluate.tasks": (not settings.text and not settings.tasks, ["window"]),
-        "without evaluate.text": (not settings.text, ["stride"]),
-        "without evaluate.tasks": (not settings.tasks, ["task_limit", "num_fewshot"]),
-        "with evaluate.speed=false": (not settings.speed, ["repeats", *SCENARIO_KEYS]),
-        "without a scenario. Set evaluate.concurrency": (not scenario_lengths(config.settings), ["warmup"]),
-        "without evaluate.baseline": (not settings.baseline, ["tolerance", "tolerances"]),
-        "with evaluate.parity=false": (settings.parity is False, _Thresholds._fields),
-        "without int8 or int4 on onnxruntime or tensorrt": (not _rounds(engine), ["max_rounded_kl"]),
-    }
-    return [
-        f"{config.cite(f'evaluate.{name}')} has no effect {why}."
-        for why, (applies, names) in idle.items()
-        for name in names
-        if applies and getattr(settings, name) not in (None, "auto")
-    ]
+    def measure(self, run: Measuring) -> None:
+        parity = present(run.plan.evaluation.parity)
+        samples = logits.samples(run.folder.generations(), parity)
+        run.doing("scoring with the engine")
+        logits.save_engine_logits(run.ranks, samples, run.scratch)
+        plain = [Question.of_sample(sample) for sample in samples]
+        run.for_reference.append((plain, lambda files: run.metrics.update(logits.compare(run.scratch, files))))
+        if parity.max_rounded_kl is not None:
+            rounded = [replace(question, rounded=True) for question in plain]
+            run.for_reference.append(
+                (rounded, lambda files: run.metrics.update(rounded_kl=logits.compare(run.scratch, files)["kl"]))
+            )
+
+    def judge(self, run: Measuring) -> Iterable[Verdict]:
+        parity = present(run.plan.evaluation.parity)
+        return logits.verdicts(run.metrics, parity)
+
+    def view(self, plan: Plan, result: Result) -> Section:
+        lines = []
+        for verdict in result.checks:
+            if verdict.baseline is None and verdict.metric in _LABELS:
+                text = f"{result.metrics[verdict.metric]:<10.4g}{verdict}"
+                text += " (KL, with its weights rounded alike)" * (verdict.metric == "rounded_kl")
+                lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
+        positions = count(int(result.metrics["compared_positions"]), "position")
+        return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
 
 
 def _rounds(engine: EngineSpec) -> bool:
     """Whether we quantize its weights, and so can do the same to the reference's."""
-    return bool(engine.quantization) and BACKENDS[engine.backend].has_dialect
-
-
-def _plan_parity(
-    config: Config, model: Model, engine: EngineSpec, prompts: Sequence[Prompt], window: int, skipped: dict[str, str]
-) -> Parity | None:
-    """`window` is that of a text which the reference scores too. A reason not to check goes into `skipped`."""
-    settings = config.settings.evaluate
-    if settings.parity is False:
-        return None
-    longest = max((len(prompt.token_ids) for prompt in prompts[: settings.max_prompts]), default=0)
-    stated = {name: value for name in _Thresholds._fields if (value := getattr(settings, name)) != "auto"}
-    try:
-        check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
-        _check_reference(config, model, engine)
-        dtype, memory = _reference_size(model, longest + settings.max_tokens, window, untied=_rounds(engine))
-    except Refused as refusal:
-        skipped["parity"] = cause = refusal.problems[0]
-        keys = ["parity", *(name for name, bound in stated.items() if bound is not None)]
-        if asking := [key for key in keys if config.stated(f"evaluate.{key}")]:
-            asked = config.cite(f"evaluate.{asking[0]}")
-            raise Refused(f"{asked} asks for agreement with transformers. {cause}") from None
-        return None
-
-    usual = _THRESHOLDS[max(engine.precision, dtype, key=list(_THRESHOLDS).index)]
-    bounds = usual._replace(**stated)
-    if not _rounds(engine):
-        bounds = bounds._replace(max_rounded_kl=None)
-    return Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory)
+    return bool(engine.quantization) and bool(backend(engine.backend).quantizer)
 
 
 def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
@@ -185,3 +180,6 @@ def _reference_memory(model: ModelSpec, itemsize: int, tokens: int, window: int)
     activations = tokens * (8 * model.hidden_size + 4 * model.intermediate_size)
     mask = 3 * model.num_heads * tokens**2 if model.positions == "alibi" else 2 * tokens**2 * bool(model.windows)
     return _TORCH + int(1.1 * itemsize * parameters(model)) + 4 * (activations + mask + logits)
+
+
+CHECK = Agreement()

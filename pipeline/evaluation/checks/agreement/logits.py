@@ -10,11 +10,11 @@ from pipeline.launch.ranks import Ranks
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.base import Array
 from pipeline.spec.evaluation import Parity
-from pipeline.spec.record import Check, Completion
+from pipeline.spec.record import Completion, Verdict
 from pipeline.spec.work import ScoreRequest
 
 PROMPT_TAIL = 16  # positions compared at the end of each prompt
-_PATHS = ("prefill", "decode")
+PATHS = ("prefill", "decode")
 
 
 def samples(completions: Iterable[Completion], parity: Parity) -> list[ScoreRequest]:
@@ -31,7 +31,7 @@ def samples(completions: Iterable[Completion], parity: Parity) -> list[ScoreRequ
 
 def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], scratch: Path) -> None:
     """Each sample twice: all at once, and a token at a time through the KV cache."""
-    for path in _PATHS:
+    for path in PATHS:
         asked = requests if path == "decode" else [replace(request, decode_from=None) for request in requests]
         for index, scored in ranks.answers(asked):
             np.save(scratch / f"{path}{index}.npy", np.asarray(scored.logits))
@@ -40,7 +40,7 @@ def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], scratch: 
 def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     """Each path's figures, and under the plain names the worse of the two."""
     metrics: dict[str, float] = {}
-    for path in _PATHS:
+    for path in PATHS:
         pairs = ((np.load(scratch / f"{path}{i}.npy"), np.load(file)) for i, file in enumerate(references))
         agrees, kl, error = np.concatenate([_by_position(*pair) for pair in pairs], axis=1)
         metrics |= {
@@ -51,7 +51,7 @@ def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
         }
     # numpy's, because Python's min and max can drop a NaN.
     for name, worse in (("top1_agreement", np.min), ("kl", np.max), ("max_logit_error", np.max)):
-        metrics[name] = float(worse([metrics[f"{path}_{name}"] for path in _PATHS]))
+        metrics[name] = float(worse([metrics[f"{path}_{name}"] for path in PATHS]))
     return metrics
 
 
@@ -63,12 +63,9 @@ def _by_position(engine: Array, reference: Array) -> Array:
         return np.stack([agrees, kl, np.abs(engine - reference).max(axis=1)])
 
 
-def checks(metrics: Mapping[str, float], parity: Parity) -> list[Check]:
-    """Written so that NaN passes none of them."""
-    agreement = parity.min_top1_agreement
-    found = [Check("top1_agreement", ">=", agreement, metrics["top1_agreement"] >= agreement)]
-    bounds = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
-    for metric, most in bounds.items():
-        if most is not None:
-            found.append(Check(metric, "<=", most, metrics[metric] <= most))
-    return found
+def verdicts(metrics: Mapping[str, float], parity: Parity) -> list[Verdict]:
+    most = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
+    return [
+        Verdict.of("top1_agreement", metrics["top1_agreement"], parity.min_top1_agreement, at_least=True),
+        *(Verdict.of(name, metrics[name], bound, at_least=False) for name, bound in most.items() if bound is not None),
+    ]

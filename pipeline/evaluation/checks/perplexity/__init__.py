@@ -1,58 +1,108 @@
-"""The text whose perplexity is measured, and the windows that it and the tasks are scored in."""
+"""The perplexity of a text, beside the reference's where agreement is checked too."""
 
-from pipeline.config.compose import Config
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config import Config
+from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.models.resolve import UNAVAILABLE, Model
-from pipeline.planning.checks.lengths import check_fits
-from pipeline.planning.rules import check_scoring
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
-from pipeline.spec.evaluation import Perplexity
+from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
+from pipeline.evaluation.checks.perplexity.text import Text
+from pipeline.evaluation.metrics import Metric
+from pipeline.evaluation.reference import Question
+from pipeline.models import tokenizer
+from pipeline.spec.evaluation import Evaluation, Perplexity
+from pipeline.spec.plan import Plan
+from pipeline.spec.record import Result
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
-from pipeline.text import GIB, plain_text, size
+from pipeline.text import GIB, Line, Section, count, plain_text, short_path, size
 
 MAX_TEXT_BYTES = GIB
-_WINDOW = 2048
+_FORMS = {
+    "per token": Metric("perplexity", "a token", "lower", "accuracy", "perplexity", tolerance=0.01),
+    "per word": Metric("word_perplexity", "a word", "lower"),
+    "per byte": Metric("byte_perplexity", "a byte", "lower"),
+    "bits/byte": Metric("bits_per_byte", "bits", "lower"),
+}
 
 
-def scoring_window(config: Config, model: Model, engine: EngineSpec, key: str) -> int:
-    """Having checked that the engine can score text at all. `key` is the setting that asks it to."""
-    if model.weights == RANDOM_WEIGHTS:
-        raise Refused(f"{key} scores text, which means nothing with random weights. Drop it, or model.weights=random.")
-    if not model.tokenizer and model.weights != UNAVAILABLE:
-        raise Refused(f"{key} scores text, and the engine has no tokenizer. Give one as model.tokenizer.")
-    check_scoring(2, engine)  # a window is held to the longest prompt below
-    window, limits = config.settings.evaluate.window, engine.limits
-    if window == "auto":
-        return min(_WINDOW, limits.max_seq_len, limits.max_input_len + 1)
-    # A window's last token is scored, but never read.
-    check_fits(config, engine, config.cite("evaluate.window"), "evaluate.window", window - 1, window)
-    return window
+class PerplexityCheck(Check):
+    name, order, turn_off = "perplexity", 20, {"evaluate.text": None}
+    metrics = (
+        *_FORMS.values(),
+        *(Metric(f"reference_{form.name}", form.unit, form.better) for form in _FORMS.values()),
+        Metric("perplexity_tokens", "tokens"),
+    )
+
+    def sequence_needed(self, settings: Settings) -> int:
+        return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.text else 0
+
+    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+        config, settings, window = planning.config, planning.settings, planning.window
+        if not settings.text:
+            planning.note_idle("without evaluate.text or evaluate.tasks", *["window"] * (not settings.tasks))
+            planning.note_idle("without evaluate.text", "stride")
+            return evaluation
+        digest = digest_of(_read(config, path := absolute(settings.text)))
+        planning.check_scores_text("evaluate.text")
+        if (stride := window - 1 if settings.stride == "auto" else settings.stride) > window:
+            cause = f"exceeds the window of {window:,} tokens, so text would be left out"
+            raise Refused(config.problem("evaluate.stride", cause, {"evaluate.stride": window // 2}, limit=window))
+        vocabulary = {name: data for name, data in planning.model.tokenizer_files.items() if name != tokenizer.CONFIG}
+        conditions = {"text": digest, "tokenizer": digest_of(vocabulary)}
+        conditions |= as_conditions("evaluate", {"window": window, "stride": stride})
+        return self.planned(evaluation, conditions, perplexity=Perplexity(str(path), digest, window, stride))
+
+    def describe(self, evaluation: Evaluation) -> str:
+        wanted = present(evaluation.perplexity)
+        return f"perplexity of {short_path(wanted.file)} in windows of {wanted.window:,}"
+
+    def measure(self, run: Measuring) -> None:
+        wanted = present(run.plan.evaluation.perplexity)
+        run.doing("scoring the text")
+        text = Text.read(wanted, tokenizer.from_files(run.plan.tokenizer_files), run.plan.engine.model.vocab_size)
+        logprobs = text.score(run.ranks, run.progress)
+        run.metrics |= text.perplexities(logprobs) | {"perplexity_tokens": text.scored_tokens}
+        run.non_finite += int(np.sum(~np.isfinite(logprobs)))
+        if run.plan.evaluation.parity:
+            asked = [Question(text.token_ids.tobytes(), text.windows, keep_logits=False)]
+            run.for_reference.append(
+                (asked, lambda files: run.metrics.update(text.perplexities(np.load(files[0]), "reference_")))
+            )
+
+    def view(self, plan: Plan, result: Result) -> Section:
+        wanted = present(plan.evaluation.perplexity)
+        metrics, lines = result.metrics, []
+        for label, form in _FORMS.items():
+            if form.name in metrics:
+                reference = metrics.get(f"reference_{form.name}")
+                beside = "" if reference is None else f" transformers {reference:.6g}"
+                lines.append(Line(label, f"{metrics[form.name]:<11.6g}{beside}"))
+        scored = count(int(metrics["perplexity_tokens"]), "token")
+        return Section(
+            "Perplexity",
+            lines,
+            [short_path(wanted.file), scored, f"window {wanted.window:,}", f"stride {wanted.stride:,}"],
+        )
 
 
-def plan_perplexity(config: Config, model: Model, engine: EngineSpec) -> Perplexity | None:
-    settings = config.settings.evaluate
-    if not settings.text:
-        return None
-    path = absolute(settings.text)
+def _read(config: Config, path: Path) -> str:
     try:
         if path.exists() and not path.is_file():  # a pipe could be read only once
             raise ValueError("is not a plain file. Save the text in one")
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise ValueError(f"is larger than the limit of {size(MAX_TEXT_BYTES)}. Give a part of it")
-        text = plain_text(path.read_bytes())
-        if not text or text.isspace():
+        if not (text := plain_text(path.read_bytes())) or text.isspace():
             raise ValueError("holds no text. Give a file that does")
     except OSError as error:
-        raise Refused(f"{config.cite('evaluate.text')} cannot be read: {error.strerror}. Give a file's path.") from None
-    except ValueError as error:
-        raise Refused(f"{config.cite('evaluate.text')} {error}.") from None
-
-    window = scoring_window(config, model, engine, "evaluate.text")
-    stride = window - 1 if settings.stride == "auto" else settings.stride
-    if stride > window:
         raise Refused(
-            f"{config.cite('evaluate.stride')} exceeds the window of {window:,} tokens, so text would be left out. "
-            f"Try evaluate.stride={window // 2}."
-        )
-    return Perplexity(str(path), digest_of(text), window, stride)
+            config.problem("evaluate.text", f"cannot be read: {error.strerror}", advice="Give a file's path")
+        ) from None
+    except ValueError as error:
+        raise Refused(config.problem("evaluate.text", f"{error}.")) from None
+    return text
+
+
+CHECK = PerplexityCheck()

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.errors import Failed
+from pipeline.evaluation.reference import Window
 from pipeline.launch.ranks import Ranks
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.base import Array
@@ -22,14 +22,6 @@ from pipeline.text import plain_text
 _PIECE = 2**16
 _CONTEXT = 256
 _LARGEST_EXPONENT = 709  # that a float can take
-
-
-class Window(NamedTuple):
-    """Tokens [begin, end) are read together, and those from `first` on are scored."""
-
-    begin: int
-    first: int
-    end: int
 
 
 def windows(length: int, window: int, stride: int) -> Iterator[Window]:

@@ -1,55 +1,152 @@
-"""What speed is measured on, and how often."""
+"""Latency, throughput and peak memory, on the run's own prompts or on a made-up load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from pipeline.config.compose import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.planning.checks.lengths import check_fits
-from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.evaluation import Scenario
-from pipeline.spec.work import Prompt
+from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, prompts_digest
+from pipeline.evaluation.checks.speed import timing
+from pipeline.evaluation.metrics import SPREAD, Metric
+from pipeline.spec.artifacts import RANDOM_WEIGHTS
+from pipeline.spec.evaluation import Evaluation, Scenario
+from pipeline.spec.plan import Plan
+from pipeline.spec.record import Result
+from pipeline.spec.work import GenerateRequest, Prompt
+from pipeline.system.host import host_cores, processor
+from pipeline.text import MIB, Line, Section, count, size
 
-SCENARIO_KEYS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
+PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
+_SCENARIO_KEYS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
 _INPUT_LEN = 128
 _PASSES = 3
 _WORTH_REPEATING = 4096  # tokens in a run; a longer one is timed once
 _FEWEST_REQUESTS = 8
 _ARRIVALS = 32
+_TIME, _MEMORY = 0.20, 0.10  # tolerances. Tails are too noisy to have one
+_SHOWN = (
+    ("first", "ttft", "to the first token"),
+    ("next", "tpot", "for each later token"),
+    ("whole", "e2el", "for a whole request"),
+)
 
 
-def scenario_lengths(settings: Settings) -> tuple[int, int] | None:
-    evaluate = settings.evaluate
-    if not evaluate.speed or all(getattr(evaluate, key) is None for key in SCENARIO_KEYS):
-        return None
-    return evaluate.input_len or _INPUT_LEN, evaluate.output_len or settings.generation.max_new_tokens
+def _latency(name: str, *, usual: bool) -> Iterator[Metric]:
+    yield Metric(f"{name}_ms", "ms", "lower", "latency", f"{name.upper()} p50" * usual, _TIME if usual else None)
+    yield Metric(f"{name}_p90_ms", "ms", "lower", "latency", f"{name.upper()} p90" * usual)
+    yield Metric(f"{name}_p99_ms", "ms", "lower", "latency")
 
 
-def plan_scenario(config: Config, engine: EngineSpec) -> Scenario | None:
-    if not (lengths := scenario_lengths(config.settings)):
-        return None
-    settings, (input_len, output_len) = config.settings.evaluate, lengths
-    if settings.concurrency and settings.arrival_rate:
-        raise Refused(
-            f"{config.cite('evaluate.concurrency')} sends a request when one finishes, and "
-            f"{config.cite('evaluate.arrival_rate')} by the clock. Keep one."
+class Speed(Check):
+    name, order, turn_off = "speed", 40, {"evaluate.speed": False}
+    metrics = (
+        *(each for name in ("ttft", "tpot", "itl", "e2el") for each in _latency(name, usual=name in ("ttft", "tpot"))),
+        Metric("output_tokens_per_s", "tokens/s", "higher", "throughput", "output", _TIME),
+        Metric(PER_DEVICE, "tokens/s", "higher", "throughput", "a device"),
+        Metric("requests_per_s", "requests/s", "higher", "throughput"),
+        Metric("peak_memory_mib", "MiB", "lower", heading="memory", tolerance=_MEMORY),
+        *map(Metric, ("requests", "input_tokens", "output_tokens", "speed_passes")),
+    )
+
+    def sequence_needed(self, settings: Settings) -> int:
+        return sum(_scenario_lengths(settings) or ())
+
+    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+        config, engine, prompts = planning.config, planning.engine, planning.prompts
+        generation, batch = config.settings.generation, engine.limits.max_batch_size
+        if not (lengths := _scenario_lengths(config.settings)):
+            planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
+        if not planning.settings.speed:
+            planning.note_idle("with evaluate.speed=false", "repeats", *_SCENARIO_KEYS)
+            return evaluation
+        conditions = {"hardware.name": str(engine.target or f"{host_cores()} cores of {processor()}")}
+        if scenario := _scenario(planning, *lengths) if lengths else None:
+            conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
+        else:
+            conditions |= {"prompts": prompts_digest(prompts)} | as_conditions("generation", generation)
+            if config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:
+                planning.findings.notes.append(
+                    f"Speed is timed on {count(len(prompts), 'prompt')}, which do not fill "
+                    f"limits.max_batch_size={batch}. Give more, or time a full batch with evaluate.input_len=128."
+                )
+        return self.planned(
+            evaluation, conditions, speed=True, scenario=scenario, passes=_count_passes(config.settings, prompts)
         )
+
+    def describe(self, evaluation: Evaluation) -> str:
+        return f"speed of {_load(evaluation.scenario)}" if evaluation.scenario else "speed"
+
+    def time(self, run: Measuring) -> None:
+        plan, wanted, passes = run.plan, run.plan.evaluation, [run.timings]
+        if wanted.scenario:
+            run.doing("timing the scenario")
+            passes = timing.measure(plan, wanted.scenario, run.ranks, run.progress)
+        elif wanted.passes > 1:
+            run.doing("timing the prompts again")
+            requests = [GenerateRequest(prompt.token_ids, plan.generation) for prompt in plan.prompts]
+            passes = passes if run.timings.requests == len(requests) else []  # a resumed run has timed only some
+            while len(passes) < wanted.passes:
+                run.progress(len(passes), wanted.passes)
+                passes.append(timing.timed(run.ranks, requests))
+        run.metrics |= timing.summary(passes) | {"peak_memory_mib": max(run.ranks.peak_memory()) / MIB}
+
+    def view(self, plan: Plan, result: Result) -> Section:
+        def figure(name: str) -> str:
+            return f"{metrics[name]:,.1f}" + (f" ± {metrics[name + SPREAD]:,.1f}" if name + SPREAD in metrics else "")
+
+        metrics, scenario = result.metrics, plan.evaluation.scenario
+        repeated = (
+            f", {passes} passes (± one standard deviation)"
+            if (passes := int(metrics["speed_passes"])) > 1
+            else ", once"
+        )
+        lines = [Line("timed", (_load(scenario) if scenario else count(int(metrics["requests"]), "prompt")) + repeated)]
+        for label, name, what in _SHOWN if scenario else _SHOWN[:2]:
+            if f"{name}_ms" in metrics:
+                tail = f"; p99 {metrics[f'{name}_p99_ms']:,.1f}" if scenario else ""
+                lines.append(Line(label, f"{figure(f'{name}_ms')} ms {what} (median{tail})"))
+        tokens = count(int(metrics["output_tokens"]), "token")
+        requests = f" · {metrics['requests_per_s']:,.2f} requests/s" if scenario else ""
+        lines.append(Line("overall", f"{figure('output_tokens_per_s')} output tokens/s over {tokens}{requests}"))
+        lines.append(Line("memory", f"{size(metrics['peak_memory_mib'] * MIB)} at the peak of the largest rank"))
+        return Section("Speed", lines, ["random weights"] * (plan.engine.checkpoint.weights == RANDOM_WEIGHTS))
+
+
+def _scenario(planning: Planning, input_len: int, output_len: int) -> Scenario:
+    config, settings, batch = planning.config, planning.settings, planning.engine.limits.max_batch_size
+    if settings.concurrency and settings.arrival_rate:
+        cause = f"sends a request when one finishes, and {config.cite('evaluate.arrival_rate')} by the clock"
+        raise Refused(config.problem("evaluate.concurrency", cause, advice="Keep one"))
     subject = f"The scenario, with evaluate.input_len={input_len} and evaluate.output_len={output_len},"
-    check_fits(config, engine, subject, "evaluate.input_len or .output_len", input_len, input_len + output_len)
-    batch = engine.limits.max_batch_size
+    planning.check_fits(subject, "evaluate.input_len or .output_len", input_len, input_len + output_len)
     concurrency = None if settings.arrival_rate else settings.concurrency or min(batch, settings.requests or batch)
     requests = settings.requests or (max(_FEWEST_REQUESTS, 2 * concurrency) if concurrency else _ARRIVALS)
     if concurrency and requests < concurrency:
-        raise Refused(
-            f"{config.cite('evaluate.requests')} are too few to reach {config.cite('evaluate.concurrency')}. "
-            f"Try evaluate.requests={2 * concurrency}."
+        cause, fix = (
+            f"are too few to reach {config.cite('evaluate.concurrency')}",
+            {"evaluate.requests": 2 * concurrency},
         )
+        raise Refused(config.problem("evaluate.requests", cause, fix, limit=concurrency))
     warmup = min(batch, concurrency or batch) if settings.warmup == "auto" else settings.warmup
     return Scenario(input_len, output_len, requests, concurrency, settings.arrival_rate, warmup)
 
 
-def count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
+def _scenario_lengths(settings: Settings) -> tuple[int, int] | None:
+    evaluate = settings.evaluate
+    if not evaluate.speed or all(getattr(evaluate, key) is None for key in _SCENARIO_KEYS):
+        return None
+    return evaluate.input_len or _INPUT_LEN, evaluate.output_len or settings.generation.max_new_tokens
+
+
+def _count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
     if settings.evaluate.repeats != "auto":
         return settings.evaluate.repeats
     tokens = sum(len(prompt.token_ids) + settings.generation.max_new_tokens for prompt in prompts)
-    return _PASSES if scenario_lengths(settings) or tokens <= _WORTH_REPEATING else 1
+    return _PASSES if _scenario_lengths(settings) or tokens <= _WORTH_REPEATING else 1
+
+
+def _load(scenario: Scenario) -> str:
+    pace = f"{scenario.concurrency:,} at a time" if scenario.concurrency else f"{scenario.arrival_rate:g} a second"
+    return f"{count(scenario.requests, 'request')}, {scenario.input_len:,} in and {scenario.output_len:,} out, {pace}"
+
+
+CHECK = Speed()

@@ -1,26 +1,31 @@
 """lm-evaluation-harness tasks. The harness runs in a process of its own, and the driver answers its requests."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from pipeline.evaluation.child import child
-from pipeline.launch.ranks import Ranks
+from pipeline.config.schema import Settings
+from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
+from pipeline.evaluation.checks.tasks.files import find_tasks
+from pipeline.evaluation.metrics import STDERR, Metric
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
-from pipeline.spec.evaluation import Tasks
+from pipeline.spec.evaluation import Evaluation, Tasks
 from pipeline.spec.plan import Plan
+from pipeline.spec.record import Result
+from pipeline.system.processes import Call
+from pipeline.text import Line, Section, count, number, short_path, some
 
+TASK = "task."  # then the task's name, a dot and its metric
 # Unless told not to, `datasets` reports each load to its makers, even that of a local file.
 _ENV = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "TOKENIZERS_PARALLELISM": "false"}
+_LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "_error", "kl", ".ter", ".brier_score")
 
 
-class Job(Frozen, frozen=True):
+class TaskRequest(Frozen, frozen=True):
     tasks: Tasks
+    engine: EngineSpec
     tokenizer_files: dict[str, bytes]
-    end_token_id: int | None
-    vocab_size: int
-    max_beam_width: int
     seed: int
-    report: str  # the file for the harness's own account of its results
+    report: Path  # for the harness's own account of its results
 
 
 class Scores(Frozen, frozen=True):
@@ -29,25 +34,66 @@ class Scores(Frozen, frozen=True):
     non_finite: int  # log probabilities
 
 
-def run_tasks(
-    plan: Plan, tasks: Tasks, ranks: Ranks, report: Path, log: Path, progress: Callable[[int, int], None]
-) -> Scores:
-    engine = plan.engine
-    job = Job(
-        tasks,
-        plan.tokenizer_files,
-        next(iter(engine.end_token_ids), None),
-        engine.model.vocab_size,
-        engine.limits.max_beam_width,
-        plan.generation.seed,
-        str(report),
-    )
-    with child(f"{__name__}.harness", "lm-eval", log, _ENV) as harness:
-        harness.send(job)
-        while not isinstance(asked := harness.recv(), Scores):
-            answers = {}
-            for index, answer in ranks.answers(asked):
-                answers[index] = answer
-                progress(len(answers), len(asked))
-            harness.send([answers[index] for index in range(len(asked))])
-    return asked
+class TasksCheck(Check):
+    name, order, turn_off = "tasks", 30, {"evaluate.tasks": ()}
+    turn_on = "Name the task in evaluate.tasks"
+    metrics = (Metric("truncated_task_requests", "requests", "lower"),)
+
+    def metric(self, name: str) -> Metric | None:
+        """A task's scores are not known until it has run."""
+        if not name.startswith(TASK):
+            return super().metric(name)
+        task, _, score = name.removeprefix(TASK).rpartition(".")
+        if name.endswith(STDERR):
+            return Metric(name, score, "lower")
+        return Metric(name, score, "lower" if name.endswith(_LOWER_IS_BETTER) else "higher", "accuracy", task, 0.01)
+
+    def sequence_needed(self, settings: Settings) -> int:
+        return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.tasks else 0
+
+    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+        if not planning.settings.tasks:
+            planning.note_idle("without evaluate.tasks", "task_limit", "num_fewshot")
+            return evaluation
+        tasks = find_tasks(planning)
+        asked = {"task_limit": tasks.limit, "num_fewshot": tasks.num_fewshot, "window": tasks.window}
+        return self.planned(evaluation, {"tasks": tasks.digest} | as_conditions("evaluate", asked), tasks=tasks)
+
+    def describe(self, evaluation: Evaluation) -> str:
+        tasks = present(evaluation.tasks)
+        return f"tasks {some([short_path(name) for name in tasks.names])}"
+
+    def measure(self, run: Measuring) -> None:
+        plan = run.plan
+        tasks = present(plan.evaluation.tasks)
+        run.doing("running the tasks")
+        request = TaskRequest(
+            tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, run.folder.path / "tasks.json"
+        )
+        with Call(f"{__name__}.harness:evaluate", request, "lm-eval", run.folder.logs / "tasks.log", _ENV) as harness:
+            while not isinstance(asked := harness.recv(), Scores):
+                answers = {}
+                for index, answer in run.ranks.answers(asked):
+                    answers[index] = answer
+                    run.progress(len(answers), len(asked))
+                harness.send([answers[index] for index in range(len(asked))])
+        run.metrics |= asked.metrics
+        run.higher_is_better |= asked.higher_is_better
+        run.non_finite += asked.non_finite
+
+    def view(self, plan: Plan, result: Result) -> Section:
+        tasks = present(plan.evaluation.tasks)
+        metrics, lines = result.metrics, []
+        scores = [name for name in metrics if name.startswith(TASK) and not name.endswith(STDERR)]
+        for name in scores:
+            error = f" ± {metrics[name + STDERR]:.2g}" if name + STDERR in metrics else ""
+            lines.append(
+                Line(f"{name.ljust(max(map(len, scores))).removeprefix(TASK)} ", number(metrics[name]) + error)
+            )
+        if cut := int(metrics["truncated_task_requests"]):
+            note = f"evaluate.window={tasks.window} cut the start off {count(cut, 'request')}, as lm-eval does."
+            lines.append(Line("note", note, "yellow"))
+        return Section("Tasks", lines, [f"up to {count(tasks.limit, 'document')} each"] if tasks.limit else [])
+
+
+CHECK = TasksCheck()

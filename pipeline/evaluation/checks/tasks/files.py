@@ -1,40 +1,30 @@
 """lm-eval's tasks, checked as far as they can be without the seconds that it takes to import the harness."""
 
 import glob
-import json
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
 
-from pipeline.config.compose import Config
-from pipeline.errors import Problems, Refused
-from pipeline.evaluation.checks.perplexity import scoring_window
-from pipeline.models.resolve import Model
+from pipeline.backends import all_backends, backend
+from pipeline.errors import Failed, Fix, Problem, Problems, Refused
+from pipeline.evaluation.check import Planning
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import Tasks
 from pipeline.store import memo
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute
-from pipeline.system.processes import python_module
-from pipeline.text import nearest, some
+from pipeline.system.host import installed
+from pipeline.system.processes import Call
+from pipeline.text import first_line, nearest, some
 
-_LIST_NAMES = "from lm_eval.tasks import TaskManager; print(*TaskManager().all_tasks, sep='\\n')"
 
-
-def plan_tasks(config: Config, model: Model, engine: EngineSpec) -> Tasks | None:
-    settings = config.settings.evaluate
-    if not settings.tasks:
-        return None
-    try:
-        release = version("lm_eval")
-    except PackageNotFoundError:
-        raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).") from None
+def find_tasks(planning: Planning) -> Tasks:
+    settings, engine = planning.settings, planning.engine
+    if not (release := installed("lm_eval")):
+        raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).")
     problems, names, files = Problems(), list[str](), dict[Path, dict[str, Any]]()
     for entry in dict.fromkeys(settings.tasks):
         with problems.gather():
@@ -43,6 +33,7 @@ def plan_tasks(config: Config, model: Model, engine: EngineSpec) -> Tasks | None
             else:
                 names.append(_known(entry, release))
     problems.check()
+    planning.check_scores_text("evaluate.tasks")
     # A group names its members, which are beside it or are the harness's own.
     folders = tuple(dict.fromkeys(str(path.parent) for path, task in files.items() if "group" in task))
     read = [source for path, task in files.items() for source in (path, *_data_files(path, task))]
@@ -53,36 +44,40 @@ def plan_tasks(config: Config, model: Model, engine: EngineSpec) -> Tasks | None
         digest=digest_of([sorted(names), sorted(map(file_digest, read))]),
         limit=settings.task_limit,
         num_fewshot=settings.num_fewshot,
-        window=scoring_window(config, model, engine, "evaluate.tasks"),
+        window=planning.window,
     )
-    if engine.backend == "trtllm_torch" and engine.limits.max_beam_width > 1:
-        _check_beams(tasks, engine.limits.max_beam_width)
+    if backend(engine.backend).fixed_beams and engine.limits.max_beam_width > 1:
+        _check_beams(tasks, engine)
     return tasks
 
 
-def _check_beams(tasks: Tasks, width: int) -> None:
+def _check_beams(tasks: Tasks, engine: EngineSpec) -> None:
     """Only the harness knows what its names, groups and includes come to, so this one rule waits for it."""
-    command, env = python_module("pipeline.evaluation.checks.tasks.beams")
-    asked = json.dumps([tasks.names, tasks.folders, tasks.packaged])
-    done = subprocess.run(command, input=asked, env=os.environ | env, capture_output=True, text=True)
-    if done.returncode:
-        cause = "".join(done.stderr.strip().splitlines()[-1:])
-        raise Refused(f"lm-eval cannot read evaluate.tasks: {cause}. Check the task files.")
-    beams = json.loads(done.stdout.splitlines()[-1])
+    width, beams = engine.limits.max_beam_width, _ask_harness("beams_by_task", tasks, "Check the task files")
     if other := [f"{name} (num_beams={asked})" for name, asked in beams.items() if asked != width]:
-        raise Refused(
-            f"backend=trtllm_torch needs limits.max_beam_width={width} beams in every request, but a task generates "
-            f"with its own: {some(other)}. Try generation.num_beams=1 limits.max_beam_width=1, or backend=trtllm."
+        cause = (
+            f"needs limits.max_beam_width={width} beams in every request, but a task generates with its own: "
+            f"{some(other)}"
         )
+        fixes: list[Fix] = [{"generation.num_beams": 1, "limits.max_beam_width": 1}]
+        fixes += [{"backend": each.name} for each in all_backends() if each.on_gpu and not each.fixed_beams]
+        raise Refused(Problem(cause, fixes, "", "backend", engine.backend))
+
+
+def _ask_harness(function: str, argument: object, advice: str) -> Any:
+    try:
+        with (
+            TemporaryDirectory() as scratch,
+            Call(f"{__package__}.index:{function}", argument, "lm-eval", Path(scratch, "log"), {}) as call,
+        ):
+            return call.recv()
+    except Failed as failure:
+        raise Refused(Problem(f"evaluate.tasks cannot be read: {first_line(failure)}", (), advice)) from None
 
 
 def _known(name: str, release: str) -> str:
     if not (known := memo.recall("tasks", release, list[str])):
-        listing = subprocess.run([sys.executable, "-P", "-c", _LIST_NAMES], capture_output=True, text=True)
-        if listing.returncode:
-            cause = "".join(listing.stderr.strip().splitlines()[-1:])
-            raise Refused(f"lm-eval cannot be loaded: {cause}. Install it again.")
-        memo.remember("tasks", release, known := listing.stdout.splitlines())
+        memo.remember("tasks", release, known := _ask_harness("all_names", None, "Install lm-eval again"))
     if name not in known:
         guess = f"./{name}" if Path(name).exists() else nearest(name, known)
         fix = f"Did you mean {guess}?" if guess else "`lm-eval ls tasks` lists them."

@@ -1,28 +1,28 @@
+"""In lm-eval's own process: runs the tasks, and names their scores as metrics."""
+
 import json
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
-from pipeline.evaluation.checks.tasks import Job, Scores
+from pipeline.evaluation.checks.tasks import TASK, Scores, TaskRequest
 from pipeline.evaluation.checks.tasks.model import EngineModel
-from pipeline.evaluation.child import work_for_driver
-from pipeline.evaluation.metrics import STDERR, TASK
+from pipeline.evaluation.metrics import STDERR
 from pipeline.spec.work import Request
 
 _BOOTSTRAP_SAMPLES = 1000  # for the standard errors of metrics that are not means
 
 
-def evaluate(job: Job, driver: Connection) -> Scores:
+def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
     def ask(requests: Sequence[Request]) -> Any:
         driver.send(requests)
         return driver.recv()
 
-    model, tasks = EngineModel(job, ask), job.tasks
+    model, tasks = EngineModel(asked, ask), asked.tasks
     results = simple_evaluate(
         model=model,
         tasks=list(tasks.names),
@@ -34,7 +34,7 @@ def evaluate(job: Job, driver: Connection) -> Scores:
         torch_random_seed=None,  # which would import torch
     )
     kept = {part: results.get(part) for part in ("results", "versions", "n-shot", "n-samples", "higher_is_better")}
-    Path(job.report).write_text(json.dumps({"format_version": 1} | kept, indent=2, default=str) + "\n")
+    asked.report.write_text(json.dumps({"format_version": 1} | kept, indent=2, default=str) + "\n")
 
     metrics: dict[str, float] = {"truncated_task_requests": model.truncated}
     directions = {}
@@ -48,7 +48,3 @@ def evaluate(job: Job, driver: Connection) -> Scores:
                 if (direction := results["higher_is_better"].get(task, {}).get(plain)) is not None:
                     directions[name] = bool(direction)
     return Scores(metrics, directions, model.non_finite)
-
-
-if __name__ == "__main__":
-    work_for_driver(evaluate)

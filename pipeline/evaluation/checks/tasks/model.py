@@ -4,30 +4,30 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from pipeline.errors import Failed
-from pipeline.evaluation.checks.tasks import Job
+from pipeline.errors import Failed, Refused
+from pipeline.evaluation.checks.tasks import TaskRequest
 from pipeline.models import tokenizer
+from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
 
 _PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
 
 
 class EngineModel(TemplateLM):  # type: ignore[misc]
-    def __init__(self, job: Job, ask: Callable[[Sequence[Request]], list[Any]]) -> None:
+    def __init__(self, request: TaskRequest, ask: Callable[[Sequence[Request]], list[Any]]) -> None:
         super().__init__()
-        self._job, self._ask_driver = job, ask
-        self._tokenizer = tokenizer.from_files(job.tokenizer_files)
-        self.max_length = job.tasks.window - 1  # the harness counts what is read, and the last token is not
+        self._request, self._ask_driver = request, ask
+        self._tokenizer = tokenizer.from_files(request.tokenizer_files)
+        self.max_length = request.tasks.window - 1  # the harness counts what is read, and the last token is not
         self.truncated = self.non_finite = 0
 
     @property
     def eot_token_id(self) -> int:
-        if (token_id := self._named("eos_token", self._job.end_token_id)) is None:
+        if (token_id := self._named("eos_token", next(iter(self._request.engine.end_token_ids), None))) is None:
             raise Failed("the model declares no end token, which the harness needs. Set eos_token in its tokenizer.")
         return token_id
 
@@ -76,7 +76,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         asked = []
         for index, (context, options) in enumerate(request.args for request in requests):
             # A task may ask the same thing several times, to get several samples.
-            generation = self._generation(options, seed=(self._job.seed + index) % 2**63)
+            generation = self._generation(options, seed=(self._request.seed + index) % 2**63)
             ids = self._last(self.max_length - generation.max_new_tokens, self.tok_encode(context))
             asked.append(GenerateRequest(ids or (self.prefix_token_id,), generation))
         return [generated.text for generated in self._ask(asked)]
@@ -93,9 +93,13 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
                 f"a task generates {new_tokens:,} tokens, which leaves no room for its prompt in "
                 f"evaluate.window={self.max_length + 1}. Try evaluate.window={2 * new_tokens}."
             )
-        if (beams := options.get("num_beams", 1)) > self._job.max_beam_width:
-            raise Failed(f"a task generates with {beams} beams. Try limits.max_beam_width={beams}.")
-        return msgspec.convert(options | {"max_new_tokens": new_tokens, "stop": stop, "seed": seed}, Generation)
+        try:
+            validator = Validator.of(self._request.engine, self._tokenizer)
+            return validator.generation(Generation(), **options, max_new_tokens=new_tokens, stop=stop, seed=seed)
+        except Refused as refusal:
+            raise Failed(
+                f"a task generates with settings that the engine refuses. {' '.join(refusal.problems)}"
+            ) from None
 
     def _last(self, room: int, ids: list[int]) -> tuple[int, ...]:
         self.truncated += len(ids) > room
@@ -103,9 +107,9 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
 
     def _ask(self, requests: Sequence[Request]) -> list[Any]:
         worst = max((max(request.token_ids) for request in requests), default=0)
-        if worst >= self._job.vocab_size:
+        if worst >= self._request.engine.model.vocab_size:
             raise Failed(
-                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has "
-                f"only {self._job.vocab_size:,} rows. Give the model's own tokenizer as model.tokenizer."
+                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has only "
+                f"{self._request.engine.model.vocab_size:,} rows. Give the model's own tokenizer as model.tokenizer."
             )
         return self._ask_driver(requests)

@@ -1,10 +1,13 @@
-"""The beams with which lm-eval's tasks generate. Run as a program, since the harness takes seconds to import."""
+"""What only lm-eval's index knows. It is asked in a process of its own, since the harness takes seconds to import."""
 
-import json
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml  # no public reader resolves `include` and runs nothing
+
+from pipeline.spec.evaluation import Tasks
 
 
 def _beams(task: Any, index: Mapping[str, Any], from_group: dict[str, Any]) -> Iterator[tuple[str, int]]:
@@ -28,21 +31,18 @@ def _beams(task: Any, index: Mapping[str, Any], from_group: dict[str, Any]) -> I
         yield config["task"], (config.get("generation_kwargs") or {}).get("num_beams") or 1
 
 
-def _main(names: list[str], folders: list[str], packaged: bool) -> None:
-    from lm_eval.tasks import TaskManager
-    from lm_eval.tasks._yaml_loader import load_yaml
+def all_names(*_: object) -> list[str]:
+    return list(TaskManager().all_tasks)
 
-    index = TaskManager(include_path=folders, include_defaults=packaged).task_index
+
+def beams_by_task(tasks: Tasks, _: object) -> dict[str, int]:
+    index = TaskManager(include_path=list(tasks.folders), include_defaults=tasks.packaged).task_index
     found: dict[str, int] = {}
-    for name in names:
+    for name in tasks.names:
         if Path(name).is_absolute():  # a file stands for itself, whatever else has its name
             config = load_yaml(name, resolve_func=False)
             others = {key: entry for key, entry in index.items() if key != (config.get("group") or config["task"])}
             found.update(_beams(config, others, {}))
         else:
             found.update(_beams(name, index, {}))
-    sys.stdout.write(json.dumps(found) + "\n")
-
-
-if __name__ == "__main__":
-    _main(*json.load(sys.stdin))
+    return found

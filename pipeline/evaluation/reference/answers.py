@@ -1,23 +1,23 @@
+"""In the reference's own process: answers each question, into its file."""
+
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.evaluation.checks.perplexity.text import Window
-from pipeline.evaluation.child import work_for_driver
-from pipeline.evaluation.reference import Job, Question
+from pipeline.evaluation.reference import Question, ReferenceRequest, Window
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.evaluation.reference.rounding import round_weights
 
 _ROWS = 256  # of logits widened at once; in float32, torch's sum over the vocabulary is biased by 1e-5
 
 
-def answer(job: Job, _: object) -> None:
-    model = load_reference(job)
-    _save(model, {file: question for file, question in job.questions.items() if not question.rounded})
-    rounded = {file: question for file, question in job.questions.items() if question.rounded}
-    if rounded and job.engine and job.engine.quantization:
-        round_weights(model, job.engine, job.engine.quantization)
+def answer(request: ReferenceRequest, _: object) -> None:
+    model = load_reference(request)
+    _save(model, {file: question for file, question in request.questions.items() if not question.rounded})
+    rounded = {file: question for file, question in request.questions.items() if question.rounded}
+    if rounded and request.engine and request.engine.quantization:
+        round_weights(model, request.engine, request.engine.quantization)
         _save(model, rounded)
 
 
@@ -40,7 +40,3 @@ def _logits(model: Any, ids: Any, window: Window) -> Any:
 def _logprob(model: Any, ids: Any, window: Window) -> float:
     parts = zip(_logits(model, ids, window).split(_ROWS), ids[window.first : window.end].split(_ROWS), strict=True)
     return -sum(float(torch.nn.functional.cross_entropy(rows.double(), due, reduction="sum")) for rows, due in parts)
-
-
-if __name__ == "__main__":
-    work_for_driver(answer)

@@ -1,0 +1,106 @@
+"""A client's request in our terms, and a refusal in the client's."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.config.schema import PromptSettings
+from pipeline.errors import Refused
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.encoder import Content
+from pipeline.requests.limits import PromptBudget
+from pipeline.requests.validator import Validator
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.work import GenerateRequest, Generation
+
+MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
+_SEEDS = 2**63
+# The names that the protocols have for our generation settings, where they differ.
+_SETTINGS = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "beam_width": "num_beams",
+    "stop_words": "stop",
+    "random_seed": "seed",
+}
+
+
+class ClientRequests:
+    """Fills a request's missing settings from `generation`, and has it validated."""
+
+    def __init__(self, engine: EngineSpec, defaults: Generation, tokenizer: Tokenizer) -> None:
+        self.engine, self.tokenizer, self._defaults = engine, tokenizer, defaults
+        self._validator = Validator.of(engine, tokenizer)
+
+    def request(
+        self,
+        content: Content,
+        asked: Mapping[str, Any],
+        *,
+        chat: bool,
+        name: str = "The prompt",
+        logprobs: int | None = None,
+    ) -> GenerateRequest:
+        """`asked` has the protocol's names for generation settings."""
+        names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
+        if twice := [theirs for theirs in asked if theirs not in names.values()]:
+            raise Refused(f"{twice[0]} and {names[_SETTINGS.get(twice[0], twice[0])]} are one setting. Give one.")
+        validator = self._validator
+        with _in_clients_words(names):
+            changes = {ours: _bounded(ours, theirs, asked[theirs]) for ours, theirs in names.items()}
+            generation = validator.generation(self._defaults_for(changes), **changes)
+            if logprobs is not None:
+                validator.check_logprobs(generation)
+        with _in_clients_words(names, name):
+            validator.refuse_oversized(content)
+            ids = validator.encoder(PromptSettings(chat=chat)).encode(content, validator.limits.budget(1)).token_ids
+            if "max_new_tokens" in changes:
+                PromptBudget(validator.limits, generation.max_new_tokens).check(len(ids))
+        new_tokens = min(generation.max_new_tokens, validator.limits.seq_len - len(ids))
+        return GenerateRequest(ids, replace(generation, max_new_tokens=new_tokens), logprobs=logprobs)
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        with _in_clients_words({}, "The list"):
+            if ids:
+                self._validator.encoder(PromptSettings()).check_ids(ids)
+
+    def _defaults_for(self, changes: Mapping[str, Any]) -> Generation:
+        """The server's way of decoding gives way to the client's."""
+        defaults = self._defaults
+        return replace(
+            defaults,
+            temperature=0.0 if changes.get("num_beams", 1) > 1 else defaults.temperature,
+            num_beams=1 if changes.get("temperature") else defaults.num_beams,
+            seed=defaults.seed or secrets.randbelow(_SEEDS),
+        )
+
+
+def sibling(generation: Generation, place: int) -> Generation:
+    """For one of several answers to a prompt. The first keeps the seed, and so equals a run's."""
+    return replace(generation, seed=(generation.seed + (place << 32)) % _SEEDS)
+
+
+def _bounded(setting: str, name: str, value: Any) -> Any:
+    if setting == "stop":
+        value = [value] if isinstance(value, str) else value
+        if len(value) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in value):
+            raise Refused(f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.")
+    return value % _SEEDS if setting == "seed" else value
+
+
+@contextmanager
+def _in_clients_words(used: Mapping[str, str], subject: str = "") -> Iterator[None]:
+    """With the client's names for settings, and only the fixes that a client can make."""
+    names = {f"generation.{ours}": used.get(ours, ours) for ours in Generation.__struct_fields__}
+    try:
+        yield
+    except Refused as refusal:
+        told = []
+        for problem in refusal.about(subject).details:
+            fixes = [fix for fix in problem.fixes if fix.keys() <= names.keys()]
+            advice = problem.advice or "Shorten it" * (bool(problem.fixes) and not fixes)
+            told.append(problem._replace(fixes=fixes, advice=advice).sentence(names))
+        raise Refused(*told) from None
