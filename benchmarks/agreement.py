@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from pipeline.api import Run
-from pipeline.evaluation.checks.agreement import logits as parity
+from pipeline.evaluation.checks.agreement import logits
 from pipeline.store.manifests import read_manifest, seal
 
 
@@ -32,22 +32,22 @@ def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:
 
 def half_arithmetic(run: Run, dtype: str) -> dict[str, float]:
     """What transformers itself scores when it computes in that type, as a GPU engine does and a CPU engine does not."""
-    requests = parity.samples(run.generations, run.plan.evaluation.parity)
+    requests = logits.samples(run.generations, run.plan.evaluation.parity)
     with TemporaryDirectory() as name, torch.inference_mode():
         for precision, files in (("float32", ["reference"]), (dtype, ["prefill", "decode"])):
             model = AutoModelForCausalLM.from_pretrained(run.plan.source.name, dtype=getattr(torch, precision))
             for index, request in enumerate(requests):
-                logits = model(torch.tensor([request.token_ids[:-1]])).logits[0, request.start - 1 :].float()
+                theirs = model(torch.tensor([request.token_ids[:-1]])).logits[0, request.start - 1 :].float()
                 for file in files:
-                    np.save(Path(name, f"{file}{index}.npy"), logits.numpy())
-        return parity.compare(Path(name), [Path(name, f"reference{index}.npy") for index in range(len(requests))])
+                    np.save(Path(name, f"{file}{index}.npy"), theirs.numpy())
+        return logits.compare(Path(name), [Path(name, f"reference{index}.npy") for index in range(len(requests))])
 
 
 def main(model: str, *dtypes: str) -> None:
     def show(run: Run, engine: str, metrics: dict[str, float]) -> None:
         names = ("top1_agreement", "kl", "max_logit_error", "rounded_kl")
         figures = (f"{metrics[name]:.3g}" if name in metrics else "" for name in names)
-        passed = all(check.passed for check in parity.checks(metrics, run.plan.evaluation.parity))
+        passed = all(check.passed for check in logits.verdicts(metrics, run.plan.evaluation.parity))
         print(model, run.plan.engine.precision, engine, *figures, "passes" if passed else "fails", sep="\t", flush=True)
 
     print("model\tdtype\tengine\ttop-1\tKL\tlogit error\trounded KL\tverdict")

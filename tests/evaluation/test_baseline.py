@@ -81,13 +81,13 @@ def test_each_metric_has_its_direction_and_tolerance(metric, passing, failing, s
     timed = metric.endswith(("_ms", "_per_s"))
     before = Baseline("", {metric: 100, f"{metric}_spread": 3 * timed}, None, stated)
     for value, passed in ((passing, True), (failing, False)):
-        (check,) = baseline.checks({metric: value, f"{metric}_spread": 4 * timed}, before, {})
+        (check,) = baseline.verdicts({metric: value, f"{metric}_spread": 4 * timed}, before, {})
         assert check.passed is passed
 
 
 def test_no_amount_of_noise_excuses_half_the_throughput():
     before = Baseline("", {"output_tokens_per_s": 100, "output_tokens_per_s_spread": 1000}, None, {})
-    assert [check.passed for check in baseline.checks({"output_tokens_per_s": 50}, before, {})] == [False]
+    assert [check.passed for check in baseline.verdicts({"output_tokens_per_s": 50}, before, {})] == [False]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_baseline_that_proves_nothing_is_refused(refusal, gate, change, cause)
 
 
 def test_another_machine_compares_on_accuracy_only(refusal, gate, monkeypatch):
-    monkeypatch.setattr("pipeline.evaluation.checks.baseline.record.host_cores", lambda: 999)
+    monkeypatch.setattr("pipeline.evaluation.checks.speed.host_cores", lambda: 999)
     assert "is 999 cores of" in refusal(*gate)
     assert "Only the baseline has speed" in pipeline.plan([*gate, "evaluate.speed=false"]).notes[0]
 

@@ -12,7 +12,6 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import pipeline
-from pipeline.evaluation.checks.agreement import logits as parity
 from pipeline.store.manifests import read_manifest, seal
 from tests import tiny
 from tests.conftest import command
@@ -116,9 +115,9 @@ def test_the_figures_are_the_usual_ones_and_a_fault_in_decoding_alone_shows(tmp_
     reference = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     decoded = reference.clone()
     decoded[4:] = decoded[4:].roll(1, dims=1)
-    for name, logits in (("reference", reference), ("prefill0", reference), ("decode0", decoded)):
-        np.save(tmp_path / f"{name}.npy", logits.numpy())
-    metrics = parity.compare(tmp_path, [tmp_path / "reference.npy"])
+    for name, rows in (("reference", reference), ("prefill0", reference), ("decode0", decoded)):
+        np.save(tmp_path / f"{name}.npy", rows.numpy())
+    metrics = logits.compare(tmp_path, [tmp_path / "reference.npy"])
     kl = torch.nn.functional.kl_div(decoded.log_softmax(1), reference.softmax(1), reduction="batchmean")
     assert (metrics["prefill_top1_agreement"], metrics["prefill_kl"]) == (1, 0)
     assert (metrics["top1_agreement"], metrics["kl"]) == pytest.approx((4 / 6, kl.item()), rel=1e-5)

@@ -12,7 +12,7 @@ import pipeline
 from pipeline.launch import link, slurm
 from pipeline.launch.messages import Hello
 from pipeline.launch.roster import Roster
-from pipeline.system import host as cores
+from pipeline.system import host
 from tests.conftest import command
 from tests.models import test_hub
 
@@ -98,8 +98,8 @@ def test_hosts_without_their_launcher_are_called_out(planned):
 )
 def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch, affinities, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    monkeypatch.setattr(cores, "host_cores", lambda: 8)
-    assert cores.share_of_cores(list(map(set, affinities))) == threads
+    monkeypatch.setattr(host, "host_cores", lambda: 8)
+    assert host.share_of_cores(list(map(set, affinities))) == threads
 
 
 @pytest.fixture

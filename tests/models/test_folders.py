@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import pipeline
-from pipeline.evaluation.reference import Job
+from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.models.hub import open_folder
 from pipeline.models.weights import weight_files
@@ -227,14 +227,14 @@ def test_a_field_that_nothing_reads_is_mentioned(own_llama):
 def test_the_reference_reads_the_published_layout(family, name):
     model = family(name)
     variant = pipeline.plan([model.override]).engine.model.variant
-    job = Job(str(model.path), weight_files(open_folder(str(model.path))), None, variant, "float32", {})
+    job = ReferenceRequest(str(model.path), weight_files(open_folder(str(model.path))), None, variant, "float32", {})
     np.testing.assert_allclose(tiny.Tiny(model.path, load_reference(job)).logits(IDS), model.logits(IDS), atol=1e-4)
 
 
 def test_the_reference_shares_no_code_with_the_converter():
     source = Path(pipeline.__file__).with_name("evaluation").joinpath("reference/models.py").read_text()
     assert [line for line in source.splitlines() if "import" in line and "pipeline" in line] == [
-        "from pipeline.evaluation.reference import Job"
+        "from pipeline.evaluation.reference import ReferenceRequest"
     ]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.evaluation.reference import Job
+from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.models.hub import open_folder
@@ -50,7 +50,7 @@ def errors(model, *overrides):
         (scored,) = engine.score([LONG[:48]], logits=True)
     spec, files = engine.plan.engine, weight_files(open_folder(str(model.path)))
     reference = load_reference(
-        Job(str(model.path), files, engine.plan.source.adapter, spec.model.variant, "float32", {})
+        ReferenceRequest(str(model.path), files, engine.plan.source.adapter, spec.model.variant, "float32", {})
     )
     round_weights(reference, spec, spec.quantization)
     expected = [each.logits(LONG[:48])[:-1] for each in (model, tiny.Tiny(model.path, reference))]

@@ -15,7 +15,7 @@ import requests
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
-from pipeline.serve.address import Ports, needs_key
+from pipeline.serve.address import Ports
 from tests import servers
 from tests.hosts import wait_for
 from tests.servers import ENDLESS
@@ -132,8 +132,8 @@ def test_an_api_key_guards_all_but_health_and_is_kept_nowhere(llama):
 def test_only_loopback_is_open_without_a_key(refusal, llama):
     assert "Set PIPELINE_API_KEY" in refusal("serve", llama.override, "serve.host=0.0.0.0")
     hosts = {"127.0.0.1": False, "127.0.0.2": False, "::1": False, "localhost": False, "::": True, "0": True}
-    assert {host: needs_key(ServeSettings(host=host)) for host in hosts} == hosts
-    assert not needs_key(ServeSettings(host="0.0.0.0", allow_unauthenticated=True))
+    assert {host: ServeSettings(host=host).needs_key for host in hosts} == hosts
+    assert not ServeSettings(host="0.0.0.0", allow_unauthenticated=True).needs_key
 
 
 def test_a_port_in_use_is_refused_before_any_work(refusal, llama):

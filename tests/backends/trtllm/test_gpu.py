@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from pipeline.planning.backends import rules_of
+from pipeline import backends
 from pipeline.system.gpus import survey
 from tests import tiny
 from tests.tiny import PROMPTS
@@ -33,7 +33,7 @@ def test_a_run_agrees_with_transformers(request, tmp_path, where, backend, ranks
         request.getfixturevalue("toolchain")
     elif len((here := survey()).gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs: {here.why_none or f'there are {len(here.gpus)}'}")
-    elif missing := rules_of(backend).missing():
+    elif missing := backends.backend(backend).missing():
         pytest.skip(missing[0])
     model = tiny.native(tmp_path / "model", "llama", **SHAPE)
     settings = [f"backend={backend}", override, "limits.max_batch_size=2", "generation.max_new_tokens=16"]

@@ -107,9 +107,9 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
 
     def _ask(self, requests: Sequence[Request]) -> list[Any]:
         worst = max((max(request.token_ids) for request in requests), default=0)
-        if worst >= self._request.engine.model.vocab_size:
+        if worst >= (rows := self._request.engine.model.vocab_size):
             raise Failed(
-                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has only "
-                f"{self._request.engine.model.vocab_size:,} rows. Give the model's own tokenizer as model.tokenizer."
+                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has "
+                f"only {rows:,} rows. Give the model's own tokenizer as model.tokenizer."
             )
         return self._ask_driver(requests)
