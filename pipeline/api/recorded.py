@@ -11,7 +11,7 @@ from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
 from pipeline.spec.plan import Plan, Stage
 from pipeline.store.files import absolute
-from pipeline.store.requests import (
+from pipeline.store.records import (
     PROMPTS,
     REQUEST_VERSION,
     RunRequest,

@@ -15,8 +15,7 @@ from pipeline.report.outputs import Outputs, compare_outputs
 from pipeline.report.rows import Row, differences, read_row, read_rows
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute, to_json, write_atomically
-from pipeline.store.requests import read_request
-from pipeline.store.sweeps import is_sweep, point_folder
+from pipeline.store.records import is_sweep, point_folder, read_request
 
 REPLAY_VERSION = 1
 

@@ -25,16 +25,19 @@ from pipeline.report.rows import UNFINISHED, Row, read_row, read_rows
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status
 from pipeline.stages.observer import Observer
+from pipeline.store.cache import artifacts_of
 from pipeline.store.files import absolute
-from pipeline.store.leases import artifacts_of, leased
-from pipeline.store.locks import locked
-from pipeline.store.records import Busy, RunFolder, mark_latest, new_folder
-from pipeline.store.requests import REQUEST
-from pipeline.store.sweeps import (
+from pipeline.store.locks import leased, locked
+from pipeline.store.records import (
+    REQUEST,
     SWEEP_VERSION,
+    Busy,
+    RunFolder,
     SweepPoint,
     SweepRecord,
     is_sweep,
+    mark_latest,
+    new_folder,
     point_folder,
     read_sweep,
     write_sweep,

@@ -8,7 +8,7 @@ from pipeline.cli.commands import Call
 from pipeline.cli.progress import StageDisplay
 from pipeline.cli.terminal import Terminal
 from pipeline.serve.lifetime import ServerObserver
-from pipeline.serve.origin import Origin, find_origin
+from pipeline.serve.served import Origin, find_origin
 from pipeline.store.files import to_json
 from pipeline.text import short_path
 

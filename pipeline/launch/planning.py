@@ -12,9 +12,8 @@ from pipeline.config import Config
 from pipeline.config.schema import LaunchSettings
 from pipeline.errors import Refused
 from pipeline.launch import outer
-from pipeline.launch.hosts import is_this_machine
+from pipeline.launch.hosts import even_share, is_this_machine, listed, place, read_hosts
 from pipeline.launch.link import KEY_VARIABLE
-from pipeline.launch.placement import even_share, listed, place, read_hosts
 from pipeline.launch.slurm.planning import under_slurm
 from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device

@@ -18,7 +18,7 @@ from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
 from pipeline.launch.link import Door, Link
 from pipeline.launch.messages import Crash, Hello, Joined, Progress, Status
-from pipeline.launch.roster import Roster
+from pipeline.launch.rank_table import Roster
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
 from pipeline.text import MIB

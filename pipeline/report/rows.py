@@ -18,9 +18,7 @@ from pipeline.spec.plan import PLAN_VERSION
 from pipeline.spec.record import RECORD_VERSION, Completion
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import read_versioned
-from pipeline.store.records import RunFolder
-from pipeline.store.requests import PROMPTS, REQUEST, read_request
-from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
+from pipeline.store.records import PROMPTS, REQUEST, RunFolder, is_sweep, point_folder, read_request, read_sweep
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 _PLACES = ("output_dir", "cache_dir", "select.")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.runtime.ending import Ending
-from pipeline.runtime.jobs import Branch, Generating
 from pipeline.runtime.sampling import largest, log_softmax, penalised
+from pipeline.runtime.sequences import Branch, Generating
 from pipeline.spec.base import Array
 from pipeline.spec.work import FinishReason, GenerateRequest
 

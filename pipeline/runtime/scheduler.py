@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.beams import BeamSearch
 from pipeline.runtime.ending import Ending
-from pipeline.runtime.jobs import Job, Sampling, Scoring
+from pipeline.runtime.sequences import Job, Sampling, Scoring
 from pipeline.runtime.slots import Row, Slots
 from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec

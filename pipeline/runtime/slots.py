@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pipeline.runtime.jobs import Branch
+from pipeline.runtime.sequences import Branch
 from pipeline.runtime.step import Copy
 
 

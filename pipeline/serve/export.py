@@ -10,7 +10,7 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.launch_script import LAUNCH, check_launch, write_launch
-from pipeline.serve.origin import Origin
+from pipeline.serve.served import Origin
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
 from pipeline.spec.base import Frozen

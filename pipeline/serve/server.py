@@ -12,7 +12,7 @@ from pipeline.serve import lifetime
 from pipeline.serve.address import Ports, take_api_key
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.lifetime import Front, ServerObserver
-from pipeline.serve.origin import Origin
+from pipeline.serve.served import Origin
 from pipeline.serve.service import Service
 from pipeline.serve.triton.command import KEY_WARNING, find_mpirun, leader_command
 from pipeline.serve.triton.front import TritonFront

@@ -13,9 +13,9 @@ from pipeline.stages.artifacts import build, convert
 from pipeline.stages.evaluate import evaluate
 from pipeline.stages.journal import Journal
 from pipeline.stages.run import run
-from pipeline.store.cache import clear_leftovers
+from pipeline.store.cache import artifacts_of, clear_leftovers
 from pipeline.store.files import folder_size
-from pipeline.store.leases import artifacts_of, leased
+from pipeline.store.locks import leased
 from pipeline.store.manifests import MANIFEST
 from pipeline.text import MIB, count
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.spec.artifacts import Manifest, Source
+from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of
-from pipeline.store.locks import locked
+from pipeline.store.locks import lease_file, locked
 from pipeline.store.manifests import Damaged, read_manifest, seal, verify
 from pipeline.text import MIB
 
@@ -93,3 +94,12 @@ def clear_leftovers(cache_dir: Path) -> None:
     for workshop in leftovers(cache_dir):
         with suppress(OSError), locked(cache_dir / "locks" / workshop.name, in_use):
             shutil.rmtree(workshop)
+
+
+def artifacts_of(plan: Plan) -> list[Path]:
+    """The folders of a cache that the Plan reads or will make."""
+    if plan.settings["engine"]:
+        given = Path(plan.settings["engine"]).resolve()
+        return [given] if lease_file(given).parent.is_dir() else []
+    kinds = {"checkpoint": plan.engine.checkpoint, "engine": plan.engine}
+    return [Entry(Path(plan.cache_dir), kind, spec).path for kind, spec in kinds.items()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
-from pipeline.store.leases import claimed, last_leased
+from pipeline.store.locks import claimed, last_leased
 from pipeline.store.manifests import MANIFEST, Damaged, read_manifest
 
 _KINDS = ("checkpoint", "engine")

@@ -1,19 +1,22 @@
-"""A run's folder, and the files in it."""
+"""The folders of runs and sweeps, and the files in them. A run's request is enough to repeat or continue it."""
 
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 
 from pipeline.errors import Refused
-from pipeline.spec.plan import PLAN_VERSION, Plan
+from pipeline.spec.base import Frozen
+from pipeline.spec.plan import PLAN_VERSION, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
+from pipeline.spec.work import Chat
 from pipeline.store.files import ASIDE, read_versioned, to_json, write_atomically
 from pipeline.store.generations import FINISHED, PARTIAL
 from pipeline.store.locks import locked
@@ -135,3 +138,74 @@ def _decisive(plan: Plan) -> dict[str, object]:
         "backend": engine.backend,
         "generation settings": plan.generation,
     }
+
+
+REQUEST = "request.json"
+PROMPTS = "prompts.jsonl"
+REQUEST_VERSION = 1
+
+
+class RunRequest(Frozen, frozen=True):
+    format_version: int
+    command: tuple[str, ...]
+    until: Stage
+    settings: dict[str, Any]  # by dotted key, with each `auto` resolved
+    stated: tuple[str, ...]  # the keys that the user gave
+    automatic: tuple[str, ...]  # the keys that were `auto`
+
+
+class _Row(Frozen, frozen=True):
+    prompt: str | Chat
+
+
+def write_request(folder: Path, request: RunRequest, prompts: Iterable[str | Chat]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / PROMPTS, msgspec.json.Encoder().encode_lines(map(_Row, prompts)))
+    write_atomically(folder / REQUEST, to_json(request))
+
+
+def read_request(folder: Path) -> RunRequest:
+    if not (folder / REQUEST).exists():
+        cause = f"it has no {REQUEST}" if folder.exists() else "it does not exist"
+        raise Refused(f"{folder} is not the record of a run: {cause}. Give a folder from outputs/runs.")
+    return read_versioned(folder / REQUEST, RunRequest, REQUEST_VERSION)
+
+
+def read_recorded_prompts(folder: Path) -> list[str | Chat]:
+    try:
+        return [row.prompt for row in msgspec.json.Decoder(_Row).decode_lines((folder / PROMPTS).read_bytes())]
+    except (OSError, msgspec.DecodeError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Refused(f"{folder / PROMPTS} cannot be read: {cause}. Restore it, or give prompts.file.") from None
+
+
+SWEEP = "sweep.json"
+SWEEP_VERSION = 1
+
+
+class SweepPoint(Frozen, frozen=True):
+    values: dict[str, str]  # of the keys that vary, as they would be typed
+    command: tuple[str, ...]  # runs this point alone
+
+
+class SweepRecord(Frozen, frozen=True):
+    format_version: int
+    command: tuple[str, ...]
+    select: dict[str, Any]  # the `select` settings, by dotted key
+    points: tuple[SweepPoint, ...]
+
+
+def point_folder(sweep: Path, number: int) -> Path:
+    return sweep / f"{number:03}"
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / SWEEP).is_file()
+
+
+def write_sweep(folder: Path, record: SweepRecord) -> None:
+    write_atomically(folder / SWEEP, to_json(record))
+
+
+def read_sweep(folder: Path) -> SweepRecord:
+    return read_versioned(folder / SWEEP, SweepRecord, SWEEP_VERSION)

@@ -5,8 +5,7 @@ import traceback
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # how a launcher ends the others; their tracebacks would bury the cause
 try:
-    from pipeline.worker.invitation import await_invitation
-    from pipeline.worker.rank import main
+    from pipeline.worker.rank import await_invitation, main
 
     if arguments := sys.argv[1:] or await_invitation():
         main(*arguments)

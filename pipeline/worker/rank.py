@@ -1,7 +1,9 @@
 """A rank's life: call the driver, join the others, load the engine, and serve until told to stop."""
 
+import ctypes
 import faulthandler
 import os
+import signal
 import socket
 import sys
 import time
@@ -14,7 +16,7 @@ from msgspec.structs import replace
 from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.link import sign_mpi_pickles
+from pipeline.launch.link import KEY_VARIABLE, sign_mpi_pickles
 from pipeline.launch.outer import outer_launcher
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
@@ -22,8 +24,8 @@ from pipeline.store.manifests import read_manifest
 from pipeline.store.records import RunFolder
 from pipeline.system.host import share_of_cores
 from pipeline.text import count, first_line
+from pipeline.worker.control import Lifeline
 from pipeline.worker.leader import lead
-from pipeline.worker.lifeline import Lifeline
 
 
 def main(run_folder: str, address: str) -> None:
@@ -88,3 +90,23 @@ def _log_to(path: Path) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     faulthandler.enable()
+
+
+_PR_SET_PDEATHSIG = 1
+_ROOM = 8192  # bytes: a path, an address and a key
+
+
+def await_invitation() -> list[str]:
+    """The run folder and the driver's address, or nothing if the command needed no ranks."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
+        signal.signal(ending, signal.SIG_IGN)
+    from mpi4py import MPI
+
+    # Plain bytes, since without the key no pickle could be trusted. Only rank 0 has any input.
+    invitation = bytearray(sys.stdin.buffer.read().ljust(_ROOM, b"\0"))
+    arrival = MPI.COMM_WORLD.Ibcast(invitation)
+    while not arrival.Test():  # a blocking call would take a core from the build
+        time.sleep(0.02)
+    folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, bytes(invitation).split(b"\0")[:3])
+    return [folder, address] if folder else []

@@ -12,6 +12,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import pipeline
+from pipeline.evaluation.checks.agreement import logits
 from pipeline.store.manifests import read_manifest, seal
 from tests import tiny
 from tests.conftest import command

@@ -11,7 +11,7 @@ import pytest
 import pipeline
 from pipeline.launch import link, slurm
 from pipeline.launch.messages import Hello
-from pipeline.launch.roster import Roster
+from pipeline.launch.rank_table import Roster
 from pipeline.system import host
 from tests.conftest import command
 from tests.models import test_hub

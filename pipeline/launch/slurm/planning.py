@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.launch import slurm
-from pipeline.launch.hosts import is_this_machine
-from pipeline.launch.placement import even_share, place
+from pipeline.launch.hosts import even_share, is_this_machine, place
 from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Job, Launch

@@ -10,10 +10,9 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import Failed
-from pipeline.serve.openai.errors import described, json_response
 from pipeline.serve.openai.metrics import Metrics
 from pipeline.serve.openai.requests import Body, Choice
-from pipeline.serve.openai.responses import Reply
+from pipeline.serve.openai.responses import Reply, described, json_response
 from pipeline.serve.service import Service
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

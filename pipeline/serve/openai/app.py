@@ -15,10 +15,9 @@ from starlette.types import Message, Receive, Scope, Send
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.serve.openai.answering import Answering
-from pipeline.serve.openai.errors import HANDLED, described, json_response
 from pipeline.serve.openai.metrics import Metrics
 from pipeline.serve.openai.requests import ChatBody, CompletionBody, DetokenizeBody, T, TokenizeBody, choices, parse
-from pipeline.serve.openai.responses import Reply, Spelling
+from pipeline.serve.openai.responses import HANDLED, Reply, Spelling, described, json_response
 from pipeline.serve.service import Service
 from pipeline.text import MIB
 

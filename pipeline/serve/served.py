@@ -17,8 +17,7 @@ from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute
 from pipeline.store.manifests import MANIFEST
-from pipeline.store.records import RunFolder, new_folder
-from pipeline.store.requests import read_request
+from pipeline.store.records import RunFolder, new_folder, read_request
 
 # A run passes on how it generated, but not where it ran, nor to whom a server would have been open.
 _PASSED_ON = ("generation.", "prompts.chat", "backend.", "serve.name")
