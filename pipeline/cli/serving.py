@@ -8,7 +8,7 @@ from pipeline.cli.commands import Call
 from pipeline.cli.progress import StageDisplay
 from pipeline.cli.terminal import Terminal
 from pipeline.serve.lifetime import ServerObserver
-from pipeline.serve.served import Origin, find_origin
+from pipeline.serve.served import Served, find_served
 from pipeline.store.files import to_json
 from pipeline.text import short_path
 
@@ -34,7 +34,7 @@ class _ServerDisplay(StageDisplay, ServerObserver):
 def serve(call: Call) -> int:
     from pipeline.serve.server import serve
 
-    serve(_origin(call), _ServerDisplay(Terminal(stderr=call.flags.json), as_json=call.flags.json))
+    serve(_served(call), _ServerDisplay(Terminal(stderr=call.flags.json), as_json=call.flags.json))
     return 0
 
 
@@ -42,7 +42,7 @@ def export(call: Call) -> int:
     from pipeline.serve.export import export
 
     terminal = Terminal(stderr=call.flags.json)
-    folder, exported = export(_origin(call), StageDisplay(terminal))
+    folder, exported = export(_served(call), StageDisplay(terminal))
     terminal.lines()
     terminal.heading(f"Exported to {short_path(folder)}")
     terminal.field("needs", "\n".join(exported.needs))
@@ -63,9 +63,9 @@ def install_triton(call: Call) -> int:
     return 0
 
 
-def _origin(call: Call) -> Origin:
+def _served(call: Call) -> Served:
     run = call.expect("RUN")[0] if call.operands else None
-    return find_origin(run, call.overrides, call.flags.config_dirs, call.argv)
+    return find_served(run, call.overrides, call.flags.config_dirs, call.argv)
 
 
 def _print_json(value: object) -> None:

@@ -13,7 +13,7 @@ import onnx
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.models.tensors import StoredTensor
-from pipeline.quant import bands
+from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -119,7 +119,7 @@ class _Decoder:
         if how := self.dialect.engine.quantization:
             parts = [
                 self.dialect.quantized_linear(x, f"{name}.{bits}bit", weight[rows.start : rows.stop], bits, how)
-                for rows, bits in bands(how, self.model, self.shard, name, len(weight))
+                for rows, bits in rows_by_bits(how, self.model, self.shard, name, len(weight))
             ]
             x = self.graph.op("Concat", *parts, axis=2) if len(parts) > 1 else parts[0]
         else:

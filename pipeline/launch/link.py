@@ -75,7 +75,7 @@ class Link(Connection):
         super().close()
 
 
-class Door:
+class Rendezvous:
     """Where the ranks find the driver: an abstract Unix socket, or a TCP port where some are on other hosts."""
 
     def __init__(self, route: tuple[str, str] | None) -> None:

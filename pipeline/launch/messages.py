@@ -1,6 +1,6 @@
 """What the driver and the ranks say to each other.
 
-Every rank has a lifeline, which is nearly silent so that the order in which they close tells which
+Every rank has a control link, which is nearly silent so that the order in which they close tells which
 rank died first. Rank 0 also has a channel for the work.
 """
 

@@ -88,7 +88,7 @@ def check_runs(runs: int) -> None:
         )
 
 
-def invite(folder: str, address: str, key: str) -> subprocess.Popen[bytes]:
+def send_rendezvous(folder: str, address: str, key: str) -> subprocess.Popen[bytes]:
     """Sets the waiting ranks to work, and returns the first."""
     rank = _first_rank.pop()
     assert rank.stdin

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pipeline.launch import outer
-from pipeline.launch.link import KEY_VARIABLE, Door
+from pipeline.launch.link import KEY_VARIABLE, Rendezvous
 from pipeline.spec.launch import Launch
 from pipeline.store.records import RunFolder
 
@@ -27,13 +27,13 @@ def environment(launch: Launch) -> dict[str, str]:
     return launch.env | own | {name: value for name, value in launch.env.items() if name == "PYTHONPATH"}
 
 
-def start(launch: Launch, folder: RunFolder, door: Door) -> subprocess.Popen[bytes]:
+def start(launch: Launch, folder: RunFolder, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
     if launch.inherited:
-        return outer.invite(str(folder.path), door.address, door.key)
+        return outer.send_rendezvous(str(folder.path), rendezvous.address, rendezvous.key)
     with (folder.logs / "launcher.log").open("ab") as log:
         return subprocess.Popen(
-            (*launch.command, str(folder.path), door.address),
-            env=environment(launch) | {KEY_VARIABLE: door.key},
+            (*launch.command, str(folder.path), rendezvous.address),
+            env=environment(launch) | {KEY_VARIABLE: rendezvous.key},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

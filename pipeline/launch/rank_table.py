@@ -36,17 +36,17 @@ class Rank:
         return self.hello.rank
 
 
-class Roster(dict[Link, Rank]):
-    """The ranks that have called in, by their lifelines."""
+class RankTable(dict[Link, Rank]):
+    """The ranks that have called in, by their control links."""
 
     def __init__(self, plan: Plan, logs: Path) -> None:
         self._plan, self._logs, self._size = plan, logs, launched(plan.engine).world_size
         self._oom_kills = processes.oom_kills()
         self._hang_ups = select.epoll()  # lists them in the order that they happened, whatever is still unread
 
-    def enrol(self, lifeline: Link, hello: Hello) -> None:
-        rank = self[lifeline] = Rank(hello)
-        self._hang_ups.register(lifeline, select.EPOLLRDHUP)
+    def enrol(self, control: Link, hello: Hello) -> None:
+        rank = self[control] = Rank(hello)
+        self._hang_ups.register(control, select.EPOLLRDHUP)
         if hello.machine == processes.machine():
             with suppress(psutil.Error):
                 rank.process = psutil.Process(hello.pid)
@@ -81,7 +81,7 @@ class Roster(dict[Link, Rank]):
         return self._failed(f"Rank {some(stuck)} stalled: {timeout}. Raise it if one step can take that long.", stuck)
 
     def _first_dead(self) -> Rank | None:
-        by_descriptor = {lifeline.fileno(): rank for lifeline, rank in self.items()}
+        by_descriptor = {control.fileno(): rank for control, rank in self.items()}
         return next((by_descriptor[descriptor] for descriptor, _ in self._hang_ups.poll(0)), None)
 
     def _died(self, rank: Rank) -> Failed:

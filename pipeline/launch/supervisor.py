@@ -16,9 +16,9 @@ from typing import Any
 from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
-from pipeline.launch.link import Door, Link
+from pipeline.launch.link import Link, Rendezvous
 from pipeline.launch.messages import Crash, Hello, Joined, Progress, Status
-from pipeline.launch.rank_table import Roster
+from pipeline.launch.rank_table import RankTable
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
 from pipeline.text import MIB
@@ -37,7 +37,7 @@ class Supervisor:
         self.deadline: float | None = None  # by when the ranks must next show progress
         self._plan, self._size = plan, launched(plan.engine).world_size
         self._on_progress, self._on_failure = on_progress, on_failure
-        self._ranks = Roster(plan, folder.logs)
+        self._ranks = RankTable(plan, folder.logs)
         self._links: list[Link] = []
         self._channel: Link | None = None
         self._changed = threading.Condition()
@@ -45,13 +45,13 @@ class Supervisor:
         self._closing = False
 
         try:
-            self._door = Door(hosts.route(plan.launch))
+            self._rendezvous = Rendezvous(hosts.route(plan.launch))
         except OSError as error:
             raise Failed(f"The driver cannot listen for its ranks: {error.strerror}. Check launch.address.") from None
         self._selector = selectors.EpollSelector()
-        self._selector.register(self._door.socket, selectors.EVENT_READ)
+        self._selector.register(self._rendezvous.socket, selectors.EVENT_READ)
         self._bell = self._selector.register(os.eventfd(0), selectors.EVENT_READ).fd  # wakes the watching thread
-        self._launcher = processes.start(plan.launch, folder, self._door)
+        self._launcher = processes.start(plan.launch, folder, self._rendezvous)
         reading = sum(rank.memory.weights for rank in plan.ranks) / _SLOW_DISK
         self.deadline = time.monotonic() + plan.launch.stall_timeout_s + _START_S + reading
         self._thread = threading.Thread(target=self._watch, name="pipeline-supervisor", daemon=True)
@@ -125,20 +125,21 @@ class Supervisor:
             if isinstance(link := key.fileobj, Link):
                 self._read(link)
                 heard = True
-            elif link is self._door.socket:
-                self._selector.register(self._door.accept(), selectors.EVENT_READ)
+            elif link is self._rendezvous.socket:
+                self._selector.register(self._rendezvous.accept(), selectors.EVENT_READ)
             elif isinstance(link, socket.socket):
                 self._admit(link)
-        if len(self._links) > self._size and self._door.socket.fileno() >= 0:
-            for unwanted in (self._door.socket, *self._door.strangers):  # every lifeline is in, and the channel
+        if len(self._links) > self._size and self._rendezvous.socket.fileno() >= 0:
+            # Every control link is in, and the channel.
+            for unwanted in (self._rendezvous.socket, *self._rendezvous.strangers):
                 self._selector.unregister(unwanted)
-            self._door.close()
+            self._rendezvous.close()
         return heard
 
     def _admit(self, stranger: socket.socket) -> None:
         self._selector.unregister(stranger)
         try:
-            link = self._door.admit(stranger)
+            link = self._rendezvous.admit(stranger)
         except OSError:
             stranger.close()
             return
@@ -154,7 +155,7 @@ class Supervisor:
         except (EOFError, OSError):
             if rank := self._ranks.get(link):
                 raise self._ranks.lost(rank) from None
-            self._selector.unregister(link)  # the channel; rank 0's lifeline, or the stall, will tell the rest
+            self._selector.unregister(link)  # the channel; rank 0's control link, or the stall, will tell the rest
             return
         with self._changed:
             self._receive(link, message)
@@ -178,11 +179,11 @@ class Supervisor:
                 self._channel = link
 
     def _ask(self, question: str) -> None:
-        for lifeline, rank in list(self._ranks.items()):
+        for control, rank in list(self._ranks.items()):
             rank.status = None
-            if rank.joined:  # until then, anything on its lifeline ends it
+            if rank.joined:  # until then, anything on its control link ends it
                 with suppress(OSError):
-                    lifeline.send(question)
+                    control.send(question)
 
     def _check_stalled(self) -> None:
         """The ranks get a last moment, since it may be the driver that was held up, as by Ctrl-Z."""
@@ -200,7 +201,7 @@ class Supervisor:
         return self._ranks.launcher_ended(f"the launcher {how}")
 
     def _kill(self) -> None:
-        self._door.close()
+        self._rendezvous.close()
         local = {rank.process: rank.joined for rank in self._ranks.values() if rank.process}
         files = {file for joined in local.values() if joined for file in joined.shared_memory}
         files.update(*(processes.shared_memory(process.pid) for process in local if process.is_running()))

@@ -72,7 +72,7 @@ class Naming:
     buffers: re.Pattern[str] = re.compile(r".*\.inv_freq")  # saved by some versions, but derived
 
 
-class Origin(NamedTuple):
+class TensorSource(NamedTuple):
     """Where a part is found in the published files."""
 
     name: str
@@ -81,7 +81,7 @@ class Origin(NamedTuple):
     transposed: bool
 
 
-def origins(model: ModelSpec, naming: Naming) -> dict[Part, Origin]:
+def tensor_sources(model: ModelSpec, naming: Naming) -> dict[Part, TensorSource]:
     shapes = part_shapes(model)
     found = {}
     for layer, name, modules in _modules(model, naming):
@@ -92,7 +92,7 @@ def origins(model: ModelSpec, naming: Naming) -> dict[Part, Origin]:
                 shape = (rows, *shapes[part][1:])
                 transposed = naming.transposed and layer is not None and len(shape) == 2
                 span = slice(start, start := start + shapes[part][0])
-                found[part] = Origin(f"{name}.{kind}", shape[::-1] if transposed else shape, span, transposed)
+                found[part] = TensorSource(f"{name}.{kind}", shape[::-1] if transposed else shape, span, transposed)
     return found
 
 

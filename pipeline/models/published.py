@@ -10,7 +10,7 @@ from pipeline.models.adapter import Adapter, open_adapter
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.models.parts import EMBEDDING, HEAD, Part, origins, part_shapes
+from pipeline.models.parts import EMBEDDING, HEAD, Part, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
 from pipeline.spec.artifacts import CheckpointSpec, Source
@@ -26,9 +26,9 @@ class PublishedWeights:
         self, model: ModelSpec, tensors: Mapping[str, StoredTensor], where: str, adapter: Adapter | None = None
     ) -> None:
         self._naming = FAMILIES[model.family].naming(model)
-        self._origins = origins(model, self._naming)
+        self._sources = tensor_sources(model, self._naming)
         self._adapter = adapter
-        wanted = {origin.name: origin for origin in self._origins.values()}
+        wanted = {source.name: source for source in self._sources.values()}
 
         prefix = self._naming.prefix
         self._tensors = {
@@ -39,7 +39,7 @@ class PublishedWeights:
         if model.tied_head:
             self._tie()
         if adapter:
-            adapter.check({name: (origin.shape, origin.transposed) for name, origin in wanted.items()})
+            adapter.check({name: (source.shape, source.transposed) for name, source in wanted.items()})
             self._tensors |= {name: saved for name in wanted if (saved := adapter.saved(name))}
 
         problems = Problems()
@@ -61,7 +61,7 @@ class PublishedWeights:
 
     def _tie(self) -> None:
         """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
-        names = [self._origins[part].name for part in (EMBEDDING, HEAD)]
+        names = [self._sources[part].name for part in (EMBEDDING, HEAD)]
         resaved = [self._adapter.saved(name, shared_only=True) for name in names] if self._adapter else []
         shared = next(filter(None, [*resaved, *map(self._tensors.get, names)]), None)
         for name in names:
@@ -69,11 +69,11 @@ class PublishedWeights:
                 self._tensors[name] = shared
 
     def read(self, part: Part) -> Array:
-        origin = self._origins[part]
-        array = self._tensors[origin.name].read()
+        source = self._sources[part]
+        array = self._tensors[source.name].read()
         if self._adapter:
-            array = self._adapter.merge(origin.name, array, origin.transposed)
-        array = (array.T if origin.transposed else array)[origin.rows]
+            array = self._adapter.merge(source.name, array, source.transposed)
+        array = (array.T if source.transposed else array)[source.rows]
         if part == HEAD and self._naming.normalised_head:
             array = array.astype(np.float32)
             array /= np.maximum(np.sqrt(np.einsum("ij,ij->i", array, array)), 1e-12)[:, None]

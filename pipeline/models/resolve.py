@@ -14,7 +14,7 @@ from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
-from pipeline.models.parts import EMBEDDING, origins
+from pipeline.models.parts import EMBEDDING, tensor_sources
 from pipeline.models.published import PublishedWeights
 from pipeline.models.quantized import published_scheme
 from pipeline.models.tokenizer import Tokenizer
@@ -149,7 +149,7 @@ def _base_of(adapter: Adapter) -> Folder:
 
 def _with_saved_embeddings(spec: ModelSpec, adapter: Adapter) -> ModelSpec:
     """An adapter that added tokens saves the longer embedding whole."""
-    saved = adapter.saved(origins(spec, families.FAMILIES[spec.family].naming(spec))[EMBEDDING].name)
+    saved = adapter.saved(tensor_sources(spec, families.FAMILIES[spec.family].naming(spec))[EMBEDDING].name)
     return replace(spec, vocab_size=saved.shape[0]) if saved else spec
 
 

@@ -41,7 +41,7 @@ class Lockstep:
         self._world.waiting = True
         yield
         self._world.waiting = False
-        self._world.meet()
+        self._world.barrier()
 
     def stop(self) -> None:
         self._world.broadcast(_STOP)
@@ -49,6 +49,6 @@ class Lockstep:
     def follow(self) -> None:
         while (order := self._world.broadcast()) != _STOP:
             if order == _REST:
-                self._world.meet()
+                self._world.barrier()
             elif (logits := self._executor.forward(order)) is not None:
                 self._world.send_logits(logits)

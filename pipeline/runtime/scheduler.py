@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.beams import BeamSearch
 from pipeline.runtime.ending import Ending
-from pipeline.runtime.sequences import Job, Sampling, Scoring
+from pipeline.runtime.sequences import Sampling, Scoring, SequenceGroup
 from pipeline.runtime.slots import Row, Slots
 from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
@@ -18,7 +18,7 @@ from pipeline.spec.work import Request, ScoreRequest, Update
 @dataclass(eq=False)
 class _Member:
     ticket: int
-    job: Job
+    group: SequenceGroup
     rows: list[Row] = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ class Scheduler:
         """About one chunk of prefill, then one token for every decoding sequence. Returns what there is to tell."""
         while self._queued and len(self._prefilling) + len(self._decoding) < self._engine.limits.max_batch_size:
             ticket, request = self._queued.popleft()
-            self._prefilling.append(_Member(ticket, self._job(request)))
+            self._prefilling.append(_Member(ticket, self._group(request)))
         budget = self._engine.limits.chunk
         while self._prefilling and budget > 0:
             budget -= self._prefill(self._prefilling[0])
@@ -59,7 +59,7 @@ class Scheduler:
         updates, self._updates = self._updates, []
         return updates
 
-    def _job(self, request: Request) -> Job:
+    def _group(self, request: Request) -> SequenceGroup:
         if isinstance(request, ScoreRequest):
             return Scoring(request)
         ending = Ending(request.generation, self._engine.end_token_ids, self._tokenizer)
@@ -67,22 +67,22 @@ class Scheduler:
 
     def _prefill(self, member: _Member) -> int:
         """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""
-        job = member.job
+        group = member.group
         if not member.rows:
             # Clear of every slot that the decoding sequences may need while this prompt is read.
             self._decoding_rows()
-            member.rows = [self._slots.take(sum(other.job.width for other in self._decoding))]
+            member.rows = [self._slots.take(sum(other.group.width for other in self._decoding))]
         (row,) = member.rows
-        start, stop = row.length, min(row.length + self._engine.limits.chunk, len(job.prompt))
-        while job.wanted(start, stop) + (stop == len(job.prompt)) > self._engine.limits.picked:
+        start, stop = row.length, min(row.length + self._engine.limits.chunk, len(group.prompt))
+        while group.wanted(start, stop) + (stop == len(group.prompt)) > self._engine.limits.picked:
             stop -= 1
-        last, wanted = stop == len(job.prompt), job.wanted(start, stop)
-        tokens = [list(job.prompt[start:stop])]
-        step = Step(tokens, [start], row.slot, max(1, wanted + last), self._slots.pending_copies(), job.greedy)
+        last, wanted = stop == len(group.prompt), group.wanted(start, stop)
+        tokens = [list(group.prompt[start:stop])]
+        step = Step(tokens, [start], row.slot, max(1, wanted + last), self._slots.pending_copies(), group.greedy)
         logits = self._forward(step)[0]
         row.length = stop
         if wanted:
-            job.read_prompt(logits[:wanted])
+            group.read_prompt(logits[:wanted])
         if last:
             self._prefilling.popleft()
             self._advance(member, logits[-1:])
@@ -98,7 +98,7 @@ class Scheduler:
         rows = self._decoding_rows()
         members, self._decoding = self._decoding, []
         tokens, past = [row.decoded[-1:] for row in rows], [row.length for row in rows]
-        greedy = all(member.job.greedy for member in members)
+        greedy = all(member.group.greedy for member in members)
         logits = self._forward(Step(tokens, past, copies=self._slots.pending_copies(), greedy=greedy))[:, 0]
         for row in rows:
             row.length += 1
@@ -107,10 +107,10 @@ class Scheduler:
             self._advance(member, logits[slots] if len(slots) > 1 else logits[slots[0] : slots[0] + 1])
 
     def _advance(self, member: _Member, logits: Array) -> None:
-        member.rows = self._slots.branch(member.rows, member.job.advance(logits))
+        member.rows = self._slots.branch(member.rows, member.group.advance(logits))
         if member.rows:
             self._decoding.append(member)
-            if news := member.job.news():
+            if news := member.group.news():
                 self._updates.append((member.ticket, news))
         else:
-            self._updates.append((member.ticket, member.job.answer()))
+            self._updates.append((member.ticket, member.group.answer()))

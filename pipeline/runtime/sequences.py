@@ -23,13 +23,15 @@ from pipeline.spec.work import (
 
 
 class Branch(NamedTuple):
-    """One of a job's sequences goes on with this token. Several may continue the same parent."""
+    """One of a request's sequences goes on with this token. Several may continue the same parent."""
 
     parent: int
     token: int
 
 
-class Job(ABC):
+class SequenceGroup(ABC):
+    """The sequences of one request: one, or a beam each."""
+
     prompt: Sequence[int]  # prefilled before any token is decoded
     width = 1  # the most sequences that it has at once
     greedy = False  # whether `advance` can make do with the best token in place of a row of logits
@@ -47,14 +49,14 @@ class Job(ABC):
         """Takes a row of logits for each of its sequences. Returns the next ones, or none when it is done."""
 
     def news(self) -> Partial | None:
-        """What a streaming client should hear after a step that did not finish the job."""
+        """What a streaming client should hear after a step that did not finish it."""
         return None
 
     @abstractmethod
     def answer(self) -> Answer: ...
 
 
-class Generating(Job):
+class Generating(SequenceGroup):
     def __init__(self, request: GenerateRequest, ending: Ending) -> None:
         self.prompt = request.token_ids
         self.generation = request.generation
@@ -127,7 +129,7 @@ class Sampling(Generating):
             self.likelihoods.append(Likelihood(float(row[token]), tuple((best, float(row[best])) for best in top)))
 
 
-class Scoring(Job):
+class Scoring(SequenceGroup):
     """Keeps one number a token, so a long text never has all its logits in memory unless they are asked for."""
 
     def __init__(self, request: ScoreRequest) -> None:

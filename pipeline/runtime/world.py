@@ -44,7 +44,7 @@ class World:
         """The messages of all the ranks on this host."""
         return list(self._wait(self._host.allgather, message)) if self.size > 1 else [message]
 
-    def send_onward(self, hidden: Array) -> None:
+    def send_next(self, hidden: Array) -> None:
         self._wait(self._all.Send, hidden.view(np.uint8), self.rank + self.layout.tp)
 
     def receive(self, hidden: Array) -> None:
@@ -63,7 +63,7 @@ class World:
             self._wait(self._all.Recv, slices[-1], rank)
         return np.concatenate(slices, axis=-1)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier that sleeps. A blocking collective would burn a core for as long as it waits."""
         if self.size > 1:
             self._wait(_sleep_until, self._all.Ibarrier())

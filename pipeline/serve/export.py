@@ -10,7 +10,7 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.launch_script import LAUNCH, check_launch, write_launch
-from pipeline.serve.served import Origin
+from pipeline.serve.served import Served
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
 from pipeline.spec.base import Frozen
@@ -36,37 +36,37 @@ class Export(Frozen, frozen=True):
     run: str | None  # the run whose results are in results/
 
 
-def export(origin: Origin, observer: Observer) -> tuple[Path, Export]:
-    settings = origin.config.settings.serve
-    plan = _for_the_toolchain(origin) or origin.plan("build")
+def export(served: Served, observer: Observer) -> tuple[Path, Export]:
+    settings = served.config.settings.serve
+    plan = _for_the_toolchain(served) or served.plan("build")
     if settings.name == "triton" or plan.stages["build"].path:
-        check_servable(origin.config, plan)
+        check_servable(served.config, plan)
     check_launch(plan, settings)
     wanted = _destination(settings)
     engine = plan.stages["build"].path
     if engine and (wanted or Path(plan.output_dir).resolve()).is_relative_to(Path(engine).resolve()):
         raise Refused("The export would be inside the engine that it copies. Give a serve.export_dir outside that.")
-    journal = origin.journal(plan, observer)
+    journal = served.journal(plan, observer)
     folder = wanted or Path(plan.output_dir) / "exports" / journal.folder.path.name
     aside = folder.with_name(f".{journal.folder.path.name}.partial")
     with built(journal):
         try:
             aside.mkdir(parents=True)
-            exported = _fill(aside, plan, origin)
+            exported = _fill(aside, plan, served)
             aside.replace(folder)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
     return folder, exported
 
 
-def _for_the_toolchain(origin: Origin) -> Plan | None:
+def _for_the_toolchain(served: Served) -> Plan | None:
     """A plan that stops short of an engine, where the backend's tools on the other machine take it from there."""
-    settings = origin.config.settings
+    settings = served.config.settings
     chosen = None if settings.engine or settings.backend.name == "auto" else backend(settings.backend.name)
     if not chosen or not chosen.toolchain:
         return None
-    left_out = chosen.toolchain.check_export(origin.config)
-    plan = origin.plan("convert", with_prompts=True)
+    left_out = chosen.toolchain.check_export(served.config)
+    plan = served.plan("convert", with_prompts=True)
     builds_here = chosen.builds and all(obstacle.stage != "build" for obstacle in plan.obstacles)
     return None if builds_here else replace(plan, notes=(*plan.notes, *left_out))
 
@@ -81,8 +81,8 @@ def _destination(settings: ServeSettings) -> Path | None:
     return folder
 
 
-def _fill(folder: Path, plan: Plan, origin: Origin) -> Export:
-    settings = origin.config.settings.serve
+def _fill(folder: Path, plan: Plan, served: Served) -> Export:
+    settings = served.config.settings.serve
     if settings.name == "triton":
         write_repository(plan, settings, folder / MODELS)
     if engine := plan.stages["build"].path:
@@ -94,11 +94,11 @@ def _fill(folder: Path, plan: Plan, origin: Origin) -> Export:
         script, needs = toolchain.export(plan, folder)
         if settings.name == "triton":
             script, needs = LAUNCH, write_launch(plan, settings, folder)
-    if origin.run:
+    if served.run:
         (folder / "results").mkdir()
-        for file in filter(Path.exists, (origin.run.path / name for name in _RESULTS)):
+        for file in filter(Path.exists, (served.run.path / name for name in _RESULTS)):
             shutil.copyfile(file, folder / "results" / file.name)
-    run = origin.run.path.name if origin.run else None
+    run = served.run.path.name if served.run else None
     key = plan.stages["build"].key
     exported = Export(EXPORT_VERSION, plan.source.name, plan.engine.backend, key, plan.world_size, script, needs, run)
     (folder / "export.json").write_bytes(to_json(exported))

@@ -25,7 +25,7 @@ _DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
 
 
 @dataclass(frozen=True)
-class Origin:
+class Served:
     config: Config
     command: Sequence[str]
     run: RunFolder | None = None
@@ -52,12 +52,12 @@ class Origin:
         return Journal(plan, RunFolder(new_folder(Path(plan.output_dir), "runs")), self.command, observer)
 
 
-def find_origin(
+def find_served(
     run: str | None, overrides: Sequence[str], config_dirs: Sequence[str], command: Sequence[str]
-) -> Origin:
+) -> Served:
     config = compose(overrides, config_dirs)
     if run is None:
-        return Origin(config, command)
+        return Served(config, command)
     folder = absolute(run).resolve()
     request = read_request(folder)
     if not RunFolder(folder).result_file.exists():
@@ -76,4 +76,4 @@ def find_origin(
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
     stated = {*request.stated, *(key for key in passed if key.startswith(described))} & passed.keys()
     base = Base({**config.values, **passed, "engine": engine}, stated, f"the run {folder.name}")
-    return Origin(compose(overrides, config_dirs, base), command, RunFolder(folder), result)
+    return Served(compose(overrides, config_dirs, base), command, RunFolder(folder), result)

@@ -12,7 +12,7 @@ from pipeline.serve import lifetime
 from pipeline.serve.address import Ports, take_api_key
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.lifetime import Front, ServerObserver
-from pipeline.serve.served import Origin
+from pipeline.serve.served import Served
 from pipeline.serve.service import Service
 from pipeline.serve.triton.command import KEY_WARNING, find_mpirun, leader_command
 from pipeline.serve.triton.front import TritonFront
@@ -30,15 +30,15 @@ _ONLY_FOR = {
 }
 
 
-def serve(origin: Origin, observer: ServerObserver) -> None:
+def serve(served: Served, observer: ServerObserver) -> None:
     """Returns once SIGTERM has come and the requests in hand have been answered."""
-    settings, key, problems = origin.config.settings.serve, take_api_key(), Problems()
+    settings, key, problems = served.config.settings.serve, take_api_key(), Problems()
     with problems.gather():
-        plan = origin.plan("run")
-        check_servable(origin.config, plan)
+        plan = served.plan("run")
+        check_servable(served.config, plan)
         check_loadable(plan)
         check_ahead(plan)
-        tritonserver = _find_triton(origin.config, plan) if settings.name == "triton" else None
+        tritonserver = _find_triton(served.config, plan) if settings.name == "triton" else None
     if settings.name == "openai" and not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         problems.add("serve=openai needs the serve extra. Install it with `pip install '.[serve]'` in the project.")
     with ExitStack() as held:
@@ -52,7 +52,7 @@ def serve(origin: Origin, observer: ServerObserver) -> None:
             plan = replace(plan, launch=replace(plan.launch, command=outline))
         if tritonserver and key:
             plan = replace(plan, notes=(*plan.notes, KEY_WARNING))
-        journal = origin.journal(plan, observer)
+        journal = served.journal(plan, observer)
         held.enter_context(journal.folder.claimed())
         if tritonserver and leader_backend(plan):
             with built(journal):

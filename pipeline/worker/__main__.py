@@ -5,9 +5,9 @@ import traceback
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # how a launcher ends the others; their tracebacks would bury the cause
 try:
-    from pipeline.worker.rank import await_invitation, main
+    from pipeline.worker.rank import await_rendezvous, main
 
-    if arguments := sys.argv[1:] or await_invitation():
+    if arguments := sys.argv[1:] or await_rendezvous():
         main(*arguments)
 except Exception as error:  # before there was a driver to tell
     traceback.print_exception(error, limit=0 if isinstance(error, ConnectionError) else None, chain=False)

@@ -17,7 +17,7 @@ from pipeline.launch.messages import Hello, Joined, Status
 from pipeline.runtime.world import World
 
 
-class Lifeline:
+class ControlLink:
     def __init__(self, address: str, rank: int) -> None:
         self.device_memory: Callable[[], int | None] = lambda: None
         self._lock = threading.Lock()

@@ -43,6 +43,6 @@ def lead(runtime: Runtime, address: str) -> None:
 
 
 def _read(channel: Connection, inbox: SimpleQueue[Any]) -> None:
-    with suppress(EOFError, OSError):  # the lifeline deals with a lost driver
+    with suppress(EOFError, OSError):  # the control link deals with a lost driver
         while True:
             inbox.put(channel.recv())

@@ -24,25 +24,25 @@ from pipeline.store.manifests import read_manifest
 from pipeline.store.records import RunFolder
 from pipeline.system.host import share_of_cores
 from pipeline.text import count, first_line
-from pipeline.worker.control import Lifeline
+from pipeline.worker.control import ControlLink
 from pipeline.worker.leader import lead
 
 
 def main(run_folder: str, address: str) -> None:
     folder = RunFolder(Path(run_folder))
     rank = launcher.rank if (launcher := outer_launcher()) else 0
-    lifeline = Lifeline(address, rank)  # before MPI starts, so that a rank that fails there is named
+    control = ControlLink(address, rank)  # before MPI starts, so that a rank that fails there is named
     with suppress(OSError):  # short of memory, the kernel should take a rank and leave the driver to say so
         Path("/proc/self/oom_score_adj").write_text("900")
     try:
         _log_to(folder.logs / f"rank{rank}.log")
         plan = folder.read_plan()
-        _work(plan, lifeline.join(lambda: World(launched(plan.engine))), lifeline, address)
+        _work(plan, control.join(lambda: World(launched(plan.engine))), control, address)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
-        lifeline.send(messages.Crash(_explained(error)))
-        lifeline.await_end()
+        control.send(messages.Crash(_explained(error)))
+        control.await_end()
 
 
 def _explained(error: BaseException) -> str:
@@ -54,7 +54,7 @@ def _explained(error: BaseException) -> str:
     return text
 
 
-def _work(plan: Plan, world: World, lifeline: Lifeline, address: str) -> None:
+def _work(plan: Plan, world: World, control: ControlLink, address: str) -> None:
     started = time.perf_counter()
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
     if world.size != world.layout.world_size:
@@ -70,17 +70,17 @@ def _work(plan: Plan, world: World, lifeline: Lifeline, address: str) -> None:
         threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)))
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
-    lifeline.device_memory = runtime.device_memory
+    control.device_memory = runtime.device_memory
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {count(plan.launch.threads, 'thread')}")
     print(f"loaded {engine_dir} in {time.perf_counter() - started:.2f} s", flush=True)
-    world.meet()
+    world.barrier()
     if world.rank:
-        lifeline.send(messages.READY)
+        control.send(messages.READY)
         runtime.follow()
     else:
         runtime.warm_up()
-        lifeline.send(messages.READY)
+        control.send(messages.READY)
         lead(runtime, address)
 
 
@@ -96,7 +96,7 @@ _PR_SET_PDEATHSIG = 1
 _ROOM = 8192  # bytes: a path, an address and a key
 
 
-def await_invitation() -> list[str]:
+def await_rendezvous() -> list[str]:
     """The run folder and the driver's address, or nothing if the command needed no ranks."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
@@ -104,9 +104,9 @@ def await_invitation() -> list[str]:
     from mpi4py import MPI
 
     # Plain bytes, since without the key no pickle could be trusted. Only rank 0 has any input.
-    invitation = bytearray(sys.stdin.buffer.read().ljust(_ROOM, b"\0"))
-    arrival = MPI.COMM_WORLD.Ibcast(invitation)
+    rendezvous = bytearray(sys.stdin.buffer.read().ljust(_ROOM, b"\0"))
+    arrival = MPI.COMM_WORLD.Ibcast(rendezvous)
     while not arrival.Test():  # a blocking call would take a core from the build
         time.sleep(0.02)
-    folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, bytes(invitation).split(b"\0")[:3])
+    folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, bytes(rendezvous).split(b"\0")[:3])
     return [folder, address] if folder else []

@@ -11,7 +11,7 @@ import pytest
 import pipeline
 from pipeline.launch import link, slurm
 from pipeline.launch.messages import Hello
-from pipeline.launch.rank_table import Roster
+from pipeline.launch.rank_table import RankTable
 from pipeline.system import host
 from tests.conftest import command
 from tests.models import test_hub
@@ -201,15 +201,15 @@ class Unpickled:
 
 
 @pytest.fixture
-def door(monkeypatch):
-    door = link.Door(("127.0.0.1", "127.0.0.1"))
-    monkeypatch.setattr(link, "_job_key", door.key.encode)
-    yield door
-    door.close()
+def rendezvous(monkeypatch):
+    rendezvous = link.Rendezvous(("127.0.0.1", "127.0.0.1"))
+    monkeypatch.setattr(link, "_job_key", rendezvous.key.encode)
+    yield rendezvous
+    rendezvous.close()
 
 
-def test_a_link_carries_only_what_the_key_has_signed(door):
-    with link.connect(door.address) as rank, door.admit(door.accept()) as driver:
+def test_a_link_carries_only_what_the_key_has_signed(rendezvous):
+    with link.connect(rendezvous.address) as rank, rendezvous.admit(rendezvous.accept()) as driver:
         rank.send("hello")
         assert driver.recv() == "hello"
         driver.send(Unpickled())
@@ -220,17 +220,17 @@ def test_a_link_carries_only_what_the_key_has_signed(door):
     assert not Path("unpickled").exists()
 
 
-def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(door, planned):
-    roster, ranks = Roster(planned("parallel=tp2"), Path()), []
+def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(rendezvous, planned):
+    roster, ranks = RankTable(planned("parallel=tp2"), Path()), []
     for number in range(2):
-        ranks.append(link.connect(door.address))
-        roster.enrol(door.admit(door.accept()), Hello(number, 100 + number, ("elsewhere",)))
+        ranks.append(link.connect(rendezvous.address))
+        roster.enrol(rendezvous.admit(rendezvous.accept()), Hello(number, 100 + number, ("elsewhere",)))
     for rank in ranks:
         rank.send("still unread")
-    for rank, lifeline in reversed(list(zip(ranks, roster, strict=True))):
+    for rank, control in reversed(list(zip(ranks, roster, strict=True))):
         rank.close()
         hung_up = select.poll()
-        hung_up.register(lifeline, select.POLLRDHUP)
+        hung_up.register(control, select.POLLRDHUP)
         assert hung_up.poll(60_000)
     first = next(iter(roster.values()))
     for failure in (roster.lost(first), roster.crashed(first, "a peer has gone")):
@@ -239,10 +239,14 @@ def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(door, planned):
         each.close()
 
 
-def test_a_caller_without_the_key_is_turned_away_and_holds_nothing_up(door, monkeypatch):
-    with socket.create_connection(door.socket.getsockname()) as slow, door.accept() as accepted:
+def test_a_caller_without_the_key_is_turned_away_and_holds_nothing_up(rendezvous, monkeypatch):
+    with socket.create_connection(rendezvous.socket.getsockname()) as slow, rendezvous.accept() as accepted:
         slow.sendall(b"GET /")
-        assert door.admit(accepted) is None
+        assert rendezvous.admit(accepted) is None
     monkeypatch.setattr(link, "_job_key", lambda: b"another job's")
-    with link.connect(door.address), door.accept() as accepted, pytest.raises(ConnectionError, match="not a rank"):
-        door.admit(accepted)
+    with (
+        link.connect(rendezvous.address),
+        rendezvous.accept() as accepted,
+        pytest.raises(ConnectionError, match="not a rank"),
+    ):
+        rendezvous.admit(accepted)

@@ -83,7 +83,7 @@ class CpuExecutor:
                 self._world.all_reduce(partial)
         if self._shard.last_stage:
             return self._best(views["logits"]) if step.greedy else views["logits"]
-        self._world.send_onward(bound.hidden[len(self._pieces) % 2])
+        self._world.send_next(bound.hidden[len(self._pieces) % 2])
         return None
 
     def device_memory(self) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from pipeline.models.checkpoint import rank_tensors
-from pipeline.quant import bands
+from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
@@ -58,5 +58,5 @@ def _resident(engine: EngineSpec, shard: Shard, name: str, shape: tuple[int, ...
         return 0
     if len(shape) == 1 or "embedding" in name or not (quantization := engine.quantization):
         return 4 * math.prod(shape)
-    parts = bands(quantization, engine.model, shard, name, shape[0])
+    parts = rows_by_bits(quantization, engine.model, shard, name, shape[0])
     return int(sum(len(rows) * shape[1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))

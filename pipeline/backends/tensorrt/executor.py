@@ -138,7 +138,7 @@ class GpuExecutor:
         shape = Shape(rows, tokens, step.picked, span_for(max(step.past) + tokens, self._cache.length), step.first_slot)
         self._contexts[PREFILL if tokens > 1 or step.first_slot else DECODE].enqueue(shape)
         if not shard.last_stage:
-            self._world.send_onward(self._fetch("hidden_out", rows, tokens, self._hidden_size))
+            self._world.send_next(self._fetch("hidden_out", rows, tokens, self._hidden_size))
             return None
         name, width = ("best", 2) if step.greedy else ("logits", len(shard.vocab))
         return self._fetch(name, rows, step.picked, width)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pipeline.backends.tensorrt.profiles import cache_length
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.quant import bands
+from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
@@ -36,6 +36,6 @@ def _weights(model: ModelSpec, shard: Shard, width: int, quantization: Quantizat
         if not quantization or len(recipe.shape) == 1 or "embedding" in name:
             total += math.prod(recipe.shape) * width
             continue
-        for rows, bits in bands(quantization, model, shard, name, recipe.shape[0]):
+        for rows, bits in rows_by_bits(quantization, model, shard, name, recipe.shape[0]):
             total += len(rows) * recipe.shape[1] * (1 if bits == 8 else 0.5 + width / quantization.group_size)
     return int(total)

@@ -155,7 +155,7 @@ class EngineRuntime:
         return nullcontext()
 
     def stop(self) -> None:
-        self._world.meet()
+        self._world.barrier()
         del self._steps, self._runner  # rank 0's executor, as it goes, ends the others'
 
     follow = stop

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.backends import backend
 from pipeline.models.sharding import shards
-from pipeline.quant import bands
+from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.model import Layout
 from pipeline.system.host import host_cores
@@ -26,7 +26,7 @@ def round_weights(reference: Any, engine: EngineSpec, how: Quantization) -> None
     with ThreadPoolExecutor(host_cores()) as pool:
         for name, weight in _matrices(reference).items():
             kind = ".qkv" if name.endswith(_ENDS_WITH_VALUES) else name
-            for rows, bits in bands(how, engine.model, whole, kind, len(weight)):
+            for rows, bits in rows_by_bits(how, engine.model, whole, kind, len(weight)):
                 shares = weight[rows.start : rows.stop].split(_inputs_by_rank(engine, name), dim=1)
                 blocks = [share[row : row + _ROWS] for share in shares for row in range(0, len(rows), _ROWS)]
                 list(pool.map(partial(_round, engine, how, bits), blocks))
