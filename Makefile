@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-slow test-gpu lint bench install clean
+.PHONY: run test test-slow test-gpu lint docs bench install clean
 
 run: $(INSTALLED)  # add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline parallel=tp2 backend=onnxruntime $(ARGS)
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)  # the reference of settings, from the schema
+	$(BIN)/python docs/make_reference.py
 
 bench: $(INSTALLED) .venv-peers/installed
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(ARGS)

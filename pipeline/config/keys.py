@@ -122,6 +122,8 @@ def _stop_strings(value: Any) -> Any:
 
 def describe(kind: types.Type) -> str:
     match kind:
+        case types.UnionType(types=(types.StrType(), types.VarTupleType(), *_)):  # a list's words cover one string
+            return describe(types.UnionType(kind.types[1:]))
         case types.UnionType():
             return " or ".join(describe(member) for member in kind.types)
         case types.LiteralType():
@@ -131,7 +133,7 @@ def describe(kind: types.Type) -> str:
             if kind.ge is None and kind.gt is None:
                 return noun
             low = f"from {kind.ge}" if kind.ge is not None else f"above {kind.gt}"
-            return f"{noun} {low} up to {kind.le:,.0f}" if kind.le is not None else f"{noun} {low} up"
+            return f"{noun} {low} up to {int(kind.le):,}" if kind.le is not None else f"{noun} {low} up"
         case types.BoolType():
             return "true or false"
         case types.NoneType():

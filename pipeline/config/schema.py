@@ -1,4 +1,7 @@
-"""Every setting, with its type, its range and the value it has when no file gives one."""
+"""Every setting, with its type, its range and the value it has when no file gives one.
+
+The comment after a field is its description in docs/reference.md, which `make docs` writes.
+"""
 
 import ipaddress
 import pkgutil
@@ -26,120 +29,116 @@ Amount = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 class ModelSettings(Frozen, frozen=True):
-    source: Name | None = None
-    revision: Name | None = None
-    tokenizer: Name | None = None
-    adapter: Name | None = None
-    weights: Literal["pretrained", "random"] = "pretrained"
-    trust_remote_code: bool = False
-    variant: Name = "auto"
-    shape: dict[str, Any] | None = None
+    source: Name | None = None  # The model's id on the Hugging Face hub, or its folder.
+    revision: Name | None = None  # A branch, tag or commit on the hub; `null` keeps the copy already downloaded.
+    tokenizer: Name | None = None  # Another hub id or folder to take the tokenizer from.
+    adapter: Name | None = None  # A LoRA adapter to merge while converting.
+    weights: Literal["pretrained", "random"] = "pretrained"  # Random ones measure only speed and memory.
+    trust_remote_code: bool = False  # Lets a tokenizer run code that comes with it; model code is never run.
+    variant: Name = "auto"  # The version of Baichuan or ChatGLM, which their `config.json` does not name.
+    shape: dict[str, Any] | None = None  # The fields of `config.json`, for when that file cannot be read.
 
 
 class DtypeSettings(Frozen, frozen=True):
-    compute: Auto | Dtype = "auto"
-    weights: Auto | Literal["int8", "int4"] = "auto"
-    group_size: Auto | Literal[16, 32, 64, 128, 256] = "auto"
-    method: Literal["search", "round"] = "search"
+    compute: Auto | Dtype = "auto"  # The checkpoint's type, which a GPU also computes in.
+    weights: Auto | Literal["int8", "int4"] = "auto"  # Quantizes the weights; `auto` leaves them as `dtype.compute`.
+    group_size: Auto | Literal[16, 32, 64, 128, 256] = "auto"  # How many quantized weights share a scale.
+    method: Literal["search", "round"] = "search"  # Whether int4 searches for each group's scale, or just rounds.
 
 
 class LimitSettings(Frozen, frozen=True):
-    max_batch_size: Auto | Positive = "auto"
-    max_input_len: Auto | Positive = "auto"
-    max_seq_len: Auto | Literal["max"] | Annotated[int, Meta(ge=2)] = "auto"
-    max_beam_width: Auto | Positive = "auto"
+    max_batch_size: Auto | Positive = "auto"  # Requests that run at once; more wait their turn.
+    max_input_len: Auto | Positive = "auto"  # Tokens in a prompt.
+    max_seq_len: Auto | Literal["max"] | Annotated[int, Meta(ge=2)] = "auto"  # Tokens in a prompt plus its answer.
+    max_beam_width: Auto | Positive = "auto"  # Beams that a request may ask for.
 
 
 class BackendSettings(Frozen, frozen=True):
-    name: Auto | BackendName = "auto"
-    library: Auto | Literal["tensorrt", "rtx"] = "auto"
-    cuda_graphs: bool = True
-    prompt_logits: bool = True
-    options: dict[str, Any] | None = None
+    name: Auto | BackendName = "auto"  # What builds and runs the engine; `auto` is the best for the hardware.
+    library: Auto | Literal["tensorrt", "rtx"] = "auto"  # For `tensorrt`: standard TensorRT, or TensorRT-RTX.
+    cuda_graphs: bool = True  # For `tensorrt`: replays decode steps as CUDA graphs.
+    prompt_logits: bool = True  # For `trtllm`: `false` builds a lighter engine, which cannot score.
+    options: dict[str, Any] | None = None  # More flags for `trtllm-build`, or more arguments for TensorRT-LLM's `LLM`.
 
 
 class HardwareSettings(Frozen, frozen=True):
-    name: Name = "auto"
-    sm: Annotated[int, Meta(ge=10, le=999)] | None = None
-    count: Auto | Positive = "auto"
-    memory_gib: Auto | Amount = "auto"
+    name: Name = "auto"  # The device to plan and build for; `auto` is this machine's.
+    sm: Annotated[int, Meta(ge=10, le=999)] | None = None  # The GPU's compute capability, as 89 for 8.9.
+    count: Auto | Positive = "auto"  # GPUs on each host.
+    memory_gib: Auto | Amount = "auto"  # The memory of one GPU, or of the host where the CPU computes.
 
 
 class LaunchSettings(Frozen, frozen=True):
-    name: Literal["local", "hosts", "slurm"] = "local"
-    devices: tuple[Annotated[int, Meta(ge=0)], ...] = ()
-    threads: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"
-    stall_timeout_s: Amount = 600.0
-    address: Name = "auto"
-    # Only for a list of hosts.
-    hosts: str | tuple[Name, ...] | None = None
-    hostfile: Name | None = None
-    ssh: Name = "ssh"
-    forward: str | tuple[Name, ...] | None = None
-    # Only for Slurm.
-    nodes: Auto | Positive = "auto"
-    account: Name | None = None
-    partition: Name | None = None
-    time: Name | None = None
-    gpu_type: Name | None = None
-    sbatch: str | tuple[Name, ...] | None = None
-    pmi: Name = "auto"
-    detach: bool = False
+    name: Literal["local", "hosts", "slurm"] = "local"  # Where the ranks run.
+    devices: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # The GPUs to use on each host, among the visible ones.
+    threads: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"  # For each rank; `auto` shares out the cores.
+    stall_timeout_s: Amount = 600.0  # The job is ended if no step finishes for this many seconds.
+    address: Name = "auto"  # The driver's IPv4 address or name, as other hosts reach it.
+    hosts: str | tuple[Name, ...] | None = None  # For `hosts`: `a,b`, or `a:4,b:4` with the most ranks for each.
+    hostfile: Name | None = None  # For `hosts`: a file with one host a line, as `a`, `a:4` or `a slots=4`.
+    ssh: Name = "ssh"  # For `hosts`: the program that runs a command on a host.
+    forward: str | tuple[Name, ...] | None = None  # For `hosts`: more environment variables for the ranks, as `A,B`.
+    nodes: Auto | Positive = "auto"  # For `slurm`: the job's nodes; `auto` is as few as hold the ranks.
+    account: Name | None = None  # For `slurm`: the account that is charged.
+    partition: Name | None = None  # For `slurm`: the partition to queue in.
+    time: Name | None = None  # For `slurm`: the time limit, as `"1:30:00"`.
+    gpu_type: Name | None = None  # For `slurm`: the cluster's name for the GPU, as in `--gres=gpu:a100:2`.
+    sbatch: str | tuple[Name, ...] | None = None  # For `slurm`: any other options, as `"--mem=64G --qos=short"`.
+    pmi: Name = "auto"  # For `slurm`: the value of `srun --mpi`; `auto` is `pmi2` for MPICH, `pmix` for Open MPI.
+    detach: bool = False  # For `slurm`: returns once the job is queued.
 
 
 _Requests = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class EvaluateSettings(Frozen, frozen=True):
-    parity: Auto | bool = "auto"
-    max_prompts: Positive = 4
-    max_tokens: Positive = 64
-    min_top1_agreement: Auto | Share = "auto"
-    max_kl: Auto | Bound = "auto"
-    max_logit_error: Auto | Bound = "auto"
-    max_rounded_kl: Auto | Bound | None = "auto"
+    parity: Auto | bool = "auto"  # Checks agreement with transformers; `auto` skips that where it cannot run.
+    max_prompts: Positive = 4  # How many of the first prompts are compared with transformers.
+    max_tokens: Positive = 64  # How many tokens of each answer are compared.
+    min_top1_agreement: Auto | Share = "auto"  # The least `top1_agreement` that passes; `auto` goes by the dtype.
+    max_kl: Auto | Bound = "auto"  # The largest `kl` that passes; `auto` goes by the dtype.
+    max_logit_error: Auto | Bound = "auto"  # The largest difference in a logit that passes; `auto` goes by the dtype.
+    max_rounded_kl: Auto | Bound | None = "auto"  # The largest `rounded_kl` that int4 passes with; `null` skips it.
 
-    text: Name | None = None
-    window: Auto | Annotated[int, Meta(ge=2)] = "auto"
-    stride: Auto | Positive = "auto"
+    text: Name | None = None  # A text file whose perplexity is measured.
+    window: Auto | Annotated[int, Meta(ge=2)] = "auto"  # Tokens scored together, for perplexity and tasks.
+    stride: Auto | Positive = "auto"  # Tokens from one window's start to the next; `auto` is the window less one.
 
-    tasks: tuple[Name, ...] = ()
-    task_limit: Positive | None = None
-    num_fewshot: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    tasks: tuple[Name, ...] = ()  # lm-eval's tasks by name, or your own task files and folders.
+    task_limit: Positive | None = None  # Documents scored in each task; `null` is all.
+    num_fewshot: Annotated[int, Meta(ge=0, le=1000)] | None = None  # Examples in each prompt of a task.
 
-    speed: bool = True
-    repeats: Auto | Annotated[int, Meta(ge=1, le=1000)] = "auto"
-    input_len: Positive | None = None
-    output_len: Positive | None = None
-    concurrency: _Requests | None = None
-    arrival_rate: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
-    requests: _Requests | None = None
-    warmup: Auto | Annotated[int, Meta(ge=0, le=1_000_000)] = "auto"
+    speed: bool = True  # Measures latency, throughput and memory.
+    repeats: Auto | Annotated[int, Meta(ge=1, le=1000)] = "auto"  # Passes that speed is measured over.
+    input_len: Positive | None = None  # Prompt tokens in a speed scenario; `null` is 128.
+    output_len: Positive | None = None  # Answer tokens in a scenario; `null` is `generation.max_new_tokens`.
+    concurrency: _Requests | None = None  # Requests in flight in a scenario; `null` is the batch size.
+    arrival_rate: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None  # Or a scenario's requests a second.
+    requests: _Requests | None = None  # Requests in each pass of a scenario.
+    warmup: Auto | Annotated[int, Meta(ge=0, le=1_000_000)] = "auto"  # Untimed requests; `auto` is one batch.
 
-    baseline: Name | None = None
-    tolerance: Auto | Bound = "auto"
-    tolerances: dict[Name, Bound] | None = None
+    baseline: Name | None = None  # The folder of an earlier run that this one must not fall behind.
+    tolerance: Auto | Bound = "auto"  # How much worse than the baseline a metric may be, as a share.
+    tolerances: dict[Name, Bound] | None = None  # Tolerances for single metrics, as `{ttft_p99_ms: 0.5}`.
 
 
-Port = Annotated[int, Meta(ge=0, le=65535)]  # 0 takes any free one
+Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 class ServeSettings(Frozen, frozen=True):
-    name: Literal["openai", "triton"] = "openai"
-    host: Name = "127.0.0.1"
-    port: Port = 8000
-    allow_unauthenticated: bool = False
-    max_queue: Annotated[int, Meta(ge=0, le=65536)] = 256
-    max_body_mib: Annotated[float, Meta(gt=0, le=256)] = 4.0
-    drain_timeout_s: Amount = 120.0
-    export_dir: Name | None = None
-    # For the OpenAI-style server.
-    model_name: Name | None = None
-    # For Triton.
-    grpc_port: Auto | Port = "auto"
-    metrics_port: Port | None = None
-    tritonserver: Name | None = None
-    repository: Name | None = None
+    name: Literal["openai", "triton"] = "openai"  # The server: an OpenAI-style endpoint, or Triton.
+    host: Name = "127.0.0.1"  # The address to listen on; any but loopback needs an API key.
+    port: Port = 8000  # The HTTP port; 0 takes any free one.
+    allow_unauthenticated: bool = False  # Allows an address other than loopback with no API key.
+    max_queue: Annotated[int, Meta(ge=0, le=65536)] = 256  # Sequences that may wait for a place in the batch.
+    max_body_mib: Annotated[float, Meta(gt=0, le=256)] = 4.0  # The largest request, in MiB.
+    drain_timeout_s: Amount = 120.0  # Seconds that a stopping server waits for the requests in hand.
+    export_dir: Name | None = None  # A new or empty folder for `pipeline export`; `null` is one in `outputs/exports`.
+    model_name: Name | None = None  # For `openai`: the name that clients must ask for; `null` accepts any.
+    grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
+    metrics_port: Port | None = None  # For `triton`: turns on its own metrics, which no key guards.
+    tritonserver: Name | None = None  # For `triton`: the program, if not the one on PATH or the private copy.
+    repository: Name | None = None  # For `triton`: an export's `models` folder, used in place of a new one.
 
     @property
     def needs_key(self) -> bool:
@@ -151,11 +150,10 @@ class ServeSettings(Frozen, frozen=True):
 
 
 class SelectSettings(Frozen, frozen=True):
-    objective: Name = "output_tokens_per_s_per_device"
-    prefer: Auto | Literal["highest", "lowest"] = "auto"
-    # Bounds, by the name of the metric.
-    min: dict[Name, float] | None = None
-    max: dict[Name, float] | None = None
+    objective: Name = "output_tokens_per_s_per_device"  # The metric that picks the best run.
+    prefer: Auto | Literal["highest", "lowest"] = "auto"  # Which way is better; `auto` goes by the metric.
+    min: dict[Name, float] | None = None  # Lower bounds by metric, as `select.min.top1_agreement=0.9`.
+    max: dict[Name, float] | None = None  # Upper bounds by metric, as `select.max.ttft_p90_ms=200`.
 
 
 PromptFormat = Literal["auto", "lines", "whole", "json", "jsonl", "csv"]
@@ -163,12 +161,12 @@ Overflow = Literal["error", "keep_start", "keep_end"]
 
 
 class PromptSettings(Frozen, frozen=True):
-    text: str | None = None
-    file: Name | None = None
-    format: PromptFormat = "auto"
-    column: Name | None = None
-    chat: Auto | bool = "auto"
-    overflow: Overflow = "error"
+    text: str | None = None  # One prompt, taken as typed.
+    file: Name | None = None  # A file of prompts; `-` reads standard input.
+    format: PromptFormat = "auto"  # How the file is read; `auto` goes by its name.
+    column: Name | None = None  # The CSV column or JSON key that holds the prompt.
+    chat: Auto | bool = "auto"  # Applies the chat template; `auto` does so where the tokenizer has one.
+    overflow: Overflow = "error"  # Whether a prompt that is too long is refused, or cut to its start or its end.
 
     @property
     def given(self) -> bool:
@@ -188,9 +186,9 @@ class Settings(Frozen, frozen=True):
     prompts: PromptSettings = PromptSettings()
     generation: Generation = Generation()
     select: SelectSettings = SelectSettings()
-    output_dir: Name = "outputs"
-    cache_dir: Name = "${output_dir}/cache"
-    engine: Name | None = None
+    output_dir: Name = "outputs"  # The folder for records, reports and exports.
+    cache_dir: Name = "${output_dir}/cache"  # The folder for checkpoints and engines.
+    engine: Name | None = None  # An existing engine's folder, to run instead of converting and building.
 
 
 # Sections that have presets in conf/.

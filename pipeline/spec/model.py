@@ -54,8 +54,8 @@ class ModelSpec(Frozen, frozen=True):
 
 
 class Layout(Frozen, frozen=True):
-    tp: Positive = 1
-    pp: Positive = 1
+    tp: Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
+    pp: Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
 
     @property
     def world_size(self) -> int:

@@ -20,16 +20,16 @@ Chat = tuple[Message, ...]
 
 
 class Generation(Frozen, frozen=True):
-    max_new_tokens: Positive = 64
-    num_beams: Positive = 1
-    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    top_k: Annotated[int, Meta(ge=0)] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
-    ignore_eos: bool = False
+    max_new_tokens: Positive = 64  # The most tokens in an answer.
+    num_beams: Positive = 1  # Above 1 is beam search, which cannot be combined with sampling.
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0  # For beams: higher favours longer answers.
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0  # 0 is greedy; above it, tokens are sampled.
+    top_k: Annotated[int, Meta(ge=0)] = 0  # Samples among this many of the likeliest tokens; 0 keeps all.
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0  # The probability mass that sampling keeps.
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0  # Above 1 discourages repeated tokens.
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # Makes sampling repeatable.
+    stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()  # Strings that end an answer, and are cut from it.
+    ignore_eos: bool = False  # Goes on past the model's end tokens.
 
 
 class Prompt(Frozen, frozen=True):
