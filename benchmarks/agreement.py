@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import pipeline
 from pipeline.api import Run
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.store.manifests import read_manifest, seal
+from pipeline.store.cache import read_manifest, seal
 
 
 def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:

@@ -17,6 +17,14 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet, document or zip archive",
+    b"\xd0\xcf\x11\xe0": "an old Office file",
+    b"\x1f\x8b": "compressed with gzip",
+    b"%PDF-": "a PDF",
+    b"PAR1": "a Parquet file",
+    b"{\\rtf": "rich text",
+}
 
 
 def count(amount: int, noun: str) -> str:
@@ -70,16 +78,6 @@ def decode(data: bytes) -> str:
 def short_path(path: str | Path) -> str:
     here = Path.cwd()
     return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) and here != here.parent else str(path)
-
-
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet, document or zip archive",
-    b"\xd0\xcf\x11\xe0": "an old Office file",
-    b"\x1f\x8b": "compressed with gzip",
-    b"%PDF-": "a PDF",
-    b"PAR1": "a Parquet file",
-    b"{\\rtf": "rich text",
-}
 
 
 def plain_text(data: bytes) -> str:

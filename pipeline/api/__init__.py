@@ -1,5 +1,6 @@
 """The Python interface. The command calls the same functions."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.api.arguments import check_lists, check_stage
 from pipeline.api.engine import Engine
 from pipeline.api.recorded import save_request
 from pipeline.config import Config
@@ -15,7 +15,7 @@ from pipeline.config.compose import compose
 from pipeline.errors import Failed
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_asked
-from pipeline.spec.plan import Plan, Stage
+from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import Completion, Result, StageResult, Status
 from pipeline.stages import submit
 from pipeline.stages.journal import Journal
@@ -155,3 +155,18 @@ def _journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer:
         folder.check_continues(planned)
         observer.planned(planned)
         yield Journal(planned, folder, command, submit.relayed(folder, observer))
+
+
+def check_lists(**lists: object) -> None:
+    """A string would otherwise be read a character at a time."""
+    for name, given in lists.items():
+        if isinstance(given, str | os.PathLike):
+            raise TypeError(f"{name} is a list of strings, as in [{os.fspath(given)!r}]")
+        if isinstance(given, dict):
+            example = [f"{key}={value}" for key, value in given.items()]
+            raise TypeError(f"{name} is a list of strings, as in {example!r}")
+
+
+def check_stage(until: str) -> None:
+    if until not in STAGES:
+        raise ValueError(f"until is one of {', '.join(STAGES)}, not {until!r}")

@@ -10,7 +10,7 @@ from pipeline.requests.validator import Validator, check_scoring, each_of
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import GenerateRequest, Scored, ScoreRequest
-from pipeline.stages.run import completion
+from pipeline.stages.runner import completion
 
 TokenIds = Sequence[int]
 Messages = Sequence[Mapping[str, str]]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.api import Run, perform
-from pipeline.api.arguments import check_lists
+from pipeline.api import Run, check_lists, perform
 from pipeline.api.recorded import check_placement, recorded_config
 from pipeline.config.overrides import split
 from pipeline.config.schema import Settings

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.api.arguments import check_lists
+from pipeline.api import check_lists
 from pipeline.config import Config
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import Grid, expand

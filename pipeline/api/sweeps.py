@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pipeline.api.arguments import check_lists, check_stage
+from pipeline.api import check_lists, check_stage
 from pipeline.api.recorded import check_placement, save_request
 from pipeline.api.replay import resume
 from pipeline.api.sweep_plan import Point, SweepPlan, plan_points

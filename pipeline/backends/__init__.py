@@ -24,13 +24,12 @@ from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Quantization, Source
 from pipeline.spec.base import Array, Dtype
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout, ModelSpec, Shard
-from pipeline.spec.plan import Memory, Plan, RankPlan
+from pipeline.spec.plan import Findings, Memory, Plan, RankPlan
 from pipeline.spec.work import GenerateRequest, Generation, Sink
+from pipeline.store.cache import Damaged, read_manifest
 from pipeline.store.files import absolute
-from pipeline.store.manifests import Damaged, read_manifest
 from pipeline.text import Section
 
 Quantizer = Callable[[Array, int, Quantization, Dtype], Quantized]  # of a matrix, its bits, and the checkpoint's type

@@ -14,8 +14,8 @@ from pipeline.config.compose import compose
 from pipeline.config.overrides import split
 from pipeline.errors import Refused
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
+from pipeline.store.cache import Damaged, inputs_of
 from pipeline.store.files import absolute, to_json
-from pipeline.store.manifests import Damaged, inputs_of
 from pipeline.store.pruning import Stored, prune, stored
 from pipeline.text import count, short_path, size
 

@@ -113,8 +113,7 @@ def _plan(call: Call) -> int:
 
 def _stages(call: Call) -> int:
     from pipeline import api
-    from pipeline.cli.progress import StageDisplay
-    from pipeline.cli.run_view import show_run
+    from pipeline.cli.run_view import StageDisplay, show_run
     from pipeline.spec.plan import Stage
     from pipeline.store.files import to_json
 
@@ -134,7 +133,7 @@ def _stages(call: Call) -> int:
 
 
 def _inspect(call: Call) -> int:
-    from pipeline.cli.inspect import inspect
+    from pipeline.cli.plan_view import inspect
 
     inspect(*call.expect("DIR"), as_json=call.flags.json)
     return 0

@@ -57,7 +57,7 @@ def _as_override(word: str, config_dirs: Sequence[str]) -> str | None:
     from pipeline.config.keys import KEYS
     from pipeline.config.locations import Locations
     from pipeline.config.schema import GROUPS
-    from pipeline.store.manifests import MANIFEST
+    from pipeline.store.cache import MANIFEST
 
     locations = Locations(config_dirs)
     groups = [group for group in (*GROUPS, "recipe") if word in locations.options(group)]

@@ -1,19 +1,23 @@
-"""Plans and artifacts, laid out for reading."""
+"""Plans, and the artifacts that `pipeline inspect` is given, laid out for reading."""
 
 import shlex
+import sys
 from pathlib import Path
 
-from pipeline.backends import backend
+from pipeline.backends import backend, read_foreign
 from pipeline.cli.terminal import Terminal
+from pipeline.errors import Refused
 from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resources
 from pipeline.models.parts import parameters
+from pipeline.planning.given_engine import not_an_artifact
 from pipeline.planning.memory import largest_limits
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits, Manifest, Source
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Stage
-from pipeline.store.manifests import inputs_of
+from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
+from pipeline.store.files import absolute, to_json
 from pipeline.text import count, short_path, size
 
 
@@ -136,3 +140,29 @@ def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
     terminal.field("files", f"{len(manifest.files):,} · {size(total)} · all intact · made {manifest.created[:19]} UTC")
     if engine:
         terminal.field("run", shlex.join(["pipeline", "run", f"engine={short_path(folder)}"]), wrap=False)
+
+
+def inspect(folder: str, *, as_json: bool) -> None:
+    path = absolute(folder)
+    # A config.json from a bug report may come alone, and under any name.
+    home, file = (path.parent, path.name) if path.is_file() else (path, "config.json")
+    if not path.exists():
+        raise Refused(f"{folder} does not exist. Give the folder of an engine or checkpoint.")
+    if not (path / MANIFEST).exists():
+        if not (artifact := read_foreign(home, file)):
+            raise Refused(f"{folder} {not_an_artifact(path)}")
+        if as_json:
+            sys.stdout.buffer.write(to_json(artifact.facts()))
+        else:
+            Terminal().section(artifact.section())
+        return
+    try:
+        manifest = verify(path)
+        if as_json:
+            sys.stdout.buffer.write(to_json(manifest))
+        else:
+            show_artifact(Terminal(), manifest, path)
+    except Damaged as error:
+        raise Refused(
+            f"{folder} is not a whole engine or checkpoint: {error}. Check the path, or build it again."
+        ) from None

@@ -5,10 +5,8 @@ import sys
 from pipeline.api import replay as replaying
 from pipeline.api import sweeps
 from pipeline.cli.commands import EXIT_CODES, Call
-from pipeline.cli.comparison_view import show_comparison, show_sample
-from pipeline.cli.progress import StageDisplay
-from pipeline.cli.run_view import show_run
-from pipeline.cli.sweeps import follow
+from pipeline.cli.run_view import StageDisplay, show_run
+from pipeline.cli.sweeps import follow, show_comparison, show_sample
 from pipeline.cli.terminal import Terminal
 from pipeline.report.rows import read_row
 from pipeline.store.files import absolute, to_json

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 
 from pipeline.cli.commands import Call
-from pipeline.cli.progress import StageDisplay
+from pipeline.cli.run_view import StageDisplay
 from pipeline.cli.terminal import Terminal
-from pipeline.serve.lifetime import ServerObserver
 from pipeline.serve.served import Served, find_served
+from pipeline.serve.server import ServerObserver
 from pipeline.store.files import to_json
 from pipeline.text import short_path
 

@@ -12,17 +12,15 @@ from msgspec.structs import replace
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings, Settings
 from pipeline.errors import Fix, Problem, Refused
-from pipeline.evaluation.metrics import Metric
+from pipeline.evaluation.metrics import Metric, Timings
 from pipeline.evaluation.reference import Question
-from pipeline.evaluation.timings import Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.evaluation import Evaluation
-from pipeline.spec.findings import Findings
-from pipeline.spec.plan import Plan
+from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.record import Result, Verdict
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of, keyed

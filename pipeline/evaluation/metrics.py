@@ -1,9 +1,15 @@
 """What a name in result.json's `metrics` means. Each check declares its own. One that is not finite is null in JSON."""
 
 import math
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
+
+import numpy as np
+
+from pipeline.spec.work import Generated
 
 SPREAD = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
 STDERR = "_stderr"
@@ -31,3 +37,39 @@ ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # mea
 def noise(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
     """How far apart two runs' figures may be by chance: two standard deviations of their difference."""
     return 2 * math.hypot(ours.get(metric + SPREAD, 0.0), theirs.get(metric + SPREAD, 0.0))
+
+
+class Timings:
+    """One pass over some requests, in vLLM's terms. NVIDIA's tools call our TPOT "inter token latency"."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # from the first request to the last answer
+        self.requests = 0
+        self._samples = {name: array("d") for name in ("ttft", "tpot", "itl", "e2el")}
+        self._input_tokens = self._output_tokens = 0
+
+    def add(self, prompt_length: int, answer: Generated, queued: float = 0.0) -> None:
+        """`queued` is how long the request waited to join the batch."""
+        times = answer.step_times
+        self.requests += 1
+        self._input_tokens += prompt_length
+        self._output_tokens += len(answer.token_ids)  # what came out, however many beams were searched
+        self._samples["ttft"].append(queued + times[0])
+        self._samples["e2el"].append(queued + times[-1])
+        self._samples["itl"].extend(later - earlier for earlier, later in pairwise(times))
+        if len(times) > 1:
+            self._samples["tpot"].append((times[-1] - times[0]) / (len(times) - 1))
+
+    def counts(self) -> dict[str, float]:
+        return {"requests": self.requests, "input_tokens": self._input_tokens, "output_tokens": self._output_tokens}
+
+    def figures(self) -> dict[str, float]:
+        figures = {
+            "output_tokens_per_s": self._output_tokens / self.seconds,
+            "requests_per_s": self.requests / self.seconds,
+        }
+        for name, samples in self._samples.items():
+            if samples:
+                for label, percentile in (("", 50), ("_p90", 90), ("_p99", 99)):
+                    figures[f"{name}{label}_ms"] = 1000 * float(np.percentile(samples, percentile))
+        return figures

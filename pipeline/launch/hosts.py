@@ -21,6 +21,9 @@ from pipeline.store.files import absolute
 from pipeline.text import count, decode
 
 _TIMEOUT_S = 60
+# MPICH's form, and Open MPI's. A name cannot begin with a dash, which ssh would take for an option.
+_ENTRY = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+slots\s*=\s*)([1-9]\d{0,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?", re.ASCII)
+Slots = dict[str, int | None]  # the most ranks that each host may take, where that is stated
 
 
 def is_this_machine(name: str) -> bool:
@@ -85,12 +88,6 @@ def route(launch: Launch) -> tuple[str, str] | None:
             if not (address := sounding.getsockname()[0]).startswith("127."):
                 return address, address
     return "", socket.gethostname()  # hosts that only ssh or Slurm knows by these names
-
-
-# MPICH's form, and Open MPI's. A name cannot begin with a dash, which ssh would take for an option.
-_ENTRY = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+slots\s*=\s*)([1-9]\d{0,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?", re.ASCII)
-
-Slots = dict[str, int | None]  # the most ranks that each host may take, where that is stated
 
 
 def listed(value: str | Sequence[str] | None) -> list[str]:

@@ -15,10 +15,10 @@ from pipeline.launch import outer
 from pipeline.launch.hosts import even_share, is_this_machine, listed, place, read_hosts
 from pipeline.launch.link import KEY_VARIABLE
 from pipeline.launch.slurm.planning import under_slurm
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch
 from pipeline.spec.model import Layout
+from pipeline.spec.plan import Findings
 from pipeline.system import mpi
 from pipeline.system.host import host_cores
 from pipeline.system.processes import python_module

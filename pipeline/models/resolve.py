@@ -16,14 +16,13 @@ from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
 from pipeline.models.parts import EMBEDDING, tensor_sources
 from pipeline.models.published import PublishedWeights
-from pipeline.models.quantized import published_scheme
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
-from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.models.weights import identity, published_scheme, read_tensors, weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Source
-from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
-from pipeline.store.manifests import MANIFEST
+from pipeline.spec.plan import Findings
+from pipeline.store.cache import MANIFEST
 from pipeline.text import first_line, some
 
 

@@ -15,8 +15,7 @@ from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.findings import Findings
-from pipeline.spec.plan import Stage, StagePlan
+from pipeline.spec.plan import Findings, Stage, StagePlan
 from pipeline.store.cache import leftovers
 from pipeline.text import size
 

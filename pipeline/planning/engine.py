@@ -9,8 +9,8 @@ from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Limits, Quantization
 from pipeline.spec.base import Dtype
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
+from pipeline.spec.plan import Findings
 from pipeline.spec.work import Generation
 from pipeline.store.digests import digest_of
 

@@ -12,10 +12,10 @@ from pipeline.errors import Refused, cite
 from pipeline.models import tokenizer
 from pipeline.models.resolve import Model, resolve_model
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.findings import Findings
+from pipeline.spec.plan import Findings
+from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
-from pipeline.store.manifests import MANIFEST, Damaged, inputs_of, verify
 from pipeline.store.records import RunFolder
 
 

@@ -7,9 +7,9 @@ from pipeline.backends import Backend, backend, default_backend
 from pipeline.config import Config
 from pipeline.errors import Problem, Refused
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
+from pipeline.spec.plan import Findings
 from pipeline.system.gpus import Survey, survey
 from pipeline.system.host import host_memory
 from pipeline.text import GIB, count

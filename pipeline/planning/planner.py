@@ -24,9 +24,8 @@ from pipeline.requests.validator import Validator
 from pipeline.requests.workload import encode_workload, idle_notes, read_contents
 from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
 from pipeline.spec.evaluation import Evaluation
-from pipeline.spec.findings import Findings
 from pipeline.spec.launch import Launch
-from pipeline.spec.plan import PLAN_VERSION, STAGES, Obstacle, Plan, Stage, StagePlan, Workload
+from pipeline.spec.plan import PLAN_VERSION, STAGES, Findings, Obstacle, Plan, Stage, StagePlan, Workload
 from pipeline.spec.work import Chat, Prompt
 from pipeline.store.cache import Entry
 from pipeline.store.files import absolute

@@ -11,8 +11,7 @@ from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.files import STANDARD_INPUT, read_prompts
 from pipeline.requests.validator import Validator
-from pipeline.spec.findings import Findings
-from pipeline.spec.plan import Workload
+from pipeline.spec.plan import Findings, Workload
 from pipeline.spec.work import Chat, Message, Prompt
 from pipeline.text import count
 

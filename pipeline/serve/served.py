@@ -15,8 +15,8 @@ from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Result
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
+from pipeline.store.cache import MANIFEST
 from pipeline.store.files import absolute
-from pipeline.store.manifests import MANIFEST
 from pipeline.store.records import RunFolder, new_folder, read_request
 
 # A run passes on how it generated, but not where it ran, nor to whom a server would have been open.

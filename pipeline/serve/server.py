@@ -1,24 +1,28 @@
-"""`pipeline serve`: checks what it can, builds what is missing, and puts a front before the engine."""
+"""`pipeline serve`: checks what it can, builds what is missing, and answers until a signal or a failure comes."""
 
-from contextlib import ExitStack, closing
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from pipeline.config import Config
-from pipeline.errors import Problems, Refused
+from pipeline.errors import Failed, Problems, Refused
 from pipeline.models import tokenizer
-from pipeline.serve import lifetime
 from pipeline.serve.address import Ports, take_api_key
 from pipeline.serve.clients import ClientRequests
-from pipeline.serve.lifetime import Front, ServerObserver
 from pipeline.serve.served import Served
 from pipeline.serve.service import Service
-from pipeline.serve.triton.command import KEY_WARNING, find_mpirun, leader_command
 from pipeline.serve.triton.front import TritonFront
 from pipeline.serve.triton.install import find_server
+from pipeline.serve.triton.process import KEY_WARNING, find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, leader_backend
 from pipeline.spec.plan import Plan
+from pipeline.stages.observer import Observer
 from pipeline.stages.runner import built, check_ahead, loaded
 from pipeline.stages.submit import check_loadable
 from pipeline.store.files import absolute
@@ -28,6 +32,27 @@ _ONLY_FOR = {
     "openai": ("serve.model_name",),
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
+_POLL_S = 0.1
+
+
+class ServerObserver(Observer):
+    def ready(self, where: Mapping[str, str]) -> None: ...
+
+    def stopping(self) -> None: ...
+
+
+class Front(Protocol):
+    """What clients talk to."""
+
+    async def start(self) -> Mapping[str, str]:
+        """Returns once a request can be answered, with what a client needs to know."""
+
+    def failure(self) -> Failed | None: ...
+
+    async def drain(self) -> None:
+        """Takes no more requests, and returns when those in hand have been answered."""
+
+    async def close(self) -> None: ...
 
 
 def serve(served: Served, observer: ServerObserver) -> None:
@@ -57,7 +82,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
         if tritonserver and leader_backend(plan):
             with built(journal):
                 leader = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, None)
-                lifetime.run(leader, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
+                _run(leader, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
             return
         with loaded(journal) as ranks:
             clients = ClientRequests(plan.engine, plan.generation, tokenizer.from_files(plan.tokenizer_files))
@@ -69,7 +94,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
                 from pipeline.serve.openai import OpenAIFront
 
                 front = OpenAIFront(service, settings, plan.source.name, ports, key)
-            lifetime.run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
+            _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
 
 
 def check_servable(config: Config, plan: Plan) -> None:
@@ -99,3 +124,65 @@ def _find_triton(config: Config, plan: Plan) -> str:
                 f"Triton's {native.name} backend needs Open MPI's mpirun. Install it (openmpi-bin on Debian)."
             )
     return find_server(settings.tritonserver, native)
+
+
+def _run(
+    front: Front, crash: Callable[[], Failed | None], drain_timeout_s: float, logs: Path, observer: ServerObserver
+) -> None:
+    """Returns after SIGTERM. Ctrl-C drains too, then raises KeyboardInterrupt; so does a second signal, at once."""
+    with _noting_signals() as signals:
+        finished = asyncio.run(_live(front, crash, signals, drain_timeout_s, logs, observer))
+    if not finished or signal.SIGINT in signals:
+        raise KeyboardInterrupt
+
+
+async def _live(
+    front: Front,
+    crash: Callable[[], Failed | None],
+    signals: list[int],
+    drain_timeout_s: float,
+    logs: Path,
+    observer: ServerObserver,
+) -> bool:
+    async def watch(work: Awaitable[Any], signals_borne: int) -> bool:
+        """Whether the work was done before one signal too many came."""
+        task = asyncio.ensure_future(work)
+        try:
+            while True:
+                await asyncio.wait([task], timeout=_POLL_S)
+                if failure := crash() or front.failure():
+                    raise failure
+                if task.done():
+                    task.result()
+                    return True
+                if len(signals) > signals_borne:
+                    return False
+        finally:
+            task.cancel()
+
+    try:
+        if not await watch(starting := asyncio.create_task(front.start()), 0):
+            return False
+        observer.ready({**starting.result(), "logs": str(logs)})
+        await watch(asyncio.Event().wait(), 0)
+        observer.stopping()
+        try:
+            return await watch(asyncio.wait_for(front.drain(), drain_timeout_s), 1)
+        except TimeoutError:
+            raise Failed(
+                f"Requests were still in hand after serve.drain_timeout_s={drain_timeout_s:g}, and were cut off."
+            ) from None
+    finally:
+        await front.close()
+
+
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    signals: list[int] = []
+    heeded = [s for s in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda number, _: signals.append(number)) for number in heeded}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,9 +1,12 @@
 """The Plan: every setting resolved and checked. Stages and ranks read nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
 from msgspec import field
 
+from pipeline.errors import Problem, Problems, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import Evaluation
@@ -84,3 +87,22 @@ class Plan(Frozen, frozen=True):
     def __repr__(self) -> str:
         actions = ", ".join(f"{name}={stage.action}" for name, stage in self.stages.items())
         return f"Plan({self.source.name!r}, {self.engine.parallel}, {self.engine.limits}, {actions})"
+
+
+class Findings(Problems):
+    """Problems refuse the Plan. Obstacles refuse only a command that reaches their stage. Notes inform."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: list[str] = []
+        self.obstacles: list[tuple[Stage, Problem]] = []
+
+    def obstruct(self, stage: Stage, *problems: Problem | str) -> None:
+        self.obstacles += [(stage, as_problem(problem)) for problem in problems]
+
+    @contextmanager
+    def obstructing(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refusal:
+            self.obstruct(stage, *refusal.details)

@@ -1,1 +1,1 @@
-"""The four stages, and the runner that walks them."""
+"""Carrying out a Plan, here or as a Slurm job, and keeping its record."""

@@ -9,6 +9,8 @@ import msgspec
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult
 
+_PROGRESS_EVERY_S = 1.0
+
 
 class Observer:
     """Hears nothing. The terminal's observer overrides these."""
@@ -28,9 +30,6 @@ class Observer:
 
     def stopped(self, folder: Path) -> None:
         """The run failed or was interrupted, and can be continued from this folder."""
-
-
-_PROGRESS_EVERY_S = 1.0
 
 
 class Sender(Observer):

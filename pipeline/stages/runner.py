@@ -1,22 +1,31 @@
-"""Walks the stages of a Plan."""
+"""The four stages, and the walk through those that a Plan asks for."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
-from pipeline.evaluation.metrics import ENGINE_SIZE
+from pipeline.backends import BuildContext, backend
+from pipeline.evaluation.check import Measuring
+from pipeline.evaluation.checks import planned_checks
+from pipeline.evaluation.metrics import ENGINE_SIZE, Timings
+from pipeline.evaluation.reference import ask_reference
 from pipeline.launch.hosts import check_hosts
 from pipeline.launch.ranks import Ranks
+from pipeline.models import tokenizer
+from pipeline.models.checkpoint import write_checkpoint
+from pipeline.models.published import RandomWeights, open_weights
+from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.record import Result
-from pipeline.stages.artifacts import build, convert
-from pipeline.stages.evaluate import evaluate
+from pipeline.spec.record import Completion, Result, Verdict
+from pipeline.spec.work import Generated, GenerateRequest, Prompt
 from pipeline.stages.journal import Journal
-from pipeline.stages.run import run
-from pipeline.store.cache import artifacts_of, clear_leftovers
+from pipeline.stages.observer import Observer
+from pipeline.store.cache import MANIFEST, Entry, artifacts_of, clear_leftovers
 from pipeline.store.files import folder_size
 from pipeline.store.locks import leased
-from pipeline.store.manifests import MANIFEST
+from pipeline.store.records import Recording, RunFolder
 from pipeline.text import MIB, count
 
 _ARTIFACTS: tuple[Stage, ...] = ("convert", "build")
@@ -97,3 +106,86 @@ def _start(journal: Journal, running: ExitStack) -> Ranks:
 def _engine_file(plan: Plan) -> dict[Path, str]:
     manifest = Path(str(plan.stages["build"].path)) / MANIFEST
     return {manifest: "the engine"} if manifest.exists() else {}
+
+
+def convert(plan: Plan, observer: Observer) -> bool:
+    """Returns whether there was work to do; another process may have done it since the plan was made."""
+    spec = plan.engine.checkpoint
+
+    def make(folder: Path) -> None:
+        observer.doing("fetching the weights")
+        weights = RandomWeights(spec.model) if spec.weights == RANDOM_WEIGHTS else open_weights(plan.source, spec)
+        observer.doing("writing each rank's tensors")
+        write_checkpoint(folder, spec, weights.read, observer.progress)
+
+    return Entry(Path(plan.cache_dir), "checkpoint", spec).ensure(make, plan.source, observer.doing)
+
+
+def build(plan: Plan, observer: Observer) -> bool:
+    """Returns whether there was work to do; another process may have done it since the plan was made."""
+    engine, cache_dir = plan.engine, Path(plan.cache_dir)
+
+    def make(folder: Path) -> None:
+        observer.doing(f"building for {engine.backend}")
+        checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
+        context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
+        backend(engine.backend).build(engine, context)
+        tokenizer.write_files(plan.tokenizer_files, folder)
+
+    return Entry(cache_dir, "engine", engine).ensure(make, plan.source, observer.doing)
+
+
+def completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
+    return Completion(
+        index,
+        prompt.content,
+        prompt.token_ids,
+        answer.token_ids,
+        answer.text,
+        answer.finish_reason,
+        prompt.dropped_tokens,
+    )
+
+
+def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
+    """Rows that an earlier attempt finished are kept. The timings are of this attempt alone."""
+    prompts = plan.prompts
+    with Recording(folder.path, prompts) as rows:
+        wanted = [index for index in range(len(prompts)) if index not in rows]
+        if not wanted and plan.stages["evaluate"].action == "run":
+            wanted = list(range(len(prompts)))[: plan.engine.limits.max_batch_size]  # only to be timed
+        observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
+        observer.progress(len(rows), len(prompts))
+        timings, started = Timings(), time.perf_counter()
+        for position, answer in ranks.answers(GenerateRequest(prompts[i].token_ids, plan.generation) for i in wanted):
+            index = wanted[position]
+            if index not in rows:
+                rows.append(completion(index, prompts[index], answer))
+            timings.add(len(prompts[index].token_ids), answer)
+            observer.progress(len(rows), len(prompts))
+        timings.seconds = time.perf_counter() - started
+    return timings
+
+
+def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], timings: Timings) -> None:
+    """Measures the engine while its ranks are up, and asks the reference once they have gone."""
+    plan, folder, observer = journal.plan, journal.folder, journal.observer
+    checks = planned_checks(plan.evaluation)
+    with folder.scratch() as scratch:
+        run = Measuring(plan, ranks, folder, scratch, timings, observer.doing, observer.progress)
+        for check in checks:
+            check.time(run)
+        run.metrics |= journal.metrics
+        for check in checks:
+            check.measure(run)
+        if run.for_reference:
+            stop_ranks()
+            questions = [question for asked, _ in run.for_reference for question in asked]
+            files = iter(ask_reference(plan, questions, scratch, folder.logs / "reference.log", observer.doing))
+            for asked, hear in run.for_reference:
+                hear(list(islice(files, len(asked))))
+    journal.checks = [verdict for check in checks for verdict in check.judge(run)]
+    if run.non_finite:  # a task would otherwise report the accuracy of always picking the first choice
+        run.metrics["non_finite_scores"] = run.non_finite
+        journal.checks.append(Verdict("non_finite_scores", "<=", 0, passed=False))
+    journal.metrics = run.metrics

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
+from pipeline.store.cache import MANIFEST, Damaged, read_manifest
 from pipeline.store.locks import claimed, last_leased
-from pipeline.store.manifests import MANIFEST, Damaged, read_manifest
 
 _KINDS = ("checkpoint", "engine")
 _KEY = re.compile(r"[0-9a-f]{16}")

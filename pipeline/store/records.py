@@ -1,14 +1,15 @@
 """The folders of runs and sweeps, and the files in them. A run's request is enough to repeat or continue it."""
 
+import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -16,12 +17,68 @@ from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import PLAN_VERSION, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
-from pipeline.spec.work import Chat
-from pipeline.store.files import ASIDE, read_versioned, to_json, write_atomically
-from pipeline.store.generations import FINISHED, PARTIAL
+from pipeline.spec.work import Chat, Prompt
+from pipeline.store.files import ASIDE, read_versioned, replacing, to_json, write_atomically
 from pipeline.store.locks import locked
 
+FINISHED = "generations.jsonl"
+PARTIAL = "generations.partial.jsonl"
 _SCRATCH = ".logits-"
+REQUEST = "request.json"
+PROMPTS = "prompts.jsonl"
+REQUEST_VERSION = 1
+SWEEP = "sweep.json"
+SWEEP_VERSION = 1
+
+
+class Recording:
+    """A context manager that takes up the rows of earlier attempts, and puts all in input order at the end."""
+
+    def __init__(self, folder: Path, prompts: Sequence[Prompt]) -> None:
+        self._finished, self._partial, self._prompts = folder / FINISHED, folder / PARTIAL, prompts
+        self._offsets: dict[int, int] = {}
+
+    def __enter__(self) -> Self:
+        with suppress(FileNotFoundError):
+            self._finished.replace(self._partial)
+        self._partial.touch()
+        with self._partial.open("r+b") as file:
+            end = 0
+            for line in file:
+                if not line.endswith(b"\n"):  # the writer was killed, or the disk was full
+                    file.truncate(end)
+                    break
+                self._take_up(line, end)
+                end += len(line)
+        self._file = self._partial.open("ab")
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._file.close()
+        if error_type is None:
+            with self._partial.open("rb") as rows, replacing(self._finished) as ordered:
+                for index in sorted(self._offsets):
+                    rows.seek(self._offsets[index])
+                    ordered.write(rows.readline())
+            self._partial.unlink()
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def append(self, row: Completion) -> None:
+        self._offsets[row.index] = self._file.seek(0, os.SEEK_END)
+        self._file.write(msgspec.json.encode(row) + b"\n")
+        self._file.flush()
+
+    def _take_up(self, line: bytes, offset: int) -> None:
+        """A row that is damaged, or answers another prompt, is generated again."""
+        with suppress(msgspec.DecodeError, UnicodeError):
+            row = msgspec.json.decode(line, type=Completion)
+            if 0 <= row.index < len(self._prompts) and row.prompt_token_ids == self._prompts[row.index].token_ids:
+                self._offsets[row.index] = offset
 
 
 class Busy(Refused):
@@ -140,11 +197,6 @@ def _decisive(plan: Plan) -> dict[str, object]:
     }
 
 
-REQUEST = "request.json"
-PROMPTS = "prompts.jsonl"
-REQUEST_VERSION = 1
-
-
 class RunRequest(Frozen, frozen=True):
     format_version: int
     command: tuple[str, ...]
@@ -177,10 +229,6 @@ def read_recorded_prompts(folder: Path) -> list[str | Chat]:
     except (OSError, msgspec.DecodeError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise Refused(f"{folder / PROMPTS} cannot be read: {cause}. Restore it, or give prompts.file.") from None
-
-
-SWEEP = "sweep.json"
-SWEEP_VERSION = 1
 
 
 class SweepPoint(Frozen, frozen=True):

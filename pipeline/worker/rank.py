@@ -6,26 +6,35 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
 from msgspec.structs import replace
 
 from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.link import KEY_VARIABLE, sign_mpi_pickles
+from pipeline.launch.link import KEY_VARIABLE, connect, sign_mpi_pickles
+from pipeline.launch.messages import Cancel, Progress, Submit
 from pipeline.launch.outer import outer_launcher
+from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
-from pipeline.store.manifests import read_manifest
+from pipeline.store.cache import read_manifest
 from pipeline.store.records import RunFolder
 from pipeline.system.host import share_of_cores
 from pipeline.text import count, first_line
 from pipeline.worker.control import ControlLink
-from pipeline.worker.leader import lead
+
+_PR_SET_PDEATHSIG = 1
+_ROOM = 8192  # bytes: a path, an address and a key
+_HEARTBEAT_S = 0.1
 
 
 def main(run_folder: str, address: str) -> None:
@@ -92,12 +101,8 @@ def _log_to(path: Path) -> None:
     faulthandler.enable()
 
 
-_PR_SET_PDEATHSIG = 1
-_ROOM = 8192  # bytes: a path, an address and a key
-
-
 def await_rendezvous() -> list[str]:
-    """The run folder and the driver's address, or nothing if the command needed no ranks."""
+    """Under the user's own launcher: the run folder and the driver's address, or nothing if the command needed no ranks."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
         signal.signal(ending, signal.SIG_IGN)
@@ -110,3 +115,37 @@ def await_rendezvous() -> list[str]:
         time.sleep(0.02)
     folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, bytes(rendezvous).split(b"\0")[:3])
     return [folder, address] if folder else []
+
+
+def lead(runtime: Runtime, address: str) -> None:
+    """Rank 0: takes requests from the driver, steps the scheduler, and sends back what finishes."""
+    channel = connect(address)
+    channel.send(messages.CHANNEL)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    # Read by a thread, so that the driver and this rank never both block on sending.
+    threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
+    last_sent = 0.0
+    while True:
+        arrived = []
+        if not runtime.busy and inbox.empty():
+            with runtime.resting():
+                arrived.append(inbox.get())
+        arrived += [inbox.get() for _ in range(inbox.qsize())]
+        for message in arrived:
+            match message:
+                case Submit(ticket, request):
+                    runtime.submit(ticket, request)
+                case Cancel(ticket):
+                    runtime.cancel(ticket)
+                case messages.STOP:
+                    runtime.stop()
+                    return
+        if (answers := runtime.step()) or time.monotonic() - last_sent > _HEARTBEAT_S:
+            channel.send(Progress(answers))
+            last_sent = time.monotonic()
+
+
+def _read(channel: Connection, inbox: SimpleQueue[Any]) -> None:
+    with suppress(EOFError, OSError):  # the control link deals with a lost driver
+        while True:
+            inbox.put(channel.recv())

@@ -182,7 +182,7 @@ def test_points_that_go_wrong_keep_their_rows_and_stop_nothing(cli, llama, monke
             raise OSError(28, "No space left on device")
         return build(plan, observer)
 
-    from pipeline.stages.artifacts import build
+    from pipeline.stages.runner import build
 
     asked = ["-m", "run", llama.override, SHORT, "dtype=int3,float32,int8"]
     with monkeypatch.context() as patch:

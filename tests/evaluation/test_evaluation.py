@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import pipeline
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.store.manifests import read_manifest, seal
+from pipeline.store.cache import read_manifest, seal
 from tests import tiny
 from tests.conftest import command
 

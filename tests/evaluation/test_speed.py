@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import pipeline
 from pipeline.evaluation.checks.speed import timing
-from pipeline.evaluation.timings import Timings
+from pipeline.evaluation.metrics import Timings
 from pipeline.spec.work import Generated
 from tests import tiny
 

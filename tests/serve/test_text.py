@@ -10,8 +10,7 @@ from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.serve.openai.requests import Choice, CompletionBody
 from pipeline.serve.openai.responses import Reply, Spelling
-from pipeline.serve.service import Piece
-from pipeline.serve.text import TextStream
+from pipeline.serve.service import Piece, TextStream
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 

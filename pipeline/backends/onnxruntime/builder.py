@@ -15,6 +15,9 @@ from pipeline.models.sharding import shards
 from pipeline.models.tensors import read_safetensors
 from pipeline.spec.artifacts import EngineSpec
 
+# What a piece hands to the all-reduce, and what the next one gets back, have names that start so.
+PARTIAL, REDUCED = "partial_", "reduced_"
+
 
 def build_engine(engine: EngineSpec, checkpoint: Path, folder: Path, progress: Callable[[int, int], None]) -> None:
     ranks = {
@@ -28,10 +31,6 @@ def build_engine(engine: EngineSpec, checkpoint: Path, folder: Path, progress: C
         )
         for index, piece in enumerate(cut_at_all_reduces(model, onnx.TensorProto.FLOAT, engine.model.hidden_size)):
             (rank_dir / f"piece{index:04}.onnx").write_bytes(piece.SerializeToString())
-
-
-# What a piece hands to the all-reduce, and what the next one gets back, have names that start so.
-PARTIAL, REDUCED = "partial_", "reduced_"
 
 
 def cut_at_all_reduces(model: onnx.ModelProto, data_type: int, hidden_size: int) -> list[onnx.ModelProto]:

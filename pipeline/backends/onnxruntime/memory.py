@@ -10,14 +10,6 @@ from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
 EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
-
-
-def fused_head_size(model: ModelSpec) -> int:
-    """GroupQueryAttention takes multiples of 8, or of 16 with rotary. Other heads are padded with zeros."""
-    multiple = 16 if model.rope else 8
-    return -(-model.head_size // multiple) * multiple
-
-
 _PROCESS = 84 * MIB  # Python, numpy and ONNX Runtime
 _MPI = 18 * MIB
 _TILED_ATTENTION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
@@ -26,6 +18,12 @@ _LAYER = MIB // 4  # its nodes; twice that where it is cut into pieces
 _GROUP = 13  # quantized weights' scale as stored and as packed, their sum, and a zero point
 _SLACK = 0.03  # the allocator's
 _FIRST_WIDENING = ("transformer.layers.0.mlp.fc", "transformer.layers.0.mlp.gate")  # one matrix in the graph
+
+
+def fused_head_size(model: ModelSpec) -> int:
+    """GroupQueryAttention takes multiples of 8, or of 16 with rotary. Other heads are padded with zeros."""
+    multiple = 16 if model.rope else 8
+    return -(-model.head_size // multiple) * multiple
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:

@@ -19,9 +19,8 @@ from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device, Target
-from pipeline.spec.plan import Plan
+from pipeline.spec.plan import Findings, Plan
 from pipeline.system.gpus import has_nccl, survey
 
 _OLDEST_SM = 75

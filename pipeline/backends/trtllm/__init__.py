@@ -23,10 +23,9 @@ from pipeline.errors import Problem
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
-from pipeline.spec.plan import Plan
+from pipeline.spec.plan import Findings, Plan
 from pipeline.system.gpus import survey
 from pipeline.system.host import installed
 

@@ -18,8 +18,8 @@ from pipeline.models.resolve import Model, resolve_model, tokenizer_alone
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import UNAVAILABLE, CheckpointSpec, EngineSpec, Quantization, Source
 from pipeline.spec.base import Dtype
-from pipeline.spec.findings import Findings
 from pipeline.spec.model import ModelSpec
+from pipeline.spec.plan import Findings
 from pipeline.store.digests import digest_of
 from pipeline.text import Line, Section, count, short_path, some
 

@@ -7,9 +7,9 @@ from pipeline.backends.trtllm.memory import POOL_SHARE, forecast, request_tokens
 from pipeline.config import Config
 from pipeline.errors import Problem
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
+from pipeline.spec.plan import Findings
 from pipeline.spec.work import Generation
 from pipeline.system.mpi import installed_mpi
 from pipeline.text import count, size

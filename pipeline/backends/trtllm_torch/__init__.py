@@ -16,9 +16,8 @@ from pipeline.models.hub import open_folder
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import Plan
+from pipeline.spec.plan import Findings, Plan
 from pipeline.system.host import installed
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

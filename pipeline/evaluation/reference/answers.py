@@ -1,15 +1,24 @@
 """In the reference's own process: answers each question, into its file."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.pytorch_utils import Conv1D
 
+from pipeline.backends import backend
 from pipeline.evaluation.reference import Question, ReferenceRequest, Window
 from pipeline.evaluation.reference.models import load_reference
-from pipeline.evaluation.reference.rounding import round_weights
+from pipeline.models.sharding import shards
+from pipeline.quant import rows_by_bits
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.model import Layout
+from pipeline.system.host import host_cores
 
-_ROWS = 256  # of logits widened at once; in float32, torch's sum over the vocabulary is biased by 1e-5
+_ROWS = 256  # widened or rounded at once; in float32, torch's sum over the vocabulary is biased by 1e-5
+_ENDS_WITH_VALUES = ("v_proj", "c_attn")
 
 
 def answer(request: ReferenceRequest, _: object) -> None:
@@ -40,3 +49,51 @@ def _logits(model: Any, ids: Any, window: Window) -> Any:
 def _logprob(model: Any, ids: Any, window: Window) -> float:
     parts = zip(_logits(model, ids, window).split(_ROWS), ids[window.first : window.end].split(_ROWS), strict=True)
     return -sum(float(torch.nn.functional.cross_entropy(rows.double(), due, reduction="sum")) for rows, due in parts)
+
+
+def round_weights(reference: Any, engine: EngineSpec, how: Quantization) -> None:
+    """Gives the reference the weights that a quantized engine should hold, so that what still differs is a fault.
+
+    It shares the quantizer with the builder, but finds each matrix by transformers' own names.
+    """
+    (whole,) = shards(engine.model, Layout())
+    with ThreadPoolExecutor(host_cores()) as pool:
+        for name, weight in _matrices(reference).items():
+            kind = ".qkv" if name.endswith(_ENDS_WITH_VALUES) else name
+            for rows, bits in rows_by_bits(how, engine.model, whole, kind, len(weight)):
+                shares = weight[rows.start : rows.stop].split(_inputs_by_rank(engine, name), dim=1)
+                blocks = [share[row : row + _ROWS] for share in shares for row in range(0, len(rows), _ROWS)]
+                list(pool.map(partial(_round, engine, how, bits), blocks))
+
+
+def _matrices(reference: Any) -> dict[str, Any]:
+    """Each as [out, in], with any adapter merged into it, and tied to nothing."""
+    for module in reference.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.weight = torch.nn.Parameter(module.weight.clone())
+    if hasattr(reference, "merge_and_unload"):
+        reference = reference.merge_and_unload()
+    return {
+        name: module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+        for name, module in reference.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+    }
+
+
+def _inputs_by_rank(engine: EngineSpec, name: str) -> list[int]:
+    """A block's last projection is split by its inputs, and each rank's groups begin with its own share."""
+    model = engine.model
+    ranks = shards(model, Layout(tp=engine.parallel.tp))
+    if name.endswith(("o_proj", "attn.c_proj")):
+        return [len(rank.heads) * model.head_size for rank in ranks]
+    if name.endswith(("down_proj", "mlp.c_proj")):
+        return [len(rank.mlp) for rank in ranks]
+    return [model.hidden_size]
+
+
+def _round(engine: EngineSpec, how: Quantization, bits: int, block: Any) -> None:
+    stored = block.to(getattr(torch, engine.checkpoint.dtype)).float().numpy()
+    quantizer = backend(engine.backend).quantizer
+    assert quantizer, "no other backend is asked for this"
+    rounded = quantizer(stored, bits, how, engine.checkpoint.dtype)
+    block.copy_(torch.from_numpy(rounded.restored()[:, : block.shape[1]]))

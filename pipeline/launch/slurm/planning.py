@@ -9,10 +9,10 @@ from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import even_share, is_this_machine, place
-from pipeline.spec.findings import Findings
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Job, Launch
 from pipeline.spec.model import Layout
+from pipeline.spec.plan import Findings
 from pipeline.system.mpi import Mpi, required_mpi
 from pipeline.text import count
 

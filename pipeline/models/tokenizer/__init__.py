@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.spec.work import Chat
 
 CONFIG = "tokenizer_config.json"
+FOLDER = "tokenizer"  # within an engine's folder
 
 
 class Tokenizer(ABC):
@@ -35,9 +36,6 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def special_ids(self) -> dict[str, int]: ...
-
-
-FOLDER = "tokenizer"  # within an engine's folder
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""The response to a completion request, which watches its client for as long as the engine works."""
+"""The response to a completion request, which watches its client and keeps the figures that /metrics shows."""
 
 import asyncio
 import time
@@ -7,15 +7,37 @@ from typing import Any
 
 import msgspec
 from fastapi import Response
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import Failed
-from pipeline.serve.openai.metrics import Metrics
 from pipeline.serve.openai.requests import Body, Choice
 from pipeline.serve.openai.responses import Reply, described, json_response
 from pipeline.serve.service import Service
 
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("pipeline_requests", "Responses begun", ["path", "status"], registry=registry)
+        self.abandoned = Counter("pipeline_abandoned_requests", "Clients that left early", registry=registry)
+        self.prompt_tokens = Counter("pipeline_prompt_tokens", "Prompt tokens admitted", registry=registry)
+        self.output_tokens = Counter("pipeline_output_tokens", "New tokens answered with", registry=registry)
+        self.first_token = Histogram(
+            "pipeline_time_to_first_token_seconds", "Of streamed requests", buckets=_SECONDS, registry=registry
+        )
+        self.duration = Histogram(
+            "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
+        )
+        batch = service.clients.engine.limits.max_batch_size
+        running = Gauge("pipeline_running_sequences", "In the batch", registry=registry)
+        running.set_function(lambda: min(service.admitted, batch))
+        waiting = Gauge("pipeline_waiting_sequences", "Waiting for a place in the batch", registry=registry)
+        waiting.set_function(lambda: max(service.admitted - batch, 0))
 
 
 class Answering(Response):

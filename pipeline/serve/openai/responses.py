@@ -12,11 +12,13 @@ from starlette.exceptions import HTTPException
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.serve.openai.requests import Body, ChatBody, Choice
-from pipeline.serve.service import Busy, Piece
-from pipeline.serve.text import TextStream
+from pipeline.serve.service import Busy, Piece, TextStream
 from pipeline.spec.work import Likelihood
 
 Json = dict[str, Any]
+HANDLED = (Refused, Busy, Failed, HTTPException)
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Spelling:
@@ -117,11 +119,6 @@ class Reply:
     def _entry(self, token: int, logprob: float) -> Json:
         text = self._spelling.text(token)
         return {"token": self._spelling.name(token), "logprob": logprob, "bytes": list(text.encode()) if text else None}
-
-
-HANDLED = (Refused, Busy, Failed, HTTPException)
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(content: Any, status: int = 200) -> Response:

@@ -17,8 +17,14 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
 from pipeline.serve.address import Ports, url
 from pipeline.serve.service import Service
-from pipeline.serve.triton.command import leader_command, limit_arguments, server_arguments, shm_argument
-from pipeline.serve.triton.process import TritonProcess, new_shm_prefix
+from pipeline.serve.triton.process import (
+    TritonProcess,
+    leader_command,
+    limit_arguments,
+    new_shm_prefix,
+    server_arguments,
+    shm_argument,
+)
 from pipeline.serve.triton.relay import LINE_LIMIT, Relay
 from pipeline.serve.triton.repository import ENGINE, MODELS, TEXT_MODEL, UNARY_MODEL, applies_template, write_repository
 from pipeline.spec.plan import Plan

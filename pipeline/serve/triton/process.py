@@ -1,8 +1,11 @@
-"""Triton's processes, and all that they leave behind."""
+"""The command that starts Triton, its processes, and all that they leave behind."""
 
 import asyncio
+import math
 import secrets
+import shutil
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +13,74 @@ from pathlib import Path
 import psutil
 
 from pipeline.errors import Failed
-from pipeline.serve.triton.command import FOLLOWING
+from pipeline.serve.address import API_KEY
+from pipeline.serve.triton.repository import ENGINE_MODEL
 from pipeline.system.processes import Child
+from pipeline.text import MIB
+
+MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+FOLLOWING = ("--model-control-mode=explicit", f"--load-model={ENGINE_MODEL}")  # for every rank but 0
+_GUARDED = "inference,metadata,model-config,model-repository,shared-memory,statistics,trace,logging"  # all but health
+_INPUT_LIMIT, _HELP_TIMEOUT_S = "--http-max-input-size", 60
+
+# Triton reads the key from nowhere else. Wiping it after the start would leave it readable for a while.
+KEY_WARNING = (
+    f"Warning: Triton takes {API_KEY} on its command line, where `ps` shows it to every user of this machine. "
+    "If it has others, mount /proc with hidepid=2, or try serve=openai."
+)
+
+
+def server_arguments(models: str, host: str, ports: Mapping[str, int], timeout_s: float, key: str | None) -> list[str]:
+    """Triton's own defaults are every address, and three more listeners."""
+    arguments = [
+        f"--model-repository={models}",
+        "--disable-auto-complete-config",
+        f"--exit-timeout-secs={math.ceil(timeout_s)}",
+    ]
+    for protocol, name in (("http", "port"), ("grpc", "grpc_port"), ("metrics", "metrics_port")):
+        if name in ports:
+            address = host if ":" not in host else f"[{host}]" if protocol == "grpc" else f"ipv6:{host}"
+            arguments += [f"--{protocol}-address={address}", f"--{protocol}-port={ports[name]}"]
+    if "metrics_port" not in ports:
+        arguments.append("--allow-metrics=false")
+    if key:
+        flags = ("--http-restricted-api", "--grpc-restricted-protocol")
+        arguments += [f"{flag}={_GUARDED}:authorization=Bearer {key}" for flag in flags]
+    return arguments
+
+
+def limit_arguments(server: str, max_body_mib: float) -> list[str]:
+    """An older Triton would refuse the option. A newer one has a limit of 64 MiB without it, whatever ours is."""
+    try:
+        said = subprocess.run(
+            [server, "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_HELP_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired):  # starting it will tell why
+        return []
+    known = _INPUT_LIMIT.encode() in said.stdout + said.stderr
+    return [f"{_INPUT_LIMIT}={math.ceil(max_body_mib * MIB)}"] if known else []
+
+
+def leader_groups(server: str, arguments: Sequence[str], world_size: int, shm_prefix: str) -> list[list[str]]:
+    """One group for each rank of the engine, as mpirun takes them. Only rank 0 ever listens."""
+    return [
+        ["-n", "1", server, *arguments, shm_argument(f"{shm_prefix}{rank}_"), *(FOLLOWING if rank else [])]
+        for rank in range(world_size)
+    ]
+
+
+def leader_command(server: str, arguments: Sequence[str], world_size: int, shm_prefix: str) -> tuple[str, ...]:
+    words = [word for group in leader_groups(server, arguments, world_size, shm_prefix) for word in (":", *group)]
+    return (find_mpirun() or "mpirun", *MPIRUN_FLAGS, *words[1:])
+
+
+def find_mpirun() -> str | None:
+    """TensorRT-LLM needs Open MPI, whose plain name an MPICH wheel may have taken."""
+    return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
+
+
+def shm_argument(prefix: str) -> str:
+    return f"--backend-config=python,shm-region-prefix-name={prefix}"
 
 
 def new_shm_prefix() -> str:

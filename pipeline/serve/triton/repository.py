@@ -9,7 +9,7 @@ from pipeline.backends import Tensor, TritonBackend, backend
 from pipeline.config import settings_of
 from pipeline.config.schema import ServeSettings
 from pipeline.models import tokenizer
-from pipeline.serve.triton.tensors import INPUTS, OUTPUTS
+from pipeline.serve.triton.relay import INPUTS, OUTPUTS
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from pipeline.config import Config
@@ -10,11 +12,12 @@ from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused
 from pipeline.evaluation.check import Check, Measuring, Planning, present
 from pipeline.evaluation.checks import all_checks, check_of, metric_named
-from pipeline.evaluation.checks.baseline.record import find_run, read_run
-from pipeline.evaluation.metrics import noise
+from pipeline.evaluation.metrics import ENGINE_SIZE, noise
+from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import Baseline, Conditions, Evaluation
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result, Verdict
+from pipeline.spec.record import RECORD_VERSION, Result, Verdict
+from pipeline.store.files import absolute
 from pipeline.text import Line, Section, nearest, number, short_path
 
 
@@ -28,8 +31,8 @@ class BaselineCheck(Check):
         # A check that was refused would look like one that is missing.
         if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
-        folder = find_run(settings.baseline, config.settings.output_dir)
-        metrics, theirs = read_run(folder, config.cite("evaluate.baseline"))
+        folder = _find_run(settings.baseline, config.settings.output_dir)
+        metrics, theirs = _read_run(folder, config.cite("evaluate.baseline"))
         problems = [
             *_incomparable(config, evaluation, theirs, findings.notes),
             *_idle_tolerances(settings, evaluation, metrics),
@@ -114,6 +117,49 @@ def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
         for name in ours | theirs
         if (here := ours.get(name, "the default")) != (there := theirs.get(name, "the default"))
     )
+
+
+# Only the fields that a comparison needs, so that a baseline outlives changes to the others.
+class _Result(Frozen, frozen=True):
+    format_version: int
+    status: str
+    metrics: dict[str, float | None]
+
+
+class _Evaluation(Frozen, frozen=True):
+    conditions: dict[str, dict[str, str]]
+
+
+class _Plan(Frozen, frozen=True):
+    evaluation: _Evaluation
+
+
+def _find_run(name: str, output_dir: str) -> Path:
+    """A run's folder, its result.json, or its name under the output folder."""
+    places = (absolute(name), absolute(output_dir) / name, absolute(output_dir) / "runs" / name)
+    path = next(filter(Path.exists, places), places[0]).resolve()
+    return path.parent if path.name == "result.json" else path
+
+
+def _read_run(folder: Path, cited: str) -> tuple[dict[str, float], Conditions]:
+    try:
+        result = msgspec.json.decode((folder / "result.json").read_bytes(), type=_Result)
+        if result.format_version > RECORD_VERSION:
+            raise Refused(f"{cited} was written by a later release, in format {result.format_version}. Upgrade.")
+        if result.status not in ("ok", "below_threshold") or result.metrics.keys() <= {ENGINE_SIZE.name}:
+            raise Refused(f"{cited} was not evaluated (its status is {result.status}). Give a run that was.")
+        plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=_Plan)
+    except OSError as error:
+        raise Refused(
+            f"{cited} is not a run: {error.filename} cannot be read ({error.strerror}). "
+            "Give a run's folder, or a copy of its result.json and plan.json."
+        ) from None
+    except msgspec.DecodeError as error:
+        raise Refused(f"{cited} has a damaged record: {error}. Give another run.") from None
+    metrics = {name: value for name, value in result.metrics.items() if value is not None}
+    if broken := sorted(result.metrics.keys() - metrics.keys()):
+        raise Refused(f"{cited} has no finite {broken[0]} to compare with. Give the run of a working engine.")
+    return metrics, plan.evaluation.conditions
 
 
 CHECK = BaselineCheck()

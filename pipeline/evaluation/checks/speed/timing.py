@@ -10,8 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.errors import Failed
-from pipeline.evaluation.metrics import SPREAD
-from pipeline.evaluation.timings import Timings
+from pipeline.evaluation.metrics import SPREAD, Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.evaluation import Scenario
 from pipeline.spec.plan import Plan

@@ -1,20 +1,127 @@
 """In lm-eval's own process: runs the tasks, and names their scores as metrics."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from numbers import Real
 from typing import Any
 
 from lm_eval import simple_evaluate
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from pipeline.errors import Failed, Refused
 from pipeline.evaluation.checks.tasks import TASK, Scores, TaskRequest
-from pipeline.evaluation.checks.tasks.model import EngineModel
 from pipeline.evaluation.metrics import STDERR
-from pipeline.spec.work import Request
+from pipeline.models import tokenizer
+from pipeline.requests.validator import Validator
+from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
 
+_PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
 _BOOTSTRAP_SAMPLES = 1000  # for the standard errors of metrics that are not means
+
+
+class EngineModel(TemplateLM):  # type: ignore[misc]
+    """The engine as the harness sees a model. It follows the harness's `hf` model, so that their scores compare."""
+
+    def __init__(self, request: TaskRequest, ask: Callable[[Sequence[Request]], list[Any]]) -> None:
+        super().__init__()
+        self._request, self._ask_driver = request, ask
+        self._tokenizer = tokenizer.from_files(request.tokenizer_files)
+        self.max_length = request.tasks.window - 1  # the harness counts what is read, and the last token is not
+        self.truncated = self.non_finite = 0
+
+    @property
+    def eot_token_id(self) -> int:
+        if (token_id := self._named("eos_token", next(iter(self._request.engine.end_token_ids), None))) is None:
+            raise Failed("the model declares no end token, which the harness needs. Set eos_token in its tokenizer.")
+        return token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if (token_id := self._named("bos_token", None)) is None else token_id
+
+    def _named(self, role: str, default: int | None) -> int | None:
+        return self._tokenizer.special_ids().get(self._tokenizer.config.get(role, ""), default)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self._tokenizer.config.get("bos_token") or "\0")
+        return self._tokenizer.encode(string, framed=add_special_tokens)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        asked = []
+        for texts, context, continuation in requests:
+            if not 0 < len(continuation) <= self.max_length:
+                raise Failed(
+                    f"the answer {texts[1][:60]!r} has {len(continuation):,} tokens, and "
+                    f"evaluate.window={self.max_length + 1} takes from 1 to {self.max_length:,}. Change either."
+                )
+            ids = self._last(self.max_length + 1, (context or [self.prefix_token_id]) + continuation)
+            asked.append(ScoreRequest(ids, start=len(ids) - len(continuation)))
+        scores = [(sum(scored.logprobs), scored.greedy) for scored in self._ask(asked)]
+        self.non_finite += sum(not math.isfinite(total) for total, _ in scores)
+        return scores
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
+                owners.append(index)
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
+        totals = [0.0] * len(requests)
+        for index, (logprob, _greedy) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+            totals[index] += logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        asked = []
+        for index, (context, options) in enumerate(request.args for request in requests):
+            # A task may ask the same thing several times, to get several samples.
+            generation = self._generation(options, seed=(self._request.seed + index) % 2**63)
+            ids = self._last(self.max_length - generation.max_new_tokens, self.tok_encode(context))
+            asked.append(GenerateRequest(ids or (self.prefix_token_id,), generation))
+        return [generated.text for generated in self._ask(asked)]
+
+    def _generation(self, options: dict[str, Any], seed: int) -> Generation:
+        options = {name: value for name, value in normalize_gen_kwargs(options).items() if value is not None}
+        stop, new_tokens = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
+        if options.pop("do_sample") and not options.get("temperature"):
+            options["temperature"] = 1.0
+        if unknown := sorted(options.keys() - _PASSED_ON):
+            raise Failed(f"a task generates with {', '.join(unknown)}, which the engine lacks. Remove that from it.")
+        if new_tokens >= self.max_length:
+            raise Failed(
+                f"a task generates {new_tokens:,} tokens, which leaves no room for its prompt in "
+                f"evaluate.window={self.max_length + 1}. Try evaluate.window={2 * new_tokens}."
+            )
+        try:
+            validator = Validator.of(self._request.engine, self._tokenizer)
+            return validator.generation(Generation(), **options, max_new_tokens=new_tokens, stop=stop, seed=seed)
+        except Refused as refusal:
+            raise Failed(
+                f"a task generates with settings that the engine refuses. {' '.join(refusal.problems)}"
+            ) from None
+
+    def _last(self, room: int, ids: list[int]) -> tuple[int, ...]:
+        self.truncated += len(ids) > room
+        return tuple(ids[-room:])
+
+    def _ask(self, requests: Sequence[Request]) -> list[Any]:
+        worst = max((max(request.token_ids) for request in requests), default=0)
+        if worst >= (rows := self._request.engine.model.vocab_size):
+            raise Failed(
+                f"a task has the token {self._tokenizer.token(worst)} (id {worst:,}), but the model's embedding has "
+                f"only {rows:,} rows. Give the model's own tokenizer as model.tokenizer."
+            )
+        return self._ask_driver(requests)
 
 
 def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
