@@ -1,9 +1,8 @@
 """Convert, build, run and evaluate a language model engine from one config."""
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from pipeline.errors import Failed, Refused
 
 # These libraries read their switch when first imported. Child processes inherit it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -13,12 +12,11 @@ __all__ = ["Failed", "Refused", "load", "plan", "run"]
 
 if TYPE_CHECKING:
     from pipeline.api import load, plan, run
+    from pipeline.errors import Failed, Refused
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that a rank does not load Hydra and the planner.
+    # Imported on first use, so that a rank does not load Hydra, and the command is soon ready for Ctrl-C.
     if name not in __all__:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    from pipeline import api
-
-    return getattr(api, name)
+    return getattr(import_module("pipeline.api" if name.islower() else "pipeline.errors"), name)

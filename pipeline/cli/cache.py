@@ -60,15 +60,14 @@ def _prune(call: Call, cache_dir: Path) -> None:
         raise Refused("`pipeline cache prune` needs a rule. Try --older-than 30d or --max-size 20GiB, with --dry-run.")
     age = _quantity("--older-than", flags.older_than, _AGES, "30d, 12h or 10min")
     max_size = _quantity("--max-size", flags.max_size, _SIZES, "20GiB or 500MB")
-    terminal, removed = Terminal(stderr=flags.json), []
+    terminal, removed = call.terminal, []
     for artifact, went in prune(cache_dir, unused_since=time.time() - age, max_size=max_size, dry_run=flags.dry_run):
         _show(terminal, artifact, _age(artifact.last_used) if went else "kept: in use")
         removed += [artifact] * went
     left = [artifact for artifact in stored(cache_dir) if artifact.path not in {gone.path for gone in removed}]
     verb = "Would remove" if flags.dry_run else "Removed"
     terminal.lines(f"{verb} {_amount(removed)}, leaving {_amount(left)} in {short_path(cache_dir)}.", "bold")
-    if flags.json:
-        sys.stdout.buffer.write(to_json([_facts(artifact) for artifact in removed]))
+    call.print_json(to_json([_facts(artifact) for artifact in removed]))
 
 
 def _quantity(flag: str, typed: str | None, units: dict[str, int], examples: str) -> float:
@@ -86,6 +85,8 @@ def _show(terminal: Terminal, artifact: Stored, state: str) -> None:
 
 
 def _summary(artifact: Stored) -> str:
+    if artifact.kind not in ("checkpoint", "engine"):
+        return short_path(artifact.manifest.source.name) if artifact.manifest else ""
     with suppress(Damaged):
         if manifest := artifact.manifest:
             engine = inputs_of(manifest, EngineSpec) if artifact.kind == "engine" else None

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import cast
 
@@ -67,6 +68,16 @@ class Call:
             raise Refused(f"`pipeline {self.name}` needs more. Try `pipeline {self.name} {' '.join(names)}`.")
         return self.operands
 
+    @cached_property
+    def terminal(self) -> Terminal:
+        """Standard output is kept for the JSON, where that is asked for."""
+        return Terminal(stderr=self.flags.json)
+
+    def print_json(self, document: bytes) -> None:
+        if self.flags.json:
+            sys.stdout.buffer.write(document)
+            sys.stdout.buffer.flush()
+
 
 def show_help(call: Call) -> int:
     from pipeline.config.locations import Locations
@@ -118,25 +129,16 @@ def _stages(call: Call) -> int:
     from pipeline.store.files import to_json
 
     call.expect()
-    terminal = Terminal(stderr=call.flags.json)
     run = api.run(
         call.overrides,
         until=cast(Stage, call.name),
         config_dirs=call.flags.config_dirs,
-        observer=StageDisplay(terminal),
+        observer=StageDisplay(call.terminal),
         command=call.argv,
     )
-    show_run(terminal, run)
-    if call.flags.json:
-        sys.stdout.buffer.write(to_json(run.result))
+    show_run(call.terminal, run)
+    call.print_json(to_json(run.result))
     return EXIT_CODES[run.status]
-
-
-def _inspect(call: Call) -> int:
-    from pipeline.cli.plan_view import inspect
-
-    inspect(*call.expect("DIR"), as_json=call.flags.json)
-    return 0
 
 
 def _doctor(call: Call) -> int:
@@ -157,6 +159,6 @@ COMMANDS: dict[str, Callable[[Call], int]] = {
     **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
     **{name: _lazily(name, name) for name in ("cache", "completion")},
     **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
-    "inspect": _inspect,
+    "inspect": _lazily("plan_view", "inspect"),
     "doctor": _doctor,
 }

@@ -1,10 +1,10 @@
 """Plans, and the artifacts that `pipeline inspect` is given, laid out for reading."""
 
 import shlex
-import sys
 from pathlib import Path
 
 from pipeline.backends import backend, read_foreign
+from pipeline.cli.commands import Call
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 from pipeline.evaluation.checks import planned_checks
@@ -142,7 +142,8 @@ def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
         terminal.field("run", shlex.join(["pipeline", "run", f"engine={short_path(folder)}"]), wrap=False)
 
 
-def inspect(folder: str, *, as_json: bool) -> None:
+def inspect(call: Call) -> int:
+    (folder,), as_json = call.expect("DIR"), call.flags.json
     path = absolute(folder)
     # A config.json from a bug report may come alone, and under any name.
     home, file = (path.parent, path.name) if path.is_file() else (path, "config.json")
@@ -152,17 +153,18 @@ def inspect(folder: str, *, as_json: bool) -> None:
         if not (artifact := read_foreign(home, file)):
             raise Refused(f"{folder} {not_an_artifact(path)}")
         if as_json:
-            sys.stdout.buffer.write(to_json(artifact.facts()))
+            call.print_json(to_json(artifact.facts()))
         else:
             Terminal().section(artifact.section())
-        return
+        return 0
     try:
         manifest = verify(path)
         if as_json:
-            sys.stdout.buffer.write(to_json(manifest))
+            call.print_json(to_json(manifest))
         else:
             show_artifact(Terminal(), manifest, path)
     except Damaged as error:
         raise Refused(
             f"{folder} is not a whole engine or checkpoint: {error}. Check the path, or build it again."
         ) from None
+    return 0

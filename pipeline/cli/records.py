@@ -1,7 +1,5 @@
 """The commands that start from a record: `replay`, `resume` and `report`."""
 
-import sys
-
 from pipeline.api import replay as replaying
 from pipeline.api import sweeps
 from pipeline.cli.commands import EXIT_CODES, Call
@@ -18,14 +16,12 @@ _SHOWN_VALUE = 100
 
 def replay(call: Call) -> int:
     (folder,) = call.expect("RUN")
-    terminal = Terminal(stderr=call.flags.json)
     repeated = replaying.replay(
-        folder, call.overrides, config_dirs=call.flags.config_dirs, observer=StageDisplay(terminal)
+        folder, call.overrides, config_dirs=call.flags.config_dirs, observer=StageDisplay(call.terminal)
     )
-    show_run(terminal, repeated.run)
-    _show_replay(terminal, repeated)
-    if call.flags.json:
-        sys.stdout.buffer.write(repeated.to_json())
+    show_run(call.terminal, repeated.run)
+    _show_replay(call.terminal, repeated)
+    call.print_json(repeated.to_json())
     return EXIT_CODES[repeated.run.status]
 
 
@@ -60,20 +56,17 @@ def resume(call: Call) -> int:
                 folder, call.overrides, config_dirs=config_dirs, fail_fast=call.flags.fail_fast, observer=display
             ),
         )
-    terminal = Terminal(stderr=call.flags.json)
-    if run := replaying.resume(folder, call.overrides, config_dirs=config_dirs, observer=StageDisplay(terminal)):
-        show_run(terminal, run)
+    if run := replaying.resume(folder, call.overrides, config_dirs=config_dirs, observer=StageDisplay(call.terminal)):
+        show_run(call.terminal, run)
     else:
-        terminal.lines(f"{folder} has finished, so nothing is left to run. `pipeline replay` repeats a run.")
-    if call.flags.json:
-        sys.stdout.buffer.write(to_json(run.result) if run else (absolute(folder) / "result.json").read_bytes())
+        call.terminal.lines(f"{folder} has finished, so nothing is left to run. `pipeline replay` repeats a run.")
+    call.print_json(to_json(run.result) if run else (absolute(folder) / "result.json").read_bytes())
     return EXIT_CODES[run.status if run else read_row(absolute(folder)).status]
 
 
 def report(call: Call) -> int:
     folders = call.operands or call.expect("DIR...")
     comparison = sweeps.report(folders, call.overrides, config_dirs=call.flags.config_dirs, command=call.argv)
-    show_comparison(Terminal(stderr=call.flags.json), comparison)
-    if call.flags.json:
-        sys.stdout.buffer.write(comparison.to_json())
+    show_comparison(call.terminal, comparison)
+    call.print_json(comparison.to_json())
     return EXIT_CODES["below_threshold" if comparison.none_qualifies else "ok"]

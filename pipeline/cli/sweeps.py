@@ -83,8 +83,7 @@ def multirun(call: Call) -> int:
 
 
 def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
-    terminal = Terminal(stderr=call.flags.json)
-    display = SweepDisplay(terminal)
+    display = SweepDisplay(call.terminal)
     try:
         done = run(display)
     except KeyboardInterrupt:
@@ -92,12 +91,11 @@ def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
             raise
         print_error(f"Interrupted\nContinue with: {resume_command(display.folder)}")
         return EXIT_CODES["interrupted"]
-    terminal.lines()
-    show_comparison(terminal, done)
+    call.terminal.lines()
+    show_comparison(call.terminal, done)
     if left := done.unfinished:
-        terminal.lines(f"{count(len(left), 'point')} did not finish. Continue with: {resume_command(done.path)}")
-    if call.flags.json:
-        sys.stdout.buffer.write(done.to_json())
+        call.terminal.lines(f"{count(len(left), 'point')} did not finish. Continue with: {resume_command(done.path)}")
+    call.print_json(done.to_json())
     return EXIT_CODES[done.status]
 
 

@@ -1,0 +1,119 @@
+"""Reads the command line, calls the API, and turns the outcome into an exit code."""
+
+import argparse
+import atexit
+import gc
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from pipeline.cli import commands, mistakes
+from pipeline.cli.terminal import Terminal, print_error
+from pipeline.errors import Failed, Refused
+from pipeline.launch.outer import one_driver
+
+_SWEPT = ("plan", "convert", "build", "run", "evaluate")
+_TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export")
+_WITHOUT_SETTINGS = ("doctor", "inspect", "completion", "install-triton")
+# Flags that only some commands take. Ignoring one, such as --dry-run, would do harm.
+_TAKEN_BY = {
+    "--multirun": _SWEPT,
+    "--fail-fast": (*_SWEPT, "resume"),
+    **dict.fromkeys(("--older-than", "--max-size", "--dry-run"), ("cache prune",)),
+}
+_OFFERED = (*_TAKEN_BY, "--json", "--cfg", "--config-dir", "--help", "--version")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"{message[0].upper()}{message[1:]}. See `pipeline --help`.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="pipeline", add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg job always resolves
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], dest="config_dirs")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--fail-fast", action="store_true")
+    parser.add_argument("--older-than")
+    parser.add_argument("--max-size")
+    parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--complete")  # what the shell's completion calls
+    return parser
+
+
+def dispatch(argv: Sequence[str]) -> int:
+    gc.set_threshold(50_000)  # imports and composing make many objects and little garbage
+    atexit.register(gc.freeze)  # nor is any worth collecting on the way out
+    try:
+        with one_driver():
+            return _run(argv)
+    except Refused as refusal:
+        print_error(str(refusal))
+        if "--json" in argv:
+            problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
+            print(json.dumps({"status": "refused", "problems": problems}, indent=2, default=str))
+        return commands.EXIT_CODES["refused"]
+    except (Failed, OSError) as failure:
+        print_error(f"Failed: {failure}".replace("\n", "\n  "))
+        return commands.EXIT_CODES["failed"]
+
+
+def _run(argv: Sequence[str]) -> int:
+    flags, unknown = _parser().parse_known_intermixed_args(argv)
+    if unknown:
+        raise Refused(*mistakes.not_flags(unknown, argv, _OFFERED))
+    name, operands, overrides = _sorted_words(flags.words)
+    call = commands.Call(name, operands, overrides, flags, ["pipeline", *argv])
+    if flags.complete is not None:
+        from pipeline.cli.completion import complete
+
+        sys.stdout.writelines(f"{word}\n" for word in complete(flags.complete, _OFFERED))
+        return 0
+    if flags.version:
+        print(version("llm-engine-pipeline"))
+        return 0
+    if flags.help:
+        return commands.show_help(call)
+    if name not in commands.COMMANDS:
+        raise Refused(mistakes.not_a_command(name, list(commands.COMMANDS), flags.config_dirs))
+    for flag, takers in _TAKEN_BY.items():
+        if getattr(flags, flag[2:].replace("-", "_")) and not {name, " ".join([name, *operands])} & set(takers):
+            single = ", and give each key one value" * (flag == "--multirun")
+            raise Refused(f"{flag} goes only with {', '.join(takers)}. Drop it{single}.")
+    if flags.package and not flags.cfg:
+        raise Refused("-p goes only with --cfg job, to print one section. A prompt is given as prompts.text=...")
+    if name in _WITHOUT_SETTINGS and overrides and not flags.cfg:
+        Terminal(stderr=True).lines(f"`pipeline {name}` reads no settings, so {overrides[0]} has no effect.", "yellow")
+    if name in _SWEPT and _is_sweep(call):
+        from pipeline.cli.sweeps import multirun
+
+        return multirun(call)
+    return commands.show_config(call) if flags.cfg else commands.COMMANDS[name](call)
+
+
+def _sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
+    """The command, its operands and the overrides. Hydra's users have folders with names like lr=0.1."""
+    overrides = [word for word in words if "=" in word or (word.startswith("~") and "/" not in word)]
+    name, *operands = [word for word in words if word not in overrides] or ["evaluate"]
+    for word in [word for word in overrides if name in _TAKE_FOLDERS and os.path.isdir(word)]:  # noqa: PTH112
+        if name == "report" or not operands:
+            operands.append(overrides.pop(overrides.index(word)))
+    return name, sorted(operands, key=words.index), overrides
+
+
+def _is_sweep(call: commands.Call) -> bool:
+    """A run with `select` settings is a sweep of one point, so its bounds are held to."""
+    from pipeline.config.sweeps import holds_sweep
+
+    selects = any(override.lstrip("+").startswith("select.") for override in call.overrides)
+    return call.flags.multirun or selects or holds_sweep(call.overrides, call.flags.config_dirs)
