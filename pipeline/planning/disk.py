@@ -17,6 +17,7 @@ from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
 from pipeline.store.cache import leftovers
+from pipeline.store.files import folder_size
 from pipeline.text import size
 
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int4": 0.5}
@@ -41,7 +42,8 @@ def check_disk(
     for shared in by_disk.values():
         folder, total = shared[-1][1], sum(nbytes for _, _, nbytes in shared)
         free = shutil.disk_usage(_nearest(folder)).free
-        if total > free and (folder != cache_dir or total > free + _unfinished(cache_dir)):
+        # What killed runs left will be cleared first, and what a live one is making may be the very thing needed.
+        if total > free and (folder != cache_dir or total > free + sum(map(folder_size, leftovers(cache_dir)))):
             parts = ", ".join(f"{size(nbytes)} for the {what}" for what, _, nbytes in shared)
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
             problem = f"The run needs {size(total)} of disk ({parts}), and {folder} has {size(free)} free. Try {fix}."
@@ -62,15 +64,6 @@ def _download(model: Model) -> list[tuple[str, Path, float]]:
 
 def _nearest(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
-
-
-def _unfinished(cache_dir: Path) -> int:
-    """What killed runs left will be cleared first, and what a live one is making may be the very thing needed."""
-    total = 0
-    with suppress(OSError):
-        for file in (file for workshop in leftovers(cache_dir) for file in workshop.rglob("*")):
-            total += file.stat().st_size
-    return total
 
 
 def check_writable(key: str, folder: Path) -> None:

@@ -1,5 +1,7 @@
 """Keeps a run's record as it goes: each stage's outcome, the driver's log, and result.json however it ends."""
 
+import errno
+import os
 import platform
 import shlex
 import time
@@ -15,6 +17,7 @@ from pipeline.launch.slurm import allocation_id
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Verdict
 from pipeline.stages.observer import Observer
+from pipeline.store.files import is_full
 from pipeline.store.records import RunFolder
 from pipeline.system.host import host_cores, host_memory, installed_versions, processor
 from pipeline.text import GIB, first_line
@@ -60,13 +63,16 @@ class Journal:
             self.observer.finished(name, result)
 
     def _explained(self, stage: Stage, error: Exception) -> Failed:
+        if stage in ("run", "evaluate") and is_full(self.folder.path):  # whatever a rank or the reference made of it
+            error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder.path))
         match error:
             case Failed():
                 return Failed(*error.args)
             case Refused():  # found in files that were fetched only now
                 return Failed("\n".join(error.problems))
             case OSError(strerror=str(cause)):
-                where = error.filename or self.plan.cache_dir
+                own = self.plan.cache_dir if stage in ("convert", "build") else self.folder.path
+                where = error.filename or own
                 return Failed(f"{stage} stopped at {where}: {cause}. Free some space or mend that, and run again.")
         return Failed(
             f"{stage} failed: {type(error).__name__}: {first_line(error)}\nLog: {self.folder.logs / 'driver.log'}"

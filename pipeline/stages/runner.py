@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 
 from pipeline.backends import BuildContext, backend
@@ -181,9 +180,9 @@ def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], tim
         if run.for_reference:
             stop_ranks()
             questions = [question for asked, _ in run.for_reference for question in asked]
-            files = iter(ask_reference(plan, questions, scratch, folder.logs / "reference.log", observer.doing))
-            for asked, hear in run.for_reference:
-                hear(list(islice(files, len(asked))))
+            with ask_reference(plan, questions, scratch, folder.logs / "reference.log", observer.doing) as files:
+                for asked, hear in run.for_reference:
+                    hear([files.pop(0) for _ in asked])
     journal.checks = [verdict for check in checks for verdict in check.judge(run)]
     if run.non_finite:  # a task would otherwise report the accuracy of always picking the first choice
         run.metrics["non_finite_scores"] = run.non_finite

@@ -1,4 +1,4 @@
-"""Artifacts stored by what they were made from: lock, build aside, rename. Each has a manifest of that and its files."""
+"""Artifacts stored by what they were made from: lock, build aside, rename. Each has a manifest, which is checked."""
 
 import errno
 import os
@@ -16,13 +16,13 @@ import msgspec
 from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Source
 from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of, file_digest, keyed
-from pipeline.store.files import to_json
+from pipeline.store.files import is_full, to_json
 from pipeline.store.locks import lease_file, locked
-from pipeline.text import MIB
 
 MANIFEST = "manifest.json"
+KINDS = ("checkpoint", "engine", "reference")
+ANY_KEY = "[0-9a-f]" * 16  # for a glob. The folder may hold the user's things too, and those are never touched
 T = TypeVar("T")
-_FULL = MIB // 4  # bytes free
 
 
 class Damaged(Exception):
@@ -127,8 +127,7 @@ class Entry:
                 self.path.parent.mkdir(exist_ok=True)
                 aside.rename(self.path)
             except Exception as error:
-                # Libraries report a full disk in many ways, and few of them say so.
-                if shutil.disk_usage(self.cache_dir).free < _FULL:
+                if is_full(self.cache_dir):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.cache_dir)) from error
                 raise
             finally:
@@ -138,7 +137,7 @@ class Entry:
 
 def leftovers(cache_dir: Path) -> list[Path]:
     """Unfinished artifacts, whether or not their makers are alive."""
-    return sorted((cache_dir / "tmp").glob("*"))
+    return [path for kind in KINDS for path in (cache_dir / "tmp").glob(f"{kind}-{ANY_KEY}")]
 
 
 def clear_leftovers(cache_dir: Path) -> None:

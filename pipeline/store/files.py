@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,14 +12,15 @@ import msgspec
 
 from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
+from pipeline.text import MIB
 
-ASIDE = ".*.aside"  # matches the files that a killed writer leaves
+ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on the disk."""
-    aside = path.with_name(ASIDE.replace("*", f"{path.name}.{secrets.token_hex(4)}"))
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.aside")
     try:
         with aside.open("wb") as file:
             yield file
@@ -38,7 +40,17 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def folder_size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    """Of a file too. What vanishes meanwhile is not counted."""
+    total = 0
+    with suppress(OSError):
+        for file in filter(Path.is_file, [folder, *folder.rglob("*")]):
+            total += file.stat().st_size
+    return total
+
+
+def is_full(folder: Path) -> bool:
+    """Libraries report a full disk in many ways, and few of them say so."""
+    return folder.exists() and shutil.disk_usage(folder).free < MIB // 4
 
 
 def to_json(value: Any) -> bytes:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
-from pipeline.store.cache import MANIFEST, Damaged, read_manifest
+from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest
+from pipeline.store.files import folder_size
 from pipeline.store.locks import claimed, last_leased
 
-_KINDS = ("checkpoint", "engine")
-_KEY = re.compile(r"[0-9a-f]{16}")
+# Files beside the artifacts: the logs of builds that failed, and TensorRT's kernel timings.
+_FILES = {"log": f"*{ANY_KEY}*.log", "timing": ANY_KEY}
 
 
 class Stored(Frozen, frozen=True):
@@ -21,15 +22,15 @@ class Stored(Frozen, frozen=True):
     size: int
     last_used: float
     in_use: bool
-    manifest: Manifest | None  # None if it cannot be read
+    manifest: Manifest | None  # None if it has none that can be read
 
 
 def stored(cache_dir: Path) -> list[Stored]:
-    """The least recently used first. Only what is laid out as an artifact counts, whatever else the folder holds."""
+    """The least recently used first."""
     found = []
-    for kind in _KINDS:
-        for path in (cache_dir / f"{kind}s").glob("*"):
-            if _KEY.fullmatch(path.name) and path.is_dir() and not path.is_symlink():
+    for kind, pattern in (dict.fromkeys(KINDS, ANY_KEY) | _FILES).items():
+        for path in (cache_dir / f"{kind}s").glob(pattern):
+            if path.is_dir() == (kind in KINDS) and not path.is_symlink():
                 with suppress(FileNotFoundError):  # pruned meanwhile
                     found.append(_describe(kind, path))
     return sorted(found, key=lambda artifact: artifact.last_used)
@@ -37,25 +38,31 @@ def stored(cache_dir: Path) -> list[Stored]:
 
 def prune(cache_dir: Path, *, unused_since: float, max_size: float, dry_run: bool) -> Iterator[tuple[Stored, bool]]:
     """Each artifact that is due to go, and whether it went. One that is in use stays."""
+    if not dry_run:
+        clear_leftovers(cache_dir)
     artifacts = stored(cache_dir)
     total = sum(artifact.size for artifact in artifacts)
     for artifact in artifacts:
         if total <= max_size and artifact.last_used >= unused_since:
             return
-        with claimed(artifact.path) as free:
+        with claimed(_leased_as(artifact.kind, path := artifact.path)) as free, suppress(FileNotFoundError):
             if free and not dry_run:
-                (artifact.path / MANIFEST).unlink(missing_ok=True)  # first, so that half of one is never reused
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(artifact.path)
+                # The manifest first, so that half of an artifact is never reused.
+                (path / MANIFEST if artifact.kind in KINDS else path).unlink(missing_ok=True)
+                shutil.rmtree(path)
         total -= artifact.size * free
         yield artifact, free
+
+
+def _leased_as(kind: str, path: Path) -> Path:
+    """A build's log is in use for as long as its engine is."""
+    return path.parents[1] / "engines" / re.findall(ANY_KEY, path.name)[-1] if kind == "log" else path
 
 
 def _describe(kind: str, path: Path) -> Stored:
     manifest, in_use = None, False
     with suppress(Damaged):
         manifest = read_manifest(path)
-    with suppress(OSError), claimed(path) as free:  # a read-only cache may have no lease to look at
+    with suppress(OSError), claimed(_leased_as(kind, path)) as free:  # a read-only cache may have no lease to look at
         in_use = not free
-    size = sum(file.lstat().st_size for file in path.rglob("*") if not file.is_dir())
-    return Stored(kind, path, size, max(last_leased(path), path.stat().st_mtime), in_use, manifest)
+    return Stored(kind, path, folder_size(path), max(last_leased(path), path.stat().st_mtime), in_use, manifest)

@@ -92,11 +92,13 @@ def new_folder(output_dir: Path, kind: str) -> Path:
 
 
 def mark_latest(output_dir: Path, folder: Path) -> None:
-    aside = output_dir / f".latest-{folder.name}"
+    aside, latest = output_dir / f".latest-{folder.name}", output_dir / "latest"
+    if latest.exists() and not latest.is_symlink():  # the user's own
+        return
     try:
         with suppress(OSError):  # some file systems have no links; the run's path is printed anyway
             aside.symlink_to(folder.relative_to(output_dir))
-            aside.replace(output_dir / "latest")
+            aside.replace(latest)
     finally:
         aside.unlink(missing_ok=True)
 

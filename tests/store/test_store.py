@@ -44,7 +44,7 @@ def test_rivals_build_once_and_the_waiter_says_for_whom(llama):
 
 
 def test_leftovers_are_cleared_but_not_from_under_a_live_maker(tmp_path):
-    (dead := tmp_path / "tmp/engine-0123/abcd").mkdir(parents=True)
+    (dead := tmp_path / "tmp/engine-0123456789abcdef/abcd").mkdir(parents=True)
     entry, cleared = Entry(tmp_path, "engine", {"a": 1}), threading.Event()
 
     def make(folder):
@@ -102,7 +102,7 @@ def test_a_read_only_cache_serves_what_it_has_and_refuses_the_rest(cli, refusal,
     words = (llama.override, "cache_dir=cache", "generation.max_new_tokens=2")
     with small_disk("cache", 8000) as remount:
         cli("build", *words)
-        Path("cache/tmp/engine-0123").mkdir()
+        Path("cache/tmp/engine-0123456789abcdef").mkdir()
         remount("ro")
         assert cli("run", *words).statuses[:3] == ["cached", "cached", "done"]
         assert "cannot be written to. Give another cache_dir" in refusal("run", *words, "dtype=int8")

@@ -1,6 +1,7 @@
 """The reference: transformers, in a process of its own, with its outputs cached."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import ScoreRequest
 from pipeline.store.cache import Entry
 from pipeline.store.digests import digest_of
+from pipeline.store.locks import leased
 from pipeline.system.processes import Call
 
 _FILE = "output.npy"
@@ -53,9 +55,10 @@ class ReferenceRequest(Frozen, frozen=True):
     engine: EngineSpec | None = None  # for rounded questions
 
 
+@contextmanager
 def ask_reference(
     plan: Plan, questions: Sequence[Question], scratch: Path, log: Path, say: Callable[[str], None]
-) -> list[Path]:
+) -> Iterator[list[Path]]:
     """A file for each question. Only those that are not in the cache are computed."""
     engine, spec, parity = plan.engine, plan.engine.checkpoint, plan.evaluation.parity
     assert parity, "planning finds out whether the reference can run only for that check"
@@ -74,18 +77,19 @@ def ask_reference(
     }
     keyed = (shared | {"question": digest_of(asked)} | (rounding if asked.rounded else {}) for asked in questions)
     entries = [Entry(Path(plan.cache_dir), "reference", inputs) for inputs in keyed]
-    missing = {entry.key: (entry, asked) for entry, asked in zip(entries, questions, strict=True) if entry.damage()}
-    if missing:
-        say(f"running transformers in {dtype}")
-        files = [folder.fetch(name).name for name in weight_files(folder)]
-        wanted = {str(scratch / f"{key}.npy"): asked for key, (_, asked) in missing.items()}
-        adapter_dir = str(adapter.folder.path) if adapter else None
-        request = ReferenceRequest(str(folder.path), files, adapter_dir, spec.model.variant, dtype, wanted, engine)
-        with Call(f"{__name__}.answers:answer", request, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as call:
-            call.recv()
-        for key, (entry, _) in missing.items():
-            entry.ensure(partial(_move_in, scratch / f"{key}.npy"), plan.source, say)
-    return [entry.path / _FILE for entry in entries]
+    with leased(entry.path for entry in entries):
+        missing = {entry.key: (entry, asked) for entry, asked in zip(entries, questions, strict=True) if entry.damage()}
+        if missing:
+            say(f"running transformers in {dtype}")
+            files = [folder.fetch(name).name for name in weight_files(folder)]
+            wanted = {str(scratch / f"{key}.npy"): asked for key, (_, asked) in missing.items()}
+            adapter_dir = str(adapter.folder.path) if adapter else None
+            request = ReferenceRequest(str(folder.path), files, adapter_dir, spec.model.variant, dtype, wanted, engine)
+            with Call(f"{__name__}.answers:answer", request, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as call:
+                call.recv()
+            for key, (entry, _) in missing.items():
+                entry.ensure(partial(_move_in, scratch / f"{key}.npy"), plan.source, say)
+        yield [entry.path / _FILE for entry in entries]
 
 
 def _move_in(file: Path, folder: Path) -> None:
