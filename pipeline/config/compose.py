@@ -16,7 +16,7 @@ from pipeline.config.locations import Locations
 from pipeline.config.overrides import CHOICES, RESET, Override, parse
 from pipeline.config.presets import check_preset, compose_presets
 from pipeline.config.recipes import Recipe, load_recipe
-from pipeline.config.schema import GROUPS, INPUT_KEYS, PATH_KEYS, TEXT_KEYS, Settings
+from pipeline.config.schema import BACKEND_NAMES, GROUPS, INPUT_KEYS, PATH_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, Problems, set_in
 from pipeline.text import first_line
 
@@ -103,6 +103,8 @@ def _over(base: Base, presets: dict[str, _Value], locations: Locations, problems
 
 def _preset_values(presets: dict[str, _Value], locations: Locations, problems: Problems) -> dict[str, _Value]:
     source = presets.pop("model") if "model" in presets and "/" in presets["model"].raw else None
+    bare = "backend" in presets and presets["backend"].raw in set(BACKEND_NAMES) - locations.options("backend").keys()
+    named = {"backend.name": presets.pop("backend")} if bare else {}  # a backend needs no preset
     choices = {}
     for group, preset in presets.items():
         with problems.gather():
@@ -117,7 +119,7 @@ def _preset_values(presets: dict[str, _Value], locations: Locations, problems: P
                 values[key] = _Value(raw, f"preset {group}={choices[group]}" if group in choices else None)
     if source:
         values["model.source"] = source
-    return values
+    return values | named
 
 
 def _apply(values: dict[str, _Value], layer: Mapping[str, _Value]) -> None:

@@ -102,7 +102,7 @@ def _log_to(path: Path) -> None:
 
 
 def await_rendezvous() -> list[str]:
-    """Under the user's own launcher: the run folder and the driver's address, or nothing if the command needed no ranks."""
+    """Under the user's own launcher: the run folder and the driver's address, or nothing if no rank is needed."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
         signal.signal(ending, signal.SIG_IGN)
