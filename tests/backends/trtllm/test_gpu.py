@@ -34,7 +34,7 @@ def test_a_run_agrees_with_transformers(request, tmp_path, where, backend, ranks
     elif len((here := survey()).gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs: {here.why_none or f'there are {len(here.gpus)}'}")
     elif missing := backends.backend(backend).missing():
-        pytest.skip(missing[0])
+        pytest.skip(missing[0].sentence())
     model = tiny.native(tmp_path / "model", "llama", **SHAPE)
     settings = [f"backend={backend}", override, "limits.max_batch_size=2", "generation.max_new_tokens=16"]
     run = pipeline.run([model.override, *settings, f"prompts.text={PROMPTS[1]}", "evaluate.parity=true"])

@@ -86,7 +86,7 @@ def test_a_release_without_the_engine_flow(refusal, toolchain, llama):
     (toolchain.bin / "trtllm-build").unlink()
     said = refusal("build", llama.override, "backend=trtllm")
     assert "1.3.0 has no trtllm-build" in said
-    assert "Try backend=trtllm_torch" in said
+    assert "`pip install tensorrt_llm==1.2.1`, or try backend=trtllm_torch" in said
     assert not pipeline.plan([llama.override, "backend=trtllm_torch"]).obstacles
 
 

@@ -136,7 +136,7 @@ def test_a_build_that_falls_short_fails_and_is_not_kept(cli, llama, monkeypatch,
     monkeypatch.setenv("STANDIN_TRTLLM_FAULT", fault)
     said = cli(*words, code=1).err
     assert message in said
-    assert "--max_batch_size 8" in Path(said.partition("Its log is ")[2].split("\n")[0]).read_text()
+    assert "--max_batch_size 8" in Path(said.partition("Log: ")[2].split("\n")[0]).read_text()
     assert pipeline.plan(words[1:]).stages["build"].action == "build"
 
 
