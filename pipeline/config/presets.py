@@ -1,7 +1,10 @@
 """Hydra's part: the root config and one preset for each group, composed."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config import synonyms
 from pipeline.config.keys import flatten
-from pipeline.config.locations import Locations
+from pipeline.config.locations import PACKAGED, Locations
 from pipeline.errors import Refused
 from pipeline.text import nearest
 
@@ -51,10 +54,25 @@ def _meant_presets(group: str, name: str, known: Collection[str]) -> list[str]:
 
 def compose_presets(choices: Mapping[str, str], locations: Locations) -> dict[str, Any]:
     """The composed values by dotted key, with interpolations left as they are."""
-    # hydra.compose() would put the packaged files first, and clash with a caller that is a Hydra app.
+    if locations.conf != [packaged := PACKAGED / "conf"]:
+        # Never reused: the user's presets may include any file, or choose one by an environment variable.
+        return _compose(choices, locations.conf)
+    contents = frozenset((file, file.read_bytes()) for file in packaged.rglob("*.yaml"))
+    return deepcopy(_compose_once(frozenset(choices.items()), packaged, contents))
+
+
+@lru_cache(maxsize=256)
+def _compose_once(choices: frozenset[tuple[str, str]], folder: Path, contents: Hashable) -> dict[str, Any]:
+    """Hydra takes 0.2 s, which every point of a sweep would pay. `contents` makes an edited file a new key."""
+    return _compose(dict(choices), [folder])
+
+
+def _compose(choices: Mapping[str, str], folders: Sequence[Path]) -> dict[str, Any]:
+    # The public hydra.compose() keeps its search path in a global, so it would clash with a caller that is a Hydra app.
+    # tests/config/test_presets.py holds these private classes to its results.
     search_path = ConfigSearchPathImpl()
     search_path.append("hydra", "pkg://hydra.conf")
-    for folder in locations.conf:
+    for folder in folders:
         search_path.append("pipeline", f"file://{folder}")
     search_path.append("schema", "structured://")
     Plugins.instance()  # registers the file:// and pkg:// sources
@@ -64,7 +82,7 @@ def compose_presets(choices: Mapping[str, str], locations: Locations) -> dict[st
             composed = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         cause = " ".join(str(error.__context__ if not str(error) else error).split())
-        raise Refused(f"The presets in {locations.conf[0]} cannot be composed. Mend this: {cause}") from None
+        raise Refused(f"The presets in {folders[0]} cannot be composed. Mend this: {cause}") from None
     tree: Any = OmegaConf.to_container(composed, resolve=False)
     del tree["hydra"]
     return flatten(tree)
