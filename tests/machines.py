@@ -15,6 +15,9 @@ GPUS = {
     "v100": {"name": "Tesla V100", "sm": 70, "gib": 16},
     "a100": {"name": "NVIDIA A100", "sm": 80, "gib": 80},
     "h100": {"name": "NVIDIA H100", "sm": 90, "gib": 79.6},
+    "gb10": {"name": "NVIDIA GB10", "sm": 121, "gib": 119, "unified": True},
+    "mig": {"name": "NVIDIA A100", "sm": 80, "gib": 80, "slices": [20, None, 10]},
+    "mig_unused": {"name": "NVIDIA A100", "sm": 80, "gib": 80, "slices": []},
 }
 
 
@@ -28,11 +31,12 @@ class Machine:
         monkeypatch.setenv("STANDIN_TRACE", str(self._trace))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    def __call__(self, *gpus, tensorrt="11.4.0.106", nccl="2.28.3", driver="580.65.06", cuda=13000, **quirks):
+    def __call__(self, *gpus, tensorrt="11.4.0.106", nccl="2.28.3", driver="580.65.06", cuda=13000, also=(), **quirks):
+        """`also` has the versions of other distributions, which hide the installed ones."""
         described = {"gpus": [GPUS[name] for name in gpus], "driver": driver, "cuda": cuda, **quirks}
         self._monkeypatch.setenv("STANDIN_MACHINE", json.dumps(described))
         self._trace.write_text("")
-        for name, version in {"tensorrt": tensorrt, "nvidia_nccl_cu13": nccl}.items():
+        for name, version in {"tensorrt": tensorrt, "nvidia_nccl_cu13": nccl, **dict(also)}.items():
             (info := self._packages / f"{name}.dist-info").mkdir(exist_ok=True)
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
             if version is None:

@@ -1,3 +1,3 @@
 name: a10
 sm: 86
-memory_gib: 22.4
+memory_gib: 21.98

@@ -1,3 +1,3 @@
 name: a100_40gb
 sm: 80
-memory_gib: 40
+memory_gib: 39.58

@@ -1,3 +1,3 @@
 name: a100_80gb
 sm: 80
-memory_gib: 80
+memory_gib: 79.13

@@ -1,3 +1,3 @@
 name: h100
 sm: 90
-memory_gib: 79.6
+memory_gib: 79.17

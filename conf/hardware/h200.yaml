@@ -1,3 +1,3 @@
 name: h200
 sm: 90
-memory_gib: 140.4
+memory_gib: 139.8

@@ -1,3 +1,3 @@
 name: l40s
 sm: 89
-memory_gib: 44.9
+memory_gib: 44.52

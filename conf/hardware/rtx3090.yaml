@@ -1,3 +1,3 @@
 name: rtx3090
 sm: 86
-memory_gib: 24
+memory_gib: 23.57

@@ -1,3 +1,3 @@
 name: rtx4090
 sm: 89
-memory_gib: 23.9
+memory_gib: 23.54

@@ -1,3 +1,3 @@
 name: rtx5090
 sm: 120
-memory_gib: 31.8
+memory_gib: 31.44

@@ -1,3 +1,3 @@
 name: t4
 sm: 75
-memory_gib: 15
+memory_gib: 14.58

@@ -1,11 +1,12 @@
 """This machine's GPUs, from NVML, which starts no CUDA context."""
 
 import os
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.spec.hardware import Target
-from pipeline.system.host import installed
+from pipeline.system.host import host_memory, installed
 
 CUDA_MAJORS = (13, 12)
 NUMBERING = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA count GPUs as NVML and nvidia-smi do
@@ -19,7 +20,7 @@ def numbering() -> dict[str, str]:
 class Gpu(NamedTuple):
     name: str
     sm: int
-    memory: int
+    memory: int  # CUDA's total: nvidia-smi's, less what the driver reserves
     uuid: str
 
     @property
@@ -49,28 +50,53 @@ def survey() -> Survey:
         why = "no NVIDIA driver is loaded" if absent else f"the NVIDIA driver says: {error}"
         return Survey((), why_none=why, has_driver=not absent)
     try:
-        found = []
-        for index in range(nvml.nvmlDeviceGetCount()):
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-            name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
-            found.append(Gpu(name, 10 * major + minor, nvml.nvmlDeviceGetMemoryInfo(handle).total, uuid))
+        cards = [_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
         cuda, driver = nvml.nvmlSystemGetCudaDriverVersion(), nvml.nvmlSystemGetDriverVersion()
     except nvml.NVMLError as error:
         return Survey((), why_none=f"the NVIDIA driver says: {error}")
     finally:
         nvml.nvmlShutdown()
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = found if mask is None else _visible(found, mask)
-    why = "" if visible else f"CUDA_VISIBLE_DEVICES={mask} shows none" if found else "the driver lists none"
+    mask, found = os.environ.get("CUDA_VISIBLE_DEVICES"), [gpu for _, gpus in cards for gpu in gpus]
+    visible = found if mask is None else _visible(cards, mask)
+    # Where there are MIG slices, all that every driver shows a process is the first one.
+    visible = [gpu for gpu in visible if gpu.uuid.startswith("MIG-")][:1] or visible
+    unlisted = "MIG is on, and no slice has been made" if cards else "the driver lists none"
+    why = "" if visible else f"CUDA_VISIBLE_DEVICES={mask} shows none" if found else unlisted
     return Survey(tuple(visible), driver, (cuda // 1000, cuda % 1000 // 10), why)
 
 
-def _visible(gpus: list[Gpu], mask: str) -> list[Gpu]:
+def _card(nvml: Any, card: Any) -> tuple[str, list[Gpu]]:
+    """Its UUID, and what CUDA can use of it: itself, or its MIG slices."""
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
+    handles = [card]
+    with suppress(nvml.NVMLError_NotSupported):
+        if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+            handles = []
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                with suppress(nvml.NVMLError_NotFound):
+                    handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    return nvml.nvmlDeviceGetUUID(card), [
+        Gpu(nvml.nvmlDeviceGetName(each), 10 * major + minor, _memory(nvml, each), nvml.nvmlDeviceGetUUID(each))
+        for each in handles
+    ]
+
+
+def _memory(nvml: Any, handle: Any) -> int:
+    with suppress(nvml.NVMLError):  # an old driver does not say what it reserves
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
+        return int(memory.total - memory.reserved)
+    with suppress(nvml.NVMLError_NotSupported):
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
+    return host_memory()  # it has none of its own, like a DGX Spark's
+
+
+def _visible(cards: list[tuple[str, list[Gpu]]], mask: str) -> list[Gpu]:
     """CUDA takes numbers and leading parts of UUIDs, up to the first entry that names no single GPU."""
+    numbers = {str(index): uuid for index, (uuid, _) in enumerate(cards)}
+    by_uuid = {uuid: gpus[0] for uuid, gpus in cards if gpus} | {gpu.uuid: gpu for _, gpus in cards for gpu in gpus}
     visible: list[Gpu] = []
     for entry in map(str.strip, mask.split(",")):
-        named = [gpu for index, gpu in enumerate(gpus) if entry == str(index) or (entry and gpu.uuid.startswith(entry))]
+        named = [gpu for uuid, gpu in by_uuid.items() if entry and uuid.startswith(numbers.get(entry, entry))]
         if len(named) != 1:
             break
         if named[0] in visible:

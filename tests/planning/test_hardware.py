@@ -43,7 +43,7 @@ def test_the_largest_limits_that_the_plan_names_are_the_largest_that_fit(cli, re
     )
     cli(*asked, f"limits.max_batch_size={batch}")
     cli(*asked, "limits.max_batch_size=8", f"limits.max_seq_len={length}")
-    assert "The l4 has 22.4 GiB" in refusal(*asked, f"limits.max_batch_size={batch + 1}")
+    assert "The l4 has 22.0 GiB" in refusal(*asked, f"limits.max_batch_size={batch + 1}")
     assert "of KV cache" in refusal(*asked, "limits.max_batch_size=8", f"limits.max_seq_len={length + 1}")
 
 
@@ -64,7 +64,7 @@ def test_every_gpu_preset_plans(llama, preset):
         (["plan", "hardware=t4", "dtype=bfloat16"], "needs sm80 or later, and the GPU is t4 (sm75)"),
         (["plan", "hardware=t4", "parallel=tp2"], "parallel.pp=2"),
         (["plan", "hardware=h100", "backend.library=rtx"], "TensorRT-RTX cannot build for sm90"),
-        (["plan", "hardware=h100", "dtype=int4", "dtype.group_size=32"], "Try 64 or 128"),
+        (["plan", "hardware=h100", "dtype=int4", "dtype.group_size=32"], "Try dtype.group_size=64 or"),
         (["build", "hardware=h100"], "TensorRT is not installed"),
         (["plan", "hardware=l4", "parallel=tp2", "launch.devices=[0,0]"], "does not list so many different"),
     ],
@@ -78,7 +78,7 @@ def test_refusals_without_a_gpu(machine, refusal, llama, words, cause):
     ("gpus", "quirks", "words", "cause"),
     [
         (["l4"], {}, ["parallel=tp2"], "2 ranks on a host need a GPU each, but this machine shows 1 GPU"),
-        (["l4"], {"cuda": 12040}, [], "12.4 at most, and the installed libraries are for CUDA 13"),
+        (["l4"], {"cuda": 12040}, [], "12.4 at most, and the installed libraries need CUDA 13.0"),
         (["l4", "a100"], {}, ["parallel=tp2"], "is for NVIDIA L4 (sm89), but GPU 1 is NVIDIA A100 (sm80)"),
         (["l4", "l4"], {}, ["parallel=tp2", "launch.devices=[0,2]"], "names GPU 2, but this machine shows 2"),
         (["l4", "l4"], {"nccl": None}, ["parallel=tp2"], "needs NCCL"),

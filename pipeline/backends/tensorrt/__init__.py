@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
-from pipeline.backends.tensorrt.library import LIBRARIES, RTX, STANDARD, Library, Options, library_of
+from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import forecast
 from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config, settings_of
@@ -57,9 +57,7 @@ class TensorRt(Backend):
     def missing(self) -> list[Problem]:
         library = STANDARD if STANDARD.version() else RTX
         if not library.version():
-            return [
-                Problem("TensorRT is not installed", (), f"{STANDARD.install_advice()}. The rtx extra has TensorRT-RTX")
-            ]
+            return [Problem("TensorRT is not installed", (), STANDARD.install_advice())]
         gpus = survey().gpus[:1]
         unserved = [gpu.target for gpu in gpus if gpu.sm < _OLDEST_SM or (library is RTX and gpu.sm not in _RTX_SMS)]
         return [Problem(f"{library.title} cannot build for {gpu}.") for gpu in unserved] + _missing_to_run(library, 1)
@@ -150,12 +148,11 @@ def _missing_to_run(library: Library, tp: int) -> list[Problem]:
     if not (needed := library.cuda_major()):
         return [Problem("cuda-bindings is not installed", (), library.install_advice())]
     here, problems = survey(), []
-    if here.gpus and here.cuda[0] < needed:
-        cause = (
-            f"NVIDIA driver {here.driver} runs CUDA {here.cuda[0]}.{here.cuda[1]} at most, and the installed "
-            f"libraries are for CUDA {needed}"
-        )
-        problems.append(Problem(cause, (), f"Upgrade the driver, or install their CUDA {here.cuda[0]} builds"))
+    if here.gpus and here.cuda < (least := max((needed, 0), OLDEST_CUDA)):
+        cause = "NVIDIA driver {} runs CUDA {}.{} at most, and the installed libraries need CUDA {}.{}"
+        # The builds for two versions of CUDA hold the same modules.
+        advice = library.install_advice() + ", in a new environment" * (needed > OLDEST_CUDA[0])
+        problems.append(Problem(cause.format(here.driver, *here.cuda, *least), (), advice))
     if tp > 1 and not has_nccl():
         install = f"Install it with `pip install nccl4py nvidia-nccl-cu{needed}`"
         problems.append(Problem("needs NCCL", (), install, "parallel.tp", tp))

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from pipeline.backends.tensorrt.profiles import Profile
 from pipeline.errors import Failed
 from pipeline.spec.artifacts import BackendOptions, EngineSpec
-from pipeline.system.gpus import CUDA_MAJORS
+from pipeline.system.gpus import CUDA_MAJORS, survey
 from pipeline.system.host import installed
+
+_OLDEST_DRIVER, OLDEST_CUDA = 535, (12, 2)  # for the CUDA 12 builds, by TensorRT 11's prerequisites
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,13 @@ class Library:
         return max([int(bindings.partition(".")[0]), *own])
 
     def install_advice(self) -> str:
-        return f"Install the {self.name} extra: `pip install '.[{self.name}]'` in the project's folder"
+        """Names the extra that this machine's driver can run."""
+        here = survey()
+        extra = self.name + "-cu12" * bool(here.gpus and here.cuda < (13, 0))
+        advice = f"the {extra} extra: `pip install '.[{extra}]'` in the project's folder"
+        if here.gpus and here.cuda < OLDEST_CUDA:
+            return f"No extra fits driver {here.driver}. Upgrade it to {_OLDEST_DRIVER} or later, and install {advice}"
+        return f"Install {advice}"
 
     def load(self) -> Any:
         return import_module(self.module)

@@ -1,0 +1,3 @@
+name: b200
+sm: 100
+memory_gib: 178.35
