@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,6 @@ class Supervisor:
         self.deadline: float | None = None  # by when the ranks must next show progress
         self._plan, self._size = plan, launched(plan.engine).world_size
         self._on_progress, self._on_failure = on_progress, on_failure
-        self._ranks = RankTable(plan, folder.logs)
         self._links: list[Link] = []
         self._channel: Link | None = None
         self._changed = threading.Condition()
@@ -48,10 +47,16 @@ class Supervisor:
             self._rendezvous = Rendezvous(hosts.route(plan.launch))
         except OSError as error:
             raise Failed(f"The driver cannot listen for its ranks: {error.strerror}. Check launch.address.") from None
-        self._selector = selectors.EpollSelector()
-        self._selector.register(self._rendezvous.socket, selectors.EVENT_READ)
-        self._bell = self._selector.register(os.eventfd(0), selectors.EVENT_READ).fd  # wakes the watching thread
-        self._launcher = processes.start(plan.launch, folder, self._rendezvous)
+        with ExitStack() as held:
+            held.callback(self._rendezvous.close)
+            self._ranks = held.enter_context(closing(RankTable(plan, folder.logs)))
+            self._selector = held.enter_context(selectors.EpollSelector())
+            self._bell = os.eventfd(0)  # wakes the watching thread
+            held.callback(os.close, self._bell)
+            for source in (self._rendezvous.socket, self._bell):
+                self._selector.register(source, selectors.EVENT_READ)
+            self._launcher = processes.start(plan.launch, folder, self._rendezvous)
+            self._held = held.pop_all()
         reading = sum(rank.memory.weights for rank in plan.ranks) / _SLOW_DISK
         self.deadline = time.monotonic() + plan.launch.stall_timeout_s + _START_S + reading
         self._thread = threading.Thread(target=self._watch, name="pipeline-supervisor", daemon=True)
@@ -82,21 +87,19 @@ class Supervisor:
 
     def close(self, *, gracefully: bool) -> None:
         self._closing = True
-        os.eventfd_write(self._bell, 1)
-        self._thread.join()
-        try:
-            if gracefully and not self.failure:
-                self.send(messages.STOP)
-                with suppress(subprocess.TimeoutExpired):
-                    self._launcher.wait(_GRACE_S)
-        finally:
-            self._kill()
-            with self._sending:
-                for link in self._links:
-                    link.close()
-            self._selector.close()
-            os.close(self._bell)
-            self._ranks.close()
+        with self._held:
+            try:
+                os.eventfd_write(self._bell, 1)
+                self._thread.join()
+                if gracefully and not self.failure:
+                    self.send(messages.STOP)
+                    with suppress(subprocess.TimeoutExpired):
+                        self._launcher.wait(_GRACE_S)
+            finally:
+                self._kill()
+                with self._sending:
+                    for link in self._links:
+                        link.close()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         with self._changed:

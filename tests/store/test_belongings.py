@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -71,12 +72,15 @@ def test_the_folder_that_is_full_is_the_one_named(llama, stage, activity):
         pipeline.run(words, observer=Hog())
 
 
-def test_loading_again_and_again_leaks_no_descriptor(llama):
+@pytest.mark.parametrize("starts", [True, False])
+def test_loading_again_and_again_leaks_no_descriptor(llama, monkeypatch, starts):
     counts, engines = [], []
+    if not starts:
+        monkeypatch.setattr("sys.executable", "/no/python")
     gc.disable()  # or a collection could hide a leak
     try:
         for _ in range(3):
-            with pipeline.load([llama.override]) as engine:
+            with nullcontext() if starts else pytest.raises(pipeline.Failed), pipeline.load([llama.override]) as engine:
                 engines.append(engine)
             counts.append(psutil.Process().num_fds())
     finally:
