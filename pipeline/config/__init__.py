@@ -1,6 +1,6 @@
 """From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ COMMAND_LINE = "the command line"
 class Config:
     settings: Settings
     origins: Mapping[str, str]  # for each key that the user stated, where
+    amended: Callable[[Sequence[str]], "Config"]  # as it would be with more overrides on the command line
     prompts: tuple[str, list[str | Chat]] | None = None  # already read: where from, and the prompts
 
     @cached_property

@@ -76,7 +76,9 @@ def compose(arguments: Sequence[str], config_dirs: Sequence[str] = (), base: Bas
         if values[key].origin == in_recipe and resolved[key]:
             resolved[key] = recipe.locate(resolved[key])
     origins = {key: value.origin for key, value in values.items() if value.origin}
-    return Config(msgspec.convert(nest(resolved), Settings), origins)
+    return Config(
+        msgspec.convert(nest(resolved), Settings), origins, lambda more: compose([*arguments, *more], config_dirs, base)
+    )
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

@@ -92,7 +92,9 @@ def _on_hosts(
         findings.notes.append(f"No rank is left for {some(idle)}.")
     ssh = shutil.which(os.path.expanduser(settings.ssh))  # noqa: PTH111 - a Path would drop the ./ of ./program
     if not ssh and not all(map(is_this_machine, placed)):
-        findings.obstruct("run", f"{config.cite('launch.ssh')} is not a program here. Install it, or name another.")
+        findings.obstruct(
+            "run", config.problem("launch.ssh", "is not a program here", advice="Install it, or name another")
+        )
     ssh = os.path.abspath(ssh) if ssh else settings.ssh  # noqa: PTH100 - its links stay as they are
     hosts = tuple(Host(name, ranks, (ssh, name)) for name, ranks in placed.items())
     launch = replace(launch, hosts=hosts, ranks_per_host=max(placed.values()))

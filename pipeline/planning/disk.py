@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.hub import open_folder
 from pipeline.models.parts import parameters
@@ -70,4 +70,4 @@ def check_writable(key: str, folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         cause = "cannot be written to" if nearest.is_dir() else "is not a folder"
-        raise Refused(f"{key}={folder} cannot be used: {nearest} {cause}. Give another {key}.")
+        raise Refused(Problem(f"cannot be used: {nearest} {cause}", (), f"Give another {key}", key, str(folder)))

@@ -82,7 +82,9 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
                 )
             source = other.source
         if config.stated("model.tokenizer") and digest_of(other.tokenizer_files) != spec.tokenizer:
-            findings.add(f"{config.cite('model.tokenizer')} is not the engine's own. Drop it, or drop engine=.")
+            findings.add(
+                config.problem("model.tokenizer", "is not the engine's own", advice="Drop it, or drop engine=")
+            )
     if not files and spec.checkpoint.weights != RANDOM_WEIGHTS:
         findings.obstruct("run", f"engine={folder} has no tokenizer. Build it again with model.tokenizer.")
     model = Model(

@@ -79,8 +79,9 @@ def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Laun
     """The most basic first."""
     chosen, given, gpus = backend(engine.backend), config.settings.engine, len(here.gpus)
     if not gpus:
-        cause, cpu = f"runs on a GPU, and this machine has none: {here.why_none}", default_backend(on_gpu=False)
-        yield Problem(cause, () if given else [{"backend": cpu.name}], "Run it on one that has", "backend", chosen.name)
+        cause = f"runs on a GPU, and this machine has none: {here.why_none}"
+        on_cpu = {"backend": default_backend(on_gpu=False).name} | ({"hardware": CPU} if engine.target else {})
+        yield Problem(cause, () if given else [on_cpu], "Run it on one that has", "backend", chosen.name)
     shown = f"this machine shows {count(gpus, 'GPU')}"
     if (last := max(launch.devices, default=0)) >= gpus:
         yield config.problem("launch.devices", f"names GPU {last}, but {shown}, numbered from 0.", limit=gpus - 1)

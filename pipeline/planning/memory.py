@@ -55,8 +55,8 @@ def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem
         f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}, and workspace. "
         f"The {device.name} has {size(device.memory or 0)}"
     )
-    advice = "Try more ranks or a larger GPU" if device.is_gpu else "Try a smaller model or a larger machine"
-    return Problem(cause, fixes, "" if fixes else advice, value=total, limit=device.memory)
+    advice = "Use more ranks or a larger GPU" if device.is_gpu else "Use a smaller model or a larger machine"
+    return Problem(cause, fixes, "" if fixes and "dtype" not in fixes[0] else advice, value=total, limit=device.memory)
 
 
 def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterator[tuple[Fix, EngineSpec]]:

@@ -1,6 +1,6 @@
 """The one function through which `plan` and a real run both decide."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pipeline.backends import Backend, all_backends, backend
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import BackendSettings
-from pipeline.errors import Problem, Refused
+from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.launch.planning import plan_launch
@@ -30,9 +30,35 @@ from pipeline.spec.work import Chat, Prompt
 from pipeline.store.cache import Entry
 from pipeline.store.files import absolute
 
+_FAR_REACHING = {"backend", "dtype"}  # a rule that suggests one of these cannot know the rules that would then apply
+
 
 def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True) -> Plan:
     """Resolves and checks everything up to the stage `until`. None plans all four without executing any."""
+    try:
+        return _decide(config, until, with_prompts=with_prompts)
+    except Refused as refusal:
+        raise Refused(*(_with_working_fixes(config, problem, refusal.details) for problem in refusal.details)) from None
+
+
+def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Problem]) -> Problem:
+    """Another backend or dtype is offered only if its own plan has no problem but the others that are known."""
+
+    def works(fix: Fix) -> bool:
+        try:
+            if _FAR_REACHING & fix.keys():
+                _decide(config.amended([cite(*each) for each in fix.items()]), None, with_prompts=False, here=False)
+        except Refused as refusal:
+            return {each.cause for each in refusal.details} <= {each.cause for each in known if each is not problem}
+        return True
+
+    if not problem.fixes or (fixes := list(filter(works, problem.fixes))):
+        return problem._replace(fixes=problem.fixes and fixes)
+    return problem._replace(fixes=(), advice=problem.advice or "Choose another model, or other hardware")
+
+
+def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bool = True) -> Plan:
+    """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     origin, contents = "", list[str | Chat]()
     if with_prompts:
@@ -89,7 +115,7 @@ def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True)
     # What this machine lacks for a job's later stages is for the job's node to say.
     obstacles = [(stage, problem) for stage, problem in findings.obstacles if stage == "convert" or not launch.job]
     # A plan for another machine's GPU, or for a model that is out of reach, only lists what is in the way here.
-    if until or not (model.weights == UNAVAILABLE or (device.declared and device.is_gpu)):
+    if until or (here and model.weights != UNAVAILABLE and not (device.declared and device.is_gpu)):
         reached = STAGES[: STAGES.index(until) + 1] if until else STAGES
         findings.add(*(problem for stage, problem in obstacles if stage in reached))
     findings.check()

@@ -5,7 +5,7 @@ import os
 import socket
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Problems, Refused
+from pipeline.errors import Problem, Problems, Refused
 
 API_KEY = "PIPELINE_API_KEY"
 
@@ -38,10 +38,8 @@ class Ports:
 
     def __init__(self, settings: ServeSettings, api_key: str | None) -> None:
         if settings.needs_key and not api_key:
-            raise Refused(
-                f"serve.host={settings.host} lets other machines in, and there is no API key. Set {API_KEY} in the "
-                "environment, or try serve.allow_unauthenticated=true."
-            )
+            cause, fix = "lets other machines in, and there is no API key", {"serve.allow_unauthenticated": True}
+            raise Refused(Problem(cause, [fix], f"Set {API_KEY} in the environment", "serve.host", settings.host))
         self._held: dict[str, socket.socket] = {}
         problems = Problems()
         for name, number in port_numbers(settings).items():
@@ -80,6 +78,10 @@ def _bound(host: str, name: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:  # TypeError: a name that no host can have
         if (code := getattr(error, "errno", None)) in (errno.EADDRINUSE, errno.EACCES):
             cause = "is in use" if code == errno.EADDRINUSE else "needs privileges"
-            raise Refused(f"serve.{name}={port} {cause} on {host}. Give another, or 0 for any free one.") from None
-        raise Refused(f"serve.host={host} is not an address of this machine. Try serve.host=127.0.0.1.") from None
+            problem = Problem(f"{cause} on {host}", (), "Give another, or 0 for any free one", f"serve.{name}", port)
+        else:
+            problem = Problem(
+                "is not an address of this machine", [{"serve.host": "127.0.0.1"}], "", "serve.host", host
+            )
+        raise Refused(problem) from None
     return held

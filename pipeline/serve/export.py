@@ -11,7 +11,7 @@ from pipeline.backends import backend
 from pipeline.config import settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.served import Served
@@ -62,7 +62,9 @@ def check_launch(plan: Plan, settings: ServeSettings) -> None:
         if free := [name for name, number in port_numbers(settings).items() if not number]:
             raise Refused(f"serve.{free[0]}=0 takes any free port, which a plain mpirun command cannot. Give a number.")
     elif settings_of(plan).engine and not plan.stages["build"].key:
-        raise Refused("The engine was built elsewhere, so it holds no tokenizer to serve with. Try serve=triton.")
+        raise Refused(
+            Problem("The engine was built elsewhere, so it holds no tokenizer to serve with", [{"serve": "triton"}])
+        )
 
 
 def write_launch(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[str, ...]:

@@ -98,12 +98,14 @@ def serve(served: Served, observer: ServerObserver) -> None:
 
 
 def check_servable(config: Config, plan: Plan) -> None:
-    problems, values = Problems(), config.values
+    problems = Problems()
     if not plan.tokenizer_files:
         problems.add("The engine has no tokenizer, so it cannot take or give text. Give one with model.tokenizer.")
     for name, keys in _ONLY_FOR.items():
-        idle = [key for key in keys if name != values["serve.name"] and values[key] not in (None, "auto")]
-        problems.add(*(f"{config.cite(key)} is only for serve={name}. Drop it, or try serve={name}." for key in idle))
+        idle = config.changed(*keys) if name != config.settings.serve.name else []
+        problems.add(
+            *(config.problem(key, f"is only for serve={name}", {"serve": name}, advice="Drop it") for key in idle)
+        )
     problems.check()
 
 
