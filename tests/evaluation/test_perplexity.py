@@ -116,7 +116,11 @@ def test_a_stated_window_lengthens_the_auto_limits(own_llama):
         (b"caf\xe9", [], "Save it as UTF-8"),
         (b"%PDF-1.7", [], "is a PDF"),
         (b"text", ["evaluate.window=2000"], "needs 2,000 positions, and the model has 1,024"),
-        (b"text", ["evaluate.window=200", "limits.max_seq_len=128"], "limits.max_seq_len=200 or"),
+        (
+            b"text",
+            ["evaluate.window=200", "limits.max_seq_len=128"],
+            "or try limits.max_input_len=199 limits.max_seq_len=200.",
+        ),
         (b"text", ["evaluate.window=8", "evaluate.stride=9"], "text would be left out"),
         (b"text", ["model.weights=random"], "means nothing with random weights"),
     ],

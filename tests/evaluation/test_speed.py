@@ -119,7 +119,7 @@ def test_a_scenario_lengthens_the_auto_limits_and_is_held_to_stated_ones(own_lla
     tiny.edit_json(own_llama.path / "config.json", max_position_embeddings=4096)
     asked = [own_llama.override, "evaluate.input_len=3000"]
     assert pipeline.plan(asked).engine.limits.max_seq_len == 4096
-    assert "Try limits.max_input_len=3000 or" in refusal(*asked, "limits.max_input_len=500")
+    assert "or try limits.max_input_len=3000." in refusal(*asked, "limits.max_input_len=500")
     assert "needs 5,000 positions, and the model has 4,096" in refusal(*asked, "evaluate.output_len=2000")
     assert "Keep one" in refusal(*asked, "evaluate.concurrency=2", "evaluate.arrival_rate=1")
     assert "too few" in refusal(*asked, "evaluate.concurrency=4", "evaluate.requests=3")

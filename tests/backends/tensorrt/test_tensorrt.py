@@ -181,7 +181,7 @@ REAL = {"trt": "tensorrt_rtx", "cudart": "cuda.bindings.runtime", "nccl": "nccl.
 
 def test_every_name_taken_from_a_binding_is_in_the_real_one():
     checked = set()
-    for path in [ROOT / "pipeline/backends/gpus.py", *(ROOT / "pipeline/backends/tensorrt").glob("*.py")]:
+    for path in [ROOT / "pipeline/system/gpus.py", *(ROOT / "pipeline/backends/tensorrt").glob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             root, *names = ast.unparse(node).split(".")
             if isinstance(node, ast.Attribute) and root in REAL and all(map(str.isidentifier, names)):
