@@ -9,7 +9,7 @@ class Host(Frozen, frozen=True):
     shell: tuple[str, ...]  # runs the shell command that is appended, on that host
 
 
-class Job(Frozen, frozen=True):
+class SlurmJob(Frozen, frozen=True):
     """The run is handed to Slurm, and planned again on the node that it gets."""
 
     nodes: int
@@ -31,4 +31,4 @@ class Launch(Frozen, frozen=True):
     forwarded: tuple[str, ...] = ()  # the variables that reach other hosts, where we choose them
     address: str | None = None  # the driver's, or "auto"; None where every rank is on this machine
     inherited: bool = False  # the user's own mpiexec or srun has started the ranks
-    job: Job | None = None
+    job: SlurmJob | None = None

@@ -9,7 +9,7 @@ from pipeline.launch import slurm
 from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
-from pipeline.spec.launch import Job
+from pipeline.spec.launch import SlurmJob
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result, StageResult
 from pipeline.stages.journal import Journal
@@ -52,7 +52,7 @@ def relayed(folder: RunFolder, observer: Observer) -> Observer:
     return Sender(folder.logs / _EVENTS, observer) if in_job else observer
 
 
-def submit(journal: Journal, job: Job) -> Result:
+def submit(journal: Journal, job: SlurmJob) -> Result:
     """Follows the job to its end, unless it is detached. An interruption cancels it."""
     folder, observer = journal.folder, journal.observer
     receiver, handle = Receiver(folder.logs / _EVENTS, observer), None
@@ -96,13 +96,13 @@ def _fetch(plan: Plan, observer: Observer) -> None:
             model.fetch(name)
 
 
-def _hand_over(journal: Journal, job: Job) -> slurm.Submitted | slurm.Step:
+def _hand_over(journal: Journal, job: SlurmJob) -> slurm.Submitted | slurm.Step:
     folder = journal.folder
     write_atomically(folder.job_script, slurm.batch_script(journal.plan, job, folder.path, folder.logs / _LOG).encode())
     if job.allocation:
         return slurm.Step(folder.job_script, folder.logs / _LOG)
     try:
-        submitted = slurm.Submitted.of(folder.job_script)
+        submitted = slurm.Submitted.of(folder.job_script, slurm.sbatch_options(journal.plan, job, folder.logs / _LOG))
     except Refused as refusal:
         raise Refused(f"Slurm did not take the job: {refusal.problems[0]}. See {folder.job_script}.") from None
     folder.write_job_id(submitted.id)

@@ -137,11 +137,11 @@ def test_the_job_asks_for_what_the_plan_needs(cli, login_node, llama, overrides,
         (["launch.sbatch=-N 2"], "has -N2, which the Plan decides"),
         (["launch.sbatch=--gres gpu:8"], "has --gres=gpu:8, which the Plan decides"),
         (["launch.sbatch=--time=5", "launch.time=6"], "another launch setting gives too"),
-        (["launch.sbatch=mem=5"], "'mem=5' in launch.sbatch is not an option"),
+        (["launch.sbatch=mem=5"], "has 'mem=5', which is not an option"),
         (["launch.sbatch=--comment='a"], "no closing quotation"),
         (["launch.account=a\necho b"], "holds a line break"),
         (["parallel.tp=2000000000"], "exceeds the model's 6 attention heads"),
-        (["launch.pmi=pmix", "parallel=tp2"], "this Slurm offers none, pmi2"),
+        (["launch.pmi=pmix", "parallel=tp2"], "this Slurm offers none, pmi2. Try launch.pmi=pmi2"),
         ([*GPUS, "parallel=tp2", "hardware.count=1", "launch.nodes=1"], "launch.nodes=1 has room for 1"),
     ],
 )
@@ -181,11 +181,39 @@ def test_the_weights_are_fetched_before_the_job_which_then_needs_no_network(logi
     [
         ("JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05", "was cancelled"),
         ("JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT", "was cancelled due to time limit"),
+        # From Slurm 25.05, src/slurmd/slurmstepd/req.c.
+        ("JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05 DUE to SIGNAL Terminated", "was cancelled"),
+        ("JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05 DUE TO NODE FAILURE, SEE X", "was cancelled due to node failure"),
         ("JOB 6 ON a CANCELLED AT 2026-01-02T03:04:05", None),
     ],
 )
 def test_slurms_reason_for_stopping_a_job_is_found(said, why):
     assert slurm.why_stopped("7", f"  run generating\nslurmstepd-a: error: *** {said} ***\n") == why
+
+
+def test_a_job_is_gone_only_in_a_final_state(monkeypatch):
+    """The names are those of job_state_string, in Slurm 26.05's src/common/slurm_protocol_defs.c."""
+
+    def state(name):
+        monkeypatch.setattr(slurm, "ask", lambda *_: name and f"{name} None\n")
+        return slurm.Submitted("7").state()
+
+    for name in ("STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"):
+        assert state(name) == name.lower()
+    for name in ("", "COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE", "OUT_OF_MEMORY"):
+        assert state(name) is None
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        "srun: MPI types are...\nsrun: pmi2\nsrun: pmix_v3\nsrun: pmix_v4\n",
+        "MPI plugin types are...\n\tpmi2\nspecific pmix plugin versions available: pmix_v3,pmix_v4\n",
+    ],
+)
+def test_the_mpi_types_are_read_in_either_form(monkeypatch, listed):
+    monkeypatch.setattr(slurm, "ask", lambda *_: listed)
+    assert slurm.pmi_types() == ["pmi2", "pmix_v3", "pmix_v4"]
 
 
 def test_a_batch_script_keeps_a_path_as_text(planned, login_node):

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -41,14 +42,24 @@ def job(cluster, outcome):
 
 def test_a_job_is_submitted_and_followed(login, cluster, llama):
     options = ("launch.nodes=2", "launch.time=5:00", "launch.account=Lab", "launch.sbatch=--comment 'a \"b\" $c'")
-    outcome = command(executable=login(*SHORT, *ON_CPUS, "parallel=tp2", "output_dir=out 100%j", *options))
+    profile = {
+        "TIMELIMIT": "9",
+        "OUTPUT": "other",
+        "REQUEUE": "",
+        "GRES": "gpu:1",
+        "GPUS": "9",
+        "ERROR": "other",
+    }
+    profile = {f"SBATCH_{name}": value for name, value in profile.items()}
+    outcome = command(executable=login(*SHORT, *ON_CPUS, "parallel=tp2", "output_dir=out 100%j", *options, **profile))
+    assert not Path("other").exists()
     Path("outputs").symlink_to("out 100%j")
     right_tokens(outcome.rows, llama, 6)
     assert places() == [("0", "hostA"), ("0", "hostB")]
     assert re.search(r"submitted job \d+\n(.*\n)*  convert +done(.*\n)*  run +done(.*\n)*Answers", outcome.out)
     assert outcome.result["command"][:2] == ["pipeline", "run"]
     assert "--mpi=pmi2" in outcome.result["launch_command"]
-    for asked in ("NumNodes=2 ", "NumTasks=2 ", "TimeLimit=00:05:00", 'Comment=a "b" $c'):
+    for asked in ("NumNodes=2 ", "NumTasks=2 ", "TimeLimit=00:05:00", "Requeue=0", 'Comment=a "b" $c'):
         assert asked in job(cluster, outcome)
     assert "--account=Lab\n" in Path("outputs/latest/job.sbatch").read_text()
     assert "Record: " in Path("outputs/latest/logs/slurm.log").read_text()
@@ -62,6 +73,15 @@ def test_in_an_allocation_open_mpi_gets_pmix(login, llama):
     assert places() == [("0", "hostA"), ("0", "hostB")]
     assert "--mpi=pmix" in outcome.result["launch_command"]
     assert "the job is planned for CPUs" in outcome.out
+
+
+def test_each_rank_sees_all_the_gpus_of_an_allocation_that_binds_them(login, cluster):
+    allocation = ("salloc", "-n2", "--gpus-per-task=1")
+    command(executable=login(*SHORT, *ON_CPUS, "parallel=tp2", under=allocation))
+    started = json.loads(Path("outputs/latest/result.json").read_text())["launch_command"]
+    srun = started[: started.index(sys.executable)]
+    shown = command(executable=cluster.on("login", *allocation, *srun, "printenv", "CUDA_VISIBLE_DEVICES")).out
+    assert shown.split() == ["0,1", "0,1"]
 
 
 def test_what_the_cluster_cannot_do_is_refused(login):

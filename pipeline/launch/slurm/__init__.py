@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.errors import Refused
-from pipeline.spec.launch import Host, Job
+from pipeline.errors import Problem, Refused
+from pipeline.spec.launch import Host, SlurmJob
 from pipeline.spec.plan import Plan
 from pipeline.system.processes import python_module
 
@@ -18,6 +18,13 @@ _TIMEOUT_S = 60
 # With --overlap, a step does not wait for the cores of the one that started it.
 _STEP = ("srun", "--overlap", "--export=ALL", "--cpu-bind=none")
 _ONE_TASK = (*_STEP, "--mpi=none", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1")
+# With one of these from the allocation, srun shows each rank only its own GPU, and NCCL cannot reach the others.
+# --gpu-bind=none is no cure: Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES, which may show other jobs' GPUs.
+_BINDING = re.compile(r"SLURM_((GPUS|TRES)_PER_TASK|(GPU|TRES)_BIND|NTASKS_PER_(GPU|TRES))")
+# Variables for sbatch that contradict the Plan, and that our options may not override.
+_OVERRULING = re.compile(r"SBATCH_((GPUS\w*|ERROR|WAIT|ARRAY_INX)=|(GRES|TRES_PER_TASK)=.*gpu)")
+# Any other state is that of a job that still exists, since Slurm keeps adding such states.
+_FINAL = re.compile("COMPLETED|CANCELLED|FAILED|TIMEOUT|NODE_FAIL|PREEMPTED|BOOT_FAIL|DEADLINE|OUT_OF_MEMORY|REVOKED")
 
 
 @dataclass(frozen=True)
@@ -38,14 +45,18 @@ def on_allocated_node() -> bool:
 
 def require(program: str) -> None:
     if not shutil.which(program):
-        raise Refused(f"launch=slurm needs {program}, which is not on PATH. Run this on a login node of the cluster.")
+        cause = f"needs {program}, which is not on PATH"
+        raise Refused(Problem(cause, (), "Run this on a login node of the cluster", "launch", "slurm"))
 
 
 def ask(*words: str) -> str:
     """What one of Slurm's commands prints."""
     require(words[0])
+    env = {name: value for name, value in os.environ.items() if not _OVERRULING.match(f"{name}={value}")}
     try:
-        done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT_S)
+        done = subprocess.run(
+            words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT_S, env=env
+        )
     except subprocess.TimeoutExpired:
         raise Refused(f"{words[0]} did not answer in {_TIMEOUT_S} s. Check the cluster with sinfo.") from None
     if done.returncode:
@@ -78,13 +89,9 @@ def has_gpus(partition: str | None) -> bool:
         return True
 
 
-def check_pmi(pmi: str) -> None:
-    if pmi not in re.findall(r"\w+", offered := ask("srun", "--mpi=list")):
-        others = ", ".join(re.findall(r"^(?:\s+|srun: )(\w+)$", offered, re.M))
-        raise Refused(
-            f"The MPI library needs `srun --mpi={pmi}`, and this Slurm offers {others}. "
-            "MPICH needs pmi2 and Open MPI needs pmix: install the other, or set launch.pmi."
-        )
+def pmi_types() -> list[str]:
+    """What `srun --mpi` takes. Newer versions list the kinds of pmix on a line of their own."""
+    return re.findall(r"(?:^\s+|^srun: |available: |,)(\w+)(?=,|$)", ask("srun", "--mpi=list"), re.M)
 
 
 def shell_on(node: str) -> tuple[str, ...]:
@@ -97,10 +104,11 @@ def srun(pmi: str, world_size: int, hosts: Sequence[Host], cpus_per_rank: int | 
     if hosts:
         each = ",".join(host.name for host in hosts for _ in range(host.ranks))
         words += ["--distribution=arbitrary", f"--nodelist={each}", f"--cpus-per-task={cpus_per_rank}"]
-    return tuple(words)
+    unset = [word for name in sorted(filter(_BINDING.fullmatch, os.environ)) for word in ("-u", name)]
+    return ("env", *unset, *words) if unset else tuple(words)
 
 
-def resources(plan: Plan, job: Job) -> list[str]:
+def resources(plan: Plan, job: SlurmJob) -> list[str]:
     """What the job asks for. One that starts no ranks needs one task, and a GPU only to build."""
     running = plan.stages["run"].action == "run"
     nodes, tasks = (job.nodes, plan.launch.ranks_per_host) if running else (1, 1)
@@ -111,15 +119,17 @@ def resources(plan: Plan, job: Job) -> list[str]:
     return wanted
 
 
-def batch_script(plan: Plan, job: Job, folder: Path, log: Path) -> str:
-    output = str(log).replace("%", "%%")
-    usual = ["--job-name=pipeline", "--no-requeue", f"--output={output}", "--open-mode=append"]
-    options = [*usual, *resources(plan, job), *job.options]
+def sbatch_options(plan: Plan, job: SlurmJob, log: Path) -> list[str]:
+    usual = ["--job-name=pipeline", "--no-requeue", f"--output={str(log).replace('%', '%%')}", "--open-mode=append"]
+    return [*usual, *resources(plan, job), *job.options]
+
+
+def batch_script(plan: Plan, job: SlurmJob, folder: Path, log: Path) -> str:
     command, env = python_module("pipeline")
     env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # all was fetched before the job was submitted
     lines = [
         "#!/bin/sh",
-        *(f"#SBATCH {_quoted(option)}" for option in options),
+        *(f"#SBATCH {_quoted(option)}" for option in sbatch_options(plan, job, log)),
         "",
         *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
         f"exec {shlex.join([*command, 'resume', str(folder)])}",
@@ -137,7 +147,7 @@ def _quoted(option: str) -> str:
 
 def why_stopped(job_id: str, log: str) -> str | None:
     """Slurm writes it in the job's output before it sends any signal."""
-    found = re.search(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+ (DUE TO [A-Z ]+?)?[ ,]*(\*\*\*|SEE)", log)
+    found = re.search(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+ (DUE TO[A-Z ]+)?", log)
     return f"was cancelled {found[1] or ''}".strip().lower() if found else None
 
 
@@ -148,8 +158,9 @@ class Submitted:
         self.id = job_id
 
     @classmethod
-    def of(cls, script: Path) -> "Submitted":
-        return cls(ask("sbatch", "--parsable", str(script)).split()[-1].partition(";")[0])
+    def of(cls, script: Path, options: Sequence[str]) -> "Submitted":
+        """The script has the options too, but SBATCH_* variables override its lines."""
+        return cls(ask("sbatch", "--parsable", *options, str(script)).split()[-1].partition(";")[0])
 
     def state(self) -> str | None:
         """In Slurm's words, while the job is queued or running. A controller that is busy has lost no job."""
@@ -157,8 +168,9 @@ class Submitted:
             state, _, reason = ask("squeue", "--noheader", f"--jobs={self.id}", "--format=%T %r").strip().partition(" ")
         except Refused as refusal:
             return None if "Invalid job id" in refusal.problems[0] else "out of squeue's sight"
-        active = state in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING") or "REQUEUE" in state
-        return state.lower() + (f" ({reason})" if reason != "None" else "") if active else None
+        if not state or _FINAL.fullmatch(state):
+            return None
+        return state.lower() + (f" ({reason})" if reason != "None" else "")
 
     def ending(self) -> str:
         try:

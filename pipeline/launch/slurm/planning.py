@@ -6,17 +6,18 @@ import shlex
 from msgspec.structs import replace
 
 from pipeline.config import Config
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import even_share, is_this_machine, place
 from pipeline.spec.hardware import Device
-from pipeline.spec.launch import Host, Job, Launch
+from pipeline.spec.launch import Host, Launch, SlurmJob
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.mpi import Mpi, required_mpi
 from pipeline.text import count
 
 _MOST_RANKS = 65_536
+_UNPRINTABLE = "holds a line break or a control character"
 _NAME_IT = "Name the hardware, as in hardware=h100 hardware.count=8"
 # sbatch's options that the Plan decides, and what to set instead.
 _DERIVED = {
@@ -45,11 +46,15 @@ def under_slurm(
         if layout.world_size > 1:
             mpi = library or required_mpi(layout.world_size)
             pmi, env = mpi.pmi if settings.pmi == "auto" else settings.pmi, mpi.env
-            slurm.check_pmi(pmi)
+            if pmi not in (offered := slurm.pmi_types()):
+                cause = f"asks for `srun --mpi={pmi}`, and this Slurm offers {', '.join(offered)}"
+                fixes = [{"launch.pmi": name} for name in offered if name.startswith(mpi.pmi)]
+                advice = "" if fixes else "MPICH needs pmi2 and Open MPI needs pmix: install the other"
+                raise Refused(config.problem("launch.pmi", cause, *fixes, advice=advice))
         if allocation:
             launch, cpus = _in_allocation(launch, layout, gpus, settings.address)
     except Refused as refusal:  # only an obstacle to its first stage keeps a job from being submitted
-        findings.obstruct("run" if slurm.on_allocated_node() else "convert", *refusal.problems)
+        findings.obstruct("run" if slurm.on_allocated_node() else "convert", *refusal.details)
     prefix = slurm.srun(pmi, layout.world_size, launch.hosts, cpus)
     launch = replace(launch, command=(*prefix, *launch.command), env=launch.env | env)
     if slurm.on_allocated_node():
@@ -59,16 +64,17 @@ def under_slurm(
     if config.settings.evaluate.tasks:
         findings.notes.append("The job uses no network, so the data of evaluate.tasks must have been downloaded.")
     if allocation:
-        return replace(launch, job=Job(max(1, len(launch.hosts)), (), False, None, allocation))
+        return replace(launch, job=SlurmJob(max(1, len(launch.hosts)), (), False, None, allocation))
     if layout.world_size > _MOST_RANKS:
-        raise Refused(f"{layout.world_size:,} ranks are more than a job can have. Lower parallel.tp or parallel.pp.")
+        cause, advice = f"{layout.world_size:,} ranks are more than a job can have", "Lower parallel.tp or parallel.pp"
+        raise Refused(Problem(cause, (), advice, value=layout.world_size, limit=_MOST_RANKS))
     nodes = layout.world_size if settings.nodes == "auto" else settings.nodes
     each = (gpus or layout.world_size) if settings.nodes == "auto" else even_share(layout, nodes)
     room = dict.fromkeys(map(str, range(min(nodes, layout.world_size))), min(each, gpus or each))
     placed = place(layout, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto.")
     if settings.nodes != "auto" and len(placed) < nodes:
         findings.notes.append(f"The ranks fill only {count(len(placed), 'node')} of {config.cite('launch.nodes')}.")
-    job = Job(len(placed), _options(config), settings.detach, settings.gpu_type)
+    job = SlurmJob(len(placed), _options(config), settings.detach, settings.gpu_type)
     return replace(launch, ranks_per_host=max(placed.values()), job=job)
 
 
@@ -93,15 +99,13 @@ def _check_hardware(config: Config, device: Device, findings: Findings) -> None:
     if settings.hardware.name != "auto" or settings.hardware.sm:
         return
     if device.is_gpu and not device.sm:
-        findings.add(f"launch=slurm cannot see the compute nodes' GPUs from here. {_NAME_IT}.")
+        findings.add(Problem("cannot see the compute nodes' GPUs from here", (), _NAME_IT, "launch", "slurm"))
     elif device.is_gpu:
         findings.notes.append(f"The job is planned for the {device.name}. Set hardware= if nodes differ.")
     elif settings.backend.name == "auto" and not settings.engine:
         if slurm.has_gpus(settings.launch.partition):
-            findings.add(
-                "launch=slurm cannot see the compute nodes' hardware from here, and this machine has no GPU. "
-                f"{_NAME_IT}, or say hardware=cpu."
-            )
+            cause = "cannot see the compute nodes' hardware from here, and this machine has no GPU"
+            findings.add(Problem(cause, [{"hardware": "cpu"}], _NAME_IT, "launch", "slurm"))
         findings.notes.append("Slurm offers no GPU here, so the job is planned for CPUs.")
 
 
@@ -109,23 +113,28 @@ def _options(config: Config) -> tuple[str, ...]:
     settings = config.settings.launch
     time, origin = settings.time or "", config.origins.get("launch.time", "")
     if time.isdigit() and int(time) >= 60 and origin.startswith("preset"):  # a recipe's text is read as typed
-        raise Refused(
-            f"{config.cite('launch.time')} is ambiguous: Slurm reads it as minutes, but YAML also turns 1:00:00 "
-            'into 3600. Write it in quotes, as "1:00:00".'
-        )
+        cause = "is ambiguous: Slurm reads it as minutes, but YAML also turns 1:00:00 into 3600"
+        raise Refused(config.problem("launch.time", cause, advice='Write it in quotes, as "1:00:00"'))
+    for key in ("launch.account", "launch.partition", "launch.time", "launch.gpu_type"):
+        if not (config.values[key] or "").isprintable():
+            raise Refused(config.problem(key, _UNPRINTABLE, advice="Remove it"))
     named = {"account": settings.account, "partition": settings.partition, "time": settings.time}
     named["cpus-per-task"] = None if settings.threads == "auto" else str(settings.threads)
     options = [f"--{name}={value}" for name, value in named.items() if value]
     for option in _more_options(config):
         for pattern, setting in _DERIVED.items():
             if re.fullmatch(f"({pattern})(=.*)?", option if option.startswith("--") else option[:2]):
-                raise Refused(f"launch.sbatch has {option}, which the Plan decides. Remove it, and use {setting}.")
+                raise _bad_sbatch(config, f"has {option}, which the Plan decides", f"Remove it, and use {setting}")
         if named.get(option.partition("=")[0].lstrip("-")):
-            raise Refused(f"launch.sbatch has {option}, which another launch setting gives too. Keep one.")
+            raise _bad_sbatch(config, f"has {option}, which another launch setting gives too", "Keep one")
+        if not option.isprintable():
+            raise _bad_sbatch(config, _UNPRINTABLE, "Remove it")
         options.append(option)
-    if broken := [option for option in [*options, settings.gpu_type or ""] if not option.isprintable()]:
-        raise Refused(f"The Slurm option {broken[0]!r} holds a line break or a control character. Remove it.")
     return tuple(options)
+
+
+def _bad_sbatch(config: Config, cause: str, advice: str) -> Refused:
+    return Refused(config.problem("launch.sbatch", cause, advice=advice))
 
 
 def _more_options(config: Config) -> list[str]:
@@ -134,9 +143,7 @@ def _more_options(config: Config) -> list[str]:
     try:
         words = [word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)]
     except ValueError as error:
-        raise Refused(
-            f"launch.sbatch cannot be read: {str(error).lower()}. Write it as you would in a shell."
-        ) from None
+        raise _bad_sbatch(config, f"cannot be read: {str(error).lower()}", "Write it as in a shell") from None
     options: list[str] = []
     for word in words:
         if word.startswith("-"):
@@ -144,5 +151,5 @@ def _more_options(config: Config) -> list[str]:
         elif options and re.fullmatch(r"--[\w-]+|-\w", options[-1]):
             options[-1] += f"={word}" if options[-1].startswith("--") else word
         else:
-            raise Refused(f'{word!r} in launch.sbatch is not an option. Try launch.sbatch="--mem=64G --qos=short".')
+            raise _bad_sbatch(config, f"has {word!r}, which is not an option", 'Write it as "--mem=64G --qos=short"')
     return options
