@@ -8,13 +8,13 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.folder import Folder, Unavailable, local_folder
 from pipeline.store import memo
 from pipeline.store.files import absolute
 from pipeline.text import first_line
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_S = 10
@@ -37,16 +37,18 @@ def open_folder(name: str, revision: str | None = None, key: str = "model.source
         return local_folder(path)
     if path.exists():
         kind = "a GGUF file, which is not supported" if path.suffix == ".gguf" else "a file"
-        raise Refused(f"{key}={name} is {kind}. Give the folder that holds config.json and the weights.")
+        raise Refused(Problem(f"is {kind}", (), "Give the folder that holds config.json and the weights", key, name))
     if page := _HUB_PAGE.match(name):
-        raise Refused(f"{key}={name} is the address of a page. Give the id alone: {key}={page[1]}.")
+        raise Refused(Problem("is the address of a page, not an id", [{key: page[1]}], "", key, name))
     if not _HUB_ID.fullmatch(name):
-        raise Refused(f"{key}={name} is not a folder ({path}), nor a hub id like org/name. Check the path.")
+        advice = "Check the path, or mend the id: it has no -- or .., and does not end in - or . or .git"
+        raise Refused(Problem(f"is not a folder ({path}), nor a hub id like org/name", (), advice, key, name))
     return _open_hub(name, revision)
 
 
 def _open_hub(repo: str, revision: str | None) -> Folder:
     """With no revision named, a model that has been downloaded stays at that commit and needs no network."""
+    # Read by hand: importing the client's try_to_load_from_cache costs every plan 0.35 s, and it lists no files.
     store = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     ref = store / "refs" / (revision or "main")
     pinned = bool(revision and _COMMIT.fullmatch(revision))
@@ -107,13 +109,19 @@ def _explained(repo: str, revision: str | None, wanted: str) -> Iterator[None]:
                 f"The hub denied access to {repo} (HTTP {status}). "
                 f"If it is gated or private, {log_in}; or give a local copy as model.source."
             )
+        elif status == 429:
+            problem = f"The hub is limiting this machine's requests (HTTP 429). Wait a few minutes, or {log_in}."
+        elif isinstance(error, errors.HFValidationError):
+            problem = f"{repo} is not a valid hub id: {first_line(error)}"
+        elif re.search("No space left on device|Disk quota exceeded", str(error)):  # Xet's errors have no errno
+            problem = f"{wanted} cannot be saved: {constants.HF_HUB_CACHE} is full. Free space, or move HF_HOME."
+        elif isinstance(error, OSError) and error.filename:
+            problem = f"{wanted} cannot be saved: {first_line(error)}. Check HF_HOME."
         elif constants.HF_HUB_OFFLINE:
             problem = f"{wanted} has not been downloaded and HF_HUB_OFFLINE is set. Unset it for one run."
         else:
             # Not the error's own text, which may quote a proxy's address with its password.
             cause = f"HTTP {status}" if status else type(error or outer).__name__
-            if isinstance(error, OSError) and error.filename:
-                raise Unavailable(f"{wanted} cannot be saved: {first_line(error)}. Check HF_HOME.") from None
             problem = (
                 f"{wanted} has not been downloaded and the hub cannot be reached ({cause}). "
                 "Check the network, or give a local copy as model.source."

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -22,6 +23,8 @@ class Hub(BaseHTTPRequestHandler):
         _, name, *rest = path.removeprefix("/api/models").strip("/").split("/") + [""] * 2
         revision = rest[1] or "main"
         commit = COMMITS.get(revision, revision)
+        if name == "busy":
+            return self.answer(429)
         if name not in ("tiny", "gated"):
             return self.answer(401, error="RepoNotFound")
         if commit not in COMMITS.values():
@@ -94,6 +97,9 @@ def test_only_the_needed_files_are_fetched_and_then_no_network_is(hub):
         (["model=org/gated"], "org/gated is gated. Accept its terms"),
         (["model=org/nothing"], "org/nothing was not found"),
         (["model=org/tiny", "model.revision=v9"], "has no revision v9"),
+        (["model=org/busy"], "(HTTP 429). Wait a few minutes, or log in"),
+        (["model=org/na--me"], "mend the id"),
+        (["model=org-/name"], "org-/name is not a valid hub id"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(hub, overrides, said):
@@ -104,3 +110,12 @@ def test_a_hub_that_does_not_answer(hub):
     hub.shutdown()
     hub.server_close()
     assert "the hub cannot be reached" in command("model=org/tiny", env=hub.env, code=2).err
+
+
+def test_a_full_disk_is_not_taken_for_the_network(refusal, monkeypatch):
+    def download(*_, **__):
+        Path("/dev/full").write_text("weights")  # its error names no file
+
+    monkeypatch.setattr("pipeline.models.hub._ask_hub", lambda *_: (COMMITS["main"], ["config.json"]))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "is full. Free space, or move HF_HOME" in refusal("model=org/tiny")
