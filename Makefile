@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-slow test-gpu lint docs bench install clean
+.PHONY: run test test-slow test-cuda test-gpu lint docs bench install clean
 
 run: $(INSTALLED)  # add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline parallel=tp2 backend=onnxruntime $(ARGS)
@@ -13,7 +13,10 @@ test: $(INSTALLED)  # tiny models; no network
 test-slow: $(INSTALLED)  # published weights, installation, system packages
 	$(BIN)/pytest -m "slow and not gpu" $(ARGS)
 
-test-gpu: $(INSTALLED)  # each test skips, with its reason, where its GPUs or library are missing
+test-cuda: $(INSTALLED)  # what needs a GPU but no TensorRT
+	$(BIN)/pytest -m gpu tests/backends/tensorrt/test_cuda.py $(ARGS)
+
+test-gpu: $(INSTALLED)  # those too. Each test skips, with its reason, where its GPUs or library are missing
 	$(BIN)/pytest -m gpu $(ARGS)
 	$(BIN)/python benchmarks/gpu.py
 

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pipeline
+from pipeline.backends import backend
 from pipeline.system.gpus import survey
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +48,8 @@ def main():
 
 
 if __name__ == "__main__":
-    if why := survey().why_none or ("" if torch.cuda.is_available() else "this build of torch has no CUDA"):
+    lacking = " ".join(problem.cause for problem in backend("tensorrt").missing())
+    if why := survey().why_none or lacking or ("" if torch.cuda.is_available() else "this build of torch has no CUDA"):
         print(f"Skipped the GPU benchmark: {why}.", file=sys.stderr)
     else:
         main()

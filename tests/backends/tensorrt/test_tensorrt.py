@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.backends import backend
 from pipeline.system.gpus import survey
 from tests import tiny
 from tests.conftest import ROOT
@@ -31,6 +32,8 @@ def gpus(request):
             request.getfixturevalue("machine")(*["l4"] * number)
         elif len(found := (here := survey()).gpus) < number:
             pytest.skip(f"needs {number} GPUs: {here.why_none or f'there are {len(found)}'}")
+        elif missing := backend("tensorrt").missing():
+            pytest.skip(missing[0].sentence())
 
     return provide
 

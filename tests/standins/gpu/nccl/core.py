@@ -40,3 +40,12 @@ class Communicator:
 
     def __del__(self):
         _by_pointer.pop(self.ptr, None)
+
+
+def ncclAllReduce(source, target, count, dtype, operation, communicator, stream):
+    """libnccl's own function, as nccl.h declares it, for float32 sums."""
+    assert (dtype, operation) == (7, 0)
+    ends = [device.view(end.value, 4 * count.value).view("float32") for end in (source, target)]
+    ranks = _by_pointer[communicator.value]
+    device.enqueue(stream.value, lambda: ranks.Allreduce(ends[0].copy(), ends[1]))
+    return 0
