@@ -32,6 +32,7 @@ Converts, builds, runs and evaluates a language model engine from one config.
   pipeline install-triton          install a private Triton for the CPU, for serve=triton
   pipeline inspect DIR             show what an engine or checkpoint was made from
   pipeline doctor                  show this machine's GPUs, MPI and libraries, and what each backend lacks
+  pipeline doctor --deep           also run a tiny model on each backend and layout, and write a report
 
 Overrides pick a preset (parallel=tp2) or set a key (generation.num_beams=2):
 
@@ -141,14 +142,6 @@ def _stages(call: Call) -> int:
     return EXIT_CODES[run.status]
 
 
-def _doctor(call: Call) -> int:
-    from pipeline.cli.doctor import doctor
-
-    call.expect()
-    doctor(as_json=call.flags.json)
-    return 0
-
-
 def _lazily(module: str, function: str) -> Callable[[Call], int]:
     return lambda call: getattr(import_module(f"pipeline.cli.{module}"), function)(call)
 
@@ -157,8 +150,7 @@ COMMANDS: dict[str, Callable[[Call], int]] = {
     "plan": _plan,
     **dict.fromkeys(("convert", "build", "run", "evaluate"), _stages),
     **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
-    **{name: _lazily(name, name) for name in ("cache", "completion")},
+    **{name: _lazily(name, name) for name in ("cache", "completion", "doctor")},
     **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
     "inspect": _lazily("plan_view", "inspect"),
-    "doctor": _doctor,
 }

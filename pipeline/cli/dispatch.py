@@ -22,6 +22,7 @@ _WITHOUT_SETTINGS = ("doctor", "inspect", "completion", "install-triton")
 _TAKEN_BY = {
     "--multirun": _SWEPT,
     "--fail-fast": (*_SWEPT, "resume"),
+    "--deep": ("doctor",),
     **dict.fromkeys(("--older-than", "--max-size", "--dry-run"), ("cache prune",)),
 }
 _OFFERED = (*_TAKEN_BY, "--json", "--cfg", "--config-dir", "--help", "--version")
@@ -47,6 +48,7 @@ def _parser() -> _Parser:
     parser.add_argument("--older-than")
     parser.add_argument("--max-size")
     parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--deep", action="store_true")
     parser.add_argument("--complete")  # what the shell's completion calls
     return parser
 

@@ -1,0 +1,112 @@
+"""`pipeline doctor --deep`, on the CPU and on the stand-ins."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from pipeline.api import trials
+from tests.conftest import command
+from tests.trtllm import toolchain as toolchain
+
+# Each spoils what the stand-in GPU hands back, in the ranks only.
+SPOILED = """
+import os, sys
+if "pipeline.worker" in sys.orig_argv:
+    import numpy as np
+    from tensorrt import device
+
+    real = device.cudart.cudaMemcpyAsync
+
+    def cudaMemcpyAsync(target, source, nbytes, kind, stream):
+        status = real(target, source, nbytes, kind, stream)
+        if kind == device.Kind.cudaMemcpyDeviceToHost:
+            data = device.view(target, nbytes, "host")
+            def spoil():
+                {}
+            device.enqueue(stream, spoil)
+        return status
+
+    device.cudart.cudaMemcpyAsync = cudaMemcpyAsync
+"""
+
+
+@pytest.fixture
+def deep(cli, monkeypatch):
+    def call(*layouts, code=0):
+        monkeypatch.setattr(trials, "LAYOUTS", {name: trials.LAYOUTS[name] for name in ("tp1", *layouts)})
+        outcome = cli("doctor", "--deep", "--json", code=code)
+        facts = json.loads(outcome.out)
+        found = {
+            f"{each['backend']} {each['layout']}": f"{each['status']} {each['detail']}" for each in facts["trials"]
+        }
+        report = Path(facts["report"]).read_text()
+        assert all(each["detail"] in report for each in facts["trials"])
+        return found, report
+
+    return call
+
+
+def add_to_path(monkeypatch, files):
+    Path("packages").mkdir()
+    for name, text in files.items():
+        Path("packages", name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(Path("packages").resolve()), prepend=os.pathsep)
+
+
+def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeypatch):
+    add_to_path(monkeypatch, {"torch.py": "raise SystemExit('torch was imported')"})
+    Path("conf/dtype").mkdir(parents=True)
+    Path("conf/dtype/float16.yaml").write_text("compute: nonsense")
+    shown = command("doctor", "--deep", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).out
+    (report,) = Path("outputs/doctor").glob("*/*")
+    assert shown.endswith(f"Report: {report}\n")
+    rows = [line.split(maxsplit=3) for line in report.read_text().partition("CPU engine\n")[2].splitlines()]
+    assert [row[:3] for row in rows[:4]] == [["onnxruntime", name, "passed"] for name in trials.LAYOUTS]
+    assert {(row[2], row[3][:22]) for row in rows[4:]} == {("skipped", "It runs only on a GPU.")}
+
+
+def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
+    machine("l4")
+    found, report = deep("pp2")
+    assert found["tensorrt tp1"].startswith("passed logits differ by")
+    assert found["tensorrt pp2"].startswith("skipped 2 ranks on a host need a GPU each, but this machine shows 1 GPU")
+    assert found["trtllm all"].startswith("skipped trtllm-build was not found")
+    assert ("NVIDIA L4 (sm89)" in report, "580.65.06" in report, "GPU-0f3" in report) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("if nbytes > 4096: data.view(np.float32)[:] *= 1.05", "5.0e-02 (limit 2e-02) · 24 of 24 tokens"),
+        pytest.param("if nbytes > 4096: data.view(np.float32)[0] = np.nan", "by nan", marks=pytest.mark.slow),
+        ("if nbytes == 16: data[:8] = data[8:]", "e-04 (limit 2e-02)"),  # one row gets the other's token
+    ],
+)
+def test_an_engine_that_computes_something_else_is_wrong(machine, deep, monkeypatch, fault, said):
+    machine("l4")
+    add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})
+    found, _ = deep(code=3)
+    assert (found["tensorrt tp1"].split()[0], said in found["tensorrt tp1"]) == ("wrong", True), found
+
+
+def test_a_failure_is_reported_without_the_secrets_that_it_quotes(machine, deep, monkeypatch):
+    machine("l4")
+    monkeypatch.setenv("NGC_API_KEY", "s3cret-value")
+    fault = "raise RuntimeError(os.environ['NGC_API_KEY'] + ' at http://me:pa55word@localhost')"
+    add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})
+    found, report = deep(code=1)
+    assert found["tensorrt tp1"].startswith("failed")
+    assert ("*** at http://***localhost" in report, "s3cret" in report, "pa55" in report) == (True, False, False)
+    assert list(Path("outputs/doctor").glob("*/work/outputs/runs/*/logs/*"))
+
+
+@pytest.mark.slow
+def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, deep):
+    found, report = deep("tp2", "pp2", "tp2pp2")
+    assert [said.split()[0] for said in found.values()] == ["passed"] * 16, report
+
+
+def test_only_doctor_goes_deep(refusal):
+    assert "--deep goes only with doctor" in refusal("plan", "--deep")
