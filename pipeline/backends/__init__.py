@@ -22,7 +22,7 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Quantization, Source
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout, ModelSpec, Shard
@@ -119,6 +119,8 @@ class Backend(ABC):
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
     gives_logprobs = True
     fixed_beams = False  # every request must have as many beams as the engine
+    int4_sm = 0  # the oldest GPU that it has int4 for
+    builder_version = 1  # raise it whenever the same inputs would give another engine
     reads: tuple[str, ...] = ()  # its keys in the `backend` section
     quantizer: Quantizer | None = None  # where the rounding is ours, so that the reference's can be the same
     toolchain: Toolchain | None = None
@@ -128,6 +130,11 @@ class Backend(ABC):
     def name(self) -> str:
         return type(self).__module__.removeprefix(f"{__name__}.").partition(".")[0]
 
+    @property
+    def versions(self) -> dict[str, str]:
+        """An engine that has a higher one is refused."""
+        return {"format": "1", "builder": str(self.builder_version)}
+
     @abstractmethod
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Adds the versions of the format, builder and tools, and all else that belongs in the cache key."""
@@ -135,8 +142,12 @@ class Backend(ABC):
     @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
 
-    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+    def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
         raise NotImplementedError(f"{self.name} builds nothing")
+
+    def build_memory(self, engine: EngineSpec) -> int | None:
+        """A forecast of the host memory that building one rank takes, where that is much."""
+        return None
 
     @abstractmethod
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime: ...

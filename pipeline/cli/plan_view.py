@@ -109,7 +109,8 @@ def _workload(plan: Plan) -> str:
 def _intent(plan: Plan, name: Stage) -> str:
     stage, generation = plan.stages[name], plan.generation
     if stage.action != "run":
-        return f"reuse {stage.key}" if stage.action == "reuse" else f"{stage.action}, because {stage.reason}"
+        takes = f" · about {size(stage.host_memory)} of host memory" if stage.host_memory else ""
+        return f"reuse {stage.key}" if stage.action == "reuse" else f"{stage.action}, because {stage.reason}{takes}"
     if name == "run":
         how = (
             f"sampled at temperature {generation.temperature:g}, seed {generation.seed}"
@@ -136,6 +137,10 @@ def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
             terminal.field("built for", str(engine.target))
         for label, text in backend(engine.backend).details(engine).items():
             terminal.field(label, text)
+    for rank, built in enumerate(manifest.measured):
+        figures = {"weights": built.weights} | {f"{name} scratch": nbytes for name, nbytes in built.scratch.items()}
+        told = " · ".join(f"{name} {size(nbytes)}" for name, nbytes in figures.items())
+        terminal.field(f"rank {rank}", f"{told} · built in {size(built.host_memory)} of host memory")
     total = sum(stamp.size for stamp in manifest.files.values())
     terminal.field("files", f"{len(manifest.files):,} · {size(total)} · all intact · made {manifest.created[:19]} UTC")
     if engine:

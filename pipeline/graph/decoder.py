@@ -84,7 +84,7 @@ class _Decoder:
         wide = self.linear(x, *[f"{prefix}.gate"] * (self.model.mlp == "gated"), f"{prefix}.fc")
         if self.model.mlp == "plain":
             return self.activate(wide)
-        gate, wide = self.graph.split(wide, [len(self.shard.mlp)] * 2)
+        gate, wide = self.dialect.halves(wide, len(self.shard.mlp))
         return self.graph.op("Mul", self.activate(wide), gate)
 
     def close(self, residual: str, x: str, name: str) -> str:

@@ -38,6 +38,9 @@ class Dialect(ABC):
     def attention(self, qkv: str, layer: int, window: int | None, scale: float) -> str:
         """Applies positions, appends to this layer's KV cache and attends over it."""
 
+    def halves(self, x: str, width: int) -> list[str]:
+        return self.graph.split(x, [width] * 2)
+
     def embed(self, table: Array) -> str:
         return self.look_up(table, "input_ids")
 

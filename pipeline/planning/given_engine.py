@@ -58,6 +58,12 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         spec = inputs_of(manifest, EngineSpec)
     except Damaged as error:
         raise Refused(f"engine={folder} cannot be used: {error}. Drop engine= to build a new one.") from None
+    for name, newest in backend(spec.backend).versions.items():
+        if int(built := spec.versions.get(name, newest)) > int(newest):
+            raise Refused(
+                f"engine={folder} has {name} version {built}, and this release reads up to {newest}. "
+                "Upgrade it, or drop engine= to build a new one."
+            )
 
     _check_stated(config, spec, findings)
     files = tokenizer.engine_files(path)

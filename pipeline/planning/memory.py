@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -10,7 +11,10 @@ from pipeline.backends import backend
 from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import RankPlan
+from pipeline.spec.model import Layout
+from pipeline.spec.plan import Memory, RankPlan
+from pipeline.store.cache import read_manifest
+from pipeline.system.host import host_memory
 from pipeline.text import size
 
 _SHORTEST_SUGGESTED = 128
@@ -59,6 +63,51 @@ def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem
     return Problem(cause, fixes, "" if fixes and "dtype" not in fixes[0] else advice, value=total, limit=device.memory)
 
 
+def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_seq_len: int) -> Problem | None:
+    """By its builder's own figures, if the engine in this folder has any."""
+    if not device.memory or not (measured := read_manifest(folder).measured):
+        return None
+    forecasts = [rank.memory for rank in backend(engine.backend).ranks(engine)]
+    ranks = [
+        Memory(built.weights, forecast.kv_cache, max(built.scratch.values()) + forecast.overhead)
+        for built, forecast in zip(measured, forecasts, strict=True)
+    ]
+    if (worst := max(ranks, key=lambda rank: rank.total)).total <= device.memory:
+        return None
+    # Other limits are forecast, with room for as much as this forecast fell short.
+    missed = max(0, *(rank.total - forecast.total for rank, forecast in zip(ranks, forecasts, strict=True)))
+    cause = (
+        f"As built, the engine needs {size(worst.total)} of a GPU: {size(worst.weights)} of weights, "
+        f"{size(worst.kv_cache)} of KV cache and {size(worst.workspace)} of workspace. "
+        f"The {device.name} has {size(device.memory)}"
+    )
+    found = shortage(engine, replace(device, memory=max(1, device.memory - missed)), needed_seq_len)
+    return found._replace(cause=cause, value=worst.total, limit=device.memory)
+
+
+def host_shortage(engine: EngineSpec, device: Device, needed: int | None) -> Iterator[Problem]:
+    """Of this machine's memory, to build in. Ranks are built one at a time where they must be."""
+    if needed and needed > (here := host_memory()):
+        chosen, tp, pp = backend(engine.backend), engine.parallel.tp, engine.parallel.pp
+        staged = {more: replace(engine.checkpoint, parallel=Layout(tp, more)) for more in (2 * pp, 4 * pp, 8 * pp)}
+        others = [(fix, replace(engine, quantization=how)) for fix, how in _narrower(engine, device.usual_group_size)]
+        others += [
+            ({"parallel.pp": more}, replace(engine, checkpoint=checkpoint))
+            for more, checkpoint in staged.items()
+            if more <= engine.model.num_layers
+        ]
+        fixes = [fix for fix, other in others if (chosen.build_memory(other) or 0) <= here][:2]
+        cause = f"Building the engine takes about {size(needed)} of host memory, and this machine allows {size(here)}"
+        yield Problem(cause, fixes, "Build on a larger one and bring it here with engine=", value=needed, limit=here)
+
+
+def _narrower(engine: EngineSpec, group_size: int) -> Iterator[tuple[Fix, Quantization]]:
+    if engine.precision not in ("int8", "int4"):
+        yield {"dtype": "int8"}, Quantization("int8", group_size, "search")
+    if engine.precision != "int4" and (not engine.target or engine.target.sm >= backend(engine.backend).int4_sm):
+        yield {"dtype": "int4"}, Quantization("int4", group_size, "search")
+
+
 def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterator[tuple[Fix, EngineSpec]]:
     """Overrides and the engines that they give, the least drastic first."""
     limits = engine.limits
@@ -69,12 +118,7 @@ def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterat
         for length in lengths
         if length >= max(needed_seq_len, _SHORTEST_SUGGESTED)
     ]
-    narrower: list[tuple[Fix, Quantization | None]] = [({}, engine.quantization)]
-    if engine.precision not in ("int8", "int4"):
-        narrower.append(({"dtype": "int8"}, Quantization("int8", group_size, "search")))
-    if engine.precision != "int4":
-        narrower.append(({"dtype": "int4"}, Quantization("int4", group_size, "search")))
-    for dtype, quantization in narrower:
+    for dtype, quantization in [({}, engine.quantization), *_narrower(engine, group_size)]:
         for other in smaller:
             names = ("max_batch_size", "max_seq_len", "max_input_len")
             changed = {f"limits.{n}": getattr(other, n) for n in names if getattr(other, n) != getattr(limits, n)}

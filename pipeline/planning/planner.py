@@ -96,15 +96,18 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     engine = engine_with(
         resolve_limits(fixed, settings.generation, needed, lambda limits: memory.fits(engine_with(limits), device))
     )
-    if not memory.fits(engine, device):
-        shortage = memory.shortage(engine, device, needed)
-        findings.add(shortage) if device.declared else findings.obstruct("run", shortage)
+    shortage = None if memory.fits(engine, device) else memory.shortage(engine, device, needed)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
 
     evaluation = plan_checks(Planning(config, model, engine, prompts, findings))
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
+    if (build := stages["build"]).key and build.action != "build" and not shortage:
+        shortage = memory.measured_shortage(engine, Path(str(build.path)), device, needed)
+    if shortage:
+        findings.add(shortage) if device.declared else findings.obstruct("run", shortage)
+    findings.obstruct("build", *memory.host_shortage(engine, device, build.host_memory))
     with findings.gather():
         check_writable("output_dir", output_dir)
     if any(stage.action == "build" for stage in stages.values()):
@@ -173,6 +176,8 @@ def _plan_stages(
         convert, build = reuse.decide(source), reuse.decide(Entry(cache_dir, "engine", engine))
         if build.action == "reuse" and until != "convert" and not source.path.exists():
             convert = StagePlan("skip", "the engine is cached")
+        elif build.action == "build":
+            build = replace(build, host_memory=backend(engine.backend).build_memory(engine))
     evaluate = StagePlan("run") if evaluation.conditions else StagePlan("skip", "no check is to be made")
     planned = dict(zip(STAGES, (convert, build, StagePlan("run"), evaluate), strict=True))
     return planned | {later: StagePlan("skip", "not asked for") for later in STAGES[STAGES.index(until) + 1 :]}

@@ -14,19 +14,28 @@ _REST, _STOP = "rest", "stop"
 
 
 class Lockstep:
-    def __init__(self, world: World, executor: Executor, engine: EngineSpec) -> None:
+    def __init__(self, world: World, executor: Executor, engine: EngineSpec, chunk: int, top_k: int) -> None:
         self._world, self._executor = world, executor
-        self._limits = engine.limits
+        self._limits, self._chunk, self._top_k = engine.limits, chunk, top_k
         self._vocab = engine.model.vocab_size
         self._vocab_slice = -(-self._vocab // engine.parallel.tp)
 
     def forward(self, step: Step) -> Array:
-        """Logits, [rows, picked, vocabulary], good until the next step; or if greedy, tokens, [rows, picked]."""
-        check_step(step, self._limits)
+        """Logits, [rows, picked, vocabulary], good until the next step; or if greedy, tokens, [rows, picked].
+
+        After a `top` step, the logits of all but the best tokens are -inf.
+        """
+        check_step(step, self._limits, self._chunk)
         self._world.broadcast(step)
         own = self._executor.forward(step)
-        shape = (len(step.tokens), step.picked, 2 if step.greedy else self._vocab_slice)
-        gathered = self._world.gather_logits(own, shape)
+        width = 2 if step.greedy else 2 * self._top_k if step.top else self._vocab_slice
+        gathered = self._world.gather_logits(own, (len(step.tokens), step.picked, width))
+        if step.top:
+            values, indices = gathered.reshape(-1, 2, self._top_k).swapaxes(0, 1)
+            logits = np.full((len(values), self._vocab_slice), -np.inf, np.float32)
+            # A row of NaN has no order, so its indices may be anything.
+            np.put_along_axis(logits, indices.astype(np.int64) % self._vocab_slice, values, axis=1)
+            gathered = logits.reshape(len(step.tokens), step.picked, -1)
         if not step.greedy:
             return gathered[..., : self._vocab]
         winner = gathered[..., 0::2].argmax(axis=-1, keepdims=True)

@@ -45,10 +45,14 @@ class Runtime(Protocol):
 class Stepped(Scheduler):
     """Our own scheduler, over a backend's forward step."""
 
-    def __init__(self, executor: Executor, engine: EngineSpec, folder: Path, world: World) -> None:
-        lockstep = Lockstep(world, executor, engine)
+    def __init__(
+        self, executor: Executor, engine: EngineSpec, folder: Path, world: World, chunk: int = 0, top_k: int = 0
+    ) -> None:
+        """The executor takes `chunk` prompt tokens in a step, and can pick out the `top_k` best logits of a row."""
+        chunk = chunk or engine.limits.chunk
+        lockstep = Lockstep(world, executor, engine, chunk, top_k)
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
-        super().__init__(lockstep.forward, engine, tokenizer.from_files(files) if files else None)
+        super().__init__(lockstep.forward, engine, tokenizer.from_files(files) if files else None, chunk, top_k)
         self.resting, self.stop, self.follow = lockstep.resting, lockstep.stop, lockstep.follow
         self.device_memory = executor.device_memory
 

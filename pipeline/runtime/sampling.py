@@ -28,9 +28,9 @@ def penalised(scores: Array, seen: Collection[int], penalty: float) -> Array:
 
 
 def largest(scores: Array, k: int) -> Array:
-    """The indices of the k largest scores, in descending order."""
-    top = np.argpartition(scores, -k)[-k:] if k < len(scores) else np.arange(len(scores))
-    ordered: Array = top[np.lexsort((top, -scores[top]))]
+    """The indices of the k largest scores, in descending order. Of equals, which float16 has often, the first."""
+    top = np.flatnonzero(~(scores < np.partition(scores, -k)[-k])) if k < len(scores) else np.arange(len(scores))
+    ordered: Array = top[np.argsort(-scores[top], kind="stable")[:k]]
     return ordered
 
 
@@ -38,15 +38,18 @@ def choose(logits: Array, generation: Generation, rng: np.random.Generator) -> i
     best = int(logits.argmax())
     if generation.temperature == 0 or not np.isfinite(logits[best]):
         return best
+    kept = np.flatnonzero(logits > -np.inf)  # few, where the device has picked out the best
+    if generation.top_k:
+        kept = kept[largest(logits[kept], generation.top_k)]
     with np.errstate(over="ignore"):
-        scores = (logits - logits[best]).astype(np.float64) / generation.temperature
-    kept = largest(scores, generation.top_k) if generation.top_k else np.arange(len(scores))
+        scores = (logits[kept] - logits[best]).astype(np.float64) / generation.temperature
     if generation.top_p < 1:
-        kept = kept[_nucleus(np.exp(scores[kept]), generation.top_p)]
+        nucleus = _nucleus(np.exp(scores), generation.top_p)
+        kept, scores = kept[nucleus], scores[nucleus]
     # Every token races on a clock of its own. A rounding error in one logit can then change the winner
     # only in a near tie, whereas it would shift every later boundary of a cumulative sum.
-    clocks = rng.standard_exponential(len(scores))
-    return int(kept[np.argmax(scores[kept] - np.log(clocks[kept]))])
+    clocks = rng.standard_exponential(len(logits))
+    return int(kept[np.argmax(scores - np.log(clocks[kept]))])
 
 
 def _nucleus(weights: Array, top_p: float) -> Array:

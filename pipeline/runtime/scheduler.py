@@ -23,8 +23,10 @@ class _Member:
 
 
 class Scheduler:
-    def __init__(self, forward: Callable[[Step], Array], engine: EngineSpec, tokenizer: Tokenizer | None) -> None:
-        self._forward = forward
+    def __init__(
+        self, forward: Callable[[Step], Array], engine: EngineSpec, tokenizer: Tokenizer | None, chunk: int, top_k: int
+    ) -> None:
+        self._forward, self._chunk, self._top_k = forward, chunk, top_k
         self._engine, self._tokenizer = engine, tokenizer
         self._slots = Slots(engine.limits.slots)
         self._queued: deque[tuple[int, Request]] = deque()
@@ -51,7 +53,7 @@ class Scheduler:
         while self._queued and len(self._prefilling) + len(self._decoding) < self._engine.limits.max_batch_size:
             ticket, request = self._queued.popleft()
             self._prefilling.append(_Member(ticket, self._group(request)))
-        budget = self._engine.limits.chunk
+        budget = self._chunk
         while self._prefilling and budget > 0:
             budget -= self._prefill(self._prefilling[0])
         if self._decoding:
@@ -73,13 +75,12 @@ class Scheduler:
             self._decoding_rows()
             member.rows = [self._slots.take(sum(other.group.width for other in self._decoding))]
         (row,) = member.rows
-        start, stop = row.length, min(row.length + self._engine.limits.chunk, len(group.prompt))
+        start, stop = row.length, min(row.length + self._chunk, len(group.prompt))
         while group.wanted(start, stop) + (stop == len(group.prompt)) > self._engine.limits.picked:
             stop -= 1
         last, wanted = stop == len(group.prompt), group.wanted(start, stop)
         tokens = [list(group.prompt[start:stop])]
-        step = Step(tokens, [start], row.slot, max(1, wanted + last), self._slots.pending_copies(), group.greedy)
-        logits = self._forward(step)[0]
+        logits = self._run(Step(tokens, [start], row.slot, max(1, wanted + last)), [member])[0]
         row.length = stop
         if wanted:
             group.read_prompt(logits[:wanted])
@@ -98,13 +99,18 @@ class Scheduler:
         rows = self._decoding_rows()
         members, self._decoding = self._decoding, []
         tokens, past = [row.decoded[-1:] for row in rows], [row.length for row in rows]
-        greedy = all(member.group.greedy for member in members)
-        logits = self._forward(Step(tokens, past, copies=self._slots.pending_copies(), greedy=greedy))[:, 0]
+        logits = self._run(Step(tokens, past), members)[:, 0]
         for row in rows:
             row.length += 1
         for member in members:
             slots = [row.slot for row in member.rows]
             self._advance(member, logits[slots] if len(slots) > 1 else logits[slots[0] : slots[0] + 1])
+
+    def _run(self, step: Step, members: list[_Member]) -> Array:
+        """Asks for no more of the logits than these requests need."""
+        greedy = all(member.group.greedy for member in members)
+        top = not greedy and all(member.group.candidates() <= self._top_k for member in members)
+        return self._forward(step._replace(copies=self._slots.pending_copies(), greedy=greedy, top=top))
 
     def _advance(self, member: _Member, logits: Array) -> None:
         member.rows = self._slots.branch(member.rows, member.group.advance(logits))

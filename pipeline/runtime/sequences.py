@@ -36,6 +36,10 @@ class SequenceGroup(ABC):
     width = 1  # the most sequences that it has at once
     greedy = False  # whether `advance` can make do with the best token in place of a row of logits
 
+    def candidates(self) -> float:
+        """How many of a row's best logits decide what `advance` does with it."""
+        return np.inf
+
     def wanted(self, start: int, stop: int) -> int:
         """For how many tokens at the end of prompt[start:stop], short of the prompt's last, it wants logits."""
         return 0
@@ -93,6 +97,13 @@ class Sampling(Generating):
         self._request = request
         self._tokens: list[int] = []
         self._told = 0  # likelihoods that have been streamed
+
+    def candidates(self) -> float:
+        how = self.generation
+        kept = how.top_k if how.temperature else 1
+        if not kept or how.repetition_penalty < 1 or self._request.logprobs is not None or self._request.score_prompt:
+            return np.inf
+        return kept + len(self._seen) * (how.repetition_penalty > 1)  # each that was seen may lose its place
 
     def wanted(self, start: int, stop: int) -> int:
         return min(stop, len(self.prompt) - 1) - start if self._request.score_prompt else 0

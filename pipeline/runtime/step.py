@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from pipeline.spec.artifacts import Limits
+from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 from pipeline.spec.base import Array
 
 
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     picked: int = 1  # logits are wanted for this many tokens at the end of each row
     copies: tuple[Copy, ...] = ()
     greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
+    top: bool = False  # the executor's few best tokens will do
 
 
 class Executor(Protocol):
@@ -36,12 +37,13 @@ class Executor(Protocol):
         """Runs this rank's share. The last pipeline stage returns logits, [rows, picked, its vocabulary].
 
         For a greedy step it returns [rows, picked, 2] instead: its best logit, and that one's index.
+        For a `top` step it returns [rows, picked, 2k]: its k best logits, and then their indices.
         """
 
     def device_memory(self) -> int | None: ...
 
 
-def check_step(step: Step, limits: Limits) -> None:
+def check_step(step: Step, limits: Limits, chunk: int = PREFILL_CHUNK) -> None:
     """An engine's buffers are sized by its limits, so it runs nothing beyond them."""
     slots = max([step.first_slot + len(step.tokens), *(max(copy[:2]) + 1 for copy in step.copies)])
     tokens = len(step.tokens[0])
@@ -49,7 +51,7 @@ def check_step(step: Step, limits: Limits) -> None:
         raise ValueError(f"{slots} sequences exceed the engine's max_batch_size × max_beam_width = {limits.slots}")
     if (length := max(step.past) + tokens) > limits.max_seq_len:
         raise ValueError(f"{length} tokens exceed the engine's max_seq_len={limits.max_seq_len}")
-    if tokens > (limits.chunk if len(step.tokens) == 1 else 1):
-        raise ValueError(f"a step takes up to {limits.chunk} tokens of one sequence, or one token of each")
+    if tokens > (chunk if len(step.tokens) == 1 else 1):
+        raise ValueError(f"a step takes up to {chunk} tokens of one sequence, or one token of each")
     if step.picked > limits.picked:
         raise ValueError(f"a step gives logits for up to {limits.picked} tokens")

@@ -12,7 +12,7 @@ from pipeline.spec.model import Layout, ModelSpec
 MANIFEST_VERSION = 1
 RANDOM_WEIGHTS = "random"
 UNAVAILABLE = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
-PREFILL_CHUNK = 256  # most prompt tokens in one forward step
+PREFILL_CHUNK = 256  # most prompt tokens in one forward step on a CPU
 PICKED_TOKENS = 64  # most of those that get logits, each as wide as the vocabulary
 
 
@@ -103,7 +103,15 @@ class FileStamp(Frozen, frozen=True):
     digest: str
 
 
-class Manifest(Frozen, frozen=True):
+class Measured(Frozen, frozen=True):
+    """What a builder reported of one rank's engine, in bytes. It is in no key."""
+
+    weights: int
+    scratch: dict[str, int]  # by profile
+    host_memory: int  # the peak of the process that built it
+
+
+class Manifest(Frozen, frozen=True, omit_defaults=True):
     format_version: int
     kind: str
     key: str
@@ -112,3 +120,4 @@ class Manifest(Frozen, frozen=True):
     # Kept as written, so that the key can be checked whatever fields later releases add.
     inputs: dict[str, Any]
     files: dict[str, FileStamp]
+    measured: tuple[Measured, ...] = ()  # by rank

@@ -26,6 +26,7 @@ class StagePlan(Frozen, frozen=True):
     reason: str = ""
     key: str | None = None
     path: str | None = None
+    host_memory: int | None = None  # a forecast in bytes, for a build that takes much
 
 
 class Memory(Frozen, frozen=True):
@@ -34,6 +35,7 @@ class Memory(Frozen, frozen=True):
     weights: int
     kv_cache: int
     workspace: int
+    overhead: int = 0  # the part of the workspace that no builder reports, such as a CUDA context
 
     @property
     def total(self) -> int:

@@ -1,11 +1,12 @@
 """The four stages, and the walk through those that a Plan asks for."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pipeline.backends import BuildContext, backend
+from pipeline.errors import Failed
 from pipeline.evaluation.check import Measuring
 from pipeline.evaluation.checks import planned_checks
 from pipeline.evaluation.metrics import ENGINE_SIZE, Timings
@@ -15,14 +16,15 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.models.checkpoint import write_checkpoint
 from pipeline.models.published import RandomWeights, open_weights
-from pipeline.spec.artifacts import RANDOM_WEIGHTS
+from pipeline.planning.memory import measured_shortage
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, Result, Verdict
 from pipeline.spec.work import Generated, GenerateRequest, Prompt
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST, Entry, artifacts_of, clear_leftovers
-from pipeline.store.files import folder_size
+from pipeline.store.files import RUNTIME_CACHE, folder_size
 from pipeline.store.locks import leased
 from pipeline.store.records import Recording, RunFolder
 from pipeline.text import MIB, count
@@ -91,7 +93,8 @@ def _make_artifacts(journal: Journal) -> None:
                 if action != "build" or not make(journal.plan, journal.observer):
                     outcome["status"] = "skipped" if action == "skip" else "cached"
     if (engine := journal.plan.stages["build"].path) and Path(engine).is_dir():
-        journal.metrics[ENGINE_SIZE.name] = folder_size(Path(engine)) / MIB
+        left_by_runs = sum(map(folder_size, Path(engine).glob(f"*{RUNTIME_CACHE}")))
+        journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
 
 
 def _start(journal: Journal, running: ExitStack) -> Ranks:
@@ -124,14 +127,21 @@ def build(plan: Plan, observer: Observer) -> bool:
     """Returns whether there was work to do; another process may have done it since the plan was made."""
     engine, cache_dir = plan.engine, Path(plan.cache_dir)
 
-    def make(folder: Path) -> None:
+    def make(folder: Path) -> Sequence[Measured] | None:
         observer.doing(f"building for {engine.backend}")
         checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
         context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
-        backend(engine.backend).build(engine, context)
+        measured = backend(engine.backend).build(engine, context)
         tokenizer.write_files(plan.tokenizer_files, folder)
+        return measured
 
-    return Entry(cache_dir, "engine", engine).ensure(make, plan.source, observer.doing)
+    entry = Entry(cache_dir, "engine", engine)
+    made = entry.ensure(make, plan.source, observer.doing)
+    # One that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
+    needed = (plan.workload.longest or 1) + plan.generation.max_new_tokens
+    if problem := measured_shortage(engine, entry.path, plan.device, needed):
+        raise Failed(problem.sentence())
+    return made
 
 
 def completion(index: int, prompt: Prompt, answer: Generated) -> Completion:

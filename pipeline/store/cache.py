@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Source
+from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Measured, Source
 from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of, file_digest, keyed
 from pipeline.store.files import is_full, to_json
@@ -29,14 +29,16 @@ class Damaged(Exception):
     """An artifact that is not what its manifest says."""
 
 
-def seal(folder: Path, kind: str, inputs: Any, source: Source) -> None:
+def seal(folder: Path, kind: str, inputs: Any, source: Source, measured: Sequence[Measured] = ()) -> None:
     files = {
         str(path.relative_to(folder)): FileStamp(path.stat().st_size, file_digest(path))
         for path in sorted(folder.rglob("*"))
         if path.is_file() and path != folder / MANIFEST
     }
     created = datetime.now(UTC).isoformat(timespec="milliseconds")
-    manifest = Manifest(MANIFEST_VERSION, kind, digest_of(inputs), created, source, keyed(inputs), files)
+    manifest = Manifest(
+        MANIFEST_VERSION, kind, digest_of(inputs), created, source, keyed(inputs), files, tuple(measured)
+    )
     (folder / MANIFEST).write_bytes(to_json(manifest))
 
 
@@ -104,7 +106,9 @@ class Entry:
             with suppress(Damaged):
                 yield read_manifest(folder)
 
-    def ensure(self, make: Callable[[Path], None], source: Source, on_wait: Callable[[str], None]) -> bool:
+    def ensure(
+        self, make: Callable[[Path], Sequence[Measured] | None], source: Source, on_wait: Callable[[str], None]
+    ) -> bool:
         """Have `make` fill a folder unless the artifact is there already. Returns whether it was made."""
 
         def waiting(holder: str) -> None:
@@ -120,8 +124,8 @@ class Entry:
             aside = workshop / secrets.token_hex(4)
             try:
                 aside.mkdir(parents=True)
-                make(aside)
-                seal(aside, self.kind, self.inputs, source)
+                measured = make(aside)
+                seal(aside, self.kind, self.inputs, source, measured or ())
                 with suppress(FileNotFoundError):
                     self.path.rename(workshop / "damaged")
                 self.path.parent.mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ from pipeline.spec.base import Frozen
 from pipeline.text import MIB
 
 ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
+RUNTIME_CACHE = ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def test_scoring_never_holds_a_whole_windows_logits(llama):
     engine = pipeline.plan([llama.override]).engine
     peaks = []
     for tokens in (257, length):
-        scheduler = Scheduler(lambda step: chunk[:, : step.picked], engine, None)
+        scheduler = Scheduler(lambda step: chunk[:, : step.picked], engine, None, engine.limits.chunk, 0)
         scheduler.submit(0, ScoreRequest((1,) * tokens))
         tracemalloc.start()
         while not (answers := scheduler.step()):

@@ -13,6 +13,7 @@ from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.step import check_step
 from pipeline.spec.artifacts import Limits
 
+_TOP_K = 4
 MAX_SEQ_LEN = 32
 
 
@@ -76,10 +77,11 @@ class Engine:
         self.limits = small_steps(batch, MAX_SEQ_LEN, MAX_SEQ_LEN, beams)
         self.model, self.steps = model, []
         self._cache = [[0] * MAX_SEQ_LEN for _ in range(batch * beams)]
-        self.scheduler = Scheduler(self.forward, SimpleNamespace(limits=self.limits, end_token_ids=model.end_ids), None)
+        engine = SimpleNamespace(limits=self.limits, end_token_ids=model.end_ids)
+        self.scheduler = Scheduler(self.forward, engine, None, chunk, _TOP_K)
 
     def forward(self, step):
-        check_step(step, self.limits)
+        check_step(step, self.limits, self.limits.chunk)
         self.steps.append(step)
         for source, target, start, stop in step.copies:
             self._cache[target][start:stop] = self._cache[source][start:stop]
@@ -91,7 +93,10 @@ class Engine:
                 entries = _with_token(entries, token)
             self._cache[slot][: len(entries)] = entries
             rows.append([_random_logits(entry, self.model.vocab) for entry in entries[-step.picked :]])
-        return np.array(rows).argmax(axis=-1) if step.greedy else np.array(rows)
+        logits = np.array(rows)
+        if step.top:
+            logits[logits < np.sort(logits)[..., [-_TOP_K]]] = -np.inf
+        return logits.argmax(axis=-1) if step.greedy else logits
 
     def drain(self):
         """Every update until there is no work, with its ticket."""

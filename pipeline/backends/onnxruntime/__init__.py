@@ -30,8 +30,7 @@ class OnnxRuntime(Backend):
     forecast = staticmethod(forecast)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        # Raise "builder" whenever the same inputs would give another graph.
-        return replace(engine, versions={"format": "1", "builder": "1", "onnxruntime": version("onnxruntime")})
+        return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
-from pipeline.backends.tensorrt.memory import forecast
+from pipeline.backends.tensorrt.memory import build_memory, forecast
 from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
@@ -17,7 +17,7 @@ from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, quantize
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
 from pipeline.spec.plan import Findings, Plan
@@ -39,9 +39,12 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
 class TensorRt(Backend):
     is_default = True
     tied_to_gpu = True
+    int4_sm = 80
+    builder_version = 2
     reads = ("library", "cuda_graphs")
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
+    build_memory = staticmethod(build_memory)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         library = LIBRARIES.get(settings.backend.library) or _choose(settings, device)
@@ -49,9 +52,8 @@ class TensorRt(Backend):
             engine,
             # RTX builds for an architecture. Standard TensorRT times its kernels on one model of GPU.
             target=Target("", device.sm) if library is RTX and device.sm else _builder_gpu(settings, device),
-            # Raise "builder" whenever the same inputs would give another graph.
-            versions={"format": "1", "builder": "1", library.module: library.version() or "not installed"},
-            options=msgspec.to_builtins(Options(library.name, derive_profiles(engine.limits))),
+            versions={**self.versions, library.module: library.version() or "not installed"},
+            options=msgspec.to_builtins(Options(library.name, derive_profiles(engine))),
         )
 
     def missing(self) -> list[Problem]:
@@ -89,10 +91,10 @@ class TensorRt(Backend):
         elif here and survey().gpus:
             findings.obstruct("run", *_missing_to_run(library, engine.parallel.tp))
 
-    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+    def build(self, engine: EngineSpec, context: BuildContext) -> list[Measured]:
         from pipeline.backends.tensorrt.builder import build_engine
 
-        build_engine(engine, context)
+        return build_engine(engine, context)
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         from pipeline.backends.tensorrt.executor import GpuExecutor
@@ -100,7 +102,8 @@ class TensorRt(Backend):
         devices = plan.launch.devices
         device = devices[world.local_rank] if devices else world.local_rank
         shard, graphs = plan.ranks[world.rank].shard, settings_of(plan).backend.cuda_graphs
-        return Stepped(GpuExecutor(plan.engine, shard, folder, world, device, graphs), plan.engine, folder, world)
+        executor = GpuExecutor(plan.engine, shard, folder, world, device, graphs)
+        return Stepped(executor, plan.engine, folder, world, executor.chunk, executor.top_k)
 
     def details(self, engine: EngineSpec) -> dict[str, str]:
         return {
@@ -131,7 +134,10 @@ def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Li
         cause = f"needs TensorRT's collectives, which need sm{_COLLECTIVES_SM} or later, and the GPU is {target}"
         yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
     how = engine.quantization
-    if how and how.weights == "int4" and library is STANDARD and how.group_size not in _STANDARD_GROUPS:
+    if engine.precision == "int4" and target.sm < TensorRt.int4_sm:
+        cause = f"needs sm{TensorRt.int4_sm} or later, and the GPU is {target}"
+        yield config.problem("dtype.weights", cause, {"dtype": "int8"})
+    elif how and how.weights == "int4" and library is STANDARD and how.group_size not in _STANDARD_GROUPS:
         fixes = ({"dtype.group_size": size} for size in _STANDARD_GROUPS)
         yield config.problem("dtype.group_size", "is not one that TensorRT takes", *fixes)
 

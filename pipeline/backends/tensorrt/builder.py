@@ -1,6 +1,5 @@
 """Builds each rank's engine in a process of its own, as many at a time as memory and GPUs allow."""
 
-import os
 import selectors
 from collections import deque
 from contextlib import ExitStack
@@ -9,24 +8,23 @@ import psutil
 
 from pipeline.backends import BuildContext
 from pipeline.backends.tensorrt.library import RTX, library_of
-from pipeline.backends.tensorrt.memory import forecast
+from pipeline.backends.tensorrt.memory import build_memory
 from pipeline.backends.tensorrt.rank_build import BuildRequest
 from pipeline.errors import Failed
 from pipeline.models.sharding import shards
-from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.model import Shard
+from pipeline.spec.artifacts import EngineSpec, Measured
 from pipeline.store.digests import digest_of
 from pipeline.system.gpus import numbering, survey
+from pipeline.system.host import host_cores, host_memory
 from pipeline.system.processes import Call
-from pipeline.text import GIB, count
-
-_WEIGHT_COPIES = 4  # the parser's, the optimizer's and the serialized engine's, with room to spare
+from pipeline.text import count
 
 
-def build_engine(engine: EngineSpec, context: BuildContext) -> None:
+def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
     waiting = deque(shards(engine.model, engine.parallel))
     shares = [0.0] * len(waiting)
-    free = _places(engine, context, list(waiting))
+    measured: list[Measured | None] = [None] * len(waiting)
+    free = _places(engine, context)
     context.doing(f"building {count(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time")
     with selectors.DefaultSelector() as running, ExitStack() as builds:
         while waiting or running.get_map():
@@ -40,19 +38,21 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> None:
                 )
             for key, _ in running.select():
                 call, rank, device = key.data
-                if (share := call.recv()) is None:
+                if not isinstance(share := call.recv(), float):
+                    measured[rank], share = share, 1.0
                     running.unregister(call.connection)
                     call.process.wait()  # so that its memory is free for the next
                     call.log.rename(context.folder / f"rank{rank}.build.log")
                     free.append(device)
-                shares[rank] = 1.0 if share is None else share
+                shares[rank] = share
                 context.progress(round(100 * sum(shares) / len(shares)), 100)
+    return [each for each in measured if each] if all(measured) else []
 
 
-def _places(engine: EngineSpec, context: BuildContext, ranks: list[Shard]) -> list[int | None]:
+def _places(engine: EngineSpec, context: BuildContext) -> list[int | None]:
     """One entry for each build that may run at once: its GPU, where the library needs one."""
-    each = GIB + _WEIGHT_COPIES * max(forecast(engine, shard).weights for shard in ranks)
-    most = max(1, min(len(ranks), len(os.sched_getaffinity(0)), psutil.virtual_memory().available // each))
+    room = min(psutil.virtual_memory().available, host_memory())
+    most = max(1, min(engine.parallel.world_size, host_cores(), room // build_memory(engine)))
     if library_of(engine) is RTX:
         return [None] * most
     # Kernels are chosen by timing them, so two builds never share a GPU.

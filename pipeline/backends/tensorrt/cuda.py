@@ -91,6 +91,11 @@ class Gpu:
         copy.kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
         _call(cudart.cudaMemcpy3DAsync, copy, self._stream)
 
+    def zero_box(self, target: int, whole: tuple[int, int], box: tuple[int, int, int]) -> None:
+        lines, pitch = whole
+        planes = cudart.make_cudaPitchedPtr(target, pitch, pitch, lines)
+        _call(cudart.cudaMemset3DAsync, planes, 0, cudart.make_cudaExtent(*reversed(box)), self._stream)
+
     def synchronize(self) -> None:
         _call(cudart.cudaStreamSynchronize, self._stream)
 

@@ -4,6 +4,7 @@ It drops `nonpad_kv_seqlen`, aligns `is_causal` with the cache's start, and refu
 inputs. So every mask is explicit, and the cache has a fixed length and is written by TensorScatter.
 
 Attention asks for `position_ids`, and for `key_positions`: 0, 1, 2... as far into the cache as the step looks.
+Forms that compute the same can differ by gigabytes once built. After any change, run benchmarks/tensorrt_builds.py.
 """
 
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
-from pipeline.backends.tensorrt.profiles import cache_length
+from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, is_sliced
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
@@ -55,6 +56,11 @@ class GpuDialect(Dialect):
         x = graph.op("MatMul", x, graph.op("DequantizeLinear", stored, scale, axis=0, block_size=how.group_size))
         return x if even == outputs else self._leading(x, graph.constant([outputs]), axis=2)
 
+    def halves(self, x: str, width: int) -> list[str]:
+        """After a Split, TensorRT stores the product's weights twice: whole, and in halves."""
+        both = self.graph.reshape(x, 0, 0, 2, width)
+        return [self.graph.op("Gather", both, self.graph.constant(half), axis=2) for half in (0, 1)]
+
     def rms_norm(self, x: str, scale: str) -> str:
         return self.graph.op("RMSNormalization", x, scale, axis=-1, epsilon=self.model.norm_eps)
 
@@ -70,7 +76,7 @@ class GpuDialect(Dialect):
         return graph.reshape(graph.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, heads * model.head_size)
 
     def summarise(self, logits: str) -> None:
-        """`best` holds the largest logit and its index, which is all that greedy decoding copies to the host."""
+        """`best` holds the largest logit and its index, and `top` the TOP_K largest and then their indices."""
         graph, vocab = self.graph, self.shard.vocab
         if vocab.stop > self.model.vocab_size:
             padding = np.arange(vocab.start, vocab.stop) >= self.model.vocab_size
@@ -78,6 +84,10 @@ class GpuDialect(Dialect):
         largest = graph.op("ReduceMax", logits, graph.constant([2]))
         index = graph.cast(graph.op("ArgMax", logits, axis=2), np.float32)
         graph.op("Concat", largest, index, axis=2, out=graph.output("best", np.float32, ("rows", "picked", 2)))
+        k = min(TOP_K, len(vocab))
+        values, indices = graph.node("TopK", [logits, graph.constant([k])], [None, None], axis=2)
+        top = graph.output("top", np.float32, ("rows", "picked", 2 * k))
+        graph.op("Concat", values, graph.cast(indices, np.float32), axis=2, out=top)
 
     def _rotate(self, x: str, rope: Rope) -> str:
         if not self.graph.has("rotary_cos"):
@@ -92,7 +102,7 @@ class GpuDialect(Dialect):
         past = self.graph.input(f"past_{name}", self.dtype, shape)
         present = self.graph.output(f"present_{name}", self.dtype, shape)
         self.graph.op("TensorScatter", past, new, self._first_positions, out=present)
-        return self._leading(present, self._span, axis=2)
+        return self._leading(present, self._span, axis=2) if is_sliced(self.engine.limits) else present
 
     def _leading(self, x: str, length: str, axis: int) -> str:
         return self.graph.op("Slice", x, self.graph.constant([0]), length, self.graph.constant([axis]))
@@ -118,7 +128,8 @@ class GpuDialect(Dialect):
 
     @property
     def _keys(self) -> str:
-        return self.graph.input("key_positions", np.int64, ["span"])
+        limits = self.engine.limits
+        return self.graph.input("key_positions", np.int64, ["span" if is_sliced(limits) else cache_length(limits)])
 
     @cached_property
     def _first_positions(self) -> str:

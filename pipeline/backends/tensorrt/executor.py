@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.tensorrt.context import Binding, Context, Shape
+from pipeline.backends.tensorrt.context import Binding, Contexts, Shape
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.backends.tensorrt.library import Log, library_of
-from pipeline.backends.tensorrt.profiles import DECODE, PREFILL, PROFILES, cache_length, span_for
+from pipeline.backends.tensorrt.library import Log, Options, library_of
+from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, span_for
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
-from pipeline.runtime.step import Copy, Step
+from pipeline.runtime.step import Step
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
@@ -33,6 +33,8 @@ class _Cache:
         self._slot_bytes = self._heads * self.length * self._token_bytes
         # Zeroed, because a masked position still gets multiplied, and must not hold NaN.
         self._address = gpu.zeros(len(self._names) * self._slots * self._slot_bytes, "The KV cache")
+        self._whole = (self._slots * self._heads, self.length * self._token_bytes)
+        self._written = [0] * self._slots  # beyond this position, a slot holds zeros
 
     def bindings(self, first_slot: int, rows: int) -> dict[str, Binding]:
         bound = {}
@@ -42,15 +44,25 @@ class _Cache:
             bound[f"present_{name}"] = Binding(address)  # updated in place
         return bound
 
-    def copy(self, copy: Copy) -> None:
-        """For every layer and head, in one call."""
-        start = self._address + copy.start * self._token_bytes
-        self._gpu.copy_box(
-            start + copy.source * self._slot_bytes,
-            start + copy.target * self._slot_bytes,
-            whole=(self._slots * self._heads, self.length * self._token_bytes),
-            box=(len(self._names), self._heads, (copy.stop - copy.start) * self._token_bytes),
-        )
+    def prepare(self, step: Step) -> None:
+        """Makes the step's copies, and clears what earlier sequences left in its slots, which may be NaN."""
+        for source, target, start, stop in step.copies:
+            if stop > start:
+                self._gpu.copy_box(
+                    self._at(source, start), self._at(target, start), self._whole, self._box(start, stop)
+                )
+                self._written[target] = max(self._written[target], stop)
+        for slot, past in enumerate(step.past, step.first_slot):
+            if self._written[slot] > past:
+                self._gpu.zero_box(self._at(slot, past), self._whole, self._box(past, self._written[slot]))
+            self._written[slot] = past + len(step.tokens[0])
+
+    def _at(self, slot: int, position: int) -> int:
+        return self._address + slot * self._slot_bytes + position * self._token_bytes
+
+    def _box(self, start: int, stop: int) -> tuple[int, int, int]:
+        """These positions of one slot, for every layer and head."""
+        return len(self._names), self._heads, (stop - start) * self._token_bytes
 
 
 class GpuExecutor:
@@ -61,17 +73,27 @@ class GpuExecutor:
             raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
         trt = library.load()
         self._gpu = gpu = Gpu(device)
+        communicator = None
         if engine.parallel.tp > 1:  # first, since that loads NCCL's wheel, which TensorRT would not find by itself
             from pipeline.backends.tensorrt.communicator import Communicator
 
-            self._communicator = Communicator(world, shard.tp_rank)
-        self._log = log = Log(trt)
+            communicator = Communicator(world, shard.tp_rank)
+        log = Log(trt)
         self._runtime = trt.Runtime(log.logger)  # must outlive the engine
-        serialized = np.memmap(folder / f"rank{shard.rank}.engine", np.uint8, "r")
-        self._engine = log.check(self._runtime.deserialize_cuda_engine(serialized.data), "load the engine")
+        path = folder / f"rank{shard.rank}.engine"
+        loaded = log.check(
+            self._runtime.deserialize_cuda_engine(np.memmap(path, np.uint8, "r").data), "load the engine"
+        )
+
+        # An engine of builder 1 has a shorter chunk, a span at any length, and no `top`.
+        tensors = {loaded.get_tensor_name(index) for index in range(loaded.num_io_tensors)}
+        prefill = Options.of(engine).profiles[PREFILL]
+        self.chunk, self._sliced = prefill["tokens"][2], "span" in prefill
+        self.top_k = min(TOP_K, len(shard.vocab)) if engine.versions["builder"] != "1" else 0
 
         self._cache = _Cache(gpu, engine, shard)
-        most, dtype = max(engine.limits.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
+        most, dtype = max(self.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
+        picked = max(engine.limits.picked, engine.limits.slots)
         sizes: dict[str, tuple[int, Any]] = {
             "input_ids": (most, np.int64),
             "position_ids": (most, np.int64),
@@ -79,35 +101,14 @@ class GpuExecutor:
             "logit_positions": (most, np.int64),
             "hidden_in": (most * self._hidden_size, dtype),
             "hidden_out": (most * self._hidden_size, dtype),
-            "logits": (max(engine.limits.picked, engine.limits.slots) * len(shard.vocab), np.float32),
-            "best": (most * 2, np.float32),
+            "logits": (picked * len(shard.vocab), np.float32),
+            "best": (picked * 2, np.float32),
+            "top": (picked * 2 * self.top_k, np.float32),
         }
-        tensors = {self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)}
         self._buffers = {name: gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensors}
         self._send("key_positions", np.arange(self._cache.length))
-        self._contexts = self._open_contexts(trt, engine, graphs)
+        self._contexts = Contexts(trt, loaded, gpu, log, self._bindings, communicator, path, graphs=graphs)
         gpu.synchronize()
-
-    def _open_contexts(self, trt: Any, engine: EngineSpec, graphs: bool) -> dict[str, Context]:
-        """One for each profile, since switching profiles is slow. They take turns, so they share their scratch."""
-        gpu, log, contexts = self._gpu, self._log, {}
-        scratch_bytes = self._engine.device_memory_size_v2
-        scratch = gpu.zeros(scratch_bytes, "TensorRT's workspace")
-        self._configs = []  # each must outlive its context
-        for index, name in enumerate(PROFILES):
-            self._configs.append(config := self._engine.create_runtime_config())
-            config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            captured = graphs and name == DECODE
-            # RTX swaps in faster kernels as it compiles them, so only it knows when a graph is worth capturing.
-            if captured and hasattr(trt, "CudaGraphStrategy"):
-                config.cuda_graph_strategy, captured = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE, False
-            context = log.check(self._engine.create_execution_context(config), "create a context")
-            log.check(context.set_optimization_profile_async(index, gpu.stream), f"select the {name} profile")
-            context.set_device_memory(scratch, scratch_bytes)
-            if engine.parallel.tp > 1:
-                log.check(context.set_communicator(self._communicator.capsule), "take the NCCL communicator")
-            contexts[name] = Context(context, gpu, log, self._bindings, graphs=captured)
-        return contexts
 
     def _bindings(self, shape: Shape) -> dict[str, Binding]:
         inputs = {
@@ -122,9 +123,7 @@ class GpuExecutor:
 
     def forward(self, step: Step) -> Array | None:
         shard, rows, tokens = self._shard, len(step.tokens), len(step.tokens[0])
-        for copy in step.copies:
-            if copy.stop > copy.start:
-                self._cache.copy(copy)
+        self._cache.prepare(step)
         self._send("position_ids", np.add.outer(step.past, np.arange(tokens)))
         if shard.last_stage:
             self._send("logit_positions", np.arange(tokens - step.picked, tokens))
@@ -135,11 +134,13 @@ class GpuExecutor:
             self._world.receive(hidden := buffer.front(rows, tokens, self._hidden_size))
             self._gpu.upload(buffer, hidden)
 
-        shape = Shape(rows, tokens, step.picked, span_for(max(step.past) + tokens, self._cache.length), step.first_slot)
-        self._contexts[PREFILL if tokens > 1 or step.first_slot else DECODE].enqueue(shape)
+        span = span_for(max(step.past) + tokens, self._cache.length) if self._sliced else self._cache.length
+        self._contexts.enqueue(Shape(rows, tokens, step.picked, span, step.first_slot))
         if not shard.last_stage:
             self._world.send_next(self._fetch("hidden_out", rows, tokens, self._hidden_size))
             return None
+        if step.top:
+            return self._fetch("top", rows, step.picked, 2 * self.top_k)
         name, width = ("best", 2) if step.greedy else ("logits", len(shard.vocab))
         return self._fetch(name, rows, step.picked, width)
 

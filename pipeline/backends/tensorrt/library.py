@@ -1,5 +1,6 @@
 """The two TensorRT libraries. Their APIs are nearly the same, so the rest of the backend takes either."""
 
+import re
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -62,21 +63,25 @@ T = TypeVar("T")
 
 # With these warnings the build succeeds, and the engine computes something else.
 _WRONG_ENGINE = ("not self-consistent", "Unused Input")
+_TOTAL = re.compile(r"Total (Weights|Activation) Memory: (\d+)")
 
 
 class Log:
     def __init__(self, trt: Any) -> None:
         errors: list[str] = []
+        totals: dict[str, list[int]] = {"Weights": [], "Activation": []}  # in bytes; the second for each profile
         severities = trt.ILogger.Severity
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(severities.WARNING):
+                if total := _TOTAL.search(message):
+                    totals[total[1]].append(int(total[2]))
+                if int(severity) <= int(severities.WARNING) or total:
                     print(f"TensorRT: {message}", file=sys.stderr, flush=True)
                 if int(severity) <= int(severities.ERROR) or any(sign in message for sign in _WRONG_ENGINE):
                     errors.append(message.strip())
 
-        self.logger, self._errors = Logger(), errors
+        self.logger, self._errors, self.totals = Logger(), errors, totals
 
     def check(self, result: T, doing: str) -> T:
         """Names the first error. Later ones follow from it, and often blame the driver."""

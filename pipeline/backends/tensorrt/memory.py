@@ -3,8 +3,9 @@
 import math
 from functools import lru_cache
 
-from pipeline.backends.tensorrt.profiles import cache_length
+from pipeline.backends.tensorrt.profiles import cache_length, is_sliced, prefill_chunk, writes_scores
 from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.sharding import shards
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -14,19 +15,37 @@ from pipeline.text import MIB
 
 _CONTEXT = 768 * MIB  # what the driver reserves, a CUDA context and TensorRT's kernels
 _NCCL = 384 * MIB
+_SLACK = 12 * MIB
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    length, tokens = cache_length(limits), max(limits.chunk, limits.slots)
-    kv_cache = 2 * len(shard.layers) * limits.slots * len(shard.kv_heads) * length * model.head_size * width
+    length, chunk, heads = cache_length(limits), prefill_chunk(engine), len(shard.heads)
+    per_head = 2 * length * model.head_size * width  # keys and values, of one layer of one sequence
+    layer_cache = limits.slots * len(shard.kv_heads) * per_head
+    rotary = limits.max_seq_len * model.rope.width * width if model.rope else 0
+    weights = _weights(model, shard, width, engine.quantization) + rotary
 
-    activations = 4 * tokens * (8 * model.hidden_size + 4 * len(shard.mlp))
-    # Where TensorRT has no fused kernel, one layer's scores, and its keys and values for every head, are written out.
-    attention = len(shard.heads) * length * (2 * 4 * tokens + 2 * width * limits.slots * model.head_size)
-    logits = (4 + width) * max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
-    workspace = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + activations + attention + logits
-    return Memory(_weights(model, shard, width, engine.quantization), kv_cache, workspace)
+    # Layers share one scratch, as large as the costliest moment of a step. The terms follow TensorRT-RTX's build logs.
+    tokens, logits = max(chunk, limits.slots), max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
+    hidden, queries = tokens * model.hidden_size * width, tokens * heads * model.head_size * width
+    mask = chunk * length * width
+    mlp = 3 * tokens * len(shard.mlp) * width + 2 * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
+    attention = (len(shard.kv_heads) if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
+    decode = layer_cache * is_sliced(limits)
+    if writes_scores(engine):
+        attention += heads * (2 * 4 * chunk * length + per_head)
+        expanded = per_head * (is_sliced(limits) or model.head_size % 8 > 0)
+        decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
+    scratch = max(mlp, attention, decode, (4 + width) * logits) + _SLACK
+
+    overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + 4 * logits + 2 * hidden * (engine.parallel.pp > 1)
+    return Memory(weights, len(shard.layers) * layer_cache, scratch + overhead, overhead)
+
+
+def build_memory(engine: EngineSpec) -> int:
+    weights = max(forecast(engine, shard).weights for shard in shards(engine.model, engine.parallel))
+    return 512 * MIB + 3 * weights
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times

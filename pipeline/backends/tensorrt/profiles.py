@@ -1,30 +1,54 @@
 """The shapes that an engine takes. They are derived here from its limits, and read from its manifest elsewhere."""
 
-from pipeline.spec.artifacts import Limits
+from pipeline.spec.artifacts import EngineSpec, Limits
 
 # For each named dimension of the graph's inputs: its least, usual and greatest size.
 Profile = dict[str, tuple[int, int, int]]
 
 PREFILL, DECODE = "prefill", "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
+TOP_K = 128  # logits of a row that the device picks out for sampling
 
 # So many 16-bit values fill 256 bytes. Every KV slot then starts at an address that TensorRT can bind.
 _CACHE_STEP = 128
+_PREFILL_CHUNK = 2048  # each step reads all the weights and waits for the host
+_LONGEST_IN_PLACE = 16384  # a little beyond it, TensorRT has no decode kernel that reads the cache where it lies
 
 
 def cache_length(limits: Limits) -> int:
     return -(-limits.max_seq_len // _CACHE_STEP) * _CACHE_STEP
 
 
-def derive_profiles(limits: Limits) -> dict[str, Profile]:
-    one, chunk, longest = (1, 1, 1), limits.chunk, cache_length(limits)
-    span = (_CACHE_STEP, span_for(longest // 2, longest), longest)
-    return {
-        PREFILL: {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.picked), "span": span},
-        DECODE: {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one, "span": span},
-    }
+def is_sliced(limits: Limits) -> bool:
+    """Whether a step attends over a copy of the part of the cache that is in use, or else over all of it in place."""
+    return cache_length(limits) > _LONGEST_IN_PLACE
+
+
+def writes_scores(engine: EngineSpec) -> bool:
+    """Whether attention takes memory for each head, token and position: with no fused kernel, or for ALiBi."""
+    model = engine.model
+    return engine.checkpoint.dtype == "float32" or model.head_size % 8 > 0 or model.positions == "alibi"
+
+
+def prefill_chunk(engine: EngineSpec) -> int:
+    return engine.limits.chunk if writes_scores(engine) else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
+
+
+def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
+    limits = engine.limits
+    one, chunk, longest = (1, 1, 1), prefill_chunk(engine), cache_length(limits)
+    prefill: Profile = {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.picked)}
+    decode: Profile = {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one}
+    # Decoding needs room for two rows or two tokens, or TensorRT expands int8 weights at every step.
+    # Two tokens would make it copy the cache, and two rows would double the copy that a slice is.
+    if is_sliced(limits):
+        prefill["span"] = decode["span"] = (_CACHE_STEP, span_for(longest // 2, longest), longest)
+        decode["tokens"] = (1, 1, 2)
+    else:
+        decode["rows"] = (1, limits.slots, max(2, limits.slots))
+    return {PREFILL: prefill, DECODE: decode}
 
 
 def span_for(length: int, longest: int) -> int:
-    """How much of the cache a step attends over. It moves in doublings, since each size needs its own CUDA graph."""
+    """How much of a sliced cache a step attends over. It moves in doublings, since a change voids a CUDA graph."""
     return min(max(_CACHE_STEP, 1 << (length - 1).bit_length()), longest)

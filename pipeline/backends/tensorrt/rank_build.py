@@ -18,7 +18,7 @@ from pipeline.errors import Failed
 from pipeline.graph.decoder import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.tensors import read_safetensors
-from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.artifacts import EngineSpec, Measured
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import Shard
 from pipeline.store.digests import digest_of
@@ -37,9 +37,9 @@ class BuildRequest(Frozen, frozen=True):
     device: int | None
 
 
-def build_rank(request: BuildRequest, driver: Connection) -> None:
-    """Sends the share that is done, as it goes."""
-    progress = driver.send
+def build_rank(request: BuildRequest, driver: Connection) -> Measured | None:
+    """Sends the share that is done, as it goes. Returns the figures in TensorRT's log, if it has them."""
+    progress, log = driver.send, Log(library_of(request.engine).load())
     tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
     done = count(1)
     with TemporaryDirectory(dir=request.folder) as scratch:
@@ -53,14 +53,23 @@ def build_rank(request: BuildRequest, driver: Connection) -> None:
             lambda: progress(_GRAPH_SHARE * next(done) / len(tensors)),
         )
         graph.write_bytes(model.SerializeToString())
-        serialized = _compile(request, model, graph, lambda share: progress(_GRAPH_SHARE + (1 - _GRAPH_SHARE) * share))
+        serialized = _compile(
+            request, model, graph, log, lambda share: progress(_GRAPH_SHARE + (1 - _GRAPH_SHARE) * share)
+        )
     (request.folder / f"rank{request.shard.rank}.engine").write_bytes(serialized)
+    weight_totals, scratch_totals = log.totals["Weights"], log.totals["Activation"]
+    if not weight_totals or len(scratch_totals) != len(PROFILES):
+        return None
+    # getrusage would count the peak of the process that started this one.
+    peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return Measured(weight_totals[-1], dict(zip(PROFILES, scratch_totals, strict=True)), 1024 * int(peak_kib))
 
 
-def _compile(request: BuildRequest, model: onnx.ModelProto, graph: Path, progress: Callable[[float], None]) -> Any:
+def _compile(
+    request: BuildRequest, model: onnx.ModelProto, graph: Path, log: Log, progress: Callable[[float], None]
+) -> Any:
     engine, library = request.engine, library_of(request.engine)
     trt = library.load()
-    log = Log(trt)
     if request.device is not None:
         from pipeline.backends.tensorrt.cuda import select_device
 
@@ -80,6 +89,8 @@ def _compile(request: BuildRequest, model: onnx.ModelProto, graph: Path, progres
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # float32 is asked for to get float32's precision
+    if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):  # RTX's, which cannot capture a stream without it
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     config.progress_monitor = monitor = _monitor(trt, progress)  # noqa: F841 (TensorRT keeps no reference)
     for name in PROFILES:
         profile = builder.create_optimization_profile()

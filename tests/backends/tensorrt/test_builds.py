@@ -1,6 +1,7 @@
 """Real TensorRT-RTX builds, and builds that go wrong."""
 
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -41,6 +42,11 @@ def test_rtx_builds_an_engine_for_each_rank(cli, family, name, dtype, layout):
     assert all(engine.read_bytes()[:4] == b"vtrt" for engine in engines)
     assert inputs["versions"]["tensorrt_rtx"] == version("tensorrt-rtx")
     assert inputs["target"]["sm"] == 89
+    measured = json.loads((folder / "manifest.json").read_text())["measured"]
+    ranks = json.loads(Path("outputs/latest/plan.json").read_text())["ranks"]
+    for figures, memory in zip(measured, (rank["memory"] for rank in ranks), strict=True):
+        forecast = memory["weights"] + memory["workspace"] - memory["overhead"]
+        assert 0 < figures["weights"] + max(figures["scratch"].values()) <= forecast
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
@@ -63,13 +69,14 @@ def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, ll
     limits = ["limits.max_batch_size=3", "generation.num_beams=2", "limits.max_seq_len=200"]
     folder, inputs = built(cli, llama.override, *RTX, *limits)
     assert inputs["options"]["profiles"] == {
-        "prefill": {"rows": [1, 1, 1], "tokens": [1, 200, 200], "picked": [1, 1, 64], "span": [128, 128, 256]},
-        "decode": {"rows": [1, 6, 6], "tokens": [1, 1, 1], "picked": [1, 1, 1], "span": [128, 128, 256]},
+        "prefill": {"rows": [1, 1, 1], "tokens": [1, 200, 200], "picked": [1, 1, 64]},
+        "decode": {"rows": [1, 6, 6], "tokens": [1, 1, 1], "picked": [1, 1, 1]},
     }
     shutil.move(folder, "moved")
     shown = cli("inspect", "moved").out
     assert "sm89" in shown
     assert "rows 1-6" in shown
+    assert re.search(r"rank 0 +weights \d.* prefill scratch \d.* decode scratch \d", shown)
     assert "batch 3" in cli("plan", "engine=moved").out
     assert "Run it on one that has." in refusal("run", "engine=moved")
     advice = refusal("plan", "engine=moved", "hardware=a10").split("`")[1]

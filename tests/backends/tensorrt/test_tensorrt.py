@@ -13,6 +13,7 @@ import pytest
 
 import pipeline
 from pipeline.backends import backend
+from pipeline.backends.tensorrt.profiles import TOP_K
 from pipeline.system.gpus import survey
 from tests import tiny
 from tests.conftest import ROOT
@@ -123,8 +124,104 @@ def test_a_greedy_step_allocates_nothing_copies_back_one_token_and_replays_a_gra
 def test_rtx_is_left_to_capture_its_own_graphs(machine, cli, llama):
     machine("l4", like_rtx=True)
     cli("run", llama.override, "generation.max_new_tokens=4")
-    assert [event["own_graphs"] for event in machine.events("context")] == [False, True]
+    prefill, *decode = [event["own_graphs"] for event in machine.events("context")]
+    assert (prefill, set(decode)) == (False, {True})
     assert not machine.events("graph")
+
+
+def test_rtx_compiles_its_kernels_once_and_the_engine_stays_whole(machine, cli, llama):
+    def compiles(*words):
+        machine("l4", like_rtx=True)
+        result = cli("run", *words, "generation.max_new_tokens=4").result
+        sizes.add(result["metrics"]["engine_size_mib"])
+        return len(machine.events("compile"))
+
+    sizes = set()
+    first = compiles(llama.override)
+    assert first
+    (cache,) = Path("outputs/cache/engines").glob("*/rank0.runtime-cache")
+    assert not compiles(llama.override)
+    assert not machine.events("build")
+    cache.write_text("half")
+    assert compiles(f"engine={cache.parent}") == first
+    assert not compiles(f"engine={cache.parent}")
+    cache.unlink()
+    cache.mkdir()  # as good as a read-only folder, which root could still write to
+    assert compiles(f"engine={cache.parent}") == first
+    assert "Traceback" not in Path("outputs/latest/logs/rank0.log").read_text()
+    assert "all intact" in cli("inspect", cache.parent).out
+    assert len(sizes) == 1
+
+
+def test_each_batch_size_keeps_its_graph(machine, llama):
+    machine("l4")
+    with pipeline.load([llama.override, *EXACT]) as engine:
+        for _ in range(2):
+            captures = len(machine.events("capture"))
+            for batch in (1, 3, 2):
+                for row in engine.generate(PROMPTS[:batch], max_new_tokens=8, ignore_eos=True):
+                    assert len(row.token_ids) == 8
+    assert captures == len(machine.events("capture")) == 3
+
+
+@pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
+def test_a_seed_gives_the_cpus_text_while_only_the_top_k_leave_the_device(machine, llama, layout):
+    on_device = [
+        {"temperature": 2.0, "top_k": TOP_K},
+        {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.5},
+        {"repetition_penalty": 3.0},
+    ]
+    on_host = [
+        {"temperature": 9.0},
+        {"temperature": 9.0, "top_k": TOP_K + 60},
+        {"temperature": 9.0, "top_k": TOP_K, "repetition_penalty": 50.0},
+        {"temperature": 1.0, "top_k": 5, "repetition_penalty": 0.05},
+    ]
+
+    def tokens(engine, how):
+        return [row.token_ids for row in engine.generate(PROMPTS, max_new_tokens=16, seed=7, **how)]
+
+    with pipeline.load([llama.override, "backend=onnxruntime"]) as engine:
+        expected = [tokens(engine, how) for how in on_device + on_host]
+    machine(*["l4"] * 4)
+    with pipeline.load([llama.override, *EXACT, f"parallel={layout}"]) as engine:
+        for how, rows in zip(on_device + on_host, expected, strict=True):
+            machine(*["l4"] * 4)
+            assert tokens(engine, how) == rows
+            if layout == "tp1":
+                a_row = 4 * (2 * TOP_K if how in on_device else engine.plan.engine.model.vocab_size)
+                assert max(event["nbytes"] for event in machine.events("to host")) == len(PROMPTS) * a_row
+
+
+def test_a_gpu_reads_a_long_prompt_in_one_step_and_a_cpu_as_before(machine, llama):
+    machine("l4")
+    with pipeline.load([llama.override, "backend=tensorrt", "dtype=float16", "limits.max_seq_len=330"]) as engine:
+        machine("l4")
+        (row,) = engine.generate([LONG], max_new_tokens=1)
+    assert row.token_ids == llama.generate(LONG, 1)
+    assert len(machine.events("execute")) == 1
+    assert engine.plan.engine.limits.chunk < len(LONG)
+
+
+def test_a_long_cache_is_sliced_and_matches_the_reference(gpus, tmp_path):
+    gpus(1)
+    model = tiny.native(tmp_path, "llama", max_position_embeddings=32768)
+    engine = assert_matches(model, "backend=tensorrt", "dtype=float32", "limits.max_seq_len=24576")
+    assert engine.plan.engine.options["profiles"]["decode"]["span"][0] == 128
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_nan_does_not_spoil_the_slots_next_request(gpus, tmp_path, beams):
+    gpus(1)
+    model, clean = tiny.native(tmp_path, "llama"), LONG[20:23]
+    expected = model.generate(clean, 5, num_beams=beams)
+    assert LONG[15] not in [*clean, *expected]
+    model.model.get_input_embeddings().weight.data[LONG[15]] = np.nan
+    model.model.save_pretrained(tmp_path)
+    with pipeline.load([model.override, *EXACT, f"limits.max_batch_size={beams}", "limits.max_beam_width=2"]) as engine:
+        assert np.isnan(engine.score([LONG[:17]])[0].logprobs[-1])
+        engine.generate([LONG[:16]] * beams, max_new_tokens=3)
+        assert engine.generate([clean], max_new_tokens=5, num_beams=beams)[0].token_ids == expected
 
 
 def test_each_rank_takes_the_gpu_of_its_place(machine, cli, llama, monkeypatch):
@@ -148,7 +245,7 @@ def test_a_failure_on_the_device_is_named(machine, cli, llama, quirk, cause):
 
 
 def test_the_stand_in_enforces_tensorrts_rules(machine, cli, llama):
-    """The engine is driven by hand here, as by the users whose two beams met a one-beam engine."""
+    """The engine is driven by hand here, as by the users whose beams outnumbered their engine's."""
     machine("l4")
     folder = cli("build", llama.override, "limits.max_batch_size=1").result["stages"]["build"]["path"]
     script = """
@@ -162,7 +259,7 @@ def test_the_stand_in_enforces_tensorrts_rules(machine, cli, llama):
         context = engine.create_execution_context(engine.create_runtime_config())
         stream, big = int(cudart.cudaStreamCreate()[1]), lambda: cudart.cudaMalloc(2**20)[1]
         assert context.set_optimization_profile_async(1, stream)
-        assert not context.set_input_shape("input_ids", (2, 1))
+        assert not context.set_input_shape("input_ids", (3, 1))
         assert not context.set_tensor_address("logits", big() + 128)
         assert not context.execute_async_v3(stream)
         for name, (least, _, _) in engine._profiles[1].items():
@@ -175,7 +272,7 @@ def test_the_stand_in_enforces_tensorrts_rules(machine, cli, llama):
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script), folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    expected = ["[2, 1] does not satisfy", "not aligned", "not all shapes", "must share its memory", "not within one"]
+    expected = ["[3, 1] does not satisfy", "not aligned", "not all shapes", "must share its memory", "not within one"]
     assert all(part in line for part, line in zip(expected, done.stdout.splitlines(), strict=True))
 
 

@@ -10,13 +10,14 @@ import os
 import pickle
 import sys
 import time
+import zlib
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import tensorrt_rtx as real
 from tensorrt_rtx import (  # noqa: F401
-    BuilderFlag,
     ExecutionContextAllocationStrategy,
     IAttentionInputLayer,
     ILogger,
@@ -25,12 +26,10 @@ from tensorrt_rtx import (  # noqa: F401
     NetworkDefinitionCreationFlag,
 )
 
-from . import device
+from . import device, rules
 from .graph import Graph
 
-if device.quirk("like_rtx"):
-    CudaGraphStrategy = real.CudaGraphStrategy
-
+_RTX = device.quirk("like_rtx")
 _SCRATCH = 4096
 _parsed = {}
 
@@ -66,6 +65,9 @@ class IBuilderConfig:
 
     def clear_flag(self, flag):
         self._real.clear_flag(flag)
+
+    def set_flag(self, flag):
+        self._real.set_flag(flag)
 
     def add_optimization_profile(self, profile):
         self._profiles.append(profile)
@@ -109,6 +111,17 @@ class Builder:
             {value.name: [tuple(dims) for dims in profile.get_shape(value.name)] for value in model.graph.input}
             for profile in config._profiles
         ]
+        problems = list(rules.broken(model, profiles, self._gpu["sm"]))
+        # TensorRT-RTX 1.2's release notes. Every engine of ours may be captured.
+        if _RTX and not config._real.get_flag(BuilderFlag.REQUIRE_USER_ALLOCATION):
+            problems.append("stream capture requires REQUIRE_USER_ALLOCATION")
+        if problems:
+            self._logger.log(ILogger.Severity.ERROR, problems[0])
+            return None
+        # In the words of TensorRT-RTX 1.7.1.116. The quirk is a builder that takes more than was forecast.
+        totals = [("Activation", _SCRATCH + device.quirk("more_scratch", 0))] * len(profiles)
+        for kind, nbytes in [*totals, ("Weights", model.ByteSize())] * (not device.quirk("silent_builder")):
+            self._logger.log(ILogger.Severity.INFO, f"Total {kind} Memory: {nbytes} bytes")
         return pickle.dumps((model.SerializeToString(), profiles, self._gpu["sm"], version("tensorrt")))
 
 
@@ -143,15 +156,53 @@ class ICudaEngine:
 
     def create_execution_context(self, config):
         device.trace("context", own_graphs=config.cuda_graph_strategy == real.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE)
-        return IExecutionContext(self, scratch=config._strategy != ExecutionContextAllocationStrategy.USER_MANAGED)
+        scratch = config._strategy != ExecutionContextAllocationStrategy.USER_MANAGED
+        return IExecutionContext(self, scratch, config._kernels)
 
 
 class IRuntimeConfig:
     def __init__(self):
         self._strategy, self.cuda_graph_strategy = ExecutionContextAllocationStrategy.STATIC, None
+        self._kernels = set()
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._kernels = cache._kernels
+        return True
+
+
+class IRuntimeCache:
+    """RTX compiles whatever kernels this lacks ("Working with Runtime Cache", in its guide).
+
+    It rejects a corrupt blob and one of another GPU (`deserialize`'s docstring, 1.7.1.116).
+    """
+
+    def __init__(self):
+        self._kernels = set()
+
+    def serialize(self):
+        return memoryview(zlib.compress(pickle.dumps((device.current()["name"], sorted(self._kernels)))))
+
+    def deserialize(self, blob):
+        try:
+            gpu, kernels = pickle.loads(zlib.decompress(blob))
+        except zlib.error:
+            return False
+        self._kernels.update(kernels * (gpu == device.current()["name"]))
+        return gpu == device.current()["name"]
+
+
+BuilderFlag = SimpleNamespace(**real.BuilderFlag.__members__)
+if _RTX:
+    CudaGraphStrategy = real.CudaGraphStrategy
+else:  # not in the bindings of TensorRT 11.4.0.106
+    del BuilderFlag.REQUIRE_USER_ALLOCATION, IRuntimeCache
+    del IRuntimeConfig.create_runtime_cache, IRuntimeConfig.set_runtime_cache
 
 
 def _reports(method):
@@ -174,8 +225,8 @@ def _require(condition, problem):
 
 
 class IExecutionContext:
-    def __init__(self, engine, scratch):
-        self._engine, self._scratch = engine, scratch
+    def __init__(self, engine, scratch, kernels):
+        self._engine, self._scratch, self._kernels = engine, scratch, kernels
         self._profile, self._shapes, self._addresses, self._communicator = 0, {}, {}, None
         self._state, self._ran_in = 0, None  # every change of the context counts the state up
 
@@ -243,6 +294,9 @@ class IExecutionContext:
         _require(self._group() or not engine._graph.collectives, "no communicator is set")
         _require(self._ran_in == state or not device.capturing(), "a new shape must run once before it is captured")
         tensors, self._ran_in = self._tensors(), state
+        if _RTX and (kernel := (self._profile, self._shapes["position_ids"])) not in self._kernels:
+            self._kernels.add(kernel)
+            device.trace("compile")
 
         def work():
             assert self._state == state, "the context was changed while it ran"

@@ -136,18 +136,25 @@ def cudaMemcpyAsync(target, source, nbytes, kind, stream):
     enqueue(stream, lambda: np.copyto(target, source))
 
 
+def _box(pitched, extent):
+    if extent.width > pitched.pitch or extent.height > pitched.ysize:
+        raise Invalid("the extent exceeds the pitched pointer")
+    strides = (pitched.pitch * pitched.ysize, pitched.pitch, 1)
+    span = view(int(pitched.ptr), (extent.depth - 1) * strides[0] + (extent.height - 1) * strides[1] + extent.width)
+    return np.lib.stride_tricks.as_strided(span, (extent.depth, extent.height, extent.width), strides)
+
+
+@_api
+def cudaMemset3DAsync(pitched, value, extent, stream):
+    assert isinstance(pitched, cudart.cudaPitchedPtr)
+    box = _box(pitched, extent)
+    enqueue(stream, lambda: box.fill(value))
+
+
 @_api
 def cudaMemcpy3DAsync(copy, stream):
-    width, height, depth = copy.extent.width, copy.extent.height, copy.extent.depth
-
-    def box(end):
-        if copy.kind != Kind.cudaMemcpyDeviceToDevice or width > end.pitch or height > end.ysize:
-            raise Invalid("the extent exceeds the pitched pointer")
-        strides = (end.pitch * end.ysize, end.pitch, 1)
-        span = view(int(end.ptr), (depth - 1) * strides[0] + (height - 1) * strides[1] + width)
-        return np.lib.stride_tricks.as_strided(span, (depth, height, width), strides)
-
-    source, target = box(copy.srcPtr), box(copy.dstPtr)
+    assert copy.kind == Kind.cudaMemcpyDeviceToDevice
+    source, target = _box(copy.srcPtr, copy.extent), _box(copy.dstPtr, copy.extent)
     if np.shares_memory(source, target):
         raise Invalid("the boxes overlap")
     trace("within device")
@@ -166,6 +173,7 @@ def cudaStreamSynchronize(stream):
 def cudaStreamBeginCapture(stream, mode):
     global _capture
     assert isinstance(mode, cudart.cudaStreamCaptureMode)
+    trace("capture")
     _capture = []
 
 

@@ -1,0 +1,107 @@
+"""What an engine takes, on the GPU and to build: by the real builder at real width, and when that is too much."""
+
+import json
+import pickle
+import re
+import runpy
+from pathlib import Path
+
+import onnx
+import pytest
+
+import pipeline
+from benchmarks.tensorrt_builds import Case, build, misses
+from pipeline.store.cache import read_manifest, seal
+from tests.machines import STANDINS
+from tests.released.golden import only, unpack
+
+GIB = 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "layers"),
+    [
+        (Case("llama3_8b", "float16", 1, 4, 32768), (1, 2)),
+        (Case("llama7b", "int8", 1, 1, 4096), (1,)),
+        (Case("llama7b", "int4", 2, 4, 4096), (1,)),
+    ],
+    ids=str,
+)
+def test_the_real_builder_meets_the_targets_at_real_width(tmp_path, case, layers):
+    builds = [build(case, number, tmp_path) for number in layers]
+    assert not misses(case, *builds), builds
+
+
+def test_the_stand_in_refuses_the_first_builders_graph(tmp_path):
+    broken = runpy.run_path(str(STANDINS / "tensorrt/rules.py"))["broken"]
+    engine = only(unpack(tmp_path) / "tensorrt/cache/engines") / "rank0.engine"
+    serialized, profiles, *_ = pickle.loads(engine.read_bytes())
+    model = onnx.load_from_string(serialized)
+    assert {rule.split()[-1] for rule in broken(model, profiles, 89)} == {"twice", "place"}
+
+    profiles[1] |= {"position_ids": [(1, 1)] * 3, "past_key_0": [(1, 2, 32768, 16)] * 3}
+    model.graph.initializer.extend(
+        onnx.TensorProto(data_type=kind) for kind in (onnx.TensorProto.INT8, onnx.TensorProto.INT4)
+    )
+    assert {rule.split()[-1] for rule in broken(model, profiles, 75)} == {"twice", "kernel", "step", "int4"}
+
+
+def test_int8_at_batch_one_passes_the_stand_ins_rules(machine, cli, llama):
+    machine("l4")
+    assert cli("build", llama.override, "dtype=int8", "limits.max_batch_size=1").statuses[1] == "done"
+
+
+def test_an_engine_that_its_builder_finds_too_large_fails_with_limits_that_fit(machine, cli, refusal, llama):
+    machine("l4", more_scratch=GIB // 4)
+    asked = [llama.override, "dtype=float16", "hardware.memory_gib=1.1", "limits.max_batch_size=512"]
+    error = " ".join(cli("build", *asked, code=1).err.split())
+    assert re.search(r"As built, the engine needs 1\.\d+ GiB .* has 1\.1 GiB", error)
+    assert "As built" in refusal("plan", *asked)
+    assert "As built" in refusal("plan", f"engine={only(Path('outputs/cache/engines'))}", "hardware.memory_gib=1.1")
+    fix = re.search(r"Try (limits\.max_batch_size=\d+)", error)[1]
+    assert cli("build", *asked[:-1], fix).statuses[1] == "done"
+
+
+def test_a_builder_that_gives_no_figures_still_builds(machine, cli, llama):
+    machine("l4", silent_builder=True)
+    folder = Path(cli("build", llama.override).result["stages"]["build"]["path"])
+    assert "measured" not in json.loads((folder / "manifest.json").read_text())
+
+
+def test_too_little_host_memory_stops_a_build_before_converting_but_not_a_plan(cli, refusal, monkeypatch):
+    read_text = Path.read_text
+    limits = {"/sys/fs/cgroup/memory.max": str(4 * GIB)}  # a container's
+    monkeypatch.setattr(Path, "read_text", lambda path, *a, **k: limits.get(str(path)) or read_text(path, *a, **k))
+    asked = ["model=llama7b", "model.weights=random", "model.shape.num_hidden_layers=4", "hardware=l4"]
+    said = refusal("build", *asked)
+    needed = re.search(r"takes about (\S+ GiB) of host memory, and this machine allows 4.0 GiB", said)[1]
+    assert not Path("outputs/cache/checkpoints").exists()
+    shown = " ".join(cli("plan", *asked).out.split())
+    assert f"· about {needed} of host memory" in shown
+    assert "Before build on this machine: Building the engine" in shown
+    fixes = re.findall(r"[a-z.]+=\w+", said.partition("or try")[2])
+    assert fixes
+    for fix in fixes:
+        assert "build" not in {obstacle.stage for obstacle in pipeline.plan([*asked, fix]).obstacles}
+
+
+def test_int4_is_neither_planned_nor_suggested_before_sm80(refusal, llama):
+    assert "needs sm80 or later, and the GPU is sm75. Try dtype=int8" in refusal(
+        "build", llama.override, "hardware=t4", "dtype=int4"
+    )
+    assert not Path("outputs/cache/checkpoints").exists()
+    small = ["plan", "model=llama7b", "hardware.memory_gib=6.5"]
+    assert "dtype=int4" in refusal(*small, "hardware.sm=80")
+    assert "int4" not in refusal(*small, "hardware.sm=75")
+
+
+@pytest.mark.parametrize(("backend", "ours"), [("tensorrt", 2), ("onnxruntime", 1)])
+def test_an_engine_of_a_newer_builder_is_refused(machine, cli, refusal, llama, backend, ours):
+    machine("l4")
+    folder = Path(cli("build", llama.override, f"backend={backend}").result["stages"]["build"]["path"])
+    manifest = read_manifest(folder)
+    manifest.inputs["versions"]["builder"] = "10"
+    manifest.inputs["options"] = {"unheard_of": True}
+    seal(folder, manifest.kind, manifest.inputs, manifest.source)
+    assert f"has builder version 10, and this release reads up to {ours}" in refusal("run", f"engine={folder}")

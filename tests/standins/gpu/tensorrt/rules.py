@@ -1,0 +1,40 @@
+"""Graphs that the real builder fails on, or makes far too large at a real model's width. The stand-in refuses both.
+
+Each rule was seen in the build log of TensorRT-RTX 1.7.1.116, unless it names another source.
+benchmarks/tensorrt_builds.py asks that builder again.
+"""
+
+import onnx
+
+_IN_PLACE = 20480  # the longest cache that its decode kernel was seen to read without a copy
+
+
+def broken(model, profiles, sm):
+    """`profiles` are prefill's and decode's, with the least, usual and greatest shape of each input."""
+    graph, decode = model.graph, profiles[-1]
+    maker = {name: node for node in graph.node for name in node.output}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    types = {tensor.data_type for tensor in graph.initializer}
+    rows, tokens = decode["position_ids"][2]
+    length = decode["past_key_0"][2][2]
+
+    def source(name):
+        node = maker.get(name)
+        return node and (source(node.input[0]) if node.op_type == "Add" else node.op_type)  # past a bias
+
+    for node in graph.node:
+        if node.op_type == "Split" and source(node.input[0]) == "MatMul":
+            yield "a product that is split has its weights stored twice"
+        if node.op_type == "Attention":
+            sliced = source(node.input[1]) != "TensorScatter"
+            if (sliced or tokens > 1) and length <= 16384:
+                yield "a decode step copies a cache that it could read in place"
+            if length > _IN_PLACE and tokens == 1:
+                yield "a one-token profile over a long cache has no fused kernel"
+        # ITopKLayer's docstring, TensorRT-RTX 1.7.1.116.
+        if node.op_type == "TopK" and onnx.numpy_helper.to_array(stored[node.input[1]])[0] > 3840:
+            yield "TopK takes k up to 3840"
+    if onnx.TensorProto.INT8 in types and rows == tokens == 1:
+        yield "a profile of one row and one token expands int8 weights at every step"
+    if onnx.TensorProto.INT4 in types and sm < 80:
+        yield f"Cannot compile for target(s) sm{sm}: HW-specific datatypes: int4"
