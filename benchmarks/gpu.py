@@ -1,4 +1,7 @@
-"""The tensorrt backend beside transformers on the same GPU, in float16, taking turns."""
+"""The tensorrt backend beside transformers on the same GPU, in float16, taking turns.
+
+Then a short sequence in ever longer caches, which shows what attending over the unused part costs.
+"""
 
 import sys
 import time
@@ -14,6 +17,8 @@ from pipeline.system.gpus import survey
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1128)), 64, 7
+WIDE = ("model=llama3_8b", "model.weights=random", "model.shape.num_hidden_layers=4", "model.shape.vocab_size=2048")
+CACHES = (256, 4096, 16384, 16512)  # the last is the shortest that is sliced
 
 
 def decode_rate(generate, batch):
@@ -47,9 +52,25 @@ def main():
                 print(f"batch {batch}  {name:26}{rate:8.0f} tokens/s {ratio:6.2f} × transformers")
 
 
+def short_sequence_in_long_caches(model=WIDE):
+    rates = {}
+    for length in CACHES:
+        limits = ["limits.max_batch_size=8", f"limits.max_seq_len={length}"]
+        with pipeline.load([*model, "backend=tensorrt", "dtype=float16", *limits]) as engine:
+
+            def generate(prompts, n, e=engine):
+                e.generate(prompts, max_new_tokens=n, ignore_eos=True)
+
+            for batch in (1, 8):
+                rates[batch, length] = rate = median([decode_rate(generate, batch) for _ in range(1 + ROUNDS)][1:])
+                ratio = rate / rates[batch, CACHES[0]]
+                print(f"batch {batch}  cache of {length:<17,}{rate:8.0f} tokens/s {ratio:6.2f} × the shortest")
+
+
 if __name__ == "__main__":
     lacking = " ".join(problem.cause for problem in backend("tensorrt").missing())
     if why := survey().why_none or lacking or ("" if torch.cuda.is_available() else "this build of torch has no CUDA"):
         print(f"Skipped the GPU benchmark: {why}.", file=sys.stderr)
     else:
         main()
+        short_sequence_in_long_caches()
