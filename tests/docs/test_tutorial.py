@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,15 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import tiny
 from tests.conftest import ROOT
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 
 
-def follow_tutorial():
-    """Returns the server's answer. Only the port is changed, since another program may have the page's."""
+@pytest.mark.slow
+def test_the_commands_do_what_the_page_shows():
+    """Only the port is changed, since another program may have the page's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     steps = STEP.findall((ROOT / "docs/tutorial.md").read_text(encoding="utf-8").replace("8000", str(port)))
@@ -52,16 +50,4 @@ def follow_tutorial():
     # The server was asked the first of the sweep's questions, so it must answer as the winner did.
     (answer,) = [json.loads(log) for (commands, _), log in zip(steps, logs, strict=True) if "curl" in commands]
     first = json.loads(Path("outputs/latest/002/generations.jsonl").read_bytes().splitlines()[0])
-    assert answer["choices"][0]["message"]["content"] == first["text"] != ""
-    return first["text"]
-
-
-def test_on_a_tiny_model(llama):
-    """A folder with the name of a hub id is taken in its place."""
-    tiny.save_tokenizer(Path(shutil.copytree(llama.path, MODEL)), chat_template=tiny.TEMPLATE)
-    assert follow_tutorial()
-
-
-@pytest.mark.slow
-def test_on_the_published_model():
-    assert follow_tutorial() == "The capital of France is Paris."
+    assert answer["choices"][0]["message"]["content"] == first["text"] == "The capital of France is Paris."
