@@ -5,17 +5,29 @@ import json
 import os
 import shlex
 import shutil
+import string
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import pipeline
+from tests import tiny
 from tests.tiny import PROMPTS
 
 STANDIN = Path(__file__).parent / "standins" / "trtllm"
 NEW_TOKENS = 12
+# Heads of 32, and widths in multiples of 64: the least that TensorRT-LLM's kernels take.
+WIDE = {"hidden_size": 192, "intermediate_size": 128}
+_FAMILIES = tiny.FAMILIES | {
+    "qwen3": lambda path: tiny.native(path, "qwen3", head_dim=48),
+    "gpt2": lambda path: tiny.native(path, "gpt2", n_embd=192),
+    "chatglm2": lambda path: tiny.chatglm(path, 2, rope_ratio=4, head_size=32),
+    "chatglm3": lambda path: tiny.chatglm(path, 3, rope_ratio=4, head_size=32),
+}
 _PROGRAMS = {
     "python3": "",
     "trtllm-build": "-m tensorrt_llm.build",
@@ -40,7 +52,15 @@ class Toolchain:
         monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
         monkeypatch.setenv("OMPI_MCA_ess_singleton_isolated", "1")  # a lone rank then starts no daemon
         monkeypatch.setenv("OMPI_MCA_btl", "^tcp")
+        self._monkeypatch = monkeypatch
         self.install("1.2.1")
+
+    def allow_spawning(self):
+        """For `LLM` with several ranks. Open MPI 4 needs its daemon for that, and TCP, here on loopback."""
+        for name in ("ess_singleton_isolated", "btl"):
+            self._monkeypatch.delenv(f"OMPI_MCA_{name}")
+        for name in ("btl", "oob"):
+            self._monkeypatch.setenv(f"OMPI_MCA_{name}_tcp_if_include", "lo")
 
     def install(self, version, name="tensorrt_llm"):
         (info := self._packages / f"{name}.dist-info").mkdir(exist_ok=True)
@@ -51,6 +71,7 @@ class Toolchain:
         """An engine as its user builds one: by hand, and so with no manifest."""
         converted = pipeline.run([model.override, "backend=trtllm", "dtype=fp32", *overrides], until="convert")
         checkpoint = converted.stages["convert"].path
+        flags = ["--max_batch_size", "8", *flags]  # the default is too much for float32
         subprocess.run(["trtllm-build", "--checkpoint_dir", checkpoint, "--output_dir", name, *flags], check=True)
         return Path(name)
 
@@ -61,6 +82,22 @@ def toolchain(machine, tmp_path, monkeypatch):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Debian's openmpi-bin")
     machine("l4", "l4", "l4", "l4")
     return Toolchain(tmp_path / "toolchain", monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """In place of the usual fixture, as is the next: models that TensorRT-LLM can build."""
+
+    def make(name):
+        with patch.dict(tiny.SHAPE, WIDE):
+            return _FAMILIES[name](tmp_path_factory.mktemp(name))
+
+    return cache(make)
+
+
+@pytest.fixture(scope="session")
+def llama(family):
+    return family("llama")
 
 
 def short_run(model, backend="trtllm"):
@@ -74,3 +111,14 @@ def assert_tokens_equal(rows, model, **settings):
     assert len(rows) == len(PROMPTS)
     for row in rows:
         assert tuple(row["token_ids"]) == model.generate(row["prompt_token_ids"], NEW_TOKENS, **settings)
+
+
+def straddling(model):
+    """A prompt, and a stop string whose two tokens are the prompt's last and the answer's first."""
+    words = tiny.Tokenizer.from_file(str(model.path / "tokenizer.json"))
+    for prompt in string.ascii_letters:
+        ids = words.encode(prompt).ids
+        pair = [ids[-1], *model.generate(ids, 1)]
+        if (stop := words.decode(pair)).isalpha() and words.encode(stop).ids[1:] == pair:
+            return prompt, stop
+    raise AssertionError("the model has no such answer")

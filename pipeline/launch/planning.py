@@ -41,7 +41,10 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for nam
 
 def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
     launch = _for_processes(config, backend, Layout() if backend.starts_ranks else layout, device, findings)
-    return replace(launch, ranks_per_host=layout.world_size) if backend.starts_ranks else launch
+    if not backend.starts_ranks:
+        return launch
+    env = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}  # or it spawns only as many ranks as there are spare cores
+    return replace(launch, ranks_per_host=layout.world_size, env=launch.env | env)
 
 
 def _for_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:

@@ -1,6 +1,7 @@
 """From settings to the description of an engine."""
 
 from collections.abc import Callable
+from typing import cast, get_args
 
 from pipeline.backends import Backend
 from pipeline.config import Config
@@ -24,7 +25,7 @@ def engine_maker(
 ) -> Callable[[Limits], EngineSpec]:
     """All of the engine but its limits, which depend on what fits."""
     settings, dtype = config.settings, config.settings.dtype
-    compute = _compute_dtype(config, model, device, findings)
+    compute = _published_dtype(config, backend, model, findings) or _compute_dtype(config, model, device, findings)
     group_size = device.usual_group_size if dtype.group_size == "auto" else dtype.group_size
     quantization = None if dtype.weights == "auto" else Quantization(dtype.weights, group_size, dtype.method)
     source = CheckpointSpec(model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS)
@@ -40,6 +41,16 @@ def engine_maker(
         return backend.describe(engine, settings, device)
 
     return make
+
+
+def _published_dtype(config: Config, backend: Backend, model: Model, findings: Findings) -> Dtype | None:
+    """A backend that reads the published folder computes in the dtype of its config.json."""
+    if backend.builds or (published := model.published_dtype) not in get_args(Dtype):
+        return None
+    if config.settings.dtype.compute not in ("auto", published):
+        cause = f"cannot be used: backend={backend.name} computes in the model's published dtype, {published}"
+        findings.add(config.problem("dtype.compute", cause, {"dtype.compute": published}))
+    return cast(Dtype, published)
 
 
 def _compute_dtype(config: Config, model: Model, device: Device, findings: Findings) -> Dtype:

@@ -9,6 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.evaluation.test_perplexity import TEXT, sliding_loss
 from tests.evaluation.test_tasks import KINDS, harness_scores, scores, write_tasks
+from tests.trtllm import family as family
+from tests.trtllm import llama as llama
 from tests.trtllm import short_run
 from tests.trtllm import toolchain as toolchain
 

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests import servers, tiny
-from tests.trtllm import short_run
+from tests.trtllm import WIDE, short_run
 from tests.trtllm import toolchain as toolchain
 
 AWKWARD = "it's a $folder (1)"
@@ -84,7 +84,7 @@ def test_an_export_that_fails_leaves_no_folder(cli, llama, monkeypatch):
 
 @pytest.mark.parametrize(("layout", "ranks", "built_here"), [("tp1", 1, True), ("tp2pp2", 4, False)])
 def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_path, layout, ranks, built_here):
-    model = tiny.native(tmp_path / "model", "llama", num_hidden_layers=2)
+    model = tiny.native(tmp_path / "model", "llama", **WIDE, num_hidden_layers=2)
     if built_here:
         request.getfixturevalue("toolchain")
     asked = ["backend=trtllm", f"parallel={layout}", "limits.max_batch_size=6", "generation.num_beams=3"]
@@ -93,6 +93,10 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
     engine = configs(folder)["tensorrt_llm"]
     parameters = {key: value.string_value for key, value in engine.parameters.items()}
     assert (engine.backend, engine.max_batch_size, parameters["max_beam_width"]) == ("tensorrtllm", 6, "3")
+    assert parameters["max_tokens_in_paged_kv_cache"] == str(6 * 3 * 1024)
+    assert {
+        parameters[name] for name in ("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend")
+    } == {""}
     assert (folder / "engine").exists() == built_here
 
     # Under the real mpirun, with a server that only says how it was called.

@@ -20,6 +20,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests import servers, tiny
 from tests.hosts import wait_for
 from tests.servers import ENDLESS
+from tests.trtllm import WIDE, straddling
 from tests.trtllm import toolchain as toolchain
 
 pytestmark = pytest.mark.slow
@@ -220,7 +221,9 @@ def test_when_one_process_is_killed_all_end(env, llama, victim, said):
     assert said in server.said
 
 
-def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, llama):
+def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, tmp_path, monkeypatch):
+    llama = tiny.native(tmp_path / "model", "llama", **WIDE)
+    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "200")  # for two beams of 100 tokens
     (private,) = Path(env["XDG_CACHE_HOME"]).glob("*/triton-*/tritonserver")
     (python_backend,) = private.parent.glob("lib/*/site-packages/pytriton/tritonserver/backends/python")
     shutil.copytree(Path(__file__).parents[1] / "standins/triton", "backends")
@@ -247,6 +250,14 @@ def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, llama):
         stop = next(letter for letter in row["text"][2:] if letter.isascii())
         stopped = server.post(GENERATE, text_input=row["prompt"], stop_words=stop).json()
         assert (stopped["text_output"], stopped["finish_reason"]) == (row["text"].partition(stop)[0], "stop")
+
+        prompt, stop = straddling(llama)
+        whole = server.post(GENERATE, text_input=prompt, stop_words=stop, max_tokens=4).json()
+        assert (len(whole["output_ids"]), whole["finish_reason"]) == (4, "length")
+        long = {"text_input": "W" * 95, "max_tokens": 12}
+        cut = server.post(GENERATE, **long, beam_width=2).json()
+        assert (len(cut["output_ids"]), cut["finish_reason"]) == (4, "length")
+        assert "stopped after 4 of 12 tokens" in server.post(GENERATE, **long).json()["error"]
 
         log = Path(server.where["logs"], "triton.log")
         stops_before = log.read_text().count("stopped a request")

@@ -10,12 +10,28 @@ from msgspec.structs import replace
 
 from pipeline.backends import ForeignArtifact
 from pipeline.backends.trtllm import export
-from pipeline.backends.trtllm.builder import build, gpus_per_node
+from pipeline.backends.trtllm.builder import build, built_with, gpus_per_node
 from pipeline.backends.trtllm.config import read_artifact
 from pipeline.backends.trtllm.foreign import Foreign
-from pipeline.backends.trtllm.memory import Options
-from pipeline.backends.trtllm.shared import TensorRtLlm, missing_mpi, owners, restated
-from pipeline.backends.trtllm.toolchain import BUILDER, LAST_WITH_ENGINES, OLDEST, find_builder, too_old
+from pipeline.backends.trtllm.memory import Options, fuses_attention
+from pipeline.backends.trtllm.shared import (
+    INSTALL,
+    TensorRtLlm,
+    missing_runtime,
+    option_problem,
+    owners,
+    restated,
+    uneven,
+    unsplittable,
+)
+from pipeline.backends.trtllm.toolchain import (
+    BUILDER,
+    LAST_WITH_ENGINES,
+    OLDEST,
+    builder_release,
+    find_builder,
+    too_old,
+)
 from pipeline.backends.trtllm.triton import TENSORRTLLM
 from pipeline.config import Config
 from pipeline.config.schema import Settings
@@ -26,10 +42,10 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings, Plan
+from pipeline.store.files import absolute
 from pipeline.system.gpus import survey
 from pipeline.system.host import installed
 
-_INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
 _EXPORT = "`pipeline export` to build on another machine"
 _OWNERS = owners(
     {
@@ -41,6 +57,8 @@ _OWNERS = owners(
 )
 # The runner loads only a whole engine with a paged cache, packed input and the attention plugin.
 _FIXED = ("kv_cache_type", "paged_kv_cache", "remove_input_padding", "gpt_attention_plugin", "dry_run", "help")
+_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention kernels
+_TILE = 64  # its int8 and int4 kernels take only multiples of this width
 
 
 class EngineFlow(TensorRtLlm):
@@ -52,8 +70,8 @@ class EngineFlow(TensorRtLlm):
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         flags, world_size = _flags(settings), engine.parallel.world_size
-        scored = None if flags.get("context_fmha") not in (False, "disable") else engine.limits.max_input_len + 1
-        tools = {name: installed(name) or "absent" for name in ("tensorrt_llm", "tensorrt")}
+        scored = None if fuses_attention(flags) else engine.limits.max_input_len + 1
+        tools = {"tensorrt_llm": builder_release() or "absent", "tensorrt": installed("tensorrt") or "absent"}
         return replace(
             engine,
             # Raise "builder" whenever the same inputs would give another command.
@@ -63,27 +81,27 @@ class EngineFlow(TensorRtLlm):
         )
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-        settings = config.settings
-        if not settings.engine:
-            findings.add(*_model_problems(engine.model), *_dtype_problems(config, engine, device))
-            findings.add(*filter(None, (_fault(*option) for option in (settings.backend.options or {}).items())))
-            if how := engine.quantization:
-                findings.notes.append(
-                    f"{BUILDER} rounds to {how.weights} with one scale for each output channel, not in groups."
-                )
-            findings.obstruct("build", *_missing_builder(), *_missing_gpu(config, engine))
-            # Without the builder, the build has said that TensorRT-LLM is missing.
-            findings.obstruct("run", *(_missing_runtime() if find_builder() else []), *missing_mpi())
-        else:
-            if settings.backend.options and _flags(settings) != Options.of(engine).flags:
-                findings.add(
-                    "backend.options are not those that the engine was built with. Drop them, or drop engine=."
-                )
-            findings.obstruct("run", *(self._other_release(config, engine) or _missing_runtime()), *missing_mpi())
-        self.note_pool(engine, device, findings)
+        super().check(config, engine, device, findings)
+        settings, flags = config.settings, Options.of(engine).flags
+        if settings.engine:
+            if settings.backend.options and _flags(settings) != flags:
+                cause, fix = "are not those that the engine was built with", {"backend.options": None}
+                findings.add(config.problem("backend.options", cause, fix, {"engine": None}))
+            release = built_with(engine, absolute(settings.engine))
+            findings.obstruct("run", *(self._other_release(config, engine, release) or missing_runtime()))
+            return
+        findings.add(*_model_problems(engine.model), *_dtype_problems(config, engine, device))
+        for name, value in (settings.backend.options or {}).items():
+            if owner := _owner(name):
+                findings.add(restated(config, name, owner))
+            elif fault := _fault(name, value):
+                findings.add(option_problem(config, name, *fault))
+        _check_kernels(config, engine, findings)
+        findings.obstruct("build", *_missing_builder(), *_missing_gpu(config, engine))
+        findings.obstruct("run", *(missing_runtime() or self._other_release(config, engine, built_with(engine))))
 
     def missing(self) -> list[Problem]:
-        return _missing_builder() or _missing_runtime() or missing_mpi()
+        return missing_runtime() or _missing_builder()
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         from pipeline.backends.trtllm.runner import EngineRuntime
@@ -96,17 +114,16 @@ class EngineFlow(TensorRtLlm):
     def fixed_settings(self, engine: EngineSpec) -> dict[str, Any]:
         return super().fixed_settings(engine) | {"backend.prompt_logits": engine.max_scored_len != 0}
 
-    def _other_release(self, config: Config, engine: EngineSpec) -> list[Problem]:
-        version, built_with = installed("tensorrt_llm"), engine.versions.get("tensorrt_llm")
-        if not built_with or built_with in (version, "absent"):
+    def _other_release(self, config: Config, engine: EngineSpec, release: str | None) -> list[Problem]:
+        if release in (None, version := installed("tensorrt_llm")):
             return []
-        here = f"{version} is installed" if version else "it is not installed"
-        install = f"Try `pip install tensorrt_llm=={built_with}`. "
-        if too_old(built_with):
+        here, install = f"{version or 'none'} is installed", f"Try `pip install tensorrt_llm=={release}`. "
+        if too_old(str(release)):
             here, install = f"the oldest that is supported is {OLDEST}", ""
-        cause = f"The engine was built by TensorRT-LLM {built_with}, and {here}"
-        cause += ". An engine loads only in the release that built it"
-        return [Problem(cause, (), install + self.rebuild_advice(config, engine))]
+        cause = f"by TensorRT-LLM {release}, and {here}. An engine loads only in the release that built it"
+        if not config.settings.engine:
+            return [Problem(f"With {find_builder()}, the engine is built {cause}", (), "Take that one off PATH")]
+        return [Problem(f"The engine was built {cause}", (), install + self.rebuild_advice(config, engine))]
 
 
 def _flag(name: str) -> str:
@@ -116,25 +133,57 @@ def _flag(name: str) -> str:
 def _flags(settings: Settings) -> dict[str, Any]:
     """Without those that `check` will refuse."""
     options = settings.backend.options or {}
-    return {_flag(name): value for name, value in options.items() if not _fault(name, value)}
+    return {_flag(name): value for name, value in options.items() if not (_owner(name) or _fault(name, value))}
 
 
-def _fault(name: str, value: Any) -> str | None:
+def _owner(name: str) -> str | None:
+    """Like any argparse program, the builder takes the start of a flag for the whole."""
+    flag = _flag(name)
+    return next((_OWNERS[full] for full in (flag, *_OWNERS) if full.startswith(flag) and full in _OWNERS), None)
+
+
+def _fault(name: str, value: Any) -> tuple[str, object] | None:
+    """What is wrong with an option, and the value that mends it, if any does."""
     flag, values = _flag(name), value if isinstance(value, list) else [value]
     if not re.fullmatch(r"\w+", flag, re.ASCII):
-        return f"backend.options has {name!r}, which is no flag's name. Write it as in {{gemm_plugin: auto}}."
-    # Like any argparse program, the builder takes the start of a flag for the whole.
-    if owned := next((full for full in (flag, *_OWNERS) if full.startswith(flag) and full in _OWNERS), None):
-        return restated(name, _OWNERS[owned])
+        return ", which is no flag's name, as gemm_plugin is", None
     if any(full.startswith(flag) for full in _FIXED):
-        return f"backend.options has {name}, but TensorRT-LLM's runner needs that flag as the Plan has it. Drop it."
+        return ", but TensorRT-LLM's runner needs that flag as the Plan has it", None
     if flag.endswith("_plugin") and value in ("float16", "bfloat16", "float32"):
-        return f"backend.options has {name}={value}, which states the dtype again. Give it auto, and set dtype."
+        return f"={value}, which states the dtype again", "auto"
     if not all(isinstance(each, str | int | float) and not str(each).startswith("--") for each in values):
-        return f"backend.options gives {name} a value that is no flag's. Give text, a number, true or false."
+        return " with a value that is no flag's: they take text, a number, true or false", None
     if flag == "tokens_per_block" and not (type(value) is int and value > 1 and value.bit_count() == 1):
-        return f"backend.options has {name}={value}, which is not a power of two. Try 32."
+        return f"={value}, which is not a power of two", 32
     return None
+
+
+def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    """A model that no layout mends blocks only the build, since its checkpoint is valid."""
+    model, blocked = engine.model, []
+    if model.head_size not in _HEAD_SIZES:
+        sizes = ", ".join(map(str, _HEAD_SIZES))
+        cause = f"The model's heads have size {model.head_size}, and TensorRT-LLM's attention takes only {sizes}"
+        blocked.append(Problem(cause, [{"backend": "tensorrt"}]))
+
+    def odd_widths(tp: int) -> str:
+        attention, mlp = model.num_heads * model.head_size // tp, model.intermediate_size // tp
+        widths = {"hidden": model.hidden_size, "attention": attention, "MLP": mlp}
+        return " and ".join(f"{width:,} {name}" for name, width in widths.items() if width % _TILE)
+
+    if engine.quantization and not uneven(model, engine.parallel.tp) and (odd := odd_widths(engine.parallel.tp)):
+        cause = f"gives a rank {odd} channels, and TensorRT-LLM's {engine.precision} takes only multiples of {_TILE}"
+        if working := [tp for tp in range(1, model.num_heads + 1) if not (uneven(model, tp) or odd_widths(tp))]:
+            findings.add(unsplittable(config, "parallel.tp", cause, working))
+        else:
+            blocked.append(Problem(f"The model {cause}", [{"dtype": "auto"}, {"backend": "tensorrt"}]))
+    findings.obstruct("build", *blocked)
+    if blocked:  # an export shows only notes
+        findings.notes.append(f"{BUILDER} cannot build this model on any machine. `pipeline build` says why.")
+    elif engine.quantization:
+        findings.notes.append(
+            f"{BUILDER} rounds to {engine.precision} with one scale for each output channel, not in groups."
+        )
 
 
 def _model_problems(model: ModelSpec) -> Iterator[Problem]:
@@ -158,7 +207,9 @@ def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Itera
         yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
     for name, usual in (("group_size", device.usual_group_size), ("method", "search")):
         if getattr(how, name) != usual:
-            yield config.problem(f"dtype.{name}", f"cannot be used: {BUILDER} quantizes its own way", advice="Drop it")
+            yield config.problem(
+                f"dtype.{name}", f"cannot be used: {BUILDER} quantizes its own way", {f"dtype.{name}": usual}
+            )
 
 
 def _missing_builder() -> list[Problem]:
@@ -166,14 +217,8 @@ def _missing_builder() -> list[Problem]:
         return []
     if version := installed("tensorrt_llm"):
         cause = f"TensorRT-LLM {version} has no {BUILDER}: the engine flow ended with {LAST_WITH_ENGINES}"
-        return [Problem(cause, [{"backend": "trtllm_torch"}], f"Run {_INSTALL}")]
-    return [Problem(f"{BUILDER} was not found", (), f"Try {_INSTALL}, or {_EXPORT}")]
-
-
-def _missing_runtime() -> list[Problem]:
-    if (version := installed("tensorrt_llm")) is None:
-        return [Problem("TensorRT-LLM is not installed in this environment", (), f"Try {_INSTALL}")]
-    return [Problem(f"TensorRT-LLM {version} is older than {OLDEST}", (), f"Try {_INSTALL}")] * too_old(version)
+        return [Problem(cause, [{"backend": "trtllm_torch"}], f"Run {INSTALL}")]
+    return [Problem(f"{BUILDER} was not found", (), f"Try {INSTALL}, or {_EXPORT}")]
 
 
 def _missing_gpu(config: Config, engine: EngineSpec) -> Iterator[Problem]:
@@ -183,7 +228,9 @@ def _missing_gpu(config: Config, engine: EngineSpec) -> Iterator[Problem]:
     if not here.gpus:
         yield Problem(f"{BUILDER} needs a GPU, and this machine has none: {here.why_none}", (), f"Try {_EXPORT}")
     elif len(gpus) < len(set(listed)):
-        yield config.problem("launch.devices", f"names a GPU that {BUILDER} would not find here", advice="Drop it")
+        yield config.problem(
+            "launch.devices", f"names a GPU that {BUILDER} would not find here", {"launch.devices": []}
+        )
     elif engine.target and gpus[0].sm != engine.target.sm:
         cause = f"{BUILDER} would build for this {gpus[0].target}, not {engine.target}"
         yield Problem(cause, [{"hardware": "auto"}], f"Use {_EXPORT}")

@@ -1,8 +1,9 @@
-"""What both TensorRT-LLM backends need in a rank: its outputs as our answers, the tokenizer, memory in use."""
+"""What both TensorRT-LLM backends do in a rank: hand it requests, and make our answers of its outputs."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -15,40 +16,108 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import log_softmax
-from pipeline.spec.artifacts import PREFILL_CHUNK
+from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, Partial, Scored, ScoreRequest
+from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Update
 from pipeline.store.digests import digest_of
 
 
 class Transcript:
     """One request's tokens as they arrive. It ends where our own runtime would end it."""
 
-    def __init__(self, request: GenerateRequest, ending: Ending, end_id: int) -> None:
-        self._request, self._ending, self._end_id = request, ending, end_id
+    def __init__(self, request: GenerateRequest, ending: Ending) -> None:
+        self._request, self.ending = request, ending
         self._joined = time.perf_counter()
         self._tokens: list[int] = []
         self._times: list[float] = []
 
     def hear(self, tokens: Sequence[int], *, final: bool) -> Generated | Partial | None:
         """Takes all the new tokens so far."""
+        generation, told = self._request.generation, len(self._tokens)
         self._times += [time.perf_counter() - self._joined] * (len(tokens) - len(self._times))
-        if self._request.generation.num_beams > 1 and not final:  # the best beam can still change
+        if generation.num_beams > 1 and not final:  # the best beam can still change
             return None
-        told = len(self._tokens)
-        # The end_id that stopped a sequence is usually left out of it.
-        for token in [*tokens[told:], *[self._end_id] * (final and self._end_id >= 0)]:
+        for token in tokens[told:]:
             self._tokens.append(token)
-            if reason := self._ending.reason(self._tokens):
-                times = [*self._times, time.perf_counter() - self._joined][: len(self._tokens)]
-                return Generated(tuple(self._tokens), self._ending.text(self._tokens), reason, tuple(times))
-        if final:
-            raise Failed(
-                f"TensorRT-LLM stopped after {len(tokens):,} of {self._request.generation.max_new_tokens:,} tokens, "
-                "with no end token. It does so when its KV cache is too small: free the GPU, or lower the limits."
-            )
-        return Partial(tuple(self._tokens[told:])) if self._request.stream and self._tokens[told:] else None
+            if reason := self.ending.reason(self._tokens):
+                return self._answer(reason)
+        if not final:
+            return Partial(tuple(tokens[told:])) if self._request.stream and tokens[told:] else None
+        if generation.num_beams > 1:  # a beam that has ended cannot always be told from one that was cut off
+            return self._answer("length")
+        raise Failed(
+            f"TensorRT-LLM stopped after {len(tokens):,} of {generation.max_new_tokens:,} tokens, with no end token. "
+            "It does so when its KV cache is too small: free the GPU, or lower the limits."
+        )
+
+    def _answer(self, reason: FinishReason) -> Generated:
+        tokens = tuple(self._tokens)
+        return Generated(tokens, self.ending.text(tokens), reason, tuple(self._times[: len(tokens)]))
+
+
+class InFlightRuntime(ABC):
+    """Keeps up to a batch of requests with TensorRT-LLM, which batches them in flight."""
+
+    def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None, device: int) -> None:
+        self._engine, self._tokenizer, self._device = engine, tokenizer, device
+        self._queued: dict[int, Request] = {}
+        self._open: dict[int, tuple[Transcript, Callable[[], None]]] = {}
+
+    @abstractmethod
+    def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
+        """Returns what aborts it."""
+
+    @abstractmethod
+    def _news(self) -> Iterable[tuple[int, Sequence[int], bool]]:
+        """Tickets, the tokens of each so far, and whether those are all. With no timeout, so that a stall is seen."""
+
+    @abstractmethod
+    def _prefill(self, prompt: Sequence[int]) -> Any:
+        """The prompt's logits, as a torch tensor."""
+
+    @abstractmethod
+    def _decode(self, prompt: Sequence[int], count: int) -> tuple[Sequence[int], Any]:
+        """Greedy tokens, and their logits."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queued or self._open)
+
+    def submit(self, ticket: int, request: Request) -> None:
+        self._queued[ticket] = request
+
+    def cancel(self, ticket: int) -> None:
+        self._queued.pop(ticket, None)
+        if ticket in self._open:
+            self._open.pop(ticket)[1]()
+
+    def step(self) -> list[tuple[int, Update]]:
+        while self._queued and len(self._open) < self._engine.limits.max_batch_size:
+            request = self._queued.pop(ticket := next(iter(self._queued)))
+            if isinstance(request, ScoreRequest):
+                return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
+            ending = Ending(request.generation, self._engine.end_token_ids, self._tokenizer)
+            self._open[ticket] = Transcript(request, ending), self._start(ticket, request, ending)
+        updates: list[tuple[int, Update]] = []
+        for ticket, tokens, final in self._news() if self._open else ():
+            if ticket in self._open and (update := self._open[ticket][0].hear(tokens, final=final)):
+                updates.append((ticket, update))
+                if isinstance(update, Generated):
+                    self.cancel(ticket)  # it does not know every spelling of a stop string
+        return updates
+
+    def resting(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def device_memory(self) -> int | None:
+        """On the whole GPU. TensorRT-LLM takes its memory when it loads and keeps it, so this is near the peak."""
+        import torch
+
+        if not torch.cuda.is_available():
+            return None
+        free, total = torch.cuda.mem_get_info(self._device)
+        return int(total - free)
 
 
 def score(
@@ -57,7 +126,6 @@ def score(
     prefill: Callable[[Sequence[int]], Any],
     decode: Callable[[Sequence[int], int], tuple[Sequence[int], Any]],
 ) -> Scored:
-    """`prefill` gives a prompt's logits; `decode` gives greedy tokens and their logits. Both are torch tensors."""
     tokens = request.token_ids
     prompt = tokens[: request.decode_from or -1]
     prompt_logits = prefill(prompt)
@@ -105,13 +173,3 @@ def published_tokenizer(plan: Plan) -> Tokenizer | None:
                 if digest_of(files) == plan.engine.tokenizer:
                     return tokenizer.from_files(files)
     raise Failed("The tokenizer is no longer the one that was planned. Run again.")
-
-
-def memory_in_use(device: int) -> int | None:
-    """On the whole GPU. TensorRT-LLM takes its memory when it loads and keeps it, so this is near the peak."""
-    import torch
-
-    if not torch.cuda.is_available():
-        return None
-    free, total = torch.cuda.mem_get_info(device)
-    return int(total - free)

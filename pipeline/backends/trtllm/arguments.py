@@ -1,4 +1,4 @@
-"""The Plan in `ModelRunnerCpp`'s words. It drops a keyword that it does not know, silently."""
+"""The Plan in `ModelRunnerCpp`'s words."""
 
 from typing import Any
 
@@ -16,8 +16,7 @@ def load_arguments(engine: EngineSpec) -> dict[str, Any]:
     limits = engine.limits
     arguments: dict[str, Any] = {
         "max_batch_size": limits.max_batch_size,
-        # Left out, the builder's max_input_len is enforced. The Plan holds prompts to it, but scoring goes further.
-        "max_input_len": limits.max_seq_len - 1,
+        "max_input_len": limits.max_seq_len - 1,  # the Plan holds prompts to less, but scoring goes further
         "max_beam_width": limits.max_beam_width,
         "max_tokens_in_paged_kv_cache": pool_tokens(engine),
     }
@@ -28,7 +27,7 @@ def load_arguments(engine: EngineSpec) -> dict[str, Any]:
 
 
 def sampling_arguments(generation: Generation) -> dict[str, Any]:
-    """Those that `generate` and `SamplingParams` both take, under the same names."""
+    """Those that `SamplingConfig` and `SamplingParams` both take, under the same names."""
     arguments: dict[str, Any] = {}
     if generation.num_beams > 1:
         # Upstream's defaults are no length penalty, and stopping at the first full set of finished beams.
@@ -46,7 +45,7 @@ def sampling_arguments(generation: Generation) -> dict[str, Any]:
 def generate_arguments(
     generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None
 ) -> tuple[dict[str, Any], list[list[int]]]:
-    """The keywords for `generate`, and the stop words of each prompt."""
+    """The settings of a request, and its stop words."""
     ends = sorted(Ending(generation, engine.end_token_ids, tokenizer).end_ids)
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.

@@ -72,6 +72,13 @@ def builder_config(engine: EngineSpec, checkpoint: Path, node_size: int) -> byte
     return to_json(config)
 
 
+def built_with(engine: EngineSpec, folder: Path | None = None) -> str | None:
+    """The release. An engine's config.json knows best: a builder may be a script that calls another."""
+    built = read_artifact(folder) if folder else None
+    release = (built and built.version) or engine.versions.get("tensorrt_llm")
+    return None if release == "absent" else release
+
+
 def build(engine: EngineSpec, context: BuildContext) -> None:
     options, log = Options.of(engine), context.new_log(f"{BUILDER}-{digest_of(engine)}")
     with TemporaryDirectory(dir=context.folder) as scratch:
@@ -107,6 +114,7 @@ def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:
         yield f"it did not write {some(missing)}"
     same = {
         "the layout": (built.parallel, engine.parallel),
+        "the release": (built.version, built_with(engine) or built.version),
         "the dtype": (built.dtype, engine.checkpoint.dtype),
         "quant_algo": (built.quant_algo, QUANT_ALGOS.get(engine.precision)),
         "gather_context_logits": (built.build.prompt_logits, engine.max_scored_len != 0),

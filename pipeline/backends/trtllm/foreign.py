@@ -1,6 +1,7 @@
 """A TensorRT-LLM engine that someone else built. Its config.json stands in for a manifest."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -26,6 +27,7 @@ from pipeline.text import Line, Section, count, short_path, some
 # What the two configs of one model must agree on. Families differ in how they count the others.
 _COMPARED = ("hidden_size", "num_layers", "num_heads")
 _VOCAB_PADDING = 1024
+_NEW_ENGINE = {"engine": None}
 
 
 class Foreign(NamedTuple):
@@ -70,17 +72,19 @@ class Foreign(NamedTuple):
 
 
 def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings) -> tuple[EngineSpec, Model]:
-    named, build = f"engine={config.settings.engine}", artifact.build
+    build = artifact.build
     if build is None:
-        raise Refused(f"{named} is a TensorRT-LLM checkpoint, not an engine. Give what {BUILDER} made from it.")
+        cause, advice = "is a TensorRT-LLM checkpoint, not an engine", f"Give what {BUILDER} made from it"
+        raise Refused(config.problem("engine", cause, advice=advice))
     if build.limits is None or artifact.sizes is None:
-        raise Refused(f"{named} is a {artifact.architecture} engine, which generates no text. Give a decoder's.")
+        cause = f"is a {artifact.architecture} engine, which generates no text"
+        raise Refused(config.problem("engine", cause, advice="Give a decoder's"))
     if artifact.cp > 1 or artifact.dtype not in FLOAT_BYTES:
         what = f"cp_size={artifact.cp}" if artifact.cp > 1 else f"dtype {artifact.dtype}"
-        raise Refused(f"{named} was built with {what}, which is not supported. Drop engine= to build a new one.")
+        raise Refused(config.problem("engine", f"was built with {what}, which is not supported", _NEW_ENGINE))
     sizes, layout = artifact.sizes, artifact.parallel
     if sizes.num_heads % sizes.num_kv_heads or layout.tp > sizes.num_heads or layout.pp > sizes.num_layers:
-        raise Refused(f"The heads, layers and mapping in config.json of {named} do not fit together. Build it again.")
+        raise Refused(config.problem("engine", "has heads, layers and a mapping that do not fit together", _NEW_ENGINE))
 
     shape = ModelSpec(artifact.architecture, **asdict(sizes), max_positions=build.limits.max_seq_len, norm_eps=1e-5)
     model = _model(config, path, shape, findings)
@@ -92,6 +96,7 @@ def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings
         quantization = Quantization("int4" if weight_bits(algo) == 4 else "int8", 32, "search")
         if algo not in QUANT_ALGOS.values():
             findings.notes.append(f"The engine is {algo}. Its forecast and thresholds are {quantization.weights}'s.")
+    unfused = None if build.fused_attention else {"context_fmha": False}
     spec = EngineSpec(
         CheckpointSpec(model.weights, model.adapter, model.spec, layout, cast(Dtype, artifact.dtype), {}),
         "trtllm",
@@ -100,11 +105,13 @@ def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings
         digest_of(model.tokenizer_files) if model.tokenizer_files else None,
         model.end_token_ids,
         versions={"tensorrt_llm": artifact.version} if artifact.version else {},
-        options=msgspec.to_builtins(Options(max_num_tokens=build.max_num_tokens)),
+        options=msgspec.to_builtins(Options(unfused, max_num_tokens=build.max_num_tokens)),
         max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
     )
     findings.notes += pitfalls(artifact)
-    findings.obstruct("run", *(f"{named} {cause}" for cause in _unloadable(artifact, build, path)))
+    findings.obstruct(
+        "run", *(config.problem("engine", cause, _NEW_ENGINE) for cause in _unloadable(artifact, build, path))
+    )
     return spec, model
 
 
@@ -157,16 +164,13 @@ def pitfalls(artifact: Artifact) -> list[str]:
     return found
 
 
-def _unloadable(artifact: Artifact, build: Build, path: Path) -> list[str]:
-    again = "Drop engine= to build a new one."
-    causes = (
-        [f"lacks {some(missing)}. Copy the rest, or build it again."] if (missing := artifact.missing(path)) else []
-    )
+def _unloadable(artifact: Artifact, build: Build, path: Path) -> Iterator[str]:
+    if missing := artifact.missing(path):
+        yield f"lacks {some(missing)}, so it was not copied or built in full"
     if artifact.legacy:
-        causes.append(f"is in the form of 2023, which only TensorRT-LLM 0.7 and older load. {again}")
+        yield "is in the form of 2023, which only TensorRT-LLM 0.7 and older load"
     elif build.kv_cache != "paged" or not build.packed:
-        causes.append(f"was built without a paged KV cache or packed input, and ModelRunnerCpp needs both. {again}")
-    return causes
+        yield "was built without a paged KV cache or packed input, and ModelRunnerCpp needs both"
 
 
 def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> Model:
@@ -184,15 +188,13 @@ def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> 
         model = resolve_model(settings, findings)
     except Refused as refusal:
         hint = "To run the engine with no reference, give its tokenizer as model.tokenizer, and no model.source."
-        raise Refused(f"{refusal.problems[0]} {hint}", *refusal.problems[1:]) from None
+        raise Refused(f"{refusal.problems[0]} {hint}", *refusal.details[1:]) from None
     differing = [name for name in _COMPARED if getattr(model.spec, name) != getattr(shape, name)]
     differing += ["vocab_size"] * (not 0 <= shape.vocab_size - model.spec.vocab_size < _VOCAB_PADDING)
     if differing:
         pairs = ", ".join(
             f"{name} {getattr(model.spec, name):,} against {getattr(shape, name):,}" for name in differing
         )
-        raise Refused(
-            f"{model.source.name} is not the model that the engine was built from: {pairs}. "
-            "Give that one as model.source."
-        )
+        cause = f"is not the model that the engine was built from: {pairs}"
+        raise Refused(config.problem("model.source", cause, advice="Give that one"))
     return model

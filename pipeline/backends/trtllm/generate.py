@@ -1,14 +1,64 @@
 """Runs the prompts of job.json through ./engine, and prints a line of JSON for each.
 
-`pipeline export` copies this file. It needs TensorRT-LLM and nothing else, and one MPI rank for each rank file.
+`pipeline export` copies this file, and a run shares its functions. It needs TensorRT-LLM and nothing else, and one
+MPI rank for each rank file.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+
+
+def usable(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]]:
+    """TensorRT-LLM looks for them in the whole sequence, so none may begin in the prompt."""
+    return [word for word in stop_words if all(list(prompt[-n:]) != word[:n] for n in range(1, len(word)))]
+
+
+def enqueue(
+    runner: Any,
+    prompt: Sequence[int],
+    arguments: dict[str, Any],
+    stop_words: list[list[int]],
+    *,
+    streaming: bool = False,
+    **logits: bool,
+) -> Any:
+    """Straight to the runner's executor: its `generate` has one seed for a batch, and hides why a sequence ended."""
+    from tensorrt_llm.bindings import executor
+
+    sampling = dict(arguments)
+    sampling["beam_width"], sampling["seed"] = sampling.pop("num_beams"), sampling.pop("random_seed")
+    request = executor.Request(
+        input_token_ids=list(prompt),
+        max_tokens=sampling.pop("max_new_tokens"),
+        end_id=sampling.pop("end_id"),
+        pad_id=sampling.pop("pad_id"),
+        sampling_config=executor.SamplingConfig(**sampling),
+        output_config=executor.OutputConfig(exclude_input_from_output=True, **logits),
+        stop_words=usable(stop_words, prompt) or None,
+        streaming=streaming,
+        return_all_generated_tokens=streaming and arguments["num_beams"] > 1,
+    )
+    return runner.session.enqueue_request(request)
+
+
+def result_of(response: Any) -> Any:
+    if response.has_error():
+        raise RuntimeError(response.error_msg)
+    return response.result
+
+
+def best_beam(beams: Sequence[Sequence[int]], reasons: Sequence[str], end_id: int) -> list[int]:
+    """Of a finished request, with the end_id that TensorRT-LLM leaves out, unless it may have been cut off instead."""
+    cut_off = "length" in map(str.lower, reasons) and len(beams[0]) == max(map(len, beams))
+    return [*beams[0], *[end_id] * (end_id >= 0 and not cut_off)]
+
+
+def final_tokens(result: Any, end_id: int) -> list[int]:
+    return best_beam(result.output_token_ids, [reason.name for reason in result.finish_reasons], end_id)
 
 
 def decoder() -> Callable[[list[int]], str]:
@@ -26,8 +76,7 @@ def decoder() -> Callable[[list[int]], str]:
 
 
 def finished(tokens: list[int], job: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    if len(tokens) < job["generate"]["max_new_tokens"] and job["generate"]["end_id"] >= 0:
-        tokens.append(job["generate"]["end_id"])  # which the runner leaves out
+    tokens = tokens[: job["generate"]["max_new_tokens"]]
     for length, token in enumerate(tokens, 1):
         ended = token in job["end_token_ids"]
         if ended or job["stop"]:
@@ -39,30 +88,18 @@ def finished(tokens: list[int], job: dict[str, Any], decode: Callable[[list[int]
 
 
 def main() -> None:
-    import torch
     from tensorrt_llm import mpi_rank
     from tensorrt_llm.runtime import ModelRunnerCpp
 
-    class Runner(ModelRunnerCpp):  # type: ignore[misc]
-        gather_context_logits = False  # they are not needed here, and under pp rank 0 would wait for them for ever
-
     job, decode = json.loads((HERE / "job.json").read_bytes()), decoder()
-    runner = Runner.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
+    runner = ModelRunnerCpp.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
     if mpi_rank():
         return  # its runner serves rank 0 until that one ends
-    size = job["load"]["max_batch_size"]
-    for first in range(0, len(job["prompts"]), size):
-        batch = job["prompts"][first : first + size]
-        outputs = runner.generate(
-            [torch.tensor(row["prompt_token_ids"], dtype=torch.int32) for row in batch],
-            stop_words_list=[job["stop_words"]] * len(batch) if job["stop_words"] else None,
-            return_dict=True,
-            output_sequence_lengths=True,
-            **job["generate"],
-        )
-        for row, ids, lengths in zip(batch, outputs["output_ids"], outputs["sequence_lengths"], strict=True):
-            tokens = ids[0, len(row["prompt_token_ids"]) : int(lengths[0])].tolist()
-            print(json.dumps(row | finished(tokens, job, decode)), flush=True)
+    rows, arguments = job["prompts"], job["generate"]
+    requests = [enqueue(runner, row["prompt_token_ids"], arguments, job["stop_words"]) for row in rows]
+    for row, request in zip(rows, requests, strict=True):
+        tokens = final_tokens(result_of(runner.session.await_responses(request)[-1]), arguments["end_id"])
+        print(json.dumps(row | finished(tokens, job, decode)), flush=True)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,22 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     # In float32, and once more as the head gives them.
     rows = engine.limits.slots if engine.max_scored_len == 0 else tokens
     logits = (4 + itemsize) * rows * model.vocab_size * shard.last_stage
+    activations += _unfused_attention(engine, shard)
     return Memory(int(weights), kv_cache, int(_PROCESS + activations + logits + kv_cache * (1 / POOL_SHARE - 1)))
+
+
+def fuses_attention(flags: dict[str, Any] | None) -> bool:
+    return (flags or {}).get("context_fmha") not in (False, "disable")
+
+
+def _unfused_attention(engine: EngineSpec, shard: Shard) -> int:
+    """Reserved for a full batch of the longest prompts: the scores, again in float32, and the keys and values."""
+    limits, itemsize = engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
+    if itemsize == 2 and fuses_attention(Options.of(engine).flags):  # float32 has no fused kernel
+        return 0
+    length = min(limits.max_input_len, limits.max_seq_len)
+    scores = len(shard.heads) * length * (itemsize + 4)
+    return limits.max_batch_size * length * (scores + 2 * len(shard.kv_heads) * engine.model.head_size * itemsize)
 
 
 def weight_bits(scheme: str) -> int | None:

@@ -1,164 +1,71 @@
-"""One rank around `ModelRunnerCpp`. Only rank 0 calls it; on the others it works from a thread of its own."""
+"""One rank around `ModelRunnerCpp`. Only rank 0 calls its executor; on the others that works from its own thread."""
 
 import os
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from pipeline.backends.trtllm.answers import Transcript, memory_in_use, published_tokenizer, score
+from pipeline.backends.trtllm.answers import InFlightRuntime, published_tokenizer
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
+from pipeline.backends.trtllm.generate import enqueue, final_tokens, result_of
 from pipeline.backends.trtllm.toolchain import showing
 from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Request, ScoreRequest, Update
-
-Updates = list[tuple[int, Update]]
-
-_GATHERING_S = 0.005  # requests that are sent together arrive one by one, and the first must not leave alone
+from pipeline.spec.work import GenerateRequest, Generation
 
 
-def _runner_class() -> Any:
-    from tensorrt_llm.runtime import ModelRunnerCpp
-
-    class Runner(ModelRunnerCpp):  # type: ignore[misc]
-        # Upstream asks for all the logits that an engine can give, and copies them again at each streamed step.
-        gather_context_logits = False
-        gather_generation_logits = False
-
-        def _prepare_outputs(self, outputs: Any, input_lengths: Any) -> Any:
-            """Under pp, upstream's waits here for logits that no rank sends; rank 0 already has them."""
-            return outputs
-
-    return Runner
-
-
-def _in_effect(generation: Generation) -> Generation:
-    """A server gives every request a seed of its own, which must not keep greedy ones apart."""
-    return generation if generation.temperature else replace(generation, seed=0)
-
-
-class EngineRuntime:
-    """`generate` takes one batch with one set of settings, so requests wait for the batch before them."""
-
+class EngineRuntime(InFlightRuntime):
     def __init__(self, plan: Plan, folder: Path, world: World) -> None:
         os.environ.update(showing(plan.launch.devices))
-        self._engine, self._world = plan.engine, world
-        self._runner = _runner_class().from_dir(
-            str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan.engine)
-        )
+        from tensorrt_llm.runtime import ModelRunnerCpp
+
+        words = None
         if world.rank == 0:
             files = tokenizer.engine_files(folder) if plan.stages["build"].key else None
-            self._tokenizer = tokenizer.from_files(files) if files else published_tokenizer(plan)
-        self._queued: dict[int, Request] = {}
-        self._open: dict[int, Transcript] = {}
-        self._steps: Iterator[Updates] | None = None
-        self._last_arrival = 0.0
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._queued or self._steps)
-
-    def submit(self, ticket: int, request: Request) -> None:
-        self._queued[ticket] = request
-        self._last_arrival = time.monotonic()
-
-    def cancel(self, ticket: int) -> None:
-        """A batch that has begun runs to its end, unheard."""
-        self._queued.pop(ticket, None)
-        self._open.pop(ticket, None)
-
-    def step(self) -> Updates:
-        if not self._steps and self._queued:
-            ticket, first = next(iter(self._queued.items()))
-            if isinstance(first, ScoreRequest):
-                del self._queued[ticket]
-                return [(ticket, score(first, self._engine.model.vocab_size, self._prefill, self._decode))]
-            wait = self._last_arrival + _GATHERING_S - time.monotonic()
-            if wait > 0 and len(self._queued) < self._engine.limits.max_batch_size:
-                time.sleep(wait)
-                return []
-            self._steps = self._generate(self._take_batch(first.generation), first.generation)
-        if self._steps and (updates := next(self._steps, None)) is not None:
-            return updates
-        self._steps = None
-        return []
-
-    def _take_batch(self, generation: Generation) -> dict[int, GenerateRequest]:
-        alike = (
-            (ticket, request)
-            for ticket, request in self._queued.items()
-            if isinstance(request, GenerateRequest) and _in_effect(request.generation) == _in_effect(generation)
+            words = tokenizer.from_files(files) if files else published_tokenizer(plan)
+        super().__init__(plan.engine, words, world.local_rank)
+        self._world = world
+        self._runner = ModelRunnerCpp.from_dir(
+            str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan.engine)
         )
-        batch = dict(islice(alike, self._engine.limits.max_batch_size))
-        self._queued = {ticket: request for ticket, request in self._queued.items() if ticket not in batch}
-        return batch
+        self._running: dict[int, tuple[int, dict[str, Any], list[int]]] = {}  # by its id: ticket, arguments, tokens
 
-    def _generate(self, batch: dict[int, GenerateRequest], generation: Generation) -> Iterator[Updates]:
-        ending = Ending(generation, self._engine.end_token_ids, self._tokenizer)
-        arguments, stop_words = generate_arguments(generation, self._engine, self._tokenizer)
-        self._open = {ticket: Transcript(request, ending, arguments["end_id"]) for ticket, request in batch.items()}
-        stream = self._call(
-            [request.token_ids for request in batch.values()],
-            **arguments,
-            stop_words_list=[stop_words] * len(batch) if stop_words else None,
-            streaming=True,
-            return_all_generated_tokens=generation.num_beams > 1,
-        )
-        rows: dict[int, list[int]] = {}
-        for outputs in stream:
-            ids, lengths = outputs["output_ids"][:, 0].cpu(), outputs["sequence_lengths"][:, 0].tolist()
-            for row, (ticket, request) in enumerate(batch.items()):
-                rows[ticket] = ids[row, len(request.token_ids) : lengths[row]].tolist()
-            yield self._hear(rows, final=False)
-        yield self._hear(rows, final=True)
+    def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
+        arguments, stop_words = generate_arguments(request.generation, self._engine, self._tokenizer)
+        request_id = enqueue(self._runner, request.token_ids, arguments, stop_words, streaming=True)
+        self._running[request_id] = ticket, arguments, []
+        return lambda: self._runner.session.cancel_request(request_id) if request_id in self._running else None
 
-    def _hear(self, rows: dict[int, list[int]], *, final: bool) -> Updates:
-        heard = [(ticket, transcript.hear(rows[ticket], final=final)) for ticket, transcript in self._open.items()]
-        for ticket, update in heard:
-            if isinstance(update, Generated):
-                del self._open[ticket]
-        return [(ticket, update) for ticket, update in heard if update]
+    def _news(self) -> Iterator[tuple[int, Sequence[int], bool]]:
+        for response in self._runner.session.await_responses():
+            result, (ticket, arguments, tokens) = result_of(response), self._running[response.request_id]
+            if result.is_final:
+                del self._running[response.request_id]
+            if ticket in self._open:  # one that was cancelled may end with no beams at all
+                if arguments["num_beams"] > 1:  # its responses have all the tokens so far
+                    tokens.clear()
+                tokens += final_tokens(result, arguments["end_id"]) if result.is_final else result.output_token_ids[0]
+                yield ticket, tokens, result.is_final
 
     def _prefill(self, prompt: Sequence[int]) -> Any:
-        return self._greedy(prompt, 1, prompt_logits=True)["context_logits"][0]
+        return self._greedy(prompt, 1, return_context_logits=True).context_logits
 
-    def _decode(self, prompt: Sequence[int], count: int) -> tuple[list[int], Any]:
-        outputs = self._greedy(prompt, count, output_generation_logits=True)
-        picked = outputs["output_ids"][0, 0, len(prompt) : int(outputs["sequence_lengths"][0, 0])].tolist()
-        return picked, outputs["generation_logits"][0, 0]
+    def _decode(self, prompt: Sequence[int], count: int) -> tuple[Sequence[int], Any]:
+        result = self._greedy(prompt, count, return_generation_logits=True)
+        return result.output_token_ids[0], result.generation_logits[0]
 
-    def _greedy(self, prompt: Sequence[int], count: int, **wanted: bool) -> Any:
+    def _greedy(self, prompt: Sequence[int], count: int, **logits: bool) -> Any:
         arguments, _ = generate_arguments(Generation(count, ignore_eos=True), self._engine, None)
-        return self._call([prompt], **arguments, **wanted)
-
-    def _call(self, prompts: Sequence[Sequence[int]], *, prompt_logits: bool = False, **arguments: Any) -> Any:
-        import torch
-
-        self._runner.gather_context_logits = prompt_logits
-        # It pads every row to this length, at every step.
-        needed = max(map(len, prompts)) + arguments["max_new_tokens"]
-        self._runner.max_seq_len = min(needed, self._engine.limits.max_seq_len)
-        tensors = [torch.tensor(prompt, dtype=torch.int32) for prompt in prompts]
-        return self._runner.generate(tensors, return_dict=True, output_sequence_lengths=True, **arguments)
+        request_id = enqueue(self._runner, prompt, arguments, [], **logits)
+        return result_of(self._runner.session.await_responses(request_id)[-1])
 
     def warm_up(self) -> None:
         self._greedy([0], 1)
 
-    def resting(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def stop(self) -> None:
         self._world.barrier()
-        del self._steps, self._runner  # rank 0's executor, as it goes, ends the others'
+        del self._runner  # rank 0's executor, as it goes, ends the others'
 
     follow = stop
-
-    def device_memory(self) -> int | None:
-        return memory_in_use(self._world.local_rank)

@@ -1,20 +1,27 @@
 """What TensorRT-LLM's two backends share."""
 
+import platform
 from collections.abc import Iterator, Mapping
 
 from pipeline.backends import Backend
 from pipeline.backends.trtllm.memory import POOL_SHARE, forecast, request_tokens
+from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
 from pipeline.config import Config
-from pipeline.errors import Problem
+from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.spec.work import Generation
+from pipeline.system.gpus import survey
+from pipeline.system.host import installed
 from pipeline.system.mpi import installed_mpi
 from pipeline.text import count, size
 
+INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
 _MOST_TOP_K = _MOST_BEAMS = 1024
+_OLDEST_SM = 80
+_EVENLY = ", and TensorRT-LLM splits only evenly"
 _ONE_STAGE = ("baichuan", "chatglm")  # upstream's models of these neither send nor receive between stages
 # The names under which TensorRT-LLM's tools take what the Plan owns, by the setting that owns it.
 _OWNED = {
@@ -37,36 +44,53 @@ class TensorRtLlm(Backend):
     gives_logprobs = False
     forecast = staticmethod(forecast)
 
+    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        if device.sm and device.sm < _OLDEST_SM:
+            cause = f"needs sm{_OLDEST_SM} or later, and the GPU is {device.target}"
+            fixes: list[Fix] = [{"backend": "tensorrt"}] * (device.sm >= 75)
+            findings.add(Problem(cause, fixes, "Use a newer GPU", "backend", self.name, _OLDEST_SM))
+        beams, length = engine.limits.max_beam_width, engine.limits.max_seq_len
+        if beams > 1 and (window := min(filter(None, engine.model.windows), default=length)) < length:
+            cause = (
+                f"exceeds the model's sliding window of {window:,} tokens, and TensorRT-LLM cannot slide it with {{}}"
+            )
+            key, other = "limits.max_seq_len", ("limits.max_beam_width", beams)
+            fixes = [{key: window}, {"generation.num_beams": 1, "limits.max_beam_width": 1}]
+            findings.add(Problem(cause, fixes, "", key, length, window, other=other))
+        self._note_pool(engine, device, findings)
+
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
         layout = config.settings.parallel
-        if cause := _uneven(model, layout.tp):
-            working = [tp for tp in range(1, model.num_heads + 1) if not _uneven(model, tp)]
-            findings.add(_unsplittable(config, "parallel.tp", cause, working))
+        if cause := uneven(model, layout.tp):
+            working = [tp for tp in range(1, model.num_heads + 1) if not uneven(model, tp)]
+            findings.add(unsplittable(config, "parallel.tp", cause + _EVENLY, working))
         if layout.pp > 1 and model.family in _ONE_STAGE:
             cause = f"cannot be used: TensorRT-LLM's {model.family} has no pipeline parallelism"
             findings.add(config.problem("parallel.pp", cause, {"parallel.pp": 1}, limit=1))
         elif (layers := model.num_layers) % layout.pp:
             working = [pp for pp in range(1, layers + 1) if layers % pp == 0]
-            findings.add(_unsplittable(config, "parallel.pp", f"does not divide the model's {layers} layers", working))
+            cause = f"does not divide the model's {layers} layers{_EVENLY}"
+            findings.add(unsplittable(config, "parallel.pp", cause, working))
 
     def generation_problems(self, generation: Generation, max_beam_width: int) -> Iterator[Problem]:
         """What TensorRT-LLM would change without failing, or cannot do."""
-        beams = generation.num_beams
+        beams, over = generation.num_beams, f"exceeds TensorRT-LLM's {_MOST_TOP_K:,}"
         if generation.temperature and (top_k := generation.top_k) > _MOST_TOP_K:
-            cause, fixes = (
-                f"exceeds TensorRT-LLM's {_MOST_TOP_K:,}",
-                [{"generation.top_k": k} for k in (_MOST_TOP_K, 0)],
-            )
-            yield Problem(cause, fixes, "", "generation.top_k", top_k, _MOST_TOP_K)
+            key = "generation.top_k"
+            yield Problem(over, [{key: _MOST_TOP_K}, {key: 0}], "", key, top_k, _MOST_TOP_K)
         if max_beam_width > _MOST_BEAMS:
-            cause = f"exceeds TensorRT-LLM's {_MOST_BEAMS:,}"
-            yield Problem(cause, (), "Try fewer beams", "limits.max_beam_width", max_beam_width, _MOST_BEAMS)
+            key = "limits.max_beam_width"
+            fix = {key: _MOST_BEAMS, "generation.num_beams": min(beams, _MOST_BEAMS)}
+            yield Problem(over, [fix], "", key, max_beam_width, _MOST_BEAMS)
+        if beams > 1 and generation.length_penalty < 0:
+            key = "generation.length_penalty"
+            yield Problem("is negative, which TensorRT-LLM rejects", [{key: 0}], "", key, generation.length_penalty, 0)
         if beams > 1 and generation.stop:
             cause = "cannot be combined with {}: TensorRT-LLM's beam search sees tokens, not text"
-            other = ("generation.num_beams", beams)
-            yield Problem(cause, (), "Drop one of them", "generation.stop", generation.stop, other=other)
+            key, other = "generation.stop", "generation.num_beams"
+            yield Problem(cause, [{key: []}, {other: 1}], "", key, generation.stop, other=(other, beams))
 
-    def note_pool(self, engine: EngineSpec, device: Device, findings: Findings) -> None:
+    def _note_pool(self, engine: EngineSpec, device: Device, findings: Findings) -> None:
         """The forecast is for one request. This says how many the rest of the GPU holds."""
         if not (there := device.memory):
             return
@@ -86,11 +110,19 @@ def owners(more: Mapping[str, str]) -> dict[str, str]:
     return {name: owner for table in (_OWNED, more) for owner, names in table.items() for name in names.split()}
 
 
-def restated(name: str, owner: str) -> str:
-    return f"backend.options has {name}, which the Plan derives from {owner}. Drop it, and set {owner}."
+def option_problem(config: Config, name: str, cause: str, mended: object = None, advice: str = "") -> Problem:
+    """With one of `backend.options`. Null drops it."""
+    return config.problem("backend.options", f"has {name}{cause}", {f"backend.options.{name}": mended}, advice=advice)
 
 
-def _uneven(model: ModelSpec, tp: int) -> str | None:
+def restated(config: Config, name: str, owner: str) -> Problem:
+    value = (config.settings.backend.options or {})[name]
+    movable = owner.startswith(("limits.", "parallel.")) and owner in config.values and type(value) is int
+    fix = {f"backend.options.{name}": None} | ({owner: value} if movable else {})
+    return config.problem("backend.options", f"has {name}, which the Plan derives from {owner}", fix)
+
+
+def uneven(model: ModelSpec, tp: int) -> str | None:
     if model.num_heads % tp:
         return f"does not divide the model's {model.num_heads} attention heads"
     if model.num_kv_heads % tp and tp % model.num_kv_heads:
@@ -102,10 +134,26 @@ def _uneven(model: ModelSpec, tp: int) -> str | None:
     )
 
 
-def _unsplittable(config: Config, key: str, cause: str, working: list[int]) -> Problem:
+def unsplittable(config: Config, key: str, cause: str, working: list[int]) -> Problem:
     below = max(ways for ways in working if ways < config.values[key])
-    cause += f", and TensorRT-LLM splits only evenly. The values that work are {', '.join(map(str, working))}"
-    return config.problem(key, cause, {key: below})
+    return config.problem(key, f"{cause}. The values that work are {', '.join(map(str, working))}", {key: below})
+
+
+def missing_runtime() -> list[Problem]:
+    version, here, python = installed("tensorrt_llm"), survey(), platform.python_version()
+    problems = missing_mpi()
+    if not version or too_old(version):
+        cause = f"TensorRT-LLM {OLDEST} or {LAST_WITH_ENGINES} is needed, and {version or 'none'} is installed"
+        advice = (
+            f"Install libopenmpi-dev, the CUDA Toolkit 13.1 with CUDA_HOME set, and torch 2.9.1 for CUDA 13.0. Then "
+            f"run {INSTALL} under Python {PYTHON} (this is {python}), in an environment without this package's "
+            "tensorrt and mpi extras. `pipeline export` needs none of it"
+        )
+        problems.insert(0, Problem(cause, (), advice))
+    if here.gpus and here.cuda[0] < CUDA:
+        cause = f"TensorRT-LLM needs CUDA {CUDA}, and driver {here.driver} runs up to {here.cuda[0]}.{here.cuda[1]}"
+        problems.append(Problem(cause, (), f"Install driver {DRIVER} or later"))
+    return problems
 
 
 def missing_mpi() -> list[Problem]:

@@ -5,11 +5,15 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Sequence
+from importlib.metadata import distributions
+from pathlib import Path
 
 from pipeline.system.gpus import NUMBERING
+from pipeline.system.host import installed
 
 BUILDER = "trtllm-build"
-OLDEST, LAST_WITH_ENGINES = "0.19", "1.2.1"
+OLDEST, LAST_WITH_ENGINES = "1.2.0", "1.2.1"  # older ones pin a transformers that this package cannot use
+PYTHON, CUDA, DRIVER = "3.12", 13, 580  # what their wheels need
 
 
 def too_old(release: str) -> bool:
@@ -20,6 +24,13 @@ def too_old(release: str) -> bool:
 def find_builder() -> str | None:
     """This environment's own comes first, since its runtime will load the engine."""
     return shutil.which(BUILDER, path=sysconfig.get_path("scripts")) or shutil.which(BUILDER)
+
+
+def builder_release() -> str | None:
+    """That of the builder's own environment, which may not be this one."""
+    prefix = Path(find_builder() or "/").resolve().parent.parent
+    theirs = distributions(name="tensorrt_llm", path=list(map(str, prefix.glob("lib/python*/*-packages"))))
+    return next((each.version for each in theirs), installed("tensorrt_llm"))
 
 
 def showing(devices: Sequence[int]) -> dict[str, str]:

@@ -4,20 +4,25 @@ import secrets
 import threading
 from collections.abc import Iterator
 from itertools import accumulate, chain, count
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
 from pipeline.backends import Tensor, TritonBackend
+from pipeline.backends.trtllm.answers import Transcript
 from pipeline.backends.trtllm.arguments import NO_END, generate_arguments, load_arguments
+from pipeline.backends.trtllm.builder import built_with
 from pipeline.backends.trtllm.export import machine
-from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
+from pipeline.backends.trtllm.generate import usable
+from pipeline.backends.trtllm.memory import pool_tokens
+from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, OLDEST
 from pipeline.errors import Failed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, Partial, Sink
+from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink
 from pipeline.text import first_line
 
 _IMAGE = "trtllm-python-py3"
@@ -65,6 +70,9 @@ def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
         "max_beam_width": plan.engine.limits.max_beam_width,  # left out, it is 1 whatever the engine allows
         "batch_scheduler_policy": "guaranteed_no_evict",
         "exclude_input_in_output": "true",
+        "max_tokens_in_paged_kv_cache": pool_tokens(plan.engine),
+        # It does not load without these. Empty, they turn guided decoding off.
+        **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
     }
     if windows := load_arguments(plan.engine).get("max_attention_window_size"):
         parameters["max_attention_window_size"] = ",".join(map(str, windows))
@@ -74,8 +82,8 @@ def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
 
 
 def _needs(plan: Plan) -> tuple[str, ...]:
-    release = plan.engine.versions.get("tensorrt_llm", "absent")
-    release = f"{LAST_WITH_ENGINES} at the latest" if release == "absent" else release
+    folder = plan.stages["build"].path
+    release = built_with(plan.engine, Path(folder) if folder else None) or f"{OLDEST} or {LAST_WITH_ENGINES}"
     triton = f"Triton with the tensorrtllm and Python backends, for TensorRT-LLM {release} (a {_IMAGE} image)"
     return triton, machine(plan)
 
@@ -98,19 +106,23 @@ class _Client:
 
     def _generate(self, ticket: int, request: GenerateRequest, sink: Sink) -> None:
         generation, tokens = request.generation, list[int]()
-        ending = Ending(generation, self._engine.end_token_ids, self._tokenizer)
+        transcript = Transcript(request, ending := Ending(generation, self._engine.end_token_ids, self._tokenizer))
         try:
-            inputs, reason = _inputs(request, self._engine, self._tokenizer), None
-            coming = self._tokens(ticket, inputs)
+            inputs, update = _inputs(request, self._engine, self._tokenizer), None
+            coming, (end_id,) = self._tokens(ticket, inputs), inputs["end_id"]
             for token in coming:
                 tokens.append(token)
-                if (reason := ending.reason(tokens)) or ticket not in self._wanted:
+                if update := transcript.hear(tokens, final=False):
+                    sink(update)
+                if isinstance(update, Generated):
                     break
-                if request.stream and inputs["streaming"] == [True]:
-                    sink(Partial((token,)))
-            else:  # only its `end_id` ends a sequence early without appearing in it
-                tokens += [end for end in inputs["end_id"] if end != NO_END]
-            sink(Generated(tuple(tokens), ending.text(tokens), reason or "stop", ()))
+                if ticket not in self._wanted:
+                    sink(Generated(tuple(tokens), ending.text(tokens), "length", ()))
+                    break
+            else:
+                if end_id != NO_END and len(tokens) < generation.max_new_tokens and self._has_room(request, tokens):
+                    tokens.append(end_id)  # which it leaves out
+                sink(cast(Generated, transcript.hear(tokens, final=True)))
             # It knows the end tokens, but not every spelling of a stop string, nor that a client has left.
             if tokens and tokens[-1] not in ending.end_ids and len(tokens) < generation.max_new_tokens:
                 list(self._call(ticket, inputs | {"stop": [True]}))
@@ -119,6 +131,15 @@ class _Client:
             sink(Failed(first_line(error)))
         finally:
             self._wanted.discard(ticket)
+
+    def _has_room(self, request: GenerateRequest, tokens: list[int]) -> bool:
+        """The backend does not say why a beam ended. If its KV cache cut it off, it rejects the whole as a prompt."""
+        more = GenerateRequest((*request.token_ids, *tokens), Generation(1))
+        try:
+            list(self._tokens(next(self._tickets), _inputs(more, self._engine, self._tokenizer)))
+        except Failed:
+            return False
+        return True
 
     def _tokens(self, ticket: int, inputs: dict[str, list[Any]]) -> Iterator[int]:
         """Of the best beam."""
@@ -144,6 +165,7 @@ def _inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) 
     inputs: dict[str, list[Any]] = {_RENAMED.get(name, name): [value] for name, value in arguments.items()}
     inputs |= {"input_ids": list(request.token_ids), "input_lengths": [len(request.token_ids)]}
     inputs["streaming"] = [request.generation.num_beams == 1]  # asked for or not, so that stop strings are seen in time
+    stop_words = usable(stop_words, request.token_ids)
     if tokens := list(chain.from_iterable(stop_words)):  # a row of all their tokens, and a row of where each ends
         ends = list(accumulate(map(len, stop_words)))
         inputs["stop_words_list"] = [tokens, ends + [-1] * (len(tokens) - len(ends))]

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends.trtllm.memory import Options
-from pipeline.backends.trtllm.shared import TensorRtLlm, missing_mpi, owners, restated
+from pipeline.backends.trtllm.shared import TensorRtLlm, missing_runtime, option_problem, owners, restated
 from pipeline.backends.trtllm_torch import export
+from pipeline.backends.trtllm_torch.arguments import SAMPLER, needs_sampler
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
@@ -44,7 +46,7 @@ _OWNERS = owners(
         "serve.model_name": "served_model_name",
     }
 )
-_ENGINE_FLOW = {"backend": "trtllm"}
+_ENGINE_FLOW, _PRETRAINED = {"backend": "trtllm"}, {"model.weights": "pretrained"}
 
 
 class LlmApi(TensorRtLlm):
@@ -55,31 +57,31 @@ class LlmApi(TensorRtLlm):
     toolchain = export
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        options = msgspec.to_builtins(replace(Options.of(engine), llm=settings.backend.options or {}))
+        llm = dict(settings.backend.options or {})
+        if not isinstance(llm.get("kv_cache_config"), dict):  # `check` refuses it
+            llm.pop("kv_cache_config", None)
+        if settings.model.trust_remote_code:
+            llm["trust_remote_code"] = True
+        options = msgspec.to_builtins(replace(Options.of(engine), llm=llm))
         return replace(engine, versions={"tensorrt_llm": installed("tensorrt_llm") or "absent"}, options=options)
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        super().check(config, engine, device, findings)
         findings.add(*_model_problems(engine))
         _check_weights(config, engine, device, findings)
-        options = config.settings.backend.options or {}
-        findings.add(*(restated(name, _OWNERS[name]) for name in options if name in _OWNERS))
-        if not isinstance(options.get("kv_cache_config", {}), dict):
-            findings.add("kv_cache_config in backend.options is not a mapping. Write it as in {max_tokens: 65536}.")
+        _check_options(config, engine, findings)
         if config.settings.launch.name != "local":
             cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
             findings.add(config.problem("launch.name", cause, {"launch": "local"}, _ENGINE_FLOW))
-        _check_rope(config, engine, findings)
+        if engine.checkpoint.weights not in _NO_FOLDER:
+            published = open_folder(str(config.settings.model.source), config.settings.model.revision).json(
+                "config.json"
+            )
+            _check_config(config, published, engine, findings)
         findings.obstruct("run", *self.missing())
-        self.note_pool(engine, device, findings)
 
     def missing(self) -> list[Problem]:
-        version = installed("tensorrt_llm")
-        if version and not version.startswith("0."):
-            return missing_mpi()
-        cause = f"backend=trtllm_torch needs TensorRT-LLM 1.0 or later, and {version or 'none'} is installed"
-        return [
-            Problem(cause, (), "Try `pip install -U tensorrt_llm`, or `pipeline export` to serve on another machine")
-        ]
+        return missing_runtime()
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         from pipeline.backends.trtllm_torch.runner import LlmRuntime
@@ -101,12 +103,31 @@ def _model_problems(engine: EngineSpec) -> Iterator[Problem]:
         yield Problem(cause, [{"limits.max_seq_len": window}, _ENGINE_FLOW], value=length, limit=window)
 
 
-def _check_rope(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """It reads config.json with transformers, whose version 4 passes over what version 5 saved."""
-    settings, rope = config.settings.model, engine.model.rope
-    if not rope or (rope.theta, rope.scaling) == (10_000, None) or engine.checkpoint.weights in _NO_FOLDER:
+def _check_options(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    options = config.settings.backend.options or {}
+    findings.add(*(restated(config, name, _OWNERS[name]) for name in options if name in _OWNERS))
+    if not isinstance(options.get("kv_cache_config", {}), dict):
+        cause, advice = ", which is not a mapping", "Write it as in {max_tokens: 65536}"
+        findings.add(option_problem(config, "kv_cache_config", cause, advice=advice))
+    if needs_sampler(engine) and options.get("sampler_type", SAMPLER) != SAMPLER:
+        cause = f", and in this release only {SAMPLER} applies a seed or a repetition penalty"
+        problem = option_problem(config, "sampler_type", cause)
+        if config.changed("generation.seed", "generation.repetition_penalty"):
+            findings.add(problem)
+        else:
+            findings.notes.append(problem.sentence())
+
+
+def _check_config(config: Config, published: dict[str, Any], engine: EngineSpec, findings: Findings) -> None:
+    """It reads config.json with transformers, and trusts the code named there whatever it is told."""
+    if "AutoConfig" in (published.get("auto_map") or ()) and not config.settings.model.trust_remote_code:
+        cause = "cannot be kept: backend=trtllm_torch runs the code that auto_map in config.json names for AutoConfig"
+        findings.add(config.problem("model.trust_remote_code", cause, _ENGINE_FLOW, {"model.trust_remote_code": True}))
+    if not (published.get("dtype") or published.get("torch_dtype")):
+        findings.notes.append("config.json names no dtype, so TensorRT-LLM picks one, which may not be this plan's.")
+    rope = engine.model.rope
+    if not rope or (rope.theta, rope.scaling) == (10_000, None):
         return
-    published = open_folder(str(settings.source), settings.revision).json("config.json")
     if published.get("rope_parameters") and not published.get("rope_theta"):
         problem = Problem(
             "config.json has rope_parameters, which TensorRT-LLM on transformers 4 ignores, and so gives wrong text",
@@ -123,27 +144,30 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
     """It reads the published folder, so nothing that convert would do is done."""
     scheme = Options.of(engine).quant_algo
     undone = {
-        "dtype.weights": ("quantize", engine.quantization, "Give an FP8 or AWQ model as model.source"),
-        "model.adapter": ("merge an adapter", engine.checkpoint.adapter, "Give the merged model as model.source"),
-        "model.weights": ("make weights up", engine.checkpoint.weights == RANDOM_WEIGHTS, "Drop it"),
+        "dtype.weights": ("quantize", engine.quantization, {"dtype": "auto"}, "an FP8 or AWQ" * (not scheme)),
+        "model.adapter": ("merge an adapter", engine.checkpoint.adapter, None, "the merged"),
+        "model.weights": ("make weights up", engine.checkpoint.weights == RANDOM_WEIGHTS, _PRETRAINED, ""),
     }
-    for key, (what, asked, advice) in undone.items():
+    for key, (what, asked, fix, other) in undone.items():
         if asked:
+            fixes = filter(None, [None if scheme else _ENGINE_FLOW, fix])
+            advice = f"Give {other} model as model.source" * bool(other)
             problem = config.problem(
-                key, f"cannot be used: backend=trtllm_torch does not {what}", _ENGINE_FLOW, advice=advice
+                key, f"cannot be used: backend=trtllm_torch does not {what}", *fixes, advice=advice
             )
             findings.add(problem if config.stated(key) else problem._replace(subject="An adapter"))
     if scheme and scheme not in _LEAST_SM:
-        findings.add(
-            f"The model is quantized with {scheme}, in a format that backend=trtllm_torch does not load. Give one "
-            f"with an hf_quant_config.json from NVIDIA's Model Optimizer ({', '.join(_LEAST_SM)}), FP8 in blocks of "
-            "128, or the unquantized model."
+        cause = f"is quantized with {scheme}, in a format that backend=trtllm_torch does not load"
+        advice = (
+            f"Give one with an hf_quant_config.json from NVIDIA's Model Optimizer ({', '.join(_LEAST_SM)}), FP8 in "
+            "blocks of 128, or the unquantized model"
         )
+        findings.add(config.problem("model.source", cause, advice=advice))
     elif scheme and device.sm and device.sm < _LEAST_SM[scheme]:
-        findings.add(
-            f"The model is quantized with {scheme}, which needs sm{_LEAST_SM[scheme]} or later, and the GPU is "
-            f"{device.target}. Give the unquantized model as model.source."
+        cause = (
+            f"is quantized with {scheme}, which needs sm{_LEAST_SM[scheme]} or later, and the GPU is {device.target}"
         )
+        findings.add(config.problem("model.source", cause, advice="Give the unquantized model"))
     elif scheme:
         findings.notes.append(f"The weights are {scheme} as published, and are loaded as they are.")
 

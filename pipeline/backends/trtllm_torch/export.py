@@ -10,10 +10,10 @@ import yaml
 
 from pipeline.backends import Script
 from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
-from pipeline.backends.trtllm_torch.arguments import llm_arguments
+from pipeline.backends.trtllm_torch.arguments import SAMPLER, llm_arguments
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
+from pipeline.errors import Fix, Problem, Refused
 from pipeline.models import tokenizer
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
@@ -42,6 +42,7 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
     words += ["--host", settings.serve.host, "--port", str(settings.serve.port)]
     if name := settings.serve.model_name:
         words.append(f"--served_model_name={name}")
+        engine = msgspec.structs.replace(engine, versions={"tensorrt_llm": "1.3"})  # the first that has this flag
     if settings.model.tokenizer:
         words += ["--tokenizer", f"./{tokenizer.FOLDER}"]
     return {
@@ -59,7 +60,9 @@ def export(plan: Plan, folder: Path) -> Script:
     if settings.model.tokenizer:
         tokenizer.write_files(plan.tokenizer_files, folder)
     (folder / _OPTIONS).write_text(plan.commands[_OPTIONS] + "\n", encoding="utf-8")
-    release = "1.3 or later, for serve.model_name" if settings.serve.model_name else "1.0 or later"
+    release = "1.3 or later" + ", for serve.model_name" * bool(settings.serve.model_name)
+    if SAMPLER in plan.commands[_OPTIONS]:
+        release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS}"
     script = Script("serve.sh", (f"TensorRT-LLM {release}", machine(plan)))
     return write_script(folder, script, _SCRIPT, command=plan.commands["exported"])
 
@@ -67,11 +70,13 @@ def export(plan: Plan, folder: Path) -> Script:
 def check_export(config: Config) -> list[str]:
     settings = config.settings.serve
     if settings.name == "triton":
-        raise Refused("backend=trtllm_torch is exported for trtllm-serve, not for Triton. Drop serve=triton.")
+        raise Refused(
+            Problem("backend=trtllm_torch is exported for trtllm-serve, not for Triton", [{"serve": "openai"}])
+        )
     if settings.needs_key:
         cause = "lets other machines in, and the exported trtllm-serve command checks no API key"
-        advice = "Put a proxy before it and try serve.allow_unauthenticated=true"
-        raise Refused(config.problem("serve.host", cause, advice=advice))
+        fixes: list[Fix] = [{"serve.host": "127.0.0.1"}, {"serve.allow_unauthenticated": True}]
+        raise Refused(config.problem("serve.host", f"{cause}, so it needs a proxy before it", *fixes))
     notes = [
         f"{config.cite(key)} has no effect: the exported trtllm-serve command is not given it."
         for key in uncarried(config, "host", "port", "allow_unauthenticated", "model_name")

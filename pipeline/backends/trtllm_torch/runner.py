@@ -2,97 +2,57 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
-from pipeline.backends.trtllm.answers import Transcript, memory_in_use, published_tokenizer, score
-from pipeline.backends.trtllm.memory import pool_tokens
+from pipeline.backends.trtllm.answers import InFlightRuntime, published_tokenizer
+from pipeline.backends.trtllm.generate import best_beam
 from pipeline.backends.trtllm.toolchain import showing
 from pipeline.backends.trtllm_torch.arguments import llm_arguments, request_arguments
 from pipeline.runtime.ending import Ending
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Request, ScoreRequest, Update
+from pipeline.spec.work import GenerateRequest, Generation
 
 
-class _Open(NamedTuple):
-    output: Any  # upstream's RequestOutput
-    transcript: Transcript
-
-
-class _News(NamedTuple):
-    ticket: int
-    tokens: list[int]
-    final: bool
-
-
-class LlmRuntime:
+class LlmRuntime(InFlightRuntime):
     def __init__(self, plan: Plan) -> None:
         os.environ.update(showing(plan.launch.devices))
         from tensorrt_llm import LLM, SamplingParams
 
-        self._engine, self._tokenizer, self._params = plan.engine, published_tokenizer(plan), SamplingParams
+        super().__init__(plan.engine, published_tokenizer(plan), 0)
         arguments = llm_arguments(plan.engine, plan.source)
-        # A prompt whose start is reused from the cache gets no logits there, and a time that flatters.
-        cache = {"enable_block_reuse": False, "max_tokens": pool_tokens(plan.engine)}
         arguments |= {
-            "kv_cache_config": cache | arguments.get("kv_cache_config", {}),
+            # A prompt whose start is reused from the cache gets no logits there, and a time that flatters.
+            "kv_cache_config": {"enable_block_reuse": False} | arguments["kv_cache_config"],
             "max_input_len": plan.engine.limits.max_seq_len - 1,  # the Plan holds prompts to less, but not scoring
             "gather_generation_logits": True,
             "skip_tokenizer_init": True,
         }
-        self._llm = LLM(model=plan.source.name, **arguments)
-        self._queued: dict[int, Request] = {}
-        self._open: dict[int, _Open] = {}
-        self._news: SimpleQueue[_News | Exception] = SimpleQueue()
+        self._llm, self._params = LLM(model=plan.source.name, **arguments), SamplingParams
+        self._heard: SimpleQueue[tuple[int, list[int], bool] | Exception] = SimpleQueue()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._queued or self._open)
-
-    def submit(self, ticket: int, request: Request) -> None:
-        self._queued[ticket] = request
-
-    def cancel(self, ticket: int) -> None:
-        self._queued.pop(ticket, None)
-        if (request := self._open.pop(ticket, None)) and not request.output.finished:
-            request.output.abort()
-
-    def step(self) -> list[tuple[int, Update]]:
-        while self._queued and len(self._open) < self._engine.limits.max_batch_size:
-            request = self._queued.pop(ticket := next(iter(self._queued)))
-            if isinstance(request, ScoreRequest):
-                return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
-            self._start(ticket, request)
-        if not self._open:
-            return []
-        updates: list[tuple[int, Update]] = []
-        # With no timeout, so that a stalled engine is seen to be one.
-        for news in [self._news.get() for _ in range(max(1, self._news.qsize()))]:
-            if isinstance(news, Exception):
-                raise news
-            opened = self._open.get(news.ticket)
-            if opened and (update := opened.transcript.hear(news.tokens, final=news.final)):
-                updates.append((news.ticket, update))
-                if isinstance(update, Generated):
-                    self.cancel(news.ticket)  # it knows nothing of stop strings
-        return updates
-
-    def _start(self, ticket: int, request: GenerateRequest) -> None:
-        ending = Ending(request.generation, self._engine.end_token_ids, self._tokenizer)
+    def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
         arguments = request_arguments(request.generation, ending)
-        transcript = Transcript(request, ending, arguments["end_id"])
         output = self._llm.generate_async(list(request.token_ids), self._params(**arguments), streaming=True)
-        self._open[ticket] = _Open(output, transcript)
-        threading.Thread(target=self._listen, args=(ticket, output), daemon=True).start()
+        threading.Thread(target=self._listen, args=(ticket, output, arguments["end_id"]), daemon=True).start()
+        return lambda: None if output.finished else output.abort()
 
-    def _listen(self, ticket: int, output: Any) -> None:
+    def _listen(self, ticket: int, output: Any, end_id: int) -> None:
         try:
             for _ in output:
-                self._news.put(_News(ticket, list(output.outputs[0].token_ids), output.finished))
+                beams = [list(beam.token_ids) for beam in output.outputs]
+                reasons = [beam.finish_reason or "" for beam in output.outputs]
+                tokens = best_beam(beams, reasons, end_id) if output.finished else beams[0]
+                self._heard.put((ticket, tokens, output.finished))
         except Exception as error:
-            self._news.put(error)
+            self._heard.put(error)
+
+    def _news(self) -> Iterator[tuple[int, Sequence[int], bool]]:
+        for _ in range(max(1, self._heard.qsize())):
+            if isinstance(news := self._heard.get(), Exception):
+                raise news
+            yield news
 
     def _prefill(self, prompt: Sequence[int]) -> Any:
         return self._greedy(prompt, 1, return_context_logits=True).context_logits
@@ -111,14 +71,8 @@ class LlmRuntime:
     def warm_up(self) -> None:
         self._greedy([0], 1)
 
-    def resting(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def stop(self) -> None:
         self._llm.shutdown()
 
     def follow(self) -> None:
         raise AssertionError("the other ranks are LLM's own")
-
-    def device_memory(self) -> int | None:
-        return memory_in_use(0)

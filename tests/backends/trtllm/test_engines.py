@@ -8,8 +8,7 @@ import pytest
 
 import pipeline
 from tests import tiny
-from tests.trtllm import NEW_TOKENS, assert_tokens_equal, short_run
-from tests.trtllm import toolchain as toolchain
+from tests.trtllm import NEW_TOKENS, WIDE, assert_tokens_equal, short_run
 
 MODEL = {"architecture": "LlamaForCausalLM", "dtype": "bfloat16", "vocab_size": 32000, "hidden_size": 4096}
 MODEL |= {"num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 11008}
@@ -115,7 +114,7 @@ def test_what_an_engine_cannot_be_asked(refusal, toolchain, llama, tmp_path):
     assert "exceeds the engine's limits.max_input_len=32" in said
     Path("text.txt").write_text(tiny.CORPUS[0])
     assert "--gather_context_logits" in refusal(*words, "prompts.text=Hi", "evaluate.text=text.txt")
-    other = tiny.native(tmp_path / "other", "llama", num_hidden_layers=2)
+    other = tiny.native(tmp_path / "other", "llama", **WIDE, num_hidden_layers=2)
     assert "num_layers 2 against 3" in refusal("engine=engine", other.override)
     assert "as model.source" in refusal("run", "engine=engine")
     Path("engine/rank0.engine").unlink()
@@ -155,7 +154,7 @@ def test_the_form_of_2023(cli, refusal):
 
 @pytest.mark.parametrize(
     ("release", "advice", "runs"),
-    [("0.20.0", "pip install tensorrt_llm==0.20.0", True), ("0.9.0", "the oldest that is supported is 0.19", False)],
+    [("1.2.0", "pip install tensorrt_llm==1.2.0", True), ("0.20.0", "the oldest that is supported is 1.2.0", False)],
 )
 def test_no_release_is_advised_that_could_not_load_the_engine(cli, refusal, release, advice, runs):
     said = refusal("run", f"engine={current(release)}")

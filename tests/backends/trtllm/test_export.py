@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.trtllm import assert_tokens_equal, short_run
-from tests.trtllm import toolchain as toolchain
 
 AWKWARD = "it's a $folder (1)"
 
@@ -25,7 +24,7 @@ def printed(script):
 
 
 def test_the_script_builds_and_runs_what_the_plan_shows(cli, request, family):
-    model = family("mistral")
+    model = family("llama_tied")
     options = "backend.options={log_level:'a b;$c'}"
     words = [*short_run(model), "parallel.pp=3", "limits.max_batch_size=3", "generation.num_beams=2", options]
     shown = json.loads(cli("plan", *words, "--json").out)["commands"]
@@ -49,8 +48,8 @@ def test_the_script_gives_the_rows_of_a_run(cli, request, family):
     assert printed(folder / "run.sh") == rows
 
 
-def test_trtllm_serve_is_told_each_value_once(cli, request, llama):
-    words = [llama.override, "backend=trtllm_torch", "parallel=tp2", "dtype=bf16", "limits.max_seq_len=512"]
+def test_trtllm_serve_is_told_each_value_once(cli, request, llama, monkeypatch):
+    words = [llama.override, "backend=trtllm_torch", "parallel=tp2", "limits.max_seq_len=512"]
     words += ["serve.port=9000", "backend.options={kv_cache_config:{free_gpu_memory_fraction:0.5}}"]
     words.append("serve.model_name=team/our model")
     shown = json.loads(cli("plan", *words, "--json").out)["commands"]
@@ -61,11 +60,28 @@ def test_trtllm_serve_is_told_each_value_once(cli, request, llama):
     assert flags == ["--backend", "--host", "--port", "--served_model_name", "--extra_llm_api_options"]
     assert "Needs TensorRT-LLM 1.3 or later, for serve.model_name" in (folder / "serve.sh").read_text()
 
-    request.getfixturevalue("toolchain").install("1.3.0")
+    (toolchain := request.getfixturevalue("toolchain")).install("1.3.0")
+    toolchain.allow_spawning()
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
     (served,) = printed(folder / "serve.sh")
     assert served["name"] == "team/our model"
-    expected = {"host": "127.0.0.1", "port": 9000, "tensor_parallel_size": 2, "dtype": "bfloat16", "max_seq_len": 512}
-    assert (expected | {"kv_cache_config": {"free_gpu_memory_fraction": 0.5}}).items() <= served.items()
+    expected = {"host": "127.0.0.1", "port": 9000, "tensor_parallel_size": 2, "dtype": "float32", "max_seq_len": 512}
+    cache = {"max_tokens": 8 * 512, "free_gpu_memory_fraction": 0.5}
+    assert (expected | {"kv_cache_config": cache}).items() <= served.items()
+
+
+def test_trtllm_serve_1_2_is_given_the_sampler_that_takes_seeds(cli, llama):
+    folder = exported(cli, llama.override, "backend=trtllm_torch")
+    assert "sampler_type: TRTLLMSampler" in (folder / "llm.yaml").read_text()
+    assert "Needs TensorRT-LLM 1.2, or a later one once sampler_type is removed" in (folder / "serve.sh").read_text()
+
+
+def test_the_script_says_length_of_a_beam_that_was_cut_off(cli, request, llama, monkeypatch):
+    folder = exported(cli, llama.override, "backend=trtllm", "dtype=fp32", "prompts.text=W", "generation.num_beams=2")
+    request.getfixturevalue("toolchain")
+    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "12")
+    (row,) = printed(folder / "run.sh")
+    assert (len(row["token_ids"]), row["finish_reason"]) == (4, "length")
 
 
 def test_what_trtllm_serve_cannot_be_told_is_named(cli, llama):

@@ -7,7 +7,6 @@ from pipeline import backends
 from pipeline.system.gpus import survey
 from tests import tiny
 from tests.tiny import PROMPTS
-from tests.trtllm import toolchain as toolchain
 
 # Sizes that the real kernels take.
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -23,7 +22,7 @@ real = pytest.mark.gpu
         pytest.param("real", "trtllm", 1, "generation.num_beams=2", marks=real),
         pytest.param("real", "trtllm", 2, "parallel=tp2", marks=real),
         pytest.param("real", "trtllm", 2, "parallel=pp2", marks=real),
-        pytest.param("real", "trtllm_torch", 1, "dtype=fp16", marks=real),
+        pytest.param("real", "trtllm_torch", 1, "dtype=auto", marks=real),
         pytest.param("real", "trtllm_torch", 1, "generation.num_beams=2", marks=real),
         pytest.param("real", "trtllm_torch", 2, "parallel=tp2", marks=real),
     ],
@@ -36,6 +35,7 @@ def test_a_run_agrees_with_transformers(request, tmp_path, where, backend, ranks
     elif missing := backends.backend(backend).missing():
         pytest.skip(missing[0].sentence())
     model = tiny.native(tmp_path / "model", "llama", **SHAPE)
+    tiny.edit_json(model.path / "config.json", dtype="float16", torch_dtype="float16")
     settings = [f"backend={backend}", override, "limits.max_batch_size=2", "generation.max_new_tokens=16"]
     run = pipeline.run([model.override, *settings, f"prompts.text={PROMPTS[1]}", "evaluate.parity=true"])
     assert (run.status, run.result.world_size) == ("ok", ranks)

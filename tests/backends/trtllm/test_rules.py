@@ -2,17 +2,24 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import pipeline
+from pipeline.errors import cite
 from pipeline.system import mpi
 from pipeline.text import GIB
 from tests import tiny
-from tests.trtllm import toolchain as toolchain
 
 both = pytest.mark.parametrize("backend", ["backend=trtllm", "backend=trtllm_torch"])
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """Heads of 16, a width of 96 and 100 MLP channels."""
+    return tiny.native(tmp_path_factory.mktemp("narrow"), "llama")
 
 
 @both
@@ -26,8 +33,8 @@ both = pytest.mark.parametrize("backend", ["backend=trtllm", "backend=trtllm_tor
         ("parallel.pp=2", "does not divide the model's 3 layers", "1, 3. Try parallel.pp=1"),
     ],
 )
-def test_an_uneven_layout_lists_the_values_that_work(refusal, llama, backend, override, cause, working):
-    said = refusal("convert", llama.override, backend, override)
+def test_an_uneven_layout_lists_the_values_that_work(refusal, narrow, backend, override, cause, working):
+    said = refusal("convert", narrow.override, backend, override)
     assert cause in said
     assert f"The values that work are {working}" in said
     assert "1 problem" in said
@@ -45,14 +52,15 @@ def test_an_uneven_layout_lists_the_values_that_work(refusal, llama, backend, ov
     ],
 )
 def test_an_option_that_restates_the_plan(refusal, llama, backend, options, owner):
-    assert f"Drop it, and set {owner}." in refusal("plan", llama.override, backend, f"backend.options={options}")
+    said = refusal("plan", llama.override, backend, f"backend.options={options}")
+    assert f"which the Plan derives from {owner}. Try backend.options.{options[1:].partition(':')[0]}=null" in said
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["backend.options={max_beam:2}"], "set limits.max_beam_width"),
-        (["backend.options={max-seq-len:64}"], "set limits.max_seq_len"),
+        (["backend.options={max_beam:2}"], "backend.options.max_beam=null limits.max_beam_width=2"),
+        (["backend.options={max-seq-len:64}"], "=null limits.max_seq_len=64"),
         (["backend.options={gemm_plugin:float16}"], "states the dtype again"),
         (["backend.options={kv_cache_type:continuous}"], "needs that flag as the Plan has it"),
         (["backend.options={workers:[1,--max_seq_len,8]}"], "a value that is no flag's"),
@@ -135,3 +143,113 @@ def test_an_engine_without_prompt_logits_cannot_be_scored(refusal, toolchain, ll
     Path("text.txt").write_text(tiny.CORPUS[0])
     for asked in ("evaluate.parity=true", "evaluate.text=text.txt"):
         assert "--gather_context_logits" in refusal(*words, asked)
+
+
+def by_hand(toolchain, capfd, model, *overrides, flags=()):
+    """What the builder says as it fails."""
+    with pytest.raises(subprocess.CalledProcessError):
+        toolchain.build(model, *overrides, flags=flags)
+    return capfd.readouterr().err
+
+
+def test_a_head_size_with_no_kernel_blocks_only_the_build(cli, refusal, toolchain, narrow, capfd):
+    assert "Head size 16 is not supported by MMHA" in by_hand(toolchain, capfd, narrow)
+    words = [narrow.override, "backend=trtllm", "hardware=l4"]
+    said = refusal("build", *words)
+    assert "heads have size 16, and TensorRT-LLM's attention takes only 32, 48, 64, 80," in said
+    assert "Try backend=tensorrt" in said
+    assert [obstacle.stage for obstacle in pipeline.plan(words).obstacles] == ["build"]
+    assert "cannot build this model on any machine" in cli("export", *words).out
+
+
+def test_narrow_weights_need_widths_in_multiples_of_64(refusal, toolchain, llama, narrow, capfd):
+    said = refusal("plan", "model=baichuan13b", "backend=trtllm", "hardware=l4", "dtype=int4", "parallel=tp4")
+    assert "parallel.tp=4 gives a rank 3,424 MLP channels" in said
+    assert "The values that work are 1, 2. Try parallel.tp=2" in said
+    said = refusal("build", narrow.override, "backend=trtllm", "dtype=int8")
+    assert "96 hidden and 96 attention and 100 MLP channels" in said
+
+    assert "96 attention channels" in refusal("plan", llama.override, "backend=trtllm", "dtype=int8", "parallel=tp2")
+    converted = pipeline.run([llama.override, "backend=trtllm", "parallel=tp2"], until="convert")
+    shutil.copytree(converted.stages["convert"].path, "checkpoint")
+    tiny.edit_json(Path("checkpoint/config.json"), quantization={"quant_algo": "W8A16"})
+    assert subprocess.run(["trtllm-build", "--checkpoint_dir", "checkpoint"]).returncode
+    assert "must be a multiple of 64" in capfd.readouterr().err
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "mistake", "cause", "fix"),
+    [
+        ("mistral", "generation.num_beams=2", "sliding window of 7 tokens", {"limits.max_seq_len": 7}),
+        ("llama", "generation.num_beams=2 generation.length_penalty=-1", "negative", {"generation.length_penalty": 0}),
+        ("llama", "hardware=t4", "needs sm80 or later", {"backend": "tensorrt"}),
+        ("llama", "hardware.sm=70 hardware.memory_gib=16", "needs sm80 or later", None),
+    ],
+)
+def test_what_upstream_would_reject(family, backend, name, mistake, cause, fix):
+    with pytest.raises(pipeline.Refused) as refused:
+        pipeline.plan([family(name).override, backend, "hardware=l4", *mistake.split()])
+    (problem,) = refused.value.details
+    assert (cause in problem.sentence(), next(iter(problem.fixes), None)) == (True, fix)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "backend=trtllm backend.options={max_beam:2,workers:2}",
+        "backend=trtllm backend.options={gemm_plugin:float16}",
+        "backend=trtllm backend.options={tokens_per_block:3}",
+        "backend=trtllm backend.options={kv_cache_type:continuous}",
+        "backend=trtllm dtype=int4 dtype.group_size=128",
+        "backend=trtllm dtype=int4 dtype.method=round",
+        "backend=trtllm generation.num_beams=2 generation.stop=x",
+        "backend=trtllm model=mistral7b generation.num_beams=2 limits.max_seq_len=8192",
+        "backend=trtllm_torch backend.options={tensor_parallel_size:2}",
+        "backend=trtllm_torch backend.options={kv_cache_config:1}",
+        "backend=trtllm_torch backend.options={sampler_type:auto} generation.repetition_penalty=2",
+        "backend=trtllm_torch dtype=bf16",
+        "backend=trtllm_torch dtype=int8",
+        "backend=trtllm_torch model.weights=random",
+    ],
+)
+def test_every_fix_gives_a_plan(llama, mistake):
+    words = [*[llama.override] * ("model=" not in mistake), "hardware=l4", *mistake.split()]
+    with pytest.raises(pipeline.Refused) as refused:
+        pipeline.plan(words)
+    (problem,) = refused.value.details
+    assert problem.fixes
+    for fix in problem.fixes:
+        pipeline.plan([*words, *(cite(*override) for override in fix.items())])
+
+
+@pytest.mark.parametrize(("unfused", "size"), [("dtype=float32", 4), ("backend.options={context_fmha:false}", 2)])
+def test_unfused_attention_is_forecast(unfused, size):
+    def workspace(*more):
+        words = ["model=llama7b", "backend=trtllm", "hardware=h100", "limits.max_seq_len=4096", *more]
+        return pipeline.plan([*words, "limits.max_batch_size=8"]).ranks[0].memory.workspace
+
+    assert 1 < (workspace(unfused) - workspace()) / (8 * 32 * 4095**2 * (size + 4)) < 1.1
+
+
+def test_the_batch_that_is_chosen_leaves_room_for_unfused_attention(cli, toolchain, own_llama, capfd):
+    tiny.edit_json(own_llama.path / "config.json", max_position_embeddings=16384)
+    assert "Out of memory" in by_hand(toolchain, capfd, own_llama, flags=["--max_input_len", "16383"])
+    built = cli("build", own_llama.override, "backend=trtllm", "dtype=fp32", "limits.max_seq_len=max")
+    assert "batch 1 " in built.out
+
+
+@pytest.mark.parametrize("name", ["trtllm", "trtllm_torch"])
+def test_doctor_says_exactly_what_to_install(cli, request, machine, name):
+    def lacking():
+        return " ".join(json.loads(cli("doctor", "--json").out)["lacking"][name])
+
+    said = lacking()
+    for need in ("1.2.0 or 1.2.1", "Python 3.12", "libopenmpi-dev", "CUDA Toolkit 13.1", "CUDA_HOME", "torch 2.9.1"):
+        assert need in said
+    toolchain = request.getfixturevalue("toolchain")
+    assert not lacking()
+    machine("l4", driver="570.86.15", cuda=12080)
+    assert "driver 570.86.15 runs up to 12.8. Install driver 580" in lacking()
+    toolchain.install("1.1.0")
+    assert "1.2.0 or 1.2.1 is needed, and 1.1.0 is installed" in lacking()

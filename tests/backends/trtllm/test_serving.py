@@ -14,7 +14,6 @@ from tests.hosts import alive, wait_for
 from tests.servers import serving
 from tests.tiny import PROMPTS
 from tests.trtllm import NEW_TOKENS, short_run
-from tests.trtllm import toolchain as toolchain
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toolchain")]
 
@@ -35,6 +34,8 @@ def test_a_server_streams_mixes_settings_and_outlives_a_lost_client(llama, backe
         with requests.post(f"{server.root}/v1/completions", json=asked, stream=True, timeout=120) as lost:
             assert next(lost.iter_lines()).startswith(b"data: {")
         assert server.post("/v1/completions", prompt="Hi", temperature=1, top_k=2000).status_code == 400
+        searching = server.post("/v1/completions", prompt="Hi", num_beams=2, length_penalty=-1)
+        assert (searching.status_code, "is negative" in searching.text) == (400, True)
         replies = list(pool.map(streamed, plan.prompts, counts))
     for prompt, count, pieces in zip(plan.prompts, counts, replies, strict=True):
         assert "".join(pieces) == decode(llama.generate(prompt.token_ids, count))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,7 @@ import pytest
 import pipeline
 from tests import tiny
 from tests.tiny import PROMPTS
-from tests.trtllm import NEW_TOKENS, STANDIN, assert_tokens_equal, short_run
-from tests.trtllm import toolchain as toolchain
+from tests.trtllm import NEW_TOKENS, STANDIN, WIDE, assert_tokens_equal, short_run, straddling
 
 pytestmark = pytest.mark.usefixtures("toolchain")
 
@@ -21,7 +21,7 @@ def built(outcome):
 
 
 def test_all_four_stages_at_tp2_pp2(cli, tmp_path):
-    model = tiny.native(tmp_path / "model", "llama", num_hidden_layers=4)
+    model = tiny.native(tmp_path / "model", "llama", **WIDE, num_hidden_layers=4)
     outcome = cli(*short_run(model), "parallel=tp2pp2", "limits.max_batch_size=3", "limits.max_input_len=40")
     assert (outcome.statuses, outcome.result["world_size"]) == (["done"] * 4, 4)
     assert outcome.result["launch_command"][0].endswith("mpiexec.openmpi")
@@ -54,7 +54,7 @@ def test_every_family_gives_the_tokens_of_transformers(cli, family, name):
 )
 def test_rope_scaling_reaches_the_builder(cli, tmp_path, scaling):
     stretched = scaling | {"factor": 16.0, "original_max_position_embeddings": 64}
-    model = tiny.native(tmp_path / "model", "llama", rope_scaling=stretched)
+    model = tiny.native(tmp_path / "model", "llama", **WIDE, rope_scaling=stretched)
     assert_tokens_equal(cli("run", *short_run(model)).rows, model)
 
 
@@ -75,8 +75,8 @@ def test_each_generation_setting_and_scoring(own_llama, backend):
         ]
         assert (done[1].finish_reason, done[1].token_ids[-1]) == ("stop", free[8])
         assert tokens(ignore_eos=True) == free
-        penalised = own_llama.generate(ids, NEW_TOKENS, eos_token_id=ends, repetition_penalty=3.0)
-        assert tokens(repetition_penalty=3.0) == penalised != done[1].token_ids
+        penalised = own_llama.generate(ids, NEW_TOKENS, eos_token_id=ends, repetition_penalty=0.3)
+        assert tokens(repetition_penalty=0.3) == penalised != done[1].token_ids
 
         stop = next(letter for letter in done[1].text[2:] if letter.isascii())
         (stopped,) = engine.generate([PROMPTS[1]], stop=[stop])
@@ -128,6 +128,7 @@ def test_int4_shares_the_float_checkpoint_and_options_reach_the_builder(cli, lla
     [
         ("lower", "max_seq_len came out as 512, not 1,024"),
         ("lose_rank", "it did not write rank1.engine"),
+        ("older", "the release is 1.2.0, not 1.2.1"),
         ("crash", "exited with status 1: RuntimeError: CUDA out of memory"),
     ],
 )
@@ -158,7 +159,53 @@ def test_the_stand_in_shares_no_code_with_the_package():
 
 def test_another_release_rebuilds_and_keeps_the_checkpoint(cli, refusal, toolchain, llama):
     engine = cli("build", llama.override, "backend=trtllm").result["stages"]["build"]["path"]
-    toolchain.install("1.1.0")
+    toolchain.install("1.2.0")
     stages = pipeline.plan([llama.override, "backend=trtllm"]).stages
     assert (stages["convert"].action, stages["build"].action) == ("reuse", "build")
-    assert "built by TensorRT-LLM 1.2.1, and 1.1.0 is installed" in refusal("run", f"engine={engine}")
+    assert "built by TensorRT-LLM 1.2.1, and 1.2.0 is installed" in refusal("run", f"engine={engine}")
+
+
+def test_a_builder_from_another_environment_is_recorded_as_what_it_is(refusal, toolchain, llama):
+    (info := toolchain.bin.parent / "lib/python3.12/site-packages/tensorrt_llm-1.2.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: tensorrt_llm\nVersion: 1.2.0\n")
+    words = [llama.override, "backend=trtllm"]
+    assert pipeline.run(words, until="convert").plan.engine.versions["tensorrt_llm"] == "1.2.0"
+    assert "is built by TensorRT-LLM 1.2.0, and 1.2.1 is installed" in refusal("run", *words)
+
+
+def test_an_engine_whose_builder_was_unknown_is_judged_by_its_config(cli, refusal, toolchain, llama, monkeypatch):
+    with monkeypatch.context() as unknown:
+        unknown.setattr("pipeline.backends.trtllm.builder_release", lambda: None)
+        unknown.setenv("STANDIN_TRTLLM_FAULT", "older")
+        engine = cli("build", llama.override, "backend=trtllm").result["stages"]["build"]["path"]
+    assert "built by TensorRT-LLM 1.2.0, and 1.2.1 is installed" in refusal("run", f"engine={engine}")
+
+
+def test_samples_share_a_batch_whatever_their_seeds(llama):
+    """As a server's do: it draws a seed for each request."""
+    with pipeline.load(short_run(llama)) as engine, ThreadPoolExecutor(3) as clients:
+
+        def sample(seed):
+            return engine.generate(["a"], temperature=1.5, seed=seed, ignore_eos=True, max_new_tokens=60)[0].token_ids
+
+        together = list(clients.map(sample, range(3)))
+        assert "stand-in: a batch of 3" in Path("outputs/latest/logs/rank0.log").read_text()
+        assert len(set(together)) == 3
+        assert sample(1) == together[1]
+
+
+def test_a_stop_string_does_not_match_across_the_end_of_the_prompt(cli, llama):
+    prompt, stop = straddling(llama)
+    words = [llama.override, "backend=trtllm", "dtype=fp32", f"prompts.text={prompt}", "generation.max_new_tokens=4"]
+    (row,) = cli("run", *words, f"generation.stop={json.dumps([stop])}").rows
+    assert (tuple(row["token_ids"]), row["finish_reason"]) == (llama.generate(row["prompt_token_ids"], 4), "length")
+
+
+@pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
+def test_an_answer_that_was_cut_off_is_not_said_to_have_stopped(cli, llama, monkeypatch, backend):
+    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "12")
+    words = [llama.override, f"backend={backend}", "dtype=fp32", "prompts.text=W"]
+    (row,) = cli("run", *words, "generation.num_beams=2").rows
+    assert row["finish_reason"] == "length"
+    assert tuple(row["token_ids"]) == llama.generate(row["prompt_token_ids"], 4, num_beams=2)
+    assert "stopped after 10 of 64 tokens, with no end token" in cli("run", *words, code=1).err

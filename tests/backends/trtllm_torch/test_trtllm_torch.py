@@ -1,6 +1,7 @@
 """backend=trtllm_torch against the stand-in's `LLM`."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from tests import tiny
 from tests.evaluation.test_tasks import KINDS, write_tasks
-from tests.trtllm import assert_tokens_equal, short_run
-from tests.trtllm import toolchain as toolchain
+from tests.trtllm import WIDE, assert_tokens_equal, short_run
 
 BACKEND = "backend=trtllm_torch"
 
@@ -21,7 +21,8 @@ def declare(model, algo):
 
 def test_beams_at_tp2_with_nothing_converted_or_built(cli, toolchain, family):
     model = family("qwen3")
-    outcome = cli(*short_run(model, "trtllm_torch"), "parallel=tp2", "generation.num_beams=2")
+    toolchain.allow_spawning()
+    outcome = cli(*short_run(model, "trtllm_torch"), "parallel=tp2", "generation.num_beams=2", "launch.devices=[3,1]")
     assert (outcome.statuses, outcome.result["world_size"]) == (["skipped", "skipped", "done", "done"], 2)
     assert "not needed" in outcome.result["stages"]["build"]["reason"]
     assert_tokens_equal(outcome.rows, model, num_beams=2)
@@ -37,7 +38,7 @@ def test_a_sliding_window_agrees_through_the_cache(cli, toolchain, family):
 
 def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp_path):
     state = load_file(own_llama.path / "model.safetensors")
-    rounded = tiny.native(tmp_path / "rounded", "llama")
+    rounded = tiny.native(tmp_path / "rounded", "llama", **WIDE)
     for name, weight in rounded.model.state_dict().items():
         if "_proj" in name:
             state[f"{name}_scale"] = scale = weight.abs().max() / 448
@@ -118,3 +119,29 @@ def test_tasks_are_judged_through_their_groups_and_tags(refusal, toolchain, llam
 )
 def test_its_own_rules(refusal, family, name, overrides, message):
     assert message in refusal("plan", family(name).override, BACKEND, *overrides)
+
+
+def test_a_models_own_config_code_runs_only_when_trusted(cli, refusal, toolchain, own_llama):
+    (own_llama.path / "own.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w').close()")
+    tiny.edit_json(own_llama.path / "config.json", auto_map={"AutoConfig": "own.Config"})
+    words = [own_llama.override, BACKEND, "generation.max_new_tokens=1"]
+    for command in ("plan", "run", "export"):
+        assert "model.trust_remote_code=true" in refusal(command, *words)
+    assert not Path("ran").exists()
+    cli("run", *words, "model.trust_remote_code=true")
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize("published", ["float16", "bfloat16", "float32"])
+def test_the_dtype_is_the_published_one(refusal, own_llama, published):
+    tiny.edit_json(own_llama.path / "config.json", dtype=published)
+    words = [own_llama.override, BACKEND, "hardware=l4"]
+    assert pipeline.plan(words).settings["dtype.compute"] == published
+    other = "bfloat16" if published == "float16" else "float16"
+    assert f"Try dtype.compute={published}" in refusal("plan", *words, f"dtype={other}")
+
+
+@pytest.mark.parametrize(("release", "named"), [("1.2.0", True), ("1.3.0rc20", True), ("1.3.0rc26", False)])
+def test_the_sampler_is_named_only_where_the_default_ignores_seeds(toolchain, llama, release, named):
+    toolchain.install(release)
+    assert ("TRTLLMSampler" in pipeline.plan([llama.override, BACKEND]).commands["llm.yaml"]) == named

@@ -4,7 +4,9 @@ It knows only upstream's flags, fields and tensor names, rewrites limits and fai
 from the files that it is given. It shares no code with the package under test.
 """
 
-__version__ = "1.2.1"
+from importlib.metadata import version
+
+__version__ = version("tensorrt_llm")
 
 
 def mpi_comm():

@@ -1,4 +1,4 @@
-"""`trtllm-build`. STANDIN_TRTLLM_FAULT makes it misbehave: `lower`, `lose_rank` or `crash`."""
+"""`trtllm-build`. STANDIN_TRTLLM_FAULT makes it misbehave: `lower`, `lose_rank`, `crash` or `older`."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorrt_llm import __version__
+from tensorrt_llm import __version__, rules
 from tensorrt_llm.checkpoint import load_rank, read_config, warn
 
 _LIMITS = {"max_batch_size": 2048, "max_input_len": 1024, "max_seq_len": None, "max_beam_width": 1}
@@ -67,6 +67,9 @@ def main():
     if fault == "lower":
         args.max_seq_len //= 2
     _rewrite_limits(args, model)
+    rules.check_gpu()
+    rules.check_head_size(model["head_size"])
+    rules.check_workspace(model, args.max_batch_size, args.max_input_len, args.context_fmha == "enable")
     plugins = {name: getattr(args, name) == "enable" for name in _TOGGLES}
     plugins |= {name: None if getattr(args, name) == "disable" else getattr(args, name) for name in _PLUGINS}
     build = {name: getattr(args, name) for name in (*_LIMITS, "gather_context_logits", "gather_generation_logits")}
@@ -74,7 +77,11 @@ def main():
     build["plugin_config"] = plugins | {"tokens_per_block": args.tokens_per_block}
 
     args.output_dir.mkdir(parents=True, exist_ok=True)
-    config = {"version": __version__, "pretrained_config": model, "build_config": build}
+    config = {
+        "version": "1.2.0" if fault == "older" else __version__,
+        "pretrained_config": model,
+        "build_config": build,
+    }
     (args.output_dir / "config.json").write_text(json.dumps(config, indent=4))
     if fault == "crash":
         raise RuntimeError("CUDA out of memory")

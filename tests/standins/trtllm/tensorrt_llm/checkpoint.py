@@ -7,6 +7,8 @@ import ml_dtypes  # noqa: F401  (gives numpy its bfloat16)
 import numpy as np
 from safetensors.numpy import load_file
 
+from tensorrt_llm import rules
+
 _REQUIRED = ("architecture", "dtype", "hidden_size", "num_hidden_layers", "num_attention_heads")
 _MAPPING = {"world_size": 1, "tp_size": 1, "pp_size": 1, "cp_size": 1, "gpus_per_node": 8}
 _QUANTIZATION = {"quant_algo": None, "kv_cache_quant_algo": None, "group_size": 128, "exclude_modules": None}
@@ -128,6 +130,7 @@ def load_rank(folder, config, rank):
             warn(f"Parameter {name} was initialized as {config['dtype']} but set to {stored[name].dtype}")
         tensors[name] = tensor = stored[name].astype(np.float32)
         if bits and tensor.ndim == 2 and ".layers." in name:
+            rules.check_weight_only(shape)
             most = 2 ** (bits - 1)
             scale = np.abs(tensor).max(axis=1, keepdims=True) / most
             tensors[name] = np.clip(np.round(tensor / scale), -most, most - 1) * scale

@@ -4,23 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorrt_llm import rules
 from tensorrt_llm.model import softmax
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Sampling:
-    num_beams: int = 1
+    beam_width: int = 1
     top_k: int = 0
     top_p: float = 0.0
     temperature: float = 1.0
-    random_seed: int = 0
+    seed: int = 0
     repetition_penalty: float = 1.0
     length_penalty: float = 0.0
     early_stopping: int = 1
 
+    def __post_init__(self):
+        rules.check_length_penalty(self.length_penalty)
+
 
 class Request:
-    """Iterating gives the beams, best first, after each step."""
+    """Iterating gives the beams, best first, after each step. `reason` is set before the last."""
 
     def __init__(self, model, prompt, max_tokens, end_id, stop_words, sampling):
         vocab = model.config["vocab_size"]
@@ -28,10 +32,10 @@ class Request:
             raise RuntimeError(f"EndId ({end_id}) is not within acceptable range [-1, {vocab}).")
         self.model, self.prompt, self.max_tokens, self.sampling = model, prompt, max_tokens, sampling
         self.end_id, self.stop_words, self.vocab = end_id, stop_words or [], vocab
-        self.context_logits, self.generation_logits = None, []
+        self.context_logits, self.generation_logits, self.reason = None, [], None
 
     def __iter__(self):
-        return self._search() if self.sampling.num_beams > 1 else self._sample()
+        return self._search() if self.sampling.beam_width > 1 else self._sample()
 
     def _scores(self, tokens):
         logits = self.model(self.prompt + tokens)
@@ -43,24 +47,26 @@ class Request:
         return scores / self.sampling.temperature
 
     def _stopped(self, tokens):
-        return len(tokens) == self.max_tokens or any(tokens[-len(word) :] == word for word in self.stop_words)
+        """The prompt counts towards a stop word: cpp/tensorrt_llm/kernels/stopCriteriaKernels.cu, 0.14."""
+        if any((self.prompt + tokens)[-len(word) :] == word for word in self.stop_words):
+            return "STOP_WORDS"
+        return "LENGTH" if len(tokens) == self.max_tokens else None
 
     def _sample(self):
-        tokens, rng = [], np.random.default_rng(self.sampling.random_seed)
+        tokens, rng = [], np.random.default_rng(self.sampling.seed)
         top_k, top_p = min(self.sampling.top_k, 1024), self.sampling.top_p
-        while not (tokens and self._stopped(tokens)):
+        while not self.reason:
             scores = self._scores(tokens)
             ranked = np.argsort(-scores)[: top_k or (None if top_p else 1)]
             chances = softmax(scores[ranked])
             chances = chances[: np.searchsorted(chances.cumsum(), top_p or 1) + 1]
             token = int(ranked[rng.choice(len(chances), p=chances / chances.sum())])
-            if token == self.end_id:
-                yield [tokens]
-                return
-            yield [tokens := [*tokens, token]]
+            tokens = tokens if token == self.end_id else [*tokens, token]
+            self.reason = "END_ID" if token == self.end_id else self._stopped(tokens)
+            yield [tokens]
 
     def _search(self):
-        width, alive, done = self.sampling.num_beams, [(0.0, [])], []
+        width, alive, done = self.sampling.beam_width, [(0.0, [])], []
         for length in range(1, self.max_tokens + 1):
             norm = length**self.sampling.length_penalty
             candidates = [
@@ -79,6 +85,7 @@ class Request:
             if not alive or (
                 len(done) == width and (self.sampling.early_stopping or alive[0][0] / norm <= done[-1][0])
             ):
+                self.reason = "LENGTH" if length == self.max_tokens else "END_ID"
                 yield [tokens for _, tokens in done]
                 return
             yield [tokens for _, tokens in alive]

@@ -1,22 +1,26 @@
 """`LLM` on the PyTorch backend, and `trtllm-serve` up to the point where it would listen.
 
-It holds the layout to upstream's rules, but computes in one process: upstream's workers are its own affair.
+It holds the layout to upstream's rules, and spawns workers as upstream does, but computes in one process.
+"later" is a development revision near 1.2.
 """
 
 import argparse
 import json
+import os
+import runpy
+import sys
 import threading
 from dataclasses import dataclass, fields
-from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import yaml
+from packaging.version import Version
 from safetensors.torch import load_file
 
-from tensorrt_llm import checkpoint, mpi_comm
+from tensorrt_llm import __version__, checkpoint, mpi_comm, rules
 from tensorrt_llm.decoding import Request, Sampling
 from tensorrt_llm.model import Model
 
@@ -35,8 +39,11 @@ _ARGUMENTS = {
     "gather_generation_logits": False,
     "tokenizer": None,
     "skip_tokenizer_init": False,
+    "trust_remote_code": False,
+    "sampler_type": "auto",
 }
 _CACHE = {"free_gpu_memory_fraction": 0.9, "max_tokens": None, "enable_block_reuse": True}
+_REASONS = {None: None, "END_ID": "stop", "STOP_WORDS": "stop", "LENGTH": "length"}
 _RENAMED = {
     "model.layers": "transformer.layers",
     "model.embed_tokens": "transformer.vocab_embedding",
@@ -61,6 +68,7 @@ class SamplingParams:
     detokenize: bool = True
     use_beam_search: bool = False
     best_of: int = 1
+    n: int = 1
     top_k: int | None = None
     top_p: float | None = None
     temperature: float | None = None
@@ -72,8 +80,12 @@ class SamplingParams:
     return_generation_logits: bool = False
 
 
-def _load(folder, dtype):
+def _load(folder):
+    """_load_and_validate_config in _torch/pyexecutor/model_loader.py, later: it is told no dtype, and trusts code."""
     published = json.loads((folder / "config.json").read_text())
+    if "AutoConfig" in published.get("auto_map", {}):
+        runpy.run_path(folder / f"{published['auto_map']['AutoConfig'].partition('.')[0]}.py")
+    dtype = published.get("dtype") or published["torch_dtype"]
     if published["model_type"] not in ("llama", "mistral", "qwen2", "qwen3"):
         raise ValueError(f"Unknown architecture for AutoModelForCausalLM: {published['architectures'][0]}")
     if not (folder / "hf_quant_config.json").exists() and "quantization_config" in published:
@@ -84,7 +96,7 @@ def _load(folder, dtype):
             tensor = tensor.float() * state[f"{name}_scale"]
         for old, new in _RENAMED.items():
             name = name.replace(old, new)
-        tensors[name] = (tensor if dtype == "auto" else tensor.to(getattr(torch, dtype))).float().numpy()
+        tensors[name] = tensor.to(getattr(torch, dtype)).float().numpy()
     for name in [name for name in tensors if "q_proj" in name and not name.endswith("_scale")]:
         tensors[name.replace("q_proj", "qkv")] = np.concatenate([tensors[name.replace("q_", f"{x}_")] for x in "qkv"])
     tensors.setdefault("lm_head.weight", tensors["transformer.vocab_embedding.weight"])
@@ -104,15 +116,39 @@ def _load(folder, dtype):
     return config, tensors, [window] if window else None
 
 
+def _spawn(workers):
+    """MpiPoolSession in hlapi/mpi_session.py, 0.14. Each worker imports the caller's main module again."""
+    from mpi4py.futures import MPIPoolExecutor
+
+    with MPIPoolExecutor(max_workers=workers, path=sys.path) as pool:
+        visible = pool.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result(timeout=60)
+    assert visible == os.getenv("CUDA_VISIBLE_DEVICES"), "the workers see other GPUs"
+
+
+def _takes_seed_and_penalty(args):
+    """instantiate_sampler in _torch/pyexecutor/_util.py, later; PRs 16485 and 17172; features/sampling, 1.3.0rc26."""
+    if Version(__version__) < Version("1.3.0rc26"):
+        return args.sampler_type == "TRTLLMSampler" or (args.sampler_type == "auto" and args.max_beam_width > 1)
+    if args.sampler_type == "TRTLLMSampler":
+        raise ValueError("TRTLLMSampler has been removed")
+    return True
+
+
 class LLM:
     def __init__(self, model, **kwargs):
         for name in kwargs.keys() - _ARGUMENTS.keys() | kwargs.get("kv_cache_config", {}).keys() - _CACHE.keys():
             raise ValueError(f"LLM got invalid argument: {name}")
         self.args = args = SimpleNamespace(**_ARGUMENTS | kwargs)
         assert mpi_comm().size == 1, "each of these processes would start workers of its own"
-        config, tensors, windows = _load(Path(model), args.dtype)
+        config, tensors, windows = _load(Path(model))
         tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
         checkpoint.complete(config | {"mapping": {"world_size": tp * pp, "tp_size": tp, "pp_size": pp}})
+        rules.check_gpu()
+        rules.check_capped(cap := args.kv_cache_config.get("max_tokens"))
+        self._longest = rules.longest_sequence(args.max_seq_len or 2**31, args.max_beam_width, windows, cap)
+        self._shared_rng = None if _takes_seed_and_penalty(args) else np.random.default_rng(42)
+        if tp * pp > 1:
+            _spawn(tp * pp)
         self._model = Model(checkpoint.complete(config), tensors, windows)
         self._reuse, self._seen = (_CACHE | args.kv_cache_config)["enable_block_reuse"], []
 
@@ -126,9 +162,11 @@ class LLM:
             raise ValueError(f"Request beam width {width} is not equal to max_beam_width {args.max_beam_width}")
         assert args.gather_generation_logits or not params.return_generation_logits
         given = {f.name: getattr(params, f.name, None) for f in fields(Sampling)}
-        given |= {"num_beams": width, "random_seed": params.seed}
+        given["beam_width"] = width
+        if self._shared_rng:
+            given |= {"seed": self._shared_rng, "repetition_penalty": None}
         sampling = Sampling(**{name: value for name, value in given.items() if value is not None})
-        most = min(params.max_tokens, (args.max_seq_len or 2**31) - len(inputs))
+        most = min(params.max_tokens, self._longest - len(inputs))
         words = [[token] for token in params.stop_token_ids or ()]
         # The start of a prompt that is found in the cache is not computed, and has no logits.
         reused = self._reuse and any(earlier[:1] == inputs[:1] for earlier in self._seen)
@@ -145,18 +183,19 @@ class RequestOutput:
     def __init__(self, request, params, reused):
         self._request, self._params, self._reused = request, params, reused
         self.finished, self._aborted, self.context_logits = False, False, None
-        self.outputs = [SimpleNamespace(token_ids=[], generation_logits=None)]
+        self.outputs = [SimpleNamespace(token_ids=[], finish_reason=None) for _ in range(params.n)]
 
     def __iter__(self):
         request, params, output = self._request, self._params, self.outputs[0]
         steps = iter(request)
-        beams = next(steps)
         while not self.finished:
             with self._computing:
-                output.token_ids, beams = beams[0], None if self._aborted else next(steps, None)
-            self.finished = beams is None
-            if output.token_ids[-1:] in request.stop_words and not params.include_stop_str_in_output:
-                output.token_ids = output.token_ids[:-1]
+                beams = next(steps)
+            reason = "cancelled" if self._aborted else _REASONS[request.reason]
+            for each, beam in zip(self.outputs, beams, strict=False):
+                dropped = beam[-1:] in request.stop_words and not params.include_stop_str_in_output
+                each.token_ids, each.finish_reason = beam[: len(beam) - dropped], reason
+            self.finished = reason is not None
             if params.return_context_logits:
                 self.context_logits = torch.from_numpy(request.context_logits[self._reused :])
             if params.return_generation_logits:
@@ -179,7 +218,7 @@ def serve():
     parser.add_argument("--backend", choices=("pytorch", "tensorrt"), default="pytorch")
     parser.add_argument("--tokenizer")
     parser.add_argument("--extra_llm_api_options", type=Path)
-    if tuple(map(int, version("tensorrt_llm").split(".")[:2])) >= (1, 3):
+    if Version(__version__).release >= (1, 3):
         parser.add_argument("--served_model_name")
     args = parser.parse_args()
     name = getattr(args, "served_model_name", None) or Path(args.model).name
