@@ -53,6 +53,12 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
+def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """How many characters, or tokens, two sequences begin with in common."""
+    differing = (index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(differing, min(len(ours), len(theirs)))
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return matches[0] if matches else None

@@ -1,7 +1,7 @@
 """What a check is, and what it is given to plan and to measure with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -101,6 +101,7 @@ class Check(ABC):
     order = 50  # in which checks are planned, measured and shown
     metrics: Sequence[Metric] = ()
     turn_off: ClassVar[Fix] = {"evaluate": "none"}
+    judges_weights = False  # its scores say whether one model is better than another
 
     def metric(self, name: str) -> Metric | None:
         return next((metric for metric in self.metrics if metric.name == name), None)
@@ -136,6 +137,10 @@ class Check(ABC):
     def judge(self, run: Measuring) -> Iterable[Verdict]:
         """Once every metric is in."""
         return ()
+
+    def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+        """How far a sound run's figure may be from a baseline's only because the sample is small."""
+        return 0.0
 
     def view(self, plan: Plan, result: Result) -> Section:
         measured = [metric for metric in self.metrics if metric.name in result.metrics]

@@ -47,6 +47,14 @@ class Scenario(Frozen, frozen=True):
     warmup: int
 
 
+class KeptAnswer(Frozen, frozen=True):
+    """Enough of an answer to tell whether a later run gives the same one, and to show it if not."""
+
+    prompt: str  # a digest
+    tokens: str  # a digest
+    text: str  # its start
+
+
 class Baseline(Frozen, frozen=True):
     """Read while planning, so it does not matter what then happens to the run, or to `outputs/latest`."""
 
@@ -54,6 +62,8 @@ class Baseline(Frozen, frozen=True):
     metrics: dict[str, float]
     tolerance: float | None  # None leaves it to the kind of metric
     tolerances: dict[str, float]
+    answers: tuple[KeptAnswer, ...] = ()  # to those of this run's prompts that it was asked too
+    max_changed_answers: float | None = None  # a share. None where other metrics judge the change
 
 
 class Evaluation(Frozen, frozen=True):

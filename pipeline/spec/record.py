@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pipeline.spec.base import Frozen
+from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import Stage
 from pipeline.spec.work import Chat, FinishReason
 from pipeline.text import number
@@ -71,6 +72,7 @@ class Result(Frozen, frozen=True, omit_defaults=True):
     hosts: tuple[str, ...] = ()  # each rank's, where we placed them
     job_id: str | None = None  # Slurm's
     error: str | None = None
+    answers: tuple[KeptAnswer, ...] = ()  # so that this file and plan.json are a whole baseline
 
 
 class JobRecord(Frozen, frozen=True):

@@ -13,6 +13,7 @@ from typing import Any
 
 from pipeline.config.compose import to_yaml
 from pipeline.errors import Failed, Refused
+from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Verdict
@@ -114,6 +115,7 @@ class Journal:
             hosts=tuple(host.name for host in plan.launch.hosts for _ in range(host.ranks)),
             job_id=self.job_id,
             error=error,
+            answers=kept_answers(self.folder.generations()) if self.stages["evaluate"].status == "done" else (),
         )
 
 

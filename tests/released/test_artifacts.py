@@ -201,6 +201,12 @@ def test_a_baseline_still_gates(cli, golden):
     assert compared.items() <= read(golden / "baseline/result.json")["metrics"].items()
 
 
+def test_a_runs_folder_is_a_baseline_for_the_answers_too(cli, golden, finished):
+    asked = [f"recipe={golden}/usual.yaml", "parallel=tp2", "evaluate.speed=false", f"evaluate.baseline={finished}"]
+    metrics = cli(*asked, "evaluate.tolerances.changed_answers=0").result["metrics"]
+    assert (metrics["changed_answers"], metrics["compared_answers"]) == (0, len(rows(finished)))
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("golden"))

@@ -1,6 +1,7 @@
 """Agreement with transformers: whether it can be checked here, and the thresholds that the engine is held to."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Agreement(Check):
             for m in _COMPARED
         ),
         Metric("rounded_kl", "nats", "lower", logarithmic=True),
+        Metric("kl_stderr", "nats", "lower"),
         Metric("compared_positions"),
     )
 
@@ -119,6 +121,16 @@ class Agreement(Check):
     def judge(self, run: Measuring) -> Iterable[Verdict]:
         parity = present(run.plan.evaluation.parity)
         return logits.verdicts(run.metrics, parity)
+
+    def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+        """Two standard errors of the difference: once an answer parts from the baseline's, the positions differ too."""
+        if metric == "kl":  # by the baseline's error alone, or a broken engine's scatter would excuse it
+            return 2 * math.sqrt(2) * baseline.get("kl_stderr", 0.0)
+        here, there = ours.get("compared_positions"), baseline.get("compared_positions")
+        if not (here and there):
+            return 0.0
+        pooled = (ours[metric] * here + baseline[metric] * there) / (here + there)
+        return 2 * math.sqrt(pooled * (1 - pooled) * (1 / here + 1 / there))
 
     def view(self, plan: Plan, result: Result) -> Section:
         lines = []

@@ -40,6 +40,7 @@ def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], scratch: 
 def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     """Each path's figures, and under the plain names the worse of the two."""
     metrics: dict[str, float] = {}
+    kl_errors = []
     for path in PATHS:
         pairs = ((np.load(scratch / f"{path}{i}.npy"), np.load(file)) for i, file in enumerate(references))
         agrees, kl, error = np.concatenate([_by_position(*pair) for pair in pairs], axis=1)
@@ -49,6 +50,8 @@ def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
             f"{path}_max_logit_error": float(error.max()),
             "compared_positions": len(agrees),
         }
+        kl_errors.append(kl.std() / np.sqrt(len(kl)))
+    metrics["kl_stderr"] = float(np.max(kl_errors))
     # numpy's, because Python's min and max can drop a NaN.
     for name, worse in (("top1_agreement", np.min), ("kl", np.max), ("max_logit_error", np.max)):
         metrics[name] = float(worse([metrics[f"{path}_{name}"] for path in PATHS]))

@@ -30,6 +30,7 @@ _FORMS = {
 
 class PerplexityCheck(Check):
     name, order, turn_off = "perplexity", 20, {"evaluate.text": None}
+    judges_weights = True
     metrics = (
         *_FORMS.values(),
         *(Metric(f"reference_{form.name}", form.unit, form.better) for form in _FORMS.values()),

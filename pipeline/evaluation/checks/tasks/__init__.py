@@ -1,5 +1,6 @@
 """lm-evaluation-harness tasks. The harness runs in a process of its own, and the driver answers its requests."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from pipeline.config.schema import Settings
@@ -37,6 +38,7 @@ class Scores(Frozen, frozen=True):
 class TasksCheck(Check):
     name, order, turn_off = "tasks", 30, {"evaluate.tasks": ()}
     turn_on = "Name the task in evaluate.tasks"
+    judges_weights = True
     metrics = (Metric("truncated_task_requests", "requests", "lower"),)
 
     def metric(self, name: str) -> Metric | None:
@@ -80,6 +82,11 @@ class TasksCheck(Check):
         run.metrics |= asked.metrics
         run.higher_is_better |= asked.higher_is_better
         run.non_finite += asked.non_finite
+
+    def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+        """One standard error, since both runs score the same documents. For a share, that is one document or more."""
+        # A perfect score has no error of its own.
+        return baseline.get(metric + STDERR) or ours.get(metric + STDERR, 0.0)
 
     def view(self, plan: Plan, result: Result) -> Section:
         tasks = present(plan.evaluation.tasks)

@@ -1,0 +1,68 @@
+"""A run's answers beside a baseline's. Agreement cannot stand in for this: each run has its own reference."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from pipeline.evaluation.metrics import Metric
+from pipeline.spec.evaluation import KeptAnswer
+from pipeline.spec.record import Completion
+from pipeline.spec.work import Prompt
+from pipeline.store.digests import digest_of
+from pipeline.text import Line, shared_start, shortened
+
+CHANGED = Metric("changed_answers", "share", "lower", heading="changed")
+COMPARED = Metric("compared_answers", "answers")
+MOST_ANSWERS = 1000  # result.json is committed, so it stays small
+_KEPT_CHARS = 1000
+_SHOWN_CHANGES = 5
+_SHOWN_BEFORE, _SHOWN_AFTER = 40, 120  # characters on each side of the first that differs
+
+
+class Pair(NamedTuple):
+    position: int  # of the prompt in this run
+    was: KeptAnswer
+    now: KeptAnswer
+
+    @property
+    def changed(self) -> bool:
+        return self.was.tokens != self.now.tokens
+
+
+def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
+    return tuple(
+        KeptAnswer(digest_of(row.prompt), digest_of(row.token_ids), row.text[:_KEPT_CHARS])
+        for row in islice(rows, MOST_ANSWERS)
+    )
+
+
+def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tuple[KeptAnswer, ...]:
+    asked = {digest_of(prompt.content) for prompt in prompts[:MOST_ANSWERS]}
+    return tuple(answer for answer in answers if answer.prompt in asked)
+
+
+def paired(theirs: Iterable[KeptAnswer], ours: Iterable[KeptAnswer]) -> list[Pair]:
+    """By the prompt, not by its place in the file."""
+    before = {answer.prompt: answer for answer in theirs}
+    return [Pair(position, before[now.prompt], now) for position, now in enumerate(ours) if now.prompt in before]
+
+
+def shown_changes(pairs: Iterable[Pair], prompts: Sequence[Prompt]) -> Iterator[Line]:
+    changes = [pair for pair in pairs if pair.changed]
+    for position, was, now in changes[:_SHOWN_CHANGES]:
+        asked = prompts[position].content
+        yield Line(
+            f"prompt {position + 1}", shortened(asked if isinstance(asked, str) else asked[-1].content, 200), "cyan"
+        )
+        if was.text == now.text:
+            yield Line("", f"other tokens, with the same text in the first {_KEPT_CHARS:,} characters")
+        else:
+            parting = shared_start(was.text, now.text)
+            yield from (Line("was", _around(was.text, parting)), Line("now", _around(now.text, parting)))
+    if (more := len(changes) - _SHOWN_CHANGES) > 0:
+        yield Line("", f"and {more:,} more: see `answers` in the two runs' result.json", "dim")
+
+
+def _around(text: str, at: int) -> str:
+    start, stop = max(0, at - _SHOWN_BEFORE), at + _SHOWN_AFTER
+    return "… " * (start > 0) + (text[start:stop].replace("\n", "\\n") or "(nothing)") + " …" * (stop < len(text))

@@ -1,0 +1,95 @@
+"""Reading the run that is the baseline. Only the fields in use are read, so it outlives changes to the others."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from pipeline.errors import Refused
+from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS, kept_answers
+from pipeline.evaluation.metrics import ENGINE_SIZE
+from pipeline.spec.base import Frozen
+from pipeline.spec.evaluation import Conditions, KeptAnswer
+from pipeline.spec.record import RECORD_VERSION
+from pipeline.spec.work import Generation
+from pipeline.store.files import absolute
+from pipeline.store.records import FINISHED, RunFolder
+
+
+class _Result(Frozen, frozen=True):
+    format_version: int
+    status: str
+    metrics: dict[str, float | None]
+    answers: tuple[KeptAnswer, ...] = ()
+
+
+class _Evaluation(Frozen, frozen=True):
+    conditions: Conditions
+
+
+class _Checkpoint(Frozen, frozen=True):
+    weights: str
+    adapter: str | None
+
+
+class _Engine(Frozen, frozen=True):
+    checkpoint: _Checkpoint
+
+
+class _Workload(Frozen, frozen=True):
+    count: int
+
+
+class _Plan(Frozen, frozen=True):
+    evaluation: _Evaluation
+    engine: _Engine
+    workload: _Workload
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Earlier:
+    metrics: dict[str, float]
+    conditions: Conditions
+    weights: str
+    adapter: str | None
+    generation: Generation
+    answers: tuple[KeptAnswer, ...]
+
+
+def find_run(name: str, output_dir: str) -> Path:
+    """A run's folder, its result.json, or its name under the output folder."""
+    places = (absolute(name), absolute(output_dir) / name, absolute(output_dir) / "runs" / name)
+    path = next(filter(Path.exists, places), places[0]).resolve()
+    return path.parent if path.name == "result.json" else path
+
+
+def read_run(folder: Path, cited: str) -> Earlier:
+    try:
+        result = msgspec.json.decode((folder / "result.json").read_bytes(), type=_Result)
+        if result.format_version > RECORD_VERSION:
+            raise Refused(f"{cited} was written by a later release, in format {result.format_version}. Upgrade.")
+        if result.status not in ("ok", "below_threshold") or result.metrics.keys() <= {ENGINE_SIZE.name}:
+            raise Refused(f"{cited} was not evaluated (its status is {result.status}). Give a run that was.")
+        plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=_Plan)
+        # The first release kept no answers in result.json.
+        answers = result.answers or kept_answers(RunFolder(folder).generations())
+    except OSError as error:
+        raise Refused(
+            f"{cited} is not a run: {error.filename} cannot be read ({error.strerror}). "
+            "Give a run's folder, or a copy of its result.json and plan.json."
+        ) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refused(f"{cited} has a damaged record: {error}. Give another run.") from None
+    if (answers or (folder / FINISHED).exists()) and len(answers) != (due := min(plan.workload.count, MOST_ANSWERS)):
+        raise Refused(f"{cited} has a damaged record: it holds {len(answers):,} of {due:,} answers. Give another run.")
+    if broken := sorted(name for name, value in result.metrics.items() if value is None):
+        raise Refused(f"{cited} has no finite {broken[0]} to compare with. Give the run of a working engine.")
+    against_its_own = (CHANGED.name, COMPARED.name)
+    metrics = {
+        name: value for name, value in result.metrics.items() if value is not None and name not in against_its_own
+    }
+    checkpoint = plan.engine.checkpoint
+    return Earlier(
+        metrics, plan.evaluation.conditions, checkpoint.weights, checkpoint.adapter, plan.generation, answers
+    )
