@@ -20,6 +20,7 @@ prompts:
   format: auto
   column: null
   chat: auto
+  date: null
   overflow: error
 
 generation:

@@ -9,7 +9,11 @@ from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
+from pipeline.report.rows import read_row
+from pipeline.requests.dates import recorded_date
 from pipeline.spec.plan import Plan, Stage
+from pipeline.spec.work import Chat
+from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.store.records import (
     PROMPTS,
@@ -33,8 +37,9 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
     if tasks := plan.evaluation.tasks:
         settings["evaluate.tasks"] = tasks.names
     automatic = tuple(key for key, value in config.values.items() if value == "auto")
-    request = RunRequest(REQUEST_VERSION, tuple(command), until, settings, tuple(config.origins), automatic)
-    write_request(folder, request, (prompt.content for prompt in plan.prompts))
+    prompts, stated = [prompt.content for prompt in plan.prompts], tuple(config.origins)
+    request = RunRequest(REQUEST_VERSION, tuple(command), until, settings, stated, automatic, digest_of(prompts))
+    write_request(folder, request, prompts)
 
 
 def check_placement(overrides: Sequence[str]) -> None:
@@ -56,8 +61,23 @@ def recorded_config(
     overridden = {split(override)[0] for override in overrides}
     loose = ["launch.", "hardware."] + ["limits."] * any(key.partition(".")[0] not in PLACEMENT for key in overridden)
     values = request.settings | {key: "auto" for key in request.automatic if key.startswith(tuple(loose))}
+    if "prompts.date" not in values:
+        values["prompts.date"] = recorded_date(folder)
     config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))
     if any(config.values[key] != values.get(key) or key in overridden for key in _PROMPT_SOURCES):
         return config, request
     prompts = read_recorded_prompts(folder)
+    if not (digest_of(prompts) == request.prompts if request.prompts else _fit_the_rest(prompts, folder)):
+        raise Refused(
+            f"{folder / PROMPTS} is damaged: it no longer holds the prompts that the run was given. Restore it, or "
+            "replay with other prompts as prompts.file."
+        )
     return replace(config, prompts=(str(folder / PROMPTS), prompts) if prompts else None), request
+
+
+def _fit_the_rest(prompts: Sequence[str | Chat], folder: Path) -> bool:
+    """The first release kept no digest of the prompts, but its plan counts them and its answers repeat them."""
+    row = read_row(folder)
+    if row.prompt_count not in (None, len(prompts)):
+        return False
+    return all(answer.prompt == prompt for answer, prompt in zip(row.generations(), prompts, strict=False))

@@ -1,6 +1,7 @@
 """Running a record again: afresh, to see whether it gives the same tokens, or on from where it stopped."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,7 @@ def replay(
     check_lists(overrides=overrides, config_dirs=config_dirs)
     original = _run_folder(folder)
     row = read_row(original)  # a damaged record is refused before the work, not after it
+    deque(row.generations(), maxlen=0)
     if row.status == "refused":
         raise Refused(f"{folder} never ran, so it cannot be replayed. It was refused: {row.error}")
     for key, _ in map(split, overrides):

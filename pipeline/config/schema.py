@@ -166,6 +166,7 @@ class PromptSettings(Frozen, frozen=True):
     format: PromptFormat = "auto"  # How the file is read; `auto` goes by its name.
     column: Name | None = None  # The CSV column or JSON key that holds the prompt.
     chat: Auto | bool = "auto"  # Applies the chat template; `auto` does so where the tokenizer has one.
+    date: Name | None = None  # The day that a chat template prints, as `2025-01-31`; `null` is today.
     overflow: Overflow = "error"  # Whether a prompt that is too long is refused, or cut to its start or its end.
 
     @property
@@ -195,7 +196,7 @@ class Settings(Frozen, frozen=True):
 GROUPS = ("model", "parallel", "dtype", "limits", "backend", "hardware", "launch", "evaluate", "serve")
 
 # Taken as typed everywhere: never parsed, swept or interpolated.
-TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "generation.stop", "serve.model_name"})
+TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"})
 TEXT_KEYS |= {f"launch.{name}" for name in ("hosts", "forward", "address")}
 TEXT_KEYS |= {f"launch.{name}" for name in ("account", "partition", "time", "gpu_type", "sbatch")}
 

@@ -12,6 +12,7 @@ from pipeline.config.schema import BackendSettings
 from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
+from pipeline.evaluation.checks.baseline.earlier import find_baseline
 from pipeline.launch.planning import plan_launch
 from pipeline.models.resolve import Model, resolve_model
 from pipeline.planning import memory, reuse
@@ -83,7 +84,8 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         validator.generation(settings.generation)
     if contents:
         with findings.gather():
-            workload, prompts = encode_workload(config, origin, contents, model, validator, findings)
+            baseline = find_baseline(settings)
+            workload, prompts = encode_workload(config, origin, contents, model, validator, findings, baseline)
     findings.notes += [*idle_notes(config), *_unread_settings(config, chosen)]
 
     launch = plan_launch(config, chosen, given.spec.parallel if given else settings.parallel, device, findings)
@@ -137,7 +139,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         obstacles=tuple(Obstacle(at, each.sentence()) for stage in STAGES for at, each in obstacles if at == stage),
         output_dir=str(output_dir),
         cache_dir=str(cache_dir),
-        settings=_resolved(config, model, engine, launch, evaluation),
+        settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

@@ -82,11 +82,17 @@ class Choice:
     noise_measured: bool
 
 
+def higher_is_better(metric: str, rows: Sequence[Row]) -> bool:
+    """An lm-eval task says so of its own scores."""
+    declared = (row.higher_is_better[metric] for row in rows if metric in row.higher_is_better)
+    return next(declared, metric_named(metric).better == "higher")
+
+
 def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
     objective, bounds = select.objective, bounds_of(select)
     if not is_asked(select) and not any(objective in row.metrics for row in rows):
         return None
-    highest = metric_named(objective).better == "higher" if select.prefer == "auto" else select.prefer == "highest"
+    highest = higher_is_better(objective, rows) if select.prefer == "auto" else select.prefer == "highest"
     excluded = {row.number: reason for row in rows if (reason := _unfit(row, objective, bounds))}
     fit = [row for row in rows if row.number not in excluded]
     if not fit:
@@ -111,9 +117,8 @@ def _unfit(row: Row, objective: str, bounds: Sequence[Bound]) -> str:
 
 def pareto_front(rows: Sequence[Row], *metrics: str) -> list[Row]:
     """The rows that no other matches on every metric and beats on one."""
-    scores = [
-        [row.metrics[name] * (1 if metric_named(name).better == "higher" else -1) for name in metrics] for row in rows
-    ]
+    signs = {name: 1 if higher_is_better(name, rows) else -1 for name in metrics}
+    scores = [[row.metrics[name] * sign for name, sign in signs.items()] for row in rows]
     return [
         row
         for row, score in zip(rows, scores, strict=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.evaluation.checks import metric_named
 from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.report import Comparison
-from pipeline.report.choice import bounds_of, named_metrics, pareto_front
+from pipeline.report.choice import bounds_of, higher_is_better, named_metrics, pareto_front
 from pipeline.report.columns import figure, heading
 from pipeline.report.rows import Row
 
@@ -23,20 +23,21 @@ class Axis:
     ticks: list[float]
     start: float  # in pixels
     stop: float
+    higher_is_better: bool
 
     @staticmethod
-    def over(metric: str, values: list[float], start: float, stop: float) -> "Axis":
+    def over(metric: str, values: list[float], start: float, stop: float, *, higher: bool = True) -> "Axis":
         low, high = min(values), max(values)
         span = max(high - low, abs(high) / 100) or 1.0
         magnitude = 10.0 ** math.floor(math.log10(span / 5))
         step = next(n * magnitude for n in (1, 2, 5, 10) if n * magnitude >= span / 5)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-        return Axis(metric, [n * step for n in range(min(first, last - 1), last + 1)], start, stop)
+        return Axis(metric, [n * step for n in range(min(first, last - 1), last + 1)], start, stop, higher)
 
     @property
     def title(self) -> str:
         name = ", ".join(filter(None, heading(self.metric)))
-        return f"{name} ({metric_named(self.metric).better} is better)"
+        return f"{name} ({'higher' if self.higher_is_better else 'lower'} is better)"
 
     def at(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -84,8 +85,10 @@ def _plot(comparison: Comparison, title: str, across: str, up: str) -> Plot | No
     rows = [row for row in comparison.rows if all(math.isfinite(row.metrics.get(m, math.nan)) for m in (across, up))]
     if not rows:
         return None
-    x = Axis.over(across, [row.metrics[across] for row in rows], LEFT + 10, RIGHT)
-    y = Axis.over(up, [row.metrics[up] for row in rows], BOTTOM - 10, TOP + 10)
+    x = Axis.over(
+        across, [row.metrics[across] for row in rows], LEFT + 10, RIGHT, higher=higher_is_better(across, rows)
+    )
+    y = Axis.over(up, [row.metrics[up] for row in rows], BOTTOM - 10, TOP + 10, higher=higher_is_better(up, rows))
     front = pareto_front([row for row in rows if row.status == "ok"], across, up)
     places = [(x.at(row.metrics[across]), y.at(row.metrics[up])) for row in rows]
     dots, taken = [], list(places)

@@ -9,8 +9,10 @@ from typing import Any
 
 import msgspec
 
+from pipeline.config.keys import DEFAULTS
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.checks.tasks import recorded_directions
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import ModelSpec
@@ -18,13 +20,23 @@ from pipeline.spec.plan import PLAN_VERSION
 from pipeline.spec.record import RECORD_VERSION, Completion
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import read_versioned
-from pipeline.store.records import PROMPTS, REQUEST, RunFolder, is_sweep, point_folder, read_request, read_sweep
+from pipeline.store.records import (
+    FINISHED,
+    PROMPTS,
+    REQUEST,
+    RunFolder,
+    is_sweep,
+    point_folder,
+    read_request,
+    read_sweep,
+)
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 _PLACES = ("output_dir", "cache_dir", "select.")
 
 
 class _Stage(Frozen, frozen=True):
+    action: str = ""
     path: str | None = None
 
 
@@ -50,8 +62,14 @@ class _Engine(Frozen, frozen=True):
     versions: dict[str, str]
 
 
+class _Workload(Frozen, frozen=True):
+    count: int
+
+
 class _Plan(Frozen, frozen=True):
     world_size: int
+    stages: dict[str, _Stage]
+    workload: _Workload
     engine: _Engine
     device: dict[str, Any]
     launch: dict[str, Any]
@@ -75,7 +93,9 @@ class Row:
     settings: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)  # versions, hardware, and digests of the inputs
     metrics: dict[str, float] = field(default_factory=dict)
+    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the metrics of its tasks
     engine: Path | None = None
+    prompt_count: int | None = None  # once it was planned to answer them
 
     @property
     def name(self) -> str:
@@ -86,10 +106,21 @@ class Row:
         return self.status in ("ok", "below_threshold")
 
     def generations(self) -> Iterator[Completion]:
+        """The file is written whole and in order, so a gap in it is damage."""
+
+        def damaged(how: object) -> Refused:
+            return Refused(f"{self.path / FINISHED} is damaged: {how}. Restore it, or remove it.")
+
+        found = 0
         try:
-            yield from RunFolder(self.path).generations()
+            for found, answer in enumerate(RunFolder(self.path).generations(), 1):
+                if answer.index != found - 1:
+                    raise damaged(f"line {found:,} answers prompt {answer.index + 1:,}")
+                yield answer
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise Refused(f"{self.path}/generations.jsonl is damaged: {error}. Restore it, or remove it.") from None
+            raise damaged(error) from None
+        if self.prompt_count not in (None, found) and (self.path / FINISHED).exists():
+            raise damaged(f"it holds {found:,} of {self.prompt_count:,} answers")
 
 
 def read_rows(folders: Sequence[Path]) -> list[Row]:
@@ -114,16 +145,18 @@ def read_row(folder: Path) -> Row:
     row = Row(folder)
     if (folder / REQUEST).is_file():
         request = read_request(folder)
-        settings = {key: value for key, value in request.settings.items() if not key.startswith(_PLACES)}
+        settings = {key: value for key, value in (DEFAULTS | request.settings).items() if not key.startswith(_PLACES)}
         row = replace(row, command=request.command, settings=_as_text(settings))
+    plan = read_versioned(folder / "plan.json", _Plan, PLAN_VERSION) if (folder / "plan.json").is_file() else None
+    if plan and plan.stages.get("run", _Stage()).action == "run":
+        row = replace(row, prompt_count=plan.workload.count)
     if not (folder / "result.json").is_file():
         return row
     result = read_versioned(folder / "result.json", _Result, RECORD_VERSION)
     row = replace(row, status=result.status, error=result.error or "", command=result.command)
-    if not (result.versions and (folder / "plan.json").is_file()):  # it ended before its first stage
+    if not (result.versions and plan):  # it ended before its first stage
         return row
 
-    plan = read_versioned(folder / "plan.json", _Plan, PLAN_VERSION)
     metrics = {name: math.nan if value is None else value for name, value in result.metrics.items()}
     for suffix in ("", SPREAD):
         if (total := metrics.get(f"output_tokens_per_s{suffix}")) is not None:
@@ -141,7 +174,8 @@ def read_row(folder: Path) -> Row:
     tools = {f"engine {name}": v for name, v in plan.engine.versions.items() if name not in result.versions}
     environment = _as_text(inputs | tools | result.versions | result.hardware)
     engine = result.stages.get("build", _Stage()).path
-    return replace(row, environment=environment, metrics=metrics, engine=Path(engine) if engine else None)
+    row = replace(row, metrics=metrics, higher_is_better=recorded_directions(folder, metrics))
+    return replace(row, environment=environment, engine=Path(engine) if engine else None)
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:

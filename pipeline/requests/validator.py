@@ -12,6 +12,7 @@ from pipeline.config.keys import checked
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.dates import dated
 from pipeline.requests.encoder import Content, Encoder
 from pipeline.requests.files.rows import Unreadable
 from pipeline.requests.files.structured import as_prompt
@@ -61,7 +62,8 @@ class Validator:
             cause = "cannot be used: the tokenizer has no chat template"
             raise Refused(Problem(cause, [{"prompts.chat": False}], "", "prompts.chat", True))
         chat = self.tokenizer is not None and self.tokenizer.has_chat and settings.chat is not False
-        return Encoder(self.tokenizer, self.limits.model.vocab_size, chat, settings.overflow)
+        tokenizer = dated(self.tokenizer, settings.date) if self.tokenizer and settings.date else self.tokenizer
+        return Encoder(tokenizer, self.limits.model.vocab_size, chat, settings.overflow)
 
     def prompts(
         self, given: Sequence[Any], new_tokens: int, settings: PromptSettings, noun: str = "Prompt"

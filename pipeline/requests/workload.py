@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.config.locations import SAMPLE_PROMPTS
 from pipeline.errors import Refused
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.dates import recorded_date, today
 from pipeline.requests.files import STANDARD_INPUT, read_prompts
 from pipeline.requests.validator import Validator
 from pipeline.spec.plan import Findings, Workload
@@ -33,15 +37,22 @@ def read_contents(config: Config) -> tuple[str, list[str | Chat]]:
 
 
 def encode_workload(
-    config: Config, origin: str, contents: list[str | Chat], model: Model, validator: Validator, findings: Findings
+    config: Config,
+    origin: str,
+    contents: list[str | Chat],
+    model: Model,
+    validator: Validator,
+    findings: Findings,
+    baseline: Path | None,
 ) -> tuple[Workload, tuple[Prompt, ...]]:
     settings, generation = config.settings.prompts, config.settings.generation
     chat, prompts = validator.encoder(settings).chat, list[Prompt]()
+    date = _date(config, model.tokenizer if chat else None, baseline, findings)
     validator.limits.budget(generation.max_new_tokens)
     # Someone who only builds has promised nothing about our samples.
     with findings.obstructing("run") if origin == SAMPLES else nullcontext():
         noun = "Sample prompt" if origin == SAMPLES else "Prompt"
-        prompts = validator.prompts(contents, generation.max_new_tokens, settings, noun)
+        prompts = validator.prompts(contents, generation.max_new_tokens, replace(settings, date=date), noun)
     if cut := [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]:
         how = config.cite("prompts.overflow")
         findings.notes.append(f"{how} cut {count(sum(cut), 'token')} from {count(len(cut), 'prompt')}.")
@@ -54,7 +65,19 @@ def encode_workload(
     if model.tokenizer and chat and model.end_token_ids:
         findings.notes += filter(None, [_turn_end_warning(model.tokenizer, model.end_token_ids, generation.stop)])
     longest = max((len(prompt.token_ids) for prompt in prompts), default=None) if model.tokenizer else None
-    return Workload(origin, len(contents), longest, chat), tuple(prompts)
+    return Workload(origin, len(contents), longest, chat, date), tuple(prompts)
+
+
+def _date(config: Config, tokenizer: Tokenizer | None, baseline: Path | None, findings: Findings) -> str | None:
+    """A run that is held to a baseline must be asked the same, whichever day it is."""
+    if not (tokenizer and tokenizer.prints_date):
+        if config.stated("prompts.date"):
+            findings.notes += config.idle("without a chat template that prints the date", "prompts.date")
+        return None
+    if not config.settings.prompts.date and baseline and (date := recorded_date(baseline)):
+        findings.notes.append(f"The chat template prints the date, and is given the baseline's: {date}.")
+        return date
+    return config.settings.prompts.date or today(tokenizer)
 
 
 def idle_notes(config: Config) -> Iterator[str]:

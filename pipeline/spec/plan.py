@@ -52,6 +52,7 @@ class Workload(Frozen, frozen=True):
     count: int
     longest: int | None  # in tokens; None where no tokenizer could measure it
     chat: bool
+    date: str | None = None  # that the chat template printed
 
 
 class Obstacle(Frozen, frozen=True):

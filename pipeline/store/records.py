@@ -206,6 +206,7 @@ class RunRequest(Frozen, frozen=True):
     settings: dict[str, Any]  # by dotted key, with each `auto` resolved
     stated: tuple[str, ...]  # the keys that the user gave
     automatic: tuple[str, ...]  # the keys that were `auto`
+    prompts: str | None = None  # a digest of those in prompts.jsonl
 
 
 class _Row(Frozen, frozen=True):

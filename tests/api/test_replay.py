@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
+import pipeline
 from pipeline.api.recorded import recorded_config
 from tests import tiny
 from tests.config.test_config import write
@@ -105,6 +108,94 @@ def test_a_damaged_record_is_refused(cli, refusal, llama, file, content, said):
     cli("convert", llama.override)
     (latest() / file).write_text(content) if content else (latest() / file).unlink()
     assert said in refusal("replay", "outputs/latest")
+
+
+@pytest.fixture(scope="module")
+def answered(llama, tmp_path_factory):
+    return pipeline.run([llama.override, SHORT, f"output_dir={tmp_path_factory.mktemp('answered')}"], until="run").path
+
+
+def as_first_released(record):
+    """Without the digest of its prompts, or their date."""
+    request, plan = (json.loads((record / name).read_text()) for name in ("request.json", "plan.json"))
+    del request["prompts"], request["settings"]["prompts.date"], plan["workload"]["date"]
+    (record / "request.json").write_text(json.dumps(request))
+    (record / "plan.json").write_text(json.dumps(plan))
+
+
+EDITS = {
+    "cut": lambda lines: lines[:1],
+    "beheaded": lambda lines: lines[1:],
+    "emptied": lambda lines: [],
+    "doubled": lambda lines: lines * 2,
+    "reversed": lambda lines: lines[::-1],
+}
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("file", ["prompts.jsonl", "generations.jsonl"])
+def test_a_record_whose_lines_were_edited_is_damaged(refusal, answered, file, released):
+    record = Path(shutil.copytree(answered, "record"))
+    if released:
+        as_first_released(record)
+    lines = (record / file).read_bytes().splitlines(keepends=True)
+    for edit in EDITS.values():
+        (record / file).write_bytes(b"".join(edit(lines)))
+        assert f"{file} is damaged" in refusal("replay", record)
+    (record / "result.json").unlink()
+    if file == "prompts.jsonl":
+        assert f"{file} is damaged" in refusal("resume", record)
+
+
+def test_a_record_saved_with_other_line_ends_is_whole(answered):
+    prompts = Path(shutil.copytree(answered, "record")) / "prompts.jsonl"
+    prompts.write_bytes(prompts.read_bytes().replace(b"\n", b"\r\n"))
+    assert recorded_config(prompts.parent)[0].prompts[1] == recorded_config(answered)[0].prompts[1]
+
+
+@pytest.fixture
+def set_clock(monkeypatch):
+    def to(*moment):
+        stopped = type("Stopped", (datetime,), {"now": staticmethod(lambda: datetime(*moment))})
+        for module in ("requests.dates", "models.tokenizer.standard"):
+            monkeypatch.setattr(f"pipeline.{module}.datetime", stopped)
+
+    return to
+
+
+def test_a_template_that_prints_the_date_prints_the_records_on_a_later_day(cli, refusal, own_llama, set_clock):
+    def first_prompt(*words):
+        return decode(pipeline.plan([*asked, *words]).prompts[0].token_ids)
+
+    tiny.save_tokenizer(own_llama.path, chat_template="{{ strftime_now('%d %b %Y') }}" + tiny.TEMPLATE)
+    decode = Tokenizer.from_file(str(own_llama.path / "tokenizer.json")).decode
+    asked = [own_llama.override, SHORT, "evaluate=speed", "evaluate.repeats=1", "evaluate.tolerance=1e6"]
+    set_clock(2024, 7, 26, 9, 30)
+    rows, record = cli(*asked).rows, latest()
+    assert decode(rows[0]["prompt_token_ids"]).startswith("26 Jul 2024")
+
+    set_clock(2025, 1, 31)
+    assert first_prompt().startswith("31 Jan 2025")
+    assert first_prompt("prompts.date=2020-02-03").startswith("03 Feb 2020")
+    assert "prompts.date=soon is not a date" in refusal(*asked, "prompts.date=soon")
+    outcome = cli("replay", record, "--json")
+    assert (outcome.rows, json.loads(outcome.out)["differences"]) == (rows, {})
+    assert first_prompt(f"evaluate.baseline={record}").startswith("26 Jul 2024")
+
+    as_first_released(record)
+    tiny.edit_json(record / "result.json", started=datetime(2024, 7, 26, 9, 30).astimezone(UTC).isoformat())
+    assert cli("replay", record).rows == rows
+    assert first_prompt(f"evaluate.baseline={record}").startswith("26 Jul 2024")
+
+
+@pytest.mark.parametrize(
+    ("printed", "kept"),
+    [("strftime_now('%d')", "2024-07-26"), ("strftime_now('%H')", "2024-07-26T09:30:00"), ("'no date'", None)],
+)
+def test_as_much_of_the_date_is_kept_as_the_template_prints(own_llama, set_clock, printed, kept):
+    tiny.save_tokenizer(own_llama.path, chat_template="{{ " + printed + " }}" + tiny.TEMPLATE)
+    set_clock(2024, 7, 26, 9, 30)
+    assert pipeline.plan([own_llama.override]).settings["prompts.date"] == kept
 
 
 def test_a_sweep_is_replayed_by_the_point(cli, refusal, llama):

@@ -1,11 +1,18 @@
 """lm-eval's tasks, against the harness's own `hf` model."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
 
+import pipeline
+from pipeline.api.sweeps import report
+from pipeline.evaluation.checks.tasks import TaskRequest, recorded_directions
+from pipeline.report.choice import pareto_front
+from pipeline.spec.evaluation import Tasks
 from pipeline.store import memo
 from tests import tiny
 
@@ -103,9 +110,39 @@ def test_every_kind_of_task_scores_as_with_the_harnesses_own_model(cli, llama, t
     relations = {check["metric"]: check["relation"] for check in sharded.result["checks"]}
     assert (relations["task.choice.acc"], relations["task.written.checksum"]) == (">=", "<=")
 
+    # Nothing in the name `checksum` says that lower is better: only its task does.
+    worse, objective = Path(shutil.copytree("outputs/latest", "worse")), "task.written.checksum"
+    tiny.edit_json(worse / "result.json", metrics=sharded.result["metrics"] | {objective: 1e9})
+    compared = report([worse, "outputs/latest"], [f"select.objective={objective}"])
+    assert (compared.best.number, compared.choice.highest) == (2, False)
+    assert pareto_front(compared.rows, objective) == [compared.best]
+
     with (folder / "data.jsonl").open("a") as data:
         data.write('{"text": "another", "label": 0}\n')
     assert "differ in their tasks" in cli("plan", *asked, "evaluate.baseline=outputs/latest", code=2).err
+
+
+def test_a_scores_direction_holds_under_each_filter():
+    declared = {"asr.v2": {"wer": False, "matter": True, "own": None}}
+    Path("tasks.json").write_text(json.dumps({"results": {"x": float("nan")}, "higher_is_better": declared}))
+    names = [f"task.asr.v2.{score}" for score in ("wer", "wer.strict", "wer_stderr", "matter", "own")]
+    assert recorded_directions(Path(), names) == {names[0]: False, names[1]: False, names[3]: True}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"num_beams": 4}, {"num_beams": 2, "temperature": 0.5}, {"top_p": 1.5}, {"repetition_penalty": 0}]
+)
+def test_a_task_generates_under_the_checks_that_a_run_gets(llama, settings):
+    from pipeline.evaluation.checks.tasks.harness import EngineModel
+
+    asked = [llama.override, "limits.max_beam_width=2"]
+    with pytest.raises(pipeline.Refused) as of_a_run:
+        pipeline.plan([*asked, *(f"generation.{name}={value}" for name, value in settings.items())])
+    plan, tasks = pipeline.plan(asked), Tasks((), (), False, "", None, None, WINDOW)
+    model = EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), pytest.fail)
+    with pytest.raises(pipeline.Failed) as of_a_task:
+        model.generate_until([SimpleNamespace(args=("Hello", {"max_gen_toks": 4, **settings}))])
+    assert of_a_run.value.problems[0].partition(". ")[0] in str(of_a_task.value).replace("the engine's ", "")
 
 
 def test_a_task_that_breaks_fails_the_stage_with_its_cause(cli, llama, tmp_path):

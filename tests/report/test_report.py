@@ -69,6 +69,14 @@ def test_the_best_within_the_bounds(four, select, best):
     assert report(four, select).best.path.name == best
 
 
+def test_a_plot_says_which_way_a_tasks_score_is_better(record):
+    runs = [record(name, **{"task.asr.wer": wer, "output_tokens_per_s": 9}) for name, wer in (("a", 0.4), ("b", 0.1))]
+    for run in runs:
+        (run / "tasks.json").write_text('{"higher_is_better": {"asr": {"wer": false}}}')
+    (plot,) = plots(report(runs, ["select.objective=task.asr.wer"]))
+    assert (plot.y.title, [dot.on_front for dot in plot.dots]) == ("asr, wer (lower is better)", [False, True])
+
+
 def test_none_qualifies_and_mistakes(cli, refusal, four):
     assert "ttft_ms is 10, not at most 5" in cli("report", *four, "select.max.ttft_ms=5", code=3).out
     assert "Try ttft_ms" in refusal("report", *four, "select.max.tft_ms=5")

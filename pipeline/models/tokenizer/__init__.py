@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ FOLDER = "tokenizer"  # within an engine's folder
 
 class Tokenizer(ABC):
     has_chat: bool = False
+    prints_date: bool = False  # in its chat template
+    now: datetime | None = None  # what the template takes for the present, in place of the clock
     end_token_ids: tuple[int, ...] = ()  # those that the model's config files leave out
 
     def __init__(self, files: Mapping[str, bytes]) -> None:

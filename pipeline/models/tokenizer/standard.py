@@ -42,6 +42,7 @@ class StandardTokenizer(Tokenizer):
         self._backend.no_padding()
         self._backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
         self.has_chat = bool(self.config.get("chat_template"))
+        self.prints_date = "strftime_now" in str(self.config.get("chat_template"))
 
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
         ids: list[int] = self._backend.encode(text, add_special_tokens=framed).ids
@@ -55,6 +56,7 @@ class StandardTokenizer(Tokenizer):
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,
+                strftime_now=(self.now or datetime.now()).strftime,
                 **named,
             )
         except Exception as error:  # a template is a program, and can raise anything
@@ -79,5 +81,5 @@ class StandardTokenizer(Tokenizer):
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
         )
         environment.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-        helpers: dict[str, Any] = {"raise_exception": _raise, "strftime_now": lambda f: datetime.now().strftime(f)}
+        helpers: dict[str, Any] = {"raise_exception": _raise}
         return environment.from_string(self.config["chat_template"], globals=helpers)

@@ -18,7 +18,7 @@ from pipeline.evaluation.checks.baseline.answers import (
     paired,
     shown_changes,
 )
-from pipeline.evaluation.checks.baseline.earlier import Earlier, find_run, read_run
+from pipeline.evaluation.checks.baseline.earlier import Earlier, find_baseline, read_run
 from pipeline.evaluation.metrics import noise
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE
 from pipeline.spec.evaluation import Baseline, Conditions, Evaluation, KeptAnswer
@@ -39,7 +39,7 @@ class BaselineCheck(Check):
         # A check that was refused would look like one that is missing.
         if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
-        folder = find_run(settings.baseline, config.settings.output_dir)
+        folder = present(find_baseline(config.settings))
         earlier = read_run(folder, config.cite("evaluate.baseline"))
         problems = [
             *_incomparable(config, evaluation, earlier.conditions, findings.notes),

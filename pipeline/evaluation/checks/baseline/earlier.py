@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS, kept_answers
 from pipeline.evaluation.metrics import ENGINE_SIZE
@@ -57,9 +58,12 @@ class Earlier:
     answers: tuple[KeptAnswer, ...]
 
 
-def find_run(name: str, output_dir: str) -> Path:
-    """A run's folder, its result.json, or its name under the output folder."""
-    places = (absolute(name), absolute(output_dir) / name, absolute(output_dir) / "runs" / name)
+def find_baseline(settings: Settings) -> Path | None:
+    """It is given as a run's folder, its result.json, or its name under the output folder."""
+    if not (name := settings.evaluate.baseline):
+        return None
+    output_dir = absolute(settings.output_dir)
+    places = (absolute(name), output_dir / name, output_dir / "runs" / name)
     path = next(filter(Path.exists, places), places[0]).resolve()
     return path.parent if path.name == "result.json" else path
 

@@ -1,9 +1,11 @@
 """lm-evaluation-harness tasks. The harness runs in a process of its own, and the driver answers its requests."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from pipeline.config.schema import Settings
+from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
 from pipeline.evaluation.checks.tasks.files import find_tasks
 from pipeline.evaluation.metrics import STDERR, Metric
@@ -16,6 +18,7 @@ from pipeline.system.processes import Call
 from pipeline.text import Line, Section, count, number, short_path, some
 
 TASK = "task."  # then the task's name, a dot and its metric
+_REPORT = "tasks.json"
 # Unless told not to, `datasets` reports each load to its makers, even that of a local file.
 _ENV = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "TOKENIZERS_PARALLELISM": "false"}
 _LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "_error", "kl", ".ter", ".brier_score")
@@ -31,8 +34,22 @@ class TaskRequest(Frozen, frozen=True):
 
 class Scores(Frozen, frozen=True):
     metrics: dict[str, float]
-    higher_is_better: dict[str, bool]
     non_finite: int  # log probabilities
+
+
+def recorded_directions(run: Path, metrics: Collection[str]) -> dict[str, bool]:
+    """Whether higher is better, for each of these metrics whose task says so."""
+    if not any(name.startswith(TASK) for name in metrics) or not (file := run / _REPORT).is_file():
+        return {}
+    try:
+        report = json.loads(file.read_bytes())  # it may hold NaN, which msgspec does not read
+        tasks: dict[str, dict[str, bool | None]] = report["higher_is_better"] or {}
+    except (ValueError, LookupError, TypeError) as error:
+        raise Refused(f"{file} is damaged: {error}. Restore it, or remove it.") from None
+    declared = {f"{TASK}{task}.{score}": higher for task, scores in tasks.items() for score, higher in scores.items()}
+    scores = (name for name in metrics if not name.endswith(STDERR))
+    found = {name: declared.get(name, declared.get(name.rpartition(".")[0])) for name in scores}  # less its filter
+    return {name: bool(higher) for name, higher in found.items() if higher is not None}
 
 
 class TasksCheck(Check):
@@ -69,9 +86,7 @@ class TasksCheck(Check):
         plan = run.plan
         tasks = present(plan.evaluation.tasks)
         run.doing("running the tasks")
-        request = TaskRequest(
-            tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, run.folder.path / "tasks.json"
-        )
+        request = TaskRequest(tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, run.folder.path / _REPORT)
         with Call(f"{__name__}.harness:evaluate", request, "lm-eval", run.folder.logs / "tasks.log", _ENV) as harness:
             while not isinstance(asked := harness.recv(), Scores):
                 answers = {}
@@ -80,7 +95,7 @@ class TasksCheck(Check):
                     run.progress(len(answers), len(asked))
                 harness.send([answers[index] for index in range(len(asked))])
         run.metrics |= asked.metrics
-        run.higher_is_better |= asked.higher_is_better
+        run.higher_is_better |= recorded_directions(run.folder.path, asked.metrics)
         run.non_finite += asked.non_finite
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:

@@ -144,7 +144,6 @@ def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
     asked.report.write_text(json.dumps({"format_version": 1} | kept, indent=2, default=str) + "\n")
 
     metrics: dict[str, float] = {"truncated_task_requests": model.truncated}
-    directions = {}
     for task, row in results["results"].items():
         for key, value in row.items():
             metric, comma, kept_by = key.partition(",")  # as in "acc_stderr,none"
@@ -152,6 +151,4 @@ def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
                 plain = metric.removesuffix(STDERR)
                 name = f"{TASK}{task}.{plain}" + f".{kept_by}" * (kept_by != "none")
                 metrics[name + metric.removeprefix(plain)] = float(value)
-                if (direction := results["higher_is_better"].get(task, {}).get(plain)) is not None:
-                    directions[name] = bool(direction)
-    return Scores(metrics, directions, model.non_finite)
+    return Scores(metrics, model.non_finite)
