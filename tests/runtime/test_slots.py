@@ -3,8 +3,8 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline.runtime.jobs import Branch
 
+from pipeline.runtime.sequences import Branch
 from pipeline.runtime.slots import Slots
 from pipeline.runtime.step import Copy
 from tests.properties import seeded

@@ -186,7 +186,7 @@ def test_a_base_url_without_v1_is_told_the_routes(server):
 
 
 BAD = [
-    ({"prompt": [5] * 601}, "601 tokens, which is too many for the engine's limits.max_input_len=600"),
+    ({"prompt": [5] * 601}, "601 tokens, which exceeds the engine's limits.max_input_len=600"),
     ({"prompt": ["a", "é" * 300]}, "Prompt 2 of 2 has 601 tokens"),
     ({"prompt": "é" * 100_000}, "has over"),
     ({"max_tokens": 2047}, "exceeds the engine's limits.max_seq_len=2048. Try max_tokens=2046"),
