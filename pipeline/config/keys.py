@@ -50,6 +50,10 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def takes_list(key: str) -> bool:
+    return any(get_origin(kind) is tuple for kind in (KEYS[key], *get_args(KEYS[key])))
+
+
 def setting_of(key: str) -> str:
     """The key itself, or the mapping that it is an entry of."""
     return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), key)
