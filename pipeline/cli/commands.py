@@ -25,6 +25,7 @@ Converts, builds, runs and evaluates a language model engine from one config.
   pipeline report DIR...           compare any runs and sweeps
   pipeline resume DIR              continue an interrupted run or sweep
   pipeline replay RUN              repeat a run from its record
+  pipeline import SCRIPT|COMMAND   print a recipe for old trtllm-build, run.py or vllm commands, and their mismatches
   pipeline cache list|prune        prune takes --older-than 30d, --max-size 20GiB, --dry-run
   pipeline completion bash|zsh     print the script for tab completion
   pipeline serve [RUN]             serve the engine; given a run, exactly the one that it evaluated
@@ -152,5 +153,6 @@ COMMANDS: dict[str, Callable[[Call], int]] = {
     **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
     **{name: _lazily(name, name) for name in ("cache", "completion", "doctor")},
     **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
+    "import": _lazily("importing", "misplaced"),
     "inspect": _lazily("plan_view", "inspect"),
 }

@@ -78,6 +78,8 @@ def complete(line: str, flags: Iterable[str]) -> list[str]:
 
 
 def _is_a_folder(before: list[str], word: str) -> bool:
+    if before[:1] == ["import"]:
+        return True
     if "report" in before:  # which takes any number of them
         return not word.startswith("sel")
     return bool(before) and before[-1] in ("replay", "resume", "inspect", "--config-dir", "-cd")

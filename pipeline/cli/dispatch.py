@@ -71,6 +71,10 @@ def dispatch(argv: Sequence[str]) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if list(argv[:1]) == ["import"] and list(argv[1:]) not in (["--help"], ["-h"]):  # its words are another program's
+        from pipeline.cli.importing import import_commands
+
+        return import_commands(argv[1:])
     flags, unknown = _parser().parse_known_intermixed_args(argv)
     if unknown:
         raise Refused(*mistakes.not_flags(unknown, argv, _OFFERED))

@@ -1,14 +1,31 @@
-"""Other tools' words for our settings and presets. They are suggested, never accepted."""
+"""Other tools' words for our settings and presets. Hints suggest them, and `pipeline import` translates them."""
 
+# Flags of trtllm-build that backend.options passes on under the same name.
+BUILDER_OPTIONS = (
+    "gemm_plugin nccl_plugin context_fmha use_paged_context_fmha use_fused_mlp multiple_profiles reduce_fusion "
+    "tokens_per_block opt_num_tokens workers fast_build strip_plan weight_sparsity profiling_verbosity"
+)
+
+# A word that is already the last part of a key, such as max_batch_size, needs no entry.
 _WORDS_FOR = {
     "model.source": "model_dir model_path model_name model_name_or_path hf_model_dir",
     "model.tokenizer": "tokenizer_dir",
     "model.adapter": "lora lora_dir",
-    "dtype": "precision quantization quant weight_only_precision",
-    "parallel.tp": "tp_size tensor_parallel_size",
-    "parallel.pp": "pp_size pipeline_parallel_size",
-    "limits.max_seq_len": "max_model_len",
+    "model.variant": "model_version chatglm_version",
+    "dtype": "precision quantization quant weight_only_precision qformat",
+    "parallel.tp": "tp_size tensor_parallel_size tensor_parallelism",
+    "parallel.pp": "pp_size pipeline_parallel_size pipeline_parallelism",
+    "limits.max_batch_size": "max_num_seqs",
+    "limits.max_input_len": "max_input_length max_prompt_length",
+    "limits.max_seq_len": "max_model_len max_decoder_seq_len max_output_length",
+    "limits.max_beam_width": "max_beams_width",
+    "backend.prompt_logits": "gather_context_logits gather_all_token_logits",
+    "backend.options.gemm_plugin": "use_gemm_plugin",
+    "backend.options.context_fmha": "enable_context_fmha",
     "hardware": "device gpu",
+    "hardware.count": "gpus_per_node",
+    "serve.port": "http_port",
+    "serve.model_name": "served_model_name",
     "prompts.text": "prompt input_text",
     "prompts.file": "input_file",
     "generation.max_new_tokens": "max_tokens max_output_len",
@@ -20,14 +37,29 @@ _WORDS_FOR = {
     "recipe": "config config_name",
 }
 SETTINGS = {word: key for key, words in _WORDS_FOR.items() for word in words.split()}
+SETTINGS |= {word: f"backend.options.{word}" for word in BUILDER_OPTIONS.split()}
 
 # Words that have no setting here, and what takes their place.
-INSTEAD = {
-    "world_size": "The number of ranks is always parallel.tp × parallel.pp; set those.",
-    **dict.fromkeys(("gpus", "num_gpus"), "Each rank takes one GPU; set parallel.tp and parallel.pp."),
-    "checkpoint_dir": "Checkpoints are made and found in the cache; give the published model as model.source.",
-    "max_num_tokens": "It is worked out from the other limits; set limits.max_seq_len.",
+_WORDS_REPLACED_BY = {
+    "The number of ranks is always parallel.tp × parallel.pp; set those.": "world_size n np ntasks",
+    "Each rank takes one GPU; set parallel.tp and parallel.pp.": "gpus num_gpus",
+    "Checkpoints are made and found in the cache; give the published model as model.source.": "checkpoint_dir",
+    "It is worked out from the other limits; set limits.max_seq_len.": "max_num_tokens max_num_batched_tokens",
+    "The ranks are started for you, with what their launcher needs.": "allow_run_as_root oversubscribe",
+    "backend=trtllm always builds with the attention plugin, a paged KV cache and packed input.": (
+        "gpt_attention_plugin use_gpt_attention_plugin paged_kv_cache kv_cache_type remove_input_padding"
+    ),
+    "Requests are batched without being asked.": "use_inflight_batching",
+    "To build several ranks at once with backend=trtllm, set backend.options.workers.": "parallel_build",
+    "Set dtype=int8 or dtype=int4.": "use_weight_only",
+    "Only int8 and int4 weights are made here. backend=trtllm_torch runs a folder that is already FP8 or AWQ.": (
+        "fp8 use_fp8 enable_fp8 use_fp8_rowwise smoothquant use_smooth_quant"
+    ),
+    "Triton's model repository is written for you.": "model_repo model_repository",
+    "Log in with `hf auth login`, or set HF_TOKEN.": "hf_token hub_token",
+    "The server takes its key from PIPELINE_API_KEY.": "api_key",
 }
+INSTEAD = {word: advice for advice, words in _WORDS_REPLACED_BY.items() for word in words.split()}
 
 # By group. Spelling alone would take `trt` for trtllm, and `tensorrt_llm` for tensorrt.
 PRESETS = {

@@ -1,0 +1,1 @@
+"""Follows a shell script on paper, to learn which commands it would run. Nothing is ever run."""

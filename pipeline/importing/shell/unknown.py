@@ -1,0 +1,26 @@
+"""Text that only running the script would give.
+
+It travels inside ordinary strings, between NULs, which no script holds. So it survives being joined, stored and parsed
+again, and `$OUT/engine` is the same folder on two lines though nobody knows which.
+"""
+
+import re
+
+PATTERN = "\0[^\0]*\0"
+
+
+def value(name: str, why: str) -> str:
+    return f"\0{name} {why}\0"
+
+
+def within(text: str) -> bool:
+    return "\0" in text
+
+
+def why(text: str) -> str:
+    """Of the first unknown part, as in `$TP is not set in the script`."""
+    return text.split("\0")[1]
+
+
+def blanked(text: str) -> str:
+    return re.sub(PATTERN, "…", text)

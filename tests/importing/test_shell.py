@@ -1,0 +1,105 @@
+"""The shell that is followed on paper, against the real one."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pipeline.errors import Refused
+from pipeline.importing.shell import unknown
+from pipeline.importing.shell.walk import Shell
+
+SCRIPTS = {
+    "quotes": r"""show a\ b 'c "d" $e' "f 'g' \" \$h \n" "" x''y $'i\tj\'' a#b "c $ d" --x=é你 # no""",
+    "continued": "show --a \\\n  1 --b=\\\n2 `# why` \\\n  'c\\\nd' \"e\\\nf\"",
+    "variables": 'A=1 B="x  y"; export C=$A/$B; show $A/$A/$A/d $B "$B" ${C}z "$C" pre$B$A; A+=2; E=; show $A $E "$E"',
+    "defaults": 'E=; S=1; show ${U:-2} ${E:-3} "${E-4}" ${S:-5} ${S:+--s $S} ${E:+no} "${U:-"a b"}" ${U:-a b} '
+    '${U:-${V:-$S}}; : "${N:=7}"; show $N ${S:?needed}',
+    "edits": "M=org/Name.v1.bin; show ${M##*/} ${M#*.} ${M%.*} ${M%%.*} ${M,,} ${M^^} ${M#zzz}",
+    "arrays": 'A=(--a "b c" # why\n d); A+=(e); N=(); show "${A[@]}" ${A[@]} "${A[*]}" ${A[1]} "${N[@]}" x"${A[@]}"',
+    "arithmetic": "T=2; P=3; show $((T * P)) $(( ($T + 1) * 4 - 7 / 2 ))",
+    "prefix": "A=1; A=2 show $A; show $A; A=3 B=$A bash -c 'show $A $B'",
+    "lists": "show a && show b; true || show no; false && show no; false || show c; ! false && show d",
+    "pipes": "show a 2>&1 | cat | tee log\nshow b > log --late 2>/dev/null c\nshow d &>> log < /dev/null &\nwait",
+    "functions": 'A=1; f() { local A=$2; show "$@" $1 $A; shift; show "$*"; B=4; return; show no; }\n'
+    'function g {\n f "x y" z\n}\ng; show $A $B',
+    "subshells": "A=1; (A=2; show $A); { A=$A$A; }; show $A; X=$(show inner)",
+    "if": 'Q=int8; if [ "$Q" = int4 ]; then show a; elif [[ $Q == int* ]]; then show b; else show c; fi\n'
+    'T=2; [ $T -gt 1 ] && R="-n $T"; if [ -z "$R" ]; then exit 1; fi; show $R; exit; show no',
+    "case": "M=b2; case $M in\n a) T=1;;\n (x|b*) T=2 ;;\n *) T=3\nesac; show $T",
+    "one pass": "for t in 2; do show $t; done",
+    "documents": "A=1; export B=2; bash <<EOF\nC=3\nshow $A \\$B \\$C \\\n 'q'\nEOF\n"
+    "bash <<-'E' | cat\n\tshow $B\n\tE\n"
+    "cat > data <<X\nshow no\nX\ncat <<X > job.sh\nshow \\$1 $A\nX\nbash job.sh z\n"
+    "cat <<X | sh\nshow p\nX\nbash <<< 'show h'",
+    "eval": "C=\"show --t 'a b'\"; eval $C; $C; unset C; show $C end",
+}
+
+
+def commands(script):
+    shell = Shell()
+    shell.read(script)
+    return [command.words for command in shell.commands]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_arguments_are_those_that_bash_passes(name):
+    Path("show").write_text('#!/bin/sh\nprintf "%s\\037" "$@" >> shown; printf "\\036" >> shown\n')
+    Path("show").chmod(0o755)
+    subprocess.run(["bash", "-c", SCRIPTS[name]], env={"PATH": f"{Path.cwd()}:{os.defpath}"}, check=True, timeout=60)
+    passed = [call.split("\x1f")[:-1] for call in Path("shown").read_text(encoding="utf-8").split("\x1e")[:-1]]
+    assert [words[words.index("show") + 1 :] for words in commands(SCRIPTS[name]) if "show" in words] == passed
+
+
+@pytest.mark.parametrize(
+    ("script", "why"),
+    [
+        ("show $PATH", "$PATH is not set in the script"),
+        ("T=$(nproc); show $T", "$(…) is a command's output"),
+        ("show `nproc`", "$(…) is a command's output"),
+        ("show $((T * 2))", "$((…)) cannot be worked out"),
+        ("for T in 1 2; do show $T; done", "$T changes in a loop"),
+        ("for T in {1..2}; do show $T; done", "$T changes in a loop"),
+        ("for ((T = 0; T < 2; T++)); do show $T; done", "$T changes in a loop"),
+        ("T=1; while true; do show $T; T=$((T * 2)); done", "$T changes in a loop"),
+        ("T=1; if [ -d x ]; then T=2; fi; show $T", "$T depends on a condition"),
+        ("T=1; grep -q a b && T=2; show $T", "$T depends on a condition"),
+        ("T=1; case $1 in a) T=2;; esac; show $T", "$T depends on a condition"),
+        ("T=1; read T; show $T", "$T is read when the script runs"),
+        ("T=1; ((T++)); show $T", "$T is worked out when the script runs"),
+        ("f() { show $2; }; f $ARGS", "$ARGS is not set in the script"),
+        ("export T=1; docker run image bash -c 'show $T'", "$T is not set in the script"),
+        ("show <model dir>", "<model dir> is a placeholder"),
+        ("show a\u00a0b", "U+00A0 is not a plain space, dash or quote: retype it"),
+        ("T=ab; " + "T=$T$T; " * 60 + "show $T", "$T is longer than 100,000 characters"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_only_a_run_would_tell_is_not_guessed(script, why):
+    assert unknown.why(commands(script)[-1][-1]) == why
+
+
+def test_a_branch_that_exits_decides_nothing():
+    assert commands("case $1 in a) T=2;; *) T=3; exit 1;; esac; [ -d x ] || exit; show $T") == [["show", "2"]]
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("a\nb 'c\nd", "line 2 has a quote that is never closed"),
+        ('a\nb "c\nd', "line 2 has a quote or bracket that is never closed"),
+        ("a\nif b; then\nc", "line 2 has `if`, which is never closed"),
+        ("a\nb <<EOF\nc", "line 2 starts a here-document that never ends"),
+        ("a\ndone", "line 2 has an unexpected `done`"),
+        ("import os\nprint(os.sep)", "line 2 has an unexpected `(`"),
+        ("a &&", "line 1 ends in mid-command"),
+        ("f() { f; }; f", "too deeply"),
+        ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)) + "f0", "over 20,000 steps"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_cannot_be_followed_is_refused(script, said):
+    with pytest.raises(Refused) as refusal:
+        commands(script)
+    assert said in str(refusal.value)
