@@ -1,6 +1,7 @@
 """Scripts in; a recipe out, with an account of all that is not in it."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ def import_scripts(scripts: Sequence[Script]) -> Imported:
     doubts += [mismatch.text for _, mismatch in found if not mismatch.certain]
     doubts += _missing(values, shell.commands)
     others = [f"{step} is for another engine. Import it by itself." for step in steps if step not in kept]
+    if any(re.search("(?m)^#SBATCH", script.text) for script in scripts):
+        others.append("The #SBATCH lines. With launch=slurm the job is written for you; launch.sbatch adds options.")
     sections = (
         [mismatch.text for _, mismatch in found if mismatch.certain],
         doubts,
@@ -130,6 +133,8 @@ def _left_out(steps: Sequence[Step]) -> Iterator[str]:
         for flag, why in step.left_out:
             by_reason[why or "There is no counterpart."].append(flag.removesuffix(":"))
         yield from (f"{step}: {', '.join(dict.fromkeys(flags))}. {why}" for why, flags in by_reason.items())
+    if names := sorted({name for step in steps for name in step.environment}):
+        yield f"The environment: {', '.join(names)}. Set what you still need where you run `pipeline`."
 
 
 def _unread(commands: Sequence[Command], shell: Shell) -> Iterator[str]:

@@ -88,7 +88,7 @@ def _devices(step: Step) -> Iterator[Mismatch]:
     devices, layout = step.known(programs.DEVICES), _layout(step)
     if opens_engine and devices and layout and devices.value < layout[0]:
         seen = count(devices.value, "GPU")
-        yield Mismatch(f"{layout[1]} needs a GPU for each of {layout[0]} ranks, but {devices} sees {seen} on a host.")
+        yield Mismatch(f"{layout[1]} needs a GPU for each of {layout[0]} ranks, but {devices} sees {seen}.")
 
 
 def _beams(step: Step) -> Iterator[Mismatch]:

@@ -1,7 +1,7 @@
 """From a command's words to what it states."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ from pipeline.text import shortened
 _COUNTS = (programs.WORLD_SIZE, programs.RANKS, programs.ANSWER_LIMIT, programs.TOKEN_BUDGET, programs.PROMPT_CUT)
 _FOLDERS = (programs.READS, programs.WRITES)
 _RANK_FLAGS = ("n", "np", "ntasks")
+_MORE_FLAGS = ("config", "build_config", "extra_llm_api_options")
+_HOST_FLAGS = re.compile(r"srun|--?(H|hosts?|hostfile|machinefile)(=.*)?")
 _ENVIRONMENT = ("CUDA_", "NCCL_", "HF_", "HUGGING", "VLLM_", "TLLM_", "TRTLLM_", "OMP_")
 # What upstream takes for a flag that is given no value.
 _BARE = {"weight_only_precision": "int8", "use_gemm_plugin": "float16", "use_gpt_attention_plugin": "float16"}
@@ -47,6 +49,7 @@ class Step:
     source: "Step | None" = None  # what made the checkpoint or engine that it reads
     left_out: list[tuple[str, str]] = field(default_factory=list)  # a flag, and why or what to do
     unknown: list[str] = field(default_factory=list)
+    environment: list[str] = field(default_factory=list)  # the names of the variables that bear on it
 
     def __str__(self) -> str:
         return f"{self.name} ({self.place})"
@@ -82,18 +85,21 @@ def read_step(command: Command) -> Step | None:
     for flag in given:
         if flag.name in known:
             _read_flag(step, flag)
+        elif flag.name in _MORE_FLAGS:
+            step.unknown.append(f"{step} takes more settings from {flag.typed}, whose file is not read.")
         else:
-            step.left_out.append((flag.typed, INSTEAD.get(flag.name, "")))
+            near = meant_key(flag.name)
+            step.left_out.append((flag.typed, INSTEAD.get(flag.name, f"The nearest setting is {near}." * bool(near))))
 
     hidden = [word for word in operands if unknown.within(word)]
     step.unknown += [f"{step} may have more flags: {unknown.why(word)}." for word in hidden]
     if stray := len(operands) - len(hidden):  # not shown, since one may be a key
         step.left_out.append((f"{stray} more {'word' if stray == 1 else 'words'}", "No flag of its own takes that."))
-    if not hidden:
+    if not hidden and not any(flag.name in _MORE_FLAGS for flag in given):
         for key, (typed, value) in program.defaults.items():
             step.defaults[key] = Fact(value, f"{typed} {value} by default", name, step.place)
     _read_launcher(step, before)
-    _read_environment(step, wrappers.environment(before, command.environment))
+    _read_environment(step, before, command.environment)
     _imply_layout(step)
     return step
 
@@ -204,12 +210,15 @@ def _read_launcher(step: Step, before: Sequence[str]) -> None:
         step.facts[programs.RANKS] = ranks
         if ranks.value is None:
             step.unknown.append(f"The number of ranks of {step}: {why}.")
+    elif at is not None and ranks.value:
+        step.left_out.append((f"{ranks.program} {ranks.flag}", INSTEAD["n"]))
 
 
-def _read_environment(step: Step, environment: dict[str, str]) -> None:
-    for name in sorted(name for name in environment if name.startswith(_ENVIRONMENT)):
-        step.left_out.append((name, "A recipe holds no environment; set it where you run `pipeline`."))
-    if re.fullmatch(r"\d+(,\d+)*", devices := environment.get("CUDA_VISIBLE_DEVICES", "")):
+def _read_environment(step: Step, before: Sequence[str], outer: Mapping[str, str]) -> None:
+    environment = wrappers.environment(before, outer)
+    step.environment = [name for name in environment if name.startswith(_ENVIRONMENT)]
+    on_one_host = not any(map(_HOST_FLAGS.fullmatch, before))
+    if on_one_host and re.fullmatch(r"\d+(,\d+)*", devices := environment.get("CUDA_VISIBLE_DEVICES", "")):
         shown = f"under CUDA_VISIBLE_DEVICES={devices}"
         step.facts[programs.DEVICES] = Fact(len(devices.split(",")), shown, step.name, step.place)
 

@@ -49,7 +49,7 @@ def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | No
             return InnerShell(before, file=name, arguments=after)
         if name.endswith((".py", ".sh")):
             return None
-        if name == "ssh" and " " in words[-1] and not any(name_of(word) in _SHELLS for word in after):
+        if name == "ssh" and " " in words[-1] and not words[-2].startswith("-"):  # or it is a flag's value
             return InnerShell(list(words[:-1]), words[-1])
         if name in _SHELLS:
             reader = InnerShell(list(words[: at + 1]))

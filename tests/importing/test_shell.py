@@ -24,7 +24,7 @@ SCRIPTS = {
     "pipes": "show a 2>&1 | cat | tee log\nshow b > log --late 2>/dev/null c\nshow d &>> log < /dev/null &\nwait",
     "functions": 'A=1; f() { local A=$2; show "$@" $1 $A; shift; show "$*"; B=4; return; show no; }\n'
     'function g {\n f "x y" z\n}\ng; show $A $B',
-    "subshells": "A=1; (A=2; show $A); { A=$A$A; }; show $A; X=$(show inner)",
+    "subshells": "A=1; (A=2; show $A); { A=$A$A; }; show $A; X=$(show inner)\n((show a); show b)",
     "if": 'Q=int8; if [ "$Q" = int4 ]; then show a; elif [[ $Q == int* ]]; then show b; else show c; fi\n'
     'T=2; [ $T -gt 1 ] && R="-n $T"; if [ -z "$R" ]; then exit 1; fi; show $R; exit; show no',
     "case": "M=b2; case $M in\n a) T=1;;\n (x|b*) T=2 ;;\n *) T=3\nesac; show $T",

@@ -197,7 +197,7 @@ class _Parser:
         return compound
 
     def _compound(self) -> Node | None:
-        if self._take(r"\(\("):
+        if self._take(r"\(\((?=.*\)\))"):  # or else it is two subshells
             return Simple(self._line, words=[(Text("let"),), self._arithmetic()])
         if self._take(r"\("):
             return Group(self.until(r"\)", "("), subshell=True)

@@ -63,7 +63,8 @@ class Shell:
             with suppress(_Exit, _Return):
                 self._block(syntax.parse(text))
         except syntax.Malformed as error:
-            raise Refused(f"This is not a shell script: {self._place(error.line)} {error.cause}. Mend it.") from None
+            cause = f"The script cannot be read: {self._place(error.line)} {error.cause}"
+            raise Refused(f"{cause}. Mend it, or give only the commands to import.") from None
         except RecursionError:
             raise Refused("The script calls or nests itself too deeply. Give only the commands to import.") from None
 
