@@ -12,6 +12,7 @@ defaults:
   - launch: local
   - evaluate: default
   - serve: openai
+  - track: none
   - _self_
 
 prompts:
@@ -41,6 +42,8 @@ select:
   min: null
   max: null
 
+name: null
+tags: null
 output_dir: outputs
 cache_dir: ${output_dir}/cache
 engine: null

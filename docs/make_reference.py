@@ -37,6 +37,7 @@ GUIDES = {
     "prompts": "[Prompts](prompts.md)",
     "generation": "[Generation](prompts.md#generation)",
     "select": "[Choosing](sweeps.md#choosing)",
+    "track": "[MLflow](records.md#mlflow)",
     "": "[Records](records.md) and [An existing engine](settings.md#an-existing-engine)",
 }
 
@@ -70,7 +71,7 @@ def page() -> str:
         row = " | ".join(cell.replace("|", r"\|") for cell in cells)
         sections.setdefault(key.rpartition(".")[0], []).append(f"| {row} |\n")
     return HEAD + "".join(
-        f"\n## {name or 'Folders'}\n\nSee {GUIDES[name]}.\n\n"
+        f"\n## {name or 'Names and folders'}\n\nSee {GUIDES[name]}.\n\n"
         f"| Key | Meaning | Takes | Default |\n|---|---|---|---|\n{''.join(rows)}"
         for name, rows in sections.items()
     )

@@ -1,5 +1,6 @@
 """Convert, build, run and evaluate a language model engine from one config."""
 
+import logging
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 # These libraries read their switch when first imported. Child processes inherit it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = ["Failed", "Refused", "load", "plan", "run"]
 

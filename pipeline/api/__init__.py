@@ -22,6 +22,7 @@ from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import check_ahead, execute, loaded
 from pipeline.store.records import RunFolder, mark_latest, new_folder
+from pipeline.tracking import tracked
 
 __all__ = ["Engine", "Observer", "Plan", "Run", "load", "plan", "run"]
 
@@ -142,10 +143,11 @@ def _new_run(planned: Plan) -> Path:
 
 
 def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Result:
-    with _journal(planned, folder, command, observer) as journal:
-        if not (planned.launch.job and submit.is_worth_a_job(planned)):
-            return execute(journal)
-    return submit.submit(journal, planned.launch.job)  # the folder is now the job's to claim
+    with tracked(planned, folder.path):
+        with _journal(planned, folder, command, observer) as journal:
+            if not (planned.launch.job and submit.is_worth_a_job(planned)):
+                return execute(journal)
+        return submit.submit(journal, planned.launch.job)  # the folder is now the job's to claim
 
 
 @contextmanager

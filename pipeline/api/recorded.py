@@ -25,7 +25,8 @@ from pipeline.store.records import (
 )
 
 # What says where and how a run executes, and not what it computes.
-PLACEMENT = ("launch", "output_dir", "cache_dir")
+PLACEMENT = ("launch", "output_dir", "cache_dir", "track")
+_LABELS = ("name", "tags")
 _PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.column")
 
 
@@ -50,7 +51,7 @@ def check_placement(overrides: Sequence[str]) -> None:
 
 
 def recorded_config(
-    folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()
+    folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = (), *, tracked: bool = True
 ) -> tuple[Config, RunRequest]:
     """A run's settings and prompts from its folder alone. conf/ is read only for a preset that an override picks.
 
@@ -59,8 +60,10 @@ def recorded_config(
     """
     request = read_request(folder)
     overridden = {split(override)[0] for override in overrides}
-    loose = ["launch.", "hardware."] + ["limits."] * any(key.partition(".")[0] not in PLACEMENT for key in overridden)
+    new_work = any(key.partition(".")[0] not in (*PLACEMENT, *_LABELS) for key in overridden)
+    loose = ["launch.", "hardware."] + ["limits."] * new_work
     values = request.settings | {key: "auto" for key in request.automatic if key.startswith(tuple(loose))}
+    values = {key: value for key, value in values.items() if tracked or not key.startswith("track.")}
     if "prompts.date" not in values:
         values["prompts.date"] = recorded_date(folder)
     config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))

@@ -16,6 +16,7 @@ from pipeline.report.rows import Row, differences, read_row, read_rows
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute, to_json, write_atomically
 from pipeline.store.records import is_sweep, point_folder, read_request
+from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
 
@@ -65,7 +66,8 @@ def replay(
             raise Refused(f"{key} does not apply to a replay. Replay first, then try `pipeline report RUN {key}=...`.")
     cache_dir = read_request(original).settings.get("cache_dir", "")
     places = [f"output_dir={Settings().output_dir}", *([] if os.access(cache_dir, os.W_OK) else ["~cache_dir"])]
-    config, request = recorded_config(original, [*places, *overrides], config_dirs)
+    # The record may be someone else's, and its tracker must not be sent this user's credentials.
+    config, request = recorded_config(original, [*places, *overrides], config_dirs, tracked=False)
     flags = [f"--config-dir={each}" for each in config_dirs]
     run = perform(config, request.until, ["pipeline", "replay", str(original), *flags, *overrides], observer)
 
@@ -83,12 +85,15 @@ def resume(
     config_dirs: Sequence[str] = (),
     observer: Observer | None = None,
 ) -> Run | None:
-    """Continues a run in its own folder. Returns None if it had finished."""
+    """Continues a run in its own folder. One that had finished gives None, and is logged if its tracker lacks it."""
     check_lists(overrides=overrides, config_dirs=config_dirs)
     path = _run_folder(folder)
     check_placement(overrides)
     config, request = recorded_config(path, overrides, config_dirs)
-    return None if read_row(path).finished else perform(config, request.until, request.command, observer, path)
+    if not read_row(path).finished:
+        return perform(config, request.until, request.command, observer, path)
+    track_run(path, config.settings.track)
+    return None
 
 
 def _run_folder(folder: str | Path) -> Path:

@@ -42,6 +42,7 @@ from pipeline.store.records import (
     read_sweep,
     write_sweep,
 )
+from pipeline.tracking import track_sweep
 
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
 
@@ -131,7 +132,7 @@ def resume_sweep(
             if fail_fast and outcome.status not in ("ok", UNFINISHED):
                 break
         ending.pop_all()
-        return _compared(folder)
+        return _compared(folder, overrides, config_dirs)
 
 
 def report(
@@ -235,8 +236,9 @@ def _read(folder: Path) -> Sweep:
     return Sweep(folder, record.command, read_rows([folder]), _select(record.select))
 
 
-def _compared(folder: Path) -> Sweep:
+def _compared(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
     write_files(compared := _read(folder))
+    track_sweep(compared, overrides, config_dirs)
     return compared
 
 

@@ -22,6 +22,7 @@ Converts, builds, runs and evaluates a language model engine from one config.
   pipeline convert|build|run|evaluate
                                    everything up to and including that stage
   pipeline -m a=1,2 b=x,y          every combination, compared; also with plan or a stage
+  pipeline runs [name=X tags.K=V]  list the runs, newest first
   pipeline report DIR...           compare any runs and sweeps
   pipeline resume DIR              continue an interrupted run or sweep
   pipeline replay RUN              repeat a run from its record
@@ -41,6 +42,7 @@ Overrides pick a preset (parallel=tp2) or set a key (generation.num_beams=2):
 
   model=org/name, model=./folder   any supported model, from the hub or from disk
   prompts.text=..., prompts.file=...
+  name=..., tags.team=...          what `pipeline runs` finds the run by
   select.max.ttft_p90_ms=200       a bound on the best of a sweep; also select.min, select.objective
 
 Flags, anywhere on the line:
@@ -151,7 +153,7 @@ COMMANDS: dict[str, Callable[[Call], int]] = {
     "plan": _plan,
     **dict.fromkeys(("convert", "build", "run", "evaluate"), _stages),
     **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
-    **{name: _lazily(name, name) for name in ("cache", "completion", "doctor")},
+    **{name: _lazily(name, name) for name in ("cache", "completion", "doctor", "runs")},
     **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
     "import": _lazily("importing", "misplaced"),
     "inspect": _lazily("plan_view", "inspect"),

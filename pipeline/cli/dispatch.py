@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from pipeline.cli import commands, mistakes
-from pipeline.cli.terminal import Terminal, print_error
+from pipeline.cli.terminal import Terminal, print_error, tracking_shown
 from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
 
@@ -57,7 +57,7 @@ def dispatch(argv: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # imports and composing make many objects and little garbage
     atexit.register(gc.freeze)  # nor is any worth collecting on the way out
     try:
-        with one_driver():
+        with one_driver(), tracking_shown():
             return _run(argv)
     except Refused as refusal:
         print_error(str(refusal))

@@ -158,6 +158,11 @@ def show_comparison(terminal: Terminal, comparison: Comparison) -> None:
         terminal.heading("Runs")
         for row in comparison.rows:
             terminal.field(row.name, short_path(row.path), wrap=False)
+    if labelled := comparison.labelled:
+        terminal.lines()
+        terminal.heading("Names and tags")
+        for key, value in labelled.items():
+            terminal.field(key, value)
     if comparison.differing:
         terminal.lines()
         terminal.heading("What else differs" if comparison.is_sweep else "What differs")

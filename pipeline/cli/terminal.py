@@ -1,8 +1,10 @@
 """Writing to a terminal or a file. Users' text is never read as markup, nor sent as control codes."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -50,12 +52,20 @@ class Terminal:
         for line in section.lines:
             self.field(line.label, line.text, line.style, wrap=line.wrap)
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], indent: int = 2 + _LABEL_WIDTH) -> None:
+    def table(
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        indent: int = 2 + _LABEL_WIDTH,
+        *,
+        left: bool = False,
+    ) -> None:
         cells = [[printable(cell) for cell in row] for row in (header, *rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         for number, row in enumerate(cells):
-            padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(row, widths, strict=True))
-            self.lines(" " * indent + "  ".join(padded), "" if number else "dim")
+            gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+            line = "  ".join(cell + gap if left else gap + cell for cell, gap in zip(row, gaps, strict=True))
+            self.lines(" " * indent + (line.rstrip() if left else line), "" if number else "dim")
 
 
 def print_error(message: str) -> None:
@@ -64,3 +74,22 @@ def print_error(message: str) -> None:
     terminal.lines(first, "bold red")
     if rest:
         terminal.lines(rest)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        Terminal(stderr=True).lines(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
+
+
+@contextmanager
+def tracking_shown() -> Iterator[None]:
+    """What the tracker logs. The rest of the log repeats what an observer shows."""
+    logger, printer = logging.getLogger("pipeline.tracking"), _Printer()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(printer)
+    try:
+        yield
+    finally:
+        logger.removeHandler(printer)
+        logger.setLevel(level)

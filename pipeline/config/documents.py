@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.keys import KEYS, SECTIONS, takes_list
-from pipeline.config.schema import PATH_KEYS, TEXT_KEYS
+from pipeline.config.schema import PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
 from pipeline.text import MIB, decode, first_line, size
 
@@ -97,11 +97,13 @@ def entries(node: yaml.Node | None, prefix: str = "") -> dict[str, yaml.Node]:
 
 
 def value_of(key: str, node: yaml.Node) -> Any:
-    if key not in KEYS or key not in TEXT_KEYS | PATH_KEYS or node.tag == NULL:
+    if key == "tags" and isinstance(node, yaml.MappingNode):
+        return {name.removeprefix(TAGS): value_of(name, each) for name, each in entries(node, TAGS).items()}
+    if not (key in TEXT_KEYS | PATH_KEYS or key.startswith(TAGS)) or node.tag == NULL:
         return _Loader("").construct_document(node)
     # The scalar as written: YAML would make a boolean of `no` and a number of `1.10`.
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    if isinstance(node, yaml.SequenceNode) and takes_list(key):
+    if isinstance(node, yaml.SequenceNode) and key in KEYS and takes_list(key):
         return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
     raise ValueError(f"line {node.start_mark.line + 1}: {key} takes one piece of text. Put it in quotes")

@@ -144,6 +144,8 @@ def describe(kind: types.Type) -> str:
             return "null"
         case types.DictType(value_type=types.FloatType() as item):
             return f"a mapping of names, each to {describe(item)}"
+        case types.DictType(value_type=types.StrType()):
+            return "a mapping of names, each to text (a number goes in quotes)"
         case types.DictType():
             return "a mapping"
         case types.VarTupleType(item_type=types.IntType() as item):

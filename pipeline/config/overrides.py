@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
 from pipeline.config.keys import KEYS, setting_of, unknown_key
-from pipeline.config.schema import GROUPS, PATH_KEYS, TEXT_KEYS
+from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
 
 RESET = object()  # the value of `~key`
@@ -36,7 +36,7 @@ def parse(argument: str) -> Override:
     key, typed = split(argument)
     if typed is None:
         return Override(key, RESET)
-    if key in TEXT_KEYS or key in CHOICES:
+    if key in TEXT_KEYS or key in CHOICES or key.startswith(TAGS):
         return Override(key, typed)
     if key in PATH_KEYS:
         return Override(key, None if typed == "null" else typed)

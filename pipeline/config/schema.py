@@ -5,11 +5,13 @@ The comment after a field is its description in docs/reference.md, which `make d
 
 import ipaddress
 import pkgutil
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from pipeline.errors import Refused
 from pipeline.spec.base import Dtype, Frozen, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
@@ -156,6 +158,21 @@ class SelectSettings(Frozen, frozen=True):
     max: dict[Name, float] | None = None  # Upper bounds by metric, as `select.max.ttft_p90_ms=200`.
 
 
+class TrackSettings(Frozen, frozen=True):
+    name: Literal["none", "mlflow"] = "none"  # The experiment tracker that finished runs are copied to.
+    uri: Name | None = None  # The tracker's address, without credentials; `null` is `MLFLOW_TRACKING_URI`.
+    experiment: Name | None = None  # Made if it is missing; `null` is `MLFLOW_EXPERIMENT_NAME`, or else `pipeline`.
+    timeout_s: Amount = 20.0  # The longest that logging may take, and a second more for each point that it has logged.
+
+    def __post_init__(self) -> None:
+        # Settings and commands are stored in many places, so a secret is kept out of them, and out of this message.
+        if self.uri and re.match(r"(?!file:|sqlite:|[./]).*[@?]", self.uri, re.DOTALL):
+            raise Refused(
+                "track.uri holds a user, a password or a query, and would be stored in the record. Put that URI in "
+                "MLFLOW_TRACKING_URI, or use MLFLOW_TRACKING_USERNAME and _PASSWORD, or MLFLOW_TRACKING_TOKEN."
+            )
+
+
 PromptFormat = Literal["auto", "lines", "whole", "json", "jsonl", "csv"]
 Overflow = Literal["error", "keep_start", "keep_end"]
 
@@ -187,13 +204,16 @@ class Settings(Frozen, frozen=True):
     prompts: PromptSettings = PromptSettings()
     generation: Generation = Generation()
     select: SelectSettings = SelectSettings()
+    track: TrackSettings = TrackSettings()
+    name: Name | None = None  # What the run is called in its record, in reports and in `pipeline runs`.
+    tags: dict[Name, str] | None = None  # Text to find the run by, as `tags.team=search`.
     output_dir: Name = "outputs"  # The folder for records, reports and exports.
     cache_dir: Name = "${output_dir}/cache"  # The folder for checkpoints and engines.
     engine: Name | None = None  # An existing engine's folder, to run instead of converting and building.
 
 
 # Sections that have presets in conf/.
-GROUPS = ("model", "parallel", "dtype", "limits", "backend", "hardware", "launch", "evaluate", "serve")
+GROUPS = ("model", "parallel", "dtype", "limits", "backend", "hardware", "launch", "evaluate", "serve", "track")
 
 # Taken as typed everywhere: never parsed, swept or interpolated.
 TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"})
@@ -207,5 +227,9 @@ INPUT_KEYS |= {"evaluate.text", "evaluate.baseline", "launch.hostfile"}
 # Taken as typed on the command line, but swept at commas under -m, and interpolated in YAML.
 PATH_KEYS = INPUT_KEYS | {"model.revision", "output_dir", "cache_dir", "launch.ssh"}
 PATH_KEYS |= {"serve.export_dir", "serve.repository", "serve.tritonserver"}
+PATH_KEYS |= {"name", "track.uri", "track.experiment"}
+
+# Each value under it is taken as typed or written, so that a version such as 1.10 is no number.
+TAGS = "tags."
 
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, 
 from pipeline.config.locations import Locations
 from pipeline.config.overrides import CHOICES, hydra_parse, split
 from pipeline.config.recipes import Recipe, load_recipe
-from pipeline.config.schema import INPUT_KEYS, PATH_KEYS, TEXT_KEYS
+from pipeline.config.schema import INPUT_KEYS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Problems, Refused
 
 MAX_POINTS = 256
@@ -65,7 +65,7 @@ def expand(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multiru
 
 
 def _is_shared(key: str) -> bool:
-    return key == "output_dir" or key.startswith("select.")
+    return key in ("output_dir", "track") or key.startswith(("select.", "track."))
 
 
 def _recipe_axes(recipe: Recipe, given: dict[str, list[str] | None], locations: Locations) -> dict[str, list[str]]:
@@ -78,7 +78,7 @@ def _recipe_axes(recipe: Recipe, given: dict[str, list[str] | None], locations: 
 
 
 def _values(key: str, typed: str, locations: Locations) -> list[str]:
-    if key in TEXT_KEYS:
+    if key in TEXT_KEYS or key.startswith(TAGS):
         return [typed]
     is_name = key in PATH_KEYS or key in CHOICES
     if is_name and _exists(typed):

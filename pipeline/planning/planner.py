@@ -87,6 +87,8 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
             baseline = find_baseline(settings)
             workload, prompts = encode_workload(config, origin, contents, model, validator, findings, baseline)
     findings.notes += [*idle_notes(config), *_unread_settings(config, chosen)]
+    if settings.track.name == "none":
+        findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
 
     launch = plan_launch(config, chosen, given.spec.parallel if given else settings.parallel, device, findings)
     device = replace(device, ranks=launch.ranks_per_host)

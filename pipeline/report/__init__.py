@@ -79,6 +79,25 @@ class Comparison:
                     grouped.setdefault(key, {}).setdefault(value, []).append(row)
         return grouped
 
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        """Each run's name, tags and commit, where any run has one."""
+        records = [row.labels | ({"git commit": str(row.git)} if row.git else {}) for row in self.rows]
+        keys = sorted({key for record in records for key in record}, key=lambda key: (key == "git commit", key))
+        return {key: [record.get(key, "") for record in records] for key in keys}
+
+    @property
+    def labelled(self) -> dict[str, str]:
+        """The same, with the runs named only where they do not all agree."""
+        told = {}
+        for key, values in self.labels.items():
+            runs: dict[str, list[str]] = {}
+            for row, value in zip(self.rows, values, strict=True):
+                runs.setdefault(value, []).append(row.name)
+            parts = (f"{value} ({some(names, 12)})" for value, names in runs.items() if value)
+            told[key] = values[0] if len(runs) == 1 else " · ".join(parts)
+        return told
+
     def _was_swept(self, key: str) -> bool:
         return key in self.varied or key.partition(".")[0] in self.varied
 
@@ -106,7 +125,7 @@ class Comparison:
         return "best" if row is self.choice.best else "tie" if row in self.choice.ties else "ok"
 
     def label(self, row: Row) -> str:
-        return f"{row.name} {label(row.swept) if self.is_sweep else row.path.name}"
+        return f"{row.name} {label(row.swept) if self.is_sweep else row.run_name or row.path.name}"
 
     @property
     def reasons(self) -> list[tuple[Row, str]]:
@@ -160,8 +179,11 @@ class Comparison:
         return [shlex.join(self.best.command), shlex.join(["pipeline", "replay", _from_here(self.best.path)])]
 
     def to_json(self) -> bytes:
-        fields = ("number", "status", "error", "command", "swept", "metrics")
-        runs = [{"run_dir": str(row.path)} | {name: getattr(row, name) for name in fields} for row in self.rows]
+        fields = ("number", "status", "error", "command", "swept", "metrics", "tags", "git")
+        runs = [
+            {"run_dir": str(row.path), "name": row.run_name} | {name: getattr(row, name) for name in fields}
+            for row in self.rows
+        ]
         ties = [row.number for row in self.choice.ties] if self.choice else []
         return to_json({"path": str(self.path), "best": self.best and self.best.number, "ties": ties, "runs": runs})
 

@@ -15,6 +15,7 @@ from pipeline.store.files import write_atomically
 from pipeline.text import printable
 
 HTML = "report.html"
+FILES = ("summary.csv", "summary.md", HTML)
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 # An underscore within a word means nothing to Markdown, and most settings have one.
@@ -22,14 +23,14 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=w
 
 
 def write_files(comparison: Comparison) -> None:
-    for name, render in (("summary.csv", _csv), ("summary.md", _markdown), (HTML, _html)):
+    for name, render in zip(FILES, (_csv, _markdown, _html), strict=True):
         write_atomically(comparison.path / name, render(comparison).encode())
 
 
 def _csv(comparison: Comparison) -> str:
     rows = comparison.rows
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    varied = comparison.varied | differences([row.environment for row in rows])
+    varied = comparison.varied | comparison.labels | differences([row.environment for row in rows])
     excluded = comparison.choice.excluded if comparison.choice else {}
     file = io.StringIO()
     writer = csv.writer(file)
@@ -65,6 +66,9 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
     if reasons := comparison.reasons:
         yield "## Runs that do not qualify"
         yield _table(["run", "why"], (map(_escaped, (comparison.label(row), reason)) for row, reason in reasons))
+    if labelled := comparison.labelled:
+        yield "## Names and tags"
+        yield _table(["what", "value"], (map(_escaped, pair) for pair in labelled.items()))
     if comparison.differing:
         yield "## What differs"
         lines = (

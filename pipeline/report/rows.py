@@ -4,12 +4,14 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pipeline.config.keys import DEFAULTS
+from pipeline.config.schema import TAGS
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.checks.tasks import recorded_directions
@@ -17,7 +19,7 @@ from pipeline.evaluation.metrics import SPREAD
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import PLAN_VERSION
-from pipeline.spec.record import RECORD_VERSION, Completion
+from pipeline.spec.record import RECORD_VERSION, Completion, GitState
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import read_versioned
 from pipeline.store.records import (
@@ -32,7 +34,7 @@ from pipeline.store.records import (
 )
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
-_PLACES = ("output_dir", "cache_dir", "select.")
+_BESIDE_THE_WORK = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # no run differs by these
 
 
 class _Stage(Frozen, frozen=True):
@@ -48,6 +50,10 @@ class _Result(Frozen, frozen=True):
     versions: dict[str, str]
     hardware: dict[str, Any]
     error: str | None = None
+    started: datetime | None = None
+    name: str | None = None
+    tags: dict[str, str] | None = None
+    git: GitState | None = None
 
 
 class _Checkpoint(Frozen, frozen=True):
@@ -96,10 +102,19 @@ class Row:
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the metrics of its tasks
     engine: Path | None = None
     prompt_count: int | None = None  # once it was planned to answer them
+    run_name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    git: GitState | None = None
+    started: str = ""
 
     @property
     def name(self) -> str:
         return f"#{self.number}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Its name and tags, by the keys that set them."""
+        return ({"name": self.run_name} if self.run_name else {}) | {TAGS + key: v for key, v in self.tags.items()}
 
     @property
     def finished(self) -> bool:
@@ -123,17 +138,30 @@ class Row:
             raise damaged(f"it holds {found:,} of {self.prompt_count:,} answers")
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "result.json").is_file() or (folder / REQUEST).is_file()
+
+
 def read_rows(folders: Sequence[Path]) -> list[Row]:
     """A row for each run, and for each point of a sweep, numbered from 1."""
-    rows = {row.path: row for folder in folders for row in _rows_in(folder)}
+    rows = {row.path: row for folder in folders for row in _labelled(list(_rows_in(folder)))}
     return [replace(row, number=number) for number, row in enumerate(rows.values(), 1)]
+
+
+def _labelled(points: list[Row]) -> list[Row]:
+    """A point that was refused has no settings of its own, so it takes the name and tags that the others share."""
+    if not (planned := [row for row in points if row.settings]):
+        return points
+    name = planned[0].run_name if len({row.run_name for row in planned}) == 1 else None
+    tags = {key: value for key, value in planned[0].tags.items() if all(row.tags.get(key) == value for row in planned)}
+    return [row if row.settings else replace(row, run_name=row.swept.get("name", name), tags=tags) for row in points]
 
 
 def _rows_in(folder: Path) -> Iterator[Row]:
     if is_sweep(folder):
         for number, point in enumerate(read_sweep(folder).points, 1):
             yield replace(read_row(point_folder(folder, number)), swept=point.values, command=point.command)
-    elif (folder / "result.json").is_file() or (folder / REQUEST).is_file():
+    elif is_run(folder):
         yield read_row(folder)
     elif not folder.exists():
         raise Refused(f"{folder} does not exist. Give folders from outputs/runs or outputs/sweeps.")
@@ -145,8 +173,11 @@ def read_row(folder: Path) -> Row:
     row = Row(folder)
     if (folder / REQUEST).is_file():
         request = read_request(folder)
-        settings = {key: value for key, value in (DEFAULTS | request.settings).items() if not key.startswith(_PLACES)}
-        row = replace(row, command=request.command, settings=_as_text(settings))
+        values = DEFAULTS | request.settings
+        settings = _as_text({key: v for key, v in values.items() if key.partition(".")[0] not in _BESIDE_THE_WORK})
+        row = replace(
+            row, command=request.command, settings=settings, run_name=values["name"], tags=values["tags"] or {}
+        )
     plan = read_versioned(folder / "plan.json", _Plan, PLAN_VERSION) if (folder / "plan.json").is_file() else None
     if plan and plan.stages.get("run", _Stage()).action == "run":
         row = replace(row, prompt_count=plan.workload.count)
@@ -154,6 +185,8 @@ def read_row(folder: Path) -> Row:
         return row
     result = read_versioned(folder / "result.json", _Result, RECORD_VERSION)
     row = replace(row, status=result.status, error=result.error or "", command=result.command)
+    row = replace(row, run_name=result.name or row.run_name, tags=result.tags or row.tags)
+    row = replace(row, started=result.started.isoformat() if result.started else "", git=result.git)
     if not (result.versions and plan):  # it ended before its first stage
         return row
 

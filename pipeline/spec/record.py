@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec import field
+
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import Stage
@@ -53,6 +55,14 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     dropped_tokens: int = 0
 
 
+class GitState(Frozen, frozen=True):
+    commit: str
+    dirty: bool
+
+    def __str__(self) -> str:
+        return self.commit[:10] + "-dirty" * self.dirty
+
+
 class Result(Frozen, frozen=True, omit_defaults=True):
     format_version: int
     status: Status
@@ -72,6 +82,9 @@ class Result(Frozen, frozen=True, omit_defaults=True):
     hosts: tuple[str, ...] = ()  # each rank's, where we placed them
     job_id: str | None = None  # Slurm's
     error: str | None = None
+    name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    git: GitState | None = None  # of the working folder, when the run began
     answers: tuple[KeptAnswer, ...] = ()  # so that this file and plan.json are a whole baseline
 
 

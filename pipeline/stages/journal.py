@@ -1,6 +1,7 @@
 """Keeps a run's record as it goes: each stage's outcome, the driver's log, and result.json however it ends."""
 
 import errno
+import logging
 import os
 import platform
 import shlex
@@ -9,6 +10,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.compose import to_yaml
@@ -20,8 +22,11 @@ from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Ve
 from pipeline.stages.observer import Observer
 from pipeline.store.files import is_full
 from pipeline.store.records import RunFolder
+from pipeline.system.git import git_state
 from pipeline.system.host import host_cores, host_memory, installed_versions, processor
 from pipeline.text import GIB, first_line
+
+_log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -32,14 +37,18 @@ class Journal:
         self.world_size: int | None = None
         self.job_id = allocation_id()
         self._command, self._started = tuple(command), _now()
+        self._git = git_state(ignored=_outputs(plan, folder))
         self.stages = {
             name: StageResult("skipped", 0.0, reason=stage.reason if stage.action == "skip" else "not reached")
             for name, stage in plan.stages.items()
         }
         folder.start(plan, to_yaml(plan.settings))
         self.log(shlex.join(command))
+        for note in plan.notes:
+            self.log(note)
 
-    def log(self, text: str) -> None:
+    def log(self, text: str, level: int = logging.INFO) -> None:
+        _log.log(level, "%s: %s", self.folder.path.name, text)
         with suppress(OSError), (self.folder.logs / "driver.log").open("a", errors="backslashreplace") as file:
             file.write(f"{_now()} {text}\n")
 
@@ -48,13 +57,14 @@ class Journal:
         """Times a stage. What its body puts in the dictionary goes into its result."""
         planned, started = self.plan.stages[name], time.perf_counter()
         outcome: dict[str, Any] = {"status": "done", "key": planned.key, "path": planned.path, "reason": planned.reason}
+        self.log(f"{name}: started", logging.DEBUG)
         self.observer.started(name)
         try:
             yield outcome
         except BaseException as error:
             reason = "" if isinstance(error, Exception) else "interrupted"
             outcome = {"status": "failed", "key": planned.key, "reason": reason}
-            self.log(traceback.format_exc())
+            self.log(traceback.format_exc(), logging.DEBUG)
             if isinstance(error, Exception):
                 raise self._explained(name, error) from error
             raise
@@ -87,6 +97,9 @@ class Journal:
             status = "refused"
         result = self.result(status, str(error) if isinstance(error, Exception) else None)
         self.folder.write_result(result)
+        self.log(
+            f"{status}: {result.error}" if result.error else status, logging.INFO if status == "ok" else logging.WARNING
+        )
         return result
 
     def result(self, status: Status, error: str | None = None) -> Result:
@@ -115,8 +128,18 @@ class Journal:
             hosts=tuple(host.name for host in plan.launch.hosts for _ in range(host.ranks)),
             job_id=self.job_id,
             error=error,
+            name=plan.settings["name"],
+            tags=plan.settings["tags"] or {},
+            git=self._git,
             answers=kept_answers(self.folder.generations()) if self.stages["evaluate"].status == "done" else (),
         )
+
+
+def _outputs(plan: Plan, folder: RunFolder) -> list[Path]:
+    """What we write, which a project may have committed. `output_dir` itself may be the project's own folder."""
+    output_dir, cache_dir = Path(plan.output_dir).resolve(), Path(plan.cache_dir).resolve()
+    ours = [output_dir / name for name in ("runs", "sweeps", "reports", "exports", "latest")]
+    return [path for path in (*ours, cache_dir, folder.path.resolve()) if not Path.cwd().is_relative_to(path)]
 
 
 def _now() -> str:

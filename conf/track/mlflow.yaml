@@ -1,0 +1,5 @@
+# Logs each finished run or sweep to MLflow too. See docs/records.md.
+name: mlflow
+uri: null
+experiment: null
+timeout_s: 20

@@ -1,0 +1,2 @@
+# The run's folder is its only record.
+name: none

@@ -1,0 +1,65 @@
+"""`pipeline runs`."""
+
+import sys
+from datetime import datetime
+from pathlib import Path
+
+from pipeline.cli.commands import Call
+from pipeline.cli.terminal import Terminal
+from pipeline.config.compose import compose
+from pipeline.config.overrides import split
+from pipeline.errors import Refused
+from pipeline.report.columns import cell, label, setting
+from pipeline.report.listing import DAMAGED, list_runs
+from pipeline.report.rows import Row
+from pipeline.store.files import absolute, to_json
+from pipeline.text import count, short_path
+
+_SHOWN_METRICS = {"top-1": "top1_agreement", "tokens/s": "output_tokens_per_s"}
+
+
+def runs(call: Call) -> int:
+    call.expect()
+    wanted, places = {}, []
+    for override in call.overrides:
+        key, typed = split(override)
+        if key == "name" or key.startswith("tags."):
+            wanted[key] = typed
+        elif key in ("output_dir", "recipe"):
+            places.append(override)
+        else:
+            raise Refused(f"`pipeline runs` does not filter on {key}. It takes name=, tags.KEY= and output_dir=.")
+    output_dir = absolute(compose(places, call.flags.config_dirs).settings.output_dir)
+    found = list_runs(output_dir, wanted)
+    if call.flags.json:
+        sys.stdout.buffer.write(to_json([_facts(row, sweep) for row, sweep in found]))
+        return 0
+    terminal, rows = Terminal(), [row for row, _ in found]
+    if rows:
+        cells = list(map(_cells, rows))
+        filled = [heading for heading in cells[0] if any(each[heading] for each in cells)]
+        terminal.table(filled, ([each[heading] for heading in filled] for each in cells), indent=0, left=True)
+    for row in rows:
+        if row.status == DAMAGED:
+            terminal.lines(row.error, "yellow")
+    terminal.lines(f"{count(len(rows), 'matching run' if wanted else 'run')} in {short_path(output_dir)}.", "bold")
+    return 0
+
+
+def _cells(row: Row) -> dict[str, str]:
+    return {
+        "started": f"{datetime.fromisoformat(row.started).astimezone():%Y-%m-%d %H:%M}",
+        "name": setting(row.run_name or ""),
+        "status": row.status.replace("_", " "),
+        **{heading: cell(row.metrics, metric) for heading, metric in _SHOWN_METRICS.items()},
+        "commit": str(row.git or ""),
+        "folder": short_path(row.path),
+        "tags": label(row.tags),
+        "point": label(row.swept),
+    }
+
+
+def _facts(row: Row, sweep: Path | None) -> dict[str, object]:
+    fields = ("tags", "git", "started", "status", "error", "command", "swept", "metrics")
+    about = {"run_dir": str(row.path), "sweep_dir": sweep and str(sweep), "name": row.run_name}
+    return about | {name: getattr(row, name) for name in fields}

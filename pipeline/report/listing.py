@@ -1,0 +1,41 @@
+"""Every run under an output folder, sweeps' points among them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pipeline.errors import Refused
+from pipeline.report.rows import Row, is_run, read_rows
+from pipeline.store.records import is_sweep
+
+DAMAGED = "damaged"
+
+
+def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[tuple[Row, Path | None]]:
+    """Newest first, each with its sweep. `wanted` has a pattern for `name` or `tags.KEY`, or None for its absence."""
+    folders = dict.fromkeys(path.resolve() for kind in ("runs", "sweeps") for path in output_dir.glob(f"{kind}/*"))
+    found = [(row, folder if is_sweep(folder) else None) for folder in folders for row in _rows_in(folder)]
+    matching = [
+        (row, sweep) for row, sweep in found if all(_matches(row.labels.get(key), wanted[key]) for key in wanted)
+    ]
+    return sorted(matching, key=lambda pair: (pair[0].started, pair[1] or pair[0].path, pair[0].number), reverse=True)
+
+
+def _rows_in(folder: Path) -> Iterator[Row]:
+    """One damaged record must not hide the others."""
+    try:
+        rows = read_rows([folder]) if is_run(folder) or is_sweep(folder) else []
+    except Refused as refusal:
+        rows = [Row(folder, status=DAMAGED, error=refusal.problems[0])]
+    for row in rows:
+        yield row if row.started else replace(row, started=_modified(folder))
+
+
+def _modified(folder: Path) -> str:
+    return datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds")
+
+
+def _matches(value: str | None, pattern: str | None) -> bool:
+    return value == pattern or (value is not None and pattern is not None and fnmatchcase(value, pattern))
