@@ -162,3 +162,33 @@ def test_tasks_that_cannot_run_are_refused_before_any_work(refusal, llama, tmp_p
     for cause in ("4 problems", "Did you mean hellaswag?", "No such file", "not valid YAML", "has no name"):
         assert cause in message
     assert "data.jsonl, which does not exist" in refusal(llama.override, f"evaluate.tasks={tmp_path}/tasks")
+
+
+def nested_aliases(levels):
+    lines = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}' if n else 'x'] * 9)}]\n" for n in range(levels)]
+    return "".join(lines) + f"dataset_path: json\ndataset_kwargs: {{data_files: *l{levels - 1}}}\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "given"),
+    [
+        ({"big.yaml": "task: t\n" + nested_aliases(10)}, "own/big.yaml"),
+        ({"big.yaml": "task: t\n" + nested_aliases(10)}, "./own"),
+        ({"big.yaml": "task: &t [*t]"}, "own/big.yaml"),
+        ({"t.yaml": "task: t\ninclude: [_a]", "_a": "include: big", "big": nested_aliases(10)}, "own/t.yaml"),
+        ({"g.yaml": "group: g\ntask: [t]", "big.yaml": "task: t\n" + nested_aliases(10)}, "own/g.yaml"),
+    ],
+    ids=["file", "folder", "endless", "included", "member"],
+)
+def test_aliases_that_expand_past_the_limit_are_refused(refusal, llama, files, given):
+    Path("own").mkdir()
+    for name, text in files.items():
+        Path("own", name).write_text(text)
+    message = refusal(llama.override, f"evaluate.tasks={given}")
+    assert "own/big" in message
+    assert "over the limit of 100,000 values" in message
+
+
+def test_a_few_aliases_pass_and_a_cycle_of_includes_is_left_to_the_harness(llama, tmp_path):
+    folder = write_tasks(tmp_path / "tasks", {"t": KINDS["choice"] + "a: &a [1, 2]\nb: *a\ninclude: t.yaml\n"})
+    assert pipeline.plan([llama.override, f"evaluate.tasks={folder}"]).evaluation.tasks.names == (f"{folder}/t.yaml",)

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from pipeline.backends import all_backends, backend
+from pipeline.config.documents import check_expansion
 from pipeline.errors import Failed, Fix, Problem, Problems, Refused
 from pipeline.evaluation.check import Planning
 from pipeline.spec.artifacts import EngineSpec
@@ -36,6 +38,8 @@ def find_tasks(planning: Planning) -> Tasks:
     planning.check_scores_text("evaluate.tasks")
     # A group names its members, which are beside it or are the harness's own.
     folders = tuple(dict.fromkeys(str(path.parent) for path, task in files.items() if "group" in task))
+    for beside in (file for folder in folders for file in Path(folder).rglob("*.yaml")):  # the harness reads them all
+        _check_size(beside, set())
     read = [source for path, task in files.items() for source in (path, *_data_files(path, task))]
     tasks = Tasks(
         names=(*names, *map(str, files)),
@@ -98,7 +102,33 @@ def _task_files(entry: str) -> dict[Path, dict[str, Any]]:
     return tasks
 
 
+def _check_size(path: Path, seen: set[Path]) -> None:
+    """Of a file and those that it includes. Any other fault in them is for their reader to name."""
+    if (real := path.resolve()) in seen:
+        return
+    seen.add(real)
+    with suppress(OSError, yaml.YAMLError):
+        try:
+            if not (root := yaml.compose(path.read_bytes(), yaml.BaseLoader)):
+                return
+            check_expansion(root)
+        except ValueError as error:
+            raise Refused(f"The task file {path} cannot be read: {error}.") from None
+        except RecursionError:
+            raise Refused(f"The task file {path} is nested too deeply to be read. Flatten it.") from None
+        for name in _included(root):
+            _check_size(real.parent / name, seen)
+
+
+def _included(root: yaml.Node) -> Iterator[str]:
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        if key.value == "include":
+            listed = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            yield from (each.value for each in listed if isinstance(each, yaml.ScalarNode))
+
+
 def _read(path: Path) -> dict[str, Any]:
+    _check_size(path, set())
     try:
         task = yaml.load(path.read_bytes(), yaml.BaseLoader)  # reads `!function` as text, and runs nothing
     except OSError as error:
