@@ -171,6 +171,8 @@ class TrackSettings(Frozen, frozen=True):
                 "track.uri holds a user, a password or a query, and would be stored in the record. Put that URI in "
                 "MLFLOW_TRACKING_URI, or use MLFLOW_TRACKING_USERNAME and _PASSWORD, or MLFLOW_TRACKING_TOKEN."
             )
+        if self.uri and re.fullmatch(r"[\w.-]+:\d+(/.*)?", self.uri):  # MLflow would take it for a folder
+            raise Refused(f"track.uri={self.uri} has no scheme. Try track.uri=http://{self.uri}.")
 
 
 PromptFormat = Literal["auto", "lines", "whole", "json", "jsonl", "csv"]

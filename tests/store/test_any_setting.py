@@ -41,4 +41,5 @@ def test_one_setting_changes_an_artifacts_key_or_leaves_its_contents_alone(llama
     assert sum(compared) > 10
 
 
-_ELSEWHERE = {"launch.name", "cache_dir", "evaluate.tasks"}  # another machine, another cache, and a slow look-up
+# Another machine, another cache, a slow look-up, and the developer's own tracker.
+_ELSEWHERE = {"launch.name", "cache_dir", "evaluate.tasks", "track.name"}

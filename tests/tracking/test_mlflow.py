@@ -88,7 +88,8 @@ def test_a_missing_client_fails_no_run_and_the_library_stays_silent(cli, llama, 
     assert "tracking.json cannot be read" in cli("resume", "outputs/latest", "track=mlflow").err
 
 
-def test_an_address_without_a_tracker_is_noted(llama):
+def test_half_of_a_trackers_settings(refusal, llama):
+    assert "Try track.uri=http://127.0.0.1:5000" in refusal("plan", "track.uri=127.0.0.1:5000")
     assert "no effect without track=mlflow" in pipeline.plan([llama.override, "track.experiment=x"]).notes[0]
 
 
