@@ -41,7 +41,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[mlflow,mpi,reference,rtx,serve,tasks,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers,mlflow,mpi,optuna,reference,rtx,serve,tasks,dev]"
 	$(BIN)/python -m compileall -q pipeline  # as pip does for a wheel; some machines let Python write no bytecode
 	touch $@
 

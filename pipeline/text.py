@@ -2,7 +2,9 @@
 
 import codecs
 import difflib
+import os
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +59,11 @@ def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
     """How many characters, or tokens, two sequences begin with in common."""
     differing = (index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return next(differing, min(len(ours), len(theirs)))
+
+
+def unique_name() -> str:
+    """For a folder. Such names sort by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -1,10 +1,11 @@
 """The Python interface. The command calls the same functions."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,8 @@ from pipeline.api.engine import Engine
 from pipeline.api.recorded import save_request
 from pipeline.config import Config
 from pipeline.config.compose import compose
+from pipeline.config.overrides import as_overrides
+from pipeline.config.plugins import Hooks, environment, has_plugins, idle_hooks
 from pipeline.errors import Failed
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_asked
@@ -58,14 +61,18 @@ class Run:
         return f"Run({self.status!r}, {str(self.path)!r})"
 
 
-def plan(overrides: Sequence[str] = (), *, config_dirs: Sequence[str] = ()) -> Plan:
+Overrides = Sequence[str] | Mapping[str, Any]  # as they are typed, or as settings: a dict or a DictConfig
+
+
+def plan(overrides: Overrides = (), *, config_dirs: Sequence[str] = ()) -> Plan:
     """Resolves and checks the settings without fetching weights. Raises Refused."""
     config = _config(overrides, config_dirs)
-    return _with_notes(make_plan(config, None), _idle_selection(config))
+    with environment(config.job):
+        return _with_notes(make_plan(config, None), _idle_sweeping(config))
 
 
 def run(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     until: Stage = "evaluate",
     config_dirs: Sequence[str] = (),
@@ -78,7 +85,9 @@ def run(
     """
     check_stage(until)
     config = _config(overrides, config_dirs)
-    return perform(config, until, command or ["pipeline", until, *overrides], observer, notes=_idle_selection(config))
+    return perform(
+        config, until, command or ["pipeline", until, *config.overrides], observer, notes=_idle_sweeping(config)
+    )
 
 
 def perform(
@@ -90,54 +99,57 @@ def perform(
     notes: Sequence[str] = (),
 ) -> Run:
     """Every run goes through here. `folder` already holds the request: a sweep's point, or a run being resumed."""
-    planned = _with_notes(make_plan(config, until), notes)
-    check_ahead(planned)
-    observer = observer or Observer()
-    if folder is not None:
-        return Run(planned, _carry_out(planned, RunFolder(folder), command, observer))
-    folder = _new_run(planned)
-    save_request(folder, config, planned, until, command)
-    try:
-        return Run(planned, _carry_out(planned, RunFolder(folder), command, observer))
-    except (Failed, KeyboardInterrupt):
-        observer.stopped(folder)
-        raise
+    observer, is_new = observer or Observer(), folder is None
+    with environment(config.job):
+        planned = _with_notes(make_plan(config, until), notes)
+        check_ahead(planned)
+        hooks = Hooks(config.job)
+        if folder is None:
+            save_request(folder := _new_run(planned, config), config, planned, until, command)
+        try:
+            return Run(planned, hooks.run(folder, lambda: _carry_out(planned, RunFolder(folder), command, observer)))
+        except (Failed, KeyboardInterrupt):
+            if is_new:
+                observer.stopped(folder)
+            raise
 
 
 @contextmanager
 def load(
-    overrides: Sequence[str] = (), *, config_dirs: Sequence[str] = (), observer: Observer | None = None
+    overrides: Overrides = (), *, config_dirs: Sequence[str] = (), observer: Observer | None = None
 ) -> Iterator[Engine]:
     """Builds what is missing and keeps the ranks up for the length of the `with` block."""
     config = _config(overrides, config_dirs)
     prompts = config.settings.prompts
-    planned = make_plan(config, "run", with_prompts=prompts.given)
-    submit.check_loadable(planned)
-    check_ahead(planned)
-    folder, command = RunFolder(_new_run(planned)), ["pipeline.load", *overrides]
-    with _journal(planned, folder, command, observer or Observer()) as journal, loaded(journal) as ranks:
-        yield Engine(planned, prompts, ranks)
+    with environment(config.job):
+        planned = _with_notes(make_plan(config, "run", with_prompts=prompts.given), idle_hooks(config.job))
+        submit.check_loadable(planned)
+        check_ahead(planned)
+        folder, command = RunFolder(_new_run(planned, config)), ["pipeline.load", *config.overrides]
+        with _journal(planned, folder, command, observer or Observer()) as journal, loaded(journal) as ranks:
+            yield Engine(planned, prompts, ranks)
 
 
-def _config(overrides: Sequence[str], config_dirs: Sequence[str]) -> Config:
-    check_lists(overrides=overrides, config_dirs=config_dirs)
-    return compose(overrides, config_dirs)
+def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:
+    words = as_overrides(overrides) if isinstance(overrides, Mapping) else overrides
+    check_lists(overrides=words, config_dirs=config_dirs)
+    return compose(words, config_dirs)
 
 
-def _idle_selection(config: Config) -> list[str]:
+def _idle_sweeping(config: Config) -> list[str]:
     """Only a sweep or a report holds runs to `select`, and a bound that nothing checks must not look as if it held."""
-    if not is_asked(config.settings.select):
-        return []
-    return ["The select settings have no effect on a single run. Add -m, or call `sweep` from Python, to apply them."]
+    idle = {"select settings": is_asked(config.settings.select), "launcher and sweeper": has_plugins(config.job)}
+    told = "have no effect on a single run. Add -m, or call `sweep` from Python, to apply them."
+    return [f"The {what} {told}" for what, stated in idle.items() if stated]
 
 
 def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
     return msgspec.structs.replace(planned, notes=(*planned.notes, *notes))
 
 
-def _new_run(planned: Plan) -> Path:
+def _new_run(planned: Plan, config: Config) -> Path:
     output_dir = Path(planned.output_dir)
-    folder = new_folder(output_dir, "runs")
+    folder = new_folder(output_dir, "runs", config.job.folder)
     mark_latest(output_dir, folder)
     return folder
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Config
-from pipeline.config.compose import Base, compose
-from pipeline.config.overrides import split
+from pipeline.config.compose import Base, compose, dumped, to_yaml
+from pipeline.config.overrides import recordable, split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
 from pipeline.report.rows import read_row
@@ -14,7 +14,7 @@ from pipeline.requests.dates import recorded_date
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.work import Chat
 from pipeline.store.digests import digest_of
-from pipeline.store.files import absolute
+from pipeline.store.files import absolute, write_atomically
 from pipeline.store.records import (
     PROMPTS,
     REQUEST_VERSION,
@@ -25,7 +25,8 @@ from pipeline.store.records import (
 )
 
 # What says where and how a run executes, and not what it computes.
-PLACEMENT = ("launch", "output_dir", "cache_dir", "track")
+_HYDRAS = ("hydra/launcher", "hydra.launcher", "hydra.job", "hydra.callbacks")
+PLACEMENT = ("launch", "output_dir", "cache_dir", "track", *_HYDRAS)
 _LABELS = ("name", "tags")
 _PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.column")
 
@@ -39,13 +40,21 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
         settings["evaluate.tasks"] = tasks.names
     automatic = tuple(key for key, value in config.values.items() if value == "auto")
     prompts, stated = [prompt.content for prompt in plan.prompts], tuple(config.origins)
-    request = RunRequest(REQUEST_VERSION, tuple(command), until, settings, stated, automatic, digest_of(prompts))
+    request = RunRequest(REQUEST_VERSION, recordable(command), until, settings, stated, automatic, digest_of(prompts))
     write_request(folder, request, prompts)
+    if config.job.output_subdir:  # where Hydra's users look
+        (notes := folder / config.job.output_subdir).mkdir(parents=True, exist_ok=True)
+        write_atomically(notes / "config.yaml", to_yaml(config.values, config.own).encode())
+        write_atomically(notes / "overrides.yaml", dumped(list(recordable(config.overrides))).encode())
+
+
+def _is_placement(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{place}.") for place in PLACEMENT)
 
 
 def check_placement(overrides: Sequence[str]) -> None:
     """What is continued must stay the same run."""
-    if others := [key for key, _ in map(split, overrides) if key.partition(".")[0] not in PLACEMENT]:
+    if others := [key for key, _ in map(split, overrides) if not _is_placement(key)]:
         fix = f"Only {', '.join(PLACEMENT)} can change; `pipeline replay` takes any override"
         raise Refused(*(f"{key} cannot change in a run that is resumed. {fix}." for key in others))
 
@@ -60,7 +69,7 @@ def recorded_config(
     """
     request = read_request(folder)
     overridden = {split(override)[0] for override in overrides}
-    new_work = any(key.partition(".")[0] not in (*PLACEMENT, *_LABELS) for key in overridden)
+    new_work = any(not _is_placement(key) and key.partition(".")[0] not in _LABELS for key in overridden)
     loose = ["launch.", "hardware."] + ["limits."] * new_work
     values = request.settings | {key: "auto" for key in request.automatic if key.startswith(tuple(loose))}
     values = {key: value for key, value in values.items() if tracked or not key.startswith("track.")}

@@ -15,7 +15,7 @@ from pipeline.report.outputs import Outputs, compare_outputs
 from pipeline.report.rows import Row, differences, read_row, read_rows
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute, to_json, write_atomically
-from pipeline.store.records import is_sweep, point_folder, read_request
+from pipeline.store.records import is_sweep, point_folder, read_request, read_sweep
 from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
@@ -99,7 +99,8 @@ def resume(
 def _run_folder(folder: str | Path) -> Path:
     path = absolute(str(folder)).resolve()  # `latest` is about to move
     if is_sweep(path):
-        raise Refused(f"{folder} is a sweep. Give one of its points, such as {point_folder(Path(folder), 1)}.")
+        first = read_sweep(path).points[0].folder
+        raise Refused(f"{folder} is a sweep. Give one of its points, such as {point_folder(Path(folder), 1, first)}.")
     return path
 
 

@@ -1,17 +1,19 @@
-"""Every point of a sweep, planned before the first is run."""
+"""A sweep's points, each planned before any is run."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from pipeline.api import check_lists
-from pipeline.config import Config
-from pipeline.config.compose import compose
+from pipeline.config import Config, plugins
+from pipeline.config.compose import Invocation, compose
+from pipeline.config.schema import SelectSettings
 from pipeline.config.sweeps import Grid, expand
-from pipeline.errors import Problems, Refused
+from pipeline.errors import Problem, Problems, Refused
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import check_metrics, expected_metrics
 from pipeline.report.columns import label
@@ -41,41 +43,73 @@ class SweepPlan:
 def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), multirun: bool = True) -> SweepPlan:
     """Plans each point without fetching weights. Raises Refused if none of them can run."""
     check_lists(overrides=overrides, config_dirs=config_dirs)
-    return plan_points(expand(overrides, config_dirs, multirun=multirun), None, config_dirs, lambda *_: None)
+    planner = SweepPlanner(grid := expand(overrides, config_dirs, multirun=multirun), None, config_dirs)
+    plan = planner.plan(grid.points, lambda *_: None)
+    planner.check()
+    return plan
 
 
-def plan_points(
-    grid: Grid, until: Stage | None, config_dirs: Sequence[str], keep: Callable[[Point, Config, Plan], None]
-) -> SweepPlan:
-    """`keep` is handed each point that can run, while its Plan is whole."""
-    points, select, prompts = [], None, dict[object, Any]()
-    for number, values in enumerate(grid.points, 1):
-        overrides = grid.overrides(values)
-        try:
-            config = _with_prompts(compose(overrides, config_dirs), prompts)
-            plan = make_plan(config, until)
-        except Refused as refusal:
-            points.append(Point(number, values, overrides, None, refusal.problems))
-            continue
-        points.append(Point(number, values, overrides, msgspec.structs.replace(plan, prompts=(), tokenizer_files={})))
-        keep(points[-1], config, plan)
-        select = select or config.settings.select
-    problems = Problems()
-    if select:
-        check_metrics(select, expected_metrics([point.plan for point in points if point.plan], select), problems)
-    else:
-        common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
-        problems.add(
-            *common, *(f"{label(p.values)}: {each}" for p in points for each in p.problems if each not in common)
-        )
-    problems.check()
-    return SweepPlan(points)
+class SweepPlanner:
+    """Plans a grid's points all at once, or a search's as they are proposed."""
 
+    def __init__(self, grid: Grid, until: Stage | None, config_dirs: Sequence[str]) -> None:
+        self._grid, self._until, self._config_dirs = grid, until, config_dirs
+        self._invocation, self._prompts = Invocation(), dict[object, Any]()
+        self._select: SelectSettings | None = None
+        self.points: list[Point] = []
 
-def _with_prompts(config: Config, read: dict[object, Any]) -> Config:
-    """Each source is read once: a pipe cannot be read again, and the points must have the same prompts."""
-    asked = config.settings.prompts
-    if (source := (asked.text, asked.file, asked.format, asked.column)) not in read:
-        with suppress(Refused):  # planning reports it, with the point's other problems
-            read[source] = read_contents(config)
-    return replace(config, prompts=read.get(source))
+    def sample(self) -> Config:
+        """Holds some of a search's points to `check`, so that a search that cannot work is refused before it begins."""
+        trial, runnable = copy(self), list[Config]()
+        trial.points = []
+        trial.plan(self._grid.points, lambda _, config, __: runnable.append(config) if not runnable else None)
+        trial.check()
+        return runnable[0]
+
+    def _compose(self, values: dict[str, str]) -> Config:
+        overrides = self._grid.overrides(values)
+        return compose(overrides, self._config_dirs, invocation=self._invocation, point=len(self.points))
+
+    def plan(self, points: Sequence[dict[str, str]], keep: Callable[[Point, Config, Plan], None]) -> SweepPlan:
+        """`keep` is handed each point that can run, while its Plan is whole."""
+        first = len(self.points)
+        for values in points:
+            point = Point(len(self.points) + 1, values, self._grid.overrides(values), None)
+            try:
+                config = self._with_prompts(self._compose(values))
+                plan = self._planned(config)
+            except Refused as refusal:
+                self.points.append(replace(point, problems=refusal.problems))
+                continue
+            self.points.append(replace(point, plan=msgspec.structs.replace(plan, prompts=(), tokenizer_files={})))
+            keep(self.points[-1], config, plan)
+            self._select = self._select or config.settings.select
+        return SweepPlan(self.points[first:])
+
+    def check(self) -> None:
+        """That some point can run, and that what `select` names will be measured."""
+        points, problems = self.points, Problems()
+        if select := self._select:
+            check_metrics(select, expected_metrics([point.plan for point in points if point.plan], select), problems)
+        else:
+            common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
+            problems.add(*common)
+            problems.add(*(f"{label(p.values)}: {each}" for p in points for each in p.problems if each not in common))
+        problems.check()
+
+    def _planned(self, config: Config) -> Plan:
+        """What this machine lacks is no obstacle to a job that a launcher sends elsewhere."""
+        elsewhere, hardware = plugins.launches_elsewhere(config.job), config.settings.hardware
+        if elsewhere and plugins.asks_for_gpus(config.job) and hardware.name == "auto" and hardware.sm is None:
+            cause = "is this machine, but hydra.launcher asks for GPUs on another"
+            raise Refused(Problem(cause, (), "Name them, as in hardware=h100", "hardware", "auto"))
+        with plugins.environment(config.job):
+            return make_plan(config, None if elsewhere else self._until)
+
+    def _with_prompts(self, config: Config) -> Config:
+        """Each source is read once: a pipe cannot be read again, and the points must have the same prompts."""
+        asked = config.settings.prompts
+        if (source := (asked.text, asked.file, asked.format, asked.column)) not in self._prompts:
+            with suppress(Refused):  # planning reports it, with the point's other problems
+                self._prompts[source] = read_contents(config)
+        return replace(config, prompts=self._prompts.get(source))

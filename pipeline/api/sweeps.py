@@ -1,62 +1,40 @@
 """Running a sweep, continuing one, and comparing any runs."""
 
-import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline.api import check_lists, check_stage
-from pipeline.api.recorded import check_placement, save_request
-from pipeline.api.replay import resume
-from pipeline.api.sweep_plan import Point, SweepPlan, plan_points
-from pipeline.config import Config
+from pipeline.api.recorded import check_placement
+from pipeline.api.sweep_folder import SweepFolder
+from pipeline.api.sweep_plan import SweepPlan, SweepPlanner
+from pipeline.api.sweep_points import PointRunner, SweepObserver
+from pipeline.config import Job
 from pipeline.config.compose import Base, compose
-from pipeline.config.overrides import split
+from pipeline.config.overrides import ROOT_NAME, recordable, split
+from pipeline.config.plugins import Hooks
 from pipeline.config.schema import SelectSettings
-from pipeline.config.sweeps import expand
-from pipeline.errors import Failed, Problems, Refused
+from pipeline.config.sweeps import Grid, expand
+from pipeline.errors import Problem, Problems, Refused
 from pipeline.launch.outer import check_runs
 from pipeline.report import Comparison
-from pipeline.report.choice import check_metrics
+from pipeline.report.choice import check_metrics, prefers_highest, score
 from pipeline.report.files import write_files
-from pipeline.report.rows import UNFINISHED, Row, read_row, read_rows
-from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status
-from pipeline.stages.observer import Observer
+from pipeline.report.rows import Row, read_rows
+from pipeline.spec.plan import STAGES, Stage
+from pipeline.spec.record import Status
 from pipeline.store.cache import artifacts_of
 from pipeline.store.files import absolute
 from pipeline.store.locks import leased, locked
-from pipeline.store.records import (
-    REQUEST,
-    SWEEP_VERSION,
-    Busy,
-    RunFolder,
-    SweepPoint,
-    SweepRecord,
-    is_sweep,
-    mark_latest,
-    new_folder,
-    point_folder,
-    read_sweep,
-    write_sweep,
-)
+from pipeline.store.records import REQUEST, is_sweep, new_folder, read_sweep
 from pipeline.tracking import track_sweep
 
+__all__ = ["Sweep", "SweepObserver", "report", "resume_sweep", "sweep"]
+
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
-
-
-class SweepObserver(Observer):
-    """Hears each point's stages too."""
-
-    def planning(self, points: int) -> None: ...
-
-    def sweep_planned(self, plan: SweepPlan, folder: Path) -> None: ...
-
-    def point_started(self, row: Row, total: int) -> None: ...
-
-    def point_finished(self, row: Row) -> None: ...
+_MOST_LEASES = 256  # each holds a file open
 
 
 class Sweep(Comparison):
@@ -92,21 +70,64 @@ def sweep(
     check_runs(2)
     observer = observer or SweepObserver()
     words = ["pipeline", *[until] * (until != STAGES[-1]), *(f"--config-dir={folder}" for folder in config_dirs)]
-    draft = _Draft(words, until)
+    folder = SweepFolder(words, until, command or [*words, "-m", *overrides])
     grid = expand(overrides, config_dirs, multirun=multirun)
-    observer.planning(len(grid.points))
-    try:
-        plan = plan_points(grid, until, config_dirs, draft.keep)
-        folder = draft.finish(plan, command or [*words, "-m", *overrides])
-    except BaseException:
-        draft.discard()
-        raise
-    observer.sweep_planned(plan, folder)
+    planner = SweepPlanner(grid, until, config_dirs)
+    if grid.space:
+        return _search(grid, planner, folder, fail_fast, observer)
+    observer.planning(len(points := grid.points))
+    with _discarded_if_refused(folder):
+        plan = planner.plan(points, folder.keep)
+        planner.check()
+        hooks = Hooks(folder.job)
+        folder.add(plan.points)
+    observer.sweep_planned(plan, folder.path)
     if fail_fast and any(point.problems for point in plan.points):
-        return _compared(folder)
-    # All of them from the start, so that pruning between two points cannot take what a later one shares.
-    with leased(path for point in plan.points if point.plan for path in artifacts_of(point.plan)):
-        return resume_sweep(folder, fail_fast=fail_fast, observer=observer)
+        return _compared(folder.path)
+    with _leased(plan):
+        return _finish(folder.path, folder.job, hooks, observer, fail_fast=fail_fast)
+
+
+class _Stopped(Refused):
+    """Ends a search under --fail-fast, through the sweeper."""
+
+
+def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver) -> Sweep:
+    """A sweeper plugin proposes the points, a batch at a time, and hears the objective of each."""
+
+    def run(proposals: list[Sequence[str]]) -> list[float]:
+        plan = planner.plan(list(map(grid.suggested, proposals)), folder.keep)
+        folder.add(plan.points)
+        observer.sweep_planned(plan, folder.path)
+        batch = slice(plan.points[0].number - 1, None)
+        runnable = [row for row in read_rows([folder.path])[batch] if row.status != "refused"]
+        if fail_fast and len(runnable) < len(proposals):
+            raise _Stopped
+        with _leased(plan):
+            if not runner.run(runnable, len(planner.points), folder.job, hooks, observer):
+                raise _Stopped
+        rows = read_rows([folder.path])
+        sign = 1 if prefers_highest(select, rows) == highest else -1  # a task tells its direction only once it has run
+        return [sign * score(row, select, rows) for row in rows[batch]]
+
+    corners = planner.sample()
+    select, highest = corners.settings.select, prefers_highest(corners.settings.select, ())
+    if grid.direction not in (None, "maximize" if highest else "minimize"):
+        cause = f"contradicts select.objective={select.objective}, which is best when {'high' if highest else 'low'}"
+        fixes = [{"select.prefer": "lowest" if highest else "highest"}]
+        raise Refused(Problem(cause, fixes, "Remove it", "hydra.sweeper.direction", grid.direction))
+    hooks = Hooks(corners.job)
+    folder.open(corners)
+    runner = PointRunner(folder.path, select, fail_fast=fail_fast)
+    try:
+        with locked(folder.path / ".lock", lambda _: None), hooks.multirun(folder.path), suppress(_Stopped):
+            hooks.search(grid.space, highest, run)
+    finally:
+        if is_sweep(folder.path):
+            compared = _compared(folder.path)
+        else:  # the sweeper could not be loaded
+            folder.discard()
+    return compared
 
 
 def resume_sweep(
@@ -121,18 +142,20 @@ def resume_sweep(
     check_lists(overrides=overrides, config_dirs=config_dirs)
     folder, observer = absolute(str(folder)).resolve(), observer or SweepObserver()
     check_placement(overrides)
-    compose(overrides, config_dirs, Base({}))  # a mistake in these is no fault of the points
+    job = compose(overrides, config_dirs, Base({}), point=0).job  # a mistake in these is no fault of the points
+    settings = [word for word in overrides if not split(word)[0].startswith("hydra")]
+    return _finish(folder, job, Hooks(job), observer, overrides=settings, config_dirs=config_dirs, fail_fast=fail_fast)
+
+
+def _finish(folder: Path, job: Job, hooks: Hooks, observer: SweepObserver, **how: Any) -> Sweep:
     with _claimed(folder), ExitStack() as ending:
         before = _read(folder)
         ending.callback(_compared, folder)
-        for row in before.unfinished:
-            observer.point_started(row, len(before.rows))
-            outcome = replace(_run_point(row, overrides, config_dirs, observer), number=row.number, swept=row.swept)
-            observer.point_finished(outcome)
-            if fail_fast and outcome.status not in ("ok", UNFINISHED):
-                break
-        ending.pop_all()
-        return _compared(folder, overrides, config_dirs)
+        with hooks.multirun(folder):
+            runner = PointRunner(folder, before.select, **how)
+            runner.run(before.unfinished, len(before.rows), job, hooks, observer)
+            ending.pop_all()
+            return _compared(folder, runner.overrides, runner.config_dirs)
 
 
 def report(
@@ -146,7 +169,7 @@ def report(
     check_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
     paths, problems = [absolute(str(folder)).resolve() for folder in folders], Problems()
     for key, _ in map(split, overrides):
-        if key.partition(".")[0] not in ("select", "output_dir", "recipe"):
+        if key.partition(".")[0] not in ("select", "output_dir", "recipe") and key != ROOT_NAME:
             problems.add(f"{key} cannot change runs that are over. A report takes select.* and output_dir.")
     problems.check()
     rows = read_rows(paths)
@@ -156,75 +179,26 @@ def report(
         check_metrics(select, measured, problems)
     problems.check()
     folder = new_folder(absolute(compose(overrides, config_dirs).settings.output_dir), "reports")
-    comparison = Comparison(folder, command or ["pipeline", "report", *map(str, folders), *overrides], rows, select)
+    comparison = Comparison(
+        folder, recordable(command or ["pipeline", "report", *map(str, folders), *overrides]), rows, select
+    )
     write_files(comparison)
     return comparison
 
 
-class _Draft:
-    """A sweep's folder while it is planned. It appears with the first point that can run."""
-
-    def __init__(self, words: list[str], until: Stage) -> None:
-        self._words, self._until = words, until
-        self._folder: Path | None = None
-        self._select: dict[str, object] = {}
-
-    def keep(self, point: Point, config: Config, plan: Plan) -> None:
-        if not self._folder:
-            self._folder = new_folder(Path(plan.output_dir), "sweeps")
-            self._select = {key: value for key, value in config.values.items() if key.startswith("select.")}
-        save_request(point_folder(self._folder, point.number), config, plan, self._until, self._command(point))
-
-    def finish(self, plan: SweepPlan, command: Sequence[str]) -> Path:
-        assert self._folder, "planning refuses a sweep with no point to run"
-        for point in plan.points:
-            if point.problems:
-                _write_end(point_folder(self._folder, point.number), self._command(point), Refused(*point.problems))
-        points = tuple(SweepPoint(point.values, self._command(point)) for point in plan.points)
-        write_sweep(self._folder, SweepRecord(SWEEP_VERSION, tuple(command), self._select, points))
-        mark_latest(self._folder.parents[1], self._folder)
-        return self._folder
-
-    def discard(self) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _command(self, point: Point) -> tuple[str, ...]:
-        return (*self._words, *(word for word in point.overrides if not word.lstrip("~").startswith("select.")))
-
-
-def _run_point(row: Row, overrides: Sequence[str], config_dirs: Sequence[str], observer: SweepObserver) -> Row:
+@contextmanager
+def _discarded_if_refused(folder: SweepFolder) -> Iterator[None]:
     try:
-        resume(row.path, overrides, config_dirs=config_dirs, observer=observer)
-    except (Refused, Failed, OSError) as error:
-        if isinstance(error, Busy):  # its job is queued or running, and will write the result
-            observer.queued(error.problems[0])
-        elif isinstance(error, Refused) or read_row(row.path).status != "failed":
-            with RunFolder(row.path).claimed():  # it may have been refused for running elsewhere
-                _write_end(row.path, row.command, error)
-    return read_row(row.path)
+        yield
+    except BaseException:
+        folder.discard()
+        raise
 
 
-def _write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
-    """The result of a point that ended before its first stage."""
-    folder.mkdir(exist_ok=True)
-    result = Result(
-        format_version=RECORD_VERSION,
-        status="refused" if isinstance(error, Refused) else "failed",
-        run_dir=str(folder),
-        command=tuple(command),
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        model={},
-        stages=dict.fromkeys(STAGES, StageResult("skipped", 0.0, reason="not reached")),
-        metrics={},
-        checks=(),
-        skipped_checks={},
-        notes=(),
-        versions={},
-        hardware={},
-        error="\n".join(error.problems) if isinstance(error, Refused) else str(error),
-    )
-    RunFolder(folder).write_result(result)
+def _leased(plan: SweepPlan) -> AbstractContextManager[None]:
+    """From the start, so that pruning between two points cannot take what a later one shares."""
+    uses = Counter(path for point in plan.points if point.plan for path in artifacts_of(point.plan))
+    return leased(path for path, _ in uses.most_common(_MOST_LEASES))
 
 
 def _select(own: dict[str, object], overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> SelectSettings:

@@ -1,7 +1,5 @@
 """Runs a tiny random model on each backend and layout, and compares each with the CPU engine at tp1."""
 
-import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Literal
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from pipeline import api
+from pipeline import api, redaction
 from pipeline.backends import Backend, all_backends, default_backend
 from pipeline.errors import Failed, Refused
 from pipeline.models.tensors import safetensors_writer
@@ -22,7 +20,6 @@ LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}
 _VOCABULARY, _HIDDEN, _MLP, _HEADS, _KV_HEADS, _LAYERS = 256, 256, 512, 4, 2, 2
 _PROMPTS, _NEW_TOKENS = (range(3, 8), range(250, 20, -6)), 12
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 0.02  # a CPU computes in float32, and a GPU in float16
-_SECRET = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.I)
 
 
 class Trial(Frozen, frozen=True):
@@ -122,8 +119,4 @@ def _write_model(folder: Path) -> None:
 
 
 def redacted(text: str) -> str:
-    """A library's error may quote the environment, or an address with its password."""
-    secrets = [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) > 5]
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return re.sub(r"(?<=://)[^/\s]*@|\bhf_[A-Za-z0-9]{20,}", "***", text).replace(f"{Path.home()}/", "~/")
+    return redaction.redacted(text).replace(f"{Path.home()}/", "~/")

@@ -49,8 +49,10 @@ Flags, anywhere on the line:
 
   --json                           print the plan, result, manifest or settings as JSON
   --fail-fast                      stop a sweep at the first point that goes wrong
-  --cfg job [-p SECTION]           print every setting and stop
-  --config-dir DIR                 more presets; ./conf and ./recipes are always read
+  --cfg job|hydra|all [-p KEY]     print the settings and stop; --resolve fills in your own ${{...}} too
+  --info [TOPIC]                   show which files are composed, and Hydra's plugins
+  --config-dir, --config-path DIR  more presets; ./conf and ./recipes are always read
+  --config-name NAME               another root than config.yaml
   --version, --help
 
 Exit codes: 0 done, 1 a stage failed, 2 refused, 3 below a threshold, 130 interrupted.
@@ -88,27 +90,33 @@ def show_help(call: Call) -> int:
     from pipeline.config.schema import GROUPS
 
     locations = Locations(call.flags.config_dirs)
-    groups = (f"  {group + '=':10}{', '.join(locations.options(group))}" for group in (*GROUPS, "recipe"))
+    names = (*GROUPS, "recipe", *locations.own_groups())
+    groups = (f"  {group + '= ':10}{', '.join(locations.options(group))}" for group in names)
     Terminal().lines(_HELP.format(groups="\n".join(groups)).rstrip())
     return 0
 
 
 def show_config(call: Call) -> int:
-    from pipeline.config.compose import compose, to_yaml
-    from pipeline.config.keys import nest
+    from pipeline.config.compose import dumped
+    from pipeline.config.showing import config_tree, print_info, selected
     from pipeline.store.files import to_json
 
+    flags = call.flags
     if call.operands and call.name in ("replay", "resume", "serve", "export"):
-        raise Refused("--cfg job does not read a record. A run's settings are in its config.yaml.")
+        raise Refused("--cfg and --info do not read a record. A run's settings are in its config.yaml.")
     if COMMANDS[call.name] in (_plan, _stages):
         call.expect()
-    values = compose(call.overrides, call.flags.config_dirs).values
-    if section := call.flags.package:
-        values = {key: value for key, value in values.items() if key.partition(".")[0] == section}
-        if not values:
-            raise Refused(f"There is no section {section}. `pipeline --cfg job` lists them.")
-    # A recipe is UTF-8, whatever the locale.
-    sys.stdout.buffer.write(to_json(nest(values)) if call.flags.json else to_yaml(values).encode())
+    if flags.info:
+        print_info(flags.info, call.overrides, flags.config_dirs)
+        if flags.info not in ("all", "config"):
+            return 0
+        print("\nConfig\n******", flush=True)
+    what = flags.cfg or "job"
+    tree, config = config_tree(call.overrides, flags.config_dirs, what, resolve=flags.resolve, as_recipe=not flags.json)
+    shown = selected(tree, flags.package) if flags.package else tree
+    for note in config.notes:
+        Terminal(stderr=True).lines(note, "yellow")
+    sys.stdout.buffer.write(to_json(shown) if flags.json else dumped(shown).encode())  # UTF-8, whatever the locale
     return 0
 
 

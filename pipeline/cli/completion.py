@@ -41,6 +41,7 @@ compdef _pipeline pipeline
 """,
 }
 _SECOND_WORDS = {"cache": ("list", "prune"), "completion": tuple(_SCRIPTS)}
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _PLAIN = re.compile(r"[\w.,=+@-]+")  # what needs no quotes; a preset's name is a file's, and may hold anything
 
 
@@ -68,7 +69,7 @@ def complete(line: str, flags: Iterable[str]) -> list[str]:
     elif _is_a_folder(before, word):
         candidates = []
     else:
-        names = [f"{key}{'.' if key in MAPPINGS else '='}" for key in (*GROUPS, "recipe", *KEYS)]
+        names = [f"{key}{'.' if key in MAPPINGS else '='}" for key in (*_groups(before), *KEYS)]
         # A section's keys are offered once its dot is typed.
         candidates = [
             *(() if command else COMMANDS),
@@ -82,18 +83,23 @@ def _is_a_folder(before: list[str], word: str) -> bool:
         return True
     if "report" in before:  # which takes any number of them
         return not word.startswith("sel")
-    return bool(before) and before[-1] in ("replay", "resume", "inspect", "--config-dir", "-cd")
+    return bool(before) and before[-1] in ("replay", "resume", "inspect", *_FOLDER_FLAGS)
+
+
+def _locations(before: list[str]) -> Locations:
+    words = [part for each in before for part in each.split("=", 1)]
+    with suppress(Refused):
+        return Locations([value for flag, value in pairwise(words) if flag in _FOLDER_FLAGS])
+    return Locations()
+
+
+def _groups(before: list[str]) -> list[str]:
+    own = _locations(before).own_groups()
+    return [*GROUPS, "recipe", *own, *(f"+{group}" for group in own)]
 
 
 def _values(key: str, before: list[str]) -> list[str]:
-    if key not in (*GROUPS, "recipe"):
-        return _keywords(KEYS.get(key))
-    words = [part for each in before for part in each.split("=", 1)]
-    with suppress(Refused):
-        return list(
-            Locations([value for flag, value in pairwise(words) if flag in ("--config-dir", "-cd")]).options(key)
-        )
-    return []
+    return list(_locations(before).options(key.lstrip("+"))) if key in _groups(before) else _keywords(KEYS.get(key))
 
 
 def _keywords(kind: Any) -> list[str]:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import pairwise
 from typing import NoReturn
 
 from pipeline.cli import commands, mistakes
@@ -25,7 +26,9 @@ _TAKEN_BY = {
     "--deep": ("doctor",),
     **dict.fromkeys(("--older-than", "--max-size", "--dry-run"), ("cache prune",)),
 }
-_OFFERED = (*_TAKEN_BY, "--json", "--cfg", "--config-dir", "--help", "--version")
+_OFFERED = (*_TAKEN_BY, "--json", "--cfg", "--resolve", "--info", "--help", "--version")
+_OFFERED += ("--config-dir", "--config-name", "--config-path")
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,9 +42,12 @@ def _parser() -> _Parser:
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--package", "-p")
-    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg job always resolves
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--info", "-i", choices=_INFO)
+    parser.add_argument("--config-name", "-cn")
+    parser.add_argument("--config-path", "-cp")
     parser.add_argument("--config-dir", "-cd", action="append", default=[], dest="config_dirs")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--fail-fast", action="store_true")
@@ -75,10 +81,14 @@ def _run(argv: Sequence[str]) -> int:
         from pipeline.cli.importing import import_commands
 
         return import_commands(argv[1:])
-    flags, unknown = _parser().parse_known_intermixed_args(argv)
+    # The topic is optional, so argparse would take an override or a command for it.
+    words = [word + "=all" * (word in ("--info", "-i") and after not in _INFO) for word, after in pairwise([*argv, ""])]
+    flags, unknown = _parser().parse_known_intermixed_args(words)
     if unknown:
         raise Refused(*mistakes.not_flags(unknown, argv, _OFFERED))
     name, operands, overrides = _sorted_words(flags.words)
+    flags.config_dirs[:0] = filter(None, [flags.config_path])
+    overrides += [f"hydra.job.config_name={flags.config_name}"] * bool(flags.config_name)
     call = commands.Call(name, operands, overrides, flags, ["pipeline", *argv])
     if flags.complete is not None:
         from pipeline.cli.completion import complete
@@ -97,14 +107,14 @@ def _run(argv: Sequence[str]) -> int:
             single = ", and give each key one value" * (flag == "--multirun")
             raise Refused(f"{flag} goes only with {', '.join(takers)}. Drop it{single}.")
     if flags.package and not flags.cfg:
-        raise Refused("-p goes only with --cfg job, to print one section. A prompt is given as prompts.text=...")
+        raise Refused("-p goes only with --cfg, to print one section or value. A prompt is given as prompts.text=...")
     if name in _WITHOUT_SETTINGS and overrides and not flags.cfg:
         Terminal(stderr=True).lines(f"`pipeline {name}` reads no settings, so {overrides[0]} has no effect.", "yellow")
     if name in _SWEPT and _is_sweep(call):
         from pipeline.cli.sweeps import multirun
 
         return multirun(call)
-    return commands.show_config(call) if flags.cfg else commands.COMMANDS[name](call)
+    return commands.show_config(call) if flags.cfg or flags.info else commands.COMMANDS[name](call)
 
 
 def _sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:

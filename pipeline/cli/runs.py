@@ -2,12 +2,11 @@
 
 import sys
 from datetime import datetime
-from pathlib import Path
 
 from pipeline.cli.commands import Call
 from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
-from pipeline.config.overrides import split
+from pipeline.config.overrides import ROOT_NAME, split
 from pipeline.errors import Refused
 from pipeline.report.columns import cell, label, setting
 from pipeline.report.listing import DAMAGED, list_runs
@@ -25,16 +24,16 @@ def runs(call: Call) -> int:
         key, typed = split(override)
         if key == "name" or key.startswith("tags."):
             wanted[key] = typed
-        elif key in ("output_dir", "recipe"):
+        elif key in ("output_dir", "recipe", ROOT_NAME):
             places.append(override)
         else:
             raise Refused(f"`pipeline runs` does not filter on {key}. It takes name=, tags.KEY= and output_dir=.")
     output_dir = absolute(compose(places, call.flags.config_dirs).settings.output_dir)
-    found = list_runs(output_dir, wanted)
+    rows = list_runs(output_dir, wanted)
     if call.flags.json:
-        sys.stdout.buffer.write(to_json([_facts(row, sweep) for row, sweep in found]))
+        sys.stdout.buffer.write(to_json(list(map(_facts, rows))))
         return 0
-    terminal, rows = Terminal(), [row for row, _ in found]
+    terminal = Terminal()
     if rows:
         cells = list(map(_cells, rows))
         filled = [heading for heading in cells[0] if any(each[heading] for each in cells)]
@@ -59,7 +58,7 @@ def _cells(row: Row) -> dict[str, str]:
     }
 
 
-def _facts(row: Row, sweep: Path | None) -> dict[str, object]:
+def _facts(row: Row) -> dict[str, object]:
     fields = ("tags", "git", "started", "status", "error", "command", "swept", "metrics")
-    about = {"run_dir": str(row.path), "sweep_dir": sweep and str(sweep), "name": row.run_name}
+    about = {"run_dir": str(row.path), "sweep_dir": row.sweep and str(row.sweep), "name": row.run_name}
     return about | {name: getattr(row, name) for name in fields}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from pipeline.cli.commands import Call
 from pipeline.cli.run_view import StageDisplay
+from pipeline.config.plugins import environment
 from pipeline.serve import export as exporting
 from pipeline.serve import server
 from pipeline.serve.served import Served, find_served
@@ -32,12 +33,14 @@ class _ServerDisplay(StageDisplay, ServerObserver):
 
 
 def serve(call: Call) -> int:
-    server.serve(_served(call), _ServerDisplay(call))
+    with environment((served := _served(call)).config.job):
+        server.serve(served, _ServerDisplay(call))
     return 0
 
 
 def export(call: Call) -> int:
-    folder, exported = exporting.export(_served(call), StageDisplay(call.terminal))
+    with environment((served := _served(call)).config.job):
+        folder, exported = exporting.export(served, StageDisplay(call.terminal))
     call.terminal.lines()
     call.terminal.heading(f"Exported to {short_path(folder)}")
     call.terminal.field("needs", "\n".join(exported.needs))

@@ -37,12 +37,15 @@ class SweepDisplay(StageDisplay, SweepObserver):
         self._terminal.lines(f"Planning {count(points, 'point')}", "dim")
 
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
-        self.folder = folder
+        if self.folder:  # a search's next batch
+            self._terminal.lines()
         show_sweep_plan(self._terminal, plan)
-        self._terminal.field("record", short_path(folder), wrap=False)
+        if not self.folder:
+            self._terminal.field("record", short_path(folder), wrap=False)
+        self.folder = folder
 
     def point_started(self, row: Row, total: int) -> None:
-        self.folder = row.path.parent
+        self.folder = row.sweep
         self._terminal.lines()
         self._terminal.heading(f"Point {row.number} of {total}  {label(row.swept)}".rstrip())
 
@@ -59,8 +62,11 @@ class SweepDisplay(StageDisplay, SweepObserver):
 
 def multirun(call: Call) -> int:
     call.expect()
-    if call.flags.cfg:
+    if call.flags.cfg or call.flags.info:
         grid = expand(call.overrides, call.flags.config_dirs, multirun=call.flags.multirun)
+        whole = call.flags.info or call.flags.cfg != "job" or grid.space
+        if whole:  # the same for every point, or else the points are not known yet
+            return show_config(replace(call, overrides=grid.overrides(grid.points[0])))
         for point in grid.points:
             if not call.flags.json:
                 print(f"--- # {printable(label(point))}", flush=True)
@@ -112,7 +118,8 @@ def _plan(call: Call) -> int:
 def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     refused = [point for point in plan.points if point.problems]
     work = [count(len(plan.artifacts("convert")), "conversion"), count(len(plan.artifacts("build")), "build")]
-    terminal.heading(" · ".join([f"Sweep of {count(len(plan.points), 'point')}", *work]))
+    title = f"Sweep of {count(len(plan.points), 'point')}" if plan.points[0].number == 1 else f"{len(plan.points)} more"
+    terminal.heading(" · ".join([title, *work]))
     made: set[str | None] = set()
     header = ("#", *plan.points[0].values, "ranks", "memory a rank", "convert", "build")
     terminal.table(header, [_planned_row(point, made) for point in plan.points], indent=2)

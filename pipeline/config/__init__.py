@@ -1,8 +1,9 @@
 """From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,10 +18,26 @@ COMMAND_LINE = "the command line"
 
 
 @dataclass(frozen=True)
+class Job:
+    """What the `hydra` settings ask of a run. With none of them, `hydra` is None and Hydra has no part in it."""
+
+    hydra: Any = None  # its whole config, for `plugins`
+    folder: Path | None = None  # the run's, or the sweep's
+    subdir: str | None = None  # a point's, within that
+    env: Mapping[str, str] = field(default_factory=dict)
+    output_subdir: str | None = ".hydra"
+    is_multirun: bool = False  # by hydra.mode
+
+
+@dataclass(frozen=True)
 class Config:
     settings: Settings
     origins: Mapping[str, str]  # for each key that the user stated, where
     amended: Callable[[Sequence[str]], "Config"]  # as it would be with more overrides on the command line
+    overrides: Sequence[str] = ()
+    own: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's groups, as written
+    job: Job = Job()
+    notes: Sequence[str] = ()
     prompts: tuple[str, list[str | Chat]] | None = None  # already read: where from, and the prompts
 
     @cached_property

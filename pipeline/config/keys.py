@@ -24,6 +24,8 @@ KEYS: dict[str, Any] = dict(_leaves(Settings))
 SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
 # Keys that hold a mapping, whose entries can also be set one by one: select.max.ttft_ms=200.
 MAPPINGS = frozenset(key for key, kind in KEYS.items() if any(get_origin(k) is dict for k in (kind, *get_args(kind))))
+# Those whose entries may be mappings too: backend.options.kv_cache_config.dtype=fp8.
+NESTED = frozenset(key for key in MAPPINGS if dict[str, Any] in get_args(KEYS[key]))
 
 _CASED = {"select.objective"}  # the name of a task may have capitals
 
@@ -59,6 +61,11 @@ def setting_of(key: str) -> str:
     return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), key)
 
 
+def is_ours(key: str) -> bool:
+    """Whether it is a setting, or claims to be one by its section."""
+    return setting_of(key) in KEYS or key.partition(".")[0] in SECTIONS
+
+
 def meant_key(word: str) -> str | None:
     """The key that a word surely stands for: it is that key, its last part, or another tool's word for it."""
     name = word.rpartition(".")[2]
@@ -70,6 +77,10 @@ def meant_key(word: str) -> str | None:
 
 def unknown_key(key: str, where: str) -> str:
     problem = f"There is no setting {key}{where}."
+    if "hydra" in key.split(".")[1:]:
+        return f"{problem} For Hydra's own settings, make `# @package _global_` the first line of that file."
+    if key in GROUPS:
+        return f"{key}{where} is a group. Pick its preset in the defaults list, as in `override /{key}: NAME`."
     if key in SECTIONS:
         members = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
         return f"{key}{where} is a section, not a setting. Set one of {members}."
@@ -78,7 +89,7 @@ def unknown_key(key: str, where: str) -> str:
     guess = meant_key(key) or nearest(key, [*KEYS, *SECTIONS, "recipe"])
     if guess and guess != key:
         return f"{problem} Did you mean {guess}?"
-    return f"{problem} `pipeline --cfg job` lists them."
+    return f"{problem} `pipeline --cfg job` lists them. Values of your own go under `vars`."
 
 
 def checked(key: str, value: Any, origin: str | None = None) -> Any:

@@ -1,45 +1,228 @@
-"""Hydra's part: the root config and one preset for each group, composed."""
+"""The root config and its presets. Hydra finds them and works out its defaults list; each file is then a layer."""
 
+import re
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from copy import deepcopy
-from functools import lru_cache
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config import synonyms
-from pipeline.config.keys import flatten
+from pipeline.config import documents, synonyms
+from pipeline.config.keys import SECTIONS
+from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED, Locations
+from pipeline.config.roots import Root, find_root
+from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
-from pipeline.text import nearest
+from pipeline.text import nearest, short_path
+
+_PLUGINS = {"joblib": "joblib-launcher", "submitit": "submitit-launcher", "optuna": "optuna-sweeper"}
 
 
-def check_preset(group: str, name: str, where: str, locations: Locations) -> None:
-    known = locations.options(group)
-    if name in known:
-        return
-    if "," in name:
-        raise Refused(f"{group}={name}{where} gives several values. Add -m to run each of them.")
-    meant = " or ".join(f"{group}={match}" for match in _meant_presets(group, name.lower(), known))
-    fix = f" Did you mean {meant}?" if meant else ""
-    if group == "model":
-        fix += f" A hub id or a folder has a slash in it, as in model=./{name}."
-    elif group == "parallel":
-        fix += " Set any other layout with parallel.tp and parallel.pp."
-    elif group == "hardware":
-        fix += " Describe any other GPU with hardware.sm and hardware.memory_gib."
-    elif group == "dtype" and any(scheme in name.lower() for scheme in ("fp8", "fp4", "awq")):
-        fix = " FP8, AWQ and NVFP4 are not made here; backend=trtllm_torch runs a model that is published so."
-    raise Refused(f"{group}={name}{where} is not a preset. There are {', '.join(known)}.{fix}")
+class _Files(FileConfigSource):
+    """Shows Hydra only what steers its composition. OmegaConf would misread text, and expand any alias."""
+
+    def __init__(self, provider: str, path: str, root: Root) -> None:
+        super().__init__(provider, path)
+        self._root = root
+
+    def file(self, config_path: str) -> Path:
+        return Path(self.path, self._normalize_file_name(config_path))
+
+    def is_config(self, config_path: str) -> bool:
+        return super().is_config(config_path) and self.file(config_path) not in self._root.passed_over
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        with documents.reading(file := self.file(config_path), "Config") as (text, node):
+            found = documents.entries(node)
+            shown = {key: documents.value_of(key, found[key]) for key in found.keys() & {"defaults", "hydra"}}
+            header = self._get_header_dict(text)
+        if isinstance(block := shown.pop("hydra", None), dict) and "searchpath" in block:
+            shown["hydra"] = {"searchpath": block["searchpath"]}
+        if file == self._root.file and self._root.lacking:  # so that they can be picked
+            shown["defaults"] = [*({group: None} for group in self._root.lacking), *(shown.get("defaults") or ())]
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(shown), header)
+
+
+class _Repository(ConfigRepository):
+    def __init__(self, search_path: ConfigSearchPath, root: Root) -> None:
+        self._root = root
+        super().__init__(search_path)
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        sources = [_Files(s.provider, s.path, self._root) if s.scheme() == "file" else s for s in self.sources]
+        # Hydra puts hydra.searchpath last, where the packaged presets would shadow the user's.
+        self.sources = sorted(sources, key=lambda source: (source.provider == "schema", source.provider == "pipeline"))
+
+
+@dataclass(frozen=True)
+class Listing:
+    layers: list[Layer] = field(default_factory=list)  # in Hydra's order
+    changed: Collection[str] = ()  # the groups that are not at their default
+    packages: Collection[str] = ()  # the top-level keys that groups of the user's own fill
+
+
+class Presets:
+    def __init__(self, locations: Locations, root_name: str | None, searchpath: Sequence[str]) -> None:
+        """`searchpath` is that override, if it was typed."""
+        self.locations, self._root_name, self.searchpath = locations, root_name, list(searchpath)
+        self._listings: dict[tuple[str, ...], Listing] = {}
+        self._hydras: dict[tuple[str, ...], DictConfig] = {}
+
+    @cached_property
+    def root(self) -> Root:
+        return find_root(self.locations, self._root_name)
+
+    @cached_property
+    def loader(self) -> ConfigLoaderImpl:
+        # The public hydra.compose() keeps its search path in a global, and would clash with a caller's own Hydra.
+        # tests/config/test_presets.py holds these private classes to its results.
+        search_path = ConfigSearchPathImpl()
+        search_path.append("hydra", "pkg://hydra.conf")
+        for folder in self.locations.conf:
+            search_path.append("pipeline" if folder == PACKAGED / "conf" else "user", f"file://{folder}")
+        for plugin in Plugins.instance().discover(SearchPathPlugin):
+            plugin().manipulate_search_path(search_path)  # type: ignore[attr-defined]
+        search_path.append("schema", "structured://")
+        loader = ConfigLoaderImpl(search_path)
+        loader.repository = _Repository(search_path, self.root)
+        return loader
+
+    @cached_property
+    def _repository(self) -> IConfigRepository:
+        with self.composing():
+            found = self.loader._parse_overrides_and_create_caching_repo(self.root.name, self.searchpath)[1]
+        for source in found.get_sources():
+            if source.provider.startswith("hydra.searchpath") and not source.available():
+                raise Refused(f"hydra.searchpath has {source.full_path()}, which does not exist. Check the path.")
+        return found
+
+    def options(self, group: str) -> list[str]:
+        return self._repository.get_group_options(group)
+
+    def is_own_group(self, name: str) -> bool:
+        """Whether it is a folder of presets that the user made."""
+        named = re.fullmatch(r"[\w-]+(/[\w-]+)*", name) and name.partition("/")[0] not in (*GROUPS, "hydra", "recipes")
+        return bool(named) and self._repository.group_exists(name)
+
+    def check(self, group: str, name: str, where: str) -> None:
+        if name in (known := self.options(group)) or (
+            "/" in name and self._repository.config_exists(f"{group}/{name}")
+        ):
+            return
+        if "," in name:
+            raise Refused(f"{group}={name}{where} gives several values. Add -m to run each of them.")
+        meant = " or ".join(f"{group}={match}" for match in _meant_presets(group, name.lower(), known))
+        fix = f" Did you mean {meant}?" * bool(meant) + _other_way(group, name)
+        if group == "dtype" and any(scheme in name.lower() for scheme in ("fp8", "fp4", "awq")):
+            fix = " FP8, AWQ and NVFP4 are not made here; backend=trtllm_torch runs a model that is published so."
+        raise Refused(f"{group}={name}{where} is not a preset. There are {', '.join(known) or 'none'}.{fix}")
+
+    def lists(self, group: str, picks: Sequence[str]) -> bool:
+        """Whether a defaults list has the group, after these picks. Hydra wants a + exactly where none has."""
+        with self.composing():
+            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], RunMode.MULTIRUN)
+        return group in listed.overrides.known_choices
+
+    def listing(self, picks: Sequence[str]) -> Listing:
+        """`picks` are Hydra's overrides of groups."""
+        if (key := tuple(picks)) not in self._listings:
+            self._listings[key] = self._listing(picks)
+        return self._listings[key]
+
+    def _listing(self, picks: Sequence[str]) -> Listing:
+        with self.composing():
+            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], RunMode.RUN)
+        asked, parents = listed.overrides, {default.config_path: default.parent for default in listed.defaults}
+        changed = {*asked.override_choices, *(each.get_override_key() for each in asked.append_group_defaults)}
+        layers, packages = list[Layer](), set[str]()
+        for default in listed.defaults:
+            path, choice = default.config_path, None
+            while path and not choice:  # an included file counts as part of the one that was picked
+                choice, path = _choice(path, asked.known_choices), parents.get(path)
+            for layer in self._layer(str(default.config_path), default.package, choice, changed):
+                layers.append(layer)
+                if layer.kind == "experiment" and default.package:
+                    packages.add(default.package.partition(".")[0])
+        return Listing(layers, changed, packages - SECTIONS)
+
+    def _layer(
+        self, config_path: str, package: str | None, choice: tuple[str, str] | None, changed: Collection[str]
+    ) -> Iterator[Layer]:
+        source = next(each for each in self._repository.get_sources() if each.is_config(config_path))
+        prefix, file = f"{package}." if package else "", None
+        if isinstance(source, _Files):
+            with documents.reading(file := source.file(config_path), "Config") as (_, node):
+                values = _values(node, prefix)
+        elif config_path.startswith("hydra/"):  # Hydra's own, or a plugin's
+            return
+        else:
+            values = _values(documents.parse(OmegaConf.to_yaml(source.load_config(config_path).config)), prefix)
+        group = choice[0] if choice else None
+        origin = f"preset {'='.join(choice)}" if choice and group in changed else None
+        yield Layer(values, "preset" if group in (None, *GROUPS) else "experiment", origin, file, group)
+
+    def hydra_config(self, picks: Sequence[str]) -> DictConfig:
+        """Hydra's own node, as its presets make it. The caller must not change it."""
+        if (key := tuple(picks)) not in self._hydras:
+            with self.composing():
+                overrides = [*self.searchpath, *picks, "hydra.job.name=pipeline"]
+                self._hydras[key] = self.loader.load_configuration(self.root.name, overrides, RunMode.RUN)
+        return self._hydras[key]
+
+    @contextmanager
+    def composing(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+            said = "a defaults list includes itself" if isinstance(error, RecursionError) else str(error)
+            cause = " ".join((said or str(error.__context__)).split()).partition(" Config search path:")[0]
+            if lacking := re.search(r"Could not find 'hydra/(?:launcher|sweeper)/(\w+)'", cause):
+                cause += f".{_other_way('hydra/', lacking[1])}"
+            where = short_path(self.locations.conf[0])
+            raise Refused(f"The presets in {where} cannot be composed. Mend this: {cause}") from None
+
+
+def _values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
+    found = documents.entries(node, prefix)
+    return {key: documents.value_of(key, each) for key, each in found.items() if key != f"{prefix}defaults"}
+
+
+def _choice(config_path: str, choices: Mapping[str, str | None]) -> tuple[str, str] | None:
+    """The group that this file is picked in, and its name there."""
+    for key, name in choices.items():
+        if config_path.removesuffix(".yaml") == f"{key.partition('@')[0]}/{name}".removesuffix(".yaml"):
+            return key, str(name)
+    group, _, name = config_path.rpartition("/")  # one of a list
+    return (group, name) if group and group.partition("/")[0] not in (*GROUPS, *SECTIONS) else None
+
+
+def _other_way(group: str, name: str) -> str:
+    if group.startswith("hydra/") and (plugin := _PLUGINS.get(name.partition("_")[0])):
+        return f" Install its plugin with `pip install hydra-{plugin}`."
+    return {
+        "model": f" A hub id or a folder has a slash in it, as in model=./{name}.",
+        "parallel": " Set any other layout with parallel.tp and parallel.pp.",
+        "hardware": " Describe any other GPU with hardware.sm and hardware.memory_gib.",
+    }.get(group, "")
 
 
 def _meant_presets(group: str, name: str, known: Collection[str]) -> list[str]:
@@ -50,39 +233,3 @@ def _meant_presets(group: str, name: str, known: Collection[str]) -> list[str]:
         return [name]
     begun = [each for each in known if name and each.startswith(name)]
     return begun or list(filter(None, [nearest(name, known)]))
-
-
-def compose_presets(choices: Mapping[str, str], locations: Locations) -> dict[str, Any]:
-    """The composed values by dotted key, with interpolations left as they are."""
-    if locations.conf != [packaged := PACKAGED / "conf"]:
-        # Never reused: the user's presets may include any file, or choose one by an environment variable.
-        return _compose(choices, locations.conf)
-    contents = frozenset((file, file.read_bytes()) for file in packaged.rglob("*.yaml"))
-    return deepcopy(_compose_once(frozenset(choices.items()), packaged, contents))
-
-
-@lru_cache(maxsize=256)
-def _compose_once(choices: frozenset[tuple[str, str]], folder: Path, contents: Hashable) -> dict[str, Any]:
-    """Hydra takes 0.2 s, which every point of a sweep would pay. `contents` makes an edited file a new key."""
-    return _compose(dict(choices), [folder])
-
-
-def _compose(choices: Mapping[str, str], folders: Sequence[Path]) -> dict[str, Any]:
-    # The public hydra.compose() keeps its search path in a global, so it would clash with a caller that is a Hydra app.
-    # tests/config/test_presets.py holds these private classes to its results.
-    search_path = ConfigSearchPathImpl()
-    search_path.append("hydra", "pkg://hydra.conf")
-    for folder in folders:
-        search_path.append("pipeline", f"file://{folder}")
-    search_path.append("schema", "structured://")
-    Plugins.instance()  # registers the file:// and pkg:// sources
-    overrides = [f"{group}='{name}'" for group, name in choices.items()]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            composed = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        cause = " ".join(str(error.__context__ if not str(error) else error).split())
-        raise Refused(f"The presets in {folders[0]} cannot be composed. Mend this: {cause}") from None
-    tree: Any = OmegaConf.to_container(composed, resolve=False)
-    del tree["hydra"]
-    return flatten(tree)

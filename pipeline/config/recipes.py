@@ -1,76 +1,65 @@
-"""Recipes: plain YAML that holds only its differences from the defaults."""
+"""Recipes: plain YAML that holds only its differences from the defaults, or from other recipes."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.keys import KEYS, SECTIONS, setting_of
+from pipeline.config import documents
+from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED, Locations
-from pipeline.config.schema import GROUPS, PATH_KEYS, TEXT_KEYS
+from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
-from pipeline.text import MIB, decode, first_line, nearest, size
+from pipeline.text import nearest
 
-MAX_RECIPE_BYTES = 16 * MIB
-_SWEEP = "sweep."
-_NULL = "tag:yaml.org,2002:null"
+MAX_RECIPES = 100
+Axis = list[str] | str  # its values, or Hydra's syntax for them
 
 
 @dataclass(frozen=True)
 class Recipe:
-    name: str = ""
-    folder: Path = Path()
+    layer: Layer
     presets: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    sweep: dict[str, list[str] | str] = field(default_factory=dict)  # a list of values, or Hydra's syntax for one
+    sweep: dict[str, Axis] = field(default_factory=dict)
 
-    def is_replaced(self, key: str, typed: Collection[str]) -> bool:
-        """A preset on the command line replaces its whole group, unless it picks a point of the recipe's sweep."""
-        group = key.partition(".")[0]
-        return group in typed and group not in self.sweep
+    def under(self, keys: Collection[str]) -> "Recipe":
+        """What is left of it once a higher layer has set these keys and picked these groups.
 
-    def open_axes(self, typed: Collection[str]) -> dict[str, list[str] | str]:
-        """The sweep, less what the command line sets."""
-        return {key: axis for key, axis in self.sweep.items() if key not in typed and not self.is_replaced(key, typed)}
+        A preset replaces its whole group, unless it picks a point of the recipe's own sweep.
+        """
 
-    def locate(self, name: str) -> str:
-        """A recipe's path is looked for in the working folder, then beside the recipe."""
-        candidate = self.folder / name
-        packaged = self.folder == PACKAGED / "recipes"
-        return str(candidate) if candidate.exists() and (packaged or not Path(name).exists()) else name
+        def stays(key: str) -> bool:
+            group = key.partition(".")[0]
+            return group not in GROUPS or group not in keys or group in self.sweep
+
+        values = {key: value for key, value in self.layer.values.items() if stays(key)}
+        sweep = {key: axis for key, axis in self.sweep.items() if key not in keys and stays(key)}
+        return Recipe(replace(self.layer, values=values), self.presets, sweep)
 
 
-def load_recipe(name: str, locations: Locations) -> Recipe:
-    path = _find(name, locations)
-    recipe, seen = Recipe(name, path.resolve().parent), set[str]()
-    try:
-        if path.stat().st_size > MAX_RECIPE_BYTES:
-            raise ValueError(f"it is larger than {size(MAX_RECIPE_BYTES)}. Put long prompts in prompts.file")
-        root = yaml.compose(_text(path), Loader=yaml.SafeLoader)
-        for key, node in _entries(root):
-            if key in seen:
-                raise ValueError(f"line {node.start_mark.line + 1} sets {key} a second time. Keep one")
-            seen.add(key)
-            if key.startswith(_SWEEP):
-                recipe.sweep[key.removeprefix(_SWEEP)] = _axis(key, node)
-            elif key in GROUPS and isinstance(node, yaml.ScalarNode):
-                recipe.presets[key] = node.value
-            else:
-                recipe.values[key] = _value(key, node)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Use plain spaces, not tabs or no-break ones, and quote text that holds ': ' or starts with a symbol"
-        raise Refused(f"Recipe {path}, line {line}, is not valid YAML: {error.problem}. {fix}.") from None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise Refused(f"Recipe {path} cannot be read: {first_line(error)}.") from None
-    return recipe
+def locate(name: str, layer: Layer) -> str:
+    """A recipe's path is looked for in the working folder, then beside the recipe."""
+    if layer.kind != "recipe" or not layer.file:
+        return name
+    candidate, packaged = layer.file.parent / name, layer.file.parent == PACKAGED / "recipes"
+    return str(candidate) if candidate.exists() and (packaged or not Path(name).exists()) else name
 
 
-def _find(name: str, locations: Locations) -> Path:
+def load_recipes(names: Sequence[str], typed: Collection[str], locations: Locations) -> list[Recipe]:
+    """These and the ones that they build on, lowest first, less what a later one or the command line replaces."""
+    found = (recipe for name in names for recipe in _load(name, _find(name, locations), locations, ()))
+    if len(recipes := list(islice(found, MAX_RECIPES + 1))) > MAX_RECIPES:
+        raise Refused(f"recipe={names[-1]} builds on more than the limit of {MAX_RECIPES} recipes. Include each once.")
+    kept, above = [], set(typed)
+    for recipe in reversed(recipes):
+        kept.append(recipe.under(above))
+        above |= {*recipe.presets, *recipe.layer.values}
+    return kept[::-1]
+
+
+def _find(name: str, locations: Locations, where: str = "") -> Path:
     known = locations.options("recipe")
     if name in known:
         return known[name]
@@ -79,53 +68,54 @@ def _find(name: str, locations: Locations) -> Path:
     if by_file_name := [file for file in known.values() if file.name == name]:
         return by_file_name[0]
     guess = f" Did you mean recipe={match}?" if (match := nearest(name, known)) else ""
-    raise Refused(f"recipe={name} is neither a file nor one of {', '.join(known)}.{guess}")
+    if "," in name:
+        guess = f" recipe=[{name}] layers them, and -m runs each."
+    raise Refused(f"recipe={name}{where} is neither a file nor one of {', '.join(known)}.{guess}")
 
 
-def _text(path: Path) -> str:
-    try:
-        return decode(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{error}. Save it as UTF-8") from None
+def _load(name: str, path: Path, locations: Locations, within: tuple[Path, ...]) -> Iterator[Recipe]:
+    file, origin = path.resolve(), f'recipe "{name}"'
+    if file in within:
+        raise Refused(f"The {origin} builds on itself. Remove it from the defaults of {within[-1].name}.")
+    with documents.reading(path, "Recipe") as (_, root):
+        found = documents.entries(root)
+        bases, presets = _defaults(found.pop("defaults", None))
+        sweep = _sweep({key: found.pop(key) for key in list(found) if key.partition(".")[0] == "sweep"})
+        presets |= {key: found.pop(key).value for key in GROUPS if isinstance(found.get(key), yaml.ScalarNode)}
+        values = {key: documents.value_of(key, node) for key, node in found.items()}
+    for base in bases:
+        if base == "_self_":
+            yield Recipe(Layer(values, "recipe", origin, file), presets, sweep)
+            continue
+        # One that shadows another may build on it.
+        beside = [each for end in ("", ".yaml", ".yml") if (each := file.parent / f"{base}{end}").is_file()]
+        shadowed = [each for folder in locations.recipes if (each := folder / file.name).is_file() and each != file]
+        nearby = shadowed or beside if base == file.stem else beside
+        other = nearby[0] if nearby else _find(base, locations, f" (in the defaults of {origin})")
+        yield from _load(base, other, locations, (*within, file))
 
 
-def _entries(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
-    if node is None or node.tag == _NULL:
-        return
-    if not isinstance(node, yaml.MappingNode):
-        raise ValueError("it is not a mapping. Write one `key: value` a line, with a space after the colon")
-    for name, child in node.value:
-        key = f"{prefix}{name.value}"
-        if key == "defaults":
-            raise ValueError("a recipe has no defaults list. Pick a preset with a line like `parallel: tp2`")
-        if key == "sweep" and not isinstance(child, yaml.MappingNode):
-            raise ValueError("its sweep is not a mapping. Under `sweep:`, write lines like `dtype: [float32, int8]`")
-        is_section = key == "sweep" or key.removeprefix(_SWEEP) in SECTIONS
-        if is_section and (isinstance(child, yaml.MappingNode) or child.tag == _NULL):
-            yield from _entries(child, f"{key}.")
-        else:
-            yield key, child
+def _defaults(node: yaml.Node | None) -> tuple[list[str], dict[str, str]]:
+    """The recipes in order, and the presets. Hydra's `override /parallel: tp2` is as good as `parallel: tp2`."""
+    listed = node and documents.value_of("defaults", node)
+    if not isinstance(listed or [], list) or not all(isinstance(entry, str | dict) for entry in listed or ()):
+        raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")
+    bases = [entry for entry in listed or () if isinstance(entry, str)]
+    picks = [pair for entry in listed or () if isinstance(entry, dict) for pair in entry.items()]
+    presets = {str(group).split()[-1].lstrip("/"): str(name) for group, name in picks}
+    return bases + ["_self_"] * ("_self_" not in bases), presets
 
 
-def _axis(key: str, node: yaml.Node) -> list[str] | str:
-    if isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+def _sweep(found: dict[str, yaml.Node]) -> dict[str, Axis]:
+    axes = {key.removeprefix("sweep."): node for key, node in found.items()}
+    if (whole := axes.pop("sweep", None)) and not isinstance(whole, yaml.MappingNode):
+        raise ValueError("its sweep is not a mapping. Under `sweep:`, write lines like `dtype: [float32, int8]`")
+    return {key: _axis(key, node) for key, node in (documents.entries(whole) | axes).items()}
+
+
+def _axis(key: str, node: yaml.Node) -> Axis:
+    if isinstance(node, yaml.ScalarNode) and node.tag != documents.NULL:
         return str(node.value)
     if isinstance(node, yaml.SequenceNode) and {type(item) for item in node.value} == {yaml.ScalarNode}:
         return [item.value for item in node.value]
-    raise ValueError(f"line {node.start_mark.line + 1}: {key} takes a list of values, each as it would be typed")
-
-
-def _value(key: str, node: yaml.Node) -> Any:
-    if setting_of(key) not in KEYS or node.tag == _NULL:
-        return None
-    if key in TEXT_KEYS | PATH_KEYS:
-        # The scalar as written: YAML would make a boolean of `no` and a number of `1.10`.
-        if isinstance(node, yaml.ScalarNode):
-            return node.value
-        if isinstance(node, yaml.SequenceNode) and key == "generation.stop":
-            return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
-        raise ValueError(f"line {node.start_mark.line + 1}: {key} takes one piece of text. Put it in quotes")
-    # OmegaConf's reader, as for presets: unlike PyYAML's it takes 1e-3 for a number.
-    holder = yaml.MappingNode("tag:yaml.org,2002:map", [(yaml.ScalarNode("tag:yaml.org,2002:str", "v"), node)])
-    loaded: Any = OmegaConf.to_container(OmegaConf.create(yaml.serialize(holder)), resolve=False)
-    return loaded["v"]
+    raise ValueError(f"line {node.start_mark.line + 1}: sweep.{key} takes a list of values, each as it would be typed")

@@ -61,6 +61,7 @@ def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Proble
 def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bool = True) -> Plan:
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
+    findings.notes += config.notes
     origin, contents = "", list[str | Chat]()
     if with_prompts:
         with findings.gather():

@@ -52,7 +52,7 @@ class Comparison:
 
     @cached_property
     def is_sweep(self) -> bool:
-        return len({row.path.parent for row in self.rows}) == 1 and all(row.swept for row in self.rows)
+        return len({row.sweep for row in self.rows}) == 1 and all(row.swept for row in self.rows)
 
     @cached_property
     def varied(self) -> dict[str, list[str]]:
@@ -140,6 +140,11 @@ class Comparison:
             return []
         objective, within = choice.objective, f" with {', '.join(map(str, choice.bounds))}" * bool(choice.bounds)
         so_far = [f"This may change: {len(self.pending)} of the runs are yet to finish."] * bool(self.pending)
+        if crowded := [row.name for row in self.rows if row.side_by_side]:
+            so_far.append(
+                f"Speeds are not comparable: {some(crowded, 8)} ran side by side, on the same cores. "
+                "To compare them, run one point at a time."
+            )
         if not (best := choice.best):
             return ["No run qualifies", f"None passed its checks{within}.", *so_far]
         value = cell(best.metrics, objective, spread=True)
@@ -179,7 +184,7 @@ class Comparison:
         return [shlex.join(self.best.command), shlex.join(["pipeline", "replay", _from_here(self.best.path)])]
 
     def to_json(self) -> bytes:
-        fields = ("number", "status", "error", "command", "swept", "metrics", "tags", "git")
+        fields = ("number", "status", "error", "command", "swept", "metrics", "tags", "git", "side_by_side")
         runs = [
             {"run_dir": str(row.path), "name": row.run_name} | {name: getattr(row, name) for name in fields}
             for row in self.rows

@@ -88,11 +88,22 @@ def higher_is_better(metric: str, rows: Sequence[Row]) -> bool:
     return next(declared, metric_named(metric).better == "higher")
 
 
+def prefers_highest(select: SelectSettings, rows: Sequence[Row]) -> bool:
+    return higher_is_better(select.objective, rows) if select.prefer == "auto" else select.prefer == "highest"
+
+
+def score(row: Row, select: SelectSettings, others: Sequence[Row] = ()) -> float:
+    """Its objective. One that does not qualify has the worst there is, which a sweeper takes where NaN would end it."""
+    if _unfit(row, select.objective, bounds_of(select)):
+        return -math.inf if prefers_highest(select, [row, *others]) else math.inf
+    return row.metrics[select.objective]
+
+
 def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
     objective, bounds = select.objective, bounds_of(select)
     if not is_asked(select) and not any(objective in row.metrics for row in rows):
         return None
-    highest = higher_is_better(objective, rows) if select.prefer == "auto" else select.prefer == "highest"
+    highest = prefers_highest(select, rows)
     excluded = {row.number: reason for row in rows if (reason := _unfit(row, objective, bounds))}
     fit = [row for row in rows if row.number not in excluded]
     if not fit:

@@ -31,6 +31,8 @@ def _csv(comparison: Comparison) -> str:
     rows = comparison.rows
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
     varied = comparison.varied | comparison.labels | differences([row.environment for row in rows])
+    if any(row.side_by_side for row in rows):
+        varied["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
     excluded = comparison.choice.excluded if comparison.choice else {}
     file = io.StringIO()
     writer = csv.writer(file)

@@ -13,14 +13,12 @@ from pipeline.store.records import is_sweep
 DAMAGED = "damaged"
 
 
-def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[tuple[Row, Path | None]]:
-    """Newest first, each with its sweep. `wanted` has a pattern for `name` or `tags.KEY`, or None for its absence."""
+def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[Row]:
+    """Newest first. `wanted` has a pattern for `name` or `tags.KEY`, or None for its absence."""
     folders = dict.fromkeys(path.resolve() for kind in ("runs", "sweeps") for path in output_dir.glob(f"{kind}/*"))
-    found = [(row, folder if is_sweep(folder) else None) for folder in folders for row in _rows_in(folder)]
-    matching = [
-        (row, sweep) for row, sweep in found if all(_matches(row.labels.get(key), wanted[key]) for key in wanted)
-    ]
-    return sorted(matching, key=lambda pair: (pair[0].started, pair[1] or pair[0].path, pair[0].number), reverse=True)
+    found = (row for folder in folders for row in _rows_in(folder))
+    matching = [row for row in found if all(_matches(row.labels.get(key), wanted[key]) for key in wanted)]
+    return sorted(matching, key=lambda row: (row.started, row.sweep or row.path, row.number), reverse=True)
 
 
 def _rows_in(folder: Path) -> Iterator[Row]:

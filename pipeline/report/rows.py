@@ -26,6 +26,7 @@ from pipeline.store.records import (
     FINISHED,
     PROMPTS,
     REQUEST,
+    SIDE_BY_SIDE,
     RunFolder,
     is_sweep,
     point_folder,
@@ -101,6 +102,8 @@ class Row:
     metrics: dict[str, float] = field(default_factory=dict)
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the metrics of its tasks
     engine: Path | None = None
+    sweep: Path | None = None  # that it is a point of
+    side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
     prompt_count: int | None = None  # once it was planned to answer them
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
@@ -160,7 +163,8 @@ def _labelled(points: list[Row]) -> list[Row]:
 def _rows_in(folder: Path) -> Iterator[Row]:
     if is_sweep(folder):
         for number, point in enumerate(read_sweep(folder).points, 1):
-            yield replace(read_row(point_folder(folder, number)), swept=point.values, command=point.command)
+            row = read_row(point_folder(folder, number, point.folder))
+            yield replace(row, swept=point.values, command=point.command, sweep=folder)
     elif is_run(folder):
         yield read_row(folder)
     elif not folder.exists():
@@ -170,7 +174,7 @@ def _rows_in(folder: Path) -> Iterator[Row]:
 
 
 def read_row(folder: Path) -> Row:
-    row = Row(folder)
+    row = Row(folder, side_by_side=(folder / SIDE_BY_SIDE).exists())
     if (folder / REQUEST).is_file():
         request = read_request(folder)
         values = DEFAULTS | request.settings

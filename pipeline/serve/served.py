@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pipeline.backends import backend
 from pipeline.config import Config
 from pipeline.config.compose import Base, compose
+from pipeline.config.plugins import idle_hooks
 from pipeline.errors import Refused
 from pipeline.planning.planner import make_plan
 from pipeline.spec.plan import Plan, Stage
@@ -34,6 +35,7 @@ class Served:
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
         plan = make_plan(self.config, until, with_prompts=with_prompts or self.config.settings.prompts.given)
+        plan = replace(plan, notes=(*plan.notes, *idle_hooks(self.config.job)))
         if not (self.run and self.result):
             return plan
         if plan.engine != self.run.read_plan().engine:
@@ -49,7 +51,9 @@ class Served:
     def journal(self, plan: Plan, observer: Observer) -> Journal:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
         observer.planned(plan)
-        return Journal(plan, RunFolder(new_folder(Path(plan.output_dir), "runs")), self.command, observer)
+        return Journal(
+            plan, RunFolder(new_folder(Path(plan.output_dir), "runs", self.config.job.folder)), self.command, observer
+        )
 
 
 def find_served(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.compose import to_yaml
+from pipeline.config.overrides import recordable
 from pipeline.errors import Failed, Refused
 from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
@@ -36,14 +37,14 @@ class Journal:
         self.checks: list[Verdict] = []
         self.world_size: int | None = None
         self.job_id = allocation_id()
-        self._command, self._started = tuple(command), _now()
+        self._command, self._started = recordable(command), _now()
         self._git = git_state(ignored=_outputs(plan, folder))
         self.stages = {
             name: StageResult("skipped", 0.0, reason=stage.reason if stage.action == "skip" else "not reached")
             for name, stage in plan.stages.items()
         }
         folder.start(plan, to_yaml(plan.settings))
-        self.log(shlex.join(command))
+        self.log(shlex.join(self._command))
         for note in plan.notes:
             self.log(note)
 

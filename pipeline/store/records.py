@@ -1,9 +1,7 @@
 """The folders of runs and sweeps, and the files in them. A run's request is enough to repeat or continue it."""
 
 import os
-import secrets
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
 from pipeline.spec.work import Chat, Prompt
 from pipeline.store.files import ASIDE, read_versioned, replacing, to_json, write_atomically
 from pipeline.store.locks import locked
+from pipeline.text import unique_name
 
 FINISHED = "generations.jsonl"
 PARTIAL = "generations.partial.jsonl"
@@ -29,6 +28,7 @@ PROMPTS = "prompts.jsonl"
 REQUEST_VERSION = 1
 SWEEP = "sweep.json"
 SWEEP_VERSION = 1
+SIDE_BY_SIDE = "side_by_side"  # an empty file, in the folder of a point that shared its cores with another
 
 
 class Recording:
@@ -85,19 +85,29 @@ class Busy(Refused):
     """A run's folder belongs to a live process or job, and must be left as it is."""
 
 
-def new_folder(output_dir: Path, kind: str) -> Path:
-    folder = output_dir / kind / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    folder.mkdir(parents=True)
+def new_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
+    """A folder at a `place` of the user's choice is linked to from the usual one, where listings look."""
+    usual = output_dir / kind / unique_name()
+    if (folder := place or usual).is_file() or any(folder.glob("*")):
+        raise Refused(
+            f"{folder} is not an empty folder, and a record never overwrites anything. Name a new one in "
+            f"hydra.{kind.removesuffix('s')}.dir, perhaps with ${{now:%Y-%m-%d_%H-%M-%S}} in it, or resume that one."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.parent != usual.parent and not output_dir.is_relative_to(folder):
+        with suppress(OSError):
+            usual.parent.mkdir(parents=True, exist_ok=True)
+            usual.symlink_to(folder)
     return folder
 
 
 def mark_latest(output_dir: Path, folder: Path) -> None:
-    aside, latest = output_dir / f".latest-{folder.name}", output_dir / "latest"
-    if latest.exists() and not latest.is_symlink():  # the user's own
+    aside, latest = output_dir / f".latest-{unique_name()}", output_dir / "latest"
+    if (latest.exists() and not latest.is_symlink()) or output_dir.is_relative_to(folder):  # the user's own
         return
     try:
         with suppress(OSError):  # some file systems have no links; the run's path is printed anyway
-            aside.symlink_to(folder.relative_to(output_dir))
+            aside.symlink_to(folder.relative_to(output_dir) if folder.is_relative_to(output_dir) else folder)
             aside.replace(latest)
     finally:
         aside.unlink(missing_ok=True)
@@ -234,9 +244,10 @@ def read_recorded_prompts(folder: Path) -> list[str | Chat]:
         raise Refused(f"{folder / PROMPTS} cannot be read: {cause}. Restore it, or give prompts.file.") from None
 
 
-class SweepPoint(Frozen, frozen=True):
+class SweepPoint(Frozen, frozen=True, omit_defaults=True):
     values: dict[str, str]  # of the keys that vary, as they would be typed
     command: tuple[str, ...]  # runs this point alone
+    folder: str | None = None  # within the sweep's, where hydra.sweep.subdir named it
 
 
 class SweepRecord(Frozen, frozen=True):
@@ -246,8 +257,8 @@ class SweepRecord(Frozen, frozen=True):
     points: tuple[SweepPoint, ...]
 
 
-def point_folder(sweep: Path, number: int) -> Path:
-    return sweep / f"{number:03}"
+def point_folder(sweep: Path, number: int, name: str | None = None) -> Path:
+    return sweep / (name or f"{number:03}")
 
 
 def is_sweep(folder: Path) -> bool:

@@ -69,9 +69,9 @@ def test_text_and_a_file_with_a_comma_are_one_value():
 @pytest.mark.parametrize(
     ("typed", "said"),
     [
-        (["generation.seed=range(1000000000000)"], f"limit of {MAX_POINTS} points"),
-        (["generation.seed=shuffle(range(1000000000000))"], f"limit of {MAX_POINTS} points"),
-        (["generation.seed=range(20)", "generation.top_k=range(20)"], "has 400 points"),
+        (["generation.seed=range(1000000000000)"], f"limit of {MAX_POINTS:,} points"),
+        (["generation.seed=shuffle(range(1000000000000))"], f"limit of {MAX_POINTS:,} points"),
+        (["generation.seed=range(200)", "generation.top_k=range(200)"], "has 40,000 points"),
         (["generation.seed=range(1,5,0)"], "step of 0"),
         (["generation.seed=range(5,1)"], "no values"),
         (["generation.top_p=interval(0,1)"], "Use range("),
@@ -151,7 +151,7 @@ def test_every_point_gets_the_prompts_of_a_pipe(cli, llama):
 
 
 def test_points_left_to_a_job_do_not_yet_fail_to_qualify(cli, llama, monkeypatch):
-    monkeypatch.setattr("pipeline.api.sweeps.resume", lambda *_, **__: None)
+    monkeypatch.setattr("pipeline.api.sweep_points.resume", lambda *_, **__: None)
     shown = cli("-m", llama.override, "dtype=int8,int4", "select.max.ttft_ms=1", code=0).out
     assert "2 of the runs are yet to finish" in shown
 

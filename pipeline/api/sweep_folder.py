@@ -1,0 +1,112 @@
+"""A sweep's folder while its points are planned: a request for each that can run, and a result for each that cannot."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pipeline.api.recorded import save_request
+from pipeline.api.sweep_plan import Point
+from pipeline.config import Config, Job
+from pipeline.config.overrides import recordable
+from pipeline.errors import Refused
+from pipeline.spec.plan import STAGES, Plan, Stage
+from pipeline.spec.record import RECORD_VERSION, Result, StageResult
+from pipeline.store.files import absolute
+from pipeline.store.records import (
+    SWEEP_VERSION,
+    RunFolder,
+    SweepPoint,
+    SweepRecord,
+    mark_latest,
+    new_folder,
+    point_folder,
+    write_sweep,
+)
+
+# What makes a sweep of a command, and so is left out of the command that runs one point alone.
+_OF_THE_SWEEP = ("select.", "hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
+
+
+class SweepFolder:
+    def __init__(self, words: Sequence[str], until: Stage, command: Sequence[str]) -> None:
+        self._words, self._until, self._command = words, until, recordable(command)
+        self._points: dict[int, SweepPoint] = {}
+        self._names: dict[Path, int] = {}
+        self._first: Config | None = None
+        self.path = Path()
+
+    @property
+    def job(self) -> Job:
+        assert self._first, "planning refuses a sweep with no point to run"
+        return self._first.job
+
+    def open(self, config: Config) -> None:
+        if not self._first:
+            self.path = new_folder(absolute(config.settings.output_dir), "sweeps", config.job.folder)
+            self._first = config
+
+    def keep(self, point: Point, config: Config, plan: Plan) -> None:
+        """The folder appears with the first point that can run."""
+        self.open(config)
+        save_request(self._place(point, config.job.subdir), config, plan, self._until, self._command_of(point))
+
+    def add(self, points: Sequence[Point]) -> None:
+        """Makes these points, now planned, part of the record."""
+        assert self._first
+        for point in points:
+            if point.problems:
+                usual = re.fullmatch(r"\d{3,}", self.job.subdir or "001")
+                folder = self._place(point, None if usual else f"refused-{point.number}")
+                write_end(folder, self._command_of(point), Refused(*point.problems))
+        select = {key: value for key, value in self._first.values.items() if key.startswith("select.")}
+        recorded = tuple(point for _, point in sorted(self._points.items()))
+        write_sweep(self.path, SweepRecord(SWEEP_VERSION, self._command, select, recorded))
+        mark_latest(absolute(self._first.settings.output_dir), self.path)
+
+    def discard(self) -> None:
+        """It was new or empty, so all that it holds is ours."""
+        if self._first:
+            shutil.rmtree(self.path, ignore_errors=True)
+            for link in (absolute(self._first.settings.output_dir) / "sweeps").glob("*"):
+                if link.is_symlink() and link.readlink() == self.path:
+                    link.unlink()
+
+    def _place(self, point: Point, subdir: str | None) -> Path:
+        folder = Path(os.path.normpath(point_folder(self.path, point.number, subdir)))
+        if self.path not in folder.parents or self._names.setdefault(folder, point.number) != point.number:
+            raise Refused(
+                f"hydra.sweep.subdir gives point {point.number} the folder {folder}, but each point needs one of its "
+                "own inside the sweep's. Put ${hydra.job.num} in it."
+            )
+        name = None if folder == point_folder(self.path, point.number) else str(folder.relative_to(self.path))
+        self._points[point.number] = SweepPoint(point.values, self._command_of(point), name)
+        return folder
+
+    def _command_of(self, point: Point) -> tuple[str, ...]:
+        alone = [word for word in point.overrides if not word.lstrip("+~").startswith(_OF_THE_SWEEP)]
+        return recordable([*self._words, *alone, *["hydra.mode=RUN"] * self.job.is_multirun])
+
+
+def write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
+    """The result of a point that ended before its first stage."""
+    folder.mkdir(exist_ok=True)
+    result = Result(
+        format_version=RECORD_VERSION,
+        status="refused" if isinstance(error, Refused) else "failed",
+        run_dir=str(folder),
+        command=tuple(command),
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        model={},
+        stages=dict.fromkeys(STAGES, StageResult("skipped", 0.0, reason="not reached")),
+        metrics={},
+        checks=(),
+        skipped_checks={},
+        notes=(),
+        versions={},
+        hardware={},
+        error="\n".join(error.problems) if isinstance(error, Refused) else str(error),
+    )
+    RunFolder(folder).write_result(result)

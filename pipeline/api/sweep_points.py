@@ -1,0 +1,132 @@
+"""Running a sweep's points from their records: one after another here, or wherever Hydra's launcher puts them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.api.replay import resume
+from pipeline.api.sweep_folder import write_end
+from pipeline.api.sweep_plan import SweepPlan
+from pipeline.backends import backend
+from pipeline.config import Job, plugins
+from pipeline.config.schema import SelectSettings
+from pipeline.errors import Failed, Refused
+from pipeline.launch.sharing import forget_sharing, side_by_side
+from pipeline.report.choice import score
+from pipeline.report.rows import UNFINISHED, Row, read_row
+from pipeline.stages.observer import Observer
+from pipeline.store.records import SIDE_BY_SIDE, Busy, RunFolder, read_request
+
+_STOP = ".stop"  # under --fail-fast, how a point in another process tells the rest
+_WATCH_EVERY_S = 0.5
+
+
+class SweepObserver(Observer):
+    """Hears each point's stages too, unless a launcher runs them in other processes."""
+
+    def planning(self, points: int) -> None: ...
+
+    def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
+        """Once, or for each batch that a sweeper plugin proposes."""
+
+    def point_started(self, row: Row, total: int) -> None: ...
+
+    def point_finished(self, row: Row) -> None: ...
+
+
+@dataclass(frozen=True)
+class PointRunner:
+    """A launcher pickles it."""
+
+    sweep: Path
+    select: SelectSettings
+    overrides: Sequence[str] = ()
+    config_dirs: Sequence[str] = ()
+    fail_fast: bool = False
+
+    def run(self, rows: Sequence[Row], total: int, job: Job, hooks: plugins.Hooks, observer: SweepObserver) -> bool:
+        """Returns whether the sweep is to go on."""
+        (stop := self.sweep / _STOP).unlink(missing_ok=True)
+        if plugins.launcher_name(job) == "BasicLauncher":
+            for row in rows:
+                if not stop.exists():
+                    observer.point_started(row, total)
+                    (row.path / SIDE_BY_SIDE).unlink(missing_ok=True)
+                    hooks.launch([row.path], row.number - 1, _described, partial(self._point, observer=observer))
+                    observer.point_finished(_now(row))
+        elif rows:
+            forget_sharing(self.sweep)
+            with _watched(rows, total, observer):
+                hooks.launch([row.path for row in rows], rows[0].number - 1, _described, self._launched_point)
+            forget_sharing(self.sweep)
+        stopped = stop.exists()
+        stop.unlink(missing_ok=True)
+        return not stopped
+
+    def _launched_point(self, folder: Path) -> float:
+        settings = read_request(folder).settings
+        on_local_gpus = backend(settings["backend.name"]).on_gpu and settings["launch.name"] == "local"
+        gpus = settings["parallel.tp"] * settings["parallel.pp"] * (on_local_gpus and not settings["launch.devices"])
+        with side_by_side(self.sweep, folder, gpus) if settings["launch.name"] != "slurm" else nullcontext() as devices:
+            if (self.sweep / _STOP).exists():
+                return score(read_row(folder), self.select)
+            own = [f"launch.devices={list(devices)}"] if devices else []
+            return replace(self, overrides=[*own, *self.overrides])._point(folder, SweepObserver())
+
+    def _point(self, folder: Path, observer: SweepObserver) -> float:
+        """It raises nothing of the point's own, since a launcher or a sweeper would end the sweep at that."""
+        try:
+            resume(folder, self.overrides, config_dirs=self.config_dirs, observer=observer)
+        except (Refused, Failed, OSError) as error:
+            if isinstance(error, Busy):  # its job is queued or running, and will write the result
+                observer.queued(error.problems[0])
+            elif isinstance(error, Refused) or read_row(folder).status != "failed":
+                with RunFolder(folder).claimed():  # it may have been refused for running elsewhere
+                    write_end(folder, read_request(folder).command, error)
+        row = read_row(folder)
+        if self.fail_fast and row.status not in ("ok", UNFINISHED):
+            (self.sweep / _STOP).touch()
+        return score(row, self.select)
+
+
+def _described(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    request = read_request(folder)
+    return request.settings, [word for word in request.command if "=" in word and not word.startswith("--")]
+
+
+def _now(row: Row) -> Row:
+    return replace(read_row(row.path), number=row.number, swept=row.swept, sweep=row.sweep)
+
+
+@contextmanager
+def _watched(rows: Sequence[Row], total: int, observer: SweepObserver) -> Iterator[None]:
+    """Tells of each point when its result appears, since a launcher returns only once all have ended."""
+
+    def written(row: Row) -> int | None:
+        try:
+            return RunFolder(row.path).result_file.stat().st_mtime_ns
+        except OSError:
+            return None
+
+    def watch() -> None:
+        last = False
+        while waiting and not last:
+            last = over.wait(_WATCH_EVERY_S)
+            for row in [
+                row for row in rows if row.number in waiting and written(row) not in (None, waiting[row.number])
+            ]:
+                del waiting[row.number]
+                observer.point_started(row, total)
+                observer.point_finished(_now(row))
+
+    waiting, over = {row.number: written(row) for row in rows}, threading.Event()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
