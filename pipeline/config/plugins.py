@@ -17,10 +17,13 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from packaging.version import Version
+
 from pipeline.config import Job
 from pipeline.config.interpolation import escaped
 from pipeline.errors import Failed, Refused
 from pipeline.redaction import redacted
+from pipeline.system.host import installed
 from pipeline.text import first_line
 
 T = TypeVar("T")
@@ -110,6 +113,9 @@ class Hooks:
         config, plugins = self._config, Plugins.instance()
         if "direction" in config.hydra.sweeper:
             config.hydra.sweeper.direction = "maximize" if highest else "minimize"
+        if config.hydra.sweeper.get("storage") and _is_older("optuna", 3) and not _is_older("sqlalchemy", 2):
+            fix = "Remove it, or run `pip install 'sqlalchemy<2' 'alembic<1.14'`"
+            raise Refused(f"hydra.sweeper.storage cannot work: Optuna 2 fails beside SQLAlchemy 2. {fix}.")
         context = HydraContext(cast(Any, None), self._callbacks)
         # A sweeper asks for its own launcher. Ours stands between them, so that each point is planned here first.
         plugins.instantiate_launcher = lambda **_: _Proposals(run)  # type: ignore[method-assign,assignment]
@@ -152,6 +158,10 @@ class _Task:
 
     def __call__(self, _: DictConfig) -> float:
         return self.task(Path(HydraConfig.get().runtime.output_dir))
+
+
+def _is_older(distribution: str, major: int) -> bool:
+    return Version(installed(distribution) or str(major)).major < major
 
 
 def _outcome(ended: JobReturn) -> Any:

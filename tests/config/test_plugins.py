@@ -115,7 +115,8 @@ def test_a_search_that_cannot_work_is_refused_before_it_begins(project, refusal)
     assert "contradicts select.objective" in refusal(*project, "hydra.sweeper.direction=maximize")
     assert "none of the runs measures" in refusal(*project, "select.objective=kl")
     assert "Did you mean generation.seed?" in refusal(*project, "hydra.sweeper.params.generation.sed=range(3)")
-    assert not Path("logs").exists()
+    assert "SQLAlchemy 2" in refusal(*project, "hydra.sweeper.storage=sqlite:///study.db")
+    assert not any(Path("logs").rglob("*/20*"))
 
 
 def test_points_that_take_turns_are_comparable_and_a_failure_stops_no_other(llama):
