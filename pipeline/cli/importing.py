@@ -13,8 +13,8 @@ from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 from pipeline.importing.importer import Script, import_scripts
 from pipeline.importing.programs import PROGRAMS
-from pipeline.importing.secrets import masked
 from pipeline.importing.wrappers import candidates, name_of
+from pipeline.redaction import masked
 from pipeline.text import plain_text, size
 
 MAX_SCRIPT_BYTES = 256 * 1024

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.config.schema import DTYPE_ALIASES
-from pipeline.importing.secrets import is_secret_name
 from pipeline.importing.shell import unknown
+from pipeline.redaction import is_secret_name
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 

@@ -11,10 +11,10 @@ from pipeline.errors import Refused
 from pipeline.importing import programs, wrappers
 from pipeline.importing.mismatches import mismatches
 from pipeline.importing.recipe import model_preset, recipe_text, settings_of
-from pipeline.importing.secrets import masked
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.walk import Command, Shell
 from pipeline.importing.steps import Step, read_step
+from pipeline.redaction import masked
 
 _CHORES = (
     ": true set echo printf cd pushd popd pwd ls mkdir rm cp mv ln cat tee chmod touch sleep wait trap kill date grep "

@@ -12,9 +12,9 @@ from pipeline.errors import Refused
 from pipeline.importing import flags, programs, wrappers
 from pipeline.importing.flags import Flag
 from pipeline.importing.programs import Program
-from pipeline.importing.secrets import masked
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.walk import Command
+from pipeline.redaction import masked
 from pipeline.text import shortened
 
 _COUNTS = (programs.WORLD_SIZE, programs.RANKS, programs.ANSWER_LIMIT, programs.TOKEN_BUDGET, programs.PROMPT_CUT)

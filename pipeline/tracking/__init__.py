@@ -12,12 +12,12 @@ from pipeline.config import settings_of
 from pipeline.config.compose import Base, compose
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed, Refused
+from pipeline.redaction import redacted
 from pipeline.report import Comparison
 from pipeline.spec.plan import Plan
 from pipeline.store.locks import locked
 from pipeline.store.records import REQUEST, RunFolder, is_sweep, read_request
 from pipeline.text import first_line, short_path
-from pipeline.tracking.credentials import without_credentials
 from pipeline.tracking.delivery import deliver
 from pipeline.tracking.entries import Entry, run_entries, sweep_entries
 
@@ -63,7 +63,7 @@ def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list
                 return
             link = deliver(ended, settings, Path(scratch))
     except Exception as error:
-        cause = without_credentials(error.problems[0] if isinstance(error, Refused) else first_line(error))
+        cause = redacted(error.problems[0] if isinstance(error, Refused) else first_line(error))
         again = shlex.join(["pipeline", "resume", short_path(folder), *_as_overrides(settings)])
         _log.warning("Not logged to MLflow: %s. The record is whole, and `%s` logs it.", cause.rstrip("."), again)
     else:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed
+from pipeline.redaction import bare_uri
 from pipeline.spec.base import Frozen
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, to_json, write_atomically
 from pipeline.system.host import installed
 from pipeline.system.processes import Call
-from pipeline.tracking.credentials import bare
 from pipeline.tracking.entries import Entry
 
 RECEIPT, RECEIPT_VERSION = "tracking.json", 1
@@ -45,7 +45,7 @@ def deliver(entries: list[Entry], settings: TrackSettings, scratch: Path) -> str
     experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pipeline"
 
     def digest(entry: Entry) -> str:
-        return digest_of([bare(uri), experiment, entry.status, entry.started, entry.metrics])
+        return digest_of([bare_uri(uri), experiment, entry.status, entry.started, entry.metrics])
 
     receipts = [(entry, _receipt(Path(entry.folder))) for entry in entries]
     if all(receipt.delivered == digest(entry) for entry, receipt in receipts):

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from pipeline.importing.secrets import is_secret_name
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.syntax import Arithmetic, Assignment, Node, Parameter, Substitution, Text, Word
+from pipeline.redaction import is_secret_name
 
 ARGUMENTS = "@"
 MAX_VALUE_LENGTH = 100_000  # a few lines can double a value until memory runs out
