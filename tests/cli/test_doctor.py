@@ -72,7 +72,7 @@ def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
     found, report = deep("pp2")
     assert found["tensorrt tp1"].startswith("passed logits differ by")
     assert found["tensorrt pp2"].startswith("skipped 2 ranks on a host need a GPU each, but this machine shows 1 GPU")
-    assert found["trtllm all"].startswith("skipped trtllm-build was not found")
+    assert found["trtllm all"].startswith("skipped TensorRT-LLM 1.2.0 or 1.2.1 is needed")
     assert ("NVIDIA L4 (sm89)" in report, "580.65.06" in report, "GPU-0f3" in report) == (True, True, False)
 
 

@@ -71,7 +71,7 @@ def offered(*words):
 def test_another_backend_or_dtype_is_offered_only_where_it_would_work(fp8):
     assert offered(fp8, "backend=tensorrt", "hardware=l4") == [{"backend": "trtllm_torch"}]
     assert offered(fp8, "backend=tensorrt", "hardware=a10") == []  # which has no FP8
-    assert offered(fp8, "backend=trtllm_torch", "hardware=l4", "dtype=int8") == []
+    assert offered(fp8, "backend=trtllm_torch", "hardware=l4", "dtype=int8") == [{"dtype": "auto"}]
     small = ("model=llama3_8b", "hardware=l4", "hardware.memory_gib=14")
     assert [fix["dtype"] for fix in offered(*small, "backend=trtllm")] == ["int8"]
     assert offered(*small, "backend=trtllm_torch") == []  # which does not quantize

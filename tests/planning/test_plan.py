@@ -20,7 +20,7 @@ def words(n):
 
 
 def suggestion(message):
-    return re.search(r"Try (.*?)(?: or .*)?\.$", message.strip())[1].split()
+    return re.search(r"[Tt]ry (.*?)(?: or .*)?\.$", message.strip())[1].split()
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ def test_rtx_is_left_to_capture_its_own_graphs(machine, cli, llama):
 def test_rtx_compiles_its_kernels_once_and_the_engine_stays_whole(machine, cli, llama):
     def compiles(*words):
         machine("l4", like_rtx=True)
-        result = cli("run", *words, "generation.max_new_tokens=4").result
+        result = cli("run", *words, "prompts.text=Hello", "generation.max_new_tokens=4").result
         sizes.add(result["metrics"]["engine_size_mib"])
         return len(machine.events("compile"))
 
@@ -159,8 +159,8 @@ def test_each_batch_size_keeps_its_graph(machine, llama):
         for _ in range(2):
             captures = len(machine.events("capture"))
             for batch in (1, 3, 2):
-                for row in engine.generate(PROMPTS[:batch], max_new_tokens=8, ignore_eos=True):
-                    assert len(row.token_ids) == 8
+                for row in engine.generate(PROMPTS[:batch], max_new_tokens=32, ignore_eos=True):
+                    assert len(row.token_ids) == 32
     assert captures == len(machine.events("capture")) == 3
 
 

@@ -163,7 +163,7 @@ def test_a_head_size_with_no_kernel_blocks_only_the_build(cli, refusal, toolchai
 
 
 def test_narrow_weights_need_widths_in_multiples_of_64(refusal, toolchain, llama, narrow, capfd):
-    said = refusal("plan", "model=baichuan13b", "backend=trtllm", "hardware=l4", "dtype=int4", "parallel=tp4")
+    said = refusal("plan", "model=baichuan13b", "backend=trtllm", "hardware=l4", "dtype=int4", "parallel.tp=4")
     assert "parallel.tp=4 gives a rank 3,424 MLP channels" in said
     assert "The values that work are 1, 2. Try parallel.tp=2" in said
     said = refusal("build", narrow.override, "backend=trtllm", "dtype=int8")
@@ -204,7 +204,7 @@ def test_what_upstream_would_reject(family, backend, name, mistake, cause, fix):
         "backend=trtllm dtype=int4 dtype.group_size=128",
         "backend=trtllm dtype=int4 dtype.method=round",
         "backend=trtllm generation.num_beams=2 generation.stop=x",
-        "backend=trtllm model=mistral7b generation.num_beams=2 limits.max_seq_len=8192",
+        "backend=trtllm model=mistral7b model.shape.sliding_window=1024 generation.num_beams=2",
         "backend=trtllm_torch backend.options={tensor_parallel_size:2}",
         "backend=trtllm_torch backend.options={kv_cache_config:1}",
         "backend=trtllm_torch backend.options={sampler_type:auto} generation.repetition_penalty=2",
@@ -244,6 +244,7 @@ def test_doctor_says_exactly_what_to_install(cli, request, machine, name):
     def lacking():
         return " ".join(json.loads(cli("doctor", "--json").out)["lacking"][name])
 
+    machine("l4")
     said = lacking()
     for need in ("1.2.0 or 1.2.1", "Python 3.12", "libopenmpi-dev", "CUDA Toolkit 13.1", "CUDA_HOME", "torch 2.9.1"):
         assert need in said
