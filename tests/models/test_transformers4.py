@@ -12,6 +12,7 @@ from tests.conftest import ROOT, command
 pytestmark = pytest.mark.slow
 
 PINNED = "transformers==4.57.3"
+BESIDE_TRTLLM = (PINNED, "huggingface-hub<1", "tokenizers<0.23")
 AGAIN = [
     "tests/models/test_checkpoint.py",
     *(
@@ -29,7 +30,7 @@ def pip_install(*words):
 def older(tmp_path_factory):
     """An environment in which the older release, and the two libraries that it holds back, come first."""
     folder = tmp_path_factory.mktemp("transformers4")
-    pip_install("--no-deps", "--no-compile", "--target", folder, PINNED, "huggingface-hub<1", "tokenizers<0.23")
+    pip_install("--no-deps", "--no-compile", "--target", folder, *BESIDE_TRTLLM)
     # The newer hub client's pytest plugin is listed, but can no longer be imported.
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
