@@ -11,6 +11,7 @@ STANDINS = Path(__file__).parent / "standins" / "gpu"
 GPUS = {
     "l4": {"name": "NVIDIA L4", "sm": 89, "gib": 22.5},
     "l40s": {"name": "NVIDIA L40S", "sm": 89, "gib": 45},
+    "rtx3090": {"name": "NVIDIA GeForce RTX 3090", "sm": 86, "gib": 24},
     "t4": {"name": "Tesla T4", "sm": 75, "gib": 15},
     "v100": {"name": "Tesla V100", "sm": 70, "gib": 16},
     "a100": {"name": "NVIDIA A100", "sm": 80, "gib": 80},

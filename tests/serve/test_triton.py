@@ -221,9 +221,9 @@ def test_when_one_process_is_killed_all_end(env, llama, victim, said):
     assert said in server.said
 
 
-def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, tmp_path, monkeypatch):
-    llama = tiny.native(tmp_path / "model", "llama", **WIDE)
-    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "200")  # for two beams of 100 tokens
+@pytest.fixture
+def tensorrtllm(env, toolchain):
+    """Puts a Triton on PATH that has the stand-in for that backend."""
     (private,) = Path(env["XDG_CACHE_HOME"]).glob("*/triton-*/tritonserver")
     (python_backend,) = private.parent.glob("lib/*/site-packages/pytriton/tritonserver/backends/python")
     shutil.copytree(Path(__file__).parents[1] / "standins/triton", "backends")
@@ -233,6 +233,10 @@ def test_a_trtllm_engine_in_leader_mode(env, toolchain, cli, tmp_path, monkeypat
     )
     (toolchain.bin / "tritonserver").chmod(0o755)
 
+
+def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch):
+    llama = tiny.native(tmp_path / "model", "llama", **WIDE)
+    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "200")  # for two beams of 100 tokens
     asked = [llama.override, "backend=trtllm", "dtype=fp32", "parallel=tp2", "limits.max_beam_width=2"]
     cli("build", *asked, "generation.max_new_tokens=12")
     words, rows = transformers.AutoTokenizer.from_pretrained(llama.path), []
