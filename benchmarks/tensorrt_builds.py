@@ -1,6 +1,7 @@
 """Asks TensorRT-RTX's builder what one and two layers of a 7B and an 8B model take on an L4. It needs no GPU.
 
 Tiny models hide doubled weights and copies of the KV cache. Arguments pick cases: `llama7b int8 tp2 batch1 32768`.
+The case `plan` sets the plan of a whole model beside what such builds give for all its layers.
 """
 
 import json
@@ -11,9 +12,12 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import pipeline
 
 MIB = 2**20
+FOR_AN_L4 = ("model.weights=random", "hardware=l4", "backend.library=rtx")
 HIDDEN = 4096
 WIDTHS = {"llama7b": (11008, 4096), "llama3_8b": (14336, 1024)}  # of the MLP, and of the keys
 SMALL_SCRATCH = 20 * MIB  # a step's activations. A layer's expanded weights are ten times that, at the least
@@ -43,6 +47,7 @@ class Case(NamedTuple):
 
 
 CASES = [Case(*each) for each in product(WIDTHS, ("float16", "int8", "int4"), (1, 2), (1, 4), (4096, 32768))]
+CASES += [Case("llama3_8b", "float16", 1, 4, 16384), Case("llama7b", "int8", 1, 1, 16384)]  # the longest read in place
 
 
 class Built(NamedTuple):
@@ -55,20 +60,47 @@ class Built(NamedTuple):
     forecast: float  # less the CUDA context and NCCL, over weights + scratch + KV cache
     host_forecast: float
 
+    @property
+    def as_forecast(self):
+        return 1 <= self.forecast <= 1.1 and self.host_forecast >= 1
 
-def build(case, layers, folder):
-    shape = {"num_hidden_layers": layers, "vocab_size": 256, "max_position_embeddings": case.positions}
-    asked = [f"model={case.model}", "model.weights=random", *(f"model.shape.{key}={n}" for key, n in shape.items())]
-    asked += ["hardware=l4", "backend.library=rtx", f"dtype={case.dtype}", f"parallel.tp={case.tp}"]
-    asked += [f"limits.max_batch_size={case.batch}", f"limits.max_seq_len={case.positions}", f"output_dir={folder}"]
-    run = pipeline.run(asked, until="build")
-    engine, memory = Path(run.stages["build"].path), run.plan.ranks[0].memory
+    def __str__(self):
+        return (
+            "".join(f"{nbytes / MIB:9.1f}" for nbytes in self[:4]) + f"  {self.forecast:.3f} {self.host_forecast:.2f}"
+        )
+
+
+def measure(asked, layers, folder):
+    """The plan, and its engine's weights, prefill scratch, decode scratch and host memory."""
+    run = pipeline.run([*asked, f"model.shape.num_hidden_layers={layers}", f"output_dir={folder}"], until="build")
+    engine = Path(run.stages["build"].path)
     ranks = json.loads((engine / "manifest.json").read_text())["measured"]
     shutil.rmtree(engine)
     figures = [(r["weights"], r["scratch"]["prefill"], r["scratch"]["decode"], r["host_memory"]) for r in ranks]
-    weights, prefill, decode, host = map(max, zip(*figures, strict=True))
-    forecast = (memory.total - memory.overhead) / (weights + max(prefill, decode) + layers * case.layer_cache)
-    return Built(weights, prefill, decode, host, forecast, run.plan.stages["build"].host_memory / host)
+    return run.plan, np.max(figures, axis=0)
+
+
+def beside(plan, figures, kv_cache):
+    memory, (weights, prefill, decode, host) = plan.ranks[0].memory, figures.tolist()
+    forecast = (memory.total - memory.overhead) / (weights + max(prefill, decode) + kv_cache)
+    return Built(weights, prefill, decode, host, forecast, plan.stages["build"].host_memory / host)
+
+
+def build(case, layers, folder):
+    asked = [f"model={case.model}", *FOR_AN_L4, f"dtype={case.dtype}", f"parallel.tp={case.tp}"]
+    asked += ["model.shape.vocab_size=256", f"model.shape.max_position_embeddings={case.positions}"]
+    asked += [f"limits.max_batch_size={case.batch}", f"limits.max_seq_len={case.positions}"]
+    return beside(*measure(asked, layers, folder), layers * case.layer_cache)
+
+
+def whole_model(folder):
+    """Llama 3 8B with its own vocabulary, and the dtype and limits that the plan picks. Layers share their scratch."""
+    plan = pipeline.plan(asked := ["model=llama3_8b", *FOR_AN_L4, f"output_dir={folder}"])
+    limits, layers = plan.engine.limits, plan.engine.model.num_layers
+    asked += [f"limits.max_batch_size={limits.max_batch_size}", f"limits.max_seq_len={limits.max_seq_len}"]
+    one, two = (measure(asked, number, folder)[1] for number in (1, 2))
+    cache = Case("llama3_8b", "bfloat16", 1, limits.max_batch_size, limits.max_seq_len).layer_cache
+    return layers, beside(plan, two + (layers - 2) * (two - one) * [1, 0, 0, 1], layers * cache)
 
 
 def growth(case, one, two):
@@ -83,26 +115,26 @@ def misses(case, *builds):
         "weights": builds[0].weights - tables <= 1.05 * case.layer_weights,
         "weights of one more layer": len(builds) == 1 or growth(case, *builds) <= 1.05,
         "decode scratch": all(built.decode <= copy + SMALL_SCRATCH for built in builds),
-        "forecast": all(1 <= built.forecast <= 1.1 for built in builds),
-        "host forecast": all(built.host_forecast >= 1 for built in builds),
+        "forecast": all(built.as_forecast for built in builds),
     }
     return [target for target, held in met.items() if not held]
 
 
 def main(words):
-    print(f"{'MiB':36}layers  weights prefill  decode    host  forecast ÷ built: GPU, host")
+    print(f"{'MiB':36}layers  weights  prefill   decode     host  forecast ÷ built: GPU, host")
     missed = False
     with tempfile.TemporaryDirectory() as folder:
+        if set(words) <= {"plan"}:
+            layers, whole = whole_model(folder)
+            print(f"{'plan of llama3_8b':36}{layers:6}{whole}", flush=True)
+            missed = not whole.as_forecast
         for case in (case for case in CASES if set(words) <= set(str(case).split())):
             builds = [build(case, layers, folder) for layers in (1, 2)]
             for layers, built in enumerate(builds, 1):
-                sizes = "".join(f"{nbytes / MIB:8.1f}" for nbytes in built[:4])
-                print(f"{case!s:36}{layers:6} {sizes}  {built.forecast:.3f} {built.host_forecast:.2f}")
+                print(f"{case!s:36}{layers:6}{built}")
             missed |= bool(unmet := misses(case, *builds))
-            print(
-                f"  one more layer ÷ raw: {growth(case, *builds):.3f} · missed: {', '.join(unmet) or 'none'}",
-                flush=True,
-            )
+            said = f"one more layer ÷ raw: {growth(case, *builds):.3f} · missed: {', '.join(unmet) or 'none'}"
+            print(f"  {said}", flush=True)
     return missed
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
-from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, is_sliced
+from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
@@ -72,7 +72,11 @@ class GpuDialect(Dialect):
         if model.rope:
             q, k = self._rotate(q, model.rope), self._rotate(k, model.rope)
         keys, values = self._append(k, f"key_{layer}"), self._append(v, f"value_{layer}")
+        if padding := head_padding(model):
+            q, keys, values = (graph.op("Pad", x, graph.constant([0] * 7 + [padding])) for x in (q, keys, values))
         attended = graph.op("Attention", q, keys, values, self._mask(window), scale=scale)
+        if padding:
+            attended = self._leading(attended, graph.constant([model.head_size]), axis=3)
         return graph.reshape(graph.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, heads * model.head_size)
 
     def summarise(self, logits: str) -> None:

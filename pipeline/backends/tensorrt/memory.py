@@ -3,7 +3,14 @@
 import math
 from functools import lru_cache
 
-from pipeline.backends.tensorrt.profiles import cache_length, is_sliced, prefill_chunk, writes_scores
+from pipeline.backends.tensorrt.profiles import (
+    LARGEST_FUSED_HEAD,
+    cache_length,
+    head_padding,
+    is_sliced,
+    prefill_chunk,
+    writes_scores,
+)
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import FLOAT_BYTES
@@ -13,39 +20,52 @@ from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-_CONTEXT = 768 * MIB  # what the driver reserves, a CUDA context and TensorRT's kernels
+_CONTEXT = 768 * MIB  # a CUDA context and TensorRT's kernels, which no build log counts
 _NCCL = 384 * MIB
 _SLACK = 12 * MIB
+_INT4_SCRATCH = 8 * MIB  # at any width
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    length, chunk, heads = cache_length(limits), prefill_chunk(engine), len(shard.heads)
-    per_head = 2 * length * model.head_size * width  # keys and values, of one layer of one sequence
-    layer_cache = limits.slots * len(shard.kv_heads) * per_head
     rotary = limits.max_seq_len * model.rope.width * width if model.rope else 0
     weights = _weights(model, shard, width, engine.quantization) + rotary
+    per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
+    tokens = max(prefill_chunk(engine), limits.slots)
+    logits = max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
+    buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
+    overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
+    scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
+    scratch += _SLACK + _INT4_SCRATCH * (engine.precision == "int4")
+    return Memory(weights, limits.slots * cache_length(limits) * per_position, scratch + overhead, overhead)
 
-    # Layers share one scratch, as large as the costliest moment of a step. The terms follow TensorRT-RTX's build logs.
-    tokens, logits = max(chunk, limits.slots), max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
-    hidden, queries = tokens * model.hidden_size * width, tokens * heads * model.head_size * width
+
+def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple[int, int, int]:
+    """The scratch of prefill's MLP, of its attention, and of decoding's. The terms follow TensorRT-RTX's build logs.
+
+    All layers share one scratch, as large as the costliest moment.
+    """
+    model, limits, heads, kv_heads = engine.model, engine.limits, len(shard.heads), len(shard.kv_heads)
+    length, chunk, head_size = cache_length(limits), prefill_chunk(engine), model.head_size + head_padding(model)
+    per_head = 2 * length * head_size * width  # keys and values, of one layer of one sequence
+    hidden, queries = tokens * model.hidden_size * width, tokens * heads * head_size * width
     mask = chunk * length * width
+    copied = is_sliced(limits) or head_size != model.head_size
+
     mlp = 3 * tokens * len(shard.mlp) * width + 2 * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
-    attention = (len(shard.kv_heads) if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
-    decode = layer_cache * is_sliced(limits)
+    attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
+    decode = limits.slots * kv_heads * per_head * copied
     if writes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
-        expanded = per_head * (is_sliced(limits) or model.head_size % 8 > 0)
+        expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
         decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
-    scratch = max(mlp, attention, decode, (4 + width) * logits) + _SLACK
-
-    overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + 4 * logits + 2 * hidden * (engine.parallel.pp > 1)
-    return Memory(weights, len(shard.layers) * layer_cache, scratch + overhead, overhead)
+    return mlp, attention, decode
 
 
 def build_memory(engine: EngineSpec) -> int:
+    """Of the host, for one rank. TensorRT holds a little over three copies of its weights."""
     weights = max(forecast(engine, shard).weights for shard in shards(engine.model, engine.parallel))
-    return 512 * MIB + 3 * weights
+    return 512 * MIB + int(3.1 * weights)
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times

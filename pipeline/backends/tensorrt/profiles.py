@@ -1,6 +1,7 @@
 """The shapes that an engine takes. They are derived here from its limits, and read from its manifest elsewhere."""
 
 from pipeline.spec.artifacts import EngineSpec, Limits
+from pipeline.spec.model import ModelSpec
 
 # For each named dimension of the graph's inputs: its least, usual and greatest size.
 Profile = dict[str, tuple[int, int, int]]
@@ -8,6 +9,7 @@ Profile = dict[str, tuple[int, int, int]]
 PREFILL, DECODE = "prefill", "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
 TOP_K = 128  # logits of a row that the device picks out for sampling
+LARGEST_FUSED_HEAD = 256
 
 # So many 16-bit values fill 256 bytes. Every KV slot then starts at an address that TensorRT can bind.
 _CACHE_STEP = 128
@@ -24,10 +26,15 @@ def is_sliced(limits: Limits) -> bool:
     return cache_length(limits) > _LONGEST_IN_PLACE
 
 
+def head_padding(model: ModelSpec) -> int:
+    """Zeros for attention to add to each head. TensorRT fails on sizes such as 100, and has no fused kernel for 8."""
+    return max(16 - model.head_size, -model.head_size % 8)
+
+
 def writes_scores(engine: EngineSpec) -> bool:
     """Whether attention takes memory for each head, token and position: with no fused kernel, or for ALiBi."""
     model = engine.model
-    return engine.checkpoint.dtype == "float32" or model.head_size % 8 > 0 or model.positions == "alibi"
+    return engine.checkpoint.dtype == "float32" or model.head_size > LARGEST_FUSED_HEAD or model.positions == "alibi"
 
 
 def prefill_chunk(engine: EngineSpec) -> int:

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import pipeline
+from tests import tiny
 from tests.tiny import FAMILIES
 
 RTX = ("hardware=l4", "backend.library=rtx")
@@ -42,6 +43,16 @@ def test_rtx_builds_an_engine_for_each_rank(cli, family, name, dtype, layout):
     assert all(engine.read_bytes()[:4] == b"vtrt" for engine in engines)
     assert inputs["versions"]["tensorrt_rtx"] == version("tensorrt-rtx")
     assert inputs["target"]["sm"] == 89
+    assert_within_the_forecast(folder)
+
+
+@pytest.mark.parametrize("size", [8, 100, 272])
+def test_rtx_builds_heads_that_its_fused_kernel_does_not_take(cli, tmp_path, size):
+    model = tiny.native(tmp_path, "llama", head_dim=size, num_hidden_layers=1)
+    assert_within_the_forecast(built(cli, model.override, *RTX, "dtype=float16")[0])
+
+
+def assert_within_the_forecast(folder):
     measured = json.loads((folder / "manifest.json").read_text())["measured"]
     ranks = json.loads(Path("outputs/latest/plan.json").read_text())["ranks"]
     for figures, memory in zip(measured, (rank["memory"] for rank in ranks), strict=True):

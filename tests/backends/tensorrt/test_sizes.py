@@ -23,8 +23,9 @@ GIB = 2**30
     ("case", "layers"),
     [
         (Case("llama3_8b", "float16", 1, 4, 32768), (1, 2)),
-        (Case("llama7b", "int8", 1, 1, 4096), (1,)),
-        (Case("llama7b", "int4", 2, 4, 4096), (1,)),
+        (Case("llama7b", "int8", 1, 1, 16384), (1,)),
+        (Case("llama3_8b", "int8", 2, 4, 4096), (1,)),
+        (Case("llama7b", "int4", 2, 1, 32768), (1, 2)),
     ],
     ids=str,
 )
@@ -40,11 +41,13 @@ def test_the_stand_in_refuses_the_first_builders_graph(tmp_path):
     model = onnx.load_from_string(serialized)
     assert {rule.split()[-1] for rule in broken(model, profiles, 89)} == {"twice", "place"}
 
-    profiles[1] |= {"position_ids": [(1, 1)] * 3, "past_key_0": [(1, 2, 32768, 16)] * 3}
+    profiles[1] |= {"position_ids": [(1, 1)] * 3, "past_key_0": [(1, 2, 32768, 100)] * 3}
+    for value in model.graph.input:
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     model.graph.initializer.extend(
         onnx.TensorProto(data_type=kind) for kind in (onnx.TensorProto.INT8, onnx.TensorProto.INT4)
     )
-    assert {rule.split()[-1] for rule in broken(model, profiles, 75)} == {"twice", "kernel", "step", "int4"}
+    assert {rule.split()[-1] for rule in broken(model, profiles, 75)} == {"twice", "error", "kernel", "step", "int4"}
 
 
 def test_int8_at_batch_one_passes_the_stand_ins_rules(machine, cli, llama):

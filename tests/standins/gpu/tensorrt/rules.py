@@ -16,7 +16,8 @@ def broken(model, profiles, sm):
     stored = {tensor.name: tensor for tensor in graph.initializer}
     types = {tensor.data_type for tensor in graph.initializer}
     rows, tokens = decode["position_ids"][2]
-    length = decode["past_key_0"][2][2]
+    length, head_size = decode["past_key_0"][2][2:]
+    (cache,) = (value.type.tensor_type.elem_type for value in graph.input if value.name == "past_key_0")
 
     def source(name):
         node = maker.get(name)
@@ -26,8 +27,10 @@ def broken(model, profiles, sm):
         if node.op_type == "Split" and source(node.input[0]) == "MatMul":
             yield "a product that is split has its weights stored twice"
         if node.op_type == "Attention":
-            sliced = source(node.input[1]) != "TensorScatter"
-            if (sliced or tokens > 1) and length <= 16384:
+            keys = source(node.input[1])
+            if head_size % 8 and keys != "Pad" and cache != onnx.TensorProto.FLOAT:
+                yield "in half precision, a head size that 8 does not divide ends in an internal error"
+            if (keys == "Slice" or tokens > 1) and length <= 16384:
                 yield "a decode step copies a cache that it could read in place"
             if length > _IN_PLACE and tokens == 1:
                 yield "a one-token profile over a long cache has no fused kernel"
