@@ -111,6 +111,10 @@ def _write_model(folder: Path) -> None:
         "num_attention_heads": _HEADS,
         "num_key_value_heads": _KV_HEADS,
         "num_hidden_layers": _LAYERS,
+        "max_position_embeddings": 2048,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
         "eos_token_id": 0,
     }
     (folder / "config.json").write_bytes(to_json(config))

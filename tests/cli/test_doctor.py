@@ -104,6 +104,7 @@ def test_a_failure_is_reported_without_the_secrets_that_it_quotes(machine, deep,
 
 @pytest.mark.slow
 def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, deep):
+    toolchain.allow_spawning()
     found, report = deep("tp2", "pp2", "tp2pp2")
     assert [said.split()[0] for said in found.values()] == ["passed"] * 16, report
 
