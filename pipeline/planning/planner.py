@@ -53,8 +53,10 @@ def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Proble
             return {each.cause for each in refusal.details} <= {each.cause for each in known if each is not problem}
         return True
 
-    if not problem.fixes or (fixes := list(filter(works, problem.fixes))):
-        return problem._replace(fixes=problem.fixes and fixes)
+    if not problem.fixes:
+        return problem
+    if fixes := list(filter(works, problem.fixes)):
+        return problem._replace(fixes=fixes)
     return problem._replace(fixes=(), advice=problem.advice or "Choose another model, or other hardware")
 
 

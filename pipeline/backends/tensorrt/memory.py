@@ -63,9 +63,11 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
 
 
 def build_memory(engine: EngineSpec) -> int:
-    """Of the host, for one rank. TensorRT holds a little over three copies of its weights."""
-    weights = max(forecast(engine, shard).weights for shard in shards(engine.model, engine.parallel))
-    return 512 * MIB + int(3.1 * weights)
+    """Of the host, for one rank. TensorRT holds a little over three copies of its weights, and each layer's graph."""
+    return 512 * MIB + max(
+        int(3.1 * forecast(engine, shard).weights) + 8 * MIB * len(shard.layers)
+        for shard in shards(engine.model, engine.parallel)
+    )
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times
