@@ -36,7 +36,7 @@ def write_llama7b(folder):
     noise = (np.random.default_rng(0).standard_normal(vocab * hidden + len(shapes), np.float32) / 50).astype(np.float16)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    with safetensors_writer(folder / "model.safetensors", shapes, "float16") as write:
+    with safetensors_writer(folder / "model.safetensors", len(shapes)) as write:
         for start, (name, shape) in enumerate(shapes.items()):
             write(name, noise[start : start + np.prod(shape)].reshape(shape))
 

@@ -96,7 +96,7 @@ def _write_model(folder: Path) -> None:
     shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (_VOCABULARY, _HIDDEN))
     shapes["model.norm.weight"] = (_HIDDEN,)
     folder.mkdir()
-    with safetensors_writer(folder / "model.safetensors", shapes, "float16") as write:
+    with safetensors_writer(folder / "model.safetensors", len(shapes)) as write:
         for name, shape in shapes.items():
             # At this scale every layer moves the logits, so a fault in any of them shows.
             weight: Array = random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)

@@ -20,6 +20,7 @@ from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
+from pipeline.quant.packed import Holding
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
@@ -141,6 +142,14 @@ class Backend(ABC):
 
     @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
+
+    def holding(self, engine: EngineSpec) -> Holding | None:
+        """How it keeps the levels of a model that was published quantized. None is that it widens them."""
+        return None
+
+    def activations(self, engine: EngineSpec) -> str:
+        """The type that they are rounded to, where they meet a publisher's levels."""
+        return engine.checkpoint.dtype
 
     def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
         raise NotImplementedError(f"{self.name} builds nothing")

@@ -12,8 +12,8 @@ import onnx
 
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
+from pipeline.models.packed.stored import pieces_of
 from pipeline.models.tensors import StoredTensor
-from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -115,15 +115,9 @@ class _Decoder:
 
     def linear(self, x: str, *names: str) -> str:
         """The outputs of the named projections, side by side."""
-        name, weight = names[-1], self.stacked(names, "weight")
-        if how := self.dialect.engine.quantization:
-            parts = [
-                self.dialect.quantized_linear(x, f"{name}.{bits}bit", weight[rows.start : rows.stop], bits, how)
-                for rows, bits in rows_by_bits(how, self.model, self.shard, name, len(weight))
-            ]
-            x = self.graph.op("Concat", *parts, axis=2) if len(parts) > 1 else parts[0]
-        else:
-            x = self.dialect.linear(x, name, weight)
+        name = names[-1]
+        pieces = [piece for each in names for piece in pieces_of(f"{each}.weight", self.unused, self.take)]
+        x = self.dialect.project(x, name, pieces)
         if f"{name}.bias" not in self.unused:
             return x
         bias = self.graph.weight(f"{name}.bias", self.stacked(names, "bias").astype(self.dialect.dtype))

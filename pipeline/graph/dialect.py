@@ -1,11 +1,14 @@
 """What a backend decides about the graph: its types, and the operators for the heavy steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from pipeline.graph.builder import Graph
+from pipeline.quant import Quantized, rows_by_bits
+from pipeline.quant.packed import Holding, Matrix, Packed, stacked
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -31,12 +34,38 @@ class Dialect(ABC):
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str: ...
 
     @abstractmethod
+    def packed_linear(self, x: str, name: str, weight: Packed) -> str: ...
+
+    @abstractmethod
     def rms_norm(self, x: str, scale: str) -> str:
         """In float32."""
 
     @abstractmethod
     def attention(self, qkv: str, layer: int, window: int | None, scale: float) -> str:
         """Applies positions, appends to this layer's KV cache and attends over it."""
+
+    def project(self, x: str, name: str, pieces: Sequence[Matrix]) -> str:
+        """x times each piece, side by side, in as few products as their formats allow."""
+        products = []
+        for index, weight in enumerate(stacked(pieces)):
+            label = f"{name}.{index}" if index else name
+            if isinstance(weight, Packed):
+                products.append(self.packed_linear(x, label, weight))
+            elif how := self.engine.quantization:
+                products += [
+                    self.quantized_linear(x, f"{label}.{bits}bit", weight[rows.start : rows.stop], bits, how)
+                    for rows, bits in rows_by_bits(how, self.model, self.shard, name, len(weight))
+                ]
+            else:
+                products.append(self.linear(x, label, weight))
+        return self.graph.op("Concat", *products, axis=2) if len(products) > 1 else products[0]
+
+    def in_blocks(self, x: str, weight: Packed, holding: Holding) -> tuple[str, Quantized]:
+        """The weight in a backend's blocks, and x with its channels in their order."""
+        blocks, inputs = weight.in_blocks(holding.block_size(weight.groups))
+        return x if inputs is None else self.graph.op(
+            "Gather", x, self.graph.constant(inputs, np.int32), axis=2
+        ), blocks
 
     def halves(self, x: str, width: int) -> list[str]:
         return self.graph.split(x, [width] * 2)

@@ -1,7 +1,7 @@
 """The checkpoint that every backend builds from: TensorRT-LLM's tensor names and layout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -11,9 +11,11 @@ import numpy as np
 
 from pipeline.errors import Failed
 from pipeline.models.families import FAMILIES
+from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.parts import Part, part_shapes
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
+from pipeline.quant.packed import Matrix, Packed
 from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec, RopeScaling, Shard, Span
@@ -76,7 +78,7 @@ def rank_tensors(model: ModelSpec, shard: Shard) -> dict[str, Recipe]:
 
 
 def write_checkpoint(
-    folder: Path, spec: CheckpointSpec, read: Callable[[Part], Array], progress: Callable[[int, int], None]
+    folder: Path, spec: CheckpointSpec, read: Callable[[Part], Matrix], progress: Callable[[int, int], None]
 ) -> None:
     """Each part is read once, and its slices go to every rank of its stage."""
     all_shards = shards(spec.model, spec.parallel)
@@ -85,29 +87,37 @@ def write_checkpoint(
     for first in range(0, len(all_shards), spec.parallel.tp):
         ranks = range(first, first + spec.parallel.tp)
         with ExitStack() as files:
-            writers = [
-                files.enter_context(
-                    safetensors_writer(
-                        rank_file(folder, rank), {name: r.shape for name, r in recipes[rank].items()}, spec.dtype
-                    )
-                )
-                for rank in ranks
-            ]
+            most = sum(TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values())
+            writers = [files.enter_context(safetensors_writer(rank_file(folder, rank), most)) for rank in ranks]
             for name in recipes[first]:
                 read_once = cache(read)
                 for rank, write in zip(ranks, writers, strict=True):
-                    write(name, _assemble(name, recipes[rank][name], read_once, spec.dtype))
+                    for stored in _tensors(name, recipes[rank][name], read_once, spec.dtype):
+                        write(*stored)
                 progress(done := done + len(ranks), total)
     (folder / "config.json").write_bytes(to_json(_config(spec, all_shards)))
 
 
-def _assemble(name: str, recipe: Recipe, read: Callable[[Part], Array], dtype: str) -> Array:
-    tensor = np.zeros(recipe.shape, numpy_dtype(dtype))  # rows past the vocabulary stay zero
+def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+    pieces = [_cut(read(part), span, recipe.axis) for part, span in recipe.cuts]
+    floats = [piece for piece in pieces if not isinstance(piece, Packed)]
+    if len(floats) == len(pieces):
+        return [(name, _assemble(name, floats, recipe.shape, dtype))]
+    if isinstance(last := pieces[-1], Packed):  # a head may have rows past the vocabulary
+        pieces[-1] = last.with_rows(recipe.shape[0] - sum(map(len, pieces[:-1])))
+    return as_tensors(name, [p if isinstance(p, Packed) else _assemble(name, [p], p.shape, dtype) for p in pieces])
+
+
+def _cut(whole: Matrix, span: Span | None, axis: int) -> Matrix:
+    if span is None:
+        return whole
+    return whole[:, span.start : span.stop] if axis else whole[span.start : span.stop]
+
+
+def _assemble(name: str, pieces: list[Array], shape: Shape, dtype: str) -> Array:
+    tensor = np.zeros(shape, numpy_dtype(dtype))  # rows past the vocabulary stay zero
     row = 0
-    for part, span in recipe.cuts:
-        piece = read(part)
-        if span is not None:
-            piece = piece[:, span.start : span.stop] if recipe.axis else piece[span.start : span.stop]
+    for piece in pieces:
         with np.errstate(over="ignore"):
             tensor[row : row + len(piece)] = piece
         row += len(piece)

@@ -10,10 +10,13 @@ from pipeline.models.adapter import Adapter, open_adapter
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.models.parts import EMBEDDING, HEAD, Part, part_shapes, tensor_sources
+from pipeline.models.packed import is_packed, random_matrix
+from pipeline.models.packed.formats import PackedTensor, gather
+from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
-from pipeline.spec.artifacts import CheckpointSpec, Source
+from pipeline.quant.packed import Matrix, Packed
+from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.text import count, some
@@ -23,7 +26,12 @@ class PublishedWeights:
     """Refuses, from the headers alone, files with a tensor missing, left over or of the wrong shape."""
 
     def __init__(
-        self, model: ModelSpec, tensors: Mapping[str, StoredTensor], where: str, adapter: Adapter | None = None
+        self,
+        model: ModelSpec,
+        tensors: Mapping[str, StoredTensor],
+        where: str,
+        adapter: Adapter | None = None,
+        packing: Packing | None = None,
     ) -> None:
         self._naming = FAMILIES[model.family].naming(model)
         self._sources = tensor_sources(model, self._naming)
@@ -31,11 +39,14 @@ class PublishedWeights:
         wanted = {source.name: source for source in self._sources.values()}
 
         prefix = self._naming.prefix
-        self._tensors = {
+        named = {
             prefix + name if prefix + name in wanted and prefix + name not in tensors else name: tensor
             for name, tensor in tensors.items()
             if not self._naming.buffers.fullmatch(name)
         }
+        self._tensors: dict[str, StoredTensor | PackedTensor] = (
+            _unpacked(named, packing, wanted, where) if packing else dict(named)
+        )
         if model.tied_head:
             self._tie()
         if adapter:
@@ -48,9 +59,13 @@ class PublishedWeights:
             problems.add(f"{where} lacks {count(len(missing), 'tensor')}: {some(missing)}. {mismatch}")
         if extra := [name for name in self._tensors if name not in wanted]:
             problems.add(f"{where} has {count(len(extra), 'tensor')} left over: {some(extra)}. {mismatch}")
-        present = {name: self._tensors[name] for name in wanted if name in self._tensors}
+        if packing and packing.modules and not any(isinstance(each, PackedTensor) for each in self._tensors.values()):
+            problems.add(f"{where} has no quantized tensors, though its config declares {packing.format}. {mismatch}")
+        present = {name: t for name in wanted if isinstance(t := self._tensors.get(name), StoredTensor)}
         if packed := [f"{name} ({t.dtype})" for name, t in present.items() if t.dtype not in FLOAT_BYTES]:
-            problems.add(f"{where} is already quantized: {some(packed, 2)}. Give the unquantized model.")
+            problems.add(
+                f"{where} has quantized tensors that its config does not declare: {some(packed, 2)}. {mismatch}"
+            )
         elif misshapen := [
             f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
             for name, tensor in present.items()
@@ -63,14 +78,34 @@ class PublishedWeights:
         """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
         names = [self._sources[part].name for part in (EMBEDDING, HEAD)]
         resaved = [self._adapter.saved(name, shared_only=True) for name in names] if self._adapter else []
-        shared = next(filter(None, [*resaved, *map(self._tensors.get, names)]), None)
+        candidates: list[StoredTensor | PackedTensor | None] = [*resaved, *map(self._tensors.get, names)]
+        shared = next(filter(None, candidates), None)
         for name in names:
             if shared and (name not in self._tensors or any(resaved)):
                 self._tensors[name] = shared
 
-    def read(self, part: Part) -> Array:
+    def read(self, part: Part) -> Matrix:
+        matrix = self._as_published(part)
+        if part.module in ("fc", "gate", "proj") and (order := self._channel_order(part.layer)) is not None:
+            if part.module != "proj":
+                return matrix[order]
+            return matrix[:, order] if part.kind == "weight" else matrix
+        return matrix
+
+    def _channel_order(self, layer: int | None) -> Array | None:
+        """Sorts the MLP's channels by their group in its last projection, so that ranks get whole groups."""
+        closing = self._tensors[self._sources[Part(layer, "proj")].name]
+        if isinstance(closing, PackedTensor) and (np.diff(groups := closing.groups()) < 0).any():
+            return np.argsort(groups, kind="stable")
+        return None
+
+    def _as_published(self, part: Part) -> Matrix:
         source = self._sources[part]
         array = self._tensors[source.name].read()
+        if isinstance(array, Packed):
+            if part.layer is not None or (part == HEAD and not self._naming.normalised_head):
+                return array[source.rows]
+            array = array.restored()  # an embedding is looked up, not multiplied
         if self._adapter:
             array = self._adapter.merge(source.name, array, source.transposed)
         array = (array.T if source.transposed else array)[source.rows]
@@ -80,15 +115,28 @@ class PublishedWeights:
         return array
 
 
+def _unpacked(
+    tensors: Mapping[str, StoredTensor], packing: Packing, wanted: Mapping[str, TensorSource], where: str
+) -> dict[str, StoredTensor | PackedTensor]:
+    shapes = {name: s.shape[::-1] if s.transposed else s.shape for name, s in wanted.items() if len(s.shape) == 2}
+    # AutoGPTQ long saved a bias of zeros for every projection that has none.
+    idle = [
+        name for name in tensors if name.endswith(".bias") and name not in wanted and not tensors[name].read().any()
+    ]
+    return gather({name: tensors[name] for name in tensors.keys() - idle}, packing, shapes, where)
+
+
 class RandomWeights:
     """The same on every machine and at every layout, and scaled so that activations stay finite."""
 
-    def __init__(self, model: ModelSpec) -> None:
-        self._shapes = part_shapes(model)
+    def __init__(self, model: ModelSpec, packing: Packing | None = None) -> None:
+        self._shapes, self._packing = part_shapes(model), packing
 
-    def read(self, part: Part) -> Array:
-        shape = self._shapes[part]
-        array = np.random.default_rng(zlib.crc32(repr(tuple(part)).encode())).random(shape, np.float32)
+    def read(self, part: Part) -> Matrix:
+        shape, random = self._shapes[part], np.random.default_rng(zlib.crc32(repr(tuple(part)).encode()))
+        if self._packing and is_packed(self._packing, part):
+            return random_matrix(self._packing, part.module, shape, random)
+        array = random.random(shape, np.float32)
         array -= 0.5
         if len(shape) == 2:
             array *= (12 / shape[1]) ** 0.5
@@ -109,4 +157,4 @@ def locate(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None
 def open_weights(source: Source, spec: CheckpointSpec) -> PublishedWeights:
     """Downloads them if need be."""
     folder, adapter = locate(source, spec)
-    return PublishedWeights(spec.model, read_tensors(folder, weight_files(folder)), folder.name, adapter)
+    return PublishedWeights(spec.model, read_tensors(folder, weight_files(folder)), folder.name, adapter, spec.packing)

@@ -14,16 +14,21 @@ from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
+from pipeline.models.packed.config import Declared, declared, packing_of
 from pipeline.models.parts import EMBEDDING, tensor_sources
 from pipeline.models.published import PublishedWeights
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
-from pipeline.models.weights import identity, published_scheme, read_tensors, weight_files
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Source
+from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Packing, Source
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST
 from pipeline.text import first_line, some
+
+
+class Unconvertible(Refused):
+    """The converter does not know this model, or its packing. A backend that reads the folder itself may."""
 
 
 @dataclass(frozen=True)
@@ -36,24 +41,25 @@ class Model:
     end_token_ids: tuple[int, ...] = ()
     tokenizer: Tokenizer | None = None
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
-    quant_algo: str | None = None  # where it was published already quantized
+    scheme: Declared | None = None  # where it was published already quantized,
+    packing: Packing | None = None  # and in a way that the converter knows
 
 
-def resolve_model(settings: ModelSettings, findings: Findings) -> Model:
+def resolve_model(settings: ModelSettings, findings: Findings, *, converted: bool = True) -> Model:
+    """Unless it is to be `converted`, a backend reads the folder itself, and may know what the converter does not."""
     if settings.source is None:
         raise Refused("model.source is not set. Pick a preset, or give a hub id or folder: model=org/name.")
     random = settings.weights == "random"
     if random and settings.adapter:
         raise Refused("model.adapter has nothing to adapt with model.weights=random. Drop one of them.")
     folder, adapter = _open(settings, settings.source, findings)
-    scheme = published_scheme(folder) if folder else None
-    if folder:
-        raw = folder.json("config.json")
-        raw.pop("quantization_config", None)  # `scheme` stands for it
-        fields = Fields(raw, f"config.json of {folder.name}", folder)
-    else:
-        fields = Fields(settings.shape or {}, "model.shape")
+    where = f"config.json of {folder.name}" if folder else "model.shape"
+    raw = folder.json("config.json") if folder else dict(settings.shape or {})
+    scheme = declared(Fields(raw, where), folder)
+    raw.pop("quantization_config", None)  # `scheme` stands for it
+    fields = Fields(raw, where, folder)
     spec = families.describe(fields, settings.variant)
+    packing = _packing(scheme, spec, adapter, converted=converted)
     findings.notes += fields.notes
     if adapter:
         spec = _with_saved_embeddings(spec, adapter)
@@ -63,9 +69,12 @@ def resolve_model(settings: ModelSettings, findings: Findings) -> Model:
         findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
     elif folder:
         with findings.gather():
-            weights = identity(folder, weight_files(folder)) if scheme else _checked_weights(folder, spec, adapter)
+            unknown = scheme and not converted
+            weights = (
+                identity(folder, weight_files(folder)) if unknown else _checked_weights(folder, spec, adapter, packing)
+            )
     tokenizer, files = _tokenizer(settings, folder, adapter, spec, findings)
-    declared = [fields.raw, folder.json("generation_config.json") if folder else {}]
+    configs = [fields.raw, folder.json("generation_config.json") if folder else {}]
     source = Source(folder.name, folder.commit) if folder else Source(settings.source, settings.revision)
     if adapter:
         source = replace(source, adapter=adapter.folder.name, adapter_revision=adapter.folder.commit)
@@ -75,10 +84,11 @@ def resolve_model(settings: ModelSettings, findings: Findings) -> Model:
         weights=weights,
         adapter=adapter.identity if adapter else None,
         published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype"),
-        end_token_ids=() if random else _end_ids(declared, tokenizer),
+        end_token_ids=() if random else _end_ids(configs, tokenizer),
         tokenizer=tokenizer,
         tokenizer_files=files,
-        quant_algo=scheme,
+        scheme=scheme,
+        packing=packing,
     )
 
 
@@ -131,6 +141,20 @@ def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Fol
     return folder, adapter
 
 
+def _packing(scheme: Declared | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool) -> Packing | None:
+    if scheme and adapter:
+        raise Refused(
+            f"{adapter.folder.name} cannot be merged into weights that are already quantized, without rounding them "
+            "twice. Give the unquantized model as model.source, and quantize the merged one with dtype=int4."
+        )
+    try:
+        return packing_of(scheme, spec) if scheme else None
+    except Refused as refusal:
+        if converted:
+            raise Unconvertible(*refusal.details) from None
+        return None
+
+
 def _has_weights(folder: Folder) -> bool:
     return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in folder.files)
 
@@ -152,10 +176,10 @@ def _with_saved_embeddings(spec: ModelSpec, adapter: Adapter) -> ModelSpec:
     return replace(spec, vocab_size=saved.shape[0]) if saved else spec
 
 
-def _checked_weights(folder: Folder, spec: ModelSpec, adapter: Adapter | None) -> str:
+def _checked_weights(folder: Folder, spec: ModelSpec, adapter: Adapter | None, packing: Packing | None) -> str:
     files = weight_files(folder)
     if all(map(folder.is_local, files)):
-        PublishedWeights(spec, read_tensors(folder, files), folder.name, adapter)
+        PublishedWeights(spec, read_tensors(folder, files), folder.name, adapter, packing)
     return identity(folder, files)
 
 
@@ -183,8 +207,8 @@ def _tokenizer(
 
 def _end_ids(configs: list[Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     fields = [Fields(config, "the model's config") for config in configs]
-    declared = [each.get("eos_token_id", int | list[int], []) for each in fields]
-    found = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token >= 0}
+    listed = [each.get("eos_token_id", int | list[int], []) for each in fields]
+    found = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token >= 0}
     if tokenizer and not any("eos_token_id" in config for config in configs):  # transformers has a default then
         found |= {token for name, token in tokenizer.special_ids().items() if name == tokenizer.config.get("eos_token")}
     return tuple(sorted({*found, *(tokenizer.end_token_ids if tokenizer else ())}))

@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,19 @@ from pipeline.text import MIB
 Shape = tuple[int, ...]
 
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
-_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
+FP8 = "float8_e4m3fn"
+_BYTES = FLOAT_BYTES | {FP8: 1, "uint8": 1, "int8": 1, "int32": 4, "int64": 8}
+_CODES = dict(zip(_BYTES, ("F32", "F16", "BF16", "F64", "F8_E4M3", "U8", "I8", "I32", "I64"), strict=True))
 _NAMES = {code: name for name, code in _CODES.items()}
 _MAX_HEADER = 100 * MIB  # the format's own limit
+_ENTRY = 256  # bytes of header that are enough for a tensor
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in ("bfloat16", FP8):
         import ml_dtypes  # takes longer to import than numpy, and planning never needs it
 
-        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return dtype
     return np.dtype(name)
 
@@ -35,7 +38,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
-    dtype: str  # a key of FLOAT_BYTES, or the file's own name for a type that cannot be read
+    dtype: str  # numpy's name, or the file's own name for a type that cannot be read
     shape: Shape
     offset: int
     strides: Shape | None = None  # in elements; None where rows follow one another
@@ -61,7 +64,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
         for name, entry in header.items():
             start, stop = (8 + length + offset for offset in entry["data_offsets"])
             dtype, shape = _NAMES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
-            if dtype in FLOAT_BYTES and stop - start != math.prod(shape) * FLOAT_BYTES[dtype]:
+            if dtype in _BYTES and stop - start != math.prod(shape) * _BYTES[dtype]:
                 raise ValueError("shape and size disagree")
             tensors[name] = StoredTensor(path, dtype, shape, start)
             expected = max(expected, stop)
@@ -74,25 +77,23 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 @contextmanager
-def safetensors_writer(path: Path, shapes: Mapping[str, Shape], dtype: str) -> Iterator[Callable[[str, Array], None]]:
+def safetensors_writer(path: Path, most_tensors: int) -> Iterator[Callable[[str, Array], None]]:
     """Yields write(name, array). The safetensors library can only save a file that is whole in memory."""
     header: dict[str, Any] = {}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * FLOAT_BYTES[dtype]
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    room = _ENTRY * most_tensors
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        file.seek(8 + room)
 
         def write(name: str, array: Array) -> None:
-            if array.shape != shapes[name] or array.dtype != numpy_dtype(dtype):
-                raise ValueError(f"{name} is {array.dtype}{array.shape}, not {dtype}{shapes[name]}")
-            file.seek(8 + len(encoded) + header[name]["data_offsets"][0])
-            file.write(raw_bytes(array))
+            start = file.tell() - 8 - room
+            offsets = (start, start + file.write(raw_bytes(array)))
+            header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
 
         yield write
+        if len(encoded := json.dumps(header).encode()) > room:
+            raise ValueError(f"{len(header)} tensors do not fit a header for {most_tensors}")
+        file.seek(0)
+        file.write(struct.pack("<Q", room) + encoded.ljust(room))
 
 
 def raw_bytes(array: Array) -> memoryview:

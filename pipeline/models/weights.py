@@ -1,12 +1,10 @@
-"""Which files of a folder hold the weights, what is in them, and how they are quantized if they are."""
+"""Which files of a folder hold the weights, and what is in them."""
 
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
 
 from pipeline.errors import Problems, Refused
-from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.pickles import read_pickled
 from pipeline.models.tensors import StoredTensor, read_safetensors
@@ -19,12 +17,14 @@ _IN_ORDER_OF_PREFERENCE = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_AUTOGPTQ = re.compile(r"gptq_model-\dbit-.*\.(safetensors|bin)")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
-MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def weight_files(folder: Folder) -> list[str]:
     first = next((name for name in _IN_ORDER_OF_PREFERENCE if name in folder.files), None)
+    if first is None and len(named := sorted(filter(_AUTOGPTQ.fullmatch, folder.files))) == 1:
+        return named
     if first is None:
         others = sorted(name for name in folder.files if name.endswith(_WEIGHT_SUFFIXES))
         found = f" It has only {some(others)}." if others else ""
@@ -67,27 +67,3 @@ def identity(folder: Folder, files: Sequence[str]) -> str:
     if folder.commit:
         return f"{folder.name}@{folder.commit}"
     return f"content:{digest_of([file_digest(folder.fetch(file)) for file in files])}"
-
-
-def published_scheme(folder: Folder) -> str | None:
-    """None for float weights. A scheme that TensorRT-LLM has no name for keeps its own, in lower case."""
-    if MODELOPT_CONFIG in folder.files:
-        whole = Fields(folder.json(MODELOPT_CONFIG), f"{MODELOPT_CONFIG} of {folder.name}")
-        algo: str | None = Fields(whole.get("quantization", dict[str, Any]), whole.where).get("quant_algo", str, None)
-        return "FP8_BLOCK_SCALES" if algo == "fp8_pb_wo" else algo
-    where = f"config.json of {folder.name}"
-    if not (raw := Fields(folder.json("config.json"), where).get("quantization_config", dict[str, Any], None)):
-        return None
-    config = Fields(raw, f"quantization_config in {where}")
-    method = str(config.get("quant_method", str, "unnamed")).lower()
-    if method == "fp8" and raw.get("weight_block_size") == [128, 128]:
-        return "FP8_BLOCK_SCALES"
-    if method == "compressed-tensors":
-        group = config.get("config_groups", dict[str, dict[str, Any]], {}).get("group_0", {})
-        weights, inputs = (
-            Fields(group, config.where).get(name, dict[str, Any], {}) for name in ("weights", "input_activations")
-        )
-        described = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"), inputs.get("strategy"))
-        if described == ("float", 8, "channel", "token"):
-            return "FP8_PER_CHANNEL_PER_TOKEN"
-    return method

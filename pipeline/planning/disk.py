@@ -20,7 +20,7 @@ from pipeline.store.cache import leftovers
 from pipeline.store.files import folder_size
 from pipeline.text import size
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int4": 0.5}
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1, "int4": 0.5}
 
 
 def check_disk(
@@ -31,7 +31,8 @@ def check_disk(
     if stages["convert"].action == "build":
         held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
         values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
-        needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[engine.checkpoint.dtype])]
+        stored = engine.precision if engine.checkpoint.packing else engine.checkpoint.dtype
+        needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[stored])]
     if stages["build"].action == "build":
         needs.append(("engine", cache_dir, parameters(engine.model) * _BYTES[engine.precision]))
 
@@ -58,7 +59,9 @@ def _download(model: Model) -> list[tuple[str, Path, float]]:
         missing = [not folder.is_local(name) for name in weight_files(folder)]
     except Refused:  # which planning has reported
         return []
-    whole = parameters(model.spec) * _BYTES.get(model.published_dtype or "", 2)
+    whole = parameters(model.spec) * _BYTES.get(
+        model.packing.precision if model.packing else model.published_dtype or "", 2
+    )
     return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []
 
 

@@ -1,6 +1,6 @@
 """From settings to the description of an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast, get_args
 
 from pipeline.backends import Backend
@@ -28,11 +28,19 @@ def engine_maker(
     compute = _published_dtype(config, backend, model, findings) or _compute_dtype(config, model, device, findings)
     group_size = device.usual_group_size if dtype.group_size == "auto" else dtype.group_size
     quantization = None if dtype.weights == "auto" else Quantization(dtype.weights, group_size, dtype.method)
-    source = CheckpointSpec(model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS)
+    if model.scheme and quantization:
+        if not model.packing or model.packing.precision != quantization.weights:
+            cause = f"cannot be used: the model is published in {model.scheme.algo}, and is never quantized twice"
+            findings.add(config.problem("dtype.weights", cause, {"dtype": "auto"}, advice="Give the unquantized model"))
+        quantization = None
+    source = CheckpointSpec(
+        model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS, model.packing
+    )
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
     if not quantization:
-        findings.notes += config.idle("without dtype=int8 or int4", "dtype.group_size", "dtype.method")
-    published = {"quant_algo": model.quant_algo} if model.quant_algo else {}
+        when = "on a model that is already quantized" if model.scheme else "without dtype=int8 or int4"
+        findings.notes += config.idle(when, "dtype.group_size", "dtype.method")
+    published = {"quant_algo": model.scheme.algo} if model.scheme and not backend.builds else {}
 
     def make(limits: Limits) -> EngineSpec:
         engine = EngineSpec(
@@ -66,6 +74,22 @@ def _compute_dtype(config: Config, model: Model, device: Device, findings: Findi
     else:
         findings.add(config.problem("dtype.compute", f"cannot be used: {cause}", {"dtype": "float16"}))
     return "float16"
+
+
+def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
+    """What becomes of the publisher's levels."""
+    if not (packing := engine.checkpoint.packing) or not backend.builds:
+        return
+    groups = f"in groups of {packing.group_size}" if packing.group_size else "by channel"
+    published = f"The weights are {packing.precision[:-1]}{packing.bits} {groups}, as published ({packing.format})"
+    if backend.holding(engine):
+        yield f"{published}. Their levels and scales are kept{f', in {packing.width} bits' * (packing.bits % 4 > 0)}."
+    else:
+        wide, where = (engine.checkpoint.dtype, f" on {engine.target}") if backend.on_gpu else ("float32", "")
+        yield (
+            f"{published}. backend={backend.name} has no kernel for that{where}, so they are widened to {wide}, "
+            "and are counted so."
+        )
 
 
 def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:

@@ -14,10 +14,10 @@ from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
 from pipeline.launch.planning import plan_launch
-from pipeline.models.resolve import Model, resolve_model
+from pipeline.models.resolve import Model, Unconvertible, resolve_model
 from pipeline.planning import memory, reuse
 from pipeline.planning.disk import check_disk, check_writable
-from pipeline.planning.engine import engine_maker, resolve_limits
+from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
 from pipeline.requests.limits import FixedLimits
@@ -70,10 +70,9 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
             origin, contents = read_contents(config)
     try:
         given = open_engine(config, settings.engine, findings) if settings.engine else None
-        model = given.model if given else resolve_model(settings.model, findings)
+        model = given.model if given else _resolve_model(config, findings)
         chosen, device = resolve_hardware(config, given.spec if given else None, findings)
         if not given:
-            _check_convertible(model, chosen)
             chosen.check_layout(config, model.spec, findings)
     except Refused as refusal:
         findings.add(*refusal.details)
@@ -106,6 +105,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     shortage = None if memory.fits(engine, device) else memory.shortage(engine, device, needed)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
+    findings.notes += packing_notes(engine, chosen)
 
     evaluation = plan_checks(Planning(config, model, engine, prompts, findings))
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
@@ -155,11 +155,13 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     )
 
 
-def _check_convertible(model: Model, chosen: Backend) -> None:
-    if model.quant_algo and chosen.builds:
+def _resolve_model(config: Config, findings: Findings) -> Model:
+    name = config.settings.backend.name
+    try:
+        return resolve_model(config.settings.model, findings, converted=name == "auto" or backend(name).builds)
+    except Unconvertible as refusal:
         fixes = [{"backend": other.name} for other in all_backends() if not other.builds]
-        advice = "Give the unquantized model as model.source, and quantize it with dtype=int8 or dtype=int4"
-        raise Refused(Problem(f"{model.source.name} is already quantized, with {model.quant_algo}", fixes, advice))
+        raise Refused(*(each._replace(cause=each.cause.rstrip("."), fixes=fixes) for each in refusal.details)) from None
 
 
 def _unread_settings(config: Config, chosen: Backend) -> Iterator[str]:

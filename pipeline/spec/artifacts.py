@@ -46,6 +46,29 @@ class Quantization(Frozen, frozen=True):
         return self.method == "search" and bits == 4
 
 
+class Packing(Frozen, frozen=True):
+    """How a model's publisher quantized it."""
+
+    format: Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
+    number: Literal["int", "float"]
+    bits: int
+    group_size: int | None  # inputs that share a scale; None is all of them
+    group_rows: int = 1  # and outputs
+    symmetric: bool = True
+    reordered: bool = False  # a group's inputs are not neighbours
+    modules: tuple[str, ...] = ()  # those that are quantized,
+    but: tuple[str, ...] = ()  # but for these, as "layer.module"
+
+    @property
+    def width(self) -> int:
+        """The bits that a level is kept in."""
+        return 4 if self.bits <= 4 else 8
+
+    @property
+    def precision(self) -> str:
+        return f"{'int' if self.number == 'int' else 'fp'}{self.width}"
+
+
 class CheckpointSpec(Frozen, frozen=True):
     weights: str  # a hub id with its commit, a digest of the files, or RANDOM_WEIGHTS
     adapter: str | None
@@ -53,6 +76,7 @@ class CheckpointSpec(Frozen, frozen=True):
     parallel: Layout
     dtype: Dtype
     versions: dict[str, str]
+    packing: Packing | None = None
 
 
 class EngineSpec(Frozen, frozen=True):
@@ -78,6 +102,8 @@ class EngineSpec(Frozen, frozen=True):
 
     @property
     def precision(self) -> str:
+        if packing := self.checkpoint.packing:
+            return packing.precision
         return self.quantization.weights if self.quantization else self.checkpoint.dtype
 
 

@@ -116,7 +116,8 @@ def convert(plan: Plan, observer: Observer) -> bool:
 
     def make(folder: Path) -> None:
         observer.doing("fetching the weights")
-        weights = RandomWeights(spec.model) if spec.weights == RANDOM_WEIGHTS else open_weights(plan.source, spec)
+        random = spec.weights == RANDOM_WEIGHTS
+        weights = RandomWeights(spec.model, spec.packing) if random else open_weights(plan.source, spec)
         observer.doing("writing each rank's tensors")
         write_checkpoint(folder, spec, weights.read, observer.progress)
 

@@ -167,10 +167,10 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
         (lambda model: (model.path / "tokenizer.json").unlink(), "has no tokenizer"),
         (with_tensors(lm_head__weight=None), "lacks 1 tensor: lm_head.weight"),
         (with_tensors(model__layers__0__self_attn__q_proj__bias=torch.ones(96)), "left over: model.layers.0.self_attn"),
-        (with_tensors(lm_head__weight=torch.ones(331, 96, dtype=torch.int8)), "already quantized"),
+        (with_tensors(lm_head__weight=torch.ones(331, 96, dtype=torch.int8)), "that its config does not declare"),
         (configure(num_hidden_layers=2), "9 tensors left over"),
         (configure(vocab_size=400), "is [331, 96], not [400, 96]"),
-        (configure(quantization_config={"quant_method": "awq"}), "already quantized"),
+        (configure(quantization_config={"quant_method": "hqq"}), "declares hqq"),
         (configure(model_type="mixtral"), 'model_type="mixtral"'),
         (configure(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
         (configure(rope_parameters={"rope_type": "longrope"}), 'rope_type="longrope"'),
@@ -232,9 +232,11 @@ def test_the_reference_reads_the_published_layout(family, name):
 
 
 def test_the_reference_shares_no_code_with_the_converter():
-    source = Path(pipeline.__file__).with_name("evaluation").joinpath("reference/models.py").read_text()
+    folder = Path(pipeline.__file__).with_name("evaluation") / "reference"
+    source = (folder / "models.py").read_text() + (folder / "dequantize.py").read_text()
     assert [line for line in source.splitlines() if "import" in line and "pipeline" in line] == [
-        "from pipeline.evaluation.reference import ReferenceRequest"
+        "from pipeline.evaluation.reference import ReferenceRequest",
+        "from pipeline.evaluation.reference.dequantize import Scheme",
     ]
 
 

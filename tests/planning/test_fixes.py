@@ -58,9 +58,9 @@ def test_every_fix_gives_a_plan(llama, mistake):
 
 
 @pytest.fixture
-def fp8(llama, tmp_path):
-    folder = shutil.copytree(llama.path, tmp_path / "fp8")
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+def w4a8(llama, tmp_path):
+    folder = shutil.copytree(llama.path, tmp_path / "w4a8")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     return f"model={folder}"
 
 
@@ -68,10 +68,10 @@ def offered(*words):
     return [fix for problem in problems(*words) for fix in problem.fixes]
 
 
-def test_another_backend_or_dtype_is_offered_only_where_it_would_work(fp8):
-    assert offered(fp8, "backend=tensorrt", "hardware=l4") == [{"backend": "trtllm_torch"}]
-    assert offered(fp8, "backend=tensorrt", "hardware=a10") == []  # which has no FP8
-    assert offered(fp8, "backend=trtllm_torch", "hardware=l4", "dtype=int8") == [{"dtype": "auto"}]
+def test_another_backend_or_dtype_is_offered_only_where_it_would_work(w4a8):
+    assert offered(w4a8, "backend=tensorrt", "hardware=l4") == [{"backend": "trtllm_torch"}]
+    assert offered(w4a8, "backend=tensorrt", "hardware=a10") == []  # which has no FP8
+    assert offered(w4a8, "backend=trtllm_torch", "hardware=l4", "dtype=int8") == [{"dtype": "auto"}]
     small = ("model=llama3_8b", "hardware=l4", "hardware.memory_gib=14")
     assert [fix["dtype"] for fix in offered(*small, "backend=trtllm")] == ["int8"]
     assert offered(*small, "backend=trtllm_torch") == []  # which does not quantize

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
-from pipeline.backends.onnxruntime.memory import forecast
+from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.quant import Quantized, quantize
@@ -28,6 +28,10 @@ class OnnxRuntime(Backend):
     is_default = True
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
+    holding = staticmethod(holding)
+
+    def activations(self, engine: EngineSpec) -> str:
+        return "int8" if holding(engine) else engine.checkpoint.dtype
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})

@@ -5,11 +5,12 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.backends.onnxruntime import quantized
-from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size
+from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size, holding
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
 from pipeline.models.tensors import raw_bytes
-from pipeline.quant import pack_nibbles
+from pipeline.quant import Quantized, pack_nibbles
+from pipeline.quant.packed import Packed
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Rope
@@ -33,14 +34,21 @@ class CpuDialect(Dialect):
         return self.graph.op("com.microsoft.FusedMatMul", x, stored, transB=1)
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
-        levels, scales, zeros = quantized(weight, bits, how, self.engine.checkpoint.dtype)
-        inputs = [
-            self.graph.weight(f"{name}.levels", pack_nibbles(levels) if bits == 4 else levels),
-            self.graph.weight(f"{name}.scales", scales),
-        ]
-        if how.searches(bits):
-            inputs.append(self.graph.weight(f"{name}.zero_points", pack_nibbles(zeros)))
-        shape = {"N": weight.shape[0], "K": weight.shape[1], "bits": bits, "block_size": how.group_size}
+        return self._product(x, name, quantized(weight, bits, how, self.engine.checkpoint.dtype), bits, weight.shape[1])
+
+    def packed_linear(self, x: str, name: str, weight: Packed) -> str:
+        if not (held := holding(self.engine)):
+            return self.linear(x, name, weight.restored())
+        x, blocks = self.in_blocks(x, weight, held)
+        return self._product(x, name, blocks, weight.bits, blocks.levels[0].size)
+
+    def _product(self, x: str, name: str, weight: Quantized, bits: int, width: int) -> str:
+        levels, scales, zeros = weight
+        stored = pack_nibbles if bits == 4 else np.asarray
+        inputs = [self.graph.weight(f"{name}.levels", stored(levels)), self.graph.weight(f"{name}.scales", scales)]
+        if (zeros != 2 ** (bits - 1)).any():
+            inputs.append(self.graph.weight(f"{name}.zero_points", stored(zeros)))
+        shape = {"N": len(levels), "K": width, "bits": bits, "block_size": levels.shape[2]}
         return self.graph.op(
             "com.microsoft.MatMulNBits", x, *inputs, out=None, accuracy_level=_INT8_ACTIVATIONS, **shape
         )

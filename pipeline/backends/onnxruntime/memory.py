@@ -1,9 +1,9 @@
 """How a CPU rank stores its tensors, and a forecast of its peak memory that benchmarks/memory.py checks."""
 
-import math
-
-from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.checkpoint import Recipe, rank_tensors
+from pipeline.models.packed.sizes import held_bytes
 from pipeline.quant import rows_by_bits
+from pipeline.quant.packed import Holding
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
@@ -26,9 +26,15 @@ def fused_head_size(model: ModelSpec) -> int:
     return -(-model.head_size // multiple) * multiple
 
 
+def holding(engine: EngineSpec) -> Holding | None:
+    """MatMulNBits takes any integers. It has no kernel for FP8."""
+    packing = engine.checkpoint.packing
+    return Holding(packing.width, (128, 64, 32, 16), _GROUP) if packing and packing.number == "int" else None
+
+
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, layout = engine.model, engine.limits, engine.parallel
-    sizes = {name: _resident(engine, shard, name, recipe.shape) for name, recipe in rank_tensors(model, shard).items()}
+    sizes = {name: _resident(engine, shard, name, recipe) for name, recipe in rank_tensors(model, shard).items()}
     per_token = 2 * len(shard.layers) * len(shard.kv_heads) * fused_head_size(model) * 4
     kv_cache = per_token * limits.slots * limits.max_seq_len
 
@@ -51,10 +57,10 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     return Memory(weights, kv_cache, process + working + int(_SLACK * weights))
 
 
-def _resident(engine: EngineSpec, shard: Shard, name: str, shape: tuple[int, ...]) -> int:
+def _resident(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> int:
     if "vocab_embedding" in name:  # its rows are read from the file as they are needed
         return 0
-    if len(shape) == 1 or "embedding" in name or not (quantization := engine.quantization):
-        return 4 * math.prod(shape)
+    if len(shape := recipe.shape) == 1 or "embedding" in name or not (quantization := engine.quantization):
+        return held_bytes(engine.model, engine.checkpoint.packing, recipe, holding(engine), 4)
     parts = rows_by_bits(quantization, engine.model, shard, name, shape[0])
     return int(sum(len(rows) * shape[1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
+from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, forecast
 from pipeline.backends.tensorrt.profiles import derive_profiles
@@ -26,7 +27,6 @@ from pipeline.system.gpus import has_nccl, survey
 _OLDEST_SM = 75
 _COLLECTIVES_SM = 80
 _RTX_SMS = (75, 80, 86, 89, 120, 121)
-_STANDARD_GROUPS = (64, 128)
 _ON_THE_CPU = {"backend": "onnxruntime"}
 
 
@@ -39,11 +39,12 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
 class TensorRt(Backend):
     is_default = True
     tied_to_gpu = True
-    int4_sm = 80
+    int4_sm = LEAST_SM["int4"]
     builder_version = 2
     reads = ("library", "cuda_graphs")
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
+    holding = staticmethod(holding)
     build_memory = staticmethod(build_memory)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
@@ -134,11 +135,11 @@ def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Li
         cause = f"needs TensorRT's collectives, which need sm{_COLLECTIVES_SM} or later, and the GPU is {target}"
         yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
     how = engine.quantization
-    if engine.precision == "int4" and target.sm < TensorRt.int4_sm:
+    if how and how.weights == "int4" and target.sm < TensorRt.int4_sm:
         cause = f"needs sm{TensorRt.int4_sm} or later, and the GPU is {target}"
         yield config.problem("dtype.weights", cause, {"dtype": "int8"})
-    elif how and how.weights == "int4" and library is STANDARD and how.group_size not in _STANDARD_GROUPS:
-        fixes = ({"dtype.group_size": size} for size in _STANDARD_GROUPS)
+    elif how and how.weights == "int4" and library is STANDARD and how.group_size not in STANDARD_BLOCKS:
+        fixes = ({"dtype.group_size": size} for size in STANDARD_BLOCKS)
         yield config.problem("dtype.group_size", "is not one that TensorRT takes", *fixes)
 
 

@@ -14,12 +14,14 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
+from pipeline.backends.tensorrt.formats import holding
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect
 from pipeline.graph.positions import alibi_slopes, rotary_tables
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import pack_nibbles
+from pipeline.quant import Quantized, as_two_halves, pack_nibbles, with_positive_scales
+from pipeline.quant.packed import Packed
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Rope, Shard
@@ -39,22 +41,46 @@ class GpuDialect(Dialect):
         return self.graph.op("MatMul", x, self.graph.op("Transpose", self.graph.weight(f"{name}.weight", weight)))
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
-        graph, (outputs, inputs) = self.graph, weight.shape
-        levels, scales, _ = quantized(weight, bits, how, self.engine.checkpoint.dtype)
-        signed = (levels.reshape(outputs, -1) - np.uint8(2 ** (bits - 1))).T  # wraps to two's complement
-        if bits == 8:
-            stored = graph.weight(f"{name}.levels", signed.view(np.int8))
-            restored = graph.op("DequantizeLinear", stored, graph.weight(f"{name}.scales", scales[:, 0]), axis=1)
-            return graph.op("MatMul", x, restored)
+        blocks = quantized(weight, bits, how, self.engine.checkpoint.dtype)
+        if padding := blocks.levels[0].size - weight.shape[1]:  # blocks must be whole
+            x = self.graph.op("Pad", x, self.graph.constant([0] * 5 + [padding]))
+        return self._product(x, name, blocks, bits)
 
-        # Blocks must be whole, and a row of levels must end with a byte.
-        if padding := len(signed) - inputs:
-            x = graph.op("Pad", x, graph.constant([0] * 5 + [padding]))
-        even = outputs + outputs % 2
-        stored = graph.packed(f"{name}.levels", pack_nibbles(signed & 15), onnx.TensorProto.INT4, (len(signed), even))
-        scale = graph.weight(f"{name}.scales", np.pad(scales.T, ((0, 0), (0, even - outputs)), "edge"))
-        x = graph.op("MatMul", x, graph.op("DequantizeLinear", stored, scale, axis=0, block_size=how.group_size))
-        return x if even == outputs else self._leading(x, graph.constant([outputs]), axis=2)
+    def packed_linear(self, x: str, name: str, weight: Packed) -> str:
+        if not (held := holding(self.engine)):
+            return self.linear(x, name, weight.restored().astype(self.dtype))
+        x, blocks = self.in_blocks(x, weight, held)
+        bits = weight.bits
+        if bits == 8 and held.block_sizes:
+            x, blocks, bits = self.graph.op("Concat", x, x, axis=2), as_two_halves(blocks), 4
+        blocks = with_positive_scales(blocks, bits, self.dtype)
+        product = self._product(x, name, blocks, bits)
+        offsets = blocks.zero_points.astype(np.float32) - 2 ** (bits - 1)
+        if blocks.levels.dtype != np.uint8 or not offsets.any():
+            return product
+        # TensorRT takes no zero points. What they come to is a far smaller product, with each block's mean input.
+        graph, size = self.graph, blocks.levels.shape[2]
+        means = graph.op("ReduceMean", graph.reshape(x, 0, 0, -1, size), graph.constant([3]), keepdims=0)
+        shifts = graph.weight(f"{name}.shifts", (size * offsets * blocks.scales).T.astype(self.dtype))
+        return graph.op("Sub", product, graph.op("MatMul", means, shifts))
+
+    def _product(self, x: str, name: str, weight: Quantized, bits: int) -> str:
+        """As if every zero point were the middle level."""
+        graph, (outputs, blocks, size), scales = self.graph, weight.levels.shape, weight.scales.T
+        levels = weight.levels.reshape(outputs, -1).T
+        if levels.dtype == np.uint8:
+            levels = (levels - np.uint8(2 ** (bits - 1))).view(np.int8)  # wraps to two's complement
+        odd = bits == 4 and outputs % 2  # a row of levels must end with a byte
+        if bits == 4:
+            pairs, scales = pack_nibbles(levels.view(np.uint8) & 15), np.pad(scales, ((0, 0), (0, odd)), "edge")
+            stored = graph.packed(f"{name}.levels", pairs, onnx.TensorProto.INT4, (len(levels), outputs + odd))
+        else:
+            stored = graph.weight(f"{name}.levels", levels)
+        by_channel = bits == 8 and blocks == 1
+        scale = graph.weight(f"{name}.scales", scales[0] if by_channel else scales)
+        how = {"axis": 1} if by_channel else {"axis": 0, "block_size": size}
+        x = graph.op("MatMul", x, graph.op("DequantizeLinear", stored, scale, out=None, **how))
+        return self._leading(x, graph.constant([outputs]), axis=2) if odd else x
 
     def halves(self, x: str, width: int) -> list[str]:
         """After a Split, TensorRT stores the product's weights twice: whole, and in halves."""

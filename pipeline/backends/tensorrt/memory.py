@@ -1,8 +1,8 @@
 """A forecast of the GPU memory that a rank takes."""
 
-import math
 from functools import lru_cache
 
+from pipeline.backends.tensorrt.formats import holding
 from pipeline.backends.tensorrt.profiles import (
     LARGEST_FUSED_HEAD,
     cache_length,
@@ -12,10 +12,12 @@ from pipeline.backends.tensorrt.profiles import (
     writes_scores,
 )
 from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.packed.sizes import held_bytes
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.quant import rows_by_bits
-from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.quant.packed import Holding
+from pipeline.spec.artifacts import EngineSpec, Packing, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
@@ -29,14 +31,14 @@ _INT4_SCRATCH = 8 * MIB  # at any width
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
     rotary = limits.max_seq_len * model.rope.width * width if model.rope else 0
-    weights = _weights(model, shard, width, engine.quantization) + rotary
+    weights = _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, holding(engine)) + rotary
     per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
     tokens = max(prefill_chunk(engine), limits.slots)
     logits = max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
     buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
     overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
     scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
-    scratch += _SLACK + _INT4_SCRATCH * (engine.precision == "int4")
+    scratch += _SLACK + _INT4_SCRATCH * (engine.precision == "int4" or bool(holding(engine)))
     return Memory(weights, limits.slots * cache_length(limits) * per_position, scratch + overhead, overhead)
 
 
@@ -71,11 +73,18 @@ def build_memory(engine: EngineSpec) -> int:
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times
-def _weights(model: ModelSpec, shard: Shard, width: int, quantization: Quantization | None) -> int:
+def _weights(
+    model: ModelSpec,
+    packing: Packing | None,
+    shard: Shard,
+    width: int,
+    quantization: Quantization | None,
+    held: Holding | None,
+) -> int:
     total = 0.0
     for name, recipe in rank_tensors(model, shard).items():
         if not quantization or len(recipe.shape) == 1 or "embedding" in name:
-            total += math.prod(recipe.shape) * width
+            total += held_bytes(model, packing, recipe, held, width)
             continue
         for rows, bits in rows_by_bits(quantization, model, shard, name, recipe.shape[0]):
             total += len(rows) * recipe.shape[1] * (1 if bits == 8 else 0.5 + width / quantization.group_size)

@@ -90,6 +90,10 @@ class EngineFlow(TensorRtLlm):
             release = built_with(engine, absolute(settings.engine))
             findings.obstruct("run", *(self._other_release(config, engine, release) or missing_runtime()))
             return
+        if packing := engine.checkpoint.packing:
+            cause = f"is already quantized ({packing.format}), and backend=trtllm builds only from float weights"
+            others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
+            findings.add(config.problem("model.source", cause, *others, advice="Give the unquantized model"))
         findings.add(*_model_problems(engine.model), *_dtype_problems(config, engine, device))
         for name, value in (settings.backend.options or {}).items():
             if owner := _owner(name):

@@ -46,7 +46,7 @@ _OWNERS = owners(
         "serve.model_name": "served_model_name",
     }
 )
-_ENGINE_FLOW, _PRETRAINED = {"backend": "trtllm"}, {"model.weights": "pretrained"}
+_ENGINE_FLOW, _TENSORRT, _PRETRAINED = {"backend": "trtllm"}, {"backend": "tensorrt"}, {"model.weights": "pretrained"}
 
 
 class LlmApi(TensorRtLlm):
@@ -79,6 +79,9 @@ class LlmApi(TensorRtLlm):
             )
             _check_config(config, published, engine, findings)
         findings.obstruct("run", *self.missing())
+
+    def activations(self, engine: EngineSpec) -> str:
+        return "fp8" if "FP8" in (Options.of(engine).quant_algo or "") else engine.checkpoint.dtype
 
     def missing(self) -> list[Problem]:
         return missing_runtime()
@@ -144,7 +147,7 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
     """It reads the published folder, so nothing that convert would do is done."""
     scheme = Options.of(engine).quant_algo
     undone = {
-        "dtype.weights": ("quantize", engine.quantization, {"dtype": "auto"}, "an FP8 or AWQ" * (not scheme)),
+        "dtype.weights": ("quantize", engine.quantization, {"dtype": "auto"}, "an FP8 or AWQ"),
         "model.adapter": ("merge an adapter", engine.checkpoint.adapter, None, "the merged"),
         "model.weights": ("make weights up", engine.checkpoint.weights == RANDOM_WEIGHTS, _PRETRAINED, ""),
     }
@@ -162,12 +165,12 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
             f"Give one with an hf_quant_config.json from NVIDIA's Model Optimizer ({', '.join(_LEAST_SM)}), FP8 in "
             "blocks of 128, or the unquantized model"
         )
-        findings.add(config.problem("model.source", cause, advice=advice))
+        findings.add(config.problem("model.source", cause, _TENSORRT, advice=advice))
     elif scheme and device.sm and device.sm < _LEAST_SM[scheme]:
         cause = (
             f"is quantized with {scheme}, which needs sm{_LEAST_SM[scheme]} or later, and the GPU is {device.target}"
         )
-        findings.add(config.problem("model.source", cause, advice="Give the unquantized model"))
+        findings.add(config.problem("model.source", cause, _TENSORRT, advice="Give the unquantized model"))
     elif scheme:
         findings.notes.append(f"The weights are {scheme} as published, and are loaded as they are.")
 

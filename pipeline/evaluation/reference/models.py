@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from pipeline.evaluation.reference import ReferenceRequest
+from pipeline.evaluation.reference.dequantize import Scheme
 
 State = dict[str, Any]
 
@@ -19,10 +20,16 @@ State = dict[str, Any]
 def load_reference(request: ReferenceRequest) -> Any:
     config = json.loads(Path(request.folder, "config.json").read_bytes())
     dtype = getattr(torch, request.dtype)
+    scheme = Scheme.of(Path(request.folder), config.pop("quantization_config", None))
     if rename := {"baichuan": _baichuan, "chatglm": _chatglm}.get(config["model_type"]):
-        state = _published_state(request, dtype)
+        state = _published_state(request, scheme, dtype)
         return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
     settings = transformers.AutoConfig.for_model(**_for_this_release(config))
+    if scheme:
+        state = _published_state(request, scheme, dtype)
+        if config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
+            state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
+        return _filled(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)], settings, state, dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         request.folder, config=settings, dtype=dtype, trust_remote_code=False
     )
@@ -52,13 +59,13 @@ def _adapted(model: Any, adapter: str) -> Any:
     return peft.PeftModel.from_pretrained(model, adapter)
 
 
-def _published_state(request: ReferenceRequest, dtype: Any) -> State:
+def _published_state(request: ReferenceRequest, scheme: Scheme | None, dtype: Any) -> State:
     state: State = {}
     for name in request.weight_files:
         path = Path(request.folder, name)
         loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        state |= {key: tensor.to(dtype) for key, tensor in loaded.items() if not key.endswith("inv_freq")}
-    return state
+        state |= {key: tensor for key, tensor in loaded.items() if not key.endswith("inv_freq")}
+    return {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(state) if scheme else state.items())}
 
 
 def _merged(state: State, adapter: str) -> State:
@@ -98,7 +105,8 @@ def _filled(model_class: Any, config: Any, state: State, dtype: Any) -> Any:
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
     )
-    if report["missing_keys"] or report["unexpected_keys"]:
+    # AutoGPTQ saved a bias of zeros where there is none.
+    if report["missing_keys"] or any(key not in state or state[key].any() for key in report["unexpected_keys"]):
         raise ValueError(f"the weights do not fit {model_class.__name__}: {report}")
     return model
 

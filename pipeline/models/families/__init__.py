@@ -37,11 +37,6 @@ FAMILIES: Mapping[str, Family] = {
 
 def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
     family = _family_of(fields)
-    if fields.raw.get("quantization_config"):
-        raise Refused(
-            f"{fields.where} has a quantization_config: these weights are already quantized. "
-            "Give the unquantized model as model.source, and quantize it with dtype=int8 or dtype=int4."
-        )
     if variant != "auto" and variant not in family.VARIANTS:
         choices = " or ".join(("auto", *family.VARIANTS))
         raise Refused(f"model.variant={variant} is not valid for this family. It takes {choices}.")

@@ -49,9 +49,9 @@ def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp
 
     outcome = cli(*short_run(own_llama, "trtllm_torch"))
     assert_tokens_equal(outcome.rows, rounded)
-    assert "FP8" in outcome.result["skipped_checks"]["parity"]
+    assert outcome.result["metrics"]["max_logit_error"] < 1e-3
     said = refusal(own_llama.override, "backend=trtllm")
-    assert ("already quantized, with FP8." in said, "or try backend=trtllm_torch" in said) == (True, True)
+    assert ("already quantized (fp8)" in said, "or backend=trtllm_torch" in said) == (True, True)
     assert "needs sm89 or later" in refusal("plan", own_llama.override, BACKEND, "hardware=a100_80gb")
 
 

@@ -42,6 +42,7 @@ _THRESHOLDS = {
     "float16": _Thresholds(0.93, 2e-3),
     "bfloat16": _Thresholds(0.85, 2e-2),
     "int8": _Thresholds(0.80, 5e-2),
+    "fp8": _Thresholds(0.75, 0.1),
     "int4": _Thresholds(0.50, 0.75, max_rounded_kl=5e-2),
 }
 _TORCH = GIB  # the reference's process before any weights
@@ -91,7 +92,9 @@ class Agreement(Check):
                     config.problem(asking[0], f"asks for agreement with transformers. {refusal.problems[0]}")
                 ) from None
             return replace(evaluation, skipped=evaluation.skipped | {self.name: refusal.problems[0]})
-        bounds = _THRESHOLDS[max(engine.precision, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
+        # A publisher's rounding is in the reference too.
+        precision = backend(engine.backend).activations(engine) if engine.checkpoint.packing else engine.precision
+        bounds = _THRESHOLDS[max(precision, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
         bounds = bounds if _rounds(engine) else bounds._replace(max_rounded_kl=None)
         conditions = {"architecture": digest_of(planning.model.spec), "prompts": prompts_digest(prompts)}
         conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
@@ -151,8 +154,8 @@ def _rounds(engine: EngineSpec) -> bool:
 def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
     if model.weights == RANDOM_WEIGHTS:
         raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
-    if model.quant_algo:
-        raise Refused(f"The weights are {model.quant_algo} as published, so there are no float ones to compare with.")
+    if model.scheme and not model.packing:
+        raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
     if config.settings.engine and model.weights == UNAVAILABLE:
         raise Refused("The engine does not say which weights it was built from. Give them as model.source.")
     if missing := [name for name in ("torch", *(["peft"] if model.adapter else [])) if not _installed(name)]:

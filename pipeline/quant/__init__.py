@@ -95,12 +95,40 @@ def _divide(numerator: Array, denominator: Array) -> Array:
     return quotient
 
 
+def as_two_halves(weight: Quantized) -> Quantized:
+    """8-bit levels as 4-bit ones for the input taken twice: their high halves, and then their low ones."""
+    levels, scales, zeros = weight
+    return Quantized(
+        np.hstack([levels >> 4, levels & 15]), np.hstack([16 * scales, scales]), np.hstack([zeros >> 4, zeros & 15])
+    )
+
+
+def with_positive_scales(weight: Quantized, bits: int, scale_type: Any) -> Quantized:
+    """The same weights. A group whose scale is negative is mirrored, and one whose scale is zero is emptied."""
+    levels, scales, zeros = weight
+    if (mirrored := scales < 0).any():
+        if levels.dtype == np.uint8:
+            levels = np.where(mirrored[..., None], 2**bits - 1 - levels, levels)
+            zeros = np.where(mirrored, 2**bits - 1 - zeros, zeros)
+        else:
+            levels = np.where(mirrored[..., None], -levels, levels)
+    scales = np.abs(scales).astype(scale_type)
+    if (empty := scales == 0).any():
+        levels = np.where(empty[..., None], zeros[..., None].astype(levels.dtype), levels)
+        scales[empty] = _SMALLEST_SCALE
+    return Quantized(levels, scales, zeros)
+
+
 def pack_nibbles(levels: Array) -> Array:
     """Two 4-bit values a byte along the last axis, the first in the low half."""
     if levels.shape[-1] % 2:
         levels = np.concatenate([levels, np.zeros_like(levels[..., :1])], axis=-1)
     packed: Array = levels[..., 0::2] | (levels[..., 1::2] << 4)
     return packed
+
+
+def unpack_nibbles(pairs: Array) -> Array:
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
 
 
 class RowRange(NamedTuple):

@@ -1,0 +1,41 @@
+"""Models that are published already quantized: what their configs declare, and how their tensors are packed."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from pipeline.models.parts import Part
+from pipeline.models.tensors import FP8, Shape, numpy_dtype
+from pipeline.quant.packed import Packed
+from pipeline.spec.artifacts import Packing
+from pipeline.spec.base import Array
+
+
+def is_packed(packing: Packing | None, part: Part) -> bool:
+    """By the config, which is all that a plan may have. The converter goes by the files."""
+    if packing is None or part.kind != "weight":
+        return False
+    return part.module in packing.modules and f"{part.layer}.{part.module}" not in packing.but
+
+
+@lru_cache(maxsize=64)
+def typical_groups(packing: Packing, module: str, inputs: int) -> Array:
+    """The group of each input, as some checkpoint of this kind might have them once it is read."""
+    groups = np.arange(inputs, dtype=np.int32) // (packing.group_size or inputs)
+    in_order = not packing.reordered or module == "proj"  # reading sorts the MLP's channels
+    return groups if in_order else np.random.default_rng(0).permutation(groups)
+
+
+def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random.Generator) -> Packed:
+    """It costs an engine what a published one would, and keeps the size of its input."""
+    (outputs, inputs), top = shape, 2**packing.width
+    groups = typical_groups(packing, module, inputs)
+    by_group = (outputs, int(groups.max()) + 1)
+    levels = random.integers(1, top, shape, np.uint8)
+    zero_points = np.full(by_group, top // 2, np.uint8)
+    if packing.number == "float":
+        levels, zero_points = (np.arange(top) - top // 2).astype(numpy_dtype(FP8))[levels], 0 * zero_points
+    elif not packing.symmetric:
+        zero_points += random.integers(0, 3, by_group, np.uint8) - 1
+    scales = (12 / inputs) ** 0.5 / top * (0.9 + 0.2 * random.random(by_group, np.float32))
+    return Packed(levels, scales, zero_points, groups, packing.width)

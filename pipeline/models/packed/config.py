@@ -1,0 +1,204 @@
+"""How a model is quantized, by its own account."""
+
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from pipeline.errors import Problem, Refused
+from pipeline.models.families import FAMILIES
+from pipeline.models.fields import Fields
+from pipeline.models.folder import Folder
+from pipeline.models.parts import HEAD, part_shapes, tensor_sources
+from pipeline.spec.artifacts import Packing
+from pipeline.spec.base import Positive
+from pipeline.spec.model import ModelSpec
+
+MODELOPT_CONFIG = "hf_quant_config.json"
+# Where the first releases of AutoGPTQ and AutoAWQ put it.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_GROUP_SIZE = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
+_Section = dict[str, Any]
+_Chosen = Callable[[str], bool]  # whether the module of this name is quantized
+
+
+class Declared(NamedTuple):
+    method: str
+    fields: Fields
+
+    @property
+    def algo(self) -> str:
+        """TensorRT-LLM's name for it. One that it has no name for keeps its own, in lower case."""
+        if self.method == "modelopt":
+            algo: str = self.fields.get("quant_algo", str)
+            return "FP8_BLOCK_SCALES" if algo == "fp8_pb_wo" else algo
+        if self.method == "fp8" and self.fields.raw.get("weight_block_size") == [128, 128]:
+            return "FP8_BLOCK_SCALES"
+        if self.method == "compressed-tensors":
+            group = Fields(
+                self.fields.get("config_groups", dict[str, _Section], {}).get("group_0", {}), self.fields.where
+            )
+            weights, inputs = (group.get(name, _Section, {}) for name in ("weights", "input_activations"))
+            described = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"), inputs.get("strategy"))
+            if described == ("float", 8, "channel", "token"):
+                return "FP8_PER_CHANNEL_PER_TOKEN"
+        return self.method
+
+    @property
+    def fp8_kv_cache(self) -> bool:
+        scheme = self.fields.get("kv_cache_scheme", _Section | str, {})
+        asked = self.fields.get("kv_cache_quant_algo", str, scheme)
+        return bool(
+            asked == "FP8" or (isinstance(asked, dict) and (asked.get("type"), asked.get("num_bits")) == ("float", 8))
+        )
+
+
+def declared(config: Fields, folder: Folder | None) -> Declared | None:
+    """None for float weights."""
+    inline = config.get("quantization_config", _Section, None)
+    if folder and MODELOPT_CONFIG in folder.files:
+        whole = Fields(folder.json(MODELOPT_CONFIG), f"{MODELOPT_CONFIG} of {folder.name}")
+        fields = Fields(whole.get("quantization", _Section), whole.where)
+        return Declared("modelopt", fields) if fields.get("quant_algo", str, None) else None
+    if inline:
+        fields = Fields(inline, f"quantization_config in {config.where}")
+        return Declared(fields.get("quant_method", str, "unnamed").lower(), fields)
+    for file, method in _SIDE_FILES.items():
+        if folder and file in folder.files:
+            fields = Fields(folder.json(file), f"{file} of {folder.name}")
+            return Declared(fields.get("quant_method", str, method).lower(), fields)
+    return None
+
+
+def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
+    """Refuses what the converter cannot unpack."""
+    if scheme.method not in _METHODS:
+        cause = f"{scheme.fields.where} declares {scheme.method}, and only {', '.join(_METHODS)} are unpacked"
+        raise Refused(Problem(cause, (), "Give the unquantized model as model.source, and quantize it with dtype=int4"))
+    packing, chosen = _METHODS[scheme.method](scheme.fields)
+    shapes, sources = part_shapes(model), tensor_sources(model, FAMILIES[model.family].naming(model))
+    matrices = {
+        part: chosen(sources[part].name.removesuffix(".weight")) and not (part == HEAD and model.tied_head)
+        for part, shape in shapes.items()
+        if part.kind == "weight" and len(shape) > 1 and (part.layer is not None or part == HEAD)
+    }
+    modules = sorted({part.module for part, packed in matrices.items() if packed})
+    but = [f"{part.layer}.{part.module}" for part, packed in matrices.items() if part.module in modules and not packed]
+    return replace(packing, modules=tuple(modules), but=tuple(but))
+
+
+def _gptq(fields: Fields) -> tuple[Packing, _Chosen]:
+    fields.require(is_marlin_format=False, pack_dtype="int32", dynamic={})
+    layout = _one_of(fields, "checkpoint_format" if "checkpoint_format" in fields.raw else "format", "gptq", "gptq_v2")
+    size = _group_size(fields, "group_size")
+    reordered = fields.flag("desc_act", False) and not fields.flag("static_groups", False) and size is not None
+    bits = _one_of(fields, "bits", 4, 2, 3, 8)
+    packing = Packing(layout, "int", bits, size, symmetric=fields.flag("sym", True), reordered=reordered)
+    listed = tuple(name for names in fields.get("modules_in_block_to_quantize", list[list[str]], []) for name in names)
+    head = fields.flag("lm_head", False)
+    return packing, lambda name: name.endswith(listed or "") if _in_layer(name) else head
+
+
+def _awq(fields: Fields) -> tuple[Packing, _Chosen]:
+    fields.require(zero_point=True)
+    _one_of(fields, "version", "gemm", "GEMM")
+    older = "w_bit" in fields.raw
+    bits, size = _one_of(fields, "w_bit" if older else "bits", 4), _group_size(fields, "q_" * older + "group_size")
+    return Packing("awq", "int", bits, size, symmetric=False), _all_but(fields, "modules_to_not_convert")
+
+
+def _fp8(fields: Fields) -> tuple[Packing, _Chosen]:
+    fields.require(fmt="e4m3")
+    rows, columns = fields.get("weight_block_size", tuple[Positive, Positive], (1, None))
+    chosen = _all_but(fields, "modules_to_not_convert", "ignored_layers")
+    return Packing("fp8", "float", 8, columns, group_rows=rows), chosen
+
+
+def _modelopt(fields: Fields) -> tuple[Packing, _Chosen]:
+    _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+    return Packing("fp8", "float", 8, None), _all_but(fields, "exclude_modules", "ignore")
+
+
+def _compressed_tensors(fields: Fields) -> tuple[Packing, _Chosen]:
+    fields.require(transform_config={})
+    Fields(fields.get("sparsity_config", _Section, {}), f"sparsity_config of {fields.where}").require(format="dense")
+    _one_of(fields, "format", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    _one_of(fields, "quantization_status", "compressed", "frozen")
+    groups = {
+        name: Fields(group, f"{name} of {fields.where}")
+        for name, group in fields.get("config_groups", dict[str, _Section]).items()
+    }
+    packings = {_weights_of(Fields(group.get("weights", _Section), group.where)) for group in groups.values()}
+    if len(packings) != 1:
+        raise Refused(f"{fields.where} has config_groups that differ in their weights. Supported: one scheme for all.")
+    targets = [target for group in groups.values() for target in group.get("targets", list[str], [])]
+    wanted, ignored = _matcher(targets, fields), _matcher(fields.get("ignore", list[str], []), fields)
+    return packings.pop(), lambda name: ("Linear" in targets or wanted(name)) and not ignored(name)
+
+
+def _weights_of(fields: Fields) -> Packing:
+    number = _one_of(fields, "type", "int", "float")
+    bits = _one_of(fields, "num_bits", *((8, 4) if number == "int" else (8,)))
+    rows, columns = 1, None
+    match _one_of(fields, "strategy", "tensor", "channel", "group", "block"):
+        case "group":
+            columns = fields.size("group_size")
+        case "block":
+            rows, columns = fields.get("block_structure", tuple[Positive, Positive])
+    symmetric, reordered = fields.flag("symmetric", True), fields.raw.get("actorder") in ("group", "dynamic", True)
+    if number == "float":
+        fields.require(symmetric=True)
+    return Packing("compressed-tensors", number, bits, columns, rows, symmetric, reordered)
+
+
+_METHODS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "modelopt": _modelopt,
+}
+
+
+def _one_of(fields: Fields, name: str, *supported: Any) -> Any:
+    """The first is the default."""
+    if (value := fields.get(name, type(supported[0]), supported[0])) not in supported:
+        raise fields.unsupported(name, ", ".join(map(str, supported)))
+    return value
+
+
+def _group_size(fields: Fields, name: str) -> int | None:
+    size: int = fields.get(name, _GROUP_SIZE, 128)
+    return size if size > 0 else None
+
+
+def _in_layer(name: str) -> bool:
+    return bool(re.search(r"\.\d+\.", name))
+
+
+def _all_but(fields: Fields, *lists: str) -> _Chosen:
+    """Every projection of every layer, but those listed by a run of their name's words, which may hold a `*`."""
+    listed = [entry for name in lists for entry in fields.get(name, list[str], [])]
+    patterns = [f"*.{entry}.*" for entry in listed if "*" in entry]
+    plain = [f".{entry}." for entry in listed if "*" not in entry]
+
+    def chosen(name: str) -> bool:
+        words = f".{name}."
+        left_out = any(each in words for each in plain) or any(fnmatchcase(words, each) for each in patterns)
+        return _in_layer(name) and not left_out
+
+    return chosen
+
+
+def _matcher(entries: list[str], fields: Fields) -> _Chosen:
+    """compressed-tensors gives whole names, or regular expressions after `re:`."""
+    try:
+        patterns = [re.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+    except re.error as error:
+        raise Refused(f"{fields.where} has a pattern that is not valid: {error}. Restore the published file.") from None
+    names = set(entries)
+    return lambda name: name in names or any(pattern.match(name) for pattern in patterns)
