@@ -9,11 +9,12 @@ from pipeline.models import tokenizer
 from pipeline.requests.validator import Validator, check_scoring, each_of
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
-from pipeline.spec.work import GenerateRequest, Scored, ScoreRequest
+from pipeline.spec.work import Scored, ScoreRequest
 from pipeline.stages.runner import completion
 
 TokenIds = Sequence[int]
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Row = Mapping[str, Any]  # as in a prompt file
 
 
 class Engine:
@@ -26,12 +27,12 @@ class Engine:
         self._ranks, self._prompt_settings, self._validator = ranks, prompts, Validator.of(plan.engine, self.tokenizer)
         self._validator.encoder(prompts)  # refuses prompts.chat=true now, if there is no template
 
-    def generate(self, prompts: str | Sequence[str | Messages | TokenIds], **settings: Any) -> list[Completion]:
+    def generate(self, prompts: str | Sequence[str | Messages | Row | TokenIds], **settings: Any) -> list[Completion]:
         """One completion for each prompt, in order. Keywords override the Plan's `generation` settings."""
         generation = self._validator.generation(self.plan.generation, **settings)
         prompts = [prompts] if isinstance(prompts, str) else prompts
         encoded = self._validator.prompts(prompts, generation.max_new_tokens, self._prompt_settings)
-        answers = dict(self._ranks.answers(GenerateRequest(prompt.token_ids, generation) for prompt in encoded))
+        answers = dict(self._ranks.answers(prompt.request(generation) for prompt in encoded))
         return [completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[Scored]:

@@ -12,7 +12,7 @@ from pipeline.errors import Refused
 from pipeline.report.rows import read_row
 from pipeline.requests.dates import recorded_date
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.work import Chat
+from pipeline.spec.work import Asked, GivenPrompts
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute, write_atomically
 from pipeline.store.records import (
@@ -39,7 +39,7 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
     if tasks := plan.evaluation.tasks:
         settings["evaluate.tasks"] = tasks.names
     automatic = tuple(key for key, value in config.values.items() if value == "auto")
-    prompts, stated = [prompt.content for prompt in plan.prompts], tuple(config.origins)
+    prompts, stated = [prompt.asked for prompt in plan.prompts], tuple(config.origins)
     request = RunRequest(REQUEST_VERSION, recordable(command), until, settings, stated, automatic, digest_of(prompts))
     write_request(folder, request, prompts)
     if config.job.output_subdir:  # where Hydra's users look
@@ -84,10 +84,10 @@ def recorded_config(
             f"{folder / PROMPTS} is damaged: it no longer holds the prompts that the run was given. Restore it, or "
             "replay with other prompts as prompts.file."
         )
-    return replace(config, prompts=(str(folder / PROMPTS), prompts) if prompts else None), request
+    return replace(config, prompts=GivenPrompts(str(folder / PROMPTS), prompts) if prompts else None), request
 
 
-def _fit_the_rest(prompts: Sequence[str | Chat], folder: Path) -> bool:
+def _fit_the_rest(prompts: Sequence[Asked], folder: Path) -> bool:
     """The first release kept no digest of the prompts, but its plan counts them and its answers repeat them."""
     row = read_row(folder)
     if row.prompt_count not in (None, len(prompts)):

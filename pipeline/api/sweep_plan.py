@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -56,6 +57,7 @@ class SweepPlanner:
         self._grid, self._until, self._config_dirs = grid, until, config_dirs
         self._invocation, self._prompts = Invocation(), dict[object, Any]()
         self._select: SelectSettings | None = None
+        self._now = datetime.now()
         self.points: list[Point] = []
 
     def sample(self) -> Config:
@@ -112,4 +114,4 @@ class SweepPlanner:
         if (source := (asked.text, asked.file, asked.format, asked.column)) not in self._prompts:
             with suppress(Refused):  # planning reports it, with the point's other problems
                 self._prompts[source] = read_contents(config)
-        return replace(config, prompts=self._prompts.get(source))
+        return replace(config, prompts=self._prompts.get(source), now=self._now)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from pipeline.config.keys import DEFAULTS, flatten, nest
 from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem, cite
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Chat
+from pipeline.spec.work import GivenPrompts
 
 COMMAND_LINE = "the command line"
 
@@ -38,7 +39,8 @@ class Config:
     own: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's groups, as written
     job: Job = Job()
     notes: Sequence[str] = ()
-    prompts: tuple[str, list[str | Chat]] | None = None  # already read: where from, and the prompts
+    prompts: GivenPrompts | None = None  # already read
+    now: datetime | None = None  # the one moment that a chat template prints in all the points of a sweep
 
     @cached_property
     def values(self) -> Mapping[str, Any]:

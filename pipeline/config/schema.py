@@ -185,6 +185,8 @@ class PromptSettings(Frozen, frozen=True):
     format: PromptFormat = "auto"  # How the file is read; `auto` goes by its name.
     column: Name | None = None  # The CSV column or JSON key that holds the prompt.
     chat: Auto | bool = "auto"  # Applies the chat template; `auto` does so where the tokenizer has one.
+    system: str | None = None  # The system message of each conversation that has none, taken as typed.
+    template_args: dict[str, Any] | None = None  # Variables for the chat template, such as `enable_thinking`.
     date: Name | None = None  # The day that a chat template prints, as `2025-01-31`; `null` is today.
     overflow: Overflow = "error"  # Whether a prompt that is too long is refused, or cut to its start or its end.
 
@@ -219,6 +221,7 @@ GROUPS = ("model", "parallel", "dtype", "limits", "backend", "hardware", "launch
 
 # Taken as typed everywhere: never parsed, swept or interpolated.
 TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"})
+TEXT_KEYS |= {"prompts.system"}
 TEXT_KEYS |= {f"launch.{name}" for name in ("hosts", "forward", "address")}
 TEXT_KEYS |= {f"launch.{name}" for name in ("account", "partition", "time", "gpu_type", "sbatch")}
 

@@ -41,6 +41,7 @@ class Model:
     end_token_ids: tuple[int, ...] = ()
     tokenizer: Tokenizer | None = None
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
+    generation_config: dict[str, Any] = field(default_factory=dict)  # the publisher's
     scheme: Declared | None = None  # where it was published already quantized,
     packing: Packing | None = None  # and in a way that the converter knows
 
@@ -87,6 +88,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         end_token_ids=() if random else _end_ids(configs, tokenizer),
         tokenizer=tokenizer,
         tokenizer_files=files,
+        generation_config={} if random else dict(configs[1]),
         scheme=scheme,
         packing=packing,
     )

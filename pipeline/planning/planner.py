@@ -21,13 +21,14 @@ from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
 from pipeline.requests.limits import FixedLimits
+from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
-from pipeline.requests.workload import encode_workload, idle_notes, read_contents
+from pipeline.requests.workload import encode_workload, read_contents
 from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
 from pipeline.spec.evaluation import Evaluation
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import PLAN_VERSION, STAGES, Findings, Obstacle, Plan, Stage, StagePlan, Workload
-from pipeline.spec.work import Chat, Prompt
+from pipeline.spec.work import GivenPrompts, Prompt
 from pipeline.store.cache import Entry
 from pipeline.store.files import absolute
 
@@ -64,10 +65,10 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     findings.notes += config.notes
-    origin, contents = "", list[str | Chat]()
+    asked = GivenPrompts("", [])
     if with_prompts:
         with findings.gather():
-            origin, contents = read_contents(config)
+            asked = read_contents(config)
     try:
         given = open_engine(config, settings.engine, findings) if settings.engine else None
         model = given.model if given else _resolve_model(config, findings)
@@ -80,15 +81,17 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
 
     fixed = FixedLimits.built(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
     validator = Validator(chosen, fixed, model.tokenizer)
-    workload, prompts = Workload(origin, len(contents), None, False), tuple[Prompt, ...]()
+    workload, prompts = Workload(asked.origin, len(asked.prompts), None, False), tuple[Prompt, ...]()
     findings.add(*fixed.problems())
     with findings.gather():
         validator.generation(settings.generation)
-    if contents:
+    with findings.gather():
+        validator.check_template_args(settings.prompts)
+    if asked.prompts:
         with findings.gather():
             baseline = find_baseline(settings)
-            workload, prompts = encode_workload(config, origin, contents, model, validator, findings, baseline)
-    findings.notes += [*idle_notes(config), *_unread_settings(config, chosen)]
+            workload, prompts = encode_workload(config, asked, model, validator, findings, baseline)
+    findings.notes += [*setting_notes(config, model), *_unread_settings(config, chosen)]
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
 

@@ -9,7 +9,6 @@ import msgspec
 
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.spec.work import Message
 
 
 def dated(tokenizer: Tokenizer, date: str) -> Tokenizer:
@@ -23,14 +22,16 @@ def dated(tokenizer: Tokenizer, date: str) -> Tokenizer:
     return stopped
 
 
-def today(tokenizer: Tokenizer) -> str:
+def prints_date(tokenizer: Tokenizer) -> bool:
+    return any("strftime_now" in template.source for template in tokenizer.templates.values())
+
+
+def today(tokenizer: Tokenizer, now: datetime | None) -> str:
     """With the time only if the template prints that too, so that two runs of one day have the same settings."""
-    now, probe = datetime.now(), (Message("user", "a"),)
-    day, moment = now.date().isoformat(), now.isoformat(timespec="seconds")
-    with suppress(Refused):
-        if dated(tokenizer, day).encode_chat(probe) == dated(tokenizer, moment).encode_chat(probe):
-            return day
-    return moment
+    now = now or datetime.now()
+    if any(template.prints_time for template in tokenizer.templates.values()):
+        return now.astimezone().isoformat(timespec="seconds")
+    return now.date().isoformat()
 
 
 def recorded_date(run: Path) -> str | None:

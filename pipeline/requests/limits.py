@@ -97,20 +97,25 @@ class PromptBudget:
         by_sequence = self.limits.seq_len - self.new_tokens
         return min(by_sequence, self.limits.max_input_len or by_sequence)
 
+    @property
+    def countable(self) -> int:
+        """Up to this length the exact count is worth its cost, since an override could make room for it."""
+        return self.limits.model.max_positions if self.limits.config else self.limits.seq_len
+
     def check(self, length: int, *, at_least: bool = False, unit: str = "tokens") -> None:
         """The refusal is still to be given its subject."""
         if length <= self.tokens:
             return
         limits, total, positions = self.limits, length + self.new_tokens, self.limits.model.max_positions
         exceeded = limits.exceeded(length, total)
-        fixes = [limits.raising(**exceeded)] if total <= positions else []
+        fixes = [limits.raising(**exceeded)] if total <= positions and not at_least else []
         cause = f"has {'over ' * at_least}{length:,} {unit}"
         if "max_input_len" in exceeded and (fixes or self.new_tokens == 1):
             cause += f", which exceeds {limits.cite('max_input_len')}"
         else:
             limit = limits.cite_seq_len() if fixes or not limits.config else f"the model's {positions:,} positions"
             cause += f"; with {self.new_tokens:,} new ones that exceeds {limit}"
-            if length < limits.seq_len and "max_input_len" not in exceeded:
+            if length < limits.seq_len and not at_least and "max_input_len" not in exceeded:
                 fixes.append({"generation.max_new_tokens": limits.seq_len - length})
         fixes.append({"prompts.overflow": "keep_end"})
         raise Refused(Problem(cause, fixes, value=length, limit=self.tokens))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,17 +13,16 @@ from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.dates import dated
-from pipeline.requests.encoder import Content, Encoder
-from pipeline.requests.files.rows import Unreadable
-from pipeline.requests.files.structured import as_prompt
+from pipeline.requests.encoder import Content, Encoder, tokens_over
+from pipeline.requests.files.rows import RowReader
 from pipeline.requests.limits import FixedLimits
+from pipeline.requests.messages import Unreadable, misplaced_argument, read_chat
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.work import Generation, Message, Prompt
+from pipeline.spec.work import Generation, Message, Prompt, PromptRow
 from pipeline.text import count
 
 T = TypeVar("T")
 _NAMED = 3  # prompts whose problems are shown one by one; the rest are counted
-_MOST_CHARS_PER_TOKEN = 16  # far more than in any ordinary text
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Validator:
             raise Refused(Problem(cause, [{"prompts.chat": False}], "", "prompts.chat", True))
         chat = self.tokenizer is not None and self.tokenizer.has_chat and settings.chat is not False
         tokenizer = dated(self.tokenizer, settings.date) if self.tokenizer and settings.date else self.tokenizer
-        return Encoder(tokenizer, self.limits.model.vocab_size, chat, settings.overflow)
+        return Encoder(tokenizer, self.limits.model.vocab_size, chat, settings)
 
     def prompts(
         self, given: Sequence[Any], new_tokens: int, settings: PromptSettings, noun: str = "Prompt"
@@ -71,29 +70,27 @@ class Validator:
         encoder, budget = self.encoder(settings), self.limits.budget(new_tokens)
         return each_of(given, noun, lambda prompt: encoder.encode(_content(prompt), budget))
 
-    def refuse_oversized(self, content: Content) -> None:
-        """Tokenizing megabytes would hold up a server's other clients, and their beginning is enough to refuse them."""
-        if isinstance(content, list) or not self.tokenizer:
-            return
-        budget = self.limits.budget(1)
-        text = content if isinstance(content, str) else "\n".join(message.content for message in content)
-        enough = 2 * _MOST_CHARS_PER_TOKEN * budget.tokens
-        if len(text) > enough and (least := len(self.tokenizer.encode(text[:enough]))) > 2 * budget.tokens:
-            budget.check(least, at_least=True)
-        if not isinstance(content, str):
-            budget.check(len(content), unit="messages")
+    def check_template_args(self, settings: PromptSettings) -> None:
+        if name := misplaced_argument(args := settings.template_args or {}):
+            key = f"prompts.template_args.{name}"
+            raise Refused(Problem("is no variable of a template", (), "Drop it", key, args[name]))
 
     def scorable(self, text: Any) -> tuple[int, ...]:
         if isinstance(text, str) and not self.tokenizer:
             raise Refused("cannot be encoded, since the engine has no tokenizer. Give token ids.")
+        if self.tokenizer and isinstance(text, str) and (n := tokens_over(self.limits.seq_len, text, self.tokenizer)):
+            raise self._too_long_to_score(n, "over ")
         ids = self.tokenizer.encode(text) if self.tokenizer and isinstance(text, str) else _token_ids(text)
         self.encoder(PromptSettings()).check_ids(ids)
         if len(ids) < 2:
             raise Refused("has one token, and the first is never scored. Give at least two.")
         if len(ids) > self.limits.seq_len:
-            cause = f"has {len(ids):,} tokens, which exceeds {self.limits.cite_seq_len()}"
-            raise Refused(Problem(cause, (), "Split it", value=len(ids), limit=self.limits.seq_len))
+            raise self._too_long_to_score(len(ids))
         return tuple(ids)
+
+    def _too_long_to_score(self, length: int, over: str = "") -> Refused:
+        cause = f"has {over}{length:,} tokens, which exceeds {self.limits.cite_seq_len()}"
+        return Refused(Problem(cause, (), "Split it", value=length, limit=self.limits.seq_len))
 
     def check_logprobs(self, generation: Generation) -> None:
         if not self.backend.gives_logprobs:
@@ -131,10 +128,14 @@ def check_scoring(tokens: int, engine: EngineSpec) -> None:
 def _content(prompt: Any) -> Content:
     """From any form that Python may give."""
     first = prompt[0] if isinstance(prompt, Sequence) and prompt else None
-    if isinstance(prompt, str) or isinstance(first, Message):
-        return cast(Content, prompt)
+    if isinstance(prompt, str | PromptRow):
+        return prompt
+    if isinstance(first, Message):
+        return tuple(prompt)
     try:
-        return as_prompt(list(map(dict, prompt)), None, "in it") if isinstance(first, Mapping) else _token_ids(prompt)
+        if isinstance(prompt, Mapping):
+            return RowReader().prompt(dict(prompt), None, "in it")
+        return read_chat(prompt, "in it") if isinstance(first, Mapping) else _token_ids(prompt)
     except Unreadable as error:
         raise Refused(f"{error}.") from None
 

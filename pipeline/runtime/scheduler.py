@@ -64,7 +64,7 @@ class Scheduler:
     def _group(self, request: Request) -> SequenceGroup:
         if isinstance(request, ScoreRequest):
             return Scoring(request)
-        ending = Ending(request.generation, self._engine.end_token_ids, self._tokenizer)
+        ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
         return (BeamSearch if request.generation.num_beams > 1 else Sampling)(request, ending)
 
     def _prefill(self, member: _Member) -> int:

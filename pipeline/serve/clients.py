@@ -29,11 +29,13 @@ _SETTINGS = {
 
 
 class ClientRequests:
-    """Fills a request's missing settings from `generation`, and has it validated."""
+    """Fills a request's missing settings from `generation` and `prompts`, and has it validated."""
 
-    def __init__(self, engine: EngineSpec, defaults: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: EngineSpec, defaults: Generation, prompts: PromptSettings, tokenizer: Tokenizer) -> None:
         self.engine, self.tokenizer, self._defaults = engine, tokenizer, defaults
         self._validator = Validator.of(engine, tokenizer)
+        # A server cuts no prompt, and its templates read the clock.
+        self._prompts = PromptSettings(system=prompts.system, template_args=prompts.template_args)
 
     def request(
         self,
@@ -55,12 +57,11 @@ class ClientRequests:
             if logprobs is not None:
                 validator.check_logprobs(generation)
         with _in_clients_words(names, name):
-            validator.refuse_oversized(content)
-            ids = validator.encoder(PromptSettings(chat=chat)).encode(content, validator.limits.budget(1)).token_ids
+            prompt = validator.encoder(replace(self._prompts, chat=chat)).encode(content, validator.limits.budget(1))
             if "max_new_tokens" in changes:
-                PromptBudget(validator.limits, generation.max_new_tokens).check(len(ids))
-        new_tokens = min(generation.max_new_tokens, validator.limits.seq_len - len(ids))
-        return GenerateRequest(ids, replace(generation, max_new_tokens=new_tokens), logprobs=logprobs)
+                PromptBudget(validator.limits, generation.max_new_tokens).check(len(prompt.token_ids))
+        new_tokens = min(generation.max_new_tokens, validator.limits.seq_len - len(prompt.token_ids))
+        return replace(prompt.request(replace(generation, max_new_tokens=new_tokens)), logprobs=logprobs)
 
     def check_ids(self, ids: Sequence[int]) -> None:
         with _in_clients_words({}, "The list"):

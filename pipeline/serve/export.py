@@ -14,7 +14,7 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.address import API_KEY, port_numbers
-from pipeline.serve.served import Served
+from pipeline.serve.served import CHAT_SETTINGS, Served
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton import install
 from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_arguments
@@ -28,7 +28,7 @@ from pipeline.text import count
 
 LAUNCH, _RECIPE = "launch.sh", "serve.yaml"
 _PACKAGE = "llm-engine-pipeline"
-_KEPT = ("serve.", "generation.", "prompts.chat", "backend.cuda_graphs")
+_KEPT = ("serve.", "generation.", *CHAT_SETTINGS, "backend.cuda_graphs")
 _THIS_MACHINE = ("serve.export_dir", "serve.tritonserver", "serve.repository")
 # Left for the shell to fill in.
 _KEY, _SERVER, _SHM = f"${API_KEY}", '"${TRITONSERVER:-tritonserver}"', "pipeline_$$_"

@@ -20,8 +20,9 @@ from pipeline.store.cache import MANIFEST
 from pipeline.store.files import absolute
 from pipeline.store.records import RunFolder, new_folder, read_request
 
+CHAT_SETTINGS = ("prompts.chat", "prompts.system", "prompts.template_args")
 # A run passes on how it generated, but not where it ran, nor to whom a server would have been open.
-_PASSED_ON = ("generation.", "prompts.chat", "backend.", "serve.name")
+_PASSED_ON = ("generation.", *CHAT_SETTINGS, "backend.", "serve.name")
 _DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
 
 

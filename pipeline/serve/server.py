@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from pipeline.config import Config
+from pipeline.config import Config, settings_of
 from pipeline.errors import Failed, Problems, Refused
 from pipeline.models import tokenizer
 from pipeline.serve.address import Ports, take_api_key
@@ -85,7 +85,8 @@ def serve(served: Served, observer: ServerObserver) -> None:
                 _run(leader, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
             return
         with loaded(journal) as ranks:
-            clients = ClientRequests(plan.engine, plan.generation, tokenizer.from_files(plan.tokenizer_files))
+            prompts = settings_of(plan).prompts
+            clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
             service = Service(clients, ranks, settings.max_queue)
             front: Front
             if tritonserver:

@@ -7,7 +7,7 @@ from msgspec import field
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import Stage
-from pipeline.spec.work import Chat, FinishReason
+from pipeline.spec.work import Asked, Chat, FinishReason, asked
 from pipeline.text import number
 
 RECORD_VERSION = 1
@@ -53,6 +53,13 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     text: str
     finish_reason: FinishReason
     dropped_tokens: int = 0
+    # Those that came with the prompt, not from the settings.
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def asked(self) -> Asked:
+        return asked(self.prompt, self.system, self.chat_template_kwargs)
 
 
 class GitState(Frozen, frozen=True):

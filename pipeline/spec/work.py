@@ -1,9 +1,9 @@
 """What an engine is asked, and what it answers."""
 
-from collections.abc import Callable
-from typing import Annotated, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from pipeline.errors import Failed
 from pipeline.spec.base import Array, Frozen, Positive
@@ -11,12 +11,57 @@ from pipeline.spec.base import Array, Frozen, Positive
 FinishReason = Literal["stop", "length"]
 
 
-class Message(Frozen, frozen=True):
+class Message(Frozen, frozen=True, omit_defaults=True):
     role: str
     content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    tool_call_id: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # any other field, since a template may read any
+
+    @property
+    def is_system(self) -> bool:
+        return self.role in ("system", "developer")
+
+    def as_dict(self) -> dict[str, Any]:
+        """As a template is given it."""
+        fields = {name: value for name in self.__struct_fields__ if (value := getattr(self, name)) not in (None, ())}
+        extra: dict[str, Any] = fields.pop("extra")
+        return fields | ({"tool_calls": list(self.tool_calls)} if self.tool_calls else {}) | extra
+
+    def __hash__(self) -> int:
+        return hash((self.role, self.content))
 
 
 Chat = tuple[Message, ...]
+TemplateArgs = Mapping[str, Any]
+
+
+class PromptRow(Frozen, frozen=True, omit_defaults=True):
+    """A prompt with settings of its own, which win over `prompts.system` and `prompts.template_args`."""
+
+    prompt: str | Chat
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(given: "Asked") -> "PromptRow":
+        return given if isinstance(given, PromptRow) else PromptRow(given)
+
+
+Asked = str | Chat | PromptRow
+
+
+def asked(prompt: str | Chat, system: str | None, template_args: dict[str, Any] | None) -> Asked:
+    """A prompt that has no settings stays bare, so that it has one form and one digest."""
+    return PromptRow(prompt, system, template_args or {}) if system or template_args else prompt
+
+
+class GivenPrompts(NamedTuple):
+    origin: str
+    prompts: list[Asked]
+    notes: tuple[str, ...] = ()  # on how their file was read
 
 
 class Generation(Frozen, frozen=True):
@@ -30,12 +75,24 @@ class Generation(Frozen, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # Makes sampling repeatable.
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()  # Strings that end an answer, and are cut from it.
     ignore_eos: bool = False  # Goes on past the model's end tokens.
+    skip_special_tokens: bool = True  # `false` keeps special tokens in the text, except the one that ends it.
 
 
 class Prompt(Frozen, frozen=True):
     content: str | Chat
     token_ids: tuple[int, ...]
     dropped_tokens: int = 0
+    templated: bool = False
+    # The row's own.
+    system: str | None = None
+    template_args: dict[str, Any] | None = None
+
+    @property
+    def asked(self) -> Asked:
+        return asked(self.content, self.system, self.template_args)
+
+    def request(self, generation: Generation) -> "GenerateRequest":
+        return GenerateRequest(self.token_ids, generation, continues_text=not self.templated)
 
 
 class GenerateRequest(Frozen, frozen=True):
@@ -46,6 +103,8 @@ class GenerateRequest(Frozen, frozen=True):
     # Asks for each new token's Likelihood, with this many alternatives. Not every backend can; beam search cannot.
     logprobs: int | None = None
     score_prompt: bool = False  # the likelihoods then begin at the prompt's second token
+    # The text is then what the answer adds to the prompt's. A chat's answer is a text of its own.
+    continues_text: bool = False
 
 
 class ScoreRequest(Frozen, frozen=True):

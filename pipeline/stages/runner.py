@@ -20,7 +20,7 @@ from pipeline.planning.memory import measured_shortage
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, Result, Verdict
-from pipeline.spec.work import Generated, GenerateRequest, Prompt
+from pipeline.spec.work import Generated, Prompt
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST, Entry, artifacts_of, clear_leftovers
@@ -154,6 +154,8 @@ def completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
         answer.text,
         answer.finish_reason,
         prompt.dropped_tokens,
+        prompt.system,
+        prompt.template_args,
     )
 
 
@@ -167,7 +169,7 @@ def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timi
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
         timings, started = Timings(), time.perf_counter()
-        for position, answer in ranks.answers(GenerateRequest(prompts[i].token_ids, plan.generation) for i in wanted):
+        for position, answer in ranks.answers(prompts[i].request(plan.generation) for i in wanted):
             index = wanted[position]
             if index not in rows:
                 rows.append(completion(index, prompts[index], answer))

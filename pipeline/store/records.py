@@ -15,7 +15,7 @@ from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import PLAN_VERSION, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
-from pipeline.spec.work import Chat, Prompt
+from pipeline.spec.work import Asked, Prompt, PromptRow, asked
 from pipeline.store.files import ASIDE, read_versioned, replacing, to_json, write_atomically
 from pipeline.store.locks import locked
 from pipeline.text import unique_name
@@ -219,13 +219,9 @@ class RunRequest(Frozen, frozen=True):
     prompts: str | None = None  # a digest of those in prompts.jsonl
 
 
-class _Row(Frozen, frozen=True):
-    prompt: str | Chat
-
-
-def write_request(folder: Path, request: RunRequest, prompts: Iterable[str | Chat]) -> None:
+def write_request(folder: Path, request: RunRequest, prompts: Iterable[Asked]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / PROMPTS, msgspec.json.Encoder().encode_lines(map(_Row, prompts)))
+    write_atomically(folder / PROMPTS, msgspec.json.Encoder().encode_lines(map(PromptRow.of, prompts)))
     write_atomically(folder / REQUEST, to_json(request))
 
 
@@ -236,9 +232,10 @@ def read_request(folder: Path) -> RunRequest:
     return read_versioned(folder / REQUEST, RunRequest, REQUEST_VERSION)
 
 
-def read_recorded_prompts(folder: Path) -> list[str | Chat]:
+def read_recorded_prompts(folder: Path) -> list[Asked]:
     try:
-        return [row.prompt for row in msgspec.json.Decoder(_Row).decode_lines((folder / PROMPTS).read_bytes())]
+        rows = msgspec.json.Decoder(PromptRow).decode_lines((folder / PROMPTS).read_bytes())
+        return [asked(row.prompt, row.system, row.chat_template_kwargs) for row in rows]
     except (OSError, msgspec.DecodeError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise Refused(f"{folder / PROMPTS} cannot be read: {cause}. Restore it, or give prompts.file.") from None

@@ -1,5 +1,6 @@
 """A record is enough to repeat a run, or to finish it."""
 
+import itertools
 import json
 import shutil
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer
 
 import pipeline
 from pipeline.api.recorded import recorded_config
+from pipeline.api.sweep_plan import plan_sweep
 from tests import tiny
 from tests.config.test_config import write
 
@@ -190,12 +192,23 @@ def test_a_template_that_prints_the_date_prints_the_records_on_a_later_day(cli, 
 
 @pytest.mark.parametrize(
     ("printed", "kept"),
-    [("strftime_now('%d')", "2024-07-26"), ("strftime_now('%H')", "2024-07-26T09:30:00"), ("'no date'", None)],
+    [("strftime_now('%d')", "2024-07-26"), ("strftime_now('%H')", "the moment"), ("'no date'", None)],
 )
 def test_as_much_of_the_date_is_kept_as_the_template_prints(own_llama, set_clock, printed, kept):
     tiny.save_tokenizer(own_llama.path, chat_template="{{ " + printed + " }}" + tiny.TEMPLATE)
     set_clock(2024, 7, 26, 9, 30)
+    kept = datetime(2024, 7, 26, 9, 30).astimezone().isoformat() if kept == "the moment" else kept
     assert pipeline.plan([own_llama.override]).settings["prompts.date"] == kept
+
+
+def test_a_sweeps_points_share_one_moment(own_llama, monkeypatch):
+    ticks = itertools.count()
+    ticking = type("Ticking", (datetime,), {"now": staticmethod(lambda: datetime(2024, 7, 26, 9, next(ticks)))})
+    for module in ("requests.dates", "api.sweep_plan"):
+        monkeypatch.setattr(f"pipeline.{module}.datetime", ticking)
+    tiny.save_tokenizer(own_llama.path, chat_template="{{ strftime_now('%H:%M') }}" + tiny.TEMPLATE)
+    first, second = plan_sweep([own_llama.override, "dtype=float32,int8"]).points
+    assert "T09:00" in first.plan.workload.date == second.plan.workload.date
 
 
 def test_a_sweep_is_replayed_by_the_point(cli, refusal, llama):

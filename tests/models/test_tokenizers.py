@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
 import sentencepiece
+import tiktoken
 import tokenizers
 from transformers import AutoTokenizer
 
@@ -78,6 +80,63 @@ def test_ids_equal_auto_tokenizers(own_llama, publish):
     chats = [[{"role": "user", "content": text}] for text in TEXTS] + [CHAT]
     expected = [auto.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
     assert our_ids(own_llama, [*TEXTS, CHAT]) == expected
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizer", "GPT2Tokenizer", None])
+def test_a_byte_level_file_is_used_as_it_is_whatever_its_label(own_llama, label):
+    backend, steps = tokenizers.Tokenizer.from_str(tiny._bpe()), tokenizers.pre_tokenizers
+    in_threes = steps.Split(tokenizers.Regex(".{1,3}"), "isolated")
+    backend.pre_tokenizer = steps.Sequence([in_threes, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    tiny.save_tokenizer(own_llama.path, tokenizer_class=label)
+    backend.save(str(own_llama.path / "tokenizer.json"))
+    assert our_ids(own_llama, tiny.CORPUS[:4]) == [backend.encode(text).ids for text in tiny.CORPUS[:4]]
+
+
+def only_tekken(path, version):
+    """Returns tiktoken's encoding of the same file, which is what mistral-common uses."""
+    words = [b"he", b" t", b"th", b" the", b"the", b"ll", b"ell", b"Hell", b"  ", "你".encode()[:2], b"past the end"]
+    pieces, pattern = [*(bytes([byte]) for byte in range(256)), *words], r" ?\p{L}+|\p{N}|\s+(?!\S)|\s+|."
+    config = {"pattern": pattern, "default_vocab_size": 29 + len(pieces), "default_num_special_tokens": 30}
+    vocab = [{"rank": n, "token_bytes": b64encode(piece).decode(), "token_str": None} for n, piece in enumerate(pieces)]
+    for file in path.glob("tokenizer*"):
+        file.unlink()
+    (path / "tekken.json").write_text(json.dumps({"config": config | {"version": version}, "vocab": vocab}))
+    ranks = {piece: rank for rank, piece in enumerate(pieces[:-1])}
+    encoding = tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    return lambda text: [token + 30 for token in encoding.encode(text)]
+
+
+@pytest.mark.parametrize("version", ["v3", "v7"])
+def test_a_folder_with_only_tekken_json(own_llama, refusal, version):
+    ids = only_tekken(own_llama.path, version)
+    assert our_ids(own_llama, TEXTS, "prompts.chat=false") == [[BOS, *ids(text)] for text in TEXTS]
+    first = [3, *ids("Hello"), 4, *ids("你好"), 2]
+    expected = {  # as mistral-common 1.13 lays them out
+        "v3": [BOS, *first, 3, *ids("Be brief.\n\nThe sea?"), 4],
+        "v7": [BOS, 17, *ids("Be brief."), 18, *first, 3, *ids("The sea?"), 4],
+    }
+    assert our_ids(own_llama, [CHAT, "[INST]"]) == [expected[version], [BOS, 3, *ids("[INST]"), 4]]
+    (own_llama.path / "chat_template.jinja").write_text("{{ bos_token }}[INST] {{ messages[0].content }}")
+    assert our_ids(own_llama, ["the"]) == [[BOS, 3, *ids(" the")]]
+    (own_llama.path / "tekken.json").write_text("{}")
+    assert "tekken.json cannot be read" in refusal(own_llama.override)
+
+
+@pytest.mark.parametrize(
+    ("turn", "opening", "warned"),
+    [
+        ("{{ m.content }}</s>", "<|end|>", False),  # DeepSeek-R1 opens an answer with what its history lacks
+        ("{{ m.content }}</s>", "<|end|>think, and think again<|end|>", False),
+        ("<s>final{{ m.content }}{{ '</s>' if loop.last else '<|end|>' }}", "", False),  # gpt-oss
+        ("<s>final{{ m.content }}<|end|>", "<s>think", True),
+        ("{{ m.content }}<|end|>{{ '</s>' if loop.last }}", "", True),  # Phi-3
+    ],
+)
+def test_the_token_that_ends_a_turn_is_the_one_after_the_answer(own_llama, turn, opening, warned):
+    messages = "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }}:{% else %}" + turn
+    template = messages + "{% endif %}{% endfor %}{% if add_generation_prompt %}" + opening + "{% endif %}"
+    tiny.save_tokenizer(own_llama.path, chat_template=template)
+    assert ["generation.stop=<|end|>" in note for note in pipeline.plan([own_llama.override]).notes] == [True] * warned
 
 
 def test_a_template_in_its_own_file_travels_with_the_engine_and_gives_one_bos(cli, own_llama):

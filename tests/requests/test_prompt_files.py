@@ -1,6 +1,8 @@
 """A prompt file as people save it gives the clean file's prompts, or a message that names the cause."""
 
 import codecs
+import csv
+import io
 import json
 import os
 import tracemalloc
@@ -9,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from pipeline.models.tokenizer.standard import StandardTokenizer
 from pipeline.requests import files as prompt_files
 from pipeline.requests.files import read_prompts
-from pipeline.spec.work import Message
+from pipeline.spec.work import Message, PromptRow
 from tests import tiny
 from tests.conftest import command
 
@@ -37,7 +40,7 @@ SAVED = {
 
 def read(name, data, kind="auto", column=None):
     Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return read_prompts(name, kind, column)
+    return read_prompts(name, kind, column).prompts
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -99,6 +102,57 @@ def test_the_shapes_of_published_data_sets():
         read("p.jsonl", '{"turns": ["Write", "Again"]}\n' * 2, column="turns")
 
 
+def saved(rows, suffix):
+    if suffix == "jsonl":
+        return "\n".join(map(json.dumps, rows))
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    writer.writeheader()
+    writer.writerows({key: v if isinstance(v, str) else json.dumps(v) for key, v in row.items()} for row in rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("instruction", "context", "response"),
+        ("instruction", "input", "output"),
+        ("Question", "Context", "answers"),
+        ("question", "passage", "label"),
+    ],
+)
+def test_a_task_is_sent_with_its_context(suffix, names):
+    task, context, _ = names
+    rows = [dict(zip(names, cells, strict=True)) for cells in (("Sum up", "A tale", "x"), ("Greet", "", "y"))]
+    name = f"p.{suffix}"
+    assert read(name, saved(rows, suffix)) == ["Sum up\n\nA tale", "Greet"]
+    (note,) = read_prompts(name, "auto", None).notes
+    assert f'"{task}", a blank line and "{context}"' in note
+    _, prompts, (note,) = read_prompts(name, "auto", task)
+    assert prompts == ["Sum up", "Greet"]
+    assert f'has "{context}", which the model is not given' in note
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_every_other_part_of_a_row_is_used_or_named(suffix):
+    chat, tools = [{"role": "user", "content": "Hi"}], [{"name": "f"}]
+    row = {"id": 1, "System Prompt": "Be brief", "messages": chat, "tools": tools, "chat_template_kwargs": {"x": False}}
+    row |= {"choices": ["a", "b"], "max_tokens": 5, "notes": "", "answer": "a"}
+    expected = PromptRow((Message("user", "Hi"),), "Be brief", {"tools": tools, "x": False})
+    name = f"p.{suffix}"
+    assert read(name, saved([row], suffix)) == [expected]
+    assert 'has "choices", "max_tokens", which' in read_prompts(name, "auto", None).notes[0]
+
+
+def test_settings_in_a_batch_files_body_or_around_a_list():
+    body = {"model": "x", "prompt": "Hi", "chat_template_kwargs": {"x": 1}}
+    batch = json.dumps({"custom_id": "1", "body": body})
+    assert read("p.jsonl", batch, column="body") == [PromptRow("Hi", None, {"x": 1})]
+    around = json.dumps({"system": "Be brief", "prompts": ["a", "b"]})
+    assert read("p.json", around) == [PromptRow(text, "Be brief") for text in "ab"]
+    assert read("p.jsonl", '{"role": "user", "content": "a"}\n' * 2, column="content") == ["a", "a"]
+
+
 def test_a_tsv_file_with_and_without_quoting():
     assert read("p.tsv", 'id\tprompt\n1\t"Hi" she said\n2\t"5 nails') == ['"Hi" she said', '"5 nails']
     assert read("p.tsv", 'id\tprompt\n1\t"""Hi""\nshe said"') == ['"Hi"\nshe said']
@@ -133,7 +187,16 @@ def test_lines_are_text():
         ("p.xlsx", b"PK\x03\x04...", "a spreadsheet"),
         ("p.csv", "a,b\n1,2", 'only "a", "b". Pick one with prompts.column'),
         ("p.csv", "What is it?\nWhy?", "prompts.format=lines"),
-        ("p.csv", "instruction,input\n1,2", '"instruction" and "input"'),
+        ("p.csv", "question,text\n1,2", '"question" and "text"'),
+        ("p.jsonl", '{"role": "system", "content": "a"}\n{"role": "user", "content": "b"}', "prompts.column=content"),
+        ("p.csv", "role,content\nuser,a\nassistant,b", "one conversation or many"),
+        ("p.jsonl", '{"system": "a", "system_prompt": "b", "prompt": "c"}', "two system messages on line 1"),
+        ("p.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "two system messages"),
+        ("p.jsonl", '{"system": 1, "prompt": "c"}', "system message on line 1 that is not text"),
+        ("p.csv", "prompt,chat_template_kwargs\na,thinking=no", "on line 2 that is not a JSON object"),
+        ("p.csv", "messages\n\"[{'role': 'user', 'content': 'a'}]\"", "not a JSON list"),
+        ("p.json", '[{"role": "user", "content": "a", "name": 7}]', "name is not text"),
+        ("p.json", '[{"role": "assistant", "tool_calls": [{"id": "a"}]}]', "name no function"),
         ("p.csv", "id,prompt\n1,Hello, world", "3 cells on line 2"),
         ("p.csv", 'id,prompt\n1,"Hello\n2,there', "quote out of place in the row on line 2"),
         ("p.csv", "id,prompt\n1,x\n2,", 'nothing under "prompt" on line 3'),
@@ -164,8 +227,8 @@ def test_the_book_whose_line_feeds_were_replaced(refusal, llama, end):
     Path("book.txt").write_bytes((book + end).encode())
     said = refusal(llama.override, "prompts.file=book.txt")
     assert all(part in said for part in ("2 carriage returns", "prompts.format=whole", "prompts.format=lines"))
-    assert read_prompts("book.txt", "whole", None) == [book]
-    assert len(read_prompts("book.txt", "lines", None)) == 3
+    assert read_prompts("book.txt", "whole", None).prompts == [book]
+    assert len(read_prompts("book.txt", "lines", None).prompts) == 3
 
 
 def test_standard_input_and_more_prompts_than_the_batch(llama):
@@ -186,6 +249,17 @@ def test_input_past_a_limit_is_refused(refusal, llama):
     Path("long.txt").write_text("a" * 8_000_001)
     assert "the limit is 8,000,000" in refusal(llama.override, "prompts.file=long.txt")
     assert "No such file" in refusal(llama.override, "prompts.file=вопросы.txt")
+
+
+@pytest.mark.parametrize("form", ["text", "message", "reasoning"])
+def test_a_huge_prompt_is_refused_from_its_beginning(refusal, own_llama, monkeypatch, form):
+    tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE + "{{ messages[0].reasoning_content }}")
+    book, lengths, encode = "The dog sleeps. " * 400_000, [], StandardTokenizer.encode
+    monkeypatch.setattr(StandardTokenizer, "encode", lambda *a, **how: lengths.append(len(a[1])) or encode(*a, **how))
+    message = {"role": "user", "content": book if form == "message" else "a", "reasoning": book * (form != "message")}
+    Path("p.json").write_text(json.dumps([book if form == "text" else message]))
+    assert "has over" in refusal(own_llama.override, "prompts.file=p.json", f"prompts.chat={form != 'text'}")
+    assert sum(lengths) < len(book) / 100
 
 
 def test_planning_takes_memory_in_proportion_to_the_prompts(llama):

@@ -169,7 +169,7 @@ def test_chat_logprobs_and_the_forms_of_a_message(server, model, words):
     assert [entry.logprob for entry in choice.logprobs.content] == [top[0] for top in tops]
 
 
-def test_a_history_from_another_server_is_taken_unless_it_called_a_tool(server):
+def test_a_history_from_another_server_is_taken_unless_a_tool_call_is_malformed(server):
     def chat(**answer):
         said = {"role": "user", "content": "Hello"}
         messages = [said, {"role": "assistant", "content": "Hi", **answer}, said]

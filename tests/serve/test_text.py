@@ -1,4 +1,4 @@
-"""Streamed text adds up to the whole text, whatever the tokens and the tokenizer."""
+"""An answer's text is what it adds to its prompt's, and streamed text adds up to that, whatever the tokenizer."""
 
 import json
 import random
@@ -7,10 +7,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from pipeline.models import tokenizer
+from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.runtime.ending import Ending
 from pipeline.serve.openai.requests import Choice, CompletionBody
 from pipeline.serve.openai.responses import Reply, Spelling
-from pipeline.serve.service import Piece, TextStream
+from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 
@@ -40,41 +41,89 @@ def words(request):
     return tokenizer.from_files(FILES[request.param]())
 
 
-def test_what_has_been_sent_is_never_taken_back(words):
+@pytest.mark.parametrize("skip", [True, False])
+def test_what_has_been_sent_is_never_taken_back(words, skip):
     rng = random.Random(0)
     phrases = [words.encode(text, framed=False) for text in ("é", "🙂", "你好", " the dog", "  ", "s.")]
     phrases += [[token] for token in (*words.special_ids().values(), *range(258, 265))]
-    for _ in range(400):
+    for _ in range(250):
         tokens = [t for _ in range(12) for t in (rng.choice(phrases) if rng.random() < 0.85 else [rng.randrange(265)])]
+        prompt, tokens = tuple(tokens[: (cut := rng.randrange(8))]), tokens[cut:]
         stops = tuple(rng.sample(["🙂é", "好🙂", "s.s", "é你", "  s"], rng.randrange(3)))
-        ending = Ending(Generation(max_new_tokens=len(tokens), stop=stops), (), words)
+        generation = Generation(max_new_tokens=len(tokens), stop=stops, skip_special_tokens=skip)
+        ending = Ending(request := GenerateRequest(prompt, generation, continues_text=True), (), words)
         length = next(n for n in range(1, len(tokens) + 1) if ending.reason(tokens[:n]))
-        stream = TextStream(words, stops)
+        stream = TextStream(decoder := Decoder.of(request, words), stops)
         sent = "".join(stream.add([token]) for token in tokens[: length - 1])
-        whole = words.decode(tokens[:length])
-        cut = whole[: min((whole.find(stop) for stop in stops if stop in whole), default=len(whole))]
-        assert (cut[: stream.given], len(sent)) == (sent, stream.given), tokens
+        assert (ending.text(tokens[:length])[: stream.given], len(sent)) == (sent, stream.given), (prompt, tokens)
+        assert not any(stop in decoder.added(tokens[: length - 1]) for stop in stops), (prompt, tokens)
 
 
 def test_text_is_held_back_only_while_it_could_begin_a_stop_string():
     words = tokenizer.from_files(FILES["byte_level"]())
-    stream = TextStream(words, ["END"])
+    stream = TextStream(Decoder(words), ["END"])
     assert [stream.add(words.encode(text, framed=False)) for text in ("a E", "N", "d", "!")] == ["a ", "", "ENd", "!"]
     assert [stream.add([token]) for token in words.encode("🙂", framed=False)] == ["", "", "", "🙂"]
 
 
 def test_a_step_decodes_a_few_tokens_however_long_the_text(words, monkeypatch):
     lengths, decode = [], words.decode
-    monkeypatch.setattr(words, "decode", lambda tokens: lengths.append(len(tokens)) or decode(tokens))
+    monkeypatch.setattr(words, "decode", lambda tokens, **how: lengths.append(len(tokens)) or decode(tokens, **how))
     tokens = words.encode("你好 s. ", framed=False) * 300
-    assert TextStream(words).add(tokens).strip() == decode(tokens).strip()
+    assert TextStream(Decoder(words)).add(tokens).strip() == decode(tokens).strip()
     assert max(lengths) < 20
 
 
-def test_an_echoed_prompt_joins_its_answer_as_the_tokens_do():
-    words, text = tokenizer.from_files(FILES["sentencepiece"]()), "The dog sleeps, and the fox jumps."
-    ids = tuple(words.encode(text))
-    for cut in range(3, len(ids)):
-        asked = Choice(GenerateRequest(ids[:cut], Generation()), words.decode(ids[:cut]))
-        reply = Reply(CompletionBody(prompt="", echo=True), [asked], "model", Spelling(words))
-        assert reply.choice(Piece(0, ids[cut:], words.decode(ids[cut:]), (), "length"))["text"] == text
+def _whole_words(decoder, text):
+    """A tokenizer of just these tokens, and their ids."""
+    vocabulary = {word: n for n, word in enumerate(dict.fromkeys(text.split()))}
+    made = Tokenizer(models.WordLevel(vocabulary, text.split()[0]))
+    made.decoder = decoder
+    return made, [vocabulary[word] for word in text.split()]
+
+
+def _encoded(name):
+    made = Tokenizer.from_buffer(FILES[name]()["tokenizer.json"])
+    if name == "byte_level":
+        return made, made.encode("the dog 🦜🦜🦜🦜 sleeps</s>  on 你好.").ids
+    parrots = [f"<0x{byte:02X}>" for byte in "🦜é🦜🦜🦜".encode()]
+    return made, list(map(made.token_to_id, ["<s>", "▁the", "▁dog", *parrots, "▁", "</s>", "▁▁", "▁dog", "s"]))
+
+
+DECODERS = {
+    "byte_level": lambda: _encoded("byte_level"),
+    "byte_fallback": lambda: _encoded("byte_fallback"),
+    "metaspace": lambda: _whole_words(decoders.Metaspace(), "▁the ▁dog s ▁ ▁ ▁ ▁ ▁ ▁ ▁sleep ."),
+    "wordpiece": lambda: _whole_words(decoders.WordPiece(), "the dog ##s sleep ##ing ."),
+    "suffix": lambda: _whole_words(decoders.BPEDecoder(), "the</w> do gs</w> sleep</w>"),
+    "none": lambda: _whole_words(None, "w1 w2 w3 w4"),
+}
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip):
+    reference, ids = DECODERS[kind]()
+    words = tokenizer.from_files({"tokenizer.json": reference.to_str().encode(), "tokenizer_config.json": b"{}"})
+    whole = reference.decode(ids, skip)
+    for cut in range(1, len(ids)):
+        before = next(text for n in range(cut, -1, -1) if "\ufffd" not in (text := reference.decode(ids[:n], skip)))
+        request = GenerateRequest(tuple(ids[:cut]), Generation(skip_special_tokens=skip), continues_text=True)
+        text = Ending(request, (), words).text(ids[cut:])
+        assert before + text == whole
+
+        stream = TextStream(Decoder.of(request, words))
+        pieces = [Piece(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
+        pieces.append(Piece(0, (ids[-1],), text[stream.given :], (), "length"))
+        for sent in (pieces, [Piece(0, tuple(ids[cut:]), text, (), "length")]):
+            reply = Reply(CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Spelling(words))
+            assert "".join(reply.choice(piece)["text"] for piece in sent) == whole
+
+
+def test_an_answer_keeps_its_first_space_after_text_but_not_in_a_chat():
+    words = tokenizer.from_files(FILES["sentencepiece"]())
+    prompt, answer = tuple(words.encode("The")), words.encode("dog sleeps", framed=False)
+    for continues, text in ((True, " dog sleeps"), (False, "dog sleeps")):
+        assert Ending(GenerateRequest(prompt, Generation(), continues_text=continues), (), words).text(answer) == text
+    stopping = GenerateRequest(prompt, Generation(stop=(" dog",)), continues_text=True)
+    assert Ending(stopping, (), words).reason(words.encode("dog", framed=False)) == "stop"

@@ -97,7 +97,7 @@ class InFlightRuntime(ABC):
             request = self._queued.pop(ticket := next(iter(self._queued)))
             if isinstance(request, ScoreRequest):
                 return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
-            ending = Ending(request.generation, self._engine.end_token_ids, self._tokenizer)
+            ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
             self._open[ticket] = Transcript(request, ending), self._start(ticket, request, ending)
         updates: list[tuple[int, Update]] = []
         for ticket, tokens, final in self._news() if self._open else ():

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.backends.trtllm.memory import pool_tokens
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.ending import end_ids
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Generation
 
@@ -46,7 +46,7 @@ def generate_arguments(
     generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None
 ) -> tuple[dict[str, Any], list[list[int]]]:
     """The settings of a request, and its stop words."""
-    ends = sorted(Ending(generation, engine.end_token_ids, tokenizer).end_ids)
+    ends = sorted(end_ids(generation, engine.end_token_ids, tokenizer))
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.
     end_id = ends.pop(0) if ends and generation.num_beams > 1 else NO_END

@@ -12,7 +12,7 @@ from pipeline.backends.trtllm.toolchain import BUILDER, LAST_WITH_ENGINES
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings, Settings
 from pipeline.models import tokenizer
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.ending import end_ids
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
 from pipeline.store.files import to_json
@@ -93,8 +93,10 @@ def _job(plan: Plan) -> bytes:
             "load": load_arguments(plan.engine),
             "generate": arguments,
             "stop_words": stop_words,
-            "end_token_ids": sorted(Ending(plan.generation, plan.engine.end_token_ids, words).end_ids),
+            "end_token_ids": sorted(end_ids(plan.generation, plan.engine.end_token_ids, words)),
             "stop": plan.generation.stop,
+            "continues_text": not plan.workload.chat,
+            "kept_special_tokens": words.special_ids() if words and not plan.generation.skip_special_tokens else {},
             "prompts": [
                 {"index": index, "prompt": prompt.content, "prompt_token_ids": prompt.token_ids}
                 for index, prompt in enumerate(plan.prompts)

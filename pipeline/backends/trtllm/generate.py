@@ -6,6 +6,9 @@ MPI rank for each rank file.
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +64,27 @@ def final_tokens(result: Any, end_id: int) -> list[int]:
     return best_beam(result.output_token_ids, [reason.name for reason in result.finish_reasons], end_id)
 
 
-def decoder() -> Callable[[list[int]], str]:
+def decoder(kept: dict[str, int]) -> Callable[[list[int]], str]:
+    """`kept` has the special tokens, if they are to stay in the text."""
     if (file := HERE / "tokenizer/tokenizer.json").exists():
         from tokenizers import Tokenizer
 
-        decode: Callable[[list[int]], str] = Tokenizer.from_file(str(file)).decode
-        return decode
+        return partial(Tokenizer.from_file(str(file)).decode, skip_special_tokens=not kept)
     if (file := HERE / "tokenizer/tokenizer.model").exists():
         from sentencepiece import SentencePieceProcessor
 
-        pieces = SentencePieceProcessor(model_file=str(file))
-        return lambda ids: str(pieces.decode([token for token in ids if token < pieces.get_piece_size()]))
+        pieces, names = SentencePieceProcessor(model_file=str(file)), {token: name for name, token in kept.items()}
+        size = pieces.get_piece_size()
+        return lambda ids: "".join(
+            "".join(names[token] for token in run) if named else pieces.decode([t for t in run if t < size])
+            for named, run in groupby(ids, names.__contains__)
+        )
     return lambda ids: ""
+
+
+def added(decode: Callable[[list[int]], str], prompt: list[int], tokens: list[int]) -> str:
+    whole = decode(prompt + tokens)
+    return whole[len(commonprefix([decode(prompt), whole])) :]  # noqa: RUF071  (these are texts, not paths)
 
 
 def finished(tokens: list[int], job: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
@@ -91,7 +103,8 @@ def main() -> None:
     from tensorrt_llm import mpi_rank
     from tensorrt_llm.runtime import ModelRunnerCpp
 
-    job, decode = json.loads((HERE / "job.json").read_bytes()), decoder()
+    job = json.loads((HERE / "job.json").read_bytes())
+    decode = decoder(job["kept_special_tokens"])
     runner = ModelRunnerCpp.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
     if mpi_rank():
         return  # its runner serves rank 0 until that one ends
@@ -99,7 +112,8 @@ def main() -> None:
     requests = [enqueue(runner, row["prompt_token_ids"], arguments, job["stop_words"]) for row in rows]
     for row, request in zip(rows, requests, strict=True):
         tokens = final_tokens(result_of(runner.session.await_responses(request)[-1]), arguments["end_id"])
-        print(json.dumps(row | finished(tokens, job, decode)), flush=True)
+        text_of = partial(added, decode, row["prompt_token_ids"] if job["continues_text"] else [])
+        print(json.dumps(row | finished(tokens, job, text_of)), flush=True)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ class _Client:
 
     def _generate(self, ticket: int, request: GenerateRequest, sink: Sink) -> None:
         generation, tokens = request.generation, list[int]()
-        transcript = Transcript(request, ending := Ending(generation, self._engine.end_token_ids, self._tokenizer))
+        transcript = Transcript(request, ending := Ending(request, self._engine.end_token_ids, self._tokenizer))
         try:
             inputs, update = _inputs(request, self._engine, self._tokenizer), None
             coming, (end_id,) = self._tokens(ticket, inputs), inputs["end_id"]

@@ -83,6 +83,8 @@ def check_export(config: Config) -> list[str]:
     ]
     if config.stated("prompts.chat"):
         notes.append(f"{config.cite('prompts.chat')} has no effect: trtllm-serve applies the template by route.")
+    for key in config.changed("prompts.system", "prompts.template_args"):
+        notes.append(f"{key} has no effect: trtllm-serve takes messages and chat_template_kwargs from each request.")
     return [*notes, _for_each_request(config)]
 
 

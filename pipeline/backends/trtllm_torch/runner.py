@@ -65,7 +65,7 @@ class LlmRuntime(InFlightRuntime):
 
     def _greedy(self, prompt: Sequence[int], count: int, **wanted: bool) -> Any:
         generation = Generation(count, num_beams=self._engine.limits.max_beam_width)
-        arguments = request_arguments(generation, Ending(generation, (), None))
+        arguments = request_arguments(generation, Ending(GenerateRequest((), generation), (), None))
         return self._llm.generate_async(list(prompt), self._params(**arguments, **wanted)).result()
 
     def warm_up(self) -> None:

@@ -4,18 +4,24 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
-from pipeline.spec.work import Chat
+from pipeline.spec.work import Chat, TemplateArgs
+
+if TYPE_CHECKING:  # importing Jinja takes time that only a tokenizer with templates should spend
+    from pipeline.models.tokenizer.templates import ChatTemplate
 
 CONFIG = "tokenizer_config.json"
 FOLDER = "tokenizer"  # within an engine's folder
+NO_ARGS: TemplateArgs = MappingProxyType({})
 
 
 class Tokenizer(ABC):
     has_chat: bool = False
-    prints_date: bool = False  # in its chat template
+    templates: Mapping[str, "ChatTemplate"] = MappingProxyType({})  # by name; none where the chat format is built in
     now: datetime | None = None  # what the template takes for the present, in place of the clock
     end_token_ids: tuple[int, ...] = ()  # those that the model's config files leave out
 
@@ -26,13 +32,16 @@ class Tokenizer(ABC):
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
         """`framed` adds the tokens that the model expects around a text, such as BOS."""
 
+    def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
+        """The text that `encode_chat` encodes, or for a built-in format most of it."""
+        return "\n".join(message.content for message in chat)
+
     @abstractmethod
-    def encode_chat(self, chat: Chat) -> list[int]:
+    def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
         """The conversation, followed by the opening of the assistant's turn."""
 
     @abstractmethod
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+    def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str: ...
 
     @abstractmethod
     def token(self, token_id: int) -> str: ...
@@ -40,8 +49,17 @@ class Tokenizer(ABC):
     @abstractmethod
     def special_ids(self) -> dict[str, int]: ...
 
+    @cached_property
+    def hidden_ids(self) -> frozenset[int]:
+        """Those that `decode` skips."""
+        return frozenset(self.special_ids().values())
+
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
+    if "tekken" in json.loads(files[CONFIG]):
+        from pipeline.models.tokenizer.tekken import Tekken
+
+        return Tekken(files)
     if "tokenizer.json" in files:
         from pipeline.models.tokenizer.standard import StandardTokenizer
 

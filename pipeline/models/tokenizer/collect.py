@@ -1,6 +1,9 @@
 """From a published folder to the files that a Tokenizer is made of, giving AutoTokenizer's ids."""
 
 import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -8,15 +11,19 @@ from pipeline.errors import Refused
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.tokenizer import CONFIG
+from pipeline.models.tokenizer.templates import DEFAULT, named_templates
 from pipeline.spec.model import ModelSpec
 from pipeline.store import memo
 from pipeline.store.digests import file_digest
 from pipeline.text import first_line
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEKKEN = "tekken.json"
+_MORE_TEMPLATES = "additional_chat_templates"
 _SIDE_FILES = ("config.json", CONFIG, "special_tokens_map.json", "added_tokens.json")
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
-_GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
+_REVISION = 2  # of what is remembered of a tokenizer
 _END_OF_TEXT = "<|endoftext|>"
 _KINDS = {
     "auto_map": dict[str, Any] | list[Any],
@@ -27,7 +34,7 @@ _KINDS = {
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return any(name in folder.files for name in _VOCABULARIES)
+    return any(name in folder.files for name in (*_VOCABULARIES, _TEKKEN))
 
 
 def collect(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
@@ -40,10 +47,16 @@ def collect(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[s
             f"The tokenizer of {folder.name} is code that comes with the model. To run it, set "
             "model.trust_remote_code=true; or give another with model.tokenizer."
         )
-    backend, named = (not remote and _direct(folder, config)) or _through_transformers(folder, remote)
+    if folder.files.isdisjoint(_VOCABULARIES):
+        backend, named = _from_tekken(folder)
+    else:
+        backend, named = (not remote and _direct(folder, config)) or _through_transformers(folder, config, remote)
+    templates = _templates(folder, config)
+    named |= _other_named(folder, config, templates)
+    listed = [{"name": name, "template": source} for name, source in templates.items()]
     kept = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": _template(folder, config),
+        "chat_template": listed if templates.keys() - {DEFAULT} else templates.get(DEFAULT),
         "split_special_tokens": config.get("split_special_tokens", False),
     }
     return {"tokenizer.json": backend.encode(), CONFIG: json.dumps(kept | named, indent=2).encode()}
@@ -62,18 +75,29 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _template(folder: Folder, config: dict[str, Any]) -> str | None:
-    template = folder.text("chat_template.jinja") or config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry.get("name"): entry.get("template") for entry in template}
-    return template.get("default") if isinstance(template, dict) else template
+def _templates(folder: Folder, config: dict[str, Any]) -> dict[str, str]:
+    """By name. Those in files of their own take the place of all that the config has."""
+    more = {f"{_MORE_TEMPLATES}/{path.name}" for path in (folder.path / _MORE_TEMPLATES).glob("*.jinja")}
+    folder = replace(folder, files=folder.files | more)  # a local folder lists only its top level
+    found = (re.fullmatch(rf"{_MORE_TEMPLATES}/([^/]+)\.jinja", file) for file in sorted(folder.files))
+    files = {DEFAULT: "chat_template.jinja"} | {match[1]: match[0] for match in found if match}
+    sources = named_templates({name: folder.text(file) for name, file in files.items()})
+    return sources or named_templates(config.get("chat_template"))
+
+
+def _other_named(folder: Folder, config: dict[str, Any], templates: Mapping[str, str]) -> dict[str, str]:
+    """A template is given every token that has a name, such as sep_token. Only those that it prints are kept."""
+    stated = config if "added_tokens_decoder" in config else config | folder.json("special_tokens_map.json")
+    for group in ("model_specific_special_tokens", "extra_special_tokens"):
+        stated = stated | (stated[group] if isinstance(stated.get(group), dict) else {})
+    printed = set(re.findall(r"\w+_token\b", " ".join(templates.values()))).difference(_NAMED)
+    return {name: token for name in sorted(printed) if isinstance(token := _content(stated.get(name)), str)}
 
 
 def _direct(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]] | None:
     """The usual cases, in which what transformers would make of tokenizer.json is plain to see."""
-    family = folder.json("config.json").get("model_type")
-    kind = config.get("tokenizer_class") or {"gpt2": "GPT2Tokenizer"}.get(str(family), "")
-    gpt2 = kind.removesuffix("Fast") == "GPT2Tokenizer"
+    family, kind = folder.json("config.json").get("model_type"), _label(folder, config)
+    gpt2 = kind == "GPT2Tokenizer"
     if "tokenizer.json" not in folder.files or family == "qwen2" or not (gpt2 or kind in _GENERIC):
         return None
     backend = folder.json("tokenizer.json")
@@ -88,7 +112,7 @@ def _direct(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]
     added = {token["content"]: token["special"] for token in backend.get("added_tokens", ())}
     if not all(added.get(token) for token in special) or declared - added.keys():
         return None
-    if gpt2 and not version("transformers").startswith("4."):
+    if gpt2 and not _has_own_pattern(backend) and not version("transformers").startswith("4."):
         # From version 5 this class keeps the file's vocabulary but brings its own splitting.
         if backend.get("model", {}).get("type", "BPE") != "BPE":
             return None
@@ -98,23 +122,66 @@ def _direct(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]
     return json.dumps(backend, ensure_ascii=False), named
 
 
-def _through_transformers(folder: Folder, remote: bool) -> tuple[str, dict[str, str]]:
+def _label(folder: Folder, config: dict[str, Any]) -> str:
+    usual = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+    label: str = config.get("tokenizer_class") or usual.get(str(folder.json("config.json").get("model_type")), "")
+    return label.removesuffix("Fast")
+
+
+def _steps(backend: dict[str, Any]) -> list[dict[str, Any]]:
+    splitter = backend.get("pre_tokenizer") or {}
+    steps: list[dict[str, Any]] = splitter.get("pretokenizers", [splitter])
+    return steps
+
+
+def _has_own_pattern(backend: dict[str, Any]) -> bool:
+    """Phi-4's and OLMo 2's carry GPT-2's label, but do not split text as GPT-2 does."""
+    return any(step.get("type") == "ByteLevel" and step.get("use_regex") is False for step in _steps(backend))
+
+
+def _is_mislabelled(backend: dict[str, Any], label: str) -> bool:
+    """transformers 5 builds a tokenizer from its label, and Llama's class drops a byte-level vocabulary's spaces."""
+    if label == "GPT2Tokenizer":
+        return _has_own_pattern(backend)
+    byte_level = any(step.get("type") == "ByteLevel" for step in _steps(backend))
+    return byte_level and label not in ("Qwen2Tokenizer", *_GENERIC)
+
+
+def _from_tekken(folder: Folder) -> tuple[str, dict[str, str]]:
+    """It takes seconds, so it is remembered."""
+    question = file_digest(folder.fetch(_TEKKEN))
+    if known := memo.recall("tekken", question, tuple[str, dict[str, str]]):
+        return known
+
+    from pipeline.models.tokenizer.tekken import convert
+
+    text = folder.text(_TEKKEN)
+    try:
+        answer = convert(text)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise Refused(f"{folder.path / _TEKKEN} cannot be read: {first_line(error)}. Download it again.") from None
+    memo.remember("tekken", question, answer)
+    return answer
+
+
+def _through_transformers(folder: Folder, config: dict[str, Any], remote: bool) -> tuple[str, dict[str, str]]:
     """AutoTokenizer's own result. It takes seconds, so it is remembered."""
     vocabulary = next(name for name in _VOCABULARIES if name in folder.files)
     wanted = [vocabulary, *_SIDE_FILES, *(["merges.txt"] if vocabulary == "vocab.json" else [])]
     if remote:
         wanted += [*_VOCABULARIES, *sorted(name for name in folder.files if name.endswith(".py"))]
     digests = {name: file_digest(folder.fetch(name)) for name in wanted if name in folder.files}
-    question = (digests, remote, version("transformers"))
+    question = (digests, remote, version("transformers"), _REVISION)
     if known := memo.recall("tokenizers", question, tuple[str, dict[str, str]]):
         return known
-    if vocabulary == "tokenizer.json":
-        folder.json(vocabulary)  # names the fault in a damaged file better than transformers does
+    backend = folder.json("tokenizer.json")  # this names the fault in a damaged file better than transformers does
 
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=remote)
+        as_it_is = not remote and _is_mislabelled(backend, _label(folder, config))
+        loader = PreTrainedTokenizerFast if as_it_is else AutoTokenizer
+        tokenizer = loader.from_pretrained(folder.path, trust_remote_code=remote)
     except Exception as error:  # transformers raises many kinds, and remote code any
         raise Refused(
             f"The tokenizer of {folder.name} cannot be loaded from {vocabulary}: {first_line(error)}. "

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from sentencepiece import SentencePieceProcessor
 
 from pipeline.errors import Refused
-from pipeline.models.tokenizer import Tokenizer
-from pipeline.spec.work import Chat
+from pipeline.models.tokenizer import NO_ARGS, Tokenizer
+from pipeline.spec.work import Chat, Message, TemplateArgs
 
 
 class _SentencePiece(Tokenizer):
@@ -20,7 +20,7 @@ class _SentencePiece(Tokenizer):
         self._size = int(self._model.get_piece_size())
         self._special = {self._model.id_to_piece(i): i for i in range(self._size) if self._model.is_control(i)}
         self._special |= {token: self._size + i for i, token in enumerate(self.appended)}
-        self._hidden = {*self._special.values(), self._model.unk_id()}
+        self.hidden_ids = frozenset({*self._special.values(), self._model.unk_id()})
         self._added: dict[str, int] = self.config["added_tokens"]
         self._names = {token_id: token for token, token_id in (self._added | self._special).items()}
         whole = sorted(self._added, key=len, reverse=True)
@@ -33,19 +33,23 @@ class _SentencePiece(Tokenizer):
             ids += [self._added[segment]] if index % 2 else self._model.encode(segment)
         return ids
 
-    def _check_roles(self, chat: Chat) -> None:
+    def _in_own_roles(self, chat: Chat) -> Chat:
+        if any(message.tool_calls for message in chat):
+            raise Refused("This model's chat format has no tool calls. Give them as text.")
+        chat = tuple(Message("system", message.content) if message.is_system else message for message in chat)
         if others := [message.role for message in chat if message.role not in self.roles]:
             raise Refused(f"This model's chat format has no {others[0]} role. Use {' or '.join(self.roles)}.")
+        return chat
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str:
         text, run = "", []
         for token_id in token_ids:
-            if token_id in self._hidden:
+            if (hidden := token_id in self.hidden_ids) and skip_special:
                 continue
-            if token_id < self._size:
+            if token_id < self._size and not hidden:
                 run.append(token_id)
             else:
-                text, run = text + self._model.decode(run) + self._names.get(token_id, ""), []
+                text, run = text + self._model.decode(run) + self.token(token_id), []
         return text + str(self._model.decode(run))
 
     def token(self, token_id: int) -> str:
@@ -67,8 +71,8 @@ class Baichuan(_SentencePiece):
         after = [self._model.eos_id()] if framed and self.config["add_eos_token"] else []
         return before + self._pieces(text) + after
 
-    def encode_chat(self, chat: Chat) -> list[int]:
-        self._check_roles(chat)
+    def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
+        chat = self._in_own_roles(chat)
         ids: list[int] = []
         for message in chat:
             ids += [self._role_ids[message.role]] if message.role != "system" else []
@@ -84,8 +88,8 @@ class ChatGLM2(_SentencePiece):
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
         return ([self._special["[gMASK]"], self._special["sop"]] if framed else []) + self._pieces(text)
 
-    def encode_chat(self, chat: Chat) -> list[int]:
-        self._check_roles(chat)
+    def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
+        chat = self._in_own_roles(chat)
         text, rounds = "", 0
         for message in chat:
             if message.role == "user":
@@ -104,8 +108,8 @@ class ChatGLM3(ChatGLM2):
         # It ends its turn by opening the next one.
         self.end_token_ids = (self._special["<|user|>"], self._special["<|observation|>"])
 
-    def encode_chat(self, chat: Chat) -> list[int]:
-        self._check_roles(chat)
+    def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
+        chat = self._in_own_roles(chat)
         ids = self.encode("")
         for message in chat:
             ids += [self._special[f"<|{message.role}|>"], *self._model.encode("\n")]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from pipeline.config.schema import PromptFormat
 from pipeline.errors import Refused
-from pipeline.requests.files.rows import Unreadable
+from pipeline.requests.files.rows import RowReader
 from pipeline.requests.files.structured import json_prompts, looks_like_json
 from pipeline.requests.files.tables import looks_like_table, table_prompts
-from pipeline.spec.work import Chat
+from pipeline.requests.messages import Unreadable
+from pipeline.spec.work import Asked, GivenPrompts
 from pipeline.text import MIB, count, plain_text, size
 
 MAX_FILE_BYTES = 128 * MIB
@@ -28,11 +29,12 @@ _BY_SUFFIX: dict[str, PromptFormat] = {
 }
 
 
-def read_prompts(file: str, kind: PromptFormat, column: str | None) -> list[str | Chat]:
+def read_prompts(file: str, kind: PromptFormat, column: str | None) -> GivenPrompts:
     name = "Standard input" if file == STANDARD_INPUT else file
+    reader = RowReader()
     try:
         text = _text(_standard_input() if file == STANDARD_INPUT else _read(Path(file).expanduser()))
-        prompts = list(islice(_parse(text, Path(file).suffix.lower(), kind, column), MAX_PROMPTS + 1))
+        prompts = list(islice(_parse(text, Path(file).suffix.lower(), kind, column, reader), MAX_PROMPTS + 1))
         if len(prompts) > MAX_PROMPTS:
             raise Unreadable(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
         if not prompts:
@@ -42,7 +44,7 @@ def read_prompts(file: str, kind: PromptFormat, column: str | None) -> list[str 
         raise Refused(f"prompts.file={file} cannot be read: {error.strerror}. {fix}.") from None
     except Unreadable as error:
         raise Refused(f"{name} {error}.") from None
-    return prompts
+    return GivenPrompts("standard input" if file == STANDARD_INPUT else file, prompts, tuple(reader.notes()))
 
 
 def _read(path: Path) -> bytes:
@@ -65,13 +67,13 @@ def _text(data: bytes) -> str:
         raise Unreadable(str(error)) from None
 
 
-def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None) -> Iterable[str | Chat]:
+def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[Asked]:
     if kind == "auto":
         kind = _BY_SUFFIX.get(suffix) or _guess(text, suffix, column)
     if kind in ("json", "jsonl"):
-        return json_prompts(_unfenced(text), column)
+        return json_prompts(_unfenced(text), column, reader)
     if kind == "csv":
-        return table_prompts(_unfenced(text), column, tabs=suffix == ".tsv")
+        return table_prompts(_unfenced(text), column, reader, tabs=suffix == ".tsv")
     if column:
         raise Unreadable(f"is read as {kind}, so it has no column {column}. Try prompts.format=csv or jsonl")
     if kind == "whole":

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from typing import Any
 
-from pipeline.requests.files.rows import Unreadable, matching_columns, prompt_column
-from pipeline.spec.work import Chat, Message
+from pipeline.requests.files.rows import RowReader, is_setting, matching_columns, with_settings
+from pipeline.requests.messages import Unreadable, is_chat
+from pipeline.spec.work import Asked
 
 _NEXT = re.compile(r"\S")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def looks_like_json(text: str, column: str | None) -> bool:
@@ -23,29 +23,35 @@ def looks_like_json(text: str, column: str | None) -> bool:
     return isinstance(first, dict) and bool(matching_columns(list(first), column))
 
 
-def json_prompts(text: str, column: str | None) -> Iterator[str | Chat]:
+def json_prompts(text: str, column: str | None, reader: RowReader) -> Iterator[Asked]:
     values = _values(text)
     firsts = list(islice(values, 2))
     for line, value in chain(firsts, values):
+        shared: list[tuple[str, Any]] = []
         # Only as a whole file: in one row of many, a list is more likely the turns of one conversation.
-        if len(firsts) == 1 and isinstance(value, dict):
-            value, column = _unwrapped(value, column)
-        if isinstance(value, list) and not _is_chat(value):
+        if len(firsts) == 1 and not column and is_chat([value]):
+            value = [value]
+        elif len(firsts) == 1 and isinstance(value, dict) and (key := _list_key(value, column)) is not None:
+            column = None if matching_columns([key], column) else column
+            wrapper, value = value, value.pop(key)
+            shared = [entry for entry in wrapper.items() if is_setting(entry[0])]
+            for name in filterfalse(is_setting, wrapper):
+                reader.leave_out(name, wrapper[name])
+        if isinstance(value, list) and not is_chat(value):
             for number, item in enumerate(value, 1):
-                yield as_prompt(item, column, f"in item {number:,}")
+                yield with_settings(reader.prompt(item, column, where := f"in item {number:,}"), shared, where)
         else:
-            yield as_prompt(value, column, f"on line {line:,}")
+            yield reader.prompt(value, column, f"on line {line:,}")
 
 
-def _unwrapped(wrapper: dict[str, Any], column: str | None) -> tuple[Any, str | None]:
-    """The list in {"prompts": [...]} or {"data": [...]}, and the column that is still to be looked for."""
-    inner = list(wrapper.values())
-    lists = [i for i, value in enumerate(inner) if isinstance(value, list) and value and not _is_chat(value)]
-    if found := matching_columns(list(wrapper), column):
-        return (inner[found[0]], None) if len(found) == 1 and found[0] in lists else (wrapper, column)
-    if len(lists) == 1 and isinstance(inner[lists[0]][0], dict):
-        return inner[lists[0]], column
-    return wrapper, column
+def _list_key(wrapper: dict[str, Any], column: str | None) -> str | None:
+    """That of the list in {"prompts": [...]} or {"data": [...]}."""
+    keys = list(wrapper)
+    lists = [key for key, value in wrapper.items() if isinstance(value, list) and value and not is_chat(value)]
+    if found := matching_columns(keys, column):
+        return keys[found[0]] if len(found) == 1 and keys[found[0]] in lists else None
+    lists = list(filterfalse(is_setting, lists))
+    return lists[0] if len(lists) == 1 and isinstance(wrapper[lists[0]][0], dict) else None
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
@@ -79,36 +85,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
     return found
-
-
-def _is_chat(items: list[Any]) -> bool:
-    return bool(items) and {"role", "content"} <= _message_fields(items[0]).keys()
-
-
-def _message_fields(item: Any) -> dict[str, Any]:
-    fields = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    if "role" not in fields and isinstance(speaker := fields.get("from"), str) and "value" in fields:  # ShareGPT's
-        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields["value"]}
-    return fields
-
-
-def as_prompt(value: Any, column: str | None, where: str) -> str | Chat:
-    if isinstance(value, dict):
-        value = list(value.values())[prompt_column(list(value), column, where)]
-    if isinstance(value, dict) and matching_columns(list(value), None):  # a request's body, as in a batch file
-        return as_prompt(value, None, where)
-    if isinstance(value, list) and _is_chat(value):
-        return tuple(_message(item, where) for item in value)
-    if not isinstance(value, str) or not value.strip():
-        raise Unreadable(f"has {json.dumps(value)[:40]} {where}, not a prompt. Give text or a list of messages")
-    return value
-
-
-def _message(item: Any, where: str) -> Message:
-    fields = _message_fields(item)
-    role, content = fields.get("role"), fields.get("content")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str) or fields.get("tool_calls"):
-        raise Unreadable(f"has a message {where} that is not plain text. Give each a role and a content")
-    return Message(role.strip().lower(), content)

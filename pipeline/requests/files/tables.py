@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from pipeline.requests.files.rows import Unreadable, matching_columns, prompt_column
+from pipeline.requests.files.rows import RowReader, columns_of, matching_columns
+from pipeline.requests.messages import Unreadable
+from pipeline.spec.work import Asked
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -21,13 +23,13 @@ def looks_like_table(text: str) -> bool:
     return len(cells) > 1 and "prompt" in (cell.strip(' "').casefold() for cell in cells)
 
 
-def table_prompts(text: str, column: str | None, *, tabs: bool) -> Iterator[str]:
+def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: bool) -> Iterator[Asked]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[\r\n]', text):  # Excel's way of saying it
         delimiters, text = declared[1], text[declared.end() - 1 :]
     delimiter, header_line, header = _find_header(text, delimiters, column)
-    index = prompt_column(header, column, f"in its header on line {header_line:,}")
+    index = columns_of(header, column, f"in its header on line {header_line:,}").prompt
     if len(header) == 1:
         delimiter = _NO_DELIMITER  # with one column, a comma or semicolon can only be text
     quoted = delimiter != "\t" or _quoted_tsv(text, header_line, len(header))
@@ -41,7 +43,8 @@ def table_prompts(text: str, column: str | None, *, tabs: bool) -> Iterator[str]
             )
         if index >= len(row) or not row[index].strip():
             raise Unreadable(f'has nothing under "{header[index]}" on line {line:,}. Fill it in, or delete the row')
-        yield row[index].rstrip(" \t")
+        cells = [cell.rstrip(" \t") for cell in row] + [""] * (len(header) - len(row))
+        yield reader.row(header, cells, column, f"on line {line:,}")
 
 
 def _quoted_tsv(text: str, header_line: int, width: int) -> bool:
@@ -90,7 +93,7 @@ def _find_header(text: str, delimiters: str, column: str | None) -> tuple[str, i
     if not firsts:
         raise Unreadable("holds no prompts. Add one, or use prompts.text")
     try:
-        prompt_column(max(firsts, key=lambda first: len(first[2]))[2], column, "in its first row")
+        columns_of(max(firsts, key=lambda first: len(first[2]))[2], column, "in its first row")
     except Unreadable as error:
         raise Unreadable(f"{error}, or try prompts.format=lines if it has no header") from None
     raise AssertionError("a first row that names the column would have been found")

@@ -17,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Refused
+from pipeline.models.tokenizer.templates import DEFAULT
 from pipeline.serve.address import Ports, url
 from pipeline.serve.openai.answering import Answering, Metrics
 from pipeline.serve.openai.requests import ChatBody, CompletionBody, DetokenizeBody, T, TokenizeBody, choices, parse
@@ -131,8 +132,9 @@ class Endpoint:
 
     async def _tokenizer_info(self, _: Request) -> Response:
         """As lm-eval reads it."""
-        known = {name: self._tokenizer.config.get(name) for name in ("bos_token", "eos_token", "chat_template")}
-        return json_response(known)
+        known = {name: self._tokenizer.config.get(name) for name in ("bos_token", "eos_token")}
+        template = self._tokenizer.templates.get(DEFAULT)
+        return json_response(known | {"chat_template": template and template.source})
 
     async def _health(self, _: Request) -> Response:
         return json_response({"status": "ok"})

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from pipeline.errors import Refused
 from pipeline.requests.encoder import Content
+from pipeline.requests.messages import Unreadable, read_chat
 from pipeline.serve.clients import ClientRequests, sibling
-from pipeline.spec.work import GenerateRequest, Message
+from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import nearest
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-Nothing = Annotated[tuple[Any, ...], Meta(max_length=0)]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # Parameters that we lack, each with the value that asks for nothing. Many clients send these unbidden.
 _NEUTRAL: dict[str, Any] = {
@@ -37,7 +38,7 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Decoding(Strict, kw_only=True):
-    """The parameters that are generation settings. The last five are our own."""
+    """The parameters that are generation settings. The last six are our own."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -50,6 +51,7 @@ class Decoding(Strict, kw_only=True):
     num_beams: int | None = None
     length_penalty: float | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
 
 
 class StreamOptions(Strict):
@@ -71,21 +73,9 @@ class CompletionBody(Body, kw_only=True):
     logprobs: Alternatives | None = None
 
 
-class _TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
-    # A client that keeps another server's answers in its history sends these back.
-    tool_calls: Nothing = ()
-    annotations: Nothing = ()
-
-
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -115,8 +105,6 @@ def parse(data: bytes, kind: type[T]) -> T:
             raise Refused(f"The parameter {name[:64]} is not supported." + f" Did you mean {guess}?" * bool(guess))
         if fields.pop(name) != _NEUTRAL[name]:
             raise Refused(f"The parameter {name} is not supported. Drop it, or give {json.dumps(_NEUTRAL[name])}.")
-    if isinstance(messages := fields.get("messages"), list):
-        fields["messages"] = [_given(message) if isinstance(message, dict) else message for message in messages]
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -132,7 +120,7 @@ class Choice:
     """One of the answers that a body asks for."""
 
     request: GenerateRequest
-    echoed: str | None = None  # the prompt's text, if the answer is to begin with it
+    echoed: Content | None = None  # the prompt, if the answer is to begin with it
     prompt_only: bool = False  # max_tokens=0: the one token that the engine makes is dropped
 
 
@@ -152,9 +140,7 @@ def choices(
         request = clients.request(content, asked, chat=isinstance(body, ChatBody), name=name, logprobs=logprobs)
         if body.n > 1 and request.generation.num_beams > 1:
             raise Refused(f"n={body.n} is not supported with beam search, which gives only its best beam. Drop one.")
-        echoed = (
-            None if not echo else content if isinstance(content, str) else clients.tokenizer.decode(request.token_ids)
-        )
+        echoed = content if echo else None
         request = replace(request, stream=body.stream, score_prompt=echo and logprobs is not None)
         for each in range(body.n):
             made.append(Choice(replace(request, generation=sibling(request.generation, each)), echoed, prompt_only))
@@ -177,11 +163,12 @@ def _chat(body: ChatBody, clients: ClientRequests) -> tuple[list[Content], int |
         raise Refused("The model has no chat template. Use /v1/completions.")
     if body.top_logprobs and not body.logprobs:
         raise Refused("top_logprobs needs logprobs=true.")
-    chat = tuple(
-        Message(
-            "system" if message.role == "developer" else message.role,
-            message.content if isinstance(message.content, str) else "\n".join(p.text for p in message.content),
-        )
-        for message in body.messages
-    )
-    return [chat], body.top_logprobs if body.logprobs else None
+    try:
+        chat = read_chat(body.messages, "in its list")
+    except Unreadable as error:
+        raise Refused(f"The request {error}.") from None
+    known = {*_ROLES}.union(*(template.strings for template in clients.tokenizer.templates.values()))
+    if other := next((message.role for message in chat if message.role not in known), None):
+        raise Refused(f"The chat template has no role {other[:40]}. Use {', '.join(_ROLES)}.")
+    row = PromptRow(chat, chat_template_kwargs=body.chat_template_kwargs)
+    return [row], body.top_logprobs if body.logprobs else None

@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 from fastapi import Response
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.serve.openai.requests import Body, ChatBody, Choice
-from pipeline.serve.service import Busy, Piece, TextStream
+from pipeline.serve.service import Busy, Piece
 from pipeline.spec.work import Likelihood
 
 Json = dict[str, Any]
@@ -47,6 +49,7 @@ class Reply:
         identity = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": model}
         self._offsets: dict[int, TextStream] = {}  # of each choice that has begun
+        self._unechoed = {n: list[int]() for n, choice in enumerate(choices) if choice.echoed is not None}
         self.prompt_tokens = sum(len(choice.request.token_ids) for choice in choices[:: body.n])
         self.completion_tokens = 0
 
@@ -61,7 +64,8 @@ class Reply:
     def choice(self, piece: Piece) -> Json:
         asked, first = self._choices[piece.number], piece.number not in self._offsets
         if first:
-            self._offsets[piece.number] = TextStream(self._spelling.tokenizer)
+            counted = replace(asked.request, continues_text=False) if asked.request.score_prompt else asked.request
+            self._offsets[piece.number] = TextStream(Decoder.of(counted, self._spelling.tokenizer))
         if asked.prompt_only:
             piece = Piece(piece.number, (), "", piece.likelihoods[:-1], "length")
         self.completion_tokens += len(piece.token_ids)
@@ -70,7 +74,7 @@ class Reply:
             role = {"role": "assistant"} if first else {}
             choice["delta" if self._body.stream else "message"] = role | {"content": piece.text}
         else:
-            choice["text"] = self._echo(asked, piece) + piece.text if first else piece.text
+            choice["text"] = self._echo(asked, piece) + piece.text
         if asked.request.logprobs is not None:
             prompt = asked.request.token_ids if first and asked.request.score_prompt else ()
             choice["logprobs"] = self._chat_logprobs(piece) if self._chat else self._logprobs(piece, prompt)
@@ -79,12 +83,16 @@ class Reply:
         return choice
 
     def _echo(self, asked: Choice, piece: Piece) -> str:
-        if asked.echoed is None:
+        """Token ids may end inside a character, so their text waits for the answer's first."""
+        if (tokens := self._unechoed.get(piece.number)) is None:
             return ""
-        # SentencePiece drops the space before an answer's first word, which is missed only after the prompt.
-        opening = piece.token_ids[:1]
-        dropped = opening and self._spelling.text(*opening) == " " + self._spelling.tokenizer.decode(opening)
-        return asked.echoed + " " * bool(dropped)
+        tokens += piece.token_ids
+        if isinstance(asked.echoed, list) and not (piece.text or piece.finish_reason):
+            return ""
+        del self._unechoed[piece.number]
+        if isinstance(asked.echoed, str):
+            return asked.echoed
+        return Decoder.of(asked.request, self._spelling.tokenizer).parted(asked.request.token_ids, tokens)[0]
 
     def _logprobs(self, piece: Piece, prompt: Sequence[int]) -> Json:
         tokens = [*prompt, *piece.token_ids]

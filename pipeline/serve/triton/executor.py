@@ -18,7 +18,8 @@ from pipeline.store.files import read_versioned
 def start_relay(folder: Path, triton: Any) -> socket.socket:
     """The text model's end of a connection to a relay in this process. `triton` is the Python backend's module."""
     stored = read_versioned(folder / SETTINGS_FILE, TextModelSettings, SETTINGS_VERSION)
-    clients = ClientRequests(stored.engine, stored.generation, tokenizer.from_files(tokenizer.engine_files(folder)))
+    words = tokenizer.from_files(tokenizer.engine_files(folder))
+    clients = ClientRequests(stored.engine, stored.generation, stored.prompts, words)
     native = backend(stored.engine.backend).triton
     assert native, "only a backend that has one writes this file"
     engine = native.client(stored.engine, clients.tokenizer, triton, ENGINE_MODEL)

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import Tensor
 from pipeline.errors import Failed, Refused
+from pipeline.requests.messages import Unreadable, read_json
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.service import Busy, Piece, Service
-from pipeline.spec.work import GenerateRequest
+from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import MIB, first_line, nearest
 
 Rows = Mapping[str, list[list[Any]]]  # each tensor has a row for each prompt
@@ -30,11 +31,13 @@ _SETTINGS = (
     Tensor("seed", "UINT64"),
     Tensor("random_seed", "UINT64"),  # its name in older releases
     Tensor("ignore_eos", "BOOL"),
+    Tensor("skip_special_tokens", "BOOL"),
 )
 INPUTS = (
     Tensor("text_input", "STRING"),
     *_SETTINGS,
     Tensor("stop_words", "STRING", (-1,)),
+    Tensor("chat_template_kwargs", "STRING"),  # a JSON object
     Tensor("stream", "BOOL"),
     Tensor("pad_id", "INT32"),
     # NVIDIA's sample clients always send these. They are accepted where they ask for nothing new.
@@ -69,7 +72,17 @@ def _request(row: Mapping[str, list[Any]], clients: ClientRequests, chat: bool) 
     asked = {name: row[name][0] for name, _, _ in _SETTINGS if name in row}
     if stops := [stop for stop in row.get("stop_words", ()) if stop]:
         asked["stop_words"] = stops
-    return replace(clients.request(row["text_input"][0], asked, chat=chat), stream=row.get("stream") == [True])
+    return replace(clients.request(_prompt(row, chat), asked, chat=chat), stream=row.get("stream") == [True])
+
+
+def _prompt(row: Mapping[str, list[Any]], chat: bool) -> PromptRow:
+    try:
+        args = read_json(row.get("chat_template_kwargs", [""])[0] or {}, dict, "a value", "for chat_template_kwargs")
+    except Unreadable as error:
+        raise Refused(f"The request {error}.") from None
+    if args and not chat:
+        raise Refused("chat_template_kwargs has no effect, since this server applies no chat template. Drop it.")
+    return PromptRow(row["text_input"][0], chat_template_kwargs=args)
 
 
 def outputs_of(pieces: Sequence[Piece], inputs: Rows) -> Rows:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.backends import Tensor, TritonBackend, backend
 from pipeline.config import settings_of
-from pipeline.config.schema import ServeSettings
+from pipeline.config.schema import PromptSettings, ServeSettings
 from pipeline.models import tokenizer
 from pipeline.serve.triton.relay import INPUTS, OUTPUTS
 from pipeline.spec.artifacts import EngineSpec
@@ -31,6 +31,7 @@ class TextModelSettings(Frozen, frozen=True):
     chat: bool
     max_queue: int
     max_body_mib: float
+    prompts: PromptSettings = PromptSettings()
 
 
 def leader_backend(plan: Plan) -> TritonBackend | None:
@@ -50,15 +51,19 @@ def write_repository(plan: Plan, settings: ServeSettings, models: Path) -> None:
         version = _write_model(models / name, "python", batch, tensors, decoupled=name == TEXT_MODEL)
         shutil.copyfile(Path(__file__).with_name("model.py"), version / "model.py")
         if leader_backend(plan):
-            bounds = (settings.max_queue, settings.max_body_mib)
-            stored = TextModelSettings(SETTINGS_VERSION, plan.engine, plan.generation, applies_template(plan), *bounds)
-            (version / SETTINGS_FILE).write_bytes(to_json(stored))
+            (version / SETTINGS_FILE).write_bytes(to_json(_text_model_settings(plan, settings)))
             tokenizer.write_files(plan.tokenizer_files, version)
     if native := leader_backend(plan):
         lines = [*_inputs(native.inputs, required=3, as_upstream=True), *_outputs(native.outputs)]
         lines += _parameters(native.parameters(plan, ENGINE))
         version = _write_model(models / ENGINE_MODEL, native.name, batch, lines, decoupled=True)
         (version / ".keep").touch()  # Triton needs the folder, and archives and buckets drop empty ones
+
+
+def _text_model_settings(plan: Plan, settings: ServeSettings) -> TextModelSettings:
+    stated, bounds = settings_of(plan).prompts, (settings.max_queue, settings.max_body_mib)
+    prompts = PromptSettings(system=stated.system, template_args=stated.template_args)
+    return TextModelSettings(SETTINGS_VERSION, plan.engine, plan.generation, applies_template(plan), *bounds, prompts)
 
 
 def _write_model(folder: Path, runner: str, batch: int, lines: Iterable[str], *, decoupled: bool) -> Path:

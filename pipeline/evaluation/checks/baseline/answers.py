@@ -31,13 +31,13 @@ class Pair(NamedTuple):
 
 def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
     return tuple(
-        KeptAnswer(digest_of(row.prompt), digest_of(row.token_ids), row.text[:_KEPT_CHARS])
+        KeptAnswer(digest_of(row.asked), digest_of(row.token_ids), row.text[:_KEPT_CHARS])
         for row in islice(rows, MOST_ANSWERS)
     )
 
 
 def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tuple[KeptAnswer, ...]:
-    asked = {digest_of(prompt.content) for prompt in prompts[:MOST_ANSWERS]}
+    asked = {digest_of(prompt.asked) for prompt in prompts[:MOST_ANSWERS]}
     return tuple(answer for answer in answers if answer.prompt in asked)
 
 

@@ -11,7 +11,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import Evaluation, Scenario
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result
-from pipeline.spec.work import GenerateRequest, Prompt
+from pipeline.spec.work import Prompt
 from pipeline.system.host import host_cores, processor
 from pipeline.text import MIB, Line, Section, count, size
 
@@ -82,7 +82,7 @@ class Speed(Check):
             passes = timing.measure(plan, wanted.scenario, run.ranks, run.progress)
         elif wanted.passes > 1:
             run.doing("timing the prompts again")
-            requests = [GenerateRequest(prompt.token_ids, plan.generation) for prompt in plan.prompts]
+            requests = [prompt.request(plan.generation) for prompt in plan.prompts]
             passes = passes if run.timings.requests == len(requests) else []  # a resumed run has timed only some
             while len(passes) < wanted.passes:
                 run.progress(len(passes), wanted.passes)

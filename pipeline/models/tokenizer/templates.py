@@ -1,0 +1,113 @@
+"""Jinja chat templates, chosen and rendered as transformers' `apply_chat_template` does."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import Refused
+from pipeline.spec.work import Chat, Message
+from pipeline.text import first_line, some
+
+DEFAULT = "default"
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
+_TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # in a format of strftime
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+)
+_JINJA.filters["tojson"] = _to_json
+
+
+def named_templates(stated: str | list[dict[str, str]] | dict[str, str] | None) -> dict[str, str]:
+    """From any of the forms that `chat_template` has in tokenizer_config.json."""
+    if isinstance(stated, list):
+        stated = {entry.get("name", ""): entry.get("template", "") for entry in stated}
+    named = stated if isinstance(stated, dict) else {DEFAULT: stated or ""}
+    return {name: source for name, source in named.items() if source}
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return frozenset(node.name for node in self._tree.find_all(nodes.Name))
+
+    @cached_property
+    def strings(self) -> frozenset[str]:
+        """Its literals, among which are the roles that it tells apart."""
+        return frozenset(node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str))
+
+    @property
+    def prints_time(self) -> bool:
+        return any(map(_TIME_OF_DAY.search, self.strings))
+
+    def render(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
+        messages = list(map(self._fields, chat))
+        # transformers' clock has no zone, so %z and %Z print nothing.
+        helpers = {"raise_exception": _raise, "strftime_now": now.replace(tzinfo=None).strftime}
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._compiled.render({**helpers, **usual, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and can raise anything
+            fix = "Change the messages, or try prompts.chat=false"
+            raise Refused(f"The chat template failed: {first_line(error).rstrip('.')}. {fix}.") from None
+
+    def _fields(self, message: Message) -> dict[str, Any]:
+        fields = message.as_dict()
+        if message.role == "developer" and "developer" not in self.strings:
+            fields["role"] = "system"
+        if thoughts := [fields[name] for name in _REASONING if name in fields]:
+            fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
+        return fields
+
+    @cached_property
+    def _compiled(self) -> Template:
+        return _JINJA.from_string(self.source)
+
+    @cached_property
+    def _tree(self) -> nodes.Template:
+        try:
+            return _JINJA.parse(self.source)
+        except TemplateError:  # rendering reports it, and plain text needs no template
+            return nodes.Template([])
+
+
+def choose(templates: Mapping[str, ChatTemplate], args: Mapping[str, Any]) -> ChatTemplate:
+    """`chat_template` may name one. It is never taken as a template's text, which would run a client's program."""
+    with_tools = args.get("tools") is not None and "tool_use" in templates
+    name = str(args.get("chat_template") or ("tool_use" if with_tools else DEFAULT))
+    if name not in templates:
+        raise Refused(f"There is no chat template named {name[:40]}. Give chat_template one of {some([*templates])}.")
+    return templates[name]
