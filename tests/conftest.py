@@ -1,9 +1,12 @@
+import gc
 import json
 import os
+import pkgutil
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -39,6 +42,26 @@ def workplace(request, tmp_path, tmp_path_factory, monkeypatch):
     if not slow:
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+class ReferenceHere(nullcontext):
+    """The reference's own code, in this process, which has spent the five seconds that importing torch takes."""
+
+    def __init__(self, function, argument, name, log, env):
+        super().__init__(self)
+        log.touch()
+        self.recv = lambda: pkgutil.resolve_name(function)(argument, None)
+
+
+@pytest.fixture(autouse=True)
+def reference_here(request, monkeypatch):
+    """It has a process of its own in slow tests, and wherever the command does."""
+    if not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
+        monkeypatch.setattr("pipeline.evaluation.reference.Call", ReferenceHere)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from pipeline.config.overrides import recordable
 from pipeline.errors import Failed, Refused
 from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
+from pipeline.redaction import redacted
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Verdict
 from pipeline.stages.observer import Observer
@@ -49,7 +50,7 @@ class Journal:
             self.log(note)
 
     def log(self, text: str, level: int = logging.INFO) -> None:
-        _log.log(level, "%s: %s", self.folder.path.name, text)
+        _log.log(level, "%s: %s", self.folder.path.name, text := redacted(text))
         with suppress(OSError), (self.folder.logs / "driver.log").open("a", errors="backslashreplace") as file:
             file.write(f"{_now()} {text}\n")
 
@@ -128,7 +129,7 @@ class Journal:
             launch_command=plan.launch.command if self.stages["run"].status != "skipped" else (),
             hosts=tuple(host.name for host in plan.launch.hosts for _ in range(host.ranks)),
             job_id=self.job_id,
-            error=error,
+            error=error and redacted(error),
             name=plan.settings["name"],
             tags=plan.settings["tags"] or {},
             git=self._git,

@@ -1,5 +1,6 @@
 """The one way to run a child process: it writes to a log, and it never outlives this process."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -121,6 +122,7 @@ class Call(Child):
 
 
 def _serve_call(function: str, descriptor: str) -> None:
+    gc.set_threshold(200_000)  # importing torch makes many objects and little garbage
     connection = Connection(int(descriptor))
     argument = connection.recv()
     try:

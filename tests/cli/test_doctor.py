@@ -98,7 +98,7 @@ def test_a_failure_is_reported_without_the_secrets_that_it_quotes(machine, deep,
     add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})
     found, report = deep(code=1)
     assert found["tensorrt tp1"].startswith("failed")
-    assert ("*** at http://***localhost" in report, "s3cret" in report, "pa55" in report) == (True, False, False)
+    assert ("*** at http://***@localhost" in report, "s3cret" in report, "pa55" in report) == (True, False, False)
     assert list(Path("outputs/doctor").glob("*/work/outputs/runs/*/logs/*"))
 
 

@@ -163,4 +163,6 @@ def test_text_stays_text_on_the_terminal_and_secrets_stay_out_of_the_record(llam
     outcome = command("run", llama.override, f"prompts.text={text}", "generation.max_new_tokens=2", "parallel=tp2")
     assert "[bold]x[/red] :smile: \\x1b]0;title\\x07 ${x}" in outcome.out
     assert outcome.rows[0]["prompt"] == text
-    assert not [path for path in Path("outputs").rglob("*.*") if b"not_a_real_secret" in path.read_bytes()]
+    assert not [
+        path for path in Path("outputs").rglob("*") if path.is_file() and b"not_a_real_secret" in path.read_bytes()
+    ]

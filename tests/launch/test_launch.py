@@ -149,12 +149,12 @@ def test_a_job_that_cannot_be_right_is_refused(refusal, login_node, llama, overr
     assert said in refusal("plan", llama.override, "launch=slurm", "hardware=cpu", *overrides)
 
 
-def test_a_time_is_never_taken_for_the_number_that_yaml_makes_of_it(cli, refusal, login_node, llama):
+def test_a_time_is_never_taken_for_the_number_that_yaml_makes_of_it(cli, login_node, llama):
     Path("job.yaml").write_text("hardware: cpu\nlaunch:\n  name: slurm\n  time: 1:30:00\n")
     assert "--time=1:30:00" in cli("plan", llama.override, "recipe=job.yaml").out
     Path("conf/launch").mkdir(parents=True)
     Path("conf/launch/ours.yaml").write_text("name: slurm\ntime: 1:30:00\n")
-    assert "launch.time=5400 (set in preset" in refusal("plan", llama.override, "launch=ours", "hardware=cpu")
+    assert "--time=1:30:00" in cli("plan", llama.override, "launch=ours", "hardware=cpu").out
 
 
 def test_an_engine_is_not_kept_up_from_a_login_node(login_node, llama):

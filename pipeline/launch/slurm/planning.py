@@ -111,10 +111,6 @@ def _check_hardware(config: Config, device: Device, findings: Findings) -> None:
 
 def _options(config: Config) -> tuple[str, ...]:
     settings = config.settings.launch
-    time, origin = settings.time or "", config.origins.get("launch.time", "")
-    if time.isdigit() and int(time) >= 60 and origin.startswith("preset"):  # a recipe's text is read as typed
-        cause = "is ambiguous: Slurm reads it as minutes, but YAML also turns 1:00:00 into 3600"
-        raise Refused(config.problem("launch.time", cause, advice='Write it in quotes, as "1:00:00"'))
     for key in ("launch.account", "launch.partition", "launch.time", "launch.gpu_type"):
         if not (config.values[key] or "").isprintable():
             raise Refused(config.problem(key, _UNPRINTABLE, advice="Remove it"))
