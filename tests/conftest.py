@@ -67,7 +67,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """family(name) is a tiny model that tests share, and so must not change."""
-    return cache(lambda name: tiny_models.FAMILIES[name](tmp_path_factory.mktemp(name)))
+    return cache(lambda name: tiny_models.EVERY_FAMILY[name](tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

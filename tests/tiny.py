@@ -2,8 +2,9 @@
 
 import io
 import json
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import sentencepiece
@@ -105,16 +106,16 @@ def sentencepiece_model():
     return written.getvalue()
 
 
-def _randomised(config, seed):
+def _randomised(config, seed, spread=0.18):
     """transformers' own initialisation gives zero biases, unit norms and one token repeated for ever."""
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 2:
-                weight.normal_(0, 0.18)
+            if weight.ndim > 1:
+                weight.normal_(0, spread)
             else:
-                weight.normal_(0 if name.endswith("bias") else 1, 0.2)
+                weight.normal_(0 if name.endswith("bias") or "gemma" in config.model_type else 1, 0.2)
     return model
 
 
@@ -128,15 +129,53 @@ def _for_this_release(settings):
     return settings
 
 
-def native(path, model_type, seed=0, **changes):
+def native(path, model_type, seed=0, spread=0.18, **changes):
     if model_type == "gpt2":
         shape = {"vocab_size": VOCAB, "n_embd": 96, "n_layer": 3, "n_head": 6, "bos_token_id": BOS, "eos_token_id": EOS}
     else:
         shape = SHAPE
-    model = _randomised(transformers.AutoConfig.for_model(model_type, **_for_this_release(shape | changes)), seed)
+    model = _randomised(
+        transformers.AutoConfig.for_model(model_type, **_for_this_release(shape | changes)), seed, spread
+    )
     model.save_pretrained(path)
     save_tokenizer(path)
     return Tiny(path, model)
+
+
+def respelt(tiny, *absent, **fields):
+    """With config.json as transformers 4 wrote it, which is how these models are published."""
+    path = tiny.path / "config.json"
+    kept = {k: v for k, v in json.loads(path.read_text()).items() if k not in ("rope_parameters", *absent)}
+    path.write_text(json.dumps(kept | fields))
+    return tiny
+
+
+def gemma3(path, **changes):
+    """With a vision tower, and a text_config that leaves out whatever it can."""
+    text = SHAPE | {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 24, "sliding_window_pattern": 2}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=deepcopy(text),
+        vision_config=vision | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        eos_token_id=EOS,
+    )
+    model = _randomised(config, 0, **changes)
+    model.get_input_embeddings().weight.data /= 6  # or the tied head would only repeat its input
+    model.save_pretrained(path)
+    save_tokenizer(path)
+    return respelt(Tiny(path, model), text_config=text | {"model_type": "gemma3_text"})
+
+
+def gpt_neox(path, **changes):
+    """Pythia's files also hold each layer's masks and frequencies."""
+    tiny = respelt(native(path, "gpt_neox", num_key_value_heads=6, **changes), "num_key_value_heads", rotary_pct=0.25)
+    buffers = ("bias", "masked_bias", "rotary_emb.inv_freq")
+    extra = {f"gpt_neox.layers.{i}.attention.{name}": torch.ones(2) for i in range(3) for name in buffers}
+    state = {name.replace("lm_head", "embed_out"): tensor for name, tensor in tiny.model.state_dict().items()}
+    save_file(state | extra, path / "model.safetensors")
+    return tiny
 
 
 def _publish(path, config, state, tokenizer_config):
@@ -265,3 +304,38 @@ FAMILIES = {
     "chatglm2": lambda path: chatglm(path, 2, rope_ratio=4),
     "chatglm3": lambda path: chatglm(path, 3, rope_ratio=4),
 }
+
+_WINDOW = {"sliding_window": 7}
+_GEMMA = _WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 24, "tie_word_embeddings": False}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Only a few tests go through all of these. Each takes `spread`, the size of its weights.
+VARIED = {
+    "gemma2": partial(native, model_type="gemma2", **_GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=4.0),
+    "gemma3_text": partial(native, model_type="gemma3_text", **_GEMMA, sliding_window_pattern=3, attention_bias=True),
+    "gemma3": gemma3,
+    "phi3": partial(native, model_type="phi3", **_WINDOW, partial_rotary_factor=0.75),
+    "gpt_neox": gpt_neox,
+    "glm": partial(native, model_type="glm", head_dim=16),
+    "glm4": partial(native, model_type="glm4", head_dim=16),
+    "granite": partial(
+        native,
+        model_type="granite",
+        attention_multiplier=0.1,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.4,
+        logits_scaling=2.0,
+    ),
+    "olmo2": partial(native, model_type="olmo2"),
+    "smollm3": partial(native, model_type="smollm3", **_WINDOW, use_sliding_window=True, no_rope_layer_interval=2),
+    "mixtral": partial(native, model_type="mixtral", **_EXPERTS),
+    "qwen3_moe": partial(
+        native,
+        model_type="qwen3_moe",
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=40,
+        mlp_only_layers=[1],
+    ),
+    "gpt_oss": partial(native, model_type="gpt_oss", **_WINDOW, **_EXPERTS, head_dim=16, swiglu_limit=2.0),
+}
+EVERY_FAMILY = FAMILIES | VARIED

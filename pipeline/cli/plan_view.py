@@ -67,16 +67,22 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
 
 
 def _show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -> None:
-    model, weights = checkpoint.model, parameters(checkpoint.model)
-    scale, unit = next((s for s in ((1e9, "B"), (1e6, "M")) if weights >= s[0]), (1e3, "K"))
+    model = checkpoint.model
     parts = [
         short_path(source.name) + (f" @ {source.revision[:7]}" if source.revision else ""),
         f"{model.family} {model.variant}".strip(),
-        f"{weights / scale:.3g}{unit} parameters",
+        f"{_rounded(parameters(model))} parameters",
     ]
+    if experts := model.experts:
+        parts.append(f"{_rounded(parameters(model, active=True))} active ({experts.chosen} of {experts.count} experts)")
     terminal.field("model", " · ".join(parts + ["RANDOM WEIGHTS"] * (checkpoint.weights == RANDOM_WEIGHTS)))
     if source.adapter:
         terminal.field("adapter", short_path(source.adapter))
+
+
+def _rounded(number: int) -> str:
+    scale, unit = next((s for s in ((1e9, "B"), (1e6, "M")) if number >= s[0]), (1e3, "K"))
+    return f"{number / scale:.3g}{unit}"
 
 
 def _device(device: Device) -> str:

@@ -48,10 +48,10 @@ class Graph:
         return name
 
     def take_back(self, op_type: str, result: str) -> list[str] | None:
-        """Removes the newest node if it is this one, so that it can be fused with the next. Returns its inputs."""
-        if self._nodes and (self._nodes[-1].op_type, self._nodes[-1].output[0]) == (op_type, result):
-            return list(self._nodes.pop().input)
-        return None
+        """Removes the newest node to fuse it with the next, if it is this one and reads no weight. Gives its inputs."""
+        if not self._nodes or (self._nodes[-1].op_type, self._nodes[-1].output[0]) != (op_type, result):
+            return None
+        return None if any(map(self.has, self._nodes[-1].input)) else list(self._nodes.pop().input)
 
     def has(self, name: str) -> bool:
         return name in self._initializers
@@ -97,6 +97,9 @@ class Graph:
 
     def split(self, value: str, sizes: Sequence[int], axis: int = -1) -> list[str]:
         return self.node("Split", [value, self.constant(sizes)], [None] * len(sizes), axis=axis)
+
+    def slice(self, value: str, start: int, stop: int, axis: int) -> str:
+        return self.op("Slice", value, *(self.constant([bound]) for bound in (start, stop, axis)))
 
     def model(self, opsets: dict[str, int]) -> onnx.ModelProto:
         graph = helper.make_graph(

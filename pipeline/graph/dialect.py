@@ -2,18 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pipeline.graph.builder import Graph
+from pipeline.graph.positions import rotary_tables
 from pipeline.quant import Quantized, rows_by_bits
 from pipeline.quant.packed import Holding, Matrix, Packed, stacked
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
-from pipeline.spec.model import Shard
+from pipeline.spec.model import Attention, Experts, Rope, Shard
 
 ALL_REDUCE = "DistCollective"
+
+
+class ExpertWeights(NamedTuple):
+    """One projection of all of a layer's experts."""
+
+    name: str
+    weight: Array  # [experts, out, in]
+    bias: Array | None  # [experts, out]
 
 
 class Dialect(ABC):
@@ -25,6 +34,7 @@ class Dialect(ABC):
     def __init__(self, graph: Graph, engine: EngineSpec, shard: Shard) -> None:
         self.graph, self.engine, self.shard = graph, engine, shard
         self.model = engine.model
+        self._rotary: dict[Rope, list[str]] = {}
 
     @abstractmethod
     def linear(self, x: str, name: str, weight: Array) -> str:
@@ -41,8 +51,33 @@ class Dialect(ABC):
         """In float32."""
 
     @abstractmethod
-    def attention(self, qkv: str, layer: int, window: int | None, scale: float) -> str:
+    def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
         """Applies positions, appends to this layer's KV cache and attends over it."""
+
+    @abstractmethod
+    def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
+        """The best experts' outputs, weighted by the softmax of their `scores`, which are float32.
+
+        The second half of `fc`'s outputs is the one that is activated.
+        """
+
+    def rotary(self, rope: Rope) -> list[str]:
+        """The cosines and sines, which layers share."""
+        if rope not in self._rotary:
+            tables, suffix = self.rotary_tables(rope), f"_{len(self._rotary)}" * bool(self._rotary)
+            names = (f"rotary_cos{suffix}", f"rotary_sin{suffix}")
+            self._rotary[rope] = [*map(self.graph.weight, names, tables)]
+        return self._rotary[rope]
+
+    def rotary_tables(self, rope: Rope) -> list[Array]:
+        return [table.astype(self.dtype) for table in rotary_tables(rope, self.engine.limits.max_seq_len)]
+
+    def scaled(self, x: str, factor: float, dtype: Any = None) -> str:
+        return x if factor == 1 else self.graph.op("Mul", x, self.graph.constant(factor, dtype or self.dtype))
+
+    def capped(self, x: str, cap: float | None) -> str:
+        """In float32."""
+        return self.scaled(self.graph.op("Tanh", self.scaled(x, 1 / cap, np.float32)), cap, np.float32) if cap else x
 
     def project(self, x: str, name: str, pieces: Sequence[Matrix]) -> str:
         """x times each piece, side by side, in as few products as their formats allow."""

@@ -10,18 +10,22 @@ from pipeline.spec.model import Rope
 
 def rotary_tables(rope: Rope, positions: int) -> tuple[Array, Array]:
     """Cosines and sines, [positions, width / 2]. Angles are rounded to float32, as they were in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope).astype(np.float32))
+    angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, positions).astype(np.float32))
     gain = rope.scaling.attention_factor if rope.scaling else 1.0
     return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
 
 
-def _frequencies(rope: Rope) -> Array:
+def _frequencies(rope: Rope, positions: int) -> Array:
     pairs = np.arange(rope.width // 2)
     plain: Array = rope.theta ** (-2 * pairs / rope.width)
     if (scaling := rope.scaling) is None:
         return plain
     if scaling.kind == "linear":
         return plain / scaling.factor
+    if scaling.kind == "longrope":
+        factors = scaling.long_factors if positions > scaling.original_positions else scaling.short_factors
+        divided: Array = plain / factors
+        return divided
     # Fast pairs are kept, slow ones are stretched, and those between are blended.
     if scaling.kind == "llama3":
         turns = plain * scaling.original_positions / (2 * math.pi)

@@ -12,8 +12,8 @@ import numpy as np
 from pipeline.errors import Failed
 from pipeline.models.families import FAMILIES
 from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
-from pipeline.models.parts import Part, part_shapes
-from pipeline.models.sharding import shards
+from pipeline.models.parts import Part, expert_count, norm_names, part_shapes
+from pipeline.models.sharding import mlp_share, shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
 from pipeline.quant.packed import Matrix, Packed
 from pipeline.spec.artifacts import CheckpointSpec
@@ -31,10 +31,16 @@ class Recipe(NamedTuple):
     cuts: tuple[tuple[Part, Span | None], ...]
     axis: int
     shape: Shape
+    experts: int = 0  # if any, `shape` starts with an axis for them, and the cuts are made of each
 
 
 def rank_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.safetensors"
+
+
+def is_product(name: str, shape: Shape) -> bool:
+    """Whether the tensor is a matrix that can be quantized, or one for each expert."""
+    return len(shape) > 1 and name.endswith(".weight") and "embedding" not in name and ".router." not in name
 
 
 def rank_tensors(model: ModelSpec, shard: Shard) -> dict[str, Recipe]:
@@ -49,28 +55,37 @@ def rank_tensors(model: ModelSpec, shard: Shard) -> dict[str, Recipe]:
                 shape = list(shapes[cuts[0][0]])
                 if cuts[0][1] is not None:
                     shape[axis] = sum(len(span) for span in spans.values() if span)
-                tensors[f"{name}.{kind}"] = Recipe(cuts, axis, tuple(shape))
+                experts = expert_count(model, cuts[0][0])
+                tensors[f"{name}.{kind}"] = Recipe(cuts, axis, (experts, *shape) if experts else tuple(shape), experts)
 
     queries, keys = (
         Span(heads.start * model.head_size, heads.stop * model.head_size) for heads in (shard.heads, shard.kv_heads)
     )
+    q, k = queries, keys
+    if model.qk_norm_across_heads:  # every rank computes them whole, which saves an all-reduce in each layer
+        q, k = (Span(0, heads * model.head_size) for heads in (model.num_heads, model.num_kv_heads))
+    norms = norm_names(model)
     if shard.first_stage:
         add("transformer.vocab_embedding", None, embedding=None)
         add("transformer.position_embedding", None, positions=None)
     for local, layer in enumerate(range(shard.layers.start, shard.layers.stop)):
         prefix = f"transformer.layers.{local}"
+        mlp = mlp_share(model, shard, layer)
         add(f"{prefix}.input_layernorm", layer, attention_norm=None)
-        add(f"{prefix}.attention.qkv", layer, q=queries, k=keys, v=keys)
+        add(f"{prefix}.attention.qkv", layer, q=q, k=k, v=keys)
+        add(f"{prefix}.attention.sinks", layer, sinks=shard.heads)
         add(f"{prefix}.attention.q_layernorm", layer, q_norm=None)
         add(f"{prefix}.attention.k_layernorm", layer, k_norm=None)
         add(f"{prefix}.attention.dense", layer, axis=1, dense=queries)
-        add(f"{prefix}.post_layernorm", layer, mlp_norm=None)
-        if model.mlp == "fused":  # TensorRT-LLM's swiglu activates the second half
-            add(f"{prefix}.mlp.fc", layer, gate=shard.mlp, fc=shard.mlp)
+        for module in sorted(norms.keys() - {"attention_norm"}):
+            add(f"{prefix}.{norms[module]}", layer, 0, **{module: None})
+        add(f"{prefix}.mlp.router", layer, router=None)
+        if model.mlp == "fused" or model.experts_at(layer):  # TensorRT-LLM's swiglu activates the second half
+            add(f"{prefix}.mlp.fc", layer, gate=mlp, fc=mlp)
         else:
-            add(f"{prefix}.mlp.fc", layer, fc=shard.mlp)
-            add(f"{prefix}.mlp.gate", layer, gate=shard.mlp)
-        add(f"{prefix}.mlp.proj", layer, axis=1, proj=shard.mlp)
+            add(f"{prefix}.mlp.fc", layer, fc=mlp)
+            add(f"{prefix}.mlp.gate", layer, gate=mlp)
+        add(f"{prefix}.mlp.proj", layer, axis=1, proj=mlp)
     if shard.last_stage:
         add("transformer.ln_f", None, final_norm=None)
         add("lm_head", None, head=shard.vocab)  # written even when tied, as TensorRT-LLM needs under tp
@@ -90,7 +105,7 @@ def write_checkpoint(
             most = sum(TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values())
             writers = [files.enter_context(safetensors_writer(rank_file(folder, rank), most)) for rank in ranks]
             for name in recipes[first]:
-                read_once = cache(read)
+                read_once = read if recipes[first][name].experts else cache(read)  # each holds a file open
                 for rank, write in zip(ranks, writers, strict=True):
                     for stored in _tensors(name, recipes[rank][name], read_once, spec.dtype):
                         write(*stored)
@@ -99,6 +114,8 @@ def write_checkpoint(
 
 
 def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+    if recipe.experts:
+        return [(name, _experts(name, recipe, read, dtype))]
     pieces = [_cut(read(part), span, recipe.axis) for part, span in recipe.cuts]
     floats = [piece for piece in pieces if not isinstance(piece, Packed)]
     if len(floats) == len(pieces):
@@ -106,6 +123,15 @@ def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: s
     if isinstance(last := pieces[-1], Packed):  # a head may have rows past the vocabulary
         pieces[-1] = last.with_rows(recipe.shape[0] - sum(map(len, pieces[:-1])))
     return as_tensors(name, [p if isinstance(p, Packed) else _assemble(name, [p], p.shape, dtype) for p in pieces])
+
+
+def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Array:
+    tensor = np.empty(recipe.shape, numpy_dtype(dtype))
+    for expert in range(recipe.experts):
+        pieces = [_cut(read(part._replace(expert=expert)), span, recipe.axis) for part, span in recipe.cuts]
+        floats = [piece.restored() if isinstance(piece, Packed) else piece for piece in pieces]
+        tensor[expert] = _assemble(name, floats, recipe.shape[1:], dtype)
+    return tensor
 
 
 def _cut(whole: Matrix, span: Span | None, axis: int) -> Matrix:
@@ -152,6 +178,10 @@ def _config(spec: CheckpointSpec, all_shards: list[Shard]) -> dict[str, Any]:
             "rotary_base": rope.theta,
             "rotary_scaling": rope.scaling and _rotary_scaling(rope.scaling),
         }
+    if experts := model.experts:
+        config["moe"] = {"num_experts": experts.count, "top_k": experts.chosen}
+        config["moe"]["normalization_mode"] = int(experts.normalised)
+        config["mapping"] |= {"moe_tp_size": layout.tp, "moe_ep_size": 1}
     if len({(len(s.layers), len(s.heads), len(s.kv_heads), len(s.mlp)) for s in all_shards}) > 1:
         config["shards"] = all_shards  # our extension: TensorRT-LLM splits evenly or not at all
     return config | FAMILIES[model.family].checkpoint_config(model)

@@ -13,6 +13,7 @@ from pipeline.spec.base import Positive
 from pipeline.spec.model import Activation
 
 MAX_LAYERS = 4096
+MAX_EXPERTS = 2**17  # in all the layers together
 
 _REQUIRED: Any = object()
 _ABOVE_ZERO = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
@@ -33,6 +34,7 @@ _INERT = re.compile(
     r"|architectures|auto_map|model_type|(torch_)?dtype|initializer_range|use_cache|return_dict|pretraining_tp"
     r"|tokenizer_class|task_specific_params|id2label|label2id|gradient_checkpointing|is_llama_config"
     r"|max_length|max_sequence_length|do_sample|temperature|top_[kp]|num_beams|repetition_penalty"
+    r"|(attn|cache)_implementation|router_(aux_loss_coef|jitter_noise)"
 )
 
 # Other architectures' fields, with the value at which each does nothing.
@@ -49,6 +51,7 @@ _FOREIGN: dict[str, Any] = {
     "is_encoder_decoder": False,
     "logit_scale": 1,
     "logits_scaling": 1,
+    "n_shared_experts": 0,
     "num_experts": None,
     "num_local_experts": None,
     "partial_rotary_factor": 1,
@@ -58,7 +61,9 @@ _FOREIGN: dict[str, Any] = {
     "rope_interleaved": False,
     "rope_parameters": None,
     "rope_scaling": None,
+    "shared_expert_intermediate_size": 0,
     "sliding_window": None,
+    "use_bidirectional_attention": False,
     "use_mrope": False,
 }
 
@@ -72,6 +77,15 @@ class Fields:
         self.notes: list[str] = []
         self._folder = folder
         self._read: set[str] = set()
+
+    def assume(self, **defaults: Any) -> None:
+        """A family's defaults. As in transformers, they stand for absent fields, not for null ones."""
+        self.raw = defaults | dict(self.raw)
+
+    def section(self, name: str) -> "Fields":
+        section = Fields(self.get(name, dict[str, Any], {}), f"{name} of {self.where}")
+        section.notes = self.notes
+        return section
 
     def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         self._read.add(name)
@@ -93,6 +107,13 @@ class Fields:
 
     def number(self, name: str, default: Any = _REQUIRED) -> float:
         return float(self.get(name, _ABOVE_ZERO, default))
+
+    def cap(self, name: str) -> float | None:
+        cap: float | None = self.get(name, _ABOVE_ZERO, None)
+        return cap
+
+    def numbers(self, name: str, length: int) -> tuple[float, ...]:
+        return tuple(self.get(name, Annotated[list[_ABOVE_ZERO], msgspec.Meta(min_length=length, max_length=length)]))
 
     def flag(self, name: str, default: bool) -> bool:
         return bool(self.get(name, bool | int, default))

@@ -33,7 +33,7 @@ class PublishedWeights:
         adapter: Adapter | None = None,
         packing: Packing | None = None,
     ) -> None:
-        self._naming = FAMILIES[model.family].naming(model)
+        self._naming = FAMILIES[model.family].naming(model).as_saved(model, tensors)
         self._sources = tensor_sources(model, self._naming)
         self._adapter = adapter
         wanted = {source.name: source for source in self._sources.values()}
@@ -86,15 +86,15 @@ class PublishedWeights:
 
     def read(self, part: Part) -> Matrix:
         matrix = self._as_published(part)
-        if part.module in ("fc", "gate", "proj") and (order := self._channel_order(part.layer)) is not None:
+        if part.module in ("fc", "gate", "proj") and (order := self._channel_order(part)) is not None:
             if part.module != "proj":
                 return matrix[order]
             return matrix[:, order] if part.kind == "weight" else matrix
         return matrix
 
-    def _channel_order(self, layer: int | None) -> Array | None:
+    def _channel_order(self, part: Part) -> Array | None:
         """Sorts the MLP's channels by their group in its last projection, so that ranks get whole groups."""
-        closing = self._tensors[self._sources[Part(layer, "proj")].name]
+        closing = self._tensors[self._sources[part._replace(module="proj", kind="weight")].name]
         if isinstance(closing, PackedTensor) and (np.diff(groups := closing.groups()) < 0).any():
             return np.argsort(groups, kind="stable")
         return None
@@ -108,7 +108,7 @@ class PublishedWeights:
             array = array.restored()  # an embedding is looked up, not multiplied
         if self._adapter:
             array = self._adapter.merge(source.name, array, source.transposed)
-        array = (array.T if source.transposed else array)[source.rows]
+        array = source.cut(array)
         if part == HEAD and self._naming.normalised_head:
             array = array.astype(np.float32)
             array /= np.maximum(np.sqrt(np.einsum("ij,ij->i", array, array)), 1e-12)[:, None]
@@ -133,7 +133,8 @@ class RandomWeights:
         self._shapes, self._packing = part_shapes(model), packing
 
     def read(self, part: Part) -> Matrix:
-        shape, random = self._shapes[part], np.random.default_rng(zlib.crc32(repr(tuple(part)).encode()))
+        shape = self._shapes[part._replace(expert=None)]
+        random = np.random.default_rng(zlib.crc32(repr(part[: 3 if part.expert is None else 4]).encode()))
         if self._packing and is_packed(self._packing, part):
             return random_matrix(self._packing, part.module, shape, random)
         array = random.random(shape, np.float32)

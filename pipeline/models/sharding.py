@@ -1,5 +1,6 @@
 """Tensor and pipeline parallelism: which slice of the model each rank holds."""
 
+from pipeline.models.parts import mlp_width
 from pipeline.spec.model import Layout, ModelSpec, Shard, Span
 
 
@@ -19,6 +20,24 @@ def _split_heads(model: ModelSpec, tp: int) -> list[tuple[Span, Span]]:
         for kv, ranks in enumerate(split(tp, model.num_kv_heads))
         for share in split(group, len(ranks))
     ]
+
+
+def scaled_span(span: Span, new: int, old: int) -> Span:
+    """The same share of another width."""
+    return Span(span.start * new // old, span.stop * new // old)
+
+
+def mlp_share(model: ModelSpec, shard: Shard, layer: int) -> Span:
+    """`shard.mlp` is the rank's share of every expert. A dense layer among them is split in the same proportions."""
+    return scaled_span(shard.mlp, mlp_width(model, layer), model.intermediate_size)
+
+
+def widest_mlp(model: ModelSpec, shard: Shard) -> int:
+    """The most channels that a token has in any of the rank's MLPs, counting all the experts that it chooses."""
+    if not (experts := model.experts):
+        return len(shard.mlp)
+    dense = scaled_span(shard.mlp, experts.dense_size, model.intermediate_size)
+    return max(experts.chosen * len(shard.mlp), len(dense))
 
 
 def shards(model: ModelSpec, layout: Layout) -> list[Shard]:

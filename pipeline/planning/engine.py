@@ -84,12 +84,25 @@ def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
     published = f"The weights are {packing.precision[:-1]}{packing.bits} {groups}, as published ({packing.format})"
     if backend.holding(engine):
         yield f"{published}. Their levels and scales are kept{f', in {packing.width} bits' * (packing.bits % 4 > 0)}."
+        if engine.model.experts:
+            yield "Quantized experts are widened to floats, and are counted so."
     else:
         wide, where = (engine.checkpoint.dtype, f" on {engine.target}") if backend.on_gpu else ("float32", "")
         yield (
             f"{published}. backend={backend.name} has no kernel for that{where}, so they are widened to {wide}, "
             "and are counted so."
         )
+
+
+def arithmetic_notes(engine: EngineSpec) -> list[str]:
+    """Where the limits change what the model computes."""
+    scaling = engine.model.rope.scaling if engine.model.rope else None
+    if not scaling or scaling.kind != "longrope" or engine.limits.max_seq_len <= (short := scaling.original_positions):
+        return []
+    return [
+        f"This engine uses longrope's long factors at every length, where transformers takes the short ones up to "
+        f"{short:,} tokens. So shorter sequences differ from its. For those, try limits.max_seq_len={short}."
+    ]
 
 
 def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:

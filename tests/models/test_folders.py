@@ -171,7 +171,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
         (configure(num_hidden_layers=2), "9 tensors left over"),
         (configure(vocab_size=400), "is [331, 96], not [400, 96]"),
         (configure(quantization_config={"quant_method": "hqq"}), "declares hqq"),
-        (configure(model_type="mixtral"), 'model_type="mixtral"'),
+        (configure(model_type="phimoe"), 'model_type="phimoe"'),
         (configure(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
         (configure(rope_parameters={"rope_type": "longrope"}), 'rope_type="longrope"'),
         (configure(rope_parameters=None, rope_scaling={"type": "novel", "factor": 2}), 'type="novel"'),

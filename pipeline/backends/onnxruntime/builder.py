@@ -1,13 +1,14 @@
 """Writes each rank's folder: its weights, and its graph in pieces that end at an all-reduce."""
 
 from collections.abc import Callable
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from pipeline.backends.onnxruntime.dialect import CpuDialect
+from pipeline.backends.onnxruntime.memory import CARRIED
 from pipeline.graph.decoder import write_decoder
 from pipeline.graph.dialect import ALL_REDUCE
 from pipeline.models.checkpoint import rank_file
@@ -34,7 +35,7 @@ def build_engine(engine: EngineSpec, checkpoint: Path, folder: Path, progress: C
 
 
 def cut_at_all_reduces(model: onnx.ModelProto, data_type: int, hidden_size: int) -> list[onnx.ModelProto]:
-    """The pieces in order. Only the hidden state may cross from one to the next."""
+    """The pieces in order. Only the hidden state may cross from one to the next, and a residual that joins it later."""
     groups: list[list[onnx.NodeProto]] = [[]]
     renamed: dict[str, str] = {}
     for node in model.graph.node:
@@ -43,11 +44,17 @@ def cut_at_all_reduces(model: onnx.ModelProto, data_type: int, hidden_size: int)
             groups.append([])
         else:
             groups[-1].append(node)
+    for index, (nodes, following) in enumerate(pairwise(groups)):
+        for name in {name for node in nodes for name in node.output if name} & {
+            n for node in following for n in node.input
+        }:
+            renamed[name] = CARRIED[index % 2]
     crossing = [
-        helper.make_tensor_value_info(name, data_type, ("rows", "tokens", hidden_size)) for name in renamed.values()
+        helper.make_tensor_value_info(name, data_type, ("rows", "tokens", hidden_size))
+        for name in dict.fromkeys(renamed.values())
     ]
-    inputs = [*model.graph.input, *(value for value in crossing if value.name.startswith(REDUCED))]
-    outputs = [*model.graph.output, *(value for value in crossing if value.name.startswith(PARTIAL))]
+    inputs = [*model.graph.input, *(value for value in crossing if not value.name.startswith(PARTIAL))]
+    outputs = [*model.graph.output, *(value for value in crossing if not value.name.startswith(REDUCED))]
     opsets = [opset for opset in model.opset_import if opset.domain != "trt"]
 
     pieces: list[onnx.ModelProto] = []

@@ -5,17 +5,19 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.backends.onnxruntime import quantized
+from pipeline.backends.onnxruntime.experts import mixture
 from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size, holding
-from pipeline.graph.dialect import Dialect
-from pipeline.graph.positions import alibi_slopes, rotary_tables
+from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import raw_bytes
 from pipeline.quant import Quantized, pack_nibbles
 from pipeline.quant.packed import Packed
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
-from pipeline.spec.model import Rope
+from pipeline.spec.model import Attention, Experts, Rope
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level with fast kernels; the exact one is 40 times slower
+_SINKS = 11  # their place among GroupQueryAttention's inputs
 
 
 class CpuDialect(Dialect):
@@ -59,8 +61,8 @@ class CpuDialect(Dialect):
             return self.graph.node(fused, [*terms, scale], [None, "", "", x], epsilon=self.model.norm_eps)[0]
         return self.graph.op("SimplifiedLayerNormalization", x, scale, axis=-1, epsilon=self.model.norm_eps)
 
-    def attention(self, qkv: str, layer: int, window: int | None, scale: float) -> str:
-        graph, rope = self.graph, self.model.rope
+    def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
+        graph, rope = self.graph, how.rope
         heads, kv_heads, size = len(self.shard.heads), len(self.shard.kv_heads), fused_head_size(self.model)
         cache = ("rows", kv_heads, self.engine.limits.max_seq_len, size)
         past = [graph.input(f"past_{kind}_{layer}", self.dtype, cache) for kind in ("key", "value")]
@@ -76,21 +78,27 @@ class CpuDialect(Dialect):
             qkv = self._pick_channels(by_head, sources)
         inputs = [qkv, "", "", *past, graph.input("last_positions", np.int32, ["rows"]), total]
         if rope:
-            inputs += self._rotary_tables(rope)
+            inputs += self.rotary(rope)
         elif self.model.positions == "alibi":
             inputs += ["", "", "", self._alibi_bias(qkv, total)]
+        if sinks is not None:
+            inputs += [""] * (_SINKS - len(inputs)) + [graph.weight(f"sinks_{layer}", sinks)]
         attended = graph.node(
             "com.microsoft.GroupQueryAttention",
             inputs,
             [None, *present],
             num_heads=heads,
             kv_num_heads=kv_heads,
-            scale=scale,
-            local_window_size=window or -1,
+            scale=how.scale,
+            softcap=self.model.score_cap,
+            local_window_size=how.window or -1,
             do_rotary=int(rope is not None),
             rotary_interleaved=int(rope is not None and rope.interleaved),
         )[0]
         return attended if places is None else self._pick_channels(graph.reshape(attended, 0, 0, -1, size), places)
+
+    def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
+        return mixture(self, x, scores, how, fc, proj)
 
     def _pick_channels(self, by_head: str, channels: Array) -> str:
         return self.graph.reshape(self.graph.op("Gather", by_head, self.graph.constant(channels), axis=3), 0, 0, -1)
@@ -98,21 +106,18 @@ class CpuDialect(Dialect):
     def _padded_places(self) -> Array | None:
         """Where each channel goes in a padded head, such that rotary pairs remain pairs."""
         model, size = self.model, fused_head_size(self.model)
-        if size == model.head_size:
-            return None
-        places = np.arange(model.head_size)
-        if model.rope and not model.rope.interleaved:
-            places[model.head_size // 2 :] += (size - model.head_size) // 2
-        return places
+        places = np.arange(size)
+        if model.rope and not model.rope.interleaved:  # the second half starts where the widened table has it
+            pairs = model.rope.width // 2
+            turning = np.concatenate([places[:pairs], places[:pairs] + pairs + -pairs % 8])
+            places = np.concatenate([turning, np.setdiff1d(places, turning)])
+        return None if size == model.head_size and (np.diff(places) == 1).all() else places[: model.head_size]
 
-    def _rotary_tables(self, rope: Rope) -> list[str]:
+    def rotary_tables(self, rope: Rope) -> list[Array]:
         """Widened to a size that the operator takes, with pairs that never turn."""
-        if not self.graph.has("rotary_cos"):
-            cos, sin = rotary_tables(rope, self.engine.limits.max_seq_len)
-            padding = ((0, 0), (0, -cos.shape[1] % 8))
-            self.graph.weight("rotary_cos", np.pad(cos, padding, constant_values=1))
-            self.graph.weight("rotary_sin", np.pad(sin, padding))
-        return ["rotary_cos", "rotary_sin"]
+        cos, sin = super().rotary_tables(rope)
+        padding = ((0, 0), (0, -cos.shape[1] % 8))
+        return [np.pad(cos, padding, constant_values=1), np.pad(sin, padding)]
 
     def _alibi_bias(self, qkv: str, total: str) -> str:
         """[1, heads, tokens, total]. The softmax cancels the query's position, so only the key's is used."""

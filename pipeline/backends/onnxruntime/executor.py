@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size
+from pipeline.backends.onnxruntime.memory import CARRIED, EMBEDDING, fused_head_size
 from pipeline.models.tensors import numpy_dtype
 from pipeline.runtime.step import Step
 from pipeline.runtime.world import World
@@ -56,6 +56,7 @@ class CpuExecutor:
         slot = (len(shard.kv_heads), limits.max_seq_len, fused_head_size(model))
         self._cache = _untouched(len(shard.layers), 2, limits.slots, *slot)
         self._hidden = _untouched(2, most * model.hidden_size)  # each piece reads one and writes the other
+        self._carried = _untouched(len(CARRIED), most * model.hidden_size)
         self._logits = _untouched(max(limits.picked, limits.slots) * len(shard.vocab))
         self._positions, self._picked = np.zeros((2, most), np.int64)
         self._last_positions = np.zeros(limits.slots, np.int32)
@@ -116,6 +117,8 @@ class CpuExecutor:
             "logit_positions": self._picked[:picked],
             "logits": _front(self._logits, rows, picked, len(self._shard.vocab)),
         }
+        for name, flat in zip(CARRIED, self._carried, strict=True):
+            views[name] = _front(flat, rows, tokens, self._hidden_size)
         for layer, pair in enumerate(self._cache[:, :, first_slot : first_slot + rows]):
             for kind, cache in zip(("key", "value"), pair, strict=True):
                 views[f"past_{kind}_{layer}"] = views[f"present_{kind}_{layer}"] = cache  # updated in place

@@ -1,7 +1,10 @@
 """How a CPU rank stores its tensors, and a forecast of its peak memory that benchmarks/memory.py checks."""
 
-from pipeline.models.checkpoint import Recipe, rank_tensors
+import math
+
+from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
 from pipeline.models.packed.sizes import held_bytes
+from pipeline.models.sharding import widest_mlp
 from pipeline.quant import rows_by_bits
 from pipeline.quant.packed import Holding
 from pipeline.spec.artifacts import EngineSpec
@@ -10,6 +13,7 @@ from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
 EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
+CARRIED = ("carried_0", "carried_1")  # a residual that waits for an all-reduce. A piece reads one and writes the other
 _PROCESS = 84 * MIB  # Python, numpy and ONNX Runtime
 _MPI = 18 * MIB
 _TILED_ATTENTION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
@@ -42,7 +46,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     process = _PROCESS + _MPI * (layout.world_size > 1) + tokenizer
     process += _LAYER * len(shard.layers) * min(2, layout.tp)
     tokens = max(limits.chunk, limits.slots)
-    activations = 4 * tokens * (8 * model.hidden_size + 4 * len(shard.mlp))
+    activations = 4 * tokens * (8 * model.hidden_size + 4 * widest_mlp(model, shard))
     # ALiBi's bias, and the scores of an older runtime. The arena keeps as much again from shorter prompts.
     tiled = tuple(map(int, engine.versions["onnxruntime"].split(".")[:2])) >= _TILED_ATTENTION
     scores = 2 * 4 * tokens * len(shard.heads) * limits.max_seq_len * ((model.positions == "alibi") + (not tiled))
@@ -60,7 +64,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
 def _resident(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> int:
     if "vocab_embedding" in name:  # its rows are read from the file as they are needed
         return 0
-    if len(shape := recipe.shape) == 1 or "embedding" in name or not (quantization := engine.quantization):
+    if not is_product(name, shape := recipe.shape) or not (quantization := engine.quantization):
         return held_bytes(engine.model, engine.checkpoint.packing, recipe, holding(engine), 4)
-    parts = rows_by_bits(quantization, engine.model, shard, name, shape[0])
-    return int(sum(len(rows) * shape[1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))
+    parts = rows_by_bits(quantization, engine.model, shard, name, math.prod(shape[:-1]))
+    return int(sum(len(rows) * shape[-1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))

@@ -14,17 +14,18 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
+from pipeline.backends.tensorrt.experts import mixture
 from pipeline.backends.tensorrt.formats import holding
-from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced
+from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
 from pipeline.graph.builder import Graph
-from pipeline.graph.dialect import Dialect
-from pipeline.graph.positions import alibi_slopes, rotary_tables
+from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, as_two_halves, pack_nibbles, with_positive_scales
 from pipeline.quant.packed import Packed
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
-from pipeline.spec.model import Rope, Shard
+from pipeline.spec.model import Attention, Experts, Rope, Shard
 
 _MASKED = -60000.0  # added to a score; float16 can hold it
 
@@ -90,20 +91,45 @@ class GpuDialect(Dialect):
     def rms_norm(self, x: str, scale: str) -> str:
         return self.graph.op("RMSNormalization", x, scale, axis=-1, epsilon=self.model.norm_eps)
 
-    def attention(self, qkv: str, layer: int, window: int | None, scale: float) -> str:
+    def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
         graph, model = self.graph, self.model
         heads, kv_heads = len(self.shard.heads), len(self.shard.kv_heads)
         by_head = graph.reshape(qkv, 0, 0, heads + 2 * kv_heads, model.head_size)
         q, k, v = graph.split(graph.op("Transpose", by_head, perm=[0, 2, 1, 3]), [heads, kv_heads, kv_heads], axis=1)
-        if model.rope:
-            q, k = self._rotate(q, model.rope), self._rotate(k, model.rope)
+        if how.rope:
+            q, k = self._rotate(q, how.rope), self._rotate(k, how.rope)
         keys, values = self._append(k, f"key_{layer}"), self._append(v, f"value_{layer}")
         if padding := head_padding(model):
             q, keys, values = (graph.op("Pad", x, graph.constant([0] * 7 + [padding])) for x in (q, keys, values))
-        attended = graph.op("Attention", q, keys, values, self._mask(window), scale=scale)
+        if is_unfused(model):
+            attended = self._unfused_attention(q, keys, values, how, sinks)
+        else:
+            attended = graph.op("Attention", q, keys, values, self._mask(how.window), scale=how.scale)
         if padding:
             attended = self._leading(attended, graph.constant([model.head_size]), axis=3)
         return graph.reshape(graph.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, heads * model.head_size)
+
+    def _unfused_attention(self, q: str, keys: str, values: str, how: Attention, sinks: Array | None) -> str:
+        """A KV group's heads go one below the other through both products, so that no key is repeated."""
+        graph, last = self.graph, self.graph.constant([3])
+        by_head = graph.op("Concat", graph.op("Shape", q, end=3), graph.constant([-1]), axis=0)
+        size = self.model.head_size + head_padding(self.model)
+        grouped = graph.reshape(self.scaled(q, how.scale), 0, len(self.shard.kv_heads), -1, size)
+        raw = graph.op("MatMul", grouped, graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        scores = self.capped(self.widen(graph.op("Reshape", raw, by_head)), self.model.score_cap)
+        scores = graph.op("Where", self._mask(how.window), scores, graph.constant(_MASKED, np.float32))
+        shares = graph.op("Reshape", self.narrow(graph.op("Softmax", scores)), graph.op("Shape", raw))
+        attended = graph.op("Reshape", graph.op("MatMul", shares, values), by_head)
+        if sinks is None:
+            return attended
+        # A sink leaves the keys a share of sigmoid(logsumexp(scores) - sink).
+        top = graph.op("ReduceMax", scores, last)
+        total = graph.op("Log", graph.op("ReduceSum", graph.op("Exp", graph.op("Sub", scores, top)), last))
+        lead = graph.op("Sub", graph.op("Add", top, total), graph.constant(sinks[:, None, None], np.float32))
+        return graph.op("Mul", attended, self.narrow(graph.op("Sigmoid", lead)))
+
+    def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
+        return mixture(self, x, scores, how, fc, proj)
 
     def summarise(self, logits: str) -> None:
         """`best` holds the largest logit and its index, and `top` the TOP_K largest and then their indices."""
@@ -120,11 +146,8 @@ class GpuDialect(Dialect):
         graph.op("Concat", values, graph.cast(indices, np.float32), axis=2, out=top)
 
     def _rotate(self, x: str, rope: Rope) -> str:
-        if not self.graph.has("rotary_cos"):
-            for name, table in zip(("cos", "sin"), rotary_tables(rope, self.engine.limits.max_seq_len), strict=True):
-                self.graph.weight(f"rotary_{name}", table.astype(self.dtype))
         how = {"interleaved": int(rope.interleaved), "rotary_embedding_dim": rope.width}
-        return self.graph.op("RotaryEmbedding", x, "rotary_cos", "rotary_sin", self._positions, out=None, **how)
+        return self.graph.op("RotaryEmbedding", x, *self.rotary(rope), self._positions, out=None, **how)
 
     def _append(self, new: str, name: str) -> str:
         """Writes to the cache in place, and gives back the part of it that the step looks at."""

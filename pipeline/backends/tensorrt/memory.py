@@ -1,17 +1,20 @@
 """A forecast of the GPU memory that a rank takes."""
 
+import math
 from functools import lru_cache
 
 from pipeline.backends.tensorrt.formats import holding
 from pipeline.backends.tensorrt.profiles import (
     LARGEST_FUSED_HEAD,
     cache_length,
+    gathered_tokens,
     head_padding,
     is_sliced,
+    is_unfused,
     prefill_chunk,
     writes_scores,
 )
-from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.sizes import held_bytes
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import FLOAT_BYTES
@@ -30,7 +33,7 @@ _INT4_SCRATCH = 8 * MIB  # at any width
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    rotary = limits.max_seq_len * model.rope.width * width if model.rope else 0
+    rotary = sum(limits.max_seq_len * rope.width * width for rope in {*model.ropes} or {model.rope} if rope)
     weights = _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, holding(engine)) + rotary
     per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
     tokens = max(prefill_chunk(engine), limits.slots)
@@ -57,7 +60,14 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     mlp = 3 * tokens * len(shard.mlp) * width + 2 * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
     attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
     decode = limits.slots * kv_heads * per_head * copied
-    if writes_scores(engine):
+    if experts := model.experts:
+        few = gathered_tokens(engine)
+        copies = few * experts.chosen * 3 * len(shard.mlp) * model.hidden_size * width
+        mlp += copies + (tokens - few) * experts.count * (3 * len(shard.mlp) + model.hidden_size) * width
+    if is_unfused(model):
+        attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
+        decode += limits.slots * heads * length * 8
+    elif writes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
         expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
         decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
@@ -83,9 +93,9 @@ def _weights(
 ) -> int:
     total = 0.0
     for name, recipe in rank_tensors(model, shard).items():
-        if not quantization or len(recipe.shape) == 1 or "embedding" in name:
-            total += held_bytes(model, packing, recipe, held, width)
+        if not quantization or not is_product(name, recipe.shape):
+            total += held_bytes(model, packing, recipe, held, 4 if ".router." in name else width)
             continue
-        for rows, bits in rows_by_bits(quantization, model, shard, name, recipe.shape[0]):
-            total += len(rows) * recipe.shape[1] * (1 if bits == 8 else 0.5 + width / quantization.group_size)
+        for rows, bits in rows_by_bits(quantization, model, shard, name, math.prod(recipe.shape[:-1])):
+            total += len(rows) * recipe.shape[-1] * (1 if bits == 8 else 0.5 + width / quantization.group_size)
     return int(total)

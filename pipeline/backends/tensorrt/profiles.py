@@ -31,14 +31,31 @@ def head_padding(model: ModelSpec) -> int:
     return max(16 - model.head_size, -model.head_size % 8)
 
 
+def is_unfused(model: ModelSpec) -> bool:
+    """TensorRT's attention has neither a cap on its scores nor sinks, so those models' is written out."""
+    return bool(model.score_cap or model.sinks)
+
+
 def writes_scores(engine: EngineSpec) -> bool:
     """Whether attention takes memory for each head, token and position: with no fused kernel, or for ALiBi."""
     model = engine.model
-    return engine.checkpoint.dtype == "float32" or model.head_size > LARGEST_FUSED_HEAD or model.positions == "alibi"
+    no_kernel = engine.checkpoint.dtype == "float32" or model.head_size > LARGEST_FUSED_HEAD or is_unfused(model)
+    return no_kernel or model.positions == "alibi"
 
 
 def prefill_chunk(engine: EngineSpec) -> int:
-    return engine.limits.chunk if writes_scores(engine) else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
+    costly = writes_scores(engine) or engine.model.experts  # in scratch, for each token
+    return engine.limits.chunk if costly else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
+
+
+def gathered_tokens(engine: EngineSpec) -> int:
+    """How many of a step's tokens get a copy of their experts. A copy moves the weights three times.
+
+    In int4 none does: a copy is widened to four times the size, and the builder crashes on both ways together.
+    """
+    if not (experts := engine.model.experts) or engine.precision == "int4":
+        return 0
+    return max(1, min(engine.limits.slots, experts.count // (3 * experts.chosen)))
 
 
 def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:

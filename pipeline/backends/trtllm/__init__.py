@@ -58,6 +58,7 @@ _OWNERS = owners(
 # The runner loads only a whole engine with a paged cache, packed input and the attention plugin.
 _FIXED = ("kv_cache_type", "paged_kv_cache", "remove_input_padding", "gpt_attention_plugin", "dry_run", "help")
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention kernels
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "baichuan", "chatglm")
 _TILE = 64  # its int8 and int4 kernels take only multiples of this width
 
 
@@ -191,6 +192,10 @@ def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> No
 
 
 def _model_problems(model: ModelSpec) -> Iterator[Problem]:
+    if model.family not in _FAMILIES:
+        others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
+        yield Problem(f"backend=trtllm has no {model.family} model; it has {', '.join(_FAMILIES)}", others)
+        return
     scaling = model.rope.scaling if model.rope else None
     lacking = {
         "attention that is scaled by layer, or not at all": model.attention_scales,

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.checkpoint import is_product, rank_tensors
+from pipeline.models.sharding import widest_mlp
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import BackendOptions, EngineSpec, Limits
 from pipeline.spec.model import Shard
@@ -46,14 +47,15 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
     narrow = weight_bits(Options.of(engine).quant_algo or engine.precision)
     weights = sum(
-        math.prod(recipe.shape) * (narrow / 8 if narrow and ".layers." in name and recipe.shape[1:] else itemsize)
+        math.prod(recipe.shape)
+        * (narrow / 8 if narrow and ".layers." in name and is_product(name, recipe.shape) else itemsize)
         for name, recipe in rank_tensors(model, shard).items()
     )
     per_token = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * itemsize
     kv_cache = per_token * request_tokens(engine)
 
     tokens = Options.of(engine).max_num_tokens or token_budget(engine.limits)
-    activations = itemsize * tokens * (8 * model.hidden_size + 3 * len(shard.mlp))
+    activations = itemsize * tokens * (8 * model.hidden_size + 3 * widest_mlp(model, shard))
     # In float32, and once more as the head gives them.
     rows = engine.limits.slots if engine.max_scored_len == 0 else tokens
     logits = (4 + itemsize) * rows * model.vocab_size * shard.last_stage

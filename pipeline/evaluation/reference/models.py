@@ -177,6 +177,6 @@ def _chatglm(config: dict[str, Any], state: State, variant: str, dtype: Any) -> 
         attention_bias=config.get("add_qkv_bias", False),
         pad_token_id=None,
         eos_token_id=None,
-        **({"rope_theta": 10_000 * ratio} if variant == "chatglm3" else stretched),
+        **({"rope_theta": 10_000 * ratio} if variant != "chatglm2" else stretched),
     )
     return _filled(transformers.GlmForCausalLM, settings, renamed, dtype)

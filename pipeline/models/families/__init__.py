@@ -4,7 +4,24 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from pipeline.errors import Refused
-from pipeline.models.families import baichuan, chatglm, gpt2, llama, mistral, qwen
+from pipeline.models.families import (
+    baichuan,
+    chatglm,
+    gemma,
+    glm,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    phi,
+    qwen,
+    qwen_moe,
+    smollm,
+)
 from pipeline.models.fields import Fields
 from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec
@@ -32,6 +49,19 @@ FAMILIES: Mapping[str, Family] = {
     "gpt2": gpt2,
     "baichuan": baichuan,
     "chatglm": chatglm,
+    "glm": glm,
+    "glm4": glm,
+    "gemma2": gemma,
+    "gemma3": gemma,
+    "gemma3_text": gemma,
+    "phi3": phi,
+    "gpt_neox": gpt_neox,
+    "granite": granite,
+    "olmo2": olmo,
+    "smollm3": smollm,
+    "mixtral": mixtral,
+    "qwen3_moe": qwen_moe,
+    "gpt_oss": gpt_oss,
 }
 
 

@@ -1,6 +1,5 @@
 """Baichuan: Llama with packed Q, K and V. The 13B models use ALiBi; version 2 normalises the head's rows."""
 
-import dataclasses
 from typing import Any
 
 from msgspec.structs import replace
@@ -43,10 +42,7 @@ def _deduce(fields: Fields, vocab: int) -> str:
 
 
 def naming(model: ModelSpec) -> Naming:
-    inner = {name: part for name, part in llama.NAMING.inner.items() if part not in ("q", "k", "v")}
-    return dataclasses.replace(
-        llama.NAMING, inner=inner | {"self_attn.W_pack": "q k v"}, normalised_head=model.variant.startswith("v2")
-    )
+    return llama.renamed({"self_attn.W_pack": "q k v"}, normalised_head=model.variant.startswith("v2"))
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""ChatGLM2 and 3: grouped queries, a fused MLP, and rotary pairs of neighbours on half of each head."""
+"""ChatGLM2, 3 and GLM-4: grouped queries, a fused MLP, and rotary pairs of neighbours on half of each head."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec, Rope, RopeScaling
 
 ARCHITECTURES: tuple[str, ...] = ("ChatGLMModel", "ChatGLMForConditionalGeneration", "ChatGLMForCausalLM")
-VARIANTS: tuple[str, ...] = ("chatglm2", "chatglm3")
+VARIANTS: tuple[str, ...] = ("chatglm2", "chatglm3", "glm4")
+
+_GLM4_VOCAB = 151_552
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
@@ -34,8 +36,8 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
     grouped = fields.flag("multi_query_attention", False)
     ratio = fields.number("rope_ratio", 1.0)
     variant = variant or _deduce(fields, ratio)
-    # The same field stretches positions in version 2, and raises the base in version 3.
-    if variant == "chatglm3":
+    # The same field stretches positions in version 2, and raises the base in later ones.
+    if variant != "chatglm2":
         theta, scaling = 10_000 * ratio, None
     else:
         theta, scaling = 10_000.0, RopeScaling("linear", ratio) if ratio != 1 else None
@@ -58,9 +60,12 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def _deduce(fields: Fields, ratio: float) -> str:
-    """The two configs are alike, but only version 3 has role tokens."""
+    """The configs are alike. GLM-4 has another tokenizer, and version 2 has no role tokens."""
     code = fields.beside("tokenization_chatglm.py")
-    if "<|user|>" in code + fields.beside("tokenizer_config.json"):
+    tokenizer = code + fields.beside("tokenizer_config.json")
+    if "ChatGLM4Tokenizer" in tokenizer or fields.size("padded_vocab_size") == _GLM4_VOCAB:
+        return "glm4"
+    if "<|user|>" in tokenizer:
         return "chatglm3"
     if "[Round " in code:
         return "chatglm2"

@@ -1,10 +1,10 @@
 """Qwen2 adds biases to Llama's Q, K and V. Qwen3 normalises each head's queries and keys instead."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.models.families import llama, mistral
+from pipeline.models.families import layers, llama
 from pipeline.models.fields import Fields
 from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec
@@ -14,25 +14,19 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    fields.assume(num_key_value_heads=32, sliding_window=4096)
     if fields.get("model_type", str) == "qwen2":
-        model = replace(llama.common(fields, positions=32_768, kv_heads=32), qkv_bias=True)
+        model = replace(llama.common(fields, positions=32_768), qkv_bias=True)
     else:
-        bias = fields.flag("attention_bias", False)
-        model = llama.common(fields, positions=32_768, kv_heads=32, head_size=128)
-        model = replace(model, qk_norm=True, qkv_bias=bias, dense_bias=bias)
-    return replace(model, windows=_windows(fields, model.num_layers))
-
-
-def _windows(fields: Fields, layers: int) -> tuple[int | None, ...]:
-    fields.ignore("sliding_window")
-    size = mistral.window(fields) if fields.flag("use_sliding_window", False) else None
+        fields.assume(head_dim=128)
+        model = third(fields)
     first = fields.get("max_window_layers", int, 28)
-    implied = ["sliding_attention" if size and layer >= first else "full_attention" for layer in range(layers)]
-    kinds = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], implied)
-    if len(kinds) != layers or ("sliding_attention" in kinds and not size):
-        raise fields.unsupported("layer_types", "one for each layer, and sliding only with use_sliding_window")
-    windows = tuple(size if kind == "sliding_attention" else None for kind in kinds)
-    return windows if any(windows) else ()
+    return replace(model, windows=layers.by_type(fields, layers.optional_window(fields), model, lambda i: i >= first))
+
+
+def third(fields: Fields) -> ModelSpec:
+    bias = fields.flag("attention_bias", False)
+    return replace(llama.common(fields, positions=32_768), qk_norm=True, qkv_bias=bias, dense_bias=bias)
 
 
 def naming(model: ModelSpec) -> Naming:

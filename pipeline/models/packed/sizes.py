@@ -14,7 +14,7 @@ def held_bytes(
 ) -> int:
     """`itemsize` is of whatever was left as floats, or has to be widened."""
     packed = [(part, span) for part, span in recipe.cuts if is_packed(packing, part)]
-    if not (packing and holding and packed):
+    if not (packing and holding and packed) or recipe.experts:
         return itemsize * math.prod(recipe.shape)
     (part, span), inputs = packed[0], recipe.shape[-1]
     rows = math.prod(recipe.shape[:-1]) if recipe.axis else sum(len(span) for _, span in packed if span)

@@ -39,15 +39,18 @@ def has_tokenizer(folder: Folder) -> bool:
 
 def collect(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
     config = _read_config(folder)
-    if model.family in ("baichuan", "chatglm") and "tokenizer.model" in folder.files:
+    ranked = model.variant == "glm4" and "tokenizer.model" in folder.files
+    if model.family in ("baichuan", "chatglm") and "tokenizer.model" in folder.files and not ranked:
         return _dialect(folder, model, config)
     remote = "AutoTokenizer" in config.get("auto_map", ()) or isinstance(config.get("auto_map"), list)
-    if remote and not trust_remote_code:
+    if remote and not (trust_remote_code or ranked):
         raise Refused(
             f"The tokenizer of {folder.name} is code that comes with the model. To run it, set "
             "model.trust_remote_code=true; or give another with model.tokenizer."
         )
-    if folder.files.isdisjoint(_VOCABULARIES):
+    if ranked:
+        backend, named = _from_ranks(folder, config)
+    elif folder.files.isdisjoint(_VOCABULARIES):
         backend, named = _from_tekken(folder)
     else:
         backend, named = (not remote and _direct(folder, config)) or _through_transformers(folder, config, remote)
@@ -196,6 +199,20 @@ def _through_transformers(folder: Folder, config: dict[str, Any], remote: bool) 
     answer = tokenizer.backend_tokenizer.to_str(), named
     memo.remember("tokenizers", question, answer)
     return answer
+
+
+def _from_ranks(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]]:
+    from pipeline.models.tokenizer.ranks import glm4_tokenizer
+
+    try:
+        special = {_content(token): int(i) for i, token in config.get("added_tokens_decoder", {}).items()}
+        backend = glm4_tokenizer(folder.fetch("tokenizer.model").read_bytes(), special)
+    except ValueError as error:
+        raise Refused(
+            f"The tokenizer of {folder.name} is not GLM-4's, whose tokenizer.model has lines of base64 and a rank: "
+            f"{first_line(error)}. Download it again, or try model.tokenizer=zai-org/glm-4-9b-chat-hf."
+        ) from None
+    return backend, {name: token for name in _NAMED if (token := _content(config.get(name)))}
 
 
 def _dialect(folder: Folder, model: ModelSpec, config: dict[str, Any]) -> dict[str, bytes]:

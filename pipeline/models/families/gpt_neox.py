@@ -1,0 +1,73 @@
+"""GPT-NeoX and Pythia: layer norm, partial rotary, and attention and the MLP side by side."""
+
+import re
+from typing import Any
+
+from pipeline.models.families.rotary import read_rope
+from pipeline.models.fields import Fields
+from pipeline.models.parts import Naming
+from pipeline.spec.model import ModelSpec
+
+ARCHITECTURES: tuple[str, ...] = ("GPTNeoXForCausalLM", "GPTNeoXModel")
+VARIANTS: tuple[str, ...] = ()
+
+
+def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+    if hidden % heads:
+        raise fields.unsupported("num_attention_heads", f"a divisor of hidden_size={hidden}")
+    fields.require(num_key_value_heads=heads, head_dim=hidden // heads)
+    fields.ignore("is_decoder")
+    # Later releases of transformers 4 save these under both names, and read the older.
+    older = {
+        "rope_theta": fields.number("rotary_emb_base", 10_000),
+        "partial_rotary_factor": fields.number("rotary_pct", 0.25),
+    }
+    fields.raw = {**fields.raw, **older}
+    rope, positions = read_rope(fields, hidden // heads, fields.size("max_position_embeddings", 2048), partial=True)
+    bias = fields.flag("attention_bias", True)
+    return ModelSpec(
+        family="gpt_neox",
+        vocab_size=fields.size("vocab_size"),
+        hidden_size=hidden,
+        intermediate_size=fields.size("intermediate_size"),
+        num_layers=fields.layers("num_hidden_layers"),
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_size=hidden // heads,
+        max_positions=positions,
+        norm="layer",
+        norm_eps=fields.number("layer_norm_eps", 1e-5),
+        activation=fields.activation("hidden_act", "gelu"),
+        mlp="plain",
+        rope=rope,
+        qkv_bias=bias,
+        dense_bias=bias,
+        mlp_bias=True,
+        tied_head=fields.flag("tie_word_embeddings", False),
+        parallel_residual=fields.flag("use_parallel_residual", True),
+    )
+
+
+def naming(model: ModelSpec) -> Naming:
+    return Naming(
+        prefix="gpt_neox.",
+        layer="layers",
+        outer={"embed_in": "embedding", "final_layer_norm": "final_norm"},
+        inner={
+            "input_layernorm": "attention_norm",
+            "attention.query_key_value": "q k v",
+            "attention.dense": "dense",
+            "post_attention_layernorm": "mlp_norm",
+            "mlp.dense_h_to_4h": "fc",
+            "mlp.dense_4h_to_h": "proj",
+        },
+        head="embed_out",
+        woven={"attention.query_key_value": model.head_size},
+        buffers=re.compile(r".*\.inv_freq|.*\.attention\.(masked_)?bias"),
+        others=({"head": "lm_head"},),
+    )
+
+
+def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    return {"architecture": "GPTNeoXForCausalLM"}

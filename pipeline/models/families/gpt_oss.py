@@ -1,0 +1,48 @@
+"""gpt-oss: experts with biases and a clipped activation, attention sinks, and a window on every other layer."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.models.families import layers, llama
+from pipeline.models.fields import Fields
+from pipeline.models.parts import Naming
+from pipeline.spec.model import ModelSpec
+
+ARCHITECTURES: tuple[str, ...] = ("GptOssForCausalLM", "GptOssModel")
+VARIANTS: tuple[str, ...] = ()
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    fields.assume(head_dim=64, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=150_000, sliding_window=128)
+    fields.assume(num_experts_per_tok=4)
+    fields.raw = {**fields.raw, "rope_parameters": fields.raw.get("rope_parameters") or _YARN}
+    fields.ignore("experts_per_token", "initial_context_length")  # other names for fields that are read
+    fields.require(norm_topk_prob=True)
+    model = replace(llama.common(fields, positions=131_072), activation="silu")  # whatever hidden_act says
+    alpha, limit = fields.number("swiglu_alpha", 1.702), fields.number("swiglu_limit", 7.0)
+    bias = fields.flag("attention_bias", True)
+    return replace(
+        model,
+        qkv_bias=bias,
+        dense_bias=bias,
+        mlp_bias=True,
+        sinks=True,
+        windows=layers.by_type(fields, layers.window(fields), model, lambda layer: layer % 2 == 0),
+        experts=replace(layers.experts(fields, model, 128), alpha=alpha, beta=1.0, limit=limit),
+    )
+
+
+def naming(model: ModelSpec) -> Naming:
+    return llama.renamed(
+        {"self_attn.sinks": "sinks", "mlp.router": "router"},
+        experts=layers.STACKED_EXPERTS,
+        woven={"mlp.experts.gate_up_proj": 1},
+        transposed_experts=True,
+    )
+
+
+def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    return {"architecture": "GptOssForCausalLM"}

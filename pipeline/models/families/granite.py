@@ -1,0 +1,32 @@
+"""Granite: Llama with four multipliers."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.models.families import llama
+from pipeline.models.fields import Fields
+from pipeline.models.parts import Naming
+from pipeline.spec.model import ModelSpec
+
+ARCHITECTURES: tuple[str, ...] = ("GraniteForCausalLM", "GraniteModel")
+VARIANTS: tuple[str, ...] = ()
+
+
+def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    model = llama.describe(fields, variant)
+    return replace(
+        model,
+        attention_scales=(fields.number("attention_multiplier", 1),) * model.num_layers,
+        embedding_scale=fields.number("embedding_multiplier", 1),
+        residual_scale=fields.number("residual_multiplier", 1),
+        logit_scale=1 / fields.number("logits_scaling", 1),
+    )
+
+
+def naming(model: ModelSpec) -> Naming:
+    return llama.NAMING
+
+
+def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    return {"architecture": "GraniteForCausalLM"}

@@ -1,0 +1,29 @@
+"""Phi-3 and Phi-4: Llama with fused projections, and perhaps a window, partial rotary or longrope."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.models.families import layers, llama
+from pipeline.models.fields import Fields
+from pipeline.models.parts import Naming
+from pipeline.spec.model import ModelSpec
+
+ARCHITECTURES: tuple[str, ...] = ("Phi3ForCausalLM", "Phi3Model")
+VARIANTS: tuple[str, ...] = ()
+
+
+def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    fields.require(attention_bias=False, mlp_bias=False, lm_head_bias=False, layer_types=None)
+    fields.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    fields.ignore("full_attn_mod", "interpolate_factor")  # in Phi-4-mini's config; its own code reads neither
+    model = llama.common(fields, positions=4096, partial=True, longrope=True)
+    return replace(model, mlp="fused", windows=layers.everywhere(layers.window(fields), model))
+
+
+def naming(model: ModelSpec) -> Naming:
+    return llama.renamed({"self_attn.qkv_proj": "q k v"} | llama.FUSED_MLP)
+
+
+def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    return {"architecture": "Phi3ForCausalLM"}

@@ -1,0 +1,147 @@
+"""The families that vary the decoder's blocks, and the mixtures of experts."""
+
+import json
+from base64 import b64encode
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import save_file
+
+import pipeline
+from pipeline.models.parts import parameters
+from pipeline.spec.model import Rope
+from tests import tiny
+from tests.models.test_families import LONG, assert_matches
+from tests.tiny import VARIED
+
+PAIRS = 8  # in a tiny model's head
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": np.linspace(1, 3, PAIRS).tolist(),
+    "long_factor": np.linspace(1, 40, PAIRS).tolist(),
+}
+
+
+def described(path, *overrides):
+    return pipeline.plan([f"model={path}", "model.weights=random", "evaluate=none", *overrides]).engine.model
+
+
+def converted(path):
+    folder = pipeline.run([f"model={path}"], until="convert").stages["convert"].path
+    return Path(folder, "rank0.safetensors").read_bytes()
+
+
+def configured(family, tmp_path, name, **changes):
+    config = json.loads((family(name).path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_family_matches_its_reference(family, name):
+    assert_matches(family(name), "parallel=tp2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tp", "pp"), [("gemma3", 1, 2), ("olmo2", 3, 1), ("qwen3_moe", 1, 3), ("gpt_oss", 1, 1)]
+)
+def test_other_layouts(family, name, tp, pp):
+    assert_matches(family(name), f"parallel.tp={tp}", f"parallel.pp={pp}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("qwen3_moe", "int4"), ("gpt_oss", "int8"), ("gpt_neox", "int4")])
+def test_quantized_models_pass_their_evaluation(cli, tmp_path, name, dtype):
+    model = VARIED[name](tmp_path, spread=0.06)
+    result = cli(model.override, f"dtype={dtype}", "parallel=tp2").result
+    assert result["stages"]["evaluate"]["status"] == "done"
+    assert result["metrics"]["max_logit_error"] > 1e-4
+
+
+@pytest.mark.parametrize("length", [64, 300])
+def test_longrope_takes_the_factors_of_the_engines_length(tmp_path, length):
+    model = tiny.native(tmp_path, "phi3", rope_scaling=dict(LONGROPE), original_max_position_embeddings=64)
+    tiny.respelt(model, rope_scaling=LONGROPE)
+    with pipeline.load([model.override, f"limits.max_seq_len={length}"]) as engine:
+        (scored,) = engine.score([LONG[:length]], logits=True)
+    np.testing.assert_allclose(scored.logits, model.logits(LONG[:length])[:-1], atol=2e-3)
+    assert any("limits.max_seq_len=64" in note for note in engine.plan.notes) == (length > 64)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"])
+def test_tensors_under_their_names_in_memory_give_the_same_checkpoint(family, tmp_path, name):
+    model = family(name)
+    save_file({key: each.clone() for key, each in model.model.state_dict().items()}, tmp_path / "model.safetensors")
+    tiny.save_tokenizer(configured(family, tmp_path, name))
+    assert converted(tmp_path) == converted(model.path)
+
+
+def test_gemma_3_has_two_rotary_tables_in_either_generation_of_config(family, tmp_path):
+    older = {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 3}
+    path = configured(family, tmp_path, "gemma3_text", **older, rope_theta=1e6, rope_local_base_freq=1e4)
+    assert described(path) == described(family("gemma3_text").path)
+    assert [rope.theta for rope in described(path).ropes] == [1e4, 1e4, 1e6]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_the_plan_counts_total_and_active_parameters(cli, family, name):
+    model = family(name).model
+    total = model.num_parameters()
+    in_experts = sum(each.numel() for key, each in model.named_parameters() if ".experts." in key)
+    active = total - in_experts + in_experts * 2 // model.config.num_experts
+    spec = described(family(name).path)
+    assert (parameters(spec), parameters(spec, active=True)) == (total, active)
+    assert f"{total / 1e3:.3g}K parameters · {active / 1e3:.3g}K active (2 of" in cli("plan", family(name).override).out
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma2", "layer_types", ["chunked_attention"] * 3),
+        ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+        ("phi3", "attention_bias", True),
+        ("gpt_neox", "num_key_value_heads", 2),
+        ("granite", "final_logit_softcapping", 30.0),
+        ("olmo2", "clip_qkv", 8.0),
+        ("smollm3", "no_rope_layers", [1]),
+        ("mixtral", "hidden_act", "gelu"),
+        ("mixtral", "num_experts_per_tok", 5),
+        ("qwen3_moe", "shared_expert_intermediate_size", 64),
+        ("llama", "rope_scaling", LONGROPE),
+    ],
+)
+def test_a_field_that_is_not_implemented_is_refused_by_name(family, tmp_path, name, field, value):
+    with pytest.raises(pipeline.Refused, match=field):
+        described(configured(family, tmp_path, name, **{field: value}))
+
+
+def test_more_experts_than_can_be_listed_are_refused(family, tmp_path):
+    with pytest.raises(pipeline.Refused, match="2,000,000,000 experts in each of 3 layers"):
+        described(configured(family, tmp_path, "mixtral", num_local_experts=2 * 10**9))
+
+
+def test_glm_4_is_known_by_its_vocabulary(family, tmp_path):
+    model = described(configured(family, tmp_path, "chatglm2", padded_vocab_size=151_552, rope_ratio=500))
+    assert (model.variant, model.rope) == ("glm4", Rope(5e6, 8, interleaved=True))
+
+
+def test_glm_4_reads_its_tiktoken_vocabulary_and_its_template(cli, refusal, tmp_path):
+    model = tiny.chatglm(tmp_path, 3, rope_ratio=4)
+    tokens = [bytes([byte]) for byte in range(256)] + [b"ll", b"he", b"llo", b" w", b"12", b"34", "é".encode(), b"el"]
+    (tmp_path / "tokenizer.model").write_bytes(b"".join(b"%s %d\n" % (b64encode(t), i) for i, t in enumerate(tokens)))
+    special = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>"]
+    tiny.edit_json(
+        tmp_path / "tokenizer_config.json",
+        tokenizer_class="ChatGLM4Tokenizer",
+        added_tokens_decoder={264 + i: {"content": token, "special": True} for i, token in enumerate(special)},
+        chat_template="[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}<|assistant|>",
+    )
+    asked = [model.override, "prompts.text=hello w1234é"]
+    text = [257, 258, 259, 260, ord("3"), ord("4"), 262]  # digits go in threes
+    assert list(pipeline.plan([*asked, "prompts.chat=false"]).prompts[0].token_ids) == [265, 266, *text]
+    assert list(pipeline.plan(asked).prompts[0].token_ids) == [265, 266, 267, ord("\n"), *text, 268]
+    (tmp_path / "tokenizer.model").write_bytes(tiny.sentencepiece_model())
+    assert "lines of base64 and a rank" in refusal("plan", *asked)
