@@ -15,6 +15,7 @@ from pipeline.models.packed.formats import PackedTensor, gather
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.models.wrappers import unwrapped
 from pipeline.quant.packed import Matrix, Packed
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array
@@ -33,6 +34,7 @@ class PublishedWeights:
         adapter: Adapter | None = None,
         packing: Packing | None = None,
     ) -> None:
+        tensors = unwrapped(tensors, where)
         self._naming = FAMILIES[model.family].naming(model).as_saved(model, tensors)
         self._sources = tensor_sources(model, self._naming)
         self._adapter = adapter
@@ -77,6 +79,7 @@ class PublishedWeights:
     def _tie(self) -> None:
         """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
         names = [self._sources[part].name for part in (EMBEDDING, HEAD)]
+        self._adapter = self._adapter and self._adapter.tied(*names)
         resaved = [self._adapter.saved(name, shared_only=True) for name in names] if self._adapter else []
         candidates: list[StoredTensor | PackedTensor | None] = [*resaved, *map(self._tensors.get, names)]
         shared = next(filter(None, candidates), None)

@@ -20,6 +20,7 @@ from pipeline.models.published import PublishedWeights
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.models.weights import identity, read_tensors, weight_files
+from pipeline.models.wrappers import wrapper_marks
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Packing, Source
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -74,6 +75,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
             weights = (
                 identity(folder, weight_files(folder)) if unknown else _checked_weights(folder, spec, adapter, packing)
             )
+            findings.notes += [] if unknown else _wrapper_notes(folder, converted=converted)
     tokenizer, files = _tokenizer(settings, folder, adapter, spec, findings)
     configs = [fields.raw, folder.json("generation_config.json") if folder else {}]
     source = Source(folder.name, folder.commit) if folder else Source(settings.source, settings.revision)
@@ -183,6 +185,16 @@ def _checked_weights(folder: Folder, spec: ModelSpec, adapter: Adapter | None, p
     if all(map(folder.is_local, files)):
         PublishedWeights(spec, read_tensors(folder, files), folder.name, adapter, packing)
     return identity(folder, files)
+
+
+def _wrapper_notes(folder: Folder, *, converted: bool) -> list[str]:
+    files = weight_files(folder)
+    if not (marks := all(map(folder.is_local, files)) and wrapper_marks(read_tensors(folder, files))):
+        return []
+    cause = f"The tensors of {folder.name} were saved from inside a wrapper, and have {some(marks)} in their names"
+    if not converted:
+        raise Refused(f"{cause}. This backend reads them itself: save the bare model, or pick a backend that converts.")
+    return [f"{cause}. That is dropped."]
 
 
 def _tokenizer(

@@ -6,9 +6,15 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 import pipeline
+from pipeline.evaluation.reference import ReferenceRequest
+from pipeline.evaluation.reference.models import load_reference
+from pipeline.models.families import FAMILIES
+from pipeline.models.parts import tensor_sources
+from pipeline.models.published import open_weights
 from tests import tiny
 
 IDS = list(range(5, 45))
@@ -58,6 +64,61 @@ def test_a_merged_adapter_matches_peft(family, tmp_path, name, settings):
     np.testing.assert_allclose(engine_logits(base.override, f"model.adapter={adapted.path}"), expected, atol=1e-3)
 
 
+def unusual(name, **settings):
+    return getattr(peft.tuners.lora.config, name)(**settings)
+
+
+def merged_weights(base, adapter):
+    plan = pipeline.plan([base.override, f"model.adapter={adapter}"])
+    weights = open_weights(plan.source, plan.engine.checkpoint)
+    return weights, tensor_sources(plan.engine.model, FAMILIES[plan.engine.model.family].naming(plan.engine.model))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen2", lambda: {"lora_bias": True, "use_rslora": True}),
+        ("llama_tied", lambda: {"lora_bias": True, "bias": "all"}),
+        ("llama", lambda: {"trainable_token_indices": {"embed_tokens": [9, 5], "lm_head": [7]}}),
+        ("llama", lambda: {"trainable_token_indices": [tiny.VOCAB + 1, 5], "grow": 2}),
+        ("llama_tied", lambda: {"trainable_token_indices": {"embed_tokens": [9, 5]}}),
+        ("llama", lambda: {"velora_config": unusual("VeloraConfig")}),
+        ("llama", lambda: {"monteclora_config": unusual("MontecloraConfig")}),
+        (
+            "llama",
+            lambda: {
+                "use_bdlora": unusual("BdLoraConfig", target_modules_bd_a=["q_"], target_modules_bd_b=["v_"], nblocks=2)
+            },
+        ),
+    ],
+)
+def test_options_that_save_tensors_of_their_own_give_pefts_model(family, tmp_path, name, settings):
+    base = family(name)
+    adapted = adapt(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj"], **settings())
+    expected = adapted.logits(IDS)
+    request = ReferenceRequest(str(base.path), ["model.safetensors"], str(adapted.path), "", "float32", {})
+    np.testing.assert_allclose(tiny.Tiny(None, load_reference(request)).logits(IDS), expected, atol=1e-4)
+
+    weights, sources = merged_weights(base, adapted.path)
+    ours = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(adapted.model.config)).eval()
+    state = {source.name: torch.tensor(weights.read(part)) for part, source in sources.items()}
+    ours.load_state_dict(state, assign=True)
+    np.testing.assert_allclose(tiny.Tiny(None, ours).logits(IDS), expected, atol=1e-3)
+
+
+def test_an_adapter_saved_from_inside_a_wrapper(llama, tmp_path):
+    adapted = adapt(llama, tmp_path / "adapter", target_modules=["q_proj"])
+    plain, sources = merged_weights(llama, adapted.path)
+    expected = {part: plain.read(part) for part in sources}
+    file = adapted.path / "adapter_model.safetensors"
+    saved = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file({name.replace(".model.model.", ".model._orig_mod.model."): t for name, t in saved.items()}, file)
+    weights, _ = merged_weights(llama, adapted.path)
+    assert all(np.array_equal(weights.read(part), array) for part, array in expected.items())
+    request = ReferenceRequest(str(llama.path), ["model.safetensors"], str(adapted.path), "", "float32", {})
+    np.testing.assert_allclose(tiny.Tiny(None, load_reference(request)).logits(IDS), adapted.logits(IDS), atol=1e-4)
+
+
 def test_an_adapter_given_as_the_model_is_recognised_and_evaluated(cli, llama, tmp_path):
     adapted = adapt(llama, tmp_path / "adapter", target_modules=["q_proj", "embed_tokens", "lm_head"], grow=2)
     outcome = cli(adapted.override, "generation.max_new_tokens=6")
@@ -91,6 +152,12 @@ def test_an_adapter_that_cannot_be_merged_is_refused(refusal, llama, family, tmp
     assert "lacks adapter_config.json" in refusal(llama.override, f"model.adapter={llama.path}")
     tiny.edit_json(config, base_model_name_or_path="/gone/base")
     assert "Give the base as model.source" in refusal(adapted.override)
+    for option, value in (("kasa_config", {"beta": 1}), ("arrow_config", {"top_k": 1}), ("init_lora_weights", "astra")):
+        tiny.edit_json(config, **{option: value})
+        assert option in refusal(llama.override, f"model.adapter={adapted.path}")
+        tiny.edit_json(config, **{option: None})
+    biased = adapt(llama, tmp_path / "biased", target_modules=["q_proj"], lora_bias=True)
+    assert "lora_bias=true" in refusal(llama.override, f"model.adapter={biased.path}")
     tiny.edit_json(config, init_lora_weights="pissa")
     assert "pissa" in refusal(llama.override, f"model.adapter={adapted.path}")
     tiny.edit_json(config, peft_type="IA3")

@@ -3,6 +3,7 @@
 import codecs
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -229,6 +230,27 @@ def test_the_reference_reads_the_published_layout(family, name):
     variant = pipeline.plan([model.override]).engine.model.variant
     job = ReferenceRequest(str(model.path), weight_files(open_folder(str(model.path))), None, variant, "float32", {})
     np.testing.assert_allclose(tiny.Tiny(model.path, load_reference(job)).logits(IDS), model.logits(IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "plain", "marked"),
+    [
+        ("model.safetensors", "^", "module."),
+        ("pytorch_model.bin", "^", "_orig_mod.module."),
+        ("model.safetensors", r"(?<=\d\.)", "_fsdp_wrapped_module._checkpoint_wrapped_module."),
+    ],
+)
+def test_the_marks_of_pytorchs_wrappers_are_dropped(llama, own_llama, refusal, file, plain, marked):
+    (own_llama.path / "model.safetensors").unlink()
+    state = {re.sub(plain, marked, name): tensor for name, tensor in state_of(llama).items()}
+    save = save_file if file.endswith("safetensors") else torch.save
+    save(state, own_llama.path / file)
+    assert marked.partition(".")[0] in pipeline.plan([own_llama.override]).notes[0]
+    assert checkpoint_bytes(own_llama.path) == checkpoint_bytes(llama.path)
+    job = ReferenceRequest(str(own_llama.path), [file], None, "", "float32", {})
+    np.testing.assert_allclose(tiny.Tiny(None, load_reference(job)).logits(IDS), llama.logits(IDS), atol=1e-4)
+    save(state | state_of(llama), own_llama.path / file)
+    assert "which are one tensor" in refusal(own_llama.override)
 
 
 def test_the_reference_shares_no_code_with_the_converter():

@@ -4,17 +4,20 @@ Nothing here comes from `pipeline.models`: a mistake shared with the converter w
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.dequantize import Scheme
 
 State = dict[str, Any]
+_WRAPPER = re.compile(r"_\w+_module")
 
 
 def load_reference(request: ReferenceRequest) -> Any:
@@ -25,15 +28,31 @@ def load_reference(request: ReferenceRequest) -> Any:
         state = _published_state(request, scheme, dtype)
         return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
     settings = transformers.AutoConfig.for_model(**_for_this_release(config))
-    if scheme:
+    if scheme or _saved_wrapped(request):
         state = _published_state(request, scheme, dtype)
-        if config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
+        if scheme and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
             state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
-        return _filled(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)], settings, state, dtype)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        request.folder, config=settings, dtype=dtype, trust_remote_code=False
-    )
+        model = _filled(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)], settings, state, dtype)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            request.folder, config=settings, dtype=dtype, trust_remote_code=False
+        )
     return _adapted(model, request.adapter).eval() if request.adapter else model
+
+
+def _bare(key: str) -> str:
+    """Without the levels that PyTorch's wrappers add."""
+    levels = key.split(".")
+    return ".".join(name for name in levels if name not in ("module", "_orig_mod") and not _WRAPPER.fullmatch(name))
+
+
+def _saved_wrapped(request: ReferenceRequest) -> bool:
+    """transformers would pass over such tensors, and leave random ones in their place."""
+    for path in (Path(request.folder, name) for name in request.weight_files):
+        held = safe_open(path, "pt") if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
+        if any(key != _bare(key) for key in held.keys()):  # noqa: SIM118
+            return True
+    return False
 
 
 def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
@@ -51,12 +70,14 @@ def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
 def _adapted(model: Any, adapter: str) -> Any:
     import peft
 
-    saved = peft.load_peft_weights(adapter)
+    saved = {_bare(key): tensor for key, tensor in peft.load_peft_weights(adapter).items()}
     name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     for key, tensor in saved.items():
-        if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")):
+        if key.replace(".token_adapter.", ".").endswith((f"{name}.weight", f"{name}.base_layer.weight")):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, adapter)
+    adapted = peft.PeftModel.from_pretrained(model, adapter)
+    peft.set_peft_model_state_dict(adapted, saved)  # for those that it has passed over, under a wrapper's names
+    return adapted
 
 
 def _published_state(request: ReferenceRequest, scheme: Scheme | None, dtype: Any) -> State:
@@ -64,7 +85,7 @@ def _published_state(request: ReferenceRequest, scheme: Scheme | None, dtype: An
     for name in request.weight_files:
         path = Path(request.folder, name)
         loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        state |= {key: tensor for key, tensor in loaded.items() if not key.endswith("inv_freq")}
+        state |= {_bare(key): tensor for key, tensor in loaded.items() if not key.endswith("inv_freq")}
     return {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(state) if scheme else state.items())}
 
 
