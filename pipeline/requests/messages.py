@@ -1,11 +1,13 @@
 """Chat messages and a template's arguments, read alike from files, from Python and from a server's requests."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Chat, Message
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TEXT_FIELDS = ("name", "reasoning_content", "tool_call_id")
 # apply_chat_template keeps these for itself, so no template is given them.
@@ -44,6 +46,13 @@ def read_json(value: Any, kind: type, name: str, where: str) -> Any:
     if not isinstance(value, kind):
         raise Unreadable(f"has {name} {where} that is not a JSON {'object' if kind is dict else 'list'}. Make it one")
     return value
+
+
+def unknown_roles(chats: Iterable[Chat], tokenizer: Tokenizer) -> list[str]:
+    """Those that are neither usual nor named by a template, which may then print them or pass them over."""
+    others = {message.role for chat in chats for message in chat}.difference(ROLES)
+    named = (template.strings for template in tokenizer.templates.values())
+    return sorted(others.difference(*named)) if tokenizer.templates else []  # a built-in format refuses for itself
 
 
 def misplaced_argument(args: Mapping[str, Any]) -> str | None:

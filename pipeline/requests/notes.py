@@ -9,6 +9,7 @@ from pipeline.config import Config
 from pipeline.errors import Refused, cite
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Generation, Message, Prompt, TemplateArgs
 from pipeline.text import count, nearest, shared_start, some
 
@@ -55,6 +56,8 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
         cause = "the chat template has no place for it" if chat else "no chat template is applied"
         yield f"The system message of {count(systems, 'row')} is left out, since {cause}."
     if chat:
+        if roles := unknown_roles((p.content for p in prompts if not isinstance(p.content, str)), tokenizer):
+            yield f"The chat template does not name the role {some([role[:40] for role in roles])}. Check its spelling."
         yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
         if model.end_token_ids:
             yield from filter(None, [turn_end_warning(tokenizer, model.end_token_ids, stops, args)])

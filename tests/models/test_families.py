@@ -110,6 +110,14 @@ SCALINGS = [
 ]
 
 
+def test_yarns_attn_factor_is_not_read_and_the_plan_says_so(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419, "rope_theta": 1e4}
+    model = tiny.native(tmp_path, "qwen3", rope_parameters=rope | {"original_max_position_embeddings": 256})
+    plan = pipeline.plan([model.override])
+    assert plan.engine.model.rope.scaling.attention_factor == model.model.model.rotary_emb.attention_scaling
+    assert all(part in plan.notes[0] for part in ("by 1.1386.", "scale by 1.", "is attention_factor"))
+
+
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
 def test_rope_scaling_in_both_generations_of_config(tmp_path, scaling):
     model = tiny.native(tmp_path, "llama", rope_parameters=scaling | {"rope_theta": 5000.0})

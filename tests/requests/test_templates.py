@@ -162,6 +162,7 @@ def test_a_rows_system_message_wins_and_stays_when_the_prompt_is_cut(model):
         (EVERYTHING, {}, "prompts.template_args.enable_thinkng=false", "Did you mean enable_thinking?"),
         (EVERYTHING, {"tools": [{"name": "f"}]}, "name=x", "tools in the prompt file has no effect"),
         ("{{ messages[-1].content }}", {}, "prompts.system=a", "leaves a system message out"),
+        (EVERYTHING, {"prompt": [message("usr", "Hi")]}, "name=x", "does not name the role usr"),
         (None, {}, "prompts.system=a", "prompts.system has no effect"),
         (None, {"system": "a"}, "name=x", "The system message of 1 row is left out"),
         (None, {"chat_template_kwargs": {"x": 1}}, "name=x", "gives x to the chat template, but none"),

@@ -52,12 +52,27 @@ def read_rope(
             scaling = RopeScaling("llama3", rope.number("factor"), original, *turns)
         case "yarn":
             scaling = _yarn(rope, rope.number("factor", trained / original), original)
+            fields.notes += _other_engines_fields(rope, scaling)
             positions = int(original * scaling.factor)
         case _:
             raise rope.unsupported("rope_type" if "rope_type" in rope.raw else "type", ", ".join(_KINDS))
     if unread := rope.unread():
         raise rope.unsupported(unread[0], "leaving it out")
     return Rope(theta, width, scaling=scaling), max(positions, trained)
+
+
+def _other_engines_fields(rope: Fields, scaling: RopeScaling) -> list[str]:
+    notes = []
+    if (factor := rope.number("attn_factor", 1)) != 1:
+        notes.append(
+            f"{rope.cite('attn_factor')} is not read, as in transformers, so YaRN scales attention by "
+            f"{scaling.attention_factor:.5g}. Some engines multiply by it, and so scale by "
+            f"{scaling.attention_factor * factor:.5g}. The field that counts here is attention_factor."
+        )
+    for name in ("extrapolation_factor", "apply_yarn_scaling"):
+        if rope.get(name, float | bool, 1) != 1:
+            notes.append(f"{rope.cite(name)} is not read, as in transformers, though some engines read it.")
+    return notes
 
 
 def _longrope(rope: Fields, factor: float, original: int, pairs: int) -> RopeScaling:

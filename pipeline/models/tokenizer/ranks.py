@@ -1,7 +1,7 @@
-"""GLM-4's vocabulary, which is published in tiktoken's format with remote code, as a tokenizer.json."""
+"""Vocabularies in tiktoken's form, such as GLM-4's, which is published with remote code, as a tokenizer.json."""
 
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -19,7 +19,12 @@ def glm4_tokenizer(vocabulary: bytes, special: Mapping[str, int]) -> str:
     if missing := [token for token in _OPENING if token not in special]:
         raise ValueError(f"tokenizer_config.json does not list {missing[0]}")
     lines = [line.split() for line in vocabulary.splitlines() if line]
-    ranks = {b64decode(token, validate=True).decode("latin-1").translate(_UNPRINTABLE): int(n) for token, n in lines}
+    return from_ranks({b64decode(token, validate=True): int(n) for token, n in lines}, special, _WORDS, _OPENING)
+
+
+def from_ranks(ids: Mapping[bytes, int], special: Mapping[str, int], pattern: str, opening: Sequence[str]) -> str:
+    """tiktoken joins any two neighbours that make a token, that of the lowest id first."""
+    ranks = {token.decode("latin-1").translate(_UNPRINTABLE): rank for token, rank in ids.items()}
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)
@@ -30,11 +35,11 @@ def glm4_tokenizer(vocabulary: bytes, special: Mapping[str, int]) -> str:
     tokenizer.add_special_tokens(list(special))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    opening = [(token, special[token]) for token in _OPENING]
-    tokenizer.post_processor = processors.TemplateProcessing(single=[*_OPENING, "$A"], special_tokens=opening)
+    named = [(token, special[token]) for token in opening]
+    tokenizer.post_processor = processors.TemplateProcessing(single=[*opening, "$A"], special_tokens=named)
     tokenizer.decoder = decoders.ByteLevel()
     return str(tokenizer.to_str())

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 import msgspec
-import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
 
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import NO_ARGS
+from pipeline.models.tokenizer.ranks import from_ranks
 from pipeline.models.tokenizer.standard import StandardTokenizer
 from pipeline.spec.base import Frozen
 from pipeline.spec.work import Chat, TemplateArgs
@@ -50,25 +49,10 @@ def convert(text: str) -> tuple[str, dict[str, str]]:
     config = file.config
     special = [each.token_str for each in file.special_tokens or ()] or _FIRST_SPECIAL_TOKENS.split()
     special += [f"<SPECIAL_{rank}>" for rank in range(len(special), config.default_num_special_tokens)]
-    alphabet, kept = _byte_alphabet(), file.vocab[: config.default_vocab_size - len(special)]
-    pieces = [piece.token_bytes.decode("latin-1").translate(alphabet) for piece in kept]
-    ids = {piece: token_id for token_id, piece in enumerate([*special, *pieces])}
-    # tiktoken joins any two neighbours that make a piece, that of the lowest rank first.
-    known = set(pieces)
-    merges = [(p[:at], p[at:]) for p in pieces for at in range(1, len(p)) if p[:at] in known and p[at:] in known]
-    made = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=True))
-    words = pre_tokenizers.Split(tokenizers.Regex(config.pattern), "isolated")
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    made.pre_tokenizer, made.decoder = pre_tokenizers.Sequence([words, as_bytes]), decoders.ByteLevel()
-    made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", ids["<s>"])])
-    made.add_special_tokens(special)
-    return made.to_str(), {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "tekken": config.version}
-
-
-def _byte_alphabet() -> dict[int, int]:
-    """A byte-level vocabulary spells the bytes that do not print with the characters from 256 on."""
-    printed = set(map(ord, pre_tokenizers.ByteLevel.alphabet()))
-    return {byte: 256 + place for place, byte in enumerate(byte for byte in range(256) if byte not in printed)}
+    kept = file.vocab[: config.default_vocab_size - len(special)]
+    ids = {piece.token_bytes: token_id for token_id, piece in enumerate(kept, len(special))}
+    made = from_ranks(ids, {token: token_id for token_id, token in enumerate(special)}, config.pattern, ["<s>"])
+    return made, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "tekken": config.version}
 
 
 class Tekken(StandardTokenizer):

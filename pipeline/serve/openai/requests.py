@@ -11,13 +11,12 @@ from msgspec.structs import replace
 
 from pipeline.errors import Refused
 from pipeline.requests.encoder import Content
-from pipeline.requests.messages import Unreadable, read_chat
+from pipeline.requests.messages import ROLES, Unreadable, read_chat, unknown_roles
 from pipeline.serve.clients import ClientRequests, sibling
 from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import nearest
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # Parameters that we lack, each with the value that asks for nothing. Many clients send these unbidden.
 _NEUTRAL: dict[str, Any] = {
@@ -167,8 +166,7 @@ def _chat(body: ChatBody, clients: ClientRequests) -> tuple[list[Content], int |
         chat = read_chat(body.messages, "in its list")
     except Unreadable as error:
         raise Refused(f"The request {error}.") from None
-    known = {*_ROLES}.union(*(template.strings for template in clients.tokenizer.templates.values()))
-    if other := next((message.role for message in chat if message.role not in known), None):
-        raise Refused(f"The chat template has no role {other[:40]}. Use {', '.join(_ROLES)}.")
+    if others := unknown_roles([chat], clients.tokenizer):
+        raise Refused(f"The chat template has no role {others[0][:40]}. Use {', '.join(ROLES)}.")
     row = PromptRow(chat, chat_template_kwargs=body.chat_template_kwargs)
     return [row], body.top_logprobs if body.logprobs else None
