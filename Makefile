@@ -30,6 +30,7 @@ docs: $(INSTALLED)  # the reference of settings, from the schema
 	$(BIN)/python docs/make_reference.py
 
 bench: $(INSTALLED) .venv-peers/installed
+	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(ARGS)
 
 .venv-peers/installed: benchmarks/requirements.txt

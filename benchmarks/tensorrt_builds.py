@@ -1,7 +1,8 @@
 """Asks TensorRT-RTX's builder what one and two layers of a 7B and an 8B model take on an L4. It needs no GPU.
 
 Tiny models hide doubled weights and copies of the KV cache. Arguments pick cases: `llama7b int8 tp2 batch1 32768`.
-The case `plan` sets the plan of a whole model beside what such builds give for all its layers.
+The case `plan` sets the plan of a whole model beside what such builds give for all its layers, and `families`
+builds one layer of the presets with other blocks.
 """
 
 import json
@@ -48,6 +49,8 @@ class Case(NamedTuple):
 
 CASES = [Case(*each) for each in product(WIDTHS, ("float16", "int8", "int4"), (1, 2), (1, 4), (4096, 32768))]
 CASES += [Case("llama3_8b", "float16", 1, 4, 16384), Case("llama7b", "int8", 1, 1, 16384)]  # the longest read in place
+FAMILIES = [*product(("gemma3_27b", "phi4", "gpt_oss_20b", "qwen3_30b_a3b"), ["bfloat16"], (1, 2))]
+FAMILIES += [("qwen3_30b_a3b", "int8", 1), ("qwen3_30b_a3b", "int4", 1), ("mixtral", "bfloat16", 2)]
 
 
 class Built(NamedTuple):
@@ -70,9 +73,9 @@ class Built(NamedTuple):
         )
 
 
-def measure(asked, layers, folder):
+def measure(asked, layers, folder, shape="model.shape"):
     """The plan, and its engine's weights, prefill scratch, decode scratch and host memory."""
-    run = pipeline.run([*asked, f"model.shape.num_hidden_layers={layers}", f"output_dir={folder}"], until="build")
+    run = pipeline.run([*asked, f"{shape}.num_hidden_layers={layers}", f"output_dir={folder}"], until="build")
     engine = Path(run.stages["build"].path)
     ranks = json.loads((engine / "manifest.json").read_text())["measured"]
     shutil.rmtree(engine)
@@ -103,6 +106,14 @@ def whole_model(folder):
     return layers, beside(plan, two + (layers - 2) * (two - one) * [1, 0, 0, 1], layers * cache)
 
 
+def other_family(model, dtype, tp, folder):
+    """One layer of a preset, at batch 4 and 4,096 positions."""
+    shape = "model.shape.text_config" if model == "gemma3_27b" else "model.shape"
+    asked = [f"model={model}", *FOR_AN_L4, f"dtype={dtype}", f"parallel.tp={tp}", f"{shape}.vocab_size=256"]
+    plan, figures = measure([*asked, "limits.max_batch_size=4", "limits.max_seq_len=4096"], 1, folder, shape)
+    return beside(plan, figures, plan.ranks[0].memory.kv_cache)
+
+
 def growth(case, one, two):
     return (two.weights - one.weights) / case.layer_weights
 
@@ -128,6 +139,11 @@ def main(words):
             layers, whole = whole_model(folder)
             print(f"{'plan of llama3_8b':36}{layers:6}{whole}", flush=True)
             missed = not whole.as_forecast
+        for model, dtype, tp in FAMILIES:
+            if set(words) <= {"families", model}:
+                built = other_family(model, dtype, tp, folder)
+                print(f"{f'{model} {dtype} tp{tp}':36}{1:6}{built}", flush=True)
+                missed |= not built.as_forecast
         for case in (case for case in CASES if set(words) <= set(str(case).split())):
             builds = [build(case, layers, folder) for layers in (1, 2)]
             for layers, built in enumerate(builds, 1):

@@ -8,7 +8,7 @@ import shutil
 import string
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -22,12 +22,17 @@ STANDIN = Path(__file__).parent / "standins" / "trtllm"
 NEW_TOKENS = 12
 # Heads of 32, and widths in multiples of 64: the least that TensorRT-LLM's kernels take.
 WIDE = {"hidden_size": 192, "intermediate_size": 128}
-_FAMILIES = tiny.FAMILIES | {
+_FAMILIES = tiny.EVERY_FAMILY | {
+    "gpt_neox": partial(tiny.gpt_neox, intermediate_size=768),
+    "qwen3_moe": partial(tiny.VARIED["qwen3_moe"], mlp_only_layers=[]),
+    **{name: partial(tiny.VARIED[name], head_dim=32) for name in ("gemma2", "gemma3_text", "glm")},
     "qwen3": lambda path: tiny.native(path, "qwen3", head_dim=48),
     "gpt2": lambda path: tiny.native(path, "gpt2", n_embd=192),
     "chatglm2": lambda path: tiny.chatglm(path, 2, rope_ratio=4, head_size=32),
     "chatglm3": lambda path: tiny.chatglm(path, 3, rope_ratio=4, head_size=32),
 }
+# Those of tiny.VARIED that the engine flow has.
+VARIED = ("gemma2", "gemma3_text", "phi3", "gpt_neox", "glm", "granite", "mixtral", "qwen3_moe")
 _PROGRAMS = {
     "python3": "",
     "trtllm-build": "-m tensorrt_llm.build",

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Rope
 
@@ -13,6 +14,17 @@ def rotary_tables(rope: Rope, positions: int) -> tuple[Array, Array]:
     angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, positions).astype(np.float32))
     gain = rope.scaling.attention_factor if rope.scaling else 1.0
     return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
+
+
+def rotary_notes(engine: EngineSpec) -> list[str]:
+    """An engine has one table, so its limits choose between longrope's two."""
+    scaling = engine.model.rope.scaling if engine.model.rope else None
+    if not scaling or scaling.kind != "longrope" or engine.limits.max_seq_len <= (short := scaling.original_positions):
+        return []
+    return [
+        f"This engine uses longrope's long factors at every length, where transformers takes the short ones up to "
+        f"{short:,} tokens. So its answers to shorter ones differ. For those, try limits.max_seq_len={short}."
+    ]
 
 
 def _frequencies(rope: Rope, positions: int) -> Array:

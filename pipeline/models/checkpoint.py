@@ -43,7 +43,7 @@ def is_product(name: str, shape: Shape) -> bool:
     return len(shape) > 1 and name.endswith(".weight") and "embedding" not in name and ".router." not in name
 
 
-def rank_tensors(model: ModelSpec, shard: Shard) -> dict[str, Recipe]:
+def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = False) -> dict[str, Recipe]:
     shapes = part_shapes(model)
     tensors = {}
 
@@ -66,7 +66,7 @@ def rank_tensors(model: ModelSpec, shard: Shard) -> dict[str, Recipe]:
         q, k = (Span(0, heads * model.head_size) for heads in (model.num_heads, model.num_kv_heads))
     norms = norm_names(model)
     if shard.first_stage:
-        add("transformer.vocab_embedding", None, embedding=None)
+        add("transformer.vocab_embedding", None, embedding=shard.vocab if split_embedding else None)
         add("transformer.position_embedding", None, positions=None)
     for local, layer in enumerate(range(shard.layers.start, shard.layers.stop)):
         prefix = f"transformer.layers.{local}"
@@ -97,7 +97,7 @@ def write_checkpoint(
 ) -> None:
     """Each part is read once, and its slices go to every rank of its stage."""
     all_shards = shards(spec.model, spec.parallel)
-    recipes = [rank_tensors(spec.model, shard) for shard in all_shards]
+    recipes = [rank_tensors(spec.model, shard, split_embedding=spec.split_embedding) for shard in all_shards]
     done, total = 0, sum(map(len, recipes))
     for first in range(0, len(all_shards), spec.parallel.tp):
         ranks = range(first, first + spec.parallel.tp)
@@ -114,6 +114,8 @@ def write_checkpoint(
 
 
 def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+    if ".router." in name:  # as TensorRT-LLM declares it
+        dtype = "float32"
     if recipe.experts:
         return [(name, _experts(name, recipe, read, dtype))]
     pieces = [_cut(read(part), span, recipe.axis) for part, span in recipe.cuts]

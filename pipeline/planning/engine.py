@@ -94,17 +94,6 @@ def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
         )
 
 
-def arithmetic_notes(engine: EngineSpec) -> list[str]:
-    """Where the limits change what the model computes."""
-    scaling = engine.model.rope.scaling if engine.model.rope else None
-    if not scaling or scaling.kind != "longrope" or engine.limits.max_seq_len <= (short := scaling.original_positions):
-        return []
-    return [
-        f"This engine uses longrope's long factors at every length, where transformers takes the short ones up to "
-        f"{short:,} tokens. So shorter sequences differ from its. For those, try limits.max_seq_len={short}."
-    ]
-
-
 def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:
     """The sequence length moves in doublings, so that small changes to the prompts reuse the engine."""
     seq_len = fixed.max_seq_len or _FIRST_SEQ_LEN

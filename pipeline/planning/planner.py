@@ -17,7 +17,7 @@ from pipeline.launch.planning import plan_launch
 from pipeline.models.resolve import Model, Unconvertible, resolve_model
 from pipeline.planning import memory, reuse
 from pipeline.planning.disk import check_disk, check_writable
-from pipeline.planning.engine import arithmetic_notes, engine_maker, packing_notes, resolve_limits
+from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
 from pipeline.requests.limits import FixedLimits
@@ -107,7 +107,6 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     )
     shortage = None if memory.fits(engine, device) else memory.shortage(engine, device, needed)
     check_devices(config, engine, device, launch, findings)
-    findings.notes += arithmetic_notes(engine)
     chosen.check(config, engine, device, findings)
     findings.notes += packing_notes(engine, chosen)
 

@@ -77,6 +77,7 @@ class CheckpointSpec(Frozen, frozen=True):
     dtype: Dtype
     versions: dict[str, str]
     packing: Packing | None = None
+    split_embedding: bool = False  # by vocabulary, like the head, for a builder that demands it
 
 
 class EngineSpec(Frozen, frozen=True):

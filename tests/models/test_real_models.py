@@ -39,3 +39,12 @@ def test_tokens_equal_transformers_at_every_layout(preset):
                 rows = engine.generate(PROMPTS, max_new_tokens=24, num_beams=beams)
                 assert [list(row.prompt_token_ids) for row in rows] == prompts
                 assert [row.token_ids for row in rows] == tokens, (layout, beams)
+
+
+def test_pythia_as_published():
+    name = "EleutherAI/pythia-70m"
+    reference = Tiny(None, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    with pipeline.load([f"model={name}", "parallel=tp2"]) as engine:
+        rows = engine.generate(PROMPTS, max_new_tokens=24)
+    assert [list(row.prompt_token_ids) for row in rows] == AutoTokenizer.from_pretrained(name)(PROMPTS).input_ids
+    assert [row.token_ids for row in rows] == [reference.generate(row.prompt_token_ids, 24) for row in rows]

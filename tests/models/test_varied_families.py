@@ -97,6 +97,20 @@ def test_the_plan_counts_total_and_active_parameters(cli, family, name):
 
 
 @pytest.mark.parametrize(
+    ("preset", "said"),
+    [
+        ("gemma3_27b", "27B parameters"),
+        ("phi4", "14.7B parameters"),
+        ("mixtral", "46.7B parameters · 12.9B active"),
+        ("qwen3_30b_a3b", "30.5B parameters · 3.35B active"),
+        ("gpt_oss_20b", "20.9B parameters · 4.19B active"),
+    ],
+)
+def test_presets_have_the_published_sizes(cli, preset, said):
+    assert said in cli("plan", f"model={preset}", "model.weights=random", "hardware=h200").out
+
+
+@pytest.mark.parametrize(
     ("name", "field", "value"),
     [
         ("gemma2", "use_bidirectional_attention", True),

@@ -9,6 +9,7 @@ from pipeline.backends import Backend, BuildContext
 from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
+from pipeline.graph.positions import rotary_notes
 from pipeline.quant import Quantized, quantize
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
@@ -37,6 +38,7 @@ class OnnxRuntime(Backend):
         return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        findings.notes += rotary_notes(engine)
         findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
         if (dtype := engine.checkpoint.dtype) != "float32":
             findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")

@@ -14,6 +14,7 @@ from pipeline.backends.tensorrt.profiles import derive_profiles, gathered_tokens
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
+from pipeline.graph.positions import rotary_notes
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, quantize
 from pipeline.runtime.rank import Runtime, Stepped
@@ -77,6 +78,7 @@ class TensorRt(Backend):
             advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
             findings.add(Problem(cause, [_ON_THE_CPU], advice))
             return
+        findings.notes += rotary_notes(engine)
         if experts := engine.model.experts:
             few = gathered_tokens(engine)
             when = f"A step of more than {count(few, 'token')}" if few else "In int4, every step"

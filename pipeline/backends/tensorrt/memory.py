@@ -57,7 +57,8 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     mask = chunk * length * width
     copied = is_sliced(limits) or head_size != model.head_size
 
-    mlp = 3 * tokens * len(shard.mlp) * width + 2 * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
+    mlp = (2 if model.mlp == "plain" else 3) * tokens * len(shard.mlp) * width
+    mlp += (2 if model.norms == "before" else 4) * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
     attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
     decode = limits.slots * kv_heads * per_head * copied
     if experts := model.experts:
@@ -66,7 +67,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
         mlp += copies + (tokens - few) * experts.count * (3 * len(shard.mlp) + model.hidden_size) * width
     if is_unfused(model):
         attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
-        decode += limits.slots * heads * length * 8
+        decode += limits.slots * (kv_heads * per_head + heads * length * 8)  # its products read a copy of the cache
     elif writes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
         expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
@@ -77,9 +78,18 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
 def build_memory(engine: EngineSpec) -> int:
     """Of the host, for one rank. TensorRT holds a little over three copies of its weights, and each layer's graph."""
     return 512 * MIB + max(
-        int(3.1 * forecast(engine, shard).weights) + 8 * MIB * len(shard.layers)
+        max(int(3.1 * forecast(engine, shard).weights), _rounding_experts(engine, shard)) + 8 * MIB * len(shard.layers)
         for shard in shards(engine.model, engine.parallel)
     )
+
+
+def _rounding_experts(engine: EngineSpec, shard: Shard) -> int:
+    """A layer's experts are rounded all at once: their floats are in memory, beside copies of their levels."""
+    model = engine.model
+    if not (model.experts and engine.quantization):
+        return 0
+    weights = 3 * model.experts.count * model.hidden_size * len(shard.mlp)
+    return weights * (FLOAT_BYTES[engine.checkpoint.dtype] + 1)
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times

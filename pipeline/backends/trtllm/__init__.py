@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import ForeignArtifact
 from pipeline.backends.trtllm import export
+from pipeline.backends.trtllm.architectures import GEMMA, model_problems
 from pipeline.backends.trtllm.builder import build, built_with, gpus_per_node
 from pipeline.backends.trtllm.config import read_artifact
 from pipeline.backends.trtllm.foreign import Foreign
@@ -40,7 +41,6 @@ from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings, Plan
 from pipeline.store.files import absolute
 from pipeline.system.gpus import survey
@@ -58,7 +58,6 @@ _OWNERS = owners(
 # The runner loads only a whole engine with a paged cache, packed input and the attention plugin.
 _FIXED = ("kv_cache_type", "paged_kv_cache", "remove_input_padding", "gpt_attention_plugin", "dry_run", "help")
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention kernels
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "baichuan", "chatglm")
 _TILE = 64  # its int8 and int4 kernels take only multiples of this width
 
 
@@ -75,6 +74,9 @@ class EngineFlow(TensorRtLlm):
         tools = {"tensorrt_llm": builder_release() or "absent", "tensorrt": installed("tensorrt") or "absent"}
         return replace(
             engine,
+            checkpoint=replace(
+                engine.checkpoint, split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1
+            ),
             # Raise "builder" whenever the same inputs would give another command.
             versions={"format": "1", "builder": "1"} | tools,
             options=msgspec.to_builtins(Options(flags, gpus_per_node(device.ranks or world_size, world_size))),
@@ -95,7 +97,7 @@ class EngineFlow(TensorRtLlm):
             cause = f"is already quantized ({packing.format}), and backend=trtllm builds only from float weights"
             others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
             findings.add(config.problem("model.source", cause, *others, advice="Give the unquantized model"))
-        findings.add(*_model_problems(engine.model), *_dtype_problems(config, engine, device))
+        findings.add(*model_problems(engine.model), *_dtype_problems(config, engine, device))
         for name, value in (settings.backend.options or {}).items():
             if owner := _owner(name):
                 findings.add(restated(config, name, owner))
@@ -189,21 +191,6 @@ def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> No
         findings.notes.append(
             f"{BUILDER} rounds to {engine.precision} with one scale for each output channel, not in groups."
         )
-
-
-def _model_problems(model: ModelSpec) -> Iterator[Problem]:
-    if model.family not in _FAMILIES:
-        others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
-        yield Problem(f"backend=trtllm has no {model.family} model; it has {', '.join(_FAMILIES)}", others)
-        return
-    scaling = model.rope.scaling if model.rope else None
-    lacking = {
-        "attention that is scaled by layer, or not at all": model.attention_scales,
-        "Qwen3 with attention_bias": model.family == "qwen3" and model.dense_bias,
-        "YaRN with truncate=false": scaling and not scaling.truncate,
-    }
-    for what in filter(lacking.get, lacking):
-        yield Problem(f"TensorRT-LLM's checkpoint cannot describe this model: {what}", [{"backend": "tensorrt"}])
 
 
 def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Iterator[Problem]:

@@ -22,7 +22,8 @@ INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
 _MOST_TOP_K = _MOST_BEAMS = 1024
 _OLDEST_SM = 80
 _EVENLY = ", and TensorRT-LLM splits only evenly"
-_ONE_STAGE = ("baichuan", "chatglm")  # upstream's models of these neither send nor receive between stages
+# The engine flow's models of these neither send nor receive between stages.
+_ONE_STAGE = ("baichuan", "chatglm", "glm", "gpt_neox", "phi3")
 # The names under which TensorRT-LLM's tools take what the Plan owns, by the setting that owns it.
 _OWNED = {
     "parallel.tp": "tp_size tensor_parallel_size",
@@ -64,7 +65,7 @@ class TensorRtLlm(Backend):
         if cause := uneven(model, layout.tp):
             working = [tp for tp in range(1, model.num_heads + 1) if not uneven(model, tp)]
             findings.add(unsplittable(config, "parallel.tp", cause + _EVENLY, working))
-        if layout.pp > 1 and model.family in _ONE_STAGE:
+        if layout.pp > 1 and self.builds and model.family in _ONE_STAGE:
             cause = f"cannot be used: TensorRT-LLM's {model.family} has no pipeline parallelism"
             findings.add(config.problem("parallel.pp", cause, {"parallel.pp": 1}, limit=1))
         elif (layers := model.num_layers) % layout.pp:

@@ -103,7 +103,7 @@ def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
         "architecture": "ChatGLMForCausalLM",
         "chatglm_version": model.variant,
         "hidden_act": "swiglu",
-        "rotary_pct": 0.5,
+        "rotary_pct": model.rope and model.rope.width / model.head_size,
         "rmsnorm": True,
         "add_qkv_bias": model.qkv_bias,
         "add_bias_linear": False,

@@ -10,7 +10,7 @@ from pipeline.models.families import layers, llama
 from pipeline.models.families.rotary import read_rope
 from pipeline.models.fields import Fields
 from pipeline.models.parts import Naming
-from pipeline.spec.model import ModelSpec
+from pipeline.spec.model import Attention, ModelSpec
 from pipeline.text import some
 
 ARCHITECTURES: tuple[str, ...] = (
@@ -120,4 +120,23 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
-    return {"architecture": "Gemma2ForCausalLM" if model.family == "gemma2" else "Gemma3ForCausalLM"}
+    config = llama.checkpoint_config(model) | {
+        "query_pre_attn_scalar": round(model.attention_scales[0] ** -2, 6),
+        "final_logit_softcapping": model.logit_cap,
+    }
+    if model.family == "gemma2":
+        return config | {"architecture": "Gemma2ForCausalLM", "attn_logit_softcapping": model.score_cap}
+    first = Attention.at(model, 0)
+    return config | {
+        "architecture": "Gemma3ForCausalLM",
+        "_sliding_window_pattern": window_period(model),
+        "rope_local_base_freq": first.rope and first.rope.theta,
+        "sliding_window": first.window,
+    }
+
+
+def window_period(model: ModelSpec) -> int | None:
+    """n, if just every nth layer has no window."""
+    full = [layer + 1 for layer in range(model.num_layers) if not Attention.at(model, layer).window]
+    period = full[0] if full else model.num_layers + 1
+    return period if full == list(range(period, model.num_layers + 1, period)) else None

@@ -70,4 +70,6 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
-    return {"architecture": "GPTNeoXForCausalLM"}
+    assert model.rope
+    share = model.rope.width / model.head_size
+    return {"architecture": "GPTNeoXForCausalLM", "rotary_pct": share, "rotary_emb_base": model.rope.theta}

@@ -29,4 +29,10 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
-    return {"architecture": "GraniteForCausalLM"}
+    return llama.checkpoint_config(model) | {
+        "architecture": "GraniteForCausalLM",
+        "attention_multiplier": model.attention_scales[0] * model.head_size**0.5,  # of the usual scale
+        "embedding_multiplier": model.embedding_scale,
+        "residual_multiplier": model.residual_scale,
+        "output_multiplier_scale": model.logit_scale,
+    }

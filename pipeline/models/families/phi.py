@@ -26,4 +26,18 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
-    return {"architecture": "Phi3ForCausalLM"}
+    assert model.rope
+    config = {
+        "architecture": "Phi3ForCausalLM",
+        "hidden_act": "swiglu",
+        "rotary_pct": model.rope.width / model.head_size,
+    }
+    if not (scaling := model.rope.scaling) or scaling.kind != "longrope":
+        return config
+    return config | {
+        "position_embedding_type": "long_rope",
+        "rotary_scaling": None,
+        "original_max_position_embeddings": scaling.original_positions,
+        "longrope_scaling_short_factors": scaling.short_factors,
+        "longrope_scaling_long_factors": scaling.long_factors,
+    }

@@ -75,13 +75,16 @@ def _other_engines_fields(rope: Fields, scaling: RopeScaling) -> list[str]:
     return notes
 
 
+def longrope_gain(factor: float, original: int) -> float:
+    return math.sqrt(1 + math.log(factor, original)) if factor > 1 and original > 1 else 1.0
+
+
 def _longrope(rope: Fields, factor: float, original: int, pairs: int) -> RopeScaling:
-    gain = math.sqrt(1 + math.log(factor, original)) if factor > 1 and original > 1 else 1.0
     return RopeScaling(
         "longrope",
         factor,
         original,
-        attention_factor=rope.number("attention_factor", gain),
+        attention_factor=rope.number("attention_factor", longrope_gain(factor, original)),
         short_factors=rope.numbers("short_factor", pairs),
         long_factors=rope.numbers("long_factor", pairs),
     )

@@ -34,7 +34,13 @@ LAYOUTS = ["parallel=tp2", "parallel=tp1", "parallel=pp2", "generation.num_beams
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "layout"), [(name, VARIANTS[i % 5], LAYOUTS[i % 4]) for i, name in enumerate(FAMILIES)]
+    ("name", "dtype", "layout"),
+    [
+        *((name, VARIANTS[i % 5], LAYOUTS[i % 4]) for i, name in enumerate(FAMILIES)),
+        pytest.param("gemma2", "dtype=bfloat16", "parallel=tp2", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "dtype=int8", "parallel=tp1", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "dtype=int4", "parallel=tp1", marks=pytest.mark.slow),
+    ],
 )
 def test_rtx_builds_an_engine_for_each_rank(cli, family, name, dtype, layout):
     folder, inputs = built(cli, family(name).override, *RTX, dtype, layout)

@@ -53,6 +53,13 @@ def test_ranks_match_the_reference(gpus, family, name, tp, pp):
     assert assert_matches(family(name), *EXACT, f"parallel.tp={tp}", f"parallel.pp={pp}").world_size == tp * pp
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "gpt_oss"])
+def test_caps_sinks_and_experts_match_the_reference(gpus, family, name):
+    gpus(2)
+    assert_matches(family(name), *EXACT, "parallel=tp2")
+
+
 def test_an_odd_head_size_keeps_every_slot_aligned(gpus, tmp_path):
     gpus(1)
     assert_matches(tiny.native(tmp_path, "llama", head_dim=10, num_key_value_heads=1), *EXACT)

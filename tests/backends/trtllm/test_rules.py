@@ -254,3 +254,17 @@ def test_doctor_says_exactly_what_to_install(cli, request, machine, name):
     assert "driver 570.86.15 runs up to 12.8. Install driver 580" in lacking()
     toolchain.install("1.1.0")
     assert "1.2.0 or 1.2.1 is needed, and 1.1.0 is installed" in lacking()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("olmo2", "engine flow has no olmo2 model"),
+        ("glm4", "engine flow has no glm4 model"),
+        ("gemma3", "Gemma 3 with rope scaling"),
+    ],
+)
+def test_a_model_that_the_engine_flow_lacks_is_sent_to_a_backend_that_has_it(refusal, family, name, cause):
+    said = refusal("plan", family(name).override, "backend=trtllm", "hardware=l4")
+    assert cause in said
+    assert "Try backend=tensorrt" in said

@@ -11,7 +11,7 @@ import pytest
 import pipeline
 from tests import tiny
 from tests.tiny import PROMPTS
-from tests.trtllm import NEW_TOKENS, STANDIN, WIDE, assert_tokens_equal, short_run, straddling
+from tests.trtllm import NEW_TOKENS, STANDIN, VARIED, WIDE, assert_tokens_equal, short_run, straddling
 
 pytestmark = pytest.mark.usefixtures("toolchain")
 
@@ -36,7 +36,7 @@ def test_all_four_stages_at_tp2_pp2(cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, *VARIED])
 def test_every_family_gives_the_tokens_of_transformers(cli, family, name):
     outcome = cli("run", *short_run(family(name)), "parallel=tp2")
     assert_tokens_equal(outcome.rows, family(name))

@@ -21,7 +21,7 @@ from pipeline.runtime.ending import Ending
 from pipeline.spec.work import Generation
 from tests import tiny
 from tests.models.test_transformers4 import BESIDE_TRTLLM, pip_install
-from tests.trtllm import WIDE
+from tests.trtllm import VARIED, WIDE
 
 SOURCE = os.environ.get("TRTLLM_SOURCE") and Path(os.environ["TRTLLM_SOURCE"]).absolute()
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="needs TensorRT-LLM's source in TRTLLM_SOURCE")]
@@ -49,10 +49,13 @@ def build(cli, model, *overrides):
     return folder
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, *VARIED])
 def test_its_builder_takes_our_command_and_loads_every_family(cli, builder, family, name):
-    if name == "qwen3" and "Qwen3" not in (SOURCE / "tensorrt_llm/models/__init__.py").read_text():
-        pytest.skip("this revision is older than Qwen3")
+    later = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "granite": "Granite", "gemma3_text": "GEMMA3"}.get(name, "")
+    if later not in (SOURCE / "tensorrt_llm/models/__init__.py").read_text():
+        pytest.skip(f"this revision is older than {later}")
+    if name == "gemma2" and "share_embedding_table" in (SOURCE / "tensorrt_llm/models/gemma/model.py").read_text():
+        pytest.skip("this revision's Gemma demands a setting that was later removed")
     assert len(list(build(cli, family(name), "parallel=tp2").glob("rank*.engine"))) == 2
 
 
@@ -81,7 +84,9 @@ def test_its_builder_notices_a_missing_tensor_or_a_spare_one(builder, family, ca
     assert said in "".join(capfd.readouterr())
 
 
-@pytest.mark.parametrize(("name", "tp", "pp"), [("llama", 2, 1), ("llama", 1, 3), ("mistral", 2, 1), ("qwen2", 2, 1)])
+@pytest.mark.parametrize(
+    ("name", "tp", "pp"), [("llama", 2, 1), ("llama", 1, 3), ("mistral", 2, 1), ("qwen2", 2, 1), ("mixtral", 2, 1)]
+)
 def test_our_checkpoint_equals_its_converters(upstream, family, name, tp, pp):
     model, theirs = family(name), Path("theirs")
     theirs.mkdir()
@@ -93,7 +98,7 @@ def test_our_checkpoint_equals_its_converters(upstream, family, name, tp, pp):
         expected = {key: value for key, value in expected.items() if key.endswith((".weight", ".bias"))}  # no tables
         torch.testing.assert_close(got, expected, rtol=0, atol=0)
     got, expected = (json.loads((folder / "config.json").read_text()) for folder in (ours, theirs))
-    for key in ("mapping", "quantization"):
+    for key in {"mapping", "quantization", "moe"} & got.keys():
         assert got.pop(key).items() <= expected[key].items()
     assert {key: (got[key], value) for key, value in expected.items() if got.get(key, value) != value} == {}
 

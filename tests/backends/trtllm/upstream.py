@@ -22,10 +22,8 @@ import torch
 import transformers.modeling_utils  # noqa: F401 (it looks for some of the packages that are mocked below)
 
 MOCKED = [
-    *(
-        f"tensorrt_llm.{name}"
-        for name in ("bindings", "profiler", "python_plugin", "tools", "_ipc_utils", "models.gemma")
-    ),
+    *(f"tensorrt_llm.{name}" for name in ("bindings", "profiler", "python_plugin", "tools", "_ipc_utils")),
+    *(f"tensorrt_llm.models.gemma.{name}" for name in ("convert", "smoothquant")),
     *("datasets", "modelopt", "onnx_graphsurgeon", "polygraphy", "pulp", "h5py", "mpi4py", "cuda", "PIL"),
 ]
 

@@ -11,10 +11,14 @@ from tensorrt_llm import rules
 
 _REQUIRED = ("architecture", "dtype", "hidden_size", "num_hidden_layers", "num_attention_heads")
 _MAPPING = {"world_size": 1, "tp_size": 1, "pp_size": 1, "cp_size": 1, "gpus_per_node": 8}
+_MAPPING |= {"moe_tp_size": -1, "moe_ep_size": -1}
 _QUANTIZATION = {"quant_algo": None, "kv_cache_quant_algo": None, "group_size": 128, "exclude_modules": None}
 _ROTARY = {"rotary_base": 10000.0, "rotary_scaling": None}
-_LLAMA = _ROTARY | {"attn_bias": False, "mlp_bias": False}
-_QWEN = _LLAMA | {"attn_bias": True, "qwen_type": ..., "seq_length": ...}
+_BIASES = _ROTARY | {"attn_bias": False, "mlp_bias": False}
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "output_multiplier_scale")
+_LLAMA = _BIASES | dict.fromkeys(_MULTIPLIERS, 1.0) | {"moe": None}
+_GEMMA = _BIASES | {"query_pre_attn_scalar": ..., "final_logit_softcapping": None}
+_QWEN = _BIASES | {"attn_bias": True, "qwen_type": ..., "seq_length": ...}
 _GPT = {"bias": True, "gpt_variant": "gpt2"}
 _GLM = _ROTARY | {"chatglm_version": "chatglm3", "rotary_pct": 0.5, "rmsnorm": True, "add_qkv_bias": True}
 _GLM |= {"add_bias_linear": False, "apply_query_key_layer_scaling": False}
@@ -22,6 +26,13 @@ _GLM |= {"add_bias_linear": False, "apply_query_key_layer_scaling": False}
 MODEL_MAP = {
     "LlamaForCausalLM": _LLAMA,
     "MistralForCausalLM": _LLAMA,
+    "MixtralForCausalLM": _LLAMA,
+    "GraniteForCausalLM": _LLAMA,
+    "Gemma2ForCausalLM": _GEMMA | {"attn_logit_softcapping": None},
+    "Gemma3ForCausalLM": _GEMMA | {"_sliding_window_pattern": ..., "rope_local_base_freq": ..., "sliding_window": ...},
+    "Phi3ForCausalLM": _ROTARY | {"rotary_pct": 1.0},
+    "GPTNeoXForCausalLM": _ROTARY | {"rotary_pct": ..., "rotary_emb_base": ..., "bias": True},
+    "Qwen3MoeForCausalLM": _QWEN | {"moe": ..., "moe_intermediate_size": ...},
     "Qwen2ForCausalLM": _QWEN,
     "Qwen3ForCausalLM": _QWEN,
     "GPT2LMHeadModel": _GPT,
@@ -77,7 +88,7 @@ def complete(given):
     assert config["intermediate_size"] % tp == 0
     assert kv % tp == 0 or tp % kv == 0
     assert config["num_hidden_layers"] % pp == 0
-    assert pp == 1 or not {"model_version", "chatglm_version"} & own.keys(), "this model has no pipeline stages"
+    assert pp == 1 or not {"model_version", "rotary_pct"} & own.keys(), "this model has no pipeline stages"
     return config
 
 
@@ -99,14 +110,28 @@ def shapes(config, rank):
         "mlp.fc": ((2 * wide if config["hidden_act"] == "swiglu" else wide, hidden), mlp_bias),
         "mlp.proj": ((hidden, wide), mlp_bias),
     }
-    if not {"gpt_variant", "chatglm_version"} & config.keys():
+    gemma = "query_pre_attn_scalar" in config
+    if moe := config.get("moe"):
+        count, wide = moe["num_experts"], config.get("moe_intermediate_size", config["intermediate_size"]) // tp
+        assert (config["mapping"]["moe_tp_size"], config["hidden_act"]) == (tp, "swiglu")
+        experts = {
+            "mlp.router": (count, hidden),
+            "mlp.fc": (count, 2 * wide, hidden),
+            "mlp.proj": (count, hidden, wide),
+        }
+        layer |= {name: (shape, False) for name, shape in experts.items()}
+    elif not {"gpt_variant", "rotary_pct"} & config.keys():
         layer["mlp.gate"] = layer["mlp.fc"]
-    if qwen == "qwen3":
+    if gemma:
+        layer["pre_feedforward_layernorm"] = layer["post_feedforward_layernorm"] = layer["post_layernorm"]
+    if "rotary_emb_base" in config:
+        layer["post_attention_layernorm"] = layer.pop("post_layernorm")
+    if qwen in ("qwen3", "qwen3_moe") or "sliding_window" in config:
         layer["attention.q_layernorm"] = layer["attention.k_layernorm"] = ((d,), False)
     count = config["num_hidden_layers"] // pp
     modules = {f"transformer.layers.{i}.{name}": module for i in range(count) for name, module in layer.items()}
     if rank // tp == 0:
-        modules["transformer.vocab_embedding"] = ((vocab, hidden), False)
+        modules["transformer.vocab_embedding"] = ((-(-vocab // tp) if gemma else vocab, hidden), False)
         if config["position_embedding_type"] == "learned_absolute":
             modules["transformer.position_embedding"] = ((config["max_position_embeddings"], hidden), False)
     if rank // tp == pp - 1:
@@ -126,12 +151,12 @@ def load_rank(folder, config, rank):
     tensors = {}
     for name, shape in expected.items():
         assert stored[name].shape == shape, f"{name}: the value updated is not the same shape as the original"
-        if stored[name].dtype.name != config["dtype"]:
+        if stored[name].dtype.name != ("float32" if ".router." in name else config["dtype"]):
             warn(f"Parameter {name} was initialized as {config['dtype']} but set to {stored[name].dtype}")
         tensors[name] = tensor = stored[name].astype(np.float32)
-        if bits and tensor.ndim == 2 and ".layers." in name:
-            rules.check_weight_only(shape)
+        if bits and tensor.ndim > 1 and ".layers." in name and ".router." not in name:
+            rules.check_weight_only(shape[-2:])
             most = 2 ** (bits - 1)
-            scale = np.abs(tensor).max(axis=1, keepdims=True) / most
+            scale = np.abs(tensor).max(axis=-1, keepdims=True) / most
             tensors[name] = np.clip(np.round(tensor / scale), -most, most - 1) * scale
     return tensors

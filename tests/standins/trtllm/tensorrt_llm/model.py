@@ -21,6 +21,10 @@ def _swiglu(x):
     return plain * _silu(activated)
 
 
+def _capped(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
 _ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "gelu_new": _gelu, "swiglu": _swiglu, "relu": lambda x: x * (x > 0)}
 
 
@@ -66,27 +70,51 @@ class Model:
         if stage:
             x = self.world.recv(source=self.rank - self.tp, tag=1)
         else:
-            x = self.tensors["transformer.vocab_embedding.weight"][ids]
+            table = self.tensors["transformer.vocab_embedding.weight"]
+            if "query_pre_attn_scalar" in config:  # Gemma's is split, and scaled
+                table = np.concatenate(self.stage.allgather(table) if self.stage else [table]) * table.shape[1] ** 0.5
+            x = table[ids] * config.get("embedding_multiplier", 1)
             if config["position_embedding_type"] == "learned_absolute":
                 x = x + self.tensors["transformer.position_embedding.weight"][: len(ids)]
         count = config["num_hidden_layers"] // self.pp
         for i in range(count):
             layer = f"transformer.layers.{i}"
             window = self.windows[(stage * count + i) % len(self.windows)] if self.windows else len(ids)
-            mixed = self._attend(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.attention", window)
-            x = x + self._linear(mixed, f"{layer}.attention.dense", summed=True)
-            normed = self._norm(x, f"{layer}.post_layernorm")
-            wide = _ACTIVATIONS[config["hidden_act"]](self._linear(normed, f"{layer}.mlp.fc"))
-            if f"{layer}.mlp.gate.weight" in self.tensors:
-                wide = wide * self._linear(normed, f"{layer}.mlp.gate")
-            x = x + self._linear(wide, f"{layer}.mlp.proj", summed=True)
+            normed = self._norm(x, f"{layer}.input_layernorm")
+            mixed = self._attend(normed, f"{layer}.attention", window, stage * count + i)
+            x = self._finish(x, self._linear(mixed, f"{layer}.attention.dense", summed=True), layer)
         logits = None
         if stage < self.pp - 1:
             self.world.send(x, dest=self.rank + self.tp, tag=1)
         else:
             logits = self._linear(self._norm(x, "transformer.ln_f"), "lm_head")
+            logits = _capped(logits * config.get("output_multiplier_scale", 1), config.get("final_logit_softcapping"))
         slices = self.world.gather(logits) if self.world else [logits]
         return np.concatenate(slices[-self.tp :], axis=1).astype(np.float32) if self.rank == 0 else None
+
+    def _finish(self, x, attended, layer):
+        if "rotary_emb_base" in self.config:
+            return x + attended + self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        if "query_pre_attn_scalar" in self.config:
+            x = x + self._norm(attended, f"{layer}.post_layernorm")
+            mixed = self._mlp(self._norm(x, f"{layer}.pre_feedforward_layernorm"), f"{layer}.mlp")
+            return x + self._norm(mixed, f"{layer}.post_feedforward_layernorm")
+        multiplier = self.config.get("residual_multiplier", 1)
+        x = x + attended * multiplier
+        return x + self._mlp(self._norm(x, f"{layer}.post_layernorm"), f"{layer}.mlp") * multiplier
+
+    def _mlp(self, x, name):
+        if moe := self.config.get("moe"):
+            shares = softmax(self._linear(x, f"{name}.router"))
+            shares *= shares >= np.sort(shares)[:, -moe["top_k"], None]
+            shares /= shares.sum(-1, keepdims=True) if moe["normalization_mode"] else 1
+            wide = _swiglu(np.einsum("th,eih->eti", x, self.tensors[f"{name}.fc.weight"]))
+            y = np.einsum("eti,ehi->th", wide * shares.T[..., None], self.tensors[f"{name}.proj.weight"])
+            return self.stage.allreduce(y) if self.stage else y
+        wide = _ACTIVATIONS[self.config["hidden_act"]](self._linear(x, f"{name}.fc"))
+        if f"{name}.gate.weight" in self.tensors:
+            wide = wide * self._linear(x, f"{name}.gate")
+        return self._linear(wide, f"{name}.proj", summed=True)
 
     def _linear(self, x, name, summed=False):
         y = x @ self.tensors[f"{name}.weight"].T
@@ -95,22 +123,25 @@ class Model:
         return y + self.tensors.get(f"{name}.bias", 0)
 
     def _norm(self, x, name):
-        if "gpt_variant" in self.config:
+        if "bias" in self.config:
             x = x - x.mean(-1, keepdims=True)
         x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["norm_epsilon"])
         return x * self.tensors[f"{name}.weight"] + self.tensors.get(f"{name}.bias", 0)
 
-    def _attend(self, x, name, window):
+    def _attend(self, x, name, window, layer):
         config, length = self.config, len(x)
         heads, kind = config["num_attention_heads"] // self.tp, config["position_embedding_type"]
         packed = self._linear(x, f"{name}.qkv").reshape(length, -1, config["head_size"]).swapaxes(0, 1)
         q, (k, v) = packed[:heads], np.split(packed[heads:], 2)
-        if config.get("qwen_type") == "qwen3":
+        if f"{name}.q_layernorm.weight" in self.tensors:
             q, k = self._norm(q, f"{name}.q_layernorm"), self._norm(k, f"{name}.k_layernorm")
         if kind.startswith("rope"):
-            q, k = self._rotate(q), self._rotate(k)
+            local = (layer + 1) % config.get("_sliding_window_pattern", 1)
+            rotary = config | {"rotary_base": config["rope_local_base_freq"]} if local else config
+            q, k = self._rotate(q, rotary), self._rotate(k, rotary)
         k, v = (np.repeat(shared, heads // len(shared), axis=0) for shared in (k, v))
-        scores = q @ k.swapaxes(1, 2) / config["head_size"] ** 0.5
+        scores = q @ k.swapaxes(1, 2) / config.get("query_pre_attn_scalar", config["head_size"]) ** 0.5
+        scores = _capped(scores * config.get("attention_multiplier", 1), config.get("attn_logit_softcapping"))
         age = np.arange(length)[:, None] - np.arange(length)
         if kind == "alibi":
             own = self.rank % self.tp * heads + np.arange(heads)
@@ -118,8 +149,8 @@ class Model:
         weights = softmax(np.where((age >= 0) & (age < window), scores, -np.inf))
         return (weights @ v).swapaxes(0, 1).reshape(length, -1)
 
-    def _rotate(self, x):
-        speed, gain = _frequencies(self.config)
+    def _rotate(self, x, config):
+        speed, gain = _frequencies(config)
         pairs = np.arange(len(speed))
         neighbours = self.config["position_embedding_type"] == "rope_gptj"
         real, imaginary = (2 * pairs, 2 * pairs + 1) if neighbours else (pairs, pairs + len(pairs))
