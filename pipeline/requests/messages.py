@@ -71,6 +71,8 @@ def _fields(item: Any) -> dict[str, Any]:
 
 
 def _message(given: dict[str, Any], where: str) -> Message:
+    if isinstance(given.get("extra"), dict):  # as a run's record keeps them
+        given = given.pop("extra") | given
     fields = {name: value for name, value in given.items() if value is not None}  # as transformers drops them
     calls = tuple(_call(call, where) for call in read_json(fields.pop("tool_calls", []), list, "tool_calls", where))
     role, content = fields.pop("role", None), read_text(parts := fields.pop("content", "" if calls else None))
@@ -82,8 +84,6 @@ def _message(given: dict[str, Any], where: str) -> Message:
     texts = {name: fields.pop(name) for name in _TEXT_FIELDS if name in fields}
     if others := [name for name, value in texts.items() if not isinstance(value, str)]:
         raise Unreadable(f"has a message {where} whose {others[0]} is not text. Put it in quotes")
-    if isinstance(fields.get("extra"), dict):  # as a run's record keeps them
-        fields = fields.pop("extra") | fields
     return Message(role.strip().lower(), content, tool_calls=calls, extra=fields, **texts)
 
 

@@ -119,6 +119,10 @@ def test_the_chatglm2_recipe_answers_as_its_run_did(env, family, ranks):
     rows = servers.run_rows(Path.cwd(), *asked, env=env)
     with servers.serving(*asked, env=env) as server:
         assert_answers_as_the_run_did(server, rows)
+        more = {"text_input": rows[0]["prompt"], "skip_special_tokens": False}
+        answer = server.post(GENERATE, **more, chat_template_kwargs='{"a": 1}').json()
+        assert answer["output_ids"] == rows[0]["token_ids"]
+        assert "not a JSON object" in server.post(GENERATE, **more, chat_template_kwargs="a=1").text
         listening = [c.laddr.ip for p in server.family for c in p.net_connections() if c.status == "LISTEN"]
         assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 2
     assert server.result["world_size"] == ranks

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from pipeline.backends import Script
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
 from pipeline.backends.trtllm.builder import build_command, builder_config, gpus_per_node
@@ -15,6 +17,7 @@ from pipeline.models import tokenizer
 from pipeline.runtime.ending import end_ids
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
+from pipeline.spec.work import PromptRow
 from pipeline.store.files import to_json
 
 JOB_VERSION = 1
@@ -98,7 +101,7 @@ def _job(plan: Plan) -> bytes:
             "continues_text": not plan.workload.chat,
             "kept_special_tokens": words.special_ids() if words and not plan.generation.skip_special_tokens else {},
             "prompts": [
-                {"index": index, "prompt": prompt.content, "prompt_token_ids": prompt.token_ids}
+                {"index": index, "prompt_token_ids": prompt.token_ids} | msgspec.to_builtins(PromptRow.of(prompt.asked))
                 for index, prompt in enumerate(plan.prompts)
             ],
         }

@@ -39,8 +39,9 @@ def test_the_script_builds_and_runs_what_the_plan_shows(cli, request, family):
 
 
 @pytest.mark.slow
-def test_the_script_gives_the_rows_of_a_run(cli, request, family):
-    words = [*short_run(family("chatglm3")), "generation.stop=e"]
+@pytest.mark.parametrize("how", [["prompts.system=Hi"], ["prompts.chat=false", "generation.skip_special_tokens=false"]])
+def test_the_script_gives_the_rows_of_a_run(cli, request, family, how):
+    words = [*short_run(family("chatglm3")), "generation.stop=e", *how]
     folder = exported(cli, *words)
     request.getfixturevalue("toolchain")
     rows = cli("run", *words).rows
