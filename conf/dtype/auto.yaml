@@ -3,3 +3,4 @@ compute: auto
 weights: auto
 group_size: auto
 method: search
+kv_cache: auto

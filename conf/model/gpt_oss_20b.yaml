@@ -1,4 +1,4 @@
-# gpt-oss-20b.
+# gpt-oss-20b, whose experts are published in MXFP4.
 source: openai/gpt-oss-20b
 shape:
   model_type: gpt_oss
@@ -24,3 +24,5 @@ shape:
     rope_type: yarn
     truncate: false
   torch_dtype: bfloat16
+  quantization_config:
+    quant_method: mxfp4

@@ -121,6 +121,7 @@ class Backend(ABC):
     gives_logprobs = True
     fixed_beams = False  # every request must have as many beams as the engine
     int4_sm = 0  # the oldest GPU that it has int4 for
+    fp8_cache_sm: int | None = None  # likewise for an FP8 KV cache, if it has one
     builder_version = 1  # raise it whenever the same inputs would give another engine
     reads: tuple[str, ...] = ()  # its keys in the `backend` section
     quantizer: Quantizer | None = None  # where the rounding is ours, so that the reference's can be the same
@@ -142,6 +143,10 @@ class Backend(ABC):
 
     @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
+
+    def loads(self, model: Model) -> bool:
+        """Of a backend that builds nothing: whether it knows the model's architecture and quantization."""
+        return False
 
     def holding(self, engine: EngineSpec) -> Holding | None:
         """How it keeps the levels of a model that was published quantized. None is that it widens them."""
@@ -195,6 +200,7 @@ class Backend(ABC):
             "model.weights": "random" if engine.checkpoint.weights == RANDOM_WEIGHTS else "pretrained",
             "dtype.compute": engine.checkpoint.dtype,
             "dtype.weights": "auto",
+            "dtype.kv_cache": engine.kv_cache,
         }
         for group, values in (("parallel", engine.parallel), ("limits", engine.limits), ("dtype", engine.quantization)):
             fixed |= {f"{group}.{name}": value for name, value in (msgspec.to_builtins(values) or {}).items()}

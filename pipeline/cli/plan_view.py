@@ -25,7 +25,8 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
     engine = plan.engine
     terminal.heading("Plan")
     _show_model(terminal, plan.source, engine.checkpoint)
-    terminal.field("engine", f"{engine.backend} · {engine.precision} · {_device(plan.device)}")
+    cache = " · fp8 KV cache" * (engine.kv_cache == "fp8")
+    terminal.field("engine", f"{engine.backend} · {engine.precision}{cache} · {_device(plan.device)}")
     terminal.field("limits", _limits(engine.limits))
     if plan.workload.count:
         terminal.field("prompts", _workload(plan))

@@ -131,8 +131,8 @@ class Presets:
             raise Refused(f"{group}={name}{where} gives several values. Add -m to run each of them.")
         meant = " or ".join(f"{group}={match}" for match in _meant_presets(group, name.lower(), known))
         fix = f" Did you mean {meant}?" * bool(meant) + _other_way(group, name)
-        if group == "dtype" and any(scheme in name.lower() for scheme in ("fp8", "fp4", "awq")):
-            fix = " FP8, AWQ and NVFP4 are not made here; backend=trtllm_torch runs a model that is published so."
+        if group == "dtype" and any(scheme in name.lower() for scheme in ("fp4", "awq", "gptq")):
+            fix = " AWQ, GPTQ and FP4 are not made here: give a model that is published so, and no dtype."
         raise Refused(f"{group}={name}{where} is not a preset. There are {', '.join(known) or 'none'}.{fix}")
 
     def lists(self, group: str, picks: Sequence[str]) -> bool:

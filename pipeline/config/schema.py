@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta
 
 from pipeline.errors import Refused
-from pipeline.spec.base import Dtype, Frozen, Positive
+from pipeline.spec.base import Dtype, Frozen, KvCache, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
 
@@ -43,9 +43,10 @@ class ModelSettings(Frozen, frozen=True):
 
 class DtypeSettings(Frozen, frozen=True):
     compute: Auto | Dtype = "auto"  # The checkpoint's type, which a GPU also computes in.
-    weights: Auto | Literal["int8", "int4"] = "auto"  # Quantizes the weights; `auto` leaves them as `dtype.compute`.
+    weights: Auto | Literal["int8", "int4", "fp8"] = "auto"  # Quantizes the weights; `auto` leaves them as they are.
     group_size: Auto | Literal[16, 32, 64, 128, 256] = "auto"  # How many quantized weights share a scale.
     method: Literal["search", "round"] = "search"  # Whether int4 searches for each group's scale, or just rounds.
+    kv_cache: KvCache = "auto"  # `fp8` halves the KV cache of the TensorRT-LLM backends.
 
 
 class LimitSettings(Frozen, frozen=True):

@@ -52,9 +52,9 @@ _WORDS_REPLACED_BY = {
     "Requests are batched without being asked.": "use_inflight_batching",
     "To build several ranks at once with backend=trtllm, set backend.options.workers.": "parallel_build",
     "Set dtype=int8 or dtype=int4.": "use_weight_only",
-    "Only int8 and int4 weights are made here. backend=trtllm_torch runs a folder that is already FP8 or AWQ.": (
-        "fp8 use_fp8 enable_fp8 use_fp8_rowwise smoothquant use_smooth_quant"
-    ),
+    "Set dtype=fp8.": "fp8 use_fp8 enable_fp8 use_fp8_rowwise",
+    "Set dtype.kv_cache=fp8.": "fp8_kv_cache kv_cache_dtype",
+    "SmoothQuant is not done here. Set dtype=int8 or dtype=fp8.": "smoothquant use_smooth_quant",
     "Triton's model repository is written for you.": "model_repo model_repository",
     "Log in with `hf auth login`, or set HF_TOKEN.": "hf_token hub_token",
     "The server takes its key from PIPELINE_API_KEY.": "api_key",

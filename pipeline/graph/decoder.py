@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph.builder import Graph
-from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.dialect import Dialect
 from pipeline.models.packed.stored import pieces_of
 from pipeline.models.parts import norm_names
 from pipeline.models.sharding import mlp_share
@@ -133,12 +133,10 @@ class _Decoder:
         scores = graph.op("MatMul", dialect.widen(x), router)
         if self.model.mlp_bias:
             scores = graph.op("Add", scores, self.vector(f"{prefix}.router.bias"))
-        fc, proj = (
-            ExpertWeights(
-                name, self.take(f"{name}.weight"), self.take(f"{name}.bias") if f"{name}.bias" in self.unused else None
-            )
-            for name in (f"{prefix}.fc", self.closing(f"{prefix}.proj"))
-        )
+        names = (f"{prefix}.fc", self.closing(f"{prefix}.proj"))
+        weights = [piece for name in names for piece in pieces_of(f"{name}.weight", self.unused, self.take)]
+        biases = [self.take(f"{name}.bias") if f"{name}.bias" in self.unused else None for name in names]
+        x, fc, proj = dialect.arrange_experts(x, names, weights, biases, how.count)
         x = dialect.experts(x, scores, how, fc, proj)
         if how.normalised:
             return x

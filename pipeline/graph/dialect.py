@@ -1,13 +1,14 @@
 """What a backend decides about the graph: its types, and the operators for the heavy steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pipeline.graph.builder import Graph
 from pipeline.graph.positions import rotary_tables
+from pipeline.models.tensors import FP8, numpy_dtype
 from pipeline.quant import Quantized, rows_by_bits
 from pipeline.quant.packed import Holding, Matrix, Packed, stacked
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -15,14 +16,26 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
 
 ALL_REDUCE = "DistCollective"
+_UNIT_STEP = 2.0**-8  # the scale that spreads values of at most 1 over FP8's range
+_LEAST_PEAK = 2.0**-14  # float16's least normal number
 
 
 class ExpertWeights(NamedTuple):
     """One projection of all of a layer's experts."""
 
     name: str
-    weight: Array  # [experts, out, in]
+    weight: Array | Quantized  # [experts, out, in]; a publisher's has [experts, out] before its groups
     bias: Array | None  # [experts, out]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        values = self.weight.levels if isinstance(self.weight, Quantized) else self.weight
+        return len(values), values.shape[1], values[0, 0].size
+
+    def map(self, change: Callable[[Array], Array]) -> "ExpertWeights":
+        """Changes the outputs, which are the second axis of everything here."""
+        weight = Quantized(*map(change, self.weight)) if isinstance(self.weight, Quantized) else change(self.weight)
+        return ExpertWeights(self.name, weight, None if self.bias is None else change(self.bias))
 
 
 class Dialect(ABC):
@@ -42,6 +55,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str: ...
+
+    @abstractmethod
+    def holding(self) -> Holding | None:
+        """How a publisher's levels are kept. None is that they are widened."""
 
     @abstractmethod
     def packed_linear(self, x: str, name: str, weight: Packed) -> str: ...
@@ -94,6 +111,32 @@ class Dialect(ABC):
             else:
                 products.append(self.linear(x, label, weight))
         return self.graph.op("Concat", *products, axis=2) if len(products) > 1 else products[0]
+
+    def arrange_experts(
+        self, x: str, names: Sequence[str], weights: Sequence[Matrix], biases: Sequence[Array | None], count: int
+    ) -> tuple[str, ExpertWeights, ExpertWeights]:
+        """Both projections as floats, or both in blocks of one size, with the channels between padded to suit."""
+        (first, second), held = weights, self.holding()
+        if not (held and isinstance(first, Packed) and isinstance(second, Packed)):
+            floats = (each.restored().astype(self.dtype) if isinstance(each, Packed) else each for each in weights)
+            fc, proj = map(ExpertWeights, names, (each.reshape(count, -1, each.shape[-1]) for each in floats), biases)
+            return x, fc, proj
+        x, widening = self.in_blocks(x, first, held)
+        closing, channels = second.in_blocks(widening.levels.shape[2] if held.block_sizes else len(second.groups))
+        by_expert = (Quantized(*(a.reshape(count, -1, *a.shape[1:]) for a in each)) for each in (widening, closing))
+        fc, proj = map(ExpertWeights, names, by_expert, biases)
+        if channels is not None:
+            fc = fc.map(lambda rows: rows[:, np.concatenate([channels, channels + len(second.groups)])])
+        return x, fc, proj
+
+    def with_fp8_inputs(self, x: str, product: Callable[[str], str]) -> str:
+        """Each token is scaled by its own largest channel, so that no calibration is needed."""
+        graph = self.graph
+        largest = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([2]))
+        largest = graph.op("Max", largest, graph.constant(_LEAST_PEAK, self.dtype))
+        step, zero = graph.constant(_UNIT_STEP, self.dtype), graph.constant(0, numpy_dtype(FP8))
+        rounded = graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero)
+        return graph.op("Mul", product(graph.op("DequantizeLinear", rounded, step)), largest)
 
     def in_blocks(self, x: str, weight: Packed, holding: Holding) -> tuple[str, Quantized]:
         """The weight in a backend's blocks, and x with its channels in their order."""

@@ -169,10 +169,12 @@ def _typed(key: str, values: Sequence[str]) -> Any:
         return text
     if key == "generation.top_p" and re.fullmatch(r"0(\.0*)?", text):  # upstream's word for no limit
         return 0.0
-    if key == "dtype.weights" and text not in ("int8", "int4"):
+    if key == "dtype.weights" and text not in ("int8", "int4", "fp8"):
         if text == "full_prec":
             return "auto"
-        raise ValueError(INSTEAD["fp8"])
+        raise ValueError(
+            "Only int8, int4 and fp8 are made here. A model that is published in AWQ or GPTQ runs as it is."
+        )
     if key not in TEXT_KEYS | PATH_KEYS:
         if "${" in text:
             raise ValueError(f"That is no value of {key}.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.parts import Part, expert_count, norm_names, part_shapes
 from pipeline.models.sharding import mlp_share, shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
-from pipeline.quant.packed import Matrix, Packed
+from pipeline.quant.packed import Matrix, Packed, stacked
 from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec, RopeScaling, Shard, Span
@@ -102,7 +103,10 @@ def write_checkpoint(
     for first in range(0, len(all_shards), spec.parallel.tp):
         ranks = range(first, first + spec.parallel.tp)
         with ExitStack() as files:
-            most = sum(TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values())
+            scales = _kv_scales(all_shards[first]) if spec.kv_scales else []
+            most = len(scales) + sum(
+                TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values()
+            )
             writers = [files.enter_context(safetensors_writer(rank_file(folder, rank), most)) for rank in ranks]
             for name in recipes[first]:
                 read_once = read if recipes[first][name].experts else cache(read)  # each holds a file open
@@ -110,14 +114,22 @@ def write_checkpoint(
                     for stored in _tensors(name, recipes[rank][name], read_once, spec.dtype):
                         write(*stored)
                 progress(done := done + len(ranks), total)
+            for write, name in product(writers, scales):
+                write(name, np.ones(1, np.float32))
     (folder / "config.json").write_bytes(to_json(_config(spec, all_shards)))
+
+
+def _kv_scales(shard: Shard) -> list[str]:
+    """Later releases of TensorRT-LLM want the reciprocal too."""
+    names = ("kv_cache_scaling_factor", "kv_cache_rcp_scaling_factor")
+    return [f"transformer.layers.{layer}.attention.{name}" for layer in range(len(shard.layers)) for name in names]
 
 
 def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
     if ".router." in name:  # as TensorRT-LLM declares it
         dtype = "float32"
     if recipe.experts:
-        return [(name, _experts(name, recipe, read, dtype))]
+        return _experts(name, recipe, read, dtype)
     pieces = [_cut(read(part), span, recipe.axis) for part, span in recipe.cuts]
     floats = [piece for piece in pieces if not isinstance(piece, Packed)]
     if len(floats) == len(pieces):
@@ -127,13 +139,21 @@ def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: s
     return as_tensors(name, [p if isinstance(p, Packed) else _assemble(name, [p], p.shape, dtype) for p in pieces])
 
 
-def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Array:
+def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+    """Packed ones are one below the other. They share a product, so they are widened unless they group inputs alike."""
+
+    def pieces(expert: int) -> list[Matrix]:
+        return [_cut(read(part._replace(expert=expert)), span, recipe.axis) for part, span in recipe.cuts]
+
+    if isinstance(pieces(0)[0], Packed):
+        together = stacked([matrix for expert in range(recipe.experts) for matrix in stacked(pieces(expert))])
+        if len(together) == 1:
+            return as_tensors(name, together)
     tensor = np.empty(recipe.shape, numpy_dtype(dtype))
     for expert in range(recipe.experts):
-        pieces = [_cut(read(part._replace(expert=expert)), span, recipe.axis) for part, span in recipe.cuts]
-        floats = [piece.restored() if isinstance(piece, Packed) else piece for piece in pieces]
+        floats = [piece.restored() if isinstance(piece, Packed) else piece for piece in pieces(expert)]
         tensor[expert] = _assemble(name, floats, recipe.shape[1:], dtype)
-    return tensor
+    return [(name, tensor)]
 
 
 def _cut(whole: Matrix, span: Span | None, axis: int) -> Matrix:
@@ -171,7 +191,7 @@ def _config(spec: CheckpointSpec, all_shards: list[Shard]) -> dict[str, Any]:
         "norm_epsilon": model.norm_eps,
         "position_embedding_type": "alibi" if model.positions == "alibi" else "learned_absolute",
         "mapping": {"world_size": layout.world_size, "tp_size": layout.tp, "pp_size": layout.pp, "gpus_per_node": 8},
-        "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
+        "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8" if spec.kv_scales else None},
     }
     if rope := model.rope:
         config |= {

@@ -10,13 +10,13 @@ from pipeline.models.adapter import Adapter, open_adapter
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.models.packed import is_packed, random_matrix
+from pipeline.models.packed import ALWAYS_FLOATS, is_packed, random_matrix
 from pipeline.models.packed.formats import PackedTensor, gather
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
 from pipeline.models.wrappers import unwrapped
-from pipeline.quant.packed import Matrix, Packed
+from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
@@ -104,14 +104,17 @@ class PublishedWeights:
 
     def _as_published(self, part: Part) -> Matrix:
         source = self._sources[part]
-        array = self._tensors[source.name].read()
-        if isinstance(array, Packed):
-            if part.layer is not None or (part == HEAD and not self._naming.normalised_head):
-                return array[source.rows]
-            array = array.restored()  # an embedding is looked up, not multiplied
+        if isinstance(tensor := self._tensors[source.name], PackedTensor):
+            packed = (tensor.read() if source.expert is None else tensor.read(source.expert))[source.rows]
+            if part.module in ALWAYS_FLOATS or (part == HEAD and self._naming.normalised_head):
+                return self._finished(part, packed.restored())
+            return packed
+        array = tensor.read()
         if self._adapter:
             array = self._adapter.merge(source.name, array, source.transposed)
-        array = source.cut(array)
+        return self._finished(part, source.cut(array))
+
+    def _finished(self, part: Part, array: Array) -> Array:
         if part == HEAD and self._naming.normalised_head:
             array = array.astype(np.float32)
             array /= np.maximum(np.sqrt(np.einsum("ij,ij->i", array, array)), 1e-12)[:, None]
@@ -121,7 +124,11 @@ class PublishedWeights:
 def _unpacked(
     tensors: Mapping[str, StoredTensor], packing: Packing, wanted: Mapping[str, TensorSource], where: str
 ) -> dict[str, StoredTensor | PackedTensor]:
-    shapes = {name: s.shape[::-1] if s.transposed else s.shape for name, s in wanted.items() if len(s.shape) == 2}
+    shapes = {
+        name: (*source.shape[:-2], *source.shape[-2:][:: -1 if source.transposed else 1])
+        for name, source in wanted.items()
+        if len(source.shape) > 1
+    }
     # AutoGPTQ long saved a bias of zeros for every projection that has none.
     idle = [
         name for name in tensors if name.endswith(".bias") and name not in wanted and not tensors[name].read().any()

@@ -14,6 +14,7 @@ from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
+from pipeline.models.outline import outline
 from pipeline.models.packed.config import Declared, declared, packing_of
 from pipeline.models.parts import EMBEDDING, tensor_sources
 from pipeline.models.published import PublishedWeights
@@ -45,6 +46,7 @@ class Model:
     generation_config: dict[str, Any] = field(default_factory=dict)  # the publisher's
     scheme: Declared | None = None  # where it was published already quantized,
     packing: Packing | None = None  # and in a way that the converter knows
+    outlined: str | None = None  # its architecture, where no family describes it and `spec` is only an outline
 
 
 def resolve_model(settings: ModelSettings, findings: Findings, *, converted: bool = True) -> Model:
@@ -60,10 +62,11 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
     scheme = declared(Fields(raw, where), folder)
     raw.pop("quantization_config", None)  # `scheme` stands for it
     fields = Fields(raw, where, folder)
-    spec = families.describe(fields, settings.variant)
-    packing = _packing(scheme, spec, adapter, converted=converted)
+    unknown = _unknown_architecture(fields, converted=converted)
+    spec = outline(fields) if unknown else families.describe(fields, settings.variant)
+    packing = None if unknown else _packing(scheme, spec, adapter, converted=converted)
     findings.notes += fields.notes
-    if adapter:
+    if adapter and not unknown:
         spec = _with_saved_embeddings(spec, adapter)
 
     weights = RANDOM_WEIGHTS if random else UNAVAILABLE
@@ -71,28 +74,30 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
     elif folder:
         with findings.gather():
-            unknown = scheme and not converted
-            weights = (
-                identity(folder, weight_files(folder)) if unknown else _checked_weights(folder, spec, adapter, packing)
-            )
-            findings.notes += [] if unknown else _wrapper_notes(folder, converted=converted)
+            if unknown or (scheme and not converted):
+                weights = identity(folder, weight_files(folder))
+            else:
+                weights = _checked_weights(folder, spec, adapter, packing)
+                findings.notes += _wrapper_notes(folder, converted=converted)
     tokenizer, files = _tokenizer(settings, folder, adapter, spec, findings)
     configs = [fields.raw, folder.json("generation_config.json") if folder else {}]
     source = Source(folder.name, folder.commit) if folder else Source(settings.source, settings.revision)
     if adapter:
         source = replace(source, adapter=adapter.folder.name, adapter_revision=adapter.folder.commit)
+    implied = "bfloat16" if scheme and scheme.method == "mxfp4" else None  # gpt-oss, whose config names no dtype
     return Model(
         source=source,
         spec=spec,
         weights=weights,
         adapter=adapter.identity if adapter else None,
-        published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype"),
+        published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype") or implied,
         end_token_ids=() if random else _end_ids(configs, tokenizer),
         tokenizer=tokenizer,
         tokenizer_files=files,
         generation_config={} if random else dict(configs[1]),
         scheme=scheme,
         packing=packing,
+        outlined=unknown,
     )
 
 
@@ -143,6 +148,14 @@ def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Fol
         fix = f"Try one of the folders inside it: {some(inner)}" if inner else "Give a model in Hugging Face format"
         raise Refused(f"{folder.name} has no config.json. {fix}.")
     return folder, adapter
+
+
+def _unknown_architecture(fields: Fields, *, converted: bool) -> str | None:
+    if fields.get("model_type", str) in families.FAMILIES:
+        return None
+    if converted:
+        raise Unconvertible(families.unknown_family(fields))
+    return str(next(iter(fields.get("architectures", list[str], [])), fields.raw["model_type"]))
 
 
 def _packing(scheme: Declared | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool) -> Packing | None:

@@ -20,7 +20,7 @@ from pipeline.store.cache import leftovers
 from pipeline.store.files import folder_size
 from pipeline.text import size
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1, "int4": 0.5}
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "mxfp4": 1, "int8": 1, "int4": 0.5}
 
 
 def check_disk(
@@ -59,7 +59,7 @@ def _download(model: Model) -> list[tuple[str, Path, float]]:
         missing = [not folder.is_local(name) for name in weight_files(folder)]
     except Refused:  # which planning has reported
         return []
-    whole = parameters(model.spec) * _BYTES.get(
+    whole = parameters(model.spec) * (_BYTES | {"mxfp4": 0.5}).get(
         model.packing.precision if model.packing else model.published_dtype or "", 2
     )
     return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []

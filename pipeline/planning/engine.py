@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import cast, get_args
 
-from pipeline.backends import Backend
+from msgspec.structs import replace
+
+from pipeline.backends import Backend, all_backends
 from pipeline.config import Config
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Limits, Quantization
-from pipeline.spec.base import Dtype
+from pipeline.spec.base import Dtype, KvCache
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings
 from pipeline.spec.work import Generation
@@ -37,18 +39,35 @@ def engine_maker(
         model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS, model.packing
     )
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
-    if not quantization:
+    if not quantization or quantization.weights == "fp8":
         when = "on a model that is already quantized" if model.scheme else "without dtype=int8 or int4"
         findings.notes += config.idle(when, "dtype.group_size", "dtype.method")
     published = {"quant_algo": model.scheme.algo} if model.scheme and not backend.builds else {}
+    published |= {"outlined": model.outlined} if model.outlined else {}
+    kv_cache = _kv_cache(config, backend, model, device, findings)
 
     def make(limits: Limits) -> EngineSpec:
         engine = EngineSpec(
             source, backend.name, limits, quantization, tokenizer, model.end_token_ids, device.target, options=published
         )
-        return backend.describe(engine, settings, device)
+        return backend.describe(replace(engine, kv_cache=kv_cache), settings, device)
 
     return make
+
+
+def _kv_cache(config: Config, backend: Backend, model: Model, device: Device, findings: Findings) -> KvCache:
+    least, usual = backend.fp8_cache_sm, {"dtype.kv_cache": "auto"}
+    if config.settings.dtype.kv_cache == "auto":  # a backend that reads the folder follows it
+        return "fp8" if model.scheme and model.scheme.fp8_kv_cache and not backend.builds else "auto"
+    if least is None:
+        others = [{"backend": other.name} for other in all_backends() if other.fp8_cache_sm and device.is_gpu]
+        cause = f"cannot be used: backend={backend.name} has no kernels for such a cache"
+        findings.add(config.problem("dtype.kv_cache", cause, usual, *others))
+    elif device.sm and device.sm < least:
+        findings.add(
+            config.problem("dtype.kv_cache", f"needs sm{least} or later, and the GPU is {device.target}", usual)
+        )
+    return "fp8"
 
 
 def _published_dtype(config: Config, backend: Backend, model: Model, findings: Findings) -> Dtype | None:
@@ -82,8 +101,13 @@ def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
         return
     groups = f"in groups of {packing.group_size}" if packing.group_size else "by channel"
     published = f"The weights are {packing.precision[:-1]}{packing.bits} {groups}, as published ({packing.format})"
+    if mxfp4 := packing.format == "mxfp4":
+        published = "The experts are MXFP4, as published"
     if backend.holding(engine):
-        yield f"{published}. Their levels and scales are kept{f', in {packing.width} bits' * (packing.bits % 4 > 0)}."
+        wider = f", in {packing.width} bits, and are counted so" * (mxfp4 or packing.bits < packing.width)
+        yield f"{published}. Their levels and scales are kept{wider}."
+        if packing.reordered and engine.model.experts:
+            yield "Each expert has its own order of inputs, so the experts are widened, and are counted so."
         if engine.model.experts:
             yield "Quantized experts are widened to floats, and are counted so."
     else:

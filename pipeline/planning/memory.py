@@ -104,7 +104,7 @@ def host_shortage(engine: EngineSpec, device: Device, needed: int | None) -> Ite
 def _narrower(engine: EngineSpec, group_size: int) -> Iterator[tuple[Fix, Quantization]]:
     if engine.checkpoint.packing:
         return
-    if engine.precision not in ("int8", "int4"):
+    if engine.precision not in ("fp8", "int8", "int4"):
         yield {"dtype": "int8"}, Quantization("int8", group_size, "search")
     if engine.precision != "int4" and (not engine.target or engine.target.sm >= backend(engine.backend).int4_sm):
         yield {"dtype": "int4"}, Quantization("int4", group_size, "search")

@@ -163,8 +163,22 @@ def _resolve_model(config: Config, findings: Findings) -> Model:
     try:
         return resolve_model(config.settings.model, findings, converted=name == "auto" or backend(name).builds)
     except Unconvertible as refusal:
-        fixes = [{"backend": other.name} for other in all_backends() if not other.builds]
-        raise Refused(*(each._replace(cause=each.cause.rstrip("."), fixes=fixes) for each in refusal.details)) from None
+        readers = [other.name for other in all_backends() if not other.builds and _takes(other, config)]
+        if not readers:
+            raise
+        also = f". backend={' or '.join(readers)} reads such a folder itself"
+        fixes = [{"backend": reader} for reader in readers]
+        raise Refused(
+            *(each._replace(cause=each.cause.rstrip(".") + also, fixes=fixes) for each in refusal.details)
+        ) from None
+
+
+def _takes(other: Backend, config: Config) -> bool:
+    """On some hardware, if not on this."""
+    try:
+        return other.loads(resolve_model(config.settings.model, Findings(), converted=False))
+    except Refused:
+        return False
 
 
 def _unread_settings(config: Config, chosen: Backend) -> Iterator[str]:

@@ -19,6 +19,7 @@ _NAMES = {
     "quantization.weights": "dtype.weights",
     "quantization.group_size": "dtype.group_size",
     "quantization.method": "dtype.method",
+    "kv_cache": "dtype.kv_cache",
     "tokenizer": "model.tokenizer",
 }
 _DIGESTS = ("model.weights", "model.adapter", "model.tokenizer")

@@ -1,4 +1,4 @@
-"""Weight-only quantization: how many bits each weight gets, and rounding in groups of input channels."""
+"""Quantization: how many bits each weight gets, and rounding in groups of input channels."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,8 @@ from pipeline.spec.model import ModelSpec, Shard, Span
 # that may be negative, or about the middle level with one that may not.
 Grid = Literal["offset", "signed", "positive"]
 
+FP8_MAX = 448.0
+
 _BLOCK = 2**16  # weights worked on at a time, so that the search stays in the processor's cache
 # The scales tried, as the number of steps that a group's range is made to span, less the usual number.
 _TRIED_STEPS = (0.0, -0.5, 0.5, 1.0, 1.5, 2.0)
@@ -19,7 +21,7 @@ _SMALLEST_SCALE = 2.0**-24  # that float16 can hold
 
 
 class Quantized(NamedTuple):
-    levels: Array  # uint8 [out, groups, group size]; the last group is padded
+    levels: Array  # uint8 or float8 [out, groups, group size]; the last group is padded
     scales: Array  # [out, groups]
     zero_points: Array  # uint8 [out, groups]
 
@@ -59,6 +61,19 @@ def quantize(
     return result
 
 
+def quantize_fp8(weight: Array, scale_type: Any) -> Quantized:
+    """A scale for each output channel."""
+    import ml_dtypes  # takes longer to import than numpy, and planning never needs it
+
+    levels, scales = np.empty(weight.shape, ml_dtypes.float8_e4m3fn), np.empty((len(weight), 1), scale_type)
+    step = max(1, _BLOCK // weight.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        block = weight[rows].astype(np.float32)
+        scales[rows] = np.maximum(np.abs(block).max(axis=1, keepdims=True) / FP8_MAX, _SMALLEST_SCALE)
+        levels[rows] = np.clip(block / scales[rows].astype(np.float32), -FP8_MAX, FP8_MAX)  # a cast gives NaN beyond
+    return Quantized(levels[:, None], scales, np.zeros(scales.shape, np.uint8))
+
+
 def _fit(values: Array, top: int, grid: Grid, search: bool) -> tuple[Array, Array]:
     low, high = np.minimum(values.min(axis=0), 0), np.maximum(values.max(axis=0), 0)
     middle = np.full_like(low, (top + 1) // 2)
@@ -93,6 +108,11 @@ def _steps(values: Array, scales: Array, zeros: Array, top: int) -> Array:
 def _divide(numerator: Array, denominator: Array) -> Array:
     quotient: Array = np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
     return quotient
+
+
+def as_signed(levels: Array, bits: int) -> Array:
+    """Integers about their middle level. FP8 has its own sign."""
+    return (levels - np.uint8(2 ** (bits - 1))).view(np.int8) if levels.dtype == np.uint8 else levels
 
 
 def as_two_halves(weight: Quantized) -> Quantized:
@@ -138,7 +158,7 @@ class RowRange(NamedTuple):
 
 def rows_by_bits(how: Quantization, model: ModelSpec, shard: Shard, name: str, rows: int) -> list[RowRange]:
     """The head and the value projections lose far more to 4 bits than they save, so a search keeps them at 8."""
-    if how.weights == "int8" or (how.method == "search" and name.startswith("lm_head")):
+    if how.weights != "int4" or (how.method == "search" and name.startswith("lm_head")):
         return [RowRange(Span(0, rows), 8)]
     if how.method == "search" and ".qkv" in name:
         first_value = rows - len(shard.kv_heads) * model.head_size

@@ -10,6 +10,9 @@ import numpy as np
 from pipeline.quant import Quantized
 from pipeline.spec.base import Array
 
+# The 8-bit level of each FP4 code, for half of the code's scale.
+FP4_LEVELS = (128 + np.outer((1, -1), (0, 1, 2, 3, 4, 6, 8, 12))).astype(np.uint8).ravel()
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -93,10 +96,11 @@ class Holding(NamedTuple):
 
     def block_size(self, groups: Array) -> int:
         """The one that takes the least memory."""
-        return min(self.block_sizes or (len(groups),), key=lambda size: self._row_bytes(groups, size))
+        return min(self.block_sizes or (len(groups),), key=lambda size: self.row_bytes(groups, size))
 
-    def row_bytes(self, groups: Array) -> int:
-        return self._row_bytes(groups, self.block_size(groups))
+    def row_bytes(self, groups: Array, size: int) -> int:
+        return columns_in_blocks(groups, size) // size * (size * self.bits // 8 + self.block_bytes)
 
-    def _row_bytes(self, groups: Array, size: int) -> int:
-        return int((-(-np.bincount(groups) // size)).sum()) * (size * self.bits // 8 + self.block_bytes)
+
+def columns_in_blocks(groups: Array, size: int) -> int:
+    return int((-(-np.bincount(groups) // size)).sum()) * size

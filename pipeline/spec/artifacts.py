@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import field
 
-from pipeline.spec.base import Dtype, Frozen
+from pipeline.spec.base import Dtype, Frozen, KvCache
 from pipeline.spec.hardware import Target
 from pipeline.spec.model import Layout, ModelSpec
 
@@ -37,7 +37,7 @@ class Limits(Frozen, frozen=True):
 
 
 class Quantization(Frozen, frozen=True):
-    weights: Literal["int8", "int4"]
+    weights: Literal["int8", "int4", "fp8"]
     group_size: int
     method: Literal["search", "round"]
 
@@ -49,7 +49,7 @@ class Quantization(Frozen, frozen=True):
 class Packing(Frozen, frozen=True):
     """How a model's publisher quantized it."""
 
-    format: Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
+    format: Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8", "mxfp4"]
     number: Literal["int", "float"]
     bits: int
     group_size: int | None  # inputs that share a scale; None is all of them
@@ -66,6 +66,8 @@ class Packing(Frozen, frozen=True):
 
     @property
     def precision(self) -> str:
+        if self.format == "mxfp4":
+            return self.format
         return f"{'int' if self.number == 'int' else 'fp'}{self.width}"
 
 
@@ -78,6 +80,7 @@ class CheckpointSpec(Frozen, frozen=True):
     versions: dict[str, str]
     packing: Packing | None = None
     split_embedding: bool = False  # by vocabulary, like the head, for a builder that demands it
+    kv_scales: bool = False  # it holds those of an FP8 KV cache, for a builder that reads them there
 
 
 class EngineSpec(Frozen, frozen=True):
@@ -92,6 +95,7 @@ class EngineSpec(Frozen, frozen=True):
     options: dict[str, Any] = field(default_factory=dict)  # the backend's own `Options`, as they are stored
     # The longest text that it can score, where that is not max_seq_len. 0: it has no prompt logits.
     max_scored_len: int | None = None
+    kv_cache: KvCache = "auto"
 
     @property
     def model(self) -> ModelSpec:

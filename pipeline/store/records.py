@@ -203,7 +203,7 @@ def _decisive(plan: Plan) -> dict[str, object]:
     return {
         "model": (engine.model, engine.checkpoint.weights, engine.checkpoint.adapter),
         "tokenizer": (engine.tokenizer, engine.end_token_ids),
-        "dtype": (engine.checkpoint.dtype, engine.quantization),
+        "dtype": (engine.checkpoint.dtype, engine.quantization, engine.kv_cache),
         "backend": engine.backend,
         "generation settings": plan.generation,
     }

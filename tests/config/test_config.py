@@ -157,7 +157,7 @@ def test_dtype_has_short_names():
         ("hardware=v100", "hardware.sm and hardware.memory_gib"),
         ("backend=trt", "Did you mean backend=tensorrt?"),
         ("backend=TensorRT-LLM", "Did you mean backend=trtllm?"),
-        ("dtype=int4_awq", "backend=trtllm_torch"),
+        ("dtype=int4_awq", "give a model that is published so"),
         ("parallel=tp3", "parallel.tp and parallel.pp"),
         ("model=smolm2", "Did you mean model=smollm2?"),
         ("recipe=beam", "Did you mean recipe=beams?"),

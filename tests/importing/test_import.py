@@ -253,7 +253,7 @@ def test_of_several_engines_all_are_checked_and_the_last_is_imported(imported):
         (f"{BUILD} --max_batch_size many", "--max_batch_size many. limits.max_batch_size=many is not valid"),
         (f"{BUILD} --max_batch_size", "--max_batch_size. It has no value."),
         (f"{BUILD} \\\n # --workers 2 \\\n --max_batch_size 4", "--max_batch_size (line 3) and what follows belong"),
-        (f"{CONVERT} --use_weight_only --weight_only_precision int4_awq", "int4_awq. Only int8 and int4"),
+        (f"{CONVERT} --use_weight_only --weight_only_precision int4_awq", "int4_awq. Only int8, int4 and fp8"),
         (f"{RUN} --input_text a b", "all but the first value of --input_text"),
         (f"{RUN} --input_file ids.npy", "ids.npy. It holds token ids"),
         (f"{RUN} --temperature 0.7", "--temperature 0.7. With --top_k 1, run.py was greedy"),

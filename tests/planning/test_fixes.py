@@ -25,6 +25,10 @@ backend=onnxruntime hardware=l4
 backend=tensorrt
 hardware=t4 dtype=bfloat16
 hardware=t4 parallel=tp2
+hardware=a10 dtype=fp8
+model=llama7b hardware=h100 dtype.kv_cache=fp8
+model=llama7b backend=trtllm hardware=a10 dtype.kv_cache=fp8
+model=llama7b backend=trtllm hardware=h100 dtype=fp8
 hardware=l4 hardware.count=1 parallel=tp2
 hardware=h100 backend.library=rtx
 hardware=l4 backend.library=tensorrt dtype=int4 dtype.group_size=32

@@ -35,11 +35,11 @@ def published(base, tmp_path_factory):
     return cache(lambda scheme: publish(base, tmp_path_factory.mktemp(scheme) / "model", scheme))
 
 
-def error(model, *overrides):
+def error(model, *overrides, over=np.mean):
     with pipeline.load([model.override, "limits.max_seq_len=64", *overrides]) as engine:
         (scored,) = engine.score([LONG[:48]], logits=True)
     expected = model.logits(LONG[:48])[:-1]
-    return np.linalg.norm(scored.logits - expected) / np.linalg.norm(expected)
+    return over(np.linalg.norm(scored.logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 def assert_reference_equal(model):
@@ -178,3 +178,10 @@ def test_rtx_builds_it_as_small_as_is_forecast(tmp_path, scheme, layout):
     memory = run.plan.ranks[0].memory
     assert built["weights"] == pytest.approx(memory.weights, rel=0.08)
     assert max(built["scratch"].values()) <= memory.workspace - memory.overhead
+
+
+@pytest.mark.parametrize(("preset", "gib"), [("qwen3_32b_awq", 18.0), ("vicuna30b_gptq", 16.8)])
+def test_the_quantized_presets_fit_one_consumer_gpu(preset, gib):
+    """The first's published files are that large. The second has 32.1B weights at 4.25 bits, and 0.43B at 16."""
+    plan = pipeline.plan([f"model={preset}", "model.weights=random", "hardware=rtx5090"])
+    assert plan.ranks[0].memory.weights == pytest.approx(gib * 2**30, rel=0.03)

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
@@ -10,7 +11,7 @@ from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.graph.positions import rotary_notes
-from pipeline.quant import Quantized, quantize
+from pipeline.quant import Quantized, quantize, quantize_fp8
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -20,6 +21,8 @@ from pipeline.spec.plan import Findings, Plan
 
 
 def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
+    if how.weights == "fp8":
+        return quantize_fp8(weight, np.float32)
     search = how.searches(bits)
     return quantize(weight, bits, how.group_size, grid="offset" if search else "signed", search=search)
 
@@ -40,6 +43,8 @@ class OnnxRuntime(Backend):
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         findings.notes += rotary_notes(engine)
         findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
+        if engine.quantization and engine.precision == "fp8":
+            findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
         if (dtype := engine.checkpoint.dtype) != "float32":
             findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
 

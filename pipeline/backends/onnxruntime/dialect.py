@@ -11,7 +11,7 @@ from pipeline.graph.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import raw_bytes
 from pipeline.quant import Quantized, pack_nibbles
-from pipeline.quant.packed import Packed
+from pipeline.quant.packed import Holding, Packed
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope
@@ -36,10 +36,16 @@ class CpuDialect(Dialect):
         return self.graph.op("com.microsoft.FusedMatMul", x, stored, transB=1)
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
-        return self._product(x, name, quantized(weight, bits, how, self.engine.checkpoint.dtype), bits, weight.shape[1])
+        rounded = quantized(weight, bits, how, self.engine.checkpoint.dtype)
+        if how.weights == "fp8":
+            return self.with_fp8_inputs(x, lambda inputs: self.linear(inputs, name, rounded.restored()))
+        return self._product(x, name, rounded, bits, weight.shape[1])
+
+    def holding(self) -> Holding | None:
+        return holding(self.engine)
 
     def packed_linear(self, x: str, name: str, weight: Packed) -> str:
-        if not (held := holding(self.engine)):
+        if not (held := self.holding()):
             return self.linear(x, name, weight.restored())
         x, blocks = self.in_blocks(x, weight, held)
         return self._product(x, name, blocks, weight.bits, blocks.levels[0].size)

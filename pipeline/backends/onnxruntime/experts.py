@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.backends.onnxruntime import quantized
 from pipeline.graph.dialect import Dialect, ExpertWeights
-from pipeline.quant import pack_nibbles
+from pipeline.quant import Quantized, pack_nibbles
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Experts
@@ -15,15 +15,20 @@ _INT8_ACTIVATIONS = 4  # the accuracy level with fast kernels
 
 
 def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
-    graph, quantization = dialect.graph, dialect.engine.quantization
-    _, hidden, width = proj.weight.shape
-    # QMoE takes only whole groups. Channels of zeros add nothing to an expert's output.
-    more_hidden, more_width = (-size % quantization.group_size if quantization else 0 for size in (hidden, width))
+    graph, quantization, packing = dialect.graph, dialect.engine.quantization, dialect.engine.checkpoint.packing
+    _, hidden, width = proj.shape
     woven = np.arange(2 * width).reshape(2, width)[::-1].T.ravel()  # the activated row, then its partner
-    fc = _arranged(fc, woven, 2 * more_width, more_hidden)
-    proj = _arranged(proj, slice(None), more_hidden, more_width)
-    if more_hidden:
-        x = graph.op("Pad", x, graph.constant([0] * 5 + [more_hidden]))
+    fc, bits = fc.map(lambda rows: rows[:, woven]), packing.width if packing else 8
+    if quantization:
+        bits = 4 if quantization.weights == "int4" else 8
+        # QMoE takes only whole groups. Channels of zeros add nothing to an expert's output.
+        size = 1 if quantization.weights == "fp8" else quantization.group_size
+        fc = _rounded(dialect, _lengthened(fc, 2 * (-width % size)), bits, quantization)
+        proj = _rounded(dialect, proj, bits, quantization)
+        if -hidden % size:
+            x = graph.op("Pad", x, graph.constant([0] * 5 + [-hidden % size]))
+    more_hidden = fc.shape[2] - hidden
+    proj = _lengthened(proj, more_hidden)
 
     attributes: dict[str, Any] = {
         "k": how.chosen,
@@ -35,27 +40,25 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
         "swiglu_limit": how.limit,
     }
     inputs = [x, graph.reshape(scores, -1, how.count)]
-    if not quantization:
+    if not (isinstance(fc.weight, Quantized) and isinstance(proj.weight, Quantized)):
         for each in (fc, proj):
-            inputs += [_float(dialect, f"{each.name}.weight", each.weight), _bias(dialect, each)]
+            inputs += [_float(dialect, f"{each.name}.weight", np.asarray(each.weight)), _bias(dialect, each)]
         return graph.op("com.microsoft.MoE", *inputs, **attributes)
 
-    bits = 8 if quantization.weights == "int8" else 4
-    (*first, first_zeros), (*second, second_zeros) = (
-        _rounded(dialect, each, bits, quantization) for each in (fc, proj)
-    )
+    *first, first_zeros = _stored(dialect, fc, fc.weight, bits)
+    *second, second_zeros = _stored(dialect, proj, proj.weight, bits)
     inputs += [*first, *second, "", "", "", first_zeros, second_zeros]
-    attributes |= {"expert_weight_bits": bits, "block_size": quantization.group_size}
+    attributes |= {"expert_weight_bits": bits, "block_size": fc.weight.levels.shape[3]}
     x = graph.op("com.microsoft.QMoE", *inputs, accuracy_level=_INT8_ACTIVATIONS, out=None, **attributes)
     return graph.slice(x, 0, hidden, axis=2) if more_hidden else x
 
 
-def _arranged(experts: ExpertWeights, rows: slice | Array, more_rows: int, more_columns: int) -> ExpertWeights:
-    padding = ((0, 0), (0, more_rows), (0, more_columns))
-    weight, bias = experts.weight[:, rows], experts.bias
-    return experts._replace(
-        weight=np.pad(weight, padding) if more_rows or more_columns else weight,
-        bias=None if bias is None else np.pad(bias[:, rows], padding[:2]),
+def _lengthened(experts: ExpertWeights, more: int) -> ExpertWeights:
+    """With outputs that are zero."""
+    return (
+        experts.map(lambda rows: np.pad(rows, [(0, more * (axis == 1)) for axis in range(rows.ndim)]))
+        if more
+        else experts
     )
 
 
@@ -68,14 +71,21 @@ def _bias(dialect: Dialect, experts: ExpertWeights) -> str:
     return "" if experts.bias is None else _float(dialect, f"{experts.name}.bias", experts.bias)
 
 
-def _rounded(dialect: Dialect, experts: ExpertWeights, bits: int, how: Quantization) -> list[str]:
+def _rounded(dialect: Dialect, experts: ExpertWeights, bits: int, how: Quantization) -> ExpertWeights:
+    count, rows, columns = experts.shape
+    rounded = quantized(np.reshape(experts.weight, (-1, columns)), bits, how, dialect.engine.checkpoint.dtype)
+    if how.weights == "fp8":  # a rehearsal, in float32
+        return experts._replace(weight=rounded.restored().reshape(experts.shape))
+    return experts._replace(weight=Quantized(*(each.reshape(count, rows, *each.shape[1:]) for each in rounded)))
+
+
+def _stored(dialect: Dialect, experts: ExpertWeights, weight: Quantized, bits: int) -> list[str]:
     """The levels, scales, bias and zero points."""
-    graph, (count, rows, columns) = dialect.graph, experts.weight.shape
-    rounded = quantized(experts.weight.reshape(-1, columns), bits, how, dialect.engine.checkpoint.dtype)
-    levels, scales, zeros = (each.reshape(count, rows, -1) for each in rounded)
+    graph, (levels, scales, zeros), stored = dialect.graph, weight, pack_nibbles if bits == 4 else np.asarray
+    offset = ((zeros != 2 ** (bits - 1)) & (scales != 0)).any()
     return [
-        graph.weight(f"{experts.name}.levels", pack_nibbles(levels) if bits == 4 else levels),
+        graph.weight(f"{experts.name}.levels", stored(levels.reshape(experts.shape))),
         graph.weight(f"{experts.name}.scales", scales),
         _bias(dialect, experts),
-        graph.weight(f"{experts.name}.zero_points", pack_nibbles(zeros)) if how.searches(bits) else "",
+        graph.weight(f"{experts.name}.zero_points", stored(zeros)) if offset else "",
     ]

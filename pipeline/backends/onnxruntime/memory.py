@@ -64,7 +64,8 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
 def _resident(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> int:
     if "vocab_embedding" in name:  # its rows are read from the file as they are needed
         return 0
-    if not is_product(name, shape := recipe.shape) or not (quantization := engine.quantization):
+    shape, quantization = recipe.shape, engine.quantization
+    if not is_product(name, shape) or not quantization or quantization.weights == "fp8":
         return held_bytes(engine.model, engine.checkpoint.packing, recipe, holding(engine), 4)
     parts = rows_by_bits(quantization, engine.model, shard, name, math.prod(shape[:-1]))
     return int(sum(len(rows) * shape[-1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))

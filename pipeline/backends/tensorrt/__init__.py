@@ -7,16 +7,16 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
-from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
+from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, gathered_tokens, holding
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, forecast
-from pipeline.backends.tensorrt.profiles import derive_profiles, gathered_tokens
+from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.graph.positions import rotary_notes
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, quantize
+from pipeline.quant import Quantized, quantize, quantize_fp8
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
@@ -34,6 +34,8 @@ _ON_THE_CPU = {"backend": "onnxruntime"}
 
 def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
     """Only int8 by channel and int4 in blocks make the engine smaller. Neither may have zero points."""
+    if how.weights == "fp8":
+        return quantize_fp8(weight, numpy_dtype(dtype))
     group = how.group_size if bits == 4 else weight.shape[1]
     return quantize(weight, bits, group, grid="positive", search=how.searches(bits), scale_type=numpy_dtype(dtype))
 
@@ -142,8 +144,8 @@ def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Li
         cause = f"needs TensorRT's collectives, which need sm{_COLLECTIVES_SM} or later, and the GPU is {target}"
         yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
     how = engine.quantization
-    if how and how.weights == "int4" and target.sm < TensorRt.int4_sm:
-        cause = f"needs sm{TensorRt.int4_sm} or later, and the GPU is {target}"
+    if how and target.sm < LEAST_SM.get(how.weights, 0):
+        cause = f"needs sm{LEAST_SM[how.weights]} or later, and the GPU is {target}"
         yield config.problem("dtype.weights", cause, {"dtype": "int8"})
     elif how and how.weights == "int4" and library is STANDARD and how.group_size not in STANDARD_BLOCKS:
         fixes = ({"dtype.group_size": size} for size in STANDARD_BLOCKS)

@@ -16,13 +16,14 @@ import onnx
 from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.experts import mixture
 from pipeline.backends.tensorrt.formats import holding
+from pipeline.backends.tensorrt.levels import as_held, block_means, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, as_two_halves, pack_nibbles, with_positive_scales
-from pipeline.quant.packed import Packed
+from pipeline.quant import Quantized, as_signed, pack_nibbles
+from pipeline.quant.packed import Holding, Packed
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
@@ -43,34 +44,32 @@ class GpuDialect(Dialect):
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
         blocks = quantized(weight, bits, how, self.engine.checkpoint.dtype)
+        if how.weights == "fp8":
+            return self.with_fp8_inputs(x, lambda inputs: self._product(inputs, name, blocks, bits))
         if padding := blocks.levels[0].size - weight.shape[1]:  # blocks must be whole
             x = self.graph.op("Pad", x, self.graph.constant([0] * 5 + [padding]))
         return self._product(x, name, blocks, bits)
 
+    def holding(self) -> Holding | None:
+        return holding(self.engine)
+
     def packed_linear(self, x: str, name: str, weight: Packed) -> str:
-        if not (held := holding(self.engine)):
+        if not (held := self.holding()):
             return self.linear(x, name, weight.restored().astype(self.dtype))
         x, blocks = self.in_blocks(x, weight, held)
-        bits = weight.bits
-        if bits == 8 and held.block_sizes:
-            x, blocks, bits = self.graph.op("Concat", x, x, axis=2), as_two_halves(blocks), 4
-        blocks = with_positive_scales(blocks, bits, self.dtype)
+        graph, (blocks, bits) = self.graph, as_held(blocks, self.engine)
+        if bits < weight.bits:
+            x = graph.op("Concat", x, x, axis=2)
         product = self._product(x, name, blocks, bits)
-        offsets = blocks.zero_points.astype(np.float32) - 2 ** (bits - 1)
-        if blocks.levels.dtype != np.uint8 or not offsets.any():
+        if (shifts := shifts_of(blocks, bits)) is None:
             return product
-        # TensorRT takes no zero points. What they come to is a far smaller product, with each block's mean input.
-        graph, size = self.graph, blocks.levels.shape[2]
-        means = graph.op("ReduceMean", graph.reshape(x, 0, 0, -1, size), graph.constant([3]), keepdims=0)
-        shifts = graph.weight(f"{name}.shifts", (size * offsets * blocks.scales).T.astype(self.dtype))
-        return graph.op("Sub", product, graph.op("MatMul", means, shifts))
+        means = block_means(graph, x, blocks.levels.shape[2])
+        return graph.op("Sub", product, graph.op("MatMul", means, graph.weight(f"{name}.shifts", shifts.T)))
 
     def _product(self, x: str, name: str, weight: Quantized, bits: int) -> str:
         """As if every zero point were the middle level."""
         graph, (outputs, blocks, size), scales = self.graph, weight.levels.shape, weight.scales.T
-        levels = weight.levels.reshape(outputs, -1).T
-        if levels.dtype == np.uint8:
-            levels = (levels - np.uint8(2 ** (bits - 1))).view(np.int8)  # wraps to two's complement
+        levels = as_signed(weight.levels, bits).reshape(outputs, -1).T
         odd = bits == 4 and outputs % 2  # a row of levels must end with a byte
         if bits == 4:
             pairs, scales = pack_nibbles(levels.view(np.uint8) & 15), np.pad(scales, ((0, 0), (0, odd)), "edge")

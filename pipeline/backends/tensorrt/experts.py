@@ -11,9 +11,11 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
-from pipeline.backends.tensorrt.profiles import gathered_tokens
+from pipeline.backends.tensorrt.formats import gathered_tokens
+from pipeline.backends.tensorrt.levels import as_held, block_means, shifts_of
 from pipeline.graph.dialect import Dialect, ExpertWeights
-from pipeline.quant import pack_nibbles
+from pipeline.quant import Quantized, as_signed, pack_nibbles
+from pipeline.spec.base import Array
 from pipeline.spec.model import Experts
 
 _END = 2**31 - 1
@@ -25,11 +27,15 @@ class _Projection(NamedTuple):
     padding: int  # rows of zeros at the end of each
     scales: str | None  # of the outputs, [experts, 1, out]
     bias: str | None  # the same shape
+    shifts: str | None = None  # what zero points come to, for each block's mean input: [experts, blocks, out]
+    block_size: int = 0
+    twice: bool = False  # the input is taken once for each half of 8-bit levels
 
 
 def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
     graph = dialect.graph
-    _, hidden, width = proj.weight.shape
+    _, hidden, width = proj.shape
+    inputs = fc.shape[2]  # more than `hidden` where a publisher's groups are padded
     first, second = _stored(dialect, fc), _stored(dialect, proj)
 
     def project(x: str, projection: _Projection, chosen: str | None) -> str:
@@ -38,10 +44,18 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
 
         if projection.padding:
             x = graph.op("Pad", x, graph.constant([0] * 5 + [projection.padding]))
-        x = graph.op("MatMul", x, of_experts(projection.matrices))
-        for operator, operand in (("Mul", projection.scales), ("Add", projection.bias)):
-            x = graph.op(operator, x, of_experts(operand)) if operand else x
-        return x
+        if projection.twice:
+            x = graph.op("Concat", x, x, axis=2)
+        y = graph.op("MatMul", x, of_experts(projection.matrices))
+        if projection.scales:
+            y = graph.op("Mul", y, of_experts(projection.scales))
+        if projection.shifts:
+            y = graph.op(
+                "Sub",
+                y,
+                graph.op("MatMul", block_means(graph, x, projection.block_size), of_experts(projection.shifts)),
+            )
+        return graph.op("Add", y, of_experts(projection.bias)) if projection.bias else y
 
     def outputs(x: str, chosen: str | None = None) -> str:
         gate, activated = dialect.halves(project(x, first, chosen), width)
@@ -52,7 +66,7 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
             "Expand", graph.op("Unsqueeze", tokens, graph.constant([1])), graph.constant([how.chosen, 1])
         )
         each = outputs(
-            graph.reshape(repeated, -1, 1, hidden), graph.reshape(chosen, -1)
+            graph.reshape(repeated, -1, 1, inputs), graph.reshape(chosen, -1)
         )  # [tokens * chosen, 1, hidden]
         weighted = graph.op("Mul", each, graph.reshape(shares, -1, 1, 1))
         return graph.op("ReduceSum", graph.reshape(weighted, -1, how.chosen, hidden), graph.constant([1]), keepdims=0)
@@ -67,14 +81,14 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
         return graph.op("ReduceSum", weighted, graph.constant([0]), keepdims=0)
 
     best, chosen = graph.node("TopK", [graph.reshape(scores, -1, how.count), graph.constant([how.chosen])], [None] * 2)
-    routed = graph.reshape(x, -1, hidden), chosen, dialect.narrow(graph.op("Softmax", best))
+    routed = graph.reshape(x, -1, inputs), chosen, dialect.narrow(graph.op("Softmax", best))
     if few := gathered_tokens(dialect.engine):
         head = through_copies(*(graph.slice(each, 0, few, axis=0) for each in routed))
         rest = through_all(*(graph.slice(each, few, _END, axis=0) for each in routed))
         mixed = graph.op("Concat", head, rest, axis=0)
     else:
         mixed = through_all(*routed)
-    return graph.op("Reshape", mixed, graph.op("Shape", x))
+    return graph.op("Reshape", mixed, graph.op("Concat", graph.op("Shape", x, end=2), graph.constant([hidden]), axis=0))
 
 
 def _swiglu(dialect: Dialect, activated: str, gate: str, how: Experts) -> str:
@@ -88,23 +102,34 @@ def _swiglu(dialect: Dialect, activated: str, gate: str, how: Experts) -> str:
 
 
 def _stored(dialect: Dialect, experts: ExpertWeights) -> _Projection:
-    graph, name, (count, outputs, inputs) = dialect.graph, experts.name, experts.weight.shape
+    graph, engine, name, (count, outputs, inputs) = dialect.graph, dialect.engine, experts.name, experts.shape
     bias = None if experts.bias is None else graph.weight(f"{name}.bias", experts.bias[:, None])
-    if not (how := dialect.engine.quantization):
+
+    def by_expert(rows: Array) -> Array:
+        return rows.reshape(count, outputs, -1).swapaxes(1, 2)
+
+    if isinstance(experts.weight, Quantized):
+        rows = Quantized(*(each.reshape(count * outputs, *each.shape[2:]) for each in experts.weight))
+        weight, bits = as_held(rows, engine)
+        shifts = shifts_of(weight, bits)
+    elif how := engine.quantization:
+        bits, shifts = 4 if how.weights == "int4" else 8, None
+        weight = quantized(experts.weight.reshape(-1, inputs), bits, how, engine.checkpoint.dtype)
+    else:
         return _Projection(graph.weight(f"{name}.weight", experts.weight.swapaxes(1, 2)), 0, None, bias)
 
-    bits = 8 if how.weights == "int8" else 4
-    levels, scales, _ = quantized(experts.weight.reshape(-1, inputs), bits, how, dialect.engine.checkpoint.dtype)
-    signed = (levels.reshape(count, outputs, -1) - np.uint8(2 ** (bits - 1))).swapaxes(1, 2)  # two's complement
-    scales = scales.reshape(count, outputs, -1).swapaxes(1, 2)
+    signed, scales, size = by_expert(as_signed(weight.levels, bits)), by_expert(weight.scales), weight.levels.shape[2]
     if bits == 8:
-        stored = graph.weight(f"{name}.levels", signed.view(np.int8))
+        stored = graph.weight(f"{name}.levels", signed)
         restored = graph.op("DequantizeLinear", stored, graph.constant(_INT8_STEP, dialect.dtype))
-        return _Projection(
-            restored, 0, graph.weight(f"{name}.scales", (scales / _INT8_STEP).astype(dialect.dtype)), bias
+        by_output = graph.weight(f"{name}.scales", (scales / _INT8_STEP).astype(dialect.dtype))
+    else:
+        stored = graph.packed(
+            f"{name}.levels", pack_nibbles(signed.view(np.uint8) & 15), onnx.TensorProto.INT4, signed.shape
         )
-    stored = graph.packed(f"{name}.levels", pack_nibbles(signed & 15), onnx.TensorProto.INT4, signed.shape)
-    restored = graph.op(
-        "DequantizeLinear", stored, graph.weight(f"{name}.scales", scales), axis=1, block_size=how.group_size
-    )
-    return _Projection(restored, signed.shape[1] - inputs, None, bias)
+        restored = graph.op("DequantizeLinear", stored, graph.weight(f"{name}.scales", scales), axis=1, block_size=size)
+        by_output = None
+    if not isinstance(experts.weight, Quantized):
+        return _Projection(restored, signed.shape[1] - inputs, by_output, bias)
+    shifted = None if shifts is None else graph.weight(f"{name}.shifts", by_expert(shifts))
+    return _Projection(restored, 0, by_output, bias, shifted, size, twice=signed.shape[1] > inputs)

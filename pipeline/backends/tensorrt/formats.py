@@ -21,4 +21,24 @@ def holding(engine: EngineSpec) -> Holding | None:
     if packing.number == "float" or sm < LEAST_SM["int4"]:
         return None
     sizes = _RTX_BLOCKS if library_of(engine) is RTX else STANDARD_BLOCKS
-    return Holding(4, sizes, beside) if packing.width == 4 else Holding(8, sizes, 4 * scale)  # as two halves
+    if packing.width == 4:
+        return Holding(4, sizes, beside)
+    # As two halves of 4 bits, unless padding its groups to a block would take as much as widening.
+    return Holding(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
+
+
+def has_shifts(engine: EngineSpec) -> bool:
+    """Whether products have a second, for zero points. The low halves of 8-bit levels always have some."""
+    packing, held = engine.checkpoint.packing, holding(engine)
+    return bool(packing and held and (not packing.symmetric or (held.bits == 8 and held.block_sizes)))
+
+
+def gathered_tokens(engine: EngineSpec) -> int:
+    """How many of a step's tokens get a copy of their experts. A copy moves the weights three times.
+
+    In int4 none does: a copy is widened to four times the size, and the builder crashes on both ways together.
+    """
+    in_int4 = held.block_sizes if (held := holding(engine)) else engine.quantization and engine.precision == "int4"
+    if not (experts := engine.model.experts) or in_int4:
+        return 0
+    return max(1, min(engine.limits.slots, experts.count // (3 * experts.chosen)))

@@ -3,11 +3,10 @@
 import math
 from functools import lru_cache
 
-from pipeline.backends.tensorrt.formats import holding
+from pipeline.backends.tensorrt.formats import gathered_tokens, has_shifts, holding
 from pipeline.backends.tensorrt.profiles import (
     LARGEST_FUSED_HEAD,
     cache_length,
-    gathered_tokens,
     head_padding,
     is_sliced,
     is_unfused,
@@ -59,12 +58,15 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
 
     mlp = (2 if model.mlp == "plain" else 3) * tokens * len(shard.mlp) * width
     mlp += (2 if model.norms == "before" else 4) * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
+    shifted = has_shifts(engine)  # their product is one more output
+    mlp += shifted * tokens * len(shard.mlp) * width
     attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
     decode = limits.slots * kv_heads * per_head * copied
     if experts := model.experts:
         few = gathered_tokens(engine)
         copies = few * experts.chosen * 3 * len(shard.mlp) * model.hidden_size * width
         mlp += copies + (tokens - few) * experts.count * (3 * len(shard.mlp) + model.hidden_size) * width
+        mlp += shifted * tokens * experts.count * 2 * (len(shard.mlp) + model.hidden_size) * width
     if is_unfused(model):
         attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
         decode += limits.slots * (kv_heads * per_head + heads * length * 8)  # its products read a copy of the cache

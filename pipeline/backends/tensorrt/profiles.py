@@ -48,16 +48,6 @@ def prefill_chunk(engine: EngineSpec) -> int:
     return engine.limits.chunk if costly else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
 
 
-def gathered_tokens(engine: EngineSpec) -> int:
-    """How many of a step's tokens get a copy of their experts. A copy moves the weights three times.
-
-    In int4 none does: a copy is widened to four times the size, and the builder crashes on both ways together.
-    """
-    if not (experts := engine.model.experts) or engine.precision == "int4":
-        return 0
-    return max(1, min(engine.limits.slots, experts.count // (3 * experts.chosen)))
-
-
 def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
     limits = engine.limits
     one, chunk, longest = (1, 1, 1), prefill_chunk(engine), cache_length(limits)

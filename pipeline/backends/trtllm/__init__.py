@@ -75,7 +75,9 @@ class EngineFlow(TensorRtLlm):
         return replace(
             engine,
             checkpoint=replace(
-                engine.checkpoint, split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1
+                engine.checkpoint,
+                split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1,
+                kv_scales=engine.kv_cache == "fp8",
             ),
             # Raise "builder" whenever the same inputs would give another command.
             versions={"format": "1", "builder": "1"} | tools,
@@ -194,7 +196,14 @@ def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> No
 
 
 def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Iterator[Problem]:
+    if engine.kv_cache == "fp8" and engine.checkpoint.dtype == "float32":
+        cause = "cannot be combined with an FP8 KV cache, which TensorRT-LLM reads in half precision"
+        yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
     if not (how := engine.quantization):
+        return
+    if how.weights == "fp8":
+        cause = f"cannot be used: {BUILDER} takes FP8 only from a checkpoint that was calibrated"
+        yield config.problem("dtype.weights", cause, {"backend": "tensorrt"}, {"dtype": "int8"})
         return
     if engine.checkpoint.dtype == "float32":
         cause = (

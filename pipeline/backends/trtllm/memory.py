@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from pipeline.models.checkpoint import is_product, rank_tensors
+from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
+from pipeline.models.packed import is_packed
 from pipeline.models.sharding import widest_mlp
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import BackendOptions, EngineSpec, Limits
@@ -23,6 +24,7 @@ class Options(BackendOptions, frozen=True):
     gpus_per_node: int | None = None
     max_num_tokens: int | None = None  # of an engine that was built elsewhere
     quant_algo: str | None = None  # of a model that was published quantized
+    outlined: str | None = None  # the architecture of a model of which only the size is known
     llm: dict[str, Any] | None = None  # the user's arguments for LLM
 
 
@@ -47,11 +49,12 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
     narrow = weight_bits(Options.of(engine).quant_algo or engine.precision)
     weights = sum(
-        math.prod(recipe.shape)
-        * (narrow / 8 if narrow and ".layers." in name and is_product(name, recipe.shape) else itemsize)
+        math.prod(recipe.shape) * (narrow / 8 if narrow and _is_narrow(engine, name, recipe) else itemsize)
         for name, recipe in rank_tensors(model, shard).items()
     )
-    per_token = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * itemsize
+    per_token = (
+        2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * (1 if engine.kv_cache == "fp8" else itemsize)
+    )
     kv_cache = per_token * request_tokens(engine)
 
     tokens = Options.of(engine).max_num_tokens or token_budget(engine.limits)
@@ -61,6 +64,12 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     logits = (4 + itemsize) * rows * model.vocab_size * shard.last_stage
     activations += _unfused_attention(engine, shard)
     return Memory(int(weights), kv_cache, int(_PROCESS + activations + logits + kv_cache * (1 / POOL_SHARE - 1)))
+
+
+def _is_narrow(engine: EngineSpec, name: str, recipe: Recipe) -> bool:
+    if packing := engine.checkpoint.packing:
+        return is_packed(packing, recipe.cuts[0][0])
+    return ".layers." in name and is_product(name, recipe.shape)
 
 
 def fuses_attention(flags: dict[str, Any] | None) -> bool:
@@ -77,8 +86,10 @@ def _unfused_attention(engine: EngineSpec, shard: Shard) -> int:
     return limits.max_batch_size * length * (scores + 2 * len(shard.kv_heads) * engine.model.head_size * itemsize)
 
 
-def weight_bits(scheme: str) -> int | None:
+def weight_bits(scheme: str) -> float | None:
     """Of a quantization scheme, by our name or TensorRT-LLM's. None for a float type."""
     if scheme.startswith(("float", "bfloat")):
         return None
+    if scheme == "mxfp4":
+        return 4.25  # a byte of scale for 32 weights
     return 4 if scheme == "int4" or scheme.startswith("W4") or "FP4" in scheme else 8

@@ -43,6 +43,7 @@ _OWNED = {
 class TensorRtLlm(Backend):
     paged = True
     gives_logprobs = False
+    fp8_cache_sm = 89
     forecast = staticmethod(forecast)
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:

@@ -1,6 +1,5 @@
 """TensorRT-LLM's `LLM` API, which runs a published folder on PyTorch. Nothing is converted or built."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +8,23 @@ from msgspec.structs import replace
 
 from pipeline.backends.trtllm.memory import Options
 from pipeline.backends.trtllm.shared import TensorRtLlm, missing_runtime, option_problem, owners, restated
-from pipeline.backends.trtllm_torch import export
-from pipeline.backends.trtllm_torch.arguments import SAMPLER, needs_sampler
+from pipeline.backends.trtllm_torch import architectures, export
+from pipeline.backends.trtllm_torch.arguments import SAMPLER, has_only_a_shape, needs_sampler
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.errors import Problem
+from pipeline.errors import Fix, Problem, Refused
+from pipeline.models.fields import Fields
+from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
+from pipeline.models.resolve import Model
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
 from pipeline.spec.hardware import Device
+from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings, Plan
 from pipeline.system.host import installed
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The schemes of published folders that it loads, and the first GPUs with kernels for each.
 _LEAST_SM = {
     "FP8": 89,
@@ -31,8 +33,8 @@ _LEAST_SM = {
     "W4A16_AWQ": 80,
     "W4A8_AWQ": 89,
     "NVFP4": 100,
+    "mxfp4": 90,
 }
-_NO_FOLDER = (RANDOM_WEIGHTS, UNAVAILABLE)
 _OWNERS = owners(
     {
         "model.source": "model model_kwargs",
@@ -46,7 +48,7 @@ _OWNERS = owners(
         "serve.model_name": "served_model_name",
     }
 )
-_ENGINE_FLOW, _TENSORRT, _PRETRAINED = {"backend": "trtllm"}, {"backend": "tensorrt"}, {"model.weights": "pretrained"}
+_ENGINE_FLOW, _TENSORRT = {"backend": "trtllm"}, {"backend": "tensorrt"}
 
 
 class LlmApi(TensorRtLlm):
@@ -62,23 +64,27 @@ class LlmApi(TensorRtLlm):
             llm.pop("kv_cache_config", None)
         if settings.model.trust_remote_code:
             llm["trust_remote_code"] = True
+        if llm.get("kv_cache_config", {}).get("dtype") == "fp8":
+            engine = replace(engine, kv_cache="fp8")
         options = msgspec.to_builtins(replace(Options.of(engine), llm=llm))
         return replace(engine, versions={"tensorrt_llm": installed("tensorrt_llm") or "absent"}, options=options)
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         super().check(config, engine, device, findings)
-        findings.add(*_model_problems(engine))
+        with findings.gather():
+            _check_model(engine, findings)
         _check_weights(config, engine, device, findings)
         _check_options(config, engine, findings)
         if config.settings.launch.name != "local":
             cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
             findings.add(config.problem("launch.name", cause, {"launch": "local"}, _ENGINE_FLOW))
-        if engine.checkpoint.weights not in _NO_FOLDER:
-            published = open_folder(str(config.settings.model.source), config.settings.model.revision).json(
-                "config.json"
-            )
-            _check_config(config, published, engine, findings)
+        if engine.checkpoint.weights != UNAVAILABLE and not has_only_a_shape(config.settings):
+            folder = open_folder(str(config.settings.model.source), config.settings.model.revision)
+            _check_config(config, folder, engine, findings)
         findings.obstruct("run", *self.missing())
+
+    def loads(self, model: Model) -> bool:
+        return _has(model.spec, model.outlined) and (not model.scheme or model.scheme.algo in _LEAST_SM)
 
     def activations(self, engine: EngineSpec) -> str:
         return "fp8" if "FP8" in (Options.of(engine).quant_algo or "") else engine.checkpoint.dtype
@@ -92,18 +98,27 @@ class LlmApi(TensorRtLlm):
         return LlmRuntime(plan)
 
 
-def _model_problems(engine: EngineSpec) -> Iterator[Problem]:
-    model, length = engine.model, engine.limits.max_seq_len
-    if model.family not in _FAMILIES:
-        yield Problem(
-            f"backend=trtllm_torch has no {model.family} model; it has {', '.join(_FAMILIES)}", [_ENGINE_FLOW]
+def _has(model: ModelSpec, outlined: str | None) -> bool:
+    return architectures.has(outlined) if outlined else model.family in architectures.FAMILIES
+
+
+def _check_model(engine: EngineSpec, findings: Findings) -> None:
+    model, length, outlined = engine.model, engine.limits.max_seq_len, Options.of(engine).outlined
+    if not _has(model, outlined):
+        cause = f"backend=trtllm_torch has no {outlined or model.family} model"
+        raise Refused(Problem(cause, [] if outlined else [_ENGINE_FLOW, _TENSORRT], "Choose another" * bool(outlined)))
+    if outlined:
+        findings.notes.append(
+            f"The forecast and the count of parameters are rough: {outlined} is known here only by its config's sizes."
         )
-    if model.family != "mistral" and (window := min(filter(None, model.windows), default=length)) < length:
+    window = min(filter(None, model.windows), default=length)
+    if window < length and model.family not in architectures.WITH_WINDOWS:
         cause = (
-            f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is known to apply "
-            "only for mistral"
+            f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is not known to apply "
+            f"for {model.family}"
         )
-        yield Problem(cause, [{"limits.max_seq_len": window}, _ENGINE_FLOW], value=length, limit=window)
+        fixes: list[Fix] = [{"limits.max_seq_len": window}, _ENGINE_FLOW, _TENSORRT]
+        findings.add(Problem(cause, fixes, value=length, limit=window))
 
 
 def _check_options(config: Config, engine: EngineSpec, findings: Findings) -> None:
@@ -121,9 +136,14 @@ def _check_options(config: Config, engine: EngineSpec, findings: Findings) -> No
             findings.notes.append(problem.sentence())
 
 
-def _check_config(config: Config, published: dict[str, Any], engine: EngineSpec, findings: Findings) -> None:
+def _check_config(config: Config, folder: Folder, engine: EngineSpec, findings: Findings) -> None:
     """It reads config.json with transformers, and trusts the code named there whatever it is told."""
-    if "AutoConfig" in (published.get("auto_map") or ()) and not config.settings.model.trust_remote_code:
+    published = folder.json("config.json")
+    named = Fields(published, f"config.json of {folder.name}").get("auto_map", dict[str, Any], {}).get("AutoConfig")
+    file = f"{str(named).rpartition('.')[0]}.py"
+    if named and "--" not in file and file not in folder.files:  # with "--" it is another repository's
+        findings.obstruct("run", f"{folder.name} lacks {file}, which auto_map in config.json names. Download it.")
+    elif named and not config.settings.model.trust_remote_code:
         cause = "cannot be kept: backend=trtllm_torch runs the code that auto_map in config.json names for AutoConfig"
         findings.add(config.problem("model.trust_remote_code", cause, _ENGINE_FLOW, {"model.trust_remote_code": True}))
     if not (published.get("dtype") or published.get("torch_dtype")):
@@ -149,11 +169,10 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
     undone = {
         "dtype.weights": ("quantize", engine.quantization, {"dtype": "auto"}, "an FP8 or AWQ"),
         "model.adapter": ("merge an adapter", engine.checkpoint.adapter, None, "the merged"),
-        "model.weights": ("make weights up", engine.checkpoint.weights == RANDOM_WEIGHTS, _PRETRAINED, ""),
     }
     for key, (what, asked, fix, other) in undone.items():
         if asked:
-            fixes = filter(None, [None if scheme else _ENGINE_FLOW, fix])
+            fixes = filter(None, [_ENGINE_FLOW, _TENSORRT, fix])
             advice = f"Give {other} model as model.source" * bool(other)
             problem = config.problem(
                 key, f"cannot be used: backend=trtllm_torch does not {what}", *fixes, advice=advice
@@ -162,8 +181,7 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
     if scheme and scheme not in _LEAST_SM:
         cause = f"is quantized with {scheme}, in a format that backend=trtllm_torch does not load"
         advice = (
-            f"Give one with an hf_quant_config.json from NVIDIA's Model Optimizer ({', '.join(_LEAST_SM)}), FP8 in "
-            "blocks of 128, or the unquantized model"
+            "Give one from NVIDIA's Model Optimizer, one in MXFP4 or in FP8 blocks of 128, or the unquantized model"
         )
         findings.add(config.problem("model.source", cause, _TENSORRT, advice=advice))
     elif scheme and device.sm and device.sm < _LEAST_SM[scheme]:

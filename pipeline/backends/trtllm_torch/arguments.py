@@ -8,8 +8,9 @@ from packaging.version import Version
 from pipeline.backends.trtllm.arguments import NO_END, sampling_arguments
 from pipeline.backends.trtllm.memory import Options, pool_tokens, token_budget
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
+from pipeline.config.schema import Settings
 from pipeline.runtime.ending import Ending
-from pipeline.spec.artifacts import EngineSpec, Source
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Source
 from pipeline.spec.work import Generation
 
 SAMPLER = "TRTLLMSampler"
@@ -22,6 +23,11 @@ def needs_sampler(engine: EngineSpec) -> bool:
     return Version(LAST_WITH_ENGINES if release == "absent" else release) < _DEFAULT_SAMPLER_SUFFICES
 
 
+def has_only_a_shape(settings: Settings) -> bool:
+    """Whether the preset's shape stands in for the model's folder."""
+    return bool(settings.model.shape) and settings.model.weights == "random"
+
+
 def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
     """All but the model."""
     options = Options.of(engine).llm or {}
@@ -32,8 +38,10 @@ def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
         **msgspec.structs.asdict(engine.limits),
         "max_num_tokens": token_budget(engine.limits),
         **({"sampler_type": SAMPLER} if needs_sampler(engine) else {}),
+        **({"load_format": "dummy"} if engine.checkpoint.weights == RANDOM_WEIGHTS else {}),
     }
-    cache = {"max_tokens": pool_tokens(engine)} | options.get("kv_cache_config", {})
+    narrow = {"dtype": "fp8"} if engine.kv_cache == "fp8" else {}
+    cache = {"max_tokens": pool_tokens(engine)} | narrow | options.get("kv_cache_config", {})
     pinned = {"revision": source.revision} if source.revision else {}
     return pinned | planned | options | {"kv_cache_config": cache}
 

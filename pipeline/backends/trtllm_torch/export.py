@@ -10,7 +10,7 @@ import yaml
 
 from pipeline.backends import Script
 from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
-from pipeline.backends.trtllm_torch.arguments import SAMPLER, llm_arguments
+from pipeline.backends.trtllm_torch.arguments import SAMPLER, has_only_a_shape, llm_arguments
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem, Refused
@@ -69,6 +69,9 @@ def export(plan: Plan, folder: Path) -> Script:
 
 def check_export(config: Config) -> list[str]:
     settings = config.settings.serve
+    if has_only_a_shape(config.settings):
+        cause = "cannot be exported from a preset's shape: trtllm-serve needs the model's folder"
+        raise Refused(config.problem("model.weights", cause, {"model.weights": "pretrained"}))
     if settings.name == "triton":
         raise Refused(
             Problem("backend=trtllm_torch is exported for trtllm-serve, not for Triton", [{"serve": "openai"}])

@@ -3,16 +3,30 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from queue import SimpleQueue
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.backends.trtllm.answers import InFlightRuntime, published_tokenizer
 from pipeline.backends.trtllm.generate import best_beam
 from pipeline.backends.trtllm.toolchain import showing
-from pipeline.backends.trtllm_torch.arguments import llm_arguments, request_arguments
+from pipeline.backends.trtllm_torch.arguments import has_only_a_shape, llm_arguments, request_arguments
+from pipeline.config import settings_of
+from pipeline.models.families import FAMILIES
 from pipeline.runtime.ending import Ending
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
+from pipeline.store.files import to_json
+
+
+def _folder(plan: Plan, scratch: Path) -> str:
+    if not has_only_a_shape(settings := settings_of(plan)):
+        return plan.source.name
+    family = FAMILIES.get(plan.engine.model.family)
+    named = {"architectures": family.ARCHITECTURES[:1]} if family else {}
+    (scratch / "config.json").write_bytes(to_json(named | (settings.model.shape or {})))
+    return str(scratch)
 
 
 class LlmRuntime(InFlightRuntime):
@@ -29,7 +43,8 @@ class LlmRuntime(InFlightRuntime):
             "gather_generation_logits": True,
             "skip_tokenizer_init": True,
         }
-        self._llm, self._params = LLM(model=plan.source.name, **arguments), SamplingParams
+        self._scratch = TemporaryDirectory()
+        self._llm, self._params = LLM(model=_folder(plan, Path(self._scratch.name)), **arguments), SamplingParams
         self._heard: SimpleQueue[tuple[int, list[int], bool] | Exception] = SimpleQueue()
 
     def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
@@ -73,6 +88,7 @@ class LlmRuntime(InFlightRuntime):
 
     def stop(self) -> None:
         self._llm.shutdown()
+        self._scratch.cleanup()
 
     def follow(self) -> None:
         raise AssertionError("the other ranks are LLM's own")

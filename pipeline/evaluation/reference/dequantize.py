@@ -4,6 +4,7 @@ It reads the folder's config for itself, and unpacks by other means than the con
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,18 @@ class Scheme:
         return None
 
     def dequantized(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        modules: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, tensor in state.items():
             module, _, kind = key.rpartition(".")
-            if kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1):
-                own = {name.rpartition(".")[2]: t for name, t in state.items() if name.startswith(f"{module}.")}
+            modules[module][kind] = tensor
+        for key, tensor in state.items():
+            module, _, kind = key.rpartition(".")
+            if kind.endswith(("_proj_blocks", "_proj_scales")):
+                if (name := key.removesuffix("_blocks")) != key:
+                    yield name, _mxfp4(tensor, state[f"{name}_scales"])
+            elif kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1):
                 self.restored.add(f"{module}.weight")
-                yield f"{module}.weight", self._weight(own).contiguous()
+                yield f"{module}.weight", self._weight(modules[module]).contiguous()
             elif kind not in _BESIDE_WEIGHTS and not kind.startswith(("weight_", "input_")):
                 yield key, tensor
 
@@ -88,6 +95,14 @@ class Scheme:
 
         scales = spread(own["weight_scale" if "weight_scale" in own else "weight_scale_inv"])
         return (levels if zeros is None else levels - spread(zeros)) * scales
+
+
+def _mxfp4(blocks: Any, scales: Any) -> Any:
+    """A code is a sign, two bits of exponent and one of mantissa. The result is [experts, in, out], as floats are."""
+    codes = torch.stack([blocks % 16, blocks // 16], dim=-1).flatten(-2)
+    exponent, mantissa = (codes // 2 % 4).float(), codes % 2 / 2
+    values = torch.where(exponent > 0, (1 + mantissa) * 2 ** (exponent - 1), mantissa) * (1 - 2 * (codes // 8).float())
+    return (values * 2 ** (scales.float() - 127)[..., None]).flatten(-2).transpose(1, 2).contiguous()
 
 
 def _fields(words: Any, bits: int) -> Any:

@@ -88,10 +88,14 @@ def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
     return model
 
 
+def unknown_family(fields: Fields) -> str:
+    return f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}."
+
+
 def _family_of(fields: Fields) -> Family:
     family = FAMILIES.get(fields.get("model_type", str))
     if family is None:
-        raise Refused(f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}.")
+        raise Refused(unknown_family(fields))
     declared = fields.get("architectures", list[str], [])
     if declared and not {name.lower() for name in declared} & {name.lower() for name in family.ARCHITECTURES}:
         raise Refused(

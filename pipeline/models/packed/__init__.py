@@ -6,9 +6,11 @@ import numpy as np
 
 from pipeline.models.parts import Part
 from pipeline.models.tensors import FP8, Shape, numpy_dtype
-from pipeline.quant.packed import Packed
+from pipeline.quant.packed import FP4_LEVELS, Packed
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
+
+ALWAYS_FLOATS = ("embedding", "positions", "router")  # modules that are widened if a publisher quantized them
 
 
 def is_packed(packing: Packing | None, part: Part) -> bool:
@@ -35,6 +37,9 @@ def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random
     zero_points = np.full(by_group, top // 2, np.uint8)
     if packing.number == "float":
         levels, zero_points = (np.arange(top) - top // 2).astype(numpy_dtype(FP8))[levels], 0 * zero_points
+    elif packing.format == "mxfp4":
+        scales = np.ldexp(np.float32(1), round(np.log2(0.2 / inputs**0.5)) - random.integers(0, 2, by_group))
+        return Packed(FP4_LEVELS[levels & 15], scales, zero_points, groups, packing.width)
     elif not packing.symmetric:
         zero_points += random.integers(0, 3, by_group, np.uint8) - 1
     scales = (12 / inputs) ** 0.5 / top * (0.9 + 0.2 * random.random(by_group, np.float32))

@@ -12,7 +12,8 @@ from pipeline.errors import Problem, Refused
 from pipeline.models.families import FAMILIES
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
-from pipeline.models.parts import HEAD, part_shapes, tensor_sources
+from pipeline.models.packed import ALWAYS_FLOATS
+from pipeline.models.parts import expert_count, part_shapes, tensor_sources
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Positive
 from pipeline.spec.model import ModelSpec
@@ -80,10 +81,13 @@ def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
         raise Refused(Problem(cause, (), "Give the unquantized model as model.source, and quantize it with dtype=int4"))
     packing, chosen = _METHODS[scheme.method](scheme.fields)
     shapes, sources = part_shapes(model), tensor_sources(model, FAMILIES[model.family].naming(model))
+    kept = (*ALWAYS_FLOATS, *["head"] * model.tied_head)
     matrices = {
-        part: chosen(sources[part].name.removesuffix(".weight")) and not (part == HEAD and model.tied_head)
+        part: chosen(
+            sources[part._replace(expert=0 if expert_count(model, part) else None)].name.removesuffix(".weight")
+        )
         for part, shape in shapes.items()
-        if part.kind == "weight" and len(shape) > 1 and (part.layer is not None or part == HEAD)
+        if part.kind == "weight" and len(shape) > 1 and part.module not in kept
     }
     modules = sorted({part.module for part, packed in matrices.items() if packed})
     but = [f"{part.layer}.{part.module}" for part, packed in matrices.items() if part.module in modules and not packed]
@@ -120,6 +124,11 @@ def _fp8(fields: Fields) -> tuple[Packing, _Chosen]:
 def _modelopt(fields: Fields) -> tuple[Packing, _Chosen]:
     _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
     return Packing("fp8", "float", 8, None), _all_but(fields, "exclude_modules", "ignore")
+
+
+def _mxfp4(fields: Fields) -> tuple[Packing, _Chosen]:
+    """Twice each of its values is a whole number, so it is read as 8-bit integers, with no loss."""
+    return Packing("mxfp4", "int", 8, 32), lambda name: name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
 
 
 def _compressed_tensors(fields: Fields) -> tuple[Packing, _Chosen]:
@@ -161,6 +170,7 @@ _METHODS = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 
 

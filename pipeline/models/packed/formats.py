@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.errors import Refused
 from pipeline.models.tensors import FLOAT_BYTES, FP8, Shape, StoredTensor
 from pipeline.quant import unpack_nibbles
-from pipeline.quant.packed import Packed
+from pipeline.quant.packed import FP4_LEVELS, Packed
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
@@ -23,19 +23,21 @@ class PackedTensor:
     """Stands where the float tensor would."""
 
     shape: Shape
-    read: Callable[[], Packed]
+    read: Callable[..., Packed]  # of an expert's number, where the tensor holds them all
     groups: Callable[[], Array]
 
 
 def gather(
     tensors: Mapping[str, StoredTensor], packing: Packing, shapes: Mapping[str, Shape], where: str
 ) -> dict[str, StoredTensor | PackedTensor]:
-    """Puts one tensor in place of each quantized module's several. `shapes` has the model's matrices, as [out, in]."""
+    """Puts one tensor in place of a quantized module's several. `shapes` has each matrix, as [..., out, in]."""
     rest = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
     found: dict[str, PackedTensor] = {}
     for name, shape in shapes.items():
         module = _Module(rest, name.removesuffix("weight"), shape, packing, where)
-        if packing.format in ("gptq", "gptq_v2", "awq"):
+        if len(shape) == 3:
+            unpacker = packing.format == "mxfp4" and module.has("_blocks") and _mxfp4
+        elif packing.format in ("gptq", "gptq_v2", "awq"):
             unpacker = module.has("qweight") and (_awq if packing.format == "awq" else _gptq)
         else:
             scaled = module.has("weight_scale") or module.has("weight_scale_inv")
@@ -50,7 +52,7 @@ class _Module:
 
     def __init__(self, tensors: dict[str, StoredTensor], prefix: str, shape: Shape, packing: Packing, where: str):
         self._tensors, self._prefix, self._where, self.packing = tensors, prefix, where, packing
-        self.outputs, self.inputs = self.shape = shape
+        self.shape, (self.outputs, self.inputs) = shape, shape[-2:]
         self.group_size = packing.group_size or self.inputs
         self.group_count = -(-self.inputs // self.group_size)
 
@@ -155,6 +157,20 @@ def _unpacked(module: _Module) -> PackedTensor:
     zeros, unsigned = _zero_points(module), partial(_unsigned, module.packing.bits)
     groups = module.groups("weight_g_idx")
     return module.tensor(lambda: (unsigned(levels.read()) if integers else levels.read(), scales(), zeros()), groups)
+
+
+def _mxfp4(module: _Module) -> PackedTensor:
+    """All of a layer's experts. A scale is a power of two, given by its exponent plus 127."""
+    by_group = (*module.shape[:2], module.group_count)
+    codes, exponents = module.take("_blocks", ("uint8",), (*by_group, 16)), module.take("_scales", ("uint8",), by_group)
+    groups = module.groups()
+
+    def read(expert: int) -> Packed:
+        levels = FP4_LEVELS[unpack_nibbles(codes.read()[expert].reshape(module.outputs, -1))]
+        halved = np.ldexp(np.float32(0.5), exponents.read()[expert].astype(np.int32) - 127)
+        return Packed(levels, halved, np.full(halved.shape, 128, np.uint8), groups(), 8)
+
+    return PackedTensor(module.shape, read, groups)
 
 
 def _unsigned(bits: int, signed: Array) -> Array:

@@ -4,7 +4,8 @@ import math
 
 from pipeline.models.checkpoint import Recipe
 from pipeline.models.packed import is_packed, typical_groups
-from pipeline.quant.packed import Holding
+from pipeline.models.parts import mlp_width
+from pipeline.quant.packed import Holding, columns_in_blocks
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.model import ModelSpec
 
@@ -14,16 +15,24 @@ def held_bytes(
 ) -> int:
     """`itemsize` is of whatever was left as floats, or has to be widened."""
     packed = [(part, span) for part, span in recipe.cuts if is_packed(packing, part)]
-    if not (packing and holding and packed) or recipe.experts:
+    if not (packing and holding and packed) or (recipe.experts and packing.reordered):
         return itemsize * math.prod(recipe.shape)
     (part, span), inputs = packed[0], recipe.shape[-1]
-    rows = math.prod(recipe.shape[:-1]) if recipe.axis else sum(len(span) for _, span in packed if span)
-    if recipe.axis and span:
-        groups = typical_groups(packing, part.module, _inputs(model, part.module))[span.start : span.stop]
+    assert span, "every matrix is cut"
+    if recipe.experts and holding.block_sizes:
+        # Both projections have one size of block, and the channels between them are padded to whole ones.
+        hidden = typical_groups(packing, "fc", model.hidden_size)
+        channels = typical_groups(packing, "proj", model.intermediate_size)[span.start : span.stop]
+        size = holding.block_size(hidden)
+        return recipe.experts * len(packed) * columns_in_blocks(channels, size) * holding.row_bytes(hidden, size)
+    if recipe.axis:
+        rows, whole = recipe.shape[-2], model.num_heads * model.head_size
+        groups = typical_groups(
+            packing, part.module, whole if part.module == "dense" else mlp_width(model, part.layer or 0)
+        )
+        groups = groups[span.start : span.stop]
     else:
-        groups = typical_groups(packing, part.module, inputs)
-    return rows * holding.row_bytes(groups) + itemsize * (math.prod(recipe.shape) - rows * inputs)
-
-
-def _inputs(model: ModelSpec, module: str) -> int:
-    return model.num_heads * model.head_size if module == "dense" else model.intermediate_size
+        rows, groups = sum(len(span) for _, span in packed if span), typical_groups(packing, part.module, inputs)
+    rows *= recipe.experts or 1
+    held = rows * holding.row_bytes(groups, holding.block_size(groups))
+    return held + itemsize * (math.prod(recipe.shape) - rows * inputs)

@@ -210,7 +210,6 @@ def test_what_upstream_would_reject(family, backend, name, mistake, cause, fix):
         "backend=trtllm_torch backend.options={sampler_type:auto} generation.repetition_penalty=2",
         "backend=trtllm_torch dtype=bf16",
         "backend=trtllm_torch dtype=int8",
-        "backend=trtllm_torch model.weights=random",
     ],
 )
 def test_every_fix_gives_a_plan(llama, mistake):

@@ -1,6 +1,7 @@
 """backend=trtllm_torch against the stand-in's `LLM`."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,50 @@ def test_which_quantized_folders_are_taken(refusal, own_llama):
     assert weights() < narrow
 
 
+# The sizes in DeepSeek-V3's config.json. It has 671B parameters, and caches 576 values a token in each layer.
+DEEPSEEK = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "torch_dtype": "bfloat16"}
+DEEPSEEK |= {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61}
+DEEPSEEK |= {"num_attention_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "max_position_embeddings": 163840}
+DEEPSEEK |= {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048, "first_k_dense_replace": 3}
+DEEPSEEK |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+@pytest.fixture
+def deepseek(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK))
+    return [f"model={tmp_path}", "model.weights=random", "hardware=h200", "parallel=tp8"]
+
+
+def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refusal, deepseek):
+    assert "Try backend=trtllm_torch." in refusal("plan", *deepseek)
+    assert "backend=trtllm_torch reads such a folder" in refusal("plan", *deepseek, "hardware=l4")
+    shown = json.loads(cli("plan", *deepseek, BACKEND, "--json").out)
+    memory = shown["ranks"][0]["memory"]
+    assert 8 * memory["weights"] == pytest.approx(671e9, rel=0.05)
+    assert memory["kv_cache"] == 61 * 576 * 2 * 2048
+    assert "are rough" in " ".join(shown["notes"])
+
+
+def test_the_installed_release_says_which_architectures_it_has(refusal, deepseek, tmp_path, monkeypatch):
+    tiny.edit_json(tmp_path / "config.json", architectures=["NovelForCausalLM"])
+    assert "trtllm_torch" not in refusal("plan", *deepseek)
+    assert "has no NovelForCausalLM model" in refusal("plan", *deepseek, BACKEND)
+    (models := tmp_path / "site/tensorrt_llm/_torch/models").mkdir(parents=True)
+    (models.parents[1] / "__init__.py").touch()
+    (models / "modeling_novel.py").write_text('@register_auto_model("NovelForCausalLM")')
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.delitem(sys.modules, "tensorrt_llm", raising=False)
+    assert pipeline.plan([*deepseek, BACKEND]).engine.model.family == "deepseek_v3"
+
+
+@pytest.mark.slow
+def test_a_presets_shape_runs_with_random_weights(cli, toolchain):
+    shape = "vocab_size:64,hidden_size:64,intermediate_size:64,num_hidden_layers:1,num_attention_heads:2"
+    model = ["model=llama7b", f"model.shape={{model_type:llama,max_position_embeddings:256,dtype:float16,{shape}}}"]
+    outcome = cli("run", *model, "model.weights=random", BACKEND, "generation.max_new_tokens=2")
+    assert outcome.statuses[2] == "done"
+
+
 def test_a_rope_base_that_transformers_4_would_pass_over(refusal, toolchain, own_llama):
     toolchain.install("4.57.3", "transformers")
     tiny.edit_json(own_llama.path / "config.json", rope_theta=None, rope_parameters={"rope_theta": 5e5})
@@ -110,7 +155,6 @@ def test_tasks_are_judged_through_their_groups_and_tags(refusal, toolchain, llam
     [
         ("llama", ["limits.max_beam_width=4", "generation.num_beams=2"], "needs them equal"),
         ("llama", ["dtype=int4"], "does not quantize"),
-        ("llama", ["model.weights=random"], "does not make weights up"),
         ("llama", ["backend.options={kv_cache_config:0.8}"], "is not a mapping"),
         ("gpt2", [], "has no gpt2 model"),
         ("baichuan2_13b", [], "has no baichuan model"),

@@ -94,7 +94,8 @@ class Agreement(Check):
             return replace(evaluation, skipped=evaluation.skipped | {self.name: refusal.problems[0]})
         # A publisher's rounding is in the reference too.
         precision = backend(engine.backend).activations(engine) if engine.checkpoint.packing else engine.precision
-        bounds = _THRESHOLDS[max(precision, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
+        cache = "fp8" if engine.kv_cache == "fp8" else dtype
+        bounds = _THRESHOLDS[max(precision, cache, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
         bounds = bounds if _rounds(engine) else bounds._replace(max_rounded_kl=None)
         conditions = {"architecture": digest_of(planning.model.spec), "prompts": prompts_digest(prompts)}
         conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
@@ -154,6 +155,8 @@ def _rounds(engine: EngineSpec) -> bool:
 def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
     if model.weights == RANDOM_WEIGHTS:
         raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
+    if model.outlined:
+        raise Refused(f"The reference is not known to have {model.outlined}.")
     if model.scheme and not model.packing:
         raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
     if config.settings.engine and model.weights == UNAVAILABLE:

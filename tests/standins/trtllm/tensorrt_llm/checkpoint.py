@@ -137,6 +137,8 @@ def shapes(config, rank):
     if rank // tp == pp - 1:
         modules |= {"transformer.ln_f": ((hidden,), gpt), "lm_head": ((-(-vocab // tp), hidden), False)}
     weights = {f"{name}.weight": shape for name, (shape, _) in modules.items()}
+    if config["quantization"]["kv_cache_quant_algo"]:  # kv_cache_quantize in quantization/quantize.py, 0.16
+        weights |= {f"transformer.layers.{i}.attention.kv_cache_scaling_factor": (1,) for i in range(count)}
     return weights | {f"{name}.bias": shape[:1] for name, (shape, bias) in modules.items() if bias}
 
 

@@ -41,8 +41,9 @@ _ARGUMENTS = {
     "skip_tokenizer_init": False,
     "trust_remote_code": False,
     "sampler_type": "auto",
+    "load_format": "auto",
 }
-_CACHE = {"free_gpu_memory_fraction": 0.9, "max_tokens": None, "enable_block_reuse": True}
+_CACHE = {"free_gpu_memory_fraction": 0.9, "max_tokens": None, "enable_block_reuse": True, "dtype": "auto"}
 _REASONS = {None: None, "END_ID": "stop", "STOP_WORDS": "stop", "LENGTH": "length"}
 _RENAMED = {
     "model.layers": "transformer.layers",
@@ -80,7 +81,7 @@ class SamplingParams:
     return_generation_logits: bool = False
 
 
-def _load(folder):
+def _load(folder, load_format):
     """_load_and_validate_config in _torch/pyexecutor/model_loader.py, later: it is told no dtype, and trusts code."""
     published = json.loads((folder / "config.json").read_text())
     if "AutoConfig" in published.get("auto_map", {}):
@@ -90,7 +91,17 @@ def _load(folder):
         raise ValueError(f"Unknown architecture for AutoModelForCausalLM: {published['architectures'][0]}")
     if not (folder / "hf_quant_config.json").exists() and "quantization_config" in published:
         raise NotImplementedError(f"Unsupported quantization_config: {published['quantization_config']}.")
-    state, tensors = load_file(folder / "model.safetensors"), {}
+    if load_format == "dummy":
+        import transformers
+
+        settings = transformers.AutoConfig.from_pretrained(folder)
+        state, published = (
+            transformers.AutoModelForCausalLM.from_config(settings).state_dict(),
+            settings.to_dict() | published,
+        )
+    else:
+        state = load_file(folder / "model.safetensors")
+    tensors = {}
     for name, tensor in state.items():
         if tensor.dtype == torch.float8_e4m3fn:
             tensor = tensor.float() * state[f"{name}_scale"]
@@ -140,7 +151,7 @@ class LLM:
             raise ValueError(f"LLM got invalid argument: {name}")
         self.args = args = SimpleNamespace(**_ARGUMENTS | kwargs)
         assert mpi_comm().size == 1, "each of these processes would start workers of its own"
-        config, tensors, windows = _load(Path(model))
+        config, tensors, windows = _load(Path(model), args.load_format)
         tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
         checkpoint.complete(config | {"mapping": {"world_size": tp * pp, "tp_size": tp, "pp_size": pp}})
         rules.check_gpu()

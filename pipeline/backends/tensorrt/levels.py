@@ -1,0 +1,33 @@
+"""A publisher's levels as TensorRT takes them: in blocks only at 4 bits, with positive scales and no zero points."""
+
+import numpy as np
+
+from pipeline.graph.builder import Graph
+from pipeline.models.tensors import numpy_dtype
+from pipeline.quant import Quantized, as_two_halves, with_positive_scales
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.base import Array
+
+
+def as_held(weight: Quantized, engine: EngineSpec) -> tuple[Quantized, int]:
+    """With the bits that its levels then have."""
+    packing = engine.checkpoint.packing
+    assert packing, "only a publisher's levels come here"
+    bits = packing.width
+    if bits == 8 and packing.group_size:
+        weight, bits = as_two_halves(weight), 4
+    return with_positive_scales(weight, bits, numpy_dtype(engine.checkpoint.dtype)), bits
+
+
+def shifts_of(weight: Quantized, bits: int) -> Array | None:
+    """What the zero points take from a product, for each block's mean input. None if they are the middle level."""
+    offsets = weight.zero_points.astype(np.float32) - 2 ** (bits - 1)
+    if weight.levels.dtype != np.uint8 or not offsets.any():
+        return None
+    shifts: Array = (weight.levels.shape[2] * offsets * weight.scales).astype(weight.scales.dtype)
+    return shifts
+
+
+def block_means(graph: Graph, x: str, size: int) -> str:
+    """A sum could overflow float16."""
+    return graph.op("ReduceMean", graph.reshape(x, 0, 0, -1, size), graph.constant([3]), keepdims=0)

@@ -1,0 +1,38 @@
+"""The architectures that TensorRT-LLM's PyTorch backend generates text with."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+# Of ours, by model_type.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gemma3", "gemma3_text", "phi3", "gpt_oss")
+WITH_WINDOWS = ("mistral", "mixtral", "gemma3", "gemma3_text", "gpt_oss")
+
+# From _torch/models/__init__.py at 015fb89, and docs/source/models/supported-models.md at 00458fc.
+_CAUSAL = """
+Afmoe Cohere2 DeciLM DeepseekV3 DeepseekV32 DeepseekV4 DeepseekV41 Exaone4 ExaoneMoe Gemma3 Glm4Moe GlmMoeDsa GptOss
+KimiLinear Llama Mistral Mixtral Nemotron NemotronH NemotronNAS Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next Qwen3_5Moe
+Qwen4Exp
+"""
+_MULTIMODAL = """
+DeepseekV41 Gemma3 Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 KimiK31 Llama4 MiniCPMV4_6 MiniMaxM3Sparse Mllama
+Qwen4Exp Step3p7
+"""
+_KNOWN = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
+    f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()
+}
+_REGISTERED = re.compile(r"""register_auto_model\(\s*["'](\w+For(?:CausalLM|ConditionalGeneration))["']""")
+
+
+def has(architecture: str) -> bool:
+    """By the release that is installed, or else by those that were read."""
+    package = find_spec("tensorrt_llm")
+    return architecture in ((package and package.origin and _registered(Path(package.origin).parent)) or _KNOWN)
+
+
+@cache
+def _registered(package: Path) -> set[str]:
+    """Its source is searched, since importing it takes long and needs a GPU."""
+    files = package.glob("_torch/models/modeling_*.py")
+    return {name for file in files for name in _REGISTERED.findall(file.read_text(encoding="utf-8"))}
