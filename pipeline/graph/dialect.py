@@ -87,7 +87,15 @@ class Dialect(ABC):
         return self._rotary[rope]
 
     def rotary_tables(self, rope: Rope) -> list[Array]:
-        return [table.astype(self.dtype) for table in rotary_tables(rope, self.engine.limits.max_seq_len)]
+        """With a switch, the rows for long sequences follow those for short ones, and `rotary_rows` picks them."""
+        length, switch = self.engine.limits.max_seq_len, self.engine.rope_switch
+        parts = [rotary_tables(rope, switch or length), *([rotary_tables(rope, length, long=True)] if switch else [])]
+        return [np.concatenate(table).astype(self.dtype) for table in zip(*parts, strict=True)]
+
+    def rotary_rows(self) -> str:
+        return self.graph.input(
+            "rotary_rows" if self.engine.rope_switch else "position_ids", np.int64, ("rows", "tokens")
+        )
 
     def scaled(self, x: str, factor: float, dtype: Any = None) -> str:
         return x if factor == 1 else self.graph.op("Mul", x, self.graph.constant(factor, dtype or self.dtype))

@@ -4,30 +4,18 @@ import math
 
 import numpy as np
 
-from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Rope
 
 
-def rotary_tables(rope: Rope, positions: int) -> tuple[Array, Array]:
+def rotary_tables(rope: Rope, positions: int, *, long: bool = False) -> tuple[Array, Array]:
     """Cosines and sines, [positions, width / 2]. Angles are rounded to float32, as they were in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, positions).astype(np.float32))
+    angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, long).astype(np.float32))
     gain = rope.scaling.attention_factor if rope.scaling else 1.0
     return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
 
 
-def rotary_notes(engine: EngineSpec) -> list[str]:
-    """An engine has one table, so its limits choose between longrope's two."""
-    scaling = engine.model.rope.scaling if engine.model.rope else None
-    if not scaling or scaling.kind != "longrope" or engine.limits.max_seq_len <= (short := scaling.original_positions):
-        return []
-    return [
-        f"This engine uses longrope's long factors at every length, where transformers takes the short ones up to "
-        f"{short:,} tokens. So its answers to shorter ones differ. For those, try limits.max_seq_len={short}."
-    ]
-
-
-def _frequencies(rope: Rope, positions: int) -> Array:
+def _frequencies(rope: Rope, long: bool) -> Array:
     pairs = np.arange(rope.width // 2)
     plain: Array = rope.theta ** (-2 * pairs / rope.width)
     if (scaling := rope.scaling) is None:
@@ -35,8 +23,7 @@ def _frequencies(rope: Rope, positions: int) -> Array:
     if scaling.kind == "linear":
         return plain / scaling.factor
     if scaling.kind == "longrope":
-        factors = scaling.long_factors if positions > scaling.original_positions else scaling.short_factors
-        divided: Array = plain / factors
+        divided: Array = plain / (scaling.long_factors if long else scaling.short_factors)
         return divided
     # Fast pairs are kept, slow ones are stretched, and those between are blended.
     if scaling.kind == "llama3":

@@ -80,7 +80,8 @@ class Scheduler:
             stop -= 1
         last, wanted = stop == len(group.prompt), group.wanted(start, stop)
         tokens = [list(group.prompt[start:stop])]
-        logits = self._run(Step(tokens, [start], row.slot, max(1, wanted + last)), [member])[0]
+        step = Step(tokens, [start], row.slot, max(1, wanted + last), prompt_len=len(group.prompt))
+        logits = self._run(step, [member])[0]
         row.length = stop
         if wanted:
             group.read_prompt(logits[:wanted])
@@ -98,6 +99,9 @@ class Scheduler:
     def _decode(self) -> None:
         rows = self._decoding_rows()
         members, self._decoding = self._decoding, []
+        for member in members:
+            if member.rows[0].length == self._engine.rope_switch:
+                self._read_again(member)
         tokens, past = [row.decoded[-1:] for row in rows], [row.length for row in rows]
         logits = self._run(Step(tokens, past), members)[:, 0]
         for row in rows:
@@ -105,6 +109,14 @@ class Scheduler:
         for member in members:
             slots = [row.slot for row in member.rows]
             self._advance(member, logits[slots] if len(slots) > 1 else logits[slots[0] : slots[0] + 1])
+
+    def _read_again(self, member: _Member) -> None:
+        """Its next token takes it past longrope's switch, which changes the keys of every position."""
+        for row in member.rows:
+            tokens = [*member.group.prompt, *row.decoded[:-1]]
+            for start in range(0, len(tokens), self._chunk):
+                chunk = [tokens[start : start + self._chunk]]
+                self._run(Step(chunk, [start], row.slot, prompt_len=len(tokens) + 1), [member])
 
     def _run(self, step: Step, members: list[_Member]) -> Array:
         """Asks for no more of the logits than these requests need."""

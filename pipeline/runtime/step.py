@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 from pipeline.spec.base import Array
 
@@ -28,6 +30,13 @@ class Step(NamedTuple):
     copies: tuple[Copy, ...] = ()
     greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
     top: bool = False  # the executor's few best tokens will do
+    prompt_len: int = 0  # of the prompt that this is a chunk of
+
+    def rotary_rows(self, switch: int) -> Array:
+        """Each token's row of longrope's table: its position, after the `switch` short rows in a long sequence."""
+        positions = np.add.outer(self.past, np.arange(len(self.tokens[0])))
+        rows: Array = positions + switch * (np.maximum(positions[:, -1:] + 1, self.prompt_len) > switch)
+        return rows
 
 
 class Executor(Protocol):

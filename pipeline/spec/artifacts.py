@@ -102,6 +102,14 @@ class EngineSpec(Frozen, frozen=True):
         return self.checkpoint.model
 
     @property
+    def rope_switch(self) -> int | None:
+        """The length beyond which a sequence takes longrope's long factors, if the limits let one get there."""
+        scaling = self.model.rope.scaling if self.model.rope else None
+        if scaling and scaling.kind == "longrope" and scaling.original_positions < self.limits.max_seq_len:
+            return scaling.original_positions
+        return None
+
+    @property
     def parallel(self) -> Layout:
         return self.checkpoint.parallel
 

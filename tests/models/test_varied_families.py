@@ -23,6 +23,26 @@ LONGROPE = {
 }
 
 
+SWITCH = 20
+
+
+def longrope(path):
+    model = tiny.native(path, "phi3", rope_scaling=dict(LONGROPE), original_max_position_embeddings=SWITCH)
+    return tiny.respelt(model, rope_scaling=LONGROPE)
+
+
+def assert_switches(model, *overrides):
+    """In one batch, answers end before the switch, cross it, start at it and start beyond it."""
+    prompts = [LONG[:length] for length in (4, SWITCH - 5, SWITCH, SWITCH + 1, 300)]
+    with pipeline.load([model.override, "limits.max_beam_width=2", *overrides]) as engine:
+        for prompt in prompts:
+            (scored,) = engine.score([[*prompt, 9]], logits=True)
+            np.testing.assert_allclose(scored.logits, model.logits(prompt), atol=2e-3)
+        for beams in (1, 2):
+            for row in engine.generate(prompts, max_new_tokens=10, num_beams=beams):
+                assert row.token_ids == model.generate(row.prompt_token_ids, 10, num_beams=beams, use_cache=False)
+
+
 def described(path, *overrides):
     return pipeline.plan([f"model={path}", "model.weights=random", "evaluate=none", *overrides]).engine.model
 
@@ -60,14 +80,8 @@ def test_quantized_models_pass_their_evaluation(cli, tmp_path, name, dtype):
     assert result["metrics"]["max_logit_error"] > 1e-4
 
 
-@pytest.mark.parametrize("length", [64, 300])
-def test_longrope_takes_the_factors_of_the_engines_length(tmp_path, length):
-    model = tiny.native(tmp_path, "phi3", rope_scaling=dict(LONGROPE), original_max_position_embeddings=64)
-    tiny.respelt(model, rope_scaling=LONGROPE)
-    with pipeline.load([model.override, f"limits.max_seq_len={length}"]) as engine:
-        (scored,) = engine.score([LONG[:length]], logits=True)
-    np.testing.assert_allclose(scored.logits, model.logits(LONG[:length])[:-1], atol=2e-3)
-    assert any("limits.max_seq_len=64" in note for note in engine.plan.notes) == (length > 64)
+def test_longrope_changes_its_factors_with_each_sequences_length(tmp_path):
+    assert_switches(longrope(tmp_path), "parallel=pp2")
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"])

@@ -77,7 +77,7 @@ class Engine:
         self.limits = small_steps(batch, MAX_SEQ_LEN, MAX_SEQ_LEN, beams)
         self.model, self.steps = model, []
         self._cache = [[0] * MAX_SEQ_LEN for _ in range(batch * beams)]
-        engine = SimpleNamespace(limits=self.limits, end_token_ids=model.end_ids)
+        engine = SimpleNamespace(rope_switch=None, limits=self.limits, end_token_ids=model.end_ids)
         self.scheduler = Scheduler(self.forward, engine, None, chunk, _TOP_K)
 
     def forward(self, step):

@@ -10,7 +10,6 @@ from pipeline.backends import Backend, BuildContext
 from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.graph.positions import rotary_notes
 from pipeline.quant import Quantized, quantize, quantize_fp8
 from pipeline.runtime.rank import Runtime, Stepped
 from pipeline.runtime.world import World
@@ -41,7 +40,6 @@ class OnnxRuntime(Backend):
         return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-        findings.notes += rotary_notes(engine)
         findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
         if engine.quantization and engine.precision == "fp8":
             findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")

@@ -84,7 +84,7 @@ class CpuDialect(Dialect):
             qkv = self._pick_channels(by_head, sources)
         inputs = [qkv, "", "", *past, graph.input("last_positions", np.int32, ["rows"]), total]
         if rope:
-            inputs += self.rotary(rope)
+            inputs += [*self.rotary(rope), *([self.rotary_rows()] if self.engine.rope_switch else [])]
         elif self.model.positions == "alibi":
             inputs += ["", "", "", self._alibi_bias(qkv, total)]
         if sinks is not None:

@@ -58,7 +58,8 @@ class CpuExecutor:
         self._hidden = _untouched(2, most * model.hidden_size)  # each piece reads one and writes the other
         self._carried = _untouched(len(CARRIED), most * model.hidden_size)
         self._logits = _untouched(max(limits.picked, limits.slots) * len(shard.vocab))
-        self._positions, self._picked = np.zeros((2, most), np.int64)
+        self._positions, self._rotary_rows, self._picked = np.zeros((3, most), np.int64)
+        self._rope_switch = engine.rope_switch
         self._last_positions = np.zeros(limits.slots, np.int32)
         self._total_length = np.zeros((), np.int32)
         self._decode_bindings: dict[int, _Bound] = {}
@@ -70,6 +71,8 @@ class CpuExecutor:
         bound = self._bound(step)
         views, tokens = bound.views, len(step.tokens[0])
         views["position_ids"][:] = np.add.outer(step.past, np.arange(tokens))
+        if self._rope_switch:
+            views["rotary_rows"][:] = step.rotary_rows(self._rope_switch)
         views["last_positions"][:] = views["position_ids"][:, -1]
         views["total_length"][()] = max(step.past) + tokens
         views["logit_positions"][:] = range(tokens - step.picked, tokens)
@@ -112,6 +115,7 @@ class CpuExecutor:
     def _bind(self, rows: int, tokens: int, first_slot: int, picked: int) -> "_Bound":
         views = {
             "position_ids": _front(self._positions, rows, tokens),
+            "rotary_rows": _front(self._rotary_rows, rows, tokens),
             "last_positions": self._last_positions[:rows],
             "total_length": self._total_length,
             "logit_positions": self._picked[:picked],

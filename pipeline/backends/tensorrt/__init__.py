@@ -14,7 +14,6 @@ from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
-from pipeline.graph.positions import rotary_notes
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, quantize, quantize_fp8
 from pipeline.runtime.rank import Runtime, Stepped
@@ -80,7 +79,6 @@ class TensorRt(Backend):
             advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
             findings.add(Problem(cause, [_ON_THE_CPU], advice))
             return
-        findings.notes += rotary_notes(engine)
         if experts := engine.model.experts:
             few = gathered_tokens(engine)
             when = f"A step of more than {count(few, 'token')}" if few else "In int4, every step"

@@ -146,7 +146,7 @@ class GpuDialect(Dialect):
 
     def _rotate(self, x: str, rope: Rope) -> str:
         how = {"interleaved": int(rope.interleaved), "rotary_embedding_dim": rope.width}
-        return self.graph.op("RotaryEmbedding", x, *self.rotary(rope), self._positions, out=None, **how)
+        return self.graph.op("RotaryEmbedding", x, *self.rotary(rope), self.rotary_rows(), out=None, **how)
 
     def _append(self, new: str, name: str) -> str:
         """Writes to the cache in place, and gives back the part of it that the step looks at."""

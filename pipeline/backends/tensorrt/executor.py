@@ -68,6 +68,7 @@ class _Cache:
 class GpuExecutor:
     def __init__(self, engine: EngineSpec, shard: Shard, folder: Path, world: World, device: int, graphs: bool) -> None:
         self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
+        self._rope_switch = engine.rope_switch
         library = library_of(engine)
         if (installed := library.version()) != (built := engine.versions[library.module]):
             raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
@@ -97,6 +98,7 @@ class GpuExecutor:
         sizes: dict[str, tuple[int, Any]] = {
             "input_ids": (most, np.int64),
             "position_ids": (most, np.int64),
+            "rotary_rows": (most, np.int64),
             "key_positions": (self._cache.length, np.int64),
             "logit_positions": (most, np.int64),
             "hidden_in": (most * self._hidden_size, dtype),
@@ -114,6 +116,7 @@ class GpuExecutor:
         inputs = {
             "input_ids": (shape.rows, shape.tokens),
             "position_ids": (shape.rows, shape.tokens),
+            "rotary_rows": (shape.rows, shape.tokens),
             "key_positions": (shape.span,),
             "logit_positions": (shape.picked,),
             "hidden_in": (shape.rows, shape.tokens, self._hidden_size),
@@ -125,6 +128,8 @@ class GpuExecutor:
         shard, rows, tokens = self._shard, len(step.tokens), len(step.tokens[0])
         self._cache.prepare(step)
         self._send("position_ids", np.add.outer(step.past, np.arange(tokens)))
+        if self._rope_switch:
+            self._send("rotary_rows", step.rotary_rows(self._rope_switch))
         if shard.last_stage:
             self._send("logit_positions", np.arange(tokens - step.picked, tokens))
         if shard.first_stage:

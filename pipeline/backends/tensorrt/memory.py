@@ -32,7 +32,8 @@ _INT4_SCRATCH = 8 * MIB  # at any width
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    rotary = sum(limits.max_seq_len * rope.width * width for rope in {*model.ropes} or {model.rope} if rope)
+    rows = limits.max_seq_len + (engine.rope_switch or 0)
+    rotary = sum(rows * rope.width * width for rope in {*model.ropes} or {model.rope} if rope)
     weights = _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, holding(engine)) + rotary
     per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
     tokens = max(prefill_chunk(engine), limits.slots)
@@ -57,7 +58,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     copied = is_sliced(limits) or head_size != model.head_size
 
     mlp = (2 if model.mlp == "plain" else 3) * tokens * len(shard.mlp) * width
-    mlp += (2 if model.norms == "before" else 4) * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
+    mlp += (4 if model.qk_norm_across_heads else 2) * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
     shifted = has_shifts(engine)  # their product is one more output
     mlp += shifted * tokens * len(shard.mlp) * width
     attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden

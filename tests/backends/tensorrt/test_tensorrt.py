@@ -19,6 +19,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.machines import STANDINS
 from tests.models.test_families import LONG, assert_matches
+from tests.models.test_varied_families import assert_switches, longrope
 from tests.tiny import FAMILIES, PROMPTS
 
 EXACT = ("backend=tensorrt", "dtype=float32", "limits.max_seq_len=330")
@@ -58,6 +59,12 @@ def test_ranks_match_the_reference(gpus, family, name, tp, pp):
 def test_caps_sinks_and_experts_match_the_reference(gpus, family, name):
     gpus(2)
     assert_matches(family(name), *EXACT, "parallel=tp2")
+
+
+@pytest.mark.slow
+def test_longrope_changes_its_factors_with_each_sequences_length(gpus, tmp_path):
+    gpus(1)
+    assert_switches(longrope(tmp_path), *EXACT)
 
 
 def test_an_odd_head_size_keeps_every_slot_aligned(gpus, tmp_path):
