@@ -231,6 +231,11 @@ def all_backends() -> Iterator[Backend]:
     return map(backend, BACKEND_NAMES)
 
 
+def readers_of(model: Model) -> list[Backend]:
+    """Those that would load its published folder as it is, on some hardware."""
+    return [each for each in all_backends() if each.loads(model)]
+
+
 def default_backend(*, on_gpu: bool) -> Backend:
     return next(each for each in all_backends() if each.is_default and each.on_gpu == on_gpu)
 

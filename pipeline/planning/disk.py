@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.backends import backend
 from pipeline.errors import Problem, Refused
 from pipeline.models.checkpoint import rank_tensors
 from pipeline.models.hub import open_folder
@@ -34,7 +35,7 @@ def check_disk(
         stored = engine.precision if engine.checkpoint.packing else engine.checkpoint.dtype
         needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[stored])]
     if stages["build"].action == "build":
-        needs.append(("engine", cache_dir, parameters(engine.model) * _BYTES[engine.precision]))
+        needs.append(("engine", cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
 
     by_disk = defaultdict(list)
     for need in needs:
@@ -49,6 +50,13 @@ def check_disk(
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
             problem = f"The run needs {size(total)} of disk ({parts}), and {folder} has {size(free)} free. Try {fix}."
             findings.obstruct("convert", problem)
+
+
+def _built_in(engine: EngineSpec) -> str:
+    chosen = backend(engine.backend)
+    if engine.precision == "fp8" and not chosen.on_gpu:
+        return "float32"
+    return engine.checkpoint.dtype if engine.checkpoint.packing and not chosen.holding(engine) else engine.precision
 
 
 def _download(model: Model) -> list[tuple[str, Path, float]]:

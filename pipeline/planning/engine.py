@@ -5,7 +5,7 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends
+from pipeline.backends import Backend, all_backends, readers_of
 from pipeline.config import Config
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
@@ -95,12 +95,12 @@ def _compute_dtype(config: Config, model: Model, device: Device, findings: Findi
     return "float16"
 
 
-def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
+def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterator[str]:
     """What becomes of the publisher's levels."""
     if not (packing := engine.checkpoint.packing) or not backend.builds:
         return
-    groups = f"in groups of {packing.group_size}" if packing.group_size else "by channel"
-    published = f"The weights are {packing.precision[:-1]}{packing.bits} {groups}, as published ({packing.format})"
+    groups = f" in groups of {packing.group_size}" if packing.group_size else ""
+    published = f"The weights are {packing.precision[:-1]}{packing.bits}{groups}, as published ({packing.format})"
     if mxfp4 := packing.format == "mxfp4":
         published = "The experts are MXFP4, as published"
     if backend.holding(engine):
@@ -108,14 +108,14 @@ def packing_notes(engine: EngineSpec, backend: Backend) -> Iterator[str]:
         yield f"{published}. Their levels and scales are kept{wider}."
         if packing.reordered and engine.model.experts:
             yield "Each expert has its own order of inputs, so the experts are widened, and are counted so."
-        if engine.model.experts:
-            yield "Quantized experts are widened to floats, and are counted so."
     else:
         wide, where = (engine.checkpoint.dtype, f" on {engine.target}") if backend.on_gpu else ("float32", "")
         yield (
             f"{published}. backend={backend.name} has no kernel for that{where}, so they are widened to {wide}, "
             "and are counted so."
         )
+        for other in readers_of(model) if backend.on_gpu else ():
+            yield f"backend={other.name} loads them as they are, on a GPU that has the format."
 
 
 def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, backend
+from pipeline.backends import Backend, all_backends, backend, readers_of
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import BackendSettings
 from pipeline.errors import Fix, Problem, Refused, cite
@@ -108,13 +108,17 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     shortage = None if memory.fits(engine, device) else memory.shortage(engine, device, needed)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
-    findings.notes += packing_notes(engine, chosen)
+    findings.notes += packing_notes(engine, chosen, model)
 
     evaluation = plan_checks(Planning(config, model, engine, prompts, findings))
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
     if (build := stages["build"]).key and build.action != "build" and not shortage:
         shortage = memory.measured_shortage(engine, Path(str(build.path)), device, needed)
+    if (
+        shortage and model.packing and chosen.builds and device.is_gpu and device.declared
+    ):  # they may be held in less elsewhere
+        shortage = shortage._replace(fixes=[*shortage.fixes, *({"backend": each.name} for each in readers_of(model))])
     if shortage:
         findings.add(shortage) if device.declared else findings.obstruct("run", shortage)
     findings.obstruct("build", *memory.host_shortage(engine, device, build.host_memory))
@@ -163,7 +167,7 @@ def _resolve_model(config: Config, findings: Findings) -> Model:
     try:
         return resolve_model(config.settings.model, findings, converted=name == "auto" or backend(name).builds)
     except Unconvertible as refusal:
-        readers = [other.name for other in all_backends() if not other.builds and _takes(other, config)]
+        readers = _readers(config)
         if not readers:
             raise
         also = f". backend={' or '.join(readers)} reads such a folder itself"
@@ -173,12 +177,11 @@ def _resolve_model(config: Config, findings: Findings) -> Model:
         ) from None
 
 
-def _takes(other: Backend, config: Config) -> bool:
-    """On some hardware, if not on this."""
+def _readers(config: Config) -> list[str]:
     try:
-        return other.loads(resolve_model(config.settings.model, Findings(), converted=False))
+        return [each.name for each in readers_of(resolve_model(config.settings.model, Findings(), converted=False))]
     except Refused:
-        return False
+        return []
 
 
 def _unread_settings(config: Config, chosen: Backend) -> Iterator[str]:

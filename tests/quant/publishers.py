@@ -143,6 +143,7 @@ def publish(model, path, scheme, chosen=lambda name: "_proj" in name, **declared
     state = load_file(path / "model.safetensors")
     torch.manual_seed(0)
     for name, weight in reference.state_dict().items():
+        name = name.replace("model.language_model", "language_model.model")  # as Gemma 3 is saved
         if weight.ndim == 2 and name in state and chosen(name):
             flipped = ".h." in name  # GPT-2's
             restored, tensors = scheme(state.pop(name).T if flipped else state.pop(name))

@@ -16,6 +16,7 @@ from pipeline.models.parts import Part
 from pipeline.models.published import open_weights
 from pipeline.quant import Quantized, with_positive_scales
 from tests import tiny
+from tests.models.test_adapters import adapt
 from tests.models.test_families import LONG
 from tests.quant.publishers import SCHEMES, Gptq, publish
 
@@ -102,6 +103,16 @@ def test_gpt2_whose_float_matrices_are_transposed(tmp_path):
     assert error(model) < 0.05
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "layers"), [("gemma3", "language_model"), ("gpt_neox", "gpt_neox"), ("phi3", "model")]
+)
+def test_families_whose_tensors_are_fused_or_nested(family, tmp_path, name, layers):
+    model = publish(family(name), tmp_path / name, "w4a16_act_order", lambda n: layers in n and ".layers." in n)
+    assert_reference_equal(model)
+    assert error(model) < 0.05
+
+
 def test_autogptqs_first_layout(base, tmp_path):
     """Its config is in a file of its own, its weights have another name, and every projection has a bias."""
     model = publish(base, tmp_path / "old", "gptq")
@@ -142,8 +153,9 @@ def test_the_plan_says_where_weights_are_widened_and_counts_them(base, published
     assert narrow.ranks[0].memory.weights < 0.9 * plan(base, kept).ranks[0].memory.weights
 
 
-def test_it_is_never_quantized_twice(refusal, published):
-    model = published("awq").override
+def test_it_is_never_quantized_twice(refusal, base, published, tmp_path):
+    model, adapter = published("awq").override, adapt(base, tmp_path / "lora").path
+    assert "cannot be merged into weights that are already" in refusal("plan", model, f"model.adapter={adapter}")
     assert "never quantized twice" in refusal("plan", model, "dtype=int8")
     assert pipeline.plan([model, "dtype=int4"]).engine == pipeline.plan([model]).engine
     assert "dtype=" not in refusal("plan", model, "hardware.memory_gib=0.01")

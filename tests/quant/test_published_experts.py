@@ -89,8 +89,14 @@ def test_tensorrts_graph_is_exact(machine, published, scheme, layout):
 )
 def test_gpt_oss_is_counted_as_it_is_held(where, said, gib):
     plan = pipeline.plan(["model=gpt_oss_20b", "model.weights=random", *where.split()])
-    assert said in " ".join(plan.notes)
+    assert said in (notes := " ".join(plan.notes))
+    assert ("widened" in notes) == ("widened" in said)
     assert plan.ranks[0].memory.weights == pytest.approx(gib * 2**30, rel=0.01)
+
+
+def test_where_widened_weights_do_not_fit_the_refusal_names_the_backend_that_keeps_them(refusal):
+    words = ["model=gpt_oss_20b", "model.weights=random", "hardware=h100", "hardware.memory_gib=30"]
+    assert "try backend=trtllm_torch" in refusal("plan", *words)
 
 
 @pytest.mark.slow
