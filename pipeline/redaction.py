@@ -8,7 +8,9 @@ from urllib.parse import unquote
 
 _HIDDEN = "***"
 # By how a name ends, so that max_new_tokens and tokenizer are none.
-_NAME = re.compile(r"(token|key|secret|passw(or)?d|credentials?|(?<![a-z])(pass|auth))(_?\d+)?$", re.IGNORECASE)
+_NAME = re.compile(
+    r"(token|key|secret|passw(or)?d|credentials?|(?<![a-z])(pass|auth|authorization|cookie))(_?\d+)?$", re.IGNORECASE
+)
 _USER = r"(?<=://)[^/\s]*(?=@)"
 # The hub's, OpenAI's and NGC's forms, an HTTP header's, and the user of an address.
 _VALUE = re.compile(

@@ -37,6 +37,7 @@ class SweepFolder:
         self._names: dict[Path, int] = {}
         self._first: Config | None = None
         self.path = Path()
+        self.jobs: dict[Path, Job] = {}
 
     @property
     def job(self) -> Job:
@@ -51,7 +52,9 @@ class SweepFolder:
     def keep(self, point: Point, config: Config, plan: Plan) -> None:
         """The folder appears with the first point that can run."""
         self.open(config)
-        save_request(self._place(point, config.job.subdir), config, plan, self._until, self._command_of(point))
+        folder = self._place(point, config.job.subdir)
+        self.jobs[folder] = Job(env=config.job.env, choices=config.job.choices)
+        save_request(folder, config, plan, self._until, self._command_of(point))
 
     def add(self, points: Sequence[Point]) -> None:
         """Makes these points, now planned, part of the record."""

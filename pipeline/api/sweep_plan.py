@@ -11,8 +11,9 @@ import msgspec
 
 from pipeline.api import check_lists
 from pipeline.config import Config, plugins
-from pipeline.config.compose import Invocation, compose
-from pipeline.config.schema import SelectSettings
+from pipeline.config.compose import compose
+from pipeline.config.draft import Invocation
+from pipeline.config.overrides import recordable
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problem, Problems, Refused
 from pipeline.planning.planner import make_plan
@@ -56,7 +57,7 @@ class SweepPlanner:
     def __init__(self, grid: Grid, until: Stage | None, config_dirs: Sequence[str]) -> None:
         self._grid, self._until, self._config_dirs = grid, until, config_dirs
         self._invocation, self._prompts = Invocation(), dict[object, Any]()
-        self._select: SelectSettings | None = None
+        self._first: Config | None = None
         self._now = datetime.now()
         self.points: list[Point] = []
 
@@ -76,28 +77,41 @@ class SweepPlanner:
         """`keep` is handed each point that can run, while its Plan is whole."""
         first = len(self.points)
         for values in points:
-            point = Point(len(self.points) + 1, values, self._grid.overrides(values), None)
+            shown = dict(word.split("=", 1) for word in recordable(f"{key}={value}" for key, value in values.items()))
+            point = Point(len(self.points) + 1, shown, list(recordable(self._grid.overrides(values))), None)
             try:
-                config = self._with_prompts(self._compose(values))
+                config = self._like_the_first(self._with_prompts(self._compose(values)))
                 plan = self._planned(config)
             except Refused as refusal:
                 self.points.append(replace(point, problems=refusal.problems))
                 continue
             self.points.append(replace(point, plan=msgspec.structs.replace(plan, prompts=(), tokenizer_files={})))
             keep(self.points[-1], config, plan)
-            self._select = self._select or config.settings.select
+            self._first = self._first or config
         return SweepPlan(self.points[first:])
 
     def check(self) -> None:
         """That some point can run, and that what `select` names will be measured."""
         points, problems = self.points, Problems()
-        if select := self._select:
+        if self._first:
+            select = self._first.settings.select
             check_metrics(select, expected_metrics([point.plan for point in points if point.plan], select), problems)
         else:
             common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
             problems.add(*common)
             problems.add(*(f"{label(p.values)}: {each}" for p in points for each in p.problems if each not in common))
         problems.check()
+
+    def _like_the_first(self, config: Config) -> Config:
+        """An experiment or a recipe that is swept may set what a sweep has only one of."""
+        first = self._first or config
+        ours, theirs = config.job.for_sweep, first.job.for_sweep
+        if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+            raise Refused(f"{differing[0]} differs from the first point's, and a sweep has one. Run this point apart.")
+        shared = [key for key in config.values if key.startswith(("select.", "track.", "output_dir"))]
+        told = "has no effect: a sweep takes that from its first point."
+        notes = [f"{config.cite(key)} {told}" for key in shared if config.values[key] != first.values[key]]
+        return replace(config, notes=[*config.notes, *notes])
 
     def _planned(self, config: Config) -> Plan:
         """What this machine lacks is no obstacle to a job that a launcher sends elsewhere."""

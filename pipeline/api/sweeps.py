@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from pipeline.api import check_lists, check_stage
 from pipeline.api.recorded import check_placement
@@ -76,16 +75,16 @@ def sweep(
     if grid.space:
         return _search(grid, planner, folder, fail_fast, observer)
     observer.planning(len(points := grid.points))
-    with _discarded_if_refused(folder):
+    with _discarded_on_error(folder):
         plan = planner.plan(points, folder.keep)
         planner.check()
-        hooks = Hooks(folder.job)
+        hooks = Hooks(folder.job, folder.jobs)
         folder.add(plan.points)
     observer.sweep_planned(plan, folder.path)
     if fail_fast and any(point.problems for point in plan.points):
         return _compared(folder.path)
     with _leased(plan):
-        return _finish(folder.path, folder.job, hooks, observer, fail_fast=fail_fast)
+        return _finish(folder.path, folder.job, hooks, observer, fail_fast)
 
 
 class _Stopped(Refused):
@@ -116,7 +115,7 @@ def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: b
         cause = f"contradicts select.objective={select.objective}, which is best when {'high' if highest else 'low'}"
         fixes = [{"select.prefer": "lowest" if highest else "highest"}]
         raise Refused(Problem(cause, fixes, "Remove it", "hydra.sweeper.direction", grid.direction))
-    hooks = Hooks(corners.job)
+    hooks = Hooks(corners.job, folder.jobs)
     folder.open(corners)
     runner = PointRunner(folder.path, select, fail_fast=fail_fast)
     try:
@@ -144,18 +143,26 @@ def resume_sweep(
     check_placement(overrides)
     job = compose(overrides, config_dirs, Base({}), point=0).job  # a mistake in these is no fault of the points
     settings = [word for word in overrides if not split(word)[0].startswith("hydra")]
-    return _finish(folder, job, Hooks(job), observer, overrides=settings, config_dirs=config_dirs, fail_fast=fail_fast)
+    return _finish(folder, job, Hooks(job), observer, fail_fast, settings, config_dirs)
 
 
-def _finish(folder: Path, job: Job, hooks: Hooks, observer: SweepObserver, **how: Any) -> Sweep:
+def _finish(
+    folder: Path,
+    job: Job,
+    hooks: Hooks,
+    observer: SweepObserver,
+    fail_fast: bool,
+    overrides: Sequence[str] = (),
+    config_dirs: Sequence[str] = (),
+) -> Sweep:
     with _claimed(folder), ExitStack() as ending:
         before = _read(folder)
         ending.callback(_compared, folder)
         with hooks.multirun(folder):
-            runner = PointRunner(folder, before.select, **how)
+            runner = PointRunner(folder, before.select, overrides, config_dirs, fail_fast)
             runner.run(before.unfinished, len(before.rows), job, hooks, observer)
             ending.pop_all()
-            return _compared(folder, runner.overrides, runner.config_dirs)
+            return _compared(folder, overrides, config_dirs)
 
 
 def report(
@@ -187,7 +194,7 @@ def report(
 
 
 @contextmanager
-def _discarded_if_refused(folder: SweepFolder) -> Iterator[None]:
+def _discarded_on_error(folder: SweepFolder) -> Iterator[None]:
     try:
         yield
     except BaseException:

@@ -5,6 +5,7 @@ import atexit
 import gc
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -119,7 +120,7 @@ def _run(argv: Sequence[str]) -> int:
 
 def _sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
     """The command, its operands and the overrides. Hydra's users have folders with names like lr=0.1."""
-    overrides = [word for word in words if "=" in word or (word.startswith("~") and "/" not in word)]
+    overrides = [word for word in words if "=" in word or re.fullmatch(r"~(hydra/.*|[^/]*)", word)]
     name, *operands = [word for word in words if word not in overrides] or ["evaluate"]
     for word in [word for word in overrides if name in _TAKE_FOLDERS and os.path.isdir(word)]:  # noqa: PTH112
         if name == "report" or not operands:

@@ -28,6 +28,8 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     output_subdir: str | None = ".hydra"
     is_multirun: bool = False  # by hydra.mode
+    choices: Mapping[str, Any] = field(default_factory=dict)  # the preset of each group
+    for_sweep: Mapping[str, Any] = field(default_factory=dict)  # as written, what a sweep's points must agree on
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """From a draft to checked settings that know their origins."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -10,16 +12,16 @@ from hydra.core.utils import env_override
 from pipeline.config import Config, Job, citable
 from pipeline.config.draft import Base, Draft, Invocation
 from pipeline.config.interpolation import Scope, escaped, templates
-from pipeline.config.jobs import hydra_config, job_of, unhonoured
-from pipeline.config.keys import DEFAULTS, KEYS, checked, flatten, nest, unknown_key
+from pipeline.config.jobs import for_sweep, hydra_config, idle_folder, job_of, unhonoured
+from pipeline.config.keys import DEFAULTS, MAPPINGS, checked, flatten, is_ours, nest, unknown_key
 from pipeline.config.layers import Layer
 from pipeline.config.recipes import locate
-from pipeline.config.schema import GROUPS, INPUT_KEYS, TEXT_KEYS, Settings
+from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, Problems, Refused, set_in
-from pipeline.redaction import redacted_tree
+from pipeline.redaction import is_secret_name, redacted_tree
 from pipeline.text import short_path
 
-__all__ = ["Base", "Invocation", "compose", "drafted", "dumped", "scope_of", "to_tree", "to_yaml"]
+__all__ = ["Base", "compose", "drafted", "dumped", "scope_of", "to_tree", "to_yaml"]
 
 
 def compose(
@@ -33,12 +35,13 @@ def compose(
     """`point` is the number of a sweep's point, from 0."""
     draft, problems = drafted(arguments, config_dirs, base, invocation or Invocation())
     values, layers = draft.stack.values, draft.stack.layers
-    for recipe in draft.recipes if point is None else ():
+    for recipe in draft.recipes:
         if axes := ", ".join(recipe.sweep):
             problems.add(f"The {recipe.layer.origin} is a sweep over {axes}. Give each of them one value here.")
     problems.add(*_stray_keys(draft))
     scope = scope_of(draft, problems, point)
     job = job_of(scope, point is not None, problems) if "hydra" in scope.tree else Job()
+    job = replace(job, for_sweep=for_sweep(values.get("hydra"), draft.listing.choices))
     resolved = {}
     with env_override(dict(job.env)):
         for key in DEFAULTS:
@@ -48,18 +51,33 @@ def compose(
     resolved |= {key: locate(resolved[key], layers[key]) for key in INPUT_KEYS if resolved[key]}
     return Config(
         msgspec.convert(nest(resolved), Settings),
-        {key: origin for key in DEFAULTS if (origin := layers[key].origin)},
+        dict(_origins(draft)),
         lambda more: compose([*arguments, *more], config_dirs, base, invocation=draft.invocation, point=point),
         arguments,
         {key: values[key] for key in draft.stack.foreign() if key != "hydra"},
         job,
-        draft.notes,
+        [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
     )
+
+
+def _origins(draft: Draft) -> Iterator[tuple[str, str]]:
+    """Whoever picks a preset has stated what any file says of its group."""
+    picked = {layer.group: layer.origin for layer in draft.listing.layers if layer.origin}
+    for key in DEFAULTS:
+        layer = draft.stack.layers[key]
+        if origin := layer.origin or (layer.file and picked.get(key.partition(".")[0])):
+            yield key, origin
 
 
 def _setting(key: str, written: Any, layer: Layer, scope: Scope) -> Any:
     if written == "???" and key not in TEXT_KEYS and layer.file:
         raise Refused(Problem("is left for you to give", [{key: "VALUE"}], "", key, written, origin=_where(layer)))
+    for name, template in templates(written) if key in MAPPINGS else ():
+        if any(map(is_secret_name, re.findall(r"oc\.env:\s*(\w+)", template))):
+            raise Refused(
+                f"{key}.{name}{set_in(_where(layer))} would put a secret in the record, which holds every setting. "
+                "Leave it in the environment, which the ranks inherit."
+            )
     value = scope.value(key, _where(layer))
     if key == "tags" and isinstance(written, Mapping):  # text, even where an interpolation gives a number
         value = value | {name: str(value[name]) for name, _ in templates(written) if name in value}
@@ -75,7 +93,7 @@ def drafted(
     known, problems = {}, Problems()
     for template in first.pending:
         with problems.gather():
-            known[template] = scope_of(first, Problems(), None, {"preset": template}).value("preset")
+            known[template] = scope_of(first, Problems(), None, {"group": template}).value("group")
     return Draft(arguments, config_dirs, base, invocation, problems, known), problems
 
 
@@ -103,17 +121,17 @@ def _stray_keys(draft: Draft) -> Iterator[str]:
     for key in draft.stack.foreign():
         if "." in key or not draft.is_own(key):
             yield unknown_key(key, set_in(_where(layers[key])))
-        elif key not in ("vars", "hydra") and layers[key].kind == "experiment" and isinstance(values[key], Mapping):
-            ours = [each for each in flatten(values[key]) if ("." in each and each in KEYS) or each in GROUPS]
+        elif key not in ("vars", "hydra") and layers[key].is_own and isinstance(values[key], Mapping):
+            # A default, such as `paths`, may well have an output_dir of its own.
+            ours = [each for each in flatten(values[key]) if is_ours(each) and ("." in each or layers[key].origin)]
             if ours and not any(f"{{{key}" in text for _, text in templates(values)):
                 yield (
                     f"{short_path(str(layers[key].file))} sets {ours[0]} under `{key}`, where nothing reads it. "
                     "Make `# @package _global_` its first line."
                 )
-    if "searchpath" in (hydra := values.get("hydra") or ()) and isinstance(hydra, Mapping):
-        for recipe in draft.recipes:
-            if "hydra.searchpath" in flatten(recipe.layer.values):
-                yield f"hydra.searchpath{set_in(recipe.layer.origin)} goes in the root config, or on the command line."
+    for layer in (*draft.listing.layers, *(recipe.layer for recipe in draft.recipes)):
+        if "hydra.searchpath" in flatten(layer.values) and layer.file != draft.presets.root.file:
+            yield f"hydra.searchpath{set_in(_where(layer))} goes in the root config, or on the command line."
 
 
 def _where(layer: Layer) -> str | None:

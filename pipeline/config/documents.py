@@ -107,3 +107,13 @@ def value_of(key: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode) and key in KEYS and takes_list(key):
         return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
     raise ValueError(f"line {node.start_mark.line + 1}: {key} takes one piece of text. Put it in quotes")
+
+
+def defaults_of(node: yaml.Node | None) -> tuple[list[str], dict[str, str | None]]:
+    """A defaults list's files in order, and the preset of each group, less Hydra's `override` and `/`."""
+    listed = (node and value_of("defaults", node)) or []
+    if not isinstance(listed, list) or not all(isinstance(entry, str | dict) for entry in listed):
+        raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")
+    picks = [pair for entry in listed if isinstance(entry, dict) for pair in entry.items()]
+    presets = {str(group).rpartition(" ")[2].lstrip("/"): name and str(name) for group, name in picks}
+    return [entry for entry in listed if isinstance(entry, str)], presets

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.config import COMMAND_LINE, citable
-from pipeline.config.interpolation import escaped
-from pipeline.config.keys import KEYS, SECTIONS, flatten, setting_of, unknown_key
+from pipeline.config.interpolation import escaped, templates
+from pipeline.config.keys import KEYS, SECTIONS, flatten, is_ours, setting_of, unknown_key
 from pipeline.config.layers import Layer, Stack
 from pipeline.config.locations import PACKAGED, Locations
 from pipeline.config.overrides import ROOT_NAME, SEARCH_SPACE, listed_names, quoted, split, typed_value
@@ -72,19 +72,23 @@ class Draft:
         """A preset's name, or a whole section, may be an interpolation. `known` has an earlier draft's."""
         self.arguments, self.invocation, self._problems, self._known = arguments, invocation, problems, known
         self.pending: list[str] = []
-        self.notes: list[str] = []
         self.typed: dict[str, str | None] = {}
         self._prefixes: dict[str, str] = {}
+        self._replaced: dict[str, str | None] = {}
         for argument in arguments:
             with problems.gather():
                 self._take(argument)
         searchpath = tuple(word for word in arguments if word.lstrip("+").startswith("hydra.searchpath="))[-1:]
         self.presets = invocation.presets(config_dirs, self.typed.pop(ROOT_NAME, None), searchpath)
+        self.notes = list(self._typed_twice())
 
         self.recipes: list[Recipe] = []
         if names := self.typed.get("recipe"):
             with problems.gather():
-                self.recipes = load_recipes(listed_names(names), self.typed, self.presets.locations)
+                above = [key for key, value in self.typed.items() if value is not None or key not in GROUPS]
+                self.recipes = list(
+                    map(self._with_picks, load_recipes(listed_names(names), above, self.presets.locations))
+                )
         self.picks: list[str] = []  # for Hydra
         self.listing = Listing()
         self.stack = Stack()
@@ -93,10 +97,22 @@ class Draft:
 
     def _take(self, argument: str) -> None:
         key, value = split(argument)
-        if key == "recipe" and value and (earlier := self.typed.get(key)) not in (None, value):
-            both = ",".join([*listed_names(str(earlier)), *listed_names(value)])
-            self.notes.append(f"recipe={value} replaces recipe={earlier}. To layer them, try recipe=[{both}].")
+        self._replaced[key] = self.typed.get(key)
         self.typed[key], self._prefixes[key] = value, "+" * argument.startswith("+")
+
+    def _typed_twice(self) -> Iterator[str]:
+        for key, earlier in self._replaced.items():
+            last = self.typed.get(key)
+            if earlier and last and last != earlier and (key == "recipe" or self.presets.is_own_group(key)):
+                both = ",".join([*listed_names(earlier), *listed_names(last)])
+                yield f"{key}={last} replaces {key}={earlier}. To layer them, try {key}=[{both}]."
+
+    def _with_picks(self, recipe: Recipe) -> Recipe:
+        """`experiment: fast` picks a preset, as `parallel: tp2` does."""
+        values = recipe.layer.values
+        picks = {key: name for key, name in values.items() if isinstance(name, str) and self.is_group(key)}
+        sweep = {key: axis for key, axis in recipe.sweep.items() if key not in self.typed}
+        return Recipe(_only(recipe.layer, lambda key: key not in picks), recipe.presets | picks, sweep)
 
     @property
     def search_space(self) -> dict[str, Any]:
@@ -131,32 +147,39 @@ class Draft:
             with self._problems.gather():
                 self.listing = self.presets.listing(self.picks)
                 self.notes += self.presets.root.notes
-        files = self.listing.layers
-        if "~model" in self.picks:
-            files = [
-                each if each.kind == "experiment" else _only(each, lambda key: not key.startswith("model."))
-                for each in files
-            ]
+        wanted = {*self.listing.changed, *picks}
+        gives_source = any(layer.values.keys() == {"model.source"} for layer in direct)
+
+        def counts(key: str) -> bool:
+            section = key.partition(".")[0]
+            return not (gives_source and section == "model") and (not base or section in wanted)
+
+        files = [layer if layer.kind == "experiment" else _only(layer, counts) for layer in self.listing.layers]
         if base:
-            yield from _recorded(base, {*self.listing.changed, *picks})
-            files = [each if each.origin else _only(each, lambda key: key.partition(".")[0] in picks) for each in files]
+            yield from _recorded(base, wanted)
         yield from files
         yield from self._again(files, picks)
         yield from direct
         yield from (recipe.layer for recipe in self.recipes)
-        yield Layer(dict(self._typed_values()), "typed", COMMAND_LINE)
+        yield (typed := Layer(dict(self._typed_values()), "typed", COMMAND_LINE))
+        if base and not any(templates([typed.values, *(layer.values for layer in files if layer.origin)])):
+            own = [key for key in typed.values if not is_ours(key) and not key.startswith("hydra")]
+            self.notes += [f"{key} has no effect: a record holds its settings already resolved." for key in own]
 
     def _pick(self, group: str, pick: _Pick) -> Iterator[Layer]:
         """Adds it to Hydra's overrides, or gives what it stands for where no preset has that name."""
         name = pick.name
-        if name and "${" in name and pick.origin != COMMAND_LINE and (name := self._resolved(name)) is None:
-            return
+        is_source = group == "model" and "/" in (name or "")
+        if name and "${" in name and pick.origin != COMMAND_LINE and not is_source:
+            if (name := self._resolved(name)) is None:
+                return
+            is_source, name = group == "model" and isinstance(name, str) and "/" in name, escaped(name)
         if isinstance(name, Mapping):
-            yield replace(pick.layer, values=flatten(escaped(name), f"{group}."))
+            yield replace(pick.layer, values=flatten(name, f"{group}."))
         elif name is None or (name == "null" and group not in GROUPS):
-            self.picks.append(f"~{group}")
-        elif group == "model" and "/" in name:
-            self.picks.append("~model")
+            self.picks += [f"~{group}"] * self.presets.lists(group, self.picks)
+        elif is_source:
+            self.picks += ["~model"] * (self.presets.root.choices.get("model") == "???")
             yield replace(pick.layer, values={"model.source": escaped(name) if pick.origin == COMMAND_LINE else name})
         elif group == "backend" and name in BACKEND_NAMES and name not in self.presets.options(group):
             yield replace(pick.layer, values={"backend.name": name})
@@ -170,7 +193,7 @@ class Draft:
 
     def _again(self, files: Sequence[Layer], picks: Collection[str]) -> Iterator[Layer]:
         """In stock Hydra, an experiment's `parallel.tp` would beat `parallel=tp4` on the command line."""
-        contested = {key for layer in files if layer.kind == "experiment" for key in layer.values}
+        contested = {key for layer in files if layer.kind == "experiment" for key in (*layer.values, *layer.clears)}
         for layer in files:
             if layer.group in picks and layer.group in GROUPS:
                 unlisted = layer.group in self.presets.root.lacking

@@ -12,6 +12,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from pipeline.config import Job
 from pipeline.config.interpolation import Scope, escaped
+from pipeline.config.keys import flatten
 from pipeline.config.overrides import recordable, split
 from pipeline.errors import Problems, Refused
 from pipeline.text import first_line
@@ -32,6 +33,10 @@ def unhonoured(stated: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in stated.items():
         if (key := f"{prefix}{name}") == "job" and isinstance(value, Mapping):
             yield from unhonoured(value, "job.")
+        elif key in ("launcher", "sweeper") and isinstance(value, str):
+            yield f"hydra.{key}={value} is a section. A plugin is picked with a slash: try hydra/{key}={value}."
+        elif key == "verbose" and not isinstance(value, bool | str | list):
+            yield "hydra.verbose is not valid. It takes true, false, or the names of loggers."
         elif key not in (*_HONOURED, *_WHY_NOT):
             yield f"There is no setting hydra.{key}. `pipeline --cfg hydra` lists Hydra's."
         elif key in _WHY_NOT and (value or key != "job.chdir"):
@@ -77,17 +82,30 @@ def hydra_config(
     return config
 
 
+def for_sweep(stated: Any, choices: Mapping[str, str | None]) -> dict[str, Any]:
+    values = flatten({"hydra": stated or {}}) | {key: name for key, name in choices.items() if key.startswith("hydra/")}
+    return {key: value for key, value in values.items() if not key.startswith(("hydra.job.env_", "hydra.run"))}
+
+
+def idle_folder(stated: Any, in_sweep: bool) -> list[str]:
+    keys = flatten({"hydra": stated or {}})
+    idle = in_sweep and "hydra.run.dir" in keys and "hydra.sweep.dir" not in keys
+    return ["hydra.run.dir has no effect on a sweep. Name its folder with hydra.sweep.dir."] * idle
+
+
 def job_of(scope: Scope, in_sweep: bool, problems: Problems) -> Job:
     """Fixes the folders in `scope` too, so that Hydra's plugins find the same ones."""
     hydra = scope.tree.hydra
     with problems.gather():
         env = scope.value("hydra.job.env_set")
+        if others := [name for name, value in env.items() if not isinstance(value, str) or "=" in name or not name]:
+            raise Refused(f"hydra.job.env_set.{others[0]} is not a variable. Give a name, and one piece of text.")
         if unset := [name for name in hydra.job.env_copy if name not in os.environ]:
             raise Refused(f"hydra.job.env_copy names {', '.join(unset)}, which is not set here. Export it.")
-        hydra.job.env_set.update({name: escaped(os.environ[name]) for name in hydra.job.env_copy})
-        folder = Path(scope.value("hydra.sweep.dir" if in_sweep else "hydra.run.dir")).expanduser().absolute()
+        env |= {name: os.environ[name] for name in hydra.job.env_copy}
+        folder = Path(os.path.expanduser(scope.value(f"hydra.{'sweep' if in_sweep else 'run'}.dir"))).absolute()  # noqa: PTH111
         subdir = str(scope.value("hydra.sweep.subdir")) if in_sweep else None
         hydra.runtime.output_dir = escaped(os.path.normpath(folder / (subdir or "")))
         place, notes = Path(os.path.normpath(folder)), scope.value("hydra.output_subdir")
-        return Job(scope.tree, place, subdir, env, notes, hydra.mode == RunMode.MULTIRUN)
+        return Job(scope.tree, place, subdir, env, notes, hydra.mode == RunMode.MULTIRUN, dict(hydra.runtime.choices))
     return Job()

@@ -88,7 +88,9 @@ def unknown_key(key: str, where: str) -> str:
         return f"{problem} {instead}"
     guess = meant_key(key) or nearest(key, [*KEYS, *SECTIONS, "recipe"])
     if guess and guess != key:
-        return f"{problem} Did you mean {guess}?"
+        return f"{problem} Did you mean {guess}?" + " Values of your own go under `vars`." * bool(
+            where and "." not in key
+        )
     return f"{problem} `pipeline --cfg job` lists them. Values of your own go under `vars`."
 
 

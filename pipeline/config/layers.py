@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.config.keys import DEFAULTS, MAPPINGS, NESTED, is_ours, setting_of
+from pipeline.config.schema import GROUPS
 
 REMOVED = object()  # the value of `~key`
 
@@ -22,10 +23,26 @@ class Layer:
     """Values by dotted key, in OmegaConf's syntax. Only the text keys are literal."""
 
     values: Mapping[str, Any]
-    kind: Literal["preset", "experiment", "recipe", "typed", "record"]  # "experiment": from a group of the user's own
+    kind: Literal["preset", "experiment", "recipe", "typed", "record"]  # "experiment": picked in a group of one's own
     origin: str | None = None  # None where nobody asked for it: a default
     file: Path | None = None
     group: str | None = None  # that it is a preset of, or is included by one of
+
+    @property
+    def is_own(self) -> bool:
+        return self.group not in (None, *GROUPS)
+
+    @property
+    def clears(self) -> list[str]:
+        """The root and its presets are merged as Hydra would, and so clear nothing."""
+        if self.kind in ("preset", "record"):
+            return []
+        return [
+            other
+            for key, others in _SUPERSEDES.items()
+            if self.values.get(key) not in (None, REMOVED)
+            for other in others
+        ]
 
 
 class Stack:
@@ -36,16 +53,23 @@ class Stack:
         self.layers = dict.fromkeys(DEFAULTS, Layer({}, "preset"))
 
     def apply(self, layer: Layer) -> None:
-        if layer.kind not in ("preset", "record"):
-            for key, others in _SUPERSEDES.items():
-                if layer.values.get(key) not in (None, REMOVED):
-                    self.reset(*others)
+        self.reset(*layer.clears)
         paths = {key: _path(key) for key in layer.values}
         for key in sorted(paths, key=lambda key: len(paths[key])):  # a whole mapping, and then its entries
             (holder, *inner), value = paths[key], layer.values[key]
             if inner:
                 drops = value is REMOVED or (value is None and holder in MAPPINGS)
-                value = _with_entry(self.values.get(holder), inner, REMOVED if drops else value)
+                tree = self.values.get(holder)
+                if holder in DEFAULTS and _family(layer) != "preset":  # it states all of that entry
+                    tree = _with_entry(tree, inner, None)
+                value = _with_entry(tree, inner, REMOVED if drops else value)
+            elif (
+                value == "???"
+                and layer.kind != "typed"
+                and self.layers.get(holder, layer).file
+                and self.values.get(holder)
+            ):
+                continue  # Hydra's mark for a value to be given replaces none that a file gave
             elif value is REMOVED:
                 self.reset(key)
                 continue

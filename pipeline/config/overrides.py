@@ -14,11 +14,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.interpolation import escaped
-from pipeline.config.keys import KEYS, MAPPINGS, setting_of
+from pipeline.config.keys import DEFAULTS, KEYS, MAPPINGS, setting_of
 from pipeline.config.layers import REMOVED
 from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
 from pipeline.redaction import redacted_overrides
+from pipeline.text import first_line
 
 CHOICES = frozenset({*GROUPS, "recipe"})  # keys whose value names a file
 ROOT_NAME = "hydra.job.config_name"  # what --config-name sets
@@ -87,18 +88,21 @@ def as_overrides(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any, bool]]:
-    """A DictConfig's interpolations are its owner's, and are resolved there. Those that cannot be are left for us."""
+    """A DictConfig's interpolations are resolved in its owner's config. Those that cannot be are left for us."""
     for name in tree:
-        key, literal = f"{prefix}{name}", isinstance(tree, DictConfig)
+        key, literal, error = f"{prefix}{name}", isinstance(tree, DictConfig), ""
         try:
-            value = tree[name]
-            if OmegaConf.is_list(value):
-                value = OmegaConf.to_container(value, resolve=True)
-        except OmegaConfBaseException:
-            value, literal = OmegaConf.to_container(tree)[name], False  # type: ignore[index]
+            value = OmegaConf.to_container(tree[name], resolve=True) if OmegaConf.is_list(tree[name]) else tree[name]
+        except OmegaConfBaseException as unresolved:
+            written: Any = OmegaConf.to_container(tree)
+            value, literal, error = written[name], False, first_line(unresolved)
+        if (key, value) == ("cache_dir", DEFAULTS["cache_dir"]):  # from a copy of our root
+            continue
+        if error and key in TEXT_KEYS | PATH_KEYS | CHOICES:  # which would be taken as typed
+            raise Refused(f"{key} cannot be read from the config: {error}. Give it a value.")
         if isinstance(value, Mapping) and (key not in KEYS or key in MAPPINGS):
             yield from _leaves(value, f"{key}.")
-        elif not (key == "cache_dir" and value == "${output_dir}/cache"):  # the default, from a copy of our root
+        else:
             yield key, os.fspath(value) if isinstance(value, os.PathLike) else value, literal
 
 

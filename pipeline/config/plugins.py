@@ -58,10 +58,13 @@ def asks_for_gpus(job: Job) -> bool:
 class Hooks:
     """A command's callbacks and logging. Making one refuses a callback that cannot be loaded."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, points: Mapping[Path, Job] | None = None) -> None:
+        """`points` has the job of each point of a sweep, by its folder, once that is planned."""
+        self._points = {} if points is None else points
         self._config: DictConfig = deepcopy(job.hydra)
         if self._config is None:
             return
+        self._config.hydra.job.env_set = escaped(job.env)
         self._config.hydra.output_subdir = None  # we write it ourselves, without secrets
         if self._config.hydra.callbacks and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # where a script's own folder would be
@@ -74,7 +77,8 @@ class Hooks:
         config.hydra.mode, config.hydra.run.dir = RunMode.RUN, escaped(str(folder))
         self._callbacks.on_run_start(config=config, config_name=config.hydra.job.config_name)
         context = HydraContext(cast(Any, None), self._callbacks)
-        ended = run_job(lambda _: task(), config, "hydra.run.dir", None, context)
+        with _as_failure("logging"):  # what the task raises is kept in its return
+            ended = run_job(lambda _: task(), config, "hydra.run.dir", None, context)
         self._callbacks.on_run_end(config=config, config_name=config.hydra.job.config_name, job_return=ended)
         return cast(T, _outcome(ended))
 
@@ -92,15 +96,17 @@ class Hooks:
 
     def launch(self, folders: Sequence[Path], first: int, describe: Describe, task: Callable[[Path], float]) -> None:
         """Within `multirun`. Unless the launcher is the basic one, `describe` and `task` are pickled."""
+        points = {folder: self._points[folder] for folder in folders if folder in self._points}
         if (config := self._config) is None:
             for folder in folders:
-                task(folder)
+                with environment(points.get(folder, Job())):
+                    task(folder)
             return
-        context = HydraContext(cast(Any, _Loader(describe)), self._callbacks)
+        context = HydraContext(cast(Any, _Loader(describe, points)), self._callbacks)
         subdirs = [[str(folder.relative_to(config.hydra.sweep.dir))] for folder in folders]
         with _as_refusal("hydra.launcher"), _current(config):
             launcher = Plugins.instance().instantiate_launcher(context, _Task(task), config)
-        with _as_failure("launcher"):
+        with _as_failure("launcher"), _private(config.hydra.launcher.get("submitit_folder")):
             returns = launcher.launch(subdirs, initial_job_idx=first)
         for ended in returns:
             _outcome(ended)
@@ -141,10 +147,13 @@ class _Loader:
     """What a launcher composes each job with. A point is already composed, and its one override is its folder."""
 
     describe: Describe
+    points: Mapping[Path, Job]
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config, (subdir,) = deepcopy(master_config), sweep_overrides
-        settings, overrides = self.describe(Path(config.hydra.sweep.dir, subdir))
+        settings, overrides = self.describe(folder := Path(config.hydra.sweep.dir, subdir))
+        if job := self.points.get(folder):
+            config.hydra.job.env_set, config.hydra.runtime.choices = escaped(job.env), dict(job.choices)
         config.hydra.sweep.subdir, config.hydra.overrides.task = escaped(subdir), escaped(overrides)
         for key, value in settings.items():
             OmegaConf.update(config, key, escaped(value), merge=False)
@@ -176,6 +185,19 @@ def _current(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         HydraConfig.instance().cfg = before
+
+
+@contextmanager
+def _private(submitit_folder: str | None) -> Iterator[None]:
+    """submitit pickles each job's config, with its environment, and would leave that in the record."""
+    if not submitit_folder:
+        yield
+        return
+    (folder := Path(submitit_folder.partition("%")[0])).mkdir(0o700, parents=True, exist_ok=True)
+    before = set(folder.rglob("*.pkl"))
+    yield  # after an error, jobs that are still queued need theirs
+    for file in set(folder.rglob("*.pkl")) - before:
+        file.unlink()
 
 
 @contextmanager

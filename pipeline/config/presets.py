@@ -77,18 +77,23 @@ class Listing:
     layers: list[Layer] = field(default_factory=list)  # in Hydra's order
     changed: Collection[str] = ()  # the groups that are not at their default
     packages: Collection[str] = ()  # the top-level keys that groups of the user's own fill
+    choices: Mapping[str, str | None] = field(default_factory=dict)
 
 
 class Presets:
-    def __init__(self, locations: Locations, root_name: str | None, searchpath: Sequence[str]) -> None:
-        """`searchpath` is that override, if it was typed."""
-        self.locations, self._root_name, self.searchpath = locations, root_name, list(searchpath)
+    def __init__(self, locations: Locations, root: Root | str | None, searchpath: Sequence[str]) -> None:
+        """`root` may be only a name. `searchpath` is that override, if it was typed."""
+        self.locations, self._root, self.searchpath = locations, root, list(searchpath)
         self._listings: dict[tuple[str, ...], Listing] = {}
         self._hydras: dict[tuple[str, ...], DictConfig] = {}
 
     @cached_property
     def root(self) -> Root:
-        return find_root(self.locations, self._root_name)
+        return self._root if isinstance(self._root, Root) else find_root(self.locations, self._root, self._survey)
+
+    def _survey(self, root: Root) -> tuple[list[str], Mapping[str, str | None]]:
+        listing = Presets(self.locations, root, self.searchpath)._listing([], RunMode.MULTIRUN)  # which passes over ???
+        return [key for layer in listing.layers for key in layer.values], listing.choices
 
     @cached_property
     def loader(self) -> ConfigLoaderImpl:
@@ -137,9 +142,7 @@ class Presets:
 
     def lists(self, group: str, picks: Sequence[str]) -> bool:
         """Whether a defaults list has the group, after these picks. Hydra wants a + exactly where none has."""
-        with self.composing():
-            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], RunMode.MULTIRUN)
-        return group in listed.overrides.known_choices
+        return group in self._listing(picks, RunMode.MULTIRUN).choices
 
     def listing(self, picks: Sequence[str]) -> Listing:
         """`picks` are Hydra's overrides of groups."""
@@ -147,9 +150,9 @@ class Presets:
             self._listings[key] = self._listing(picks)
         return self._listings[key]
 
-    def _listing(self, picks: Sequence[str]) -> Listing:
+    def _listing(self, picks: Sequence[str], mode: RunMode = RunMode.RUN) -> Listing:
         with self.composing():
-            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], RunMode.RUN)
+            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], mode)
         asked, parents = listed.overrides, {default.config_path: default.parent for default in listed.defaults}
         changed = {*asked.override_choices, *(each.get_override_key() for each in asked.append_group_defaults)}
         layers, packages = list[Layer](), set[str]()
@@ -159,9 +162,10 @@ class Presets:
                 choice, path = _choice(path, asked.known_choices), parents.get(path)
             for layer in self._layer(str(default.config_path), default.package, choice, changed):
                 layers.append(layer)
-                if layer.kind == "experiment" and default.package:
+                if layer.is_own and default.package:
                     packages.add(default.package.partition(".")[0])
-        return Listing(layers, changed, packages - SECTIONS)
+        several = {group for path in parents if (group := str(path).partition("/")[0]) in GROUPS}  # as `dtype: [a, b]`
+        return Listing(layers, changed, packages - SECTIONS, dict.fromkeys(several) | asked.known_choices)
 
     def _layer(
         self, config_path: str, package: str | None, choice: tuple[str, str] | None, changed: Collection[str]
@@ -177,7 +181,7 @@ class Presets:
             values = _values(documents.parse(OmegaConf.to_yaml(source.load_config(config_path).config)), prefix)
         group = choice[0] if choice else None
         origin = f"preset {'='.join(choice)}" if choice and group in changed else None
-        yield Layer(values, "preset" if group in (None, *GROUPS) else "experiment", origin, file, group)
+        yield Layer(values, "experiment" if origin and group not in GROUPS else "preset", origin, file, group)
 
     def hydra_config(self, picks: Sequence[str]) -> DictConfig:
         """Hydra's own node, as its presets make it. The caller must not change it."""

@@ -1,5 +1,6 @@
 """Recipes: plain YAML that holds only its differences from the defaults, or from other recipes."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -21,7 +22,7 @@ Axis = list[str] | str  # its values, or Hydra's syntax for them
 @dataclass(frozen=True)
 class Recipe:
     layer: Layer
-    presets: dict[str, str] = field(default_factory=dict)
+    presets: dict[str, str | None] = field(default_factory=dict)
     sweep: dict[str, Axis] = field(default_factory=dict)
 
     def under(self, keys: Collection[str]) -> "Recipe":
@@ -63,7 +64,7 @@ def _find(name: str, locations: Locations, where: str = "") -> Path:
     known = locations.options("recipe")
     if name in known:
         return known[name]
-    if (path := Path(name).expanduser()).is_file():
+    if (path := Path(os.path.expanduser(name))).is_file():  # noqa: PTH111 - a Path raises on an unknown ~user
         return path
     if by_file_name := [file for file in known.values() if file.name == name]:
         return by_file_name[0]
@@ -79,11 +80,11 @@ def _load(name: str, path: Path, locations: Locations, within: tuple[Path, ...])
         raise Refused(f"The {origin} builds on itself. Remove it from the defaults of {within[-1].name}.")
     with documents.reading(path, "Recipe") as (_, root):
         found = documents.entries(root)
-        bases, presets = _defaults(found.pop("defaults", None))
+        bases, presets = documents.defaults_of(found.pop("defaults", None))
         sweep = _sweep({key: found.pop(key) for key in list(found) if key.partition(".")[0] == "sweep"})
         presets |= {key: found.pop(key).value for key in GROUPS if isinstance(found.get(key), yaml.ScalarNode)}
         values = {key: documents.value_of(key, node) for key, node in found.items()}
-    for base in bases:
+    for base in bases + ["_self_"] * ("_self_" not in bases):
         if base == "_self_":
             yield Recipe(Layer(values, "recipe", origin, file), presets, sweep)
             continue
@@ -93,17 +94,6 @@ def _load(name: str, path: Path, locations: Locations, within: tuple[Path, ...])
         nearby = shadowed or beside if base == file.stem else beside
         other = nearby[0] if nearby else _find(base, locations, f" (in the defaults of {origin})")
         yield from _load(base, other, locations, (*within, file))
-
-
-def _defaults(node: yaml.Node | None) -> tuple[list[str], dict[str, str]]:
-    """The recipes in order, and the presets. Hydra's `override /parallel: tp2` is as good as `parallel: tp2`."""
-    listed = node and documents.value_of("defaults", node)
-    if not isinstance(listed or [], list) or not all(isinstance(entry, str | dict) for entry in listed or ()):
-        raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")
-    bases = [entry for entry in listed or () if isinstance(entry, str)]
-    picks = [pair for entry in listed or () if isinstance(entry, dict) for pair in entry.items()]
-    presets = {str(group).split()[-1].lstrip("/"): str(name) for group, name in picks}
-    return bases + ["_self_"] * ("_self_" not in bases), presets
 
 
 def _sweep(found: dict[str, yaml.Node]) -> dict[str, Axis]:

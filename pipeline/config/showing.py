@@ -9,8 +9,8 @@ from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
 from pipeline.config import Config
-from pipeline.config.compose import Invocation, compose, drafted, scope_of, to_tree
-from pipeline.config.draft import Draft
+from pipeline.config.compose import compose, drafted, scope_of, to_tree
+from pipeline.config.draft import Draft, Invocation
 from pipeline.config.interpolation import Scope, escaped, templates
 from pipeline.config.keys import nest
 from pipeline.errors import Refused

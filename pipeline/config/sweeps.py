@@ -19,7 +19,7 @@ from pipeline.config.schema import INPUT_KEYS, PATH_KEYS
 from pipeline.errors import Problems, Refused, set_in
 
 MAX_POINTS = 10_000
-_HYDRA_FORM = re.compile(r"""(glob|choice|range|sort|shuffle|interval)\(.*\)|(['"]).*\2|\[.*\]""", re.DOTALL)
+_HYDRA_FORM = re.compile(r"""(glob|choice|range|sort|shuffle|interval)\(.*\)|(['"]).*\2""", re.DOTALL)
 _MOST_CORNERS = 64
 
 
@@ -44,7 +44,8 @@ class Grid:
     def suggested(self, overrides: Sequence[str]) -> dict[str, str]:
         """The point that a sweeper plugin's overrides stand for."""
         pairs = ((key, str(typed)) for key, typed in map(split, overrides))
-        return {key: str(hydra_parse("name", typed).value()) if key in self.names else typed for key, typed in pairs}
+        quoted_names = {(key, quoted(name)): name for key in self.names for name in self.axes[key]}
+        return {key: quoted_names.get((key, typed), typed) for key, typed in pairs}
 
 
 def holds_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bool:
@@ -83,6 +84,8 @@ def expand(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multiru
     if searching and not axes:
         problems.add(f"The sweeper has nothing to search. Give a key several values, or set {SEARCH_SPACE}.")
     problems.check()
+    if "recipe" not in axes and "recipe" in words and split(words["recipe"])[1] != draft.typed["recipe"]:
+        return expand([*arguments, words["recipe"]], config_dirs)  # a glob that gave one, whose own sweep counts
     fixed = [word for key, word in words.items() if key not in axes]
     names = frozenset(key for key in axes if _is_name(key, draft))
     direction = flatten(draft.stack.values).get("hydra.sweeper.direction")
@@ -144,12 +147,11 @@ def _values(key: str, typed: str, draft: Draft) -> list[str]:
     if is_as_typed(key) or (is_name and _exists(typed)):
         return [typed]
     if is_name and not _HYDRA_FORM.fullmatch(typed):
-        names = [name.strip() for name in typed.split(",")]
+        commas = "," if key in PATH_KEYS else r",(?![^\[]*\])"  # recipe=[a,b],c is two values
+        names = [name.strip() for name in re.split(commas, typed)]
         if not all(names):
             raise Refused(f"{key}={typed} has an empty value. Put commas only between values.")
         return names
-    if is_name and typed.startswith("["):  # recipe=[a,b],[a,c]
-        return re.split(r"(?<=\])\s*,\s*(?=\[)", typed)
     values = _hydra_values(key, typed, draft, is_name)
     if not values:
         raise Refused(f"{key}={typed} gives no values. Widen it.")

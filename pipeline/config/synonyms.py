@@ -57,6 +57,7 @@ _WORDS_REPLACED_BY = {
     "SmoothQuant is not done here. Set dtype=int8 or dtype=fp8.": "smoothquant use_smooth_quant",
     "Triton's model repository is written for you.": "model_repo model_repository",
     "Log in with `hf auth login`, or set HF_TOKEN.": "hf_token hub_token",
+    "The metric that a search optimises is select.objective.": "optimized_metric",
     "The server takes its key from PIPELINE_API_KEY.": "api_key",
 }
 INSTEAD = {word: advice for advice, words in _WORDS_REPLACED_BY.items() for word in words.split()}

@@ -24,6 +24,10 @@ FLOW = "engines or PyTorch"
 MULTI_MODEL = "whether Triton starts the ranks"
 DEVICES = "the GPUs that it can see"
 
+# TensorRT-LLM's two flows in our settings, and its own words for the first.
+ENGINE_FLOW, _TORCH_FLOW = {"backend.name": "trtllm"}, {"backend.name": "trtllm_torch"}
+ENGINE_FLOW_WORDS = ("tensorrt", "trt")
+
 
 @dataclass(frozen=True)
 class Program:
@@ -33,7 +37,7 @@ class Program:
     own: Mapping[str, str] = field(default_factory=dict)  # and those that do not
     operands: tuple[str, ...] = ()  # the flag that each stands for
     defaults: Mapping[str, tuple[str, object]] = field(default_factory=dict)  # only those that checks need
-    implies: Mapping[str, str] = field(default_factory=lambda: {"backend.name": "trtllm"})
+    implies: Mapping[str, str] = field(default_factory=lambda: ENGINE_FLOW)
     is_a_rank: bool = False  # it opens the engine, so it must be started once for each rank
     common_name: bool = False  # anyone may have a script of that name
 
@@ -45,7 +49,7 @@ _MODEL = "model_dir model_version chatglm_version dtype tp_size pp_size weight_o
 _CONVERTS = {"output_dir": WRITES, "world_size": WORLD_SIZE, "use_weight_only": QUANTIZES}
 _BUILDS = {"output_dir": WRITES, "max_output_len": ANSWER_LIMIT, "max_num_tokens": TOKEN_BUDGET}
 _PORTS = "http_port grpc_port metrics_port"
-_TRITON = {"backend.name": "trtllm", "serve.name": "triton"}
+_TRITON = ENGINE_FLOW | {"serve.name": "triton"}
 
 CONVERT = Program(("convert_checkpoint.py",), "convert", _MODEL, _CONVERTS, defaults=_LAYOUT)
 QUANTIZE = Program(
@@ -116,7 +120,7 @@ TRTLLM_SERVE = Program(
     | dict.fromkeys(("free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"), KV_SHARE),
     operands=("model",),
     defaults=_LAYOUT,
-    implies={"backend.name": "trtllm_torch"},
+    implies=_TORCH_FLOW,
 )
 VLLM = Program(
     ("vllm serve", "vllm.entrypoints.openai.api_server", "vllm-openai"),

@@ -120,12 +120,12 @@ def _serving(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> 
     flow = step.known(programs.FLOW)
     if step.source:  # its operand is the engine
         stated.pop("model.source", None)
-    if step.source or (flow and flow.value in ("tensorrt", "trt")):
-        stated["backend.name"] = "trtllm"
+    if runs_an_engine := step.source or (flow and flow.value in programs.ENGINE_FLOW_WORDS):
+        stated |= programs.ENGINE_FLOW
     elif flow and flow.value != "pytorch":
         step.left_out.append((flow.flag, ""))
     if share := step.known(programs.KV_SHARE):
-        if stated["backend.name"] == "trtllm_torch":
+        if not runs_an_engine:
             stated[f"{_OPTIONS}kv_cache_config"] = {"free_gpu_memory_fraction": share.value}
         else:
             step.left_out.append((share.flag, "The KV cache is sized from the limits."))

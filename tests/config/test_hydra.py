@@ -116,6 +116,13 @@ def test_experiments_and_groups_of_ones_own(project, typed, expected):
         (None, "", ["hydra/launcher=ray"], "hydra/launcher=ray is not a preset"),
         (None, "", ["hydra.run.folder=x"], "There is no setting hydra.run.folder"),
         (None, "", ["hydra.launcher.n_jobs=2"], "hydra/launcher=joblib"),
+        (None, "", ["hydra.launcher=joblib"], "try hydra/launcher=joblib"),
+        (None, "", ["hydra.verbose=3"], "hydra.verbose is not valid"),
+        (None, "", ["+hydra.job.env_set.A=[1]"], "hydra.job.env_set"),
+        (None, "", ["recipe=~nobody_at_all/x"], "neither a file nor"),
+        (None, "", ["backend.options.a=${oc.env:HF_TOKEN,x}"], "would put a secret in the record"),
+        ("experiment/x", "output_dir: o", ["+experiment=x"], "Make `# @package _global_` its first line"),
+        ("experiment/x", GLOBAL + "hydra: {searchpath: [conf]}", ["+experiment=x"], "goes in the root config"),
         (None, "", ["hydra.job.chdir=true"], "hydra.job.chdir cannot be honoured"),
         (None, "", ["hydra.mode=sometimes"], "hydra.mode is not valid"),
         (None, "", ["hydra.run.dir=${nothing}"], "hydra.run.dir cannot be interpolated"),
@@ -175,7 +182,8 @@ def test_what_would_expand_without_end_is_refused():
 
 
 @pytest.mark.parametrize(
-    "theirs", ["lr: 0.1", "defaults: [{model: resnet}, {db: '???'}]\nmodel: {depth: 5}\noutput_dir: theirs"]
+    "theirs",
+    ["lr: 0.1\ndtype: float32", "defaults: [{model: resnet}, {db: '???'}]\nmodel: {depth: 5}\noutput_dir: theirs"],
 )
 def test_another_programs_root_is_left_alone(llama, theirs):
     write("conf/config.yaml", theirs)
@@ -185,6 +193,46 @@ def test_another_programs_root_is_left_alone(llama, theirs):
     assert (plan.world_size, plan.output_dir) == (3, str(Path("outputs").absolute()))
     assert any("conf/config.yaml has none of pipeline's groups" in note for note in plan.notes)
     assert compose([]).settings.model.source == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("root", "site", "typed", "expected"),
+    [
+        ("defaults: [{site: a}]", "model: {source: a/b}", [], {"model.source": "a/b"}),
+        ("defaults: [{model: '???'}]\noutput_dir: o", "", ["model=./x"], {"model.source": "./x", "output_dir": "o"}),
+        ("model: {weights: random}", "", [], {"model.weights": "random"}),
+        ("defaults: [{site: a}]", "defaults: [{/parallel: tp2}]", ["parallel=tp4"], {"parallel.tp": 4}),
+        ("defaults: [{model: gpt2}, {optional site: '${model}'}]", "", ["model=./x"], {"model.source": "./x"}),
+        ("defaults: [{model: chatglm2}, {site: a}]", "model: {source: a/b}", [], {"model.variant": "chatglm2"}),
+    ],
+)
+def test_a_root_with_nothing_foreign_composes_as_in_hydra(root, site, typed, expected):
+    write("conf/config.yaml", root)
+    write("conf/site/a.yaml", GLOBAL + site)
+    assert subset(expected, *typed) == expected
+
+
+def test_a_preset_that_beats_an_experiment_is_whole_and_a_recipe_may_pick_both():
+    write("conf/experiment/x.yaml", GLOBAL + "model: {source: a/b}\ngeneration: {seed: 5}")
+    write("r.yaml", "experiment: x\nmodel: llama3_8b")
+    assert values("recipe=r.yaml") == values("model=llama3_8b", "generation.seed=5")
+    scaling = values("model=llama3_8b", "model.shape.rope_scaling={factor:2}")["model.shape"]["rope_scaling"]
+    assert scaling == {"factor": 2}
+
+
+def test_a_recipes_own_sweep_is_never_dropped(cli, llama):
+    assert len(expand(["recipe=glob(choo*)"]).points) == 12
+    assert "is a sweep over" in cli("plan", "-m", llama.override, "recipe=choose,small", code=2).out
+
+
+def test_each_point_has_its_own_environment_but_a_sweep_has_one_launcher(hydra_block, cli, llama):
+    for name, more in {"a": "", "b": "select: {prefer: lowest}", "c": "hydra.verbose: true"}.items():
+        write(f"conf/experiment/{name}.yaml", f"{GLOBAL}hydra: {{job: {{env_set: {{FOR_THE_JOB: {name}}}}}}}\n{more}")
+    shown = cli("convert", "-m", llama.override, "+experiment=a,b,c", "vars.api_key=s3cret,s3cret2", code=2).out
+    assert Path("heard.txt").read_text().split()[2:12:3] == ["a", "a", "b", "b"]
+    assert "hydra.verbose differs from the first point's" in shown
+    assert "select.prefer=lowest (set in preset experiment=b) has no effect" in " ".join(shown.split())
+    assert not [file for file in Path("logs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
 
 
 def test_a_root_of_ones_own_need_not_list_every_group(cli):
@@ -306,6 +354,8 @@ def test_a_dictconfig_is_resolved_in_its_owners_tree(llama):
     node = {"model": str(llama.path), "parallel": {"tp": "${gpus}"}, "generation": {"seed": "${parallel.tp}"}}
     plan = pipeline.plan(OmegaConf.create({"gpus": 2, "engine": node}).engine)
     assert (plan.world_size, plan.generation.seed) == (2, 2)
+    with pytest.raises(pipeline.Refused, match="output_dir cannot be read"):
+        pipeline.plan(OmegaConf.create({"output_dir": "${oc.env:NOT_SET_ANYWHERE}/o"}))
     with pytest.raises(pipeline.Refused, match=r"Did you mean generation\.num_beams"):
         pipeline.plan({"generation": {"num_beam": 2}})
 

@@ -127,7 +127,8 @@ def test_points_that_take_turns_are_comparable_and_a_failure_stops_no_other(llam
     assert [point["status"] for point in summary()] == ["failed", "unfinished"]
     assert "not comparable" not in command(*asked, code=1).out
     assert [point["status"] for point in summary()] == ["failed", "ok"]
-    command("resume", "outputs/latest", "hydra/launcher=submitit_local")
+    command("resume", "outputs/latest", "hydra/launcher=submitit_local", "+hydra.job.env_set.MY_TOKEN=s3cret")
+    assert not [file for file in Path("outputs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     for point in summary():
         right_tokens(rows_of(point), llama, 6)
 
