@@ -16,6 +16,7 @@ from pipeline.models.parts import Part
 from pipeline.models.published import open_weights
 from pipeline.quant import Quantized, with_positive_scales
 from tests import tiny
+from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_adapters import adapt
 from tests.models.test_families import LONG
 from tests.quant.publishers import SCHEMES, Gptq, publish
@@ -83,8 +84,8 @@ def test_on_a_cpu_only_the_rounding_of_activations_is_left(published, scheme, la
     ("scheme", "layout"),
     [("gptq_act_order", "tp2"), slowly("w8a8", "tp1"), slowly("fp8_channels", "tp1"), slowly("w8a16", "tp1")],
 )
-def test_tensorrts_graph_is_exact(machine, published, scheme, layout):
-    machine("l4", "l4")
+def test_tensorrts_graph_is_exact(gpus, published, scheme, layout):
+    gpus(int(layout[-1]))
     assert error(published(scheme), *ON_A_GPU, f"parallel={layout}") < 1e-4
 
 

@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pipeline
 from tests import tiny
+from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.quant.publishers import SCHEMES
 from tests.quant.test_published import ON_A_GPU, assert_reference_equal, error, slowly
 
@@ -74,8 +75,8 @@ def test_on_a_cpu(published, scheme, layout, bound):
     ("scheme", "layout"),
     [("awq", "tp2"), ("mxfp4", "tp1"), ("w8a16", "tp1"), ("fp8_channels", "tp1"), ("gptq_act_order", "tp1")],
 )
-def test_tensorrts_graph_is_exact(machine, published, scheme, layout):
-    machine("l4", "l4")
+def test_tensorrts_graph_is_exact(gpus, published, scheme, layout):
+    gpus(int(layout[-1]))
     assert error(published(scheme), *ON_A_GPU, f"parallel={layout}") < 1e-4
 
 

@@ -17,6 +17,7 @@ real = pytest.mark.gpu
     ("where", "backend", "ranks", "override"),
     [
         pytest.param("stand-in", "trtllm", 1, "dtype=fp16", marks=pytest.mark.slow),
+        pytest.param("stand-in", "trtllm", 1, "dtype.kv_cache=fp8", marks=pytest.mark.slow),
         pytest.param("real", "trtllm", 1, "dtype=fp16", marks=real),
         pytest.param("real", "trtllm", 1, "dtype=int8", marks=real),
         pytest.param("real", "trtllm", 1, "generation.num_beams=2", marks=real),
