@@ -65,7 +65,7 @@ class Stack:
                 value = _with_entry(tree, inner, REMOVED if drops else value)
             elif (
                 value == "???"
-                and layer.kind != "typed"
+                and layer.kind == "preset"
                 and self.layers.get(holder, layer).file
                 and self.values.get(holder)
             ):
