@@ -118,6 +118,7 @@ class Backend(ABC):
     starts_ranks = False  # we start one process, and the backend starts the ranks
     needs_open_mpi = False
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
+    has_published_speeds = False  # that the speed forecast was fitted to
     gives_logprobs = True
     fixed_beams = False  # every request must have as many beams as the engine
     int4_sm = 0  # the oldest GPU that it has int4 for
@@ -151,6 +152,12 @@ class Backend(ABC):
     def holding(self, engine: EngineSpec) -> Holding | None:
         """How it keeps the levels of a model that was published quantized. None is that it widens them."""
         return None
+
+    def held_precision(self, engine: EngineSpec) -> str:
+        """The type that the layers' weights are in, on the device."""
+        if not (self.builds and engine.checkpoint.packing):
+            return engine.precision
+        return engine.checkpoint.dtype if not self.holding(engine) else engine.precision.replace("mxfp4", "int8")
 
     def activations(self, engine: EngineSpec) -> str:
         """The type that they are rounded to, where they meet a publisher's levels."""

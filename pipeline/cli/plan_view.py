@@ -1,6 +1,7 @@
 """Plans, and the artifacts that `pipeline inspect` is given, laid out for reading."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.backends import backend, read_foreign
@@ -12,7 +13,9 @@ from pipeline.launch.slurm import resources
 from pipeline.models.parts import parameters
 from pipeline.planning.given_engine import not_an_artifact
 from pipeline.planning.memory import largest_limits
+from pipeline.report.columns import figure
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits, Manifest, Source
+from pipeline.spec.forecast import Forecast, Range
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Stage
@@ -47,6 +50,10 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
     if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
         batch, length = largest_limits(engine, plan.device)
         terminal.field("fits", f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch")
+    if plan.forecast:
+        terminal.field("forecast", "\n".join(_forecast(plan.forecast)))
+    elif plan.device.is_gpu:
+        terminal.field("forecast", "none of speed. It needs hardware.bandwidth_gb_s and hardware.float16_tflops")
     if job := plan.launch.job:
         asked = shlex.join(["sbatch", *resources(plan, job), *job.options])
         terminal.field("job", f"a step of allocation {job.allocation}" if job.allocation else asked, wrap=False)
@@ -65,6 +72,26 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
         terminal.field("note", note, "yellow")
     for obstacle in plan.obstacles:
         terminal.field("blocked", f"Before {obstacle.stage} on this machine: {obstacle.problem}", "yellow")
+
+
+def _forecast(forecast: Forecast) -> Iterator[str]:
+    def told(figures: Range, what: str) -> str:
+        return f"{figure(figures.expected)} {what} ({figure(figures.low)} to {figure(figures.high)})"
+
+    load = forecast.load
+    pace = f"{load.arrival_rate:g} requests a second" if load.arrival_rate else count(load.concurrency or 1, "request")
+    lengths = f"{load.input_len:,} in and {load.output_len:,} out"
+    yield f"not measured: {pace}, {lengths}, {forecast.running:,} running at once"
+    if forecast.ttft_ms:
+        yield f"{told(forecast.ttft_ms, 'ms to the first token')}, bound by {forecast.prefill_bound}"
+    else:
+        yield "TOO SLOW: the queue would grow without end. Raise limits.max_batch_size, or use more or faster GPUs"
+    yield f"{told(forecast.tpot_ms, 'ms for each later token')}, bound by {forecast.decode_bound}"
+    used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
+    yield told(forecast.output_tokens_per_s, "output tokens/s") + used
+    if price := forecast.price_per_million_tokens:
+        yield told(price, "for a million output tokens")
+    yield forecast.basis
 
 
 def _show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -> None:

@@ -17,15 +17,18 @@ from pipeline.cli.run_view import StageDisplay
 from pipeline.cli.terminal import Terminal, print_error
 from pipeline.config.sweeps import expand
 from pipeline.report import Comparison
-from pipeline.report.columns import cell, label, setting
+from pipeline.report.columns import cell, figure, label, setting
 from pipeline.report.files import HTML
 from pipeline.report.outputs import Sample
 from pipeline.report.rows import Row
+from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Plan, Stage
 from pipeline.store.files import to_json
 from pipeline.text import count, printable, short_path, shortened, size
 
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
+_FORECAST = {"ttft_ms": "~TTFT ms", "tpot_ms": "~TPOT ms", "output_tokens_per_s": "~tokens/s"}
+_FORECAST["price_per_million_tokens"] = "~price a million"
 _AROUND_MARK = 40  # characters
 _SHOWN_VALUE = 60
 
@@ -122,7 +125,15 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     terminal.heading(" · ".join([title, *work]))
     made: set[str | None] = set()
     header = ("#", *plan.points[0].values, "ranks", "memory a rank", "convert", "build")
-    terminal.table(header, [_planned_row(point, made) for point in plan.points], indent=2)
+    forecasts = [_forecast_cells(point.plan.forecast if point.plan else None) for point in plan.points]
+    columns = [name for name in _FORECAST if any(name in cells for cells in forecasts)]
+    rows = (
+        [*_planned_row(point, made), *(cells.get(name, "") for name in columns)]
+        for point, cells in zip(plan.points, forecasts, strict=True)
+    )
+    terminal.table((*header, *(_FORECAST[name] for name in columns)), rows, indent=2)
+    if columns:
+        terminal.field("~", "A forecast, and no measurement. A point's own plan gives the ranges.", "dim")
     for point in refused:
         terminal.field(f"#{point.number}", "Refused: " + "\n".join(point.problems), "red")
     remarks: dict[str, list[str]] = {}
@@ -132,6 +143,12 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     for remark, names in remarks.items():
         where = "" if len(names) == len(plan.points) - len(refused) else f"{' '.join(names)}: "
         terminal.field("note", where + remark, "yellow")
+
+
+def _forecast_cells(forecast: Forecast | None) -> dict[str, str]:
+    ranges = {name: getattr(forecast, name) for name in _FORECAST} if forecast else {}
+    too_slow = {"ttft_ms": "too slow"} if forecast else {}
+    return too_slow | {name: figure(each.expected) for name, each in ranges.items() if each}
 
 
 def _planned_row(point: Point, made: set[str | None]) -> list[str]:

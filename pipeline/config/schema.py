@@ -69,6 +69,12 @@ class HardwareSettings(Frozen, frozen=True):
     sm: Annotated[int, Meta(ge=10, le=999)] | None = None  # The GPU's compute capability, as 89 for 8.9.
     count: Auto | Positive = "auto"  # GPUs on each host.
     memory_gib: Auto | Amount = "auto"  # The memory of one GPU, or of the host where the CPU computes.
+    bandwidth_gb_s: Amount | None = None  # Of one GPU's memory. This and the next give a forecast of speed.
+    float16_tflops: Amount | None = None  # The GPU's peak in 16 bits, without sparsity.
+    fp8_tflops: Amount | None = None  # Its peak in FP8, where it has that.
+    link: Literal["pcie", "nvlink"] = "pcie"  # What joins the GPUs of a host.
+    link_gb_s: Amount = 32.0  # That link's rate for one GPU, in one direction.
+    price_per_hour: Amount | None = None  # Of one GPU, in any currency; it gives a price for a million tokens.
 
 
 class LaunchSettings(Frozen, frozen=True):

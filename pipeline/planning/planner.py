@@ -13,6 +13,7 @@ from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
+from pipeline.forecast import forecast, load_of
 from pipeline.launch.planning import plan_launch
 from pipeline.models.resolve import Model, Unconvertible, resolve_model
 from pipeline.planning import memory, reuse
@@ -152,6 +153,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         output_dir=str(output_dir),
         cache_dir=str(cache_dir),
         settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
+        forecast=forecast(engine, device, settings, load_of(settings, evaluation.scenario, prompts, workload.count)),
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

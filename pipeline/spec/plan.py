@@ -10,6 +10,7 @@ from pipeline.errors import Problem, Problems, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.forecast import Forecast
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Shard
@@ -79,6 +80,7 @@ class Plan(Frozen, frozen=True):
     cache_dir: str
     settings: dict[str, Any]  # by dotted key, with each `auto` resolved
     commands: dict[str, str] = field(default_factory=dict)  # those of an outside toolchain, by what they do
+    forecast: Forecast | None = None  # of speed, on a GPU whose rates are known
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterator, Mapping
 
 from pipeline.backends import Backend
-from pipeline.backends.trtllm.memory import POOL_SHARE, forecast, request_tokens
+from pipeline.backends.trtllm.memory import POOL_SHARE, Options, forecast, request_tokens, weight_bits
 from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
@@ -42,9 +42,15 @@ _OWNED = {
 
 class TensorRtLlm(Backend):
     paged = True
+    has_published_speeds = True
     gives_logprobs = False
     fp8_cache_sm = 89
     forecast = staticmethod(forecast)
+
+    def held_precision(self, engine: EngineSpec) -> str:
+        if not (scheme := Options.of(engine).quant_algo):
+            return super().held_precision(engine)
+        return f"{'fp' if 'FP' in scheme else 'int'}{weight_bits(scheme):.0f}"
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         if device.sm and device.sm < _OLDEST_SM:
