@@ -66,7 +66,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     if experts := model.experts:
         few = gathered_tokens(engine)
         copies = few * experts.chosen * 3 * len(shard.mlp) * model.hidden_size * width
-        mlp += copies + (tokens - few) * experts.count * (3 * len(shard.mlp) + model.hidden_size) * width
+        mlp += copies + tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
         mlp += shifted * tokens * experts.count * 2 * (len(shard.mlp) + model.hidden_size) * width
     if is_unfused(model):
         attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
@@ -81,18 +81,16 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
 def build_memory(engine: EngineSpec) -> int:
     """Of the host, for one rank. TensorRT holds a little over three copies of its weights, and each layer's graph."""
     return 512 * MIB + max(
-        max(int(3.1 * forecast(engine, shard).weights), _rounding_experts(engine, shard)) + 8 * MIB * len(shard.layers)
+        max(int(3.1 * forecast(engine, shard).weights), _packing_experts(engine, shard)) + 8 * MIB * len(shard.layers)
         for shard in shards(engine.model, engine.parallel)
     )
 
 
-def _rounding_experts(engine: EngineSpec, shard: Shard) -> int:
-    """A layer's experts are rounded all at once: their floats are in memory, beside copies of their levels."""
+def _packing_experts(engine: EngineSpec, shard: Shard) -> int:
+    """A layer's experts are rounded or repacked all at once. The bytes that each weight takes then are measured."""
     model = engine.model
-    if not (model.experts and engine.quantization):
-        return 0
-    weights = 3 * model.experts.count * model.hidden_size * len(shard.mlp)
-    return weights * (FLOAT_BYTES[engine.checkpoint.dtype] + 1)
+    each = 7 if engine.checkpoint.packing else FLOAT_BYTES[engine.checkpoint.dtype] + 1.25 if engine.quantization else 0
+    return int(each * 3 * model.experts.count * model.hidden_size * len(shard.mlp)) if model.experts else 0
 
 
 @lru_cache(maxsize=64)  # the search for limits that fit asks many times
