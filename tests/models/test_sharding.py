@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from pipeline.models.checkpoint import VERSIONS, write_checkpoint
-from pipeline.models.parts import part_shapes
+from pipeline.models.parts import HEAD, Part, part_shapes
 from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.model import Layout, ModelSpec
 from tests.properties import seeded
@@ -61,7 +61,7 @@ def test_shards_of_any_shape_reassemble_exactly(spec):
     def join(layer, module, kind, pieces, axis=None):
         if axis is None:  # whole on every rank
             assert all(np.array_equal(piece, pieces[0]) for piece in pieces)
-        rebuilt[layer, module, kind] = pieces[0] if axis is None else np.concatenate(pieces, axis)
+        rebuilt[Part(layer, module, kind)] = pieces[0] if axis is None else np.concatenate(pieces, axis)
 
     def held(ranks, name):
         return [(k, [rank[f"{name}.{k}"] for rank in ranks]) for k in ("weight", "bias") if f"{name}.{k}" in ranks[0]]
@@ -71,7 +71,7 @@ def test_shards_of_any_shape_reassemble_exactly(spec):
         for kind, pieces in held(stages[stage], f"transformer.{name}"):
             join(None, module, kind, pieces)
     head, padding = np.split(np.concatenate([rank["lm_head.weight"] for rank in stages[-1]]), [model.vocab_size])
-    rebuilt[None, "head", "weight"] = head
+    rebuilt[HEAD] = head
     assert not padding.any()
 
     prefixes = (f"transformer.layers.{n}" for n in range(model.num_layers))
@@ -88,7 +88,7 @@ def test_shards_of_any_shape_reassemble_exactly(spec):
             join(layer, "q", kind, [piece[:width] for piece, width in zip(pieces, widths, strict=True)], 0)
             for half, module in enumerate("kv"):
                 own = [np.split(piece[width:], 2)[half] for piece, width in zip(pieces, widths, strict=True)]
-                rebuilt[layer, module, kind] = _one_for_each_group(own, widths, model)
+                rebuilt[Part(layer, module, kind)] = _one_for_each_group(own, widths, model)
 
     assert rebuilt.keys() == whole.keys()
     assert all(np.array_equal(rebuilt[part], weights) for part, weights in whole.items())
