@@ -50,4 +50,5 @@ def test_the_commands_do_what_the_page_shows():
     # The server was asked the first of the sweep's questions, so it must answer as the winner did.
     (answer,) = [json.loads(log) for (commands, _), log in zip(steps, logs, strict=True) if "curl" in commands]
     first = json.loads(Path("outputs/latest/002/generations.jsonl").read_bytes().splitlines()[0])
-    assert answer["choices"][0]["message"]["content"] == first["text"] == "The capital of France is Paris."
+    assert answer["choices"][0]["message"]["content"] == first["text"]
+    assert first["text"].startswith("The capital of France is Paris.")  # whether int8 goes on depends on the CPU

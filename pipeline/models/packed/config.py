@@ -143,7 +143,7 @@ def _compressed_tensors(fields: Fields) -> tuple[Packing, _Chosen]:
     packings = {_weights_of(Fields(group.get("weights", _Section), group.where)) for group in groups.values()}
     if len(packings) != 1:
         raise Refused(f"{fields.where} has config_groups that differ in their weights. Supported: one scheme for all.")
-    targets = [target for group in groups.values() for target in group.get("targets", list[str], [])]
+    targets = [target for group in groups.values() for target in group.get("targets", list[str], ["Linear"])]
     wanted, ignored = _matcher(targets, fields), _matcher(fields.get("ignore", list[str], []), fields)
     return packings.pop(), lambda name: ("Linear" in targets or wanted(name)) and not ignored(name)
 
