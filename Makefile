@@ -8,10 +8,10 @@ run: $(INSTALLED)  # add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline parallel=tp2 backend=onnxruntime $(ARGS)
 
 test: $(INSTALLED)  # tiny models; no network
-	$(BIN)/pytest -n 2 -m "not slow and not gpu" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not (slow or long or gpu)" $(ARGS)
 
-test-slow: $(INSTALLED)  # published weights, installation, system packages
-	$(BIN)/pytest -m "slow and not gpu" $(ARGS)
+test-slow: $(INSTALLED)  # published weights, installation, system packages, and every case of what `test` samples
+	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not gpu" $(ARGS)
 
 test-cuda: $(INSTALLED)  # what needs a GPU but no TensorRT
 	$(BIN)/pytest -m gpu tests/backends/tensorrt/test_cuda.py $(ARGS)

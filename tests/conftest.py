@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import pkgutil
+import re
 import shutil
 import signal
 import subprocess
@@ -58,6 +59,13 @@ def reference_here(request, monkeypatch):
     """It has a process of its own in slow tests, and wherever the command does."""
     if not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
         monkeypatch.setattr("pipeline.evaluation.reference.Call", ReferenceHere)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (sample := item.get_closest_marker("sample")) and not re.search(sample.args[0], item.callspec.id):
+            item.add_marker("long")
 
 
 def pytest_collection_finish():

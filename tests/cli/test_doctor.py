@@ -55,6 +55,7 @@ def add_to_path(monkeypatch, files):
     monkeypatch.setenv("PYTHONPATH", str(Path("packages").resolve()), prepend=os.pathsep)
 
 
+@pytest.mark.long
 def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeypatch):
     add_to_path(monkeypatch, {"torch.py": "raise SystemExit('torch was imported')"})
     Path("conf/dtype").mkdir(parents=True)
@@ -84,6 +85,7 @@ def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
         ("if nbytes == 16: data[:8] = data[8:]", "e-04 (limit 2e-02)"),  # one row gets the other's token
     ],
 )
+@pytest.mark.long
 def test_an_engine_that_computes_something_else_is_wrong(machine, deep, monkeypatch, fault, said):
     machine("l4")
     add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})

@@ -20,6 +20,7 @@ def llama_2(own_llama):
     return f"model.source={own_llama.path}"
 
 
+@pytest.mark.long
 def test_too_few_ranks(llama_2):
     result = command("recipe=llama7b_tp2", llama_2).result
     assert (result["world_size"], [check["passed"] for check in result["checks"]]) == (2, [True, True])
@@ -31,6 +32,7 @@ def test_tritons_rank_count(family, ranks):
     assert command("run", "recipe=chatglm2_triton", source, f"parallel.tp={ranks}").result["world_size"] == ranks
 
 
+@pytest.mark.long
 def test_accidental_batch(llama_2):
     Path("book.txt").write_bytes(b"The dog sleeps on.\r\\n" * 3000 + b"The end.")
     outcome = command("recipe=llama7b_long_document", llama_2, "prompts.file=book.txt")
@@ -39,6 +41,7 @@ def test_accidental_batch(llama_2):
     assert row["dropped_tokens"] > 10_000
 
 
+@pytest.mark.long
 def test_beams(cli, family):
     model = family("baichuan1_13b")
     asked = ["recipe=baichuan13b_beams", f"model.source={model.path}", "dtype=float32", "generation.max_new_tokens=12"]
@@ -58,6 +61,7 @@ def test_a_sweep_that_ends_in_a_choice(cli, llama):
 
 
 @pytest.mark.parametrize("recipe", ["recipe=beams", "recipe=story", "recipe=small"])
+@pytest.mark.long
 def test_recipes_for_the_default_model(llama, recipe):
     outcome = command(recipe, llama.override, "evaluate=speed")
     assert all(row["token_ids"] for row in outcome.rows)

@@ -68,6 +68,7 @@ def references(tmp_path_factory):
 
 
 @pytest.mark.parametrize("dtype", ["dtype=float32", "dtype=float16", "dtype=bfloat16", "dtype=int8"])
+@pytest.mark.sample("float32")
 def test_a_wrong_shard_fails_where_the_right_one_passes(cli, llama, dtype, references):
     Path("outputs/cache").mkdir(parents=True)
     Path("outputs/cache/references").symlink_to(references)
@@ -80,6 +81,7 @@ def test_a_wrong_shard_fails_where_the_right_one_passes(cli, llama, dtype, refer
     assert not any(check["passed"] for check in outcome.result["checks"])
 
 
+@pytest.mark.long
 def test_in_int4_a_wrong_shard_is_told_from_the_loss_of_rounding(cli, llama):
     """A random model's logits are too flat to keep their order in int4. test_real_evaluation.py has a real one."""
     lenient = ["evaluate.min_top1_agreement=0", "evaluate.max_kl=100"]

@@ -90,6 +90,7 @@ def data_set_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
 
 
+@pytest.mark.long
 def test_every_kind_of_task_scores_as_with_the_harnesses_own_model(cli, llama, tmp_path):
     folder = write_tasks(tmp_path / "tasks")
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama.path)

@@ -80,6 +80,7 @@ def test_a_killed_rank_is_named(generating, victim):
     assert not any(map(os.path.exists, shared))
 
 
+@pytest.mark.long
 def test_a_rank_that_sleeps_for_ever_is_named(generating):
     driver, ranks = generating("launch.stall_timeout_s=4")
     ranks[1].suspend()
@@ -89,6 +90,7 @@ def test_a_rank_that_sleeps_for_ever_is_named(generating):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long
 def test_an_interrupted_run_says_so_in_its_record(generating, how):
     driver, _ = generating()
     driver.send_signal(how)
@@ -222,6 +224,7 @@ def test_ranks_that_find_themselves_alone_do_not_run(llama, monkeypatch):
         pipeline.run([llama.override, "parallel=tp2"])
 
 
+@pytest.mark.long
 def test_idle_ranks_sleep_and_outlast_the_stall_timeout(llama):
     with pipeline.load([llama.override, "parallel=tp2", "launch.stall_timeout_s=3"]) as engine:
         log = Path("outputs/latest/logs/rank1.log").read_text()

@@ -56,6 +56,7 @@ def engine_logits(*overrides):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_a_merged_adapter_matches_peft(family, tmp_path, name, settings):
     base = family(name)
     adapted = adapt(base, tmp_path / "adapter", **settings)

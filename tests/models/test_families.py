@@ -30,6 +30,7 @@ def assert_matches(model, *overrides, beams=2):
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sample("-tp1|llama-")
 def test_family_matches_its_reference(family, name, layout):
     engine = assert_matches(family(name), f"parallel={layout}")
     assert engine.world_size == {"tp1": 1, "tp2pp2": 4}[layout]
@@ -37,6 +38,7 @@ def test_family_matches_its_reference(family, name, layout):
 
 @pytest.mark.parametrize("layout", ["tp2", "pp2"])
 @pytest.mark.parametrize("name", ["llama", "llama_tied", "gpt2"])
+@pytest.mark.sample("llama-")
 def test_two_ranks(family, name, layout):
     assert_matches(family(name), f"parallel={layout}")
 
@@ -51,6 +53,7 @@ def test_two_ranks(family, name, layout):
         ("baichuan1_13b", "parallel.tp=4"),
     ],
 )
+@pytest.mark.sample("tp=3")
 def test_layouts_that_do_not_divide_evenly(family, name, override):
     assert_matches(family(name), override)
 
@@ -128,5 +131,6 @@ def test_rope_scaling_in_both_generations_of_config(tmp_path, scaling):
     assert pipeline.plan([model.override]).engine.model == newer
 
 
+@pytest.mark.long
 def test_two_threads_a_rank_share_one_pool(llama):
     assert_matches(llama, "parallel=tp2", "launch.threads=2")

@@ -74,6 +74,7 @@ def fetched(hub):
     return {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}
 
 
+@pytest.mark.long
 def test_only_the_needed_files_are_fetched_and_then_no_network_is(hub):
     command("plan", "model=org/tiny", env=hub.env)
     small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -102,6 +103,7 @@ def test_only_the_needed_files_are_fetched_and_then_no_network_is(hub):
         (["model=org-/name"], "org-/name is not a valid hub id"),
     ],
 )
+@pytest.mark.long
 def test_a_model_that_cannot_be_had_says_why(hub, overrides, said):
     assert said in command(*overrides, env=hub.env, code=2).err
 

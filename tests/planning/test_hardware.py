@@ -134,6 +134,7 @@ def test_auto_dtype_is_the_published_one_where_the_gpu_has_it():
         ("l4", "11.4.0.107", ("0.106", "0.107")),
     ],
 )
+@pytest.mark.long
 def test_an_engine_of_another_gpu_or_tensorrt_is_rebuilt_or_refused(machine, cli, refusal, llama, gpu, tensorrt, both):
     machine("l4")
     asked = [llama.override, "dtype=int8", "limits.max_batch_size=3"]

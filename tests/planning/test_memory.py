@@ -26,6 +26,7 @@ def shaped(**changes):
     ],
     ids=["weights", "quantized", "cache", "logits", "long", "window", "alibi"],
 )
+@pytest.mark.long
 def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(model, batch, length, overrides):
     limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={length}"]
     with pipeline.load([*model, *limits, *overrides]) as engine:

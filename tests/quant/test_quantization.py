@@ -58,6 +58,7 @@ def errors(model, *overrides):
 
 
 @pytest.mark.parametrize(("name", "layout"), list(zip(FAMILIES, ["tp2", "tp1", "pp2"] * 4, strict=True)))
+@pytest.mark.sample("llama-")
 def test_every_family_runs_in_int8_and_int4(family, name, layout):
     """Unrelated logits would be 1.4 apart."""
     (wide, _), (narrow, unexplained) = (
@@ -77,6 +78,7 @@ def test_every_family_runs_in_int8_and_int4(family, name, layout):
         ("llama", ["dtype=int8", "parallel=tp2"], None),
     ],
 )
+@pytest.mark.long
 def test_the_rounded_reference_equals_an_engine_that_rounds_only_weights(
     machine, family, tmp_path, name, settings, adapted
 ):

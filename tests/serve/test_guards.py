@@ -87,6 +87,7 @@ def test_sigterm_finishes_the_requests_in_hand_and_frees_the_port(narrow, llama)
         ([signal.SIGINT, signal.SIGINT], 600, 130, "Interrupted"),
     ],
 )
+@pytest.mark.long
 def test_a_request_that_will_not_end_is_cut_off(narrow, signals, timeout_s, code, said):
     with servers.serving(*narrow, f"serve.drain_timeout_s={timeout_s}") as server, pending(server, **ENDLESSLY):
         wait_for(server.admitted)

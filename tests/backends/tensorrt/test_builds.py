@@ -42,6 +42,7 @@ LAYOUTS = ["parallel=tp2", "parallel=tp1", "parallel=pp2", "generation.num_beams
         pytest.param("qwen3_moe", "dtype=int4", "parallel=tp1", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_rtx_builds_an_engine_for_each_rank(cli, family, name, dtype, layout):
     folder, inputs = built(cli, family(name).override, *RTX, dtype, layout)
     engines = sorted(folder.glob("rank*.engine"))
@@ -67,6 +68,7 @@ def assert_within_the_forecast(folder):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.long
 def test_an_engine_grows_with_its_weights_as_the_forecast_does(dtype):
     def sizes(width):
         shape = f"hidden_size:{width},intermediate_size:{3 * width},num_attention_heads:{width // 64}"

@@ -107,6 +107,7 @@ CHECKS = {discovery: 1, buffers: 1, copies: 1, graphs: 1, collectives: 2}  # and
 
 @pytest.mark.parametrize("where", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.long
 def test_without_tensorrt(request, where, check):
     ranks = CHECKS[check]
     if where == "stand-in":

@@ -41,6 +41,7 @@ def gpus(request):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sample("llama$|gpt2")
 def test_family_matches_its_reference(gpus, family, name):
     gpus(1)
     assert_matches(family(name), *EXACT)
@@ -49,6 +50,7 @@ def test_family_matches_its_reference(gpus, family, name):
 @pytest.mark.parametrize(
     ("name", "tp", "pp"), [("llama", 2, 2), ("gpt2", 1, 2), ("baichuan2_13b", 2, 1), ("llama_tied", 3, 1)]
 )
+@pytest.mark.sample("gpt2")
 def test_ranks_match_the_reference(gpus, family, name, tp, pp):
     gpus(tp * pp)
     assert assert_matches(family(name), *EXACT, f"parallel.tp={tp}", f"parallel.pp={pp}").world_size == tp * pp
@@ -81,12 +83,14 @@ def test_an_odd_head_size_keeps_every_slot_aligned(gpus, tmp_path):
         ("llama", "int8", 0.06),
     ],
 )
+@pytest.mark.sample("int8")
 def test_narrow_dtypes_stay_near_the_reference(gpus, family, name, dtype, most):
     gpus(2)
     assert 1e-5 < relative_error(family(name), "parallel=tp2", f"dtype={dtype}") < most
 
 
 @pytest.mark.parametrize("method", ["search", "round"])
+@pytest.mark.sample("round")
 def test_int4_is_exact_for_weights_that_it_can_hold(gpus, tmp_path, method):
     """The MLP's 50 channels a rank fill no block, and at tp1 the vocabulary is odd."""
     gpus(2)
@@ -143,6 +147,7 @@ def test_rtx_is_left_to_capture_its_own_graphs(machine, cli, llama):
     assert not machine.events("graph")
 
 
+@pytest.mark.long
 def test_rtx_compiles_its_kernels_once_and_the_engine_stays_whole(machine, cli, llama):
     def compiles(*words):
         machine("l4", like_rtx=True)
@@ -179,6 +184,7 @@ def test_each_batch_size_keeps_its_graph(machine, llama):
 
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
+@pytest.mark.sample("tp1")
 def test_a_seed_gives_the_cpus_text_while_only_the_top_k_leave_the_device(machine, llama, layout):
     on_device = [
         {"temperature": 2.0, "top_k": TOP_K},

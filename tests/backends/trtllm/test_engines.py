@@ -56,6 +56,7 @@ def mpirun(ranks):
     return "mpirun", "-n", str(ranks), "--allow-run-as-root", "--oversubscribe"
 
 
+@pytest.mark.long
 def test_too_few_ranks(cli, refusal, toolchain, llama):
     toolchain.build(llama, "parallel=tp2", flags=["--max_batch_size", "1", "--gather_context_logits"])
     assert "mpiSize == tp * pp" in fails_by_hand()
@@ -84,6 +85,7 @@ def test_a_launcher_with_a_rank_count_of_its_own(cli, toolchain, family):
     assert_tokens_equal(outcome.rows, model)
 
 
+@pytest.mark.long
 def test_an_accidental_batch(cli, refusal, toolchain, llama):
     toolchain.build(llama, flags=["--max_batch_size", "2"])
     book = "Call me Al.\r\nSome years ago.\r\nThe end.\r\n".replace("\n", "\\n")
@@ -96,6 +98,7 @@ def test_an_accidental_batch(cli, refusal, toolchain, llama):
     assert cli("replay", "outputs/latest").rows == rows
 
 
+@pytest.mark.long
 def test_more_beams_than_were_built(refusal, toolchain, family):
     model = family("baichuan1_13b")
     toolchain.build(model)

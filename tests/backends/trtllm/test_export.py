@@ -23,6 +23,7 @@ def printed(script):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.long
 def test_the_script_builds_and_runs_what_the_plan_shows(cli, request, family):
     model = family("llama_tied")
     options = "backend.options={log_level:'a b;$c'}"

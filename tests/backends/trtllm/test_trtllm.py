@@ -20,6 +20,7 @@ def built(outcome):
     return json.loads(Path(outcome.result["stages"]["build"]["path"], "config.json").read_text())
 
 
+@pytest.mark.long
 def test_all_four_stages_at_tp2_pp2(cli, tmp_path):
     model = tiny.native(tmp_path / "model", "llama", **WIDE, num_hidden_layers=4)
     outcome = cli(*short_run(model), "parallel=tp2pp2", "limits.max_batch_size=3", "limits.max_input_len=40")
@@ -59,6 +60,7 @@ def test_rope_scaling_reaches_the_builder(cli, tmp_path, scaling):
 
 
 @pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
+@pytest.mark.long
 def test_each_generation_setting_and_scoring(own_llama, backend):
     def tokens(prompt=PROMPTS[1], **settings):
         return engine.generate([prompt], **settings)[0].token_ids
@@ -202,6 +204,7 @@ def test_a_stop_string_does_not_match_across_the_end_of_the_prompt(cli, llama):
 
 
 @pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
+@pytest.mark.long
 def test_an_answer_that_was_cut_off_is_not_said_to_have_stopped(cli, llama, monkeypatch, backend):
     monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "12")
     words = [llama.override, f"backend={backend}", "dtype=fp32", "prompts.text=W"]

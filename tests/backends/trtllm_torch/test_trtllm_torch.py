@@ -37,6 +37,7 @@ def test_a_sliding_window_agrees_through_the_cache(cli, toolchain, family):
     assert outcome.result["metrics"]["decode_max_logit_error"] < 1e-3
 
 
+@pytest.mark.long
 def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp_path):
     state = load_file(own_llama.path / "model.safetensors")
     rounded = tiny.native(tmp_path / "rounded", "llama", **WIDE)
