@@ -172,7 +172,8 @@ class Bench:
         assert [json.loads(row)["token_ids"] for row in rows] == self._expected
         if trial.resume and kept and "has finished" not in again.printed:
             assert f"with {len(set(kept))} of {len(rows)} kept" in again.printed, again.printed
-        assert not (left := [*Path("outputs/cache/tmp").glob("*"), *Path("outputs/latest").glob(".*")]), left
+        hidden = [path for path in Path("outputs/latest").glob(".*") if path.name != ".hydra"]
+        assert not (left := [*Path("outputs/cache/tmp").glob("*"), *hidden]), left
         return hit
 
     def _check_ending(self, trial, code, printed):

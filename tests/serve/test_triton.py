@@ -162,7 +162,7 @@ def test_guards_and_a_clean_end(env, model):
         ):
             next(refused)
         for body, said in (
-            ({"max_tokens": 10**6}, "limits.max_seq_len=251000"),
+            ({"max_tokens": 10**6}, "the model's 251,000 positions. Try max_tokens=250986"),
             ({"beam_width": 2}, "limits.max_beam_width=1"),
             ({"text_input": "a" * 2**21}, "serve.max_body_mib=1"),
             ({"max_token": 2}, "Did you mean max_tokens?"),
