@@ -93,6 +93,13 @@ def test_tensors_under_their_names_in_memory_give_the_same_checkpoint(family, tm
     assert converted(tmp_path) == converted(model.path)
 
 
+def test_yarn_is_read_as_transformers_reads_it(family, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    by_type = {"full_attention": yarn | {"truncate": None}, "sliding_attention": {"rope_theta": 1e4}}
+    path = configured(family, tmp_path, "gemma3_text", rope_parameters=by_type, original_max_position_embeddings=8)
+    assert (described(path).rope.scaling.original_positions, described(path).rope.scaling.truncate) == (64, False)
+
+
 def test_gemma_3_has_two_rotary_tables_in_either_generation_of_config(family, tmp_path):
     older = {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 3}
     path = configured(family, tmp_path, "gemma3_text", **older, rope_theta=1e6, rope_local_base_freq=1e4)
@@ -131,6 +138,9 @@ def test_presets_have_the_published_sizes(cli, preset, said):
         ("gemma2", "use_bidirectional_attention", True),
         ("gemma2", "layer_types", ["chunked_attention"] * 3),
         ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+        ("gemma2", "hidden_activation", None),
+        ("llama", "compression_config", {"format": "pack-quantized"}),
+        ("llama", "quantization", {"bits": 4}),
         ("phi3", "attention_bias", True),
         ("gpt_neox", "num_key_value_heads", 2),
         ("granite", "final_logit_softcapping", 30.0),

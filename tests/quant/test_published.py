@@ -59,6 +59,18 @@ def test_the_converter_and_the_reference_each_unpack_it_exactly(published, schem
         np.testing.assert_array_equal(weights.read(Part(1, part)).restored(), module.weight.detach())
 
 
+def test_gptqs_format_may_stand_in_either_file_but_not_differ(base, refusal, tmp_path):
+    model = publish(base, tmp_path / "model", "gptq_v2_8bit")
+    inline = json.loads((model.path / "config.json").read_text())["quantization_config"]
+    (model.path / "quantize_config.json").write_text(json.dumps(inline))
+    tiny.edit_json(model.path / "config.json", quantization_config=inline | {"checkpoint_format": "gptq"})
+    assert "gptq by config.json, but gptq_v2 by quantize_config.json" in refusal("plan", model.override)
+    del inline["checkpoint_format"]
+    tiny.edit_json(model.path / "config.json", quantization_config=inline)
+    assert pipeline.plan([model.override]).engine.checkpoint.packing.format == "gptq_v2"
+    assert_reference_equal(model)
+
+
 def test_an_act_order_model_passes_evaluation_through_the_command(cli, published):
     outcome = cli(
         published("gptq_act_order").override, "parallel=tp2", "generation.max_new_tokens=8", "evaluate.speed=false"

@@ -16,8 +16,8 @@ KimiLinear Llama Mistral Mixtral Nemotron NemotronH NemotronNAS Phi3 Qwen2 Qwen2
 Qwen4Exp
 """
 _MULTIMODAL = """
-DeepseekV41 Gemma3 Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 KimiK31 Llama4 MiniCPMV4_6 MiniMaxM3Sparse Mllama
-Qwen4Exp Step3p7
+DeepseekV41 Gemma3 Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 KimiK31 Llama4 MiniCPMV4_6 MiniMaxM3Sparse Mistral3
+Mllama Qwen4Exp Step3p7
 """
 _KNOWN = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
     f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()

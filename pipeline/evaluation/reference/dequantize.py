@@ -19,17 +19,18 @@ _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word holds, from its lowest bi
 class Scheme:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
-        groups = list(config.get("config_groups", {}).values())
+        groups = list((config.get("config_groups") or {}).values())
         self._weights = groups[0]["weights"] if groups else {}
         self.restored: set[str] = set()
 
     @staticmethod
     def of(folder: Path, inline: dict[str, Any] | None) -> "Scheme | None":
         if inline:
-            return Scheme(inline)
-        for file, method in _SIDE_FILES.items():
-            if (folder / file).is_file():
-                return Scheme({"quant_method": method} | json.loads((folder / file).read_bytes()))
+            side = json.loads(file.read_bytes()) if (file := folder / "quantize_config.json").is_file() else {}
+            return Scheme({key: side[key] for key in side.keys() & {"checkpoint_format", "format"}} | inline)
+        for name, method in _SIDE_FILES.items():
+            if (folder / name).is_file():
+                return Scheme({"quant_method": method} | json.loads((folder / name).read_bytes()))
         return None
 
     def dequantized(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:

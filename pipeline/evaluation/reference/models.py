@@ -58,7 +58,7 @@ def _saved_wrapped(request: ReferenceRequest) -> bool:
 def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
     """Version 4, which TensorRT-LLM pins, passes over two things in silence."""
     if not transformers.__version__.startswith("4."):
-        return config
+        return config | {"experts_implementation": "eager"}  # its grouped products fail on some widths
     if rope := dict(config.get("rope_parameters") or {}):  # as version 5 saves them
         theta = rope.pop("rope_theta", config.get("rope_theta", 10_000.0))
         config = config | {"rope_theta": theta, "rope_scaling": config.get("rope_scaling") or rope or None}

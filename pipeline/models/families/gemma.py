@@ -53,6 +53,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 def _common(fields: Fields, positions: int, period: int) -> ModelSpec:
     """The last layer of each period has no window."""
     fields.assume(**_DEFAULTS)
+    fields.get("hidden_activation", str)  # a null one must not fall back on Llama's
     fields.ignore("hidden_act", "sliding_window_size")
     model = llama.common(fields, positions=positions, activation="hidden_activation")
     bias = fields.flag("attention_bias", False)
@@ -80,6 +81,8 @@ def _third(fields: Fields) -> ModelSpec:
     if by_type.unread():
         raise fields.unsupported("rope_parameters", "one set for full_attention and one for sliding_attention")
     fields.raw = {**fields.raw, "rope_parameters": full}
+    if full:  # transformers then reads this only from there
+        fields.raw = {**fields.raw, "original_max_position_embeddings": None}
     fields.assume(vocab_size=262_208, rope_theta=1e6)
     fields.ignore("attn_logit_softcapping")  # version 3 never applies it
     model = _common(fields, 131_072, fields.size("sliding_window_pattern", 6))

@@ -103,5 +103,5 @@ def _yarn(rope: Fields, factor: float, original: int) -> RopeScaling:
         slow_turns=rope.number("beta_slow", 1),
         fast_turns=rope.number("beta_fast", 32),
         attention_factor=rope.number("attention_factor", attention),
-        truncate=rope.flag("truncate", True),
+        truncate=rope.flag("truncate", "truncate" not in rope.raw),  # transformers takes null for false
     )

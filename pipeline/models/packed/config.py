@@ -65,13 +65,27 @@ def declared(config: Fields, folder: Folder | None) -> Declared | None:
         fields = Fields(whole.get("quantization", _Section), whole.where)
         return Declared("modelopt", fields) if fields.get("quant_algo", str, None) else None
     if inline:
-        fields = Fields(inline, f"quantization_config in {config.where}")
+        fields = Fields(_with_side_format(inline, folder), f"quantization_config in {config.where}")
         return Declared(fields.get("quant_method", str, "unnamed").lower(), fields)
     for file, method in _SIDE_FILES.items():
         if folder and file in folder.files:
             fields = Fields(folder.json(file), f"{file} of {folder.name}")
             return Declared(fields.get("quant_method", str, method).lower(), fields)
     return None
+
+
+def _with_side_format(inline: _Section, folder: Folder | None) -> _Section:
+    """GPTQ's two formats differ only in a zero point's offset, and either file may be the one that says which."""
+    if not folder or "quantize_config.json" not in folder.files:
+        return inline
+    ours, side = (
+        each.get("checkpoint_format", each.get("format")) for each in (inline, folder.json("quantize_config.json"))
+    )
+    if ours and side and ours != side:
+        raise Refused(
+            f"{folder.name} is in the format {ours} by config.json, but {side} by quantize_config.json. Mend one."
+        )
+    return inline | {"checkpoint_format": side} if side and not ours else inline
 
 
 def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
