@@ -227,6 +227,7 @@ def test_an_interrupted_sweep_still_has_its_summary(own_llama, cli):
     assert [row["status"] for row in summary()] == ["ok"] * 3
 
 
+@pytest.mark.long
 def test_a_sweep_killed_half_way_resumes_from_its_record(cli, llama, tmp_path):
     write("many.txt", "".join(f"Hello {n % 2}\n" for n in range(40)))
     write("conf/limits/mine.yaml", "max_batch_size: 1")

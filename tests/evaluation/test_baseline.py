@@ -51,6 +51,7 @@ def failed(outcome):
     return {check["metric"] for check in outcome.result["checks"] if not check["passed"]}
 
 
+@pytest.mark.long
 def test_the_same_engine_passes_and_a_less_accurate_one_does_not(cli, gate):
     same = cli(*gate, UNTIMED)
     compared = {check["metric"] for check in same.result["checks"] if "baseline" in check}

@@ -150,6 +150,7 @@ def test_without_torch_the_check_is_skipped_or_refused_but_never_passed(cli, ref
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.long
 def test_half_precision_equals_transformers_on_the_rounded_weights(family, dtype):
     model = family("gpt2")
     rounded = tiny.Tiny(model.path, copy.deepcopy(model.model).to(getattr(torch, dtype)).float())

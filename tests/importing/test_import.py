@@ -88,6 +88,7 @@ def test_a_report_imports_to_a_plan_with_its_mismatch_named(cli, imported, llama
     assert {key: plan["settings"][key] for key in planned} == planned
 
 
+@pytest.mark.long
 def test_an_imported_recipe_runs_on_the_ranks_and_beams_that_the_script_got_wrong(cli, imported, llama):
     imported(
         f"python convert_checkpoint.py --model_dir {llama.path} --tp_size 2 --dtype float32",

@@ -189,6 +189,7 @@ def test_the_users_own_mpiexec_gives_one_run(llama, mpiexec, env):
         ),
     ],
 )
+@pytest.mark.long
 def test_the_wrong_mpiexec_is_refused_once(llama, under, words, said):
     need(OPEN_MPI or "Open MPI" not in said, "Debian's openmpi-bin")
     err = launched(under, llama.override, "parallel=tp2", *words, code=2).err

@@ -59,6 +59,7 @@ def test_layouts_that_do_not_divide_evenly(family, name, override):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (9, 3)])
+@pytest.mark.long
 def test_kv_heads_that_two_ranks_cannot_share_out(tmp_path, heads, kv_heads):
     shape = {"hidden_size": 16 * heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
     assert_matches(tiny.native(tmp_path, "llama", **shape), "parallel=tp2")
@@ -74,6 +75,7 @@ def test_kv_heads_that_two_ranks_cannot_share_out(tmp_path, heads, kv_heads):
         lambda path: tiny.chatglm(path, 2, head_size=32),
     ],
 )
+@pytest.mark.long
 def test_head_sizes_that_the_fused_operator_refuses(tmp_path, make):
     assert_matches(make(tmp_path))
 
@@ -85,6 +87,7 @@ def test_head_sizes_that_the_fused_operator_refuses(tmp_path, make):
         {"scale_attn_weights": False, "activation_function": "gelu", "tie_word_embeddings": False, "n_head": 24},
     ],
 )
+@pytest.mark.long
 def test_gpt2_fields_that_change_the_arithmetic(tmp_path, changes):
     assert_matches(tiny.native(tmp_path, "gpt2", **changes), "parallel=pp2")
 

@@ -59,7 +59,7 @@ def configured(family, tmp_path, name, **changes):
 
 
 @pytest.mark.parametrize("name", VARIED)
-@pytest.mark.sample("gemma3|phi|neox|mixtral|gpt_oss")
+@pytest.mark.sample("gemma3$|mixtral")
 def test_family_matches_its_reference(family, name):
     assert_matches(family(name), "parallel=tp2")
 

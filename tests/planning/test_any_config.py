@@ -87,6 +87,7 @@ def test_any_config_is_refused_cleanly_or_planned_within_its_limits(llama, files
 
 @seeded(8)
 @given(asked=st.lists(overrides(*WORK), min_size=3, max_size=6), layout=st.sampled_from(["tp1", "tp1", "tp2", "pp2"]))
+@pytest.mark.long
 def test_any_config_that_is_not_refused_runs_within_its_limits(llama, files, asked, layout):
     asked = [llama.override, f"parallel={layout}", "prompts.file=prompts.txt", "generation.max_new_tokens=4", *asked]
     if plan := planned(asked):

@@ -45,6 +45,7 @@ def pending(server, **body):
         yield
 
 
+@pytest.mark.long
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(narrow):
     with servers.serving(*narrow, "parallel=tp2", "serve.max_queue=1") as server:
         for stream in (False, True):

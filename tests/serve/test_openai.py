@@ -57,6 +57,7 @@ def complete(server):
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("server", 1), ("sampling_on_two_ranks", 2)])
+@pytest.mark.sample("^(?!sampling)")
 def test_clients_get_the_tokens_of_the_run(request, name, ranks):
     server = request.getfixturevalue(name)
 

@@ -25,6 +25,7 @@ def built(asked):
 
 
 @pytest.mark.parametrize("base", [[], ["dtype=int4", "parallel=tp2"]])
+@pytest.mark.long
 def test_one_setting_changes_an_artifacts_key_or_leaves_its_contents_alone(llama, files, base):
     contents, compared = built([llama.override, *base]), []
 

@@ -84,6 +84,7 @@ def test_an_engine_grows_with_its_weights_as_the_forecast_does(dtype):
     assert stored / forecast == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.long
 def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, llama):
     limits = ["limits.max_batch_size=3", "generation.num_beams=2", "limits.max_seq_len=200"]
     folder, inputs = built(cli, llama.override, *RTX, *limits)

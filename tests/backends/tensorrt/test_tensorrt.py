@@ -116,6 +116,7 @@ def relative_error(model, *overrides):
     return np.linalg.norm(scored.logits - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.long
 def test_the_whole_command_evaluates_on_the_gpu_that_it_finds(gpus, cli, llama):
     gpus(2)
     outcome = cli(llama.override, "parallel=tp2", "dtype=float32", "generation.max_new_tokens=6")
@@ -259,6 +260,7 @@ def test_each_rank_takes_the_gpu_of_its_place(machine, cli, llama, monkeypatch):
         ({"free": 2**20}, "The KV cache needs 3 MiB, and GPU 0 has"),
     ],
 )
+@pytest.mark.long
 def test_a_failure_on_the_device_is_named(machine, cli, llama, quirk, cause):
     machine("l4", **quirk)
     assert cause in cli("run", llama.override, code=1).err

@@ -50,6 +50,7 @@ def test_the_script_gives_the_rows_of_a_run(cli, request, family, how):
     assert printed(folder / "run.sh") == rows
 
 
+@pytest.mark.long
 def test_trtllm_serve_is_told_each_value_once(cli, request, llama, monkeypatch):
     words = [llama.override, "backend=trtllm_torch", "parallel=tp2", "limits.max_seq_len=512"]
     words += ["serve.port=9000", "backend.options={kv_cache_config:{free_gpu_memory_fraction:0.5}}"]
@@ -78,6 +79,7 @@ def test_trtllm_serve_1_2_is_given_the_sampler_that_takes_seeds(cli, llama):
     assert "Needs TensorRT-LLM 1.2, or a later one once sampler_type is removed" in (folder / "serve.sh").read_text()
 
 
+@pytest.mark.long
 def test_the_script_says_length_of_a_beam_that_was_cut_off(cli, request, llama, monkeypatch):
     folder = exported(cli, llama.override, "backend=trtllm", "dtype=fp32", "prompts.text=W", "generation.num_beams=2")
     request.getfixturevalue("toolchain")

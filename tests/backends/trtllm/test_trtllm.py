@@ -183,6 +183,7 @@ def test_an_engine_whose_builder_was_unknown_is_judged_by_its_config(cli, refusa
     assert "built by TensorRT-LLM 1.2.0, and 1.2.1 is installed" in refusal("run", f"engine={engine}")
 
 
+@pytest.mark.long
 def test_samples_share_a_batch_whatever_their_seeds(llama):
     """As a server's do: it draws a seed for each request."""
     with pipeline.load(short_run(llama)) as engine, ThreadPoolExecutor(3) as clients:
@@ -196,6 +197,7 @@ def test_samples_share_a_batch_whatever_their_seeds(llama):
         assert sample(1) == together[1]
 
 
+@pytest.mark.long
 def test_a_stop_string_does_not_match_across_the_end_of_the_prompt(cli, llama):
     prompt, stop = straddling(llama)
     words = [llama.override, "backend=trtllm", "dtype=fp32", f"prompts.text={prompt}", "generation.max_new_tokens=4"]

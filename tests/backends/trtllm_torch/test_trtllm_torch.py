@@ -20,6 +20,7 @@ def declare(model, algo):
     (model.path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algo}}))
 
 
+@pytest.mark.long
 def test_beams_at_tp2_with_nothing_converted_or_built(cli, toolchain, family):
     model = family("qwen3")
     toolchain.allow_spawning()
