@@ -14,7 +14,7 @@ from pipeline.text import MIB
 
 EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
 CARRIED = ("carried_0", "carried_1")  # a residual that waits for an all-reduce. A piece reads one and writes the other
-_PROCESS = 84 * MIB  # Python, numpy and ONNX Runtime
+_PROCESS = 90 * MIB  # Python, numpy and ONNX Runtime
 _MPI = 18 * MIB
 _TILED_ATTENTION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
 _TOKENIZER = 700  # for each token, on rank 0

@@ -67,6 +67,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
         few = gathered_tokens(engine)
         copies = few * experts.chosen * 3 * len(shard.mlp) * model.hidden_size * width
         mlp += copies + tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
+        mlp += bool(holding(engine)) * tokens * experts.count * len(shard.mlp) * width  # seen with packed experts
         mlp += shifted * tokens * experts.count * 2 * (len(shard.mlp) + model.hidden_size) * width
     if is_unfused(model):
         attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
