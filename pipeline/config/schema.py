@@ -41,6 +41,17 @@ class ModelSettings(Frozen, frozen=True):
     shape: dict[str, Any] | None = None  # The fields of `config.json`, for when that file cannot be read.
 
 
+class ParallelSettings(Frozen, frozen=True):
+    tp: Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
+    pp: Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
+    dp: Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: replicas of the engine, which share the requests.
+
+    @property
+    def layout(self) -> Layout:
+        """Of one replica. That is all an engine knows, so any number of replicas use the same one."""
+        return Layout(self.tp, self.pp)
+
+
 class DtypeSettings(Frozen, frozen=True):
     compute: Auto | Dtype = "auto"  # The checkpoint's type, which a GPU also computes in.
     weights: Auto | Literal["int8", "int4", "fp8"] = "auto"  # Quantizes the weights; `auto` leaves them as they are.
@@ -204,7 +215,7 @@ class PromptSettings(Frozen, frozen=True):
 
 class Settings(Frozen, frozen=True):
     model: ModelSettings = ModelSettings()
-    parallel: Layout = Layout()
+    parallel: ParallelSettings = ParallelSettings()
     dtype: DtypeSettings = DtypeSettings()
     limits: LimitSettings = LimitSettings()
     backend: BackendSettings = BackendSettings()

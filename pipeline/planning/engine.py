@@ -36,7 +36,7 @@ def engine_maker(
             findings.add(config.problem("dtype.weights", cause, {"dtype": "auto"}, advice="Give the unquantized model"))
         quantization = None
     source = CheckpointSpec(
-        model.weights, model.adapter, model.spec, settings.parallel, compute, checkpoint.VERSIONS, model.packing
+        model.weights, model.adapter, model.spec, settings.parallel.layout, compute, checkpoint.VERSIONS, model.packing
     )
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
     if not quantization or quantization.weights == "fp8":

@@ -39,7 +39,8 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
         built_for = given.target if given else None
         name, sm = (built_for.name, built_for.sm) if built_for else ("", None)
         return chosen, Device(name or "GPU", stated_memory, True, sm, stated_count)
-    used = gpus[: (given.parallel if given else config.settings.parallel).world_size]
+    parallel = config.settings.parallel
+    used = gpus[: (given.parallel if given else parallel.layout).world_size * parallel.dp]
     memory = stated_memory or min(gpu.memory for gpu in used)
     declared = bool(stated_memory or stated_count)
     return chosen, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))

@@ -96,7 +96,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
 
-    launch = plan_launch(config, chosen, given.spec.parallel if given else settings.parallel, device, findings)
+    launch = plan_launch(config, chosen, given.spec.parallel if given else settings.parallel.layout, device, findings)
     device = replace(device, ranks=launch.ranks_per_host)
     engine_with = (lambda _: given.spec) if given else engine_maker(config, chosen, model, device, findings)
     if not given and (settings.parallel.tp > model.spec.num_heads or settings.parallel.pp > model.spec.num_layers):
@@ -154,6 +154,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         cache_dir=str(cache_dir),
         settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
         forecast=forecast(engine, device, settings, load_of(settings, evaluation.scenario, prompts, workload.count)),
+        replicas=settings.parallel.dp,
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

@@ -102,8 +102,8 @@ class Attention(Frozen, frozen=True):
 
 
 class Layout(Frozen, frozen=True):
-    tp: Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
-    pp: Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
+    tp: Positive = 1
+    pp: Positive = 1
 
     @property
     def world_size(self) -> int:

@@ -81,13 +81,19 @@ class Plan(Frozen, frozen=True):
     settings: dict[str, Any]  # by dotted key, with each `auto` resolved
     commands: dict[str, str] = field(default_factory=dict)  # those of an outside toolchain, by what they do
     forecast: Forecast | None = None  # of speed, on a GPU whose rates are known
+    replicas: int = 1  # copies of the engine, each with `ranks` of its own
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def world_size(self) -> int:
+        """The ranks of one replica."""
         return self.engine.parallel.world_size
+
+    @property
+    def total_ranks(self) -> int:
+        return self.world_size * self.replicas
 
     def __repr__(self) -> str:
         actions = ", ".join(f"{name}={stage.action}" for name, stage in self.stages.items())
