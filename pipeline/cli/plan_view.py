@@ -34,7 +34,7 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
     if plan.workload.count:
         terminal.field("prompts", _workload(plan))
     threads = "sharing each host's cores" if plan.launch.share_cores else f"{count(plan.launch.threads, 'thread')} each"
-    terminal.field("ranks", f"{_layout(engine.checkpoint)} · {threads}")
+    terminal.field("ranks", f"{_layout(engine.checkpoint, plan.replicas)} · {threads}")
     terminal.table(
         ("rank", "layers", "heads", "weights", "KV cache", "workspace", "total"),
         (
@@ -47,6 +47,8 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
             for rank in plan.ranks
         ),
     )
+    if plan.replicas > 1:
+        terminal.field("replicas", "\n".join(_replicas(plan)))
     if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
         batch, length = largest_limits(engine, plan.device)
         terminal.field("fits", f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch")
@@ -125,9 +127,18 @@ def _limits(limits: Limits) -> str:
     )
 
 
-def _layout(checkpoint: CheckpointSpec) -> str:
-    layout = checkpoint.parallel
-    return f"tp {layout.tp} × pp {layout.pp} = {count(layout.world_size, 'rank')}"
+def _layout(checkpoint: CheckpointSpec, replicas: int = 1) -> str:
+    layout, copies = checkpoint.parallel, f" × dp {replicas}" * (replicas > 1)
+    return f"tp {layout.tp} × pp {layout.pp}{copies} = {count(layout.world_size * replicas, 'rank')}"
+
+
+def _replicas(plan: Plan) -> Iterator[str]:
+    yield f"{plan.replicas}, each with the ranks above; {plan.concurrency:,} requests run at once"
+    for number, replica in enumerate(plan.launch.replicas):
+        gpus = [f"GPU {', '.join(map(str, replica.devices))}"] if replica.devices else []
+        hosts = [" and ".join(host.name for host in replica.hosts)] if replica.hosts else []
+        if gpus or hosts:
+            yield f"{number} on {' of '.join(gpus + hosts)}"
 
 
 def _span(span: Span) -> str:

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from pipeline.api import Run
 from pipeline.cli.plan_view import show_plan
 from pipeline.cli.terminal import Terminal
+from pipeline.errors import Failed
 from pipeline.evaluation.checks import planned_checks
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
@@ -38,6 +39,9 @@ class StageDisplay(Observer):
 
     def queued(self, news: str) -> None:
         self._terminal.field("slurm", news)
+
+    def lost(self, failure: Failed) -> None:
+        self._terminal.field("lost", f"{failure}\nThe other replicas go on.", "red")
 
     def started(self, stage: Stage) -> None:
         self._stage = stage

@@ -159,7 +159,7 @@ def _planned_row(point: Point, made: set[str | None]) -> list[str]:
     actions = ["share" if stage.action == "build" and stage.path in made else stage.action for stage in stages]
     made.update(stage.path for stage in stages)
     memory = max(rank.memory.total for rank in point.plan.ranks)
-    return [*values, str(point.plan.world_size), size(memory), *actions]
+    return [*values, str(point.plan.total_ranks), size(memory), *actions]
 
 
 def _remarks(plan: Plan) -> list[str]:

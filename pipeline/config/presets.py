@@ -224,7 +224,7 @@ def _other_way(group: str, name: str) -> str:
         return f" Install its plugin with `pip install hydra-{plugin}`."
     return {
         "model": f" A hub id or a folder has a slash in it, as in model=./{name}.",
-        "parallel": " Set any other layout with parallel.tp and parallel.pp.",
+        "parallel": " Set any other layout with parallel.tp, parallel.pp and parallel.dp.",
         "hardware": " Describe any other GPU with hardware.sm and hardware.memory_gib.",
     }.get(group, "")
 

@@ -1,4 +1,4 @@
-"""Other machines: which ranks go on each, whether it can run them, and how they reach this one."""
+"""Other machines: their list, whether each can run the ranks, and how they reach this one."""
 
 import json
 import re
@@ -16,9 +16,8 @@ from pipeline.errors import Refused
 from pipeline.launch import probe
 from pipeline.launch.processes import environment
 from pipeline.spec.launch import Host, Launch
-from pipeline.spec.model import Layout
 from pipeline.store.files import absolute
-from pipeline.text import count, decode
+from pipeline.text import decode
 
 _TIMEOUT_S = 60
 # MPICH's form, and Open MPI's. A name cannot begin with a dash, which ssh would take for an option.
@@ -29,6 +28,11 @@ Slots = dict[str, int | None]  # the most ranks that each host may take, where t
 def is_this_machine(name: str) -> bool:
     here = socket.gethostname()
     return name in ("localhost", "127.0.0.1", here, here.partition(".")[0])
+
+
+def address_for(hosts: Sequence[Host], stated: str) -> str | None:
+    """The driver needs none for ranks that are all on this machine."""
+    return None if all(is_this_machine(host.name) for host in hosts) else stated
 
 
 def check_hosts(launch: Launch, files: Mapping[Path, str]) -> None:
@@ -120,23 +124,3 @@ def read_hosts(config: Config) -> Slots:
         # As in every MPI, a host that is named again takes one more rank.
         slots[name] = (slots[name] or 1) + (stated or 1) if name in slots else stated
     return slots
-
-
-def even_share(layout: Layout, hosts: int) -> int:
-    """The ranks on each host, where nothing limits them and all the hosts are to be used."""
-    return -(-layout.pp // hosts) * layout.tp if layout.pp >= hosts else -(-layout.world_size // hosts)
-
-
-def place(layout: Layout, room: dict[str, int], holder: str, fix: str) -> dict[str, int]:
-    """Consecutive ranks for each host in turn. A tp group exchanges data twice a layer, so it stays whole if it can."""
-    if (total := sum(room.values())) < layout.world_size:
-        raise Refused(
-            f"parallel.tp={layout.tp} × pp={layout.pp} needs {count(layout.world_size, 'rank')}, "
-            f"and {holder} has room for {total}. {fix}"
-        )
-    whole = {name: ranks - ranks % layout.tp for name, ranks in room.items()}
-    placed, left = {}, layout.world_size
-    for name, ranks in (whole if sum(whole.values()) >= left else room).items():
-        if taken := min(ranks, left):
-            placed[name], left = taken, left - taken
-    return placed

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend
 from pipeline.config import Config
-from pipeline.config.schema import LaunchSettings
 from pipeline.errors import Refused
 from pipeline.launch import outer
-from pipeline.launch.hosts import even_share, is_this_machine, listed, place, read_hosts
+from pipeline.launch.hosts import address_for, is_this_machine, listed, read_hosts
 from pipeline.launch.link import KEY_VARIABLE
+from pipeline.launch.placement import even_share, in_all, place, share_hosts, with_replicas
 from pipeline.launch.slurm.planning import under_slurm
 from pipeline.spec.hardware import Device
-from pipeline.spec.launch import Host, Launch
+from pipeline.spec.launch import Host, Launch, Replica
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system import mpi
@@ -41,30 +41,31 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for nam
 
 def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
     launch = _for_processes(config, backend, Layout() if backend.starts_ranks else layout, device, findings)
-    if not backend.starts_ranks:
-        return launch
-    env = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}  # or it spawns only as many ranks as there are spare cores
-    return replace(launch, ranks_per_host=layout.world_size, env=launch.env | env)
+    if backend.starts_ranks:
+        env = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}  # or it spawns only as many ranks as there are spare cores
+        launch = replace(launch, ranks_per_host=layout.world_size * config.settings.parallel.dp, env=launch.env | env)
+    return share_hosts(launch, layout.world_size, on_gpu=device.is_gpu)
 
 
 def _for_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    settings = config.settings.launch
+    settings, replicas = config.settings.launch, config.settings.parallel.dp
     # Its rules keep any other MPI from running, so that one's command would mislead.
     library = mpi.open_mpi() if backend.needs_open_mpi else None
     command, env = python_module("pipeline.worker")
     env |= {} if device.is_gpu else _HUGE_PAGES
-    launch = Launch(command, env | outer.RANK_ENV, 1, settings.stall_timeout_s, layout.world_size, settings.devices)
+    ranks = layout.world_size * replicas
+    launch = Launch(command, env | outer.RANK_ENV, 1, settings.stall_timeout_s, ranks, settings.devices)
     gpus = len(settings.devices) or device.count if device.is_gpu else None
     launcher = outer.outer_launcher()
     with findings.gather():
         if launcher and (launcher.size > 1 or settings.name == "local"):
-            launch = _inherited(launch, settings, layout, launcher, findings)
+            launch = _inherited(launch, config, layout, launcher, findings)
         elif settings.name == "hosts":
             launch = _on_hosts(launch, config, layout, gpus, library, findings)
         elif settings.name == "slurm":
             launch = under_slurm(launch, config, layout, device, gpus, library, findings)
         else:
-            launch = _local(launch, layout, library, findings)
+            launch = _local(launch, layout, replicas, library, findings)
     for name, keys in _ONLY_FOR.items():
         if settings.name != name:
             findings.notes += config.idle(f"without launch={name}", *(f"launch.{key}" for key in keys))
@@ -74,23 +75,24 @@ def _for_processes(config: Config, backend: Backend, layout: Layout, device: Dev
     return replace(launch, threads=max(1, host_cores() // launch.ranks_per_host), share_cores=elsewhere)
 
 
-def _local(launch: Launch, layout: Layout, library: mpi.Mpi | None, findings: Findings) -> Launch:
+def _local(launch: Launch, layout: Layout, replicas: int, library: mpi.Mpi | None, findings: Findings) -> Launch:
     try:
         prefix, env = mpi.on_this_machine(layout.world_size, library)
     except Refused as refusal:
         findings.obstruct("run", *refusal.problems)
         prefix, env = ("mpiexec", "-n", str(layout.world_size)), {}
-    return replace(launch, command=(*prefix, *launch.command), env=launch.env | env)
+    return with_replicas(replace(launch, env=launch.env | env), [Replica((*prefix, *launch.command))] * replicas)
 
 
 def _on_hosts(
     launch: Launch, config: Config, layout: Layout, gpus: int | None, library: mpi.Mpi | None, findings: Findings
 ) -> Launch:
-    settings, slots = config.settings.launch, read_hosts(config)
-    usual = gpus or even_share(layout, len(slots))
+    settings, replicas, slots = config.settings.launch, config.settings.parallel.dp, read_hosts(config)
+    usual = gpus or even_share(layout, replicas, len(slots))
     room = {name: min(stated or usual, gpus or sys.maxsize) for name, stated in slots.items()}
     holder = f"the list of {count(len(room), 'host')}" + (f", with {count(gpus, 'GPU')} each," if gpus else "")
-    placed = place(layout, room, holder, "Add hosts, or lower parallel.tp or parallel.pp.")
+    lowered = "parallel.dp" if replicas > 1 else "parallel.tp or parallel.pp"
+    placed = in_all(places := place(layout, replicas, room, holder, f"Add hosts, or lower {lowered}."))
     if idle := [name for name in room if name not in placed]:
         findings.notes.append(f"No rank is left for {some(idle)}.")
     ssh = shutil.which(os.path.expanduser(settings.ssh))  # noqa: PTH111 - a Path would drop the ./ of ./program
@@ -99,28 +101,30 @@ def _on_hosts(
             "run", config.problem("launch.ssh", "is not a program here", advice="Install it, or name another")
         )
     ssh = os.path.abspath(ssh) if ssh else settings.ssh  # noqa: PTH100 - its links stay as they are
-    hosts = tuple(Host(name, ranks, (ssh, name)) for name, ranks in placed.items())
-    launch = replace(launch, hosts=hosts, ranks_per_host=max(placed.values()))
+    groups = [tuple(Host(name, ranks, (ssh, name)) for name, ranks in each.items()) for each in places]
 
     asked = listed(settings.forward)
     if unset := [name.partition("=")[0] for name in asked if name not in os.environ]:
         raise Refused(f"launch.forward names {some(unset)}, which is not set here. Export it, and give only its name.")
     forwarded = tuple(sorted({KEY_VARIABLE, *launch.env, *asked, *filter(_FORWARDED.fullmatch, os.environ)}))
     try:
-        prefix, env = mpi.on_hosts(hosts, ssh, forwarded, library)
+        starts = [mpi.on_hosts(hosts, ssh, forwarded, library) for hosts in groups]
     except Refused as refusal:
         findings.obstruct("run", *refusal.problems)
-        prefix, env = ("mpiexec", "-n", str(layout.world_size)), {}
-    address = None if all(map(is_this_machine, placed)) else settings.address
-    return replace(
-        launch, command=(*prefix, *launch.command), env=launch.env | env, forwarded=forwarded, address=address
-    )
+        starts = [(("mpiexec", "-n", str(layout.world_size)), {})] * replicas
+    each = [
+        Replica((*prefix, *launch.command), hosts, address_for(hosts, settings.address))
+        for hosts, (prefix, _) in zip(groups, starts, strict=True)
+    ]
+    return with_replicas(replace(launch, env=launch.env | starts[0][1], forwarded=forwarded), each)
 
 
-def _inherited(
-    launch: Launch, settings: LaunchSettings, layout: Layout, launcher: outer.Outer, findings: Findings
-) -> Launch:
-    wanted = layout.world_size
+def _inherited(launch: Launch, config: Config, layout: Layout, launcher: outer.Outer, findings: Findings) -> Launch:
+    settings, replicas, wanted = config.settings.launch, config.settings.parallel.dp, layout.world_size
+    if replicas > 1 and launcher.size > 1:
+        cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one"
+        advice = "Run `pipeline` alone, which starts its own ranks"
+        raise Refused(config.problem("parallel.dp", cause, advice=advice, limit=1))
     if launcher.size != wanted:
         findings.add(
             f"{launcher.name} started {launcher.size} {'process' if launcher.size == 1 else 'processes'}, and "
@@ -128,7 +132,7 @@ def _inherited(
             "or run `pipeline` alone, which starts its own ranks."
         )
     if launcher.size == 1:
-        return launch
+        return with_replicas(launch, [Replica(launch.command)] * replicas)
     if not launcher.suits(loaded := mpi.required_mpi(launcher.size)):
         fitting = f"`srun --mpi={loaded.pmi}`" if "srun" in launcher.name else loaded.launcher()
         raise Refused(

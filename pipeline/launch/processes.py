@@ -13,6 +13,7 @@ import psutil
 from pipeline.launch import outer
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
 from pipeline.spec.launch import Launch
+from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
 
 _TIDY_S = 5.0  # for a launcher to end its ranks on other hosts
@@ -27,12 +28,13 @@ def environment(launch: Launch) -> dict[str, str]:
     return launch.env | own | {name: value for name, value in launch.env.items() if name == "PYTHONPATH"}
 
 
-def start(launch: Launch, folder: RunFolder, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
-    if launch.inherited:
+def start(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
+    if (launch := plan.launch).inherited:
         return outer.send_rendezvous(str(folder.path), rendezvous.address, rendezvous.key)
-    with (folder.logs / "launcher.log").open("ab") as log:
+    (logs := folder.rank_logs(plan, replica)).mkdir(exist_ok=True)
+    with (logs / "launcher.log").open("ab") as log:
         return subprocess.Popen(
-            (*launch.command, str(folder.path), rendezvous.address),
+            (*launch.command, str(folder.path), rendezvous.address, str(replica)),
             env=environment(launch) | {KEY_VARIABLE: rendezvous.key},
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -39,7 +39,8 @@ class Rank:
 class RankTable(dict[Link, Rank]):
     """The ranks that have called in, by their control links."""
 
-    def __init__(self, plan: Plan, logs: Path) -> None:
+    def __init__(self, plan: Plan, logs: Path, replica: int = 0) -> None:
+        self._whose = f"Replica {replica}: " if plan.replicas > 1 else ""
         self._plan, self._logs, self._size = plan, logs, launched(plan.engine).world_size
         self._oom_kills = processes.oom_kills()
         self._hang_ups = select.epoll()  # lists them in the order that they happened, whatever is still unread
@@ -108,4 +109,4 @@ class RankTable(dict[Link, Rank]):
         if by_launcher:
             with suppress(OSError):
                 tail = _INTERRUPTED.sub("", log.read_text(errors="replace")).strip().splitlines()[-6:]
-        return Failed("\n".join([cause, *tail, f"Host: {some(names)}", f"Log: {log}"]))
+        return Failed("\n".join([self._whose + cause, *tail, f"Host: {some(names)}", f"Log: {log}"]))

@@ -1,4 +1,4 @@
-"""Watches the ranks from a thread. If one fails, dies or stalls, it ends them all and names the cause."""
+"""Watches one replica's ranks from a thread. If one fails, dies or stalls, it ends them all and names the cause."""
 
 import math
 import os
@@ -31,8 +31,14 @@ _SLOW_DISK = 20 * MIB  # a second
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, folder: RunFolder, on_progress: Callable[[Progress], None], on_failure: Callable[[], None]
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        replica: int,
+        on_progress: Callable[[Progress], None],
+        on_failure: Callable[[Failed], None],
     ) -> None:
+        plan = plan.of_replica(replica)
         self.failure: Failed | None = None
         self.deadline: float | None = None  # by when the ranks must next show progress
         self._plan, self._size = plan, launched(plan.engine).world_size
@@ -41,7 +47,7 @@ class Supervisor:
         self._channel: Link | None = None
         self._changed = threading.Condition()
         self._sending = threading.Lock()
-        self._closing = False
+        self._closing = self._stopping = False
 
         try:
             self._rendezvous = Rendezvous(hosts.route(plan.launch))
@@ -49,15 +55,15 @@ class Supervisor:
             raise Failed(f"The driver cannot listen for its ranks: {error.strerror}. Check launch.address.") from None
         with ExitStack() as held:
             held.callback(self._rendezvous.close)
-            self._ranks = held.enter_context(closing(RankTable(plan, folder.logs)))
+            self._ranks = held.enter_context(closing(RankTable(plan, folder.rank_logs(plan, replica), replica)))
             self._selector = held.enter_context(selectors.EpollSelector())
             self._bell = os.eventfd(0)  # wakes the watching thread
             held.callback(os.close, self._bell)
             for source in (self._rendezvous.socket, self._bell):
                 self._selector.register(source, selectors.EVENT_READ)
-            self._launcher = processes.start(plan.launch, folder, self._rendezvous)
+            self._launcher = processes.start(plan, folder, replica, self._rendezvous)
             self._held = held.pop_all()
-        reading = sum(rank.memory.weights for rank in plan.ranks) / _SLOW_DISK
+        reading = sum(rank.memory.weights for rank in plan.ranks) * plan.replicas / _SLOW_DISK
         self.deadline = time.monotonic() + plan.launch.stall_timeout_s + _START_S + reading
         self._thread = threading.Thread(target=self._watch, name="pipeline-supervisor", daemon=True)
         self._thread.start()
@@ -85,14 +91,18 @@ class Supervisor:
         self.deadline = None
         return [rank.status.peak_memory for rank in ranks if rank.status]
 
-    def close(self, *, gracefully: bool) -> None:
-        self._closing = True
+    def stop(self) -> None:
+        """Asks the ranks to exit. Without this, `close` kills them at once."""
+        self._stop_watching()
+        if not self.failure:
+            self._stopping = True
+            self.send(messages.STOP)
+
+    def close(self) -> None:
         with self._held:
             try:
-                os.eventfd_write(self._bell, 1)
-                self._thread.join()
-                if gracefully and not self.failure:
-                    self.send(messages.STOP)
+                self._stop_watching()
+                if self._stopping:
                     with suppress(subprocess.TimeoutExpired):
                         self._launcher.wait(_GRACE_S)
             finally:
@@ -100,6 +110,11 @@ class Supervisor:
                 with self._sending:
                     for link in self._links:
                         link.close()
+
+    def _stop_watching(self) -> None:
+        self._closing = True
+        os.eventfd_write(self._bell, 1)
+        self._thread.join()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         with self._changed:
@@ -116,10 +131,11 @@ class Supervisor:
                     self._check_stalled()
         except Exception as error:
             self._kill()
+            failure = error if isinstance(error, Failed) else Failed(f"Lost the ranks: {error!r}")
             with self._changed:
-                self.failure = error if isinstance(error, Failed) else Failed(f"Lost the ranks: {error!r}")
+                self.failure = failure
                 self._changed.notify_all()
-            self._on_failure()
+            self._on_failure(failure)
 
     def _listen(self, timeout: float) -> bool:
         """Returns whether a rank spoke."""

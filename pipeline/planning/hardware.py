@@ -5,7 +5,7 @@ from itertools import islice
 
 from pipeline.backends import Backend, backend, default_backend
 from pipeline.config import Config
-from pipeline.errors import Problem, Refused
+from pipeline.errors import Fix, Problem, Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
@@ -68,12 +68,17 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
         findings.add(f"{need}, but {config.cite('launch.devices')} does not list so many different ones. List {ranks}.")
     elif hardware.count != "auto" and ranks > hardware.count:
         cause = f"{need}, but {config.cite('hardware.count')}"
-        findings.add(Problem(cause, [{"hardware.count": ranks}], "Use fewer ranks", None, ranks, hardware.count))
+        fixes = [{"hardware.count": ranks}, *_fewer_replicas(engine, hardware.count)]
+        findings.add(Problem(cause, fixes, "Use fewer ranks", None, ranks, hardware.count))
     elif engine.target and hardware.sm not in (None, engine.target.sm):
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, (), chosen.rebuild_advice(config, engine)))
     elif config.settings.launch.name == "local":
         findings.obstruct("run", *islice(_lacking_here(survey(), config, engine, launch, need), 1))
+
+
+def _fewer_replicas(engine: EngineSpec, gpus: int) -> list[Fix]:
+    return [{"parallel.dp": fitting}] if (fitting := gpus // engine.parallel.world_size) else []
 
 
 def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Launch, need: str) -> Iterator[Problem]:
@@ -87,7 +92,8 @@ def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Laun
     if (last := max(launch.devices, default=0)) >= gpus:
         yield config.problem("launch.devices", f"names GPU {last}, but {shown}, numbered from 0.", limit=gpus - 1)
     if launch.ranks_per_host > gpus:
-        fixes = [{"parallel.tp": gpus, "parallel.pp": 1}]
+        one = {"parallel.tp": gpus, "parallel.pp": 1} | dict.fromkeys(config.changed("parallel.dp"), 1)
+        fixes = _fewer_replicas(engine, gpus) or [one]
         yield Problem(f"{need}, but {shown}", fixes, "Add hosts with launch=hosts", None, launch.ranks_per_host, gpus)
     for index, gpu in list(here.chosen(launch.devices).items())[: launch.ranks_per_host]:
         if (target := engine.target) and not (target.suits(gpu.target) if chosen.tied_to_gpu else target.sm == gpu.sm):

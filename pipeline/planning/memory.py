@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,9 +22,9 @@ _LARGEST_BATCH = 4096
 
 
 def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
-    """The ranks on the fullest device. A host's CPU has all the ranks on that host."""
+    """The ranks on the fullest device. A host's CPU has all the ranks on that host, of every replica."""
     largest_first = sorted(backend(engine.backend).ranks(engine), key=lambda rank: rank.memory.total, reverse=True)
-    return tuple(largest_first[: 1 if device.is_gpu else device.ranks])
+    return tuple(islice(cycle(largest_first), 1 if device.is_gpu else device.ranks or len(largest_first)))
 
 
 def fits(engine: EngineSpec, device: Device) -> bool:
@@ -47,13 +47,17 @@ def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem
     ranks, limits = [rank.memory for rank in _sharing(engine, device)], engine.limits
     smaller, total = _smaller(engine, needed_seq_len, device.usual_group_size), sum(rank.total for rank in ranks)
     fixes = list(islice((fix for fix, other in smaller if fits(other, device)), 1))
+    replicas = len(ranks) // engine.parallel.world_size
+    if replicas > 1 and (fitting := (device.memory or 0) * replicas // total):
+        fixes.append({"parallel.dp": fitting})
+    subject = f"The engine's {replicas} replicas on a host need" if replicas > 1 else "The engine needs"
     batch = (
         "one request of limits."
         if backend(engine.backend).paged
         else f"limits.max_batch_size={limits.max_batch_size} × "
     )
     cause = (
-        f"The engine needs {size(total)}{' of a GPU' * device.is_gpu}: "
+        f"{subject} {size(total)}{' of a GPU' * device.is_gpu}: "
         f"{size(sum(r.weights for r in ranks))} of weights, "
         f"{size(sum(r.kv_cache for r in ranks))} of KV cache for {batch}"
         f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}, and workspace. "

@@ -81,12 +81,13 @@ class _Plan(Frozen, frozen=True):
     device: dict[str, Any]
     launch: dict[str, Any]
     evaluation: dict[str, Any]
+    replicas: int = 1
 
     @property
     def devices(self) -> int:
         """A rank has a GPU to itself, but the ranks on a host share its CPU."""
         sharing: int = 1 if self.device.get("sm") else self.launch.get("ranks_per_host", self.world_size)
-        return -(-self.world_size // sharing)
+        return -(-self.world_size * self.replicas // sharing)
 
 
 @dataclass(frozen=True)

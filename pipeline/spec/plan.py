@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
 from msgspec import field
+from msgspec.structs import replace
 
 from pipeline.errors import Problem, Problems, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
@@ -94,6 +95,14 @@ class Plan(Frozen, frozen=True):
     @property
     def total_ranks(self) -> int:
         return self.world_size * self.replicas
+
+    @property
+    def concurrency(self) -> int:
+        """The requests that run at once."""
+        return self.engine.limits.max_batch_size * self.replicas
+
+    def of_replica(self, number: int) -> "Plan":
+        return replace(self, launch=self.launch.of_replica(number))
 
     def __repr__(self) -> str:
         actions = ", ".join(f"{name}={stage.action}" for name, stage in self.stages.items())

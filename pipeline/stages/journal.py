@@ -37,6 +37,7 @@ class Journal:
         self.metrics: dict[str, float] = {}
         self.checks: list[Verdict] = []
         self.world_size: int | None = None
+        self._notes = list(plan.notes)
         self.job_id = allocation_id()
         self._command, self._started = recordable(command), _now()
         self._git = git_state(ignored=_outputs(plan, folder))
@@ -53,6 +54,12 @@ class Journal:
         _log.log(level, "%s: %s", self.folder.path.name, text := redacted(text))
         with suppress(OSError), (self.folder.logs / "driver.log").open("a", errors="backslashreplace") as file:
             file.write(f"{_now()} {text}\n")
+
+    def lost(self, failure: Failed) -> None:
+        """A replica has gone, and the others have taken over its work."""
+        self._notes.append(redacted(f"{first_line(failure)} The other replicas went on."))
+        self.log(str(failure), logging.WARNING)
+        self.observer.lost(failure)
 
     @contextmanager
     def stage(self, name: Stage) -> Iterator[dict[str, Any]]:
@@ -106,6 +113,7 @@ class Journal:
 
     def result(self, status: Status, error: str | None = None) -> Result:
         plan = self.plan
+        placed = [host for replica in plan.launch.replicas for host in replica.hosts] or plan.launch.hosts
         return Result(
             format_version=RECORD_VERSION,
             status=status,
@@ -122,12 +130,12 @@ class Journal:
             metrics=self.metrics,
             checks=tuple(self.checks),
             skipped_checks=plan.evaluation.skipped,
-            notes=plan.notes,
+            notes=tuple(self._notes),
             versions=installed_versions(),
             hardware=_hardware(plan),
             world_size=self.world_size,
             launch_command=plan.launch.command if self.stages["run"].status != "skipped" else (),
-            hosts=tuple(host.name for host in plan.launch.hosts for _ in range(host.ranks)),
+            hosts=tuple(host.name for host in placed for _ in range(host.ranks)),
             job_id=self.job_id,
             error=error and redacted(error),
             name=plan.settings["name"],

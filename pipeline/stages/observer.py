@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.errors import Failed
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult
 
@@ -27,6 +28,9 @@ class Observer:
     def progress(self, done: int, total: int) -> None: ...
 
     def finished(self, stage: Stage, result: StageResult) -> None: ...
+
+    def lost(self, failure: Failed) -> None:
+        """A replica of a loaded engine has gone, and the others go on. It is called from another thread."""
 
     def stopped(self, folder: Path) -> None:
         """The run failed or was interrupted, and can be continued from this folder."""

@@ -64,11 +64,11 @@ def built(journal: Journal) -> Iterator[None]:
 
 @contextmanager
 def loaded(journal: Journal) -> Iterator[Ranks]:
-    """Builds what is missing, and keeps the ranks up."""
+    """Builds what is missing, and keeps the ranks up for as long as one replica lives."""
     with _recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         with journal.stage("run"):
-            ranks = _start(journal, running)
+            ranks = _start(journal, running, journal.lost)
         yield ranks
     journal.close(ranks.crash)
 
@@ -97,10 +97,10 @@ def _make_artifacts(journal: Journal) -> None:
         journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
 
 
-def _start(journal: Journal, running: ExitStack) -> Ranks:
-    journal.observer.doing(f"starting {count(journal.plan.world_size, 'rank')}")
+def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
+    journal.observer.doing(f"starting {count(journal.plan.total_ranks, 'rank')}")
     check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
-    ranks = running.enter_context(Ranks(journal.plan, journal.folder))
+    ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss))
     journal.world_size = ranks.world_size
     return ranks
 
@@ -165,7 +165,7 @@ def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timi
     with Recording(folder.path, prompts) as rows:
         wanted = [index for index in range(len(prompts)) if index not in rows]
         if not wanted and plan.stages["evaluate"].action == "run":
-            wanted = list(range(len(prompts)))[: plan.engine.limits.max_batch_size]  # only to be timed
+            wanted = list(range(len(prompts)))[: plan.concurrency]  # only to be timed
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
         timings, started = Timings(), time.perf_counter()

@@ -127,6 +127,9 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    def rank_logs(self, plan: Plan, replica: int) -> Path:
+        return self.logs / f"replica{replica}" if plan.replicas > 1 else self.logs
+
     @property
     def result_file(self) -> Path:
         return self.path / "result.json"

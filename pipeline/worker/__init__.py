@@ -1,1 +1,1 @@
-"""A rank's entry point: `python -m pipeline.worker RUN_FOLDER DRIVER_ADDRESS`."""
+"""A rank's entry point: `python -m pipeline.worker RUN_FOLDER DRIVER_ADDRESS REPLICA`."""

@@ -37,16 +37,16 @@ _ROOM = 8192  # bytes: a path, an address and a key
 _HEARTBEAT_S = 0.1
 
 
-def main(run_folder: str, address: str) -> None:
+def main(run_folder: str, address: str, replica: str = "0") -> None:
     folder = RunFolder(Path(run_folder))
     rank = launcher.rank if (launcher := outer_launcher()) else 0
     control = ControlLink(address, rank)  # before MPI starts, so that a rank that fails there is named
     with suppress(OSError):  # short of memory, the kernel should take a rank and leave the driver to say so
         Path("/proc/self/oom_score_adj").write_text("900")
     try:
-        _log_to(folder.logs / f"rank{rank}.log")
-        plan = folder.read_plan()
-        _work(plan, control.join(lambda: World(launched(plan.engine))), control, address)
+        plan = folder.read_plan().of_replica(number := int(replica))
+        _log_to(folder.rank_logs(plan, number) / f"rank{rank}.log")
+        _work(plan, number, control.join(lambda: World(launched(plan.engine))), control, address)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
@@ -63,7 +63,7 @@ def _explained(error: BaseException) -> str:
     return text
 
 
-def _work(plan: Plan, world: World, control: ControlLink, address: str) -> None:
+def _work(plan: Plan, replica: int, world: World, control: ControlLink, address: str) -> None:
     started = time.perf_counter()
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
     if world.size != world.layout.world_size:
@@ -76,7 +76,8 @@ def _work(plan: Plan, world: World, control: ControlLink, address: str) -> None:
     if plan.launch.address and world.size > 1:
         sign_mpi_pickles()
     if plan.launch.share_cores:
-        threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)))
+        sharing = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
+        threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)) * sharing)
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
     control.device_memory = runtime.device_memory

@@ -61,7 +61,7 @@ def _words(flags: Mapping[str, Any]) -> Iterator[list[str]]:
 
 def gpus_per_node(ranks_per_host: int, world_size: int) -> int:
     """Upstream tells from it which ranks share a host. Its default serves for one host with no more than that."""
-    return max(world_size, _GPUS_PER_NODE) if ranks_per_host == world_size else ranks_per_host
+    return max(world_size, _GPUS_PER_NODE) if ranks_per_host >= world_size else ranks_per_host
 
 
 def builder_config(engine: EngineSpec, checkpoint: Path, node_size: int) -> bytes:

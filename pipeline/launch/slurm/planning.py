@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from pipeline.config import Config
 from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
-from pipeline.launch.hosts import even_share, is_this_machine, place
+from pipeline.launch.hosts import address_for
+from pipeline.launch.placement import even_share, in_all, place, with_replicas
 from pipeline.spec.hardware import Device
-from pipeline.spec.launch import Host, Launch, SlurmJob
+from pipeline.spec.launch import Host, Launch, Replica, SlurmJob
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.mpi import Mpi, required_mpi
@@ -22,7 +23,7 @@ _NAME_IT = "Name the hardware, as in hardware=h100 hardware.count=8"
 # sbatch's options that the Plan decides, and what to set instead.
 _DERIVED = {
     "-N|--nodes": "launch.nodes",
-    "-n|--ntasks(-per-(node|gpu))?": "parallel.tp and parallel.pp",
+    "-n|--ntasks(-per-(node|gpu))?": "parallel.tp, parallel.pp and parallel.dp",
     "-G|--gpus(-per-(node|task|socket))?|--gres=.*gpu.*": "hardware and launch.gpu_type",
     "-o|-e|--output|--error": "output_dir",
     "-W|--wait|--wrap": "launch.detach",
@@ -40,7 +41,8 @@ def under_slurm(
     findings: Findings,
 ) -> Launch:
     settings, allocation = config.settings.launch, slurm.allocation_id()
-    pmi, env, cpus = "none", dict[str, str](), None
+    replicas = config.settings.parallel.dp
+    pmi, env, placed = "none", dict[str, str](), list[Replica]()
     try:
         slurm.require("srun")
         if layout.world_size > 1:
@@ -52,11 +54,11 @@ def under_slurm(
                 advice = "" if fixes else "MPICH needs pmi2 and Open MPI needs pmix: install the other"
                 raise Refused(config.problem("launch.pmi", cause, *fixes, advice=advice))
         if allocation:
-            launch, cpus = _in_allocation(launch, layout, gpus, settings.address)
+            placed = _in_allocation(launch, config, layout, gpus, pmi)
     except Refused as refusal:  # only an obstacle to its first stage keeps a job from being submitted
         findings.obstruct("run" if slurm.on_allocated_node() else "convert", *refusal.details)
-    prefix = slurm.srun(pmi, layout.world_size, launch.hosts, cpus)
-    launch = replace(launch, command=(*prefix, *launch.command), env=launch.env | env)
+    anywhere = Replica((*slurm.srun(pmi, layout.world_size, (), None), *launch.command))
+    launch = with_replicas(replace(launch, env=launch.env | env), placed or [anywhere])
     if slurm.on_allocated_node():
         return launch
 
@@ -65,32 +67,35 @@ def under_slurm(
         findings.notes.append("The job uses no network, so the data of evaluate.tasks must have been downloaded.")
     if allocation:
         return replace(launch, job=SlurmJob(max(1, len(launch.hosts)), (), False, None, allocation))
-    if layout.world_size > _MOST_RANKS:
-        cause, advice = f"{layout.world_size:,} ranks are more than a job can have", "Lower parallel.tp or parallel.pp"
-        raise Refused(Problem(cause, (), advice, value=layout.world_size, limit=_MOST_RANKS))
-    nodes = layout.world_size if settings.nodes == "auto" else settings.nodes
-    each = (gpus or layout.world_size) if settings.nodes == "auto" else even_share(layout, nodes)
-    room = dict.fromkeys(map(str, range(min(nodes, layout.world_size))), min(each, gpus or each))
-    placed = place(layout, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto.")
-    if settings.nodes != "auto" and len(placed) < nodes:
-        findings.notes.append(f"The ranks fill only {count(len(placed), 'node')} of {config.cite('launch.nodes')}.")
-    job = SlurmJob(len(placed), _options(config), settings.detach, settings.gpu_type)
-    return replace(launch, ranks_per_host=max(placed.values()), job=job)
+    if (ranks := layout.world_size * replicas) > _MOST_RANKS:
+        cause, advice = f"{ranks:,} ranks are more than a job can have", "Lower parallel.tp, parallel.pp or parallel.dp"
+        raise Refused(Problem(cause, (), advice, value=ranks, limit=_MOST_RANKS))
+    nodes = ranks if settings.nodes == "auto" else settings.nodes
+    each = (gpus or ranks) if settings.nodes == "auto" else even_share(layout, replicas, nodes)
+    room = dict.fromkeys(map(str, range(min(nodes, ranks))), min(each, gpus or each))
+    filled = in_all(place(layout, replicas, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto."))
+    if settings.nodes != "auto" and len(filled) < nodes:
+        findings.notes.append(f"The ranks fill only {count(len(filled), 'node')} of {config.cite('launch.nodes')}.")
+    job = SlurmJob(len(filled), _options(config), settings.detach, settings.gpu_type)
+    return replace(launch, ranks_per_host=max(filled.values()), job=job)
 
 
-def _in_allocation(launch: Launch, layout: Layout, gpus: int | None, address: str) -> tuple[Launch, int]:
-    """Also returns the CPUs for each rank. Its tasks say where the ranks belong, if it has enough of them."""
-    nodes = slurm.allocated_nodes()
-    by_tasks = sum(node.tasks for node in nodes) >= layout.world_size
+def _in_allocation(launch: Launch, config: Config, layout: Layout, gpus: int | None, pmi: str) -> list[Replica]:
+    """Each replica is a step. The allocation's tasks say where the ranks belong, if it has enough of them."""
+    nodes, replicas = slurm.allocated_nodes(), config.settings.parallel.dp
+    ranks = layout.world_size * replicas
+    by_tasks = sum(node.tasks for node in nodes) >= ranks
     room = {node.name: node.tasks if by_tasks else node.cpus for node in nodes}
-    room = {name: min(ranks, gpus or ranks) for name, ranks in room.items()}
-    fix = f"Ask for --ntasks={layout.world_size}{' with a GPU each' if gpus else ''}, or run this outside it."
-    placed = place(layout, room, f"allocation {slurm.allocation_id()}", fix)
-    hosts = tuple(Host(name, ranks, slurm.shell_on(name)) for name, ranks in placed.items())
-    cpus = min(node.cpus // placed[node.name] for node in nodes if node.name in placed)
-    spread = not all(map(is_this_machine, placed))
-    launch = replace(launch, hosts=hosts, ranks_per_host=max(placed.values()), address=address if spread else None)
-    return launch, max(1, cpus)
+    room = {name: min(most, gpus or most) for name, most in room.items()}
+    fix = f"Ask for --ntasks={ranks}{' with a GPU each' if gpus else ''}, or run this outside it."
+    steps = []
+    for placed in place(layout, replicas, room, f"allocation {slurm.allocation_id()}", fix):
+        hosts = tuple(Host(name, taken, slurm.shell_on(name)) for name, taken in placed.items())
+        # All of a node's, even if it is shared: steps that overlap and ask for a part may be given the same part.
+        cpus = min(node.cpus // placed[node.name] for node in nodes if node.name in placed)
+        prefix = slurm.srun(pmi, layout.world_size, hosts, max(1, cpus))
+        steps.append(Replica((*prefix, *launch.command), hosts, address_for(hosts, config.settings.launch.address)))
+    return steps
 
 
 def _check_hardware(config: Config, device: Device, findings: Findings) -> None:

@@ -52,7 +52,7 @@ class Speed(Check):
 
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, engine, prompts = planning.config, planning.engine, planning.prompts
-        generation, batch = config.settings.generation, engine.limits.max_batch_size
+        generation, batch = config.settings.generation, _at_once(planning)
         if not (lengths := _scenario_lengths(config.settings)):
             planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
         if not planning.settings.speed:
@@ -64,9 +64,11 @@ class Speed(Check):
         else:
             conditions |= {"prompts": prompts_digest(prompts)} | as_conditions("generation", generation)
             if config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:
+                replicas = "".join(f" in each of {config.cite(key)}" for key in config.changed("parallel.dp"))
                 planning.findings.notes.append(
                     f"Speed is timed on {count(len(prompts), 'prompt')}, which do not fill "
-                    f"limits.max_batch_size={batch}. Give more, or time a full batch with evaluate.input_len=128."
+                    f"limits.max_batch_size={engine.limits.max_batch_size}{replicas}. "
+                    "Give more, or time a full batch with evaluate.input_len=128."
                 )
         return self.planned(
             evaluation, conditions, speed=True, scenario=scenario, passes=_count_passes(config.settings, prompts)
@@ -111,8 +113,12 @@ class Speed(Check):
         return Section("Speed", lines, ["random weights"] * (plan.engine.checkpoint.weights == RANDOM_WEIGHTS))
 
 
+def _at_once(planning: Planning) -> int:
+    return planning.engine.limits.max_batch_size * planning.config.settings.parallel.dp
+
+
 def _scenario(planning: Planning, input_len: int, output_len: int) -> Scenario:
-    config, settings, batch = planning.config, planning.settings, planning.engine.limits.max_batch_size
+    config, settings, batch = planning.config, planning.settings, _at_once(planning)
     if settings.concurrency and settings.arrival_rate:
         cause = f"sends a request when one finishes, and {config.cite('evaluate.arrival_rate')} by the clock"
         raise Refused(config.problem("evaluate.concurrency", cause, advice="Keep one"))

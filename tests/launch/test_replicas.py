@@ -1,0 +1,190 @@
+"""parallel.dp: where replicas go, how they share the work, and what becomes of it when one is lost."""
+
+import json
+import re
+from pathlib import Path
+from queue import SimpleQueue
+
+import psutil
+import pytest
+
+import pipeline
+from pipeline.errors import Failed
+from pipeline.launch import slurm
+from pipeline.launch.prefixes import Seen, beginnings
+from pipeline.launch.replica import Held
+from pipeline.report.rows import read_row
+from pipeline.spec.work import Generated, GenerateRequest, Generation, Likelihood, Partial
+from tests.hosts import alive, wait_for
+from tests.launch import test_launch, test_supervision
+from tests.launch.test_launch import GPUS
+from tests.launch.test_supervision import ending, right_tokens
+from tests.servers import ENDLESS, chatty
+
+planned, generating = test_launch.planned, test_supervision.generating
+
+
+def replica_processes(logs=Path("outputs/latest/logs")):
+    """Rank 0 of each."""
+    found = sorted(logs.glob("replica*/rank0.log"))
+    return [psutil.Process(int(re.search(r"pid (\d+)", log.read_text())[1])) for log in found]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "placed"),
+    [
+        (["parallel.dp=2", "launch.hosts=a,b"], ["a:1", "b:1"]),
+        (["parallel.dp=3", "launch.hosts=a,b"], ["a:1", "a:1", "b:1"]),
+        (["parallel=tp2", "parallel.dp=2", "launch.hosts=a:3,b:3"], ["a:2", "b:2"]),
+        (["parallel=tp2", "parallel.dp=2", "launch.hosts=a,b,c,d"], ["a:1,b:1", "c:1,d:1"]),
+        (["parallel=tp2", "parallel.dp=2", "launch.hosts=a:2,b:1,c:1,d:1"], ["a:1,b:1", "c:1,d:1"]),
+        (["parallel=tp2pp2", "parallel.dp=2", "launch.hosts=a:3,b:3,c:3,d:3"], ["a:2,b:2", "c:2,d:2"]),
+    ],
+)
+def test_each_replica_is_an_mpi_job_on_its_own_hosts(planned, overrides, placed):
+    commands = [replica.command for replica in planned("launch=hosts", *overrides).launch.replicas]
+    assert [command[command.index("-hosts") + 1] for command in commands] == placed
+
+
+def test_replicas_that_cannot_be_placed_are_refused(planned):
+    with pytest.raises(pipeline.Refused, match=r"× dp=3 needs 6 ranks, and the list of 2 hosts has room for 4"):
+        planned("launch=hosts", "launch.hosts=a:2,b:2", "parallel=tp2", "parallel.dp=3")
+    with pytest.raises(pipeline.Refused, match=r"each replica of 2 ranks on one host, .* holds 2 whole"):
+        planned("launch=hosts", "launch.hosts=a:3,b:3", "parallel=tp2", "parallel.dp=3")
+
+
+def test_the_users_own_launcher_cannot_hold_replicas(planned, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("PMI_RANK", "0")
+    with pytest.raises(pipeline.Refused, match=r"parallel\.dp=2 needs an MPI job for each replica"):
+        planned("parallel.dp=2")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "devices"),
+    [
+        (["parallel=tp2"], [(0, 1), (2, 3)]),
+        (["launch.devices=[5,2]"], [(5,), (2,)]),
+        (["backend=trtllm", "parallel=tp2"], [(0, 1), (2, 3)]),
+        (["backend=trtllm_torch", "parallel=tp2"], [(0, 1), (2, 3)]),
+        (["launch=hosts", "launch.hosts=a,b", "hardware.count=1"], [(0,), (0,)]),
+    ],
+)
+def test_replicas_have_gpus_of_their_own_and_one_engine(planned, overrides, devices):
+    one, two = (planned(*GPUS, *overrides, f"parallel.dp={dp}") for dp in (1, 2))
+    assert [two.of_replica(number).launch.devices for number in range(2)] == devices
+    assert (two.engine, two.stages["build"].key) == (one.engine, one.stages["build"].key)
+
+
+def test_gpus_and_memory_are_counted_for_every_replica(planned):
+    with pytest.raises(pipeline.Refused, match=r"6 ranks on a host need a GPU each.*parallel\.dp=2"):
+        planned(*GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=3")
+    job = planned(*GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=4", "launch=slurm")
+    assert slurm.resources(job, job.launch.job) == ["--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"]
+
+    limits = ("limits.max_batch_size=1", "limits.max_seq_len=128")
+    room = f"hardware.memory_gib={2.5 * planned(*limits).ranks[0].memory.total / 2**30}"
+    assert planned(*limits, room, "parallel.dp=2").replicas == 2
+    with pytest.raises(pipeline.Refused, match=r"3 replicas on a host need .*parallel\.dp=2"):
+        planned(*limits, room, "parallel.dp=3")
+
+
+def test_replicas_of_a_given_engine_give_transformers_tokens_in_order(cli, llama):
+    Path("many.txt").write_text("".join(f"{'Hello ' * (n % 5)}{n}\n" for n in range(24)))
+    engine = cli("build", llama.override, "limits.max_batch_size=2").result["stages"]["build"]["path"]
+    outcome = cli("run", f"engine={engine}", "parallel.dp=2", "prompts.file=many.txt", "generation.max_new_tokens=3")
+    assert [row["index"] for row in outcome.rows] == list(range(24))
+    right_tokens(outcome.rows, llama, 3)
+    assert "tp 1 × pp 1 × dp 2 = 2 ranks" in outcome.out
+    assert len(list(Path("outputs/latest/logs").glob("replica*/rank0.log"))) == 2
+
+
+@pytest.mark.long
+def test_a_run_ends_with_any_replica_and_can_be_resumed_and_replayed(generating, cli, llama):
+    Path("some.txt").write_text("Hello\n" * 60)
+    driver, _ = generating("parallel=tp1", "parallel.dp=2", "prompts.file=some.txt", "limits.max_batch_size=1")
+    replica_processes()[1].kill()
+    outcome = ending(driver)
+    assert outcome.code == 1
+    assert re.match(r"Failed: Replica 1: Rank 0 \(pid \d+\) died.*\n.*\n  Log: .*replica1/rank0.log", outcome.err)
+    rows = cli("resume", "outputs/latest").rows
+    assert len(rows) == 60
+    assert {tuple(row["token_ids"]) for row in rows} == {llama.generate(rows[0]["prompt_token_ids"], 64)}
+    replay = cli("replay", "outputs/latest", "--json")
+    assert json.loads(replay.out)["same_tokens"]
+    assert json.loads(Path("outputs/latest/plan.json").read_text())["replicas"] == 2
+
+
+@pytest.mark.long
+def test_a_scenario_fills_every_replica_and_is_shared_among_their_gpus(cli, llama):
+    lengths = ("evaluate.input_len=8", "evaluate.output_len=4", "evaluate.repeats=1", "limits.max_batch_size=2")
+    outcome = cli(llama.override, "evaluate=speed", "parallel.dp=2", *lengths)
+    assert "4 at a time" in outcome.out
+    rate, file = outcome.result["metrics"]["output_tokens_per_s"], Path("outputs/latest/plan.json")
+    assert read_row(file.parent).metrics["output_tokens_per_s_per_device"] == rate  # one host's CPU
+    plan = json.loads(file.read_text())
+    file.write_text(json.dumps(plan | {"device": plan["device"] | {"sm": 89}}))
+    assert read_row(file.parent).metrics["output_tokens_per_s_per_device"] == rate / 2
+
+
+@pytest.mark.long
+def test_a_loaded_engine_balances_and_outlives_all_replicas_but_the_last(llama, tmp_path):
+    model = chatty(llama, tmp_path)
+    with pipeline.load(
+        [model.override, "parallel.dp=2", "limits.max_seq_len=max", "limits.max_batch_size=2"]
+    ) as engine:
+        ranks, processes = engine._ranks, replica_processes()
+        first, second = list(range(3, 43)), list(range(50, 90))
+        for prompt in (first, second, [*second, 7], [*second, 8]):
+            engine.generate([prompt], max_new_tokens=1)
+        assert [replica.given for replica in ranks.replicas] == [1, 3]
+
+        endless = ranks.submit(GenerateRequest(tuple(first), Generation(ENDLESS, ignore_eos=True)), lambda _: None)
+        heard, sampled = SimpleQueue(), {"max_new_tokens": 1000, "temperature": 1.0, "ignore_eos": True}
+        ranks.submit(GenerateRequest(tuple(first), Generation(**sampled), stream=True), heard.put)
+        assert [replica.in_hand for replica in ranks.replicas] == [1, 1]
+        ranks.cancel(endless)
+        updates = [heard.get(timeout=60)]
+        processes[1].kill()
+        while isinstance(updates[-1], Partial):
+            updates.append(heard.get(timeout=60))
+        whole = engine.generate([first], **sampled)[0].token_ids
+        assert updates[-1].token_ids == whole
+        assert tuple(token for update in updates[:-1] for token in update.token_ids) == whole[:-1]
+        assert [replica.given for replica in ranks.replicas] == [4, 4]  # so it was moved
+        assert [bool(replica.lost) for replica in ranks.replicas] == [False, True]
+
+        processes[0].kill()
+        with pytest.raises(Failed, match="Replica 0: Rank 0"):
+            engine.generate([first], max_new_tokens=1000)
+    wait_for(lambda: not any(map(alive, processes)))
+    result = json.loads(Path("outputs/latest/result.json").read_text())
+    assert result["status"] == "failed"
+    assert any(note.startswith("Replica 1: Rank 0") for note in result["notes"])
+
+
+def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story():
+    def streamed(*tokens):
+        return Partial(tokens, tuple(Likelihood(-token, ()) for token in tokens))
+
+    def taken_over():
+        held = Held(GenerateRequest((1,), Generation(), stream=True), print)
+        assert held.news(streamed(5, 6, 7)) == streamed(5, 6, 7)
+        held.start_over()
+        return held
+
+    held = taken_over()
+    assert [held.news(each) for each in (streamed(5, 6), streamed(7, 8), streamed(9))] == [
+        None,
+        streamed(8),
+        streamed(9),
+    ]
+    for other in (streamed(5, 4), Generated((5, 6, 4, 8), "", "stop", ()), Generated((5, 6), "", "stop", ())):
+        assert isinstance(taken_over().news(other), Failed)
+
+
+def test_only_a_beginning_counts_as_seen():
+    seen, prompt = Seen(), tuple(range(70))
+    seen.add(beginnings(prompt))
+    others = [prompt + prompt, (*prompt[:40], 0, *prompt[41:]), (9, *prompt[1:]), prompt[16:]]
+    assert [seen.blocks_of(beginnings(other)) for other in others] == [4, 2, 0, 0]
