@@ -32,6 +32,11 @@ generation:
   top_k: 0
   top_p: 1.0
   repetition_penalty: 1.0
+  frequency_penalty: 0.0
+  presence_penalty: 0.0
+  logit_bias: null
+  min_p: 0.0
+  json_schema: null
   seed: 0
   stop: []
   ignore_eos: false

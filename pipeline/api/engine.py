@@ -1,8 +1,10 @@
 """A loaded engine, for use from Python."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pipeline.config.json_schema import read_schema
 from pipeline.config.schema import PromptSettings
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
@@ -29,6 +31,8 @@ class Engine:
 
     def generate(self, prompts: str | Sequence[str | Messages | Row | TokenIds], **settings: Any) -> list[Completion]:
         """One completion for each prompt, in order. Keywords override the Plan's `generation` settings."""
+        if isinstance(schema := settings.get("json_schema"), str | os.PathLike):
+            settings["json_schema"] = read_schema(os.fspath(schema))
         generation = self._validator.generation(self.plan.generation, **settings)
         prompts = [prompts] if isinstance(prompts, str) else prompts
         encoded = self._validator.prompts(prompts, generation.max_new_tokens, self._prompt_settings)

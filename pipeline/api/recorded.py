@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.config import Config
 from pipeline.config.compose import Base, compose, dumped, to_yaml
+from pipeline.config.json_schema import is_inline
 from pipeline.config.overrides import recordable, split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
@@ -34,7 +35,7 @@ _PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.co
 def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command: Sequence[str]) -> None:
     settings = dict(plan.settings)
     for key in INPUT_KEYS:  # so that the record means the same from any folder
-        if isinstance(name := settings[key], str) and absolute(name).exists():
+        if isinstance(name := settings[key], str) and not is_inline(name) and absolute(name).exists():
             settings[key] = str(absolute(name))
     if tasks := plan.evaluation.tasks:
         settings["evaluate.tasks"] = tasks.names

@@ -120,6 +120,7 @@ class Backend(ABC):
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
     has_published_speeds = False  # that the speed forecast was fitted to
     gives_logprobs = True
+    follows_grammars = True  # llguidance's, and so JSON schemas and required tool calls
     fixed_beams = False  # every request must have as many beams as the engine
     int4_sm = 0  # the oldest GPU that it has int4 for
     fp8_cache_sm: int | None = None  # likewise for an FP8 KV cache, if it has one

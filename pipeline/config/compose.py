@@ -9,7 +9,7 @@ import msgspec
 import yaml
 from hydra.core.utils import env_override
 
-from pipeline.config import Config, Job, citable
+from pipeline.config import Config, Job, citable, json_schema
 from pipeline.config.draft import Base, Draft, Invocation
 from pipeline.config.interpolation import Scope, escaped, templates
 from pipeline.config.jobs import for_sweep, hydra_config, idle_folder, job_of, unhonoured
@@ -47,8 +47,11 @@ def compose(
         for key in DEFAULTS:
             with problems.gather():
                 resolved[key] = _setting(key, values[key], layers[key], scope)
+    resolved |= {key: locate(resolved[key], layers[key]) for key in INPUT_KEYS if resolved.get(key)}
+    if schema := resolved.get(json_schema.KEY):
+        with problems.gather():
+            resolved[json_schema.KEY] = json_schema.read_schema(schema, set_in(_where(layers[json_schema.KEY])))
     problems.check()
-    resolved |= {key: locate(resolved[key], layers[key]) for key in INPUT_KEYS if resolved[key]}
     return Config(
         msgspec.convert(nest(resolved), Settings),
         dict(_origins(draft)),

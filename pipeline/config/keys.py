@@ -114,6 +114,8 @@ def _normalised(key: str, value: Any) -> Any:
         value.encode()  # raises on bytes that the shell passed in another encoding
     if key == "generation.stop":
         return _stop_strings(value)
+    if key == "generation.logit_bias" and isinstance(value, Mapping):  # JSON's keys are text, and YAML's are numbers
+        return {str(token): bias for token, bias in value.items()} or None
     if isinstance(value, str | int) and get_origin(KEYS[key]) is tuple:
         return [value]
     if key in TEXT_KEYS | PATH_KEYS and type(value) is int:

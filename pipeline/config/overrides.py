@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.interpolation import escaped
+from pipeline.config.json_schema import schema_text
 from pipeline.config.keys import DEFAULTS, KEYS, MAPPINGS, setting_of
 from pipeline.config.layers import REMOVED
 from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
@@ -110,6 +111,8 @@ def _override(key: str, value: Any, literal: bool) -> str:
     as_typed = key in TEXT_KEYS | PATH_KEYS | CHOICES or key.lstrip("+").startswith(("hydra/", TAGS))
     if as_typed and value is None:
         return f"~{key}"
+    if key == "generation.json_schema" and isinstance(value, Mapping):
+        return f"{key}={schema_text(OmegaConf.to_container(value) if isinstance(value, DictConfig) else value, key)}"
     if as_typed and isinstance(value, list | tuple):
         joined = {"generation.stop": json.dumps(value), "launch.sbatch": shlex.join(map(str, value))}
         return f"{key}={joined.get(key, '[' + ','.join(map(str, value)) + ']')}"

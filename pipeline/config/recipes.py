@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from pipeline.config import documents
+from pipeline.config.json_schema import is_inline
 from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED, Locations
 from pipeline.config.schema import GROUPS
@@ -42,7 +43,7 @@ class Recipe:
 
 def locate(name: str, layer: Layer) -> str:
     """A recipe's path is looked for in the working folder, then beside the recipe."""
-    if layer.kind != "recipe" or not layer.file:
+    if layer.kind != "recipe" or not layer.file or is_inline(name):
         return name
     candidate, packaged = layer.file.parent / name, layer.file.parent == PACKAGED / "recipes"
     return str(candidate) if candidate.exists() and (packaged or not Path(name).exists()) else name

@@ -245,7 +245,7 @@ TEXT_KEYS |= {f"launch.{name}" for name in ("account", "partition", "time", "gpu
 
 # Files and folders that are read. A recipe may give them relative to itself.
 INPUT_KEYS = frozenset({"model.source", "model.tokenizer", "model.adapter", "prompts.file", "engine"})
-INPUT_KEYS |= {"evaluate.text", "evaluate.baseline", "launch.hostfile"}
+INPUT_KEYS |= {"evaluate.text", "evaluate.baseline", "launch.hostfile", "generation.json_schema"}
 
 # Taken as typed on the command line, but swept at commas under -m, and interpolated in YAML.
 PATH_KEYS = INPUT_KEYS | {"model.revision", "output_dir", "cache_dir", "launch.ssh"}

@@ -81,7 +81,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         raise findings.refusal() from None
 
     fixed = FixedLimits.built(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
-    validator = Validator(chosen, fixed, model.tokenizer)
+    validator = Validator(chosen, fixed, model.tokenizer, model.end_token_ids)
     workload, prompts = Workload(asked.origin, len(asked.prompts), None, False), tuple[Prompt, ...]()
     findings.add(*fixed.problems())
     with findings.gather():

@@ -13,7 +13,7 @@ from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Generation, Message, Prompt, TemplateArgs
 from pipeline.text import count, nearest, shared_start, some
 
-_SAMPLING = ("temperature", "top_k", "top_p")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _QUESTION, _MARK = Message("user", "a"), "Zebra"  # a word that no template has of its own
 
 
@@ -22,7 +22,7 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
     settings, tokenizer = config.settings, model.tokenizer
     if settings.generation.temperature == 0:
         why = "with greedy decoding. Set generation.temperature above 0 to sample"
-        yield from config.idle(why, "generation.top_k", "generation.top_p", "generation.seed")
+        yield from config.idle(why, "generation.top_k", "generation.top_p", "generation.min_p", "generation.seed")
     if settings.generation.num_beams == 1:
         yield from config.idle("without beams. Set generation.num_beams", "generation.length_penalty")
     if not settings.prompts.file:

@@ -1,5 +1,6 @@
 """The one set of checks that a request meets, whether it comes from a run, from Python, a server or a task."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,21 +9,25 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, backend
+from pipeline.config.json_schema import schema_text
 from pipeline.config.keys import checked
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer.spelling import Spelling
 from pipeline.requests.dates import dated
 from pipeline.requests.encoder import Content, Encoder, tokens_over
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.messages import Unreadable, misplaced_argument, read_chat
+from pipeline.requests.schemas import conflicts, schema_problems
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Generation, Message, Prompt, PromptRow
 from pipeline.text import count
 
 T = TypeVar("T")
 _NAMED = 3  # prompts whose problems are shown one by one; the rest are counted
+_NOT_FOR_BEAMS = ("frequency_penalty", "presence_penalty", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,16 @@ class Validator:
     backend: Backend
     limits: FixedLimits
     tokenizer: Tokenizer | None
+    end_token_ids: Sequence[int] = ()
 
     @staticmethod
     def of(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
-        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer)
+        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer, engine.end_token_ids)
 
     def generation(self, defaults: Generation, **changes: object) -> Generation:
+        """`json_schema` is the schema, as a mapping or as JSON. It is never taken for a file, as a client gives it."""
+        if (schema := changes.get("json_schema")) is not None:
+            changes["json_schema"] = schema_text(schema)
         typed = {name: checked(f"generation.{name}", value) for name, value in changes.items()}
         generation = replace(defaults, **typed)
         if problems := list(self._problems(generation)):
@@ -54,7 +63,30 @@ class Validator:
         if self.backend.fixed_beams and beams < width:
             cause = f"differs from limits.max_beam_width={width}, and backend={self.backend.name} needs them equal"
             yield Problem(cause, [{key: width}, self.limits.raising(max_beam_width=beams)], "", key, beams, width)
+        for name in _NOT_FOR_BEAMS if beams > 1 else ():
+            if value := getattr(generation, name):
+                other, fix = f"generation.{name}", getattr(Generation(), name)
+                cause = "cannot be combined with {}: beam search ranks by the model's own probabilities"
+                yield Problem(cause, [{key: 1}, {other: fix}], "", key, beams, other=(other, value))
+        if strays := [token for token in generation.logit_bias or () if not _is_id(token, vocabulary)]:
+            cause = f"has {strays[0][:40]}, but its keys are token ids, which run from 0 to {vocabulary - 1}."
+            yield Problem(cause, key="generation.logit_bias", subject="logit_bias", limit=vocabulary - 1)
+        if generation.json_schema:
+            yield from schema_problems(generation)
+            yield from self.grammar_problems(generation, "a JSON schema")
         yield from self.backend.generation_problems(generation, width)
+
+    def grammar_problems(self, generation: Generation, asker: str) -> Iterator[Problem]:
+        yield from conflicts(generation, asker)
+        cannot = f"{asker[0].upper()}{asker[1:]} cannot be enforced"
+        if not self.backend.follows_grammars:
+            yield Problem(f"{cannot} with backend={self.backend.name}", [{"backend": "tensorrt"}], "Drop it")
+        elif not self.tokenizer:
+            yield Problem(f"{cannot} without a tokenizer", (), "Give one as model.tokenizer")
+        elif not Spelling(self.tokenizer).is_known:
+            yield Problem(f"{cannot}: the tokenizer is neither byte-level BPE nor SentencePiece", (), "Drop it")
+        elif not self.end_token_ids:
+            yield Problem(f"{cannot}: the model has no end token", (), "Set eos_token_id in its config.json")
 
     def encoder(self, settings: PromptSettings) -> Encoder:
         if settings.chat is True and self.tokenizer and not self.tokenizer.has_chat:
@@ -123,6 +155,10 @@ def check_scoring(tokens: int, engine: EngineSpec) -> None:
     if most and tokens > most:
         cause = f"The engine scores a text as one prompt, of up to {most:,} tokens, and this has {tokens:,}"
         raise Refused(Problem(cause, (), "Score a shorter one, or build it for longer prompts", None, tokens, most))
+
+
+def _is_id(token: str, vocabulary: int) -> bool:
+    return bool(re.fullmatch(r"0|[1-9][0-9]{0,9}", token)) and int(token) < vocabulary
 
 
 def _content(prompt: Any) -> Content:

@@ -1,6 +1,6 @@
 """From one row of logits to one token."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -27,6 +27,14 @@ def penalised(scores: Array, seen: Collection[int], penalty: float) -> Array:
     return scores
 
 
+def shifted(scores: Array, shifts: Mapping[int, float]) -> Array:
+    if not shifts:
+        return scores
+    scores = scores.copy()
+    scores[np.fromiter(shifts, np.int64, len(shifts))] += np.fromiter(shifts.values(), np.float32, len(shifts))
+    return scores
+
+
 def largest(scores: Array, k: int) -> Array:
     """The indices of the k largest scores, in descending order. Of equals, which float16 has often, the first."""
     top = np.flatnonzero(~(scores < np.partition(scores, -k)[-k])) if k < len(scores) else np.arange(len(scores))
@@ -43,6 +51,9 @@ def choose(logits: Array, generation: Generation, rng: np.random.Generator) -> i
         kept = kept[largest(logits[kept], generation.top_k)]
     with np.errstate(over="ignore"):
         scores = (logits[kept] - logits[best]).astype(np.float64) / generation.temperature
+    if generation.min_p:  # before top_p, as in vLLM and TensorRT-LLM
+        likely = scores >= np.log(generation.min_p)
+        kept, scores = kept[likely], scores[likely]
     if generation.top_p < 1:
         nucleus = _nucleus(np.exp(scores), generation.top_p)
         kept, scores = kept[nucleus], scores[nucleus]

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.beams import BeamSearch
-from pipeline.runtime.ending import Ending
-from pipeline.runtime.sequences import Sampling, Scoring, SequenceGroup
+from pipeline.runtime.groups import group_for
+from pipeline.runtime.sequences import SequenceGroup
 from pipeline.runtime.slots import Row, Slots
 from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.work import Request, ScoreRequest, Update
+from pipeline.spec.work import Request, Update
 
 
 @dataclass(eq=False)
@@ -52,7 +51,7 @@ class Scheduler:
         """About one chunk of prefill, then one token for every decoding sequence. Returns what there is to tell."""
         while self._queued and len(self._prefilling) + len(self._decoding) < self._engine.limits.max_batch_size:
             ticket, request = self._queued.popleft()
-            self._prefilling.append(_Member(ticket, self._group(request)))
+            self._prefilling.append(_Member(ticket, group_for(request, self._engine, self._tokenizer)))
         budget = self._chunk
         while self._prefilling and budget > 0:
             budget -= self._prefill(self._prefilling[0])
@@ -60,12 +59,6 @@ class Scheduler:
             self._decode()
         updates, self._updates = self._updates, []
         return updates
-
-    def _group(self, request: Request) -> SequenceGroup:
-        if isinstance(request, ScoreRequest):
-            return Scoring(request)
-        ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
-        return (BeamSearch if request.generation.num_beams > 1 else Sampling)(request, ending)
 
     def _prefill(self, member: _Member) -> int:
         """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""

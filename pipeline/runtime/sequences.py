@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.runtime.constraints import Constraint
 from pipeline.runtime.ending import Ending
-from pipeline.runtime.sampling import choose, largest, log_softmax, penalised
+from pipeline.runtime.sampling import choose, largest, log_softmax, penalised, shifted
 from pipeline.spec.base import Array
 from pipeline.spec.work import (
     Answer,
@@ -37,7 +38,7 @@ class SequenceGroup(ABC):
     greedy = False  # whether `advance` can make do with the best token in place of a row of logits
 
     def candidates(self) -> float:
-        """How many of a row's best logits decide what `advance` does with it."""
+        """How many of a row's best logits decide what `advance` does with it, now and at every later position."""
         return np.inf
 
     def wanted(self, start: int, stop: int) -> int:
@@ -88,22 +89,33 @@ class Generating(SequenceGroup):
 class Sampling(Generating):
     """Greedy or sampled. Its random numbers come from the seed and the prompt, never from its neighbours."""
 
-    def __init__(self, request: GenerateRequest, ending: Ending) -> None:
+    def __init__(self, request: GenerateRequest, ending: Ending, constraint: Constraint | None = None) -> None:
         super().__init__(request, ending)
-        self._rng = np.random.default_rng([self.generation.seed, *self.prompt])
+        how = self.generation
+        self._request, self._constraint = request, constraint
+        self._rng = np.random.default_rng([how.seed, *self.prompt])
         self._seen = set(self.prompt)
-        plain = self.generation.temperature == 0 and self.generation.repetition_penalty == 1
-        self.greedy = plain and request.logprobs is None
-        self._request = request
+        self._biases = {int(token): bias for token, bias in (how.logit_bias or {}).items() if bias}
+        self._penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
+        self._counts_tokens = bool(how.frequency_penalty or how.presence_penalty)
+        plain = how.repetition_penalty == 1 and not (constraint or self._biases or self._counts_tokens)
+        self.greedy = plain and how.temperature == 0 and request.logprobs is None
+        # Whether a token from far down the row may be the one that is chosen.
+        self._lifts = bool(constraint) or max(self._biases.values(), default=0) > 0
+        self._lifts |= how.repetition_penalty < 1 or min(how.frequency_penalty, how.presence_penalty) < 0
         self._tokens: list[int] = []
         self._told = 0  # likelihoods that have been streamed
 
     def candidates(self) -> float:
         how = self.generation
         kept = how.top_k if how.temperature else 1
-        if not kept or how.repetition_penalty < 1 or self._request.logprobs is not None or self._request.score_prompt:
+        if not kept or self._lifts or self._request.logprobs is not None or self._request.score_prompt:
             return np.inf
-        return kept + len(self._seen) * (how.repetition_penalty > 1)  # each that was seen may lose its place
+        # Each token that is marked down may lose its place, and so may each that the answer is still to have.
+        to_come = how.max_new_tokens - len(self._tokens) - 1
+        if how.repetition_penalty > 1:
+            return kept + len(self._biases) + len(self._seen) + to_come
+        return kept + len(self._biases) + (len(self._penalties) + to_come) * self._counts_tokens
 
     def wanted(self, start: int, stop: int) -> int:
         return min(stop, len(self.prompt) - 1) - start if self._request.score_prompt else 0
@@ -116,8 +128,7 @@ class Sampling(Generating):
         if logits.ndim == 1:
             token = int(logits[0])
         else:
-            scores = penalised(logits[0], self._seen, self.generation.repetition_penalty)
-            token = choose(scores, self.generation, self._rng)
+            token = self._choose(logits[0])
             if self._request.logprobs is not None:
                 self._weigh(logits, [token])
         self._tokens.append(token)
@@ -125,13 +136,22 @@ class Sampling(Generating):
         return [] if self.ending.reason(self._tokens) else [Branch(0, token)]
 
     def outcome(self) -> tuple[Sequence[int], FinishReason]:
-        return self._tokens, self.ending.reason(self._tokens) or "length"
+        broken = self._constraint and self._constraint.broken
+        return self._tokens, "length" if broken else self.ending.reason(self._tokens) or "length"
 
     def news(self) -> Partial | None:
         if not self._request.stream:
             return None
         told, self._told = self._told, len(self.likelihoods)
         return Partial((self._tokens[-1],), tuple(self.likelihoods[told:]))
+
+    def _choose(self, logits: Array) -> int:
+        how, constraint = self.generation, self._constraint
+        scores = shifted(penalised(shifted(logits, self._biases), self._seen, how.repetition_penalty), self._penalties)
+        token = choose(constraint.masked(scores) if constraint else scores, how, self._rng)
+        if self._counts_tokens:
+            self._penalties[token] = self._penalties.get(token, -how.presence_penalty) - how.frequency_penalty
+        return constraint.take(token) if constraint else token
 
     def _weigh(self, logits: Array, tokens: Sequence[int]) -> None:
         alternatives = self._request.logprobs

@@ -9,6 +9,8 @@ from pipeline.errors import Failed
 from pipeline.spec.base import Array, Frozen, Positive
 
 FinishReason = Literal["stop", "length"]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Message(Frozen, frozen=True, omit_defaults=True):
@@ -76,6 +78,11 @@ class Generation(Frozen, frozen=True):
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()  # Strings that end an answer, and are cut from it.
     ignore_eos: bool = False  # Goes on past the model's end tokens.
     skip_special_tokens: bool = True  # `false` keeps special tokens in the text, except the one that ends it.
+    frequency_penalty: Penalty = 0.0  # Taken from a token's logit for each time that the answer has it.
+    presence_penalty: Penalty = 0.0  # Taken from a token's logit once the answer has it.
+    logit_bias: dict[str, Bias] | None = None  # Added to logits by token id, as `generation.logit_bias.198=-100`.
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0  # Sampling drops tokens below this share of the best's probability.
+    json_schema: Annotated[str, Meta(min_length=1)] | None = None  # A JSON Schema file that every answer follows.
 
 
 class Prompt(Frozen, frozen=True):
@@ -105,6 +112,9 @@ class GenerateRequest(Frozen, frozen=True):
     score_prompt: bool = False  # the likelihoods then begin at the prompt's second token
     # The text is then what the answer adds to the prompt's. A chat's answer is a text of its own.
     continues_text: bool = False
+    # An llguidance grammar that the answer follows, in place of the one for `generation.json_schema`.
+    grammar: str | None = None
+    reuse_prefix: bool = True  # whether keys and values that an earlier request left may stand for the prompt's start
 
 
 class ScoreRequest(Frozen, frozen=True):
@@ -115,6 +125,7 @@ class ScoreRequest(Frozen, frozen=True):
     keep_logits: bool = False
     # Tokens from here on are fed one at a time, through the KV cache as in generation.
     decode_from: int | None = None
+    reuse_prefix: bool = True
 
 
 class Likelihood(Frozen, frozen=True):
@@ -138,6 +149,9 @@ class Generated(Frozen, frozen=True):
     # Seconds from joining the batch to the end of each step.
     step_times: tuple[float, ...]
     likelihoods: tuple[Likelihood, ...] = ()
+    cached_tokens: int = 0  # of the prompt, whose keys and values were reused
+    guessed: int = 0  # tokens that were speculated
+    accepted: int = 0  # those of them that the answer has
 
 
 class Scored(Frozen, frozen=True):

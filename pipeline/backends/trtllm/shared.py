@@ -43,7 +43,7 @@ _OWNED = {
 class TensorRtLlm(Backend):
     paged = True
     has_published_speeds = True
-    gives_logprobs = False
+    gives_logprobs = follows_grammars = False
     fp8_cache_sm = 89
     forecast = staticmethod(forecast)
 
@@ -93,6 +93,10 @@ class TensorRtLlm(Backend):
         if beams > 1 and generation.length_penalty < 0:
             key = "generation.length_penalty"
             yield Problem("is negative, which TensorRT-LLM rejects", [{key: 0}], "", key, generation.length_penalty, 0)
+        for name in ("frequency_penalty", "presence_penalty", "logit_bias", "min_p"):
+            if value := getattr(generation, name):
+                key, fix = f"generation.{name}", getattr(Generation(), name)
+                yield Problem(f"is not supported with backend={self.name}", [{key: fix}], "", key, value)
         if beams > 1 and generation.stop:
             cause = "cannot be combined with {}: TensorRT-LLM's beam search sees tokens, not text"
             key, other = "generation.stop", "generation.num_beams"

@@ -56,7 +56,8 @@ def measure(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callable[[in
 
 def _requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
     """No two are alike, so an engine that keeps the prefixes it has seen gains nothing from the warm-up."""
-    generation = replace(plan.generation, max_new_tokens=scenario.output_len, ignore_eos=True, stop=())
+    endless = replace(plan.generation, ignore_eos=True, stop=(), json_schema=None)
+    generation = replace(endless, max_new_tokens=scenario.output_len)
     rng = np.random.default_rng(0)
     while True:
         token_ids = rng.integers(plan.engine.model.vocab_size, size=scenario.input_len)

@@ -1,0 +1,125 @@
+"""Penalties and biases against their definitions, and schemas against jsonschema."""
+
+import json
+from collections import Counter
+from functools import cache
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+import transformers
+from llguidance import LLMatcher
+
+from pipeline.models import tokenizer
+from pipeline.runtime.groups import group_for
+from pipeline.runtime.sampling import choose
+from pipeline.spec.work import GenerateRequest, Generation
+from tests import tiny
+from tests.runtime.toy import Engine, Model
+
+# It has finitely many answers, so even a random model must end.
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 2, "maxLength": 5},
+        "kind": {"enum": ["the dog", "问 </s>", '"}', None]},
+        "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "minItems": 1, "maxItems": 3},
+    },
+    "required": ["name", "kind", "sizes"],
+    "additionalProperties": False,
+    "$defs": {"size": {"type": "integer", "minimum": -5, "maximum": 40}},
+}
+
+
+@cache
+def words(kind):
+    if kind == "bytes":
+        return tokenizer.from_files({"tokenizer.json": tiny._bpe().encode(), tokenizer.CONFIG: b"{}"})
+    config = json.dumps({"dialect": "chatglm3", "added_tokens": {}}).encode()
+    return tokenizer.from_files({"tokenizer.model": tiny.sentencepiece_model(), tokenizer.CONFIG: config})
+
+
+def answer(request, words, favoured=(), ends=(tiny.EOS, tiny.END_OF_TURN), vocab=tiny.VOCAB + 5):
+    """From random logits, among which `favoured` are far ahead."""
+    engine = SimpleNamespace(end_token_ids=ends, model=SimpleNamespace(vocab_size=vocab))
+    group, rng = group_for(request, engine, words), np.random.default_rng(request.generation.seed)
+    bonus = 50 * np.isin(np.arange(vocab), favoured)
+    while group.advance((rng.normal(size=(1, vocab)) + bonus).astype(np.float32)):
+        pass
+    return group.answer()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"frequency_penalty": 0.7},
+        {"presence_penalty": 2.0},
+        {"frequency_penalty": -0.4, "presence_penalty": 1.1},
+        {"logit_bias": {"3": 2.5}},
+        {"logit_bias": {"3": -100, "5": -1}},
+        {"logit_bias": {"1": -3}, "frequency_penalty": 2.0, "max_new_tokens": 3},  # few enough for a `top` step
+    ],
+    ids=str,
+)
+def test_penalties_and_biases_are_openais(settings):
+    model, how = Model(vocab=9), Generation(**{"max_new_tokens": 20, "ignore_eos": True} | settings)
+    changed = False
+    for prompt in [(token, token, 8 - token) for token in range(9)]:
+        expected = []
+        while len(expected) < how.max_new_tokens:
+            counts, scores = Counter(expected), model.logits([*prompt, *expected]).copy()
+            for token in range(model.vocab):
+                scores[token] += (how.logit_bias or {}).get(str(token), 0)
+                scores[token] -= counts[token] * how.frequency_penalty + (counts[token] > 0) * how.presence_penalty
+            expected.append(int(scores.argmax()))
+        assert list(Engine(model).answer(GenerateRequest(prompt, how)).token_ids) == expected
+        plain = Engine(model).answer(GenerateRequest(prompt, Generation(how.max_new_tokens, ignore_eos=True)))
+        changed |= list(plain.token_ids) != expected
+    assert changed
+
+
+@pytest.mark.parametrize(
+    "settings", [{"repetition_penalty": 50.0}, {"presence_penalty": 2.0, "frequency_penalty": 2.0}]
+)
+def test_the_first_count_of_candidates_holds_for_every_later_token(settings):
+    """Speculation asks once for several positions."""
+    request = GenerateRequest((0,), Generation(6, **settings))
+    group, logits = group_for(request, SimpleNamespace(end_token_ids=()), None), np.linspace(2, 1, 40)[None]
+    candidates = group.candidates()
+    while group.advance(logits):
+        pass
+    assert 5 <= max(group.answer().token_ids) < candidates < 40
+
+
+def test_min_p_keeps_what_transformers_keeps():
+    logits, rng = np.random.default_rng(0).normal(size=30).astype(np.float32), np.random.default_rng(0)
+    kept = transformers.MinPLogitsWarper(0.2)(None, torch.tensor(logits[None] / 0.7))[0].isfinite().nonzero()
+    chosen = {choose(logits, Generation(temperature=0.7, min_p=0.2), rng) for _ in range(500)}
+    assert 1 < len(chosen) < 30
+    assert chosen == set(kept.flatten().tolist())
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@pytest.mark.parametrize("favourite", ["nothing", "\n", " ", "\\", "ends", "beyond"])
+def test_every_answer_ends_and_validates(kind, favourite):
+    named = {"nothing": [], "ends": [tiny.EOS, tiny.END_OF_TURN, tiny.BOS], "beyond": [tiny.VOCAB + 2]}
+    favoured = named.get(favourite, words(kind).encode(favourite, framed=False)[-1:])
+    ends = (tiny.EOS, tiny.END_OF_TURN) if kind == "bytes" else (tiny.EOS,)
+    texts = set()
+    for seed in range(12):
+        how = Generation(150, temperature=seed % 2, seed=seed, json_schema=json.dumps(SCHEMA))
+        got = answer(GenerateRequest((5,), how), words(kind), favoured, ends)
+        assert got.finish_reason == "stop"
+        jsonschema.validate(json.loads(got.text), SCHEMA)
+        texts.add(got.text)
+    assert len(texts) > 6
+
+
+def test_a_grammar_that_cannot_go_on_is_no_clean_stop(capsys):
+    dead_end = LLMatcher.grammar_from_lark('start: "a" never\nnever: "b" <[9999]>')
+    got = answer(GenerateRequest((5,), Generation(20), grammar=dead_end), words("bytes"))
+    assert got.finish_reason == "length"
+    assert len(got.token_ids) < 20
+    assert "cut short" in capsys.readouterr().err
