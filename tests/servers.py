@@ -75,6 +75,10 @@ class Server:
         lines = requests.get(self.root + "/metrics", timeout=120).text.splitlines()
         return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")}
 
+    def access_log(self):
+        lines = map(json.loads, (Path(self.where["logs"]) / "access.log").read_text().splitlines())
+        return {line["request_id"]: line for line in lines}
+
     def admitted(self):
         metrics = self.metrics()
         return metrics["pipeline_running_sequences"] + metrics["pipeline_waiting_sequences"]

@@ -155,6 +155,7 @@ class ServeSettings(Frozen, frozen=True):
     drain_timeout_s: Amount = 120.0  # Seconds that a stopping server waits for the requests in hand.
     export_dir: Name | None = None  # A new or empty folder for `pipeline export`; `null` is one in `outputs/exports`.
     model_name: Name | None = None  # For `openai`: the name that clients must ask for; `null` accepts any.
+    client_timeout_s: Amount = 60.0  # For `openai`: seconds after which a client that has stalled is cut off.
     grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
     metrics_port: Port | None = None  # For `triton`: turns on its own metrics, which no key guards.
     tritonserver: Name | None = None  # For `triton`: the program, if not the one on PATH or the private copy.

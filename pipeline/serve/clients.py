@@ -3,17 +3,19 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from pipeline.config import Config
 from pipeline.config.schema import PromptSettings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.encoder import Content
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.validator import Validator
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
 
 MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
@@ -22,10 +24,32 @@ _SEEDS = 2**63
 _SETTINGS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
     "beam_width": "num_beams",
     "stop_words": "stop",
     "random_seed": "seed",
 }
+
+Code = Literal["invalid_value", "unsupported_parameter", "context_length_exceeded"]
+
+
+class BadRequest(Refused):
+    """With what a client's program goes by: the field at fault, and the kind of fault."""
+
+    def __init__(self, *problems: str, param: str | None, code: Code = "invalid_value") -> None:
+        super().__init__(*problems)
+        self.param, self.code = param, code
+
+
+def unsupported(param: str, message: str) -> BadRequest:
+    return BadRequest(message, param=param, code="unsupported_parameter")
+
+
+def open_ended(plan: Plan, config: Config) -> Plan:
+    """A run's default length suits a test. A client that gives no limit expects a whole answer."""
+    if config.stated("generation.max_new_tokens"):
+        return plan
+    return replace(plan, generation=replace(plan.generation, max_new_tokens=plan.engine.limits.max_seq_len))
 
 
 class ClientRequests:
@@ -44,27 +68,31 @@ class ClientRequests:
         *,
         chat: bool,
         name: str = "The prompt",
+        field: str = "prompt",
         logprobs: int | None = None,
     ) -> GenerateRequest:
-        """`asked` has the protocol's names for generation settings."""
+        """`asked` has the protocol's names for generation settings, and `field` is its name for the content."""
         names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
-        if twice := [theirs for theirs in asked if theirs not in names.values()]:
-            raise Refused(f"{twice[0]} and {names[_SETTINGS.get(twice[0], twice[0])]} are one setting. Give one.")
+        for theirs, value in asked.items():
+            if value != asked[other := names[_SETTINGS.get(theirs, theirs)]]:
+                raise BadRequest(f"{theirs} and {other} are one setting. Give one.", param=theirs)
         validator = self._validator
         with _in_clients_words(names):
             changes = {ours: _bounded(ours, theirs, asked[theirs]) for ours, theirs in names.items()}
             generation = validator.generation(self._defaults_for(changes), **changes)
-            if logprobs is not None:
+        if logprobs is not None:
+            with _in_clients_words(names, "logprobs", code="unsupported_parameter"):
                 validator.check_logprobs(generation)
-        with _in_clients_words(names, name):
+        with _in_clients_words(names, field, name):
             prompt = validator.encoder(replace(self._prompts, chat=chat)).encode(content, validator.limits.budget(1))
-            if "max_new_tokens" in changes:
+        if "max_new_tokens" in changes:
+            with _in_clients_words(names, names["max_new_tokens"], name):
                 PromptBudget(validator.limits, generation.max_new_tokens).check(len(prompt.token_ids))
         new_tokens = min(generation.max_new_tokens, validator.limits.seq_len - len(prompt.token_ids))
         return replace(prompt.request(replace(generation, max_new_tokens=new_tokens)), logprobs=logprobs)
 
     def check_ids(self, ids: Sequence[int]) -> None:
-        with _in_clients_words({}, "The list"):
+        with _in_clients_words({}, "tokens", "The list"):
             if ids:
                 self._validator.encoder(PromptSettings()).check_ids(ids)
 
@@ -86,22 +114,35 @@ def sibling(generation: Generation, place: int) -> Generation:
 
 def _bounded(setting: str, name: str, value: Any) -> Any:
     if setting == "stop":
-        value = [value] if isinstance(value, str) else value
+        value = [value] * bool(value) if isinstance(value, str) else value
         if len(value) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in value):
-            raise Refused(f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.")
+            raise BadRequest(
+                f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.", param=name
+            )
     return value % _SEEDS if setting == "seed" else value
 
 
 @contextmanager
-def _in_clients_words(used: Mapping[str, str], subject: str = "") -> Iterator[None]:
+def _in_clients_words(
+    used: Mapping[str, str], field: str | None = None, subject: str = "", code: Code = "invalid_value"
+) -> Iterator[None]:
     """With the client's names for settings, and only the fixes that a client can make."""
     names = {f"generation.{ours}": used.get(ours, ours) for ours in Generation.__struct_fields__}
     try:
         yield
+    except BadRequest:
+        raise
     except Refused as refusal:
         told = []
         for problem in refusal.about(subject).details:
             fixes = [fix for fix in problem.fixes if fix.keys() <= names.keys()]
             advice = problem.advice or "Shorten it" * (bool(problem.fixes) and not fixes)
             told.append(problem._replace(fixes=fixes, advice=advice).sentence(names))
-        raise Refused(*told) from None
+        first = refusal.details[0]
+        code = "context_length_exceeded" if _is_overflow(first) else code
+        raise BadRequest(*told, param=names.get(first.key or "", field), code=code) from None
+
+
+def _is_overflow(problem: Problem) -> bool:
+    """Of the problems that have a limit, only a prompt's length is no setting."""
+    return problem.limit is not None and problem.key is None

@@ -14,7 +14,7 @@ from pipeline.config import Config, settings_of
 from pipeline.errors import Failed, Problems, Refused
 from pipeline.models import tokenizer
 from pipeline.serve.address import Ports, take_api_key
-from pipeline.serve.clients import ClientRequests
+from pipeline.serve.clients import ClientRequests, open_ended
 from pipeline.serve.served import Served
 from pipeline.serve.service import Service
 from pipeline.serve.triton.front import TritonFront
@@ -29,7 +29,7 @@ from pipeline.store.files import absolute
 
 # Settings that only one of the servers reads.
 _ONLY_FOR = {
-    "openai": ("serve.model_name",),
+    "openai": ("serve.model_name", "serve.client_timeout_s"),
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
 _POLL_S = 0.1
@@ -59,7 +59,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
     """Returns once SIGTERM has come and the requests in hand have been answered."""
     settings, key, problems = served.config.settings.serve, take_api_key(), Problems()
     with problems.gather():
-        plan = served.plan("run")
+        plan = open_ended(served.plan("run"), served.config)
         check_servable(served.config, plan)
         check_loadable(plan)
         check_ahead(plan)
@@ -94,7 +94,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
             else:
                 from pipeline.serve.openai import OpenAIFront
 
-                front = OpenAIFront(service, settings, plan.source.name, ports, key)
+                front = OpenAIFront(service, settings, plan.source.name, ports, key, journal.folder.logs)
             _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
 
 

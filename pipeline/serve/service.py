@@ -59,7 +59,7 @@ class Service:
 
     @contextmanager
     def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[Piece]]:
-        """Leaving the block frees the slot of whatever has not finished."""
+        """A place is freed when the engine is done with it, read or not. Leaving the block frees the others."""
         self.check_room(len(requests))
         loop, tokenizer = asyncio.get_running_loop(), self.clients.tokenizer
         updates: asyncio.Queue[tuple[int, Update | Failed]] = asyncio.Queue()
@@ -67,19 +67,21 @@ class Service:
         sequences = [_Sequence(number, stream) for number, stream in enumerate(streams)]
         tickets: dict[int, int] = {}
 
+        def arrive(number: int, update: Update | Failed) -> None:
+            if isinstance(update, Generated) and tickets.pop(number, None) is not None:
+                self.admitted -= 1
+            updates.put_nowait((number, update))
+
         def sink(number: int, update: Update | Failed) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(updates.put_nowait, (number, update))
+                loop.call_soon_threadsafe(arrive, number, update)
 
         async def pieces() -> AsyncIterator[Piece]:
-            while tickets:
+            while tickets or not updates.empty():
                 number, update = await updates.get()
                 if isinstance(update, Failed):
                     raise Failed(*update.args)
                 assert isinstance(update, Partial | Generated)
-                if isinstance(update, Generated):
-                    del tickets[number]
-                    self.admitted -= 1
                 yield sequences[number].piece(update)
 
         try:
@@ -89,5 +91,5 @@ class Service:
             yield pieces()
         finally:
             self.admitted -= len(tickets)
-            for ticket in tickets.values():
-                self._engine.cancel(ticket)
+            while tickets:
+                self._engine.cancel(tickets.popitem()[1])

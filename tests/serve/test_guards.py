@@ -35,14 +35,16 @@ def narrow(llama, tmp_path_factory):
 
 @contextmanager
 def pending(server, **body):
-    """A request whose client leaves with the block."""
+    """A request whose client reads nothing, and leaves with the block."""
     host, port = server.root.removeprefix("http://").split(":")
     data = json.dumps(body)
-    with socket.create_connection((host, int(port))) as client:
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect((host, int(port)))
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
         )
-        yield
+        yield client
 
 
 @pytest.mark.long
@@ -56,6 +58,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(narrow):
                     full = server.post("/v1/completions", prompt="a")
                     assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
                     assert "serve.max_queue=1" in full.json()["error"]["message"]
+                    assert full.json()["error"]["code"] == "rate_limit_exceeded"
                 wait_for(lambda: server.admitted() == 1)
             wait_for(lambda: server.admitted() == 0)
             assert server.post("/v1/completions", prompt="a", max_tokens=2).ok
@@ -68,10 +71,47 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(narrow):
     assert (server.result["status"], server.result["world_size"]) == ("ok", 2)
 
 
+# A long name in every chunk fills the sockets' buffers within a few hundred tokens.
+WORDY = f"serve.model_name={'m' * 30_000}"
+
+
+@pytest.mark.long
+def test_a_client_that_never_reads_holds_no_place_once_the_engine_is_done(narrow):
+    with servers.serving(*narrow, WORDY, "serve.max_queue=0", "serve.client_timeout_s=600") as server:
+        with pending(server, stream=True, **ENDLESSLY | {"max_tokens": 600}):
+            wait_for(lambda: server.metrics()["pipeline_prompt_tokens_total"] and not server.admitted())
+            assert server.access_log() == {}  # its answer is still being written
+            assert server.post("/v1/completions", prompt="a", max_tokens=2).ok
+        wait_for(lambda: server.metrics()["pipeline_abandoned_requests_total"] == 1)
+
+
+@pytest.mark.long
+def test_a_client_that_takes_or_sends_nothing_is_cut_off(narrow):
+    with servers.serving(*narrow, WORDY, "serve.client_timeout_s=0.5") as server:
+        with pending(server, stream=True, **ENDLESSLY):
+            wait_for(lambda: server.metrics()["pipeline_abandoned_requests_total"] == 1)
+            assert server.admitted() == 0
+        # 24 choices, each with 21 logprobs for each of 600 tokens: megabytes.
+        with pending(server, prompt=[9] * 600, echo=True, logprobs=20, max_tokens=1, n=24):
+            wait_for(lambda: server.metrics()["pipeline_abandoned_requests_total"] == 2)
+        assert [line["abandoned"] for line in server.access_log().values()] == [True, True]
+        with pending(server, prompt="a", max_tokens=1) as client:
+            client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+            assert b"serve.client_timeout_s=0.5" in client.makefile("rb").read()
+
+
+@pytest.mark.long
+def test_an_answer_with_no_limit_runs_to_the_end_of_the_sequence(llama):
+    with servers.serving(llama.override, "limits.max_seq_len=100") as server:
+        answer = server.post("/v1/completions", prompt=[1, 9], ignore_eos=True).json()
+        assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (100, "length")
+
+
 def test_sigterm_finishes_the_requests_in_hand_and_frees_the_port(narrow, llama):
     with servers.serving(*narrow) as server, ThreadPoolExecutor() as clients:
         server.ranks[0].suspend()
-        asked = [clients.submit(server.post, "/v1/completions", prompt=[1, 9], return_token_ids=True) for _ in range(3)]
+        body = {"prompt": [1, 9], "max_tokens": 64, "return_token_ids": True}
+        asked = [clients.submit(server.post, "/v1/completions", **body) for _ in range(3)]
         wait_for(lambda: server.admitted() == 3)
         server.driver.terminate()
         wait_for(lambda: not any(c.status == "LISTEN" for c in server.driver.net_connections()))
@@ -119,12 +159,14 @@ def test_an_api_key_guards_all_but_health_and_is_kept_nowhere(llama):
     with servers.serving(llama.override, "serve.model_name=My/Model", env=os.environ | {"PIPELINE_API_KEY": key}) as s:
         for path in ("/v1/completions", "/v1/models", "/metrics", "/tokenize"):
             for offered in (None, "Bearer", f"Bearer {key}x", key, "Bearer é"):
-                assert s.post(path, headers={"Authorization": offered}, prompt="a").status_code == 401
+                refused = s.post(path, headers={"Authorization": offered}, prompt="a")
+                assert (refused.status_code, refused.json()["error"]["code"]) == (401, "invalid_api_key")
         assert requests.get(f"{s.root}/health").ok
         client = openai.OpenAI(base_url=s.where["url"], api_key=key)
-        assert client.completions.create(model="My/Model", prompt="a").model == "My/Model"
-        with pytest.raises(openai.NotFoundError, match="This server has My/Model"):
+        assert client.completions.create(model="My/Model", prompt="a", max_tokens=2).model == "My/Model"
+        with pytest.raises(openai.NotFoundError, match="This server has My/Model") as missing:
             client.completions.create(model="other", prompt="a")
+        assert (missing.value.code, missing.value.param) == ("model_not_found", "model")
         with pytest.raises(openai.BadRequestError, match="no chat template"):
             client.chat.completions.create(model="My/Model", messages=[{"role": "user", "content": "a"}])
         assert key not in s.ranks[0].environ().values()

@@ -16,6 +16,7 @@ from tests import servers, tiny
 pytestmark = servers.LEGACY_COMPLETIONS
 
 IDS = {"return_token_ids": True}
+HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = ["generation.temperature=0.9", "generation.top_p=0.8", "generation.seed=7"]
 
 
@@ -33,7 +34,9 @@ def _serving_a_run(model, tmp_path_factory, *overrides):
     folder, env = tmp_path_factory.mktemp("openai"), servers.environment(tmp_path_factory)
     limits = ["limits.max_batch_size=4", "limits.max_beam_width=2", "limits.max_input_len=600"]
     rows = servers.run_rows(folder, model.override, "generation.max_new_tokens=16", *limits, *overrides, env=env)
-    with servers.serving("outputs/latest", "serve.max_body_mib=1", folder=folder, env=env) as server:
+    with servers.serving(
+        "outputs/latest", "serve.max_body_mib=1", "generation.max_new_tokens=16", folder=folder, env=env
+    ) as server:
         server.rows = rows
         server.client = openai.OpenAI(base_url=server.where["url"], api_key="none", max_retries=0)
         yield server
@@ -232,6 +235,84 @@ def test_bad_requests_are_refused_by_name_and_disturb_no_other(server, complete,
             model="m", messages=[{"role": "user", "content": [{"type": "image_url"}]}]
         )
     assert tuple(chunk.choices[0].token_ids[0] for chunk in neighbour) == model.generate([1, 9], 120, eos_token_id=None)
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "code"),
+    [
+        ({"max_tokens": 99999}, "max_tokens", "context_length_exceeded"),
+        ({"max_completion_tokens": 99999}, "max_completion_tokens", "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "é" * 400}]}, "messages", "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "é" * 90_000}]}, "messages", "context_length_exceeded"),
+        ({"messages": [{"role": "user"}]}, "messages", "invalid_value"),
+        ({"messages": None}, "messages", "invalid_value"),
+        ({"temperature": -1}, "temperature", "invalid_value"),
+        ({"temperature": "hot"}, "temperature", "invalid_value"),
+        ({"num_beams": 3}, "num_beams", "invalid_value"),
+        ({"stop": ["a"] * 33}, "stop", "invalid_value"),
+        ({"stream_options": {"usage": True}}, "stream_options.usage", "unsupported_parameter"),
+        ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
+        ({"web_search_options": {}}, "web_search_options", "unsupported_parameter"),
+    ],
+)
+def test_an_error_names_its_field_and_its_kind(server, body, param, code):
+    error = server.post("/v1/chat/completions", **{"messages": HELLO} | body).json()["error"]
+    assert (error["param"], error["code"]) == (param, code)
+
+
+def test_fields_that_cannot_change_the_answer_do_not(server):
+    def tokens(**body):
+        history = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
+        response = server.post("/v1/chat/completions", **{"messages": history, "max_tokens": 8} | IDS | body)
+        assert response.ok, response.text
+        return response.json()["choices"][0]["token_ids"]
+
+    cached = {"role": "user", "content": [{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}]}
+    harmless = {
+        "messages": [cached, {"role": "assistant", "content": "Hi", "parsed": {"a": 1}}, *HELLO],
+        "metadata": {"team": "a"},
+        "service_tier": "flex",
+        "safety_identifier": "a",
+        "prompt_cache_key": "a",
+        "prompt_cache_retention": "24h",
+        "prediction": {"type": "content", "content": "Hi"},
+        "modalities": ["text"],
+        "stop": "",
+        "store": True,
+        "parallel_tool_calls": False,
+        "tool_choice": "auto",
+        "max_completion_tokens": 8,
+        "stream_options": {"include_obfuscation": False},
+    }
+    assert tokens(**harmless) == tokens()
+
+
+def test_the_bytes_of_the_tokens_are_the_answer(server, words):
+    asked = {"logprobs": True, "top_logprobs": 1, "max_tokens": 60, "extra_body": IDS | {"ignore_eos": True}}
+    (choice,) = server.client.chat.completions.create(model="llama", messages=HELLO, **asked).choices
+    spelt = [bytes(entry.bytes or ()) for entry in choice.logprobs.content]
+    assert b"".join(spelt).decode(errors="replace") == choice.message.content
+    assert any(max(data, default=0) > 127 for data in spelt)
+    assert [entry.top_logprobs[0].bytes for entry in choice.logprobs.content] == [list(d) or None for d in spelt]
+
+
+def test_each_request_is_logged_by_its_id_without_its_text(server):
+    secret = "zebra-crossing"
+    said = [{"role": "user", "content": secret}]
+    ok = server.post("/v1/chat/completions", {"X-Request-Id": "ours-1"}, messages=said, max_tokens=3, stream=True)
+    bad = server.post("/v1/completions", {"X-Request-Id": f"not an id {secret}"}, prompt=secret, **{secret: 1})
+    lost = requests.get(f"{server.root}/{secret}?q={secret}")
+    ids = [response.headers["x-request-id"] for response in (ok, bad, lost)]
+    servers.wait_for(lambda: set(ids) <= server.access_log().keys(), seconds=20)
+    lines = [server.access_log()[name] for name in ids]
+    assert [(line["route"], line["status"], line["error"]) for line in lines] == [
+        ("/v1/chat/completions", 200, None),
+        ("/v1/completions", 400, "unsupported_parameter"),
+        ("other", 404, "unknown_url"),
+    ]
+    assert (ids[0], lines[0]["output_tokens"]) == ("ours-1", 3)
+    assert 0 < lines[0]["ttft_ms"] <= lines[0]["duration_ms"]
+    assert secret not in json.dumps(server.access_log())
 
 
 def test_extreme_settings_do_not_fail_the_engine(server):

@@ -9,8 +9,9 @@ from tokenizers import Tokenizer, decoders, models
 from pipeline.models import tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.runtime.ending import Ending
+from pipeline.serve.openai.replies import CompletionReply
 from pipeline.serve.openai.requests import Choice, CompletionBody
-from pipeline.serve.openai.responses import Reply, Spelling
+from pipeline.serve.openai.spelling import Spelling
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
@@ -57,6 +58,13 @@ def test_what_has_been_sent_is_never_taken_back(words, skip):
         sent = "".join(stream.add([token]) for token in tokens[: length - 1])
         assert (ending.text(tokens[:length])[: stream.given], len(sent)) == (sent, stream.given), (prompt, tokens)
         assert not any(stop in decoder.added(tokens[: length - 1]) for stop in stops), (prompt, tokens)
+
+
+def test_the_bytes_of_tokens_join_into_their_text(words):
+    spelling, tokens = Spelling(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", framed=False)
+    joined = b"".join(spelling.utf8(token, first=not place) for place, token in enumerate(tokens))
+    assert joined == words.decode(tokens).encode()
+    assert "🦜é".encode() in joined
 
 
 def test_text_is_held_back_only_while_it_could_begin_a_stop_string():
@@ -116,7 +124,9 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
         pieces = [Piece(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
         pieces.append(Piece(0, (ids[-1],), text[stream.given :], (), "length"))
         for sent in (pieces, [Piece(0, tuple(ids[cut:]), text, (), "length")]):
-            reply = Reply(CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Spelling(words))
+            reply = CompletionReply(
+                CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Spelling(words)
+            )
             assert "".join(reply.choice(piece)["text"] for piece in sent) == whole
 
 

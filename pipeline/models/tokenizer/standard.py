@@ -23,7 +23,8 @@ class StandardTokenizer(Tokenizer):
         self.has_chat = DEFAULT in self.templates
 
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        ids: list[int] = self._backend.encode(text, add_special_tokens=framed).ids
+        # Only the batch methods release the interpreter's lock, without which a long text stops a whole server.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return ids
 
     def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
@@ -34,7 +35,7 @@ class StandardTokenizer(Tokenizer):
         return self.encode(self.chat_text(chat, args), framed=False)  # the template writes its own BOS
 
     def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str:
-        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special))
+        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special)[0])
 
     def token(self, token_id: int) -> str:
         return str(self._backend.id_to_token(token_id))

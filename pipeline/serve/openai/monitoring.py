@@ -1,0 +1,101 @@
+"""What an operator sees: Prometheus metrics, and a line for each request. Neither holds a client's text."""
+
+import json
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from pipeline.serve.openai.replies import Usage
+from pipeline.serve.service import Service
+from pipeline.text import MIB
+
+ACCESS_LOG = "access.log"
+_LOG_BYTES, _OLD_LOGS = 64 * MIB, 3
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+def request_id(offered: str | None) -> str:
+    """A proxy's or a client's own is kept, so that their logs can be joined with ours."""
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
+
+
+@dataclass
+class Exchange:
+    """One request and its response, filled in as they go."""
+
+    request_id: str
+    client: str | None
+    method: str
+    route: str  # one of ours or "other", never the client's own words
+    started: float = field(default_factory=time.perf_counter)
+    status: int | None = None  # None if the client left before a response began
+    error: str | None = None  # its code, since a message may quote the request
+    abandoned: bool = False
+    first_token_s: float | None = None
+    usage: Usage | None = None  # once the engine has taken the request
+
+    def elapsed_s(self) -> float:
+        return time.perf_counter() - self.started
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("pipeline_requests", "Responses begun", ["path", "status"], registry=registry)
+        self.abandoned = Counter("pipeline_abandoned_requests", "Clients that left or were cut off", registry=registry)
+        self.prompt_tokens = Counter("pipeline_prompt_tokens", "Prompt tokens admitted", registry=registry)
+        self.output_tokens = Counter("pipeline_output_tokens", "New tokens answered with", registry=registry)
+        self.first_token = Histogram(
+            "pipeline_time_to_first_token_seconds", "Of streamed requests", buckets=_SECONDS, registry=registry
+        )
+        self.duration = Histogram(
+            "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
+        )
+        batch = service.clients.engine.limits.max_batch_size
+        running = Gauge("pipeline_running_sequences", "In the batch", registry=registry)
+        running.set_function(lambda: min(service.admitted, batch))
+        waiting = Gauge("pipeline_waiting_sequences", "Waiting for a place in the batch", registry=registry)
+        waiting.set_function(lambda: max(service.admitted - batch, 0))
+
+    def count(self, ended: Exchange) -> None:
+        self.abandoned.inc(ended.abandoned)
+        if usage := ended.usage:
+            self.output_tokens.inc(usage.output_tokens)
+            if not (ended.abandoned or ended.error):
+                self.duration.observe(ended.elapsed_s())
+
+
+class AccessLog:
+    """Lines of JSON. A full disk loses lines, not requests."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = RotatingFileHandler(folder / ACCESS_LOG, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS)
+
+    def write(self, ended: Exchange) -> None:
+        line = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": ended.request_id,
+            "client": ended.client,
+            "method": ended.method,
+            "route": ended.route,
+            "status": ended.status,
+            "error": ended.error,
+            "abandoned": ended.abandoned,
+            "duration_ms": round(ended.elapsed_s() * 1000, 1),
+            "ttft_ms": ended.first_token_s and round(ended.first_token_s * 1000, 1),
+        }
+        if usage := ended.usage:
+            line |= {"prompt_tokens": usage.prompt_tokens, "output_tokens": usage.output_tokens}
+        self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+
+    def close(self) -> None:
+        self._file.close()
