@@ -1,0 +1,96 @@
+"""A chat model's side of a turn: what it is offered, what holds its answer, and what reads that."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pipeline.config.json_schema import schema_text
+from pipeline.errors import Refused
+from pipeline.requests.schemas import ANY_OBJECT, unenforceable
+from pipeline.requests.tools.formats import MARKER, Expected
+from pipeline.requests.tools.grammars import Grammar, Schema
+from pipeline.requests.tools.offer import Offer, Tool, read_choice, read_tools
+from pipeline.requests.tools.parser import Parser
+from pipeline.requests.tools.style import Calling, Style
+from pipeline.requests.validator import Validator
+from pipeline.spec.work import GenerateRequest, TemplateArgs
+
+_PROMPT_END = 32  # tokens, which hold a marker and the space after it however they are spelt
+
+
+class Turn(NamedTuple):
+    request: GenerateRequest
+    expected: Expected
+
+    def parser(self) -> Parser:
+        """One for each answer."""
+        return Parser(self.expected)
+
+
+class Assistant:
+    def __init__(self, validator: Validator, template_args: TemplateArgs | None = None) -> None:
+        assert validator.tokenizer, "a chat needs one"
+        self._validator, self._tokenizer = validator, validator.tokenizer
+        self._style = Style(self._tokenizer, template_args or {})
+        self._special = self._tokenizer.special_ids()
+
+    def offer(self, tools: Sequence[Mapping[str, Any]] = (), choice: object = None, parallel: bool = True) -> Offer:
+        """Of the protocol's `tools`, `tool_choice` and `parallel_tool_calls`."""
+        read, calling = read_tools(tools), self._style.calling
+        required = read_choice(choice, read)
+        if not read or choice == "none":
+            return Offer(calling if isinstance(calling, Calling) else None)
+        if isinstance(calling, str):
+            raise Refused(f"tools cannot be used: {calling}. Drop them, or serve a model that calls tools.")
+        is_named = bool(required) and choice != "required"  # which the protocol answers with exactly one call
+        return Offer(calling, read, required, parallel and calling.parallel and not is_named)
+
+    def turn(self, request: GenerateRequest, offer: Offer) -> Turn:
+        """`request` is for the row that the offer gave."""
+        thinking, generation = self._style.thinking, request.generation
+        if not (thinking or offer.tools):
+            return Turn(request, Expected())
+        end = self._tokenizer.decode(request.token_ids[-_PROMPT_END:], skip_special=False).rstrip()
+        expected = Expected(
+            thinking,
+            self._style.is_mid_thought(end),
+            offer.calling.format if offer.calling and offer.tools else None,
+            [tool.name for tool in offer.tools],
+            offer.parallel,
+            json_content=bool(generation.json_schema),
+        )
+        if generation.json_schema or offer.required or any(tool.is_strict for tool in offer.tools):
+            request = replace(request, grammar=self._grammar(request, offer, expected, end))
+        if generation.skip_special_tokens and self._special.keys() & set(expected.markers):
+            request = replace(request, generation=replace(generation, skip_special_tokens=False))
+            expected = expected._replace(hidden=tuple(filter(None, self._special)))
+        return Turn(request, expected)
+
+    def _grammar(self, request: GenerateRequest, offer: Offer, expected: Expected, prompt_end: str) -> str:
+        generation = request.generation
+        asker = "a required tool call" if offer.required else "a strict tool"
+        if problems := [] if generation.json_schema else list(self._validator.grammar_problems(generation, asker)):
+            told = (each._replace(fixes=(), advice=each.advice or "Drop one of them") for each in problems)
+            raise Refused(*(each.sentence().removeprefix("generation.") for each in told))
+        tools = {tool.name: _arguments(tool, bool(offer.required)) for tool in offer.required or offer.tools}
+        schema_text(tools, "The JSON of the tools' parameters")  # they are compiled together
+        # A model that reasons has a token for it. Its template turns that off by closing the reasoning in the prompt.
+        may_think = False
+        if (thinking := expected.thinking) and not prompt_end.endswith(thinking.closing):
+            marker = MARKER.findall(thinking.opening)[0]
+            may_think = marker in self._special or len(self._tokenizer.encode(marker, framed=False)) == 1
+        content = json.loads(generation.json_schema) if generation.json_schema else None
+        grammar = Grammar(expected, self._special, may_think=may_think)
+        return grammar.written(tools, content, must_call=bool(offer.required))
+
+
+def _arguments(tool: Tool, is_required: bool) -> Schema:
+    """A call that is neither required nor strict was promised no schema, so any object will do for it."""
+    subject = f"The schema of the tool {tool.name}"
+    if not (cause := unenforceable(schema_text(tool.arguments, subject))):
+        return tool.arguments
+    if is_required or tool.is_strict:
+        raise Refused(f"{subject} {cause}.")
+    return ANY_OBJECT

@@ -1,0 +1,148 @@
+"""The tools of one request, and its conversation as the model's template needs it."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pipeline.errors import Refused
+from pipeline.requests.tools.formats import HARMONY, MISTRAL, MISTRAL_LIST
+from pipeline.requests.tools.style import Calling
+from pipeline.spec.work import Chat, Message, PromptRow
+from pipeline.text import shortened, some
+
+MAX_TOOLS = 128
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates take no other, and the rest take any
+_PLAIN = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+def call_id() -> str:
+    return secrets.token_hex(5)[:9]
+
+
+class Tool(NamedTuple):
+    name: str
+    function: dict[str, Any]  # as the client described it
+
+    @property
+    def is_strict(self) -> bool:
+        return self.function.get("strict") is True
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The schema that a call is held to. A function takes no arguments but those it lists."""
+        schema: dict[str, Any] = self.function.get("parameters") or {"properties": {}}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        is_plain = schema.keys() <= _PLAIN and isinstance(listed, dict) and isinstance(required, list)
+        closed = is_plain and all(str(name) in schema["properties"] for name in required)
+        return schema | {"type": "object"} | ({"additionalProperties": False} if closed else {})
+
+
+def read_tools(given: Sequence[Mapping[str, Any]]) -> tuple[Tool, ...]:
+    """In the nested form of chat completions, or the flat one of responses."""
+    if len(given) > MAX_TOOLS:
+        raise Refused(f"tools has {len(given):,} entries, and the limit is {MAX_TOOLS}. Offer fewer.")
+    tools: dict[str, Tool] = {}
+    for place, entry in enumerate(given):
+        if (kind := entry.get("type", "function")) != "function":
+            raise Refused(f"tools[{place}] has the type {shortened(str(kind), 40)}. Give only functions.")
+        function = entry.get("function", {key: value for key, value in entry.items() if key != "type"})
+        name = function.get("name") if isinstance(function, dict) else None
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise Refused(f"tools[{place}] needs a name of up to 128 letters, digits, _, - and dots. Give it one.")
+        if name in tools:
+            raise Refused(f"tools has two functions named {name}. Rename one.")
+        function = {key: value for key, value in function.items() if value is not None}
+        parameters = function.get("parameters", {})
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise Refused(f"The parameters of the tool {name} are not the JSON schema of an object. Make them one.")
+        tools[name] = Tool(name, function)
+    return tuple(tools.values())
+
+
+def read_choice(choice: object, tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    """The tools of which the answer must call one; none if it need not."""
+    if choice in (None, "auto", "none"):
+        return ()
+    if not tools:
+        raise Refused("tool_choice asks for a call, but there are no tools. Give some, or drop it.")
+    if choice == "required":
+        return tuple(tools)
+    function = choice.get("function", choice) if isinstance(choice, dict) and choice.get("type") == "function" else None
+    if not isinstance(function, dict):
+        raise Refused('tool_choice is not valid. It takes "auto", "none", "required", or a function with its name.')
+    if not (named := tuple(tool for tool in tools if tool.name == function.get("name"))):
+        name, offered = shortened(str(function.get("name")), 40), some([tool.name for tool in tools])
+        raise Refused(f"tool_choice names {name}, which is not in tools. Name one of {offered}.")
+    return named
+
+
+@dataclass(frozen=True)
+class Offer:
+    calling: Calling | None  # None where the model has no format for calls
+    tools: tuple[Tool, ...] = ()
+    required: tuple[Tool, ...] = ()
+    parallel: bool = True
+
+    def row(self, content: Chat | PromptRow) -> PromptRow:
+        row = PromptRow.of(content)
+        if self.calling and not isinstance(row.prompt, str):
+            row = replace(row, prompt=_adapted(row.prompt, self.calling))
+        if not (self.tools and self.calling):
+            return row
+        if taken := [name for name in ("tools", "chat_template") if name in row.chat_template_kwargs]:
+            raise Refused(f"tools cannot be combined with {taken[0]} in chat_template_kwargs. Drop that.")
+        needed = {"description": ""} if self.calling.format == HARMONY else {}  # its template raises without one
+        tools = [{"type": "function", "function": needed | tool.function} for tool in self.tools]
+        return replace(row, chat_template_kwargs=row.chat_template_kwargs | {"tools": tools})
+
+
+def _adapted(chat: Chat, calling: Calling) -> Chat:
+    """A conversation may have begun with another model."""
+    if calling.format in (MISTRAL, MISTRAL_LIST):
+        chat = tuple(map(_with_short_ids, chat))
+    if calling.format == HARMONY:
+        chat = tuple(map(_with_one_text, chat))
+    return chat if calling.parallel else tuple(_one_call_at_a_time(chat))
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(given: object) -> str:
+        text = str(given)
+        return text if _CALL_ID.fullmatch(text) else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+    calls = tuple(call | {"id": short(call.get("id"))} for call in message.tool_calls)
+    return replace(message, tool_calls=calls, tool_call_id=message.tool_call_id and short(message.tool_call_id))
+
+
+def _with_one_text(message: Message) -> Message:
+    """gpt-oss's template takes either before a call, and prints it as reasoning."""
+    if not (message.tool_calls and message.content and message.reasoning_content):
+        return message
+    return replace(message, content="", reasoning_content=f"{message.reasoning_content}\n\n{message.content}")
+
+
+def _one_call_at_a_time(chat: Chat) -> Iterator[Message]:
+    """Each call of a message becomes a message, followed by its result."""
+    place = 0
+    while place < len(chat):
+        message, place = chat[place], place + 1
+        if len(calls := message.tool_calls) < 2:
+            yield message
+            continue
+        results = {each.tool_call_id: each for each in chat[place : place + len(calls)] if each.role == "tool"}
+        if len(results) < len(calls) or results.keys() != {str(call.get("id")) for call in calls}:
+            raise Refused(
+                "The model's chat template takes one call at a time, so each of a message's tool_calls needs its "
+                "result. Follow the message with a tool message for each id."
+            )
+        for call in calls:
+            yield replace(message, tool_calls=(call,))
+            yield results[str(call["id"])]
+            message = Message(message.role, "")
+        place += len(calls)

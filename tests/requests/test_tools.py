@@ -1,0 +1,276 @@
+"""What a template writes is parsed back however it is cut, and what a grammar allows parses to valid calls."""
+
+import json
+from functools import cache
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from pipeline.backends import backend
+from pipeline.errors import Refused
+from pipeline.models import tokenizer
+from pipeline.requests.messages import read_chat
+from pipeline.requests.tools import Assistant
+from pipeline.requests.tools.events import Arguments, Call, CallStart, Content, Reply, gather
+from pipeline.requests.validator import Validator
+from pipeline.runtime.constraints import Constraint, vocabulary
+from pipeline.spec.work import GenerateRequest, Generation, Message, PromptRow
+from tests import tiny
+from tests.runtime.test_constraints import SCHEMA, answer
+from tests.tool_templates import MARKERS, TEMPLATES, template, tokenizer_files
+
+VOCAB = tiny.VOCAB + 5
+SPELLINGS = ("plain", "added", "special")
+ONE_AT_A_TIME, REASONING = ("llama", "harmony"), ("thinking", "mistral_args", "harmony")
+SMALL = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}
+PARAMETERS = {"get": SMALL, "get_all": SCHEMA, "ping": None}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in PARAMETERS.items()]
+STRICT = [{"type": "function", "name": name, "parameters": each, "strict": True} for name, each in PARAMETERS.items()]
+HI = (Message("user", "Hi"),)
+HOSTILE = {"x": '}]} </tool_call> [TOOL_CALLS] <|end|> </think> \\" \\ 问', "y": [{"z": []}]}
+
+
+def assistant_of(files, backend_name="onnxruntime"):
+    words = tokenizer.from_files(files)
+    return words, Assistant(Validator(backend(backend_name), SimpleNamespace(), words, (tiny.EOS,)))
+
+
+@cache
+def model(name, spelling="special"):
+    markers = MARKERS[name] * (spelling != "plain")
+    return assistant_of(tokenizer_files(TEMPLATES[name], markers, special=spelling == "special"))
+
+
+def turn(name, spelling="special", tools=TOOLS, choice=None, parallel=True, prefill="", **settings):
+    words, assistant = model(name, spelling)
+    offer = assistant.offer(tools, choice, parallel)
+    row = offer.row(PromptRow(HI, None, {"prefill": prefill}))
+    ids = words.encode_chat(row.prompt, row.chat_template_kwargs)
+    return assistant.turn(GenerateRequest(tuple(ids), Generation(400, **settings)), offer)
+
+
+def parsed(turn, text):
+    """The same at every single cut, and a character at a time."""
+    results = set()
+    for pieces in [*([text[:cut], text[cut:]] for cut in range(len(text))), text]:
+        parser = turn.parser()
+        events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
+        assert all(isinstance(event, CallStart) or event.text for event in events)
+        results.add((gather(events), parser.called))
+    (result,) = results
+    return result
+
+
+def written(name, **fields):
+    """An assistant's message, as the template has the model write it."""
+    words, _ = model(name)
+    text = words.chat_text((*HI, *read_chat([{"role": "assistant", **fields}], "")), {"add_generation_prompt": False})
+    return text.partition("<assistant>")[2].removesuffix("</s>")
+
+
+def wire(*calls, ids="abcdefgh{}"):
+    return [
+        {"id": ids.format(n), "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(calls)
+    ]
+
+
+def allows(turn, name, spelling, text):
+    """Token by token through the mask, as the runtime goes."""
+    words, _ = model(name, spelling)
+    constraint = Constraint(turn.request.grammar, vocabulary(words, VOCAB), [tiny.EOS])
+    spelt = [words.decode([token], skip_special=False) for token in range(VOCAB)]
+    while True:
+        allowed = np.flatnonzero(np.isfinite(constraint.masked(np.zeros(VOCAB))))
+        if not text:
+            return tiny.EOS in allowed
+        fitting = [token for token in allowed if spelt[token] and text.startswith(spelt[token])]
+        if not fitting:
+            return False
+        token = max(fitting, key=lambda token: len(spelt[token]))
+        constraint.take(int(token))
+        text = text.removeprefix(spelt[token])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_the_template_writes_is_parsed_back_at_every_cut(name):
+    calls = [Call("get", json.dumps(HOSTILE, ensure_ascii=False)), Call("ping", "{}")][: 2 - (name in ONE_AT_A_TIME)]
+    thought, said = "1 < 2 [so]" * (name in REASONING), "Let me look." * (name not in ONE_AT_A_TIME)
+    text = written(name, content=said, reasoning_content=thought, tool_calls=wire(*calls))
+    assert parsed(turn(name), text) == (Reply(said, thought, tuple(calls)), True)
+
+    said = 'It is {"name": "get"} <b> [T] \n\n or <tool_ \n'
+    text = written(name, content=said, reasoning_content=thought)
+    assert parsed(turn(name), text) == parsed(turn(name, tools=()), text) == (Reply(said, thought), False)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_that_is_cut_is_not_whole_and_its_arguments_come_at_once(name):
+    text = written(name, tool_calls=wire(("get", '{"x": "a long one"}')))
+    cut = text[: text.index(" one")]
+    assert turn(name).parser().feed(cut) == [CallStart(0, "get"), Arguments(0, '{"x": "a long')]
+    assert parsed(turn(name), cut) == (Reply(calls=(Call("get", '{"x": "a long'),)), False)
+
+
+GET = (Call("get", '{"x":1}'),)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reply"),
+    [
+        ("hermes", '<tool_call>{"arguments":{"x":1},"name":"get"}</tool_call> Done', Reply("Done", "", GET)),
+        ("hermes", '<tool_call>{"name":"get","arguments":"{\\"x\\":1}"}', Reply(calls=GET)),
+        ("hermes", '<tool_call>{"name":"get","arguments":{"x":1}\n</tool_call>', Reply(calls=GET)),
+        ("hermes", '<tool_call>{"name":"ping"}</tool_call>', Reply(calls=(Call("ping", "{}"),))),
+        ("hermes", "Write <tool_call> tags", Reply("Write <tool_call> tags")),
+        ("thinking", "<think>Use <tool_call></think>No <think>", Reply("No <think>", "Use <tool_call>")),
+        ("llama", ' {"type":"function","name":"get","arguments":{"x":1}}', Reply(calls=GET)),
+        ("llama", '<|python_tag|>{"name":"get","parameters":{"x":1}}', Reply(calls=GET)),
+        ("llama", '{"name": "other", "parameters": {}}', Reply('{"name": "other", "parameters": {}}')),
+        ("llama", '{"name": "get", "age": 3}', Reply('{"name": "get", "age": 3}')),
+        ("mistral_list", '[TOOL_CALLS] [ {"name":"get","arguments":{"x":1}} ]', Reply(calls=GET)),
+        ("mistral_args", '[TOOL_CALLS]get[CALL_ID]abcdefgh1[ARGS]{"x":1}', Reply(calls=GET)),
+        ("harmony", '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"x":1}', Reply(calls=GET)),
+        ("harmony", "No header", Reply("No header")),
+    ],
+)
+def test_what_models_write_besides(name, text, reply):
+    assert parsed(turn(name, "added"), text) == (reply, bool(reply.calls))
+
+
+def test_special_tokens_are_left_out_unless_they_were_asked_for():
+    assert parsed(turn("mistral_args"), "[THINK]a<s>b[/THINK]c<s>d")[0] == Reply("cd", "ab")
+    assert parsed(turn("mistral_args", skip_special_tokens=False), "c<s>d")[0] == Reply("c<s>d")
+    assert turn("hermes", "added").request.generation.skip_special_tokens
+    assert not turn("hermes", "special").request.generation.skip_special_tokens
+    assert turn("hermes", tools=()).parser().feed(" <tool_call> ") == [Content(" <tool_call> ")]
+
+
+def test_a_prompt_may_open_the_reasoning():
+    assert parsed(turn("thinking", tools=(), prefill="<think>\n"), "Hm\n</think>\n\nYes")[0] == Reply("Yes", "Hm")
+
+
+def test_one_call_is_kept_where_one_is_allowed():
+    text = written("hermes", tool_calls=wire(("ping", "{}"), ("get", "{}")))
+    assert parsed(turn("hermes", parallel=False), text) == (Reply(calls=(Call("ping", "{}"),)), True)
+
+
+@pytest.mark.sample("thinking-added|harmony-special")
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_random_model_makes_valid_calls_or_follows_the_schema(name, spelling):
+    words, seen = model(name, spelling)[0], set()
+    named = {"type": "function", "function": {"name": "get"}}
+    for seed, choice in enumerate(["required", "required", "required", named, "auto", "auto", "auto", "auto"]):
+        schema = json.dumps(SCHEMA) if choice == "auto" else None
+        asked = turn(name, spelling, choice=choice, parallel=seed == 0, seed=seed, json_schema=schema)
+        closers = [words.encode(marker, framed=False)[0] for marker in ("</think>", "[/THINK]", "<|end|>")]
+        got = answer(asked.request, words, [tiny.EOS, *closers] * (spelling != "plain" or seed == 0), (tiny.EOS,))
+        parser = asked.parser()
+        reply = gather([*parser.feed(got.text), *parser.finish()])
+        assert got.finish_reason == "stop", got.text
+        assert parser.called == bool(reply.calls) == (not reply.content)
+        assert len(reply.calls) == 1 or choice == "auto" or (seed == 0 and reply.calls)
+        for call in reply.calls:
+            jsonschema.validate(json.loads(call.arguments), PARAMETERS[call.name] or {"const": {}})
+            assert call.name == "get" or choice != named
+        if reply.content:
+            jsonschema.validate(json.loads(reply.content), SCHEMA)
+        seen |= {call.name for call in reply.calls}
+    assert len(seen) > 1
+
+
+@pytest.mark.sample("thinking-added|harmony-special")
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_grammar_allows_what_was_asked_and_no_more(name, spelling):
+    def text(*calls, content="", thought=""):
+        said = written(name, content=content, reasoning_content=thought, tool_calls=wire(*calls))
+        return (
+            said.replace(', "id": "abcdefgh0"', "")
+            .replace(', "id": "abcdefgh1"', "")
+            .replace(  # as they generate
+                " to=functions.get<|channel|>commentary json",
+                "<|channel|>commentary to=functions.get <|constrain|>json",
+            )
+        )
+
+    good, bad, fitting = ("get", '{"x": 1}'), ("get", '{"x": 3}'), '{"name": "get", "x": 2}'
+    schema = json.dumps({"type": "object", "properties": {"name": {"type": "string"}, "x": {"const": 2}}})
+    texts = {"call": text(good), "bad": text(bad), "json": text(content=fitting), "prose": text(content="a < b")}
+    if name not in ONE_AT_A_TIME:
+        texts |= {"two": text(good, good), "said": text(good, content="So")}
+    if name in REASONING and spelling != "plain":
+        texts |= {
+            "thought": text(good, thought="A <tool_call> [TOOL or {"),
+            "mused": text(content=fitting, thought="a"),
+        }
+    for how, wanted in [
+        ({"choice": "required"}, "call two thought"),
+        ({"choice": "required", "parallel": False}, "call thought"),
+        ({"json_schema": schema}, "call two thought json mused" + " bad" * (name == "llama")),
+        ({"tools": STRICT}, "call two thought json mused prose said"),
+    ]:
+        asked = turn(name, spelling, **how)
+        assert {key for key, each in texts.items() if allows(asked, name, spelling, each)} == {*wanted.split()} & {
+            *texts
+        }
+
+
+def test_reasoning_that_the_prompt_opened_or_closed_is_so_in_the_grammar():
+    schema = json.dumps(SMALL)
+    opened = turn("thinking", "added", (), prefill="<think>\n", json_schema=schema)
+    closed = turn("thinking", "added", (), prefill="<think>\n\n</think>\n\n", json_schema=schema)
+    assert allows(opened, "thinking", "added", 'Hm</think>\n\n{"x": 1}')
+    assert not allows(opened, "thinking", "added", '{"x": 1}')
+    assert allows(closed, "thinking", "added", '{"x": 1}')
+    assert not allows(closed, "thinking", "added", '<think>Hm</think>{"x": 1}')
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_history_from_another_model_reaches_the_template_whole(name):
+    calls = wire(("get", '{"x": 1}'), ("get", '{"x": 2}'), ids="call_from_elsewhere_{}")
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": call["id"][-1] + " found"} for call in calls]
+    chat = read_chat([{"role": "assistant", "content": None, "tool_calls": calls}, *results[::-1]], "")
+    words, assistant = model(name)
+    row = assistant.offer(TOOLS).row((*HI, *chat))
+    text = words.chat_text(row.prompt, row.chat_template_kwargs)
+    places = [text.index(part) for part in ('{"x": 1}', "0 found", '{"x": 2}', "1 found")]
+    assert name not in ONE_AT_A_TIME or places == sorted(places)
+    ids = {call["id"] for message in row.prompt for call in message.tool_calls}
+    assert ids == {message.tool_call_id for message in row.prompt if message.role == "tool"}
+
+
+XML = template("{% for c in m.tool_calls or [] %}<tool_call><function={{ c.function.name }}></tool_call>{% endfor %}")
+
+
+@pytest.mark.parametrize(("source", "said"), [(tiny.TEMPLATE, "leaves them out"), (XML, "none of the formats")])
+def test_tools_are_refused_where_they_would_not_work(source, said):
+    _, assistant = assistant_of(tokenizer_files(source))
+    with pytest.raises(Refused, match=said):
+        assistant.offer(TOOLS)
+    assert assistant.offer(TOOLS, "none").row(HI) == PromptRow(HI)
+
+
+UNIQUE = [{"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}]
+
+
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [
+        ({"tools": UNIQUE, "choice": "required"}, 'tool f cannot be enforced: it uses "uniqueItems"'),
+        ({"choice": "required", "stop": ("}",)}, 'stop=\\["}"\\] cannot be combined with a required tool call'),
+        ({"choice": {"type": "function", "name": "got"}}, "names got, which is not in tools"),
+        ({"choice": "always"}, "tool_choice is not valid"),
+        ({"tools": (), "choice": "required"}, "there are no tools"),
+        ({"tools": [{"type": "web_search"}]}, "Give only functions"),
+        ({"tools": [{"name": 'a"b'}]}, "needs a name"),
+        ({"tools": TOOLS[:1] * 2}, "two functions named get"),
+        ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "schema of an object"),
+    ],
+)
+def test_refusals(how, said):
+    with pytest.raises(Refused, match=said):
+        turn("hermes", **how)
