@@ -85,6 +85,18 @@ def test_longrope_changes_its_factors_with_each_sequences_length(tmp_path):
     assert_switches(longrope(tmp_path), "parallel=pp2")
 
 
+@pytest.mark.long
+def test_answers_that_cross_longropes_switch_pass_their_evaluation(cli, tmp_path):
+    lengths = (4, *range(SWITCH - 5, SWITCH + 2))
+    (file := tmp_path / "prompts.txt").write_text("\n".join(("7%" * 20)[:n] for n in lengths))
+    asked = [f"prompts.file={file}", "prompts.chat=false", "generation.max_new_tokens=10", "evaluate.speed=false"]
+    outcome = cli(longrope(tmp_path / "model").override, *asked, "evaluate.max_prompts=8")
+    spans = [(len(row["prompt_token_ids"]), len(row["token_ids"])) for row in outcome.rows]
+    assert sum(prompt <= SWITCH < prompt + answer - 1 for prompt, answer in spans) >= 2
+    assert outcome.result["metrics"]["max_logit_error"] < 2e-3
+    assert outcome.result["metrics"]["compared_positions"] == sum(min(p - 1, 16) + a for p, a in spans)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"])
 def test_tensors_under_their_names_in_memory_give_the_same_checkpoint(family, tmp_path, name):
     model = family(name)
@@ -155,6 +167,17 @@ def test_presets_have_the_published_sizes(cli, preset, said):
 def test_a_field_that_is_not_implemented_is_refused_by_name(family, tmp_path, name, field, value):
     with pytest.raises(pipeline.Refused, match=field):
         described(configured(family, tmp_path, name, **{field: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("gemma2", "a cap on scores"), ("gpt_oss", "sinks"), ("mixtral", "so a step copies up to")]
+)
+def test_the_plan_says_what_a_tensorrt_step_copies(family, llama, name, said):
+    def notes(model):
+        return " ".join(pipeline.plan([model.override, "hardware=l4", "evaluate=none"]).notes)
+
+    assert said in notes(family(name))
+    assert "copies" not in notes(llama)
 
 
 def test_more_experts_than_can_be_listed_are_refused(family, tmp_path):

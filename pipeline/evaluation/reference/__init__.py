@@ -40,9 +40,11 @@ class Question(Frozen, frozen=True):
     rounded: bool = False  # with the weights quantized as the engine's should be
 
     @staticmethod
-    def of_sample(sample: ScoreRequest) -> "Question":
-        ids = np.array([*sample.token_ids[:-1], 0], np.int32)  # no logit depends on the last, so nor does the key
-        return Question(ids.tobytes(), [Window(0, sample.start, len(ids))], keep_logits=True)
+    def of_sample(readings: Sequence[ScoreRequest]) -> "Question":
+        """Each reading begins with the tokens of the one before it."""
+        ids = np.array([*readings[-1].token_ids[:-1], 0], np.int32)  # no logit depends on the last, so nor does the key
+        windows = [Window(0, reading.start, len(reading.token_ids)) for reading in readings]
+        return Question(ids.tobytes(), windows, keep_logits=True)
 
 
 class ReferenceRequest(Frozen, frozen=True):

@@ -111,10 +111,10 @@ class Agreement(Check):
 
     def measure(self, run: Measuring) -> None:
         parity = present(run.plan.evaluation.parity)
-        samples = logits.samples(run.folder.generations(), parity)
+        samples, switch = logits.samples(run.folder.generations(), parity), run.plan.engine.rope_switch
         run.doing("scoring with the engine")
-        logits.save_engine_logits(run.ranks, samples, run.scratch)
-        plain = [Question.of_sample(sample) for sample in samples]
+        logits.save_engine_logits(run.ranks, samples, switch, run.scratch)
+        plain = [Question.of_sample(logits.readings(sample, switch)) for sample in samples]
         run.for_reference.append((plain, lambda files: run.metrics.update(logits.compare(run.scratch, files))))
         if parity.max_rounded_kl is not None:
             rounded = [replace(question, rounded=True) for question in plain]
@@ -156,7 +156,7 @@ def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
     if model.weights == RANDOM_WEIGHTS:
         raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
     if model.outlined:
-        raise Refused(f"The reference is not known to have {model.outlined}.")
+        raise Refused(f"The reference is not known to compute this {model.outlined} as it was published.")
     if model.scheme and not model.packing:
         raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
     if config.settings.engine and model.weights == UNAVAILABLE:

@@ -29,12 +29,27 @@ def samples(completions: Iterable[Completion], parity: Parity) -> list[ScoreRequ
     ]
 
 
-def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], scratch: Path) -> None:
+def readings(sample: ScoreRequest, rope_switch: int | None) -> list[ScoreRequest]:
+    """What to read at once for the logits that decoding gives.
+
+    Past longrope's switch every position takes other factors, so an answer that crosses it is read up to there first.
+    """
+    whole = replace(sample, decode_from=None)
+    if not rope_switch or not (sample.decode_from or 0) <= rope_switch < len(sample.token_ids) - 1:
+        return [whole]
+    return [replace(whole, token_ids=whole.token_ids[: rope_switch + 1]), replace(whole, start=rope_switch + 1)]
+
+
+def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], rope_switch: int | None, scratch: Path) -> None:
     """Each sample twice: all at once, and a token at a time through the KV cache."""
-    for path in PATHS:
-        asked = requests if path == "decode" else [replace(request, decode_from=None) for request in requests]
-        for index, scored in ranks.answers(asked):
-            np.save(scratch / f"{path}{index}.npy", np.asarray(scored.logits))
+    at_once = [readings(request, rope_switch) for request in requests]
+    for turn in range(max(map(len, at_once), default=0)):
+        indices = [index for index, each in enumerate(at_once) if turn < len(each)]
+        for place, scored in ranks.answers([at_once[index][turn] for index in indices]):
+            file, rows = scratch / f"prefill{indices[place]}.npy", np.asarray(scored.logits)
+            np.save(file, np.concatenate([np.load(file), rows]) if turn else rows)
+    for index, scored in ranks.answers(requests):
+        np.save(scratch / f"decode{index}.npy", np.asarray(scored.logits))
 
 
 def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
