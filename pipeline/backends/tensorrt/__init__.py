@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext
-from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, gathered_tokens, holding
+from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
-from pipeline.backends.tensorrt.memory import build_memory, forecast
+from pipeline.backends.tensorrt.memory import build_memory, decode_notes, forecast
 from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
@@ -23,7 +23,6 @@ from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
 from pipeline.spec.plan import Findings, Plan
 from pipeline.system.gpus import has_nccl, survey
-from pipeline.text import count
 
 _OLDEST_SM = 75
 _COLLECTIVES_SM = 80
@@ -79,10 +78,7 @@ class TensorRt(Backend):
             advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
             findings.add(Problem(cause, [_ON_THE_CPU], advice))
             return
-        if experts := engine.model.experts:
-            few = gathered_tokens(engine)
-            when = f"A step of more than {count(few, 'token')}" if few else "In int4, every step"
-            findings.notes.append(f"{when} reads all {experts.count} experts on TensorRT, not only the chosen ones.")
+        findings.notes += decode_notes(engine)
         if not given:
             findings.add(*_unbuildable(config, engine, engine.target, library))
             findings.obstruct("build", *_missing_to_build(library, engine.target))

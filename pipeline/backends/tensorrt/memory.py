@@ -1,7 +1,9 @@
 """A forecast of the GPU memory that a rank takes."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import zip_longest
 
 from pipeline.backends.tensorrt.formats import gathered_tokens, has_shifts, holding
 from pipeline.backends.tensorrt.profiles import (
@@ -22,7 +24,7 @@ from pipeline.quant.packed import Holding
 from pipeline.spec.artifacts import EngineSpec, Packing, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
-from pipeline.text import MIB
+from pipeline.text import MIB, count, size
 
 _CONTEXT = 768 * MIB  # a CUDA context and TensorRT's kernels, which no build log counts
 _NCCL = 384 * MIB
@@ -45,10 +47,10 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     return Memory(weights, limits.slots * cache_length(limits) * per_position, scratch + overhead, overhead)
 
 
-def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple[int, int, int]:
-    """The scratch of prefill's MLP, of its attention, and of decoding's. The terms follow TensorRT-RTX's build logs.
+def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple[int, ...]:
+    """The scratch of prefill's MLP, of its attention, of both in turn, and of decoding's.
 
-    All layers share one scratch, as large as the costliest moment.
+    All layers share one scratch, as large as the costliest moment. The terms follow TensorRT-RTX's build logs.
     """
     model, limits, heads, kv_heads = engine.model, engine.limits, len(shard.heads), len(shard.kv_heads)
     length, chunk, head_size = cache_length(limits), prefill_chunk(engine), model.head_size + head_padding(model)
@@ -57,16 +59,16 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     mask = chunk * length * width
     copied = is_sliced(limits) or head_size != model.head_size
 
-    mlp = (2 if model.mlp == "plain" else 3) * tokens * len(shard.mlp) * width
-    mlp += (4 if model.qk_norm_across_heads else 2) * hidden + queries + max(queries, mask * (len(shard.layers) > 1))
+    channels, keys = tokens * len(shard.mlp) * width, (kv_heads if is_sliced(limits) else heads) * per_head // 2
+    in_mlp = [(1 if model.mlp == "plain" else 2) * channels, channels, *[hidden] * (2 + 2 * model.qk_norm_across_heads)]
+    in_mlp += [queries, max(queries, mask * (len(shard.layers) > 1))]
+    in_attention = [keys, keys, mask, queries, queries, hidden]
     shifted = has_shifts(engine)  # their product is one more output
-    mlp += shifted * tokens * len(shard.mlp) * width
-    attention = (kv_heads if is_sliced(limits) else heads) * per_head + mask + 2 * queries + hidden
+    mlp, attention = sum(in_mlp) + shifted * channels, sum(in_attention)
     decode = limits.slots * kv_heads * per_head * copied
     if experts := model.experts:
-        few = gathered_tokens(engine)
-        copies = few * experts.chosen * 3 * len(shard.mlp) * model.hidden_size * width
-        mlp += copies + tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
+        mlp += _expert_copies(engine, shard)
+        mlp += tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
         mlp += bool(holding(engine)) * tokens * experts.count * len(shard.mlp) * width  # seen with packed experts
         mlp += shifted * tokens * experts.count * 2 * (len(shard.mlp) + model.hidden_size) * width
     if is_unfused(model):
@@ -76,7 +78,41 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
         attention += heads * (2 * 4 * chunk * length + per_head)
         expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
         decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
-    return mlp, attention, decode
+    return mlp, attention, _in_turn(in_mlp, in_attention), decode
+
+
+def _in_turn(*moments: list[int]) -> int:
+    """A buffer's place passes whole to another, so each place is as large as the largest that it ever holds."""
+    return sum(map(max, zip_longest(*(sorted(buffers, reverse=True) for buffers in moments), fillvalue=0)))
+
+
+def _expert_copies(engine: EngineSpec, shard: Shard) -> int:
+    """In the type of the activations, whatever the experts are stored in."""
+    model, width = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
+    chosen = model.experts.chosen if model.experts else 0
+    return gathered_tokens(engine) * chosen * 3 * len(shard.mlp) * model.hidden_size * width
+
+
+def decode_notes(engine: EngineSpec) -> Iterator[str]:
+    """What a decode step moves beyond the weights that it uses and the cache where it lies."""
+    model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
+    if model.experts:
+        few = gathered_tokens(engine)
+        when = f"A step of more than {count(few, 'token')}" if few else "With 4-bit levels, every step"
+        yield f"{when} reads all {model.experts.count} experts on TensorRT, not only the chosen ones."
+        if copies := max(_expert_copies(engine, shard) for shard in ranks):
+            yield (
+                f"TensorRT cannot multiply by a chosen expert where it lies, so a step copies up to {size(copies)} "
+                "of them, a layer at a time. The workspace counts that."
+            )
+    lacks = "a cap on scores" if model.score_cap else "sinks" if model.sinks else f"heads of size {model.head_size}"
+    if (is_unfused(model) or head_padding(model)) and not is_sliced(limits):
+        per_head = 2 * cache_length(limits) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
+        cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
+        yield (
+            f"TensorRT's attention does not take {lacks}, so a decode step copies the KV cache, a layer at a time: "
+            f"{size(cache)} for a full batch. The workspace counts that."
+        )
 
 
 def build_memory(engine: EngineSpec) -> int:
