@@ -8,7 +8,8 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Chat, Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_FIELDS = ("name", "reasoning_content", "tool_call_id")
 # apply_chat_template keeps these for itself, so no template is given them.
 _NOT_ARGUMENTS = frozenset(
@@ -32,7 +33,7 @@ def read_chat(items: Sequence[Any], where: str) -> Chat:
 
 def read_text(content: Any) -> str | None:
     """Text, or a list of text parts. None for anything else."""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    if isinstance(content, list) and all(map(_is_text, content)):
         return "\n".join(part["text"] for part in content)
     return content if isinstance(content, str) else None
 
@@ -59,6 +60,11 @@ def misplaced_argument(args: Mapping[str, Any]) -> str | None:
     return min(_NOT_ARGUMENTS & args.keys(), default=None)
 
 
+def _is_text(part: Any) -> bool:
+    """Reasoning may have a `text` too, and is not what the speaker said."""
+    return isinstance(part, dict) and isinstance(part.get("text"), str) and (part.get("type") or "text") in _TEXT_PARTS
+
+
 def _fields(item: Any) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         return {}
@@ -66,7 +72,7 @@ def _fields(item: Any) -> dict[str, Any]:
     fields = {lower if (lower := str(key).lower()) in usual else key: value for key, value in item.items()}
     if "role" not in fields and isinstance(speaker := fields.get("from"), str) and "value" in fields:  # ShareGPT's
         del fields["from"]
-        fields |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields.pop("value")}
+        fields |= {"role": _SHAREGPT_ROLES.get(speaker.strip().lower(), speaker), "content": fields.pop("value")}
     return fields
 
 
@@ -77,7 +83,7 @@ def _message(given: dict[str, Any], where: str) -> Message:
     calls = tuple(_call(call, where) for call in read_json(fields.pop("tool_calls", []), list, "tool_calls", where))
     role, content = fields.pop("role", None), read_text(parts := fields.pop("content", "" if calls else None))
     if content is None and isinstance(parts, list):
-        kind = next((str(part.get("type")) for part in parts if isinstance(part, dict) and "text" not in part), "other")
+        kind = next((str(part.get("type")) for part in parts if isinstance(part, dict) and not _is_text(part)), "other")
         raise Unreadable(f"has a message {where} with a part that is not plain text ({kind[:40]}). Give only text")
     if not isinstance(role, str) or content is None:
         raise Unreadable(f"has a message {where} that is not plain text. Give each a role and a content")

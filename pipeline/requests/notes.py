@@ -1,19 +1,26 @@
 """What the plan says of prompts and generation settings that may not do what was meant."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+
+from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.errors import Refused, cite
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.messages import unknown_roles
+from pipeline.requests.messages import ROLES, unknown_roles
 from pipeline.spec.work import Generation, Message, Prompt, TemplateArgs
 from pipeline.text import count, nearest, shared_start, some
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+# What else changes transformers' answers, with the value at which each does nothing.
+_NO_SETTING: dict[str, object] = {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "typical_p": 1}
+_NO_SETTING |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
 _QUESTION, _MARK = Message("user", "a"), "Zebra"  # a word that no template has of its own
 
 
@@ -34,6 +41,11 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
         if settings.prompts.system and _drops_system(tokenizer, args):
             yield "prompts.system has no effect: the chat template leaves a system message out."
     elif tokenizer:
+        if tokenizer.templates and settings.prompts.chat is not False:
+            yield (
+                f"The tokenizer has chat templates ({some([*tokenizer.templates])}) but none named default, so none is "
+                "applied. To use one, save it as chat_template.jinja."
+            )
         for key in config.changed("prompts.system", "prompts.template_args"):
             yield f"{key} has no effect on a prompt to which no chat template is applied."
 
@@ -58,6 +70,8 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
     if chat:
         if roles := unknown_roles((p.content for p in prompts if not isinstance(p.content, str)), tokenizer):
             yield f"The chat template does not name the role {some([role[:40] for role in roles])}. Check its spelling."
+        if dropped := _dropped_roles(tokenizer, prompts, args):
+            yield f"The chat template leaves out messages of the role {some(dropped)}, so the model never sees them."
         yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
         if model.end_token_ids:
             yield from filter(None, [turn_end_warning(tokenizer, model.end_token_ids, stops, args)])
@@ -68,15 +82,20 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
 def _publishers_sampling(config: Config, published: dict[str, Any]) -> Iterator[str]:
     """transformers and most servers follow generation_config.json, so their answers differ from ours."""
     sampled = bool(published.get("do_sample"))
-    wanted = [*_SAMPLING * sampled, "repetition_penalty"]
+    if others := [name for name, idle in _NO_SETTING.items() if published.get(name) not in (None, [], idle)]:
+        yield f"The model's generation_config.json has {some(others)}, which no setting follows."
+    searched = not sampled and published.get("num_beams") not in (None, 1)
+    wanted = ["repetition_penalty", "num_beams"] if searched else [*_SAMPLING * sampled, *_PENALTIES]
     values = {name: published[name] for name in wanted if isinstance(published.get(name), int | float)}
     values = {"temperature": 1.0} | values if sampled else values
+    if stops := published.get("stop_strings"):
+        values["stop"] = stops if isinstance(stops, list) else [stops]
     generation = config.settings.generation
     if generation.num_beams > 1 or (config.stated("generation.temperature") and not generation.temperature):
         return  # the user has chosen not to sample
     changes = {f"generation.{name}": value for name, value in values.items() if value != getattr(Generation(), name)}
     if overrides := [cite(key, value) for key, value in changes.items() if not config.stated(key)]:
-        yield f"The model's generation_config.json is not applied. To follow it, add: {' '.join(overrides)}"
+        yield f"The model's generation_config.json is not applied. To follow it, add: {shlex.join(overrides)}"
 
 
 def _unread_arguments(tokenizer: Tokenizer, args: TemplateArgs, subject: str) -> Iterator[str]:
@@ -94,6 +113,19 @@ def _drops_system(tokenizer: Tokenizer, args: TemplateArgs) -> bool:
     with suppress(Refused):  # a template that objects is quoted with each prompt
         return _MARK not in tokenizer.chat_text((Message("system", _MARK), _QUESTION), args)
     return False
+
+
+def _dropped_roles(tokenizer: Tokenizer, prompts: Sequence[Prompt], args: TemplateArgs) -> list[str]:
+    """Each usual role is tried in the first conversation that has it."""
+    printed: dict[str, bool] = {}
+    for prompt in prompts:
+        chat = () if isinstance(prompt.content, str) else prompt.content
+        for role in {message.role for message in chat}.intersection(ROLES).difference(printed):
+            marked = tuple(replace(each, content=_MARK) if each.role == role else each for each in chat)
+            printed[role] = True
+            with suppress(Refused):
+                printed[role] = _MARK in tokenizer.chat_text(marked, {**args, **(prompt.template_args or {})})
+    return sorted(role for role, shown in printed.items() if not shown)
 
 
 def _stop_warning(stop: str) -> str | None:

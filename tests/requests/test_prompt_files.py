@@ -144,6 +144,34 @@ def test_every_other_part_of_a_row_is_used_or_named(suffix):
     assert 'has "choices", "max_tokens", which' in read_prompts(name, "auto", None).notes[0]
 
 
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"question": "Double it", "input": 21}, "Double it\n\n21"),
+        ({"query": "Who?", "context": ["One", "Two"]}, "Who?\n\nOne\n\nTwo"),
+        ({"system_message": "Be brief", "prompt": "Hi"}, PromptRow("Hi", "Be brief")),
+        (
+            {"conversations": [{"from": "ChatGPT", "value": "Yes?"}, {"from": "Human", "value": "Hi"}]},
+            (Message("assistant", "Yes?"), Message("user", "Hi")),
+        ),
+    ],
+)
+def test_other_spellings_of_a_rows_parts(row, expected):
+    assert read("p.jsonl", json.dumps(row)) == [expected]
+
+
+def test_only_bookkeeping_is_left_out_without_a_word():
+    read("p.csv", ",prompt,url\n0,Hi,/v1/completions")
+    assert not read_prompts("p.csv", "auto", None).notes
+    read("p.csv", "prompt,,url,source\nHi,there,cat.png,Salut")
+    assert 'a column with no name, "url", "source", which' in read_prompts("p.csv", "auto", None).notes[0]
+
+
+def test_reasoning_is_not_taken_for_a_messages_text():
+    with pytest.raises(pipeline.Refused, match=r"not plain text \(thinking\)"):
+        read("p.json", json.dumps([{"role": "assistant", "content": [{"type": "thinking", "text": "So"}]}]))
+
+
 def test_settings_in_a_batch_files_body_or_around_a_list():
     body = {"model": "x", "prompt": "Hi", "chat_template_kwargs": {"x": 1}}
     batch = json.dumps({"custom_id": "1", "body": body})

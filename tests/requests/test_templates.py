@@ -1,6 +1,7 @@
 """A run, `load`, a server and an export give a chat template what transformers gives it."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -145,6 +146,19 @@ def test_a_template_that_knows_the_developer_is_given_that_role(own_llama):
     assert list(planned(own_llama, [{"messages": chat}]).prompts[0].token_ids) == rendered(own_llama, chat)
 
 
+def test_a_multimodal_template_is_found_and_given_the_parts_that_it_needs(own_llama):
+    source = (
+        "{% for m in messages %}{{ bos_token + m.role }}{% if m.role == 'system' %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ part['text'] }}{% endfor %}{% endif %}{{ eos_token }}{% endfor %}"
+    )
+    tiny.save_tokenizer(own_llama.path)
+    (own_llama.path / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    parts = [SYSTEM, *(each | {"content": [{"type": "text", "text": each["content"]}]} for each in NAMED)]
+    expected = rendered(own_llama, parts, chat_template=source)
+    plan = planned(own_llama, [{"messages": parts}, {"messages": [SYSTEM, *NAMED]}])
+    assert [list(prompt.token_ids) for prompt in plan.prompts] == [expected] * 2
+
+
 def test_a_rows_system_message_wins_and_stays_when_the_prompt_is_cut(model):
     rows = [{"system": "Be brief", "prompt": "Hi"}, {"system": "", "prompt": "Hi"}]
     ids = [list(prompt.token_ids) for prompt in planned(model, rows, *SETTINGS).prompts]
@@ -163,6 +177,8 @@ def test_a_rows_system_message_wins_and_stays_when_the_prompt_is_cut(model):
         (EVERYTHING, {"tools": [{"name": "f"}]}, "name=x", "tools in the prompt file has no effect"),
         ("{{ messages[-1].content }}", {}, "prompts.system=a", "leaves a system message out"),
         (EVERYTHING, {"prompt": [message("usr", "Hi")]}, "name=x", "does not name the role usr"),
+        ("{{ messages[-1].content }}", {"prompt": [SYSTEM, HI, RESULT, HI]}, "name=x", "the role system, tool, so"),
+        ([{"name": "rag", "template": EVERYTHING}], {}, "name=x", "(rag) but none named default"),
         (None, {}, "prompts.system=a", "prompts.system has no effect"),
         (None, {"system": "a"}, "name=x", "The system message of 1 row is left out"),
         (None, {"chat_template_kwargs": {"x": 1}}, "name=x", "gives x to the chat template, but none"),
@@ -184,3 +200,10 @@ def test_the_publishers_sampling_is_offered_and_not_applied(own_llama):
     assert "temperature" not in pipeline.plan([own_llama.override, "generation.temperature=1"]).notes[0]
     tiny.edit_json(config, do_sample=False)
     assert pipeline.plan([own_llama.override]).notes[0].endswith("add: generation.repetition_penalty=1.05")
+    tiny.edit_json(config, presence_penalty=1.5, num_beams=2, stop_strings=["User: ", "\n"], no_repeat_ngram_size=3)
+    lacking, offered = pipeline.plan([own_llama.override]).notes
+    followed = pipeline.plan([own_llama.override, *shlex.split(offered.partition("add: ")[2])]).generation
+    assert (followed.num_beams, followed.stop) == (2, ("User: ", "\n"))
+    assert "no_repeat_ngram_size, which no setting follows" in lacking
+    tiny.edit_json(config, num_beams=1)
+    assert "generation.presence_penalty=1.5" in pipeline.plan([own_llama.override]).notes[1]

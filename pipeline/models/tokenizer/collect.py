@@ -20,6 +20,7 @@ from pipeline.text import first_line
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEKKEN = "tekken.json"
 _MORE_TEMPLATES = "additional_chat_templates"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _SIDE_FILES = ("config.json", CONFIG, "special_tokens_map.json", "added_tokens.json")
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -79,13 +80,16 @@ def _content(token: Any) -> Any:
 
 
 def _templates(folder: Folder, config: dict[str, Any]) -> dict[str, str]:
-    """By name. Those in files of their own take the place of all that the config has."""
+    """By name. Those in files of their own take the place of the config's, and a processor's file comes last."""
     more = {f"{_MORE_TEMPLATES}/{path.name}" for path in (folder.path / _MORE_TEMPLATES).glob("*.jinja")}
     folder = replace(folder, files=folder.files | more)  # a local folder lists only its top level
     found = (re.fullmatch(rf"{_MORE_TEMPLATES}/([^/]+)\.jinja", file) for file in sorted(folder.files))
     files = {DEFAULT: "chat_template.jinja"} | {match[1]: match[0] for match in found if match}
     sources = named_templates({name: folder.text(file) for name, file in files.items()})
-    return sources or named_templates(config.get("chat_template"))
+    if sources := sources or named_templates(config.get("chat_template")):
+        return sources
+    processor = Fields(folder.json(_PROCESSOR_TEMPLATE), f"{_PROCESSOR_TEMPLATE} of {folder.name}")
+    return named_templates(processor.get("chat_template", _KINDS["chat_template"], None))
 
 
 def _other_named(folder: Folder, config: dict[str, Any], templates: Mapping[str, str]) -> dict[str, str]:

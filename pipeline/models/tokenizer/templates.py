@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from pipeline.text import first_line, some
 
 DEFAULT = "default"
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
+_MARK = "Zebra"  # a word that no template has of its own
 _TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # in a format of strftime
 
 
@@ -48,6 +50,10 @@ _JINJA = ImmutableSandboxedEnvironment(
 _JINJA.filters["tojson"] = _to_json
 
 
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 def named_templates(stated: str | list[dict[str, str]] | dict[str, str] | None) -> dict[str, str]:
     """From any of the forms that `chat_template` has in tokenizer_config.json."""
     if isinstance(stated, list):
@@ -74,20 +80,42 @@ class ChatTemplate:
         return any(map(_TIME_OF_DAY.search, self.strings))
 
     def render(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
-        messages = list(map(self._fields, chat))
-        # transformers' clock has no zone, so %z and %Z print nothing.
-        helpers = {"raise_exception": _raise, "strftime_now": now.replace(tzinfo=None).strftime}
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._compiled.render({**helpers, **usual, **variables, "messages": messages})
+            return self._rendered(list(map(self._fields, chat)), variables, now)
         except Exception as error:  # a template is a program, and can raise anything
             fix = "Change the messages, or try prompts.chat=false"
             raise Refused(f"The chat template failed: {first_line(error).rstrip('.')}. {fix}.") from None
+
+    def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], now: datetime) -> str:
+        # transformers' clock has no zone, so %z and %Z print nothing.
+        helpers = {"raise_exception": _raise, "strftime_now": now.replace(tzinfo=None).strftime}
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        return self._compiled.render({**helpers, **usual, **variables, "messages": messages})
+
+    @cached_property
+    def _roles_in_parts(self) -> set[str]:
+        """Those whose content it prints only from a list of parts, as multimodal models' templates may."""
+        tokens, found = {name: "" for name in self.variables if name.endswith("_token")}, set[str]()
+
+        def prints(role: str, content: Any) -> bool:
+            question = {"role": "user", "content": _as_parts("a") if "user" in found else "a"}
+            tried = {"role": role, "content": content}
+            messages = {"user": [tried], "system": [tried, question]}.get(role, [question, tried, question])
+            with suppress(Exception):
+                return _MARK in self._rendered(messages, tokens, datetime.now())
+            return False
+
+        for role in ("user", "system", "assistant", "tool"):
+            if not prints(role, _MARK) and prints(role, _as_parts(_MARK)):
+                found.add(role)
+        return found
 
     def _fields(self, message: Message) -> dict[str, Any]:
         fields = message.as_dict()
         if message.role == "developer" and "developer" not in self.strings:
             fields["role"] = "system"
+        if fields["role"] in self._roles_in_parts:
+            fields["content"] = _as_parts(message.content)
         if thoughts := [fields[name] for name in _REASONING if name in fields]:
             fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
         return fields

@@ -17,13 +17,15 @@ _USUAL = (
 )
 # A task in one of these is only half of the prompt where a row has one of those.
 _TASKS, _CONTEXTS = ("instruction", "question", "query", "input"), ("input", "context", "passage")
-_SYSTEM = ("system", "system prompt")
+_SYSTEM = ("system", "system prompt", "systemprompt", "system message", "system instruction")
 _ARGUMENTS = {"chat template kwargs": dict, "tools": list, "documents": list}
 # Labels and expected answers, which nobody means to send.
 _NEVER_SENT = re.compile(
     r"(.* )?(ids?|idx|index|category|label|answers?|response|output|completion|target)"
-    r"|source|split|version|model|method|url|finish reason|"
+    r"|split|version|model|method|finish reason"
 )
+# Under these names only such values are bookkeeping: a data frame's index, and a batch file's route.
+_BOOKKEEPING = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
 _MOST_NAMES = 1000
 
 
@@ -56,8 +58,9 @@ def columns_of(names: Sequence[str], column: str | None, where: str) -> Columns:
 def _columns(names: tuple[str, ...], column: str | None) -> Columns:
     """Its errors are in two parts, for the place to go between."""
     plain, found = list(map(_plain, names)), matching_columns(names, column)
-    if sorted(plain[i] for i in found if plain[i] != "text") == ["input", "instruction"]:
-        found = [plain.index("instruction")]  # Alpaca, whose `text` holds the answer too
+    tasks = [i for i in found if plain[i] not in ("text", "input")]  # Alpaca's `text` holds the answer too
+    if len(tasks) == 1 and plain[tasks[0]] in _TASKS and "input" in plain:
+        found = tasks
     if not found:
         listed = some([f'"{name[:40]}"' for name in names if name.strip()], 8) or "nothing"
         raise Unreadable(f'has no "{column or "prompt"}" ', f", only {listed}. Pick one with prompts.column")
@@ -106,8 +109,8 @@ class RowReader:
             value = read_json(value, list, f'a value under "{name}"', where)
         prompt = self.prompt(value, None, where)  # it may be a row itself: a request's body, in a batch file
         for index in columns.context:
-            if isinstance(prompt, str) and isinstance(cells[index], str) and cells[index].strip():
-                prompt += f"\n\n{cells[index]}"
+            if isinstance(prompt, str) and (context := _context(cells[index])).strip():
+                prompt += f"\n\n{context}"
                 self._joined[f'"{name}", a blank line and "{names[index]}"'] = None
             else:
                 self.leave_out(names[index], cells[index])
@@ -116,8 +119,10 @@ class RowReader:
         return with_settings(prompt, [(names[index], cells[index]) for index in columns.settings], where)
 
     def leave_out(self, name: str, value: Any) -> None:
+        if (usual := _BOOKKEEPING.get(_plain(name))) and usual.fullmatch(str(value)):
+            return
         if _filled(value) and len(self._unsent) < _MOST_NAMES and not _NEVER_SENT.fullmatch(_plain(name)):
-            self._unsent[f'"{name[:40]}"'] = None
+            self._unsent[f'"{name[:40]}"' if name.strip() else "a column with no name"] = None
 
     def notes(self) -> Iterator[str]:
         if self._joined:
@@ -143,6 +148,13 @@ def with_settings(given: Asked, settings: Sequence[tuple[str, Any]], where: str)
         else:
             system = text
     return asked(row.prompt, system, args | row.chat_template_kwargs)
+
+
+def _context(value: Any) -> str:
+    """JSON has types where a table has text: a number, or several passages."""
+    if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
+        return "\n\n".join(value)
+    return str(value) if type(value) in (str, int, float) and _filled(value) else ""
 
 
 def _own_system(prompt: str | Chat) -> str | None:
