@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.folder import Folder
 from pipeline.spec.base import Positive
 from pipeline.spec.model import Activation
@@ -44,7 +44,6 @@ _FOREIGN: dict[str, Any] = {
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
     "clip_qkv": None,
-    "compression_config": None,
     "dual_chunk_attention_config": None,
     "embedding_multiplier": 1,
     "final_logit_softcapping": None,
@@ -58,7 +57,6 @@ _FOREIGN: dict[str, Any] = {
     "partial_rotary_factor": 1,
     "per_layer_config": {},
     "pruned_heads": {},
-    "quantization": None,
     "residual_multiplier": 1,
     "rope_interleaved": False,
     "rope_parameters": None,
@@ -68,6 +66,14 @@ _FOREIGN: dict[str, Any] = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
+
+
+class Unconvertible(Refused):
+    """A sound model that the converter cannot take. A backend that reads the folder itself may."""
+
+    def __init__(self, *problems: Problem | str, field: str = "") -> None:
+        super().__init__(*problems)
+        self.field = field  # cited, where one is at fault
 
 
 class Fields:
@@ -149,5 +155,12 @@ class Fields:
     def cite(self, name: str) -> str:
         return f"{name}={json.dumps(self.raw.get(name))} in {self.where}"
 
-    def unsupported(self, name: str, supported: str) -> Refused:
-        return Refused(f"{self.cite(name)} changes the arithmetic and is not supported. Supported: {supported}.")
+    def unsupported(self, name: str, supported: str) -> Unconvertible:
+        cited = self.cite(name)
+        return Unconvertible(
+            f"{cited} changes the arithmetic and is not supported. Supported: {supported}.", field=cited
+        )
+
+    def invalid(self, name: str, due: str) -> Refused:
+        """No backend could make sense of it."""
+        return Refused(f"{self.cite(name)} is not valid: it must be {due}. Restore the published file.")

@@ -1,4 +1,4 @@
-"""The size of a model that no family describes, from the fields that most configs share.
+"""The size of a model that the converter cannot describe, from the fields that most configs share.
 
 It is for a backend that reads the published folder itself, and is good for a rough forecast and nothing else.
 """
@@ -42,7 +42,18 @@ def outline(config: Fields) -> ModelSpec:
         max_positions=fields.size("max_position_embeddings"),
         norm_eps=0.0,
         tied_head=config.flag("tie_word_embeddings", False),
+        windows=_windows(fields, layers),
     )
+
+
+def _windows(fields: Fields, layers: int) -> tuple[int | None, ...]:
+    """So that a backend's rules about windows hold for this model too."""
+    size = fields.raw.get("sliding_window")
+    in_use = fields.flag("use_sliding_window", "max_window_layers" not in fields.raw)  # Qwen's are off unless asked for
+    if type(size) is not int or size < 1 or not in_use:
+        return ()
+    kinds = fields.get("layer_types", list[str], [])
+    return tuple(size if kinds[i : i + 1] in ([], ["sliding_attention"]) else None for i in range(layers))
 
 
 def _dense_width(fields: Fields) -> int:

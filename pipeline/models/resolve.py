@@ -12,6 +12,7 @@ from pipeline.models import families
 from pipeline.models import tokenizer as tokenizers
 from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from pipeline.models.fields import Fields
+from pipeline.models.fields import Unconvertible as Unconvertible
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
 from pipeline.models.outline import outline
@@ -29,10 +30,6 @@ from pipeline.store.cache import MANIFEST
 from pipeline.text import first_line, some
 
 
-class Unconvertible(Refused):
-    """The converter does not know this model, or its packing. A backend that reads the folder itself may."""
-
-
 @dataclass(frozen=True)
 class Model:
     source: Source
@@ -46,7 +43,9 @@ class Model:
     generation_config: dict[str, Any] = field(default_factory=dict)  # the publisher's
     scheme: Declared | None = None  # where it was published already quantized,
     packing: Packing | None = None  # and in a way that the converter knows
-    outlined: str | None = None  # its architecture, where no family describes it and `spec` is only an outline
+    outlined: str | None = (
+        None  # its architecture, where the converter cannot describe it and `spec` is only an outline
+    )
 
 
 def resolve_model(settings: ModelSettings, findings: Findings, *, converted: bool = True) -> Model:
@@ -62,8 +61,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
     scheme = declared(Fields(raw, where), folder)
     raw.pop("quantization_config", None)  # `scheme` stands for it
     fields = Fields(raw, where, folder)
-    unknown = _unknown_architecture(fields, converted=converted)
-    spec = outline(fields) if unknown else families.describe(fields, settings.variant)
+    spec, unknown = _describe(fields, settings.variant, converted=converted)
     packing = None if unknown else _packing(scheme, spec, adapter, converted=converted)
     findings.notes += fields.notes
     if adapter and not unknown:
@@ -150,12 +148,26 @@ def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Fol
     return folder, adapter
 
 
-def _unknown_architecture(fields: Fields, *, converted: bool) -> str | None:
-    if fields.get("model_type", str) in families.FAMILIES:
-        return None
-    if converted:
-        raise Unconvertible(families.unknown_family(fields))
-    return str(next(iter(fields.get("architectures", list[str], [])), fields.raw["model_type"]))
+def _describe(fields: Fields, variant: str, *, converted: bool) -> tuple[ModelSpec, str | None]:
+    """Also the architecture, where the description is only an outline."""
+    try:
+        return families.describe(fields, variant), None
+    except Unconvertible as refusal:
+        if converted:
+            raise
+        beyond = refusal
+    try:
+        spec = outline(fields)
+    except Refused as error:
+        lacking = error.problems[0].removesuffix(" Restore the published file.")
+        raise Refused(*beyond.details, f"Nor can its size be told, for a backend that reads it: {lacking}") from None
+    fields.notes.clear()
+    if beyond.field:
+        fields.notes.append(
+            f"{beyond.field} is left to the backend, which reads the folder itself. "
+            "Nothing here checks that its release applies that."
+        )
+    return spec, next(iter(fields.get("architectures", list[str], [])), spec.family)
 
 
 def _packing(scheme: Declared | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool) -> Packing | None:
@@ -166,9 +178,9 @@ def _packing(scheme: Declared | None, spec: ModelSpec, adapter: Adapter | None, 
         )
     try:
         return packing_of(scheme, spec) if scheme else None
-    except Refused as refusal:
+    except Unconvertible:
         if converted:
-            raise Unconvertible(*refusal.details) from None
+            raise
         return None
 
 

@@ -138,6 +138,24 @@ def test_autogptqs_first_layout(base, tmp_path):
     assert pipeline.plan([model.override]).engine.precision == "int4"
 
 
+def test_gptqs_dynamic_leaves_modules_as_floats(base, tmp_path):
+    rules = {r"+:model\.layers\.0\.": {"bits": 4}, "-:.*down_proj": {}, r"-:.*mlp\.gate$": {}}
+    model = publish(base, tmp_path / "model", "gptq", lambda n: "_proj" in n and "1.mlp.down" not in n, dynamic=rules)
+    assert pipeline.plan([model.override]).engine.checkpoint.packing.but == ("1.proj",)
+    assert_reference_equal(model)
+
+
+def test_awqs_scales_on_activations_are_refused_unless_they_are_ones(refusal, tmp_path):
+    floats = tiny.native(tmp_path / "floats", "gpt_neox", intermediate_size=64, num_key_value_heads=6)
+    model = publish(floats, tmp_path / "model", "awq", lambda name: ".layers." in name)
+    state, name = load_file(file := model.path / "model.safetensors"), "gpt_neox.layers.0.mlp.act.scales"
+    ones = torch.ones(64)
+    save_file(state | {name: ones}, file)
+    assert pipeline.plan([model.override]).engine.precision == "int4"
+    save_file(state | {name: 2 * ones}, file)
+    assert "AWQ has scaled the MLP's activations" in refusal("plan", model.override)
+
+
 def test_scales_are_made_positive_without_changing_a_weight():
     levels = np.random.default_rng(0).integers(0, 16, (2, 3, 8), np.uint8)
     weight = Quantized(levels, np.array([[-1, 0, 2], [0.5, -4, 1]], np.float32), np.full((2, 3), 5, np.uint8))
@@ -180,6 +198,12 @@ def test_it_is_never_quantized_twice(refusal, base, published, tmp_path):
         ("gptq", {"group_size": 64}, "qzeros is int32 [3, 12], not int32 [2, 12]"),
         ("gptq", {"checkpoint_format": "marlin"}, 'checkpoint_format="marlin"'),
         ("gptq", {"quant_method": "bitsandbytes"}, "declares bitsandbytes"),
+        ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "one scheme for the rest"),
+        ("gptq", {"quant_method": "mxfp4"}, "a format of gpt-oss's experts"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, '"checkpoint_format": "gptq".'),
+        (Gptq(version="gptq_v2"), {"checkpoint_format": "gptq"}, '"checkpoint_format": "gptq_v2".'),
+        ("gptq_act_order", {"sym": True}, '"sym": false'),
+        ("w4a16_zero_points", {"config_groups": SCHEMES["w4a16"].config["config_groups"]}, '"symmetric": false'),
         ("awq", {"version": "gemv"}, 'version="gemv"'),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config="),
         ("w4a16", {"ignore": ["re:("]}, "a pattern that is not valid"),

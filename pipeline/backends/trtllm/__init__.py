@@ -95,11 +95,12 @@ class EngineFlow(TensorRtLlm):
             release = built_with(engine, absolute(settings.engine))
             findings.obstruct("run", *(self._other_release(config, engine, release) or missing_runtime()))
             return
-        if packing := engine.checkpoint.packing:
+        lacking = list(model_problems(engine.model))
+        if (packing := engine.checkpoint.packing) and not lacking:  # or else float weights would not help
             cause = f"is already quantized ({packing.format}), and backend=trtllm builds only from float weights"
             others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
             findings.add(config.problem("model.source", cause, *others, advice="Give the unquantized model"))
-        findings.add(*model_problems(engine.model), *_dtype_problems(config, engine, device))
+        findings.add(*lacking, *_dtype_problems(config, engine, device))
         for name, value in (settings.backend.options or {}).items():
             if owner := _owner(name):
                 findings.add(restated(config, name, owner))

@@ -73,7 +73,7 @@ class LlmApi(TensorRtLlm):
         super().check(config, engine, device, findings)
         with findings.gather():
             _check_model(engine, findings)
-        _check_weights(config, engine, device, findings)
+            _check_weights(config, engine, device, findings)  # other weights would not mend a model that it lacks
         _check_options(config, engine, findings)
         if config.settings.launch.name != "local":
             cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
@@ -99,7 +99,7 @@ class LlmApi(TensorRtLlm):
 
 
 def _has(model: ModelSpec, outlined: str | None) -> bool:
-    return architectures.has(outlined) if outlined else model.family in architectures.FAMILIES
+    return architectures.has(outlined) if outlined else architectures.has_family(model.family)
 
 
 def _check_model(engine: EngineSpec, findings: Findings) -> None:
@@ -109,10 +109,10 @@ def _check_model(engine: EngineSpec, findings: Findings) -> None:
         raise Refused(Problem(cause, [] if outlined else [_ENGINE_FLOW, _TENSORRT], "Choose another" * bool(outlined)))
     if outlined:
         findings.notes.append(
-            f"The forecast and the count of parameters are rough: {outlined} is known here only by its config's sizes."
+            f"The forecast and the count of parameters are rough: this {outlined} is known only by its config's sizes."
         )
     window = min(filter(None, model.windows), default=length)
-    if window < length and model.family not in architectures.WITH_WINDOWS:
+    if window < length and model.family in {*architectures.FAMILIES} - {*architectures.WITH_WINDOWS}:
         cause = (
             f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is not known to apply "
             f"for {model.family}"
@@ -149,13 +149,14 @@ def _check_config(config: Config, folder: Folder, engine: EngineSpec, findings: 
     if not (published.get("dtype") or published.get("torch_dtype")):
         findings.notes.append("config.json names no dtype, so TensorRT-LLM picks one, which may not be this plan's.")
     rope = engine.model.rope
-    if not rope or (rope.theta, rope.scaling) == (10_000, None):
-        return
+    if (rope.theta, rope.scaling) == (10_000, None) if rope else engine.model.family not in architectures.FAMILIES:
+        return  # another family may be one that only transformers 5 has
     if published.get("rope_parameters") and not published.get("rope_theta"):
+        theta = f'"rope_theta": {rope.theta:.10g}' if rope else "rope_theta"
         problem = Problem(
             "config.json has rope_parameters, which TensorRT-LLM on transformers 4 ignores, and so gives wrong text",
             [_ENGINE_FLOW],
-            f'Write them as "rope_theta": {rope.theta:.10g}{" and rope_scaling" * bool(rope.scaling)}',
+            f"Write them as {theta}{' and rope_scaling' * bool(not rope or rope.scaling)}",
         )
         if not installed("tensorrt_llm"):
             findings.notes.append(problem.sentence())
@@ -184,11 +185,9 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
             "Give one from NVIDIA's Model Optimizer, one in MXFP4 or in FP8 blocks of 128, or the unquantized model"
         )
         findings.add(config.problem("model.source", cause, _TENSORRT, advice=advice))
-    elif scheme and device.sm and device.sm < _LEAST_SM[scheme]:
-        cause = (
-            f"is quantized with {scheme}, which needs sm{_LEAST_SM[scheme]} or later, and the GPU is {device.target}"
-        )
-        findings.add(config.problem("model.source", cause, _TENSORRT, advice="Give the unquantized model"))
+    elif scheme and device.sm and device.sm < (least := _LEAST_SM[scheme]):
+        cause = f"is quantized with {scheme}, which needs sm{least} or later, and the GPU is {device.target}"
+        findings.add(config.problem("model.source", cause, _TENSORRT, advice="Give the unquantized model", limit=least))
     elif scheme:
         findings.notes.append(f"The weights are {scheme} as published, and are loaded as they are.")
 

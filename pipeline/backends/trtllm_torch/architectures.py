@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-# Of ours, by model_type.
+# Of ours, by model_type. A release that is installed may have more.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gemma3", "gemma3_text", "phi3", "gpt_oss")
 WITH_WINDOWS = ("mistral", "mixtral", "gemma3", "gemma3_text", "gpt_oss")
 
@@ -27,8 +27,17 @@ _REGISTERED = re.compile(r"""register_auto_model\(\s*["'](\w+For(?:CausalLM|Cond
 
 def has(architecture: str) -> bool:
     """By the release that is installed, or else by those that were read."""
+    return architecture in _available()
+
+
+def has_family(family: str) -> bool:
+    usual = f"{family.replace('_', '')}ForCausalLM".lower()
+    return family in FAMILIES or usual in map(str.lower, _available())
+
+
+def _available() -> set[str]:
     package = find_spec("tensorrt_llm")
-    return architecture in ((package and package.origin and _registered(Path(package.origin).parent)) or _KNOWN)
+    return (_registered(Path(package.origin).parent) if package and package.origin else None) or _KNOWN
 
 
 @cache

@@ -22,7 +22,7 @@ from pipeline.models.families import (
     qwen_moe,
     smollm,
 )
-from pipeline.models.fields import Fields
+from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec
 from pipeline.text import some
@@ -80,25 +80,22 @@ def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
         )
     if unknown := fields.unknown():
         if not family.VARIANTS and "AutoModelForCausalLM" in fields.get("auto_map", dict[str, Any], {}):
-            raise Refused(
+            raise Unconvertible(
                 f"{fields.where} names model code of its own, and fields that only it knows: {some(unknown)}. "
-                f"If the model is a plain {model.family}, remove them."
+                f"If the model is a plain {model.family}, remove them.",
+                field=f"{some(unknown)} in {fields.where}",
             )
         fields.notes.append(f"{some(unknown)} in config.json: no part of a {model.family} model, so unused.")
     return model
 
 
-def unknown_family(fields: Fields) -> str:
-    return f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}."
-
-
 def _family_of(fields: Fields) -> Family:
     family = FAMILIES.get(fields.get("model_type", str))
     if family is None:
-        raise Refused(unknown_family(fields))
+        raise Unconvertible(f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}.")
     declared = fields.get("architectures", list[str], [])
     if declared and not {name.lower() for name in declared} & {name.lower() for name in family.ARCHITECTURES}:
-        raise Refused(
+        raise Unconvertible(
             f"{fields.cite('architectures')} is not supported. "
             f"Give a text generation model, such as a {family.ARCHITECTURES[0]}."
         )

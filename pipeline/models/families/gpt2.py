@@ -14,7 +14,7 @@ VARIANTS: tuple[str, ...] = ()
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     hidden, heads, layers = fields.size("n_embd"), fields.size("n_head"), fields.layers("n_layer")
     if hidden % heads:
-        raise fields.unsupported("n_head", f"a divisor of n_embd={hidden}")
+        raise fields.invalid("n_head", f"a divisor of n_embd={hidden}")
     scaled = fields.flag("scale_attn_weights", True)
     by_layer = fields.flag("scale_attn_by_inverse_layer_idx", False)
     scale = (hidden // heads) ** -0.5 if scaled else 1.0

@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     if hidden % heads:
-        raise fields.unsupported("num_attention_heads", f"a divisor of hidden_size={hidden}")
+        raise fields.invalid("num_attention_heads", f"a divisor of hidden_size={hidden}")
     fields.require(num_key_value_heads=heads, head_dim=hidden // heads)
     fields.ignore("is_decoder")
     # Later releases of transformers 4 save these under both names, and read the older.

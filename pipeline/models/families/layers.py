@@ -33,7 +33,7 @@ def by_type(
     implied = ["sliding_attention" if size and slides(i) else "full_attention" for i in range(model.num_layers)]
     kinds = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], implied)
     if len(kinds) != model.num_layers or ("sliding_attention" in kinds and not size):
-        raise fields.unsupported("layer_types", "one for each layer, and sliding only with a sliding_window in use")
+        raise fields.invalid("layer_types", "one for each layer, and sliding only with a sliding_window in use")
     windows = tuple(size if kind == "sliding_attention" else None for kind in kinds)
     return windows if any(windows) else ()
 
@@ -48,7 +48,7 @@ def experts(fields: Fields, model: ModelSpec, usual_count: int) -> Experts:
             f"{MAX_EXPERTS:,} in all. Restore the published file."
         )
     if (chosen := fields.size("num_experts_per_tok")) > count:
-        raise fields.unsupported("num_experts_per_tok", f"at most the {count} experts")
+        raise fields.invalid("num_experts_per_tok", f"at most the {count} experts")
     if model.activation != "silu":
         raise fields.unsupported("hidden_act", "silu, in a mixture of experts")
     return Experts(count, chosen)

@@ -20,7 +20,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
     # Despite its name, it has 1 for a layer that rotates.
     rotates = fields.get("no_rope_layers", list[bool | int], [(i + 1) % interval for i in range(model.num_layers)])
     if len(rotates) < model.num_layers:
-        raise fields.unsupported("no_rope_layers", "one for each layer")
+        raise fields.invalid("no_rope_layers", "one for each layer")
     return replace(
         model,
         ropes=tuple(model.rope if flag else None for flag in rotates[: model.num_layers]),

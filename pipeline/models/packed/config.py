@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pipeline.errors import Problem, Refused
 from pipeline.models.families import FAMILIES
-from pipeline.models.fields import Fields
+from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder
 from pipeline.models.packed import ALWAYS_FLOATS
 from pipeline.models.parts import expert_count, part_shapes, tensor_sources
@@ -21,7 +21,9 @@ from pipeline.spec.model import ModelSpec
 MODELOPT_CONFIG = "hf_quant_config.json"
 # Where the first releases of AutoGPTQ and AutoAWQ put it.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_OTHER_KEYS = ("quantization", "compression_config")  # MLX's, and that of compressed-tensors' first releases
 _GROUP_SIZE = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
+_GPTQ_LAYOUT = {"bits", "group_size", "sym", "desc_act", "static_groups", "pack_dtype", "adapter"}
 _Section = dict[str, Any]
 _Chosen = Callable[[str], bool]  # whether the module of this name is quantized
 
@@ -59,6 +61,9 @@ class Declared(NamedTuple):
 
 def declared(config: Fields, folder: Folder | None) -> Declared | None:
     """None for float weights."""
+    for name in _OTHER_KEYS:
+        if config.get(name, Any, None) is not None:
+            raise Refused(f"{config.cite(name)} is a quantization that no backend reads. Give the unquantized model.")
     inline = config.get("quantization_config", _Section, None)
     if folder and MODELOPT_CONFIG in folder.files:
         whole = Fields(folder.json(MODELOPT_CONFIG), f"{MODELOPT_CONFIG} of {folder.name}")
@@ -92,7 +97,8 @@ def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
     """Refuses what the converter cannot unpack."""
     if scheme.method not in _METHODS:
         cause = f"{scheme.fields.where} declares {scheme.method}, and only {', '.join(_METHODS)} are unpacked"
-        raise Refused(Problem(cause, (), "Give the unquantized model as model.source, and quantize it with dtype=int4"))
+        advice = "Give the unquantized model as model.source, and quantize it with dtype=int4"
+        raise Unconvertible(Problem(cause, (), advice))
     packing, chosen = _METHODS[scheme.method](scheme.fields)
     shapes, sources = part_shapes(model), tensor_sources(model, FAMILIES[model.family].naming(model))
     kept = (*ALWAYS_FLOATS, *["head"] * model.tied_head)
@@ -104,20 +110,37 @@ def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
         if part.kind == "weight" and len(shape) > 1 and part.module not in kept
     }
     modules = sorted({part.module for part, packed in matrices.items() if packed})
+    if packing.format == "mxfp4" and not modules:
+        raise Refused(
+            f"{scheme.fields.where} declares mxfp4, which is a format of gpt-oss's experts, and this is a "
+            f"{model.family} model. Give the unquantized model; if this is it, remove quantization_config."
+        )
     but = [f"{part.layer}.{part.module}" for part, packed in matrices.items() if part.module in modules and not packed]
     return replace(packing, modules=tuple(modules), but=tuple(but))
 
 
 def _gptq(fields: Fields) -> tuple[Packing, _Chosen]:
-    fields.require(is_marlin_format=False, pack_dtype="int32", dynamic={})
+    fields.require(is_marlin_format=False, pack_dtype="int32")
     layout = _one_of(fields, "checkpoint_format" if "checkpoint_format" in fields.raw else "format", "gptq", "gptq_v2")
     size = _group_size(fields, "group_size")
     reordered = fields.flag("desc_act", False) and not fields.flag("static_groups", False) and size is not None
     bits = _one_of(fields, "bits", 4, 2, 3, 8)
     packing = Packing(layout, "int", bits, size, symmetric=fields.flag("sym", True), reordered=reordered)
     listed = tuple(name for names in fields.get("modules_in_block_to_quantize", list[list[str]], []) for name in names)
-    head = fields.flag("lm_head", False)
-    return packing, lambda name: name.endswith(listed or "") if _in_layer(name) else head
+    head, left_out = fields.flag("lm_head", False), _left_out(fields)
+    return packing, lambda name: (name.endswith(listed or "") if _in_layer(name) else head) and not left_out(name)
+
+
+def _left_out(fields: Fields) -> _Chosen:
+    """GPTQModel's `dynamic`. The first pattern that matches a module decides, and one after `-:` leaves it out."""
+    rules = []
+    for key, changes in fields.get("dynamic", dict[str, _Section | bool | None], {}).items():
+        own = changes if isinstance(changes, dict) else {}
+        excludes = key.startswith("-:")
+        if not excludes and any(own[name] != fields.raw.get(name) for name in own.keys() & _GPTQ_LAYOUT):
+            raise fields.unsupported("dynamic", "patterns that leave modules out, and one scheme for the rest")
+        rules.append((_matcher([f"re:{key.removeprefix('-:' if excludes else '+:')}"], fields), excludes))
+    return lambda name: next((excludes for matches, excludes in rules if matches(name)), False)
 
 
 def _awq(fields: Fields) -> tuple[Packing, _Chosen]:
@@ -156,7 +179,8 @@ def _compressed_tensors(fields: Fields) -> tuple[Packing, _Chosen]:
     }
     packings = {_weights_of(Fields(group.get("weights", _Section), group.where)) for group in groups.values()}
     if len(packings) != 1:
-        raise Refused(f"{fields.where} has config_groups that differ in their weights. Supported: one scheme for all.")
+        cause = f"{fields.where} has config_groups that differ in their weights"
+        raise Unconvertible(f"{cause}. Supported: one scheme for all.")
     targets = [target for group in groups.values() for target in group.get("targets", list[str], ["Linear"])]
     wanted, ignored = _matcher(targets, fields), _matcher(fields.get("ignore", list[str], []), fields)
     return packings.pop(), lambda name: ("Linear" in targets or wanted(name)) and not ignored(name)

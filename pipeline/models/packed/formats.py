@@ -1,5 +1,6 @@
 """The tensors in which each tool stores a quantized matrix, and how they are unpacked."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -44,6 +45,14 @@ def gather(
             unpacker = _compressed if module.has("weight_packed") else scaled and _unpacked
         if unpacker:
             found[name] = unpacker(module)
+    if packing.symmetric and packing.number == "int" and (matrices := [t for t in found.values() if len(t.shape) == 2]):
+        min(matrices, key=lambda tensor: math.prod(tensor.shape)).read()  # a wrong label shows in any one of them
+    for name in [name for name in rest if name.endswith(".act.scales")]:
+        if (rest.pop(name).read() != 1).any():
+            raise Refused(
+                f"In {where}, AWQ has scaled the MLP's activations ({name}), which no backend applies. "
+                "Give the model in GPTQ, or unquantized with dtype=int4."
+            )
     return {**rest, **found}
 
 
@@ -86,11 +95,29 @@ class _Module:
     def tensor(self, unpack: Callable[[], tuple[Array, Array, Array]], groups: Callable[[], Array]) -> PackedTensor:
         def read() -> Packed:
             levels, scales, zero_points = unpack()
+            self._check_centred(zero_points)
             if shift := 2 ** (self.packing.width - 1) - 2 ** (self.packing.bits - 1):  # the middle stays the middle
                 levels, zero_points = levels + shift, zero_points + shift
             return Packed(levels, scales.astype(np.float32), zero_points, groups(), self.packing.width)
 
         return PackedTensor(self.shape, read, groups)
+
+    def _check_centred(self, zero_points: Array) -> None:
+        """Kernels and forecasts go by the label, and GPTQ under the wrong format's name would be one level off."""
+        packing, middle = self.packing, 2 ** (self.packing.bits - 1)
+        if packing.number == "float" or not packing.symmetric or (zero_points == middle).all():
+            return
+        low, high = int(zero_points.min()), int(zero_points.max())
+        other, misread = ("gptq_v2", middle + 1) if packing.format == "gptq" else ("gptq", middle - 1)
+        if not packing.format.startswith("gptq"):
+            mend = '"symmetric": false'
+        else:
+            mend = f'"checkpoint_format": "{other}"' if low == high == misread else '"sym": false'
+        found = str(low) if low == high else f"from {low} to {high}"
+        raise Refused(
+            f"In {self._where}, the zero points of {self._prefix.rstrip('.')} are {found}, but the config declares "
+            f"symmetric levels, whose zero is {middle}. If the weights are sound, its quantization must say {mend}."
+        )
 
     def _refusal(self, name: str, fault: str) -> Refused:
         mismatch = "The weights are not quantized as their config declares; download both again"

@@ -1,6 +1,7 @@
 """backend=trtllm_torch against the stand-in's `LLM`."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pipeline
+from pipeline.backends.trtllm_torch import architectures
+from pipeline.models.parts import parameters
 from tests import tiny
 from tests.evaluation.test_tasks import KINDS, write_tasks
+from tests.models.test_varied_families import configured
 from tests.trtllm import WIDE, assert_tokens_equal, short_run
 
 BACKEND = "backend=trtllm_torch"
@@ -102,7 +106,47 @@ def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli,
     assert "are rough" in " ".join(shown["notes"])
 
 
-def test_the_installed_release_says_which_architectures_it_has(refusal, deepseek, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("mistral", "layer_types", ["full_attention", "sliding_attention", "sliding_attention"]),
+        ("llama", "rope_scaling", {"type": "longrope", "short_factor": [1] * 8, "long_factor": [2] * 8}),
+        ("qwen3", "dual_chunk_attention_config", {"chunk_size": 64, "local_size": 8}),
+    ],
+)
+def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, name, field, value):
+    words = [f"model={configured(family, tmp_path, name, **{field: value})}", "model.weights=random", "hardware=h100"]
+    with pytest.raises(pipeline.Refused, match=rf"{field}.*Try backend=trtllm_torch\."):
+        pipeline.plan(words)
+    plan = pipeline.plan([*words, BACKEND])
+    assert re.search(f"{field}.* is left to the backend.* are rough", " ".join(plan.notes))
+    assert parameters(plan.engine.model) == pytest.approx(family(name).model.num_parameters(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "said"),
+    [
+        ("mixtral", {"num_experts_per_tok": 5}, "is not valid"),
+        ("llama", {"quantization": {"bits": 4}}, "no backend reads"),
+        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "a format of gpt-oss's experts"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "has no LlamaForSequenceClassification"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "sliding window of 9 tokens"),
+    ],
+)
+def test_what_upstream_would_get_wrong_is_not_left_to_it(family, tmp_path, name, changes, said):
+    with pytest.raises(pipeline.Refused, match=said):
+        pipeline.plan([f"model={configured(family, tmp_path, name, **changes)}", "model.weights=random", BACKEND])
+
+
+@pytest.mark.parametrize(("name", "backend"), [("gpt_oss", "trtllm"), ("gemma2", "trtllm_torch")])
+def test_float_weights_are_not_advised_for_a_family_that_the_backend_lacks(family, tmp_path, name, backend):
+    path = configured(family, tmp_path, name, quantization_config={"quant_method": "gptq", "group_size": 32})
+    with pytest.raises(pipeline.Refused, match=f"has no {name} model. Try backend=tensorrt") as refused:
+        pipeline.plan([f"model={path}", "model.weights=random", "hardware=h100", f"backend={backend}"])
+    assert "unquantized" not in str(refused.value)
+
+
+def test_the_installed_release_says_which_architectures_it_has(refusal, family, deepseek, tmp_path, monkeypatch):
     tiny.edit_json(tmp_path / "config.json", architectures=["NovelForCausalLM"])
     assert "trtllm_torch" not in refusal("plan", *deepseek)
     assert "has no NovelForCausalLM model" in refusal("plan", *deepseek, BACKEND)
@@ -112,6 +156,9 @@ def test_the_installed_release_says_which_architectures_it_has(refusal, deepseek
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.delitem(sys.modules, "tensorrt_llm", raising=False)
     assert pipeline.plan([*deepseek, BACKEND]).engine.model.family == "deepseek_v3"
+    (models / "modeling_olmo.py").write_text('@register_auto_model("Olmo2ForCausalLM")')
+    architectures._registered.cache_clear()
+    assert pipeline.plan([family("olmo2").override, BACKEND]).engine.backend == "trtllm_torch"
 
 
 @pytest.mark.slow
