@@ -29,8 +29,9 @@ Converts, builds, runs and evaluates a language model engine from one config.
   pipeline import SCRIPT|COMMAND   print a recipe for old trtllm-build, run.py or vllm commands, and their mismatches
   pipeline cache list|prune        prune takes --older-than 30d, --max-size 20GiB, --dry-run
   pipeline completion bash|zsh     print the script for tab completion
-  pipeline serve [RUN]             serve the engine; given a run, exactly the one that it evaluated
-  pipeline export [RUN]            write a folder that serves it on another machine
+  pipeline serve [RUN|SWEEP]       serve the engine: exactly that of the run, or of the sweep's best point
+  pipeline export [RUN|SWEEP]      write a folder that serves it elsewhere, with a Dockerfile and kubernetes.yaml
+  pipeline verify RUN|SWEEP URL    check that an OpenAI-style endpoint answers as the run did, and time it
   pipeline install-triton          install a private Triton for the CPU, for serve=triton
   pipeline inspect DIR             show what an engine or checkpoint was made from
   pipeline doctor                  show this machine's GPUs, MPI and libraries, and what each backend lacks
@@ -55,7 +56,7 @@ Flags, anywhere on the line:
   --config-name NAME               another root than config.yaml
   --version, --help
 
-Exit codes: 0 done, 1 a stage failed, 2 refused, 3 below a threshold, 130 interrupted.
+Exit codes: 0 done, 1 a stage failed, 2 refused, 3 below a threshold or not verified, 130 interrupted.
 """
 
 
@@ -102,7 +103,7 @@ def show_config(call: Call) -> int:
     from pipeline.store.files import to_json
 
     flags = call.flags
-    if call.operands and call.name in ("replay", "resume", "serve", "export"):
+    if call.operands and call.name in ("replay", "resume", "serve", "export", "verify"):
         raise Refused("--cfg and --info do not read a record. A run's settings are in its config.yaml.")
     if COMMANDS[call.name] in (_plan, _stages):
         call.expect()
@@ -163,6 +164,7 @@ COMMANDS: dict[str, Callable[[Call], int]] = {
     **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
     **{name: _lazily(name, name) for name in ("cache", "completion", "doctor", "runs")},
     **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
+    "verify": _lazily("verifying", "verify"),
     "import": _lazily("importing", "misplaced"),
     "inspect": _lazily("plan_view", "inspect"),
 }

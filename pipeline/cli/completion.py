@@ -83,7 +83,7 @@ def _is_a_folder(before: list[str], word: str) -> bool:
         return True
     if "report" in before:  # which takes any number of them
         return not word.startswith("sel")
-    return bool(before) and before[-1] in ("replay", "resume", "inspect", *_FOLDER_FLAGS)
+    return bool(before) and before[-1] in ("replay", "resume", "inspect", "verify", *_FOLDER_FLAGS)
 
 
 def _locations(before: list[str]) -> Locations:

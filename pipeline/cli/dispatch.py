@@ -18,7 +18,7 @@ from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
 
 _SWEPT = ("plan", "convert", "build", "run", "evaluate")
-_TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export")
+_TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export", "verify")
 _WITHOUT_SETTINGS = ("doctor", "inspect", "completion", "install-triton")
 # Flags that only some commands take. Ignoring one, such as --dry-run, would do harm.
 _TAKEN_BY = {
@@ -120,10 +120,11 @@ def _run(argv: Sequence[str]) -> int:
 
 def _sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
     """The command, its operands and the overrides. Hydra's users have folders with names like lr=0.1."""
-    overrides = [word for word in words if "=" in word or re.fullmatch(r"~(hydra/.*|[^/]*)", word)]
+    settings = [word for word in words if not re.match(r"https?://", word)]  # a query has an equals sign too
+    overrides = [word for word in settings if "=" in word or re.fullmatch(r"~(hydra/.*|[^/]*)", word)]
     name, *operands = [word for word in words if word not in overrides] or ["evaluate"]
     for word in [word for word in overrides if name in _TAKE_FOLDERS and os.path.isdir(word)]:  # noqa: PTH112
-        if name == "report" or not operands:
+        if name == "report" or len(operands) <= (name == "verify"):
             operands.append(overrides.pop(overrides.index(word)))
     return name, sorted(operands, key=words.index), overrides
 

@@ -39,6 +39,7 @@ class PublishedWeights:
         self._sources = tensor_sources(model, self._naming)
         self._adapter = adapter
         wanted = {source.name: source for source in self._sources.values()}
+        self._transposed = {name for name, source in wanted.items() if source.transposed}
 
         prefix = self._naming.prefix
         named = {
@@ -78,7 +79,7 @@ class PublishedWeights:
 
     def _tie(self) -> None:
         """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
-        names = [self._sources[part].name for part in (EMBEDDING, HEAD)]
+        names = self.ends
         self._adapter = self._adapter and self._adapter.tied(*names)
         resaved = [self._adapter.saved(name, shared_only=True) for name in names] if self._adapter else []
         candidates: list[StoredTensor | PackedTensor | None] = [*resaved, *map(self._tensors.get, names)]
@@ -86,6 +87,25 @@ class PublishedWeights:
         for name in names:
             if shared and (name not in self._tensors or any(resaved)):
                 self._tensors[name] = shared
+
+    @property
+    def names(self) -> list[str]:
+        """Of the published tensors that the decoder reads."""
+        return list(self._tensors)
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        """The names of the embedding and of the head."""
+        return self._sources[EMBEDDING].name, self._sources[HEAD].name
+
+    def ignores(self, name: str) -> bool:
+        return bool(self._naming.buffers.fullmatch(name))
+
+    def merged(self, name: str) -> Array:
+        """A whole float tensor as it was published, with the adapter's change."""
+        tensor = self._tensors[name]
+        assert isinstance(tensor, StoredTensor), "a packed one is read as levels"
+        return self._adapter.merge(name, tensor.read(), name in self._transposed) if self._adapter else tensor.read()
 
     def read(self, part: Part) -> Matrix:
         matrix = self._as_published(part)
@@ -109,10 +129,7 @@ class PublishedWeights:
             if part.module in ALWAYS_FLOATS or (part == HEAD and self._naming.normalised_head):
                 return self._finished(part, packed.restored())
             return packed
-        array = tensor.read()
-        if self._adapter:
-            array = self._adapter.merge(source.name, array, source.transposed)
-        return self._finished(part, source.cut(array))
+        return self._finished(part, source.cut(self.merged(source.name)))
 
     def _finished(self, part: Part, array: Array) -> Array:
         if part == HEAD and self._naming.normalised_head:

@@ -1,4 +1,4 @@
-"""Which engine is served or exported: the one that the settings describe, or exactly the one that a run used."""
+"""Which engine is served or exported: the one that the settings describe, or the very one of a run or a sweep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pipeline.api.chosen import chosen_run
 from pipeline.backends import backend
 from pipeline.config import Config
 from pipeline.config.compose import Base, compose
@@ -17,13 +18,16 @@ from pipeline.spec.record import Result
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST
-from pipeline.store.files import absolute
 from pipeline.store.records import RunFolder, new_folder, read_request
+from pipeline.text import short_path
 
-CHAT_SETTINGS = ("prompts.chat", "prompts.system", "prompts.template_args")
-# A run passes on how it generated, but not where it ran, nor to whom a server would have been open.
-_PASSED_ON = ("generation.", *CHAT_SETTINGS, "backend.", "serve.name")
-_DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
+# What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
+CARRIED = ("generation.", "prompts.chat", "prompts.system", "prompts.template_args", "parallel.dp")
+# A run does not pass on where it ran, nor to whom a server would have been open.
+_PASSED_ON = (*CARRIED, "backend.", "serve.name")
+DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
+# A run's suits a test. It is passed on so that the run's limits hold it, but a server heeds only a stated one.
+LENGTH = "generation.max_new_tokens"
 
 
 @dataclass(frozen=True)
@@ -32,20 +36,22 @@ class Served:
     command: Sequence[str]
     run: RunFolder | None = None
     result: Result | None = None
+    run_name: str | None = None
+    notes: Sequence[str] = ()
 
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
         plan = make_plan(self.config, until, with_prompts=with_prompts or self.config.settings.prompts.given)
-        plan = replace(plan, notes=(*plan.notes, *idle_hooks(self.config.job)))
+        plan = replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
         if not (self.run and self.result):
             return plan
         if plan.engine != self.run.read_plan().engine:
             raise Refused(
-                f"These settings do not give the engine of the run {self.run.path.name}. Drop the overrides that "
+                f"These settings do not give the engine of the run {self.run_name}. Drop the overrides that "
                 "change it, or drop the run."
             )
         if self.result.status != "ok":
-            warning = f"Warning: the run {self.run.path.name} ended with the status {self.result.status}."
+            warning = f"Warning: the run {self.run_name} ended with the status {self.result.status}."
             return replace(plan, notes=(*plan.notes, warning))
         return plan
 
@@ -63,7 +69,8 @@ def find_served(
     config = compose(overrides, config_dirs)
     if run is None:
         return Served(config, command)
-    folder = absolute(run).resolve()
+    folder, name, notes = chosen_run(run, overrides, config_dirs)
+    run = short_path(folder) if notes else run
     request = read_request(folder)
     if not RunFolder(folder).result_file.exists():
         raise Refused(f"The run {run} has not finished. Wait for it, or try `pipeline resume {run}`.")
@@ -77,8 +84,8 @@ def find_served(
                 f"The engine of the run {run} is gone from {engine}. `pipeline replay {run}` builds it again."
             )
     # Without a manifest, only the settings can say which model it is.
-    described = () if engine and (Path(engine) / MANIFEST).exists() else _DESCRIPTION
+    described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
-    stated = {*request.stated, *(key for key in passed if key.startswith(described))} & passed.keys()
-    base = Base({**config.values, **passed, "engine": engine}, stated, f"the run {folder.name}")
-    return Served(compose(overrides, config_dirs, base), command, RunFolder(folder), result)
+    stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (passed.keys() - {LENGTH})
+    base = Base({**config.values, **passed, "engine": engine}, stated, f"the run {name}")
+    return Served(compose(overrides, config_dirs, base), command, RunFolder(folder), result, name, notes)

@@ -1,5 +1,6 @@
 """What a checkpoint and an engine are made from. A cache key is the digest of one of these."""
 
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 import msgspec
@@ -135,6 +136,24 @@ class Source(Frozen, frozen=True):
     revision: str | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
+
+    @property
+    def model_title(self) -> str:
+        return _title(self.name)
+
+    @property
+    def adapter_title(self) -> str | None:
+        return self.adapter and _title(self.adapter)
+
+    @property
+    def title(self) -> str:
+        """What a server calls it. The adapter shows, so that a fine-tune is not taken for its base."""
+        return f"{self.model_title}+{PurePath(self.adapter).name}" if self.adapter else self.model_title
+
+
+def _title(name: str) -> str:
+    """A hub id, or a folder's own name: where it lies is this machine's business."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 class FileStamp(Frozen, frozen=True):

@@ -38,7 +38,7 @@ def test_an_export_carries_its_run_and_serves_once_moved(cli, own_llama):
 
     Path("link").symlink_to(folder / "launch.sh")
     with servers.serving(executable=["./link"], env=os.environ | {"PIPELINE": servers.program()}) as server:
-        answer = server.post("/v1/completions", prompt=[row["prompt"] for row in rows]).json()
+        answer = server.post("/v1/completions", prompt=[row["prompt"] for row in rows], max_tokens=64).json()
     assert [choice["text"] for choice in answer["choices"]] == [row["text"] for row in rows]
 
 

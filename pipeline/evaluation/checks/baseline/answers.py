@@ -58,11 +58,11 @@ def shown_changes(pairs: Iterable[Pair], prompts: Sequence[Prompt]) -> Iterator[
             yield Line("", f"other tokens, with the same text in the first {_KEPT_CHARS:,} characters")
         else:
             parting = shared_start(was.text, now.text)
-            yield from (Line("was", _around(was.text, parting)), Line("now", _around(now.text, parting)))
+            yield from (Line("was", around(was.text, parting)), Line("now", around(now.text, parting)))
     if (more := len(changes) - _SHOWN_CHANGES) > 0:
         yield Line("", f"and {more:,} more: see `answers` in the two runs' result.json", "dim")
 
 
-def _around(text: str, at: int) -> str:
+def around(text: str, at: int) -> str:
     start, stop = max(0, at - _SHOWN_BEFORE), at + _SHOWN_AFTER
     return "… " * (start > 0) + (text[start:stop].replace("\n", "\\n") or "(nothing)") + " …" * (stop < len(text))

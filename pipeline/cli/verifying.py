@@ -1,0 +1,92 @@
+"""`pipeline verify`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from pipeline.cli.commands import EXIT_CODES, Call
+from pipeline.cli.run_view import StageDisplay
+from pipeline.evaluation.checks.baseline.answers import around
+from pipeline.evaluation.checks.speed import CHECK as SPEED
+from pipeline.store.files import to_json
+from pipeline.text import Line, Section, shared_start, short_path
+from pipeline.verify import Verified, VerifyObserver
+from pipeline.verify import verify as verified
+from pipeline.verify.endpoint import Card
+from pipeline.verify.findings import Cause, Verification
+from pipeline.verify.recorded import Recorded
+
+_SHOWN_DIFFERENCES = 3
+_OUTCOMES = {"ok": ("ok", "green"), "differs": ("DIFFERS", "red"), "skipped": ("skipped", "yellow")}
+_ADVICE: dict[Cause, str] = {
+    "another template": "Compare the server's chat template, default system message and tokenizer with the run's.",
+    "another tokenizer": "Compare the server's tokenizer, and the tokens that it puts before a text, with the run's.",
+    "other weights": "Compare the server's model, revision, adapter, dtype and quantization with the run's.",
+    "a narrower dtype": "If the server is meant to compute in 16 bits, allow for that with dtype=bf16.",
+    "other decoding": "Given the run's tokens it has the run's preferences, so compare its default penalties, stop "
+    "strings and end tokens, and a template that has as many tokens as the run's.",
+    "another limit": "Start the server with the run's limits, or evaluate a run that has the server's.",
+    "a request that it does not take": "Verify a run whose generation settings this server has.",
+}
+
+
+class _Display(StageDisplay, VerifyObserver):
+    def asking(self, recorded: Recorded, url: str, card: Card) -> None:
+        self._terminal.heading("Verifying")
+        self._terminal.field(
+            "run", f"{recorded.name} · {recorded.plan.source.title} · {recorded.plan.engine.precision}"
+        )
+        self._terminal.field("endpoint", " · ".join(filter(None, (url, card.id, card.owned_by))), wrap=False)
+        for note in recorded.notes:
+            self._terminal.field("note", note, "yellow")
+        self.started("evaluate")
+
+    def close(self) -> None:
+        if self._live and self._stage:
+            self._bar.stop()
+
+
+def verify(call: Call) -> int:
+    run, url = call.expect("RUN", "URL")
+    with closing(_Display(call.terminal)) as display:
+        done = verified(run, url, call.overrides, call.flags.config_dirs, call.argv, display)
+    for section in _sections(done):
+        call.terminal.lines()
+        call.terminal.section(section)
+    call.terminal.lines()
+    found = done.verification
+    for cause in found.causes:
+        call.terminal.lines(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
+        call.terminal.lines(_ADVICE[cause])
+    if not found.causes:
+        unchecked = f", as far as it was checked. Skipped: {', '.join(found.skipped)}" * bool(found.skipped)
+        call.terminal.lines(
+            f"The endpoint agrees with the run{unchecked}.", "bold yellow" if unchecked else "bold green"
+        )
+    call.terminal.lines(f"Record: {short_path(done.path)}", "bold")
+    call.print_json(to_json({"path": str(done.path), "verification": found, "result": done.result}))
+    return EXIT_CODES[done.result.status]
+
+
+def _sections(done: Verified) -> Iterator[Section]:
+    found, width = done.verification, max(len(finding.check) for finding in done.verification.findings)
+    outcomes = ((finding, *_OUTCOMES[finding.outcome]) for finding in found.findings)
+    yield Section(
+        "Checks", [Line(each.check.ljust(width), f"{word:9}{each.text}", style) for each, word, style in outcomes]
+    )
+    if found.differences:
+        yield Section("Answers that differ", list(_differences(found)))
+    if "speed_passes" in done.result.metrics:
+        speed = SPEED.view(done.plan, replace(done.result, metrics=done.result.metrics | {"peak_memory_mib": 0}))
+        yield speed._replace(lines=[line for line in speed.lines if line.label != "memory"])  # no endpoint tells it
+
+
+def _differences(found: Verification) -> Iterator[Line]:
+    for each in found.differences[:_SHOWN_DIFFERENCES]:
+        recorded, answered = each.recorded.strip(), each.answered.strip()
+        at = shared_start(recorded, answered)
+        yield Line(f"prompt {each.index + 1}", f"run       {around(recorded, at)}")
+        yield Line("", f"endpoint  {around(answered, at)}")
+    if (more := len(found.differences) - _SHOWN_DIFFERENCES) > 0:
+        yield Line("", f"and {more:,} more in verification.json", "dim")

@@ -1,0 +1,122 @@
+"""Whether answers part by rounding alone.
+
+One near tie changes all the tokens after it, so the texts cannot tell. The endpoint is fed the recorded answer instead,
+and is asked at each place whether it would have gone on alike.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pipeline.spec.record import Completion
+from pipeline.spec.work import Generation
+from pipeline.text import shared_start
+from pipeline.verify.endpoint import Rejected, Reply
+from pipeline.verify.questions import Asker
+
+
+class Drift(NamedTuple):
+    """What rounding may do in a type."""
+
+    rate: float  # the share of places at which the best token changes
+    margin: float  # the largest lead, in nats, that is overturned
+
+
+_NEVER = 1e-5
+# From the narrowest drift to the widest. docs/deploying.md has the measurements behind them.
+DRIFT = {
+    "float32": Drift(_NEVER, 0.02),
+    "float16": Drift(0.01, 0.15),
+    "bfloat16": Drift(0.03, 0.75),
+    "quantized": Drift(0.06, 1.5),
+}
+_TIE = DRIFT["float32"].margin
+_SIGNIFICANCE = 0.01
+_MOST_RESUMED = 16  # requests for one answer
+
+
+class Trace(NamedTuple):
+    """How the endpoint follows one recorded answer."""
+
+    places: int
+    misses: int
+    gaps: tuple[float, ...] = ()  # where it gives scores: by how much it prefers another token, at each miss
+    lead: float = 0.0  # and by how much it scores the recorded token best, where its own answer left that
+
+
+def explains(drift: Drift, traces: Sequence[Trace]) -> bool:
+    places, wide = sum(each.places for each in traces), sum(gap > drift.margin for each in traces for gap in each.gaps)
+    return _plausible(sum(each.misses for each in traces), places, drift.rate) and _plausible(wide, places, _NEVER)
+
+
+def left_a_lead(drift: Drift, traces: Sequence[Trace]) -> bool:
+    """Whether answers left tokens that the endpoint's own scores put clearly first."""
+    leads = sum(each.lead > drift.margin for each in traces)
+    return not _plausible(leads, sum(each.places for each in traces), _NEVER)
+
+
+def _plausible(events: int, trials: int, rate: float) -> bool:
+    """Whether so many would come by chance in at least one verification of a hundred. A binomial tail."""
+
+    def chance(k: int) -> float:
+        ways = math.lgamma(trials + 1) - math.lgamma(k + 1) - math.lgamma(trials - k + 1)
+        return math.exp(ways + k * math.log(rate) + (trials - k) * math.log1p(-rate))
+
+    return 1 - sum(map(chance, range(min(events, trials + 1)))) >= _SIGNIFICANCE
+
+
+def parting(row: Completion, reply: Reply) -> int:
+    """The tokens that an answer shares with the record's. Without ids, an estimate from the text."""
+    if ids := reply.choice.token_ids:
+        return shared_start(ids, row.token_ids)
+    recorded = row.text.strip()
+    return len(row.token_ids) * shared_start(reply.text.strip(), recorded) // max(1, len(recorded))
+
+
+def follow(asker: Asker, row: Completion, reply: Reply, generation: Generation, longest_prompt: int) -> Trace | None:
+    """None where the endpoint cannot be fed the answer, or would decode otherwise with it in the prompt."""
+    counts_the_answer = generation.frequency_penalty or generation.presence_penalty or generation.json_schema
+    answer = row.token_ids[: max(0, longest_prompt - len(row.prompt_token_ids))]
+    if generation.temperature or generation.num_beams > 1 or counts_the_answer or not answer:
+        return None
+    with suppress(Rejected):
+        plain = generation.repetition_penalty == 1 and not generation.logit_bias
+        if plain and (trace := _by_scores(asker, row, answer, reply)):
+            return trace
+    with suppress(Rejected):
+        return _by_resuming(asker, row, answer, generation)
+    return None
+
+
+def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: Reply) -> Trace | None:
+    start, stop = len(row.prompt_token_ids), len(row.prompt_token_ids) + len(answer)
+    scores = asker.scores([*row.prompt_token_ids, *answer]).choice.logprobs
+    if not scores or not scores.top_logprobs or min(len(scores.token_logprobs), len(scores.top_logprobs)) < stop:
+        return None
+    gaps, leads = [], []
+    for own, top in zip(scores.token_logprobs[start:stop], scores.top_logprobs[start:stop], strict=True):
+        if own is None or not top:
+            return None
+        best, *others = sorted(top.values(), reverse=True)
+        gaps.append(best - own)
+        leads.append(own - others[0] if others else 0.0)
+    left_at = parting(row, reply) if reply.choice.token_ids else len(answer)
+    missed = tuple(gap for gap in gaps if gap > _TIE)
+    return Trace(len(answer), len(missed), missed, leads[left_at] if left_at < len(answer) else 0.0)
+
+
+def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generation: Generation) -> Trace | None:
+    """After each miss it is put back on the recorded answer."""
+    place = misses = 0
+    while place < len(answer) and misses < _MOST_RESUMED:
+        rest = replace(generation, max_new_tokens=len(answer) - place, ignore_eos=True, stop=())
+        ids = asker.tokens([*row.prompt_token_ids, *answer[:place]], rest, as_ids=True).choice.token_ids
+        if not ids:
+            return None
+        place += shared_start(ids, answer[place:])
+        if place < len(answer):
+            place, misses = place + 1, misses + 1
+    return Trace(place, misses)

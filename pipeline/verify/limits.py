@@ -1,0 +1,54 @@
+"""The endpoint's limits beside the engine's. One that it does not report is tried where that is harmless."""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+
+from msgspec.structs import asdict, replace
+
+from pipeline.spec.plan import Plan
+from pipeline.spec.work import Generation
+from pipeline.verify.endpoint import Rejected
+from pipeline.verify.findings import Finding
+from pipeline.verify.questions import Asker
+
+
+def longest_prompt(plan: Plan) -> int:
+    return min(plan.engine.limits.max_input_len, plan.engine.limits.max_seq_len - 1)
+
+
+def check_limits(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterator[Finding]:
+    """`sample` has token ids that the model knows."""
+    card, recorded = asker.card, asdict(plan.engine.limits)
+    told = ({"max_seq_len": card.max_model_len} if card.max_model_len else {}) | (
+        card.limits if asker.is_ours and isinstance(card.limits, dict) else {}
+    )
+    reported = [name for name in recorded if name in told]
+    if other := [name for name in reported if told[name] != recorded[name]]:
+        text = "; ".join(f"{name} is {told[name]} there and {recorded[name]} in the run" for name in other)
+        yield Finding("limits", "differs", text, "another limit")
+    elif reported:
+        yield Finding("limits", "ok", ", ".join(f"{name}={recorded[name]}" for name in reported))
+    else:
+        yield _try_the_longest(asker, plan, sample)
+    if unreported := [name for name in recorded if name not in told]:
+        yield Finding("other limits", "skipped", f"The endpoint does not report {', '.join(unreported)}.")
+
+
+def _try_the_longest(asker: Asker, plan: Plan, sample: Sequence[int]) -> Finding:
+    """A longer one is never sent: not every server survives that."""
+    length = longest_prompt(plan)
+    prompt, what = list(islice(cycle(sample), length)), f"the engine's longest prompt, of {length:,} tokens"
+    generation = replace(Generation(1), num_beams=plan.generation.num_beams)
+    try:
+        read = asker.tokens(prompt, generation).counts.prompt_tokens
+    except Rejected as rejection:
+        try:
+            asker.tokens(prompt[:1], generation)
+        except Rejected:
+            return Finding("limits", "skipped", f"It reports none, and takes no token ids to try them: {rejection}.")
+        return Finding("limits", "differs", f"It refuses {what}: {rejection}.", "another limit")
+    if read is None:
+        return Finding("limits", "skipped", f"It answers {what}, but does not say how much of it was read.")
+    if read < length:
+        return Finding("limits", "differs", f"It reads only {read:,} of {what}.", "another limit")
+    return Finding("limits", "ok", f"it takes {what}")
