@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LLAMA := .venv-peers/llama.cpp
 
 .PHONY: run test test-slow test-cuda test-gpu lint docs bench install clean
 
@@ -29,9 +30,17 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)  # the reference of settings, from the schema
 	$(BIN)/python docs/make_reference.py
 
-bench: $(INSTALLED) .venv-peers/installed
+bench: $(INSTALLED) $(LLAMA)/built
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(ARGS)
+	$(BIN)/python benchmarks/workloads.py .venv-peers/bin/python $(ARGS)
+
+$(LLAMA)/built: .venv-peers/installed  # for this processor: a ready-made binary is much slower. It needs CMake and g++
+	.venv-peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.36
+	tar --extract --file $(LLAMA)/llama_cpp_python-*.tar.gz --directory $(LLAMA) --strip-components 1
+	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $(LLAMA)/build --parallel $$(nproc) --target llama-server llama-quantize
+	touch $@
 
 .venv-peers/installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers

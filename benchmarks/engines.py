@@ -1,26 +1,71 @@
 """One engine behind a line protocol, so that it can live in another environment and take turns with the rest.
 
-Run as `python engines.py NAME WEIGHTS FOLDER`. Each line of input is a JSON list: a method and its arguments.
+Run as `python engines.py NAME MODEL HOW FOLDER`. Each line of input is a JSON list: a method and its arguments.
+`HOW` is overrides for this project. For a peer it is a type of weights, and then perhaps `ngram`, `draft` or `cache`.
 """
 
 import json
 import os
+import socket
+import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 THREADS = len(os.sched_getaffinity(0))
 BATCH = 8
+RUNNING = ExitStack()
+
+
+def published(model):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+
+
+def shared(tokens, others):
+    return sum(takewhile(bool, map(eq, tokens, others)))
+
+
+class Remote:
+    """The other end: it starts an engine, which `processes` ends."""
+
+    def __init__(self, python, name, model, how, folder, processes):
+        log = processes.enter_context((folder / "engines.log").open("a"))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        command = [python, __file__, name, model, how, folder]
+        self._process = processes.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
+        self._log = log.name
+        self._reply()  # one at a time, since they share what they build
+
+    def call(self, *call):
+        """The seconds that it took, and what it returned."""
+        print(json.dumps(call), file=self._process.stdin)
+        return self._reply()
+
+    def seconds(self, *call):
+        return self.call(*call)[0]
+
+    def _reply(self):
+        return json.loads(self._process.stdout.readline() or sys.exit(f"An engine failed. See {self._log}."))
 
 
 class Engine:
     def generate(self, prompts, new_tokens):
         """Greedy, and past any end token."""
+        raise NotImplementedError
+
+    def answer(self, prompt, most):
+        """The greedy tokens, up to an end token."""
         raise NotImplementedError
 
     def logits(self, ids):
@@ -36,15 +81,17 @@ class Engine:
 
 
 class Pipeline(Engine):
-    def __init__(self, overrides, folder):
+    def __init__(self, model, how, folder):
         import pipeline
 
-        self._open = ExitStack()
-        settings = [f"model={MODEL}", "backend=onnxruntime", f"output_dir={folder}", *overrides.split()]
-        self._engine = self._open.enter_context(pipeline.load(settings))
+        settings = [f"model={model}", "backend=onnxruntime", f"output_dir={folder}/ours", "prefix_reuse=false", *how]
+        self._engine = RUNNING.enter_context(pipeline.load(settings))
 
     def generate(self, prompts, new_tokens):
         self._engine.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
+
+    def answer(self, prompt, most, temperature=0.0):
+        return self._engine.generate([prompt], max_new_tokens=most, temperature=temperature)[0].token_ids
 
     def mixed(self, prompts, lengths):
         from pipeline.spec.work import GenerateRequest, Generation
@@ -57,13 +104,26 @@ class Pipeline(Engine):
 
 
 class Transformers(Engine):
-    def __init__(self, weights, folder):
+    def __init__(self, model, how, folder):
         import torch
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, DynamicCache
 
         torch.set_num_threads(THREADS)
         torch.set_grad_enabled(False)
-        self._tensor, self._model = torch.tensor, AutoModelForCausalLM.from_pretrained(MODEL, dtype=weights)
+        self._tensor, self._model = torch.tensor, AutoModelForCausalLM.from_pretrained(model, dtype=how[0])
+        self._more, self._held = {"prompt_lookup_num_tokens": 8} if "ngram" in how else {}, []
+        if "draft" in how:
+            self._more["assistant_model"] = AutoModelForCausalLM.from_pretrained(SMALL, dtype=how[0])
+        if "cache" in how:
+            self._more["past_key_values"] = DynamicCache()
+
+    def answer(self, prompt, most):
+        if self._held and (cache := self._more.get("past_key_values")) is not None:
+            cache.crop(shared(self._held, prompt[:-1]))
+        ids = self._tensor([prompt])
+        whole = self._model.generate(ids, attention_mask=ids >= 0, do_sample=False, max_new_tokens=most, **self._more)
+        self._held = whole[0, :-1].tolist()
+        return whole[0, len(prompt) :].tolist()
 
     def generate(self, prompts, new_tokens):
         longest = max(map(len, prompts))
@@ -76,14 +136,14 @@ class Transformers(Engine):
 
 
 class CTranslate2(Engine):
-    def __init__(self, weights, folder):
+    def __init__(self, model, how, folder):
         import ctranslate2
         from transformers import AutoTokenizer
 
-        if not os.path.exists(folder):  # noqa: PTH110
-            ctranslate2.converters.TransformersConverter(MODEL).convert(folder, quantization=weights)
-        self._generator = ctranslate2.Generator(folder, compute_type=weights, intra_threads=THREADS)
-        self._pieces = AutoTokenizer.from_pretrained(MODEL).convert_ids_to_tokens
+        if not (built := folder / f"CTranslate2-{Path(model).name}-{how[0]}").exists():
+            ctranslate2.converters.TransformersConverter(model).convert(str(built), quantization=how[0])
+        self._generator = ctranslate2.Generator(str(built), compute_type=how[0], intra_threads=THREADS)
+        self._pieces = AutoTokenizer.from_pretrained(model).convert_ids_to_tokens
 
     def generate(self, prompts, new_tokens):
         lengths = {"max_length": new_tokens, "min_length": new_tokens, "include_prompt_in_result": False}
@@ -94,11 +154,19 @@ class CTranslate2(Engine):
         return np.array(self._generator.forward_batch([ids]))[0, :-1]
 
 
+def genai_builder(python, model, weights, built):
+    how = ["-p", weights.replace("float", "fp"), "-e", "cpu", "-c", built.parent / "genai-cache"]
+    return [python, "-m", "onnxruntime_genai.models.builder", "-i", published(model), "-o", built, *how]
+
+
 class GenAI(Engine):
-    def __init__(self, weights, folder):
+    def __init__(self, model, how, folder):
         import onnxruntime_genai
 
-        config = onnxruntime_genai.Config(folder)
+        if not ((built := folder / f"genai-{Path(model).name}-{how[0]}") / "genai_config.json").exists():
+            subprocess.run(genai_builder(sys.executable, model, how[0], built), check=True)
+        self._caches, self._generator, self._held = "cache" in how, None, []
+        config = onnxruntime_genai.Config(str(built))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
         self._genai, self._model = onnxruntime_genai, onnxruntime_genai.Model(config)
 
@@ -114,22 +182,101 @@ class GenAI(Engine):
         for _ in range(new_tokens):
             generator.generate_next_token()
 
+    def answer(self, prompt, most):
+        if not self._generator:
+            settings = self._genai.GeneratorParams(self._model)
+            settings.set_search_options(max_length=2048, do_sample=False)
+            self._generator = self._genai.Generator(self._model, settings)
+        kept = shared(self._held, prompt[:-1]) * self._caches
+        self._generator.rewind_to(kept)
+        self._generator.append_tokens(np.array([prompt[kept:]], np.int32))
+        for _ in range(most):
+            if not self._generator.is_done():
+                self._generator.generate_next_token()
+        self._held = self._generator.get_sequence(0).tolist()[:-1]
+        return self._generator.get_sequence(0).tolist()[len(prompt) :]
+
     def logits(self, ids):
         return self._start([ids], 1).get_output("logits")[0, :-1]
 
 
-ENGINES = {"pipeline": Pipeline, "transformers": Transformers, "CTranslate2": CTranslate2, "onnxruntime-genai": GenAI}
+class LlamaCpp(Engine):
+    """Its own server, as `make bench` builds it for this machine. Only the logits come through its Python binding."""
+
+    def __init__(self, model, how, folder):
+        self._home = Path(sys.prefix) / "llama.cpp"
+        self._file, self._caches = self._gguf(model, how[0], folder), "cache" in how
+        flags = ["--parallel", BATCH, "--ctx-size", BATCH * 2048, "--cache-ram", 0]
+        if kinds := ["ngram-simple"] * ("ngram" in how) + ["draft-simple"] * ("draft" in how):
+            flags += ["--spec-type", ",".join(kinds), "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
+        if "draft" in how:
+            flags += ["--model-draft", self._gguf(SMALL, "q4_0", folder), "--spec-draft-n-max", 3]
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        command = [self._home / "build/bin/llama-server", "--model", self._file, "--threads", THREADS, *flags]
+        server = RUNNING.enter_context(subprocess.Popen(list(map(str, [*command, "--port", self._port]))))
+        RUNNING.callback(server.terminate)
+        while server.poll() is None:
+            with suppress(OSError):
+                self._ask([1], 1)
+                return
+            time.sleep(0.1)
+        raise RuntimeError("llama-server did not start")
+
+    def _gguf(self, model, weights, folder):
+        wide, file = (folder / f"{Path(model).name}-{each}.gguf" for each in ("f16", weights))
+        if not wide.exists():
+            converter = self._home / "vendor/llama.cpp/convert_hf_to_gguf.py"
+            subprocess.run(
+                [sys.executable, converter, published(model), "--outtype=f16", "--outfile", wide], check=True
+            )
+        if not file.exists():
+            subprocess.run([self._home / "build/bin/llama-quantize", wide, file, weights], check=True)
+        return file
+
+    def _ask(self, prompt, most, **more):
+        asked = {"prompt": prompt, "n_predict": most, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
+        body = json.dumps(asked | {"cache_prompt": self._caches, "return_tokens": True} | more).encode()
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._port}/completion", body) as reply:
+            return json.load(reply)
+
+    def generate(self, prompts, new_tokens):
+        self._ask(prompts, new_tokens, ignore_eos=True)
+
+    def answer(self, prompt, most):
+        return self._ask(prompt, most, id_slot=0)["tokens"]
+
+    def logits(self, ids):
+        os.environ["LLAMA_CPP_LIB_PATH"] = str(self._home / "build/bin")
+        sys.path.append(str(self._home))
+        from llama_cpp import Llama
+
+        threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
+        model = Llama(str(self._file), n_ctx=len(ids), logits_all=True, verbose=False, **threads)
+        model.eval(ids)
+        return model.scores[: len(ids) - 1]
 
 
-def main(name, weights, folder):
+ENGINES = {
+    "pipeline": Pipeline,
+    "transformers": Transformers,
+    "CTranslate2": CTranslate2,
+    "onnxruntime-genai": GenAI,
+    "llama.cpp": LlamaCpp,
+}
+
+
+def main(name, model, how, folder):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    engine = ENGINES[name](weights, folder)
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        started = time.perf_counter()
-        getattr(engine, method)(*arguments)
-        print(time.perf_counter() - started, file=replies)
+    with RUNNING:
+        engine = ENGINES[name](model, how.split(), Path(folder))
+        print("null", file=replies)
+        for line in sys.stdin:
+            method, *arguments = json.loads(line)
+            started = time.perf_counter()
+            result = getattr(engine, method)(*arguments)
+            print(json.dumps([time.perf_counter() - started, result]), file=replies)
 
 
 if __name__ == "__main__":

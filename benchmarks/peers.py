@@ -1,14 +1,12 @@
-"""This project beside onnxruntime-genai, CTranslate2 and transformers, on one model and the same cores.
+"""This project beside llama.cpp, onnxruntime-genai, CTranslate2 and transformers, on one model and the same cores.
 
 The engines take turns, so that a noisy machine slows them all alike. Trust the ratios, which are medians of rounds.
 """
 
 import argparse
-import json
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,8 +18,8 @@ from statistics import median
 
 import numpy as np
 import psutil
-from engines import BATCH, MODEL, THREADS
-from huggingface_hub import snapshot_download
+from engines import BATCH, THREADS, Remote, genai_builder, published
+from engines import SMALL as MODEL
 from tokenizers import Tokenizer
 
 HERE = Path(__file__).parent
@@ -37,7 +35,9 @@ PEERS = {
     "transformers": ["float32"],
     "CTranslate2": ["float32", "int8"],
     "onnxruntime-genai": ["float32", "int8", "int4"],
+    "llama.cpp": ["f16", "q8_0", "q4_0"],
 }
+WIDTHS = {"f16": "float32", "q8_0": "int8", "q4_0": "int4"}  # what a user would run here in its place
 FLOAT32_BYTES = 4 * 134_515_008  # every parameter is read once for each token
 
 PLAIN_SCRIPT = f"""
@@ -49,23 +49,15 @@ print(tokenizer.decode(model.generate(**ids, max_new_tokens=32, min_new_tokens=3
 """
 
 
-class Remote:
-    def __init__(self, python, name, weights, folder, processes):
-        command = [python, HERE / "engines.py", name, weights, folder]
-        log = processes.enter_context((folder.parent / "engines.log").open("a"))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-        self._process = processes.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
-        self._log = log.name
+def width(name):
+    return WIDTHS.get(name.split()[1], name.split()[1])
 
-    def seconds(self, *call):
-        print(json.dumps(call), file=self._process.stdin)
-        return float(self._process.stdout.readline() or sys.exit(f"An engine failed. See {self._log}."))
 
-    def speeds(self, prompts, tries):
-        """Decoding is the difference between a long answer and a one-token one. Noise only ever slows either."""
-        time.sleep(0.3)  # the last engine's threads spin for a moment before they sleep
-        first, whole = np.min([[self.seconds("generate", prompts, n) for n in (1, OUTPUT)] for _ in range(tries)], 0)
-        return 1000 * first, len(prompts) * (OUTPUT - 1) / (whole - first)
+def speeds(engine, prompts, tries):
+    """Decoding is the difference between a long answer and a one-token one. Noise only ever slows either."""
+    time.sleep(0.3)  # the last engine's threads spin for a moment before they sleep
+    first, whole = np.min([[engine.seconds("generate", prompts, n) for n in (1, OUTPUT)] for _ in range(tries)], 0)
+    return 1000 * first, len(prompts) * (OUTPUT - 1) / (whole - first)
 
 
 def bandwidth():
@@ -99,12 +91,6 @@ def whole_command(*command, code=0, watch_memory=True):
     return time.perf_counter() - started, peak / 2**20
 
 
-def genai_builder(python, source, weights, folder):
-    shutil.rmtree(folder, ignore_errors=True)
-    how = ["-p", weights.replace("float", "fp"), "-e", "cpu", "-c", folder.parent / "genai-cache"]
-    return [python, "-m", "onnxruntime_genai.models.builder", "-i", source, "-o", folder, *how]
-
-
 def accuracy(engines, ids, folder):
     def log_probabilities(engine):
         engine.seconds("save_logits", ids, str(folder / "logits.npy"))
@@ -119,30 +105,27 @@ def accuracy(engines, ids, folder):
         yield name, (kl, (own.argmax(axis=-1) == reference.argmax(axis=-1)).mean())
 
 
-def measure_engines(python, source, folder, rounds, seen):
-    ids = Tokenizer.from_file(f"{source}/tokenizer.json").encode((HERE / "text.txt").read_text()).ids[:1024]
+def measure_engines(python, folder, rounds, seen):
+    ids = Tokenizer.from_file(f"{published(MODEL)}/tokenizer.json").encode((HERE / "text.txt").read_text()).ids[:1024]
     assert len(ids) == 1024
     prompts = [ids[start : start + INPUT] for start in range(0, BATCH * INPUT, INPUT)]
     with ExitStack() as processes:
         engines = {}
         for name, overrides in OURS.items():
-            engines[f"pipeline {name}"] = Remote(sys.executable, "pipeline", overrides, folder / "ours", processes)
+            engines[f"pipeline {name}"] = Remote(sys.executable, "pipeline", MODEL, overrides, folder, processes)
         for name, widths in PEERS.items():
             for weights in widths:
-                built = folder / f"{name}-{weights}"
-                if name == "onnxruntime-genai" and not (built / "genai_config.json").exists():
-                    whole_command(*genai_builder(python, source, weights, built))
-                engines[f"{name} {weights}"] = Remote(python, name, weights, built, processes)
+                engines[f"{name} {weights}"] = Remote(python, name, MODEL, weights, folder, processes)
         scores = dict(accuracy(engines, ids, folder))  # which also warms them up
         for turn in range(rounds):
             print(f"round {turn + 1} of {rounds}", file=sys.stderr)
             seen["bandwidth limit", "decode"].append(bandwidth() / FLOAT32_BYTES)
-            for name in sorted(engines, key=lambda name: name.split()[1], reverse=turn % 2):  # peers side by side
-                first, rate = engines[name].speeds(prompts[turn % BATCH :][:1], tries=3)
+            for name in sorted(engines, key=width, reverse=turn % 2):  # peers side by side
+                first, rate = speeds(engines[name], prompts[turn % BATCH :][:1], tries=3)
                 seen[name, "first token"].append(first)
                 seen[name, "decode"].append(rate)
-                if "float32" in name and turn % 2 == 0:
-                    seen[name, "batch 8"].append(engines[name].speeds(prompts, tries=2)[1])
+                if width(name) == "float32" and turn % 2 == 0:
+                    seen[name, "batch 8"].append(speeds(engines[name], prompts, tries=2)[1])
         generator = np.random.default_rng(0)
         mixed = [ids[:length] for length in generator.integers(16, 2 * INPUT - 15, 64)]
         lengths = generator.integers(8, 2 * OUTPUT - 7, 64).tolist()
@@ -151,16 +134,18 @@ def measure_engines(python, source, folder, rounds, seen):
     return scores
 
 
-def measure_commands(python, source, folder, rounds, seen):
+def measure_commands(python, folder, rounds, seen):
     def pipeline(verb, *overrides):
         return [sys.executable, "-m", "pipeline", verb, "backend=onnxruntime", f"output_dir={folder}/fresh", *overrides]
 
     story = ["prompts.text=Once upon a time", "prompts.chat=false", "generation.max_new_tokens=32"]
     for _ in range(rounds):
-        shutil.rmtree(folder / "fresh", ignore_errors=True)
+        for fresh in ("fresh", "genai-fresh"):
+            shutil.rmtree(folder / fresh, ignore_errors=True)
         commands = {
             ("pipeline", "build"): pipeline("build"),
-            ("onnxruntime-genai", "build"): genai_builder(python, source, "float32", folder / "genai-fresh"),
+            ("onnxruntime-genai", "build"): genai_builder(python, MODEL, "float32", folder / "genai-fresh"),
+            ("pipeline", "first run"): pipeline("run", *story, "generation.ignore_eos=true"),
             ("pipeline", "run"): pipeline("run", *story, "generation.ignore_eos=true"),
             ("transformers", "run"): [python, "-c", PLAIN_SCRIPT],
             ("pipeline", "plan"): pipeline("plan", "parallel=tp2"),
@@ -179,7 +164,7 @@ def report(seen, scores):
         print(f"| {title} | {peer} | {median(ratios):.2f} | {ratios[0]:.2f} to {ratios[-1]:.2f} |")
 
     def peers(weights):
-        return [f"{name} {weights}" for name, widths in PEERS.items() if weights in widths]
+        return [name for name in scores if width(name) == weights and not name.startswith("pipeline")]
 
     print("\n| Engine | First token, ms | Decode, tokens/s | At batch 8 | KL | Top-1 |\n|---|--:|--:|--:|--:|--:|")
     for name, (kl, top1) in scores.items():
@@ -190,7 +175,9 @@ def report(seen, scores):
         print(f"| {name} | {' | '.join(figures)} | {kl:.4f} | {top1:.3f} |")
     print("\n| Ours | Over | Ratio | Range |\n|---|---|--:|--:|")
     for name in ("float32", "int8", "int4 round", "int4"):
-        ratio(f"Decode, {name}", "decode", f"pipeline {name}", *peers(name.split()[0]))
+        for peer in peers(name.split()[0]):
+            if peer.startswith(("llama.cpp", "onnxruntime-genai")):  # the others are far behind
+                ratio(f"Decode, {name}", "decode", f"pipeline {name}", peer)
     ratio("Decode, float32", "decode", "pipeline float32", "bandwidth limit")
     ratio("Decode at batch 8, float32", "batch 8", "pipeline float32", *peers("float32"))
     ratio("Time to first token, float32", "first token", "pipeline float32", *peers("float32"), best=min)
@@ -201,7 +188,8 @@ def report(seen, scores):
     ratio("Memory of `pipeline build`", "build MiB", "pipeline", "onnxruntime-genai")
     ratio("Time of `pipeline run`", "run seconds", "pipeline", "transformers")
     commands = ", ".join(
-        f"{what} {median(seen['pipeline', f'{what} seconds']):.2f} s" for what in ("plan", "refusal", "build", "run")
+        f"{what} {median(seen['pipeline', f'{what} seconds']):.2f} s"
+        for what in ("plan", "refusal", "build", "first run", "run")
     )
     print(f"\n{commands}; memory bandwidth {median(seen['bandwidth limit', 'decode']) * FLOAT32_BYTES / 1e9:.1f} GB/s")
     cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), "")
@@ -215,10 +203,9 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("outputs/bench"), help="keeps the engines that are built")
     flags = parser.parse_args()
     (folder := flags.folder.absolute()).mkdir(parents=True, exist_ok=True)
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     seen = defaultdict(list)
-    scores = measure_engines(flags.python, source, folder, flags.rounds, seen)
-    measure_commands(flags.python, source, folder, (flags.rounds + 1) // 2, seen)
+    scores = measure_engines(flags.python, folder, flags.rounds, seen)
+    measure_commands(flags.python, folder, (flags.rounds + 1) // 2, seen)
     report(seen, scores)
 
 

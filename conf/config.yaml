@@ -7,6 +7,7 @@ defaults:
   - parallel: tp1
   - dtype: auto
   - limits: default
+  - speculate: "off"
   - backend: auto
   - hardware: auto
   - launch: local
@@ -47,6 +48,7 @@ select:
   min: null
   max: null
 
+prefix_reuse: auto
 name: null
 tags: null
 output_dir: outputs

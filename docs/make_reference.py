@@ -29,6 +29,7 @@ GUIDES = {
     "parallel": "[Layout](settings.md#layout)",
     "dtype": "[Dtype](settings.md#dtype) and [Quantization](quantization.md)",
     "limits": "[Limits](settings.md#limits)",
+    "speculate": "[Speculation](speculation.md)",
     "backend": "[TensorRT](tensorrt.md) and [TensorRT-LLM](tensorrt-llm.md)",
     "hardware": "[TensorRT](tensorrt.md)",
     "launch": "[Launching](launching.md)",
@@ -38,7 +39,8 @@ GUIDES = {
     "generation": "[Generation](prompts.md#generation)",
     "select": "[Choosing](sweeps.md#choosing)",
     "track": "[MLflow](records.md#mlflow)",
-    "": "[Records](records.md) and [An existing engine](settings.md#an-existing-engine)",
+    "": "[Prefix reuse](speculation.md#prefix-reuse), [Records](records.md) and "
+    "[An existing engine](settings.md#an-existing-engine)",
 }
 
 

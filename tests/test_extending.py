@@ -22,11 +22,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.backends import Backend
-from pipeline.runtime.rank import Stepped
 from pipeline.spec.plan import Memory
 
 
 class Counter:
+    chunk, top_k = 16, 0
+
     def __init__(self, folder):
         self.size = int((folder / "size").read_text())
 
@@ -55,8 +56,8 @@ class Toy(Backend):
     def build(self, engine, context):
         (context.folder / "size").write_text(str(engine.model.vocab_size))
 
-    def load(self, plan, folder, world):
-        return Stepped(Counter(folder), plan.engine, folder, world)
+    def executor(self, loading):
+        return Counter(loading.folder)
 
 
 BACKEND = Toy()

@@ -21,7 +21,8 @@ from pipeline.models.sharding import shards
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.quant.packed import Holding
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.rank import Loading, Runtime, Stepped
+from pipeline.runtime.step import Executor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
 from pipeline.spec.base import Array, Dtype
@@ -116,6 +117,7 @@ class Backend(ABC):
     builds = True  # or it reads the published folder, quantized or not
     tied_to_gpu = False  # a plan must know the GPU, and the engine may need that very model
     starts_ranks = False  # we start one process, and the backend starts the ranks
+    stepped = True  # our scheduler drives its `executor`, and so it speculates and reuses prefixes; or it has a `load`
     needs_open_mpi = False
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
     has_published_speeds = False  # that the speed forecast was fitted to
@@ -171,8 +173,16 @@ class Backend(ABC):
         """A forecast of the host memory that building one rank takes, where that is much."""
         return None
 
-    @abstractmethod
-    def load(self, plan: Plan, folder: Path, world: World) -> Runtime: ...
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        loading = Loading(plan, plan.engine, folder, world)
+        return Stepped(self.executor, loading, strict=self.magnifies_rounding(plan.engine))
+
+    def executor(self, loading: Loading) -> Executor:
+        raise NotImplementedError(f"{self.name} has a scheduler of its own")
+
+    def magnifies_rounding(self, engine: EngineSpec) -> bool:
+        """Whether a difference in the last bit of its attention is likely to change a token."""
+        return False
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:  # noqa: B027
         """Its own rules. Called for an engine that was given, too."""

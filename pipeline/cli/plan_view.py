@@ -18,7 +18,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, 
 from pipeline.spec.forecast import Forecast, Range
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
-from pipeline.spec.plan import Plan, Stage
+from pipeline.spec.plan import Plan, Speculation, Stage
 from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
 from pipeline.store.files import absolute, to_json
 from pipeline.text import count, short_path, size
@@ -31,6 +31,8 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
     cache = " · fp8 KV cache" * (engine.kv_cache == "fp8")
     terminal.field("engine", f"{engine.backend} · {engine.precision}{cache} · {_device(plan.device)}")
     terminal.field("limits", _limits(engine.limits))
+    if plan.speculation:
+        terminal.field("guesses", "\n".join(_speculation(plan, plan.speculation)))
     if plan.workload.count:
         terminal.field("prompts", _workload(plan))
     threads = "sharing each host's cores" if plan.launch.share_cores else f"{count(plan.launch.threads, 'thread')} each"
@@ -74,6 +76,17 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
         terminal.field("note", note, "yellow")
     for obstacle in plan.obstacles:
         terminal.field("blocked", f"Before {obstacle.stage} on this machine: {obstacle.problem}", "yellow")
+
+
+def _speculation(plan: Plan, speculation: Speculation) -> Iterator[str]:
+    most = f"up to {speculation.max_guesses} in a step, by n-grams"
+    if not (draft := speculation.draft):
+        yield most
+        return
+    model = "the same model" if draft.shares_cache else short_path(draft.source.name)
+    yield f"{most} and a draft: {model} in {draft.engine.precision}, which the ranks' memory includes"
+    if draft.stages["build"].reason != "not asked for":
+        yield f"its engine: {_intent(plan.builds[-1], 'build')}"
 
 
 def _forecast(forecast: Forecast) -> Iterator[str]:
@@ -163,7 +176,10 @@ def _intent(plan: Plan, name: Stage) -> str:
             else "greedy"
         )
         how = count(generation.num_beams, "beam") if generation.num_beams > 1 else how
-        return f"up to {count(generation.max_new_tokens, 'new token')} · {how}"
+        return (
+            f"up to {count(generation.max_new_tokens, 'new token')} · {how}"
+            + " · prefix reuse" * plan.run_reuses_prefixes
+        )
     return " · ".join(check.describe(plan.evaluation) for check in planned_checks(plan.evaluation))
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from pipeline.cli.plan_view import show_plan
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Failed
 from pipeline.evaluation.checks import planned_checks
+from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult
@@ -92,6 +93,8 @@ def show_run(terminal: Terminal, run: Run) -> None:
     plan, result, sections = run.plan, run.result, []
     if result.stages["run"].status == "done" and plan.engine.checkpoint.weights != RANDOM_WEIGHTS:
         sections.append(Section("Answers", list(_answers(run))))
+    if saved := list(_savings(result.metrics)):
+        sections.append(Section("Work saved", saved))
     if result.skipped_checks and plan.stages["evaluate"].reason != "not asked for":
         lines = [Line("skipped", f"{name}: {reason}", "yellow") for name, reason in result.skipped_checks.items()]
         sections.append(Section("Not checked", lines))
@@ -106,6 +109,14 @@ def show_run(terminal: Terminal, run: Run) -> None:
     if result.status == "below_threshold":
         terminal.lines("Below threshold: the engine failed the checks marked above.", "bold red")
     terminal.lines(f"Record: {short_path(run.path)}", "bold")
+
+
+def _savings(metrics: Mapping[str, float]) -> Iterator[Line]:
+    if ACCEPTANCE_RATE.name in metrics:
+        guessed = count(int(metrics[GUESSED_TOKENS.name]), "guessed token")
+        yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
+    if cached := int(metrics.get(CACHED_TOKENS.name, 0)):
+        yield Line("prefixes", f"{count(cached, 'prompt token')} reused")
 
 
 def _answers(run: Run) -> Iterator[Line]:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.keys import KEYS, SECTIONS, takes_list
-from pipeline.config.schema import PATH_KEYS, TAGS, TEXT_KEYS
+from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
 from pipeline.text import MIB, decode, first_line, size
 
@@ -27,6 +27,13 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+class _Names(_Loader):
+    """A preset may be called `off`."""
+
+
+_Names.add_constructor("tag:yaml.org,2002:bool", lambda _, node: node.value)
 
 
 @contextmanager
@@ -100,7 +107,7 @@ def value_of(key: str, node: yaml.Node) -> Any:
     if key == "tags" and isinstance(node, yaml.MappingNode):
         return {name.removeprefix(TAGS): value_of(name, each) for name, each in entries(node, TAGS).items()}
     if not (key in TEXT_KEYS | PATH_KEYS or key.startswith(TAGS)) or node.tag == NULL:
-        return _Loader("").construct_document(node)
+        return (_Names if key == "defaults" or key in GROUPS else _Loader)("").construct_document(node)
     # The scalar as written: YAML would make a boolean of `no` and a number of `1.10`.
     if isinstance(node, yaml.ScalarNode):
         return node.value

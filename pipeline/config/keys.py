@@ -112,6 +112,8 @@ def checked(key: str, value: Any, origin: str | None = None) -> Any:
 def _normalised(key: str, value: Any) -> Any:
     if isinstance(value, str):
         value.encode()  # raises on bytes that the shell passed in another encoding
+    if key == "speculate.name" and value is False:  # as YAML reads `off`
+        return "off"
     if key == "generation.stop":
         return _stop_strings(value)
     if key == "generation.logit_bias" and isinstance(value, Mapping):  # JSON's keys are text, and YAML's are numbers

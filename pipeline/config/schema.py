@@ -67,6 +67,14 @@ class LimitSettings(Frozen, frozen=True):
     max_beam_width: Auto | Positive = "auto"  # Beams that a request may ask for.
 
 
+class SpeculateSettings(Frozen, frozen=True):
+    name: Literal["off", "ngram", "self", "draft"] = "off"  # What guesses tokens for the engine to check in one step.
+    model: Name | None = None  # For `draft`: a smaller model with the same tokenizer, as a preset, hub id or folder.
+    dtype: Auto | Literal["int4", "int8", "float"] = "auto"  # The draft engine's weights; `auto` is the narrowest.
+    engine: Name | None = None  # An existing draft engine's folder, to use instead of building one.
+    max_guesses: Annotated[int, Meta(ge=1, le=63)] = 11  # The most in one step. Fewer are made where more do not pay.
+
+
 class BackendSettings(Frozen, frozen=True):
     name: Auto | BackendName = "auto"  # What builds and runs the engine; `auto` is the best for the hardware.
     library: Auto | Literal["tensorrt", "rtx"] = "auto"  # For `tensorrt`: standard TensorRT, or TensorRT-RTX.
@@ -136,6 +144,7 @@ class EvaluateSettings(Frozen, frozen=True):
     arrival_rate: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None  # Or a scenario's requests a second.
     requests: _Requests | None = None  # Requests in each pass of a scenario.
     warmup: Auto | Annotated[int, Meta(ge=0, le=1_000_000)] = "auto"  # Untimed requests; `auto` is one batch.
+    prefix_reuse: bool = False  # Lets timed requests reuse the prefixes of earlier ones, and of earlier passes.
 
     baseline: Name | None = None  # The folder of an earlier run that this one must not fall behind.
     tolerance: Auto | Bound = "auto"  # How much worse than the baseline a metric may be, as a share.
@@ -219,6 +228,7 @@ class Settings(Frozen, frozen=True):
     parallel: ParallelSettings = ParallelSettings()
     dtype: DtypeSettings = DtypeSettings()
     limits: LimitSettings = LimitSettings()
+    speculate: SpeculateSettings = SpeculateSettings()
     backend: BackendSettings = BackendSettings()
     hardware: HardwareSettings = HardwareSettings()
     launch: LaunchSettings = LaunchSettings()
@@ -228,6 +238,7 @@ class Settings(Frozen, frozen=True):
     generation: Generation = Generation()
     select: SelectSettings = SelectSettings()
     track: TrackSettings = TrackSettings()
+    prefix_reuse: Auto | bool = "auto"  # Computes a prompt only from where it departs from an earlier one.
     name: Name | None = None  # What the run is called in its record, in reports and in `pipeline runs`.
     tags: dict[Name, str] | None = None  # Text to find the run by, as `tags.team=search`.
     output_dir: Name = "outputs"  # The folder for records, reports and exports.
@@ -236,7 +247,19 @@ class Settings(Frozen, frozen=True):
 
 
 # Sections that have presets in conf/.
-GROUPS = ("model", "parallel", "dtype", "limits", "backend", "hardware", "launch", "evaluate", "serve", "track")
+GROUPS: tuple[str, ...] = (
+    "model",
+    "parallel",
+    "dtype",
+    "limits",
+    "backend",
+    "hardware",
+    "launch",
+    "evaluate",
+    "serve",
+    "track",
+)
+GROUPS += ("speculate",)
 
 # Taken as typed everywhere: never parsed, swept or interpolated.
 TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"})
@@ -246,7 +269,14 @@ TEXT_KEYS |= {f"launch.{name}" for name in ("account", "partition", "time", "gpu
 
 # Files and folders that are read. A recipe may give them relative to itself.
 INPUT_KEYS = frozenset({"model.source", "model.tokenizer", "model.adapter", "prompts.file", "engine"})
-INPUT_KEYS |= {"evaluate.text", "evaluate.baseline", "launch.hostfile", "generation.json_schema"}
+INPUT_KEYS |= {
+    "evaluate.text",
+    "evaluate.baseline",
+    "launch.hostfile",
+    "speculate.model",
+    "speculate.engine",
+    "generation.json_schema",
+}
 
 # Taken as typed on the command line, but swept at commas under -m, and interpolated in YAML.
 PATH_KEYS = INPUT_KEYS | {"model.revision", "output_dir", "cache_dir", "launch.ssh"}

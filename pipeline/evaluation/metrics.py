@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generated
 
 SPREAD = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
@@ -32,6 +33,10 @@ class Metric:
 
 
 ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # measured by the build
+# Measured by the run, on its own prompts.
+ACCEPTANCE_RATE = Metric("acceptance_rate", heading="accepted")
+GUESSED_TOKENS, CACHED_TOKENS = Metric("guessed_tokens", "tokens"), Metric("cached_tokens", "tokens")
+OF_STAGES = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS)
 
 
 def noise(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
@@ -47,6 +52,7 @@ class Timings:
         self.requests = 0
         self._samples = {name: array("d") for name in ("ttft", "tpot", "itl", "e2el")}
         self._input_tokens = self._output_tokens = 0
+        self.cached = self._guessed = self._accepted = 0
 
     def add(self, prompt_length: int, answer: Generated, queued: float = 0.0) -> None:
         """`queued` is how long the request waited to join the batch."""
@@ -54,6 +60,9 @@ class Timings:
         self.requests += 1
         self._input_tokens += prompt_length
         self._output_tokens += len(answer.token_ids)  # what came out, however many beams were searched
+        self.cached += answer.cached_tokens
+        self._guessed += answer.guessed
+        self._accepted += answer.accepted
         self._samples["ttft"].append(queued + times[0])
         self._samples["e2el"].append(queued + times[-1])
         self._samples["itl"].extend(later - earlier for earlier, later in pairwise(times))
@@ -62,6 +71,11 @@ class Timings:
 
     def counts(self) -> dict[str, float]:
         return {"requests": self.requests, "input_tokens": self._input_tokens, "output_tokens": self._output_tokens}
+
+    def savings(self, plan: Plan) -> dict[str, float]:
+        guesses = {GUESSED_TOKENS.name: self._guessed, ACCEPTANCE_RATE.name: self._accepted / max(1, self._guessed)}
+        reused: dict[str, float] = {CACHED_TOKENS.name: self.cached} if plan.prefix_reuse else {}
+        return reused | (guesses if plan.speculation else {})
 
     def figures(self) -> dict[str, float]:
         figures = {

@@ -21,6 +21,7 @@ from pipeline.planning.disk import check_disk, check_writable
 from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
+from pipeline.planning.speculation import Drafting, check_draft, plan_drafting, reuses_prefixes, speculation_notes
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
@@ -28,7 +29,18 @@ from pipeline.requests.workload import encode_workload, read_contents
 from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
 from pipeline.spec.evaluation import Evaluation
 from pipeline.spec.launch import Launch
-from pipeline.spec.plan import PLAN_VERSION, STAGES, Findings, Obstacle, Plan, Stage, StagePlan, Workload
+from pipeline.spec.plan import (
+    PLAN_VERSION,
+    STAGES,
+    Draft,
+    Findings,
+    Obstacle,
+    Plan,
+    Speculation,
+    Stage,
+    StagePlan,
+    Workload,
+)
 from pipeline.spec.work import GivenPrompts, Prompt
 from pipeline.store.cache import Entry
 from pipeline.store.files import absolute
@@ -103,17 +115,27 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         raise findings.refusal()
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)
     needed = max(longest + settings.generation.max_new_tokens, sequence_needed(settings))
-    engine = engine_with(
-        resolve_limits(fixed, settings.generation, needed, lambda limits: memory.fits(engine_with(limits), device))
-    )
-    shortage = None if memory.fits(engine, device) else memory.shortage(engine, device, needed)
+    drafting = None
+    with findings.gather():
+        drafting = plan_drafting(config, chosen, model, given, device, findings)
+
+    def fits(engine: EngineSpec) -> bool:
+        return memory.fits(engine, drafting.room(engine, device) if drafting else device)
+
+    engine = engine_with(resolve_limits(fixed, settings.generation, needed, lambda limits: fits(engine_with(limits))))
+    shortage = None if fits(engine) else (drafting.shortage if drafting else memory.shortage)(engine, device, needed)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
-    findings.notes += packing_notes(engine, chosen, model)
+    findings.notes += [*packing_notes(engine, chosen, model), *speculation_notes(config, engine)]
+    prefix_reuse = reuses_prefixes(config, chosen, findings)
 
     evaluation = plan_checks(Planning(config, model, engine, prompts, findings))
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
+    draft = None
+    if drafting:
+        check_draft(config, drafting, engine, device, findings)
+        draft = _plan_draft(drafting, engine, cache_dir, until or STAGES[-1], findings)
     if (build := stages["build"]).key and build.action != "build" and not shortage:
         shortage = memory.measured_shortage(engine, Path(str(build.path)), device, needed)
     if (
@@ -142,7 +164,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         source=model.source,
         engine=engine,
         stages=stages,
-        ranks=chosen.ranks(engine),
+        ranks=tuple(drafting.ranks(engine)) if drafting else chosen.ranks(engine),
         device=device,
         launch=launch,
         workload=workload,
@@ -155,6 +177,8 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
         forecast=forecast(engine, device, settings, load_of(settings, evaluation.scenario, prompts, workload.count)),
         replicas=settings.parallel.dp,
+        speculation=None if settings.speculate.name == "off" else Speculation(settings.speculate.max_guesses, draft),
+        prefix_reuse=prefix_reuse,
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )
@@ -215,6 +239,16 @@ def _plan_stages(
     return planned | {later: StagePlan("skip", "not asked for") for later in STAGES[STAGES.index(until) + 1 :]}
 
 
+def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage, findings: Findings) -> Draft:
+    engine = drafting.beside(target)
+    stages = _plan_stages(engine, drafting.given, cache_dir, Evaluation(), until)
+    if stages["build"].action == "build":
+        with findings.gather():
+            check_writable("cache_dir", cache_dir)
+        check_disk(drafting.model, engine, stages, cache_dir, findings)
+    return Draft(drafting.model.source, engine, {name: stages[name] for name in STAGES[:2]}, drafting.shares_cache)
+
+
 def _resolved(
     config: Config, model: Model, engine: EngineSpec, launch: Launch, evaluation: Evaluation
 ) -> dict[str, Any]:
@@ -227,7 +261,7 @@ def _resolved(
     }
     if evaluation.baseline:
         resolved["evaluate.baseline"] = evaluation.baseline.path
-    for key in ("output_dir", "cache_dir", "engine", "prompts.file", "evaluate.text"):
+    for key in ("output_dir", "cache_dir", "engine", "speculate.engine", "prompts.file", "evaluate.text"):
         if resolved[key] not in (None, "-"):
             resolved[key] = str(absolute(resolved[key]))
     return resolved

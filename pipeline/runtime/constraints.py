@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -77,6 +77,11 @@ class Constraint:
         self._matcher = LLMatcher(tokens, grammar, log_level=0)
         self._end_ids = sorted(end for end in end_ids if end < tokens.eos_token)
         self.broken = False  # llguidance gave up, so the text is not to be taken as whole
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _matcher=self._matcher.deep_copy())
+        return other
 
     def masked(self, scores: Array) -> Array:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

@@ -14,9 +14,9 @@ _REST, _STOP = "rest", "stop"
 
 
 class Lockstep:
-    def __init__(self, world: World, executor: Executor, engine: EngineSpec, chunk: int, top_k: int) -> None:
+    def __init__(self, world: World, executor: Executor, engine: EngineSpec) -> None:
         self._world, self._executor = world, executor
-        self._limits, self._chunk, self._top_k = engine.limits, chunk, top_k
+        self._limits, self._chunk, self._top_k = engine.limits, executor.chunk, executor.top_k
         self._vocab = engine.model.vocab_size
         self._vocab_slice = -(-self._vocab // engine.parallel.tp)
 
@@ -55,9 +55,9 @@ class Lockstep:
     def stop(self) -> None:
         self._world.broadcast(_STOP)
 
-    def follow(self) -> None:
+    def follow(self, draft: Executor | None = None) -> None:
         while (order := self._world.broadcast()) != _STOP:
             if order == _REST:
                 self._world.barrier()
-            elif (logits := self._executor.forward(order)) is not None:
+            elif (logits := (draft if draft and order.draft else self._executor).forward(order)) is not None:
                 self._world.send_logits(logits)

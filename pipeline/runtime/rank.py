@@ -1,16 +1,22 @@
 """What a backend gives a rank to run, and the one that is built on a forward step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pipeline.models import tokenizer
+from pipeline.models.sharding import shards
 from pipeline.runtime.lockstep import Lockstep
+from pipeline.runtime.prefixes import Reuse
 from pipeline.runtime.scheduler import Scheduler
+from pipeline.runtime.speculation import Speculator
+from pipeline.runtime.speculation.drafter import Drafter
 from pipeline.runtime.step import Executor, Step
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.model import Shard
+from pipeline.spec.plan import Plan
 from pipeline.spec.work import Request, Update
 
 
@@ -42,20 +48,55 @@ class Runtime(Protocol):
         """The most bytes that this rank has held on its GPU, if it has one."""
 
 
+class Loading(NamedTuple):
+    """The engine that an executor is opened on: the Plan's own, or its draft."""
+
+    plan: Plan
+    engine: EngineSpec
+    folder: Path
+    world: World
+    sharing: Executor | None = None  # whose KV cache it uses, in place of one of its own
+
+    @property
+    def shard(self) -> Shard:
+        return shards(self.engine.model, self.engine.parallel)[self.world.rank]
+
+
 class Stepped(Scheduler):
     """Our own scheduler, over a backend's forward step."""
 
-    def __init__(
-        self, executor: Executor, engine: EngineSpec, folder: Path, world: World, chunk: int = 0, top_k: int = 0
-    ) -> None:
-        """The executor takes `chunk` prompt tokens in a step, and can pick out the `top_k` best logits of a row."""
-        chunk = chunk or engine.limits.chunk
-        lockstep = Lockstep(world, executor, engine, chunk, top_k)
+    def __init__(self, open_executor: Callable[[Loading], Executor], loading: Loading, *, strict: bool) -> None:
+        """`strict` is for an engine whose tokens a rounding error would change."""
+        plan, engine, folder, world, _ = loading
+        executor = open_executor(loading)
+        self._lockstep = Lockstep(world, executor, engine)
+        self._draft: Executor | None = None
+        drafter = self._drafter = self._open_draft(open_executor, loading, executor)
+        speculator = Speculator(plan.speculation.max_guesses, drafter) if plan.speculation else None
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
-        super().__init__(lockstep.forward, engine, tokenizer.from_files(files) if files else None, chunk, top_k)
-        self.resting, self.stop, self.follow = lockstep.resting, lockstep.stop, lockstep.follow
+        words = tokenizer.from_files(files) if files else None
+        reuse = Reuse(executor.chunk, strict) if plan.prefix_reuse else None
+        super().__init__(self._lockstep.forward, engine, words, executor.chunk, executor.top_k, reuse, speculator)
+        self.resting, self.stop = self._lockstep.resting, self._lockstep.stop
         self.device_memory = executor.device_memory
+
+    def _open_draft(
+        self, open_executor: Callable[[Loading], Executor], loading: Loading, target: Executor
+    ) -> Drafter | None:
+        """One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole."""
+        if not (draft := loading.plan.draft) or (loading.world.rank and not draft.shares_cache):
+            return None
+        world, sharing = (loading.world, target) if draft.shares_cache else (World(draft.engine.parallel), None)
+        folder = Path(str(draft.stages["build"].path))
+        self._draft = executor = open_executor(Loading(loading.plan, draft.engine, folder, world, sharing))
+        forward, vocab_size = Lockstep(world, executor, draft.engine).forward, loading.engine.model.vocab_size
+        return Drafter(forward, draft.engine, vocab_size, executor.chunk, executor.top_k, draft.shares_cache)
+
+    def follow(self) -> None:
+        self._lockstep.follow(self._draft)
 
     def warm_up(self) -> None:
         for tokens in ([0, 0], [0]):  # a prefill step and a decode step
             self._forward(Step([tokens], [0]))
+            if self._drafter:
+                self._drafter.forward(Step([tokens], [0], draft=True))

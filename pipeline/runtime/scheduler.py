@@ -4,29 +4,47 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+from msgspec.structs import replace
+
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.groups import group_for
-from pipeline.runtime.sequences import SequenceGroup
+from pipeline.runtime.prefixes import Prefix, Reuse
+from pipeline.runtime.sequences import Sampling, SequenceGroup
 from pipeline.runtime.slots import Row, Slots
+from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.work import Request, Update
+from pipeline.spec.work import Generated, Request, Update
 
 
 @dataclass(eq=False)
 class _Member:
     ticket: int
     group: SequenceGroup
+    prompt: Array
+    reuse: Reuse | None
     rows: list[Row] = field(default_factory=list)
+    cached: int = 0  # tokens of the prompt
+    guessed: int = 0
+    accepted: int = 0
 
 
 class Scheduler:
     def __init__(
-        self, forward: Callable[[Step], Array], engine: EngineSpec, tokenizer: Tokenizer | None, chunk: int, top_k: int
+        self,
+        forward: Callable[[Step], Array],
+        engine: EngineSpec,
+        tokenizer: Tokenizer | None,
+        chunk: int,
+        top_k: int,
+        reuse: Reuse | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self._forward, self._chunk, self._top_k = forward, chunk, top_k
         self._engine, self._tokenizer = engine, tokenizer
+        self._reuse, self._speculator = reuse, speculator
         self._slots = Slots(engine.limits.slots)
         self._queued: deque[tuple[int, Request]] = deque()
         self._prefilling: deque[_Member] = deque()  # only the first of them has a slot yet
@@ -45,17 +63,21 @@ class Scheduler:
         for members in (self._prefilling, self._decoding):
             for member in [member for member in members if member.ticket == ticket]:
                 self._slots.release(member.rows)
+                self._keep(member, member.rows)
                 members.remove(member)
 
     def step(self) -> list[tuple[int, Update]]:
         """About one chunk of prefill, then one token for every decoding sequence. Returns what there is to tell."""
         while self._queued and len(self._prefilling) + len(self._decoding) < self._engine.limits.max_batch_size:
             ticket, request = self._queued.popleft()
-            self._prefilling.append(_Member(ticket, group_for(request, self._engine, self._tokenizer)))
+            group, reuse = group_for(request, self._engine, self._tokenizer), self._reuse
+            self._prefilling.append(
+                _Member(ticket, group, np.array(group.prompt), reuse if request.reuse_prefix else None)
+            )
         budget = self._chunk
         while self._prefilling and budget > 0:
             budget -= self._prefill(self._prefilling[0])
-        if self._decoding:
+        if self._decoding and not self._speculate():
             self._decode()
         updates, self._updates = self._updates, []
         return updates
@@ -64,11 +86,12 @@ class Scheduler:
         """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""
         group = member.group
         if not member.rows:
-            # Clear of every slot that the decoding sequences may need while this prompt is read.
             self._decoding_rows()
-            member.rows = [self._slots.take(sum(other.group.width for other in self._decoding))]
+            source, member.cached = self._reusable(member)
+            # Clear of every slot that the decoding sequences may need while this prompt is read.
+            member.rows = [self._slots.take(sum(other.group.width for other in self._decoding), source, member.cached)]
         (row,) = member.rows
-        start, stop = row.length, min(row.length + self._chunk, len(group.prompt))
+        start, stop = row.length, min((row.length // self._chunk + 1) * self._chunk, len(group.prompt))
         while group.wanted(start, stop) + (stop == len(group.prompt)) > self._engine.limits.picked:
             stop -= 1
         last, wanted = stop == len(group.prompt), group.wanted(start, stop)
@@ -82,6 +105,27 @@ class Scheduler:
             self._prefilling.popleft()
             self._advance(member, logits[-1:])
         return stop - start
+
+    def _reusable(self, member: _Member) -> tuple[int | None, int]:
+        """The slot that its prompt can begin from, and with how many tokens. Those that need logits are computed."""
+        if not member.reuse:
+            return None, 0
+        live = {each.rows[0].slot: self._held(each, each.rows[0], each.prompt) for each in self._decoding if each.reuse}
+        length = len(member.prompt)
+        slot, shared = self._slots.most_alike(Prefix(member.prompt, self._is_long(length)), live)
+        taken = member.reuse.taken(min(shared, length - 1 - member.group.wanted(0, length)), length)
+        return (slot, taken) if taken else (None, 0)
+
+    def _keep(self, member: _Member, released: list[Row]) -> None:
+        for row in released[:1] if member.reuse else ():
+            self._slots.keep(row.slot, self._held(member, row, np.array([*member.group.prompt, *row.decoded])))
+
+    def _held(self, member: _Member, row: Row, tokens: Array) -> Prefix:
+        held = Prefix(tokens[: row.length], self._is_long(max(row.length, len(member.prompt))))
+        return member.reuse.offered(held, len(member.prompt)) if member.reuse else held
+
+    def _is_long(self, length: int) -> bool:
+        return length > (self._engine.rope_switch or length)
 
     def _decoding_rows(self) -> list[Row]:
         """Moved into the first slots, and in their order."""
@@ -103,6 +147,30 @@ class Scheduler:
             slots = [row.slot for row in member.rows]
             self._advance(member, logits[slots] if len(slots) > 1 else logits[slots[0] : slots[0] + 1])
 
+    def _speculate(self) -> bool:
+        """A step that checks guesses, if one sequence has the engine to itself. A batch is a better use of one."""
+        member, speculator = self._decoding[0], self._speculator
+        if not (speculator and isinstance(member.group, Sampling)) or len(self._decoding) + len(self._prefilling) > 1:
+            return False
+        (row,), limits, switch = self._decoding_rows(), self._engine.limits, self._engine.rope_switch
+        last = limits.max_seq_len if self._is_long(row.length) else switch or limits.max_seq_len
+        if not self._slots.settled or row.length == last:  # a draft may read the slot
+            return False
+        guesses = speculator.guess(member.group, row.decoded, min(last - row.length, limits.picked, self._chunk) - 1)
+        started, chosen = speculator.clock(), []
+        logits = self._run(Step([[row.decoded[-1], *guesses]], [row.length], picked=len(guesses) + 1), [member])[0]
+        seconds = speculator.clock() - started
+        member.guessed += len(guesses)
+        for place, guess in enumerate([*guesses, None]):
+            row.length += 1
+            self._decoding.clear()
+            self._advance(member, logits[place : place + 1], guess)
+            chosen += row.decoded[-1:] if member.rows else []
+            if chosen[place:] != [guess]:
+                break
+        speculator.learn(chosen, seconds)
+        return True
+
     def _read_again(self, member: _Member) -> None:
         """Its next token takes it past longrope's switch, which changes the keys of every position."""
         for row in member.rows:
@@ -117,11 +185,16 @@ class Scheduler:
         top = not greedy and all(member.group.candidates() <= self._top_k for member in members)
         return self._forward(step._replace(copies=self._slots.pending_copies(), greedy=greedy, top=top))
 
-    def _advance(self, member: _Member, logits: Array) -> None:
-        member.rows = self._slots.branch(member.rows, member.group.advance(logits))
+    def _advance(self, member: _Member, logits: Array, guess: int | None = None) -> None:
+        rows, branches = member.rows, member.group.advance(logits)
+        member.rows = self._slots.branch(rows, branches)
         if member.rows:
+            member.accepted += branches[0].token == guess
             self._decoding.append(member)
             if news := member.group.news():
                 self._updates.append((member.ticket, news))
-        else:
-            self._updates.append((member.ticket, member.group.answer()))
+            return
+        self._keep(member, rows)
+        if isinstance(answer := member.group.answer(), Generated):
+            answer = replace(answer, cached_tokens=member.cached, guessed=member.guessed, accepted=member.accepted)
+        self._updates.append((member.ticket, answer))

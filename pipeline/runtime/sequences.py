@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -144,6 +145,18 @@ class Sampling(Generating):
             return None
         told, self._told = self._told, len(self.likelihoods)
         return Partial((self._tokens[-1],), tuple(self.likelihoods[told:]))
+
+    def rehearsal(self) -> Callable[[Array], int]:
+        """Chooses its next tokens from other logits, with the random numbers that it will use, and leaves no trace."""
+        other = copy(self)
+        other._rng, other._constraint = deepcopy(self._rng), copy(self._constraint)
+        other._seen, other._penalties = set(self._seen), dict(self._penalties)
+
+        def choose_next(logits: Array) -> int:
+            other._seen.add(token := other._choose(logits))
+            return token
+
+        return choose_next
 
     def _choose(self, logits: Array) -> int:
         how, constraint = self.generation, self._constraint

@@ -18,7 +18,7 @@ class Copy(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Several tokens of one sequence (prefill), or one token each of several (decode).
+    """Several tokens of one sequence (prefill, or guesses), or one token each of several (decode).
 
     Row i lives in KV slot `first_slot + i`, which holds `past[i]` tokens once `copies` are done.
     """
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
     top: bool = False  # the executor's few best tokens will do
     prompt_len: int = 0  # of the prompt that this is a chunk of
+    draft: bool = False  # it is for the engine that guesses
 
     def rotary_rows(self, switch: int) -> Array:
         """Each token's row of longrope's table: its position, after the `switch` short rows in a long sequence."""
@@ -41,6 +42,9 @@ class Step(NamedTuple):
 
 class Executor(Protocol):
     """One rank's engine, loaded."""
+
+    chunk: int  # the most prompt tokens that it takes in a step
+    top_k: int  # how many of a row's best logits it can pick out; 0 where it gives them all or only the best
 
     def forward(self, step: Step) -> Array | None:
         """Runs this rank's share. The last pipeline stage returns logits, [rows, picked, its vocabulary].

@@ -72,6 +72,7 @@ class Evaluation(Frozen, frozen=True):
     skipped: dict[str, str] = field(default_factory=dict)  # checks that cannot run, with the reason
     passes: int = 1  # how many times speed is measured
     scenario: Scenario | None = None  # without one, speed is that of the run's own prompts
+    prefix_reuse: bool = False  # in what is timed
     perplexity: Perplexity | None = None
     tasks: Tasks | None = None
     baseline: Baseline | None = None

@@ -49,6 +49,20 @@ class RankPlan(Frozen, frozen=True):
     memory: Memory
 
 
+class Draft(Frozen, frozen=True):
+    """An engine that guesses for another. The memory of the other's ranks includes it."""
+
+    source: Source
+    engine: EngineSpec
+    stages: dict[Stage, StagePlan]  # convert and build
+    shares_cache: bool  # it is the same model, and reads the other's keys and values
+
+
+class Speculation(Frozen, frozen=True):
+    max_guesses: int
+    draft: Draft | None = None  # n-grams guess in any case
+
+
 class Workload(Frozen, frozen=True):
     origin: str
     count: int
@@ -83,6 +97,8 @@ class Plan(Frozen, frozen=True):
     commands: dict[str, str] = field(default_factory=dict)  # those of an outside toolchain, by what they do
     forecast: Forecast | None = None  # of speed, on a GPU whose rates are known
     replicas: int = 1  # copies of the engine, each with `ranks` of its own
+    speculation: Speculation | None = None
+    prefix_reuse: bool = False
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
@@ -100,6 +116,25 @@ class Plan(Frozen, frozen=True):
     def concurrency(self) -> int:
         """The requests that run at once."""
         return self.engine.limits.max_batch_size * self.replicas
+
+    @property
+    def draft(self) -> Draft | None:
+        return self.speculation.draft if self.speculation else None
+
+    @property
+    def builds(self) -> list["Plan"]:
+        """For each engine that it needs, a Plan that converts and builds that one."""
+        if not (draft := self.draft):
+            return [self]
+        stages = self.stages | draft.stages
+        return [self, replace(self, source=draft.source, engine=draft.engine, stages=stages, speculation=None)]
+
+    @property
+    def run_reuses_prefixes(self) -> bool:
+        """Not if the run is itself the one pass that is timed."""
+        checks = self.evaluation
+        timed = self.stages["evaluate"].action == "run" and checks.speed and not checks.scenario and checks.passes == 1
+        return self.prefix_reuse and (checks.prefix_reuse or not timed)
 
     def of_replica(self, number: int) -> "Plan":
         return replace(self, launch=self.launch.of_replica(number))

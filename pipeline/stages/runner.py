@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pipeline.backends import BuildContext, backend
 from pipeline.errors import Failed
 from pipeline.evaluation.check import Measuring
@@ -47,6 +49,7 @@ def execute(journal: Journal) -> Result:
             with journal.stage("run"):
                 ranks = _start(journal, running)
                 timings = run(plan, ranks, folder, observer)
+                journal.metrics |= timings.savings(plan)
             if plan.stages["evaluate"].action == "run":
                 with journal.stage("evaluate"):
                     evaluate(journal, ranks, running.close, timings)
@@ -87,11 +90,12 @@ def _recorded(journal: Journal) -> Iterator[None]:
 def _make_artifacts(journal: Journal) -> None:
     clear_leftovers(Path(journal.plan.cache_dir))
     for name, make in zip(_ARTIFACTS, (convert, build), strict=True):
-        action = journal.plan.stages[name].action
-        if action != "skip" or journal.plan.stages[name].path:
+        actions = [plan.stages[name].action for plan in journal.plan.builds]
+        if set(actions) != {"skip"} or journal.plan.stages[name].path:
             with journal.stage(name) as outcome:
-                if action != "build" or not make(journal.plan, journal.observer):
-                    outcome["status"] = "skipped" if action == "skip" else "cached"
+                due = [plan for plan in journal.plan.builds if plan.stages[name].action == "build"]
+                if not sum(make(plan, journal.observer) for plan in due):
+                    outcome["status"] = "skipped" if set(actions) == {"skip"} else "cached"
     if (engine := journal.plan.stages["build"].path) and Path(engine).is_dir():
         left_by_runs = sum(map(folder_size, Path(engine).glob(f"*{RUNTIME_CACHE}")))
         journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
@@ -106,8 +110,8 @@ def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], Non
 
 
 def _engine_file(plan: Plan) -> dict[Path, str]:
-    manifest = Path(str(plan.stages["build"].path)) / MANIFEST
-    return {manifest: "the engine"} if manifest.exists() else {}
+    manifests = (Path(str(each.stages["build"].path)) / MANIFEST for each in plan.builds)
+    return {file: name for file, name in zip(manifests, ("the engine", "the draft"), strict=False) if file.exists()}
 
 
 def convert(plan: Plan, observer: Observer) -> bool:
@@ -169,7 +173,8 @@ def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timi
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
         timings, started = Timings(), time.perf_counter()
-        for position, answer in ranks.answers(prompts[i].request(plan.generation) for i in wanted):
+        requests = (replace(prompts[i].request(plan.generation), reuse_prefix=plan.run_reuses_prefixes) for i in wanted)
+        for position, answer in ranks.answers(requests):
             index = wanted[position]
             if index not in rows:
                 rows.append(completion(index, prompts[index], answer))

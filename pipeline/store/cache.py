@@ -157,8 +157,11 @@ def clear_leftovers(cache_dir: Path) -> None:
 
 def artifacts_of(plan: Plan) -> list[Path]:
     """The folders of a cache that the Plan reads or will make."""
-    if plan.settings["engine"]:
-        given = Path(plan.settings["engine"]).resolve()
-        return [given] if lease_file(given).parent.is_dir() else []
-    kinds = {"checkpoint": plan.engine.checkpoint, "engine": plan.engine}
-    return [Entry(Path(plan.cache_dir), kind, spec).path for kind, spec in kinds.items()]
+    found: list[Path] = []
+    for each, given in zip(plan.builds, ("engine", "speculate.engine"), strict=False):
+        if folder := plan.settings.get(given):
+            found += [path] if lease_file(path := Path(folder).resolve()).parent.is_dir() else []
+        else:
+            kinds = {"checkpoint": each.engine.checkpoint, "engine": each.engine}
+            found += [Entry(Path(plan.cache_dir), kind, spec).path for kind, spec in kinds.items()]
+    return list(dict.fromkeys(found))

@@ -1,7 +1,6 @@
 """The CPU backend. It takes any model and layout. Weights are stored as declared, and all arithmetic is float32."""
 
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,12 +10,12 @@ from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.quant import Quantized, quantize, quantize_fp8
-from pipeline.runtime.rank import Runtime, Stepped
-from pipeline.runtime.world import World
+from pipeline.runtime.rank import Loading
+from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import Findings, Plan
+from pipeline.spec.plan import Findings
 
 
 def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
@@ -51,11 +50,14 @@ class OnnxRuntime(Backend):
 
         build_engine(engine, context.checkpoint, context.folder, context.progress)
 
-    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+    def executor(self, loading: Loading) -> Executor:
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
-        executor = CpuExecutor(plan.engine, plan.ranks[world.rank].shard, folder, world, plan.launch.threads)
-        return Stepped(executor, plan.engine, folder, world)
+        return CpuExecutor(loading)
+
+    def magnifies_rounding(self, engine: EngineSpec) -> bool:
+        """A quantized product rounds its inputs too."""
+        return bool(engine.quantization or holding(engine))
 
 
 BACKEND = OnnxRuntime()

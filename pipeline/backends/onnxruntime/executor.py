@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import onnxruntime as ort
 
 from pipeline.backends.onnxruntime.memory import CARRIED, EMBEDDING, fused_head_size
 from pipeline.models.tensors import numpy_dtype
+from pipeline.runtime.rank import Loading
 from pipeline.runtime.step import Step
-from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.model import Shard
+
+_FEW = 4  # tokens that a draft reads between its guesses
 
 
 def _untouched(*shape: int) -> Array:
@@ -25,13 +26,18 @@ def _untouched(*shape: int) -> Array:
     return np.frombuffer(memory, np.float32).reshape(shape)
 
 
-def _open_pieces(paths: list[Path], threads: int) -> list[Any]:
-    """All share one thread pool and one arena. With a pool each, their spinning threads starve one another."""
+@cache
+def _share_threads_and_memory(threads: int) -> None:
+    """Once in a process. With a pool each, the sessions' spinning threads would starve one another."""
     ort.set_default_logger_severity(3)
     ort.set_global_thread_pool_sizes(threads, 1)
     cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     # It grows in doublings. Growing by each request, it would keep a block for every chunk of a long prompt.
     ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
+
+
+def _open_pieces(paths: list[Path], threads: int) -> list[Any]:
+    _share_threads_and_memory(threads)
     options = ort.SessionOptions()
     options.use_per_session_threads = False
     options.enable_mem_pattern = False  # it keeps a plan for every shape it meets
@@ -40,12 +46,15 @@ def _open_pieces(paths: list[Path], threads: int) -> list[Any]:
 
 
 class CpuExecutor:
-    def __init__(self, engine: EngineSpec, shard: Shard, folder: Path, world: World, threads: int) -> None:
-        model, limits = engine.model, engine.limits
+    top_k = 0
+
+    def __init__(self, loading: Loading) -> None:
+        (plan, engine, folder, world, sharing), shard = loading, loading.shard
+        model, limits, self.chunk = engine.model, engine.limits, engine.limits.chunk
         self._shard, self._world, self._hidden_size = shard, world, model.hidden_size
         self._real_tokens = max(0, model.vocab_size - shard.vocab.start)  # the rest of its vocabulary is padding
         folder /= f"rank{shard.rank}"
-        self._pieces = _open_pieces(sorted(folder.glob("piece*.onnx")), threads)
+        self._pieces = _open_pieces(sorted(folder.glob("piece*.onnx")), plan.launch.threads)
         if shard.first_stage:
             self._embedding, self._stored = (
                 os.open(folder / EMBEDDING, os.O_RDONLY),
@@ -54,7 +63,8 @@ class CpuExecutor:
 
         most = max(limits.chunk, limits.slots)
         slot = (len(shard.kv_heads), limits.max_seq_len, fused_head_size(model))
-        self._cache = _untouched(len(shard.layers), 2, limits.slots, *slot)
+        shape = (len(shard.layers), 2, limits.slots, *slot)
+        self._cache: Array = sharing._cache if isinstance(sharing, CpuExecutor) else _untouched(*shape)
         self._hidden = _untouched(2, most * model.hidden_size)  # each piece reads one and writes the other
         self._carried = _untouched(len(CARRIED), most * model.hidden_size)
         self._logits = _untouched(max(limits.picked, limits.slots) * len(shard.vocab))
@@ -62,7 +72,7 @@ class CpuExecutor:
         self._rope_switch = engine.rope_switch
         self._last_positions = np.zeros(limits.slots, np.int32)
         self._total_length = np.zeros((), np.int32)
-        self._decode_bindings: dict[int, _Bound] = {}
+        self._decode_bindings: dict[tuple[int, int, int], _Bound] = {}
 
     def forward(self, step: Step) -> Array | None:
         for source, target, start, stop in step.copies:
@@ -104,13 +114,13 @@ class CpuExecutor:
         return np.array(best, np.float32).reshape(*logits.shape[:2], 2)
 
     def _bound(self, step: Step) -> "_Bound":
-        """Decode steps come in few shapes, so each of those is bound only once."""
-        rows, tokens = len(step.tokens), len(step.tokens[0])
-        if tokens > 1 or step.first_slot:
-            return self._bind(rows, tokens, step.first_slot, step.picked)
-        if rows not in self._decode_bindings:
-            self._decode_bindings[rows] = self._bind(rows, 1, 0, 1)
-        return self._decode_bindings[rows]
+        """Decode steps, with or without guesses, come in few shapes, so each of those is bound only once."""
+        shape = rows, tokens, picked = len(step.tokens), len(step.tokens[0]), step.picked
+        if step.first_slot or (tokens != picked and not (step.draft and tokens <= _FEW)):
+            return self._bind(rows, tokens, step.first_slot, picked)
+        if shape not in self._decode_bindings:
+            self._decode_bindings[shape] = self._bind(rows, tokens, 0, picked)
+        return self._decode_bindings[shape]
 
     def _bind(self, rows: int, tokens: int, first_slot: int, picked: int) -> "_Bound":
         views = {
@@ -124,8 +134,8 @@ class CpuExecutor:
         for name, flat in zip(CARRIED, self._carried, strict=True):
             views[name] = _front(flat, rows, tokens, self._hidden_size)
         for layer, pair in enumerate(self._cache[:, :, first_slot : first_slot + rows]):
-            for kind, cache in zip(("key", "value"), pair, strict=True):
-                views[f"past_{kind}_{layer}"] = views[f"present_{kind}_{layer}"] = cache  # updated in place
+            for kind, stored in zip(("key", "value"), pair, strict=True):
+                views[f"past_{kind}_{layer}"] = views[f"present_{kind}_{layer}"] = stored  # updated in place
         return _Bound(self._pieces, views, [_front(flat, rows, tokens, self._hidden_size) for flat in self._hidden])
 
 

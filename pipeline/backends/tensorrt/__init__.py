@@ -1,7 +1,6 @@
 """The GPU backend: TensorRT engines, built and run by `tensorrt` or by `tensorrt_rtx`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -11,17 +10,17 @@ from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holdin
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, decode_notes, forecast
 from pipeline.backends.tensorrt.profiles import derive_profiles
-from pipeline.config import Config, settings_of
+from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, quantize, quantize_fp8
-from pipeline.runtime.rank import Runtime, Stepped
-from pipeline.runtime.world import World
+from pipeline.runtime.rank import Loading
+from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
-from pipeline.spec.plan import Findings, Plan
+from pipeline.spec.plan import Findings
 from pipeline.system.gpus import has_nccl, survey
 
 _OLDEST_SM = 75
@@ -100,14 +99,10 @@ class TensorRt(Backend):
 
         return build_engine(engine, context)
 
-    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+    def executor(self, loading: Loading) -> Executor:
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
-        devices = plan.launch.devices
-        device = devices[world.local_rank] if devices else world.local_rank
-        shard, graphs = plan.ranks[world.rank].shard, settings_of(plan).backend.cuda_graphs
-        executor = GpuExecutor(plan.engine, shard, folder, world, device, graphs)
-        return Stepped(executor, plan.engine, folder, world, executor.chunk, executor.top_k)
+        return GpuExecutor(loading)
 
     def details(self, engine: EngineSpec) -> dict[str, str]:
         return {

@@ -1,6 +1,5 @@
 """Runs one rank's engine. Weights and the KV cache stay on the device, and every buffer is allocated once."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ from pipeline.backends.tensorrt.context import Binding, Contexts, Shape
 from pipeline.backends.tensorrt.cuda import Gpu
 from pipeline.backends.tensorrt.library import Log, Options, library_of
 from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, span_for
+from pipeline.config import settings_of
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
+from pipeline.runtime.rank import Loading
 from pipeline.runtime.step import Step
-from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -66,19 +66,23 @@ class _Cache:
 
 
 class GpuExecutor:
-    def __init__(self, engine: EngineSpec, shard: Shard, folder: Path, world: World, device: int, graphs: bool) -> None:
+    def __init__(self, loading: Loading) -> None:
+        (plan, engine, folder, world, sharing), shard = loading, loading.shard
+        target = sharing if isinstance(sharing, GpuExecutor) else None
         self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
         self._rope_switch = engine.rope_switch
         library = library_of(engine)
         if (installed := library.version()) != (built := engine.versions[library.module]):
             raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
         trt = library.load()
-        self._gpu = gpu = Gpu(device)
-        communicator = None
-        if engine.parallel.tp > 1:  # first, since that loads NCCL's wheel, which TensorRT would not find by itself
+        devices = plan.launch.devices
+        gpu = target._gpu if target else Gpu(devices[world.local_rank] if devices else world.local_rank)
+        self._gpu: Gpu = gpu
+        self._communicator: Any = target and target._communicator
+        if engine.parallel.tp > 1 and not target:  # first, since TensorRT would not find NCCL's wheel by itself
             from pipeline.backends.tensorrt.communicator import Communicator
 
-            communicator = Communicator(world, shard.tp_rank)
+            self._communicator = Communicator(world, shard.tp_rank)
         log = Log(trt)
         self._runtime = trt.Runtime(log.logger)  # must outlive the engine
         path = folder / f"rank{shard.rank}.engine"
@@ -92,7 +96,7 @@ class GpuExecutor:
         self.chunk, self._sliced = prefill["tokens"][2], "span" in prefill
         self.top_k = min(TOP_K, len(shard.vocab)) if engine.versions["builder"] != "1" else 0
 
-        self._cache = _Cache(gpu, engine, shard)
+        self._cache: _Cache = target._cache if target else _Cache(gpu, engine, shard)
         most, dtype = max(self.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
         picked = max(engine.limits.picked, engine.limits.slots)
         sizes: dict[str, tuple[int, Any]] = {
@@ -109,7 +113,8 @@ class GpuExecutor:
         }
         self._buffers = {name: gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensors}
         self._send("key_positions", np.arange(self._cache.length))
-        self._contexts = Contexts(trt, loaded, gpu, log, self._bindings, communicator, path, graphs=graphs)
+        graphs = settings_of(plan).backend.cuda_graphs
+        self._contexts = Contexts(trt, loaded, gpu, log, self._bindings, self._communicator, path, graphs=graphs)
         gpu.synchronize()
 
     def _bindings(self, shape: Shape) -> dict[str, Binding]:

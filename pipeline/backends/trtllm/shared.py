@@ -41,6 +41,7 @@ _OWNED = {
 
 
 class TensorRtLlm(Backend):
+    stepped = False
     paged = True
     has_published_speeds = True
     gives_logprobs = follows_grammars = False

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from pipeline.config.schema import Settings
 from pipeline.evaluation.check import Check, Planning
-from pipeline.evaluation.metrics import ENGINE_SIZE, SPREAD, Metric
+from pipeline.evaluation.metrics import OF_STAGES, SPREAD, Metric
 from pipeline.spec.evaluation import Evaluation
 
 
@@ -33,7 +33,7 @@ def plan_checks(planning: Planning) -> Evaluation:
 
 
 def declared_metrics() -> list[Metric]:
-    return [*(metric for check in all_checks() for metric in check.metrics), ENGINE_SIZE]
+    return [*(metric for check in all_checks() for metric in check.metrics), *OF_STAGES]
 
 
 def check_of(name: str) -> Check | None:
@@ -47,4 +47,4 @@ def metric_named(name: str) -> Metric:
     if name.endswith(SPREAD):
         return Metric(name, metric_named(name.removesuffix(SPREAD)).unit, "lower")
     declared = (check.metric(name) for check in all_checks())
-    return next(filter(None, declared), ENGINE_SIZE if name == ENGINE_SIZE.name else Metric(name))
+    return next(filter(None, declared), {each.name: each for each in OF_STAGES}.get(name, Metric(name)))

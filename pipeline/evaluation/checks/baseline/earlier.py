@@ -8,7 +8,7 @@ import msgspec
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS, kept_answers
-from pipeline.evaluation.metrics import ENGINE_SIZE
+from pipeline.evaluation.metrics import OF_STAGES
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import Conditions, KeptAnswer
 from pipeline.spec.record import RECORD_VERSION
@@ -73,7 +73,7 @@ def read_run(folder: Path, cited: str) -> Earlier:
         result = msgspec.json.decode((folder / "result.json").read_bytes(), type=_Result)
         if result.format_version > RECORD_VERSION:
             raise Refused(f"{cited} was written by a later release, in format {result.format_version}. Upgrade.")
-        if result.status not in ("ok", "below_threshold") or result.metrics.keys() <= {ENGINE_SIZE.name}:
+        if result.status not in ("ok", "below_threshold") or result.metrics.keys() <= {m.name for m in OF_STAGES}:
             raise Refused(f"{cited} was not evaluated (its status is {result.status}). Give a run that was.")
         plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=_Plan)
         # The first release kept no answers in result.json.

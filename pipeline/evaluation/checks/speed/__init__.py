@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, prompts_digest
@@ -56,7 +58,7 @@ class Speed(Check):
         if not (lengths := _scenario_lengths(config.settings)):
             planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
         if not planning.settings.speed:
-            planning.note_idle("with evaluate.speed=false", "repeats", *_SCENARIO_KEYS)
+            planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
             return evaluation
         conditions = {"hardware.name": str(engine.target or f"{host_cores()} cores of {processor()}")}
         if scenario := _scenario(planning, *lengths) if lengths else None:
@@ -70,9 +72,10 @@ class Speed(Check):
                     f"limits.max_batch_size={engine.limits.max_batch_size}{replicas}. "
                     "Give more, or time a full batch with evaluate.input_len=128."
                 )
-        return self.planned(
-            evaluation, conditions, speed=True, scenario=scenario, passes=_count_passes(config.settings, prompts)
-        )
+        if reuse := planning.settings.prefix_reuse:
+            conditions["evaluate.prefix_reuse"] = "true"
+        passes = _count_passes(config.settings, prompts)
+        return self.planned(evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse)
 
     def describe(self, evaluation: Evaluation) -> str:
         return f"speed of {_load(evaluation.scenario)}" if evaluation.scenario else "speed"
@@ -84,8 +87,12 @@ class Speed(Check):
             passes = timing.measure(plan, wanted.scenario, run.ranks, run.progress)
         elif wanted.passes > 1:
             run.doing("timing the prompts again")
-            requests = [prompt.request(plan.generation) for prompt in plan.prompts]
-            passes = passes if run.timings.requests == len(requests) else []  # a resumed run has timed only some
+            requests = [
+                replace(each.request(plan.generation), reuse_prefix=wanted.prefix_reuse) for each in plan.prompts
+            ]
+            # A resumed run has timed only some, and one that reused prefixes would flatter.
+            if run.timings.requests != len(requests) or (run.timings.cached and not wanted.prefix_reuse):
+                passes = []
             while len(passes) < wanted.passes:
                 run.progress(len(passes), wanted.passes)
                 passes.append(timing.timed(run.ranks, requests))

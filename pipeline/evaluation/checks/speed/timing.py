@@ -61,7 +61,7 @@ def _requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
     rng = np.random.default_rng(0)
     while True:
         token_ids = rng.integers(plan.engine.model.vocab_size, size=scenario.input_len)
-        yield GenerateRequest(tuple(token_ids.tolist()), generation)
+        yield GenerateRequest(tuple(token_ids.tolist()), generation, reuse_prefix=plan.evaluation.prefix_reuse)
 
 
 def arrivals(scenario: Scenario) -> list[float]:

@@ -1,0 +1,173 @@
+"""Speculation and prefix reuse on real work, beside the peers' own, each with and without.
+
+The engines take turns at each prompt, so that a noisy machine slows them all alike. Ratios are medians of rounds.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from engines import BATCH, LARGE, SMALL, Remote, published
+from transformers import AutoTokenizer
+
+HERE = Path(__file__).parent
+PROMPTS = json.loads((HERE / "workloads.json").read_text())
+OPEN, EDITING = "open questions", "editing and extraction"
+MOST, HISTORY, REPLY = 128, 1000, 40  # tokens: of an answer, before a chat's last turn, and of each reply in it
+SPECULATING = {
+    SMALL: {
+        "pipeline": ["speculate=off", "speculate=ngram", "speculate=self"],
+        "llama.cpp": ["f16", "f16 ngram", "f16 ngram draft"],
+        "transformers": ["float32", "float32 ngram"],
+    },
+    LARGE: {
+        "pipeline": ["speculate=off", "speculate=ngram", f"speculate=draft speculate.model={SMALL}"],
+        "llama.cpp": ["f16", "f16 ngram", "f16 ngram draft"],
+        "transformers": ["float32", "float32 ngram", "float32 draft"],
+    },
+}
+CACHING = {
+    "pipeline": ["prefix_reuse=false", "prefix_reuse=true"],
+    "llama.cpp": ["f16", "f16 cache"],
+    "onnxruntime-genai": ["float32", "float32 cache"],
+    "transformers": ["float32", "float32 cache"],
+}
+
+
+class Bench:
+    def __init__(self, python, folder, rounds):
+        self.python, self.folder, self.rounds = python, folder, rounds
+        self.tokenizer = AutoTokenizer.from_pretrained(published(SMALL))  # which both models have
+        self.text = self.tokenizer.encode((HERE / "text.txt").read_text())
+
+    def encoded(self, *turns):
+        chat = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+        return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+
+    def start(self, model, ways, processes):
+        pythons = defaultdict(lambda: self.python, pipeline=sys.executable)
+        return {
+            (name, how): Remote(pythons[name], name, model, how, self.folder, processes)
+            for name, hows in ways.items()
+            for how in hows
+        }
+
+    def decoding(self, engines, prompts, *more):
+        """Tokens a second after the first token, for each engine and round. Ours must all give the same tokens."""
+        rates = defaultdict(list)
+        for turn in range(self.rounds):
+            totals = defaultdict(lambda: np.zeros(2))
+            for prompt in map(self.encoded, prompts):
+                ours = set()
+                for key in sorted(engines, reverse=turn % 2):
+                    if key[0] == "transformers" and turn:  # the slow peer runs only once
+                        continue
+                    time.sleep(0.1)  # the last engine's threads spin for a moment before they sleep
+                    first = engines[key].seconds("answer", prompt, 1, *more)
+                    whole, tokens = engines[key].call("answer", prompt, MOST, *more)
+                    totals[key] += len(tokens) - 1, whole - first
+                    ours |= {tuple(tokens)} if key[0] == "pipeline" else set()
+                assert len(ours) == 1, "speculation changed an answer"
+            for key, (tokens, seconds) in totals.items():
+                rates[key].append(tokens / seconds)
+        return rates
+
+    def speculation(self, model):
+        with ExitStack() as processes:
+            engines = self.start(model, SPECULATING[model], processes)
+            for engine in engines.values():
+                engine.call("answer", self.encoded("Say hello."), 16)
+            rates = {work: self.decoding(engines, PROMPTS[work]) for work in (OPEN, EDITING)}
+        for work, seen in rates.items():
+            fastest = max((key for key in seen if key[0] != "pipeline"), key=lambda key: median(seen[key]))
+            table(f"{model}, {work}: tokens/s", seen, dict.fromkeys([("llama.cpp", "f16"), fastest]))
+
+    def unguessable(self):
+        """Drafts with random weights, on sampled text, which seldom repeats. And a full batch."""
+        ways = ["speculate=off", "speculate=ngram"]
+        for mode, limits in (("self", []), ("draft", ["limits.max_batch_size=1"])):
+            words = [f"model={SMALL}", "model.weights=random", "dtype=int4", *limits, f"output_dir={self.folder}/ours"]
+            command = [sys.executable, "-m", "pipeline", "build", "backend=onnxruntime", "--json", *words]
+            built = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+            ways.append(f"speculate={mode} speculate.engine={built['stages']['build']['path']}")
+        with ExitStack() as processes:
+            engines = self.start(SMALL, {"pipeline": ways}, processes)
+            table("Guesses that are wrong: tokens/s", self.decoding(engines, PROMPTS[OPEN], 1.2))
+        with ExitStack() as processes:
+            engines = self.start(SMALL, {"pipeline": SPECULATING[SMALL]["pipeline"]}, processes)
+            prompts, rates = [self.text[start : start + 32] for start in range(0, 32 * BATCH, 32)], defaultdict(list)
+            for turn in range(2 * self.rounds):
+                for key in sorted(engines, reverse=turn % 2):
+                    rates[key].append(BATCH * 64 / engines[key].seconds("generate", prompts, 64))
+            table(f"A batch of {BATCH}: tokens/s", rates)
+
+    def chat(self):
+        """Four turns that each hand over a part of a text, and the time to the first token of a fifth."""
+        *questions, last = PROMPTS["chat"]
+        overhead = len(self.encoded(*(turn for question in questions for turn in (question, ""))))
+        part, waits, lengths = (HISTORY - overhead) // len(questions) - REPLY, defaultdict(list), []
+        with ExitStack() as processes:
+            engines = self.start(SMALL, CACHING, processes)
+            for turn in range(self.rounds):
+                for key, engine in engines.items():
+                    turns = []
+                    for index, question in enumerate(questions):
+                        passage = self.tokenizer.decode(self.text[turn + index * part :][:part])  # new in each round
+                        turns.append(f"{question}\n\n{passage}")
+                        # An engine without a cache has nothing to remember, and is spared the earlier turns.
+                        replying = engine if key[1] == CACHING[key[0]][1] else engines["pipeline", "prefix_reuse=true"]
+                        reply = replying.call("answer", self.encoded(*turns), REPLY)[1]
+                        turns.append(self.tokenizer.decode(reply, skip_special_tokens=True))
+                    time.sleep(0.1)
+                    lengths.append(len(self.encoded(*turns)))
+                    waits[key].append(1000 * engine.seconds("answer", self.encoded(*turns, last), 1))
+        table(f"A chat's fifth turn, after about {median(lengths):.0f} tokens: ms to the first", waits, inverse=True)
+
+
+def table(title, seen, peers=(), *, inverse=False):
+    """Each figure, and its gain over the same engine's plain way and over `peers`."""
+
+    def gain(key, other):
+        ratios = sorted(
+            (ours / theirs) ** (1 - 2 * inverse) for ours, theirs in zip(seen[key], seen[other], strict=False)
+        )
+        return f"{median(ratios):.2f}" + f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (len(ratios) > 1)
+
+    plain = {}
+    for key in sorted(seen, key=lambda key: (key[1] not in ("speculate=off", "prefix_reuse=false"), len(key[1]))):
+        plain.setdefault(key[0], key)
+    print(f"\n{title}\n\n| Engine | Figure | Over its plain way |" + "".join(f" Over {' '.join(p)} |" for p in peers))
+    print("|---|--:|--:|" + "--:|" * len(peers))
+    for key in sorted(seen):
+        cells = [f"{key[0]} {key[1].partition(' speculate.')[0]}", f"{median(seen[key]):.0f}"]
+        cells += [gain(key, other) * (other != key) for other in (plain[key[0]], *peers)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parts = {
+        "135M": lambda bench: bench.speculation(SMALL),
+        "360M": lambda bench: bench.speculation(LARGE),
+        "unguessable": Bench.unguessable,
+        "chat": Bench.chat,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="of the environment that holds requirements.txt")
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path("outputs/bench"), help="keeps the engines that are built")
+    flags = parser.parse_args()
+    (folder := flags.folder.absolute()).mkdir(parents=True, exist_ok=True)
+    for name in flags.only or parts:
+        parts[name](Bench(flags.python, folder, flags.rounds))
+
+
+if __name__ == "__main__":
+    main()

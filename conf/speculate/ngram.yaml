@@ -1,0 +1,2 @@
+# Guesses that the answer repeats the prompt, or itself. It needs no second engine. See docs/speculation.md.
+name: ngram

@@ -1,0 +1,2 @@
+# Each step of the engine gives one token.
+name: "off"

@@ -1,0 +1,170 @@
+"""A request that starts like an earlier one computes only the rest, and gets the same answer."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+import pipeline
+from pipeline.runtime.prefixes import Reuse
+from pipeline.spec.work import Partial, ScoreRequest
+from tests.models.test_varied_families import longrope
+from tests.properties import seeded
+from tests.runtime.test_scheduler import BEAMS, MODEL, REQUESTS, STEP_SIZES, alone, plain, told
+from tests.runtime.toy import MAX_SEQ_LEN, Engine
+from tests.tiny import VOCAB
+
+STEM = (3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 1, 2)
+
+
+def reusing(batch=1, chunk=MAX_SEQ_LEN, strict=False, **more):
+    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(chunk, strict), **more)
+
+
+@st.composite
+def alike(draw):
+    request, shared = draw(REQUESTS), draw(st.integers(0, len(STEM)))
+    ids = (*STEM[:shared], *request.token_ids[shared:])[: len(request.token_ids)]
+    return replace(request, token_ids=ids, reuse_prefix=draw(st.sampled_from([True, True, True, False])))
+
+
+ARRIVALS = st.tuples(alike(), st.integers(0, 30), st.none() | st.none() | st.integers(0, 6))
+
+
+@seeded(120)
+@given(st.lists(ARRIVALS, min_size=5, max_size=10), st.integers(1, 4), st.booleans(), *STEP_SIZES.values())
+def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arrivals, batch, strict, chunk, picked):
+    engine, heard = reusing(batch, chunk, strict, beams=BEAMS, picked=picked), defaultdict(list)
+    for now in range(40):
+        for ticket, (request, arrival, patience) in enumerate(arrivals):
+            if now == arrival:
+                engine.scheduler.submit(ticket, request)
+            if patience is not None and now == arrival + patience:
+                engine.scheduler.cancel(ticket)
+        for ticket, update in engine.scheduler.step() + (engine.drain() if now == 39 else []):
+            heard[ticket].append(update)
+    for ticket, (request, _, patience) in enumerate(arrivals):
+        if patience is None or not all(isinstance(update, Partial) for update in heard[ticket]):
+            assert told(heard[ticket]) == told(alone(request))
+
+
+def test_a_chats_next_turn_computes_only_what_is_new():
+    engine = reusing()
+    first = engine.answer(plain(STEM, 5))
+    engine.steps.clear()
+    second = engine.answer(plain((*STEM, *first.token_ids, 2, 2), 1))
+    assert (first.cached_tokens, second.cached_tokens) == (0, len(STEM) + 4)
+    assert [(step.tokens, step.copies) for step in engine.steps] == [([[first.token_ids[-1], 2, 2]], ())]
+
+
+def test_conversations_that_take_turns_are_all_remembered_and_the_stalest_goes_first():
+    engine = reusing(batch=4)
+
+    def cached(who):
+        return engine.answer(plain((who, *STEM), 3)).cached_tokens
+
+    assert [cached(who) for who in (1, 2, 3)] == [0, 0, 0]
+    assert [cached(who) for who in (1, 2, 3)] == [len(STEM)] * 3
+    assert [cached(who) for who in (4, 5, 3, 1)] == [0, 0, len(STEM), 0]
+
+
+def test_a_prompt_is_shared_with_requests_that_are_still_running():
+    engine = reusing(batch=3)
+    for ticket in range(3):
+        engine.scheduler.submit(ticket, plain((*STEM, ticket), 9))
+    assert [answer.cached_tokens for _, answer in sorted(engine.drain())] == [0, len(STEM), len(STEM)]
+
+
+def test_choices_that_are_scored_share_their_question():
+    engine = reusing()
+    engine.answer(ScoreRequest((*STEM, 1, 2), start=len(STEM)))
+    engine.steps.clear()
+    engine.answer(ScoreRequest((*STEM, 3, 4), start=len(STEM)))
+    assert [step.tokens for step in engine.steps] == [[[STEM[-1], 3]]]
+
+
+def test_a_request_that_opts_out_neither_takes_nor_leaves_a_prefix():
+    engine = reusing()
+    asked = [plain(STEM, 2, reuse_prefix=each) for each in (False, True, False)]
+    assert [engine.answer(request).cached_tokens for request in asked] == [0, 0, 0]
+
+
+def ids_of(length, seed=0):
+    return np.random.default_rng(seed).integers(4, VOCAB, length).tolist()
+
+
+@pytest.mark.parametrize("layout", ["tp2", "pp2"])
+@pytest.mark.sample("tp2")
+def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
+    with pipeline.load([llama.override, f"parallel={layout}", "limits.max_batch_size=3"]) as engine:
+        chats, cached = [ids_of(300), ids_of(20, 1)], []
+        for turn in range(6):
+            chat = chats[turn % 2]
+            ((_, answer),) = engine._ranks.answers([plain(chat, 8)])
+            assert answer.token_ids == llama.generate(chat, 8, eos_token_id=None)
+            chat += [*answer.token_ids, *ids_of(5, turn)]
+            cached.append(answer.cached_tokens)
+    assert cached == [0, 0, 307, 27, 320, 40]
+
+
+def test_a_quantized_engine_gives_the_very_same_logits(llama):
+    """Around a chunk's end too, where a token may be computed alone."""
+    text, seen = ids_of(300), []
+    with pipeline.load([llama.override, "dtype=int4", "limits.max_batch_size=1"]) as engine:
+        for lengths in ((40, 60), (256, 257), (257, 290), (257, 257), (258, 258), (41, 41), (300, 270)):
+            answers = []
+            for reuse in (False, True):
+                ((_, first),) = engine._ranks.answers([plain(text[: lengths[0]], 6, reuse_prefix=reuse)])
+                ids = [*text[: lengths[0]], *first.token_ids, *text][: lengths[1]]
+                answers += [each for _, each in engine._ranks.answers([plain(ids, 6, reuse_prefix=reuse, logprobs=3)])]
+            assert answers[0].likelihoods == answers[1].likelihoods
+            seen.append(answers[1].cached_tokens)
+    assert seen == [39, 254, 256, 254, 256, 39, 268]
+
+
+@pytest.mark.long
+def test_keys_from_one_side_of_longropes_switch_are_not_used_on_the_other(tmp_path):
+    model = longrope(tmp_path)
+    with pipeline.load([model.override, "limits.max_batch_size=4"]) as engine:
+        switch = engine.plan.engine.rope_switch
+        text = ids_of(switch + 9)
+        for length, cached in ((switch - 5, 0), (switch + 5, 0), (switch - 3, switch - 5), (switch + 9, switch + 5)):
+            ((_, answer),) = engine._ranks.answers([plain(text[:length], 1, logprobs=0)])
+            logits = model.logits(text[:length])[-1]
+            assert answer.likelihoods[0].logprob == pytest.approx(
+                -np.log(np.exp(logits - logits.max()).sum()), abs=1e-3
+            )
+            assert answer.cached_tokens == cached
+
+
+@pytest.fixture
+def shared(llama, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("".join(f"The quick brown fox jumps {end}\n" for end in "abc"))
+    return [llama.override, f"prompts.file={file}", "generation.max_new_tokens=4"]
+
+
+def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared):
+    on = cli("run", *shared)
+    rows, cached = on.rows, on.result["metrics"]["cached_tokens"]
+    assert cached >= 2 * (len(rows[0]["prompt_token_ids"]) - 12) > 0
+    assert f"{cached} prompt tokens reused" in on.out
+    off = cli("run", *shared, "prefix_reuse=false")
+    assert off.rows == rows
+    assert "cached_tokens" not in off.result["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("more", "passes", "reuses"),
+    [([], 3, False), (["evaluate.repeats=1"], 1, False), (["evaluate.prefix_reuse=true"], 3, True)],
+)
+@pytest.mark.sample("3-False")
+def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more, passes, reuses):
+    from pipeline.evaluation.checks.speed import timing
+
+    timed, summary = [], timing.summary
+    monkeypatch.setattr(timing, "summary", lambda each: timed.extend(each) or summary(each))
+    cli(*shared, "evaluate.parity=false", *more)
+    assert [each.cached > 0 for each in timed] == [reuses] * passes
