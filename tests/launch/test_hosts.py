@@ -12,6 +12,7 @@ import pytest
 
 import pipeline
 from pipeline.launch.link import KEY_VARIABLE
+from pipeline.system.host import host_cores
 from tests import hosts
 from tests.conftest import command
 from tests.hosts import OPEN_MPI, need, wait_for
@@ -49,7 +50,7 @@ def across(network, llama):
 
 
 def places():
-    logs = sorted(Path("outputs/latest/logs").glob("rank*.log"))
+    logs = sorted(Path("outputs/latest/logs").rglob("rank*.log"))
     return [re.search(r"place (\d) on (\w+)", log.read_text()).groups() for log in logs]
 
 
@@ -70,6 +71,15 @@ def test_a_tp_group_stays_on_one_host(across, llama):
     outcome = command(executable=across(*SHORT, "parallel=tp2pp2", "launch.hostfile=hosts"))
     right_tokens(outcome.rows, llama, 6)
     assert places() == [("0", "hostA"), ("1", "hostA"), ("0", "hostB"), ("1", "hostB")]
+
+
+def test_replicas_spread_over_the_hosts_and_share_their_cores(across, llama):
+    outcome = command(executable=across(*SHORT, "parallel.dp=3", "launch.hosts=hostA,hostB"))
+    right_tokens(outcome.rows, llama, 6)
+    assert outcome.result["hosts"] == [host for _, host in places()] == ["hostA", "hostA", "hostB"]
+    logs = sorted(Path("outputs/latest/logs").rglob("rank0.log"))
+    threads = [int(re.search(r"with (\d+) thread", log.read_text())[1]) for log in logs]
+    assert threads == [max(1, host_cores() // 2)] * 2 + [host_cores()]
 
 
 def test_hosts_that_cannot_run_are_named_before_any_work(across, network):

@@ -65,6 +65,13 @@ def test_a_job_is_submitted_and_followed(login, cluster, llama):
     assert "Record: " in Path("outputs/latest/logs/slurm.log").read_text()
 
 
+def test_a_job_has_a_step_for_each_replica(login, cluster, llama):
+    outcome = command(executable=login(*SHORT, *ON_CPUS, "parallel.dp=3", "launch.nodes=2"))
+    right_tokens(outcome.rows, llama, 6)
+    assert places() == [("0", "hostA"), ("0", "hostA"), ("0", "hostB")]
+    assert "NumNodes=2 " in job(cluster, outcome)
+
+
 def test_in_an_allocation_open_mpi_gets_pmix(login, llama):
     need(OPEN_MPI, "Debian's openmpi-bin")
     line = login(*SHORT, "launch=slurm", "parallel=pp2", under=("salloc", "-N2", "-n2"), MPI4PY_LIBMPI=OPEN_MPI)
