@@ -16,6 +16,7 @@ from pipeline.config.compose import compose
 from pipeline.config.overrides import as_overrides
 from pipeline.config.plugins import Hooks, environment, has_plugins, idle_hooks
 from pipeline.errors import Failed
+from pipeline.launch import processes
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_asked
 from pipeline.spec.plan import STAGES, Plan, Stage
@@ -102,6 +103,8 @@ def perform(
     observer, is_new = observer or Observer(), folder is None
     with environment(config.job):
         planned = _with_notes(make_plan(config, until), notes)
+        if is_new:
+            processes.expect(planned)
         check_ahead(planned)
         hooks = Hooks(config.job)
         if folder is None:

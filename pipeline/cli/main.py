@@ -21,9 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        from pipeline.cli.dispatch import dispatch
+        from pipeline.launch.head_start import guessing
 
-        return dispatch(sys.argv[1:] if argv is None else argv)
+        with guessing(words := sys.argv[1:] if argv is None else argv):
+            from pipeline.cli.dispatch import dispatch
+
+            return dispatch(words)
     except BaseException as error:
         # A library that is interrupted while it is imported may raise an error of its own instead.
         if not (signals or isinstance(error, KeyboardInterrupt)):

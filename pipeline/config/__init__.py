@@ -1,11 +1,11 @@
 """From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import GivenPrompts
 
 COMMAND_LINE = "the command line"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class Config:
     notes: Sequence[str] = ()
     prompts: GivenPrompts | None = None  # already read
     now: datetime | None = None  # the one moment that a chat template prints in all the points of a sweep
+    shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # by one command's points
+
+    def once(self, question: Hashable, work: Callable[[], T]) -> T:
+        """What is slow to find out is asked once for all the points of a sweep, and all amendments of a config."""
+        if (key := (question, *self.job.env.items())) not in self.shared:
+            self.shared[key] = work()
+        found: T = self.shared[key]
+        return found
 
     @cached_property
     def values(self) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -60,6 +61,7 @@ def compose(
         {key: values[key] for key in draft.stack.foreign() if key != "hydra"},
         job,
         [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
+        shared=draft.invocation.shared,
     )
 
 
@@ -81,6 +83,9 @@ def _setting(key: str, written: Any, layer: Layer, scope: Scope) -> Any:
                 f"{key}.{name}{set_in(_where(layer))} would put a secret in the record, which holds every setting. "
                 "Leave it in the environment, which the ranks inherit."
             )
+    if not any(templates(written)):
+        with suppress(Refused):  # only a refusal needs the layer's name, which is slow to work out
+            return checked(key, written)
     value = scope.value(key, _where(layer))
     if key == "tags" and isinstance(written, Mapping):  # text, even where an interpolation gives a number
         value = value | {name: str(value[name]) for name, _ in templates(written) if name in value}
@@ -116,7 +121,7 @@ def scope_of(
         with problems.gather():
             composed = draft.presets.hydra_config(draft.picks)
             tree = hydra_config(composed, stated, picked, draft.arguments, draft.invocation.name, point)
-    return Scope(values, tree, draft.invocation.clock)
+    return Scope(values, tree, draft.invocation.clock, draft.invocation.tree)
 
 
 def _stray_keys(draft: Draft) -> Iterator[str]:

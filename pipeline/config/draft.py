@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.config import COMMAND_LINE, citable
-from pipeline.config.interpolation import escaped, templates
+from pipeline.config.interpolation import SharedTree, escaped, templates
 from pipeline.config.keys import KEYS, SECTIONS, flatten, is_ours, setting_of, unknown_key
 from pipeline.config.layers import Layer, Stack
 from pipeline.config.locations import PACKAGED, Locations
@@ -33,6 +33,8 @@ class Invocation:
 
     name: str = field(default_factory=unique_name)
     clock: dict[str, Any] = field(default_factory=dict)
+    tree: SharedTree = field(default_factory=SharedTree)
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # for `Config.once`
     _read: dict[Hashable, Presets] = field(default_factory=dict)
 
     def presets(self, config_dirs: Sequence[str], root: str | None, searchpath: tuple[str, ...]) -> Presets:

@@ -38,20 +38,43 @@ def templates(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield name, value
 
 
+class SharedTree:
+    """Filling a DictConfig is most of the work of composing, so a sweep's point changes only what differs in it."""
+
+    def __init__(self) -> None:
+        self._tree, self._held = OmegaConf.create(), dict[str, str]()
+
+    def holding(self, values: Mapping[str, Any]) -> tuple[DictConfig, dict[str, Exception]]:
+        """It is good until the next call. Also returns why any value could not be put in it."""
+        held = {key: repr(value) for key, value in values.items()}  # 1, 1.0 and true are equal, but read differently
+        if held.keys() != self._held.keys():
+            self._tree, self._held = OmegaConf.create(), {}
+        malformed = _fill(self._tree, {key: value for key, value in values.items() if held[key] != self._held.get(key)})
+        self._held = {} if malformed else held
+        return self._tree, malformed
+
+
+def _fill(tree: DictConfig, values: Mapping[str, Any]) -> dict[str, Exception]:
+    malformed: dict[str, Exception] = {}
+    for key, value in values.items():
+        try:
+            OmegaConf.update(tree, key, escaped(value) if key in TEXT_KEYS else value, merge=False)
+        except (OmegaConfBaseException, ValueError) as error:
+            malformed[key] = error
+    return malformed
+
+
 class Scope:
     """`tree` starts as Hydra's own config, where that is wanted. `clock` holds what `${now:}` has said so far."""
 
-    def __init__(self, values: Mapping[str, Any], tree: DictConfig | None, clock: dict[str, Any]) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], tree: DictConfig | None, clock: dict[str, Any], shared: SharedTree
+    ) -> None:
         if not OmegaConf.has_resolver("now"):
             setup_globals()
-        self.tree, self._clock = OmegaConf.create() if tree is None else tree, clock
-        self._values, self._malformed = values, dict[str, Exception]()
+        self._values, self._clock = values, clock
         _check_lookups({key: value for key, value in values.items() if key not in TEXT_KEYS})
-        for key, value in values.items():
-            try:
-                OmegaConf.update(self.tree, key, escaped(value) if key in TEXT_KEYS else value, merge=False)
-            except (OmegaConfBaseException, ValueError) as error:
-                self._malformed[key] = error
+        self.tree, self._malformed = shared.holding(values) if tree is None else (tree, _fill(tree, values))
 
     @contextmanager
     def resolving(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
@@ -85,6 +87,7 @@ class Presets:
         """`root` may be only a name. `searchpath` is that override, if it was typed."""
         self.locations, self._root, self.searchpath = locations, root, list(searchpath)
         self._listings: dict[tuple[str, ...], Listing] = {}
+        self.options, self._read = cache(self._options), cache(self._read_config)
         self._hydras: dict[tuple[str, ...], DictConfig] = {}
 
     @cached_property
@@ -119,7 +122,7 @@ class Presets:
                 raise Refused(f"hydra.searchpath has {source.full_path()}, which does not exist. Check the path.")
         return found
 
-    def options(self, group: str) -> list[str]:
+    def _options(self, group: str) -> list[str]:
         return self._repository.get_group_options(group)
 
     def is_own_group(self, name: str) -> bool:
@@ -152,7 +155,9 @@ class Presets:
 
     def _listing(self, picks: Sequence[str], mode: RunMode = RunMode.RUN) -> Listing:
         with self.composing():
-            listed = self.loader.compute_defaults_list(self.root.name, [*self.searchpath, *picks], mode)
+            # As `compute_defaults_list`, but from one repository, which reads each file once.
+            parsed = OverridesParser.create().parse_overrides([*self.searchpath, *picks])
+            listed = create_defaults_list(self._repository, self.root.name, parsed, True, mode == RunMode.MULTIRUN)
         asked, parents = listed.overrides, {default.config_path: default.parent for default in listed.defaults}
         changed = {*asked.override_choices, *(each.get_override_key() for each in asked.append_group_defaults)}
         layers, packages = list[Layer](), set[str]()
@@ -170,18 +175,22 @@ class Presets:
     def _layer(
         self, config_path: str, package: str | None, choice: tuple[str, str] | None, changed: Collection[str]
     ) -> Iterator[Layer]:
-        source = next(each for each in self._repository.get_sources() if each.is_config(config_path))
-        prefix, file = f"{package}." if package else "", None
-        if isinstance(source, _Files):
-            with documents.reading(file := source.file(config_path), "Config") as (_, node):
-                values = _values(node, prefix)
-        elif config_path.startswith("hydra/"):  # Hydra's own, or a plugin's
+        values, file = self._read(config_path, f"{package}." if package else "")
+        if values is None:
             return
-        else:
-            values = _values(documents.parse(OmegaConf.to_yaml(source.load_config(config_path).config)), prefix)
         group = choice[0] if choice else None
         origin = f"preset {'='.join(choice)}" if choice and group in changed else None
         yield Layer(values, "experiment" if origin and group not in GROUPS else "preset", origin, file, group)
+
+    def _read_config(self, config_path: str, prefix: str) -> tuple[dict[str, Any] | None, Path | None]:
+        """Its values by dotted key, and its file if it has one."""
+        source = next(each for each in self._repository.get_sources() if each.is_config(config_path))
+        if isinstance(source, _Files):
+            with documents.reading(file := source.file(config_path), "Config") as (_, node):
+                return _values(node, prefix), file
+        if config_path.startswith("hydra/"):  # Hydra's own, or a plugin's
+            return None, None
+        return _values(documents.parse(OmegaConf.to_yaml(source.load_config(config_path).config)), prefix), None
 
     def hydra_config(self, picks: Sequence[str]) -> DictConfig:
         """Hydra's own node, as its presets make it. The caller must not change it."""

@@ -90,7 +90,11 @@ def check_runs(runs: int) -> None:
 
 def send_rendezvous(folder: str, address: str, key: str) -> subprocess.Popen[bytes]:
     """Sets the waiting ranks to work, and returns the first."""
-    rank = _first_rank.pop()
+    return invite(_first_rank.pop(), folder, address, key)
+
+
+def invite(rank: subprocess.Popen[bytes], folder: str, address: str, key: str) -> subprocess.Popen[bytes]:
+    """Tells a rank that was started before its run where to find that."""
     assert rank.stdin
     with suppress(OSError), rank.stdin as pipe:  # the supervisor tells of one that has died
         pipe.write(b"\0".join(map(os.fsencode, (folder, address, key))))

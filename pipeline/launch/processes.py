@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.launch import outer
+from pipeline.launch import head_start, outer
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
+from pipeline.launch.loading import for_head_start
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
@@ -28,11 +29,19 @@ def environment(launch: Launch) -> dict[str, str]:
     return launch.env | own | {name: value for name, value in launch.env.items() if name == "PYTHONPATH"}
 
 
+def expect(plan: Plan) -> None:
+    """Ends a rank that was started ahead to no purpose, and notes what the same command should start next time."""
+    rebuilding = plan.stages["build"].action == "build"
+    head_start.settle(for_head_start(plan), plan.launch.env, rebuilding=rebuilding)
+
+
 def start(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
     if (launch := plan.launch).inherited:
         return outer.send_rendezvous(str(folder.path), rendezvous.address, rendezvous.key)
     (logs := folder.rank_logs(plan, replica)).mkdir(exist_ok=True)
     with (logs / "launcher.log").open("ab") as log:
+        if rank := head_start.take(for_head_start(plan), environment(launch)):
+            return outer.invite(rank, str(folder.path), rendezvous.address, rendezvous.key)
         return subprocess.Popen(
             (*launch.command, str(folder.path), rendezvous.address, str(replica)),
             env=environment(launch) | {KEY_VARIABLE: rendezvous.key},

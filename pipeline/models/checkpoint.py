@@ -1,9 +1,9 @@
 """The checkpoint that every backend builds from: TensorRT-LLM's tensor names and layout."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,7 +44,8 @@ def is_product(name: str, shape: Shape) -> bool:
     return len(shape) > 1 and name.endswith(".weight") and "embedding" not in name and ".router." not in name
 
 
-def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = False) -> dict[str, Recipe]:
+@lru_cache(maxsize=64)  # a plan asks several times for each rank, and a sweep for each point
+def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = False) -> Mapping[str, Recipe]:
     shapes = part_shapes(model)
     tensors = {}
 

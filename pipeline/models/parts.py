@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -182,6 +183,7 @@ def _modules(model: ModelSpec, naming: Naming) -> Iterator[tuple[int | None, str
             yield layer, f"{naming.prefix}{naming.layer}.{layer}.", name, modules
 
 
+@lru_cache(maxsize=16)
 def parameters(model: ModelSpec, *, active: bool = False) -> int:
     """The active ones are all but the experts that a token does not choose."""
     used = 1 if not model.experts else model.experts.chosen if active else model.experts.count

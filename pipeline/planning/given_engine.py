@@ -10,7 +10,8 @@ from pipeline.backends import backend, read_foreign
 from pipeline.config import Config
 from pipeline.errors import Refused, cite
 from pipeline.models import tokenizer
-from pipeline.models.resolve import Model, resolve_model
+from pipeline.models.resolve import Model
+from pipeline.planning.models import resolve_once
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
@@ -74,7 +75,7 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
             known = {"source": source.name, "revision": stated.revision or source.revision}
             stated = msgspec.structs.replace(stated, **known, adapter=stated.adapter or source.adapter)
         elsewhere = Findings()
-        other = resolve_model(stated, elsewhere)
+        other = resolve_once(config, stated, elsewhere)
         elsewhere.check()
         if other.weights != UNAVAILABLE and spec.checkpoint.weights != RANDOM_WEIGHTS:
             if (other.weights, other.adapter, other.spec) != (
@@ -100,7 +101,7 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         adapter=spec.checkpoint.adapter,
         published_dtype=spec.checkpoint.dtype,
         end_token_ids=spec.end_token_ids,
-        tokenizer=tokenizer.from_files(files) if files else None,
+        tokenizer=config.once(("tokenizer", manifest.key), lambda: tokenizer.from_files(files)) if files else None,
         tokenizer_files=files,
     )
     return GivenEngine(path, manifest.key, spec, model)

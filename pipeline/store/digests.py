@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,21 @@ _ALWAYS_KEYED = {
 }
 
 
+@cache
+def _unkeyed_values(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """For each field, the value at which it is left out. NODEFAULT equals none."""
+    always, values = _ALWAYS_KEYED.get(kind.__name__, "").split(), {}
+    for field in msgspec.structs.fields(kind):
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        values[field.name] = msgspec.NODEFAULT if field.name in always else default
+    return values
+
+
 def keyed(value: Any) -> Any:
     """The part of a value that its digest is made of."""
     if isinstance(value, msgspec.Struct):
-        always, kept = _ALWAYS_KEYED.get(type(value).__name__, "").split(), {}
-        for field in msgspec.structs.fields(value):
-            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-            if (held := getattr(value, field.name)) != default or field.name in always:
-                kept[field.name] = keyed(held)
-        return kept
+        unkeyed = _unkeyed_values(type(value))
+        return {name: keyed(held) for name, default in unkeyed.items() if (held := getattr(value, name)) != default}
     if isinstance(value, dict):
         return {name: keyed(item) for name, item in value.items()}
     if isinstance(value, list | tuple) and set(map(type, value)) != {int}:  # token ids are many, and plain

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from pipeline.errors import Refused
-from pipeline.spec.base import Frozen
 from pipeline.text import MIB
 
 ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
@@ -66,7 +65,7 @@ def absolute(path: str) -> Path:
 T = TypeVar("T")
 
 
-class _Stamp(Frozen, frozen=True):
+class _Stamp(msgspec.Struct):  # no spec is imported here: it would bring numpy, before a rank has its head start
     format_version: int
 
 

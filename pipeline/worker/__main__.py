@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -6,10 +7,10 @@ import traceback
 if __name__ == "__main__":  # the processes that TensorRT-LLM's `LLM` spawns import this module again
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a launcher ends the others so; their tracebacks would bury the cause
     try:
-        from pipeline.worker.rank import await_rendezvous, main
+        gc.set_threshold(50_000)  # imports make many objects and little garbage
+        from pipeline.worker.start import start
 
-        if arguments := sys.argv[1:] or await_rendezvous():
-            main(*arguments)
+        start(sys.argv[1:])
     except Exception as error:  # before there was a driver to tell
         traceback.print_exception(error, limit=0 if isinstance(error, ConnectionError) else None, chain=False)
         sys.stderr.flush()

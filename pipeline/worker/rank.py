@@ -1,9 +1,7 @@
 """A rank's life: call the driver, join the others, load the engine, and serve until told to stop."""
 
-import ctypes
 import faulthandler
 import os
-import signal
 import socket
 import sys
 import threading
@@ -13,14 +11,15 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.link import KEY_VARIABLE, connect, sign_mpi_pickles
+from pipeline.launch.link import connect, sign_mpi_pickles
+from pipeline.launch.loading import without_work
 from pipeline.launch.messages import Cancel, Progress, Submit
 from pipeline.launch.outer import outer_launcher
 from pipeline.runtime.rank import Runtime
@@ -32,21 +31,31 @@ from pipeline.system.host import share_of_cores
 from pipeline.text import count, first_line
 from pipeline.worker.control import ControlLink
 
-_PR_SET_PDEATHSIG = 1
-_ROOM = 8192  # bytes: a path, an address and a key
 _HEARTBEAT_S = 0.1
 
 
-def main(run_folder: str, address: str, replica: str = "0") -> None:
+class Loaded(NamedTuple):
+    """An engine that was loaded while the run was being planned."""
+
+    runtime: Runtime
+    printed: bytes
+
+
+def main(run_folder: str, address: str, replica: str = "0", *, ahead: Loaded | None = None) -> None:
     folder = RunFolder(Path(run_folder))
     rank = launcher.rank if (launcher := outer_launcher()) else 0
     control = ControlLink(address, rank)  # before MPI starts, so that a rank that fails there is named
-    with suppress(OSError):  # short of memory, the kernel should take a rank and leave the driver to say so
-        Path("/proc/self/oom_score_adj").write_text("900")
     try:
         plan = folder.read_plan().of_replica(number := int(replica))
         _log_to(folder.rank_logs(plan, number) / f"rank{rank}.log")
-        _work(plan, number, control.join(lambda: World(launched(plan.engine))), control, address)
+        world = control.join(lambda: World(launched(plan.engine)))
+        if ahead:
+            sys.stdout.buffer.write(ahead.printed + b"that was while the run was being planned\n")
+            sys.stdout.flush()
+        _work(ahead.runtime if ahead else load(plan, number, world), world, control, address)
+        if world.size == 1 and not plan.device.is_gpu:  # it holds nothing but memory, which is slow to take apart
+            sys.stdout.flush()
+            os._exit(0)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
@@ -63,8 +72,8 @@ def _explained(error: BaseException) -> str:
     return text
 
 
-def _work(plan: Plan, replica: int, world: World, control: ControlLink, address: str) -> None:
-    started = time.perf_counter()
+def load(plan: Plan, replica: int, world: World) -> Runtime:
+    started, plan = time.perf_counter(), without_work(plan)
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
     if world.size != world.layout.world_size:
         raise Failed(
@@ -80,10 +89,14 @@ def _work(plan: Plan, replica: int, world: World, control: ControlLink, address:
         threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)) * sharing)
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
-    control.device_memory = runtime.device_memory
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {count(plan.launch.threads, 'thread')}")
     print(f"loaded {engine_dir} in {time.perf_counter() - started:.2f} s", flush=True)
+    return runtime
+
+
+def _work(runtime: Runtime, world: World, control: ControlLink, address: str) -> None:
+    control.device_memory = runtime.device_memory
     world.barrier()
     if world.rank:
         control.send(messages.READY)
@@ -100,22 +113,6 @@ def _log_to(path: Path) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     faulthandler.enable()
-
-
-def await_rendezvous() -> list[str]:
-    """Under the user's own launcher: the run folder and the driver's address, or nothing if no rank is needed."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
-        signal.signal(ending, signal.SIG_IGN)
-    from mpi4py import MPI
-
-    # Plain bytes, since without the key no pickle could be trusted. Only rank 0 has any input.
-    rendezvous = bytearray(sys.stdin.buffer.read().ljust(_ROOM, b"\0"))
-    arrival = MPI.COMM_WORLD.Ibcast(rendezvous)
-    while not arrival.Test():  # a blocking call would take a core from the build
-        time.sleep(0.02)
-    folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, bytes(rendezvous).split(b"\0")[:3])
-    return [folder, address] if folder else []
 
 
 def lead(runtime: Runtime, address: str) -> None:

@@ -1,0 +1,35 @@
+"""The part of a Plan that a rank loads its engine by. Two runs with the same part need the same rank."""
+
+import msgspec
+from msgspec.structs import replace
+
+from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.plan import Plan, StagePlan, Workload
+from pipeline.spec.work import Generation
+
+_WORK = ("prompts", "generation", "evaluate", "select", "serve", "track", "name", "tags")
+
+
+def without_work(plan: Plan) -> Plan:
+    """Work reaches a rank only in requests."""
+    build = plan.stages["build"]
+    return replace(
+        plan,
+        stages={"build": StagePlan("reuse", key=build.key, path=build.path)},
+        settings={key: value for key, value in plan.settings.items() if key.partition(".")[0] not in _WORK},
+        workload=Workload("", 0, None, False),
+        generation=Generation(),
+        evaluation=Evaluation(),
+        notes=(),
+        obstacles=(),
+        forecast=None,
+        prompts=(),
+        tokenizer_files={},
+    )
+
+
+def for_head_start(plan: Plan) -> bytes | None:
+    """Only for one rank on this machine's CPU. A wrong guess must not take a GPU's memory, or leave MPI's files."""
+    launch = plan.launch
+    alone = plan.total_ranks == 1 and not (launch.hosts or launch.job or launch.share_cores or plan.device.is_gpu)
+    return msgspec.json.encode(without_work(plan)) if alone and plan.stages["build"].path else None
