@@ -13,12 +13,14 @@ import psutil
 import pytest
 import yaml
 
+import pipeline
 from pipeline import Refused
+from pipeline.api.sweep_plan import plan_sweep
 from pipeline.api.sweeps import SweepObserver, sweep
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import MAX_POINTS, expand
 from pipeline.report.choice import expected_metrics
-from pipeline.store.records import RunFolder
+from pipeline.store.records import RunFolder, plan_json
 from tests.config.test_config import write
 from tests.conftest import command
 from tests.hosts import alive, wait_for
@@ -261,3 +263,13 @@ def test_a_sweep_killed_half_way_resumes_from_its_record(cli, llama, tmp_path):
             (n, expected[rows[n % 2].prompt_token_ids]) for n in range(40)
         ]
     assert "Point" not in cli("resume", "outputs/latest").out
+
+
+def test_each_point_is_planned_as_it_would_be_alone(llama, family):
+    """Points share what was read and composed, so none may see another's."""
+    models = f"model.source={llama.path},{family('gpt2').path}"
+    words = [models, "model.weights=random", "vars.n=1,true,2", "generation.seed=${vars.n}"]
+    points = plan_sweep(words).points
+    assert [bool(point.plan) for point in points] == [True, False, True] * 2
+    for point in filter(lambda point: point.plan, points):
+        assert plan_json(point.plan) == plan_json(pipeline.plan(point.overrides))

@@ -158,7 +158,7 @@ def test_dtype_has_short_names():
         ("backend=trt", "Did you mean backend=tensorrt?"),
         ("backend=TensorRT-LLM", "Did you mean backend=trtllm?"),
         ("dtype=int4_awq", "give a model that is published so"),
-        ("parallel=tp3", "parallel.tp and parallel.pp"),
+        ("parallel=tp3", "parallel.tp, parallel.pp and parallel.dp"),
         ("model=smolm2", "Did you mean model=smollm2?"),
         ("recipe=beam", "Did you mean recipe=beams?"),
         ("parallel.tp=0", "a whole number from 1"),
@@ -238,7 +238,7 @@ def test_flags_go_anywhere(cli):
     write("mine/parallel/tp3.yaml", "tp: 3")
     shown = cli("parallel=tp3", "--cfg", "job", "prompts.text=a, b", "--config-dir", "mine").out
     assert (yaml.safe_load(shown)["parallel"]["tp"], yaml.safe_load(shown)["prompts"]["text"]) == (3, "a, b")
-    assert json.loads(cli("--cfg", "job", "--json", "-p", "parallel").out) == {"parallel": {"tp": 1, "pp": 1}}
+    assert json.loads(cli("--cfg", "job", "--json", "-p", "parallel").out) == {"parallel": {"tp": 1, "pp": 1, "dp": 1}}
     assert "tp2pp2, tp3" in cli("plan", "--help", "--config-dir=mine").out
 
 
