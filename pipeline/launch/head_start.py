@@ -6,6 +6,7 @@ new Plan asks for exactly what it has loaded, and is otherwise ended. Until then
 The command imports this module first, so it must stay light.
 """
 
+import datetime  # noqa: F401 - before msgspec, which crashes if Ctrl-C comes while it imports this
 import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence

@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.spec.evaluation import Evaluation
-from pipeline.spec.plan import Plan, StagePlan, Workload
+from pipeline.spec.plan import Plan, Stage, StagePlan, Workload
 from pipeline.spec.work import Generation
 
 _WORK = ("prompts", "generation", "evaluate", "select", "serve", "track", "name", "tags")
@@ -12,10 +12,12 @@ _WORK = ("prompts", "generation", "evaluate", "select", "serve", "track", "name"
 
 def without_work(plan: Plan) -> Plan:
     """Work reaches a rank only in requests."""
-    build = plan.stages["build"]
+    if (speculation := plan.speculation) and (draft := speculation.draft):
+        speculation = replace(speculation, draft=replace(draft, stages=_built(draft.stages)))
     return replace(
         plan,
-        stages={"build": StagePlan("reuse", key=build.key, path=build.path)},
+        stages=_built(plan.stages),
+        speculation=speculation,
         settings={key: value for key, value in plan.settings.items() if key.partition(".")[0] not in _WORK},
         workload=Workload("", 0, None, False),
         generation=Generation(),
@@ -26,6 +28,10 @@ def without_work(plan: Plan) -> Plan:
         prompts=(),
         tokenizer_files={},
     )
+
+
+def _built(stages: dict[Stage, StagePlan]) -> dict[Stage, StagePlan]:
+    return {"build": StagePlan("reuse", key=stages["build"].key, path=stages["build"].path)}
 
 
 def for_head_start(plan: Plan) -> bytes | None:

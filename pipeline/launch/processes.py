@@ -31,7 +31,7 @@ def environment(launch: Launch) -> dict[str, str]:
 
 def expect(plan: Plan) -> None:
     """Ends a rank that was started ahead to no purpose, and notes what the same command should start next time."""
-    rebuilding = plan.stages["build"].action == "build"
+    rebuilding = any(each.stages["build"].action == "build" for each in plan.builds)
     head_start.settle(for_head_start(plan), plan.launch.env, rebuilding=rebuilding)
 
 

@@ -12,10 +12,11 @@ from pipeline.config.compose import compose
 from pipeline.config.schema import DtypeSettings, ModelSettings, ParallelSettings, Settings
 from pipeline.errors import Problem, Refused
 from pipeline.models import checkpoint
-from pipeline.models.resolve import Model, resolve_model
+from pipeline.models.resolve import Model
 from pipeline.planning import memory
 from pipeline.planning.engine import engine_maker
 from pipeline.planning.given_engine import GivenEngine, open_engine
+from pipeline.planning.models import resolve_once
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec, Limits, Quantization
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Memory, RankPlan
@@ -85,7 +86,7 @@ def plan_drafting(
     if settings.engine:
         return _given(config, settings.engine, model)
     if settings.name == "self":
-        return _narrower(config, chosen, _published(model) if given else model, device, findings)
+        return _narrower(config, chosen, _published(config, model) if given else model, device, findings)
     if not settings.model:
         advice = "Name a smaller model that has the same tokenizer"
         raise Refused(Problem("speculate=draft needs speculate.model", [{"speculate": "self"}], advice))
@@ -147,13 +148,13 @@ def _given(config: Config, folder: str, target: Model) -> Drafting:
     return Drafting(given.model, lambda _: given.spec, config.settings.speculate.name == "self", given)
 
 
-def _published(built: Model) -> Model:
+def _published(config: Config, built: Model) -> Model:
     """The model that an engine was built from, since its draft is built from that too."""
     if built.weights == RANDOM_WEIGHTS:
         return built
     source, own = built.source, Findings()
     try:
-        model = resolve_model(ModelSettings(source.name, source.revision, adapter=source.adapter), own)
+        model = resolve_once(config, ModelSettings(source.name, source.revision, adapter=source.adapter), own)
     except Refused:
         model = None
     if not model or (model.weights, model.adapter) != (built.weights, built.adapter):
@@ -183,7 +184,7 @@ def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: 
         named = "/" in name or absolute(name).is_dir()
         described = ModelSettings(name) if named else compose([f"model={name}"]).settings.model
         described = replace(described, weights="random" if target.weights == RANDOM_WEIGHTS else "pretrained")
-        model = resolve_model(described, own)
+        model = resolve_once(config, described, own)
         own.check()
     except Refused as refusal:
         said = " ".join(each._replace(fixes=(), advice="").sentence() for each in refusal.details)
