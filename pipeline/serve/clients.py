@@ -13,6 +13,7 @@ from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.encoder import Content
 from pipeline.requests.limits import PromptBudget
+from pipeline.requests.tools import Assistant
 from pipeline.requests.validator import Validator
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
@@ -25,11 +26,19 @@ _SETTINGS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "max_output_tokens": "max_new_tokens",
+    "response_format": "json_schema",
+    "text.format": "json_schema",
     "beam_width": "num_beams",
     "stop_words": "stop",
     "random_seed": "seed",
 }
 
+_NOT_WITH_BEAMS: dict[str, Any] = {
+    "temperature": 0.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "logit_bias": None,
+}
 Code = Literal["invalid_value", "unsupported_parameter", "context_length_exceeded"]
 
 
@@ -43,6 +52,15 @@ class BadRequest(Refused):
 
 def unsupported(param: str, message: str) -> BadRequest:
     return BadRequest(message, param=param, code="unsupported_parameter")
+
+
+@contextmanager
+def blaming(field: str, *others: str) -> Iterator[None]:
+    """For refusals that are in the protocol's words already. One that begins with another field is about that one."""
+    try:
+        yield
+    except Refused as refusal:
+        raise BadRequest(*refusal.problems, param=next(filter(refusal.problems[0].startswith, others), field)) from None
 
 
 def open_ended(plan: Plan, config: Config) -> Plan:
@@ -60,6 +78,7 @@ class ClientRequests:
         self._validator = Validator.of(engine, tokenizer)
         # A server cuts no prompt, and its templates read the clock.
         self._prompts = PromptSettings(system=prompts.system, template_args=prompts.template_args)
+        self.assistant = Assistant(self._validator, prompts.template_args)
 
     def request(
         self,
@@ -70,6 +89,7 @@ class ClientRequests:
         name: str = "The prompt",
         field: str = "prompt",
         logprobs: int | None = None,
+        tools: bool = False,
     ) -> GenerateRequest:
         """`asked` has the protocol's names for generation settings, and `field` is its name for the content."""
         names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
@@ -77,9 +97,9 @@ class ClientRequests:
             if value != asked[other := names[_SETTINGS.get(theirs, theirs)]]:
                 raise BadRequest(f"{theirs} and {other} are one setting. Give one.", param=theirs)
         validator = self._validator
-        with _in_clients_words(names):
+        with _in_clients_words(names, names.get("json_schema")):  # only a schema's refusals may name no setting
             changes = {ours: _bounded(ours, theirs, asked[theirs]) for ours, theirs in names.items()}
-            generation = validator.generation(self._defaults_for(changes), **changes)
+            generation = validator.generation(self._defaults_for(changes, tools), **changes)
         if logprobs is not None:
             with _in_clients_words(names, "logprobs", code="unsupported_parameter"):
                 validator.check_logprobs(generation)
@@ -96,15 +116,16 @@ class ClientRequests:
             if ids:
                 self._validator.encoder(PromptSettings()).check_ids(ids)
 
-    def _defaults_for(self, changes: Mapping[str, Any]) -> Generation:
+    def _defaults_for(self, changes: Mapping[str, Any], tools: bool) -> Generation:
         """The server's way of decoding gives way to the client's."""
-        defaults = self._defaults
-        return replace(
-            defaults,
-            temperature=0.0 if changes.get("num_beams", 1) > 1 else defaults.temperature,
-            num_beams=1 if changes.get("temperature") else defaults.num_beams,
-            seed=defaults.seed or secrets.randbelow(_SEEDS),
-        )
+        defaults = replace(self._defaults, seed=self._defaults.seed or secrets.randbelow(_SEEDS))
+        if changes.get("num_beams", 1) > 1:
+            defaults = replace(defaults, **_NOT_WITH_BEAMS)
+        if any(map(changes.get, _NOT_WITH_BEAMS)):
+            defaults = replace(defaults, num_beams=1)
+        if tools or changes.get("json_schema") is not None:
+            defaults = replace(defaults, num_beams=1, stop=(), ignore_eos=False)
+        return defaults
 
 
 def sibling(generation: Generation, place: int) -> Generation:

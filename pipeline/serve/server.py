@@ -1,6 +1,7 @@
 """`pipeline serve`: checks what it can, builds what is missing, and answers until a signal or a failure comes."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -94,7 +95,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
             else:
                 from pipeline.serve.openai import OpenAIFront
 
-                front = OpenAIFront(service, settings, plan.source.name, ports, key, journal.folder.logs)
+                front = OpenAIFront(service, settings, plan, ports, key, journal.folder.logs)
             _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
 
 
@@ -133,6 +134,7 @@ def _run(
     front: Front, crash: Callable[[], Failed | None], drain_timeout_s: float, logs: Path, observer: ServerObserver
 ) -> None:
     """Returns after SIGTERM. Ctrl-C drains too, then raises KeyboardInterrupt; so does a second signal, at once."""
+    gc.freeze()  # or each full collection would stop every stream to walk all that has been imported
     with _noting_signals() as signals:
         finished = asyncio.run(_live(front, crash, signals, drain_timeout_s, logs, observer))
     if not finished or signal.SIGINT in signals:

@@ -18,13 +18,14 @@ class Busy(Exception):
 
 
 class Piece(NamedTuple):
-    """What one sequence has gained. Only its last piece has a finish reason."""
+    """What one sequence has gained. Only its last piece has a finish reason, and the whole answer."""
 
     number: int
     token_ids: tuple[int, ...]
     text: str
     likelihoods: tuple[Likelihood, ...]
     finish_reason: FinishReason | None = None
+    answer: Generated | None = None
 
 
 class _Sequence:
@@ -38,7 +39,7 @@ class _Sequence:
             self._likelihoods += len(update.likelihoods)
             return Piece(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
         tokens, likelihoods = update.token_ids[self._tokens :], update.likelihoods[self._likelihoods :]
-        return Piece(self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason)
+        return Piece(self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason, update)
 
 
 class Service:

@@ -115,6 +115,24 @@ def test_seeds_and_n(complete):
     assert len({*first, *sampled(seed=-2), *sampled(), *sampled()}) == 16
 
 
+def test_penalties_and_biases_are_openais(complete, model):
+    prompt, made, bias = [1, 40, 50], [], {7: 9.0, 90: 8.5}
+    for _ in range(24):
+        logits, counts = model.logits(prompt + made)[-1], np.bincount(np.array(made, int), minlength=tiny.VOCAB)
+        logits[list(bias)] += list(bias.values())
+        made.append(int(np.argmax(logits - 0.6 * counts - 1.5 * (counts > 0))))
+    asked = {"max_tokens": 24, "logit_bias": bias, "frequency_penalty": 0.6, "presence_penalty": 1.5}
+    assert complete(prompt, {"ignore_eos": True}, **asked).choices[0].token_ids == made
+    assert 1 < made.count(7) < 20
+
+
+def test_min_p_keeps_only_the_likely_tokens(complete, model):
+    def sampled(min_p):
+        return tuple(complete([1, 9], {"min_p": min_p}, temperature=5, seed=1, max_tokens=8).choices[0].token_ids)
+
+    assert sampled(1) == model.generate([1, 9], 8) != sampled(0)
+
+
 def test_a_stop_string_never_reaches_the_client(complete):
     free = complete("Hello", {"ignore_eos": True}, max_tokens=60).choices[0].text
     for at in range(5, len(free) - 4, 9):
@@ -214,7 +232,8 @@ BAD = [
     ({"logprobs": 21}, "<= 20"),
     ({"stop": [""]}, "not empty"),
     ({"stop": ["a"] * 33}, "up to 32 strings"),
-    ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
+    ({"frequency_penalty": 2.5}, "frequency_penalty=2.5 is not valid"),
+    ({"logit_bias": {str(tiny.VOCAB): 1}}, "logit_bias"),
     ({"suffix": "end"}, "suffix is not supported"),
     ({"temprature": 1}, "Did you mean temperature?"),
 ]
@@ -252,6 +271,8 @@ def test_bad_requests_are_refused_by_name_and_disturb_no_other(server, complete,
         ({"stop": ["a"] * 33}, "stop", "invalid_value"),
         ({"stream_options": {"usage": True}}, "stream_options.usage", "unsupported_parameter"),
         ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "invalid_value"),  # it ignores them
+        ({"reasoning_effort": "high"}, "reasoning_effort", "unsupported_parameter"),
         ({"web_search_options": {}}, "web_search_options", "unsupported_parameter"),
     ],
 )
@@ -319,6 +340,15 @@ def test_extreme_settings_do_not_fail_the_engine(server):
     for body in ({"temperature": 5e-324}, {"temperature": 100, "top_k": 10**18, "top_p": 1e-300, "seed": 2**64 - 1}):
         for penalty in (1e-300, 100):
             assert server.post("/v1/completions", prompt="a", repetition_penalty=penalty, logprobs=20, **body).ok
+
+
+@pytest.mark.long
+def test_large_texts_are_tokenized_as_small_ones_are(server, words):
+    texts = ["The dog 🦜 sleeps. " * 8000, "Hello, world! " * 12_000]
+    with ThreadPoolExecutor() as clients:
+        answers = list(clients.map(lambda text: server.post("/tokenize", prompt=text).json(), texts))
+    assert answers == [{"tokens": ids, "count": len(ids)} for ids in map(words.encode, texts)]
+    assert server.post("/detokenize", tokens=answers[0]["tokens"]).json() == {"prompt": texts[0]}
 
 
 def test_a_large_body_is_refused_with_or_without_a_length(server):

@@ -9,9 +9,8 @@ from tokenizers import Tokenizer, decoders, models
 from pipeline.models import tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.runtime.ending import Ending
-from pipeline.serve.openai.replies import CompletionReply
-from pipeline.serve.openai.requests import Choice, CompletionBody
-from pipeline.serve.openai.spelling import Spelling
+from pipeline.serve.openai.completions import Choice, CompletionBody, CompletionReply
+from pipeline.serve.openai.vocabulary import Vocabulary
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
@@ -61,8 +60,8 @@ def test_what_has_been_sent_is_never_taken_back(words, skip):
 
 
 def test_the_bytes_of_tokens_join_into_their_text(words):
-    spelling, tokens = Spelling(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", framed=False)
-    joined = b"".join(spelling.utf8(token, first=not place) for place, token in enumerate(tokens))
+    vocabulary, tokens = Vocabulary(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", framed=False)
+    joined = b"".join(vocabulary.utf8(token, first=not place) for place, token in enumerate(tokens))
     assert joined == words.decode(tokens).encode()
     assert "🦜é".encode() in joined
 
@@ -125,7 +124,7 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
         pieces.append(Piece(0, (ids[-1],), text[stream.given :], (), "length"))
         for sent in (pieces, [Piece(0, tuple(ids[cut:]), text, (), "length")]):
             reply = CompletionReply(
-                CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Spelling(words)
+                CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Vocabulary(words)
             )
             assert "".join(reply.choice(piece)["text"] for piece in sent) == whole
 

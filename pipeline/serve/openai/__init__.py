@@ -15,6 +15,7 @@ from pipeline.errors import Failed
 from pipeline.serve.address import Ports, url
 from pipeline.serve.openai.endpoint import Endpoint
 from pipeline.serve.service import Service
+from pipeline.spec.plan import Plan
 
 _LAST_WORDS_S = 2.0  # for clients to be told of a failure
 _WATCH_S = 0.25
@@ -44,9 +45,9 @@ class _Server(uvicorn.Server):
 
 class OpenAIFront:
     def __init__(
-        self, service: Service, settings: ServeSettings, source: str, ports: Ports, key: str | None, logs: Path
+        self, service: Service, settings: ServeSettings, plan: Plan, ports: Ports, key: str | None, logs: Path
     ) -> None:
-        self._endpoint, self._ports, self._settings = Endpoint(service, settings, source, key, logs), ports, settings
+        self._endpoint, self._ports, self._settings = Endpoint(service, settings, plan, key, logs), ports, settings
         config = uvicorn.Config(self._endpoint, lifespan="off", ws="none", log_level="error", access_log=False)
         self._server = _Server(config)
 

@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from pipeline.errors import Failed
 from pipeline.serve.openai.errors import Error, json_response
 from pipeline.serve.openai.monitoring import Exchange, Metrics
-from pipeline.serve.openai.replies import Reply
+from pipeline.serve.openai.reply import Reply
 from pipeline.serve.service import Service
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

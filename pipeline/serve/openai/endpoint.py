@@ -1,12 +1,9 @@
 """The routes, and the guards before them."""
 
 import asyncio
-import ctypes
 import hmac
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from http import HTTPMethod
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,45 +15,42 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Refused
+from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer.templates import DEFAULT
 from pipeline.serve.openai.answering import Answering
+from pipeline.serve.openai.bodies import Addressed, DetokenizeBody, TokenizeBody, parse
+from pipeline.serve.openai.chat import ChatBody, ChatReply
+from pipeline.serve.openai.completions import CompletionBody, CompletionReply, completion_choices
 from pipeline.serve.openai.errors import HANDLED, Error, NoSuchModel, json_response
+from pipeline.serve.openai.large import LARGE_BYTES, LargeBodies, tokenized
 from pipeline.serve.openai.monitoring import AccessLog, Exchange, Metrics, request_id
-from pipeline.serve.openai.replies import ChatReply, CompletionReply, Reply
-from pipeline.serve.openai.requests import (
-    Addressed,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
-    chat_choices,
-    completion_choices,
-    parse,
-)
-from pipeline.serve.openai.spelling import Spelling
+from pipeline.serve.openai.reply import Reply
+from pipeline.serve.openai.responses.reply import ResponseReply
+from pipeline.serve.openai.responses.request import ResponseBody
+from pipeline.serve.openai.vocabulary import Vocabulary
 from pipeline.serve.service import Service
+from pipeline.spec.plan import Plan
 from pipeline.text import MIB
 
 B = TypeVar("B", bound=Addressed)
-T = TypeVar("T")
-_LARGE_BYTES = 2**17  # tokenizing takes some hundred times a text's size, so larger bodies take turns
 _POLLED = ("/health", "/metrics")  # logged only when they fail
 
 
 class Endpoint:
     """An ASGI application."""
 
-    def __init__(self, service: Service, settings: ServeSettings, source: str, api_key: str | None, logs: Path) -> None:
+    def __init__(self, service: Service, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path) -> None:
+        source = plan.source.name
         self.model = settings.model_name or (Path(source).name if Path(source).is_absolute() else source)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
-        self._spelling, self._metrics, self._created = Spelling(self._tokenizer), Metrics(service), int(time.time())
-        self._log, self._large_bodies = AccessLog(logs), ThreadPoolExecutor(1)
+        self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
+        self._log, self._large = AccessLog(logs), LargeBodies(plan.tokenizer_files, logs)
         self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, _error))
         routes = {
             "/v1/completions": ("POST", self._completions),
             "/v1/chat/completions": ("POST", self._chat_completions),
+            "/v1/responses": ("POST", self._responses),
             "/v1/models": ("GET", self._models),
             "/v1/models/{name:path}": ("GET", self._one_model),
             "/tokenize": ("POST", self._tokenize),
@@ -91,14 +85,14 @@ class Endpoint:
                 await self._app(scope, receive, noted)
             else:
                 refusal = HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-                await (await _error(request, refusal))(scope, receive, noted)
+                await _refusal(request, refusal)(scope, receive, noted)
         finally:
             self._metrics.count(exchange)
             if exchange.route not in _POLLED or exchange.status != 200:
                 self._log.write(exchange)
 
     def close(self) -> None:
-        self._large_bodies.shutdown(wait=False, cancel_futures=True)
+        self._large.close()
         self._log.close()
 
     async def _no_route(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -130,40 +124,49 @@ class Endpoint:
             raise HTTPException(408, f"No more of the body came in serve.client_timeout_s={patience_s:g}.") from None
         return bytes(data)
 
-    async def _with_body(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
+    async def _with_body(self, request: Request, kind: type[B], work: Callable[[B], Response]) -> Response:
         """Parses and works in a thread, so that others' streams go on meanwhile."""
-        data, loop = await self._read(request), asyncio.get_running_loop()
+        data = await self._read(request)
 
-        def done() -> T:
-            body = parse(data, kind)
-            self._check_model(body.model)
-            return work(body)
+        def done() -> Response:
+            try:
+                body = parse(data, kind)
+                self._check_model(body.model)
+                return work(body)
+            except HANDLED as raised:  # its traceback would keep all that was parsed
+                return _refusal(request, raised)
 
-        if len(data) < _LARGE_BYTES:
-            return await asyncio.to_thread(done)
-        turn = loop.run_in_executor(self._large_bodies, done)
-        self._large_bodies.submit(_release_memory)
-        return await turn
+        return await (asyncio.to_thread(done) if len(data) < LARGE_BYTES else self._large.in_turn(done))
 
     def _check_model(self, name: str | None) -> None:
         if self._settings.model_name and name not in (None, self.model):
             raise NoSuchModel(self.model)
 
     async def _answer(self, request: Request, kind: type[B], reply: Callable[[B], Reply]) -> Response:
-        made = await self._with_body(request, kind, reply)
-        return Answering(self._service, self._metrics, request.scope["exchange"], made)
+        def answering(body: B) -> Response:
+            return Answering(self._service, self._metrics, request.scope["exchange"], reply(body))
+
+        return await self._with_body(request, kind, answering)
 
     async def _completions(self, request: Request) -> Response:
         def reply(body: CompletionBody) -> Reply:
-            return CompletionReply(body, completion_choices(body, self._service), self.model, self._spelling)
+            return CompletionReply(body, completion_choices(body, self._service), self.model, self._vocabulary)
 
         return await self._answer(request, CompletionBody, reply)
 
     async def _chat_completions(self, request: Request) -> Response:
         def reply(body: ChatBody) -> Reply:
-            return ChatReply(body, chat_choices(body, self._service), self.model, self._spelling)
+            self._service.check_room(body.n)
+            return ChatReply(body, body.as_conversation().turn(self._service.clients), self.model, self._vocabulary)
 
         return await self._answer(request, ChatBody, reply)
+
+    async def _responses(self, request: Request) -> Response:
+        def reply(body: ResponseBody) -> Reply:
+            self._service.check_room(1)
+            return ResponseReply(body, body.as_conversation().turn(self._service.clients), self.model, self._tokenizer)
+
+        return await self._answer(request, ResponseBody, reply)
 
     def _card(self) -> dict[str, Any]:
         card = {"id": self.model, "object": "model", "created": self._created, "owned_by": "pipeline"}
@@ -177,11 +180,16 @@ class Endpoint:
         return json_response(self._card())
 
     async def _tokenize(self, request: Request) -> Response:
-        def tokenized(body: TokenizeBody) -> Response:
-            tokens = self._tokenizer.encode(body.prompt, framed=body.add_special_tokens)
-            return json_response({"tokens": tokens, "count": len(tokens)})
+        def answer(body: TokenizeBody) -> Response:
+            text, framed = body.prompt, body.add_special_tokens
+            if len(text.encode()) < LARGE_BYTES:
+                return json_response(tokenized(self._tokenizer, text, framed))
+            try:
+                return json_response(self._large.tokenized(text, framed))
+            except Failed:
+                raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
 
-        return await self._with_body(request, TokenizeBody, tokenized)
+        return await self._with_body(request, TokenizeBody, answer)
 
     async def _detokenize(self, request: Request) -> Response:
         def detokenized(body: DetokenizeBody) -> Response:
@@ -204,12 +212,10 @@ class Endpoint:
 
 
 async def _error(request: Request, raised: Exception) -> Response:
+    return _refusal(request, raised)
+
+
+def _refusal(request: Request, raised: Exception) -> Response:
     error = Error.of(raised)
     request.scope["exchange"].error = error.code
     return error.response()
-
-
-def _release_memory() -> None:
-    """glibc would keep the gigabyte that a tokenizer has freed."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

@@ -12,7 +12,14 @@ from pipeline.serve.service import Busy
 
 HANDLED = (Refused, Busy, Failed, HTTPException)
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
-_CODES = {401: "invalid_api_key", 404: "unknown_url", 408: "request_timeout", 413: "request_too_large"}
+_CODES = {
+    401: "invalid_api_key",
+    404: "unknown_url",
+    405: "unknown_url",
+    408: "request_timeout",
+    413: "request_too_large",
+    500: "server_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 

@@ -5,14 +5,14 @@ import logging
 import re
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pipeline.serve.openai.replies import Usage
+from pipeline.serve.openai.reply import Usage
 from pipeline.serve.service import Service
 from pipeline.text import MIB
 
@@ -54,6 +54,9 @@ class Metrics:
         self.abandoned = Counter("pipeline_abandoned_requests", "Clients that left or were cut off", registry=registry)
         self.prompt_tokens = Counter("pipeline_prompt_tokens", "Prompt tokens admitted", registry=registry)
         self.output_tokens = Counter("pipeline_output_tokens", "New tokens answered with", registry=registry)
+        self.cached_tokens = Counter("pipeline_cached_tokens", "Prompt tokens found in the KV cache", registry=registry)
+        self.guessed_tokens = Counter("pipeline_guessed_tokens", "Tokens that speculation proposed", registry=registry)
+        self.accepted_tokens = Counter("pipeline_accepted_tokens", "Guessed tokens that were kept", registry=registry)
         self.first_token = Histogram(
             "pipeline_time_to_first_token_seconds", "Of streamed requests", buckets=_SECONDS, registry=registry
         )
@@ -70,6 +73,9 @@ class Metrics:
         self.abandoned.inc(ended.abandoned)
         if usage := ended.usage:
             self.output_tokens.inc(usage.output_tokens)
+            self.cached_tokens.inc(usage.cached_tokens)
+            self.guessed_tokens.inc(usage.guessed_tokens)
+            self.accepted_tokens.inc(usage.accepted_tokens)
             if not (ended.abandoned or ended.error):
                 self.duration.observe(ended.elapsed_s())
 
@@ -94,7 +100,7 @@ class AccessLog:
             "ttft_ms": ended.first_token_s and round(ended.first_token_s * 1000, 1),
         }
         if usage := ended.usage:
-            line |= {"prompt_tokens": usage.prompt_tokens, "output_tokens": usage.output_tokens}
+            line |= asdict(usage)
         self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
 
     def close(self) -> None:

@@ -1,0 +1,132 @@
+"""Reading a request's body, and the fields that several routes have."""
+
+import json
+import re
+from typing import Any, ClassVar, Literal, TypeVar
+
+import msgspec
+
+from pipeline.requests.schemas import ANY_OBJECT
+from pipeline.serve.clients import BadRequest, Code, unsupported
+from pipeline.text import nearest
+
+Json = dict[str, Any]
+
+# Labels, and hints about billing, storage, speed and style. Whatever their values, the answer is the same.
+_HARMLESS = frozenset(
+    "metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "  # noqa: SIM905
+    "service_tier store user verbosity parallel_tool_calls".split()
+)
+_FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Addressed(Strict, kw_only=True):
+    """The body of any route."""
+
+    # Parameters that we lack, each with the value that asks for nothing. Many clients send these unbidden.
+    neutral: ClassVar[Json] = {"best_of": 1, "modalities": ["text"], "suffix": ""}
+
+    model: str | None = None
+
+
+class Decoding(Addressed, kw_only=True):
+    """The parameters that are generation settings. The last seven are our own."""
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Json | None = None
+    min_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def settings(self) -> Json:
+        return _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
+
+
+class TokenizeBody(Addressed, kw_only=True):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Addressed, kw_only=True):
+    tokens: list[int]
+
+
+T = TypeVar("T", bound=Addressed)
+S = TypeVar("S")
+
+
+def parse(data: bytes, kind: type[T]) -> T:
+    try:
+        fields = _given(msgspec.json.decode(data, type=Json))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadRequest(f"The body is not a JSON object: {error}.", param=None) from None
+    for name in [name for name in fields if name not in kind.__struct_fields__]:
+        value = fields.pop(name)
+        if name in kind.neutral and value != kind.neutral[name]:
+            fix = f"Drop it, or give {json.dumps(kind.neutral[name])}"
+            raise unsupported(name, f"The parameter {name} is not supported. {fix}.")
+        if name not in kind.neutral and name not in _HARMLESS:
+            guess = nearest(name := name[:64], [*kind.__struct_fields__, *_HARMLESS])
+            raise unsupported(name, f"The parameter {name} is not supported." + f" Did you mean {guess}?" * bool(guess))
+    return typed(fields, kind)
+
+
+def typed(value: Any, kind: type[S], field: str = "") -> S:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        found = _FAULTY_FIELD.search(said := str(error)[:300])
+        param = ".".join(filter(None, (field, found and found["path"], found and found["name"]))) or None
+        message = f"{field or 'The request'} is not valid: {said}."
+        code: Code = "unsupported_parameter" if "unknown field" in said else "invalid_value"
+        raise BadRequest(message, param=param, code=code) from None
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class _Schema(Strict, kw_only=True):
+    schema: Json | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is enforced either way
+
+
+class _Format(_Schema, kw_only=True):
+    """The completion routes nest the schema's fields, and the responses route does not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+def schema_of(given: Json, field: str) -> Json | None:
+    """The schema that an answer's format asks for. None is free text."""
+    wanted = typed(given, _Format, field)
+    schema = (wanted.json_schema or wanted).schema
+    if (schema is None) == (wanted.type == "json_schema"):
+        fix = "Give one" if schema is None else "Give the type json_schema"
+        raise BadRequest(
+            f"{field} has the type {wanted.type} and {'no' if schema is None else 'a'} schema. {fix}.", param=field
+        )
+    return ANY_OBJECT if wanted.type == "json_object" else schema

@@ -1,0 +1,97 @@
+"""`POST /v1/chat/completions`."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from pipeline.requests.tools import Turn, call_id
+from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
+from pipeline.serve.clients import BadRequest
+from pipeline.serve.openai.bodies import Json
+from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
+from pipeline.serve.openai.conversation import Conversation
+from pipeline.serve.openai.reply import new_id
+from pipeline.serve.openai.vocabulary import Vocabulary
+from pipeline.serve.service import Piece
+
+
+class ChatBody(ChoicesBody, kw_only=True):
+    messages: Annotated[list[Json], Meta(min_length=1)]
+    tools: list[Json] = msgspec.field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def as_conversation(self) -> Conversation:
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("top_logprobs needs logprobs=true.", param="top_logprobs")
+        return Conversation(
+            messages=self.messages,
+            settings=self.settings(),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_args=self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+
+class ChatReply(ChoicesReply):
+    def __init__(self, body: ChatBody, turn: Turn, model: str, vocabulary: Vocabulary) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, body.siblings(turn.request), {"id": new_id("chatcmpl-"), "object": kind, "model": model})
+        self._parsers, self._vocabulary = [turn.parser() for _ in self.requests], vocabulary
+
+    def _said(self, piece: Piece, first: bool) -> Json:
+        parser = self._parsers[piece.number]
+        events = [*parser.feed(piece.text), *(parser.finish() if piece.finish_reason else ())]
+        message = ({"role": "assistant"} if first else {}) | _message(events, streamed=self.streamed)
+        said: Json = {"delta" if self.streamed else "message": message}
+        if piece.finish_reason == "stop" and parser.called:
+            said["finish_reason"] = "tool_calls"
+        if self.requests[piece.number].logprobs is not None:
+            said["logprobs"] = {"content": self._logprobs(piece, first)}
+        return said
+
+    def _logprobs(self, piece: Piece, first: bool) -> list[Json]:
+        def entry(token: int, logprob: float, place: int) -> Json:
+            data, name = self._vocabulary.utf8(token, first=first and not place), self._vocabulary.name(token)
+            ends = piece.finish_reason == "stop" and place == len(piece.token_ids) - 1
+            if data is None and self._body.skip_special_tokens is False and not ends:
+                data = name.encode()
+            if data is None:
+                return {"token": name, "logprob": logprob, "bytes": None}
+            return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
+
+        return [
+            entry(token, known.logprob, place) | {"top_logprobs": [entry(*other, place) for other in known.top]}
+            for place, (token, known) in enumerate(zip(piece.token_ids, piece.likelihoods, strict=True))
+        ]
+
+
+def _message(events: Iterable[Event], *, streamed: bool) -> Json:
+    """Or a stream's delta. Clients join the strings of deltas, so a call's id and name come only once."""
+    content, reasoning, calls = "", "", dict[int, Json]()
+    for event in events:
+        match event:
+            case Content():
+                content += event.text
+            case Reasoning():
+                reasoning += event.text
+            case CallStart():
+                function = {"name": event.name, "arguments": ""}
+                calls[event.index] = {"id": call_id(), "type": "function", "function": function}
+            case Arguments():
+                calls.setdefault(event.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+    message: Json = {"content": None if calls and not content else content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [({"index": index} if streamed else {}) | call for index, call in calls.items()]
+    return message

@@ -1,0 +1,82 @@
+"""What the two completion routes share: a list of choices. A whole answer is one piece, so streams share this code."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from pipeline.serve.clients import sibling, unsupported
+from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, schema_of
+from pipeline.serve.openai.errors import Error
+from pipeline.serve.openai.reply import Reply, event
+from pipeline.serve.service import Piece
+from pipeline.spec.work import GenerateRequest
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChoicesBody(Decoding, kw_only=True):
+    n: Annotated[int, Meta(ge=1)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    response_format: Json | None = None
+    return_token_ids: bool = False
+
+    def settings(self) -> Json:
+        settings = super().settings()
+        if self.response_format is not None:
+            settings["response_format"] = schema_of(self.response_format, "response_format")
+        return settings
+
+    def siblings(self, request: GenerateRequest) -> list[GenerateRequest]:
+        """The `n` requests for one prompt."""
+        if self.n > 1 and request.generation.num_beams > 1:
+            cause = f"n={self.n} is not supported with beam search, which gives only its best beam"
+            raise unsupported("n", f"{cause}. Drop one.")
+        return [replace(request, stream=self.stream, generation=sibling(request.generation, n)) for n in range(self.n)]
+
+
+class ChoicesReply(Reply):
+    def __init__(self, body: ChoicesBody, requests: Sequence[GenerateRequest], head: Json) -> None:
+        super().__init__(requests, streamed=body.stream, n=body.n)
+        self._body, self._head = body, head | {"created": int(time.time())}
+        self._begun: set[int] = set()
+
+    def whole(self, answers: Sequence[Piece]) -> Json:
+        return self._envelope(list(map(self.choice, answers)), usage=True)
+
+    def events(self, piece: Piece) -> bytes:
+        return event(self._envelope([self.choice(piece)], usage=False))
+
+    def closing(self) -> bytes:
+        return event(self._envelope([], usage=True)) + _DONE if self._body.stream_options.include_usage else _DONE
+
+    def failure(self, error: Error) -> bytes:
+        return event(error.body()) + _DONE
+
+    def _envelope(self, choices: Sequence[Json], *, usage: bool) -> Json:
+        counts = {
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.output_tokens,
+            "total_tokens": self.usage.prompt_tokens + self.usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
+        }
+        return self._head | {"choices": choices, "usage": counts if usage else None}
+
+    def choice(self, piece: Piece) -> Json:
+        prompt, first = self.requests[piece.number].token_ids, piece.number not in self._begun
+        self._begun.add(piece.number)
+        self.count(piece)
+        choice: Json = {"index": piece.number, "finish_reason": piece.finish_reason, "logprobs": None}
+        if self._body.return_token_ids:
+            choice |= {"token_ids": piece.token_ids} | ({"prompt_token_ids": prompt} if first else {})
+        return choice | self._said(piece, first)
+
+    @abstractmethod
+    def _said(self, piece: Piece, first: bool) -> Json:
+        """The fields of a choice in which the routes differ."""

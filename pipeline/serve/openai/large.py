@@ -1,0 +1,53 @@
+"""Large bodies take turns, and are kept from holding the interpreter's lock, for which every other client waits."""
+
+import asyncio
+import gc
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pipeline.models import tokenizer
+from pipeline.system.processes import Call
+
+T = TypeVar("T")
+LARGE_BYTES = 2**17
+
+
+class LargeBodies:
+    def __init__(self, tokenizer_files: Mapping[str, bytes], logs: Path) -> None:
+        self._files, self._log, self._turns = dict(tokenizer_files), logs / "tokenizer.log", ThreadPoolExecutor(1)
+
+    async def in_turn(self, work: Callable[[], T]) -> T:
+        def uncollected() -> T:
+            """A million small lists would set off one full collection after another, and none of them is garbage."""
+            gc.disable()
+            try:
+                return work()
+            finally:
+                gc.enable()
+
+        return await asyncio.get_running_loop().run_in_executor(self._turns, uncollected)
+
+    def tokenized(self, text: str, framed: bool) -> msgspec.Raw:
+        """In a process of its own: it takes 400 times the text's size, and freeing that would stop this one."""
+        with Call(f"{__name__}:_tokenize", (self._files, text, framed), "The tokenizer", self._log, {}) as call:
+            return msgspec.Raw(call.recv())
+
+    def close(self) -> None:
+        self._turns.shutdown(wait=False, cancel_futures=True)
+
+
+def tokenized(words: tokenizer.Tokenizer, text: str, framed: bool) -> dict[str, object]:
+    """The body that /tokenize answers with."""
+    tokens = words.encode(text, framed=framed)
+    return {"tokens": tokens, "count": len(tokens)}
+
+
+def _tokenize(asked: tuple[Mapping[str, bytes], str, bool], _: object) -> bytes:
+    os.nice(19)  # the ranks come first
+    files, text, framed = asked
+    return msgspec.json.encode(tokenized(tokenizer.from_files(files), text, framed))
