@@ -11,8 +11,7 @@ from pipeline.errors import Refused
 from pipeline.models import families
 from pipeline.models import tokenizer as tokenizers
 from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
-from pipeline.models.fields import Fields
-from pipeline.models.fields import Unconvertible as Unconvertible
+from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.hub import open_folder
 from pipeline.models.outline import outline

@@ -15,7 +15,8 @@ from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
 from pipeline.forecast import forecast, load_of
 from pipeline.launch.planning import plan_launch
-from pipeline.models.resolve import Model, Unconvertible, resolve_model
+from pipeline.models.fields import Unconvertible
+from pipeline.models.resolve import Model, resolve_model
 from pipeline.planning import memory, reuse
 from pipeline.planning.disk import check_disk, check_writable
 from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
@@ -59,18 +60,26 @@ def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True)
 def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Problem]) -> Problem:
     """Another backend or dtype is offered only if its own plan has no problem but the others that are known."""
 
-    def works(fix: Fix) -> bool:
+    def obstacles(fix: Fix) -> list[Problem]:
         try:
             if _FAR_REACHING & fix.keys():
                 _decide(config.amended([cite(*each) for each in fix.items()]), None, with_prompts=False, here=False)
         except Refused as refusal:
-            return {each.cause for each in refusal.details} <= {each.cause for each in known if each is not problem}
-        return True
+            others = {each.cause for each in known if each is not problem}
+            return [each for each in refusal.details if each.cause not in others]
+        return []
 
     if not problem.fixes:
         return problem
-    if fixes := list(filter(works, problem.fixes)):
+    tried = [(fix, obstacles(fix)) for fix in problem.fixes]
+    if fixes := [fix for fix, left in tried if not left]:
         return problem._replace(fixes=fixes)
+    for fix, left in tried:
+        # Where only the hardware is too small or too old, that backend is still the way.
+        if "backend" in fix and problem.limit is None and all(each.limit for each in left):
+            there = " ".join(each.sentence() for each in left).removesuffix(".")
+            instead = f"With {cite('backend', fix['backend'])} only the hardware falls short. {there}"
+            return problem._replace(fixes=(), advice=". ".join(filter(None, [problem.advice, instead])))
     return problem._replace(fixes=(), advice=problem.advice or "Choose another model, or other hardware")
 
 

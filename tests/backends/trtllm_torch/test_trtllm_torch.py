@@ -96,6 +96,12 @@ def deepseek(tmp_path):
     return [f"model={tmp_path}", "model.weights=random", "hardware=h200", "parallel=tp8"]
 
 
+def test_a_refusal_says_when_only_the_hardware_keeps_this_backend_from_it(refusal, deepseek):
+    said = " ".join(refusal("plan", *deepseek, "parallel=tp2").split())
+    assert "With backend=trtllm_torch only the hardware falls short. The engine needs 3" in said
+    assert "needs sm90 or later" in " ".join(refusal("plan", *deepseek, "hardware=l4").split())
+
+
 def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refusal, deepseek):
     assert "Try backend=trtllm_torch." in refusal("plan", *deepseek)
     assert "backend=trtllm_torch reads such a folder" in refusal("plan", *deepseek, "hardware=l4")
