@@ -9,6 +9,8 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Generation
 
 NO_END = -1
+PENALTIES = ("frequency_penalty", "presence_penalty")
+WHOLE_PROMPT = {"prompt_ignore_length": 2**30}  # or those would count its tokens too. Upstream cuts this to its length
 
 
 def load_arguments(engine: EngineSpec) -> dict[str, Any]:
@@ -26,7 +28,7 @@ def load_arguments(engine: EngineSpec) -> dict[str, Any]:
     return arguments
 
 
-def sampling_arguments(generation: Generation) -> dict[str, Any]:
+def sampling_arguments(generation: Generation, *, cpp_sampler: bool = True) -> dict[str, Any]:
     """Those that `SamplingConfig` and `SamplingParams` both take, under the same names."""
     arguments: dict[str, Any] = {}
     if generation.num_beams > 1:
@@ -35,11 +37,26 @@ def sampling_arguments(generation: Generation) -> dict[str, Any]:
     elif generation.temperature:
         # With neither top_k nor top_p, it is greedy at any temperature.
         arguments |= {"temperature": generation.temperature, "top_k": generation.top_k, "top_p": generation.top_p}
+        arguments |= {"min_p": generation.min_p} if generation.min_p else {}
     else:
         arguments["top_k"] = 1
     if generation.repetition_penalty != 1:
         arguments["repetition_penalty"] = generation.repetition_penalty
+    # OpenAI subtracts these before it divides by the temperature, and the C++ sampler after.
+    scale = generation.temperature if generation.temperature and cpp_sampler else 1
+    if penalties := {name: penalty / scale for name in PENALTIES if (penalty := getattr(generation, name))}:
+        arguments |= penalties | WHOLE_PROMPT
     return arguments
+
+
+def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
+    """Upstream takes a number for every token."""
+    if not generation.logit_bias:
+        return {}
+    biases = [0.0] * vocab_size
+    for token, bias in generation.logit_bias.items():
+        biases[int(token)] = bias
+    return {"embedding_bias": biases}
 
 
 def generate_arguments(
@@ -61,4 +78,4 @@ def generate_arguments(
         "pad_id": max(end_id, 0),
         "random_seed": generation.seed,
     }
-    return arguments | sampling_arguments(generation), stop_words
+    return arguments | sampling_arguments(generation) | bias_arguments(generation, engine.model.vocab_size), stop_words

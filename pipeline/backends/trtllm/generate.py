@@ -30,6 +30,7 @@ def enqueue(
     **logits: bool,
 ) -> Any:
     """Straight to the runner's executor: its `generate` has one seed for a batch, and hides why a sequence ended."""
+    import torch
     from tensorrt_llm.bindings import executor
 
     sampling = dict(arguments)
@@ -39,6 +40,7 @@ def enqueue(
         max_tokens=sampling.pop("max_new_tokens"),
         end_id=sampling.pop("end_id"),
         pad_id=sampling.pop("pad_id"),
+        embedding_bias=torch.tensor(sampling.pop("embedding_bias")) if "embedding_bias" in sampling else None,
         sampling_config=executor.SamplingConfig(**sampling),
         output_config=executor.OutputConfig(exclude_input_from_output=True, **logits),
         stop_words=usable(stop_words, prompt) or None,

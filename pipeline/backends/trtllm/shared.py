@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator, Mapping
 
 from pipeline.backends import Backend
+from pipeline.backends.trtllm.arguments import PENALTIES
 from pipeline.backends.trtllm.memory import POOL_SHARE, Options, forecast, request_tokens, weight_bits
 from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
 from pipeline.config import Config
@@ -24,6 +25,8 @@ _OLDEST_SM = 80
 _EVENLY = ", and TensorRT-LLM splits only evenly"
 # The engine flow's models of these neither send nor receive between stages.
 _ONE_STAGE = ("baichuan", "chatglm", "glm", "gpt_neox", "phi3")
+# In 1.2, Triton's backend cannot leave the prompt out of the penalties, and passes min_p to another parameter.
+_NOT_THROUGH_TRITON = [f"generation.{name}" for name in (*PENALTIES, "min_p", "logit_bias")]
 # The names under which TensorRT-LLM's tools take what the Plan owns, by the setting that owns it.
 _OWNED = {
     "parallel.tp": "tp_size tensor_parallel_size",
@@ -66,6 +69,10 @@ class TensorRtLlm(Backend):
             key, other = "limits.max_seq_len", ("limits.max_beam_width", beams)
             fixes = [{key: window}, {"generation.num_beams": 1, "limits.max_beam_width": 1}]
             findings.add(Problem(cause, fixes, "", key, length, window, other=other))
+        if self.triton and config.settings.serve.name == "triton":
+            for key in config.changed(*_NOT_THROUGH_TRITON):
+                cause = f"is not supported by Triton's {self.triton.name} backend"
+                findings.add(config.problem(key, cause, {"serve": "openai"}, advice="Drop it"))
         self._note_pool(engine, device, findings)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
@@ -94,10 +101,6 @@ class TensorRtLlm(Backend):
         if beams > 1 and generation.length_penalty < 0:
             key = "generation.length_penalty"
             yield Problem("is negative, which TensorRT-LLM rejects", [{key: 0}], "", key, generation.length_penalty, 0)
-        for name in ("frequency_penalty", "presence_penalty", "logit_bias", "min_p"):
-            if value := getattr(generation, name):
-                key, fix = f"generation.{name}", getattr(Generation(), name)
-                yield Problem(f"is not supported with backend={self.name}", [{key: fix}], "", key, value)
         if beams > 1 and generation.stop:
             cause = "cannot be combined with {}: TensorRT-LLM's beam search sees tokens, not text"
             key, other = "generation.stop", "generation.num_beams"

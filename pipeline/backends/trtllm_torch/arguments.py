@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from packaging.version import Version
 
-from pipeline.backends.trtllm.arguments import NO_END, sampling_arguments
+from pipeline.backends.trtllm.arguments import NO_END, bias_arguments, sampling_arguments
 from pipeline.backends.trtllm.memory import Options, pool_tokens, token_budget
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
 from pipeline.config.schema import Settings
@@ -18,7 +18,7 @@ _DEFAULT_SAMPLER_SUFFICES = Version("1.3.0rc25")  # and the next release rejects
 
 
 def needs_sampler(engine: EngineSpec) -> bool:
-    """Whether the release's default sampler ignores a request's seed and repetition penalty."""
+    """Whether the release's default sampler ignores a request's seed, penalties and min_p."""
     release = engine.versions["tensorrt_llm"]
     return Version(LAST_WITH_ENGINES if release == "absent" else release) < _DEFAULT_SAMPLER_SUFFICES
 
@@ -46,7 +46,7 @@ def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
     return pinned | planned | options | {"kv_cache_config": cache}
 
 
-def request_arguments(generation: Generation, ending: Ending) -> dict[str, Any]:
+def request_arguments(generation: Generation, ending: Ending, engine: EngineSpec) -> dict[str, Any]:
     """For `SamplingParams`. Stop strings are not among them: the caller searches the text, and aborts."""
     end_id, *other_ends = sorted(ending.end_ids) or [NO_END]
     width = generation.num_beams
@@ -60,4 +60,5 @@ def request_arguments(generation: Generation, ending: Ending) -> dict[str, Any]:
         "detokenize": False,
         "seed": generation.seed,
     }
-    return arguments | beams | sampling_arguments(generation)
+    sampling = sampling_arguments(generation, cpp_sampler=needs_sampler(engine))
+    return arguments | beams | sampling | bias_arguments(generation, engine.model.vocab_size)

@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from pipeline.backends import Script
+from pipeline.backends.trtllm.arguments import PENALTIES, WHOLE_PROMPT
 from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
 from pipeline.backends.trtllm_torch.arguments import SAMPLER, has_only_a_shape, llm_arguments
 from pipeline.config import Config, settings_of
@@ -96,6 +97,8 @@ def _for_each_request(config: Config) -> str:
     generation = msgspec.structs.asdict(config.settings.generation)
     names = [name for name in generation if name == "temperature" or config.stated(f"generation.{name}")]
     fields: dict[str, Any] = {"max_tokens" if name == "max_new_tokens" else name: generation[name] for name in names}
+    if any(map(fields.get, PENALTIES)):
+        fields |= WHOLE_PROMPT
     if (beams := fields.pop("num_beams", 1)) > 1:
         fields |= {"use_beam_search": True, "best_of": beams}
     return (

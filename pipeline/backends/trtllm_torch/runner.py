@@ -48,7 +48,7 @@ class LlmRuntime(InFlightRuntime):
         self._heard: SimpleQueue[tuple[int, list[int], bool] | Exception] = SimpleQueue()
 
     def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
-        arguments = request_arguments(request.generation, ending)
+        arguments = request_arguments(request.generation, ending, self._engine)
         output = self._llm.generate_async(list(request.token_ids), self._params(**arguments), streaming=True)
         threading.Thread(target=self._listen, args=(ticket, output, arguments["end_id"]), daemon=True).start()
         return lambda: None if output.finished else output.abort()
@@ -80,7 +80,7 @@ class LlmRuntime(InFlightRuntime):
 
     def _greedy(self, prompt: Sequence[int], count: int, **wanted: bool) -> Any:
         generation = Generation(count, num_beams=self._engine.limits.max_beam_width)
-        arguments = request_arguments(generation, Ending(GenerateRequest((), generation), (), None))
+        arguments = request_arguments(generation, Ending(GenerateRequest((), generation), (), None), self._engine)
         return self._llm.generate_async(list(prompt), self._params(**arguments, **wanted)).result()
 
     def warm_up(self) -> None:

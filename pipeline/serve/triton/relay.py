@@ -9,9 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.backends import Tensor
+from pipeline.backends import Tensor, backend
 from pipeline.errors import Failed, Refused
 from pipeline.requests.messages import Unreadable, read_json
+from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.service import Busy, Piece, Service
 from pipeline.spec.work import GenerateRequest, PromptRow
@@ -20,6 +21,8 @@ from pipeline.text import MIB, first_line, nearest
 Rows = Mapping[str, list[list[Any]]]  # each tensor has a row for each prompt
 
 
+_NOT_ALWAYS_NATIVE = ("frequency_penalty", "presence_penalty", "min_p")
+_GUIDE_TYPE, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
 _SETTINGS = (
     Tensor("max_tokens", "INT32"),
     Tensor("beam_width", "INT32"),
@@ -28,6 +31,7 @@ _SETTINGS = (
     Tensor("top_p", "FP32"),
     Tensor("length_penalty", "FP32"),
     Tensor("repetition_penalty", "FP32"),
+    *(Tensor(name, "FP32") for name in _NOT_ALWAYS_NATIVE),
     Tensor("seed", "UINT64"),
     Tensor("random_seed", "UINT64"),  # its name in older releases
     Tensor("ignore_eos", "BOOL"),
@@ -38,6 +42,8 @@ INPUTS = (
     *_SETTINGS,
     Tensor("stop_words", "STRING", (-1,)),
     Tensor("chat_template_kwargs", "STRING"),  # a JSON object
+    Tensor(_GUIDE_TYPE, "STRING"),
+    Tensor(_GUIDE, "STRING"),
     Tensor("stream", "BOOL"),
     Tensor("pad_id", "INT32"),
     # NVIDIA's sample clients always send these. They are accepted where they ask for nothing new.
@@ -70,9 +76,25 @@ def _request(row: Mapping[str, list[Any]], clients: ClientRequests, chat: bool) 
     if other := set(row.get("end_id", ())) - set(ends := clients.engine.end_token_ids):
         raise Refused(f"end_id={other.pop()} is not among the model's end tokens, {list(ends)}. Use stop_words.")
     asked = {name: row[name][0] for name, _, _ in _SETTINGS if name in row}
+    if native := backend(clients.engine.backend).triton:
+        lacking = {*_NOT_ALWAYS_NATIVE} - {tensor.name for tensor in native.inputs}
+        if name := min(filter(asked.get, lacking), default=None):
+            raise Refused(f"{name} is not supported by Triton's {native.name} backend. Drop it.")
+    asked |= _schema(row)
     if stops := [stop for stop in row.get("stop_words", ()) if stop]:
         asked["stop_words"] = stops
     return replace(clients.request(_prompt(row, chat), asked, chat=chat), stream=row.get("stream") == [True])
+
+
+def _schema(row: Mapping[str, list[Any]]) -> dict[str, Any]:
+    match row.get(_GUIDE_TYPE, [""])[0], row.get(_GUIDE, [""])[0]:
+        case "", "":
+            return {}
+        case "json", "":
+            return {"json_schema": ANY_OBJECT}
+        case "json_schema", guide if guide:
+            return {"json_schema": guide}
+    raise Refused(f"{_GUIDE_TYPE} takes json, or json_schema with the schema as {_GUIDE}. Give one of those.")
 
 
 def _prompt(row: Mapping[str, list[Any]], chat: bool) -> PromptRow:

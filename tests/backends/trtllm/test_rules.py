@@ -208,6 +208,8 @@ def test_what_upstream_would_reject(family, backend, name, mistake, cause, fix):
         "backend=trtllm_torch backend.options={tensor_parallel_size:2}",
         "backend=trtllm_torch backend.options={kv_cache_config:1}",
         "backend=trtllm_torch backend.options={sampler_type:auto} generation.repetition_penalty=2",
+        "backend=trtllm serve=triton generation.presence_penalty=1",
+        "backend=trtllm serve=triton generation.logit_bias.5=1",
         "backend=trtllm_torch dtype=bf16",
         "backend=trtllm_torch dtype=int8",
     ],

@@ -91,6 +91,19 @@ def test_each_generation_setting_and_scoring(own_llama, backend):
         with pytest.raises(pipeline.Refused, match="top_k=2000 exceeds TensorRT-LLM's 1,024"):
             tokens(temperature=1.0, top_k=2000)
 
+        # As OpenAI defines them: over the answer alone, and before the temperature.
+        how, expected = {"frequency_penalty": 2.0, "presence_penalty": 1.5, "logit_bias": {ids[1]: 12.0}}, []
+        for _ in range(NEW_TOKENS):
+            scores = np.array(own_llama.logits([*ids, *expected])[-1])
+            counts = np.bincount(np.array(expected, int), minlength=len(scores))
+            scores[ids[1]] += 12
+            expected.append(int(np.argmax(scores - 2 * counts - 1.5 * (counts > 0))))
+        assert 1 < expected.count(ids[1]) < NEW_TOKENS
+        assert list(tokens(**how, ignore_eos=True)) == expected != list(free)
+        assert list(tokens(**how, temperature=20.0, min_p=1.0, ignore_eos=True)) == expected
+        with pytest.raises(pipeline.Refused, match=f"schema cannot be enforced with backend={backend}"):
+            tokens(json_schema={"type": "object"})
+
         for scored in engine.score([ids, ids], logits=True):
             np.testing.assert_allclose(scored.logits, own_llama.logits(ids)[:-1], atol=1e-3)
 

@@ -16,6 +16,10 @@ class Sampling:
     temperature: float = 1.0
     seed: int = 0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt_ignore_length: int = 0
+    min_p: float = 0.0
     length_penalty: float = 0.0
     early_stopping: int = 1
 
@@ -26,8 +30,11 @@ class Sampling:
 class Request:
     """Iterating gives the beams, best first, after each step. `reason` is set before the last."""
 
-    def __init__(self, model, prompt, max_tokens, end_id, stop_words, sampling):
+    def __init__(self, model, prompt, max_tokens, end_id, stop_words, sampling, embedding_bias=None):
         vocab = model.config["vocab_size"]
+        self.bias = np.zeros(vocab) if embedding_bias is None else np.asarray(embedding_bias)
+        if self.bias.shape != (vocab,):
+            raise RuntimeError("The embedding bias shape is not as expected")
         if end_id is None or not -1 <= end_id < vocab:
             raise RuntimeError(f"EndId ({end_id}) is not within acceptable range [-1, {vocab}).")
         self.model, self.prompt, self.max_tokens, self.sampling = model, prompt, max_tokens, sampling
@@ -38,13 +45,16 @@ class Request:
         return self._search() if self.sampling.beam_width > 1 else self._sample()
 
     def _scores(self, tokens):
+        """In the order of batchApplyPenalty, in cpp/tensorrt_llm/kernels/penaltyKernels.cu."""
         logits = self.model(self.prompt + tokens)
         if not tokens:
             self.context_logits = logits
         self.generation_logits.append(logits[-1])
-        scores, seen = logits[-1, : self.vocab].astype(np.float64), list({*self.prompt, *tokens})
-        scores[seen] *= self.sampling.repetition_penalty ** -np.sign(scores[seen])
-        return scores / self.sampling.temperature
+        how, seen = self.sampling, list({*self.prompt, *tokens})
+        scores = (logits[-1, : self.vocab].astype(np.float64) + self.bias) / how.temperature
+        scores[seen] *= how.repetition_penalty ** -np.sign(scores[seen])
+        counts = np.bincount(np.array(self.prompt[how.prompt_ignore_length :] + tokens, int), minlength=self.vocab)
+        return scores - how.presence_penalty * (counts > 0) - how.frequency_penalty * counts
 
     def _stopped(self, tokens):
         """The prompt counts towards a stop word: cpp/tensorrt_llm/kernels/stopCriteriaKernels.cu, 0.14."""
@@ -58,6 +68,7 @@ class Request:
         while not self.reason:
             scores = self._scores(tokens)
             ranked = np.argsort(-scores)[: top_k or (None if top_p else 1)]
+            ranked = ranked[np.exp(scores[ranked] - scores.max()) >= self.sampling.min_p]
             chances = softmax(scores[ranked])
             chances = chances[: np.searchsorted(chances.cumsum(), top_p or 1) + 1]
             token = int(ranked[rng.choice(len(chances), p=chances / chances.sum())])

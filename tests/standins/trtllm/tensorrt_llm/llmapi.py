@@ -75,6 +75,11 @@ class SamplingParams:
     temperature: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
+    min_p: float | None = None
+    embedding_bias: torch.Tensor | list[float] | None = None
     length_penalty: float | None = None
     early_stopping: int | None = None
     return_context_logits: bool = False
@@ -176,13 +181,15 @@ class LLM:
         given["beam_width"] = width
         if self._shared_rng:
             given |= {"seed": self._shared_rng, "repetition_penalty": None}
+            given |= dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p"))
         sampling = Sampling(**{name: value for name, value in given.items() if value is not None})
         most = min(params.max_tokens, self._longest - len(inputs))
         words = [[token] for token in params.stop_token_ids or ()]
         # The start of a prompt that is found in the cache is not computed, and has no logits.
         reused = self._reuse and any(earlier[:1] == inputs[:1] for earlier in self._seen)
         self._seen.append(inputs)
-        return RequestOutput(Request(self._model, inputs, most, params.end_id, words, sampling), params, int(reused))
+        request = Request(self._model, inputs, most, params.end_id, words, sampling, params.embedding_bias)
+        return RequestOutput(request, params, int(reused))
 
     def shutdown(self):
         self._model = None

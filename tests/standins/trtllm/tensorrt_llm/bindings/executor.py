@@ -32,6 +32,7 @@ class Request:
     end_id: int | None = None
     pad_id: int | None = None
     stop_words: list[list[int]] | None = None
+    embedding_bias: torch.Tensor | None = None
     return_all_generated_tokens: bool = False
 
 
@@ -99,7 +100,15 @@ class Executor:
             yield Response(request_id, error_msg=error)
         prompt, wanted, sent = request.input_token_ids, request.output_config, 0
         most = min(request.max_tokens, self._longest - len(prompt))
-        work = decoding.Request(self._model, prompt, most, request.end_id, request.stop_words, request.sampling_config)
+        work = decoding.Request(
+            self._model,
+            prompt,
+            most,
+            request.end_id,
+            request.stop_words,
+            request.sampling_config,
+            request.embedding_bias,
+        )
         before = [] if request.streaming or wanted.exclude_input_from_output else prompt
         for beams in work:
             reason = FinishReason["CANCELLED" if request_id in self._cancelled else work.reason or "NOT_FINISHED"]
