@@ -178,6 +178,7 @@ def _intent(plan: Plan, name: Stage) -> str:
         how = count(generation.num_beams, "beam") if generation.num_beams > 1 else how
         return (
             f"up to {count(generation.max_new_tokens, 'new token')} · {how}"
+            + " · JSON schema" * bool(generation.json_schema)
             + " · prefix reuse" * plan.run_reuses_prefixes
         )
     return " · ".join(check.describe(plan.evaluation) for check in planned_checks(plan.evaluation))

@@ -100,7 +100,8 @@ def _path(key: str) -> list[str]:
 
 def _undotted(holder: str, mapping: Mapping[Any, Any]) -> Any:
     tree: Any = {}
-    for name, value in mapping.items():
+    for written, value in mapping.items():
+        name = str(written) if holder == "generation.logit_bias" else written  # as `generation.logit_bias.5` has it
         tree = _with_entry(tree, _path(f"{holder}.{name}")[1:] if "." in str(name) else [name], value)
     return tree
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -11,15 +11,21 @@ from llguidance import LLMatcher
 
 from pipeline.config.json_schema import KEY
 from pipeline.errors import Problem
-from pipeline.runtime.constraints import schema_grammar
+from pipeline.runtime.constraints import EXACT, schema_grammar
 from pipeline.spec.work import Generation
 from pipeline.text import shortened
 
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 SUBJECT = "The JSON schema"
+_DEEPEST = 100  # llguidance's JSON reader gives up a little further on
 _WRAPPERS = ("schema", "json_schema", "parameters")
 _SHAPING = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_HUGE_COUNT = re.compile(r'"(m(?:in|ax)(?:Items|Properties))":(?:\d{5}|[\d.]+e\+)')
+_OTHER_KEYWORDS = frozenset(
+    "$schema $dynamicRef $recursiveRef additionalItems additionalProperties contains dependencies dependentRequired "  # noqa: SIM905
+    "dependentSchemas exclusiveMaximum exclusiveMinimum format if maximum maxItems maxLength maxProperties minimum "
+    "minItems minLength minProperties multipleOf not pattern patternProperties prefixItems propertyNames required "
+    "unevaluatedItems unevaluatedProperties uniqueItems".split()
+)
 # Where llguidance's words name no keyword, or advise an option that would stop enforcing it.
 _CAUSES = {
     "coerce_one_of": 'the cases of "oneOf" may overlap, which only "anyOf" allows',
@@ -33,10 +39,14 @@ _CAUSES = {
 def unenforceable(text: str) -> str | None:
     """Why no grammar can hold an answer to this schema, as the rest of a sentence that names it."""
     schema = json.loads(text)
+    if _depth(schema) > _DEEPEST:
+        return f"is nested over {_DEEPEST} levels deep. Flatten it with $defs"
     if not _SHAPING & schema.keys() and (inner := [key for key in _WRAPPERS if isinstance(schema.get(key), dict)]):
         return f'would allow any JSON, since "{inner[0]}" is no keyword. Give only what is under "{inner[0]}"'
-    if (huge := _HUGE_COUNT.search(text)) and version("llguidance").startswith("0."):  # it would run out of memory
-        return f"cannot be enforced: {huge[1]} is over 9,999. Lower it, or install llguidance 1.9"
+    if schema.keys() - {"title", "description"} and not (_SHAPING | _OTHER_KEYWORDS) & schema.keys():
+        return 'has no keyword, such as "type" or "properties", and would allow any JSON. Give a schema, not an example'
+    if gap := next(filter(None, (_gap(part) for part in _within(schema) if isinstance(part, dict))), None):
+        return f"cannot be enforced: {gap}. Remove or simplify that part"
     if not (error := LLMatcher.validate_grammar(schema_grammar(schema))):
         return None
     cause = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", error)
@@ -44,6 +54,41 @@ def unenforceable(text: str) -> str | None:
     cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
     cause = re.sub(r"Unimplemented keys: \[(.*?)\]", r"it uses \1", cause)
     return f"cannot be enforced: {shortened(cause, 240).rstrip('.')}. Remove or simplify that part"
+
+
+def _depth(schema: dict[str, Any]) -> int:
+    level: list[Any] = [schema]
+    depth = 0
+    while level:
+        level, depth = [inner for part in level for inner in _inner(part)], depth + 1
+    return depth
+
+
+def _within(value: Any) -> Iterator[Any]:
+    """A JSON value, and all that it holds."""
+    yield value
+    for inner in _inner(value):
+        yield from _within(inner)
+
+
+def _inner(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _gap(part: dict[str, Any]) -> str | None:
+    """What llguidance accepts in one object of a schema, and then does not hold an answer to."""
+    least, required, properties = (part.get(name) for name in ("minProperties", "required", "properties"))
+    if isinstance(least, int | float) and least > max(1, len(required) if isinstance(required, list) else 0):
+        return '"minProperties" is above the number that are required, and a repeated key would count twice'
+    for name in ("const", "enum"):
+        if any(isinstance(value, int) and abs(value) > EXACT for value in _within(part.get(name))):
+            return f'"{name}" has a whole number above 2^53, which would be rounded'
+    if isinstance(properties, dict) and re.search(r"[\x00-\x1f\x7f]", "".join(properties)):
+        return 'a name in "properties" has a control character, which JSON can spell in several ways'
+    for name in ("minItems", "maxItems", "maxProperties"):
+        if isinstance(most := part.get(name), int | float) and most > 10_000 and version("llguidance").startswith("0."):
+            return f'"{name}" is above 10,000, for which this old llguidance would run out of memory'
+    return None
 
 
 def schema_problems(generation: Generation) -> Iterator[Problem]:

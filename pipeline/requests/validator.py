@@ -65,9 +65,8 @@ class Validator:
             yield Problem(cause, [{key: width}, self.limits.raising(max_beam_width=beams)], "", key, beams, width)
         for name in _NOT_FOR_BEAMS if beams > 1 else ():
             if value := getattr(generation, name):
-                other, fix = f"generation.{name}", getattr(Generation(), name)
                 cause = "cannot be combined with {}: beam search ranks by the model's own probabilities"
-                yield Problem(cause, [{key: 1}, {other: fix}], "", key, beams, other=(other, value))
+                yield Problem(cause, [{key: 1}], "Drop that", key, beams, other=(f"generation.{name}", value))
         if strays := [token for token in generation.logit_bias or () if not _is_id(token, vocabulary)]:
             cause = f"has {strays[0][:40]}, but its keys are token ids, which run from 0 to {vocabulary - 1}."
             yield Problem(cause, key="generation.logit_bias", subject="logit_bias", limit=vocabulary - 1)
@@ -86,7 +85,8 @@ class Validator:
         elif not Spelling(self.tokenizer).is_known:
             yield Problem(f"{cannot}: the tokenizer is neither byte-level BPE nor SentencePiece", (), "Drop it")
         elif not self.end_token_ids:
-            yield Problem(f"{cannot}: the model has no end token", (), "Set eos_token_id in its config.json")
+            advice = "Use published weights, with an eos_token_id in their config.json"
+            yield Problem(f"{cannot}: the model has no end token", (), advice)
 
     def encoder(self, settings: PromptSettings) -> Encoder:
         if settings.chat is True and self.tokenizer and not self.tokenizer.has_chat:

@@ -17,12 +17,23 @@ from pipeline.spec.work import GenerateRequest
 
 # Fixed spacing: logits that favour a line end would never leave free whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+EXACT = 2**53  # the largest whole number up to which a double holds every one
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """A schema as the body of a Lark rule. Its own `x-guidance`, which could switch checks off, is replaced."""
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING}, ensure_ascii=False)}"
+    safe = json.loads(json.dumps(schema), object_hook=_with_safe_bounds)
+    return f"%json {json.dumps(safe | {'x-guidance': _SPACING}, ensure_ascii=False)}"
+
+
+def _with_safe_bounds(part: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as doubles, and would round a bound such as 2**63 - 1 outwards."""
+    for name, inwards in _BOUNDS.items():
+        if type(bound := part.get(name)) is int and abs(bound) > EXACT:
+            part[name] = bound + inwards * (abs(bound) >> 50)
+    return part
 
 
 def schema_grammar(schema: dict[str, Any]) -> str:
@@ -94,6 +105,6 @@ class Constraint:
         if self._matcher.is_accepting() if token in self._end_ids else self._matcher.consume_token(token):
             return token
         self.broken = True
-        cause = re.split(r"[\n:]", self._matcher.get_error())[0]  # what follows may quote the answer
+        cause = ":".join(re.split(r"[\n;{'\"]", self._matcher.get_error())[0].split(":")[:2])  # the rest may quote text
         print(f"An answer was cut short, since its grammar could not go on: {cause}", file=sys.stderr, flush=True)
         return self._end_ids[0]

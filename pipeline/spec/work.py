@@ -84,6 +84,9 @@ class Generation(Frozen, frozen=True):
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0  # Sampling drops tokens below this share of the best's probability.
     json_schema: Annotated[str, Meta(min_length=1)] | None = None  # A JSON Schema file that every answer follows.
 
+    def __hash__(self) -> int:
+        return hash((self.max_new_tokens, self.temperature, self.seed))  # a mapping has no hash
+
 
 class Prompt(Frozen, frozen=True):
     content: str | Chat

@@ -13,6 +13,7 @@ import transformers
 from llguidance import LLMatcher
 
 from pipeline.models import tokenizer
+from pipeline.runtime.constraints import Constraint, schema_grammar, vocabulary
 from pipeline.runtime.groups import group_for
 from pipeline.runtime.sampling import choose
 from pipeline.spec.work import GenerateRequest, Generation
@@ -115,6 +116,33 @@ def test_every_answer_ends_and_validates(kind, favourite):
         jsonschema.validate(json.loads(got.text), SCHEMA)
         texts.add(got.text)
     assert len(texts) > 6
+
+
+@pytest.mark.parametrize("bound", [2**63 - 1, 2**53 + 3, 10**18 - 1])
+def test_a_bound_that_no_double_holds_is_not_passed(bound):
+    def allows(number):
+        grammar = schema_grammar({"type": "integer", "minimum": 0, "maximum": bound})
+        constraint = Constraint(grammar, vocabulary(words("bytes"), tiny.VOCAB), [tiny.EOS])
+        for token in (*words("bytes").encode(str(number), framed=False), tiny.EOS):
+            constraint.take(token)
+        return not constraint.broken
+
+    assert (allows(bound - 10_000), allows(bound + 1)) == (True, False)
+
+
+def test_constrained_and_free_requests_share_a_batch():
+    model, words_ = Model(tiny.VOCAB, (tiny.EOS,)), words("bytes")
+    engine = Engine(model, batch=6, tokenizer=words_)
+    schemas = [None, {"enum": ["a dog", 12]}, None, {"type": "string", "maxLength": 4}, {"type": "boolean"}, None]
+    for ticket, schema in enumerate(schemas):
+        how = Generation(28 if schema else 9, json_schema=schema and json.dumps(schema))
+        engine.scheduler.submit(ticket, GenerateRequest((ticket + 5,), how))
+    answers = dict(engine.drain())
+    for ticket, schema in enumerate(schemas):
+        if schema:
+            jsonschema.validate(json.loads(answers[ticket].text), schema)
+        else:
+            assert answers[ticket].token_ids == model.generate([ticket + 5], Generation(9))
 
 
 def test_a_grammar_that_cannot_go_on_is_no_clean_stop(capsys):

@@ -72,13 +72,24 @@ def _for_transformers(model):
 class Engine:
     """A scheduler, and the forward step that it drives. Slots keep stale entries, as a real cache's do."""
 
-    def __init__(self, model, batch=1, beams=1, chunk=MAX_SEQ_LEN, picked=MAX_SEQ_LEN, reuse=None, speculator=None):
+    def __init__(
+        self,
+        model,
+        batch=1,
+        beams=1,
+        chunk=MAX_SEQ_LEN,
+        picked=MAX_SEQ_LEN,
+        reuse=None,
+        speculator=None,
+        tokenizer=None,
+    ):
         small_steps = type("SmallSteps", (Limits,), {"chunk": chunk, "picked": picked})
         self.limits = small_steps(batch, MAX_SEQ_LEN, MAX_SEQ_LEN, beams)
         self.model, self.steps = model, []
         self._cache = [[0] * MAX_SEQ_LEN for _ in range(batch * beams)]
         engine = SimpleNamespace(rope_switch=None, limits=self.limits, end_token_ids=model.end_ids)
-        self.scheduler = Scheduler(self.forward, engine, None, chunk, _TOP_K, reuse, speculator)
+        engine.model = SimpleNamespace(vocab_size=model.vocab)
+        self.scheduler = Scheduler(self.forward, engine, tokenizer, chunk, _TOP_K, reuse, speculator)
 
     def forward(self, step):
         check_step(step, self.limits, self.limits.chunk)

@@ -63,6 +63,11 @@ class Speed(Check):
         conditions = {"hardware.name": str(engine.target or f"{host_cores()} cores of {processor()}")}
         if scenario := _scenario(planning, *lengths) if lengths else None:
             conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
+            if generation.json_schema:
+                planning.findings.notes.append(
+                    "The scenario's answers have a fixed length, so it is timed without generation.json_schema. "
+                    "To time decoding under the schema, drop the scenario."
+                )
         else:
             conditions |= {"prompts": prompts_digest(prompts)} | as_conditions("generation", generation)
             if config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:

@@ -21,6 +21,7 @@ from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
 
 _PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
+_PASSED_ON |= {"min_p", "frequency_penalty", "presence_penalty"}
 _BOOTSTRAP_SAMPLES = 1000  # for the standard errors of metrics that are not means
 
 
