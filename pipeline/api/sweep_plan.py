@@ -38,7 +38,7 @@ class SweepPlan:
 
     def artifacts(self, stage: Stage) -> set[str]:
         """The distinct folders that the stage will make."""
-        stages = (point.plan.stages[stage] for point in self.points if point.plan)
+        stages = (each.stages[stage] for point in self.points if point.plan for each in point.plan.builds)
         return {each.path for each in stages if each.action == "build" and each.path}
 
 

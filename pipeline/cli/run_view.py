@@ -115,6 +115,8 @@ def _savings(metrics: Mapping[str, float]) -> Iterator[Line]:
     if ACCEPTANCE_RATE.name in metrics:
         guessed = count(int(metrics[GUESSED_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
+    elif GUESSED_TOKENS.name in metrics:
+        yield Line("guesses", "none were made: no request ran alone for long, or none would have paid")
     if cached := int(metrics.get(CACHED_TOKENS.name, 0)):
         yield Line("prefixes", f"{count(cached, 'prompt token')} reused")
 

@@ -45,6 +45,7 @@ class Config:
     prompts: GivenPrompts | None = None  # already read
     now: datetime | None = None  # the one moment that a chat template prints in all the points of a sweep
     shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # by one command's points
+    config_dirs: Sequence[str] = ()
 
     def once(self, question: Hashable, work: Callable[[], T]) -> T:
         """What is slow to find out is asked once for all the points of a sweep, and all amendments of a config."""

@@ -62,6 +62,7 @@ def compose(
         job,
         [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
         shared=draft.invocation.shared,
+        config_dirs=config_dirs,
     )
 
 

@@ -176,6 +176,8 @@ class Draft:
             if (name := self._resolved(name)) is None:
                 return
             is_source, name = group == "model" and isinstance(name, str) and "/" in name, escaped(name)
+        if str(name).lower() == "false" and "off" in self.presets.options(group):  # as YAML reads `off`
+            name = "off"
         if isinstance(name, Mapping):
             yield replace(pick.layer, values=flatten(name, f"{group}."))
         elif name is None or (name == "null" and group not in GROUPS):

@@ -73,9 +73,12 @@ class Timings:
         return {"requests": self.requests, "input_tokens": self._input_tokens, "output_tokens": self._output_tokens}
 
     def savings(self, plan: Plan) -> dict[str, float]:
-        guesses = {GUESSED_TOKENS.name: self._guessed, ACCEPTANCE_RATE.name: self._accepted / max(1, self._guessed)}
-        reused: dict[str, float] = {CACHED_TOKENS.name: self.cached} if plan.prefix_reuse else {}
-        return reused | (guesses if plan.speculation else {})
+        saved: dict[str, float] = {CACHED_TOKENS.name: self.cached} if plan.prefix_reuse else {}
+        if plan.speculation:
+            saved[GUESSED_TOKENS.name] = self._guessed
+        if self._guessed:
+            saved[ACCEPTANCE_RATE.name] = self._accepted / self._guessed
+        return saved
 
     def figures(self) -> dict[str, float]:
         figures = {

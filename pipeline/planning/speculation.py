@@ -1,5 +1,6 @@
 """What guesses for the engine: nothing, the text itself, or a draft engine that is planned like any other."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from dataclasses import replace as changed
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend, backend, default_backend
 from pipeline.config import Config
-from pipeline.config.compose import compose
+from pipeline.config.compose import Base, compose
 from pipeline.config.schema import DtypeSettings, ModelSettings, ParallelSettings, Settings
 from pipeline.errors import Problem, Refused
 from pipeline.models import checkpoint
@@ -26,6 +27,7 @@ from pipeline.text import size
 _OFF, _NGRAM = {"speculate": "off"}, {"speculate": "ngram"}
 _BITS = {"int4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}
 _PADDING = 0.01  # of a vocabulary: the sizes of one family differ by less, in rows that no token has
+_IN_A_PRESET = "Set those in a preset of the draft's own, conf/model/NAME.yaml, and give speculate.model=NAME"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ def plan_drafting(
     findings.notes += config.idle(
         f"with speculate={settings.name}", *(f"speculate.{name}" for name in unread[settings.name].split())
     )
+    if settings.engine and settings.name in ("self", "draft"):
+        built = "dtype" if settings.name == "self" else "dtype model"
+        findings.notes += config.idle("with speculate.engine", *(f"speculate.{name}" for name in built.split()))
     if settings.name != "off" and not chosen.stepped:
         cause = f"cannot be used: backend={chosen.name} has a scheduler of its own"
         raise Refused(Problem(cause, [_OFF, _stepped(chosen)], key="speculate", value=settings.name))
@@ -85,29 +90,34 @@ def plan_drafting(
         return None
     if settings.engine:
         return _given(config, settings.engine, model)
+    if given and (library := given.spec.options.get("library")):  # one rank loads both
+        alike = replace(config.settings.backend, library=library)
+        config = changed(config, settings=replace(config.settings, backend=alike))
     if settings.name == "self":
         return _narrower(config, chosen, _published(config, model) if given else model, device, findings)
     if not settings.model:
-        advice = "Name a smaller model that has the same tokenizer"
-        raise Refused(Problem("speculate=draft needs speculate.model", [{"speculate": "self"}], advice))
+        narrow = model.scheme or (given.spec.precision if given else config.settings.dtype.weights) in _BITS
+        advice, fix = "Name a smaller model that has the same tokenizer", _NGRAM if narrow else {"speculate": "self"}
+        raise Refused(Problem("speculate=draft needs speculate.model", [fix], advice))
     return _smaller(config, chosen, model, settings.model, device, findings)
 
 
 def check_draft(config: Config, drafting: Drafting, target: EngineSpec, device: Device, findings: Findings) -> None:
-    draft, key = drafting.beside(target), "speculate.engine" if drafting.given else "speculate.name"
-    if drafting.shares_cache and _BITS.get(draft.precision, 16) >= _BITS.get(target.precision, 16):
-        cause = f"speculate=self needs an engine narrower than {target.precision}, and would have {draft.precision}"
-        findings.add(Problem(cause, [_NGRAM], "Use speculate=draft with a smaller speculate.model"))
+    draft, chosen = drafting.beside(target), backend(target.backend)
+    if drafting.given and (lacking := _unlike(draft, target, drafting.shares_cache)):
+        settings = config.settings.speculate
+        instead = "Drop it" if settings.name == "self" or settings.model else "Give speculate.model in its place"
+        findings.add(config.problem("speculate.engine", f"must have {lacking}", advice=f"{instead}, to build one"))
         return
-    wanted = (target.parallel, target.limits, target.model, target.checkpoint.dtype)
-    has = (draft.parallel, draft.limits, draft.model, draft.checkpoint.dtype)
-    if draft.backend != target.backend or (has != wanted if drafting.shares_cache else draft.parallel.world_size > 1):
-        needs = "model, layout, limits and backend" if drafting.shares_cache else "backend, and one rank"
-        findings.add(config.problem(key, f"must have the engine's {needs}", advice="Drop it to build one that has"))
+    if drafting.shares_cache and _bits(draft.precision) >= (bits := _bits(target.precision)):
+        cause = f"speculate=self needs an engine narrower than {target.precision}, and would have {draft.precision}"
+        narrowest = _narrowest(chosen, device)
+        narrower = [{"speculate.dtype": narrowest}] * (_bits(narrowest) < bits and not drafting.given)
+        findings.add(Problem(cause, [*narrower, _NGRAM], "Use speculate=draft with a smaller speculate.model"))
         return
     own = Findings()
     engine = str(drafting.given.path) if drafting.given else None
-    backend(draft.backend).check(changed(config, settings=replace(config.settings, engine=engine)), draft, device, own)
+    chosen.check(changed(config, settings=replace(config.settings, engine=engine)), draft, device, own)
     findings.add(*(_of_the_draft(problem) for problem in own.refusal().details))
     findings.obstacles += [each for each in own.obstacles if each not in findings.obstacles]
 
@@ -132,18 +142,41 @@ def _of_the_draft(problem: Problem) -> Problem:
     return Problem(f"The draft: {problem._replace(fixes=(), advice='').sentence().rstrip('.')}", [_NGRAM])
 
 
-def _weights(config: Config, chosen: Backend, device: Device) -> str:
-    if (stated := config.settings.speculate.dtype) != "auto":
-        return stated
+def _unlike(draft: EngineSpec, target: EngineSpec, shares_cache: bool) -> str:
+    """What a draft that was given would need in order to run in the target's ranks."""
+
+    def traits(engine: EngineSpec) -> dict[str, object]:
+        loaded = {"backend": engine.backend, "backend.library": engine.options.get("library")}
+        shape = {"model": engine.model, "layout": engine.parallel, "limits": engine.limits}
+        return {**loaded, **shape, "dtype.compute": engine.checkpoint.dtype} if shares_cache else {**loaded}
+
+    if differing := next((name for name, value in traits(target).items() if traits(draft)[name] != value), None):
+        return f"the engine's {differing}"
+    return "one rank" * (not shares_cache and draft.parallel.world_size > 1)
+
+
+def _bits(precision: str) -> int:
+    return _BITS.get(precision, 16)
+
+
+def _narrowest(chosen: Backend, device: Device) -> str:
     return "int8" if device.sm and device.sm < chosen.int4_sm else "int4"
 
 
+def _weights(config: Config, chosen: Backend, device: Device) -> str:
+    return _narrowest(chosen, device) if (stated := config.settings.speculate.dtype) == "auto" else stated
+
+
+def _reworded(said: str) -> str:
+    """What was said of a model or an engine, with the keys that name a draft's."""
+    return re.sub(r"(?<![\w./-])(?:(engine|model)(?==)|(model)\.source\b)", r"speculate.\1\2", said)
+
+
 def _given(config: Config, folder: str, target: Model) -> Drafting:
-    own = Findings()
     try:
-        given = open_engine(changed(config, settings=Settings(), origins={}), folder, own)
+        given = open_engine(changed(config, settings=Settings(), origins={}), folder, Findings())
     except Refused as refusal:
-        raise Refused(*(each.replace("engine=", "speculate.engine=") for each in refusal.problems)) from None
+        raise Refused(*map(_reworded, refusal.problems)) from None
     _check_vocabulary(config, "speculate.engine", given.model, target)
     return Drafting(given.model, lambda _: given.spec, config.settings.speculate.name == "self", given)
 
@@ -152,9 +185,12 @@ def _published(config: Config, built: Model) -> Model:
     """The model that an engine was built from, since its draft is built from that too."""
     if built.weights == RANDOM_WEIGHTS:
         return built
-    source, own = built.source, Findings()
+    source = built.source
+    described = ModelSettings(
+        source.name, source.revision, adapter=source.adapter, variant=built.spec.variant or "auto"
+    )
     try:
-        model = resolve_once(config, ModelSettings(source.name, source.revision, adapter=source.adapter), own)
+        model = resolve_once(config, described, Findings())
     except Refused:
         model = None
     if not model or (model.weights, model.adapter) != (built.weights, built.adapter):
@@ -179,19 +215,15 @@ def _narrower(config: Config, chosen: Backend, model: Model, device: Device, fin
 
 
 def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: Device, findings: Findings) -> Drafting:
-    own = Findings()
+    own, kind = Findings(), "random" if target.weights == RANDOM_WEIGHTS else "pretrained"
     try:
-        named = "/" in name or absolute(name).is_dir()
-        described = ModelSettings(name) if named else compose([f"model={name}"]).settings.model
-        described = replace(described, weights="random" if target.weights == RANDOM_WEIGHTS else "pretrained")
-        model = resolve_once(config, described, own)
+        described = config.once(("draft", name), lambda: _described(config, name))
+        model = resolve_once(config, replace(described, weights=kind), own)
         own.check()
     except Refused as refusal:
-        said = " ".join(each._replace(fixes=(), advice="").sentence() for each in refusal.details)
-        said = said.replace("model.source", "speculate.model").rstrip(".")
-        raise Refused(config.problem("speculate.model", f"cannot be used. {said}", _NGRAM)) from None
-    findings.obstacles += [(stage, problem) for stage, problem in own.obstacles if stage == "convert"]
+        raise Refused(*(_unusable(config, each) for each in refusal.problems)) from None
     _check_vocabulary(config, "speculate.model", model, target)
+    findings.obstruct("convert", *(_unusable(config, each.sentence()) for at, each in own.obstacles if at == "convert"))
     weights = _weights(config, chosen, device)
     dtype = DtypeSettings(weights="auto" if model.scheme or weights == "float" else weights)  # type: ignore[arg-type]
     alone = changed(config, settings=replace(config.settings, dtype=dtype, parallel=ParallelSettings()), origins={})
@@ -204,6 +236,20 @@ def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: 
     return Drafting(model, beside, shares_cache=False)
 
 
+def _described(config: Config, name: str) -> ModelSettings:
+    if "/" in name or absolute(name).is_dir():
+        return ModelSettings(name)
+    return compose([f"model={name}"], config.config_dirs, Base({})).settings.model
+
+
+def _unusable(config: Config, said: str) -> Problem:
+    """`said` is about the draft's model, as if it were the main one."""
+    said, cited = _reworded(said).removesuffix("."), f"speculate.model={config.settings.speculate.model} "
+    cause = said.removeprefix(cited) if said.startswith(cited) else f"cannot be used. {said}"
+    advice = _IN_A_PRESET * bool(re.search(r"(?<![\w./-])model\.(tokenizer|trust_remote_code|variant|adapter)", said))
+    return config.problem("speculate.model", cause, _NGRAM, advice=advice)
+
+
 def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> None:
     advice = "Give a model that has the same tokenizer"
     ours, theirs = target.spec.vocab_size, draft.spec.vocab_size
@@ -212,9 +258,9 @@ def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> 
         raise Refused(config.problem(key, cause, _NGRAM, advice=advice))
     if not (draft.tokenizer and target.tokenizer) or UNAVAILABLE in (draft.weights, target.weights):
         return
+    guessed, meant = draft.tokenizer.token, target.tokenizer.token
     if draft.tokenizer_files != target.tokenizer_files:
-        for token in range(min(ours, theirs)):
-            guessed, meant = draft.tokenizer.token(token), target.tokenizer.token(token)
-            if guessed != meant:
-                cause = f"has another vocabulary: its token {token:,} is {guessed!r}, and the model's is {meant!r}"
-                raise Refused(config.problem(key, cause, _NGRAM, advice=advice))
+        differing = (token for token in range(min(ours, theirs)) if guessed(token) != meant(token))
+        if (at := config.once((draft.tokenizer, target.tokenizer), lambda: next(differing, None))) is not None:
+            cause = f"has another vocabulary: its token {at:,} is {guessed(at)!r}, and the model's is {meant(at)!r}"
+            raise Refused(config.problem(key, cause, _NGRAM, advice=advice))

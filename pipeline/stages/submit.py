@@ -25,13 +25,12 @@ _CANCEL_S = 15
 
 
 def is_worth_a_job(plan: Plan) -> bool:
-    return any(stage.action in ("build", "run") for stage in plan.stages.values())
+    return any(stage.action in ("build", "run") for each in plan.builds for stage in each.stages.values())
 
 
 def check_loadable(plan: Plan) -> None:
     """An engine that is kept up answers this process, so its driver cannot be sent away as a job."""
-    builds_for_gpu = plan.device.is_gpu and plan.stages["build"].action == "build"
-    if (job := plan.launch.job) and (not job.allocation or builds_for_gpu):
+    if (job := plan.launch.job) and (not job.allocation or slurm.builds_for_gpu(plan)):
         raise Refused(
             "launch=slurm keeps an engine up only inside an allocation, and builds for a GPU only on a node. "
             f"Get a shell on one with `salloc {' '.join(slurm.resources(plan, job))} srun --pty bash`."
@@ -85,15 +84,16 @@ def _output(folder: RunFolder) -> str:
 
 def _fetch(plan: Plan, observer: Observer) -> None:
     """Compute nodes often have no network."""
-    spec = plan.engine.checkpoint
     compared = plan.stages["evaluate"].action == "run" and plan.evaluation.parity
-    read = plan.stages["convert"].action == "build" or not plan.stages["build"].path  # some backends build nothing
-    if spec.weights != RANDOM_WEIGHTS and (read or compared):
-        model, _ = locate(plan.source, spec)
-        if missing := [name for name in weight_files(model) if not model.is_local(name)]:
-            observer.queued("fetching the weights, so that the job needs no network")
-        for name in missing:
-            model.fetch(name)
+    for each in plan.builds:
+        spec, stages = each.engine.checkpoint, each.stages
+        read = stages["convert"].action == "build" or not stages["build"].path  # some backends build nothing
+        if spec.weights != RANDOM_WEIGHTS and (read or (compared and each is plan)):
+            model, _ = locate(each.source, spec)
+            if missing := [name for name in weight_files(model) if not model.is_local(name)]:
+                observer.queued("fetching the weights, so that the job needs no network")
+            for name in missing:
+                model.fetch(name)
 
 
 def _hand_over(journal: Journal, job: SlurmJob) -> slurm.Submitted | slurm.Step:

@@ -165,6 +165,26 @@ def test_an_engine_is_not_kept_up_from_a_login_node(login_node, llama):
         pass
 
 
+@pytest.mark.long
+def test_a_draft_alone_is_worth_a_job_which_has_a_gpu_to_build_it(machine, cli, login_node, llama):
+    machine("l4")
+    words = ["build", llama.override, "hardware=l4", "limits.max_seq_len=128"]
+    cli(*words)
+    assert "submitted job 7" in cli(*words, "speculate=self", "launch=slurm", "launch.detach=true").out
+    assert "#SBATCH --gres=gpu:1\n" in Path("outputs/latest/job.sbatch").read_text()
+
+
+@pytest.mark.long
+def test_a_drafts_weights_are_fetched_before_the_job_too(login_node, hub, llama):
+    env, draft = hub.env | {"PATH": os.environ["PATH"]}, ["speculate=draft", "speculate.model=org/tiny"]
+    command("build", llama.override, *draft, "launch=slurm", "hardware=cpu", "launch.detach=true", env=env)
+    hub.asked.clear()
+    on_a_node = env | {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "localhost"}
+    outcome = command(executable=("sh", "outputs/latest/job.sbatch"), env=on_a_node)
+    assert (outcome.statuses[:2], hub.asked) == (["done", "done"], [])
+    assert len(list(Path("outputs/cache/engines").iterdir())) == 2
+
+
 def test_the_weights_are_fetched_before_the_job_which_then_needs_no_network(login_node, hub):
     env = hub.env | {"PATH": os.environ["PATH"]}
     said = command("convert", "model=org/tiny", "launch=slurm", "hardware=cpu", "launch.detach=true", env=env).out

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from omegaconf import OmegaConf
 
 import pipeline
+from pipeline.api.sweep_plan import plan_sweep
 from tests import tiny
+from tests.config.test_config import write
 from tests.models.test_varied_families import longrope
 from tests.tiny import PROMPTS
 
@@ -44,7 +47,7 @@ def plain(llama, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2", "pp2"])
 @pytest.mark.parametrize("mode", ["ngram", "self", "draft"])
-@pytest.mark.sample("self-tp2")
+@pytest.mark.sample("self-tp1")
 def test_answers_are_those_without_it(llama, small, plain, mode, layout):
     draft = [f"speculate.model={small.path}"] * (mode == "draft")
     assert answers(llama.override, f"speculate={mode}", f"parallel={layout}", *draft) == plain
@@ -76,6 +79,7 @@ def test_no_step_of_guesses_crosses_longropes_switch_or_the_engines_limit(tmp_pa
     assert rows[0] == rows[1]
 
 
+@pytest.mark.long
 def test_a_draft_is_built_cached_counted_and_replayed(cli, llama):
     words = [llama.override, *SAMPLED, "speculate=self", "speculate.dtype=int8"]
     without, planned = pipeline.plan(words[:-2]), pipeline.plan(words)
@@ -84,6 +88,7 @@ def test_a_draft_is_built_cached_counted_and_replayed(cli, llama):
     assert planned.draft.stages["build"].key == narrow.stages["build"].key
     assert planned.ranks[0].memory.weights == without.ranks[0].memory.weights + narrow.ranks[0].memory.weights
     assert planned.ranks[0].memory.kv_cache == without.ranks[0].memory.kv_cache
+    assert planned.ranks[0].memory.workspace < 1.2 * without.ranks[0].memory.workspace  # most is the process itself
 
     ran = cli("run", *words)
     assert "the same model in int8" in ran.out
@@ -103,8 +108,51 @@ def test_an_engine_that_is_given_gets_its_draft_built_or_given(cli, refusal, own
     other = cli("build", own_llama.override, "dtype=int4", "parallel=tp2").result["stages"]["build"]["path"]
     shutil.rmtree(own_llama.path)
     assert "no longer has the engine's weights" in refusal("run", *words)
-    assert "must have the engine's model, layout" in refusal("run", *words, f"speculate.engine={other}")
-    assert cli("run", *words, f"speculate.engine={draft}").rows == rows
+    assert "must have the engine's layout. Drop it" in refusal("run", *words, f"speculate.engine={other}")
+    said = refusal("run", *words, "speculate=draft", f"speculate.engine={other}")
+    assert "must have one rank. Give speculate.model in its place" in said
+    given = cli("run", *words, f"speculate.engine={draft}", "speculate.dtype=int8")
+    assert given.rows == rows
+    assert "speculate.dtype=int8 has no effect with speculate.engine" in given.out
+
+
+@pytest.mark.long
+def test_a_given_engines_draft_has_its_library(machine, cli, refusal, llama):
+    machine("l4")
+    words = [llama.override, "dtype.compute=float32", "limits.max_seq_len=128"]
+    engine = cli("build", *words, "backend.library=rtx").result["stages"]["build"]["path"]
+    for how in (["speculate=self"], ["speculate=draft", f"speculate.model={llama.path}"]):
+        assert pipeline.plan([f"engine={engine}", *how]).draft.engine.options["library"] == "rtx"
+    said = refusal("plan", *words, "speculate=draft", f"speculate.engine={engine}")
+    assert "must have the engine's backend.library" in said
+
+
+def test_a_given_engine_need_not_be_told_its_variant_again(cli, tmp_path):
+    model = tiny.chatglm(tmp_path / "glm", 3, rope_ratio=4)
+    tiny.edit_json(model.path / "config.json", _name_or_path="")
+    engine = cli("build", f"model={model.path}", "model.variant=chatglm3").result["stages"]["build"]["path"]
+    assert pipeline.plan([f"engine={engine}", "speculate=self"]).draft.engine.model.variant == "chatglm3"
+
+
+def test_a_draft_takes_its_own_model_settings_from_a_preset(refusal, llama, own_llama):
+    tiny.edit_json(own_llama.path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    words = [llama.override, "speculate=draft"]
+    assert "conf/model/NAME.yaml" in refusal("plan", *words, f"speculate.model={own_llama.path}")
+    write("mine/model/small.yaml", f"source: {own_llama.path}\ntokenizer: {llama.path}")
+    planned = pipeline.plan([*words, "speculate.model=small"], config_dirs=["mine"])
+    assert planned.draft.source.name == str(own_llama.path)
+
+
+def test_a_sweep_counts_the_drafts_that_it_will_build(llama):
+    planned = plan_sweep([llama.override, "speculate=off,self", "speculate.dtype=int4,int8"])
+    assert (len(planned.artifacts("convert")), len(planned.artifacts("build"))) == (1, 3)
+
+
+def test_a_run_that_guessed_nothing_has_no_acceptance_rate(cli, llama):
+    ran = cli("run", llama.override, "speculate=ngram", "generation.max_new_tokens=1")
+    assert ran.result["metrics"]["guessed_tokens"] == 0
+    assert "acceptance_rate" not in ran.result["metrics"]
+    assert "none were made" in ran.out
 
 
 def test_a_vocabulary_that_differs_is_refused(refusal, llama, own_llama, tmp_path):
@@ -130,7 +178,11 @@ def test_a_vocabulary_that_is_only_padded_otherwise_will_do(cli, llama, tmp_path
     ("words", "said"),
     [
         ("speculate=draft", "needs speculate.model"),
-        ("speculate=draft speculate.model=./nowhere", "speculate.model=./nowhere cannot be used"),
+        ("speculate=draft dtype=int4", "or try speculate=ngram"),
+        ("speculate=draft speculate.model=./nowhere", "speculate.model=./nowhere is not a folder"),
+        ("speculate=draft speculate.model=smolm2", "Did you mean speculate.model=smollm2?"),
+        ("speculate=self dtype=int8 speculate.dtype=int8", "try speculate.dtype=int4"),
+        ("speculate=self speculate.engine=.", "is given as speculate.model."),
         ("speculate=self dtype=int4", "narrower than int4"),
         ("speculate=self speculate.engine=nowhere", "speculate.engine=nowhere is not a folder"),
         ("speculate=ngram backend=trtllm hardware=l4", "Try speculate=off or backend=tensorrt"),
@@ -151,8 +203,21 @@ def test_the_draft_must_fit_beside_the_engine(refusal):
 
 
 @pytest.mark.parametrize(
-    "text", ["speculate: off", "speculate: {name: off}", "defaults:\n  - override /speculate: off\n  - _self_"]
+    "text",
+    [
+        "speculate: off",
+        "speculate: {name: off}",
+        "defaults:\n  - override /speculate: off\n  - _self_",
+        "vars: {how: off}\nspeculate: ${vars.how}",
+    ],
 )
 def test_yamls_off_is_a_name_here(llama, text):
     Path("quiet.yaml").write_text(f"{text}\n")
     assert pipeline.plan([llama.override, "recipe=quiet.yaml"]).speculation is None
+
+
+def test_yamls_off_is_a_name_from_python_and_in_a_search_space(llama):
+    assert pipeline.plan(OmegaConf.create(f"model: {llama.path}\nspeculate: off")).speculation is None
+    Path("space.yaml").write_text("hydra: {sweeper: {params: {speculate: [off, ngram]}}}")
+    points = plan_sweep([llama.override, "recipe=space.yaml"]).points
+    assert [bool(point.plan.speculation) for point in points] == [False, True]

@@ -96,8 +96,8 @@ def ids_of(length, seed=0):
     return np.random.default_rng(seed).integers(4, VOCAB, length).tolist()
 
 
-@pytest.mark.parametrize("layout", ["tp2", "pp2"])
-@pytest.mark.sample("tp2")
+@pytest.mark.parametrize("layout", ["tp1", "tp2", "pp2"])
+@pytest.mark.sample("tp1")
 def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
     with pipeline.load([llama.override, f"parallel={layout}", "limits.max_batch_size=3"]) as engine:
         chats, cached = [ids_of(300), ids_of(20, 1)], []
@@ -146,6 +146,7 @@ def shared(llama, tmp_path):
     return [llama.override, f"prompts.file={file}", "generation.max_new_tokens=4"]
 
 
+@pytest.mark.long
 def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared):
     on = cli("run", *shared)
     rows, cached = on.rows, on.result["metrics"]["cached_tokens"]
@@ -168,3 +169,9 @@ def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more,
     monkeypatch.setattr(timing, "summary", lambda each: timed.extend(each) or summary(each))
     cli(*shared, "evaluate.parity=false", *more)
     assert [each.cached > 0 for each in timed] == [reuses] * passes
+
+
+def test_timings_that_ask_for_reuse_are_told_when_there_is_none(shared):
+    planned = pipeline.plan([*shared, "prefix_reuse=false", "evaluate.prefix_reuse=true"])
+    assert "evaluate.prefix_reuse=true has no effect with prefix_reuse=false." in planned.notes
+    assert "evaluate.prefix_reuse" not in planned.evaluation.conditions["speed"]

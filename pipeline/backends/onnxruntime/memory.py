@@ -43,8 +43,8 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     kv_cache = per_token * limits.slots * limits.max_seq_len
 
     tokenizer = _TOKENIZER * model.vocab_size if engine.tokenizer and shard.rank == 0 else 0
-    process = _PROCESS + _MPI * (layout.world_size > 1) + tokenizer
-    process += _LAYER * len(shard.layers) * min(2, layout.tp)
+    process = _PROCESS + _MPI * (layout.world_size > 1) + tokenizer  # which a draft shares
+    graph = _LAYER * len(shard.layers) * min(2, layout.tp)
     tokens = max(limits.chunk, limits.slots)
     activations = 4 * tokens * (8 * model.hidden_size + 4 * widest_mlp(model, shard))
     # ALiBi's bias, and the scores of an older runtime. The arena keeps as much again from shorter prompts.
@@ -58,7 +58,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     if not engine.quantization and engine.checkpoint.dtype != "float32":
         largest += largest // 2  # and once more as it was stored
     working, weights = max(largest - kv_cache, activations + scores + logits), sum(sizes.values())
-    return Memory(weights, kv_cache, process + working + int(_SLACK * weights))
+    return Memory(weights, kv_cache, process + graph + working + int(_SLACK * weights), process)
 
 
 def _resident(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> int:

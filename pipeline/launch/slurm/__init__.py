@@ -108,12 +108,16 @@ def srun(pmi: str, world_size: int, hosts: Sequence[Host], cpus_per_rank: int | 
     return ("env", *unset, *words) if unset else tuple(words)
 
 
+def builds_for_gpu(plan: Plan) -> bool:
+    return plan.device.is_gpu and any(each.stages["build"].action == "build" for each in plan.builds)
+
+
 def resources(plan: Plan, job: SlurmJob) -> list[str]:
     """What the job asks for. One that starts no ranks needs one task, and a GPU only to build."""
     running = plan.stages["run"].action == "run"
     nodes, tasks = (job.nodes, plan.launch.ranks_per_host) if running else (1, 1)
     wanted = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}"]
-    if plan.device.is_gpu and (running or plan.stages["build"].action == "build"):
+    if (plan.device.is_gpu and running) or builds_for_gpu(plan):
         gpus = max([tasks, *(device + 1 for device in plan.launch.devices)])
         wanted.append(f"--gres=gpu:{job.gpu_type}:{gpus}" if job.gpu_type else f"--gres=gpu:{gpus}")
     return wanted

@@ -77,7 +77,9 @@ class Speed(Check):
                     f"limits.max_batch_size={engine.limits.max_batch_size}{replicas}. "
                     "Give more, or time a full batch with evaluate.input_len=128."
                 )
-        if reuse := planning.settings.prefix_reuse:
+        if not (reuses := config.settings.prefix_reuse is not False):
+            planning.note_idle("with prefix_reuse=false", "prefix_reuse")
+        if reuse := reuses and planning.settings.prefix_reuse:
             conditions["evaluate.prefix_reuse"] = "true"
         passes = _count_passes(config.settings, prompts)
         return self.planned(evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse)
