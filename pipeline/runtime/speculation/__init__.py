@@ -19,7 +19,7 @@ from pipeline.runtime.speculation.odds import Odds, StepTimes
 from pipeline.spec.base import Array
 
 _DRAFT_PRIOR = 0.7
-_CONFIDENCES = 5  # ranges of the draft's own probability that are told apart
+_LEADS = (0.25, 0.5, 1, 2)  # of a guess's logit over the next best, which foretells more than its probability does
 _PROBING = 0.01  # the share of the time that is spent on asking whether a draft that did not pay now would
 _FIRST_PROBING, _MOST_PROBING = 2.0, 50.0
 _SHORTEST_HORIZON = 8  # tokens that an answer is expected to go on for; a longer one, for as long again
@@ -90,11 +90,10 @@ class Speculator:
         logits = drafter.logits(text, group.candidates())
         # A rehearsal cannot go on after a guess that it did not make.
         token = now.choose(logits) if now.choose and len(now.drafted) == place else int(logits.argmax())
-        with np.errstate(all="ignore"):
-            probability = np.nan_to_num(1 / np.exp(logits - logits[token]).sum())
-        confidence = min(int(probability * _CONFIDENCES), _CONFIDENCES - 1)
+        rival = max(logits[:token].max(initial=-np.inf), logits[token + 1 :].max(initial=-np.inf))
+        confidence = sum(float(logits[token]) > float(rival) + lead for lead in _LEADS)
         now.drafted[place] = token, confidence
-        return token, self._odds.of((self._sampled, confidence), (confidence + 2) / (_CONFIDENCES + 1.2))
+        return token, self._odds.of((self._sampled, confidence), (confidence + 2) / (len(_LEADS) + 2.2))
 
     def _probe(self, plain: float, seconds: float) -> bool:
         if due := self._probing * plain >= seconds:

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 from operator import eq
-from statistics import median_low
 
 import numpy as np
 
@@ -39,7 +38,7 @@ class Drafter:
         self._reading: float | None = None
 
     def step_seconds(self, target_step: float) -> float:
-        return median_low(self._steps) if len(self._steps) >= _TRUSTED else _STEP * target_step
+        return min(self._steps) if len(self._steps) >= _TRUSTED else _STEP * target_step
 
     def begin(self, text: str) -> None:
         """The target has stored all of the text but its last token, in slot 0."""

@@ -2,9 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from statistics import median_low
 
-_SAMPLES = 5
+_SAMPLES = 9
 _TRUSTED = 3  # one or two slow steps are more likely noise
 _FRESH = 400  # rounds that a time counts for, since steps slow as a sequence grows
 _ANOTHER_TOKEN = 0.03  # of a step: what one more token is taken to add until that is measured
@@ -13,7 +12,7 @@ _PRIOR_WEIGHT = 3
 
 
 class StepTimes:
-    """Seconds that a step takes, by the tokens in it."""
+    """Seconds that a step takes, by the tokens in it: the least of the last few, since noise only ever slows one."""
 
     def __init__(self) -> None:
         self._samples: defaultdict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
@@ -24,7 +23,7 @@ class StepTimes:
         self._samples[tokens].append((self._round, seconds))
 
     def measured(self, tokens: int) -> float | None:
-        return median_low(fresh) if len(fresh := self._fresh(tokens)) >= _TRUSTED else None
+        return min(fresh) if len(fresh := self._fresh(tokens)) >= _TRUSTED else None
 
     def up_to(self, most: int, plain: float) -> list[float]:
         """For 1 to `most` tokens. Where it is not measured, one more adds the least that one has been seen to."""
