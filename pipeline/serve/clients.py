@@ -155,7 +155,7 @@ def _in_clients_words(
         raise
     except Refused as refusal:
         told = []
-        for problem in refusal.about(subject).details:
+        for problem in (refusal.about(subject) if subject else refusal).details:
             fixes = [fix for fix in problem.fixes if fix.keys() <= names.keys()]
             advice = problem.advice or "Shorten it" * (bool(problem.fixes) and not fixes)
             told.append(problem._replace(fixes=fixes, advice=advice).sentence(names))

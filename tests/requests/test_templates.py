@@ -98,7 +98,8 @@ def test_a_run_its_replay_and_the_server_of_its_export(cli, model, expected, tmp
     env = servers.environment(tmp_path_factory)
     with servers.serving("recipe=out/serve.yaml", "engine=out/engine", folder=Path.cwd(), env=env) as server:
         for sent, row in zip(ROWS, rows, strict=True):
-            (choice,) = server.post("/v1/chat/completions", **sent, return_token_ids=True).json()["choices"]
+            answer = server.post("/v1/chat/completions", **sent, max_tokens=2, return_token_ids=True)
+            (choice,) = answer.json()["choices"]
             assert (choice["prompt_token_ids"], choice["message"]["content"]) == (row["prompt_token_ids"], row["text"])
         for sent, said in (
             ({"chat_template_kwargs": {"messages": []}}, "no variable of a template"),

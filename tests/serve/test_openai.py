@@ -79,7 +79,8 @@ def test_clients_get_the_tokens_of_the_run(request, name, ranks):
         )
         assert [chunk.choices[0].token_ids for chunk in chunks] == [[token] for token in row["token_ids"]]
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == row["text"]
-        assert (chunks[0].choices[0].delta.role, last.choices, last.usage) == ("assistant", [], whole.usage)
+        assert (chunks[0].choices[0].delta.role, last.choices) == ("assistant", [])
+        assert (last.usage.prompt_tokens, last.usage.completion_tokens) == counts
 
         by_ids = server.client.completions.create(prompt=row["prompt_token_ids"], **asked)
         assert by_ids.choices[0].token_ids == row["token_ids"]
@@ -131,6 +132,15 @@ def test_min_p_keeps_only_the_likely_tokens(complete, model):
         return tuple(complete([1, 9], {"min_p": min_p}, temperature=5, seed=1, max_tokens=8).choices[0].token_ids)
 
     assert sampled(1) == model.generate([1, 9], 8) != sampled(0)
+
+
+def test_the_ends_of_top_p_and_top_k_are_as_other_servers_take_them(complete, model):
+    def sampled(extra, **body):
+        answer = complete([1, 9], {"ignore_eos": True} | extra, max_tokens=12, temperature=5, seed=1, **body)
+        return tuple(answer.choices[0].token_ids)
+
+    assert sampled({}, top_p=0) == model.generate([1, 9], 12, eos_token_id=None)
+    assert sampled({"top_k": -1}) == sampled({}) != sampled({}, top_p=0)
 
 
 def test_a_stop_string_never_reaches_the_client(complete):
@@ -228,12 +238,12 @@ BAD = [
     ({"max_tokens": "5"}, "max_tokens"),
     ({"max_tokens": 2, "max_completion_tokens": 3}, "one setting"),
     ({"temperature": -1}, "temperature=-1.0 is not valid"),
-    ({"top_p": 0}, "top_p=0.0 is not valid"),
+    ({"top_p": 1.5}, "top_p=1.5 is not valid"),
     ({"logprobs": 21}, "<= 20"),
     ({"stop": [""]}, "not empty"),
     ({"stop": ["a"] * 33}, "up to 32 strings"),
     ({"frequency_penalty": 2.5}, "frequency_penalty=2.5 is not valid"),
-    ({"logit_bias": {str(tiny.VOCAB): 1}}, "logit_bias"),
+    ({"logit_bias": {str(tiny.VOCAB): 1}}, f"logit_bias has {tiny.VOCAB}, but"),
     ({"suffix": "end"}, "suffix is not supported"),
     ({"temprature": 1}, "Did you mean temperature?"),
 ]

@@ -189,6 +189,7 @@ OBJECT = {"type": "json_object"}
     ("body", "param", "said"),
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": UNIQUE}}}, "response_format", "uniqueI"),
+        ({"response_format": {"type": "json_schema", "schema": {"type": 1}}}, "response_format", "The JSON schema can"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "no schema"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "xml"),
         ({"response_format": OBJECT, "stop": "}"}, "stop", "a JSON schema"),

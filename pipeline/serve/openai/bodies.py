@@ -54,7 +54,12 @@ class Decoding(Addressed, kw_only=True):
     skip_special_tokens: bool | None = None
 
     def settings(self) -> Json:
-        return _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
+        given = _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
+        if self.top_k == -1:  # vLLM's word for all
+            given["top_k"] = 0
+        if self.top_p == 0:  # which leaves the likeliest token
+            given |= {"top_p": 1.0, "top_k": 1}
+        return given
 
 
 class StreamOptions(Strict):
