@@ -8,7 +8,7 @@ from pipeline.errors import Refused
 from pipeline.text import MIB, first_line, plain_text, size
 
 KEY = "generation.json_schema"
-MAX_BYTES = MIB // 4  # rank 0 compiles it while other requests wait
+MAX_BYTES = MIB // 4  # rank 0 takes about a second to compile so much, and later requests wait
 
 
 def is_inline(value: str) -> bool:

@@ -18,6 +18,7 @@ from pipeline.text import shortened
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 SUBJECT = "The JSON schema"
 _DEEPEST = 100  # llguidance's JSON reader gives up a little further on
+_MOST_OPTIONAL = 400  # in one object. Each is a next step that llguidance tracks, and it gives up at about 500
 _WRAPPERS = ("schema", "json_schema", "parameters")
 _SHAPING = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 _OTHER_KEYWORDS = frozenset(
@@ -78,7 +79,10 @@ def _inner(value: Any) -> Iterable[Any]:
 def _gap(part: dict[str, Any]) -> str | None:
     """What llguidance accepts in one object of a schema, and then does not hold an answer to."""
     least, required, properties = (part.get(name) for name in ("minProperties", "required", "properties"))
-    if isinstance(least, int | float) and least > max(1, len(required) if isinstance(required, list) else 0):
+    needed = len(required) if isinstance(required, list) else 0
+    if isinstance(properties, dict) and len(properties) - needed > _MOST_OPTIONAL:
+        return f'"properties" has over {_MOST_OPTIONAL} that are not "required"'
+    if isinstance(least, int | float) and least > max(1, needed):
         return '"minProperties" is above the number that are required, and a repeated key would count twice'
     for name in ("const", "enum"):
         if any(isinstance(value, int) and abs(value) > EXACT for value in _within(part.get(name))):

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.groups import group_for
+from pipeline.runtime.groups import Queued
 from pipeline.runtime.prefixes import Prefix, Reuse
 from pipeline.runtime.sequences import Sampling, SequenceGroup
 from pipeline.runtime.slots import Row, Slots
@@ -46,7 +46,7 @@ class Scheduler:
         self._engine, self._tokenizer = engine, tokenizer
         self._reuse, self._speculator = reuse, speculator
         self._slots = Slots(engine.limits.slots)
-        self._queued: deque[tuple[int, Request]] = deque()
+        self._queued: deque[Queued] = deque()
         self._prefilling: deque[_Member] = deque()  # only the first of them has a slot yet
         self._decoding: list[_Member] = []
         self._updates: list[tuple[int, Update]] = []
@@ -56,10 +56,10 @@ class Scheduler:
         return bool(self._queued or self._prefilling or self._decoding)
 
     def submit(self, ticket: int, request: Request) -> None:
-        self._queued.append((ticket, request))
+        self._queued.append(Queued(ticket, request))
 
     def cancel(self, ticket: int) -> None:
-        self._queued = deque(entry for entry in self._queued if entry[0] != ticket)
+        self._queued = deque(entry for entry in self._queued if entry.ticket != ticket)
         for members in (self._prefilling, self._decoding):
             for member in [member for member in members if member.ticket == ticket]:
                 self._slots.release(member.rows)
@@ -68,12 +68,7 @@ class Scheduler:
 
     def step(self) -> list[tuple[int, Update]]:
         """About one chunk of prefill, then one token for every decoding sequence. Returns what there is to tell."""
-        while self._queued and len(self._prefilling) + len(self._decoding) < self._engine.limits.max_batch_size:
-            ticket, request = self._queued.popleft()
-            group, reuse = group_for(request, self._engine, self._tokenizer), self._reuse
-            self._prefilling.append(
-                _Member(ticket, group, np.array(group.prompt), reuse if request.reuse_prefix else None)
-            )
+        self._admit()
         budget = self._chunk
         while self._prefilling and budget > 0:
             budget -= self._prefill(self._prefilling[0])
@@ -81,6 +76,15 @@ class Scheduler:
             self._decode()
         updates, self._updates = self._updates, []
         return updates
+
+    def _admit(self) -> None:
+        most = self._engine.limits.max_batch_size
+        while self._queued and (members := len(self._prefilling) + len(self._decoding)) < most:
+            if not (group := self._queued[0].group(self._engine, self._tokenizer, idle=not members)):
+                return
+            first = self._queued.popleft()
+            reuse = self._reuse if first.request.reuse_prefix else None
+            self._prefilling.append(_Member(first.ticket, group, np.array(group.prompt), reuse))
 
     def _prefill(self, member: _Member) -> int:
         """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""

@@ -102,6 +102,7 @@ def test_a_file_saved_on_windows_gives_the_same_plan(llama, file, encoding):
         ({"oneOf": [{"type": "number"}, {"minimum": 1}], "x-guidance": {"coerce_one_of": True}}, "", '"oneOf"'),
         ({"type": "string", "pattern": "(?=a)"}, "", '"pattern"'),
         ({"type": "object", "minProperties": 2}, "", '"minProperties"'),
+        ({"properties": dict.fromkeys(map(str, range(401)), FLAG)}, "", '"properties" has over 400'),
         ({"enum": [[2**53 + 1]]}, "", '"enum" has a whole number'),
         ({"properties": {"a\n": FLAG}}, "", "control character"),
         ({"name": "answer", "schema": FLAG}, "", 'Give only what is under "schema"'),

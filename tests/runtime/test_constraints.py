@@ -1,6 +1,7 @@
 """Penalties and biases against their definitions, and schemas against jsonschema."""
 
 import json
+import threading
 from collections import Counter
 from functools import cache
 from types import SimpleNamespace
@@ -13,7 +14,8 @@ import transformers
 from llguidance import LLMatcher
 
 from pipeline.models import tokenizer
-from pipeline.runtime.constraints import Constraint, schema_grammar, vocabulary
+from pipeline.requests.schemas import unenforceable
+from pipeline.runtime.constraints import Constraint, grammar_of, schema_grammar, vocabulary
 from pipeline.runtime.groups import group_for
 from pipeline.runtime.sampling import choose
 from pipeline.spec.work import GenerateRequest, Generation
@@ -143,6 +145,28 @@ def test_constrained_and_free_requests_share_a_batch():
             jsonschema.validate(json.loads(answers[ticket].text), schema)
         else:
             assert answers[ticket].token_ids == model.generate([ticket + 5], Generation(9))
+
+
+def test_the_batch_goes_on_while_a_grammar_is_compiled(monkeypatch):
+    def slowly(request):
+        return (request.generation.json_schema and compiled.wait(60) and grammar_of(request)) or None
+
+    compiled, engine = threading.Event(), Engine(Model(tiny.VOCAB, (tiny.EOS,)), batch=3, tokenizer=words("bytes"))
+    monkeypatch.setattr("pipeline.runtime.groups.grammar_of", slowly)
+    engine.scheduler.submit(0, GenerateRequest((5,), Generation(20, ignore_eos=True), stream=True))
+    for ticket in (1, 2):
+        engine.scheduler.submit(ticket, GenerateRequest((6,), Generation(20, json_schema='{"type": "boolean"}')))
+    assert [{ticket for ticket, _ in engine.scheduler.step()} for _ in range(8)] == [{0}] * 8
+    engine.scheduler.cancel(1)
+    compiled.set()
+    answers = dict(engine.drain())
+    assert (sorted(answers), answers[2].text in ("true", "false")) == ([0, 2], True)
+
+
+def test_the_most_optional_properties_that_are_allowed_can_be_enforced():
+    schema = json.dumps({"type": "object", "properties": {str(n): {"type": "null"} for n in range(400)}})
+    assert unenforceable(schema) is None
+    assert len(answer(GenerateRequest((5,), Generation(3, json_schema=schema)), words("bytes")).text) > 1
 
 
 def test_a_grammar_that_cannot_go_on_is_no_clean_stop(capsys):

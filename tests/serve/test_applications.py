@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jsonschema
 import openai
@@ -10,6 +11,7 @@ import transformers
 
 from tests import agent, servers
 from tests.agent import Forecast
+from tests.hosts import wait_for
 
 pytestmark = [pytest.mark.long, servers.LEGACY_COMPLETIONS]
 
@@ -110,3 +112,34 @@ def test_a_call_that_is_cut_says_so(client):
 @pytest.mark.parametrize("route", agent.ROUTES)
 def test_an_agent_completes_a_tool_call(server, route, stream):
     agent.assert_an_agent_calls_its_tool(server.where["url"], route, stream=stream)
+
+
+@pytest.mark.parametrize("layout", ["parallel=tp2 speculate=ngram", "parallel=pp2 speculate=self", "parallel.dp=2"])
+def test_any_layout_and_speculation_give_the_same_answers_alone_and_in_a_mixed_batch(server, model, layout):
+    repeating = {"type": "array", "items": SCHEMA, "minItems": 4, "maxItems": 4}  # so that guesses are right
+    bodies = [
+        {"response_format": {"type": "json_schema", "schema": repeating}},
+        {"response_format": FORMAT, "temperature": 3, "seed": 1, "min_p": 0.05, "presence_penalty": 1},
+        {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "frequency_penalty": 0.5},
+        {"max_tokens": 40, "stop": [], "logit_bias": {"9": 3}},
+    ]
+
+    def ask(where, body):
+        answer = where.post("/v1/chat/completions", messages=HELLO, return_token_ids=True, **body).json()
+        usages.append(answer["usage"])
+        return answer["choices"][0]["token_ids"], answer["choices"][0]["finish_reason"]
+
+    usages = []
+    expected = [ask(server, body) for body in bodies]
+    assert [reason for _, reason in expected[:3]] == ["stop", "stop", "tool_calls"]
+    usages.clear()
+    with servers.serving(model.override, *layout.split()) as other, ThreadPoolExecutor() as clients:
+        assert [ask(other, body) for body in bodies] == expected
+        assert list(clients.map(partial(ask, other), bodies * 2)) == expected * 2
+        wait_for(lambda: len(other.access_log()) == len(usages))
+        counters = other.metrics()
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert counters["pipeline_cached_tokens_total"] == cached > 0
+    assert counters["pipeline_output_tokens_total"] == sum(usage["completion_tokens"] for usage in usages)
+    guessed, accepted = (counters[f"pipeline_{name}_tokens_total"] for name in ("guessed", "accepted"))
+    assert 0 < accepted <= guessed if "speculate" in layout else guessed == 0
