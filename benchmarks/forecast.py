@@ -1,24 +1,46 @@
-"""The speed forecast's error on a folder of measurements: python benchmarks/forecast.py FOLDER
+"""The error of the speed forecast. docs/forecast.md has the figures, and describes the folder's three files.
 
-docs/forecast.md describes its three files. The constants are fitted again without each GPU, and then without each
-model, so that no figure is forecast by constants that have seen it.
+python benchmarks/forecast.py FOLDER      on GPUs, against measurements. The constants are fitted again without each
+                                          GPU, and then each model, so that none forecasts a figure that it has seen
+python benchmarks/forecast.py cpu         on this machine, against real runs. Overrides may follow, such as cache_dir
+python benchmarks/forecast.py arrivals    likewise, at several arrival rates
+python benchmarks/forecast.py auto        the time of `pipeline plan parallel=auto`, over that of a plain plan
 """
 
 import csv
 import math
+import os
+import subprocess
 import sys
+import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from pipeline.forecast import UNDER_LOAD, USUAL, WEIGHT_BYTES
-from pipeline.forecast.formula import Constants, Deployment, Rates
+import pipeline
+from pipeline.forecast import UNDER_LOAD, USUAL
+from pipeline.forecast.formula import PROMPTS_AHEAD
+from pipeline.forecast.gpu import WEIGHT_BYTES, Constants, OnGpus, Rates, Widths, paged_tokens
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Experts, Layout, ModelSpec
 
 QUEUED = 2048  # stands for a concurrency of `max`
+SHIPPED = (*Constants(), PROMPTS_AHEAD)
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SCENARIO = (
+    "evaluate=speed",
+    "evaluate.input_len=64",
+    "evaluate.output_len=32",
+    "evaluate.repeats=1",
+    "prompts.text=Hi",
+)
+SCENARIO += ("generation.max_new_tokens=1", f"cache_dir={Path('outputs/cache').absolute()}")
+LATENCIES = ("tpot_ms", "ttft_ms")
+BESIDE = "A token, ms: forecast | Measured | First token, ms: forecast | Measured"
 
 
 def table(file):
@@ -42,22 +64,26 @@ class Figure:
         self.concurrency = QUEUED if row["concurrency"] == "max" else int(row["concurrency"])
         self.load = Load(int(row["input_len"]), int(row["output_len"]))
         layout, memory = Layout(int(row["tp"]), int(row["pp"])), float(gpu["memory_gib"]) * 2**30
-        self.deployment = Deployment(model, layout, rates, WEIGHT_BYTES[row["weights"]], 2 - narrow, QUEUED, memory)
+        widths = Widths(WEIGHT_BYTES[row["weights"]], 2 - narrow)
+        self.replica = OnGpus(model=model, layout=layout, rates=rates, widths=widths)
+        room = paged_tokens(model, layout, widths, memory) / (self.load.input_len + self.load.output_len)
+        self.places = max(1, min(QUEUED, int(room)))
         self.under_load = row["metric"] == "ttft_ms" and self.concurrency > 1
 
     def miss(self, constants):
         """The logarithm of forecast over measured."""
-        speeds = replace(self.deployment, constants=constants).at(self.load, self.concurrency)
+        replica = replace(self.replica, constants=Constants(*constants[:-1]), prompts_ahead=constants[-1])
+        speeds = replica.at(self.load, self.concurrency, self.places)
         found = {"ttft_ms": 1e3 * speeds.ttft_s, "tpot_ms": 1e3 * speeds.tpot_s}
         return math.log(found.get(self.row["metric"], speeds.tokens_per_s) / float(self.row["value"]))
 
 
 def fit(figures):
     def residuals(logs):
-        constants = Constants(*np.exp(logs))
+        constants = np.exp(logs).tolist()
         return [figure.miss(constants) * (0.1 if figure.under_load else 1) for figure in figures]
 
-    return Constants(*np.exp(least_squares(residuals, np.log(Constants()), loss="soft_l1", f_scale=0.1, ftol=1e-4).x))
+    return np.exp(least_squares(residuals, np.log(SHIPPED), loss="soft_l1", f_scale=0.1, ftol=1e-4).x).tolist()
 
 
 def leaving_out(figures, column):
@@ -66,11 +92,11 @@ def leaving_out(figures, column):
     return [figure.miss(fitted[figure.row[column]]) for figure in figures]
 
 
-def main(folder):
+def on_gpus(folder):
     models = {row["model"]: model_of(row) for row in table(folder / "models.csv")}
     gpus = {row["gpu"]: row for row in table(folder / "gpus.csv")}
     figures = [Figure(row, models[row["model"]], gpus[row["gpu"]]) for row in table(folder / "measurements.csv")]
-    misses = {"As shipped": [figure.miss(Constants()) for figure in figures]}
+    misses = {"As shipped": [figure.miss(SHIPPED) for figure in figures]}
     misses |= {f"{name} left out": leaving_out(figures, name.lower()) for name in ("GPU", "Model")}
     kinds = {
         "All": lambda figure: True,
@@ -87,8 +113,68 @@ def main(folder):
             logs = [np.array(each)[chosen] for each in misses.values()]
             cells = (f"{np.median(abs(np.expm1(x))):.0%}, {np.mean(abs(x) <= spreads[chosen]):.0%}" for x in logs)
             print(f"| {kind} | {chosen.sum():,} | {' | '.join(cells)} |")
-    print("\nFitted to all:", *(f"{name}={value:.3g}" for name, value in fit(figures)._asdict().items()))
+    fitted = zip((*Constants._fields, "prompts_ahead"), fit(figures), strict=True)
+    print("\nFitted to all:", *(f"{name}={value:.3g}" for name, value in fitted))
+
+
+def measured(*overrides):
+    """In a folder that has no records, so the forecast is not calibrated."""
+    with TemporaryDirectory() as empty:
+        run = pipeline.run([*SCENARIO, *overrides, f"output_dir={empty}"])
+    return run.plan.forecast, run.metrics
+
+
+def beside(forecast, metrics, name):
+    return f"{getattr(forecast, name).expected:,.1f} | {metrics[name]:,.1f}"
+
+
+def error(runs, name):
+    return f"{np.median([abs(getattr(forecast, name).expected / metrics[name] - 1) for forecast, metrics in runs]):.0%}"
+
+
+def on_cpu(overrides):
+    print(f"| Model | Type | Batch | {BESIDE} |\n|---|---|--:|--:|--:|--:|--:|")
+    runs = []
+    for model, dtype, batch in product(MODELS, ("float32", "int8", "int4"), (1, 8)):
+        load = [f"evaluate.concurrency={batch}", f"evaluate.requests={max(batch, 2)}", "evaluate.warmup=1"]
+        runs.append(run := measured(f"model={model}", f"dtype={dtype}", *load, *overrides))
+        figures = " | ".join(beside(*run, name) for name in LATENCIES)
+        print(f"| {model.split('-')[1]} | {dtype} | {batch} | {figures} |", flush=True)
+    print("\nMedian error:", *(f"{name} {error(runs, name)}" for name in LATENCIES), "\n" + runs[0][0].basis)
+
+
+def at_rates(overrides):
+    """The rates are shares of what a full batch is forecast to serve."""
+    asked = [f"model={MODELS[0]}", "dtype=int8", "limits.max_batch_size=8", "evaluate.warmup=1", *overrides]
+    full = measured(*asked, "evaluate.concurrency=8")[0]
+    print(f"| Requests a second | Of capacity | {BESIDE} |\n|--:|--:|--:|--:|--:|--:|")
+    for share in (0.3, 0.6, 0.8):
+        rate = round(share * full.output_tokens_per_s.expected / full.load.output_len, 2)
+        run = measured("evaluate.requests=40", *asked, f"evaluate.arrival_rate={rate}")
+        print(f"| {rate} | {run[0].capacity_used:.0%} | {' | '.join(beside(*run, name) for name in LATENCIES)} |")
+
+
+def choosing(overrides):
+    def seconds(*words):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "pipeline", "plan", *words], capture_output=True, check=True)
+        return time.perf_counter() - started
+
+    load = ["evaluate.input_len=1000", "evaluate.output_len=250", "evaluate.arrival_rate=20"]
+    for gpu, backend in product(("h100", "l40s"), ("tensorrt", "trtllm")):
+        asked = ["model=llama3_70b", f"hardware={gpu}", f"backend={backend}", *overrides]
+        turns = [(seconds(*asked, "parallel=tp8"), seconds(*asked, *load, "parallel=auto")) for _ in range(3)]
+        plain, auto = np.median(turns, axis=0)
+        print(f"{gpu} {backend}: {auto:.2f} s over {plain:.2f} s is {auto / plain:.2f}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    what, *rest = sys.argv[1:]
+    if what not in (benchmarks := {"cpu": on_cpu, "arrivals": at_rates, "auto": choosing}):
+        sys.exit(on_gpus(Path(what)))
+    with TemporaryDirectory() as fresh:  # so that the probe is made now, beside the runs
+        os.environ.setdefault(
+            "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface"))
+        )
+        os.environ["XDG_CACHE_HOME"] = fresh
+        benchmarks[what](rest)

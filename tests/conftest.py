@@ -7,9 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,7 +20,11 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and t
 
 import pytest
 
+from pipeline.backends import backend
 from pipeline.cli.main import main
+from pipeline.forecast import cpu
+from pipeline.spec.forecast import PROBED_ROWS, Kernel, Probed
+from pipeline.system.host import host_cores
 from tests import tiny as tiny_models
 from tests.machines import machine as machine
 
@@ -59,6 +65,30 @@ def reference_here(request, monkeypatch):
     """It has a process of its own in slow tests, and wherever the command does."""
     if not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
         monkeypatch.setattr("pipeline.evaluation.reference.Call", ReferenceHere)
+
+
+class ProbeHere(nullcontext):
+    """Times of the size that a probe finds, without its seconds."""
+
+    busy = False
+
+    def __init__(self, function, argument, name, log, env):
+        super().__init__(self)
+        products, overheads = tuple(1e-10 + 1e-11 * rows for rows in PROBED_ROWS), (1e-4, 1e-6, 1e-10, 1e-11)
+        self.recv = lambda: [Probed(products if each else overheads, self.busy, time.time()) for each in argument[0]]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def probed_already(tmp_path_factory):
+    """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
+    versions = backend("onnxruntime").versions | {"onnxruntime": version("onnxruntime")}
+    kernels = [Kernel(), Kernel(8, 32), Kernel(4, 32), Kernel(4, 32, zero_points=True)]
+    with pytest.MonkeyPatch.context() as session:
+        session.setattr(cpu, "Call", ProbeHere)
+        session.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
+        for threads in range(1, host_cores() + 1):
+            cpu.probed("", versions, kernels, threads, may_probe=True)
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m picks

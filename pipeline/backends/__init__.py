@@ -121,6 +121,7 @@ class Backend(ABC):
     needs_open_mpi = False
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
     has_published_speeds = False  # that the speed forecast was fitted to
+    probe: str | None = None  # on a CPU, the function that times its kernels, as module:name
     gives_logprobs = True
     follows_grammars = True  # llguidance's, and so JSON schemas and required tool calls
     fixed_beams = False  # every request must have as many beams as the engine

@@ -123,6 +123,7 @@ def show_config(call: Call) -> int:
 
 def _plan(call: Call) -> int:
     from pipeline import api
+    from pipeline.cli.forecast_view import show_check
     from pipeline.cli.plan_view import show_plan
     from pipeline.store.records import plan_json
 
@@ -131,7 +132,8 @@ def _plan(call: Call) -> int:
     if call.flags.json:
         sys.stdout.buffer.write(plan_json(plan))
     else:
-        show_plan(Terminal(), plan)
+        show_plan(call.terminal, plan)
+        show_check(call.terminal, plan, call.flags.config_dirs)
     return 0
 
 

@@ -4,18 +4,19 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pipeline.backends import backend, read_foreign
 from pipeline.cli.commands import Call
+from pipeline.cli.forecast_view import show_forecast
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resources
 from pipeline.models.parts import parameters
 from pipeline.planning.given_engine import not_an_artifact
-from pipeline.planning.memory import largest_limits
-from pipeline.report.columns import figure
+from pipeline.planning.memory import largest_limits, needed
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits, Manifest, Source
-from pipeline.spec.forecast import Forecast, Range
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Speculation, Stage
@@ -52,12 +53,10 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
     if plan.replicas > 1:
         terminal.field("replicas", "\n".join(_replicas(plan)))
     if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
-        batch, length = largest_limits(engine, plan.device)
+        draft = max(rank.memory.total for rank in plan.ranks) - needed(engine, plan.device)
+        batch, length = largest_limits(engine, replace(plan.device, memory=plan.device.memory - draft))
         terminal.field("fits", f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch")
-    if plan.forecast:
-        terminal.field("forecast", "\n".join(_forecast(plan.forecast)))
-    elif plan.device.is_gpu:
-        terminal.field("forecast", "none of speed. It needs hardware.bandwidth_gb_s and hardware.float16_tflops")
+    show_forecast(terminal, plan)
     if job := plan.launch.job:
         asked = shlex.join(["sbatch", *resources(plan, job), *job.options])
         terminal.field("job", f"a step of allocation {job.allocation}" if job.allocation else asked, wrap=False)
@@ -87,26 +86,6 @@ def _speculation(plan: Plan, speculation: Speculation) -> Iterator[str]:
     yield f"{most} and a draft: {model} in {draft.engine.precision}, which the ranks' memory includes"
     if draft.stages["build"].reason != "not asked for":
         yield f"its engine: {_intent(plan.builds[-1], 'build')}"
-
-
-def _forecast(forecast: Forecast) -> Iterator[str]:
-    def told(figures: Range, what: str) -> str:
-        return f"{figure(figures.expected)} {what} ({figure(figures.low)} to {figure(figures.high)})"
-
-    load = forecast.load
-    pace = f"{load.arrival_rate:g} requests a second" if load.arrival_rate else count(load.concurrency or 1, "request")
-    lengths = f"{load.input_len:,} in and {load.output_len:,} out"
-    yield f"not measured: {pace}, {lengths}, {forecast.running:,} running at once"
-    if forecast.ttft_ms:
-        yield f"{told(forecast.ttft_ms, 'ms to the first token')}, bound by {forecast.prefill_bound}"
-    else:
-        yield "TOO SLOW: the queue would grow without end. Raise limits.max_batch_size, or use more or faster GPUs"
-    yield f"{told(forecast.tpot_ms, 'ms for each later token')}, bound by {forecast.decode_bound}"
-    used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
-    yield told(forecast.output_tokens_per_s, "output tokens/s") + used
-    if price := forecast.price_per_million_tokens:
-        yield told(price, "for a million output tokens")
-    yield forecast.basis
 
 
 def _show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -> None:

@@ -8,27 +8,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+import msgspec
 from rich.cells import cell_len
 
+from pipeline.api.forecasts import report_forecasts
 from pipeline.api.sweep_plan import Point, SweepPlan, plan_sweep
 from pipeline.api.sweeps import Sweep, SweepObserver, sweep
 from pipeline.cli.commands import EXIT_CODES, Call, show_config
+from pipeline.cli.forecast_view import show_check
+from pipeline.cli.plan_view import show_plan
 from pipeline.cli.run_view import StageDisplay
 from pipeline.cli.terminal import Terminal, print_error
 from pipeline.config.sweeps import expand
 from pipeline.report import Comparison
 from pipeline.report.columns import cell, figure, label, setting
 from pipeline.report.files import HTML
+from pipeline.report.forecasts import COLUMNS, is_too_slow, layout_of, ranges_of
 from pipeline.report.outputs import Sample
 from pipeline.report.rows import Row
-from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Plan, Stage
 from pipeline.store.files import to_json
+from pipeline.store.records import plan_json
 from pipeline.text import count, printable, short_path, shortened, size
 
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
-_FORECAST = {"ttft_ms": "~TTFT ms", "tpot_ms": "~TPOT ms", "output_tokens_per_s": "~tokens/s"}
-_FORECAST["price_per_million_tokens"] = "~price a million"
+_PLANNED = {"layout": "layout", "batch": "batch"} | {name: " ".join(words).rstrip() for name, words in COLUMNS.items()}
 _AROUND_MARK = 40  # characters
 _SHOWN_VALUE = 60
 
@@ -110,11 +114,21 @@ def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
 
 def _plan(call: Call) -> int:
     plan = plan_sweep(call.overrides, config_dirs=call.flags.config_dirs, multirun=call.flags.multirun)
+    forecasts = report_forecasts(plan, call.argv, call.flags.config_dirs)
+    # `select` alone made this a sweep, so it is shown as any other plan is.
+    alone = plan.points[0].plan if not (call.flags.multirun or plan.points[0].values) else None
     if call.flags.json:
         totals = {"conversions": len(plan.artifacts("convert")), "builds": len(plan.artifacts("build"))}
-        sys.stdout.buffer.write(to_json(totals | {"points": plan.points}))
+        report = {"report": str(forecasts.path / HTML)} if forecasts else {}
+        own = msgspec.json.decode(plan_json(alone)) if alone else {}
+        sys.stdout.buffer.write(to_json(own | totals | report | {"points": plan.points}))
+    elif alone:
+        show_plan(call.terminal, alone)
+        show_check(call.terminal, alone, call.flags.config_dirs)
     else:
-        show_sweep_plan(Terminal(), plan)
+        show_sweep_plan(call.terminal, plan)
+        if forecasts:
+            _show_verdict(call.terminal, forecasts)
     return EXIT_CODES["refused" if any(point.problems for point in plan.points) else "ok"]
 
 
@@ -124,15 +138,15 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     title = f"Sweep of {count(len(plan.points), 'point')}" if plan.points[0].number == 1 else f"{len(plan.points)} more"
     terminal.heading(" · ".join([title, *work]))
     made: set[str | None] = set()
+    forecasts = [_forecast_cells(point.plan) if point.plan else {} for point in plan.points]
+    columns = [name for name in _PLANNED if any(name in cells for cells in forecasts)]
     header = ("#", *plan.points[0].values, "ranks", "memory a rank", "convert", "build")
-    forecasts = [_forecast_cells(point.plan.forecast if point.plan else None) for point in plan.points]
-    columns = [name for name in _FORECAST if any(name in cells for cells in forecasts)]
     rows = (
         [*_planned_row(point, made), *(cells.get(name, "") for name in columns)]
         for point, cells in zip(plan.points, forecasts, strict=True)
     )
-    terminal.table((*header, *(_FORECAST[name] for name in columns)), rows, indent=2)
-    if columns:
+    terminal.table((*header, *(_PLANNED[name] for name in columns)), rows, indent=2)
+    if COLUMNS.keys() & columns:
         terminal.field("~", "A forecast, and no measurement. A point's own plan gives the ranges.", "dim")
     for point in refused:
         terminal.field(f"#{point.number}", "Refused: " + "\n".join(point.problems), "red")
@@ -145,10 +159,10 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
         terminal.field("note", where + remark, "yellow")
 
 
-def _forecast_cells(forecast: Forecast | None) -> dict[str, str]:
-    ranges = {name: getattr(forecast, name) for name in _FORECAST} if forecast else {}
-    too_slow = {"ttft_ms": "too slow"} if forecast else {}
-    return too_slow | {name: figure(each.expected) for name, each in ranges.items() if each}
+def _forecast_cells(plan: Plan) -> dict[str, str]:
+    chosen = {"layout": layout_of(plan), "batch": str(plan.engine.limits.max_batch_size)} if plan.sizing else {}
+    too_slow = {"ttft_ms": "too slow"} if is_too_slow(plan) else {}
+    return chosen | too_slow | {name: figure(each.expected) for name, each in ranges_of(plan).items()}
 
 
 def _planned_row(point: Point, made: set[str | None]) -> list[str]:
@@ -165,7 +179,10 @@ def _planned_row(point: Point, made: set[str | None]) -> list[str]:
 def _remarks(plan: Plan) -> list[str]:
     evaluates = plan.stages["evaluate"].reason != "not asked for"
     skipped = [f"{check} is skipped. {reason}" for check, reason in plan.evaluation.skipped.items() if evaluates]
-    return [*plan.notes, *skipped, *(f"Before {each.stage} on this machine: {each.problem}" for each in plan.obstacles)]
+    blocked = [f"Before {each.stage} on this machine: {each.problem}" for each in plan.obstacles]
+    if plan.sizing and blocked:  # each layout has figures of its own, which would bury the comparison
+        blocked = ["This machine cannot run it. A point's own plan says why."]
+    return [*plan.notes, *skipped, *blocked]
 
 
 def resume_command(folder: Path) -> str:
@@ -200,6 +217,10 @@ def show_comparison(terminal: Terminal, comparison: Comparison) -> None:
         terminal.lines()
         terminal.heading(f"Outputs for prompt {sample.number:,}")
         show_sample(terminal, sample)
+    _show_verdict(terminal, comparison)
+
+
+def _show_verdict(terminal: Terminal, comparison: Comparison) -> None:
     if verdict := comparison.verdict:
         terminal.lines()
         terminal.lines(verdict[0], "bold green" if comparison.best else "bold red")

@@ -42,14 +42,23 @@ class ModelSettings(Frozen, frozen=True):
 
 
 class ParallelSettings(Frozen, frozen=True):
-    tp: Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
-    pp: Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
-    dp: Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: replicas of the engine, which share the requests.
+    tp: Auto | Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
+    pp: Auto | Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
+    dp: Auto | Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: replicas, which share the requests.
+
+    @property
+    def is_auto(self) -> bool:
+        """Until the planner has chosen, each `auto` counts as 1."""
+        return "auto" in (self.tp, self.pp, self.dp)
 
     @property
     def layout(self) -> Layout:
         """Of one replica. That is all an engine knows, so any number of replicas use the same one."""
-        return Layout(self.tp, self.pp)
+        return Layout(1 if self.tp == "auto" else self.tp, 1 if self.pp == "auto" else self.pp)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.dp == "auto" else self.dp
 
 
 class DtypeSettings(Frozen, frozen=True):

@@ -1,125 +1,229 @@
-"""The speed of a Plan for a GPU, before anything is built."""
+"""The speed of a Plan, before anything is built."""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
-from functools import cache
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
-import yaml
 
 from pipeline.backends import backend
-from pipeline.config.locations import PACKAGED
-from pipeline.config.schema import HardwareSettings, Settings
-from pipeline.forecast.formula import Deployment, Rates
-from pipeline.models.tensors import FLOAT_BYTES
+from pipeline.config import Config
+from pipeline.errors import Failed
+from pipeline.forecast import cpu, gpu
+from pipeline.forecast.calibration import Lesson, calibration, read_lessons
+from pipeline.forecast.formula import Replica, weights_of
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.evaluation import Scenario
-from pipeline.spec.forecast import Forecast, Load, Range
+from pipeline.spec.forecast import Calibration, Estimate, Forecast, Load, Overheads, Range, Subject
 from pipeline.spec.hardware import Device
-from pipeline.spec.work import Prompt
-from pipeline.text import GIB
+from pipeline.store.digests import digest_of
+from pipeline.store.files import absolute
+from pipeline.system.host import host_cores, processor
+from pipeline.text import count, first_line
 
 # The measured figure is within such a factor of the forecast for at least three published figures in four.
 USUAL, UNDER_LOAD = 1.35, 2.2
 _EXTRAPOLATED = 2.0  # a judgement, since nothing was there to fit it to
-_FITTED_GPUS = ("a100_40gb", "a100_80gb", "b200", "gh200", "h100", "h200", "l40s", "rtx_pro_6000")
-WEIGHT_BYTES = {**FLOAT_BYTES, "int8": 1, "fp8": 1, "int4": 0.53, "fp4": 0.5625, "mxfp4": 0.53}  # with their scales
-_UNMEASURED_PROMPT = 128
+_LARGEST_BATCH = 1024
+_SATURATED = 0.95  # of the most that any batch gives, beyond which a larger one is not worth its memory
 
 
-def load_of(settings: Settings, scenario: Scenario | None, prompts: Sequence[Prompt], count: int) -> Load:
-    """The scenario, or else the prompts, which are all queued at once."""
-    if scenario:
-        return Load(scenario.input_len, scenario.output_len, scenario.concurrency, scenario.arrival_rate)
-    mean = sum(len(prompt.token_ids) for prompt in prompts) / len(prompts) if prompts else _UNMEASURED_PROMPT
-    return Load(math.ceil(mean), settings.generation.max_new_tokens, max(count, 1))
+class Deployment(NamedTuple):
+    engine: EngineSpec
+    device: Device
+    replicas: int
+    threads: int  # of each rank
 
 
-def forecast(engine: EngineSpec, device: Device, settings: Settings, load: Load) -> Forecast | None:
-    """None for a CPU, and for a GPU whose rates are not known."""
-    stated = settings.hardware
-    has_rates = stated.bandwidth_gb_s and stated.float16_tflops
-    if not (gpu := device.is_gpu and (stated if has_rates else _preset_for(device))):
-        return None
-    deployment = _deployment(engine, device, gpu, settings.generation.num_beams)
-    fullest = deployment.at(load, load.concurrency or deployment.batch)
-    steady = deployment.at_rate(load, load.arrival_rate) if load.arrival_rate else fullest
-    speeds, offered = steady or fullest, (load.arrival_rate or math.inf) * load.output_len
-    unknowns = list(_unknowns(engine, device, gpu, load))
-    spread = _EXTRAPOLATED if unknowns else USUAL
-    throughput = Range(*(min(each, offered) for each in msgspec.structs.astuple(_range(fullest.tokens_per_s, spread))))
-    crowded = speeds.running > 1 or (load.concurrency or 1) > 1
-    whose = "that you stated" if gpu.name == "auto" else f"of hardware={gpu.name}"
-    basis = f"It rests on the rates {whose}, and on published figures of TensorRT-LLM."
-    return Forecast(
-        load,
-        speeds.running,
-        steady and _range(1000 * steady.ttft_s, max(spread, UNDER_LOAD) if crowded else spread),
-        _range(1000 * speeds.tpot_s, spread),
-        throughput,
-        speeds.prefill.bound,
-        speeds.decode.bound,
-        basis + f" None of those is for {' or '.join(unknowns)}, so the ranges are wider." * bool(unknowns),
-        round(offered / fullest.tokens_per_s, 3) if load.arrival_rate else None,
-        _price(stated.price_per_hour * engine.parallel.world_size, throughput) if stated.price_per_hour else None,
-    )
+class _Footing(NamedTuple):
+    """A replica's formula, and how far it can be trusted."""
+
+    replica: Replica
+    device: str
+    basis: str
+    unknowns: list[str]  # what sets it apart from all that the formula was checked on
 
 
-def _deployment(engine: EngineSpec, device: Device, gpu: HardwareSettings, beams: int) -> Deployment:
-    chosen, dtype = backend(engine.backend), engine.checkpoint.dtype
-    held = chosen.held_precision(engine)
-    peak = 1e12 * (gpu.float16_tflops or 0) / (2 if dtype == "float32" else 1)
-    # Narrow weights alone save bytes, and no FLOPs.
-    in_fp8 = "fp8" in (engine.quantization and held, chosen.activations(engine)) or held == "fp4"
-    product_peak = 1e12 * gpu.fp8_tflops if in_fp8 and gpu.fp8_tflops else peak
-    nvlink = gpu.link == "nvlink" and engine.parallel.tp <= (device.ranks or engine.parallel.tp)
-    rates = Rates(1e9 * (gpu.bandwidth_gb_s or 0), peak, product_peak, 1e9 * gpu.link_gb_s, nvlink)
-    kv_bytes = 1 if engine.kv_cache == "fp8" else FLOAT_BYTES[dtype]
-    memory = device.memory if chosen.paged and device.memory else math.inf  # otherwise the batch is known to fit
-    batch = engine.limits.max_batch_size
-    return Deployment(engine.model, engine.parallel, rates, WEIGHT_BYTES[held], kv_bytes, batch, memory, beams)
+class Forecaster:
+    """For the candidates of one plan. A CPU is probed only if the forecast `is_wanted`, or decides what is built."""
 
+    def __init__(self, config: Config, *, is_wanted: bool) -> None:
+        self._config, self._settings = config, (settings := config.settings)
+        decides = settings.parallel.is_auto or bool(settings.evaluate.arrival_rate)
+        self._may_probe = decides or (is_wanted and settings.evaluate.speed and settings.launch.name == "local")
+        self._speculates = settings.speculate.name != "off"
+        self.notes: list[str] = []
 
-def _unknowns(engine: EngineSpec, device: Device, gpu: HardwareSettings, load: Load) -> Iterator[str]:
-    """What sets this plan apart from all that the formula was fitted to."""
-    chosen = backend(engine.backend)
-    if not chosen.has_published_speeds:
-        yield "this package's own runner, which nobody has measured"
-    if gpu.name not in _FITTED_GPUS:
-        yield "this GPU"
-    if (held := chosen.held_precision(engine)) in ("float32", "int8", "int4", "mxfp4"):
-        yield held
-    if (device.ranks or engine.parallel.world_size) < engine.parallel.world_size:
-        yield "several hosts"
-    if load.arrival_rate:
-        yield "an arrival rate"
+    @property
+    def _lessons(self) -> list[Lesson]:
+        folder = absolute(self._settings.output_dir)
+        return self._config.once(("lessons", folder), lambda: read_lessons(folder))
 
-
-def _preset_for(device: Device) -> HardwareSettings | None:
-    """For a GPU that was found here. A MIG slice has too little of its card's memory to match."""
-    words = set(re.split(r"[^a-z0-9]+", device.name.lower()))
-
-    def matches(gpu: HardwareSettings) -> bool:
-        named = gpu.name == device.name or set(re.split(r"_\d+gb|_|(?<=rtx)", gpu.name)) - {""} <= words
-        return (
-            named and gpu.sm == device.sm and math.isclose(device.memory or 0, float(gpu.memory_gib) * GIB, rel_tol=0.1)
+    def places(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
+        """The requests that run at once in a replica: its batch, or as many as a paged KV cache holds."""
+        engine, memory = deployment.engine, deployment.device.memory
+        batch = batch or engine.limits.max_batch_size
+        if not (backend(engine.backend).paged and memory):
+            return batch
+        tokens = gpu.paged_tokens(engine.model, engine.parallel, gpu.Widths.of(engine), memory)
+        return max(
+            1, min(batch, int(tokens / (load.input_len + self._settings.generation.num_beams * load.output_len)))
         )
 
-    return next(filter(matches, _presets()), None)
+    def batch_for(self, deployment: Deployment, load: Load) -> int:
+        """What a replica needs for its share of the load. At a rate, that allows for error and for bursts."""
+        if not (load.arrival_rate and (footing := self._footing(deployment, load))):
+            return math.ceil((load.concurrency or 1) / deployment.replicas)
+        most, replica = self.places(deployment, load, _LARGEST_BATCH), footing.replica
+        offered = load.arrival_rate / deployment.replicas * load.output_len
+        target = min(USUAL * offered, _SATURATED * replica.running(load, most).tokens_per_s)
+        mean = 1 + bisect_left(range(1, most), target, key=lambda running: replica.running(load, running).tokens_per_s)
+        # In doublings, so that a calibration seldom asks for another engine.
+        return min(most, 1 << math.ceil(math.log2(mean + 2 * math.sqrt(mean))))
+
+    def forecast(self, deployment: Deployment, load: Load, *, is_scenario: bool) -> Forecast | None:
+        """None for a device whose rates are not known."""
+        if not (footing := self._footing(deployment, load)):
+            return None
+        replica, replicas, places = footing.replica, deployment.replicas, self.places(deployment, load)
+        share = math.ceil((load.concurrency or places * replicas) / replicas)
+        fullest = replica.at(load, share, places)
+        most = fullest.tokens_per_s * min(replicas, (load.concurrency or math.inf) / fullest.running)
+        steady = replica.at_rate(load, load.arrival_rate / replicas, places) if load.arrival_rate else fullest
+        speeds, offered = steady or fullest, (load.arrival_rate or math.inf) * load.output_len
+
+        learned, unknowns = replica.calibration, footing.unknowns * (not replica.calibration.same_engine)
+        spread = _EXTRAPOLATED if unknowns else USUAL
+        throughput = Range(*(min(each, offered) for each in msgspec.structs.astuple(_range(most, spread))))
+        price, estimate = self._settings.hardware.price_per_hour, None
+        # A queue would magnify the error that is to be learned, and the others are no error of the formula's.
+        if not (load.arrival_rate or self._speculates or self._settings.evaluate.prefix_reuse):
+            raw = replace(replica, calibration=Calibration()).at(load, share, places)
+            prefill_ms = _rounded(1000 * raw.ttft_s) if is_scenario and share == 1 else None
+            estimate = Estimate(_subject(deployment, footing.device), _rounded(1000 * raw.tpot_s), prefill_ms)
+        return Forecast(
+            load,
+            round(speeds.running),
+            steady and _range(1000 * steady.ttft_s, UNDER_LOAD if share > 1 else spread),
+            _range(1000 * speeds.tpot_s, spread),
+            throughput,
+            speeds.prefill.bound,
+            speeds.decode.bound,
+            " ".join(self._basis(footing.basis, learned, unknowns)),
+            round(offered / most, 3) if load.arrival_rate else None,
+            _price(price * devices_of(deployment), throughput) if price else None,
+            learned if learned.runs else None,
+            estimate,
+        )
+
+    def _basis(self, basis: str, learned: Calibration, unknowns: list[str]) -> Iterator[str]:
+        yield basis
+        if learned.runs:
+            runs = count(learned.runs, "earlier run")
+            yield f"It is calibrated by {runs} on this device, whose tokens took {learned.decode:g} times as long."
+        if unknowns:
+            yield f"The ranges are wider, since it is extrapolated to {' and to '.join(unknowns)}."
+        if self._speculates:
+            yield "It leaves speculation out."
+
+    def _footing(self, deployment: Deployment, load: Load) -> _Footing | None:
+        if not (footing := self._on_gpus(deployment, load) if deployment.device.is_gpu else self._on_cpu(deployment)):
+            return None
+        learned = calibration(self._lessons, _subject(deployment, footing.device), load)
+        return footing._replace(replica=replace(footing.replica, calibration=learned))
+
+    def _on_gpus(self, deployment: Deployment, load: Load) -> _Footing | None:
+        engine, device, chosen = deployment.engine, deployment.device, backend(deployment.engine.backend)
+        if not (card := gpu.specifications(device, self._settings.hardware)):
+            return None
+        replica = gpu.OnGpus(
+            model=engine.model,
+            layout=engine.parallel,
+            beams=self._settings.generation.num_beams,
+            lockstep=not chosen.has_published_speeds,
+            rates=gpu.rates_of(engine, device, card),
+            widths=gpu.Widths.of(engine),
+        )
+        unknowns = {
+            "this GPU": card.name not in gpu.FITTED_GPUS,
+            (held := chosen.held_precision(engine)): held in ("float32", "int8", "int4", "mxfp4"),
+            "several stages that are each split": min(engine.parallel.tp, engine.parallel.pp) > 1,
+            "several hosts": (device.ranks or math.inf) < engine.parallel.world_size,
+            "an arrival rate": load.arrival_rate,
+            "this package's own runner, which nobody has measured": not chosen.has_published_speeds,
+        }
+        whose = "that you stated" if card.name == "auto" else f"of hardware={card.name}"
+        basis = f"It rests on the rates {whose}, and on published figures of TensorRT-LLM."
+        name = f"{card.name} at {card.bandwidth_gb_s:g} GB/s and {card.float16_tflops:g} TFLOPS"
+        return _Footing(replica, name, basis, [what for what, applies in unknowns.items() if applies])
+
+    def _on_cpu(self, deployment: Deployment) -> _Footing | None:
+        engine, layout = deployment.engine, deployment.engine.parallel
+        sharing = max(1, (deployment.device.ranks or 1) // layout.pp)  # a replica's stages take turns
+        threads = min(host_cores(), sharing * deployment.threads)
+        if not (probe := backend(engine.backend).probe):
+            return None
+        try:
+            found = cpu.probed(probe, engine.versions, cpu.kernels_of(engine), threads, may_probe=self._may_probe)
+        except (Failed, OSError) as error:
+            found, self._may_probe = None, False
+            self.notes.append(f"There is no forecast of speed. {first_line(error).rstrip('.')}.")
+        if not found:
+            return None
+        overheads, layers, head = found
+        replica = cpu.OnCpu(
+            model=engine.model,
+            layout=layout,
+            beams=self._settings.generation.num_beams,
+            lockstep=True,
+            overheads=Overheads(*overheads.seconds),
+            layers=layers.seconds,
+            head=head.seconds,
+            sharing=sharing,
+        )
+        disturbed = max((each.when for each in found if each.busy), default=None)
+        unknowns = {
+            "idle cores, since other work ran during the probe": disturbed,
+            "other hosts": self._settings.launch.name != "local",
+            "a split model": layout.world_size > 1,
+            "a mixture": engine.model.experts,
+            "fp8": engine.precision == "fp8",
+            "a model that fits the processor's caches": weights_of(engine.model).active < cpu.CACHED_WEIGHTS,
+        }
+        # What runs say of a probe that was disturbed is not true of the one that replaces it.
+        name = f"{host_cores()} cores of {processor()}" + (f", busy at {disturbed:.0f}" if disturbed else "")
+        basis = f"It rests on a probe of this machine with {count(threads, 'thread')}."
+        return _Footing(replica, name, basis, [what for what, applies in unknowns.items() if applies])
 
 
-@cache
-def _presets() -> list[HardwareSettings]:
-    files = sorted((PACKAGED / "conf" / "hardware").glob("*.yaml"))
-    presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)
-    return [preset for preset in presets if preset.sm]
+def devices_of(deployment: Deployment) -> int:
+    """A rank has a GPU to itself, but the ranks on a host share its CPU."""
+    ranks = deployment.engine.parallel.world_size * deployment.replicas
+    return ranks if deployment.device.is_gpu else math.ceil(ranks / (deployment.device.ranks or ranks))
+
+
+def _subject(deployment: Deployment, device: str) -> Subject:
+    engine, weights = deployment.engine, weights_of(deployment.engine.model)
+    placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
+    if not deployment.device.is_gpu:
+        placement += f" × dp {deployment.replicas} × {count(deployment.threads, 'thread')}"
+    size = int(weights.active + weights.head)
+    return Subject(device, engine.backend, size, engine.precision, _shape_digest(engine.model), placement)
+
+
+_shape_digest = lru_cache(maxsize=8)(digest_of)
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.3g}")
 
 
 def _range(expected: float, spread: float) -> Range:
-    return Range(*(float(f"{each:.3g}") for each in (expected / spread, expected, expected * spread)))
+    return Range(*map(_rounded, (expected / spread, expected, expected * spread)))
 
 
 def _price(an_hour: float, tokens_per_s: Range) -> Range:
     speeds = (tokens_per_s.high, tokens_per_s.expected, tokens_per_s.low)
-    return Range(*(float(f"{an_hour / 3600 / speed * 1e6:.3g}") for speed in speeds))
+    return Range(*(_rounded(an_hour / 3600 / speed * 1e6) for speed in speeds))

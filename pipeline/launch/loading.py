@@ -25,6 +25,7 @@ def without_work(plan: Plan) -> Plan:
         notes=(),
         obstacles=(),
         forecast=None,
+        sizing=None,
         prompts=(),
         tokenizer_files={},
     )

@@ -36,23 +36,25 @@ _ONLY_FOR = {
 # Weights in the heap, and the heap in huge pages, are read a few percent faster. One heap serves all threads,
 # or each would hold a huge page of its own.
 _MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_threshold": 8 * MIB}
-_HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
 def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
     launch = _for_processes(config, backend, Layout() if backend.starts_ranks else layout, device, findings)
     if backend.starts_ranks:
         env = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}  # or it spawns only as many ranks as there are spare cores
-        launch = replace(launch, ranks_per_host=layout.world_size * config.settings.parallel.dp, env=launch.env | env)
+        launch = replace(
+            launch, ranks_per_host=layout.world_size * config.settings.parallel.replicas, env=launch.env | env
+        )
     return share_hosts(launch, layout.world_size, on_gpu=device.is_gpu)
 
 
 def _for_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    settings, replicas = config.settings.launch, config.settings.parallel.dp
+    settings, replicas = config.settings.launch, config.settings.parallel.replicas
     # Its rules keep any other MPI from running, so that one's command would mislead.
     library = mpi.open_mpi() if backend.needs_open_mpi else None
     command, env = python_module("pipeline.worker")
-    env |= {} if device.is_gpu else _HUGE_PAGES
+    env |= {} if device.is_gpu else HUGE_PAGES
     ranks = layout.world_size * replicas
     launch = Launch(command, env | outer.RANK_ENV, 1, settings.stall_timeout_s, ranks, settings.devices)
     gpus = len(settings.devices) or device.count if device.is_gpu else None
@@ -87,7 +89,7 @@ def _local(launch: Launch, layout: Layout, replicas: int, library: mpi.Mpi | Non
 def _on_hosts(
     launch: Launch, config: Config, layout: Layout, gpus: int | None, library: mpi.Mpi | None, findings: Findings
 ) -> Launch:
-    settings, replicas, slots = config.settings.launch, config.settings.parallel.dp, read_hosts(config)
+    settings, replicas, slots = config.settings.launch, config.settings.parallel.replicas, read_hosts(config)
     usual = gpus or even_share(layout, replicas, len(slots))
     room = {name: min(stated or usual, gpus or sys.maxsize) for name, stated in slots.items()}
     holder = f"the list of {count(len(room), 'host')}" + (f", with {count(gpus, 'GPU')} each," if gpus else "")
@@ -120,7 +122,7 @@ def _on_hosts(
 
 
 def _inherited(launch: Launch, config: Config, layout: Layout, launcher: outer.Outer, findings: Findings) -> Launch:
-    settings, replicas, wanted = config.settings.launch, config.settings.parallel.dp, layout.world_size
+    settings, replicas, wanted = config.settings.launch, config.settings.parallel.replicas, layout.world_size
     if replicas > 1 and launcher.size > 1:
         cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one"
         advice = "Run `pipeline` alone, which starts its own ranks"

@@ -1,5 +1,6 @@
 """From settings to the description of an engine."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import cast, get_args
 
@@ -20,6 +21,7 @@ from pipeline.store.digests import digest_of
 _BFLOAT16_SM = 80
 _FIRST_SEQ_LEN = 2048
 _BATCH_SIZES = (8, 4, 2, 1)
+_FULLEST = 0.95  # that a batch grows to. A build may need more than was forecast, and would then be wasted
 
 
 def engine_maker(
@@ -118,15 +120,35 @@ def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterato
             yield f"backend={other.name} loads them as they are, on a GPU that has the format."
 
 
-def resolve_limits(fixed: FixedLimits, generation: Generation, needed: int, fits: Callable[[Limits], bool]) -> Limits:
-    """The sequence length moves in doublings, so that small changes to the prompts reuse the engine."""
+def resolve_limits(
+    fixed: FixedLimits,
+    generation: Generation,
+    needed: int,
+    fullness: Callable[[Limits], float],
+    wanted_batch: Callable[[Limits], int] = lambda _: 1,
+) -> Limits:
+    """The sequence length moves in doublings, so that small changes to the prompts reuse the engine.
+
+    `fullness` is the share of a device's memory that some limits take.
+    """
     seq_len = fixed.max_seq_len or _FIRST_SEQ_LEN
     needed = max(needed, (fixed.max_input_len or 0) + generation.max_new_tokens)
     while not fixed.max_seq_len and seq_len < needed:
         seq_len *= 2
     seq_len = min(seq_len, fixed.model.max_positions)
-    candidates = [
-        Limits(batch, fixed.max_input_len or seq_len - 1, seq_len, fixed.max_beam_width or generation.num_beams)
-        for batch in ((fixed.max_batch_size,) if fixed.max_batch_size else _BATCH_SIZES)
-    ]
-    return next(filter(fits, candidates), candidates[-1])
+
+    def with_batch(batch: int) -> Limits:
+        return Limits(batch, fixed.max_input_len or seq_len - 1, seq_len, fixed.max_beam_width or generation.num_beams)
+
+    if fixed.max_batch_size:
+        return with_batch(fixed.max_batch_size)
+    usual = next((limits for limits in map(with_batch, _BATCH_SIZES) if fullness(limits) <= 1), with_batch(1))
+    if (wanted := wanted_batch(usual)) <= usual.max_batch_size:
+        return usual
+
+    def is_crowded(batch: int) -> bool:
+        return fullness(with_batch(batch)) > _FULLEST
+
+    if is_crowded(wanted):
+        wanted = bisect_left(range(1, wanted), True, usual.max_batch_size, key=is_crowded)
+    return with_batch(wanted)

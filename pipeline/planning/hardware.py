@@ -40,7 +40,8 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
         name, sm = (built_for.name, built_for.sm) if built_for else ("", None)
         return chosen, Device(name or "GPU", stated_memory, True, sm, stated_count)
     parallel = config.settings.parallel
-    used = gpus[: (given.parallel if given else parallel.layout).world_size * parallel.dp]
+    ranks = (given.parallel if given else parallel.layout).world_size * parallel.replicas
+    used = gpus if parallel.is_auto else gpus[:ranks]
     memory = stated_memory or min(gpu.memory for gpu in used)
     declared = bool(stated_memory or stated_count)
     return chosen, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))

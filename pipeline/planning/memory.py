@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import backend
 from pipeline.errors import Fix, Problem
+from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import Layout
+from pipeline.spec.model import Layout, Shard
 from pipeline.spec.plan import Memory, RankPlan
 from pipeline.store.cache import read_manifest
 from pipeline.system.host import host_memory
@@ -27,8 +28,24 @@ def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
     return tuple(islice(cycle(largest_first), 1 if device.is_gpu else device.ranks or len(largest_first)))
 
 
+def needed(engine: EngineSpec, device: Device) -> int:
+    """Bytes of the fullest device."""
+    if not device.is_gpu:
+        return sum(rank.memory.total for rank in _sharing(engine, device))
+    # Ranks that hold equal shares of like layers need the same.
+    model = engine.model
+    varied = model.windows or engine.checkpoint.packing or (model.experts and model.experts.dense_layers)
+
+    def kind(shard: Shard) -> object:
+        lengths = map(len, (shard.layers, shard.heads, shard.kv_heads, shard.mlp))
+        return (shard.first_stage, shard.last_stage, varied and shard.layers, *lengths)
+
+    unlike = {kind(shard): shard for shard in reversed(shards(model, engine.parallel))}
+    return max(backend(engine.backend).forecast(engine, shard).total for shard in unlike.values())
+
+
 def fits(engine: EngineSpec, device: Device) -> bool:
-    return not device.memory or sum(rank.memory.total for rank in _sharing(engine, device)) <= device.memory
+    return not device.memory or needed(engine, device) <= device.memory
 
 
 def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
@@ -89,9 +106,9 @@ def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_s
     return found._replace(cause=cause, value=worst.total, limit=device.memory)
 
 
-def host_shortage(engine: EngineSpec, device: Device, needed: int | None) -> Iterator[Problem]:
+def host_shortage(engine: EngineSpec, device: Device, taken: int | None) -> Iterator[Problem]:
     """Of this machine's memory, to build in. Ranks are built one at a time where they must be."""
-    if needed and needed > (here := host_memory()):
+    if taken and taken > (here := host_memory()):
         chosen, tp, pp = backend(engine.backend), engine.parallel.tp, engine.parallel.pp
         staged = {more: replace(engine.checkpoint, parallel=Layout(tp, more)) for more in (2 * pp, 4 * pp, 8 * pp)}
         others = [(fix, replace(engine, quantization=how)) for fix, how in _narrower(engine, device.usual_group_size)]
@@ -101,8 +118,8 @@ def host_shortage(engine: EngineSpec, device: Device, needed: int | None) -> Ite
             if more <= engine.model.num_layers
         ]
         fixes = [fix for fix, other in others if (chosen.build_memory(other) or 0) <= here][:2]
-        cause = f"Building the engine takes about {size(needed)} of host memory, and this machine allows {size(here)}"
-        yield Problem(cause, fixes, "Build on a larger one and bring it here with engine=", value=needed, limit=here)
+        cause = f"Building the engine takes about {size(taken)} of host memory, and this machine allows {size(here)}"
+        yield Problem(cause, fixes, "Build on a larger one and bring it here with engine=", value=taken, limit=here)
 
 
 def _narrower(engine: EngineSpec, group_size: int) -> Iterator[tuple[Fix, Quantization]]:

@@ -13,23 +13,27 @@ from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
-from pipeline.forecast import forecast, load_of
+from pipeline.forecast import Deployment, Forecaster
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
 from pipeline.models.resolve import Model, resolve_model
 from pipeline.planning import memory, reuse
+from pipeline.planning.candidates import with_layout, with_more_gpus
 from pipeline.planning.disk import check_disk, check_writable
-from pipeline.planning.engine import engine_maker, packing_notes, resolve_limits
+from pipeline.planning.engine import engine_maker, packing_notes
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
+from pipeline.planning.load import Demand
+from pipeline.planning.sizing import Search
 from pipeline.planning.speculation import Drafting, check_draft, plan_drafting, reuses_prefixes, speculation_notes
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
 from pipeline.requests.workload import encode_workload, read_contents
-from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec, Limits
 from pipeline.spec.evaluation import Evaluation
 from pipeline.spec.launch import Launch
+from pipeline.spec.model import Layout
 from pipeline.spec.plan import (
     PLAN_VERSION,
     STAGES,
@@ -95,7 +99,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         given = open_engine(config, settings.engine, findings) if settings.engine else None
         model = given.model if given else _resolve_model(config, findings)
         chosen, device = resolve_hardware(config, given.spec if given else None, findings)
-        if not given:
+        if not (given or settings.parallel.is_auto):  # the search passes over what the backend refuses
             chosen.check_layout(config, model.spec, findings)
     except Refused as refusal:
         findings.add(*refusal.details)
@@ -117,22 +121,36 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
 
-    launch = plan_launch(config, chosen, given.spec.parallel if given else settings.parallel.layout, device, findings)
-    device = replace(device, ranks=launch.ranks_per_host)
-    engine_with = (lambda _: given.spec) if given else engine_maker(config, chosen, model, device, findings)
-    if not given and (settings.parallel.tp > model.spec.num_heads or settings.parallel.pp > model.spec.num_layers):
-        raise findings.refusal()
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)
     needed = max(longest + settings.generation.max_new_tokens, sequence_needed(settings))
     drafting = None
     with findings.gather():
         drafting = plan_drafting(config, chosen, model, given, device, findings)
+    forecaster = Forecaster(config, is_wanted=here and until in (None, "evaluate"))
+    demand, sizing = Demand(settings, fixed, prompts, workload.count, needed, forecaster, drafting), None
+    if settings.parallel.is_auto:
+        with findings.gather():
+            sizing = Search(config, chosen, model, device, demand, given.spec if given else None).choose(findings)
+        if not sizing:
+            raise findings.refusal()
+        config = with_layout(config, Layout(sizing.chosen.tp, sizing.chosen.pp), sizing.chosen.dp)
+        settings = config.settings
 
-    def fits(engine: EngineSpec) -> bool:
-        return memory.fits(engine, drafting.room(engine, device) if drafting else device)
+    layout, replicas = given.spec.parallel if given else settings.parallel.layout, settings.parallel.replicas
+    launch = plan_launch(config, chosen, layout, device, findings)
+    device = replace(device, ranks=launch.ranks_per_host)
+    engine_with = (lambda _: given.spec) if given else engine_maker(config, chosen, model, device, findings)
+    if not given and (layout.tp > model.spec.num_heads or layout.pp > model.spec.num_layers):
+        raise findings.refusal()
 
-    engine = engine_with(resolve_limits(fixed, settings.generation, needed, lambda limits: fits(engine_with(limits))))
-    shortage = None if fits(engine) else (drafting.shortage if drafting else memory.shortage)(engine, device, needed)
+    def deployed(limits: Limits) -> Deployment:
+        return Deployment(engine_with(limits), device, replicas, launch.threads)
+
+    deployment = deployed(demand.limits(deployed, lambda limits: demand.fullness(engine_with(limits), device)))
+    engine, shortage = deployment.engine, None
+    if demand.fullness(engine, device) > 1:
+        shortage = (drafting.shortage if drafting else memory.shortage)(engine, device, needed)
+        shortage = with_more_gpus(shortage, config, model, engine, device, demand)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
     findings.notes += [*packing_notes(engine, chosen, model), *speculation_notes(config, engine)]
@@ -168,6 +186,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         reached = STAGES[: STAGES.index(until) + 1] if until else STAGES
         findings.add(*(problem for stage, problem in obstacles if stage in reached))
     findings.check()
+    forecast = demand.forecast(deployment)
     plan = Plan(
         format_version=PLAN_VERSION,
         source=model.source,
@@ -179,13 +198,14 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         workload=workload,
         generation=settings.generation,
         evaluation=evaluation,
-        notes=tuple(findings.notes),
+        notes=(*findings.notes, *forecaster.notes),
         obstacles=tuple(Obstacle(at, each.sentence()) for stage in STAGES for at, each in obstacles if at == stage),
         output_dir=str(output_dir),
         cache_dir=str(cache_dir),
         settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
-        forecast=forecast(engine, device, settings, load_of(settings, evaluation.scenario, prompts, workload.count)),
-        replicas=settings.parallel.dp,
+        forecast=forecast,
+        sizing=sizing,
+        replicas=replicas,
         speculation=None if settings.speculate.name == "off" else Speculation(settings.speculate.max_guesses, draft),
         prefix_reuse=prefix_reuse,
         prompts=prompts,

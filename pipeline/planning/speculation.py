@@ -42,15 +42,17 @@ class Drafting:
         own = (rank.memory for rank in backend(target.backend).ranks(self.beside(target)))
         return [Memory(m.weights, m.kv_cache * (not self.shares_cache), m.workspace - m.overhead) for m in own]
 
-    def room(self, target: EngineSpec, device: Device) -> Device:
-        """The device, less what the draft takes of it."""
+    def taken(self, target: EngineSpec, device: Device) -> int:
+        """Bytes of the fullest device."""
         totals = sorted((each.total for each in self.memory(target)), reverse=True)
-        taken = sum(totals[: 1 if device.is_gpu else device.ranks])
-        return replace(device, memory=device.memory and max(1, device.memory - taken))
+        if device.is_gpu:
+            return totals[0]
+        ranks = device.ranks or target.parallel.world_size
+        return sum(totals[:ranks]) * max(1, ranks // target.parallel.world_size)  # each replica has a draft
 
     def shortage(self, target: EngineSpec, device: Device, needed_seq_len: int) -> Problem:
-        room = self.room(target, device)
-        found, taken = memory.shortage(target, room, needed_seq_len), (device.memory or 0) - (room.memory or 0)
+        taken = self.taken(target, device)
+        found = memory.shortage(target, replace(device, memory=max(1, (device.memory or 0) - taken)), needed_seq_len)
         return found._replace(
             cause=f"{found.cause} beside the {size(taken)} of the draft", fixes=[*found.fixes, _NGRAM]
         )

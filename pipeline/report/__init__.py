@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.checks import metric_named
@@ -15,7 +16,7 @@ from pipeline.report.columns import cell, figure, heading, label, setting, shown
 from pipeline.report.outputs import Outputs, compare_outputs
 from pipeline.report.rows import UNFINISHED, Row, differences
 from pipeline.store.files import to_json
-from pipeline.text import some
+from pipeline.text import count, some
 
 _MOST_SETTING_COLUMNS = 4
 
@@ -26,9 +27,24 @@ class Comparison:
     command: Sequence[str]
     rows: list[Row]
     select: SelectSettings
+    noun: ClassVar[str] = "run"
 
     def __repr__(self) -> str:
         return f"Comparison({len(self.rows)} runs, {str(self.path)!r})"
+
+    @property
+    def title(self) -> str:
+        return f"{count(len(self.rows), self.noun)} compared"
+
+    @property
+    def bases(self) -> dict[str, list[Row]]:
+        """What the figures rest on, where they are not measurements."""
+        return {}
+
+    @property
+    def derived(self) -> dict[str, list[str]]:
+        """More columns for summary.csv."""
+        return {}
 
     @cached_property
     def choice(self) -> Choice | None:

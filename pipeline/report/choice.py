@@ -1,7 +1,7 @@
 """What `select` asks for, which run is then best, which are as good within the noise, and the Pareto front."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
@@ -9,34 +9,10 @@ from pipeline.errors import Problems
 from pipeline.evaluation.checks import check_of, metric_named, planned_checks
 from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.metrics import ACCEPTANCE_RATE, ENGINE_SIZE, SPREAD, noise
+from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import Row
 from pipeline.spec.plan import Plan
 from pipeline.text import nearest, some
-
-
-@dataclass(frozen=True)
-class Bound:
-    metric: str
-    side: str  # "min" or "max"
-    limit: float
-
-    def __str__(self) -> str:
-        return f"{self.metric} {'≥' if self.side == 'min' else '≤'} {self.limit:g}"
-
-    def missed_by(self, metrics: Mapping[str, float]) -> str | None:
-        if (value := metrics.get(self.metric)) is None:
-            return f"{self.metric} was not measured"
-        met = value >= self.limit if self.side == "min" else value <= self.limit  # NaN meets neither
-        return (
-            None
-            if met
-            else f"{self.metric} is {value:.6g}, not at {'least' if self.side == 'min' else 'most'} {self.limit:g}"
-        )
-
-
-def bounds_of(select: SelectSettings) -> list[Bound]:
-    sides = {"min": select.min or {}, "max": select.max or {}}
-    return [Bound(metric, side, limit) for side, limits in sides.items() for metric, limit in limits.items()]
 
 
 def named_metrics(select: SelectSettings) -> list[str]:

@@ -30,13 +30,14 @@ def write_files(comparison: Comparison) -> None:
 def _csv(comparison: Comparison) -> str:
     rows = comparison.rows
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    varied = comparison.varied | comparison.labels | differences([row.environment for row in rows])
+    varied = comparison.varied | comparison.labels | differences([row.environment for row in rows]) | comparison.derived
     if any(row.side_by_side for row in rows):
         varied["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
+    names = [f"forecast.{name}" if comparison.bases else name for name in metrics]
     excluded = comparison.choice.excluded if comparison.choice else {}
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(map(_inert, ["number", *varied, "status", "standing", *metrics, "reason", "folder", "command"]))
+    writer.writerow(map(_inert, ["number", *varied, "status", "standing", *names, "reason", "folder", "command"]))
     for index, row in enumerate(rows):
         about = [*(values[index] for values in varied.values()), row.status, comparison.standing(row)]
         source = [row.error or excluded.get(row.number, ""), str(row.path), shlex.join(row.command)]
@@ -56,7 +57,7 @@ def _markdown(comparison: Comparison) -> str:
 
 
 def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
-    yield "# Comparison"
+    yield f"# {comparison.title}" if comparison.bases else "# Comparison"
     yield _fenced([shlex.join(comparison.command)])
     if verdict := comparison.verdict:
         yield f"**{_escaped(verdict[0].rstrip())}**"
@@ -66,8 +67,13 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
     header = [" ".join(filter(None, heading)) for heading in comparison.headings]
     yield _table(header, (map(_escaped, comparison.cells(row)) for row in comparison.rows), "--:")
     if reasons := comparison.reasons:
-        yield "## Runs that do not qualify"
-        yield _table(["run", "why"], (map(_escaped, (comparison.label(row), reason)) for row, reason in reasons))
+        yield f"## {comparison.noun.title()}s that do not qualify"
+        yield _table(
+            [comparison.noun, "why"], (map(_escaped, (comparison.label(row), reason)) for row, reason in reasons)
+        )
+    if bases := comparison.bases:
+        yield "## What the forecasts rest on"
+        yield from (_escaped(f"Of {' '.join(row.name for row in rows)}: {basis}") for basis, rows in bases.items())
     if labelled := comparison.labelled:
         yield "## Names and tags"
         yield _table(["what", "value"], (map(_escaped, pair) for pair in labelled.items()))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from pipeline.evaluation.checks import metric_named
 from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.planning.bounds import bounds_of
 from pipeline.report import Comparison
-from pipeline.report.choice import bounds_of, higher_is_better, named_metrics, pareto_front
+from pipeline.report.choice import higher_is_better, named_metrics, pareto_front
 from pipeline.report.columns import figure, heading
 from pipeline.report.rows import Row
 

@@ -88,7 +88,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
         with loaded(journal) as ranks:
             prompts = settings_of(plan).prompts
             clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
-            service = Service(clients, ranks, settings.max_queue)
+            service = Service(clients, ranks, settings.max_queue, lambda: sum(not each.lost for each in ranks.replicas))
             front: Front
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
@@ -121,6 +121,9 @@ def _find_triton(config: Config, plan: Plan) -> str:
     if native := leader_backend(plan):
         if config.settings.launch.name != "local":
             raise Refused(f"Triton runs this engine on one host, not with {config.cite('launch.name')}. Drop it.")
+        if plan.replicas > 1:
+            cause = "cannot be used: Triton loads this engine itself, and only once"
+            raise Refused(config.problem("parallel.dp", cause, {"serve": "openai"}, {"parallel.dp": 1}, limit=1))
         if settings.repository:
             raise Refused("This engine's repository is started by its own launch.sh. Drop serve.repository.")
         if not find_mpirun():

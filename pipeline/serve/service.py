@@ -1,7 +1,7 @@
 """What both protocols share: a bounded queue before the engine, and answers that arrive in pieces."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -45,17 +45,27 @@ class _Sequence:
 class Service:
     """Belongs to one event loop."""
 
-    def __init__(self, clients: ClientRequests, engine: Submitter, max_queue: int) -> None:
-        self.clients = clients
-        self.admitted = 0  # sequences in the batch or waiting for it
+    def __init__(
+        self, clients: ClientRequests, engine: Submitter, max_queue: int, replicas: Callable[[], int] = lambda: 1
+    ) -> None:
+        """`replicas` counts those that are still alive."""
+        self.clients, self.replicas = clients, replicas
+        self.admitted = 0  # sequences in a batch or waiting for one
         self._engine, self._max_queue = engine, max_queue
 
+    @property
+    def places(self) -> int:
+        """In the batches."""
+        return self.clients.engine.limits.max_batch_size * self.replicas()
+
     def check_room(self, sequences: int) -> None:
-        batch = self.clients.engine.limits.max_batch_size
-        bounds = f"the engine's limits.max_batch_size={batch} and serve.max_queue={self._max_queue}"
-        if sequences > batch + self._max_queue:
+        batch, replicas = self.clients.engine.limits.max_batch_size, self.replicas()
+        each = f" in each of {replicas} replicas" * (replicas > 1)
+        bounds = f"the engine's limits.max_batch_size={batch}{each} and serve.max_queue={self._max_queue}"
+        room = batch * max(replicas, 1) + self._max_queue  # with none left, the engine says why
+        if sequences > room:
             raise Refused(f"The request has {sequences:,} sequences, more than {bounds} hold together. Split it.")
-        if self.admitted + sequences > batch + self._max_queue:
+        if self.admitted + sequences > room:
             raise Busy(f"The server is full: {self.admitted:,} sequences are in hand, with {bounds}. Try again soon.")
 
     @contextmanager

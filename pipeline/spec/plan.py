@@ -11,7 +11,7 @@ from pipeline.errors import Problem, Problems, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import Evaluation
-from pipeline.spec.forecast import Forecast
+from pipeline.spec.forecast import Forecast, Sizing
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Shard
@@ -95,7 +95,8 @@ class Plan(Frozen, frozen=True):
     cache_dir: str
     settings: dict[str, Any]  # by dotted key, with each `auto` resolved
     commands: dict[str, str] = field(default_factory=dict)  # those of an outside toolchain, by what they do
-    forecast: Forecast | None = None  # of speed, on a GPU whose rates are known
+    forecast: Forecast | None = None  # of speed, on a GPU whose rates are known or a CPU that was probed
+    sizing: Sizing | None = None  # what `parallel=auto` chose
     replicas: int = 1  # copies of the engine, each with `ranks` of its own
     speculation: Speculation | None = None
     prefix_reuse: bool = False

@@ -6,6 +6,7 @@ from msgspec import field
 
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
+from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Stage
 from pipeline.spec.work import Asked, Chat, FinishReason, asked
 from pipeline.text import number
@@ -93,6 +94,7 @@ class Result(Frozen, frozen=True, omit_defaults=True):
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None  # of the working folder, when the run began
     answers: tuple[KeptAnswer, ...] = ()  # so that this file and plan.json are a whole baseline
+    forecast: Forecast | None = None  # the Plan's, from which later plans learn how far off it was
 
 
 class JobRecord(Frozen, frozen=True):

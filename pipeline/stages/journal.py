@@ -142,6 +142,7 @@ class Journal:
             tags=plan.settings["tags"] or {},
             git=self._git,
             answers=kept_answers(self.folder.generations()) if self.stages["evaluate"].status == "done" else (),
+            forecast=plan.forecast,
         )
 
 

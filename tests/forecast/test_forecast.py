@@ -81,12 +81,12 @@ def test_it_is_labelled_priced_and_never_a_metric(cli, llama, machine):
 
     outcome = cli("run", llama.override, "generation.max_new_tokens=2")
     assert "hardware=l4" in json.loads(Path("outputs/latest/plan.json").read_text())["forecast"]["basis"]
-    assert list(outcome.result["metrics"]) == ["engine_size_mib"]
+    assert not outcome.result["metrics"].keys() & found.keys()
 
 
 def test_none_is_made_without_the_rates(llama, request):
     described = [llama.override, "hardware.sm=89", "hardware.memory_gib=10"]
-    assert pipeline.plan([llama.override]).forecast is pipeline.plan(described).forecast is None
+    assert pipeline.plan(described).forecast is None
     assert pipeline.plan([*described, "hardware.bandwidth_gb_s=500", "hardware.float16_tflops=50"]).forecast
     request.getfixturevalue("machine")("mig")
     assert pipeline.plan([llama.override]).forecast is None

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 import psutil
 import pytest
+import requests
 
 import pipeline
 from pipeline.errors import Failed
@@ -19,7 +20,7 @@ from tests.hosts import alive, wait_for
 from tests.launch import test_launch, test_supervision
 from tests.launch.test_launch import GPUS
 from tests.launch.test_supervision import ending, right_tokens
-from tests.servers import ENDLESS, chatty
+from tests.servers import ENDLESS, chatty, serving
 
 planned, generating = test_launch.planned, test_supervision.generating
 
@@ -161,6 +162,29 @@ def test_a_loaded_engine_balances_and_outlives_all_replicas_but_the_last(llama, 
     result = json.loads(Path("outputs/latest/result.json").read_text())
     assert result["status"] == "failed"
     assert any(note.startswith("Replica 1: Rank 0") for note in result["notes"])
+
+
+@pytest.mark.long
+def test_a_server_fills_every_replica_and_outlives_the_loss_of_one(llama, tmp_path):
+    model = chatty(llama, tmp_path)
+    limits = ("limits.max_seq_len=max", "limits.max_batch_size=1", "serve.max_queue=0")
+    with serving(model.override, "parallel.dp=2", *limits) as server:
+        short, url = {"prompt": [3, 4, 5], "max_tokens": 4}, server.root + "/v1/completions"
+        endless = short | {"max_tokens": ENDLESS, "ignore_eos": True, "stream": True}
+        expected = server.post("/v1/completions", **short).json()["choices"]
+        with requests.post(url, json=endless, stream=True, timeout=120):
+            # In turn, every other one would wait for the endless request.
+            assert [server.post("/v1/completions", **short).json()["choices"] for _ in range(3)] == [expected] * 3
+            with requests.post(url, json=endless, stream=True, timeout=120):
+                assert server.metrics()["pipeline_running_sequences"] == 2
+                assert "in each of 2 replicas" in server.post("/v1/completions", **short).json()["error"]["message"]
+        wait_for(lambda: not server.admitted())
+
+        replica_processes(Path(server.where["logs"]))[0].kill()
+        wait_for(lambda: server.metrics()["pipeline_replicas"] == 1)
+        assert [server.post("/v1/completions", **short).json()["choices"] for _ in range(2)] == [expected] * 2
+    assert "The other replicas go on" in server.said
+    assert server.result["status"] == "ok"
 
 
 def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story():

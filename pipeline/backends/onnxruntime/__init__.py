@@ -28,6 +28,7 @@ def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantize
 class OnnxRuntime(Backend):
     on_gpu = False
     is_default = True
+    probe = f"{__name__}.probe:probe"
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
     holding = staticmethod(holding)
@@ -53,7 +54,8 @@ class OnnxRuntime(Backend):
     def executor(self, loading: Loading) -> Executor:
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
-        return CpuExecutor(loading)
+        plan, engine, folder, world, sharing = loading
+        return CpuExecutor(engine, loading.shard, folder, world, plan.launch.threads, sharing)
 
     def magnifies_rounding(self, engine: EngineSpec) -> bool:
         """A quantized product rounds its inputs too."""

@@ -39,7 +39,7 @@ class CpuDialect(Dialect):
         rounded = quantized(weight, bits, how, self.engine.checkpoint.dtype)
         if how.weights == "fp8":
             return self.with_fp8_inputs(x, lambda inputs: self.linear(inputs, name, rounded.restored()))
-        return self._product(x, name, rounded, bits, weight.shape[1])
+        return self.product(x, name, rounded, bits, weight.shape[1])
 
     def holding(self) -> Holding | None:
         return holding(self.engine)
@@ -48,9 +48,9 @@ class CpuDialect(Dialect):
         if not (held := self.holding()):
             return self.linear(x, name, weight.restored())
         x, blocks = self.in_blocks(x, weight, held)
-        return self._product(x, name, blocks, weight.bits, blocks.levels[0].size)
+        return self.product(x, name, blocks, weight.bits, blocks.levels[0].size)
 
-    def _product(self, x: str, name: str, weight: Quantized, bits: int, width: int) -> str:
+    def product(self, x: str, name: str, weight: Quantized, bits: int, width: int) -> str:
         levels, scales, zeros = weight
         stored = pack_nibbles if bits == 4 else np.asarray
         inputs = [self.graph.weight(f"{name}.levels", stored(levels)), self.graph.weight(f"{name}.scales", scales)]

@@ -12,9 +12,11 @@ import onnxruntime as ort
 
 from pipeline.backends.onnxruntime.memory import CARRIED, EMBEDDING, fused_head_size
 from pipeline.models.tensors import numpy_dtype
-from pipeline.runtime.rank import Loading
 from pipeline.runtime.step import Step
+from pipeline.runtime.world import World
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
+from pipeline.spec.model import Shard
 
 _FEW = 4  # tokens that a draft reads between its guesses
 
@@ -48,13 +50,14 @@ def _open_pieces(paths: list[Path], threads: int) -> list[Any]:
 class CpuExecutor:
     top_k = 0
 
-    def __init__(self, loading: Loading) -> None:
-        (plan, engine, folder, world, sharing), shard = loading, loading.shard
+    def __init__(
+        self, engine: EngineSpec, shard: Shard, folder: Path, world: World, threads: int, sharing: object = None
+    ) -> None:
         model, limits, self.chunk = engine.model, engine.limits, engine.limits.chunk
         self._shard, self._world, self._hidden_size = shard, world, model.hidden_size
         self._real_tokens = max(0, model.vocab_size - shard.vocab.start)  # the rest of its vocabulary is padding
         folder /= f"rank{shard.rank}"
-        self._pieces = _open_pieces(sorted(folder.glob("piece*.onnx")), plan.launch.threads)
+        self._pieces = _open_pieces(sorted(folder.glob("piece*.onnx")), threads)
         if shard.first_stage:
             self._embedding, self._stored = (
                 os.open(folder / EMBEDDING, os.O_RDONLY),

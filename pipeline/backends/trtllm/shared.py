@@ -76,7 +76,7 @@ class TensorRtLlm(Backend):
         self._note_pool(engine, device, findings)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
-        layout = config.settings.parallel
+        layout = config.settings.parallel.layout
         if cause := uneven(model, layout.tp):
             working = [tp for tp in range(1, model.num_heads + 1) if not uneven(model, tp)]
             findings.add(unsplittable(config, "parallel.tp", cause + _EVENLY, working))

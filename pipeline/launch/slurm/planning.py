@@ -41,7 +41,7 @@ def under_slurm(
     findings: Findings,
 ) -> Launch:
     settings, allocation = config.settings.launch, slurm.allocation_id()
-    replicas = config.settings.parallel.dp
+    replicas = config.settings.parallel.replicas
     pmi, env, placed = "none", dict[str, str](), list[Replica]()
     try:
         slurm.require("srun")
@@ -82,7 +82,7 @@ def under_slurm(
 
 def _in_allocation(launch: Launch, config: Config, layout: Layout, gpus: int | None, pmi: str) -> list[Replica]:
     """Each replica is a step. The allocation's tasks say where the ranks belong, if it has enough of them."""
-    nodes, replicas = slurm.allocated_nodes(), config.settings.parallel.dp
+    nodes, replicas = slurm.allocated_nodes(), config.settings.parallel.replicas
     ranks = layout.world_size * replicas
     by_tasks = sum(node.tasks for node in nodes) >= ranks
     room = {node.name: node.tasks if by_tasks else node.cpus for node in nodes}

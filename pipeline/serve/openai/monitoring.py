@@ -63,11 +63,11 @@ class Metrics:
         self.duration = Histogram(
             "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
         )
-        batch = service.clients.engine.limits.max_batch_size
+        Gauge("pipeline_replicas", "That are alive", registry=registry).set_function(service.replicas)
         running = Gauge("pipeline_running_sequences", "In the batch", registry=registry)
-        running.set_function(lambda: min(service.admitted, batch))
+        running.set_function(lambda: min(service.admitted, service.places))
         waiting = Gauge("pipeline_waiting_sequences", "Waiting for a place in the batch", registry=registry)
-        waiting.set_function(lambda: max(service.admitted - batch, 0))
+        waiting.set_function(lambda: max(service.admitted - service.places, 0))
 
     def count(self, ended: Exchange) -> None:
         self.abandoned.inc(ended.abandoned)

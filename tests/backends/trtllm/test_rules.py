@@ -269,3 +269,9 @@ def test_a_model_that_the_engine_flow_lacks_is_sent_to_a_backend_that_has_it(ref
     said = refusal("plan", family(name).override, "backend=trtllm", "hardware=l4")
     assert cause in said
     assert "Try backend=tensorrt" in said
+
+
+def test_triton_is_not_given_replicas_that_it_would_not_start(refusal, toolchain, machine, llama):
+    machine("l4", "l4")
+    said = refusal("serve", llama.override, "backend=trtllm", "serve=triton", "serve.port=0", "parallel.dp=2")
+    assert "Triton loads this engine itself, and only once" in said

@@ -50,12 +50,12 @@ class Speed(Check):
     )
 
     def sequence_needed(self, settings: Settings) -> int:
-        return sum(_scenario_lengths(settings) or ())
+        return sum(scenario_lengths(settings) or ())
 
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, engine, prompts = planning.config, planning.engine, planning.prompts
         generation, batch = config.settings.generation, _at_once(planning)
-        if not (lengths := _scenario_lengths(config.settings)):
+        if not (lengths := scenario_lengths(config.settings)):
             planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
         if not planning.settings.speed:
             planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
@@ -128,7 +128,7 @@ class Speed(Check):
 
 
 def _at_once(planning: Planning) -> int:
-    return planning.engine.limits.max_batch_size * planning.config.settings.parallel.dp
+    return planning.engine.limits.max_batch_size * planning.config.settings.parallel.replicas
 
 
 def _scenario(planning: Planning, input_len: int, output_len: int) -> Scenario:
@@ -150,7 +150,7 @@ def _scenario(planning: Planning, input_len: int, output_len: int) -> Scenario:
     return Scenario(input_len, output_len, requests, concurrency, settings.arrival_rate, warmup)
 
 
-def _scenario_lengths(settings: Settings) -> tuple[int, int] | None:
+def scenario_lengths(settings: Settings) -> tuple[int, int] | None:
     evaluate = settings.evaluate
     if not evaluate.speed or all(getattr(evaluate, key) is None for key in _SCENARIO_KEYS):
         return None
@@ -161,7 +161,7 @@ def _count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
     if settings.evaluate.repeats != "auto":
         return settings.evaluate.repeats
     tokens = sum(len(prompt.token_ids) + settings.generation.max_new_tokens for prompt in prompts)
-    return _PASSES if _scenario_lengths(settings) or tokens <= _WORTH_REPEATING else 1
+    return _PASSES if scenario_lengths(settings) or tokens <= _WORTH_REPEATING else 1
 
 
 def _load(scenario: Scenario) -> str:

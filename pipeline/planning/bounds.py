@@ -1,0 +1,60 @@
+"""The bounds of `select`, and the metrics that a forecast can hold to them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.config.schema import SelectSettings
+from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.spec.forecast import Forecast, Range
+
+_LATENCIES = ("ttft", "tpot", "itl", "e2el")
+FORECAST_METRICS = frozenset(
+    {f"{name}{tail}_ms" for name in _LATENCIES for tail in ("", "_p90", "_p99") if not (name == "itl" and tail)}
+    | {"output_tokens_per_s", PER_DEVICE, "requests_per_s"}
+)
+
+
+@dataclass(frozen=True)
+class Bound:
+    metric: str
+    side: str  # "min" or "max"
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.metric} {'≥' if self.side == 'min' else '≤'} {self.limit:g}"
+
+    @property
+    def key(self) -> str:
+        return f"select.{self.side}.{self.metric}"
+
+    def missed_by(self, metrics: Mapping[str, float]) -> str | None:
+        if (value := metrics.get(self.metric)) is None:
+            return f"{self.metric} was not measured"
+        met = value >= self.limit if self.side == "min" else value <= self.limit  # NaN meets neither
+        return (
+            None
+            if met
+            else f"{self.metric} is {value:.6g}, not at {'least' if self.side == 'min' else 'most'} {self.limit:g}"
+        )
+
+
+def bounds_of(select: SelectSettings) -> list[Bound]:
+    sides = {"min": select.min or {}, "max": select.max or {}}
+    return [Bound(metric, side, limit) for side, limits in sides.items() for metric, limit in limits.items()]
+
+
+def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
+    """By the names that a run measures them under. The high end of a latency's range stands for its tails."""
+    answer, first, later = forecast.load.output_len, forecast.ttft_ms, forecast.tpot_ms
+    latencies = {"tpot": later, "itl": later}
+    if first:
+        whole = (getattr(first, end) + (answer - 1) * getattr(later, end) for end in Range.__struct_fields__)
+        latencies |= {"ttft": first, "e2el": Range(*whole)}
+    found = {f"{name}_ms": each for name, each in latencies.items()}
+    for name, each in latencies.items():
+        tail = Range(each.expected, each.high, each.high**2 / each.expected)
+        found |= {f"{name}_p90_ms": tail, f"{name}_p99_ms": tail}
+    speed = forecast.output_tokens_per_s
+    for name, among in (("output_tokens_per_s", 1), (PER_DEVICE, devices), ("requests_per_s", answer)):
+        found[name] = Range(speed.low / among, speed.expected / among, speed.high / among)
+    return {name: each for name, each in found.items() if name in FORECAST_METRICS}

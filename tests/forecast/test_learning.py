@@ -1,0 +1,101 @@
+"""The probe of this machine, and calibration by the records of real runs."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import pipeline
+from pipeline.backends import backend
+from pipeline.forecast import cpu
+from pipeline.system.processes import Call
+from tests.conftest import ProbeHere, command
+
+LOAD = ["evaluate=speed", "evaluate.input_len=8", "evaluate.output_len=8", "evaluate.concurrency=1"]
+QUICK = [*LOAD, "evaluate.repeats=1", "evaluate.requests=2", "generation.max_new_tokens=1"]
+
+
+@pytest.fixture(autouse=True)
+def new_home(workplace, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """What each probe was asked."""
+    asked = []
+    monkeypatch.setattr(cpu, "Call", lambda *words: asked.append(words[1][0]) or ProbeHere(*words))
+    return asked
+
+
+def test_each_kernel_is_probed_once_and_only_where_speed_matters(cli, llama, probes):
+    cli("convert", llama.override)
+    cli("plan", llama.override, "limits.max_seq_len=99999", code=2)
+    assert not probes
+    for dtype in ("float32", "float16", "int8", "int4", "int4"):
+        assert "probe of this machine" in pipeline.plan([llama.override, f"dtype={dtype}"]).forecast.basis
+    assert [[each and each.bits for each in asked] for asked in probes] == [[None, 32], [8], [4]]
+
+
+def test_a_probe_that_other_work_disturbed_is_owned_up_to_and_made_again_later(llama, probes, monkeypatch):
+    monkeypatch.setattr(ProbeHere, "busy", True)
+    assert all("other work ran" in pipeline.plan([llama.override]).forecast.basis for _ in range(2))
+    assert len(probes) == 1
+    later = time.time() + 3600
+    monkeypatch.setattr(ProbeHere, "busy", False)
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert "other work ran" not in pipeline.plan([llama.override]).forecast.basis
+
+
+def test_a_probe_that_fails_costs_only_the_forecast(llama, monkeypatch):
+    monkeypatch.setattr(cpu, "Call", Call)
+    monkeypatch.setattr(type(backend("onnxruntime")), "probe", "pipeline.absent:probe")
+    plan = pipeline.plan([llama.override])
+    assert (plan.forecast, "no forecast of speed. The probe" in plan.notes[-1]) == (None, True)
+
+
+@pytest.mark.long
+def test_the_real_probe_runs_apart_from_planning(llama):
+    script = "import sys, pipeline; print(pipeline.plan(sys.argv[1:]).forecast.basis, 'onnxruntime' in sys.modules)"
+    said = command(llama.override, "dtype=int4", executable=(sys.executable, "-c", script)).out
+    assert said.startswith("It rests on a probe of this machine")
+    assert said.endswith("False\n")
+    assert len(list(Path().glob("../home/*/probes/*"))) == 3
+
+
+def test_a_run_calibrates_later_plans_for_its_device_and_backend(cli, llama):
+    asked = [llama.override, *QUICK]
+    before, result = pipeline.plan(asked).forecast, cli(*asked).result
+    assert (before.calibration, result["forecast"]["tpot_ms"]["expected"]) == (None, before.tpot_ms.expected)
+    after = pipeline.plan(asked).forecast
+    assert "calibrated by 1 earlier run " in after.basis
+    for name in ("tpot_ms", "ttft_ms"):
+        assert getattr(after, name).expected == pytest.approx(result["metrics"][name], rel=0.02)
+    assert after.uncalibrated == before.uncalibrated  # so the next run is not set against this one's correction
+    assert pipeline.plan([*asked, "dtype=int8"]).forecast.calibration == replace(
+        after.calibration, prefill=after.calibration.decode, same_engine=False
+    )
+    for other in (["hardware=l4"], ["output_dir=elsewhere"], ["model=llama7b", "dtype=int4", "limits=latency"]):
+        assert pipeline.plan([*asked, *other]).forecast.calibration is None
+
+    for unfair in ("speculate=ngram", "evaluate.prefix_reuse=true"):
+        assert pipeline.plan([*asked, unfair]).forecast.uncalibrated is None
+
+    # One outlier among three moves nothing. Nor does a run that failed, shared its cores or is damaged.
+    def record(name, slower, **changed):
+        (folder := Path("outputs/runs", name)).mkdir()
+        metrics = {key: slower * result["metrics"][key] for key in ("tpot_ms", "ttft_ms")}
+        (folder / "result.json").write_text(json.dumps(result | {"metrics": metrics} | changed))
+        return folder
+
+    record("same", 1)
+    record("outlier", 50)
+    record("failed", 50, status="failed")
+    record("newer", 50, format_version=99)
+    record("speculated", 50, forecast=result["forecast"] | {"uncalibrated": None})
+    (record("crowded", 50) / "side_by_side").touch()
+    (record("damaged", 50) / "result.json").write_bytes(b"\xff{")
+    assert pipeline.plan(asked).forecast.calibration == replace(after.calibration, runs=3)
