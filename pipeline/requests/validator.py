@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, backend
+from pipeline.backends import Backend, backend, default_backend
 from pipeline.config.json_schema import schema_text
 from pipeline.config.keys import checked
 from pipeline.config.schema import PromptSettings
@@ -79,7 +79,8 @@ class Validator:
         yield from conflicts(generation, asker)
         cannot = f"{asker[0].upper()}{asker[1:]} cannot be enforced"
         if not self.backend.follows_grammars:
-            yield Problem(f"{cannot} with backend={self.backend.name}", [{"backend": "tensorrt"}], "Drop it")
+            ours = {"backend": default_backend(on_gpu=self.backend.on_gpu).name}
+            yield Problem(f"{cannot} with backend={self.backend.name}", [ours], "Drop it")
         elif not self.tokenizer:
             yield Problem(f"{cannot} without a tokenizer", (), "Give one as model.tokenizer")
         elif not Spelling(self.tokenizer).is_known:
