@@ -29,7 +29,7 @@ def chosen_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[
     if not is_sweep(folder):
         if selecting:
             raise Refused(f"{selecting[0]} chooses among the points of a sweep, and {given} is none. Drop it.")
-        return Chosen(folder, folder.name)
+        return Chosen(folder, f"{folder.parent.name}/{folder.name}" if is_sweep(folder.parent) else folder.name)
     record, rows, problems = read_sweep(folder), read_rows([folder]), Problems()
     select = compose(selecting, config_dirs, Base(record.select)).settings.select
     if measured := dict.fromkeys(name for row in rows for name in row.metrics):

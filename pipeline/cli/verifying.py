@@ -23,7 +23,8 @@ _ADVICE: dict[Cause, str] = {
     "another template": "Compare the server's chat template, default system message and tokenizer with the run's.",
     "another tokenizer": "Compare the server's tokenizer, and the tokens that it puts before a text, with the run's.",
     "other weights": "Compare the server's model, revision, adapter, dtype and quantization with the run's.",
-    "a narrower dtype": "If the server is meant to compute in 16 bits, allow for that with dtype=bf16.",
+    "a narrower dtype": "Compare the server's dtype and quantization with the run's. If it is meant to compute in 16 "
+    "bits, allow for that with dtype=bf16.",
     "other decoding": "Given the run's tokens it has the run's preferences, so compare its default penalties, stop "
     "strings and end tokens, and a template that has as many tokens as the run's.",
     "another limit": "Start the server with the run's limits, or evaluate a run that has the server's.",

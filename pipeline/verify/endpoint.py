@@ -1,5 +1,6 @@
 """A client for any OpenAI-style server. Whatever it sends back is checked before it is believed."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ _LARGEST = 64 * MIB
 _MESSAGE_CHARS = 300
 _REJECTING, _BUSY = (400, 413, 422), (429, 503)
 _PAUSES_S = (0.5, 1, 2, 4, 8, 16)
+_PAST_THE_ROOT = re.compile(r"(/v1(/(chat/completions|completions|responses|models))?)?/*$")
+_UNMISTAKABLE = 12  # characters. A shorter key, such as EMPTY, may be in an answer by right
 
 
 class Card(Frozen, frozen=True):
@@ -108,17 +111,17 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 def base_url(typed: str) -> str:
-    """With or without /v1. It is not quoted back, since it may hold a secret."""
+    """With or without /v1 and a route. It is not quoted back, since it may hold a secret."""
     try:
         parts = urlsplit(typed)
         sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         sound = False
     if not sound or not all("!" <= character <= "~" for character in typed):
-        raise Refused("The endpoint is no HTTP address. Write it as in http://127.0.0.1:8000/v1.")
+        raise Refused("The endpoint is no HTTP address. Write it after the run, as in http://127.0.0.1:8000/v1.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise Refused(f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY}.")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/v1"
+    return f"{parts.scheme}://{parts.netloc}{_PAST_THE_ROOT.sub('', parts.path)}/v1"
 
 
 class Endpoint:
@@ -190,6 +193,8 @@ class Endpoint:
         return kind(f"{self.url}{route} answered {status}: {self._message(data)}. {advice}.")
 
     def _parsed(self, data: bytes, kind: type[T], route: str) -> T:
+        if self._key and len(self._key) >= _UNMISTAKABLE:  # answers and names are printed and recorded
+            data = data.replace(msgspec.json.encode(self._key)[1:-1], b"***")
         try:
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -203,8 +208,10 @@ class Endpoint:
             said = data.decode(errors="replace")
         for name in ("error", "message", "detail"):
             said = said.get(name, said) if isinstance(said, dict) else said
-        return self._quoted(str(said)) or "nothing more"
+        return self._quoted(said if isinstance(said, str) else msgspec.json.encode(said).decode()) or "nothing more"
 
     def _quoted(self, text: str) -> str:
         """A server may quote the key that it was sent."""
-        return shortened(text.replace(self._key, "***") if self._key else text, _MESSAGE_CHARS).rstrip(".")
+        for spelling in (msgspec.json.encode(self._key)[1:-1].decode(), self._key) if self._key else ():
+            text = text.replace(spelling, "***")
+        return shortened(text, _MESSAGE_CHARS).rstrip(".")

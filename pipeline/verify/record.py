@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pipeline.config import Config
 from pipeline.config.compose import to_yaml
 from pipeline.config.overrides import recordable
@@ -48,6 +50,7 @@ def write_record(
         name=settings.name or f"endpoint {found.model}",
         tags=(settings.tags or {}) | {"verifies": found.run},
     )
+    plan = replace(plan, engine=replace(plan.engine, versions={}))  # or a report would take them for the endpoint's
     files = {"config.yaml": to_yaml(config.values).encode(), "plan.json": plan_json(plan), VERIFICATION: to_json(found)}
     for name, data in files.items():
         write_atomically(folder / name, data)

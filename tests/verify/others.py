@@ -33,6 +33,7 @@ class Other:
     names: tuple = ("served",)
     key: str | None = None
     tokens_per_event: int = 1
+    appended: str = ""  # to each answer
     bodies: list = field(default_factory=list)
     url: str = ""
 
@@ -66,7 +67,7 @@ class Other:
         how |= {"eos_token_id": -1} if body.get("ignore_eos") else {}
         how |= {"num_beams": body.get("best_of", body.get("n"))} if body.get("use_beam_search") else {}
         made = list(self.model.generate(ids, min(body["max_tokens"], self.max_tokens), **how))
-        text = self.words.decode(made, skip_special_tokens=True)
+        text = self.words.decode(made, skip_special_tokens=True) + self.appended
         choice = {"message": {"content": text}} if "messages" in body else {"text": text}
         choice["finish_reason"] = "stop" if made[-1] == tiny.EOS else "length"
         whole = {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": len(made)}}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import socket
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from scipy.stats import binom
 
 from pipeline.verify.drift import Drift, Trace, explains
+from pipeline.verify.endpoint import base_url
 from tests import servers, tiny
 from tests.conftest import command
 from tests.verify.others import running
@@ -170,3 +172,49 @@ def test_what_cannot_be_asked_is_refused_without_the_key(cli, refusal, run, mode
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert "Connection refused" in refused(run, f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+@pytest.mark.long
+def test_a_key_that_the_endpoint_gives_back_is_neither_shown_nor_recorded(cli, run, model, monkeypatch):
+    monkeypatch.setenv("PIPELINE_API_KEY", key := f'"\\{KEY}')
+    with running("tensorrt_llm", model, key=key, names=(f"of {key}",), appended=key) as other:
+        outcome = cli("verify", run, other.url, code=3)
+    written = "".join(file.read_text() for file in Path("outputs").rglob("*.*"))
+    assert ("of ***" in outcome.out, '***"' in written, KEY in outcome.out + outcome.err + written) == (
+        True,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("root", ["http://127.0.0.1:1", "https://[::1]/models/a"])
+def test_an_address_may_be_pasted_with_its_route(root):
+    ends = ("", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions/", "/v1/models", "/v1/responses")
+    assert {base_url(root + end) for end in ends} == {f"{root}/v1"}
+
+
+@pytest.mark.long
+def test_our_server_is_given_every_generation_setting_and_is_timed_for_a_report(cli, model, monkeypatch):
+    Path("schema.json").write_text(json.dumps({"type": "array", "items": {"type": "integer"}}))
+    sampled = ["temperature=1.5", "seed=7", "top_k=50", "top_p=0.9", "min_p=0.05", "repetition_penalty=1.2", "stop=the"]
+    biased = ["frequency_penalty=1.5", "presence_penalty=0.5", "logit_bias.70=6", "ignore_eos=true"]
+    ways = [sampled, biased, ["json_schema=schema.json"], ["num_beams=2"]]
+    words = [model.override, *SHORT, "limits.max_beam_width=2"]
+    runs = [cli("run", *words, *(f"generation.{each}" for each in way)).result["run_dir"] for way in ways]
+    scenario = ["evaluate.parity=false", "evaluate.input_len=20", "evaluate.requests=4", "evaluate.repeats=1"]
+    timed = cli(*words, *scenario).result
+    smaller = cli("run", *words, "limits.max_batch_size=2").result["run_dir"]
+    with servers.serving(*words, env=os.environ | {"PIPELINE_API_KEY": KEY}) as server:
+        for run in (*runs, timed["run_dir"], smaller):
+            monkeypatch.setenv("PIPELINE_API_KEY", KEY)
+            outcomes, causes, said = verified(cli, run, server.where["url"], code=3 * (run == smaller))
+            assert (said["verification"]["differences"], causes) == ([], {"another limit"} if run == smaller else set())
+            assert outcomes.keys() == {"prompts", "answers", "limits"}
+            record = said["path"] if run == timed["run_dir"] else None
+            if record:
+                compared = json.loads(cli("report", run, record, "--json").out)["runs"]
+    for name in ("requests", "input_tokens", "output_tokens"):
+        assert compared[1]["metrics"][name] == timed["metrics"][name]
+    assert all(row["metrics"]["ttft_ms"] > 0 and row["metrics"]["output_tokens_per_s"] > 0 for row in compared)
+    assert "endpoint llama" in cli("runs").out
+    assert not [file for file in Path("outputs").rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]

@@ -1,0 +1,70 @@
+"""The figures behind `verify`'s allowance for drift: how far a model moves between types, and how far another is.
+
+Each variant is fed the float32 model's greedy answers, as `verify` feeds an endpoint.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import pipeline
+from pipeline.verify.drift import DRIFT, Trace, explains
+
+TEXT = Path(__file__).with_name("text.txt")
+
+
+def traces(logits, answers):
+    for rows, answer in zip(logits, answers, strict=True):
+        gaps = rows.max(-1) - rows[np.arange(len(answer)), answer]
+        missed = tuple(float(gap) for gap in gaps if gap > DRIFT["float32"].margin)
+        yield Trace(len(answer), len(missed), missed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--other", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="with the same tokenizer")
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    prompts = [" ".join(line.split()[:24]) for line in TEXT.read_text().splitlines() if line][:8]
+    words = [f"model={args.model}", "prompts.chat=false", *args.overrides]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    starts = [tokenizer.encode(prompt) for prompt in prompts]
+    with pipeline.load([*words, "dtype=float32"]) as engine:
+        answers = [list(each.token_ids) for each in engine.generate(starts)]
+    texts = [start + answer for start, answer in zip(starts, answers, strict=True)]
+
+    def in_torch(name, dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        with torch.no_grad():
+            return [model(torch.tensor([text[:-1]])).logits[0].float().numpy() for text in texts]
+
+    def in_engine(dtype):
+        with pipeline.load([*words, f"dtype={dtype}"]) as engine:
+            return [each.logits for each in engine.score(texts, logits=True)]
+
+    variants = {
+        "float16": lambda: in_torch(args.model, torch.float16),
+        "bfloat16": lambda: in_torch(args.model, torch.bfloat16),
+        "int8": lambda: in_engine("int8"),
+        "int4": lambda: in_engine("int4"),
+        args.other: lambda: in_torch(args.other, torch.float32),
+    }
+    for name, compute in variants.items():
+        found = list(traces((rows[-len(each) :] for rows, each in zip(compute(), answers, strict=True)), answers))
+        figures = {
+            "places": sum(each.places for each in found),
+            "misses": sum(each.misses for each in found),
+            "widest_nats": round(max((gap for each in found for gap in each.gaps), default=0.0), 2),
+            "passes_as": [kind for kind, drift in DRIFT.items() if explains(drift, found)],
+        }
+        print(name, json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
