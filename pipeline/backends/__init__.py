@@ -56,11 +56,27 @@ class BuildContext:
         return log
 
 
+class ExportedModel(NamedTuple):
+    """The settings with which our server finds the model of an export that holds no engine."""
+
+    paths: Mapping[str, str]  # within the export
+    settings: Mapping[str, Any]  # in place of the Plan's
+
+
 class Script(NamedTuple):
     """What starts an export, and what its machine must have."""
 
     name: str
     needs: tuple[str, ...]
+    model: ExportedModel | None = None
+
+
+class Stack(NamedTuple):
+    """What a container needs to run an engine."""
+
+    tied: Mapping[str, str]  # the versions that it was built with, by the package's canonical name
+    extras: tuple[str, ...] = ()  # of this package
+    image: str | None = None  # a base that has those versions, where pip cannot install them
 
 
 class Toolchain(Protocol):
@@ -201,6 +217,9 @@ class Backend(ABC):
     def missing(self) -> Sequence[Problem]:
         """What this machine lacks, other than a GPU."""
         return ()
+
+    def stack(self, plan: Plan) -> Stack:
+        return Stack({})
 
     def read_foreign(self, folder: Path, file: str) -> ForeignArtifact | None:
         return None

@@ -47,6 +47,11 @@ def export(call: Call) -> int:
     results = f"those of the run {exported.run}" if exported.run else "none, since no run was given"
     call.terminal.field("results", results)
     call.terminal.field("start", shlex.quote(short_path(folder / exported.script)), wrap=False)
+    if exported.image:
+        build = ["docker", "build", "--tag", exported.image, short_path(folder)]
+        call.terminal.field("image", shlex.join(build), wrap=False)
+    for note in exported.notes:
+        call.terminal.field("note", note, "yellow")
     call.print_json(to_json({"path": str(folder), "export": exported}))
     return 0
 

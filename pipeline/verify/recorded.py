@@ -10,7 +10,8 @@ from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
 from pipeline.errors import Refused
 from pipeline.report.rows import read_row
-from pipeline.serve.export import EXPORT, RESULTS
+from pipeline.serve.export import RESULTS
+from pipeline.serve.served import EXPORT
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.record import Completion
 from pipeline.store.files import absolute, read_versioned
@@ -48,7 +49,12 @@ def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[st
             *(f"{key} cannot change what the run recorded. `verify` takes {', '.join(_TAKEN)}." for key in others)
         )
     folder, name, notes = chosen_run(given, overrides, config_dirs)
-    folder = folder / RESULTS if (folder / EXPORT).is_file() else folder
+    if (folder / EXPORT).is_file():
+        folder /= RESULTS
+        if not (folder / "plan.json").is_file():
+            raise Refused(
+                f"The export {given} has no run's plan in {RESULTS}/. Give the run itself, or export it anew."
+            )
     if not all((folder / file).is_file() for file in ("plan.json", FINISHED)):
         cause = "holds no run's plan and answers" if absolute(given).exists() else "does not exist"
         raise Refused(f"{given} {cause}. Give a run that answered its prompts, a sweep of such, or the export of one.")

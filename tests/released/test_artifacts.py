@@ -133,8 +133,18 @@ def test_a_tensorrt_engine_runs(cli, machine, golden):
 
 
 def test_a_run_is_served(finished):
-    with servers.serving(finished) as server:
+    """The release took an answer's default length from the run. Now that has to be asked for."""
+    with servers.serving(finished, "generation.max_new_tokens=8") as server:
         assert_serves(server, rows(finished))
+
+
+@pytest.mark.long
+def test_a_sweeps_best_point_is_exported_and_verified(cli, refusal, golden):
+    cli("export", golden / "sweep/latest", "serve.export_dir=made")
+    with servers.serving(executable=["made/launch.sh"], env=os.environ | {"PIPELINE": servers.program()}) as server:
+        for run in (golden / "sweep/latest", golden / "finished/latest", "made"):
+            assert "The endpoint agrees with the run." in cli("verify", run, server.where["url"]).out
+        assert "Give the run itself" in refusal("verify", golden / "exports/openai", server.where["url"])
 
 
 def test_an_export_starts_from_its_own_script(golden):

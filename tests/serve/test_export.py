@@ -57,6 +57,7 @@ def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, own_llama):
     }
     assert "host: 127.0.0.1" in Path("made/serve.yaml").read_text()  # a record never opens a server to others
 
+    assert "made is an export, which its own script starts" in refusal("serve", "made")
     assert "made is already there" in refusal("export", run, "serve.export_dir=made")
     assert "contradicts the engine" in refusal("export", run, "parallel=tp2")
     assert "do not give the engine of the run" in refusal("export", run, f"engine={other}")
@@ -128,6 +129,7 @@ def test_a_script_that_could_not_keep_to_the_settings_is_refused(refusal, llama,
 def test_a_run_that_built_no_engine_is_served_from_its_settings(cli, toolchain, llama):
     row = cli("run", *short_run(llama, "trtllm_torch")).rows[0]
     with servers.serving("outputs/latest") as server:
-        events = server.post("/v1/completions", prompt=row["prompt"], stream=True).content.split(b"\n\n")
+        asked = {"prompt": row["prompt"], "max_tokens": len(row["token_ids"]), "stream": True}
+        events = server.post("/v1/completions", **asked).content.split(b"\n\n")
         assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events[:-2]) == row["text"]
         assert "not supported with backend=trtllm_torch" in server.post("/v1/completions", prompt="a", logprobs=1).text

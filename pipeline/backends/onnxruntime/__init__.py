@@ -5,7 +5,7 @@ from importlib.metadata import version
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, BuildContext
+from pipeline.backends import Backend, BuildContext, Stack
 from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
@@ -15,7 +15,7 @@ from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import Findings
+from pipeline.spec.plan import Findings, Plan
 
 
 def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
@@ -56,6 +56,9 @@ class OnnxRuntime(Backend):
 
         plan, engine, folder, world, sharing = loading
         return CpuExecutor(engine, loading.shard, folder, world, plan.launch.threads, sharing)
+
+    def stack(self, plan: Plan) -> Stack:
+        return Stack({"onnxruntime": plan.engine.versions["onnxruntime"]})
 
     def magnifies_rounding(self, engine: EngineSpec) -> bool:
         """A quantized product rounds its inputs too."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, BuildContext
+from pipeline.backends import Backend, BuildContext, Stack
 from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, decode_notes, forecast
@@ -20,7 +20,7 @@ from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
-from pipeline.spec.plan import Findings
+from pipeline.spec.plan import Findings, Plan
 from pipeline.system.gpus import has_nccl, survey
 
 _OLDEST_SM = 75
@@ -103,6 +103,13 @@ class TensorRt(Backend):
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
         return GpuExecutor(loading)
+
+    def stack(self, plan: Plan) -> Stack:
+        """For the CUDA that this machine's libraries are for."""
+        library = library_of(plan.engine)
+        suffix = "-cu12" * (library.cuda_major() == 12)
+        package = library.module.replace("_", "-") + suffix
+        return Stack({package: plan.engine.versions[library.module]}, (library.name + suffix,))
 
     def details(self, engine: EngineSpec) -> dict[str, str]:
         return {

@@ -67,6 +67,7 @@ class EngineFlow(TensorRtLlm):
     toolchain = export
     triton = TENSORRTLLM
     build = staticmethod(build)
+    stack = staticmethod(export.stack)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         flags, world_size = _flags(settings), engine.parallel.world_size

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.backends import Script
+from pipeline.backends import Script, Stack
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
-from pipeline.backends.trtllm.builder import build_command, builder_config, gpus_per_node
+from pipeline.backends.trtllm.builder import build_command, builder_config, built_with, gpus_per_node
 from pipeline.backends.trtllm.toolchain import BUILDER, LAST_WITH_ENGINES
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings, Settings
@@ -121,3 +121,10 @@ def write_script(folder: Path, script: Script, template: str, **commands: str) -
     (folder / script.name).write_text(template.format(needs=needs, **commands), encoding="utf-8")
     (folder / script.name).chmod(0o755)
     return script
+
+
+def stack(plan: Plan) -> Stack:
+    """NVIDIA tags its images with the release."""
+    folder = plan.stages["build"].path
+    release = built_with(plan.engine, Path(folder) if folder else None) or LAST_WITH_ENGINES
+    return Stack({"tensorrt-llm": release}, image=f"nvcr.io/nvidia/tensorrt-llm/release:{release.partition('+')[0]}")

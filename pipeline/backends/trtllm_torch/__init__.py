@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from pipeline.backends.trtllm.export import stack
 from pipeline.backends.trtllm.memory import Options
 from pipeline.backends.trtllm.shared import TensorRtLlm, missing_runtime, option_problem, owners, restated
 from pipeline.backends.trtllm_torch import architectures, export
@@ -57,6 +58,7 @@ class LlmApi(TensorRtLlm):
     fixed_beams = True
     reads = ("options",)
     toolchain = export
+    stack = staticmethod(stack)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         llm = dict(settings.backend.options or {})
@@ -167,18 +169,12 @@ def _check_config(config: Config, folder: Folder, engine: EngineSpec, findings: 
 def _check_weights(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
     """It reads the published folder, so nothing that convert would do is done."""
     scheme = Options.of(engine).quant_algo
-    undone = {
-        "dtype.weights": ("quantize", engine.quantization, {"dtype": "auto"}, "an FP8 or AWQ"),
-        "model.adapter": ("merge an adapter", engine.checkpoint.adapter, None, "the merged"),
-    }
-    for key, (what, asked, fix, other) in undone.items():
-        if asked:
-            fixes = filter(None, [_ENGINE_FLOW, _TENSORRT, fix])
-            advice = f"Give {other} model as model.source" * bool(other)
-            problem = config.problem(
-                key, f"cannot be used: backend=trtllm_torch does not {what}", *fixes, advice=advice
-            )
-            findings.add(problem if config.stated(key) else problem._replace(subject="An adapter"))
+    if engine.quantization:
+        cause = "cannot be used: backend=trtllm_torch does not quantize"
+        advice = "Give an FP8 or AWQ model as model.source"
+        findings.add(config.problem("dtype.weights", cause, _ENGINE_FLOW, _TENSORRT, {"dtype": "auto"}, advice=advice))
+    if engine.checkpoint.adapter:
+        _check_adapter(config, engine, findings)
     if scheme and scheme not in _LEAST_SM:
         cause = f"is quantized with {scheme}, in a format that backend=trtllm_torch does not load"
         advice = (
@@ -190,6 +186,18 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
         findings.add(config.problem("model.source", cause, _TENSORRT, advice="Give the unquantized model", limit=least))
     elif scheme:
         findings.notes.append(f"The weights are {scheme} as published, and are loaded as they are.")
+
+
+def _check_adapter(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    """An export merges it, provided that a family here describes the model."""
+    cause = "cannot be used: backend=trtllm_torch does not merge an adapter"
+    problem = config.problem("model.adapter", cause, advice="Give the merged model as model.source")
+    problem = problem if config.stated("model.adapter") else problem._replace(subject="An adapter")
+    if Options.of(engine).outlined:
+        findings.add(problem)
+    else:
+        advice = "`pipeline export` writes the merged model; give that as model.source"
+        findings.obstruct("run", problem._replace(fixes=[_ENGINE_FLOW, _TENSORRT], advice=advice))
 
 
 BACKEND = LlmApi()

@@ -1,6 +1,7 @@
 """The `trtllm-serve` command and its YAML. Which of the two wins depends on the release, so they share no value."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from pipeline.backends import Script
+from pipeline.backends import ExportedModel, Script
 from pipeline.backends.trtllm.arguments import PENALTIES, WHOLE_PROMPT
 from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
 from pipeline.backends.trtllm_torch.arguments import SAMPLER, has_only_a_shape, llm_arguments
@@ -16,11 +17,12 @@ from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.models import tokenizer
+from pipeline.models.merged import write_merged
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
 
 _OPTIONS = "llm.yaml"
-_MODEL = "./model"
+_MODEL = "model"
 _LEFT_BEHIND = (".*", "*.pt", "*.pth", "training_args.bin")  # an optimizer's state can be twice the weights
 _SCRIPT = """\
 #!/bin/sh
@@ -29,17 +31,23 @@ _SCRIPT = """\
 set -eu
 cd "$(dirname "$0")"
 
-exec {command}
+exec {command} "$@"
 """
 
 
-def _is_local(source: Source) -> bool:
-    """A hub model that is out of reach has no revision either."""
-    return Path(source.name).is_absolute()
+def _folder(source: Source) -> str | None:
+    """The model's, in the export. A server goes by that name, so a merged one's shows the adapter."""
+    if source.adapter:
+        return "+".join(
+            re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII) for name in (source.name, source.adapter)
+        )
+    return _MODEL if Path(source.name).is_absolute() else None  # one that is out of reach has no revision either
 
 
 def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
-    words = ["trtllm-serve", _MODEL if _is_local(source) else source.name, "--backend", "pytorch"]
+    if folder := _folder(source):
+        source = Source(f"./{folder}")
+    words = ["trtllm-serve", source.name, "--backend", "pytorch"]
     words += ["--host", settings.serve.host, "--port", str(settings.serve.port)]
     if name := settings.serve.model_name:
         words.append(f"--served_model_name={name}")
@@ -53,18 +61,24 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
 
 
 def export(plan: Plan, folder: Path) -> Script:
-    """A hub model is pinned by its commit; a local one is copied."""
-    settings = settings_of(plan)
-    if _is_local(plan.source):
+    """A hub model is pinned by its commit; a local one is copied, and one with an adapter is merged."""
+    settings, name = settings_of(plan), _folder(plan.source)
+    paths = {"model.source": name} if name else {}
+    if name and plan.source.adapter:
+        write_merged(plan.source, plan.engine.checkpoint, folder / name)
+    elif name:
         files = Path(plan.source.name).iterdir()
-        copy_files((file for file in files if not any(map(file.match, _LEFT_BEHIND))), folder / _MODEL)
+        copy_files((file for file in files if not any(map(file.match, _LEFT_BEHIND))), folder / name)
     if settings.model.tokenizer:
         tokenizer.write_files(plan.tokenizer_files, folder)
+        paths["model.tokenizer"] = tokenizer.FOLDER
     (folder / _OPTIONS).write_text(plan.commands[_OPTIONS] + "\n", encoding="utf-8")
     release = "1.3 or later" + ", for serve.model_name" * bool(settings.serve.model_name)
     if SAMPLER in plan.commands[_OPTIONS]:
         release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS}"
-    script = Script("serve.sh", (f"TensorRT-LLM {release}", machine(plan)))
+    replaced = [*paths, "model.adapter", *["model.revision"] * bool(name)]
+    model = ExportedModel(paths, dict.fromkeys(replaced))
+    script = Script("serve.sh", (f"TensorRT-LLM {release}", machine(plan)), model)
     return write_script(folder, script, _SCRIPT, command=plan.commands["exported"])
 
 

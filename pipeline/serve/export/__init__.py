@@ -11,19 +11,24 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.clients import open_ended
+from pipeline.serve.export.container import opened, write_dockerfile, write_packages
+from pipeline.serve.export.kubernetes import plan_pod, write_manifest
 from pipeline.serve.export.launch import LAUNCH, check_launch, triton_leads, write_launch, write_leader
-from pipeline.serve.served import Served
+from pipeline.serve.served import DRAFT, EXPORT, Served
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import built
+from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute, to_json
+from pipeline.text import MIB
 
 EXPORT_VERSION = 1
-EXPORT, RESULTS = "export.json", "results"
+RESULTS = "results"
 _RESULTS = ("result.json", "config.yaml", "plan.json", "generations.jsonl")
+_WEIGHTS = 8 * MIB  # a larger file holds weights, which an engine's spec stands for
 
 
 class Export(Frozen, frozen=True):
@@ -39,6 +44,9 @@ class Export(Frozen, frozen=True):
     run: str | None  # the run whose results are in results/
     adapter: str | None = None
     replicas: int = 1
+    draft_key: str | None = None
+    image: str | None = None  # the tag that kubernetes.yaml expects; None where there is no container
+    notes: tuple[str, ...] = ()  # on the container, or on why there is none
 
 
 def export(served: Served, observer: Observer) -> tuple[Path, Export]:
@@ -48,8 +56,8 @@ def export(served: Served, observer: Observer) -> tuple[Path, Export]:
         check_servable(served.config, plan)
     check_launch(plan, settings)
     wanted = _destination(settings)
-    engine = plan.stages["build"].path
-    if engine and (wanted or Path(plan.output_dir).resolve()).is_relative_to(Path(engine).resolve()):
+    place = wanted or Path(plan.output_dir).resolve()
+    if any(place.is_relative_to(Path(engine).resolve()) for engine, _ in _engines(plan).values()):
         raise Refused("The export would be inside the engine that it copies. Give a serve.export_dir outside that.")
     journal = served.journal(plan, observer)
     folder = wanted or Path(plan.output_dir) / "exports" / journal.folder.path.name
@@ -88,6 +96,7 @@ def _destination(settings: ServeSettings) -> Path | None:
 
 def _fill(folder: Path, plan: Plan, served: Served) -> Export:
     script = _write_server(folder, plan, served.config)
+    image, notes = _write_deployment(folder, plan, opened(served.config.settings.serve))
     if served.run:
         (folder / RESULTS).mkdir()
         for file in filter(Path.exists, (served.run.path / name for name in _RESULTS)):
@@ -103,6 +112,9 @@ def _fill(folder: Path, plan: Plan, served: Served) -> Export:
         run=served.run_name,
         adapter=plan.source.adapter_title,
         replicas=plan.replicas,
+        draft_key=plan.draft.stages["build"].key if plan.draft else None,
+        image=image,
+        notes=tuple(notes),
     )
     (folder / EXPORT).write_bytes(to_json(exported))
     return exported
@@ -110,8 +122,8 @@ def _fill(folder: Path, plan: Plan, served: Served) -> Export:
 
 def _engines(plan: Plan) -> dict[str, tuple[str, str]]:
     """By the setting that names each to a server: where it is now, and its folder in the export."""
-    engine = plan.stages["build"].path
-    return {"engine": (engine, ENGINE)} if engine else {}
+    places = zip((("engine", ENGINE), (DRAFT, "draft")), plan.builds, strict=False)
+    return {key: (path, name) for (key, name), each in places if (path := each.stages["build"].path)}
 
 
 def _write_server(folder: Path, plan: Plan, config: Config) -> Script:
@@ -131,4 +143,31 @@ def _write_server(folder: Path, plan: Plan, config: Config) -> Script:
         return Script(LAUNCH, write_leader(plan, settings, folder / LAUNCH))
     if not theirs:
         return Script(LAUNCH, write_launch(plan, config, folder, paths))
+    if theirs.model and plan.tokenizer_files:  # for the container, since their server checks no key
+        write_launch(plan, config, folder, theirs.model.paths, theirs.model.settings)
     return theirs
+
+
+def _write_deployment(folder: Path, plan: Plan, settings: ServeSettings) -> tuple[str | None, list[str]]:
+    """The image's tag, and notes."""
+    if not (folder / LAUNCH).exists():
+        fix = (
+            "Try serve=triton, or export where the engine can be built"
+            if plan.tokenizer_files
+            else "Give model.tokenizer"
+        )
+        return None, [f"There is no Dockerfile or kubernetes.yaml, since nothing here starts our server. {fix}."]
+    wheel, on_pins = write_packages(plan, settings, folder)
+    pod = plan_pod(plan, settings, _tag(plan, folder))
+    notes = [*write_dockerfile(plan, settings, folder, wheel, pod.image, pod.docker_flags), *on_pins]
+    if plan.launch.ranks_per_host < plan.world_size:
+        return pod.image, [*notes, "There is no kubernetes.yaml, since a pod has one host and the ranks span several."]
+    write_manifest(plan, settings, pod, folder)
+    return pod.image, notes
+
+
+def _tag(plan: Plan, folder: Path) -> str:
+    """Of all that the image will hold, since a node keeps the image that it has for a tag."""
+    small = (file for file in folder.rglob("*") if file.is_file() and file.stat().st_size < _WEIGHTS)
+    files = {str(file.relative_to(folder)): file_digest(file) for file in small}
+    return digest_of([[each.engine for each in plan.builds], files])[:12]

@@ -11,17 +11,17 @@ from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
 from pipeline.serve.address import API_KEY, port_numbers
-from pipeline.serve.served import CARRIED, DESCRIPTION, LENGTH
+from pipeline.serve.export.wheel import PACKAGE
+from pipeline.serve.served import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS, LENGTH
 from pipeline.serve.triton import install
 from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_arguments
 from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.text import count
 
-PACKAGE = "llm-engine-pipeline"
 LAUNCH, _RECIPE = "launch.sh", "serve.yaml"
 _KEPT = ("serve.", *CARRIED, "backend.cuda_graphs")
-_THIS_MACHINE = ("serve.export_dir", "serve.tritonserver", "serve.repository")
+_THIS_MACHINE = ("serve.export_dir", "serve.tritonserver", "serve.repository", DRAFT, *DRAFT_MAKINGS)
 # Left for the shell to fill in.
 _KEY, _SERVER, _SHM = f"${API_KEY}", '"${TRITONSERVER:-tritonserver}"', "pipeline_$$_"
 
