@@ -186,7 +186,7 @@ def schema(server: Server, rounds: int) -> None:
         return answers
 
     bodies = {"free": {"stream": True}, "schema": {"stream": True, "ignore_eos": False} | in_format(PEOPLE)}
-    clients(1, bodies["schema"])  # the tokenizer is indexed once, at the first schema
+    clients(1, bodies["schema"])  # a warm-up
     ways = {f"{n} × {name}": partial(clients, n, body) for n in (1, BATCH) for name, body in bodies.items()}
     compare(dict(ways), [(f"{n} × schema", f"{n} × free") for n in (1, BATCH)], rounds)
 

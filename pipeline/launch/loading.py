@@ -21,6 +21,7 @@ def without_work(plan: Plan) -> Plan:
         settings={key: value for key, value in plan.settings.items() if key.partition(".")[0] not in _WORK},
         workload=Workload("", 0, None, False),
         generation=Generation(),
+        expects_grammars=plan.expects_grammars or bool(plan.generation.json_schema),
         evaluation=Evaluation(),
         notes=(),
         obstacles=(),

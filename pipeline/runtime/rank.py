@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
+from pipeline.models.tokenizer.spelling import Spelling
 from pipeline.runtime.constraints import vocabulary
 from pipeline.runtime.lockstep import Lockstep
 from pipeline.runtime.prefixes import Reuse
@@ -76,8 +77,8 @@ class Stepped(Scheduler):
         speculator = Speculator(plan.speculation.max_guesses, drafter) if plan.speculation else None
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
         words = tokenizer.from_files(files) if files else None
-        if words and plan.generation.json_schema:
-            vocabulary(words, engine.model.vocab_size)  # now, and not in the first request's time
+        if words and plan.expects_grammars and Spelling(words).is_known:
+            vocabulary(words, engine.model.vocab_size)  # later, it would pause the batch
         reuse = Reuse(executor.chunk, strict) if plan.prefix_reuse else None
         super().__init__(self._lockstep.forward, engine, words, executor.chunk, executor.top_k, reuse, speculator)
         self.resting, self.stop = self._lockstep.resting, self._lockstep.stop

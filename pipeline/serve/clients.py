@@ -20,6 +20,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
 
 MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
+MAX_BIASES = 2**16  # and adds these
 _SEEDS = 2**63
 # The names that the protocols have for our generation settings, where they differ.
 _SETTINGS = {
@@ -94,7 +95,7 @@ class ClientRequests:
         """`asked` has the protocol's names for generation settings, and `field` is its name for the content."""
         names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
         for theirs, value in asked.items():
-            if value != asked[other := names[_SETTINGS.get(theirs, theirs)]]:
+            if (other := names[_SETTINGS.get(theirs, theirs)]) != theirs and value != asked[other]:
                 raise BadRequest(f"{theirs} and {other} are one setting. Give one.", param=theirs)
         validator = self._validator
         with _in_clients_words(names, names.get("json_schema")):  # only a schema's refusals may name no setting
@@ -140,6 +141,8 @@ def _bounded(setting: str, name: str, value: Any) -> Any:
             raise BadRequest(
                 f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.", param=name
             )
+    if setting == "logit_bias" and len(value) > MAX_BIASES:
+        raise BadRequest(f"{name} has {len(value):,} entries, and the limit is {MAX_BIASES:,}. Give fewer.", param=name)
     return value % _SEEDS if setting == "seed" else value
 
 

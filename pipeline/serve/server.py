@@ -60,7 +60,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
     """Returns once SIGTERM has come and the requests in hand have been answered."""
     settings, key, problems = served.config.settings.serve, take_api_key(), Problems()
     with problems.gather():
-        plan = open_ended(served.plan("run"), served.config)
+        plan = replace(open_ended(served.plan("run"), served.config), expects_grammars=True)
         check_servable(served.config, plan)
         check_loadable(plan)
         check_ahead(plan)

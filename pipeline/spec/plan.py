@@ -100,6 +100,7 @@ class Plan(Frozen, frozen=True):
     replicas: int = 1  # copies of the engine, each with `ranks` of its own
     speculation: Speculation | None = None
     prefix_reuse: bool = False
+    expects_grammars: bool = False  # so rank 0 indexes the tokenizer for them while it loads
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

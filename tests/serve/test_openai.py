@@ -244,6 +244,7 @@ BAD = [
     ({"stop": ["a"] * 33}, "up to 32 strings"),
     ({"frequency_penalty": 2.5}, "frequency_penalty=2.5 is not valid"),
     ({"logit_bias": {str(tiny.VOCAB): 1}}, f"logit_bias has {tiny.VOCAB}, but"),
+    ({"logit_bias": dict.fromkeys(range(2**16 + 1), 1)}, "the limit is 65,536"),
     ({"suffix": "end"}, "suffix is not supported"),
     ({"temprature": 1}, "Did you mean temperature?"),
 ]
