@@ -127,6 +127,7 @@ def test_a_given_engines_draft_has_its_library(machine, cli, refusal, llama):
     assert "must have the engine's backend.library" in said
 
 
+@pytest.mark.long
 def test_a_given_engine_need_not_be_told_its_variant_again(cli, tmp_path):
     model = tiny.chatglm(tmp_path / "glm", 3, rope_ratio=4)
     tiny.edit_json(model.path / "config.json", _name_or_path="")
@@ -148,6 +149,7 @@ def test_a_sweep_counts_the_drafts_that_it_will_build(llama):
     assert (len(planned.artifacts("convert")), len(planned.artifacts("build"))) == (1, 3)
 
 
+@pytest.mark.long
 def test_a_run_that_guessed_nothing_has_no_acceptance_rate(cli, llama):
     ran = cli("run", llama.override, "speculate=ngram", "generation.max_new_tokens=1")
     assert ran.result["metrics"]["guessed_tokens"] == 0

@@ -110,6 +110,7 @@ def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
     assert cached == [0, 0, 307, 27, 320, 40]
 
 
+@pytest.mark.long
 def test_a_quantized_engine_gives_the_very_same_logits(llama):
     """Around a chunk's end too, where a token may be computed alone."""
     text, seen = ids_of(300), []
@@ -161,7 +162,7 @@ def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared):
     ("more", "passes", "reuses"),
     [([], 3, False), (["evaluate.repeats=1"], 1, False), (["evaluate.prefix_reuse=true"], 3, True)],
 )
-@pytest.mark.sample("3-False")
+@pytest.mark.long
 def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more, passes, reuses):
     from pipeline.evaluation.checks.speed import timing
 
