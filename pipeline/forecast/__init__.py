@@ -95,6 +95,7 @@ class Forecaster:
         speeds, offered = steady or fullest, (load.arrival_rate or math.inf) * load.output_len
 
         learned, unknowns = replica.calibration, footing.unknowns * (not replica.calibration.same_engine)
+        unknowns += ["an arrival rate"] * bool(load.arrival_rate)  # of which no run teaches anything
         spread = _EXTRAPOLATED if unknowns else USUAL
         throughput = Range(*(min(each, offered) for each in msgspec.structs.astuple(_range(most, spread))))
         price, estimate = self._settings.hardware.price_per_hour, None
@@ -106,7 +107,7 @@ class Forecaster:
         return Forecast(
             load,
             round(speeds.running),
-            steady and _range(1000 * steady.ttft_s, UNDER_LOAD if share > 1 else spread),
+            steady and _range(1000 * steady.ttft_s, UNDER_LOAD if share > 1 else spread, 1000 * steady.unlucky_s),
             _range(1000 * speeds.tpot_s, spread),
             throughput,
             speeds.prefill.bound,
@@ -129,12 +130,12 @@ class Forecaster:
             yield "It leaves speculation out."
 
     def _footing(self, deployment: Deployment, load: Load) -> _Footing | None:
-        if not (footing := self._on_gpus(deployment, load) if deployment.device.is_gpu else self._on_cpu(deployment)):
+        if not (footing := self._on_gpus(deployment) if deployment.device.is_gpu else self._on_cpu(deployment)):
             return None
         learned = calibration(self._lessons, _subject(deployment, footing.device), load)
         return footing._replace(replica=replace(footing.replica, calibration=learned))
 
-    def _on_gpus(self, deployment: Deployment, load: Load) -> _Footing | None:
+    def _on_gpus(self, deployment: Deployment) -> _Footing | None:
         engine, device, chosen = deployment.engine, deployment.device, backend(deployment.engine.backend)
         if not (card := gpu.specifications(device, self._settings.hardware)):
             return None
@@ -151,7 +152,6 @@ class Forecaster:
             (held := chosen.held_precision(engine)): held in ("float32", "int8", "int4", "mxfp4"),
             "several stages that are each split": min(engine.parallel.tp, engine.parallel.pp) > 1,
             "several hosts": (device.ranks or math.inf) < engine.parallel.world_size,
-            "an arrival rate": load.arrival_rate,
             "this package's own runner, which nobody has measured": not chosen.has_published_speeds,
         }
         whose = "that you stated" if card.name == "auto" else f"of hardware={card.name}"
@@ -185,7 +185,7 @@ class Forecaster:
         )
         disturbed = max((each.when for each in found if each.busy), default=None)
         unknowns = {
-            "idle cores, since other work ran during the probe": disturbed,
+            "idle cores (other work ran during the probe)": disturbed,
             "other hosts": self._settings.launch.name != "local",
             "a split model": layout.world_size > 1,
             "a mixture": engine.model.experts,
@@ -220,8 +220,8 @@ def _rounded(figure: float) -> float:
     return float(f"{figure:.3g}")
 
 
-def _range(expected: float, spread: float) -> Range:
-    return Range(*map(_rounded, (expected / spread, expected, expected * spread)))
+def _range(expected: float, spread: float, tail: float = 0) -> Range:
+    return Range(*map(_rounded, (expected / spread, expected, expected * spread + tail)))
 
 
 def _price(an_hour: float, tokens_per_s: Range) -> Range:

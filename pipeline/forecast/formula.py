@@ -39,6 +39,7 @@ class Speeds(NamedTuple):
     tokens_per_s: float
     prefill: Step
     decode: Step
+    unlucky_s: float = 0  # at an arrival rate, how much longer than the median one request in ten waits for a place
 
 
 class Weights(NamedTuple):
@@ -114,9 +115,11 @@ class Replica(ABC):
             return parts / _FINENESS >= rate * self.running(load, 1 + parts / _FINENESS).latency_s
 
         speeds = self.running(load, 1 + bisect_left(range(_FINENESS * (places - 1)), True, key=is_enough) / _FINENESS)
-        # Sakasegawa's approximation of the wait for one of several servers, which are the batch's places.
-        queued = speeds.latency_s / 2 * used ** (math.sqrt(2 * places + 2) - 1) / (places * (1 - used))
-        return speeds._replace(ttft_s=self._first_token(speeds, rate) + queued)
+        # Sakasegawa's approximation for several servers, which are the batch's places: the chance of finding none
+        # free, and the mean wait of those who do. Their waits are taken to be exponential.
+        chance, wait = used ** (math.sqrt(2 * places + 2) - 1), speeds.latency_s / (2 * places * (1 - used))
+        median, p90 = (wait * math.log(max(chance / longer, 1)) for longer in (0.5, 0.1))
+        return speeds._replace(ttft_s=self._first_token(speeds, rate) + median, unlucky_s=p90 - median)
 
     def _first_token(self, speeds: Speeds, rate: float) -> float:
         """Prompts queue for one another, and for the step in progress if there is one."""

@@ -1,12 +1,17 @@
 """The forecast of speed, against NVIDIA's published measurements and against what physics allows."""
 
+import heapq
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pipeline
 from pipeline.config.compose import compose
+from pipeline.forecast.formula import Replica, Step
+from pipeline.spec.forecast import Load
+from pipeline.spec.model import Layout
 
 
 def forecast(*overrides, model="llama3_8b", hardware="h100", backend="trtllm"):
@@ -67,6 +72,20 @@ def test_an_arrival_rate_is_served_or_said_to_be_too_high(cli):
     assert busy.running == pytest.approx(10 * busy.tpot_ms.expected * 250 / 1000, rel=0.1)  # Little's law
     assert (flooded.ttft_ms, flooded.capacity_used > 1 > busy.capacity_used) == (None, True)
     assert "TOO SLOW" in cli("plan", "model=llama3_8b", "hardware=h200", *asked, "evaluate.arrival_rate=200").out
+
+
+@pytest.mark.parametrize("used", [0.5, 0.8, 0.9])
+def test_the_wait_for_a_place_is_that_of_a_simulated_queue(used):
+    class Constant(Replica):
+        def step(self, tokens, requests, cached, pairs):
+            return Step(0, 0, 0, 1e-3 * (pairs == 0))  # so a request takes a second, in any batch
+
+    places, free, waits = 8, [0.0] * 8, []
+    for arrival in np.random.default_rng(0).exponential(1 / (used * places), 40_000).cumsum().tolist():
+        waits.append(max(free[0] - arrival, 0))
+        heapq.heapreplace(free, arrival + waits[-1] + 1)
+    found = Constant(model=None, layout=Layout()).at_rate(Load(1, 1001), used * places, places)
+    assert [found.ttft_s, found.ttft_s + found.unlucky_s] == pytest.approx(np.percentile(waits, [50, 90]), abs=0.15)
 
 
 def test_it_is_labelled_priced_and_never_a_metric(cli, llama, machine):
