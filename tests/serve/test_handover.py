@@ -80,6 +80,8 @@ def test_a_sweeps_draft_is_counted_and_can_be_dropped_or_changed(cli, refusal, l
     assert other["draft_key"] not in (None, export["draft_key"])
 
     draft = draft_of(json.loads((point / "plan.json").read_text()))["path"]
+    both = cli("export", point, f"speculate.engine={draft}", "speculate.dtype=int8")
+    assert "speculate.dtype=int8 has no effect beside speculate.engine" in both.out
     assert "inside the engine" in refusal("export", point, f"serve.export_dir={draft}/made")
     shutil.rmtree(draft)
     assert "The draft of the run" in (said := refusal("serve", point))
