@@ -93,8 +93,9 @@ def serve(served: Served, observer: ServerObserver) -> None:
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
             else:
-                from pipeline.serve.openai import OpenAIFront
+                from pipeline.serve.openai import OpenAIFront, large
 
+                large.give_back_large_buffers()
                 front = OpenAIFront(service, settings, plan, ports, key, journal.folder.logs)
             _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
 

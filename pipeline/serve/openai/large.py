@@ -1,8 +1,10 @@
 """Large bodies take turns, and are kept from holding the interpreter's lock, for which every other client waits."""
 
 import asyncio
+import ctypes
 import gc
 import os
+import platform
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +17,13 @@ from pipeline.system.processes import Call
 
 T = TypeVar("T")
 LARGE_BYTES = 2**17
+_M_MMAP_THRESHOLD = -3
+
+
+def give_back_large_buffers() -> None:
+    """Once glibc has freed a large block, it puts the next in a thread's heap, which seldom shrinks. This stops it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, LARGE_BYTES)
 
 
 class LargeBodies:
