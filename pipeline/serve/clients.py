@@ -20,7 +20,6 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
 
 MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
-MAX_BIASES = 2**16  # and adds these
 _SEEDS = 2**63
 # The names that the protocols have for our generation settings, where they differ.
 _SETTINGS = {
@@ -141,8 +140,6 @@ def _bounded(setting: str, name: str, value: Any) -> Any:
             raise BadRequest(
                 f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.", param=name
             )
-    if setting == "logit_bias" and len(value) > MAX_BIASES:
-        raise BadRequest(f"{name} has {len(value):,} entries, and the limit is {MAX_BIASES:,}. Give fewer.", param=name)
     return value % _SEEDS if setting == "seed" else value
 
 

@@ -17,6 +17,7 @@ _HARMLESS = frozenset(
     "metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "  # noqa: SIM905
     "service_tier store user verbosity parallel_tool_calls".split()
 )
+_MOST_KEYS = 2**16  # in a field that is an object, such as logit_bias
 _FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
 
 
@@ -82,6 +83,7 @@ S = TypeVar("S")
 
 def parse(data: bytes, kind: type[T]) -> T:
     try:
+        _check_objects(data)
         fields = _given(msgspec.json.decode(data, type=Json))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadRequest(f"The body is not a JSON object: {error}.", param=None) from None
@@ -94,6 +96,14 @@ def parse(data: bytes, kind: type[T]) -> T:
             guess = nearest(name := name[:64], [*kind.__struct_fields__, *_HARMLESS])
             raise unsupported(name, f"The parameter {name} is not supported." + f" Did you mean {guess}?" * bool(guess))
     return typed(fields, kind)
+
+
+def _check_objects(data: bytes) -> None:
+    """Before they are built, since a dict of 400,000 keys holds the interpreter's lock for a fifth of a second."""
+    for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
+        if (text := bytes(raw)).startswith(b"{") and (keys := text.count(b'":')) > _MOST_KEYS:
+            message = f"{name[:64]} has {keys:,} keys, and the limit is {_MOST_KEYS:,}. Give fewer."
+            raise BadRequest(message, param=name[:64])
 
 
 def typed(value: Any, kind: type[S], field: str = "") -> S:
