@@ -130,7 +130,7 @@ def test_the_chatglm2_recipe_answers_as_its_run_did(env, family, ranks):
 
 def test_a_moved_export_serves_with_nothing_else_left(env, cli, own_llama):
     rows = servers.run_rows(Path.cwd(), own_llama.override, "parallel=tp2", "generation.num_beams=2", env=env)
-    cli("export", "outputs/latest", "serve=triton", "serve.export_dir=made")
+    cli("export", "outputs/latest", "serve=triton", "serve.export_dir=made", "generation.max_new_tokens=64")
     folder = Path("made").rename("it's $moved (é)").absolute()
     for gone in ("outputs", own_llama.path):
         shutil.rmtree(gone)
@@ -248,7 +248,7 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         new = list(llama.generate(ids := words.encode(prompt), 12))
         row = {"prompt": prompt, "prompt_token_ids": ids, "token_ids": new, "text": words.decode(new, True)}
         rows.append(row | {"finish_reason": "stop" if new[-1] == tiny.EOS else "length"})
-    with servers.serving("outputs/latest", "serve=triton", env=os.environ) as server:
+    with servers.serving("outputs/latest", "serve=triton", "generation.max_new_tokens=12", env=os.environ) as server:
         assert sum(process.name() == "tritonserver" for process in server.family) == 2
         assert_answers_as_the_run_did(server, rows)
         row = rows[0]
