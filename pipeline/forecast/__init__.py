@@ -125,7 +125,7 @@ class Forecaster:
             runs = count(learned.runs, "earlier run")
             yield f"It is calibrated by {runs} on this device, whose tokens took {learned.decode:g} times as long."
         if unknowns:
-            yield f"The ranges are wider, since it is extrapolated to {' and to '.join(unknowns)}."
+            yield f"The ranges are wider, since it is extrapolated to {', and to '.join(unknowns)}."
         if self._speculates:
             yield "It leaves speculation out."
 

@@ -8,7 +8,7 @@ from pipeline.config.schema import SelectSettings
 from pipeline.errors import Problems
 from pipeline.evaluation.checks import check_of, metric_named, planned_checks
 from pipeline.evaluation.checks.speed import PER_DEVICE
-from pipeline.evaluation.metrics import ACCEPTANCE_RATE, ENGINE_SIZE, SPREAD, noise
+from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, ENGINE_SIZE, GUESSED_TOKENS, SPREAD, noise
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import Row
 from pipeline.spec.plan import Plan
@@ -31,7 +31,8 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     metrics = [metric for check in checks for metric in check.metrics]
     names = [metric.name for metric in metrics] + [metric.name + SPREAD for metric in metrics if metric.timed]
     names += [name for name in named_metrics(select) if any(check.metric(name) for check in checks)]
-    names += [ACCEPTANCE_RATE.name] * any(plan.speculation for plan in plans)
+    names += [ACCEPTANCE_RATE.name, GUESSED_TOKENS.name] * any(plan.speculation for plan in plans)
+    names += [CACHED_TOKENS.name] * any(plan.prefix_reuse for plan in plans)
     return names + [ENGINE_SIZE.name] * any(plan.stages["build"].path for plan in plans)
 
 
