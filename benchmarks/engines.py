@@ -119,7 +119,7 @@ class Transformers(Engine):
 
     def answer(self, prompt, most):
         if self._held and (cache := self._more.get("past_key_values")) is not None:
-            cache.crop(shared(self._held, prompt[:-1]))
+            cache.crop(shared(self._held, prompt[:-1]) - cache.get_seq_length())
         ids = self._tensor([prompt])
         whole = self._model.generate(ids, attention_mask=ids >= 0, do_sample=False, max_new_tokens=most, **self._more)
         self._held = whole[0, :-1].tolist()

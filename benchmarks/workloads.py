@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 HERE = Path(__file__).parent
 PROMPTS = json.loads((HERE / "workloads.json").read_text())
 OPEN, EDITING = "open questions", "editing and extraction"
-MOST, HISTORY, REPLY = 128, 1000, 40  # tokens: of an answer, before a chat's last turn, and of each reply in it
+MOST, HISTORY, REPLY = 96, 1000, 40  # tokens: of an answer, before a chat's last turn, and of each reply in it
 SPECULATING = {
     SMALL: {
         "pipeline": ["speculate=off", "speculate=ngram", "speculate=self"],
