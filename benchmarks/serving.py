@@ -65,14 +65,16 @@ TEXT = {"type": "string"}
 PEOPLE = {"type": "array", "minItems": 20, "items": record(name=TEXT, age={"type": "integer"}, city=TEXT, job=TEXT)}
 WIDE = record(**{f"p{n}": TEXT for n in range(7500)})
 ONE_TOKEN = {"prompt": "Hello", "max_tokens": 1}
-# Each is just within serve.max_body_mib, or the limit on a schema.
+SAID = {"role": "user", "content": "a b " * 8}
+# Each is just within serve.max_body_mib, or the limit on a schema or a list.
 LARGEST: dict[str, Callable[[], tuple[str, Json, int]]] = {
     "/tokenize, prose": lambda: ("/tokenize", {"prompt": "The quick brown fox jumps. " * 155_000}, 200),
     "/tokenize, 4 million tokens": lambda: ("/tokenize", {"prompt": "1 " * 2_097_000}, 200),
     "/detokenize": lambda: ("/detokenize", {"tokens": [33] * 1_398_000}, 200),
     "a prompt of spaces and digits": lambda: (COMPLETIONS, {"prompt": " " * 70_000 + "1 " * 2_060_000}, 400),
     "a chat of 139,000 messages": lambda: (CHAT, {"messages": [{"role": "user", "content": "a"}] * 139_000}, 400),
-    "139,000 items of a response": lambda: (RESPONSES, {"input": [{"role": "user", "content": "a"}] * 139_000}, 400),
+    "a chat of 65,536 messages": lambda: (CHAT, {"messages": [SAID] * 2**16}, 400),
+    "65,536 items of a response": lambda: (RESPONSES, {"input": [SAID] * 2**16}, 400),
     "a prompt of token ids": lambda: (COMPLETIONS, {"prompt": [33] * 1_398_000}, 400),
     "390,000 biases": lambda: (COMPLETIONS, ONE_TOKEN | {"logit_bias": dict.fromkeys(range(390_000), 1)}, 400),
     "a schema of 7,500 properties": lambda: (COMPLETIONS, ONE_TOKEN | in_format(WIDE), 200),

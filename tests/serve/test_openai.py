@@ -245,6 +245,7 @@ BAD = [
     ({"frequency_penalty": 2.5}, "frequency_penalty=2.5 is not valid"),
     ({"logit_bias": {str(tiny.VOCAB): 1}}, f"logit_bias has {tiny.VOCAB}, but"),
     ({"logit_bias": dict.fromkeys(range(2**16 + 1), 1)}, "the limit is 65,536"),
+    ({"messages": [{}] * (2**16 + 1)}, "messages has 65,537 items"),
     ({"suffix": "end"}, "suffix is not supported"),
     ({"temprature": 1}, "Did you mean temperature?"),
 ]

@@ -17,7 +17,8 @@ _HARMLESS = frozenset(
     "metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "  # noqa: SIM905
     "service_tier store user verbosity parallel_tool_calls".split()
 )
-_MOST_KEYS = 2**16  # in a field that is an object, such as logit_bias
+_MOST_ENTRIES = 2**16  # keys of an object, such as logit_bias, or objects in a list, such as messages
+_LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 _FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
 
 
@@ -83,7 +84,7 @@ S = TypeVar("S")
 
 def parse(data: bytes, kind: type[T]) -> T:
     try:
-        _check_objects(data)
+        _check_sizes(data)
         fields = _given(msgspec.json.decode(data, type=Json))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadRequest(f"The body is not a JSON object: {error}.", param=None) from None
@@ -98,11 +99,15 @@ def parse(data: bytes, kind: type[T]) -> T:
     return typed(fields, kind)
 
 
-def _check_objects(data: bytes) -> None:
-    """Before they are built, since a dict of 400,000 keys holds the interpreter's lock for a fifth of a second."""
+def _check_sizes(data: bytes) -> None:
+    """Before they are built, since 400,000 keys or 140,000 dicts hold the interpreter's lock for 0.2 s."""
     for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
-        if (text := bytes(raw)).startswith(b"{") and (keys := text.count(b'":')) > _MOST_KEYS:
-            message = f"{name[:64]} has {keys:,} keys, and the limit is {_MOST_KEYS:,}. Give fewer."
+        if _LIST_OF_OBJECTS.match(text := bytes(raw)):
+            found, kind = len(msgspec.json.decode(text, type=list[msgspec.Raw])), "items"
+        else:
+            found, kind = text.count(b'":') * text.startswith(b"{"), "keys"
+        if found > _MOST_ENTRIES:
+            message = f"{name[:64]} has {found:,} {kind}, and the limit is {_MOST_ENTRIES:,}. Give fewer."
             raise BadRequest(message, param=name[:64])
 
 
