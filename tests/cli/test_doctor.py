@@ -68,6 +68,7 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     assert {(row[2], row[3][:22]) for row in rows[4:]} == {("skipped", "It runs only on a GPU.")}
 
 
+@pytest.mark.long
 def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
     machine("l4")
     found, report = deep("pp2")

@@ -33,6 +33,7 @@ def test_every_check_at_the_engines_longest_window(cli, request, machine, llama,
     assert (metrics["input_tokens"], metrics["output_tokens"]) == (120, 8)
 
 
+@pytest.mark.long
 def test_activations_that_overflow_float16_fail(cli, machine, own_llama):
     """Every weight is within float16's range, and the values that go into the KV cache are not."""
     tensors = load_file(own_llama.path / "model.safetensors")

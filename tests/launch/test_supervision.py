@@ -237,6 +237,7 @@ def test_idle_ranks_sleep_and_outlast_the_stall_timeout(llama):
     assert not alive(follower)
 
 
+@pytest.mark.long
 def test_without_mpi_one_rank_runs_and_two_are_told_what_to_install(llama):
     env = os.environ | {"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}
     assert len(command("run", llama.override, "generation.max_new_tokens=2", env=env).rows) == 3

@@ -53,7 +53,7 @@ def test_two_ranks(family, name, layout):
         ("baichuan1_13b", "parallel.tp=4"),
     ],
 )
-@pytest.mark.sample("tp=3")
+@pytest.mark.sample("llama.*tp=3")
 def test_layouts_that_do_not_divide_evenly(family, name, override):
     assert_matches(family(name), override)
 

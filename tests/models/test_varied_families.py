@@ -81,6 +81,7 @@ def test_quantized_models_pass_their_evaluation(cli, tmp_path, name, dtype):
     assert result["metrics"]["max_logit_error"] > 1e-4
 
 
+@pytest.mark.long
 def test_longrope_changes_its_factors_with_each_sequences_length(tmp_path):
     assert_switches(longrope(tmp_path), "parallel=pp2")
 

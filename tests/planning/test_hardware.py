@@ -147,6 +147,7 @@ def test_an_engine_of_another_gpu_or_tensorrt_is_rebuilt_or_refused(machine, cli
     assert cli(*advised).statuses[:2] == ["cached", "cached"]
 
 
+@pytest.mark.long
 def test_a_moved_engine_runs_without_its_cache_or_model(machine, cli, own_llama):
     machine("l4", "l4")
     folder = cli("build", own_llama.override, "parallel=tp2", "dtype=float32").result["stages"]["build"]["path"]

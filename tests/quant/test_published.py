@@ -71,6 +71,7 @@ def test_gptqs_format_may_stand_in_either_file_but_not_differ(base, refusal, tmp
     assert_reference_equal(model)
 
 
+@pytest.mark.long
 def test_an_act_order_model_passes_evaluation_through_the_command(cli, published):
     outcome = cli(
         published("gptq_act_order").override, "parallel=tp2", "generation.max_new_tokens=8", "evaluate.speed=false"

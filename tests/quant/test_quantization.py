@@ -89,6 +89,7 @@ def test_the_rounded_reference_equals_an_engine_that_rounds_only_weights(
     assert from_rounded < 1e-4 < 1e-2 < from_float
 
 
+@pytest.mark.long
 def test_the_default_int4_beats_plain_rounding_where_a_rank_has_half_a_group(tmp_path):
     model = tiny.native(tmp_path, "llama", intermediate_size=96)
     asked = ["dtype=int4", "dtype.group_size=32", "parallel=tp2"]

@@ -84,6 +84,7 @@ def expected(model):
     return [rendered(model, meant, **ARGS | args) for _, args, meant in CASES]
 
 
+@pytest.mark.long
 def test_a_run_its_replay_and_the_server_of_its_export(cli, model, expected, tmp_path_factory):
     Path("p.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     rows = cli("run", model.override, "prompts.file=p.jsonl", *SETTINGS).rows

@@ -211,7 +211,8 @@ def test_a_seed_gives_the_cpus_text_while_only_the_top_k_leave_the_device(machin
             assert tokens(engine, how) == rows
             if layout == "tp1":
                 a_row = 4 * (2 * TOP_K if how in on_device else engine.plan.engine.model.vocab_size)
-                assert max(event["nbytes"] for event in machine.events("to host")) == len(PROMPTS) * a_row
+                rows_sent = {event["nbytes"] / a_row for event in machine.events("to host")}
+                assert {1} <= rows_sent <= {1, 2, 3, 4}  # how many prompts share a step depends on when they arrive
 
 
 def test_a_gpu_reads_a_long_prompt_in_one_step_and_a_cpu_as_before(machine, llama):
@@ -245,6 +246,7 @@ def test_a_nan_does_not_spoil_the_slots_next_request(gpus, tmp_path, beams):
         assert engine.generate([clean], max_new_tokens=5, num_beams=beams)[0].token_ids == expected
 
 
+@pytest.mark.long
 def test_each_rank_takes_the_gpu_of_its_place(machine, cli, llama, monkeypatch):
     machine("t4", "l4", "l4", "l4")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0,2")

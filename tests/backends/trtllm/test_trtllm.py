@@ -108,6 +108,7 @@ def test_each_generation_setting_and_scoring(own_llama, backend):
             np.testing.assert_allclose(scored.logits, own_llama.logits(ids)[:-1], atol=1e-3)
 
 
+@pytest.mark.long
 def test_beams_rebuild_the_engine_and_end_as_in_transformers(cli, own_llama):
     cli("build", *short_run(own_llama))
     end = own_llama.generate(pipeline.plan(short_run(own_llama)).prompts[0].token_ids, NEW_TOKENS, num_beams=3)[4]
