@@ -4,6 +4,7 @@ The comment after a field is its description in docs/reference.md, which `make d
 """
 
 import ipaddress
+import math
 import pkgutil
 import re
 from pathlib import Path
@@ -28,6 +29,7 @@ Name = Annotated[str, Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Bound = Annotated[float, Meta(ge=0, le=1e9)]
 Amount = Annotated[float, Meta(gt=0, le=1e6)]
+Rate = Annotated[float, Meta(ge=0.001, le=1e6)]
 
 
 class ModelSettings(Frozen, frozen=True):
@@ -97,11 +99,11 @@ class HardwareSettings(Frozen, frozen=True):
     sm: Annotated[int, Meta(ge=10, le=999)] | None = None  # The GPU's compute capability, as 89 for 8.9.
     count: Auto | Positive = "auto"  # GPUs on each host.
     memory_gib: Auto | Amount = "auto"  # The memory of one GPU, or of the host where the CPU computes.
-    bandwidth_gb_s: Amount | None = None  # Of one GPU's memory. This and the next give a forecast of speed.
-    float16_tflops: Amount | None = None  # The GPU's peak in 16 bits, without sparsity.
-    fp8_tflops: Amount | None = None  # Its peak in FP8, where it has that.
+    bandwidth_gb_s: Rate | None = None  # Of one GPU's memory. This and the next give a forecast of speed.
+    float16_tflops: Rate | None = None  # The GPU's peak in 16 bits, without sparsity.
+    fp8_tflops: Rate | None = None  # Its peak in FP8, where it has that.
     link: Literal["pcie", "nvlink"] = "pcie"  # What joins the GPUs of a host.
-    link_gb_s: Amount = 32.0  # That link's rate for one GPU, in one direction.
+    link_gb_s: Rate = 32.0  # That link's rate for one GPU, in one direction.
     price_per_hour: Amount | None = None  # Of one GPU, in any currency; it gives a price for a million tokens.
 
 
@@ -150,7 +152,7 @@ class EvaluateSettings(Frozen, frozen=True):
     input_len: Positive | None = None  # Prompt tokens in a speed scenario; `null` is 128.
     output_len: Positive | None = None  # Answer tokens in a scenario; `null` is `generation.max_new_tokens`.
     concurrency: _Requests | None = None  # Requests in flight in a scenario; `null` is the batch size.
-    arrival_rate: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None  # Or a scenario's requests a second.
+    arrival_rate: Rate | None = None  # Or a scenario's requests a second.
     requests: _Requests | None = None  # Requests in each pass of a scenario.
     warmup: Auto | Annotated[int, Meta(ge=0, le=1_000_000)] = "auto"  # Untimed requests; `auto` is one batch.
     prefix_reuse: bool = False  # Lets timed requests reuse the prefixes of earlier ones, and of earlier passes.
@@ -193,6 +195,11 @@ class SelectSettings(Frozen, frozen=True):
     prefer: Auto | Literal["highest", "lowest"] = "auto"  # Which way is better; `auto` goes by the metric.
     min: dict[Name, float] | None = None  # Lower bounds by metric, as `select.min.top1_agreement=0.9`.
     max: dict[Name, float] | None = None  # Upper bounds by metric, as `select.max.ttft_p90_ms=200`.
+
+    def __post_init__(self) -> None:
+        for side, limits in (("min", self.min), ("max", self.max)):
+            if metric := next((metric for metric, limit in (limits or {}).items() if math.isnan(limit)), None):
+                raise Refused(f"select.{side}.{metric}=nan is a bound that nothing can meet. Give a number.")
 
 
 class TrackSettings(Frozen, frozen=True):

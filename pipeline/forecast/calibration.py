@@ -17,6 +17,7 @@ from pipeline.store.records import SIDE_BY_SIDE
 
 _MOST_READ, _MOST_USED = 100, 5
 _SIZES_APART = 10  # a model that is so many times larger or smaller is bound by other things
+_MOST_WRONG = 1000  # a record that is so many times off the formula is damaged
 
 
 class Lesson(NamedTuple):
@@ -58,8 +59,8 @@ def _lesson(result: _Result) -> Lesson | None:
         return None
 
     def ratio(metric: str, expected: float | None) -> float | None:
-        measured = result.metrics.get(metric)
-        return measured / expected if measured and expected and measured / expected > 0 else None
+        found = (result.metrics.get(metric) or 0) / expected if expected else 0
+        return found if 1 / _MOST_WRONG < found < _MOST_WRONG else None
 
     decode, prefill = ratio("tpot_ms", estimate.tpot_ms), ratio("ttft_ms", estimate.prefill_ms)
     return Lesson(estimate.subject, result.forecast.load, decode, prefill) if decode else None

@@ -27,6 +27,10 @@ class Bound:
     def key(self) -> str:
         return f"select.{self.side}.{self.metric}"
 
+    @property
+    def asks_throughput(self) -> bool:
+        return self.side == "min" and "_per_s" in self.metric
+
     def missed_by(self, metrics: Mapping[str, float]) -> str | None:
         if (value := metrics.get(self.metric)) is None:
             return f"{self.metric} was not measured"

@@ -10,13 +10,14 @@ from msgspec import structs
 
 from pipeline.backends import Backend, backend
 from pipeline.config import Config
-from pipeline.config.schema import ParallelSettings
-from pipeline.errors import Fix, Problem
+from pipeline.config.schema import ParallelSettings, SelectSettings
+from pipeline.errors import Fix, Problem, Problems
+from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.forecast import Deployment, devices_of
 from pipeline.forecast.gpu import Widths
 from pipeline.launch.hosts import read_hosts
 from pipeline.models.resolve import Model
-from pipeline.planning.bounds import Bound, bounds_of, forecast_metrics
+from pipeline.planning.bounds import FORECAST_METRICS, Bound, bounds_of, forecast_metrics
 from pipeline.planning.engine import engine_maker
 from pipeline.planning.load import Demand
 from pipeline.spec.artifacts import EngineSpec, Limits
@@ -32,6 +33,8 @@ MOST_DEVICES = 256
 PEAK_MEMORY = "peak_memory_mib"
 _MOST_USED = 0.9  # of its capacity; beyond it, a small error in the forecast is a large one in latency
 _HOPELESS = 1.1  # of a device's memory, taken by the layers' weights alone
+# Distances. A layout that fits is nearer than any that does not, and one that answers than one whose queue has no end.
+_TOO_LARGE, _ENDLESS = 1e24, 1e12
 _STAGES = (*range(1, 9), 10, 12, 16)
 
 
@@ -72,14 +75,17 @@ def layouts(parallel: ParallelSettings, heads: int, room: Room) -> list[Layout]:
     return found[:1] + [layout for layout in found[1:] if layout.world_size * parallel.replicas <= room.total]
 
 
-def engine_at(config: Config, chosen: Backend, model: Model, device: Device, limits: Limits) -> EngineSpec | None:
-    """None if the backend's rules refuse the config's layout."""
+def engine_at(
+    config: Config, chosen: Backend, model: Model, device: Device, limits: Limits, refusals: Problems
+) -> EngineSpec | None:
+    """None if the backend's rules refuse the config's layout. Their reasons are added to `refusals`."""
     chosen.check_layout(config, model.spec, findings := Findings())
-    if findings.refusal().details:
-        return None
-    engine = engine_maker(config, chosen, model, device, findings)(limits)
-    chosen.check(config, engine, structs.replace(device, memory=None), findings)  # it need not work out what fits
-    return None if any(str(each.key).startswith("parallel.") for each in findings.refusal().details) else engine
+    if not (problems := findings.refusal().details):
+        engine = engine_maker(config, chosen, model, device, findings)(limits)
+        chosen.check(config, engine, structs.replace(device, memory=None), findings)  # it need not work out what fits
+        problems = tuple(each for each in findings.refusal().details if str(each.key).startswith("parallel."))
+    refusals.add(*problems)
+    return None if problems else engine
 
 
 def with_more_gpus(
@@ -91,7 +97,7 @@ def with_more_gpus(
     replicas, chosen = config.settings.parallel.replicas, backend(engine.backend)
     for layout in layouts(ParallelSettings("auto", "auto"), model.spec.num_heads, room):
         fewer = min(replicas, room.total // layout.world_size)
-        other = engine_at(with_layout(config, layout, fewer), chosen, model, device, engine.limits)
+        other = engine_at(with_layout(config, layout, fewer), chosen, model, device, engine.limits, Problems())
         if layout.world_size > engine.parallel.world_size and other and demand.fullness(other, device) <= 1:
             ways = {"parallel.tp": layout.tp, "parallel.pp": layout.pp, "parallel.dp": fewer}
             fix = {key: value for key, value in ways.items() if value != config.values[key]}
@@ -108,6 +114,7 @@ class Miss(NamedTuple):
     close: bool = False  # the forecast's range reaches what was asked
     fix: Fix | None = None  # asks for no more than it gives
     by_replicas: bool = True  # more of them lessen it
+    advice: str = ""  # where a faster GPU would not help
 
 
 @dataclass(frozen=True)
@@ -126,9 +133,15 @@ class Trial:
         return max((miss.factor for miss in self.misses), default=1)
 
 
+def held_bounds(select: SelectSettings, chosen: Backend) -> list[Bound]:
+    """Those that take part in the choice. A paged KV cache grows beyond the memory that is counted for it."""
+    known = FORECAST_METRICS if chosen.paged else FORECAST_METRICS | {PEAK_MEMORY}
+    return [bound for bound in bounds_of(select) if bound.metric in known]
+
+
 def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Callable[[int], Trial]:
     """Of this engine's layout, by the number of replicas."""
-    bounds = bounds_of(demand.settings.select)
+    bounds = held_bounds(demand.settings.select, backend(engine.backend))
     least = int(Widths.of(engine).layers(engine.model) / engine.parallel.world_size)
 
     @cache
@@ -150,14 +163,16 @@ def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Ca
 
         deployment = deployed(limits := demand.limits(deployed, lambda limits: taken(limits) / there))
         if (used := taken(limits)) > there:
-            # Any layout that fits is nearer than this one.
             what = f"it needs at least {size(used)} on a {'GPU' if device.is_gpu else 'host'} of {size(there)}"
-            return Trial(deployment, None, {}, [Miss(1e6 * used / there, what, by_replicas=False)])
+            return Trial(deployment, None, {}, [Miss(_TOO_LARGE * used / there, what, by_replicas=False)])
         forecast = demand.forecast(deployment)
         metrics = forecast_metrics(forecast, devices_of(deployment)) if forecast else {}
         metrics[PEAK_MEMORY] = Range(*[used / MIB / (1 if device.is_gpu else ranks_here)] * 3)
-        missed = [miss for bound in bounds if bound.metric in metrics and (miss := _missed(bound, metrics))]
-        return Trial(deployment, forecast, metrics, [*_overloaded(deployment, demand, forecast), *missed])
+        misses = list(_overloaded(deployment, demand, forecast))
+        if forecast and any(bound.metric not in metrics for bound in bounds):  # there is no first token to time
+            misses = [miss._replace(factor=_ENDLESS * miss.factor) for miss in misses]
+        misses += [miss for each in bounds if each.metric in metrics and (miss := _missed(each, metrics, forecast))]
+        return Trial(deployment, forecast, metrics, misses)
 
     return trial
 
@@ -175,12 +190,17 @@ def _overloaded(deployment: Deployment, demand: Demand, forecast: Forecast | Non
         yield Miss(used / _MOST_USED, what, close)
 
 
-def _missed(bound: Bound, metrics: dict[str, Range]) -> Miss | None:
+def _missed(bound: Bound, metrics: dict[str, Range], forecast: Forecast | None) -> Miss | None:
     figures = metrics[bound.metric]
     if not (what := bound.missed_by({bound.metric: figures.expected})):
         return None
     low, high = sorted((figures.expected, bound.limit))
     eased = math.ceil(high) if bound.side == "max" else math.floor(100 * low) / 100
-    wants_speed = bound.metric.endswith("_ms" if bound.side == "max" else "_per_s")
-    close = figures.low <= bound.limit <= figures.high
-    return Miss(high / max(low, 1e-3), what, close, {bound.key: eased}, wants_speed)
+    by_replicas = bound.metric.endswith(("_ms", PEAK_MEMORY) if bound.side == "max" else "_per_s")
+    miss = Miss(
+        high / max(low, 1e-3), what, figures.low <= bound.limit <= figures.high, {bound.key: eased}, by_replicas
+    )
+    is_total = bound.asks_throughput and bound.metric != PER_DEVICE
+    if is_total and forecast and forecast.load.arrival_rate and figures.expected == figures.high:
+        return miss._replace(advice="That is all that arrives, so raise evaluate.arrival_rate")
+    return miss

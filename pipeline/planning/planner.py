@@ -13,6 +13,7 @@ from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
+from pipeline.evaluation.checks.speed import scenario_of
 from pipeline.forecast import Deployment, Forecaster
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
@@ -156,7 +157,10 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     findings.notes += [*packing_notes(engine, chosen, model), *speculation_notes(config, engine)]
     prefix_reuse = reuses_prefixes(config, chosen, findings)
 
-    evaluation = plan_checks(Planning(config, model, engine, prompts, findings))
+    evaluation = plan_checks(planning := Planning(config, model, engine, prompts, findings))
+    if sizing:  # a layout is no answer to a load that cannot be offered, on any machine and at any stage
+        with findings.gather():
+            scenario_of(planning)
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
     draft = None

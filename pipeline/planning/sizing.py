@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.backends import Backend
 from pipeline.config import Config
 from pipeline.config.overrides import recordable, split
-from pipeline.errors import Fix, Problem, Refused, cite
+from pipeline.errors import Fix, Problem, Problems, Refused, cite
 from pipeline.evaluation.checks import metric_named
 from pipeline.forecast import devices_of
 from pipeline.models.resolve import Model
@@ -22,6 +22,7 @@ from pipeline.planning.candidates import (
     Room,
     Trial,
     engine_at,
+    held_bounds,
     layouts,
     room_of,
     trials,
@@ -54,13 +55,11 @@ class Search:
     def choose(self, findings: Findings) -> Sizing:
         room = room_of(self.config, self.device)
         best, ladders = self._best(room)
-        if not ladders:
-            raise Refused(
-                Problem("has no layout that the backend takes", [{"parallel": "tp1"}], "", "parallel", "auto")
-            )
         if not best:
             raise Refused(self._nothing(ladders, room))
         findings.notes += self._unheld(best)
+        if advice := self._wants_load(best):
+            findings.notes.append(f"{advice}.")
         if self.device.is_gpu and not room.per_host and best.ranks > USUAL_HOST:
             findings.notes.append(
                 f"The plan puts more than {USUAL_HOST} GPUs in one host. To spread them, add "
@@ -73,18 +72,22 @@ class Search:
         limits = resolve_limits(demand.fixed, demand.settings.generation, demand.seq_len, lambda _: 0)
         passed: list[Trial] = []
         ladders: list[Ladder] = []
+        refusals: list[Problems] = []
         for layout in [self.given.parallel] if self.given else layouts(parallel, self.model.spec.num_heads, room):
             least = min((trial.ranks for trial in passed), default=math.inf)
             # One layout beyond those that could win shows what more devices would buy.
             if layout.world_size * parallel.replicas > least and (len(passed) > 1 or layout.world_size > 2 * least):
                 break
             config = with_layout(self.config, layout, 1)
-            if engine := self.given or engine_at(config, self.backend, self.model, self.device, limits):
+            refusals.append(Problems())
+            if engine := self.given or engine_at(config, self.backend, self.model, self.device, limits, refusals[-1]):
                 most = max(1, min(room.total, MOST_DEVICES) // layout.world_size)
                 replicas = range(1, most + 1) if parallel.dp == "auto" else range(parallel.dp, parallel.dp + 1)
                 ladders.append((trials(engine, self.device, room, demand), replicas))
                 if not (found := _fewest_replicas(ladders[-1])).misses:
                     passed.append(found)
+        if not ladders:
+            raise refusals[0].refusal()  # of the smallest layout, which has only what the user pinned
         return min(passed, key=lambda trial: (trial.ranks, *self._merit(trial)), default=None), ladders
 
     def _merit(self, trial: Trial) -> tuple[float, ...]:
@@ -137,9 +140,21 @@ class Search:
             rates = "Set hardware.bandwidth_gb_s and hardware.float16_tflops" * self.device.is_gpu
             advice = rates or " ".join([*self.demand.forecaster.notes, "State a layout, as in parallel=tp1"])
             raise Refused(Problem(cause, (), advice, "parallel", "auto"))
+        held = held_bounds(self.config.settings.select, self.backend)
         for bound in bounds:
-            if bound.metric not in best.metrics:
+            if bound not in held:
                 yield f"{bound.key} cannot be forecast, so it had no part in the layout. The run is held to it."
+
+    def _wants_load(self, trial: Trial) -> str:
+        """Throughput grows with the batch, which only a stated load raises."""
+        settings = self.config.settings
+        asked = any(bound.asks_throughput for bound in bounds_of(settings.select))
+        if not (asked and trial.forecast) or self.demand.stated or settings.limits.max_batch_size != "auto":
+            return ""
+        return (
+            f"With no load stated, a replica runs only {count(trial.forecast.running, 'request')} at once. More would "
+            "give that throughput on fewer devices, so set evaluate.concurrency or evaluate.arrival_rate"
+        )
 
     def _nothing(self, ladders: Sequence[Ladder], room: Room) -> Problem:
         closest = [_nearest(ladder) for ladder in ladders]
@@ -147,7 +162,9 @@ class Search:
         nearest = min((each for each in closest if each.distance <= _AS_NEAR * least), key=lambda each: each.ranks)
         fixes: list[Fix] = []
         advice = "Use a larger or faster GPU, or narrower weights"
-        if not self.device.is_gpu:
+        if of_load := self._wants_load(nearest) or next((miss.advice for miss in nearest.misses if miss.advice), ""):
+            advice = of_load
+        elif not self.device.is_gpu:
             advice = "To size it for GPUs, name one as in hardware=h100, or several as in -m hardware=l40s,h100"
         elif room.total < MOST_DEVICES and (more := self._best(Room(None, MOST_DEVICES))[0]):
             advice = f"It takes {count(more.ranks, 'GPU')}, as {_candidate(more)}"

@@ -93,6 +93,8 @@ def test_a_run_calibrates_later_plans_for_its_device_and_backend(cli, llama):
 
     record("same", 1)
     record("outlier", 50)
+    record("absurdly_slow", 1e300)
+    record("absurdly_fast", 1e-300)
     record("failed", 50, status="failed")
     record("newer", 50, format_version=99)
     record("speculated", 50, forecast=result["forecast"] | {"uncalibrated": None})

@@ -103,6 +103,49 @@ def test_a_refusal_gives_the_nearest_and_fixes_that_work():
     assert [pipeline.plan([*asked, *typed(fix)]).total_ranks for fix in problem.fixes] == [4, 2]
 
 
+def test_the_nearest_layout_is_not_one_whose_queue_hides_its_first_token():
+    asked = [*SMALL, "parallel=auto", "hardware.count=2", "evaluate.arrival_rate=1.5", "select.max.ttft_ms=5"]
+    problem = refused(*asked)
+    assert "where ttft_ms is" in problem.cause
+    assert pipeline.plan([*asked, *typed(problem.fixes[-1])]).forecast.ttft_ms
+
+
+def test_a_pinned_key_that_the_backend_refuses_is_named_with_a_fix_that_works():
+    asked = [*SMALL, "backend=trtllm", "parallel=auto", "parallel.tp=3"]
+    problem = refused(*asked)
+    assert problem.key == "parallel.tp"
+    assert layout(pipeline.plan([*asked, *typed(problem.fixes[0])])) == (2, 1, 1)
+
+
+def test_a_throughput_that_the_load_holds_back_is_blamed_on_the_load():
+    asked = [*SMALL, "parallel.dp=auto", "select.min.output_tokens_per_s=500"]
+    assert "raise evaluate.arrival_rate" in refused(*asked, "evaluate.arrival_rate=1").advice
+    unloaded, loaded = pipeline.plan(asked), pipeline.plan([*asked, "evaluate.concurrency=64"])
+    assert loaded.replicas < unloaded.replicas
+    assert [any("no load stated" in note for note in plan.notes) for plan in (unloaded, loaded)] == [True, False]
+
+
+def test_replicas_meet_a_bound_on_memory_unless_the_cache_is_paged():
+    asked = [*SMALL, "hardware=h100", "parallel.dp=auto", "evaluate.concurrency=64", "select.max.peak_memory_mib=22000"]
+    plan = pipeline.plan(asked)
+    assert (plan.replicas > 1, plan.ranks[0].memory.total <= 22000 * 2**20) == (True, True)
+    paged = pipeline.plan([*asked, "backend=trtllm"])
+    assert any("peak_memory_mib cannot be forecast" in note for note in paged.notes)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("select.max.ttft_ms=nan", "Give a number"),
+        ("hardware.bandwidth_gb_s=1e-300", "from 0.001"),
+        ("hardware=h100 evaluate.input_len=200000", "the model has 131,072"),
+        ("evaluate.concurrency=2 evaluate.arrival_rate=1", "Keep one"),
+    ],
+)
+def test_no_layout_is_chosen_for_what_makes_no_sense(words, cause):
+    assert cause in refused(*SMALL, "parallel=auto", *words.split()).sentence()
+
+
 @pytest.mark.long
 def test_what_no_layout_can_do_is_refused(llama):
     assert "ttft_ms is" in refused(*LARGE, "parallel=auto", "evaluate.concurrency=1", "select.max.ttft_ms=1").cause

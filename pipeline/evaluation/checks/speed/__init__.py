@@ -55,13 +55,13 @@ class Speed(Check):
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, engine, prompts = planning.config, planning.engine, planning.prompts
         generation, batch = config.settings.generation, _at_once(planning)
-        if not (lengths := scenario_lengths(config.settings)):
+        if not scenario_lengths(config.settings):
             planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
         if not planning.settings.speed:
             planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
             return evaluation
         conditions = {"hardware.name": str(engine.target or f"{host_cores()} cores of {processor()}")}
-        if scenario := _scenario(planning, *lengths) if lengths else None:
+        if scenario := scenario_of(planning):
             conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
             if generation.json_schema:
                 planning.findings.notes.append(
@@ -131,8 +131,12 @@ def _at_once(planning: Planning) -> int:
     return planning.engine.limits.max_batch_size * planning.config.settings.parallel.replicas
 
 
-def _scenario(planning: Planning, input_len: int, output_len: int) -> Scenario:
+def scenario_of(planning: Planning) -> Scenario | None:
+    """Raises Refused if the engine cannot be offered it."""
     config, settings, batch = planning.config, planning.settings, _at_once(planning)
+    if not (lengths := scenario_lengths(config.settings)):
+        return None
+    input_len, output_len = lengths
     if settings.concurrency and settings.arrival_rate:
         cause = f"sends a request when one finishes, and {config.cite('evaluate.arrival_rate')} by the clock"
         raise Refused(config.problem("evaluate.concurrency", cause, advice="Keep one"))
