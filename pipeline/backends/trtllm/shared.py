@@ -83,7 +83,10 @@ class TensorRtLlm(Backend):
         if layout.pp > 1 and self.builds and model.family in _ONE_STAGE:
             cause = f"cannot be used: TensorRT-LLM's {model.family} has no pipeline parallelism"
             findings.add(config.problem("parallel.pp", cause, {"parallel.pp": 1}, limit=1))
-        elif (layers := model.num_layers) % layout.pp:
+        elif layout.pp > (layers := model.num_layers):
+            cause = f"exceeds the model's {layers} layers"
+            findings.add(config.problem("parallel.pp", cause, {"parallel.pp": layers}, limit=layers))
+        elif self.builds and layers % layout.pp:  # the LLM API gives the first stages a layer more, as we do
             working = [pp for pp in range(1, layers + 1) if layers % pp == 0]
             cause = f"does not divide the model's {layers} layers{_EVENLY}"
             findings.add(unsplittable(config, "parallel.pp", cause, working))

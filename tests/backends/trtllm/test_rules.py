@@ -30,7 +30,6 @@ def narrow(tmp_path_factory):
         ("parallel.tp=4", "does not divide the model's 6 attention heads", "1, 2. Try parallel.tp=2"),
         ("parallel.tp=6", "does not divide the model's 100 MLP channels", "1, 2. Try parallel.tp=2"),
         ("parallel.tp=8", "does not divide the model's 6 attention heads", "1, 2. Try parallel.tp=2"),
-        ("parallel.pp=2", "does not divide the model's 3 layers", "1, 3. Try parallel.pp=1"),
     ],
 )
 def test_an_uneven_layout_lists_the_values_that_work(refusal, narrow, backend, override, cause, working):
@@ -38,6 +37,16 @@ def test_an_uneven_layout_lists_the_values_that_work(refusal, narrow, backend, o
     assert cause in said
     assert f"The values that work are {working}" in said
     assert "1 problem" in said
+
+
+def test_only_the_engine_flow_needs_stages_of_equal_depth(refusal, narrow):
+    said = refusal("convert", narrow.override, "backend=trtllm", "parallel.pp=2")
+    assert "does not divide the model's 3 layers" in said
+    assert "The values that work are 1, 3. Try parallel.pp=1" in said
+    asked = ["model=llama3_8b", "hardware=h100", "backend=trtllm_torch"]
+    stages = [rank.shard.layers for rank in pipeline.plan([*asked, "parallel.pp=3"]).ranks]
+    assert [each.stop - each.start for each in stages] == [11, 11, 10]
+    assert "exceeds the model's 32 layers" in refusal("plan", *asked, "parallel.pp=33")
 
 
 @both
