@@ -40,7 +40,7 @@ def read_lessons(output_dir: Path) -> list[Lesson]:
     """The newest first. A record that cannot be read teaches nothing."""
     lessons = []
     for file in islice(_results(output_dir), _MOST_READ):
-        with suppress(OSError, msgspec.DecodeError, UnicodeError):
+        with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
             result = msgspec.json.decode(file.read_bytes(), type=_Result)
             if not (file.parent / SIDE_BY_SIDE).exists() and (lesson := _lesson(result)):
                 lessons.append(lesson)

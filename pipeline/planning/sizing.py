@@ -61,10 +61,10 @@ class Search:
         if advice := self._wants_load(best):
             findings.notes.append(f"{advice}.")
         if self.device.is_gpu and not room.per_host and best.ranks > USUAL_HOST:
-            findings.notes.append(
-                f"The plan puts more than {USUAL_HOST} GPUs in one host. To spread them, add "
-                f"hardware.count={USUAL_HOST} with launch=slurm or launch=hosts."
-            )
+            spread = f"To spread them, add hardware.count={USUAL_HOST} with launch=slurm or launch=hosts"
+            if self.backend.starts_ranks:
+                spread = f"backend={self.backend.name} cannot spread them over several"
+            findings.notes.append(f"The plan puts more than {USUAL_HOST} GPUs in one host. {spread}.")
         return Sizing(_candidate(best), tuple(self._runners_up(best, ladders)), self._command(best))
 
     def _best(self, room: Room) -> tuple[Trial | None, list[Ladder]]:

@@ -99,5 +99,6 @@ def test_a_run_calibrates_later_plans_for_its_device_and_backend(cli, llama):
     record("newer", 50, format_version=99)
     record("speculated", 50, forecast=result["forecast"] | {"uncalibrated": None})
     (record("crowded", 50) / "side_by_side").touch()
+    (record("nested", 50) / "result.json").write_text('{"other":' + "[" * 200_000)
     (record("damaged", 50) / "result.json").write_bytes(b"\xff{")
     assert pipeline.plan(asked).forecast.calibration == replace(after.calibration, runs=3)

@@ -110,6 +110,12 @@ def test_the_nearest_layout_is_not_one_whose_queue_hides_its_first_token():
     assert pipeline.plan([*asked, *typed(problem.fixes[-1])]).forecast.ttft_ms
 
 
+def test_more_hosts_are_advised_only_where_the_backend_can_use_them():
+    asked = [*SMALL, "parallel.dp=auto", "evaluate.concurrency=9", "limits.max_batch_size=1"]
+    notes = [" ".join(pipeline.plan([*asked, f"backend={name}"]).notes) for name in ("trtllm", "trtllm_torch")]
+    assert [("in one host" in each, "launch=slurm" in each) for each in notes] == [(True, True), (True, False)]
+
+
 def test_a_pinned_key_that_the_backend_refuses_is_named_with_a_fix_that_works():
     asked = [*SMALL, "backend=trtllm", "parallel=auto", "parallel.tp=3"]
     problem = refused(*asked)
