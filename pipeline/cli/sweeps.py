@@ -26,7 +26,7 @@ from pipeline.report.files import HTML
 from pipeline.report.forecasts import COLUMNS, is_too_slow, layout_of, ranges_of
 from pipeline.report.outputs import Sample
 from pipeline.report.rows import Row
-from pipeline.spec.plan import Plan, Stage
+from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.store.files import to_json
 from pipeline.store.records import plan_json
 from pipeline.text import count, printable, short_path, shortened, size
@@ -169,9 +169,11 @@ def _planned_row(point: Point, made: set[str | None]) -> list[str]:
     values = [str(point.number), *map(setting, point.values.values())]
     if not point.plan:
         return [*values, "", "", "refused", ""]
-    stages = [point.plan.stages["convert"], point.plan.stages["build"]]
-    actions = ["share" if stage.action == "build" and stage.path in made else stage.action for stage in stages]
-    made.update(stage.path for stage in stages)
+    actions = []
+    for name in STAGES[:2]:
+        due = {each.stages[name].path for each in point.plan.builds if each.stages[name].action == "build"}
+        actions.append("build" if due - made else "share" if due else point.plan.stages[name].action)
+        made |= due
     memory = max(rank.memory.total for rank in point.plan.ranks)
     return [*values, str(point.plan.total_ranks), size(memory), *actions]
 

@@ -4,8 +4,10 @@ import math
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.backends import backend
 from pipeline.errors import Problem, Refused
@@ -24,18 +26,26 @@ from pipeline.text import size
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "mxfp4": 1, "int8": 1, "int4": 0.5}
 
 
-def check_disk(
-    model: Model, engine: EngineSpec, stages: dict[Stage, StagePlan], cache_dir: Path, findings: Findings
-) -> None:
+class Build(NamedTuple):
+    name: str
+    model: Model
+    engine: EngineSpec
+    stages: dict[Stage, StagePlan]
+
+
+def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> None:
     """Only the weights are counted, so that a run that would fit is not refused."""
     needs: list[tuple[str, Path, float]] = []
-    if stages["convert"].action == "build":
-        held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
-        values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
-        stored = engine.precision if engine.checkpoint.packing else engine.checkpoint.dtype
-        needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[stored])]
-    if stages["build"].action == "build":
-        needs.append(("engine", cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
+    converted = set()
+    for name, model, engine, stages in builds:
+        if stages["convert"].action == "build" and stages["convert"].key not in converted:
+            converted.add(stages["convert"].key)
+            held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
+            values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
+            stored = engine.precision if engine.checkpoint.packing else engine.checkpoint.dtype
+            needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[stored])]
+        if stages["build"].action == "build":
+            needs.append((name, cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
 
     by_disk = defaultdict(list)
     for need in needs:

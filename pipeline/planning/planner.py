@@ -17,16 +17,24 @@ from pipeline.evaluation.checks.speed import scenario_of
 from pipeline.forecast import Deployment, Forecaster
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
-from pipeline.models.resolve import Model, resolve_model
+from pipeline.models.resolve import Model
 from pipeline.planning import memory, reuse
 from pipeline.planning.candidates import with_layout, with_more_gpus
-from pipeline.planning.disk import check_disk, check_writable
+from pipeline.planning.disk import Build, check_disk, check_writable
 from pipeline.planning.engine import engine_maker, packing_notes
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
 from pipeline.planning.load import Demand
+from pipeline.planning.models import resolve_once
 from pipeline.planning.sizing import Search
-from pipeline.planning.speculation import Drafting, check_draft, plan_drafting, reuses_prefixes, speculation_notes
+from pipeline.planning.speculation import (
+    Drafting,
+    check_draft,
+    of_the_draft,
+    plan_drafting,
+    reuses_prefixes,
+    speculation_notes,
+)
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
@@ -163,10 +171,13 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
             scenario_of(planning)
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
-    draft = None
+    draft, builds = None, [Build("engine", model, engine, stages)]
     if drafting:
         check_draft(config, drafting, engine, device, findings)
-        draft = _plan_draft(drafting, engine, cache_dir, until or STAGES[-1], findings)
+        draft = _plan_draft(drafting, engine, cache_dir, until or STAGES[-1])
+        builds.append(Build("draft", drafting.model, draft.engine, draft.stages))
+        short = memory.host_shortage(draft.engine, device, draft.stages["build"].host_memory)
+        findings.obstruct("build", *map(of_the_draft, short))
     if (build := stages["build"]).key and build.action != "build" and not shortage:
         shortage = memory.measured_shortage(engine, Path(str(build.path)), device, needed)
     if (
@@ -178,10 +189,10 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     findings.obstruct("build", *memory.host_shortage(engine, device, build.host_memory))
     with findings.gather():
         check_writable("output_dir", output_dir)
-    if any(stage.action == "build" for stage in stages.values()):
+    if any(stage.action == "build" for each in builds for stage in each.stages.values()):
         with findings.gather():
             check_writable("cache_dir", cache_dir)
-        check_disk(model, engine, stages, cache_dir, findings)
+        check_disk(builds, cache_dir, findings)
 
     # What this machine lacks for a job's later stages is for the job's node to say.
     obstacles = [(stage, problem) for stage, problem in findings.obstacles if stage == "convert" or not launch.job]
@@ -191,6 +202,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         findings.add(*(problem for stage, problem in obstacles if stage in reached))
     findings.check()
     forecast = demand.forecast(deployment)
+    found = {"prompts.date": workload.date, **(drafting.resolved if drafting else {})}
     plan = Plan(
         format_version=PLAN_VERSION,
         source=model.source,
@@ -206,7 +218,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         obstacles=tuple(Obstacle(at, each.sentence()) for stage in STAGES for at, each in obstacles if at == stage),
         output_dir=str(output_dir),
         cache_dir=str(cache_dir),
-        settings=_resolved(config, model, engine, launch, evaluation) | {"prompts.date": workload.date},
+        settings=_resolved(config, model, engine, launch, evaluation) | found,
         forecast=forecast,
         sizing=sizing,
         replicas=replicas,
@@ -225,7 +237,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
 def _resolve_model(config: Config, findings: Findings) -> Model:
     name = config.settings.backend.name
     try:
-        return resolve_model(config.settings.model, findings, converted=name == "auto" or backend(name).builds)
+        return resolve_once(config, config.settings.model, findings, converted=name == "auto" or backend(name).builds)
     except Unconvertible as refusal:
         readers = _readers(config)
         if not readers:
@@ -239,7 +251,8 @@ def _resolve_model(config: Config, findings: Findings) -> Model:
 
 def _readers(config: Config) -> list[str]:
     try:
-        return [each.name for each in readers_of(resolve_model(config.settings.model, Findings(), converted=False))]
+        model = resolve_once(config, config.settings.model, Findings(), converted=False)
+        return [each.name for each in readers_of(model)]
     except Refused:
         return []
 
@@ -272,13 +285,9 @@ def _plan_stages(
     return planned | {later: StagePlan("skip", "not asked for") for later in STAGES[STAGES.index(until) + 1 :]}
 
 
-def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage, findings: Findings) -> Draft:
+def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage) -> Draft:
     engine = drafting.beside(target)
     stages = _plan_stages(engine, drafting.given, cache_dir, Evaluation(), until)
-    if stages["build"].action == "build":
-        with findings.gather():
-            check_writable("cache_dir", cache_dir)
-        check_disk(drafting.model, engine, stages, cache_dir, findings)
     return Draft(drafting.model.source, engine, {name: stages[name] for name in STAGES[:2]}, drafting.shares_cache)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
@@ -36,6 +36,7 @@ class Drafting:
     beside: Callable[[EngineSpec], EngineSpec]  # the draft engine for a target
     shares_cache: bool
     given: GivenEngine | None = None
+    resolved: dict[str, str] = field(default_factory=dict)  # settings, as the record keeps them
 
     def memory(self, target: EngineSpec) -> list[Memory]:
         """What it adds to each of the target's first ranks."""
@@ -122,7 +123,7 @@ def check_draft(config: Config, drafting: Drafting, target: EngineSpec, device: 
     own = Findings()
     engine = str(drafting.given.path) if drafting.given else None
     chosen.check(changed(config, settings=replace(config.settings, engine=engine)), draft, device, own)
-    findings.add(*(_of_the_draft(problem) for problem in own.refusal().details))
+    findings.add(*(of_the_draft(problem) for problem in own.refusal().details))
     findings.obstacles += [each for each in own.obstacles if each not in findings.obstacles]
 
 
@@ -142,7 +143,7 @@ def _stepped(chosen: Backend) -> dict[str, str]:
     return {"backend": default_backend(on_gpu=chosen.on_gpu).name}
 
 
-def _of_the_draft(problem: Problem) -> Problem:
+def of_the_draft(problem: Problem) -> Problem:
     return Problem(f"The draft: {problem._replace(fixes=(), advice='').sentence().rstrip('.')}", [_NGRAM])
 
 
@@ -237,7 +238,11 @@ def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: 
         length = min(engine.limits.max_seq_len, model.spec.max_positions)
         return make(Limits(1, length - 1, length, 1))
 
-    return Drafting(model, beside, shares_cache=False)
+    # A record must run without the presets, so it names the source wherever that says as much.
+    source = model.source.name
+    plain = replace(described, source=source, shape=None) == ModelSettings(source) and "/" in source
+    whole = plain and not (described.shape and model.weights in (RANDOM_WEIGHTS, UNAVAILABLE))
+    return Drafting(model, beside, shares_cache=False, resolved={"speculate.model": source if whole else name})
 
 
 def _described(config: Config, name: str) -> ModelSettings:

@@ -19,6 +19,7 @@ from pipeline.api.sweep_plan import plan_sweep
 from pipeline.api.sweeps import SweepObserver, sweep
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import MAX_POINTS, expand
+from pipeline.models import tokenizer
 from pipeline.report.choice import expected_metrics
 from pipeline.store.records import RunFolder, plan_json
 from tests.config.test_config import write
@@ -273,3 +274,10 @@ def test_each_point_is_planned_as_it_would_be_alone(llama, family):
     assert [bool(point.plan) for point in points] == [True, False, True] * 2
     for point in filter(lambda point: point.plan, points):
         assert plan_json(point.plan) == plan_json(pipeline.plan(point.overrides))
+
+
+def test_a_model_is_read_once_for_all_the_points(llama, monkeypatch):
+    read, from_files = [], tokenizer.from_files
+    monkeypatch.setattr(tokenizer, "from_files", lambda files: read.append(files) or from_files(files))
+    assert all(point.plan for point in plan_sweep([llama.override, "dtype=float32,int8", "parallel=tp1,tp2"]).points)
+    assert len(read) == 1

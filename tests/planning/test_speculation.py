@@ -1,6 +1,7 @@
 """`speculate=` as its user meets it: planned, built, run on real ranks, recorded and replayed."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 
 import pipeline
 from pipeline.api.sweep_plan import plan_sweep
+from pipeline.models.parts import parameters
 from tests import tiny
 from tests.config.test_config import write
 from tests.models.test_varied_families import longrope
@@ -144,9 +146,27 @@ def test_a_draft_takes_its_own_model_settings_from_a_preset(refusal, llama, own_
     assert planned.draft.source.name == str(own_llama.path)
 
 
-def test_a_sweep_counts_the_drafts_that_it_will_build(llama):
-    planned = plan_sweep([llama.override, "speculate=off,self", "speculate.dtype=int4,int8"])
-    assert (len(planned.artifacts("convert")), len(planned.artifacts("build"))) == (1, 3)
+def test_a_sweep_counts_the_drafts_that_it_will_build(cli, llama):
+    words = ["speculate=off,self", "speculate.dtype=int4,int8", "select.min.guessed_tokens=1"]
+    shown = cli("plan", "-m", llama.override, *words).out
+    assert "1 conversion · 3 builds" in shown
+    assert re.findall(r"MiB +(\w+) +(\w+)", shown) == [("build",) * 2, ("share",) * 2, *[("share", "build")] * 2]
+
+
+@pytest.mark.long
+def test_a_record_needs_no_preset_for_its_draft(cli, llama):
+    write("mine/model/small.yaml", f"source: {llama.path}")
+    cli("build", llama.override, "speculate=draft", "speculate.model=small", "--config-dir=mine")
+    assert cli("replay", "outputs/latest").statuses[:2] == ["cached", "cached"]
+
+
+def test_the_disk_must_hold_the_engine_and_its_draft_together(refusal, llama, monkeypatch):
+    room = 8 * parameters(pipeline.plan([llama.override]).engine.model) + 1000  # two copies in float32
+    usage = shutil.disk_usage(".")._replace(free=room)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    pipeline.plan([llama.override])
+    said = refusal("plan", llama.override, "speculate=self")
+    assert re.findall(r"for the (\w+)", said) == ["checkpoint", "engine", "draft"]
 
 
 @pytest.mark.long
