@@ -103,13 +103,22 @@ class Supervisor:
             try:
                 self._stop_watching()
                 if self._stopping:
-                    with suppress(subprocess.TimeoutExpired):
-                        self._launcher.wait(_GRACE_S)
+                    self._await_exits()
             finally:
                 self._kill()
                 with self._sending:
                     for link in self._links:
                         link.close()
+
+    def _await_exits(self) -> None:
+        """Under the user's own launcher, `_launcher` is only rank 0, and to kill another would fail their job."""
+        until = time.monotonic() + _GRACE_S
+        with suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_GRACE_S)
+        for control in self._ranks:  # it closes with its process, on any host
+            with suppress(EOFError, OSError):
+                while control.poll(max(0, until - time.monotonic())):
+                    control.recv()
 
     def _stop_watching(self) -> None:
         self._closing = True

@@ -172,6 +172,14 @@ def test_the_users_own_mpiexec_gives_one_run(llama, mpiexec, env):
     assert not Path("outputs/latest/logs/launcher.log").exists()  # no second launcher was started
 
 
+def test_a_rank_that_is_slow_to_exit_does_not_fail_the_users_mpiexec(llama, tmp_path):
+    # C's exit handlers run after MPI has ended, so the other rank does not wait for this one.
+    slow = "import ctypes, os, sys\nif os.environ.get('PMI_RANK') == '1' and 'pipeline.worker' in sys.orig_argv:\n"
+    (tmp_path / "sitecustomize.py").write_text(slow + "    c = ctypes.CDLL(None); c.__cxa_atexit(c.sleep, 1, None)")
+    words = ("run", llama.override, "parallel=tp2", "generation.max_new_tokens=4")
+    right_tokens(launched((*MPICH, "2"), *words, PYTHONPATH=str(tmp_path)).rows, llama, 4)
+
+
 @pytest.mark.parametrize(
     ("under", "words", "said"),
     [
