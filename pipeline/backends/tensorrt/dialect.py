@@ -101,16 +101,17 @@ class GpuDialect(Dialect):
         if padding := head_padding(model):
             q, keys, values = (graph.op("Pad", x, graph.constant([0] * 7 + [padding])) for x in (q, keys, values))
         if is_unfused(model):
-            attended = self._unfused_attention(q, keys, values, how, sinks)
+            attended = self._unfused_attention(q, keys, values, how)
         else:
-            attended = graph.op("Attention", q, keys, values, self._mask(how.window), scale=how.scale)
+            mask = self._mask(how.window) if sinks is None else self._with_sinks(self._mask(how.window), sinks, q)
+            attended = graph.op("Attention", q, keys, values, mask, scale=how.scale)
         if padding:
             attended = self._leading(attended, graph.constant([model.head_size]), axis=3)
         return graph.reshape(graph.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, heads * model.head_size)
 
-    def _unfused_attention(self, q: str, keys: str, values: str, how: Attention, sinks: Array | None) -> str:
+    def _unfused_attention(self, q: str, keys: str, values: str, how: Attention) -> str:
         """A KV group's heads go one below the other through both products, so that no key is repeated."""
-        graph, last = self.graph, self.graph.constant([3])
+        graph = self.graph
         by_head = graph.op("Concat", graph.op("Shape", q, end=3), graph.constant([-1]), axis=0)
         size = self.model.head_size + head_padding(self.model)
         grouped = graph.reshape(self.scaled(q, how.scale), 0, len(self.shard.kv_heads), -1, size)
@@ -118,14 +119,17 @@ class GpuDialect(Dialect):
         scores = self.capped(self.widen(graph.op("Reshape", raw, by_head)), self.model.score_cap)
         scores = graph.op("Where", self._mask(how.window), scores, graph.constant(_MASKED, np.float32))
         shares = graph.op("Reshape", self.narrow(graph.op("Softmax", scores)), graph.op("Shape", raw))
-        attended = graph.op("Reshape", graph.op("MatMul", shares, values), by_head)
-        if sinks is None:
-            return attended
-        # A sink leaves the keys a share of sigmoid(logsumexp(scores) - sink).
-        top = graph.op("ReduceMax", scores, last)
-        total = graph.op("Log", graph.op("ReduceSum", graph.op("Exp", graph.op("Sub", scores, top)), last))
-        lead = graph.op("Sub", graph.op("Add", top, total), graph.constant(sinks[:, None, None], np.float32))
-        return graph.op("Mul", attended, self.narrow(graph.op("Sigmoid", lead)))
+        return graph.op("Reshape", graph.op("MatMul", shares, values), by_head)
+
+    def _with_sinks(self, mask: str, sinks: Array, q: str) -> str:
+        """The mask as biases. The span's last position is never written, so its score is its bias, and its value 0."""
+        graph, channel = self.graph, self.graph.slice(q, 0, 1, axis=3)
+        # Only to depend on this layer. TensorRT would otherwise hold the biases of every layer at once.
+        own = graph.op("Equal", channel, channel)
+        biases = graph.op("Where", own, graph.constant(sinks[:, None, None], self.dtype), channel)
+        is_last = graph.op("Equal", self._keys, graph.op("Gather", self._keys, graph.constant(-1)))
+        unseen = graph.op("Where", is_last, biases, graph.constant(_MASKED, self.dtype))
+        return graph.op("Where", mask, graph.constant(0, self.dtype), unseen)
 
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
         return mixture(self, x, scores, how, fc, proj)
@@ -150,7 +154,7 @@ class GpuDialect(Dialect):
 
     def _append(self, new: str, name: str) -> str:
         """Writes to the cache in place, and gives back the part of it that the step looks at."""
-        shape = ("rows", len(self.shard.kv_heads), cache_length(self.engine.limits), self.model.head_size)
+        shape = ("rows", len(self.shard.kv_heads), cache_length(self.engine), self.model.head_size)
         past = self.graph.input(f"past_{name}", self.dtype, shape)
         present = self.graph.output(f"present_{name}", self.dtype, shape)
         self.graph.op("TensorScatter", past, new, self._first_positions, out=present)
@@ -180,8 +184,8 @@ class GpuDialect(Dialect):
 
     @property
     def _keys(self) -> str:
-        limits = self.engine.limits
-        return self.graph.input("key_positions", np.int64, ["span" if is_sliced(limits) else cache_length(limits)])
+        length = "span" if is_sliced(self.engine.limits) else cache_length(self.engine)
+        return self.graph.input("key_positions", np.int64, [length])
 
     @cached_property
     def _first_positions(self) -> str:

@@ -26,7 +26,7 @@ class _Cache:
         self._names = [f"{kind}_{layer}" for layer in range(len(shard.layers)) for kind in ("key", "value")]
         self._heads, self.length, self._channels = (
             len(shard.kv_heads),
-            cache_length(engine.limits),
+            cache_length(engine),
             engine.model.head_size,
         )
         self._token_bytes = self._channels * numpy_dtype(engine.checkpoint.dtype).itemsize
@@ -70,7 +70,7 @@ class GpuExecutor:
         (plan, engine, folder, world, sharing), shard = loading, loading.shard
         target = sharing if isinstance(sharing, GpuExecutor) else None
         self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
-        self._rope_switch = engine.rope_switch
+        self._rope_switch, self._sinks = engine.rope_switch, engine.model.sinks
         library = library_of(engine)
         if (installed := library.version()) != (built := engine.versions[library.module]):
             raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
@@ -144,7 +144,8 @@ class GpuExecutor:
             self._world.receive(hidden := buffer.front(rows, tokens, self._hidden_size))
             self._gpu.upload(buffer, hidden)
 
-        span = span_for(max(step.past) + tokens, self._cache.length) if self._sliced else self._cache.length
+        needed = max(step.past) + tokens + self._sinks
+        span = span_for(needed, self._cache.length) if self._sliced else self._cache.length
         self._contexts.enqueue(Shape(rows, tokens, step.picked, span, step.first_slot))
         if not shard.last_stage:
             self._world.send_next(self._fetch("hidden_out", rows, tokens, self._hidden_size))

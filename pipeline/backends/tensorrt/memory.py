@@ -44,7 +44,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
     scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
     scratch += _SLACK + _INT4_SCRATCH * (engine.precision == "int4" or bool(holding(engine)))
-    return Memory(weights, limits.slots * cache_length(limits) * per_position, scratch + overhead, overhead)
+    return Memory(weights, limits.slots * cache_length(engine) * per_position, scratch + overhead, overhead)
 
 
 def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     All layers share one scratch, as large as the costliest moment. The terms follow TensorRT-RTX's build logs.
     """
     model, limits, heads, kv_heads = engine.model, engine.limits, len(shard.heads), len(shard.kv_heads)
-    length, chunk, head_size = cache_length(limits), prefill_chunk(engine), model.head_size + head_padding(model)
+    length, chunk, head_size = cache_length(engine), prefill_chunk(engine), model.head_size + head_padding(model)
     per_head = 2 * length * head_size * width  # keys and values, of one layer of one sequence
     hidden, queries = tokens * model.hidden_size * width, tokens * heads * head_size * width
     mask = chunk * length * width
@@ -62,7 +62,7 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     channels, keys = tokens * len(shard.mlp) * width, (kv_heads if is_sliced(limits) else heads) * per_head // 2
     in_mlp = [(1 if model.mlp == "plain" else 2) * channels, channels, *[hidden] * (2 + 2 * model.qk_norm_across_heads)]
     in_mlp += [queries, max(queries, mask * (len(shard.layers) > 1))]
-    in_attention = [keys, keys, mask, queries, queries, hidden]
+    in_attention = [keys, keys, mask, queries, queries, hidden, heads * mask * model.sinks]
     shifted = has_shifts(engine)  # their product is one more output
     mlp, attention = sum(in_mlp) + shifted * channels, sum(in_attention)
     decode = limits.slots * kv_heads * per_head * copied
@@ -105,9 +105,9 @@ def decode_notes(engine: EngineSpec) -> Iterator[str]:
                 f"TensorRT cannot multiply by a chosen expert where it lies, so a step copies up to {size(copies)} "
                 "of them, a layer at a time. The workspace counts that."
             )
-    lacks = "a cap on scores" if model.score_cap else "sinks" if model.sinks else f"heads of size {model.head_size}"
+    lacks = "a cap on scores" if model.score_cap else f"heads of size {model.head_size}"
     if (is_unfused(model) or head_padding(model)) and not is_sliced(limits):
-        per_head = 2 * cache_length(limits) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
+        per_head = 2 * cache_length(engine) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
         cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
         yield (
             f"TensorRT's attention does not take {lacks}, so a decode step copies the KV cache, a layer at a time: "

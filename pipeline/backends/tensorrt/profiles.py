@@ -17,13 +17,14 @@ _PREFILL_CHUNK = 2048  # each step reads all the weights and waits for the host
 _LONGEST_IN_PLACE = 16384  # a little beyond it, TensorRT has no decode kernel that reads the cache where it lies
 
 
-def cache_length(limits: Limits) -> int:
-    return -(-limits.max_seq_len // _CACHE_STEP) * _CACHE_STEP
+def cache_length(engine: EngineSpec) -> int:
+    """Sinks take one more position, which stays empty."""
+    return -(-(engine.limits.max_seq_len + engine.model.sinks) // _CACHE_STEP) * _CACHE_STEP
 
 
 def is_sliced(limits: Limits) -> bool:
     """Whether a step attends over a copy of the part of the cache that is in use, or else over all of it in place."""
-    return cache_length(limits) > _LONGEST_IN_PLACE
+    return limits.max_seq_len > _LONGEST_IN_PLACE
 
 
 def head_padding(model: ModelSpec) -> int:
@@ -32,8 +33,8 @@ def head_padding(model: ModelSpec) -> int:
 
 
 def is_unfused(model: ModelSpec) -> bool:
-    """TensorRT's attention has neither a cap on its scores nor sinks, so those models' is written out."""
-    return bool(model.score_cap or model.sinks)
+    """TensorRT's attention has no cap on its scores, so such a model's is written out."""
+    return bool(model.score_cap)
 
 
 def writes_scores(engine: EngineSpec) -> bool:
@@ -44,13 +45,13 @@ def writes_scores(engine: EngineSpec) -> bool:
 
 
 def prefill_chunk(engine: EngineSpec) -> int:
-    costly = writes_scores(engine) or engine.model.experts  # in scratch, for each token
+    costly = writes_scores(engine) or engine.model.experts or engine.model.sinks  # in scratch, for each token
     return engine.limits.chunk if costly else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
 
 
 def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
     limits = engine.limits
-    one, chunk, longest = (1, 1, 1), prefill_chunk(engine), cache_length(limits)
+    one, chunk, longest = (1, 1, 1), prefill_chunk(engine), cache_length(engine)
     prefill: Profile = {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.picked)}
     decode: Profile = {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one}
     # Decoding needs room for two rows or two tokens, or TensorRT expands int8 weights at every step.

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import pipeline
-from benchmarks.tensorrt_builds import Case, build, misses
+from benchmarks.tensorrt_builds import FOR_AN_L4, SMALL_SCRATCH, Case, beside, build, measure, misses
 from pipeline.store.cache import read_manifest, seal
 from tests.machines import STANDINS
 from tests.released.golden import only, unpack
@@ -32,6 +32,16 @@ GIB = 2**30
 def test_the_real_builder_meets_the_targets_at_real_width(tmp_path, case, layers):
     builds = [build(case, number, tmp_path) for number in layers]
     assert not misses(case, *builds), builds
+
+
+@pytest.mark.slow
+def test_sinks_copy_no_cache_and_their_scratch_does_not_grow_with_the_layers(tmp_path):
+    asked = ["model=gpt_oss_20b", *FOR_AN_L4, "limits.max_batch_size=4", "limits.max_seq_len=16384"]
+    asked += [f"model.shape.{each}" for each in ("vocab_size=256", "num_local_experts=4", "intermediate_size=256")]
+    plan, figures = measure(asked, 4, tmp_path)
+    built = beside(plan, figures, plan.ranks[0].memory.kv_cache)
+    assert built.decode <= SMALL_SCRATCH
+    assert built.as_forecast, built
 
 
 def test_the_stand_in_refuses_the_first_builders_graph(tmp_path):

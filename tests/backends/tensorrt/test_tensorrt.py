@@ -64,6 +64,17 @@ def test_caps_sinks_and_experts_match_the_reference(gpus, family, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("max_seq_len", [256, 24576])
+def test_a_sequence_that_fills_its_span_leaves_the_sinks_their_place(gpus, tmp_path, max_seq_len):
+    gpus(1)
+    model = tiny.VARIED["gpt_oss"](tmp_path, max_position_embeddings=32768)
+    asked = [model.override, "backend=tensorrt", "dtype=float32", f"limits.max_seq_len={max_seq_len}"]
+    with pipeline.load([*asked, "limits.max_batch_size=1", "prefix_reuse=false"]) as engine:
+        for ids in (LONG[:256], LONG[:129]):  # the second follows a longer one in its slot
+            np.testing.assert_allclose(engine.score([ids], logits=True)[0].logits, model.logits(ids)[:-1], atol=2e-3)
+
+
+@pytest.mark.slow
 def test_longrope_changes_its_factors_with_each_sequences_length(gpus, tmp_path):
     gpus(1)
     assert_switches(longrope(tmp_path), *EXACT)
