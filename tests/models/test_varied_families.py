@@ -170,15 +170,14 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(family, tmp_path, na
         described(configured(family, tmp_path, name, **{field: value}))
 
 
-@pytest.mark.parametrize(
-    ("name", "said"), [("gemma2", "a cap on scores"), ("gpt_oss", "sinks"), ("mixtral", "so a step copies up to")]
-)
+@pytest.mark.parametrize(("name", "said"), [("gemma2", "a cap on scores"), ("mixtral", "so a step copies up to")])
 def test_the_plan_says_what_a_tensorrt_step_copies(family, llama, name, said):
     def notes(model):
         return " ".join(pipeline.plan([model.override, "hardware=l4", "evaluate=none"]).notes)
 
     assert said in notes(family(name))
     assert "copies" not in notes(llama)
+    assert "copies the KV cache" not in notes(family("gpt_oss"))
 
 
 def test_more_experts_than_can_be_listed_are_refused(family, tmp_path):
