@@ -65,7 +65,9 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     in_attention = [keys, keys, mask, queries, queries, hidden, heads * mask * model.sinks]
     shifted = has_shifts(engine)  # their product is one more output
     mlp, attention = sum(in_mlp) + shifted * channels, sum(in_attention)
-    decode = limits.slots * (kv_heads * per_head + 2 * heads * length * width * model.sinks) * copied
+    biases = heads * length * width * model.sinks * (1 + is_sliced(limits))  # that profile has two tokens
+    decode = limits.slots * (kv_heads * per_head * copied + biases)
+    mlp += limits.slots * biases  # a large batch's have a place of their own
     if experts := model.experts:
         mlp += _expert_copies(engine, shard)
         mlp += tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
