@@ -7,6 +7,8 @@ import numpy as np
 
 from pipeline.spec.base import Array
 
+_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
+
 
 class Prefix(NamedTuple):
     """Tokens whose keys and values a slot holds."""
@@ -22,21 +24,23 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Reuse:
-    """Attention for one token rounds otherwise than for several, however many.
+    """A token's last bits depend on the step that computed it. Attention rounds otherwise for a token that is alone,
+    and so does a quantized product for a row that its kernel's tiles leave over.
 
-    An engine that rounds its activations turns that into other tokens. So a `strict` one reuses only what steps of
-    several tokens computed, and never has a token computed alone that would not have been.
+    An engine that rounds its activations turns that into other tokens. It reuses only whole tiles of prompts, so
+    that every token is computed as it would have been.
     """
 
-    chunk: int
-    strict: bool = False
+    tile: int | None = None
+
+    @classmethod
+    def exact(cls, chunk: int, is_mixture: bool) -> "Reuse":
+        """An expert's rows are whichever tokens of a chunk chose it."""
+        return cls(chunk if is_mixture else _ROWS)
 
     def offered(self, held: Prefix, prompt_len: int) -> Prefix:
         """Of a sequence whose prompt was so long."""
-        return held._replace(tokens=held.tokens[: prompt_len - 1]) if self.strict else held
+        return held._replace(tokens=held.tokens[: prompt_len - prompt_len % self.tile]) if self.tile else held
 
     def taken(self, shared: int, prompt_len: int) -> int:
-        if not self.strict:
-            return shared
-        length = max(0, min(shared, prompt_len - 2))
-        return max(0, length - ((length + 1) % self.chunk == 0))
+        return max(0, min(shared, prompt_len - 2)) // self.tile * self.tile if self.tile else shared

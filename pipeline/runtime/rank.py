@@ -79,7 +79,9 @@ class Stepped(Scheduler):
         words = tokenizer.from_files(files) if files else None
         if words and plan.expects_grammars and Spelling(words).is_known:
             vocabulary(words, engine.model.vocab_size)  # later, it would pause the batch
-        reuse = Reuse(executor.chunk, strict) if plan.prefix_reuse else None
+        reuse = None
+        if plan.prefix_reuse:
+            reuse = Reuse.exact(executor.chunk, bool(engine.model.experts)) if strict else Reuse()
         super().__init__(self._lockstep.forward, engine, words, executor.chunk, executor.top_k, reuse, speculator)
         self.resting, self.stop = self._lockstep.resting, self._lockstep.stop
         self.device_memory = executor.device_memory

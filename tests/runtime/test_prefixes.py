@@ -20,8 +20,8 @@ from tests.tiny import VOCAB
 STEM = (3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 1, 2)
 
 
-def reusing(batch=1, chunk=MAX_SEQ_LEN, strict=False, **more):
-    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(chunk, strict), **more)
+def reusing(batch=1, chunk=MAX_SEQ_LEN, tile=None, **more):
+    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(tile), **more)
 
 
 @st.composite
@@ -32,12 +32,13 @@ def alike(draw):
 
 
 ARRIVALS = st.tuples(alike(), st.integers(0, 30), st.none() | st.none() | st.integers(0, 6))
+TILES = st.sampled_from([None, None, 2, 4])
 
 
 @seeded(120)
-@given(st.lists(ARRIVALS, min_size=5, max_size=10), st.integers(1, 4), st.booleans(), *STEP_SIZES.values())
-def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arrivals, batch, strict, chunk, picked):
-    engine, heard = reusing(batch, chunk, strict, beams=BEAMS, picked=picked), defaultdict(list)
+@given(st.lists(ARRIVALS, min_size=5, max_size=10), st.integers(1, 4), TILES, *STEP_SIZES.values())
+def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arrivals, batch, tile, chunk, picked):
+    engine, heard = reusing(batch, chunk, tile, beams=BEAMS, picked=picked), defaultdict(list)
     for now in range(40):
         for ticket, (request, arrival, patience) in enumerate(arrivals):
             if now == arrival:
@@ -111,10 +112,19 @@ def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
 
 
 @pytest.mark.long
-def test_a_quantized_engine_gives_the_very_same_logits(llama):
+@pytest.mark.parametrize(
+    ("name", "group_size", "cached"),
+    [
+        ("llama", 32, [40, 252, 256, 252, 256, 36, 268]),
+        ("llama", 64, [40, 252, 256, 252, 256, 36, 268]),
+        ("mixtral", 64, [0, 0, 256, 0, 256, 0, 256]),
+    ],
+)
+def test_a_quantized_engine_gives_the_very_same_logits(family, name, group_size, cached):
     """Around a chunk's end too, where a token may be computed alone."""
     text, seen = ids_of(300), []
-    with pipeline.load([llama.override, "dtype=int4", "limits.max_batch_size=1"]) as engine:
+    words = [family(name).override, "dtype=int4", f"dtype.group_size={group_size}", "limits.max_batch_size=1"]
+    with pipeline.load(words) as engine:
         for lengths in ((40, 60), (256, 257), (257, 290), (257, 257), (258, 258), (41, 41), (300, 270)):
             answers = []
             for reuse in (False, True):
@@ -123,7 +133,7 @@ def test_a_quantized_engine_gives_the_very_same_logits(llama):
                 answers += [each for _, each in engine._ranks.answers([plain(ids, 6, reuse_prefix=reuse, logprobs=3)])]
             assert answers[0].likelihoods == answers[1].likelihoods
             seen.append(answers[1].cached_tokens)
-    assert seen == [39, 254, 256, 254, 256, 39, 268]
+    assert seen == cached
 
 
 @pytest.mark.long
