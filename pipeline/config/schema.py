@@ -84,6 +84,7 @@ class SpeculateSettings(Frozen, frozen=True):
     dtype: Auto | Literal["int4", "int8", "float"] = "auto"  # The draft engine's weights; `auto` is the narrowest.
     engine: Name | None = None  # An existing draft engine's folder, to use instead of building one.
     max_guesses: Annotated[int, Meta(ge=1, le=63)] = 11  # The most in one step. Fewer are made where more do not pay.
+    exact: bool = True  # `false` lets it run on an engine whose rounding would then change some tokens.
 
 
 class BackendSettings(Frozen, frozen=True):

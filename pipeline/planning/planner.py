@@ -30,10 +30,10 @@ from pipeline.planning.sizing import Search
 from pipeline.planning.speculation import (
     Drafting,
     check_draft,
+    check_exactness,
     of_the_draft,
     plan_drafting,
     reuses_prefixes,
-    speculation_notes,
 )
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
@@ -162,7 +162,8 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         shortage = with_more_gpus(shortage, config, model, engine, device, demand)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
-    findings.notes += [*packing_notes(engine, chosen, model), *speculation_notes(config, engine)]
+    findings.notes += packing_notes(engine, chosen, model)
+    check_exactness(config, engine, findings)
     prefix_reuse = reuses_prefixes(config, chosen, findings)
 
     evaluation = plan_checks(planning := Planning(config, model, engine, prompts, findings))

@@ -79,7 +79,12 @@ def plan_drafting(
 ) -> Drafting | None:
     """None where no engine guesses."""
     settings = config.settings.speculate
-    unread = {"off": "max_guesses dtype engine model", "ngram": "dtype engine model", "self": "model", "draft": ""}
+    unread = {
+        "off": "max_guesses exact dtype engine model",
+        "ngram": "dtype engine model",
+        "self": "model",
+        "draft": "",
+    }
     findings.notes += config.idle(
         f"with speculate={settings.name}", *(f"speculate.{name}" for name in unread[settings.name].split())
     )
@@ -127,16 +132,19 @@ def check_draft(config: Config, drafting: Drafting, target: EngineSpec, device: 
     findings.obstacles += [each for each in own.obstacles if each not in findings.obstacles]
 
 
-def speculation_notes(config: Config, engine: EngineSpec) -> Iterator[str]:
-    if config.settings.speculate.name == "off":
+def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    settings = config.settings.speculate
+    if settings.name == "off":
         return
     if config.settings.generation.num_beams > 1:
-        yield "Beam search does not speculate."
+        findings.notes.append("Beam search does not speculate.")
     elif backend(engine.backend).magnifies_rounding(engine):
-        yield (
-            f"In {engine.precision}, a step that checks guesses rounds otherwise than one that does not. "
-            "Answers are as good, but may differ from those without speculation, and from run to run."
-        )
+        rounds = f"a step that checks guesses rounds otherwise, and {engine.precision} magnifies that"
+        if settings.exact:
+            cause = f"would change some tokens: {rounds}"
+            findings.add(Problem(cause, [{"speculate.exact": False}, _OFF], key="speculate", value=settings.name))
+        else:
+            findings.notes.append(f"Answers may differ from those without speculation, and from run to run: {rounds}.")
 
 
 def _stepped(chosen: Backend) -> dict[str, str]:

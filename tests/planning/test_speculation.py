@@ -215,6 +215,25 @@ def test_what_cannot_speculate_is_refused(refusal, llama, words, said):
     assert said in refusal("plan", llama.override, *words.split())
 
 
+@pytest.mark.parametrize("words", ["dtype=int8", "dtype=int4", "dtype=fp8", "dtype=fp8 hardware=l4"])
+def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(refusal, llama, words):
+    asked = [llama.override, "speculate=ngram", *words.split()]
+    said = refusal("plan", *asked)
+    assert "speculate=ngram would change some tokens" in said
+    assert "Try speculate.exact=false or speculate=off" in said
+    plan = pipeline.plan([*asked, "speculate.exact=false"])
+    assert plan.speculation
+    assert any("may differ" in note for note in plan.notes)
+
+
+@pytest.mark.long
+def test_a_run_that_gave_up_exactness_guesses_and_its_record_keeps_that_choice(cli, llama):
+    words = ["prompts.text=one two one two one two", "generation.max_new_tokens=100", "generation.ignore_eos=true"]
+    ran = cli("run", llama.override, *words, "dtype=int8", "speculate=ngram", "speculate.exact=false")
+    assert ran.result["metrics"]["guessed_tokens"] > 0
+    assert "may differ" in " ".join(cli("replay", "outputs/latest").out.split())
+
+
 def test_the_draft_must_fit_beside_the_engine(refusal):
     words = ["model=llama3_8b", "model.weights=random", "hardware=l4", "limits.max_seq_len=4096"]
     batch = pipeline.plan(words).engine.limits.max_batch_size
