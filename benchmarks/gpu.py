@@ -1,6 +1,7 @@
 """The tensorrt backend beside transformers on the same GPU, in float16, taking turns.
 
-Then a short sequence in ever longer caches, which shows what attending over the unused part costs.
+Then a short sequence in ever longer caches, which shows what attending over the unused part costs,
+and a mixture that reads only the chosen experts, beside one that reads them all.
 """
 
 import sys
@@ -18,6 +19,7 @@ from pipeline.system.gpus import survey
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1128)), 64, 7
 WIDE = ("model=llama3_8b", "model.weights=random", "model.shape.num_hidden_layers=4", "model.shape.vocab_size=2048")
+MIXTURE = ("model=qwen3_30b_a3b", *WIDE[1:], "limits.max_seq_len=256")
 CACHES = (256, 4096, 16384, 16512)  # the last is the shortest that is sliced
 
 
@@ -67,6 +69,20 @@ def short_sequence_in_long_caches(model=WIDE):
                 print(f"batch {batch}  cache of {length:<17,}{rate:8.0f} tokens/s {ratio:6.2f} × the shortest")
 
 
+def chosen_experts_against_all():
+    rates = {}
+    for slots in (33, 32):  # in int4, more than 32 read all the experts
+        with pipeline.load([*MIXTURE, "backend=tensorrt", "dtype=int4", f"limits.max_batch_size={slots}"]) as engine:
+
+            def generate(prompts, n, e=engine):
+                e.generate(prompts, max_new_tokens=n, ignore_eos=True)
+
+            for batch in (1, 8, 32):
+                rate = median([decode_rate(generate, batch) for _ in range(1 + ROUNDS)][1:])
+                ratio = rate / rates.setdefault(batch, rate)
+                print(f"batch {batch:<3}experts, {slots} slots{rate:17.0f} tokens/s {ratio:6.2f} × reading all")
+
+
 if __name__ == "__main__":
     lacking = " ".join(problem.cause for problem in backend("tensorrt").missing())
     if why := survey().why_none or lacking or ("" if torch.cuda.is_available() else "this build of torch has no CUDA"):
@@ -74,3 +90,4 @@ if __name__ == "__main__":
     else:
         main()
         short_sequence_in_long_caches()
+        chosen_experts_against_all()

@@ -2,7 +2,7 @@
 
 Tiny models hide doubled weights and copies of the KV cache. Arguments pick cases: `llama7b int8 tp2 batch1 32768`.
 The case `plan` sets the plan of a whole model beside what such builds give for all its layers, and `families`
-builds one layer of the presets with other blocks.
+builds one layer of models with other blocks.
 """
 
 import json
@@ -49,8 +49,13 @@ class Case(NamedTuple):
 
 CASES = [Case(*each) for each in product(WIDTHS, ("float16", "int8", "int4"), (1, 2), (1, 4), (4096, 32768))]
 CASES += [Case("llama3_8b", "float16", 1, 4, 16384), Case("llama7b", "int8", 1, 1, 16384)]  # the longest read in place
-FAMILIES = [*product(("gemma3_27b", "phi4", "gpt_oss_20b", "qwen3_30b_a3b"), ["bfloat16"], (1, 2))]
-FAMILIES += [("qwen3_30b_a3b", "int8", 1), ("qwen3_30b_a3b", "int4", 1), ("mixtral", "bfloat16", 2)]
+FAMILIES = [*product(("gemma2_9b", "gemma3_27b", "phi4", "gpt_oss_20b", "qwen3_30b_a3b"), ["bfloat16"], (1, 2))]
+FAMILIES += [*product(["qwen3_30b_a3b"], ("int8", "int4"), (1, 2)), *product(["mixtral"], ["bfloat16"], (1, 2))]
+GEMMA2_9B = (  # it has no preset
+    "model=llama7b",
+    "model.shape={model_type:gemma2,hidden_size:3584,intermediate_size:14336,num_attention_heads:16,"
+    "num_key_value_heads:8,head_dim:256,attn_logit_softcapping:50.0,max_position_embeddings:8192}",
+)
 
 
 class Built(NamedTuple):
@@ -107,9 +112,10 @@ def whole_model(folder):
 
 
 def other_family(model, dtype, tp, folder):
-    """One layer of a preset, at batch 4 and 4,096 positions."""
+    """One layer, at batch 4 and 4,096 positions."""
     shape = "model.shape.text_config" if model == "gemma3_27b" else "model.shape"
-    asked = [f"model={model}", *FOR_AN_L4, f"dtype={dtype}", f"parallel.tp={tp}", f"{shape}.vocab_size=256"]
+    named = GEMMA2_9B if model == "gemma2_9b" else [f"model={model}"]
+    asked = [*named, *FOR_AN_L4, f"dtype={dtype}", f"parallel.tp={tp}", f"{shape}.vocab_size=256"]
     plan, figures = measure([*asked, "limits.max_batch_size=4", "limits.max_seq_len=4096"], 1, folder, shape)
     return beside(plan, figures, plan.ranks[0].memory.kv_cache)
 
@@ -143,7 +149,7 @@ def main(words):
             if set(words) <= {"families", model}:
                 built = other_family(model, dtype, tp, folder)
                 print(f"{f'{model} {dtype} tp{tp}':36}{1:6}{built}", flush=True)
-                missed |= not built.as_forecast
+                missed |= not built.as_forecast or built.decode > SMALL_SCRATCH
         for case in (case for case in CASES if set(words) <= set(str(case).split())):
             builds = [build(case, layers, folder) for layers in (1, 2)]
             for layers, built in enumerate(builds, 1):

@@ -177,7 +177,9 @@ class Backend(ABC):
         """The type that the layers' weights are in, on the device."""
         if not (self.builds and engine.checkpoint.packing):
             return engine.precision
-        return engine.checkpoint.dtype if not self.holding(engine) else engine.precision.replace("mxfp4", "int8")
+        if not (held := self.holding(engine)):
+            return engine.checkpoint.dtype
+        return "int8" if engine.precision == "mxfp4" and held.bits == 8 else engine.precision
 
     def activations(self, engine: EngineSpec) -> str:
         """The type that they are rounded to, where they meet a publisher's levels."""

@@ -14,6 +14,7 @@ from pipeline.spec.base import Array
 
 Dims = Sequence[int | str]
 
+END = 2**31 - 1  # of any axis, in a slice
 _IR_VERSION = 10
 _PAGE = 4096  # weights that start on a page can be mapped instead of read
 _INLINE_BYTES = 256  # shape inference reads only constants that are inside the graph

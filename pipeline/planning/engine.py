@@ -105,8 +105,8 @@ def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterato
     published = f"The weights are {packing.precision[:-1]}{packing.bits}{groups}, as published ({packing.format})"
     if mxfp4 := packing.format == "mxfp4":
         published = "The experts are MXFP4, as published"
-    if backend.holding(engine):
-        wider = f", in {packing.width} bits, and are counted so" * (mxfp4 or packing.bits < packing.width)
+    if held := backend.holding(engine):
+        wider = f", in {held.bits} bits, and are counted so" * ((4 if mxfp4 else packing.bits) < held.bits)
         yield f"{published}. Their levels and scales are kept{wider}."
         if packing.reordered and engine.model.experts:
             yield "Each expert has its own order of inputs, so the experts are widened, and are counted so."

@@ -170,14 +170,19 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(family, tmp_path, na
         described(configured(family, tmp_path, name, **{field: value}))
 
 
-@pytest.mark.parametrize(("name", "said"), [("gemma2", "a cap on scores"), ("mixtral", "so a step copies up to")])
-def test_the_plan_says_what_a_tensorrt_step_copies(family, llama, name, said):
-    def notes(model):
-        return " ".join(pipeline.plan([model.override, "hardware=l4", "evaluate=none"]).notes)
-
-    assert said in notes(family(name))
-    assert "copies" not in notes(llama)
-    assert "copies the KV cache" not in notes(family("gpt_oss"))
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("limits.max_batch_size=4", []),
+        ("limits.max_batch_size=5", ["a step of more than 2 sequences reads all 4"]),
+        ("limits.max_batch_size=4 dtype=int4", ["the experts are expanded"]),
+        ("limits.max_batch_size=5 dtype=int4", ["every step reads all 4"]),
+    ],
+)
+def test_the_plan_says_where_a_tensorrt_step_moves_more_than_the_chosen_experts(family, words, said):
+    notes = pipeline.plan([family("mixtral").override, "hardware=l4", "evaluate=none", *words.split()]).notes
+    about_experts = [note for note in notes if "experts" in note]
+    assert all(each in note for each, note in zip(said, about_experts, strict=True))
 
 
 def test_more_experts_than_can_be_listed_are_refused(family, tmp_path):

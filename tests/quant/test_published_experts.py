@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -13,8 +15,13 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pipeline
+from pipeline.backends.tensorrt.dialect import GpuDialect
+from pipeline.graph.decoder import write_decoder
+from pipeline.models.checkpoint import rank_file
+from pipeline.models.tensors import read_safetensors
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
+from tests.models.test_families import LONG
 from tests.quant.publishers import SCHEMES
 from tests.quant.test_published import ON_A_GPU, assert_reference_equal, error, slowly
 
@@ -75,16 +82,36 @@ def test_on_a_cpu(published, scheme, layout, bound):
     ("scheme", "layout"),
     [("awq", "tp2"), ("mxfp4", "tp1"), ("w8a16", "tp1"), ("fp8_channels", "tp1"), ("gptq_act_order", "tp1")],
 )
-def test_tensorrts_graph_is_exact(gpus, published, scheme, layout):
+@pytest.mark.parametrize("batch", [4, 5], ids=["sparse", "dense"])
+def test_tensorrts_graph_is_exact(gpus, published, scheme, layout, batch):
     gpus(int(layout[-1]))
-    assert error(published(scheme), *ON_A_GPU, f"parallel={layout}") < 1e-4
+    assert error(published(scheme), *ON_A_GPU, f"parallel={layout}", f"limits.max_batch_size={batch}") < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [4, 5], ids=["sparse", "dense"])
+def test_the_graph_for_tensorrt_rtx_keeps_mxfp4_exactly(published, tmp_path, batch):
+    """The stand-in is standard TensorRT, which widens it. So this graph is executed directly."""
+    model, ids = published("mxfp4"), LONG[:48]
+    words = [model.override, *ON_A_GPU, "hardware=l4", "backend.library=rtx", f"limits.max_batch_size={batch}"]
+    run = pipeline.run([*words, "limits.max_seq_len=127"], until="convert")
+    tensors = read_safetensors(rank_file(Path(run.stages["convert"].path), 0))
+    graph = write_decoder(GpuDialect, run.plan.engine, run.plan.ranks[0].shard, tensors, tmp_path / "w", lambda: None)
+    assert onnx.TensorProto.INT4 in {tensor.data_type for tensor in graph.graph.initializer}
+    onnx.save(graph, tmp_path / "graph.onnx")
+    feeds = {"input_ids": [ids], "position_ids": [range(48)], "logit_positions": range(48), "key_positions": range(128)}
+    session = onnxruntime.InferenceSession(tmp_path / "graph.onnx")
+    caches = {each.name: np.zeros([1, *each.shape[1:]], "f") for each in session.get_inputs() if "past" in each.name}
+    (logits,) = session.run(["logits"], {name: np.array(value) for name, value in feeds.items()} | caches)
+    np.testing.assert_allclose(logits[0, :, : tiny.VOCAB], model.logits(ids), atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("where", "said", "gib"),
     [
         ("hardware=h100 backend=trtllm_torch", "loaded as they are", 12.8),  # the published files' size
-        ("hardware=rtx_pro_6000 backend.library=rtx", "kept, in 8 bits", 25.6),
+        ("hardware=l4 backend.library=rtx", "scales are kept.", 13.4),
+        ("hardware=rtx_pro_6000 backend.library=rtx limits.max_batch_size=17", "kept, in 8 bits", 25.6),
         ("hardware=h100", "widened to bfloat16", 39.0),
     ],
 )
@@ -102,7 +129,8 @@ def test_where_widened_weights_do_not_fit_the_refusal_names_the_backend_that_kee
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "scheme"), [("gpt_oss", MXFP4), ("mixtral", SCHEMES["awq"].config)])
-def test_rtx_builds_them_as_small_as_is_forecast(tmp_path, family, scheme):
+@pytest.mark.parametrize("batch", [8, 17], ids=["sparse", "dense"])
+def test_rtx_builds_them_as_small_as_is_forecast(tmp_path, family, scheme, batch):
     config = {"model_type": family, "vocab_size": 64, "hidden_size": 512, "intermediate_size": 480}
     config |= {
         "num_attention_heads": 8,
@@ -112,7 +140,7 @@ def test_rtx_builds_them_as_small_as_is_forecast(tmp_path, family, scheme):
     }
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
     words = [f"model={tmp_path}", "model.weights=random", "hardware=l4", "backend.library=rtx", "parallel=tp2"]
-    run = pipeline.run([*words, "limits.max_seq_len=128"], until="build")
+    run = pipeline.run([*words, "limits.max_seq_len=128", f"limits.max_batch_size={batch}"], until="build")
     built = json.loads(Path(run.stages["build"].path, "manifest.json").read_text())["measured"][0]
     memory = run.plan.ranks[0].memory
     assert built["weights"] == pytest.approx(memory.weights, rel=0.08)

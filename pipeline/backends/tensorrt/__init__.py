@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pipeline.backends import Backend, BuildContext, Stack
 from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
-from pipeline.backends.tensorrt.memory import build_memory, decode_notes, forecast
+from pipeline.backends.tensorrt.memory import build_memory, forecast, step_notes
 from pipeline.backends.tensorrt.profiles import derive_profiles
 from pipeline.config import Config
 from pipeline.config.schema import Settings
@@ -77,7 +77,7 @@ class TensorRt(Backend):
             advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
             findings.add(Problem(cause, [_ON_THE_CPU], advice))
             return
-        findings.notes += decode_notes(engine)
+        findings.notes += step_notes(engine)
         if not given:
             findings.add(*_unbuildable(config, engine, engine.target, library))
             findings.obstruct("build", *_missing_to_build(library, engine.target))
@@ -103,6 +103,10 @@ class TensorRt(Backend):
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
         return GpuExecutor(loading)
+
+    def magnifies_rounding(self, engine: EngineSpec) -> bool:
+        """Only dtype=fp8 rounds a product's inputs to 8 bits."""
+        return bool(engine.quantization and engine.precision == "fp8")
 
     def stack(self, plan: Plan) -> Stack:
         """For the CUDA that this machine's libraries are for."""

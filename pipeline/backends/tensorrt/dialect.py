@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from pipeline.backends.tensorrt import quantized
+from pipeline.backends.tensorrt.capped import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
 from pipeline.backends.tensorrt.formats import holding
 from pipeline.backends.tensorrt.levels import as_held, block_means, shifts_of
@@ -27,8 +28,6 @@ from pipeline.quant.packed import Holding, Packed
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
-
-_MASKED = -60000.0  # added to a score; float16 can hold it
 
 
 class GpuDialect(Dialect):
@@ -63,7 +62,7 @@ class GpuDialect(Dialect):
         product = self._product(x, name, blocks, bits)
         if (shifts := shifts_of(blocks, bits)) is None:
             return product
-        means = block_means(graph, x, blocks.levels.shape[2])
+        means = block_means(graph, x, *blocks.levels.shape[1:])
         return graph.op("Sub", product, graph.op("MatMul", means, graph.weight(f"{name}.shifts", shifts.T)))
 
     def _product(self, x: str, name: str, weight: Quantized, bits: int) -> str:
@@ -101,25 +100,13 @@ class GpuDialect(Dialect):
         if padding := head_padding(model):
             q, keys, values = (graph.op("Pad", x, graph.constant([0] * 7 + [padding])) for x in (q, keys, values))
         if is_unfused(model):
-            attended = self._unfused_attention(q, keys, values, how)
+            attended = capped_attention(self, self.scaled(q, how.scale), keys, values, self._mask(how.window))
         else:
             mask = self._mask(how.window) if sinks is None else self._with_sinks(self._mask(how.window), sinks, q)
             attended = graph.op("Attention", q, keys, values, mask, scale=how.scale)
         if padding:
             attended = self._leading(attended, graph.constant([model.head_size]), axis=3)
         return graph.reshape(graph.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, heads * model.head_size)
-
-    def _unfused_attention(self, q: str, keys: str, values: str, how: Attention) -> str:
-        """A KV group's heads go one below the other through both products, so that no key is repeated."""
-        graph = self.graph
-        by_head = graph.op("Concat", graph.op("Shape", q, end=3), graph.constant([-1]), axis=0)
-        size = self.model.head_size + head_padding(self.model)
-        grouped = graph.reshape(self.scaled(q, how.scale), 0, len(self.shard.kv_heads), -1, size)
-        raw = graph.op("MatMul", grouped, graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = self.capped(self.widen(graph.op("Reshape", raw, by_head)), self.model.score_cap)
-        scores = graph.op("Where", self._mask(how.window), scores, graph.constant(_MASKED, np.float32))
-        shares = graph.op("Reshape", self.narrow(graph.op("Softmax", scores)), graph.op("Shape", raw))
-        return graph.op("Reshape", graph.op("MatMul", shares, values), by_head)
 
     def _with_sinks(self, mask: str, sinks: Array, q: str) -> str:
         """The mask as biases. The span's last position is never written, so its score is its bias, and its value 0."""
@@ -128,7 +115,7 @@ class GpuDialect(Dialect):
         own = graph.op("Equal", channel, channel)
         biases = graph.op("Where", own, graph.constant(sinks[:, None, None], self.dtype), channel)
         is_last = graph.op("Equal", self._keys, graph.op("Gather", self._keys, graph.constant(-1)))
-        unseen = graph.op("Where", is_last, biases, graph.constant(_MASKED, self.dtype))
+        unseen = graph.op("Where", is_last, biases, graph.constant(MASKED, self.dtype))
         return graph.op("Where", mask, graph.constant(0, self.dtype), unseen)
 
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
@@ -175,7 +162,7 @@ class GpuDialect(Dialect):
         if self.model.positions == "alibi":
             slopes = alibi_slopes(self.model.num_heads)[self.shard.heads.start : self.shard.heads.stop]
             bias = graph.op("Mul", graph.cast(behind, np.float32), graph.constant(-slopes[:, None, None], np.float32))
-            mask = self.narrow(graph.op("Where", mask, bias, graph.constant(_MASKED, np.float32)))
+            mask = self.narrow(graph.op("Where", mask, bias, graph.constant(MASKED, np.float32)))
         return self._masks.setdefault(window, mask)
 
     @property

@@ -1,9 +1,11 @@
 """The formats of weights that each library has kernels for, and on which GPUs."""
 
 from pipeline.backends.tensorrt.library import RTX, library_of
+from pipeline.backends.tensorrt.profiles import decode_tokens
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.quant.packed import Holding
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.model import Experts
 
 LEAST_SM = {"int4": 80, "fp8": 89}
 STANDARD_BLOCKS = (64, 128)
@@ -11,7 +13,7 @@ _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
 
 
 def holding(engine: EngineSpec) -> Holding | None:
-    """Only int4 may be in blocks. TensorRT-RTX builds others, but widens those of every layer into its scratch."""
+    """A product takes only int4 in blocks. TensorRT-RTX builds others, but widens every layer's into scratch."""
     if not (packing := engine.checkpoint.packing):
         return None
     sm, scale = engine.target.sm if engine.target else 0, FLOAT_BYTES[engine.checkpoint.dtype]
@@ -23,6 +25,8 @@ def holding(engine: EngineSpec) -> Holding | None:
     sizes = _RTX_BLOCKS if library_of(engine) is RTX else STANDARD_BLOCKS
     if packing.width == 4:
         return Holding(4, sizes, beside)
+    if packing.format == "mxfp4" and library_of(engine) is RTX and is_sparse(engine):
+        return Holding(4, (32,), scale)
     # As two halves of 4 bits, unless padding its groups to a block would take as much as widening.
     return Holding(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
 
@@ -33,12 +37,32 @@ def has_shifts(engine: EngineSpec) -> bool:
     return bool(packing and held and (not packing.symmetric or (held.bits == 8 and held.block_sizes)))
 
 
-def gathered_tokens(engine: EngineSpec) -> int:
-    """How many of a step's tokens get a copy of their experts. A copy moves the weights three times.
+def largest_sparse_batch(experts: Experts) -> int:
+    """The most sequences that each read their own experts. That is twice the bytes of all, as taking both ways is."""
+    return 2 * experts.count // experts.chosen
 
-    In int4 none does: a copy is widened to four times the size, and the builder crashes on both ways together.
+
+def is_sparse(engine: EngineSpec) -> bool:
+    """Whether every decode step reads only the chosen experts."""
+    return bool(engine.model.experts and engine.limits.slots <= largest_sparse_batch(engine.model.experts))
+
+
+def widens_experts(engine: EngineSpec) -> bool:
+    """Whether a prompt's tokens go through floats of a layer's experts, in scratch memory."""
+    return is_sparse(engine) and _in_int4(engine)
+
+
+def gathered_tokens(engine: EngineSpec) -> int:
+    """How many of a step's tokens read only the experts that they chose.
+
+    In int4 it is all of a decode step's or none, since the experts would be widened for the others.
     """
-    in_int4 = held.block_sizes if (held := holding(engine)) else engine.quantization and engine.precision == "int4"
-    if not (experts := engine.model.experts) or in_int4:
-        return 0
-    return max(1, min(engine.limits.slots, experts.count // (3 * experts.chosen)))
+    if is_sparse(engine):
+        return decode_tokens(engine)
+    experts = engine.model.experts
+    return experts.count // experts.chosen if experts and not _in_int4(engine) else 0
+
+
+def _in_int4(engine: EngineSpec) -> bool:
+    held = holding(engine)
+    return bool(held.block_sizes if held else engine.quantization and engine.precision == "int4")

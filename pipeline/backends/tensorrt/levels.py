@@ -9,12 +9,12 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 
 
-def as_held(weight: Quantized, engine: EngineSpec) -> tuple[Quantized, int]:
+def as_held(weight: Quantized, engine: EngineSpec, for_a_product: bool = True) -> tuple[Quantized, int]:
     """With the bits that its levels then have."""
     packing = engine.checkpoint.packing
     assert packing, "only a publisher's levels come here"
     bits = packing.width
-    if bits == 8 and packing.group_size:
+    if bits == 8 and packing.group_size and for_a_product:
         weight, bits = as_two_halves(weight), 4
     return with_positive_scales(weight, bits, numpy_dtype(engine.checkpoint.dtype)), bits
 
@@ -28,6 +28,6 @@ def shifts_of(weight: Quantized, bits: int) -> Array | None:
     return shifts
 
 
-def block_means(graph: Graph, x: str, size: int) -> str:
+def block_means(graph: Graph, x: str, blocks: int, size: int) -> str:
     """A sum could overflow float16."""
-    return graph.op("ReduceMean", graph.reshape(x, 0, 0, -1, size), graph.constant([3]), keepdims=0)
+    return graph.op("ReduceMean", graph.reshape(x, 0, 0, blocks, size), graph.constant([3]), keepdims=0)

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import zip_longest
 
-from pipeline.backends.tensorrt.formats import gathered_tokens, has_shifts, holding
+from pipeline.backends.tensorrt.formats import (
+    gathered_tokens,
+    has_shifts,
+    holding,
+    is_sparse,
+    largest_sparse_batch,
+    widens_experts,
+)
 from pipeline.backends.tensorrt.profiles import (
     LARGEST_FUSED_HEAD,
     cache_length,
@@ -29,7 +36,7 @@ from pipeline.text import MIB, count, size
 _CONTEXT = 768 * MIB  # a CUDA context and TensorRT's kernels, which no build log counts
 _NCCL = 384 * MIB
 _SLACK = 12 * MIB
-_INT4_SCRATCH = 8 * MIB  # at any width
+_KERNELS = 8 * MIB  # of products with int4, a publisher's levels or experts, at any width
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
@@ -43,7 +50,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
     overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
     scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
-    scratch += _SLACK + _INT4_SCRATCH * (engine.precision == "int4" or bool(holding(engine)))
+    scratch += _SLACK + _KERNELS * bool(engine.precision == "int4" or holding(engine) or model.experts)
     return Memory(weights, limits.slots * cache_length(engine) * per_position, scratch + overhead, overhead)
 
 
@@ -68,14 +75,19 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     biases = heads * length * width * model.sinks * (1 + is_sliced(limits))  # that profile has two tokens
     decode = limits.slots * (kv_heads * per_head * copied + biases)
     mlp += limits.slots * biases  # a large batch's have a place of their own
-    if experts := model.experts:
-        mlp += _expert_copies(engine, shard)
-        mlp += tokens * experts.count * (len(shard.mlp) + max(2 * len(shard.mlp), model.hidden_size)) * width
-        mlp += bool(holding(engine)) * tokens * experts.count * len(shard.mlp) * width  # seen with packed experts
-        mlp += shifted * tokens * experts.count * 2 * (len(shard.mlp) + model.hidden_size) * width
+    if (experts := model.experts) and widens_experts(engine):  # their outputs take the place of a widened matrix
+        thirds = (_widened_experts(engine, shard) // 3, experts.count * channels)
+        in_mlp = [hidden, hidden, *thirds, *(2 * each for each in thirds)]
+        mlp = sum(in_mlp)
+    elif experts:
+        in_mlp += (outputs := [experts.count * channels, experts.count * max(2 * channels, hidden)])
+        mlp += sum(outputs)
+        mlp += bool(holding(engine)) * experts.count * channels  # seen with packed experts
+        mlp += shifted * experts.count * 2 * (channels + hidden)
     if is_unfused(model):
-        attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden + kv_heads * per_head * copied
-        decode += limits.slots * (kv_heads * per_head + heads * length * 8)  # its products read a copy of the cache
+        attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden
+        attention += kv_heads * per_head * (1 + copied) // 2
+        decode += limits.slots * heads * length * 12
     elif writes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
         expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
@@ -88,32 +100,32 @@ def _in_turn(*moments: list[int]) -> int:
     return sum(map(max, zip_longest(*(sorted(buffers, reverse=True) for buffers in moments), fillvalue=0)))
 
 
-def _expert_copies(engine: EngineSpec, shard: Shard) -> int:
-    """In the type of the activations, whatever the experts are stored in."""
-    model, width = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
-    chosen = model.experts.chosen if model.experts else 0
-    return gathered_tokens(engine) * chosen * 3 * len(shard.mlp) * model.hidden_size * width
+def _widened_experts(engine: EngineSpec, shard: Shard) -> int:
+    """One layer's, in the type of the activations."""
+    model = engine.model
+    if not (model.experts and widens_experts(engine)):
+        return 0
+    return model.experts.count * 3 * len(shard.mlp) * model.hidden_size * FLOAT_BYTES[engine.checkpoint.dtype]
 
 
-def decode_notes(engine: EngineSpec) -> Iterator[str]:
-    """What a decode step moves beyond the weights that it uses and the cache where it lies."""
+def step_notes(engine: EngineSpec) -> Iterator[str]:
+    """What a step moves beyond the weights that it uses and the cache where it lies."""
     model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
-    if model.experts:
+    if (experts := model.experts) and not is_sparse(engine):
         few = gathered_tokens(engine)
-        when = f"A step of more than {count(few, 'token')}" if few else "With 4-bit levels, every step"
-        yield f"{when} reads all {model.experts.count} experts on TensorRT, not only the chosen ones."
-        if copies := max(_expert_copies(engine, shard) for shard in ranks):
-            yield (
-                f"TensorRT cannot multiply by a chosen expert where it lies, so a step copies up to {size(copies)} "
-                "of them, a layer at a time. The workspace counts that."
-            )
-    lacks = "a cap on scores" if model.score_cap else f"heads of size {model.head_size}"
-    if (is_unfused(model) or head_padding(model)) and not is_sliced(limits):
+        when = f"a step of more than {count(few, 'sequence')}" if few else "every step"
+        yield (
+            f"With room for over {count(largest_sparse_batch(experts), 'sequence')}, which choose most experts between "
+            f"them, {when} reads all {experts.count}. A smaller limits.max_batch_size reads only the chosen ones."
+        )
+    if widened := max(_widened_experts(engine, shard) for shard in ranks):
+        yield f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {size(widened)}."
+    if head_padding(model) and not is_sliced(limits):
         per_head = 2 * cache_length(engine) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
         cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
         yield (
-            f"TensorRT's attention does not take {lacks}, so a decode step copies the KV cache, a layer at a time: "
-            f"{size(cache)} for a full batch. The workspace counts that."
+            f"TensorRT's attention does not take heads of size {model.head_size}, so a decode step copies the KV "
+            f"cache, a layer at a time: {size(cache)} for a full batch. The workspace counts that."
         )
 
 

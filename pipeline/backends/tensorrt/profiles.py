@@ -64,6 +64,12 @@ def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
     return {PREFILL: prefill, DECODE: decode}
 
 
+def decode_tokens(engine: EngineSpec) -> int:
+    """The most that the decode profile has room for."""
+    decode = derive_profiles(engine)[DECODE]
+    return decode["rows"][2] * decode["tokens"][2]
+
+
 def span_for(length: int, longest: int) -> int:
     """How much of a sliced cache a step attends over. It moves in doublings, since a change voids a CUDA graph."""
     return min(max(_CACHE_STEP, 1 << (length - 1).bit_length()), longest)

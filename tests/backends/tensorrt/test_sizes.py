@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import pipeline
-from benchmarks.tensorrt_builds import FOR_AN_L4, SMALL_SCRATCH, Case, beside, build, measure, misses
+from benchmarks.tensorrt_builds import FOR_AN_L4, GEMMA2_9B, SMALL_SCRATCH, Case, beside, build, measure, misses
 from pipeline.store.cache import read_manifest, seal
 from tests.machines import STANDINS
 from tests.released.golden import only, unpack
@@ -39,6 +39,26 @@ def test_sinks_copy_no_cache_and_their_scratch_does_not_grow_with_the_layers(tmp
     asked = ["model=gpt_oss_20b", *FOR_AN_L4, "limits.max_batch_size=4", "limits.max_seq_len=16384"]
     asked += [f"model.shape.{each}" for each in ("vocab_size=256", "num_local_experts=4", "intermediate_size=256")]
     plan, figures = measure(asked, 4, tmp_path)
+    built = beside(plan, figures, plan.ranks[0].memory.kv_cache)
+    assert built.decode <= SMALL_SCRATCH
+    assert built.as_forecast, built
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        [*GEMMA2_9B, "dtype=int8", "model.shape.intermediate_size=512"],
+        ["model=qwen3_30b_a3b", "dtype=int8", "model.shape.num_experts=16"],
+        ["model=qwen3_30b_a3b", "dtype=int4", "model.shape.num_experts=16"],
+        ["model=gpt_oss_20b", "model.shape.num_local_experts=8", "parallel=tp2"],
+    ],
+    ids=["gemma2", "int8 experts", "int4 experts", "mxfp4 experts"],
+)
+def test_decoding_reads_experts_and_a_capped_models_cache_where_they_lie(tmp_path, words):
+    """Of three layers, since TensorRT may expand the weights of all at once."""
+    limits = ["limits.max_batch_size=4", "limits.max_seq_len=4096"]
+    plan, figures = measure([*words, *FOR_AN_L4, "model.shape.vocab_size=256", *limits], 3, tmp_path)
     built = beside(plan, figures, plan.ranks[0].memory.kv_cache)
     assert built.decode <= SMALL_SCRATCH
     assert built.as_forecast, built

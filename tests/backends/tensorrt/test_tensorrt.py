@@ -64,6 +64,24 @@ def test_caps_sinks_and_experts_match_the_reference(gpus, family, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_a_batch_that_reads_only_its_own_experts_matches_the_reference(gpus, family, name):
+    gpus(1)
+    assert_matches(family(name), *EXACT, "limits.max_batch_size=2")  # of two beams each
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_quantized_experts_give_the_same_logits_whichever_way_they_are_read(gpus, family, dtype):
+    gpus(1)
+    asked, logits = [family("mixtral").override, "backend=tensorrt", f"dtype={dtype}", "dtype.compute=float32"], []
+    for batch in (1, 4, 5):
+        with pipeline.load([*asked, "limits.max_seq_len=64", f"limits.max_batch_size={batch}"]) as engine:
+            logits.append(engine.score([LONG[:40]], logits=True)[0].logits)
+    np.testing.assert_allclose(logits[:2], [logits[2]] * 2, atol=1e-3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("max_seq_len", [256, 24576])
 def test_a_sequence_that_fills_its_span_leaves_the_sinks_their_place(gpus, tmp_path, max_seq_len):
     gpus(1)

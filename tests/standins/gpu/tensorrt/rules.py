@@ -23,9 +23,16 @@ def broken(model, profiles, sm):
         node = maker.get(name)
         return node and (source(node.input[0]) if node.op_type == "Add" else node.op_type)  # past a bias
 
+    def holds_int4(node):
+        return node.op_type == "DequantizeLinear" and stored[node.input[0]].data_type == onnx.TensorProto.INT4
+
     for node in graph.node:
         if node.op_type == "Split" and source(node.input[0]) == "MatMul":
             yield "a product that is split has its weights stored twice"
+        if node.op_type == "MatMul" and source(node.input[1]) == "Gather":
+            yield "a product with gathered experts copies them"
+        if node.op_type == "Gather" and (matrices := maker.get(node.input[0])) and holds_int4(matrices):
+            yield "gathering from the weights of an int4 product crashes the builder"
         if node.op_type == "Attention":
             keys = source(node.input[1])
             if head_size % 8 and keys != "Pad" and cache != onnx.TensorProto.FLOAT:
