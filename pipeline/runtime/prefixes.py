@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.spec.base import Array
+from pipeline.spec.model import ModelSpec
 
-_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
+_PRODUCT_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
+# Its attention takes min(2 * head size, L2 bytes / (32 * head size)), which this divides if a head is a power of two.
+_ATTENTION_ROWS = 16
 
 
 class Prefix(NamedTuple):
@@ -24,23 +27,27 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Reuse:
-    """A token's last bits depend on the step that computed it. Attention rounds otherwise for a token that is alone,
-    and so does a quantized product for a row that its kernel's tiles leave over.
+    """A token's last bits depend on the step that computed it: a kernel rounds otherwise for a row that its tiles
+    leave over alone. An engine that rounds its activations turns that into other tokens.
 
-    An engine that rounds its activations turns that into other tokens. It reuses only whole tiles of prompts, so
-    that every token is computed as it would have been.
+    So with a `tile` it reuses only whole ones of a prompt, and leaves no token alone that would not have been.
     """
 
+    chunk: int
     tile: int | None = None
 
     @classmethod
-    def exact(cls, chunk: int, is_mixture: bool) -> "Reuse":
-        """An expert's rows are whichever tokens of a chunk chose it."""
-        return cls(chunk if is_mixture else _ROWS)
+    def exact(cls, chunk: int, model: ModelSpec) -> "Reuse":
+        """Whole chunks where the tiles are not known. An expert's rows are whichever tokens of a chunk chose it."""
+        return cls(chunk, chunk if model.experts or model.head_size.bit_count() > 1 else _PRODUCT_ROWS)
 
     def offered(self, held: Prefix, prompt_len: int) -> Prefix:
         """Of a sequence whose prompt was so long."""
         return held._replace(tokens=held.tokens[: prompt_len - prompt_len % self.tile]) if self.tile else held
 
     def taken(self, shared: int, prompt_len: int) -> int:
-        return max(0, min(shared, prompt_len - 2)) // self.tile * self.tile if self.tile else shared
+        if not self.tile:
+            return shared
+        tile = self.chunk if prompt_len % _ATTENTION_ROWS == 1 else self.tile
+        length = shared // tile * tile
+        return length - tile * (length % self.chunk > 0 and (prompt_len - length) % _ATTENTION_ROWS == 1)

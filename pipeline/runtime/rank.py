@@ -81,7 +81,7 @@ class Stepped(Scheduler):
             vocabulary(words, engine.model.vocab_size)  # later, it would pause the batch
         reuse = None
         if plan.prefix_reuse:
-            reuse = Reuse.exact(executor.chunk, bool(engine.model.experts)) if strict else Reuse()
+            reuse = Reuse.exact(executor.chunk, engine.model) if strict else Reuse(executor.chunk)
         super().__init__(self._lockstep.forward, engine, words, executor.chunk, executor.top_k, reuse, speculator)
         self.resting, self.stop = self._lockstep.resting, self._lockstep.stop
         self.device_memory = executor.device_memory

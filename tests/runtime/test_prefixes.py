@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import pipeline
 from pipeline.runtime.prefixes import Reuse
 from pipeline.spec.work import Partial, ScoreRequest
+from tests import tiny
 from tests.models.test_varied_families import longrope
 from tests.properties import seeded
 from tests.runtime.test_scheduler import BEAMS, MODEL, REQUESTS, STEP_SIZES, alone, plain, told
@@ -21,7 +22,7 @@ STEM = (3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 1, 2)
 
 
 def reusing(batch=1, chunk=MAX_SEQ_LEN, tile=None, **more):
-    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(tile), **more)
+    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(chunk, tile), **more)
 
 
 @st.composite
@@ -115,9 +116,9 @@ def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
 @pytest.mark.parametrize(
     ("name", "group_size", "cached"),
     [
-        ("llama", 32, [40, 252, 256, 252, 256, 36, 268]),
-        ("llama", 64, [40, 252, 256, 252, 256, 36, 268]),
-        ("mixtral", 64, [0, 0, 256, 0, 256, 0, 256]),
+        ("llama", 32, [40, 256, 256, 256, 256, 36, 268]),
+        ("llama", 64, [40, 256, 256, 256, 256, 36, 268]),
+        ("mixtral", 64, [0, 256, 256, 256, 256, 0, 256]),
     ],
 )
 def test_a_quantized_engine_gives_the_very_same_logits(family, name, group_size, cached):
@@ -134,6 +135,19 @@ def test_a_quantized_engine_gives_the_very_same_logits(family, name, group_size,
             assert answers[0].likelihoods == answers[1].likelihoods
             seen.append(answers[1].cached_tokens)
     assert seen == cached
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("head_size", "reuses"), [(16, True), (64, True), (48, False)])
+def test_no_length_of_prompt_makes_a_quantized_engine_round_otherwise(tmp_path, head_size, reuses):
+    model, text, cached = tiny.native(tmp_path, "llama", head_dim=head_size), ids_of(200), 0
+    with pipeline.load([model.override, "dtype=int4", "dtype.group_size=64", "limits.max_batch_size=1"]) as engine:
+        for length in range(23, 200):
+            asked = [plain(text[:22], 1), *(plain(text[:length], 2, reuse_prefix=r, logprobs=3) for r in (True, False))]
+            _, reused, computed = (answer for each in asked for _, answer in engine._ranks.answers([each]))
+            assert reused.likelihoods == computed.likelihoods, length
+            cached += reused.cached_tokens > 0
+    assert cached > 160 if reuses else not cached
 
 
 @pytest.mark.long
