@@ -138,7 +138,7 @@ def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> N
         return
     if config.settings.generation.num_beams > 1:
         findings.notes.append("Beam search does not speculate.")
-    elif backend(engine.backend).magnifies_rounding(engine):
+    if backend(engine.backend).magnifies_rounding(engine):  # a request may still ask for one beam
         rounds = f"a step that checks guesses rounds otherwise, and {engine.precision} magnifies that"
         if settings.exact:
             cause = f"would change some tokens: {rounds}"

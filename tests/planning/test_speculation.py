@@ -215,7 +215,9 @@ def test_what_cannot_speculate_is_refused(refusal, llama, words, said):
     assert said in refusal("plan", llama.override, *words.split())
 
 
-@pytest.mark.parametrize("words", ["dtype=int8", "dtype=int4", "dtype=fp8", "dtype=fp8 hardware=l4"])
+@pytest.mark.parametrize(
+    "words", ["dtype=int8", "dtype=int4 generation.num_beams=2", "dtype=fp8", "dtype=fp8 hardware=l4"]
+)
 def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(refusal, llama, words):
     asked = [llama.override, "speculate=ngram", *words.split()]
     said = refusal("plan", *asked)
