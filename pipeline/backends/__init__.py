@@ -173,6 +173,10 @@ class Backend(ABC):
         """How it keeps the levels of a model that was published quantized. None is that it widens them."""
         return None
 
+    def leaner_batch(self, engine: EngineSpec) -> int | None:
+        """A larger batch that is built another way, and so may take less memory than the one before it."""
+        return None
+
     def held_precision(self, engine: EngineSpec) -> str:
         """The type that the layers' weights are in, on the device."""
         if not (self.builds and engine.checkpoint.packing):

@@ -130,7 +130,7 @@ class _Decoder:
         """The router is in float32 and never quantized: a small error in it would choose another expert."""
         graph, dialect = self.graph, self.dialect
         router = graph.weight(f"{prefix}.router.weight", self.take(f"{prefix}.router.weight").astype(np.float32).T)
-        scores = graph.op("MatMul", dialect.widen(x), router)
+        scores = dialect.route(dialect.widen(x), router)
         if self.model.mlp_bias:
             scores = graph.op("Add", scores, self.vector(f"{prefix}.router.bias"))
         names = (f"{prefix}.fc", self.closing(f"{prefix}.proj"))

@@ -78,6 +78,10 @@ class Dialect(ABC):
         The second half of `fc`'s outputs is the one that is activated.
         """
 
+    def route(self, x: str, router: str) -> str:
+        """x times the router, both in float32."""
+        return self.graph.op("MatMul", x, router)
+
     def rotary(self, rope: Rope) -> list[str]:
         """The cosines and sines, which layers share."""
         if rope not in self._rotary:

@@ -51,13 +51,18 @@ def fits(engine: EngineSpec, device: Device) -> bool:
 def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
     """The largest batch that fits with the engine's other limits, and likewise the longest sequence."""
 
-    def largest(name: str, most: int) -> int:
+    def largest(name: str, most: int, least: int = 1) -> int:
         def too_large(value: int) -> bool:
             return not fits(replace(engine, limits=replace(engine.limits, **{name: value})), device)
 
-        return bisect_left(range(1, most + 1), True, key=too_large)
+        return least - 1 + bisect_left(range(least, most + 1), True, key=too_large)
 
-    return largest("max_batch_size", _LARGEST_BATCH), largest("max_seq_len", engine.model.max_positions)
+    # Memory may fall at the leaner batch, and every batch from the engine's own to the answer must fit.
+    own = engine.limits.max_batch_size if fits(engine, device) else 1
+    leaner = backend(engine.backend).leaner_batch(engine) or own
+    if (batch := largest("max_batch_size", leaner - 1, own)) == leaner - 1:
+        batch = largest("max_batch_size", _LARGEST_BATCH, leaner)
+    return batch, largest("max_seq_len", engine.model.max_positions)
 
 
 def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem:
@@ -142,7 +147,10 @@ def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterat
         if length >= max(needed_seq_len, _SHORTEST_SUGGESTED)
     ]
     for dtype, quantization in [({}, engine.quantization), *_narrower(engine, group_size)]:
-        for other in smaller:
+        alone = replace(engine, limits=replace(limits, max_batch_size=1), quantization=quantization)
+        leaner = backend(engine.backend).leaner_batch(alone)
+        last_resort = [replace(limits, max_batch_size=leaner)] if leaner else []
+        for other in smaller + last_resort:
             names = ("max_batch_size", "max_seq_len", "max_input_len")
             changed = {f"limits.{n}": getattr(other, n) for n in names if getattr(other, n) != getattr(limits, n)}
             yield {**dtype, **changed}, replace(engine, limits=other, quantization=quantization)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext, Stack
-from pipeline.backends.tensorrt.formats import LEAST_SM, STANDARD_BLOCKS, holding
+from pipeline.backends.tensorrt.formats import FLOAT32_SM, LEAST_SM, STANDARD_BLOCKS, holding, in_int4, leaner_batch
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, forecast, step_notes
 from pipeline.backends.tensorrt.profiles import derive_profiles
@@ -46,6 +46,7 @@ class TensorRt(Backend):
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
     holding = staticmethod(holding)
+    leaner_batch = staticmethod(leaner_batch)
     build_memory = staticmethod(build_memory)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
@@ -143,6 +144,11 @@ def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Li
     if engine.parallel.tp > 1 and target.sm < _COLLECTIVES_SM:
         cause = f"needs TensorRT's collectives, which need sm{_COLLECTIVES_SM} or later, and the GPU is {target}"
         yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
+    if library is RTX and target.sm < FLOAT32_SM and engine.checkpoint.dtype == "float32":
+        cause = f"needs sm{FLOAT32_SM} or later with {library.title}, and the GPU is {target}"
+        yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
+    if engine.model.experts and in_int4(engine) and (width := engine.model.hidden_size) % 2:
+        yield Problem(f"TensorRT's 4-bit experts need an even hidden size, and this is {width:,}", [{"dtype": "int8"}])
     how = engine.quantization
     if how and target.sm < LEAST_SM.get(how.weights, 0):
         cause = f"needs sm{LEAST_SM[how.weights]} or later, and the GPU is {target}"

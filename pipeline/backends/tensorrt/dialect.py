@@ -16,7 +16,7 @@ import onnx
 from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.capped import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
-from pipeline.backends.tensorrt.formats import holding
+from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding
 from pipeline.backends.tensorrt.levels import as_held, block_means, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
 from pipeline.graph.builder import Graph
@@ -117,6 +117,12 @@ class GpuDialect(Dialect):
         is_last = graph.op("Equal", self._keys, graph.op("Gather", self._keys, graph.constant(-1)))
         unseen = graph.op("Where", is_last, biases, graph.constant(MASKED, self.dtype))
         return graph.op("Where", mask, graph.constant(0, self.dtype), unseen)
+
+    def route(self, x: str, router: str) -> str:
+        if not self.engine.target or self.engine.target.sm >= FLOAT32_SM:
+            return super().route(x, router)
+        products = self.graph.op("Mul", self.graph.op("Unsqueeze", x, self.graph.constant([3])), router)
+        return self.graph.op("ReduceSum", products, self.graph.constant([2]), keepdims=0)
 
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
         return mixture(self, x, scores, how, fc, proj)

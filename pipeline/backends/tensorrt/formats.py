@@ -8,6 +8,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Experts
 
 LEAST_SM = {"int4": 80, "fp8": 89}
+FLOAT32_SM = 80  # before it, TensorRT-RTX has no matrix product in float32
 STANDARD_BLOCKS = (64, 128)
 _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
 
@@ -44,12 +45,20 @@ def largest_sparse_batch(experts: Experts) -> int:
 
 def is_sparse(engine: EngineSpec) -> bool:
     """Whether every decode step reads only the chosen experts."""
-    return bool(engine.model.experts and engine.limits.slots <= largest_sparse_batch(engine.model.experts))
+    experts = engine.model.experts
+    return bool(experts and experts.chosen < experts.count and engine.limits.slots <= largest_sparse_batch(experts))
 
 
 def widens_experts(engine: EngineSpec) -> bool:
     """Whether a prompt's tokens go through floats of a layer's experts, in scratch memory."""
-    return is_sparse(engine) and _in_int4(engine)
+    return is_sparse(engine) and in_int4(engine)
+
+
+def leaner_batch(engine: EngineSpec) -> int | None:
+    """The first that widens no experts."""
+    if not (engine.model.experts and widens_experts(engine)):
+        return None
+    return largest_sparse_batch(engine.model.experts) // engine.limits.max_beam_width + 1
 
 
 def gathered_tokens(engine: EngineSpec) -> int:
@@ -60,9 +69,9 @@ def gathered_tokens(engine: EngineSpec) -> int:
     if is_sparse(engine):
         return decode_tokens(engine)
     experts = engine.model.experts
-    return experts.count // experts.chosen if experts and not _in_int4(engine) else 0
+    return experts.count // experts.chosen if experts and not in_int4(engine) else 0
 
 
-def _in_int4(engine: EngineSpec) -> bool:
+def in_int4(engine: EngineSpec) -> bool:
     held = holding(engine)
     return bool(held.block_sizes if held else engine.quantization and engine.precision == "int4")

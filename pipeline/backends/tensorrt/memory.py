@@ -78,16 +78,17 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     if (experts := model.experts) and widens_experts(engine):  # their outputs take the place of a widened matrix
         thirds = (_widened_experts(engine, shard) // 3, experts.count * channels)
         in_mlp = [hidden, hidden, *thirds, *(2 * each for each in thirds)]
-        mlp = sum(in_mlp)
+        copies = gathered_tokens(engine) * experts.chosen * (engine.checkpoint.dtype == "float32")  # it fuses less
+        mlp = sum(in_mlp) + 5 * copies * thirds[0] // experts.count
     elif experts:
         in_mlp += (outputs := [experts.count * channels, experts.count * max(2 * channels, hidden)])
         mlp += sum(outputs)
         mlp += bool(holding(engine)) * experts.count * channels  # seen with packed experts
         mlp += shifted * experts.count * 2 * (channels + hidden)
     if is_unfused(model):
-        attention = heads * chunk * length * (width + 2) + mask + 2 * queries + hidden
+        attention = heads * chunk * length * 2 * width + mask + 2 * queries + hidden
         attention += kv_heads * per_head * (1 + copied) // 2
-        decode += limits.slots * heads * length * 12
+        decode += limits.slots * (heads * length * 12 + copied * per_head // 2)
     elif writes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
         expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
@@ -111,15 +112,18 @@ def _widened_experts(engine: EngineSpec, shard: Shard) -> int:
 def step_notes(engine: EngineSpec) -> Iterator[str]:
     """What a step moves beyond the weights that it uses and the cache where it lies."""
     model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
-    if (experts := model.experts) and not is_sparse(engine):
+    if (experts := model.experts) and experts.chosen < experts.count and not is_sparse(engine):
         few = gathered_tokens(engine)
         when = f"a step of more than {count(few, 'sequence')}" if few else "every step"
         yield (
             f"With room for over {count(largest_sparse_batch(experts), 'sequence')}, which choose most experts between "
-            f"them, {when} reads all {experts.count}. A smaller limits.max_batch_size reads only the chosen ones."
+            f"them, {when} reads all {experts.count}, not only the chosen ones."
         )
     if widened := max(_widened_experts(engine, shard) for shard in ranks):
-        yield f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {size(widened)}."
+        yield (
+            f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {size(widened)}, "
+            "but the forecast of the first token does not count the time."
+        )
     if head_padding(model) and not is_sliced(limits):
         per_head = 2 * cache_length(engine) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
         cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head

@@ -53,6 +53,17 @@ def test_rtx_builds_an_engine_for_each_rank(cli, family, name, dtype, layout):
     assert_within_the_forecast(folder)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("experts", "words"), [(1, "dtype=int4"), (8, "hardware=t4"), (16, "dtype=int4 dtype.compute=float32")]
+)
+def test_rtx_builds_unusual_mixtures(cli, tmp_path, experts, words):
+    shape = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = tiny.native(tmp_path, "mixtral", num_local_experts=experts, num_experts_per_tok=min(2, experts), **shape)
+    where = RTX[1:] if "hardware" in words else RTX
+    assert_within_the_forecast(built(cli, model.override, *where, *words.split())[0])
+
+
 @pytest.mark.parametrize("size", [8, 100, 272])
 def test_rtx_builds_heads_that_its_fused_kernel_does_not_take(cli, tmp_path, size):
     model = tiny.native(tmp_path, "llama", head_dim=size, num_hidden_layers=1)

@@ -119,6 +119,36 @@ def test_too_little_host_memory_stops_a_build_before_converting_but_not_a_plan(c
         assert "build" not in {obstacle.stage for obstacle in pipeline.plan([*asked, fix]).obstacles}
 
 
+def test_a_mixture_that_fits_only_with_a_larger_batch_is_told_so(refusal):
+    """A small batch expands its experts for a prompt."""
+    words = ["model=mixtral", "dtype=int4", *FOR_AN_L4, "hardware.memory_gib=26.5", "limits.max_seq_len=1024"]
+    for batch in ("auto", 17):
+        assert "Try limits.max_batch_size=9" in refusal("plan", *words, f"limits.max_batch_size={batch}")
+    assert pipeline.plan([*words, "limits.max_batch_size=9"])
+
+
+@pytest.mark.parametrize(("batch", "largest"), [(4, 5), (9, 9)])
+def test_the_largest_batch_that_fits_skips_none_that_does_not(cli, refusal, batch, largest):
+    words = [
+        "plan",
+        "model=mixtral",
+        "model.weights=random",
+        "dtype=int4",
+        "hardware=rtx5090",
+        "limits.max_seq_len=6144",
+    ]
+    assert f"up to batch {largest} " in cli(*words, f"limits.max_batch_size={batch}").out
+    cli(*words, f"limits.max_batch_size={largest}")
+    assert "The engine needs" in refusal(*words, f"limits.max_batch_size={largest + 1}")
+
+
+def test_what_the_builder_would_fail_on_is_refused_in_the_plan(refusal, llama):
+    said = refusal("plan", llama.override, "hardware=t4", "backend.library=rtx", "dtype=float32")
+    assert "needs sm80 or later with TensorRT-RTX, and the GPU is sm75. Try dtype.compute=float16" in said
+    odd = ["model=qwen3_30b_a3b", *FOR_AN_L4, "model.shape.hidden_size=999", "dtype=int4"]
+    assert "need an even hidden size, and this is 999" in refusal("plan", *odd)
+
+
 def test_int4_is_neither_planned_nor_suggested_before_sm80(refusal, llama):
     assert "needs sm80 or later, and the GPU is sm75. Try dtype=int8" in refusal(
         "build", llama.override, "hardware=t4", "dtype=int4"

@@ -71,6 +71,12 @@ def test_a_batch_that_reads_only_its_own_experts_matches_the_reference(gpus, fam
 
 
 @pytest.mark.slow
+def test_the_router_for_a_gpu_without_float32_products_matches_the_reference(machine, family):
+    machine("t4")
+    assert_matches(family("mixtral"), *EXACT)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_quantized_experts_give_the_same_logits_whichever_way_they_are_read(gpus, family, dtype):
     gpus(1)
