@@ -185,6 +185,15 @@ def test_the_plan_says_where_a_tensorrt_step_moves_more_than_the_chosen_experts(
     assert all(each in note for each, note in zip(said, about_experts, strict=True))
 
 
+def test_the_plan_says_what_a_tensorrt_step_copies(family, llama, tmp_path):
+    def notes(model):
+        return " ".join(pipeline.plan([model.override, "hardware=l4", "evaluate=none"]).notes)
+
+    assert "copies the KV cache" in notes(tiny.native(tmp_path, "llama", head_dim=10))
+    assert "copies" not in notes(llama)
+    assert "copies the KV cache" not in notes(family("gpt_oss"))
+
+
 def test_more_experts_than_can_be_listed_are_refused(family, tmp_path):
     with pytest.raises(pipeline.Refused, match="2,000,000,000 experts in each of 3 layers"):
         described(configured(family, tmp_path, "mixtral", num_local_experts=2 * 10**9))

@@ -79,6 +79,11 @@ def test_the_stand_in_refuses_the_first_builders_graph(tmp_path):
     )
     assert {rule.split()[-1] for rule in broken(model, profiles, 75)} == {"twice", "error", "kernel", "step", "int4"}
 
+    model.graph.initializer[-1].name = "levels"
+    nodes = [("DequantizeLinear", ["levels"], ["all"]), ("Gather", ["all"], ["some"]), ("MatMul", ["x", "some"], ["y"])]
+    model.graph.node.extend(onnx.helper.make_node(*node) for node in nodes)
+    assert {rule.split()[-1] for rule in broken(model, profiles, 89)} >= {"them", "builder"}
+
 
 def test_int8_at_batch_one_passes_the_stand_ins_rules(machine, cli, llama):
     machine("l4")
