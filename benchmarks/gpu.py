@@ -33,6 +33,13 @@ def decode_rate(generate, batch):
     return batch * (NEW_TOKENS - 1) / (seconds[1] - seconds[0])
 
 
+def warm_rate(engine, batch):
+    def generate(prompts, length):
+        engine.generate(prompts, max_new_tokens=length, ignore_eos=True)
+
+    return median([decode_rate(generate, batch) for _ in range(1 + ROUNDS)][1:])
+
+
 def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16).cuda()
 
@@ -59,12 +66,8 @@ def short_sequence_in_long_caches(model=WIDE):
     for length in CACHES:
         limits = ["limits.max_batch_size=8", f"limits.max_seq_len={length}"]
         with pipeline.load([*model, "backend=tensorrt", "dtype=float16", *limits]) as engine:
-
-            def generate(prompts, n, e=engine):
-                e.generate(prompts, max_new_tokens=n, ignore_eos=True)
-
             for batch in (1, 8):
-                rates[batch, length] = rate = median([decode_rate(generate, batch) for _ in range(1 + ROUNDS)][1:])
+                rates[batch, length] = rate = warm_rate(engine, batch)
                 ratio = rate / rates[batch, CACHES[0]]
                 print(f"batch {batch}  cache of {length:<17,}{rate:8.0f} tokens/s {ratio:6.2f} × the shortest")
 
@@ -73,12 +76,8 @@ def chosen_experts_against_all():
     rates = {}
     for slots in (33, 32):  # in int4, more than 32 read all the experts
         with pipeline.load([*MIXTURE, "backend=tensorrt", "dtype=int4", f"limits.max_batch_size={slots}"]) as engine:
-
-            def generate(prompts, n, e=engine):
-                e.generate(prompts, max_new_tokens=n, ignore_eos=True)
-
             for batch in (1, 8, 32):
-                rate = median([decode_rate(generate, batch) for _ in range(1 + ROUNDS)][1:])
+                rate = warm_rate(engine, batch)
                 ratio = rate / rates.setdefault(batch, rate)
                 print(f"batch {batch:<3}experts, {slots} slots{rate:17.0f} tokens/s {ratio:6.2f} × reading all")
 

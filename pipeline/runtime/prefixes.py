@@ -50,4 +50,5 @@ class Reuse:
             return shared
         tile = self.chunk if prompt_len % _ATTENTION_ROWS == 1 else self.tile
         length = shared // tile * tile
-        return length - tile * (length % self.chunk > 0 and (prompt_len - length) % _ATTENTION_ROWS == 1)
+        leaves_one_alone = length % self.chunk and (prompt_len - length) % _ATTENTION_ROWS == 1
+        return length - tile if leaves_one_alone else length

@@ -11,19 +11,19 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import onnx
 
 from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.capped import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
 from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding
-from pipeline.backends.tensorrt.levels import as_held, block_means, shifts_of
+from pipeline.backends.tensorrt.in_place import dot_in_place
+from pipeline.backends.tensorrt.levels import as_held, block_means, int4_levels, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
 from pipeline.graph.builder import Graph
 from pipeline.graph.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, as_signed, pack_nibbles
+from pipeline.quant import Quantized, as_signed
 from pipeline.quant.packed import Holding, Packed
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
@@ -71,8 +71,8 @@ class GpuDialect(Dialect):
         levels = as_signed(weight.levels, bits).reshape(outputs, -1).T
         odd = bits == 4 and outputs % 2  # a row of levels must end with a byte
         if bits == 4:
-            pairs, scales = pack_nibbles(levels.view(np.uint8) & 15), np.pad(scales, ((0, 0), (0, odd)), "edge")
-            stored = graph.packed(f"{name}.levels", pairs, onnx.TensorProto.INT4, (len(levels), outputs + odd))
+            scales = np.pad(scales, ((0, 0), (0, odd)), "edge")
+            stored = int4_levels(graph, name, levels, (len(levels), outputs + odd))
         else:
             stored = graph.weight(f"{name}.levels", levels)
         by_channel = bits == 8 and blocks == 1
@@ -121,8 +121,8 @@ class GpuDialect(Dialect):
     def route(self, x: str, router: str) -> str:
         if not self.engine.target or self.engine.target.sm >= FLOAT32_SM:
             return super().route(x, router)
-        products = self.graph.op("Mul", self.graph.op("Unsqueeze", x, self.graph.constant([3])), router)
-        return self.graph.op("ReduceSum", products, self.graph.constant([2]), keepdims=0)
+        column = self.graph.op("Unsqueeze", x, self.graph.constant([3]))
+        return self.graph.reshape(dot_in_place(self, column, router, axis=2), 0, 0, -1)
 
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
         return mixture(self, x, scores, how, fc, proj)

@@ -3,14 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.formats import widens_experts
-from pipeline.backends.tensorrt.levels import as_held, shifts_of
-from pipeline.graph.builder import Graph
+from pipeline.backends.tensorrt.levels import as_held, int4_levels, shifts_of
 from pipeline.graph.dialect import Dialect, ExpertWeights
-from pipeline.quant import Quantized, as_signed, pack_nibbles
+from pipeline.quant import Quantized, as_signed
 from pipeline.quant.packed import FP4_LEVELS
 from pipeline.spec.base import Array
 
@@ -60,15 +58,10 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
         matrices = graph.op("DequantizeLinear", levels, graph.constant(_INT8_STEP, dialect.dtype))
         by_output = graph.weight(f"{name}.scales", (scales / _INT8_STEP).astype(dialect.dtype))
     else:
-        levels, by_block = _nibbles(graph, name, signed), graph.weight(f"{name}.scales", scales)
+        levels, by_block = int4_levels(graph, name, signed, signed.shape), graph.weight(f"{name}.scales", scales)
         matrices, by_output = graph.op("DequantizeLinear", levels, by_block, axis=1, block_size=blocks[1]), None
     shifted = None if shifts is None else graph.weight(f"{name}.shifts", by_expert(shifts))
     return Projection(matrices, bias, by_output, padding, shifted, blocks, twice=signed.shape[1] > inputs + padding)
-
-
-def _nibbles(graph: Graph, name: str, signed: Array, *shape: int) -> str:
-    pairs = pack_nibbles(signed.view(np.uint8) & 15)
-    return graph.packed(f"{name}.levels", pairs, onnx.TensorProto.INT4, shape or signed.shape)
 
 
 def _in_blocks(dialect: Dialect, name: str, signed: Array, scales: Array, bits: int) -> str:
@@ -80,11 +73,11 @@ def _in_blocks(dialect: Dialect, name: str, signed: Array, scales: Array, bits: 
     graph, (count, blocks, outputs) = dialect.graph, scales.shape
     tall, shape = (count * signed.shape[1], outputs), (count, blocks, signed.shape[1] // blocks, outputs)
     if bits == 4:
-        levels = _nibbles(graph, name, signed, *tall)
+        levels = int4_levels(graph, name, signed, tall)
         by_block = graph.weight(f"{name}.scales", scales.reshape(-1, outputs))
         return graph.reshape(graph.op("DequantizeLinear", levels, by_block, axis=0, block_size=shape[2]), *shape)
     if fp4 := dialect.engine.precision == "mxfp4":
-        levels = _nibbles(graph, name, _FP4_PLACES[signed], *tall)
+        levels = int4_levels(graph, name, _FP4_PLACES[signed], tall)
     else:
         levels = graph.weight(f"{name}.levels", signed.reshape(tall))
     values = graph.reshape(graph.op("DequantizeLinear", levels, graph.constant(1, dialect.dtype)), *shape)

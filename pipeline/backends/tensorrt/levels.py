@@ -1,10 +1,11 @@
 """A publisher's levels as TensorRT takes them: in blocks only at 4 bits, with positive scales and no zero points."""
 
 import numpy as np
+import onnx
 
 from pipeline.graph.builder import Graph
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, as_two_halves, with_positive_scales
+from pipeline.quant import Quantized, as_two_halves, pack_nibbles, with_positive_scales
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 
@@ -26,6 +27,10 @@ def shifts_of(weight: Quantized, bits: int) -> Array | None:
         return None
     shifts: Array = (weight.levels.shape[2] * offsets * weight.scales).astype(weight.scales.dtype)
     return shifts
+
+
+def int4_levels(graph: Graph, name: str, signed: Array, shape: tuple[int, ...]) -> str:
+    return graph.packed(f"{name}.levels", pack_nibbles(signed.view(np.uint8) & 15), onnx.TensorProto.INT4, shape)
 
 
 def block_means(graph: Graph, x: str, blocks: int, size: int) -> str:
