@@ -1,8 +1,7 @@
 """What the driver knows of each rank, and which of them to blame when the job fails."""
 
-import re
 import select
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +10,11 @@ import psutil
 
 from pipeline.backends import launched
 from pipeline.errors import Failed
-from pipeline.launch import processes
+from pipeline.launch import last_words, processes
 from pipeline.launch.link import Link
 from pipeline.launch.messages import LESS_MEMORY, Hello, Joined, Status
 from pipeline.spec.plan import Plan
 from pipeline.text import some
-
-# What a rank prints if the launcher ends it while Python is still starting. It would bury the cause.
-_INTERRUPTED = re.compile(
-    r"^(Fatal Python error: .*\nPython runtime state: .*\n)?Traceback .*\n( .*\n)*KeyboardInterrupt$\n?", re.M
-)
 
 
 @dataclass
@@ -39,7 +33,8 @@ class Rank:
 class RankTable(dict[Link, Rank]):
     """The ranks that have called in, by their control links."""
 
-    def __init__(self, plan: Plan, logs: Path, replica: int = 0) -> None:
+    def __init__(self, plan: Plan, logs: Path, replica: int, await_launcher: Callable[[], None]) -> None:
+        self._await_launcher = await_launcher
         self._whose = f"Replica {replica}: " if plan.replicas > 1 else ""
         self._plan, self._logs, self._size = plan, logs, launched(plan.engine).world_size
         self._oom_kills = processes.oom_kills()
@@ -87,6 +82,7 @@ class RankTable(dict[Link, Rank]):
 
     def _died(self, rank: Rank) -> Failed:
         if self._absent():  # one of those may have gone first, and taken this one with it
+            self._await_launcher()  # which ends the others first, and only then logs what that one said
             return self.never_started("one of them died", rank.number)
         how = " without an error of its own: it was killed, crashed, ran out of memory or lost its network."
         if rank.process:
@@ -108,5 +104,5 @@ class RankTable(dict[Link, Rank]):
         log, tail = self._logs / ("launcher.log" if by_launcher else f"rank{blamed[0]}.log"), []
         if by_launcher:
             with suppress(OSError):
-                tail = _INTERRUPTED.sub("", log.read_text(errors="replace")).strip().splitlines()[-6:]
+                tail = last_words.quoted(log)
         return Failed("\n".join([self._whose + cause, *tail, f"Host: {some(names)}", f"Log: {log}"]))

@@ -55,7 +55,8 @@ class Supervisor:
             raise Failed(f"The driver cannot listen for its ranks: {error.strerror}. Check launch.address.") from None
         with ExitStack() as held:
             held.callback(self._rendezvous.close)
-            self._ranks = held.enter_context(closing(RankTable(plan, folder.rank_logs(plan, replica), replica)))
+            table = RankTable(plan, folder.rank_logs(plan, replica), replica, self._await_launcher)
+            self._ranks = held.enter_context(closing(table))
             self._selector = held.enter_context(selectors.EpollSelector())
             self._bell = os.eventfd(0)  # wakes the watching thread
             held.callback(os.close, self._bell)
@@ -223,6 +224,11 @@ class Supervisor:
         while time.monotonic() < until and not all(rank.status for rank in self._ranks.values()):
             self._listen(_TICK_S)
         raise self._ranks.stalled()
+
+    def _await_launcher(self) -> None:
+        if not self._plan.launch.inherited:  # the user's own writes no log of ours
+            with suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(_GRACE_S)
 
     def _launcher_gone(self, code: int) -> Failed:
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}" if code else "exited"

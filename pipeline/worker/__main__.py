@@ -2,7 +2,8 @@ import gc
 import os
 import signal
 import sys
-import traceback
+
+from pipeline.launch import last_words
 
 if __name__ == "__main__":  # the processes that TensorRT-LLM's `LLM` spawns import this module again
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a launcher ends the others so; their tracebacks would bury the cause
@@ -12,7 +13,6 @@ if __name__ == "__main__":  # the processes that TensorRT-LLM's `LLM` spawns imp
 
         start(sys.argv[1:])
     except Exception as error:  # before there was a driver to tell
-        traceback.print_exception(error, limit=0 if isinstance(error, ConnectionError) else None, chain=False)
-        sys.stderr.flush()
+        last_words.say(error)
         # MPICH's launchers overlook a rank that merely exits before MPI starts, and leave the others waiting for it.
         os.kill(os.getpid(), signal.SIGKILL)

@@ -269,7 +269,7 @@ def test_a_link_carries_only_what_the_key_has_signed(rendezvous):
 
 
 def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(rendezvous, planned):
-    roster, ranks = RankTable(planned("parallel=tp2"), Path()), []
+    roster, ranks = RankTable(planned("parallel=tp2"), Path(), 0, pytest.fail), []
     for number in range(2):
         ranks.append(link.connect(rendezvous.address))
         roster.enrol(rendezvous.admit(rendezvous.accept()), Hello(number, 100 + number, ("elsewhere",)))

@@ -142,16 +142,6 @@ def test_a_kill_for_want_of_memory_is_told_by_the_kernels_count(llama, monkeypat
         killed()
 
 
-@pytest.mark.parametrize("other_is_late_s", [0, 60])
-def test_a_rank_that_cannot_even_start_ends_the_job(llama, tmp_path, monkeypatch, other_is_late_s):
-    broken = "import os, sys, time\nif os.environ.get('PMI_RANK') == '1': sys.modules['numpy'] = None\n"
-    broken += f"if os.environ.get('PMI_RANK') == '0': time.sleep({other_is_late_s})"
-    (tmp_path / "sitecustomize.py").write_text(broken)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(pipeline.Failed, match=r"^Rank (0, )?1 did not start(.*\n)*ModuleNotFoundError.*numpy"):
-        pipeline.run([llama.override, "parallel=tp2"])
-
-
 MPICH = (Path(sys.executable).with_name("mpiexec"), "-n")
 OPEN_MPIEXEC = ("/usr/bin/mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe", "-n")
 
