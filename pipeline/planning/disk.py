@@ -23,7 +23,7 @@ from pipeline.store.cache import leftovers
 from pipeline.store.files import folder_size
 from pipeline.text import size
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "mxfp4": 1, "int8": 1, "int4": 0.5}
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1, "int4": 0.5, "fp4": 0.5, "mxfp4": 0.5}
 
 
 class Build(NamedTuple):
@@ -42,8 +42,8 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
             converted.add(stages["convert"].key)
             held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
             values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
-            stored = engine.precision if engine.checkpoint.packing else engine.checkpoint.dtype
-            needs += [*_download(model), ("checkpoint", cache_dir, values * _BYTES[stored])]
+            each = packing.width / 8 if (packing := engine.checkpoint.packing) else _BYTES[engine.checkpoint.dtype]
+            needs += [*_download(model), ("checkpoint", cache_dir, values * each)]
         if stages["build"].action == "build":
             needs.append((name, cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
 
@@ -64,9 +64,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
 
 def _built_in(engine: EngineSpec) -> str:
     chosen = backend(engine.backend)
-    if engine.precision == "fp8" and not chosen.on_gpu:
-        return "float32"
-    return engine.checkpoint.dtype if engine.checkpoint.packing and not chosen.holding(engine) else engine.precision
+    return "float32" if engine.precision == "fp8" and not chosen.on_gpu else chosen.held_precision(engine)
 
 
 def _download(model: Model) -> list[tuple[str, Path, float]]:
@@ -77,7 +75,7 @@ def _download(model: Model) -> list[tuple[str, Path, float]]:
         missing = [not folder.is_local(name) for name in weight_files(folder)]
     except Refused:  # which planning has reported
         return []
-    whole = parameters(model.spec) * (_BYTES | {"mxfp4": 0.5}).get(
+    whole = parameters(model.spec) * _BYTES.get(
         model.packing.precision if model.packing else model.published_dtype or "", 2
     )
     return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []

@@ -81,6 +81,17 @@ def test_the_plan_knows_that_the_disk_is_too_small(cli, refusal, llama):
         assert shutil.disk_usage("cache").used > 1000 * 1024
 
 
+@pytest.mark.parametrize("batch", [1, 64])  # the experts are held in 4 bits, and then in 8
+def test_no_more_disk_is_asked_for_than_an_engines_weights_take(refusal, monkeypatch, batch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    asked = ["model=gpt_oss_20b", "model.weights=random", "backend.library=rtx", "hardware=l4", "cache_dir=cache"]
+    asked += [f"limits.max_batch_size={batch}", "limits.max_seq_len=512", "hardware.memory_gib=48"]
+    with small_disk("cache", 1000):
+        needed = float(re.search(r"([\d.]+) GiB for the engine", refusal("build", *asked))[1]) * 2**30
+        (rank,) = pipeline.plan(asked).ranks
+    assert 0.6 * rank.memory.weights < needed <= rank.memory.weights
+
+
 @pytest.mark.parametrize("stage", ["convert", "build", "run"])
 def test_a_disk_that_fills_up_is_named_and_loses_nothing(llama, stage):
     class Hog(pipeline.api.Observer):
