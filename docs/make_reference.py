@@ -36,7 +36,7 @@ GUIDES = {
     "evaluate": "[Evaluation](evaluation.md)",
     "serve": "[Serving](serving.md)",
     "prompts": "[Prompts](prompts.md)",
-    "generation": "[Generation](prompts.md#generation)",
+    "generation": "[Generation](generation.md)",
     "select": "[Choosing](sweeps.md#choosing)",
     "track": "[MLflow](records.md#mlflow)",
     "": "[Prefix reuse](speculation.md#prefix-reuse), [Records](records.md) and "

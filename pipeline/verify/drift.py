@@ -26,7 +26,7 @@ class Drift(NamedTuple):
 
 
 _NEVER = 1e-5
-# From the narrowest drift to the widest. docs/deploying.md has measurements beside them.
+# From the narrowest drift to the widest. docs/verifying.md has measurements beside them.
 DRIFT = {
     "float32": Drift(_NEVER, 0.02),
     "float16": Drift(0.01, 0.15),
