@@ -175,6 +175,8 @@ class ServeSettings(Frozen, frozen=True):
     max_body_mib: Annotated[float, Meta(gt=0, le=256)] = 4.0  # The largest request, in MiB.
     drain_timeout_s: Amount = 120.0  # Seconds that a stopping server waits for the requests in hand.
     export_dir: Name | None = None  # A new or empty folder for `pipeline export`; `null` is one in `outputs/exports`.
+    skip_gate: bool = False  # Serves or exports a run that is `below_threshold` or `unchecked`.
+    export_answers: bool = False  # Puts the run's prompts and answers in the export.
     model_name: Name | None = None  # For `openai`: the name that clients must ask for; `null` accepts any.
     client_timeout_s: Amount = 60.0  # For `openai`: seconds after which a client that has stalled is cut off.
     grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
@@ -207,6 +209,7 @@ class TrackSettings(Frozen, frozen=True):
     name: Literal["none", "mlflow"] = "none"  # The experiment tracker that finished runs are copied to.
     uri: Name | None = None  # The tracker's address, without credentials; `null` is `MLFLOW_TRACKING_URI`.
     experiment: Name | None = None  # Made if it is missing; `null` is `MLFLOW_EXPERIMENT_NAME`, or else `pipeline`.
+    answers: bool = False  # Sends prompts and answers to the tracker too.
     timeout_s: Amount = 20.0  # The longest that logging may take, and a second more for each point that it has logged.
 
     def __post_init__(self) -> None:

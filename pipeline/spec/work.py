@@ -11,6 +11,7 @@ from pipeline.spec.base import Array, Frozen, Positive
 FinishReason = Literal["stop", "length"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+LOCAL_OWNER = "local"  # of the prefixes of a run, or of an engine that a Python program has loaded
 
 
 class Message(Frozen, frozen=True, omit_defaults=True):
@@ -118,6 +119,8 @@ class GenerateRequest(Frozen, frozen=True):
     # An llguidance grammar that the answer follows, in place of the one for `generation.json_schema`.
     grammar: str | None = None
     reuse_prefix: bool = True  # whether keys and values that an earlier request left may stand for the prompt's start
+    # Only requests with the same owner share prefixes. None is an anonymous client of a server.
+    cache_owner: str | None = LOCAL_OWNER
 
 
 class ScoreRequest(Frozen, frozen=True):

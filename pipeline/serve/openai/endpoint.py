@@ -29,6 +29,7 @@ from pipeline.serve.openai.responses.reply import ResponseReply
 from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.vocabulary import Vocabulary
 from pipeline.serve.service import Service
+from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import Plan
 from pipeline.text import MIB
 
@@ -40,8 +41,8 @@ class Endpoint:
     """An ASGI application."""
 
     def __init__(self, service: Service, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path) -> None:
-        source = plan.source.name
-        self.model = settings.model_name or (Path(source).name if Path(source).is_absolute() else source)
+        self.model = settings.model_name or plan.source.title
+        self._identity = EngineIdentity.of(plan)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
@@ -169,8 +170,15 @@ class Endpoint:
         return await self._answer(request, ResponseBody, reply)
 
     def _card(self) -> dict[str, Any]:
-        card = {"id": self.model, "object": "model", "created": self._created, "owned_by": "pipeline"}
-        return card | {"max_model_len": self._engine.limits.max_seq_len, "limits": self._engine.limits}
+        return {
+            "id": self.model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "pipeline",
+            "max_model_len": self._engine.limits.max_seq_len,
+            "limits": self._engine.limits,
+            "engine": self._identity,
+        }
 
     async def _models(self, _: Request) -> Response:
         return json_response({"object": "list", "data": [self._card()]})
