@@ -82,7 +82,8 @@ def run(
 ) -> Run:
     """Runs the stages up to `until`. Raises Refused before any work, and Failed if a stage fails.
 
-    A missed threshold is no error: it gives the status "below_threshold". `command` is for the record.
+    A missed threshold is no error: it gives the status "below_threshold". A default check that cannot run gives
+    "unchecked". `command` is for the record.
     """
     check_stage(until)
     config = _config(overrides, config_dirs)

@@ -89,7 +89,7 @@ class PointRunner:
                 with RunFolder(folder).claimed():  # it may have been refused for running elsewhere
                     write_end(folder, read_request(folder).command, error)
         row = read_row(folder)
-        if self.fail_fast and row.status not in ("ok", UNFINISHED):
+        if self.fail_fast and not row.failed_no_check and row.status != UNFINISHED:
             (self.sweep / _STOP).touch()
         return score(row, self.select)
 

@@ -43,9 +43,15 @@ class Sweep(Comparison):
     def status(self) -> Status:
         """The worst that any point had. Where all went well, whether one of them qualifies."""
         statuses = {row.status for row in self.rows}
+        for status in _WORST_FIRST:
+            if status in statuses:
+                return status
         # With nothing gone wrong, a point is left unfinished only by a job that is still to run it.
-        usual: Status = "submitted" if self.pending else "below_threshold" if self.none_qualifies else "ok"
-        return next((status for status in _WORST_FIRST if status in statuses), usual)
+        if self.pending:
+            return "submitted"
+        if self.none_qualifies:
+            return "below_threshold"
+        return "unchecked" if "unchecked" in statuses else "ok"
 
     @property
     def unfinished(self) -> list[Row]:

@@ -12,7 +12,15 @@ from pipeline.cli import mistakes
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 
-EXIT_CODES = {"ok": 0, "submitted": 0, "failed": 1, "refused": 2, "below_threshold": 3, "interrupted": 130}
+EXIT_CODES = {
+    "ok": 0,
+    "unchecked": 0,
+    "submitted": 0,
+    "failed": 1,
+    "refused": 2,
+    "below_threshold": 3,
+    "interrupted": 130,
+}
 
 _HELP = """\
 Converts, builds, runs and evaluates a language model engine from one config.

@@ -16,7 +16,7 @@ from pipeline.evaluation.checks import planned_checks
 from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.record import StageResult
+from pipeline.spec.record import StageResult, is_unchecked
 from pipeline.stages.observer import Observer
 from pipeline.store.records import RunFolder
 from pipeline.text import Line, Section, count, short_path
@@ -95,7 +95,7 @@ def show_run(terminal: Terminal, run: Run) -> None:
         sections.append(Section("Answers", list(_answers(run))))
     if saved := list(_savings(result.metrics)):
         sections.append(Section("Work saved", saved))
-    if result.skipped_checks and plan.stages["evaluate"].reason != "not asked for":
+    if is_unchecked(result.stages, result.skipped_checks):
         lines = [Line("skipped", f"{name}: {reason}", "yellow") for name, reason in result.skipped_checks.items()]
         sections.append(Section("Not checked", lines))
     if result.stages["evaluate"].status == "done":
@@ -108,6 +108,8 @@ def show_run(terminal: Terminal, run: Run) -> None:
     terminal.lines()
     if result.status == "below_threshold":
         terminal.lines("Below threshold: the engine failed the checks marked above.", "bold red")
+    if result.status == "unchecked":
+        terminal.lines("Unchecked: a check could not run. `serve` and `export` refuse this run.", "bold yellow")
     terminal.lines(f"Record: {short_path(run.path)}", "bold")
 
 

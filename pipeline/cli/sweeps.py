@@ -31,6 +31,7 @@ from pipeline.store.files import to_json
 from pipeline.store.records import plan_json
 from pipeline.text import count, printable, short_path, shortened, size
 
+_STATUS_STYLES = {"ok": "green", "unchecked": "yellow"}
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
 _PLANNED = {"layout": "layout", "batch": "batch"} | {name: " ".join(words).rstrip() for name, words in COLUMNS.items()}
 _AROUND_MARK = 40  # characters
@@ -62,7 +63,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
     def point_finished(self, row: Row) -> None:
         glance = [text.format(cell(row.metrics, name)) for name, text in _GLANCE.items() if name in row.metrics]
         outcome = " · ".join([row.status.replace("_", " "), *glance])
-        self._terminal.field("result", outcome, "green" if row.status == "ok" else "red")
+        self._terminal.field("result", outcome, _STATUS_STYLES.get(row.status, "red"))
         if row.error:
             self._terminal.field("", row.error, "red")
 

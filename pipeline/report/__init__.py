@@ -134,11 +134,13 @@ class Comparison:
         return [str(row.number), *settings, self.standing(row), *metrics, *same]
 
     def standing(self, row: Row) -> str:
-        if row.status != "ok" or not self.choice:
+        if not row.failed_no_check or not self.choice:
             return row.status.replace("_", " ")
         if row.number in self.choice.excluded:
             return "excluded"
-        return "best" if row is self.choice.best else "tie" if row in self.choice.ties else "ok"
+        if row is self.choice.best:
+            return "best"
+        return "tie" if row in self.choice.ties else row.status
 
     def label(self, row: Row) -> str:
         return f"{row.name} {label(row.swept) if self.is_sweep else row.run_name or row.path.name}"

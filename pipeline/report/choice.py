@@ -96,7 +96,7 @@ def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
 
 
 def _unfit(row: Row, objective: str, bounds: Sequence[Bound]) -> str:
-    if row.status != "ok":
+    if not row.failed_no_check:
         return row.status.replace("_", " ")
     reasons = [bound.missed_by(row.metrics) for bound in bounds]
     if not math.isfinite(row.metrics.get(objective, math.nan)):

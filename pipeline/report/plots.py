@@ -90,7 +90,7 @@ def _plot(comparison: Comparison, title: str, across: str, up: str) -> Plot | No
         across, [row.metrics[across] for row in rows], LEFT + 10, RIGHT, higher=higher_is_better(across, rows)
     )
     y = Axis.over(up, [row.metrics[up] for row in rows], BOTTOM - 10, TOP + 10, higher=higher_is_better(up, rows))
-    front = pareto_front([row for row in rows if row.status == "ok"], across, up)
+    front = pareto_front([row for row in rows if row.failed_no_check], across, up)
     places = [(x.at(row.metrics[across]), y.at(row.metrics[up])) for row in rows]
     dots, taken = [], list(places)
     for row, place in zip(rows, places, strict=True):

@@ -18,8 +18,8 @@ from pipeline.evaluation.checks.tasks import recorded_directions
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import ModelSpec
-from pipeline.spec.plan import PLAN_VERSION
-from pipeline.spec.record import RECORD_VERSION, Completion, GitState
+from pipeline.spec.plan import PLAN_VERSION, Stage
+from pipeline.spec.record import FINISHED_STATUSES, RECORD_VERSION, Completion, GitState, is_unchecked
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import read_versioned
 from pipeline.store.records import (
@@ -40,16 +40,19 @@ _BESIDE_THE_WORK = ("output_dir", "cache_dir", "select", "track", "name", "tags"
 
 class _Stage(Frozen, frozen=True):
     action: str = ""
+    status: str = ""
+    reason: str = ""
     path: str | None = None
 
 
 class _Result(Frozen, frozen=True):
     status: str
     command: tuple[str, ...]
-    stages: dict[str, _Stage]
+    stages: dict[Stage, _Stage]
     metrics: dict[str, float | None]
     versions: dict[str, str]
     hardware: dict[str, Any]
+    skipped_checks: dict[str, str] = msgspec.field(default_factory=dict)
     error: str | None = None
     started: datetime | None = None
     name: str | None = None
@@ -122,7 +125,11 @@ class Row:
 
     @property
     def finished(self) -> bool:
-        return self.status in ("ok", "below_threshold")
+        return self.status in FINISHED_STATUSES
+
+    @property
+    def failed_no_check(self) -> bool:
+        return self.status in ("ok", "unchecked")
 
     def generations(self) -> Iterator[Completion]:
         """The file is written whole and in order, so a gap in it is damage."""
@@ -190,6 +197,8 @@ def read_row(folder: Path) -> Row:
         return row
     result = read_versioned(folder / "result.json", _Result, RECORD_VERSION)
     row = replace(row, status=result.status, error=result.error or "", command=result.command)
+    if result.status == "ok" and is_unchecked(result.stages, result.skipped_checks):
+        row = replace(row, status="unchecked")
     row = replace(row, run_name=result.name or row.run_name, tags=result.tags or row.tags)
     row = replace(row, started=result.started.isoformat() if result.started else "", git=result.git)
     if not (result.versions and plan):  # it ended before its first stage

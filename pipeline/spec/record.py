@@ -1,8 +1,10 @@
 """What a run leaves behind: result.json and the rows of generations.jsonl."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
 
 from msgspec import field
+from msgspec.structs import force_setattr
 
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
@@ -14,7 +16,9 @@ from pipeline.text import number
 RECORD_VERSION = 1
 
 # "submitted" is what a detached run returns. Its job writes result.json.
-Status = Literal["ok", "failed", "refused", "below_threshold", "interrupted", "submitted"]
+# "unchecked" failed no check, but one that was due could not run.
+Status = Literal["ok", "unchecked", "failed", "refused", "below_threshold", "interrupted", "submitted"]
+FINISHED_STATUSES = ("ok", "unchecked", "below_threshold")  # the run did all its work, whatever the checks found
 
 
 class StageResult(Frozen, frozen=True, omit_defaults=True):
@@ -23,6 +27,20 @@ class StageResult(Frozen, frozen=True, omit_defaults=True):
     key: str | None = None
     path: str | None = None
     reason: str = ""
+
+
+class _StageOutcome(Protocol):
+    @property
+    def status(self) -> str: ...
+    @property
+    def reason(self) -> str: ...
+
+
+def is_unchecked(stages: Mapping[Stage, _StageOutcome], skipped_checks: Mapping[str, str]) -> bool:
+    """Returns whether a run generated, was due to be evaluated, and had a check that could not run."""
+    if not skipped_checks:
+        return False
+    return stages["run"].status == "done" and stages["evaluate"].reason != "not asked for"
 
 
 class Verdict(Frozen, frozen=True, omit_defaults=True):
@@ -95,6 +113,11 @@ class Result(Frozen, frozen=True, omit_defaults=True):
     git: GitState | None = None  # of the working folder, when the run began
     answers: tuple[KeptAnswer, ...] = ()  # so that this file and plan.json are a whole baseline
     forecast: Forecast | None = None  # the Plan's, from which later plans learn how far off it was
+
+    def __post_init__(self) -> None:
+        # Decided here so that it also holds for stored records, some of which say "ok" beside a skipped check.
+        if self.status == "ok" and is_unchecked(self.stages, self.skipped_checks):
+            force_setattr(self, "status", "unchecked")
 
 
 class JobRecord(Frozen, frozen=True):

@@ -106,9 +106,8 @@ class Journal:
             status = "refused"
         result = self.result(status, str(error) if isinstance(error, Exception) else None)
         self.folder.write_result(result)
-        self.log(
-            f"{status}: {result.error}" if result.error else status, logging.INFO if status == "ok" else logging.WARNING
-        )
+        level = logging.INFO if result.status == "ok" else logging.WARNING
+        self.log(f"{result.status}: {result.error}" if result.error else result.status, level)
         return result
 
     def result(self, status: Status, error: str | None = None) -> Result:

@@ -11,7 +11,7 @@ from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.launch import SlurmJob
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result, StageResult
+from pipeline.spec.record import FINISHED_STATUSES, Result, StageResult
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer, Receiver, Sender
 from pipeline.store.files import write_atomically
@@ -71,7 +71,7 @@ def submit(journal: Journal, job: SlurmJob) -> Result:
         _close(journal, receiver, error)
         raise
     result = folder.read_result()
-    if result.status in ("ok", "below_threshold"):
+    if result.status in FINISHED_STATUSES:
         return result
     stopped = slurm.why_stopped(handle.id, _output(folder))
     raise Failed(result.error if result.error and not stopped else f"Job {handle.id} {stopped or 'was stopped'}.")
