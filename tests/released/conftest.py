@@ -1,12 +1,20 @@
 import pytest
 
-from tests.released.golden import only, unpack
+from tests.released.golden import RELEASES, only, unpack
+
+
+@pytest.fixture(
+    scope="module", params=[RELEASES[0], *(pytest.param(each, marks=pytest.mark.long) for each in RELEASES[1:])]
+)
+def release(request):
+    """The oldest is the likeliest to break, so its cases are the quick ones."""
+    return request.param
 
 
 @pytest.fixture
-def golden(tmp_path):
+def golden(tmp_path, release):
     """The release's artifacts, in a copy that the test may change."""
-    return unpack(tmp_path / "golden")
+    return unpack(tmp_path / "golden", release)
 
 
 @pytest.fixture

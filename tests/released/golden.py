@@ -11,7 +11,7 @@ import requests
 
 import pipeline
 
-RELEASE = Path(__file__).with_name("a57f64b")
+RELEASES = ("a57f64b", "3ceb6e6")  # oldest first
 MADE_IN = Path("/tmp/pipeline-golden")  # the prefix of every path in the records
 ARCHIVE = "artifacts.tar.xz"
 RECORDS = (".json", ".yaml")
@@ -30,9 +30,13 @@ def only(folder):
     return path
 
 
-def unpack(folder):
+def pinned(release, name):
+    return read(Path(__file__).parent / release / name)
+
+
+def unpack(folder, release=RELEASES[0]):
     """No digest covers a path, so moving the artifacts leaves every key and manifest valid."""
-    with tarfile.open(RELEASE / ARCHIVE) as archive:
+    with tarfile.open(Path(__file__).parent / release / ARCHIVE) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
     for path in folder.rglob("*"):

@@ -1,7 +1,8 @@
 """Records what a release writes and accepts: `python -m tests.released.make_golden REVISION`.
 
 The revision's own code does the work, and the result goes to tests/released/REVISION/. That folder stands for what
-users already have, so when a test of it fails, mend the code and leave the folder alone.
+users already have, so when a test of it fails, mend the code and leave the folder alone. This script follows the
+internals of the newest release, so an older folder cannot be made again.
 """
 
 import io
@@ -58,6 +59,7 @@ BACKENDS = {
 BODIES = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 2, "logprobs": 0, "return_token_ids": True},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [40, 41]},
 }
@@ -110,6 +112,7 @@ def record(destination):
     assert Path(pipeline.__file__).is_relative_to(MADE_IN)
     make_models()
     make_artifacts()
+    make_drafted_deployment()
     packed = pack()  # now, since looking at the interface adds to the cache
     recorded = {"keys.json": keys(), "interface.json": interface()}
     Path(destination).mkdir(exist_ok=True)
@@ -178,6 +181,23 @@ def make_artifacts():
         call("run", USUAL, *gpu, f"output_dir={MADE_IN}/tensorrt", f"cache_dir={MADE_IN}/tensorrt/cache")
 
 
+def make_drafted_deployment():
+    """A tracked run with a draft, its export, and a verification of the server that the export starts."""
+    from tests import servers
+
+    place = MADE_IN / "drafted"
+    tracking = ["track=mlflow", f"track.uri=sqlite:///{MADE_IN}/scratch/mlflow.db", "track.timeout_s=600"]
+    labels = ["name=drafted", "tags.team=search"]
+    call(USUAL, "speculate=self", "generation.max_new_tokens=16", *tracking, *labels, f"output_dir={place}")
+    run, export = only(place / "runs"), MADE_IN / "exports/drafted"
+    assert read(run / "tracking.json")["delivered"]
+    call("export", run, f"serve.export_dir={export}", "output_dir=out")
+    copy = shutil.copytree(export, "started")  # a server writes its record inside its export
+    env = os.environ | {"PIPELINE": servers.program()}
+    with servers.serving(executable=[f"{copy}/launch.sh"], env=env) as server:
+        call("verify", run, server.where["url"], f"output_dir={MADE_IN}/verified")
+
+
 def interrupt():
     work = [f"prompts.file={MADE_IN}/many.json", "generation.max_new_tokens=32", "generation.ignore_eos=true"]
     words = ["run", USUAL, *work, "limits.max_batch_size=1"]
@@ -207,7 +227,8 @@ def pack():
     with tarfile.open(fileobj=packed, mode="w:xz") as archive:
         for path in sorted(MADE_IN.rglob("*")):
             entry = tarfile.TarInfo(str(path.relative_to(MADE_IN)))  # with no owner and no time
-            if entry.name.startswith(("source", "scratch")):
+            # An export's wheel is the release's source, which git has.
+            if entry.name.startswith(("source", "scratch")) or path.suffix == ".whl":
                 continue
             entry.mode, content = path.stat().st_mode & 0o755, b""
             if path.is_symlink():
@@ -269,7 +290,7 @@ def interface():
     from msgspec.inspect import type_info
 
     from pipeline.cli.commands import COMMANDS, EXIT_CODES
-    from pipeline.cli.main import _parser
+    from pipeline.cli.dispatch import _parser
     from pipeline.config.keys import KEYS, flatten
     from pipeline.config.locations import Locations
     from pipeline.config.schema import GROUPS
@@ -277,7 +298,7 @@ def interface():
 
     finished, sweep = only(MADE_IN / "finished/runs"), only(MADE_IN / "sweep/sweeps")
     defaults = flatten(json.loads(call("--cfg", "job", "--json")))
-    app = (MADE_IN / "source/pipeline/serve/openai/app.py").read_text()
+    app = (MADE_IN / "source/pipeline/serve/openai/endpoint.py").read_text()
     routes = {}
     with servers.serving(finished) as server:
         for path, method in re.findall(r'"(/\S+)": \("(GET|POST)"', app):

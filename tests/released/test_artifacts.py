@@ -1,4 +1,4 @@
-"""What the release wrote still opens, and gives the tokens that it recorded."""
+"""What each release wrote still opens, and gives the tokens that it recorded."""
 
 import hashlib
 import json
@@ -18,14 +18,10 @@ import pipeline
 from pipeline.store.digests import keyed
 from tests import servers, tiny
 from tests.conftest import command
-from tests.released.golden import MADE_IN, RELEASE, only, read, rows, unpack
+from tests.released.golden import MADE_IN, RELEASES, only, pinned, read, rows, unpack
 
-KEYS = read(RELEASE / "keys.json")
+PLANS = pinned(RELEASES[0], "keys.json")["plans"]  # each release has pinned the same ones
 OUR_VERSIONS = ("format", "builder")  # an engine's other versions are those of installed libraries
-same_libraries = pytest.mark.skipif(
-    any(version(name).partition("+")[0] != then.partition("+")[0] for name, then in KEYS["libraries"].items()),
-    reason=f"the release's cache is keyed by {KEYS['libraries']}",
-)
 
 
 def assert_serves(server, recorded):
@@ -33,6 +29,11 @@ def assert_serves(server, recorded):
         messages = [{"role": "user", "content": row["prompt"]}]
         (choice,) = server.post("/v1/chat/completions", messages=messages, return_token_ids=True).json()["choices"]
         assert (choice["token_ids"], choice["message"]["content"]) == (row["token_ids"], row["text"])
+
+
+def length_of_the_run(release):
+    """The overrides that cap a server's answers as the run's were. The first release wrote that into its exports."""
+    return [] if release == "a57f64b" else ["generation.max_new_tokens=8"]
 
 
 def engine_of(run):
@@ -56,8 +57,11 @@ def test_a_run_replays_once_its_cache_is_gone(cli, golden, finished):
     assert outcome.rows == rows(finished)
 
 
-@same_libraries
-def test_the_cache_is_reused(cli, golden, finished):
+def test_the_cache_is_reused(cli, release, golden, finished):
+    libraries = pinned(release, "keys.json")["libraries"]
+    if any(version(name).partition("+")[0] != then.partition("+")[0] for name, then in libraries.items()):
+        pytest.skip(f"the release's cache is keyed by {libraries}")
+
     def artifacts():
         return {path: path.stat().st_mtime_ns for path in golden.glob("cache/*/*/*")}
 
@@ -65,7 +69,7 @@ def test_the_cache_is_reused(cli, golden, finished):
     assert {path.parts[-3] for path in before} >= {"checkpoints", "engines", "references"}
     outcome = cli(f"recipe={finished}/config.yaml", "output_dir=outputs")
     assert outcome.statuses == ["cached", "cached", "done", "done"]
-    if version("torch") == KEYS["libraries"]["torch"]:  # a reference's key also tells +cpu from +cu130
+    if version("torch") == libraries["torch"]:  # a reference's key also tells +cpu from +cu130
         assert artifacts() == before
     assert outcome.rows == rows(finished)
 
@@ -133,25 +137,29 @@ def test_a_tensorrt_engine_runs(cli, machine, golden):
 
 
 def test_a_run_is_served(finished):
-    """The release took an answer's default length from the run. Now that has to be asked for."""
+    """The first release took an answer's default length from the run, so it is given again."""
     with servers.serving(finished, "generation.max_new_tokens=8") as server:
         assert_serves(server, rows(finished))
 
 
 @pytest.mark.long
-def test_a_sweeps_best_point_is_exported_and_verified(cli, refusal, golden):
+def test_a_sweeps_best_point_is_exported_and_verified(cli, refusal, release, golden):
     cli("export", golden / "sweep/latest", "serve.export_dir=made")
     with servers.serving(executable=["made/launch.sh"], env=os.environ | {"PIPELINE": servers.program()}) as server:
         for run in (golden / "sweep/latest", golden / "finished/latest", "made"):
             assert "The endpoint agrees with the run." in cli("verify", run, server.where["url"]).out
-        assert "Give the run itself" in refusal("verify", golden / "exports/openai", server.where["url"])
+        released_export = ["verify", golden / "exports/openai", server.where["url"]]
+        if release == "a57f64b":  # its exports have no plan
+            assert "Give the run itself" in refusal(*released_export)
+        else:
+            assert "The endpoint agrees with the run." in cli(*released_export).out
 
 
-def test_an_export_starts_from_its_own_script(golden):
+def test_an_export_starts_from_its_own_script(release, golden):
     export = (golden / "exports/openai").rename("export").absolute()
     golden.rename("gone")
     env = os.environ | {"PIPELINE": servers.program()}
-    with servers.serving(executable=[export / "launch.sh"], env=env) as server:
+    with servers.serving(*length_of_the_run(release), executable=[export / "launch.sh"], env=env) as server:
         assert_serves(server, rows(export / "results"))
 
 
@@ -162,10 +170,10 @@ def test_a_triton_exports_settings_are_read(golden):
 
 
 @pytest.mark.slow
-def test_a_triton_export_starts_from_its_own_script(golden):
+def test_a_triton_export_starts_from_its_own_script(release, golden):
     command("install-triton")
     export, env = golden / "exports/triton", os.environ | {"PIPELINE": servers.program()}
-    with servers.serving(executable=[export / "launch.sh"], env=env) as server:
+    with servers.serving(*length_of_the_run(release), executable=[export / "launch.sh"], env=env) as server:
         for row in rows(export / "results"):
             answer = server.post("/v2/models/ensemble/generate", text_input=row["prompt"]).json()
             assert answer["output_ids"] == row["token_ids"]
@@ -219,13 +227,13 @@ def test_a_runs_folder_is_a_baseline_for_the_answers_too(cli, golden, finished):
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("golden"))
+def models(tmp_path_factory, release):
+    return unpack(tmp_path_factory.mktemp("golden"), release)
 
 
-@pytest.mark.parametrize("name", KEYS["plans"])
-def test_a_plan_has_the_keys_that_it_had(models, name):
-    then = KEYS["plans"][name]
+@pytest.mark.parametrize("name", PLANS)
+def test_a_plan_has_the_keys_that_it_had(models, release, name):
+    then = pinned(release, "keys.json")["plans"][name]
     plan = pipeline.plan([word.replace(str(MADE_IN), str(models)) for word in then["overrides"]])
     assert plan.stages["convert"].key == then["checkpoint"]
     key, engine = plan.stages["build"].key, msgspec.to_builtins(keyed(plan.engine))

@@ -1,4 +1,4 @@
-"""All that the release offered is still offered. More may be."""
+"""All that each release offered is still offered. More may be."""
 
 import json
 import signal
@@ -9,12 +9,15 @@ import pytest
 
 import pipeline
 from tests import servers
-from tests.released.golden import RELEASE, answer_fields, fields, kind_of, named, parameters, read, results, rows
+from tests.released.golden import answer_fields, fields, kind_of, named, parameters, pinned, read, results, rows
 
-THEN = read(RELEASE / "interface.json")
-CODES = THEN["exit_codes"]
 # The names within these are data, which depends on the model and the installation.
 OPEN = ("launch.env.", "choices[].logprobs.top_logprobs[].")
+
+
+@pytest.fixture
+def offered(release):
+    return pinned(release, "interface.json")
 
 
 def settings(cli, *words):
@@ -36,20 +39,21 @@ def lost(then, today):
     return {field for field in then if field not in today and not field.startswith(OPEN)}
 
 
-def missing(name, value):
-    return lost(THEN["fields"][name], fields(value))
+def missing(offered, name, value):
+    return lost(offered["fields"][name], fields(value))
 
 
-def test_commands(cli):
-    assert set(cli("--complete=pipeline ").out.split()) >= set(THEN["commands"])
-    for name in THEN["commands"]:
+def test_commands(cli, offered):
+    assert set(cli("--complete=pipeline ").out.split()) >= set(offered["commands"])
+    for name in sorted(set(offered["commands"]) - {"import"}):  # whose flags are those of the imported program
         assert "max_batch_size" in cli(name, "--cfg", "job").out
 
 
-@pytest.mark.parametrize(("flag", "takes_value"), THEN["flags"].items())
-def test_a_flag_is_known(cli, flag, takes_value):
+def test_each_flag_is_known(cli, offered):
     Path("job").mkdir()  # one word then suits every flag
-    assert cli(flag, *["job"] * takes_value, "--version").err == ""
+    for flag, takes_value in offered["flags"].items():
+        words = [flag, "job"] if takes_value else [flag]
+        assert cli(*words, "--version").err == "", flag
 
 
 def test_flags_go_with_their_commands(cli, golden):
@@ -69,47 +73,48 @@ def test_flags_go_with_their_commands(cli, golden):
         assert "_pipeline" in cli("completion", shell).out
 
 
-def test_settings_keep_their_defaults(cli):
+def test_settings_keep_their_defaults(cli, offered):
     today = settings(cli)
-    assert {key: today.get(key, "no such key") for key in THEN["settings"]} == {
-        key: setting["default"] for key, setting in THEN["settings"].items()
+    assert {key: today.get(key, "no such key") for key in offered["settings"]} == {
+        key: setting["default"] for key, setting in offered["settings"].items()
     }
 
 
-def test_settings_accept_what_they_did(cli):
-    for chosen in in_rounds({key: setting["accepts"] for key, setting in THEN["settings"].items()}):
+def test_settings_accept_what_they_did(cli, offered):
+    for chosen in in_rounds({key: setting["accepts"] for key, setting in offered["settings"].items()}):
         today = settings(cli, *(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in chosen.items()))
         assert {key: today[key] for key in chosen} == chosen
 
 
-def test_presets_and_recipes(cli):
-    for group, names in THEN["presets"].items():
+def test_presets_and_recipes(cli, offered):
+    for group, names in offered["presets"].items():
         assert set(cli(f"--complete=pipeline {group}=").out.split()) >= {f"{group}={name}" for name in names}
-    for chosen in in_rounds(THEN["presets"]):
+    for chosen in in_rounds(offered["presets"]):
         assert "max_batch_size" in cli("--cfg", "job", *map("=".join, chosen.items())).out
 
 
-def test_exit_codes(cli, machine, golden, monkeypatch):
+def test_exit_codes(cli, machine, golden, monkeypatch, offered):
     """That of an interruption is checked with the server."""
+    codes = offered["exit_codes"]
     usual = f"recipe={golden}/usual.yaml"
-    assert cli("plan", usual, code=CODES["ok"]).out
-    assert cli("plan", usual, "parallel.tp=99", code=CODES["refused"]).err.startswith("Refused: ")
-    assert cli("report", golden / "sweep/latest", "select.max.kl=-1", code=CODES["below_threshold"]).out
+    assert cli("plan", usual, code=codes["ok"]).out
+    assert cli("plan", usual, "parallel.tp=99", code=codes["refused"]).err.startswith("Refused: ")
+    assert cli("report", golden / "sweep/latest", "select.max.kl=-1", code=codes["below_threshold"]).out
     machine("l4")
     monkeypatch.setenv("STANDIN_BUILD", "die")
-    assert "Failed: " in cli("build", usual, "backend=tensorrt", "hardware=auto", code=CODES["failed"]).err
+    assert "Failed: " in cli("build", usual, "backend=tensorrt", "hardware=auto", code=codes["failed"]).err
 
 
-def test_the_server_answers_each_route_until_it_is_interrupted(golden):
+def test_the_server_answers_each_route_until_it_is_interrupted(golden, offered):
     with servers.serving(golden / "sweep/latest/001") as server:
-        assert missing("serve", server.where) == set()
-        for route, then in THEN["routes"].items():
+        assert missing(offered, "serve", server.where) == set()
+        for route, then in offered["routes"].items():
             assert lost(then["fields"], answer_fields(server.root, route, then["body"])) == set(), route
         server.driver.send_signal(signal.SIGINT)
-        assert server.driver.wait(120) == CODES["interrupted"]
+        assert server.driver.wait(120) == offered["exit_codes"]["interrupted"]
 
 
-def test_json_keeps_its_fields(cli, golden, finished):
+def test_json_keeps_its_fields(cli, golden, finished, offered):
     asked = [f"recipe={golden}/usual.yaml", "parallel=tp2", f"evaluate.text={golden}/text.txt"]
     printed = {
         "plan": json.loads(cli("plan", "--json", *asked).out),
@@ -118,11 +123,15 @@ def test_json_keeps_its_fields(cli, golden, finished):
         "result.json": read("outputs/latest/result.json"),
         "generations.jsonl": rows("outputs/latest"),
     }
-    assert {name: missing(name, value) for name, value in printed.items()} == {name: set() for name in printed}
+    assert {name: missing(offered, name, value) for name, value in printed.items()} == {name: set() for name in printed}
 
 
-@pytest.mark.parametrize(("name", "then"), THEN["names"].items(), ids=list(THEN["names"]))
-def test_a_python_name_takes_the_calls_that_it_took(name, then):
+def test_python_names_take_the_calls_that_they_took(offered):
+    for name, then in offered["names"].items():
+        assert_takes_its_calls(name, then)
+
+
+def assert_takes_its_calls(name, then):
     if then is None:
         assert isinstance(named(name), type)
         return
@@ -134,10 +143,10 @@ def test_a_python_name_takes_the_calls_that_it_took(name, then):
     assert all("default" in each or each["kind"].startswith("VAR") for each in added)
 
 
-def test_python_results_keep_their_attributes(golden):
+def test_python_results_keep_their_attributes(golden, offered):
     found = results(golden)
-    kinds = {expression: kind_of(expression, found) for expression in THEN["attributes"]}
-    assert kinds == THEN["attributes"]
+    kinds = {expression: kind_of(expression, found) for expression in offered["attributes"]}
+    assert kinds == offered["attributes"]
     assert issubclass(pipeline.Failed, Exception)
 
 
