@@ -15,6 +15,7 @@ from pipeline.requests.encoder import Content
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.tools import Assistant
 from pipeline.requests.validator import Validator
+from pipeline.serve.options import RequestOptions
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
@@ -91,7 +92,8 @@ class ClientRequests:
         logprobs: int | None = None,
         tools: bool = False,
     ) -> GenerateRequest:
-        """`asked` has the protocol's names for generation settings, and `field` is its name for the content."""
+        """`asked` has the protocol's names for settings and options, and `field` is its name for the content."""
+        options, asked = RequestOptions.split(asked)
         names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
         for theirs, value in asked.items():
             if (other := names[_SETTINGS.get(theirs, theirs)]) != theirs and value != asked[other]:
@@ -109,7 +111,8 @@ class ClientRequests:
             with _in_clients_words(names, names["max_new_tokens"], name):
                 PromptBudget(validator.limits, generation.max_new_tokens).check(len(prompt.token_ids))
         new_tokens = min(generation.max_new_tokens, validator.limits.seq_len - len(prompt.token_ids))
-        return replace(prompt.request(replace(generation, max_new_tokens=new_tokens)), logprobs=logprobs)
+        request = prompt.request(replace(generation, max_new_tokens=new_tokens))
+        return replace(request, logprobs=logprobs, cache_owner=options.cache_owner())
 
     def check_ids(self, ids: Sequence[int]) -> None:
         with _in_clients_words({}, "tokens", "The list"):

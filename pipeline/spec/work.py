@@ -1,7 +1,7 @@
 """What an engine is asked, and what it answers."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from msgspec import Meta, field
 
@@ -106,6 +106,22 @@ class Prompt(Frozen, frozen=True):
         return GenerateRequest(self.token_ids, generation, continues_text=not self.templated)
 
 
+class StopFilter(Protocol):
+    """Follows one answer, and knows its reasoning and tool calls from its plain text."""
+
+    def allows(self, text: str, start: int, end: int) -> bool:
+        """Whether the stop string at text[start:end] may end the answer. `end` never falls from call to call."""
+
+
+class StopRules(Frozen, frozen=True):
+    """What a server's request adds to `generation.stop` and the model's end tokens."""
+
+    min_tokens: int = 0  # nothing ends the answer within this many tokens
+    token_ids: tuple[int, ...] = ()  # more end tokens, which `ignore_eos` does not lift
+    include_in_output: bool = False  # the text keeps the stop string or end token
+    new_filter: Callable[[], StopFilter] | None = None  # without one, a stop string counts anywhere
+
+
 class GenerateRequest(Frozen, frozen=True):
     token_ids: tuple[int, ...]
     generation: Generation
@@ -121,6 +137,8 @@ class GenerateRequest(Frozen, frozen=True):
     reuse_prefix: bool = True  # whether keys and values that an earlier request left may stand for the prompt's start
     # Only requests with the same owner share prefixes. None is an anonymous client of a server.
     cache_owner: str | None = LOCAL_OWNER
+    stop_rules: StopRules = StopRules()
+    priority: int = 0  # of the requests that wait for a place in the batch, the lowest goes first
 
 
 class ScoreRequest(Frozen, frozen=True):
@@ -132,6 +150,7 @@ class ScoreRequest(Frozen, frozen=True):
     # Tokens from here on are fed one at a time, through the KV cache as in generation.
     decode_from: int | None = None
     reuse_prefix: bool = True
+    priority: int = 0
 
 
 class Likelihood(Frozen, frozen=True):

@@ -8,15 +8,16 @@ import msgspec
 
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.clients import BadRequest, Code, unsupported
+from pipeline.serve.options import OWNER_FIELDS
 from pipeline.text import nearest
 
 Json = dict[str, Any]
 
 # Labels, and hints about billing, storage, speed and style. Whatever their values, the answer is the same.
 _HARMLESS = frozenset(
-    "metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "  # noqa: SIM905
-    "service_tier store user verbosity parallel_tool_calls".split()
-)
+    "client_metadata metadata prediction prompt_cache_options prompt_cache_retention "  # noqa: SIM905
+    "service_tier store verbosity parallel_tool_calls".split()
+).union(OWNER_FIELDS)
 _MOST_ENTRIES = 2**16  # keys of an object, such as logit_bias, or objects in a list, such as messages
 _LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 _FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
@@ -36,7 +37,7 @@ class Addressed(Strict, kw_only=True):
 
 
 class Decoding(Addressed, kw_only=True):
-    """The parameters that are generation settings. The last seven are our own."""
+    """The parameters of every route that generates."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -54,6 +55,10 @@ class Decoding(Addressed, kw_only=True):
     length_penalty: float | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    cache_salt: Any = None
 
     def settings(self) -> Json:
         given = _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
