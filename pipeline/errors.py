@@ -78,6 +78,10 @@ class Failed(Exception):
     """Work that began and could not finish. The first line is the cause."""
 
 
+class RequestFailed(Failed):
+    """One request could not be answered. The engine goes on, and the message is fit for the request's client."""
+
+
 class Problems:
     """Gathers refusals, so that the user hears of all of them at once."""
 

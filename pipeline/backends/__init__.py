@@ -220,6 +220,13 @@ class Backend(ABC):
         """With settings that a generation loop of the backend's own does not have."""
         return ()
 
+    def sampler_problems(self, generation: Generation, engine: EngineSpec) -> Iterable[Problem]:
+        """Returns a problem for each setting that this engine's sampler would ignore, given its options."""
+        return ()
+
+    def download(self, plan: Plan, doing: Callable[[str], None]) -> None:  # noqa: B027
+        """Fetches the published files that its ranks will read. The driver calls this before it starts them."""
+
     def missing(self) -> Sequence[Problem]:
         """What this machine lacks, other than a GPU."""
         return ()

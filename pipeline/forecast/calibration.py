@@ -12,7 +12,7 @@ import msgspec
 
 from pipeline.spec.base import Frozen
 from pipeline.spec.forecast import Calibration, Forecast, Load, Subject
-from pipeline.spec.record import RECORD_VERSION
+from pipeline.spec.record import FINISHED_STATUSES, RECORD_VERSION
 from pipeline.store.records import SIDE_BY_SIDE
 
 _MOST_READ, _MOST_USED = 100, 5
@@ -54,7 +54,7 @@ def _results(output_dir: Path) -> Iterator[Path]:
 
 
 def _lesson(result: _Result) -> Lesson | None:
-    estimate, finished = result.forecast.uncalibrated, result.status in ("ok", "below_threshold")
+    estimate, finished = result.forecast.uncalibrated, result.status in FINISHED_STATUSES
     if not (estimate and finished and result.format_version <= RECORD_VERSION):
         return None
 
