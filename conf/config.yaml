@@ -48,6 +48,7 @@ select:
   min: null
   max: null
 
+generation_config: true
 prefix_reuse: auto
 name: null
 tags: null

@@ -1,7 +1,7 @@
 """From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +46,16 @@ class Config:
     now: datetime | None = None  # the one moment that a chat template prints in all the points of a sweep
     shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # by one command's points
     config_dirs: Sequence[str] = ()
+    chosen: frozenset[str] = frozenset()  # the keys that were stated, or that the user's own root config gives
+    is_recorded: bool = False  # it starts from a run's settings, not from conf/
+
+    def with_values(self, values: Mapping[str, Any], origin: str | None = None) -> "Config":
+        """Returns a copy in which the planner has filled in some settings. Problems with them cite `origin`."""
+        if not values:
+            return self
+        settings = msgspec.convert(nest({**self.values, **msgspec.to_builtins(values)}), Settings)
+        origins = dict.fromkeys(values, origin) if origin else {}
+        return replace(self, settings=settings, origins={**self.origins, **origins})
 
     def once(self, question: Hashable, work: Callable[[], T]) -> T:
         """What is slow to find out is asked once for all the points of a sweep, and all amendments of a config."""

@@ -16,6 +16,7 @@ from pipeline.config.interpolation import Scope, escaped, templates
 from pipeline.config.jobs import for_sweep, hydra_config, idle_folder, job_of, unhonoured
 from pipeline.config.keys import DEFAULTS, MAPPINGS, checked, flatten, is_ours, nest, unknown_key
 from pipeline.config.layers import Layer
+from pipeline.config.locations import PACKAGED
 from pipeline.config.recipes import locate
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, Problems, Refused, set_in
@@ -63,7 +64,14 @@ def compose(
         [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
         shared=draft.invocation.shared,
         config_dirs=config_dirs,
+        chosen=frozenset(key for key in DEFAULTS if _is_chosen(key, resolved[key], layers[key])),
+        is_recorded=base is not None,
     )
+
+
+def _is_chosen(key: str, value: Any, layer: Layer) -> bool:
+    is_users_file = layer.file is not None and not layer.file.is_relative_to(PACKAGED / "conf")
+    return bool(layer.origin) or is_users_file or msgspec.to_builtins(value) != DEFAULTS[key]
 
 
 def _origins(draft: Draft) -> Iterator[tuple[str, str]]:

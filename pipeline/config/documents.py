@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +62,18 @@ def _parsed(data: bytes) -> tuple[str, yaml.Node | None]:
 
 
 def parse(text: str) -> yaml.Node | None:
+    if len(text) > MAX_VALUES:
+        _check_count(text)
     if root := yaml.compose(text, Loader=_Loader):
         check_expansion(root)
     return root
+
+
+def _check_count(text: str) -> None:
+    """Counts with libyaml, which stops at the limit. Building the nodes first would take minutes."""
+    values = (event for event in yaml.parse(text, Loader=yaml.CSafeLoader) if isinstance(event, yaml.NodeEvent))
+    if next(islice(values, MAX_VALUES, None), None):
+        raise ValueError(f"it has more than {MAX_VALUES:,} values, which is the limit. Put prompts in prompts.file")
 
 
 def check_expansion(node: yaml.Node) -> None:

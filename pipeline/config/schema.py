@@ -166,6 +166,13 @@ class EvaluateSettings(Frozen, frozen=True):
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 class ServeSettings(Frozen, frozen=True):
     name: Literal["openai", "triton"] = "openai"  # The server: an OpenAI-style endpoint, or Triton.
     host: Name = "127.0.0.1"  # The address to listen on; any but loopback needs an API key.
@@ -178,6 +185,7 @@ class ServeSettings(Frozen, frozen=True):
     skip_gate: bool = False  # Serves or exports a run that is `below_threshold` or `unchecked`.
     export_answers: bool = False  # Puts the run's prompts and answers in the export.
     model_name: Name | None = None  # For `openai`: the name that clients must ask for; `null` accepts any.
+    allowed_hosts: tuple[Name, ...] = ()  # For `openai` with no API key: more names that `Host` and `Origin` may have.
     client_timeout_s: Amount = 60.0  # For `openai`: seconds after which a client that has stalled is cut off.
     grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
     metrics_port: Port | None = None  # For `triton`: turns on its own metrics, which no key guards.
@@ -186,11 +194,7 @@ class ServeSettings(Frozen, frozen=True):
 
     @property
     def needs_key(self) -> bool:
-        try:
-            local = ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            local = self.host == "localhost"
-        return not local and not self.allow_unauthenticated
+        return not is_loopback(self.host) and not self.allow_unauthenticated
 
 
 class SelectSettings(Frozen, frozen=True):
@@ -232,6 +236,7 @@ class PromptSettings(Frozen, frozen=True):
     file: Name | None = None  # A file of prompts; `-` reads standard input.
     format: PromptFormat = "auto"  # How the file is read; `auto` goes by its name.
     column: Name | None = None  # The CSV column or JSON key that holds the prompt.
+    ignore_columns: tuple[Name, ...] = ()  # Columns or keys of the file to leave out, as `[context,choices]`.
     chat: Auto | bool = "auto"  # Applies the chat template; `auto` does so where the tokenizer has one.
     system: str | None = None  # The system message of each conversation that has none, taken as typed.
     template_args: dict[str, Any] | None = None  # Variables for the chat template, such as `enable_thinking`.
@@ -258,6 +263,7 @@ class Settings(Frozen, frozen=True):
     generation: Generation = Generation()
     select: SelectSettings = SelectSettings()
     track: TrackSettings = TrackSettings()
+    generation_config: bool = True  # `false` leaves out the penalties and sampling of `generation_config.json`.
     prefix_reuse: Auto | bool = "auto"  # Computes a prompt only from where it departs from an earlier one.
     name: Name | None = None  # What the run is called in its record, in reports and in `pipeline runs`.
     tags: dict[Name, str] | None = None  # Text to find the run by, as `tags.team=search`.

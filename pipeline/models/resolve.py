@@ -11,8 +11,10 @@ from pipeline.errors import Refused
 from pipeline.models import families
 from pipeline.models import tokenizer as tokenizers
 from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
+from pipeline.models.end_tokens import end_tokens
 from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
+from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
 from pipeline.models.outline import outline
 from pipeline.models.packed.config import Declared, declared, packing_of
@@ -39,7 +41,7 @@ class Model:
     end_token_ids: tuple[int, ...] = ()
     tokenizer: Tokenizer | None = None
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
-    generation_config: dict[str, Any] = field(default_factory=dict)  # the publisher's
+    generation_config: dict[str, Any] = field(default_factory=dict)  # the fields of that file that change an answer
     scheme: Declared | None = None  # where it was published already quantized,
     packing: Packing | None = None  # and in a way that the converter knows
     outlined: str | None = (
@@ -88,10 +90,10 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         weights=weights,
         adapter=adapter.identity if adapter else None,
         published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype") or implied,
-        end_token_ids=() if random else _end_ids(configs, tokenizer),
+        end_token_ids=() if random else end_tokens(configs, tokenizer),
         tokenizer=tokenizer,
         tokenizer_files=files,
-        generation_config={} if random else dict(configs[1]),
+        generation_config={} if random else effective_fields(configs[1]),
         scheme=scheme,
         packing=packing,
         outlined=unknown,
@@ -99,13 +101,19 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
 
 
 def tokenizer_alone(settings: ModelSettings, model: Model, findings: Findings) -> Model:
-    """Adds `model.tokenizer`, and the end tokens that its folder declares, to a model known only by its shape."""
+    """Adds `model.tokenizer`, and what its folder says of generation, to a model known only by its shape."""
     tokenizer, files = _tokenizer(settings, None, None, model.spec, findings)
     if tokenizer is None:
         return model
     folder = open_folder(str(settings.tokenizer))
-    end_ids = _end_ids([folder.json("config.json"), folder.json("generation_config.json")], tokenizer)
-    return changed(model, end_token_ids=end_ids, tokenizer=tokenizer, tokenizer_files=files)
+    published = folder.json("generation_config.json")
+    return changed(
+        model,
+        end_token_ids=end_tokens([folder.json("config.json"), published], tokenizer),
+        generation_config=effective_fields(published),
+        tokenizer=tokenizer,
+        tokenizer_files=files,
+    )
 
 
 def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Folder | None, Adapter | None]:
@@ -241,12 +249,3 @@ def _tokenizer(
         if folder and settings.weights != "random":
             findings.obstruct("run", f"{folder.name} has no tokenizer. Give one with model.tokenizer.")
     return None, {}
-
-
-def _end_ids(configs: list[Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    fields = [Fields(config, "the model's config") for config in configs]
-    listed = [each.get("eos_token_id", int | list[int], []) for each in fields]
-    found = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token >= 0}
-    if tokenizer and not any("eos_token_id" in config for config in configs):  # transformers has a default then
-        found |= {token for name, token in tokenizer.special_ids().items() if name == tokenizer.config.get("eos_token")}
-    return tuple(sorted({*found, *(tokenizer.end_token_ids if tokenizer else ())}))

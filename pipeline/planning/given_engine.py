@@ -10,6 +10,7 @@ from pipeline.backends import backend, read_foreign
 from pipeline.config import Config
 from pipeline.errors import Refused, cite
 from pipeline.models import tokenizer
+from pipeline.models.end_tokens import with_end_of_turn
 from pipeline.models.resolve import Model
 from pipeline.planning.models import resolve_once
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
@@ -94,6 +95,9 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
             )
     if not files and spec.checkpoint.weights != RANDOM_WEIGHTS:
         findings.obstruct("run", f"engine={folder} has no tokenizer. Build it again with model.tokenizer.")
+    own_tokenizer = config.once(("tokenizer", manifest.key), lambda: tokenizer.from_files(files)) if files else None
+    if spec.checkpoint.weights != RANDOM_WEIGHTS:  # a stored engine's end tokens may lack its template's
+        spec = msgspec.structs.replace(spec, end_token_ids=with_end_of_turn(spec.end_token_ids, own_tokenizer))
     model = Model(
         source=source,
         spec=spec.model,
@@ -101,8 +105,9 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         adapter=spec.checkpoint.adapter,
         published_dtype=spec.checkpoint.dtype,
         end_token_ids=spec.end_token_ids,
-        tokenizer=config.once(("tokenizer", manifest.key), lambda: tokenizer.from_files(files)) if files else None,
+        tokenizer=own_tokenizer,
         tokenizer_files=files,
+        generation_config=spec.generation_config,
     )
     return GivenEngine(path, manifest.key, spec, model)
 

@@ -22,6 +22,7 @@ from pipeline.planning import memory, reuse
 from pipeline.planning.candidates import with_layout, with_more_gpus
 from pipeline.planning.disk import Build, check_disk, check_writable
 from pipeline.planning.engine import engine_maker, packing_notes
+from pipeline.planning.generation import follow_generation_config, needs_whole_answers, with_room_for_schema
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, resolve_hardware
 from pipeline.planning.load import Demand
@@ -62,10 +63,10 @@ from pipeline.store.files import absolute
 _FAR_REACHING = {"backend", "dtype"}  # a rule that suggests one of these cannot know the rules that would then apply
 
 
-def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True) -> Plan:
+def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True, for_server: bool = False) -> Plan:
     """Resolves and checks everything up to the stage `until`. None plans all four without executing any."""
     try:
-        return _decide(config, until, with_prompts=with_prompts)
+        return _decide(config, until, with_prompts=with_prompts, for_server=for_server)
     except Refused as refusal:
         raise Refused(*(_with_working_fixes(config, problem, refusal.details) for problem in refusal.details)) from None
 
@@ -96,7 +97,9 @@ def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Proble
     return problem._replace(fixes=(), advice=problem.advice or "Choose another model, or other hardware")
 
 
-def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bool = True) -> Plan:
+def _decide(
+    config: Config, until: Stage | None, *, with_prompts: bool, here: bool = True, for_server: bool = False
+) -> Plan:
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     findings.notes += config.notes
@@ -114,6 +117,8 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         findings.add(*refusal.details)
         raise findings.refusal() from None
 
+    config = follow_generation_config(config, model, findings, for_server=for_server)
+    settings = config.settings
     fixed = FixedLimits.built(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
     validator = Validator(chosen, fixed, model.tokenizer, model.end_token_ids)
     workload, prompts = Workload(asked.origin, len(asked.prompts), None, False), tuple[Prompt, ...]()
@@ -126,6 +131,9 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         with findings.gather():
             baseline = find_baseline(settings)
             workload, prompts = encode_workload(config, asked, model, validator, findings, baseline)
+    if not for_server:
+        config = with_room_for_schema(config, fixed, prompts)
+        settings = config.settings
     findings.notes += [*setting_notes(config, model), *_unread_settings(config, chosen)]
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
@@ -193,7 +201,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
     if any(stage.action == "build" for each in builds for stage in each.stages.values()):
         with findings.gather():
             check_writable("cache_dir", cache_dir)
-        check_disk(builds, cache_dir, findings)
+    check_disk(builds, cache_dir, findings)
 
     # What this machine lacks for a job's later stages is for the job's node to say.
     obstacles = [(stage, problem) for stage, problem in findings.obstacles if stage == "convert" or not launch.job]
@@ -225,6 +233,7 @@ def _decide(config: Config, until: Stage | None, *, with_prompts: bool, here: bo
         replicas=replicas,
         speculation=None if settings.speculate.name == "off" else Speculation(settings.speculate.max_guesses, draft),
         prefix_reuse=prefix_reuse,
+        needs_whole_answers=needs_whole_answers(config),
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

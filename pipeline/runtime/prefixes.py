@@ -1,5 +1,6 @@
 """How much of what a KV slot holds a new prompt can begin with."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,10 @@ import numpy as np
 
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
+from pipeline.spec.work import LOCAL_OWNER
 
+# Anonymous clients share only whole blocks, so that one cannot confirm another's prompt a token at a time.
+ANONYMOUS_BLOCK = 32
 _PRODUCT_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
 # Its attention takes min(2 * head size, L2 bytes / (32 * head size)), which this divides if a head is a power of two.
 _ATTENTION_ROWS = 16
@@ -18,11 +22,22 @@ class Prefix(NamedTuple):
 
     tokens: Array
     long: bool = False  # they are beyond longrope's switch, where every position has other keys
+    owner: str | None = LOCAL_OWNER
 
     def shared(self, other: "Prefix") -> int:
-        length = min(len(self.tokens), len(other.tokens)) * (self.long == other.long)
+        """Returns how many leading tokens one of the two may take from the other."""
+        if self.long != other.long or self.owner != other.owner:
+            return 0
+        length = min(len(self.tokens), len(other.tokens))
         differing = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
-        return int(differing[0]) if len(differing) else length
+        if len(differing):
+            length = int(differing[0])
+        return length - length % block_size(self.owner)
+
+
+def block_size(owner: str | None) -> int:
+    """Returns the unit, in tokens, in which this owner's requests share prefixes."""
+    return ANONYMOUS_BLOCK if owner is None else 1
 
 
 @dataclass(frozen=True)
@@ -45,10 +60,11 @@ class Reuse:
         """Of a sequence whose prompt was so long."""
         return held._replace(tokens=held.tokens[: prompt_len - prompt_len % self.tile]) if self.tile else held
 
-    def taken(self, shared: int, prompt_len: int) -> int:
+    def taken(self, shared: int, prompt_len: int, block: int = 1) -> int:
+        """Returns how many of the shared tokens a prompt reuses: a multiple of `block`."""
         if not self.tile:
-            return shared
-        tile = self.chunk if prompt_len % _ATTENTION_ROWS == 1 else self.tile
+            return shared - shared % block
+        tile = math.lcm(block, self.chunk if prompt_len % _ATTENTION_ROWS == 1 else self.tile)
         length = shared // tile * tile
         leaves_one_alone = length % self.chunk and (prompt_len - length) % _ATTENTION_ROWS == 1
         return length - tile if leaves_one_alone else length

@@ -1,5 +1,6 @@
 """Continuous batching: requests join and leave the batch between steps, and prompts enter in chunks."""
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,14 +10,14 @@ from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.groups import Queued
-from pipeline.runtime.prefixes import Prefix, Reuse
+from pipeline.runtime.prefixes import Prefix, Reuse, block_size
 from pipeline.runtime.sequences import Sampling, SequenceGroup
 from pipeline.runtime.slots import Row, Slots
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.work import Generated, Request, Update
+from pipeline.spec.work import LOCAL_OWNER, Generated, GenerateRequest, Request, Update
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class _Member:
     group: SequenceGroup
     prompt: Array
     reuse: Reuse | None
+    owner: str | None
     rows: list[Row] = field(default_factory=list)
     cached: int = 0  # tokens of the prompt
     guessed: int = 0
@@ -56,7 +58,7 @@ class Scheduler:
         return bool(self._queued or self._prefilling or self._decoding)
 
     def submit(self, ticket: int, request: Request) -> None:
-        self._queued.append(Queued(ticket, request))
+        insort(self._queued, Queued(ticket, request), key=lambda queued: queued.request.priority)
 
     def cancel(self, ticket: int) -> None:
         self._queued = deque(entry for entry in self._queued if entry.ticket != ticket)
@@ -84,7 +86,8 @@ class Scheduler:
                 return
             first = self._queued.popleft()
             reuse = self._reuse if first.request.reuse_prefix else None
-            self._prefilling.append(_Member(first.ticket, group, np.array(group.prompt), reuse))
+            owner = first.request.cache_owner if isinstance(first.request, GenerateRequest) else LOCAL_OWNER
+            self._prefilling.append(_Member(first.ticket, group, np.array(group.prompt), reuse, owner))
 
     def _prefill(self, member: _Member) -> int:
         """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""
@@ -116,8 +119,9 @@ class Scheduler:
             return None, 0
         live = {each.rows[0].slot: self._held(each, each.rows[0], each.prompt) for each in self._decoding if each.reuse}
         length = len(member.prompt)
-        slot, shared = self._slots.most_alike(Prefix(member.prompt, self._is_long(length)), live)
-        taken = member.reuse.taken(min(shared, length - 1 - member.group.wanted(0, length)), length)
+        slot, shared = self._slots.most_alike(Prefix(member.prompt, self._is_long(length), member.owner), live)
+        usable = min(shared, length - 1 - member.group.wanted(0, length))
+        taken = member.reuse.taken(usable, length, block_size(member.owner))
         return (slot, taken) if taken else (None, 0)
 
     def _keep(self, member: _Member, released: list[Row]) -> None:
@@ -125,7 +129,7 @@ class Scheduler:
             self._slots.keep(row.slot, self._held(member, row, np.array([*member.group.prompt, *row.decoded])))
 
     def _held(self, member: _Member, row: Row, tokens: Array) -> Prefix:
-        held = Prefix(tokens[: row.length], self._is_long(max(row.length, len(member.prompt))))
+        held = Prefix(tokens[: row.length], self._is_long(max(row.length, len(member.prompt))), member.owner)
         return member.reuse.offered(held, len(member.prompt)) if member.reuse else held
 
     def _is_long(self, length: int) -> bool:
@@ -160,7 +164,8 @@ class Scheduler:
         last = limits.max_seq_len if self._is_long(row.length) else switch or limits.max_seq_len
         if not self._slots.settled or row.length == last:  # a draft may read the slot
             return False
-        guesses = speculator.guess(member.group, row.decoded, min(last - row.length, limits.picked, self._chunk) - 1)
+        room = min(last - row.length, limits.picked, self._chunk) - 1
+        guesses = speculator.guess(member.group, row.decoded, room, member.cached)
         started, chosen = speculator.clock(), []
         logits = self._run(Step([[row.decoded[-1], *guesses]], [row.length], picked=len(guesses) + 1), [member])[0]
         seconds = speculator.clock() - started

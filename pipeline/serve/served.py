@@ -9,23 +9,24 @@ from msgspec.structs import replace
 
 from pipeline.api.chosen import chosen_run
 from pipeline.backends import backend
-from pipeline.config import Config
+from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import Base, compose
 from pipeline.config.keys import DEFAULTS
 from pipeline.config.plugins import idle_hooks
 from pipeline.errors import Problem, Refused, cite
 from pipeline.planning.planner import make_plan
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Result
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST
 from pipeline.store.records import RunFolder, new_folder, read_request
-from pipeline.text import short_path
+from pipeline.text import short_path, some
 
 # What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
 CARRIED: tuple[str, ...] = ("generation.", "prompts.chat", "prompts.system", "prompts.template_args")
-CARRIED += ("parallel.dp", "speculate.", "prefix_reuse")
+CARRIED += ("parallel.dp", "speculate.", "prefix_reuse", "generation_config")
 # What a draft is made from. One that is built is named by DRAFT alone, since its model may be out of reach by then.
 DRAFT, DRAFT_MAKINGS = "speculate.engine", ("speculate.model", "speculate.dtype")
 # A run does not pass on where it ran, nor to whom a server would have been open.
@@ -33,6 +34,8 @@ _PASSED_ON = (*CARRIED, "backend.", "serve.name")
 DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
 # A run's suits a test. It is passed on so that the run's limits hold it, but a server heeds only a stated one.
 LENGTH = "generation.max_new_tokens"
+# It is for timing. As a server's default it would make every answer run to the limit.
+IGNORE_EOS = "generation.ignore_eos"
 EXPORT = "export.json"
 
 
@@ -47,19 +50,14 @@ class Served:
 
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
-        plan = make_plan(self.config, until, with_prompts=with_prompts or self.config.settings.prompts.given)
-        plan = replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
-        if not (self.run and self.result):
-            return plan
-        if plan.engine != self.run.read_plan().engine:
+        with_prompts = with_prompts or self.config.settings.prompts.given
+        plan = make_plan(self.config, until, with_prompts=with_prompts, for_server=True)
+        if self.run and not _is_same_engine(plan.engine, self.run.read_plan().engine):
             raise Refused(
                 f"These settings do not give the engine of the run {self.run_name}. Drop the overrides that "
                 "change it, or drop the run."
             )
-        if self.result.status != "ok":
-            warning = f"Warning: the run {self.run_name} ended with the status {self.result.status}."
-            return replace(plan, notes=(*plan.notes, warning))
-        return plan
+        return replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
 
     def journal(self, plan: Plan, observer: Observer) -> Journal:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
@@ -69,12 +67,39 @@ class Served:
         )
 
 
+def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
+    """No setting changes the end tokens, but planning adds the template's to a stored engine that lacks it."""
+    return planned == replace(recorded, end_token_ids=planned.end_token_ids)
+
+
+def _stopping_at_end_tokens(config: Config) -> Config:
+    """Returns the config without the `ignore_eos` of a run, a recipe or an export."""
+    if config.settings.generation.ignore_eos and config.origins.get(IGNORE_EOS) == COMMAND_LINE:
+        cause = "is for timing, and would make every answer of a server run to its limit"
+        raise Refused(config.problem(IGNORE_EOS, cause, advice="Drop it, and send ignore_eos in a timed request"))
+    return config.with_values({IGNORE_EOS: False})
+
+
+def _check_gate(run: str, result: Result, config: Config) -> tuple[str, ...]:
+    """Refuses a run that did not pass, unless the gate is skipped. Returns the note that then says so."""
+    if result.status == "ok":
+        return ()
+    outcome = f"The run {run} ended {result.status}"
+    if config.settings.serve.skip_gate:
+        return (f"{outcome}, and is deployed with serve.skip_gate=true.",)
+    if failed := [check.metric for check in result.checks if not check.passed]:
+        outcome += f": it failed on {some(failed)}"
+    elif result.status == "unchecked":
+        outcome += ": " + " ".join(result.skipped_checks.values()).removesuffix(".")
+    raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))
+
+
 def find_served(
     run: str | None, overrides: Sequence[str], config_dirs: Sequence[str], command: Sequence[str]
 ) -> Served:
     config = compose(overrides, config_dirs)
     if run is None:
-        return Served(config, command)
+        return Served(_stopping_at_end_tokens(config), command)
     folder, name, notes = chosen_run(run, overrides, config_dirs)
     run = short_path(folder) if notes else run
     if (folder / EXPORT).is_file():
@@ -91,6 +116,7 @@ def find_served(
             raise Refused(
                 f"The engine of the run {run} is gone from {engine}. `pipeline replay {run}` builds it again."
             )
+    notes += _check_gate(run, result, config)
     # Without a manifest, only the settings can say which model it is.
     described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
@@ -111,4 +137,4 @@ def find_served(
         notes += (
             f"The run's {cite(LENGTH, passed[LENGTH])} does not cap a server's answers. Give it again to keep it.",
         )
-    return Served(config, command, RunFolder(folder), result, name, notes)
+    return Served(_stopping_at_end_tokens(config), command, RunFolder(folder), result, name, notes)

@@ -30,7 +30,7 @@ from pipeline.store.files import absolute
 
 # Settings that only one of the servers reads.
 _ONLY_FOR = {
-    "openai": ("serve.model_name", "serve.client_timeout_s"),
+    "openai": ("serve.model_name", "serve.client_timeout_s", "serve.allowed_hosts"),
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
 _POLL_S = 0.1

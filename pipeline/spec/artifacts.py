@@ -97,6 +97,8 @@ class EngineSpec(Frozen, frozen=True):
     # The longest text that it can score, where that is not max_seq_len. 0: it has no prompt logits.
     max_scored_len: int | None = None
     kv_cache: KvCache = "auto"
+    # The fields of the model's file that change an answer. They travel with the engine, as its tokenizer does.
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> ModelSpec:

@@ -101,6 +101,7 @@ class Plan(Frozen, frozen=True):
     speculation: Speculation | None = None
     prefix_reuse: bool = False
     expects_grammars: bool = False  # so rank 0 indexes the tokenizer for them while it loads
+    needs_whole_answers: bool = False  # one that is cut at the length fails the run
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

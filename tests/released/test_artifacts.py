@@ -238,10 +238,10 @@ def test_a_plan_has_the_keys_that_it_had(models, release, name):
     assert plan.stages["convert"].key == then["checkpoint"]
     key, engine = plan.stages["build"].key, msgspec.to_builtins(keyed(plan.engine))
     if key and engine["versions"] != then["versions"]:
-        # A new library, or a new TensorRT builder, rightly changes the key. Nothing else about the engine may.
+        # A new library, or a new builder for a GPU, rightly changes the key. Nothing else about the engine may.
         ours = [[versions[name] for name in OUR_VERSIONS] for versions in (engine["versions"], then["versions"])]
         if ours[0] != ours[1]:
-            assert engine["backend"] == "tensorrt"
+            assert engine["backend"] in ("tensorrt", "trtllm")
             assert key != then["engine"]
             engine["options"] = then["options"]
         engine["versions"] = then["versions"]

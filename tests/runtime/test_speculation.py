@@ -45,7 +45,7 @@ class Oracle:
         self._answers = {(each.token_ids, each.generation): alone(each)[-1] for each in asked}
         self._wrong, self.clock = wrong, lambda: 0.0
 
-    def guess(self, group, decoded, room):
+    def guess(self, group, decoded, room, cached):
         rest = [*self._answers[group.prompt, group.generation].token_ids[len(decoded) :], 1, 1, 1][:room]
         return [(token + (at in self._wrong)) % MODEL.vocab for at, token in enumerate(rest, len(decoded))]
 

@@ -47,10 +47,15 @@ class Speculator:
         self._text = ""
         self._round = _Round(0.0)
 
-    def guess(self, group: Sampling, decoded: Sequence[int], room: int) -> list[int]:
-        """At most `room` tokens to follow the last that was decoded. `learn` must hear what came of them."""
+    def guess(self, group: Sampling, decoded: Sequence[int], room: int, cached: int) -> list[int]:
+        """Returns at most `room` tokens to follow the last that was decoded. `learn` must hear what came of them.
+
+        The engine reused `cached` tokens of the prompt. The draft reuses no more, so it shares nothing between clients.
+        """
         if group is not self._group:
             self._group, self._text = group, spelt(group.prompt)
+            if self._drafter:
+                self._drafter.keep_only(cached)
         self._text += spelt(decoded[len(self._text) - len(group.prompt) :])
         self._round = _Round(self.clock())
         if plain := self._times.measured(1):

@@ -40,6 +40,9 @@ class Drafter:
     def step_seconds(self, target_step: float) -> float:
         return min(self._steps) if len(self._steps) >= _TRUSTED else _STEP * target_step
 
+    def keep_only(self, tokens: int) -> None:
+        self._held = self._held[:tokens]
+
     def begin(self, text: str) -> None:
         """The target has stored all of the text but its last token, in slot 0."""
         stored = text[:-1]

@@ -17,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer.templates import DEFAULT
+from pipeline.serve.address import API_KEY
 from pipeline.serve.openai.answering import Answering
 from pipeline.serve.openai.bodies import Addressed, DetokenizeBody, TokenizeBody, parse
 from pipeline.serve.openai.chat import ChatBody, ChatReply
@@ -28,6 +29,7 @@ from pipeline.serve.openai.reply import Reply
 from pipeline.serve.openai.responses.reply import ResponseReply
 from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.vocabulary import Vocabulary
+from pipeline.serve.origins import OriginGuard
 from pipeline.serve.service import Service
 from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import Plan
@@ -42,6 +44,7 @@ class Endpoint:
 
     def __init__(self, service: Service, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path) -> None:
         self.model = settings.model_name or plan.source.title
+        self._origins = OriginGuard(settings)
         self._identity = EngineIdentity.of(plan)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
@@ -82,11 +85,10 @@ class Endpoint:
             await send(message)
 
         try:
-            if scope["path"] == "/health" or self._authorised(request):
-                await self._app(scope, receive, noted)
+            if denial := self._denial(request):
+                await _refusal(request, denial)(scope, receive, noted)
             else:
-                refusal = HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-                await _refusal(request, refusal)(scope, receive, noted)
+                await self._app(scope, receive, noted)
         finally:
             self._metrics.count(exchange)
             if exchange.route not in _POLLED or exchange.status != 200:
@@ -101,11 +103,20 @@ class Endpoint:
         routes = ", ".join(path for path in self._paths if "{" not in path)
         raise HTTPException(404, f"There is no such route. This server has {routes}.")
 
-    def _authorised(self, request: Request) -> bool:
-        if not self._api_key:
-            return True
-        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), self._api_key.encode())
+    def _denial(self, request: Request) -> HTTPException | None:
+        """Returns why this client may not use the server, if it may not."""
+        if request.scope["path"] == "/health":
+            return None
+        headers = request.headers
+        if self._api_key:
+            scheme, _, offered = headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), self._api_key.encode()):
+                return None
+            return HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        if header := self._origins.foreign_header(headers.get("host"), headers.get("origin")):
+            cause = f"The {header} header names another site, and this server has no API key"
+            return HTTPException(403, f"{cause}. Start it with {API_KEY} set, or add the name to serve.allowed_hosts.")
+        return None
 
     async def _read(self, request: Request) -> bytes:
         most, patience_s, data = self._settings.max_body_mib, self._settings.client_timeout_s, bytearray()
@@ -225,5 +236,6 @@ async def _error(request: Request, raised: Exception) -> Response:
 
 def _refusal(request: Request, raised: Exception) -> Response:
     error = Error.of(raised)
-    request.scope["exchange"].error = error.code
+    exchange = request.scope["exchange"]
+    exchange.error, exchange.param = error.code, error.param
     return error.response()

@@ -4,7 +4,9 @@ import json
 import logging
 import re
 import secrets
+import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
@@ -19,7 +21,9 @@ from pipeline.text import MIB
 ACCESS_LOG = "access.log"
 _LOG_BYTES, _OLD_LOGS = 64 * MIB, 3
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_FIELD = re.compile(r"[A-Za-z0-9_.\[\]]{1,64}")  # an unknown field's name is the client's own text
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_log = logging.getLogger(__name__)
 
 
 def request_id(offered: str | None) -> str:
@@ -38,6 +42,7 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
     status: int | None = None  # None if the client left before a response began
     error: str | None = None  # its code, since a message may quote the request
+    param: str | None = None  # the field at fault
     abandoned: bool = False
     first_token_s: float | None = None
     usage: Usage | None = None  # once the engine has taken the request
@@ -80,11 +85,22 @@ class Metrics:
                 self.duration.observe(ended.elapsed_s())
 
 
+class _LogFile(RotatingFileHandler):
+    """Says once that it cannot write, where `logging` would print a traceback for every line."""
+
+    _has_failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            _log.warning("%s is losing lines: %s. Requests are still answered.", ACCESS_LOG, sys.exception())
+
+
 class AccessLog:
     """Lines of JSON. A full disk loses lines, not requests."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = RotatingFileHandler(folder / ACCESS_LOG, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS)
+        self._file = _LogFile(folder / ACCESS_LOG, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS)
 
     def write(self, ended: Exchange) -> None:
         line = {
@@ -95,6 +111,7 @@ class AccessLog:
             "route": ended.route,
             "status": ended.status,
             "error": ended.error,
+            "param": ended.param if _FIELD.fullmatch(ended.param or "") else None,
             "abandoned": ended.abandoned,
             "duration_ms": round(ended.elapsed_s() * 1000, 1),
             "ttft_ms": ended.first_token_s and round(ended.first_token_s * 1000, 1),
@@ -104,4 +121,5 @@ class AccessLog:
         self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # it flushes the lines that could not be written
+            self._file.close()
