@@ -30,13 +30,15 @@ def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
     tied = spec.model.tied_head and np.array_equal(weights.merged(embedding), weights.merged(head))
     # What the decoder does not read, such as a vision tower, is kept for the runtime that expects it.
     rest = {name: each for name, each in stored.items() if weights.ignores(name) and each.dtype in FLOAT_BYTES}
+    assert weights.adapter, "it was given one"
+    weights.adapter.check_unread(rest)
     folder.mkdir(parents=True)
     with safetensors_writer(folder / "model.safetensors", len(weights.names) + len(rest)) as write:
         for name in weights.names:
             if not (tied and name == head):
                 write(name, weights.merged(name).astype(dtype, copy=False))
         for name, tensor in rest.items():
-            write(name, tensor.read())
+            write(name, weights.adapter.merge_unread(name, tensor).astype(numpy_dtype(tensor.dtype), copy=False))
 
     words = adapter.folder if has_tokenizer(adapter.folder) else base
     _copy(base, [name for name in base.files if _SETTINGS.fullmatch(name) and not _TOKENIZER.match(name)], folder)

@@ -113,13 +113,19 @@ class Naming:
     buffers: re.Pattern[str] = re.compile(r".*\.inv_freq")  # in some files, but derived or not the text model's
     others: tuple[Mapping[str, Any], ...] = ()  # the fields that differ in each other way of saving the model
 
+    def alternatives(self) -> list["Naming"]:
+        """Returns every way of saving the model, the usual one first."""
+        return [self, *(replace(self, **other) for other in self.others)]
+
     def as_saved(self, model: ModelSpec, names: Collection[str]) -> "Naming":
-        """The way of saving that accounts for most of these tensors."""
+        """Returns the way of saving that accounts for most of these tensors."""
+        # A quantized module has no `.weight`, so modules are counted. A stack of experts is a tensor of its own.
+        saved = {*names, *(name.rpartition(".")[0] for name in names)}
 
         def found(naming: Naming) -> int:
-            return sum(source.name in names for source in tensor_sources(model, naming).values())
+            return sum(prefix + name.format(0) in saved for _, prefix, name, _ in _modules(model, naming))
 
-        return max([self, *(replace(self, **other) for other in self.others)], key=found) if self.others else self
+        return max(self.alternatives(), key=found)
 
 
 class TensorSource(NamedTuple):
@@ -132,10 +138,10 @@ class TensorSource(NamedTuple):
     expert: int | None = None  # its place along the first axis, where one tensor holds all the experts
     less_one: bool = False
 
-    def cut(self, published: Array) -> Array:
-        array = published if self.expert is None else published[self.expert]
-        part: Array = (array.T if self.transposed else array)[self.rows]
-        return part.astype(np.float32) + 1 if self.less_one else part
+    def matrix(self, published: Array) -> Array:
+        """Returns a view, as [out, in], of the module that holds the part. `rows` picks the part from that."""
+        array: Array = published if self.expert is None else published[self.expert]
+        return array.T if self.transposed else array
 
 
 def tensor_sources(model: ModelSpec, naming: Naming) -> dict[Part, TensorSource]:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipeline.errors import Problems, Refused
-from pipeline.models.adapter import Adapter, open_adapter
+from pipeline.errors import Refused
+from pipeline.models.adapter import Adapter, FittedAdapter, open_adapter
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.models.packed import ALWAYS_FLOATS, is_packed, random_matrix
-from pipeline.models.packed.formats import PackedTensor, gather
+from pipeline.models.packed import ALWAYS_FLOATS, MISMATCH_ADVICE, is_packed, random_matrix
+from pipeline.models.packed.formats import ACTIVATION_SCALES, PackedTensor, gather
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
@@ -37,51 +37,32 @@ class PublishedWeights:
         tensors = unwrapped(tensors, where)
         self._naming = FAMILIES[model.family].naming(model).as_saved(model, tensors)
         self._sources = tensor_sources(model, self._naming)
-        self._adapter = adapter
+        self.adapter = FittedAdapter(adapter, model, where) if adapter else None
         wanted = {source.name: source for source in self._sources.values()}
-        self._transposed = {name for name, source in wanted.items() if source.transposed}
+        self._parts: dict[str, list[Part]] = {}  # that each published tensor holds
+        for part, source in self._sources.items():
+            self._parts.setdefault(source.name, []).append(part)
 
         prefix = self._naming.prefix
         named = {
             prefix + name if prefix + name in wanted and prefix + name not in tensors else name: tensor
             for name, tensor in tensors.items()
-            if not self._naming.buffers.fullmatch(name)
+            if not self.ignores(name)
         }
         self._tensors: dict[str, StoredTensor | PackedTensor] = (
             _unpacked(named, packing, wanted, where) if packing else dict(named)
         )
         if model.tied_head:
             self._tie()
-        if adapter:
-            adapter.check({name: (source.shape, source.transposed) for name, source in wanted.items()})
-            self._tensors |= {name: saved for name in wanted if (saved := adapter.saved(name))}
-
-        problems = Problems()
-        mismatch = "The weights and config.json are not of the same model; download both again."
-        if missing := [name for name in wanted if name not in self._tensors]:
-            problems.add(f"{where} lacks {count(len(missing), 'tensor')}: {some(missing)}. {mismatch}")
-        if extra := [name for name in self._tensors if name not in wanted]:
-            problems.add(f"{where} has {count(len(extra), 'tensor')} left over: {some(extra)}. {mismatch}")
-        if packing and packing.modules and not any(isinstance(each, PackedTensor) for each in self._tensors.values()):
-            problems.add(f"{where} has no quantized tensors, though its config declares {packing.format}. {mismatch}")
-        present = {name: t for name in wanted if isinstance(t := self._tensors.get(name), StoredTensor)}
-        if packed := [f"{name} ({t.dtype})" for name, t in present.items() if t.dtype not in FLOAT_BYTES]:
-            problems.add(
-                f"{where} has quantized tensors that its config does not declare: {some(packed, 2)}. {mismatch}"
-            )
-        elif misshapen := [
-            f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
-            for name, tensor in present.items()
-            if tensor.shape != wanted[name].shape
-        ]:
-            problems.add(f"In {where}, {some(misshapen, 2)}. {mismatch}")
-        problems.check()
+        for part, source in self._sources.items():
+            if self.adapter and (saved := self.adapter.saved(part)):
+                self._tensors[source.name] = saved
+        _check(self._tensors, wanted, packing, where)
 
     def _tie(self) -> None:
         """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
         names = self.ends
-        self._adapter = self._adapter and self._adapter.tied(*names)
-        resaved = [self._adapter.saved(name, shared_only=True) for name in names] if self._adapter else []
+        resaved = [self.adapter.saved(part, shared_only=True) for part in (EMBEDDING, HEAD)] if self.adapter else []
         candidates: list[StoredTensor | PackedTensor | None] = [*resaved, *map(self._tensors.get, names)]
         shared = next(filter(None, candidates), None)
         for name in names:
@@ -99,13 +80,20 @@ class PublishedWeights:
         return self._sources[EMBEDDING].name, self._sources[HEAD].name
 
     def ignores(self, name: str) -> bool:
-        return bool(self._naming.buffers.fullmatch(name))
+        return bool(self._naming.buffers.fullmatch(name) or ACTIVATION_SCALES.fullmatch(name))
 
     def merged(self, name: str) -> Array:
         """A whole float tensor as it was published, with the adapter's change."""
         tensor = self._tensors[name]
         assert isinstance(tensor, StoredTensor), "a packed one is read as levels"
-        return self._adapter.merge(name, tensor.read(), name in self._transposed) if self._adapter else tensor.read()
+        if not self.adapter or not any(map(self.adapter.changes, self._parts[name])):
+            return tensor.read()
+        merged = tensor.read().astype(np.float32)
+        for part in self._parts[name]:
+            source = self._sources[part]
+            matrix = source.matrix(merged)
+            matrix[source.rows] = self.adapter.merge(part, matrix[source.rows])
+        return merged
 
     def read(self, part: Part) -> Matrix:
         matrix = self._as_published(part)
@@ -129,13 +117,45 @@ class PublishedWeights:
             if part.module in ALWAYS_FLOATS or (part == HEAD and self._naming.normalised_head):
                 return self._finished(part, packed.restored())
             return packed
-        return self._finished(part, source.cut(self.merged(source.name)))
+        array = source.matrix(tensor.read())[source.rows]
+        if self.adapter:
+            array = self.adapter.merge(part, array)
+        if source.less_one:
+            array = array.astype(np.float32) + 1
+        return self._finished(part, array)
 
     def _finished(self, part: Part, array: Array) -> Array:
         if part == HEAD and self._naming.normalised_head:
             array = array.astype(np.float32)
             array /= np.maximum(np.sqrt(np.einsum("ij,ij->i", array, array)), 1e-12)[:, None]
         return array
+
+
+def _check(
+    tensors: Mapping[str, StoredTensor | PackedTensor],
+    wanted: Mapping[str, TensorSource],
+    packing: Packing | None,
+    where: str,
+) -> None:
+    faults = []
+    if missing := [name for name in wanted if name not in tensors]:
+        faults.append(f"lacks {count(len(missing), 'tensor')}: {some(missing)}")
+    if extra := sorted(name for name in tensors if name not in wanted):
+        faults.append(f"has {count(len(extra), 'tensor')} left over: {some(extra)}")
+    if packing and packing.modules and not any(isinstance(each, PackedTensor) for each in tensors.values()):
+        faults.append(f"has no tensors in the layout of {packing.format}, which its config declares")
+    present = {name: tensor for name in wanted if isinstance(tensor := tensors.get(name), StoredTensor)}
+    if packed := [f"{name} ({tensor.dtype})" for name, tensor in present.items() if tensor.dtype not in FLOAT_BYTES]:
+        which = "whose scales were not found" if packing else "that its config does not declare"
+        faults.append(f"has quantized tensors {which}: {some(packed, 2)}")
+    elif misshapen := [
+        f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
+        for name, tensor in present.items()
+        if tensor.shape != wanted[name].shape
+    ]:
+        faults.append(f"has tensors of another shape than its config gives: {some(misshapen, 2)}")
+    if faults:
+        raise Refused(f"{where} {'. It '.join(faults)}. {MISMATCH_ADVICE}")
 
 
 def _unpacked(

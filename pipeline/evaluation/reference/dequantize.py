@@ -4,6 +4,7 @@ It reads the folder's config for itself, and unpacks by other means than the con
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +13,20 @@ from typing import Any
 import torch
 
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-_BESIDE_WEIGHTS = {"qzeros", "scales", "g_idx", "k_scale", "v_scale", "kv_scale", "output_scale"}
+_BESIDE_WEIGHTS = {"qzeros", "scales", "g_idx"}
+_EXPERT = re.compile(
+    r"(?P<layer>.*\.)(?:mlp|block_sparse_moe)\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)\.(?P<kind>\w+)"
+)
+_MIXTRAL_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word holds, from its lowest bits
 
 
 class Scheme:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
-        groups = list((config.get("config_groups") or {}).values())
-        self._weights = groups[0]["weights"] if groups else {}
+        groups = (config.get("config_groups") or {}).values()
+        self._weights: dict[str, Any] = next((group["weights"] for group in groups if group.get("weights")), {})
+        self._layout = _word_layout(config)
         self.restored: set[str] = set()
 
     @staticmethod
@@ -30,7 +36,8 @@ class Scheme:
             return Scheme({key: side[key] for key in side.keys() & {"checkpoint_format", "format"}} | inline)
         for name, method in _SIDE_FILES.items():
             if (folder / name).is_file():
-                return Scheme({"quant_method": method} | json.loads((folder / name).read_bytes()))
+                side = json.loads((folder / name).read_bytes())
+                return Scheme({"quant_method": method} | side.get("quantization", side))
         return None
 
     def dequantized(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -46,19 +53,19 @@ class Scheme:
             elif kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1):
                 self.restored.add(f"{module}.weight")
                 yield f"{module}.weight", self._weight(modules[module]).contiguous()
-            elif kind not in _BESIDE_WEIGHTS and not kind.startswith(("weight_", "input_")):
+            elif not _is_quantization_detail(kind):
                 yield key, tensor
 
     def _weight(self, own: dict[str, Any]) -> Any:
         if "qweight" not in own:
             return self._scaled(own)
-        return self._awq(own) if self._config["quant_method"].lower() == "awq" else self._gptq(own)
+        return self._awq(own) if self._layout == "awq" else self._gptq(own)
 
     def _gptq(self, own: dict[str, Any]) -> Any:
         config, scales = self._config, own["scales"].float()
         bits, size = config.get("bits", 4), config.get("group_size", 128)
         levels, zeros = _fields(own["qweight"], bits), _fields(own["qzeros"].T, bits).T[:, : scales.shape[1]]
-        if config.get("checkpoint_format", config.get("format")) != "gptq_v2":
+        if self._layout != "gptq_v2":
             zeros = (zeros + 1) % 2**bits
         groups = own.get("g_idx", torch.arange(len(levels)) // (size if size > 0 else len(levels))).long()
         return ((levels[: len(groups)] - zeros[groups]) * scales[groups]).T
@@ -86,6 +93,8 @@ class Scheme:
         if zeros is not None and zeros.dtype == torch.int32:
             zeros = _fields(zeros, bits)[:outputs] - 2 ** (bits - 1)
         block = self._config.get("weight_block_size") or self._weights.get("block_structure")
+        if str(self._config.get("quant_algo")).upper() in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
+            block = [self._config.get("group_size") or 128] * 2
         height, width = block or (1, max(self._weights.get("group_size") or 0, 0) or inputs)
         groups = own.get("weight_g_idx", torch.arange(inputs) // width).long()
 
@@ -96,6 +105,53 @@ class Scheme:
 
         scales = spread(own["weight_scale" if "weight_scale" in own else "weight_scale_inv"])
         return (levels if zeros is None else levels - spread(zeros)) * scales
+
+
+def standard_experts(model_type: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the state with its experts as transformers publishes them, since quantizers save them in other ways.
+
+    The state must hold floats, and all of a layer's experts or none.
+    """
+    experts = {key: match for key in state if (match := _EXPERT.fullmatch(key))}
+    if not experts or model_type not in ("mixtral", "gpt_oss"):
+        return state
+    rest = {key: tensor for key, tensor in state.items() if key not in experts}
+    if model_type == "mixtral":
+        renamed = {key.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor for key, tensor in rest.items()}
+        for key, match in experts.items():
+            matrix = _MIXTRAL_MATRICES.get(match["matrix"], match["matrix"])
+            renamed[f"{match['layer']}block_sparse_moe.experts.{match['index']}.{matrix}.{match['kind']}"] = state[key]
+        return renamed
+
+    count = 1 + max(int(match["index"]) for match in experts.values())
+    for block in {f"{match['layer']}mlp.experts" for match in experts.values()}:
+        for kind, suffix in (("weight", ""), ("bias", "_bias")):
+            # gpt-oss keeps the outputs on the last axis, with those of gate and up taking turns.
+            gate, up, down = (
+                torch.stack([state[f"{block}.{index}.{matrix}.{kind}"].t() for index in range(count)])
+                for matrix in ("gate_proj", "up_proj", "down_proj")
+            )
+            rest[f"{block}.gate_up_proj{suffix}"] = torch.stack([gate, up], dim=-1).flatten(-2)
+            rest[f"{block}.down_proj{suffix}"] = down
+    return rest
+
+
+def _is_quantization_detail(kind: str) -> bool:
+    """Whether the tensor serves only to unpack a weight, or to round activations or the KV cache."""
+    return kind in _BESIDE_WEIGHTS or kind.startswith(("weight_", "input_")) or kind.endswith(("_scale", "_zero_point"))
+
+
+def _word_layout(config: dict[str, Any]) -> str:
+    """Returns how `qweight` and `qzeros` are packed: as awq, gptq or gptq_v2."""
+    method = str(config.get("quant_method")).lower()
+    if method == "auto-round":
+        packer = config.get("packing_format") or "gptq"
+        if packer.endswith("awq"):
+            return "awq"
+        return "gptq" if packer.endswith("gptq") else "gptq_v2"
+    if method == "awq":
+        return "awq"
+    return str(config.get("checkpoint_format", config.get("format", "gptq")))
 
 
 def _mxfp4(blocks: Any, scales: Any) -> Any:

@@ -41,6 +41,7 @@ def naming(model: ModelSpec) -> Naming:
         experts=layers.STACKED_EXPERTS,
         woven={"mlp.experts.gate_up_proj": 1},
         transposed_experts=True,
+        others=({"experts": layers.separate_experts("mlp"), "transposed_experts": False},),
     )
 
 

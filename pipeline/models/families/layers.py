@@ -12,6 +12,11 @@ from pipeline.spec.model import Experts, ModelSpec
 STACKED_EXPERTS = {"mlp.experts.gate_up_proj": "fc gate", "mlp.experts.down_proj": "proj"}
 
 
+def separate_experts(block: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
+    """Returns the naming of experts that each have three modules of their own, as quantizers need them to."""
+    return {f"{block}.experts.{{}}.{name}": part for name, part in zip(names, ("fc", "gate", "proj"), strict=True)}
+
+
 def window(fields: Fields) -> int | None:
     size: int | None = fields.get("sliding_window", Positive, None)
     return size

@@ -22,10 +22,17 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def naming(model: ModelSpec) -> Naming:
-    stacked = {"inner": llama.renamed({"mlp.gate": "router"}).inner, "experts": layers.STACKED_EXPERTS}
-    matrices = {"w1": "fc", "w3": "gate", "w2": "proj"}
-    experts = {f"block_sparse_moe.experts.{{}}.{name}": part for name, part in matrices.items()}
-    return llama.renamed({"block_sparse_moe.gate": "router"}, experts=experts, others=(stacked,))
+    """transformers 5 renames the block and the experts' matrices on loading. A quantizer may save either renamed."""
+    numbered = ("w1", "w3", "w2")
+    renamed_block = llama.renamed({"mlp.gate": "router"}).inner
+    others = (
+        {"inner": renamed_block, "experts": layers.STACKED_EXPERTS},
+        {"inner": renamed_block, "experts": layers.separate_experts("mlp")},
+        {"inner": renamed_block, "experts": layers.separate_experts("mlp", numbered)},
+        {"experts": layers.separate_experts("block_sparse_moe")},
+    )
+    experts = layers.separate_experts("block_sparse_moe", numbered)
+    return llama.renamed({"block_sparse_moe.gate": "router"}, experts=experts, others=others)
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:

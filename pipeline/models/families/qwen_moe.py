@@ -30,8 +30,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def naming(model: ModelSpec) -> Naming:
-    matrices = {"gate_proj": "fc", "up_proj": "gate", "down_proj": "proj"}
-    experts = {f"mlp.experts.{{}}.{name}": part for name, part in matrices.items()}
+    experts = layers.separate_experts("mlp")
     return llama.renamed({"mlp.gate": "router"}, experts=experts, others=({"experts": layers.STACKED_EXPERTS},))
 
 

@@ -11,6 +11,12 @@ from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
 ALWAYS_FLOATS = ("embedding", "positions", "router")  # modules that are widened if a publisher quantized them
+GIVE_UNQUANTIZED = "Give the unquantized model as model.source, and quantize it with dtype=int8 or dtype=int4"
+# The headers cannot tell a mixed-up download from a sound folder in a layout that is unknown here.
+MISMATCH_ADVICE = (
+    "If config.json and the weights are of different models, download both again. If the tool that saved them loads "
+    "them, their layout is not supported: give the unquantized model, as transformers saves it."
+)
 
 
 def is_packed(packing: Packing | None, part: Part) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from pipeline.errors import Problem, Refused
 from pipeline.models.families import FAMILIES
 from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder
-from pipeline.models.packed import ALWAYS_FLOATS
+from pipeline.models.packed import ALWAYS_FLOATS, GIVE_UNQUANTIZED
 from pipeline.models.parts import expert_count, part_shapes, tensor_sources
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Positive
@@ -24,6 +24,17 @@ _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OTHER_KEYS = ("quantization", "compression_config")  # MLX's, and that of compressed-tensors' first releases
 _GROUP_SIZE = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 _GPTQ_LAYOUT = {"bits", "group_size", "sym", "desc_act", "static_groups", "pack_dtype", "adapter"}
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_MODELOPT_BLOCKS = ("FP8_PB_WO", "fp8_pb_wo", "FP8_BLOCK_SCALES")  # all are FP8 in square blocks
+# By packing_format. The first is the default.
+_AUTO_ROUND_LAYOUTS: dict[str, Literal["gptq", "gptq_v2", "awq"]] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
 _Section = dict[str, Any]
 _Chosen = Callable[[str], bool]  # whether the module of this name is quantized
 
@@ -36,19 +47,20 @@ class Declared(NamedTuple):
     def algo(self) -> str:
         """TensorRT-LLM's name for it. One that it has no name for keeps its own, in lower case."""
         if self.method == "modelopt":
-            algo: str = self.fields.get("quant_algo", str)
+            algo: str = self.fields.get("quant_algo", str, self.method)
             return "FP8_BLOCK_SCALES" if algo == "fp8_pb_wo" else algo
         if self.method == "fp8" and self.fields.raw.get("weight_block_size") == [128, 128]:
             return "FP8_BLOCK_SCALES"
-        if self.method == "compressed-tensors":
-            group = Fields(
-                self.fields.get("config_groups", dict[str, _Section], {}).get("group_0", {}), self.fields.where
-            )
-            weights, inputs = (group.get(name, _Section, {}) for name in ("weights", "input_activations"))
-            described = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"), inputs.get("strategy"))
-            if described == ("float", 8, "channel", "token"):
-                return "FP8_PER_CHANNEL_PER_TOKEN"
+        if self.method == "compressed-tensors" and _is_fp8_by_channel_and_token(self.fields):
+            return "FP8_PER_CHANNEL_PER_TOKEN"
         return self.method
+
+    @property
+    def has_float_weights(self) -> bool:
+        """Whether only activations or the KV cache are quantized, so that the weights are an ordinary model's."""
+        if self.method == "modelopt":
+            return not self.fields.get("quant_algo", str, None)
+        return self.method == "compressed-tensors" and _is_plain(self.fields) and not _weight_groups(self.fields)
 
     @property
     def fp8_kv_cache(self) -> bool:
@@ -60,7 +72,7 @@ class Declared(NamedTuple):
 
 
 def declared(config: Fields, folder: Folder | None) -> Declared | None:
-    """None for float weights."""
+    """Returns the folder's quantization config, or None if it has none."""
     for name in _OTHER_KEYS:
         if config.get(name, Any, None) is not None:
             raise Refused(f"{config.cite(name)} is a quantization that no backend reads. Give the unquantized model.")
@@ -68,7 +80,8 @@ def declared(config: Fields, folder: Folder | None) -> Declared | None:
     if folder and MODELOPT_CONFIG in folder.files:
         whole = Fields(folder.json(MODELOPT_CONFIG), f"{MODELOPT_CONFIG} of {folder.name}")
         fields = Fields(whole.get("quantization", _Section), whole.where)
-        return Declared("modelopt", fields) if fields.get("quant_algo", str, None) else None
+        is_quantized = fields.get("quant_algo", str, None) or fields.get("kv_cache_quant_algo", str, None)
+        return Declared("modelopt", fields) if is_quantized else None
     if inline:
         fields = Fields(_with_side_format(inline, folder), f"quantization_config in {config.where}")
         return Declared(fields.get("quant_method", str, "unnamed").lower(), fields)
@@ -97,9 +110,13 @@ def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
     """Refuses what the converter cannot unpack."""
     if scheme.method not in _METHODS:
         cause = f"{scheme.fields.where} declares {scheme.method}, and only {', '.join(_METHODS)} are unpacked"
-        advice = "Give the unquantized model as model.source, and quantize it with dtype=int4"
-        raise Unconvertible(Problem(cause, (), advice))
-    packing, chosen = _METHODS[scheme.method](scheme.fields)
+        raise Unconvertible(Problem(cause, (), GIVE_UNQUANTIZED))
+    try:
+        # auto-round records here the rotations that its own kernels apply to activations, whatever the format.
+        scheme.fields.require(rotation_config={}, spinquant_config={})
+        packing, chosen = _METHODS[scheme.method](scheme.fields)
+    except Unconvertible as refusal:
+        raise Unconvertible(Problem(refusal.problems[0].removesuffix("."), (), GIVE_UNQUANTIZED)) from None
     shapes, sources = part_shapes(model), tensor_sources(model, FAMILIES[model.family].naming(model))
     kept = (*ALWAYS_FLOATS, *["head"] * model.tied_head)
     matrices = {
@@ -144,11 +161,39 @@ def _left_out(fields: Fields) -> _Chosen:
 
 
 def _awq(fields: Fields) -> tuple[Packing, _Chosen]:
-    fields.require(zero_point=True)
+    """auto-round says `zero_point: false` of symmetric levels, and stores their zero points all the same."""
     _one_of(fields, "version", "gemm", "GEMM")
     older = "w_bit" in fields.raw
     bits, size = _one_of(fields, "w_bit" if older else "bits", 4), _group_size(fields, "q_" * older + "group_size")
     return Packing("awq", "int", bits, size, symmetric=False), _all_but(fields, "modules_to_not_convert")
+
+
+def _auto_round(fields: Fields) -> tuple[Packing, _Chosen]:
+    """auto-round's own format is GPTQ's or AWQ's tensors, under a config of its own."""
+    fields.require(data_type="int")
+    symmetric = fields.flag("sym", True)
+    if not symmetric and not fields.get("packing_format", str, None):
+        raise Unconvertible(f"{fields.where} has no packing_format, which says how its zero points are stored.")
+    layout = _AUTO_ROUND_LAYOUTS[_one_of(fields, "packing_format", *_AUTO_ROUND_LAYOUTS)]
+    widths = (4,) if layout == "awq" else (4, 2, 3, 8)
+    bits, size = _one_of(fields, "bits", *widths), _group_size(fields, "group_size")
+    packing = Packing(layout, "int", bits, size, symmetric=symmetric and layout != "awq")
+
+    scheme = {"data_type": "int", "bits": bits, "group_size": size or -1, "sym": symmetric}
+    floats, quantized = [], []
+    for name, own in fields.get("extra_config", dict[str, _Section], {}).items():
+        if Fields(own, fields.where).size("bits", bits) >= 16:
+            floats.append(f"re:.*(?:{name})")
+        elif differing := [key for key, value in scheme.items() if own.get(key) not in (None, value)]:
+            key = differing[0]
+            raise Unconvertible(
+                f"{fields.where} mixes schemes: extra_config gives {name} {key}={own[key]}, and the rest have "
+                f"{scheme[key]}. Only one scheme for all the weights is supported."
+            )
+        else:
+            quantized.append(name)
+    left_out = _matcher(floats, fields)
+    return packing, lambda name: (_in_layer(name) or name in quantized) and not left_out(name)
 
 
 def _fp8(fields: Fields) -> tuple[Packing, _Chosen]:
@@ -159,8 +204,11 @@ def _fp8(fields: Fields) -> tuple[Packing, _Chosen]:
 
 
 def _modelopt(fields: Fields) -> tuple[Packing, _Chosen]:
-    _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    return Packing("fp8", "float", 8, None), _all_but(fields, "exclude_modules", "ignore")
+    chosen = _all_but(fields, "exclude_modules", "ignore")
+    if _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCKS) in _MODELOPT_BLOCKS:
+        size = fields.size("group_size", 128)
+        return Packing("fp8", "float", 8, size, group_rows=size), chosen
+    return Packing("fp8", "float", 8, None), chosen
 
 
 def _mxfp4(fields: Fields) -> tuple[Packing, _Chosen]:
@@ -171,19 +219,64 @@ def _mxfp4(fields: Fields) -> tuple[Packing, _Chosen]:
 def _compressed_tensors(fields: Fields) -> tuple[Packing, _Chosen]:
     fields.require(transform_config={})
     Fields(fields.get("sparsity_config", _Section, {}), f"sparsity_config of {fields.where}").require(format="dense")
-    _one_of(fields, "format", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    if fields.raw.get("format") == "dense":
+        raise Unconvertible(
+            f"{fields.where} declares quantized weights, but they were saved as floats (format: dense). "
+            "Only folders saved with save_compressed=True are read."
+        )
+    _one_of(fields, "format", *_COMPRESSED_FORMATS, "mixed-precision")
     _one_of(fields, "quantization_status", "compressed", "frozen")
-    groups = {
-        name: Fields(group, f"{name} of {fields.where}")
-        for name, group in fields.get("config_groups", dict[str, _Section]).items()
-    }
-    packings = {_weights_of(Fields(group.get("weights", _Section), group.where)) for group in groups.values()}
-    if len(packings) != 1:
-        cause = f"{fields.where} has config_groups that differ in their weights"
-        raise Unconvertible(f"{cause}. Supported: one scheme for all.")
+    groups = _weight_groups(fields)
+    for group in groups.values():
+        _one_of(group, "format", *_COMPRESSED_FORMATS)
+    packings = {name: _weights_of(group.section("weights")) for name, group in groups.items()}
+    if len(set(packings.values())) > 1:
+        schemes = ", ".join(f"{name} is {_described(packing)}" for name, packing in packings.items())
+        raise Unconvertible(
+            f"{fields.where} mixes schemes in its config_groups: {schemes}. "
+            "Only one scheme for all the weights is supported."
+        )
     targets = [target for group in groups.values() for target in group.get("targets", list[str], ["Linear"])]
     wanted, ignored = _matcher(targets, fields), _matcher(fields.get("ignore", list[str], []), fields)
-    return packings.pop(), lambda name: ("Linear" in targets or wanted(name)) and not ignored(name)
+    return next(iter(packings.values())), lambda name: ("Linear" in targets or wanted(name)) and not ignored(name)
+
+
+def _config_groups(fields: Fields) -> dict[str, Fields]:
+    groups = fields.get("config_groups", dict[str, _Section], {})
+    return {name: Fields(group, f"{name} of {fields.where}") for name, group in groups.items()}
+
+
+def _weight_groups(fields: Fields) -> dict[str, Fields]:
+    """Returns the groups that quantize weights. The others quantize only activations, such as attention's inputs."""
+    return {name: group for name, group in _config_groups(fields).items() if group.get("weights", _Section, None)}
+
+
+def _is_plain(fields: Fields) -> bool:
+    """Whether a compressed-tensors model has neither rotations nor a sparse format."""
+    is_dense = fields.section("sparsity_config").get("format", str, "dense") == "dense"
+    return is_dense and not fields.get("transform_config", Any, None)
+
+
+def _is_fp8_by_channel_and_token(fields: Fields) -> bool:
+    """TensorRT-LLM takes group_0's scheme for the whole model, so every group must have that scheme."""
+    groups = _config_groups(fields)
+    schemes = []
+    for group in groups.values():
+        weights, inputs = group.section("weights").raw, group.section("input_activations").raw
+        schemes.append((weights.get("type"), weights.get("num_bits"), weights.get("strategy"), inputs.get("strategy")))
+    is_uniform = all(scheme == ("float", 8, "channel", "token") for scheme in schemes)
+    return "group_0" in groups and is_uniform and _is_plain(fields)
+
+
+def _described(packing: Packing) -> str:
+    words = [f"{packing.number}{packing.bits}"]
+    if packing.group_size:
+        words.append(f"in blocks of {packing.group_rows} x {packing.group_size}")
+    if not packing.symmetric:
+        words.append("with zero points")
+    if packing.reordered:
+        words.append("in activation order")
+    return " ".join(words)
 
 
 def _weights_of(fields: Fields) -> Packing:
@@ -204,6 +297,7 @@ def _weights_of(fields: Fields) -> Packing:
 _METHODS = {
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,

@@ -1,6 +1,7 @@
 """The tensors in which each tool stores a quantized matrix, and how they are unpacked."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +9,15 @@ from functools import partial
 import numpy as np
 
 from pipeline.errors import Refused
+from pipeline.models.packed import MISMATCH_ADVICE
 from pipeline.models.tensors import FLOAT_BYTES, FP8, Shape, StoredTensor
 from pipeline.quant import unpack_nibbles
 from pipeline.quant.packed import FP4_LEVELS, Packed
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
-# For activations and the KV cache, which are not rounded as the publisher would.
-_UNUSED = (".input_scale", ".input_zero_point", ".input_scale_ub", ".output_scale", ".k_scale", ".v_scale", ".kv_scale")
+# A publisher's scales for activations and the KV cache. Our engines do not round those with them.
+ACTIVATION_SCALES = re.compile(r".*\.(input|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in a word
 
 
@@ -32,7 +34,7 @@ def gather(
     tensors: Mapping[str, StoredTensor], packing: Packing, shapes: Mapping[str, Shape], where: str
 ) -> dict[str, StoredTensor | PackedTensor]:
     """Puts one tensor in place of a quantized module's several. `shapes` has each matrix, as [..., out, in]."""
-    rest = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
+    rest = dict(tensors)
     found: dict[str, PackedTensor] = {}
     for name, shape in shapes.items():
         module = _Module(rest, name.removesuffix("weight"), shape, packing, where)
@@ -120,8 +122,8 @@ class _Module:
         )
 
     def _refusal(self, name: str, fault: str) -> Refused:
-        mismatch = "The weights are not quantized as their config declares; download both again"
-        return Refused(f"In {self._where}, {self._prefix}{name} {fault}. {mismatch}.")
+        mismatch = f"The weights are not quantized as their config declares. {MISMATCH_ADVICE}"
+        return Refused(f"In {self._where}, {self._prefix}{name} {fault}. {mismatch}")
 
 
 def _values(words: Array, bits: int, count: int) -> Array:
@@ -207,7 +209,10 @@ def _unsigned(bits: int, signed: Array) -> Array:
 def _by_group(module: _Module, name: str, dtypes: tuple[str, ...] = tuple(FLOAT_BYTES)) -> Callable[[], Array]:
     """[out, groups], from a tensor that may have one value for a block of rows, or one for all."""
     rows, count = -(-module.outputs // module.packing.group_rows), module.group_count
-    tensor = module.take(name, dtypes, (rows, count), *[(rows,), (1, 1), (1,), ()] * (count == 1))
+    shapes: list[Shape] = [(rows, count), (rows, 1, count, 1)]  # the second is Model Optimizer's, for blocks
+    if count == 1:
+        shapes += [(rows,), (1, 1), (1,), ()]
+    tensor = module.take(name, dtypes, *shapes)
 
     def read() -> Array:
         values = np.broadcast_to(tensor.read().reshape(-1, count), (rows, count))
