@@ -52,7 +52,8 @@ def engine_maker(
         engine = EngineSpec(
             source, backend.name, limits, quantization, tokenizer, model.end_token_ids, device.target, options=published
         )
-        return backend.describe(replace(engine, kv_cache=kv_cache), settings, device)
+        engine = replace(engine, kv_cache=kv_cache, generation_config=model.generation_config)
+        return backend.describe(engine, settings, device)
 
     return make
 

@@ -107,6 +107,7 @@ def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings
         versions={"tensorrt_llm": artifact.version} if artifact.version else {},
         options=msgspec.to_builtins(Options(unfused, max_num_tokens=build.max_num_tokens)),
         max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
+        generation_config=model.generation_config,
     )
     findings.notes += pitfalls(artifact)
     findings.obstruct(
