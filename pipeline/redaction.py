@@ -2,21 +2,40 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-_HIDDEN = "***"
+HIDDEN = "***"
 # By how a name ends, so that max_new_tokens and tokenizer are none.
-_NAME = re.compile(
-    r"(token|key|secret|passw(or)?d|credentials?|(?<![a-z])(pass|auth|authorization|cookie))(_?\d+)?$", re.IGNORECASE
+_ENDING = (
+    r"(?:token|key|secret|passw(?:or)?d|passphrase|credentials?|(?<![a-z])(?:pass|auth|authorization|cookie))(?:_?\d+)?"
 )
-_USER = r"(?<=://)[^/\s]*(?=@)"
-# The hub's, OpenAI's and NGC's forms, an HTTP header's, and the user of an address.
-_VALUE = re.compile(
-    rf"\bhf_[A-Za-z0-9]{{20,}}|\b(?:sk|nvapi)-[\w-]{{20,}}|(?:(?<=Basic )|(?<=Bearer ))[\w+/=.-]{{8,}}|{_USER}"
+_NAME = re.compile(rf"{_ENDING}$", re.IGNORECASE)
+# The user and password of a URL. A password may hold a slash, and a port is no password.
+_USER = r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)(?=@)"
+_FORMS = (
+    r"\bhf_[A-Za-z0-9]{20,}",  # Hugging Face
+    r"\b(?:sk|nvapi|glpat|xox[abpr])-[\w-]{20,}",  # OpenAI, Anthropic, NGC, GitLab, Slack
+    r"\b(?:gh[opsu]|github_pat)_\w{20,}",
+    r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
+    r"\bAIza[\w-]{35}",  # Google
+    r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",  # a JSON Web Token
+    r"(?:(?<=Basic )|(?<=Bearer ))[\w+/=.-]{8,}",
+    _USER,
+)
+_VALUE = re.compile("|".join(_FORMS))
+# Inside one value: HF_TOKEN=..., password: ..., --api-key ..., or a signed URL's ?sig=...
+_ASSIGNED = re.compile(
+    rf"""({_ENDING}["']?\s*[=:]\s*["']?|--[\w-]*{_ENDING}\s+|[?&][\w-]*sig(?:nature)?=)[^\s,&;"']+""", re.IGNORECASE
 )
 _SHORTEST = 4  # a shorter value would be found all over a message
+_SHORTEST_IN_A_LABEL = 8  # SORT_KEY=test in the environment must not mask name=test-run
+
+# The model reads these, so a mask would change its answers. They are kept private instead.
+_MODEL_INPUT = ("prompts.text", "prompts.system", "prompts.template_args", "generation.stop", "generation.json_schema")
+# Settings that take any text. Every other names a file, a model or a choice, and can hold a secret only in a URL.
+_FREE_TEXT = ("name", "tags", "track.experiment", "backend.options", "launch.sbatch", "launch.forward")
 
 
 def is_secret_name(name: str) -> bool:
@@ -25,13 +44,13 @@ def is_secret_name(name: str) -> bool:
 
 def masked(text: str) -> str:
     """Without what is a secret by its form."""
-    return _VALUE.sub(_HIDDEN, text)
+    return _VALUE.sub(HIDDEN, text)
 
 
 def redacted(text: str) -> str:
     """Also without the environment's secrets, which a library's error may quote."""
     for secret in sorted(set(_in_environment()), key=len, reverse=True):
-        text = text.replace(secret, _HIDDEN) if len(secret) >= _SHORTEST else text
+        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST else text
     return masked(text)
 
 
@@ -49,24 +68,76 @@ def bare_uri(uri: str) -> str:
 
 
 def redacted_tree(value: Any, name: str = "") -> Any:
-    """An interpolation stays: it says where a secret is, not what it is."""
+    """Returns the user's own values with their secrets masked. `name` is the dotted key that they are under."""
     if isinstance(value, Mapping):
-        return {inner: redacted_tree(each, str(inner)) for inner, each in value.items()}
-    if isinstance(value, list):
-        return [redacted_tree(each, name) for each in value]
-    if value is None or str(value).startswith("${"):
+        return {inner: redacted_tree(each, f"{name}.{inner}") for inner, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(redacted_tree(each, name) for each in value)
+    if value is None or isinstance(value, bool):
         return value
-    return _HIDDEN if is_secret_name(name) else masked(value) if isinstance(value, str) else value
+    if str(value).startswith("${"):  # an interpolation says where a secret is, not what it is
+        return masked(value)
+    if name.endswith("_token") and re.fullmatch(r"\d{1,6}", str(value)):  # a token id
+        return value
+    if any(map(is_secret_name, name.split("."))):
+        return HIDDEN
+    if isinstance(value, str):
+        return _ASSIGNED.sub(rf"\1{HIDDEN}", masked(value))
+    return value
+
+
+def masked_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Returns settings, by dotted key, with their secrets masked.
+
+    An interpolation may have copied a secret from the environment, or from the user's `own` values, such as `vars`.
+    """
+    found = [*_in_environment(), *_named_secrets(own or {})]
+    known = sorted((secret for secret in found if len(secret) >= _SHORTEST_IN_A_LABEL), key=len, reverse=True)
+    return {key: _masked_setting(key, value, known) for key, value in settings.items()}
+
+
+def _masked_setting(key: str, value: Any, known: Sequence[str] = ()) -> Any:
+    if is_within(key, _FREE_TEXT):
+        return _without(known, redacted_tree(value, key))
+    if isinstance(value, str) and "://" in value and not is_within(key, _MODEL_INPUT):
+        return redacted_tree(value)
+    return value
+
+
+def _named_secrets(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for inner, each in value.items():
+            yield from _named_secrets(each, str(inner))
+    elif isinstance(value, str) and is_secret_name(name):
+        yield value
+
+
+def _without(secrets: Sequence[str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _without(secrets, each) for name, each in value.items()}
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, HIDDEN)
+    return value
+
+
+def is_within(key: str, settings: Iterable[str]) -> bool:
+    """Returns whether a dotted key is one of the settings, or an entry of one."""
+    return any(key == setting or key.startswith(f"{setting}.") for setting in settings)
 
 
 def redacted_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) -> list[str]:
-    """Of the keys that are no settings: the user's own, and Hydra's. A prompt stays as it was typed."""
+    """Returns the words of a command with their secrets masked. A prompt stays as it was typed."""
 
     def hidden(word: str) -> str:
         head, equals, value = word.partition("=")
-        if not equals or is_setting(head.lstrip("+~")):
-            return word
-        within = value.startswith("{") and any(map(is_secret_name, re.findall(r"(\w+)\s*:", value)))
-        return f"{head}={_HIDDEN if within else redacted_tree(value, head)}"
+        key = head.lstrip("+~")
+        if not equals or "://" in head:  # an operand, such as the URL of an endpoint
+            return redacted_tree(word) if "://" in word else word
+        if is_setting(key) and not is_within(key, _FREE_TEXT):
+            return f"{head}={_masked_setting(key, value)}"
+        if value.startswith(("{", "[")) and any(map(is_secret_name, re.findall(r"(\w+)\s*:", value))):
+            return f"{head}={HIDDEN}"
+        return f"{head}={redacted_tree(value, key)}"
 
     return list(map(hidden, words))

@@ -10,12 +10,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import pairwise
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pipeline.cli import commands, mistakes
 from pipeline.cli.terminal import Terminal, print_error, tracking_shown
 from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
+from pipeline.redaction import masked
 
 _SWEPT = ("plan", "convert", "build", "run", "evaluate")
 _TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export", "verify")
@@ -67,14 +68,22 @@ def dispatch(argv: Sequence[str]) -> int:
         with one_driver(), tracking_shown():
             return _run(argv)
     except Refused as refusal:
-        print_error(str(refusal))
+        print_error(masked(str(refusal)))
         if "--json" in argv:
             problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
-            print(json.dumps({"status": "refused", "problems": problems}, indent=2, default=str))
+            print(json.dumps({"status": "refused", "problems": _masked_texts(problems)}, indent=2, default=str))
         return commands.EXIT_CODES["refused"]
     except (Failed, OSError) as failure:
-        print_error(f"Failed: {failure}".replace("\n", "\n  "))
+        print_error(masked(f"Failed: {failure}").replace("\n", "\n  "))
         return commands.EXIT_CODES["failed"]
+
+
+def _masked_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked_texts(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked_texts(each) for each in value]
+    return masked(value) if isinstance(value, str) else value
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -10,6 +10,7 @@ from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import address_for
 from pipeline.launch.placement import even_share, in_all, place, with_replicas
+from pipeline.redaction import HIDDEN
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, Replica, SlurmJob
 from pipeline.spec.model import Layout
@@ -141,6 +142,9 @@ def _bad_sbatch(config: Config, cause: str, advice: str) -> Refused:
 def _more_options(config: Config) -> list[str]:
     """launch.sbatch, with each value joined to its option."""
     given = config.settings.launch.sbatch or ()
+    if HIDDEN in str(given):
+        cause = "holds a secret, which `ps`, the job's script and Slurm's accounting would show"
+        raise _bad_sbatch(config, cause, "Remove it, and export it in this shell, whose environment the job inherits")
     try:
         words = [word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)]
     except ValueError as error:
