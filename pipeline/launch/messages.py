@@ -7,6 +7,7 @@ rank died first. Rank 0 also has a channel for the work.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pipeline.errors import Failed
 from pipeline.spec.work import Request, Update
 
 CHANNEL = "channel"  # the first word on rank 0's second connection
@@ -57,4 +58,4 @@ class Cancel:
 class Progress:
     """With no answers, it only shows that the ranks are not stalled."""
 
-    answers: Sequence[tuple[int, Update]]
+    answers: Sequence[tuple[int, Update | Failed]]

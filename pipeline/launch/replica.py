@@ -33,7 +33,7 @@ class Held:
     def start_over(self) -> None:
         self.moved, self._at = True, (0, 0)
 
-    def news(self, update: Update) -> Update | Failed | None:
+    def news(self, update: Update | Failed) -> Update | Failed | None:
         """What the sink has not heard. A replica that takes over streams from the start, and must say the same."""
         if not isinstance(update, Partial | Generated):
             return update

@@ -15,7 +15,8 @@ from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.entries import Entry
 
 _ID = "pipeline.id"
-_STATUSES = {"ok": "FINISHED", "interrupted": "KILLED", "unfinished": "RUNNING"}  # any other is FAILED
+# Any other status is FAILED. The tag pipeline.status tells `unchecked` from `ok`.
+_STATUSES = {"ok": "FINISHED", "unchecked": "FINISHED", "interrupted": "KILLED", "unfinished": "RUNNING"}
 
 
 def send(delivery: Delivery, driver: Connection) -> str:

@@ -41,7 +41,7 @@ def sweep_entries(sweep: Comparison) -> list[Entry]:
     points = [_entry(row, sweep.label(row).strip(), []) for row in ended]
     if not points:
         return []
-    succeeded = any(row.status == "ok" for row in sweep.rows) and not sweep.none_qualifies
+    succeeded = any(row.failed_no_check for row in sweep.rows) and not sweep.none_qualifies
     tags = _common([point.tags for point in points]) | _about(sweep.path, shlex.join(sweep.command))
     if best := sweep.best:
         tags["pipeline.best"] = f"{best.name} {label(best.swept)}"

@@ -31,6 +31,7 @@ exec "${{PIPELINE:-pipeline}}" serve {paths} "$@"
 """
 _LEADER = """\
 cd "$here"
+export TRTLLM_NO_USAGE_STATS=1
 {key}{build}
 # One server for each rank of the engine. Any other number fails with "mpiSize == tp * pp".
 # A key goes on their command lines, where other users can read it unless /proc is mounted with hidepid=2.

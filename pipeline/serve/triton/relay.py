@@ -10,10 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.backends import Tensor, backend
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Refused, RequestFailed
 from pipeline.requests.messages import Unreadable, read_json
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.clients import ClientRequests
+from pipeline.serve.options import OWNER_FIELDS
 from pipeline.serve.service import Busy, Piece, Service
 from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import MIB, first_line, nearest
@@ -36,6 +37,7 @@ _SETTINGS = (
     Tensor("random_seed", "UINT64"),  # its name in older releases
     Tensor("ignore_eos", "BOOL"),
     Tensor("skip_special_tokens", "BOOL"),
+    *(Tensor(name, "STRING") for name in OWNER_FIELDS),
 )
 INPUTS = (
     Tensor("text_input", "STRING"),
@@ -166,6 +168,8 @@ class Relay:
             reply({"id": message["id"], "error": " ".join(refusal.problems), "code": "INVALID_ARG"})
         except Busy as busy:
             reply({"id": message["id"], "error": str(busy), "code": "UNAVAILABLE"})
+        except RequestFailed as failure:
+            reply({"id": message["id"], "error": str(failure), "code": "INTERNAL"})
         except Exception as error:  # the client must hear something, whatever went wrong
             if not isinstance(error, Failed):
                 traceback.print_exc()
