@@ -1,6 +1,7 @@
 """`pipeline cache list` and `pipeline cache prune`."""
 
 import math
+import os
 import re
 import sys
 import time
@@ -13,10 +14,12 @@ from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
 from pipeline.config.overrides import split
 from pipeline.errors import Refused
+from pipeline.planning.rebuilding import NeededEngines
+from pipeline.report.listing import list_runs
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
 from pipeline.store.cache import Damaged, inputs_of
 from pipeline.store.files import absolute, to_json
-from pipeline.store.pruning import Stored, prune, stored
+from pipeline.store.pruning import IN_USE, Stored, prune, stored
 from pipeline.text import count, short_path, size
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # no "m", which could be a month
@@ -38,8 +41,11 @@ def cache(call: Call) -> int:
     # `cache prune model=gpt2` must not look as if it spared the other models.
     if idle := [key for key, _ in map(split, call.overrides) if key not in ("cache_dir", "output_dir", "recipe")]:
         raise Refused(f"{idle[0]} picks nothing out of a cache. Only cache_dir and output_dir apply here.")
-    cache_dir = absolute(compose(call.overrides, call.flags.config_dirs).settings.cache_dir)
-    _list(call, cache_dir) if action == "list" else _prune(call, cache_dir)
+    settings = compose(call.overrides, call.flags.config_dirs).settings
+    if action == "list":
+        _list(call, absolute(settings.cache_dir))
+    else:
+        _prune(call, absolute(settings.cache_dir), absolute(settings.output_dir))
     return 0
 
 
@@ -54,20 +60,41 @@ def _list(call: Call, cache_dir: Path) -> None:
     terminal.lines(f"{short_path(cache_dir)} holds {_amount(artifacts)}.", "bold")
 
 
-def _prune(call: Call, cache_dir: Path) -> None:
+def _prune(call: Call, cache_dir: Path, output_dir: Path) -> None:
     flags = call.flags
     if flags.older_than is None and flags.max_size is None:
         raise Refused("`pipeline cache prune` needs a rule. Try --older-than 30d or --max-size 20GiB, with --dry-run.")
     age = _quantity("--older-than", flags.older_than, _AGES, "30d, 12h or 10min")
     max_size = _quantity("--max-size", flags.max_size, _SIZES, "20GiB or 500MB")
+    if not flags.dry_run:
+        _check_prunable(cache_dir)
+    needed = NeededEngines(row.path for row in list_runs(output_dir, {}))
+    due = prune(
+        cache_dir, unused_since=time.time() - age, max_size=max_size, dry_run=flags.dry_run, why_kept=needed.why_kept
+    )
     terminal, removed = call.terminal, []
-    for artifact, went in prune(cache_dir, unused_since=time.time() - age, max_size=max_size, dry_run=flags.dry_run):
-        _show(terminal, artifact, _age(artifact.last_used) if went else "kept: in use")
-        removed += [artifact] * went
+    for artifact, why_kept in due:
+        if why_kept is None:
+            _show(terminal, artifact, _age(artifact.last_used))
+            removed.append(artifact)
+        elif why_kept == IN_USE:
+            _show(terminal, artifact, "kept: in use")
+        else:
+            _show(terminal, artifact, "kept: needed")
+            terminal.lines(f"  {why_kept}. To free it, delete the records that use it.", "yellow")
     left = [artifact for artifact in stored(cache_dir) if artifact.path not in {gone.path for gone in removed}]
     verb = "Would remove" if flags.dry_run else "Removed"
     terminal.lines(f"{verb} {_amount(removed)}, leaving {_amount(left)} in {short_path(cache_dir)}.", "bold")
     call.print_json(to_json([_facts(artifact) for artifact in removed]))
+
+
+def _check_prunable(cache_dir: Path) -> None:
+    for folder in sorted({artifact.path.parent for artifact in stored(cache_dir)}):
+        if not os.access(folder, os.W_OK):
+            raise Refused(
+                f"{folder} cannot be written to, so nothing was removed. Prune it as its owner where it is mounted "
+                "read-write, or give another cache_dir."
+            )
 
 
 def _quantity(flag: str, typed: str | None, units: dict[str, int], examples: str) -> float:

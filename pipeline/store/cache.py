@@ -16,12 +16,12 @@ import msgspec
 from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Measured, Source
 from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of, file_digest, keyed
-from pipeline.store.files import is_full, to_json
+from pipeline.store.files import PRIVATE_FILE, is_full, to_json, write_atomically
 from pipeline.store.locks import lease_file, locked
 
 MANIFEST = "manifest.json"
 KINDS = ("checkpoint", "engine", "reference")
-ANY_KEY = "[0-9a-f]" * 16  # for a glob. The folder may hold the user's things too, and those are never touched
+ANY_KEY = "[0-9a-f]" * 16  # for a glob
 T = TypeVar("T")
 
 
@@ -73,6 +73,8 @@ def verify(folder: Path) -> Manifest:
         path = folder / name
         if not path.is_file():
             raise Damaged(f"{name} is missing")
+        if not os.access(path, os.R_OK):
+            raise Damaged(f"{name} belongs to another user")
         if path.stat().st_size != stamp.size or file_digest(path) != stamp.digest:
             raise Damaged(f"{name} has changed since it was written")
     return manifest
@@ -125,6 +127,9 @@ class Entry:
             try:
                 aside.mkdir(parents=True)
                 measured = make(aside)
+                if self.kind == "reference":  # logits give away the answers
+                    for file in aside.iterdir():
+                        file.chmod(PRIVATE_FILE)
                 seal(aside, self.kind, self.inputs, source, measured or ())
                 with suppress(FileNotFoundError):
                     self.path.rename(workshop / "damaged")
@@ -165,3 +170,22 @@ def artifacts_of(plan: Plan) -> list[Path]:
             kinds = {"checkpoint": each.engine.checkpoint, "engine": each.engine}
             found += [Entry(Path(plan.cache_dir), kind, spec).path for kind, spec in kinds.items()]
     return list(dict.fromkeys(found))
+
+
+def note_use(plan: Plan, record: Path) -> None:
+    """Tells `cache prune` where a record of the Plan's engines is, since several output folders may share a cache."""
+    place = os.fsencode(record.absolute())
+    for artifact in artifacts_of(plan):
+        if artifact.parent.name == "engines":
+            with suppress(OSError):  # a read-only cache is not pruned
+                uses_folder(artifact).mkdir(parents=True, exist_ok=True)
+                write_atomically(uses_folder(artifact) / digest_of(place), place, shared=True)
+
+
+def records_that_used(engine: Path) -> list[Path]:
+    """Returns the records that `note_use` was told of. Some may have been deleted since."""
+    return [Path(os.fsdecode(note.read_bytes())) for note in uses_folder(engine).glob(ANY_KEY)]
+
+
+def uses_folder(engine: Path) -> Path:
+    return lease_file(engine).with_suffix(".records")

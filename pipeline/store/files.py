@@ -15,13 +15,18 @@ from pipeline.text import MIB
 
 ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
 RUNTIME_CACHE = ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
+def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on the disk.
+
+    Only its owner can read it, since records and reports hold prompts. A `shared` one follows the umask.
+    """
     aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.aside")
     try:
+        aside.touch(0o666 if shared else PRIVATE_FILE)
         with aside.open("wb") as file:
             yield file
             file.flush()
@@ -34,8 +39,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             aside.unlink()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with replacing(path) as file:
+def write_atomically(path: Path, data: bytes, *, shared: bool = False) -> None:
+    with replacing(path, shared=shared) as file:
         file.write(data)
 
 

@@ -49,6 +49,9 @@ def claimed(artifact: Path) -> Iterator[bool]:
     """Whether nothing has a lease on the folder. If so, nothing gets one until the block ends."""
     file = lease_file(artifact)
     known = file.exists()
+    if not known and not os.access(artifact.parent.parent, os.W_OK):  # a read-only cache, where nobody can take one
+        yield True
+        return
     with _opened(file) as descriptor:
         if not known:
             with suppress(OSError):  # looking is not using

@@ -2,18 +2,21 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
-from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest
+from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest, uses_folder
 from pipeline.store.files import folder_size
 from pipeline.store.locks import claimed, last_leased
 
 # Files beside the artifacts: the logs of builds that failed, and TensorRT's kernel timings.
-_FILES = {"log": f"*{ANY_KEY}*.log", "timing": ANY_KEY}
+_FILES = ("log", "timing")
+_KEY = "[0-9a-f]{16}"
+_LOG = rf"({_KEY}-rank\d+|trtllm-build-{_KEY})\.log"
+IN_USE = "in use"
 
 
 class Stored(Frozen, frozen=True):
@@ -26,18 +29,32 @@ class Stored(Frozen, frozen=True):
 
 
 def stored(cache_dir: Path) -> list[Stored]:
-    """The least recently used first."""
+    """Returns what we wrote in the cache, the least recently used first."""
     found = []
-    for kind, pattern in (dict.fromkeys(KINDS, ANY_KEY) | _FILES).items():
-        for path in (cache_dir / f"{kind}s").glob(pattern):
-            if path.is_dir() == (kind in KINDS) and not path.is_symlink():
+    for kind in (*KINDS, *_FILES):
+        for path in (cache_dir / f"{kind}s").glob(f"*{ANY_KEY}*"):
+            if _is_ours(kind, path):
                 with suppress(FileNotFoundError):  # pruned meanwhile
                     found.append(_describe(kind, path))
     return sorted(found, key=lambda artifact: artifact.last_used)
 
 
-def prune(cache_dir: Path, *, unused_since: float, max_size: float, dry_run: bool) -> Iterator[tuple[Stored, bool]]:
-    """Each artifact that is due to go, and whether it went. One that is in use stays."""
+def _is_ours(kind: str, path: Path) -> bool:
+    """The folder may hold the user's files too, so a name is no proof. Our manifest is, and so is our lease."""
+    if not re.fullmatch(_LOG if kind == "log" else _KEY, path.name):
+        return False
+    if path.is_symlink() or path.is_dir() != (kind in KINDS):
+        return False
+    with suppress(Damaged):
+        if read_manifest(path).key == path.name:
+            return True
+    return last_leased(_leased_as(kind, path)) > 0
+
+
+def prune(
+    cache_dir: Path, *, unused_since: float, max_size: float, dry_run: bool, why_kept: Callable[[Path], str | None]
+) -> Iterator[tuple[Stored, str | None]]:
+    """Yields each artifact that is due to go, with the reason if it stays. `why_kept` is asked about each engine."""
     if not dry_run:
         clear_leftovers(cache_dir)
     artifacts = stored(cache_dir)
@@ -45,13 +62,26 @@ def prune(cache_dir: Path, *, unused_since: float, max_size: float, dry_run: boo
     for artifact in artifacts:
         if total <= max_size and artifact.last_used >= unused_since:
             return
-        with claimed(_leased_as(artifact.kind, path := artifact.path)) as free, suppress(FileNotFoundError):
-            if free and not dry_run:
-                # The manifest first, so that half of an artifact is never reused.
-                (path / MANIFEST if artifact.kind in KINDS else path).unlink(missing_ok=True)
-                shutil.rmtree(path)
-        total -= artifact.size * free
-        yield artifact, free
+        with claimed(_leased_as(artifact.kind, artifact.path)) as free:
+            reason = None if free else IN_USE
+            if free and artifact.kind == "engine":
+                reason = why_kept(artifact.path)
+            if not reason and not dry_run:
+                _remove(artifact)
+        if not reason:
+            total -= artifact.size
+        yield artifact, reason
+
+
+def _remove(artifact: Stored) -> None:
+    if artifact.kind in _FILES:
+        artifact.path.unlink(missing_ok=True)
+        return
+    # The manifest first, so that half of an artifact is never reused.
+    (artifact.path / MANIFEST).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(artifact.path)
+    shutil.rmtree(uses_folder(artifact.path), ignore_errors=True)
 
 
 def _leased_as(kind: str, path: Path) -> Path:

@@ -16,7 +16,16 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.plan import PLAN_VERSION, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
 from pipeline.spec.work import Asked, Prompt, PromptRow, asked
-from pipeline.store.files import ASIDE, read_versioned, replacing, to_json, write_atomically
+from pipeline.store.cache import note_use
+from pipeline.store.files import (
+    ASIDE,
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    read_versioned,
+    replacing,
+    to_json,
+    write_atomically,
+)
 from pipeline.store.locks import locked
 from pipeline.text import unique_name
 
@@ -41,7 +50,7 @@ class Recording:
     def __enter__(self) -> Self:
         with suppress(FileNotFoundError):
             self._finished.replace(self._partial)
-        self._partial.touch()
+        self._partial.touch(PRIVATE_FILE)
         with self._partial.open("r+b") as file:
             end = 0
             for line in file:
@@ -93,8 +102,9 @@ def new_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
             f"{folder} is not an empty folder, and a record never overwrites anything. Name a new one in "
             f"hydra.{kind.removesuffix('s')}.dir, perhaps with ${{now:%Y-%m-%d_%H-%M-%S}} in it, or resume that one."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    if folder.parent != usual.parent and not output_dir.is_relative_to(folder):
+    holds_the_cache = output_dir.is_relative_to(folder)
+    folder.mkdir(0o777 if holds_the_cache else PRIVATE_FOLDER, parents=True, exist_ok=True)
+    if folder.parent != usual.parent and not holds_the_cache:
         with suppress(OSError):
             usual.parent.mkdir(parents=True, exist_ok=True)
             usual.symlink_to(folder)
@@ -145,7 +155,7 @@ class RunFolder:
         def refuse(holder: str) -> None:
             raise Busy(f"{self.path} is still running, in {holder}. Let it finish, or stop it first.")
 
-        self.logs.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with locked(self.logs / ".lock", refuse):
             yield
 
@@ -156,7 +166,7 @@ class RunFolder:
 
     def start(self, plan: Plan, config_yaml: str) -> None:
         """Of an earlier attempt, the generations and the logs stay."""
-        self.logs.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         for leftover in [*self.path.glob(ASIDE), self.result_file]:
             leftover.unlink(missing_ok=True)
         for scratch in self.path.glob(
@@ -165,6 +175,7 @@ class RunFolder:
             shutil.rmtree(scratch, ignore_errors=True)
         write_atomically(self.path / "config.yaml", config_yaml.encode())
         write_atomically(self.path / "plan.json", plan_json(plan))
+        note_use(plan, self.path)
 
     def check_continues(self, plan: Plan) -> None:
         """Refuses to put the rows of two different engines in one file."""

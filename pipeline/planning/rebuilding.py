@@ -1,0 +1,76 @@
+"""Whether a record's engine can be built again from the model's files as they are today."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from pipeline.config import settings_of
+from pipeline.config.schema import ModelSettings
+from pipeline.errors import Refused
+from pipeline.models.resolve import resolve_model
+from pipeline.spec.artifacts import UNAVAILABLE
+from pipeline.spec.plan import Findings, Plan
+from pipeline.store.cache import records_that_used
+from pipeline.store.digests import digest_of
+from pipeline.store.records import RunFolder
+
+
+def rebuild_obstacle(plan: Plan, *, draft: bool = False) -> str | None:
+    """Returns why a new build would not give the Plan's engine, or its draft. None means that it would."""
+    built = plan.builds[-1] if draft else plan
+    source, engine = built.source, built.engine
+    settings = settings_of(plan).model
+    if draft and source != plan.source:
+        settings = ModelSettings(source.name, source.revision, adapter=source.adapter)
+    try:
+        model = resolve_model(settings, Findings())
+    except (Refused, OSError):
+        model = None
+    if model is None or model.weights == UNAVAILABLE:
+        return f"the model cannot be read from {source.name}"
+    same = {
+        "weights": model.weights == engine.checkpoint.weights,
+        "adapter": model.adapter == engine.checkpoint.adapter,
+        "config": model.spec == engine.model,
+        # A draft takes these two from the engine that it guesses for.
+        "tokenizer": draft or not engine.tokenizer or digest_of(model.tokenizer_files) == engine.tokenizer,
+        "end tokens": draft or set(engine.end_token_ids) <= set(model.end_token_ids),
+    }
+    if changed := [name for name, is_same in same.items() if not is_same]:
+        return f"the {' and '.join(changed)} of {source.name} changed since it was built"
+    return None
+
+
+class NeededEngines:
+    """Finds the cached engines that are the only copy of a record's model."""
+
+    def __init__(self, records: Iterable[Path]) -> None:
+        """`records` adds to those that the cache has noted, which leave out moved and older records."""
+        self._records: dict[str, list[Path]] = defaultdict(list)  # by the engine's key
+        for record in records:
+            with suppress(OSError, msgspec.DecodeError):
+                for built in RunFolder(record).read_plan().builds:
+                    self._records[str(built.stages["build"].key)].append(record)
+
+    def why_kept(self, engine: Path) -> str | None:
+        """Returns why the engine must stay in the cache, or None if it may be removed."""
+        reason = None
+        for record in dict.fromkeys([*self._records[engine.name], *records_that_used(engine)]):
+            try:
+                plan = RunFolder(record).read_plan()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (OSError, msgspec.DecodeError):  # another user's, or a later release's
+                reason = f"{record} may need it, and cannot be read"
+                continue
+            keys = [built.stages["build"].key for built in plan.builds]
+            if engine.name not in keys:
+                continue
+            obstacle = rebuild_obstacle(plan, draft=engine.name != keys[0])
+            if obstacle is None:
+                return None
+            reason = f"{record} needs it, and {obstacle}"
+        return reason
