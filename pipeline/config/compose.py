@@ -20,7 +20,7 @@ from pipeline.config.locations import PACKAGED
 from pipeline.config.recipes import locate
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, Problems, Refused, set_in
-from pipeline.redaction import is_secret_name, redacted_tree
+from pipeline.redaction import is_secret_name, masked_settings, redacted_tree
 from pipeline.text import short_path
 
 __all__ = ["Base", "compose", "drafted", "dumped", "scope_of", "to_tree", "to_yaml"]
@@ -54,12 +54,13 @@ def compose(
         with problems.gather():
             resolved[json_schema.KEY] = json_schema.read_schema(schema, set_in(_where(layers[json_schema.KEY])))
     problems.check()
+    own = {key: values[key] for key in draft.stack.foreign() if key != "hydra"}
     return Config(
-        msgspec.convert(nest(resolved), Settings),
+        msgspec.convert(nest(masked_settings(resolved, own)), Settings),
         dict(_origins(draft)),
         lambda more: compose([*arguments, *more], config_dirs, base, invocation=draft.invocation, point=point),
         arguments,
-        {key: values[key] for key in draft.stack.foreign() if key != "hydra"},
+        own,
         job,
         [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
         shared=draft.invocation.shared,

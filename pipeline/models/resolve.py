@@ -10,7 +10,7 @@ from pipeline.config.schema import ModelSettings
 from pipeline.errors import Refused
 from pipeline.models import families
 from pipeline.models import tokenizer as tokenizers
-from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
+from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, FittedAdapter, open_adapter
 from pipeline.models.end_tokens import end_tokens
 from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
@@ -18,7 +18,6 @@ from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
 from pipeline.models.outline import outline
 from pipeline.models.packed.config import Declared, declared, packing_of
-from pipeline.models.parts import EMBEDDING, tensor_sources
 from pipeline.models.published import PublishedWeights
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
@@ -44,6 +43,7 @@ class Model:
     generation_config: dict[str, Any] = field(default_factory=dict)  # the fields of that file that change an answer
     scheme: Declared | None = None  # where it was published already quantized,
     packing: Packing | None = None  # and in a way that the converter knows
+    fp8_kv_cache: bool = False  # its quantization config asks for one
     outlined: str | None = (
         None  # its architecture, where the converter cannot describe it and `spec` is only an outline
     )
@@ -60,13 +60,18 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
     where = f"config.json of {folder.name}" if folder else "model.shape"
     raw = folder.json("config.json") if folder else dict(settings.shape or {})
     scheme = declared(Fields(raw, where), folder)
+    fp8_kv_cache = bool(scheme and scheme.fp8_kv_cache)
+    # A backend that reads the folder itself must still be asked whether it knows compressed-tensors' config.
+    if scheme and scheme.has_float_weights and (converted or scheme.method == "modelopt"):
+        scheme = None
     raw.pop("quantization_config", None)  # `scheme` stands for it
     fields = Fields(raw, where, folder)
     spec, unknown = _describe(fields, settings.variant, converted=converted)
     packing = None if unknown else _packing(scheme, spec, adapter, converted=converted)
     findings.notes += fields.notes
     if adapter and not unknown:
-        spec = _with_saved_embeddings(spec, adapter)
+        spec = replace(spec, vocab_size=adapter.vocab_size(spec))
+        FittedAdapter(adapter, spec, folder.name if folder else settings.source)  # refuses a misfit before any download
 
     weights = RANDOM_WEIGHTS if random else UNAVAILABLE
     if random:
@@ -96,6 +101,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         generation_config={} if random else effective_fields(configs[1]),
         scheme=scheme,
         packing=packing,
+        fp8_kv_cache=fp8_kv_cache,
         outlined=unknown,
     )
 
@@ -204,12 +210,6 @@ def _base_of(adapter: Adapter) -> Folder:
         return open_folder(base, adapter.config.get("revision", str, None), "base_model_name_or_path")
     except Refused as error:
         raise Refused(f"{adapter.folder.name} is a LoRA adapter for {base}. {error.problems[0]} {fix}") from None
-
-
-def _with_saved_embeddings(spec: ModelSpec, adapter: Adapter) -> ModelSpec:
-    """An adapter that added tokens saves the longer embedding whole."""
-    saved = adapter.saved(tensor_sources(spec, families.FAMILIES[spec.family].naming(spec))[EMBEDDING].name)
-    return replace(spec, vocab_size=saved.shape[0]) if saved else spec
 
 
 def _checked_weights(folder: Folder, spec: ModelSpec, adapter: Adapter | None, packing: Packing | None) -> str:

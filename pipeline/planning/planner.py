@@ -36,6 +36,7 @@ from pipeline.planning.speculation import (
     plan_drafting,
     reuses_prefixes,
 )
+from pipeline.redaction import HIDDEN
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
@@ -136,7 +137,11 @@ def _decide(
         settings = config.settings
     findings.notes += [*setting_notes(config, model), *_unread_settings(config, chosen)]
     if settings.track.name == "none":
-        findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment")
+        findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment", "track.answers")
+    if "options" in chosen.reads and HIDDEN in str(settings.backend.options):
+        cause = "holds a secret, which would be stored in the record and the engine"
+        advice = "Remove it, and export it in the environment, which the ranks inherit"
+        findings.add(config.problem("backend.options", cause, advice=advice))
 
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)
     needed = max(longest + settings.generation.max_new_tokens, sequence_needed(settings))

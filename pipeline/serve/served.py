@@ -15,6 +15,7 @@ from pipeline.config.keys import DEFAULTS
 from pipeline.config.plugins import idle_hooks
 from pipeline.errors import Problem, Refused, cite
 from pipeline.planning.planner import make_plan
+from pipeline.planning.rebuilding import rebuild_obstacle
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Result
@@ -94,6 +95,12 @@ def _check_gate(run: str, result: Result, config: Config) -> tuple[str, ...]:
     raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))
 
 
+def _how_to_rebuild(run: str, plan: Plan, *, draft: bool = False) -> str:
+    if obstacle := rebuild_obstacle(plan, draft=draft):
+        return f"It cannot be built again: {obstacle}. Restore those files, or evaluate the new model in a new run"
+    return f"`pipeline replay {run}` builds it again"
+
+
 def find_served(
     run: str | None, overrides: Sequence[str], config_dirs: Sequence[str], command: Sequence[str]
 ) -> Served:
@@ -113,9 +120,8 @@ def find_served(
         if not engine:
             raise Refused(f"The run {run} made no engine. Give one that got as far as the build.")
         if not Path(engine).is_dir():
-            raise Refused(
-                f"The engine of the run {run} is gone from {engine}. `pipeline replay {run}` builds it again."
-            )
+            advice = _how_to_rebuild(run, RunFolder(folder).read_plan())
+            raise Refused(f"The engine of the run {run} is gone from {engine}. {advice}.")
     notes += _check_gate(run, result, config)
     # Without a manifest, only the settings can say which model it is.
     described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
@@ -131,7 +137,7 @@ def find_served(
         draft = str(plan.draft.stages["build"].path)
         if not Path(draft).is_dir():
             cause = f"The draft of the run {run} is gone from {draft}"
-            raise Refused(Problem(cause, [{"speculate": "off"}], f"`pipeline replay {run}` builds it again"))
+            raise Refused(Problem(cause, [{"speculate": "off"}], _how_to_rebuild(run, plan, draft=True)))
         config = composed({key: DEFAULTS[key] for key in DRAFT_MAKINGS} | {DRAFT: draft})
     if LENGTH in request.stated and not config.stated(LENGTH):
         notes += (

@@ -20,7 +20,7 @@ from pipeline.serve.served import Served
 from pipeline.serve.service import Service
 from pipeline.serve.triton.front import TritonFront
 from pipeline.serve.triton.install import find_server
-from pipeline.serve.triton.process import KEY_WARNING, find_mpirun, leader_command
+from pipeline.serve.triton.process import find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
@@ -30,7 +30,7 @@ from pipeline.store.files import absolute
 
 # Settings that only one of the servers reads.
 _ONLY_FOR = {
-    "openai": ("serve.model_name", "serve.client_timeout_s", "serve.allowed_hosts"),
+    "openai": ("serve.model_name", "serve.client_timeout_s"),
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
 _POLL_S = 0.1
@@ -67,6 +67,9 @@ def serve(served: Served, observer: ServerObserver) -> None:
         tritonserver = _find_triton(served.config, plan) if settings.name == "triton" else None
     if settings.name == "openai" and not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         problems.add("serve=openai needs the serve extra. Install it with `pip install '.[serve]'` in the project.")
+    if settings.name == "triton" and key and not find_spec("grpc"):
+        install = "Install it with `pip install '.[triton]'` in the project"
+        problems.add(f"serve=triton needs the triton extra to check an API key. {install}.")
     with ExitStack() as held:
         with problems.gather():
             ports = held.enter_context(closing(Ports(settings, key)))
@@ -76,8 +79,6 @@ def serve(served: Served, observer: ServerObserver) -> None:
             words = leader_command(tritonserver, ["..."], plan.world_size, "")
             outline = tuple(word for word in words if not word.startswith("--backend-config"))
             plan = replace(plan, launch=replace(plan.launch, command=outline))
-        if tritonserver and key:
-            plan = replace(plan, notes=(*plan.notes, KEY_WARNING))
         journal = served.journal(plan, observer)
         held.enter_context(journal.folder.claimed())
         if tritonserver and leader_backend(plan):

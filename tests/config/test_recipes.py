@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pipeline.config.locations import Locations
 from tests import tiny
@@ -66,3 +67,18 @@ def test_recipes_for_the_default_model(llama, recipe):
     outcome = command(recipe, llama.override, "evaluate=speed")
     assert all(row["token_ids"] for row in outcome.rows)
     assert outcome.result["notes"] == []
+
+
+def test_a_recipe_with_too_many_values_is_refused_before_its_nodes_are_built(refusal, monkeypatch, tmp_path):
+    recipe = tmp_path / "large.yaml"
+    recipe.write_text("vars:\n" + "".join(f"  k{number}: 1\n" for number in range(900_000)))
+    compose = yaml.compose
+
+    def small_only(text, **how):
+        assert len(text) < 100_000
+        return compose(text, **how)
+
+    monkeypatch.setattr(yaml, "compose", small_only)
+    said = refusal("plan", f"recipe={recipe}")
+    assert "100,000 values" in said
+    assert "alias" not in said.replace(str(recipe), "")

@@ -94,6 +94,15 @@ def test_a_request_that_opts_out_neither_takes_nor_leaves_a_prefix():
     assert [engine.answer(request).cached_tokens for request in asked] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("tile", [None, 4, 256])
+def test_an_anonymous_prompt_takes_only_whole_blocks_whatever_the_engines_tiles(tile):
+    for prompt_len in range(2, 300):
+        for shared in range(prompt_len):
+            taken = Reuse(256, tile).taken(shared, prompt_len, block=32)
+            assert 0 <= taken <= shared
+            assert taken % 32 == 0
+
+
 def ids_of(length, seed=0):
     return np.random.default_rng(seed).integers(4, VOCAB, length).tolist()
 

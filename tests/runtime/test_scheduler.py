@@ -178,3 +178,10 @@ def test_logits_leave_the_device_only_while_some_request_needs_them():
     engine.scheduler.submit(1, plain([2], 2, logprobs=0))
     engine.drain()
     assert [step.greedy for step in engine.steps] == [True, False, False, True, True]
+
+
+def test_waiting_requests_start_by_priority_and_then_by_arrival():
+    engine = Engine(MODEL)
+    for ticket, priority in enumerate([1, 0, -1, 0]):
+        engine.scheduler.submit(ticket, plain([1, 2], 2, priority=priority))
+    assert [ticket for ticket, _ in engine.drain()] == [2, 1, 3, 0]

@@ -75,17 +75,20 @@ def test_right_guesses_save_steps_and_are_counted():
 class Machine:
     """A target whose step takes 1 and `per_token` more for each token, and a draft whose step takes `draft`."""
 
-    def __init__(self, rule, mode, agreement=0.0, draft=0.2, per_token=0.02, batch=1, shares_cache=True):
+    def __init__(self, rule, mode, agreement=0.0, draft=0.2, per_token=0.02, batch=1, shares_cache=True, reuse=None):
         self.now, self._rule, self._agreement, self._draft, self._per_token = 0.0, rule, agreement, draft, per_token
         limits, clock = Limits(batch, 4000, 4096, 1), lambda: self.now
         model = SimpleNamespace(vocab_size=VOCAB)
         engine = SimpleNamespace(rope_switch=None, limits=limits, end_token_ids=(), model=model)
         drafter = Drafter(self._forward, engine, VOCAB, 256, 0, shares_cache, clock) if mode == "draft" else None
         speculator = None if mode == "off" else Speculator(11, drafter, clock)
-        self._scheduler = Scheduler(self._forward, engine, None, 256, 0, None, speculator)
+        self._scheduler = Scheduler(self._forward, engine, None, 256, 0, reuse, speculator)
+        self.draft_starts = []
 
     def _forward(self, step):
         count = np.size(step.tokens)
+        if step.draft:
+            self.draft_starts += step.past
         self.now += (self._draft if step.draft else 1) * (1 + self._per_token * (count - 1))
         positions = np.add.outer(step.past, np.arange(len(step.tokens[0])))[:, -step.picked :] + 1
         logits = np.array([[self._logits(at, step.draft) for at in row] for row in positions])
@@ -97,9 +100,9 @@ class Machine:
         logits[(self._rule(at) + np.arange(4) + 7 * errs) % VOCAB] = [1, 0, 0, 0]
         return logits
 
-    def seconds(self, prompts=1, length=20, new=400, **how):
+    def seconds(self, prompts=1, length=20, new=400, owner="one", **how):
         for ticket in range(prompts):
-            request = GenerateRequest(tuple(map(self._rule, range(length))), Generation(new, **how))
+            request = GenerateRequest(tuple(map(self._rule, range(length))), Generation(new, **how), cache_owner=owner)
             self._scheduler.submit(ticket, request)
         while self._scheduler.busy:
             self._scheduler.step()
@@ -149,3 +152,12 @@ def test_a_good_draft_comes_near_the_best_fixed_number_of_guesses(how):
 )
 def test_guessing_that_cannot_pay_costs_little(rule, mode, machine, work):
     assert gain(rule, mode, machine, **work) > 0.96
+
+
+@pytest.mark.parametrize(("owner", "reads_the_prompt"), [("one", False), ("another", True)])
+def test_a_draft_reuses_a_prompt_only_for_its_owner(owner, reads_the_prompt):
+    machine = Machine(fresh, "draft", agreement=0.9, shares_cache=False, reuse=Reuse(256))
+    machine.seconds(length=100, owner="one")
+    machine.draft_starts.clear()
+    machine.seconds(length=100, owner=owner)
+    assert (min(machine.draft_starts) == 0) == reads_the_prompt

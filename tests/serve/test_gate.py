@@ -1,0 +1,46 @@
+"""Only a run that passed is served or exported, and it is served under its own name."""
+
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests import servers, tiny
+
+QUICK = ("evaluate.speed=false", "generation.max_new_tokens=8")
+
+
+@pytest.mark.parametrize(
+    ("status", "settings", "code", "reason"),
+    [
+        ("below_threshold", ["dtype=int4", "evaluate.max_kl=0"], 3, "kl"),
+        ("unchecked", ["model.weights=random", "evaluate.speed=true", "evaluate.repeats=1"], 0, "random"),
+    ],
+)
+def test_a_run_that_did_not_pass_is_refused_unless_the_gate_is_skipped(cli, llama, status, settings, code, reason):
+    assert cli(llama.override, *QUICK, *settings, code=code).result["status"] == status
+    for command in ("serve", "export"):
+        said = cli(command, "outputs/latest", "serve.export_dir=made", code=2).err
+        assert all(part in said for part in (status, reason, "serve.skip_gate=true"))
+    assert not Path("made").exists()
+    cli("export", "outputs/latest", "serve.export_dir=made", "serve.skip_gate=true")
+    assert Path("made/launch.sh").exists()
+
+
+@pytest.mark.parametrize("status", ["failed", "interrupted"])
+def test_a_run_that_never_reached_its_checks_is_refused(cli, llama, status):
+    cli("run", llama.override, *QUICK)
+    tiny.edit_json(Path("outputs/latest/result.json"), status=status)
+    assert status in cli("export", "outputs/latest", code=2).err
+
+
+@pytest.mark.long
+def test_a_fine_tune_is_served_under_its_adapters_name(llama):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(llama.path)
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained("support")
+    with servers.serving(llama.override, "model.adapter=support") as server:
+        (card,) = requests.get(f"{server.root}/v1/models", timeout=60).json()["data"]
+    assert card["id"] == f"{llama.path.name}+support"
