@@ -17,6 +17,7 @@ class Parity(Frozen, frozen=True):
     max_rounded_kl: float | None  # from a reference whose weights are quantized alike; None does not ask it
     reference_dtype: Dtype
     reference_memory: int
+    reference_by_layer: bool = False  # it loads one layer at a time, since the whole model does not fit
 
 
 class Perplexity(Frozen, frozen=True):

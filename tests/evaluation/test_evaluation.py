@@ -144,6 +144,7 @@ def test_without_torch_the_check_is_skipped_or_refused_but_never_passed(cli, ref
     outcome = cli(llama.override, "generation.max_new_tokens=2")
     assert "pip install torch" in outcome.out
     assert (outcome.result["checks"], list(outcome.result["skipped_checks"])) == ([], ["parity"])
+    assert outcome.result["status"] == "unchecked"
     assert "top1_agreement" not in outcome.result["metrics"]
     assert "pip install torch" in refusal(llama.override, "evaluate=accuracy")
     assert "pip install torch" in refusal(llama.override, "evaluate.max_kl=0.1")

@@ -1,5 +1,6 @@
 """The reference: transformers, in a process of its own, with its outputs cached."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
@@ -19,8 +21,10 @@ from pipeline.store.cache import Entry
 from pipeline.store.digests import digest_of
 from pipeline.store.locks import leased
 from pipeline.system.processes import Call
+from pipeline.text import MIB
 
 _FILE = "output.npy"
+HIDDEN_STATE_BYTES = 512 * MIB  # the most that is kept between two layers, when they are loaded one at a time
 
 
 class Window(NamedTuple):
@@ -55,6 +59,8 @@ class ReferenceRequest(Frozen, frozen=True):
     dtype: Dtype
     questions: dict[str, Question]  # by the file to write
     engine: EngineSpec | None = None  # for rounded questions
+    layers: int = 0  # how many there are, if they are to be loaded one at a time
+    held_tokens: int = 0  # the most tokens whose hidden states are then kept between two layers
 
 
 @contextmanager
@@ -81,19 +87,26 @@ def ask_reference(
     entries = [Entry(Path(plan.cache_dir), "reference", inputs) for inputs in keyed]
     with leased(entry.path for entry in entries):
         missing = {entry.key: (entry, asked) for entry, asked in zip(entries, questions, strict=True) if entry.damage()}
+        outputs = {entry.key: entry.path / _FILE for entry in entries}
         if missing:
             say(f"running transformers in {dtype}")
             files = [folder.fetch(name).name for name in weight_files(folder)]
             wanted = {str(scratch / f"{key}.npy"): asked for key, (_, asked) in missing.items()}
             adapter_dir = str(adapter.folder.path) if adapter else None
             request = ReferenceRequest(str(folder.path), files, adapter_dir, spec.model.variant, dtype, wanted, engine)
+            if parity.reference_by_layer:
+                held_tokens = HIDDEN_STATE_BYTES // (4 * spec.model.hidden_size)
+                request = replace(request, layers=spec.model.num_layers, held_tokens=held_tokens)
             with Call(f"{__name__}.answers:answer", request, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as call:
                 call.recv()
             for key, (entry, _) in missing.items():
-                entry.ensure(partial(_move_in, scratch / f"{key}.npy"), plan.source, say)
-        yield [entry.path / _FILE for entry in entries]
+                outputs[key] = scratch / f"{key}.npy"
+                try:
+                    entry.ensure(partial(_copy_in, outputs[key]), plan.source, say)
+                except OSError as error:  # a read-only cache, or another user's entry
+                    say(f"not caching the reference's output: {error.strerror}")
+        yield [outputs[entry.key] for entry in entries]
 
 
-def _move_in(file: Path, folder: Path) -> None:
-    (folder / _FILE).write_bytes(file.read_bytes())  # the cache may be on another file system
-    file.unlink()
+def _copy_in(file: Path, folder: Path) -> None:
+    shutil.copyfile(file, folder / _FILE)

@@ -1,9 +1,10 @@
 """In the reference's own process: answers each question, into its file."""
 
 import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.backends import backend
 from pipeline.evaluation.reference import Question, ReferenceRequest, Window
+from pipeline.evaluation.reference.layers import layer_models
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.models.sharding import scaled_span, shards
 from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array
 from pipeline.spec.model import Layout
 from pipeline.system.host import host_cores
 
@@ -23,37 +26,92 @@ _ENDS_WITH_VALUES = ("v_proj", "c_attn", "query_key_value")
 _LEFT_AS_THEY_ARE = re.compile(r".*(vision_tower|multi_modal_projector).*|.*\.(gate|router)")
 
 
+class _Reading(NamedTuple):
+    """One window of a question, which takes one forward pass."""
+
+    file: str
+    question: Question
+    window: Window
+
+    def token_ids(self, begin: int, end: int) -> Any:
+        return torch.tensor(np.frombuffer(self.question.token_ids, np.int32)[begin:end], dtype=torch.int64)
+
+    @property
+    def input_ids(self) -> Any:
+        return self.token_ids(self.window.begin, self.window.end - 1)[None]
+
+
 def answer(request: ReferenceRequest, _: object) -> None:
+    # Rounding changes the weights in place, so the questions that need it come last.
+    questions = sorted(request.questions.items(), key=lambda item: item[1].rounded)
+    readings = [_Reading(file, question, window) for file, question in questions for window in question.windows]
+    outputs = _by_layer(request, readings) if request.layers else _at_once(request, readings)
+    for file, question in questions:
+        np.save(file, np.concatenate([next(outputs) for _ in question.windows]))
+
+
+def _at_once(request: ReferenceRequest, readings: Sequence[_Reading]) -> Iterator[Array]:
     model = load_reference(request)
-    _save(model, {file: question for file, question in request.questions.items() if not question.rounded})
-    rounded = {file: question for file, question in request.questions.items() if question.rounded}
-    if rounded and request.engine and request.engine.quantization:
-        round_weights(model, request.engine, request.engine.quantization)
-        _save(model, rounded)
+    for reading in _with_rounding(model, request, readings, round_head=True):
+        yield _output(model, reading)
 
 
-def _save(model: Any, questions: dict[str, Question]) -> None:
-    with torch.inference_mode():
-        for file, question in questions.items():
-            ids = torch.tensor(np.frombuffer(question.token_ids, np.int32), dtype=torch.int64)
-            if question.keep_logits:
-                np.save(file, np.concatenate([_logits(model, ids, w).float().numpy() for w in question.windows]))
-            else:
-                np.save(file, np.array([_logprob(model, ids, window) for window in question.windows]))
+def _by_layer(request: ReferenceRequest, readings: Sequence[_Reading]) -> Iterator[Array]:
+    """Yields what `_at_once` does. Every layer is loaded once for each batch of readings."""
+    for batch in _batches(readings, request.held_tokens):
+        hidden_states: list[Any] = [None] * len(batch)
+        for layer in layer_models(request):
+            for place, reading in enumerate(_with_rounding(layer.model, request, batch, round_head=layer.is_last)):
+                if layer.is_last:
+                    with layer.reading(hidden_states[place]):
+                        output = _output(layer.model, reading)
+                    yield output
+                else:
+                    with torch.inference_mode():
+                        hidden_states[place] = layer.hidden_states(reading.input_ids, hidden_states[place])
 
 
-def _logits(model: Any, ids: Any, window: Window) -> Any:
+def _batches(readings: Sequence[_Reading], most_tokens: int) -> Iterator[list[_Reading]]:
+    batch: list[_Reading] = []
+    tokens = 0
+    for reading in readings:
+        length = reading.window.end - reading.window.begin
+        if batch and tokens + length > most_tokens:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(reading)
+        tokens += length
+    yield batch
+
+
+def _with_rounding(
+    model: Any, request: ReferenceRequest, readings: Sequence[_Reading], *, round_head: bool
+) -> Iterator[_Reading]:
+    """Yields the readings, and rounds the model's weights before the first that asks for that."""
+    is_rounded = False
+    for reading in readings:
+        if reading.question.rounded and not is_rounded:
+            assert request.engine, "a rounded question comes with its engine"
+            assert request.engine.quantization, "and that is quantized"
+            round_weights(model, request.engine, request.engine.quantization, round_head=round_head)
+            is_rounded = True
+        yield reading
+
+
+def _output(model: Any, reading: _Reading) -> Array:
+    """Returns the logits of the window's scored tokens, or else their total log probability."""
+    window = reading.window
     kept = window.end - window.first
-    output = model(input_ids=ids[None, window.begin : window.end - 1], logits_to_keep=kept, use_cache=False)
-    return output.logits[0, -kept:]
+    with torch.inference_mode():
+        logits = model(input_ids=reading.input_ids, logits_to_keep=kept, use_cache=False).logits[0, -kept:]
+    if reading.question.keep_logits:
+        return np.asarray(logits.float())
+    parts = zip(logits.split(_ROWS), reading.token_ids(window.first, window.end).split(_ROWS), strict=True)
+    losses = (torch.nn.functional.cross_entropy(rows.double(), due, reduction="sum") for rows, due in parts)
+    return np.array([-sum(map(float, losses))])
 
 
-def _logprob(model: Any, ids: Any, window: Window) -> float:
-    parts = zip(_logits(model, ids, window).split(_ROWS), ids[window.first : window.end].split(_ROWS), strict=True)
-    return -sum(float(torch.nn.functional.cross_entropy(rows.double(), due, reduction="sum")) for rows, due in parts)
-
-
-def round_weights(reference: Any, engine: EngineSpec, how: Quantization) -> None:
+def round_weights(reference: Any, engine: EngineSpec, how: Quantization, *, round_head: bool = True) -> None:
     """Gives the reference the weights that a quantized engine should hold, so that what still differs is a fault.
 
     It shares the quantizer with the builder, but finds each matrix by transformers' own names.
@@ -61,6 +119,8 @@ def round_weights(reference: Any, engine: EngineSpec, how: Quantization) -> None
     (whole,) = shards(engine.model, Layout())
     with ThreadPoolExecutor(host_cores()) as pool:
         for name, weight in _matrices(reference).items():
+            if "lm_head" in name and not round_head:
+                continue
             kind = ".qkv" if name.endswith(_ENDS_WITH_VALUES) else name
             for rows, bits in rows_by_bits(how, engine.model, whole, kind, len(weight)):
                 runs = weight[rows.start : rows.stop].split(_ROWS)

@@ -5,39 +5,64 @@ Nothing here comes from `pipeline.models`: a mistake shared with the converter w
 
 import json
 import re
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
 
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.dequantize import Scheme
+from pipeline.evaluation.reference.dequantize import Scheme, standard_experts
 
 State = dict[str, Any]
 _WRAPPER = re.compile(r"_\w+_module")
 
 
-def load_reference(request: ReferenceRequest) -> Any:
-    config = json.loads(Path(request.folder, "config.json").read_bytes())
+def load_reference(request: ReferenceRequest, state: State | None = None) -> Any:
+    """Returns the model with its adapter. `state` is from `published_state`, and is the whole folder's by default."""
+    config, scheme = _config_and_scheme(request)
     dtype = getattr(torch, request.dtype)
-    scheme = Scheme.of(Path(request.folder), config.pop("quantization_config", None))
     if rename := {"baichuan": _baichuan, "chatglm": _chatglm}.get(config["model_type"]):
-        state = _published_state(request, scheme, dtype)
+        state = state or published_state(request)
         return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
     settings = transformers.AutoConfig.for_model(**_for_this_release(config))
-    if scheme or _saved_wrapped(request):
-        state = _published_state(request, scheme, dtype)
-        if scheme and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
-            state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
-        model = _filled(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)], settings, state, dtype)
+    if state or scheme or _saved_wrapped(request):
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+        model = _filled(model_class, settings, state or published_state(request), dtype, allow_unused=not scheme)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             request.folder, config=settings, dtype=dtype, trust_remote_code=False
         )
     return _adapted(model, request.adapter).eval() if request.adapter else model
+
+
+def published_state(request: ReferenceRequest, wanted: Callable[[str], bool] = lambda _: True) -> State:
+    """Returns the folder's tensors whose names are wanted, as floats. The others are not read."""
+    config, scheme = _config_and_scheme(request)
+    dtype = getattr(torch, request.dtype)
+    stored: State = {}
+    for name in request.weight_files:
+        stored |= _read(Path(request.folder, name), lambda key: wanted(key) and not key.endswith("inv_freq"))
+    state = {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(stored) if scheme else stored.items())}
+    if scheme and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
+        state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
+    return standard_experts(config["model_type"], state)
+
+
+def _config_and_scheme(request: ReferenceRequest) -> tuple[dict[str, Any], Scheme | None]:
+    config = json.loads(Path(request.folder, "config.json").read_bytes())
+    return config, Scheme.of(Path(request.folder), config.pop("quantization_config", None))
+
+
+def _read(path: Path, wanted: Callable[[str], bool]) -> State:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            return {_bare(key): file.get_tensor(key) for key in file.keys() if wanted(_bare(key))}  # noqa: SIM118
+    loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))  # older files cannot be mapped
+    return {_bare(key): tensor for key, tensor in loaded.items() if wanted(_bare(key))}
 
 
 def _bare(key: str) -> str:
@@ -56,7 +81,7 @@ def _saved_wrapped(request: ReferenceRequest) -> bool:
 
 
 def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
-    """Version 4, which TensorRT-LLM pins, passes over two things in silence."""
+    """Version 4, which TensorRT-LLM pins, passes over three things in silence."""
     if not transformers.__version__.startswith("4."):
         return config | {"experts_implementation": "eager"}  # its grouped products fail on some widths
     if rope := dict(config.get("rope_parameters") or {}):  # as version 5 saves them
@@ -64,6 +89,8 @@ def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"rope_theta": theta, "rope_scaling": config.get("rope_scaling") or rope or None}
     if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
         config = config | {"attn_implementation": "eager"}  # GPT-2's fused attention has only the usual scale
+    if config.get("attn_logit_softcapping"):
+        config = config | {"attn_implementation": "eager"}  # and Gemma 2's has no soft cap
     return config
 
 
@@ -78,15 +105,6 @@ def _adapted(model: Any, adapter: str) -> Any:
     adapted = peft.PeftModel.from_pretrained(model, adapter)
     peft.set_peft_model_state_dict(adapted, saved)  # for those that it has passed over, under a wrapper's names
     return adapted
-
-
-def _published_state(request: ReferenceRequest, scheme: Scheme | None, dtype: Any) -> State:
-    state: State = {}
-    for name in request.weight_files:
-        path = Path(request.folder, name)
-        loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        state |= {_bare(key): tensor for key, tensor in loaded.items() if not key.endswith("inv_freq")}
-    return {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(state) if scheme else state.items())}
 
 
 def _merged(state: State, adapter: str) -> State:
@@ -122,12 +140,14 @@ def _merged(state: State, adapter: str) -> State:
     return dict(peft.PeftModel.from_pretrained(root, adapter, config=config).merge_and_unload().state_dict())
 
 
-def _filled(model_class: Any, config: Any, state: State, dtype: Any) -> Any:
+def _filled(model_class: Any, config: Any, state: State, dtype: Any, *, allow_unused: bool = False) -> Any:
+    """Returns the model with these weights. A float folder may hold more, such as attention masks."""
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
     )
     # AutoGPTQ saved a bias of zeros where there is none.
-    if report["missing_keys"] or any(key not in state or state[key].any() for key in report["unexpected_keys"]):
+    unused = [key for key in report["unexpected_keys"] if key not in state or state[key].any()]
+    if report["missing_keys"] or (unused and not allow_unused):
         raise ValueError(f"the weights do not fit {model_class.__name__}: {report}")
     return model
 

@@ -12,21 +12,18 @@ from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present, prompts_digest
 from pipeline.evaluation.checks.agreement import logits
+from pipeline.evaluation.checks.agreement.memory import reference_size
 from pipeline.evaluation.metrics import Metric
 from pipeline.evaluation.reference import Question
-from pipeline.models.parts import parameters
 from pipeline.models.published import locate
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.base import Dtype
 from pipeline.spec.evaluation import Evaluation, Parity
-from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result, Verdict
 from pipeline.store.digests import digest_of
-from pipeline.system.host import host_memory
-from pipeline.text import GIB, Line, Section, count, size
+from pipeline.text import Line, Section, count, size
 
 
 class _Thresholds(NamedTuple):
@@ -45,7 +42,6 @@ _THRESHOLDS = {
     "fp8": _Thresholds(0.75, 0.1),
     "int4": _Thresholds(0.50, 0.75, max_rounded_kl=5e-2),
 }
-_TORCH = GIB  # the reference's process before any weights
 _COMPARED = (
     Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
     Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
@@ -83,7 +79,7 @@ class Agreement(Check):
         try:
             check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
             _check_reference(config, planning.model, engine)
-            dtype, memory = _reference_size(
+            dtype, memory, by_layer = reference_size(
                 planning.model, longest + settings.max_tokens, window, untied=_rounds(engine)
             )
         except Refused as refusal:
@@ -101,13 +97,15 @@ class Agreement(Check):
         conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
             "generation", config.settings.generation
         )
-        return self.planned(
-            evaluation, conditions, parity=Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory)
-        )
+        parity = Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer)
+        return self.planned(evaluation, conditions, parity=parity)
 
     def describe(self, evaluation: Evaluation) -> str:
         parity = present(evaluation.parity)
-        return f"agreement with transformers in {parity.reference_dtype} (needs {size(parity.reference_memory)})"
+        loading = ", a layer at a time" if parity.reference_by_layer else ""
+        return (
+            f"agreement with transformers in {parity.reference_dtype}{loading} (needs {size(parity.reference_memory)})"
+        )
 
     def measure(self, run: Measuring) -> None:
         parity = present(run.plan.evaluation.parity)
@@ -178,26 +176,6 @@ def _installed(name: str) -> bool:
         return find_spec(name) is not None
     except (ImportError, ValueError):
         return False
-
-
-def _reference_size(model: Model, tokens: int, window: int, *, untied: bool) -> tuple[Dtype, int]:
-    """float32 where that fits, else the type that the weights were published in. Rounding unties the head."""
-    spec = replace(model.spec, tied_head=False) if untied else model.spec
-    choices: list[tuple[Dtype, int]] = [("float32", _reference_memory(spec, 4, tokens, window))]
-    if model.published_dtype in ("float16", "bfloat16"):
-        half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
-        choices.append((half, _reference_memory(spec, 2, tokens, window)))
-    there = host_memory()
-    if fitting := [choice for choice in choices if choice[1] <= there]:
-        return fitting[0]
-    raise Refused(f"The reference needs {size(choices[-1][1])} and this machine has {size(there)}. Try evaluate=speed.")
-
-
-def _reference_memory(model: ModelSpec, itemsize: int, tokens: int, window: int) -> int:
-    tokens, logits = max(tokens, window), window * model.vocab_size
-    activations = tokens * (8 * model.hidden_size + 4 * model.intermediate_size)
-    mask = 3 * model.num_heads * tokens**2 if model.positions == "alibi" else 2 * tokens**2 * bool(model.windows)
-    return _TORCH + int(1.1 * itemsize * parameters(model)) + 4 * (activations + mask + logits)
 
 
 CHECK = Agreement()
