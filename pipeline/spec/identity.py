@@ -2,14 +2,22 @@
 
 from typing import Self
 
+from msgspec import field
+
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 
 
 class EngineIdentity(Frozen, frozen=True):
+    """The key says whether two engines differ. The other fields say how."""
+
     key: str | None  # None where the backend builds no engine
     dtype: str
     adapter: str | None  # a digest of its files, or its hub id and commit
+    # What else decides the answers, by name: the weights, the tokenizer, how they were quantized.
+    model: dict[str, str | None] = field(default_factory=dict)
+    # What decides only how they are rounded: the device, the backend, the layout, the libraries' versions.
+    runtime: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, plan: Plan) -> Self:

@@ -25,6 +25,7 @@ from pipeline.spec.record import Completion, Result, Verdict
 from pipeline.spec.work import Generated, Prompt
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
+from pipeline.stages.probes import record_probes
 from pipeline.store.cache import MANIFEST, Entry, artifacts_of, clear_leftovers
 from pipeline.store.files import RUNTIME_CACHE, folder_size
 from pipeline.store.locks import leased
@@ -43,6 +44,7 @@ def check_ahead(plan: Plan) -> None:
 def execute(journal: Journal) -> Result:
     """Whatever happens, the record is written and no rank is left."""
     plan, folder, observer = journal.plan, journal.folder, journal.observer
+    evaluates = plan.stages["evaluate"].action == "run"
     with _recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         if plan.stages["run"].action == "run":
@@ -50,7 +52,9 @@ def execute(journal: Journal) -> Result:
                 ranks = _start(journal, running)
                 timings = run(plan, ranks, folder, observer)
                 journal.metrics |= timings.savings(plan)
-            if plan.stages["evaluate"].action == "run":
+                if not evaluates:
+                    _probe(journal, ranks)
+            if evaluates:
                 with journal.stage("evaluate"):
                     evaluate(journal, ranks, running.close, timings)
     return journal.close()
@@ -102,11 +106,18 @@ def _make_artifacts(journal: Journal) -> None:
 
 
 def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
+    backend(journal.plan.engine.backend).download(journal.plan, journal.observer.doing)
     journal.observer.doing(f"starting {count(journal.plan.total_ranks, 'rank')}")
     check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
     ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss))
     journal.world_size = ranks.world_size
     return ranks
+
+
+def _probe(journal: Journal, ranks: Ranks) -> None:
+    """The engine's last work, so that no timing, memory peak or count of reused tokens includes it."""
+    journal.observer.doing("recording the probes")
+    record_probes(journal.plan, ranks, journal.folder.path)
 
 
 def _engine_file(plan: Plan) -> dict[Path, str]:
@@ -195,6 +206,7 @@ def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], tim
         run.metrics |= journal.metrics
         for check in checks:
             check.measure(run)
+        _probe(journal, ranks)
         if run.for_reference:
             stop_ranks()
             questions = [question for asked, _ in run.for_reference for question in asked]

@@ -1,0 +1,24 @@
+"""probes.json: an engine's greedy answers to built-in prompts, which `pipeline verify` asks an endpoint again."""
+
+from pipeline.spec.base import Frozen
+from pipeline.spec.identity import EngineIdentity
+from pipeline.spec.record import Completion
+from pipeline.spec.work import Generation
+
+PROBES = "probes.json"
+PROBES_VERSION = 1
+
+
+class Probe(Frozen, frozen=True, omit_defaults=True):
+    row: Completion  # with `dropped_tokens` where the prompt did not fit the engine, and so can be asked only as ids
+    generation: Generation
+    # Of each token from the prompt's second to the answer's last. Empty where the backend gives none; None is NaN.
+    logprobs: tuple[float | None, ...] = ()
+    # Where the template prints the date: how many of the prompt's tokens come before that, and how many after.
+    around_date: tuple[int, int] | None = None
+
+
+class Probes(Frozen, frozen=True):
+    format_version: int
+    engine: EngineIdentity
+    probes: tuple[Probe, ...]

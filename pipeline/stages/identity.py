@@ -1,0 +1,62 @@
+"""The identity of a Plan's engine, as a run records it and a server states it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.identity import EngineIdentity
+from pipeline.spec.plan import Plan
+from pipeline.store.cache import MANIFEST, read_manifest
+from pipeline.store.digests import digest_of
+from pipeline.system.host import installed_versions, processor
+
+WEIGHTS, MODEL_CONFIG = "weights", "model config"
+COMPUTE_DTYPE, QUANTIZATION, KV_CACHE = "compute dtype", "quantization", "KV cache dtype"
+TOKENIZER, END_TOKENS = "tokenizer", "end tokens"
+
+
+def identify(plan: Plan) -> EngineIdentity:
+    """Returns the identity of an engine that has been built, and runs on this machine."""
+    return identity_on(plan, processor(), installed_versions(), _gpu_build(plan))
+
+
+def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:
+    """Returns the engine's identity on a machine with this processor and these libraries."""
+    engine, checkpoint = plan.engine, plan.engine.checkpoint
+    model = {
+        WEIGHTS: checkpoint.weights,
+        MODEL_CONFIG: digest_of(checkpoint.model),
+        COMPUTE_DTYPE: checkpoint.dtype,
+        QUANTIZATION: _quantization(engine),
+        KV_CACHE: engine.kv_cache,
+        TOKENIZER: engine.tokenizer,
+        END_TOKENS: ", ".join(map(str, sorted(engine.end_token_ids))),
+    }
+    runtime: dict[str, str | None] = {
+        "device": plan.device.name if plan.device.is_gpu else cpu,
+        "backend": engine.backend,
+        "backend options": digest_of(engine.options),
+        "parallel.tp": str(engine.parallel.tp),
+        "parallel.pp": str(engine.parallel.pp),
+        "GPU build": gpu_build,
+    }
+    for name in engine.limits.__struct_fields__:
+        runtime[f"limits.{name}"] = str(getattr(engine.limits, name))
+    for name, built_with in engine.versions.items():
+        # An engine may be loaded by a later library than the one that built it.
+        runtime[f"{name} version"] = installed.get(name.replace("_", "-"), built_with)
+    return EngineIdentity(plan.stages["build"].key, engine.precision, checkpoint.adapter, model, runtime)
+
+
+def _quantization(engine: EngineSpec) -> str | None:
+    if not (quantization := engine.quantization):
+        return None
+    return f"{quantization.weights} (group_size={quantization.group_size}, method={quantization.method})"
+
+
+def _gpu_build(plan: Plan) -> str | None:
+    """Returns a digest of a GPU engine's files. Builders pick kernels by timing them, so one key has many builds."""
+    folder = plan.stages["build"].path
+    if not (plan.device.is_gpu and folder and (Path(folder) / MANIFEST).exists()):
+        return None
+    return digest_of(read_manifest(Path(folder)).files)

@@ -1,0 +1,46 @@
+"""The probes that every run records."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from tests import servers
+
+SECRET = "the dog sleeps"
+
+
+def probes(folder="outputs/latest"):
+    return json.loads(Path(folder, "probes.json").read_text())["probes"]
+
+
+def test_a_sampled_runs_probes_are_greedy_and_hold_none_of_its_prompts(cli, llama, tmp_path):
+    model = servers.chatty(llama, tmp_path)
+    words = [f"prompts.text={SECRET}", f"prompts.system={SECRET}", "limits.max_seq_len=128"]
+    cli("run", model.override, *words, "generation.temperature=2", "generation.repetition_penalty=3")
+    recorded = probes()
+    assert len(recorded) == 3
+    assert SECRET not in Path("outputs/latest/probes.json").read_text()
+    for probe in recorded:
+        prompt, answer = probe["row"]["prompt_token_ids"], probe["row"]["token_ids"]
+        assert answer == list(model.generate(prompt, 12))
+        text = prompt + answer
+        expected = log_softmax(model.logits(text[:-1]), axis=-1)[np.arange(len(text) - 1), text[1:]]
+        np.testing.assert_allclose(probe["logprobs"], expected, atol=1e-3)
+
+    cli("run", model.override, "prompts.text=Hello", "prompts.system=Hi", "limits.max_seq_len=128")
+    assert probes() == recorded
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("seq_len", "input_len"), [(3, 2), (8, 3), (40, 39)])
+def test_probes_fit_any_limits(cli, llama, seq_len, input_len):
+    limits = [f"limits.max_seq_len={seq_len}", f"limits.max_input_len={input_len}", "limits.max_batch_size=1"]
+    cli("run", llama.override, "prompts.text=W", "generation.max_new_tokens=1", *limits)
+    for probe in probes():
+        prompt, answer = probe["row"]["prompt_token_ids"], probe["row"]["token_ids"]
+        assert len(prompt) <= input_len
+        assert len(prompt) + len(answer) <= seq_len
+        assert answer == list(llama.generate(prompt, probe["generation"]["max_new_tokens"]))
