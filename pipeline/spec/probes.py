@@ -7,6 +7,7 @@ from pipeline.spec.work import Generation
 
 PROBES = "probes.json"
 PROBES_VERSION = 1
+SHORTEST_PROMPT = "A"  # fits an engine if any prompt does
 
 
 class Probe(Frozen, frozen=True, omit_defaults=True):

@@ -35,7 +35,7 @@ def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: s
     runtime: dict[str, str | None] = {
         "device": plan.device.name if plan.device.is_gpu else cpu,
         "backend": engine.backend,
-        "backend options": digest_of(engine.options),
+        "build options": _other_inputs(engine),
         "parallel.tp": str(engine.parallel.tp),
         "parallel.pp": str(engine.parallel.pp),
         "GPU build": gpu_build,
@@ -44,7 +44,8 @@ def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: s
         runtime[f"limits.{name}"] = str(getattr(engine.limits, name))
     for name, built_with in engine.versions.items():
         # An engine may be loaded by a later library than the one that built it.
-        runtime[f"{name} version"] = installed.get(name.replace("_", "-"), built_with)
+        version = installed.get(name.replace("_", "-"), built_with)
+        runtime[f"{name} version"] = version if version == built_with else f"{version} (built with {built_with})"
     return EngineIdentity(plan.stages["build"].key, engine.precision, checkpoint.adapter, model, runtime)
 
 
@@ -52,6 +53,13 @@ def _quantization(engine: EngineSpec) -> str | None:
     if not (quantization := engine.quantization):
         return None
     return f"{quantization.weights} (group_size={quantization.group_size}, method={quantization.method})"
+
+
+def _other_inputs(engine: EngineSpec) -> str:
+    """Returns a digest of the key's inputs that have no entry of their own."""
+    checkpoint = engine.checkpoint
+    of_checkpoint = [checkpoint.versions, checkpoint.split_embedding, checkpoint.kv_scales]
+    return digest_of([of_checkpoint, engine.options, engine.target, engine.max_scored_len, engine.generation_config])
 
 
 def _gpu_build(plan: Plan) -> str | None:

@@ -15,16 +15,16 @@ from pipeline.requests.encoder import Encoder
 from pipeline.requests.limits import FixedLimits, PromptBudget
 from pipeline.requests.validator import Validator
 from pipeline.spec.plan import Plan
-from pipeline.spec.probes import PROBES, PROBES_VERSION, Probe, Probes
+from pipeline.spec.probes import PROBES, PROBES_VERSION, SHORTEST_PROMPT, Probe, Probes
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Chat, Generation, Message, Prompt, PromptRow
 from pipeline.stages.identity import identify
 from pipeline.store.files import to_json, write_atomically
 from pipeline.text import shared_start
 
-# The first is short, so that it fits wherever any prompt does. The last shows how a template closes a turn.
+# The last shows how a template closes a turn.
 _CHATS: tuple[str | Chat, ...] = (
-    "A poem",
+    "Write a poem.",
     "Write a Python function that converts 451 °F to °C.",
     (Message("user", "Name a bird."), Message("assistant", "The heron."), Message("user", "Invent a story about it.")),
 )
@@ -33,7 +33,7 @@ _TEXTS = (
     "def to_celsius(degrees):\n    # 451 °F is about 233 °C, since",
     "The heron stood in the shallow water all morning, and when the fishermen came back they",
 )
-_SYSTEM = "Answer in full."  # takes the place of the run's, which a server would otherwise add
+_SYSTEM = "Help."  # takes the place of the run's, which a server would otherwise add
 _CPU_TOKENS, _GPU_TOKENS = 12, 48  # in an answer. Either takes well under a second for a small model
 _OTHER_DATES = ("1999-12-28T11:11:11", "2044-03-15T22:48:59")  # between them, every field differs from any date's
 
@@ -72,14 +72,22 @@ def _prompts(plan: Plan) -> Iterator[tuple[Prompt, tuple[int, int] | None]]:
     validator = Validator.of(engine, words)
     settings = PromptSettings(chat=plan.workload.chat, template_args=run.template_args, date=plan.workload.date)
     budget = validator.limits.budget(1)
-    for chat, text in zip(_CHATS, _TEXTS, strict=True):
-        row = PromptRow(chat, _SYSTEM if run.system else None) if plan.workload.chat else PromptRow(text)
+    system = _SYSTEM if run.system and plan.workload.chat else None
+
+    def encoded(content: str | Chat) -> Prompt | None:
         try:
-            prompt = validator.encoder(settings).encode(row, budget)
+            return validator.encoder(settings).encode(PromptRow(content, system), budget)
         except Refused:  # it is too long, or the template does not take it
-            yield _cut(plan, validator.encoder(PromptSettings(chat=False)), text), None
-        else:
+            return None
+
+    for index, text in enumerate(_TEXTS):
+        prompt = encoded(_CHATS[index] if plan.workload.chat else text)
+        if not prompt and index == 0:  # one whole prompt is needed, to check a server's template
+            prompt = encoded(SHORTEST_PROMPT)
+        if prompt:
             yield prompt, _around_date(validator, settings, prompt)
+        else:
+            yield _cut(plan, validator.encoder(settings), text), None
 
 
 def _cut(plan: Plan, encoder: Encoder, text: str) -> Prompt:
