@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -34,6 +35,7 @@ _ONLY_FOR = {
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
 _POLL_S = 0.1
+_log = logging.getLogger(__name__)
 
 
 class ServerObserver(Observer):
@@ -81,16 +83,16 @@ def serve(served: Served, observer: ServerObserver) -> None:
             plan = replace(plan, launch=replace(plan.launch, command=outline))
         journal = served.journal(plan, observer)
         held.enter_context(journal.folder.claimed())
+        front: Front
         if tritonserver and leader_backend(plan):
-            with built(journal):
-                leader = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, None)
-                _run(leader, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
-            return
-        with loaded(journal) as ranks:
+            held.enter_context(built(journal))
+            front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, None)
+            _run(front, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
+        else:
+            ranks = held.enter_context(loaded(journal))
             prompts = settings_of(plan).prompts
             clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
             service = Service(clients, ranks, settings.max_queue, lambda: sum(not each.lost for each in ranks.replicas))
-            front: Front
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
             else:
@@ -99,6 +101,10 @@ def serve(served: Served, observer: ServerObserver) -> None:
                 large.give_back_large_buffers()
                 front = OpenAIFront(service, settings, plan, ports, key, journal.folder.logs)
             _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
+        try:
+            held.close()
+        except OSError as error:  # a full disk: every request was answered, so the server has not failed
+            _log.warning("The server has stopped, but its record could not be finished: %s.", error)
 
 
 def check_servable(config: Config, plan: Plan) -> None:

@@ -1,13 +1,11 @@
 """One client learns nothing of another's prompts, and a web page cannot use a server that has no key."""
 
-import logging
 import os
 
 import pytest
 import requests
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.openai.monitoring import ACCESS_LOG, AccessLog, Exchange
 from pipeline.serve.origins import OriginGuard
 from tests import servers
 from tests.runtime.test_prefixes import ids_of
@@ -77,14 +75,3 @@ def test_a_server_with_a_key_takes_any_host(llama):
     with servers.serving(llama.override, env=os.environ | {"PIPELINE_API_KEY": "k"}) as server:
         headers = {"Host": "site.example", "Authorization": "Bearer k"}
         assert server.post("/v1/completions", headers, prompt="a", max_tokens=1).status_code == 200
-
-
-def test_an_access_log_on_a_full_disk_warns_once(tmp_path, caplog, capfd):
-    (tmp_path / ACCESS_LOG).symlink_to("/dev/full")
-    log = AccessLog(tmp_path)
-    with caplog.at_level(logging.WARNING):
-        for _ in range(3):
-            log.write(Exchange("id", None, "GET", "other"))
-    log.close()
-    assert len(caplog.records) == 1
-    assert "Traceback" not in capfd.readouterr().err

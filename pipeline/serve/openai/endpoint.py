@@ -31,8 +31,8 @@ from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.vocabulary import Vocabulary
 from pipeline.serve.origins import OriginGuard
 from pipeline.serve.service import Service
-from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import Plan
+from pipeline.stages.identity import identify
 from pipeline.text import MIB
 
 B = TypeVar("B", bound=Addressed)
@@ -45,7 +45,7 @@ class Endpoint:
     def __init__(self, service: Service, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path) -> None:
         self.model = settings.model_name or plan.source.title
         self._origins = OriginGuard(settings)
-        self._identity = EngineIdentity.of(plan)
+        self._identity = identify(plan)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
