@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.delivery import Delivery
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.messages import misplaced_argument
 from pipeline.spec.work import Asked, Chat, Message, Prompt, PromptRow, TemplateArgs
@@ -57,7 +59,13 @@ class Encoder:
             ids = whole = synthetic.tolist()
         else:
             given, args = self._completed(self.tokenizer, row)
-            if size > _PIECE and self.settings.overflow == "error":
+            may_be_oversized = size > _PIECE and self.settings.overflow == "error"
+            if not isinstance(given, str):
+                if may_be_oversized:
+                    budget.check(len(given), unit="messages")
+                with _formatting():
+                    given = self._delivery.arranged(given, args)
+            if may_be_oversized:
                 self._refuse_oversized(self.tokenizer, given, args, budget)
             ids = whole = _ids(self.tokenizer, given, args)
             if len(whole) > budget.tokens:
@@ -67,6 +75,11 @@ class Encoder:
             self.check_ids(ids)
         dropped = len(whole) - len(ids)
         return Prompt(row.prompt, tuple(ids), dropped, self.chat, row.system, row.chat_template_kwargs or None)
+
+    @cached_property
+    def _delivery(self) -> Delivery:
+        assert self.tokenizer, "a chat needs one"
+        return Delivery(self.tokenizer)
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -83,10 +96,15 @@ class Encoder:
     def _completed(self, tokenizer: Tokenizer, row: PromptRow) -> tuple[str | Chat, TemplateArgs]:
         """Plain text, or the whole conversation and its template's arguments."""
         if not self.chat:
-            if isinstance(row.prompt, str):
-                return row.prompt, {}
             cause = "prompts.chat=false" if tokenizer.has_chat else "the tokenizer has no chat template"
-            raise Refused(f"is a list of chat messages, but {cause}. Give it as plain text.")
+            if not isinstance(row.prompt, str):
+                raise Refused(f"is a list of chat messages, but {cause}. Give it as plain text.")
+            if row.system:
+                raise Refused(f"has a system message, but {cause}. Put that text in the prompt, or remove it.")
+            for name in ("tools", "documents"):
+                if row.chat_template_kwargs.get(name):
+                    raise Refused(f"has {name}, but {cause}. Put them in the prompt, or remove them.")
+            return row.prompt, {}
         if name := misplaced_argument(row.chat_template_kwargs):
             raise Refused(f"has {name} in chat_template_kwargs, which is no variable of a template. Drop it.")
         chat = (Message("user", row.prompt),) if isinstance(row.prompt, str) else row.prompt
@@ -99,7 +117,6 @@ class Encoder:
     ) -> None:
         """Tokenizing megabytes takes a gigabyte, and would hold up a server's other clients."""
         if not isinstance(given, str):
-            budget.check(len(given), unit="messages")
             with _formatting():
                 given = tokenizer.chat_text(given, args)
         if least := tokens_over(budget.countable, given, tokenizer):
@@ -127,7 +144,8 @@ class Encoder:
             if length <= 1:
                 raise too_small
             bodies[longest] = self._kept(bodies[longest], max(length - excess, length // 2))
-            chat[longest] = replace(chat[longest], content=tokenizer.decode(bodies[longest]).strip("\ufffd"))
+            kept = tokenizer.decode(bodies[longest], skip_special=False)  # it may quote a control token
+            chat[longest] = replace(chat[longest], content=kept.strip("\ufffd"))
             ids = _ids(tokenizer, tuple(chat), args)
         return ids
 

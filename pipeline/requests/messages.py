@@ -11,9 +11,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_FIELDS = ("name", "reasoning_content", "tool_call_id")
+_UNSUPPORTED_FIELDS = ("image", "images", "audio", "function_call")
 # apply_chat_template keeps these for itself, so no template is given them.
 _NOT_ARGUMENTS = frozenset(
-    "conversation messages continue_final_message tokenize tokenizer_kwargs padding truncation max_length "  # noqa: SIM905
+    "conversation messages tokenize tokenizer_kwargs padding truncation max_length "  # noqa: SIM905
     "return_tensors return_dict return_assistant_tokens_mask sanitize_control_tokens".split()
 )
 
@@ -87,6 +88,9 @@ def _message(given: dict[str, Any], where: str) -> Message:
         raise Unreadable(f"has a message {where} with a part that is not plain text ({kind[:40]}). Give only text")
     if not isinstance(role, str) or content is None:
         raise Unreadable(f"has a message {where} that is not plain text. Give each a role and a content")
+    if unsupported := [name for name in _UNSUPPORTED_FIELDS if fields.get(name)]:
+        fix = "Give it as tool_calls" if unsupported[0] == "function_call" else "Give only text"
+        raise Unreadable(f"has a message {where} with {unsupported[0]}, which the model would never see. {fix}")
     texts = {name: fields.pop(name) for name in _TEXT_FIELDS if name in fields}
     if others := [name for name, value in texts.items() if not isinstance(value, str)]:
         raise Unreadable(f"has a message {where} whose {others[0]} is not text. Put it in quotes")

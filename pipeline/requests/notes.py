@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from pipeline.config import Config
 from pipeline.errors import Refused, cite
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.messages import ROLES, unknown_roles
+from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Generation, Message, Prompt, TemplateArgs
 from pipeline.text import count, nearest, shared_start, some
 
@@ -21,7 +19,8 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 # What else changes transformers' answers, with the value at which each does nothing.
 _NO_SETTING: dict[str, object] = {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "typical_p": 1}
 _NO_SETTING |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"))
-_QUESTION, _MARK = Message("user", "a"), "Zebra"  # a word that no template has of its own
+_CHAT_OPTIONS = {"chat_template", "add_generation_prompt", "continue_final_message"}  # which every format follows
+_QUESTION = Message("user", "a")
 
 
 def setting_notes(config: Config, model: Model) -> Iterator[str]:
@@ -38,15 +37,8 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
     if tokenizer and tokenizer.has_chat and settings.prompts.chat is not False:
         args = settings.prompts.template_args or {}
         yield from _unread_arguments(tokenizer, args, "prompts.template_args.{}")
-        if settings.prompts.system and _drops_system(tokenizer, args):
-            yield "prompts.system has no effect: the chat template leaves a system message out."
     elif tokenizer:
-        if tokenizer.templates and settings.prompts.chat is not False:
-            yield (
-                f"The tokenizer has chat templates ({some([*tokenizer.templates])}) but none named default, so none is "
-                "applied. To use one, save it as chat_template.jinja."
-            )
-        for key in config.changed("prompts.system", "prompts.template_args"):
+        for key in config.changed("prompts.template_args"):
             yield f"{key} has no effect on a prompt to which no chat template is applied."
 
 
@@ -62,16 +54,11 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
     yield from filter(None, map(_stop_warning, stops))
     if not (tokenizer := model.tokenizer):
         return
-    args, systems = settings.template_args or {}, sum(bool(prompt.system) for prompt in prompts)
+    args = settings.template_args or {}
     of_rows = {name: value for prompt in prompts for name, value in (prompt.template_args or {}).items()}
-    if systems and (not chat or _drops_system(tokenizer, args)):
-        cause = "the chat template has no place for it" if chat else "no chat template is applied"
-        yield f"The system message of {count(systems, 'row')} is left out, since {cause}."
     if chat:
         if roles := unknown_roles((p.content for p in prompts if not isinstance(p.content, str)), tokenizer):
             yield f"The chat template does not name the role {some([role[:40] for role in roles])}. Check its spelling."
-        if dropped := _dropped_roles(tokenizer, prompts, args):
-            yield f"The chat template leaves out messages of the role {some(dropped)}, so the model never sees them."
         yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
         if model.end_token_ids:
             yield from filter(None, [turn_end_warning(tokenizer, model.end_token_ids, stops, args)])
@@ -102,30 +89,11 @@ def _unread_arguments(tokenizer: Tokenizer, args: TemplateArgs, subject: str) ->
     """Jinja takes any name, so a misspelt one would change nothing and raise nothing."""
     if not args:
         return
-    read = sorted({"chat_template"}.union(*(template.variables for template in tokenizer.templates.values())))
+    read = sorted(_CHAT_OPTIONS.union(*(template.variables for template in tokenizer.templates.values())))
     for name in [name for name in args if name not in read][:8]:
         guess = nearest(name[:64], read)
         told = f"{subject.format(name[:64])} has no effect: the chat template does not read it."
         yield told + f" Did you mean {guess}?" * bool(guess)
-
-
-def _drops_system(tokenizer: Tokenizer, args: TemplateArgs) -> bool:
-    with suppress(Refused):  # a template that objects is quoted with each prompt
-        return _MARK not in tokenizer.chat_text((Message("system", _MARK), _QUESTION), args)
-    return False
-
-
-def _dropped_roles(tokenizer: Tokenizer, prompts: Sequence[Prompt], args: TemplateArgs) -> list[str]:
-    """Each usual role is tried in the first conversation that has it."""
-    printed: dict[str, bool] = {}
-    for prompt in prompts:
-        chat = () if isinstance(prompt.content, str) else prompt.content
-        for role in {message.role for message in chat}.intersection(ROLES).difference(printed):
-            marked = tuple(replace(each, content=_MARK) if each.role == role else each for each in chat)
-            printed[role] = True
-            with suppress(Refused):
-                printed[role] = _MARK in tokenizer.chat_text(marked, {**args, **(prompt.template_args or {})})
-    return sorted(role for role, shown in printed.items() if not shown)
 
 
 def _stop_warning(stop: str) -> str | None:

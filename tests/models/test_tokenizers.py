@@ -77,9 +77,10 @@ def test_ids_equal_auto_tokenizers(own_llama, publish):
     publish(own_llama.path)
     auto = AutoTokenizer.from_pretrained(own_llama.path)
     assert our_ids(own_llama, TEXTS, "prompts.chat=false") == [auto(text).input_ids for text in TEXTS]
-    chats = [[{"role": "user", "content": text}] for text in TEXTS] + [CHAT]
+    texts = [text for text in TEXTS if "<" not in text]  # in a message, a control token's spelling stays text
+    chats = [[{"role": "user", "content": text}] for text in [*texts, "e\u0301 <b>"]] + [CHAT]
     expected = [auto.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
-    assert our_ids(own_llama, [*TEXTS, CHAT]) == expected
+    assert our_ids(own_llama, [*texts, "e\u0301 <b>", CHAT]) == expected
 
 
 @pytest.mark.parametrize("label", ["LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizer", "GPT2Tokenizer", None])

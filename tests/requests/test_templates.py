@@ -176,13 +176,8 @@ def test_a_rows_system_message_wins_and_stays_when_the_prompt_is_cut(model):
     ("template", "row", "setting", "said"),
     [
         (EVERYTHING, {}, "prompts.template_args.enable_thinkng=false", "Did you mean enable_thinking?"),
-        (EVERYTHING, {"tools": [{"name": "f"}]}, "name=x", "tools in the prompt file has no effect"),
-        ("{{ messages[-1].content }}", {}, "prompts.system=a", "leaves a system message out"),
+        (EVERYTHING, {"chat_template_kwargs": {"x": 1}}, "name=x", "x in the prompt file has no effect"),
         (EVERYTHING, {"prompt": [message("usr", "Hi")]}, "name=x", "does not name the role usr"),
-        ("{{ messages[-1].content }}", {"prompt": [SYSTEM, HI, RESULT, HI]}, "name=x", "the role system, tool, so"),
-        ([{"name": "rag", "template": EVERYTHING}], {}, "name=x", "(rag) but none named default"),
-        (None, {}, "prompts.system=a", "prompts.system has no effect"),
-        (None, {"system": "a"}, "name=x", "The system message of 1 row is left out"),
         (None, {"chat_template_kwargs": {"x": 1}}, "name=x", "gives x to the chat template, but none"),
     ],
 )

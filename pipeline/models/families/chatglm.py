@@ -35,7 +35,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
     heads, head_size = fields.size("num_attention_heads"), fields.size("kv_channels", 128)
     grouped = fields.flag("multi_query_attention", False)
     ratio = fields.number("rope_ratio", 1.0)
-    variant = variant or _deduce(fields, ratio)
+    variant = variant or _deduce(fields)
     # The same field stretches positions in version 2, and raises the base in later ones.
     if variant != "chatglm2":
         theta, scaling = 10_000 * ratio, None
@@ -59,26 +59,22 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
     )
 
 
-def _deduce(fields: Fields, ratio: float) -> str:
+def _deduce(fields: Fields) -> str:
     """The configs are alike. GLM-4 has another tokenizer, and version 2 has no role tokens."""
-    code = fields.beside("tokenization_chatglm.py")
-    tokenizer = code + fields.beside("tokenizer_config.json")
+    tokenizer = fields.beside("tokenization_chatglm.py") + fields.beside("tokenizer_config.json")
     if "ChatGLM4Tokenizer" in tokenizer or fields.size("padded_vocab_size") == _GLM4_VOCAB:
         return "glm4"
     if "<|user|>" in tokenizer:
         return "chatglm3"
-    if "[Round " in code:
+    if "[Round " in tokenizer:
         return "chatglm2"
     saved_from = str(fields.raw.get("_name_or_path", "")).lower()
     if len(named := [variant for variant in VARIANTS if variant in saved_from]) == 1:
         return named[0]
-    if ratio != 1:
-        raise Refused(
-            f"{fields.cite('rope_ratio')} means one thing in ChatGLM2 and another in ChatGLM3, and the folder "
-            "does not say which this is. Set model.variant=chatglm2 or model.variant=chatglm3."
-        )
-    fields.notes.append("This was taken for ChatGLM2. For version 3's chat format, set model.variant=chatglm3.")
-    return "chatglm2"
+    raise Refused(
+        f"{fields.where} fits both ChatGLM2 and ChatGLM3, which differ in their chat format and rope_ratio, and the "
+        "folder does not say which this is. Set model.variant=chatglm2 or model.variant=chatglm3."
+    )
 
 
 def naming(model: ModelSpec) -> Naming:

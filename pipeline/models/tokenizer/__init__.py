@@ -9,6 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from pipeline.errors import Refused
 from pipeline.spec.work import Chat, TemplateArgs
 
 if TYPE_CHECKING:  # importing Jinja takes time that only a tokenizer with templates should spend
@@ -36,9 +37,13 @@ class Tokenizer(ABC):
         """The text that `encode_chat` encodes, or for a built-in format most of it."""
         return "\n".join(message.content for message in chat)
 
+    def reads(self, name: str, args: TemplateArgs) -> bool:
+        """Whether the chat template that `args` selects has a variable of this name."""
+        return False
+
     @abstractmethod
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
-        """The conversation, followed by the opening of the assistant's turn."""
+        """The conversation and the opening of the assistant's turn. A control token within a message stays text."""
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str: ...
@@ -53,6 +58,18 @@ class Tokenizer(ABC):
     def hidden_ids(self) -> frozenset[int]:
         """Those that `decode` skips."""
         return frozenset(self.special_ids().values())
+
+
+def continues_final_message(args: TemplateArgs) -> bool:
+    """Whether the prompt ends right after the last message's text, for the model to go on with it."""
+    if args.get("continue_final_message") and args.get("add_generation_prompt"):
+        raise Refused("continue_final_message and add_generation_prompt cannot both be true. Drop one.")
+    return bool(args.get("continue_final_message"))
+
+
+def adds_generation_prompt(args: TemplateArgs) -> bool:
+    """Whether the prompt ends with the opening of the assistant's turn."""
+    return not continues_final_message(args) and bool(args.get("add_generation_prompt", True))
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:

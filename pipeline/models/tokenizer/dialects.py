@@ -1,13 +1,19 @@
 """Baichuan's and ChatGLM's tokenizers, which are published as SentencePiece models plus remote code."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sentencepiece import SentencePieceProcessor
 
 from pipeline.errors import Refused
-from pipeline.models.tokenizer import NO_ARGS, Tokenizer
+from pipeline.models.tokenizer import NO_ARGS, Tokenizer, adds_generation_prompt, continues_final_message
+from pipeline.models.tokenizer.control import is_control
 from pipeline.spec.work import Chat, Message, TemplateArgs
+
+
+def _splitter(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 class _SentencePiece(Tokenizer):
@@ -23,13 +29,15 @@ class _SentencePiece(Tokenizer):
         self.hidden_ids = frozenset({*self._special.values(), self._model.unk_id()})
         self._added: dict[str, int] = self.config["added_tokens"]
         self._names = {token_id: token for token, token_id in (self._added | self._special).items()}
-        whole = sorted(self._added, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, whole)) or '(?!)'})")
+        self._splitter = _splitter(self._added)
+        ordinary = [token for token, index in self._added.items() if not is_control(token, index in self.hidden_ids)]
+        self._message_splitter = _splitter(ordinary)
 
-    def _pieces(self, text: str) -> list[int]:
-        """Added tokens stay whole, and the text between them is encoded on its own."""
+    def _pieces(self, text: str, *, in_message: bool = False) -> list[int]:
+        """Added tokens stay whole, and the text between them is encoded on its own. A message has no control token."""
+        splitter = self._message_splitter if in_message else self._splitter
         ids: list[int] = []
-        for index, segment in enumerate(self._splitter.split(text)):
+        for index, segment in enumerate(splitter.split(text)):
             ids += [self._added[segment]] if index % 2 else self._model.encode(segment)
         return ids
 
@@ -67,17 +75,41 @@ class Baichuan(_SentencePiece):
         self.has_chat = None not in self._role_ids.values()
 
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        before = [self._model.bos_id()] if framed and self.config["add_bos_token"] else []
-        after = [self._model.eos_id()] if framed and self.config["add_eos_token"] else []
-        return before + self._pieces(text) + after
+        return self._framed(self._pieces(text)) if framed else self._pieces(text)
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        before = [self._model.bos_id()] if self.config["add_bos_token"] else []
+        after = [self._model.eos_id()] if self.config["add_eos_token"] else []
+        return before + ids + after
+
+    def _message_ids(self, text: str) -> list[int]:
+        """The role ids are pieces such as <reserved_106>, which SentencePiece also finds in text."""
+        ids: list[int] = []
+        for token_id in self._pieces(text, in_message=True):
+            piece = self.token(token_id)
+            if token_id in self._role_ids.values() and piece.startswith("<reserved_"):
+                ids += [self._character_id(character) for character in piece]
+            else:
+                ids.append(token_id)
+        return ids
+
+    def _character_id(self, character: str) -> int:
+        token_id: int = self._model.piece_to_id(character)
+        if self._model.is_unknown(token_id):
+            token_id = self._model.piece_to_id(f"<0x{ord(character):02X}>")
+        return token_id
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
         chat = self._in_own_roles(chat)
         ids: list[int] = []
         for message in chat:
             ids += [self._role_ids[message.role]] if message.role != "system" else []
-            ids += self.encode(message.content)
-        return ids if chat[-1].role == "assistant" else [*ids, self._role_ids["assistant"]]
+            ids += self._framed(self._message_ids(message.content))
+        if continues_final_message(args) and self.config["add_eos_token"]:
+            ids.pop()
+        if adds_generation_prompt(args) and chat[-1].role != "assistant":
+            ids.append(self._role_ids["assistant"])
+        return ids
 
 
 class ChatGLM2(_SentencePiece):
@@ -96,7 +128,11 @@ class ChatGLM2(_SentencePiece):
                 text += f"[Round {(rounds := rounds + 1)}]\n\n问：{message.content}\n\n答："
             else:
                 text += f"{message.content}\n\n"
-        return self.encode(text)
+        if chat[-1].role == "user" and not adds_generation_prompt(args):
+            text = text.removesuffix("\n\n答：")
+        elif continues_final_message(args):
+            text = text.removesuffix("\n\n")
+        return self.encode("") + self._pieces(text, in_message=True)
 
 
 class ChatGLM3(ChatGLM2):
@@ -114,7 +150,9 @@ class ChatGLM3(ChatGLM2):
         for message in chat:
             ids += [self._special[f"<|{message.role}|>"], *self._model.encode("\n")]
             ids += self._model.encode(message.content)
-        return [*ids, self._special["<|assistant|>"]]
+        if adds_generation_prompt(args):
+            ids.append(self._special["<|assistant|>"])
+        return ids
 
 
 DIALECTS: dict[str, type[_SentencePiece]] = {"baichuan": Baichuan, "chatglm2": ChatGLM2, "chatglm3": ChatGLM3}

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 
 import tokenizers
 
+from pipeline.errors import Refused
 from pipeline.models.tokenizer import NO_ARGS, Tokenizer
+from pipeline.models.tokenizer.control import ControlTokens, EscapedEncoder, is_control
 from pipeline.models.tokenizer.templates import DEFAULT, ChatTemplate, choose, named_templates
 from pipeline.spec.work import Chat, TemplateArgs
 
@@ -28,11 +31,40 @@ class StandardTokenizer(Tokenizer):
         return ids
 
     def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
-        named = {name: token for name, token in self.config.items() if name.endswith("_token")}
-        return choose(self.templates, args).render(chat, {**named, **args}, self.now or datetime.now())
+        return self._controls.unescape(self._escaped_text(chat, args))
+
+    def reads(self, name: str, args: TemplateArgs) -> bool:
+        return bool(self.templates) and name in choose(self.templates, args).variables
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
-        return self.encode(self.chat_text(chat, args), framed=False)  # the template writes its own BOS
+        text = self._escaped_text(chat, args)
+        if self._controls.escaped_in(text):
+            return self._escaped_encoder.encode(text)
+        return self.encode(text, framed=False)  # the template writes its own BOS
+
+    def _escaped_text(self, chat: Chat, args: TemplateArgs) -> str:
+        """Returns the rendered chat, with a placeholder for each control token that a message spells."""
+        template, controls = choose(self.templates, args), self._controls
+        named = {name: token for name, token in self.config.items() if name.endswith("_token")}
+        try:
+            variables = {**named, **controls.escape_args(args)}
+            return template.render(controls.escape_chat(chat), variables, self.now or datetime.now())
+        except RecursionError:
+            raise Refused("A tool or a tool call is nested too deeply. Flatten it.") from None
+        except Refused as refusal:  # the template's error may quote a message
+            raise Refused(*map(controls.unescape, refusal.problems)) from None
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        source = "".join(template.source for template in self.templates.values())
+        added = self._backend.get_added_tokens_decoder().values()
+        if self.config.get("split_special_tokens"):  # they are text already, wherever they stand
+            added = [token for token in added if not token.special]
+        return ControlTokens(each.content for each in added if is_control(each.content, each.special, source))
+
+    @cached_property
+    def _escaped_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self._backend, self._controls)
 
     def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str:
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special)[0])

@@ -7,7 +7,7 @@ from itertools import groupby
 import msgspec
 
 from pipeline.errors import Refused
-from pipeline.models.tokenizer import NO_ARGS
+from pipeline.models.tokenizer import NO_ARGS, continues_final_message
 from pipeline.models.tokenizer.ranks import from_ranks
 from pipeline.models.tokenizer.standard import StandardTokenizer
 from pipeline.spec.base import Frozen
@@ -68,7 +68,12 @@ class Tekken(StandardTokenizer):
         return super().chat_text(chat, args) if self.templates else "".join(self._parts(chat, args))
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
-        parts = self._splitter.split(self.chat_text(chat, args)) if self.templates else self._parts(chat, args)
+        if self.templates:
+            parts = list(map(self._controls.unescape, self._splitter.split(self._escaped_text(chat, args))))
+        else:
+            parts = list(self._parts(chat, args))
+            if continues_final_message(args):
+                parts.pop()  # the token that closes the last message
         ids: list[int] = []
         for index, part in enumerate(parts):
             ids += [self._special[part]] if index % 2 else self.encode(part, framed=False)

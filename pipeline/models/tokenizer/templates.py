@@ -12,14 +12,17 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
 from pipeline.errors import Refused
+from pipeline.models.tokenizer import continues_final_message
 from pipeline.spec.work import Chat, Message
 from pipeline.text import first_line, some
 
 DEFAULT = "default"
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
 _MARK = "Zebra"  # a word that no template has of its own
+_END_OF_PROMPT = "ZebraEndOfPrompt"
 _TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # in a format of strftime
 
 
@@ -80,6 +83,17 @@ class ChatTemplate:
         return any(map(_TIME_OF_DAY.search, self.strings))
 
     def render(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
+        if not continues_final_message(variables):
+            return self._text(chat, variables, now)
+        # The space shows whether the template trims a message.
+        last = replace(chat[-1], content=f"{chat[-1].content}{_END_OF_PROMPT} ")
+        text = self._text((*chat[:-1], last), {**variables, "add_generation_prompt": False}, now)
+        prompt, found, rest = text.rpartition(_END_OF_PROMPT)
+        if not found:
+            raise Refused("The chat template does not print the last message. Drop continue_final_message.")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _text(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
         try:
             return self._rendered(list(map(self._fields, chat)), variables, now)
         except Exception as error:  # a template is a program, and can raise anything

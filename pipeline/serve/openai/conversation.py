@@ -1,10 +1,12 @@
 """What the chat and the responses routes both ask for: the assistant's next turn."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.delivery import check_tools
 from pipeline.requests.messages import ROLES, Unreadable, read_chat, unknown_roles
 from pipeline.requests.tools import Turn
 from pipeline.serve.clients import BadRequest, ClientRequests, blaming, unsupported
@@ -32,9 +34,15 @@ class Conversation:
             offer = clients.assistant.offer(self.tools, self.tool_choice, self.parallel_tool_calls)
         with blaming(self.messages_field):
             row = offer.row(row)
-        request = clients.request(
-            row, self.settings, chat=True, field=self.messages_field, logprobs=self.logprobs, tools=bool(self.tools)
-        )
+        try:
+            request = clients.request(
+                row, self.settings, chat=True, field=self.messages_field, logprobs=self.logprobs, tools=bool(self.tools)
+            )
+        except BadRequest as refusal:
+            if offer.tools and (refusal.param, refusal.code) == (self.messages_field, "invalid_value"):
+                with blaming("tools"):
+                    check_tools(clients.tokenizer, row.chat_template_kwargs)
+            raise
         with blaming("tools", "tool_choice"):
             return clients.assistant.turn(request, offer)
 
@@ -76,4 +84,22 @@ def _only(fields: Any, *names: str) -> Any:
     if not isinstance(fields, dict):
         return fields
     kept = {name: fields[name] for name in names if name in fields}
+    if isinstance(kept.get("arguments"), str):
+        kept["arguments"] = _arguments(kept["arguments"])
     return kept | {"function": _only(kept["function"], "name", "arguments")} if "function" in kept else kept
+
+
+def _arguments(text: str) -> Json:
+    """Returns an earlier call's arguments as an object, which is empty if they are none, as in vLLM.
+
+    A model may write a broken call, or be cut off in one. Refusing it would end the chat, whose every later request
+    holds it too.
+    """
+    try:
+        arguments = json.loads(text, strict=False)  # models write raw line ends in strings
+        if isinstance(arguments, str):  # encoded twice
+            arguments = json.loads(arguments, strict=False)
+        json.dumps(arguments, ensure_ascii=False).encode()  # raises on half of a surrogate pair
+    except (ValueError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
