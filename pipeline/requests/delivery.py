@@ -13,6 +13,7 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Chat, Message, TemplateArgs
 from pipeline.text import shortened, some
 
+CONTENT_ARGUMENTS = ("tools", "documents")  # the template arguments that the model is meant to read
 _QUESTION = Message("user", "Hello")
 _MARKER = re.compile(r"zebra\d+x\d*z", re.IGNORECASE)  # no template has such a word of its own
 
@@ -89,7 +90,7 @@ class Delivery:
         return missing
 
     def _check_arguments(self, args: TemplateArgs) -> None:
-        for name in ("tools", "documents"):
+        for name in CONTENT_ARGUMENTS:
             if args.get(name) and not self._tokenizer.reads(name, args):
                 raise Refused(f"The chat template has no place for {name}. Put them in a message, or remove them.")
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.delivery import Delivery
+from pipeline.requests.delivery import CONTENT_ARGUMENTS, Delivery
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.messages import misplaced_argument
 from pipeline.spec.work import Asked, Chat, Message, Prompt, PromptRow, TemplateArgs
@@ -101,9 +101,9 @@ class Encoder:
                 raise Refused(f"is a list of chat messages, but {cause}. Give it as plain text.")
             if row.system:
                 raise Refused(f"has a system message, but {cause}. Put that text in the prompt, or remove it.")
-            for name in ("tools", "documents"):
-                if row.chat_template_kwargs.get(name):
-                    raise Refused(f"has {name}, but {cause}. Put them in the prompt, or remove them.")
+            for argument in CONTENT_ARGUMENTS:
+                if row.chat_template_kwargs.get(argument):
+                    raise Refused(f"has {argument}, but {cause}. Put them in the prompt, or remove them.")
             return row.prompt, {}
         if name := misplaced_argument(row.chat_template_kwargs):
             raise Refused(f"has {name} in chat_template_kwargs, which is no variable of a template. Drop it.")

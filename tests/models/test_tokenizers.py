@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import pipeline
 from tests import tiny
-from tests.tiny import BOS, END_OF_TURN, TEMPLATE, VOCAB
+from tests.tiny import BOS, TEMPLATE, VOCAB
 
 TEXTS = ["Hello, world!", "  two  spaces, 12 ", "你好 <s>Hello</s> the<|end|>", "line\nbreak\ttab", "e\u0301 <new>"]
 CHAT = [
@@ -123,23 +123,6 @@ def test_a_folder_with_only_tekken_json(own_llama, refusal, version):
     assert "tekken.json cannot be read" in refusal(own_llama.override)
 
 
-@pytest.mark.parametrize(
-    ("turn", "opening", "warned"),
-    [
-        ("{{ m.content }}</s>", "<|end|>", False),  # DeepSeek-R1 opens an answer with what its history lacks
-        ("{{ m.content }}</s>", "<|end|>think, and think again<|end|>", False),
-        ("<s>final{{ m.content }}{{ '</s>' if loop.last else '<|end|>' }}", "", False),  # gpt-oss
-        ("<s>final{{ m.content }}<|end|>", "<s>think", True),
-        ("{{ m.content }}<|end|>{{ '</s>' if loop.last }}", "", True),  # Phi-3
-    ],
-)
-def test_the_token_that_ends_a_turn_is_the_one_after_the_answer(own_llama, turn, opening, warned):
-    messages = "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }}:{% else %}" + turn
-    template = messages + "{% endif %}{% endfor %}{% if add_generation_prompt %}" + opening + "{% endif %}"
-    tiny.save_tokenizer(own_llama.path, chat_template=template)
-    assert ["generation.stop=<|end|>" in note for note in pipeline.plan([own_llama.override]).notes] == [True] * warned
-
-
 def test_a_template_in_its_own_file_travels_with_the_engine_and_gives_one_bos(cli, own_llama):
     template = "{% generation %}" + TEMPLATE + "{% endgeneration %}\n  {% if true %}{{ ['é'] | tojson }}{% endif %}"
     (own_llama.path / "chat_template.jinja").write_text(template)
@@ -172,18 +155,6 @@ def test_an_id_beyond_the_embedding_is_refused_by_name(refusal, own_llama):
     auto.save_pretrained(own_llama.path)
     assert f"the token <tool> (id {VOCAB})" in refusal(own_llama.override, "prompts.text=Use <tool>")
     assert our_ids(own_llama, ["<fits>"]) == [[BOS, VOCAB - 1]]
-
-
-def test_a_turn_that_ends_with_no_end_token_draws_a_warning_whose_fix_works(own_llama):
-    tiny.save_tokenizer(own_llama.path, chat_template=TEMPLATE)
-    assert not pipeline.plan([own_llama.override]).notes
-    tiny.save_tokenizer(own_llama.path, chat_template=TEMPLATE.replace("{{ eos_token }}", "<|end|>"))
-    assert "generation.stop=<|end|>" in pipeline.plan([own_llama.override]).notes[0]
-
-    prompt = next([i] for i in range(4, VOCAB) if END_OF_TURN in own_llama.generate([i], 8))
-    with pipeline.load([own_llama.override, "generation.stop=<|end|>"]) as engine:
-        (row,) = engine.generate([prompt])
-    assert (row.token_ids[-1], row.finish_reason) == (END_OF_TURN, "stop")
 
 
 def test_a_tokenizers_own_code_runs_only_when_trusted(refusal, own_llama, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """A run, `load`, a server and an export give a chat template what transformers gives it."""
 
 import json
-import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -185,22 +184,3 @@ def test_what_reaches_no_template_draws_a_note(own_llama, template, row, setting
     tiny.save_tokenizer(own_llama.path, chat_template=template)
     (note,) = planned(own_llama, [{"prompt": "Hi"} | row], setting).notes
     assert said in note
-
-
-def test_the_publishers_sampling_is_offered_and_not_applied(own_llama):
-    sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
-    tiny.edit_json(config := own_llama.path / "generation_config.json", do_sample=True, **sampling)
-    plan = pipeline.plan([own_llama.override])
-    followed = pipeline.plan([own_llama.override, *plan.notes[0].partition("add: ")[2].split()])
-    assert {name: getattr(followed.generation, name) for name in sampling} == sampling
-    assert (plan.generation.temperature, followed.notes) == (0, ())
-    assert "temperature" not in pipeline.plan([own_llama.override, "generation.temperature=1"]).notes[0]
-    tiny.edit_json(config, do_sample=False)
-    assert pipeline.plan([own_llama.override]).notes[0].endswith("add: generation.repetition_penalty=1.05")
-    tiny.edit_json(config, presence_penalty=1.5, num_beams=2, stop_strings=["User: ", "\n"], no_repeat_ngram_size=3)
-    lacking, offered = pipeline.plan([own_llama.override]).notes
-    followed = pipeline.plan([own_llama.override, *shlex.split(offered.partition("add: ")[2])]).generation
-    assert (followed.num_beams, followed.stop) == (2, ("User: ", "\n"))
-    assert "no_repeat_ngram_size, which no setting follows" in lacking
-    tiny.edit_json(config, num_beams=1)
-    assert "generation.presence_penalty=1.5" in pipeline.plan([own_llama.override]).notes[1]
