@@ -37,6 +37,7 @@ from pipeline.planning.speculation import (
     reuses_prefixes,
 )
 from pipeline.redaction import HIDDEN
+from pipeline.requests.delivery import check_chat_settings
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
@@ -128,6 +129,8 @@ def _decide(
         validator.generation(settings.generation)
     with findings.gather():
         validator.check_template_args(settings.prompts)
+    with findings.gather():
+        check_chat_settings(config, model.tokenizer)
     if asked.prompts:
         with findings.gather():
             baseline = find_baseline(settings)
