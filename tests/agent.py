@@ -41,11 +41,11 @@ class Forecast(BaseModel, extra="forbid"):
     umbrella: bool
 
 
-def tool_model(llama, folder):
+def tool_model(llama, folder, positions=2048):
     """A copy with that template, and positions for prompts that are spelt byte by byte."""
     model = replace(llama, path=Path(shutil.copytree(llama.path, folder / "llama")))
     tiny.save_tokenizer(model.path, chat_template=TEMPLATE)
-    tiny.edit_json(model.path / "config.json", max_position_embeddings=2048)
+    tiny.edit_json(model.path / "config.json", max_position_embeddings=positions)
     return model
 
 

@@ -10,6 +10,8 @@ from pipeline.errors import Fix, Problem, Rebuild, Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec
 
+_MOST_BEFORE_TRUNCATION = 2**18  # tokens
+
 
 @dataclass(frozen=True)
 class FixedLimits:
@@ -119,3 +121,20 @@ class PromptBudget:
                 fixes.append({"generation.max_new_tokens": limits.seq_len - length})
         fixes.append({"prompts.overflow": "keep_end"})
         raise Refused(Problem(cause, fixes, value=length, limit=self.tokens))
+
+
+class TruncationBudget(PromptBudget):
+    """For a prompt that is cut after it has been tokenized whole, which takes some hundred bytes a character."""
+
+    @property
+    def tokens(self) -> int:
+        return max(_MOST_BEFORE_TRUNCATION, 2 * self.limits.seq_len)
+
+    @property
+    def countable(self) -> int:
+        return self.tokens
+
+    def check(self, length: int, *, at_least: bool = False, unit: str = "tokens") -> None:
+        if length > self.tokens:
+            cause = f"has over {self.tokens:,} {unit}, which is too long even to truncate"
+            raise Refused(Problem(cause, (), "Shorten it", value=length, limit=self.tokens))

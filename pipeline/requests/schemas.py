@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +11,8 @@ from llguidance import LLMatcher
 
 from pipeline.config.json_schema import KEY
 from pipeline.errors import Problem
-from pipeline.runtime.constraints import EXACT, schema_grammar
+from pipeline.runtime.constraints import schema_grammar
+from pipeline.runtime.schema_rewrites import EXACT
 from pipeline.spec.work import Generation
 from pipeline.text import shortened
 
@@ -50,11 +51,16 @@ def unenforceable(text: str) -> str | None:
         return f"cannot be enforced: {gap}. Remove or simplify that part"
     if not (error := LLMatcher.validate_grammar(schema_grammar(schema))):
         return None
-    cause = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", error)
-    cause = re.split(r"\n *\d+ \||\n *while processing", cause)[0]  # the grammar is quoted after it
+    cause = compiler_cause(error)
     cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
     cause = re.sub(r"Unimplemented keys: \[(.*?)\]", r"it uses \1", cause)
     return f"cannot be enforced: {shortened(cause, 240).rstrip('.')}. Remove or simplify that part"
+
+
+def compiler_cause(error: str) -> str:
+    """Returns what llguidance says is wrong with a grammar, without the place and the quoted grammar."""
+    cause = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", error)
+    return re.split(r"\n *\d+ \||\n *while processing", cause)[0]
 
 
 def _depth(schema: dict[str, Any]) -> int:
@@ -100,13 +106,15 @@ def schema_problems(generation: Generation) -> Iterator[Problem]:
         yield Problem(f"{cause}.", key=KEY, subject=SUBJECT)
 
 
-def conflicts(generation: Generation, subject: str) -> Iterator[Problem]:
+def conflicts(generation: Generation, subject: str, special_tokens: Collection[str]) -> Iterator[Problem]:
     """The settings that cannot stand beside a grammar. `subject` is what asks for the grammar."""
     reasons = {
-        "stop": "a stop string could end the answer inside the JSON",
-        "ignore_eos": "nothing may follow the JSON",
+        "ignore_eos": "nothing may follow a whole answer",
         "num_beams": "beam search follows no grammar",
     }
+    # A special token is an end token, which the grammar allows only after a whole answer.
+    if any(stop not in special_tokens for stop in generation.stop):
+        reasons["stop"] = "a stop string could end the answer inside the JSON"
     for name, reason in reasons.items():
         if (value := getattr(generation, name)) != (default := getattr(Generation(), name)):
             key = f"generation.{name}"

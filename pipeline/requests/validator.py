@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
+from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from pipeline.backends import Backend, backend, default_backend
@@ -20,10 +21,11 @@ from pipeline.requests.encoder import Content, Encoder, tokens_over
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.messages import Unreadable, misplaced_argument, read_chat
-from pipeline.requests.schemas import conflicts, schema_problems
+from pipeline.requests.schemas import compiler_cause, conflicts, schema_problems
+from pipeline.runtime import constraints
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.work import Generation, Message, Prompt, PromptRow
-from pipeline.text import count
+from pipeline.spec.work import Generation, Message, Prompt, PromptRow, StopRules
+from pipeline.text import count, shortened
 
 T = TypeVar("T")
 _NAMED = 3  # prompts whose problems are shown one by one; the rest are counted
@@ -36,10 +38,11 @@ class Validator:
     limits: FixedLimits
     tokenizer: Tokenizer | None
     end_token_ids: Sequence[int] = ()
+    engine: EngineSpec | None = None  # None while it is being planned
 
     @staticmethod
     def of(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
-        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer, engine.end_token_ids)
+        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer, engine.end_token_ids, engine)
 
     def generation(self, defaults: Generation, **changes: object) -> Generation:
         """`json_schema` is the schema, as a mapping or as JSON. It is never taken for a file, as a client gives it."""
@@ -74,9 +77,14 @@ class Validator:
             yield from schema_problems(generation)
             yield from self.grammar_problems(generation, "a JSON schema")
         yield from self.backend.generation_problems(generation, width)
+        if self.engine:
+            yield from self.backend.sampler_problems(generation, self.engine)
 
-    def grammar_problems(self, generation: Generation, asker: str) -> Iterator[Problem]:
-        yield from conflicts(generation, asker)
+    def grammar_problems(self, generation: Generation, asker: str, rules: StopRules | None = None) -> Iterator[Problem]:
+        yield from conflicts(generation, asker, self.tokenizer.special_ids() if self.tokenizer else ())
+        if rules and rules.min_tokens:
+            cause = f"cannot be combined with {asker}: the grammar decides where the answer ends"
+            yield Problem(cause, (), "Drop it", "min_tokens", rules.min_tokens)
         cannot = f"{asker[0].upper()}{asker[1:]} cannot be enforced"
         if not self.backend.follows_grammars:
             ours = {"backend": default_backend(on_gpu=self.backend.on_gpu).name}
@@ -88,6 +96,16 @@ class Validator:
         elif not self.end_token_ids:
             advice = "Use published weights, with an eos_token_id in their config.json"
             yield Problem(f"{cannot}: the model has no end token", (), advice)
+
+    def guide_problems(self, lark: str, field: str) -> Iterator[Problem]:
+        """Compiles a client's own grammar against the vocabulary, since it may name tokens."""
+        if not (self.backend.follows_grammars and self.tokenizer and Spelling(self.tokenizer).is_known):
+            return  # grammar_problems says so
+        if error := LLMatcher.validate_grammar(
+            lark, constraints.vocabulary(self.tokenizer, self.limits.model.vocab_size)
+        ):
+            cause = shortened(" ".join(compiler_cause(error).split()), 240).rstrip(".")
+            yield Problem(f"cannot be enforced: {cause}", (), "Correct or simplify it", field, subject=field)
 
     def encoder(self, settings: PromptSettings) -> Encoder:
         if settings.chat is True and self.tokenizer and not self.tokenizer.has_chat:

@@ -12,28 +12,18 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.runtime.schema_rewrites import rewritten
 from pipeline.spec.base import Array
 from pipeline.spec.work import GenerateRequest
 
 # Fixed spacing: logits that favour a line end would never leave free whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-EXACT = 2**53  # the largest whole number up to which a double holds every one
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """A schema as the body of a Lark rule. Its own `x-guidance`, which could switch checks off, is replaced."""
-    safe = json.loads(json.dumps(schema), object_hook=_with_safe_bounds)
-    return f"%json {json.dumps(safe | {'x-guidance': _SPACING}, ensure_ascii=False)}"
-
-
-def _with_safe_bounds(part: dict[str, Any]) -> dict[str, Any]:
-    """llguidance holds numbers as doubles, and would round a bound such as 2**63 - 1 outwards."""
-    for name, inwards in _BOUNDS.items():
-        if type(bound := part.get(name)) is int and abs(bound) > EXACT:
-            part[name] = bound + inwards * (abs(bound) >> 50)
-    return part
+    return f"%json {json.dumps(rewritten(schema) | {'x-guidance': _SPACING}, ensure_ascii=False)}"
 
 
 def schema_grammar(schema: dict[str, Any]) -> str:

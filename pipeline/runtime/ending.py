@@ -1,10 +1,12 @@
 """When a generation ends, and what its text then is."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.decoding import Decoder
-from pipeline.spec.work import FinishReason, GenerateRequest, Generation
+from pipeline.spec.work import FinishReason, GenerateRequest, Generation, StopFilter
+from pipeline.text import shared_start
 
 _MARGIN = 4  # tokens before a stop string that may decide how its first character is decoded
 
@@ -16,14 +18,55 @@ def end_ids(generation: Generation, end_token_ids: Collection[int], tokenizer: T
     return stops if generation.ignore_eos else stops.union(end_token_ids)
 
 
+class _Match(NamedTuple):
+    start: int
+    end: int
+
+
+class _StopStrings:
+    """Finds the first stop string that counts in a growing text."""
+
+    def __init__(self, stops: Sequence[str], new_filter: Callable[[], StopFilter] | None) -> None:
+        self._stops, self._new_filter = stops, new_filter
+        self._restart()
+
+    def _restart(self) -> None:
+        self._filter = self._new_filter() if self._new_filter else None
+        self._passed = ""  # what the filter has read, and allowed no stop in. So it reads an answer only once
+
+    def occur_in(self, text: str) -> bool:
+        return any(stop in text for stop in self._stops)
+
+    def first(self, text: str, after: int) -> _Match | None:
+        """Returns the earliest of the matches that end beyond `after` characters."""
+        if not text.startswith(self._passed):  # another beam's
+            self._restart()
+        matches = sorted(self._matches(text, max(after, len(self._passed))), key=lambda match: match.end)
+        counted = [match for match in matches if not self._filter or self._filter.allows(text, *match)]
+        if counted:
+            self._restart()
+        elif matches:
+            self._passed = text[: matches[-1].end]
+        return min(counted, default=None)
+
+    def _matches(self, text: str, after: int) -> Iterator[_Match]:
+        for stop in self._stops:
+            start = text.find(stop, max(0, after + 1 - len(stop)))
+            while start >= 0:
+                yield _Match(start, start + len(stop))
+                start = text.find(stop, start + 1)
+
+
 class Ending:
     def __init__(self, request: GenerateRequest, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> None:
-        generation = request.generation
+        generation, self._rules = request.generation, request.stop_rules
         self._decoder = Decoder.of(request, tokenizer) if tokenizer else None
-        self._stops = generation.stop
+        self._stops = _StopStrings(generation.stop, self._rules.new_filter) if generation.stop else None
         self._most = generation.max_new_tokens
-        self.end_ids = end_ids(generation, end_token_ids, tokenizer)
-        self._tail = max((len(stop.encode()) for stop in self._stops), default=0) + _MARGIN
+        self.end_ids = end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
+        # Not to be chosen within `min_tokens`. As in vLLM, `ignore_eos` does not free the model's own.
+        self.early_ids = self.end_ids.union(end_token_ids)
+        self._tail = max((len(stop.encode()) for stop in generation.stop), default=0) + _MARGIN
 
     def reason(self, tokens: Sequence[int]) -> FinishReason | None:
         if tokens[-1] in self.end_ids or self._has_stop(tokens):
@@ -31,18 +74,28 @@ class Ending:
         return "length" if len(tokens) >= self._most else None
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Without the end token, and cut before the first stop string."""
+        """Cut at the first stop string, and without that or the end token unless the request keeps them."""
         if not self._decoder:
             return ""
-        text = self._decoder.added(tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens)
-        return text[: min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=len(text))]
+        keep = self._rules.include_in_output
+        if tokens and tokens[-1] in self.end_ids and not keep:
+            tokens = tokens[:-1]
+        text = self._decoder.added(tokens)
+        match = self._first_stop(text, tokens)
+        if not match:
+            return text
+        return text[: match.end if keep else match.start]
 
     def _has_stop(self, tokens: Sequence[int]) -> bool:
-        if not (self._stops and (decoder := self._decoder)):
+        if not (self._stops and (decoder := self._decoder)) or len(tokens) <= self._rules.min_tokens:
             return False
         # Decoding only the tail keeps each step's cost flat; a match there is confirmed on the whole.
         tail = decoder.tail([*decoder.context, *tokens], self._tail)
-        return self._stop_in(decoder.alone(tail)) and self._stop_in(decoder.added(tokens))
+        return self._stops.occur_in(decoder.alone(tail)) and self._first_stop(decoder.added(tokens), tokens) is not None
 
-    def _stop_in(self, text: str) -> bool:
-        return any(stop in text for stop in self._stops)
+    def _first_stop(self, text: str, tokens: Sequence[int]) -> _Match | None:
+        if not (self._stops and self._decoder):
+            return None
+        protected = self._decoder.added(tokens[: self._rules.min_tokens]) if self._rules.min_tokens else ""
+        # A character that those tokens only began is completed by a later one.
+        return self._stops.first(text, shared_start(protected, text))

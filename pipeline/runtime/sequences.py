@@ -99,7 +99,8 @@ class Sampling(Generating):
         self._biases = {int(token): bias for token, bias in (how.logit_bias or {}).items() if bias}
         self._penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
         self._counts_tokens = bool(how.frequency_penalty or how.presence_penalty)
-        plain = how.repetition_penalty == 1 and not (constraint or self._biases or self._counts_tokens)
+        self._early = request.stop_rules.min_tokens  # tokens still to come before one may end the answer
+        plain = how.repetition_penalty == 1 and not (constraint or self._biases or self._counts_tokens or self._early)
         self.greedy = plain and how.temperature == 0 and request.logprobs is None
         # Whether a token from far down the row may be the one that is chosen.
         self._lifts = bool(constraint) or max(self._biases.values(), default=0) > 0
@@ -112,6 +113,8 @@ class Sampling(Generating):
         kept = how.top_k if how.temperature else 1
         if not kept or self._lifts or self._request.logprobs is not None or self._request.score_prompt:
             return np.inf
+        if self._early:
+            kept += len(self.ending.early_ids)
         # Each token that is marked down may lose its place, and so may each that the answer is still to have.
         to_come = how.max_new_tokens - len(self._tokens) - 1
         if how.repetition_penalty > 1:
@@ -161,6 +164,9 @@ class Sampling(Generating):
     def _choose(self, logits: Array) -> int:
         how, constraint = self.generation, self._constraint
         scores = shifted(penalised(shifted(logits, self._biases), self._seen, how.repetition_penalty), self._penalties)
+        if self._early:
+            self._early -= 1
+            scores = shifted(scores, {token: -np.inf for token in self.ending.early_ids if token < len(scores)})
         token = choose(constraint.masked(scores) if constraint else scores, how, self._rng)
         if self._counts_tokens:
             self._penalties[token] = self._penalties.get(token, -how.presence_penalty) - how.frequency_penalty

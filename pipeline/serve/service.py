@@ -91,7 +91,7 @@ class Service:
             while tickets or not updates.empty():
                 number, update = await updates.get()
                 if isinstance(update, Failed):
-                    raise Failed(*update.args)
+                    raise type(update)(*update.args)
                 assert isinstance(update, Partial | Generated)
                 yield sequences[number].piece(update)
 

@@ -122,6 +122,10 @@ def test_refusals(refusal, llama, file, content, more, said):
     assert said in " ".join(refusal(llama.override, *ASKED, *more.split()).split())
 
 
+def test_a_stop_string_that_is_the_end_token_stands_beside_a_schema(llama):
+    assert pipeline.plan([llama.override, *ASKED, "generation.stop=</s>"]).generation.stop == ("</s>",)
+
+
 def test_tritons_clients_get_the_default_or_their_own_but_never_a_file(llama):
     plan = pipeline.plan([llama.override, *ASKED])
     words = tokenizer.from_files(plan.tokenizer_files)

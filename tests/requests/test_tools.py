@@ -19,6 +19,7 @@ from pipeline.runtime.constraints import Constraint, vocabulary
 from pipeline.spec.work import GenerateRequest, Generation, Message, PromptRow
 from tests import tiny
 from tests.runtime.test_constraints import SCHEMA, answer
+from tests.serve import scripted
 from tests.tool_templates import MARKERS, TEMPLATES, template, tokenizer_files
 
 VOCAB = tiny.VOCAB + 5
@@ -138,6 +139,77 @@ GET = (Call("get", '{"x":1}'),)
 )
 def test_what_models_write_besides(name, text, reply):
     assert parsed(turn(name, "added"), text) == (reply, bool(reply.calls))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(("name", "opening"), [("thinking", "<think>"), ("mistral_args", "[THINK]")])
+def test_a_call_ends_reasoning_that_is_never_closed(name, opening, spelling):
+    asked, call = turn(name, spelling), written(name, tool_calls=wire(("get", '{"x": 1}')))
+    call = call[call.index(marker := asked.expected.calls.marker) :]
+    calls = (Call("get", '{"x": 1}'),)
+    assert parsed(asked, f"{opening}Look it up.\n{call}") == (Reply("", "Look it up.", calls), True)
+    reply, _ = parsed(asked, f"{opening}Use {marker} then.\n{call}")
+    assert (reply.calls, reply.content, reply.reasoning.endswith("then.")) == (calls, "", True)
+
+    draft = f"{opening}Perhaps {call} or not."
+    assert parsed(asked, f"{draft}{asked.expected.thinking.closing}No.")[0][::2] == ("No.", ())
+    cut = gather(asked.parser().read(draft, "length"))
+    assert (cut.calls, cut.content, cut.reasoning.endswith("or not.")) == ((), "", True)
+
+
+def said(asked, name, spelling, script):
+    """The reply, and the answer's finish reason, from the real sampler with logits that favour the script."""
+    engine = SimpleNamespace(end_token_ids=(tiny.EOS,), model=SimpleNamespace(vocab_size=VOCAB))
+    *_, got = scripted.updates(asked.request, engine, model(name, spelling)[0], script)
+    return gather(asked.parser().read(got.text, got.finish_reason)), got
+
+
+@pytest.mark.parametrize("stop", ["Result:", "\n\n"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", REASONING)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(name, spelling, stop):
+    thought = f"I must not write {stop} myself."
+    script = written(name, reasoning_content=thought, content=f"Four.{stop} five")
+    reply, got = said(turn(name, spelling, (), stop=(stop,)), name, spelling, script)
+    assert (reply, got.finish_reason) == (Reply("Four.", thought), "stop")
+    assert "five" not in model(name, spelling)[0].decode(got.token_ids)
+
+
+def test_a_stop_string_that_names_a_marker_ends_the_answer_there():
+    script = written("thinking", reasoning_content="Hm", content="Four.")
+    assert said(turn("thinking", "added", (), stop=("</think>",)), "thinking", "added", script)[0] == Reply("", "Hm")
+
+
+@pytest.mark.parametrize("how", [{}, {"choice": "required"}, {"tools": [{"name": "ping", "strict": True}]}])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stop_string_never_cuts_a_call(name, how):
+    asked = turn(name, stop=("ping", "}", "\n", "</s>"), **how)
+    form = asked.expected.calls
+    script = form.marker + form.opening + form.head.replace("NAME", "ping") + "{}" + form.tail + form.closing
+    reply, got = said(asked, name, "special", script)
+    assert (reply, got.finish_reason) == (Reply(calls=(Call("ping", "{}"),)), "stop")
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT])
+def test_a_stop_string_ends_the_text_beside_tools(tools):
+    asked = turn("hermes", tools=tools, stop=("Observation:",))
+    assert said(asked, "hermes", "special", "So.Observation: rain")[0] == Reply("So.")
+
+
+def test_a_stop_string_ends_the_text_after_a_call():
+    script = written("hermes", tool_calls=wire(("get", '{"x": "Observation:"}'))) + "\nObservation: rain"
+    reply, _ = said(turn("hermes", stop=("Observation:",)), "hermes", "special", script)
+    assert reply == Reply(calls=(Call("get", '{"x": "Observation:"}'),))
+
+
+@pytest.mark.parametrize(("mode", "text_is_allowed"), [("auto", True), ("required", False)])
+def test_only_the_allowed_tools_can_be_called(mode, text_is_allowed):
+    nested = {"allowed_tools": {"mode": mode, "tools": [{"type": "function", "function": {"name": "ping"}}]}}
+    for fields in (nested, {"mode": mode, "tools": [{"type": "function", "name": "ping"}]}):
+        asked = turn("hermes", choice={"type": "allowed_tools", **fields})
+        calls = [written("hermes", tool_calls=wire(call)) for call in (("ping", "{}"), ("get", '{"x": 1}'))]
+        assert [allows(asked, "hermes", "special", text) for text in (*calls, "Hi")] == [True, False, text_is_allowed]
+        assert asked.request.token_ids == turn("hermes").request.token_ids
 
 
 def test_special_tokens_are_left_out_unless_they_were_asked_for():
@@ -261,7 +333,9 @@ UNIQUE = [{"name": "f", "parameters": {"properties": {"a": {"type": "array", "un
     ("how", "said"),
     [
         ({"tools": UNIQUE, "choice": "required"}, 'tool f cannot be enforced: it uses "uniqueItems"'),
-        ({"choice": "required", "stop": ("}",)}, 'stop=\\["}"\\] cannot be combined with a required tool call'),
+        ({"choice": "required", "ignore_eos": True}, "ignore_eos=true cannot be combined with a required tool call"),
+        ({"choice": {"type": "allowed_tools", "mode": "auto", "tools": []}}, "one or more tools"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}, r"tools\[0\].tools\[0\] has"),
         ({"choice": {"type": "function", "name": "got"}}, "names got, which is not in tools"),
         ({"choice": "always"}, "tool_choice is not valid"),
         ({"tools": (), "choice": "required"}, "there are no tools"),

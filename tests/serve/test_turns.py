@@ -1,9 +1,6 @@
 """Reasoning, text and calls in both routes' forms. No random model says such things, so the engine reads a script."""
 
-import asyncio
 import json
-import threading
-from contextlib import closing
 
 import openai
 import pytest
@@ -11,18 +8,12 @@ import requests
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-import pipeline
-from pipeline.config.schema import PromptSettings, ServeSettings
 from pipeline.errors import Failed
-from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending
-from pipeline.serve.address import Ports
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.openai import OpenAIFront
-from pipeline.serve.service import Service
 from pipeline.spec.work import Generated, Partial
-from tests import agent, tiny
+from tests import tiny
 from tests.hosts import wait_for
+from tests.serve import scripted
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -57,18 +48,8 @@ class Scripted:
 
 @pytest.fixture(scope="module")
 def served(llama, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("turns")
-    plan = pipeline.plan([agent.tool_model(llama, folder).override, f"cache_dir={folder / 'cache'}"])
-    engine, settings = Scripted(tokenizer.from_files(plan.tokenizer_files)), ServeSettings(port=0)
-    service = Service(ClientRequests(plan.engine, plan.generation, PromptSettings(), engine.words), engine, 8)
-    with closing(asyncio.new_event_loop()) as loop, closing(Ports(settings, None)) as ports:
-        front = OpenAIFront(service, settings, plan, ports, None, folder)
-        url = loop.run_until_complete(front.start())["url"]
-        (thread := threading.Thread(target=loop.run_forever)).start()
-        yield engine, url
-        asyncio.run_coroutine_threadsafe(front.close(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
+    with scripted.serving(llama, tmp_path_factory.mktemp("turns"), lambda _, words: Scripted(words)) as served:
+        yield served
 
 
 @pytest.fixture
@@ -192,7 +173,7 @@ OBJECT = {"type": "json_object"}
         ({"response_format": {"type": "json_schema", "schema": {"type": 1}}}, "response_format", "The JSON schema can"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "no schema"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "xml"),
-        ({"response_format": OBJECT, "stop": "}"}, "stop", "a JSON schema"),
+        ({"response_format": OBJECT, "ignore_eos": True}, "ignore_eos", "a JSON schema"),
         ({"tools": [{"type": "custom"}]}, "tools", "function"),
         ({"tool_choice": "required"}, "tool_choice", "tools"),
         ({"tools": NESTED, "tool_choice": {"type": "function", "name": "h"}}, "tool_choice", "h"),

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from pipeline.requests.tools.formats import MARKER, Expected
 from pipeline.requests.tools.grammars import Grammar, Schema
 from pipeline.requests.tools.offer import Offer, Tool, read_choice, read_tools
 from pipeline.requests.tools.parser import Parser
+from pipeline.requests.tools.stops import PlainTextOnly, end_tokens_among
 from pipeline.requests.tools.style import Calling, Style
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, TemplateArgs
@@ -23,6 +25,7 @@ _PROMPT_END = 32  # tokens, which hold a marker and the space after it however t
 class Turn(NamedTuple):
     request: GenerateRequest
     expected: Expected
+    tools: tuple[Tool, ...] = ()
 
     def parser(self) -> Parser:
         """One for each answer."""
@@ -39,51 +42,75 @@ class Assistant:
     def offer(self, tools: Sequence[Mapping[str, Any]] = (), choice: object = None, parallel: bool = True) -> Offer:
         """Of the protocol's `tools`, `tool_choice` and `parallel_tool_calls`."""
         read, calling = read_tools(tools), self._style.calling
-        required = read_choice(choice, read)
-        if not read or choice == "none":
+        chosen = read_choice(choice, read)
+        if not chosen.allowed:
             return Offer(calling if isinstance(calling, Calling) else None)
         if isinstance(calling, str):
             raise Refused(f"tools cannot be used: {calling}. Drop them, or serve a model that calls tools.")
-        is_named = bool(required) and choice != "required"  # which the protocol answers with exactly one call
-        return Offer(calling, read, required, parallel and calling.parallel and not is_named)
+        parallel = parallel and calling.parallel and not chosen.is_named
+        return Offer(calling, read, chosen.allowed, chosen.must_call, parallel)
 
     def turn(self, request: GenerateRequest, offer: Offer) -> Turn:
-        """`request` is for the row that the offer gave."""
+        """`request` is for the row that the offer gave. Its own grammar, if it has one, is for the content."""
         thinking, generation = self._style.thinking, request.generation
         if not (thinking or offer.tools):
             return Turn(request, Expected())
-        end = self._tokenizer.decode(request.token_ids[-_PROMPT_END:], skip_special=False).rstrip()
+        # A message that the answer continues may have opened its reasoning long before its end.
+        tokens = request.token_ids if request.continues_text else request.token_ids[-_PROMPT_END:]
+        end = self._tokenizer.decode(tokens, skip_special=False).rstrip()
         expected = Expected(
             thinking,
-            self._style.is_mid_thought(end),
+            self._style.has_open_thought(end) if request.continues_text else self._style.is_mid_thought(end),
             offer.calling.format if offer.calling and offer.tools else None,
             [tool.name for tool in offer.tools],
             offer.parallel,
-            json_content=bool(generation.json_schema),
+            json_content=bool(generation.json_schema or request.grammar),
         )
-        if generation.json_schema or offer.required or any(tool.is_strict for tool in offer.tools):
-            request = replace(request, grammar=self._grammar(request, offer, expected, end))
+        if asker := _grammar_asker(offer, expected):
+            request = self._with_grammar(request, offer, expected, asker, end)
         if generation.skip_special_tokens and self._special.keys() & set(expected.markers):
-            request = replace(request, generation=replace(generation, skip_special_tokens=False))
+            request = replace(request, generation=replace(request.generation, skip_special_tokens=False))
             expected = expected._replace(hidden=tuple(filter(None, self._special)))
-        return Turn(request, expected)
+        if request.generation.stop:
+            rules = replace(request.stop_rules, new_filter=partial(PlainTextOnly, expected))
+            request = replace(request, stop_rules=rules)
+        return Turn(request, expected, offer.tools)
 
-    def _grammar(self, request: GenerateRequest, offer: Offer, expected: Expected, prompt_end: str) -> str:
+    def _with_grammar(
+        self, request: GenerateRequest, offer: Offer, expected: Expected, asker: str, prompt_end: str
+    ) -> GenerateRequest:
         generation = request.generation
-        asker = "a required tool call" if offer.required else "a strict tool"
-        if problems := [] if generation.json_schema else list(self._validator.grammar_problems(generation, asker)):
-            told = (each._replace(fixes=(), advice=each.advice or "Drop one of them") for each in problems)
-            raise Refused(*(each.sentence().removeprefix("generation.") for each in told))
-        tools = {tool.name: _arguments(tool, bool(offer.required)) for tool in offer.required or offer.tools}
+        if not expected.json_content:  # which has been checked
+            problems = self._validator.grammar_problems(replace(generation, stop=()), asker, request.stop_rules)
+            told = [each._replace(fixes=(), advice=each.advice or "Drop one of them") for each in problems]
+            if told:
+                raise Refused(*(each.sentence().removeprefix("generation.") for each in told))
+        tools = {tool.name: _arguments(tool, offer.must_call) for tool in offer.allowed}
         schema_text(tools, "The JSON of the tools' parameters")  # they are compiled together
         # A model that reasons has a token for it. Its template turns that off by closing the reasoning in the prompt.
         may_think = False
-        if (thinking := expected.thinking) and not prompt_end.endswith(thinking.closing):
+        if (thinking := expected.thinking) and not (prompt_end.endswith(thinking.closing) or request.continues_text):
             marker = MARKER.findall(thinking.opening)[0]
             may_think = marker in self._special or len(self._tokenizer.encode(marker, framed=False)) == 1
-        content = json.loads(generation.json_schema) if generation.json_schema else None
+        content = json.loads(generation.json_schema) if generation.json_schema else request.grammar
         grammar = Grammar(expected, self._special, may_think=may_think)
-        return grammar.written(tools, content, must_call=bool(offer.required))
+        # The grammar needs its markers, so none of them may end the answer.
+        stops = tuple(stop for stop in generation.stop if not expected.has_marker(stop))
+        if offer.must_call:
+            stops = end_tokens_among(stops, self._tokenizer)
+        written = grammar.written(tools, content, must_call=offer.must_call)
+        return replace(request, generation=replace(generation, stop=stops), grammar=written)
+
+
+def _grammar_asker(offer: Offer, expected: Expected) -> str | None:
+    """Returns what in the request needs a grammar, as a refusal would name it."""
+    if expected.json_content:
+        return "structured output"
+    if offer.must_call:
+        return "a required tool call"
+    if len(offer.allowed) < len(offer.tools):
+        return "allowed_tools"
+    return "a strict tool" if any(tool.is_strict for tool in offer.tools) else None
 
 
 def _arguments(tool: Tool, is_required: bool) -> Schema:

@@ -49,9 +49,13 @@ class Expected(NamedTuple):
     calls: CallFormat | None = None
     names: Collection[str] = ()  # of the tools that are offered
     parallel: bool = True
-    json_content: bool = False  # a schema holds the content, so a marker within it is text
+    json_content: bool = False  # a schema or a grammar holds the content, so a marker within it is text
     hidden: tuple[str, ...] = ()  # special tokens that are left out of content and reasoning
 
     @property
     def markers(self) -> list[str]:
         return MARKER.findall(" ".join([*(self.thinking or ()), *(self.calls or ())]))
+
+    def has_marker(self, text: str) -> bool:
+        found = MARKER.findall(text)
+        return bool(found) and not set(found).isdisjoint(self.markers)

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher
-
 from pipeline.requests.tools.formats import CHANNELS, LLAMA, MARKER, CallFormat, Expected
 from pipeline.runtime.constraints import json_rule
 
@@ -21,17 +19,24 @@ class Grammar:
         self._expected, self._special, self._may_think = expected, special_ids, may_think
         self._rules: dict[str, str] = {}  # the name of each, by what follows it
 
-    def written(self, tools: Mapping[str, Schema], content: Schema | None, *, must_call: bool) -> str:
-        """`tools` has each one's arguments. Content with no schema is any text."""
+    def written(self, tools: Mapping[str, Schema], content: Schema | str | None, *, must_call: bool) -> str:
+        """`tools` has each one's arguments. `content` is a schema, a Lark grammar, or None for any text."""
         expected, form = self._expected, self._expected.calls
         free = not (must_call or content is not None)
         choices = [self._calls(form, tools, after_text=free)] if form else []
         if not must_call:
             header = self._literal("<|channel|>final<|message|>") if expected.thinking == CHANNELS else ""
-            body = self._free(form.marker if form else "") if content is None else self._rule(json_rule(content))
-            choices.append(f"{header} {body}")
+            choices.append(f"{header} {self._content(content)}")
         lines = [f"start: {self._reasoning()} ({' | '.join(choices)})"]
-        return LLMatcher.grammar_from_lark("\n".join(lines + [name + body for body, name in self._rules.items()]))
+        grammars = [{"lark_grammar": "\n".join(lines + [name + body for body, name in self._rules.items()])}]
+        if isinstance(content, str):
+            grammars.append({"name": "content", "lark_grammar": content})
+        return json.dumps({"grammars": grammars})
+
+    def _content(self, content: Schema | str | None) -> str:
+        if content is None:
+            return self._free(self._expected.calls.marker if self._expected.calls else "")
+        return "@content" if isinstance(content, str) else self._rule(json_rule(content))
 
     def _reasoning(self) -> str:
         if not ((thinking := self._expected.thinking) and (self._may_think or self._expected.mid_thought)):

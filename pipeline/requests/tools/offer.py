@@ -28,6 +28,12 @@ def call_id() -> str:
 class Tool(NamedTuple):
     name: str
     function: dict[str, Any]  # as the client described it
+    namespace: str | None = None
+
+    @property
+    def short_name(self) -> str:
+        """Without its namespace."""
+        return self.name.removeprefix(qualified_name("", self.namespace))
 
     @property
     def is_strict(self) -> bool:
@@ -43,50 +49,102 @@ class Tool(NamedTuple):
         return schema | {"type": "object"} | ({"additionalProperties": False} if closed else {})
 
 
+def qualified_name(name: str, namespace: str | None) -> str:
+    """Returns the name that the model knows a function by. No template has a place for a namespace."""
+    return f"{namespace}.{name}" if namespace else name
+
+
 def read_tools(given: Sequence[Mapping[str, Any]]) -> tuple[Tool, ...]:
-    """In the nested form of chat completions, or the flat one of responses."""
-    if len(given) > MAX_TOOLS:
-        raise Refused(f"tools has {len(given):,} entries, and the limit is {MAX_TOOLS}. Offer fewer.")
+    """In the nested form of chat completions, or the flat one of responses, whose namespaces are flattened."""
     tools: dict[str, Tool] = {}
     for place, entry in enumerate(given):
-        if (kind := entry.get("type", "function")) != "function":
-            raise Refused(f"tools[{place}] has the type {shortened(str(kind), 40)}. Give only functions.")
-        function = entry.get("function", {key: value for key, value in entry.items() if key != "type"})
-        name = function.get("name") if isinstance(function, dict) else None
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise Refused(f"tools[{place}] needs a name of up to 128 letters, digits, _, - and dots. Give it one.")
-        if name in tools:
-            raise Refused(f"tools has two functions named {name}. Rename one.")
-        function = {key: value for key, value in function.items() if value is not None}
-        parameters = function.get("parameters", {})
-        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-            raise Refused(f"The parameters of the tool {name} are not the JSON schema of an object. Make them one.")
-        tools[name] = Tool(name, function)
+        field = f"tools[{place}]"
+        for tool in _in_namespace(entry, field) if entry.get("type") == "namespace" else [_function(entry, field)]:
+            if tool.name in tools:
+                raise Refused(f"tools has two functions named {tool.name}. Rename one.")
+            if len(tools) == MAX_TOOLS:
+                raise Refused(f"tools has more functions than the limit of {MAX_TOOLS}. Offer fewer.")
+            tools[tool.name] = tool
     return tuple(tools.values())
 
 
-def read_choice(choice: object, tools: Sequence[Tool]) -> tuple[Tool, ...]:
-    """The tools of which the answer must call one; none if it need not."""
-    if choice in (None, "auto", "none"):
-        return ()
+def _function(entry: Mapping[str, Any], field: str) -> Tool:
+    if (kind := entry.get("type", "function")) != "function":
+        raise Refused(f"{field} has the type {shortened(str(kind), 40)}. Give only functions.")
+    function = entry.get("function", {key: value for key, value in entry.items() if key != "type"})
+    name = _name(function, field)
+    function = {key: value for key, value in function.items() if value is not None}
+    parameters = function.get("parameters", {})
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise Refused(f"The parameters of the tool {name} are not the JSON schema of an object. Make them one.")
+    return Tool(name, function)
+
+
+def _in_namespace(entry: Mapping[str, Any], field: str) -> Iterator[Tool]:
+    """Each function takes the namespace's name and description before its own."""
+    namespace, members = _name(entry, field), entry.get("tools")
+    if not (isinstance(members, list) and all(isinstance(member, dict) for member in members)):
+        raise Refused(f"{field} is a namespace with no list of tools. Give it one.")
+    for place, member in enumerate(members):
+        tool = _function(member, f"{field}.tools[{place}]")
+        name = qualified_name(tool.name, namespace)
+        function = tool.function | {"name": name}
+        if descriptions := [str(each["description"]) for each in (entry, tool.function) if each.get("description")]:
+            function["description"] = " ".join(descriptions)
+        yield Tool(name, function, namespace)
+
+
+def _name(described: object, field: str) -> str:
+    name = described.get("name") if isinstance(described, Mapping) else None
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise Refused(f"{field} needs a name of up to 128 letters, digits, _, - and dots. Give it one.")
+    return name
+
+
+class ToolChoice(NamedTuple):
+    allowed: tuple[Tool, ...]  # those that the answer may call
+    must_call: bool = False
+    is_named: bool = False  # which the protocol answers with exactly one call
+
+
+def read_choice(choice: object, tools: tuple[Tool, ...]) -> ToolChoice:
+    if choice in (None, "auto"):
+        return ToolChoice(tools)
+    if choice == "none":
+        return ToolChoice(())
     if not tools:
         raise Refused("tool_choice asks for a call, but there are no tools. Give some, or drop it.")
     if choice == "required":
-        return tuple(tools)
+        return ToolChoice(tools, must_call=True)
+    if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+        return ToolChoice((_named(choice, tools),), must_call=True, is_named=True)
+    match choice.get("allowed_tools", choice):  # nested in a chat, and flat in a response
+        case {"mode": "auto" | "required" as mode, "tools": [_, *_] as entries}:
+            allowed = {_named(entry, tools).name for entry in entries}
+            return ToolChoice(tuple(tool for tool in tools if tool.name in allowed), must_call=mode == "required")
+    raise Refused('tool_choice is not valid. allowed_tools takes a mode, "auto" or "required", and one or more tools.')
+
+
+def _named(choice: object, tools: Sequence[Tool]) -> Tool:
     function = choice.get("function", choice) if isinstance(choice, dict) and choice.get("type") == "function" else None
     if not isinstance(function, dict):
-        raise Refused('tool_choice is not valid. It takes "auto", "none", "required", or a function with its name.')
-    if not (named := tuple(tool for tool in tools if tool.name == function.get("name"))):
-        name, offered = shortened(str(function.get("name")), 40), some([tool.name for tool in tools])
-        raise Refused(f"tool_choice names {name}, which is not in tools. Name one of {offered}.")
-    return named
+        takes = '"auto", "none", "required", a function with its name, or allowed_tools'
+        raise Refused(f"tool_choice is not valid. It takes {takes}.")
+    name = qualified_name(str(function.get("name")), function.get("namespace"))
+    # OpenAI's own form has no field for the namespace, so a short name will do where only one function has it.
+    named = [tool for tool in tools if tool.name == name] or [tool for tool in tools if tool.short_name == name]
+    if len(named) != 1:
+        offered = some([tool.name for tool in tools])
+        raise Refused(f"tool_choice names {shortened(name, 40)}, which is not in tools. Name one of {offered}.")
+    return named[0]
 
 
 @dataclass(frozen=True)
 class Offer:
     calling: Calling | None  # None where the model has no format for calls
     tools: tuple[Tool, ...] = ()
-    required: tuple[Tool, ...] = ()
+    allowed: tuple[Tool, ...] = ()  # those of them that the answer may call
+    must_call: bool = False
     parallel: bool = True
 
     def row(self, content: Chat | PromptRow) -> PromptRow:

@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from pipeline.requests.tools.cursor import Cursor, Emit, Reading
 from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
 from pipeline.requests.tools.formats import CHANNELS, HERMES, LLAMA, MISTRAL_LIST, PYTHON_TAG, Expected
+from pipeline.spec.work import FinishReason
 
 _NAME = re.compile(r"[\w.-]*")
 _RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
+_CALL_OPENING = r"\s*(?:[{\[]|[\w.-]+\[)"  # after a marker: JSON, or a name and then [ARGS]
 _ARGUMENTS = ("arguments", "parameters")
 
 
@@ -22,6 +23,8 @@ class Parser:
         self._events: list[Event] = []
         self._calls = 0
         self._reading = self._channels() if expected.thinking == CHANNELS else self._answer()
+        self._cut = False
+        self.plain_text_from: int | None = None  # where the plain text began, while that is what is being read
         self.called = False  # there is a call, and the last one is whole
 
     def feed(self, text: str) -> list[Event]:
@@ -30,33 +33,40 @@ class Parser:
         events, self._events = self._events, []
         return events
 
-    def finish(self) -> list[Event]:
-        """What was held back."""
-        self._cursor.ended = True
+    def finish(self, *, cut: bool = False) -> list[Event]:
+        """Returns what was held back. `cut` says that the length limit ended the answer, and not the model."""
+        self._cursor.ended, self._cut = True, cut
         return self.feed("")
+
+    def read(self, text: str, finish_reason: FinishReason | None) -> list[Event]:
+        """Returns the events of one piece of an answer. Only the last piece has a finish reason."""
+        events = self.feed(text)
+        if finish_reason:
+            events += self.finish(cut=finish_reason == "length")
+        return events
 
     def _answer(self) -> Reading[None]:
         cursor, expected = self._cursor, self._expected
+        marker = expected.calls.marker if expected.calls else ""
         if (thinking := expected.thinking) and (
             expected.mid_thought or (yield from cursor.take_after_space(thinking.opening))
         ):
-            yield from self._thought(thinking.closing)
+            yield from self._thought(thinking.closing, marker)
         if expected.calls == LLAMA:
             yield from self._bare_calls()
-        marker = expected.calls.marker if expected.calls else ""
         if expected.json_content and not (marker and (yield from cursor.take_after_space(marker))):
             yield from cursor.until((), self._content)
             return
-        found, space = (marker, "") if expected.json_content else (yield from self._text(marker, self._content))
+        found, space = (marker, "") if expected.json_content else (yield from self._plain_text(marker))
         while found:
             start, calls = cursor.at, self._calls
             yield from self._marked_calls()
             if self._calls == calls:
                 cursor.at = start
-                self._content(space + marker * (marker not in expected.hidden))
+                self._content(space + self._visible(marker))
             else:
                 yield from cursor.skip_space()
-            found, space = yield from self._text(marker, self._content)
+            found, space = yield from self._plain_text(marker)
         self._content(space)
 
     def _channels(self) -> Reading[None]:
@@ -75,26 +85,60 @@ class Parser:
             elif self._expected.json_content:
                 yield from cursor.until((), self._content)
             else:
-                self._content((yield from self._text(CHANNELS.closing, self._content))[1])
+                self._content((yield from self._plain_text(CHANNELS.closing))[1])
 
-    def _thought(self, closing: str) -> Reading[None]:
-        yield from self._cursor.skip_space()
-        yield from self._text(closing, lambda text: self._emit(Reasoning(text)))
-        yield from self._cursor.skip_space()
+    def _thought(self, closing: str, call_marker: str = "") -> Reading[None]:
+        """Reasoning ends at its closing marker or, if the model never writes that, at its first call."""
+        cursor, call_at = self._cursor, None
+        yield from cursor.skip_space()
+        while True:
+            found, space = yield from self._text(self._reasoning, closing, call_marker)
+            if found in ("", closing):
+                break
+            marker_at = cursor.at - len(found)
+            if call_at is None:
+                call_at = yield from self._call_in_unclosed_thought(closing, found)
+            if marker_at == call_at:
+                cursor.at = marker_at
+                return
+            self._reasoning(space + self._visible(found))
+        yield from cursor.skip_space()
 
-    def _text(self, marker: str, emit: Emit) -> Reading[tuple[str, str]]:
-        """Up to the marker. Returns that, if it came, and the space at the end, which is not emitted."""
-        space = ""
+    def _call_in_unclosed_thought(self, closing: str, marker: str) -> Reading[int]:
+        """Returns where the first call begins, or -1. A call in reasoning that is closed or cut is only a draft."""
+        cursor, start = self._cursor, self._cursor.at
+        closed = yield from cursor.until([closing], len)
+        cursor.at = start
+        call = re.compile(re.escape(marker) + _CALL_OPENING).search(cursor.text, start - len(marker))
+        if closed or self._cut or not call:
+            return -1
+        rest = Parser(self._expected._replace(thinking=None, mid_thought=False))
+        rest.feed(cursor.text[call.start() :])
+        rest.finish()
+        return call.start() if rest.called else -1
+
+    def _visible(self, marker: str) -> str:
+        return "" if marker in self._expected.hidden else marker
+
+    def _plain_text(self, marker: str) -> Reading[tuple[str, str]]:
+        self.plain_text_from = self._cursor.at
+        ending = yield from self._text(self._content, marker)
+        self.plain_text_from = None
+        return ending
+
+    def _text(self, emit: Emit, *markers: str) -> Reading[tuple[str, str]]:
+        """Up to one of the markers. Returns that, if it came, and the space at the end, which is not emitted."""
+        space, ends = "", list(filter(None, markers))
 
         def emit_to_last_word(text: str) -> None:
             nonlocal space
             text = space + text
-            words = text.rstrip() if marker else text
+            words = text.rstrip() if ends else text
             space = text[len(words) :]
             emit(words)
 
-        markers: Sequence[str] = [*filter(None, [marker]), *self._expected.hidden]
-        while (found := (yield from self._cursor.until(markers, emit_to_last_word))) not in ("", marker):
+        sought = [*ends, *self._expected.hidden]
+        while (found := (yield from self._cursor.until(sought, emit_to_last_word))) not in ("", *ends):
             pass
         return found, space
 
@@ -183,6 +227,9 @@ class Parser:
 
     def _content(self, text: str) -> None:
         self._emit(Content(text))
+
+    def _reasoning(self, text: str) -> None:
+        self._emit(Reasoning(text))
 
     def _emit(self, event: Content | Reasoning | Arguments) -> None:
         if self._events and isinstance(last := self._events[-1], type(event)):

@@ -52,6 +52,10 @@ class Style:
     def is_mid_thought(self, prompt: str) -> bool:
         return self.thinking is not None and prompt.rstrip().endswith(self.thinking.opening)
 
+    def has_open_thought(self, prompt: str) -> bool:
+        """Whether the prompt's last reasoning is still to be closed."""
+        return self.thinking is not None and prompt.rfind(self.thinking.opening) > prompt.rfind(self.thinking.closing)
+
     def _rendered(self, *answer: Message) -> str:
         args = self._args | {"add_generation_prompt": not answer}
         return self._tokenizer.chat_text((Message("user", "Hello"), *answer), args)

@@ -2,16 +2,19 @@
 
 import json
 import re
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
+from msgspec import Meta
 
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.clients import BadRequest, Code, unsupported
-from pipeline.serve.options import OWNER_FIELDS
+from pipeline.serve.openai.guides import guide_settings
+from pipeline.serve.options import GUIDE_FIELDS, OWNER_FIELDS
 from pipeline.text import nearest
 
 Json = dict[str, Any]
+_Choices = Annotated[list[str], Meta(min_length=1)]
 
 # Labels, and hints about billing, storage, speed and style. Whatever their values, the answer is the same.
 _HARMLESS = frozenset(
@@ -19,6 +22,7 @@ _HARMLESS = frozenset(
     "service_tier store verbosity parallel_tool_calls".split()
 ).union(OWNER_FIELDS)
 _MOST_ENTRIES = 2**16  # keys of an object, such as logit_bias, or objects in a list, such as messages
+_MOST_STOP_IDS = 1024
 _LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 _FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
 
@@ -31,9 +35,27 @@ class Addressed(Strict, kw_only=True):
     """The body of any route."""
 
     # Parameters that we lack, each with the value that asks for nothing. Many clients send these unbidden.
-    neutral: ClassVar[Json] = {"best_of": 1, "modalities": ["text"], "suffix": ""}
+    neutral: ClassVar[Json] = {
+        "best_of": 1,
+        "modalities": ["text"],
+        "suffix": "",
+        "bad_words": [],
+        "use_beam_search": False,
+    }
 
     model: str | None = None
+
+
+class _StructuredOutputs(Strict):
+    json: str | Json | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None  # our JSON has fixed spacing either way
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
 
 
 class Decoding(Addressed, kw_only=True):
@@ -59,6 +81,17 @@ class Decoding(Addressed, kw_only=True):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
     cache_salt: Any = None
+    priority: int | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=_MOST_STOP_IDS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: str | Json | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
 
     def settings(self) -> Json:
         given = _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
@@ -66,11 +99,12 @@ class Decoding(Addressed, kw_only=True):
             given["top_k"] = 0
         if self.top_p == 0:  # which leaves the likeliest token
             given |= {"top_p": 1.0, "top_k": 1}
-        return given
+        return guide_settings(given)
 
 
 class StreamOptions(Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None  # padding, which no client reads
 
 
@@ -145,7 +179,14 @@ class _Format(_Schema, kw_only=True):
     json_schema: _Schema | None = None
 
 
-def schema_of(given: Json, field: str) -> Json | None:
+def add_format(settings: Json, given: Json, field: str) -> None:
+    """The type `text` lifts the server's schema, but gives way to a guide in the same request."""
+    schema = _schema_of(given, field)
+    if schema is not None or settings.keys().isdisjoint(GUIDE_FIELDS):
+        settings[field] = schema
+
+
+def _schema_of(given: Json, field: str) -> Json | None:
     """The schema that an answer's format asks for. None is free text."""
     wanted = typed(given, _Format, field)
     schema = (wanted.json_schema or wanted).schema

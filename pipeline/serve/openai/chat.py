@@ -24,6 +24,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -36,10 +38,22 @@ class ChatBody(ChoicesBody, kw_only=True):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            template_args=self.chat_template_kwargs,
+            template_args=self._template_args(),
             effort=self.reasoning_effort,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+    def _template_args(self) -> Json:
+        """vLLM's two fields on the prompt's end are arguments of the template."""
+        args = dict(self.chat_template_kwargs)
+        if self.add_generation_prompt is not None:
+            args["add_generation_prompt"] = self.add_generation_prompt
+        if self.continue_final_message:
+            if args.get("add_generation_prompt"):
+                message = "continue_final_message and add_generation_prompt cannot both be true. Drop one."
+                raise BadRequest(message, param="continue_final_message")
+            args |= {"add_generation_prompt": False, "continue_final_message": True}
+        return args
 
 
 class ChatReply(ChoicesReply):
@@ -50,7 +64,7 @@ class ChatReply(ChoicesReply):
 
     def _said(self, piece: Piece, first: bool) -> Json:
         parser = self._parsers[piece.number]
-        events = [*parser.feed(piece.text), *(parser.finish() if piece.finish_reason else ())]
+        events = parser.read(piece.text, piece.finish_reason)
         message = ({"role": "assistant"} if first else {}) | _message(events, streamed=self.streamed)
         said: Json = {"delta" if self.streamed else "message": message}
         if piece.finish_reason == "stop" and parser.called:
@@ -61,9 +75,11 @@ class ChatReply(ChoicesReply):
 
     def _logprobs(self, piece: Piece, first: bool) -> list[Json]:
         def entry(token: int, logprob: float, place: int) -> Json:
-            data, name = self._vocabulary.utf8(token, first=first and not place), self._vocabulary.name(token)
+            begins = first and not place and not self.requests[piece.number].continues_text
+            data, name = self._vocabulary.utf8(token, first=begins), self._vocabulary.name(token)
             ends = piece.finish_reason == "stop" and place == len(piece.token_ids) - 1
-            if data is None and self._body.skip_special_tokens is False and not ends:
+            left_out = ends and not self._body.include_stop_str_in_output
+            if data is None and self._body.skip_special_tokens is False and not left_out:
                 data = name.encode()
             if data is None:
                 return {"token": name, "logprob": logprob, "bytes": None}

@@ -10,9 +10,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from pipeline.serve.clients import sibling, unsupported
-from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, schema_of
+from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, add_format
 from pipeline.serve.openai.errors import Error
-from pipeline.serve.openai.reply import Reply, event
+from pipeline.serve.openai.reply import Reply, Usage, event
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest
 
@@ -28,9 +28,9 @@ class ChoicesBody(Decoding, kw_only=True):
     return_token_ids: bool = False
 
     def settings(self) -> Json:
-        settings = super().settings()
+        settings = super().settings() | {"n": self.n}
         if self.response_format is not None:
-            settings["response_format"] = schema_of(self.response_format, "response_format")
+            add_format(settings, self.response_format, "response_format")
         return settings
 
     def siblings(self, request: GenerateRequest) -> list[GenerateRequest]:
@@ -45,32 +45,36 @@ class ChoicesReply(Reply):
     def __init__(self, body: ChoicesBody, requests: Sequence[GenerateRequest], head: Json) -> None:
         super().__init__(requests, streamed=body.stream, n=body.n)
         self._body, self._head = body, head | {"created": int(time.time())}
-        self._begun: set[int] = set()
+        self._output_tokens: dict[int, int] = {}  # of each choice that has begun
 
     def whole(self, answers: Sequence[Piece]) -> Json:
-        return self._envelope(list(map(self.choice, answers)), usage=True)
+        return self._envelope(list(map(self.choice, answers)), self.usage)
 
     def events(self, piece: Piece) -> bytes:
-        return event(self._envelope([self.choice(piece)], usage=False))
+        choice, options, usage = self.choice(piece), self._body.stream_options, None
+        if options.include_usage and options.continuous_usage_stats:  # of this choice alone, as in vLLM
+            cached = piece.answer.cached_tokens if piece.answer else 0
+            usage = Usage(len(self.requests[piece.number].token_ids), self._output_tokens[piece.number], cached)
+        return event(self._envelope([choice], usage))
 
     def closing(self) -> bytes:
-        return event(self._envelope([], usage=True)) + _DONE if self._body.stream_options.include_usage else _DONE
+        return event(self._envelope([], self.usage)) + _DONE if self._body.stream_options.include_usage else _DONE
 
     def failure(self, error: Error) -> bytes:
         return event(error.body()) + _DONE
 
-    def _envelope(self, choices: Sequence[Json], *, usage: bool) -> Json:
-        counts = {
-            "prompt_tokens": self.usage.prompt_tokens,
-            "completion_tokens": self.usage.output_tokens,
-            "total_tokens": self.usage.prompt_tokens + self.usage.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
+    def _envelope(self, choices: Sequence[Json], usage: Usage | None) -> Json:
+        counts = usage and {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-        return self._head | {"choices": choices, "usage": counts if usage else None}
+        return self._head | {"choices": choices, "usage": counts}
 
     def choice(self, piece: Piece) -> Json:
-        prompt, first = self.requests[piece.number].token_ids, piece.number not in self._begun
-        self._begun.add(piece.number)
+        prompt, first = self.requests[piece.number].token_ids, piece.number not in self._output_tokens
+        self._output_tokens[piece.number] = self._output_tokens.get(piece.number, 0) + len(piece.token_ids)
         self.count(piece)
         choice: Json = {"index": piece.number, "finish_reason": piece.finish_reason, "logprobs": None}
         if self._body.return_token_ids:

@@ -45,7 +45,8 @@ def completion_choices(body: CompletionBody, service: Service) -> list[Choice]:
         name = f"Prompt {place:,} of {len(prompts):,}" if len(prompts) > 1 else "The prompt"
         request = service.clients.request(prompt, asked, chat=False, name=name, logprobs=body.logprobs)
         request = replace(request, score_prompt=body.echo and body.logprobs is not None)
-        made += [Choice(each, prompt if body.echo else None, prompt_only) for each in body.siblings(request)]
+        read = prompt if body.truncate_prompt_tokens is None else list(request.token_ids)
+        made += [Choice(each, read if body.echo else None, prompt_only) for each in body.siblings(request)]
     return made
 
 

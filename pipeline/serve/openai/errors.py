@@ -6,14 +6,21 @@ import msgspec
 from fastapi import Response
 from starlette.exceptions import HTTPException
 
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Refused, RequestFailed
 from pipeline.serve.clients import BadRequest
 from pipeline.serve.service import Busy
 
 HANDLED = (Refused, Busy, Failed, HTTPException)
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 _CODES = {
     401: "invalid_api_key",
+    403: "foreign_origin",
     404: "unknown_url",
     405: "unknown_url",
     408: "request_timeout",
@@ -47,6 +54,8 @@ class Error(msgspec.Struct):
                 return Error(404, error.detail, "model_not_found", "model")
             case HTTPException():
                 return Error(error.status_code, error.detail, _CODES.get(error.status_code))
+            case RequestFailed():
+                return Error(500, str(error), "server_error")
             case _:  # its own words name processes and files, which are the operator's business
                 return Error(500, "The engine has failed, and the server is stopping.", "server_error")
 

@@ -53,6 +53,7 @@ class ResponseReply(Reply):
     def __init__(self, body: ResponseBody, turn: Turn, model: str, tokenizer: Tokenizer) -> None:
         super().__init__([replace(turn.request, stream=body.stream)], streamed=body.stream)
         self._parser, self._tokenizer = turn.parser(), tokenizer
+        self._tools = {tool.name: tool for tool in turn.tools}
         self._status = "in_progress"
         self._items: list[_Item] = []
         self._unsent: list[bytes] = []
@@ -86,7 +87,7 @@ class ResponseReply(Reply):
 
     def events(self, piece: Piece) -> bytes:
         self.count(piece)
-        for each in [*self._parser.feed(piece.text), *(self._parser.finish() if piece.finish_reason else ())]:
+        for each in self._parser.read(piece.text, piece.finish_reason):
             self._add(each)
         if piece.finish_reason:
             self._status = "completed" if piece.finish_reason == "stop" else "incomplete"
@@ -107,13 +108,20 @@ class ResponseReply(Reply):
     def _add(self, said: Event) -> None:
         match said:
             case CallStart():
-                self._open("function_call", call_id=call_id(), name=said.name)
+                self._open("function_call", call_id=call_id(), **self._called(said.name))
             case Arguments():
                 self._grow("function_call", said.text)
             case Reasoning():
                 self._grow("reasoning", said.text)
             case Content():
                 self._grow("message", said.text)
+
+    def _called(self, name: str) -> dict[str, str]:
+        """Returns the fields that tell the client which of its functions the model called."""
+        tool = self._tools.get(name)
+        if tool and tool.namespace:
+            return {"name": tool.short_name, "namespace": tool.namespace}
+        return {"name": name}
 
     def _open(self, kind: str, **call: str) -> None:
         if self._items:

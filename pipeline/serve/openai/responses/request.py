@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
+from pipeline.requests.tools.offer import qualified_name
 from pipeline.serve.clients import BadRequest, unsupported
-from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, Strict, schema_of, typed
+from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, Strict, add_format, typed
 from pipeline.serve.openai.conversation import Conversation
 
 _STATELESS = "this server stores nothing. Send the whole conversation in input"
@@ -61,7 +62,7 @@ class ResponseBody(Decoding, kw_only=True):
         if self.max_output_tokens is not None:
             settings["max_output_tokens"] = self.max_output_tokens
         if self.text.format is not None:
-            settings["text.format"] = schema_of(self.text.format, "text.format")
+            add_format(settings, self.text.format, "text.format")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         said = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else _messages(self.input)
         if not self.input:
@@ -89,6 +90,7 @@ class _Call(msgspec.Struct):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
 
 
 class _CallOutput(msgspec.Struct):
@@ -130,7 +132,7 @@ def _messages(items: list[Json]) -> list[Json]:
                     assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
             case "function_call":
                 call = typed(item, _Call, field)
-                function = {"name": call.name, "arguments": call.arguments}
+                function = {"name": qualified_name(call.name, call.namespace), "arguments": call.arguments}
                 calls = assistant().setdefault("tool_calls", [])
                 calls.append({"id": call.call_id, "type": "function", "function": function})
             case "function_call_output":

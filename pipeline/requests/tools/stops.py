@@ -1,0 +1,28 @@
+"""Stop strings end an answer's plain text. They never cut its reasoning, a call, or what a grammar holds."""
+
+from collections.abc import Iterable
+
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.requests.tools.formats import Expected
+from pipeline.requests.tools.parser import Parser
+
+
+class PlainTextOnly:
+    """A `StopFilter`. It decides on the text up to a match's end, so the tokens that follow make no difference."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._expected, self._parser, self._read = expected, Parser(expected), 0
+
+    def allows(self, text: str, start: int, end: int) -> bool:
+        self._parser.feed(text[self._read : end])
+        self._read = end
+        if self._expected.has_marker(text[start:end]):  # such as </think>, which no plain text holds
+            return True
+        plain_from = self._parser.plain_text_from
+        return plain_from is not None and plain_from <= start
+
+
+def end_tokens_among(stops: Iterable[str], tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Returns the stop strings that still apply to an answer with no plain text: those that are special tokens."""
+    special = tokenizer.special_ids()
+    return tuple(stop for stop in stops if stop in special)

@@ -1,0 +1,152 @@
+"""Rewrites a JSON schema where llguidance would refuse it needlessly, or would allow an answer that breaks it.
+
+Every answer to the rewritten schema is valid under the original.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+EXACT = 2**53  # the largest whole number up to which a double holds every one
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_DATA_KEYWORDS = ("const", "enum", "default", "examples", "discriminator")
+_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_ANNOTATIONS = ("title", "description", "$comment")
+# llguidance refuses these keywords whatever they say, though with these values they rule nothing out.
+_VACUOUS: dict[str, list[Any]] = {
+    "propertyNames": [True, {}, {"type": "string"}],
+    "unevaluatedItems": [True, {}],
+    "unevaluatedProperties": [True, {}],
+    "uniqueItems": [False],
+    "dependencies": [{}],
+    "dependentRequired": [{}],
+    "dependentSchemas": [{}],
+}
+
+_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_MULTIPLE_OF_4 = "(?:0[48]|[2468][048]|[13579][26])"  # of two digits, and not 00
+_LEAP_YEAR = f"(?:[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)"
+_DATE = f"(?:{_YEAR}-(?:(?:0[13-9]|1[0-2])-[0-9]{{2}}|02-(?:[01][0-9]|2[0-8]))|{_LEAP_YEAR}-02-29)"
+_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
+# llguidance's own patterns allow the year 0, February 29 of any year, a 60th second in any minute, and durations
+# that overflow their readers. These apply on top of them.
+_FORMAT_PATTERNS = {
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}",
+    "date-time": f"^{_DATE}[tT]{_TIME}",
+    "duration": "^P(?:T?[0-9]{1,6}[YMWDHS])+$",
+}
+
+
+def rewritten(schema: Schema) -> Schema:
+    """Returns a copy to compile in the schema's place."""
+    root: Schema = json.loads(json.dumps(schema))
+    for part in list(_subschemas(root)):
+        _tighten_bounds(part)
+        _tighten_format(part)
+        _drop_vacuous_keywords(part)
+        _require_tag(part, root)
+    return root
+
+
+def _subschemas(value: Any) -> Iterator[Schema]:
+    """Those under unknown keywords too, since a `$ref` may point there."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _subschemas(item)
+    elif isinstance(value, dict):
+        yield value
+        for keyword, inner in value.items():
+            if keyword in _MAP_KEYWORDS and isinstance(inner, dict):
+                yield from _subschemas(list(inner.values()))
+            elif keyword not in _DATA_KEYWORDS:
+                yield from _subschemas(inner)
+
+
+def _tighten_bounds(part: Schema) -> None:
+    """llguidance holds numbers as doubles, and would round a bound such as 2**63 - 1 outwards."""
+    for name, inwards in _BOUNDS.items():
+        if type(bound := part.get(name)) is int and abs(bound) > EXACT:
+            part[name] = bound + inwards * (abs(bound) >> 50)
+
+
+def _tighten_format(part: Schema) -> None:
+    pattern, others = _FORMAT_PATTERNS.get(str(part.get("format"))), part.get("allOf", [])
+    if pattern and isinstance(others, list):
+        part["allOf"] = [*others, {"pattern": pattern}]
+
+
+def _drop_vacuous_keywords(part: Schema) -> None:
+    for keyword in _VACUOUS.keys() & part.keys():
+        value = part[keyword]
+        if isinstance(value, dict) and keyword == "propertyNames":
+            value = {name: inner for name, inner in value.items() if name not in _ANNOTATIONS}
+        if value in _VACUOUS[keyword]:
+            del part[keyword]
+
+
+def _require_tag(union: Schema, root: Schema) -> None:
+    """Makes every case of a tagged union write its tag, which pydantic leaves optional where it has a default.
+
+    Cases with different tags cannot overlap, so `oneOf` can then be the `anyOf` that llguidance supports.
+    """
+    discriminator = union.get("discriminator")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    keyword = "oneOf" if "oneOf" in union else "anyOf"
+    if not (isinstance(tag, str) and isinstance(union.get(keyword), list)):
+        return
+    del union["discriminator"]  # llguidance cannot follow a recursive union that has a keyword unknown to it
+    cases = [_alternatives(case, root) for case in union[keyword]]
+    taken: list[Any] = []
+    for case in cases:
+        values = [_tag_values(alternative, tag, root) for alternative in case]
+        own = [value for each in values for value in each]
+        if not (values and all(values)) or any(value in taken for value in own):
+            return
+        taken += own
+    for case in cases:
+        for alternative in case:
+            required = alternative.setdefault("required", [])
+            if isinstance(required, list) and tag not in required:
+                required.append(tag)
+    if "anyOf" not in union:
+        union["anyOf"] = union.pop("oneOf")
+
+
+def _alternatives(case: Any, root: Schema) -> list[Schema]:
+    """Returns the schemas that one case of a union stands for: several, if it is a union itself."""
+    found, pending, seen = [], [case], set()
+    while pending:
+        part = _resolved(pending.pop(), root)
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        inner = part.get("oneOf", part.get("anyOf"))
+        if isinstance(inner, list):
+            pending += inner
+        else:
+            found.append(part)
+    return found
+
+
+def _tag_values(part: Schema, tag: str, root: Schema) -> list[Any]:
+    """Returns the values that an object's tag can have, or none if they are not listed."""
+    properties = part.get("properties")
+    if part.get("type") != "object" or not isinstance(properties, dict):
+        return []
+    field = _resolved(properties.get(tag), root)
+    values = [field["const"]] if "const" in field else field.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _resolved(part: Any, root: Schema) -> Schema:
+    """Returns what a `$ref` within the document points to, or else the schema itself. Empty for anything else."""
+    reference = part.get("$ref") if isinstance(part, dict) else None
+    if isinstance(reference, str) and reference.startswith("#/"):
+        part = root
+        for name in unquote(reference).split("/")[1:]:
+            part = part.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(part, dict) else None
+    return part if isinstance(part, dict) else {}
