@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CLIENTS := .venv-clients
 LLAMA := .venv-peers/llama.cpp
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: run test test-slow test-cuda test-gpu lint docs bench install clean
 
@@ -11,7 +13,7 @@ run: $(INSTALLED)  # add overrides with ARGS="generation.num_beams=2"
 test: $(INSTALLED)  # tiny models; no network
 	$(BIN)/pytest -n 2 -m "not (slow or long or gpu)" $(ARGS)
 
-test-slow: $(INSTALLED)  # published weights, installation, system packages, and every case of what `test` samples
+test-slow: $(INSTALLED) $(CLIENTS)/installed  # published weights, installation, system packages, and every case of what `test` samples
 	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not gpu" $(ARGS)
 
 test-cuda: $(INSTALLED)  # what needs a GPU but no TensorRT
@@ -47,13 +49,20 @@ $(LLAMA)/built: .venv-peers/installed  # for this processor: a ready-made binary
 	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@
 
+# guidellm and LiteLLM need other versions than constraints.txt has. They take the rest, such as torch, from .venv.
+$(CLIENTS)/installed: tests/clients/requirements.txt $(INSTALLED)
+	$(PYTHON) -m venv --clear $(CLIENTS)
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(CLIENTS)/bin/python -c '$(SITE_PACKAGES)')/project.pth"
+	$(CLIENTS)/bin/pip install --quiet --no-deps --ignore-installed --requirement $<
+	touch $@
+
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers,mlflow,mpi,optuna,reference,rtx,serve,tasks,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers,mlflow,mpi,optuna,reference,rtx,serve,tasks,triton,dev]"
 	$(BIN)/python -m compileall -q pipeline  # as pip does for a wheel; some machines let Python write no bytecode
 	touch $@
 
 clean:  # keeps outputs/
-	rm -rf .venv .venv-peers dist .*_cache
+	rm -rf .venv $(CLIENTS) .venv-peers dist .*_cache
