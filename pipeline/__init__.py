@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 # These libraries read their switch when first imported. Child processes inherit it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

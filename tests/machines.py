@@ -16,6 +16,7 @@ GPUS = {
     "v100": {"name": "Tesla V100", "sm": 70, "gib": 16},
     "a100": {"name": "NVIDIA A100", "sm": 80, "gib": 80},
     "h100": {"name": "NVIDIA H100", "sm": 90, "gib": 79.6},
+    "b200": {"name": "NVIDIA B200", "sm": 100, "gib": 179},
     "gb10": {"name": "NVIDIA GB10", "sm": 121, "gib": 119, "unified": True},
     "mig": {"name": "NVIDIA A100", "sm": 80, "gib": 80, "slices": [20, None, 10]},
     "mig_unused": {"name": "NVIDIA A100", "sm": 80, "gib": 80, "slices": []},

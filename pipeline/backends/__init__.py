@@ -77,6 +77,7 @@ class Stack(NamedTuple):
     tied: Mapping[str, str]  # the versions that it was built with, by the package's canonical name
     extras: tuple[str, ...] = ()  # of this package
     image: str | None = None  # a base that has those versions, where pip cannot install them
+    triton_release: str | None = None  # the YY.MM of a Triton image that has them, if one is known
 
 
 class Toolchain(Protocol):
@@ -141,6 +142,7 @@ class Backend(ABC):
     gives_logprobs = True
     follows_grammars = True  # llguidance's, and so JSON schemas and required tool calls
     fixed_beams = False  # every request must have as many beams as the engine
+    oldest_sm = 0  # the oldest GPU that it runs on, where an engine is not tied to one
     int4_sm = 0  # the oldest GPU that it has int4 for
     fp8_cache_sm: int | None = None  # likewise for an FP8 KV cache, if it has one
     builder_version = 1  # raise it whenever the same inputs would give another engine
@@ -293,6 +295,11 @@ def default_backend(*, on_gpu: bool) -> Backend:
 
 def read_foreign(folder: Path, file: str = "config.json") -> ForeignArtifact | None:
     return next(filter(None, (each.read_foreign(folder, file) for each in all_backends())), None)
+
+
+def overflows_float16(model: ModelSpec) -> bool:
+    """Returns whether its activations pass float16's range, which gives empty or wrong text. The list is vLLM's."""
+    return model.family in ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def launched(engine: EngineSpec) -> Layout:

@@ -37,13 +37,19 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
     """Only the weights are counted, so that a run that would fit is not refused."""
     needs: list[tuple[str, Path, float]] = []
     converted = set()
+    stage: Stage = "convert"
     for name, model, engine, stages in builds:
+        chosen = backend(engine.backend)
+        if not chosen.builds and stages["run"].action == "run":  # it reads the published weights when it starts
+            stage = "run"
+            needs += _download(model, chosen.held_precision(engine))
         if stages["convert"].action == "build" and stages["convert"].key not in converted:
             converted.add(stages["convert"].key)
             held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
             values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
             each = packing.width / 8 if (packing := engine.checkpoint.packing) else _BYTES[engine.checkpoint.dtype]
-            needs += [*_download(model), ("checkpoint", cache_dir, values * each)]
+            published = model.packing.precision if model.packing else model.published_dtype
+            needs += [*_download(model, published), ("checkpoint", cache_dir, values * each)]
         if stages["build"].action == "build":
             needs.append((name, cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
 
@@ -59,7 +65,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
             parts = ", ".join(f"{size(nbytes)} for the {what}" for what, _, nbytes in shared)
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
             problem = f"The run needs {size(total)} of disk ({parts}), and {folder} has {size(free)} free. Try {fix}."
-            findings.obstruct("convert", problem)
+            findings.obstruct(stage, problem)
 
 
 def _built_in(engine: EngineSpec) -> str:
@@ -67,7 +73,7 @@ def _built_in(engine: EngineSpec) -> str:
     return "float32" if engine.precision == "fp8" and not chosen.on_gpu else chosen.held_precision(engine)
 
 
-def _download(model: Model) -> list[tuple[str, Path, float]]:
+def _download(model: Model, precision: str | None) -> list[tuple[str, Path, float]]:
     if model.weights in (RANDOM_WEIGHTS, UNAVAILABLE):
         return []
     try:
@@ -75,9 +81,7 @@ def _download(model: Model) -> list[tuple[str, Path, float]]:
         missing = [not folder.is_local(name) for name in weight_files(folder)]
     except Refused:  # which planning has reported
         return []
-    whole = parameters(model.spec) * _BYTES.get(
-        model.packing.precision if model.packing else model.published_dtype or "", 2
-    )
+    whole = parameters(model.spec) * _BYTES.get(precision or "", 2)
     return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer.spelling import Spelling
@@ -32,8 +33,8 @@ class Runtime(Protocol):
 
     def cancel(self, ticket: int) -> None: ...
 
-    def step(self) -> Sequence[tuple[int, Update]]:
-        """Does a little work, and returns what finished. It may also stream tokens to those who asked."""
+    def step(self) -> Sequence[tuple[int, Update | RequestFailed]]:
+        """Does a little work, and returns what finished or failed. It may also stream tokens to those who asked."""
 
     def warm_up(self) -> None:
         """Keeps the first call's set-up out of the first request's time."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, BuildContext, Stack
+from pipeline.backends import Backend, BuildContext, Stack, overflows_float16
 from pipeline.backends.tensorrt.formats import FLOAT32_SM, LEAST_SM, STANDARD_BLOCKS, holding, in_int4, leaner_batch
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, forecast, step_notes
@@ -146,7 +146,8 @@ def _unbuildable(config: Config, engine: EngineSpec, target: Target, library: Li
         yield config.problem("parallel.tp", cause, {"parallel.tp": 1, "parallel.pp": engine.parallel.world_size})
     if library is RTX and target.sm < FLOAT32_SM and engine.checkpoint.dtype == "float32":
         cause = f"needs sm{FLOAT32_SM} or later with {library.title}, and the GPU is {target}"
-        yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
+        fix = {"backend.library": "tensorrt"} if overflows_float16(engine.model) else {"dtype.compute": "float16"}
+        yield config.problem("dtype.compute", cause, fix)
     if engine.model.experts and in_int4(engine) and (width := engine.model.hidden_size) % 2:
         yield Problem(f"TensorRT's 4-bit experts need an even hidden size, and this is {width:,}", [{"dtype": "int8"}])
     how = engine.quantization

@@ -114,6 +114,6 @@ class Contexts:
         def keep() -> None:
             with suppress(OSError):  # the folder may be read-only
                 if (serialized := cache.serialize()) is not None and bytes(serialized) != found:
-                    write_atomically(path, bytes(serialized))
+                    write_atomically(path, bytes(serialized), shared=True)
 
         return cache

@@ -8,16 +8,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.backends import ForeignArtifact
+from pipeline.backends import ForeignArtifact, overflows_float16
 from pipeline.backends.trtllm import export
 from pipeline.backends.trtllm.architectures import GEMMA, model_problems
 from pipeline.backends.trtllm.builder import build, built_with, gpus_per_node
 from pipeline.backends.trtllm.config import read_artifact
 from pipeline.backends.trtllm.foreign import Foreign
-from pipeline.backends.trtllm.memory import Options, fuses_attention
+from pipeline.backends.trtllm.memory import TOKEN_BUDGET, Options, fuses_attention
 from pipeline.backends.trtllm.shared import (
     INSTALL,
     TensorRtLlm,
+    flag_name,
     missing_runtime,
     option_problem,
     owners,
@@ -63,6 +64,7 @@ _TILE = 64  # its int8 and int4 kernels take only multiples of this width
 
 class EngineFlow(TensorRtLlm):
     needs_open_mpi = True
+    builder_version = 2
     reads = ("prompt_logits", "options")
     toolchain = export
     triton = TENSORRTLLM
@@ -80,8 +82,7 @@ class EngineFlow(TensorRtLlm):
                 split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1,
                 kv_scales=engine.kv_cache == "fp8",
             ),
-            # Raise "builder" whenever the same inputs would give another command.
-            versions={"format": "1", "builder": "1"} | tools,
+            versions=self.versions | tools,
             options=msgspec.to_builtins(Options(flags, gpus_per_node(device.ranks or world_size, world_size))),
             max_scored_len=scored if settings.backend.prompt_logits else 0,
         )
@@ -137,29 +138,27 @@ class EngineFlow(TensorRtLlm):
         return [Problem(f"The engine was built {cause}", (), install + self.rebuild_advice(config, engine))]
 
 
-def _flag(name: str) -> str:
-    return name.lstrip("-").replace("-", "_")
-
-
 def _flags(settings: Settings) -> dict[str, Any]:
     """Without those that `check` will refuse."""
     options = settings.backend.options or {}
-    return {_flag(name): value for name, value in options.items() if not (_owner(name) or _fault(name, value))}
+    return {flag_name(name): value for name, value in options.items() if not (_owner(name) or _fault(name, value))}
 
 
 def _owner(name: str) -> str | None:
     """Like any argparse program, the builder takes the start of a flag for the whole."""
-    flag = _flag(name)
+    flag = flag_name(name)
     return next((_OWNERS[full] for full in (flag, *_OWNERS) if full.startswith(flag) and full in _OWNERS), None)
 
 
 def _fault(name: str, value: Any) -> tuple[str, object] | None:
     """What is wrong with an option, and the value that mends it, if any does."""
-    flag, values = _flag(name), value if isinstance(value, list) else [value]
+    flag, values = flag_name(name), value if isinstance(value, list) else [value]
     if not re.fullmatch(r"\w+", flag, re.ASCII):
         return ", which is no flag's name, as gemm_plugin is", None
     if any(full.startswith(flag) for full in _FIXED):
         return ", but TensorRT-LLM's runner needs that flag as the Plan has it", None
+    if flag != TOKEN_BUDGET and TOKEN_BUDGET.startswith(flag):
+        return f", which must be written in full, as {TOKEN_BUDGET}", None
     if flag.endswith("_plugin") and value in ("float16", "bfloat16", "float32"):
         return f"={value}, which states the dtype again", "auto"
     if not all(isinstance(each, str | int | float) and not str(each).startswith("--") for each in values):
@@ -198,9 +197,10 @@ def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> No
 
 
 def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Iterator[Problem]:
+    half_precision = {"dtype.compute": "bfloat16" if overflows_float16(engine.model) else "float16"}
     if engine.kv_cache == "fp8" and engine.checkpoint.dtype == "float32":
         cause = "cannot be combined with an FP8 KV cache, which TensorRT-LLM reads in half precision"
-        yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
+        yield config.problem("dtype.compute", cause, half_precision)
     if not (how := engine.quantization):
         return
     if how.weights == "fp8":
@@ -211,7 +211,7 @@ def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Itera
         cause = (
             f"cannot be combined with {how.weights} weights: TensorRT-LLM's kernels for them compute in half precision"
         )
-        yield config.problem("dtype.compute", cause, {"dtype.compute": "float16"})
+        yield config.problem("dtype.compute", cause, half_precision)
     for name, usual in (("group_size", device.usual_group_size), ("method", "search")):
         if getattr(how, name) != usual:
             yield config.problem(

@@ -4,12 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.config import settings_of
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Refused, RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.hub import open_folder
 from pipeline.models.tokenizer import Tokenizer
@@ -21,6 +21,19 @@ from pipeline.spec.base import Array
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Update
 from pipeline.store.digests import digest_of
+from pipeline.text import first_line
+
+
+class Output(NamedTuple):
+    """All that TensorRT-LLM has generated for a request so far."""
+
+    tokens: Sequence[int]
+    final: bool
+
+
+def rejection(error: Exception | str) -> RequestFailed:
+    """Returns TensorRT-LLM's error for one request, without the stack trace that follows its first line."""
+    return RequestFailed(f"TensorRT-LLM failed the request: {first_line(RuntimeError(error))}")
 
 
 class Transcript:
@@ -46,7 +59,7 @@ class Transcript:
             return Partial(tuple(tokens[told:])) if self._request.stream and tokens[told:] else None
         if generation.num_beams > 1:  # a beam that has ended cannot always be told from one that was cut off
             return self._answer("length")
-        raise Failed(
+        raise RequestFailed(
             f"TensorRT-LLM stopped after {len(tokens):,} of {generation.max_new_tokens:,} tokens, with no end token. "
             "It does so when its KV cache is too small: free the GPU, or lower the limits."
         )
@@ -57,7 +70,10 @@ class Transcript:
 
 
 class InFlightRuntime(ABC):
-    """Keeps up to a batch of requests with TensorRT-LLM, which batches them in flight."""
+    """Keeps up to a batch of requests with TensorRT-LLM, which batches them in flight.
+
+    `RequestFailed` from any of the methods below ends that request alone. Any other exception ends the rank.
+    """
 
     def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None, device: int) -> None:
         self._engine, self._tokenizer, self._device = engine, tokenizer, device
@@ -69,8 +85,8 @@ class InFlightRuntime(ABC):
         """Returns what aborts it."""
 
     @abstractmethod
-    def _news(self) -> Iterable[tuple[int, Sequence[int], bool]]:
-        """Tickets, the tokens of each so far, and whether those are all. With no timeout, so that a stall is seen."""
+    def _news(self) -> Iterable[tuple[int, Output | RequestFailed]]:
+        """Waits for outputs, and returns each with its ticket. It has no timeout, so that a stall is seen."""
 
     @abstractmethod
     def _prefill(self, prompt: Sequence[int]) -> Any:
@@ -92,20 +108,33 @@ class InFlightRuntime(ABC):
         if ticket in self._open:
             self._open.pop(ticket)[1]()
 
-    def step(self) -> list[tuple[int, Update]]:
+    def step(self) -> list[tuple[int, Update | RequestFailed]]:
         while self._queued and len(self._open) < self._engine.limits.max_batch_size:
-            request = self._queued.pop(ticket := next(iter(self._queued)))
-            if isinstance(request, ScoreRequest):
-                return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
-            ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
-            self._open[ticket] = Transcript(request, ending), self._start(ticket, request, ending)
-        updates: list[tuple[int, Update]] = []
-        for ticket, tokens, final in self._news() if self._open else ():
-            if ticket in self._open and (update := self._open[ticket][0].hear(tokens, final=final)):
+            ticket = min(self._queued, key=lambda queued: self._queued[queued].priority)
+            request = self._queued.pop(ticket)
+            try:
+                if isinstance(request, ScoreRequest):
+                    return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
+                ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
+                self._open[ticket] = Transcript(request, ending), self._start(ticket, request, ending)
+            except RequestFailed as failure:
+                return [(ticket, failure)]
+        updates: list[tuple[int, Update | RequestFailed]] = []
+        for ticket, output in self._news() if self._open else ():
+            if ticket in self._open and (update := self._update(ticket, output)):
                 updates.append((ticket, update))
-                if isinstance(update, Generated):
+                if not isinstance(update, Partial):
                     self.cancel(ticket)  # it does not know every spelling of a stop string
         return updates
+
+    def _update(self, ticket: int, output: Output | RequestFailed) -> Generated | Partial | RequestFailed | None:
+        if isinstance(output, RequestFailed):
+            return output
+        transcript, _ = self._open[ticket]
+        try:
+            return transcript.hear(output.tokens, final=output.final)
+        except RequestFailed as failure:
+            return failure
 
     def resting(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -6,9 +6,10 @@ from pipeline.backends.trtllm.memory import pool_tokens
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import end_ids
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.work import Generation
+from pipeline.spec.work import Generation, StopRules
 
 NO_END = -1
+_NO_RULES = StopRules()
 PENALTIES = ("frequency_penalty", "presence_penalty")
 WHOLE_PROMPT = {"prompt_ignore_length": 2**30}  # or those would count its tokens too. Upstream cuts this to its length
 
@@ -60,15 +61,17 @@ def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
 
 
 def generate_arguments(
-    generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None
+    generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None, rules: StopRules = _NO_RULES
 ) -> tuple[dict[str, Any], list[list[int]]]:
     """The settings of a request, and its stop words."""
-    ends = sorted(end_ids(generation, engine.end_token_ids, tokenizer))
+    ends = sorted(end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.
     end_id = ends.pop(0) if ends and generation.num_beams > 1 else NO_END
     stop_words = [[end] for end in ends]
-    if tokenizer:  # these only save time: the text is searched too, however it was split into tokens
+    # Stop strings as tokens only save time, since the text is searched too. With a filter, a stop string counts only
+    # outside reasoning and tool calls, which TensorRT-LLM cannot tell.
+    if tokenizer and not rules.new_filter:
         spellings = {stop: tokenizer.encode(stop, framed=False) for stop in generation.stop}
         stop_words += [ids for stop, ids in spellings.items() if stop in tokenizer.decode(ids)]
     arguments = {

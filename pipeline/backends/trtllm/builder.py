@@ -11,7 +11,7 @@ import msgspec
 
 from pipeline.backends import BuildContext
 from pipeline.backends.trtllm.config import read_artifact
-from pipeline.backends.trtllm.memory import Options, token_budget
+from pipeline.backends.trtllm.memory import TOKEN_BUDGET, Options, token_budget
 from pipeline.backends.trtllm.toolchain import BUILDER, find_builder, showing
 from pipeline.errors import Refused
 from pipeline.spec.artifacts import EngineSpec
@@ -42,7 +42,7 @@ def build_command(engine: EngineSpec, checkpoint: str, output: str) -> list[list
         "checkpoint_dir": checkpoint,
         "output_dir": output,
         **msgspec.structs.asdict(engine.limits),
-        "max_num_tokens": token_budget(engine.limits),
+        TOKEN_BUDGET: token_budget(engine),
         "kv_cache_type": "paged",
         "gather_context_logits": engine.max_scored_len != 0,
     }
@@ -120,7 +120,7 @@ def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:
         "gather_context_logits": (built.build.prompt_logits, engine.max_scored_len != 0),
     }
     yield from (f"{name} is {got}, not {planned}" for name, (got, planned) in same.items() if got != planned)
-    least = msgspec.structs.asdict(engine.limits) | {"max_num_tokens": token_budget(engine.limits)}
+    least = msgspec.structs.asdict(engine.limits) | {TOKEN_BUDGET: token_budget(engine)}
     for name, planned in least.items():
         if (got := getattr(built.build, name) or 0) < planned:
             yield f"{name} came out as {got:,}, not {planned:,}"

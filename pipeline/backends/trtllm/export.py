@@ -21,6 +21,9 @@ from pipeline.spec.work import PromptRow
 from pipeline.store.files import to_json
 
 JOB_VERSION = 1
+# The newest Triton image with each TensorRT-LLM, by Triton's docs/introduction/compatibility.md.
+_TRITON_RELEASES = {"1.2.0": "26.03", "1.2.1": "26.07"}
+_EXPORT_SETTINGS = ("name", "export_dir", "skip_gate", "export_answers")
 
 _SCRIPT = """\
 #!/bin/sh
@@ -28,6 +31,7 @@ _SCRIPT = """\
 {needs}
 set -eu
 cd "$(dirname "$0")"
+export TRTLLM_NO_USAGE_STATS=1
 
 if [ ! -d engine ]; then
     rm -rf engine.partial
@@ -51,15 +55,14 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
 def check_export(config: Config) -> list[str]:
     if config.settings.serve.name == "triton":
         return []
-    return [
-        f"{config.cite(key)} has no effect: run.sh starts no server. Try serve=triton." for key in uncarried(config)
-    ]
+    unserved = [*uncarried(config), *config.changed("parallel.dp")]
+    return [f"{config.cite(key)} has no effect: run.sh starts no server. Try serve=triton." for key in unserved]
 
 
 def uncarried(config: Config, *carried: str) -> list[str]:
     """The `serve` settings that were changed, other than these and those of the export itself."""
-    names = ServeSettings.__struct_fields__
-    return config.changed(*(f"serve.{name}" for name in names if name not in ("name", "export_dir", *carried)))
+    names = [name for name in ServeSettings.__struct_fields__ if name not in (*_EXPORT_SETTINGS, *carried)]
+    return config.changed(*(f"serve.{name}" for name in names))
 
 
 def _build(engine: EngineSpec, between: str) -> str:
@@ -83,8 +86,8 @@ def export(plan: Plan, folder: Path) -> Script:
     return write_script(folder, script, _SCRIPT, build=_build(engine, " \\\n        "), run=_run(engine))
 
 
-def machine(plan: Plan) -> str:
-    return f"Open MPI, and {plan.world_size} × {plan.engine.target or 'GPU'} in one host"
+def machine(plan: Plan, replicas: int = 1) -> str:
+    return f"Open MPI, and {plan.world_size * replicas} × {plan.engine.target or 'GPU'} in one host"
 
 
 def _job(plan: Plan) -> bytes:
@@ -127,4 +130,6 @@ def stack(plan: Plan) -> Stack:
     """NVIDIA tags its images with the release."""
     folder = plan.stages["build"].path
     release = built_with(plan.engine, Path(folder) if folder else None) or LAST_WITH_ENGINES
-    return Stack({"tensorrt-llm": release}, image=f"nvcr.io/nvidia/tensorrt-llm/release:{release.partition('+')[0]}")
+    tag = release.partition("+")[0]
+    image = f"nvcr.io/nvidia/tensorrt-llm/release:{tag}"
+    return Stack({"tensorrt-llm": release}, image=image, triton_release=_TRITON_RELEASES.get(tag))

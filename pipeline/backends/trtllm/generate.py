@@ -5,6 +5,7 @@ MPI rank for each rank file.
 """
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -20,8 +21,7 @@ def usable(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]
     return [word for word in stop_words if all(list(prompt[-n:]) != word[:n] for n in range(1, len(word)))]
 
 
-def enqueue(
-    runner: Any,
+def make_request(
     prompt: Sequence[int],
     arguments: dict[str, Any],
     stop_words: list[list[int]],
@@ -29,13 +29,13 @@ def enqueue(
     streaming: bool = False,
     **logits: bool,
 ) -> Any:
-    """Straight to the runner's executor: its `generate` has one seed for a batch, and hides why a sequence ended."""
+    """Returns a request for the executor. The runner's `generate` has one seed a batch, and no finish reasons."""
     import torch
     from tensorrt_llm.bindings import executor
 
     sampling = dict(arguments)
     sampling["beam_width"], sampling["seed"] = sampling.pop("num_beams"), sampling.pop("random_seed")
-    request = executor.Request(
+    return executor.Request(
         input_token_ids=list(prompt),
         max_tokens=sampling.pop("max_new_tokens"),
         end_id=sampling.pop("end_id"),
@@ -47,13 +47,6 @@ def enqueue(
         streaming=streaming,
         return_all_generated_tokens=streaming and arguments["num_beams"] > 1,
     )
-    return runner.session.enqueue_request(request)
-
-
-def result_of(response: Any) -> Any:
-    if response.has_error():
-        raise RuntimeError(response.error_msg)
-    return response.result
 
 
 def best_beam(beams: Sequence[Sequence[int]], reasons: Sequence[str], end_id: int) -> list[int]:
@@ -101,22 +94,36 @@ def finished(tokens: list[int], job: dict[str, Any], decode: Callable[[list[int]
     return {"token_ids": tokens, "text": decode(tokens), "finish_reason": "length"}
 
 
-def main() -> None:
+def main() -> list[str]:
+    """Returns a message for each prompt that got no answer."""
     from tensorrt_llm import mpi_rank
     from tensorrt_llm.runtime import ModelRunnerCpp
 
     job = json.loads((HERE / "job.json").read_bytes())
+    if not job["prompts"]:
+        return ["job.json has no prompts. To put yours in it, export again with serve.export_answers=true."]
     decode = decoder(job["kept_special_tokens"])
     runner = ModelRunnerCpp.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
     if mpi_rank():
-        return  # its runner serves rank 0 until that one ends
+        return []  # its runner serves rank 0 until that one ends
     rows, arguments = job["prompts"], job["generate"]
-    requests = [enqueue(runner, row["prompt_token_ids"], arguments, job["stop_words"]) for row in rows]
-    for row, request in zip(rows, requests, strict=True):
-        tokens = final_tokens(result_of(runner.session.await_responses(request)[-1]), arguments["end_id"])
+    requests = [make_request(row["prompt_token_ids"], arguments, job["stop_words"]) for row in rows]
+    request_ids = [runner.session.enqueue_request(request) for request in requests]
+    failures = []
+    for row, request_id in zip(rows, request_ids, strict=True):
+        response = runner.session.await_responses(request_id)[-1]
+        if response.has_error():
+            failures.append(f"Prompt {row['index']} failed: {response.error_msg}")
+            continue
         text_of = partial(added, decode, row["prompt_token_ids"] if job["continues_text"] else [])
-        print(json.dumps(row | finished(tokens, job, text_of)), flush=True)
+        answer = finished(final_tokens(response.result, arguments["end_id"]), job, text_of)
+        is_short = answer["finish_reason"] == "length" and len(answer["token_ids"]) < arguments["max_new_tokens"]
+        if is_short and arguments["num_beams"] == 1:
+            failures.append(f"Prompt {row['index']} was cut short, since the KV cache is too small. Free the GPU.")
+            continue
+        print(json.dumps(row | answer), flush=True)
+    return failures
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit("\n".join(main()) or 0)

@@ -13,6 +13,7 @@ from pipeline.spec.plan import Memory
 from pipeline.text import GIB
 
 POOL_SHARE = 0.9  # of the memory that is free once the weights are in, the most that the KV cache takes
+TOKEN_BUDGET = "max_num_tokens"
 _BLOCK = 32  # tokens
 _PROCESS = GIB  # the CUDA context, kernels, cuBLAS and NCCL
 
@@ -28,9 +29,39 @@ class Options(BackendOptions, frozen=True):
     llm: dict[str, Any] | None = None  # the user's arguments for LLM
 
 
-def token_budget(limits: Limits) -> int:
-    """Tokens in one step. A prompt must fit in one, and so must a token for every beam of a full batch."""
-    return min(max(limits.max_seq_len, limits.slots), limits.max_batch_size * limits.max_seq_len)
+def least_token_budget(engine: EngineSpec) -> int:
+    """Returns the tokens in a step that holds the longest prompt beside a full batch of decoding requests.
+
+    With fewer, the scheduler keeps a long prompt, and all that are behind it, waiting until the batch drains.
+    """
+    limits = engine.limits
+    tokens_per_row = 1 + _draft_tokens(engine)
+    return min(limits.max_seq_len + limits.slots * tokens_per_row, _most_tokens(limits))
+
+
+def token_budget(engine: EngineSpec) -> int:
+    """Returns max_num_tokens, the most tokens in one step. `backend.options` may raise it."""
+    options = Options.of(engine)
+    if options.max_num_tokens:
+        return options.max_num_tokens
+    asked = (options.flags or options.llm or {}).get(TOKEN_BUDGET)
+    if type(asked) is not int:
+        return least_token_budget(engine)
+    return min(asked, _most_tokens(engine.limits))
+
+
+def _most_tokens(limits: Limits) -> int:
+    """trtllm-build lowers a larger budget to this."""
+    return limits.max_batch_size * limits.max_seq_len
+
+
+def _draft_tokens(engine: EngineSpec) -> int:
+    """Returns how many tokens upstream's own speculation adds to each decoding request's step."""
+    speculation = (Options.of(engine).llm or {}).get("speculative_config")
+    if not isinstance(speculation, dict):
+        return 0
+    lengths = (speculation.get(name) for name in ("max_draft_len", "num_nextn_predict_layers"))
+    return max((length for length in lengths if type(length) is int), default=0)
 
 
 def request_tokens(engine: EngineSpec) -> int:
@@ -57,7 +88,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     )
     kv_cache = per_token * request_tokens(engine)
 
-    tokens = Options.of(engine).max_num_tokens or token_budget(engine.limits)
+    tokens = token_budget(engine)
     activations = itemsize * tokens * (8 * model.hidden_size + 3 * widest_mlp(model, shard))
     # In float32, and once more as the head gives them.
     rows = engine.limits.slots if engine.max_scored_len == 0 else tokens

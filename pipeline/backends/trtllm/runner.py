@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.trtllm.answers import InFlightRuntime, published_tokenizer
+from pipeline.backends.trtllm.answers import InFlightRuntime, Output, published_tokenizer, rejection
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
-from pipeline.backends.trtllm.generate import enqueue, final_tokens, result_of
+from pipeline.backends.trtllm.generate import final_tokens, make_request
 from pipeline.backends.trtllm.toolchain import showing
+from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.world import World
@@ -33,21 +34,38 @@ class EngineRuntime(InFlightRuntime):
         self._running: dict[int, tuple[int, dict[str, Any], list[int]]] = {}  # by its id: ticket, arguments, tokens
 
     def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
-        arguments, stop_words = generate_arguments(request.generation, self._engine, self._tokenizer)
-        request_id = enqueue(self._runner, request.token_ids, arguments, stop_words, streaming=True)
+        arguments, stop_words = generate_arguments(
+            request.generation, self._engine, self._tokenizer, request.stop_rules
+        )
+        request_id = self._enqueue(request.token_ids, arguments, stop_words, streaming=True)
         self._running[request_id] = ticket, arguments, []
         return lambda: self._runner.session.cancel_request(request_id) if request_id in self._running else None
 
-    def _news(self) -> Iterator[tuple[int, Sequence[int], bool]]:
+    def _enqueue(
+        self, prompt: Sequence[int], arguments: dict[str, Any], stop_words: list[list[int]], **switches: bool
+    ) -> Any:
+        """Returns the executor's id for the request."""
+        try:
+            request = make_request(prompt, arguments, stop_words, **switches)
+        except RuntimeError as error:  # its constructors check each value
+            raise rejection(error) from None
+        return self._runner.session.enqueue_request(request)
+
+    def _news(self) -> Iterator[tuple[int, Output | RequestFailed]]:
         for response in self._runner.session.await_responses():
-            result, (ticket, arguments, tokens) = result_of(response), self._running[response.request_id]
+            ticket, arguments, tokens = self._running[response.request_id]
+            if response.has_error():
+                del self._running[response.request_id]
+                yield ticket, rejection(response.error_msg)
+                continue
+            result = response.result
             if result.is_final:
                 del self._running[response.request_id]
             if ticket in self._open:  # one that was cancelled may end with no beams at all
                 if arguments["num_beams"] > 1:  # its responses have all the tokens so far
                     tokens.clear()
                 tokens += final_tokens(result, arguments["end_id"]) if result.is_final else result.output_token_ids[0]
-                yield ticket, tokens, result.is_final
+                yield ticket, Output(tokens, result.is_final)
 
     def _prefill(self, prompt: Sequence[int]) -> Any:
         return self._greedy(prompt, 1, return_context_logits=True).context_logits
@@ -58,8 +76,11 @@ class EngineRuntime(InFlightRuntime):
 
     def _greedy(self, prompt: Sequence[int], count: int, **logits: bool) -> Any:
         arguments, _ = generate_arguments(Generation(count, ignore_eos=True), self._engine, None)
-        request_id = enqueue(self._runner, prompt, arguments, [], **logits)
-        return result_of(self._runner.session.await_responses(request_id)[-1])
+        request_id = self._enqueue(prompt, arguments, [], **logits)
+        response = self._runner.session.await_responses(request_id)[-1]
+        if response.has_error():
+            raise rejection(response.error_msg)
+        return response.result
 
     def warm_up(self) -> None:
         self._greedy([0], 1)

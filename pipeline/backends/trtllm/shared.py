@@ -5,7 +5,15 @@ from collections.abc import Iterator, Mapping
 
 from pipeline.backends import Backend
 from pipeline.backends.trtllm.arguments import PENALTIES
-from pipeline.backends.trtllm.memory import POOL_SHARE, Options, forecast, request_tokens, weight_bits
+from pipeline.backends.trtllm.memory import (
+    POOL_SHARE,
+    TOKEN_BUDGET,
+    Options,
+    forecast,
+    least_token_budget,
+    request_tokens,
+    weight_bits,
+)
 from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
@@ -36,7 +44,7 @@ _OWNED = {
     "dtype": "dtype logits_dtype quant_config quant_algo use_weight_only weight_only_precision",
     "limits.max_batch_size": "max_batch_size",
     "limits.max_input_len": "max_input_len",
-    "limits.max_seq_len": "max_seq_len max_decoder_seq_len max_output_len max_num_tokens",
+    "limits.max_seq_len": "max_seq_len max_decoder_seq_len max_output_len",
     "limits.max_beam_width": "max_beam_width",
     "limits": "build_config",
     "backend": "backend",
@@ -48,6 +56,7 @@ class TensorRtLlm(Backend):
     paged = True
     has_published_speeds = True
     gives_logprobs = follows_grammars = False
+    oldest_sm = _OLDEST_SM
     fp8_cache_sm = 89
     forecast = staticmethod(forecast)
 
@@ -73,6 +82,7 @@ class TensorRtLlm(Backend):
             for key in config.changed(*_NOT_THROUGH_TRITON):
                 cause = f"is not supported by Triton's {self.triton.name} backend"
                 findings.add(config.problem(key, cause, {"serve": "openai"}, advice="Drop it"))
+        findings.add(*_budget_problems(config, engine))
         self._note_pool(engine, device, findings)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
@@ -122,6 +132,19 @@ class TensorRtLlm(Backend):
                 f"The KV cache is paged, and is forecast for one request. It will take up to {size(pool)} a rank: "
                 f"{count(tokens, 'token')}, enough for {some if held < batch else 'a full batch'}."
             )
+
+
+def _budget_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
+    least = least_token_budget(engine)
+    for name, asked in (config.settings.backend.options or {}).items():
+        if flag_name(name) == TOKEN_BUDGET and not (type(asked) is int and asked >= least):
+            cause = f"={asked}, but a step must hold {least:,} tokens: the longest prompt beside a full batch"
+            yield option_problem(config, name, cause, least)
+
+
+def flag_name(option: str) -> str:
+    """Returns `gemm_plugin` for `--gemm-plugin`."""
+    return option.lstrip("-").replace("-", "_")
 
 
 def owners(more: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.version import Version
+
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.system.gpus import NUMBERING
 from pipeline.system.host import installed
 
@@ -19,6 +22,12 @@ PYTHON, CUDA, DRIVER = "3.12", 13, 580  # what their wheels need
 def too_old(release: str) -> bool:
     theirs, oldest = ([int(number) for number in re.findall(r"\d+", text)[:2]] for text in (release, OLDEST))
     return theirs < oldest
+
+
+def planned_release(engine: EngineSpec) -> Version:
+    """Returns the release that was installed when the engine was planned, or else the one that an export names."""
+    release = engine.versions["tensorrt_llm"]
+    return Version(LAST_WITH_ENGINES if release == "absent" else release)
 
 
 def find_builder() -> str | None:

@@ -10,14 +10,14 @@ from typing import Any, cast
 import numpy as np
 
 from pipeline.backends import Tensor, TritonBackend
-from pipeline.backends.trtllm.answers import Transcript
+from pipeline.backends.trtllm.answers import Transcript, rejection
 from pipeline.backends.trtllm.arguments import NO_END, generate_arguments, load_arguments
 from pipeline.backends.trtllm.builder import built_with
 from pipeline.backends.trtllm.export import machine
 from pipeline.backends.trtllm.generate import usable
 from pipeline.backends.trtllm.memory import pool_tokens
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, OLDEST
-from pipeline.errors import Failed
+from pipeline.errors import Failed, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec
@@ -70,6 +70,7 @@ def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
         "max_beam_width": plan.engine.limits.max_beam_width,  # left out, it is 1 whatever the engine allows
         "batch_scheduler_policy": "guaranteed_no_evict",
         "exclude_input_in_output": "true",
+        "enable_kv_cache_reuse": "false",  # left out, all clients share their prompts' cached blocks
         "max_tokens_in_paged_kv_cache": pool_tokens(plan.engine),
         # It does not load without these. Empty, they turn guided decoding off.
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
@@ -127,6 +128,8 @@ class _Client:
             if tokens and tokens[-1] not in ending.end_ids and len(tokens) < generation.max_new_tokens:
                 list(self._call(ticket, inputs | {"stop": [True]}))
             list(coming)
+        except RequestFailed as failure:
+            sink(failure)
         except Exception as error:
             sink(Failed(first_line(error)))
         finally:
@@ -145,7 +148,7 @@ class _Client:
         """Of the best beam."""
         for response in self._call(ticket, inputs):
             if response.has_error():
-                raise Failed(response.error().message())
+                raise rejection(response.error().message())
             if outputs := {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}:
                 yield from outputs["output_ids"][0, 0, : outputs["sequence_length"][0, 0]].tolist()
 
@@ -161,7 +164,7 @@ class _Client:
 
 def _inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) -> dict[str, list[Any]]:
     """The arguments that a run gives TensorRT-LLM's runner, as tensors."""
-    arguments, stop_words = generate_arguments(request.generation, engine, tokenizer)
+    arguments, stop_words = generate_arguments(request.generation, engine, tokenizer, request.stop_rules)
     inputs: dict[str, list[Any]] = {_RENAMED.get(name, name): [value] for name, value in arguments.items()}
     inputs |= {"input_ids": list(request.token_ids), "input_lengths": [len(request.token_ids)]}
     inputs["streaming"] = [request.generation.num_beams == 1]  # asked for or not, so that stop strings are seen in time

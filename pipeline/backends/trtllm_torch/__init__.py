@@ -1,5 +1,6 @@
 """TensorRT-LLM's `LLM` API, which runs a published folder on PyTorch. Nothing is converted or built."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ from pipeline.backends.trtllm.export import stack
 from pipeline.backends.trtllm.memory import Options
 from pipeline.backends.trtllm.shared import TensorRtLlm, missing_runtime, option_problem, owners, restated
 from pipeline.backends.trtllm_torch import architectures, export
-from pipeline.backends.trtllm_torch.arguments import SAMPLER, has_only_a_shape, needs_sampler
-from pipeline.config import Config
+from pipeline.backends.trtllm_torch.arguments import has_only_a_shape
+from pipeline.backends.trtllm_torch.published import fetch_model
+from pipeline.backends.trtllm_torch.sampler import sampler_option_problems, sampler_problems
+from pipeline.backends.trtllm_torch.schemes import SCHEME_SMS, expert_layout, split_problems, supported_sms
+from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.fields import Fields
@@ -26,16 +30,6 @@ from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings, Plan
 from pipeline.system.host import installed
 
-# The schemes of published folders that it loads, and the first GPUs with kernels for each.
-_LEAST_SM = {
-    "FP8": 89,
-    "FP8_PER_CHANNEL_PER_TOKEN": 89,
-    "FP8_BLOCK_SCALES": 90,
-    "W4A16_AWQ": 80,
-    "W4A8_AWQ": 89,
-    "NVFP4": 100,
-    "mxfp4": 90,
-}
 _OWNERS = owners(
     {
         "model.source": "model model_kwargs",
@@ -59,9 +53,10 @@ class LlmApi(TensorRtLlm):
     reads = ("options",)
     toolchain = export
     stack = staticmethod(stack)
+    sampler_problems = staticmethod(sampler_problems)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        llm = dict(settings.backend.options or {})
+        llm = expert_layout(engine, settings) | (settings.backend.options or {})
         if not isinstance(llm.get("kv_cache_config"), dict):  # `check` refuses it
             llm.pop("kv_cache_config", None)
         if settings.model.trust_remote_code:
@@ -76,6 +71,7 @@ class LlmApi(TensorRtLlm):
         with findings.gather():
             _check_model(engine, findings)
             _check_weights(config, engine, device, findings)  # other weights would not mend a model that it lacks
+            findings.add(*split_problems(config, engine))
         _check_options(config, engine, findings)
         if config.settings.launch.name != "local":
             cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
@@ -86,13 +82,17 @@ class LlmApi(TensorRtLlm):
         findings.obstruct("run", *self.missing())
 
     def loads(self, model: Model) -> bool:
-        return _has(model.spec, model.outlined) and (not model.scheme or model.scheme.algo in _LEAST_SM)
+        return _has(model.spec, model.outlined) and (not model.scheme or model.scheme.algo in SCHEME_SMS)
 
     def activations(self, engine: EngineSpec) -> str:
         return "fp8" if "FP8" in (Options.of(engine).quant_algo or "") else engine.checkpoint.dtype
 
     def missing(self) -> list[Problem]:
         return missing_runtime()
+
+    def download(self, plan: Plan, doing: Callable[[str], None]) -> None:
+        if not has_only_a_shape(settings_of(plan)):
+            fetch_model(plan, doing)
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         from pipeline.backends.trtllm_torch.runner import LlmRuntime
@@ -129,13 +129,7 @@ def _check_options(config: Config, engine: EngineSpec, findings: Findings) -> No
     if not isinstance(options.get("kv_cache_config", {}), dict):
         cause, advice = ", which is not a mapping", "Write it as in {max_tokens: 65536}"
         findings.add(option_problem(config, "kv_cache_config", cause, advice=advice))
-    if needs_sampler(engine) and options.get("sampler_type", SAMPLER) != SAMPLER:
-        cause = f", and in this release only {SAMPLER} applies a seed or a repetition penalty"
-        problem = option_problem(config, "sampler_type", cause)
-        if config.changed("generation.seed", "generation.repetition_penalty"):
-            findings.add(problem)
-        else:
-            findings.notes.append(problem.sentence())
+    findings.add(*sampler_option_problems(config, engine), *sampler_problems(config.settings.generation, engine))
 
 
 def _check_config(config: Config, folder: Folder, engine: EngineSpec, findings: Findings) -> None:
@@ -160,8 +154,8 @@ def _check_config(config: Config, folder: Folder, engine: EngineSpec, findings: 
             [_ENGINE_FLOW],
             f"Write them as {theta}{' and rope_scaling' * bool(not rope or rope.scaling)}",
         )
-        if not installed("tensorrt_llm"):
-            findings.notes.append(problem.sentence())
+        if not installed("tensorrt_llm"):  # an export would be for 1.2, which has transformers 4
+            findings.obstruct("convert", problem)
         elif str(installed("transformers")).startswith("4."):
             findings.obstruct("run", problem)
 
@@ -175,14 +169,19 @@ def _check_weights(config: Config, engine: EngineSpec, device: Device, findings:
         findings.add(config.problem("dtype.weights", cause, _ENGINE_FLOW, _TENSORRT, {"dtype": "auto"}, advice=advice))
     if engine.checkpoint.adapter:
         _check_adapter(config, engine, findings)
-    if scheme and scheme not in _LEAST_SM:
+    if scheme == "FP8_PB_WO":  # only later releases ignore its case
+        cause = "is quantized with FP8_PB_WO, a name that some releases of TensorRT-LLM know only in lower case"
+        advice = 'Write "quant_algo": "fp8_pb_wo" in hf_quant_config.json'
+        findings.add(config.problem("model.source", cause, _TENSORRT, advice=advice))
+    elif scheme and scheme not in SCHEME_SMS:
         cause = f"is quantized with {scheme}, in a format that backend=trtllm_torch does not load"
         advice = (
             "Give one from NVIDIA's Model Optimizer, one in MXFP4 or in FP8 blocks of 128, or the unquantized model"
         )
         findings.add(config.problem("model.source", cause, _TENSORRT, advice=advice))
-    elif scheme and device.sm and device.sm < (least := _LEAST_SM[scheme]):
-        cause = f"is quantized with {scheme}, which needs sm{least} or later, and the GPU is {device.target}"
+    elif scheme and device.sm and device.sm not in (sms := supported_sms(scheme, engine)):
+        listed, least = ", ".join(f"sm{sm}" for sm in sms), min(sms)
+        cause = f"is quantized with {scheme}, which TensorRT-LLM runs only on {listed}, and the GPU is {device.target}"
         findings.add(config.problem("model.source", cause, _TENSORRT, advice="Give the unquantized model", limit=least))
     elif scheme:
         findings.notes.append(f"The weights are {scheme} as published, and are loaded as they are.")

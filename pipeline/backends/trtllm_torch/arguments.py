@@ -1,26 +1,17 @@
 """The Plan in the words of `LLM`, which are also those of `trtllm-serve`'s YAML."""
 
+import secrets
 from typing import Any
 
 import msgspec
-from packaging.version import Version
 
 from pipeline.backends.trtllm.arguments import NO_END, bias_arguments, sampling_arguments
-from pipeline.backends.trtllm.memory import Options, pool_tokens, token_budget
-from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES
+from pipeline.backends.trtllm.memory import TOKEN_BUDGET, Options, pool_tokens, token_budget
+from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER, uses_cpp_sampler
 from pipeline.config.schema import Settings
 from pipeline.runtime.ending import Ending
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Source
-from pipeline.spec.work import Generation
-
-SAMPLER = "TRTLLMSampler"
-_DEFAULT_SAMPLER_SUFFICES = Version("1.3.0rc25")  # and the next release rejects the other
-
-
-def needs_sampler(engine: EngineSpec) -> bool:
-    """Whether the release's default sampler ignores a request's seed, penalties and min_p."""
-    release = engine.versions["tensorrt_llm"]
-    return Version(LAST_WITH_ENGINES if release == "absent" else release) < _DEFAULT_SAMPLER_SUFFICES
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
+from pipeline.spec.work import GenerateRequest, Generation
 
 
 def has_only_a_shape(settings: Settings) -> bool:
@@ -28,7 +19,7 @@ def has_only_a_shape(settings: Settings) -> bool:
     return bool(settings.model.shape) and settings.model.weights == "random"
 
 
-def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
+def llm_arguments(engine: EngineSpec) -> dict[str, Any]:
     """All but the model."""
     options = Options.of(engine).llm or {}
     planned = {
@@ -36,14 +27,31 @@ def llm_arguments(engine: EngineSpec, source: Source) -> dict[str, Any]:
         "pipeline_parallel_size": engine.parallel.pp,
         "dtype": engine.checkpoint.dtype,
         **msgspec.structs.asdict(engine.limits),
-        "max_num_tokens": token_budget(engine.limits),
-        **({"sampler_type": SAMPLER} if needs_sampler(engine) else {}),
+        TOKEN_BUDGET: token_budget(engine),
+        **({"sampler_type": CPP_SAMPLER} if uses_cpp_sampler(engine) else {}),
         **({"load_format": "dummy"} if engine.checkpoint.weights == RANDOM_WEIGHTS else {}),
     }
-    narrow = {"dtype": "fp8"} if engine.kv_cache == "fp8" else {}
-    cache = {"max_tokens": pool_tokens(engine)} | narrow | options.get("kv_cache_config", {})
-    pinned = {"revision": source.revision} if source.revision else {}
-    return pinned | planned | options | {"kv_cache_config": cache}
+    return planned | options | {"kv_cache_config": _kv_cache_config(engine, options.get("kv_cache_config", {}))}
+
+
+def _kv_cache_config(engine: EngineSpec, asked: dict[str, Any]) -> dict[str, Any]:
+    # By default upstream shares cached prompts among all clients, down to a single token.
+    cache: dict[str, Any] = {"max_tokens": pool_tokens(engine), "enable_block_reuse": False}
+    if asked.get("enable_block_reuse"):
+        cache["enable_partial_reuse"] = False
+    if engine.kv_cache == "fp8":
+        cache["dtype"] = "fp8"
+    return cache | asked
+
+
+def cache_salt(request: GenerateRequest | None) -> str | None:
+    """Returns the salt that keeps a request's cached blocks to its owner, where block reuse has been turned on.
+
+    A prompt that is to be scored has no request. It shares nothing, since reused positions get no logits.
+    """
+    if request and request.reuse_prefix:
+        return request.cache_owner
+    return secrets.token_hex(16)
 
 
 def request_arguments(generation: Generation, ending: Ending, engine: EngineSpec) -> dict[str, Any]:
@@ -60,5 +68,5 @@ def request_arguments(generation: Generation, ending: Ending, engine: EngineSpec
         "detokenize": False,
         "seed": generation.seed,
     }
-    sampling = sampling_arguments(generation, cpp_sampler=needs_sampler(engine))
+    sampling = sampling_arguments(generation, cpp_sampler=uses_cpp_sampler(engine))
     return arguments | beams | sampling | bias_arguments(generation, engine.model.vocab_size)

@@ -8,11 +8,14 @@ from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pipeline.backends.trtllm.answers import InFlightRuntime, published_tokenizer
+from pipeline.backends.trtllm.answers import InFlightRuntime, Output, published_tokenizer, rejection
 from pipeline.backends.trtllm.generate import best_beam
 from pipeline.backends.trtllm.toolchain import showing
-from pipeline.backends.trtllm_torch.arguments import has_only_a_shape, llm_arguments, request_arguments
+from pipeline.backends.trtllm_torch.arguments import cache_salt, has_only_a_shape, llm_arguments, request_arguments
+from pipeline.backends.trtllm_torch.published import fetch_model
+from pipeline.backends.trtllm_torch.sampler import SPECULATION, speculates
 from pipeline.config import settings_of
+from pipeline.errors import RequestFailed
 from pipeline.models.families import FAMILIES
 from pipeline.runtime.ending import Ending
 from pipeline.spec.plan import Plan
@@ -22,7 +25,7 @@ from pipeline.store.files import to_json
 
 def _folder(plan: Plan, scratch: Path) -> str:
     if not has_only_a_shape(settings := settings_of(plan)):
-        return plan.source.name
+        return str(fetch_model(plan))  # the driver has downloaded it
     family = FAMILIES.get(plan.engine.model.family)
     named = {"architectures": family.ARCHITECTURES[:1]} if family else {}
     (scratch / "config.json").write_bytes(to_json(named | (settings.model.shape or {})))
@@ -33,25 +36,36 @@ class LlmRuntime(InFlightRuntime):
     def __init__(self, plan: Plan) -> None:
         os.environ.update(showing(plan.launch.devices))
         from tensorrt_llm import LLM, SamplingParams
+        from tensorrt_llm.llmapi import RequestError
+        from tensorrt_llm.llmapi.llm_args import update_llm_args_with_extra_dict
 
         super().__init__(plan.engine, published_tokenizer(plan), 0)
-        arguments = llm_arguments(plan.engine, plan.source)
+        arguments = llm_arguments(plan.engine)
         arguments |= {
-            # A prompt whose start is reused from the cache gets no logits there, and a time that flatters.
-            "kv_cache_config": {"enable_block_reuse": False} | arguments["kv_cache_config"],
             "max_input_len": plan.engine.limits.max_seq_len - 1,  # the Plan holds prompts to less, but not scoring
             "gather_generation_logits": True,
             "skip_tokenizer_init": True,
         }
+        if speculates(plan.engine):  # `LLM` takes it only as an object, which this makes as trtllm-serve does
+            arguments = update_llm_args_with_extra_dict(arguments, {SPECULATION: arguments[SPECULATION]})
+        self._request_error: type[Exception] = RequestError  # any other error has shut `LLM` down
         self._scratch = TemporaryDirectory()
         self._llm, self._params = LLM(model=_folder(plan, Path(self._scratch.name)), **arguments), SamplingParams
-        self._heard: SimpleQueue[tuple[int, list[int], bool] | Exception] = SimpleQueue()
+        self._heard: SimpleQueue[tuple[int, Output | RequestFailed] | Exception] = SimpleQueue()
 
     def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
         arguments = request_arguments(request.generation, ending, self._engine)
-        output = self._llm.generate_async(list(request.token_ids), self._params(**arguments), streaming=True)
+        output = self._submit(request.token_ids, arguments, cache_salt(request), streaming=True)
         threading.Thread(target=self._listen, args=(ticket, output, arguments["end_id"]), daemon=True).start()
         return lambda: None if output.finished else output.abort()
+
+    def _submit(self, prompt: Sequence[int], arguments: dict[str, Any], salt: str | None, *, streaming: bool) -> Any:
+        """Returns `LLM`'s output, which fills as the request runs."""
+        try:
+            params = self._params(**arguments)
+            return self._llm.generate_async(list(prompt), params, streaming=streaming, cache_salt=salt)
+        except (ValueError, self._request_error) as error:
+            raise rejection(error) from None
 
     def _listen(self, ticket: int, output: Any, end_id: int) -> None:
         try:
@@ -59,11 +73,13 @@ class LlmRuntime(InFlightRuntime):
                 beams = [list(beam.token_ids) for beam in output.outputs]
                 reasons = [beam.finish_reason or "" for beam in output.outputs]
                 tokens = best_beam(beams, reasons, end_id) if output.finished else beams[0]
-                self._heard.put((ticket, tokens, output.finished))
+                self._heard.put((ticket, Output(tokens, output.finished)))
+        except self._request_error as error:
+            self._heard.put((ticket, rejection(error)))
         except Exception as error:
             self._heard.put(error)
 
-    def _news(self) -> Iterator[tuple[int, Sequence[int], bool]]:
+    def _news(self) -> Iterator[tuple[int, Output | RequestFailed]]:
         for _ in range(max(1, self._heard.qsize())):
             if isinstance(news := self._heard.get(), Exception):
                 raise news
@@ -73,7 +89,8 @@ class LlmRuntime(InFlightRuntime):
         return self._greedy(prompt, 1, return_context_logits=True).context_logits
 
     def _decode(self, prompt: Sequence[int], count: int) -> tuple[Sequence[int], Any]:
-        if self._engine.limits.max_beam_width > 1:  # every request must search, so none decodes greedily
+        # With beams every request must search, and a speculative step has no one row of logits for each token.
+        if self._engine.limits.max_beam_width > 1 or speculates(self._engine):
             return prompt[:1], None
         output = self._greedy(prompt, count, return_generation_logits=True).outputs[0]
         return output.token_ids, output.generation_logits
@@ -81,7 +98,11 @@ class LlmRuntime(InFlightRuntime):
     def _greedy(self, prompt: Sequence[int], count: int, **wanted: bool) -> Any:
         generation = Generation(count, num_beams=self._engine.limits.max_beam_width)
         arguments = request_arguments(generation, Ending(GenerateRequest((), generation), (), None), self._engine)
-        return self._llm.generate_async(list(prompt), self._params(**arguments, **wanted)).result()
+        output = self._submit(prompt, arguments | wanted, cache_salt(None), streaming=False)
+        try:
+            return output.result()
+        except self._request_error as error:
+            raise rejection(error) from None
 
     def warm_up(self) -> None:
         self._greedy([0], 1)

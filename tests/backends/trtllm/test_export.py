@@ -1,6 +1,7 @@
 """Exports are made on a machine with no GPU and no TensorRT-LLM, then moved, and run where the stand-in is."""
 
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ AWKWARD = "it's a $folder (1)"
 
 
 def exported(cli, *words):
-    cli("export", *words, "serve.export_dir=made")
+    cli("export", *words, "serve.export_dir=made", "serve.export_answers=true")
     return Path("made").rename(AWKWARD).absolute()
 
 
@@ -66,10 +67,11 @@ def test_trtllm_serve_is_told_each_value_once(cli, request, llama, monkeypatch):
     (toolchain := request.getfixturevalue("toolchain")).install("1.3.0")
     toolchain.allow_spawning()
     monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
+    monkeypatch.delenv("TRTLLM_NO_USAGE_STATS")  # the script itself must turn it off
     (served,) = printed(folder / "serve.sh")
     assert served["name"] == "team/our model"
     expected = {"host": "127.0.0.1", "port": 9000, "tensor_parallel_size": 2, "dtype": "float32", "max_seq_len": 512}
-    cache = {"max_tokens": 8 * 512, "free_gpu_memory_fraction": 0.5}
+    cache = {"max_tokens": 8 * 512, "enable_block_reuse": False, "free_gpu_memory_fraction": 0.5}
     assert (expected | {"kv_cache_config": cache}).items() <= served.items()
 
 
@@ -88,11 +90,13 @@ def test_the_script_says_length_of_a_beam_that_was_cut_off(cli, request, llama, 
     assert (len(row["token_ids"]), row["finish_reason"]) == (4, "length")
 
 
-def test_what_trtllm_serve_cannot_be_told_is_named(cli, llama):
-    words = [llama.override, "generation.num_beams=2", "generation.max_new_tokens=7", "serve.max_queue=3"]
+def test_what_trtllm_serve_cannot_be_told_is_named(cli, own_llama):
+    (own_llama.path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    words = [own_llama.override, "generation.num_beams=2", "generation.max_new_tokens=7", "serve.max_queue=3"]
     said = " ".join(cli("export", *words, "backend=trtllm_torch", "prompts.chat=false").out.split())
-    assert "takes generation.max_new_tokens, generation.num_beams, generation.temperature from each request" in said
-    assert 'send {"max_tokens": 7, "temperature": 0.0, "use_beam_search": true, "best_of": 2}' in said
+    fields = json.loads(re.search(r"clients that send (\{.*?\})", said)[1])
+    beams = {"use_beam_search": True, "best_of": 2}
+    assert fields == {"max_tokens": 7, "temperature": 0, "repetition_penalty": 1.1} | beams
     assert ("serve.max_queue=3 has no effect" in said, "prompts.chat=false has no effect" in said) == (True, True)
     assert "serve.max_queue=3 has no effect: run.sh" in cli("export", *words, "backend=trtllm").out
 
@@ -107,5 +111,40 @@ def test_a_trainers_state_and_hidden_files_are_not_exported(cli, own_llama):
 
 def test_a_hub_model_is_named_even_while_it_is_out_of_reach(cli):
     shown = json.loads(cli("plan", "backend=trtllm_torch", "model=llama7b", "hardware=l4", "--json").out)
-    assert shown["commands"]["exported"].startswith("trtllm-serve meta-llama/")
+    assert shown["commands"]["exported"].startswith("trtllm-serve ./Llama-2-7b")
     assert "--served_model_name" not in shown["commands"]["exported"]  # which 1.2.1 would refuse
+
+
+@pytest.mark.long
+def test_serve_sh_starts_every_replica_on_gpus_of_its_own(cli, request, llama, monkeypatch):
+    folder = exported(cli, llama.override, "backend=trtllm_torch", "parallel.dp=2", "serve.port=9000")
+    request.getfixturevalue("toolchain")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
+    assert sorted((each["port"], each["gpus"]) for each in printed(folder / "serve.sh")) == [(9000, "3"), (9001, "1")]
+
+    # The pipes close only when the replica that did start has been stopped too.
+    for name, value, said in (("STANDIN_TRTLLM_BUSY_PORT", "9001", "9001"), ("CUDA_VISIBLE_DEVICES", "3", "2 GPUs")):
+        monkeypatch.setenv(name, value)
+        failed = subprocess.run([folder / "serve.sh"], capture_output=True, text=True, timeout=600)
+        assert (failed.returncode, said in failed.stderr) == (1, True)
+
+
+def test_a_replica_of_several_ranks_is_given_so_many_gpus(cli, llama, tmp_path, monkeypatch):
+    folder = exported(cli, llama.override, "backend=trtllm_torch", "parallel=tp2", "parallel.dp=2")
+    (program := tmp_path / "trtllm-serve").write_text('#!/bin/sh\necho "[$CUDA_VISIBLE_DEVICES]"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert sorted(printed(folder / "serve.sh")) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.long
+def test_the_script_prints_the_answers_that_it_has_and_names_the_prompts_that_failed(cli, request, llama, monkeypatch):
+    Path("prompts.json").write_text(json.dumps(["W" * 26, "W", "W" * 17]))
+    words = [llama.override, "backend=trtllm", "dtype=fp32", "prompts.file=prompts.json"]
+    folder = exported(cli, *words, "generation.max_new_tokens=4")
+    request.getfixturevalue("toolchain")
+    monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "20")
+    done = subprocess.run([folder / "run.sh"], capture_output=True, text=True, timeout=600)
+    assert (done.returncode, [json.loads(line)["index"] for line in done.stdout.splitlines()]) == (1, [1])
+    assert ("Prompt 0 failed" in done.stderr, "Prompt 2 was cut short" in done.stderr) == (True, True)

@@ -54,7 +54,6 @@ def test_only_the_engine_flow_needs_stages_of_equal_depth(refusal, narrow):
     ("options", "owner"),
     [
         ("{max_batch_size:4}", "limits.max_batch_size"),
-        ("{max_num_tokens:64}", "limits.max_seq_len"),
         ("{dtype:float16}", "dtype"),
         ("{tensor_parallel_size:2}", "parallel.tp"),
         ("{build_config:other.json}", "limits"),

@@ -31,7 +31,7 @@ def test_all_four_stages_at_tp2_pp2(cli, tmp_path):
     assert (metrics["top1_agreement"], metrics["output_tokens"]) == (1, sum(len(r["token_ids"]) for r in outcome.rows))
     assert metrics["max_logit_error"] < 1e-3
     assert metrics["ttft_ms"] < metrics["e2el_ms"]
-    expected = {"max_batch_size": 3, "max_input_len": 40, "max_seq_len": 1024, "max_num_tokens": 1024}
+    expected = {"max_batch_size": 3, "max_input_len": 40, "max_seq_len": 1024, "max_num_tokens": 1024 + 3}
     assert (expected | {"gather_context_logits": True}).items() <= built(outcome)["build_config"].items()
     assert sorted(path.name for path in Path().iterdir()) == ["outputs", "prompts.json"]
 
@@ -224,7 +224,7 @@ def test_a_stop_string_does_not_match_across_the_end_of_the_prompt(cli, llama):
 def test_an_answer_that_was_cut_off_is_not_said_to_have_stopped(cli, llama, monkeypatch, backend):
     monkeypatch.setenv("STANDIN_TRTLLM_ROOM", "12")
     words = [llama.override, f"backend={backend}", "dtype=fp32", "prompts.text=W"]
-    (row,) = cli("run", *words, "generation.num_beams=2").rows
+    (row,) = cli("run", *words, "generation.num_beams=2", code=1).rows  # the probes that follow find no room
     assert row["finish_reason"] == "length"
     assert tuple(row["token_ids"]) == llama.generate(row["prompt_token_ids"], 4, num_beams=2)
     assert "stopped after 10 of 64 tokens, with no end token" in cli("run", *words, code=1).err

@@ -59,7 +59,7 @@ def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp
     assert outcome.result["metrics"]["max_logit_error"] < 1e-3
     said = refusal(own_llama.override, "backend=trtllm")
     assert ("already quantized (fp8)" in said, "or backend=trtllm_torch" in said) == (True, True)
-    assert "needs sm89 or later" in refusal("plan", own_llama.override, BACKEND, "hardware=a100_80gb")
+    assert "runs only on sm89, sm90" in refusal("plan", own_llama.override, BACKEND, "hardware=a100_80gb")
 
 
 def test_which_quantized_folders_are_taken(refusal, own_llama):
@@ -99,7 +99,7 @@ def deepseek(tmp_path):
 def test_a_refusal_says_when_only_the_hardware_keeps_this_backend_from_it(refusal, deepseek):
     said = " ".join(refusal("plan", *deepseek, "parallel=tp2").split())
     assert "With backend=trtllm_torch only the hardware falls short. The engine needs 3" in said
-    assert "needs sm90 or later" in " ".join(refusal("plan", *deepseek, "hardware=l4").split())
+    assert "runs only on sm90" in " ".join(refusal("plan", *deepseek, "hardware=l4").split())
 
 
 def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refusal, deepseek):

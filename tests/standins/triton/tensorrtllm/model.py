@@ -41,6 +41,7 @@ class TritonPythonModel:
             if name not in given:
                 raise RuntimeError(f"Cannot find parameter with name: {name}")
         rules.check_capped(cap := int(given.get("max_tokens_in_paged_kv_cache", 0)))
+        rules.check_no_reuse(given.get("enable_kv_cache_reuse", "true") == "true")
         windows = [int(window) for window in given.get("max_attention_window_size", "").split(",") if window]
         engine, self.world = Path(given["gpt_model_path"]), mpi_comm()
         config = json.loads((engine / "config.json").read_text())

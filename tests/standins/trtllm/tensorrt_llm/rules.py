@@ -62,3 +62,45 @@ def check_capped(cache_tokens):
     """
     if not cache_tokens:
         raise RuntimeError("The KV cache has no cap")
+
+
+def check_no_reuse(enabled):
+    """Upstream loads, but shares cached prompts among all clients. It is the default in model_instance_state.cc."""
+    if enabled:
+        raise RuntimeError("Prompts' KV blocks are shared among clients")
+
+
+def check_no_telemetry(release):
+    """From 1.3 upstream loads, and reports usage to NVIDIA: TelemetryConfig, later."""
+    if release >= (1, 3) and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1":
+        raise RuntimeError("Usage would be reported")
+
+
+def check_scheme(algo, release):
+    """The hardware matrix in docs/source/features/quantization.md, before and after 1.2."""
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByIndex(0))
+    awq = ["W4A16_AWQ", "W4A8_AWQ"]
+    matrix = {
+        8: ["FP8", *awq] if minor == 9 else ["W4A16_AWQ"],
+        9: ["FP8", "FP8_BLOCK_SCALES", "FP8_PER_CHANNEL_PER_TOKEN", *awq],
+        10: ["NVFP4", "FP8", "FP8_BLOCK_SCALES", *(awq if release >= (1, 3) else [])],
+        12: ["NVFP4", "FP8"],
+    }
+    if algo not in matrix.get(major, []):
+        raise RuntimeError(f"Unsupported SM version for {algo} GEMM")
+
+
+def check_blocks(quantization, model, tp, expert_tp):
+    """_torch/modules/linear.py and fused_moe/quantization.py, later: weights and scales are sliced separately."""
+    blocks = {"FP8_BLOCK_SCALES": 128, "NVFP4": 16}
+    blocks |= dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), quantization.get("group_size", 128))
+    block = blocks.get(quantization["quant_algo"], 1)
+    heads = model["num_attention_heads"]
+    splits = [(heads * (model.get("head_dim") or model["hidden_size"] // heads), tp)]
+    if "moe_intermediate_size" in model:
+        splits.append((model["moe_intermediate_size"], expert_tp))
+    else:
+        splits.append((model["intermediate_size"], tp))
+    for width, ways in splits:
+        if ways > 1 and width // ways % block:
+            raise ValueError(f"in_features ({width // ways}) must be divisible by group_size ({block})")

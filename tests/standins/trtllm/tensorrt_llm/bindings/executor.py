@@ -51,10 +51,13 @@ class Executor:
         self._model, self._build, self._longest = model, build, longest
         self._batch, self._width, self._generation_logits = max_batch_size, max_beam_width, generation_logits
         self._ids, self._active, self._cancelled, self._ready, self._fullest = count(1), {}, set(), [], 0
+        self._unread, self._widths = {}, {}  # by request: the prompt's tokens until its first step, and its beams
 
     def enqueue_request(self, request):
         request_id = next(self._ids)
         self._active[request_id] = self._responses(request_id, request)
+        self._unread[request_id] = 0 if self._error(request) else len(request.input_token_ids)
+        self._widths[request_id] = request.sampling_config.beam_width
         return request_id
 
     def cancel_request(self, request_id):
@@ -68,8 +71,21 @@ class Executor:
         self._ready = [each for each in self._ready if request_id not in (None, each.request_id)]
         return found
 
+    def _scheduled(self):
+        """batch_manager/microBatchScheduler.cpp, 0.17: it stops at the first request that is over the token budget."""
+        batch, tokens, has_prompt = [], 0, False
+        for request_id, responses in list(self._active.items())[: self._batch]:
+            tokens += self._unread.get(request_id) or self._widths[request_id]
+            if tokens > self._build["max_num_tokens"] and batch:
+                if not has_prompt:  # behind another prompt it waits only one step
+                    print("stand-in: a prompt waits for the batch to drain", flush=True, file=sys.stderr)
+                break
+            has_prompt |= bool(self._unread.pop(request_id, 0))
+            batch.append((request_id, responses))
+        return batch
+
     def _step(self):
-        batch = list(self._active.items())[: self._batch]
+        batch = self._scheduled()
         if len(batch) > self._fullest:
             self._fullest = len(batch)
             print(f"stand-in: a batch of {len(batch)}", flush=True, file=sys.stderr)

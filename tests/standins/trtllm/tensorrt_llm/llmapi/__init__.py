@@ -8,9 +8,11 @@ import argparse
 import json
 import os
 import runpy
+import signal
 import sys
 import threading
 from dataclasses import dataclass, fields
+from os.path import commonprefix
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +24,7 @@ from safetensors.torch import load_file
 
 from tensorrt_llm import __version__, checkpoint, mpi_comm, rules
 from tensorrt_llm.decoding import Request, Sampling
+from tensorrt_llm.llmapi.llm_args import DecodingConfig, update_llm_args_with_extra_dict
 from tensorrt_llm.model import Model
 
 _ARGUMENTS = {
@@ -42,8 +45,13 @@ _ARGUMENTS = {
     "trust_remote_code": False,
     "sampler_type": "auto",
     "load_format": "auto",
+    "speculative_config": None,
+    "moe_expert_parallel_size": None,
+    "moe_tensor_parallel_size": None,
 }
 _CACHE = {"free_gpu_memory_fraction": 0.9, "max_tokens": None, "enable_block_reuse": True, "dtype": "auto"}
+_CACHE |= {"enable_partial_reuse": True}
+_BLOCK = 32  # tokens
 _REASONS = {None: None, "END_ID": "stop", "STOP_WORDS": "stop", "LENGTH": "length"}
 _RENAMED = {
     "model.layers": "transformer.layers",
@@ -57,6 +65,10 @@ _RENAMED = {
     "up_proj": "gate",
     "down_proj": "proj",
 }
+
+
+class RequestError(RuntimeError):
+    """One request's error, after which the executor goes on: executor/executor.py, later."""
 
 
 @dataclass(kw_only=True)
@@ -84,6 +96,41 @@ class SamplingParams:
     early_stopping: int | None = None
     return_context_logits: bool = False
     return_generation_logits: bool = False
+
+
+def _folder(model, revision):
+    """download_hf_model in llmapi/utils.py, later: a hub id is downloaded whole."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, revision=revision, ignore_patterns=["original/**/*"]))
+
+
+def _check_quantization(folder, args):
+    published = json.loads((folder / "config.json").read_text())
+    if (file := folder / "hf_quant_config.json").exists():
+        quantization = json.loads(file.read_text())["quantization"]
+    elif published.get("quantization_config", {}).get("weight_block_size") == [128, 128]:
+        quantization = {"quant_algo": "FP8_BLOCK_SCALES"}
+    else:
+        return
+    tp = args.tensor_parallel_size
+    expert_tp = args.moe_tensor_parallel_size or tp // (args.moe_expert_parallel_size or 1)
+    if expert_tp * (args.moe_expert_parallel_size or tp // expert_tp) != tp:
+        raise ValueError("tp_size must equal to moe_tp_size * moe_ep_size")
+    rules.check_scheme(quantization["quant_algo"], Version(__version__).release)
+    rules.check_blocks(quantization, published, tp, expert_tp)
+
+
+def _check_speculation(args):
+    """validate_feature_combination in _torch/pyexecutor/_util.py, later."""
+    if (speculation := args.speculative_config) is None:
+        return
+    if not isinstance(speculation, DecodingConfig):
+        raise ValueError("speculative_config must be a DecodingBaseConfig")
+    if args.sampler_type == "TRTLLMSampler" and speculation.decoding_type in ("MTP", "Eagle"):
+        raise ValueError(f"trtllm_sampler and {speculation.decoding_type} enabled together is not supported yet.")
 
 
 def _load(folder, load_format):
@@ -156,7 +203,10 @@ class LLM:
             raise ValueError(f"LLM got invalid argument: {name}")
         self.args = args = SimpleNamespace(**_ARGUMENTS | kwargs)
         assert mpi_comm().size == 1, "each of these processes would start workers of its own"
-        config, tensors, windows = _load(Path(model), args.load_format)
+        rules.check_no_telemetry(Version(__version__).release)
+        _check_speculation(args)
+        _check_quantization(folder := _folder(model, args.revision), args)
+        config, tensors, windows = _load(folder, args.load_format)
         tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
         checkpoint.complete(config | {"mapping": {"world_size": tp * pp, "tp_size": tp, "pp_size": pp}})
         rules.check_gpu()
@@ -166,9 +216,20 @@ class LLM:
         if tp * pp > 1:
             _spawn(tp * pp)
         self._model = Model(checkpoint.complete(config), tensors, windows)
-        self._reuse, self._seen = (_CACHE | args.kv_cache_config)["enable_block_reuse"], []
+        self._cache, self._seen = _CACHE | args.kv_cache_config, {}
 
-    def generate_async(self, inputs, sampling_params, streaming=False):
+    def _reused(self, inputs, salt):
+        """The start of a prompt that is found in the cache is not computed, and has no logits."""
+        earlier = self._seen.setdefault(salt, [])
+        longest = max((len(commonprefix([each, inputs[:-1]])) for each in earlier), default=0)  # noqa: RUF071
+        earlier.append(inputs)
+        if not self._cache["enable_partial_reuse"]:
+            longest -= longest % _BLOCK
+        reused = longest if self._cache["enable_block_reuse"] else 0
+        print(f"stand-in: reused {reused} tokens", flush=True, file=sys.stderr)
+        return reused
+
+    def generate_async(self, inputs, sampling_params, streaming=False, cache_salt=None):
         args, params = self.args, sampling_params
         if params.end_id is None and args.skip_tokenizer_init:
             raise ValueError("tokenizer is required to reset end_id if it is None")
@@ -185,11 +246,8 @@ class LLM:
         sampling = Sampling(**{name: value for name, value in given.items() if value is not None})
         most = min(params.max_tokens, self._longest - len(inputs))
         words = [[token] for token in params.stop_token_ids or ()]
-        # The start of a prompt that is found in the cache is not computed, and has no logits.
-        reused = self._reuse and any(earlier[:1] == inputs[:1] for earlier in self._seen)
-        self._seen.append(inputs)
         request = Request(self._model, inputs, most, params.end_id, words, sampling, params.embedding_bias)
-        return RequestOutput(request, params, int(reused))
+        return RequestOutput(request, params, self._reused(inputs, cache_salt))
 
     def shutdown(self):
         self._model = None
@@ -205,6 +263,8 @@ class RequestOutput:
 
     def __iter__(self):
         request, params, output = self._request, self._params, self.outputs[0]
+        if request.max_tokens < 1:  # the executor finds this only once the request has reached it
+            raise RequestError(f"Prompt length ({len(request.prompt)}) exceeds maximum input length\n1 0x7f0 validate")
         steps = iter(request)
         while not self.finished:
             with self._computing:
@@ -228,7 +288,7 @@ class RequestOutput:
 
 
 def serve():
-    """Loads the model, and prints what it would serve."""
+    """Loads the model, and prints what it would serve. STANDIN_TRTLLM_BUSY_PORT is one that it cannot have."""
     parser = argparse.ArgumentParser("trtllm-serve")
     parser.add_argument("model")
     parser.add_argument("--host", default="localhost")
@@ -240,5 +300,11 @@ def serve():
         parser.add_argument("--served_model_name")
     args = parser.parse_args()
     name = getattr(args, "served_model_name", None) or Path(args.model).name
-    llm = LLM(args.model, tokenizer=args.tokenizer, **yaml.safe_load(args.extra_llm_api_options.read_text()))
-    print(json.dumps({"host": args.host, "port": args.port, "name": name} | vars(llm.args)))
+    if busy := os.getenv("STANDIN_TRTLLM_BUSY_PORT"):
+        if args.port == int(busy):
+            sys.exit(f"Failed to bind socket to port {busy}")
+        signal.pause()
+    options = yaml.safe_load(args.extra_llm_api_options.read_text())
+    llm = LLM(args.model, **update_llm_args_with_extra_dict({"tokenizer": args.tokenizer}, options))
+    served = {"host": args.host, "port": args.port, "name": name, "gpus": os.getenv("CUDA_VISIBLE_DEVICES")}
+    print(json.dumps(served | vars(llm.args), default=vars))
