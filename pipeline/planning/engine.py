@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, readers_of
+from pipeline.backends import Backend, all_backends, overflows_float16, readers_of
 from pipeline.config import Config
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
@@ -61,7 +61,7 @@ def engine_maker(
 def _kv_cache(config: Config, backend: Backend, model: Model, device: Device, findings: Findings) -> KvCache:
     least, usual = backend.fp8_cache_sm, {"dtype.kv_cache": "auto"}
     if config.settings.dtype.kv_cache == "auto":  # a backend that reads the folder follows it
-        return "fp8" if model.scheme and model.scheme.fp8_kv_cache and not backend.builds else "auto"
+        return "fp8" if model.fp8_kv_cache and not backend.builds else "auto"
     if least is None:
         others = [{"backend": other.name} for other in all_backends() if other.fp8_cache_sm and device.is_gpu]
         cause = f"cannot be used: backend={backend.name} has no kernels for such a cache"
@@ -80,6 +80,10 @@ def _published_dtype(config: Config, backend: Backend, model: Model, findings: F
     if config.settings.dtype.compute not in ("auto", published):
         cause = f"cannot be used: backend={backend.name} computes in the model's published dtype, {published}"
         findings.add(config.problem("dtype.compute", cause, {"dtype.compute": published}))
+    if published == "float16" and overflows_float16(model.spec):
+        cause = f"is published in float16, which {model.spec.family} overflows, and backend={backend.name} uses that"
+        advice = "Set the dtype in its config.json to bfloat16"
+        findings.add(config.problem("model.source", cause, {"backend": "tensorrt"}, advice=advice))
     return cast(Dtype, published)
 
 
@@ -87,6 +91,8 @@ def _compute_dtype(config: Config, model: Model, device: Device, findings: Findi
     asked = config.settings.dtype.compute
     if not device.is_gpu:
         return "float32" if asked == "auto" else asked
+    if overflows_float16(model.spec):
+        return _wide_range_dtype(config, model, device, findings)
     wanted = asked if asked != "auto" else "bfloat16" if model.published_dtype == "bfloat16" else "float16"
     if wanted != "bfloat16" or not device.sm or device.sm >= _BFLOAT16_SM:
         return wanted
@@ -96,6 +102,23 @@ def _compute_dtype(config: Config, model: Model, device: Device, findings: Findi
     else:
         findings.add(config.problem("dtype.compute", f"cannot be used: {cause}", {"dtype": "float16"}))
     return "float16"
+
+
+def _wide_range_dtype(config: Config, model: Model, device: Device, findings: Findings) -> Dtype:
+    """Returns the type that a GPU computes in for a model that overflows float16."""
+    asked = config.settings.dtype.compute
+    has_bfloat16 = not device.sm or device.sm >= _BFLOAT16_SM
+    usual: Dtype = "bfloat16" if has_bfloat16 else "float32"
+    overflows = f"{model.spec.family} overflows float16"
+    too_old = f"bfloat16 needs sm{_BFLOAT16_SM} or later, and the GPU is {device.target}"
+    if asked == "float32":
+        return asked
+    if asked == "auto" and not has_bfloat16:
+        findings.notes.append(f"The model runs in float32: {overflows}, {too_old}.")
+    elif asked not in ("auto", usual):
+        cause = overflows if asked == "float16" else too_old
+        findings.add(config.problem("dtype.compute", f"cannot be used: {cause}", {"dtype.compute": usual}))
+    return usual
 
 
 def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterator[str]:
