@@ -42,6 +42,10 @@ class Manifest:
         assert found.service["spec"]["selector"] == found.deployment["spec"]["template"]["metadata"]["labels"]
         assert {port["targetPort"] for port in found.service["spec"]["ports"]} == found.ports.keys()
         assert set(map(int, dict(steps(folder))["EXPOSE"].split())) == set(found.ports.values())
+        spec, startup = found.deployment["spec"], found.container["startupProbe"]
+        assert spec["progressDeadlineSeconds"] > startup["periodSeconds"] * startup["failureThreshold"]
+        if "nvidia.com/gpu" in limits:  # or a rollout needs GPUs for one more pod
+            assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
         return found
 
     @property
@@ -62,7 +66,23 @@ class Manifest:
 
     @property
     def secrets(self):
-        return {each["name"]: each["valueFrom"]["secretKeyRef"] for each in self.container["env"]}
+        return {
+            each["name"]: each["valueFrom"]["secretKeyRef"] for each in self.container["env"] if "valueFrom" in each
+        }
+
+    def admits(self, product, sm, memory_mib):
+        """Whether the scheduler may put the pod on a node that GPU Feature Discovery has labelled so."""
+        major, minor = divmod(sm, 10)
+        found = {"product": product, "compute.major": major, "compute.minor": minor, "memory": memory_mib}
+        labels = {f"nvidia.com/gpu.{name}": str(value) for name, value in found.items() if value is not None}
+        if not self.pod.get("nodeSelector", {}).items() <= labels.items():
+            return False
+        if "affinity" not in self.pod:
+            return True
+        required = self.pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        (term,) = required["nodeSelectorTerms"]
+        assert {each["operator"] for each in term["matchExpressions"]} == {"Gt"}
+        return all(int(labels.get(each["key"], -1)) > int(each["values"][0]) for each in term["matchExpressions"])
 
     def resources(self, kind):
         return {name: quantity(amount) for name, amount in self.container["resources"][kind].items()}

@@ -137,12 +137,37 @@ def test_each_backend_and_server_has_files_that_lint_or_says_why_not(cli, reques
     assert manifests["leader"].shared >= 2**31
     assert "pipeline install-triton" in Path("relayed/Dockerfile").read_text()
     assert "tensorrt-llm/release:1.2.1" in Path("engine/Dockerfile").read_text()
-    assert "--build-arg TRITON_RELEASE" in made["leader"][1]["notes"][0]
+    assert ("ARG", "TRITON_RELEASE=26.07") in containers.steps(Path("leader"))
     # Its own launch.sh stays on loopback. The container's is open, and so demands the key.
     assert "--http-address=0.0.0.0" in Path("leader/container.sh").read_text()
     assert (
         "PIPELINE_API_KEY: is needed" in subprocess.run(["leader/container.sh"], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.long
+def test_a_pod_goes_only_to_gpus_that_its_server_accepts(cli, llama, machine):
+    nodes = {
+        "t4": ("Tesla-T4", 75, 15360),
+        "l4": ("NVIDIA-L4", 89, 23034),
+        "l40": ("NVIDIA-L40", 89, 46068),
+        "l40s": ("NVIDIA-L40S", 89, 46068),
+        "h100": ("NVIDIA-H100-80GB-HBM3", 90, 81559),
+        "h200": ("NVIDIA-H200", 90, 143771),
+        "spark": ("NVIDIA-GB10", 121, None),
+    }
+
+    def admitted(name, *words):
+        manifest = Manifest.of(exported(cli, llama.override, *words, to=name)[0])
+        return {node for node, labels in nodes.items() if manifest.admits(*labels)}
+
+    machine()
+    assert admitted("a", "backend=trtllm_torch", "hardware=l40s") == {"l40", "l40s"}
+    assert admitted("b", "backend=trtllm_torch", "hardware=h200") == {"h200"}
+    assert admitted("c", "backend=trtllm_torch", "hardware=dgx_spark") == {"spark"}
+    assert admitted("d", "backend=trtllm_torch") == {"l4", "l40", "l40s", "h100", "h200"}
+    machine("l40s")
+    assert admitted("e", "backend=tensorrt", "dtype=fp32") == {"l40s"}  # the engine is for that very model
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from pipeline.text import some
 DOCKERFILE, _REQUIREMENTS, _LEADER = "Dockerfile", "requirements.txt", "container.sh"
 NOBODY = 65534  # a user whom every base image knows by name, as Open MPI and torch require
 _PYTHON = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
-_IGNORED = "# results/ holds the run's prompts.\nresults\nDockerfile\nkubernetes.yaml\n"
+_IGNORED = "# The server needs none of these.\nresults\njob.json\nDockerfile\nkubernetes.yaml\n"
 
 _DOCKERFILE = """\
 # docker build --tag {image} .
@@ -34,7 +34,7 @@ RUN python3 -m pip install --no-cache-dir {how} /opt/install/{requirements} "/op
 COPY --chown={user}:{user} . /app
 WORKDIR /app
 USER {user}:{user}
-ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1
+ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE_STATS=1
 EXPOSE {ports}
 CMD {command}
 """
@@ -75,7 +75,11 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
 
 def _extras(plan: Plan, settings: ServeSettings, stack: Stack) -> list[str]:
     """NVIDIA's images have an Open MPI, which the `mpi` extra would shadow."""
-    wanted = {"serve": settings.name == "openai", "mpi": plan.world_size > 1 and not stack.image}
+    wanted = {
+        "serve": settings.name == "openai",
+        "triton": settings.name == "triton",
+        "mpi": plan.world_size > 1 and not stack.image,
+    }
     return [*filter(wanted.get, wanted), *stack.extras]
 
 
@@ -91,11 +95,13 @@ def write_dockerfile(
     if leads and (native := leader_backend(plan)):
         write_leader(plan, settings, folder / _LEADER)
         command = [f"./{_LEADER}"]
-        base = f"ARG TRITON_RELEASE\nFROM nvcr.io/nvidia/tritonserver:${{TRITON_RELEASE}}-{native.image}"
-        notes.append(
-            "Build the image with --build-arg TRITON_RELEASE=YY.MM, a release that NVIDIA's compatibility matrix "
-            f"lists with {some([f'{name} {version}' for name, version in stack.tied.items()])}."
-        )
+        release = f"TRITON_RELEASE={stack.triton_release}" if stack.triton_release else "TRITON_RELEASE"
+        base = f"ARG {release}\nFROM nvcr.io/nvidia/tritonserver:${{TRITON_RELEASE}}-{native.image}"
+        if not stack.triton_release:
+            notes.append(
+                "Build the image with --build-arg TRITON_RELEASE=YY.MM, a release that NVIDIA's compatibility matrix "
+                f"lists with {some([f'{name} {version}' for name, version in stack.tied.items()])}."
+            )
     published = (f"--publish {port}:{port}" for port in ports.values())
     text = _DOCKERFILE.format(
         image=image,

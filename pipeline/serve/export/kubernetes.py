@@ -17,6 +17,7 @@ from pipeline.text import GIB, MIB
 
 MANIFEST = "kubernetes.yaml"
 _GPU = "nvidia.com/gpu"
+_HUB_CACHE = "/cache"
 _PORT_NAMES = {"port": "http", "grpc_port": "grpc", "metrics_port": "metrics"}
 _HEALTH = {"openai": "/health", "triton": "/v2/health/ready"}
 
@@ -28,7 +29,10 @@ _SHARED = 64 * MIB  # for MPI's buffers, for each rank
 _SHARED_NCCL = GIB  # for each GPU that talks to another
 _SHARED_TRITON = 256 * MIB
 _CORES_FOR_A_GPU = 2
+_SAME_GPU_MEMORY = 0.95  # of the planned GPU's, since drivers and error correction change what a card reports
+_UNIFIED_MEMORY_SMS = (87, 110, 121)  # these have no memory of their own, and so no label for it
 _PERIOD_S, _LOAD_S, _FIRST_START_S = 10, 600, 3600
+_PULL_S = 1800  # to find a node and pull the image, before the startup probe begins
 _UNROUTING_S = 5  # a pod is told to stop before every node has stopped sending it requests
 
 
@@ -69,6 +73,14 @@ def _builds_on_start(plan: Plan) -> bool:
     return backend(plan.engine.backend).builds and not plan.stages["build"].path
 
 
+def _downloads_on_start(plan: Plan) -> bool:
+    return not backend(plan.engine.backend).builds and bool(plan.source.revision) and not plan.source.adapter
+
+
+def _start_timeout_s(plan: Plan) -> int:
+    return _LOAD_S if plan.stages["build"].path else _FIRST_START_S
+
+
 def _label(name: str) -> str:
     """A name that suits a Service, an image and, with a suffix, a Secret."""
     label = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
@@ -79,8 +91,11 @@ def write_manifest(plan: Plan, settings: ServeSettings, pod: Pod, folder: Path) 
     labels = {"app.kubernetes.io/name": pod.name}
     ports = {_PORT_NAMES[name]: number for name, number in port_numbers(settings).items()}
     template = {"metadata": {"labels": labels}, "spec": _pod_spec(plan, settings, pod, ports)}
+    deployment: dict[str, Any] = {"replicas": pod.copies, "progressDeadlineSeconds": _PULL_S + _start_timeout_s(plan)}
+    if pod.gpus:  # by default the new pod starts first, and would wait for ever for the old one's GPUs
+        deployment["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
     specs = {
-        ("apps/v1", "Deployment"): {"replicas": pod.copies, "selector": {"matchLabels": labels}, "template": template},
+        ("apps/v1", "Deployment"): deployment | {"selector": {"matchLabels": labels}, "template": template},
         ("v1", "Service"): {
             "selector": labels,
             "ports": [{"name": name, "port": number, "targetPort": name} for name, number in ports.items()],
@@ -95,6 +110,10 @@ def write_manifest(plan: Plan, settings: ServeSettings, pod: Pod, folder: Path) 
         f'#   printf %s "${API_KEY}" | kubectl create secret generic {pod.name}-keys --from-file=api-key=/dev/stdin\n'
         f"#   kubectl apply --filename {MANIFEST}\n"
     )
+    if pod.gpus:
+        head += (
+            "# An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0.\n"
+        )
     (folder / MANIFEST).write_text(head + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False), encoding="utf-8")
 
 
@@ -115,10 +134,37 @@ def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, in
     }
     if pod.gpus:
         spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
-    if target := plan.engine.target:  # as NVIDIA's GPU Feature Discovery labels a node
-        major, minor = divmod(target.sm, 10)
-        spec["nodeSelector"] = {f"{_GPU}.compute.major": str(major), f"{_GPU}.compute.minor": str(minor)}
+        spec |= _placement(plan)
+    if _downloads_on_start(plan):  # a volume outlives the container, so a restart does not download again
+        spec["volumes"].append({"name": "hub-cache", "emptyDir": {}})
     return spec
+
+
+def _placement(plan: Plan) -> dict[str, Any]:
+    """Returns the fields that keep the pod to GPUs that the server accepts, by GPU Feature Discovery's labels."""
+    chosen, target = backend(plan.engine.backend), plan.engine.target
+    placement: dict[str, Any] = {}
+    above = {}
+    if target:
+        major, minor = divmod(target.sm, 10)
+        placement["nodeSelector"] = {f"{_GPU}.compute.major": str(major), f"{_GPU}.compute.minor": str(minor)}
+        if chosen.tied_to_gpu and target.name:
+            placement["nodeSelector"][f"{_GPU}.product"] = _product_label(target.name)
+            return placement
+        if target.sm in _UNIFIED_MEMORY_SMS:
+            return placement
+    else:
+        above[f"{_GPU}.compute.major"] = chosen.oldest_sm // 10 - 1
+    needed = max(rank.memory.total for rank in plan.ranks)
+    above[f"{_GPU}.memory"] = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
+    expressions = [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in above.items()]
+    required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+    return placement | {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
+
+
+def _product_label(gpu_name: str) -> str:
+    """Returns `NVIDIA-L4` for `NVIDIA L4`."""
+    return "-".join(re.sub(r"[^\w. -]", "", gpu_name, flags=re.ASCII).split())
 
 
 def _container(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, int]) -> dict[str, Any]:
@@ -130,20 +176,25 @@ def _container(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, i
         timing = {"periodSeconds": _PERIOD_S, "timeoutSeconds": 5, "failureThreshold": patience_s // _PERIOD_S}
         return {"httpGet": {"path": _HEALTH[settings.name], "port": "http"}} | timing
 
-    secrets = [secret(API_KEY, "api-key", optional=not settings.needs_key)]
-    if not backend(plan.engine.backend).builds and plan.source.revision and not plan.source.adapter:
-        secrets.append(secret("HF_TOKEN", "hf-token", optional=True))  # the pod downloads the model
+    env = [secret(API_KEY, "api-key", optional=not settings.needs_key)]
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+    if _downloads_on_start(plan):
+        env += [secret("HF_TOKEN", "hf-token", optional=True), {"name": "HF_HOME", "value": _HUB_CACHE}]
+        mounts.append({"name": "hub-cache", "mountPath": _HUB_CACHE})
     # Ranks on a CPU take their threads from its limit. On a GPU a limit would only throttle them.
     needed = {"cpu": str(pod.cores), "memory": f"{pod.memory_mib}Mi"}
-    limits = {"memory": needed["memory"], _GPU: str(pod.gpus)} if pod.gpus else needed
+    limits = {"memory": needed["memory"], _GPU: str(pod.gpus)} if pod.gpus else dict(needed)
+    if _downloads_on_start(plan) or _builds_on_start(plan):  # either writes the weights to the node's disk
+        weights = sum(rank.memory.weights for rank in plan.ranks)
+        needed["ephemeral-storage"] = f"{math.ceil(weights * _HEADROOM / MIB)}Mi"
     return {
         "name": "server",
         "image": pod.image,
         "ports": [{"name": name, "containerPort": number} for name, number in ports.items()],
-        "env": secrets,
+        "env": env,
         "resources": {"requests": needed, "limits": limits},
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
-        "startupProbe": probe(_LOAD_S if plan.stages["build"].path else _FIRST_START_S),
+        "volumeMounts": mounts,
+        "startupProbe": probe(_start_timeout_s(plan)),
         "readinessProbe": probe(2 * _PERIOD_S),
         "livenessProbe": probe(6 * _PERIOD_S),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNROUTING_S)]}}},
