@@ -52,13 +52,21 @@ class Served:
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
         with_prompts = with_prompts or self.config.settings.prompts.given
-        plan = make_plan(self.config, until, with_prompts=with_prompts, for_server=True)
+        if self._is_batch_job(until):
+            plan = make_plan(self.config, until, with_prompts=with_prompts)
+        else:
+            plan = make_plan(_stopping_at_end_tokens(self.config), until, with_prompts=with_prompts, for_server=True)
         if self.run and not _is_same_engine(plan.engine, self.run.read_plan().engine):
             raise Refused(
                 f"These settings do not give the engine of the run {self.run_name}. Drop the overrides that "
                 "change it, or drop the run."
             )
         return replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
+
+    def _is_batch_job(self, until: Stage) -> bool:
+        """An export that is built elsewhere has no server, but a script that answers the prompts as a run would."""
+        settings = self.config.settings
+        return until == "convert" and settings.serve.name == "openai" and backend(settings.backend.name).builds
 
     def journal(self, plan: Plan, observer: Observer) -> Journal:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
@@ -106,7 +114,7 @@ def find_served(
 ) -> Served:
     config = compose(overrides, config_dirs)
     if run is None:
-        return Served(_stopping_at_end_tokens(config), command)
+        return Served(config, command)
     folder, name, notes = chosen_run(run, overrides, config_dirs)
     run = short_path(folder) if notes else run
     if (folder / EXPORT).is_file():
@@ -143,4 +151,4 @@ def find_served(
         notes += (
             f"The run's {cite(LENGTH, passed[LENGTH])} does not cap a server's answers. Give it again to keep it.",
         )
-    return Served(_stopping_at_end_tokens(config), command, RunFolder(folder), result, name, notes)
+    return Served(config, command, RunFolder(folder), result, name, notes)
