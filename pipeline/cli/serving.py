@@ -45,6 +45,8 @@ def export(call: Call) -> int:
     call.terminal.heading(f"Exported to {short_path(folder)}")
     call.terminal.field("needs", "\n".join(exported.needs))
     results = f"those of the run {exported.run}" if exported.run else "none, since no run was given"
+    if exported.run:
+        results += ", with its prompts and answers" if exported.has_answers else ", without its prompts and answers"
     call.terminal.field("results", results)
     call.terminal.field("start", shlex.quote(short_path(folder / exported.script)), wrap=False)
     if exported.image:

@@ -4,14 +4,14 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate
 
-_BLOCK = 16  # tokens
+_BLOCK = 32  # tokens. Anonymous clients share prefixes in no smaller blocks, so routing must not show less
 _MOST_BLOCKS = 32_768  # remembered for a replica, in about 3 MiB
 
 
-def beginnings(token_ids: tuple[int, ...]) -> list[int]:
+def beginnings(token_ids: tuple[int, ...], owner: str | None) -> list[int]:
     """A hash of the first block, of the first two, and so on. A collision costs only a poorer choice of replica."""
     blocks = (token_ids[end - _BLOCK : end] for end in range(_BLOCK, len(token_ids) + 1, _BLOCK))
-    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=0))[1:]
+    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(owner)))[1:]
 
 
 class Seen:

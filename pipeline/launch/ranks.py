@@ -14,7 +14,18 @@ from pipeline.launch.prefixes import beginnings
 from pipeline.launch.replica import Held, Replica, ReplicaState
 from pipeline.launch.supervisor import Supervisor
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Answer, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Sink, Update
+from pipeline.spec.work import (
+    LOCAL_OWNER,
+    Answer,
+    Generated,
+    GenerateRequest,
+    Partial,
+    Request,
+    Scored,
+    ScoreRequest,
+    Sink,
+    Update,
+)
 from pipeline.store.records import RunFolder
 
 
@@ -117,7 +128,8 @@ class Ranks:
     def _assign(self, ticket: int, held: Held) -> Replica:
         """To the least busy replica; of several, to the one that has seen most of the prompt, or else in turn."""
         alive = self._alive()
-        hashes = beginnings(held.request.token_ids) if len(alive) > 1 else []
+        owner = held.request.cache_owner if isinstance(held.request, GenerateRequest) else LOCAL_OWNER
+        hashes = beginnings(held.request.token_ids, owner) if len(alive) > 1 else []
         chosen = min(alive, key=lambda replica: (len(replica.held), -replica.seen.blocks_of(hashes), replica.given))
         chosen.seen.add(hashes)
         chosen.take(ticket, held)

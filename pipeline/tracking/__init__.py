@@ -38,7 +38,7 @@ def tracked(plan: Plan, folder: Path) -> Iterator[None]:
 def track_run(folder: Path, settings: TrackSettings) -> None:
     """A sweep's point is left for its sweep to log."""
     if settings.name != "none" and RunFolder(folder).result_file.exists() and not _is_point(folder):
-        _track(folder, settings, lambda scratch: run_entries(folder, scratch))
+        _track(folder, settings, lambda scratch: run_entries(folder, scratch, with_answers=settings.answers))
 
 
 def track_sweep(sweep: Comparison, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> None:
@@ -48,7 +48,7 @@ def track_sweep(sweep: Comparison, overrides: Sequence[str] = (), config_dirs: S
     if point and not interrupted:
         recorded = {key: value for key, value in read_request(point).settings.items() if key.startswith("track.")}
         if (settings := compose(overrides, config_dirs, Base(recorded)).settings.track).name != "none":
-            _track(sweep.path, settings, lambda _: sweep_entries(sweep))
+            _track(sweep.path, settings, lambda scratch: sweep_entries(sweep, scratch, with_answers=settings.answers))
 
 
 def _is_point(folder: Path) -> bool:
@@ -73,4 +73,6 @@ def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list
 def _as_overrides(settings: TrackSettings) -> list[str]:
     """They may have been given to `resume`, and so be in no record."""
     stated = {"track": settings.name, "track.uri": settings.uri, "track.experiment": settings.experiment}
+    if settings.answers:
+        stated["track.answers"] = "true"
     return [f"{key}={value}" for key, value in stated.items() if value]

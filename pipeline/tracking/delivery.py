@@ -45,7 +45,8 @@ def deliver(entries: list[Entry], settings: TrackSettings, scratch: Path) -> str
     experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pipeline"
 
     def digest(entry: Entry) -> str:
-        return digest_of([bare_uri(uri), experiment, entry.status, entry.started, entry.metrics])
+        sent = [bare_uri(uri), experiment, entry.status, entry.started, entry.metrics]
+        return digest_of([*sent, "answers"] if settings.answers else sent)
 
     receipts = [(entry, _receipt(Path(entry.folder))) for entry in entries]
     if all(receipt.delivered == digest(entry) for entry, receipt in receipts):

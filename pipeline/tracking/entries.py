@@ -1,7 +1,9 @@
 """What a tracker is told of a run or a sweep. All of it is read from the finished folders."""
 
 import shlex
+from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from pipeline.config.schema import SelectSettings
@@ -10,9 +12,8 @@ from pipeline.report.columns import label
 from pipeline.report.files import FILES, write_files
 from pipeline.report.rows import Row, differences, read_row
 from pipeline.spec.base import Frozen
+from pipeline.stages.shareable import ShareableRecord
 from pipeline.store.records import RunFolder
-
-_RUN_FILES = ("result.json", "config.yaml", "plan.json")
 
 
 class Entry(Frozen, frozen=True):
@@ -27,26 +28,37 @@ class Entry(Frozen, frozen=True):
     files: tuple[str, ...]
 
 
-def run_entries(folder: Path, scratch: Path) -> list[Entry]:
-    """A run has no report in its folder, so one is made in `scratch`."""
-    row = read_row(folder)
-    (report := scratch / folder.name).mkdir()
-    write_files(Comparison(report, row.command, [row], SelectSettings()))
-    return [_entry(row, row.run_name or folder.name, [report / name for name in FILES])]
+class _WithoutAnswers(Comparison):
+    @cached_property
+    def outputs(self) -> None:
+        return None
 
 
-def sweep_entries(sweep: Comparison) -> list[Entry]:
-    """The sweep, with what its points have in common and the best one's metrics; then each point that has ended."""
-    ended = [row for row in sweep.rows if RunFolder(row.path).result_file.exists()]
-    points = [_entry(row, sweep.label(row).strip(), []) for row in ended]
+def run_entries(folder: Path, scratch: Path, *, with_answers: bool) -> list[Entry]:
+    """Returns the run's one entry. The files to upload are written in `scratch`."""
+    row, files = _shareable(read_row(folder), scratch / "run", with_answers)
+    comparison = Comparison(scratch / "report" / folder.name, row.command, [row], SelectSettings())
+    return [_entry(row, row.run_name or folder.name, [*files, *_write_report(comparison, with_answers)])]
+
+
+def sweep_entries(recorded: Comparison, scratch: Path, *, with_answers: bool) -> list[Entry]:
+    """Returns the sweep, with what its points have in common and the best one's metrics, then each point that ended."""
+    shared = [_shareable(row, scratch / f"point{row.number}", with_answers) for row in recorded.rows]
+    command = tuple(recorded.command)
+    for row in recorded.rows:
+        command = ShareableRecord(row.path, with_answers=with_answers).command(command)
+    rows = [row for row, _ in shared]
+    sweep = Comparison(scratch / "report" / recorded.path.name, command, rows, recorded.select)
+    ended = [(row, files) for row, files in shared if RunFolder(row.path).result_file.exists()]
+    points = [_entry(row, sweep.label(row).strip(), files) for row, files in ended]
     if not points:
         return []
     succeeded = any(row.failed_no_check for row in sweep.rows) and not sweep.none_qualifies
-    tags = _common([point.tags for point in points]) | _about(sweep.path, shlex.join(sweep.command))
+    tags = _common([point.tags for point in points]) | _about(recorded.path, shlex.join(sweep.command))
     if best := sweep.best:
         tags["pipeline.best"] = f"{best.name} {label(best.swept)}"
     parent = Entry(
-        folder=str(sweep.path),
+        folder=str(recorded.path),
         name=_common([row.labels for row in sweep.rows]).get("name", sweep.path.name),
         status="unfinished" if sweep.pending else "ok" if succeeded else "failed",
         started=min(point.started for point in points),
@@ -54,17 +66,45 @@ def sweep_entries(sweep: Comparison) -> list[Entry]:
         settings=_common([row.settings for row in sweep.rows]),
         metrics=best.metrics if best else {},
         tags={key: value for key, value in tags.items() if key not in ("pipeline.status", "pipeline.error")},
-        files=tuple(str(sweep.path / name) for name in FILES),
+        files=tuple(map(str, _write_report(sweep, with_answers))),
     )
     return [parent, *points]
 
 
-def _entry(row: Row, name: str, reports: list[Path]) -> Entry:
+def _shareable(row: Row, scratch: Path, with_answers: bool) -> tuple[Row, list[Path]]:
+    """Returns the row as a tracker may see it, and copies of its record's files, which are written in `scratch`."""
+    record = ShareableRecord(row.path, with_answers=with_answers)
+    scratch.mkdir()
+    files = record.files()
+    for name, data in files.items():
+        (scratch / name).write_bytes(data)
+    swept = record.command(f"{key}={value}" for key, value in row.swept.items())
+    labels = record.settings({"name": row.run_name, "tags": row.tags})
+    shared = replace(
+        row,
+        command=record.command(row.command),
+        error=record.message(row.error),
+        swept=dict(word.split("=", 1) for word in swept),
+        settings=record.settings(row.settings),
+        run_name=labels["name"],
+        tags=labels["tags"],
+    )
+    return shared, [scratch / name for name in files]
+
+
+def _write_report(comparison: Comparison, with_answers: bool) -> list[Path]:
+    if not with_answers:
+        comparison = _WithoutAnswers(comparison.path, comparison.command, comparison.rows, comparison.select)
+    comparison.path.mkdir(parents=True)
+    write_files(comparison)
+    return [comparison.path / name for name in FILES]
+
+
+def _entry(row: Row, name: str, files: list[Path]) -> Entry:
     tags = row.tags | _about(row.path, shlex.join(row.command)) | {"pipeline.status": row.status}
     if row.git:
         tags |= {"mlflow.source.git.commit": row.git.commit, "mlflow.source.git.dirty": str(row.git.dirty).lower()}
     started, ended = datetime.fromisoformat(row.started).timestamp(), RunFolder(row.path).result_file.stat().st_mtime
-    files = [*filter(Path.exists, (row.path / file for file in _RUN_FILES)), *reports]
     settings = row.settings or row.swept  # a point that was refused has no others
     tags["pipeline.error"] = row.error
     return Entry(str(row.path), name, row.status, started, ended, settings, row.metrics, tags, tuple(map(str, files)))

@@ -209,6 +209,7 @@ def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story
 
 def test_only_a_beginning_counts_as_seen():
     seen, prompt = Seen(), tuple(range(70))
-    seen.add(beginnings(prompt))
+    seen.add(beginnings(prompt, "ann"))
     others = [prompt + prompt, (*prompt[:40], 0, *prompt[41:]), (9, *prompt[1:]), prompt[16:]]
-    assert [seen.blocks_of(beginnings(other)) for other in others] == [4, 2, 0, 0]
+    assert [seen.blocks_of(beginnings(other, "ann")) for other in others] == [2, 1, 0, 0]
+    assert [seen.blocks_of(beginnings(prompt, owner)) for owner in ("bob", None)] == [0, 0]

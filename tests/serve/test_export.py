@@ -10,7 +10,9 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from pipeline.store.cache import verify
 from tests import servers, tiny
+from tests.store.test_store import small_disk
 from tests.trtllm import WIDE, short_run
 from tests.trtllm import toolchain as toolchain
 
@@ -32,7 +34,9 @@ def test_an_export_carries_its_run_and_serves_once_moved(cli, own_llama):
     folder = Path(said["path"]).rename(AWKWARD).absolute()
     assert said["export"] == json.loads((folder / "export.json").read_text())
     assert said["export"]["engine_key"] == result["stages"]["build"]["key"]
-    assert json.loads((folder / "results/result.json").read_text()) == result == run.result
+    exported = json.loads((folder / "results/result.json").read_text())
+    assert (exported["metrics"], exported["status"], run.result) == (result["metrics"], "ok", result)
+    assert (said["export"]["run_status"], said["export"]["skipped_gate"]) == ("ok", False)
     for gone in ("outputs", own_llama.path):
         shutil.rmtree(gone)
 
@@ -46,11 +50,12 @@ def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, own_llama):
     result = cli("build", own_llama.override, "limits.max_batch_size=3", "serve=triton", "serve.host=0.0.0.0").result
     run, engine = result["run_dir"], Path(result["stages"]["build"]["path"])
     other = cli("build", own_llama.override).result["stages"]["build"]["path"]
+    epsilon = json.loads((own_llama.path / "config.json").read_text())["rms_norm_eps"]
     tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=0.1)  # the same settings now give another engine
 
     said = cli("export", run, "serve.export_dir=made").out
     assert "Triton 2.51.0 or later" in said
-    assert Path("made/engine/manifest.json").read_text() == (engine / "manifest.json").read_text()
+    assert verify(Path("made/engine")).files == verify(engine).files
     assert {name: config.max_batch_size for name, config in configs(Path("made")).items()} == {
         "ensemble": 3,
         "ensemble_unary": 3,
@@ -62,8 +67,12 @@ def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, own_llama):
     assert "contradicts the engine" in refusal("export", run, "parallel=tp2")
     assert "do not give the engine of the run" in refusal("export", run, f"engine={other}")
     tiny.edit_json(Path(run, "result.json"), status="below_threshold")
-    assert "ended with the status below_threshold" in cli("export", run).out
+    assert "serve.skip_gate=true" in refusal("export", run)
+    forced = json.loads(cli("export", run, "serve.skip_gate=true", "--json").out)["export"]
+    assert (forced["run_status"], forced["skipped_gate"]) == ("below_threshold", True)
     shutil.rmtree(engine)
+    assert "cannot be built again: the config of" in refusal("serve", run)
+    tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=epsilon)
     assert f"`pipeline replay {run}` builds it again" in refusal("serve", run)
     assert "made no engine" in refusal("export", cli("convert", own_llama.override).result["run_dir"])
 
@@ -74,13 +83,11 @@ def test_an_export_is_not_put_inside_the_engine_that_it_copies(cli, refusal, lla
         assert "inside the engine" in refusal("export", f"engine={engine}", inside)
 
 
-def test_an_export_that_fails_leaves_no_folder(cli, llama, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("pipeline.serve.export.write_launch", full)
-    assert "No space left" in cli("export", llama.override, "serve.export_dir=exports/made", code=1).err
-    assert list(Path("exports").iterdir()) == []
+def test_an_export_that_fills_the_disk_says_so_and_leaves_no_folder(cli, llama):
+    with small_disk("exports", 100):
+        said = cli("export", llama.override, "serve.export_dir=exports/made", code=1).err
+        assert list(Path("exports").iterdir()) == []
+    assert (said.count("No space left on device"), "serve.export_dir" in said, "[" in said) == (1, True, False)
 
 
 @pytest.mark.parametrize(("layout", "ranks", "built_here"), [("tp1", 1, True), ("tp2pp2", 4, False)])

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from pipeline.backends import Script, backend
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Refused
+from pipeline.errors import Failed, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.serve.clients import open_ended
 from pipeline.serve.export.container import opened, write_dockerfile, write_packages
 from pipeline.serve.export.kubernetes import plan_pod, write_manifest
 from pipeline.serve.export.launch import LAUNCH, check_launch, triton_leads, write_launch, write_leader
+from pipeline.serve.export.results import RESULTS as RESULTS
+from pipeline.serve.export.results import without_place, write_results
 from pipeline.serve.served import DRAFT, EXPORT, Served
 from pipeline.serve.server import check_servable
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
@@ -21,13 +23,12 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import built
+from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute, to_json
 from pipeline.text import MIB
 
 EXPORT_VERSION = 1
-RESULTS = "results"
-_RESULTS = ("result.json", "config.yaml", "plan.json", "generations.jsonl")
 _WEIGHTS = 8 * MIB  # a larger file holds weights, which an engine's spec stands for
 
 
@@ -47,6 +48,9 @@ class Export(Frozen, frozen=True):
     draft_key: str | None = None
     image: str | None = None  # the tag that kubernetes.yaml expects; None where there is no container
     notes: tuple[str, ...] = ()  # on the container, or on why there is none
+    run_status: str | None = None
+    skipped_gate: bool = False  # the run did not pass, and was exported with serve.skip_gate=true
+    has_answers: bool = False  # the export holds prompts and answers, by serve.export_answers=true
 
 
 def export(served: Served, observer: Observer) -> tuple[Path, Export]:
@@ -67,6 +71,10 @@ def export(served: Served, observer: Observer) -> tuple[Path, Export]:
             aside.mkdir(parents=True)
             exported = _fill(aside, plan, served)
             aside.replace(folder)
+        except OSError as error:
+            raise Failed(
+                f"The export to {folder} stopped: {error.strerror}. Free some space, or give another serve.export_dir."
+            ) from error
         finally:
             shutil.rmtree(aside, ignore_errors=True)
     return folder, exported
@@ -81,7 +89,15 @@ def _for_the_toolchain(served: Served) -> Plan | None:
     left_out = chosen.toolchain.check_export(served.config)
     plan = served.plan("convert", with_prompts=True)
     builds_here = chosen.builds and all(obstacle.stage != "build" for obstacle in plan.obstacles)
-    return None if builds_here else replace(plan, notes=(*plan.notes, *left_out))
+    if builds_here:
+        return None
+    if settings.prompts.given and not settings.serve.export_answers:
+        plan = replace(plan, prompts=())
+        left_out = [
+            *left_out,
+            "The prompts are not exported. For a script that runs them, add serve.export_answers=true.",
+        ]
+    return replace(plan, notes=(*plan.notes, *left_out))
 
 
 def _destination(settings: ServeSettings) -> Path | None:
@@ -95,12 +111,12 @@ def _destination(settings: ServeSettings) -> Path | None:
 
 
 def _fill(folder: Path, plan: Plan, served: Served) -> Export:
+    settings = served.config.settings.serve
     script = _write_server(folder, plan, served.config)
-    image, notes = _write_deployment(folder, plan, opened(served.config.settings.serve))
+    image, notes = _write_deployment(folder, plan, opened(settings))
     if served.run:
-        (folder / RESULTS).mkdir()
-        for file in filter(Path.exists, (served.run.path / name for name in _RESULTS)):
-            shutil.copyfile(file, folder / RESULTS / file.name)
+        write_results(served.run, folder, with_answers=settings.export_answers)
+    run_status = served.result.status if served.result else None
     exported = Export(
         format_version=EXPORT_VERSION,
         model=plan.source.model_title,
@@ -115,6 +131,9 @@ def _fill(folder: Path, plan: Plan, served: Served) -> Export:
         draft_key=plan.draft.stages["build"].key if plan.draft else None,
         image=image,
         notes=tuple(notes),
+        run_status=run_status,
+        skipped_gate=run_status not in (None, "ok"),
+        has_answers=settings.export_answers,
     )
     (folder / EXPORT).write_bytes(to_json(exported))
     return exported
@@ -126,11 +145,31 @@ def _engines(plan: Plan) -> dict[str, tuple[str, str]]:
     return {key: (path, name) for (key, name), each in places if (path := each.stages["build"].path)}
 
 
+def _copy_engine(engine: Path, copy: Path) -> None:
+    """Copies, not links: a change to the export must not reach the cache. Unlike copytree, it stops at an error."""
+    copy.mkdir()
+    for path in engine.iterdir():
+        if path.is_dir():
+            _copy_engine(path, copy / path.name)
+        else:
+            shutil.copyfile(path, copy / path.name)
+
+
+def _hide_source(engine: Path) -> None:
+    """The manifest goes into the image, and says where the weights were. That is in no key and no digest."""
+    manifest = read_manifest(engine)
+    source = manifest.source
+    source = replace(source, name=without_place(source.name), adapter=source.adapter and without_place(source.adapter))
+    (engine / MANIFEST).write_bytes(to_json(replace(manifest, source=source)))
+
+
 def _write_server(folder: Path, plan: Plan, config: Config) -> Script:
     """The engine, or what a backend's own tools make one from, and the script that starts it."""
     settings, paths, theirs = config.settings.serve, {}, None
     for key, (engine, name) in _engines(plan).items():
-        shutil.copytree(engine, folder / name)  # copies, not links: a change to the export must not reach the cache
+        _copy_engine(Path(engine), folder / name)
+        if (folder / name / MANIFEST).exists():
+            _hide_source(folder / name)
         paths[key] = name
     if not paths:
         toolchain = backend(plan.engine.backend).toolchain

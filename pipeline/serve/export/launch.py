@@ -19,9 +19,10 @@ from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.text import count
 
-LAUNCH, _RECIPE = "launch.sh", "serve.yaml"
+LAUNCH, RECIPE = "launch.sh", "serve.yaml"
 _KEPT = ("serve.", *CARRIED, "backend.cuda_graphs")
-_THIS_MACHINE = ("serve.export_dir", "serve.tritonserver", "serve.repository", DRAFT, *DRAFT_MAKINGS)
+_THIS_MACHINE = ("serve.tritonserver", "serve.repository", DRAFT, *DRAFT_MAKINGS)
+_OF_THE_EXPORT = ("serve.export_dir", "serve.skip_gate", "serve.export_answers")
 # Left for the shell to fill in.
 _KEY, _SERVER, _SHM = f"${API_KEY}", '"${TRITONSERVER:-tritonserver}"', "pipeline_$$_"
 
@@ -71,10 +72,10 @@ def write_launch(
     `paths` has the settings that name something in the export. `model` stands for an engine where none is built.
     """
     wanted = (*_KEPT, *DESCRIPTION, "backend.") if model else _KEPT
-    left_out = (*_THIS_MACHINE, *[LENGTH] * (not config.stated(LENGTH)))
+    left_out = (*_THIS_MACHINE, *_OF_THE_EXPORT, *[LENGTH] * (not config.stated(LENGTH)))
     kept = {key: value for key, value in plan.settings.items() if key.startswith(wanted) and key not in left_out}
-    (folder / _RECIPE).write_text(to_yaml(kept | dict(model or {})), encoding="utf-8")
-    words = (f'"{key}=$here/{path}"' for key, path in {"recipe": _RECIPE, **paths}.items())
+    (folder / RECIPE).write_text(to_yaml(kept | dict(model or {})), encoding="utf-8")
+    words = (f'"{key}=$here/{path}"' for key, path in {"recipe": RECIPE, **paths}.items())
     return _write(folder / LAUNCH, _needs(plan, config.settings.serve), _OURS.format(paths=" ".join(words)))
 
 
