@@ -101,8 +101,10 @@ def plain_text(data: bytes) -> str:
         text = decode(data)
     except ValueError as error:
         raise ValueError(f"cannot be read: {error}. Save it as UTF-8") from None
+    if "\r" in text:  # the search takes a second in a large file
+        text = re.sub(r"(?<!\r)\r+\n", "\n", text)
     # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
-    return re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\n\ufeff", "\n").removesuffix("\x1a")
+    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")
 
 
 class Line(NamedTuple):

@@ -128,20 +128,20 @@ def test_a_task_is_sent_with_its_context(suffix, names):
     assert read(name, saved(rows, suffix)) == ["Sum up\n\nA tale", "Greet"]
     (note,) = read_prompts(name, "auto", None).notes
     assert f'"{task}", a blank line and "{context}"' in note
-    _, prompts, (note,) = read_prompts(name, "auto", task)
-    assert prompts == ["Sum up", "Greet"]
-    assert f'has "{context}", which the model is not given' in note
+    assert read_prompts(name, "auto", task).prompts == ["Sum up\n\nA tale", "Greet"]
+    _, prompts, notes = read_prompts(name, "auto", None, [context])
+    assert (prompts, notes) == (["Sum up", "Greet"], ())
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 def test_every_other_part_of_a_row_is_used_or_named(suffix):
     chat, tools = [{"role": "user", "content": "Hi"}], [{"name": "f"}]
     row = {"id": 1, "System Prompt": "Be brief", "messages": chat, "tools": tools, "chat_template_kwargs": {"x": False}}
-    row |= {"choices": ["a", "b"], "max_tokens": 5, "notes": "", "answer": "a"}
+    row |= {"tags": ["a", "b"], "level": 5, "notes": "", "answer": "a"}
     expected = PromptRow((Message("user", "Hi"),), "Be brief", {"tools": tools, "x": False})
     name = f"p.{suffix}"
     assert read(name, saved([row], suffix)) == [expected]
-    assert 'has "choices", "max_tokens", which' in read_prompts(name, "auto", None).notes[0]
+    assert 'has "tags", "level", which' in read_prompts(name, "auto", None).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from pipeline.config.schema import PromptFormat
 from pipeline.errors import Refused
 from pipeline.requests.files.rows import RowReader
-from pipeline.requests.files.structured import json_prompts, looks_like_json
+from pipeline.requests.files.structured import has_more_items, json_prompts, looks_like_json
 from pipeline.requests.files.tables import looks_like_table, table_prompts
 from pipeline.requests.messages import Unreadable
 from pipeline.spec.work import Asked, GivenPrompts
@@ -29,14 +29,14 @@ _BY_SUFFIX: dict[str, PromptFormat] = {
 }
 
 
-def read_prompts(file: str, kind: PromptFormat, column: str | None) -> GivenPrompts:
+def read_prompts(file: str, kind: PromptFormat, column: str | None, ignored: Sequence[str] = ()) -> GivenPrompts:
     name = "Standard input" if file == STANDARD_INPUT else file
-    reader = RowReader()
+    reader = RowReader(ignored)
     try:
         text = _text(_standard_input() if file == STANDARD_INPUT else _read(Path(file).expanduser()))
         prompts = list(islice(_parse(text, Path(file).suffix.lower(), kind, column, reader), MAX_PROMPTS + 1))
         if len(prompts) > MAX_PROMPTS:
-            raise Unreadable(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
+            raise _too_many()
         if not prompts:
             raise Unreadable("holds no prompts. Add one, or use prompts.text")
     except OSError as error:
@@ -45,6 +45,10 @@ def read_prompts(file: str, kind: PromptFormat, column: str | None) -> GivenProm
     except Unreadable as error:
         raise Refused(f"{name} {error}.") from None
     return GivenPrompts("standard input" if file == STANDARD_INPUT else file, prompts, tuple(reader.notes()))
+
+
+def _too_many() -> Unreadable:
+    return Unreadable(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
 
 
 def _read(path: Path) -> bytes:
@@ -69,7 +73,12 @@ def _text(data: bytes) -> str:
 
 def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[Asked]:
     if kind == "auto":
-        kind = _BY_SUFFIX.get(suffix) or _guess(text, suffix, column)
+        kind = _BY_SUFFIX.get(suffix, kind)
+    may_be_json = kind in ("json", "jsonl") or (kind == "auto" and re.match(r"\s*[\[{]", text))
+    if may_be_json and has_more_items(_unfenced(text), MAX_PROMPTS):
+        raise _too_many()
+    if kind == "auto":
+        kind = _guess(text, suffix, column)
     if kind in ("json", "jsonl"):
         return json_prompts(_unfenced(text), column, reader)
     if kind == "csv":

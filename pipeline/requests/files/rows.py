@@ -1,94 +1,42 @@
-"""What each column, or key, of a row is for, and which of them never reach the model."""
+"""Makes a prompt of each row. A column that the row needs is used, or the row is refused."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+from pipeline.requests.files.columns import (
+    REQUEST_FIELDS,
+    TASKS,
+    TEMPLATE_ARGUMENTS,
+    columns_of,
+    is_label,
+    is_needed,
+    is_prompt_name,
+    names_referred_to,
+    plain,
+    reads_as_instruction,
+)
 from pipeline.requests.messages import Unreadable, is_chat, read_chat, read_json, read_text
-from pipeline.spec.work import Asked, Chat, PromptRow, asked
-from pipeline.text import some
+from pipeline.spec.work import Asked, Chat, Message, PromptRow, asked
+from pipeline.text import shortened, some
 
-# In two ranks: a column of the first wins over any of the second.
-_USUAL = (
-    ("prompt", "prompts", "messages"),
-    ("text", "question", "instruction", "input", "query", "content", "conversations"),
-)
-# A task in one of these is only half of the prompt where a row has one of those.
-_TASKS, _CONTEXTS = ("instruction", "question", "query", "input"), ("input", "context", "passage")
-_SYSTEM = ("system", "system prompt", "systemprompt", "system message", "system instruction")
-_ARGUMENTS = {"chat template kwargs": dict, "tools": list, "documents": list}
-# Labels and expected answers, which nobody means to send.
-_NEVER_SENT = re.compile(
-    r"(.* )?(ids?|idx|index|category|label|answers?|response|output|completion|target)"
-    r"|split|version|model|method|finish reason"
-)
+Cell = tuple[str, Any]  # a column's name, and its value in one row
+
 # Under these names only such values are bookkeeping: a data frame's index, and a batch file's route.
 _BOOKKEEPING = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
 _MOST_NAMES = 1000
-
-
-def matching_columns(names: Sequence[str], column: str | None) -> list[int]:
-    if column and (exact := [i for i, name in enumerate(names) if name == column]):
-        return exact
-    for wanted in [(_plain(column),)] if column else _USUAL:
-        if found := [i for i, name in enumerate(names) if _plain(name) in wanted]:
-            return found
-    return []
-
-
-class Columns(NamedTuple):
-    """Places in a row."""
-
-    prompt: int
-    context: list[int]
-    settings: list[int]
-    unsent: list[int]
-
-
-def columns_of(names: Sequence[str], column: str | None, where: str) -> Columns:
-    try:
-        return _columns(tuple(names), column)
-    except Unreadable as error:
-        raise Unreadable(where.join(error.args)) from None
-
-
-@lru_cache(maxsize=64)
-def _columns(names: tuple[str, ...], column: str | None) -> Columns:
-    """Its errors are in two parts, for the place to go between."""
-    plain, found = list(map(_plain, names)), matching_columns(names, column)
-    tasks = [i for i in found if plain[i] not in ("text", "input")]  # Alpaca's `text` holds the answer too
-    if len(tasks) == 1 and plain[tasks[0]] in _TASKS and "input" in plain:
-        found = tasks
-    if not found:
-        listed = some([f'"{name[:40]}"' for name in names if name.strip()], 8) or "nothing"
-        raise Unreadable(f'has no "{column or "prompt"}" ', f", only {listed}. Pick one with prompts.column")
-    if len(found) > 1:
-        candidates = " and ".join(f'"{names[i]}"' for i in found)
-        raise Unreadable(f"has {candidates} ", ", and either could be the prompt. Pick one with prompts.column")
-    (prompt,) = found
-    if not column and "role" in plain and plain[prompt] in ("content", "text"):
-        raise Unreadable(
-            "has a single message ",
-            ', so the file could be one conversation or many. Give each conversation as {"messages": [...]} in JSON, '
-            f"or try prompts.column={names[prompt]} to send each as a prompt",
-        )
-    others = [i for i in range(len(names)) if i != prompt]
-    context = [i for i in others if plain[i] in _CONTEXTS and plain[prompt] in _TASKS and not column]
-    settings = [i for i in others if is_setting(names[i])]
-    unsent = [i for i in others if i not in context + settings and not _NEVER_SENT.fullmatch(plain[i])]
-    return Columns(prompt, context, settings, unsent)
-
-
-def is_setting(name: str) -> bool:
-    return _plain(name) in (*_SYSTEM, *_ARGUMENTS)
+_SHORTEST_COPY = 12  # characters. A shorter value may occur in the prompt by chance
 
 
 class RowReader:
-    """Makes a prompt of each row, and remembers what the plan should say of the columns."""
+    """Also remembers what the plan should say of the file."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[str] | None = None) -> None:
+        """`ignored` is `prompts.ignore_columns`, or None for rows to which that setting does not apply."""
+        self._can_ignore = ignored is not None
+        self._ignored = frozenset(map(plain, ignored or ()))
+        self._notes: dict[str, None] = {}
         self._joined: dict[str, None] = {}
         self._unsent: dict[str, None] = {}
 
@@ -102,44 +50,113 @@ class RowReader:
             raise Unreadable(f"has {shown} {where}, not a prompt. Give text or a list of messages")
         return value
 
-    def row(self, names: Sequence[str], cells: Sequence[Any], column: str | None, where: str) -> Asked:
+    def row(
+        self, names: Sequence[str], values: Sequence[Any], column: str | None, where: str, *, in_table: bool = False
+    ) -> Asked:
+        def cells(places: list[int]) -> list[Cell]:
+            return [(names[i], values[i]) for i in places if _filled(values[i]) and not self.ignores(names[i])]
+
         columns = columns_of(names, column, where)
-        name, value = names[columns.prompt], cells[columns.prompt]
-        if _plain(name) in ("messages", "conversations") and isinstance(value, str) and re.match(r"\s*\[\s*{", value):
+        name, value = names[columns.prompt], values[columns.prompt]
+        if plain(name) in ("messages", "conversations") and isinstance(value, str) and re.match(r"\s*\[\s*{", value):
             value = read_json(value, list, f'a value under "{name}"', where)
         prompt = self.prompt(value, None, where)  # it may be a row itself: a request's body, in a batch file
-        for index in columns.context:
-            if isinstance(prompt, str) and (context := _context(cells[index])).strip():
-                prompt += f"\n\n{context}"
-                self._joined[f'"{name}", a blank line and "{names[index]}"'] = None
-            else:
-                self.leave_out(names[index], cells[index])
-        for index in columns.unsent:
-            self.leave_out(names[index], cells[index])
-        return with_settings(prompt, [(names[index], cells[index]) for index in columns.settings], where)
+        if len(names) == 1:
+            return prompt
 
-    def leave_out(self, name: str, value: Any) -> None:
-        if (usual := _BOOKKEEPING.get(_plain(name))) and usual.fullmatch(str(value)):
+        unsent = cells(columns.others)
+        for cell in cells(columns.context):
+            context = _context(cell[1])
+            if not (context and isinstance(prompt, str)):
+                unsent.append(cell)
+            elif plain(name) in TASKS or not _is_copy(context, prompt):
+                prompt += f"\n\n{context}"
+                self._joined[f'"{name}", a blank line and "{cell[0]}"'] = None
+        for cell in cells(columns.history):
+            history = _history(cell[1], where)
+            if history and isinstance(prompt, str):
+                prompt = (*history, Message("user", prompt))
+            else:
+                unsent.append(cell)
+        self.leave_out(unsent, where, prompt, is_picked=column is not None)
+
+        settings = cells(columns.settings)
+        if in_table or columns.others:  # a JSON row of a prompt and its settings alone is ours, not a data set's
+            self._check_system(settings, where)
+        return with_settings(prompt, settings, where)
+
+    def ignores(self, name: str) -> bool:
+        return plain(name) in self._ignored
+
+    def leave_out(self, cells: Sequence[Cell], where: str, prompt: Asked = "", *, is_picked: bool = True) -> None:
+        """Refuses the cells that the prompt needs, and notes the rest. `is_picked`: its column was no guess."""
+        cells = [(name, value) for name, value in cells if _filled(value) and not self.ignores(name)]
+        if not cells:
             return
-        if _filled(value) and len(self._unsent) < _MOST_NAMES and not _NEVER_SENT.fullmatch(_plain(name)):
-            self._unsent[f'"{name[:40]}"' if name.strip() else "a column with no name"] = None
+        names, text = [name for name, _ in cells], _text_of(prompt)
+        referred_to = names_referred_to(text)
+        needed = []
+        for name, value in cells:
+            is_rival = is_prompt_name(name) and not is_picked
+            if is_rival and isinstance(value, str) and text.partition("\n")[0] in value:
+                continue  # the prompt again, formatted for training
+            is_wanted = is_rival or plain(name) in referred_to or is_needed(name, value, names)
+            if is_wanted and not _is_copy(value, text):
+                needed.append(name)
+            elif not _is_bookkeeping(name, value) and len(self._unsent) < _MOST_NAMES:
+                self._unsent[f'"{name[:40]}"' if name.strip() else "a column with no name"] = None
+        if needed:
+            raise Unreadable(self._needed_refusal(needed[:8], where))
+
+    def _needed_refusal(self, names: list[str], where: str) -> str:
+        settings = [f"generation.{REQUEST_FIELDS[plain(name)]}" for name in names if plain(name) in REQUEST_FIELDS]
+        fixes = []
+        if len(settings) < len(names):
+            fixes.append("Write what the question needs into the prompt")
+        if settings:
+            fixes.append(f"Give {' and '.join(settings)} for all prompts")
+        listed = some([f'"{name[:40]}"' for name in names], 8)
+        return f"has {listed} {where}, which the model would never be given. {'. '.join(fixes)}. {self._removal(names)}"
+
+    def _removal(self, names: list[str]) -> str:
+        if not self._can_ignore:
+            return "To leave it out, remove it"
+        ignored = [plain(name).replace(" ", "_") for name in (*sorted(self._ignored), *names)]
+        return f"To leave it out, try 'prompts.ignore_columns={json.dumps(ignored, ensure_ascii=False)}'"
+
+    def _check_system(self, settings: Sequence[Cell], where: str) -> None:
+        for name, value in settings:
+            if plain(name) != "system" or not isinstance(value, str):
+                continue
+            if not reads_as_instruction(value):
+                raise Unreadable(
+                    f'has "{shortened(value, 40)}" under "{name}" {where}, which could be a system message or a '
+                    f'label. To send it, rename the column to "system_prompt". {self._removal([name])}'
+                )
+            self.note(f'The column "{name}" is sent as the system message.')
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
 
     def notes(self) -> Iterator[str]:
+        yield from self._notes
         if self._joined:
             yield f"Where a row has both, its prompt is {some([*self._joined])}."
         if self._unsent:
             yield f"The prompt file also has {some([*self._unsent], 8)}, which the model is not given."
 
 
-def with_settings(given: Asked, settings: Sequence[tuple[str, Any]], where: str) -> Asked:
+def with_settings(given: Asked, settings: Sequence[Cell], where: str) -> Asked:
     """Adds a system message and template arguments. Arguments that the prompt already has stay."""
     if not settings:
         return given
     row = PromptRow.of(given)
     system, args = row.system, dict[str, Any]()
-    for name, value in ((_plain(name), value) for name, value in settings if _filled(value)):
-        if name in _ARGUMENTS:
-            value = read_json(value, _ARGUMENTS[name], f"a value for {name.replace(' ', '_')}", where)
+    for name, value in ((plain(name), value) for name, value in settings if _filled(value)):
+        if name in TEMPLATE_ARGUMENTS:
+            value = read_json(value, TEMPLATE_ARGUMENTS[name], f"a value for {name.replace(' ', '_')}", where)
+            if name == "tools" and not all(isinstance(tool, dict) for tool in value):
+                raise Unreadable(f"has tools {where} that are not function definitions. Rename the column")
             args |= value if isinstance(value, dict) else {name: value}
         elif (text := read_text(value)) is None:
             raise Unreadable(f"has a system message {where} that is not text. Put it in quotes")
@@ -154,7 +171,46 @@ def _context(value: Any) -> str:
     """JSON has types where a table has text: a number, or several passages."""
     if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
         return "\n\n".join(value)
-    return str(value) if type(value) in (str, int, float) and _filled(value) else ""
+    return str(value) if type(value) in (str, int, float) else ""
+
+
+def _history(value: Any, where: str) -> Chat | None:
+    """Returns earlier turns that are given as messages, or as pairs of a question and its answer."""
+    try:
+        turns = read_json(value, list, "a history", where)
+    except Unreadable:
+        return None
+    if is_chat(turns):
+        return read_chat(turns, where)
+    messages = []
+    for turn in turns:
+        match turn:
+            case [str(question), str(answer)]:
+                messages += [Message("user", question), Message("assistant", answer)]
+            case _:
+                return None
+    return tuple(messages)
+
+
+def _text_of(given: Asked) -> str:
+    prompt = given.prompt if isinstance(given, PromptRow) else given
+    return prompt if isinstance(prompt, str) else "\n".join(message.content for message in prompt)
+
+
+def _is_copy(value: Any, text: str) -> bool:
+    """Whether the text holds the value already, as a prompt that was made from the other columns does."""
+    if isinstance(value, list):
+        has_lines_for_all = text.count("\n") >= len(value)
+        return has_lines_for_all and all(isinstance(item, str) and item.strip() in text for item in value)
+    if not isinstance(value, str):
+        return False
+    value = value.strip()
+    return value == text or (len(value) >= _SHORTEST_COPY and value in text)
+
+
+def _is_bookkeeping(name: str, value: Any) -> bool:
+    usual = _BOOKKEEPING.get(plain(name))
+    return is_label(name) or bool(usual and usual.fullmatch(str(value)))
 
 
 def _own_system(prompt: str | Chat) -> str | None:
@@ -162,9 +218,6 @@ def _own_system(prompt: str | Chat) -> str | None:
 
 
 def _filled(value: Any) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {}) and value == value  # not NaN
-
-
-@lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")  # a table's way to hold an empty list
+    return value not in (None, [], {}) and value == value  # not NaN

@@ -3,14 +3,44 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, filterfalse, islice
 from typing import Any
 
-from pipeline.requests.files.rows import RowReader, is_setting, matching_columns, with_settings
+from pipeline.requests.files.columns import is_setting, matching_columns
+from pipeline.requests.files.rows import RowReader, with_settings
 from pipeline.requests.messages import Unreadable, is_chat
 from pipeline.spec.work import Asked
 
 _NEXT = re.compile(r"\S")
+_NEXT_ITEM = re.compile(r"[^\s,:]")
+
+
+def has_more_items(text: str, limit: int) -> bool:
+    """Whether the text has more rows than `limit`, or a list of more at its top or in its outermost object.
+
+    It keeps no item and stops at the limit, where parsing such a list whole would take gigabytes.
+    """
+    if text.count(",") + text.count("\n") < limit:
+        return False
+    decode = json.JSONDecoder(strict=False).raw_decode
+    counts = [0]  # of the items in each container that is open, the text itself first
+    opened, place = "", 0
+    with suppress(ValueError, RecursionError, IndexError):  # reading the text will name the fault
+        while counts[-1] <= limit and (found := _NEXT_ITEM.search(text, place)):
+            char, place = found[0], found.start()
+            if char in "]}":
+                counts.pop()
+                opened, place = opened[:-1], place + 1
+                continue
+            counts[-1] += 1
+            if counts[0] == 1 and opened + char in ("[", "{", "{["):
+                counts.append(0)
+                opened, place = opened + char, place + 1
+            else:
+                _, place = decode(text, place)
+        return counts[-1] > limit
+    return False
 
 
 def looks_like_json(text: str, column: str | None) -> bool:
@@ -34,9 +64,8 @@ def json_prompts(text: str, column: str | None, reader: RowReader) -> Iterator[A
         elif len(firsts) == 1 and isinstance(value, dict) and (key := _list_key(value, column)) is not None:
             column = None if matching_columns([key], column) else column
             wrapper, value = value, value.pop(key)
-            shared = [entry for entry in wrapper.items() if is_setting(entry[0])]
-            for name in filterfalse(is_setting, wrapper):
-                reader.leave_out(name, wrapper[name])
+            shared = [entry for entry in wrapper.items() if is_setting(entry[0]) and not reader.ignores(entry[0])]
+            reader.leave_out([entry for entry in wrapper.items() if not is_setting(entry[0])], f'beside "{key[:40]}"')
         if isinstance(value, list) and not is_chat(value):
             for number, item in enumerate(value, 1):
                 yield with_settings(reader.prompt(item, column, where := f"in item {number:,}"), shared, where)

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from pipeline.requests.files.rows import RowReader, columns_of, matching_columns
+from pipeline.requests.files.columns import columns_of
+from pipeline.requests.files.header import Row, find_header
+from pipeline.requests.files.rows import RowReader
 from pipeline.requests.messages import Unreadable
 from pipeline.spec.work import Asked
+from pipeline.text import shortened, some
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_TITLE_ROWS = 50  # how far down the header may be
+_TOP_ROWS, _TOP_CHARS = 50, 2**20  # how far down the header may be
 
 
 def looks_like_table(text: str) -> bool:
@@ -28,7 +31,11 @@ def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: boo
     delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[\r\n]', text):  # Excel's way of saying it
         delimiters, text = declared[1], text[declared.end() - 1 :]
-    delimiter, header_line, header = _find_header(text, delimiters, column)
+    found = find_header({delimiter: _top_rows(text, delimiter) for delimiter in delimiters}, column)
+    delimiter, (header_line, header) = found.delimiter, found.row
+    if found.above:
+        titles = [f'"{shortened(delimiter.join(row.cells).strip(delimiter), 40)}"' for row in found.above]
+        reader.note(f"The prompt file's header is on line {header_line}, below the title {some(titles)}.")
     index = columns_of(header, column, f"in its header on line {header_line:,}").prompt
     if len(header) == 1:
         delimiter = _NO_DELIMITER  # with one column, a comma or semicolon can only be text
@@ -44,7 +51,7 @@ def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: boo
         if index >= len(row) or not row[index].strip():
             raise Unreadable(f'has nothing under "{header[index]}" on line {line:,}. Fill it in, or delete the row')
         cells = [cell.rstrip(" \t") for cell in row] + [""] * (len(header) - len(row))
-        yield reader.row(header, cells, column, f"on line {line:,}")
+        yield reader.row(header, cells, column, f"on line {line:,}", in_table=True)
 
 
 def _quoted_tsv(text: str, header_line: int, width: int) -> bool:
@@ -56,7 +63,7 @@ def _quoted_tsv(text: str, header_line: int, width: int) -> bool:
     return True
 
 
-def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = True) -> Iterator[Row]:
     """The rows that are not blank, each with the line on which it starts."""
     reader = csv.reader(
         io.StringIO(text, newline=None),
@@ -69,7 +76,7 @@ def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = Tru
     try:
         for row in reader:
             if any(cell.strip() for cell in row):
-                yield line, row
+                yield Row(line, row)
             line = reader.line_num + 1
     except csv.Error:
         raise Unreadable(
@@ -78,30 +85,8 @@ def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = Tru
         ) from None
 
 
-def _find_header(text: str, delimiters: str, column: str | None) -> tuple[str, int, list[str]]:
-    """The first row that names the prompts' column, under the delimiter that gives it the most cells."""
-    top = text[: 2**20]
-    starts = {delimiter: list[tuple[int, list[str]]]() for delimiter in delimiters}
-    for delimiter, rows in starts.items():
-        with suppress(Unreadable):
-            rows += islice(_rows(top, delimiter), _TITLE_ROWS)
-    named = [(d, line, row) for d, rows in starts.items() for line, row in rows if matching_columns(row, column)]
-    if named:
-        # A title may be the column's very name. It gives way to a wider header with the same delimiter below.
-        return min(named, key=lambda found: (_is_title(found, named), found[1], -len(found[2])))
-    firsts = [(delimiter, *rows[0]) for delimiter, rows in starts.items() if rows]
-    if not firsts:
-        raise Unreadable("holds no prompts. Add one, or use prompts.text")
-    try:
-        columns_of(max(firsts, key=lambda first: len(first[2]))[2], column, "in its first row")
-    except Unreadable as error:
-        raise Unreadable(f"{error}, or try prompts.format=lines if it has no header") from None
-    raise AssertionError("a first row that names the column would have been found")
-
-
-def _is_title(found: tuple[str, int, list[str]], named: list[tuple[str, int, list[str]]]) -> bool:
-    def filled(row: list[str]) -> int:
-        return sum(bool(cell.strip()) for cell in row)
-
-    following = min((line for _, line, _ in named if line > found[1]), default=None)
-    return filled(found[2]) == 1 and any(line == following and filled(row) > 1 for _, line, row in named)
+def _top_rows(text: str, delimiter: str) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(Unreadable):  # under another delimiter the quotes may be in place
+        rows += islice(_rows(text[:_TOP_CHARS], delimiter), _TOP_ROWS)
+    return rows
