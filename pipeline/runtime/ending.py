@@ -61,6 +61,10 @@ class Ending:
     def __init__(self, request: GenerateRequest, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> None:
         generation, self._rules = request.generation, request.stop_rules
         self._decoder = Decoder.of(request, tokenizer) if tokenizer else None
+        # Gives the text that is searched. A filter goes by the format's markers, which may be special tokens.
+        self._searched = self._decoder
+        if tokenizer and self._rules.new_filter and generation.skip_special_tokens:
+            self._searched = Decoder.of(request, tokenizer, keep_special=True)
         self._stops = _StopStrings(generation.stop, self._rules.new_filter) if generation.stop else None
         self._most = generation.max_new_tokens
         self.end_ids = end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
@@ -77,25 +81,29 @@ class Ending:
         """Cut at the first stop string, and without that or the end token unless the request keeps them."""
         if not self._decoder:
             return ""
-        keep = self._rules.include_in_output
-        if tokens and tokens[-1] in self.end_ids and not keep:
+        if tokens and tokens[-1] in self.end_ids and not self._rules.include_in_output:
             tokens = tokens[:-1]
-        text = self._decoder.added(tokens)
-        match = self._first_stop(text, tokens)
-        if not match:
-            return text
-        return text[: match.end if keep else match.start]
+        text, excess = self._decoder.added(tokens), self._excess(tokens) or ""
+        if excess and self._searched is not self._decoder:
+            for special in self._decoder.tokenizer.special_ids():
+                excess = excess.replace(special, "")
+        return text[: max(0, len(text) - len(excess))]
 
     def _has_stop(self, tokens: Sequence[int]) -> bool:
-        if not (self._stops and (decoder := self._decoder)) or len(tokens) <= self._rules.min_tokens:
+        if not (self._stops and (decoder := self._searched)) or len(tokens) <= self._rules.min_tokens:
             return False
         # Decoding only the tail keeps each step's cost flat; a match there is confirmed on the whole.
         tail = decoder.tail([*decoder.context, *tokens], self._tail)
-        return self._stops.occur_in(decoder.alone(tail)) and self._first_stop(decoder.added(tokens), tokens) is not None
+        return self._stops.occur_in(decoder.alone(tail)) and self._excess(tokens) is not None
 
-    def _first_stop(self, text: str, tokens: Sequence[int]) -> _Match | None:
-        if not (self._stops and self._decoder):
+    def _excess(self, tokens: Sequence[int]) -> str | None:
+        """Returns the text that the first stop string cuts off, or None if no stop string counts."""
+        if not (self._stops and self._searched):
             return None
-        protected = self._decoder.added(tokens[: self._rules.min_tokens]) if self._rules.min_tokens else ""
-        # A character that those tokens only began is completed by a later one.
-        return self._stops.first(text, shared_start(protected, text))
+        text, least = self._searched.added(tokens), self._rules.min_tokens
+        # A character that the first `least` tokens only began belongs to a later one.
+        protected = shared_start(self._searched.added(tokens[:least]), text) if least else 0
+        match = self._stops.first(text, protected)
+        if not match:
+            return None
+        return text[match.end :] if self._rules.include_in_output else text[match.start :]

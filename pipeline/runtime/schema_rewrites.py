@@ -100,13 +100,13 @@ def _require_tag(union: Schema, root: Schema) -> None:
         return
     del union["discriminator"]  # llguidance cannot follow a recursive union that has a keyword unknown to it
     cases = [_alternatives(case, root) for case in union[keyword]]
-    taken: list[Any] = []
+    taken: set[Any] = set()
     for case in cases:
         values = [_tag_values(alternative, tag, root) for alternative in case]
-        own = [value for each in values for value in each]
-        if not (values and all(values)) or any(value in taken for value in own):
+        own = set[Any]().union(*values)
+        if not (values and all(values)) or own & taken:
             return
-        taken += own
+        taken |= own
     for case in cases:
         for alternative in case:
             required = alternative.setdefault("required", [])
@@ -138,8 +138,9 @@ def _tag_values(part: Schema, tag: str, root: Schema) -> list[Any]:
     if part.get("type") != "object" or not isinstance(properties, dict):
         return []
     field = _resolved(properties.get(tag), root)
-    values = [field["const"]] if "const" in field else field.get("enum")
-    return values if isinstance(values, list) else []
+    values: Any = [field["const"]] if "const" in field else field.get("enum")
+    is_listed = isinstance(values, list) and not any(isinstance(value, list | dict) for value in values)
+    return values if is_listed else []
 
 
 def _resolved(part: Any, root: Schema) -> Schema:

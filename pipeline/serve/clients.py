@@ -123,7 +123,6 @@ class ClientRequests:
         return replace(
             request,
             logprobs=logprobs,
-            continues_text=request.continues_text or bool((prompt.template_args or {}).get("continue_final_message")),
             grammar=options.guide.lark if options.guide else None,
             cache_owner=options.cache_owner(),
             stop_rules=options.stop_rules(),

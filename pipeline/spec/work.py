@@ -103,7 +103,8 @@ class Prompt(Frozen, frozen=True):
         return asked(self.content, self.system, self.template_args)
 
     def request(self, generation: Generation) -> "GenerateRequest":
-        return GenerateRequest(self.token_ids, generation, continues_text=not self.templated)
+        continues = not self.templated or bool((self.template_args or {}).get("continue_final_message"))
+        return GenerateRequest(self.token_ids, generation, continues_text=continues)
 
 
 class StopFilter(Protocol):

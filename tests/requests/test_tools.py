@@ -11,12 +11,13 @@ import pytest
 from pipeline.backends import backend
 from pipeline.errors import Refused
 from pipeline.models import tokenizer
+from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.messages import read_chat
 from pipeline.requests.tools import Assistant
 from pipeline.requests.tools.events import Arguments, Call, CallStart, Content, Reply, gather
 from pipeline.requests.validator import Validator
 from pipeline.runtime.constraints import Constraint, vocabulary
-from pipeline.spec.work import GenerateRequest, Generation, Message, PromptRow
+from pipeline.spec.work import GenerateRequest, Generation, Message, Prompt, PromptRow
 from tests import tiny
 from tests.runtime.test_constraints import SCHEMA, answer
 from tests.serve import scripted
@@ -39,9 +40,14 @@ def assistant_of(files, backend_name="onnxruntime"):
 
 
 @cache
-def model(name, spelling="special"):
+def files_of(name, spelling):
     markers = MARKERS[name] * (spelling != "plain")
-    return assistant_of(tokenizer_files(TEMPLATES[name], markers, special=spelling == "special"))
+    return tokenizer_files(TEMPLATES[name], markers, special=spelling == "special")
+
+
+@cache
+def model(name, spelling="special"):
+    return assistant_of(files_of(name, spelling))
 
 
 def turn(name, spelling="special", tools=TOOLS, choice=None, parallel=True, prefill="", **settings):
@@ -173,6 +179,20 @@ def test_a_stop_string_ends_the_answer_and_not_the_reasoning(name, spelling, sto
     reply, got = said(turn(name, spelling, (), stop=(stop,)), name, spelling, script)
     assert (reply, got.finish_reason) == (Reply("Four.", thought), "stop")
     assert "five" not in model(name, spelling)[0].decode(got.token_ids)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", REASONING)
+def test_a_run_stops_where_a_server_does(name, spelling):
+    words, _ = model(name, spelling)
+    script = written(name, reasoning_content="No Result: yet.", content="Four.Result: five")
+    served = turn(name, spelling, (), stop=("Result:",))
+    builder = RequestBuilder(files_of(name, spelling))
+    request = builder.request(Prompt(HI, served.request.token_ids, templated=True), Generation(400, stop=("Result:",)))
+    _, got = said(served._replace(request=request), name, spelling, script)
+    assert got.token_ids == said(served, name, spelling, script)[1].token_ids
+    assert got.text + "Result:" == words.decode(got.token_ids)
+    assert got.text.endswith("Four.")
 
 
 def test_a_stop_string_that_names_a_marker_ends_the_answer_there():

@@ -42,7 +42,7 @@ def pending(server, **body):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect((host, int(port)))
         client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
         )
         yield client
 
@@ -96,7 +96,7 @@ def test_a_client_that_takes_or_sends_nothing_is_cut_off(narrow):
             wait_for(lambda: server.metrics()["pipeline_abandoned_requests_total"] == 2)
         assert [line["abandoned"] for line in server.access_log().values()] == [True, True]
         with pending(server, prompt="a", max_tokens=1) as client:
-            client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+            client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
             assert b"serve.client_timeout_s=0.5" in client.makefile("rb").read()
 
 

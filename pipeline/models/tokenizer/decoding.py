@@ -21,9 +21,9 @@ class Decoder:
         self.context = self.tail(prompt, _CHARACTER)
 
     @staticmethod
-    def of(request: GenerateRequest, tokenizer: Tokenizer) -> "Decoder":
+    def of(request: GenerateRequest, tokenizer: Tokenizer, *, keep_special: bool = False) -> "Decoder":
         prompt = request.token_ids if request.continues_text else ()
-        return Decoder(tokenizer, prompt, skip_special=request.generation.skip_special_tokens)
+        return Decoder(tokenizer, prompt, skip_special=request.generation.skip_special_tokens and not keep_special)
 
     def alone(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special=self._skip_special)

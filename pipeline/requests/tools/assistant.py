@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,12 +13,10 @@ from pipeline.requests.tools.formats import MARKER, Expected
 from pipeline.requests.tools.grammars import Grammar, Schema
 from pipeline.requests.tools.offer import Offer, Tool, read_choice, read_tools
 from pipeline.requests.tools.parser import Parser
-from pipeline.requests.tools.stops import PlainTextOnly, end_tokens_among
+from pipeline.requests.tools.stops import end_tokens_among, stopping_in_plain_text
 from pipeline.requests.tools.style import Calling, Style
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, TemplateArgs
-
-_PROMPT_END = 32  # tokens, which hold a marker and the space after it however they are spelt
 
 
 class Turn(NamedTuple):
@@ -55,30 +52,22 @@ class Assistant:
         thinking, generation = self._style.thinking, request.generation
         if not (thinking or offer.tools):
             return Turn(request, Expected())
-        # A message that the answer continues may have opened its reasoning long before its end.
-        tokens = request.token_ids if request.continues_text else request.token_ids[-_PROMPT_END:]
-        end = self._tokenizer.decode(tokens, skip_special=False).rstrip()
         expected = Expected(
             thinking,
-            self._style.has_open_thought(end) if request.continues_text else self._style.is_mid_thought(end),
+            self._style.begins_mid_thought(request),
             offer.calling.format if offer.calling and offer.tools else None,
             [tool.name for tool in offer.tools],
             offer.parallel,
             json_content=bool(generation.json_schema or request.grammar),
         )
         if asker := _grammar_asker(offer, expected):
-            request = self._with_grammar(request, offer, expected, asker, end)
+            request = self._with_grammar(request, offer, expected, asker)
         if generation.skip_special_tokens and self._special.keys() & set(expected.markers):
             request = replace(request, generation=replace(request.generation, skip_special_tokens=False))
             expected = expected._replace(hidden=tuple(filter(None, self._special)))
-        if request.generation.stop:
-            rules = replace(request.stop_rules, new_filter=partial(PlainTextOnly, expected))
-            request = replace(request, stop_rules=rules)
-        return Turn(request, expected, offer.tools)
+        return Turn(stopping_in_plain_text(request, expected), expected, offer.tools)
 
-    def _with_grammar(
-        self, request: GenerateRequest, offer: Offer, expected: Expected, asker: str, prompt_end: str
-    ) -> GenerateRequest:
+    def _with_grammar(self, request: GenerateRequest, offer: Offer, expected: Expected, asker: str) -> GenerateRequest:
         generation = request.generation
         if not expected.json_content:  # which has been checked
             problems = self._validator.grammar_problems(replace(generation, stop=()), asker, request.stop_rules)
@@ -88,7 +77,7 @@ class Assistant:
         tools = {tool.name: _arguments(tool, offer.must_call) for tool in offer.allowed}
         schema_text(tools, "The JSON of the tools' parameters")  # they are compiled together
         # A model that reasons has a token for it. Its template turns that off by closing the reasoning in the prompt.
-        may_think = False
+        may_think, prompt_end = False, self._style.prompt_end(request)
         if (thinking := expected.thinking) and not (prompt_end.endswith(thinking.closing) or request.continues_text):
             marker = MARKER.findall(thinking.opening)[0]
             may_think = marker in self._special or len(self._tokenizer.encode(marker, framed=False)) == 1

@@ -1,13 +1,17 @@
 """Stop strings end an answer's plain text. They never cut its reasoning, a call, or what a grammar holds."""
 
 from collections.abc import Iterable
+from functools import partial
+
+from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.formats import Expected
 from pipeline.requests.tools.parser import Parser
+from pipeline.spec.work import GenerateRequest
 
 
-class PlainTextOnly:
+class _PlainTextOnly:
     """A `StopFilter`. It decides on the text up to a match's end, so the tokens that follow make no difference."""
 
     def __init__(self, expected: Expected) -> None:
@@ -20,6 +24,13 @@ class PlainTextOnly:
             return True
         plain_from = self._parser.plain_text_from
         return plain_from is not None and plain_from <= start
+
+
+def stopping_in_plain_text(request: GenerateRequest, expected: Expected) -> GenerateRequest:
+    """Returns the request with a filter on its stop strings, if it has any."""
+    if not request.generation.stop:
+        return request
+    return replace(request, stop_rules=replace(request.stop_rules, new_filter=partial(_PlainTextOnly, expected)))
 
 
 def end_tokens_among(stops: Iterable[str], tokenizer: Tokenizer) -> tuple[str, ...]:

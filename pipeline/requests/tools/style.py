@@ -10,9 +10,10 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.events import gather
 from pipeline.requests.tools.formats import CHANNELS, FORMATS, HARMONY, MISTRAL_THINK, THINK, CallFormat, Expected
 from pipeline.requests.tools.parser import Parser
-from pipeline.spec.work import Message, TemplateArgs
+from pipeline.spec.work import GenerateRequest, Message, TemplateArgs
 from pipeline.text import shared_start
 
+_PROMPT_END = 32  # tokens, which hold a marker and the space after it however they are spelt
 _NAME, _ARGUMENTS = "feed_zebra", {"bales": 2}
 _PARAMETERS = {"type": "object", "properties": {"bales": {"type": "integer", "description": "How many."}}}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Feeds it.", "parameters": _PARAMETERS}}]
@@ -52,9 +53,16 @@ class Style:
     def is_mid_thought(self, prompt: str) -> bool:
         return self.thinking is not None and prompt.rstrip().endswith(self.thinking.opening)
 
-    def has_open_thought(self, prompt: str) -> bool:
-        """Whether the prompt's last reasoning is still to be closed."""
-        return self.thinking is not None and prompt.rfind(self.thinking.opening) > prompt.rfind(self.thinking.closing)
+    def prompt_end(self, request: GenerateRequest) -> str:
+        return self._tokenizer.decode(request.token_ids[-_PROMPT_END:], skip_special=False).rstrip()
+
+    def begins_mid_thought(self, request: GenerateRequest) -> bool:
+        """Whether the answer to a chat begins inside reasoning that the prompt has opened."""
+        if not (self.thinking and request.continues_text):
+            return self.is_mid_thought(self.prompt_end(request))
+        # A message that the answer continues may have opened it long before its end.
+        prompt = self._tokenizer.decode(request.token_ids, skip_special=False)
+        return prompt.rfind(self.thinking.opening) > prompt.rfind(self.thinking.closing)
 
     def _rendered(self, *answer: Message) -> str:
         args = self._args | {"add_generation_prompt": not answer}
