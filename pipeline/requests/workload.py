@@ -29,7 +29,7 @@ def read_contents(config: Config) -> GivenPrompts:
     if settings.text is not None:
         return GivenPrompts("prompts.text", [settings.text])
     if settings.file:
-        return read_prompts(settings.file, settings.format, settings.column)
+        return read_prompts(settings.file, settings.format, settings.column, settings.ignore_columns)
     return read_prompts(str(SAMPLE_PROMPTS), "lines", None)._replace(origin=SAMPLES)
 
 
