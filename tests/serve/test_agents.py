@@ -153,6 +153,19 @@ def test_min_tokens_passes_over_the_stop_strings_within_it(engine, post):
     assert texts == ["1", "1,2", "1,2,3"]
 
 
+def test_a_priority_reaches_the_engine_on_every_route(engine, post):
+    assert all(post(route, priority=-3).ok for route in ROUTES)
+    assert [request.priority for request in engine.requests] == [-3] * 3
+
+
+def test_a_continued_message_goes_on_with_its_reasoning(engine, post):
+    engine.scripts.append("2 is 4.</think>Four.")
+    begun = {"role": "assistant", "content": "<think>" + "Let me see. " * 9 + "2 and"}
+    message = post(messages=[*HELLO, begun], continue_final_message=True).json()["choices"][0]["message"]
+    assert engine.prompt.endswith(begun["content"])
+    assert (message["reasoning_content"], message["content"]) == ("2 is 4.", "Four.")
+
+
 def test_every_chunk_can_have_its_choices_usage(engine, post):
     engine.scripts += ["123", "12345"]
     options = {"include_usage": True, "continuous_usage_stats": True}

@@ -6,7 +6,8 @@ import transformers
 import pipeline
 from pipeline.config.schema import PromptSettings
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
+from pipeline.serve.clients import BadRequest, ClientRequests
+from pipeline.serve.openai.guides import guide_settings
 from pipeline.spec.work import Generation
 from tests import agent, servers, tiny
 from tests.hosts import wait_for
@@ -131,3 +132,13 @@ def test_a_stated_field_wins_and_an_omitted_one_takes_the_default(llama, default
     clients = ClientRequests(plan.engine, defaults, PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
     got = clients.request("Hi", asked, chat=False).generation
     assert (got.temperature, got.top_p, got.top_k, got.repetition_penalty) == expected
+
+
+@pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
+def test_tensorrt_llm_refuses_what_only_our_sampler_does(llama, backend):
+    plan = pipeline.plan([llama.override, f"backend={backend}", "hardware=h100"])
+    clients = ClientRequests(plan.engine, Generation(), PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
+    for asked, field in [({"min_tokens": 2}, "min_tokens"), (guide_settings({"guided_regex": "a"}), "guided_regex")]:
+        with pytest.raises(BadRequest, match=f"backend={backend}") as refusal:
+            clients.request("Hi", asked, chat=False)
+        assert refusal.value.param == field
