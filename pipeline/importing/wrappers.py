@@ -1,5 +1,6 @@
 """Programs that start another: interpreters, launchers and containers."""
 
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,14 @@ _SHELLS = ("bash", "sh", "zsh", "dash", "sbatch", "ssh")
 _TEXT_FLAGS = {"sbatch": "--wrap"}  # what comes before the commands, where that is not -c
 _OTHERS = "env sudo nohup time timeout exec command nice taskset numactl stdbuf setsid xargs uv conda nsys salloc"
 _WRAPPERS = {*LAUNCHERS, *CONTAINERS, *_SHELLS, *_OTHERS.split(), "trtllm-llmapi-launch"}
+_DOCKERS = ("docker", "podman")
+_DOCKER_SWITCHES = re.compile(
+    r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|quiet|publish-all|no-healthcheck|sig-proxy"
+    r"|oom-kill-disable)"
+)
+_STARTS_A_CONTAINER = {"run", "exec", "create", "start"}
+# These take a program's name without starting it.
+_NAME_TAKERS = {"which", "pkill", "pgrep", "killall", "grep", "echo", "ls", "rm", "cp", "cat", "chmod", "pip", "pip3"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,69 @@ def candidates(words: Sequence[str]) -> Iterator[int]:
     yield 0
     if (first := name_of(words[0])) in _WRAPPERS or re.fullmatch(r"python[\d.]*|…", first):
         for at in range(1, len(words)):
-            if words[at - 1] != "--name":
+            if _starts_nothing(words, at - 1):
+                return
+            if words[at - 1] not in ("--name", "--hostname", "--network", "-v", "--volume"):
                 yield at
             if words[at].endswith((".py", ".sh")):
                 return
+
+
+def _starts_nothing(words: Sequence[str], at: int) -> bool:
+    """Whether this word is a command such as `which` or `docker pull`, so that those after it are only names."""
+    name, after = name_of(words[at]), words[at + 1 :]
+    if name in CONTAINERS:
+        return not _STARTS_A_CONTAINER.intersection(after) and not unknown.within(after[0])
+    if name == "command":
+        return after[0] in ("-v", "-V")
+    return words[at] in _NAME_TAKERS
+
+
+def values_of(words: Sequence[str], *flags: str) -> list[str]:
+    """Every value that these flags are given, after a space or an equals sign."""
+    values = []
+    for word, following in pairwise([*words, ""]):
+        flag, equals, value = word.partition("=")
+        if flag in flags:
+            values.append(value if equals else following)
+    return values
+
+
+def with_entrypoint(words: list[str]) -> list[str]:
+    """`docker run --entrypoint PROGRAM IMAGE ARGS` with the program in place of the image. Others are unchanged."""
+    if "run" not in words or not any(word in _DOCKERS for word in words[: words.index("run")]):
+        return words
+    at = words.index("run") + 1
+    kept, entrypoint = words[:at], None
+    while at < len(words) and words[at].startswith("-"):
+        length = 1 if "=" in words[at] or _DOCKER_SWITCHES.fullmatch(words[at]) else 2
+        option = words[at : at + length]
+        if given := values_of(option, "--entrypoint"):
+            entrypoint = given[0]
+        else:
+            kept += option
+        at += length
+    if entrypoint is None:
+        return words
+    return [*kept, *filter(None, [entrypoint]), *words[at + 1 :]]
+
+
+def host_path(path: str, wrappers: Sequence[str]) -> str | None:
+    """The path on this machine of a file that a program behind `wrappers` opens, or None if there is none."""
+    names = {name_of(word) for word in wrappers}
+    if names & {"ssh", "kubectl"}:
+        return None
+    if not names.intersection(CONTAINERS):
+        return path
+    path = posixpath.normpath(posixpath.join(*values_of(wrappers, "-w", "--workdir")[-1:], path))
+    mounts = {}
+    for volume in values_of(wrappers, "-v", "--volume", "-B", "--bind"):
+        if mount := re.fullmatch(r"(.+):(/[^:]*)(:[\w,]+)?", volume):
+            mounts[posixpath.normpath(mount[2])] = mount[1]
+    for target in sorted(mounts, key=len, reverse=True):
+        if path == target or path.startswith(f"{target}/"):
+            return mounts[target] + path.removeprefix(target)
+    return None
 
 
 def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | None:
@@ -60,7 +128,7 @@ def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | No
 
 def environment(wrappers: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
     """What a program gets, given the words before it. Docker and ssh pass on only what they are told to."""
-    passed = {} if any(name_of(word) in ("docker", "podman", "ssh") for word in wrappers) else dict(outer)
+    passed = {} if any(name_of(word) in (*_DOCKERS, "ssh") for word in wrappers) else dict(outer)
     for before, word in pairwise(wrappers):
         if setting := re.fullmatch(r"(?s)(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", word):
             passed[setting[1]] = setting[2]

@@ -54,6 +54,7 @@ class Simple:
     document: Word | None = None  # its standard input
     document_line: int = 0
     output: Word | None = None  # the file that it writes
+    appends: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,11 @@ def parse(text: str, first_line: int = 1) -> list[Node]:
     return parser.until(r"\Z", "")
 
 
+def parse_template(text: str) -> Word:
+    """Text in which only `$` and the backslash before one are special."""
+    return _Parser(text, 1)._parts(r"\Z", "$`\\")
+
+
 class _Parser:
     def __init__(self, text: str, first_line: int) -> None:
         self._text, self._at, self._first_line = text, 0, first_line
@@ -162,8 +168,12 @@ class _Parser:
             self._skip_lines()
             if self._sees(_CLOSER):
                 return body
-            body.append(self._chain())
-            self._token(r";(?![;&])|&")
+            node = self._chain()
+            if self._token("&"):
+                node = Group([node], subshell=True)
+            else:
+                self._token(r";(?![;&])")
+            body.append(node)
 
     def until(self, closer: str, opener: str) -> list[Node]:
         line, body = self._line, self._statements()
@@ -287,8 +297,8 @@ class _Parser:
             command.document, command.document_line = word, self._line
         elif operator[2].startswith("<<"):
             self._documents.append((command, self._text[start : self._at].strip(), operator[2] == "<<-"))
-        elif operator[0] == ">":
-            command.output = word
+        elif operator[0] in (">", ">>"):
+            command.output, command.appends = word, operator[0] == ">>"
         return True
 
     def _read_documents(self) -> None:

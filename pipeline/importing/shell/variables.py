@@ -26,6 +26,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 class Variables:
     def __init__(self, values: Mapping[str, list[str]], substitute: Callable[[list[Node]], str]) -> None:
         self.values: Values = {"HOME": ["~"], **values}
+        self.unread: str | None = None  # a file that may have set any variable, and could not be read
         self._substitute = substitute
 
     def assign(self, assignment: Assignment) -> None:
@@ -42,10 +43,13 @@ class Variables:
         if sum(len(item) + 1 for item in items) > MAX_VALUE_LENGTH:
             self.forget([name], f"is longer than {MAX_VALUE_LENGTH:,} characters")
         else:
-            self.values[name] = [_guarded(name, item) for item in items]
+            self.values[name] = [guarded(name, item) for item in items]
 
     def forget(self, names: Iterable[str], why: str) -> None:
         self.values |= {name: [unknown.value(f"${name}", why)] for name in names}
+
+    def environment(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: " ".join(self.values.get(name, [])) for name in names}
 
     def merge(self, outcomes: Sequence[Values], why: str) -> None:
         """Keeps what all of them agree on."""
@@ -103,7 +107,10 @@ class Variables:
             name, index = ARGUMENTS, str(int(name) - 1)
         elif name in ("@", "*"):
             name, index = ARGUMENTS, name
-        if (items := self.values.get(name)) is None or index == "@":
+        items = self.values.get(name)
+        if items is None and self.unread and name.isidentifier():
+            return [unknown.value(f"${name}", may_be_set_by(self.unread))]
+        if items is None or index == "@":
             return items
         if index == "*":
             return [" ".join(items)]
@@ -121,7 +128,7 @@ class Variables:
         kind = parameter.operator.lstrip(":")
         if kind == "-" and not self._is_set(parameter):
             name, operand = parameter.name, parameter.operand
-            return (Text(_guarded(name, self.text(operand))),) if is_secret_name(name) else operand
+            return (Text(guarded(name, self.text(operand))),) if is_secret_name(name) else operand
         if kind == "+" and (items := self._lookup(parameter)) is not None and not unknown.within("".join(items)):
             return parameter.operand if self._is_set(parameter) else ()
         return None
@@ -155,7 +162,11 @@ class Variables:
             return unknown.value("$((…))", "cannot be worked out")
 
 
-def _guarded(name: str, text: str) -> str:
+def may_be_set_by(file: str) -> str:
+    return f"may be set by {file}, which cannot be read"
+
+
+def guarded(name: str, text: str) -> str:
     """A secret is unknown from the start, so nothing can print it. MAX_TOKEN=512 is none."""
     return unknown.value(f"${name}", "is a secret") if is_secret_name(name) and text.strip("0123456789") else text
 
