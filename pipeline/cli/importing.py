@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,11 +14,10 @@ from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 from pipeline.importing.importer import Script, import_scripts
 from pipeline.importing.programs import PROGRAMS
+from pipeline.importing.shell.files import MAX_BYTES, script_text
 from pipeline.importing.wrappers import candidates, name_of
 from pipeline.redaction import masked
-from pipeline.text import plain_text, size
 
-MAX_SCRIPT_BYTES = 256 * 1024
 _USAGE = "Try `pipeline import build.sh`, or `pipeline import trtllm-build --max_batch_size 8`"
 _OPERATORS = ("&&", "||", ";", "|")
 
@@ -30,6 +30,7 @@ def import_commands(words: Sequence[str]) -> int:
     for heading, notes, style in (
         ("The commands disagree", imported.mismatches, "bold red"),
         ("Not known from the commands", imported.unknown, "bold yellow"),
+        ("Where the recipe differs", imported.differences, "bold"),
         ("Left out of the recipe", imported.left_out, "bold"),
     ):
         if notes:
@@ -50,7 +51,7 @@ def _scripts(words: Sequence[str]) -> list[Script]:
         quoted = [word if word in _OPERATORS else re.sub(r"^'(\w+=)", r"\1'", shlex.quote(word)) for word in words]
         return [Script(_text(os.fsencode(" ".join(quoted)), "The command"))]
     scripts = [_script(word, number) for number, word in enumerate(words or ["-"], 1)]
-    return scripts if scripts[1:] else [Script(scripts[0].text)]
+    return scripts if scripts[1:] else [replace(scripts[0], name="")]
 
 
 def _is_one_command(words: Sequence[str]) -> bool:
@@ -75,20 +76,18 @@ def _script(word: str, number: int) -> Script:
         return Script(_text(os.fsencode(word), "The command"), f"argument {number}")
     try:
         with Path(word).open("rb") as file:
-            return Script(_read(file, word), word)
+            return Script(_read(file, word), word, Path(word))
     except OSError as error:
         raise Refused(masked(f"{word} cannot be read: {error.strerror}. {_USAGE}.")) from None
 
 
 def _read(file: BinaryIO, name: str) -> str:
-    return _text(file.read(MAX_SCRIPT_BYTES + 1), name)
+    return _text(file.read(MAX_BYTES + 1), name)
 
 
 def _text(data: bytes, name: str) -> str:
-    if len(data) > MAX_SCRIPT_BYTES:
-        raise Refused(f"{name} is larger than {size(MAX_SCRIPT_BYTES)}. Give only the commands to import.")
     try:
-        text = plain_text(data).replace("\r", "\n")
+        text = script_text(data)
     except ValueError as error:
         raise Refused(f"{name} {error}.") from None
     return re.sub(r"(?m)^```\w*$", "", text)  # commands are often copied from Markdown

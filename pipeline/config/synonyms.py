@@ -9,6 +9,7 @@ BUILDER_OPTIONS = (
 # A word that is already the last part of a key, such as max_batch_size, needs no entry.
 _WORDS_FOR = {
     "model.source": "model_dir model_path model_name model_name_or_path hf_model_dir",
+    "model.revision": "hf_revision",
     "model.tokenizer": "tokenizer_dir",
     "model.adapter": "lora lora_dir",
     "model.variant": "model_version chatglm_version",
@@ -34,6 +35,9 @@ _WORDS_FOR = {
     "generation.temperature": "do_sample",
     "generation.seed": "random_seed",
     "generation.stop": "stop_words",
+    "prefix_reuse": "enable_prefix_caching",
+    "speculate.model": "spec_model speculative_model",
+    "speculate.max_guesses": "spec_tokens num_speculative_tokens",
     "engine": "engine_dir",
     "recipe": "config config_name",
 }
@@ -45,7 +49,9 @@ _WORDS_REPLACED_BY = {
     "The number of ranks is always parallel.tp × parallel.pp; set those.": "world_size n np ntasks",
     "Each rank takes one GPU; set parallel.tp and parallel.pp.": "gpus num_gpus",
     "Checkpoints are made and found in the cache; give the published model as model.source.": "checkpoint_dir",
-    "It is worked out from the other limits; set limits.max_seq_len.": "max_num_tokens max_num_batched_tokens",
+    "It is worked out from limits.max_seq_len. With TensorRT-LLM, backend.options.max_num_tokens raises it.": (
+        "max_num_tokens max_num_batched_tokens"
+    ),
     "The ranks are started for you, with what their launcher needs.": "allow_run_as_root oversubscribe",
     "backend=trtllm always builds with the attention plugin, a paged KV cache and packed input.": (
         "gpt_attention_plugin use_gpt_attention_plugin paged_kv_cache kv_cache_type remove_input_padding"
@@ -54,7 +60,30 @@ _WORDS_REPLACED_BY = {
     "To build several ranks at once with backend=trtllm, set backend.options.workers.": "parallel_build",
     "Set dtype=int8 or dtype=int4.": "use_weight_only",
     "Set dtype=fp8.": "fp8 use_fp8 enable_fp8 use_fp8_rowwise",
-    "Set dtype.kv_cache=fp8.": "fp8_kv_cache kv_cache_dtype",
+    "Set dtype.kv_cache=fp8.": "fp8_kv_cache",
+    "dtype.kv_cache takes auto or fp8; no other KV cache is made here.": "kv_cache_dtype int8_kv_cache",
+    "The KV cache is sized from the limits.": (
+        "gpu_memory_utilization device_memory_utilization kv_cache_memory_bytes"
+    ),
+    "Set prefix_reuse=false.": "no_enable_prefix_caching",
+    "Set speculate=ngram, speculate=self or speculate=draft.": "speculative_config spec_method",
+    "Set model.adapter, which is merged into the weights.": "lora_modules",
+    "model.adapter is merged into the weights, and needs no other setting.": (
+        "enable_lora max_loras max_lora_rank lora_plugin"
+    ),
+    "For weights that are not loaded, set model.weights=random.": "load_format",
+    "Set each variable as prompts.template_args.NAME.": "default_chat_template_kwargs",
+    "Set each under generation, as in generation.temperature=0.6.": "override_generation_config",
+    "Tool calls and reasoning are parsed as the chat template writes them, without being asked.": (
+        "enable_auto_tool_choice tool_call_parser tool_parser reasoning_parser"
+    ),
+    "The model's own template is used. For another, give a tokenizer folder that has it as model.tokenizer.": (
+        "chat_template"
+    ),
+    "With backend=tensorrt, set backend.cuda_graphs=false.": "enforce_eager",
+    "Set launch=hosts or launch=slurm, which starts the ranks on every host.": (
+        "headless nnodes node_rank master_addr master_port"
+    ),
     "SmoothQuant is not done here. Set dtype=int8 or dtype=fp8.": "smoothquant use_smooth_quant",
     "Triton's model repository is written for you.": "model_repo model_repository",
     "Log in with `hf auth login`, or set HF_TOKEN.": "hf_token hub_token",

@@ -1,20 +1,23 @@
 """Scripts in; a recipe out, with an account of all that is not in it."""
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import Refused
-from pipeline.importing import programs, wrappers
+from pipeline.importing import manifests, programs, selection, wrappers
 from pipeline.importing.mismatches import mismatches
+from pipeline.importing.reading import read_step
 from pipeline.importing.recipe import model_preset, recipe_text, settings_of
 from pipeline.importing.shell import unknown
-from pipeline.importing.shell.walk import Command, Shell
-from pipeline.importing.steps import Step, read_step
+from pipeline.importing.shell.command import Command
+from pipeline.importing.shell.walk import Shell
+from pipeline.importing.steps import Step
 from pipeline.redaction import masked
+from pipeline.text import shortened
 
 _CHORES = (
     ": true set echo printf cd pushd popd pwd ls mkdir rm cp mv ln cat tee chmod touch sleep wait trap kill date grep "
@@ -27,6 +30,7 @@ _PATHS = ("model.source", "model.tokenizer", "model.adapter", "prompts.file", "e
 class Script:
     text: str
     name: str = ""  # needed only to tell several apart
+    path: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -34,86 +38,125 @@ class Imported:
     recipe: str
     mismatches: list[str]
     unknown: list[str]  # what only running the script would tell
+    differences: list[str]  # between what the script did and what the recipe does
+    left_out: list[str]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What one possible run of the script amounts to."""
+
+    steps: list[Step]
+    values: dict[str, Any]
+    mismatches: list[str]
+    unknown: list[str]
+    differences: list[str]
     left_out: list[str]
 
 
 def import_scripts(scripts: Sequence[Script]) -> Imported:
     shell = Shell()
-    for script in scripts:
-        shell.read(script.text, script.name)
-    read = [(command, read_step(command)) for command in shell.commands]
-    steps = [step for _, step in read if step]
-    unread = list(_unread([command for command, step in read if not step], shell))
+    unread = [note for script in scripts for note in _read(script, shell)]
+    steps = {command: step for command in shell.commands if (step := read_step(command))}
+    unread += _unread([command for command in shell.commands if command not in steps], shell)
     if not steps:
         names = ", ".join(program.names[-1 if program is programs.TRTLLM_SERVE else 0] for program in programs.PROGRAMS)
         raise Refused(masked(" ".join([f"There is no command to import. Give one of {names}.", *unread])))
 
-    for number, step in enumerate(steps):
-        _find_source(step, steps[:number])
-    kept = _last_engine(steps)
-    values = settings_of(kept)
-    found = [(step, mismatch) for step in steps for mismatch in mismatches(step)]
-    for mend in (mismatch.mend for step, mismatch in found if step in kept):
-        values = {key: value for key, value in (values | dict(mend)).items() if mend.get(key, "") is not None}
-
-    doubts = [note for step in steps for note in step.unknown]
-    doubts += [mismatch.text for _, mismatch in found if not mismatch.certain]
+    runs = [_follow(commands) for commands in selection.possible_runs(list(steps))]
+    values, doubts = _agreed(runs)
+    doubts += [note for run in runs for note in run.unknown]
     doubts += _missing(values, shell.commands)
-    others = [f"{step} is for another engine. Import it by itself." for step in steps if step not in kept]
-    if any(re.search("(?m)^#SBATCH", script.text) for script in scripts):
-        others.append("The #SBATCH lines. With launch=slurm the job is written for you; launch.sbatch adds options.")
     sections = (
-        [mismatch.text for _, mismatch in found if mismatch.certain],
+        [note for run in runs for note in run.mismatches],
         doubts,
-        [*_left_out(kept), *others, *unread],
+        [note for run in runs for note in run.differences],
+        [*(note for run in runs for note in run.left_out), *_fallbacks(list(steps.values()), runs), *unread],
     )
     return Imported(recipe_text(values), *([masked(note) for note in dict.fromkeys(notes)] for notes in sections))
 
 
-def _folder(step: Step, key: str) -> str | None:
-    return posixpath.normpath(step.facts[key].text) if key in step.facts else None
+def _read(script: Script, shell: Shell) -> list[str]:
+    """Adds the script's commands to the shell's. Returns notes on what else the script holds."""
+    beside = [script.path.parent] if script.path else []
+    if not manifests.is_yaml(script.text, script.path):
+        shell.read(script.text, script.name, [Path(), *beside])
+        if re.search("(?m)^#SBATCH", script.text):
+            return ["The #SBATCH lines. With launch=slurm the job is written for you; launch.sbatch adds options."]
+        return []
+    roots = beside or [Path()]
+    try:
+        containers = manifests.containers(script.text, shell, roots)
+    except ValueError as error:
+        raise Refused(masked(f"{script.path or 'The input'} {error}.")) from None
+    notes = []
+    for container in containers:
+        start = len(shell.commands)
+        shell.read(container.command, script.name, roots, container.line)
+        problems = container.left_out
+        if not any(map(read_step, shell.commands[start:])):
+            del shell.commands[start:]
+            image = unknown.blanked(container.image)
+            problems = [f"Neither its image, {image}, nor its command is a program that can be imported."]
+        notes += [f"The container at {shell.place(container.line)}. {problem}" for problem in problems]
+    return notes
 
 
-def _find_source(step: Step, earlier: Sequence[Step]) -> None:
-    """The step that wrote the folder that it reads, or else the latest that could have: folders get copied."""
-    serves = step.program is programs.TRTLLM_SERVE
-    if step.program.stage == "convert" or ("model.source" in step.facts and not serves):
-        return
-    if step.program.stage == "build" and step.program is not programs.TRTLLM_BUILD:
-        return
-    makers = [each for each in earlier if each.program.stage == ("build" if step.program.stage == "run" else "convert")]
-    folder = _folder(step, "model.source" if serves else programs.READS)
-    if writers := [maker for maker in makers if folder and _folder(maker, programs.WRITES) == folder]:
-        step.source = writers[-1]
-    elif step.program is programs.LAUNCH_TRITON and (filled := _filled_engines(earlier)):
-        step.source = filled[-1]
-    elif makers and not serves and step.program is not programs.VLLM:
-        step.source = makers[-1]
-        if folder and _folder(step.source, programs.WRITES):
-            reads, writes = step.facts[programs.READS], step.source.facts[programs.WRITES]
-            step.unknown.append(f"{reads} is not {writes}, but is taken for the same folder or a copy.")
+def _follow(commands: Sequence[Command]) -> _Run:
+    steps = [step for command in commands if (step := read_step(command))]  # afresh, since each run changes its own
+    selection.connect(steps)
+    kept = selection.last_engine(steps)
+    values = settings_of(kept)
+    passed_over = selection.superseded(kept)
+    found = [(step, mismatch) for step in steps for mismatch in mismatches(step)]
+    for mend in (mismatch.mend for step, mismatch in found if step in kept and step not in passed_over):
+        values = {key: value for key, value in (values | dict(mend)).items() if mend.get(key, "") is not None}
+
+    doubts = [note for step in steps for note in step.unknown]
+    doubts += [mismatch.text for _, mismatch in found if not mismatch.certain]
+    doubts += selection.optional_winners(steps)
+    others = [f"{step} is for another engine. Import it by itself." for step in steps if step not in kept]
+    return _Run(
+        steps,
+        values,
+        [mismatch.text for _, mismatch in found if mismatch.certain],
+        doubts,
+        [note for step in kept for note in step.differences],
+        [*_left_out(kept), *others],
+    )
 
 
-def _filled_engines(steps: Sequence[Step]) -> list[Step]:
-    """Those that Triton's model repository was pointed at."""
-    fillers = [step for step in steps if step.program is programs.FILL_TEMPLATE and programs.READS in step.facts]
-    return [step.source for step in fillers if step.source]
+def _agreed(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str]]:
+    """The settings, with None for each on which the possible runs differ, and a note that names those."""
+    values: dict[str, Any] = {}
+    differing = []
+    for key in dict.fromkeys(key for run in runs for key in run.values):
+        options = [run.values.get(key, "not given") for run in runs]
+        if all(option == options[0] for option in options):
+            values[key] = options[0]
+            continue
+        values[key] = None
+        shown = ["not known" if option is None else shortened(str(option), 60) for option in options]
+        differing.append(f"{key} ({' or '.join(shown)})")
+    if not differing:
+        return values, []
+    shared = set.intersection(*({step.command for step in run.steps} for run in runs))
+    names = [" with ".join(str(step) for step in run.steps if step.command not in shared) for run in runs]
+    note = (
+        f"Only running the script would decide between {' and '.join(names)}. They differ in {', '.join(differing)}. "
+        "The recipe has what they agree on: set the rest, or import one of them by itself."
+    )
+    return values, [note]
 
 
-def _last_engine(steps: Sequence[Step]) -> list[Step]:
-    """The steps that make and use the engine of the last command."""
-    last = steps[-1]
-    engine = last.source if last.program.stage == "run" else last
-    if engine:
-        return [
-            step for step in steps if step in engine.lineage or (step.source is engine and step.program.stage == "run")
-        ]
-    if "model.source" in last.facts:
-        return [last]
-    # The engine was built elsewhere.
-    folder = _folder(last, programs.READS)
-    users = [step for step in steps if step.program.stage == "run" and "model.source" not in step.facts]
-    return [step for step in users if not folder or _folder(step, programs.READS) in (None, folder)]
+def _fallbacks(steps: Sequence[Step], runs: Sequence[_Run]) -> Iterator[str]:
+    followed = [step for run in runs for step in run.steps]
+    # A chain such as `test && a || b` reaches one command by two routes.
+    started = [(step.place, step.command.words) for step in followed]
+    for step in steps:
+        if (step.place, step.command.words) not in started:
+            first = next(other for other in steps if step.command.is_fallback_for(other.command))
+            yield f"{step} runs only if {first} fails, so the recipe is not for it."
 
 
 def _missing(values: dict[str, Any], commands: Sequence[Command]) -> Iterator[str]:

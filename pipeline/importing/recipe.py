@@ -6,13 +6,15 @@ from typing import Any
 import yaml
 
 from pipeline.config.compose import to_yaml
-from pipeline.config.keys import KEYS
+from pipeline.config.keys import KEYS, setting_of
 from pipeline.config.locations import PACKAGED
 from pipeline.config.synonyms import INSTEAD
-from pipeline.importing import programs
+from pipeline.importing import adapters, programs, selection, servers
+from pipeline.importing.backend_choice import choose_backend
 from pipeline.importing.steps import Step
 
-_OPTIONS = "backend.options."
+# Without these the recipe would run another model, so it is refused until they are given.
+_REQUIRED = ("model.source", "model.adapter", "engine")
 # The model that upstream's scripts take a version for, when they are given no folder.
 _PRESET_OF_VARIANT = {"v1_13b": "baichuan13b", "chatglm2": "chatglm2"}
 
@@ -21,27 +23,49 @@ def settings_of(steps: Sequence[Step]) -> dict[str, Any]:
     """None is a value that cannot be known. What is passed over is added to its step's `left_out`."""
     values: dict[str, Any] = {}
     setters: dict[str, Step] = {}
-    for step in steps:
-        stated = {key: fact.value for key, fact in step.facts.items() if key in KEYS or key.startswith(_OPTIONS)}
-        for rule in (_engine, _weights, _limits, _prompts, _sampling, _serving):
+    superseded = selection.superseded(steps)
+    followed = [step for step in steps if step not in superseded]
+    for step in followed:
+        stated = _stated(step)
+        for rule in (_engine, _weights, _limits, _prompts, _sampling, *servers.RULES, adapters.served_by_vllm):
             rule(step, stated, values)
+        if step.program.stage != "run" and step is not followed[-1]:
+            stated.pop("generation.max_new_tokens", None)  # a builder's own trial
         for key, value in stated.items():
             earlier = setters.get(key)
             if earlier and values[key] not in (None, value) and key in step.facts and key in earlier.facts:
-                if earlier.program.stage != "run" and not key.startswith("generation."):
+                if earlier.program.stage != "run":
                     step.left_out.append((step.facts[key].flag, f"The recipe follows {earlier.facts[key]}."))
                     continue
                 earlier.left_out.append((earlier.facts[key].flag, f"The recipe follows {step.facts[key]}."))
             values[key], setters[key] = value, step
+    for step, chosen in superseded.items():
+        _pass_over(step, chosen, values)
+    values |= adapters.chosen_by_task(followed[-1])
+    if values.keys() >= {"engine", "model.adapter"}:  # it is built again, with the adapter
+        del values["engine"]
+    choose_backend(values, setters)
     if "model.tokenizer" in values and values["model.tokenizer"] == values.get("model.source", ""):
         del values["model.tokenizer"]
     return values
 
 
-def _drop(step: Step, stated: dict[str, Any], key: str, why: str) -> None:
-    if key in stated:
-        del stated[key]
-        step.left_out.append((step.facts[key].flag, why))
+def _stated(step: Step) -> dict[str, Any]:
+    return {key: fact.value for key, fact in step.facts.items() if setting_of(key) in KEYS}
+
+
+def _pass_over(step: Step, chosen: Step, values: dict[str, Any]) -> None:
+    """Of a run that the recipe is not for, only what describes the engine counts."""
+    if tokenizer := step.facts.get("model.tokenizer"):
+        values.setdefault("model.tokenizer", tokenizer.value)
+    if (folder := step.facts.get(programs.READS)) and not step.source:
+        values.setdefault("engine", folder.value)
+    keys = [*_stated(step), *(key for key in (programs.PROMPT_CUT, programs.LORA_TASKS) if key in step.facts)]
+    for key in keys:
+        fact = step.facts[key]
+        is_the_engine = key == "model.source" and step.source
+        if fact.value != values.get(key) and not is_the_engine:
+            step.left_out.append((fact.flag, f"The recipe follows {chosen.facts.get(key, chosen)}."))
 
 
 def _engine(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
@@ -79,9 +103,9 @@ def _limits(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> N
 
 def _prompts(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
     if (stated.get("prompts.file") or "").endswith((".csv", ".npy")):
-        _drop(step, stated, "prompts.file", "It holds token ids, and prompts.file takes text.")
+        step.drop(stated, "prompts.file", "It holds token ids, and prompts.file takes text.")
     if "prompts.file" in stated:
-        _drop(step, stated, "prompts.text", "--input_file takes its place.")
+        step.drop(stated, "prompts.text", "--input_file takes its place.")
     if stated.keys() & {"prompts.file", "prompts.text"}:
         stated["prompts.chat"] = False  # run.py applies no chat template
     if not (cut := step.known(programs.PROMPT_CUT)):
@@ -109,26 +133,9 @@ def _sampling(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) ->
         if top_k in (0, 1):
             stated.pop("generation.top_k", None)
         for name in ("temperature", "top_k", "top_p", "seed"):
-            _drop(step, stated, f"generation.{name}", why)
+            step.drop(stated, f"generation.{name}", why)
     else:
         stated.setdefault("generation.temperature", None if top_k is None else 1.0)
-
-
-def _serving(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
-    if step.program is not programs.TRTLLM_SERVE:
-        return
-    flow = step.known(programs.FLOW)
-    if step.source:  # its operand is the engine
-        stated.pop("model.source", None)
-    if runs_an_engine := step.source or (flow and flow.value in programs.ENGINE_FLOW_WORDS):
-        stated |= programs.ENGINE_FLOW
-    elif flow and flow.value != "pytorch":
-        step.left_out.append((flow.flag, ""))
-    if share := step.known(programs.KV_SHARE):
-        if not runs_an_engine:
-            stated[f"{_OPTIONS}kv_cache_config"] = {"free_gpu_memory_fraction": share.value}
-        else:
-            step.left_out.append((share.flag, "The KV cache is sized from the limits."))
 
 
 def model_preset(values: Mapping[str, Any]) -> str | None:
@@ -141,15 +148,31 @@ def model_preset(values: Mapping[str, Any]) -> str | None:
 
 
 def recipe_text(values: Mapping[str, Any]) -> str:
-    known = {key: value for key, value in values.items() if value is not None}
-    if options := {key.removeprefix(_OPTIONS): known[key] for key in known if key.startswith(_OPTIONS)}:
-        known["backend.options"] = options
+    known = _with_mappings({key: value for key, value in values.items() if value is not None})
+    missing = [key for key, value in values.items() if value is None]
+    known |= {key: "???" for key in _REQUIRED if key in missing}
+    if "model.source" in missing:
+        known.pop("engine", None)
     tree = yaml.safe_load(to_yaml({key: known[key] for key in KEYS if key in known})) or {}
     if preset := model_preset(values):
         more = {f"model.{name}": value for name, value in tree.pop("model", {}).items() if name != "source"}
         tree = {"model": preset} | more | tree
-    missing = [key for key, value in values.items() if value is None]
     if not (preset or values.keys() & {"model.source", "engine"}):
         missing.insert(0, "model.source")
-    reminder = f"# Still to be set: {', '.join(missing)}\n" * bool(missing)
+    reminder = f"# Still to be set: {', '.join(missing)}\n" if missing else ""
     return reminder + (yaml.safe_dump(tree, sort_keys=False, allow_unicode=True) if tree else "")
+
+
+def _with_mappings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With entries such as backend.options.a.b gathered under their setting."""
+    settings: dict[str, Any] = {}
+    for key, value in values.items():
+        setting = setting_of(key)
+        *parents, name = [setting, *key.removeprefix(setting).split(".")[1:]]
+        mapping = settings
+        for parent in parents:
+            if not isinstance(mapping.get(parent), dict):
+                mapping[parent] = {}
+            mapping = mapping[parent]
+        mapping[name] = value
+    return settings

@@ -19,6 +19,7 @@ _DOCKER_SWITCHES = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|quiet|publish-all|no-healthcheck|sig-proxy"
     r"|oom-kill-disable)"
 )
+_DOCKER_VALUES = ("--hostname", "--network", "-v", "--volume", "-e", "--env")
 _STARTS_A_CONTAINER = {"run", "exec", "create", "start"}
 # These take a program's name without starting it.
 _NAME_TAKERS = {"which", "pkill", "pgrep", "killall", "grep", "echo", "ls", "rm", "cp", "cat", "chmod", "pip", "pip3"}
@@ -45,7 +46,9 @@ def candidates(words: Sequence[str]) -> Iterator[int]:
         for at in range(1, len(words)):
             if _starts_nothing(words, at - 1):
                 return
-            if words[at - 1] not in ("--name", "--hostname", "--network", "-v", "--volume"):
+            if words[at - 1] in _DOCKER_VALUES and any(word in _DOCKERS for word in words[:at]):
+                continue
+            if words[at - 1] != "--name":
                 yield at
             if words[at].endswith((".py", ".sh")):
                 return
@@ -69,6 +72,11 @@ def values_of(words: Sequence[str], *flags: str) -> list[str]:
         if flag in flags:
             values.append(value if equals else following)
     return values
+
+
+def starts_an_image(wrappers: Sequence[str]) -> bool:
+    """Whether the next word may be an image, rather than the name of a running container or a folder."""
+    return any(name_of(word) in CONTAINERS for word in wrappers) and bool({"run", "create"}.intersection(wrappers))
 
 
 def with_entrypoint(words: list[str]) -> list[str]:

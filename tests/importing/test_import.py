@@ -12,11 +12,9 @@ from pipeline.config.compose import compose
 from pipeline.config.keys import KEYS, meant_key, setting_of
 from pipeline.importing.programs import PROGRAMS
 from tests.conftest import ROOT, command
+from tests.importing.conftest import BUILD, CONVERT, RUN, on_one_line, settings
 
 LLAMA = "meta-llama/Llama-2-7b-chat-hf"
-CONVERT = "python convert_checkpoint.py --model_dir ./m --output_dir ckpt"
-BUILD = "trtllm-build --checkpoint_dir ckpt --output_dir engine"
-RUN = "python run.py --engine_dir engine --max_output_len 8"
 
 # The script; the flags that one line must name; and what the plan must have.
 REPORTS = {
@@ -52,28 +50,6 @@ REPORTS = {
         {"parallel.tp": 2, "generation.num_beams": 2, "model.source": "baichuan-inc/Baichuan-13B-Chat"},
     ),
 }
-
-
-@pytest.fixture
-def imported(cli):
-    """The recipe is saved as recipe.yaml."""
-
-    def call(*lines):
-        Path("old.sh").write_text("\n".join(lines), encoding="utf-8")
-        outcome = cli("import", "old.sh")
-        Path("recipe.yaml").write_text(outcome.out, encoding="utf-8")
-        return outcome
-
-    return call
-
-
-def settings(*keys):
-    values = compose(["recipe=recipe.yaml"]).values
-    return {key: values[key] for key in keys}
-
-
-def on_one_line(text, words):
-    return any(all(word in line for word in words) for line in text.splitlines())
 
 
 @pytest.mark.parametrize("case", REPORTS)
@@ -263,8 +239,9 @@ def test_of_several_engines_all_are_checked_and_the_last_is_imported(imported):
         (f"NCCL_DEBUG=INFO {RUN}", "The environment: NCCL_DEBUG."),
         (f"#SBATCH -N 2\n{BUILD}", "The #SBATCH lines"),
         (f"mpirun -n 2 {BUILD}", "mpirun -n 2. The number of ranks is always"),
-        ("vllm serve a/b --quantization awq", "--quantization. The nearest setting is dtype."),
-        ("trtllm-serve a/b --config more.yaml", "takes more settings from --config, whose file is not read"),
+        ("vllm serve a/b --quantization awq", "--quantization awq. A model that is published quantized"),
+        ("vllm serve a/b --seed 3", "--seed. The nearest setting is generation.seed."),
+        ("trtllm-serve a/b --config more.yaml", "takes more settings from --config, but more.yaml cannot be read"),
         (f"source env.sh\npython run.py --epochs 3\n{BUILD}", "source env.sh (line 1), python run.py (line 2)"),
         (f"later() {{ {RUN}; }}\n{BUILD}", "nothing calls by name: later"),
         (f"cd examples\n{CONVERT}", "changes folder (line 1), and paths are kept as typed. Check model.source"),

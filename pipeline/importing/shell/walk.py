@@ -36,6 +36,7 @@ class Shell:
         self._variables = Variables({}, self._substitute)
         self._exported: set[str] = set()
         self._locals: list[dict[str, list[str] | None]] = []  # for each call, the values to put back
+        self._variables.set(_FOLDER, ["."])
         self._exports_all = False
         self._flow = Flow(self._variables)
         self._written: dict[str, Document] = {}  # what the script writes with `cat`, and may then run or read
@@ -55,21 +56,28 @@ class Shell:
             with self._flow.until(Exit, Return):
                 self._block(syntax.parse(text, first_line))
         except syntax.Malformed as error:
-            cause = f"The script cannot be read: {self._place(error.line)} {error.cause}"
+            cause = f"The script cannot be read: {self.place(error.line)} {error.cause}"
             raise Refused(f"{cause}. Mend it, or give only the commands to import.") from None
         except RecursionError:
             raise Refused("The script calls or nests itself too deeply. Give only the commands to import.") from None
         self._scripts[posixpath.basename(name)] = Document(text)
 
+    def provide(self, name: str, text: str) -> None:
+        """Adds a file that later commands may run or read."""
+        self._write([name], Document(text), appends=False)
+
     def interpolate(self, template: str, defaults: Mapping[str, str]) -> str:
         """`template` with its variables expanded. `defaults` serve where no earlier text has set one."""
-        with self._subshell():
-            for name in defaults.keys() - self._variables.values.keys():
-                self._variables.set(name, [defaults[name]])
-            template = self._variables.text(syntax.parse_template(template))
-        return template
+        variables = Variables({}, self._substitute)
+        for name, value in defaults.items():
+            variables.set(name, [value])
+        variables.values |= self._variables.values
+        try:
+            return variables.text(syntax.parse_template(template))
+        except (syntax.Malformed, RecursionError):
+            raise ValueError("has a `${` that is never closed") from None
 
-    def _place(self, line: int) -> str:
+    def place(self, line: int) -> str:
         return f"line {line}{f' of {self._name}' * bool(self._name)}"
 
     def _block(self, nodes: Sequence[Node]) -> Status:
@@ -206,7 +214,7 @@ class Shell:
             self._piped = None if outputs else document
             return True
         # Or an older file of that name would be read in its place.
-        unseen = Document(unknown.value(f"the file of {self._place(command.line)}", "is a command's output"))
+        unseen = Document(unknown.value(f"the file of {self.place(command.line)}", "is a command's output"))
         self._write([name for name in outputs if name.endswith(_DATA_FILES)], unseen, appends=False)
         names = [assignment.name for assignment in command.assignments]
         with self._scope():
@@ -334,7 +342,7 @@ class Shell:
     def _record(self, words: list[str], line: int, environment: dict[str, str]) -> None:
         words = [*self._launchers, *words]
         flow = self._flow
-        self.commands.append(Command(words, self._place(line), environment, self._files(), flow.route, flow.exits))
+        self.commands.append(Command(words, self.place(line), environment, self._files(), flow.route, flow.exits))
 
     def _start(self, words: list[str], line: int, environment: dict[str, str], document: Document | None) -> None:
         """Records a program, or reads the script that it is handed."""
@@ -347,7 +355,8 @@ class Shell:
         if not (inner and document):
             self._record(words, line, environment)
             return
-        files, passed = self._files(), {}
+        files = self._files()
+        passed: dict[str, str] = {}
         with self._subshell({"HOME": ["~"], ARGUMENTS: inner.arguments, _FOLDER: [files.folder]}):
             for path in wrappers.values_of(inner.launchers, "--env-file"):
                 if env_file := files.read(path):

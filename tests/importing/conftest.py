@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from pipeline.config.compose import compose
+
+CONVERT = "python convert_checkpoint.py --model_dir ./m --output_dir ckpt"
+BUILD = "trtllm-build --checkpoint_dir ckpt --output_dir engine"
+RUN = "python run.py --engine_dir engine --max_output_len 8"
+QWEN = "Qwen/Qwen3-8B"  # which has a preset, and so plans without the hub
+
+
+@pytest.fixture
+def imported(cli):
+    """The recipe is saved as recipe.yaml."""
+
+    def call(*lines, name="old.sh", before=()):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("\n".join(lines), encoding="utf-8")
+        outcome = cli("import", *before, name)
+        Path("recipe.yaml").write_text(outcome.out, encoding="utf-8")
+        return outcome
+
+    return call
+
+
+@pytest.fixture
+def planned(cli):
+    """These settings, in the plan of recipe.yaml for an H100."""
+
+    def call(*keys):
+        plan = json.loads(cli("plan", "recipe=recipe.yaml", "hardware=h100", "--json").out)
+        return {key: plan["settings"][key] for key in keys}
+
+    return call
+
+
+def settings(*keys):
+    values = compose(["recipe=recipe.yaml"]).values
+    return {key: values[key] for key in keys}
+
+
+def on_one_line(text, words):
+    return any(all(word in line for word in words) for line in text.splitlines())
+
+
+def undecided(outcome):
+    """The settings that the recipe's first line says are still to be set."""
+    first = outcome.out.partition("\n")[0]
+    return first.removeprefix("# Still to be set: ").split(", ") if first.startswith("#") else []
