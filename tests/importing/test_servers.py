@@ -62,6 +62,7 @@ speculative-config: {{method: ngram, num_speculative_tokens: 3}}
                 "dtype.kv_cache": "fp8",
             },
         ),
+        (f"{TRTLLM} --tp_size 2 --enable_attention_dp", {"backend.options": {"enable_attention_dp": True}}),
         (f"{TRTLLM} --max_beam_width 2", {"generation.num_beams": 2, "generation.temperature": 0}),
         (f"{TRTLLM} --generation-config auto", {"generation_config": True}),
         (
@@ -135,6 +136,12 @@ def test_the_model_is_found(imported, script):
 )
 def test_what_differs_or_cannot_be_decided_is_said(imported, script, words):
     assert on_one_line(imported(script).err, words)
+
+
+def test_a_draft_model_plans(imported, planned, llama, own_llama):
+    imported(f"vllm serve {llama.path} --spec-model {own_llama.path} --spec-tokens 3")
+    expected = {"speculate.name": "draft", "speculate.model": str(own_llama.path), "speculate.max_guesses": 3}
+    assert planned(*expected) == expected
 
 
 def test_an_int8_cache_is_not_told_to_be_fp8(imported, planned):

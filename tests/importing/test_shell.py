@@ -33,6 +33,9 @@ SCRIPTS = {
     "bash <<-'E' | cat\n\tshow $B\n\tE\n"
     "cat > data <<X\nshow no\nX\ncat <<X > job.sh\nshow \\$1 $A\nX\nbash job.sh z\n"
     "cat <<X | sh\nshow p\nX\nbash <<< 'show h'",
+    "exec": "exec 2>/dev/null; (exec show a; show no); A=1; A=2 & wait; exec show $A; show no",
+    "source": "cat > a.env <<E\nA=1\nE\ncat >> a.env <<E\nB=2\nreturn\nB=3\nE\n"
+    "A=0; set -a; source ./a.env; show $A; bash -c 'show ${B:-4}'",
     "eval": "C=\"show --t 'a b'\"; eval $C; $C; unset C; show $C end",
 }
 
