@@ -43,15 +43,11 @@ class Adapter:
     config: Fields
     modules: dict[str, LoraModule]  # by the name that transformers gave the module during training
 
-    def saved(self, name: str) -> StoredTensor | None:
-        """Returns the adapter's own copy of the base tensor of this name."""
-        module, _, kind = name.rpartition(".")
-        return self.modules[module].saved(kind) if module in self.modules else None
-
     def vocab_size(self, model: ModelSpec) -> int:
         """Returns the size of the adapted vocabulary. An adapter that added tokens saves the longer embedding whole."""
         for naming in FAMILIES[model.family].naming(model).alternatives():
-            if saved := self.saved(tensor_sources(model, naming)[EMBEDDING].name):
+            embedding = self.modules.get(tensor_sources(model, naming)[EMBEDDING].name.removesuffix(".weight"))
+            if embedding and (saved := embedding.saved("weight")):
                 return saved.shape[0]
         return model.vocab_size
 

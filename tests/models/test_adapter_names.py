@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.models.merged import write_merged
 from tests import tiny
+from tests.evaluation import test_layers
 from tests.models.test_adapters import IDS, adapt, engine_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on tied and saved embeddings
@@ -79,6 +81,15 @@ def test_the_default_command_gives_pefts_tokens_on_two_ranks(cli, family, tmp_pa
     assert tuple(outcome.rows[0]["token_ids"]) == adapted.generate(outcome.rows[0]["prompt_token_ids"], 6)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["qwen3_moe-gate_up", "mixtral-by_layer", "gpt_oss-both", "gemma3-tower"])
+def test_the_reference_applies_them_a_layer_at_a_time(family, tmp_path, case):
+    name, settings = CASES[case]
+    adapted = adapt(family(name), tmp_path / "adapter", **settings)
+    logits = test_layers.layered_logits(family(name), f"model.adapter={adapted.path}")
+    np.testing.assert_allclose(logits, adapted.logits(test_layers.IDS), atol=1e-4)
+
+
 def test_gemmas_adapter_under_the_published_names_fits_a_base_saved_under_the_others(family, tmp_path):
     base = family("gemma3")
     adapted = adapt(base, tmp_path / "adapter", target_modules=["q_proj"])
@@ -97,8 +108,6 @@ def test_gemmas_adapter_under_the_published_names_fits_a_base_saved_under_the_ot
 @pytest.mark.long
 def test_an_adapter_for_each_expert_fits_a_base_with_stacked_experts(cli, family, tmp_path):
     """Under transformers 4 each expert's matrices were modules. PEFT converts such an adapter as it loads it."""
-    import peft
-
     base = family("mixtral")
     base.model.save_pretrained(shutil.copytree(base.path, tmp_path / "base"), save_original_format=False)
     peft.LoraConfig(r=2, lora_alpha=3, target_modules=["w1", "w2", "w3"]).save_pretrained(tmp_path / "adapter")

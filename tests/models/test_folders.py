@@ -258,7 +258,7 @@ def test_the_reference_shares_no_code_with_the_converter():
     source = (folder / "models.py").read_text() + (folder / "dequantize.py").read_text()
     assert [line for line in source.splitlines() if "import" in line and "pipeline" in line] == [
         "from pipeline.evaluation.reference import ReferenceRequest",
-        "from pipeline.evaluation.reference.dequantize import Scheme",
+        "from pipeline.evaluation.reference.dequantize import Scheme, standard_experts",
     ]
 
 
@@ -283,3 +283,12 @@ def test_a_baichuan_1_fine_tune_with_added_tokens_keeps_its_plain_head():
         Path("tuned/config.json").write_text(json.dumps(shape | {"vocab_size": vocab, "num_hidden_layers": 1}))
         plan = pipeline.plan(["model=./tuned", "model.weights=random", "hardware.memory_gib=200"])
         assert plan.engine.model.variant == variant
+
+
+def test_a_baichuan_of_a_published_width_has_that_models_positions():
+    """Tools that save a fine-tune add position fields to its config, and so the fields do not tell."""
+    shape = pipeline.plan(["model=baichuan13b"]).settings["model.shape"]
+    Path("tuned").mkdir()
+    Path("tuned/config.json").write_text(json.dumps(shape | {"max_position_embeddings": 4096, "num_hidden_layers": 1}))
+    plan = pipeline.plan(["model=./tuned", "model.weights=random", "hardware.memory_gib=200"])
+    assert plan.engine.model.positions == "alibi"

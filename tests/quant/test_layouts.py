@@ -16,6 +16,7 @@ from pipeline.evaluation.reference.models import load_reference
 from pipeline.models.parts import Part
 from pipeline.models.published import open_weights
 from tests import tiny
+from tests.evaluation import test_layers
 from tests.models.test_adapters import IDS, adapt
 from tests.quant.publishers import FP8, SCHEMES, Awq, Fp8, Gptq, publish
 from tests.quant.test_published import base as base
@@ -123,6 +124,7 @@ def test_experts_are_read_under_each_quantizers_names(tmp_path, name, scheme, bl
 def test_separate_experts_pass_the_default_command_on_two_ranks(cli, family, tmp_path, name, scheme):
     model = with_separate_experts(family(name), tmp_path / "model", scheme, "mlp", PROJECTIONS)
     assert_the_default_command_agrees(cli, model, "parallel=tp2")
+    np.testing.assert_allclose(test_layers.layered_logits(model), model.logits(test_layers.IDS), atol=1e-4)
 
 
 def test_an_unknown_layout_is_named_and_not_only_called_damaged(refusal, family, tmp_path):

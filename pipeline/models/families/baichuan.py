@@ -13,6 +13,7 @@ ARCHITECTURES: tuple[str, ...] = ("BaichuanForCausalLM",)
 VARIANTS: tuple[str, ...] = ("v1_7b", "v1_13b", "v2_7b", "v2_13b")
 
 _V1_VOCAB, _V2_VOCAB = 64_000, 125_696
+_IS_ROTARY = {4096: True, 5120: False}  # by the hidden sizes of 7B and 13B
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
@@ -26,14 +27,15 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def _deduce(fields: Fields, vocab: int) -> str:
-    """No field names the version. Only the rotary models have max_position_embeddings."""
+    """Returns the variant, which no field names."""
     if "class " in (code := fields.beside("modeling_baichuan.py")) and "lm_head" in code:
         return f"{'v2' if 'NormHead' in code else 'v1'}_{'13b' if 'alibi' in code.lower() else '7b'}"
     second = vocab >= _V2_VOCAB or "z_loss_weight" in fields.raw
-    rotary = "max_position_embeddings" in fields.raw
+    # Only the rotary models are published with max_position_embeddings, but a fine-tune of any may have gained it.
+    hidden = fields.size("hidden_size")
+    rotary = _IS_ROTARY.get(hidden, "max_position_embeddings" in fields.raw)
     variant = f"{'v2' if second else 'v1'}_{'7b' if rotary else '13b'}"
-    published = {(4096, True), (5120, False)}
-    if vocab not in (_V1_VOCAB, _V2_VOCAB) or (fields.size("hidden_size"), rotary) not in published:
+    if vocab not in (_V1_VOCAB, _V2_VOCAB) or hidden not in _IS_ROTARY:
         fields.notes.append(
             f"This Baichuan has no published shape, and was taken for {variant} from its vocabulary and "
             f"position fields. If it is another of {', '.join(VARIANTS)}, set model.variant."

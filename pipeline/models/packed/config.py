@@ -270,8 +270,10 @@ def _is_fp8_by_channel_and_token(fields: Fields) -> bool:
 
 def _described(packing: Packing) -> str:
     words = [f"{packing.number}{packing.bits}"]
-    if packing.group_size:
+    if packing.group_rows > 1:
         words.append(f"in blocks of {packing.group_rows} x {packing.group_size}")
+    elif packing.group_size:
+        words.append(f"in groups of {packing.group_size}")
     if not packing.symmetric:
         words.append("with zero points")
     if packing.reordered:
