@@ -177,13 +177,15 @@ def test_what_auto_round_saves_and_we_cannot_compute_is_refused(refusal, base, t
 
 
 @pytest.mark.parametrize("algo", ["FP8_PB_WO", "fp8_pb_wo"])
-def test_model_optimizers_fp8_in_blocks(base, tmp_path, algo):
+def test_model_optimizers_fp8_in_blocks(cli, base, tmp_path, algo):
     scheme = Fp8({"quant_method": "modelopt", "quant_algo": algo, "group_size": 32}, (32, 32))
     model = publish(base, tmp_path / "model", scheme)
     rewrite(
         model, lambda state: {k: t[:, None, :, None] if k.endswith("weight_scale") else t for k, t in state.items()}
     )
     assert_both_unpack(model)
+    outcome = cli("plan", model.override, *ON_TRTLLM_TORCH, code=0 if algo.islower() else 2)
+    assert algo.islower() or '"fp8_pb_wo"' in outcome.err  # the fix is the other case of this test
 
 
 def test_a_group_that_rounds_only_attentions_inputs_is_passed_over(refusal, base, tmp_path):

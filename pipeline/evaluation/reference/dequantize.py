@@ -107,14 +107,21 @@ class Scheme:
         return (levels if zeros is None else levels - spread(zeros)) * scales
 
 
+def is_renamed_expert(model_type: str, key: str) -> bool:
+    """Whether the tensor is an expert's, under a name that transformers does not load for this family."""
+    if model_type not in ("mixtral", "gpt_oss") or not (match := _EXPERT.fullmatch(key)):
+        return False
+    return ".block_sparse_moe." not in key or match["matrix"] in _MIXTRAL_MATRICES
+
+
 def standard_experts(model_type: str, state: dict[str, Any]) -> dict[str, Any]:
     """Returns the state with its experts as transformers publishes them, since quantizers save them in other ways.
 
     The state must hold floats, and all of a layer's experts or none.
     """
-    experts = {key: match for key in state if (match := _EXPERT.fullmatch(key))}
-    if not experts or model_type not in ("mixtral", "gpt_oss"):
+    if not any(is_renamed_expert(model_type, key) for key in state):
         return state
+    experts = {key: match for key in state if (match := _EXPERT.fullmatch(key))}
     rest = {key: tensor for key, tensor in state.items() if key not in experts}
     if model_type == "mixtral":
         renamed = {key.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor for key, tensor in rest.items()}

@@ -15,11 +15,10 @@ import transformers
 from safetensors import safe_open
 
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.dequantize import Scheme, standard_experts
+from pipeline.evaluation.reference.dequantize import Scheme, is_renamed_expert, standard_experts
 
 State = dict[str, Any]
 _WRAPPER = re.compile(r"_\w+_module")
-_SEPARATE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def load_reference(request: ReferenceRequest, state: State | None = None) -> Any:
@@ -30,7 +29,7 @@ def load_reference(request: ReferenceRequest, state: State | None = None) -> Any
         state = state or published_state(request)
         return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
     settings = transformers.AutoConfig.for_model(**_for_this_release(config))
-    if state or scheme or _needs_renaming(request):
+    if state or scheme or _needs_renaming(request, config["model_type"]):
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
         model = _filled(model_class, settings, state or published_state(request), dtype, allow_unused=not scheme)
     else:
@@ -72,11 +71,11 @@ def _bare(key: str) -> str:
     return ".".join(name for name in levels if name not in ("module", "_orig_mod") and not _WRAPPER.fullmatch(name))
 
 
-def _needs_renaming(request: ReferenceRequest) -> bool:
+def _needs_renaming(request: ReferenceRequest, model_type: str) -> bool:
     """Whether tensors have a wrapper's names or a quantizer's. transformers would leave random ones in their place."""
     for path in (Path(request.folder, name) for name in request.weight_files):
         held = safe_open(path, "pt") if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
-        if any(key != _bare(key) or _SEPARATE_EXPERT.search(key) for key in held.keys()):  # noqa: SIM118
+        if any(key != _bare(key) or is_renamed_expert(model_type, key) for key in held.keys()):  # noqa: SIM118
             return True
     return False
 
