@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.cli.terminal import Terminal
 from pipeline.report.columns import figure
-from pipeline.spec.forecast import Candidate, Forecast, Range
+from pipeline.spec.forecast import Candidate, Forecast, OpenRange, Range
 from pipeline.spec.plan import Plan
 from pipeline.text import count
 
@@ -35,7 +35,9 @@ def show_check(terminal: Terminal, plan: Plan, config_dirs: Sequence[str]) -> No
 
 
 def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
-    def told(figures: Range, what: str) -> str:
+    def told(figures: Range | OpenRange, what: str) -> str:
+        if figures.high is None:
+            return f"{figure(figures.expected)} {what} (from {figure(figures.low)}, with no upper end)"
         spread = f" ({figure(figures.low)} to {figure(figures.high)})" * (figures.low < figures.high)
         return f"{figure(figures.expected)} {what}{spread}"
 
@@ -50,6 +52,10 @@ def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
     yield f"{told(forecast.tpot_ms, 'ms for each later token')}, bound by {forecast.decode_bound}"
     used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
     yield told(forecast.output_tokens_per_s, "output tokens/s") + used
+    if forecast.ttft_p99_ms and load.arrival_rate:
+        yield f"at the slow end of these ranges, p99 of the first token is {figure(forecast.ttft_p99_ms)} ms"
+    elif forecast.ttft_ms and forecast.ttft_ms.high is None:
+        yield "at the slow end of these ranges it falls behind. To size for that, set select.max.ttft_p99_ms"
     if price := forecast.price_per_million_tokens:
         yield told(price, "for a million output tokens")
     yield forecast.basis

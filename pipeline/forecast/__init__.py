@@ -14,9 +14,9 @@ from pipeline.config import Config
 from pipeline.errors import Failed
 from pipeline.forecast import cpu, gpu
 from pipeline.forecast.calibration import Lesson, calibration, read_lessons
-from pipeline.forecast.formula import Replica, weights_of
+from pipeline.forecast.formula import Replica, Speeds, weights_of
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.forecast import Calibration, Estimate, Forecast, Load, Overheads, Range, Subject
+from pipeline.spec.forecast import Calibration, Estimate, Forecast, Load, OpenRange, Overheads, Range, Subject
 from pipeline.spec.hardware import Device
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
@@ -54,6 +54,9 @@ class Forecaster:
         decides = settings.parallel.is_auto or bool(settings.evaluate.arrival_rate)
         self._may_probe = decides or (is_wanted and settings.evaluate.speed and settings.launch.name == "local")
         self._speculates = settings.speculate.name != "off"
+        # A bound on a tail must hold at the slow end of the range, so the batch must keep up there too.
+        bounds_a_tail = any(name.endswith(("_p90_ms", "_p99_ms")) for name in settings.select.max or ())
+        self._headroom = _EXTRAPOLATED if bounds_a_tail else USUAL
         self.notes: list[str] = []
 
     @property
@@ -78,7 +81,7 @@ class Forecaster:
             return math.ceil((load.concurrency or 1) / deployment.replicas)
         most, replica = self.places(deployment, load, _LARGEST_BATCH), footing.replica
         offered = load.arrival_rate / deployment.replicas * load.output_len
-        target = min(USUAL * offered, _SATURATED * replica.running(load, most).tokens_per_s)
+        target = min(self._headroom * offered, _SATURATED * replica.running(load, most).tokens_per_s)
         mean = 1 + bisect_left(range(1, most), target, key=lambda running: replica.running(load, running).tokens_per_s)
         # In doublings, so that a calibration seldom asks for another engine.
         return min(most, 1 << math.ceil(math.log2(mean + 2 * math.sqrt(mean))))
@@ -91,13 +94,25 @@ class Forecaster:
         share = math.ceil((load.concurrency or places * replicas) / replicas)
         fullest = replica.at(load, share, places)
         most = fullest.tokens_per_s * min(replicas, (load.concurrency or math.inf) / fullest.running)
-        steady = replica.at_rate(load, load.arrival_rate / replicas, places) if load.arrival_rate else fullest
+
+        def settled(replica: Replica) -> Speeds | None:
+            """Returns its speeds under the load, or None if it falls behind."""
+            if load.arrival_rate:
+                return replica.at_rate(load, load.arrival_rate / replicas, places)
+            return replica.at(load, share, places)
+
+        steady = settled(replica)
         speeds, offered = steady or fullest, (load.arrival_rate or math.inf) * load.output_len
 
         learned, unknowns = replica.calibration, footing.unknowns * (not replica.calibration.same_engine)
         unknowns += ["an arrival rate"] * bool(load.arrival_rate)  # of which no run teaches anything
         spread = _EXTRAPOLATED if unknowns else USUAL
         throughput = Range(*(min(each, offered) for each in msgspec.structs.astuple(_range(most, spread))))
+        # A queue magnifies an error in a step's time, so the slow end of each latency goes through the queue too.
+        slow = settled(replica.slowed(spread))
+        slowest_tpot_s = slow.tpot_s if slow else spread * fullest.tpot_s
+        tpot_ms = msgspec.structs.replace(_range(1000 * speeds.tpot_s, spread), high=_rounded(1000 * slowest_tpot_s))
+        ttft_p90_ms, ttft_p99_ms = (_rounded(1000 * tail) for tail in slow.ttft_tails_s) if slow else (None, None)
         price, estimate = self._settings.hardware.price_per_hour, None
         # A queue would magnify the error that is to be learned, and the others are no error of the formula's.
         if not (load.arrival_rate or self._speculates or self._settings.evaluate.prefix_reuse):
@@ -107,8 +122,8 @@ class Forecaster:
         return Forecast(
             load,
             round(speeds.running),
-            steady and _range(1000 * steady.ttft_s, UNDER_LOAD if share > 1 else spread, 1000 * steady.unlucky_s),
-            _range(1000 * speeds.tpot_s, spread),
+            steady and _ttft_range(steady, slow, UNDER_LOAD if share > 1 else spread),
+            tpot_ms,
             throughput,
             speeds.prefill.bound,
             speeds.decode.bound,
@@ -117,6 +132,8 @@ class Forecaster:
             _price(price * devices_of(deployment), throughput) if price else None,
             learned if learned.runs else None,
             estimate,
+            ttft_p90_ms,
+            ttft_p99_ms,
         )
 
     def _basis(self, basis: str, learned: Calibration, unknowns: list[str]) -> Iterator[str]:
@@ -220,8 +237,15 @@ def _rounded(figure: float) -> float:
     return float(f"{figure:.3g}")
 
 
-def _range(expected: float, spread: float, tail: float = 0) -> Range:
-    return Range(*map(_rounded, (expected / spread, expected, expected * spread + tail)))
+def _range(expected: float, spread: float) -> Range:
+    return Range(*map(_rounded, (expected / spread, expected, expected * spread)))
+
+
+def _ttft_range(expected: Speeds, slow: Speeds | None, spread: float) -> OpenRange:
+    """Returns the range of the median, which has no upper end if the slow replica falls behind."""
+    usual = _range(1000 * expected.ttft_s, spread)
+    high = max(usual.high, _rounded(1000 * slow.ttft_s)) if slow else None
+    return OpenRange(usual.low, usual.expected, high)
 
 
 def _price(an_hour: float, tokens_per_s: Range) -> Range:

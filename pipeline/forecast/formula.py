@@ -3,15 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, get_args
+from typing import NamedTuple, Self, get_args
 
 from pipeline.models.parts import parameters
 from pipeline.spec.forecast import Bottleneck, Calibration, Load
 from pipeline.spec.model import Layout, ModelSpec
 
 PROMPTS_AHEAD = 0.96  # of a new one, for each doubling of the batch. It is fitted with the GPU's constants
+_TAILS = (0.1, 0.01)  # the shares of requests that take longer than p90 and p99
 _FINENESS = 16  # a mean number of requests is found to within its inverse
 
 
@@ -39,7 +40,7 @@ class Speeds(NamedTuple):
     tokens_per_s: float
     prefill: Step
     decode: Step
-    unlucky_s: float = 0  # at an arrival rate, how much longer than the median one request in ten waits for a place
+    ttft_tails_s: tuple[float, ...] = ()  # p90 and p99
 
 
 class Weights(NamedTuple):
@@ -82,6 +83,11 @@ class Replica(ABC):
     def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
         """It reads `cached` tokens' keys and values, and scores `pairs` of prompt tokens."""
 
+    def slowed(self, factor: float) -> Self:
+        """Returns the replica with every step taking `factor` times as long."""
+        learned = self.calibration
+        return replace(self, calibration=Calibration(prefill=factor * learned.prefill, decode=factor * learned.decode))
+
     def running(self, load: Load, running: float) -> Speeds:
         """With so many requests in the batch, each replaced as it finishes."""
         length, answer = load.input_len, load.output_len
@@ -103,11 +109,16 @@ class Replica(ABC):
     def at(self, load: Load, concurrency: int, places: int) -> Speeds:
         """Those that have no place in the batch wait for one."""
         speeds = self.running(load, min(concurrency, places))
-        return speeds._replace(ttft_s=speeds.ttft_s + (concurrency / speeds.running - 1) * speeds.latency_s)
+        wait = (concurrency / speeds.running - 1) * speeds.latency_s
+        # The clients start together, so the last of them waits for the prompts of a whole batch.
+        burst = speeds.running * self.calibration.prefill * speeds.prefill.seconds
+        tails = tuple(max(speeds.ttft_s, (1 - longer) * burst) + wait for longer in _TAILS)
+        return speeds._replace(ttft_s=speeds.ttft_s + wait, ttft_tails_s=tails)
 
     def at_rate(self, load: Load, rate: float, places: int) -> Speeds | None:
         """Under Poisson arrivals of `rate` a second. None if they come faster than a full batch finishes them."""
-        if (used := rate * load.output_len / self.running(load, places).tokens_per_s) >= 1:
+        full = self.running(load, places)
+        if (used := rate * load.output_len / full.tokens_per_s) >= 1:
             return None
 
         def is_enough(parts: int) -> bool:
@@ -117,13 +128,28 @@ class Replica(ABC):
         speeds = self.running(load, 1 + bisect_left(range(_FINENESS * (places - 1)), True, key=is_enough) / _FINENESS)
         # Sakasegawa's approximation for several servers, which are the batch's places: the chance of finding none
         # free, and the mean wait of those who do. Their waits are taken to be exponential.
-        chance, wait = used ** (math.sqrt(2 * places + 2) - 1), speeds.latency_s / (2 * places * (1 - used))
-        median, p90 = (wait * math.log(max(chance / longer, 1)) for longer in (0.5, 0.1))
-        return speeds._replace(ttft_s=self._first_token(speeds, rate) + median, unlucky_s=p90 - median)
+        chance, latencies = used ** (math.sqrt(2 * places + 2) - 1), 1 / (2 * places * (1 - used))
+        median = self._first_token(speeds, rate) + _wait(chance, latencies * speeds.latency_s, 0.5)
+        # The unluckiest requests meet a full batch, whose steps are the slowest.
+        tails = tuple(
+            self._first_token(full, rate, longer) + _wait(chance, latencies * full.latency_s, longer)
+            for longer in _TAILS
+        )
+        return speeds._replace(ttft_s=median, ttft_tails_s=tails)
 
-    def _first_token(self, speeds: Speeds, rate: float) -> float:
-        """Prompts queue for one another, and for the step in progress if there is one."""
+    def _first_token(self, speeds: Speeds, rate: float, longer: float | None = None) -> float:
+        """Returns the mean time from a place in the batch to the first token, or the one that a share `longer` pass.
+
+        Prompts queue for one another, and for the step in progress if there is one.
+        """
         prefill = self.calibration.prefill * speeds.prefill.seconds
         busy = min(rate * prefill / (1 if self.lockstep else self.layout.pp), 0.95)
         decoding = (1 - math.exp(1 - speeds.running)) * self.calibration.decode * speeds.decode.seconds
-        return prefill * (1 + busy / (2 * (1 - busy))) + 1.5 * decoding
+        queued = prefill / (2 * (1 - busy))  # the mean wait of a prompt that finds another ahead of it
+        wait = busy * queued if longer is None else _wait(busy, queued, longer)
+        return prefill + wait + 1.5 * decoding
+
+
+def _wait(chance: float, mean: float, longer: float) -> float:
+    """Returns the wait that a share `longer` of requests pass, if a share `chance` wait an exponential time."""
+    return mean * math.log(max(chance / longer, 1))

@@ -1,5 +1,6 @@
 """The bounds of `select`, and the metrics that a forecast can hold to them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -48,17 +49,27 @@ def bounds_of(select: SelectSettings) -> list[Bound]:
 
 
 def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
-    """By the names that a run measures them under. The high end of a latency's range stands for its tails."""
-    answer, first, later = forecast.load.output_len, forecast.ttft_ms, forecast.tpot_ms
-    latencies = {"tpot": later, "itl": later}
-    if first:
-        whole = (getattr(first, end) + (answer - 1) * getattr(later, end) for end in Range.__struct_fields__)
-        latencies |= {"ttft": first, "e2el": Range(*whole)}
-    found = {f"{name}_ms": each for name, each in latencies.items()}
-    for name, each in latencies.items():
-        tail = Range(each.expected, each.high, each.high**2 / each.expected)
-        found |= {f"{name}_p90_ms": tail, f"{name}_p99_ms": tail}
+    """Returns the forecast by the names that a run measures it under.
+
+    A percentile is taken at the slow end of the forecast, and is infinite where the queue has no end there.
+    """
+    answer, later = forecast.load.output_len, forecast.tpot_ms
+    found = {"tpot_ms": later, "itl_ms": later}
+    found |= dict.fromkeys(("tpot_p90_ms", "tpot_p99_ms"), _tail(later.expected, later.high))
+    if median := forecast.ttft_ms:
+        first = Range(median.low, median.expected, median.high or math.inf)
+        whole = Range(*(getattr(first, end) + (answer - 1) * getattr(later, end) for end in Range.__struct_fields__))
+        found |= {"ttft_ms": first, "e2el_ms": whole}
+        for name, slowest in (("p90", forecast.ttft_p90_ms), ("p99", forecast.ttft_p99_ms)):
+            ttft = max(first.high, slowest or 0)
+            found[f"ttft_{name}_ms"] = _tail(first.expected, ttft)
+            found[f"e2el_{name}_ms"] = _tail(whole.expected, ttft + (answer - 1) * later.high)
     speed = forecast.output_tokens_per_s
     for name, among in (("output_tokens_per_s", 1), (PER_DEVICE, devices), ("requests_per_s", answer)):
         found[name] = Range(speed.low / among, speed.expected / among, speed.high / among)
     return {name: each for name, each in found.items() if name in FORECAST_METRICS}
+
+
+def _tail(median: float, slowest: float) -> Range:
+    """Returns a percentile's range, whose expected figure is the one that a bound is held to."""
+    return Range(median, slowest, slowest**2 / median)

@@ -34,7 +34,7 @@ PEAK_MEMORY = "peak_memory_mib"
 _MOST_USED = 0.9  # of its capacity; beyond it, a small error in the forecast is a large one in latency
 _HOPELESS = 1.1  # of a device's memory, taken by the layers' weights alone
 # Distances. A layout that fits is nearer than any that does not, and one that answers than one whose queue has no end.
-_TOO_LARGE, _ENDLESS = 1e24, 1e12
+_TOO_LARGE, _ENDLESS, _MAYBE_ENDLESS = 1e24, 1e12, 1e9
 _STAGES = (*range(1, 9), 10, 12, 16)
 
 
@@ -185,7 +185,7 @@ def _overloaded(deployment: Deployment, demand: Demand, forecast: Forecast | Non
         fix = {"evaluate.concurrency": places * deployment.replicas}
         yield Miss(share / places, f"a replica has room for {places:,} of its {share:,} requests", fix=fix)
     if forecast and load.arrival_rate and (used := forecast.capacity_used or 0) > _MOST_USED:
-        close = used / _MOST_USED <= forecast.tpot_ms.high / forecast.tpot_ms.expected
+        close = used / _MOST_USED <= forecast.tpot_ms.expected / forecast.tpot_ms.low
         what = f"the load takes {used:.0%} of its capacity, over the {_MOST_USED:.0%} allowed"
         yield Miss(used / _MOST_USED, what, close)
 
@@ -194,6 +194,10 @@ def _missed(bound: Bound, metrics: dict[str, Range], forecast: Forecast | None) 
     figures = metrics[bound.metric]
     if not (what := bound.missed_by({bound.metric: figures.expected})):
         return None
+    if forecast and math.isinf(figures.expected):
+        used = forecast.capacity_used or 1
+        what = f"{bound.metric} has no bound, since at {used:.0%} of its capacity the queue may grow without end"
+        return Miss(_MAYBE_ENDLESS * used, what, close=figures.low <= bound.limit)
     low, high = sorted((figures.expected, bound.limit))
     eased = math.ceil(high) if bound.side == "max" else math.floor(100 * low) / 100
     by_replicas = bound.metric.endswith(("_ms", PEAK_MEMORY) if bound.side == "max" else "_per_s")

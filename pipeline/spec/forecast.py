@@ -13,6 +13,14 @@ class Range(Frozen, frozen=True):
     high: float
 
 
+class OpenRange(Frozen, frozen=True):
+    """The range of a latency that includes a queue."""
+
+    low: float
+    expected: float
+    high: float | None  # None where, at the slow end of the forecast, requests arrive faster than they finish
+
+
 class Load(Frozen, frozen=True):
     """It has either a concurrency or an arrival rate."""
 
@@ -53,7 +61,7 @@ class Calibration(Frozen, frozen=True):
 class Forecast(Frozen, frozen=True):
     load: Load
     running: int  # requests at once in a replica; the rest wait
-    ttft_ms: Range | None  # None where requests arrive faster than they finish, so that the queue has no end
+    ttft_ms: OpenRange | None  # None where requests arrive faster than they finish, so that the queue has no end
     tpot_ms: Range
     output_tokens_per_s: Range
     prefill_bound: Bottleneck
@@ -63,6 +71,9 @@ class Forecast(Frozen, frozen=True):
     price_per_million_tokens: Range | None = None  # of output, where the hardware has a price
     calibration: Calibration | None = None
     uncalibrated: Estimate | None = None  # None where a run would say nothing of the formula
+    # Percentiles of the first token's time at the slow end of the forecast. None where the queue has no end there.
+    ttft_p90_ms: float | None = None
+    ttft_p99_ms: float | None = None
 
 
 class Candidate(Frozen, frozen=True):

@@ -85,7 +85,8 @@ def test_the_wait_for_a_place_is_that_of_a_simulated_queue(used):
         waits.append(max(free[0] - arrival, 0))
         heapq.heapreplace(free, arrival + waits[-1] + 1)
     found = Constant(model=None, layout=Layout()).at_rate(Load(1, 1001), used * places, places)
-    assert [found.ttft_s, found.ttft_s + found.unlucky_s] == pytest.approx(np.percentile(waits, [50, 90]), abs=0.15)
+    assert [found.ttft_s, found.ttft_tails_s[0]] == pytest.approx(np.percentile(waits, [50, 90]), abs=0.15)
+    assert found.ttft_tails_s[1] == pytest.approx(np.percentile(waits, 99), rel=0.2)
 
 
 def test_it_is_labelled_priced_and_never_a_metric(cli, llama, machine):
