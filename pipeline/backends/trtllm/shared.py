@@ -82,6 +82,7 @@ class TensorRtLlm(Backend):
             for key in config.changed(*_NOT_THROUGH_TRITON):
                 cause = f"is not supported by Triton's {self.triton.name} backend"
                 findings.add(config.problem(key, cause, {"serve": "openai"}, advice="Drop it"))
+            findings.add(*triton_beam_problems(config.settings.generation))
         findings.add(*_budget_problems(config, engine))
         self._note_pool(engine, device, findings)
 
@@ -132,6 +133,13 @@ class TensorRtLlm(Backend):
                 f"The KV cache is paged, and is forecast for one request. It will take up to {size(pool)} a rank: "
                 f"{count(tokens, 'token')}, enough for {some if held < batch else 'a full batch'}."
             )
+
+
+def triton_beam_problems(generation: Generation) -> Iterator[Problem]:
+    """In 1.2, Triton's backend passes length_penalty to another parameter, and so searches without one."""
+    if generation.num_beams > 1 and generation.length_penalty:
+        key, cause = "generation.length_penalty", "would be ignored by the beam search of Triton's tensorrtllm backend"
+        yield Problem(cause, [{key: 0}, {"serve": "openai"}], "", key, generation.length_penalty)
 
 
 def _budget_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:

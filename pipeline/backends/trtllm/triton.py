@@ -16,6 +16,7 @@ from pipeline.backends.trtllm.builder import built_with
 from pipeline.backends.trtllm.export import machine
 from pipeline.backends.trtllm.generate import usable
 from pipeline.backends.trtllm.memory import pool_tokens
+from pipeline.backends.trtllm.shared import triton_beam_problems
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, OLDEST
 from pipeline.errors import Failed, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
@@ -164,6 +165,8 @@ class _Client:
 
 def _inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) -> dict[str, list[Any]]:
     """The arguments that a run gives TensorRT-LLM's runner, as tensors."""
+    for problem in triton_beam_problems(request.generation):
+        raise RequestFailed(f"length_penalty={problem.value} {problem.cause}. Send length_penalty 0.")
     arguments, stop_words = generate_arguments(request.generation, engine, tokenizer, request.stop_rules)
     inputs: dict[str, list[Any]] = {_RENAMED.get(name, name): [value] for name, value in arguments.items()}
     inputs |= {"input_ids": list(request.token_ids), "input_lengths": [len(request.token_ids)]}

@@ -93,3 +93,25 @@ def test_block_reuse_that_is_turned_on_keeps_to_one_client(toolchain, llama):
             server.post("/v1/completions", prompt=list(range(3, 50)), max_tokens=1, **owner).raise_for_status()
         reused = re.findall(r"stand-in: reused (\d+)", rank_log())
     assert reused[-5:] == ["0", "0", "0", "32", "32"]
+
+
+def test_beams_through_triton_are_refused_with_a_length_penalty_that_it_would_ignore(llama):
+    words = [llama.override, "backend=trtllm", "hardware=l4", "serve=triton", "generation.num_beams=2"]
+    with pytest.raises(pipeline.Refused) as refusal:
+        pipeline.plan(words)
+    (problem,) = refusal.value.details
+    assert problem.key == "generation.length_penalty"
+    for fix in problem.fixes:
+        assert pipeline.plan([*words, *map(cite, fix, fix.values())]).generation.num_beams == 2
+
+
+@both
+@pytest.mark.slow
+def test_a_requests_own_stop_token_ends_its_answer(toolchain, llama, backend):
+    prompt = [5, 9, 33]
+    free = llama.generate(prompt, 8)
+    with serving(*short_run(llama, backend)) as server:
+        fields = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+        (choice,) = server.post("/v1/completions", **fields, stop_token_ids=[free[3]]).json()["choices"]
+        assert server.post("/v1/completions", **fields, min_tokens=4).status_code == 400
+    assert (tuple(choice["token_ids"]), choice["finish_reason"]) == (free[: free.index(free[3]) + 1], "stop")

@@ -23,8 +23,9 @@ SAMPLING = {
     "temperature": "temperature",
     "seed": "seed",
     "repetition_penalty": "repetition_penalty",
-    "len_penalty": "length_penalty",
-    "early_stopping": "early_stopping",
+    # In 1.2, getSamplingConfigFromTensors passes these one place too early: upstream's pull request 13633.
+    "len_penalty": "prompt_ignore_length",
+    "early_stopping": "length_penalty",
 }
 
 
@@ -86,6 +87,7 @@ class TritonPythonModel:
         from tensorrt_llm.decoding import Request, Sampling
 
         sampling = Sampling(**{ours: inputs[theirs] for theirs, ours in SAMPLING.items() if theirs in inputs})
+        sampling.prompt_ignore_length = int(sampling.prompt_ignore_length)
         if sampling.beam_width > self.beams or inputs["input_lengths"] >= self.longest:
             error = triton.TritonError("The beam width or the prompt's length is larger than the configured maximum")
             sender.send(triton.InferenceResponse(error=error), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
