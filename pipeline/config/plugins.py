@@ -1,10 +1,12 @@
 """Hydra's callbacks, launchers and sweepers, put to work on jobs that we have planned."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -23,6 +25,7 @@ from pipeline.config.interpolation import escaped
 from pipeline.errors import Failed, Refused
 from pipeline.redaction import redacted
 from pipeline.system.host import installed
+from pipeline.system.processes import end_with_parent
 from pipeline.text import first_line
 
 T = TypeVar("T")
@@ -106,7 +109,12 @@ class Hooks:
         subdirs = [[str(folder.relative_to(config.hydra.sweep.dir))] for folder in folders]
         with _as_refusal("hydra.launcher"), _current(config):
             launcher = Plugins.instance().instantiate_launcher(context, _Task(task), config)
-        with _as_failure("launcher"), _private(config.hydra.launcher.get("submitit_folder")):
+        is_joblib = config.hydra.launcher._target_.endswith(".JoblibLauncher")
+        with (
+            _as_failure("launcher"),
+            _private(config.hydra.launcher.get("submitit_folder")),
+            _workers_end_with_driver() if is_joblib else nullcontext(),
+        ):
             returns = launcher.launch(subdirs, initial_job_idx=first)
         for ended in returns:
             _outcome(ended)
@@ -166,6 +174,19 @@ class _Task:
 
     def __call__(self, _: DictConfig) -> float:
         return self.task(Path(HydraConfig.get().runtime.output_dir))
+
+
+@contextmanager
+def _workers_end_with_driver() -> Iterator[None]:
+    """joblib's workers outlive a driver that is killed, and Hydra's launcher cannot give them an initializer."""
+    from joblib.parallel import BACKENDS, register_parallel_backend  # type: ignore[import-untyped]
+
+    usual = BACKENDS["loky"]
+    register_parallel_backend("loky", partial(usual, initializer=end_with_parent, initargs=(os.getpid(),)))
+    try:
+        yield
+    finally:
+        register_parallel_backend("loky", usual)
 
 
 def _is_older(distribution: str, major: int) -> bool:

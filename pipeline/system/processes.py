@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +19,8 @@ from typing import Any, Self
 from pipeline.errors import Failed
 from pipeline.text import first_line
 
+_PARENT_POLL_S = 0.2
+
 
 def python_module(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
     """A command and environment that run a module of this very copy of the package."""
@@ -25,6 +29,22 @@ def python_module(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
     # -P keeps the working folder, which may hold a pipeline.py of the user's, off the import path.
     paths = [str(home), *filter(None, [os.environ.get("PYTHONPATH")])]
     return (sys.executable, "-P", "-m", module), {} if installed else {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def wait_for_parent(parent: int) -> None:
+    """Returns once this process's parent, whose id is `parent`, has ended."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_S)
+
+
+def end_with_parent(parent: int) -> None:
+    """For a process that a library starts, and would leave behind if its parent were killed."""
+
+    def watch() -> None:
+        wait_for_parent(parent)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Child:

@@ -1,9 +1,12 @@
 """Hydra's own launchers and sweeper, driving real sweeps."""
 
 import json
+import subprocess
+import sys
 from itertools import combinations
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -11,6 +14,7 @@ from tests import hosts
 from tests.api.test_sweeps import SHORT, summary
 from tests.config.test_config import write
 from tests.conftest import ROOT, command
+from tests.hosts import alive, wait_for
 from tests.launch.test_supervision import right_tokens
 
 pytestmark = pytest.mark.slow
@@ -129,6 +133,24 @@ def test_points_that_take_turns_are_comparable_and_a_failure_stops_no_other(llam
     assert [point["status"] for point in summary()] == ["failed", "ok"]
     command("resume", "outputs/latest", "hydra/launcher=submitit_local", "+hydra.job.env_set.MY_TOKEN=s3cret")
     assert not [file for file in Path("outputs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
+    for point in summary():
+        right_tokens(rows_of(point), llama, 6)
+
+
+def test_a_killed_joblib_sweep_leaves_no_process_and_resumes(llama):
+    asked = ["-m", "run", llama.override, SHORT, "hydra/launcher=joblib", "hydra.launcher.n_jobs=3"]  # one stays idle
+    driver = psutil.Popen([sys.executable, "-m", "pipeline", *asked, "generation.seed=1,2"], stdout=subprocess.DEVNULL)
+    wait_for(lambda: list(Path().glob("outputs/sweeps/*/00?/plan.json")))
+    family = driver.children(recursive=True)
+    try:
+        assert sum("LokyProcess" in " ".join(process.cmdline()) for process in driver.children()) == 3
+        driver.kill()
+        driver.wait()
+        wait_for(lambda: not any(map(alive, family)), seconds=20)
+    finally:
+        for process in filter(alive, [driver, *family]):
+            process.kill()
+    command("resume", "outputs/latest")
     for point in summary():
         right_tokens(rows_of(point), llama, 6)
 
