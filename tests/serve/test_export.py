@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,12 @@ def configs(folder):
     assert "${" not in "".join(texts.values())
     assert all(any((folder / "models" / name / "1").iterdir()) for name in texts)
     return {name: text_format.Parse(text, ModelConfig()) for name, text in texts.items()}
+
+
+def free_ports():
+    """Overrides for a script, which cannot take port 0."""
+    with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as grpc:
+        return [f"serve.port={http.getsockname()[1]}", f"serve.grpc_port={grpc.getsockname()[1]}"]
 
 
 def test_an_export_carries_its_run_and_serves_once_moved(cli, own_llama):
@@ -96,7 +104,8 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
     if built_here:
         request.getfixturevalue("toolchain")
     asked = ["backend=trtllm", f"parallel={layout}", "limits.max_batch_size=6", "generation.num_beams=3"]
-    cli("export", model.override, *asked, "serve=triton", "serve.host=0.0.0.0", "serve.export_dir=made")
+    cli("export", model.override, *asked, "serve=triton", *free_ports(), "serve.export_dir=made")
+    cli("export", model.override, *asked, "serve=triton", "serve.host=0.0.0.0", "serve.export_dir=open")
     folder = Path("made").rename(AWKWARD).absolute()
     engine = configs(folder)["tensorrt_llm"]
     parameters = {key: value.string_value for key, value in engine.parameters.items()}
@@ -112,13 +121,14 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
     seen = '"$OMPI_COMM_WORLD_SIZE" "$(ls {}/*.engine | wc -l)" "$@"'.format(parameters["gpt_model_path"])
     server.write_text(f"#!/bin/sh\nprintf '%s\\n' {seen} > {tmp_path}/rank$OMPI_COMM_WORLD_RANK.txt\n")
     server.chmod(0o755)
-    keyless = subprocess.run([folder / "launch.sh"], capture_output=True, text=True)
+    keyless = subprocess.run(["open/launch.sh"], capture_output=True, text=True)
     assert (keyless.returncode != 0, "PIPELINE_API_KEY: is needed" in keyless.stderr) == (True, True)
-    subprocess.run([folder / "launch.sh"], env=os.environ | {"PIPELINE_API_KEY": "a'b$c"}, check=True, timeout=300)
+    env = os.environ | {"PIPELINE_API_KEY": "a'b$c", "PYTHON": sys.executable}
+    subprocess.run([folder / "launch.sh"], env=env, check=True, timeout=300)
     calls = [file.read_text().splitlines() for file in sorted(tmp_path.glob("rank*.txt"))]
     assert [call[:3] for call in calls] == [[str(ranks), str(ranks), "--model-repository=models"]] * ranks
     assert ["--load-model=tensorrt_llm" in call for call in calls] == [False] + [True] * (ranks - 1)
-    assert sum(word.endswith(":authorization=Bearer a'b$c") for word in calls[0]) == 2
+    assert [word for call in calls for word in call if "a'b$c" in word] == []
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import os
 import queue
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests import servers, tiny
+from tests.conftest import ROOT
 from tests.hosts import wait_for
+from tests.serve.test_export import free_ports
 from tests.servers import ENDLESS
 from tests.trtllm import WIDE, straddling
 from tests.trtllm import toolchain as toolchain
@@ -122,8 +125,13 @@ def test_the_chatglm2_recipe_answers_as_its_run_did(env, family, ranks):
         more = {"text_input": rows[0]["prompt"], "skip_special_tokens": False}
         answer = server.post(GENERATE, **more, chat_template_kwargs='{"a": 1}').json()
         assert answer["output_ids"] == rows[0]["token_ids"]
+        assert server.post(GENERATE, **more, cache_salt="ann").json()["output_ids"] == rows[0]["token_ids"]
         assert "not a JSON object" in server.post(GENERATE, **more, chat_template_kwargs="a=1").text
-        listening = [c.laddr.ip for p in server.family for c in p.net_connections() if c.status == "LISTEN"]
+        for header in ({"Host": "evil.example"}, {"Origin": "https://evil.example"}):
+            assert server.post(GENERATE, headers=header, text_input="a").status_code == 403
+        listening = [
+            c.laddr.ip for p in (server.driver, *server.family) for c in p.net_connections() if c.status == "LISTEN"
+        ]
         assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 2
     assert server.result["world_size"] == ranks
 
@@ -142,6 +150,43 @@ def test_a_moved_export_serves_with_nothing_else_left(env, cli, own_llama):
     assert not list(Path().glob("outputs/runs/*/triton"))  # it used the exported repository
 
 
+def assert_key_is_needed_and_hidden(server, key):
+    processes = [server.driver, *server.family]
+    assert "tritonserver" in {process.name() for process in processes}
+    assert [process.name() for process in processes if key in " ".join(process.cmdline())] == []
+    (triton, *_) = (process for process in processes if process.name() == "tritonserver")
+    (address,) = (word for word in triton.cmdline() if word.startswith("--http-address=unix:"))
+    assert Path(address.partition("unix:")[2]).parent.stat().st_mode & 0o077 == 0
+    assert [each for each in triton.net_connections() if each.status == "LISTEN"] == []
+
+    assert "restricted" in server.post(GENERATE, text_input="a").json()["error"]
+    assert "restricted" in server.post("/v2/logging", log_verbose_level=1).json()["error"]
+    with requests.Session() as one_connection:
+        asked = {"url": server.root + GENERATE, "timeout": 120}
+        chunks = iter([b'{"text_input": "a", ', b'"max_tokens": 1}'])
+        assert one_connection.get(f"{server.root}/v2/health/ready").ok
+        assert one_connection.post(**asked, data=chunks, headers={"Authorization": f"Bearer {key}"}).ok
+        wrong = one_connection.post(**asked, json={"text_input": "a"}, headers={"Authorization": f"Bearer {key}x"})
+        assert wrong.status_code == 403
+    with tritonclient.grpc.InferenceServerClient(server.where["grpc"]) as client:
+        assert client.is_server_ready()
+        with pytest.raises(InferenceServerException, match="restricted"):
+            client.infer("ensemble_unary", tensors(tritonclient.grpc, text_input="a"))
+        metadata = {"triton-grpc-protocol-authorization": f"Bearer {key}"}
+        answer = client.infer(
+            "ensemble_unary", tensors(tritonclient.grpc, text_input="a", max_tokens=1), headers=metadata
+        )
+        assert answer.as_numpy("output_ids").shape == (1, 1)
+        with pytest.raises(InferenceServerException, match="unknown model"):
+            client.get_model_config("absent", headers=metadata)
+    # The gateway may close the stream before the request is even sent.
+    with (
+        pytest.raises(InferenceServerException, match=r"restricted|no longer in valid state"),
+        grpc_stream(server, text_input="a") as refused,
+    ):
+        next(refused)
+
+
 def test_guards_and_a_clean_end(env, model):
     key = "k=3:y,of-this-test"
     bearer, metadata = {"Authorization": f"Bearer {key}"}, {"triton-grpc-protocol-authorization": f"Bearer {key}"}
@@ -151,16 +196,7 @@ def test_guards_and_a_clean_end(env, model):
         def ask(**body):
             return server.post(GENERATE, headers=bearer, **{"text_input": "a"} | body)
 
-        assert "Triton takes PIPELINE_API_KEY on its command line" in server.said
-        assert {process.name() for process in server.family if key in " ".join(process.cmdline())} == {"tritonserver"}
-        assert "restricted" in server.post(GENERATE, text_input="a").json()["error"]
-        assert "restricted" in server.post("/v2/logging", log_verbose_level=1).json()["error"]
-        # Triton may close the stream before the request is even sent.
-        with (
-            pytest.raises(InferenceServerException, match=r"restricted|no longer in valid state"),
-            grpc_stream(server, text_input="a") as refused,
-        ):
-            next(refused)
+        assert_key_is_needed_and_hidden(server, key)
         for body, said in (
             ({"max_tokens": 10**6}, "the model's 251,000 positions. Try max_tokens=250986"),
             ({"beam_width": 2}, "limits.max_beam_width=1"),
@@ -272,3 +308,22 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         with grpc_stream(server, text_input="a", max_tokens=1000, ignore_eos=True) as abandoned:
             next(abandoned)
         wait_for(lambda: log.read_text().count("stopped a request") > stops_before)
+
+
+def test_an_exported_leader_checks_the_key_without_showing_it(tensorrtllm, cli, tmp_path):
+    llama, ports, key = tiny.native(tmp_path / "model", "llama", **WIDE), free_ports(), "key-of-the-leader"
+    cli("export", llama.override, "backend=trtllm", "dtype=fp32", "serve=triton", *ports, "serve.export_dir=made")
+    http, grpc = (f"127.0.0.1:{port.partition('=')[2]}" for port in ports)
+
+    def ready(_):
+        with suppress(requests.ConnectionError):
+            if requests.get(f"http://{http}/v2/health/ready", timeout=60).ok:
+                return {"url": f"http://{http}", "grpc": grpc}
+        return None
+
+    in_tritons_python = os.pathsep.join([str(ROOT), *sys.path])
+    env = os.environ | {"PIPELINE_API_KEY": key, "PYTHON": sys.executable, "PIPELINE_PYTHONPATH": in_tritons_python}
+    with servers.started(["made/launch.sh"], Path.cwd(), ready, env) as server:
+        assert_key_is_needed_and_hidden(server, key)
+        next(process for process in server.family if process.name() == "tritonserver").terminate()
+        assert server.driver.wait(120) == 0

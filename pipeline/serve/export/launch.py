@@ -24,7 +24,7 @@ _KEPT = ("serve.", *CARRIED, "backend.cuda_graphs")
 _THIS_MACHINE = ("serve.tritonserver", "serve.repository", DRAFT, *DRAFT_MAKINGS)
 _OF_THE_EXPORT = ("serve.export_dir", "serve.skip_gate", "serve.export_answers")
 # Left for the shell to fill in.
-_KEY, _SERVER, _SHM = f"${API_KEY}", '"${TRITONSERVER:-tritonserver}"', "pipeline_$$_"
+_SOCKETS, _SERVER, _SHM = '"$sockets"', '"${TRITONSERVER:-tritonserver}"', "pipeline_$$_"
 
 _OURS = """\
 # Ranks and limits are read from the export. Overrides may follow, as in: ./launch.sh serve.port=9000
@@ -34,9 +34,11 @@ _LEADER = """\
 cd "$here"
 export TRTLLM_NO_USAGE_STATS=1
 {key}{build}
+# Triton listens in this private folder, behind a gateway that checks the key. So the key is on no command line.
+sockets=$(mktemp -d)
 # One server for each rank of the engine. Any other number fails with "mpiSize == tp * pp".
-# A key goes on their command lines, where other users can read it unless /proc is mounted with hidepid=2.
-exec "${{MPIRUN:-mpirun}}" {flags} \\
+exec "${{PYTHON:-python3}}" -P -m pipeline.serve.triton {gateway} -- \\
+    "${{MPIRUN:-mpirun}}" {flags} \\
     {groups}
 """
 _BUILD = f"""
@@ -83,14 +85,29 @@ def write_leader(plan: Plan, settings: ServeSettings, script: Path) -> tuple[str
     """A plain mpirun command, with the address written into it. Returns what it needs."""
     native = leader_backend(plan)
     assert native, "see triton_leads"
-    arguments = server_arguments(MODELS, settings.host, port_numbers(settings), settings.drain_timeout_s, _KEY)
+    arguments = server_arguments(MODELS, _SOCKETS, settings.host, port_numbers(settings), settings.drain_timeout_s)
     groups = leader_groups(_SERVER, arguments, plan.world_size, _SHM)
     ranks = (" \\\n        ".join([" ".join(group[:3]), *map(_shell_word, group[3:])]) for group in groups)
     key = f': "${{{API_KEY}:?is needed, because this server lets other machines in}}"\n' if settings.needs_key else ""
     build = "" if plan.stages["build"].path else _BUILD.format(command=plan.commands["builder"])
-    body = _LEADER.format(key=key, build=build, flags=shlex.join(MPIRUN_FLAGS), groups=" : \\\n    ".join(ranks))
-    ours = f"{PACKAGE} {version(PACKAGE)} in Triton's Python, for the tokenizer"
+    body = _LEADER.format(
+        key=key,
+        build=build,
+        gateway=" ".join(map(_shell_word, _gateway_arguments(settings))),
+        flags=shlex.join(MPIRUN_FLAGS),
+        groups=" : \\\n    ".join(ranks),
+    )
+    ours = f"{PACKAGE} {version(PACKAGE)} with its triton extra in Triton's Python, for the tokenizer and the gateway"
     return _write(script, (*native.needs(plan), ours), body)
+
+
+def _gateway_arguments(settings: ServeSettings) -> list[str]:
+    ports = port_numbers(settings)
+    arguments = [f"--host={settings.host}", f"--port={ports['port']}", f"--grpc-port={ports['grpc_port']}"]
+    arguments += [f"--allowed-host={name}" for name in settings.allowed_hosts]
+    if settings.allow_unauthenticated:
+        arguments.append("--allow-unauthenticated")
+    return [*arguments, f"--sockets={_SOCKETS}"]
 
 
 def _write(script: Path, needs: tuple[str, ...], body: str) -> tuple[str, ...]:
@@ -102,7 +119,7 @@ def _write(script: Path, needs: tuple[str, ...], body: str) -> tuple[str, ...]:
 
 def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     tools = {name: found for name, found in plan.engine.versions.items() if name not in ("format", "builder")}
-    extra = ", with its serve extra" if settings.name == "openai" else ""
+    extra = ", with its serve extra" if settings.name == "openai" else ", with its triton extra for an API key"
     needs = [f"{PACKAGE} {version(PACKAGE)}{extra}"]
     needs += [name if found == "absent" else f"{name} {found}" for name, found in tools.items()]
     if plan.engine.target:
@@ -115,6 +132,4 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
 
 
 def _shell_word(argument: str) -> str:
-    if _KEY in argument:
-        return f'${{{API_KEY}:+"{argument}"}}'  # only where a key is set
-    return argument if _SHM in argument else shlex.quote(argument)
+    return argument if _SHM in argument or _SOCKETS in argument else shlex.quote(argument)

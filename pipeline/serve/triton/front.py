@@ -12,11 +12,13 @@ import sys
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
 from pipeline.serve.address import Ports, url
 from pipeline.serve.service import Service
+from pipeline.serve.triton.gateway import UNAVAILABLE, Gateway
 from pipeline.serve.triton.process import (
     TritonProcess,
     leader_command,
@@ -52,6 +54,8 @@ class TritonFront:
         self._relay = Relay(service, applies_template(plan), settings.max_body_mib) if service else None
         self._listener: asyncio.Server | None = None
         self._triton: TritonProcess | None = None
+        self._sockets = TemporaryDirectory(prefix="pipeline-triton-")  # a record's path is too long for a socket
+        self._gateway = Gateway(settings, key, Path(self._sockets.name))
         self._model_lost = self._stopping = False
         self._models = absolute(settings.repository) if settings.repository else folder.path / "triton" / MODELS
         if not settings.repository:
@@ -62,7 +66,7 @@ class TritonFront:
     async def start(self) -> Mapping[str, str]:
         host, ports, shm = self._ports.host, self._ports.numbers, new_shm_prefix()
         timeout = _FLUSH_S if self._relay else self._settings.drain_timeout_s
-        arguments = server_arguments(self._models.name, host, ports, timeout, self._key)
+        arguments = server_arguments(self._models.name, self._sockets.name, host, ports, timeout)
         arguments += await asyncio.to_thread(limit_arguments, self._server, self._settings.max_body_mib)
         if self._relay:
             # An abstract socket, which no kill can leave behind.
@@ -72,10 +76,10 @@ class TritonFront:
         else:
             env = {"PIPELINE_PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])}
             command = list(leader_command(self._server, arguments, self._plan.world_size, shm))
-        shown = shlex.join(word for word in command if "-restricted-" not in word)  # those hold the key
-        self._log.write_bytes(os.fsencode(shown) + b"\n")
+        self._log.write_bytes(os.fsencode(shlex.join(command)) + b"\n")
         self._ports.close()
         self._triton = TritonProcess(command, env, self._models.parent, self._log, shm)
+        await self._gateway.start(host, ports)
         await self._first_answer(self._triton)
         names = {"port": ("url", "http://"), "grpc_port": ("grpc", ""), "metrics_port": ("metrics", "http://")}
         where = {names[name][0]: url(host, number, names[name][1]) for name, number in ports.items()}
@@ -100,6 +104,8 @@ class TritonFront:
                 self._triton.close()
             if self._listener:
                 self._listener.close()
+            await self._gateway.close()
+            self._sockets.cleanup()
 
     async def _stop(self) -> None:
         self._stopping = True
@@ -138,5 +144,7 @@ class TritonFront:
         connection = http.client.HTTPConnection(host, self._ports.numbers["port"], self._plan.launch.stall_timeout_s)
         with suppress(OSError, http.client.HTTPException), closing(connection):
             connection.request("POST", f"/v2/models/{TEXT_MODEL}/generate", body, headers)
-            return connection.getresponse().read().decode(errors="replace")
+            response = connection.getresponse()
+            if response.status != UNAVAILABLE:
+                return response.read().decode(errors="replace")
         return None

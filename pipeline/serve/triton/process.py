@@ -13,40 +13,31 @@ from pathlib import Path
 import psutil
 
 from pipeline.errors import Failed
-from pipeline.serve.address import API_KEY
+from pipeline.serve.triton.gateway import GRPC_ADDRESS, HTTP_SOCKET
 from pipeline.serve.triton.repository import ENGINE_MODEL
 from pipeline.system.processes import Child
 from pipeline.text import MIB
 
 MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
 FOLLOWING = ("--model-control-mode=explicit", f"--load-model={ENGINE_MODEL}")  # for every rank but 0
-_GUARDED = "inference,metadata,model-config,model-repository,shared-memory,statistics,trace,logging"  # all but health
 _INPUT_LIMIT, _HELP_TIMEOUT_S = "--http-max-input-size", 60
 
-# Triton reads the key from nowhere else. Wiping it after the start would leave it readable for a while.
-KEY_WARNING = (
-    f"Warning: Triton takes {API_KEY} on its command line, where `ps` shows it to every user of this machine. "
-    "If it has others, mount /proc with hidepid=2, or try serve=openai."
-)
 
-
-def server_arguments(models: str, host: str, ports: Mapping[str, int], timeout_s: float, key: str | None) -> list[str]:
-    """Triton's own defaults are every address, and three more listeners."""
+def server_arguments(models: str, sockets: str, host: str, ports: Mapping[str, int], timeout_s: float) -> list[str]:
+    """Returns arguments with which Triton listens in the gateway's folder `sockets`, and on `host` only for metrics."""
     arguments = [
         f"--model-repository={models}",
         "--disable-auto-complete-config",
         f"--exit-timeout-secs={math.ceil(timeout_s)}",
+        f"--http-address=unix:{sockets}/{HTTP_SOCKET}",
+        f"--http-port={ports['port']}",
+        f"--grpc-address=unix:{sockets}/{GRPC_ADDRESS}",
+        f"--grpc-port={ports['grpc_port']}",
     ]
-    for protocol, name in (("http", "port"), ("grpc", "grpc_port"), ("metrics", "metrics_port")):
-        if name in ports:
-            address = host if ":" not in host else f"[{host}]" if protocol == "grpc" else f"ipv6:{host}"
-            arguments += [f"--{protocol}-address={address}", f"--{protocol}-port={ports[name]}"]
     if "metrics_port" not in ports:
-        arguments.append("--allow-metrics=false")
-    if key:
-        flags = ("--http-restricted-api", "--grpc-restricted-protocol")
-        arguments += [f"{flag}={_GUARDED}:authorization=Bearer {key}" for flag in flags]
-    return arguments
+        return [*arguments, "--allow-metrics=false"]
+    address = f"ipv6:{host}" if ":" in host else host
+    return [*arguments, f"--metrics-address={address}", f"--metrics-port={ports['metrics_port']}"]
 
 
 def limit_arguments(server: str, max_body_mib: float) -> list[str]:
