@@ -15,6 +15,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from pipeline.store.cache import verify
 from tests import servers, tiny
 from tests.store.test_store import small_disk
+from tests.tool_templates import TEMPLATES
 from tests.trtllm import WIDE, short_run
 from tests.trtllm import toolchain as toolchain
 
@@ -104,6 +105,7 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
     if built_here:
         request.getfixturevalue("toolchain")
     asked = ["backend=trtllm", f"parallel={layout}", "limits.max_batch_size=6", "generation.num_beams=3"]
+    asked.append("generation.length_penalty=0")
     cli("export", model.override, *asked, "serve=triton", *free_ports(), "serve.export_dir=made")
     cli("export", model.override, *asked, "serve=triton", "serve.host=0.0.0.0", "serve.export_dir=open")
     folder = Path("made").rename(AWKWARD).absolute()
@@ -140,6 +142,14 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
 )
 def test_a_script_that_could_not_keep_to_the_settings_is_refused(refusal, llama, words, said):
     assert said in refusal("export", llama.override, *words)
+
+
+def test_a_script_that_would_stop_inside_reasoning_is_refused(cli, refusal, tmp_path):
+    model = tiny.native(tmp_path / "model", "llama", **WIDE)
+    tiny.save_tokenizer(model.path, chat_template=TEMPLATES["thinking"])
+    asked = ["export", model.override, "backend=trtllm", "generation.stop=x"]
+    assert "inside the model's reasoning" in refusal(*asked)
+    cli(*asked, "generation.stop=[]")
 
 
 @pytest.mark.slow

@@ -288,8 +288,9 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         assert sum(process.name() == "tritonserver" for process in server.family) == 2
         assert_answers_as_the_run_did(server, rows)
         row = rows[0]
-        beams = server.post(GENERATE, text_input=row["prompt"], beam_width=2).json()["output_ids"]
-        assert tuple(beams) == llama.generate(row["prompt_token_ids"], 12, num_beams=2)
+        beams = server.post(GENERATE, text_input=row["prompt"], beam_width=2, length_penalty=0).json()["output_ids"]
+        assert tuple(beams) == llama.generate(row["prompt_token_ids"], 12, num_beams=2, length_penalty=0.0)
+        assert "would be ignored" in server.post(GENERATE, text_input="a", beam_width=2).json()["error"]
         assert "limits.max_beam_width=2" in server.post(GENERATE, text_input="a", beam_width=3).json()["error"]
         stop = next(letter for letter in row["text"][2:] if letter.isascii())
         stopped = server.post(GENERATE, text_input=row["prompt"], stop_words=stop).json()
@@ -299,7 +300,7 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         whole = server.post(GENERATE, text_input=prompt, stop_words=stop, max_tokens=4).json()
         assert (len(whole["output_ids"]), whole["finish_reason"]) == (4, "length")
         long = {"text_input": "W" * 95, "max_tokens": 12}
-        cut = server.post(GENERATE, **long, beam_width=2).json()
+        cut = server.post(GENERATE, **long, beam_width=2, length_penalty=0).json()
         assert (len(cut["output_ids"]), cut["finish_reason"]) == (4, "length")
         assert "stopped after 4 of 12 tokens" in server.post(GENERATE, **long).json()["error"]
 

@@ -10,6 +10,7 @@ from pipeline.config import Config
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Refused
 from pipeline.planning.disk import check_writable
+from pipeline.requests.builder import RequestBuilder
 from pipeline.serve.clients import open_ended
 from pipeline.serve.export.container import opened, write_dockerfile, write_packages
 from pipeline.serve.export.kubernetes import plan_pod, write_manifest
@@ -97,7 +98,17 @@ def _for_the_toolchain(served: Served) -> Plan | None:
             *left_out,
             "The prompts are not exported. For a script that runs them, add serve.export_answers=true.",
         ]
+    if chosen.builds and settings.serve.name != "triton":
+        _check_stops(plan, served.config)
     return replace(plan, notes=(*plan.notes, *left_out))
+
+
+def _check_stops(plan: Plan, config: Config) -> None:
+    """A script that answers prompts looks for stop strings in all the text, while a run passes over reasoning."""
+    builder = RequestBuilder(plan.tokenizer_files)
+    if any(builder.request(prompt, plan.generation).stop_rules.new_filter for prompt in plan.prompts):
+        cause = "would also match inside the model's reasoning in the exported script"
+        raise Refused(config.problem("generation.stop", cause, {"generation.stop": []}, {"serve": "triton"}))
 
 
 def _destination(settings: ServeSettings) -> Path | None:
