@@ -21,6 +21,7 @@ from pipeline.launch.messages import Crash, Hello, Joined, Progress, Status
 from pipeline.launch.rank_table import RankTable
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
+from pipeline.system.listeners import confine_to_loopback
 from pipeline.text import MIB
 
 _TICK_S = 0.1
@@ -173,6 +174,8 @@ class Supervisor:
             stranger.close()
             return
         if link:
+            if not self._links and self._plan.settings["launch.name"] == "local" and not self._plan.launch.inherited:
+                confine_to_loopback(self._launcher.pid)  # Open MPI's listens before it starts a rank
             patience = struct.pack("ll", math.ceil(self._plan.launch.stall_timeout_s), 0)  # with half a message
             stranger.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
             self._links.append(link)

@@ -32,6 +32,7 @@ from pipeline.serve.triton.repository import ENGINE, MODELS, TEXT_MODEL, UNARY_M
 from pipeline.spec.plan import Plan
 from pipeline.store.files import absolute
 from pipeline.store.records import RunFolder
+from pipeline.system.listeners import confine_to_loopback
 
 _FLUSH_S = 3  # for Triton to pass on the last answers. It waits for idle HTTP connections too, so not for longer
 _EXIT_S = 2 * _FLUSH_S
@@ -127,6 +128,8 @@ class TritonFront:
             async with asyncio.timeout(timeout):
                 while (answer := await asyncio.to_thread(self._ask)) is None:
                     triton.note_family()
+                    if not self._relay:
+                        confine_to_loopback(triton.process.pid)  # mpirun
                     await asyncio.sleep(0.2)
         except TimeoutError:
             raise triton.failed(f"gave no answer within launch.stall_timeout_s={timeout:g}.") from None
