@@ -23,12 +23,20 @@ _ADVICE: dict[Cause, str] = {
     "another template": "Compare the server's chat template, default system message and tokenizer with the run's.",
     "another tokenizer": "Compare the server's tokenizer, and the tokens that it puts before a text, with the run's.",
     "other weights": "Compare the server's model, revision, adapter, dtype and quantization with the run's.",
-    "a narrower dtype": "Compare the server's dtype and quantization with the run's. If it is meant to compute in 16 "
-    "bits, allow for that with dtype=bf16.",
+    "another adapter": "Serve the run itself, or give the server the run's model.adapter.",
+    "another dtype": "Serve the run itself, or evaluate a run that has the server's dtype.",
+    "a narrower dtype": "Compare the server's dtype, quantization and adapter with the run's. If it is meant to "
+    "compute in 16 bits, allow for that with dtype=bf16.",
+    "another engine": "Serve the run itself, or its export.",
     "other decoding": "Given the run's tokens it has the run's preferences, so compare its default penalties, stop "
     "strings and end tokens, and a template that has as many tokens as the run's.",
+    "other defaults": "Start the server with the run's system prompt and generation settings: `pipeline serve RUN` "
+    "does, and vLLM takes --override-generation-config. If every client sends its own, say what the server is meant "
+    "to have, as in prompts.system= (for none) or generation.temperature=1.",
     "another limit": "Start the server with the run's limits, or evaluate a run that has the server's.",
     "a request that it does not take": "Verify a run whose generation settings this server has.",
+    "too little evidence": "Run again, which records probes with today's date. For a server that gives no log "
+    "probabilities, make that a greedy run with more prompts.",
 }
 
 
@@ -58,7 +66,10 @@ def verify(call: Call) -> int:
     call.terminal.lines()
     found = done.verification
     for cause in found.causes:
-        call.terminal.lines(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
+        if cause == "too little evidence":
+            call.terminal.lines("The endpoint is not verified: there is too little evidence.", "bold red")
+        else:
+            call.terminal.lines(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
         call.terminal.lines(_ADVICE[cause])
     if not found.causes:
         unchecked = f", as far as it was checked. Skipped: {', '.join(found.skipped)}" * bool(found.skipped)
@@ -87,7 +98,8 @@ def _differences(found: Verification) -> Iterator[Line]:
     for each in found.differences[:_SHOWN_DIFFERENCES]:
         recorded, answered = each.recorded.strip(), each.answered.strip()
         at = shared_start(recorded, answered)
-        yield Line(f"prompt {each.index + 1}", f"run       {around(recorded, at)}")
+        noun = "probe" if each.probe else "prompt"
+        yield Line(f"{noun} {each.index + 1}", f"run       {around(recorded, at)}")
         yield Line("", f"endpoint  {around(answered, at)}")
     if (more := len(found.differences) - _SHOWN_DIFFERENCES) > 0:
         yield Line("", f"and {more:,} more in verification.json", "dim")

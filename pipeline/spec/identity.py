@@ -1,11 +1,8 @@
 """What a server states about its engine, for `pipeline verify` to compare with a run's."""
 
-from typing import Self
-
 from msgspec import field
 
 from pipeline.spec.base import Frozen
-from pipeline.spec.plan import Plan
 
 
 class EngineIdentity(Frozen, frozen=True):
@@ -18,7 +15,3 @@ class EngineIdentity(Frozen, frozen=True):
     model: dict[str, str | None] = field(default_factory=dict)
     # What decides only how they are rounded: the device, the backend, the layout, the libraries' versions.
     runtime: dict[str, str | None] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, plan: Plan) -> Self:
-        return cls(plan.stages["build"].key, plan.engine.precision, plan.engine.checkpoint.adapter)

@@ -19,6 +19,7 @@ from pipeline.models import tokenizer
 from pipeline.models.checkpoint import write_checkpoint
 from pipeline.models.published import RandomWeights, open_weights
 from pipeline.planning.memory import measured_shortage
+from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, Result, Verdict
@@ -183,8 +184,9 @@ def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timi
             wanted = list(range(len(prompts)))[: plan.concurrency]  # only to be timed
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
+        builder, reuses = RequestBuilder(plan.tokenizer_files), plan.run_reuses_prefixes
         timings, started = Timings(), time.perf_counter()
-        requests = (replace(prompts[i].request(plan.generation), reuse_prefix=plan.run_reuses_prefixes) for i in wanted)
+        requests = (replace(builder.request(prompts[i], plan.generation), reuse_prefix=reuses) for i in wanted)
         for position, answer in ranks.answers(requests):
             index = wanted[position]
             if index not in rows:

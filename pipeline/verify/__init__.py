@@ -1,10 +1,9 @@
 """`pipeline verify`: whether an OpenAI-style endpoint is what a run evaluated, and how fast it is."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,19 +17,13 @@ from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute
 from pipeline.text import count, some
 from pipeline.verify import speed
-from pipeline.verify.answers import Answer, check_answers
-from pipeline.verify.drift import Trace, follow
+from pipeline.verify.comparison import compare
 from pipeline.verify.endpoint import Card, Endpoint, base_url
 from pipeline.verify.findings import VERIFICATION_VERSION, Difference, Finding, Verification
-from pipeline.verify.limits import check_limits, longest_prompt
-from pipeline.verify.prompts import check_prompts, exchanger
+from pipeline.verify.prompts import Exchange
 from pipeline.verify.questions import Asker
 from pipeline.verify.record import write_record
 from pipeline.verify.recorded import Recorded, read_recorded
-
-T = TypeVar("T")
-U = TypeVar("U")
-_MOST_AT_ONCE = 16
 
 
 class Verified(NamedTuple):
@@ -55,18 +48,21 @@ def verify(
     started, key, url = datetime.now(UTC), take_api_key(), base_url(url)
     recorded = read_recorded(run, overrides, config_dirs)
     config = recorded.config
-    plan = replace(recorded.plan, evaluation=speed.plan_speed(config, recorded.plan, url), notes=recorded.notes)
+    plan = replace(recorded.plan, evaluation=speed.plan_speed(recorded, url), notes=recorded.notes)
     check_writable("output_dir", absolute(config.settings.output_dir))
     endpoint = Endpoint(url, key, config.settings.launch.stall_timeout_s)
     asker = Asker(endpoint, _card(endpoint, recorded))
     observer.asking(recorded, url, asker.card)
 
-    findings, answers = _compare(asker, recorded, observer)
-    differences = [Difference(each.row.index, each.row.text, each.reply.text) for each in answers if not each.same]
-    metrics = {CHANGED.name: len(differences) / len(answers), COMPARED.name: len(answers)} if answers else {}
+    findings, exchanges = compare(asker, recorded, observer)
+    differences = _differences(exchanges)
+    metrics: dict[str, float] = {}
+    if compared := sum(1 for each in exchanges if each.reply and not each.probe):
+        changed = sum(not each.probe for each in differences)
+        metrics = {CHANGED.name: changed / compared, COMPARED.name: compared}
     if scenario := plan.evaluation.scenario:
         observer.doing("timing the scenario")
-        known_ids = 1 + max(max((*row.prompt_token_ids, *row.token_ids)) for row in recorded.rows)
+        known_ids = 1 + max(max((*row.prompt_token_ids, *row.token_ids)) for row in recorded.all_rows)
         try:
             metrics |= speed.measure(asker, plan, scenario, known_ids, observer.progress)
         except Failed as failure:  # what was found so far still stands
@@ -90,28 +86,10 @@ def _card(endpoint: Endpoint, recorded: Recorded) -> Card:
     raise Refused(Problem(f"{cause}: {some(list(cards), 8)}", [{"serve.model_name": next(iter(cards))}]))
 
 
-def _compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[Finding], list[Answer]]:
-    plan = recorded.plan
-
-    def each(work: Callable[[T], U], items: Sequence[T], activity: str) -> Iterator[U]:
-        observer.doing(activity)
-        # Its threads are daemons, so Ctrl-C need not wait for an answer.
-        with ThreadPool(min(plan.concurrency, _MOST_AT_ONCE)) as pool:
-            for done, outcome in enumerate(pool.imap(work, items), 1):
-                observer.progress(done, len(items))
-                yield outcome
-
-    def trace(answer: Answer) -> Trace | None:
-        return follow(asker, answer.row, answer.reply, plan.generation, longest_prompt(plan))
-
-    def traces(differing: Sequence[Answer]) -> Iterator[Trace | None]:
-        return each(trace, differing, "feeding it the run's answers")
-
-    exchange = exchanger(asker, plan, recorded.config.settings.prompts)
-    exchanges = list(each(exchange, recorded.rows, f"asking {count(len(recorded.rows), 'prompt')}"))
-    answers = [Answer(done.row, done.reply) for done in exchanges if done.reply]
-    findings = [
-        *check_prompts(exchanges, plan),
-        check_answers(answers, plan, recorded.precision, traces, ours=asker.is_ours),
-    ]
-    return [*findings, *check_limits(asker, plan, recorded.rows[0].prompt_token_ids)], answers
+def _differences(exchanges: Sequence[Exchange]) -> list[Difference]:
+    """Returns the answers that are not the record's, with the run's own before the probes."""
+    found = []
+    for exchange in sorted(exchanges, key=lambda each: bool(each.probe)):
+        if (answer := exchange.answer) and not answer.same:
+            found.append(Difference(answer.row.index, answer.row.text, answer.reply.text, bool(exchange.probe)))
+    return found

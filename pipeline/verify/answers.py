@@ -3,22 +3,26 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
+from pipeline.spec.work import Generation
 from pipeline.text import count
-from pipeline.verify.drift import DRIFT, Trace, explains, left_a_lead, parting
+from pipeline.verify.drift import DRIFT, EXACT, Trace, allowance, explains, left_a_lead, parting
 from pipeline.verify.endpoint import Reply
 from pipeline.verify.findings import Cause, Finding
+
+# In float32, prefix reuse and speculation move a logit by about 0.00001. That changes about one token in as many.
+_PLACES_PER_TIE = 50_000
 
 
 class Answer(NamedTuple):
     row: Completion
     reply: Reply
+    generation: Generation
 
     @property
     def same(self) -> bool:
         """Servers strip spaces, and some take the reasoning out of the text."""
-        row, reply = self
+        row, reply = self.row, self.reply
         if (ids := reply.choice.token_ids) and (ids == row.token_ids or not row.text.strip()):
             return ids == row.token_ids
         if reply.reasoning:
@@ -34,25 +38,33 @@ class Answer(NamedTuple):
 Follow = Callable[[Sequence[Answer]], Iterable[Trace | None]]
 
 
-def check_answers(answers: Sequence[Answer], plan: Plan, precision: str, follow: Follow, *, ours: bool) -> Finding:
+class Judged(NamedTuple):
+    finding: Finding
+    traces: Sequence[Trace] = ()  # the evidence, where the finding is ok
+
+
+def check_answers(check: str, answers: Sequence[Answer], precision: str, follow: Follow, *, ours: bool) -> Judged:
     """`precision` names the drift that is allowed for."""
     if not answers:
-        return Finding("answers", "skipped", "It answered none of the prompts as the run had them.")
-    same, differing = [each for each in answers if each.same], [each for each in answers if not each.same]
-    tally = f"the same for {len(same):,} of {len(answers):,}"
+        return Judged(Finding(check, "skipped", "It answered none of the prompts as the run had them."))
+    differing = [each for each in answers if not each.same]
+    agreed = [Trace(len(each.row.token_ids), 0) for each in answers if each.same]
+    tally = f"the same for {len(agreed):,} of {len(answers):,}"
     if not differing:
-        return Finding("answers", "ok", tally)
+        return Judged(Finding(check, "ok", tally), agreed)
     if cut := [each for each in differing if each.cut_short]:
-        row, reply = cut[0]
+        row, reply, _ = cut[0]
         lengths = f"{reply.counts.completion_tokens} tokens, where the run's has {len(row.token_ids):,}"
-        return Finding("answers", "differs", f"{tally}; answer {row.index + 1:,} is cut at {lengths}", "another limit")
-    if not ours and (how := _own_way(plan)):
-        text = f"They are {tally}, which shows nothing: each server {how} in its own way. Verify a plain greedy run."
-        return Finding("answers", "skipped", text)
+        text = f"{tally}; answer {row.index + 1:,} is cut at {lengths}"
+        return Judged(Finding(check, "differs", text, "another limit"))
+    if not ours and (how := _own_way(differing[0].generation)):
+        text = f"They are {tally}, which shows nothing: each server {how} in its own way."
+        return Judged(Finding(check, "skipped", text))
 
-    agreed = [Trace(len(each.row.token_ids), 0) for each in same]
-    until_parting = [*agreed, *(Trace(parting(*each) + 1, 1) for each in differing)]
+    until_parting = [*agreed, *(Trace(parting(each.row, each.reply) + 1, 1) for each in differing)]
     followed = list(follow(differing))
+    if precision == EXACT:
+        return _check_exact(check, tally, followed, until_parting)
     traces = [*agreed, *filter(None, followed)] if all(followed) else until_parting
     places, misses = sum(each.places for each in traces), sum(each.misses for each in traces)
     fed = "fed the run's answers, it picks" if all(followed) else "up to where they part, it picks"
@@ -60,18 +72,28 @@ def check_answers(answers: Sequence[Answer], plan: Plan, precision: str, follow:
     if gaps := [gap for each in traces for gap in each.gaps]:
         text += f", by up to {max(gaps):.2f} nats"
     if cause := _cause(precision, traces, until_parting):
-        return Finding("answers", "differs", text, cause)
-    return Finding("answers", "ok", f"{text}, which is within the drift of {precision} weights")
+        return Judged(Finding(check, "differs", text, cause))
+    return Judged(Finding(check, "ok", f"{text}, which is within {allowance(precision)}"), traces)
 
 
-def _own_way(plan: Plan) -> str | None:
-    generation = plan.generation
+def _check_exact(check: str, tally: str, followed: Sequence[Trace | None], until_parting: Sequence[Trace]) -> Judged:
+    """The same engine may leave an answer only where two tokens tie."""
+    leads = [each.lead for each in followed if each and each.lead is not None]
+    ties = sum(abs(lead) <= DRIFT[EXACT].margin for lead in leads)
+    places = sum(each.places for each in until_parting)
+    if len(followed) - ties > places // _PLACES_PER_TIE:
+        return Judged(Finding(check, "differs", f"{tally}, and the same engine is allowed no drift", "other decoding"))
+    return Judged(Finding(check, "ok", f"{tally}; the others part where two tokens tie"), until_parting)
+
+
+def _own_way(generation: Generation) -> str | None:
     ways = {"samples": generation.temperature, "searches beams": generation.num_beams > 1}
     return next((way for way, used in (ways | {"follows a schema": generation.json_schema}).items() if used), None)
 
 
 def _cause(precision: str, traces: Sequence[Trace], until_parting: Sequence[Trace]) -> Cause | None:
-    drift, half, scored = DRIFT[precision], DRIFT["bfloat16"], any(each.lead or each.gaps for each in traces)
+    drift, half = DRIFT[precision], DRIFT["bfloat16"]
+    scored = any(each.lead is not None or each.gaps for each in traces)
     if not explains(drift, traces):
         return "a narrower dtype" if scored and drift < half and explains(half, traces) else "other weights"
     # The weights are right. Scores then show whether each answer parted at a tie; without them, how soon it parted.

@@ -5,7 +5,7 @@ and is asked at each place whether it would have gone on alike.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,17 +23,22 @@ class Drift(NamedTuple):
 
     rate: float  # the share of places at which the best token changes
     margin: float  # the largest lead, in nats, that is overturned
+    error: float  # the mean change of a token's log probability, in nats
 
 
+EXACT = "exact"  # the same engine, on the same kind of device
 _NEVER = 1e-5
 # From the narrowest drift to the widest. docs/verifying.md has measurements beside them.
 DRIFT = {
-    "float32": Drift(_NEVER, 0.02),
-    "float16": Drift(0.01, 0.15),
-    "bfloat16": Drift(0.03, 0.75),
-    "quantized": Drift(0.06, 1.5),
+    EXACT: Drift(_NEVER, 0.001, 0.0001),
+    "float32": Drift(_NEVER, 0.02, 0.002),
+    "float16": Drift(0.01, 0.15, 0.025),
+    "bfloat16": Drift(0.03, 0.75, 0.2),
+    "quantized": Drift(0.06, 1.5, 0.3),
+    "fp8": Drift(0.06, 1.5, 0.6),
 }
 _TIE = DRIFT["float32"].margin
+_OTHER_WEIGHTS_RATE = 0.15  # the share of places at which a model's own int4 engine picks another token
 _SIGNIFICANCE = 0.01
 _MOST_RESUMED = 16  # requests for one answer
 
@@ -44,7 +49,17 @@ class Trace(NamedTuple):
     places: int
     misses: int
     gaps: tuple[float, ...] = ()  # where it gives scores: by how much it prefers another token, at each miss
-    lead: float = 0.0  # and by how much it scores the recorded token best, where its own answer left that
+    lead: float | None = None  # and by how much it scores the recorded token best, where its own answer left that
+
+
+def widest(dtypes: Iterable[str]) -> str:
+    """Returns the name of the widest drift that these types have."""
+    names = (name if name in DRIFT else "quantized" for name in dtypes if name != "auto")
+    return max(names, key=list(DRIFT).index)
+
+
+def allowance(precision: str) -> str:
+    return "the same engine" if precision == EXACT else f"the drift of {precision} weights"
 
 
 def explains(drift: Drift, traces: Sequence[Trace]) -> bool:
@@ -52,9 +67,15 @@ def explains(drift: Drift, traces: Sequence[Trace]) -> bool:
     return _plausible(sum(each.misses for each in traces), places, drift.rate) and _plausible(wide, places, _NEVER)
 
 
+def rule_out_other_weights(traces: Sequence[Trace]) -> bool:
+    """Whether other weights would not have followed the recorded answers so well. Few places never show that."""
+    places, misses = sum(each.places for each in traces), sum(each.misses for each in traces)
+    return not _plausible(places - misses, places, 1 - _OTHER_WEIGHTS_RATE)
+
+
 def left_a_lead(drift: Drift, traces: Sequence[Trace]) -> bool:
     """Whether answers left tokens that the endpoint's own scores put clearly first."""
-    leads = sum(each.lead > drift.margin for each in traces)
+    leads = sum((each.lead or 0.0) > drift.margin for each in traces)
     return not _plausible(leads, sum(each.places for each in traces), _NEVER)
 
 
@@ -103,9 +124,19 @@ def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: Repl
         best, *others = sorted(top.values(), reverse=True)
         gaps.append(best - own)
         leads.append(own - others[0] if others else 0.0)
-    left_at = parting(row, reply) if reply.choice.token_ids else len(answer)
     missed = tuple(gap for gap in gaps if gap > _TIE)
-    return Trace(len(answer), len(missed), missed, leads[left_at] if left_at < len(answer) else 0.0)
+    return Trace(len(answer), len(missed), missed, _lead_at_parting(row, reply, leads))
+
+
+def _lead_at_parting(row: Completion, reply: Reply, leads: Sequence[float]) -> float | None:
+    """`leads` has one for each token of the recorded answer that the endpoint could be fed."""
+    place = parting(row, reply)
+    if not reply.choice.token_ids:  # the place is an estimate, so any near tie around it may be the one
+        reach = max(3, place // 5)
+        return min(leads[max(0, place - reach) : place + reach + 1], default=None)
+    if place == len(row.token_ids):  # it went on where the run had ended, which no rounding explains
+        return math.inf
+    return leads[place] if place < len(leads) else None
 
 
 def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generation: Generation) -> Trace | None:

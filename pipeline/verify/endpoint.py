@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
@@ -30,12 +30,13 @@ _UNMISTAKABLE = 12  # characters. A shorter key, such as EMPTY, may be in an ans
 
 
 class Card(Frozen, frozen=True):
-    """An entry of /v1/models. vLLM's has max_model_len, ours has that and `limits`, and trtllm-serve's neither."""
+    """An entry of /v1/models. vLLM's has max_model_len, ours `limits` and `engine` too, and trtllm-serve's none."""
 
     id: str
     owned_by: str | None = None
     max_model_len: int | None = None
     limits: Any = None
+    engine: Any = None
 
 
 class _Cards(Frozen, frozen=True):
@@ -96,6 +97,10 @@ class Reply(Frozen, frozen=True):
         flat = isinstance(beside, list) and all(isinstance(token, int) for token in beside)
         return self.choice.prompt_token_ids or (tuple(beside) if flat else None) or None
 
+    @property
+    def prompt_length(self) -> int | None:
+        return len(self.prompt_ids or ()) or self.counts.prompt_tokens
+
 
 class Rejected(Failed):
     """The server understood the request, and will not do it."""
@@ -155,7 +160,7 @@ class Endpoint:
             raise Failed(f"{self.url}{route} answered with no choice.")
         return reply
 
-    def stream(self, route: str, body: Mapping[str, Any]) -> Iterator[Reply]:
+    def stream(self, route: str, body: Mapping[str, Any]) -> Generator[Reply, None, None]:
         streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
         with self._opened(route, streamed, self._timeout_s) as response:
             while line := response.readline(_LARGEST):

@@ -10,10 +10,15 @@ Cause = Literal[
     "another template",
     "another tokenizer",
     "other weights",
+    "another adapter",
+    "another dtype",
     "a narrower dtype",
+    "another engine",
     "other decoding",
+    "other defaults",
     "another limit",
     "a request that it does not take",
+    "too little evidence",
 ]
 
 
@@ -21,7 +26,7 @@ class Finding(Frozen, frozen=True):
     check: str
     outcome: Literal["ok", "differs", "skipped"]
     text: str
-    cause: Cause | None = None  # the likeliest, where it differs
+    cause: Cause | None = None  # the likeliest, where it differs. Any cause fails the verification
 
 
 class Difference(Frozen, frozen=True):
@@ -30,6 +35,7 @@ class Difference(Frozen, frozen=True):
     index: int
     recorded: str
     answered: str
+    probe: bool = False  # the index then counts the probes
 
 
 class Verification(Frozen, frozen=True):

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.config import Config
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Problem, Refused
 from pipeline.evaluation.check import Planning
 from pipeline.evaluation.checks.speed import CHECK, timing
 from pipeline.launch.ranks import Ranks
@@ -20,16 +20,21 @@ from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink, Update
 from pipeline.verify.endpoint import COMPLETIONS
 from pipeline.verify.questions import Asker
+from pipeline.verify.recorded import Recorded
 
 _MOST_IN_FLIGHT = 4096  # each has a thread and a connection
 
 
-def plan_speed(config: Config, plan: Plan, url: str) -> Evaluation:
+def plan_speed(recorded: Recorded, url: str) -> Evaluation:
     """It has a scenario if the run had one, or the overrides give one."""
+    config, plan = recorded.config, recorded.plan
     built = Config(replace(config.settings, engine=url), config.origins, config.amended)  # no override raises a limit
     model = Model(plan.source, plan.engine.model, plan.engine.checkpoint.weights)
     evaluation = CHECK.plan(Planning(built, model, plan.engine, (), Findings()), Evaluation())
     if not (scenario := evaluation.scenario):
+        if recorded.wants_timing:
+            cause = "An endpoint is timed under a scenario, and neither the run nor the overrides have one"
+            raise Refused(Problem(cause, [{"evaluate.concurrency": plan.concurrency}]))
         return Evaluation()
     if (in_flight := scenario.concurrency or 0) > _MOST_IN_FLIGHT:
         cause, key = f"exceeds the {_MOST_IN_FLIGHT:,} requests that one client holds open", "evaluate.concurrency"

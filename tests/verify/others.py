@@ -2,10 +2,11 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import requests
 import torch
 import transformers
 
@@ -27,7 +28,10 @@ class Other:
     model: tiny.Tiny
     max_model_len: int = 1024
     max_tokens: int = 1024  # a cap of the operator's
+    default_max_tokens: int = 1024  # and one only for a request that has none
     default_penalty: float = 1.0  # as from generation_config.json
+    default_temperature: float = 0.0
+    system: str | None = None  # as a template adds it to a chat that has none
     forced_penalty: float | None = None
     template: str | None = None
     names: tuple = ("served",)
@@ -49,7 +53,10 @@ class Other:
         if "messages" not in body:
             return body["prompt"] if isinstance(body["prompt"], list) else self.words.encode(body["prompt"])
         how = {"chat_template": self.template, "add_generation_prompt": True, **body.get("chat_template_kwargs", {})}
-        text = self.words.apply_chat_template(body["messages"], tokenize=False, **how)
+        messages = body["messages"]
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        text = self.words.apply_chat_template(messages, tokenize=False, **how)
         return self.words.encode(text, add_special_tokens=False)
 
     def answer(self, body):
@@ -58,15 +65,23 @@ class Other:
             raise ValueError(f"Extra inputs are not permitted: {extra}")
         if body.get("logprobs") and self.owner != "vllm":
             raise ValueError("logprobs is not supported")
+        if len(body.get("stop", ())) > 4 and self.owner == "vllm":
+            raise ValueError("1 validation error: {'type': 'too_long', 'loc': ('body', 'stop', 'list[str]')}")
         ids, choice = self.prompt_ids(body), {}
-        if len(ids) + body["max_tokens"] > self.max_model_len:
+        max_tokens = body.get("max_tokens", min(self.default_max_tokens, self.max_model_len - len(ids)))
+        if len(ids) + max_tokens > self.max_model_len:
             raise ValueError(f"This model's maximum context length is {self.max_model_len} tokens")
         if body.get("echo"):
             return {"choices": [{"text": "", "logprobs": self.scores(ids, body["logprobs"])}]}
         how = {"repetition_penalty": self.forced_penalty or body.get("repetition_penalty", self.default_penalty)}
-        how |= {"eos_token_id": -1} if body.get("ignore_eos") else {}
+        how |= {"eos_token_id": tiny.VOCAB} if body.get("ignore_eos") else {}
         how |= {"num_beams": body.get("best_of", body.get("n"))} if body.get("use_beam_search") else {}
-        made = list(self.model.generate(ids, min(body["max_tokens"], self.max_tokens), **how))
+        if temperature := body.get("temperature", self.default_temperature):
+            torch.manual_seed(body.get("seed", len(self.bodies)))
+            how |= {"do_sample": True, "temperature": float(temperature), "top_k": 0}
+        given = torch.tensor([ids])
+        how |= {"attention_mask": torch.ones_like(given), "max_new_tokens": min(max_tokens, self.max_tokens)}
+        made = self.model.model.generate(given, **how)[0, len(ids) :].tolist()
         text = self.words.decode(made, skip_special_tokens=True) + self.appended
         choice = {"message": {"content": text}} if "messages" in body else {"text": text}
         choice["finish_reason"] = "stop" if made[-1] == tiny.EOS else "length"
@@ -119,16 +134,66 @@ class _Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             return self.send(200, whole)
         events = [{"choices": [{"text": "a"}]}] * (whole["usage"]["completion_tokens"] // other.tokens_per_event)
+        events[-1:] = [{"choices": [{"text": "a", "finish_reason": whole["choices"][0]["finish_reason"]}]}]
         lines = [*map(json.dumps, events), json.dumps(whole | {"choices": []}), "[DONE]"]
         return self.send(200, "".join(f"data: {line}\n\n" for line in lines).encode())
 
 
+class _Relay(_Handler):
+    """Stands before our own server, and edits its model card and its answers."""
+
+    def do_GET(self):
+        cards = requests.get(self.server.root + self.path, timeout=300).json()
+        self.send(200, {"data": [self.server.edit_card(card) for card in cards["data"]]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with requests.post(self.server.root + self.path, json=body, stream=True, timeout=300) as answer:
+            if not body.get("stream"):
+                return self.send(answer.status_code, self.server.edit_answer(body, answer.json()))
+            self.send(answer.status_code, b"")
+            with suppress(ConnectionError):  # the client has heard enough
+                self.wfile.writelines(answer.iter_content(None))
+        return None
+
+
+class _Fixed(_Handler):
+    """Gives one answer to everything, and counts nothing."""
+
+    def do_GET(self):
+        self.send(200, {"data": [{"id": "fixed"}]})
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send(200, {"choices": [{"text": "Yes.", "message": {"content": "Yes."}, "finish_reason": "stop"}]})
+
+
 @contextmanager
-def running(*arguments, **settings):
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        other = server.other = Other(*arguments, **settings, url=f"http://127.0.0.1:{server.server_port}")
+def _listening(handler, **attributes):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        vars(server).update(attributes)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield other
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def running(*arguments, **settings):
+    other = Other(*arguments, **settings)
+    with _listening(_Handler, other=other) as other.url:
+        yield other
+
+
+def fixed():
+    return _listening(_Fixed)
+
+
+def relayed(server, edit_card=lambda card: card, edit_answer=lambda body, answer: answer):
+    return _listening(_Relay, root=server.root, edit_card=edit_card, edit_answer=edit_answer)
+
+
+def as_vllm(card):
+    """States no engine, so that only the answers can tell."""
+    return {"id": card["id"], "owned_by": "vllm", "max_model_len": card["max_model_len"]}

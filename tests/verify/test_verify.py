@@ -12,11 +12,11 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from pipeline.verify.drift import Drift, Trace, explains
+from pipeline.verify.drift import Drift, Trace, explains, rule_out_other_weights
 from pipeline.verify.endpoint import base_url
 from tests import servers, tiny
 from tests.conftest import command
-from tests.verify.others import running
+from tests.verify.others import fixed, running
 
 KEY = "s3cret-of-the-test"
 OWNERS = pytest.mark.parametrize("owner", ["vllm", "tensorrt_llm"])
@@ -32,7 +32,7 @@ def model(llama, tmp_path_factory):
 def run(model, tmp_path_factory):
     place = tmp_path_factory.mktemp("recorded")
     (place / "prompts.json").write_text(json.dumps(tiny.PROMPTS))
-    words = [model.override, *SHORT, "prompts.file=prompts.json", "prompts.system=Hi"]
+    words = [model.override, *SHORT, "prompts.file=prompts.json"]
     command("run", *words, cwd=place, env=servers.environment(tmp_path_factory))
     return (place / "outputs/latest").resolve()
 
@@ -56,32 +56,38 @@ def changed(model, noise=0.0, dtype=torch.float32):
 @OWNERS
 @pytest.mark.sample("tensorrt")
 def test_the_same_model_agrees_and_what_is_not_reported_is_skipped(cli, run, model, owner):
-    with running(owner, model, max_model_len=128, default_penalty=1.5) as other:
-        outcome = cli("verify", run, other.url)
-    assert "the same for 4 of 4" in outcome.out
-    assert "agrees with the run, as far as it was checked. Skipped: other limits" in outcome.out
-    assert ("the same tokens for" in outcome.out) == (owner == "vllm")
+    with running(owner, model, max_model_len=128) as other:
+        outcomes, _, said = verified(cli, run, other.url)
+    skipped = {name for name, outcome in outcomes.items() if outcome != "ok"}
+    assert skipped == ({"other limits"} if owner == "vllm" else {"other limits", "logprobs"})
+    assert {"probes", "answers", "prompts", "defaults", "length", "limits"} <= outcomes.keys()
+    assert said["result"]["metrics"] == {"changed_answers": 0, "compared_answers": 4}
     assert not Path("outputs/latest").exists()
 
 
 @OWNERS
 @pytest.mark.parametrize(
-    ("fault", "check", "cause"),
+    ("fault", "checks", "cause"),
     [
-        ({"template": "Be brief. " + tiny.TEMPLATE}, "prompts", "another template"),
-        ({"noise": 0.05}, "answers", "other weights"),
-        ({"max_model_len": 100}, "limits", "another limit"),
-        ({"max_tokens": 5}, "answers", "another limit"),
-        ({"forced_penalty": 5.0}, "answers", None),
+        ({"template": "Be brief. " + tiny.TEMPLATE}, {"prompts"}, "another template"),
+        ({"system": "Be brief."}, {"prompts"}, "another template"),
+        ({"noise": 0.05}, {"logprobs", "probes", "answers"}, "other weights"),
+        ({"max_model_len": 100}, {"limits"}, "another limit"),
+        ({"max_tokens": 5}, {"probes", "answers", "length"}, "another limit"),
+        ({"forced_penalty": 5.0}, {"probes", "answers"}, None),
+        ({"default_penalty": 1.5}, {"defaults"}, "other defaults"),
+        ({"default_temperature": 0.7}, {"defaults"}, "other defaults"),
+        ({"default_max_tokens": 5}, {"length"}, "another limit"),
     ],
-    ids=["template", "weights", "sequence", "cap", "penalty"],
+    ids=["template", "system", "weights", "sequence", "cap", "penalty", "own_penalty", "own_temperature", "own_cap"],
 )
 @pytest.mark.sample("template-vllm|weights-tensorrt")
-def test_a_fault_is_found_and_named_alone(cli, run, model, owner, fault, check, cause):
+def test_a_fault_is_found_and_named_alone(cli, run, model, owner, fault, checks, cause):
     settings = {"max_model_len": 128} | fault
     with running(owner, changed(model, settings.pop("noise", 0.0)), **settings) as other:
         outcomes, causes, said = verified(cli, run, other.url + "/v1/", code=3)
-    assert [name for name, outcome in outcomes.items() if outcome == "differs"] == [check]
+    unscored = set() if owner == "vllm" else {"logprobs"}
+    assert {name for name, outcome in outcomes.items() if outcome == "differs"} == checks - unscored
     # Only scores can tell a penalty from other weights.
     assert causes == {cause or ("other decoding" if owner == "vllm" else "other weights")}
     assert said["result"]["status"] == "below_threshold"
@@ -109,28 +115,86 @@ def test_a_narrow_dtypes_drift_is_allowed_for_and_other_weights_are_not(cli, mod
 def test_drift_is_judged_by_the_binomial_tail():
     for places in (10, 200, 5000):
         most = int(binom.isf(0.01, places, 0.03))
-        assert [explains(Drift(0.03, 1), [Trace(places, n)]) for n in (most, most + 1)] == [True, False]
-    assert [explains(Drift(0.03, 1), [Trace(200, 1, (gap,))]) for gap in (0.9, 1.1)] == [True, False]
+        assert [explains(Drift(0.03, 1, 0), [Trace(places, n)]) for n in (most, most + 1)] == [True, False]
+    assert [explains(Drift(0.03, 1, 0), [Trace(200, 1, (gap,))]) for gap in (0.9, 1.1)] == [True, False]
+
+
+def test_other_weights_are_ruled_out_only_by_enough_places():
+    for places in (30, 200, 5000):
+        most = int(binom.ppf(0.01, places, 0.15)) - 1
+        assert [rule_out_other_weights([Trace(places, n)]) for n in (most, most + 1)] == [True, False]
+    assert not any(rule_out_other_weights(traces) for traces in ([], [Trace(28, 0)], [Trace(9, 3)]))
 
 
 @OWNERS
 @pytest.mark.long
-def test_another_servers_sampling_is_skipped_and_its_beams_are_asked_for(cli, model, owner):
-    with running(owner, model, max_model_len=128) as other:
-        cli("run", model.override, *SHORT, "generation.temperature=2")
-        assert verified(cli, "outputs/latest", other.url)[0]["answers"] == "skipped"
-        cli("run", model.override, *SHORT, "generation.num_beams=3", "prompts.chat=false")
-        assert verified(cli, "outputs/latest", other.url)[0]["answers"] == "ok"
+def test_a_sampled_run_is_judged_by_its_probes(cli, model, owner):
+    cli("run", model.override, *SHORT, "generation.temperature=2")
+    with running(owner, model, max_model_len=128, default_temperature=2) as other:
+        outcomes = verified(cli, "outputs/latest", other.url)[0]
+        assert (outcomes["answers"], outcomes["probes"]) == ("skipped", "ok")
+        other.default_temperature = 1
+        assert verified(cli, "outputs/latest", other.url, code=3)[1] == {"other defaults"}
+        verified(cli, "outputs/latest", other.url, "generation.temperature=1")
+    with running(owner, changed(model, 0.05), max_model_len=128, default_temperature=2) as other:
+        assert verified(cli, "outputs/latest", other.url, code=3)[1] == {"other weights"}
+    with fixed() as url:
+        assert verified(cli, "outputs/latest", url, code=3)[0]["probes"] == "differs"
 
 
 @pytest.mark.long
-def test_a_prompt_with_another_days_date_is_sent_as_the_run_had_it(cli, model, tmp_path):
+def test_a_sampled_run_without_probes_is_too_little_evidence(cli, model):
+    cli("run", model.override, *SHORT, "generation.temperature=2")
+    Path("outputs/latest/probes.json").unlink()
+    with running("vllm", model, max_model_len=128, default_temperature=2) as other, fixed() as url:
+        for endpoint in (other.url, url):
+            _, causes, said = verified(cli, "outputs/latest", endpoint, code=3)
+            assert causes == {"too little evidence"}
+            assert any("has no probes" in note for note in said["result"]["notes"])
+
+
+@OWNERS
+@pytest.mark.long
+def test_the_runs_beams_and_system_prompt_are_asked_for_and_must_be_the_servers_own(cli, model, owner):
+    cli("run", model.override, *SHORT, "generation.num_beams=3", "prompts.system=Hi")
+    with running(owner, model, max_model_len=128) as other:
+        outcomes, causes, _ = verified(cli, "outputs/latest", other.url, "generation.num_beams=1", code=3)
+        assert (outcomes["prompts"], outcomes["answers"], causes) == ("ok", "ok", {"other defaults"})
+        verified(cli, "outputs/latest", other.url, "generation.num_beams=1", "prompts.system=")
+        other.system = "Hi"
+        verified(cli, "outputs/latest", other.url, "generation.num_beams=1")
+        assert verified(cli, "outputs/latest", other.url, code=3)[1] == {"other defaults"}
+
+
+@pytest.mark.long
+def test_a_template_that_prints_another_day_is_compared_around_the_date(cli, model, tmp_path):
     dated = replace(model, path=Path(shutil.copytree(model.path, tmp_path / "dated")))
-    tiny.save_tokenizer(dated.path, chat_template="{{ strftime_now('%d %B %Y') }}" + tiny.TEMPLATE)
+    template = "Today: {{ strftime_now('%d %B %Y') }}." + tiny.TEMPLATE
+    tiny.save_tokenizer(dated.path, chat_template=template)
     cli("run", dated.override, *SHORT, "prompts.date=2020-05-01")
     with running("vllm", dated, max_model_len=128) as other:
         outcomes = verified(cli, "outputs/latest", other.url)[0]
-    assert (outcomes["prompts"], outcomes["answers"]) == ("skipped", "ok")
+        assert (outcomes["prompts"], outcomes["other prompts"], outcomes["answers"]) == ("ok", "skipped", "ok")
+        for other.template in (template.replace("Today", "Tofay"), template.replace("<assistant>", "<assistent>")):
+            assert verified(cli, "outputs/latest", other.url, code=3)[1] == {"another template"}
+
+
+@pytest.mark.long
+def test_vllms_limit_on_stop_strings_is_named(cli, model):
+    cli("run", model.override, *SHORT, 'generation.stop=["a1","b1","c1","d1","e1"]')
+    with running("vllm", model, max_model_len=128) as other:
+        outcome = cli("verify", "outputs/latest", other.url, code=3)
+    assert "VLLM_MAX_STOP_STRINGS=5" in outcome.out
+    assert "too_long" not in outcome.out
+
+
+@pytest.mark.long
+def test_a_run_that_was_not_timed_is_timed_once_a_scenario_is_given(cli, refusal, model):
+    cli(model.override, *SHORT, "evaluate=none")
+    with running("vllm", model, max_model_len=128) as other:
+        scenario = ["evaluate.concurrency=2", "evaluate.input_len=9", "evaluate.repeats=1"]
+        assert verified(cli, "outputs/latest", other.url, *scenario)[2]["result"]["metrics"]["requests"] == 8
+        assert "evaluate.concurrency=" in refusal("verify", "outputs/latest", other.url, "evaluate.speed=true")
 
 
 @pytest.mark.long
@@ -140,7 +204,7 @@ def test_timed_prompts_never_repeat_and_only_what_was_seen_is_reported(cli, run,
         each = verified(cli, run, other.url, *scenario)[2]["result"]["metrics"]
         other.tokens_per_event = 2
         paired = verified(cli, run, other.url, *scenario)[2]["result"]["metrics"]
-        timed = [tuple(body["prompt"]) for body in other.bodies if body.get("stream")]
+        timed = [tuple(body["prompt"]) for body in other.bodies if body.get("stream") and "prompt" in body]
         other.tokens_per_event = 4
         outcomes, _, said = verified(cli, run, other.url, *scenario, code=1)
     assert len(set(timed)) == len(timed) == 2 * (3 + 2 * 3)
@@ -205,14 +269,18 @@ def test_our_server_is_given_every_generation_setting_and_is_timed_for_a_report(
     timed = cli(*words, *scenario).result
     smaller = cli("run", *words, "limits.max_batch_size=2").result["run_dir"]
     with servers.serving(*words, env=os.environ | {"PIPELINE_API_KEY": KEY}) as server:
-        for run in (*runs, timed["run_dir"], smaller):
+
+        def verified_with_key(run, code):
             monkeypatch.setenv("PIPELINE_API_KEY", KEY)
-            outcomes, causes, said = verified(cli, run, server.where["url"], code=3 * (run == smaller))
-            assert (said["verification"]["differences"], causes) == ([], {"another limit"} if run == smaller else set())
-            assert outcomes.keys() == {"prompts", "answers", "limits"}
-            record = said["path"] if run == timed["run_dir"] else None
-            if record:
-                compared = json.loads(cli("report", run, record, "--json").out)["runs"]
+            return verified(cli, run, server.where["url"], code=code)
+
+        for run in runs:  # their settings are not the server's defaults
+            outcomes, _, said = verified_with_key(run, 3)
+            assert said["verification"]["differences"] == []
+            assert [name for name, outcome in outcomes.items() if outcome != "ok"] == ["defaults"]
+        assert verified_with_key(smaller, 3)[1] == {"another limit"}
+        record = verified_with_key(timed["run_dir"], 0)[2]["path"]
+    compared = json.loads(cli("report", timed["run_dir"], record, "--json").out)["runs"]
     for name in ("requests", "input_tokens", "output_tokens"):
         assert compared[1]["metrics"][name] == timed["metrics"][name]
     assert all(row["metrics"]["ttft_ms"] > 0 and row["metrics"]["output_tokens_per_s"] > 0 for row in compared)
