@@ -124,7 +124,8 @@ def _results_in(folder: Path, given: str) -> Path:
     if has_plan and any((results / name).is_file() for name in (PROBES, FINISHED)):
         return results
     if is_export and has_plan:
-        raise Refused(f"The export {given} has neither probes nor answers in {RESULTS}/. Give the run itself.")
+        fix = "Give the run itself, or export it with serve.export_answers=true"
+        raise Refused(f"The export {given} has neither probes nor answers in {RESULTS}/. {fix}.")
     if is_export:
         raise Refused(f"The export {given} has no run's plan in {RESULTS}/. Give the run itself, or export it anew.")
     cause = "holds no run's plan and answers" if absolute(given).exists() else "does not exist"
