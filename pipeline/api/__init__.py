@@ -17,6 +17,7 @@ from pipeline.config.overrides import as_overrides
 from pipeline.config.plugins import Hooks, environment, has_plugins, idle_hooks
 from pipeline.errors import Failed
 from pipeline.launch import processes
+from pipeline.planning.generation import LENGTH
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_asked
 from pipeline.spec.plan import STAGES, Plan, Stage
@@ -131,7 +132,7 @@ def load(
         check_ahead(planned)
         folder, command = RunFolder(_new_run(planned, config)), ["pipeline.load", *config.overrides]
         with _journal(planned, folder, command, observer or Observer()) as journal, loaded(journal) as ranks:
-            yield Engine(planned, prompts, ranks)
+            yield Engine(planned, prompts, ranks, length_stated=LENGTH in config.chosen)
 
 
 def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:

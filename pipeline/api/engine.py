@@ -4,10 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from pipeline.config.json_schema import read_schema
 from pipeline.config.schema import PromptSettings
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
+from pipeline.planning.generation import SCHEMA_ANSWER_TOKENS
+from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.validator import Validator, check_scoring, each_of
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
@@ -22,8 +26,10 @@ Row = Mapping[str, Any]  # as in a prompt file
 class Engine:
     """Work beyond the engine's limits raises Refused, and leaves it running."""
 
-    def __init__(self, plan: Plan, prompts: PromptSettings, ranks: Ranks) -> None:
+    def __init__(self, plan: Plan, prompts: PromptSettings, ranks: Ranks, *, length_stated: bool) -> None:
         self.plan = plan
+        self._length_stated = length_stated
+        self._builder = RequestBuilder(plan.tokenizer_files)
         self.world_size = ranks.world_size
         self.tokenizer = tokenizer.from_files(plan.tokenizer_files) if plan.tokenizer_files else None
         self._ranks, self._prompt_settings, self._validator = ranks, prompts, Validator.of(plan.engine, self.tokenizer)
@@ -35,8 +41,18 @@ class Engine:
             settings["json_schema"] = read_schema(os.fspath(schema))
         generation = self._validator.generation(self.plan.generation, **settings)
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        encoded = self._validator.prompts(prompts, generation.max_new_tokens, self._prompt_settings)
-        answers = dict(self._ranks.answers(prompt.request(generation) for prompt in encoded))
+        # The default length would cut JSON short, so under a schema an answer gets the room that the engine has.
+        open_ended = bool(generation.json_schema) and not self._length_stated and "max_new_tokens" not in settings
+        encoded = self._validator.prompts(
+            prompts, 1 if open_ended else generation.max_new_tokens, self._prompt_settings
+        )
+        requests = []
+        for prompt in encoded:
+            if open_ended:
+                room = self.plan.engine.limits.max_seq_len - len(prompt.token_ids)
+                generation = replace(generation, max_new_tokens=min(SCHEMA_ANSWER_TOKENS, room))
+            requests.append(self._builder.request(prompt, generation))
+        answers = dict(self._ranks.answers(requests))
         return [completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[Scored]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.config import Config
 from pipeline.config.compose import Base, compose, dumped, to_yaml
 from pipeline.config.json_schema import is_inline
+from pipeline.config.keys import DEFAULTS
 from pipeline.config.overrides import recordable, split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
@@ -29,7 +30,7 @@ from pipeline.store.records import (
 _HYDRAS = ("hydra/launcher", "hydra.launcher", "hydra.job", "hydra.callbacks")
 PLACEMENT = ("launch", "output_dir", "cache_dir", "track", *_HYDRAS)
 _LABELS = ("name", "tags")
-_PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.column")
+_PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.column", "prompts.ignore_columns")
 
 
 def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command: Sequence[str]) -> None:
@@ -77,7 +78,9 @@ def recorded_config(
     if "prompts.date" not in values:
         values["prompts.date"] = recorded_date(folder)
     config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))
-    if any(config.values[key] != values.get(key) or key in overridden for key in _PROMPT_SOURCES):
+    # By digest, since a record has a list where a config has a tuple.
+    now, then = (digest_of([each[key] for key in _PROMPT_SOURCES]) for each in (config.values, DEFAULTS | values))
+    if now != then or overridden.intersection(_PROMPT_SOURCES):
         return config, request
     prompts = read_recorded_prompts(folder)
     if not (digest_of(prompts) == request.prompts if request.prompts else _fit_the_rest(prompts, folder)):

@@ -19,6 +19,7 @@ from pipeline.store.records import is_sweep, point_folder, read_request, read_sw
 from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
+_MODEL_INPUTS = ("weights", "adapter", "model config", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Replay:
     run: Run
     outputs: Outputs | None  # None unless both runs finished generating
     differences: dict[str, list[str]]  # in settings, inputs, versions and hardware: the value then, and now
+    same_model: bool = True  # False where the model's files have changed, and no override asked for another model
 
     @property
     def same_tokens(self) -> bool | None:
@@ -42,6 +44,7 @@ class Replay:
                 "run_dir": str(self.run.path),
                 "status": self.run.status,
                 "same_tokens": self.same_tokens,
+                "same_model": self.same_model,
                 "differences": {key: {"then": then, "now": now} for key, (then, now) in self.differences.items()},
             }
         )
@@ -73,7 +76,10 @@ def replay(
 
     rows = read_rows([original, run.path])
     outputs = compare_outputs(rows)
-    repeated = Replay(original, run, outputs if outputs and len(outputs.same) == 2 else None, _differences(rows))
+    changed = _differences(rows)
+    other_model_asked = any(split(override)[0].partition(".")[0] in ("model", "engine") for override in overrides)
+    same_model = other_model_asked or changed.keys().isdisjoint(_MODEL_INPUTS)
+    repeated = Replay(original, run, outputs if outputs and len(outputs.same) == 2 else None, changed, same_model)
     write_atomically(run.path / "replay.json", repeated.to_json())
     return repeated
 

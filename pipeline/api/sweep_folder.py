@@ -12,6 +12,7 @@ from pipeline.api.sweep_plan import Point
 from pipeline.config import Config, Job
 from pipeline.config.overrides import recordable
 from pipeline.errors import Refused
+from pipeline.redaction import redacted
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, Result, StageResult
 from pipeline.store.files import absolute
@@ -110,6 +111,6 @@ def write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
         notes=(),
         versions={},
         hardware={},
-        error="\n".join(error.problems) if isinstance(error, Refused) else str(error),
+        error=redacted("\n".join(error.problems) if isinstance(error, Refused) else str(error)),
     )
     RunFolder(folder).write_result(result)

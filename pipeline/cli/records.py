@@ -22,7 +22,7 @@ def replay(call: Call) -> int:
     show_run(call.terminal, repeated.run)
     _show_replay(call.terminal, repeated)
     call.print_json(repeated.to_json())
-    return EXIT_CODES[repeated.run.status]
+    return EXIT_CODES[repeated.run.status if repeated.same_model else "below_threshold"]
 
 
 def _show_replay(terminal: Terminal, repeated: replaying.Replay) -> None:
@@ -39,6 +39,9 @@ def _show_replay(terminal: Terminal, repeated: replaying.Replay) -> None:
             how_many = f"DIFFERENT for {count(shared - equal, 'prompt')} of {shared:,}"
             terminal.field("tokens", f"{how_many}. Prompt {sample.number:,}, then (#1) and now (#2):", "red")
             show_sample(terminal, sample)
+    if not repeated.same_model:
+        advice = "To accept the new files, add model.source with their path."
+        terminal.field("model", f"CHANGED since the run, so this is not a replay of the same model. {advice}", "red")
     for key, values in repeated.differences.items():
         then, now = (shortened(value, _SHOWN_VALUE) or "none" for value in values)
         terminal.field("changed", f"{key}: {then} → {now}", "yellow")

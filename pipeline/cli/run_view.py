@@ -12,6 +12,7 @@ from pipeline.api import Run
 from pipeline.cli.plan_view import show_plan
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Failed
+from pipeline.evaluation.answer_faults import CUT_ANSWERS, EMPTY_ANSWERS
 from pipeline.evaluation.checks import planned_checks
 from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
@@ -105,6 +106,16 @@ def show_run(terminal: Terminal, run: Run) -> None:
         terminal.section(section)
     if broken := int(result.metrics.get("non_finite_scores", 0)):
         terminal.field("FAILED", f"{count(broken, 'score')} came out NaN or infinite", "red")
+    if EMPTY_ANSWERS in result.metrics:
+        advice = "Check generation.stop, and the model's end tokens and chat template."
+        terminal.field("FAILED", f"Every answer is empty. {advice}", "red")
+    if cut := int(result.metrics.get(CUT_ANSWERS, 0)):
+        text = (
+            f"generation.max_new_tokens={plan.generation.max_new_tokens} cut {count(cut, 'answer')} short, which "
+            "leaves broken JSON. Raise it, or bound the schema's strings and arrays."
+        )
+        label, style = ("FAILED", "red") if plan.needs_whole_answers else ("cut", "yellow")
+        terminal.field(label, text, style)
     terminal.lines()
     if result.status == "below_threshold":
         terminal.lines("Below threshold: the engine failed the checks marked above.", "bold red")

@@ -106,6 +106,10 @@ class Check(ABC):
     def metric(self, name: str) -> Metric | None:
         return next((metric for metric in self.metrics if metric.name == name), None)
 
+    def is_accuracy(self, name: str) -> bool:
+        """Returns whether one of its metrics says how good the engine's answers are."""
+        return present(self.metric(name)).kind == "accuracy"
+
     @property
     def turn_on(self) -> str:
         return f"Turn on the {self.name} check under `evaluate`"

@@ -28,6 +28,7 @@ class Comparison:
     rows: list[Row]
     select: SelectSettings
     noun: ClassVar[str] = "run"
+    real_runs: ClassVar[bool] = True  # its figures were measured
 
     def __repr__(self) -> str:
         return f"Comparison({len(self.rows)} runs, {str(self.path)!r})"
@@ -48,7 +49,7 @@ class Comparison:
 
     @cached_property
     def choice(self) -> Choice | None:
-        return choose(self.rows, self.select)
+        return choose(self.rows, self.select, real_runs=self.real_runs)
 
     @property
     def best(self) -> Row | None:

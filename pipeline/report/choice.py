@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Problems
-from pipeline.evaluation.checks import check_of, metric_named, planned_checks
+from pipeline.evaluation.checks import check_of, is_accuracy, metric_named, planned_checks
+from pipeline.evaluation.checks.agreement import FAITHFUL_KL
 from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, ENGINE_SIZE, GUESSED_TOKENS, SPREAD, noise
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import Row
 from pipeline.spec.plan import Plan
 from pipeline.text import nearest, some
+
+_DEFAULT_BOUND = Bound("kl", "max", FAITHFUL_KL)
 
 
 def named_metrics(select: SelectSettings) -> list[str]:
@@ -72,17 +75,21 @@ def prefers_highest(select: SelectSettings, rows: Sequence[Row]) -> bool:
 
 def score(row: Row, select: SelectSettings, others: Sequence[Row] = ()) -> float:
     """Its objective. One that does not qualify has the worst there is, which a sweeper takes where NaN would end it."""
-    if _unfit(row, select.objective, bounds_of(select)):
-        return -math.inf if prefers_highest(select, [row, *others]) else math.inf
+    rows = [row, *(other for other in others if other.number != row.number)]
+    if row.number in _exclusions(rows, select, real_runs=True):
+        return -math.inf if prefers_highest(select, rows) else math.inf
     return row.metrics[select.objective]
 
 
-def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
+def choose(rows: Sequence[Row], select: SelectSettings, *, real_runs: bool = True) -> Choice | None:
+    """Returns the choice, or None where none is asked for and no speed was measured. Forecasts are not `real_runs`."""
     objective, bounds = select.objective, bounds_of(select)
     if not is_asked(select) and not any(objective in row.metrics for row in rows):
         return None
     highest = prefers_highest(select, rows)
-    excluded = {row.number: reason for row in rows if (reason := _unfit(row, objective, bounds))}
+    excluded = _exclusions(rows, select, real_runs=real_runs)
+    if not _judges_accuracy(select) and any("kl" in row.metrics for row in rows):
+        bounds.append(_DEFAULT_BOUND)
     fit = [row for row in rows if row.number not in excluded]
     if not fit:
         return Choice(objective, highest, bounds, excluded, None, [], False)
@@ -93,6 +100,32 @@ def choose(rows: Sequence[Row], select: SelectSettings) -> Choice | None:
         if abs(row.metrics[objective] - best.metrics[objective]) <= noise(objective, best.metrics, row.metrics)
     ]
     return Choice(objective, highest, bounds, excluded, best, ties, all(objective + SPREAD in r.metrics for r in fit))
+
+
+def _judges_accuracy(select: SelectSettings) -> bool:
+    return any(map(is_accuracy, named_metrics(select)))
+
+
+def _exclusions(rows: Sequence[Row], select: SelectSettings, *, real_runs: bool) -> dict[int, str]:
+    """Returns the reason why each row that cannot win cannot, by its number."""
+    excluded = {row.number: reason for row in rows if (reason := _unfit(row, select.objective, bounds_of(select)))}
+
+    def remaining() -> list[Row]:
+        return [row for row in rows if row.number not in excluded]
+
+    if real_runs and not _judges_accuracy(select):
+        for row in remaining():
+            if "kl" in row.metrics and (missed := _DEFAULT_BOUND.missed_by(row.metrics)):
+                excluded[row.number] = f"{missed}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
+        if not all(row.quantized for row in remaining()):
+            for row in remaining():
+                if row.quantized and "kl" not in row.metrics:
+                    excluded[row.number] = "it is quantized, and its agreement with transformers was not measured"
+    if any(row.status == "ok" for row in remaining()):
+        for row in remaining():
+            if row.status == "unchecked":
+                excluded[row.number] = "it is unchecked, and another run passed its checks"
+    return excluded
 
 
 def _unfit(row: Row, objective: str, bounds: Sequence[Bound]) -> str:

@@ -56,6 +56,7 @@ def is_too_slow(plan: Plan) -> bool:
 class Forecasts(Comparison):
     plans: Mapping[int, Plan]  # by the row's number, unless it was refused
     noun: ClassVar[str] = "plan"
+    real_runs: ClassVar[bool] = False
 
     @classmethod
     def of(cls, about: Comparison, plans: Mapping[int, Plan]) -> "Forecasts":

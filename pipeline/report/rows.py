@@ -11,11 +11,13 @@ from typing import Any
 import msgspec
 
 from pipeline.config.keys import DEFAULTS
+from pipeline.config.overrides import recordable
 from pipeline.config.schema import TAGS
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.checks.tasks import recorded_directions
 from pipeline.evaluation.metrics import SPREAD
+from pipeline.redaction import masked_settings
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import PLAN_VERSION, Stage
@@ -64,12 +66,22 @@ class _Checkpoint(Frozen, frozen=True):
     weights: str
     adapter: str | None
     model: ModelSpec
+    packing: dict[str, Any] | None = None
 
 
 class _Engine(Frozen, frozen=True):
     checkpoint: _Checkpoint
-    tokenizer: str | None
     versions: dict[str, str]
+    tokenizer: str | None
+    end_token_ids: tuple[int, ...] = ()
+    quantization: dict[str, Any] | None = None
+    kv_cache: str = "auto"
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    @property
+    def is_quantized(self) -> bool:
+        published = self.checkpoint.packing or self.options.get("quant_algo")
+        return bool(self.quantization or published) or self.kv_cache != "auto"
 
 
 class _Workload(Frozen, frozen=True):
@@ -106,6 +118,7 @@ class Row:
     metrics: dict[str, float] = field(default_factory=dict)
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the metrics of its tasks
     engine: Path | None = None
+    quantized: bool = False  # its weights or its KV cache
     sweep: Path | None = None  # that it is a point of
     side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
     prompt_count: int | None = None  # once it was planned to answer them
@@ -155,7 +168,10 @@ def is_run(folder: Path) -> bool:
 
 def read_rows(folders: Sequence[Path]) -> list[Row]:
     """A row for each run, and for each point of a sweep, numbered from 1."""
-    rows = {row.path: row for folder in folders for row in _labelled(list(_rows_in(folder)))}
+    try:
+        rows = {row.path: row for folder in folders for row in _labelled(list(_rows_in(folder)))}
+    except PermissionError as error:
+        raise Refused(f"{error.filename} cannot be read: {error.strerror}. Ask its owner for a copy.") from None
     return [replace(row, number=number) for number, row in enumerate(rows.values(), 1)]
 
 
@@ -172,7 +188,7 @@ def _rows_in(folder: Path) -> Iterator[Row]:
     if is_sweep(folder):
         for number, point in enumerate(read_sweep(folder).points, 1):
             row = read_row(point_folder(folder, number, point.folder))
-            yield replace(row, swept=point.values, command=point.command, sweep=folder)
+            yield replace(row, swept=point.values, command=recordable(point.command), sweep=folder)
     elif is_run(folder):
         yield read_row(folder)
     elif not folder.exists():
@@ -185,10 +201,14 @@ def read_row(folder: Path) -> Row:
     row = Row(folder, side_by_side=(folder / SIDE_BY_SIDE).exists())
     if (folder / REQUEST).is_file():
         request = read_request(folder)
-        values = DEFAULTS | request.settings
+        values = masked_settings(DEFAULTS | request.settings)
         settings = _as_text({key: v for key, v in values.items() if key.partition(".")[0] not in _BESIDE_THE_WORK})
         row = replace(
-            row, command=request.command, settings=settings, run_name=values["name"], tags=values["tags"] or {}
+            row,
+            command=recordable(request.command),
+            settings=settings,
+            run_name=values["name"],
+            tags=values["tags"] or {},
         )
     plan = read_versioned(folder / "plan.json", _Plan, PLAN_VERSION) if (folder / "plan.json").is_file() else None
     if plan and plan.stages.get("run", _Stage()).action == "run":
@@ -196,10 +216,11 @@ def read_row(folder: Path) -> Row:
     if not (folder / "result.json").is_file():
         return row
     result = read_versioned(folder / "result.json", _Result, RECORD_VERSION)
-    row = replace(row, status=result.status, error=result.error or "", command=result.command)
+    row = replace(row, status=result.status, error=result.error or "", command=recordable(result.command))
     if result.status == "ok" and is_unchecked(result.stages, result.skipped_checks):
         row = replace(row, status="unchecked")
-    row = replace(row, run_name=result.name or row.run_name, tags=result.tags or row.tags)
+    labels = masked_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
+    row = replace(row, run_name=labels["name"] or row.run_name, tags=labels["tags"] or row.tags)
     row = replace(row, started=result.started.isoformat() if result.started else "", git=result.git)
     if not (result.versions and plan):  # it ended before its first stage
         return row
@@ -214,15 +235,19 @@ def read_row(folder: Path) -> Row:
         "adapter": checkpoint.adapter,
         "model config": digest_of(checkpoint.model),
         "tokenizer": plan.engine.tokenizer,
+        "end tokens": plan.engine.end_token_ids,
         "prompts": file_digest(folder / PROMPTS) if (folder / PROMPTS).is_file() else None,
         "perplexity text": (plan.evaluation.get("perplexity") or {}).get("digest"),
         "task files": (plan.evaluation.get("tasks") or {}).get("digest"),
     }
+    inputs |= (plan.evaluation.get("tasks") or {}).get("sources", {})
     tools = {f"engine {name}": v for name, v in plan.engine.versions.items() if name not in result.versions}
     environment = _as_text(inputs | tools | result.versions | result.hardware)
     engine = result.stages.get("build", _Stage()).path
     row = replace(row, metrics=metrics, higher_is_better=recorded_directions(folder, metrics))
-    return replace(row, environment=environment, engine=Path(engine) if engine else None)
+    return replace(
+        row, environment=environment, quantized=plan.engine.is_quantized, engine=Path(engine) if engine else None
+    )
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:

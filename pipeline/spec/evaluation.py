@@ -35,6 +35,7 @@ class Tasks(Frozen, frozen=True):
     limit: int | None
     num_fewshot: int | None
     window: int
+    sources: dict[str, str] = field(default_factory=dict)  # a digest of each other thing that decides the scores
 
 
 class Scenario(Frozen, frozen=True):
@@ -54,6 +55,7 @@ class KeptAnswer(Frozen, frozen=True):
     prompt: str  # a digest
     tokens: str  # a digest
     text: str  # its start
+    prompt_tokens: str = ""  # a digest, which tells one template or system prompt from another
 
 
 class Baseline(Frozen, frozen=True):
@@ -65,6 +67,7 @@ class Baseline(Frozen, frozen=True):
     tolerances: dict[str, float]
     answers: tuple[KeptAnswer, ...] = ()  # to those of this run's prompts that it was asked too
     max_changed_answers: float | None = None  # a share. None where other metrics judge the change
+    changes: tuple[str, ...] = ()  # what differs from it that only the answers can judge
 
 
 class Evaluation(Frozen, frozen=True):

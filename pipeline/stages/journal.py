@@ -16,6 +16,7 @@ from typing import Any
 from pipeline.config.compose import to_yaml
 from pipeline.config.overrides import recordable
 from pipeline.errors import Failed, Refused
+from pipeline.evaluation.answer_faults import answer_faults
 from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
 from pipeline.redaction import redacted
@@ -99,6 +100,10 @@ class Journal:
         )
 
     def close(self, error: BaseException | None = None) -> Result:
+        if not error and self.stages["run"].status == "done":
+            counts, faults = answer_faults(self.plan, self.folder, evaluated=self.stages["evaluate"].status == "done")
+            self.metrics |= counts
+            self.checks += faults
         status: Status = "ok" if all(check.passed for check in self.checks) else "below_threshold"
         if error:
             status = "failed" if isinstance(error, Exception) else "interrupted"

@@ -58,8 +58,10 @@ def test_what_changed_is_reported(cli, own_llama):
     tiny.edit_json(record / "result.json", versions=versions, hardware=hardware)
     change_weights(own_llama)
     tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=1e-4)
-    outcome = cli("replay", record, "--json")
+    cli("replay", record, f"model.source={own_llama.path}")
+    outcome = cli("replay", record, "--json", code=3)
     told = json.loads(outcome.out)
+    assert told["same_model"] is False
     assert (told["same_tokens"], set(told["differences"])) == (False, {"weights", "model config", "onnxruntime", "cpu"})
     assert "DIFFERENT for 3 prompts of 3" in outcome.err
     assert "differs at token 1" in outcome.err

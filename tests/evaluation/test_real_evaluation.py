@@ -35,7 +35,7 @@ def test_perplexity_and_tasks_equal_transformers_and_the_harnesses_own_model(tmp
 
 @pytest.mark.parametrize(
     ("wrong", "failed"),
-    [(".15.mlp.proj.weight", {"rounded_kl"}), ("mlp.proj.weight", {"top1_agreement", "kl", "rounded_kl"})],
+    [(".15.mlp.proj.weight", {"kl", "rounded_kl"}), ("mlp.proj.weight", {"top1_agreement", "kl", "rounded_kl"})],
 )
 def test_int4_passes_its_thresholds_and_fails_them_with_wrong_shards(cli, wrong, failed):
     def swap(ours, theirs):
@@ -46,3 +46,8 @@ def test_int4_passes_its_thresholds_and_fails_them_with_wrong_shards(cli, wrong,
     tamper(f"model={MODEL}", swap, *asked)
     outcome = cli("parallel=tp2", *asked, "limits.max_batch_size=2", code=3)
     assert {check["metric"] for check in outcome.result["checks"] if not check["passed"]} == failed
+
+
+def test_plain_rounding_to_int4_is_built_rightly_and_too_poor_to_pass(cli):
+    outcome = cli("dtype=int4", "dtype.method=round", "evaluate=accuracy", "generation.max_new_tokens=24", code=3)
+    assert [check["metric"] for check in outcome.result["checks"] if not check["passed"]] == ["kl"]

@@ -1,6 +1,7 @@
 """lm-eval's tasks, against the harness's own `hf` model."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from pipeline.store import memo
 from tests import tiny
 
 QUICK = ("generation.max_new_tokens=1", "evaluate=none")
-WINDOW = 48  # shorter than some of the documents
+WINDOW = 96  # it holds every request, but not every rolling document
 KINDS = {
     "choice": """
 output_type: multiple_choice
@@ -102,7 +103,6 @@ def test_every_kind_of_task_scores_as_with_the_harnesses_own_model(cli, llama, t
     first = cli(*asked)
     assert scores(first.result["metrics"]) == pytest.approx(expected, rel=1e-4)
     assert first.result["metrics"]["task.choice.acc_stderr"] > 0
-    assert "cut the start off" in first.out
     assert first.err == ""
     assert json.loads(Path("outputs/latest/tasks.json").read_text())["n-samples"]["choice"]["effective"] == 7
 
@@ -144,6 +144,30 @@ def test_a_task_generates_under_the_checks_that_a_run_gets(llama, settings):
     with pytest.raises(pipeline.Failed) as of_a_task:
         model.generate_until([SimpleNamespace(args=("Hello", {"max_gen_toks": 4, **settings}))])
     assert of_a_run.value.problems[0].partition(". ")[0] in str(of_a_task.value).replace("the engine's ", "")
+
+
+@pytest.mark.parametrize("kind", ["loglikelihood", "generate_until"])
+def test_a_request_that_does_not_fit_is_never_cut_and_the_window_that_is_named_holds_it(llama, kind):
+    from pipeline.evaluation.checks.tasks.harness import EngineModel
+
+    plan, context, sent = pipeline.plan([llama.override]), " ".join(tiny.CORPUS[:2]), []
+    request = SimpleNamespace(args=(context, " dog" if kind == "loglikelihood" else {"max_gen_toks": 4}))
+
+    def model_with(window):
+        tasks = Tasks((), (), False, "", None, None, window)
+        return EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), engine)
+
+    def engine(requests):
+        sent.extend(requests)
+        return []
+
+    with pytest.raises(pipeline.Failed) as failure:
+        getattr(model_with(16), kind)([request])
+    assert sent == []
+    model = model_with(int(re.search(r"Try evaluate.window=(\d+)", str(failure.value))[1]))
+    getattr(model, kind)([request])
+    whole = tuple(model.tok_encode(context))
+    assert sent[0].token_ids[: len(whole)] == whole
 
 
 def test_a_task_that_breaks_fails_the_stage_with_its_cause(cli, llama, tmp_path):

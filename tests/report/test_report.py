@@ -69,6 +69,59 @@ def test_the_best_within_the_bounds(four, select, best):
     assert report(four, select).best.path.name == best
 
 
+@pytest.fixture
+def engine_run(record):
+    """Makes the record of an engine that is quantized in some way, or not at all."""
+    kinds = {
+        "float": {},
+        "int4": {"quantization": {"weights": "int4", "group_size": 32, "method": "search"}},
+        "fp8_cache": {"kv_cache": "fp8"},
+        "published": {"options": {"quant_algo": "FP8"}},
+    }
+
+    def make(kind, speed, **others):
+        folder = record(kind, output_tokens_per_s=speed, ttft_ms=1000 / speed, **others)
+        engine = json.loads((folder / "plan.json").read_text())["engine"]
+        tiny.edit_json(folder / "plan.json", engine=engine | kinds[kind])
+        return folder
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("select", "best"),
+    [
+        ([], "fp8_cache"),
+        (["select.objective=ttft_ms"], "fp8_cache"),
+        (["select.max.rounded_kl=1"], "fp8_cache"),  # which says only that the engine was built rightly
+        (["select.max.kl=0.2"], "int4"),
+        (["select.min.top1_agreement=0.8"], "int4"),
+        (["select.min.output_tokens_per_s=250"], None),
+    ],
+)
+def test_without_a_bound_on_accuracy_a_much_worse_model_does_not_win(engine_run, select, best):
+    figures = {"float": (100, 0.0, 1.0), "fp8_cache": (200, 0.05, 0.95), "int4": (300, 0.13, 0.805)}
+    runs = [engine_run(kind, s, kl=kl, rounded_kl=0, top1_agreement=top1) for kind, (s, kl, top1) in figures.items()]
+    winner = report(runs, select).best
+    assert (winner and winner.path.name) == best
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8_cache", "published"])
+def test_a_quantized_engine_of_unknown_accuracy_wins_only_where_no_float_one_qualifies(engine_run, kind):
+    runs = [engine_run("float", 100), engine_run(kind, 300)]
+    assert report(runs).best.path.name == "float"
+    assert report(runs, ["select.max.ttft_ms=5"]).best.path.name == kind
+
+
+def test_an_unchecked_run_wins_only_where_no_checked_one_qualifies(record):
+    runs = [
+        record("checked", output_tokens_per_s=1, kl=0),
+        record("unchecked", output_tokens_per_s=9, status="unchecked"),
+    ]
+    assert report(runs).best.path.name == "checked"
+    assert report(runs, ["select.min.output_tokens_per_s=2"]).best.path.name == "unchecked"
+
+
 def test_a_plot_says_which_way_a_tasks_score_is_better(record):
     runs = [record(name, **{"task.asr.wer": wer, "output_tokens_per_s": 9}) for name, wer in (("a", 0.4), ("b", 0.1))]
     for run in runs:

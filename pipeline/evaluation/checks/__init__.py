@@ -41,6 +41,10 @@ def check_of(name: str) -> Check | None:
     return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD))), None)
 
 
+def is_accuracy(name: str) -> bool:
+    return any(check.metric(name) and check.is_accuracy(name) for check in all_checks())
+
+
 @cache
 def metric_named(name: str) -> Metric:
     """A record from a later release may hold one that nothing here declares."""

@@ -40,8 +40,9 @@ _THRESHOLDS = {
     "bfloat16": _Thresholds(0.85, 2e-2),
     "int8": _Thresholds(0.80, 5e-2),
     "fp8": _Thresholds(0.75, 0.1),
-    "int4": _Thresholds(0.50, 0.75, max_rounded_kl=5e-2),
+    "int4": _Thresholds(0.50, 0.2, max_rounded_kl=5e-2),
 }
+FAITHFUL_KL = 0.05  # beyond this an engine is a noticeably worse model, however rightly it was built
 _COMPARED = (
     Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
     Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
@@ -63,6 +64,9 @@ class Agreement(Check):
         Metric("kl_stderr", "nats", "lower"),
         Metric("compared_positions"),
     )
+
+    def is_accuracy(self, name: str) -> bool:
+        return name not in ("rounded_kl", "kl_stderr", "compared_positions")
 
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, settings, engine = planning.config, planning.settings, planning.engine
@@ -141,8 +145,22 @@ class Agreement(Check):
                 text = f"{result.metrics[verdict.metric]:<10.4g}{verdict}"
                 text += " (KL, with its weights rounded alike)" * (verdict.metric == "rounded_kl")
                 lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
+        if result.metrics["kl"] > FAITHFUL_KL:
+            lines.append(Line("loss", _loss(result), "yellow"))
         positions = count(int(result.metrics["compared_positions"]), "position")
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
+
+
+def _loss(result: Result) -> str:
+    """Returns what a large KL means for the user, and what to do about it."""
+    differing = 1 - result.metrics["top1_agreement"]
+    text = f"This engine is a worse model than its source: {differing:.0%} of its best tokens are others."
+    passed = {verdict.metric: verdict.passed for verdict in result.checks if verdict.baseline is None}
+    if passed["kl"]:
+        return f"{text} Score it on your own task before you ship it."
+    if passed.get("rounded_kl"):
+        return f"{text} It was built rightly. Try dtype=int8, or accept the loss with evaluate.max_kl."
+    return text
 
 
 def _rounds(engine: EngineSpec) -> bool:

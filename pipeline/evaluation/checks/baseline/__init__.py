@@ -1,14 +1,14 @@
 """Holds a run's figures and answers to those of an earlier run that measured the same things."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused
-from pipeline.evaluation.check import Check, Measuring, Planning, present
+from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
 from pipeline.evaluation.checks import all_checks, check_of, metric_named
 from pipeline.evaluation.checks.baseline.answers import (
     CHANGED,
@@ -18,19 +18,26 @@ from pipeline.evaluation.checks.baseline.answers import (
     paired,
     shown_changes,
 )
+from pipeline.evaluation.checks.baseline.changes import GENERATION, JUDGED_BY_SCORES, unjudged_changes
 from pipeline.evaluation.checks.baseline.earlier import Earlier, find_baseline, read_run
+from pipeline.evaluation.checks.tasks.sources import is_source
 from pipeline.evaluation.metrics import noise
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE
+from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import Baseline, Conditions, Evaluation, KeptAnswer
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result, Verdict
-from pipeline.text import Line, Section, count, nearest, number, short_path
+from pipeline.text import Line, Section, count, nearest, number, short_path, some
+
+_ACCEPT = f"evaluate.tolerances.{CHANGED.name}=1"
 
 
 class BaselineCheck(Check):
     name, order = "baseline", 90
     metrics = (CHANGED, COMPARED)
     turn_on = "Name an earlier run in evaluate.baseline"
+
+    def is_accuracy(self, name: str) -> bool:
+        return name == CHANGED.name
 
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, settings, findings = planning.config, planning.settings, planning.findings
@@ -48,19 +55,24 @@ class BaselineCheck(Check):
         if problems:
             raise Refused(*problems)
         tolerance, tolerances = None if settings.tolerance == "auto" else settings.tolerance, settings.tolerances or {}
-        by_default = (tolerance or 0.0) if _only_answers_judge(planning, evaluation, earlier) else None
-        max_changed = tolerances.get(CHANGED.name, by_default)
-        answers: tuple[KeptAnswer, ...] = ()
-        try:
-            answers = _comparable_answers(planning, earlier)
-        except Refused as refusal:
+        changes = unjudged_changes(planning, evaluation, earlier)
+        max_changed = tolerances.get(CHANGED.name, (tolerance or 0.0) if changes else None)
+        answers, why_none = _comparable_answers(planning, earlier)
+        skipped = dict(evaluation.skipped)
+        if why_none and max_changed is not None and max_changed < 1:
             if CHANGED.name in tolerances:
-                raise Refused(f"evaluate.tolerances names {CHANGED.name}. {refusal.problems[0]}") from None
-            if max_changed is not None:
-                reason = f"Nothing judges the change of weights or adapter. {refusal.problems[0]}"
-                evaluation = replace(evaluation, skipped=evaluation.skipped | {"answers": reason})
-        baseline = Baseline(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed)
-        return replace(evaluation, baseline=baseline)
+                raise Refused(f"evaluate.tolerances names {CHANGED.name}. {why_none}")
+            reason = f"Only the answers can judge the change of {', '.join(changes)}. {why_none}"
+            if earlier.answers and changes != (GENERATION,):  # another model, which other inputs must not hide
+                raise Refused(f"{reason} Or accept any answers with {_ACCEPT}.")
+            skipped["answers"] = reason
+        if unrecorded := _unrecorded_sources(evaluation, earlier.conditions):
+            skipped["task code"] = (
+                f"The baseline's scores may come from other code: it has no record of {some(unrecorded)}. "
+                "Record the baseline again."
+            )
+        baseline = Baseline(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
+        return replace(evaluation, baseline=baseline, skipped=skipped)
 
     def is_planned(self, evaluation: Evaluation) -> bool:
         return evaluation.baseline is not None
@@ -95,14 +107,15 @@ class BaselineCheck(Check):
             )
             lines += shown_changes(pairs, plan.prompts)
             if held and not held.passed and CHANGED.name not in baseline.tolerances:
-                lines.append(Line("note", _UNJUDGED, "yellow"))
+                lines.append(Line("note", _why_answers_judge(baseline.changes), "yellow"))
         return Section("Against the baseline", lines, [short_path(baseline.path)])
 
 
-_UNJUDGED = (
-    "The weights or adapter are not the baseline's, and no score says whether these answers are better. Give both "
-    f"runs evaluate.text or evaluate.tasks, or accept the change with evaluate.tolerances.{CHANGED.name}=1."
-)
+def _why_answers_judge(changes: Sequence[str]) -> str:
+    text = f"This run differs from the baseline in its {', '.join(changes)}, and no check of both runs judges that."
+    if set(changes) <= JUDGED_BY_SCORES:
+        return f"{text} Give both runs evaluate.text or evaluate.tasks, or accept the change with {_ACCEPT}."
+    return f"{text} If the new answers are right, accept them with {_ACCEPT}."
 
 
 def verdicts(
@@ -122,28 +135,30 @@ def verdicts(
         yield Verdict.of(name, value, before - margin if higher else before + margin, at_least=higher, baseline=before)
 
 
-def _only_answers_judge(planning: Planning, evaluation: Evaluation, earlier: Earlier) -> bool:
-    """Whether this may be another model, with no score in both runs to say if it is a worse one."""
-    ours = planning.engine.checkpoint
-    same = ours.weights != UNAVAILABLE and (ours.weights, ours.adapter) == (earlier.weights, earlier.adapter)
-    shared = evaluation.conditions.keys() & earlier.conditions.keys()
-    return not same and not any(check.judges_weights and check.name in shared for check in all_checks())
-
-
-def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[KeptAnswer, ...]:
-    if planning.engine.checkpoint.weights == earlier.weights == RANDOM_WEIGHTS:
-        raise Refused("The answers of random weights mean nothing. Drop model.weights=random.")
+def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[tuple[KeptAnswer, ...], str]:
+    """Returns the baseline's answers to this run's prompts, and the reason if there are none."""
+    if planning.engine.checkpoint.weights == earlier.engine.checkpoint.weights == RANDOM_WEIGHTS:
+        return (), "The answers of random weights mean nothing. Drop model.weights=random."
     if not earlier.answers:
-        raise Refused("The baseline holds no answers. Copy its run's generations.jsonl beside it, or record it again.")
-    if earlier.generation != planning.config.settings.generation:
-        raise Refused("The baseline answered with other generation settings. Match them.")
-    if not (answers := answers_to(planning.prompts, earlier.answers)):
-        raise Refused("The baseline answered other prompts. Give this run the same ones.")
-    return answers
+        return (), "The baseline holds no answers. Copy its run's generations.jsonl beside it, or record it again."
+    generations = (planning.config.settings.generation, earlier.generation)
+    if differences := _differences(*(as_conditions("generation", each) for each in generations)):
+        return (), f"The baseline answered with other generation settings ({differences}). Match them."
+    answers = answers_to(planning.prompts, earlier.answers)
+    return answers, "" if answers else "The baseline answered other prompts. Give this run the same ones."
+
+
+def _unrecorded_sources(evaluation: Evaluation, theirs: Conditions) -> list[str]:
+    """Returns the sources of this run's tasks, if the baseline was written by a release that recorded none."""
+    if not evaluation.tasks or "tasks" not in theirs or any(map(is_source, theirs["tasks"])):
+        return []
+    return list(evaluation.tasks.sources)
 
 
 def _incomparable(config: Config, evaluation: Evaluation, theirs: Conditions, notes: list[str]) -> Iterator[Problem]:
     key, ours = "evaluate.baseline", evaluation.conditions
+    if unrecorded := _unrecorded_sources(evaluation, theirs):
+        ours = ours | {"tasks": {name: value for name, value in ours["tasks"].items() if name not in unrecorded}}
     for check in all_checks():
         if (name := check.name) in ours and name in theirs:
             if differences := _differences(ours[name], theirs[name]):
@@ -178,7 +193,9 @@ def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
     if ("prompts" in ours) != ("prompts" in theirs):
         return "one is timed on a scenario and the other on its own prompts"
     return "; ".join(
-        f"{name} is {here} here and {there} there" if "." in name else f"the two differ in their {name}"
+        f"{name} is {here} here and {there} there"
+        if "." in name and not is_source(name)
+        else f"the two differ in their {name}"
         for name in ours | theirs
         if (here := ours.get(name, "the default")) != (there := theirs.get(name, "the default"))
     )

@@ -26,12 +26,14 @@ class Pair(NamedTuple):
 
     @property
     def changed(self) -> bool:
-        return self.was.tokens != self.now.tokens
+        return (self.was.tokens, self.was.text) != (self.now.tokens, self.now.text)
 
 
 def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
     return tuple(
-        KeptAnswer(digest_of(row.asked), digest_of(row.token_ids), row.text[:_KEPT_CHARS])
+        KeptAnswer(
+            digest_of(row.asked), digest_of(row.token_ids), row.text[:_KEPT_CHARS], digest_of(row.prompt_token_ids)
+        )
         for row in islice(rows, MOST_ANSWERS)
     )
 

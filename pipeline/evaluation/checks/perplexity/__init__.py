@@ -37,6 +37,9 @@ class PerplexityCheck(Check):
         Metric("perplexity_tokens", "tokens"),
     )
 
+    def is_accuracy(self, name: str) -> bool:
+        return any(name == form.name for form in _FORMS.values())
+
     def sequence_needed(self, settings: Settings) -> int:
         return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.text else 0
 

@@ -9,6 +9,7 @@ from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, prompts_digest
 from pipeline.evaluation.checks.speed import timing
 from pipeline.evaluation.metrics import SPREAD, Metric
+from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import Evaluation, Scenario
 from pipeline.spec.plan import Plan
@@ -94,8 +95,10 @@ class Speed(Check):
             passes = timing.measure(plan, wanted.scenario, run.ranks, run.progress)
         elif wanted.passes > 1:
             run.doing("timing the prompts again")
+            builder = RequestBuilder(plan.tokenizer_files)
             requests = [
-                replace(each.request(plan.generation), reuse_prefix=wanted.prefix_reuse) for each in plan.prompts
+                replace(builder.request(each, plan.generation), reuse_prefix=wanted.prefix_reuse)
+                for each in plan.prompts
             ]
             # A resumed run has timed only some, and one that reused prefixes would flatter.
             if run.timings.requests != len(requests) or (run.timings.cached and not wanted.prefix_reuse):

@@ -56,12 +56,11 @@ class TasksCheck(Check):
     name, order, turn_off = "tasks", 30, {"evaluate.tasks": ()}
     turn_on = "Name the task in evaluate.tasks"
     judges_weights = True
-    metrics = (Metric("truncated_task_requests", "requests", "lower"),)
 
     def metric(self, name: str) -> Metric | None:
         """A task's scores are not known until it has run."""
         if not name.startswith(TASK):
-            return super().metric(name)
+            return None
         task, _, score = name.removeprefix(TASK).rpartition(".")
         if name.endswith(STDERR):
             return Metric(name, score, "lower")
@@ -76,7 +75,8 @@ class TasksCheck(Check):
             return evaluation
         tasks = find_tasks(planning)
         asked = {"task_limit": tasks.limit, "num_fewshot": tasks.num_fewshot, "window": tasks.window}
-        return self.planned(evaluation, {"tasks": tasks.digest} | as_conditions("evaluate", asked), tasks=tasks)
+        conditions = {"tasks": tasks.digest} | tasks.sources | as_conditions("evaluate", asked)
+        return self.planned(evaluation, conditions, tasks=tasks)
 
     def describe(self, evaluation: Evaluation) -> str:
         tasks = present(evaluation.tasks)
@@ -112,9 +112,6 @@ class TasksCheck(Check):
             lines.append(
                 Line(f"{name.ljust(max(map(len, scores))).removeprefix(TASK)} ", number(metrics[name]) + error)
             )
-        if cut := int(metrics["truncated_task_requests"]):
-            note = f"evaluate.window={tasks.window} cut the start off {count(cut, 'request')}, as lm-eval does."
-            lines.append(Line("note", note, "yellow"))
         return Section("Tasks", lines, [f"up to {count(tasks.limit, 'document')} each"] if tasks.limit else [])
 
 

@@ -13,6 +13,7 @@ from pipeline.backends import all_backends, backend
 from pipeline.config.documents import check_expansion
 from pipeline.errors import Failed, Fix, Problem, Problems, Refused
 from pipeline.evaluation.check import Planning
+from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import Tasks
 from pipeline.store import memo
@@ -41,6 +42,9 @@ def find_tasks(planning: Planning) -> Tasks:
     for beside in (file for folder in folders for file in Path(folder).rglob("*.yaml")):  # the harness reads them all
         _check_size(beside, set())
     read = [source for path, task in files.items() for source in (path, *_data_files(path, task))]
+    sources = source_conditions(files, counted=read)
+    if names or folders:  # the harness's own tasks change with it
+        sources[HARNESS_VERSION] = release
     tasks = Tasks(
         names=(*names, *map(str, files)),
         folders=folders,
@@ -49,6 +53,7 @@ def find_tasks(planning: Planning) -> Tasks:
         limit=settings.task_limit,
         num_fewshot=settings.num_fewshot,
         window=planning.window,
+        sources=sources,
     )
     if backend(engine.backend).fixed_beams and engine.limits.max_beam_width > 1:
         _check_beams(tasks, engine)
@@ -144,7 +149,7 @@ def _data_files(path: Path, task: dict[str, Any]) -> Iterator[Path]:
     local = task.get("dataset_path") in ("json", "csv", "parquet", "text", "arrow")
     if not local or not isinstance(options, dict) or "data_dir" in options:
         return
-    for pattern in _strings(options.get("data_files", [])):
+    for pattern in strings(options.get("data_files", [])):
         if "://" not in pattern:
             if not (matches := glob.glob(pattern, recursive=True)):  # noqa: PTH207
                 raise Refused(
@@ -152,9 +157,3 @@ def _data_files(path: Path, task: dict[str, Any]) -> Iterator[Path]:
                     "working folder, not beside the task. Write its full path."
                 )
             yield from filter(Path.is_file, map(Path, matches))
-
-
-def _strings(value: Any) -> list[str]:
-    if isinstance(value, str):
-        return [value]
-    return [text for item in (value.values() if isinstance(value, dict) else value) for text in _strings(item)]

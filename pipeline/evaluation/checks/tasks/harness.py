@@ -19,6 +19,7 @@ from pipeline.evaluation.metrics import STDERR
 from pipeline.models import tokenizer
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
+from pipeline.text import count
 
 _PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
 _PASSED_ON |= {"min_p", "frequency_penalty", "presence_penalty"}
@@ -33,7 +34,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         self._request, self._ask_driver = request, ask
         self._tokenizer = tokenizer.from_files(request.tokenizer_files)
         self.max_length = request.tasks.window - 1  # the harness counts what is read, and the last token is not
-        self.truncated = self.non_finite = 0
+        self.non_finite = 0
 
     @property
     def eot_token_id(self) -> int:
@@ -58,13 +59,11 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
     ) -> list[tuple[float, bool]]:
         asked = []
         for texts, context, continuation in requests:
-            if not 0 < len(continuation) <= self.max_length:
-                raise Failed(
-                    f"the answer {texts[1][:60]!r} has {len(continuation):,} tokens, and "
-                    f"evaluate.window={self.max_length + 1} takes from 1 to {self.max_length:,}. Change either."
-                )
-            ids = self._last(self.max_length + 1, (context or [self.prefix_token_id]) + continuation)
+            if not continuation:
+                raise Failed(f"a task has an answer with no tokens, after {texts[0][-60:]!r}. Mend its target.")
+            ids = (*(context or [self.prefix_token_id]), *continuation)
             asked.append(ScoreRequest(ids, start=len(ids) - len(continuation)))
+        self._check_fit([len(request.token_ids) for request in asked])
         scores = [(sum(scored.logprobs), scored.greedy) for scored in self._ask(asked)]
         self.non_finite += sum(not math.isfinite(total) for total, _ in scores)
         return scores
@@ -87,8 +86,8 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         for index, (context, options) in enumerate(request.args for request in requests):
             # A task may ask the same thing several times, to get several samples.
             generation = self._generation(options, seed=(self._request.seed + index) % 2**63)
-            ids = self._last(self.max_length - generation.max_new_tokens, self.tok_encode(context))
-            asked.append(GenerateRequest(ids or (self.prefix_token_id,), generation))
+            asked.append(GenerateRequest(tuple(self.tok_encode(context)) or (self.prefix_token_id,), generation))
+        self._check_fit([len(request.token_ids) + request.generation.max_new_tokens for request in asked])
         return [generated.text for generated in self._ask(asked)]
 
     def _generation(self, options: dict[str, Any], seed: int) -> Generation:
@@ -98,11 +97,6 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
             options["temperature"] = 1.0
         if unknown := sorted(options.keys() - _PASSED_ON):
             raise Failed(f"a task generates with {', '.join(unknown)}, which the engine lacks. Remove that from it.")
-        if new_tokens >= self.max_length:
-            raise Failed(
-                f"a task generates {new_tokens:,} tokens, which leaves no room for its prompt in "
-                f"evaluate.window={self.max_length + 1}. Try evaluate.window={2 * new_tokens}."
-            )
         try:
             validator = Validator.of(self._request.engine, self._tokenizer)
             return validator.generation(Generation(), **options, max_new_tokens=new_tokens, stop=stop, seed=seed)
@@ -111,9 +105,20 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
                 f"a task generates with settings that the engine refuses. {' '.join(refusal.problems)}"
             ) from None
 
-    def _last(self, room: int, ids: list[int]) -> tuple[int, ...]:
-        self.truncated += len(ids) > room
-        return tuple(ids[-room:])
+    def _check_fit(self, lengths: Sequence[int]) -> None:
+        """The harness's own models cut the start off a long request, and so score another question."""
+        window, positions = self._request.tasks.window, self._request.engine.model.max_positions
+        too_long = [length for length in lengths if length > window]
+        if not too_long:
+            return
+        longest = max(too_long)
+        fix = f"Try evaluate.window={longest}"
+        if longest > positions:
+            fix = f"The model has only {positions:,} positions: lower evaluate.num_fewshot, or shorten the documents"
+        raise Failed(
+            f"{len(too_long):,} of {count(len(lengths), 'task request')} do not fit in evaluate.window={window}. "
+            f"The longest needs {longest:,} tokens, with its answer. {fix}."
+        )
 
     def _ask(self, requests: Sequence[Request]) -> list[Any]:
         worst = max((max(request.token_ids) for request in requests), default=0)
@@ -144,7 +149,7 @@ def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
     kept = {part: results.get(part) for part in ("results", "versions", "n-shot", "n-samples", "higher_is_better")}
     asked.report.write_text(json.dumps({"format_version": 1} | kept, indent=2, default=str) + "\n")
 
-    metrics: dict[str, float] = {"truncated_task_requests": model.truncated}
+    metrics: dict[str, float] = {}
     for task, row in results["results"].items():
         for key, value in row.items():
             metric, comma, kept_by = key.partition(",")  # as in "acc_stderr,none"
