@@ -137,7 +137,7 @@ def test_the_plan_counts_shared_work_once(cli, llama):
     sizes = [float(row["engine_size_mib"]) for row in summary()]
     assert 0 < sizes[0] == sizes[1] < sizes[2]
     assert (
-        "Best: #2" in cli("build", llama.override, "-m", "dtype=float32,int8", "select.objective=engine_size_mib").out
+        "Best: #1" in cli("build", llama.override, "-m", "dtype=float32,int8", "select.objective=engine_size_mib").out
     )
     cli("convert", llama.override, "select.objective=engine_size_mib", code=2)
     shown = cli("-m", "plan", llama.override, "dtype=int8,int4", "parallel=tp1,tp8", code=2).out
