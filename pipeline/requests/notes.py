@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.config import Config
 from pipeline.models.resolve import Model
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer import Tokenizer, continues_final_message
 from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Prompt, TemplateArgs
 from pipeline.text import count, nearest, some
@@ -34,7 +34,7 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
 def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: bool) -> Iterator[str]:
     if cut := [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]:
         yield f"{config.cite('prompts.overflow')} cut {count(sum(cut), 'token')} from {count(len(cut), 'prompt')}."
-    if answered := sum(not isinstance(p.content, str) and p.content[-1].role == "assistant" for p in prompts):
+    if answered := sum(_is_answered(prompt, config.settings.prompts.template_args or {}) for prompt in prompts):
         yield (
             f"The assistant has the last word in {count(answered, 'conversation')}, so the model goes on after that "
             "answer. To have it answer the question, remove the message."
@@ -49,6 +49,13 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
         yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
     elif of_rows:
         yield f"The prompt file gives {some([*of_rows])} to the chat template, but none is applied."
+
+
+def _is_answered(prompt: Prompt, args: TemplateArgs) -> bool:
+    """Whether a chat ends with an answer that the model is not asked to continue."""
+    if isinstance(prompt.content, str) or prompt.content[-1].role != "assistant":
+        return False
+    return not continues_final_message({**args, **(prompt.template_args or {})})
 
 
 def _unread_arguments(tokenizer: Tokenizer, args: TemplateArgs, subject: str) -> Iterator[str]:

@@ -63,7 +63,7 @@ def test_a_prompt_that_looks_like_a_header_stays_a_prompt():
     assert read("p.csv", "prompt\nHello\ntext, please\nBye\ninput\n") == ["Hello", "text, please", "Bye", "input"]
 
 
-@pytest.mark.parametrize("title", ["May\nDraft 2\n", "Report,May\nMade,2025-01-31\n\n"])
+@pytest.mark.parametrize("title", ["May\nDraft 2\n", "Report,May\nMade,2025-01-31\n\n", "# May, 2\n# By, Al, Bo\n"])
 def test_titles_are_passed_over_and_named(title):
     assert read("p.csv", title + "topic,question,id\nsea,Why?,1\n") == ["Why?"]
     assert "May" in read_prompts("p.csv", "auto", None).notes[0]
@@ -145,6 +145,14 @@ def test_a_history_comes_before_the_question(suffix, history):
 def test_the_name_of_a_system_is_not_a_system_message(suffix, system):
     assert "system_prompt" in refusal_of(f"p.{suffix}", saved([{"id": 1, "system": system, "prompt": "Hi"}], suffix))
     assert read_prompts(f"p.{suffix}", "auto", None, ["system"]).prompts == ["Hi"]
+
+
+def test_the_command_refuses_choices_until_they_are_ignored(llama, refusal):
+    Path("p.csv").write_text("question,choices,expected\nWhich?,x or y,x\n")
+    fix = re.search(r"'(prompts.ignore_columns=.*?)'", refusal(llama.override, "prompts.file=p.csv"))[1]
+    for given in (fix, "prompts.ignore_columns=choices", "prompts.ignore_columns=[choices,id]"):
+        (prompt,) = pipeline.plan([llama.override, "prompts.file=p.csv", given]).prompts
+        assert prompt.content == "Which?"
 
 
 @pytest.mark.parametrize("name", ["p.json", "p"])

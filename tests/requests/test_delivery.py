@@ -75,6 +75,34 @@ def test_what_the_model_would_not_see_is_refused(own_llama, template, row, said)
     assert said in str(refused.value)
 
 
+@pytest.mark.parametrize(
+    ("template", "settings", "key"),
+    [
+        (TURNS, ["prompts.system=Be brief."], "prompts.system"),
+        (None, ["prompts.system=Be brief."], "prompts.system"),
+        (tiny.TEMPLATE, ["prompts.system=Be brief.", "prompts.chat=false"], "prompts.system"),
+        ([{"name": "rag", "template": TURNS}], [], "prompts.chat"),
+    ],
+)
+def test_a_setting_that_every_chat_would_lose_is_refused_before_loading(own_llama, template, settings, key):
+    tiny.save_tokenizer(own_llama.path, chat_template=template)
+    with pytest.raises(pipeline.Refused) as refused:
+        pipeline.load([own_llama.override, *settings])
+    assert [problem.key for problem in refused.value.details] == [key]
+
+
+@pytest.mark.long
+def test_a_loaded_engine(own_llama):
+    tiny.save_tokenizer(own_llama.path, chat_template=FIRST_SYSTEM)
+    with pipeline.load([own_llama.override, "generation.max_new_tokens=1"]) as engine:
+        (row,) = engine.generate([[BRIEF, FRENCH, HI]])
+        assert list(row.prompt_token_ids) == rendered(own_llama, [BOTH, HI])
+        with pytest.raises(pipeline.Refused, match=r"message 2 \(tool\)"):
+            engine.generate([[HI, RESULT]])
+        with pytest.raises(pipeline.Refused, match='"choices"'):
+            engine.generate([{"question": "Which?", "choices": ["x", "y"]}])
+
+
 def test_triton_refuses_too(own_llama):
     tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
     plan = pipeline.plan([own_llama.override])

@@ -49,6 +49,7 @@ _PLACEHOLDER = re.compile(r"(?<![\w/])\{\s*(\w+)\s*\}")  # but not \boxed{answer
 _GRADED = ("response", "answer", "output", "completion")  # the labels that a prompt may be about
 _QUOTES_MATERIAL = re.compile(r'[:\n"\u201c]\s*\S|[.?!]\s+\S')
 _LONGEST_BARE_TASK = 200  # characters
+_END_OF_SENTENCE = re.compile(r"[.!?](?!\w)")
 _IMPERATIVE = re.compile(
     r"/|(you|be|act|answer|reply|respond|speak|talk|write|use|keep|stay|think|say|translate|summari[sz]e|explain"
     r"|only|always|never|do|don't|no|please)\b.",
@@ -182,7 +183,7 @@ def reads_as_instruction(text: str) -> bool:
     """Tells a system message from the name of a system, such as "Windows 11" or "payment gateway"."""
     text = text.strip()
     words = text.split()
-    if text.endswith((".", "!", "?")) or _IMPERATIVE.match(text):
+    if _END_OF_SENTENCE.search(text) or _IMPERATIVE.match(text):
         return True
     if len(words) > 3 and sum(word.islower() for word in words) > 1:
         return True

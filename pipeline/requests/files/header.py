@@ -66,6 +66,8 @@ def _has_only_titles_above(header: Header, column: str | None) -> bool:
     is_set_apart = header.row.line > header.above[-1].line + 1
     if is_unmistakable and is_set_apart and len(header.above) == 1:
         return True
+    if is_unmistakable and all(row.cells[0].startswith("#") for row in header.above):  # an exporter's comments
+        return True
     if header.row.filled == 1:
         return False
     if not is_unmistakable and (_reads_as_data(header) or any(len(row.cells) == 1 for row in header.below)):
