@@ -86,8 +86,8 @@ def test_what_the_model_would_not_see_is_refused(own_llama, template, row, said)
 )
 def test_a_setting_that_every_chat_would_lose_is_refused_before_loading(own_llama, template, settings, key):
     tiny.save_tokenizer(own_llama.path, chat_template=template)
-    with pytest.raises(pipeline.Refused) as refused:
-        pipeline.load([own_llama.override, *settings])
+    with pytest.raises(pipeline.Refused) as refused, pipeline.load([own_llama.override, *settings]):
+        pass
     assert [problem.key for problem in refused.value.details] == [key]
 
 
