@@ -144,7 +144,7 @@ def test_a_run_is_served(finished):
 
 @pytest.mark.long
 def test_a_sweeps_best_point_is_exported_and_verified(cli, refusal, release, golden):
-    cli("export", golden / "sweep/latest", "serve.export_dir=made")
+    cli("export", golden / "sweep/latest", "serve.export_dir=made", "serve.export_answers=true")
     with servers.serving(executable=["made/launch.sh"], env=os.environ | {"PIPELINE": servers.program()}) as server:
         for run in (golden / "sweep/latest", golden / "finished/latest", "made"):
             assert "The endpoint agrees with the run." in cli("verify", run, server.where["url"]).out

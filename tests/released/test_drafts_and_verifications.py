@@ -42,7 +42,9 @@ def test_an_export_with_a_draft_starts_and_is_verified_without_probes(cli, golde
     env = os.environ | {"PIPELINE": servers.program()}
     with servers.serving("generation.max_new_tokens=16", executable=[export / "launch.sh"], env=env) as server:
         assert_serves(server, rows(export / "results"))
-        assert "The endpoint agrees with the run" in cli("verify", export, server.where["url"]).out
+        said = cli("verify", export, server.where["url"]).out
+    assert "The endpoint agrees with the run" in said
+    assert "has no probes" in said
 
 
 def test_a_verification_is_listed_and_reported(cli, golden, drafted):
