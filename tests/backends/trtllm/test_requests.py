@@ -10,7 +10,7 @@ import pytest
 import pipeline
 from pipeline.errors import cite
 from tests.servers import serving
-from tests.trtllm import short_run
+from tests.trtllm import assert_tokens_equal, short_run
 
 both = pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
 
@@ -115,3 +115,14 @@ def test_a_requests_own_stop_token_ends_its_answer(toolchain, llama, backend):
         (choice,) = server.post("/v1/completions", **fields, stop_token_ids=[free[3]]).json()["choices"]
         assert server.post("/v1/completions", **fields, min_tokens=4).status_code == 400
     assert (tuple(choice["token_ids"]), choice["finish_reason"]) == (free[: free.index(free[3]) + 1], "stop")
+
+
+@pytest.mark.long
+def test_an_engine_with_the_first_builders_budget_runs_and_exports(cli, toolchain, llama, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("pipeline.backends.trtllm.EngineFlow.builder_version", 1)
+        earlier.setattr("pipeline.backends.trtllm.builder.token_budget", lambda engine: engine.limits.max_seq_len)
+        built = cli("build", *short_run(llama)).result["stages"]["build"]
+    assert pipeline.plan(short_run(llama)).stages["build"].key != built["key"]
+    assert json.loads(cli("export", "outputs/latest", "--json").out)["export"]["engine_key"] == built["key"]
+    assert_tokens_equal(cli("run", f"engine={built['path']}", *short_run(llama)[1:]).rows, llama)

@@ -10,7 +10,7 @@ import yaml
 
 import pipeline
 from pipeline.config.compose import compose
-from pipeline.errors import cite
+from tests.forecast.test_sizing import refused, typed
 from tests.servers import serving
 from tests.trtllm import assert_tokens_equal, short_run
 
@@ -32,17 +32,6 @@ def published(preset, algo=None, **changes):
 
 def arguments(*words):
     return yaml.safe_load(pipeline.plan(words).commands["llm.yaml"])
-
-
-def refused(*words):
-    with pytest.raises(pipeline.Refused) as refusal:
-        pipeline.plan(words)
-    (problem,) = refusal.value.details
-    return problem
-
-
-def typed(fix):
-    return list(map(cite, fix, fix.values()))
 
 
 @pytest.mark.parametrize(("tp", "expert_ranks"), [(1, None), (2, None), (4, 4), (8, 8)])
