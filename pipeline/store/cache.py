@@ -178,14 +178,16 @@ def note_use(plan: Plan, record: Path) -> None:
     for artifact in artifacts_of(plan):
         if artifact.parent.name == "engines":
             with suppress(OSError):  # a read-only cache is not pruned
-                uses_folder(artifact).mkdir(parents=True, exist_ok=True)
-                write_atomically(uses_folder(artifact) / digest_of(place), place, shared=True)
+                note = lease_file(artifact).with_suffix(f".{digest_of(place)}.record")
+                note.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(note, place, shared=True)
 
 
 def records_that_used(engine: Path) -> list[Path]:
     """Returns the records that `note_use` was told of. Some may have been deleted since."""
-    return [Path(os.fsdecode(note.read_bytes())) for note in uses_folder(engine).glob(ANY_KEY)]
+    return [Path(os.fsdecode(note.read_bytes())) for note in use_notes(engine)]
 
 
-def uses_folder(engine: Path) -> Path:
-    return lease_file(engine).with_suffix(".records")
+def use_notes(engine: Path) -> list[Path]:
+    lease = lease_file(engine)
+    return list(lease.parent.glob(f"{lease.stem}.{ANY_KEY}.record"))

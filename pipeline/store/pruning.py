@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
-from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest, uses_folder
+from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest, use_notes
 from pipeline.store.files import folder_size
 from pipeline.store.locks import claimed, last_leased
 
@@ -81,7 +81,8 @@ def _remove(artifact: Stored) -> None:
     (artifact.path / MANIFEST).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
         shutil.rmtree(artifact.path)
-    shutil.rmtree(uses_folder(artifact.path), ignore_errors=True)
+    for note in use_notes(artifact.path):
+        note.unlink(missing_ok=True)
 
 
 def _leased_as(kind: str, path: Path) -> Path:
