@@ -172,6 +172,8 @@ class Comparison:
             f"It has the {'highest' if choice.highest else 'lowest'} {objective}, {value}, "
             f"of the {len(self.rows) - len(choice.excluded)} of {len(self.rows)} runs that qualify{within}.",
         ]
+        if best.status == "unchecked":
+            lines.append("It is unchecked: one of its checks could not run.")
         if choice.ties:
             tied = ", ".join(f"{row.name} ({figure(row.metrics[objective])})" for row in choice.ties)
             how = (

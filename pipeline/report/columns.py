@@ -40,7 +40,9 @@ def label(values: Mapping[str, str]) -> str:
 
 def figure(value: float) -> str:
     """Three significant digits, or all of those before the point."""
-    if not math.isfinite(value):
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    if math.isnan(value):
         return "NaN"
     if abs(value) >= 99.95:
         return f"{value:,.0f}"

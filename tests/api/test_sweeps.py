@@ -136,12 +136,12 @@ def test_the_plan_counts_shared_work_once(cli, llama):
     assert [result(n)["stages"]["build"]["status"] for n in (1, 2, 3, 4)] == ["done", "cached", "done", "cached"]
     sizes = [float(row["engine_size_mib"]) for row in summary()]
     assert 0 < sizes[0] == sizes[1] < sizes[2]
-    assert (
-        "Best: #1" in cli("build", llama.override, "-m", "dtype=float32,int8", "select.objective=engine_size_mib").out
-    )
+    smallest = ["build", llama.override, "-m", "select.objective=engine_size_mib"]
+    assert "Best: #1" in cli(*smallest, "dtype=float32,int8").out  # nothing has measured int8's accuracy
     cli("convert", llama.override, "select.objective=engine_size_mib", code=2)
     shown = cli("-m", "plan", llama.override, "dtype=int8,int4", "parallel=tp1,tp8", code=2).out
     assert "Sweep of 4 points · 0 conversions · 1 build" in shown
+    assert "Best: #2" in cli(*smallest, "dtype=int8,int4").out
 
 
 def test_every_point_gets_the_prompts_of_a_pipe(cli, llama):
