@@ -1,4 +1,4 @@
-"""The identity of a Plan's engine, as a run records it and a server states it."""
+"""The identity of a Plan's engine and its default decoding, as a run records them and a server states them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import Plan
+from pipeline.spec.work import Generation
 from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of
 from pipeline.system.host import installed_versions, processor
@@ -47,6 +48,21 @@ def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: s
         version = installed.get(name.replace("_", "-"), built_with)
         runtime[f"{name} version"] = version if version == built_with else f"{version} (built with {built_with})"
     return EngineIdentity(plan.stages["build"].key, engine.precision, checkpoint.adapter, model, runtime)
+
+
+def decoding_defaults(generation: Generation) -> dict[str, str]:
+    """Returns the settings that decide the answer to a client that states none. Texts are given as digests."""
+    numbers = ["temperature", "num_beams", "repetition_penalty", "frequency_penalty", "presence_penalty"]
+    if generation.temperature:
+        numbers += ["top_k", "top_p", "min_p"]
+    if generation.num_beams > 1:
+        numbers.append("length_penalty")
+    defaults = {name: f"{getattr(generation, name):g}" for name in numbers}
+    defaults["skip_special_tokens"] = str(generation.skip_special_tokens).lower()
+    for name in ("stop", "logit_bias", "json_schema"):
+        if value := getattr(generation, name):
+            defaults[name] = f"digest {digest_of(value)}"
+    return defaults
 
 
 def _quantization(engine: EngineSpec) -> str | None:
