@@ -1,6 +1,6 @@
 """The figures behind `verify`'s allowance for drift: how far a model moves between types, and how far another is.
 
-Each variant is fed the float32 model's greedy answers, as `verify` feeds an endpoint.
+Each variant is fed the float32 model's probes and greedy answers, as `verify` feeds an endpoint.
 """
 
 import argparse
@@ -12,7 +12,9 @@ import torch
 import transformers
 
 import pipeline
-from pipeline.verify.drift import DRIFT, Trace, explains
+from pipeline.runtime.sampling import log_softmax
+from pipeline.spec.probes import PROBES
+from pipeline.verify.drift import DRIFT, EXACT, Trace, explains
 
 TEXT = Path(__file__).with_name("text.txt")
 
@@ -22,6 +24,14 @@ def traces(logits, answers):
         gaps = rows.max(-1) - rows[np.arange(len(answer)), answer]
         missed = tuple(float(gap) for gap in gaps if gap > DRIFT["float32"].margin)
         yield Trace(len(answer), len(missed), missed)
+
+
+def mean_error(logits, texts, probes):
+    errors = []
+    for rows, text, probe in zip(logits, texts, probes, strict=True):
+        logprobs = log_softmax(rows)[np.arange(len(rows)), text[1:]]
+        errors += np.abs(logprobs - probe["logprobs"]).tolist()
+    return float(np.mean(errors))
 
 
 def main():
@@ -38,6 +48,10 @@ def main():
     with pipeline.load([*words, "dtype=float32"]) as engine:
         answers = [list(each.token_ids) for each in engine.generate(starts)]
     texts = [start + answer for start, answer in zip(starts, answers, strict=True)]
+    run = pipeline.run([f"model={args.model}", *args.overrides, "dtype=float32", "evaluate=none"])
+    probes = json.loads(Path(run.result.run_dir, PROBES).read_text())["probes"]
+    probe_texts = [probe["row"]["prompt_token_ids"] + probe["row"]["token_ids"] for probe in probes]
+    texts += probe_texts
 
     def in_torch(name, dtype):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
@@ -56,12 +70,16 @@ def main():
         args.other: lambda: in_torch(args.other, torch.float32),
     }
     for name, compute in variants.items():
-        found = list(traces((rows[-len(each) :] for rows, each in zip(compute(), answers, strict=True)), answers))
+        logits = compute()
+        found = list(traces((rows[-len(each) :] for rows, each in zip(logits, answers, strict=False)), answers))
+        error = mean_error(logits[len(answers) :], probe_texts, probes)
+        passing = [kind for kind, drift in DRIFT.items() if error <= drift.error and explains(drift, found)]
         figures = {
+            "mean_error_nats": round(error, 3),
             "places": sum(each.places for each in found),
             "misses": sum(each.misses for each in found),
             "widest_nats": round(max((gap for each in found for gap in each.gaps), default=0.0), 2),
-            "passes_as": [kind for kind, drift in DRIFT.items() if explains(drift, found)],
+            "passes_as": [kind for kind in passing if kind != EXACT],
         }
         print(name, json.dumps(figures), flush=True)
 

@@ -16,7 +16,7 @@ from pipeline.verify.defaults import DEFAULTS, check_defaults
 from pipeline.verify.drift import EXACT, Trace, follow, rule_out_other_weights
 from pipeline.verify.engine import compare_engines
 from pipeline.verify.findings import Cause, Finding
-from pipeline.verify.limits import check_limits, longest_prompt
+from pipeline.verify.limits import check_end_tokens, check_limits, longest_prompt
 from pipeline.verify.prompts import Exchange, ask, check_prompts
 from pipeline.verify.questions import Asker
 from pipeline.verify.recorded import Recorded
@@ -71,6 +71,7 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
         *_with_one_cause(numbers),
         *check_prompts(exchanges, plan),
         *check_defaults(asker, recorded),
+        *check_end_tokens(asker, plan, recorded.all_rows[0].prompt_token_ids),
         *check_limits(asker, plan, recorded.all_rows[0].prompt_token_ids),
     ]
     followed = [trace for one in judged for trace in one.traces]

@@ -13,15 +13,17 @@ from pipeline.config.schema import PromptSettings
 from pipeline.spec.probes import SHORTEST_PROMPT
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
+from pipeline.stages.identity import decoding_defaults
 from pipeline.text import count, shared_start, shortened
 from pipeline.verify.endpoint import Rejected, Reply
+from pipeline.verify.engine import differences
 from pipeline.verify.findings import Finding
 from pipeline.verify.questions import Asker, Body, question
 from pipeline.verify.recorded import Recorded
 
 DEFAULTS, _LENGTH = "defaults", "length"
 # Sampling shows in an answer that is open, and a penalty in one that repeats itself.
-_PROMPTS = ("Invent a strange story about the sea.", "Go on with this list: one apple, one pear, one apple, one pear,")
+_PROMPTS = ("Write a poem about the sea.", "Go on with this list: one apple, one pear, one apple, one pear,")
 _ANSWER_TOKENS = 32
 _MOST_TRIES = 5
 _CAP_TOKENS = 256  # a cap above this is looked for only if the run has a longer answer
@@ -42,12 +44,23 @@ def check_defaults(asker: Asker, recorded: Recorded) -> Iterator[Finding]:
 
     max_seq_len = min(recorded.plan.engine.limits.max_seq_len, asker.card.max_model_len or 2**31)
     faults = (comparison.fault(max_seq_len) for comparison in asked)
-    yield next(filter(None, faults), Finding(DEFAULTS, "ok", "a client that states nothing gets the run's settings"))
+    fault = _stated_fault(asker, generation) or next(filter(None, faults), None)
+    yield fault or Finding(DEFAULTS, "ok", "a client that states nothing gets the run's settings")
 
     longest_answer = max((len(row.token_ids) for row in recorded.rows), default=0)
     wanted = min(generation.max_new_tokens, max(_CAP_TOKENS, longest_answer), asked[0].room(max_seq_len))
     beams = recorded.probes[0].generation.num_beams if recorded.probes else generation.num_beams
     yield _check_cap(asker, asked[0].plain, Generation(wanted, beams, ignore_eos=asker.is_known))
+
+
+def _stated_fault(asker: Asker, generation: Generation) -> Finding | None:
+    """Our server states its defaults, which shows even a stop string that no question would meet."""
+    stated = asker.card.defaults
+    if not (asker.is_ours and isinstance(stated, dict)):
+        return None
+    if other := differences(decoding_defaults(generation), stated):
+        return Finding(DEFAULTS, "differs", "; ".join(other.values()), "other defaults")
+    return None
 
 
 class _Comparison:

@@ -30,13 +30,14 @@ _UNMISTAKABLE = 12  # characters. A shorter key, such as EMPTY, may be in an ans
 
 
 class Card(Frozen, frozen=True):
-    """An entry of /v1/models. vLLM's has max_model_len, ours `limits` and `engine` too, and trtllm-serve's none."""
+    """An entry of /v1/models. vLLM's has max_model_len, ours every field, and trtllm-serve's only the first two."""
 
     id: str
     owned_by: str | None = None
     max_model_len: int | None = None
     limits: Any = None
     engine: Any = None
+    defaults: Any = None
 
 
 class _Cards(Frozen, frozen=True):

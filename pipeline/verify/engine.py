@@ -36,8 +36,8 @@ def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -
     same_key = run.key == served.key
     if not (same_key and run.key):  # a key covers the rest of the model
         ours, theirs = run.model | ours, served.model | theirs
-    model = _differences(ours, theirs)
-    runtime = _differences(run.runtime, served.runtime)
+    model = differences(ours, theirs)
+    runtime = differences(run.runtime, served.runtime)
     excused = [name for name in model if _is_excused(name, ours, theirs, stated_dtype)]
     if faults := [name for name in model if name not in excused]:
         text = "; ".join(model[name] for name in faults)
@@ -51,7 +51,7 @@ def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -
     return Engines(Finding("engine", "ok", text), identical=run.key is not None)
 
 
-def _differences(run: Mapping[str, str | None], served: Mapping[str, str | None]) -> dict[str, str]:
+def differences(run: Mapping[str, str | None], served: Mapping[str, str | None]) -> dict[str, str]:
     """Returns a sentence for each name whose values differ."""
     names = [name for name in {**run, **served} if run.get(name) != served.get(name)]
     return {name: _sentence(name, run.get(name), served.get(name)) for name in names}

@@ -1,4 +1,4 @@
-"""The endpoint's limits beside the engine's. One that it does not report is tried where that is harmless."""
+"""The endpoint's limits and end tokens beside the engine's. What it does not report is tried, if that is harmless."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
@@ -14,6 +14,29 @@ from pipeline.verify.questions import Asker
 
 def longest_prompt(plan: Plan) -> int:
     return min(plan.engine.limits.max_input_len, plan.engine.limits.max_seq_len - 1)
+
+
+def check_end_tokens(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterator[Finding]:
+    """Makes the endpoint pick each end token, since the probes' short answers seldom get there."""
+    ends = plan.engine.end_token_ids
+    if asker.card.engine or not ends:  # a stated engine has them
+        return
+    for token in ends:
+        try:
+            reply = asker.tokens(sample[:1], Generation(2, logit_bias={str(token): 100.0}))
+        except Rejected as rejection:
+            yield Finding("end tokens", "skipped", f"It takes no logit_bias to try them with: {rejection}.")
+            return
+        if reply.choice.finish_reason == "stop":
+            continue
+        ids = reply.choice.token_ids
+        picked = ids[0] == token if ids else not reply.text  # a special token has no text
+        if picked:
+            yield Finding("end tokens", "differs", f"It goes on past the end token {token}.", "other decoding")
+        else:
+            yield Finding("end tokens", "skipped", f"It cannot be made to pick the end token {token}.")
+        return
+    yield Finding("end tokens", "ok", f"it stops at {', '.join(map(str, ends))}")
 
 
 def check_limits(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterator[Finding]:

@@ -30,6 +30,7 @@ class Other:
     max_tokens: int = 1024  # a cap of the operator's
     default_max_tokens: int = 1024  # and one only for a request that has none
     default_penalty: float = 1.0  # as from generation_config.json
+    end_token: int = tiny.EOS
     default_temperature: float = 0.0
     system: str | None = None  # as a template adds it to a chat that has none
     forced_penalty: float | None = None
@@ -74,7 +75,9 @@ class Other:
         if body.get("echo"):
             return {"choices": [{"text": "", "logprobs": self.scores(ids, body["logprobs"])}]}
         how = {"repetition_penalty": self.forced_penalty or body.get("repetition_penalty", self.default_penalty)}
-        how |= {"eos_token_id": tiny.VOCAB} if body.get("ignore_eos") else {}
+        how |= {"eos_token_id": tiny.VOCAB if body.get("ignore_eos") else self.end_token}
+        if biases := body.get("logit_bias"):
+            how["sequence_bias"] = {(int(token),): bias for token, bias in biases.items()}
         how |= {"num_beams": body.get("best_of", body.get("n"))} if body.get("use_beam_search") else {}
         if temperature := body.get("temperature", self.default_temperature):
             torch.manual_seed(body.get("seed", len(self.bodies)))
@@ -84,7 +87,7 @@ class Other:
         made = self.model.model.generate(given, **how)[0, len(ids) :].tolist()
         text = self.words.decode(made, skip_special_tokens=True) + self.appended
         choice = {"message": {"content": text}} if "messages" in body else {"text": text}
-        choice["finish_reason"] = "stop" if made[-1] == tiny.EOS else "length"
+        choice["finish_reason"] = "stop" if made[-1] == how["eos_token_id"] else "length"
         whole = {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": len(made)}}
         if body.get("detokenize") is False:
             choice |= {"text": "", "token_ids": made}

@@ -112,12 +112,16 @@ def test_log_probabilities_may_not_drift_on_the_same_engine(cli, served):
         ("prompts.system=Ho", "defaults"),
         ("generation.temperature=1.5", "defaults"),
         ("generation.frequency_penalty=2", "defaults"),
+        ("generation.stop=never said", "defaults"),
         ("generation.max_new_tokens=3", "length"),
     ],
 )
 def test_a_servers_own_defaults_fail_it(cli, served, own, check):
     with servers.serving(served[0], own) as server:
         outcomes = verified(cli, served[0], server.root, code=3)[0]
+        if "stop" not in own:  # the others show in the answers too
+            with relayed(server, lambda card: card | {"defaults": None}) as url:
+                assert verified(cli, served[0], url, code=3)[0] == outcomes
     assert [name for name, outcome in outcomes.items() if outcome != "ok"] == [check]
 
 

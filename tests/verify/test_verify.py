@@ -60,7 +60,7 @@ def test_the_same_model_agrees_and_what_is_not_reported_is_skipped(cli, run, mod
         outcomes, _, said = verified(cli, run, other.url)
     skipped = {name for name, outcome in outcomes.items() if outcome != "ok"}
     assert skipped == ({"other limits"} if owner == "vllm" else {"other limits", "logprobs"})
-    assert {"probes", "answers", "prompts", "defaults", "length", "limits"} <= outcomes.keys()
+    assert {"probes", "answers", "prompts", "defaults", "length", "end tokens", "limits"} <= outcomes.keys()
     assert said["result"]["metrics"] == {"changed_answers": 0, "compared_answers": 4}
     assert not Path("outputs/latest").exists()
 
@@ -75,11 +75,12 @@ def test_the_same_model_agrees_and_what_is_not_reported_is_skipped(cli, run, mod
         ({"max_model_len": 100}, {"limits"}, "another limit"),
         ({"max_tokens": 5}, {"probes", "answers", "length"}, "another limit"),
         ({"forced_penalty": 5.0}, {"probes", "answers"}, None),
+        ({"end_token": 0}, {"end tokens"}, "other decoding"),
         ({"default_penalty": 1.5}, {"defaults"}, "other defaults"),
         ({"default_temperature": 0.7}, {"defaults"}, "other defaults"),
         ({"default_max_tokens": 5}, {"length"}, "another limit"),
     ],
-    ids=["template", "system", "weights", "sequence", "cap", "penalty", "own_penalty", "own_temperature", "own_cap"],
+    ids=["template", "system", "weights", "sequence", "cap", "penalty", "end", "own_penalty", "sampling", "own_cap"],
 )
 @pytest.mark.sample("template-vllm|weights-tensorrt")
 def test_a_fault_is_found_and_named_alone(cli, run, model, owner, fault, checks, cause):
