@@ -79,6 +79,8 @@ def redacted_tree(value: Any, name: str = "") -> Any:
         return masked(value)
     if name.endswith("_token") and re.fullmatch(r"\d{1,6}", str(value)):  # a token id
         return value
+    if name.startswith("tags.") and len(str(value)) < _SHORTEST:  # too short for a secret, as in tags.sort_key=id
+        return value
     if any(map(is_secret_name, name.split("."))):
         return HIDDEN
     if isinstance(value, str):

@@ -187,7 +187,7 @@ def test_a_secret_that_a_program_would_be_given_is_refused_and_not_repeated(cli,
 
 
 def test_an_old_records_secret_does_not_leave_it(cli, llama, sent):
-    cli("run", llama.override, "generation.max_new_tokens=2", "tags.api_key=a")
+    cli("run", llama.override, "generation.max_new_tokens=2", "tags.api_key=old-key")
     for file in Path("outputs/latest").glob("*.*"):
         if file.is_file():
             file.write_text(file.read_text().replace("***", SECRET))

@@ -167,7 +167,7 @@ def test_a_run_is_logged_once_however_often_it_is_resumed(cli, llama, server, mo
     )
     assert run["params"].items() >= {"generation.max_new_tokens": "2", "model.source": str(llama.path)}.items()
     assert run["tags"].items() >= {"version": "1.10", "odd_key": "é"}.items()
-    assert json.loads(server.file(run, "result.json")) == outcome.result
+    assert json.loads(server.file(run, "result.json")) == outcome.result | {"answers": []}
     assert b"1 run compared" in server.file(run, "report.html")
     assert f"{server.uri}/#/experiments/{run['experiment_id']}/runs/{run['run_id']}" in outcome.err
 
@@ -224,7 +224,11 @@ def test_a_sweep_is_a_parent_with_children_and_outlives_a_server_that_is_down(
     assert runs["#2 parallel.tp=2"]["metrics"] == told["runs"][1]["metrics"]
     assert (parent["status"], parent["metrics"]) == ("FINISHED", told["runs"][told["best"] - 1]["metrics"])
     assert ("parallel.tp" in parent["params"], parent["params"]["parallel.pp"]) == (False, "1")
+    prompt = json.loads(Path("outputs/latest/001/prompts.jsonl").read_text().splitlines()[0])["prompt"].encode()
+    assert prompt not in server.file(parent, "report.html")
+    cli("resume", "outputs/latest", "track.answers=true", code=2)
     assert server.file(parent, "report.html") == Path("outputs/latest/report.html").read_bytes()
+    assert prompt in server.file(parent, "report.html")
     assert PASSWORD not in "".join([stored_text(), str([parent, runs]), *(each.err for each in (outcome, *resumed))])
 
 
