@@ -32,7 +32,7 @@ from pipeline.serve.openai.vocabulary import Vocabulary
 from pipeline.serve.origins import OriginGuard
 from pipeline.serve.service import Service
 from pipeline.spec.plan import Plan
-from pipeline.stages.identity import identify
+from pipeline.stages.identity import decoding_defaults, identify
 from pipeline.text import MIB
 
 B = TypeVar("B", bound=Addressed)
@@ -46,6 +46,7 @@ class Endpoint:
         self.model = settings.model_name or plan.source.title
         self._origins = OriginGuard(settings)
         self._identity = identify(plan)
+        self._defaults = decoding_defaults(plan.generation)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
@@ -189,6 +190,7 @@ class Endpoint:
             "max_model_len": self._engine.limits.max_seq_len,
             "limits": self._engine.limits,
             "engine": self._identity,
+            "defaults": self._defaults,
         }
 
     async def _models(self, _: Request) -> Response:
