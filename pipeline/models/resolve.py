@@ -36,6 +36,7 @@ class Model:
     spec: ModelSpec
     weights: str
     adapter: str | None = None
+    adapts_parameters: bool = False  # the adapter has `target_parameters`
     published_dtype: str | None = None
     end_token_ids: tuple[int, ...] = ()
     tokenizer: Tokenizer | None = None
@@ -94,6 +95,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         spec=spec,
         weights=weights,
         adapter=adapter.identity if adapter else None,
+        adapts_parameters=bool(adapter and adapter.config.get("target_parameters", list[str], [])),
         published_dtype=fields.raw.get("dtype") or fields.raw.get("torch_dtype") or implied,
         end_token_ids=() if random else end_tokens(configs, tokenizer),
         tokenizer=tokenizer,

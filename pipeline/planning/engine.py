@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, overflows_float16, readers_of
+from pipeline.backends import Backend, all_backends, default_backend, overflows_float16, readers_of
 from pipeline.config import Config
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
@@ -38,7 +38,14 @@ def engine_maker(
             findings.add(config.problem("dtype.weights", cause, {"dtype": "auto"}, advice="Give the unquantized model"))
         quantization = None
     source = CheckpointSpec(
-        model.weights, model.adapter, model.spec, settings.parallel.layout, compute, checkpoint.VERSIONS, model.packing
+        model.weights,
+        model.adapter,
+        model.spec,
+        settings.parallel.layout,
+        compute,
+        checkpoint.VERSIONS,
+        model.packing,
+        adapts_parameters=model.adapts_parameters,
     )
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
     if not quantization or quantization.weights == "fp8":
@@ -83,7 +90,9 @@ def _published_dtype(config: Config, backend: Backend, model: Model, findings: F
     if published == "float16" and overflows_float16(model.spec):
         cause = f"is published in float16, which {model.spec.family} overflows, and backend={backend.name} uses that"
         advice = "Set the dtype in its config.json to bfloat16"
-        findings.add(config.problem("model.source", cause, {"backend": "tensorrt"}, advice=advice))
+        findings.add(
+            config.problem("model.source", cause, {"backend": default_backend(on_gpu=True).name}, advice=advice)
+        )
     return cast(Dtype, published)
 
 

@@ -82,6 +82,8 @@ class CheckpointSpec(Frozen, frozen=True):
     packing: Packing | None = None
     split_embedding: bool = False  # by vocabulary, like the head, for a builder that demands it
     kv_scales: bool = False  # it holds those of an FP8 KV cache, for a builder that reads them there
+    # The adapter has `target_parameters`. In the key, so that no checkpoint which merged those wrongly is reused.
+    adapts_parameters: bool = False
 
 
 class EngineSpec(Frozen, frozen=True):
