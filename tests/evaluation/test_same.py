@@ -88,6 +88,14 @@ def test_a_change_cannot_hide_behind_other_prompts_or_settings(refusal, gate, ow
     assert not pipeline.plan([*hidden, "evaluate.tolerances.changed_answers=1"]).obstacles
 
 
+def test_a_score_of_the_baseline_is_not_dropped_by_leaving_it_out(cli, llama, scored):
+    asked = [llama.override, SHORT, "evaluate.speed=false"]
+    cli(*asked, *(word for word in scored[0] if word.startswith("evaluate.text")))
+    asked.append("evaluate.baseline=outputs/latest")
+    assert list(pipeline.plan(asked).evaluation.skipped) == ["perplexity"]
+    assert pipeline.plan([*asked, "evaluate.text=null"]).evaluation.skipped == {}
+
+
 def test_a_run_whose_answers_are_all_empty_fails_with_no_baseline(cli, own_llama, scored):
     first_tokens = [row.token_ids[0] for row in scored[1].generations]
     tiny.edit_json(own_llama.path / "generation_config.json", eos_token_id=first_tokens)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
-from pipeline.errors import Problem, Refused
+from pipeline.errors import Problem, Refused, cite
 from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
 from pipeline.evaluation.checks import all_checks, check_of, metric_named
 from pipeline.evaluation.checks.baseline.answers import (
@@ -58,7 +58,7 @@ class BaselineCheck(Check):
         changes = unjudged_changes(planning, evaluation, earlier)
         max_changed = tolerances.get(CHANGED.name, (tolerance or 0.0) if changes else None)
         answers, why_none = _comparable_answers(planning, earlier)
-        skipped = dict(evaluation.skipped)
+        skipped = evaluation.skipped | _scores_left_out(config, evaluation, earlier.conditions)
         if why_none and max_changed is not None and max_changed < 1:
             if CHANGED.name in tolerances:
                 raise Refused(f"evaluate.tolerances names {CHANGED.name}. {why_none}")
@@ -146,6 +146,17 @@ def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[tuple[Kep
         return (), f"The baseline answered with other generation settings ({differences}). Match them."
     answers = answers_to(planning.prompts, earlier.answers)
     return answers, "" if answers else "The baseline answered other prompts. Give this run the same ones."
+
+
+def _scores_left_out(config: Config, evaluation: Evaluation, theirs: Conditions) -> dict[str, str]:
+    """Returns a reason for each score of the baseline's that this run neither measures nor turns off."""
+    reasons = {}
+    for check in all_checks():
+        if check.judges_weights and check.name in theirs and not check.is_planned(evaluation):
+            ((key, off),) = check.turn_off.items()
+            if not config.stated(key):
+                reasons[check.name] = f"The baseline measured it. Give this run its {key}, or state {cite(key, off)}."
+    return reasons
 
 
 def _unrecorded_sources(evaluation: Evaluation, theirs: Conditions) -> list[str]:
