@@ -67,6 +67,7 @@ def test_an_export_holds_no_prompt_answer_or_path_unless_asked(cli, model):
     assert [holding(files, text) for text in (PROMPT, answer, PLACE, str(Path.cwd()))] == [[]] * 4
     assert holding(files, SYSTEM) == holding(files, ARGUMENT) == ["serve.yaml"]
     assert "results/generations.jsonl" not in files
+    assert files["results/probes.json"] == Path("outputs/latest/probes.json").read_bytes()
     assert all(file.stat().st_mode & stat.S_IROTH for file in [Path("plain"), *Path("plain").rglob("*")])
     settings = read_results_plan(Path("plain")).settings
     assert (settings["prompts.system"], settings["prompts.template_args"]) == (SYSTEM, {"passage": ARGUMENT})

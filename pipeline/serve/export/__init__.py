@@ -15,7 +15,6 @@ from pipeline.serve.clients import open_ended
 from pipeline.serve.export.container import opened, write_dockerfile, write_packages
 from pipeline.serve.export.kubernetes import plan_pod, write_manifest
 from pipeline.serve.export.launch import LAUNCH, check_launch, triton_leads, write_launch, write_leader
-from pipeline.serve.export.results import RESULTS as RESULTS
 from pipeline.serve.export.results import without_place, write_results
 from pipeline.serve.served import DRAFT, EXPORT, Served
 from pipeline.serve.server import check_servable

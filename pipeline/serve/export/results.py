@@ -13,12 +13,12 @@ from pipeline.errors import Refused
 from pipeline.serve.export.launch import RECIPE
 from pipeline.serve.triton.repository import MODELS, SETTINGS_FILE, SETTINGS_VERSION, TEXT_MODEL, TextModelSettings
 from pipeline.spec.plan import PLAN_VERSION, Plan
+from pipeline.spec.probes import PROBES
 from pipeline.stages.shareable import WITHHELD, ShareableRecord
 from pipeline.store.files import read_versioned, replacing, to_json, write_atomically
 from pipeline.store.records import FINISHED, RunFolder
 
 RESULTS = "results"
-_PROBES = "probes.json"
 # A server adds these to every conversation. They are in its settings alone, and results/plan.json points there.
 _SYSTEM, _TEMPLATE_ARGS = "prompts.system", "prompts.template_args"
 _AS_SERVED = "(as in the server's settings)"
@@ -47,8 +47,8 @@ def write_results(run: RunFolder, export: Path, *, with_answers: bool) -> None:
     for name, data in {"result.json": to_json(result), "plan.json": to_json(plan)}.items():
         write_atomically(folder / name, data, shared=not with_answers)
     write_atomically(folder / "config.yaml", config_yaml.encode(), shared=not with_answers)
-    if (run.path / _PROBES).exists():
-        shutil.copyfile(run.path / _PROBES, folder / _PROBES)
+    if (run.path / PROBES).exists():
+        shutil.copyfile(run.path / PROBES, folder / PROBES)
     if with_answers and (run.path / FINISHED).exists():
         with (run.path / FINISHED).open("rb") as rows, replacing(folder / FINISHED) as copy:
             shutil.copyfileobj(rows, copy)
