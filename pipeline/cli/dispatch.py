@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 from pipeline.cli import commands, mistakes
-from pipeline.cli.terminal import Terminal, print_error, tracking_shown
+from pipeline.cli.terminal import Terminal, print_error, log_shown
 from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
 from pipeline.redaction import masked
@@ -65,7 +65,7 @@ def dispatch(argv: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # imports and composing make many objects and little garbage
     atexit.register(gc.freeze)  # nor is any worth collecting on the way out
     try:
-        with one_driver(), tracking_shown():
+        with one_driver(), log_shown("pipeline.tracking"), log_shown("pipeline.serve"):
             return _run(argv)
     except Refused as refusal:
         print_error(masked(str(refusal)))

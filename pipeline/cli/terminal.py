@@ -82,9 +82,9 @@ class _Printer(logging.Handler):
 
 
 @contextmanager
-def tracking_shown() -> Iterator[None]:
-    """What the tracker logs. The rest of the log repeats what an observer shows."""
-    logger, printer = logging.getLogger("pipeline.tracking"), _Printer()
+def log_shown(package: str) -> Iterator[None]:
+    """Prints what a package logs. It suits those that have no observer to tell."""
+    logger, printer = logging.getLogger(package), _Printer()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(printer)

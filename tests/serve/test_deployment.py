@@ -38,13 +38,13 @@ def pinned(folder):
 
 def test_a_sweep_gives_its_best_point_or_the_reason_that_it_has_none(cli, refusal, llama):
     smallest = ["select.objective=engine_size_mib", "select.max.engine_size_mib=100"]
-    cli("-m", "build", llama.override, "dtype=float32,int8", *smallest)
+    cli("-m", "build", llama.override, "dtype=float32,bfloat16", *smallest)
     sweep = Path("outputs/latest").resolve()
     keys = [json.loads((sweep / n / "result.json").read_text())["stages"]["build"]["key"] for n in ("001", "002")]
     said = cli("export", sweep, "--json")
     export = json.loads(said.out)["export"]
     assert (export["engine_key"], export["run"]) == (keys[1], f"{sweep.name}/002")
-    assert f"best point of the sweep {sweep.name} is #2 dtype=int8. It has the lowest engine_size_mib" in said.err
+    assert f"best point of the sweep {sweep.name} is #2 dtype=bfloat16. It has the lowest engine_size_mib" in said.err
     assert exported(cli, sweep, "select.prefer=highest")[1]["engine_key"] == keys[0]
 
     assert "None qualifies (#1: engine_size_mib is " in refusal("serve", sweep, "select.max.engine_size_mib=0.01")
@@ -139,7 +139,7 @@ def test_each_backend_and_server_has_files_that_lint_or_says_why_not(cli, reques
     assert "tensorrt-llm/release:1.2.1" in Path("engine/Dockerfile").read_text()
     assert ("ARG", "TRITON_RELEASE=26.07") in containers.steps(Path("leader"))
     # Its own launch.sh stays on loopback. The container's is open, and so demands the key.
-    assert "--http-address=0.0.0.0" in Path("leader/container.sh").read_text()
+    assert "--host=0.0.0.0" in Path("leader/container.sh").read_text()
     assert (
         "PIPELINE_API_KEY: is needed" in subprocess.run(["leader/container.sh"], capture_output=True, text=True).stderr
     )

@@ -20,3 +20,4 @@ def test_a_full_disk_costs_only_the_log_and_the_record(llama):
         statuses = {server.post("/v1/completions", prompt="a", max_tokens=1).status_code for _ in range(40)}
         assert statuses == {200}
     assert server.driver.returncode == 0
+    assert server.said.count("access.log is losing lines") == 1
