@@ -1,6 +1,7 @@
 """`pipeline verify` against our own server, which states its engine and is allowed no drift."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -123,6 +124,15 @@ def test_a_servers_own_defaults_fail_it(cli, served, own, check):
             with relayed(server, lambda card: card | {"defaults": None}) as url:
                 assert verified(cli, served[0], url, code=3)[0] == outcomes
     assert [name for name, outcome in outcomes.items() if outcome != "ok"] == [check]
+
+
+def test_an_exports_own_server_has_the_runs_schema_and_bias(cli, model):
+    Path("schema.json").write_text(json.dumps({"type": "array", "items": {"type": "integer"}}, indent=1))
+    cli("run", model.override, *SHORT, "generation.json_schema=schema.json", "generation.logit_bias.70=2")
+    cli("export", "outputs/latest", "serve.export_dir=export")
+    with servers.serving(executable=["export/launch.sh"], env=os.environ | {"PIPELINE": servers.program()}) as server:
+        for run in ("export", "outputs/latest"):
+            assert set(verified(cli, run, server.root)[0].values()) == {"ok"}
 
 
 def test_the_smallest_engine_is_verified_from_its_export(cli, llama):

@@ -35,6 +35,23 @@ def test_a_sampled_runs_probes_are_greedy_and_hold_none_of_its_prompts(cli, llam
 
 
 @pytest.mark.long
+def test_probes_change_no_figure_of_the_run(cli, llama, monkeypatch):
+    Path("prompts.json").write_text(json.dumps([SECRET * 3 + end for end in ("?", "!")]))
+    words = [llama.override, "prompts.file=prompts.json", "limits.max_batch_size=1", "evaluate.parity=false"]
+    words += ["evaluate.prefix_reuse=true", "generation.max_new_tokens=4"]
+
+    def figures():
+        outcome = cli(*words)
+        names = ("cached_tokens", "requests", "input_tokens", "output_tokens")
+        return [outcome.result["metrics"][name] for name in names], outcome.rows
+
+    with_probes = figures()
+    assert len(probes()) == 3
+    monkeypatch.setattr("pipeline.stages.runner.record_probes", lambda *_: None)
+    assert figures() == with_probes
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("seq_len", "input_len"), [(3, 2), (8, 3), (40, 39)])
 def test_probes_fit_any_limits(cli, llama, seq_len, input_len):
     limits = [f"limits.max_seq_len={seq_len}", f"limits.max_input_len={input_len}", "limits.max_batch_size=1"]
