@@ -54,7 +54,7 @@ class Forecaster:
         decides = settings.parallel.is_auto or bool(settings.evaluate.arrival_rate)
         self._may_probe = decides or (is_wanted and settings.evaluate.speed and settings.launch.name == "local")
         self._speculates = settings.speculate.name != "off"
-        # A bound on a tail must hold at the slow end of the range, so the batch must keep up there too.
+        # A bound on a tail needs a replica that keeps up at the slow end of the range, so the batch allows for that.
         bounds_a_tail = any(name.endswith(("_p90_ms", "_p99_ms")) for name in settings.select.max or ())
         self._headroom = _EXTRAPOLATED if bounds_a_tail else USUAL
         self.notes: list[str] = []
@@ -112,7 +112,8 @@ class Forecaster:
         slow = settled(replica.slowed(spread))
         slowest_tpot_s = slow.tpot_s if slow else spread * fullest.tpot_s
         tpot_ms = msgspec.structs.replace(_range(1000 * speeds.tpot_s, spread), high=_rounded(1000 * slowest_tpot_s))
-        ttft_p90_ms, ttft_p99_ms = (_rounded(1000 * tail) for tail in slow.ttft_tails_s) if slow else (None, None)
+        ttft_ms = steady and _ttft_range(steady, slow, UNDER_LOAD if share > 1 else spread)
+        ttft_p90_ms, ttft_p99_ms = _ttft_tails(speeds, ttft_ms)
         price, estimate = self._settings.hardware.price_per_hour, None
         # A queue would magnify the error that is to be learned, and the others are no error of the formula's.
         if not (load.arrival_rate or self._speculates or self._settings.evaluate.prefix_reuse):
@@ -122,7 +123,7 @@ class Forecaster:
         return Forecast(
             load,
             round(speeds.running),
-            steady and _ttft_range(steady, slow, UNDER_LOAD if share > 1 else spread),
+            ttft_ms,
             tpot_ms,
             throughput,
             speeds.prefill.bound,
@@ -246,6 +247,16 @@ def _ttft_range(expected: Speeds, slow: Speeds | None, spread: float) -> OpenRan
     usual = _range(1000 * expected.ttft_s, spread)
     high = max(usual.high, _rounded(1000 * slow.ttft_s)) if slow else None
     return OpenRange(usual.low, usual.expected, high)
+
+
+def _ttft_tails(expected: Speeds, median: OpenRange | None) -> tuple[float | None, ...]:
+    """Returns p90 and p99 at the expected speed, and at least the high end of the median. None if that has no end.
+
+    A percentile of the slowest replica would multiply two unlikely things, and ask for several times the GPUs.
+    """
+    if not (median and median.high):
+        return None, None
+    return tuple(max(median.high, _rounded(1000 * tail)) for tail in expected.ttft_tails_s)
 
 
 def _price(an_hour: float, tokens_per_s: Range) -> Range:

@@ -65,8 +65,8 @@ def test_a_bound_on_a_tail_is_met_only_by_a_layout_that_keeps_up_across_the_rang
     by_tail = pipeline.plan([*LARGE, "parallel=auto", "select.max.ttft_p99_ms=400"])
     assert by_median.forecast.output_tokens_per_s.low < 20 * 250 == by_tail.forecast.output_tokens_per_s.low
     assert (by_median.forecast.ttft_ms.high, by_median.forecast.ttft_p99_ms) == (None, None)
-    assert by_tail.forecast.ttft_p90_ms < by_tail.forecast.ttft_p99_ms <= 400
-    assert by_tail.total_ranks > by_median.total_ranks
+    assert by_tail.forecast.ttft_ms.high <= by_tail.forecast.ttft_p90_ms <= by_tail.forecast.ttft_p99_ms <= 400
+    assert (by_median.total_ranks, by_tail.total_ranks) == (8, 14)
 
 
 @pytest.mark.parametrize("metric", ["ttft_p90_ms", "e2el_p99_ms"])
@@ -85,3 +85,9 @@ def test_an_open_range_is_shown_and_compared(cli):
     (folder,) = Path("outputs/reports").iterdir()
     for text in (shown, (folder / "summary.md").read_text()):
         assert ("Best by forecast: #2" in text, "NaN" in text) == (True, False)
+
+
+def test_a_tail_above_the_range_of_the_median_is_the_one_that_is_bounded():
+    words = [*LARGE[:-1], "evaluate.concurrency=64", "parallel=auto"]
+    forecast = pipeline.plan([*words, "select.max.ttft_p99_ms=2000"]).forecast
+    assert forecast.ttft_ms.high < forecast.ttft_p90_ms < forecast.ttft_p99_ms <= 2000
