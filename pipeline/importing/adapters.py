@@ -29,10 +29,11 @@ def served_by_vllm(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any
         )
         return
     if name not in modules:
+        base_name = f"set {_NAME}={name}" if name else _NAME
         (name,) = modules
         step.differences.append(
             f"{step} served the base model too. The recipe serves only the adapter, as {name}. "
-            f"For the base model, remove {_ADAPTER} and {_NAME}."
+            f"For the base model, remove {_ADAPTER} and {base_name}."
         )
     if others := [other for other in modules if other != name]:
         step.left_out.append((f"the adapters {', '.join(others)}", "A server here merges one."))

@@ -164,7 +164,7 @@ def _missing(values: dict[str, Any], commands: Sequence[Command]) -> Iterator[st
         if preset := model_preset(values):
             yield f"No command names the model's folder. The recipe has model={preset}, which is of that version."
         else:
-            yield "No command names the model. Add model.source to the recipe, or it runs the default model."
+            yield "No command names the model. Give it as model.source."
     moves = [command.place for command in commands if command.words[0] in ("cd", "pushd")]
     if moves and (paths := [key for key in _PATHS if values.get(key) and not values[key].startswith(("/", "~"))]):
         yield f"The script changes folder ({moves[0]}), and paths are kept as typed. Check {', '.join(paths)}."

@@ -150,17 +150,18 @@ def model_preset(values: Mapping[str, Any]) -> str | None:
 def recipe_text(values: Mapping[str, Any]) -> str:
     known = _with_mappings({key: value for key, value in values.items() if value is not None})
     missing = [key for key, value in values.items() if value is None]
+    preset = model_preset(values)
+    if not (preset or values.keys() & {"model.source", "engine"}):
+        missing.insert(0, "model.source")
     known |= {key: "???" for key in _REQUIRED if key in missing}
     if "model.source" in missing:
         known.pop("engine", None)
-    tree = yaml.safe_load(to_yaml({key: known[key] for key in KEYS if key in known})) or {}
-    if preset := model_preset(values):
+    tree = yaml.safe_load(to_yaml({key: known[key] for key in KEYS if key in known}))
+    if preset:
         more = {f"model.{name}": value for name, value in tree.pop("model", {}).items() if name != "source"}
         tree = {"model": preset} | more | tree
-    if not (preset or values.keys() & {"model.source", "engine"}):
-        missing.insert(0, "model.source")
     reminder = f"# Still to be set: {', '.join(missing)}\n" if missing else ""
-    return reminder + (yaml.safe_dump(tree, sort_keys=False, allow_unicode=True) if tree else "")
+    return reminder + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def _with_mappings(values: Mapping[str, Any]) -> dict[str, Any]:

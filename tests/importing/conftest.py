@@ -37,7 +37,9 @@ def planned(cli):
 
 
 def settings(*keys):
-    values = compose(["recipe=recipe.yaml"]).values
+    """These settings of recipe.yaml. A model is given where the script names none."""
+    lacks_model = "source: ???" in Path("recipe.yaml").read_text(encoding="utf-8") and "model.source" not in keys
+    values = compose(["recipe=recipe.yaml", *(["model.source=./m"] if lacks_model else [])]).values
     return {key: values[key] for key in keys}
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pipeline import Refused
+from pipeline.config.compose import compose
 from tests import servers, tiny
 from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, on_one_line, settings, undecided
 from tests.models.test_adapters import adapt
@@ -192,7 +194,7 @@ def test_an_engines_adapter_is_merged_only_where_it_was_applied(imported, last, 
     ("flags", "adapter", "name", "said"),
     [
         ("--lora-modules support=./s --served-model-name support", "./s", "support", ""),
-        ("--served-model-name base --lora-modules support=./s", "./s", "support", "served the base model too"),
+        ("--served-model-name base --lora-modules support=./s", "./s", "support", "serve.model_name=base"),
         ("""--lora-modules '{"name": "sql", "path": "./q"}'""", "./q", "sql", ""),
         ("--lora-modules a=./a b=./b --served-model-name b", "./b", "b", "the adapters a."),
         ("--lora-modules a=./a b=./b", None, None, "model.adapter=./b serve.model_name=b"),
@@ -243,3 +245,10 @@ def test_a_program_that_never_read_generation_config_gets_none_of_it(imported, p
     temperature = 1 if "serve " in script else 0
     expected = {"generation.repetition_penalty": 1, "generation.top_k": 0, "generation.temperature": temperature}
     assert planned(*expected) == expected
+
+
+def test_a_script_that_names_no_model_does_not_run_the_default_one(imported):
+    imported(f"{BUILD} --max_batch_size 4", RUN)
+    with pytest.raises(Refused, match=r"model\.source"):
+        compose(["recipe=recipe.yaml"])
+    assert compose(["recipe=recipe.yaml", "model=qwen3_8b"]).values["model.source"] == QWEN
