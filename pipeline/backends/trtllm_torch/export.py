@@ -60,7 +60,6 @@ if ((${{#gpus[@]}} < {total})); then
     exit 1
 fi
 trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
-IFS=,
 {commands}
 for _ in {{1..{replicas}}}; do wait -n; done"""
 
@@ -129,6 +128,10 @@ def _needs(plan: Plan, settings: Settings) -> tuple[str, ...]:
         ports = ", ".join(map(str, _ports(settings.serve.port, plan.replicas)))
         needs.append(f"a load balancer over the replicas' ports ({ports})")
     needs.append(f"clients that send {json.dumps(_request_fields(plan.generation))} with each request")
+    if arguments := settings.prompts.template_args:
+        needs.append(f"clients that send {json.dumps({'chat_template_kwargs': arguments})} with each chat")
+    if settings.prompts.system:
+        needs.append("clients that begin each chat with a system message: prompts.system in serve.yaml")
     return tuple(needs)
 
 
@@ -151,7 +154,7 @@ def _start(plan: Plan, settings: Settings) -> str:
         return f'exec {plan.commands["exported"]} "$@"'
     lines = []
     for number, port in enumerate(_ports(settings.serve.port, plan.replicas)):
-        gpus = f"${{gpus[*]:{number * plan.world_size}:{plan.world_size}}}"
+        gpus = ",".join(f"${{gpus[{number * plan.world_size + rank}]}}" for rank in range(plan.world_size))
         lines.append(f'CUDA_VISIBLE_DEVICES="{gpus}" {_serve_command(plan.source, settings, port)} "$@" &')
     all_gpus = ",".join(map(str, range(plan.total_ranks)))
     return _REPLICAS.format(
@@ -178,8 +181,6 @@ def check_export(config: Config) -> list[str]:
     ]
     if config.stated("prompts.chat"):
         notes.append(f"{config.cite('prompts.chat')} has no effect: trtllm-serve applies the template by route.")
-    for key in config.changed("prompts.system", "prompts.template_args"):
-        notes.append(f"{key} has no effect: trtllm-serve takes messages and chat_template_kwargs from each request.")
     return notes
 
 

@@ -90,6 +90,18 @@ def test_the_script_says_length_of_a_beam_that_was_cut_off(cli, request, llama, 
     assert (len(row["token_ids"]), row["finish_reason"]) == (4, "length")
 
 
+def test_serve_sh_needs_clients_to_send_the_chat_settings_that_our_server_applies(cli, own_llama):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}{{ enable_thinking }}"
+    (own_llama.path / "chat_template.jinja").write_text(template)
+    chat = ["prompts.system=Be brief", "prompts.template_args.enable_thinking=false"]
+    folder = exported(cli, own_llama.override, "backend=trtllm_torch", *chat)
+    for name in ("serve.sh", "export.json"):
+        text = (folder / name).read_text().replace("\\", "")
+        assert '{"chat_template_kwargs": {"enable_thinking": false}}' in text
+        assert "prompts.system in serve.yaml" in text
+    assert "Be brief" in (folder / "serve.yaml").read_text()
+
+
 def test_what_trtllm_serve_cannot_be_told_is_named(cli, own_llama):
     (own_llama.path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
     words = [own_llama.override, "generation.num_beams=2", "generation.max_new_tokens=7", "serve.max_queue=3"]
@@ -127,6 +139,18 @@ def test_serve_sh_starts_every_replica_on_gpus_of_its_own(cli, request, llama, m
         monkeypatch.setenv(name, value)
         failed = subprocess.run([folder / "serve.sh"], capture_output=True, text=True, timeout=600)
         assert (failed.returncode, said in failed.stderr) == (1, True)
+
+
+def test_stopping_serve_sh_stops_every_replica(cli, llama, tmp_path, monkeypatch):
+    folder = exported(cli, llama.override, "backend=trtllm_torch", "parallel.dp=2")
+    (program := tmp_path / "trtllm-serve").write_text("#!/bin/sh\necho started\nexec sleep 60\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with subprocess.Popen([folder / "serve.sh"], stdout=subprocess.PIPE, text=True) as script:
+        assert [script.stdout.readline() for _ in range(2)] == ["started\n"] * 2
+        script.terminate()
+        assert script.communicate(timeout=30) == ("", None)  # the pipe closes when both have gone
 
 
 def test_a_replica_of_several_ranks_is_given_so_many_gpus(cli, llama, tmp_path, monkeypatch):
