@@ -216,9 +216,10 @@ def test_a_stop_string_ends_the_text_beside_tools(tools):
     assert said(asked, "hermes", "special", "So.Observation: rain")[0] == Reply("So.")
 
 
-def test_a_stop_string_ends_the_text_after_a_call():
+@pytest.mark.parametrize("stop", ["Observation:", "\nObservation:"])
+def test_a_stop_string_ends_the_text_after_a_call(stop):
     script = written("hermes", tool_calls=wire(("get", '{"x": "Observation:"}'))) + "\nObservation: rain"
-    reply, _ = said(turn("hermes", stop=("Observation:",)), "hermes", "special", script)
+    reply, _ = said(turn("hermes", stop=(stop,)), "hermes", "special", script)
     assert reply == Reply(calls=(Call("get", '{"x": "Observation:"}'),))
 
 

@@ -23,7 +23,9 @@ class _PlainTextOnly:
         if self._expected.has_marker(text[start:end]):  # such as </think>, which no plain text holds
             return True
         plain_from = self._parser.plain_text_from
-        return plain_from is not None and plain_from <= start
+        # The parser skips the space after reasoning or a call, with which "\nObservation:" would begin.
+        first_word = end - len(text[start:end].lstrip())
+        return plain_from is not None and plain_from <= first_word
 
 
 def stopping_in_plain_text(request: GenerateRequest, expected: Expected) -> GenerateRequest:
