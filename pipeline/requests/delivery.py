@@ -1,6 +1,7 @@
 """Makes sure that every message of a chat reaches the model. A template leaves out what it has no place for."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class Delivery:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._last_complete: tuple[Chat, TemplateArgs] | None = None  # the rows of a file mostly have one shape
+        self._complete = deque[tuple[Chat, TemplateArgs]](maxlen=8)  # the rows of a file have few shapes
 
     def arranged(self, chat: Chat, args: TemplateArgs) -> Chat:
         """Returns the chat, with its system messages moved if the template needs that, or refuses it."""
@@ -81,12 +82,12 @@ class Delivery:
 
     def _missing(self, chat: Chat, args: TemplateArgs) -> list[_Part]:
         marked = tuple(_marked(message, index) for index, message in enumerate(chat))
-        if (marked, args) == self._last_complete:
+        if (marked, args) in self._complete:
             return []
         printed = {marker.lower() for marker in _MARKER.findall(self._tokenizer.chat_text(marked, args))}
         missing = [part for part in _parts(chat) if part.marker not in printed]
         if not missing:
-            self._last_complete = marked, args
+            self._complete.appendleft((marked, args))
         return missing
 
     def _check_arguments(self, args: TemplateArgs) -> None:
