@@ -53,6 +53,8 @@ def test_a_value_is_not_taken_for_the_header(text):
         "Why,question\nPlay,command\nWho,question\n",
         "1,Hello\nid,prompt\n2,Bye\n",
         "prompt\nquestion, please\nyes, thanks\n",
+        "prompt\nquestion, answer\nHow?\n",
+        "prompt\nquestion, answer, or both?\nyes, both\n",
     ],
 )
 def test_a_file_whose_header_is_in_doubt_is_refused(text):
@@ -117,6 +119,12 @@ def test_needed_keys_in_other_shapes_of_json(value, column, name):
     [
         ({"prompt": "Who wrote it?", "context": "Al did."}, "Who wrote it?\n\nAl did."),
         ({"prompt": "Al wrote the book. Who?", "context": "Al wrote the book."}, "Al wrote the book. Who?"),
+        ({"prompt": "Input: cat\nFrench:", "input": "cat"}, "Input: cat\nFrench:"),
+        ({"prompt": "Is it a cat or a dog?", "input": "cat"}, "Is it a cat or a dog?\n\ncat"),
+        ({"prompt": "Q: 2+2?\nA:", "question": "2+2?"}, "Q: 2+2?\nA:"),
+        ({"prompt": "Which?\nA. 1\nB. 2\nC. 3", "A": "1", "B": "2", "C": "3"}, "Which?\nA. 1\nB. 2\nC. 3"),
+        ({"text": "I love this product", "product": "phone"}, "I love this product"),
+        ({"index": 0, "prompt": "Hi", "text": "Hello there", "finish_reason": "stop"}, "Hi"),
         ({"prompt": "Apple or Car?", "history": []}, "Apple or Car?"),
         ({"id": 1, "prompt": "Give the answer", "expected": "4", "answer": "4", "label": 0}, "Give the answer"),
         ({"instruction": "Grade this response: Paris", "response": "Good"}, "Grade this response: Paris"),

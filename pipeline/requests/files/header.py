@@ -42,7 +42,7 @@ def find_header(tops: Mapping[str, Sequence[Row]], column: str | None) -> Header
     if first.row.filled == 1:  # a title may be the column's very name
         wider = (each for each in candidates if each.row.filled > 1 and _has_only_titles_above(each, column))
         table = next(wider, None)
-        if table and not _is_unmistakable(table, column):
+        if table and (not _is_unmistakable(table, column) or _reads_as_data(table) or not _has_wide_rows(table)):
             raise Unreadable(
                 f"could have its header on line {first.row.line:,} or on line {table.row.line:,}. Delete the lines "
                 "above the header, or put each prompt that holds a delimiter in double quotes"
@@ -70,11 +70,16 @@ def _has_only_titles_above(header: Header, column: str | None) -> bool:
         return True
     if header.row.filled == 1:
         return False
-    if not is_unmistakable and (_reads_as_data(header) or any(len(row.cells) == 1 for row in header.below)):
+    if not is_unmistakable and (_reads_as_data(header) or not _has_wide_rows(header)):
         return False
     if is_set_apart:
         return all(row.filled < header.row.filled for row in header.above)
     return all(row.filled == 1 and row.cells[0].strip() for row in header.above)
+
+
+def _has_wide_rows(header: Header) -> bool:
+    """Whether rows follow, each of several cells. Otherwise the supposed header may be a prompt that holds a comma."""
+    return bool(header.below) and all(len(row.cells) > 1 for row in header.below)
 
 
 def _is_unmistakable(header: Header, column: str | None) -> bool:

@@ -25,6 +25,7 @@ Cell = tuple[str, Any]  # a column's name, and its value in one row
 
 # Under these names only such values are bookkeeping: a data frame's index, and a batch file's route.
 _BOOKKEEPING = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
+_DATA = ("text", "content")  # such a column holds reviews or posts, whose "this product" points at no other column
 _MOST_NAMES = 1000
 _SHORTEST_COPY = 12  # characters. A shorter value may occur in the prompt by chance
 
@@ -78,7 +79,7 @@ class RowReader:
                 prompt = (*history, Message("user", prompt))
             else:
                 unsent.append(cell)
-        self.leave_out(unsent, where, prompt, is_picked=column is not None)
+        self.leave_out(unsent, where, prompt, is_picked=column is not None, is_task=plain(name) not in _DATA)
 
         settings = cells(columns.settings)
         if in_table or columns.others:  # a JSON row of a prompt and its settings alone is ours, not a data set's
@@ -88,16 +89,19 @@ class RowReader:
     def ignores(self, name: str) -> bool:
         return plain(name) in self._ignored
 
-    def leave_out(self, cells: Sequence[Cell], where: str, prompt: Asked = "", *, is_picked: bool = True) -> None:
+    def leave_out(
+        self, cells: Sequence[Cell], where: str, prompt: Asked = "", *, is_picked: bool = True, is_task: bool = True
+    ) -> None:
         """Refuses the cells that the prompt needs, and notes the rest. `is_picked`: its column was no guess."""
         cells = [(name, value) for name, value in cells if _filled(value) and not self.ignores(name)]
         if not cells:
             return
         names, text = [name for name, _ in cells], _text_of(prompt)
-        referred_to = names_referred_to(text)
+        referred_to = names_referred_to(text) if is_task else set()
+        is_answered = "finish_reason" in names  # in a run's generations.jsonl, `text` is the answer
         needed = []
         for name, value in cells:
-            is_rival = is_prompt_name(name) and not is_picked
+            is_rival = is_prompt_name(name) and not (is_picked or is_answered)
             if is_rival and isinstance(value, str) and text.partition("\n")[0] in value:
                 continue  # the prompt again, formatted for training
             is_wanted = is_rival or plain(name) in referred_to or is_needed(name, value, names)
@@ -113,10 +117,11 @@ class RowReader:
         fixes = []
         if len(settings) < len(names):
             fixes.append("Write what the question needs into the prompt")
-        if settings:
-            fixes.append(f"Give {' and '.join(settings)} for all prompts")
+        fixes.append(self._removal(names))
+        if settings:  # giving these alone does not lift the refusal
+            fixes.append(f"Then give {' and '.join(settings)}, for all prompts")
         listed = some([f'"{name[:40]}"' for name in names], 8)
-        return f"has {listed} {where}, which the model would never be given. {'. '.join(fixes)}. {self._removal(names)}"
+        return f"has {listed} {where}, which the model would never be given. {'. '.join(fixes)}"
 
     def _removal(self, names: list[str]) -> str:
         if not self._can_ignore:
@@ -205,7 +210,10 @@ def _is_copy(value: Any, text: str) -> bool:
     if not isinstance(value, str):
         return False
     value = value.strip()
-    return value == text or (len(value) >= _SHORTEST_COPY and value in text)
+    if len(value) >= _SHORTEST_COPY:
+        return value in text
+    after_labels = (f": {value}", f". {value}", f") {value}")  # as in "Input: cat" and "B. cat"
+    return any(line == value or line.endswith(after_labels) for line in text.splitlines())
 
 
 def _is_bookkeeping(name: str, value: Any) -> bool:
