@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 from pipeline.cli import commands, mistakes
-from pipeline.cli.terminal import Terminal, print_error, log_shown
+from pipeline.cli.terminal import Terminal, log_shown, print_error
 from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
 from pipeline.redaction import masked
