@@ -34,7 +34,7 @@ _TEXTS = (
     "The heron stood in the shallow water all morning, and when the fishermen came back they",
 )
 _SYSTEM = "Help."  # takes the place of the run's, which a server would otherwise add
-_CPU_TOKENS, _GPU_TOKENS = 12, 48  # in an answer. Either takes well under a second for a small model
+_CPU_TOKENS, _GPU_TOKENS = 12, 32  # in an answer
 _OTHER_DATES = ("1999-12-28T11:11:11", "2044-03-15T22:48:59")  # between them, every field differs from any date's
 
 
@@ -50,7 +50,10 @@ def record_probes(plan: Plan, ranks: Ranks, folder: Path) -> None:
         request = prompt.request(Generation(new_tokens, num_beams=beams))
         requests.append(replace(request, logprobs=0 if scored else None, score_prompt=scored, reuse_prefix=False))
 
-    answers = dict(ranks.answers(requests))
+    if plan.device.is_gpu:  # its kernels depend on the batch's shape, which would depend on when each request arrived
+        answers = {index: dict(ranks.answers([request]))[0] for index, request in enumerate(requests)}
+    else:
+        answers = dict(ranks.answers(requests))
     probes = []
     for index, (prompt, around_date) in enumerate(prompts):
         answer = answers[index]

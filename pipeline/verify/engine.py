@@ -47,8 +47,9 @@ def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -
     if not same_key:
         return Engines(Finding("engine", "differs", _sentence("key", run.key, served.key), "another engine"))
     text = f"the same {run.dtype} engine, on the same kind of device ({run.runtime['device']})"
-    # A backend that builds no engine picks its kernels anew at each start.
-    return Engines(Finding("engine", "ok", text), identical=run.key is not None)
+    # A backend that builds no engine picks its kernels at each start, and TensorRT-RTX swaps them as it runs.
+    fixed_kernels = run.key is not None and "tensorrt_rtx version" not in run.runtime
+    return Engines(Finding("engine", "ok", text), identical=fixed_kernels)
 
 
 def differences(run: Mapping[str, str | None], served: Mapping[str, str | None]) -> dict[str, str]:

@@ -3,10 +3,15 @@
 import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from pipeline.backends.tensorrt.library import RTX
+from pipeline.spec.identity import EngineIdentity
+from pipeline.verify.endpoint import Card
+from pipeline.verify.engine import compare_engines
 from tests import servers
 
 SECRET = "the dog sleeps"
@@ -61,3 +66,19 @@ def test_probes_fit_any_limits(cli, llama, seq_len, input_len):
         assert len(prompt) <= input_len
         assert len(prompt) + len(answer) <= seq_len
         assert answer == list(llama.generate(prompt, probe["generation"]["max_new_tokens"]))
+
+
+@pytest.mark.long
+def test_a_gpu_engine_is_identical_only_in_the_same_build_with_fixed_kernels(machine, cli, llama):
+    machine("l4")
+    cli("run", llama.override, "prompts.text=W", "generation.max_new_tokens=2", "limits.max_seq_len=32")
+    recorded = json.loads(Path("outputs/latest/probes.json").read_text())["engine"]
+    run = msgspec.convert(recorded, EngineIdentity)
+    assert "L4" in run.runtime["device"]
+    assert run.runtime["GPU build"]
+    assert compare_engines(run, Card("m", engine=recorded), None).identical
+    rtx = recorded | {"runtime": run.runtime | {f"{RTX.module} version": "1"}}
+    assert not compare_engines(msgspec.convert(rtx, EngineIdentity), Card("m", engine=rtx), None).identical
+    recorded["runtime"]["GPU build"] = "another"
+    rebuilt = compare_engines(run, Card("m", engine=recorded), None)
+    assert (rebuilt.finding.outcome, rebuilt.identical) == ("ok", False)
