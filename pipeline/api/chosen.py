@@ -48,5 +48,8 @@ def _why_none(sweep: Comparison) -> str:
         return f"It has not finished. Wait for it, try `pipeline resume {short_path(sweep.path)}`, or {one}."
     if not sweep.choice and any(row.finished for row in sweep.rows):
         return f"None of its points measured speed. Name another metric in select.objective, or {one}."
+    if sweep.choice and sweep.choice.incomparable:
+        fix = f"Name a figure that is not timed in select.objective, or {one}"
+        return f"Its points ran side by side, so their speeds are not comparable. {fix}."
     reasons = [f"{row.name}: {shortened(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.reasons]
     return f"None qualifies ({some(reasons)}). Change the `select` settings, or {one}."

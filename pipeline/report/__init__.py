@@ -57,7 +57,7 @@ class Comparison:
 
     @property
     def none_qualifies(self) -> bool:
-        return self.choice is not None and self.best is None
+        return self.choice is not None and self.best is None and not self.choice.incomparable
 
     @property
     def pending(self) -> list[Row]:
@@ -164,6 +164,8 @@ class Comparison:
                 f"Speeds are not comparable: {some(crowded, 8)} ran side by side, on the same cores. "
                 "To compare them, run one point at a time."
             )
+        if choice.incomparable:
+            return ["No run is named best", *so_far, "Or choose by a figure that is not timed, in select.objective."]
         if not (best := choice.best):
             return ["No run qualifies", f"None passed its checks{within}.", *so_far]
         value = cell(best.metrics, objective, spread=True)

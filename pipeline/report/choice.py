@@ -61,6 +61,7 @@ class Choice:
     best: Row | None
     ties: list[Row]
     noise_measured: bool
+    incomparable: bool = False  # several runs qualify, but their timings cannot rank them
 
 
 def higher_is_better(metric: str, rows: Sequence[Row]) -> bool:
@@ -93,6 +94,8 @@ def choose(rows: Sequence[Row], select: SelectSettings, *, real_runs: bool = Tru
     fit = [row for row in rows if row.number not in excluded]
     if not fit:
         return Choice(objective, highest, bounds, excluded, None, [], False)
+    if len(fit) > 1 and metric_named(objective).timed and any(row.side_by_side for row in fit):
+        return Choice(objective, highest, bounds, excluded, None, [], False, incomparable=True)
     best, *others = fit = sorted(fit, key=lambda row: row.metrics[objective], reverse=highest)
     ties = [
         row

@@ -182,6 +182,15 @@ def test_a_difference_within_the_noise_is_a_tie(cli, record):
     assert "timed once" in cli("report", *runs, record("once", output_tokens_per_s=99)).out
 
 
+def test_speeds_that_were_timed_side_by_side_name_no_best(cli, record):
+    runs = [record(f"run{n}", output_tokens_per_s=n, engine_size_mib=n) for n in (1, 2)]
+    for run in runs:
+        (run / "side_by_side").touch()
+    assert json.loads(cli("report", *runs, "--json").out)["best"] is None
+    assert report(runs, ["select.objective=engine_size_mib"]).best.number == 1
+    assert report(runs, ["select.max.engine_size_mib=1"]).best.number == 1  # the only one that qualifies
+
+
 def test_a_device_is_a_gpu_or_a_hosts_cpu(record):
     runs = [record(name, output_tokens_per_s=120) for name in ("cpu", "hosts", "gpus")]
     for run, per_host, sm in zip(runs, (4, 2, 4), (None, None, 90), strict=True):
