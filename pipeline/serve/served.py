@@ -48,6 +48,7 @@ class Served:
     result: Result | None = None
     run_name: str | None = None
     notes: Sequence[str] = ()
+    skipped_gate: bool = False
 
     def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
@@ -89,11 +90,14 @@ def _stopping_at_end_tokens(config: Config) -> Config:
     return config.with_values({IGNORE_EOS: False})
 
 
-def _check_gate(run: str, result: Result, config: Config) -> tuple[str, ...]:
+def _check_gate(run: str, result: Result, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
     """Refuses a run that did not pass, unless the gate is skipped. Returns the note that then says so."""
-    if result.status == "ok":
+    if result.status != "ok":
+        outcome = f"The run {run} ended {result.status}"
+    elif has_baseline and result.stages["evaluate"].status != "done":
+        outcome = f"The run {run} stopped before it was compared with its evaluate.baseline"
+    else:
         return ()
-    outcome = f"The run {run} ended {result.status}"
     if config.settings.serve.skip_gate:
         return (f"{outcome}, and is deployed with serve.skip_gate=true.",)
     if failed := [check.metric for check in result.checks if not check.passed]:
@@ -130,7 +134,8 @@ def find_served(
         if not Path(engine).is_dir():
             advice = _how_to_rebuild(run, RunFolder(folder).read_plan())
             raise Refused(f"The engine of the run {run} is gone from {engine}. {advice}.")
-    notes += _check_gate(run, result, config)
+    gate_notes = _check_gate(run, result, config, has_baseline=bool(request.settings.get("evaluate.baseline")))
+    notes += gate_notes
     # Without a manifest, only the settings can say which model it is.
     described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
@@ -151,4 +156,4 @@ def find_served(
         notes += (
             f"The run's {cite(LENGTH, passed[LENGTH])} does not cap a server's answers. Give it again to keep it.",
         )
-    return Served(config, command, RunFolder(folder), result, name, notes)
+    return Served(config, command, RunFolder(folder), result, name, notes, skipped_gate=bool(gate_notes))

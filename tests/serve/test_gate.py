@@ -1,5 +1,6 @@
 """Only a run that passed is served or exported, and it is served under its own name."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,15 @@ def test_a_run_that_never_reached_its_checks_is_refused(cli, llama, status):
     cli("run", llama.override, *QUICK)
     tiny.edit_json(Path("outputs/latest/result.json"), status=status)
     assert status in cli("export", "outputs/latest", code=2).err
+
+
+def test_a_run_that_stopped_short_of_its_baseline_is_refused(cli, llama):
+    speed = [llama.override, "evaluate=speed", "generation.max_new_tokens=4"]
+    cli(*speed)
+    cli("run", *speed, "evaluate.baseline=outputs/latest")
+    assert "evaluate.baseline" in cli("export", "outputs/latest", code=2).err
+    cli("export", "outputs/latest", "serve.export_dir=made", "serve.skip_gate=true")
+    assert json.loads(Path("made/export.json").read_text())["skipped_gate"] is True
 
 
 @pytest.mark.long

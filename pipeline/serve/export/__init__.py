@@ -126,7 +126,6 @@ def _fill(folder: Path, plan: Plan, served: Served) -> Export:
     image, notes = _write_deployment(folder, plan, opened(settings))
     if served.run:
         write_results(served.run, folder, with_answers=settings.export_answers)
-    run_status = served.result.status if served.result else None
     exported = Export(
         format_version=EXPORT_VERSION,
         model=plan.source.model_title,
@@ -141,8 +140,8 @@ def _fill(folder: Path, plan: Plan, served: Served) -> Export:
         draft_key=plan.draft.stages["build"].key if plan.draft else None,
         image=image,
         notes=tuple(notes),
-        run_status=run_status,
-        skipped_gate=run_status not in (None, "ok"),
+        run_status=served.result.status if served.result else None,
+        skipped_gate=served.skipped_gate,
         has_answers=settings.export_answers,
     )
     (folder / EXPORT).write_bytes(to_json(exported))
