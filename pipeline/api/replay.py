@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.api import Run, check_lists, perform
 from pipeline.api.recorded import check_placement, recorded_config
+from pipeline.config.keys import setting_of
 from pipeline.config.overrides import split
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
@@ -20,6 +21,14 @@ from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
 _MODEL_INPUTS = ("weights", "adapter", "model config", "tokenizer")
+# By an override's key, the inputs that it asks to change.
+_ASKED_BY = {
+    **dict.fromkeys(("model", "model.source", "model.revision", "model.weights", "engine"), _MODEL_INPUTS),
+    "model.adapter": ("adapter", "model config", "tokenizer"),  # an adapter may bring tokens of its own
+    "model.tokenizer": ("tokenizer",),
+    "model.variant": ("model config", "tokenizer"),
+    "model.shape": ("model config",),
+}
 
 
 @dataclass(frozen=True)
@@ -77,8 +86,8 @@ def replay(
     rows = read_rows([original, run.path])
     outputs = compare_outputs(rows)
     changed = _differences(rows)
-    other_model_asked = any(split(override)[0].partition(".")[0] in ("model", "engine") for override in overrides)
-    same_model = other_model_asked or changed.keys().isdisjoint(_MODEL_INPUTS)
+    asked = {name for key, _ in map(split, overrides) for name in _ASKED_BY.get(setting_of(key), ())}
+    same_model = changed.keys().isdisjoint(set(_MODEL_INPUTS) - asked)
     repeated = Replay(original, run, outputs if outputs and len(outputs.same) == 2 else None, changed, same_model)
     write_atomically(run.path / "replay.json", repeated.to_json())
     return repeated

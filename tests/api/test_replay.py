@@ -59,6 +59,7 @@ def test_what_changed_is_reported(cli, own_llama):
     change_weights(own_llama)
     tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=1e-4)
     cli("replay", record, f"model.source={own_llama.path}")
+    cli("replay", record, f"model.tokenizer={own_llama.path}", code=3)  # that asks for no other weights
     outcome = cli("replay", record, "--json", code=3)
     told = json.loads(outcome.out)
     assert told["same_model"] is False
