@@ -24,11 +24,9 @@ def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[Row]:
 def _rows_in(folder: Path) -> Iterator[Row]:
     """One damaged record must not hide the others."""
     try:
-        rows = read_rows([folder]) if is_run(folder) or is_sweep(folder) else []
+        rows = read_rows([folder]) if is_sweep(folder) or is_run(folder) else []
     except Refused as refusal:
         rows = [Row(folder, status=DAMAGED, error=refusal.problems[0])]
-    except PermissionError:  # another user's
-        rows = [Row(folder, status=DAMAGED, error=f"{folder} belongs to another user, and cannot be read.")]
     for row in rows:
         yield row if row.started else replace(row, started=_modified(folder))
 

@@ -273,7 +273,13 @@ def point_folder(sweep: Path, number: int, name: str | None = None) -> Path:
 
 
 def is_sweep(folder: Path) -> bool:
-    return (folder / SWEEP).is_file()
+    """Every command asks this of a record first, so another user's is refused here."""
+    try:
+        return (folder / SWEEP).is_file()
+    except PermissionError:
+        raise Refused(
+            f"{folder} belongs to another user, and cannot be read. Its owner can share it with `chmod -R g+rX`."
+        ) from None
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
