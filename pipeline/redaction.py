@@ -7,21 +7,30 @@ from typing import Any
 from urllib.parse import unquote
 
 HIDDEN = "***"
-# By how a name ends, so that max_new_tokens and tokenizer are none.
-_ENDING = (
-    r"(?:token|key|secret|passw(?:or)?d|passphrase|credentials?|(?<![a-z])(?:pass|auth|authorization|cookie))(?:_?\d+)?"
-)
+
+
+def _not_after(*words: str) -> str:
+    return "".join(rf"(?<!(?<![a-z]){word}[_-])" for word in words)
+
+
+_TOKEN = _not_after("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "stop", "per", "to_first") + "token"
+_KEY = _not_after("sort", "partition", "prompt_cache") + "key"
+_WHOLE_WORD = r"(?<![a-z])(?:pass|auth|authorization|cookie)"
+# By how a name ends, so that max_new_tokens and tokenizer are none. Nor are eos_token and sort_key.
+_ENDING = rf"(?:{_TOKEN}|{_KEY}|secret|passw(?:or)?d|passphrase|credentials?|{_WHOLE_WORD})(?:_?\d+)?"
 _NAME = re.compile(rf"{_ENDING}$", re.IGNORECASE)
 # The user and password of a URL. A password may hold a slash, and a port is no password.
 _USER = r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)(?=@)"
 _FORMS = (
     r"\bhf_[A-Za-z0-9]{20,}",  # Hugging Face
-    r"\b(?:sk|nvapi|glpat|xox[abpr])-[\w-]{20,}",  # OpenAI, Anthropic, NGC, GitLab, Slack
+    r"\bsk-(?=[\w-]*[A-Za-z0-9]{16})[\w-]{20,}",  # OpenAI and Anthropic, but not words as in sk-to-en-translation-v2
+    r"\b(?:nvapi|glpat|xox[abpr])-[\w-]{20,}",  # NGC, GitLab, Slack
     r"\b(?:gh[opsu]|github_pat)_\w{20,}",
     r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
     r"\bAIza[\w-]{35}",  # Google
     r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",  # a JSON Web Token
-    r"(?:(?<=Basic )|(?<=Bearer ))[\w+/=.-]{8,}",
+    r"(?<=Bearer )[\w+/=.-]{8,}",
+    r"(?<=Basic )(?=\w[a-z0-9+/]*[A-Z])[\w+/=]{8,}",  # base64, but not a word as in "Basic evaluation"
     _USER,
 )
 _VALUE = re.compile("|".join(_FORMS))
@@ -34,7 +43,7 @@ _SHORTEST_IN_A_LABEL = 8  # SORT_KEY=test in the environment must not mask name=
 
 # The model reads these, so a mask would change its answers. They are kept private instead.
 _MODEL_INPUT = ("prompts.text", "prompts.system", "prompts.template_args", "generation.stop", "generation.json_schema")
-# Settings that take any text. Every other names a file, a model or a choice, and can hold a secret only in a URL.
+# Settings that take any text. Every other names a file, a model or a choice, and only a secret's form gives it away.
 _FREE_TEXT = ("name", "tags", "track.experiment", "backend.options", "launch.sbatch", "launch.forward")
 
 
@@ -101,9 +110,19 @@ def masked_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None =
 def _masked_setting(key: str, value: Any, known: Sequence[str] = ()) -> Any:
     if is_within(key, _FREE_TEXT):
         return _without(known, redacted_tree(value, key))
-    if isinstance(value, str) and "://" in value and not is_within(key, _MODEL_INPUT):
+    if isinstance(value, list | tuple):
+        return type(value)(_masked_setting(key, each) for each in value)
+    if not isinstance(value, str) or is_within(key, _MODEL_INPUT):
+        return value
+    if "://" in value:
         return redacted_tree(value)
-    return value
+    return value if "/" in value else masked(value)  # a folder or a hub id may have any name
+
+
+def spoilt_by_masking(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of the settings that name something, and whose value was masked."""
+    naming = (key for key in settings if not is_within(key, (*_FREE_TEXT, *_MODEL_INPUT)))
+    return [key for key in naming if HIDDEN in str(settings[key])]
 
 
 def _named_secrets(value: Any, name: str = "") -> Iterator[str]:

@@ -11,6 +11,9 @@ import pytest
 import yaml
 
 import pipeline
+from pipeline.config.compose import compose
+from pipeline.config.keys import setting_of
+from pipeline.config.overrides import recordable
 from pipeline.errors import Refused
 from pipeline.serve.export.results import read_results_plan
 from pipeline.stages.observer import Observer
@@ -137,6 +140,8 @@ def test_an_error_is_sent_unless_it_quotes_a_prompt(model, sent, prompt, error, 
 SECRETS = {
     "tags.api_key": "{}",
     "tags.db": "postgres://u:{}@db/runs",
+    "tags.developer_token": "{}",
+    "tags.header": "Basic {}",
     "tags.slash": "postgres://u:a/{}@db/runs",
     "tags.link": "https://store/data?v=1&token={}",
     "tags.note": "made with sk-{}",
@@ -165,6 +170,32 @@ def test_a_secret_is_masked_wherever_it_is_typed(cli, llama, sent, flags):
     outcomes.append(cli(*asked, "--cfg", "job"))
     printed = {"terminal": "".join(each.out + each.err for each in outcomes).encode()}
     assert holding(contents("outputs") | sent | printed, SECRET) == []
+
+
+@pytest.mark.parametrize("key", ["serve.model_name", "launch.account", "launch.hosts", "model.revision"])
+def test_a_key_is_masked_in_a_setting_that_names_something(key):
+    word = f"{key}=hf_{SECRET}"
+    assert (compose([word]).values[key], recordable([word])) == ("***", (f"{key}=***",))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("name", "Basic evaluation"),
+        ("name", "sk-to-en-translation-v2"),
+        ("tags.sort_key", "latency"),
+        ("tags.scales", "per_token:int8"),
+        ("tags.time_to_first_token", "fast"),
+        ("backend.options.eos_token", "endoftext"),
+        ("backend.options.max_num_tokens", 8192),
+        ("launch.hosts", "monkey:4"),
+        ("model.source", "models/hf_Llama3InstructFinetuned"),
+    ],
+)
+def test_an_ordinary_value_is_not_masked(key, value):
+    word = f"{key}={value}"
+    assert str(value) in str(compose([word]).values[setting_of(key)])
+    assert recordable([word]) == (word,)
 
 
 def test_a_secret_is_masked_where_an_interpolation_copies_it(llama, monkeypatch):
@@ -196,6 +227,22 @@ def test_an_old_records_secret_does_not_leave_it(cli, llama, sent):
     cli("export", "outputs/latest", "serve.export_dir=made", "serve.export_answers=true")
     assert sent
     assert holding(contents("made") | sent, SECRET) == []
+
+
+def test_another_users_record_is_refused_with_the_way_to_share_it(cli, refusal, monkeypatch):
+    theirs = Path("outputs/runs/theirs")
+    theirs.mkdir(parents=True)
+    real_stat = Path.stat
+
+    def denied_inside(path, **options):  # a mode would not stop root
+        if path.parent.name == theirs.name:
+            raise PermissionError(13, "Permission denied", str(path))
+        return real_stat(path, **options)
+
+    monkeypatch.setattr(Path, "stat", denied_inside)
+    for command in ("export", "replay", "resume", "report"):
+        assert "chmod" in refusal(command, theirs)
+    assert [run["status"] for run in json.loads(cli("runs", "--json").out)] == ["damaged"]
 
 
 @pytest.mark.parametrize("place", [[], ["hydra.run.dir=mine"]])
