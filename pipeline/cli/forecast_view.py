@@ -53,7 +53,7 @@ def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
     used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
     yield told(forecast.output_tokens_per_s, "output tokens/s") + used
     if forecast.ttft_p99_ms and load.arrival_rate:
-        yield f"at the slow end of these ranges, p99 of the first token is {figure(forecast.ttft_p99_ms)} ms"
+        yield f"{figure(forecast.ttft_p99_ms)} ms for p99 of the first token, if the expected speed holds"
     elif forecast.ttft_ms and forecast.ttft_ms.high is None:
         yield "at the slow end of these ranges it falls behind. To size for that, set select.max.ttft_p99_ms"
     if price := forecast.price_per_million_tokens:

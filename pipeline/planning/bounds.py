@@ -51,7 +51,7 @@ def bounds_of(select: SelectSettings) -> list[Bound]:
 def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
     """Returns the forecast by the names that a run measures it under.
 
-    A percentile is taken at the slow end of the forecast, and is infinite where the queue has no end there.
+    A percentile is at least the high end of the median, and so is infinite where the queue may have no end.
     """
     answer, later = forecast.load.output_len, forecast.tpot_ms
     found = {"tpot_ms": later, "itl_ms": later}
@@ -60,8 +60,8 @@ def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
         first = Range(median.low, median.expected, median.high or math.inf)
         whole = Range(*(getattr(first, end) + (answer - 1) * getattr(later, end) for end in Range.__struct_fields__))
         found |= {"ttft_ms": first, "e2el_ms": whole}
-        for name, slowest in (("p90", forecast.ttft_p90_ms), ("p99", forecast.ttft_p99_ms)):
-            ttft = max(first.high, slowest or 0)
+        for name, tail in (("p90", forecast.ttft_p90_ms), ("p99", forecast.ttft_p99_ms)):
+            ttft = tail or first.high
             found[f"ttft_{name}_ms"] = _tail(first.expected, ttft)
             found[f"e2el_{name}_ms"] = _tail(whole.expected, ttft + (answer - 1) * later.high)
     speed = forecast.output_tokens_per_s

@@ -36,7 +36,7 @@ from pipeline.planning.speculation import (
     plan_drafting,
     reuses_prefixes,
 )
-from pipeline.redaction import HIDDEN
+from pipeline.redaction import HIDDEN, spoilt_by_masking
 from pipeline.requests.delivery import check_chat_settings
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
@@ -105,6 +105,9 @@ def _decide(
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     findings.notes += config.notes
+    for key in spoilt_by_masking(config.values):
+        advice = "Remove it, and give the secret through the environment"
+        findings.add(config.problem(key, "holds a secret, which would be stored in the record", advice=advice))
     asked = GivenPrompts("", [])
     if with_prompts:
         with findings.gather():

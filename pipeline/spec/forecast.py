@@ -71,7 +71,7 @@ class Forecast(Frozen, frozen=True):
     price_per_million_tokens: Range | None = None  # of output, where the hardware has a price
     calibration: Calibration | None = None
     uncalibrated: Estimate | None = None  # None where a run would say nothing of the formula
-    # Percentiles of the first token's time at the slow end of the forecast. None where the queue has no end there.
+    # Percentiles of the first token's time at the expected speed, and at least `ttft_ms.high`. None where that is.
     ttft_p90_ms: float | None = None
     ttft_p99_ms: float | None = None
 
