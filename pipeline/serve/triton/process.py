@@ -21,6 +21,7 @@ from pipeline.text import MIB
 MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
 FOLLOWING = ("--model-control-mode=explicit", f"--load-model={ENGINE_MODEL}")  # for every rank but 0
 _INPUT_LIMIT, _HELP_TIMEOUT_S = "--http-max-input-size", 60
+_TIDYING_S = 5
 
 
 def server_arguments(models: str, sockets: str, host: str, ports: Mapping[str, int], timeout_s: float) -> list[str]:
@@ -106,9 +107,11 @@ class TritonProcess(Child):
             ranks = self._root.children() if under_mpirun else []
             server = next((rank for rank in ranks if FOLLOWING[-1] not in rank.cmdline()), self._root)
             server.terminate()
-            # Only the server has requests in hand, so whatever outlasts it is not waited for.
             while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
                 await asyncio.sleep(0.05)
+        # mpirun removes its ranks' shared memory as it exits, which it cannot do once it is killed.
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self.process.wait, _TIDYING_S)
 
     def close(self) -> None:
         self.note_family()
