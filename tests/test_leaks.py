@@ -210,6 +210,8 @@ def test_a_secret_is_masked_where_an_interpolation_copies_it(llama, monkeypatch)
     "words",
     [
         ["backend=trtllm_torch", "hardware=h100", f"backend.options.hf_token={SECRET}"],
+        [f"serve.model_name=sk-{SECRET}"],
+        [f"launch.account=hf_{SECRET}"],
         ["launch=slurm", "hardware=h100", f"launch.sbatch=--export=HF_TOKEN={SECRET}"],
     ],
 )
