@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import count
-from pipeline.verify.drift import DRIFT, EXACT, Trace, allowance, explains, left_a_lead, parting
+from pipeline.verify.drift import DRIFT, EXACT, Trace, allowance, explains, left_a_lead, parting, rule_out_other_weights
 from pipeline.verify.endpoint import Reply
 from pipeline.verify.findings import Cause, Finding
 
@@ -40,7 +40,7 @@ Follow = Callable[[Sequence[Answer]], Iterable[Trace | None]]
 
 class Judged(NamedTuple):
     finding: Finding
-    traces: Sequence[Trace] = ()  # the evidence, where the finding is ok
+    traces: Sequence[Trace] = ()  # the evidence, where nothing differs
 
 
 def check_answers(check: str, answers: Sequence[Answer], precision: str, follow: Follow, *, ours: bool) -> Judged:
@@ -73,6 +73,8 @@ def check_answers(check: str, answers: Sequence[Answer], precision: str, follow:
         text += f", by up to {max(gaps):.2f} nats"
     if cause := _cause(precision, traces, until_parting):
         return Judged(Finding(check, "differs", text, cause))
+    if not rule_out_other_weights(traces):
+        return Judged(Finding(check, "skipped", f"They are {text}, which is too little to judge by."), traces)
     return Judged(Finding(check, "ok", f"{text}, which is within {allowance(precision)}"), traces)
 
 

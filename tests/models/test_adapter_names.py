@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from pipeline.models.merged import write_merged
+from pipeline.store.digests import keyed
 from tests import tiny
 from tests.evaluation import test_layers
 from tests.models.test_adapters import IDS, adapt, engine_logits
@@ -68,6 +69,14 @@ def test_the_merged_weights_are_pefts(family, tmp_path, case):
         for module in ("vision_tower", "multi_modal_projector"):
             states = (getattr(model, module).state_dict() for model in (ours.model.model, theirs))
             torch.testing.assert_close(*states)
+
+
+@pytest.mark.parametrize(("case", "is_keyed"), [("gpt2-square", True), ("gpt_neox-head", False)])
+def test_only_an_adapter_of_parameters_marks_the_checkpoints_key(family, tmp_path, case, is_keyed):
+    name, settings = CASES[case]
+    adapted = adapt(family(name), tmp_path / "adapter", **settings)
+    plan = pipeline.plan([family(name).override, f"model.adapter={adapted.path}"])
+    assert ("adapts_parameters" in keyed(plan.engine.checkpoint)) == is_keyed
 
 
 @pytest.mark.long
