@@ -187,7 +187,10 @@ def test_rtx_is_left_to_capture_its_own_graphs(machine, cli, llama):
 def test_rtx_compiles_its_kernels_once_and_the_engine_stays_whole(machine, cli, llama):
     def compiles(*words):
         machine("l4", like_rtx=True)
-        result = cli("run", *words, "prompts.text=Hello", "generation.max_new_tokens=4").result
+        # In a larger batch, the steps' shapes would depend on when each probe arrives.
+        result = cli(
+            "run", *words, "prompts.text=Hello", "generation.max_new_tokens=4", "limits.max_batch_size=1"
+        ).result
         sizes.add(result["metrics"]["engine_size_mib"])
         return len(machine.events("compile"))
 
