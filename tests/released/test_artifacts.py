@@ -63,7 +63,7 @@ def test_the_cache_is_reused(cli, release, golden, finished):
         pytest.skip(f"the release's cache is keyed by {libraries}")
 
     def artifacts():
-        return {path: path.stat().st_mtime_ns for path in golden.glob("cache/*/*/*") if path.parts[-3] != "locks"}
+        return {path: path.stat().st_mtime_ns for path in golden.glob("cache/*/*/*")}
 
     before = artifacts()
     assert {path.parts[-3] for path in before} >= {"checkpoints", "engines", "references"}
