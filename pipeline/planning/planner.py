@@ -105,9 +105,7 @@ def _decide(
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     findings.notes += config.notes
-    for key in spoilt_by_masking(config.values):
-        advice = "Remove it, and give the secret through the environment"
-        findings.add(config.problem(key, "holds a secret, which would be stored in the record", advice=advice))
+    findings.add(*(_holds_a_secret(config, key) for key in spoilt_by_masking(config.values)))
     asked = GivenPrompts("", [])
     if with_prompts:
         with findings.gather():
@@ -145,9 +143,7 @@ def _decide(
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment", "track.answers")
     if "options" in chosen.reads and HIDDEN in str(settings.backend.options):
-        cause = "holds a secret, which would be stored in the record and the engine"
-        advice = "Remove it, and export it in the environment, which the ranks inherit"
-        findings.add(config.problem("backend.options", cause, advice=advice))
+        findings.add(_holds_a_secret(config, "backend.options"))
 
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)
     needed = max(longest + settings.generation.max_new_tokens, sequence_needed(settings))
@@ -253,6 +249,11 @@ def _decide(
         if chosen.toolchain
         else plan
     )
+
+
+def _holds_a_secret(config: Config, key: str) -> Problem:
+    advice = "Remove it, and export the secret in the environment, which the ranks inherit"
+    return config.problem(key, "holds a secret, which would be stored in the record", advice=advice)
 
 
 def _resolve_model(config: Config, findings: Findings) -> Model:

@@ -1,6 +1,7 @@
 """Where a server listens, and who may use it. Both are settled before anything is built or loaded."""
 
 import errno
+import hmac
 import os
 import socket
 
@@ -16,6 +17,12 @@ def take_api_key() -> str | None:
     if not all("!" <= character <= "~" for character in key):
         raise Refused(f"{API_KEY} has a space or a character that is not ASCII, which no header can carry. Change it.")
     return key or None
+
+
+def carries_key(authorization: str, key: str) -> bool:
+    """Returns whether the value of an `Authorization` header is `Bearer KEY`."""
+    scheme, _, offered = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), key.encode())
 
 
 def port_numbers(settings: ServeSettings) -> dict[str, int]:

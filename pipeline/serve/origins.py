@@ -9,6 +9,7 @@ import socket
 from urllib.parse import urlsplit
 
 from pipeline.config.schema import ServeSettings, is_loopback
+from pipeline.serve.address import API_KEY
 
 
 class OriginGuard:
@@ -32,6 +33,11 @@ class OriginGuard:
     def _is_own_host(self, name: str) -> bool:
         # Behind NAT a server does not know its address, and no page can point an address elsewhere.
         return self._is_known(name) or (not self._is_local and _is_address(name))
+
+
+def foreign_site_message(header: str) -> str:
+    cause = f"The {header} header names another site, and this server has no API key"
+    return f"{cause}. Start it with {API_KEY} set, or add the name to serve.allowed_hosts."
 
 
 def _hostname(url: str) -> str:

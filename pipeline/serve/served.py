@@ -14,6 +14,7 @@ from pipeline.config.compose import Base, compose
 from pipeline.config.keys import DEFAULTS
 from pipeline.config.plugins import idle_hooks
 from pipeline.errors import Problem, Refused, cite
+from pipeline.planning.generation import LENGTH
 from pipeline.planning.planner import make_plan
 from pipeline.planning.rebuilding import rebuild_obstacle
 from pipeline.spec.artifacts import EngineSpec
@@ -33,8 +34,6 @@ DRAFT, DRAFT_MAKINGS = "speculate.engine", ("speculate.model", "speculate.dtype"
 # A run does not pass on where it ran, nor to whom a server would have been open.
 _PASSED_ON = (*CARRIED, "backend.", "serve.name")
 DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
-# A run's suits a test. It is passed on so that the run's limits hold it, but a server heeds only a stated one.
-LENGTH = "generation.max_new_tokens"
 # It is for timing. As a server's default it would make every answer run to the limit.
 IGNORE_EOS = "generation.ignore_eos"
 EXPORT = "export.json"
@@ -50,10 +49,10 @@ class Served:
     notes: Sequence[str] = ()
     skipped_gate: bool = False
 
-    def plan(self, until: Stage, *, with_prompts: bool = False) -> Plan:
+    def plan(self, until: Stage, *, with_prompts: bool = False, is_batch_job: bool = False) -> Plan:
         """Prompts that were given are not run, but the `auto` limits make room for them."""
         with_prompts = with_prompts or self.config.settings.prompts.given
-        if self._is_batch_job(until):
+        if is_batch_job:
             plan = make_plan(self.config, until, with_prompts=with_prompts)
         else:
             plan = make_plan(_stopping_at_end_tokens(self.config), until, with_prompts=with_prompts, for_server=True)
@@ -63,11 +62,6 @@ class Served:
                 "change it, or drop the run."
             )
         return replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
-
-    def _is_batch_job(self, until: Stage) -> bool:
-        """An export that is built elsewhere has no server, but a script that answers the prompts as a run would."""
-        settings = self.config.settings
-        return until == "convert" and settings.serve.name == "openai" and backend(settings.backend.name).builds
 
     def journal(self, plan: Plan, observer: Observer) -> Journal:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
@@ -139,6 +133,7 @@ def find_served(
     # Without a manifest, only the settings can say which model it is.
     described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
+    # A run's length is passed on so that the run's limits hold it, but a server heeds only a stated one.
     stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (passed.keys() - {LENGTH})
     values = {**config.values, **passed, "engine": engine}
 

@@ -87,7 +87,9 @@ def _for_the_toolchain(served: Served) -> Plan | None:
     if not chosen or not chosen.toolchain:
         return None
     left_out = chosen.toolchain.check_export(served.config)
-    plan = served.plan("convert", with_prompts=True)
+    # An engine that is built elsewhere gets no server of ours, but a script that answers the prompts as a run would.
+    is_batch_job = chosen.builds and settings.serve.name == "openai"
+    plan = served.plan("convert", with_prompts=True, is_batch_job=is_batch_job)
     builds_here = chosen.builds and all(obstacle.stage != "build" for obstacle in plan.obstacles)
     if builds_here:
         return None

@@ -10,9 +10,10 @@ from pipeline.config import Config, settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
+from pipeline.planning.generation import LENGTH
 from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.export.wheel import PACKAGE
-from pipeline.serve.served import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS, LENGTH
+from pipeline.serve.served import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS
 from pipeline.serve.triton import install
 from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_arguments
 from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
@@ -74,7 +75,9 @@ def write_launch(
     `paths` has the settings that name something in the export. `model` stands for an engine where none is built.
     """
     wanted = (*_KEPT, *DESCRIPTION, "backend.") if model else _KEPT
-    left_out = (*_THIS_MACHINE, *_OF_THE_EXPORT, *[LENGTH] * (not config.stated(LENGTH)))
+    left_out = [*_THIS_MACHINE, *_OF_THE_EXPORT]
+    if not config.stated(LENGTH):
+        left_out.append(LENGTH)
     kept = {key: value for key, value in plan.settings.items() if key.startswith(wanted) and key not in left_out}
     (folder / RECIPE).write_text(to_yaml(kept | dict(model or {})), encoding="utf-8")
     words = (f'"{key}=$here/{path}"' for key, path in {"recipe": RECIPE, **paths}.items())

@@ -1,7 +1,6 @@
 """The routes, and the guards before them."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Callable
 from http import HTTPMethod
@@ -17,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer.templates import DEFAULT
-from pipeline.serve.address import API_KEY
+from pipeline.serve.address import carries_key
 from pipeline.serve.openai.answering import Answering
 from pipeline.serve.openai.bodies import Addressed, DetokenizeBody, TokenizeBody, parse
 from pipeline.serve.openai.chat import ChatBody, ChatReply
@@ -29,7 +28,7 @@ from pipeline.serve.openai.reply import Reply
 from pipeline.serve.openai.responses.reply import ResponseReply
 from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.vocabulary import Vocabulary
-from pipeline.serve.origins import OriginGuard
+from pipeline.serve.origins import OriginGuard, foreign_site_message
 from pipeline.serve.service import Service
 from pipeline.spec.plan import Plan
 from pipeline.stages.identity import decoding_defaults, identify
@@ -110,13 +109,11 @@ class Endpoint:
             return None
         headers = request.headers
         if self._api_key:
-            scheme, _, offered = headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), self._api_key.encode()):
+            if carries_key(headers.get("authorization", ""), self._api_key):
                 return None
             return HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
         if header := self._origins.foreign_header(headers.get("host"), headers.get("origin")):
-            cause = f"The {header} header names another site, and this server has no API key"
-            return HTTPException(403, f"{cause}. Start it with {API_KEY} set, or add the name to serve.allowed_hosts.")
+            return HTTPException(403, foreign_site_message(header))
         return None
 
     async def _read(self, request: Request) -> bytes:

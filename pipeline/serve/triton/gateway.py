@@ -5,7 +5,6 @@ folder that only this user can enter.
 """
 
 import asyncio
-import hmac
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,8 +14,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.address import API_KEY, url
-from pipeline.serve.origins import OriginGuard
+from pipeline.serve.address import carries_key, url
+from pipeline.serve.origins import OriginGuard, foreign_site_message
 
 # Triton names its gRPC socket "ADDRESS:PORT", and its HTTP socket by the address alone.
 HTTP_SOCKET, GRPC_ADDRESS = "http", "grpc"
@@ -85,8 +84,7 @@ class Gateway:
         self._listeners.callback(server.close)
 
     def _has_key(self, authorization: str) -> bool:
-        scheme, _, offered = authorization.partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), str(self._key).encode())
+        return carries_key(authorization, str(self._key))
 
     async def _forward_checked(self, client: asyncio.StreamReader, triton: asyncio.StreamWriter) -> None:
         """Checks every request of a connection, since a proxy may send those of several clients over one."""
@@ -107,9 +105,7 @@ class Gateway:
             if not self._has_key(head.headers.get("authorization", "")):
                 raise _Rejected(HTTPStatus.FORBIDDEN, "This API is restricted. Send `Authorization: Bearer KEY`.")
         elif header := self._origins.foreign_header(head.headers.get("host"), head.headers.get("origin")):
-            cause = f"The {header} header names another site, and this server has no API key"
-            fix = f"Start it with {API_KEY} set, or add the name to serve.allowed_hosts"
-            raise _Rejected(HTTPStatus.FORBIDDEN, f"{cause}. {fix}.")
+            raise _Rejected(HTTPStatus.FORBIDDEN, foreign_site_message(header))
 
 
 def _parse_head(text: str) -> _Head:
