@@ -21,8 +21,8 @@ from pipeline.models.sharding import shards
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.quant.packed import Holding
+from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading, Runtime, Stepped
-from pipeline.runtime.step import Executor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
 from pipeline.spec.base import Array, Dtype
@@ -202,7 +202,7 @@ class Backend(ABC):
         loading = Loading(plan, plan.engine, folder, world)
         return Stepped(self.executor, loading, strict=self.magnifies_rounding(plan.engine))
 
-    def executor(self, loading: Loading) -> Executor:
+    def executor(self, loading: Loading) -> SlotExecutor:
         raise NotImplementedError(f"{self.name} has a scheduler of its own")
 
     def magnifies_rounding(self, engine: EngineSpec) -> bool:

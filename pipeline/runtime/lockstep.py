@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pipeline.runtime.step import Executor, Step, check_step
+from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep, check_step
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
@@ -14,13 +14,13 @@ _REST, _STOP = "rest", "stop"
 
 
 class Lockstep:
-    def __init__(self, world: World, executor: Executor, engine: EngineSpec) -> None:
+    def __init__(self, world: World, executor: SlotExecutor, engine: EngineSpec) -> None:
         self._world, self._executor = world, executor
         self._limits, self._chunk, self._top_k = engine.limits, executor.chunk, executor.top_k
         self._vocab = engine.model.vocab_size
         self._vocab_slice = -(-self._vocab // engine.parallel.tp)
 
-    def forward(self, step: Step) -> Array:
+    def forward(self, step: SlotStep) -> Array:
         """Logits, [rows, picked, vocabulary], good until the next step; or if greedy, tokens, [rows, picked].
 
         After a `top` step, the logits of all but the best tokens are -inf.
@@ -55,7 +55,7 @@ class Lockstep:
     def stop(self) -> None:
         self._world.broadcast(_STOP)
 
-    def follow(self, draft: Executor | None = None) -> None:
+    def follow(self, draft: SlotExecutor | None = None) -> None:
         while (order := self._world.broadcast()) != _STOP:
             if order == _REST:
                 self._world.barrier()

@@ -10,12 +10,12 @@ from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer.spelling import Spelling
 from pipeline.runtime.constraints import vocabulary
+from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep
 from pipeline.runtime.lockstep import Lockstep
 from pipeline.runtime.prefixes import Reuse
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.speculation.drafter import Drafter
-from pipeline.runtime.step import Executor, Step
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
@@ -58,22 +58,29 @@ class Loading(NamedTuple):
     engine: EngineSpec
     folder: Path
     world: World
-    sharing: Executor | None = None  # whose KV cache it uses, in place of one of its own
+    sharing: SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
 
     @property
     def shard(self) -> Shard:
         return shards(self.engine.model, self.engine.parallel)[self.world.rank]
 
+    @property
+    def kv_cache_tokens(self) -> int:
+        """Returns how many tokens a paged KV cache holds. A draft's own cache holds one sequence."""
+        if self.engine is self.plan.engine and self.plan.kv_cache_tokens:
+            return self.plan.kv_cache_tokens
+        return self.engine.limits.max_seq_len
+
 
 class Stepped(Scheduler):
     """Our own scheduler, over a backend's forward step."""
 
-    def __init__(self, open_executor: Callable[[Loading], Executor], loading: Loading, *, strict: bool) -> None:
+    def __init__(self, open_executor: Callable[[Loading], SlotExecutor], loading: Loading, *, strict: bool) -> None:
         """`strict` is for an engine whose tokens a rounding error would change."""
         plan, engine, folder, world, _ = loading
         executor = open_executor(loading)
         self._lockstep = Lockstep(world, executor, engine)
-        self._draft: Executor | None = None
+        self._draft: SlotExecutor | None = None
         drafter = self._drafter = self._open_draft(open_executor, loading, executor)
         speculator = Speculator(plan.speculation.max_guesses, drafter) if plan.speculation else None
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
@@ -88,7 +95,7 @@ class Stepped(Scheduler):
         self.device_memory = executor.device_memory
 
     def _open_draft(
-        self, open_executor: Callable[[Loading], Executor], loading: Loading, target: Executor
+        self, open_executor: Callable[[Loading], SlotExecutor], loading: Loading, target: SlotExecutor
     ) -> Drafter | None:
         """One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole."""
         if not (draft := loading.plan.draft) or (loading.world.rank and not draft.shares_cache):
@@ -104,6 +111,6 @@ class Stepped(Scheduler):
 
     def warm_up(self) -> None:
         for tokens in ([0, 0], [0]):  # a prefill step and a decode step
-            self._forward(Step([tokens], [0]))
+            self._forward(SlotStep([tokens], [0]))
             if self._drafter:
-                self._drafter.forward(Step([tokens], [0], draft=True))
+                self._drafter.forward(SlotStep([tokens], [0], draft=True))

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.groups import Queued
 from pipeline.runtime.prefixes import Prefix, Reuse, block_size
 from pipeline.runtime.sequences import Sampling, SequenceGroup
 from pipeline.runtime.slots import Row, Slots
 from pipeline.runtime.speculation import Speculator
-from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.work import LOCAL_OWNER, Generated, GenerateRequest, Request, Update
@@ -36,7 +36,7 @@ class _Member:
 class Scheduler:
     def __init__(
         self,
-        forward: Callable[[Step], Array],
+        forward: Callable[[SlotStep], Array],
         engine: EngineSpec,
         tokenizer: Tokenizer | None,
         chunk: int,
@@ -103,7 +103,7 @@ class Scheduler:
             stop -= 1
         last, wanted = stop == len(group.prompt), group.wanted(start, stop)
         tokens = [list(group.prompt[start:stop])]
-        step = Step(tokens, [start], row.slot, max(1, wanted + last), prompt_len=len(group.prompt))
+        step = SlotStep(tokens, [start], row.slot, max(1, wanted + last), prompt_len=len(group.prompt))
         logits = self._run(step, [member])[0]
         row.length = stop
         if wanted:
@@ -148,7 +148,7 @@ class Scheduler:
             if member.rows[0].length == self._engine.rope_switch:
                 self._read_again(member)
         tokens, past = [row.decoded[-1:] for row in rows], [row.length for row in rows]
-        logits = self._run(Step(tokens, past), members)[:, 0]
+        logits = self._run(SlotStep(tokens, past), members)[:, 0]
         for row in rows:
             row.length += 1
         for member in members:
@@ -167,7 +167,7 @@ class Scheduler:
         room = min(last - row.length, limits.picked, self._chunk) - 1
         guesses = speculator.guess(member.group, row.decoded, room, member.cached)
         started, chosen = speculator.clock(), []
-        logits = self._run(Step([[row.decoded[-1], *guesses]], [row.length], picked=len(guesses) + 1), [member])[0]
+        logits = self._run(SlotStep([[row.decoded[-1], *guesses]], [row.length], picked=len(guesses) + 1), [member])[0]
         seconds = speculator.clock() - started
         member.guessed += len(guesses)
         for place, guess in enumerate([*guesses, None]):
@@ -186,9 +186,9 @@ class Scheduler:
             tokens = [*member.group.prompt, *row.decoded[:-1]]
             for start in range(0, len(tokens), self._chunk):
                 chunk = [tokens[start : start + self._chunk]]
-                self._run(Step(chunk, [start], row.slot, prompt_len=len(tokens) + 1), [member])
+                self._run(SlotStep(chunk, [start], row.slot, prompt_len=len(tokens) + 1), [member])
 
-    def _run(self, step: Step, members: list[_Member]) -> Array:
+    def _run(self, step: SlotStep, members: list[_Member]) -> Array:
         """Asks for no more of the logits than these requests need."""
         greedy = all(member.group.greedy for member in members)
         top = not greedy and all(member.group.candidates() <= self._top_k for member in members)

@@ -1,15 +1,13 @@
 """The forward step: all that the scheduler needs of a backend."""
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 from pipeline.spec.base import Array
 
 
 class Copy(NamedTuple):
-    """Positions [start, stop) of one KV slot, copied to another."""
+    """Positions [start, stop) of one KV block, copied to the same positions of another."""
 
     source: int
     target: int
@@ -17,54 +15,69 @@ class Copy(NamedTuple):
     stop: int
 
 
+class LogitEdits(NamedTuple):
+    """What one request does to its logits before a token is drawn, in this order."""
+
+    biases: Mapping[int, float]  # added
+    repetition_penalty: float  # divides the positive logits of `seen` tokens, and multiplies their negative ones
+    seen: Array  # int32, without repeats
+    penalties: Mapping[int, float]  # added; -inf bans a token
+    allowed: Array | None  # a grammar's mask, as uint8: token t is bit t % 8 of byte t // 8
+
+
+class SamplingParams(NamedTuple):
+    """How to draw a token from each of some rows of logits. Every array has one entry for each row."""
+
+    temperatures: Array  # float32; 0 is greedy
+    top_ks: Array  # int32; 0 keeps all
+    top_ps: Array  # float32
+    min_ps: Array  # float32
+    seeds: Array  # int64, not negative: from the request's seed and its prompt
+    positions: Array  # int32: how many tokens the answer has before this one
+    edits: Mapping[int, LogitEdits]  # by row, for the rows that have any
+
+
 class Step(NamedTuple):
-    """Several tokens of one sequence (prefill, or guesses), or one token each of several (decode).
+    """One forward pass over a flat list of tokens: prompts, decoding and guesses, of any number of sequences."""
 
-    Row i lives in KV slot `first_slot + i`, which holds `past[i]` tokens once `copies` are done.
-    """
-
-    tokens: list[list[int]]
-    past: list[int]
-    first_slot: int = 0
-    picked: int = 1  # logits are wanted for this many tokens at the end of each row
-    copies: tuple[Copy, ...] = ()
-    greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
-    top: bool = False  # the executor's few best tokens will do
-    prompt_len: int = 0  # of the prompt that this is a chunk of
+    # int32 [tokens]. An id of -1 - i stands for the token that the previous step drew from its row i.
+    token_ids: Array
+    query_starts: Array  # int32 [sequences + 1]: sequence s has token_ids[query_starts[s] : query_starts[s + 1]]
+    seq_lens: Array  # int32 [sequences]: the tokens that each has in the KV cache once this step is done
+    block_tables: Array  # int32 [sequences, blocks]: position p is in block_tables[s, p // block_size]
+    long_rope: Array  # bool [sequences]: whether it takes longrope's factors for long sequences
+    logit_indices: Array  # int32 [rows]: the tokens, as indices of `token_ids`, that get a row of logits
+    sampling: SamplingParams  # a token is drawn from each of the first rows, one for each entry here
+    returned_rows: Array  # int32: the rows whose logits the host needs, as they were before any edit
+    copies: tuple[Copy, ...] = ()  # made in order, before the forward pass
     draft: bool = False  # it is for the engine that guesses
 
-    def rotary_rows(self, switch: int) -> Array:
-        """Each token's row of longrope's table: its position, after the `switch` short rows in a long sequence."""
-        positions = np.add.outer(self.past, np.arange(len(self.tokens[0])))
-        rows: Array = positions + switch * (np.maximum(positions[:, -1:] + 1, self.prompt_len) > switch)
-        return rows
+
+class StepOutput(NamedTuple):
+    token_ids: Array  # int32, one for each entry of the step's `sampling`
+    logits: Array  # float32 [returned rows, vocabulary]
 
 
-class Executor(Protocol):
-    """One rank's engine, loaded."""
+class PagedExecutor(Protocol):
+    """One rank's engine, loaded, with a KV cache that is a pool of blocks."""
 
-    chunk: int  # the most prompt tokens that it takes in a step
-    top_k: int  # how many of a row's best logits it can pick out; 0 where it gives them all or only the best
+    block_size: int
+    num_blocks: int
+    max_step_tokens: int
+    max_logit_rows: int
+    max_returned_rows: int
+    # Whether a step may be launched before the last one's output is read, with negative ids for its tokens.
+    # At most two steps are then unread at once.
+    overlaps_steps: bool
 
-    def forward(self, step: Step) -> Array | None:
-        """Runs this rank's share. The last pipeline stage returns logits, [rows, picked, its vocabulary].
+    def launch(self, step: Step) -> Callable[[], StepOutput] | None:
+        """Starts this rank's share of a step. Returns what waits for the output, on the last pipeline stage.
 
-        For a greedy step it returns [rows, picked, 2] instead: its best logit, and that one's index.
-        For a `top` step it returns [rows, picked, 2k]: its k best logits, and then their indices.
+        Every rank of that stage gets the same output, which covers the whole vocabulary.
         """
 
-    def device_memory(self) -> int | None: ...
+    def warm_up(self) -> None:
+        """Compiles and records all that a step could need. Every rank calls it, before the first step."""
 
-
-def check_step(step: Step, limits: Limits, chunk: int = PREFILL_CHUNK) -> None:
-    """An engine's buffers are sized by its limits, so it runs nothing beyond them."""
-    slots = max([step.first_slot + len(step.tokens), *(max(copy[:2]) + 1 for copy in step.copies)])
-    tokens = len(step.tokens[0])
-    if slots > limits.slots:
-        raise ValueError(f"{slots} sequences exceed the engine's max_batch_size × max_beam_width = {limits.slots}")
-    if (length := max(step.past) + tokens) > limits.max_seq_len:
-        raise ValueError(f"{length} tokens exceed the engine's max_seq_len={limits.max_seq_len}")
-    if tokens > (chunk if len(step.tokens) == 1 else 1):
-        raise ValueError(f"a step takes up to {chunk} tokens of one sequence, or one token of each")
-    if step.picked > limits.picked:
-        raise ValueError(f"a step gives logits for up to {limits.picked} tokens")
+    def device_memory(self) -> int | None:
+        """Returns the most bytes that this rank has held on its GPU, if it has one."""

@@ -15,7 +15,7 @@ import pytest
 
 import pipeline
 from pipeline.launch import processes
-from pipeline.runtime.step import Step, check_step
+from pipeline.runtime.contiguous.step import SlotStep, check_step
 from pipeline.spec.artifacts import Limits
 from tests import tiny
 from tests.conftest import Outcome, command
@@ -245,9 +245,9 @@ def test_without_mpi_one_rank_runs_and_two_are_told_what_to_install(llama):
 @pytest.mark.parametrize(
     ("step", "said"),
     [
-        (Step([[1]] * 5, [0] * 5), "max_batch_size × max_beam_width = 4"),
-        (Step([[1, 2]], [0], first_slot=4), "max_batch_size × max_beam_width = 4"),
-        (Step([[1, 2]], [31]), "max_seq_len=32"),
+        (SlotStep([[1]] * 5, [0] * 5), "max_batch_size × max_beam_width = 4"),
+        (SlotStep([[1, 2]], [0], first_slot=4), "max_batch_size × max_beam_width = 4"),
+        (SlotStep([[1, 2]], [31]), "max_seq_len=32"),
     ],
 )
 def test_the_engine_itself_enforces_its_limits(step, said):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.runtime.contiguous.step import Copy
 from pipeline.runtime.sequences import Branch
 from pipeline.runtime.slots import Slots
-from pipeline.runtime.step import Copy
 from tests.properties import seeded
 
 REQUESTS, BEAMS = 3, 3

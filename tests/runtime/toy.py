@@ -9,8 +9,8 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
+from pipeline.runtime.contiguous.step import check_step
 from pipeline.runtime.scheduler import Scheduler
-from pipeline.runtime.step import check_step
 from pipeline.spec.artifacts import Limits
 
 _TOP_K = 4

@@ -10,8 +10,8 @@ from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.quant import Quantized, quantize, quantize_fp8
+from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading
-from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device
@@ -51,7 +51,7 @@ class OnnxRuntime(Backend):
 
         build_engine(engine, context.checkpoint, context.folder, context.progress)
 
-    def executor(self, loading: Loading) -> Executor:
+    def executor(self, loading: Loading) -> SlotExecutor:
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
         plan, engine, folder, world, sharing = loading

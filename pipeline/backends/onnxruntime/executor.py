@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from pipeline.backends.onnxruntime.memory import CARRIED, EMBEDDING, fused_head_size
 from pipeline.models.tensors import numpy_dtype
-from pipeline.runtime.step import Step
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
@@ -77,7 +77,7 @@ class CpuExecutor:
         self._total_length = np.zeros((), np.int32)
         self._decode_bindings: dict[tuple[int, int, int], _Bound] = {}
 
-    def forward(self, step: Step) -> Array | None:
+    def forward(self, step: SlotStep) -> Array | None:
         for source, target, start, stop in step.copies:
             for layer in self._cache.reshape(-1, *self._cache.shape[2:]):
                 layer[target, :, start:stop] = layer[source, :, start:stop]
@@ -116,7 +116,7 @@ class CpuExecutor:
         best = [(row[index := row.argmax()], index) for row in logits.reshape(-1, logits.shape[-1])]
         return np.array(best, np.float32).reshape(*logits.shape[:2], 2)
 
-    def _bound(self, step: Step) -> "_Bound":
+    def _bound(self, step: SlotStep) -> "_Bound":
         """Decode steps, with or without guesses, come in few shapes, so each of those is bound only once."""
         shape = rows, tokens, picked = len(step.tokens), len(step.tokens[0]), step.picked
         if step.first_slot or (tokens != picked and not (step.draft and tokens <= _FEW)):

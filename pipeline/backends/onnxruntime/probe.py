@@ -17,7 +17,7 @@ from pipeline.models import checkpoint
 from pipeline.models.published import RandomWeights
 from pipeline.models.sharding import shards
 from pipeline.quant import Quantized
-from pipeline.runtime.step import Step
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits
 from pipeline.spec.base import Array
@@ -65,12 +65,12 @@ def _timed(calls: Sequence[Callable[[], object]], threads: int, repeats: int = 1
 
 
 def _overheads(executor: CpuExecutor, threads: int) -> Probed:
-    def decoding(rows: int, past: int) -> Step:
-        return Step([[0]] * rows, [past] * rows, greedy=True)
+    def decoding(rows: int, past: int) -> SlotStep:
+        return SlotStep([[0]] * rows, [past] * rows, greedy=True)
 
     for slot in range(_ROWS):  # a cache that was never written is one page of zeros
-        executor.forward(Step([[0] * _PAST], [0], slot))
-    prompts = [Step([[0] * _PROMPT], [past]) for past in (0, _PAST)]
+        executor.forward(SlotStep([[0] * _PAST], [0], slot))
+    prompts = [SlotStep([[0] * _PROMPT], [past]) for past in (0, _PAST)]
     steps = [decoding(1, 1), decoding(_ROWS, 1), decoding(_ROWS, _PAST), *prompts]
     (one, several, far, early, late), busy = _timed([partial(executor.forward, step) for step in steps], threads, 3)
     layers, channels = _MODEL.num_layers, _MODEL.num_layers * _MODEL.num_heads * _MODEL.head_size

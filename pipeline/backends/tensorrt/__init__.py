@@ -15,8 +15,8 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import Quantized, quantize, quantize_fp8
+from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading
-from pipeline.runtime.step import Executor
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
@@ -100,7 +100,7 @@ class TensorRt(Backend):
 
         return build_engine(engine, context)
 
-    def executor(self, loading: Loading) -> Executor:
+    def executor(self, loading: Loading) -> SlotExecutor:
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
         return GpuExecutor(loading)

@@ -11,8 +11,8 @@ from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, sp
 from pipeline.config import settings_of
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.rank import Loading
-from pipeline.runtime.step import Step
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -44,7 +44,7 @@ class _Cache:
             bound[f"present_{name}"] = Binding(address)  # updated in place
         return bound
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: SlotStep) -> None:
         """Makes the step's copies, and clears what earlier sequences left in its slots, which may be NaN."""
         for source, target, start, stop in step.copies:
             if stop > start:
@@ -129,7 +129,7 @@ class GpuExecutor:
         bound = {name: Binding(buffer.address, inputs.get(name)) for name, buffer in self._buffers.items()}
         return bound | self._cache.bindings(shape.first_slot, shape.rows)
 
-    def forward(self, step: Step) -> Array | None:
+    def forward(self, step: SlotStep) -> Array | None:
         shard, rows, tokens = self._shard, len(step.tokens), len(step.tokens[0])
         self._cache.prepare(step)
         self._send("position_ids", np.add.outer(step.past, np.arange(tokens)))

@@ -8,7 +8,7 @@ from operator import eq
 
 import numpy as np
 
-from pipeline.runtime.step import Step
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 
@@ -22,7 +22,7 @@ _STEP, _READING = 0.25, 0.15
 class Drafter:
     def __init__(
         self,
-        forward: Callable[[Step], Array],
+        forward: Callable[[SlotStep], Array],
         engine: EngineSpec,
         vocab_size: int,
         chunk: int,
@@ -65,7 +65,7 @@ class Drafter:
         unread, top = len(text) - len(self._held), candidates <= self._top_k
         for start in range(len(self._held), len(text), self._chunk):
             tokens = [min(ord(each), last_id) for each in text[start : start + self._chunk]]
-            logits: Array = self.forward(Step([tokens], [start], top=top, draft=True))[0, 0]
+            logits: Array = self.forward(SlotStep([tokens], [start], top=top, draft=True))[0, 0]
         self._held, seconds = text, self._clock() - started
         if unread <= _ONE_STEP:
             self._steps.append(seconds)
