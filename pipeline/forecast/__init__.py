@@ -35,6 +35,7 @@ class Deployment(NamedTuple):
     device: Device
     replicas: int
     threads: int  # of each rank
+    kv_cache_tokens: int | None = None  # in a replica's pool, where our scheduler pages the cache
 
 
 class _Footing(NamedTuple):
@@ -68,9 +69,11 @@ class Forecaster:
         """The requests that run at once in a replica: its batch, or as many as a paged KV cache holds."""
         engine, memory = deployment.engine, deployment.device.memory
         batch = batch or engine.limits.max_batch_size
-        if not (backend(engine.backend).paged and memory):
-            return batch
-        tokens = gpu.paged_tokens(engine.model, engine.parallel, gpu.Widths.of(engine), memory)
+        tokens: float | None = deployment.kv_cache_tokens
+        if tokens is None:
+            if not (backend(engine.backend).paged and memory):
+                return batch
+            tokens = gpu.paged_tokens(engine.model, engine.parallel, gpu.Widths.of(engine), memory)
         return max(
             1, min(batch, int(tokens / (load.input_len + self._settings.generation.num_beams * load.output_len)))
         )

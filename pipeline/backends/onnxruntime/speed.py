@@ -1,0 +1,11 @@
+"""What the speed forecast needs to know of an ONNX Runtime engine's steps, beside the probe's times."""
+
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.step_profile import HostWork, StepProfile
+
+_SAMPLED_LOGIT_S = 4e-9
+
+
+def step_profile(_: EngineSpec) -> StepProfile:
+    """Returns a profile in which numpy samples the whole batch between two steps."""
+    return StepProfile(host=HostWork(sampled_logit_s=_SAMPLED_LOGIT_S))
