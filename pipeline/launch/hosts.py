@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from pipeline.config import Config
@@ -17,6 +16,7 @@ from pipeline.launch import probe
 from pipeline.launch.processes import environment
 from pipeline.spec.launch import Host, Launch
 from pipeline.store.files import absolute
+from pipeline.system.network import address_towards
 from pipeline.text import decode
 
 _TIMEOUT_S = 60
@@ -86,12 +86,7 @@ def route(launch: Launch) -> tuple[str, str] | None:
     """The address for the driver to listen on, and the name by which the hosts know it."""
     if launch.address != "auto":
         return (launch.address, launch.address) if launch.address else None
-    for host in launch.hosts:
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sounding:
-            sounding.connect((host.name, 9))  # sends nothing, but picks the interface
-            if not (address := sounding.getsockname()[0]).startswith("127."):
-                return address, address
-    return "", socket.gethostname()  # hosts that only ssh or Slurm knows by these names
+    return address_towards(host.name for host in launch.hosts)
 
 
 def listed(value: str | Sequence[str] | None) -> list[str]:
