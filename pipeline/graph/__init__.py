@@ -1,1 +1,1 @@
-"""The decoder as an ONNX graph, written once. A backend supplies a Dialect."""
+"""The decoder, written once against `Ops`. TensorRT and ONNX Runtime get it as an ONNX graph, through a Dialect."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from pipeline.graph.builder import Graph
-from pipeline.graph.positions import rotary_tables
+from pipeline.graph.positions import engine_rotary_tables
 from pipeline.models.tensors import FP8, numpy_dtype
 from pipeline.quant import Quantized, rows_by_bits
 from pipeline.quant.packed import Holding, Matrix, Packed, stacked
@@ -91,10 +91,7 @@ class Dialect(ABC):
         return self._rotary[rope]
 
     def rotary_tables(self, rope: Rope) -> list[Array]:
-        """With a switch, the rows for long sequences follow those for short ones, and `rotary_rows` picks them."""
-        length, switch = self.engine.limits.max_seq_len, self.engine.rope_switch
-        parts = [rotary_tables(rope, switch or length), *([rotary_tables(rope, length, long=True)] if switch else [])]
-        return [np.concatenate(table).astype(self.dtype) for table in zip(*parts, strict=True)]
+        return [table.astype(self.dtype) for table in engine_rotary_tables(self.engine, rope)]
 
     def rotary_rows(self) -> str:
         return self.graph.input(

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Rope
 
@@ -13,6 +14,16 @@ def rotary_tables(rope: Rope, positions: int, *, long: bool = False) -> tuple[Ar
     angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, long).astype(np.float32))
     gain = rope.scaling.attention_factor if rope.scaling else 1.0
     return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
+
+
+def engine_rotary_tables(engine: EngineSpec, rope: Rope) -> tuple[Array, Array]:
+    """Returns cosines and sines for every position. Longrope's rows for long sequences follow its short ones."""
+    length, switch = engine.limits.max_seq_len, engine.rope_switch
+    if not switch:
+        return rotary_tables(rope, length)
+    short_cos, short_sin = rotary_tables(rope, switch)
+    long_cos, long_sin = rotary_tables(rope, length, long=True)
+    return np.concatenate([short_cos, long_cos]), np.concatenate([short_sin, long_sin])
 
 
 def _frequencies(rope: Rope, long: bool) -> Array:

@@ -1,1 +1,1 @@
-"""Triton kernels for CUDA GPUs, each with the function that launches it. None imports torch."""
+"""Triton kernels for CUDA GPUs, each with the function that launches it."""
