@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from functools import cache, lru_cache
+from contextlib import ExitStack, closing
+from functools import cache, lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec, RopeScaling, Shard, Span
 from pipeline.store.files import to_json
+from pipeline.system.threads import ordered_map
 
 # Raise "converter" whenever the same inputs would give other tensors.
 VERSIONS = {"format": "1", "converter": "1"}
@@ -33,6 +34,13 @@ class Recipe(NamedTuple):
     axis: int
     shape: Shape
     experts: int = 0  # if any, `shape` starts with an axis for them, and the cuts are made of each
+
+
+class _Job(NamedTuple):
+    """One tensor, with its recipe on each rank of a pipeline stage."""
+
+    name: str
+    recipes: list[Recipe]
 
 
 def rank_file(folder: Path, rank: int) -> Path:
@@ -97,7 +105,7 @@ def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = Fals
 def write_checkpoint(
     folder: Path, spec: CheckpointSpec, read: Callable[[Part], Matrix], progress: Callable[[int, int], None]
 ) -> None:
-    """Each part is read once, and its slices go to every rank of its stage."""
+    """Each part is read once, and its slices go to every rank of its stage. Several threads call `read`."""
     all_shards = shards(spec.model, spec.parallel)
     recipes = [rank_tensors(spec.model, shard, split_embedding=spec.split_embedding) for shard in all_shards]
     done, total = 0, sum(map(len, recipes))
@@ -109,15 +117,29 @@ def write_checkpoint(
                 TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values()
             )
             writers = [files.enter_context(safetensors_writer(rank_file(folder, rank), most)) for rank in ranks]
-            for name in recipes[first]:
-                read_once = read if recipes[first][name].experts else cache(read)  # each holds a file open
-                for rank, write in zip(ranks, writers, strict=True):
-                    for stored in _tensors(name, recipes[rank][name], read_once, spec.dtype):
-                        write(*stored)
+            jobs = [_Job(name, [recipes[rank][name] for rank in ranks]) for name in recipes[first]]
+            converted = ordered_map(partial(_convert, read=read, dtype=spec.dtype), jobs, _working_memory)
+            for by_rank in files.enter_context(closing(converted)):
+                for write, tensors in zip(writers, by_rank, strict=True):
+                    for name, array in tensors:
+                        write(name, array)
                 progress(done := done + len(ranks), total)
             for write, name in product(writers, scales):
                 write(name, np.ones(1, np.float32))
     (folder / "config.json").write_bytes(to_json(_config(spec, all_shards)))
+
+
+def _convert(job: _Job, read: Callable[[Part], Matrix], dtype: str) -> list[list[tuple[str, Array]]]:
+    """Returns the named arrays that each rank stores."""
+    read_once = read if job.recipes[0].experts else cache(read)  # each holds a file open
+    return [list(_tensors(job.name, recipe, read_once, dtype)) for recipe in job.recipes]
+
+
+def _working_memory(job: _Job) -> int:
+    """Returns the bytes of the ranks' tensors in 16 bits, and of the float32 parts that they are made from."""
+    values = sum(math.prod(recipe.shape) for recipe in job.recipes)
+    experts = job.recipes[0].experts or 1  # they are read one at a time
+    return 2 * values + 4 * values // experts
 
 
 def _kv_scales(shard: Shard) -> list[str]:

@@ -15,7 +15,7 @@ import msgspec
 
 from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Measured, Source
 from pipeline.spec.plan import Plan
-from pipeline.store.digests import digest_of, file_digest, keyed
+from pipeline.store.digests import digest_of, file_digests, keyed
 from pipeline.store.files import PRIVATE_FILE, is_full, to_json, write_atomically
 from pipeline.store.locks import lease_file, locked
 
@@ -30,10 +30,10 @@ class Damaged(Exception):
 
 
 def seal(folder: Path, kind: str, inputs: Any, source: Source, measured: Sequence[Measured] = ()) -> None:
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST]
     files = {
-        str(path.relative_to(folder)): FileStamp(path.stat().st_size, file_digest(path))
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path != folder / MANIFEST
+        str(path.relative_to(folder)): FileStamp(path.stat().st_size, digest)
+        for path, digest in zip(paths, file_digests(paths), strict=True)
     }
     created = datetime.now(UTC).isoformat(timespec="milliseconds")
     manifest = Manifest(
@@ -75,7 +75,11 @@ def verify(folder: Path) -> Manifest:
             raise Damaged(f"{name} is missing")
         if not os.access(path, os.R_OK):
             raise Damaged(f"{name} belongs to another user")
-        if path.stat().st_size != stamp.size or file_digest(path) != stamp.digest:
+        if path.stat().st_size != stamp.size:
+            raise Damaged(f"{name} has changed since it was written")
+    digests = file_digests(folder / name for name in manifest.files)
+    for (name, stamp), digest in zip(manifest.files.items(), digests, strict=True):
+        if digest != stamp.digest:
             raise Damaged(f"{name} has changed since it was written")
     return manifest
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 import xxhash
 
 from pipeline.store import memo
+from pipeline.system.threads import ordered_map
 from pipeline.text import MIB
 
 _WORTH_REMEMBERING = 8 * MIB
@@ -74,3 +76,8 @@ def file_digest(path: Path) -> str:
     if large and settled:
         memo.remember("digests", identity, digest)
     return digest
+
+
+def file_digests(paths: Iterable[Path]) -> list[str]:
+    """Returns each file's digest. Several files are read at once."""
+    return list(ordered_map(file_digest, paths, lambda _: MIB))
