@@ -1,29 +1,38 @@
 PYTHON ?= python3
+# USE_ENV=path/to/venv runs in an environment that you already have, and installs nothing in it.
+ifdef USE_ENV
+BIN := $(USE_ENV)/bin
+else
 BIN := .venv/bin
 INSTALLED := .venv/installed
+DEV_INSTALLED := .venv/dev-installed
+endif
 CLIENTS := .venv-clients
 LLAMA := .venv-peers/llama.cpp
+CUDA_TESTS := $(wildcard tests/kernels tests/backends/torch) tests/backends/tensorrt/test_cuda.py
+# Test processes that share the GPU. Each may take 6 GiB of it.
+GPU_WORKERS ?= 8
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-cuda test-gpu lint docs bench install clean
+.PHONY: run test test-slow test-cuda test-gpu lint docs bench bench-gpu install clean
 
-run: $(INSTALLED)  # add overrides with ARGS="generation.num_beams=2"
-	$(BIN)/pipeline parallel=tp2 backend=onnxruntime $(ARGS)
+run: $(INSTALLED)  # on the GPU if there is one. Add overrides with ARGS="generation.num_beams=2"
+	$(BIN)/pipeline $(ARGS)
 
-test: $(INSTALLED)  # tiny models; no network
+test: $(DEV_INSTALLED)  # tiny models; no network
 	$(BIN)/pytest -n 2 -m "not (slow or long or gpu)" $(ARGS)
 
-test-slow: $(INSTALLED) $(CLIENTS)/installed  # published weights, installation, system packages, and every case of what `test` samples
+test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed  # published weights, installation, system packages, and every case of what `test` samples
 	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not gpu" $(ARGS)
 
-test-cuda: $(INSTALLED)  # what needs a GPU but no TensorRT
-	$(BIN)/pytest -m gpu tests/backends/tensorrt/test_cuda.py $(ARGS)
+test-cuda: $(DEV_INSTALLED)  # what needs a GPU but no TensorRT
+	$(BIN)/pytest -n $(GPU_WORKERS) --dist worksteal -m gpu $(CUDA_TESTS) $(ARGS)
 
-test-gpu: $(INSTALLED)  # those too. Each test skips, with its reason, where its GPUs or library are missing
+test-gpu: $(DEV_INSTALLED)  # those too. Each test skips, with its reason, where its GPUs or library are missing
 	$(BIN)/pytest -m gpu $(ARGS)
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/tensorrt_decoding.py
 
-lint: $(INSTALLED)
+lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,10 +41,13 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)  # the reference of settings, from the schema
 	$(BIN)/python docs/make_reference.py
 
-bench: $(INSTALLED) $(LLAMA)/built
+bench: $(DEV_INSTALLED) $(LLAMA)/built
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(ARGS)
 	$(BIN)/python benchmarks/workloads.py .venv-peers/bin/python $(ARGS)
+
+bench-gpu: $(DEV_INSTALLED)  # checks and times backend=torch on one GPU. ARGS=--help lists the cases
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(LLAMA)/built: .venv-peers/installed  # for this processor: a ready-made binary is much slower. It needs CMake and g++
 	.venv-peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.36
@@ -50,7 +62,7 @@ $(LLAMA)/built: .venv-peers/installed  # for this processor: a ready-made binary
 	touch $@
 
 # guidellm and LiteLLM need other versions than constraints.txt has. They take the rest, such as torch, from .venv.
-$(CLIENTS)/installed: tests/clients/requirements.txt $(INSTALLED)
+$(CLIENTS)/installed: tests/clients/requirements.txt $(DEV_INSTALLED)
 	$(PYTHON) -m venv --clear $(CLIENTS)
 	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(CLIENTS)/bin/python -c '$(SITE_PACKAGES)')/project.pth"
 	$(CLIENTS)/bin/pip install --quiet --no-deps --ignore-installed --requirement $<
@@ -58,10 +70,15 @@ $(CLIENTS)/installed: tests/clients/requirements.txt $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers,mlflow,mpi,optuna,reference,rtx,serve,tasks,triton,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers,mlflow,mpi,optuna,reference,serve,tasks,torch,triton]"
 	$(BIN)/python -m compileall -q pipeline  # as pip does for a wheel; some machines let Python write no bytecode
+	touch $@
+
+# TensorRT-RTX is for the tests alone: backend=auto takes it wherever it is installed and supports the GPU.
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,rtx]"
 	touch $@
 
 clean:  # keeps outputs/
