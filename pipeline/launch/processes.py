@@ -80,10 +80,10 @@ def machine() -> tuple[str, ...]:
 
 
 def shared_memory(pid: int) -> set[str]:
-    """The files that MPI leaves behind if this process does not shut it down."""
+    """The files that MPI and NCCL leave behind if this process does not shut them down."""
     with suppress(OSError):
         mapped = Path(f"/proc/{pid}/maps").read_text()
-        return set(re.findall(r"/dev/shm/(?:mpich_|vader_|sm_segment)\S+$", mapped, re.M))
+        return set(re.findall(r"/dev/shm/(?:mpich_|vader_|sm_segment|nccl-)\S+$", mapped, re.M))
     return set()
 
 
