@@ -38,6 +38,7 @@ class Planning:
     engine: EngineSpec
     prompts: Sequence[Prompt]
     findings: Findings
+    gpu: int | None = None  # one of this machine's that the ranks use, and that is free once they have gone
 
     @property
     def settings(self) -> EvaluateSettings:

@@ -18,6 +18,7 @@ class Parity(Frozen, frozen=True):
     reference_dtype: Dtype
     reference_memory: int
     reference_by_layer: bool = False  # it loads one layer at a time, since the whole model does not fit
+    reference_gpu: int | None = None  # the GPU that it computes on; None is the CPU
 
 
 class Perplexity(Frozen, frozen=True):
