@@ -1,0 +1,164 @@
+"""Runs one rank's share of each step. On a GPU, nothing here waits for the device until a step's output is read."""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pipeline.backends.torch.batch import NO_TOKENS, Batcher, Shape
+from pipeline.backends.torch.collectives import Collectives
+from pipeline.backends.torch.gpu import Gpu, open_gpu
+from pipeline.backends.torch.graphs import Graphs
+from pipeline.backends.torch.ops import TorchOps
+from pipeline.backends.torch.sampling import Sampler
+from pipeline.backends.torch.sizes import BLOCK_SIZE, StepSizes
+from pipeline.backends.torch.weights import load_weights
+from pipeline.config import settings_of
+from pipeline.graph.decoder import Decoder
+from pipeline.runtime.rank import Loading
+from pipeline.runtime.step import Copy, Step, StepOutput
+
+_STEPS_IN_FLIGHT = 2
+
+
+class TorchExecutor:
+    block_size = BLOCK_SIZE
+
+    def __init__(self, loading: Loading) -> None:
+        plan, engine, shard = loading.plan, loading.engine, loading.shard
+        model, limits = engine.model, engine.limits
+        target = loading.sharing if isinstance(loading.sharing, TorchExecutor) else None
+        self._shard = shard
+        self._gpu = _open_gpu(loading)
+        device = self._gpu.device if self._gpu else torch.device("cpu")
+        dtype = getattr(torch, engine.checkpoint.dtype)
+        torch.set_num_threads(plan.launch.threads)
+
+        sizes = StepSizes.of(limits, on_gpu=bool(self._gpu))
+        self.max_step_tokens, self.max_logit_rows, self.max_returned_rows = sizes
+        self.overlaps_steps = bool(self._gpu) and engine.parallel.pp == 1
+        self.num_blocks: int = target.num_blocks if target else -(-loading.kv_cache_tokens // BLOCK_SIZE)
+
+        self._collectives: Collectives = target._collectives if target else Collectives(loading, device)
+        self._weights = load_weights(engine, shard, loading.folder, device)
+        cache_shape = (len(shard.layers), 2, self.num_blocks, len(shard.kv_heads), BLOCK_SIZE, model.head_size)
+        # Left unwritten, since attention reads no position that a step has not stored.
+        self._kv_cache: Tensor = target._kv_cache if target else torch.empty(cache_shape, dtype=dtype, device=device)
+        self._hidden = torch.zeros((sizes.tokens, model.hidden_size), dtype=dtype, device=device)
+        self._ops = _ops_type(device)(engine, shard, self._weights, self._kv_cache, self._collectives)
+        self._decoder = Decoder(self._ops, engine, shard)
+        self._sampler = Sampler(device, sizes.logit_rows, model.vocab_size)
+        self._last_drawn: Tensor | None = None
+        self._in_flight: deque[torch.cuda.Event] = deque()
+
+        table_entries = limits.slots * (limits.max_seq_len // BLOCK_SIZE + 1)
+        self._batcher = Batcher(device, sizes.tokens, table_entries, self._ops.tile_tokens, engine.rope_switch)
+        guesses = plan.speculation.max_guesses if plan.speculation else 0
+        decode_tokens = min(limits.slots * (1 + guesses), sizes.tokens)
+        self._graphs = Graphs(decode_tokens, sizes.tokens, self._batcher.most_prefill_tiles)
+        self._uses_graphs = settings_of(plan).backend.cuda_graphs
+
+    def warm_up(self) -> None:
+        if not self._gpu:
+            return
+        self._weights.warm_up(self.max_step_tokens)
+        self._sampler.warm_up()
+        # Between them, these launch every variant of the attention kernels.
+        for shape in (Shape(self.max_step_tokens, self.max_step_tokens, 1), Shape(1, 1, 0)):
+            self._upload_padding(shape)
+            self._forward()
+        if self._uses_graphs:
+            self._graphs.capture(self._upload_padding, self._forward)
+        with self._collectives.waiting():
+            self._gpu.measure_overhead()
+
+    def launch(self, step: Step) -> Callable[[], StepOutput] | None:
+        if len(self._in_flight) == _STEPS_IN_FLIGHT:  # a rank that reads no output must not run ahead of its GPU
+            self._wait(self._in_flight.popleft())
+        self._copy_blocks(step.copies)
+        host = self._batcher.prepare(step)
+        shape, graph = self._graphs.find(host.shape)
+        batch = self._ops.batch = self._batcher.upload(host, shape)
+        hidden = self._hidden[: len(step.token_ids)]
+
+        if not self._shard.first_stage:
+            self._collectives.receive(hidden)
+        elif step.token_ids.min() < 0:
+            self._fill_in_drawn_tokens(batch.token_ids)
+        if graph:
+            graph.replay()
+        else:
+            self._forward()
+        if not self._shard.last_stage:
+            self._collectives.send_next(hidden)
+            return None
+        return self._sample(step, hidden)
+
+    def device_memory(self) -> int | None:
+        return self._gpu.peak_memory() if self._gpu else None
+
+    def _forward(self) -> None:
+        """Leaves the last layer's output in `_hidden`, where a later pipeline stage also finds its input."""
+        hidden = self._hidden[: len(self._ops.batch.token_ids)]
+        x = self._decoder.embed() if self._shard.first_stage else hidden
+        hidden.copy_(self._decoder.layers(x))
+
+    def _sample(self, step: Step, hidden: Tensor) -> Callable[[], StepOutput]:
+        """Returns what waits for the step's tokens and logits to reach the host."""
+        returned = torch.empty((0, 0))
+        drawn = torch.empty(0, dtype=torch.int32)
+        sampled_rows = len(step.sampling.temperatures)
+        if len(step.logit_indices):
+            logits = self._decoder.logits(hidden)
+            if len(step.returned_rows):
+                returned = logits.index_select(0, self._ops.batch.returned_rows).to("cpu", non_blocking=True)
+            if sampled_rows:
+                self._last_drawn = self._sampler.sample(logits[:sampled_rows], step.sampling)
+                drawn = self._last_drawn.to("cpu", non_blocking=True)
+        output = StepOutput(drawn.numpy(), returned.numpy())
+        if not self._gpu:
+            return lambda: output
+
+        done = torch.cuda.Event()
+        done.record()
+        self._in_flight.append(done)
+
+        def read() -> StepOutput:
+            self._wait(done)
+            return output
+
+        return read
+
+    def _wait(self, event: torch.cuda.Event) -> None:
+        with self._collectives.waiting():
+            event.synchronize()
+
+    def _upload_padding(self, shape: Shape) -> None:
+        self._ops.batch = self._batcher.upload(NO_TOKENS, shape)
+
+    def _fill_in_drawn_tokens(self, token_ids: Tensor) -> None:
+        """Replaces each id of -1 - i with the token that the last step drew from its row i."""
+        assert self._last_drawn is not None
+        drawn = self._last_drawn.index_select(0, (~token_ids).clamp_(min=0))
+        torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
+
+    def _copy_blocks(self, copies: tuple[Copy, ...]) -> None:
+        for source, target, start, stop in copies:
+            self._kv_cache[:, :, target, :, start:stop] = self._kv_cache[:, :, source, :, start:stop]
+
+
+def _open_gpu(loading: Loading) -> Gpu | None:
+    """Returns this rank's GPU, or None for a plan that runs on the CPU."""
+    if not loading.plan.device.is_gpu:
+        return None
+    devices, place = loading.plan.launch.devices, loading.world.local_rank
+    return open_gpu(devices[place] if devices else place)
+
+
+def _ops_type(device: torch.device) -> type[TorchOps]:
+    if device.type == "cpu":
+        return TorchOps
+    from pipeline.backends.torch.cuda_ops import CudaOps  # a CPU build of PyTorch brings no Triton
+
+    return CudaOps

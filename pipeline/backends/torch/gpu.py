@@ -1,0 +1,45 @@
+"""This rank's GPU: choosing it, and how much of its memory the process holds."""
+
+import os
+from functools import cache
+
+import torch
+
+from pipeline.errors import Failed
+from pipeline.system.gpus import numbering
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        os.environ.update(numbering())
+        # Steps come in every size, which would otherwise leave the allocator with many blocks that fit none.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        visible = torch.cuda.device_count()
+        if index >= visible:
+            raise Failed(
+                f"it needs GPU {index} of its host, which shows only {visible}. Start fewer ranks on each host."
+            )
+        self.device = torch.device("cuda", index)
+        self._used_by_others = torch.cuda.device_memory_used(index)  # from NVML, before this process has a context
+        self._outside_allocator = 0
+        torch.cuda.set_device(self.device)
+        torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default stream
+        # By default cuBLAS may add the parts of a long product in 16 bits.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+    def measure_overhead(self) -> None:
+        """Notes what the context, the kernels, the graphs and NCCL take, once all of them are loaded."""
+        torch.cuda.synchronize()
+        ours = torch.cuda.device_memory_used(self.device) - self._used_by_others
+        self._outside_allocator = max(0, ours - torch.cuda.memory_reserved(self.device))
+
+    def peak_memory(self) -> int:
+        """Returns the most bytes that this process has held. Any thread may ask."""
+        return int(self._outside_allocator + torch.cuda.max_memory_reserved(self.device))
+
+
+@cache
+def open_gpu(index: int) -> Gpu:
+    """Returns the one Gpu of this process, so that an engine and its draft share a stream."""
+    return Gpu(index)

@@ -1,0 +1,48 @@
+"""Small steps, recorded once as CUDA graphs. Python would take longer to launch their kernels than they take to run."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+
+from pipeline.backends.torch.batch import Shape
+from pipeline.backends.torch.sizes import MAX_GRAPH_TOKENS
+
+# The token counts that steps are padded to.
+_DECODE_TOKENS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_TOKENS + 1, 32))
+_MIXED_TOKENS = (32, 64, 96, *range(128, MAX_GRAPH_TOKENS + 1, 64))
+
+
+class Graphs:
+    def __init__(self, max_decode_tokens: int, max_tokens: int, most_prefill_tiles: Callable[[int], int]) -> None:
+        self._decode_shapes = [Shape(n, n, 0) for n in _up_to(_DECODE_TOKENS, max_decode_tokens)]
+        self._mixed_shapes = [
+            Shape(n, min(n, max_decode_tokens), most_prefill_tiles(n)) for n in _up_to(_MIXED_TOKENS, max_tokens)
+        ]
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+
+    def capture(self, prepare: Callable[[Shape], None], forward: Callable[[], None]) -> None:
+        """Records `forward` for every shape. The largest goes first, so that the others can reuse its memory."""
+        pool = torch.cuda.graph_pool_handle()
+        for shape in sorted(self._decode_shapes + self._mixed_shapes, reverse=True):
+            prepare(shape)
+            forward()  # compiles and loads its kernels, which a capture cannot
+            graph = torch.cuda.CUDAGraph()
+            # Not torch.cuda.graph, which collects garbage each time. NCCL's threads would spoil a global capture.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            forward()
+            graph.capture_end()
+            self._graphs[shape] = graph
+
+    def find(self, needed: Shape) -> tuple[Shape, torch.cuda.CUDAGraph | None]:
+        """Returns the smallest recorded shape with room for a step, and its graph. If none has, the step's own."""
+        shapes = self._mixed_shapes if needed.prefill_tiles else self._decode_shapes
+        for shape in shapes:
+            if shape.tokens >= needed.tokens and shape.decode_tiles >= needed.decode_tiles and shape in self._graphs:
+                return shape, self._graphs[shape]
+        return needed, None
+
+
+def _up_to(counts: tuple[int, ...], most: int) -> list[int]:
+    """Returns the counts that steps of at most `most` tokens need. None is above `most`."""
+    return [min(count, most) for count in counts[: bisect_left(counts, most) + 1]]
