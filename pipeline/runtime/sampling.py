@@ -15,8 +15,18 @@ from pipeline.spec.base import Array
 from pipeline.spec.work import Generation
 
 _LIKELY_ENOUGH = 256  # top_p is usually reached within this many tokens, which spares a full sort
-LEAST_TEMPERATURE = 1e-30  # float32 can hold its inverse
-_UINT64 = 2**64 - 1
+_LEAST_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
+
+# What a draw needs to know of its row. The GPU kernels read these 32-bit words in this order.
+ROW_SETTINGS = np.dtype(
+    [
+        ("key", np.uint64),  # of the noise
+        ("scale", np.float32),  # 1 / temperature, or 0 for greedy
+        ("min_p_gap", np.float32),  # min_p keeps the logits that are at most this far below the best
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+    ]
+)
 
 
 def log_softmax(logits: Array) -> Array:
@@ -56,17 +66,33 @@ def sample(logits: Array, params: SamplingParams) -> Array:
 
     A row that has NaN or +inf gives the first such token, and a row of -inf gives token 0.
     """
-    tokens: Array = logits.argmax(axis=1).astype(np.int32)
+    if is_plain_greedy(params):
+        best: Array = logits.argmax(axis=1)
+        return best.astype(np.int32)
+    tokens = np.empty(len(logits), np.int32)
     # Row by row, since a row fits in the processor's cache and a batch does not.
-    for row in params.edits.keys() | params.temperatures.nonzero()[0].tolist():
-        scores = logits[row]
-        if row in params.edits:
-            scores = edited(scores, params.edits[row])
-            tokens[row] = scores.argmax()
-        best = scores[tokens[row]]
-        if params.temperatures[row] and np.isfinite(best):
-            tokens[row] = _draw(scores, best, params, row)
+    for row, settings in enumerate(row_settings(params)):
+        scores = edited(logits[row], params.edits[row]) if row in params.edits else logits[row]
+        tokens[row] = _draw(scores, settings)
     return tokens
+
+
+def is_plain_greedy(params: SamplingParams) -> bool:
+    """Returns whether every row takes its largest logit, unedited."""
+    return not params.edits and not np.count_nonzero(params.temperatures)
+
+
+def row_settings(params: SamplingParams) -> Array:
+    """Returns an array of ROW_SETTINGS, with an entry for each row."""
+    temperatures = np.maximum(params.temperatures, _LEAST_TEMPERATURE)
+    settings = np.empty(len(temperatures), ROW_SETTINGS)
+    settings["key"] = _splitmix64(_splitmix64(params.seeds.astype(np.uint64)) + params.positions.astype(np.uint64))
+    settings["scale"] = (params.temperatures > 0) / temperatures
+    with np.errstate(divide="ignore"):
+        settings["min_p_gap"] = -temperatures * np.log(params.min_ps)
+    settings["top_k"] = params.top_ks
+    settings["top_p"] = params.top_ps
+    return settings
 
 
 def edited(logits: Array, edits: LogitEdits) -> Array:
@@ -80,12 +106,11 @@ def edited(logits: Array, edits: LogitEdits) -> Array:
     return np.where(allowed, scores, np.float32(-np.inf))
 
 
-def noise(seed: int, position: int, token_ids: Array) -> Array:
+def noise(key: int, token_ids: Array) -> Array:
     """Returns 32 random bits for each of some uint32 token ids.
 
     With 24 bits, the unlikely tokens of a vocabulary of 256,000 could together be off by 1% of all draws.
     """
-    key = _splitmix64(_splitmix64(seed) + position)
     bits: Array = token_ids * np.uint32(key >> 32 | 1)
     bits += np.uint32(key & 0xFFFFFFFF)
     # The two rounds of Chris Wellons's lowbias32.
@@ -96,11 +121,12 @@ def noise(seed: int, position: int, token_ids: Array) -> Array:
     return bits
 
 
-def _splitmix64(state: int) -> int:
-    state = (state + 0x9E3779B97F4A7C15) & _UINT64
-    state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _UINT64
-    state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _UINT64
-    return state ^ state >> 31
+def _splitmix64(states: Array) -> Array:
+    states = states + np.uint64(0x9E3779B97F4A7C15)
+    states = (states ^ states >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    states = (states ^ states >> 27) * np.uint64(0x94D049BB133111EB)
+    states ^= states >> 31
+    return states
 
 
 @cache
@@ -108,28 +134,33 @@ def _all_ids(vocab_size: int) -> Array:
     return np.arange(vocab_size, dtype=np.uint32)
 
 
-def _draw(logits: Array, best: float, params: SamplingParams, row: int) -> int:
-    """Returns the token for one row, whose largest logit is `best`."""
-    temperature = max(params.temperatures[row], np.float32(LEAST_TEMPERATURE))
+def _draw(logits: Array, settings: np.void) -> int:
+    """Returns the token for one row."""
+    key, scale, min_p_gap, top_k, top_p = settings.item()
+    best_id = int(logits.argmax())
+    best = logits[best_id]
+    if scale == 0 or not np.isfinite(best):
+        return best_id
+
     token_ids = _all_ids(len(logits))
-    if min_p := params.min_ps[row]:  # before top_p, as in vLLM and TensorRT-LLM
-        kept = np.flatnonzero(logits >= best + temperature * np.log(min_p))
+    if 0 < top_k < len(logits):
+        kept = largest(logits, top_k)
         token_ids, logits = token_ids[kept], logits[kept]
-    if 0 < params.top_ks[row] < len(logits):
-        kept = largest(logits, params.top_ks[row])
+    if min_p_gap < np.inf:  # before top_p, as in vLLM and TensorRT-LLM
+        kept = np.flatnonzero(logits >= best - min_p_gap)
         token_ids, logits = token_ids[kept], logits[kept]
 
     with np.errstate(over="ignore"):
         weights = logits - best
-        weights *= 1 / temperature
+        weights *= scale
     np.exp(weights, out=weights)
-    bits = noise(int(params.seeds[row]), int(params.positions[row]), token_ids)
+    bits = noise(key, token_ids)
     winner = _race(weights, bits)
-    if params.top_ps[row] == 1:
+    if top_p == 1:
         return int(token_ids[winner])
 
     # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
-    nucleus_mass = params.top_ps[row] * weights.sum()
+    nucleus_mass = top_p * weights.sum()
     while True:
         likelier = logits > logits[winner]
         likelier[:winner] = logits[:winner] >= logits[winner]  # of equals, the first
