@@ -6,6 +6,7 @@ min_top1_agreement: auto
 max_kl: auto
 max_logit_error: auto
 max_rounded_kl: auto
+reference_device: auto
 
 text: null
 window: auto

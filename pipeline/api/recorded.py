@@ -28,7 +28,7 @@ from pipeline.store.records import (
 
 # What says where and how a run executes, and not what it computes.
 _HYDRAS = ("hydra/launcher", "hydra.launcher", "hydra.job", "hydra.callbacks")
-PLACEMENT = ("launch", "output_dir", "cache_dir", "track", *_HYDRAS)
+PLACEMENT = ("launch", "output_dir", "cache_dir", "track", "limits.kv_cache_tokens", *_HYDRAS)
 _LABELS = ("name", "tags")
 _PROMPT_SOURCES = ("prompts.text", "prompts.file", "prompts.format", "prompts.column", "prompts.ignore_columns")
 

@@ -69,7 +69,8 @@ class PointRunner:
 
     def _launched_point(self, folder: Path) -> float:
         settings = read_request(folder).settings
-        on_local_gpus = backend(settings["backend.name"]).on_gpu and settings["launch.name"] == "local"
+        on_gpus = backend(settings["backend.name"]).computes_on_gpu(settings["hardware.name"])
+        on_local_gpus = on_gpus and settings["launch.name"] == "local"
         ranks = settings["parallel.tp"] * settings["parallel.pp"] * settings.get("parallel.dp", 1)
         gpus = ranks * (on_local_gpus and not settings["launch.devices"])
         with side_by_side(self.sweep, folder, gpus) if settings["launch.name"] != "slurm" else nullcontext() as devices:

@@ -3,6 +3,7 @@
 Callers ask a backend what it can do, never who it is. Importing one is cheap: heavy libraries load when used.
 """
 
+import math
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,17 +19,20 @@ from pipeline.config.schema import BACKEND_NAMES, Settings
 from pipeline.errors import Problem, Refused, cite
 from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
+from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.quant.packed import Holding
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading, Runtime, Stepped
+from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
 from pipeline.spec.base import Array, Dtype
-from pipeline.spec.hardware import Device
+from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.model import Layout, ModelSpec, Shard
 from pipeline.spec.plan import Findings, Memory, Plan, RankPlan
+from pipeline.spec.step_profile import StepProfile
 from pipeline.spec.work import GenerateRequest, Generation, Sink
 from pipeline.store.cache import Damaged, read_manifest
 from pipeline.store.files import absolute
@@ -78,6 +82,19 @@ class Stack(NamedTuple):
     extras: tuple[str, ...] = ()  # of this package
     image: str | None = None  # a base that has those versions, where pip cannot install them
     triton_release: str | None = None  # the YY.MM of a Triton image that has them, if one is known
+    compiles_kernels: bool = False  # when it loads, which takes a C compiler and a folder to keep them in
+
+
+class KvPool(NamedTuple):
+    """The sizes, in tokens, that an engine's paged KV cache can have."""
+
+    block_size: int
+    least: int  # holds one request of full length. A backend's `forecast` counts this much
+    most: int  # holds a full batch of them
+    memory_share: float = 1.0  # of the memory that is left, the most that the backend lets it take
+
+    def in_whole_blocks(self, tokens: int) -> int:
+        return math.ceil(tokens / self.block_size) * self.block_size
 
 
 class Toolchain(Protocol):
@@ -129,8 +146,9 @@ class ForeignArtifact(Protocol):
 
 
 class Backend(ABC):
-    on_gpu = True
-    is_default = False  # `backend=auto` picks it for its kind of device
+    on_gpu = True  # the kind of device that it is for. Where one plan computes is `Plan.device`
+    also_on_cpu = False  # a GPU backend that `hardware=cpu` moves to the CPU
+    auto_order: int | None = None  # `backend=auto` takes the lowest that can run, among those for the kind of device
     builds = True  # or it reads the published folder, quantized or not
     tied_to_gpu = False  # a plan must know the GPU, and the engine may need that very model
     starts_ranks = False  # we start one process, and the backend starts the ranks
@@ -143,6 +161,7 @@ class Backend(ABC):
     follows_grammars = True  # llguidance's, and so JSON schemas and required tool calls
     fixed_beams = False  # every request must have as many beams as the engine
     oldest_sm = 0  # the oldest GPU that it runs on, where an engine is not tied to one
+    usual_gpu_batch = 8  # what limits.max_batch_size=auto is on a GPU, if that fits and no load asks for more
     int4_sm = 0  # the oldest GPU that it has int4 for
     fp8_cache_sm: int | None = None  # likewise for an FP8 KV cache, if it has one
     builder_version = 1  # raise it whenever the same inputs would give another engine
@@ -160,12 +179,36 @@ class Backend(ABC):
         """An engine that has a higher one is refused."""
         return {"format": "1", "builder": str(self.builder_version)}
 
+    def computes_on_gpu(self, hardware: str) -> bool:
+        """Returns whether it takes a GPU, given `hardware.name`."""
+        return self.on_gpu and not (self.also_on_cpu and hardware == CPU)
+
     @abstractmethod
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Adds the versions of the format, builder and tools, and all else that belongs in the cache key."""
 
     @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
+
+    def least_sm(self, engine: EngineSpec) -> int:
+        """Returns the oldest GPU that runs an engine which is not tied to one."""
+        return self.oldest_sm
+
+    def forecast_on(self, device: Device, engine: EngineSpec, shard: Shard) -> Memory:
+        """Returns a rank's peak memory. Only a backend that runs on both kinds of device needs more than `forecast`."""
+        return self.forecast(engine, shard)
+
+    def step_profile(self, engine: EngineSpec) -> StepProfile:
+        """Returns how its steps spend their time, for the speed forecast."""
+        return StepProfile()
+
+    def kv_pool(self, engine: EngineSpec) -> KvPool | None:
+        """Returns the sizes that its KV cache can have, if it is `paged`."""
+        return None
+
+    def is_installed_for(self, sm: int | None) -> bool:
+        """Returns whether `backend=auto` may take it for a GPU of this architecture, which need not be here."""
+        return sm is None or sm >= self.oldest_sm
 
     def loads(self, model: Model) -> bool:
         """Of a backend that builds nothing: whether it knows the model's architecture and quantization."""
@@ -187,6 +230,10 @@ class Backend(ABC):
             return engine.checkpoint.dtype
         return "int8" if engine.precision == "mxfp4" and held.bits == 8 else engine.precision
 
+    def widened_dtype(self, engine: EngineSpec) -> str:
+        """Returns the type that it holds a publisher's levels in, where it has no kernel for them."""
+        return engine.checkpoint.dtype
+
     def activations(self, engine: EngineSpec) -> str:
         """The type that they are rounded to, where they meet a publisher's levels."""
         return engine.checkpoint.dtype
@@ -202,7 +249,7 @@ class Backend(ABC):
         loading = Loading(plan, plan.engine, folder, world)
         return Stepped(self.executor, loading, strict=self.magnifies_rounding(plan.engine))
 
-    def executor(self, loading: Loading) -> SlotExecutor:
+    def executor(self, loading: Loading) -> SlotExecutor | PagedExecutor:
         raise NotImplementedError(f"{self.name} has a scheduler of its own")
 
     def magnifies_rounding(self, engine: EngineSpec) -> bool:
@@ -243,8 +290,9 @@ class Backend(ABC):
         """What `inspect` shows of it, beyond what every engine has."""
         return {}
 
-    def ranks(self, engine: EngineSpec) -> tuple[RankPlan, ...]:
-        return tuple(RankPlan(shard, self.forecast(engine, shard)) for shard in shards(engine.model, engine.parallel))
+    def ranks(self, engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
+        held = shards(engine.model, engine.parallel)
+        return tuple(RankPlan(shard, self.forecast_on(device, engine, shard)) for shard in held)
 
     def fixed_settings(self, engine: EngineSpec) -> dict[str, Any]:
         """The settings that an engine fixes, by dotted key."""
@@ -289,8 +337,22 @@ def readers_of(model: Model) -> list[Backend]:
     return [each for each in all_backends() if each.loads(model)]
 
 
-def default_backend(*, on_gpu: bool) -> Backend:
-    return next(each for each in all_backends() if each.is_default and each.on_gpu == on_gpu)
+def auto_backends(*, on_gpu: bool) -> list[Backend]:
+    """Returns those that `backend=auto` chooses among, the preferred one first."""
+    candidates = [each for each in all_backends() if each.auto_order and each.on_gpu == on_gpu]
+    return sorted(candidates, key=lambda each: each.auto_order or 0)
+
+
+def default_backend(*, on_gpu: bool, sm: int | None = None) -> Backend:
+    """Returns the first that is installed for the GPU. Without any it is the first, whose rules say what is lacking."""
+    candidates = auto_backends(on_gpu=on_gpu)
+    return next((each for each in candidates if each.is_installed_for(sm)), candidates[0])
+
+
+def kv_bytes_per_token(engine: EngineSpec, shard: Shard) -> int:
+    """Returns what one token's keys and values take of a rank's paged KV cache."""
+    itemsize = 1 if engine.kv_cache == "fp8" else FLOAT_BYTES[engine.checkpoint.dtype]
+    return 2 * len(shard.layers) * len(shard.kv_heads) * engine.model.head_size * itemsize
 
 
 def read_foreign(folder: Path, file: str = "config.json") -> ForeignArtifact | None:

@@ -8,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends import all_backends
+from pipeline.backends import Backend, all_backends
 from pipeline.cli.commands import EXIT_CODES, Call
 from pipeline.cli.terminal import Terminal
 from pipeline.store.files import absolute, to_json
@@ -24,21 +24,27 @@ _STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "re
 def doctor(call: Call) -> int:
     call.expect()
     terminal, here, mpi = Terminal(stderr=call.flags.json), survey(), find_mpi()
-    lacks = {
-        each.name: ["It runs only on a GPU."] * (each.on_gpu and not here.gpus) + [p.sentence() for p in each.missing()]
-        for each in all_backends()
-    }
+    lacks = {each.name: _lacking(each, here) for each in all_backends()}
     machine, width = Section("Machine", list(_machine(here))), max(map(len, lacks))
     terminal.section(machine)
     terminal.lines()
     terminal.heading("Backends")
-    for name, lacking in lacks.items():
-        terminal.field(name.ljust(width), " ".join(lacking) or "ready", "yellow" if lacking else "green")
+    for each in all_backends():
+        lacking = lacks[each.name]
+        ready = "ready with hardware=cpu" if each.on_gpu and not here.gpus else "ready"
+        terminal.field(each.name.ljust(width), " ".join(lacking) or ready, "yellow" if lacking else "green")
     facts = {"cores": host_cores(), "memory": host_memory(), "gpus": here.gpus, "mpi": mpi and mpi[0]}
     deep = _deep(terminal, machine, lacks) if call.flags.deep else {}
     if call.flags.json:
         sys.stdout.buffer.write(to_json(facts | {"versions": installed_versions(), "lacking": lacks} | deep))
     return EXIT_CODES[deep.get("status", "ok")]
+
+
+def _lacking(backend: Backend, here: Survey) -> list[str]:
+    lacking = [problem.sentence() for problem in backend.missing()]
+    if backend.on_gpu and not (here.gpus or backend.also_on_cpu):
+        return ["It runs only on a GPU.", *lacking]
+    return lacking
 
 
 def _machine(here: Survey) -> Iterator[Line]:

@@ -50,6 +50,8 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
             for rank in plan.ranks
         ),
     )
+    if plan.kv_cache_tokens:
+        terminal.field("KV cache", _kv_pool(plan, plan.kv_cache_tokens))
     if plan.replicas > 1:
         terminal.field("replicas", "\n".join(_replicas(plan)))
     if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
@@ -75,6 +77,13 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
         terminal.field("note", note, "yellow")
     for obstacle in plan.obstacles:
         terminal.field("blocked", f"Before {obstacle.stage} on this machine: {obstacle.problem}", "yellow")
+
+
+def _kv_pool(plan: Plan, tokens: int) -> str:
+    pool = backend(plan.engine.backend).kv_pool(plan.engine)
+    assert pool, "only a paged cache has a size in tokens"
+    held = count(tokens // pool.least, "request")
+    return f"{count(tokens, 'token')} in blocks of {pool.block_size} · holds {held} of full length"
 
 
 def _speculation(plan: Plan, speculation: Speculation) -> Iterator[str]:

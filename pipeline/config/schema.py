@@ -71,11 +71,15 @@ class DtypeSettings(Frozen, frozen=True):
     kv_cache: KvCache = "auto"  # `fp8` halves the KV cache of the TensorRT-LLM backends.
 
 
+_Tokens = Annotated[int, Meta(ge=1, le=2**31 - 64)]  # slots in a pool are numbered in 32 bits
+
+
 class LimitSettings(Frozen, frozen=True):
     max_batch_size: Auto | Positive = "auto"  # Requests that run at once; more wait their turn.
     max_input_len: Auto | Positive = "auto"  # Tokens in a prompt.
     max_seq_len: Auto | Literal["max"] | Annotated[int, Meta(ge=2)] = "auto"  # Tokens in a prompt plus its answer.
     max_beam_width: Auto | Positive = "auto"  # Beams that a request may ask for.
+    kv_cache_tokens: Auto | _Tokens = "auto"  # Tokens in a paged KV cache, for all requests; `auto` is what fits.
 
 
 class SpeculateSettings(Frozen, frozen=True):
@@ -90,7 +94,7 @@ class SpeculateSettings(Frozen, frozen=True):
 class BackendSettings(Frozen, frozen=True):
     name: Auto | BackendName = "auto"  # What builds and runs the engine; `auto` is the best for the hardware.
     library: Auto | Literal["tensorrt", "rtx"] = "auto"  # For `tensorrt`: standard TensorRT, or TensorRT-RTX.
-    cuda_graphs: bool = True  # For `tensorrt`: replays decode steps as CUDA graphs.
+    cuda_graphs: bool = True  # For `tensorrt` and `torch`: replays decode steps as CUDA graphs.
     prompt_logits: bool = True  # For `trtllm`: `false` builds a lighter engine, which cannot score.
     options: dict[str, Any] | None = None  # More flags for `trtllm-build`, or more arguments for TensorRT-LLM's `LLM`.
 
@@ -139,6 +143,7 @@ class EvaluateSettings(Frozen, frozen=True):
     max_kl: Auto | Bound = "auto"  # The largest `kl` that passes; `auto` goes by the dtype.
     max_logit_error: Auto | Bound = "auto"  # The largest difference in a logit that passes; `auto` goes by the dtype.
     max_rounded_kl: Auto | Bound | None = "auto"  # The largest `rounded_kl` that int4 passes with; `null` skips it.
+    reference_device: Literal["auto", "cpu"] = "auto"  # Where transformers computes; `auto` is the run's GPU if it can.
 
     text: Name | None = None  # A text file whose perplexity is measured.
     window: Auto | Annotated[int, Meta(ge=2)] = "auto"  # Tokens scored together, for perplexity and tasks.

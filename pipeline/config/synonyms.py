@@ -21,6 +21,7 @@ _WORDS_FOR = {
     "limits.max_input_len": "max_input_length max_prompt_length",
     "limits.max_seq_len": "max_model_len max_decoder_seq_len max_output_length",
     "limits.max_beam_width": "max_beams_width",
+    "limits.kv_cache_tokens": "max_tokens_in_paged_kv_cache",
     "backend.prompt_logits": "gather_context_logits gather_all_token_logits",
     "backend.options.gemm_plugin": "use_gemm_plugin",
     "backend.options.context_fmha": "enable_context_fmha",
@@ -62,8 +63,8 @@ _WORDS_REPLACED_BY = {
     "Set dtype=fp8.": "fp8 use_fp8 enable_fp8 use_fp8_rowwise",
     "Set dtype.kv_cache=fp8.": "fp8_kv_cache",
     "dtype.kv_cache takes auto or fp8; no other KV cache is made here.": "kv_cache_dtype int8_kv_cache",
-    "The KV cache is sized from the limits.": (
-        "gpu_memory_utilization device_memory_utilization kv_cache_memory_bytes"
+    "The KV cache is sized from the limits. To cap a paged one, set limits.kv_cache_tokens.": (
+        "gpu_memory_utilization device_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override"
     ),
     "Set prefix_reuse=false.": "no_enable_prefix_caching",
     "Set speculate=ngram, speculate=self or speculate=draft.": "speculative_config spec_method",

@@ -20,6 +20,7 @@ from pipeline.requests.limits import FixedLimits
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.record import Result, Verdict
 from pipeline.spec.work import Prompt
@@ -38,6 +39,7 @@ class Planning:
     engine: EngineSpec
     prompts: Sequence[Prompt]
     findings: Findings
+    device: Device | None = None  # None for an endpoint that is not ours to plan
     gpu: int | None = None  # one of this machine's that the ranks use, and that is free once they have gone
 
     @property

@@ -1,4 +1,4 @@
-"""FP8 weights and an FP8 KV cache each need a certain backend, which cannot do all that the others can."""
+"""FP8 weights, an FP8 KV cache and a paged one each need a certain backend, which cannot do all that the others can."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from pipeline.importing import programs
 from pipeline.importing.steps import Step
 
 _BACKEND, _KV_CACHE, _WEIGHTS = "backend.name", "dtype.kv_cache", "dtype.weights"
+_POOL = "limits.kv_cache_tokens"
 
 
 def choose_backend(values: dict[str, Any], setters: Mapping[str, Step]) -> None:
@@ -18,23 +19,30 @@ def choose_backend(values: dict[str, Any], setters: Mapping[str, Step]) -> None:
 
     if values.get(_WEIGHTS) == "fp8":
         step = setters[_WEIGHTS]
-        values[_BACKEND] = "tensorrt"
+        chosen = values[_BACKEND] = "torch" if _POOL in values else "tensorrt"
         step.differences.append(
             f"{step.facts[_WEIGHTS]} calibrated its scales. Here FP8 needs no calibration, and is made by "
-            "backend=tensorrt, which the recipe has."
+            f"backend=tensorrt or backend=torch. The recipe has {chosen}."
         )
         for key in [key for key in values if key.startswith("backend.") and key != _BACKEND]:
             drop(key, "Only backend=trtllm takes trtllm-build's flags.")
-        drop(_KV_CACHE, "backend=tensorrt has no FP8 KV cache.")
+        drop(_KV_CACHE, f"backend={chosen} has no FP8 KV cache.")
     elif values.get(_KV_CACHE) == "fp8" and _BACKEND not in values:
         if rivals := [key for key in ("model.adapter", "speculate.name", _WEIGHTS) if key in values]:
             drop(_KV_CACHE, f"dtype.kv_cache=fp8 needs backend=trtllm_torch, which cannot take {rivals[0]}.")
-            return
-        step = setters[_KV_CACHE]
-        values |= programs.TORCH_FLOW
+        else:
+            step = setters[_KV_CACHE]
+            values |= programs.TORCH_FLOW
+            step.differences.append(
+                f"{step.facts[_KV_CACHE]} needs TensorRT-LLM and a GPU from sm89 on, so the recipe has "
+                "backend=trtllm_torch. For another backend, add dtype.kv_cache=auto."
+            )
+            if values.get("prefix_reuse"):
+                drop("prefix_reuse", "backend=trtllm_torch does not take prefix_reuse=true.")
+    if _POOL in values and _BACKEND not in values:
+        step = setters[_POOL]
+        values[_BACKEND] = "torch"
         step.differences.append(
-            f"{step.facts[_KV_CACHE]} needs TensorRT-LLM and a GPU from sm89 on, so the recipe has "
-            "backend=trtllm_torch. For another backend, add dtype.kv_cache=auto."
+            f"{step.facts[_POOL]} sizes a paged KV cache, so the recipe has backend=torch. "
+            "Without a GPU, add hardware=cpu."
         )
-        if values.get("prefix_reuse"):
-            drop("prefix_reuse", "backend=trtllm_torch does not take prefix_reuse=true.")

@@ -26,6 +26,8 @@ CONFIG_FILE = "the file that holds more flags"
 GENERATION_CONFIG = "where its default sampling comes from"
 SPECULATION = "what guesses tokens"
 QUANTIZATION = "how the weights are quantized"
+KV_BLOCKS = "the blocks in its KV cache"
+KV_BLOCK_SIZE = "the tokens in a block"
 LORA_MODULES = "the adapters that it serves"
 LORA_DIRS = "the adapters that it loads"
 LORA_TASKS = "the adapters that it applies"
@@ -116,7 +118,7 @@ RUN = Program(
     ("run.py",),
     "run",
     "max_output_len input_text input_file tokenizer_dir num_beams temperature top_k top_p length_penalty "
-    "repetition_penalty random_seed stop_words",
+    "repetition_penalty random_seed stop_words max_tokens_in_paged_kv_cache",
     _LORA | {"engine_dir": READS, "max_input_length": PROMPT_CUT, "hf_model_dir": "model.tokenizer"},
     implies=_RUNS,
     is_a_rank=True,
@@ -125,7 +127,7 @@ RUN = Program(
 SUMMARIZE = Program(
     ("summarize.py",),
     "run",
-    "tokenizer_dir num_beams",
+    "tokenizer_dir num_beams max_tokens_in_paged_kv_cache",
     _LORA | {"engine_dir": READS, "hf_model_dir": "model.tokenizer"},
     implies=_RUNS,
     is_a_rank=True,
@@ -142,7 +144,12 @@ LAUNCH_TRITON = Program(
 )
 # Its flags are the key:value pairs that it writes into Triton's model repository.
 FILL_TEMPLATE = Program(
-    ("fill_template.py",), "run", "tokenizer_dir max_beam_width", {"engine_dir": READS}, implies=_TRITON, serves=True
+    ("fill_template.py",),
+    "run",
+    "tokenizer_dir max_beam_width max_tokens_in_paged_kv_cache",
+    {"engine_dir": READS},
+    implies=_TRITON,
+    serves=True,
 )
 TRITON = (LAUNCH_TRITON, FILL_TEMPLATE)
 TRTLLM_SERVE = Program(
@@ -171,6 +178,7 @@ VLLM = Program(
     "data_parallel_size max_model_len max_num_seqs host port served_model_name enable_prefix_caching",
     _SERVES
     | {"lora_modules": LORA_MODULES, "default_chat_template_kwargs": TEMPLATE_ARGS}
+    | {"num_gpu_blocks_override": KV_BLOCKS, "block_size": KV_BLOCK_SIZE}
     | dict.fromkeys(("quantization", "q"), QUANTIZATION)
     | dict.fromkeys(("speculative_config.method", "spec_method"), SPECULATION)
     | dict.fromkeys(("speculative_config.model", "spec_model", "speculative_model"), "speculate.model")

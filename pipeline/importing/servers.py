@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipeline.importing import programs
 from pipeline.importing.steps import Step
 
 _TEMPERATURE, _SEQ_LEN, _BATCH = "generation.temperature", "limits.max_seq_len", "limits.max_batch_size"
+_POOL, _LLM_POOL = "limits.kv_cache_tokens", f"{programs.OPTIONS}kv_cache_config.max_tokens"
+_VLLM_BLOCK_SIZE = 16
 _SPECULATION = {"ngram": "ngram", "[ngram]": "ngram", "ngram_gpu": "ngram", "draft_model": "draft"}
 # Given no method, vLLM tells these from a whole model by the checkpoint.
 _DRAFT_HEADS = re.compile(r"eagle|medusa|mtp|dflash|speculator|accelerator", re.IGNORECASE)
@@ -39,6 +42,20 @@ def sampling(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> 
         )
 
 
+def kv_cache(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
+    """vLLM sizes its KV cache in blocks, and trtllm-serve in its config file."""
+    blocks, block_size = step.facts.get(programs.KV_BLOCKS), step.facts.get(programs.KV_BLOCK_SIZE)
+    if blocks:
+        tokens_per_block = block_size.value if block_size else _VLLM_BLOCK_SIZE
+        stated[_POOL] = blocks.value * tokens_per_block if blocks.value and tokens_per_block else None
+        step.facts[_POOL] = replace(blocks, value=stated[_POOL])
+    elif block_size:
+        step.left_out.append((block_size.flag, "Each backend has a block size of its own."))
+    elif type(stated.get(_LLM_POOL)) is int and stated[_LLM_POOL] > 0:
+        stated[_POOL] = stated.pop(_LLM_POOL)
+        step.facts[_POOL] = step.facts.pop(_LLM_POOL)
+
+
 def context_length(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
     if step.program not in (programs.VLLM, programs.TRTLLM_SERVE) or step.source or programs.READS in step.facts:
         return
@@ -52,11 +69,15 @@ def context_length(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any
             f"{step.facts[_SEQ_LEN]} is the longest context that fits. The recipe has the model's whole context; "
             "where that does not fit, `pipeline plan` gives a length that does."
         )
-        step.drop(stated, _BATCH, "Here every sequence reserves the whole context, so the batch is sized to fit.")
-    elif stated[_SEQ_LEN] and stated.get(_BATCH):
+        if _POOL not in stated:
+            why = (
+                "A backend without a paged KV cache reserves the whole context for each, so the batch is sized to fit."
+            )
+            step.drop(stated, _BATCH, why)
+    elif stated[_SEQ_LEN] and stated.get(_BATCH) and _POOL not in stated:
         step.differences.append(
-            f"{step} shared one KV cache among its requests, and the recipe reserves {_BATCH} × {_SEQ_LEN} tokens. "
-            "Where that does not fit, `pipeline plan` gives limits that do."
+            f"{step} shared one KV cache among its requests, as backend=torch does. With tensorrt or onnxruntime the "
+            f"recipe reserves {_BATCH} × {_SEQ_LEN} tokens. Where that does not fit, add backend=torch."
         )
 
 
@@ -129,4 +150,4 @@ def trtllm_flow(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) 
         stated["generation.num_beams"] = stated["limits.max_beam_width"]
 
 
-RULES = (trtllm_flow, sampling, context_length, address, speculation, quantization)
+RULES = (kv_cache, trtllm_flow, sampling, context_length, address, speculation, quantization)

@@ -10,13 +10,14 @@ from pipeline.errors import Refused
 from pipeline.importing import flags, programs
 
 _COUNTS = (programs.WORLD_SIZE, programs.RANKS, programs.ANSWER_LIMIT, programs.TOKEN_BUDGET, programs.PROMPT_CUT)
+_BLOCKS = (programs.KV_BLOCKS, programs.KV_BLOCK_SIZE)
 LISTS = ("generation.stop", programs.LORA_MODULES, programs.LORA_DIRS, programs.LORA_TASKS)
 
 
 def typed(key: str, values: Sequence[str]) -> Any:
     """A ValueError says why it cannot be a setting."""
     text = flags.our_value("dtype" if key in ("dtype.compute", "dtype.weights") else key, values[0])
-    if key in _COUNTS:
+    if key in _COUNTS or key in _BLOCKS:
         if not re.fullmatch(r"[1-9]\d{0,17}", text):
             raise ValueError("That is not a whole number above 0.")
         return int(text)

@@ -19,6 +19,7 @@ from pipeline.launch.hosts import read_hosts
 from pipeline.models.resolve import Model
 from pipeline.planning.bounds import FORECAST_METRICS, Bound, bounds_of, forecast_metrics
 from pipeline.planning.engine import engine_maker
+from pipeline.planning.kv_cache import PoolBudget
 from pipeline.planning.load import Demand
 from pipeline.spec.artifacts import EngineSpec, Limits
 from pipeline.spec.forecast import Forecast, Range
@@ -155,14 +156,19 @@ def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Ca
         ranks_here = min(engine.parallel.world_size * replicas, room.per_host or MOST_DEVICES)
         here, there = structs.replace(device, ranks=ranks_here), device.memory or math.inf
 
-        def deployed(limits: Limits) -> Deployment:
-            return Deployment(structs.replace(engine, limits=limits), here, replicas, room.threads)
-
         def taken(limits: Limits) -> int:
             return needed(limits, 1 if device.is_gpu else ranks_here)
 
+        def deployed(limits: Limits) -> Deployment:
+            limited = structs.replace(engine, limits=limits)
+            return demand.deployment(limited, here, replicas, room.threads, taken(limits))
+
         deployment = deployed(limits := demand.limits(deployed, lambda limits: taken(limits) / there))
-        if (used := taken(limits)) > there:
+        used, stated = taken(limits), demand.settings.limits.kv_cache_tokens
+        if stated != "auto" and (budget := PoolBudget.of(deployment.engine, here, used)):
+            deployment = deployment._replace(kv_cache_tokens=budget.pool.in_whole_blocks(stated))
+            used = budget.needed_with(stated)
+        if used > there:
             what = f"it needs at least {size(used)} on a {'GPU' if device.is_gpu else 'host'} of {size(there)}"
             return Trial(deployment, None, {}, [Miss(_TOO_LARGE * used / there, what, by_replicas=False)])
         forecast = demand.forecast(deployment)

@@ -70,7 +70,9 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
 
 def _built_in(engine: EngineSpec) -> str:
     chosen = backend(engine.backend)
-    return "float32" if engine.precision == "fp8" and not chosen.on_gpu else chosen.held_precision(engine)
+    if engine.precision == "fp8" and not chosen.on_gpu:  # a GPU backend's engine is the same on either device
+        return chosen.widened_dtype(engine)
+    return chosen.held_precision(engine)
 
 
 def _download(model: Model, precision: str | None) -> list[tuple[str, Path, float]]:

@@ -20,7 +20,7 @@ from pipeline.store.digests import digest_of
 
 _BFLOAT16_SM = 80
 _FIRST_SEQ_LEN = 2048
-_BATCH_SIZES = (8, 4, 2, 1)
+USUAL_BATCH = 8
 _FULLEST = 0.95  # that a batch grows to. A build may need more than was forecast, and would then be wasted
 
 
@@ -130,7 +130,7 @@ def _wide_range_dtype(config: Config, model: Model, device: Device, findings: Fi
     return usual
 
 
-def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterator[str]:
+def packing_notes(engine: EngineSpec, backend: Backend, model: Model, device: Device) -> Iterator[str]:
     """What becomes of the publisher's levels."""
     if not (packing := engine.checkpoint.packing) or not backend.builds:
         return
@@ -144,12 +144,13 @@ def packing_notes(engine: EngineSpec, backend: Backend, model: Model) -> Iterato
         if packing.reordered and engine.model.experts:
             yield "Each expert has its own order of inputs, so the experts are widened, and are counted so."
     else:
-        wide, where = (engine.checkpoint.dtype, f" on {engine.target}") if backend.on_gpu else ("float32", "")
+        wide = backend.widened_dtype(engine)
+        where = f" on {engine.target}" if engine.target else ""
         yield (
             f"{published}. backend={backend.name} has no kernel for that{where}, so they are widened to {wide}, "
             "and are counted so."
         )
-        for other in readers_of(model) if backend.on_gpu else ():
+        for other in readers_of(model) if device.is_gpu else ():
             yield f"backend={other.name} loads them as they are, on a GPU that has the format."
 
 
@@ -159,10 +160,12 @@ def resolve_limits(
     needed: int,
     fullness: Callable[[Limits], float],
     wanted_batch: Callable[[Limits], int] = lambda _: 1,
+    usual_sequences: int = USUAL_BATCH,
 ) -> Limits:
     """The sequence length moves in doublings, so that small changes to the prompts reuse the engine.
 
-    `fullness` is the share of a device's memory that some limits take.
+    `fullness` is the share of a device's memory that some limits take. Where it fits, the batch holds
+    `usual_sequences`, beams included, and never fewer than USUAL_BATCH requests.
     """
     seq_len = fixed.max_seq_len or _FIRST_SEQ_LEN
     needed = max(needed, (fixed.max_input_len or 0) + generation.max_new_tokens)
@@ -175,7 +178,9 @@ def resolve_limits(
 
     if fixed.max_batch_size:
         return with_batch(fixed.max_batch_size)
-    usual = next((limits for limits in map(with_batch, _BATCH_SIZES) if fullness(limits) <= 1), with_batch(1))
+    usual = with_batch(max(USUAL_BATCH, usual_sequences // with_batch(1).max_beam_width))
+    while usual.max_batch_size > 1 and fullness(usual) > 1:
+        usual = with_batch(usual.max_batch_size // 2)
     if (wanted := wanted_batch(usual)) <= usual.max_batch_size:
         return usual
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from pipeline.backends import Backend, backend, default_backend
+from pipeline.backends import Backend, auto_backends, backend, default_backend
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem, Refused
+from pipeline.launch.hosts import is_this_machine
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
@@ -22,15 +23,18 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
     if names_gpu and (hardware.sm is None or hardware.memory_gib == "auto"):
         raise Refused("A GPU is described by both hardware.sm and hardware.memory_gib. Set both, or try hardware=l4.")
     if (name := given.backend if given else config.settings.backend.name) == "auto":
-        chosen = default_backend(on_gpu=names_gpu or (hardware.name == "auto" and _gpu_usable(findings)))
+        chosen = default_backend(on_gpu=names_gpu, sm=hardware.sm)
+        if hardware.name == "auto" and not names_gpu:
+            chosen = _for_this_gpu(findings) or chosen
     else:
         chosen = backend(name)
-    if hardware.name == CPU if chosen.on_gpu else names_gpu:
-        cause = f"computes on a {'GPU' if chosen.on_gpu else 'CPU'}, which contradicts {config.cite('hardware.name')}"
+    on_gpu = chosen.computes_on_gpu(hardware.name)
+    if hardware.name == CPU if on_gpu else names_gpu:
+        cause = f"computes on a {'GPU' if on_gpu else 'CPU'}, which contradicts {config.cite('hardware.name')}"
         raise Refused(Problem(cause, [{"hardware": "auto"}], "", "backend", chosen.name))
     stated_memory = None if hardware.memory_gib == "auto" else int(hardware.memory_gib * GIB)
     stated_count = None if hardware.count == "auto" else hardware.count
-    if not chosen.on_gpu:
+    if not on_gpu:
         return chosen, Device(CPU, stated_memory or host_memory(), declared=stated_memory is not None)
     if names_gpu:
         name = "GPU" if hardware.name == "auto" else hardware.name
@@ -47,15 +51,32 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
     return chosen, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))
 
 
-def _gpu_usable(findings: Findings) -> bool:
+def _for_this_gpu(findings: Findings) -> Backend | None:
+    """Returns the preferred backend that can run on this machine's GPU. A note says what keeps any from it."""
     here = survey()
-    if not here.has_driver:
-        return False
-    lacking = [problem.sentence() for problem in default_backend(on_gpu=True).missing()]
-    if lacking := lacking if here.gpus else [f"No GPU can be used: {here.why_none}."]:
-        passed_over = f"the {here.gpus[0].name}" if here.gpus else "a GPU"
-        findings.notes.append(f"Running on the CPU, not on {passed_over}. {' '.join(lacking)}")
-    return not lacking
+    if not here.gpus:
+        if here.has_driver:
+            findings.notes.append(f"Running on the CPU, not on a GPU. No GPU can be used: {here.why_none}.")
+        return None
+    gpu, candidates = here.gpus[0], auto_backends(on_gpu=True)
+    lacking = []
+    for each in [each for each in candidates if each.is_installed_for(gpu.sm)] or candidates:
+        if problems := each.missing():
+            lacking += [problem.sentence() for problem in problems]
+            continue
+        if lacking:
+            findings.notes.append(f"Running with backend={each.name}. {' '.join(lacking)}")
+        return each
+    findings.notes.append(f"Running on the CPU, not on the {gpu.name}. {' '.join(lacking)}")
+    return None
+
+
+def gpu_here(device: Device, launch: Launch) -> int | None:
+    """Returns the first GPU that the ranks take on this machine, if they take any."""
+    elsewhere = launch.hosts and not any(is_this_machine(host.name) for host in launch.hosts)
+    if not device.is_gpu or launch.job or elsewhere:
+        return None
+    return launch.devices[0] if launch.devices else 0
 
 
 def check_devices(config: Config, engine: EngineSpec, device: Device, launch: Launch, findings: Findings) -> None:
@@ -75,20 +96,26 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, (), chosen.rebuild_advice(config, engine)))
     elif config.settings.launch.name == "local":
-        findings.obstruct("run", *islice(_lacking_here(survey(), config, engine, launch, need), 1))
+        findings.obstruct("run", *islice(_lacking_here(survey(), config, engine, device, launch, need), 1))
 
 
 def _fewer_replicas(engine: EngineSpec, gpus: int) -> list[Fix]:
     return [{"parallel.dp": fitting}] if (fitting := gpus // engine.parallel.world_size) else []
 
 
-def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Launch, need: str) -> Iterator[Problem]:
+def _lacking_here(
+    here: Survey, config: Config, engine: EngineSpec, device: Device, launch: Launch, need: str
+) -> Iterator[Problem]:
     """The most basic first."""
     chosen, given, gpus = backend(engine.backend), config.settings.engine, len(here.gpus)
     if not gpus:
         cause = f"runs on a GPU, and this machine has none: {here.why_none}"
-        on_cpu = {"backend": default_backend(on_gpu=False).name} | ({"hardware": CPU} if engine.target else {})
-        yield Problem(cause, () if given else [on_cpu], "Run it on one that has", "backend", chosen.name)
+        fixes: list[Fix] = []
+        if chosen.also_on_cpu:
+            fixes.append({"hardware": CPU})
+        elif not given:
+            fixes.append({"backend": default_backend(on_gpu=False).name} | ({"hardware": CPU} if engine.target else {}))
+        yield Problem(cause, fixes, "Run it on a machine with a GPU", "backend", chosen.name)
     shown = f"this machine shows {count(gpus, 'GPU')}"
     if (last := max(launch.devices, default=0)) >= gpus:
         yield config.problem("launch.devices", f"names GPU {last}, but {shown}, numbered from 0.", limit=gpus - 1)
@@ -102,3 +129,9 @@ def _lacking_here(here: Survey, config: Config, engine: EngineSpec, launch: Laun
                 chosen.rebuild_advice(config, engine) if given else "Try hardware=auto, with launch.devices of one kind"
             )
             yield Problem(f"The engine is for {target}, but GPU {index} is {gpu.target}", (), advice)
+        elif not engine.target and device.sm and gpu.sm < device.sm:  # the rules were checked for the newer one
+            advice = "Give launch.devices of one kind"
+            fixes = [{"hardware": "auto"}] if config.settings.hardware.sm else []
+            yield Problem(
+                f"The plan is for {device.target}, but GPU {index} is {gpu.target}", fixes, "" if fixes else advice
+            )

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from pipeline.backends import backend
 from pipeline.config.schema import Settings
 from pipeline.evaluation.checks.speed import scenario_lengths
 from pipeline.forecast import Deployment, Forecaster
 from pipeline.planning import memory
 from pipeline.planning.engine import resolve_limits
+from pipeline.planning.kv_cache import PoolBudget
 from pipeline.planning.speculation import Drafting
 from pipeline.requests.limits import FixedLimits
 from pipeline.spec.artifacts import EngineSpec, Limits
@@ -30,6 +32,7 @@ class Demand:
     seq_len: int  # that the work needs
     forecaster: Forecaster
     drafting: Drafting | None
+    usual_sequences: int  # in a batch, where no load asks for more
 
     @property
     def stated(self) -> Load | None:
@@ -46,11 +49,29 @@ class Demand:
     def fullness(self, engine: EngineSpec, device: Device) -> float:
         return self.needed(engine, device) / device.memory if device.memory else 0
 
+    def deployment(self, engine: EngineSpec, device: Device, replicas: int, threads: int, needed: int) -> Deployment:
+        """Returns it with the largest KV pool that fits beside the `needed` bytes, where our scheduler pages.
+
+        A stated pool is left out, so that it has no part in the batch, and so none in the engine's key.
+        """
+        budget = PoolBudget.of(engine, device, needed)
+        if budget and device.memory and backend(engine.backend).stepped:
+            return Deployment(engine, device, replicas, threads, budget.fitting(device.memory))
+        return Deployment(engine, device, replicas, threads)
+
     def limits(self, deployed: Callable[[Limits], Deployment], fullness: Callable[[Limits], float]) -> Limits:
         def wanted(limits: Limits) -> int:
-            return self.forecaster.batch_for(deployed(limits), self.stated) if self.stated else 1
+            if not (load := self.stated):
+                return 1
+            deployment = deployed(limits)
+            batch = self.forecaster.batch_for(deployment, load)
+            if deployment.kv_cache_tokens:  # more places than prompts that fit would only take memory from the pool
+                return min(batch, deployment.kv_cache_tokens // load.input_len)
+            return batch
 
-        return resolve_limits(self.fixed, self.settings.generation, self.seq_len, fullness, wanted)
+        return resolve_limits(
+            self.fixed, self.settings.generation, self.seq_len, fullness, wanted, self.usual_sequences
+        )
 
     def forecast(self, deployment: Deployment) -> Forecast | None:
         """Of the scenario, or else of the prompts, which are all queued at once."""

@@ -24,7 +24,8 @@ _LARGEST_BATCH = 4096
 
 def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
     """The ranks on the fullest device. A host's CPU has all the ranks on that host, of every replica."""
-    largest_first = sorted(backend(engine.backend).ranks(engine), key=lambda rank: rank.memory.total, reverse=True)
+    ranks = backend(engine.backend).ranks(engine, device)
+    largest_first = sorted(ranks, key=lambda rank: rank.memory.total, reverse=True)
     return tuple(islice(cycle(largest_first), 1 if device.is_gpu else device.ranks or len(largest_first)))
 
 
@@ -41,7 +42,7 @@ def needed(engine: EngineSpec, device: Device) -> int:
         return (shard.first_stage, shard.last_stage, varied and shard.layers, *lengths)
 
     unlike = {kind(shard): shard for shard in reversed(shards(model, engine.parallel))}
-    return max(backend(engine.backend).forecast(engine, shard).total for shard in unlike.values())
+    return max(backend(engine.backend).forecast_on(device, engine, shard).total for shard in unlike.values())
 
 
 def fits(engine: EngineSpec, device: Device) -> bool:
@@ -93,7 +94,7 @@ def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_s
     """By its builder's own figures, if the engine in this folder has any."""
     if not device.memory or not (measured := read_manifest(folder).measured):
         return None
-    forecasts = [rank.memory for rank in backend(engine.backend).ranks(engine)]
+    forecasts = [rank.memory for rank in backend(engine.backend).ranks(engine, device)]
     ranks = [
         Memory(built.weights, forecast.kv_cache, max(built.scratch.values()) + forecast.overhead)
         for built, forecast in zip(measured, forecasts, strict=True)

@@ -18,13 +18,13 @@ from pipeline.forecast import Deployment, Forecaster
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
 from pipeline.models.resolve import Model
-from pipeline.planning import memory, reuse
+from pipeline.planning import kv_cache, memory, reuse
 from pipeline.planning.candidates import with_layout, with_more_gpus
 from pipeline.planning.disk import Build, check_disk, check_writable
-from pipeline.planning.engine import engine_maker, packing_notes
+from pipeline.planning.engine import USUAL_BATCH, engine_maker, packing_notes
 from pipeline.planning.generation import follow_generation_config, needs_whole_answers, with_room_for_schema
 from pipeline.planning.given_engine import GivenEngine, open_engine
-from pipeline.planning.hardware import check_devices, resolve_hardware
+from pipeline.planning.hardware import check_devices, gpu_here, resolve_hardware
 from pipeline.planning.load import Demand
 from pipeline.planning.models import resolve_once
 from pipeline.planning.sizing import Search
@@ -151,7 +151,8 @@ def _decide(
     with findings.gather():
         drafting = plan_drafting(config, chosen, model, given, device, findings)
     forecaster = Forecaster(config, is_wanted=here and until in (None, "evaluate"))
-    demand, sizing = Demand(settings, fixed, prompts, workload.count, needed, forecaster, drafting), None
+    usual = chosen.usual_gpu_batch if device.is_gpu else USUAL_BATCH
+    demand, sizing = Demand(settings, fixed, prompts, workload.count, needed, forecaster, drafting, usual), None
     if settings.parallel.is_auto:
         with findings.gather():
             sizing = Search(config, chosen, model, device, demand, given.spec if given else None).choose(findings)
@@ -168,7 +169,8 @@ def _decide(
         raise findings.refusal()
 
     def deployed(limits: Limits) -> Deployment:
-        return Deployment(engine_with(limits), device, replicas, launch.threads)
+        engine = engine_with(limits)
+        return demand.deployment(engine, device, replicas, launch.threads, demand.needed(engine, device))
 
     deployment = deployed(demand.limits(deployed, lambda limits: demand.fullness(engine_with(limits), device)))
     engine, shortage = deployment.engine, None
@@ -177,11 +179,15 @@ def _decide(
         shortage = with_more_gpus(shortage, config, model, engine, device, demand)
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
-    findings.notes += packing_notes(engine, chosen, model)
+    findings.notes += packing_notes(engine, chosen, model, device)
+    budget = kv_cache.PoolBudget.of(engine, device, demand.needed(engine, device))
+    pool = kv_cache.plan_kv_cache(config, engine, budget, launch, findings, runs=until in ("run", "evaluate"))
     check_exactness(config, engine, findings)
-    prefix_reuse = reuses_prefixes(config, chosen, findings)
+    prefix_reuse = reuses_prefixes(config, chosen, device, findings)
 
-    evaluation = plan_checks(planning := Planning(config, model, engine, prompts, findings))
+    evaluation = plan_checks(
+        planning := Planning(config, model, engine, prompts, findings, device, gpu_here(device, launch))
+    )
     if sizing:  # a layout is no answer to a load that cannot be offered, on any machine and at any stage
         with findings.gather():
             scenario_of(planning)
@@ -217,14 +223,14 @@ def _decide(
         reached = STAGES[: STAGES.index(until) + 1] if until else STAGES
         findings.add(*(problem for stage, problem in obstacles if stage in reached))
     findings.check()
-    forecast = demand.forecast(deployment)
+    forecast = demand.forecast(deployment._replace(kv_cache_tokens=pool))
     found = {"prompts.date": workload.date, **(drafting.resolved if drafting else {})}
     plan = Plan(
         format_version=PLAN_VERSION,
         source=model.source,
         engine=engine,
         stages=stages,
-        ranks=tuple(drafting.ranks(engine)) if drafting else chosen.ranks(engine),
+        ranks=kv_cache.with_pool(list((drafting or chosen).ranks(engine, device)), engine, pool),
         device=device,
         launch=launch,
         workload=workload,
@@ -241,6 +247,7 @@ def _decide(
         speculation=None if settings.speculate.name == "off" else Speculation(settings.speculate.max_guesses, draft),
         prefix_reuse=prefix_reuse,
         needs_whole_answers=needs_whole_answers(config),
+        kv_cache_tokens=pool,
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

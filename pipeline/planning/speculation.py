@@ -38,14 +38,14 @@ class Drafting:
     given: GivenEngine | None = None
     resolved: dict[str, str] = field(default_factory=dict)  # settings, as the record keeps them
 
-    def memory(self, target: EngineSpec) -> list[Memory]:
+    def memory(self, target: EngineSpec, device: Device) -> list[Memory]:
         """What it adds to each of the target's first ranks."""
-        own = (rank.memory for rank in backend(target.backend).ranks(self.beside(target)))
+        own = (rank.memory for rank in backend(target.backend).ranks(self.beside(target), device))
         return [Memory(m.weights, m.kv_cache * (not self.shares_cache), m.workspace - m.overhead) for m in own]
 
     def taken(self, target: EngineSpec, device: Device) -> int:
         """Bytes of the fullest device."""
-        totals = sorted((each.total for each in self.memory(target)), reverse=True)
+        totals = sorted((each.total for each in self.memory(target, device)), reverse=True)
         if device.is_gpu:
             return totals[0]
         ranks = device.ranks or target.parallel.world_size
@@ -58,19 +58,19 @@ class Drafting:
             cause=f"{found.cause} beside the {size(taken)} of the draft", fixes=[*found.fixes, _NGRAM]
         )
 
-    def ranks(self, target: EngineSpec) -> Iterator[RankPlan]:
-        added = self.memory(target)
-        for rank in backend(target.backend).ranks(target):
+    def ranks(self, target: EngineSpec, device: Device) -> Iterator[RankPlan]:
+        added = self.memory(target, device)
+        for rank in backend(target.backend).ranks(target, device):
             own, more = rank.memory, added.pop(0) if added else Memory(0, 0, 0)
             sums = (own.weights + more.weights, own.kv_cache + more.kv_cache, own.workspace + more.workspace)
             yield RankPlan(rank.shard, Memory(*sums, own.overhead))
 
 
-def reuses_prefixes(config: Config, chosen: Backend, findings: Findings) -> bool:
+def reuses_prefixes(config: Config, chosen: Backend, device: Device, findings: Findings) -> bool:
     asked = config.settings.prefix_reuse
     if asked is True and not chosen.stepped:
         cause = f"cannot be used: backend={chosen.name} has a scheduler of its own, whose reuse is left off"
-        findings.add(config.problem("prefix_reuse", cause, {"prefix_reuse": "auto"}, _stepped(chosen)))
+        findings.add(config.problem("prefix_reuse", cause, {"prefix_reuse": "auto"}, _stepped(device)))
     return chosen.stepped and asked is not False
 
 
@@ -93,7 +93,7 @@ def plan_drafting(
         findings.notes += config.idle("with speculate.engine", *(f"speculate.{name}" for name in built.split()))
     if settings.name != "off" and not chosen.stepped:
         cause = f"cannot be used: backend={chosen.name} has a scheduler of its own"
-        raise Refused(Problem(cause, [_OFF, _stepped(chosen)], key="speculate", value=settings.name))
+        raise Refused(Problem(cause, [_OFF, _stepped(device)], key="speculate", value=settings.name))
     if settings.name in ("off", "ngram"):
         return None
     if settings.engine:
@@ -147,8 +147,8 @@ def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> N
             findings.notes.append(f"Answers may differ from those without speculation, and from run to run: {rounds}.")
 
 
-def _stepped(chosen: Backend) -> dict[str, str]:
-    return {"backend": default_backend(on_gpu=chosen.on_gpu).name}
+def _stepped(device: Device) -> dict[str, str]:
+    return {"backend": default_backend(on_gpu=device.is_gpu, sm=device.sm).name}
 
 
 def of_the_draft(problem: Problem) -> Problem:

@@ -18,6 +18,7 @@ from pipeline.planning.generation import LENGTH
 from pipeline.planning.planner import make_plan
 from pipeline.planning.rebuilding import rebuild_obstacle
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Result
 from pipeline.stages.journal import Journal
@@ -28,7 +29,7 @@ from pipeline.text import short_path, some
 
 # What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
 CARRIED: tuple[str, ...] = ("generation.", "prompts.chat", "prompts.system", "prompts.template_args")
-CARRIED += ("parallel.dp", "speculate.", "prefix_reuse", "generation_config")
+CARRIED += ("parallel.dp", "speculate.", "prefix_reuse", "generation_config", "limits.kv_cache_tokens")
 # What a draft is made from. One that is built is named by DRAFT alone, since its model may be out of reach by then.
 DRAFT, DRAFT_MAKINGS = "speculate.engine", ("speculate.model", "speculate.dtype")
 # A run does not pass on where it ran, nor to whom a server would have been open.
@@ -133,6 +134,8 @@ def find_served(
     # Without a manifest, only the settings can say which model it is.
     described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
     passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
+    if request.settings["hardware.name"] == CPU:  # or a backend that runs on both kinds of device would take a GPU
+        passed["hardware.name"] = CPU
     # A run's length is passed on so that the run's limits hold it, but a server heeds only a stated one.
     stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (passed.keys() - {LENGTH})
     values = {**config.values, **passed, "engine": engine}

@@ -102,7 +102,7 @@ class Plan(Frozen, frozen=True):
     prefix_reuse: bool = False
     expects_grammars: bool = False  # so rank 0 indexes the tokenizer for them while it loads
     needs_whole_answers: bool = False  # one that is cut at the length fails the run
-    kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, where our scheduler pages the cache
+    kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

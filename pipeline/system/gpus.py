@@ -1,9 +1,12 @@
 """This machine's GPUs, from NVML, which starts no CUDA context."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
+
+import psutil
 
 from pipeline.spec.hardware import Target
 from pipeline.system.host import host_memory, installed
@@ -34,6 +37,10 @@ class Survey(NamedTuple):
     cuda: tuple[int, int] = (0, 0)  # the newest CUDA that the driver runs
     why_none: str = ""
     has_driver: bool = True
+    used: Mapping[str, int] = {}  # bytes that processes hold, by the GPU's UUID
+
+    def free_memory(self, gpu: Gpu) -> int:
+        return max(0, gpu.memory - self.used.get(gpu.uuid, 0))
 
     def chosen(self, devices: tuple[int, ...]) -> dict[int, Gpu]:
         """By their number in CUDA. No `devices` means all."""
@@ -50,7 +57,10 @@ def survey() -> Survey:
         why = "no NVIDIA driver is loaded" if absent else f"the NVIDIA driver says: {error}"
         return Survey((), why_none=why, has_driver=not absent)
     try:
-        cards = [_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
+        handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+        cards = [_card(nvml, handle) for handle in handles]
+        usable = [each for handle in handles for each in _usable(nvml, handle)]
+        used = {nvml.nvmlDeviceGetUUID(each): _used_memory(nvml, each) for each in usable}
         cuda, driver = nvml.nvmlSystemGetCudaDriverVersion(), nvml.nvmlSystemGetDriverVersion()
     except nvml.NVMLError as error:
         return Survey((), why_none=f"the NVIDIA driver says: {error}")
@@ -62,12 +72,20 @@ def survey() -> Survey:
     visible = [gpu for gpu in visible if gpu.uuid.startswith("MIG-")][:1] or visible
     unlisted = "MIG is on, and no slice has been made" if cards else "the driver lists none"
     why = "" if visible else f"CUDA_VISIBLE_DEVICES={mask} shows none" if found else unlisted
-    return Survey(tuple(visible), driver, (cuda // 1000, cuda % 1000 // 10), why)
+    return Survey(tuple(visible), driver, (cuda // 1000, cuda % 1000 // 10), why, used=used)
 
 
 def _card(nvml: Any, card: Any) -> tuple[str, list[Gpu]]:
     """Its UUID, and what CUDA can use of it: itself, or its MIG slices."""
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
+    return nvml.nvmlDeviceGetUUID(card), [
+        Gpu(nvml.nvmlDeviceGetName(each), 10 * major + minor, _memory(nvml, each), nvml.nvmlDeviceGetUUID(each))
+        for each in _usable(nvml, card)
+    ]
+
+
+def _usable(nvml: Any, card: Any) -> list[Any]:
+    """Returns the handles of its MIG slices, or else its own."""
     handles = [card]
     with suppress(nvml.NVMLError_NotSupported):
         if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
@@ -75,10 +93,7 @@ def _card(nvml: Any, card: Any) -> tuple[str, list[Gpu]]:
             for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
                 with suppress(nvml.NVMLError_NotFound):
                     handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
-    return nvml.nvmlDeviceGetUUID(card), [
-        Gpu(nvml.nvmlDeviceGetName(each), 10 * major + minor, _memory(nvml, each), nvml.nvmlDeviceGetUUID(each))
-        for each in handles
-    ]
+    return handles
 
 
 def _memory(nvml: Any, handle: Any) -> int:
@@ -88,6 +103,14 @@ def _memory(nvml: Any, handle: Any) -> int:
     with suppress(nvml.NVMLError_NotSupported):
         return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
     return host_memory()  # it has none of its own, like a DGX Spark's
+
+
+def _used_memory(nvml: Any, handle: Any) -> int:
+    with suppress(nvml.NVMLError):  # the first version of this call counts what the driver reserves as used
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
+    with suppress(nvml.NVMLError_NotSupported):
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).used)
+    return max(0, host_memory() - int(psutil.virtual_memory().available))
 
 
 def _visible(cards: list[tuple[str, list[Gpu]]], mask: str) -> list[Gpu]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend, BuildContext, Stack
 from pipeline.backends.onnxruntime.memory import forecast, holding
+from pipeline.backends.onnxruntime.speed import step_profile
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.quant import Quantized, quantize, quantize_fp8
@@ -16,6 +17,7 @@ from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Plan
+from pipeline.spec.step_profile import StepProfile
 
 
 def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
@@ -27,7 +29,7 @@ def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantize
 
 class OnnxRuntime(Backend):
     on_gpu = False
-    is_default = True
+    auto_order = 1
     probe = f"{__name__}.probe:probe"
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
@@ -35,6 +37,12 @@ class OnnxRuntime(Backend):
 
     def activations(self, engine: EngineSpec) -> str:
         return "int8" if holding(engine) else engine.checkpoint.dtype
+
+    def step_profile(self, engine: EngineSpec) -> StepProfile:
+        return step_profile(engine)
+
+    def widened_dtype(self, engine: EngineSpec) -> str:
+        return "float32"
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})

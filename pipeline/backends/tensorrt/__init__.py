@@ -10,6 +10,7 @@ from pipeline.backends.tensorrt.formats import FLOAT32_SM, LEAST_SM, STANDARD_BL
 from pipeline.backends.tensorrt.library import LIBRARIES, OLDEST_CUDA, RTX, STANDARD, Library, Options, library_of
 from pipeline.backends.tensorrt.memory import build_memory, forecast, step_notes
 from pipeline.backends.tensorrt.profiles import derive_profiles
+from pipeline.backends.tensorrt.speed import step_profile
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
@@ -38,13 +39,14 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
 
 
 class TensorRt(Backend):
-    is_default = True
+    auto_order = 1
     tied_to_gpu = True
     int4_sm = LEAST_SM["int4"]
     builder_version = 2
     reads = ("library", "cuda_graphs")
     quantizer = staticmethod(quantized)
     forecast = staticmethod(forecast)
+    step_profile = staticmethod(step_profile)
     holding = staticmethod(holding)
     leaner_batch = staticmethod(leaner_batch)
     build_memory = staticmethod(build_memory)
@@ -58,6 +60,13 @@ class TensorRt(Backend):
             versions={**self.versions, library.module: library.version() or "not installed"},
             options=msgspec.to_builtins(Options(library.name, derive_profiles(engine))),
         )
+
+    def is_installed_for(self, sm: int | None) -> bool:
+        if sm is None:
+            sm = next((gpu.sm for gpu in survey().gpus), None)
+        if STANDARD.version():
+            return True
+        return bool(RTX.version()) and (sm is None or sm in _RTX_SMS)
 
     def missing(self) -> list[Problem]:
         library = STANDARD if STANDARD.version() else RTX

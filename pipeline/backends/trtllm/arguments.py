@@ -3,9 +3,11 @@
 from typing import Any
 
 from pipeline.backends.trtllm.memory import pool_tokens
+from pipeline.config import settings_of
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import end_ids
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation, StopRules
 
 NO_END = -1
@@ -14,14 +16,14 @@ PENALTIES = ("frequency_penalty", "presence_penalty")
 WHOLE_PROMPT = {"prompt_ignore_length": 2**30}  # or those would count its tokens too. Upstream cuts this to its length
 
 
-def load_arguments(engine: EngineSpec) -> dict[str, Any]:
+def load_arguments(plan: Plan) -> dict[str, Any]:
     """For `from_dir`."""
-    limits = engine.limits
+    engine, limits = plan.engine, plan.engine.limits
     arguments: dict[str, Any] = {
         "max_batch_size": limits.max_batch_size,
         "max_input_len": limits.max_seq_len - 1,  # the Plan holds prompts to less, but scoring goes further
         "max_beam_width": limits.max_beam_width,
-        "max_tokens_in_paged_kv_cache": pool_tokens(engine),
+        "max_tokens_in_paged_kv_cache": pool_tokens(engine, settings_of(plan)),
     }
     windows = [min(window or limits.max_seq_len, limits.max_seq_len) for window in engine.model.windows]
     if any(window < limits.max_seq_len for window in windows):

@@ -96,7 +96,7 @@ def _job(plan: Plan) -> bytes:
     return to_json(
         {
             "format_version": JOB_VERSION,
-            "load": load_arguments(plan.engine),
+            "load": load_arguments(plan),
             "generate": arguments,
             "stop_words": stop_words,
             "end_token_ids": sorted(end_ids(plan.generation, plan.engine.end_token_ids, words)),

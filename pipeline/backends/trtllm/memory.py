@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from pipeline.backends import KvPool, kv_bytes_per_token
+from pipeline.config.schema import Settings
 from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
 from pipeline.models.packed import is_packed
 from pipeline.models.sharding import widest_mlp
@@ -64,15 +66,16 @@ def _draft_tokens(engine: EngineSpec) -> int:
     return max((length for length in lengths if type(length) is int), default=0)
 
 
-def request_tokens(engine: EngineSpec) -> int:
-    """What one request of full length takes of the cache, in whole blocks."""
+def kv_pool(engine: EngineSpec) -> KvPool:
     block = int((Options.of(engine).flags or {}).get("tokens_per_block", _BLOCK))
-    return engine.limits.max_beam_width * -(-engine.limits.max_seq_len // block) * block
+    one_request = engine.limits.max_beam_width * math.ceil(engine.limits.max_seq_len / block) * block
+    return KvPool(block, one_request, min(engine.limits.max_batch_size * one_request, 2**31 - 1), POOL_SHARE)
 
 
-def pool_tokens(engine: EngineSpec) -> int:
-    """The most that the cache can use. Without this cap it would take nearly all of the GPU."""
-    return min(engine.limits.max_batch_size * request_tokens(engine), 2**31 - 1)
+def pool_tokens(engine: EngineSpec, settings: Settings) -> int:
+    """Returns the cap on the cache: as stated, or all that it can use. Without one it takes nearly all of the GPU."""
+    pool, stated = kv_pool(engine), settings.limits.kv_cache_tokens
+    return pool.most if stated == "auto" else pool.in_whole_blocks(stated)
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
@@ -83,10 +86,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
         math.prod(recipe.shape) * (narrow / 8 if narrow and _is_narrow(engine, name, recipe) else itemsize)
         for name, recipe in rank_tensors(model, shard).items()
     )
-    per_token = (
-        2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * (1 if engine.kv_cache == "fp8" else itemsize)
-    )
-    kv_cache = per_token * request_tokens(engine)
+    kv_cache = kv_bytes_per_token(engine, shard) * kv_pool(engine).least
 
     tokens = token_budget(engine)
     activations = itemsize * tokens * (8 * model.hidden_size + 3 * widest_mlp(model, shard))

@@ -29,7 +29,7 @@ class EngineRuntime(InFlightRuntime):
         super().__init__(plan.engine, words, world.local_rank)
         self._world = world
         self._runner = ModelRunnerCpp.from_dir(
-            str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan.engine)
+            str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan)
         )
         self._running: dict[int, tuple[int, dict[str, Any], list[int]]] = {}  # by its id: ticket, arguments, tokens
 

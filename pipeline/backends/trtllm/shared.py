@@ -10,8 +10,8 @@ from pipeline.backends.trtllm.memory import (
     TOKEN_BUDGET,
     Options,
     forecast,
+    kv_pool,
     least_token_budget,
-    request_tokens,
     weight_bits,
 )
 from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
@@ -21,6 +21,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
+from pipeline.spec.step_profile import TENSORRT_LLM, StepProfile
 from pipeline.spec.work import Generation
 from pipeline.system.gpus import survey
 from pipeline.system.host import installed
@@ -59,6 +60,10 @@ class TensorRtLlm(Backend):
     oldest_sm = _OLDEST_SM
     fp8_cache_sm = 89
     forecast = staticmethod(forecast)
+    kv_pool = staticmethod(kv_pool)
+
+    def step_profile(self, engine: EngineSpec) -> StepProfile:
+        return TENSORRT_LLM
 
     def held_precision(self, engine: EngineSpec) -> str:
         if not (scheme := Options.of(engine).quant_algo):
@@ -84,7 +89,8 @@ class TensorRtLlm(Backend):
                 findings.add(config.problem(key, cause, {"serve": "openai"}, advice="Drop it"))
             findings.add(*triton_beam_problems(config.settings.generation))
         findings.add(*_budget_problems(config, engine))
-        self._note_pool(engine, device, findings)
+        if config.settings.limits.kv_cache_tokens == "auto":
+            self._note_pool(engine, device, findings)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
         layout = config.settings.parallel.layout
@@ -124,10 +130,10 @@ class TensorRtLlm(Backend):
         """The forecast is for one request. This says how many the rest of the GPU holds."""
         if not (there := device.memory):
             return
-        batch, ranks = engine.limits.max_batch_size, [rank.memory for rank in self.ranks(engine)]
+        batch, ranks = engine.limits.max_batch_size, [rank.memory for rank in self.ranks(engine, device)]
         room = min(1 + int((there - rank.total) * POOL_SHARE // rank.kv_cache) for rank in ranks)
         if (held := min(room, batch)) > 0 and batch > 1:
-            pool, tokens = held * max(rank.kv_cache for rank in ranks), held * request_tokens(engine)
+            pool, tokens = held * max(rank.kv_cache for rank in ranks), held * kv_pool(engine).least
             some = f"{held:,} of the batch's {batch:,} at full length; the rest wait"
             findings.notes.append(
                 f"The KV cache is paged, and is forecast for one request. It will take up to {size(pool)} a rank: "

@@ -15,7 +15,6 @@ from pipeline.backends.trtllm.arguments import NO_END, generate_arguments, load_
 from pipeline.backends.trtllm.builder import built_with
 from pipeline.backends.trtllm.export import machine
 from pipeline.backends.trtllm.generate import usable
-from pipeline.backends.trtllm.memory import pool_tokens
 from pipeline.backends.trtllm.shared import triton_beam_problems
 from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, OLDEST
 from pipeline.errors import Failed, RequestFailed
@@ -65,6 +64,7 @@ _RENAMED = {
 
 
 def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
+    loaded = load_arguments(plan)
     parameters: dict[str, object] = {
         "gpt_model_path": engine_dir,
         "gpt_model_type": "inflight_fused_batching",
@@ -72,11 +72,11 @@ def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
         "batch_scheduler_policy": "guaranteed_no_evict",
         "exclude_input_in_output": "true",
         "enable_kv_cache_reuse": "false",  # left out, all clients share their prompts' cached blocks
-        "max_tokens_in_paged_kv_cache": pool_tokens(plan.engine),
+        "max_tokens_in_paged_kv_cache": loaded["max_tokens_in_paged_kv_cache"],
         # It does not load without these. Empty, they turn guided decoding off.
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
     }
-    if windows := load_arguments(plan.engine).get("max_attention_window_size"):
+    if windows := loaded.get("max_attention_window_size"):
         parameters["max_attention_window_size"] = ",".join(map(str, windows))
     if plan.launch.devices:
         parameters["gpu_device_ids"] = ",".join(map(str, plan.launch.devices))

@@ -129,6 +129,10 @@ def _check_options(config: Config, engine: EngineSpec, findings: Findings) -> No
     if not isinstance(options.get("kv_cache_config", {}), dict):
         cause, advice = ", which is not a mapping", "Write it as in {max_tokens: 65536}"
         findings.add(option_problem(config, "kv_cache_config", cause, advice=advice))
+    elif "max_tokens" in options.get("kv_cache_config", {}) and config.settings.limits.kv_cache_tokens != "auto":
+        cause = "and backend.options.kv_cache_config.max_tokens both size the KV cache"
+        fix = {"limits.kv_cache_tokens": "auto"}
+        findings.add(config.problem("limits.kv_cache_tokens", cause, fix, advice="Drop that option"))
     findings.add(*sampler_option_problems(config, engine), *sampler_problems(config.settings.generation, engine))
 
 

@@ -19,7 +19,7 @@ def has_only_a_shape(settings: Settings) -> bool:
     return bool(settings.model.shape) and settings.model.weights == "random"
 
 
-def llm_arguments(engine: EngineSpec) -> dict[str, Any]:
+def llm_arguments(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
     """All but the model."""
     options = Options.of(engine).llm or {}
     planned = {
@@ -31,12 +31,13 @@ def llm_arguments(engine: EngineSpec) -> dict[str, Any]:
         **({"sampler_type": CPP_SAMPLER} if uses_cpp_sampler(engine) else {}),
         **({"load_format": "dummy"} if engine.checkpoint.weights == RANDOM_WEIGHTS else {}),
     }
-    return planned | options | {"kv_cache_config": _kv_cache_config(engine, options.get("kv_cache_config", {}))}
+    cache = _kv_cache_config(engine, settings, options.get("kv_cache_config", {}))
+    return planned | options | {"kv_cache_config": cache}
 
 
-def _kv_cache_config(engine: EngineSpec, asked: dict[str, Any]) -> dict[str, Any]:
+def _kv_cache_config(engine: EngineSpec, settings: Settings, asked: dict[str, Any]) -> dict[str, Any]:
     # By default upstream shares cached prompts among all clients, down to a single token.
-    cache: dict[str, Any] = {"max_tokens": pool_tokens(engine), "enable_block_reuse": False}
+    cache: dict[str, Any] = {"max_tokens": pool_tokens(engine, settings), "enable_block_reuse": False}
     if asked.get("enable_block_reuse"):
         cache["enable_partial_reuse"] = False
     if engine.kv_cache == "fp8":

@@ -93,7 +93,7 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
         engine = msgspec.structs.replace(engine, versions={"tensorrt_llm": "1.3"})  # the first that has that flag
     return {
         "exported": _serve_command(source, settings, settings.serve.port),
-        _OPTIONS: yaml.safe_dump(llm_arguments(engine), sort_keys=False, allow_unicode=True).rstrip(),
+        _OPTIONS: yaml.safe_dump(llm_arguments(engine, settings), sort_keys=False, allow_unicode=True).rstrip(),
     }
 
 

@@ -40,7 +40,7 @@ class LlmRuntime(InFlightRuntime):
         from tensorrt_llm.llmapi.llm_args import update_llm_args_with_extra_dict
 
         super().__init__(plan.engine, published_tokenizer(plan), 0)
-        arguments = llm_arguments(plan.engine)
+        arguments = llm_arguments(plan.engine, settings_of(plan))
         arguments |= {
             "max_input_len": plan.engine.limits.max_seq_len - 1,  # the Plan holds prompts to less, but not scoring
             "gather_generation_logits": True,

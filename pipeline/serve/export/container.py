@@ -19,6 +19,7 @@ from pipeline.text import some
 
 DOCKERFILE, _REQUIREMENTS, _LEADER = "Dockerfile", "requirements.txt", "container.sh"
 NOBODY = 65534  # a user whom every base image knows by name, as Open MPI and torch require
+KERNEL_CACHE = "/tmp/triton-cache"
 _PYTHON = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 _IGNORED = "# The server needs none of these.\nresults\njob.json\nDockerfile\nkubernetes.yaml\n"
 
@@ -26,7 +27,7 @@ _DOCKERFILE = """\
 # docker build --tag {image} .
 # docker run {flags} {image}
 {base}
-
+{compiler}
 # Packages come first, so that a new engine reuses their layer.
 COPY {requirements} {wheel} /opt/install/
 RUN python3 -m pip install --no-cache-dir {how} /opt/install/{requirements} "/opt/install/{wheel}{extras}"
@@ -37,6 +38,11 @@ USER {user}:{user}
 ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE_STATS=1
 EXPOSE {ports}
 CMD {command}
+"""
+_COMPILER = f"""
+# GPU kernels are compiled when the engine is loaded. Mount a volume on the cache to keep them for the next start.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+ENV TRITON_CACHE_DIR={KERNEL_CACHE}
 """
 _PRIVATE_TRITON = """\
 ENV XDG_CACHE_HOME=/opt/cache
@@ -64,6 +70,7 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
         )
     else:
         pinned = pins(project.requires, _extras(plan, settings, stack), stack.tied)
+        notes += _without_local_builds(pinned)
     if pinned.missing:
         notes.append(
             f"{_REQUIREMENTS} has no exact version of {some(sorted(pinned.missing), 8)}, which this environment lacks. "
@@ -71,6 +78,20 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
         )
     (folder / _REQUIREMENTS).write_text("".join(f"{line}\n" for line in pinned.lines()), encoding="utf-8")
     return write_wheel(project, folder), notes
+
+
+def _without_local_builds(pinned: Pins) -> list[str]:
+    """Pins `torch==2.9.1+cpu` as `torch==2.9.1`, since PyPI has no such builds. Returns a note for each."""
+    notes = []
+    for name, version in pinned.exact.items():
+        public = version.partition("+")[0]
+        if public != version:
+            pinned.exact[name] = public
+            notes.append(
+                f"{_REQUIREMENTS} pins {name} {public} in place of this environment's {version}, which PyPI lacks. "
+                "What only that build depends on is not pinned."
+            )
+    return notes
 
 
 def _extras(plan: Plan, settings: ServeSettings, stack: Stack) -> list[str]:
@@ -107,6 +128,7 @@ def write_dockerfile(
         image=image,
         flags=" ".join([*flags, f"--env {API_KEY}", *published]),
         base=base,
+        compiler=_COMPILER if stack.compiles_kernels else "",
         requirements=_REQUIREMENTS,
         wheel=wheel,
         how="--constraint" if stack.image else "--requirement",

@@ -10,7 +10,7 @@ import yaml
 from pipeline.backends import backend
 from pipeline.config.schema import ServeSettings
 from pipeline.serve.address import API_KEY, port_numbers
-from pipeline.serve.export.container import NOBODY
+from pipeline.serve.export.container import KERNEL_CACHE, NOBODY
 from pipeline.serve.export.launch import triton_leads
 from pipeline.spec.plan import Plan
 from pipeline.text import GIB, MIB
@@ -77,6 +77,10 @@ def _downloads_on_start(plan: Plan) -> bool:
     return not backend(plan.engine.backend).builds and bool(plan.source.revision) and not plan.source.adapter
 
 
+def _compiles_on_start(plan: Plan) -> bool:
+    return backend(plan.engine.backend).stack(plan).compiles_kernels
+
+
 def _start_timeout_s(plan: Plan) -> int:
     return _LOAD_S if plan.stages["build"].path else _FIRST_START_S
 
@@ -137,6 +141,8 @@ def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, in
         spec |= _placement(plan)
     if _downloads_on_start(plan):  # a volume outlives the container, so a restart does not download again
         spec["volumes"].append({"name": "hub-cache", "emptyDir": {}})
+    if _compiles_on_start(plan):
+        spec["volumes"].append({"name": "kernel-cache", "emptyDir": {}})
     return spec
 
 
@@ -144,7 +150,7 @@ def _placement(plan: Plan) -> dict[str, Any]:
     """Returns the fields that keep the pod to GPUs that the server accepts, by GPU Feature Discovery's labels."""
     chosen, target = backend(plan.engine.backend), plan.engine.target
     placement: dict[str, Any] = {}
-    above = {}
+    terms: list[dict[str, int]] = [{}]  # a node must meet one of them
     if target:
         major, minor = divmod(target.sm, 10)
         placement["nodeSelector"] = {f"{_GPU}.compute.major": str(major), f"{_GPU}.compute.minor": str(minor)}
@@ -154,12 +160,25 @@ def _placement(plan: Plan) -> dict[str, Any]:
         if target.sm in _UNIFIED_MEMORY_SMS:
             return placement
     else:
-        above[f"{_GPU}.compute.major"] = chosen.oldest_sm // 10 - 1
-    needed = max(rank.memory.total for rank in plan.ranks)
-    above[f"{_GPU}.memory"] = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
-    expressions = [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in above.items()]
-    required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+        terms = _at_least(chosen.least_sm(plan.engine))
+    if plan.device.sm not in _UNIFIED_MEMORY_SMS:
+        needed = max(rank.memory.total for rank in plan.ranks)
+        memory = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
+        terms = [term | {f"{_GPU}.memory": memory} for term in terms]
+    required = {"nodeSelectorTerms": [{"matchExpressions": _greater_than(term)} for term in terms]}
     return placement | {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
+
+
+def _at_least(sm: int) -> list[dict[str, int]]:
+    """Returns the alternatives for a GPU of this architecture or a later one, as numbers that labels must exceed."""
+    major, minor = divmod(sm, 10)
+    if not minor:
+        return [{f"{_GPU}.compute.major": major - 1}]
+    return [{f"{_GPU}.compute.major": major}, {f"{_GPU}.compute.major": major - 1, f"{_GPU}.compute.minor": minor - 1}]
+
+
+def _greater_than(numbers: dict[str, int]) -> list[dict[str, Any]]:
+    return [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in numbers.items()]
 
 
 def _product_label(gpu_name: str) -> str:
@@ -181,6 +200,8 @@ def _container(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, i
     if _downloads_on_start(plan):
         env += [secret("HF_TOKEN", "hf-token", optional=True), {"name": "HF_HOME", "value": _HUB_CACHE}]
         mounts.append({"name": "hub-cache", "mountPath": _HUB_CACHE})
+    if _compiles_on_start(plan):
+        mounts.append({"name": "kernel-cache", "mountPath": KERNEL_CACHE})
     # Ranks on a CPU take their threads from its limit. On a GPU a limit would only throttle them.
     needed = {"cpu": str(pod.cores), "memory": f"{pod.memory_mib}Mi"}
     limits = {"memory": needed["memory"], _GPU: str(pod.gpus)} if pod.gpus else dict(needed)

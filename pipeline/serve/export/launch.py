@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends import backend
 from pipeline.config import Config, settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
@@ -17,6 +18,7 @@ from pipeline.serve.served import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS
 from pipeline.serve.triton import install
 from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_arguments
 from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
+from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan
 from pipeline.text import count
 
@@ -79,6 +81,8 @@ def write_launch(
     if not config.stated(LENGTH):
         left_out.append(LENGTH)
     kept = {key: value for key, value in plan.settings.items() if key.startswith(wanted) and key not in left_out}
+    if backend(plan.engine.backend).also_on_cpu and not plan.device.is_gpu:
+        kept["hardware.name"] = CPU
     (folder / RECIPE).write_text(to_yaml(kept | dict(model or {})), encoding="utf-8")
     words = (f'"{key}=$here/{path}"' for key, path in {"recipe": RECIPE, **paths}.items())
     return _write(folder / LAUNCH, _needs(plan, config.settings.serve), _OURS.format(paths=" ".join(words)))
@@ -125,8 +129,16 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     extra = ", with its serve extra" if settings.name == "openai" else ", with its triton extra for an API key"
     needs = [f"{PACKAGE} {version(PACKAGE)}{extra}"]
     needs += [name if found == "absent" else f"{name} {found}" for name, found in tools.items()]
+    chosen = backend(plan.engine.backend)
+    stack = chosen.stack(plan)
+    if not tools:  # which would name the library
+        needs += [f"its {extra} extra" for extra in stack.extras]
+    if stack.compiles_kernels:
+        needs.append("a C compiler and Python's headers, with which Triton launches its kernels")
     if plan.engine.target:
         needs.append(f"{plan.total_ranks} × {plan.engine.target}")
+    elif plan.device.is_gpu:
+        needs.append(f"{count(plan.total_ranks, 'GPU')} of sm{chosen.least_sm(plan.engine)} or later")
     if plan.world_size > 1:
         needs.append(f"MPICH or Open MPI, for {count(plan.total_ranks, 'rank')}")
     if settings.name == "triton":

@@ -104,8 +104,9 @@ def test_our_checkpoint_equals_its_converters(upstream, family, name, tp, pp):
 
 
 def test_its_runner_and_its_sampling_params_take_our_arguments(upstream, family):
-    engine = pipeline.plan([family("mistral").override, "backend=trtllm", "hardware=l4"]).engine
-    calls = [("tensorrt_llm.runtime:ModelRunnerCpp.from_dir", load_arguments(engine))]
+    plan = pipeline.plan([family("mistral").override, "backend=trtllm", "hardware=l4"])
+    engine = plan.engine
+    calls = [("tensorrt_llm.runtime:ModelRunnerCpp.from_dir", load_arguments(plan))]
     for settings in ({}, {"num_beams": 2}, {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}):
         generation = Generation(4, **settings)
         keywords = request_arguments(generation, Ending(GenerateRequest((), generation), (2, 3), None), engine)

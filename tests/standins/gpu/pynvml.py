@@ -75,7 +75,8 @@ def nvmlDeviceGetMemoryInfo(handle, version=None):
         raise NVMLError_NotSupported(3, "Not Supported")
     # nvml.h: the total includes what is reserved, and only version 2 says how much that is.
     reserved = {"reserved": _RESERVED} if version == nvmlMemory_v2 else {}
-    return SimpleNamespace(total=int(handle.gib * 2**30) + _RESERVED, **reserved)
+    used = int(getattr(handle, "used_gib", 0) * 2**30) + (0 if reserved else _RESERVED)
+    return SimpleNamespace(total=int(handle.gib * 2**30) + _RESERVED, used=used, **reserved)
 
 
 def nvmlDeviceGetMigMode(device):

@@ -61,7 +61,8 @@ class Speed(Check):
         if not planning.settings.speed:
             planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
             return evaluation
-        conditions = {"hardware.name": str(engine.target or f"{host_cores()} cores of {processor()}")}
+        gpu = engine.target or (planning.device and planning.device.target)
+        conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {processor()}")}
         if scenario := scenario_of(planning):
             conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
             if generation.json_schema:

@@ -1,0 +1,30 @@
+"""What the installed PyTorch can do, found without importing it."""
+
+import os
+import re
+import shutil
+import sysconfig
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
+
+
+def torch_cuda() -> tuple[int, int] | None:
+    """Returns the version of CUDA that PyTorch was built for. None is a build without CUDA, or no PyTorch."""
+    with suppress(PackageNotFoundError, OSError):
+        # The version in the metadata does not say: PyPI's CUDA build has no suffix.
+        text = distribution("torch").locate_file("torch/version.py").read_text()
+        if found := re.search(r"^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE):
+            return int(found[1]), int(found[2])
+    return None
+
+
+def has_c_compiler() -> bool:
+    """Returns whether Triton will find one. It takes CC, or else gcc or clang."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return any(map(shutil.which, names))
+
+
+def has_python_headers() -> bool:
+    folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY"))
+    return any(Path(folder, "Python.h").is_file() for folder in folders)
