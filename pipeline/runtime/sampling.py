@@ -122,11 +122,13 @@ def noise(key: int, token_ids: Array) -> Array:
 
 
 def _splitmix64(states: Array) -> Array:
-    states = states + np.uint64(0x9E3779B97F4A7C15)
-    states = (states ^ states >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    states = (states ^ states >> 27) * np.uint64(0x94D049BB133111EB)
-    states ^= states >> 31
-    return states
+    mixed: Array = states + np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> 30
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> 27
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> 31
+    return mixed
 
 
 @cache

@@ -3,11 +3,12 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
 from pipeline.errors import Failed
@@ -18,8 +19,9 @@ from pipeline.text import size
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     status, *values = function(*arguments)
-    if status != cudart.cudaError_t.cudaSuccess:
-        raise Failed(f"{function.__name__} failed with {status.name}: {cudart.cudaGetErrorString(status)[1].decode()}")
+    if int(status) != 0:
+        describe = driver.cuGetErrorString if isinstance(status, driver.CUresult) else cudart.cudaGetErrorString
+        raise Failed(f"{function.__name__} failed with {status.name}: {describe(status)[1].decode()}")
     return values[0] if len(values) == 1 else values
 
 
@@ -41,6 +43,13 @@ class Buffer:
         return self.host[: math.prod(shape)].reshape(shape)
 
 
+@dataclass(frozen=True)
+class Kernel:
+    function: Any
+    threads: int
+    shared_bytes: int
+
+
 class Gpu:
     """Memory is never freed: it is taken once, and goes with the process."""
 
@@ -53,6 +62,13 @@ class Gpu:
 
     def _free(self) -> int:
         return int(_call(cudart.cudaMemGetInfo)[0])
+
+    def sm(self) -> int:
+        """Returns the compute capability, such as 90."""
+        names = cudart.cudaDeviceAttr
+        major = _call(cudart.cudaDeviceGetAttribute, names.cudaDevAttrComputeCapabilityMajor, self._index)
+        minor = _call(cudart.cudaDeviceGetAttribute, names.cudaDevAttrComputeCapabilityMinor, self._index)
+        return int(10 * major + minor)
 
     def taken(self) -> int:
         """Bytes, since this process got its CUDA context. It may be asked from any thread."""
@@ -82,6 +98,13 @@ class Gpu:
         kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
         _call(cudart.cudaMemcpyAsync, front.ctypes.data, buffer.address, front.nbytes, kind, self._stream)
 
+    def copy_lines(
+        self, source: int, source_pitch: int, target: int, target_pitch: int, width: int, lines: int
+    ) -> None:
+        """Copies lines of `width` bytes. A pitch is the bytes from the start of one line to the next."""
+        kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        _call(cudart.cudaMemcpy2DAsync, target, target_pitch, source, source_pitch, width, lines, kind, self._stream)
+
     def copy_box(self, source: int, target: int, whole: tuple[int, int], box: tuple[int, int, int]) -> None:
         """Within one array of planes that are `whole` = (lines, bytes): a `box` of (planes, lines, bytes)."""
         (lines, pitch), copy = whole, cudart.cudaMemcpy3DParms()
@@ -95,6 +118,16 @@ class Gpu:
         lines, pitch = whole
         planes = cudart.make_cudaPitchedPtr(target, pitch, pitch, lines)
         _call(cudart.cudaMemset3DAsync, planes, 0, cudart.make_cudaExtent(*reversed(box)), self._stream)
+
+    def load_kernel(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> Kernel:
+        module = _call(driver.cuModuleLoadData, cubin)
+        return Kernel(_call(driver.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
+
+    def run_kernel(self, kernel: Kernel, grid: Sequence[int], pointers: Sequence[int]) -> None:
+        """Puts a kernel on the stream. All its arguments are device addresses."""
+        blocks, threads = (*grid, 1, 1)[:3], (kernel.threads, 1, 1)
+        arguments = (tuple(pointers), (ctypes.c_void_p,) * len(pointers))
+        _call(driver.cuLaunchKernel, kernel.function, *blocks, *threads, kernel.shared_bytes, self.stream, arguments, 0)
 
     def synchronize(self) -> None:
         _call(cudart.cudaStreamSynchronize, self._stream)

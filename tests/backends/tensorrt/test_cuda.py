@@ -7,16 +7,19 @@ import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pipeline.errors import Failed
+from pipeline.runtime.sampling import sample
 from pipeline.runtime.world import World
 from pipeline.spec.model import Layout
 from pipeline.system.gpus import has_nccl, survey
 from pipeline.system.host import installed
 from pipeline.system.mpi import on_this_machine
+from tests import sampling_cases
 
 STAND_IN = "STANDIN_MACHINE" in os.environ  # in a check's own process
 
@@ -89,7 +92,7 @@ def collectives(cuda, world):
     communicator = Communicator(world, world.rank)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     pointer = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(communicator.capsule, b"ncclComm_t")
-    library = sys.modules["nccl.core"] if STAND_IN else ctypes.CDLL("libnccl.so.2")
+    library = ctypes.CDLL("libnccl.so.2")
     buffer, address = filled(gpu, np.full(64, world.rank + 1, np.float32)), ctypes.c_void_p
 
     def all_reduce():
@@ -102,7 +105,36 @@ def collectives(cuda, world):
     assert set(fetched(gpu, buffer)) == {6}
 
 
-CHECKS = {discovery: 1, buffers: 1, copies: 1, graphs: 1, collectives: 2}  # and the ranks of each
+def sampling(cuda, world):
+    """The Triton kernels, launched with no PyTorch, draw numpy's tokens. With two ranks, each has half of a row."""
+    from pipeline.backends.tensorrt.sampler import GpuSampler
+
+    gpu, tp, communicator = cuda.Gpu(world.local_rank), world.layout.tp, None
+    if tp > 1:
+        from pipeline.backends.tensorrt.communicator import Communicator
+
+        communicator = Communicator(world, world.rank)
+    vocab = 2501 if STAND_IN else 128256 + tp - 1
+    sampler = GpuSampler(gpu, 27, vocab, tp, communicator)
+
+    def draw(logits, params):
+        padded = np.pad(logits, [(0, 0), (0, -vocab % tp)], constant_values=1e9)
+        own = filled(gpu, np.hsplit(padded, tp)[world.rank])
+        sampler.enqueue(own.address, params)
+        return fetched(gpu, sampler.tokens)[: len(logits)]
+
+    for logits, params in (sampling_cases.mixed_batch(vocab), sampling_cases.edited_batch(vocab)):
+        assert draw(logits, params).tolist() == sample(logits, params).tolist()
+    sampling_cases.check_extremes(draw, vocab)
+    assert "torch" not in sys.modules
+
+
+def sampling_across_ranks(cuda, world):
+    sampling(cuda, world)
+
+
+# And the ranks of each.
+CHECKS = {discovery: 1, buffers: 1, copies: 1, graphs: 1, collectives: 2, sampling: 1, sampling_across_ranks: 2}
 
 
 @pytest.mark.parametrize("where", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
@@ -119,8 +151,9 @@ def test_without_tensorrt(request, where, check):
     elif ranks > 1 and not has_nccl():
         pytest.skip(f"needs `pip install nccl4py nvidia-nccl-cu{here.cuda[0]}`")
     launcher, env = on_this_machine(ranks)
-    words = [*launcher, sys.executable, __file__, check.__name__]
-    done = subprocess.run(words, env=os.environ | env, capture_output=True, text=True, timeout=300)
+    words = [*launcher, sys.executable, "-m", "tests.backends.tensorrt.test_cuda", check.__name__]
+    root = Path(__file__).parents[3]
+    done = subprocess.run(words, cwd=root, env=os.environ | env, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout.count("checked")) == (0, ranks), done.stdout + done.stderr
 
 

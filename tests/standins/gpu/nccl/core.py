@@ -1,10 +1,23 @@
 """NCCL over MPI. Ranks meet only if they hold the same id, and each must be on a GPU of its own."""
 
+import ctypes
 import secrets
+import sys
 
 from tensorrt import device
 
 _by_pointer = {}
+_load_library = ctypes.CDLL
+
+
+class _Library(_load_library):
+    """This module also takes the place of libnccl."""
+
+    def __new__(cls, name, *args, **kwargs):
+        return sys.modules[__name__] if name == "libnccl.so.2" else super().__new__(cls)
+
+
+ctypes.CDLL = _Library
 
 
 class UniqueId:
@@ -48,4 +61,12 @@ def ncclAllReduce(source, target, count, dtype, operation, communicator, stream)
     ends = [device.view(end.value, 4 * count.value).view("float32") for end in (source, target)]
     ranks = _by_pointer[communicator.value]
     device.enqueue(stream.value, lambda: ranks.Allreduce(ends[0].copy(), ends[1]))
+    return 0
+
+
+def ncclAllGather(source, target, count, dtype, communicator, stream):
+    assert dtype == 7
+    ranks = _by_pointer[communicator.value]
+    own, whole = device.view(source.value, 4 * count.value), device.view(target.value, 4 * count.value * ranks.size)
+    device.enqueue(stream.value, lambda: ranks.Allgather(own, whole))
     return 0

@@ -107,6 +107,15 @@ def cudaMemGetInfo():
 
 
 @_api
+def cudaDeviceGetAttribute(attribute, index):
+    from tensorrt import kernels  # noqa: F401 - only a process that asks this goes on to compile kernels
+
+    major, minor = divmod(_machine["gpus"][_visible[index]]["sm"], 10)
+    names = cudart.cudaDeviceAttr
+    return {names.cudaDevAttrComputeCapabilityMajor: major, names.cudaDevAttrComputeCapabilityMinor: minor}[attribute]
+
+
+@_api
 def cudaStreamCreate():
     current()
     return cudart.cudaStream_t(STREAM)
@@ -133,6 +142,15 @@ def cudaMemcpyAsync(target, source, nbytes, kind, stream):
     ends = {Kind.cudaMemcpyHostToDevice: ("host", "device"), Kind.cudaMemcpyDeviceToHost: ("device", "host")}[kind]
     source, target = view(source, nbytes, ends[0]), view(target, nbytes, ends[1])
     trace(f"to {ends[1]}", nbytes=nbytes)
+    enqueue(stream, lambda: np.copyto(target, source))
+
+
+@_api
+def cudaMemcpy2DAsync(target, target_pitch, source, source_pitch, width, lines, kind, stream):
+    assert kind == Kind.cudaMemcpyDeviceToDevice
+    extent = cudart.make_cudaExtent(width, lines, 1)
+    source = _box(cudart.make_cudaPitchedPtr(source, source_pitch, width, lines), extent)
+    target = _box(cudart.make_cudaPitchedPtr(target, target_pitch, width, lines), extent)
     enqueue(stream, lambda: np.copyto(target, source))
 
 
