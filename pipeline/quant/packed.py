@@ -104,3 +104,8 @@ class Holding(NamedTuple):
 
 def columns_in_blocks(groups: Array, size: int) -> int:
     return int((-(-np.bincount(groups) // size)).sum()) * size
+
+
+def lies_in_blocks(groups: Array, size: int) -> bool:
+    """Returns whether each run of `size` inputs is in one group, so that a kernel can read them where they are."""
+    return np.array_equal(groups, groups[::size].repeat(size)[: len(groups)])

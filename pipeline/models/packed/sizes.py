@@ -7,6 +7,7 @@ from pipeline.models.packed import is_packed, typical_groups
 from pipeline.models.parts import mlp_width
 from pipeline.quant.packed import Holding, columns_in_blocks
 from pipeline.spec.artifacts import Packing
+from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 
 
@@ -17,7 +18,7 @@ def held_bytes(
     packed = [(part, span) for part, span in recipe.cuts if is_packed(packing, part)]
     if not (packing and holding and packed) or (recipe.experts and packing.reordered):
         return itemsize * math.prod(recipe.shape)
-    (part, span), inputs = packed[0], recipe.shape[-1]
+    (_, span), inputs = packed[0], recipe.shape[-1]
     assert span, "every matrix is cut"
     if recipe.experts and holding.block_sizes:
         # Both projections have one size of block, and the channels between them are padded to whole ones.
@@ -25,14 +26,19 @@ def held_bytes(
         channels = typical_groups(packing, "proj", model.intermediate_size)[span.start : span.stop]
         size = holding.block_size(hidden)
         return recipe.experts * len(packed) * columns_in_blocks(channels, size) * holding.row_bytes(hidden, size)
-    if recipe.axis:
-        rows, whole = recipe.shape[-2], model.num_heads * model.head_size
-        groups = typical_groups(
-            packing, part.module, whole if part.module == "dense" else mlp_width(model, part.layer or 0)
-        )
-        groups = groups[span.start : span.stop]
-    else:
-        rows, groups = sum(len(span) for _, span in packed if span), typical_groups(packing, part.module, inputs)
-    rows *= recipe.experts or 1
+    rows, groups = packed_rows(model, packing, recipe)
     held = rows * holding.row_bytes(groups, holding.block_size(groups))
     return held + itemsize * (math.prod(recipe.shape) - rows * inputs)
+
+
+def packed_rows(model: ModelSpec, packing: Packing, recipe: Recipe) -> tuple[int, Array]:
+    """Returns how many of a matrix's rows are quantized, over all its experts, and the likely group of each input."""
+    part, span = recipe.cuts[0]
+    assert span, "every matrix is cut"
+    rows = sum(len(cut) for each, cut in recipe.cuts if cut and is_packed(packing, each))
+    if rows and recipe.axis:
+        whole = model.num_heads * model.head_size if part.module == "dense" else mlp_width(model, part.layer or 0)
+        rows, groups = recipe.shape[-2], typical_groups(packing, part.module, whole)[span.start : span.stop]
+    else:
+        groups = typical_groups(packing, part.module, recipe.shape[-1])
+    return rows * (recipe.experts or 1), groups

@@ -1,6 +1,6 @@
 """Packed matrices in a checkpoint."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
 
 from pipeline.quant import pack_nibbles, unpack_nibbles
@@ -10,7 +10,7 @@ from pipeline.spec.base import Array
 TENSORS_A_PIECE = 4
 
 
-def as_tensors(name: str, pieces: Sequence[Matrix]) -> Iterator[tuple[str, Array]]:
+def as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array]]:
     """The pieces of one matrix stay apart, since each may group its inputs its own way or be left as floats."""
     for index, piece in enumerate(pieces):
         if not isinstance(piece, Packed):

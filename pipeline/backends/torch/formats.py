@@ -1,0 +1,166 @@
+"""How weights are rounded and held on the device, and the memory that they and their products take. No torch."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
+from pipeline.models.packed.sizes import packed_rows
+from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
+from pipeline.quant import Quantized, quantize, quantize_fp8, rows_by_bits
+from pipeline.quant.packed import Holding, columns_in_blocks, lies_in_blocks
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array, Dtype
+from pipeline.spec.model import Shard
+
+Kind = Literal["float", "int8", "fp8", "int4", "fp4"]
+
+LEAST_SM = {"int8": 80, "int4": 80, "fp8": 80}  # the kernels widen every format themselves, fp8 included
+LEVELS_PER_WORD = {"float": 1, "int8": 2, "fp8": 2, "int4": 4, "fp4": 4}
+MOST_FUSED_TOKENS = 256  # with more, it is faster to dequantize a matrix once and hand it to cuBLAS
+MOST_DEQUANTIZED = 2**27  # weights that are held as floats at one time
+SPLIT_K_FLOATS = 2**22  # the scratch for partial sums, which all products share
+_GROUP_SIZES = (256, 128, 64, 32, 16)
+_ALIGNMENT = 512  # of PyTorch's allocations
+
+
+class Format(NamedTuple):
+    """How the rows of one matrix are held. `pipeline.kernels.dequantize` describes the layout."""
+
+    kind: Kind
+    group_size: int  # 0 where each row has one scale, or none
+    columns: int  # with padding
+    gathers: bool = False  # the inputs must be sorted into their groups first
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // self.group_size)
+
+    def bytes_of(self, rows: int, itemsize: int) -> int:
+        """Returns the memory that so many rows take, where a float has `itemsize` bytes."""
+        if self.kind == "float":
+            return _allocated(rows * self.columns * itemsize)
+        words = 2 * self.columns // LEVELS_PER_WORD[self.kind]
+        scales = 2 * itemsize * self.groups if self.group_size else 4
+        order = 4 * self.columns if self.gathers else 0
+        return _allocated(rows * words) + _allocated(rows * scales) + _allocated(order)
+
+
+def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
+    """Returns 8 bits with a scale for each row, or 4 bits with a scale and a zero point for each group."""
+    if how.weights == "fp8":
+        return quantize_fp8(weight, np.float32)
+    if bits == 8:
+        return quantize(weight, bits, weight.shape[1], grid="positive", search=False)
+    search = how.searches(bits)
+    return quantize(weight, bits, how.group_size, grid="offset", search=search, scale_type=numpy_dtype(dtype))
+
+
+def holding(engine: EngineSpec) -> Holding | None:
+    """Returns how a publisher's levels are held. Every format is kept at its own width."""
+    packing = engine.checkpoint.packing
+    if packing is None:
+        return None
+    if packing.width == 8 and packing.group_size is None and packing.symmetric:
+        return Holding(8, (), 4)
+    return _in_groups(engine, 4 if packing.format == "mxfp4" else packing.width)
+
+
+def _in_groups(engine: EngineSpec, bits: int) -> Holding:
+    return Holding(bits, _GROUP_SIZES, 2 * FLOAT_BYTES[engine.checkpoint.dtype])
+
+
+def format_of(engine: EngineSpec, bits: int, groups: Array) -> Format:
+    """Returns the format for levels that are stored in `bits`, given the group of each input."""
+    kind: Kind = "int4" if bits == 4 else "int8"
+    if engine.precision == "fp8":
+        kind = "fp8"
+    elif engine.precision == "mxfp4":
+        kind, bits = "fp4", 4
+    held = holding(engine)
+    if bits == 8 and not (held and held.block_sizes):
+        return Format(kind, 0, _round_up(len(groups), 32))
+    # Gathering the inputs costs a kernel, which is worth more than the scales of any but the smallest groups.
+    in_place = [size for size in _GROUP_SIZES[:-1] if lies_in_blocks(groups, size)]
+    size = in_place[0] if in_place else _in_groups(engine, bits).block_size(groups)
+    gathers = not lies_in_blocks(groups, size)
+    columns = columns_in_blocks(groups, size) if gathers else len(groups)
+    # No tile of the kernels, which are at most 64 words wide, may straddle two groups.
+    return Format(kind, size, _round_up(columns, LEVELS_PER_WORD[kind] * min(size, 64)), gathers)
+
+
+def rounds_activations(engine: EngineSpec) -> bool:
+    """Returns whether a step of many tokens rounds them to FP8, on a GPU that multiplies in it."""
+    held = holding(engine)
+    by_row = not (held and held.block_sizes)
+    return engine.precision == "fp8" and by_row and engine.checkpoint.dtype != "float32"
+
+
+def weight_bytes(engine: EngineSpec, shard: Shard) -> int:
+    """Returns the memory that a rank's weights take on its device."""
+    itemsize = FLOAT_BYTES[engine.checkpoint.dtype]
+    total = 0
+    for name, recipe in rank_tensors(engine.model, shard).items():
+        if is_product(name, recipe.shape):
+            total += sum(held.bytes_of(rows, itemsize) for rows, held in _parts(engine, shard, name, recipe))
+        else:
+            total += _allocated(math.prod(recipe.shape) * (4 if ".router." in name else itemsize))
+    return total
+
+
+def matmul_workspace(engine: EngineSpec, shard: Shard, tokens: int) -> int:
+    """Returns the most bytes that a product of so many tokens needs, beside its input and its output."""
+    model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
+    most = 0
+    for name, recipe in rank_tensors(model, shard).items():
+        if not is_product(name, recipe.shape):
+            continue
+        for rows, held in _parts(engine, shard, name, recipe):
+            needed = 0
+            if model.experts and recipe.experts:
+                # For each choice: fc's two halves, their product, and proj's output. Then the router's numbers.
+                needed = itemsize * tokens * model.experts.chosen * (3 * len(shard.mlp) + model.hidden_size)
+                needed += 4 * tokens * (model.hidden_size + 2 * recipe.experts)
+                tokens_read, rows = tokens * model.experts.chosen, rows // recipe.experts
+            else:
+                tokens_read = tokens
+            if held.gathers:
+                needed += itemsize * tokens_read * held.columns
+            most = max(most, needed + _widening_bytes(engine, held, rows, 0 if recipe.experts else tokens))
+    return most + 4 * SPLIT_K_FLOATS
+
+
+def _widening_bytes(engine: EngineSpec, held: Format, rows: int, tokens: int) -> int:
+    """Returns the bytes of a matrix's weights as floats, where a product of so many tokens makes them."""
+    if held.kind == "float":
+        return 0
+    weights = min(rows * held.columns, MOST_DEQUANTIZED)
+    if engine.checkpoint.dtype == "float32":
+        return 12 * weights  # plain operators keep intermediate results
+    return 2 * weights if tokens > MOST_FUSED_TOKENS else 0
+
+
+def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Iterator[tuple[int, Format]]:
+    """Yields the number of rows that a matrix has in each format."""
+    rows, inputs = math.prod(recipe.shape[:-1]), recipe.shape[-1]
+    if how := engine.quantization:
+        for span, bits in rows_by_bits(how, engine.model, shard, name, rows):
+            yield len(span), format_of(engine, bits, np.arange(inputs) // how.group_size)
+        return
+    packing = engine.checkpoint.packing
+    if packing and not (recipe.experts and packing.reordered):  # those were widened in the checkpoint
+        packed, groups = packed_rows(engine.model, packing, recipe)
+        if packed:
+            yield packed, format_of(engine, packing.width, groups)
+        rows -= packed
+    yield rows, Format("float", 0, inputs)
+
+
+def _allocated(size: int) -> int:
+    return _round_up(size, _ALIGNMENT)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

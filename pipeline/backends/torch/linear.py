@@ -1,0 +1,196 @@
+"""A projection, by whichever product suits its format, the device and the number of tokens."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from pipeline.backends.torch.formats import (
+    LEVELS_PER_WORD,
+    MOST_DEQUANTIZED,
+    MOST_FUSED_TOKENS,
+    SPLIT_K_FLOATS,
+    Format,
+)
+
+if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are imported where they are launched
+    from pipeline.kernels.dequantize import Levels
+    from pipeline.kernels.matmul import Routing
+
+_MOST_FLOAT_TOKENS = 16  # with more, cuBLAS is as fast as our kernel
+_MOST_UNROUNDED_TOKENS = 64  # with more, FP8 weights are faster with FP8 activations
+_FP8_SM = 89
+_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class Weight(NamedTuple):
+    """A matrix on the device, laid out as `pipeline.kernels.dequantize` describes."""
+
+    format: Format
+    words: torch.Tensor
+    scales: torch.Tensor | None
+    order: torch.Tensor | None  # the input that each column takes, if that is not its own
+
+    @property
+    def signature(self) -> Hashable:
+        return self.format, self.words.shape
+
+    @property
+    def levels(self) -> "Levels":
+        from pipeline.kernels.dequantize import Levels
+
+        held = self.format
+        return Levels(self.words, self.scales, held.kind, LEVELS_PER_WORD[held.kind], held.group_size)
+
+    def gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns x with its columns in the order of this matrix's."""
+        return x.contiguous() if self.order is None else x.index_select(1, self.order)
+
+    def floats(self, start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
+        """Returns these rows' weights, to be multiplied with `like`."""
+        if self.format.kind == "float":
+            return self.words[start:stop]
+        if has_kernels(like):
+            from pipeline.kernels.dequantize import dequantize
+
+            weights = like.new_empty(stop - start, self.format.columns)
+            dequantize(self.levels, start, weights)
+        else:
+            weights = self._dequantized(slice(start, stop)).to(like.dtype)
+        return weights[:, : like.shape[1]]
+
+    def _dequantized(self, rows: slice) -> torch.Tensor:
+        held = self.format
+        assert self.scales is not None, "only floats have no scales"
+        bits = 16 // LEVELS_PER_WORD[held.kind]
+        planes = [((self.words[rows] >> shift) & (2**bits - 1)).to(torch.uint8) for shift in range(0, 16, bits)]
+        levels = torch.cat(planes, dim=1)
+        if held.kind == "fp8":
+            values = levels.view(torch.float8_e4m3fn).float()
+        elif held.kind == "fp4":
+            values = _fp4_values(levels.device)[levels.int()]
+        else:
+            values = levels.float().sub_(2 ** (bits - 1))
+        if not held.group_size:
+            return values.mul_(self.scales[rows, None])
+        by_column = self.scales[:, rows].transpose(0, 1).repeat_interleave(held.group_size, dim=1)
+        scales, zero_points = by_column[:, : held.columns].unbind(2)
+        return values.sub_(zero_points).mul_(scales)
+
+
+@cache
+def _fp4_values(device: torch.device) -> torch.Tensor:
+    return torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=device)
+
+
+def has_kernels(x: torch.Tensor) -> bool:
+    """Returns whether our kernels take these activations. Plain operators take the rest."""
+    return bool(x.is_cuda and x.dtype != torch.float32)
+
+
+def token_bucket(tokens: int) -> int:
+    """Returns the next power of two. Kernels are chosen by it, so that there are few to compile."""
+    return 1 << (tokens - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Linear:
+    weights: list[Weight]  # one below the other
+    bias: torch.Tensor | None
+    inputs: int
+    dtype: torch.dtype
+
+    @property
+    def signature(self) -> Hashable:
+        """Projections with the same one launch the same kernels."""
+        return tuple(weight.signature for weight in self.weights), self.bias is None, self.inputs
+
+    def new_input(self, tokens: int) -> torch.Tensor:
+        return self.weights[0].words.new_zeros(tokens, self.inputs, dtype=self.dtype)
+
+    def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
+        """Returns x [tokens, in] times the weights, plus the bias. A `bucket` picks the kernels for more tokens."""
+        out = x.new_empty(len(x), sum(len(weight.words) for weight in self.weights))
+        if not len(x):
+            return out
+        start = 0
+        for weight in self.weights:
+            columns = slice(start, start + len(weight.words))
+            bias = None if self.bias is None else self.bias[columns]
+            _multiply(weight.gather(x), weight, bias, out[:, columns], bucket or token_bucket(len(x)))
+            start = columns.stop
+        return out
+
+
+def _multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int) -> None:
+    most_fused = _MOST_FLOAT_TOKENS if weight.format.kind == "float" else MOST_FUSED_TOKENS
+    if has_kernels(x) and bucket > _MOST_UNROUNDED_TOKENS and _multiplies_in_fp8(weight, out):
+        _fp8_product(x, weight, bias, out)
+    elif has_kernels(x) and bucket <= most_fused:
+        fused_product(x, weight, bias, out, bucket)
+    else:
+        plain_product(x, weight, bias, out)
+
+
+def plain_product(
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, first_row: int = 0
+) -> None:
+    """Fills `out` by PyTorch's own product, with the rows of the weights and the bias from `first_row` on."""
+    rows = out.shape[1]
+    step = rows if weight.format.kind == "float" else MOST_DEQUANTIZED // weight.format.columns // 128 * 128
+    for offset in range(0, rows, step):
+        part = out[:, offset : offset + step]
+        start, stop = first_row + offset, first_row + offset + part.shape[1]
+        if bias is None:
+            torch.mm(x, weight.floats(start, stop, x).T, out=part)
+        else:
+            torch.addmm(bias[start:stop], x, weight.floats(start, stop, x).T, out=part)
+
+
+def fused_product(
+    x: torch.Tensor,
+    weight: Weight,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    tokens: int,
+    blocks: int = 1,
+    routing: "Routing | None" = None,
+) -> None:
+    """Fills `out` by our kernel, with the tiles that suit `blocks` runs of so many tokens."""
+    from pipeline.kernels.matmul import Scratch, choose_tiles, matmul
+
+    levels = weight.levels
+    tiles = choose_tiles(levels, out.shape[1], tokens, blocks, _processors(x.device))
+    matmul(x, levels, bias, out, tiles, Scratch(*_scratch(x.device)), routing)
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@cache
+def _scratch(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.empty(SPLIT_K_FLOATS, device=device), torch.zeros(4096, dtype=torch.int32, device=device)
+
+
+def _multiplies_in_fp8(weight: Weight, out: torch.Tensor) -> bool:
+    from pipeline.kernels.launching import current_sm
+
+    by_row = weight.format.kind == "fp8" and not weight.format.group_size
+    return bool(by_row and current_sm() >= _FP8_SM and out.shape[1] % 16 == 0 and out.is_contiguous())
+
+
+def _fp8_product(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    from pipeline.kernels.dequantize import round_to_fp8
+
+    assert weight.scales is not None, "only floats have no scales"
+    rounded = x.new_empty(len(x), weight.format.columns, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    round_to_fp8(x, rounded, scales)
+    levels = weight.words.view(torch.float8_e4m3fn)
+    torch._scaled_mm(
+        rounded, levels.T, scales, weight.scales[None], bias, out_dtype=x.dtype, use_fast_accum=True, out=out
+    )
