@@ -104,8 +104,14 @@ def test_many_tokens_meet_fp8_weights_in_fp8(device, dtype):
 
 @pytest.mark.parametrize(
     ("name", "family", "tokens"),
-    [("float", "mixtral", 1), ("int4", "unnormalised", 3), ("mxfp4", "gpt_oss", 5), ("fp8", "mixtral", 40)]
-    + [("int4_act_order", "mixtral", 2), pytest.param("int8", "gpt_oss", 600, marks=pytest.mark.long)],
+    [
+        ("float", "mixtral", 1),
+        ("int4", "unnormalised", 3),
+        ("mxfp4", "gpt_oss", 5),
+        ("fp8", "mixtral", 40),
+        ("int4_act_order", "mixtral", 2),
+        pytest.param("int8", "gpt_oss", 600, marks=pytest.mark.long),
+    ],
 )
 def test_experts(device, half, name, family, tokens):
     for dtype in (torch.float32, half):

@@ -1,12 +1,14 @@
 """How weights are rounded and held on the device, and the memory that they and their products take. No torch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
+from pipeline.models.packed import is_packed
 from pipeline.models.packed.sizes import packed_rows
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
 from pipeline.quant import Quantized, quantize, quantize_fp8, rows_by_bits
@@ -17,7 +19,6 @@ from pipeline.spec.model import Shard
 
 Kind = Literal["float", "int8", "fp8", "int4", "fp4"]
 
-LEAST_SM = {"int8": 80, "int4": 80, "fp8": 80}  # the kernels widen every format themselves, fp8 included
 LEVELS_PER_WORD = {"float": 1, "int8": 2, "fp8": 2, "int4": 4, "fp4": 4}
 MOST_FUSED_TOKENS = 256  # with more, it is faster to dequantize a matrix once and hand it to cuBLAS
 MOST_DEQUANTIZED = 2**27  # weights that are held as floats at one time
@@ -101,11 +102,9 @@ def rounds_activations(engine: EngineSpec) -> bool:
 def weight_bytes(engine: EngineSpec, shard: Shard) -> int:
     """Returns the memory that a rank's weights take on its device."""
     itemsize = FLOAT_BYTES[engine.checkpoint.dtype]
-    total = 0
+    total = sum(count * held.bytes_of(rows, itemsize) for count, _, rows, held in _matrices(engine, shard))
     for name, recipe in rank_tensors(engine.model, shard).items():
-        if is_product(name, recipe.shape):
-            total += sum(held.bytes_of(rows, itemsize) for rows, held in _parts(engine, shard, name, recipe))
-        else:
+        if not is_product(name, recipe.shape):
             total += _allocated(math.prod(recipe.shape) * (4 if ".router." in name else itemsize))
     return total
 
@@ -114,21 +113,18 @@ def matmul_workspace(engine: EngineSpec, shard: Shard, tokens: int) -> int:
     """Returns the most bytes that a product of so many tokens needs, beside its input and its output."""
     model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
     most = 0
-    for name, recipe in rank_tensors(model, shard).items():
-        if not is_product(name, recipe.shape):
-            continue
-        for rows, held in _parts(engine, shard, name, recipe):
-            needed = 0
-            if model.experts and recipe.experts:
-                # For each choice: fc's two halves, their product, and proj's output. Then the router's numbers.
-                needed = itemsize * tokens * model.experts.chosen * (3 * len(shard.mlp) + model.hidden_size)
-                needed += 4 * tokens * (model.hidden_size + 2 * recipe.experts)
-                tokens_read, rows = tokens * model.experts.chosen, rows // recipe.experts
-            else:
-                tokens_read = tokens
-            if held.gathers:
-                needed += itemsize * tokens_read * held.columns
-            most = max(most, needed + _widening_bytes(engine, held, rows, 0 if recipe.experts else tokens))
+    for _, experts, rows, held in _matrices(engine, shard):
+        if experts and model.experts:
+            inputs = tokens * model.experts.chosen
+            # For each choice: fc's two halves, their product, and proj's output. Then the router's numbers.
+            needed = itemsize * inputs * (3 * len(shard.mlp) + model.hidden_size)
+            needed += 4 * tokens * (model.hidden_size + 2 * experts)
+            needed += _widening_bytes(engine, held, rows // experts, 0)
+        else:
+            inputs, needed = tokens, _widening_bytes(engine, held, rows, tokens)
+        if held.gathers:
+            needed += itemsize * inputs * held.columns
+        most = max(most, needed)
     return most + 4 * SPLIT_K_FLOATS
 
 
@@ -140,6 +136,19 @@ def _widening_bytes(engine: EngineSpec, held: Format, rows: int, tokens: int) ->
     if engine.checkpoint.dtype == "float32":
         return 12 * weights  # plain operators keep intermediate results
     return 2 * weights if tokens > MOST_FUSED_TOKENS else 0
+
+
+def _matrices(engine: EngineSpec, shard: Shard) -> Iterator[tuple[int, int, int, Format]]:
+    """Yields each distinct matrix on the device: how many there are, its number of experts, its rows and format."""
+    alike = defaultdict(list)
+    for name, recipe in rank_tensors(engine.model, shard).items():
+        if is_product(name, recipe.shape):
+            modules = tuple((part.module, is_packed(engine.checkpoint.packing, part)) for part, _ in recipe.cuts)
+            alike[modules, recipe.shape].append((name, recipe))
+    for matrices in alike.values():
+        name, recipe = matrices[0]
+        for rows, held in _parts(engine, shard, name, recipe):
+            yield len(matrices), recipe.experts, rows, held
 
 
 def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Iterator[tuple[int, Format]]:
