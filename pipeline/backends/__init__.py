@@ -190,10 +190,6 @@ class Backend(ABC):
     @abstractmethod
     def forecast(self, engine: EngineSpec, shard: Shard) -> Memory: ...
 
-    def least_sm(self, engine: EngineSpec) -> int:
-        """Returns the oldest GPU that runs an engine which is not tied to one."""
-        return self.oldest_sm
-
     def forecast_on(self, device: Device, engine: EngineSpec, shard: Shard) -> Memory:
         """Returns a rank's peak memory. Only a backend that runs on both kinds of device needs more than `forecast`."""
         return self.forecast(engine, shard)

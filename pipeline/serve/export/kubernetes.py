@@ -150,7 +150,7 @@ def _placement(plan: Plan) -> dict[str, Any]:
     """Returns the fields that keep the pod to GPUs that the server accepts, by GPU Feature Discovery's labels."""
     chosen, target = backend(plan.engine.backend), plan.engine.target
     placement: dict[str, Any] = {}
-    terms: list[dict[str, int]] = [{}]  # a node must meet one of them
+    above = {}
     if target:
         major, minor = divmod(target.sm, 10)
         placement["nodeSelector"] = {f"{_GPU}.compute.major": str(major), f"{_GPU}.compute.minor": str(minor)}
@@ -160,25 +160,13 @@ def _placement(plan: Plan) -> dict[str, Any]:
         if target.sm in _UNIFIED_MEMORY_SMS:
             return placement
     else:
-        terms = _at_least(chosen.least_sm(plan.engine))
+        above[f"{_GPU}.compute.major"] = chosen.oldest_sm // 10 - 1
     if plan.device.sm not in _UNIFIED_MEMORY_SMS:
         needed = max(rank.memory.total for rank in plan.ranks)
-        memory = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
-        terms = [term | {f"{_GPU}.memory": memory} for term in terms]
-    required = {"nodeSelectorTerms": [{"matchExpressions": _greater_than(term)} for term in terms]}
+        above[f"{_GPU}.memory"] = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
+    expressions = [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in above.items()]
+    required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
     return placement | {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
-
-
-def _at_least(sm: int) -> list[dict[str, int]]:
-    """Returns the alternatives for a GPU of this architecture or a later one, as numbers that labels must exceed."""
-    major, minor = divmod(sm, 10)
-    if not minor:
-        return [{f"{_GPU}.compute.major": major - 1}]
-    return [{f"{_GPU}.compute.major": major}, {f"{_GPU}.compute.major": major - 1, f"{_GPU}.compute.minor": minor - 1}]
-
-
-def _greater_than(numbers: dict[str, int]) -> list[dict[str, Any]]:
-    return [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in numbers.items()]
 
 
 def _product_label(gpu_name: str) -> str:

@@ -138,7 +138,7 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     if plan.engine.target:
         needs.append(f"{plan.total_ranks} × {plan.engine.target}")
     elif plan.device.is_gpu:
-        needs.append(f"{count(plan.total_ranks, 'GPU')} of sm{chosen.least_sm(plan.engine)} or later")
+        needs.append(f"{count(plan.total_ranks, 'GPU')} of sm{chosen.oldest_sm} or later")
     if plan.world_size > 1:
         needs.append(f"MPICH or Open MPI, for {count(plan.total_ranks, 'rank')}")
     if settings.name == "triton":

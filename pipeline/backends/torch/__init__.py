@@ -1,0 +1,137 @@
+"""The decoder on PyTorch: with Triton kernels on a CUDA GPU, or with plain operators on a CPU."""
+
+from msgspec.structs import replace
+from packaging.version import Version
+
+from pipeline.backends import Backend, BuildContext, KvPool, Stack
+from pipeline.backends.torch import formats, memory
+from pipeline.backends.torch.speed import step_profile
+from pipeline.config import Config
+from pipeline.config.schema import Settings
+from pipeline.errors import Fix, Problem
+from pipeline.runtime.rank import Loading
+from pipeline.runtime.step import PagedExecutor
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.hardware import CPU, Device, Target
+from pipeline.spec.model import Shard
+from pipeline.spec.plan import Findings, Memory, Plan
+from pipeline.system.gpus import survey
+from pipeline.system.host import installed
+from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda
+
+_OLDEST_SM = 80
+_OLDEST_TENSORRT_SM = 75
+_OLDEST_TORCH = "2.9"
+_BLACKWELL_SM, _BLACKWELL_CUDA = 100, (12, 8)
+_INSTALL = "Install the torch extra: `pip install '.[torch]'` in the project's folder"
+_ON_THE_CPU = {"hardware": CPU}
+
+
+class Torch(Backend):
+    also_on_cpu = True
+    auto_order = 2
+    paged = True
+    oldest_sm = _OLDEST_SM
+    usual_gpu_batch = 256  # as in vLLM. A place in the batch takes no KV cache until a request fills it
+    reads = ("cuda_graphs",)
+    quantizer = staticmethod(formats.quantized)
+    step_profile = staticmethod(step_profile)
+    holding = staticmethod(formats.holding)
+    magnifies_rounding = staticmethod(formats.rounds_activations)
+    forecast = staticmethod(memory.gpu_forecast)
+
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        # Kernels are compiled when the engine is loaded, so it is tied to no GPU and no version of PyTorch.
+        return replace(engine, target=None, versions=self.versions)
+
+    def forecast_on(self, device: Device, engine: EngineSpec, shard: Shard) -> Memory:
+        if device.is_gpu:
+            return memory.gpu_forecast(engine, shard)
+        return memory.cpu_forecast(engine, shard)
+
+    def kv_pool(self, engine: EngineSpec) -> KvPool:
+        return memory.kv_pool(engine.limits)
+
+    def missing(self) -> list[Problem]:
+        gpus = survey().gpus
+        if gpus and gpus[0].sm < _OLDEST_SM:
+            return [Problem(f"backend=torch {_too_old_for(gpus[0].target)}.")]
+        return _missing(on_gpu=bool(gpus))
+
+    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        settings = config.settings
+        if settings.backend.options:
+            findings.add("backend.options is for trtllm and trtllm_torch; the torch backend has none. Drop it.")
+        if not device.is_gpu:
+            findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count", "backend.cuda_graphs")
+        elif device.target and device.target.sm < _OLDEST_SM:
+            findings.add(_too_old(config, device.target))
+            return
+        elif not (settings.engine or device.memory or settings.launch.name == "slurm"):
+            cause = f"backend=torch needs a GPU, and this machine has none: {survey().why_none or 'see launch.devices'}"
+            advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
+            findings.add(Problem(cause, [_ON_THE_CPU], advice))
+            return
+        if settings.launch.name == "local":
+            findings.obstruct("run", *_missing(on_gpu=device.is_gpu and bool(survey().gpus)))
+
+    def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        from pipeline.backends.torch.builder import build_engine
+
+        build_engine(engine, context)
+
+    def executor(self, loading: Loading) -> PagedExecutor:
+        from pipeline.backends.torch.executor import TorchExecutor
+
+        return TorchExecutor(loading)
+
+    def stack(self, plan: Plan) -> Stack:
+        return Stack({}, ("torch",), compiles_kernels=plan.device.is_gpu)
+
+
+def _too_old_for(gpu: Target) -> str:
+    return f"needs sm{_OLDEST_SM} or later, and the GPU is {gpu}"
+
+
+def _too_old(config: Config, gpu: Target) -> Problem:
+    fixes: list[Fix] = [_ON_THE_CPU]
+    if not config.settings.engine:
+        fixes = [{"backend": "onnxruntime", **_ON_THE_CPU}]
+        if gpu.sm >= _OLDEST_TENSORRT_SM:
+            fixes.insert(0, {"backend": "tensorrt"})
+    return Problem(_too_old_for(gpu), fixes, "Use a newer GPU", "backend", "torch", _OLDEST_SM)
+
+
+def _missing(*, on_gpu: bool) -> list[Problem]:
+    """Returns what this machine lacks to run an engine."""
+    version = installed("torch")
+    if not version:
+        return [Problem("PyTorch is not installed", (), _INSTALL)]
+    if Version(Version(version).base_version) < Version(_OLDEST_TORCH):
+        return [Problem(f"PyTorch {_OLDEST_TORCH} or later is needed, and {version} is installed", (), _INSTALL)]
+    if not on_gpu:
+        return []
+    here, cuda = survey(), torch_cuda()
+    reinstall = f"Run `pip uninstall torch`, and install a build for CUDA {here.cuda[0]} as pytorch.org describes"
+    if not cuda:
+        return [Problem(f"PyTorch {version} was built without CUDA", (), reinstall)]
+
+    problems = []
+    built_for = f"PyTorch {version} is for CUDA {cuda[0]}.{cuda[1]}"
+    if cuda[0] > here.cuda[0]:
+        cause = f"{built_for}, and NVIDIA driver {here.driver} runs CUDA {here.cuda[0]}.{here.cuda[1]} at most"
+        problems.append(Problem(cause, (), f"Upgrade the driver. Or: {reinstall}"))
+    elif here.gpus[0].sm >= _BLACKWELL_SM and cuda < _BLACKWELL_CUDA:
+        problems.append(Problem(f"{built_for}, which has no kernels for {here.gpus[0].target}", (), reinstall))
+    if not installed("triton", "pytorch-triton"):
+        problems.append(Problem("Triton is not installed", (), f"{_INSTALL}, which brings the version that fits"))
+    if not has_c_compiler():
+        advice = "Install gcc, or set CC to one"
+        problems.append(Problem("Triton needs a C compiler to launch its kernels, and finds none", (), advice))
+    if not has_python_headers():
+        advice = "Install them (python3-dev on Debian)"
+        problems.append(Problem("Triton needs Python's C headers to launch its kernels, and finds none", (), advice))
+    return problems
+
+
+BACKEND = Torch()
