@@ -16,6 +16,8 @@ GPUS = {
     "v100": {"name": "Tesla V100", "sm": 70, "gib": 16},
     "a100": {"name": "NVIDIA A100", "sm": 80, "gib": 80},
     "h100": {"name": "NVIDIA H100", "sm": 90, "gib": 79.6},
+    "busy_h100": {"name": "NVIDIA H100", "sm": 90, "gib": 79.6, "used_gib": 50},
+    "full_h100": {"name": "NVIDIA H100", "sm": 90, "gib": 79.6, "used_gib": 70},
     "b200": {"name": "NVIDIA B200", "sm": 100, "gib": 179},
     "gb10": {"name": "NVIDIA GB10", "sm": 121, "gib": 119, "unified": True},
     "mig": {"name": "NVIDIA A100", "sm": 80, "gib": 80, "slices": [20, None, 10]},
@@ -39,12 +41,22 @@ class Machine:
         self._monkeypatch.setenv("STANDIN_MACHINE", json.dumps(described))
         self._trace.write_text("")
         for name, version in {"tensorrt": tensorrt, "nvidia_nccl_cu13": nccl, **dict(also)}.items():
-            (info := self._packages / f"{name}.dist-info").mkdir(exist_ok=True)
-            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-            if version is None:
-                (info / "METADATA").unlink()
-                info.rmdir()
+            self._describe(name, version)
         return self
+
+    def with_cuda_torch(self, version="2.11.0", cuda="13.0"):
+        """Only its metadata, which is all that planning reads. `import torch` still finds the real one."""
+        self._describe("torch", version)
+        (self._packages / "torch").mkdir(exist_ok=True)
+        (self._packages / "torch" / "version.py").write_text(f"cuda: Optional[str] = {cuda!r}\n")
+        return self
+
+    def _describe(self, name, version):
+        (info := self._packages / f"{name}.dist-info").mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        if version is None:
+            (info / "METADATA").unlink()
+            info.rmdir()
 
     def events(self, name=None):
         events = map(json.loads, self._trace.read_text().splitlines())

@@ -339,10 +339,13 @@ def auto_backends(*, on_gpu: bool) -> list[Backend]:
     return sorted(candidates, key=lambda each: each.auto_order or 0)
 
 
+def installed_for(candidates: list[Backend], sm: int | None) -> list[Backend]:
+    """Returns those that are installed for the GPU. If none is, it returns all, whose rules say what is lacking."""
+    return [each for each in candidates if each.is_installed_for(sm)] or candidates
+
+
 def default_backend(*, on_gpu: bool, sm: int | None = None) -> Backend:
-    """Returns the first that is installed for the GPU. Without any it is the first, whose rules say what is lacking."""
-    candidates = auto_backends(on_gpu=on_gpu)
-    return next((each for each in candidates if each.is_installed_for(sm)), candidates[0])
+    return installed_for(auto_backends(on_gpu=on_gpu), sm)[0]
 
 
 def kv_bytes_per_token(engine: EngineSpec, shard: Shard) -> int:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from pipeline.backends import Backend, auto_backends, backend, default_backend
+from pipeline.backends import Backend, auto_backends, backend, default_backend, installed_for
 from pipeline.config import Config
+from pipeline.config.schema import BackendSettings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.launch.hosts import is_this_machine
 from pipeline.spec.artifacts import EngineSpec
@@ -23,9 +24,7 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
     if names_gpu and (hardware.sm is None or hardware.memory_gib == "auto"):
         raise Refused("A GPU is described by both hardware.sm and hardware.memory_gib. Set both, or try hardware=l4.")
     if (name := given.backend if given else config.settings.backend.name) == "auto":
-        chosen = default_backend(on_gpu=names_gpu, sm=hardware.sm)
-        if hardware.name == "auto" and not names_gpu:
-            chosen = _for_this_gpu(findings) or chosen
+        chosen = _automatic_backend(config, findings, names_gpu=names_gpu)
     else:
         chosen = backend(name)
     on_gpu = chosen.computes_on_gpu(hardware.name)
@@ -51,16 +50,29 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
     return chosen, Device(used[0].name, memory, declared, used[0].sm, stated_count or len(gpus))
 
 
-def _for_this_gpu(findings: Findings) -> Backend | None:
+def _automatic_backend(config: Config, findings: Findings, *, names_gpu: bool) -> Backend:
+    hardware, on_cpu = config.settings.hardware, default_backend(on_gpu=False)
+    # A setting that only one of them reads, such as backend.library, asks for that one.
+    changed = {name for name in BackendSettings.__struct_fields__ if config.changed(f"backend.{name}")}
+    candidates = auto_backends(on_gpu=True)
+    candidates = [each for each in candidates if changed <= set(each.reads)] or candidates
+    if names_gpu:
+        return installed_for(candidates, hardware.sm)[0]
+    if hardware.name == CPU:
+        return on_cpu
+    return _for_this_gpu(candidates, findings) or on_cpu
+
+
+def _for_this_gpu(candidates: list[Backend], findings: Findings) -> Backend | None:
     """Returns the preferred backend that can run on this machine's GPU. A note says what keeps any from it."""
     here = survey()
     if not here.gpus:
         if here.has_driver:
             findings.notes.append(f"Running on the CPU, not on a GPU. No GPU can be used: {here.why_none}.")
         return None
-    gpu, candidates = here.gpus[0], auto_backends(on_gpu=True)
+    gpu = here.gpus[0]
     lacking = []
-    for each in [each for each in candidates if each.is_installed_for(gpu.sm)] or candidates:
+    for each in installed_for(candidates, gpu.sm):
         if problems := each.missing():
             lacking += [problem.sentence() for problem in problems]
             continue
