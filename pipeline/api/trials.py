@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models
 
 from pipeline import api, redaction
 from pipeline.backends import Backend, all_backends, default_backend
+from pipeline.backends import backend as backend_named
 from pipeline.errors import Failed, Refused
 from pipeline.models.tensors import safetensors_writer
 from pipeline.spec.base import Array, Frozen
@@ -20,7 +21,7 @@ LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}
 # TensorRT-LLM's kernels need heads of 32 or more, and a rank's widths in multiples of 64.
 _VOCABULARY, _HIDDEN, _MLP, _HEADS, _KV_HEADS, _LAYERS = 256, 256, 512, 4, 2, 2
 _PROMPTS, _NEW_TOKENS = (range(3, 8), range(250, 20, -6)), 12
-_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 0.02  # a CPU computes in float32, and a GPU in float16
+_FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 1e-4, 0.02  # a CPU backend computes in float32, and a GPU's in float16
 
 
 class Trial(Frozen, frozen=True):
@@ -73,7 +74,8 @@ def _compare(engine: api.Engine, reference: api.Engine) -> tuple[Literal["passed
     rows = engine.generate(list(map(list, _PROMPTS)), max_new_tokens=_NEW_TOKENS, ignore_eos=True)
     texts = [(*row.prompt_token_ids, *row.token_ids) for row in rows]
     got, expected = ([np.asarray(s.logits) for s in each.score(texts, logits=True)] for each in (engine, reference))
-    tolerance = _GPU_TOLERANCE if engine.plan.device.is_gpu else _CPU_TOLERANCE
+    in_float16 = backend_named(engine.plan.engine.backend).on_gpu  # on either device
+    tolerance = _FLOAT16_TOLERANCE if in_float16 else _FLOAT32_TOLERANCE
     error = np.linalg.norm(np.concatenate(got) - np.concatenate(expected)) / np.linalg.norm(np.concatenate(expected))
     right = sum(
         bool(logits.max() - logits[token] <= 4 * tolerance * logits.std())

@@ -82,7 +82,8 @@ class Stack(NamedTuple):
     extras: tuple[str, ...] = ()  # of this package
     image: str | None = None  # a base that has those versions, where pip cannot install them
     triton_release: str | None = None  # the YY.MM of a Triton image that has them, if one is known
-    compiles_kernels: bool = False  # when it loads, which takes a C compiler and a folder to keep them in
+    compiles_kernels: bool = False  # with Triton, when it loads, so it needs a folder to keep them in
+    needs_c_compiler: bool = False  # for Triton's own launcher
 
 
 class KvPool(NamedTuple):

@@ -9,6 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
+from packaging.version import Version
 
 
 def host_cores() -> int:
@@ -51,6 +52,11 @@ def installed(*distributions: str) -> str | None:
         with suppress(PackageNotFoundError):
             return version(name)
     return None
+
+
+def is_older(found: str, release: str) -> bool:
+    """Returns whether a version is before a release. That release's own previews are not."""
+    return Version(found).release < Version(release).release
 
 
 def installed_versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the installed PyTorch can do, found without importing it."""
+"""What the installed PyTorch and Triton can do, found without importing them."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import sysconfig
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
+
+from pipeline.system.host import installed
 
 
 def torch_cuda() -> tuple[int, int] | None:
@@ -17,6 +19,10 @@ def torch_cuda() -> tuple[int, int] | None:
         if found := re.search(r"^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE):
             return int(found[1]), int(found[2])
     return None
+
+
+def triton_version() -> str | None:
+    return installed("triton", "pytorch-triton")  # the second is that of PyTorch's nightly builds
 
 
 def has_c_compiler() -> bool:

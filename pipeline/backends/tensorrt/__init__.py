@@ -23,9 +23,12 @@ from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import Device, Target
 from pipeline.spec.plan import Findings, Plan
 from pipeline.system.gpus import has_nccl, survey
+from pipeline.system.host import is_older
+from pipeline.system.pytorch import triton_version
 
 _OLDEST_SM = 75
 _COLLECTIVES_SM = 80
+_OLDEST_TRITON = "3.6"
 _RTX_SMS = (75, 80, 86, 89, 120, 121)
 _ON_THE_CPU = {"backend": "onnxruntime"}
 
@@ -123,7 +126,7 @@ class TensorRt(Backend):
         library = library_of(plan.engine)
         suffix = "-cu12" * (library.cuda_major() == 12)
         package = library.module.replace("_", "-") + suffix
-        return Stack({package: plan.engine.versions[library.module]}, (library.name + suffix,))
+        return Stack({package: plan.engine.versions[library.module]}, (library.name + suffix,), compiles_kernels=True)
 
     def details(self, engine: EngineSpec) -> dict[str, str]:
         return {
@@ -185,6 +188,10 @@ def _missing_to_run(library: Library, tp: int) -> list[Problem]:
         # The builds for two versions of CUDA hold the same modules.
         advice = library.install_advice() + ", in a new environment" * (needed > OLDEST_CUDA[0])
         problems.append(Problem(cause.format(here.driver, *here.cuda, *least), (), advice))
+    triton = triton_version()
+    if not triton or is_older(triton, _OLDEST_TRITON):
+        cause = f"The sampling kernels need Triton {_OLDEST_TRITON} or later, and {triton or 'none'} is installed"
+        problems.append(Problem(cause, (), library.install_advice()))
     if tp > 1 and not has_nccl():
         install = f"Install it with `pip install nccl4py nvidia-nccl-cu{needed}`"
         problems.append(Problem("needs NCCL", (), install, "parallel.tp", tp))

@@ -1,7 +1,6 @@
 """The decoder on PyTorch: with Triton kernels on a CUDA GPU, or with plain operators on a CPU."""
 
 from msgspec.structs import replace
-from packaging.version import Version
 
 from pipeline.backends import Backend, BuildContext, KvPool, Stack
 from pipeline.backends.torch import formats, memory
@@ -16,8 +15,8 @@ from pipeline.spec.hardware import CPU, Device, Target
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
 from pipeline.system.gpus import survey
-from pipeline.system.host import installed
-from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda
+from pipeline.system.host import installed, is_older
+from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda, triton_version
 
 _OLDEST_SM = 80
 _OLDEST_TENSORRT_SM = 75
@@ -86,7 +85,8 @@ class Torch(Backend):
         return TorchExecutor(loading)
 
     def stack(self, plan: Plan) -> Stack:
-        return Stack({}, ("torch",), compiles_kernels=plan.device.is_gpu)
+        on_gpu = plan.device.is_gpu
+        return Stack({}, ("torch",), compiles_kernels=on_gpu, needs_c_compiler=on_gpu)
 
 
 def _too_old_for(gpu: Target) -> str:
@@ -107,7 +107,7 @@ def _missing(*, on_gpu: bool) -> list[Problem]:
     version = installed("torch")
     if not version:
         return [Problem("PyTorch is not installed", (), _INSTALL)]
-    if Version(Version(version).base_version) < Version(_OLDEST_TORCH):
+    if is_older(version, _OLDEST_TORCH):
         return [Problem(f"PyTorch {_OLDEST_TORCH} or later is needed, and {version} is installed", (), _INSTALL)]
     if not on_gpu:
         return []
@@ -123,7 +123,7 @@ def _missing(*, on_gpu: bool) -> list[Problem]:
         problems.append(Problem(cause, (), f"Upgrade the driver. Or: {reinstall}"))
     elif here.gpus[0].sm >= _BLACKWELL_SM and cuda < _BLACKWELL_CUDA:
         problems.append(Problem(f"{built_for}, which has no kernels for {here.gpus[0].target}", (), reinstall))
-    if not installed("triton", "pytorch-triton"):
+    if not triton_version():
         problems.append(Problem("Triton is not installed", (), f"{_INSTALL}, which brings the version that fits"))
     if not has_c_compiler():
         advice = "Install gcc, or set CC to one"

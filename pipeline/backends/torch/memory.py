@@ -15,6 +15,7 @@ from pipeline.text import MIB
 _CUDA_CONTEXT = 700 * MIB  # with the kernels that are loaded, and cuBLAS's workspaces
 _NCCL = 500 * MIB
 _SPLIT_ATTENTION = 64 * MIB
+_SAMPLER_PER_LOGIT = 0.2  # bytes
 _CPU_PROCESS = 300 * MIB  # Python, numpy and PyTorch
 _TOKENIZER = 700  # for each token, on rank 0
 
@@ -56,9 +57,18 @@ def _forecast(engine: EngineSpec, shard: Shard, sizes: StepSizes, own: int, over
     if model.rope:
         workspace += 4 * engine.limits.max_seq_len * model.head_size  # cosines and sines
     if shard.last_stage:
-        workspace += (FLOAT_BYTES[engine.checkpoint.dtype] + 4) * sizes.logit_rows * model.vocab_size
+        workspace += _logit_bytes(engine, sizes)
     kv_cache = per_token * kv_pool(engine.limits).least
     return Memory(formats.weight_bytes(engine, shard), kv_cache, workspace, overhead)
+
+
+def _logit_bytes(engine: EngineSpec, sizes: StepSizes) -> int:
+    """Returns the bytes of the head's output, of its copy in float32, and of what the sampler keeps beside them."""
+    vocab_size = engine.model.vocab_size
+    per_logit = FLOAT_BYTES[engine.checkpoint.dtype] + 4 + _SAMPLER_PER_LOGIT
+    if vocab_size % engine.parallel.tp:
+        per_logit += 4  # a copy without the padding
+    return int(per_logit * sizes.logit_rows * vocab_size)
 
 
 def _step_bytes(engine: EngineSpec, shard: Shard, tokens: int) -> int:

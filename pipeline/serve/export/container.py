@@ -36,12 +36,15 @@ COPY --chown={user}:{user} . /app
 WORKDIR /app
 USER {user}:{user}
 ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE_STATS=1
-EXPOSE {ports}
+{kernel_cache}EXPOSE {ports}
 CMD {command}
 """
-_COMPILER = f"""
-# GPU kernels are compiled when the engine is loaded. Mount a volume on the cache to keep them for the next start.
+_COMPILER = """
+# Triton compiles a launcher in C for each GPU kernel.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+"""
+_KERNEL_CACHE = f"""\
+# GPU kernels are compiled when the engine is loaded. Mount a volume here to keep them for the next start.
 ENV TRITON_CACHE_DIR={KERNEL_CACHE}
 """
 _PRIVATE_TRITON = """\
@@ -128,7 +131,8 @@ def write_dockerfile(
         image=image,
         flags=" ".join([*flags, f"--env {API_KEY}", *published]),
         base=base,
-        compiler=_COMPILER if stack.compiles_kernels else "",
+        compiler=_COMPILER if stack.needs_c_compiler else "",
+        kernel_cache=_KERNEL_CACHE if stack.compiles_kernels else "",
         requirements=_REQUIREMENTS,
         wheel=wheel,
         how="--constraint" if stack.image else "--requirement",

@@ -133,7 +133,7 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     stack = chosen.stack(plan)
     if not tools:  # which would name the library
         needs += [f"its {extra} extra" for extra in stack.extras]
-    if stack.compiles_kernels:
+    if stack.needs_c_compiler:
         needs.append("a C compiler and Python's headers, with which Triton launches its kernels")
     if plan.engine.target:
         needs.append(f"{plan.total_ranks} × {plan.engine.target}")
