@@ -61,6 +61,8 @@ class Torch(Backend):
         settings = config.settings
         if settings.backend.options:
             findings.add("backend.options is for trtllm and trtllm_torch; the torch backend has none. Drop it.")
+        if engine.quantization and engine.precision == "int8":
+            findings.notes += config.idle("with int8, which has one scale for each row", "dtype.group_size")
         if not device.is_gpu:
             findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count", "backend.cuda_graphs")
         elif device.target and device.target.sm < _OLDEST_SM:
