@@ -6,7 +6,8 @@ from functools import cache
 import torch
 
 from pipeline.errors import Failed
-from pipeline.system.gpus import numbering
+from pipeline.system.gpu_memory import ProcessMemory
+from pipeline.system.gpus import numbering, survey
 
 
 class Gpu:
@@ -14,13 +15,13 @@ class Gpu:
         os.environ.update(numbering())
         # Steps come in every size, which would otherwise leave the allocator with many blocks that fit none.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-        visible = torch.cuda.device_count()
-        if index >= visible:
+        gpus = survey().gpus
+        if index >= len(gpus):
             raise Failed(
-                f"it needs GPU {index} of its host, which shows only {visible}. Start fewer ranks on each host."
+                f"it needs GPU {index} of its host, which shows only {len(gpus)}. Start fewer ranks on each host."
             )
         self.device = torch.device("cuda", index)
-        self._used_by_others = torch.cuda.device_memory_used(index)  # from NVML, before this process has a context
+        self._memory = ProcessMemory(gpus[index])
         self._outside_allocator = 0
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default stream
@@ -31,8 +32,7 @@ class Gpu:
     def measure_overhead(self) -> None:
         """Notes what the context, the kernels, the graphs and NCCL take, once all of them are loaded."""
         torch.cuda.synchronize()
-        ours = torch.cuda.device_memory_used(self.device) - self._used_by_others
-        self._outside_allocator = max(0, ours - torch.cuda.memory_reserved(self.device))
+        self._outside_allocator = max(0, self._memory.held() - torch.cuda.memory_reserved(self.device))
 
     def peak_memory(self) -> int:
         """Returns the most bytes that this process has held. Any thread may ask."""
