@@ -15,15 +15,19 @@ from pipeline.models.published import locate
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Dtype, Frozen
+from pipeline.spec.evaluation import Parity
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import ScoreRequest
 from pipeline.store.cache import Entry
 from pipeline.store.digests import digest_of
 from pipeline.store.locks import leased
+from pipeline.system.gpus import numbering
 from pipeline.system.processes import Call
 from pipeline.text import MIB
 
 _FILE = "output.npy"
+# TF32 has only float16's precision. torch leaves it off, but NVIDIA's containers turn it on through the environment.
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 HIDDEN_STATE_BYTES = 512 * MIB  # the most that is kept between two layers, when they are loaded one at a time
 
 
@@ -61,6 +65,7 @@ class ReferenceRequest(Frozen, frozen=True):
     engine: EngineSpec | None = None  # for rounded questions
     layers: int = 0  # how many there are, if they are to be loaded one at a time
     held_tokens: int = 0  # the most tokens whose hidden states are then kept between two layers
+    device: str = "cpu"  # as torch names it
 
 
 @contextmanager
@@ -80,6 +85,8 @@ def ask_reference(
         "dtype": dtype,
         "versions": {"format": "2", "transformers": version("transformers"), "torch": version("torch")},
     }
+    if parity.reference_gpu is not None:  # its sums round differently
+        shared["device"] = "cuda"
     rounding = {
         "rounding": digest_of([engine.quantization, engine.backend, engine.versions, spec.parallel.tp, spec.dtype])
     }
@@ -89,7 +96,7 @@ def ask_reference(
         missing = {entry.key: (entry, asked) for entry, asked in zip(entries, questions, strict=True) if entry.damage()}
         outputs = {entry.key: entry.path / _FILE for entry in entries}
         if missing:
-            say(f"running transformers in {dtype}")
+            say(f"running transformers in {dtype}{placement(parity)}")
             files = [folder.fetch(name).name for name in weight_files(folder)]
             wanted = {str(scratch / f"{key}.npy"): asked for key, (_, asked) in missing.items()}
             adapter_dir = str(adapter.folder.path) if adapter else None
@@ -97,7 +104,9 @@ def ask_reference(
             if parity.reference_by_layer:
                 held_tokens = HIDDEN_STATE_BYTES // (4 * spec.model.hidden_size)
                 request = replace(request, layers=spec.model.num_layers, held_tokens=held_tokens)
-            with Call(f"{__name__}.answers:answer", request, "The reference", log, {"HF_HUB_OFFLINE": "1"}) as call:
+            if parity.reference_gpu is not None:
+                request = replace(request, device=f"cuda:{parity.reference_gpu}")
+            with Call(f"{__name__}.answers:answer", request, "The reference", log, _ENVIRONMENT | numbering()) as call:
                 call.recv()
             for key, (entry, _) in missing.items():
                 outputs[key] = scratch / f"{key}.npy"
@@ -106,6 +115,12 @@ def ask_reference(
                 except OSError as error:  # a read-only cache, or another user's entry
                     say(f"not caching the reference's output: {error.strerror}")
         yield [outputs[entry.key] for entry in entries]
+
+
+def placement(parity: Parity) -> str:
+    """Returns where and how the reference computes, as words to follow its dtype."""
+    where = "" if parity.reference_gpu is None else f" on GPU {parity.reference_gpu}"
+    return f"{where}, a layer at a time" if parity.reference_by_layer else where
 
 
 def _copy_in(file: Path, folder: Path) -> None:

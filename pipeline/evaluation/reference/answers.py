@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.backends import backend
+from pipeline.errors import Failed
 from pipeline.evaluation.reference import Question, ReferenceRequest, Window
 from pipeline.evaluation.reference.layers import layer_models
 from pipeline.evaluation.reference.models import load_reference
@@ -20,6 +22,7 @@ from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Layout
 from pipeline.system.host import host_cores
+from pipeline.text import first_line
 
 _ROWS = 256  # widened or rounded at once; in float32, torch's sum over the vocabulary is biased by 1e-5
 _ENDS_WITH_VALUES = ("v_proj", "c_attn", "query_key_value")
@@ -32,9 +35,11 @@ class _Reading(NamedTuple):
     file: str
     question: Question
     window: Window
+    device: str
 
     def token_ids(self, begin: int, end: int) -> Any:
-        return torch.tensor(np.frombuffer(self.question.token_ids, np.int32)[begin:end], dtype=torch.int64)
+        ids = np.frombuffer(self.question.token_ids, np.int32)[begin:end]
+        return torch.tensor(ids, dtype=torch.int64, device=self.device)
 
     @property
     def input_ids(self) -> Any:
@@ -42,16 +47,31 @@ class _Reading(NamedTuple):
 
 
 def answer(request: ReferenceRequest, _: object) -> None:
+    if request.device == "cpu":
+        _answer(request)
+        return
+    try:
+        # CUDA's fused attention multiplies float32 on tensor cores, in TF32 parts.
+        with torch.cuda.device(request.device), sdpa_kernel(SDPBackend.MATH):
+            _answer(request)
+    except RuntimeError as error:  # too little memory, or a torch with no kernels for this GPU
+        cause = first_line(error).partition(" GPU ")[0].rstrip(".")  # torch goes on about its allocator
+        raise Failed(f"on {request.device}: {cause}. Try evaluate.reference_device=cpu.") from error
+
+
+def _answer(request: ReferenceRequest) -> None:
     # Rounding changes the weights in place, so the questions that need it come last.
     questions = sorted(request.questions.items(), key=lambda item: item[1].rounded)
-    readings = [_Reading(file, question, window) for file, question in questions for window in question.windows]
+    readings = [
+        _Reading(file, question, window, request.device) for file, question in questions for window in question.windows
+    ]
     outputs = _by_layer(request, readings) if request.layers else _at_once(request, readings)
     for file, question in questions:
         np.save(file, np.concatenate([next(outputs) for _ in question.windows]))
 
 
 def _at_once(request: ReferenceRequest, readings: Sequence[_Reading]) -> Iterator[Array]:
-    model = load_reference(request)
+    model = load_reference(request).to(request.device)
     for reading in _with_rounding(model, request, readings, round_head=True):
         yield _output(model, reading)
 
@@ -105,7 +125,7 @@ def _output(model: Any, reading: _Reading) -> Array:
     with torch.inference_mode():
         logits = model(input_ids=reading.input_ids, logits_to_keep=kept, use_cache=False).logits[0, -kept:]
     if reading.question.keep_logits:
-        return np.asarray(logits.float())
+        return np.asarray(logits.float().cpu())
     parts = zip(logits.split(_ROWS), reading.token_ids(window.first, window.end).split(_ROWS), strict=True)
     losses = (torch.nn.functional.cross_entropy(rows.double(), due, reduction="sum") for rows, due in parts)
     return np.array([-sum(map(float, losses))])
@@ -164,7 +184,7 @@ def _inputs_by_rank(engine: EngineSpec, name: str, inputs: int) -> list[int]:
 
 
 def _round(engine: EngineSpec, how: Quantization, bits: int, block: Any) -> None:
-    stored = block.to(getattr(torch, engine.checkpoint.dtype)).float().numpy()
+    stored = block.to(getattr(torch, engine.checkpoint.dtype)).cpu().float().numpy()
     quantizer = backend(engine.backend).quantizer
     assert quantizer, "no other backend is asked for this"
     rounded = quantizer(stored, bits, how, engine.checkpoint.dtype)

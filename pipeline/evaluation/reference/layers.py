@@ -95,7 +95,10 @@ def _load(request: ReferenceRequest, outer: State, index: int, loaded: Collectio
     with register_module_module_registration_hook(empty_other_layers), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*unexpected adapter keys")  # those of the other layers
         model = load_reference(request, outer)
-    return LayerModel(model, found[-1], index)
+    if 0 < index < request.layers - 1:  # they hold only zeros, which are not worth copying
+        model.get_input_embeddings().to_empty(device=request.device)
+        model.get_output_embeddings().to_empty(device=request.device)
+    return LayerModel(model.to(request.device), found[-1], index)
 
 
 def _skipped(*_: Any, **__: Any) -> tuple[None]:

@@ -180,7 +180,8 @@ def _alibi_for_rotary(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[An
     length = ids.shape[1]
     bias = build_alibi_tensor(torch.ones(1, length), model.config.num_attention_heads, torch.float32)
     mask = bias - bias.transpose(1, 2) + torch.full((length, length), -torch.inf).triu(1)
-    return args, kwargs | {"position_ids": torch.zeros_like(ids), "attention_mask": mask[None].to(model.dtype)}
+    mask = mask[None].to(ids.device, model.dtype)
+    return args, kwargs | {"position_ids": torch.zeros_like(ids), "attention_mask": mask}
 
 
 def _chatglm(config: dict[str, Any], state: State, variant: str, dtype: Any) -> Any:

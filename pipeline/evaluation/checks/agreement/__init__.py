@@ -14,7 +14,7 @@ from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions,
 from pipeline.evaluation.checks.agreement import logits
 from pipeline.evaluation.checks.agreement.memory import reference_size
 from pipeline.evaluation.metrics import Metric
-from pipeline.evaluation.reference import Question
+from pipeline.evaluation.reference import Question, placement
 from pipeline.models.published import locate
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
@@ -71,11 +71,11 @@ class Agreement(Check):
     def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
         config, settings, engine = planning.config, planning.settings, planning.engine
         if not _rounds(engine) and settings.max_rounded_kl is not None:
-            planning.note_idle("without int8 or int4 on onnxruntime or tensorrt", "max_rounded_kl")
+            planning.note_idle("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
         stated = {name: value for name in _Thresholds._fields if (value := getattr(settings, name)) != "auto"}
         bounded = [name for name, bound in stated.items() if bound is not None]
         if settings.parity is False:
-            planning.note_idle("with evaluate.parity=false", *bounded)
+            planning.note_idle("with evaluate.parity=false", *bounded, "reference_device")
             return evaluation
         prompts = planning.prompts[: settings.max_prompts]
         longest = max((len(prompt.token_ids) for prompt in prompts), default=0)
@@ -83,8 +83,12 @@ class Agreement(Check):
         try:
             check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
             _check_reference(config, planning.model, engine)
-            dtype, memory, by_layer = reference_size(
-                planning.model, longest + settings.max_tokens, window, untied=_rounds(engine)
+            dtype, memory, by_layer, gpu = reference_size(
+                planning.model,
+                longest + settings.max_tokens,
+                window,
+                untied=_rounds(engine),
+                gpu=planning.gpu if settings.reference_device == "auto" else None,
             )
         except Refused as refusal:
             if asking := [key for name in ("parity", *bounded) if config.stated(key := f"evaluate.{name}")]:
@@ -101,15 +105,15 @@ class Agreement(Check):
         conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
             "generation", config.settings.generation
         )
-        parity = Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer)
+        parity = Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer, gpu)
         return self.planned(evaluation, conditions, parity=parity)
 
     def describe(self, evaluation: Evaluation) -> str:
         parity = present(evaluation.parity)
-        loading = ", a layer at a time" if parity.reference_by_layer else ""
-        return (
-            f"agreement with transformers in {parity.reference_dtype}{loading} (needs {size(parity.reference_memory)})"
-        )
+        needs = size(parity.reference_memory)
+        if parity.reference_gpu is not None:
+            needs += " of host memory"
+        return f"agreement with transformers in {parity.reference_dtype}{placement(parity)} (needs {needs})"
 
     def measure(self, run: Measuring) -> None:
         parity = present(run.plan.evaluation.parity)

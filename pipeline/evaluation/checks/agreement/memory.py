@@ -1,4 +1,4 @@
-"""How much memory the reference needs, and so how it is loaded."""
+"""How much memory the reference needs, and so where it computes and how it is loaded."""
 
 import math
 from collections import Counter
@@ -12,23 +12,29 @@ from pipeline.models.parts import expert_count, parameters, part_shapes
 from pipeline.models.resolve import Model
 from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
+from pipeline.system.gpus import survey
 from pipeline.system.host import host_memory
+from pipeline.system.pytorch import torch_cuda
 from pipeline.text import GIB, size
 
 _TORCH = GIB  # the reference's process before any weights
 # While a layer loads, there are its mapped file, its tensors in the reference's dtype, and the loader's copy of them.
 _LOADING_COPIES = 2.5
+_CUDA = GIB  # torch's context on a GPU, with cuBLAS's workspace
+_SCORE_COPIES = 3  # of a layer's attention scores, which only a CPU's float32 kernel does without
 
 
 class ReferenceSize(NamedTuple):
     dtype: Dtype
     memory: int
     by_layer: bool
+    gpu: int | None = None
 
 
-def reference_size(model: Model, tokens: int, window: int, *, untied: bool) -> ReferenceSize:
+def reference_size(model: Model, tokens: int, window: int, *, untied: bool, gpu: int | None = None) -> ReferenceSize:
     """Returns the first that fits: the whole model in float32, a layer in float32, a layer in the published dtype.
 
+    Those that fit on `gpu` too come first, though never at the price of float32. Weights reach it through the host.
     Rounding the weights unties the head from the embedding.
     """
     spec = replace(model.spec, tied_head=False) if untied else model.spec
@@ -41,21 +47,52 @@ def reference_size(model: Model, tokens: int, window: int, *, untied: bool) -> R
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
         choices.append(ReferenceSize(half, working + _layer_bytes(spec, 2), by_layer=True))
     available = host_memory()
-    for choice in choices:
-        if choice.memory <= available:
-            return choice
+    if fitting := [choice for choice in choices if choice.memory <= available]:
+        widest = [choice for choice in fitting if choice.dtype == fitting[0].dtype]
+        room = _room_on(gpu)
+        for choice in widest:
+            if _gpu_bytes(spec, choice, tokens, window) <= room:
+                return choice._replace(gpu=gpu)
+        return widest[0]
     least = min(choice.memory for choice in choices)
     raise Refused(f"The reference needs {size(least)} and this machine has {size(available)}. Try evaluate=speed.")
 
 
+def _room_on(index: int | None) -> int:
+    """Returns the bytes that are free on this GPU, or 0 if there is none or the installed torch cannot use it."""
+    if index is None or not (built_for := torch_cuda()):
+        return 0
+    here = survey()
+    if index >= len(here.gpus) or built_for[0] > here.cuda[0]:
+        return 0
+    return here.free_memory(here.gpus[index])
+
+
+def _gpu_bytes(model: ModelSpec, choice: ReferenceSize, tokens: int, window: int) -> int:
+    itemsize = 4 if choice.dtype == "float32" else 2
+    if choice.by_layer:
+        outside_layers, layer = _parameters_by_place(replace(model, tied_head=False))
+        # An adapter may need a second layer loaded.
+        weights = itemsize * (outside_layers + 2 * layer) + HIDDEN_STATE_BYTES
+    else:
+        weights = itemsize * parameters(model)
+    scores = 4 * _SCORE_COPIES * model.num_heads * max(tokens, window) ** 2
+    return _CUDA + int(1.1 * (weights + scores + _activation_bytes(model, tokens, window)))
+
+
 def _layer_bytes(model: ModelSpec, itemsize: int) -> int:
     """Returns the peak for the largest layer, with the embedding, the head and the hidden states between layers."""
+    outside_layers, layer = _parameters_by_place(model)
+    return (itemsize + 2) * outside_layers + int(_LOADING_COPIES * itemsize * layer) + HIDDEN_STATE_BYTES
+
+
+def _parameters_by_place(model: ModelSpec) -> tuple[int, int]:
+    """Returns how many are outside the layers, and how many the largest layer has."""
     by_layer: Counter[int | None] = Counter()
     for part, shape in part_shapes(model).items():
         by_layer[part.layer] += math.prod(shape) * (expert_count(model, part) or 1)
     outside_layers = by_layer.pop(None)
-    weights = (itemsize + 2) * outside_layers + int(_LOADING_COPIES * itemsize * max(by_layer.values()))
-    return weights + HIDDEN_STATE_BYTES
+    return outside_layers, max(by_layer.values())
 
 
 def _activation_bytes(model: ModelSpec, tokens: int, window: int) -> int:
