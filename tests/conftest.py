@@ -67,6 +67,13 @@ def reference_here(request, monkeypatch):
         monkeypatch.setattr("pipeline.evaluation.reference.Call", ReferenceHere)
 
 
+@pytest.fixture(autouse=True)
+def reference_on_the_cpu(request, monkeypatch):
+    """A CUDA build of torch cannot use a stand-in's GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("pipeline.evaluation.checks.agreement.memory.torch_cuda", lambda: None)
+
+
 class ProbeHere(nullcontext):
     """Times of the size that a probe finds, without its seconds."""
 

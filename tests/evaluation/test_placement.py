@@ -46,10 +46,10 @@ def test_it_stays_on_the_cpu_if_torch_cannot_use_the_gpu(machine, llama, monkeyp
     ],
 )
 def test_an_8b_model_is_loaded_as_both_memories_allow(machine, llama, monkeypatch, card, host_gib, tokens, expected):
+    machine(card)
     spec = pipeline.plan([llama.override]).engine.model
     spec = replace(spec, **LLAMA_8B, num_heads=32, num_kv_heads=8, head_size=128)
     model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
-    machine(card)
     monkeypatch.setattr(memory, "host_memory", lambda: host_gib * GIB)
     chosen = memory.reference_size(model, tokens, 0, untied=False, gpu=0)
     assert (chosen.dtype, chosen.gpu, chosen.by_layer) == ("float32", *expected)
