@@ -44,7 +44,7 @@ class Machine:
             self._describe(name, version)
         return self
 
-    def with_cuda_torch(self, version="2.11.0", cuda="13.0"):
+    def with_torch(self, version="2.11.0", cuda="13.0"):
         """Only its metadata, which is all that planning reads. `import torch` still finds the real one."""
         self._describe("torch", version)
         (self._packages / "torch").mkdir(exist_ok=True)

@@ -69,11 +69,8 @@ class PointRunner:
 
     def _launched_point(self, folder: Path) -> float:
         settings = read_request(folder).settings
-        on_gpus = backend(settings["backend.name"]).computes_on_gpu(settings["hardware.name"])
-        on_local_gpus = on_gpus and settings["launch.name"] == "local"
-        ranks = settings["parallel.tp"] * settings["parallel.pp"] * settings.get("parallel.dp", 1)
-        gpus = ranks * (on_local_gpus and not settings["launch.devices"])
-        with side_by_side(self.sweep, folder, gpus) if settings["launch.name"] != "slurm" else nullcontext() as devices:
+        sharing = side_by_side(self.sweep, folder, _gpus_of_its_own(settings), settings["launch.devices"])
+        with sharing if settings["launch.name"] != "slurm" else nullcontext() as devices:
             if (self.sweep / _STOP).exists():
                 return score(read_row(folder), self.select)
             own = [f"launch.devices={list(devices)}"] if devices else []
@@ -93,6 +90,18 @@ class PointRunner:
         if self.fail_fast and not row.failed_no_check and row.status != UNFINISHED:
             (self.sweep / _STOP).touch()
         return score(row, self.select)
+
+
+def _gpus_of_its_own(settings: dict[str, Any]) -> int:
+    """Returns how many of this host's GPUs a point waits for. Points that list their GPUs may share them."""
+    chosen = backend(settings["backend.name"])
+    if not chosen.computes_on_gpu(settings["hardware.name"]) or settings["launch.name"] != "local":
+        return 0
+    takes_what_is_free = chosen.paged and chosen.stepped and settings.get("limits.kv_cache_tokens", "auto") == "auto"
+    if settings["launch.devices"] and not takes_what_is_free:
+        return 0
+    ranks: int = settings["parallel.tp"] * settings["parallel.pp"] * settings.get("parallel.dp", 1)
+    return ranks
 
 
 def _described(folder: Path) -> tuple[dict[str, Any], list[str]]:

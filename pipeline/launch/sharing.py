@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -21,13 +21,16 @@ _POLL_S = 0.2
 
 
 @contextmanager
-def side_by_side(sweep: Path, point: Path, gpus: int) -> Iterator[list[int]]:
-    """Waits for so many GPUs, and gives their numbers. With none, the point computes on the cores that it may use."""
+def side_by_side(sweep: Path, point: Path, gpus: int, among: Sequence[int] = ()) -> Iterator[list[int]]:
+    """Waits for so many GPUs, and gives their numbers. With none, the point computes on the cores that it may use.
+
+    `among` has the GPUs that it may take. Empty means any.
+    """
     (here := sweep / _RUNNING / socket.gethostname()).mkdir(parents=True, exist_ok=True)
     (point / SIDE_BY_SIDE).unlink(missing_ok=True)
     with ExitStack() as held:
         held.enter_context(_own_ranks())
-        devices = _take_gpus(here, gpus, held) if gpus else []
+        devices = _take_gpus(here, gpus, among, held) if gpus else []
         if not devices:
             held.enter_context(_sharing_cores(here, point))
         yield devices
@@ -47,13 +50,13 @@ def _own_ranks() -> Iterator[None]:
         os.environ.update(theirs)
 
 
-def _take_gpus(here: Path, wanted: int, held: ExitStack) -> list[int]:
-    if wanted > len(gpus := survey().gpus):
+def _take_gpus(here: Path, wanted: int, among: Sequence[int], held: ExitStack) -> list[int]:
+    if wanted > len(gpus := survey().chosen(tuple(among))):
         return []  # its plan will say so
     taken: list[int] = []
     with FileLock(here / "turn.lock"):  # or two points could each hold half of what both need
         while True:
-            for index, gpu in enumerate(gpus):
+            for index, gpu in gpus.items():
                 if index not in taken and len(taken) < wanted:
                     with suppress(Timeout):
                         held.enter_context(FileLock(here / f"{gpu.uuid}.lock").acquire(blocking=False))

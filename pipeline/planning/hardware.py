@@ -141,9 +141,9 @@ def _lacking_here(
                 chosen.rebuild_advice(config, engine) if given else "Try hardware=auto, with launch.devices of one kind"
             )
             yield Problem(f"The engine is for {target}, but GPU {index} is {gpu.target}", (), advice)
-        elif not engine.target and device.sm and gpu.sm < device.sm:  # the rules were checked for the newer one
-            advice = "Give launch.devices of one kind"
-            fixes = [{"hardware": "auto"}] if config.settings.hardware.sm else []
-            yield Problem(
-                f"The plan is for {device.target}, but GPU {index} is {gpu.target}", fixes, "" if fixes else advice
-            )
+        elif config.settings.hardware.sm not in (None, gpu.sm):
+            cause = f"The plan is for {config.cite('hardware.name')}, but GPU {index} is {gpu.target}"
+            yield Problem(cause, [{"hardware": "auto"}])
+        elif gpu.sm < chosen.oldest_sm <= (device.sm or 0):  # the backend's rules have seen only the first GPU
+            cause = f"backend={chosen.name} needs sm{chosen.oldest_sm} or later, and GPU {index} is {gpu.target}"
+            yield Problem(cause, (), "Leave it out of launch.devices")

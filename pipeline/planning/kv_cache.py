@@ -19,7 +19,7 @@ from pipeline.text import size
 KEY = "limits.kv_cache_tokens"
 _AUTO = {KEY: "auto"}
 # The share of a device's memory that `auto` leaves free. A host also holds the driver, the reference and much else.
-_GPU_MARGIN, _CPU_MARGIN = 0.02, 0.25
+_GPU_MARGIN, _HOST_MARGIN = 0.02, 0.25
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class PoolBudget:
 
     def fitting(self, memory: int) -> int:
         """Returns the largest pool that leaves the margin free in so much memory, or else the smallest pool."""
-        margin = _GPU_MARGIN if self.device.is_gpu else _CPU_MARGIN
+        margin = _HOST_MARGIN if self.device.uses_host_memory else _GPU_MARGIN
         spare = max(0, memory * (1 - margin) - self.needed)
         blocks = int(spare / self.token_bytes) // self.pool.block_size
         return self.pool.least + blocks * self.pool.block_size

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, backend, readers_of
+from pipeline.backends import Backend, all_backends, auto_backends, backend, readers_of
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import BackendSettings
 from pipeline.errors import Fix, Problem, Refused, cite
@@ -173,10 +173,7 @@ def _decide(
         return demand.deployment(engine, device, replicas, launch.threads, demand.needed(engine, device))
 
     deployment = deployed(demand.limits(deployed, lambda limits: demand.fullness(engine_with(limits), device)))
-    engine, shortage = deployment.engine, None
-    if demand.fullness(engine, device) > 1:
-        shortage = (drafting.shortage if drafting else memory.shortage)(engine, device, needed)
-        shortage = with_more_gpus(shortage, config, model, engine, device, demand)
+    engine = deployment.engine
     check_devices(config, engine, device, launch, findings)
     chosen.check(config, engine, device, findings)
     findings.notes += packing_notes(engine, chosen, model, device)
@@ -185,9 +182,8 @@ def _decide(
     check_exactness(config, engine, findings)
     prefix_reuse = reuses_prefixes(config, chosen, device, findings)
 
-    evaluation = plan_checks(
-        planning := Planning(config, model, engine, prompts, findings, device, gpu_here(device, launch))
-    )
+    planning = Planning(config, model, engine, prompts, findings, device, gpu_here(device, launch))
+    evaluation = plan_checks(planning)
     if sizing:  # a layout is no answer to a load that cannot be offered, on any machine and at any stage
         with findings.gather():
             scenario_of(planning)
@@ -200,15 +196,8 @@ def _decide(
         builds.append(Build("draft", drafting.model, draft.engine, draft.stages))
         short = memory.host_shortage(draft.engine, device, draft.stages["build"].host_memory)
         findings.obstruct("build", *map(of_the_draft, short))
-    if (build := stages["build"]).key and build.action != "build" and not shortage:
-        shortage = memory.measured_shortage(engine, Path(str(build.path)), device, needed)
-    if (
-        shortage and model.packing and chosen.builds and device.is_gpu and device.declared
-    ):  # they may be held in less elsewhere
-        shortage = shortage._replace(fixes=[*shortage.fixes, *({"backend": each.name} for each in readers_of(model))])
-    if shortage:
-        findings.add(shortage) if device.declared else findings.obstruct("run", shortage)
-    findings.obstruct("build", *memory.host_shortage(engine, device, build.host_memory))
+    _check_memory(config, model, deployment, demand, stages["build"], findings)
+    findings.obstruct("build", *memory.host_shortage(engine, device, stages["build"].host_memory))
     with findings.gather():
         check_writable("output_dir", output_dir)
     if any(stage.action == "build" for each in builds for stage in each.stages.values()):
@@ -256,6 +245,29 @@ def _decide(
         if chosen.toolchain
         else plan
     )
+
+
+def _check_memory(
+    config: Config, model: Model, deployment: Deployment, demand: Demand, build: StagePlan, findings: Findings
+) -> None:
+    """Checks that the engine fits its device, with the smallest KV cache that it can have."""
+    engine, device, drafting = deployment.engine, deployment.device, demand.drafting
+    shortage = None
+    if demand.fullness(engine, device) > 1:
+        shortage = (drafting.shortage if drafting else memory.shortage)(engine, device, demand.seq_len)
+        shortage = with_more_gpus(shortage, config, model, engine, device, demand)
+    elif build.key and build.action != "build":
+        shortage = memory.measured_shortage(engine, Path(str(build.path)), device, demand.seq_len)
+    if not shortage:
+        return
+    if not device.declared:
+        findings.obstruct("run", shortage)
+        return
+    if model.packing and backend(engine.backend).builds and device.is_gpu:  # others may hold the levels in less
+        others = [*readers_of(model), *auto_backends(on_gpu=True)]
+        fixes = [{"backend": each.name} for each in others if each.name != engine.backend]
+        shortage = shortage._replace(fixes=[*shortage.fixes, *fixes])
+    findings.add(shortage)
 
 
 def _holds_a_secret(config: Config, key: str) -> Problem:

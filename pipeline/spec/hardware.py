@@ -3,6 +3,7 @@
 from pipeline.spec.base import Frozen
 
 CPU = "cpu"
+_UNIFIED_MEMORY_SMS = (87, 110, 121)
 
 
 class Target(Frozen, frozen=True):
@@ -29,6 +30,11 @@ class Device(Frozen, frozen=True):
     @property
     def is_gpu(self) -> bool:
         return self.name != CPU
+
+    @property
+    def uses_host_memory(self) -> bool:
+        """True of a CPU, and of a GPU that has no memory of its own."""
+        return not self.is_gpu or self.sm in _UNIFIED_MEMORY_SMS
 
     @property
     def usual_group_size(self) -> int:

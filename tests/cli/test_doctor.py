@@ -58,6 +58,8 @@ def add_to_path(monkeypatch, files):
 @pytest.mark.long
 def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeypatch):
     add_to_path(monkeypatch, {"torch.py": "raise SystemExit('torch was imported')"})
+    Path("packages/torch.dist-info").mkdir()
+    Path("packages/torch.dist-info/METADATA").write_text("Name: torch\nVersion: 2.6.0\n")
     Path("conf/dtype").mkdir(parents=True)
     Path("conf/dtype/float16.yaml").write_text("compute: nonsense")
     shown = command("doctor", "--deep", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).out
@@ -65,7 +67,15 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     assert shown.endswith(f"Report: {report}\n")
     rows = [line.split(maxsplit=3) for line in report.read_text().partition("CPU engine\n")[2].splitlines()]
     assert [row[:3] for row in rows[:4]] == [["onnxruntime", name, "passed"] for name in trials.LAYOUTS]
-    assert {(row[2], row[3][:22]) for row in rows[4:]} == {("skipped", "It runs only on a GPU.")}
+    assert {row[2] for row in rows[4:]} == {"skipped"}
+    assert {row[3][:22] for row in rows[4:]} == {"It runs only on a GPU.", "PyTorch 2.9 or later i"}
+
+
+@pytest.mark.long
+def test_the_torch_backend_is_proved_on_the_cpu(deep, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    found, _ = deep()
+    assert found["torch tp1"].startswith("passed logits differ by")
 
 
 @pytest.mark.long

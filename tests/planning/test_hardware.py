@@ -49,7 +49,7 @@ def test_the_largest_limits_that_the_plan_names_are_the_largest_that_fit(cli, re
 
 @pytest.mark.parametrize("preset", [name for name in Locations(()).options("hardware") if name not in ("auto", "cpu")])
 def test_every_gpu_preset_plans(llama, preset):
-    assert pipeline.plan([llama.override, f"hardware={preset}"]).engine.target.sm >= 75
+    assert pipeline.plan([llama.override, f"hardware={preset}", "backend=tensorrt"]).engine.target.sm >= 75
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_every_gpu_preset_plans(llama, preset):
         (["plan", "hardware=t4", "dtype=bfloat16"], "needs sm80 or later, and the GPU is t4 (sm75)"),
         (["plan", "hardware=t4", "parallel=tp2"], "parallel.pp=2"),
         (["plan", "hardware=h100", "backend.library=rtx"], "TensorRT-RTX cannot build for sm90"),
-        (["plan", "hardware=h100", "dtype=int4", "dtype.group_size=32"], "Try dtype.group_size=64 or"),
-        (["build", "hardware=h100"], "TensorRT is not installed"),
+        (["plan", "hardware=h100", "backend=tensorrt", "dtype=int4", "dtype.group_size=32"], "dtype.group_size=64 or"),
+        (["build", "hardware=h100", "backend=tensorrt"], "TensorRT is not installed"),
         (["plan", "hardware=l4", "parallel=tp2", "launch.devices=[0,0]"], "does not list so many different"),
     ],
 )
@@ -106,12 +106,12 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(machine, llama, monkeypat
     ("gpus", "quirks", "cause"),
     [
         (["l4"], {"cuda": 12040}, "not on the NVIDIA L4. NVIDIA driver 580.65.06 runs CUDA 12.4"),
-        (["h100"], {"tensorrt": None}, "TensorRT-RTX cannot build for NVIDIA H100"),
+        (["h100"], {"tensorrt": None}, "not on the NVIDIA H100. PyTorch 2.11.0 was built without CUDA"),
         ([], {"error": [18, "Driver/library version mismatch"]}, "Driver/library version mismatch"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_called_out(machine, llama, gpus, quirks, cause):
-    machine(*gpus, **quirks)
+    machine(*gpus, **quirks).with_torch(cuda=None)
     plan = pipeline.plan([llama.override])
     assert plan.engine.backend == "onnxruntime"
     assert cause in plan.notes[0]

@@ -40,7 +40,8 @@ ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE
 CMD {command}
 """
 _COMPILER = """
-# Triton compiles a launcher in C for each GPU kernel.
+# Triton compiles a launcher in C for each GPU kernel. Debian keeps only its newest versions, so none is pinned.
+# hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 """
 _KERNEL_CACHE = f"""\

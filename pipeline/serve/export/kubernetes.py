@@ -30,7 +30,6 @@ _SHARED_NCCL = GIB  # for each GPU that talks to another
 _SHARED_TRITON = 256 * MIB
 _CORES_FOR_A_GPU = 2
 _SAME_GPU_MEMORY = 0.95  # of the planned GPU's, since drivers and error correction change what a card reports
-_UNIFIED_MEMORY_SMS = (87, 110, 121)  # these have no memory of their own, and so no label for it
 _PERIOD_S, _LOAD_S, _FIRST_START_S = 10, 600, 3600
 _PULL_S = 1800  # to find a node and pull the image, before the startup probe begins
 _UNROUTING_S = 5  # a pod is told to stop before every node has stopped sending it requests
@@ -157,11 +156,11 @@ def _placement(plan: Plan) -> dict[str, Any]:
         if chosen.tied_to_gpu and target.name:
             placement["nodeSelector"][f"{_GPU}.product"] = _product_label(target.name)
             return placement
-        if target.sm in _UNIFIED_MEMORY_SMS:
+        if plan.device.uses_host_memory:
             return placement
     else:
         above[f"{_GPU}.compute.major"] = chosen.oldest_sm // 10 - 1
-    if plan.device.sm not in _UNIFIED_MEMORY_SMS:
+    if not plan.device.uses_host_memory:  # or its node has no such label
         needed = max(rank.memory.total for rank in plan.ranks)
         above[f"{_GPU}.memory"] = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
     expressions = [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in above.items()]

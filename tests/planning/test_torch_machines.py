@@ -1,0 +1,119 @@
+"""Where `backend=torch` runs, what it needs there, and when `backend=auto` takes it."""
+
+import json
+import sys
+
+import pytest
+
+import pipeline
+from tests.conftest import command
+
+NO_DRIVER = [12, "NVML Shared Library Not Found"]
+TENSORRT = "11.4.0.106"
+
+
+@pytest.fixture
+def without_rtx(monkeypatch):
+    """The tests' own environment has TensorRT-RTX."""
+    from pipeline.backends.tensorrt import library
+
+    real = library.installed
+    monkeypatch.setattr(library, "installed", lambda *names: None if "tensorrt_rtx" in names else real(*names))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tensorrt", "cuda", "chosen"),
+    [
+        ("h100", TENSORRT, "13.0", "tensorrt"),
+        ("h100", None, "13.0", "torch"),  # TensorRT-RTX has no target for it
+        ("l4", None, "13.0", "tensorrt"),
+        ("h100", None, None, "onnxruntime"),
+        ("v100", None, "12.6", "onnxruntime"),
+    ],
+)
+def test_auto_takes_tensorrt_where_it_is_installed_and_else_torch(machine, llama, gpu, tensorrt, cuda, chosen):
+    machine(gpu, tensorrt=tensorrt).with_torch(cuda=cuda)
+    plan = pipeline.plan([llama.override, "evaluate=none"])
+    assert (plan.engine.backend, plan.device.is_gpu) == (chosen, chosen != "onnxruntime")
+    assert any(note.startswith("Running on the CPU") for note in plan.notes) == (chosen == "onnxruntime")
+
+
+def test_a_tensorrt_that_cannot_run_is_passed_over_with_a_note(machine, llama):
+    machine("l4", cuda=12040).with_torch(cuda="12.8")
+    plan = pipeline.plan([llama.override])
+    assert (plan.engine.backend, "tensorrt-cu12" in plan.notes[0]) == ("torch", True)
+
+
+@pytest.mark.parametrize(
+    ("words", "chosen"),
+    [
+        ("hardware=h100", "torch"),
+        ("hardware=l4", "torch"),
+        ("hardware=t4", "tensorrt"),
+        ("hardware=h100 backend.library=tensorrt", "tensorrt"),
+        ("hardware=h100 backend.cuda_graphs=false", "torch"),
+    ],
+)
+def test_a_named_gpu_on_a_machine_without_tensorrt(machine, without_rtx, llama, words, chosen):
+    machine(tensorrt=None, error=NO_DRIVER)
+    assert pipeline.plan([llama.override, *words.split()]).engine.backend == chosen
+
+
+@pytest.mark.parametrize(
+    ("gpus", "quirks", "torch", "words", "said"),
+    [
+        ([], {"error": NO_DRIVER}, {}, [], "try hardware=cpu"),
+        ([], {"error": NO_DRIVER}, {}, ["hardware=l4"], "try hardware=cpu"),
+        (["t4"], {}, {}, [], "try backend=tensorrt or backend=onnxruntime hardware=cpu"),
+        (["v100"], {}, {}, [], "try backend=onnxruntime hardware=cpu."),
+        (["l4", "t4"], {}, {}, ["parallel=pp2"], "GPU 1 is Tesla T4 (sm75)"),
+        (["l4"], {}, {}, ["hardware=h100"], "GPU 0 is NVIDIA L4 (sm89). Try hardware=auto"),
+        (["l4"], {}, {"cuda": None}, [], "built without CUDA"),
+        (["l4"], {}, {"version": "2.8.0"}, [], "PyTorch 2.9 or later"),
+        (["l4"], {"cuda": 12040}, {}, [], "a build for CUDA 12"),
+        (["b200"], {}, {"cuda": "12.6"}, [], "no kernels for NVIDIA B200"),
+        (["l4"], {}, {}, ["dtype.kv_cache=fp8"], "Try dtype.kv_cache=auto"),
+        (["l4"], {}, {}, ["backend.options.a=1"], "the torch backend has none"),
+        (["l4"], {}, {}, ["dtype=fp8", "speculate=ngram"], "speculate.exact=false"),
+    ],
+)
+def test_refusals(machine, refusal, llama, gpus, quirks, torch, words, said):
+    machine(*gpus, **quirks).with_torch(**torch)
+    assert said in refusal(llama.override, "backend=torch", *words)
+
+
+def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refusal, llama, monkeypatch):
+    def lacking():
+        return json.loads(cli("doctor", "--json").out)["lacking"]["torch"]
+
+    machine("h100", tensorrt=None).with_torch()
+    assert lacking() == []
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("pipeline.system.pytorch.installed", lambda *_: None)
+    no_triton, no_compiler = lacking()
+    assert ("Triton is not installed" in no_triton, "C compiler" in no_compiler) == (True, True)
+    assert refusal(llama.override, "backend=torch").startswith("Refused: 2 problems")
+    assert not pipeline.plan([llama.override, "backend=torch", "hardware=cpu"]).obstacles
+
+
+def test_an_engine_that_a_laptop_built_is_for_any_gpu_and_for_the_cpu(cli, machine, refusal, llama):
+    words = [llama.override, "backend=torch", "dtype=float16", "limits.max_batch_size=4"]
+    machine(tensorrt=None, error=NO_DRIVER)
+    built = cli("build", *words, "hardware=l4").result["stages"]["build"]
+    engine = f"engine={built['path']}"
+    assert "try hardware=cpu" in refusal(engine)
+    assert not pipeline.plan([engine, "hardware=cpu"]).device.is_gpu
+    assert "torch · format 1" in cli("inspect", built["path"]).out
+
+    machine("b200", tensorrt=None).with_torch(version="2.12.0")
+    given = pipeline.plan([engine])
+    assert (given.device.name, given.obstacles) == ("NVIDIA B200", ())
+    assert pipeline.plan(words).stages["build"].key == built["key"]
+
+
+def test_planning_imports_no_torch(machine, llama):
+    machine("h100", tensorrt=None).with_torch()
+    script = (
+        "import sys, pipeline; print(pipeline.plan(sys.argv[1:]).engine.backend, {'torch', 'triton'} & {*sys.modules})"
+    )
+    assert command(llama.override, executable=(sys.executable, "-c", script)).out == "torch set()\n"
