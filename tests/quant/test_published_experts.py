@@ -112,7 +112,7 @@ def test_the_graph_for_tensorrt_rtx_keeps_mxfp4_exactly(published, tmp_path, bat
         ("hardware=h100 backend=trtllm_torch", "loaded as they are", 12.8),  # the published files' size
         ("hardware=l4 backend.library=rtx", "scales are kept.", 13.4),
         ("hardware=rtx_pro_6000 backend.library=rtx limits.max_batch_size=17", "kept, in 8 bits", 25.6),
-        ("hardware=h100", "widened to bfloat16", 39.0),
+        ("hardware=h100 backend=tensorrt", "widened to bfloat16", 39.0),
     ],
 )
 def test_gpt_oss_is_counted_as_it_is_held(where, said, gib):
@@ -124,6 +124,7 @@ def test_gpt_oss_is_counted_as_it_is_held(where, said, gib):
 
 def test_where_widened_weights_do_not_fit_the_refusal_names_the_backend_that_keeps_them(refusal):
     words = ["model=gpt_oss_20b", "model.weights=random", "hardware=h100", "hardware.memory_gib=30"]
+    words.append("backend=tensorrt")
     assert "try backend=trtllm_torch" in refusal("plan", *words)
 
 

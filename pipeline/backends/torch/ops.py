@@ -3,13 +3,13 @@
 from functools import partial
 
 import torch
-from pipeline.backends.torch.collectives import Collectives
-from pipeline.backends.torch.weights import RankWeights
 from torch import Tensor
 from torch.nn import functional
 
 from pipeline.backends.torch.batch import Batch
+from pipeline.backends.torch.collectives import Collectives
 from pipeline.backends.torch.sizes import BLOCK_SIZE
+from pipeline.backends.torch.weights import RankWeights
 from pipeline.graph.ops import Ops
 from pipeline.graph.positions import alibi_slopes, engine_rotary_tables
 from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
