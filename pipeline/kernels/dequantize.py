@@ -31,7 +31,7 @@ class Levels(NamedTuple):
 
 
 @triton.jit
-def _field(words: Tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: Tensor, PTX: tl.constexpr) -> Tensor:
+def _field(words: tl.tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Returns ((words << LEFT) & MASK) ^ other. In PTX, which the interpreter lacks, it does two words at once."""
     other = other + tl.zeros_like(words)
     if PTX:
@@ -47,8 +47,8 @@ def _field(words: Tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: Tensor,
 
 @triton.jit
 def _centred(
-    words: Tensor, zero: Tensor, PLANE: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
-) -> Tensor:
+    words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
     """Returns one plane's levels less their zero point, exactly.
 
     The GPU's conversion instructions are slower than its memory, so the bits are placed in a float directly.
@@ -75,17 +75,17 @@ def _centred(
 
 @triton.jit
 def plane_of(
-    words: Tensor,
-    scales: Tensor,
-    rows: Tensor,
-    all_rows: Tensor,
-    column: Tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    all_rows: tl.tensor,
+    column: tl.tensor,
     PLANE: tl.constexpr,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
     PTX: tl.constexpr,
-) -> Tensor:
+) -> tl.tensor:
     """Returns the weights in one plane of a tile, which begins at `column`. A row's own scale is left to the caller."""
     if KIND == "float":
         weights = words
@@ -101,13 +101,13 @@ def plane_of(
 
 @triton.jit
 def _dequantize(
-    words: Tensor,
-    scales: Tensor,
-    out: Tensor,
-    first_row: int,
-    count: int,
-    all_rows: int,
-    width: int,
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    count: tl.tensor,
+    all_rows: tl.tensor,
+    width: tl.tensor,
     KIND: tl.constexpr,
     PLANES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -140,7 +140,13 @@ def dequantize(matrix: Levels, first_row: int, out: Tensor) -> None:
 
 @triton.jit
 def _round_to_fp8(
-    x: Tensor, out: Tensor, scales: Tensor, inputs: int, width: int, BLOCK: tl.constexpr, PDL: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    inputs: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, BLOCK)

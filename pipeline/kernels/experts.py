@@ -13,9 +13,9 @@ _BLOCK = 1024
 
 @triton.jit
 def _choose(
-    scores: Tensor,
-    experts: Tensor,
-    shares: Tensor,
+    scores: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
     COUNT: tl.constexpr,
     CHOSEN: tl.constexpr,
     NORMALISED: tl.constexpr,
@@ -41,10 +41,10 @@ def _choose(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sort(
-    experts: Tensor,
-    choices: Tensor,
-    counts: Tensor,
-    tokens: int,
+    experts: tl.tensor,
+    choices: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -69,9 +69,9 @@ def route(scores: Tensor, how: Experts, experts: Tensor, shares: Tensor, routing
 
 @triton.jit
 def _swiglu(
-    both: Tensor,
-    out: Tensor,
-    width: int,
+    both: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -99,10 +99,10 @@ def swiglu(both: Tensor, how: Experts, out: Tensor) -> None:
 
 @triton.jit
 def _mix(
-    outputs: Tensor,
-    shares: Tensor,
-    out: Tensor,
-    width: int,
+    outputs: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,

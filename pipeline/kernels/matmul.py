@@ -20,8 +20,7 @@ class Tiles(NamedTuple):
     splits: int  # programs that share the columns of one tile of rows
     warps: int
     stages: int
-    prefetched: int = 0  # bytes of each row that a program asks for before the previous kernel has finished
-    bulk: bool = True
+    prefetched: int = 0  # words of each row that a program asks for before the previous kernel has finished
 
 
 class Scratch(NamedTuple):
@@ -39,41 +38,24 @@ class Routing(NamedTuple):
 
 
 @triton.jit
-def _prefetch(
-    first: Tensor,
-    rows: Tensor,
-    width: Tensor,
-    words: Tensor,
-    BYTES: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    THREADS: tl.constexpr,
-    BULK: tl.constexpr,
-) -> None:
-    """Starts reading up to BYTES of each row into the L2 cache."""
-    if BULK:
-        SHARE: tl.constexpr = BYTES * BLOCK_N // THREADS // 2
-        thread = tl.arange(0, THREADS)
-        offset = thread // BLOCK_N * SHARE
-        size = tl.minimum(words - offset, SHARE) * 2
-        size = tl.where(thread % BLOCK_N < rows, size, 0)
-        address = first + thread % BLOCK_N * width + offset
-        code: tl.constexpr = (
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
-        )
-        tl.inline_asm_elementwise(code, "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
+def _prefetch(first: tl.tensor, rows: tl.tensor, width: tl.tensor, words: tl.tensor, THREADS: tl.constexpr) -> None:
+    """Starts reading so many words of each row into the L2 cache."""
+    thread = tl.arange(0, THREADS)
+    if words > 0:
+        size = tl.where(thread < rows, 2 * words, 0)
+        code: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        tl.inline_asm_elementwise(code, "=r,l,r", [first + thread * width, size], tl.int32, is_pure=False, pack=1)
     else:
-        LINES: tl.constexpr = BYTES // 128
-        line = tl.arange(0, BLOCK_N * LINES)
-        address = first + tl.minimum(line // LINES, rows - 1) * width + tl.minimum(line % LINES * 64, words - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, is_pure=False, pack=1
-        )
+        for start in range(0, -words * rows, 64 * THREADS):
+            line = start // 64 + thread
+            address = first + line % rows * width + tl.minimum(line // rows * 64, -words - 1)
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def _choices_of_block(
-    choices: Tensor, counts: Tensor, stride: Tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
-) -> Tensor:
+    choices: tl.tensor, counts: tl.tensor, stride: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tensor:
     """Returns this program's expert, or EXPERTS if there is none left for it, and its choices, padded with -1."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     count = tl.load(counts + experts, experts < EXPERTS, 0)
@@ -86,39 +68,43 @@ def _choices_of_block(
 
 
 @triton.jit
-def _sum_of_splits(total: Tensor, sums: Tensor, arrivals: Tensor, wanted: Tensor, SPLITS: tl.constexpr) -> Tensor:
+def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Returns whether this is the tile's last program to finish, and if so the sum of them all, in a fixed order."""
     SIZE: tl.constexpr = total.shape[0] * total.shape[1]
-    tile = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2)
+    TOGETHER: tl.constexpr = min(max(8192 // SIZE, 1), 8)  # loads in flight
+    tile, splits = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.num_programs(1)
     places = tl.arange(0, total.shape[0])[:, None] + tl.arange(0, total.shape[1])[None, :] * total.shape[0]
-    sums += tile * SPLITS * SIZE + places
+    sums += tile * splits * SIZE + places
     tl.store(sums + tl.program_id(1) * SIZE, total, wanted)
     tl.debug_barrier()  # every thread has stored its share before one of them says so
-    last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == SPLITS - 1
+    last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
     if last:
         tl.store(arrivals + tile, 0)
         total = tl.zeros_like(total)
-        for split in tl.static_range(SPLITS):
-            total += tl.load(sums + split * SIZE, wanted, 0, cache_modifier=".cg")
+        for first in range(0, splits, TOGETHER):
+            for index in tl.static_range(TOGETHER):
+                split = first + index
+                total += tl.load(sums + split * SIZE, wanted & (split < splits), 0, cache_modifier=".cg")
     return last, total
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "prefetched"])
 def _matmul(
-    x: Tensor,
-    words: Tensor,
-    scales: Tensor,
-    bias: Tensor,
-    out: Tensor,
-    sums: Tensor,
-    arrivals: Tensor,
-    choices: Tensor,
-    counts: Tensor,
-    tokens: int,
-    inputs: int,
-    outputs: int,
-    width: int,
-    out_stride: int,
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    sums: tl.tensor,
+    arrivals: tl.tensor,
+    choices: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    out_stride: tl.tensor,
+    prefetched: tl.tensor,
     KIND: tl.constexpr,
     PLANES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -128,13 +114,10 @@ def _matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PREFETCHED: tl.constexpr,
     THREADS: tl.constexpr,
-    BULK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    share = tl.cdiv(width, BLOCK_W * SPLITS) * BLOCK_W
+    share = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
     first_word = tl.program_id(1) * share
     last_word = tl.minimum(first_word + share, width)
     first_row = tl.program_id(2) * BLOCK_N
@@ -149,9 +132,11 @@ def _matmul(
         all_rows = EXPERTS * outputs
         filled = out_rows >= 0
     else:
-        if PDL and PREFETCHED:
+        if PDL:
             first = words + first_row.to(tl.int64) * width + first_word
-            _prefetch(first, outputs - first_row, width, last_word - first_word, PREFETCHED, BLOCK_N, THREADS, BULK)
+            most = tl.maximum(last_word - first_word, 0)
+            ahead = tl.maximum(tl.minimum(prefetched, most), -most)
+            _prefetch(first, tl.minimum(outputs - first_row, BLOCK_N), width, ahead, THREADS)
         wait_for_inputs(PDL)
         out_rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         all_rows = outputs
@@ -172,8 +157,8 @@ def _matmul(
             total = tl.dot(weights, activations, total)
 
     wanted = filled[None, :] & (out_columns[:, None] < outputs)
-    if SPLITS > 1:
-        last, total = _sum_of_splits(total, sums, arrivals, wanted, SPLITS)
+    if tl.num_programs(1) > 1:
+        last, total = _sum_of_splits(total, sums, arrivals, wanted)
         if not last:
             return
     if KIND != "float" and not GROUP:
@@ -230,16 +215,14 @@ def matmul(
         out.shape[1],
         matrix.words.shape[1],
         out.stride(0),
+        tiles.prefetched,
         **matrix.constants(),
         EXPERTS=experts,
         OUTPUTS_PER_INPUT=len(out) // len(x),
         BLOCK_M=tiles.tokens,
         BLOCK_N=tiles.rows,
         BLOCK_W=tiles.words,
-        SPLITS=tiles.splits,
-        PREFETCHED=tiles.prefetched,
         THREADS=32 * tiles.warps,
-        BULK=tiles.bulk,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **pdl_options(),
