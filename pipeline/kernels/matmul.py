@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     prefetched: int = 0  # words of each row that a program asks for before the previous kernel has finished
+    join: bool = False
 
 
 class Scratch(NamedTuple):
@@ -88,6 +89,11 @@ def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, wante
     return last, total
 
 
+@triton.jit
+def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
 @triton.jit(do_not_specialize=["tokens", "prefetched"])
 def _matmul(
     x: tl.tensor,
@@ -115,6 +121,7 @@ def _matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
     THREADS: tl.constexpr,
+    JOIN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     share = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
@@ -148,13 +155,27 @@ def _matmul(
     for start in range(first_word, last_word, BLOCK_W):
         places = start + tl.arange(0, BLOCK_W)
         tile = tl.load(words + places[None, :], places[None, :] < width, 0)
-        for plane in tl.static_range(PLANES):
-            columns = plane * width + places[:, None]
-            inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
-            activations = tl.load(x + columns, inside, 0)
-            column = plane * width + start
-            weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
-            total = tl.dot(weights, activations, total)
+        if JOIN:
+            planes = ()
+            for plane in tl.static_range(PLANES):
+                column = plane * width + start
+                planes += (plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX),)
+            weights = _beside(planes[0], planes[1])
+            if PLANES == 4:
+                weights = _beside(weights, _beside(planes[2], planes[3]))
+            each = tl.arange(0, PLANES * BLOCK_W)
+            within = start + each % BLOCK_W
+            columns = each // BLOCK_W * width + within
+            inside = filled[None, :] & ((within < width) & (columns < inputs))[:, None]
+            total = tl.dot(weights, tl.load(x + columns[:, None], inside, 0), total)
+        else:
+            for plane in tl.static_range(PLANES):
+                columns = plane * width + places[:, None]
+                inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
+                activations = tl.load(x + columns, inside, 0)
+                column = plane * width + start
+                weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
+                total = tl.dot(weights, activations, total)
 
     wanted = filled[None, :] & (out_columns[:, None] < outputs)
     if tl.num_programs(1) > 1:
@@ -171,15 +192,15 @@ def _matmul(
 def choose_tiles(matrix: Levels, outputs: int, tokens: int, blocks: int, processors: int) -> Tiles:
     """Returns the tiles for `blocks` runs of `tokens` each, both powers of two, on a GPU with so many SMs."""
     block_m = min(max(tokens, 8), 128)
-    block_n = 64 if block_m <= 32 else 128
-    block_w = min(matrix.group_size or 64, 64)
+    block_n = 64 if matrix.planes < 4 and block_m <= 32 else 128
+    block_w = min(matrix.group_size, 64) or 128
     if block_m * matrix.planes > 128:
         block_w = min(block_w, 32)
     programs = blocks * triton.cdiv(tokens, block_m) * triton.cdiv(outputs, block_n)
     splits = max(1, min(2 * processors // programs, matrix.words.shape[1] // (4 * block_w), 8))
     if block_m > 64:
         splits = 1
-    return Tiles(block_m, block_n, block_w, splits, 4, 3 if block_m > 64 else 4)
+    return Tiles(block_m, block_n, block_w, splits, 4, 3, 256, matrix.planes > 1)
 
 
 def matmul(
@@ -222,6 +243,7 @@ def matmul(
         BLOCK_M=tiles.tokens,
         BLOCK_N=tiles.rows,
         BLOCK_W=tiles.words,
+        JOIN=tiles.join,
         THREADS=32 * tiles.warps,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
