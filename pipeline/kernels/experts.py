@@ -83,7 +83,7 @@ def _swiglu(
     wait_for_inputs(PDL)
     gate = tl.load(both + 2 * row * width + columns, columns < width).to(tl.float32)
     activated = tl.load(both + (2 * row + 1) * width + columns, columns < width).to(tl.float32)
-    if LIMIT:
+    if LIMIT is not None:
         activated = tl.minimum(activated, LIMIT)
         gate = tl.clamp(gate, -LIMIT, LIMIT)
     result = activated * tl.sigmoid(ALPHA * activated) * (gate + BETA)

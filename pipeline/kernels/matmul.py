@@ -4,7 +4,7 @@ With few tokens this is bound by reading the weights. They are the left operand,
 from registers, so that they are dequantized there and the tokens are padded only to 8.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple  # noqa: F401
 
 import triton
 import triton.language as tl
@@ -156,10 +156,12 @@ def _matmul(
         places = start + tl.arange(0, BLOCK_W)
         tile = tl.load(words + places[None, :], places[None, :] < width, 0)
         if JOIN:
-            planes = ()
+            planes = ()  # type: tuple[Any, ...]
             for plane in tl.static_range(PLANES):
                 column = plane * width + start
-                planes += (plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX),)
+                planes += (
+                    plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX),
+                )
             weights = _beside(planes[0], planes[1])
             if PLANES == 4:
                 weights = _beside(weights, _beside(planes[2], planes[3]))
@@ -194,8 +196,10 @@ def choose_tiles(matrix: Levels, outputs: int, tokens: int, blocks: int, process
     block_m = min(max(tokens, 8), 128)
     block_n = 64 if matrix.planes < 4 and block_m <= 32 else 128
     block_w = min(matrix.group_size, 64) or 128
-    if block_m * matrix.planes > 128:
-        block_w = min(block_w, 32)
+    while (
+        3 * 2 * block_w * (block_n + matrix.planes * block_m) > 99 * 1024 or block_m * matrix.planes * block_w > 16384
+    ):
+        block_w //= 2
     programs = blocks * triton.cdiv(tokens, block_m) * triton.cdiv(outputs, block_n)
     splits = max(1, min(2 * processors // programs, matrix.words.shape[1] // (4 * block_w), 8))
     if block_m > 64:

@@ -159,7 +159,8 @@ def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Itera
             yield len(span), format_of(engine, bits, np.arange(inputs) // how.group_size)
         return
     packing = engine.checkpoint.packing
-    if packing and not (recipe.experts and packing.reordered):  # those were widened in the checkpoint
+    # Experts that each order their inputs their own way are widened in the checkpoint. Their last projections never do.
+    if packing and not (recipe.experts and packing.reordered and not recipe.axis):
         packed, groups = packed_rows(engine.model, packing, recipe)
         if packed:
             yield packed, format_of(engine, packing.width, groups)

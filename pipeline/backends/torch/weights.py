@@ -1,19 +1,19 @@
 """Loads one rank's weights from an engine's folder, in the layout that the kernels read."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pipeline.backends.torch.builder import rank_folder
 from pipeline.backends.torch.experts import Mixture
-from pipeline.backends.torch.formats import LEVELS_PER_WORD, MOST_FUSED_TOKENS, Format, format_of, weight_bytes
+from pipeline.backends.torch.formats import LEVELS_PER_WORD, MOST_FUSED_TOKENS, Format, format_of
 from pipeline.backends.torch.linear import Linear, Weight, has_kernels, token_bucket
 from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.stored import pieces_of
@@ -59,9 +59,6 @@ def load_weights(engine: EngineSpec, shard: Shard, folder: Path, device: torch.d
     stored: dict[str, StoredTensor] = {}
     for file in rank_folder(folder, shard.rank).glob("*.safetensors"):
         stored |= read_safetensors(file)
-    if device.type == "cuda":
-        # PyTorch keeps this block once it is freed, and cuts the weights from it with no gaps between them.
-        torch.empty(weight_bytes(engine, shard), dtype=torch.uint8, device=device)
     loader = _Loader(engine, shard, stored, device)
     recipes = rank_tensors(engine.model, shard)
     products = [name.removesuffix(".weight") for name, recipe in recipes.items() if is_product(name, recipe.shape)]
@@ -80,11 +77,9 @@ def load_weights(engine: EngineSpec, shard: Shard, folder: Path, device: torch.d
 
 
 def _threads(device: torch.device) -> ThreadPoolExecutor:
-    """Returns a pool whose threads use this device. A new thread would start on the first GPU."""
-    choose_device: Callable[[], Any] | None = None
-    if device.type == "cuda":
-        choose_device = partial(torch.cuda.set_device, torch.empty(0, device=device).device)
-    return ThreadPoolExecutor(min(host_cores(), _MOST_THREADS), initializer=choose_device)
+    """Returns a pool whose threads share the caller's stream. A new thread would start on the first GPU's default."""
+    share_stream = partial(torch.cuda.set_stream, torch.cuda.current_stream(device)) if device.type == "cuda" else None
+    return ThreadPoolExecutor(min(host_cores(), _MOST_THREADS), initializer=share_stream)
 
 
 class _Rows(NamedTuple):

@@ -17,7 +17,7 @@ from tests.kernels.matrices import worst_error
 from tests.quant.publishers import SCHEMES, publish
 from tests.quant.test_published_experts import published as published
 
-CPU = ["backend=torch", "hardware=cpu", "limits.max_seq_len=64"]
+CPU = ["backend=torch", "hardware=cpu", "limits.max_seq_len=128"]
 LAYER = "transformer.layers.1"
 
 
