@@ -26,7 +26,9 @@ class BeamSearch(Generating):
         self._logprobs = np.zeros(1, np.float32)
         self._finished: list[_Finished] = []
 
-    def extend(self, logits: Array) -> list[Branch]:
+    def advance(self, token: int | None, logits: Array | None, elapsed: float) -> list[Branch]:
+        assert logits is not None
+        self.step_times.append(elapsed)
         totals = log_softmax(logits)
         if (penalty := self.generation.repetition_penalty) != 1:
             for row, beam in enumerate(self._beams):
@@ -46,7 +48,7 @@ class BeamSearch(Generating):
             elif len(branches) < self.width:
                 branches.append(branch)
         self._finished = sorted(self._finished, key=lambda done: -done.score)[: self.width]
-        self._beams = [(*self._beams[parent], token) for parent, token in branches]
+        self._beams = [(*self._beams[parent], last) for parent, last in branches]
         self._logprobs = np.array([totals[branch] for branch in branches], np.float32)
 
         full = len(self._finished) == self.width

@@ -76,7 +76,8 @@ class Constraint:
 
     def __init__(self, grammar: str, tokens: LLTokenizer, end_ids: Collection[int]) -> None:
         self._matcher = LLMatcher(tokens, grammar, log_level=0)
-        self._end_ids = sorted(end for end in end_ids if end < tokens.eos_token)
+        self._vocab_size = tokens.eos_token
+        self._end_ids = sorted(end for end in end_ids if end < self._vocab_size)
         self.broken = False  # llguidance gave up, so the text is not to be taken as whole
 
     def __copy__(self) -> Self:
@@ -84,11 +85,15 @@ class Constraint:
         vars(other).update(vars(self), _matcher=self._matcher.deep_copy())
         return other
 
-    def masked(self, scores: Array) -> Array:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(bool)
-        allowed[self._end_ids] = self._matcher.is_accepting()
-        return np.where(allowed, scores, -np.inf)
+    def allowed(self) -> Array:
+        """Returns the tokens that may come next, as a mask: token t is bit t % 8 of byte t // 8."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
+        mask[self._vocab_size // 8] &= (1 << self._vocab_size % 8) - 1  # without llguidance's own end token
+        accepting = self._matcher.is_accepting()
+        for token in self._end_ids:
+            bit = np.uint8(1 << token % 8)
+            mask[token // 8] = mask[token // 8] | bit if accepting else mask[token // 8] & ~bit
+        return mask[: -(-self._vocab_size // 8)]
 
     def take(self, token: int) -> int:
         """Returns the token, or an end token in its place if the grammar can go no further."""

@@ -1,47 +1,58 @@
 """Rank 0 decides each step, and the other ranks follow it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol
 
-import numpy as np
-
-from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep, check_step
+from pipeline.runtime.step import PagedExecutor, Step, StepOutput
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.base import Array
 
 _REST, _STOP = "rest", "stop"
 
 
-class Lockstep:
-    def __init__(self, world: World, executor: SlotExecutor, engine: EngineSpec) -> None:
-        self._world, self._executor = world, executor
-        self._limits, self._chunk, self._top_k = engine.limits, executor.chunk, executor.top_k
-        self._vocab = engine.model.vocab_size
-        self._vocab_slice = -(-self._vocab // engine.parallel.tp)
+class Executor(PagedExecutor, Protocol):
+    """An engine on all its ranks."""
 
-    def forward(self, step: SlotStep) -> Array:
-        """Logits, [rows, picked, vocabulary], good until the next step; or if greedy, tokens, [rows, picked].
+    def launch(self, step: Step) -> Callable[[], StepOutput]:
+        """On rank 0: starts a step on every rank. Returns what waits for its output."""
 
-        After a `top` step, the logits of all but the best tokens are -inf.
-        """
-        check_step(step, self._limits, self._chunk)
+    def follow(self, step: Any) -> None:
+        """On any other rank: runs what `launch` broadcast."""
+
+
+class DistributedExecutor:
+    """A paged executor on all its ranks."""
+
+    def __init__(self, world: World, executor: PagedExecutor) -> None:
+        self._world = world
+        self._executor = executor
+        self._unread: Callable[[], StepOutput] | None = None
+        self.block_size = executor.block_size
+        self.num_blocks = executor.num_blocks
+        self.max_step_tokens = executor.max_step_tokens
+        self.max_logit_rows = executor.max_logit_rows
+        self.max_returned_rows = executor.max_returned_rows
+        self.overlaps_steps = executor.overlaps_steps and world.layout.pp == 1
+        self.warm_up = executor.warm_up
+        self.device_memory = executor.device_memory
+
+    def launch(self, step: Step) -> Callable[[], StepOutput]:
         self._world.broadcast(step)
-        own = self._executor.forward(step)
-        width = 2 if step.greedy else 2 * self._top_k if step.top else self._vocab_slice
-        gathered = self._world.gather_logits(own, (len(step.tokens), step.picked, width))
-        if step.top:
-            values, indices = gathered.reshape(-1, 2, self._top_k).swapaxes(0, 1)
-            logits = np.full((len(values), self._vocab_slice), -np.inf, np.float32)
-            # A row of NaN has no order, so its indices may be anything.
-            np.put_along_axis(logits, indices.astype(np.int64) % self._vocab_slice, values, axis=1)
-            gathered = logits.reshape(len(step.tokens), step.picked, -1)
-        if not step.greedy:
-            return gathered[..., : self._vocab]
-        winner = gathered[..., 0::2].argmax(axis=-1, keepdims=True)
-        index = np.take_along_axis(gathered[..., 1::2], winner, axis=-1).astype(np.int64)
-        tokens: Array = (winner * self._vocab_slice + index)[..., 0]
-        return tokens
+        return self._executor.launch(step) or self._world.receive_output
+
+    def follow(self, step: Step) -> None:
+        wait = self._executor.launch(step)
+        if self.overlaps_steps:  # it stays one step behind, as rank 0 does
+            wait, self._unread = self._unread, wait
+        if wait:
+            output = wait()
+            if self._world.layout.pp > 1:
+                self._world.send_output(output)
+
+
+class Lockstep:
+    def __init__(self, world: World) -> None:
+        self._world = world
 
     @contextmanager
     def resting(self) -> Iterator[None]:
@@ -55,9 +66,11 @@ class Lockstep:
     def stop(self) -> None:
         self._world.broadcast(_STOP)
 
-    def follow(self, draft: SlotExecutor | None = None) -> None:
+    def follow(self, executor: Executor, draft: Executor | None) -> None:
         while (order := self._world.broadcast()) != _STOP:
             if order == _REST:
                 self._world.barrier()
-            elif (logits := (draft if draft and order.draft else self._executor).forward(order)) is not None:
-                self._world.send_logits(logits)
+            elif draft and order.draft:
+                draft.follow(order)
+            else:
+                executor.follow(order)

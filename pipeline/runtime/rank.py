@@ -1,25 +1,34 @@
 """What a backend gives a rank to run, and the one that is built on a forward step."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.runtime.batch import logits_step
 from pipeline.runtime.constraints import vocabulary
-from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep
-from pipeline.runtime.lockstep import Lockstep
-from pipeline.runtime.prefixes import Reuse
+from pipeline.runtime.contiguous.adapter import SlotAdapter
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
+from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.contiguous.step import SlotExecutor
+from pipeline.runtime.kv_cache import KvCache
+from pipeline.runtime.lockstep import DistributedExecutor, Executor, Lockstep
+from pipeline.runtime.paged.cache import PagedKvCache
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.speculation.drafter import Drafter
+from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
-from pipeline.spec.plan import Plan
+from pipeline.spec.plan import Draft, Plan
 from pipeline.spec.work import Request, Update
 
 
@@ -29,9 +38,9 @@ class Runtime(Protocol):
     @property
     def busy(self) -> bool: ...
 
-    def submit(self, ticket: int, request: Request) -> None: ...
+    def submit(self, request_id: int, request: Request) -> None: ...
 
-    def cancel(self, ticket: int) -> None: ...
+    def cancel(self, request_id: int) -> None: ...
 
     def step(self) -> Sequence[tuple[int, Update | RequestFailed]]:
         """Does a little work, and returns what finished or failed. It may also stream tokens to those who asked."""
@@ -58,7 +67,7 @@ class Loading(NamedTuple):
     engine: EngineSpec
     folder: Path
     world: World
-    sharing: SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
+    sharing: PagedExecutor | SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
 
     @property
     def shard(self) -> Shard:
@@ -72,45 +81,82 @@ class Loading(NamedTuple):
         return self.engine.limits.max_seq_len
 
 
-class Stepped(Scheduler):
-    """Our own scheduler, over a backend's forward step."""
+OpenExecutor = Callable[[Loading], PagedExecutor | SlotExecutor]
 
-    def __init__(self, open_executor: Callable[[Loading], SlotExecutor], loading: Loading, *, strict: bool) -> None:
+
+class Stepped(Scheduler):
+    """Our own scheduler, over a backend's executor."""
+
+    def __init__(self, open_executor: OpenExecutor, loading: Loading, *, strict: bool) -> None:
         """`strict` is for an engine whose tokens a rounding error would change."""
         plan, engine, folder, world, _ = loading
-        executor = open_executor(loading)
-        self._lockstep = Lockstep(world, executor, engine)
-        self._draft: SlotExecutor | None = None
-        drafter = self._drafter = self._open_draft(open_executor, loading, executor)
+        self._lockstep = Lockstep(world)
+        local = open_executor(loading)
+        executor = _on_all_ranks(local, loading)
+        cache = _kv_cache(local, loading, strict)
+
+        self._draft: Executor | None = None
+        drafter = None
+        if plan.draft and (draft_loading := _draft_loading(loading, plan.draft, local)):
+            local_draft = open_executor(draft_loading)
+            self._draft = _on_all_ranks(local_draft, draft_loading)
+            chunk = local_draft.chunk if isinstance(local_draft, SlotExecutor) else local_draft.max_step_tokens
+            shared_cache = cache if plan.draft.shares_cache else None
+            drafter = Drafter(self._draft, plan.draft.engine, engine.model.vocab_size, chunk, shared_cache)
         speculator = Speculator(plan.speculation.max_guesses, drafter) if plan.speculation else None
+
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
         words = tokenizer.from_files(files) if files else None
         if words and plan.expects_grammars and Spelling(words).is_known:
             vocabulary(words, engine.model.vocab_size)  # later, it would pause the batch
-        reuse = None
-        if plan.prefix_reuse:
-            reuse = Reuse.exact(executor.chunk, engine.model) if strict else Reuse(executor.chunk)
-        super().__init__(self._lockstep.forward, engine, words, executor.chunk, executor.top_k, reuse, speculator)
+        super().__init__(executor, cache, engine, words, speculator)
         self.resting, self.stop = self._lockstep.resting, self._lockstep.stop
         self.device_memory = executor.device_memory
 
-    def _open_draft(
-        self, open_executor: Callable[[Loading], SlotExecutor], loading: Loading, target: SlotExecutor
-    ) -> Drafter | None:
-        """One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole."""
-        if not (draft := loading.plan.draft) or (loading.world.rank and not draft.shares_cache):
-            return None
-        world, sharing = (loading.world, target) if draft.shares_cache else (World(draft.engine.parallel), None)
-        folder = Path(str(draft.stages["build"].path))
-        self._draft = executor = open_executor(Loading(loading.plan, draft.engine, folder, world, sharing))
-        forward, vocab_size = Lockstep(world, executor, draft.engine).forward, loading.engine.model.vocab_size
-        return Drafter(forward, draft.engine, vocab_size, executor.chunk, executor.top_k, draft.shares_cache)
-
     def follow(self) -> None:
-        self._lockstep.follow(self._draft)
+        self._warm_up_executors()
+        self._lockstep.follow(self._executor, self._draft)
 
     def warm_up(self) -> None:
-        for tokens in ([0, 0], [0]):  # a prefill step and a decode step
-            self._forward(SlotStep([tokens], [0]))
-            if self._drafter:
-                self._drafter.forward(SlotStep([tokens], [0], draft=True))
+        self._warm_up_executors()
+        for executor in filter(None, (self._executor, self._draft)):
+            for token_ids in ([0, 0], [0]):  # a prefill step and a decode step
+                block_table = np.arange(-(-len(token_ids) // executor.block_size), dtype=np.int32)[None]
+                step = logits_step(token_ids, 0, block_table, long_rope=False, draft=executor is self._draft)
+                executor.launch(step)()
+        # A full collection would otherwise walk every object of the libraries, for as long as many steps take.
+        gc.freeze()
+
+    def _warm_up_executors(self) -> None:
+        self._executor.warm_up()
+        if self._draft:
+            self._draft.warm_up()
+
+
+def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: Loading) -> Executor:
+    if isinstance(local, SlotExecutor):
+        return SlotAdapter(loading.world, local, loading.engine)
+    return DistributedExecutor(loading.world, local)
+
+
+def _kv_cache(local: PagedExecutor | SlotExecutor, loading: Loading, strict: bool) -> KvCache:
+    engine, prefix_reuse = loading.engine, loading.plan.prefix_reuse
+    if not isinstance(local, SlotExecutor):
+        return PagedKvCache(engine.limits, local.num_blocks, local.block_size, prefix_reuse=prefix_reuse)
+    reuse = None
+    if prefix_reuse:
+        reuse = Reuse.exact(local.chunk, engine.model) if strict else Reuse(local.chunk)
+    return ContiguousKvCache(engine.limits, local.chunk, reuse)
+
+
+def _draft_loading(target: Loading, draft: Draft, executor: PagedExecutor | SlotExecutor) -> Loading | None:
+    """Returns the draft that this rank loads, if any.
+
+    One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole.
+    """
+    folder = Path(str(draft.stages["build"].path))
+    if draft.shares_cache:
+        return Loading(target.plan, draft.engine, folder, target.world, executor)
+    if target.world.rank == 0:
+        return Loading(target.plan, draft.engine, folder, World(draft.engine.parallel))
+    return None

@@ -1,209 +1,295 @@
-"""Continuous batching: requests join and leave the batch between steps, and prompts enter in chunks."""
+"""Continuous batching: requests join and leave the batch between steps, and prompts enter in chunks.
 
-from bisect import insort
-from collections import deque
+A request waits, is prefilled, and then decodes until it ends. One that is preempted waits again, and its prefill then
+recomputes the tokens that it had.
+"""
+
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-import numpy as np
-from msgspec.structs import replace
+from itertools import count
+from typing import NamedTuple
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.contiguous.step import SlotStep
-from pipeline.runtime.groups import Queued
-from pipeline.runtime.prefixes import Prefix, Reuse, block_size
-from pipeline.runtime.sequences import Sampling, SequenceGroup
-from pipeline.runtime.slots import Row, Slots
+from pipeline.runtime.batch import Batch, RequestTable
+from pipeline.runtime.kv_cache import KvCache
+from pipeline.runtime.lockstep import Executor
+from pipeline.runtime.outputs import OutputProcessor
+from pipeline.runtime.sequences import Sampling
 from pipeline.runtime.speculation import Speculator
+from pipeline.runtime.state import RequestState, SequenceState
+from pipeline.runtime.step import StepOutput
+from pipeline.runtime.waiting import WaitingQueue
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.base import Array
-from pipeline.spec.work import LOCAL_OWNER, Generated, GenerateRequest, Request, Update
+from pipeline.spec.work import GenerateRequest, Request, Update
+
+# With more requests than this, a step has little idle arithmetic left for guesses, and overlapping gains more.
+_MAX_SPECULATING = 16
 
 
-@dataclass(eq=False)
-class _Member:
-    ticket: int
-    group: SequenceGroup
-    prompt: Array
-    reuse: Reuse | None
-    owner: str | None
-    rows: list[Row] = field(default_factory=list)
-    cached: int = 0  # tokens of the prompt
-    guessed: int = 0
-    accepted: int = 0
+class _InFlight(NamedTuple):
+    batch: Batch
+    wait: Callable[[], StepOutput]
 
 
 class Scheduler:
     def __init__(
         self,
-        forward: Callable[[SlotStep], Array],
+        executor: Executor,
+        cache: KvCache,
         engine: EngineSpec,
         tokenizer: Tokenizer | None,
-        chunk: int,
-        top_k: int,
-        reuse: Reuse | None = None,
         speculator: Speculator | None = None,
     ) -> None:
-        self._forward, self._chunk, self._top_k = forward, chunk, top_k
-        self._engine, self._tokenizer = engine, tokenizer
-        self._reuse, self._speculator = reuse, speculator
-        self._slots = Slots(engine.limits.slots)
-        self._queued: deque[Queued] = deque()
-        self._prefilling: deque[_Member] = deque()  # only the first of them has a slot yet
-        self._decoding: list[_Member] = []
-        self._updates: list[tuple[int, Update]] = []
+        self._executor = executor
+        self._cache = cache
+        self._limits = engine.limits
+        self._rope_switch = engine.rope_switch
+        self._speculator = speculator
+        self._table = RequestTable(engine.limits.max_batch_size)
+        self._outputs = OutputProcessor(cache, self._finish)
+        self._arrivals = count()
+
+        self._requests: dict[int, RequestState] = {}  # all that are unfinished, by id
+        self._waiting = WaitingQueue(engine, tokenizer)
+        self._prefilling: RequestState | None = None
+        self._decoding: dict[RequestState, None] = {}  # an ordered set, oldest first
+        self._in_flight: _InFlight | None = None
+        # Rows that the running requests do not need, so that all of them fit in every step.
+        self._spare_rows = min(executor.max_step_tokens, executor.max_logit_rows)
+        self._spare_returned_rows = executor.max_returned_rows
 
     @property
     def busy(self) -> bool:
-        return bool(self._queued or self._prefilling or self._decoding)
+        return bool(self._requests or self._in_flight)
 
-    def submit(self, ticket: int, request: Request) -> None:
-        insort(self._queued, Queued(ticket, request), key=lambda queued: queued.request.priority)
+    def submit(self, request_id: int, request: Request) -> None:
+        state = RequestState(request_id, request, next(self._arrivals))
+        self._requests[request_id] = state
+        self._waiting.add(state)
 
-    def cancel(self, ticket: int) -> None:
-        self._queued = deque(entry for entry in self._queued if entry.ticket != ticket)
-        for members in (self._prefilling, self._decoding):
-            for member in [member for member in members if member.ticket == ticket]:
-                self._slots.release(member.rows)
-                self._keep(member, member.rows)
-                members.remove(member)
+    def cancel(self, request_id: int) -> None:
+        if state := self._requests.get(request_id):
+            self._finish(state)
 
     def step(self) -> list[tuple[int, Update]]:
-        """About one chunk of prefill, then one token for every decoding sequence. Returns what there is to tell."""
-        self._admit()
-        budget = self._chunk
-        while self._prefilling and budget > 0:
-            budget -= self._prefill(self._prefilling[0])
-        if self._decoding and not self._speculate():
-            self._decode()
-        updates, self._updates = self._updates, []
-        return updates
+        """Gives every decoding request a token, and prefills as much as fits. Returns what clients are to hear."""
+        self._waiting.fill_places()
+        if self._cache.prefill_chunk:
+            self._run_prefill_steps(self._cache.prefill_chunk)
+        if not self._run_speculative_step():
+            self._run_step()
+        return self._outputs.take_updates()
 
-    def _admit(self) -> None:
-        most = self._engine.limits.max_batch_size
-        while self._queued and (members := len(self._prefilling) + len(self._decoding)) < most:
-            if not (group := self._queued[0].group(self._engine, self._tokenizer, idle=not members)):
-                return
-            first = self._queued.popleft()
-            reuse = self._reuse if first.request.reuse_prefix else None
-            owner = first.request.cache_owner if isinstance(first.request, GenerateRequest) else LOCAL_OWNER
-            self._prefilling.append(_Member(first.ticket, group, np.array(group.prompt), reuse, owner))
+    def _run_prefill_steps(self, budget: int) -> None:
+        """Runs about `budget` tokens of prompts, for a cache that cannot mix them with decoding."""
+        while budget > 0 and self._schedule_prefill(batch := Batch()):
+            budget -= len(batch.token_ids)
+            self._execute(batch)
 
-    def _prefill(self, member: _Member) -> int:
-        """Chunks begin at fixed places in a prompt, so its arithmetic does not depend on the batch."""
-        group = member.group
-        if not member.rows:
-            self._decoding_rows()
-            source, member.cached = self._reusable(member)
-            # Clear of every slot that the decoding sequences may need while this prompt is read.
-            member.rows = [self._slots.take(sum(other.group.width for other in self._decoding), source, member.cached)]
-        (row,) = member.rows
-        start, stop = row.length, min((row.length // self._chunk + 1) * self._chunk, len(group.prompt))
-        while group.wanted(start, stop) + (stop == len(group.prompt)) > self._engine.limits.picked:
-            stop -= 1
-        last, wanted = stop == len(group.prompt), group.wanted(start, stop)
-        tokens = [list(group.prompt[start:stop])]
-        step = SlotStep(tokens, [start], row.slot, max(1, wanted + last), prompt_len=len(group.prompt))
-        logits = self._run(step, [member])[0]
-        row.length = stop
-        if wanted:
-            group.read_prompt(logits[:wanted])
-        if last:
-            self._prefilling.popleft()
-            self._advance(member, logits[-1:])
-        return stop - start
+    def _run_step(self) -> None:
+        batch = Batch()
+        self._schedule_decodes(batch)
+        if not self._cache.prefill_chunk:
+            while self._schedule_prefill(batch):
+                pass
+        self._execute(batch)
 
-    def _reusable(self, member: _Member) -> tuple[int | None, int]:
-        """The slot that its prompt can begin from, and with how many tokens. Those that need logits are computed."""
-        if not member.reuse:
-            return None, 0
-        live = {each.rows[0].slot: self._held(each, each.rows[0], each.prompt) for each in self._decoding if each.reuse}
-        length = len(member.prompt)
-        slot, shared = self._slots.most_alike(Prefix(member.prompt, self._is_long(length), member.owner), live)
-        usable = min(shared, length - 1 - member.group.wanted(0, length))
-        taken = member.reuse.taken(usable, length, block_size(member.owner))
-        return (slot, taken) if taken else (None, 0)
+    def _execute(self, batch: Batch) -> None:
+        """Launches a step before it reads the one before, so that the device works while the host does."""
+        launched = None
+        if batch.token_ids:
+            launched = _InFlight(batch, self._executor.launch(batch.build(self._cache, self._table)))
+        self._drain()
+        self._in_flight = launched
+        if not (self._executor.overlaps_steps and batch.can_overlap):
+            self._drain()
 
-    def _keep(self, member: _Member, released: list[Row]) -> None:
-        for row in released[:1] if member.reuse else ():
-            self._slots.keep(row.slot, self._held(member, row, np.array([*member.group.prompt, *row.decoded])))
+    def _drain(self) -> None:
+        """Waits for the step in flight, if there is one, and processes its output."""
+        if self._in_flight:
+            batch, wait = self._in_flight
+            self._in_flight = None
+            output = wait()
+            self._outputs.process(batch, output, time.perf_counter())
 
-    def _held(self, member: _Member, row: Row, tokens: Array) -> Prefix:
-        held = Prefix(tokens[: row.length], self._is_long(max(row.length, len(member.prompt))), member.owner)
-        return member.reuse.offered(held, len(member.prompt)) if member.reuse else held
+    # Decoding
 
-    def _is_long(self, length: int) -> bool:
-        return length > (self._engine.rope_switch or length)
+    def _schedule_decodes(self, batch: Batch) -> None:
+        self._make_room()
+        # The others wait for their last token, which is in flight.
+        requests = [r for r in self._decoding if r.sequences[0].num_cached_tokens < r.group.max_cached_tokens]
+        batch.add_plain_decodes([request for request in requests if request.group.is_plain])
+        for request in requests:
+            if not request.group.is_plain:
+                batch.add_decode(request)
 
-    def _decoding_rows(self) -> list[Row]:
-        """Moved into the first slots, and in their order."""
-        rows = [row for member in self._decoding for row in member.rows]
-        self._slots.compact(rows)
-        return sorted(rows, key=lambda row: row.slot)
+    def _make_room(self) -> None:
+        """Finds room for each decoding request's next token. While there is none, it preempts the newest request."""
+        if self._rope_switch:
+            self._recompute_at_rope_switch()
+        full = [
+            request
+            for request in self._decoding
+            for sequence in request.sequences
+            if sequence.capacity <= sequence.num_cached_tokens < request.group.max_cached_tokens
+        ]
+        for request in full:
+            while request in self._decoding and not self._cache.reserve(request, 1):
+                if self._in_flight:  # it may end some requests, and a preempted one needs its token
+                    self._drain()
+                else:
+                    newest = self._prefilling or next(reversed(self._decoding))
+                    newest.num_preemptions += 1
+                    self._requeue(newest)
+        self._cache.compact(self._decoding)
 
-    def _decode(self) -> None:
-        rows = self._decoding_rows()
-        members, self._decoding = self._decoding, []
-        for member in members:
-            if member.rows[0].length == self._engine.rope_switch:
-                self._read_again(member)
-        tokens, past = [row.decoded[-1:] for row in rows], [row.length for row in rows]
-        logits = self._run(SlotStep(tokens, past), members)[:, 0]
-        for row in rows:
-            row.length += 1
-        for member in members:
-            slots = [row.slot for row in member.rows]
-            self._advance(member, logits[slots] if len(slots) > 1 else logits[slots[0] : slots[0] + 1])
+    def _recompute_at_rope_switch(self) -> None:
+        """A token beyond longrope's switch changes the keys of every position before it."""
+        crossing = [
+            request
+            for request in self._decoding
+            if not request.long_rope
+            and request.sequences[0].num_cached_tokens == self._rope_switch
+            and request.sequences[0].num_cached_tokens < request.group.max_cached_tokens
+        ]
+        if crossing:
+            self._drain()
+        for request in crossing:
+            if not request.finished:
+                self._requeue(request)
 
-    def _speculate(self) -> bool:
-        """A step that checks guesses, if one sequence has the engine to itself. A batch is a better use of one."""
-        member, speculator = self._decoding[0], self._speculator
-        if not (speculator and isinstance(member.group, Sampling)) or len(self._decoding) + len(self._prefilling) > 1:
+    # Prefill
+
+    def _schedule_prefill(self, batch: Batch) -> bool:
+        """Adds one chunk of one sequence, starting a request if need be. Returns False if no more can be added."""
+        if len(batch.token_ids) >= self._executor.max_step_tokens:
             return False
-        (row,), limits, switch = self._decoding_rows(), self._engine.limits, self._engine.rope_switch
-        last = limits.max_seq_len if self._is_long(row.length) else switch or limits.max_seq_len
-        if not self._slots.settled or row.length == last:  # a draft may read the slot
+        request = self._prefilling or self._start_next(idle=not (self._decoding or self._in_flight))
+        if not request:
             return False
-        room = min(last - row.length, limits.picked, self._chunk) - 1
-        guesses = speculator.guess(member.group, row.decoded, room, member.cached)
-        started, chosen = speculator.clock(), []
-        logits = self._run(SlotStep([[row.decoded[-1], *guesses]], [row.length], picked=len(guesses) + 1), [member])[0]
-        seconds = speculator.clock() - started
-        member.guessed += len(guesses)
-        for place, guess in enumerate([*guesses, None]):
-            row.length += 1
-            self._decoding.clear()
-            self._advance(member, logits[place : place + 1], guess)
-            chosen += row.decoded[-1:] if member.rows else []
-            if chosen[place:] != [guess]:
-                break
-        speculator.learn(chosen, seconds)
+        # A request that resumes gets its last token computed as it decodes, together with its other beams.
+        end = len(request.sequences[0].token_ids)
+        if request.num_output_tokens:
+            end -= 1
+        sequence = next((each for each in request.sequences if each.num_cached_tokens < end), None)
+        if sequence:
+            start = sequence.num_cached_tokens
+            stop = min(end, self._chunk_limit(batch, request, sequence))
+            if stop <= start:
+                return False
+            batch.add_prefill(request, sequence, stop)
+            if stop < end:
+                return bool(self._cache.prefill_chunk)
+            if sequence is request.sequences[0]:
+                self._cache.offer_prefix(request, start)
+        if all(each.num_cached_tokens >= end for each in request.sequences):
+            self._prefilling = None
+            self._decoding[request] = None
         return True
 
-    def _read_again(self, member: _Member) -> None:
-        """Its next token takes it past longrope's switch, which changes the keys of every position."""
-        for row in member.rows:
-            tokens = [*member.group.prompt, *row.decoded[:-1]]
-            for start in range(0, len(tokens), self._chunk):
-                chunk = [tokens[start : start + self._chunk]]
-                self._run(SlotStep(chunk, [start], row.slot, prompt_len=len(tokens) + 1), [member])
+    def _chunk_limit(self, batch: Batch, request: RequestState, sequence: SequenceState) -> int:
+        """Returns the position at which this step runs out of tokens, or of rows for the request's logits."""
+        start = sequence.num_cached_tokens
+        if chunk := self._cache.prefill_chunk:
+            # Chunks end at fixed places in a prompt, so its arithmetic does not depend on the batch.
+            stop = (start // chunk + 1) * chunk
+            num_rows = self._limits.picked
+        else:
+            stop = start + self._executor.max_step_tokens - len(batch.token_ids)
+            num_rows = self._executor.max_logit_rows - batch.num_logit_rows
+            if _returned_rows(request):
+                num_rows = min(num_rows, self._executor.max_returned_rows - batch.num_returned_rows)
+        if request.num_output_tokens:
+            return stop
+        return min(stop, max(start, request.group.first_unread) + num_rows)
 
-    def _run(self, step: SlotStep, members: list[_Member]) -> Array:
-        """Asks for no more of the logits than these requests need."""
-        greedy = all(member.group.greedy for member in members)
-        top = not greedy and all(member.group.candidates() <= self._top_k for member in members)
-        return self._forward(step._replace(copies=self._slots.pending_copies(), greedy=greedy, top=top))
+    def _start_next(self, *, idle: bool) -> RequestState | None:
+        """Returns the first waiting request, with room in the KV cache, or None if it cannot start yet."""
+        request = self._waiting.first(idle=idle)
+        if not request or request.group.width > self._spare_rows:
+            return None
+        if _returned_rows(request) > self._spare_returned_rows:
+            return None
+        length = len(request.sequences[0].token_ids)
+        request.long_rope = length > (self._rope_switch or length)
+        if not self._cache.allocate(request, self._decoding):
+            return None
+        self._waiting.pop()
+        if not (request.num_preemptions or request.num_output_tokens):
+            request.num_reused_tokens = request.sequences[0].num_cached_tokens
+        self._table.add(request)
+        self._spare_rows -= request.group.width
+        self._spare_returned_rows -= _returned_rows(request)
+        self._prefilling = request
+        return request
 
-    def _advance(self, member: _Member, logits: Array, guess: int | None = None) -> None:
-        rows, branches = member.rows, member.group.advance(logits)
-        member.rows = self._slots.branch(rows, branches)
-        if member.rows:
-            member.accepted += branches[0].token == guess
-            self._decoding.append(member)
-            if news := member.group.news():
-                self._updates.append((member.ticket, news))
-            return
-        self._keep(member, rows)
-        if isinstance(answer := member.group.answer(), Generated):
-            answer = replace(answer, cached_tokens=member.cached, guessed=member.guessed, accepted=member.accepted)
-        self._updates.append((member.ticket, answer))
+    # Speculation
+
+    def _run_speculative_step(self) -> bool:
+        """Runs a step that checks guesses, if few requests have the engine to themselves. Returns whether it did."""
+        if not (self._speculator and self._may_speculate()):
+            return False
+        self._drain()
+        self._make_room()
+        requests = list(self._decoding)
+        if not requests or self._cache.copies:  # a draft may read the cache, so it must be up to date
+            return False
+        spare_rows = min(self._spare_rows, self._limits.picked - 1)
+        if self._cache.prefill_chunk:
+            spare_rows = min(spare_rows, self._cache.prefill_chunk - 1)
+        if any(request.group.needs_logits for request in requests):
+            spare_rows = min(spare_rows, self._spare_returned_rows)
+        rooms = {request: self._reserve_guesses(request, spare_rows) for request in requests}
+        guesses = self._speculator.guess(rooms, spare_rows)
+
+        started = self._speculator.clock()
+        batch = Batch()
+        for request in requests:
+            batch.add_decode(request, guesses[request])
+        self._execute(batch)
+        self._drain()
+        self._speculator.learn(len(batch.token_ids) - len(requests), self._speculator.clock() - started)
+        return True
+
+    def _may_speculate(self) -> bool:
+        most = 1 if self._cache.prefill_chunk else _MAX_SPECULATING
+        if self._prefilling or self._waiting or len(self._decoding) > most:
+            return False
+        return all(isinstance(request.group, Sampling) for request in self._decoding)
+
+    def _reserve_guesses(self, request: RequestState, most: int) -> int:
+        """Returns how many guesses a request has room for. They never preempt anything."""
+        assert self._speculator
+        end = request.group.max_cached_tokens
+        if self._rope_switch and not request.long_rope:
+            end = min(end, self._rope_switch)
+        room = min(most, self._speculator.max_guesses, end - request.sequences[0].num_cached_tokens - 1)
+        return room if self._cache.reserve(request, 1 + room) else 0
+
+    # Leaving the batch
+
+    def _finish(self, request: RequestState) -> None:
+        request.finished = True
+        del self._requests[request.request_id]
+        self._waiting.forget(request)
+        if request is self._prefilling or request in self._decoding:
+            self._release(request)
+
+    def _requeue(self, request: RequestState) -> None:
+        self._release(request)
+        self._waiting.add(request)
+
+    def _release(self, request: RequestState) -> None:
+        if request is self._prefilling:
+            self._prefilling = None
+        else:
+            del self._decoding[request]
+        self._spare_rows += request.group.width
+        self._spare_returned_rows += _returned_rows(request)
+        self._cache.free(request)
+
+
+def _returned_rows(state: RequestState) -> int:
+    """Returns how many rows of logits a step must be able to send the host for this request to go on."""
+    scores_prompt = isinstance(state.request, GenerateRequest) and state.request.score_prompt
+    return state.group.width if state.group.needs_logits or scores_prompt else 0

@@ -50,6 +50,15 @@ class World:
     def receive(self, hidden: Array) -> None:
         self._wait(self._all.Recv, hidden.view(np.uint8), self.rank - self.layout.tp)
 
+    def send_output(self, output: Any) -> None:
+        """Hands rank 0 an output that every rank of the last stage has. Each of them calls this."""
+        if self.rank == self.size - self.layout.tp:
+            self._wait(self._all.send, output, 0)
+
+    def receive_output(self) -> Any:
+        """Returns what `send_output` was given. Only rank 0 calls this, and only if it is not in the last stage."""
+        return self._wait(self._all.recv, None, self.size - self.layout.tp)
+
     def send_logits(self, logits: Array) -> None:
         self._wait(self._all.Send, logits, 0)
 

@@ -178,6 +178,7 @@ class Generated(Frozen, frozen=True):
     cached_tokens: int = 0  # of the prompt, whose keys and values were reused
     guessed: int = 0  # tokens that were speculated
     accepted: int = 0  # those of them that the answer has
+    preemptions: int = 0  # times that it gave up its place in a full KV cache, and was resumed
 
 
 class Scored(Frozen, frozen=True):

@@ -4,6 +4,7 @@ import math
 import tracemalloc
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,14 @@ import transformers
 import pipeline
 from pipeline.evaluation.checks.perplexity import text as perplexity
 from pipeline.models import tokenizer
+from pipeline.runtime.contiguous.adapter import SlotAdapter
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.scheduler import Scheduler
+from pipeline.runtime.world import World
+from pipeline.spec.model import Layout
 from pipeline.spec.work import ScoreRequest
 from tests import tiny
+from tests.runtime.toy import engine_spec
 
 TEXT = "\n".join(tiny.CORPUS[:12]) + "\n"
 QUICK = ("generation.max_new_tokens=1", "evaluate.speed=false", "evaluate.text=text.txt")
@@ -86,10 +92,12 @@ def test_a_text_encoded_in_pieces_has_the_ids_of_the_whole(family, name, monkeyp
 def test_scoring_never_holds_a_whole_windows_logits(llama):
     vocabulary, length = 20_000, 1024
     chunk = np.zeros((1, 256, vocabulary), np.float32)
-    engine = pipeline.plan([llama.override]).engine
+    engine = engine_spec(pipeline.plan([llama.override]).engine.limits, vocabulary)
+    executor = SimpleNamespace(chunk=256, forward=lambda step: chunk[:, : step.picked], device_memory=None)
     peaks = []
     for tokens in (257, length):
-        scheduler = Scheduler(lambda step: chunk[:, : step.picked], engine, None, engine.limits.chunk, 0)
+        cache = ContiguousKvCache(engine.limits, executor.chunk, None)
+        scheduler = Scheduler(SlotAdapter(World(Layout()), executor, engine), cache, engine, None)
         scheduler.submit(0, ScoreRequest((1,) * tokens))
         tracemalloc.start()
         while not (answers := scheduler.step()):

@@ -90,7 +90,7 @@ def allows(turn, name, spelling, text):
     constraint = Constraint(turn.request.grammar, vocabulary(words, VOCAB), [tiny.EOS])
     spelt = [words.decode([token], skip_special=False) for token in range(VOCAB)]
     while True:
-        allowed = np.flatnonzero(np.isfinite(constraint.masked(np.zeros(VOCAB))))
+        allowed = np.flatnonzero(np.unpackbits(constraint.allowed(), bitorder="little"))
         if not text:
             return tiny.EOS in allowed
         fitting = [token for token in allowed if spelt[token] and text.startswith(spelt[token])]

@@ -9,15 +9,12 @@ from types import SimpleNamespace
 import jsonschema
 import numpy as np
 import pytest
-import torch
-import transformers
 from llguidance import LLMatcher
 
 from pipeline.models import tokenizer
 from pipeline.requests.schemas import unenforceable
 from pipeline.runtime.constraints import Constraint, grammar_of, schema_grammar, vocabulary
 from pipeline.runtime.groups import group_for
-from pipeline.runtime.sampling import choose
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 from tests.runtime.toy import Engine, Model
@@ -49,7 +46,7 @@ def answer(request, words, favoured=(), ends=(tiny.EOS, tiny.END_OF_TURN), vocab
     engine = SimpleNamespace(end_token_ids=ends, model=SimpleNamespace(vocab_size=vocab))
     group, rng = group_for(request, engine, words), np.random.default_rng(request.generation.seed)
     bonus = 50 * np.isin(np.arange(vocab), favoured)
-    while group.advance((rng.normal(size=(1, vocab)) + bonus).astype(np.float32)):
+    while group.advance(group.draw((rng.normal(size=vocab) + bonus).astype(np.float32)), None, 0.0):
         pass
     return group.answer()
 
@@ -62,7 +59,7 @@ def answer(request, words, favoured=(), ends=(tiny.EOS, tiny.END_OF_TURN), vocab
         {"frequency_penalty": -0.4, "presence_penalty": 1.1},
         {"logit_bias": {"3": 2.5}},
         {"logit_bias": {"3": -100, "5": -1}},
-        {"logit_bias": {"1": -3}, "frequency_penalty": 2.0, "max_new_tokens": 3},  # few enough for a `top` step
+        {"logit_bias": {"1": -3}, "frequency_penalty": 2.0, "max_new_tokens": 3},
     ],
     ids=str,
 )
@@ -81,27 +78,6 @@ def test_penalties_and_biases_are_openais(settings):
         plain = Engine(model).answer(GenerateRequest(prompt, Generation(how.max_new_tokens, ignore_eos=True)))
         changed |= list(plain.token_ids) != expected
     assert changed
-
-
-@pytest.mark.parametrize(
-    "settings", [{"repetition_penalty": 50.0}, {"presence_penalty": 2.0, "frequency_penalty": 2.0}]
-)
-def test_the_first_count_of_candidates_holds_for_every_later_token(settings):
-    """Speculation asks once for several positions."""
-    request = GenerateRequest((0,), Generation(6, **settings))
-    group, logits = group_for(request, SimpleNamespace(end_token_ids=()), None), np.linspace(2, 1, 40)[None]
-    candidates = group.candidates()
-    while group.advance(logits):
-        pass
-    assert 5 <= max(group.answer().token_ids) < candidates < 40
-
-
-def test_min_p_keeps_what_transformers_keeps():
-    logits, rng = np.random.default_rng(0).normal(size=30).astype(np.float32), np.random.default_rng(0)
-    kept = transformers.MinPLogitsWarper(0.2)(None, torch.tensor(logits[None] / 0.7))[0].isfinite().nonzero()
-    chosen = {choose(logits, Generation(temperature=0.7, min_p=0.2), rng) for _ in range(500)}
-    assert 1 < len(chosen) < 30
-    assert chosen == set(kept.flatten().tolist())
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])

@@ -1,6 +1,5 @@
 """Sampling, beams, stopping and batching, through real ranks."""
 
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,8 +8,6 @@ import torch
 import transformers
 
 import pipeline
-from pipeline.runtime.sampling import choose
-from pipeline.spec.work import Generation
 from tests import tiny
 from tests.tiny import PROMPTS, VOCAB
 
@@ -77,20 +74,6 @@ def test_sampling_depends_on_the_seed_and_not_on_the_neighbours(engine):
     assert together == sample(RAGGED[::-1], 1)[::-1]
     assert all(ours != theirs for ours, theirs in zip(together, sample(RAGGED, 2), strict=True))
     assert {len(tokens) for tokens in together} == {24}
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.7), (8, 0.8)])
-def test_samples_follow_transformers_distribution(top_k, top_p):
-    logits = np.random.default_rng(0).normal(0, 1.5, 20).astype(np.float32)
-    scores = torch.tensor(logits[None]) / 0.7
-    for warper in (transformers.TopKLogitsWarper(top_k or 20), transformers.TopPLogitsWarper(top_p)):
-        scores = warper(None, scores)
-    expected = scores.softmax(-1)[0].numpy()
-
-    generation, rng = Generation(temperature=0.7, top_k=top_k, top_p=top_p), np.random.default_rng(1)
-    drawn = Counter(choose(logits, generation, rng) for _ in range(8000))
-    assert set(drawn) <= set(np.flatnonzero(expected))
-    np.testing.assert_allclose([drawn[token] / 8000 for token in range(20)], expected, atol=0.02)
 
 
 def test_a_stop_string_cuts_the_text_even_across_tokens(engine, model):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.runtime.prefixes import Reuse
+from pipeline.runtime.contiguous.prefixes import Reuse
 from pipeline.spec.work import Partial, ScoreRequest
 from tests import tiny
 from tests.models.test_varied_families import longrope

@@ -51,8 +51,9 @@ WITH_BEAMS = st.builds(GenerateRequest, tokens(1), generations(num_beams=st.inte
 REQUESTS = WITH_BEAMS | single(temperature=st.sampled_from([0.0, 0.9]), seed=st.integers(0, 3)) | scorings()
 
 
-def plain(prompt, new_tokens, num_beams=1, **more):
-    return GenerateRequest(tuple(prompt), Generation(new_tokens, num_beams, ignore_eos=True), **more)
+def plain(prompt, new_tokens, num_beams=1, temperature=0.0, **more):
+    generation = Generation(new_tokens, num_beams, temperature=temperature, ignore_eos=True)
+    return GenerateRequest(tuple(prompt), generation, **more)
 
 
 def told(updates):
@@ -63,8 +64,8 @@ def told(updates):
     return partials, answer.logprobs, answer.greedy, None if answer.logits is None else answer.logits.tolist()
 
 
-def alone(request):
-    engine = Engine(MODEL, beams=BEAMS)
+def alone(request, model=MODEL):
+    engine = Engine(model, beams=BEAMS)
     engine.scheduler.submit(0, request)
     return [update for _, update in engine.drain()]
 

@@ -1,97 +1,66 @@
-"""KV slots, against a cache that really makes the copies."""
+"""Contiguous KV slots: which one a sequence gets, and what is copied between them."""
+
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pipeline.runtime.contiguous.step import Copy
-from pipeline.runtime.sequences import Branch
-from pipeline.runtime.slots import Slots
-from tests.properties import seeded
-
-REQUESTS, BEAMS = 3, 3
-
-
-def prefilled(slots, length, lowest=0):
-    row = slots.take(lowest)
-    row.length = length
-    return row
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
+from pipeline.runtime.contiguous.slots import Slots
+from pipeline.runtime.state import RequestState
+from pipeline.runtime.step import Copy
+from pipeline.spec.artifacts import Limits
+from tests.runtime.test_scheduler import MODEL, plain
+from tests.runtime.toy import Engine
 
 
-def decoded(slots, rows, *branches):
-    rows = slots.branch(rows, [Branch(*branch) for branch in branches])
-    for row in rows:
-        row.length += 1
-    return rows
+def prefilled(cache, length, running=()):
+    request = RequestState(0, plain([1] * length, 9), 0)
+    request.prepare(SimpleNamespace(prompt=[1] * length, width=1, first_unread=length - 1))
+    cache.allocate(request, running)
+    request.sequences[0].num_cached_tokens = length
+    return request
+
+
+def decode(sequence, *tokens):
+    sequence.token_ids += tokens
+    sequence.num_cached_tokens += len(tokens)
 
 
 def test_the_lowest_free_slot_is_taken_and_none_twice():
     slots = Slots(4)
-    rows = [slots.take(2), slots.take(), slots.take(2), slots.take()]
-    assert [row.slot for row in rows] == [2, 0, 3, 1]
+    assert [slots.take(2), slots.take(), slots.take(2), slots.take()] == [2, 0, 3, 1]
     with pytest.raises(ValueError, match="empty"):
         slots.take()
-    slots.release(rows[2:3])
-    assert slots.take().slot == 3
+    slots.release(3)
+    assert slots.take() == 3
 
 
 def test_beams_copy_only_the_positions_in_which_they_differ():
-    slots = Slots(2)
-    rows = decoded(slots, [prefilled(slots, 5)], (0, 10), (0, 11))
-    assert slots.pending_copies() == (Copy(0, 1, 0, 5),)
-    rows = decoded(slots, rows, (1, 12), (0, 13))
-    assert slots.pending_copies() == ()  # the beams changed rank, not slot
-    rows = decoded(slots, rows, (0, 14), (0, 15))
-    assert slots.pending_copies() == (Copy(1, 0, 5, 7),)
-    decoded(slots, rows, (1, 16), (1, 17))
-    assert slots.pending_copies() == (Copy(0, 1, 7, 8),)
+    cache = ContiguousKvCache(Limits(1, 16, 32, 2), 8, None)
+    request = prefilled(cache, 5)
+    (first,) = request.sequences
+    second = cache.fork(request, first, None)
+    assert cache.begin_step() == (Copy(0, 1, 0, 5),)
+    decode(first, 10, 13, 14)
+    decode(second, 10, 12, 14)
+    cache.fork(request, second, first)
+    assert cache.begin_step() == (Copy(1, 0, 6, 8),)
 
 
-def test_compacting_moves_only_the_rows_beyond_the_block():
-    slots = Slots(5)
-    rows = [prefilled(slots, 3, lowest=4), prefilled(slots, 6, lowest=1)]
-    slots.compact(rows)
-    assert slots.pending_copies() == (Copy(4, 0, 0, 3),)
-    assert [row.slot for row in rows] == [0, 1]
+def test_compacting_moves_only_the_sequences_beyond_the_first_slots():
+    cache = ContiguousKvCache(Limits(3, 16, 32, 1), 8, None)
+    running = []
+    for length in (4, 6, 3):
+        running.append(prefilled(cache, length, running))
+    cache.free(running.pop(0))
+    cache.compact(running)
+    assert cache.begin_step() == (Copy(2, 0, 0, 3),)
+    assert [request.sequences[0].row for request in running] == [1, 0]
 
 
-FORKS = st.lists(st.tuples(st.integers(0, BEAMS - 1), st.integers(0, 1)), max_size=BEAMS)
-
-
-@seeded(100)
-@given(st.lists(st.tuples(st.integers(0, REQUESTS - 1), FORKS, st.booleans()), min_size=10, max_size=30))
-def test_every_sequence_keeps_its_own_entries_and_no_slot_is_lost(moves):
-    """A position's entry is the whole sequence up to it, so equal tokens after unequal ones still differ."""
-    slots, cache = Slots(REQUESTS * BEAMS), [{} for _ in range(REQUESTS * BEAMS)]
-    live = {}  # each request's rows, and the tokens that each should hold
-
-    def entries(tokens):
-        return {at: tokens[: at + 1] for at in range(len(tokens))}
-
-    def copy():
-        for source, target, start, stop in slots.pending_copies():
-            cache[target] |= {at: cache[source][at] for at in range(start, stop)}
-
-    for number, (request, forks, compact) in enumerate(moves):
-        if not live.get(request):
-            prompt = (f"prompt {number}",) * (1 + number % 3)
-            live[request] = {(row := prefilled(slots, len(prompt))): prompt}
-            cache[row.slot] |= entries(prompt)
-        rows, sequences = zip(*live[request].items(), strict=True)
-        forks = [(parent % len(rows), token) for parent, token in forks]
-        children = [(*sequences[parent], token) for parent, token in forks]
-        live[request] = dict(zip(decoded(slots, rows, *forks), children, strict=True))
-        copy()
-        for row, tokens in live[request].items():
-            cache[row.slot][row.length - 1] = (*tokens[:-1], row.decoded[-1])
-
-        held = {row: tokens for beams in live.values() for row, tokens in beams.items()}
-        if compact:
-            slots.compact(list(held))
-            copy()
-            assert sorted(row.slot for row in held) == list(range(len(held)))
-        for row, tokens in held.items():
-            assert {at: cache[row.slot].get(at) for at in range(row.length)} == entries(tokens)
-        spare = [slots.take() for _ in range(len(cache) - len(held))]
-        assert sorted(row.slot for row in [*held, *spare]) == list(range(len(cache)))
-        slots.release(spare)
+def test_an_executor_that_samples_is_asked_to_unless_logits_are_needed():
+    engine = Engine(MODEL, batch=2, samples=True)
+    engine.scheduler.submit(0, plain([1], 4, temperature=0.9))
+    engine.scheduler.submit(1, plain([2], 2, logprobs=0))
+    engine.drain()
+    assert [bool(step.sampling) for step in engine.steps] == [True, False, False, True, True]

@@ -1,22 +1,24 @@
 """Guesses never change an answer, and are made only while they pay. Time is a number here, not a clock."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.runtime.prefixes import Reuse
+from pipeline.runtime.contiguous.adapter import SlotAdapter
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
+from pipeline.runtime.contiguous.prefixes import Reuse
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.speculation.drafter import Drafter
 from pipeline.runtime.speculation.ngrams import continuation, spelt
+from pipeline.runtime.world import World
 from pipeline.spec.artifacts import Limits
+from pipeline.spec.model import Layout
 from pipeline.spec.work import GenerateRequest, Generation
 from tests.properties import seeded
 from tests.runtime.test_scheduler import BEAMS, MODEL, REQUESTS, STEP_SIZES, alone, plain, told
-from tests.runtime.toy import Engine
+from tests.runtime.toy import Engine, best_of, engine_spec
 
 VOCAB = 5000
 
@@ -40,16 +42,24 @@ def test_an_ngram_guess_is_what_followed_the_longest_and_latest_match(tokens, fo
 class Oracle:
     """Knows each answer, and spoils it at the places that it is told to."""
 
+    max_guesses = 5
+
     def __init__(self, requests, wrong):
         asked = (each for each in requests if isinstance(each, GenerateRequest))
         self._answers = {(each.token_ids, each.generation): alone(each)[-1] for each in asked}
         self._wrong, self.clock = wrong, lambda: 0.0
 
-    def guess(self, group, decoded, room, cached):
-        rest = [*self._answers[group.prompt, group.generation].token_ids[len(decoded) :], 1, 1, 1][:room]
-        return [(token + (at in self._wrong)) % MODEL.vocab for at, token in enumerate(rest, len(decoded))]
+    def guess(self, rooms, total):
+        guesses = {}
+        for request, room in rooms.items():
+            done = request.num_output_tokens
+            answer = self._answers[request.group.prompt, request.group.generation].token_ids
+            rest = [*answer[done:], 1, 1, 1][: min(room, total)]
+            guesses[request] = [(token + (at in self._wrong)) % MODEL.vocab for at, token in enumerate(rest, done)]
+            total -= len(rest)
+        return guesses
 
-    def learn(self, chosen, seconds):
+    def learn(self, num_checked, seconds):
         pass
 
 
@@ -68,31 +78,33 @@ def test_right_guesses_save_steps_and_are_counted():
     request = plain([1, 2], 10)
     engine = Engine(MODEL, picked=4, speculator=Oracle([request], {6}))
     answer = engine.answer(request)
-    assert [len(step.tokens[0]) for step in engine.steps] == [2, 4, 4, 4]
-    assert (answer.guessed, answer.accepted, len(answer.step_times)) == (9, 3 + 1 + 2, 10)
+    assert [len(step.tokens[0]) for step in engine.steps] == [2, 4, 4, 3]
+    assert (answer.guessed, answer.accepted, len(answer.step_times)) == (8, 3 + 1 + 2, 10)
 
 
 class Machine:
     """A target whose step takes 1 and `per_token` more for each token, and a draft whose step takes `draft`."""
 
+    chunk, samples, device_memory = 256, False, None
+
     def __init__(self, rule, mode, agreement=0.0, draft=0.2, per_token=0.02, batch=1, shares_cache=True, reuse=None):
         self.now, self._rule, self._agreement, self._draft, self._per_token = 0.0, rule, agreement, draft, per_token
         limits, clock = Limits(batch, 4000, 4096, 1), lambda: self.now
-        model = SimpleNamespace(vocab_size=VOCAB)
-        engine = SimpleNamespace(rope_switch=None, limits=limits, end_token_ids=(), model=model)
-        drafter = Drafter(self._forward, engine, VOCAB, 256, 0, shares_cache, clock) if mode == "draft" else None
-        speculator = None if mode == "off" else Speculator(11, drafter, clock)
-        self._scheduler = Scheduler(self._forward, engine, None, 256, 0, reuse, speculator)
+        engine = engine_spec(limits, VOCAB)
+        executor, cache = SlotAdapter(World(Layout()), self, engine), ContiguousKvCache(limits, self.chunk, reuse)
+        drafter = Drafter(executor, engine, VOCAB, self.chunk, cache if shares_cache else None, clock)
+        speculator = None if mode == "off" else Speculator(11, drafter if mode == "draft" else None, clock)
+        self._scheduler = Scheduler(executor, cache, engine, None, speculator)
         self.draft_starts = []
 
-    def _forward(self, step):
+    def forward(self, step):
         count = np.size(step.tokens)
         if step.draft:
             self.draft_starts += step.past
         self.now += (self._draft if step.draft else 1) * (1 + self._per_token * (count - 1))
         positions = np.add.outer(step.past, np.arange(len(step.tokens[0])))[:, -step.picked :] + 1
         logits = np.array([[self._logits(at, step.draft) for at in row] for row in positions])
-        return logits.argmax(axis=-1) if step.greedy else logits
+        return best_of(logits) if step.greedy else logits
 
     def _logits(self, at, draft):
         errs = draft and np.random.default_rng([at, 1]).random() >= self._agreement

@@ -1,4 +1,4 @@
-"""A toy model behind a real KV cache: any wrong copy, slot or position gives other logits."""
+"""A toy model behind a real KV cache: any wrong copy, block, slot or position gives other logits."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,11 +9,17 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
-from pipeline.runtime.contiguous.step import check_step
+from pipeline.runtime.contiguous.adapter import SlotAdapter
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
+from pipeline.runtime.lockstep import DistributedExecutor
+from pipeline.runtime.paged.cache import PagedKvCache
+from pipeline.runtime.sampling import sample
 from pipeline.runtime.scheduler import Scheduler
+from pipeline.runtime.step import StepOutput
+from pipeline.runtime.world import World
 from pipeline.spec.artifacts import Limits
+from pipeline.spec.model import Layout
 
-_TOP_K = 4
 MAX_SEQ_LEN = 32
 
 
@@ -22,21 +28,22 @@ def _random_logits(seed, vocab):
     return np.random.default_rng(seed % 2**64).normal(0, 1.5, vocab).astype(np.float32)
 
 
-def _with_token(entries, token):
+def _with_token(entries, token, long_rope):
     """Like real keys and values, a position's entry depends on every entry before it."""
-    return [*entries, hash((*entries, token))]
+    return [*entries, hash((*entries, token + 1000 * bool(long_rope)))]
 
 
 @dataclass(frozen=True)
 class Model:
     vocab: int = 7
     end_ids: tuple[int, ...] = (0,)
+    rope_switch: int | None = None
 
     def logits(self, tokens):
         """For the next token, with no cache."""
         entries = []
         for token in tokens:
-            entries = _with_token(entries, token)
+            entries = _with_token(entries, token, len(tokens) > (self.rope_switch or len(tokens)))
         return _random_logits(entries[-1], self.vocab)
 
     def logprobs(self, tokens):
@@ -69,8 +76,119 @@ def _for_transformers(model):
     return Wrapped(transformers.PretrainedConfig(vocab_size=model.vocab))
 
 
+def engine_spec(limits, vocab, end_ids=(), rope_switch=None):
+    model = SimpleNamespace(vocab_size=vocab)
+    return SimpleNamespace(rope_switch=rope_switch, limits=limits, end_token_ids=end_ids, model=model)
+
+
+def best_of(logits):
+    """What a slot executor returns for a greedy step."""
+    return np.stack([logits.max(axis=-1), logits.argmax(axis=-1)], axis=-1).astype(np.float32)
+
+
+class SlotExecutor:
+    """Slots keep stale entries, as a real cache's do."""
+
+    def __init__(self, model, limits, samples):
+        self.model, self.chunk, self.samples, self.steps = model, limits.chunk, samples, []
+        self._cache = [[0] * limits.max_seq_len for _ in range(limits.slots)]
+
+    def forward(self, step):
+        self.steps.append(step)
+        for source, target, start, stop in step.copies:
+            self._cache[target][start:stop] = self._cache[source][start:stop]
+        switch = self.model.rope_switch
+        rows = []
+        for row, (tokens, past) in enumerate(zip(step.tokens, step.past, strict=True)):
+            assert step.picked <= len(tokens)
+            slot = self._cache[step.first_slot + row]
+            entries = slot[:past]
+            for token in tokens:
+                entries = _with_token(entries, token, switch and step.rotary_rows(switch)[row, 0] != past)
+            slot[: len(entries)] = entries
+            rows.append([_random_logits(entry, self.model.vocab) for entry in entries[-step.picked :]])
+        logits = np.array(rows)
+        if step.sampling:
+            assert self.samples
+            return sample(logits.reshape(-1, self.model.vocab), step.sampling).reshape(logits.shape[:2])
+        return best_of(logits) if step.greedy else logits
+
+    def device_memory(self):
+        return None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The sizes of a paged executor."""
+
+    block_size: int = 4
+    spare_blocks: int = 1000  # beyond those that one request may need
+    max_step_tokens: int = 64
+    max_logit_rows: int = 64
+    max_returned_rows: int = 64
+    overlaps_steps: bool = False
+
+
+class PagedExecutor:
+    """Reads every entry through the block tables, and holds each step to the contract."""
+
+    def __init__(self, model, limits, pool):
+        vars(self).update(vars(pool))
+        self.num_blocks = limits.max_beam_width * -(-limits.max_seq_len // pool.block_size) + pool.spare_blocks
+        self.model, self.steps, self.unread = model, [], 0
+        self._max_seq_len = limits.max_seq_len
+        self._cache = np.zeros((self.num_blocks, pool.block_size), np.int64)
+        self._drawn = []
+
+    def launch(self, step):
+        self._check(step)
+        self.steps.append(step)
+        for source, target, start, stop in step.copies:
+            self._cache[target, start:stop] = self._cache[source, start:stop]
+        token_ids = [token if token >= 0 else self._drawn[-1 - token] for token in step.token_ids.tolist()]
+        computed, written = [], set()
+        for table, seq_len, start, stop, long_rope in zip(
+            step.block_tables, step.seq_lens, step.query_starts, step.query_starts[1:], step.long_rope, strict=False
+        ):
+            past = seq_len - (stop - start)
+            entries = self._cache[table].ravel()[:past].tolist()
+            for position, token in enumerate(token_ids[start:stop], past):
+                entries = _with_token(entries, token, long_rope)
+                place = table[position // self.block_size], position % self.block_size
+                assert place not in written
+                written.add(place)
+                self._cache[place] = entries[-1]
+            computed += entries[past:]
+        rows = [_random_logits(computed[index], self.model.vocab) for index in step.logit_indices]
+        logits = np.array(rows, np.float32).reshape(-1, self.model.vocab)
+        drawn = sample(logits[: len(step.sampling.seeds)], step.sampling)
+        self._drawn = drawn.tolist()
+        self.unread += 1
+
+        def wait():
+            self.unread -= 1
+            return StepOutput(drawn, logits[step.returned_rows])
+
+        return wait
+
+    def _check(self, step):
+        assert self.unread <= self.overlaps_steps
+        assert self.unread or step.token_ids.min() >= 0
+        assert 0 < len(step.token_ids) <= self.max_step_tokens
+        assert len(step.logit_indices) <= self.max_logit_rows
+        assert len(step.returned_rows) <= self.max_returned_rows
+        assert step.seq_lens.max() <= self._max_seq_len
+        assert np.diff(step.query_starts).min() > 0
+
+    def warm_up(self):
+        pass
+
+    def device_memory(self):
+        return None
+
+
 class Engine:
-    """A scheduler, and the forward step that it drives. Slots keep stale entries, as a real cache's do."""
+    """A scheduler, and the executor that it drives: a paged one if there is a `pool`."""
 
     def __init__(
         self,
@@ -82,32 +200,23 @@ class Engine:
         reuse=None,
         speculator=None,
         tokenizer=None,
+        pool=None,
+        samples=False,
+        max_seq_len=MAX_SEQ_LEN,
     ):
         small_steps = type("SmallSteps", (Limits,), {"chunk": chunk, "picked": picked})
-        self.limits = small_steps(batch, MAX_SEQ_LEN, MAX_SEQ_LEN, beams)
-        self.model, self.steps = model, []
-        self._cache = [[0] * MAX_SEQ_LEN for _ in range(batch * beams)]
-        engine = SimpleNamespace(rope_switch=None, limits=self.limits, end_token_ids=model.end_ids)
-        engine.model = SimpleNamespace(vocab_size=model.vocab)
-        self.scheduler = Scheduler(self.forward, engine, tokenizer, chunk, _TOP_K, reuse, speculator)
-
-    def forward(self, step):
-        check_step(step, self.limits, self.limits.chunk)
-        self.steps.append(step)
-        for source, target, start, stop in step.copies:
-            self._cache[target][start:stop] = self._cache[source][start:stop]
-        rows = []
-        for slot, (tokens, past) in enumerate(zip(step.tokens, step.past, strict=True), step.first_slot):
-            assert step.picked <= len(tokens)
-            entries = self._cache[slot][:past]
-            for token in tokens:
-                entries = _with_token(entries, token)
-            self._cache[slot][: len(entries)] = entries
-            rows.append([_random_logits(entry, self.model.vocab) for entry in entries[-step.picked :]])
-        logits = np.array(rows)
-        if step.top:
-            logits[logits < np.sort(logits)[..., [-_TOP_K]]] = -np.inf
-        return logits.argmax(axis=-1) if step.greedy else logits
+        limits = small_steps(batch, max_seq_len, max_seq_len, beams)
+        engine = engine_spec(limits, model.vocab, model.end_ids, model.rope_switch)
+        if pool:
+            self.executor = PagedExecutor(model, limits, pool)
+            on_ranks = DistributedExecutor(World(Layout()), self.executor)
+            self.cache = PagedKvCache(limits, self.executor.num_blocks, pool.block_size, prefix_reuse=bool(reuse))
+        else:
+            self.executor = SlotExecutor(model, limits, samples)
+            on_ranks = SlotAdapter(World(Layout()), self.executor, engine)
+            self.cache = ContiguousKvCache(limits, chunk, reuse)
+        self.steps = self.executor.steps
+        self.scheduler = Scheduler(on_ranks, self.cache, engine, tokenizer, speculator)
 
     def drain(self):
         """Every update until there is no work, with its ticket."""

@@ -25,7 +25,7 @@ def updates(request, engine, words, script):
     while True:
         logits = np.array([[100.0 * len(text) * script.startswith(text) for text in spelt]], np.float32)
         logits[0, tiny.EOS] += 50
-        branches = group.advance(logits)
+        branches = group.advance(group.draw(logits[0]), logits if group.needs_logits else None, 0.0)
         if not branches:
             yield group.answer()
             return

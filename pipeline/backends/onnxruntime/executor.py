@@ -48,7 +48,7 @@ def _open_pieces(paths: list[Path], threads: int) -> list[Any]:
 
 
 class CpuExecutor:
-    top_k = 0
+    samples = False
 
     def __init__(
         self, engine: EngineSpec, shard: Shard, folder: Path, world: World, threads: int, sharing: object = None

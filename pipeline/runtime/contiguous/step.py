@@ -1,10 +1,10 @@
 """The forward step of an engine whose KV cache has one contiguous slot for each sequence."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import Copy, SamplingParams
 from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 from pipeline.spec.base import Array
 
@@ -21,28 +21,29 @@ class SlotStep(NamedTuple):
     picked: int = 1  # logits are wanted for this many tokens at the end of each row
     copies: tuple[Copy, ...] = ()
     greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
-    top: bool = False  # the executor's few best tokens will do
-    prompt_len: int = 0  # of the prompt that this is a chunk of
+    sampling: SamplingParams | None = None  # for an executor that `samples`: one entry for each row of logits
+    long_rope: bool = False  # it is a chunk of a sequence that goes beyond longrope's switch
     draft: bool = False  # it is for the engine that guesses
 
     def rotary_rows(self, switch: int) -> Array:
         """Each token's row of longrope's table: its position, after the `switch` short rows in a long sequence."""
         positions = np.add.outer(self.past, np.arange(len(self.tokens[0])))
-        rows: Array = positions + switch * (np.maximum(positions[:, -1:] + 1, self.prompt_len) > switch)
+        rows: Array = positions + switch * ((positions[:, -1:] >= switch) | self.long_rope)
         return rows
 
 
+@runtime_checkable
 class SlotExecutor(Protocol):
     """One rank's engine, loaded."""
 
     chunk: int  # the most prompt tokens that it takes in a step
-    top_k: int  # how many of a row's best logits it can pick out; 0 where it gives them all or only the best
+    samples: bool  # whether it can draw tokens itself
 
     def forward(self, step: SlotStep) -> Array | None:
         """Runs this rank's share. The last pipeline stage returns logits, [rows, picked, its vocabulary].
 
         For a greedy step it returns [rows, picked, 2] instead: its best logit, and that one's index.
-        For a `top` step it returns [rows, picked, 2k]: its k best logits, and then their indices.
+        For a step with `sampling` it returns int32 tokens, [rows, picked], drawn from the whole vocabulary.
         """
 
     def device_memory(self) -> int | None: ...

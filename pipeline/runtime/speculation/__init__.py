@@ -1,12 +1,13 @@
 """Speculation: cheap guesses at a sequence's next tokens, which the engine checks in one step.
 
-The scheduler chooses each token from the engine's logits as it always does, and keeps a guess only where that is the
-same. So nothing here decides an answer, only how soon it comes. A guess is made while the tokens that it is expected
-to add are worth more than its time.
+Each token is drawn from the engine's logits as it always is, and a guess is kept only where that is the same. So
+nothing here decides an answer, only how soon it comes. A guess is made while the tokens that it is expected to add are
+worth more than its time.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -16,7 +17,7 @@ from pipeline.runtime.sequences import Sampling
 from pipeline.runtime.speculation.drafter import Drafter
 from pipeline.runtime.speculation.ngrams import Ngrams, spelt
 from pipeline.runtime.speculation.odds import Odds, StepTimes
-from pipeline.spec.base import Array
+from pipeline.runtime.state import RequestState
 
 _DRAFT_PRIOR = 0.7
 _LEADS = (0.25, 0.5, 1, 2)  # of a guess's logit over the next best, which foretells more than its probability does
@@ -27,99 +28,132 @@ _SMOOTHING = 0.9
 
 
 @dataclass
-class _Round:
-    started: float
+class _Pace:
+    """How recent rounds with some number of requests went."""
+
+    step_times: StepTimes = field(default_factory=StepTimes)
+    tokens: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
+class _Proposal:
+    """One request's guesses in one round."""
+
+    group: Sampling
+    text: str  # its tokens before them
     guesses: list[int] = field(default_factory=list)
     drafted: dict[int, tuple[int, int]] = field(default_factory=dict)  # by place: the token and its confidence
-    choose: Callable[[Array], int] | None = None
-    reading: float = 0.0  # seconds that the draft spent on catching up
+
+    @property
+    def sampled(self) -> bool:
+        return self.group.generation.temperature > 0
+
+    @property
+    def horizon(self) -> int:
+        """Returns how many more tokens the answer is expected to have."""
+        generated = len(self.text) - len(self.group.prompt)
+        return min(self.group.generation.max_new_tokens - generated, max(_SHORTEST_HORIZON, generated))
 
 
 class Speculator:
+    """N-grams guess for every request in the step. A draft guesses only for a request that runs alone."""
+
     def __init__(
-        self, most: int, drafter: Drafter | None = None, clock: Callable[[], float] = time.perf_counter
+        self, max_guesses: int, drafter: Drafter | None = None, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self._most, self._drafter, self.clock = most, drafter, clock
-        self._ngrams, self._odds, self._times = Ngrams(), Odds(), StepTimes()
-        self._tokens = self._seconds = 0.0  # of recent rounds
+        self.max_guesses = max_guesses
+        self.clock = clock
+        self._drafter = drafter
+        self._ngrams = Ngrams()
+        self._odds = Odds()
+        self._paces: defaultdict[int, _Pace] = defaultdict(_Pace)
         self._probing = _FIRST_PROBING  # time that may be spent on it, in plain steps
-        self._group: Sampling | None = None
-        self._text = ""
-        self._round = _Round(0.0)
+        # Of the present round.
+        self._proposals: dict[RequestState, _Proposal] = {}
+        self._started = 0.0
+        self._reading = 0.0  # seconds that the draft spent on catching up
 
-    def guess(self, group: Sampling, decoded: Sequence[int], room: int, cached: int) -> list[int]:
-        """Returns at most `room` tokens to follow the last that was decoded. `learn` must hear what came of them.
+    def guess(self, rooms: Mapping[RequestState, int], total: int) -> dict[RequestState, list[int]]:
+        """Returns the guesses for each request, within its room, and at most `total` in all. `learn` must follow."""
+        self._proposals = {request: self._new_proposal(request) for request in rooms}
+        self._started = self.clock()
+        self._reading = 0.0
+        pace = self._paces[len(rooms)]
+        if plain := pace.step_times.measured(1):
+            rate = max(len(rooms) / plain, pace.tokens / pace.seconds)  # tokens a second: what time is worth
+            # What the step takes with no guess, with one, with two, and so on.
+            times = pace.step_times.up_to(min(total, sum(rooms.values())) + 1, plain)
+            drafter = self._drafter if len(rooms) == 1 else None
+            made = 0
+            for request, proposal in self._proposals.items():
+                if drafter:
+                    drafter.begin(request, proposal.text, rooms[request])
+                self._fill(proposal, drafter, times[made : made + rooms[request] + 1], rate)
+                made += len(proposal.guesses)
+        return {request: proposal.guesses for request, proposal in self._proposals.items()}
 
-        The engine reused `cached` tokens of the prompt. The draft reuses no more, so it shares nothing between clients.
-        """
-        if group is not self._group:
-            self._group, self._text = group, spelt(group.prompt)
-            if self._drafter:
-                self._drafter.keep_only(cached)
-        self._text += spelt(decoded[len(self._text) - len(group.prompt) :])
-        self._round = _Round(self.clock())
-        if plain := self._times.measured(1):
-            left = group.generation.max_new_tokens - len(decoded)
-            self._fill(group, min(room, self._most, left - 1), plain, min(left, max(_SHORTEST_HORIZON, len(decoded))))
-        return self._round.guesses
+    def learn(self, num_checked: int, step_seconds: float) -> None:
+        """Learns from the tokens that the requests have gained, in a step that checked so many guesses."""
+        num_gained = 0
+        for request, proposal in self._proposals.items():
+            gained = request.sequences[0].token_ids[len(proposal.text) :]
+            num_gained += len(gained)
+            for place, token in enumerate(gained):
+                self._ngrams.learn(proposal.text, token)
+                proposal.text += chr(token)
+                if place in proposal.drafted:
+                    drafted, confidence = proposal.drafted[place]
+                    for kind in (proposal.sampled, (proposal.sampled, confidence)):
+                        self._odds.add(kind, right=drafted == token)
+        pace = self._paces[len(self._proposals)]
+        pace.step_times.add(num_checked + 1, step_seconds)
+        pace.tokens = _SMOOTHING * pace.tokens + num_gained
+        pace.seconds = _SMOOTHING * pace.seconds + max(step_seconds, self.clock() - self._started - self._reading)
+        if not any(proposal.drafted for proposal in self._proposals.values()):
+            self._probing = min(self._probing + _PROBING, _MOST_PROBING)
 
-    def _fill(self, group: Sampling, room: int, plain: float, horizon: int) -> None:
-        drafter, text, now = self._drafter, self._text, self._round
-        rate = max(1 / plain, self._tokens / self._seconds)  # tokens a second: what time is worth
-        usual = self._odds.of(self._sampled, _DRAFT_PRIOR)
+    def _new_proposal(self, request: RequestState) -> _Proposal:
+        assert isinstance(request.group, Sampling)
+        text = self._proposals[request].text if request in self._proposals else ""
+        return _Proposal(request.group, text + spelt(request.sequences[0].token_ids[len(text) :]))
+
+    def _fill(self, proposal: _Proposal, drafter: Drafter | None, times: list[float], rate: float) -> None:
+        """Adds guesses while each pays for the time that it adds to the step."""
+        text, plain = proposal.text, times[0]
+        usual = self._odds.of(proposal.sampled, _DRAFT_PRIOR)
         reach = 1.0  # the chance that all the guesses so far are right
-        if drafter:
-            drafter.begin(text)
-        for shorter, longer in pairwise(self._times.up_to(room + 1, plain)):
+        for shorter, longer in pairwise(times):
             checking = rate * (longer - shorter)
             token, chance = self._ngrams.guess(text)
             if drafter and drafter.takes(text):
                 step = drafter.step_seconds(plain)
                 behind = drafter.seconds_behind(text, step)
                 pays = reach * usual - rate * step > max(checking, reach * chance)
-                repaid = behind <= max(0, horizon * (plain - (longer + step) / (1 + usual)))
-                if (pays and repaid) or (not now.guesses and self._probe(plain, step + behind)):
-                    now.reading += behind
-                    own, sure = self._draft(drafter, group, text)
-                    token, chance = own, 1 - (1 - sure) * (1 - chance * (own == token))
-            if not chance or reach * chance < checking or token in group.ending.end_ids:
+                repaid = behind <= max(0, proposal.horizon * (plain - (longer + step) / (1 + usual)))
+                if (pays and repaid) or (not proposal.guesses and self._probe(plain, step + behind)):
+                    self._reading += behind
+                    own, sure = self._draft(drafter, proposal, text)
+                    chance = 1 - (1 - sure) * (1 - chance) if own == token else sure
+                    token = own
+            if not chance or reach * chance < checking or token in proposal.group.ending.end_ids:
                 return
-            now.guesses.append(token)
-            text, reach = text + chr(token), reach * chance
+            proposal.guesses.append(token)
+            text += chr(token)
+            reach *= chance
 
-    def _draft(self, drafter: Drafter, group: Sampling, text: str) -> tuple[int, float]:
-        """Its guess, and the chance that it is right."""
-        now, place = self._round, len(self._round.guesses)
-        if not place and not group.greedy:
-            now.choose = group.rehearsal()
-        logits = drafter.logits(text, group.candidates())
-        # A rehearsal cannot go on after a guess that it did not make.
-        token = now.choose(logits) if now.choose and len(now.drafted) == place else int(logits.argmax())
+    def _draft(self, drafter: Drafter, proposal: _Proposal, text: str) -> tuple[int, float]:
+        """Returns the draft's guess, drawn with the noise that the engine will use, and the chance that it is right."""
+        logits = drafter.logits(text)
+        token = proposal.group.draw(logits, proposal.guesses)
         rival = max(logits[:token].max(initial=-np.inf), logits[token + 1 :].max(initial=-np.inf))
         confidence = sum(float(logits[token]) > float(rival) + lead for lead in _LEADS)
-        now.drafted[place] = token, confidence
-        return token, self._odds.of((self._sampled, confidence), (confidence + 2) / (len(_LEADS) + 2.2))
+        proposal.drafted[len(proposal.guesses)] = token, confidence
+        return token, self._odds.of((proposal.sampled, confidence), (confidence + 2) / (len(_LEADS) + 2.2))
 
     def _probe(self, plain: float, seconds: float) -> bool:
-        if due := self._probing * plain >= seconds:
+        """Returns whether a draft that is not expected to pay may be tried, and charges the time if so."""
+        due = self._probing * plain >= seconds
+        if due:
             self._probing -= seconds / plain
         return due
-
-    @property
-    def _sampled(self) -> bool:
-        return bool(self._group and self._group.generation.temperature)
-
-    def learn(self, chosen: Sequence[int], step_seconds: float) -> None:
-        """`chosen` are the guesses that were kept, and the token after them."""
-        now, sampled = self._round, self._sampled
-        for place, token in enumerate(chosen):
-            self._ngrams.learn(self._text, token)
-            self._text += chr(token)
-            if place in now.drafted:
-                own, confidence = now.drafted[place]
-                for kind in (sampled, (sampled, confidence)):
-                    self._odds.add(kind, right=own == token)
-        self._times.add(len(now.guesses) + 1, step_seconds)
-        self._tokens = _SMOOTHING * self._tokens + len(chosen)
-        self._seconds = _SMOOTHING * self._seconds + max(step_seconds, self.clock() - now.started - now.reading)
-        self._probing = min(self._probing + _PROBING * (not now.drafted), _MOST_PROBING)

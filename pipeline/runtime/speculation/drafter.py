@@ -3,14 +3,16 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
-from operator import eq
 
 import numpy as np
 
-from pipeline.runtime.contiguous.step import SlotStep
+from pipeline.runtime.batch import logits_step
+from pipeline.runtime.kv_cache import KvCache
+from pipeline.runtime.lockstep import Executor
+from pipeline.runtime.state import RequestState
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
+from pipeline.text import shared_start
 
 _ONE_STEP = 4  # so few tokens take about as long as one
 _TRUSTED = 5  # of its steps: the first are slow
@@ -22,35 +24,43 @@ _STEP, _READING = 0.25, 0.15
 class Drafter:
     def __init__(
         self,
-        forward: Callable[[SlotStep], Array],
+        executor: Executor,
         engine: EngineSpec,
         vocab_size: int,
         chunk: int,
-        top_k: int,
-        shares_cache: bool,
+        shared_cache: KvCache | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`vocab_size` is the target's, which may be padded otherwise."""
-        self.forward, self._engine, self._vocab_size, self._chunk = forward, engine, vocab_size, chunk
-        self._top_k, self._shares_cache, self._clock = top_k, shares_cache, clock
-        self._held = ""  # what its slot has the keys and values of
+        """`vocab_size` is the target's, which may be padded otherwise. `shared_cache` is the target's too."""
+        self._executor = executor
+        self._engine = engine
+        self._vocab_size = vocab_size
+        self._chunk = chunk
+        self._shared_cache = shared_cache
+        self._clock = clock
+        self._block_table = np.arange(executor.num_blocks, dtype=np.int32)[None]
+        self._request: RequestState | None = None
+        self._held = ""  # what its cache has the keys and values of
         self._steps: deque[float] = deque(maxlen=9)
         self._reading: float | None = None
 
     def step_seconds(self, target_step: float) -> float:
         return min(self._steps) if len(self._steps) >= _TRUSTED else _STEP * target_step
 
-    def keep_only(self, tokens: int) -> None:
-        self._held = self._held[:tokens]
-
-    def begin(self, text: str) -> None:
-        """The target has stored all of the text but its last token, in slot 0."""
+    def begin(self, request: RequestState, text: str, room: int) -> None:
+        """Prepares to guess up to `room` tokens. The target has stored all of the text but its last token."""
+        if request is not self._request:
+            # It reuses no more of another request's text than the target did, so it shares nothing between clients.
+            self._request = request
+            self._held = self._held[: request.num_reused_tokens]
         stored = text[:-1]
-        if self._shares_cache:
+        if self._shared_cache:
             self._held = stored
-        else:  # mostly only its last few guesses are wrong
-            same = max(0, len(self._held) - _TAIL) * stored.startswith(self._held[:-_TAIL])
-            self._held = stored[: same + sum(takewhile(bool, map(eq, self._held[same:], stored[same:])))]
+            self._block_table = self._shared_cache.block_tables([request.sequences[0].row], len(text) + room)
+            return
+        # Mostly only its last few guesses are wrong, so the rest is compared at once.
+        same = max(0, len(self._held) - _TAIL) if stored.startswith(self._held[:-_TAIL]) else 0
+        self._held = stored[: same + shared_start(self._held[same:], stored[same:])]
 
     def takes(self, text: str) -> bool:
         return len(text) <= self._engine.limits.max_seq_len
@@ -59,13 +69,16 @@ class Drafter:
         """What reading the text would take, beyond one step."""
         return max(0, len(text) - len(self._held) - _ONE_STEP) * (self._reading or _READING * step_seconds)
 
-    def logits(self, text: str, candidates: float) -> Array:
-        """For the token after a text that goes on from the last one. So many of the best will do."""
+    def logits(self, text: str) -> Array:
+        """Returns the logits for the token after a text that goes on from the last one."""
         started, last_id = self._clock(), self._engine.model.vocab_size - 1
-        unread, top = len(text) - len(self._held), candidates <= self._top_k
+        unread = len(text) - len(self._held)
+        long_rope = len(text) > (self._engine.rope_switch or len(text))
         for start in range(len(self._held), len(text), self._chunk):
-            tokens = [min(ord(each), last_id) for each in text[start : start + self._chunk]]
-            logits: Array = self.forward(SlotStep([tokens], [start], top=top, draft=True))[0, 0]
+            token_ids = [min(ord(each), last_id) for each in text[start : start + self._chunk]]
+            block_table = self._block_table[:, : -(-(start + len(token_ids)) // self._executor.block_size)]
+            step = logits_step(token_ids, start, block_table, long_rope=long_rope, draft=True)
+            logits: Array = self._executor.launch(step)().logits[0]
         self._held, seconds = text, self._clock() - started
         if unread <= _ONE_STEP:
             self._steps.append(seconds)

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.runtime.kv_cache import sharing_unit
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.work import LOCAL_OWNER
 
-# Anonymous clients share only whole blocks, so that one cannot confirm another's prompt a token at a time.
-ANONYMOUS_BLOCK = 32
 _PRODUCT_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
 # Its attention takes min(2 * head size, L2 bytes / (32 * head size)), which this divides if a head is a power of two.
 _ATTENTION_ROWS = 16
@@ -32,12 +31,7 @@ class Prefix(NamedTuple):
         differing = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
         if len(differing):
             length = int(differing[0])
-        return length - length % block_size(self.owner)
-
-
-def block_size(owner: str | None) -> int:
-    """Returns the unit, in tokens, in which this owner's requests share prefixes."""
-    return ANONYMOUS_BLOCK if owner is None else 1
+        return length - length % sharing_unit(self.owner)
 
 
 @dataclass(frozen=True)
