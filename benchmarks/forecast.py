@@ -22,14 +22,16 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import pipeline
-from pipeline.forecast import UNDER_LOAD, USUAL
 from pipeline.forecast.formula import PROMPTS_AHEAD
-from pipeline.forecast.gpu import WEIGHT_BYTES, Constants, OnGpus, Rates, Widths, paged_tokens
+from pipeline.forecast.gpu import WEIGHT_BYTES, OnGpus, Rates, Widths, paged_tokens
+from pipeline.forecast.ranges import UNDER_LOAD, USUAL
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Experts, Layout, ModelSpec
+from pipeline.spec.step_profile import TENSORRT_LLM, GpuKernels
 
 QUEUED = 2048  # stands for a concurrency of `max`
-SHIPPED = (*Constants(), PROMPTS_AHEAD)
+FITTED = ("bandwidth_share", "peak_share", "passes", "all_reduce_s", "pcie_share", "layer_s")
+SHIPPED = (*(getattr(TENSORRT_LLM.kernels, name) for name in FITTED), TENSORRT_LLM.host.row_s, PROMPTS_AHEAD)
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SCENARIO = (
     "evaluate=speed",
@@ -72,7 +74,10 @@ class Figure:
 
     def miss(self, constants):
         """The logarithm of forecast over measured."""
-        replica = replace(self.replica, constants=Constants(*constants[:-1]), prompts_ahead=constants[-1])
+        *fitted, row_s, prompts_ahead = constants
+        kernels = GpuKernels(**dict(zip(FITTED, fitted, strict=True)))
+        profile = TENSORRT_LLM._replace(kernels=kernels, host=TENSORRT_LLM.host._replace(row_s=row_s))
+        replica = replace(self.replica, profile=profile, prompts_ahead=prompts_ahead)
         speeds = replica.at(self.load, self.concurrency, self.places)
         found = {"ttft_ms": 1e3 * speeds.ttft_s, "tpot_ms": 1e3 * speeds.tpot_s}
         return math.log(found.get(self.row["metric"], speeds.tokens_per_s) / float(self.row["value"]))
@@ -113,7 +118,7 @@ def on_gpus(folder):
             logs = [np.array(each)[chosen] for each in misses.values()]
             cells = (f"{np.median(abs(np.expm1(x))):.0%}, {np.mean(abs(x) <= spreads[chosen]):.0%}" for x in logs)
             print(f"| {kind} | {chosen.sum():,} | {' | '.join(cells)} |")
-    fitted = zip((*Constants._fields, "prompts_ahead"), fit(figures), strict=True)
+    fitted = zip((*FITTED, "row_s", "prompts_ahead"), fit(figures), strict=True)
     print("\nFitted to all:", *(f"{name}={value:.3g}" for name, value in fitted))
 
 

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self
 
 from pipeline.models.parts import parameters
 from pipeline.spec.forecast import Bottleneck, Calibration, Load
 from pipeline.spec.model import Layout, ModelSpec
+from pipeline.spec.step_profile import TENSORRT_LLM, StepProfile
 
 PROMPTS_AHEAD = 0.96  # of a new one, for each doubling of the batch. It is fitted with the GPU's constants
 _TAILS = (0.1, 0.01)  # the shares of requests that take longer than p90 and p99
@@ -17,19 +18,39 @@ _FINENESS = 16  # a mean number of requests is found to within its inverse
 
 
 class Step(NamedTuple):
+    """The seconds that one forward step takes."""
+
     memory: float
     compute: float
     link: float
     fixed: float
+    host: float = 0.0
+    overlapped: bool = False  # the host and the device work at once
+
+    @property
+    def device(self) -> float:
+        return self.memory + self.compute + self.link + self.fixed
 
     @property
     def seconds(self) -> float:
-        return sum(self)
+        return max(self.device, self.host) if self.overlapped else self.device + self.host
 
     @property
     def bound(self) -> Bottleneck:
-        bound: Bottleneck = get_args(Bottleneck)[self.index(max(self[:3]))]
-        return bound
+        if self.host > self.device:
+            return "the host"
+        times: dict[Bottleneck, float] = {
+            "memory bandwidth": self.memory,
+            "compute": self.compute,
+            "interconnect": self.link,
+        }
+        return max(times, key=times.__getitem__)
+
+
+class _Steps(NamedTuple):
+    prefill: Step  # of a prompt by itself
+    decode: Step
+    joining_s: float  # what a new request's prompt adds to the time of the requests that are decoding
 
 
 class Speeds(NamedTuple):
@@ -74,14 +95,15 @@ class Replica(ABC):
     model: ModelSpec
     layout: Layout
     beams: int = 1
-    # This package's runner takes one step at a time through all stages, and gives a prompt a step of its own.
-    lockstep: bool = False
+    sampled: bool = False  # requests have a temperature
+    profile: StepProfile = TENSORRT_LLM
+    no_faster_than: "Replica | None" = None  # whose steps are taken where they are slower
     prompts_ahead: float = PROMPTS_AHEAD
     calibration: Calibration = Calibration()  # noqa: RUF009 - it is frozen
 
     @abstractmethod
     def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
-        """It reads `cached` tokens' keys and values, and scores `pairs` of prompt tokens."""
+        """Returns the device's time for a step that reads `cached` KV positions and scores `pairs` in prompts."""
 
     def slowed(self, factor: float) -> Self:
         """Returns the replica with every step taking `factor` times as long."""
@@ -90,15 +112,10 @@ class Replica(ABC):
 
     def running(self, load: Load, running: float) -> Speeds:
         """With so many requests in the batch, each replaced as it finishes."""
-        length, answer = load.input_len, load.output_len
-        requests = running if self.lockstep else max(running / self.layout.pp, 1)  # in one step
-        rows, pairs = requests * self.beams, length**2 / 2
-        cached = rows * (length + answer / 2)
-        alone, decode = self.step(length, 1, 0, pairs), self.step(rows, rows, cached, 0)
+        answer = load.output_len
+        requests = max(running / self._busy_stages, 1)  # in one step
+        alone, decode, joining = self._steps(load, requests)
         # With long prompts, those of other requests are most of the time between two tokens.
-        joining = (
-            alone.seconds if self.lockstep else self.step(rows + length, rows, cached, pairs).seconds - decode.seconds
-        )
         tpot = self.calibration.decode * (decode.seconds + (requests - 1) / answer * joining)
         ttft = prefill = self.calibration.prefill * alone.seconds
         if running > 1:
@@ -137,17 +154,57 @@ class Replica(ABC):
         )
         return speeds._replace(ttft_s=median, ttft_tails_s=tails)
 
+    @property
+    def _busy_stages(self) -> int:
+        return self.layout.pp if self.profile.overlaps_stages else 1
+
+    def _steps(self, load: Load, requests: float) -> _Steps:
+        """Returns the steps of a batch of so many requests."""
+        rows, length = requests * self.beams, load.input_len
+        cached, pairs = self._attention(load, requests)
+        # A lone prompt has no earlier step that could hide the host's work.
+        prefill = self._with_host(length, 1, 0, pairs)._replace(overlapped=False)
+        decode = self._with_host(rows, rows, cached, 0)
+        joining = prefill.seconds
+        if self.profile.mixes_prompts:
+            joining = self._with_host(rows + length, rows, cached, pairs).seconds - decode.seconds
+        if not self.no_faster_than:
+            return _Steps(prefill, decode, joining)
+        limit = self.no_faster_than._steps(load, requests)
+        return _Steps(_slower(prefill, limit.prefill), _slower(decode, limit.decode), max(joining, limit.joining_s))
+
+    def _attention(self, load: Load, requests: float) -> tuple[float, float]:
+        """Returns the KV positions that a decode step reads, and the pairs of positions that one prompt scores."""
+        rows, length, attended = requests * self.beams, load.input_len, self.profile.attended_positions
+        if not attended:
+            return rows * (length + load.output_len / 2), length**2 / 2
+        # The requests are spread evenly over their answers, and the furthest one sets the span.
+        longest = math.ceil(length + load.output_len * requests / (requests + 1))
+        return rows * attended(longest) * self.profile.cache_passes, length * attended(length)
+
+    def _with_host(self, tokens: float, rows: float, cached: float, pairs: float) -> Step:
+        host = self.profile.host
+        seconds = host.step_s + rows * host.row_s
+        if self.sampled:
+            seconds += rows * self.model.vocab_size * host.sampled_logit_s
+        memory, compute, link, fixed, *_ = self.step(tokens, rows, cached, pairs)
+        return Step(memory, compute, link, fixed, seconds, host.overlapped)
+
     def _first_token(self, speeds: Speeds, rate: float, longer: float | None = None) -> float:
         """Returns the mean time from a place in the batch to the first token, or the one that a share `longer` pass.
 
         Prompts queue for one another, and for the step in progress if there is one.
         """
         prefill = self.calibration.prefill * speeds.prefill.seconds
-        busy = min(rate * prefill / (1 if self.lockstep else self.layout.pp), 0.95)
+        busy = min(rate * prefill / self._busy_stages, 0.95)
         decoding = (1 - math.exp(1 - speeds.running)) * self.calibration.decode * speeds.decode.seconds
         queued = prefill / (2 * (1 - busy))  # the mean wait of a prompt that finds another ahead of it
         wait = busy * queued if longer is None else _wait(busy, queued, longer)
         return prefill + wait + 1.5 * decoding
+
+
+def _slower(one: Step, other: Step) -> Step:
+    return one if one.seconds >= other.seconds else other
 
 
 def _wait(chance: float, mean: float, longer: float) -> float:

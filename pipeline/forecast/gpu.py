@@ -19,21 +19,9 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout, ModelSpec
 from pipeline.text import GIB
 
-FITTED_GPUS = ("a100_40gb", "a100_80gb", "b200", "gh200", "h100", "h200", "l40s", "rtx_pro_6000")
 WEIGHT_BYTES = {**FLOAT_BYTES, "int8": 1, "fp8": 1, "int4": 0.53, "fp4": 0.5625, "mxfp4": 0.53}  # with their scales
-_USABLE, _RESERVED = 0.9, 2 * GIB  # of the memory that the weights leave, what a paged KV cache gets
-
-
-class Constants(NamedTuple):
-    """Fitted to published measurements by benchmarks/forecast.py."""
-
-    bandwidth_share: float = 0.78
-    peak_share: float = 0.71
-    passes: float = 31.0  # over a token's hidden vector in each layer, which tp does not divide
-    all_reduce_s: float = 4.0e-6  # for each doubling of the ranks
-    pcie_share: float = 0.49
-    layer_s: float = 48e-6  # to start a layer's kernels
-    request_s: float = 6.5e-6  # to schedule and sample for one request
+_USABLE, _RESERVED = 0.9, 2 * GIB  # of the memory that the weights leave, what TensorRT-LLM's KV cache gets
+_LOGIT_BYTES = 4
 
 
 class Rates(NamedTuple):
@@ -70,30 +58,43 @@ class Widths(NamedTuple):
 class OnGpus(Replica):
     rates: Rates
     widths: Widths
-    constants: Constants = Constants()  # noqa: RUF009 - a tuple
 
     @cached_property
     def _weights(self) -> Weights:
         return weights_of(self.model)
 
     def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
-        model, rates, weights, k, tp = self.model, self.rates, self._weights, self.constants, self.layout.tp
-        hidden = tokens * 2 * model.hidden_size
-        moved = self.widths.weight * (weights.shared + weights.touched(tokens) * weights.expert) + 2 * weights.head
-        moved = moved / tp + cached * self.widths.kv_per_token(model, tp) + k.passes * model.num_layers * hidden
-        products = 2 * tokens * weights.active / rates.product_peak
-        others = 2 * requests * weights.head + 4 * pairs * model.num_layers * model.num_heads * model.head_size
-        link = rates.link * (1 if rates.nvlink else k.pcie_share)
+        model, rates, weights, tp = self.model, self.rates, self._weights, self.layout.tp
+        kernels = self.profile.kernels
+        bandwidth = kernels.bandwidth_share * rates.bandwidth
+        hidden_bytes = tokens * 2 * model.hidden_size
+
+        layer_weights = weights.shared + weights.touched(tokens) * weights.expert
+        reading = (self.widths.weight * layer_weights + 2 * weights.head) / (tp * bandwidth)
+        products = 2 * tokens * weights.active / rates.product_peak + 2 * requests * weights.head / rates.peak
+        multiplying = products / (tp * kernels.peak_share)
+        if reading < multiplying:
+            reading *= 1 - kernels.overlap
+        else:
+            multiplying *= 1 - kernels.overlap
+
+        other_bytes = cached * self.widths.kv_per_token(model, tp) + kernels.passes * model.num_layers * hidden_bytes
+        if self.sampled:
+            other_bytes += self.profile.sampling_passes * requests * model.vocab_size * _LOGIT_BYTES
+        scores = 4 * pairs * model.num_layers * model.num_heads * model.head_size
+
+        link = rates.link if rates.nvlink else rates.link * kernels.pcie_share
+        all_reduce = kernels.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * hidden_bytes / link
         return Step(
-            moved / (k.bandwidth_share * rates.bandwidth),
-            (products + others / rates.peak) / (tp * k.peak_share),
-            2 * model.num_layers * (k.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * hidden / link),
-            model.num_layers * k.layer_s + requests * k.request_s,
+            memory=reading + other_bytes / bandwidth,
+            compute=multiplying + scores / (tp * kernels.peak_share * rates.peak),
+            link=2 * model.num_layers * all_reduce,
+            fixed=model.num_layers * kernels.layer_s,
         )
 
 
 def paged_tokens(model: ModelSpec, layout: Layout, widths: Widths, memory: float) -> float:
-    """How many a KV cache holds that takes what the weights leave of each GPU."""
+    """Returns the tokens that TensorRT-LLM's KV cache holds, in what the weights leave of each GPU."""
     held = (widths.layers(model) + 4 * weights_of(model).head) / layout.world_size
     return _USABLE * (memory - held - _RESERVED) * layout.pp / widths.kv_per_token(model, layout.tp)
 

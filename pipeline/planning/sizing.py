@@ -13,6 +13,7 @@ from pipeline.config.overrides import recordable, split
 from pipeline.errors import Fix, Problem, Problems, Refused, cite
 from pipeline.evaluation.checks import metric_named
 from pipeline.forecast import devices_of
+from pipeline.forecast.other_backends import alternatives_to
 from pipeline.models.resolve import Model
 from pipeline.planning.bounds import FORECAST_METRICS, bounds_of
 from pipeline.planning.candidates import (
@@ -173,6 +174,8 @@ class Search:
                 fixes.append({"hardware.count": more.ranks})
         if len(nearest.misses) == 1 and (eased := nearest.misses[0].fix):
             fixes.append(eased)
+        if self.device.is_gpu:  # the planner keeps those that do find a layout
+            fixes += [{"backend": name} for name in alternatives_to(self.backend.name, self.config.settings)]
         within = f"within {count(room.total, 'GPU')}" if self.device.is_gpu else "on the CPU"
         misses = "; ".join(miss.what for miss in nearest.misses)
         close = ", which is within the forecast's range" * all(miss.close for miss in nearest.misses)

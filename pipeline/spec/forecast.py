@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pipeline.spec.base import Frozen
 
-Bottleneck = Literal["memory bandwidth", "compute", "interconnect"]
+Bottleneck = Literal["memory bandwidth", "compute", "interconnect", "the host"]
 
 
 class Range(Frozen, frozen=True):
@@ -39,6 +39,8 @@ class Subject(Frozen, frozen=True):
     precision: str
     model: str  # a digest of its shape
     placement: str  # ranks and threads
+    revision: int = 0  # of the backend's StepProfile
+    sampled: bool | None = None  # None in the records of releases whose forecast left sampling out
 
 
 class Estimate(Frozen, frozen=True):

@@ -13,6 +13,7 @@ class GpuKernels(NamedTuple):
     all_reduce_s: float = 4.0e-6  # for each doubling of the ranks
     pcie_share: float = 0.49
     layer_s: float = 48e-6  # to start a layer's kernels
+    overlap: float = 0.0  # of the shorter of reading the weights and multiplying, the share that the longer hides
 
 
 class HostWork(NamedTuple):
@@ -24,6 +25,15 @@ class HostWork(NamedTuple):
     overlapped: bool = False  # the GPU runs the previous step meanwhile
 
 
+class Coverage(NamedTuple):
+    """What a backend has been timed on. A forecast of anything else has a wider range."""
+
+    gpus: tuple[str, ...] = ()  # hardware presets
+    precisions: tuple[str, ...] = ()  # of the weights
+    split_models: bool = False
+    mixtures: bool = False
+
+
 class StepProfile(NamedTuple):
     """How a backend spends a step. The defaults are our scheduler's, over a contiguous KV cache."""
 
@@ -33,9 +43,9 @@ class StepProfile(NamedTuple):
     mixes_prompts: bool = False  # a prompt shares a step with the sequences that are decoding
     overlaps_stages: bool = False  # pipeline stages work on different requests at once
     host: HostWork = HostWork()
-    sampling_passes: float = 0.0  # over the logits of a row that has a temperature, where the GPU samples
+    sampling_passes: float = 3.0  # over the logits of a row that has a temperature, where the GPU samples
     kernels: GpuKernels = GpuKernels()
-    measured_on: tuple[str, ...] = ()  # the hardware presets on which such an engine has been timed
+    measured: Coverage = Coverage()
     revision: int = 0  # raise it when this description changes so much that earlier runs must not calibrate it
 
 
@@ -43,5 +53,11 @@ TENSORRT_LLM = StepProfile(
     mixes_prompts=True,
     overlaps_stages=True,
     host=HostWork(step_s=0.0, row_s=6.5e-6),  # fitted with the kernels' constants, and so includes sampling
-    measured_on=("a100_40gb", "a100_80gb", "b200", "gh200", "h100", "h200", "l40s", "rtx_pro_6000"),
+    sampling_passes=0.0,
+    measured=Coverage(
+        gpus=("a100_40gb", "a100_80gb", "b200", "gh200", "h100", "h200", "l40s", "rtx_pro_6000"),
+        precisions=("float16", "bfloat16", "fp8", "fp4"),
+        split_models=True,
+        mixtures=True,
+    ),
 )

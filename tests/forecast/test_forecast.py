@@ -12,6 +12,7 @@ from pipeline.config.compose import compose
 from pipeline.forecast.formula import Replica, Step
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Layout
+from pipeline.spec.step_profile import TENSORRT_LLM, HostWork
 
 
 def forecast(*overrides, model="llama3_8b", hardware="h100", backend="trtllm"):
@@ -84,7 +85,8 @@ def test_the_wait_for_a_place_is_that_of_a_simulated_queue(used):
     for arrival in np.random.default_rng(0).exponential(1 / (used * places), 40_000).cumsum().tolist():
         waits.append(max(free[0] - arrival, 0))
         heapq.heapreplace(free, arrival + waits[-1] + 1)
-    found = Constant(model=None, layout=Layout()).at_rate(Load(1, 1001), used * places, places)
+    replica = Constant(model=None, layout=Layout(), profile=TENSORRT_LLM._replace(host=HostWork(0, 0)))
+    found = replica.at_rate(Load(1, 1001), used * places, places)
     assert [found.ttft_s, found.ttft_tails_s[0]] == pytest.approx(np.percentile(waits, [50, 90]), abs=0.15)
     assert found.ttft_tails_s[1] == pytest.approx(np.percentile(waits, 99), rel=0.2)
 

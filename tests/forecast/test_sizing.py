@@ -133,7 +133,7 @@ def test_a_throughput_that_the_load_holds_back_is_blamed_on_the_load():
 
 def test_replicas_meet_a_bound_on_memory_unless_the_cache_is_paged():
     asked = [*SMALL, "hardware=h100", "parallel.dp=auto", "evaluate.concurrency=64", "select.max.peak_memory_mib=22000"]
-    plan = pipeline.plan(asked)
+    plan = pipeline.plan([*asked, "backend=tensorrt"])
     assert (plan.replicas > 1, plan.ranks[0].memory.total <= 22000 * 2**20) == (True, True)
     paged = pipeline.plan([*asked, "backend=trtllm"])
     assert any("peak_memory_mib cannot be forecast" in note for note in paged.notes)
@@ -164,7 +164,7 @@ def test_what_no_layout_can_do_is_refused(llama):
 
 @pytest.mark.long
 def test_the_gpus_of_every_host_count():
-    asked = [*LARGE, "parallel=auto", "evaluate.concurrency=400", "hardware.count=4"]
+    asked = [*LARGE, "backend=tensorrt", "parallel=auto", "evaluate.concurrency=400", "hardware.count=4"]
     assert "within 4 GPUs" in refused(*asked).cause
     for more in (["launch=hosts", "launch.hosts=a,b,c"], ["launch=slurm"]):
         plan = pipeline.plan([*asked, *more])

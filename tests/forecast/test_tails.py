@@ -11,9 +11,10 @@ import pipeline
 from pipeline.forecast.formula import Replica, Step
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Layout
+from pipeline.spec.step_profile import HostWork, StepProfile
 
 LENGTHS = ["evaluate.input_len=1000", "evaluate.output_len=250"]
-LARGE = ["model=llama3_70b", "hardware=h100", "dtype=fp8", *LENGTHS, "evaluate.arrival_rate=20"]
+LARGE = ["model=llama3_70b", "hardware=h100", "backend=tensorrt", "dtype=fp8", *LENGTHS, "evaluate.arrival_rate=20"]
 PREFILL_S, ANSWER, PLACES = 0.05, 20, 16
 
 
@@ -26,7 +27,7 @@ class Toy(Replica):
         return Step(0, 0, 0, PREFILL_S if pairs else decode_s(requests))
 
 
-TOY = Toy(model=None, layout=Layout(), lockstep=True)
+TOY = Toy(model=None, layout=Layout(), profile=StepProfile(host=HostWork(0, 0)))
 
 
 def simulated_ttfts(arrivals):
@@ -66,7 +67,7 @@ def test_a_bound_on_a_tail_is_met_only_by_a_layout_that_keeps_up_across_the_rang
     assert by_median.forecast.output_tokens_per_s.low < 20 * 250 == by_tail.forecast.output_tokens_per_s.low
     assert (by_median.forecast.ttft_ms.high, by_median.forecast.ttft_p99_ms) == (None, None)
     assert by_tail.forecast.ttft_ms.high <= by_tail.forecast.ttft_p90_ms <= by_tail.forecast.ttft_p99_ms <= 400
-    assert (by_median.total_ranks, by_tail.total_ranks) == (8, 14)
+    assert (by_median.total_ranks, by_tail.total_ranks) == (8, 16)
 
 
 @pytest.mark.parametrize("metric", ["ttft_p90_ms", "e2el_p99_ms"])

@@ -4,13 +4,11 @@ from pipeline.backends.tensorrt.profiles import cache_length, is_sliced, span_fo
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.step_profile import StepProfile
 
-_SAMPLING_PASSES = 8
-
 
 def step_profile(engine: EngineSpec) -> StepProfile:
     """Returns a profile in which attention reads masked positions too, since it is given a mask and no lengths."""
     whole = cache_length(engine)
-    profile = StepProfile(attended_positions=lambda _: whole, sampling_passes=_SAMPLING_PASSES, revision=1)
+    profile = StepProfile(attended_positions=lambda _: whole, revision=1)
     if not is_sliced(engine.limits):
         return profile
     # The span is read, written to a copy, and read again.

@@ -3,10 +3,8 @@
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.step_profile import HostWork, StepProfile
 
-_SAMPLING_PASSES = 8
-
 
 def step_profile(engine: EngineSpec) -> StepProfile:
     """Returns a profile with a paged cache, mixed steps, and the host's work hidden behind the GPU's."""
     host = HostWork(overlapped=engine.parallel.pp == 1)
-    return StepProfile(mixes_prompts=True, host=host, sampling_passes=_SAMPLING_PASSES)
+    return StepProfile(mixes_prompts=True, host=host)
