@@ -166,7 +166,7 @@ def choosing(overrides):
         return time.perf_counter() - started
 
     load = ["evaluate.input_len=1000", "evaluate.output_len=250", "evaluate.arrival_rate=20"]
-    for gpu, backend in product(("h100", "l40s"), ("tensorrt", "trtllm")):
+    for gpu, backend in product(("h100", "l40s"), ("torch", "tensorrt", "trtllm")):
         asked = ["model=llama3_70b", f"hardware={gpu}", f"backend={backend}", *overrides]
         turns = [(seconds(*asked, "parallel=tp8"), seconds(*asked, *load, "parallel=auto")) for _ in range(3)]
         plain, auto = np.median(turns, axis=0)
