@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from pipeline.runtime.sampling import noise, row_settings
 from pipeline.runtime.step import LogitEdits, SamplingParams
 
 # Temperature, top_k, top_p and min_p.
@@ -80,6 +81,25 @@ def check_extremes(draw, vocab):
         min_ps = [min_p] * 8 + [1]
         tokens = draw(logits, params_for(9, temperatures, top_ks, top_ps, min_ps))
         assert tokens.tolist() == [0, last - 1, 7, 0, last, 11, 11, 11, 11]
+
+
+def noise_of(params, vocab):
+    """Returns the random bits of each row's tokens."""
+    return np.array([noise(int(key), np.arange(vocab, dtype=np.uint32)) for key in row_settings(params)["key"]])
+
+
+def check_finest_noise(draw, vocab):
+    """A token whose noise is too small for 24 bits wins from just above its break-even logit, and not from below."""
+    for position in itertools.count():
+        params = params_for(2, seeds=0, positions=position)
+        bits = noise_of(params, vocab)[0]
+        if bits.min() < 2**7:
+            break
+    clocks, lucky = -np.log1p(-(bits + 0.5) / 2**32), bits.argmin()
+    logits = np.full((2, vocab), -np.inf, np.float32)
+    logits[:, 0] = 0
+    logits[:, lucky] = np.log(clocks[lucky] / clocks[0]) + np.array([1e-3, -1e-3])
+    assert draw(logits, params).tolist() == [lucky, 0]
 
 
 def exact_probabilities(logits, temperature, top_k, top_p, min_p):

@@ -48,6 +48,11 @@ def test_extreme_rows_and_settings(device):
     cases.check_extremes(draw_on(device), 9001)
 
 
+@pytest.mark.long
+def test_an_unlikely_token_wins_exactly_when_its_noise_says_so(device):
+    cases.check_finest_noise(draw_on(device), 9001)
+
+
 def test_greedy_takes_the_first_of_equals(device):
     logits = np.zeros((3, 9001), np.float32)
     logits[1, [4000, 4001, 8000]] = 1
