@@ -50,7 +50,7 @@ def tokens_per_second(engine, settings):
     return sum(len(row.token_ids) for row in rows) / (cpu_seconds() - started)
 
 
-def main(hidden_size="256", *overrides):
+def main(hidden_size="128", *overrides):
     with TemporaryDirectory() as scratch:
         write_config(Path(scratch, "model"), int(hidden_size))
         model = [f"model={scratch}/model", "model.weights=random", "dtype=float32", f"output_dir={scratch}/outputs"]

@@ -5,6 +5,7 @@ the position and its id, and the largest probability / clock wins. So no state i
 logit changes the winner only in a near tie, whereas it would shift every later boundary of a cumulative sum.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from functools import cache
 
@@ -12,9 +13,9 @@ import numpy as np
 
 from pipeline.runtime.step import LogitEdits, SamplingParams
 from pipeline.spec.base import Array
-from pipeline.spec.work import Generation
 
-_LIKELY_ENOUGH = 256  # top_p is usually reached within this many tokens, which spares a full sort
+_LUCKY = 1 / 512  # changes only how fast a race is decided
+_LOWEST = float(np.finfo(np.float32).min)
 _LEAST_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
 
 # What a draw needs to know of its row. The GPU kernels read these 32-bit words in this order.
@@ -46,7 +47,7 @@ def penalised(scores: Array, seen: Collection[int] | Array, penalty: float) -> A
     return scores
 
 
-def shifted(scores: Array, shifts: Mapping[int, float]) -> Array:
+def _shifted(scores: Array, shifts: Mapping[int, float]) -> Array:
     if not shifts:
         return scores
     scores = scores.copy()
@@ -97,9 +98,9 @@ def row_settings(params: SamplingParams) -> Array:
 
 def edited(logits: Array, edits: LogitEdits) -> Array:
     """Returns one row of logits with a request's biases, penalties and grammar applied."""
-    scores = shifted(logits, edits.biases)
+    scores = _shifted(logits, edits.biases)
     scores = penalised(scores, edits.seen, edits.repetition_penalty)
-    scores = shifted(scores, edits.penalties)
+    scores = _shifted(scores, edits.penalties)
     if edits.allowed is None:
         return scores
     allowed = np.unpackbits(edits.allowed, count=len(scores), bitorder="little").view(bool)
@@ -139,82 +140,66 @@ def _all_ids(vocab_size: int) -> Array:
 def _draw(logits: Array, settings: np.void) -> int:
     """Returns the token for one row."""
     key, scale, min_p_gap, top_k, top_p = settings.item()
-    best_id = int(logits.argmax())
-    best = logits[best_id]
-    if scale == 0 or not np.isfinite(best):
-        return best_id
+    best = int(logits.argmax())
+    if scale == 0 or not np.isfinite(logits[best]):
+        return best
 
     token_ids = _all_ids(len(logits))
     if 0 < top_k < len(logits):
         kept = largest(logits, top_k)
-        token_ids, logits = token_ids[kept], logits[kept]
+        token_ids, logits, best = token_ids[kept], logits[kept], 0
     if min_p_gap < np.inf:  # before top_p, as in vLLM and TensorRT-LLM
-        kept = np.flatnonzero(logits >= best - min_p_gap)
-        token_ids, logits = token_ids[kept], logits[kept]
+        kept = np.flatnonzero(logits >= logits[best] - min_p_gap)
+        token_ids, logits, best = token_ids[kept], logits[kept], int(kept.searchsorted(best))
 
-    with np.errstate(over="ignore"):
-        weights = logits - best
-        weights *= scale
-    np.exp(weights, out=weights)
-    bits = noise(key, token_ids)
-    winner = _race(weights, bits)
-    if top_p == 1:
+    race = _Race(logits, best, scale, noise(key, token_ids))
+    winner = race.winner()
+    if top_p == 1 or winner == best:
         return int(token_ids[winner])
 
-    # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
+    with np.errstate(over="ignore"):
+        weights = logits - logits[best]
+        weights *= scale
+    np.exp(weights, out=weights)
     nucleus_mass = top_p * weights.sum()
-    while True:
+    # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
+    while winner != best:
         likelier = logits > logits[winner]
         likelier[:winner] = logits[:winner] >= logits[winner]  # of equals, the first
-        weights *= likelier
-        mass = weights.sum()
-        if mass < nucleus_mass or mass == 0:
-            return int(token_ids[winner])
-        winner = _race(weights, bits)
+        if np.einsum("i,i", weights, likelier) < nucleus_mass:
+            break
+        winner = race.winner(likelier)
+    return int(token_ids[winner])
 
 
-def _race(weights: Array, bits: Array) -> int:
-    """Returns the index of the largest weight / clock, where a clock is -log(1 - u) and u is (bits + 0.5) / 2**32."""
+class _Race:
+    """A token's speed is its weight over its clock, -log(1 - u), where u is (bits + 0.5) / 2**32.
 
-    def speeds(indices: Array | np.intp) -> Array:
-        clocks = -np.log1p((bits[indices] + 0.5) / -(2**32))
-        exact: Array = weights[indices] / (clocks * 2**32)
-        return exact
+    A winner needs either a small u or a large weight, so only the few tokens that have one are timed.
+    """
 
-    # A clock is at least u, so weight / u rules out nearly every token without a logarithm.
-    bounds = bits.astype(np.float32)
-    bounds += 0.5
-    np.divide(weights, bounds, out=bounds)
-    to_beat = np.float32(0.999 * speeds(bounds.argmax()))  # with room for rounding
-    contenders = np.flatnonzero(bounds >= to_beat)
-    return int(contenders[speeds(contenders).argmax()])
+    def __init__(self, logits: Array, best: int, scale: float, bits: Array) -> None:
+        self._logits, self._best, self._scale, self._bits = logits, float(logits[best]), scale, bits
+        is_lucky = bits < int(_LUCKY * 2**32)
+        is_lucky[best] = True  # so that every race has a runner
+        self._lucky = np.flatnonzero(is_lucky)
 
+    def winner(self, allowed: Array | None = None) -> int:
+        """Returns the index of the fastest token, among all or those of a mask that includes the best."""
+        winner, speed = self._fastest(self._lucky, allowed)
+        # Any other token's clock is above _LUCKY, so it needs a weight above speed × _LUCKY.
+        least_logit = self._best + math.log(speed * _LUCKY) / self._scale
+        if least_logit <= self._best:
+            heavy = np.flatnonzero(self._logits >= max(least_logit, _LOWEST))
+            rival, rival_speed = self._fastest(heavy, allowed)
+            if rival_speed > speed:
+                return rival
+        return winner
 
-def choose(logits: Array, generation: Generation, rng: np.random.Generator) -> int:
-    best = int(logits.argmax())
-    if generation.temperature == 0 or not np.isfinite(logits[best]):
-        return best
-    kept = np.flatnonzero(logits > -np.inf)  # few, where the device has picked out the best
-    if generation.top_k:
-        kept = kept[largest(logits[kept], generation.top_k)]
-    with np.errstate(over="ignore"):
-        scores = (logits[kept] - logits[best]).astype(np.float64) / generation.temperature
-    if generation.min_p:  # before top_p, as in vLLM and TensorRT-LLM
-        likely = scores >= np.log(generation.min_p)
-        kept, scores = kept[likely], scores[likely]
-    if generation.top_p < 1:
-        nucleus = _nucleus(np.exp(scores), generation.top_p)
-        kept, scores = kept[nucleus], scores[nucleus]
-    # Every token races on a clock of its own. A rounding error in one logit can then change the winner
-    # only in a near tie, whereas it would shift every later boundary of a cumulative sum.
-    clocks = rng.standard_exponential(len(logits))
-    return int(kept[np.argmax(scores - np.log(clocks[kept]))])
-
-
-def _nucleus(weights: Array, top_p: float) -> Array:
-    """The fewest tokens whose probabilities add up to top_p."""
-    needed = top_p * weights.sum()
-    order = largest(weights, _LIKELY_ENOUGH)
-    if weights[order].sum() < needed:
-        order = largest(weights, len(weights))
-    return order[: np.searchsorted(np.cumsum(weights[order]), needed) + 1]
+    def _fastest(self, indices: Array, allowed: Array | None) -> tuple[int, float]:
+        if allowed is not None:
+            indices = indices[allowed[indices]]
+        weights = np.exp((self._logits[indices].astype(np.float64) - self._best) * self._scale)
+        speeds = weights / -np.log1p((self._bits[indices] + 0.5) / -(2**32))
+        fastest = speeds.argmax()
+        return int(indices[fastest]), float(speeds[fastest])

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends.tensorrt.context import Binding, Contexts, Shape
-from pipeline.backends.tensorrt.cuda import Gpu
+from pipeline.backends.tensorrt.cuda import Buffer, Gpu
 from pipeline.backends.tensorrt.library import Log, Options, library_of
 from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, span_for
+from pipeline.backends.tensorrt.sampler import GpuSampler
 from pipeline.config import settings_of
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
@@ -66,6 +67,8 @@ class _Cache:
 
 
 class GpuExecutor:
+    samples = True
+
     def __init__(self, loading: Loading) -> None:
         (plan, engine, folder, world, sharing), shard = loading, loading.shard
         target = sharing if isinstance(sharing, GpuExecutor) else None
@@ -94,7 +97,6 @@ class GpuExecutor:
         tensors = {loaded.get_tensor_name(index) for index in range(loaded.num_io_tensors)}
         prefill = Options.of(engine).profiles[PREFILL]
         self.chunk, self._sliced = prefill["tokens"][2], "span" in prefill
-        self.top_k = min(TOP_K, len(shard.vocab)) if engine.versions["builder"] != "1" else 0
 
         self._cache: _Cache = target._cache if target else _Cache(gpu, engine, shard)
         most, dtype = max(self.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
@@ -109,9 +111,11 @@ class GpuExecutor:
             "hidden_out": (most * self._hidden_size, dtype),
             "logits": (picked * len(shard.vocab), np.float32),
             "best": (picked * 2, np.float32),
-            "top": (picked * 2 * self.top_k, np.float32),
+            "top": (picked * 2 * min(TOP_K, len(shard.vocab)), np.float32),  # never read, but an output must be bound
         }
         self._buffers = {name: gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensors}
+        if shard.last_stage:
+            self._sampler = GpuSampler(gpu, picked, engine.model.vocab_size, engine.parallel.tp, self._communicator)
         self._send("key_positions", np.arange(self._cache.length))
         graphs = settings_of(plan).backend.cuda_graphs
         self._contexts = Contexts(trt, loaded, gpu, log, self._bindings, self._communicator, path, graphs=graphs)
@@ -148,12 +152,13 @@ class GpuExecutor:
         span = span_for(needed, self._cache.length) if self._sliced else self._cache.length
         self._contexts.enqueue(Shape(rows, tokens, step.picked, span, step.first_slot))
         if not shard.last_stage:
-            self._world.send_next(self._fetch("hidden_out", rows, tokens, self._hidden_size))
+            self._world.send_next(self._fetch(self._buffers["hidden_out"], rows, tokens, self._hidden_size))
             return None
-        if step.top:
-            return self._fetch("top", rows, step.picked, 2 * self.top_k)
+        if step.sampling is not None:
+            self._sampler.enqueue(self._buffers["logits"].address, step.sampling)
+            return self._fetch(self._sampler.tokens, rows, step.picked)
         name, width = ("best", 2) if step.greedy else ("logits", len(shard.vocab))
-        return self._fetch(name, rows, step.picked, width)
+        return self._fetch(self._buffers[name], rows, step.picked, width)
 
     def device_memory(self) -> int:
         return self._gpu.taken()
@@ -163,9 +168,9 @@ class GpuExecutor:
         front[:] = values
         self._gpu.upload(self._buffers[name], front)
 
-    def _fetch(self, name: str, *shape: int) -> Array:
-        front = self._buffers[name].front(*shape)
-        self._gpu.download(self._buffers[name], front)
+    def _fetch(self, buffer: Buffer, *shape: int) -> Array:
+        front = buffer.front(*shape)
+        self._gpu.download(buffer, front)
         self._world.waiting = self._world.layout.tp > 1  # the stream may be waiting for another rank
         self._gpu.synchronize()
         self._world.waiting = False

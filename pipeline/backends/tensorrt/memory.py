@@ -48,6 +48,8 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     tokens = max(prefill_chunk(engine), limits.slots)
     logits = max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
     buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
+    if engine.parallel.tp > 1:  # sampling gathers the ranks' slices, and then joins them into rows
+        buffers += 2 * 4 * logits * engine.parallel.tp
     overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
     scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
     scratch += _SLACK + _KERNELS * bool(engine.precision == "int4" or holding(engine) or model.experts)

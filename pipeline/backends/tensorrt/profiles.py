@@ -8,7 +8,7 @@ Profile = dict[str, tuple[int, int, int]]
 
 PREFILL, DECODE = "prefill", "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
-TOP_K = 128  # logits of a row that the device picks out for sampling
+TOP_K = 128  # of the graph's `top` output. Nothing reads it, but removing it would change every engine's cache key
 LARGEST_FUSED_HEAD = 256
 
 # So many 16-bit values fill 256 bytes. Every KV slot then starts at an address that TensorRT can bind.

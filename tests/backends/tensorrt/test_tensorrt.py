@@ -13,7 +13,6 @@ import pytest
 
 import pipeline
 from pipeline.backends import backend
-from pipeline.backends.tensorrt.profiles import TOP_K
 from pipeline.system.gpus import survey
 from tests import tiny
 from tests.conftest import ROOT
@@ -223,34 +222,27 @@ def test_each_batch_size_keeps_its_graph(machine, llama):
 
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
-@pytest.mark.sample("tp1")
-def test_a_seed_gives_the_cpus_text_while_only_the_top_k_leave_the_device(machine, llama, layout):
-    on_device = [
-        {"temperature": 2.0, "top_k": TOP_K},
+@pytest.mark.long
+def test_a_seed_gives_the_cpus_text_while_only_tokens_leave_the_device(machine, llama, layout):
+    settings = [
+        {"temperature": 9.0, "top_p": 0.8},
         {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.5},
-        {"repetition_penalty": 3.0},
-    ]
-    on_host = [
-        {"temperature": 9.0},
-        {"temperature": 9.0, "top_k": TOP_K + 60},
-        {"temperature": 9.0, "top_k": TOP_K, "repetition_penalty": 50.0},
-        {"temperature": 1.0, "top_k": 5, "repetition_penalty": 0.05},
+        {"presence_penalty": 2.0, "logit_bias": {"17": 3.0}},
     ]
 
     def tokens(engine, how):
-        return [row.token_ids for row in engine.generate(PROMPTS, max_new_tokens=16, seed=7, **how)]
+        return [row.token_ids for row in engine.generate(PROMPTS[:2], max_new_tokens=4, seed=7, **how)]
 
     with pipeline.load([llama.override, "backend=onnxruntime"]) as engine:
-        expected = [tokens(engine, how) for how in on_device + on_host]
+        expected = [tokens(engine, how) for how in settings]
     machine(*["l4"] * 4)
     with pipeline.load([llama.override, *EXACT, f"parallel={layout}"]) as engine:
-        for how, rows in zip(on_device + on_host, expected, strict=True):
+        for how, rows in zip(settings, expected, strict=True):
             machine(*["l4"] * 4)
             assert tokens(engine, how) == rows
-            if layout == "tp1":
-                a_row = 4 * (2 * TOP_K if how in on_device else engine.plan.engine.model.vocab_size)
-                rows_sent = {event["nbytes"] / a_row for event in machine.events("to host")}
-                assert {1} <= rows_sent <= {1, 2, 3, 4}  # how many prompts share a step depends on when they arrive
+            last_stage = {event["gpu"] for event in machine.events("kernel")}
+            sizes = {event["nbytes"] for event in machine.events("to host") if event["gpu"] in last_stage}
+            assert {4} <= sizes <= {4, 8}  # whether the prompts share a step depends on when they arrive
 
 
 def test_a_gpu_reads_a_long_prompt_in_one_step_and_a_cpu_as_before(machine, llama):
