@@ -14,7 +14,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.errors import Failed
 from pipeline.evaluation.answer_faults import CUT_ANSWERS, EMPTY_ANSWERS
 from pipeline.evaluation.checks import planned_checks
-from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS
+from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS, PREEMPTIONS
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult, is_unchecked
@@ -129,9 +129,11 @@ def _savings(metrics: Mapping[str, float]) -> Iterator[Line]:
         guessed = count(int(metrics[GUESSED_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
     elif GUESSED_TOKENS.name in metrics:
-        yield Line("guesses", "none were made: no request ran alone for long, or none would have paid")
+        yield Line("guesses", "none were made: too many requests ran at once, or none would have paid")
     if cached := int(metrics.get(CACHED_TOKENS.name, 0)):
         yield Line("prefixes", f"{count(cached, 'prompt token')} reused")
+    if preemptions := int(metrics.get(PREEMPTIONS.name, 0)):
+        yield Line("KV cache", f"was full, which caused {count(preemptions, 'preemption')}")
 
 
 def _answers(run: Run) -> Iterator[Line]:

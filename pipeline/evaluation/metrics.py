@@ -36,7 +36,8 @@ ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # mea
 # Measured by the run, on its own prompts.
 ACCEPTANCE_RATE = Metric("acceptance_rate", heading="accepted")
 GUESSED_TOKENS, CACHED_TOKENS = Metric("guessed_tokens", "tokens"), Metric("cached_tokens", "tokens")
-OF_STAGES = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS)
+PREEMPTIONS = Metric("preemptions", better="lower")
+OF_STAGES = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS, PREEMPTIONS)
 
 
 def noise(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
@@ -52,7 +53,7 @@ class Timings:
         self.requests = 0
         self._samples = {name: array("d") for name in ("ttft", "tpot", "itl", "e2el")}
         self._input_tokens = self._output_tokens = 0
-        self.cached = self._guessed = self._accepted = 0
+        self.cached = self._guessed = self._accepted = self._preemptions = 0
 
     def add(self, prompt_length: int, answer: Generated, queued: float = 0.0) -> None:
         """`queued` is how long the request waited to join the batch."""
@@ -63,6 +64,7 @@ class Timings:
         self.cached += answer.cached_tokens
         self._guessed += answer.guessed
         self._accepted += answer.accepted
+        self._preemptions += answer.preemptions
         self._samples["ttft"].append(queued + times[0])
         self._samples["e2el"].append(queued + times[-1])
         self._samples["itl"].extend(later - earlier for earlier, later in pairwise(times))
@@ -78,6 +80,8 @@ class Timings:
             saved[GUESSED_TOKENS.name] = self._guessed
         if self._guessed:
             saved[ACCEPTANCE_RATE.name] = self._accepted / self._guessed
+        if self._preemptions:
+            saved[PREEMPTIONS.name] = self._preemptions
         return saved
 
     def figures(self) -> dict[str, float]:

@@ -31,6 +31,8 @@ from pipeline.spec.model import Shard
 from pipeline.spec.plan import Draft, Plan
 from pipeline.spec.work import Request, Update
 
+_FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's default is 10
+
 
 class Runtime(Protocol):
     """A loaded engine. Rank 0 feeds it requests and steps it; every other rank only follows."""
@@ -84,7 +86,7 @@ class Loading(NamedTuple):
 OpenExecutor = Callable[[Loading], PagedExecutor | SlotExecutor]
 
 
-class Stepped(Scheduler):
+class EngineCore(Scheduler):
     """Our own scheduler, over a backend's executor."""
 
     def __init__(self, open_executor: OpenExecutor, loading: Loading, *, strict: bool) -> None:
@@ -124,13 +126,22 @@ class Stepped(Scheduler):
                 block_table = np.arange(-(-len(token_ids) // executor.block_size), dtype=np.int32)[None]
                 step = logits_step(token_ids, 0, block_table, long_rope=False, draft=executor is self._draft)
                 executor.launch(step)()
-        # A full collection would otherwise walk every object of the libraries, for as long as many steps take.
-        gc.freeze()
+        _limit_garbage_collection()
 
     def _warm_up_executors(self) -> None:
         self._executor.warm_up()
         if self._draft:
             self._draft.warm_up()
+
+
+Stepped = EngineCore
+
+
+def _limit_garbage_collection() -> None:
+    """A full collection takes as long as several steps, and the scheduler leaves next to no cycles for it to find."""
+    gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _FULL_COLLECTION_INTERVAL)
 
 
 def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: Loading) -> Executor:
