@@ -75,9 +75,9 @@ class Weight(NamedTuple):
             values = levels.float().sub_(2 ** (bits - 1))
         if not held.group_size:
             return values.mul_(self.scales[rows, None])
-        by_column = self.scales[:, rows].transpose(0, 1).repeat_interleave(held.group_size, dim=1)
-        scales, zero_points = by_column[:, : held.columns].unbind(2)
-        return values.sub_(zero_points).mul_(scales)
+        whole_groups = torch.nn.functional.pad(values, (0, -held.columns % held.group_size))
+        scales, zero_points = self.scales[:, rows].transpose(0, 1).split(1, dim=2)
+        return whole_groups.unflatten(1, (-1, held.group_size)).sub_(zero_points).mul_(scales).flatten(1)
 
 
 @cache
