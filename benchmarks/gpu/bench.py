@@ -1,0 +1,189 @@
+"""What the cases share: folders, the command, loaded engines, and a measurement beside its forecast."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pipeline
+from benchmarks.gpu import timing, worker
+from benchmarks.gpu.builds import Build, Builds
+from benchmarks.gpu.memory import GpuMemory
+from benchmarks.gpu.report import Figures, Report
+from benchmarks.gpu.timing import Load
+from pipeline.api import Engine, Observer
+from pipeline.evaluation.checks.speed.timing import summary
+from pipeline.spec.plan import Plan
+from pipeline.text import MIB
+
+LIMIT_S = 240  # for one command, with the first compilation of its kernels
+TINY_SHAPE = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_TINY_DIVISOR = 16
+
+
+@dataclass
+class Bench:
+    report: Report
+    out: Path  # the results and the records
+    work: Path  # the models and engines, which are deleted
+    cases: set[str]
+    tiny: bool
+    profiles: bool
+    pythia: str
+    batch: int
+    waves: int
+    gpu_memory: GpuMemory | None
+    builds: Builds = field(init=False)
+
+    def wants(self, *names: str) -> bool:
+        return not self.cases.isdisjoint(names)
+
+    def scaled(self, size: int) -> int:
+        """Returns a count of tokens or requests, which a rehearsal makes much smaller."""
+        return max(size // _TINY_DIVISOR, min(size, 4)) if self.tiny else size
+
+    def load(self, requests: int, input_len: int, output_len: int) -> Load:
+        return Load(*map(self.scaled, (requests, input_len, output_len)))
+
+    def random(self, preset: str, **shape: int) -> list[str]:
+        """Returns the overrides for a preset's shape with random weights."""
+        changes = TINY_SHAPE if self.tiny else shape
+        return [f"model={preset}", "model.weights=random", *(f"model.shape.{k}={v}" for k, v in changes.items())]
+
+    def limits(self, batch: int, seq_len: int) -> list[str]:
+        limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={seq_len}"]
+        return ["backend=torch", *limits, f"generation.max_new_tokens={self.scaled(64)}"]
+
+    def placed(self, group: str, overrides: Sequence[str]) -> list[str]:
+        """Returns the overrides with this machine's: each group of cases has a cache, which is deleted after it."""
+        cpu = ["hardware=cpu", "backend=torch", "launch.threads=1"] if self.tiny else []
+        folders = [f"output_dir={self.out / 'records'}", f"cache_dir={self.work / group}"]
+        return [*overrides, *(each for each in cpu if each not in overrides), *folders]
+
+    def plan(self, overrides: Sequence[str]) -> Plan:
+        """Returns the plan that a new user would get: no earlier run calibrates its forecast."""
+        empty = self.work / "empty"
+        return pipeline.plan([*self.placed(empty.name, overrides), f"output_dir={empty}"])
+
+    def discard(self, group: str) -> None:
+        shutil.rmtree(self.work / group, ignore_errors=True)
+
+    def command(self, *words: str) -> Figures:
+        """Returns what `pipeline --json` prints, which has a `status`."""
+        command = [sys.executable, "-m", "pipeline", *words, "--json"]
+        done = subprocess.run(command, cwd=self.out, capture_output=True, text=True, timeout=LIMIT_S)
+        self.report.log(f"pipeline {' '.join(words)}\n{done.stderr}")
+        result = json.loads(done.stdout or "{}")
+        if result.get("status", "failed") in ("failed", "refused"):
+            self._log_ranks()
+            raise RuntimeError(f"pipeline exited with {done.returncode}.\n{done.stderr[-3000:]}")
+        return result
+
+    def build(self, name: str, group: str, overrides: Sequence[str], disk_gb: float) -> Build:
+        def make() -> None:
+            stages = self.command("build", *self.placed(group, overrides))["stages"]
+            seconds = ", ".join(f"{stage} {stages[stage]['seconds']:.1f} s" for stage in ("convert", "build"))
+            self.report.say(f"built {name}: {seconds}")
+
+        return Build(name, disk_gb, make)
+
+    def worker(self, module: str, limit_s: float = LIMIT_S, **job: Any) -> AbstractContextManager[worker.Worker]:
+        return worker.started(f"benchmarks.gpu.{module}", job, self.work, limit_s)
+
+    @contextmanager
+    def loaded(self, group: str, engines: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Future[Engine]]]:
+        """Loads engines side by side, each once its build is done. Yields when all are idle, or have failed."""
+        with ThreadPoolExecutor(max(1, len(engines))) as pool, ExitStack() as stack:
+            loads = {}
+            for name, overrides in engines.items():
+                planned = _Planned()
+                loads[name] = pool.submit(self._load, name, self.placed(group, overrides), planned, stack)
+                loads[name].add_done_callback(lambda _, event=planned.event: event.set())
+                planned.event.wait()  # Hydra composes in one thread at a time
+            wait(loads.values())
+            if any(load.exception() for load in loads.values()):
+                self._log_ranks()
+            yield loads
+
+    def _load(self, name: str, overrides: list[str], observer: Observer, stack: ExitStack) -> Engine:
+        self.builds.wait_for(name)
+        began = self.report.seconds
+        engine = stack.enter_context(
+            pipeline.load([*overrides, f"launch.stall_timeout_s={LIMIT_S}"], observer=observer)
+        )
+        self.report.say(f"loaded {name} in {self.report.seconds - began:.1f} s")
+        return engine
+
+    def _log_ranks(self) -> None:
+        for log in sorted(self.out.glob("**/logs/rank0.log")):
+            if "Traceback" in (text := log.read_text()):
+                self.report.log(f"{log}\n{text[-4000:]}")
+
+    def measure(self, figures: Figures, engine: Engine, overrides: Sequence[str], load: Load, passes: int = 1) -> None:
+        """Times a greedy load, checks its answers, and adds the forecasts of a plan with these overrides."""
+        warm_up = load._replace(requests=min(load.requests, 32), output_len=2)
+        timing.timed(engine, timing.random_requests(engine.plan, warm_up))
+        times = []
+        for _ in range(passes):
+            requests = timing.random_requests(engine.plan, load)
+            timings, answers = timing.timed(engine, requests)
+            times.append(timings)
+        figures |= load._asdict() | summary(times) | {"concurrency": load.requests}
+        figures["summary"] = (
+            f"{figures['output_tokens_per_s']:,.0f} tokens/s: {load.requests:,} at once, "
+            f"{load.input_len:,} in and {load.output_len:,} out"
+        )
+        figures["kv_cache_tokens"] = engine.plan.kv_cache_tokens
+        figures["memory"] = self._memory(engine)
+        figures["greedy_gap"] = timing.check_greedy(engine, requests, answers)
+
+        scenario = [f"evaluate.{key}={figures[key]}" for key in ("input_len", "output_len", "concurrency", "requests")]
+        figures["overrides"] = [*overrides, *scenario]
+        if forecast := self.plan(figures["overrides"]).forecast:
+            names = ("output_tokens_per_s", "ttft_ms", "tpot_ms")
+            figures["forecast"] = {name: getattr(forecast, name).expected for name in names}
+
+    def _memory(self, engine: Engine) -> Figures:
+        ranks = timing.ranks_of(engine)
+        (reported,) = ranks.peak_memory()
+        (rank,) = ranks._replicas[0].supervisor._ranks.values()
+        counted = self.gpu_memory.peak(rank.hello.pid) if self.gpu_memory else 0
+        planned = engine.plan.ranks[0].memory
+        sizes = {"peak": counted or reported, "driver": counted, "reported": reported, "forecast": planned.total}
+        sizes |= {"weights": planned.weights, "kv_cache": planned.kv_cache, "workspace": planned.workspace}
+        return {f"{name}_mib": round(size / MIB) for name, size in sizes.items()}
+
+    def profile(self, group: str, engines: Mapping[str, Sequence[str]], loads: Sequence[Load]) -> None:
+        with ExitStack() as stack:
+            workers = {
+                name: stack.enter_context(self.worker("profiling", overrides=self.placed(group, each), loads=loads))
+                for name, each in engines.items()
+            }
+            for each in workers.values():
+                each.settle()
+            with self.builds.paused():
+                for name, each in workers.items():
+                    with self.report.case(f"{name}_profile") as figures:
+                        figures["windows"] = each.measure()
+
+
+class _Planned(Observer):
+    def __init__(self) -> None:
+        self.event = threading.Event()
+
+    def planned(self, plan: Plan) -> None:
+        self.event.set()

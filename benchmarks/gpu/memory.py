@@ -1,0 +1,33 @@
+"""Each process's peak memory on the GPU, as the driver counts it."""
+
+import threading
+from collections import defaultdict
+
+import pynvml
+
+_POLL_S = 0.25
+
+
+class GpuMemory:
+    def __init__(self, uuid: str) -> None:
+        pynvml.nvmlInit()
+        self._gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._peaks: dict[int, int] = defaultdict(int)
+        self._closed = threading.Event()
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def peak(self, pid: int) -> int:
+        """Returns bytes, or 0 for a process that the driver does not list, as in some containers."""
+        self._read()
+        return self._peaks[pid]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self) -> None:
+        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu):
+            self._peaks[process.pid] = max(self._peaks[process.pid], process.usedGpuMemory or 0)
+
+    def _poll(self) -> None:
+        while not self._closed.wait(_POLL_S):
+            self._read()

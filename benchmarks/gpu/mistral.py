@@ -1,0 +1,74 @@
+"""Mistral 7B's shape: as many requests as fit, sampling, and the server."""
+
+import math
+
+from benchmarks.gpu.bench import Bench
+from benchmarks.gpu.builds import Build
+from benchmarks.gpu.report import Figures
+from benchmarks.gpu.sampling import ROWS, sampled_against_greedy
+from benchmarks.gpu.timing import Load
+from benchmarks.server_load import measure_server
+from pipeline.backends.torch.sizes import BLOCK_SIZE
+from pipeline.spec.plan import Plan
+
+GROUP = "mistral"
+_OFFLINE = ("mistral_short", "mistral_sampling", "held_out_long_prompts", "mistral_long")
+CASES = (*_OFFLINE, "server")
+_POOL_SHARE = 0.98  # a request that had to wait for blocks would then run alone, to its end
+
+
+def _overrides(bench: Bench) -> list[str]:
+    return [*bench.random("mistral7b"), *bench.limits(bench.scaled(bench.batch), bench.scaled(2304))]
+
+
+def builds(bench: Bench) -> list[Build]:
+    return [bench.build(GROUP, GROUP, _overrides(bench), disk_gb=15)] if bench.wants(*CASES) else []
+
+
+def _full_batch(plan: Plan, length: int) -> Load:
+    """Returns as many requests, of this length in and out, as the batch and the KV cache hold to their ends."""
+    held = int(_POOL_SHARE * plan.kv_cache_tokens / BLOCK_SIZE) // math.ceil(2 * length / BLOCK_SIZE)
+    return Load(min(held, plan.engine.limits.max_batch_size), length, length)
+
+
+def run(bench: Bench) -> None:
+    if bench.wants(*_OFFLINE):
+        _offline(bench)
+    if bench.wants("server"):
+        with bench.report.case("server") as figures:
+            bench.builds.wait_for(GROUP)
+            _server(bench, figures)
+
+
+def _offline(bench: Bench) -> None:
+    """NVIDIA queues thousands of requests at once. Whole batches give the same load in less time."""
+    overrides = _overrides(bench)
+    plan = bench.plan(overrides)
+    full = {
+        "mistral_short": _full_batch(plan, bench.scaled(128)),
+        "mistral_long": _full_batch(plan, bench.scaled(1000)),
+    }
+    batches = {"mistral_short": 2 * bench.waves, "mistral_long": bench.waves}
+    loads = {name: load._replace(requests=batches[name] * load.requests) for name, load in full.items()}
+    loads["held_out_long_prompts"] = bench.load(16, 2000, 200)
+    with bench.loaded(GROUP, {GROUP: overrides}) as loaded:
+        for name in filter(bench.wants, _OFFLINE):
+            with bench.report.case(name) as figures:
+                if name in loads:
+                    bench.measure(figures, loaded[GROUP].result(), overrides, loads[name])
+                else:
+                    sampled_against_greedy(bench, figures, loaded[GROUP].result())
+    if bench.profiles and bench.wants(*full):
+        bench.profile(GROUP, {GROUP: overrides}, [load for name, load in full.items() if bench.wants(name)])
+
+
+def _server(bench: Bench, figures: Figures) -> None:
+    """The ratio is that of the slowest way through the server. The `openai` client's answers are checked last."""
+    clients, input_len, output_len = bench.load(ROWS, 128, 128)
+    overrides = bench.placed(GROUP, [*bench.random("mistral7b"), "backend=torch"])
+    measure_server(overrides, figures.__setitem__, clients=clients, input_len=input_len, output_len=output_len)
+    ratios = {name: each["of_offline"] for name, each in figures.items() if "of_offline" in each}
+    ways = ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items())
+    offline = figures["offline"]["output_tokens_per_s"]
+    figures["ratio"] = min(ratios.values())
+    figures["summary"] = f"Of {offline:,.0f} tokens/s offline: {ways}. The openai client's answers agree"

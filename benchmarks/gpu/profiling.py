@@ -1,0 +1,97 @@
+"""Where a step's time goes: the scheduler and the executor in one worker process, under torch.profiler."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+import pipeline
+from benchmarks.gpu.timing import Load, random_requests
+from benchmarks.gpu.worker import Measure, work
+from pipeline.runtime.rank import Runtime
+from pipeline.runtime.world import World
+from pipeline.spec.plan import Plan
+from pipeline.worker.rank import load as load_runtime
+
+_TOP_KERNELS = 14
+_MOST_STEPS = 8  # in a window
+
+
+def _steps(runtime: Runtime, count: int, on_gpu: bool) -> float:
+    """Returns the mean milliseconds of this many steps."""
+    if on_gpu:
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(count):
+        runtime.step()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - started) / count
+
+
+def _idle_share(kernels: list[Any]) -> float:
+    """Returns the share of the time from the first kernel to the last in which none ran."""
+    spans = sorted((each.time_range.start, each.time_range.end) for each in kernels)
+    idle, busy_until = 0.0, spans[0][0]
+    for start, end in spans:
+        idle += max(0.0, start - busy_until)
+        busy_until = max(busy_until, end)
+    return idle / (busy_until - spans[0][0])
+
+
+def _window(runtime: Runtime, count: int, on_gpu: bool) -> dict[str, Any]:
+    """Returns the profile of the next steps. On a CPU, operators stand for kernels."""
+    window: dict[str, Any] = {"step_ms": _steps(runtime, count, on_gpu)}
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        window["profiled_step_ms"] = _steps(runtime, count, on_gpu)
+    kernels = [
+        each for each in profiler.events() if each.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+    ]
+    if on_gpu:
+        window["idle_share"] = _idle_share(kernels)
+    microseconds, calls = Counter(), Counter()
+    for each in kernels:
+        microseconds[each.name] += each.time_range.elapsed_us() if on_gpu else each.self_cpu_time_total
+        calls[each.name] += 1
+    window["kernels"] = [
+        {"name": name, "calls": calls[name] / count, "ms": spent / 1000 / count, "share": spent / microseconds.total()}
+        for name, spent in microseconds.most_common(_TOP_KERNELS)
+    ]
+    return window
+
+
+def _windows(runtime: Runtime, plan: Plan, load: Load) -> Iterator[tuple[str, dict[str, Any]]]:
+    on_gpu = plan.device.is_gpu
+    count = min(_MOST_STEPS, max(1, load.output_len // 4))
+    requests = random_requests(plan, load)
+    requests[-1] = replace(requests[-1], stream=True)  # its first token shows that every prompt has been read
+    for ticket, request in enumerate(requests):
+        runtime.submit(ticket, request)
+    title = f"{load.requests:,} at once, {load.input_len:,} in"
+    if load.requests > 1:
+        yield f"{title}, reading prompts", _window(runtime, max(1, count // 2), on_gpu)
+    last = len(requests) - 1
+    while runtime.busy and last not in dict(runtime.step()):
+        pass
+    yield f"{title}, decoding", _window(runtime, count, on_gpu)
+    for ticket in range(len(requests)):
+        runtime.cancel(ticket)
+    while runtime.busy:
+        runtime.step()
+
+
+@contextmanager
+def _warmed_up(overrides: list[str], loads: list[list[int]]) -> Iterator[Measure]:
+    plan = pipeline.plan(overrides)
+    runtime = load_runtime(plan, 0, World(plan.engine.parallel))
+    runtime.warm_up()
+    yield lambda: {title: each for load in loads for title, each in _windows(runtime, plan, Load(*load))}
+
+
+if __name__ == "__main__":
+    work(_warmed_up)
