@@ -52,7 +52,7 @@ def is_product(name: str, shape: Shape) -> bool:
     return len(shape) > 1 and name.endswith(".weight") and "embedding" not in name and ".router." not in name
 
 
-@lru_cache(maxsize=64)  # a plan asks several times for each rank, and a sweep for each point
+@lru_cache(maxsize=256)  # a plan asks several times for each rank, and a sweep for each point
 def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = False) -> Mapping[str, Recipe]:
     shapes = part_shapes(model)
     tensors = {}
