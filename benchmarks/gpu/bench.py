@@ -21,7 +21,7 @@ from benchmarks.gpu.timing import Load
 from pipeline.api import Engine, Observer
 from pipeline.evaluation.checks.speed.timing import summary
 from pipeline.spec.plan import Plan
-from pipeline.text import MIB
+from pipeline.text import MIB, count
 
 LIMIT_S = 240  # for one command, with the first compilation of its kernels
 TINY_SHAPE = {
@@ -143,10 +143,10 @@ class Bench:
             timings, answers = timing.timed(engine, requests)
             times.append(timings)
         figures |= load._asdict() | summary(times) | {"concurrency": load.requests}
-        figures["summary"] = (
-            f"{figures['output_tokens_per_s']:,.0f} tokens/s: {load.requests:,} at once, "
-            f"{load.input_len:,} in and {load.output_len:,} out"
-        )
+        work = f"{count(load.requests, 'request')}, {load.input_len:,} in and {load.output_len:,} out"
+        if load.requests > engine.plan.concurrency:
+            work += f", {engine.plan.concurrency:,} at a time"
+        figures["summary"] = f"{figures['output_tokens_per_s']:,.0f} tokens/s: {work}"
         figures["kv_cache_tokens"] = engine.plan.kv_cache_tokens
         figures["memory"] = self._memory(engine)
         figures["greedy_gap"] = timing.check_greedy(engine, requests, answers)

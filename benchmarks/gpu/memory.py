@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from contextlib import suppress
 
 import pynvml
 
@@ -25,8 +26,9 @@ class GpuMemory:
         self._closed.set()
 
     def _read(self) -> None:
-        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu):
-            self._peaks[process.pid] = max(self._peaks[process.pid], process.usedGpuMemory or 0)
+        with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu):
+                self._peaks[process.pid] = max(self._peaks[process.pid], process.usedGpuMemory or 0)
 
     def _poll(self) -> None:
         while not self._closed.wait(_POLL_S):
