@@ -1,7 +1,7 @@
 """What the driver and the ranks say to each other.
 
 Every rank has a control link, which is nearly silent so that the order in which they close tells which
-rank died first. Rank 0 also has a channel for the work.
+rank died first. Rank 0 also has a channel for the work, on which the driver sends lists of messages.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,11 @@ class Hello:
 class Joined:
     world_size: int
     shared_memory: tuple[str, ...]  # files that MPI leaves behind if it is not shut down
+
+
+@dataclass(frozen=True)
+class Starting:
+    activity: str  # a slow part of rank 0's start, which the user is told of
 
 
 @dataclass(frozen=True)

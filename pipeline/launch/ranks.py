@@ -32,9 +32,18 @@ from pipeline.store.records import RunFolder
 class Ranks:
     """A context manager that starts every replica's ranks and leaves none behind. Any thread may submit work."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, on_loss: Callable[[Failed], None] | None = None) -> None:
-        """With `on_loss`, it outlives all replicas but the last. Without, the first failure is that of them all."""
-        self._plan, self._folder, self._on_loss = plan, folder, on_loss
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        on_loss: Callable[[Failed], None] | None = None,
+        doing: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """With `on_loss`, it outlives all replicas but the last. Without, the first failure is that of them all.
+
+        `doing` hears of the slow parts of the start.
+        """
+        self._plan, self._folder, self._on_loss, self._doing = plan, folder, on_loss, doing
         self._replicas: list[Replica] = []
         self._tickets = count()
         self._lock = threading.Lock()
@@ -49,8 +58,9 @@ class Ranks:
                 replica.supervisor = Supervisor(self._plan, self._folder, number, heard, lost)
                 running.callback(replica.supervisor.close)
                 self._replicas.append(replica)
-            for replica in self._replicas:
-                self.world_size = replica.supervisor.wait_until_ready()
+            for replica in self._replicas:  # they start side by side, so the first speaks for all
+                doing = self._doing if replica.number == 0 else lambda _: None
+                self.world_size = replica.supervisor.wait_until_ready(doing)
             with self._lock:
                 self._ready = True
             if self.crash:

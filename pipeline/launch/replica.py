@@ -28,28 +28,38 @@ class Held:
     moved: bool = False
     streamed: list[int] = field(default_factory=list)
     _likelihoods: int = 0  # that were streamed
-    _at: tuple[int, int] = (0, 0)  # the tokens and likelihoods that its present replica has streamed
+    _at: tuple[int, int] = (0, 0)  # the tokens and likelihoods that the replica which took over has streamed
 
     def start_over(self) -> None:
         self.moved, self._at = True, (0, 0)
 
     def news(self, update: Update | Failed) -> Update | Failed | None:
-        """What the sink has not heard. A replica that takes over streams from the start, and must say the same."""
+        """Returns what the sink has not heard."""
+        if self.moved:
+            return self._news_after_move(update)
+        if isinstance(update, Partial):
+            return self._streaming(update)
+        return update
+
+    def _streaming(self, new: Partial) -> Partial | None:
+        self.streamed += new.token_ids
+        self._likelihoods += len(new.likelihoods)
+        return new if new.token_ids or new.likelihoods else None
+
+    def _news_after_move(self, update: Update | Failed) -> Update | Failed | None:
+        """A replica that takes over streams from the start, and must say the same."""
         if not isinstance(update, Partial | Generated):
             return update
         tokens, likelihoods = self._at if isinstance(update, Partial) else (0, 0)
         heard = self.streamed[tokens : tokens + len(update.token_ids)]
         cut_short = isinstance(update, Generated) and len(heard) < len(self.streamed)
-        if self.moved and (cut_short or heard != list(update.token_ids[: len(heard)])):
+        if cut_short or heard != list(update.token_ids[: len(heard)]):
             return Failed("The replica that began this answer was lost, and the next gave another. Send it again.")
         if isinstance(update, Generated):
             return update
         self._at = tokens + len(update.token_ids), likelihoods + len(update.likelihoods)
         unheard = update.likelihoods[self._likelihoods - likelihoods :]
-        new = replace(update, token_ids=update.token_ids[len(heard) :], likelihoods=unheard)
-        self.streamed += new.token_ids
-        self._likelihoods += len(new.likelihoods)
-        return new if new.token_ids or new.likelihoods else None
+        return self._streaming(replace(update, token_ids=update.token_ids[len(heard) :], likelihoods=unheard))
 
 
 class Replica:

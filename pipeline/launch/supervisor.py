@@ -17,7 +17,8 @@ from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
 from pipeline.launch.link import Link, Rendezvous
-from pipeline.launch.messages import Crash, Hello, Joined, Progress, Status
+from pipeline.launch.messages import Crash, Hello, Joined, Progress, Starting, Status
+from pipeline.launch.outbox import Outbox
 from pipeline.launch.rank_table import RankTable
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
@@ -27,7 +28,15 @@ from pipeline.text import MIB
 _TICK_S = 0.1
 _GRACE_S = 5.0  # for a rank to answer, or to exit when told to
 _START_S = 20.0  # allowed for starting up, on top of the stall timeout and the time to read the weights
+_GPU_START_S = 900.0  # more for a GPU, whose kernels may have to be compiled and whose graphs recorded
 _SLOW_DISK = 20 * MIB  # a second
+
+
+def start_timeout(plan: Plan) -> float:
+    """Returns the seconds that the ranks have to get ready."""
+    reading = sum(rank.memory.weights for rank in plan.ranks) * plan.replicas / _SLOW_DISK
+    compiling = _GPU_START_S if plan.device.is_gpu else 0.0
+    return plan.launch.stall_timeout_s + _START_S + reading + compiling
 
 
 class Supervisor:
@@ -45,9 +54,9 @@ class Supervisor:
         self._plan, self._size = plan, launched(plan.engine).world_size
         self._on_progress, self._on_failure = on_progress, on_failure
         self._links: list[Link] = []
-        self._channel: Link | None = None
+        self._outbox: Outbox | None = None
+        self._activities: list[str] = []  # of rank 0, while it starts
         self._changed = threading.Condition()
-        self._sending = threading.Lock()
         self._closing = self._stopping = False
 
         try:
@@ -65,24 +74,29 @@ class Supervisor:
                 self._selector.register(source, selectors.EVENT_READ)
             self._launcher = processes.start(plan, folder, replica, self._rendezvous)
             self._held = held.pop_all()
-        reading = sum(rank.memory.weights for rank in plan.ranks) * plan.replicas / _SLOW_DISK
-        self.deadline = time.monotonic() + plan.launch.stall_timeout_s + _START_S + reading
+        self.deadline = time.monotonic() + start_timeout(plan)
         self._thread = threading.Thread(target=self._watch, name="pipeline-supervisor", daemon=True)
         self._thread.start()
 
-    def wait_until_ready(self) -> int:
-        """Returns the world size as the ranks saw it."""
-        self._wait_for(lambda: sum(rank.ready for rank in self._ranks.values()) == self._size)
-        self._wait_for(lambda: self._channel is not None)
+    def wait_until_ready(self, doing: Callable[[str], None]) -> int:
+        """Tells `doing` what rank 0 is busy with meanwhile. Returns the world size as the ranks saw it."""
+        told = 0
+        while not self._is_ready():
+            self._wait_for(lambda: self._is_ready() or len(self._activities) > told)  # noqa: B023 - called at once
+            for activity in self._activities[told:]:
+                doing(activity)
+                told += 1
+        if self.failure:
+            raise self.failure
         self.deadline = None
         if self._size != self._plan.world_size:  # the backend started them, and has loaded each
             return self._plan.world_size
         return next(rank.joined.world_size for rank in self._ranks.values() if rank.joined)
 
     def send(self, message: Any) -> None:
-        with self._sending, suppress(OSError):  # the watching thread says why the ranks are gone
-            if self._channel:
-                self._channel.send(message)
+        """Queues a message for rank 0, and never waits."""
+        if self._outbox:
+            self._outbox.put(message)
 
     def peak_memory(self) -> list[int]:
         """Each rank's, in bytes and in rank order."""
@@ -108,9 +122,14 @@ class Supervisor:
                     self._await_exits()
             finally:
                 self._kill()
-                with self._sending:
-                    for link in self._links:
-                        link.close()
+                if self._outbox:
+                    self._outbox.close()
+                for link in self._links:
+                    link.close()
+
+    def _is_ready(self) -> bool:
+        with self._changed:
+            return self._outbox is not None and sum(rank.ready for rank in self._ranks.values()) == self._size
 
     def _await_exits(self) -> None:
         """Under the user's own launcher, `_launcher` is only rank 0, and to kill another would fail their job."""
@@ -201,6 +220,8 @@ class Supervisor:
                 self._ranks.enrol(link, message)
             case Joined():
                 self._ranks[link].joined = message
+            case Starting():
+                self._activities.append(message.activity)
             case Status():
                 self._ranks[link].status = message
             case Crash():
@@ -208,7 +229,7 @@ class Supervisor:
             case messages.READY:
                 self._ranks[link].ready = True
             case messages.CHANNEL:
-                self._channel = link
+                self._outbox = Outbox(link)
 
     def _ask(self, question: str) -> None:
         for control, rank in list(self._ranks.items()):

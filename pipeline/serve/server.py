@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -146,10 +147,17 @@ def _run(
 ) -> None:
     """Returns after SIGTERM. Ctrl-C drains too, then raises KeyboardInterrupt; so does a second signal, at once."""
     gc.freeze()  # or each full collection would stop every stream to walk all that has been imported
+    _allow_many_connections()
     with _noting_signals() as signals:
         finished = asyncio.run(_live(front, crash, signals, drain_timeout_s, logs, observer))
     if not finished or signal.SIGINT in signals:
         raise KeyboardInterrupt
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit of 1,024 is less than one GPU's batch."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _live(

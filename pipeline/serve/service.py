@@ -1,16 +1,21 @@
 """What both protocols share: a bounded queue before the engine, and answers that arrive in pieces."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.serve.clients import ClientRequests
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Likelihood, Partial, Update
+
+_Arrival = Callable[[int, Update | Failed], None]
+_MOST_PIECES = 64  # that one client's backlog may turn into text before the other clients have a turn
 
 
 class Busy(Exception):
@@ -29,8 +34,9 @@ class Piece(NamedTuple):
 
 
 class _Sequence:
-    def __init__(self, number: int, text: TextStream) -> None:
-        self._number, self._text = number, text
+    def __init__(self, number: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+        self._number = number
+        self._text = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
         self._tokens = self._likelihoods = 0
 
     def piece(self, update: Partial | Generated) -> Piece:
@@ -40,6 +46,68 @@ class _Sequence:
             return Piece(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
         tokens, likelihoods = update.token_ids[self._tokens :], update.likelihoods[self._likelihoods :]
         return Piece(self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason, update)
+
+
+class _Backlog:
+    """The updates that one client has yet to be told of."""
+
+    def __init__(self, sequences: Sequence[_Sequence]) -> None:
+        self._sequences = sequences
+        self._updates: deque[tuple[int, Update | Failed]] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def add(self, number: int, update: Update | Failed) -> None:
+        self._updates.append((number, update))
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def batches(self) -> AsyncIterator[list[Piece]]:
+        """Yields the pieces that have queued since the last batch, until every sequence has ended."""
+        loop, unfinished = asyncio.get_running_loop(), len(self._sequences)
+        while unfinished:
+            if self._updates:
+                await asyncio.sleep(0)  # lets the loop serve other clients, and see whether this one has left
+            else:
+                self._waiter = loop.create_future()
+                await self._waiter
+            batch: list[Piece] = []
+            while self._updates and len(batch) < _MOST_PIECES:
+                number, update = self._updates.popleft()
+                if isinstance(update, Failed):
+                    yield batch
+                    raise type(update)(*update.args)
+                assert isinstance(update, (Partial, Generated))
+                batch.append(self._sequences[number].piece(update))
+                if isinstance(update, Generated):
+                    unfinished -= 1
+            yield batch
+
+
+class _Relay:
+    """Hands calls from the engine's threads to the event loop. A step's many updates wake the loop once."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: deque[tuple[_Arrival, int, Update | Failed]] = deque()
+        self._is_scheduled = False
+
+    def call(self, arrive: _Arrival, number: int, update: Update | Failed) -> None:
+        self._calls.append((arrive, number, update))
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._is_scheduled = False  # first, so that a call that comes after the count below schedules another run
+        for _ in range(len(self._calls)):
+            arrive, number, update = self._calls.popleft()
+            arrive(number, update)
+
+
+async def whole_answers(batches: AsyncIterator[list[Piece]]) -> list[Piece]:
+    """Returns the one piece of each request that does not stream, in the order of the requests."""
+    return sorted([piece async for batch in batches for piece in batch])
 
 
 class Service:
@@ -68,38 +136,28 @@ class Service:
         if self.admitted + sequences > room:
             raise Busy(f"The server is full: {self.admitted:,} sequences are in hand, with {bounds}. Try again soon.")
 
+    @cached_property
+    def _relay(self) -> _Relay:
+        """Made at the first request, since the loop may not run before then."""
+        return _Relay()
+
     @contextmanager
-    def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[Piece]]:
+    def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[list[Piece]]]:
         """A place is freed when the engine is done with it, read or not. Leaving the block frees the others."""
         self.check_room(len(requests))
-        loop, tokenizer = asyncio.get_running_loop(), self.clients.tokenizer
-        updates: asyncio.Queue[tuple[int, Update | Failed]] = asyncio.Queue()
-        streams = (TextStream(Decoder.of(request, tokenizer), request.generation.stop) for request in requests)
-        sequences = [_Sequence(number, stream) for number, stream in enumerate(streams)]
+        backlog = _Backlog([_Sequence(n, request, self.clients.tokenizer) for n, request in enumerate(requests)])
         tickets: dict[int, int] = {}
 
         def arrive(number: int, update: Update | Failed) -> None:
             if isinstance(update, Generated) and tickets.pop(number, None) is not None:
                 self.admitted -= 1
-            updates.put_nowait((number, update))
-
-        def sink(number: int, update: Update | Failed) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(arrive, number, update)
-
-        async def pieces() -> AsyncIterator[Piece]:
-            while tickets or not updates.empty():
-                number, update = await updates.get()
-                if isinstance(update, Failed):
-                    raise type(update)(*update.args)
-                assert isinstance(update, Partial | Generated)
-                yield sequences[number].piece(update)
+            backlog.add(number, update)
 
         try:
             for number, request in enumerate(requests):
-                tickets[number] = self._engine.submit(request, partial(sink, number))
+                tickets[number] = self._engine.submit(request, partial(self._relay.call, arrive, number))
                 self.admitted += 1
-            yield pieces()
+            yield backlog.batches()
         finally:
             self.admitted -= len(tickets)
             while tickets:

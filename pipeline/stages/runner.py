@@ -110,7 +110,7 @@ def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], Non
     backend(journal.plan.engine.backend).download(journal.plan, journal.observer.doing)
     journal.observer.doing(f"starting {count(journal.plan.total_ranks, 'rank')}")
     check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
-    ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss))
+    ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss, journal.observer.doing))
     journal.world_size = ranks.world_size
     return ranks
 

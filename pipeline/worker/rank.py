@@ -1,17 +1,16 @@
 """A rank's life: call the driver, join the others, load the engine, and serve until told to stop."""
 
+import atexit
 import faulthandler
 import os
+import select
 import socket
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,18 +19,21 @@ from pipeline.errors import Failed
 from pipeline.launch import messages
 from pipeline.launch.link import connect, sign_mpi_pickles
 from pipeline.launch.loading import without_work
-from pipeline.launch.messages import Cancel, Progress, Submit
+from pipeline.launch.messages import Cancel, Progress, Starting, Submit
 from pipeline.launch.outer import outer_launcher
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
 from pipeline.store.records import RunFolder
+from pipeline.system.gpus import numbering
 from pipeline.system.host import share_of_cores
-from pipeline.text import count, first_line
+from pipeline.text import count
 from pipeline.worker.control import ControlLink
+from pipeline.worker.errors import explained
 
 _HEARTBEAT_S = 0.1
+_MOST_MESSAGES = 1024  # between two steps, so that a flood of requests does not hold up the running ones
 
 
 class Loaded(NamedTuple):
@@ -45,6 +47,7 @@ def main(run_folder: str, address: str, replica: str = "0", *, ahead: Loaded | N
     folder = RunFolder(Path(run_folder))
     rank = launcher.rank if (launcher := outer_launcher()) else 0
     control = ControlLink(address, rank)  # before MPI starts, so that a rank that fails there is named
+    plan = None
     try:
         plan = folder.read_plan().of_replica(number := int(replica))
         _log_to(folder.rank_logs(plan, number) / f"rank{rank}.log")
@@ -52,24 +55,33 @@ def main(run_folder: str, address: str, replica: str = "0", *, ahead: Loaded | N
         if ahead:
             sys.stdout.buffer.write(ahead.printed + b"that was while the run was being planned\n")
             sys.stdout.flush()
-        _work(ahead.runtime if ahead else load(plan, number, world), world, control, address)
-        if world.size == 1 and not plan.device.is_gpu:  # it holds nothing but memory, which is slow to take apart
-            sys.stdout.flush()
-            os._exit(0)
+        if plan.device.is_gpu and world.rank == 0:
+            control.send(Starting("loading the engine onto the GPU"))
+        runtime = ahead.runtime if ahead else load(plan, number, world)
+        _work(runtime, plan, world, control, address)
+        _exit_early(plan, world)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
-        control.send(messages.Crash(_explained(error)))
+        control.send(messages.Crash(explained(error, plan)))
         control.await_end()
 
 
-def _explained(error: BaseException) -> str:
-    if isinstance(error, Failed):
-        return first_line(error)
-    text = f"{type(error).__name__}: {first_line(error)}"
-    if isinstance(error, MemoryError) or any(sign in text for sign in ("bad_alloc", "Failed to allocate memory")):
-        return f"it ran out of memory ({text}). {messages.LESS_MEMORY}"
-    return text
+def _exit_early(plan: Plan, world: World) -> None:
+    """Exits without taking the engine apart, which takes seconds, and can hang where a CUDA graph holds NCCL's calls.
+
+    Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
+    """
+    if plan.device.is_gpu and backend(plan.engine.backend).stepped:
+        atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in one
+    elif plan.device.is_gpu or world.size > 1:
+        return
+    if world.size > 1:
+        from mpi4py import MPI
+
+        MPI.Finalize()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def load(plan: Plan, replica: int, world: World) -> Runtime:
@@ -88,6 +100,8 @@ def load(plan: Plan, replica: int, world: World) -> Runtime:
         sharing = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
         threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)) * sharing)
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
+    if plan.device.is_gpu:  # so that launch.devices means the GPUs that the plan was made for
+        os.environ.update(numbering())
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {count(plan.launch.threads, 'thread')}")
@@ -95,16 +109,18 @@ def load(plan: Plan, replica: int, world: World) -> Runtime:
     return runtime
 
 
-def _work(runtime: Runtime, world: World, control: ControlLink, address: str) -> None:
+def _work(runtime: Runtime, plan: Plan, world: World, control: ControlLink, address: str) -> None:
     control.device_memory = runtime.device_memory
     world.barrier()
     if world.rank:
         control.send(messages.READY)
         runtime.follow()
     else:
+        if plan.device.is_gpu:
+            control.send(Starting("warming up the GPU, which compiles kernels the first time"))
         runtime.warm_up()
         control.send(messages.READY)
-        lead(runtime, address)
+        lead(runtime, control, address)
 
 
 def _log_to(path: Path) -> None:
@@ -115,20 +131,26 @@ def _log_to(path: Path) -> None:
     faulthandler.enable()
 
 
-def lead(runtime: Runtime, address: str) -> None:
-    """Rank 0: takes requests from the driver, steps the scheduler, and sends back what finishes."""
+def lead(runtime: Runtime, control: ControlLink, address: str) -> None:
+    """Rank 0: takes requests from the driver, steps the scheduler, and sends back what finishes.
+
+    It reads between steps. A reading thread would take the interpreter's lock from the one that feeds the device.
+    """
     channel = connect(address)
     channel.send(messages.CHANNEL)
-    inbox: SimpleQueue[Any] = SimpleQueue()
-    # Read by a thread, so that the driver and this rank never both block on sending.
-    threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
+    incoming = select.poll()
+    incoming.register(channel, select.POLLIN)
     last_sent = 0.0
     while True:
-        arrived = []
-        if not runtime.busy and inbox.empty():
+        arrived: list[object] = []
+        if not runtime.busy and not incoming.poll(0):
             with runtime.resting():
-                arrived.append(inbox.get())
-        arrived += [inbox.get() for _ in range(inbox.qsize())]
+                incoming.poll()
+        while len(arrived) < _MOST_MESSAGES and incoming.poll(0):
+            try:
+                arrived += channel.recv()
+            except (EOFError, OSError):  # the control link deals with a lost driver
+                control.await_end()
         for message in arrived:
             match message:
                 case Submit(ticket, request):
@@ -141,9 +163,3 @@ def lead(runtime: Runtime, address: str) -> None:
         if (answers := runtime.step()) or time.monotonic() - last_sent > _HEARTBEAT_S:
             channel.send(Progress(answers))
             last_sent = time.monotonic()
-
-
-def _read(channel: Connection, inbox: SimpleQueue[Any]) -> None:
-    with suppress(EOFError, OSError):  # the control link deals with a lost driver
-        while True:
-            inbox.put(channel.recv())

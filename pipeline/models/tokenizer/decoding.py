@@ -66,7 +66,9 @@ class TextStream:
 
     def add(self, tokens: Sequence[int]) -> str:
         text = self._held + "".join(map(self._decode, tokens))
-        safe = len(text) - max((_overlap(text, stop) for stop in self._stops), default=0)
+        safe = len(text)
+        if self._stops:
+            safe -= max(_overlap(text, stop) for stop in self._stops)
         self._held = text[safe:]
         self.given += safe
         return text[:safe]

@@ -12,6 +12,9 @@ from pipeline.models.tokenizer.control import ControlTokens, EscapedEncoder, is_
 from pipeline.models.tokenizer.templates import DEFAULT, ChatTemplate, choose, named_templates
 from pipeline.spec.work import Chat, TemplateArgs
 
+# So few are decoded without releasing the interpreter's lock, which would cost more than the decoding.
+_QUICK_TOKENS = 256
+
 
 class StandardTokenizer(Tokenizer):
     def __init__(self, files: Mapping[str, bytes]) -> None:
@@ -67,6 +70,8 @@ class StandardTokenizer(Tokenizer):
         return EscapedEncoder(self._backend, self._controls)
 
     def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str:
+        if len(token_ids) <= _QUICK_TOKENS:
+            return str(self._backend.decode(token_ids, skip_special))
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special)[0])
 
     def token(self, token_id: int) -> str:

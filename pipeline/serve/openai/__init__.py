@@ -19,6 +19,7 @@ from pipeline.spec.plan import Plan
 
 _LAST_WORDS_S = 2.0  # for clients to be told of a failure
 _WATCH_S = 0.25
+_BACKLOG = 8192  # connections that may arrive at once. The kernel lowers it to net.core.somaxconn
 _RESET = struct.pack("ii", 1, 0)  # no lingering, or the kernel would keep the megabytes that are unsent
 
 
@@ -48,7 +49,9 @@ class OpenAIFront:
         self, service: Service, settings: ServeSettings, plan: Plan, ports: Ports, key: str | None, logs: Path
     ) -> None:
         self._endpoint, self._ports, self._settings = Endpoint(service, settings, plan, key, logs), ports, settings
-        config = uvicorn.Config(self._endpoint, lifespan="off", ws="none", log_level="error", access_log=False)
+        config = uvicorn.Config(
+            self._endpoint, lifespan="off", ws="none", log_level="error", access_log=False, backlog=_BACKLOG
+        )
         self._server = _Server(config)
 
     async def start(self) -> Mapping[str, str]:

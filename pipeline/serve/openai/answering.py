@@ -9,7 +9,7 @@ from pipeline.errors import Failed
 from pipeline.serve.openai.errors import Error, json_response
 from pipeline.serve.openai.monitoring import Exchange, Metrics
 from pipeline.serve.openai.reply import Reply
-from pipeline.serve.service import Service
+from pipeline.serve.service import Service, whole_answers
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _WRITE_BYTES = 2**16
@@ -40,28 +40,29 @@ class Answering(Response):
         self._metrics.prompt_tokens.inc(self._reply.usage.prompt_tokens)
 
     async def _whole(self, send: Send) -> None:
-        with self._service.generating(self._reply.requests) as pieces:
+        with self._service.generating(self._reply.requests) as batches:
             self._admitted()
-            answers = sorted([piece async for piece in pieces])
+            answers = await whole_answers(batches)
         # In a thread, since the logprobs of a long answer are megabytes.
         response = await asyncio.to_thread(lambda: json_response(self._reply.whole(answers)))
         await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
         *parts, last = (response.body[at : at + _WRITE_BYTES] for at in range(0, len(response.body), _WRITE_BYTES))
         for part in parts:
             await _write(send, bytes(part))
+            await asyncio.sleep(0)  # a long answer must not keep the loop from other clients
         await send({"type": "http.response.body", "body": last})
 
     async def _stream(self, send: Send) -> None:
-        with self._service.generating(self._reply.requests) as pieces:
+        with self._service.generating(self._reply.requests) as batches:
             self._admitted()
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             await _write(send, self._reply.opening())
             try:
-                async for piece in pieces:
-                    if self._exchange.first_token_s is None:
+                async for batch in batches:
+                    if batch and self._exchange.first_token_s is None:
                         self._exchange.first_token_s = self._exchange.elapsed_s()
                         self._metrics.first_token.observe(self._exchange.first_token_s)
-                    await _write(send, self._reply.events(piece))
+                    await _write(send, b"".join(map(self._reply.events, batch)))
                 last = self._reply.closing()
             except Failed as failure:
                 error = Error.of(failure)
@@ -72,4 +73,3 @@ class Answering(Response):
 async def _write(send: Send, data: bytes) -> None:
     if data:
         await send({"type": "http.response.body", "body": data, "more_body": True})
-    await asyncio.sleep(0)  # a backlog must not keep the loop from other clients, nor from seeing that this one left

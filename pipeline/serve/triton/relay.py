@@ -15,7 +15,7 @@ from pipeline.requests.messages import Unreadable, read_json
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.options import OWNER_FIELDS
-from pipeline.serve.service import Busy, Piece, Service
+from pipeline.serve.service import Busy, Piece, Service, whole_answers
 from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import MIB, first_line, nearest
 
@@ -179,14 +179,15 @@ class Relay:
         inputs = message["inputs"]
         self._check(message)
         requests = await asyncio.to_thread(requests_in, inputs, self._service.clients, self._chat)
-        with self._service.generating(requests) as pieces:
+        with self._service.generating(requests) as batches:
             if not requests[0].stream:
-                reply({"id": message["id"], "outputs": outputs_of(sorted([p async for p in pieces]), inputs)})
+                reply({"id": message["id"], "outputs": outputs_of(await whole_answers(batches), inputs)})
                 return
             unfinished = len(requests)
-            async for piece in pieces:
-                unfinished -= piece.finish_reason is not None
-                reply({"id": message["id"], "outputs": outputs_of([piece], inputs), "final": not unfinished})
+            async for batch in batches:
+                for piece in batch:
+                    unfinished -= piece.finish_reason is not None
+                    reply({"id": message["id"], "outputs": outputs_of([piece], inputs), "final": not unfinished})
 
     def _check(self, message: Json) -> None:
         inputs = message["inputs"]
