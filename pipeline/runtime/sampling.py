@@ -161,12 +161,12 @@ def _draw(logits: Array, settings: np.void) -> int:
         weights = logits - logits[best]
         weights *= scale
     np.exp(weights, out=weights)
-    nucleus_mass = top_p * weights.sum()
     # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
     while winner != best:
-        likelier = logits > logits[winner]
-        likelier[:winner] = logits[:winner] >= logits[winner]  # of equals, the first
-        if np.einsum("i,i", weights, likelier) < nucleus_mass:
+        logit = logits[winner]
+        likelier = np.concatenate([logits[:winner] >= logit, logits[winner:] > logit])  # of equals, the first
+        # The mass of the likelier tokens less top_p of the whole mass, in one pass.
+        if weights @ np.subtract(likelier, top_p, dtype=np.float32) < 0:
             break
         winner = race.winner(likelier)
     return int(token_ids[winner])
