@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pipeline.spec.work import GenerateRequest, Partial
+from pipeline.spec.work import GenerateRequest, Generation, Partial, ScoreRequest, StopRules
+from pipeline.text import shared_start
 from tests.properties import seeded
-from tests.runtime.test_prefixes import alike
-from tests.runtime.test_scheduler import BEAMS, alone, told
+from tests.runtime.test_prefixes import STEM, alike
+from tests.runtime.test_scheduler import BEAMS, MODEL, alone, plain, told
 from tests.runtime.toy import Engine, Model, Pool
 
+NEVER = StopRules(token_ids=(99,))  # the scheduler cannot know that this end token never comes
 LONGEST = 22  # the longest prompt and answer that are drawn, so that the smallest pools are often full
 POOLS = st.builds(
     Pool,
@@ -25,7 +29,7 @@ POOLS = st.builds(
 ARRIVALS = st.tuples(alike(), st.integers(0, 12), st.none() | st.none() | st.none() | st.integers(0, 9))
 
 
-@seeded(150)
+@seeded(60)
 @given(
     arrivals=st.lists(ARRIVALS, min_size=6, max_size=12),
     pool=POOLS,
@@ -63,6 +67,164 @@ def test_any_mix_of_requests_gets_the_answers_that_each_gets_alone(arrivals, poo
 
 
 def within(request, beams):
-    if isinstance(request, GenerateRequest) and request.generation.num_beams > beams:
-        return replace(request, generation=replace(request.generation, num_beams=beams))
-    return request
+    """With no more beams than the engine's, and of unknown length, so that admission lets the pool overflow."""
+    if not isinstance(request, GenerateRequest):
+        return request
+    generation = replace(request.generation, num_beams=min(beams, request.generation.num_beams))
+    return replace(request, generation=generation, stop_rules=NEVER)
+
+
+def answers_of(engine, *requests):
+    for request_id, request in enumerate(requests):
+        engine.scheduler.submit(request_id, request)
+    answers = dict(engine.drain())
+    return [answers[request_id] for request_id in range(len(requests))]
+
+
+def query_lens(step):
+    return np.diff(step.query_starts).tolist()
+
+
+def of_unknown_length(prompt, new_tokens, **how):
+    generation = Generation(new_tokens, ignore_eos=True, **how)
+    return GenerateRequest(tuple(prompt), generation, stop_rules=NEVER)
+
+
+def test_prompts_enter_in_chunks_in_the_same_step_as_decoding():
+    engine = Engine(MODEL, batch=3, pool=Pool(max_step_tokens=6))
+    answers_of(engine, plain([1, 2], 5), plain([2] * 11, 2), plain([3] * 4, 1))
+    assert [query_lens(step) for step in engine.steps] == [[2, 4], [1, 5], [1, 2, 3], [1, 1, 1], [1]]
+    assert not any(len(step.returned_rows) for step in engine.steps)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("how", [{}, {"temperature": 1.0}, {"repetition_penalty": 2.0}, {"num_beams": 2}], ids=str)
+def test_a_full_pool_preempts_the_newest_requests_and_they_resume_with_the_same_tokens(how, overlaps):
+    requests = [of_unknown_length([first, 2, 3], 28, **how) for first in range(4)]
+    engine = Engine(MODEL, 4, how.get("num_beams", 1), pool=Pool(spare_blocks=2, overlaps_steps=overlaps))
+    answers = answers_of(engine, *requests)
+    assert [answer.token_ids for answer in answers] == [alone(request)[-1].token_ids for request in requests]
+    assert answers[0].preemptions == 0
+    assert answers[-1].preemptions > 0
+    assert {answer.cached_tokens for answer in answers} == {0}
+
+
+def test_a_preempted_scoring_gets_each_likelihood_once():
+    scoring = ScoreRequest(tuple(range(6)) * 4, keep_logits=True)
+    engine = Engine(MODEL, batch=2, pool=Pool(spare_blocks=0, max_returned_rows=1))
+    _, scored = answers_of(engine, of_unknown_length([1], 30), scoring)
+    assert told([scored]) == told(alone(scoring))
+    assert sum(len(step.token_ids) for step in engine.steps) > 30 + 23
+
+
+def test_answers_of_known_length_fill_the_pool_without_any_recomputation():
+    engine = Engine(MODEL, batch=40, pool=Pool(block_size=2, spare_blocks=6 * 16))
+    answers = answers_of(engine, *[plain([first % 7] * 16, 16) for first in range(20)])
+    assert not any(answer.preemptions for answer in answers)
+    assert max(step.seq_lens.sum() for step in engine.steps) > 0.9 * 7 * 32
+
+
+def test_short_answers_teach_admission_to_ignore_a_generous_max_new_tokens():
+    requests = [GenerateRequest((first % 7, first // 7), Generation(30)) for first in range(49)]
+    engine = Engine(Model(end_ids=(0, 1, 2)), batch=49, pool=Pool(block_size=2, spare_blocks=16))
+    answers = answers_of(engine, *requests)
+    assert max(len(step.seq_lens) for step in engine.steps[4:]) > 6  # two could run to their limit
+    assert sum(answer.preemptions for answer in answers) < 5
+
+
+def test_a_pool_that_cannot_hold_one_request_is_refused():
+    with pytest.raises(ValueError, match="60 tokens, and one request may need 64"):
+        Engine(MODEL, beams=2, pool=Pool(spare_blocks=-1))
+
+
+def test_a_step_is_launched_before_the_last_is_read_and_none_is_wasted_on_a_known_end():
+    engine = Engine(MODEL, batch=2, pool=Pool(overlaps_steps=True))
+    answers_of(engine, plain([1, 2], 2), plain([3], 4, temperature=0.8, logprobs=1))
+    assert [step.token_ids.tolist() for step in engine.steps] == [[1, 2, 3], [-1, -2], [-2], [-1]]
+
+
+def test_a_request_that_has_ended_drops_the_token_that_was_in_flight():
+    engine, request = Engine(MODEL, pool=Pool(overlaps_steps=True)), GenerateRequest((3,), Generation(30))
+    answer = engine.answer(request)
+    assert (answer.token_ids, answer.finish_reason) == (MODEL.generate([3], request.generation), "stop")
+    assert len(engine.steps) == len(answer.token_ids) + 1
+
+
+def test_steps_overlap_again_once_the_request_that_needed_its_tokens_has_left():
+    engine = Engine(MODEL, batch=2, pool=Pool(overlaps_steps=True))
+    answers_of(engine, plain([1], 6), of_unknown_length([2], 3, presence_penalty=1.0))
+    assert [bool(step.token_ids.min() < 0) for step in engine.steps] == [False] * 4 + [True] * 2
+
+
+def test_a_tokens_time_is_when_its_step_was_read(monkeypatch):
+    engine = Engine(MODEL, pool=Pool(overlaps_steps=True))
+    monkeypatch.setattr("time.perf_counter", lambda: len(engine.steps) - engine.executor.unread)
+    assert engine.answer(plain([1], 4)).step_times == (1, 2, 3, 4)
+
+
+def test_beams_share_their_prompts_blocks_and_copy_only_the_last():
+    engine = Engine(MODEL, beams=3, pool=Pool(block_size=4))
+    engine.answer(plain([1] * 10, 2, num_beams=3))
+    _, decode = engine.steps
+    assert [len(set(blocks)) for blocks in decode.block_tables.T.tolist()] == [1, 1, 3]
+    assert [(copy.start, copy.stop) for copy in decode.copies] == [(0, 2), (0, 2)]
+
+
+def reusing(max_seq_len=32, batch=1, **pool):
+    return Engine(MODEL, batch, reuse=True, pool=Pool(**pool), max_seq_len=max_seq_len)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_chats_next_turn_reuses_all_that_was_computed_to_the_token(overlaps):
+    engine = reusing(overlaps_steps=overlaps)
+    first = engine.answer(plain(STEM, 6))
+    second = engine.answer(plain((*STEM, *first.token_ids, 2, 2), 1))
+    assert (first.cached_tokens, second.cached_tokens) == (0, len(STEM) + 5)
+    assert engine.steps[-1].token_ids.tolist() == [first.token_ids[-1], 2, 2]
+
+
+def test_prompts_in_one_step_share_their_whole_blocks():
+    engine = reusing(batch=3, block_size=5)
+    answers = answers_of(engine, *[plain((*STEM, last), 2) for last in range(3)])
+    assert [answer.cached_tokens for answer in answers] == [0, 10, 10]
+    assert query_lens(engine.steps[0]) == [13, 3, 3]
+
+
+def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end():
+    engine = reusing(max_seq_len=12, spare_blocks=7)
+
+    def cached(who):
+        return engine.answer(plain((who, *STEM[:11]), 1)).cached_tokens
+
+    assert [cached(who) for who in (1, 2, 3, 1, 4)] == [0, 0, 0, 11, 0]
+    assert [cached(who) for who in (2, 1)] == [4, 11]
+
+
+def test_a_request_that_opts_out_neither_takes_nor_leaves_a_prefix():
+    engine = reusing()
+    asked = [plain(STEM, 2, reuse_prefix=each) for each in (False, True, False, True)]
+    assert [engine.answer(request).cached_tokens for request in asked] == [0, 0, 0, len(STEM) - 1]
+
+
+@seeded(40)
+@given(
+    asked=st.lists(st.tuples(st.sampled_from(["a", "b", None]), st.integers(0, 70)), min_size=4, max_size=8),
+    block_size=st.sampled_from([16, 5, 64]),
+)
+def test_a_prompt_reuses_just_what_its_own_owner_sent_before(asked, block_size):
+    """Anonymous clients get it in whole blocks of 32, whatever the pool's blocks are."""
+    engine, sent = reusing(max_seq_len=80, block_size=block_size), defaultdict(list)
+    for owner, length in asked:
+        prompt = (*(STEM * 6)[:length], 0, 0)
+        shared = max((shared_start(prompt[:-1], earlier) for earlier in sent[owner]), default=0)
+        answer = engine.answer(plain(prompt, 1, cache_owner=owner))
+        assert answer.cached_tokens == (shared if owner else shared // 32 * 32)
+        assert answer.token_ids == (MODEL.logits(prompt).argmax(),)
+        sent[owner].append(prompt)
+
+
+def test_an_owner_is_forgotten_with_its_last_block():
+    engine = reusing(spare_blocks=0)
+    for owner in range(50):
+        engine.answer(plain(STEM, 2, cache_owner=str(owner)))
+    assert len(engine.cache._tree._roots) <= 3

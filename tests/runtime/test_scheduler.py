@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial, ScoreRequest
 from tests.properties import seeded
-from tests.runtime.toy import Engine, Model
+from tests.runtime.toy import Engine, Model, Pool
 
 MODEL = Model()
 BEAMS = 3
@@ -106,10 +106,16 @@ ARRIVALS = st.tuples(REQUESTS, st.integers(0, 12), st.none() | st.none() | st.in
 
 
 @seeded(100)
-@given(arrivals=st.lists(ARRIVALS, min_size=4, max_size=8), batch=st.sampled_from([3, 2, 4, 1]), **STEP_SIZES)
-def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals, batch, chunk, picked):
+@given(
+    arrivals=st.lists(ARRIVALS, min_size=4, max_size=8),
+    batch=st.sampled_from([3, 2, 4, 1]),
+    model=st.just(MODEL) | st.builds(Model, rope_switch=st.integers(12, 16)),
+    samples=st.booleans(),
+    **STEP_SIZES,
+)
+def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals, batch, model, samples, chunk, picked):
     """Each arrives before a given step, and some are cancelled a few steps later."""
-    engine, heard, cancelled = Engine(MODEL, batch, BEAMS, chunk, picked), defaultdict(list), set()
+    engine, heard, cancelled = Engine(model, batch, BEAMS, chunk, picked, samples=samples), defaultdict(list), set()
 
     def hear(updates):
         for ticket, update in updates:
@@ -127,7 +133,7 @@ def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals,
     hear(engine.drain())
 
     for ticket, (request, *_) in enumerate(arrivals):
-        expected, updates = alone(request), heard[ticket]
+        expected, updates = alone(request, model), heard[ticket]
         if ticket in cancelled and all(isinstance(update, Partial) for update in updates):
             assert updates == expected[: len(updates)]
         else:
@@ -138,6 +144,16 @@ def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals,
     engine.steps.clear()
     assert len(engine.drain()) == batch
     assert max(len(step.tokens) for step in engine.steps) == batch * BEAMS
+
+
+@pytest.mark.parametrize("pool", [None, Pool(overlaps_steps=True)], ids=["contiguous", "paged"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_sequence_that_passes_longropes_switch_is_recomputed(pool, beams):
+    model, request = Model(rope_switch=9), plain([1, 2, 3], 12, beams)
+    answer = Engine(model, beams=beams, chunk=4, pool=pool).answer(request)
+    assert answer.token_ids == model.generate(request.token_ids, request.generation)
+    assert answer.token_ids != MODEL.generate(request.token_ids, request.generation)
+    assert answer.preemptions == 0
 
 
 def test_requests_wait_in_order_and_join_as_soon_as_there_is_room():

@@ -58,6 +58,21 @@ def test_compacting_moves_only_the_sequences_beyond_the_first_slots():
     assert [request.sequences[0].row for request in running] == [1, 0]
 
 
+def test_the_adapter_splits_a_mixed_step_into_rectangles():
+    engine = Engine(MODEL, batch=4)
+    for request_id, length in enumerate((2, 3)):
+        engine.scheduler.submit(request_id, plain([1] * length, 9))
+    engine.cache.prefill_chunk = None
+    engine.scheduler.step()
+    engine.scheduler.submit(2, plain([4, 5, 6], 9, logprobs=0))
+    engine.steps.clear()
+    engine.scheduler.step()
+    assert [(step.first_slot, step.past) for step in engine.steps] == [(0, [2, 3]), (2, [0])]
+    answers = dict(engine.drain())
+    for request_id, prompt in enumerate(([1, 1], [1, 1, 1], [4, 5, 6])):
+        assert answers[request_id].token_ids == MODEL.generate(prompt, plain(prompt, 9).generation)
+
+
 def test_an_executor_that_samples_is_asked_to_unless_logits_are_needed():
     engine = Engine(MODEL, batch=2, samples=True)
     engine.scheduler.submit(0, plain([1], 4, temperature=0.9))

@@ -1,5 +1,7 @@
 """Guesses never change an answer, and are made only while they pay. Time is a number here, not a clock."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from pipeline.runtime.contiguous.adapter import SlotAdapter
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.lockstep import DistributedExecutor
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.speculation.drafter import Drafter
@@ -16,9 +19,12 @@ from pipeline.runtime.world import World
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.model import Layout
 from pipeline.spec.work import GenerateRequest, Generation
+from tests import tiny
 from tests.properties import seeded
-from tests.runtime.test_scheduler import BEAMS, MODEL, REQUESTS, STEP_SIZES, alone, plain, told
-from tests.runtime.toy import Engine, best_of, engine_spec
+from tests.runtime.test_constraints import words
+from tests.runtime.test_paged import POOLS, answers_of, query_lens
+from tests.runtime.test_scheduler import BEAMS, MODEL, REQUESTS, STEP_SIZES, alone, plain, single, told
+from tests.runtime.toy import Engine, Model, PagedExecutor, Pool, best_of, engine_spec
 
 VOCAB = 5000
 
@@ -44,18 +50,18 @@ class Oracle:
 
     max_guesses = 5
 
-    def __init__(self, requests, wrong):
+    def __init__(self, requests, wrong, model=MODEL):
         asked = (each for each in requests if isinstance(each, GenerateRequest))
-        self._answers = {(each.token_ids, each.generation): alone(each)[-1] for each in asked}
-        self._wrong, self.clock = wrong, lambda: 0.0
+        self.answers = {(each.token_ids, each.generation): alone(each, model)[-1] for each in asked}
+        self._wrong, self._vocab, self.clock = wrong, model.vocab, lambda: 0.0
 
     def guess(self, rooms, total):
         guesses = {}
         for request, room in rooms.items():
             done = request.num_output_tokens
-            answer = self._answers[request.group.prompt, request.group.generation].token_ids
+            answer = self.answers[request.group.prompt, request.group.generation].token_ids
             rest = [*answer[done:], 1, 1, 1][: min(room, total)]
-            guesses[request] = [(token + (at in self._wrong)) % MODEL.vocab for at, token in enumerate(rest, done)]
+            guesses[request] = [(token + (at in self._wrong)) % self._vocab for at, token in enumerate(rest, done)]
             total -= len(rest)
         return guesses
 
@@ -63,15 +69,26 @@ class Oracle:
         pass
 
 
-@seeded(100)
-@given(st.lists(REQUESTS, min_size=1, max_size=4), st.sets(st.integers(0, 9)), st.integers(1, 3), *STEP_SIZES.values())
-def test_right_and_wrong_guesses_leave_every_answer_as_it_was(requests, wrong, batch, chunk, picked):
-    engine = Engine(MODEL, batch, BEAMS, chunk, picked, Reuse(chunk), Oracle(requests, wrong))
+EDITED = single(presence_penalty=st.sampled_from([0.0, 1.5]), temperature=st.sampled_from([0.0, 0.9]))
+
+
+@seeded(120)
+@given(
+    requests=st.lists(REQUESTS | EDITED, min_size=1, max_size=4),
+    wrong=st.sets(st.integers(0, 9)),
+    batch=st.integers(1, 4),
+    pool=st.none() | POOLS,
+    model=st.just(MODEL) | st.builds(Model, rope_switch=st.integers(12, 16)),
+    **STEP_SIZES,
+)
+def test_right_and_wrong_guesses_leave_every_answer_as_it_was(requests, wrong, batch, pool, model, chunk, picked):
+    oracle = Oracle(requests, wrong, model)
+    engine = Engine(model, batch, BEAMS, chunk, picked, Reuse(chunk), oracle, pool=pool, samples=True)
     for ticket, request in enumerate(requests):
         engine.scheduler.submit(ticket, request)
     updates = engine.drain()
     for ticket, request in enumerate(requests):
-        assert told([update for whose, update in updates if whose == ticket]) == told(alone(request))
+        assert told([update for whose, update in updates if whose == ticket]) == told(alone(request, model))
 
 
 def test_right_guesses_save_steps_and_are_counted():
@@ -80,6 +97,59 @@ def test_right_guesses_save_steps_and_are_counted():
     answer = engine.answer(request)
     assert [len(step.tokens[0]) for step in engine.steps] == [2, 4, 4, 3]
     assert (answer.guessed, answer.accepted, len(answer.step_times)) == (8, 3 + 1 + 2, 10)
+
+
+def test_a_paged_executor_checks_the_guesses_of_several_requests_in_one_step():
+    requests = [plain([1, 2], 9), plain([3], 4, temperature=1.0)]
+    engine = Engine(MODEL, batch=2, speculator=Oracle(requests, set()), pool=Pool(overlaps_steps=True))
+    answers = answers_of(engine, *requests)
+    assert [query_lens(step) for step in engine.steps] == [[2, 1], [6, 3], [2]]
+    assert [answer.accepted for answer in answers] == [6, 2]
+
+
+def test_guesses_are_checked_against_the_grammar_as_it_will_be_after_each():
+    model, tokenizer = Model(tiny.VOCAB, (tiny.EOS,)), words("bytes")
+    schema = json.dumps({"enum": ["a dog sat by the fox", "a cat ran off with it"]})
+    request = GenerateRequest((5,), Generation(28, temperature=1.0, json_schema=schema))
+    expected = Engine(model, tokenizer=tokenizer).answer(request)
+    oracle = Oracle([], {3}, model)
+    oracle.answers[request.token_ids, request.generation] = expected
+    answer = Engine(model, speculator=oracle, tokenizer=tokenizer, pool=Pool()).answer(request)
+    assert (answer.token_ids, answer.finish_reason) == (expected.token_ids, "stop")
+    assert answer.accepted >= 3
+
+
+@pytest.mark.parametrize("shares_cache", [False, True])
+@pytest.mark.parametrize("how", [{}, {"temperature": 1.0, "repetition_penalty": 1.5}], ids=["greedy", "sampled"])
+def test_a_paged_draft_of_the_same_model_is_always_right(shares_cache, how):
+    """The engine's steps take a second on this clock, and the draft's next to nothing."""
+
+    def clock():
+        return sum(0.01 if step.draft else 1 for step in engine.steps)
+
+    model, pool = Model(vocab=VOCAB), Pool(block_size=3, overlaps_steps=True)
+    engine = Engine(model, pool=pool, reuse=True)
+    draft = engine.executor if shares_cache else PagedExecutor(model, engine.spec.limits, Pool(spare_blocks=0))
+    cache = engine.cache if shares_cache else None
+    drafter = Drafter(DistributedExecutor(World(Layout()), draft), engine.spec, VOCAB, 8, cache, clock)
+    engine.scheduler = Scheduler(engine.on_ranks, engine.cache, engine.spec, None, Speculator(4, drafter, clock))
+    for prompt in ((1, 2, 3, 4, 5), (1, 2, 3, 4, 6, 7)):
+        request = GenerateRequest(prompt, Generation(24, **how))
+        answer = engine.answer(request)
+        assert answer.token_ids == alone(request, model)[-1].token_ids
+        assert answer.accepted == answer.guessed > 10
+
+
+def test_ngrams_speed_up_a_small_batch_on_a_paged_executor():
+    """With so strong a bias, every answer repeats itself."""
+
+    def clock():
+        return sum(1 + 0.01 * len(step.token_ids) for step in engine.steps)
+
+    requests = [GenerateRequest((first,), Generation(30, logit_bias={"3": 100})) for first in range(4)]
+    engine = Engine(MODEL, batch=4, speculator=Speculator(5, clock=clock), pool=Pool())
+    assert {answer.token_ids for answer in answers_of(engine, *requests)} == {(3,) * 30}
+    assert len(engine.steps) < 12
 
 
 class Machine:

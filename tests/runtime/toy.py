@@ -215,7 +215,7 @@ class Engine:
             self.executor = SlotExecutor(model, limits, samples)
             on_ranks = SlotAdapter(World(Layout()), self.executor, engine)
             self.cache = ContiguousKvCache(limits, chunk, reuse)
-        self.steps = self.executor.steps
+        self.spec, self.on_ranks, self.steps = engine, on_ranks, self.executor.steps
         self.scheduler = Scheduler(on_ranks, self.cache, engine, tokenizer, speculator)
 
     def drain(self):
