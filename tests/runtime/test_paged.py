@@ -42,6 +42,7 @@ def test_any_mix_of_requests_gets_the_answers_that_each_gets_alone(arrivals, poo
     """Each arrives before a given step, and some are cancelled a few steps later."""
     model = Model(rope_switch=rope_switch)
     engine = Engine(model, batch, beams, reuse=reuse, pool=pool, max_seq_len=LONGEST)
+    engine.cache._admission.admit = lambda *_: True  # all that fits now starts, so preemptions are frequent
     requests = [within(request, beams) for request, *_ in arrivals]
     heard, cancelled = defaultdict(list), set()
     for now in range(22):
@@ -67,11 +68,9 @@ def test_any_mix_of_requests_gets_the_answers_that_each_gets_alone(arrivals, poo
 
 
 def within(request, beams):
-    """With no more beams than the engine's, and of unknown length, so that admission lets the pool overflow."""
     if not isinstance(request, GenerateRequest):
         return request
-    generation = replace(request.generation, num_beams=min(beams, request.generation.num_beams))
-    return replace(request, generation=generation, stop_rules=NEVER)
+    return replace(request, generation=replace(request.generation, num_beams=min(beams, request.generation.num_beams)))
 
 
 def answers_of(engine, *requests):
