@@ -149,7 +149,10 @@ def sources():
 
 def test_nothing_outside_a_backend_tests_its_name():
     def names(node):
-        return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)} & set(BACKEND_NAMES)
+        found = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)} & set(BACKEND_NAMES)
+        if "torch" in found and not re.search(r"backend|name\b", ast.unparse(node), re.IGNORECASE):
+            found.remove("torch")  # the library
+        return found
 
     testing = [
         f"{file}:{node.lineno}"

@@ -238,6 +238,10 @@ class Backend(ABC):
     def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
         raise NotImplementedError(f"{self.name} builds nothing")
 
+    def links_checkpoint(self, engine: EngineSpec) -> bool:
+        """Returns whether the engine's files are hard links to the checkpoint's, and so take no more disk."""
+        return False
+
     def build_memory(self, engine: EngineSpec) -> int | None:
         """A forecast of the host memory that building one rank takes, where that is much."""
         return None

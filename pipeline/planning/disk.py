@@ -50,7 +50,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
             each = packing.width / 8 if (packing := engine.checkpoint.packing) else _BYTES[engine.checkpoint.dtype]
             published = model.packing.precision if model.packing else model.published_dtype
             needs += [*_download(model, published), ("checkpoint", cache_dir, values * each)]
-        if stages["build"].action == "build":
+        if stages["build"].action == "build" and not chosen.links_checkpoint(engine):
             needs.append((name, cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
 
     by_disk = defaultdict(list)

@@ -10,14 +10,12 @@ from pathlib import Path
 
 from pipeline.system.host import installed
 
-_PYTORCH = "torch"  # its name on PyPI
-
 
 def torch_cuda() -> tuple[int, int] | None:
     """Returns the version of CUDA that PyTorch was built for. None is a build without CUDA, or no PyTorch."""
     with suppress(PackageNotFoundError, OSError):
         # The version in the metadata does not say: PyPI's CUDA build has no suffix.
-        text = distribution(_PYTORCH).locate_file("torch/version.py").read_text()
+        text = distribution("torch").locate_file("torch/version.py").read_text()
         if found := re.search(r"^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE):
             return int(found[1]), int(found[2])
     return None

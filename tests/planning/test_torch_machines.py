@@ -1,11 +1,13 @@
 """Where `backend=torch` runs, what it needs there, and when `backend=auto` takes it."""
 
 import json
+import shutil
 import sys
 
 import pytest
 
 import pipeline
+from pipeline.models.parts import parameters
 from tests.conftest import command
 
 NO_DRIVER = [12, "NVML Shared Library Not Found"]
@@ -109,6 +111,15 @@ def test_an_engine_that_a_laptop_built_is_for_any_gpu_and_for_the_cpu(cli, machi
     given = pipeline.plan([engine])
     assert (given.device.name, given.obstacles) == ("NVIDIA B200", ())
     assert pipeline.plan(words).stages["build"].key == built["key"]
+
+
+def test_an_engine_takes_disk_of_its_own_only_if_the_build_quantizes(refusal, llama, monkeypatch):
+    words = [llama.override, "backend=torch", "hardware=cpu"]
+    checkpoint = 4 * parameters(pipeline.plan(words).engine.model)
+    usage = shutil.disk_usage(".")._replace(free=int(1.1 * checkpoint))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert not pipeline.plan(words).obstacles
+    assert "for the engine" in refusal("plan", *words, "dtype=int8")
 
 
 def test_planning_imports_no_torch(machine, llama):

@@ -81,6 +81,12 @@ class Torch(Backend):
 
         build_engine(engine, context)
 
+    def links_checkpoint(self, engine: EngineSpec) -> bool:
+        return not engine.quantization
+
+    def details(self, engine: EngineSpec) -> dict[str, str]:
+        return {"runs on": f"any GPU of sm{_OLDEST_SM} or later, or the CPU with hardware=cpu"}
+
     def executor(self, loading: Loading) -> PagedExecutor:
         from pipeline.backends.torch.executor import TorchExecutor
 
