@@ -3,7 +3,6 @@
 Callers ask a backend what it can do, never who it is. Importing one is cheap: heavy libraries load when used.
 """
 
-import math
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,9 +16,9 @@ import msgspec
 from pipeline.config import Config
 from pipeline.config.schema import BACKEND_NAMES, Settings
 from pipeline.errors import Problem, Refused, cite
+from pipeline.models.kv_cache import KvPool
 from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
-from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.quant.packed import Holding
@@ -84,18 +83,6 @@ class Stack(NamedTuple):
     triton_release: str | None = None  # the YY.MM of a Triton image that has them, if one is known
     compiles_kernels: bool = False  # with Triton, when it loads, so it needs a folder to keep them in
     needs_c_compiler: bool = False  # for Triton's own launcher
-
-
-class KvPool(NamedTuple):
-    """The sizes, in tokens, that an engine's paged KV cache can have."""
-
-    block_size: int
-    least: int  # holds one request of full length. A backend's `forecast` counts this much
-    most: int  # holds a full batch of them
-    memory_share: float = 1.0  # of the memory that is left, the most that the backend lets it take
-
-    def in_whole_blocks(self, tokens: int) -> int:
-        return math.ceil(tokens / self.block_size) * self.block_size
 
 
 class Toolchain(Protocol):
@@ -351,12 +338,6 @@ def installed_for(candidates: list[Backend], sm: int | None) -> list[Backend]:
 
 def default_backend(*, on_gpu: bool, sm: int | None = None) -> Backend:
     return installed_for(auto_backends(on_gpu=on_gpu), sm)[0]
-
-
-def kv_bytes_per_token(engine: EngineSpec, shard: Shard) -> int:
-    """Returns what one token's keys and values take of a rank's paged KV cache."""
-    itemsize = 1 if engine.kv_cache == "fp8" else FLOAT_BYTES[engine.checkpoint.dtype]
-    return 2 * len(shard.layers) * len(shard.kv_heads) * engine.model.head_size * itemsize
 
 
 def read_foreign(folder: Path, file: str = "config.json") -> ForeignArtifact | None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, KvPool, all_backends, backend, kv_bytes_per_token
+from pipeline.backends import Backend, all_backends, backend
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
+from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device

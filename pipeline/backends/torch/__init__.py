@@ -1,13 +1,16 @@
 """The decoder on PyTorch: with Triton kernels on a CUDA GPU, or with plain operators on a CPU."""
 
+import os
+
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, BuildContext, KvPool, Stack
+from pipeline.backends import Backend, BuildContext, Stack
 from pipeline.backends.torch import formats, memory
 from pipeline.backends.torch.speed import step_profile
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem
+from pipeline.models.kv_cache import KvPool
 from pipeline.runtime.rank import Loading
 from pipeline.runtime.step import PagedExecutor
 from pipeline.spec.artifacts import EngineSpec
@@ -88,6 +91,8 @@ class Torch(Backend):
         return {"runs on": f"any GPU of sm{_OLDEST_SM} or later, or the CPU with hardware=cpu"}
 
     def executor(self, loading: Loading) -> PagedExecutor:
+        # OpenMP reads this when torch is imported. Its threads otherwise spin, and starve each other on busy cores.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         from pipeline.backends.torch.executor import TorchExecutor
 
         return TorchExecutor(loading)

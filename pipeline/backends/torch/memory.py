@@ -2,9 +2,9 @@
 
 import math
 
-from pipeline.backends import KvPool, kv_bytes_per_token
 from pipeline.backends.torch import formats
 from pipeline.backends.torch.sizes import BLOCK_SIZE, MAX_GRAPH_TOKENS, StepSizes
+from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.sharding import widest_mlp
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import EngineSpec, Limits

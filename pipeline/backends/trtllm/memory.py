@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from pipeline.backends import KvPool, kv_bytes_per_token
 from pipeline.config.schema import Settings
 from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
+from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.packed import is_packed
 from pipeline.models.sharding import widest_mlp
 from pipeline.models.tensors import FLOAT_BYTES
