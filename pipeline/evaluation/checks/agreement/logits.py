@@ -58,7 +58,7 @@ def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     kl_errors = []
     for path in PATHS:
         pairs = ((np.load(scratch / f"{path}{i}.npy"), np.load(file)) for i, file in enumerate(references))
-        agrees, kl, error = np.concatenate([_by_position(*pair) for pair in pairs], axis=1)
+        agrees, kl, error = np.concatenate([by_position(*pair) for pair in pairs], axis=1)
         metrics |= {
             f"{path}_top1_agreement": float(agrees.mean()),
             f"{path}_kl": float(kl.mean()),
@@ -73,7 +73,8 @@ def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     return metrics
 
 
-def _by_position(engine: Array, reference: Array) -> Array:
+def by_position(engine: Array, reference: Array) -> Array:
+    """Returns three rows: whether the best tokens agree, the KL divergence, and the largest error of a logit."""
     ours, theirs = (log_softmax(logits.astype(np.float64)) for logits in (engine, reference))
     with np.errstate(invalid="ignore"):
         agrees = (engine.argmax(axis=1) == reference.argmax(axis=1)) & np.isfinite(engine).all(axis=1)

@@ -1,0 +1,97 @@
+"""Every family, dtype and published format on the torch backend, against transformers."""
+
+import numpy as np
+import pytest
+
+import pipeline
+from tests import tiny
+from tests.models.test_families import LONG, assert_matches
+from tests.models.test_varied_families import assert_switches, longrope
+from tests.quant.publishers import SCHEMES
+from tests.quant.test_published import base as base
+from tests.quant.test_published import error
+from tests.quant.test_published import published as published
+from tests.quant.test_published_experts import published as published_mixture  # noqa: F401 - a fixture
+from tests.quant.test_quantization import errors
+
+pytestmark = pytest.mark.usefixtures("rank_here")
+EXACT = ("dtype=float32", "limits.max_seq_len=330")
+
+
+@pytest.mark.parametrize("name", tiny.EVERY_FAMILY)
+@pytest.mark.sample("cpu-(llama|baichuan2_13b|gpt_oss)$")
+def test_family_matches_its_reference(torch_backend, family, name):
+    assert_matches(family(name), *torch_backend, *EXACT)
+
+
+@pytest.mark.long
+def test_longrope_changes_its_factors_with_each_sequences_length(torch_backend, tmp_path):
+    assert_switches(longrope(tmp_path), *torch_backend, *EXACT)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: tiny.native(path, "llama", head_dim=10, num_key_value_heads=1),
+        lambda path: tiny.native(path, "gpt2", seed=1, n_embd=90, scale_attn_by_inverse_layer_idx=True),
+    ],
+    ids=["10", "15"],
+)
+@pytest.mark.long
+def test_odd_head_sizes(torch_backend, tmp_path, make):
+    assert_matches(make(tmp_path), *torch_backend, *EXACT)
+
+
+def decoding_errors(model, *overrides):
+    """Returns how far the logits are from transformers', and how far behind its best any decoded token is."""
+    with pipeline.load([model.override, "limits.max_seq_len=330", *overrides]) as engine:
+        (scored,) = engine.score([LONG], logits=True)
+        rows = engine.generate([LONG[:1], LONG[:40], LONG], max_new_tokens=24, ignore_eos=True)
+    expected = model.logits(LONG)[:-1]
+    # The median, since rounding changes the experts of a few tokens.
+    relative = np.median(np.linalg.norm(scored.logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    behind = []
+    for row in rows:
+        logits = model.logits(row.prompt_token_ids + row.token_ids[:-1])[-24:]
+        behind += list((logits.max(axis=1) - logits[range(24), row.token_ids]) / logits.std(axis=1))
+    return relative, np.mean(behind)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "most"),
+    [
+        ("llama", "float16", 0.01),
+        ("llama", "bfloat16", 0.06),
+        ("baichuan1_13b", "float16", 0.01),
+        ("gemma2", "bfloat16", 0.06),
+        ("gpt_oss", "bfloat16", 0.06),
+        ("gpt2", "float16", 0.01),
+        ("llama", "int8", 0.06),
+        ("llama", "fp8", 0.3),
+    ],
+)
+@pytest.mark.sample("cpu-llama-float16")
+def test_narrow_dtypes_stay_near_the_reference(torch_backend, family, name, dtype, most):
+    """Unrelated logits would be 1.4 apart, and a token picked by chance 3 standard deviations behind."""
+    relative, behind = decoding_errors(family(name), *torch_backend, f"dtype={dtype}")
+    assert 1e-5 < relative < most
+    assert behind < most
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama_tied", "int4"), ("gpt2", "int8"), ("mixtral", "int4")])
+@pytest.mark.long
+def test_a_quantized_engine_equals_the_reference_with_its_weights_rounded_alike(torch_backend, family, name, dtype):
+    from_float, from_rounded = errors(family(name), *torch_backend, f"dtype={dtype}", "dtype.compute=float32")
+    assert from_rounded < 1e-4 < 5e-3 < from_float
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.sample("cpu-awq")
+def test_a_published_format_is_exact(torch_backend, published, scheme):
+    assert error(published(scheme), *torch_backend, "dtype.compute=float32") < 1e-4
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "awq", "w8a16", "fp8_blocks", "gptq_act_order"])
+@pytest.mark.long
+def test_a_published_mixture_is_exact(torch_backend, published_mixture, scheme):  # noqa: F811
+    assert error(published_mixture(scheme), *torch_backend, "dtype.compute=float32") < 1e-4
