@@ -20,7 +20,7 @@ from pipeline.verify.limits import check_end_tokens, check_limits, longest_promp
 from pipeline.verify.prompts import Exchange, ask, check_prompts
 from pipeline.verify.questions import Asker
 from pipeline.verify.recorded import Recorded
-from pipeline.verify.scores import check_scores, repeats_itself
+from pipeline.verify.scores import Scores, check_scores, repeats_itself, scores_by_its_batch
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,7 +55,7 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
     numbers = [engines.finding] if engines.finding else []
     scored_places = 0
     if recorded.probes:
-        scores = check_scores(asker, recorded.probes, EXACT if exact else recorded.precision, longest_prompt(plan))
+        scores = _compare_scores(asker, recorded, exact=exact)
         numbers.append(scores.finding)
         scored_places = scores.places
     precision = EXACT if exact and _can_repeat(asker, recorded, exchanges) else recorded.precision
@@ -79,6 +79,19 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
     if not any(finding.cause for finding in findings):
         findings += _lacking_evidence(findings, exchanges, shows_weights)
     return findings, exchanges
+
+
+def _compare_scores(asker: Asker, recorded: Recorded, *, exact: bool) -> Scores:
+    """Holds the very same engine to the probes' own figures, unless it shows that its batch changes them."""
+    plan = recorded.plan
+    if exact:
+        scores = check_scores(asker, recorded.probes, EXACT, longest_prompt(plan))
+        if scores.finding.outcome != "differs":
+            return scores
+        prompt = max((probe.row.prompt_token_ids for probe in recorded.probes), key=len)
+        if not scores_by_its_batch(asker, prompt, plan.engine.limits.max_batch_size):
+            return scores
+    return check_scores(asker, recorded.probes, recorded.precision, longest_prompt(plan))
 
 
 def _can_repeat(asker: Asker, recorded: Recorded, exchanges: Sequence[Exchange]) -> bool:

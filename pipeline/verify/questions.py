@@ -86,8 +86,15 @@ class Asker:
 
     def scores(self, token_ids: Sequence[int]) -> Reply:
         """Each token's log probability, beside the two best."""
+        return self._scores(list(token_ids))
+
+    def batch_scores(self, token_ids: Sequence[int], copies: int) -> Reply:
+        """The same, for so many copies of the prompt in one request."""
+        return self._scores([list(token_ids)] * copies)
+
+    def _scores(self, prompt: list[int] | list[list[int]]) -> Reply:
         body = self.body(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2}
-        return self.endpoint.ask(COMPLETIONS, body | {"prompt": list(token_ids)})
+        return self.endpoint.ask(COMPLETIONS, body | {"prompt": prompt})
 
     def batch(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> Reply:
         """Greedy answers and their log probabilities. With a `user`, our server reuses prefixes as a run does."""

@@ -78,6 +78,21 @@ def repeats_itself(asker: Asker, rows: Sequence[Completion], max_batch_size: int
     return True
 
 
+def scores_by_its_batch(asker: Asker, prompt: Sequence[int], max_batch_size: int) -> bool:
+    """Returns whether our server's log probabilities of a prompt depend on what else is in the step.
+
+    With a paged KV cache a prompt shares its step with other clients' tokens, whose number picks the kernels.
+    """
+    seen: list[list[float | None]] = []
+    for copies in (1, 2, 5, _LARGEST_BATCH):
+        try:
+            choices = asker.batch_scores(prompt, min(copies, max_batch_size)).choices
+        except Rejected:
+            return False
+        seen += [choice.logprobs.token_logprobs for choice in choices if choice.logprobs]
+    return not all(_are_close(seen[0], logprobs) for logprobs in seen)
+
+
 def _are_close(first: Sequence[float | None], second: Sequence[float | None]) -> bool:
     pairs = zip(first, second, strict=False)
     return all(abs((one or 0.0) - (other or 0.0)) <= DRIFT[EXACT].margin for one, other in pairs)

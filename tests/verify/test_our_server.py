@@ -97,7 +97,8 @@ def test_an_engine_that_rounds_by_its_batch_is_allowed_its_dtypes_drift(cli, ser
 def test_log_probabilities_may_not_drift_on_the_same_engine(cli, served):
     def shift(body, answer):
         if body.get("echo"):
-            answer["choices"][0]["logprobs"]["token_logprobs"][1] -= 0.05
+            for choice in answer["choices"]:
+                choice["logprobs"]["token_logprobs"][1] -= 0.05
         return answer
 
     run, server = served
@@ -105,6 +106,17 @@ def test_log_probabilities_may_not_drift_on_the_same_engine(cli, served):
         assert verified(cli, run, url, code=3)[0]["logprobs"] == "differs"
     with relayed(server, as_vllm, shift) as url:
         verified(cli, run, url)
+
+
+@pytest.mark.parametrize(("shift", "code", "outcome"), [(0.05, 0, "ok"), (50, 3, "differs")])
+def test_a_busy_engine_that_scores_by_its_batch_is_allowed_its_dtypes_drift(cli, served, shift, code, outcome):
+    def score_by_batch(body, answer):
+        if body.get("echo"):
+            answer["choices"][0]["logprobs"]["token_logprobs"][1] -= shift * len(answer["choices"])
+        return answer
+
+    with relayed(served[1], edit_answer=score_by_batch) as url:
+        assert verified(cli, served[0], url, code=code)[0]["logprobs"] == outcome
 
 
 @pytest.mark.parametrize(
