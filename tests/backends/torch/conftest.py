@@ -9,9 +9,9 @@ from pipeline.runtime.world import World
 from pipeline.spec.work import Generated, Scored
 from pipeline.worker.rank import load
 
-ON_THE_CPU = ("backend=torch", "hardware=cpu")
+ON_THE_CPU = ("backend=torch", "launch.threads=1", "hardware=cpu")
 # Tests share one GPU, and the KV cache would otherwise take all that is free.
-ON_THE_GPU = ("backend=torch", "limits.kv_cache_tokens=8192", "limits.max_batch_size=8")
+ON_THE_GPU = ("backend=torch", "launch.threads=1", "limits.kv_cache_tokens=8192", "limits.max_batch_size=8")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -88,14 +88,15 @@ def test_a_reused_prefix_gives_transformers_tokens(torch_backend, rank_here, lla
 
 @pytest.mark.parametrize("graphs", [True, False])
 @pytest.mark.sample("cpu-True")
-def test_a_full_pool_preempts_and_gives_the_same_tokens(torch_backend, llama, graphs):
+def test_a_full_pool_preempts_and_gives_the_same_tokens(torch_backend, rank_here, llama, graphs):
     """Four prompts fit in the pool, and their answers do not."""
     prompts = [RAGGED[1][start : start + 20] for start in range(0, 80, 20)]
     limits = ["limits.max_seq_len=96", "limits.max_batch_size=4", "limits.kv_cache_tokens=160"]
     asked = [llama.override, *torch_backend, "dtype=float32", *limits, f"backend.cuda_graphs={graphs}"]
     with pipeline.load(asked) as engine:
         assert engine.plan.kv_cache_tokens == 160
-        greedy = tokens(engine, prompts, 50, ignore_eos=True)
-        sampled = tokens(engine, prompts, 50, ignore_eos=True, **SAMPLED[2])
-        assert sampled == [tokens(engine, [ids], 50, ignore_eos=True, **SAMPLED[2])[0] for ids in prompts]
-    assert greedy == [llama.generate(ids, 50, eos_token_id=None) for ids in prompts]
+        # Nothing is known of an answer's length until it ends, so all four are admitted.
+        together = [tokens(engine, prompts, 50, **settings) for settings in (SAMPLED[2], {})]
+        assert sum(each.preemptions for each in rank_here[0].finished) > 0
+        assert together[0] == [tokens(engine, [ids], 50, **SAMPLED[2])[0] for ids in prompts]
+    assert together[1] == [llama.generate(ids, 50) for ids in prompts]
