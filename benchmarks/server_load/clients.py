@@ -6,6 +6,7 @@ Run as a script, it reads one job a line from standard input, and writes one res
 import asyncio
 import json
 import re
+import resource
 import sys
 import time
 from http.client import HTTPResponse
@@ -94,6 +95,8 @@ async def _run(job: Json) -> Json:
 
 
 def main() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for line in sys.stdin:
         result = asyncio.run(_run(json.loads(line)))
         tokens = [_output_tokens(response) for responses in result.pop("responses") for response in responses]

@@ -26,7 +26,6 @@ from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
 from pipeline.store.records import RunFolder
-from pipeline.system.gpus import numbering
 from pipeline.system.host import share_of_cores
 from pipeline.text import count
 from pipeline.worker.control import ControlLink
@@ -100,8 +99,6 @@ def load(plan: Plan, replica: int, world: World) -> Runtime:
         sharing = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
         threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)) * sharing)
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
-    if plan.device.is_gpu:  # so that launch.devices means the GPUs that the plan was made for
-        os.environ.update(numbering())
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {count(plan.launch.threads, 'thread')}")

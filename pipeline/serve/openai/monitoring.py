@@ -7,7 +7,7 @@ import secrets
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -62,6 +62,7 @@ class Metrics:
         self.cached_tokens = Counter("pipeline_cached_tokens", "Prompt tokens found in the KV cache", registry=registry)
         self.guessed_tokens = Counter("pipeline_guessed_tokens", "Tokens that speculation proposed", registry=registry)
         self.accepted_tokens = Counter("pipeline_accepted_tokens", "Guessed tokens that were kept", registry=registry)
+        self.preemptions = Counter("pipeline_preemptions", "Sequences paused by a full KV cache", registry=registry)
         self.first_token = Histogram(
             "pipeline_time_to_first_token_seconds", "Of streamed requests", buckets=_SECONDS, registry=registry
         )
@@ -81,6 +82,7 @@ class Metrics:
             self.cached_tokens.inc(usage.cached_tokens)
             self.guessed_tokens.inc(usage.guessed_tokens)
             self.accepted_tokens.inc(usage.accepted_tokens)
+            self.preemptions.inc(usage.preemptions)
             if not (ended.abandoned or ended.error):
                 self.duration.observe(ended.elapsed_s())
 
@@ -117,7 +119,7 @@ class AccessLog:
             "ttft_ms": ended.first_token_s and round(ended.first_token_s * 1000, 1),
         }
         if usage := ended.usage:
-            line |= asdict(usage)
+            line |= vars(usage)
         self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ class Usage:
     cached_tokens: int = 0
     guessed_tokens: int = 0
     accepted_tokens: int = 0
+    preemptions: int = 0
 
 
 class Reply(ABC):
@@ -35,6 +36,7 @@ class Reply(ABC):
             self.usage.cached_tokens += 0 if piece.number % self._n else answer.cached_tokens
             self.usage.guessed_tokens += answer.guessed
             self.usage.accepted_tokens += answer.accepted
+            self.usage.preemptions += answer.preemptions
 
     @abstractmethod
     def whole(self, answers: Sequence[Piece]) -> Json: ...
