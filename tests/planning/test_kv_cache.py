@@ -9,6 +9,7 @@ import yaml
 
 import pipeline
 from pipeline.api import sweep_points
+from pipeline.backends import backend
 from pipeline.errors import Refused
 from pipeline.launch.sharing import side_by_side
 
@@ -75,10 +76,10 @@ def test_a_stated_pool_is_in_whole_blocks_and_in_no_key(load):
     assert stated.stages["build"].key == auto.stages["build"].key
 
 
-@pytest.mark.parametrize("backend", ["torch", "trtllm", "trtllm_torch"])
+@pytest.mark.parametrize("name", ["torch", "trtllm", "trtllm_torch"])
 @pytest.mark.parametrize(("tokens", "named"), [(2000, "2,048"), (10**6, "22.0 GiB")])
-def test_a_pool_below_one_request_or_beyond_memory_is_refused_with_fixes_that_work(backend, tokens, named):
-    words = [*LLAMA3, f"backend={backend}", "hardware=l4", f"{KEY}={tokens}"]
+def test_a_pool_below_one_request_or_beyond_memory_is_refused_with_fixes_that_work(name, tokens, named):
+    words = [*LLAMA3, f"backend={name}", "hardware=l4", f"{KEY}={tokens}"]
     problem = problem_of(*words)
     assert (problem.key, problem.value, named in problem.cause) == (KEY, tokens, True)
     assert len(problem.fixes) == 2
@@ -105,6 +106,8 @@ def test_tensorrt_llm_is_given_it_as_its_own_cap():
     (options,) = (text for text in pipeline.plan(words).commands.values() if "kv_cache_config" in text)
     assert yaml.safe_load(options)["kv_cache_config"]["max_tokens"] == 5024
     assert problem_of(*words, "backend.options.kv_cache_config.max_tokens=9000").key == KEY
+    built = pipeline.plan([*words, "backend=trtllm"])
+    assert backend("trtllm").triton.parameters(built, "engine")["max_tokens_in_paged_kv_cache"] == 5024
 
 
 def test_parallel_auto_takes_the_gpus_that_a_stated_pool_needs(cli):
