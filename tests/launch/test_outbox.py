@@ -29,7 +29,7 @@ def test_messages_wait_for_a_busy_rank_and_then_come_in_order_and_together(links
         batches = []
         while sum(map(len, batches)) < len(MESSAGES):
             batches.append(rank.recv())
-    assert sum(batches, []) == MESSAGES
+    assert [message for batch in batches for message in batch] == MESSAGES
     assert len(batches) < len(MESSAGES) / 10
 
 

@@ -88,7 +88,7 @@ def test_a_long_backlog_comes_in_order_and_leaves_other_clients_their_turn(servi
             await asyncio.gather(read("long", long), read("short", short))
 
     asyncio.run(both())
-    assert sum((heard for name, heard in turns if name == "long"), []) == list(tokens)
+    assert [token for name, heard in turns if name == "long" for token in heard] == list(tokens)
     assert turns[1] == ("short", [7])
     assert 2 < len(turns) < 10
     assert service.admitted == 0
