@@ -240,7 +240,7 @@ def matmul(
         out.shape[1],
         matrix.words.shape[1],
         out.stride(0),
-        tiles.prefetched,
+        0 if matrix.words.shape[1] % 8 else tiles.prefetched,  # a prefetch must be aligned to 16 bytes
         **matrix.constants(),
         EXPERTS=experts,
         OUTPUTS_PER_INPUT=len(out) // len(x),
