@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from contextlib import ExitStack, closing
 from fnmatch import fnmatch
@@ -50,6 +51,7 @@ def main() -> int:
     arguments, here = parse(), survey()
     if not (here.gpus or arguments.tiny):
         sys.exit(f"There is no GPU: {here.why_none}. Rehearse on the CPU with --tiny.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` leaves no engines on the disk
     machine = {"CPU": f"{processor()} ({host_cores()} cores)"}
     if not arguments.tiny:
         machine |= {"GPU": here.gpus[0].name, "driver": here.driver}
