@@ -13,8 +13,6 @@ from pipeline.system.gpus import numbering, survey
 class Gpu:
     def __init__(self, index: int) -> None:
         os.environ.update(numbering())
-        # Steps come in every size, which would otherwise leave the allocator with many blocks that fit none.
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         gpus = survey().gpus
         if index >= len(gpus):
             raise Failed(
