@@ -93,6 +93,8 @@ class Torch(Backend):
     def executor(self, loading: Loading) -> PagedExecutor:
         # OpenMP reads this when torch is imported. Its threads otherwise spin, and starve each other on busy cores.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Steps come in every size, which would otherwise leave CUDA's allocator with many blocks that fit none.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         from pipeline.backends.torch.executor import TorchExecutor
 
         return TorchExecutor(loading)
