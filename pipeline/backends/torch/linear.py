@@ -191,6 +191,10 @@ def _fp8_product(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
     round_to_fp8(x, rounded, scales)
     levels = weight.words.view(torch.float8_e4m3fn)
-    torch._scaled_mm(
-        rounded, levels.T, scales, weight.scales[None], bias, out_dtype=x.dtype, use_fast_accum=True, out=out
-    )
+    # With a scale for each row, bfloat16 is the only output that PyTorch gets right on every GPU.
+    product = out.view(torch.bfloat16)
+    bias = None if bias is None else bias.bfloat16()
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": True, "out": product}
+    torch._scaled_mm(rounded, levels.T, scales, weight.scales[None], bias, **options)
+    if out.dtype != product.dtype:
+        out.copy_(product)
