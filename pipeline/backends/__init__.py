@@ -30,7 +30,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quanti
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.model import Layout, ModelSpec, Shard
-from pipeline.spec.plan import Findings, Memory, Plan, RankPlan
+from pipeline.spec.plan import SAMPLER_VERSION, Findings, Memory, Plan, RankPlan
 from pipeline.spec.step_profile import StepProfile
 from pipeline.spec.work import GenerateRequest, Generation, Sink
 from pipeline.store.cache import Damaged, read_manifest
@@ -166,6 +166,11 @@ class Backend(ABC):
     def versions(self) -> dict[str, str]:
         """An engine that has a higher one is refused."""
         return {"format": "1", "builder": str(self.builder_version)}
+
+    @property
+    def sampler_version(self) -> int:
+        """Returns what a Plan records. A backend that is not stepped samples by itself, so ours does not count."""
+        return SAMPLER_VERSION if self.stepped else 1
 
     def computes_on_gpu(self, hardware: str) -> bool:
         """Returns whether it takes a GPU, given `hardware.name`."""

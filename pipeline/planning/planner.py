@@ -237,6 +237,7 @@ def _decide(
         prefix_reuse=prefix_reuse,
         needs_whole_answers=needs_whole_answers(config),
         kv_cache_tokens=pool,
+        sampler_version=chosen.sampler_version,
         prompts=prompts,
         tokenizer_files=model.tokenizer_files,
     )

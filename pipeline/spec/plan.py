@@ -18,6 +18,7 @@ from pipeline.spec.model import Shard
 from pipeline.spec.work import Generation, Prompt
 
 PLAN_VERSION = 1
+SAMPLER_VERSION = 2  # raise it whenever runtime/sampling.py would give a seed other tokens
 
 Stage = Literal["convert", "build", "run", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -103,6 +104,7 @@ class Plan(Frozen, frozen=True):
     expects_grammars: bool = False  # so rank 0 indexes the tokenizer for them while it loads
     needs_whole_answers: bool = False  # one that is cut at the length fails the run
     kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
+    sampler_version: int = 1  # the backend's; records of the first sampler lack it
     # Bulk, left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
