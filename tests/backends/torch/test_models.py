@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import pipeline
+from pipeline.evaluation.reference import Question
+from pipeline.spec.work import ScoreRequest
 from tests import tiny
+from tests.evaluation.test_layers import outputs, request_for
 from tests.models.test_families import LONG, assert_matches
 from tests.models.test_varied_families import assert_switches, longrope
 from tests.quant.publishers import SCHEMES
@@ -42,40 +46,48 @@ def test_odd_head_sizes(torch_backend, tmp_path, make):
     assert_matches(make(tmp_path), *torch_backend, *EXACT)
 
 
-def decoding_errors(model, *overrides):
-    """Returns how far the logits are from transformers', and how far behind its best any decoded token is."""
+def distance(logits, model):
+    """Returns the median relative error of a position of LONG. Rounding changes the experts of a few."""
+    expected = model.logits(LONG)[:-1]
+    return np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+
+def assert_near(model, most, *overrides):
+    """Unrelated logits would be 1.4 apart, and a token picked by chance 3 standard deviations behind the best."""
     with pipeline.load([model.override, "limits.max_seq_len=330", *overrides]) as engine:
         (scored,) = engine.score([LONG], logits=True)
         rows = engine.generate([LONG[:1], LONG[:40], LONG], max_new_tokens=24, ignore_eos=True)
-    expected = model.logits(LONG)[:-1]
-    # The median, since rounding changes the experts of a few tokens.
-    relative = np.median(np.linalg.norm(scored.logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    assert 1e-5 < distance(scored.logits, model) < most
     behind = []
     for row in rows:
         logits = model.logits(row.prompt_token_ids + row.token_ids[:-1])[-24:]
         behind += list((logits.max(axis=1) - logits[range(24), row.token_ids]) / logits.std(axis=1))
-    return relative, np.mean(behind)
+    assert np.mean(behind) < most
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "most"),
+    ("name", "dtype"),
     [
-        ("llama", "float16", 0.01),
-        ("llama", "bfloat16", 0.06),
-        ("baichuan1_13b", "float16", 0.01),
-        ("gemma2", "bfloat16", 0.06),
-        ("gpt_oss", "bfloat16", 0.06),
-        ("gpt2", "float16", 0.01),
-        ("llama", "int8", 0.06),
-        ("llama", "fp8", 0.3),
+        ("llama", "float16"),
+        ("llama", "bfloat16"),
+        ("baichuan1_13b", "float16"),
+        ("gemma2", "bfloat16"),
+        ("gpt_oss", "bfloat16"),
+        ("gpt2", "float16"),
     ],
 )
 @pytest.mark.sample("cpu-llama-float16")
-def test_narrow_dtypes_stay_near_the_reference(torch_backend, family, name, dtype, most):
-    """Unrelated logits would be 1.4 apart, and a token picked by chance 3 standard deviations behind."""
-    relative, behind = decoding_errors(family(name), *torch_backend, f"dtype={dtype}")
-    assert 1e-5 < relative < most
-    assert behind < most
+def test_16_bits_lose_no_more_than_they_do_in_transformers(torch_backend, family, name, dtype):
+    model = family(name)
+    request = request_for(model, {"logits.npy": Question.of_sample([ScoreRequest(LONG)])}, "hardware=cpu")
+    (theirs,) = outputs(replace(request, dtype=dtype, layers=0))
+    assert_near(model, 1.25 * distance(theirs, model), *torch_backend, f"dtype={dtype}")
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("int8", 0.06), ("fp8", 0.3)])
+@pytest.mark.long
+def test_8_bits_stay_near_the_reference(torch_backend, llama, dtype, most):
+    assert_near(llama, most, *torch_backend, f"dtype={dtype}")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama_tied", "int4"), ("gpt2", "int8"), ("mixtral", "int4")])
@@ -95,3 +107,10 @@ def test_a_published_format_is_exact(torch_backend, published, scheme):
 @pytest.mark.long
 def test_a_published_mixture_is_exact(torch_backend, published_mixture, scheme):  # noqa: F811
     assert error(published_mixture(scheme), *torch_backend, "dtype.compute=float32") < 1e-4
+
+
+@pytest.mark.parametrize("scheme", ["gptq_act_order", "awq", "w8a8", "fp8_blocks"])
+@pytest.mark.long
+def test_a_published_format_in_16_bits(torch_backend, published, scheme):
+    """A GPU multiplies packed weights in kernels that float32 does not reach."""
+    assert_near(published(scheme), 0.01, *torch_backend, "dtype.compute=float16")
