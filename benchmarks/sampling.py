@@ -13,7 +13,7 @@ import psutil
 
 import pipeline
 
-BATCH, NEW_TOKENS, REPEATS = 32, 48, 3
+BATCH, NEW_TOKENS, REPEATS = 32, 96, 3
 CASES = {
     "greedy": {},
     "temperature=0.7": {"temperature": 0.7},

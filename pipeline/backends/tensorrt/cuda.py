@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver
+from cuda.bindings import driver as cuda_driver
 from cuda.bindings import runtime as cudart
 
 from pipeline.errors import Failed
@@ -20,7 +20,9 @@ from pipeline.text import size
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     status, *values = function(*arguments)
     if int(status) != 0:
-        describe = driver.cuGetErrorString if isinstance(status, driver.CUresult) else cudart.cudaGetErrorString
+        describe = (
+            cuda_driver.cuGetErrorString if isinstance(status, cuda_driver.CUresult) else cudart.cudaGetErrorString
+        )
         raise Failed(f"{function.__name__} failed with {status.name}: {describe(status)[1].decode()}")
     return values[0] if len(values) == 1 else values
 
@@ -120,14 +122,23 @@ class Gpu:
         _call(cudart.cudaMemset3DAsync, planes, 0, cudart.make_cudaExtent(*reversed(box)), self._stream)
 
     def load_kernel(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> Kernel:
-        module = _call(driver.cuModuleLoadData, cubin)
-        return Kernel(_call(driver.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
+        module = _call(cuda_driver.cuModuleLoadData, cubin)
+        return Kernel(_call(cuda_driver.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
 
     def run_kernel(self, kernel: Kernel, grid: Sequence[int], pointers: Sequence[int]) -> None:
         """Puts a kernel on the stream. All its arguments are device addresses."""
         blocks, threads = (*grid, 1, 1)[:3], (kernel.threads, 1, 1)
         arguments = (tuple(pointers), (ctypes.c_void_p,) * len(pointers))
-        _call(driver.cuLaunchKernel, kernel.function, *blocks, *threads, kernel.shared_bytes, self.stream, arguments, 0)
+        _call(
+            cuda_driver.cuLaunchKernel,
+            kernel.function,
+            *blocks,
+            *threads,
+            kernel.shared_bytes,
+            self.stream,
+            arguments,
+            0,
+        )
 
     def synchronize(self) -> None:
         _call(cudart.cudaStreamSynchronize, self._stream)

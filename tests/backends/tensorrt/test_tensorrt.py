@@ -331,6 +331,7 @@ def test_the_stand_in_enforces_tensorrts_rules(machine, cli, llama):
 
 
 REAL = {"trt": "tensorrt_rtx", "cudart": "cuda.bindings.runtime", "nccl": "nccl.core", "nvml": "pynvml"}
+REAL |= {"cuda_driver": "cuda.bindings.driver"}
 
 
 def test_every_name_taken_from_a_binding_is_in_the_real_one():
@@ -351,7 +352,7 @@ def test_the_stand_ins_objects_have_only_real_members(file, module):
     """So whatever the runner calls on an engine, a context or a communicator exists, with as many arguments."""
     classes = [node for node in ast.parse(Path(STANDINS / file).read_text()).body if isinstance(node, ast.ClassDef)]
     assert classes
-    for stand_in in classes:
+    for stand_in in (each for each in classes if not each.name.startswith("_")):
         real = getattr(import_module(module), stand_in.name)
         for node in ast.walk(stand_in):
             stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
