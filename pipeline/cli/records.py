@@ -39,6 +39,9 @@ def _show_replay(terminal: Terminal, repeated: replaying.Replay) -> None:
             how_many = f"DIFFERENT for {count(shared - equal, 'prompt')} of {shared:,}"
             terminal.field("tokens", f"{how_many}. Prompt {sample.number:,}, then (#1) and now (#2):", "red")
             show_sample(terminal, sample)
+    if not repeated.same_sampler:
+        text = "CHANGED since the run. It draws from the same distribution, but a seed gives other tokens."
+        terminal.field("sampler", text, "yellow")
     if not repeated.same_model:
         advice = "To accept the new files, add model.source with their path."
         terminal.field("model", f"CHANGED since the run, so this is not a replay of the same model. {advice}", "red")

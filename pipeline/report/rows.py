@@ -37,6 +37,7 @@ from pipeline.store.records import (
 )
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
+SAMPLER = "sampler version"  # in the environment of a run that sampled
 _BESIDE_THE_WORK = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # no run differs by these
 
 
@@ -97,6 +98,8 @@ class _Plan(Frozen, frozen=True):
     launch: dict[str, Any]
     evaluation: dict[str, Any]
     replicas: int = 1
+    generation: dict[str, Any] = msgspec.field(default_factory=dict)
+    sampler_version: int = 1
 
     @property
     def devices(self) -> int:
@@ -240,6 +243,8 @@ def read_row(folder: Path) -> Row:
         "perplexity text": (plan.evaluation.get("perplexity") or {}).get("digest"),
         "task files": (plan.evaluation.get("tasks") or {}).get("digest"),
     }
+    if plan.generation.get("temperature"):
+        inputs[SAMPLER] = plan.sampler_version
     inputs |= (plan.evaluation.get("tasks") or {}).get("sources", {})
     tools = {f"engine {name}": v for name, v in plan.engine.versions.items() if name not in result.versions}
     environment = _as_text(inputs | tools | result.versions | result.hardware)

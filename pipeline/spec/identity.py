@@ -15,3 +15,4 @@ class EngineIdentity(Frozen, frozen=True):
     model: dict[str, str | None] = field(default_factory=dict)
     # What decides only how they are rounded: the device, the backend, the layout, the libraries' versions.
     runtime: dict[str, str | None] = field(default_factory=dict)
+    sampler_version: int = 1  # decides only which tokens a seed gives

@@ -47,7 +47,8 @@ def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: s
         # An engine may be loaded by a later library than the one that built it.
         version = installed.get(name.replace("_", "-"), built_with)
         runtime[f"{name} version"] = version if version == built_with else f"{version} (built with {built_with})"
-    return EngineIdentity(plan.stages["build"].key, engine.precision, checkpoint.adapter, model, runtime)
+    key = plan.stages["build"].key
+    return EngineIdentity(key, engine.precision, checkpoint.adapter, model, runtime, plan.sampler_version)
 
 
 def decoding_defaults(generation: Generation) -> dict[str, str]:

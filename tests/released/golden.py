@@ -14,6 +14,7 @@ import pipeline
 RELEASES = ("a57f64b", "3ceb6e6")  # oldest first
 MADE_IN = Path("/tmp/pipeline-golden")  # the prefix of every path in the records
 ARCHIVE = "artifacts.tar.xz"
+SAMPLED = "sampled.tar.xz"  # from make_sampled.py
 RECORDS = (".json", ".yaml")
 
 
@@ -34,9 +35,9 @@ def pinned(release, name):
     return read(Path(__file__).parent / release / name)
 
 
-def unpack(folder, release=RELEASES[0]):
+def unpack(folder, release=RELEASES[0], name=ARCHIVE):
     """No digest covers a path, so moving the artifacts leaves every key and manifest valid."""
-    with tarfile.open(Path(__file__).parent / release / ARCHIVE) as archive:
+    with tarfile.open(Path(__file__).parent / release / name) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
     for path in folder.rglob("*"):

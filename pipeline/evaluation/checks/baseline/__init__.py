@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from pipeline.backends import backend
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused, cite
@@ -144,6 +145,8 @@ def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[tuple[Kep
     generations = (planning.config.settings.generation, earlier.generation)
     if differences := _differences(*(as_conditions("generation", each) for each in generations)):
         return (), f"The baseline answered with other generation settings ({differences}). Match them."
+    if earlier.generation.temperature and earlier.sampler_version != backend(planning.engine.backend).sampler_version:
+        return (), "The baseline's answers come from another sampler, whose seeds give other tokens. Record it again."
     answers = answers_to(planning.prompts, earlier.answers)
     return answers, "" if answers else "The baseline answered other prompts. Give this run the same ones."
 

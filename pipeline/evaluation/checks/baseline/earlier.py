@@ -64,6 +64,7 @@ class _Plan(Frozen, frozen=True):
     engine: _Engine
     workload: _Workload
     generation: Generation
+    sampler_version: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Earlier:
     engine: _Engine
     generation: Generation
     answers: tuple[KeptAnswer, ...]
+    sampler_version: int
 
 
 def find_baseline(settings: Settings) -> Path | None:
@@ -112,7 +114,7 @@ def read_run(folder: Path, cited: str) -> Earlier:
     metrics = {
         name: value for name, value in result.metrics.items() if value is not None and name not in against_its_own
     }
-    return Earlier(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers)
+    return Earlier(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers, plan.sampler_version)
 
 
 def _check_passed(result: _Result, plan: _Plan, cited: str) -> None:
