@@ -55,7 +55,7 @@ class Supervisor:
         self._on_progress, self._on_failure = on_progress, on_failure
         self._links: list[Link] = []
         self._outbox: Outbox | None = None
-        self._activities: list[str] = []  # of rank 0, while it starts
+        self._activities: list[str] = []  # of rank 0's start, which the user has yet to be told of
         self._changed = threading.Condition()
         self._closing = self._stopping = False
 
@@ -80,12 +80,10 @@ class Supervisor:
 
     def wait_until_ready(self, doing: Callable[[str], None]) -> int:
         """Tells `doing` what rank 0 is busy with meanwhile. Returns the world size as the ranks saw it."""
-        told = 0
-        while not self._is_ready():
-            self._wait_for(lambda: self._is_ready() or len(self._activities) > told)  # noqa: B023 - called at once
-            for activity in self._activities[told:]:
-                doing(activity)
-                told += 1
+        while not self._is_ready() or self._activities:
+            self._wait_for(lambda: self._is_ready() or bool(self._activities))
+            if self._activities:
+                doing(self._activities.pop(0))
         if self.failure:
             raise self.failure
         self.deadline = None

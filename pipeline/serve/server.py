@@ -36,6 +36,8 @@ _ONLY_FOR = {
     "triton": ("serve.grpc_port", "serve.metrics_port", "serve.tritonserver", "serve.repository"),
 }
 _POLL_S = 0.1
+# Not the hard limit, which may be a billion: children inherit it, and some close every descriptor up to it.
+_OPEN_FILES = 2**18
 _log = logging.getLogger(__name__)
 
 
@@ -156,8 +158,8 @@ def _run(
 
 def _allow_many_connections() -> None:
     """Each takes a file descriptor, and the usual soft limit of 1,024 is less than one GPU's batch."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 async def _live(
