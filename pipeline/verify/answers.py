@@ -43,7 +43,9 @@ class Judged(NamedTuple):
     traces: Sequence[Trace] = ()  # the evidence, where nothing differs
 
 
-def check_answers(check: str, answers: Sequence[Answer], precision: str, follow: Follow, *, ours: bool) -> Judged:
+def check_answers(
+    check: str, answers: Sequence[Answer], precision: str, follow: Follow, *, ours: bool, other_sampler: bool = False
+) -> Judged:
     """`precision` names the drift that is allowed for."""
     if not answers:
         return Judged(Finding(check, "skipped", "It answered none of the prompts as the run had them."))
@@ -59,6 +61,9 @@ def check_answers(check: str, answers: Sequence[Answer], precision: str, follow:
         return Judged(Finding(check, "differs", text, "another limit"))
     if not ours and (how := _own_way(differing[0].generation)):
         text = f"They are {tally}, which shows nothing: each server {how} in its own way."
+        return Judged(Finding(check, "skipped", text))
+    if other_sampler and differing[0].generation.temperature:
+        text = f"They are {tally}, which shows nothing: the server has another sampler version than the run."
         return Judged(Finding(check, "skipped", text))
 
     until_parting = [*agreed, *(Trace(parting(each.row, each.reply) + 1, 1) for each in differing)]

@@ -14,7 +14,7 @@ from pipeline.text import count
 from pipeline.verify.answers import Answer, Judged, check_answers
 from pipeline.verify.defaults import DEFAULTS, check_defaults
 from pipeline.verify.drift import EXACT, Trace, follow, rule_out_other_weights
-from pipeline.verify.engine import compare_engines
+from pipeline.verify.engine import compare_engines, has_another_sampler
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.limits import check_end_tokens, check_limits, longest_prompt
 from pipeline.verify.prompts import Exchange, ask, check_prompts
@@ -59,11 +59,13 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
         numbers.append(scores.finding)
         scored_places = scores.places
     precision = EXACT if exact and _can_repeat(asker, recorded, exchanges) else recorded.precision
+    other_sampler = has_another_sampler(recorded.engine, asker.card)
     judged: list[Judged] = []
     for check, group in (("probes", exchanges[: len(recorded.probes)]), ("answers", exchanges[len(recorded.probes) :])):
         if group:
             answers = [exchange.answer for exchange in group if exchange.answer]
-            judged.append(check_answers(check, answers, precision, traces, ours=asker.is_ours))
+            one = check_answers(check, answers, precision, traces, ours=asker.is_ours, other_sampler=other_sampler)
+            judged.append(one)
     numbers += [one.finding for one in judged]
 
     observer.doing("asking as a plain client")

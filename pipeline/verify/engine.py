@@ -52,6 +52,11 @@ def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -
     return Engines(Finding("engine", "ok", text), identical=fixed_kernels)
 
 
+def has_another_sampler(run: EngineIdentity, card: Card) -> bool:
+    """Returns whether our own server states a sampler in which the run's seed gives other tokens."""
+    return isinstance(card.engine, dict) and card.engine.get("sampler_version", 1) != run.sampler_version
+
+
 def differences(run: Mapping[str, str | None], served: Mapping[str, str | None]) -> dict[str, str]:
     """Returns a sentence for each name whose values differ."""
     names = [name for name in {**run, **served} if run.get(name) != served.get(name)]
