@@ -123,6 +123,16 @@ def test_answers_of_known_length_fill_the_pool_without_any_recomputation():
     assert max(step.seq_lens.sum() for step in engine.steps) > 0.9 * 7 * 32
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_pool_with_room_for_a_full_batch_at_full_length_holds_none_back(beams, overlaps):
+    pool = Pool(block_size=4, spare_blocks=5 * 8 * beams, max_step_tokens=20, overlaps_steps=overlaps)
+    engine = Engine(MODEL, 6, beams, pool=pool)
+    answers = answers_of(engine, *[plain([first] * 6, 26, beams) for first in range(6)])
+    assert max(len(step.seq_lens) for step in engine.steps[:7]) == 6 * beams
+    assert not any(answer.preemptions for answer in answers)
+
+
 def test_short_answers_teach_admission_to_ignore_a_generous_max_new_tokens():
     requests = [GenerateRequest((first % 7, first // 7), Generation(30)) for first in range(49)]
     engine = Engine(Model(end_ids=(0, 1, 2)), batch=49, pool=Pool(block_size=2, spare_blocks=16))

@@ -13,6 +13,7 @@ from pipeline.runtime.state import RequestState
 from pipeline.spec.base import Array
 
 _REMEMBERED_ANSWERS = 64
+_LAST_PERIODS = 2  # a request may hold its blocks in the period in which it takes its last one, and in the next
 
 
 class Admission:
@@ -20,7 +21,7 @@ class Admission:
         self._num_blocks = num_blocks
         self._block_size = block_size
         # Time is counted in periods of `block_size` steps, in each of which a sequence takes one more block.
-        self._periods = np.arange(max_blocks_per_sequence + 2)
+        self._periods = np.arange(max_blocks_per_sequence + 1 + _LAST_PERIODS)
         self._projection: Array | None = None  # blocks in use, by period
         self._typical_length = 0.0  # of recent answers that could end early
         self._num_answers = 0
@@ -29,8 +30,11 @@ class Admission:
         """Returns whether a request that takes `num_blocks` now fits until its expected end. If so, it is counted."""
         if self._projection is None:
             self._projection = self._project(running, num_used)
-        lifetime = self._lifetime(request)
-        projected = self._projection[:lifetime] + num_blocks + request.group.width * self._periods[:lifetime]
+        held = -(-len(request.sequences[0].token_ids) // self._block_size)
+        growth = self._final_blocks(request) - held
+        lifetime = growth + _LAST_PERIODS
+        own = num_blocks + request.group.width * np.minimum(self._periods[:lifetime], growth)
+        projected = self._projection[:lifetime] + own
         if running and projected.max() > self._num_blocks:
             return False
         self._projection[:lifetime] = projected
@@ -45,21 +49,26 @@ class Admission:
             self._num_answers = min(self._num_answers + 1, _REMEMBERED_ANSWERS)
             self._typical_length += (finished.num_output_tokens + 1 - self._typical_length) / self._num_answers
 
-    def _lifetime(self, request: RequestState) -> int:
-        """Returns the number of periods, the present one included, for which a request is expected to hold blocks."""
+    def _final_blocks(self, request: RequestState) -> int:
+        """Returns how many blocks each of a request's sequences is expected to have at its end."""
         group = request.group
-        length = len(request.sequences[0].token_ids)
-        remaining = group.max_cached_tokens - length
+        final = group.max_cached_tokens
         if group.can_end_early:
-            generated = length - len(group.prompt)
-            remaining = min(remaining, max(int(self._typical_length) - generated, generated // 2, 1))
-        return 1 + -(-remaining // self._block_size)
+            generated = request.num_output_tokens
+            final = min(final, len(group.prompt) + max(int(self._typical_length), generated + generated // 2, 1))
+        return -(-final // self._block_size)
 
     def _project(self, running: Collection[RequestState], num_used: int) -> Array:
-        lifetimes = np.array([self._lifetime(request) for request in running], np.int64)
-        widths = [request.group.width for request in running]
-        own_blocks = [len(request.sequences[0].blocks) - request.num_shared_blocks for request in running]
-        sequences_ended = np.bincount(lifetimes, widths, len(self._periods)).cumsum()
-        blocks_freed = np.bincount(lifetimes, own_blocks, len(self._periods)).cumsum()
-        projection: Array = num_used - blocks_freed + (sum(widths) - sequences_ended) * self._periods
+        """Returns the blocks that the running requests are expected to hold in each period."""
+        held = np.array([len(request.sequences[0].blocks) for request in running], np.int64)
+        final = np.array([self._final_blocks(request) for request in running], np.int64)
+        widths = np.array([request.group.width for request in running], np.int64)
+        shared = np.array([request.num_shared_blocks for request in running], np.int64)
+        growth = np.maximum(final - held, 0)
+        size = len(self._periods)
+        # In period k, a block is taken by each sequence that grows for at least k periods.
+        taken = np.bincount(growth, widths, size)[::-1].cumsum()[::-1]
+        taken[0] = 0
+        freed = np.bincount(growth + _LAST_PERIODS, held - shared + widths * growth, size)
+        projection: Array = num_used + (taken - freed).cumsum()
         return projection
