@@ -126,10 +126,10 @@ def test_answers_of_known_length_fill_the_pool_without_any_recomputation():
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_pool_with_room_for_a_full_batch_at_full_length_holds_none_back(beams, overlaps):
-    pool = Pool(block_size=4, spare_blocks=5 * 8 * beams, max_step_tokens=20, overlaps_steps=overlaps)
+    pool = Pool(block_size=4, spare_blocks=5 * 8 * beams, overlaps_steps=overlaps)
     engine = Engine(MODEL, 6, beams, pool=pool)
     answers = answers_of(engine, *[plain([first] * 6, 26, beams) for first in range(6)])
-    assert max(len(step.seq_lens) for step in engine.steps[:7]) == 6 * beams
+    assert [len(step.seq_lens) for step in engine.steps] == [6] + [6 * beams] * 25
     assert not any(answer.preemptions for answer in answers)
 
 

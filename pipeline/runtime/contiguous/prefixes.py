@@ -36,10 +36,11 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Reuse:
-    """A token's last bits depend on the step that computed it: a kernel rounds otherwise for a row that its tiles
-    leave over alone. An engine that rounds its activations turns that into other tokens.
+    """How much of a matching prefix is reused.
 
-    So with a `tile` it reuses only whole ones of a prompt, and leaves no token alone that would not have been.
+    A kernel takes rows in tiles, and rounds differently for a single row that is left over. In an engine that quantizes
+    its activations, that can change a token. So with a `tile`, only whole tiles of a prompt are reused, and never so
+    that a token is left over that would not be without reuse.
     """
 
     chunk: int
@@ -47,11 +48,12 @@ class Reuse:
 
     @classmethod
     def exact(cls, chunk: int, model: ModelSpec) -> "Reuse":
-        """Whole chunks where the tiles are not known. An expert's rows are whichever tokens of a chunk chose it."""
+        """Returns the rule under which reuse changes no logit."""
+        # Whole chunks where the tiles are not known. An expert's rows are whichever tokens of a chunk chose it.
         return cls(chunk, chunk if model.experts or model.head_size.bit_count() > 1 else _PRODUCT_ROWS)
 
     def offered(self, held: Prefix, prompt_len: int) -> Prefix:
-        """Of a sequence whose prompt was so long."""
+        """Returns the part of a sequence that others may reuse."""
         return held._replace(tokens=held.tokens[: prompt_len - prompt_len % self.tile]) if self.tile else held
 
     def taken(self, shared: int, prompt_len: int, block: int = 1) -> int:
