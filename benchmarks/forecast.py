@@ -2,12 +2,15 @@
 
 python benchmarks/forecast.py FOLDER      on GPUs, against measurements. The constants are fitted again without each
                                           GPU, and then each model, so that none forecasts a figure that it has seen
+python benchmarks/forecast.py torch FILE  against the results.json of `make bench-gpu`, whose cases are forecast again.
+                                          Overrides may follow, such as another GPU than hardware=h100
 python benchmarks/forecast.py cpu         on this machine, against real runs. Overrides may follow, such as cache_dir
 python benchmarks/forecast.py arrivals    likewise, at several arrival rates
 python benchmarks/forecast.py auto        the time of `pipeline plan parallel=auto`, over that of a plain plan
 """
 
 import csv
+import json
 import math
 import os
 import subprocess
@@ -122,6 +125,22 @@ def on_gpus(folder):
     print("\nFitted to all:", *(f"{name}={value:.3g}" for name, value in fitted))
 
 
+def on_torch(arguments):
+    """Prints each case's forecast beside its measurement. No constant is fitted to a case named held_out."""
+    file, *overrides = arguments
+    names = ("output_tokens_per_s", *LATENCIES)
+    print("Forecast, measured, and the error\n\n| Case | Tokens/s | A token, ms | First token, ms |\n|---|--:|--:|--:|")
+    for case, figures in json.loads(Path(file).read_text())["cases"].items():
+        if "forecast" not in figures:
+            continue
+        with TemporaryDirectory() as empty:  # so that no record calibrates it
+            pool = f"limits.kv_cache_tokens={figures['kv_cache_tokens']}"
+            plan = pipeline.plan([*figures["overrides"], pool, "hardware=h100", *overrides, f"output_dir={empty}"])
+        pairs = [(getattr(plan.forecast, name).expected, figures[name]) for name in names]
+        cells = (f"{ours:,.5g}, {theirs:,.5g}, {ours / theirs - 1:+.0%}" for ours, theirs in pairs)
+        print(f"| {case} | {' | '.join(cells)} |")
+
+
 def measured(*overrides):
     """In a folder that has no records, so the forecast is not calibrated."""
     with TemporaryDirectory() as empty:
@@ -175,7 +194,7 @@ def choosing(overrides):
 
 if __name__ == "__main__":
     what, *rest = sys.argv[1:]
-    if what not in (benchmarks := {"cpu": on_cpu, "arrivals": at_rates, "auto": choosing}):
+    if what not in (benchmarks := {"torch": on_torch, "cpu": on_cpu, "arrivals": at_rates, "auto": choosing}):
         sys.exit(on_gpus(Path(what)))
     with TemporaryDirectory() as fresh:  # so that the probe is made now, beside the runs
         os.environ.setdefault(
