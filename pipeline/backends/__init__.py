@@ -143,7 +143,6 @@ class Backend(ABC):
     stepped = True  # our scheduler drives its `executor`, and so it speculates and reuses prefixes; or it has a `load`
     needs_open_mpi = False
     paged = False  # its KV cache is a pool of blocks, which needs room for only one request
-    has_published_speeds = False  # that the speed forecast was fitted to
     probe: str | None = None  # on a CPU, the function that times its kernels, as module:name
     gives_logprobs = True
     follows_grammars = True  # llguidance's, and so JSON schemas and required tool calls

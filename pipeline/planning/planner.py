@@ -15,6 +15,7 @@ from pipeline.evaluation.checks import plan_checks, sequence_needed
 from pipeline.evaluation.checks.baseline.earlier import find_baseline
 from pipeline.evaluation.checks.speed import scenario_of
 from pipeline.forecast import Deployment, Forecaster
+from pipeline.forecast.other_backends import fewer_gpus_notes
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
 from pipeline.models.resolve import Model
@@ -68,9 +69,14 @@ _FAR_REACHING = {"backend", "dtype"}  # a rule that suggests one of these cannot
 def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True, for_server: bool = False) -> Plan:
     """Resolves and checks everything up to the stage `until`. None plans all four without executing any."""
     try:
-        return _decide(config, until, with_prompts=with_prompts, for_server=for_server)
+        plan = _decide(config, until, with_prompts=with_prompts, for_server=for_server)
     except Refused as refusal:
         raise Refused(*(_with_working_fixes(config, problem, refusal.details) for problem in refusal.details)) from None
+
+    def replan(overrides: Sequence[str]) -> Plan:
+        return _decide(config.amended(overrides), None, with_prompts=False, here=False)
+
+    return replace(plan, notes=(*plan.notes, *fewer_gpus_notes(plan, config.settings, replan)))
 
 
 def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Problem]) -> Problem:

@@ -55,7 +55,6 @@ _OWNED = {
 class TensorRtLlm(Backend):
     stepped = False
     paged = True
-    has_published_speeds = True
     gives_logprobs = follows_grammars = False
     oldest_sm = _OLDEST_SM
     fp8_cache_sm = 89
