@@ -23,7 +23,7 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.quant import Quantized
 from pipeline.quant.packed import Holding
 from pipeline.runtime.contiguous.step import SlotExecutor
-from pipeline.runtime.rank import Loading, Runtime, Stepped
+from pipeline.runtime.rank import EngineCore, Loading, Runtime
 from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec, Measured, Quantization, Source
@@ -239,7 +239,7 @@ class Backend(ABC):
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         loading = Loading(plan, plan.engine, folder, world)
-        return Stepped(self.executor, loading, strict=self.magnifies_rounding(plan.engine))
+        return EngineCore(self.executor, loading, strict=self.magnifies_rounding(plan.engine))
 
     def executor(self, loading: Loading) -> SlotExecutor | PagedExecutor:
         raise NotImplementedError(f"{self.name} has a scheduler of its own")

@@ -16,7 +16,7 @@ _CUDA_CONTEXT = 700 * MIB  # with the kernels that are loaded, and cuBLAS's work
 _NCCL = 500 * MIB
 _SPLIT_ATTENTION = 64 * MIB
 _SAMPLER_PER_LOGIT = 0.2  # bytes
-_CPU_PROCESS = 300 * MIB  # Python, numpy and PyTorch
+_CPU_PROCESS = 520 * MIB  # Python, numpy and a CUDA build of PyTorch; a CPU build takes about 200 MiB less
 _TOKENIZER = 700  # for each token, on rank 0
 
 
