@@ -134,9 +134,6 @@ class EngineCore(Scheduler):
             self._draft.warm_up()
 
 
-Stepped = EngineCore
-
-
 def _limit_garbage_collection() -> None:
     """A full collection takes as long as several steps, and the scheduler leaves next to no cycles for it to find."""
     gc.freeze()
