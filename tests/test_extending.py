@@ -26,7 +26,7 @@ from pipeline.spec.plan import Memory
 
 
 class Counter:
-    chunk, top_k = 16, 0
+    chunk, samples = 16, False
 
     def __init__(self, folder):
         self.size = int((folder / "size").read_text())
