@@ -15,6 +15,7 @@ from pipeline.runtime.step import LogitEdits, SamplingParams
 from pipeline.spec.base import Array
 
 _LUCKY = 1 / 512  # changes only how fast a race is decided
+_GROUP = 4  # changes only how fast top_p is decided
 _LOWEST = float(np.finfo(np.float32).min)
 _LEAST_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
 
@@ -154,22 +155,49 @@ def _draw(logits: Array, settings: np.void) -> int:
 
     race = _Race(logits, best, scale, noise(key, token_ids))
     winner = race.winner()
-    if top_p == 1 or winner == best:
-        return int(token_ids[winner])
-
-    with np.errstate(over="ignore"):
-        weights = logits - logits[best]
-        weights *= scale
-    np.exp(weights, out=weights)
     # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
-    while winner != best:
+    nucleus = _Nucleus(logits, best, scale, top_p)
+    while top_p < 1 and winner != best:
         logit = logits[winner]
         likelier = np.concatenate([logits[:winner] >= logit, logits[winner:] > logit])  # of equals, the first
-        # The mass of the likelier tokens less top_p of the whole mass, in one pass.
-        if weights @ np.subtract(likelier, top_p, dtype=np.float32) < 0:
+        if nucleus.has_room_after(likelier):
             break
         winner = race.winner(likelier)
     return int(token_ids[winner])
+
+
+class _Nucleus:
+    """The tokens that top_p keeps. A token's weight is its probability over the best one's."""
+
+    def __init__(self, logits: Array, best: int, scale: float, top_p: float) -> None:
+        self._logits, self._best, self._scale, self._top_p = logits, logits[best], scale, top_p
+        self._weights: Array | None = None
+
+    def has_room_after(self, likelier: Array) -> bool:
+        """Returns whether the tokens of this mask have less than top_p of the mass."""
+        if self._weights is None:
+            if self._surely_has_room_after(likelier):
+                return True
+            self._weights = self._weigh(self._logits)
+        shares = likelier.astype(np.float32)
+        shares -= self._top_p
+        return bool(self._weights @ shares < 0)
+
+    def _surely_has_room_after(self, likelier: Array) -> bool:
+        """Settles most draws with a fraction of the exponentials, by weighing only the best token of each group."""
+        grouped = len(likelier) // _GROUP * _GROUP
+        weights = self._weigh(self._logits[:grouped].reshape(_GROUP, -1).max(axis=0))
+        counts = likelier[:grouped].view(np.uint8).reshape(_GROUP, -1).sum(axis=0, dtype=np.uint8)
+        most_likelier = weights @ counts.astype(np.float32) + np.count_nonzero(likelier[grouped:])
+        least_of_others = weights @ (counts == 0).astype(np.float32)
+        return bool(most_likelier < self._top_p * (most_likelier + least_of_others))
+
+    def _weigh(self, logits: Array) -> Array:
+        with np.errstate(over="ignore"):
+            weights: Array = logits - self._best
+            weights *= self._scale
+        np.exp(weights, out=weights)
+        return weights
 
 
 class _Race:
