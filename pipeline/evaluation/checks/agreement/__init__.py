@@ -150,12 +150,12 @@ class Agreement(Check):
                 text += " (KL, with its weights rounded alike)" * (verdict.metric == "rounded_kl")
                 lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
         if result.metrics["kl"] > FAITHFUL_KL:
-            lines.append(Line("loss", _loss(result), "yellow"))
+            lines.append(Line("loss", _loss(plan, result), "yellow"))
         positions = count(int(result.metrics["compared_positions"]), "position")
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
 
 
-def _loss(result: Result) -> str:
+def _loss(plan: Plan, result: Result) -> str:
     """Returns what a large KL means for the user, and what to do about it."""
     differing = 1 - result.metrics["top1_agreement"]
     text = f"This engine is a worse model than its source: {differing:.0%} of its best tokens are others."
@@ -164,6 +164,8 @@ def _loss(result: Result) -> str:
         return f"{text} Score it on your own task before you ship it."
     if passed.get("rounded_kl"):
         return f"{text} It was built rightly. Try dtype=int8, or accept the loss with evaluate.max_kl."
+    if plan.engine.precision == "bfloat16":
+        return f"{text} Some models need more precision than bfloat16 has. Try dtype=float16."
     return text
 
 
