@@ -3,7 +3,7 @@
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.step_profile import HostWork, StepProfile
 
-_SAMPLED_LOGIT_S = 2e-9  # on one AVX-512 core: 1.6 ns with a temperature alone, and 2.2 with top_p too
+_SAMPLED_LOGIT_S = 1.5e-9  # on one AVX-512 core: 0.9 ns with a temperature alone, and 1.6 with top_p too
 
 
 def step_profile(_: EngineSpec) -> StepProfile:
