@@ -16,10 +16,10 @@ import triton.language as tl
 _KEY_LOW, _KEY_HIGH, _SCALE, _MIN_P_GAP, _TOP_K, _TOP_P = map(tl.constexpr, range(6))
 ROW_WORDS = tl.constexpr(8)
 
+# Of five sets of sizes timed on an H100, these were the fastest for top_k, and close to it for the rest.
 GROUP = tl.constexpr(128)
 CHUNK_GROUPS = tl.constexpr(16)  # for each program of `scan_chunks`
 _TILE_GROUPS = tl.constexpr(64)  # that `pick_tokens` holds at once
-_STAGES = tl.constexpr(1)
 SCAN_WARPS = 4
 PICK_WARPS = 16
 SCRATCH_LISTS = tl.constexpr(3)  # of GROUPS words, for each row: see `_open_row`
@@ -269,7 +269,7 @@ def _weigh(
     """Returns the number and the mass of the tokens that a cut keeps."""
     counts = tl.zeros([_TILE_GROUPS, GROUP], tl.int32)
     masses = tl.zeros([_TILE_GROUPS, GROUP], tl.float32)
-    for first in tl.range(0, live, _TILE_GROUPS, num_stages=_STAGES):
+    for first in range(0, live, _TILE_GROUPS):
         scores, ids = _load_tile(row, first, live, VOCAB)
         kept = _is_kept(scores, ids, cut_logit, cut_id)
         counts += kept.to(tl.int32)
@@ -290,7 +290,7 @@ def _race(
     """Returns the winner among the tokens that a cut keeps."""
     fastest = tl.full([_TILE_GROUPS, GROUP], -1, tl.float32)
     leaders = tl.zeros([_TILE_GROUPS, GROUP], tl.int32)
-    for first in tl.range(0, live, _TILE_GROUPS, num_stages=_STAGES):
+    for first in range(0, live, _TILE_GROUPS):
         scores, ids = _load_tile(row, first, live, VOCAB)
         speeds = tl.exp2((scores - best) * row.scale) / _clocks(row, ids, PTX)
         ahead = _is_kept(scores, ids, cut_logit, cut_id) & (speeds > fastest)
@@ -312,7 +312,7 @@ def _any_between(
 ) -> tl.tensor:
     """Returns a random token of those that the cut keeps and the ceiling does not."""
     tickets = tl.zeros([_TILE_GROUPS, GROUP], tl.int32)
-    for first in tl.range(0, live, _TILE_GROUPS, num_stages=_STAGES):
+    for first in range(0, live, _TILE_GROUPS):
         scores, ids = _load_tile(row, first, live, VOCAB)
         between = _is_kept(scores, ids, cut_logit, cut_id) & ~_is_kept(scores, ids, ceiling_logit, ceiling_id)
         # The low 21 bits hold the id, and the ten above them are random.
