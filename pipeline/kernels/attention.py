@@ -40,20 +40,24 @@ class Tiling(NamedTuple):
 
 
 def decode_tiling(group: int, head_bytes: int) -> Tiling:
-    """Returns the sizes for tiles of one token. `group` query heads share a KV head, of `head_bytes` a token."""
+    """Returns the sizes for tiles of one token. `group` query heads share a KV head, of `head_bytes` a token.
+
+    Many small programs with deep pipelines read the cache fastest.
+    """
     rows = max(triton.next_power_of_2(group), _LEAST_DOT)
-    return Tiling(rows, _keys_at_once(head_bytes), 4, 3)
+    warps = min(max(rows // _rows_in(4 * 1024, head_bytes), 1), 4)
+    return Tiling(rows, _rows_in(8 * 1024, head_bytes), warps, stages=5)
 
 
 def prefill_tiling(group: int, head_bytes: int) -> Tiling:
-    keys = _keys_at_once(head_bytes)
-    rows = max(triton.next_power_of_2(group), keys)
-    return Tiling(rows, keys, 4, 3)
+    """Returns the sizes for tiles of a prompt."""
+    rows = max(triton.next_power_of_2(group), _rows_in(16 * 1024, head_bytes))
+    return Tiling(rows, _rows_in(8 * 1024, head_bytes), warps=4, stages=3)
 
 
-def _keys_at_once(head_bytes: int) -> int:
-    """Returns as many as leave the pipeline's stages within 99 KiB of shared memory, which is all that sm89 has."""
-    return min(max(16 * 1024 // int(triton.next_power_of_2(head_bytes)), _LEAST_DOT), 64)
+def _rows_in(nbytes: int, head_bytes: int) -> int:
+    """Returns how many heads fit in so much shared memory, within the sizes that the tensor cores take well."""
+    return min(max(nbytes // int(triton.next_power_of_2(head_bytes)), _LEAST_DOT), 64)
 
 
 @triton.jit(do_not_specialize=["num_splits"])

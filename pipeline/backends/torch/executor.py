@@ -68,6 +68,8 @@ class TorchExecutor:
         for shape in (Shape(self.max_step_tokens, self.max_step_tokens, 1), Shape(1, 1, 0)):
             self._upload_padding(shape)
             self._forward()
+        if self._shard.last_stage:
+            self._warm_up_head()
         if self._uses_graphs:
             self._graphs.capture(self._upload_padding, self._forward)
         with self._collectives.waiting():
@@ -136,6 +138,13 @@ class TorchExecutor:
 
     def _upload_padding(self, shape: Shape) -> None:
         self._ops.batch = self._batcher.upload(NO_TOKENS, shape)
+
+    def _warm_up_head(self) -> None:
+        """Loads the head's kernels, and takes the memory for the most logits now, so that no request lacks it."""
+        for rows in (self.max_logit_rows, 1):
+            first_token = torch.zeros(rows, dtype=torch.int32, device=self._hidden.device)
+            self._ops.batch = self._ops.batch._replace(logit_indices=first_token)
+            self._decoder.logits(self._hidden)
 
     def _fill_in_drawn_tokens(self, token_ids: Tensor) -> None:
         """Replaces each id of -1 - i with the token that the last step drew from its row i."""
