@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.gpu import builds
+from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.builds import Build, Builds
+from benchmarks.gpu.profiling import Span, own_times
 from benchmarks.gpu.report import Report
 from tests.conftest import ROOT
 
@@ -71,3 +73,20 @@ def test_a_build_that_the_disk_may_not_hold_waits_until_it_is_needed(tmp_path, m
     queue.wait_for("large")
     assert large.is_set()
     queue.close()
+
+
+def test_a_forecast_is_planned_while_the_engine_fills_the_gpu(machine, tmp_path):
+    machine("full_h100").with_torch()
+    bench = Bench(None, tmp_path, tmp_path, set(), False, False, "", batch=1024, waves=1, gpu_memory=None)
+    pool = "limits.kv_cache_tokens=400000"
+
+    plan = bench.plan([*bench.random("mistral7b"), *bench.limits(1024, 2304), pool, "evaluate.concurrency=2048"])
+
+    assert plan.forecast.running == 1024
+
+
+def test_kernels_that_overlap_are_not_counted_twice():
+    times, idle = own_times([Span("product", 0, 6), Span("norm", 1, 7), Span("copy", 9, 10)])
+
+    assert dict(times) == {"product": 6, "norm": 1, "copy": 1}
+    assert idle == pytest.approx(0.2)

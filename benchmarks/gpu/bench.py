@@ -77,7 +77,8 @@ class Bench:
     def plan(self, overrides: Sequence[str]) -> Plan:
         """Returns the plan that a new user would get: no earlier run calibrates its forecast."""
         empty = self.work / "empty"
-        return pipeline.plan([*self.placed(empty.name, overrides), f"output_dir={empty}"])
+        idle = [] if self.tiny else ["hardware.count=1"]  # a stated GPU counts as free, though our engine fills it
+        return pipeline.plan([*self.placed(empty.name, overrides), *idle, f"output_dir={empty}"])
 
     def discard(self, group: str) -> None:
         shutil.rmtree(self.work / group, ignore_errors=True)
@@ -152,7 +153,7 @@ class Bench:
         figures["greedy_gap"] = timing.check_greedy(engine, requests, answers)
 
         scenario = [f"evaluate.{key}={figures[key]}" for key in ("input_len", "output_len", "concurrency", "requests")]
-        figures["overrides"] = [*overrides, *scenario]
+        figures["overrides"] = [*overrides, f"limits.kv_cache_tokens={engine.plan.kv_cache_tokens}", *scenario]
         if forecast := self.plan(figures["overrides"]).forecast:
             names = ("output_tokens_per_s", "ttft_ms", "tpot_ms")
             figures["forecast"] = {name: getattr(forecast, name).expected for name in names}

@@ -43,23 +43,23 @@ def run(bench: Bench) -> None:
 def _offline(bench: Bench) -> None:
     """NVIDIA queues thousands of requests at once. Whole batches give the same load in less time."""
     overrides = _overrides(bench)
-    plan = bench.plan(overrides)
-    full = {
-        "mistral_short": _full_batch(plan, bench.scaled(128)),
-        "mistral_long": _full_batch(plan, bench.scaled(1000)),
-    }
-    batches = {"mistral_short": 2 * bench.waves, "mistral_long": bench.waves}
-    loads = {name: load._replace(requests=batches[name] * load.requests) for name, load in full.items()}
-    loads["held_out_long_prompts"] = bench.load(16, 2000, 200)
     with bench.loaded(GROUP, {GROUP: overrides}) as loaded:
+        engine = loaded[GROUP].result()
+        short, long = (_full_batch(engine.plan, bench.scaled(length)) for length in (128, 1000))
+        loads = {
+            "mistral_short": short._replace(requests=2 * bench.waves * short.requests),
+            "mistral_long": long._replace(requests=bench.waves * long.requests),
+            "held_out_long_prompts": bench.load(16, 2000, 200),
+        }
         for name in filter(bench.wants, _OFFLINE):
             with bench.report.case(name) as figures:
                 if name in loads:
-                    bench.measure(figures, loaded[GROUP].result(), overrides, loads[name])
+                    bench.measure(figures, engine, overrides, loads[name])
                 else:
-                    sampled_against_greedy(bench, figures, loaded[GROUP].result())
-    if bench.profiles and bench.wants(*full):
-        bench.profile(GROUP, {GROUP: overrides}, [load for name, load in full.items() if bench.wants(name)])
+                    sampled_against_greedy(bench, figures, engine)
+    profiled = [load for name, load in (("mistral_short", short), ("mistral_long", long)) if bench.wants(name)]
+    if bench.profiles and profiled:
+        bench.profile(GROUP, {GROUP: overrides}, profiled)
 
 
 def _server(bench: Bench, figures: Figures) -> None:

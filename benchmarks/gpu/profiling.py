@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -22,6 +22,12 @@ _TOP_KERNELS = 14
 _MOST_STEPS = 8  # in a window
 
 
+class Span(NamedTuple):
+    name: str
+    start: float
+    end: float
+
+
 def _steps(runtime: Runtime, count: int, on_gpu: bool) -> float:
     """Returns the mean milliseconds of this many steps."""
     if on_gpu:
@@ -34,14 +40,17 @@ def _steps(runtime: Runtime, count: int, on_gpu: bool) -> float:
     return 1000 * (time.perf_counter() - started) / count
 
 
-def _idle_share(kernels: list[Any]) -> float:
-    """Returns the share of the time from the first kernel to the last in which none ran."""
-    spans = sorted((each.time_range.start, each.time_range.end) for each in kernels)
-    idle, busy_until = 0.0, spans[0][0]
-    for start, end in spans:
-        idle += max(0.0, start - busy_until)
-        busy_until = max(busy_until, end)
-    return idle / (busy_until - spans[0][0])
+def own_times(spans: Sequence[Span]) -> tuple[list[tuple[str, float]], float]:
+    """Returns each kernel's name and time, and the share of the whole in which none ran.
+
+    A kernel may start early and wait for the one before it, so its time counts only from that one's end.
+    """
+    first = busy_until = min(span.start for span in spans)
+    times = []
+    for span in sorted(spans, key=lambda span: span.end):
+        times.append((span.name, span.end - max(span.start, busy_until)))
+        busy_until = span.end
+    return times, 1 - sum(spent for _, spent in times) / (busy_until - first)
 
 
 def _window(runtime: Runtime, count: int, on_gpu: bool) -> dict[str, Any]:
@@ -49,15 +58,16 @@ def _window(runtime: Runtime, count: int, on_gpu: bool) -> dict[str, Any]:
     window: dict[str, Any] = {"step_ms": _steps(runtime, count, on_gpu)}
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         window["profiled_step_ms"] = _steps(runtime, count, on_gpu)
-    kernels = [
-        each for each in profiler.events() if each.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
-    ]
     if on_gpu:
-        window["idle_share"] = _idle_share(kernels)
+        kernels = [each for each in profiler.events() if each.device_type == DeviceType.CUDA]
+        spans = [Span(each.name, each.time_range.start, each.time_range.end) for each in kernels]
+        times, window["idle_share"] = own_times(spans)
+    else:
+        times = [(each.name, each.self_cpu_time_total) for each in profiler.events()]
     microseconds, calls = Counter(), Counter()
-    for each in kernels:
-        microseconds[each.name] += each.time_range.elapsed_us() if on_gpu else each.self_cpu_time_total
-        calls[each.name] += 1
+    for name, spent in times:
+        microseconds[name] += spent
+        calls[name] += 1
     window["kernels"] = [
         {"name": name, "calls": calls[name] / count, "ms": spent / 1000 / count, "share": spent / microseconds.total()}
         for name, spent in microseconds.most_common(_TOP_KERNELS)
