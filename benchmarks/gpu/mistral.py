@@ -12,7 +12,7 @@ from pipeline.backends.torch.sizes import BLOCK_SIZE
 from pipeline.spec.plan import Plan
 
 GROUP = "mistral"
-_OFFLINE = ("mistral_short", "mistral_sampling", "held_out_long_prompts", "mistral_long")
+_OFFLINE = ("mistral_short", "mistral_long", "mistral_sampling", "held_out_long_prompts")
 CASES = (*_OFFLINE, "server")
 _POOL_SHARE = 0.98  # a request that had to wait for blocks would then run alone, to its end
 

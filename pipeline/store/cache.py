@@ -29,17 +29,26 @@ class Damaged(Exception):
     """An artifact that is not what its manifest says."""
 
 
-def seal(folder: Path, kind: str, inputs: Any, source: Source, measured: Sequence[Measured] = ()) -> None:
+def seal(
+    folder: Path, kind: str, inputs: Any, source: Source, measured: Sequence[Measured] = (), base: Path | None = None
+) -> None:
+    """Writes the manifest. A hard link to a file of the artifact `base` gets its digest from that one's manifest."""
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST]
-    files = {
-        str(path.relative_to(folder)): FileStamp(path.stat().st_size, digest)
-        for path, digest in zip(paths, file_digests(paths), strict=True)
-    }
+    digests = _linked_digests(paths, base) if base else {}
+    unread = [path for path in paths if path not in digests]
+    digests.update(zip(unread, file_digests(unread), strict=True))
+    files = {str(path.relative_to(folder)): FileStamp(path.stat().st_size, digests[path]) for path in paths}
     created = datetime.now(UTC).isoformat(timespec="milliseconds")
     manifest = Manifest(
         MANIFEST_VERSION, kind, digest_of(inputs), created, source, keyed(inputs), files, tuple(measured)
     )
     (folder / MANIFEST).write_bytes(to_json(manifest))
+
+
+def _linked_digests(paths: Sequence[Path], base: Path) -> dict[Path, str]:
+    linked = [path for path in paths if path.stat().st_nlink > 1]
+    stamps = read_manifest(base).files if linked else {}
+    return {path: stamp.digest for path in linked for name, stamp in stamps.items() if path.samefile(base / name)}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -113,9 +122,16 @@ class Entry:
                 yield read_manifest(folder)
 
     def ensure(
-        self, make: Callable[[Path], Sequence[Measured] | None], source: Source, on_wait: Callable[[str], None]
+        self,
+        make: Callable[[Path], Sequence[Measured] | None],
+        source: Source,
+        on_wait: Callable[[str], None],
+        base: Path | None = None,
     ) -> bool:
-        """Have `make` fill a folder unless the artifact is there already. Returns whether it was made."""
+        """Have `make` fill a folder unless the artifact is there already. Returns whether it was made.
+
+        `base` is an artifact whose files `make` may link to.
+        """
 
         def waiting(holder: str) -> None:
             on_wait(f"waiting for {holder}, which is making {self.kind} {self.key}")
@@ -134,7 +150,7 @@ class Entry:
                 if self.kind == "reference":  # logits give away the answers
                     for file in aside.iterdir():
                         file.chmod(PRIVATE_FILE)
-                seal(aside, self.kind, self.inputs, source, measured or ())
+                seal(aside, self.kind, self.inputs, source, measured or (), base)
                 with suppress(FileNotFoundError):
                     self.path.rename(workshop / "damaged")
                 self.path.parent.mkdir(exist_ok=True)
