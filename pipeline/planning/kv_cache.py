@@ -66,34 +66,31 @@ def plan_kv_cache(
 ) -> int | None:
     """Returns the tokens in each rank's pool, or None where that is left to the backend.
 
-    `runs` says that the command goes on to load the engine.
+    `runs` says that the command goes on to load the engine. Only then does it count what other processes hold.
     """
     chosen, stated = backend(engine.backend), config.settings.limits.kv_cache_tokens
     if not budget:
         if stated != "auto":
             findings.add(_not_paged(config, chosen))
         return None
+    if stated == "auto" and not chosen.stepped:
+        return None
+
     device = budget.device
-    is_here = device.is_gpu and config.settings.launch.name == "local" and (runs or not device.declared)
-    free = _free_memory(launch) if is_here else None
-    if stated != "auto":
+    if stated == "auto":
+        tokens = budget.automatic(device.memory)
+        if not device.memory and config.settings.launch.name == "hosts":
+            cause = "cannot be worked out, since the memory of the hosts' GPUs is not known"
+            advice = "Give a number, or name the GPU, as in hardware=l4"
+            findings.obstruct("run", config.problem(KEY, cause, advice=advice))
+    else:
         tokens = budget.pool.in_whole_blocks(stated)
         findings.add(*_below_one_request(config, engine, budget.pool, tokens))
-        _check_fit(config, budget, tokens, free, findings)
-        return tokens
-    if not chosen.stepped:
-        return None
-    if not device.memory and config.settings.launch.name == "hosts":
-        cause = "cannot be worked out, since the memory of the hosts' GPUs is not known"
-        findings.obstruct("run", config.problem(KEY, cause, advice="Give a number, or name the GPU, as in hardware=l4"))
-    tokens = budget.automatic(device.memory)
-    if free is not None and (fewer := budget.automatic(free)) < tokens:
-        if fewer < (1 - _GPU_MARGIN) * tokens:
-            findings.notes.append(
-                f"The KV cache holds {fewer:,} tokens, not {tokens:,}, since only {size(free)} of the GPU is free."
-            )
-        tokens = fewer
-    _check_fit(config, budget, tokens, free, findings)
+
+    if device.memory and budget.needed_with(tokens) > device.memory:
+        _report_too_large(config, budget, tokens, device.memory, findings)
+    elif device.is_gpu and config.settings.launch.name == "local" and (runs or not device.declared):
+        return _beside_other_processes(config, budget, tokens, _free_memory(launch), findings, runs=runs)
     return tokens
 
 
@@ -140,25 +137,44 @@ def _below_one_request(config: Config, engine: EngineSpec, pool: KvPool, tokens:
     yield config.problem(KEY, cause, {KEY: pool.least}, _AUTO, advice=advice, limit=pool.least)
 
 
-def _check_fit(config: Config, budget: PoolBudget, tokens: int, free: int | None, findings: Findings) -> None:
-    device, needed = budget.device, budget.needed_with(tokens)
-    if device.memory and budget.needed > device.memory:
+def _report_too_large(config: Config, budget: PoolBudget, tokens: int, memory: int, findings: Findings) -> None:
+    if budget.needed > memory:
         return  # no pool fits, which the planner reports of the engine
-    if device.memory and needed > device.memory:
-        problem = _beyond(config, budget, needed, device.memory, f"the {device.name} has {size(device.memory)}")
-        if device.declared:
-            findings.add(problem)
-        else:
-            findings.obstruct("run", problem)
-    elif free is not None and budget.needed > free:
-        cause = f"The engine needs at least {size(budget.needed)} of a GPU, and only {size(free)} is free"
+    problem = _beyond(config, budget, tokens, memory, f"the {budget.device.name} has {size(memory)}")
+    if budget.device.declared:
+        findings.add(problem)
+    else:
+        findings.obstruct("run", problem)
+
+
+def _beside_other_processes(
+    config: Config, budget: PoolBudget, tokens: int, free: int | None, findings: Findings, *, runs: bool
+) -> int:
+    """Returns the pool's tokens. A command that loads no engine plans for an idle GPU, and only notes a busy one."""
+    if free is None:
+        return tokens
+    only_free = f"only {size(free)} of the GPU is free"
+    if budget.needed > free:
         advice = "Stop the other processes that nvidia-smi lists, or choose another GPU with launch.devices"
-        findings.obstruct("run", Problem(cause, (), advice, value=budget.needed, limit=free))
-    elif free is not None and needed > free:
-        findings.obstruct("run", _beyond(config, budget, needed, free, f"only {size(free)} of the GPU is free"))
+        cause = f"The engine needs at least {size(budget.needed)}, and {only_free}"
+        problem = Problem(cause, (), advice, value=budget.needed, limit=free)
+    elif config.settings.limits.kv_cache_tokens == "auto":
+        fewer = min(tokens, budget.automatic(free))
+        if fewer < (1 - _GPU_MARGIN) * tokens:
+            findings.notes.append(f"A run's KV cache holds {fewer:,} tokens, not {tokens:,}, while {only_free}.")
+        return fewer if runs else tokens
+    elif budget.needed_with(tokens) > free:
+        problem = _beyond(config, budget, tokens, free, only_free)
+    else:
+        return tokens
+    if runs:
+        findings.obstruct("run", problem)
+    else:
+        findings.notes.append(problem.sentence())
+    return tokens
 
 
-def _beyond(config: Config, budget: PoolBudget, needed: int, memory: int, shortage: str) -> Problem:
+def _beyond(config: Config, budget: PoolBudget, tokens: int, memory: int, shortage: str) -> Problem:
     fitting = budget.fitting(memory)
-    cause = f"needs {size(needed)} with the weights and workspace, and {shortage}"
+    cause = f"needs {size(budget.needed_with(tokens))} with the weights and workspace, and {shortage}"
     return config.problem(KEY, cause, {KEY: fitting}, _AUTO, limit=fitting)

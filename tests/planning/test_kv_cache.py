@@ -10,8 +10,10 @@ import yaml
 import pipeline
 from pipeline.api import sweep_points
 from pipeline.backends import backend
+from pipeline.config.compose import compose
 from pipeline.errors import Refused
 from pipeline.launch.sharing import side_by_side
+from pipeline.planning.planner import make_plan
 
 GIB = 2**30
 LLAMA3 = ["model=llama3_8b", "model.weights=random", "backend=torch"]
@@ -119,18 +121,25 @@ def test_parallel_auto_takes_the_gpus_that_a_stated_pool_needs(cli):
     assert "120,000 tokens" in cli("plan", *words, f"{KEY}=120000").out
 
 
-def test_auto_leaves_what_other_processes_hold(machine):
+def test_a_run_leaves_what_other_processes_hold(machine, monkeypatch):
+    def to_run(gpu, *words):
+        return make_plan(compose([*LLAMA3, f"launch.devices=[{gpu}]", *words]), "run")
+
+    monkeypatch.setattr("pipeline.planning.planner.check_disk", lambda *_: None)  # nothing is converted
     machine("h100", "busy_h100", "full_h100", tensorrt=None).with_torch()
-    idle, busy = (pipeline.plan([*LLAMA3, f"launch.devices=[{index}]"]) for index in (0, 1))
+    idle, busy = to_run(0), to_run(1)
     assert 0.975 < busy.ranks[0].memory.total / (29.6 * GIB) <= 0.98
     assert any(f"{busy.kv_cache_tokens:,}" in note and f"{idle.kv_cache_tokens:,}" in note for note in busy.notes)
     assert busy.stages["build"].key == idle.stages["build"].key
+    assert to_run(1, "hardware=h100").kv_cache_tokens == busy.kv_cache_tokens
 
-    stated = problem_of(*LLAMA3, "launch.devices=[1]", f"{KEY}={idle.kv_cache_tokens}")
-    assert stated.fixes[0] == {KEY: busy.kv_cache_tokens}
-    assert problem_of(*LLAMA3, "launch.devices=[2]").limit == pytest.approx(9.6 * GIB)
-    elsewhere = pipeline.plan([*LLAMA3, "launch.devices=[2]", "hardware=h100"])
-    assert elsewhere.kv_cache_tokens > 0.98 * idle.kv_cache_tokens
+    with pytest.raises(Refused, match=f"Try {KEY}={busy.kv_cache_tokens} or"):
+        to_run(1, f"{KEY}={idle.kv_cache_tokens}")
+    with pytest.raises(Refused, match=r"only 9\.6 GiB of the GPU is free"):
+        to_run(2)
+    shown = pipeline.plan([*LLAMA3, "launch.devices=[2]"])
+    assert shown.kv_cache_tokens == idle.kv_cache_tokens
+    assert any("9.6 GiB" in note for note in shown.notes)
 
 
 def test_a_record_and_an_engine_take_the_pool_of_the_machine_that_runs_them(cli, machine, llama):

@@ -12,8 +12,10 @@ from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-_CUDA_CONTEXT = 700 * MIB  # with the kernels that are loaded, and cuBLAS's workspaces
-_NCCL = 500 * MIB
+_CUDA_CONTEXT = 1230 * MIB  # with the kernels, the graphs and cuBLAS's workspaces; fitted to peaks on an H100
+_ALLOCATOR_SLACK = 1.35  # what PyTorch reserves for activations, over what is alive at once
+_GRAPHS_PER_SEQUENCE = MIB // 3  # an allowance: a larger batch is recorded in more sizes
+_NCCL = 500 * MIB  # an allowance, not measured
 _SPLIT_ATTENTION = 64 * MIB
 _SAMPLER_PER_LOGIT = 0.2  # bytes
 _CPU_PROCESS = 520 * MIB  # Python, numpy and a CUDA build of PyTorch; a CPU build takes about 200 MiB less
@@ -32,9 +34,10 @@ def gpu_forecast(engine: EngineSpec, shard: Shard) -> Memory:
     """Returns what the process holds on its GPU, with the smallest KV pool."""
     sizes = StepSizes.of(engine.limits, on_gpu=True)
     overhead = _CUDA_CONTEXT
+    overhead += _GRAPHS_PER_SEQUENCE * min(engine.limits.slots, MAX_GRAPH_TOKENS)
     if engine.parallel.world_size > 1:
         overhead += _NCCL
-    graphs = _step_bytes(engine, shard, min(sizes.tokens, MAX_GRAPH_TOKENS))  # they have a memory pool of their own
+    graphs = _activation_bytes(engine, shard, min(sizes.tokens, MAX_GRAPH_TOKENS))  # they have a pool of their own
     return _forecast(engine, shard, sizes, graphs + _SPLIT_ATTENTION, overhead)
 
 
@@ -53,7 +56,8 @@ def _forecast(engine: EngineSpec, shard: Shard, sizes: StepSizes, own: int, over
     """`own` is the workspace that only this kind of device needs."""
     model = engine.model
     per_token = kv_bytes_per_token(engine, shard)
-    workspace = overhead + own + _step_bytes(engine, shard, sizes.tokens)
+    workspace = overhead + own + _activation_bytes(engine, shard, sizes.tokens)
+    workspace += formats.matmul_workspace(engine, shard, sizes.tokens)
     if model.rope:
         workspace += 4 * engine.limits.max_seq_len * model.head_size  # cosines and sines
     if shard.last_stage:
@@ -71,9 +75,9 @@ def _logit_bytes(engine: EngineSpec, sizes: StepSizes) -> int:
     return int(per_logit * sizes.logit_rows * vocab_size)
 
 
-def _step_bytes(engine: EngineSpec, shard: Shard, tokens: int) -> int:
-    """Returns the bytes of the activations that are alive at once in a step."""
+def _activation_bytes(engine: EngineSpec, shard: Shard, tokens: int) -> int:
+    """Returns the bytes that a step's activations take."""
     model = engine.model
     attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * model.head_size
     width = 4 * model.hidden_size + attention + 3 * widest_mlp(model, shard)
-    return FLOAT_BYTES[engine.checkpoint.dtype] * tokens * width + formats.matmul_workspace(engine, shard, tokens)
+    return int(_ALLOCATOR_SLACK * FLOAT_BYTES[engine.checkpoint.dtype] * tokens * width)
