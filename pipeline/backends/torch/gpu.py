@@ -8,6 +8,7 @@ import torch
 from pipeline.errors import Failed
 from pipeline.system.gpu_memory import ProcessMemory
 from pipeline.system.gpus import numbering, survey
+from pipeline.text import MIB
 
 
 class Gpu:
@@ -30,7 +31,13 @@ class Gpu:
     def measure_overhead(self) -> None:
         """Notes what the context, the kernels, the graphs and NCCL take, once all of them are loaded."""
         torch.cuda.synchronize()
-        self._outside_allocator = max(0, self._memory.held() - torch.cuda.memory_reserved(self.device))
+        reserved = torch.cuda.memory_reserved(self.device)
+        self._outside_allocator = max(0, self._memory.held() - reserved)
+        in_tensors = torch.cuda.memory_allocated(self.device)
+        print(
+            f"GPU memory: {in_tensors // MIB} MiB in tensors, {(reserved - in_tensors) // MIB} MiB cached by PyTorch, "
+            f"{self._outside_allocator // MIB} MiB outside it"
+        )
 
     def peak_memory(self) -> int:
         """Returns the most bytes that this process has held. Any thread may ask."""
