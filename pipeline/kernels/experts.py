@@ -27,7 +27,8 @@ def _choose(
     score = tl.load(scores + token * COUNT + every, every < COUNT, float("-inf"))
     odds = tl.exp(score - tl.max(score))
     # A token whose scores are NaN, such as a graph's padding, must still choose distinct experts that exist.
-    left = tl.where(every < COUNT, tl.where(odds >= 0, odds, 0), -1)
+    # So the odds are compared by their bits. A test for NaN would not do: ptxas takes exp to be at least 0.
+    left = tl.where(every < COUNT, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     place = tl.full(every.shape, -1, tl.int32)
     for choice in tl.static_range(CHOSEN):
         best = every == tl.argmax(left, 0)

@@ -4,7 +4,8 @@ With few tokens this is bound by reading the weights. They are the left operand,
 from registers, so that they are dequantized there and the tokens are padded only to 8.
 """
 
-from typing import Any, NamedTuple  # noqa: F401
+from functools import cache
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,16 +13,18 @@ import triton.language as tl
 from pipeline.kernels.dequantize import Levels, Tensor, plane_of
 from pipeline.kernels.launching import pdl_options, wait_for_inputs
 
+_MOST_SPLITS = 8
+
 
 class Tiles(NamedTuple):
+    """What one program computes at a time. Each distinct one is compiled apart."""
+
     tokens: int
     rows: int
     words: int
-    splits: int  # programs that share the columns of one tile of rows
     warps: int
     stages: int
-    prefetched: int = 0  # words of each row that a program asks for before the previous kernel has finished
-    join: bool = False
+    per_sm: int  # programs that keep an SM busy. Where the rows give too few, several share the columns of each tile
 
 
 class Scratch(NamedTuple):
@@ -36,21 +39,6 @@ class Routing(NamedTuple):
 
     choices: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]: how much of each row of `choices` is filled
-
-
-@triton.jit
-def _prefetch(first: tl.tensor, rows: tl.tensor, width: tl.tensor, words: tl.tensor, THREADS: tl.constexpr) -> None:
-    """Starts reading so many words of each row into the L2 cache."""
-    thread = tl.arange(0, THREADS)
-    if words > 0:
-        size = tl.where(thread < rows, 2 * words, 0)
-        code: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        tl.inline_asm_elementwise(code, "=r,l,r", [first + thread * width, size], tl.int32, is_pure=False, pack=1)
-    else:
-        for start in range(0, -words * rows, 64 * THREADS):
-            line = start // 64 + thread
-            address = first + line % rows * width + tl.minimum(line // rows * 64, -words - 1)
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -89,12 +77,7 @@ def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, wante
     return last, total
 
 
-@triton.jit
-def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
-
-
-@triton.jit(do_not_specialize=["tokens", "prefetched"])
+@triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     x: tl.tensor,
     words: tl.tensor,
@@ -110,7 +93,6 @@ def _matmul(
     outputs: tl.tensor,
     width: tl.tensor,
     out_stride: tl.tensor,
-    prefetched: tl.tensor,
     KIND: tl.constexpr,
     PLANES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -120,18 +102,12 @@ def _matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
-    THREADS: tl.constexpr,
-    JOIN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    share = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
-    first_word = tl.program_id(1) * share
-    last_word = tl.minimum(first_word + share, width)
-    first_row = tl.program_id(2) * BLOCK_N
-    out_columns = first_row + tl.arange(0, BLOCK_N)
+    out_columns = tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(out_columns, outputs - 1)
+    wait_for_inputs(PDL)
     if EXPERTS:
-        wait_for_inputs(PDL)
         expert, out_rows = _choices_of_block(choices, counts, tokens, EXPERTS, BLOCK_M)
         if expert >= EXPERTS:
             return
@@ -139,45 +115,25 @@ def _matmul(
         all_rows = EXPERTS * outputs
         filled = out_rows >= 0
     else:
-        if PDL:
-            first = words + first_row.to(tl.int64) * width + first_word
-            most = tl.maximum(last_word - first_word, 0)
-            ahead = tl.maximum(tl.minimum(prefetched, most), -most)
-            _prefetch(first, tl.minimum(outputs - first_row, BLOCK_N), width, ahead, THREADS)
-        wait_for_inputs(PDL)
         out_rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         all_rows = outputs
         filled = out_rows < tokens
 
+    share = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
+    first_word = tl.program_id(1) * share
     words += rows[:, None].to(tl.int64) * width
     x += (out_rows // OUTPUTS_PER_INPUT)[None, :].to(tl.int64) * inputs
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(first_word, last_word, BLOCK_W):
+    for start in range(first_word, tl.minimum(first_word + share, width), BLOCK_W):
         places = start + tl.arange(0, BLOCK_W)
         tile = tl.load(words + places[None, :], places[None, :] < width, 0)
-        if JOIN:
-            planes = ()  # type: tuple[Any, ...]
-            for plane in tl.static_range(PLANES):
-                column = plane * width + start
-                planes += (
-                    plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX),
-                )
-            weights = _beside(planes[0], planes[1])
-            if PLANES == 4:
-                weights = _beside(weights, _beside(planes[2], planes[3]))
-            each = tl.arange(0, PLANES * BLOCK_W)
-            within = start + each % BLOCK_W
-            columns = each // BLOCK_W * width + within
-            inside = filled[None, :] & ((within < width) & (columns < inputs))[:, None]
-            total = tl.dot(weights, tl.load(x + columns[:, None], inside, 0), total)
-        else:
-            for plane in tl.static_range(PLANES):
-                columns = plane * width + places[:, None]
-                inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
-                activations = tl.load(x + columns, inside, 0)
-                column = plane * width + start
-                weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
-                total = tl.dot(weights, activations, total)
+        for plane in tl.static_range(PLANES):
+            columns = plane * width + places[:, None]
+            inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
+            activations = tl.load(x + columns, inside, 0)
+            column = plane * width + start
+            weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
+            total = tl.dot(weights, activations, total)
 
     wanted = filled[None, :] & (out_columns[:, None] < outputs)
     if tl.num_programs(1) > 1:
@@ -191,20 +147,40 @@ def _matmul(
     tl.store(out + out_rows[None, :].to(tl.int64) * out_stride + out_columns[:, None], total, wanted)
 
 
-def choose_tiles(matrix: Levels, outputs: int, tokens: int, blocks: int, processors: int) -> Tiles:
-    """Returns the tiles for `blocks` runs of `tokens` each, both powers of two, on a GPU with so many SMs."""
-    block_m = min(max(tokens, 8), 128)
-    block_n = 64 if matrix.planes < 4 and block_m <= 32 else 128
-    block_w = min(matrix.group_size, 64) or 128
-    while (
-        3 * 2 * block_w * (block_n + matrix.planes * block_m) > 99 * 1024 or block_m * matrix.planes * block_w > 16384
-    ):
-        block_w //= 2
-    programs = blocks * triton.cdiv(tokens, block_m) * triton.cdiv(outputs, block_n)
-    splits = max(1, min(2 * processors // programs, matrix.words.shape[1] // (4 * block_w), 8))
-    if block_m > 64:
-        splits = 1
-    return Tiles(block_m, block_n, block_w, splits, 4, 3, 256, matrix.planes > 1)
+@cache
+def gpu_limits() -> tuple[int, int]:
+    """Returns the number of SMs that this process's GPU has, and the bytes of shared memory that a program may have."""
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+@cache
+def choose_tiles(planes: int, group_size: int, tokens: int) -> Tiles:
+    """Returns the tiles for so many tokens, a power of two. They were measured on an H100, and shrink to fit others."""
+    _, shared_bytes = gpu_limits()
+    if tokens <= 16 and planes == 4:
+        tiles = Tiles(max(tokens, 8), rows=64, words=64, warps=2, stages=3, per_sm=6)
+    elif tokens <= 16:
+        tiles = Tiles(max(tokens, 8), rows=64, words=128, warps=4, stages=3, per_sm=3)
+    elif tokens <= 64 and planes < 4:
+        tiles = Tiles(tokens, rows=64, words=128 // planes, warps=4, stages=4, per_sm=2)
+    elif tokens <= 128 or shared_bytes < 4 * 128 * 256:  # a tile's sums pass through shared memory
+        tiles = Tiles(min(tokens, 128), rows=128, words=64 if planes == 1 else 32, warps=4, stages=4, per_sm=1)
+    else:
+        tiles = Tiles(128, rows=256, words=64 if planes == 1 else 32, warps=8, stages=4, per_sm=1)
+    if group_size:
+        tiles = tiles._replace(words=min(tiles.words, group_size, 64))
+    while tiles.stages * (2 * tiles.words * (tiles.rows + planes * tiles.tokens) + 16 * tiles.rows) > shared_bytes:
+        tiles = tiles._replace(stages=3) if tiles.stages > 3 else tiles._replace(words=tiles.words // 2)
+    return tiles
+
+
+def _splits(tiles: Tiles, programs: int, width: int, scratch: Scratch) -> int:
+    """Returns how many programs should share each tile's columns, so as to fill the GPU once."""
+    sm_count, _ = gpu_limits()
+    room = min(sm_count * tiles.per_sm, len(scratch.sums) // (tiles.rows * tiles.tokens))
+    return max(1, min(room // programs, width // (2 * tiles.words), _MOST_SPLITS))
 
 
 def matmul(
@@ -225,8 +201,8 @@ def matmul(
     if routing:
         experts, tokens = routing.choices.shape
         blocks = min(len(out), experts + len(out) // tiles.tokens)  # each expert's last block may be part empty
-    grid = (blocks, tiles.splits, triton.cdiv(out.shape[1], tiles.rows))
-    assert tiles.splits == 1 or blocks * tiles.splits * grid[2] * tiles.rows * tiles.tokens <= len(scratch.sums)
+    width, row_tiles = matrix.words.shape[1], triton.cdiv(out.shape[1], tiles.rows)
+    grid = (blocks, _splits(tiles, blocks * row_tiles, width, scratch), row_tiles)
     _matmul[grid](
         x,
         matrix.words,
@@ -238,17 +214,14 @@ def matmul(
         tokens,
         x.shape[1],
         out.shape[1],
-        matrix.words.shape[1],
+        width,
         out.stride(0),
-        0 if matrix.words.shape[1] % 8 else tiles.prefetched,  # a prefetch must be aligned to 16 bytes
         **matrix.constants(),
         EXPERTS=experts,
         OUTPUTS_PER_INPUT=len(out) // len(x),
         BLOCK_M=tiles.tokens,
         BLOCK_N=tiles.rows,
         BLOCK_W=tiles.words,
-        JOIN=tiles.join,
-        THREADS=32 * tiles.warps,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **pdl_options(),

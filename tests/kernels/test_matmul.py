@@ -24,7 +24,6 @@ MIXTURES = {
 def kernels_on_any_device(monkeypatch):
     for module in (linear, experts):
         monkeypatch.setattr(module, "has_kernels", lambda x: x.dtype != torch.float32)
-    monkeypatch.setattr(linear, "_processors", lambda device: 132)
 
 
 def projection(name, outputs, inputs, dtype, device):
@@ -153,10 +152,10 @@ def test_a_graph_of_warmed_up_products_compiles_nothing_and_follows_its_inputs(d
 def test_products_compile_and_fit(compiled, name, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
     module, _ = projection(name, 256, 2048, torch.bfloat16, CPU)
-    for tokens in (1, 64, 256, 512):
+    for tokens in (1, 16, 32, 64, 128, 256, 512):
         module(module.new_input(tokens))
     variants = len(compiled)
-    for tokens in (2, 7, 33, 129, 500):
+    for tokens in (2, 7, 9, 17, 33, 100, 129, 500):
         module(module.new_input(tokens))
     assert len(compiled) == variants
 

@@ -18,25 +18,33 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from pipeline.kernels.launching import current_sm
+from pipeline.kernels.matmul import choose_tiles, gpu_limits
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most bytes that one block may have
+
+
+def _forget_gpu():
+    for cached in (current_sm, gpu_limits, choose_tiles):
+        cached.cache_clear()
 
 
 @contextmanager
 def _pretended_gpu(sm):
     """Yields a MonkeyPatch, while Triton's driver reports a GPU of this compute capability."""
+    properties = {"multiprocessor_count": 132, "max_shared_mem": SHARED_MEMORY.get(sm, SHARED_MEMORY[90])}
     driver = SimpleNamespace(
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
         get_current_target=lambda: GPUTarget("cuda", sm, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
-    current_sm.cache_clear()
+    _forget_gpu()
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(triton.runtime.driver, "_active", driver)
             yield patch
     finally:
-        current_sm.cache_clear()
+        _forget_gpu()
 
 
 def _call(function, *args, **kwargs):

@@ -1,5 +1,6 @@
 """A layer's mixture of experts. It never waits for the device, so a CUDA graph can hold it."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -32,6 +33,10 @@ class Mixture:
     def new_input(self, tokens: int) -> torch.Tensor:
         return self.router.new_zeros(tokens, self.router.shape[1], dtype=self.dtype)
 
+    def compile(self, bucket: int) -> None:
+        """Launches the kernels for so many tokens, without the router, which takes cuBLAS."""
+        self._through_chosen(self.new_input(1), self.router.new_zeros(1, self.how.count), bucket)
+
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
         """Returns the weighted sum of each token's experts. A `bucket` picks the kernels for more tokens."""
         scores = torch.nn.functional.linear(x.float(), self.router, self.router_bias)
@@ -49,14 +54,14 @@ class Mixture:
         routing = Routing(experts.new_empty(how.count, tokens), experts.new_empty(how.count))
         route(scores, how, experts, shares, routing)
 
-        busy = min(how.count, bucket * how.chosen)
-        each = token_bucket(2 * bucket * how.chosen // how.count + 1)  # room for an expert that is twice as popular
+        # A tile has room for an expert that is twice as popular as the average.
+        each = token_bucket(math.ceil(2 * bucket * how.chosen / how.count))
         both = x.new_empty(tokens * how.chosen, 2 * self.width)
-        fused_product(self.fc.gather(x), self.fc, self.fc_bias, both, each, busy, routing)
+        fused_product(self.fc.gather(x), self.fc, self.fc_bias, both, each, routing)
         activated = x.new_empty(len(both), self.width)
         swiglu(both, how, activated)
         outputs = x.new_empty(len(both), hidden)
-        fused_product(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, busy, routing)
+        fused_product(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, routing)
         out = x.new_empty(tokens, hidden)
         mix(outputs, shares, out)
         return out

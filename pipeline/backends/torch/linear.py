@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are impor
     from pipeline.kernels.dequantize import Levels
     from pipeline.kernels.matmul import Routing
 
-_MOST_FLOAT_TOKENS = 16  # with more, cuBLAS is as fast as our kernel
+_MOST_FLOAT_TOKENS = 32  # with more, cuBLAS is as fast as our kernel
 _MOST_UNROUNDED_TOKENS = 64  # with more, FP8 weights are faster with FP8 activations
 _FP8_SM = 89
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -110,6 +110,11 @@ class Linear:
     def new_input(self, tokens: int) -> torch.Tensor:
         return self.weights[0].words.new_zeros(tokens, self.inputs, dtype=self.dtype)
 
+    def compile(self, bucket: int) -> None:
+        """Launches the kernels for so many tokens, unless that takes cuBLAS."""
+        if bucket <= min(map(_most_fused_tokens, self.weights)):
+            self(self.new_input(1), bucket)
+
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
         """Returns x [tokens, in] times the weights, plus the bias. A `bucket` picks the kernels for more tokens."""
         out = x.new_empty(len(x), sum(len(weight.words) for weight in self.weights))
@@ -124,12 +129,18 @@ class Linear:
         return out
 
 
+def _most_fused_tokens(weight: Weight) -> int:
+    """Returns the most tokens for which our kernel is the fastest product."""
+    if weight.format.kind == "float":
+        return _MOST_FLOAT_TOKENS
+    return _MOST_UNROUNDED_TOKENS if _multiplies_in_fp8(weight) else MOST_FUSED_TOKENS
+
+
 def _multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int) -> None:
-    most_fused = _MOST_FLOAT_TOKENS if weight.format.kind == "float" else MOST_FUSED_TOKENS
-    if has_kernels(x) and bucket > _MOST_UNROUNDED_TOKENS and _multiplies_in_fp8(weight, out):
-        _fp8_product(x, weight, bias, out)
-    elif has_kernels(x) and bucket <= most_fused:
+    if has_kernels(x) and bucket <= _most_fused_tokens(weight):
         fused_product(x, weight, bias, out, bucket)
+    elif has_kernels(x) and _multiplies_in_fp8(weight) and out.is_contiguous():
+        _fp8_product(x, weight, bias, out)
     else:
         plain_product(x, weight, bias, out)
 
@@ -154,21 +165,15 @@ def fused_product(
     weight: Weight,
     bias: torch.Tensor | None,
     out: torch.Tensor,
-    tokens: int,
-    blocks: int = 1,
+    bucket: int,
     routing: "Routing | None" = None,
 ) -> None:
-    """Fills `out` by our kernel, with the tiles that suit `blocks` runs of so many tokens."""
+    """Fills `out` by our kernel, with the tiles that suit `bucket` tokens, or so many for each expert."""
     from pipeline.kernels.matmul import Scratch, choose_tiles, matmul
 
     levels = weight.levels
-    tiles = choose_tiles(levels, out.shape[1], tokens, blocks, _processors(x.device))
+    tiles = choose_tiles(levels.planes, levels.group_size, bucket)
     matmul(x, levels, bias, out, tiles, Scratch(*_scratch(x.device)), routing)
-
-
-@cache
-def _processors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 @cache
@@ -176,11 +181,11 @@ def _scratch(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.empty(SPLIT_K_FLOATS, device=device), torch.zeros(4096, dtype=torch.int32, device=device)
 
 
-def _multiplies_in_fp8(weight: Weight, out: torch.Tensor) -> bool:
+def _multiplies_in_fp8(weight: Weight) -> bool:
     from pipeline.kernels.launching import current_sm
 
     by_row = weight.format.kind == "fp8" and not weight.format.group_size
-    return bool(by_row and current_sm() >= _FP8_SM and out.shape[1] % 16 == 0 and out.is_contiguous())
+    return by_row and current_sm() >= _FP8_SM and len(weight.words) % 16 == 0
 
 
 def _fp8_product(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor) -> None:

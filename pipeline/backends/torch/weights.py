@@ -13,7 +13,7 @@ import torch
 
 from pipeline.backends.torch.builder import rank_folder
 from pipeline.backends.torch.experts import Mixture
-from pipeline.backends.torch.formats import LEVELS_PER_WORD, MOST_FUSED_TOKENS, Format, format_of
+from pipeline.backends.torch.formats import LEVELS_PER_WORD, Format, format_of
 from pipeline.backends.torch.linear import Linear, Weight, has_kernels, token_bucket
 from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.stored import pieces_of
@@ -39,19 +39,16 @@ class RankWeights:
     def warm_up(self, max_tokens: int) -> None:
         """Compiles every kernel that a product of up to `max_tokens` may launch."""
         modules: list[Linear | Mixture] = [*self.linears.values(), *self.experts.values()]
-        distinct = {module.signature: module for module in modules}.values()
         buckets = [2**power for power in range(token_bucket(max_tokens).bit_length())]
-        runs = []
-        for module in distinct:
+        for module in {module.signature: module for module in modules}.values():
             x = module.new_input(1)
-            if has_kernels(x):
-                runs += [(module, x, bucket) for bucket in buckets]
-        if not runs:
-            return
-        with _threads(x.device) as pool:  # the compiler releases the GIL
-            list(pool.map(lambda run: run[0](*run[1:]), [run for run in runs if run[2] <= MOST_FUSED_TOKENS]))
-        for module, x, bucket in runs:  # the largest one at a time, since each takes a workspace
-            module(x, bucket)
+            if not has_kernels(x):
+                continue
+            # The compiler releases the GIL. cuBLAS stays on this thread, since it keeps a workspace for each.
+            with _threads(x.device) as pool:
+                list(pool.map(module.compile, buckets[3:]))  # the first three share the fourth's kernels
+            for bucket in buckets:
+                module(x, bucket)
 
 
 def load_weights(engine: EngineSpec, shard: Shard, folder: Path, device: torch.device) -> RankWeights:
