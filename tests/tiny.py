@@ -109,7 +109,12 @@ def sentencepiece_model():
 def _randomised(config, seed, spread=0.18):
     """transformers' own initialisation gives zero biases, unit norms and one token repeated for ever."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # transformers 5.17 drops Gemma 2's cap unless attention is eager, and has gpt-oss's limit built in.
+    how = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **how).eval()
+    if config.model_type == "gpt_oss":
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(config, "swiglu_limit", 7.0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1:

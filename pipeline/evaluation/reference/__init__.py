@@ -87,6 +87,8 @@ def ask_reference(
     }
     if parity.reference_gpu is not None:  # its sums round differently
         shared["device"] = "cuda"
+    if spec.model.score_cap:  # an entry without this may come from a fused attention, which has no cap
+        shared["attention"] = "eager"
     rounding = {
         "rounding": digest_of([engine.quantization, engine.backend, engine.versions, spec.parallel.tp, spec.dtype])
     }

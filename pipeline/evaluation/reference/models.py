@@ -36,6 +36,10 @@ def load_reference(request: ReferenceRequest, state: State | None = None) -> Any
         model = transformers.AutoModelForCausalLM.from_pretrained(
             request.folder, config=settings, dtype=dtype, trust_remote_code=False
         )
+    if config["model_type"] == "gpt_oss":  # some releases have the published models' two numbers built in
+        for name, experts in model.named_modules():
+            if name.endswith(".experts"):
+                experts.alpha, experts.limit = config.get("swiglu_alpha", 1.702), config.get("swiglu_limit", 7.0)
     return _adapted(model, request.adapter).eval() if request.adapter else model
 
 
@@ -81,7 +85,9 @@ def _needs_renaming(request: ReferenceRequest, model_type: str) -> bool:
 
 
 def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
-    """Version 4, which TensorRT-LLM pins, passes over three things in silence."""
+    """Returns the config in a form that this release of transformers honours. TensorRT-LLM pins version 4."""
+    if config.get("attn_logit_softcapping"):
+        config = config | {"attn_implementation": "eager"}  # some releases pick a fused one, and drop the cap
     if not transformers.__version__.startswith("4."):
         return config | {"experts_implementation": "eager"}  # its grouped products fail on some widths
     if rope := dict(config.get("rope_parameters") or {}):  # as version 5 saves them
@@ -89,8 +95,6 @@ def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"rope_theta": theta, "rope_scaling": config.get("rope_scaling") or rope or None}
     if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
         config = config | {"attn_implementation": "eager"}  # GPT-2's fused attention has only the usual scale
-    if config.get("attn_logit_softcapping"):
-        config = config | {"attn_implementation": "eager"}  # and Gemma 2's has no soft cap
     return config
 
 

@@ -1,7 +1,11 @@
 """Every family, dtype and published format on the torch backend, against transformers."""
 
+from contextlib import ExitStack
+from copy import deepcopy
+
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
 import pipeline
@@ -84,13 +88,33 @@ def test_16_bits_lose_no_more_than_they_do_in_transformers(torch_backend, family
     assert_near(model, 1.25 * distance(theirs, model), *torch_backend, f"dtype={dtype}")
 
 
-@pytest.mark.parametrize(("dtype", "most"), [("int8", 0.06), ("fp8", 0.3)])
 @pytest.mark.long
-def test_8_bits_stay_near_the_reference(torch_backend, llama, dtype, most):
-    assert_near(llama, most, *torch_backend, f"dtype={dtype}")
+def test_int8_stays_near_the_reference(torch_backend, llama):
+    assert_near(llama, 0.06, *torch_backend, "dtype=int8")
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("llama_tied", "int4"), ("gpt2", "int8"), ("mixtral", "int4")])
+def in_fp8(rows):
+    scales = rows.abs().amax(dim=-1, keepdim=True) / 448
+    return (rows / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+@pytest.mark.long
+def test_fp8_loses_no_more_than_rounding_the_activations_does_in_transformers(torch_backend, llama):
+    """Both start from weights in FP8. A GPU rounds the activations of a long step too, and a CPU never does."""
+    rounded = tiny.Tiny(llama.path, deepcopy(llama.model))
+    linears = [module for name, module in rounded.model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    for linear in linears:
+        linear.weight.data = in_fp8(linear.weight.data.half().float())
+    with ExitStack() as hooks:
+        for linear in linears:
+            hooks.enter_context(linear.register_forward_pre_hook(lambda _, inputs: in_fp8(inputs[0])))
+        theirs = rounded.logits(LONG)[:-1]
+    assert_near(rounded, 1.25 * distance(theirs, rounded), *torch_backend, "dtype=fp8", "dtype.compute=float16")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama_tied", "int4"), ("gpt2", "int8"), ("llama", "fp8"), ("mixtral", "int4")]
+)
 @pytest.mark.long
 def test_a_quantized_engine_equals_the_reference_with_its_weights_rounded_alike(torch_backend, family, name, dtype):
     from_float, from_rounded = errors(family(name), *torch_backend, f"dtype={dtype}", "dtype.compute=float32")
