@@ -131,7 +131,7 @@ def on_torch(arguments):
     names = ("output_tokens_per_s", *LATENCIES)
     print("Forecast, measured, and the error\n\n| Case | Tokens/s | A token, ms | First token, ms |\n|---|--:|--:|--:|")
     for case, figures in json.loads(Path(file).read_text())["cases"].items():
-        if "forecast" not in figures:
+        if "overrides" not in figures or "tpot_ms" not in figures:
             continue
         with TemporaryDirectory() as empty:  # so that no record calibrates it
             pool = f"limits.kv_cache_tokens={figures['kv_cache_tokens']}"

@@ -92,7 +92,10 @@ class Forecaster:
         if not (footing := self._footing(deployment, load)):
             return None
         replica, learned = footing.replica, footing.replica.calibration
-        traffic = Traffic(load, deployment.replicas, self.places(deployment, load))
+        one_burst = (
+            is_scenario and load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
+        )
+        traffic = Traffic(load, deployment.replicas, self.places(deployment, load), one_burst)
         unknowns = [] if learned.same_engine else list(footing.unknowns)
         if load.arrival_rate:  # of which no run teaches anything
             unknowns.append("an arrival rate")

@@ -132,6 +132,15 @@ class Replica(ABC):
         tails = tuple(max(speeds.ttft_s, (1 - longer) * burst) + wait for longer in _TAILS)
         return speeds._replace(ttft_s=speeds.ttft_s + wait, ttft_tails_s=tails)
 
+    def in_one_burst(self, load: Load, requests: int) -> Speeds:
+        """Returns the speeds of requests that start together, all have a place, and are not replaced."""
+        speeds = self.at(load, requests, requests)
+        decode = self.calibration.decode * speeds.decode.seconds
+        other_prompts = (speeds.tpot_s - decode) * load.output_len
+        # The median request waits for half of the other prompts, and the other half slow its decoding.
+        ttft = self.calibration.prefill * speeds.prefill.seconds + other_prompts / 2
+        return speeds._replace(ttft_s=ttft, tpot_s=decode + other_prompts / 2 / load.output_len)
+
     def at_rate(self, load: Load, rate: float, places: int) -> Speeds | None:
         """Under Poisson arrivals of `rate` a second. None if they come faster than a full batch finishes them."""
         full = self.running(load, places)

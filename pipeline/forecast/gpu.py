@@ -70,9 +70,13 @@ class OnGpus(Replica):
         hidden_bytes = tokens * 2 * model.hidden_size
 
         layer_weights = weights.shared + weights.touched(tokens) * weights.expert
-        reading = (self.widths.weight * layer_weights + 2 * weights.head) / (tp * bandwidth)
+        reading = (self.widths.weight * layer_weights + 2 * weights.head) / (tp * bandwidth * kernels.weight_rate)
         products = 2 * tokens * weights.active / rates.product_peak + 2 * requests * weights.head / rates.peak
         multiplying = products / (tp * kernels.peak_share)
+        widening = 0.0
+        if kernels.widens_weights:
+            # It doubles a product's time, until it is cheaper to write each matrix out in 16 bits first.
+            widening = min(multiplying, (self.widths.weight + 2) * layer_weights / (tp * bandwidth))
         if reading < multiplying:
             reading *= 1 - kernels.overlap
         else:
@@ -82,12 +86,13 @@ class OnGpus(Replica):
         if self.sampled:
             other_bytes += self.profile.sampling_passes * requests * model.vocab_size * _LOGIT_BYTES
         scores = 4 * pairs * model.num_layers * model.num_heads * model.head_size
+        scoring = scores / (tp * kernels.attention_rate * kernels.peak_share * rates.peak)
 
         link = rates.link if rates.nvlink else rates.link * kernels.pcie_share
         all_reduce = kernels.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * hidden_bytes / link
         return Step(
             memory=reading + other_bytes / bandwidth,
-            compute=multiplying + scores / (tp * kernels.peak_share * rates.peak),
+            compute=multiplying + widening + scoring,
             link=2 * model.num_layers * all_reduce,
             fixed=model.num_layers * kernels.layer_s,
         )

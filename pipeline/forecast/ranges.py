@@ -18,6 +18,7 @@ class Traffic(NamedTuple):
     load: Load
     replicas: int
     places: int
+    one_burst: bool = False  # the requests start together, and no others follow
 
     @property
     def share(self) -> int:
@@ -25,6 +26,8 @@ class Traffic(NamedTuple):
         return math.ceil(self.load.concurrency / self.replicas) if self.load.concurrency else self.places
 
     def fullest(self, replica: Replica) -> Speeds:
+        if self.one_burst and self.share <= self.places:
+            return replica.in_one_burst(self.load, self.share)
         return replica.at(self.load, self.share, self.places)
 
     def settled(self, replica: Replica) -> Speeds | None:

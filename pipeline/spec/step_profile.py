@@ -14,6 +14,9 @@ class GpuKernels(NamedTuple):
     pcie_share: float = 0.49
     layer_s: float = 48e-6  # to start a layer's kernels
     overlap: float = 0.0  # of the shorter of reading the weights and multiplying, the share that the longer hides
+    weight_rate: float = 1.0  # of reading weights, over that of other bytes; less where unpacking them sets the pace
+    attention_rate: float = 1.0  # of a prompt's attention scores, over that of the products
+    widens_weights: bool = False  # narrow weights take time to turn into 16 bits, for each tile of tokens
 
 
 class HostWork(NamedTuple):

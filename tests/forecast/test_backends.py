@@ -98,6 +98,22 @@ def test_host_work_adds_to_a_step_unless_it_overlaps(overlapped, rows, seconds, 
     assert (decode.seconds, decode.bound) == (seconds, bound)
 
 
+@pytest.mark.parametrize(
+    ("setup", "measured"),
+    [
+        ("model=llama7b dtype=float16 evaluate.concurrency=1", 189),
+        ("model=llama7b dtype=int4 evaluate.concurrency=1", 343),
+        ("model=mistral7b evaluate.concurrency=2048 limits.max_batch_size=1024", 17_962),
+    ],
+)
+def test_the_torch_backends_throughput_on_an_h100_is_as_measured(setup, measured):
+    """The figures are from `make bench-gpu`."""
+    lengths = ["evaluate.input_len=128", "evaluate.output_len=128"]
+    found = forecast(*lengths, *setup.split(), "hardware=h100", "backend=torch").output_tokens_per_s
+    assert found.expected == pytest.approx(measured, rel=0.15)
+    assert found.high == pytest.approx(1.35 * found.expected, rel=0.01)
+
+
 def test_as_many_requests_run_as_the_pool_holds():
     asked = [*CHAT, "backend=torch", "hardware=l4", "evaluate.concurrency=128"]
     assert forecast(*asked, "limits.kv_cache_tokens=7500").running == 10

@@ -61,6 +61,19 @@ def test_the_tails_of_clients_that_start_together_are_a_whole_batch_of_prompts()
     assert TOY.at(Load(100, ANSWER), PLACES, PLACES).ttft_tails_s == pytest.approx(measured, rel=0.05)
 
 
+def test_the_median_of_a_single_burst_waits_for_half_of_the_prompts():
+    found = TOY.in_one_burst(Load(100, ANSWER), PLACES)
+    times = simulated_ttfts([0.0] * PLACES)
+    assert found.ttft_s == pytest.approx(np.median(times))
+    finished = max(times) + (ANSWER - 1) * decode_s(PLACES)
+    assert found.tpot_s == pytest.approx((finished - np.median(times)) / (ANSWER - 1), rel=0.02)
+
+    words = ["model=llama3_8b", "hardware=h100", *LENGTHS, "evaluate.concurrency=64"]
+    steady, burst = (pipeline.plan([*words, f"evaluate.requests={requests}"]).forecast for requests in (640, 64))
+    assert burst.output_tokens_per_s == steady.output_tokens_per_s
+    assert burst.ttft_ms.expected > 3 * steady.ttft_ms.expected
+
+
 def test_a_bound_on_a_tail_is_met_only_by_a_layout_that_keeps_up_across_the_range():
     by_median = pipeline.plan([*LARGE, "parallel=auto", "select.max.ttft_ms=400"])
     by_tail = pipeline.plan([*LARGE, "parallel=auto", "select.max.ttft_p99_ms=400"])
