@@ -148,7 +148,7 @@ def test_a_graph_of_warmed_up_products_compiles_nothing_and_follows_its_inputs(d
         assert worst_error(out, expected_second(between)) < 2 * BOUNDS[dtype]
 
 
-@pytest.mark.parametrize("name", ["float", "fp8", "int8_groups", "int4"])
+@pytest.mark.parametrize("name", ["float", "fp8", "int4"])
 def test_products_compile_and_fit(compiled, name, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
     module, _ = projection(name, 256, 2048, torch.bfloat16, CPU)
@@ -160,9 +160,9 @@ def test_products_compile_and_fit(compiled, name, monkeypatch):
     assert len(compiled) == variants
 
 
-@pytest.mark.parametrize("name", ["float", "mxfp4"])
-def test_experts_compile_and_fit(compiled, name):
-    module, _ = mixture(name, MIXTURES["gpt_oss"], 256, 256, torch.float16, CPU)
+@pytest.mark.parametrize(("name", "dtype"), [("mxfp4", torch.float16), ("int8_groups", torch.bfloat16)])
+def test_experts_compile_and_fit(compiled, name, dtype):
+    module, _ = mixture(name, MIXTURES["gpt_oss"], 256, 256, dtype, CPU)
     for tokens in (1, 512):
         module(module.new_input(tokens))
     assert {kernel.name for kernel in compiled} == {"_choose", "_sort", "_matmul", "_swiglu", "_mix"}
