@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from pipeline.errors import Failed
 from pipeline.models import tokenizer
+from pipeline.serve.clients import ClientRequests
 from pipeline.serve.service import Service
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial
 from tests import servers
@@ -130,6 +131,33 @@ def test_queued_tokens_share_one_write_and_keep_their_own_events(llama, tmp_path
 
         metrics = url.removesuffix("/v1") + "/metrics"
         wait_for(lambda: "pipeline_preemptions_total 2.0" in requests.get(metrics, timeout=60).text)
+
+
+def test_only_small_plain_requests_are_prepared_on_the_event_loop(llama, tmp_path, monkeypatch):
+    on_loop, prepare = [], ClientRequests.request
+
+    def noting(*arguments, **keywords):
+        on_loop.append(not threading.current_thread().name.startswith("asyncio_"))
+        return prepare(*arguments, **keywords)
+
+    monkeypatch.setattr(ClientRequests, "request", noting)
+    hello = {"messages": [{"role": "user", "content": "Hello"}]}
+    cases = [
+        ("completions", {"prompt": "a"}, True),
+        ("completions", {"prompt": [5, 6]}, True),
+        ("chat/completions", hello, True),
+        ("completions", {"prompt": ["a", "b"]}, False),
+        ("completions", {"prompt": "a", "n": 2}, False),
+        ("completions", {"prompt": "a", "user": "u" * 5000}, False),
+        ("completions", {"prompt": "a", "guided_regex": "a+"}, False),
+        ("chat/completions", hello | {"response_format": {"type": "json_object"}}, False),
+        ("chat/completions", hello | {"tools": [{"type": "function", "function": {"name": "f"}}]}, False),
+    ]
+    with scripted.serving(llama, tmp_path) as (_, url):
+        for route, body, expected in cases:
+            on_loop.clear()
+            response = requests.post(f"{url}/{route}", json=body | {"max_tokens": 1}, timeout=60)
+            assert (response.status_code, set(on_loop)) == (200, {expected}), body
 
 
 @pytest.mark.long

@@ -45,6 +45,10 @@ class Addressed(Strict, kw_only=True):
 
     model: str | None = None
 
+    def is_plain(self) -> bool:
+        """Returns whether preparing it is known to take no more than its size suggests, unlike compiling a schema."""
+        return False
+
 
 class _StructuredOutputs(Strict):
     json: str | Json | None = None

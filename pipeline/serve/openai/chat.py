@@ -29,6 +29,9 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
+    def is_plain(self) -> bool:
+        return super().is_plain() and not self.tools
+
     def as_conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("top_logprobs needs logprobs=true.", param="top_logprobs")

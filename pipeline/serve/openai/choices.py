@@ -13,6 +13,7 @@ from pipeline.serve.clients import sibling, unsupported
 from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, add_format
 from pipeline.serve.openai.errors import Error
 from pipeline.serve.openai.reply import Reply, Usage, event
+from pipeline.serve.options import GUIDE_FIELDS
 from pipeline.serve.service import Piece
 from pipeline.spec.work import GenerateRequest
 
@@ -32,6 +33,10 @@ class ChoicesBody(Decoding, kw_only=True):
         if self.response_format is not None:
             add_format(settings, self.response_format, "response_format")
         return settings
+
+    def is_plain(self) -> bool:
+        has_grammar = self.response_format or any(getattr(self, name) is not None for name in GUIDE_FIELDS)
+        return self.n == 1 and not has_grammar
 
     def siblings(self, request: GenerateRequest) -> list[GenerateRequest]:
         """The `n` requests for one prompt."""

@@ -25,6 +25,10 @@ class CompletionBody(ChoicesBody, kw_only=True):
     logprobs: Alternatives | None = None
     tool_choice: Literal["none", "auto"] = "none"  # alike, since there are no tools
 
+    def is_plain(self) -> bool:
+        is_one_prompt = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
+        return super().is_plain() and is_one_prompt
+
 
 @dataclass(frozen=True)
 class Choice:

@@ -36,6 +36,7 @@ from pipeline.text import MIB
 
 B = TypeVar("B", bound=Addressed)
 _POLLED = ("/health", "/metrics")  # logged only when they fail
+_SMALL_BYTES = 4096  # so much text is tokenized in about a millisecond
 
 
 class Endpoint:
@@ -46,6 +47,7 @@ class Endpoint:
         self._origins = OriginGuard(settings)
         self._identity = identify(plan)
         self._defaults = decoding_defaults(plan.generation)
+        self._has_own_schema = bool(plan.generation.json_schema)
         self._service, self._settings, self._api_key = service, settings, api_key
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
@@ -135,17 +137,23 @@ class Endpoint:
         return bytes(data)
 
     async def _with_body(self, request: Request, kind: type[B], work: Callable[[B], Response]) -> Response:
-        """Parses and works in a thread, so that others' streams go on meanwhile."""
+        """Works in a thread, so that others' streams go on meanwhile, unless the request is small and plain.
+
+        Threads finish a burst of requests all at the end, and the engine would have nothing to do until then.
+        """
         data = await self._read(request)
+        small_body = parse(data, kind) if len(data) <= _SMALL_BYTES else None
 
         def done() -> Response:
             try:
-                body = parse(data, kind)
+                body = small_body or parse(data, kind)
                 self._check_model(body.model)
                 return work(body)
             except HANDLED as raised:  # its traceback would keep all that was parsed
                 return _refusal(request, raised)
 
+        if small_body and small_body.is_plain() and not self._has_own_schema:
+            return done()
         return await (asyncio.to_thread(done) if len(data) < LARGE_BYTES else self._large.in_turn(done))
 
     def _check_model(self, name: str | None) -> None:
