@@ -143,17 +143,17 @@ def convert(plan: Plan, observer: Observer) -> bool:
 def build(plan: Plan, observer: Observer) -> bool:
     """Returns whether there was work to do; another process may have done it since the plan was made."""
     engine, cache_dir = plan.engine, Path(plan.cache_dir)
+    checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
 
     def make(folder: Path) -> Sequence[Measured] | None:
         observer.doing(f"building for {engine.backend}")
-        checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
         context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
         measured = backend(engine.backend).build(engine, context)
         tokenizer.write_files(plan.tokenizer_files, folder)
         return measured
 
     entry = Entry(cache_dir, "engine", engine)
-    made = entry.ensure(make, plan.source, observer.doing)
+    made = entry.ensure(make, plan.source, observer.doing, checkpoint)
     # One that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
     needed = (plan.workload.longest or 1) + plan.generation.max_new_tokens
     if problem := measured_shortage(engine, entry.path, plan.device, needed):
