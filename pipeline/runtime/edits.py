@@ -21,7 +21,8 @@ class LogitEditor:
         self._biases = {int(token): bias for token, bias in (generation.logit_bias or {}).items() if bias}
         self._penalises_repeats = generation.repetition_penalty != 1
         self._counts_tokens = bool(generation.frequency_penalty or generation.presence_penalty)
-        self._seen = np.unique(np.array(request.token_ids if self._penalises_repeats else (), np.int32))
+        # Not np.unique, whose first call imports a module, which would count in the first request's time.
+        self._seen = np.fromiter(set(request.token_ids if self._penalises_repeats else ()), np.int32)
         self._penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
         # Whether a row's edits can be known only once the token before it is.
         self.depends_on_tokens = bool(constraint) or self._penalises_repeats or self._counts_tokens
