@@ -133,6 +133,8 @@ def _rotate_and_store(
     head_starts = qkv + token * TOKEN_STRIDE + heads * HEAD_SIZE
     slot = tl.load(slots + token).to(tl.int64)
     values = tl.load(head_starts + channels, inside, 0)
+    own_keys = tl.load(head_starts - KV_HEADS * HEAD_SIZE + channels, inside & is_value, 0).to(tl.float32)
+    values = tl.where(own_keys != own_keys, tl.zeros_like(values), values)  # as in TorchOps.attention
     if PAIRS > 0:
         if INTERLEAVED:
             pairs = channels // 2

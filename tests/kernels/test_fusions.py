@@ -81,6 +81,16 @@ def test_rotation_is_a_complex_product_and_padding_is_not_stored(device, half, s
     assert_rounded_from(torch.stack([keys, values]), expected_caches)
 
 
+def test_a_value_is_stored_as_zero_where_its_key_is_nan(device, half):
+    qkv, keys, values, *_ = arguments = rotation_inputs(device, half, 24, 5)
+    heads = qkv.view(3, 15, 24)
+    heads[0] = heads[1, 12:] = torch.nan
+    fusions.rotate_and_store(*arguments, interleaved=False)
+    assert keys[2, :, 5].isnan().all()
+    assert not values[2, :, 5].any()
+    assert values[0, :, 2].isnan().all()  # its key is a number, so nothing else would show the fault
+
+
 def test_fusions_compile_once_for_any_number_of_tokens(compiled):
     for tokens in (1, 16, 37):
         x = torch.zeros(tokens, 4096, dtype=torch.bfloat16)

@@ -98,6 +98,9 @@ class TorchOps(Ops[Tensor]):
     def attention(self, qkv: Tensor, name: str, layer: int, how: Attention) -> Tensor:
         batch, heads, kv_heads = self.batch, len(self._shard.heads), len(self._shard.kv_heads)
         q, k, v = qkv.unflatten(1, (-1, self._model.head_size)).split([heads, kv_heads, kv_heads], dim=1)
+        # Earlier tokens multiply a value by a weight of 0, so a NaN would spoil a prefix that other requests reuse.
+        # Later tokens still get it from the key.
+        v = v.masked_fill(k.isnan(), 0)
         if how.rope:
             q = self._rotate(q, how.rope)
             k = self._rotate(k, how.rope)

@@ -1,6 +1,7 @@
 """Sampling, beams, schemas, speculation, prefix reuse and preemption on the torch backend."""
 
 import json
+import math
 
 import pytest
 
@@ -100,3 +101,16 @@ def test_a_full_pool_preempts_and_gives_the_same_tokens(torch_backend, rank_here
         assert sum(each.preemptions for each in rank_here[0].finished) > 0
         assert together[0] == [tokens(engine, [ids], 50, **SAMPLED[2])[0] for ids in prompts]
     assert together[1] == [llama.generate(ids, 50) for ids in prompts]
+
+
+@pytest.mark.long
+def test_a_nan_does_not_reach_the_prefix_that_other_requests_reuse(torch_backend, rank_here, tmp_path):
+    spoilt = tiny.native(tmp_path / "spoilt", "llama")
+    spoilt.model.get_input_embeddings().weight.data[77] = math.nan
+    spoilt.model.save_pretrained(spoilt.path)
+    prefix = list(range(100, 140))
+    with pipeline.load([spoilt.override, *torch_backend, *EXACT]) as engine:
+        (scored,) = engine.score([[*prefix, 77, 5, 6]])
+        assert [math.isnan(each) for each in scored.logprobs] == [False] * 40 + [True] * 2
+        assert tokens(engine, [[*prefix, 6]]) == [spoilt.generate([*prefix, 6], 16)]
+    assert rank_here[0].finished[-1].cached_tokens == len(prefix)
