@@ -20,13 +20,14 @@ from pipeline.launch import processes
 from pipeline.planning.generation import LENGTH
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_asked
-from pipeline.spec.plan import STAGES, Plan, Stage
+from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan, Stage
 from pipeline.spec.record import Completion, Result, StageResult, Status
 from pipeline.stages import submit
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import check_ahead, execute, loaded
-from pipeline.store.records import RunFolder, mark_latest, new_folder
+from pipeline.store.files import read_versioned
+from pipeline.store.records import FINISHED, PARTIAL, RunFolder, mark_latest, new_folder
 from pipeline.tracking import tracked
 
 __all__ = ["Engine", "Observer", "Plan", "Run", "load", "plan", "run"]
@@ -107,6 +108,8 @@ def perform(
         planned = _with_notes(make_plan(config, until), notes)
         if is_new:
             processes.expect(planned)
+        if folder:
+            planned = _with_kept_answers(planned, folder)
         check_ahead(planned)
         hooks = Hooks(config.job)
         if folder is None:
@@ -150,6 +153,17 @@ def _idle_sweeping(config: Config) -> list[str]:
 
 def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
     return msgspec.structs.replace(planned, notes=(*planned.notes, *notes))
+
+
+def _with_kept_answers(planned: Plan, folder: Path) -> Plan:
+    """Returns the plan with the sampler that drew the folder's answers, so that no later check holds a seed to them."""
+    if not (planned.generation.temperature and any((folder / name).exists() for name in (PARTIAL, FINISHED))):
+        return planned
+    earlier = read_versioned(folder / "plan.json", Plan, PLAN_VERSION).sampler_version
+    if earlier == planned.sampler_version:
+        return planned
+    note = "The answers that were kept come from another release's sampler, so their seed will not give them again."
+    return _with_notes(msgspec.structs.replace(planned, sampler_version=earlier), [note])
 
 
 def _new_run(planned: Plan, config: Config) -> Path:

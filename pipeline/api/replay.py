@@ -8,17 +8,15 @@ from pathlib import Path
 
 from pipeline.api import Run, check_lists, perform
 from pipeline.api.recorded import check_placement, recorded_config
-from pipeline.backends import backend
 from pipeline.config.keys import setting_of
 from pipeline.config.overrides import split
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.report.outputs import Outputs, compare_outputs
 from pipeline.report.rows import SAMPLER, Row, differences, read_row, read_rows
-from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.stages.observer import Observer
-from pipeline.store.files import absolute, read_versioned, to_json, write_atomically
-from pipeline.store.records import FINISHED, PARTIAL, is_sweep, point_folder, read_request, read_sweep
+from pipeline.store.files import absolute, to_json, write_atomically
+from pipeline.store.records import is_sweep, point_folder, read_request, read_sweep
 from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
@@ -114,19 +112,9 @@ def resume(
     check_placement(overrides)
     config, request = recorded_config(path, overrides, config_dirs)
     if not read_row(path).finished:
-        return perform(config, request.until, request.command, observer, path, _mixed_samplers(path))
+        return perform(config, request.until, request.command, observer, path)
     track_run(path, config.settings.track)
     return None
-
-
-def _mixed_samplers(path: Path) -> list[str]:
-    """Returns a note if the answers that a resumed run keeps were drawn by another sampler than today's."""
-    if not any((path / name).exists() for name in (PARTIAL, FINISHED)):
-        return []
-    earlier = read_versioned(path / "plan.json", Plan, PLAN_VERSION)
-    if not earlier.generation.temperature or earlier.sampler_version == backend(earlier.engine.backend).sampler_version:
-        return []
-    return ["The answers that were kept come from another release's sampler, so their seed will not give them again."]
 
 
 def _run_folder(folder: str | Path) -> Path:

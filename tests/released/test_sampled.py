@@ -41,6 +41,9 @@ def test_it_resumes_with_its_answers_and_a_note(cli, sampled):
     cli("resume", sampled)
     assert (rows(sampled)[0], len(rows(sampled))) == (released[0], len(released))
     assert any("sampler" in note for note in read(sampled / "result.json")["notes"])
+    # The record is still one of the first sampler, or verify and a baseline gate would judge by the kept answer.
+    said = json.loads(cli("replay", sampled, "evaluate=none", "--json").out)
+    assert (said["same_tokens"], said["same_sampler"]) == (False, False)
 
 
 @pytest.mark.long
