@@ -184,7 +184,10 @@ class Search:
 
     def _command(self, best: Trial) -> tuple[str, ...]:
         chosen, load, settings = _candidate(best), self.demand.stated, self.config.settings
-        pinned = {"parallel.tp": chosen.tp, "parallel.pp": chosen.pp, "parallel.dp": chosen.dp}
+        pinned: dict[str, int | str] = {}
+        if settings.backend.name == "auto" and self.device.is_gpu and not self.given:
+            pinned["backend"] = self.backend.name  # the machine that has the GPUs may choose another
+        pinned |= {"parallel.tp": chosen.tp, "parallel.pp": chosen.pp, "parallel.dp": chosen.dp}
         pinned["limits.max_batch_size"] = best.deployment.engine.limits.max_batch_size
         if load and load.arrival_rate and not settings.evaluate.requests:
             pinned["evaluate.requests"] = min(max(32, math.ceil(_SETTLED_S * load.arrival_rate)), 1_000_000)
