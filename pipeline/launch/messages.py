@@ -64,3 +64,4 @@ class Progress:
     """With no answers, it only shows that the ranks are not stalled."""
 
     answers: Sequence[tuple[int, Update | Failed]]
+    waiting_in_batch: int = 0  # requests that the batch has places for, but that are not running

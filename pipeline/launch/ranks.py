@@ -155,6 +155,7 @@ class Ranks:
                         del replica.held[ticket]
                     if isinstance(news, Failed):
                         astray.append(ticket)
+            replica.waiting_in_batch = progress.waiting_in_batch
             replica.restart_clock()
         for ticket in astray:
             replica.supervisor.send(Cancel(ticket))

@@ -17,6 +17,7 @@ class ReplicaState(NamedTuple):
     in_hand: int  # requests in its batch, or waiting for it
     given: int  # requests that it has ever been sent
     lost: str | None  # why it is gone
+    waiting_in_batch: int  # requests that the batch has places for, but that are not running
 
 
 @dataclass
@@ -71,11 +72,13 @@ class Replica:
         self.number, self._stall_timeout_s = number, stall_timeout_s
         self.held: dict[int, Held] = {}
         self.given, self.seen = 0, Seen()
+        self.waiting_in_batch = 0  # as rank 0 last said
         self.failure: Failed | None = None
 
     @property
     def state(self) -> ReplicaState:
-        return ReplicaState(len(self.held), self.given, first_line(self.failure) if self.failure else None)
+        lost = first_line(self.failure) if self.failure else None
+        return ReplicaState(len(self.held), self.given, lost, min(self.waiting_in_batch, len(self.held)))
 
     def take(self, ticket: int, held: Held) -> None:
         self.held[ticket] = held

@@ -62,6 +62,12 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._requests or self._in_flight)
 
+    @property
+    def num_waiting_in_batch(self) -> int:
+        """Returns how many requests the batch has places for, but that wait for KV blocks or their turn to prefill."""
+        running = len(self._decoding) + (self._prefilling is not None)
+        return min(len(self._requests), self._limits.max_batch_size) - running
+
     def submit(self, request_id: int, request: Request) -> None:
         state = RequestState(request_id, request, next(self._arrivals))
         self._requests[request_id] = state

@@ -95,7 +95,13 @@ def serve(served: Served, observer: ServerObserver) -> None:
             ranks = held.enter_context(loaded(journal))
             prompts = settings_of(plan).prompts
             clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
-            service = Service(clients, ranks, settings.max_queue, lambda: sum(not each.lost for each in ranks.replicas))
+            service = Service(
+                clients,
+                ranks,
+                settings.max_queue,
+                replicas=lambda: sum(not each.lost for each in ranks.replicas),
+                waiting_in_batch=lambda: sum(each.waiting_in_batch for each in ranks.replicas),
+            )
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
             else:

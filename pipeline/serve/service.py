@@ -114,17 +114,23 @@ class Service:
     """Belongs to one event loop."""
 
     def __init__(
-        self, clients: ClientRequests, engine: Submitter, max_queue: int, replicas: Callable[[], int] = lambda: 1
+        self,
+        clients: ClientRequests,
+        engine: Submitter,
+        max_queue: int,
+        replicas: Callable[[], int] = lambda: 1,
+        waiting_in_batch: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`replicas` counts those that are still alive."""
-        self.clients, self.replicas = clients, replicas
+        """`replicas` counts those that are still alive, and `waiting_in_batch` the places that are held but idle."""
+        self.clients, self.replicas, self._waiting_in_batch = clients, replicas, waiting_in_batch
         self.admitted = 0  # sequences in a batch or waiting for one
         self._engine, self._max_queue = engine, max_queue
 
     @property
-    def places(self) -> int:
-        """In the batches."""
-        return self.clients.engine.limits.max_batch_size * self.replicas()
+    def running(self) -> int:
+        """Returns how many of the admitted sequences the engine is working on."""
+        places = self.clients.engine.limits.max_batch_size * self.replicas()
+        return max(0, min(self.admitted, places) - self._waiting_in_batch())
 
     def check_room(self, sequences: int) -> None:
         batch, replicas = self.clients.engine.limits.max_batch_size, self.replicas()

@@ -22,6 +22,7 @@ from pipeline.launch.loading import without_work
 from pipeline.launch.messages import Cancel, Progress, Starting, Submit
 from pipeline.launch.outer import outer_launcher
 from pipeline.runtime.rank import Runtime
+from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
@@ -158,5 +159,6 @@ def lead(runtime: Runtime, control: ControlLink, address: str) -> None:
                     runtime.stop()
                     return
         if (answers := runtime.step()) or time.monotonic() - last_sent > _HEARTBEAT_S:
-            channel.send(Progress(answers))
+            waiting = runtime.num_waiting_in_batch if isinstance(runtime, Scheduler) else 0
+            channel.send(Progress(answers, waiting))
             last_sent = time.monotonic()

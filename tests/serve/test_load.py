@@ -21,6 +21,7 @@ from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial
 from tests import servers
 from tests.hosts import wait_for
 from tests.serve import scripted
+from tests.serve.test_guards import pending
 
 STREAMED = GenerateRequest((5,), Generation(), stream=True)
 
@@ -158,6 +159,24 @@ def test_only_small_plain_requests_are_prepared_on_the_event_loop(llama, tmp_pat
             on_loop.clear()
             response = requests.post(f"{url}/{route}", json=body | {"max_tokens": 1}, timeout=60)
             assert (response.status_code, set(on_loop)) == (200, {expected}), body
+
+
+@pytest.mark.long
+def test_a_request_that_waits_for_kv_blocks_is_counted_as_waiting(llama, tmp_path):
+    length = 20_000  # the pool holds one of these prompts, and the batch has places for all
+    limits = ("limits.max_batch_size=4", f"limits.max_seq_len={length}", f"limits.kv_cache_tokens={length}")
+    model = servers.chatty(llama, tmp_path)
+
+    def counts():
+        metrics = server.metrics()
+        return metrics["pipeline_running_sequences"], metrics["pipeline_waiting_sequences"]
+
+    with servers.serving(model.override, "backend=torch", "hardware=cpu", "launch.threads=1", *limits) as server:
+        with ExitStack() as held:
+            for token in (5, 6, 7):
+                held.enter_context(pending(server, prompt=[token] * (length // 2 + 100), ignore_eos=True))
+            wait_for(lambda: counts() == (1, 2))
+        wait_for(lambda: counts() == (0, 0))
 
 
 @pytest.mark.long

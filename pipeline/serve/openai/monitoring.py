@@ -70,10 +70,12 @@ class Metrics:
             "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
         )
         Gauge("pipeline_replicas", "That are alive", registry=registry).set_function(service.replicas)
-        running = Gauge("pipeline_running_sequences", "In the batch", registry=registry)
-        running.set_function(lambda: min(service.admitted, service.places))
-        waiting = Gauge("pipeline_waiting_sequences", "Waiting for a place in the batch", registry=registry)
-        waiting.set_function(lambda: max(service.admitted - service.places, 0))
+        running = Gauge("pipeline_running_sequences", "Being prefilled or decoded", registry=registry)
+        running.set_function(lambda: service.running)
+        waiting = Gauge(
+            "pipeline_waiting_sequences", "Waiting for a place in the batch, or for KV blocks", registry=registry
+        )
+        waiting.set_function(lambda: service.admitted - service.running)
 
     def count(self, ended: Exchange) -> None:
         self.abandoned.inc(ended.abandoned)
