@@ -34,6 +34,7 @@ from pipeline.planning.load import Demand
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.forecast import Candidate, Sizing
 from pipeline.spec.hardware import Device
+from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.text import count
 
@@ -68,24 +69,58 @@ class Search:
             findings.notes.append(f"The plan puts more than {USUAL_HOST} GPUs in one host. {spread}.")
         return Sizing(_candidate(best), tuple(self._runners_up(best, ladders)), self._command(best))
 
-    def _best(self, room: Room) -> tuple[Trial | None, list[Ladder]]:
-        parallel, demand = self.config.settings.parallel, self.demand
+    def choose_quickly(self, findings: Findings) -> Sizing:
+        """Returns a layout with as few devices as `choose` finds, without breaking ties or weighing runners-up."""
+        best: Trial | None = None
+        room = room_of(self.config, self.device)
+        for layout in self._layouts(room):
+            most_ranks = best.ranks - 1 if best else math.inf
+            if layout.world_size > most_ranks:
+                break
+            if not (ladder := self._ladder(layout, room, Problems())):
+                continue
+            trial, replicas = ladder
+            if best:
+                replicas = range(replicas.start, min(replicas.stop, int(most_ranks) // layout.world_size + 1))
+                if not replicas or any(miss.by_replicas for miss in trial(replicas[-1]).misses):
+                    continue
+            if not (found := _fewest_replicas((trial, replicas))).misses:
+                best = found
+        if not (best and best.forecast):
+            return self.choose(findings)  # which says why, if there is none
+        return Sizing(_candidate(best), (), ())
+
+    def _layouts(self, room: Room) -> list[Layout]:
+        if self.given:
+            return [self.given.parallel]
+        return layouts(self.config.settings.parallel, self.model.spec.num_heads, room)
+
+    def _ladder(self, layout: Layout, room: Room, refusals: Problems) -> Ladder | None:
+        """Returns None if the backend refuses the layout, and adds its reasons to `refusals`."""
+        demand, dp = self.demand, self.config.settings.parallel.dp
         limits = resolve_limits(demand.fixed, demand.settings.generation, demand.seq_len, lambda _: 0)
+        config = with_layout(self.config, layout, 1)
+        engine = self.given or engine_at(config, self.backend, self.model, self.device, limits, refusals)
+        if not engine:
+            return None
+        most = max(1, min(room.total, MOST_DEVICES) // layout.world_size)
+        replicas = range(1, most + 1) if dp == "auto" else range(dp, dp + 1)
+        return trials(engine, self.device, room, demand), replicas
+
+    def _best(self, room: Room) -> tuple[Trial | None, list[Ladder]]:
+        parallel = self.config.settings.parallel
         passed: list[Trial] = []
         ladders: list[Ladder] = []
         refusals: list[Problems] = []
-        for layout in [self.given.parallel] if self.given else layouts(parallel, self.model.spec.num_heads, room):
+        for layout in self._layouts(room):
             least = min((trial.ranks for trial in passed), default=math.inf)
             # One layout beyond those that could win shows what more devices would buy.
             if layout.world_size * parallel.replicas > least and (len(passed) > 1 or layout.world_size > 2 * least):
                 break
-            config = with_layout(self.config, layout, 1)
             refusals.append(Problems())
-            if engine := self.given or engine_at(config, self.backend, self.model, self.device, limits, refusals[-1]):
-                most = max(1, min(room.total, MOST_DEVICES) // layout.world_size)
-                replicas = range(1, most + 1) if parallel.dp == "auto" else range(parallel.dp, parallel.dp + 1)
-                ladders.append((trials(engine, self.device, room, demand), replicas))
-                if not (found := _fewest_replicas(ladders[-1])).misses:
+            if ladder := self._ladder(layout, room, refusals[-1]):
+                ladders.append(ladder)
+                if not (found := _fewest_replicas(ladder)).misses:
                     passed.append(found)
         if not ladders:
             raise refusals[0].refusal()  # of the smallest layout, which has only what the user pinned

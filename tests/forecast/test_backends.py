@@ -152,6 +152,15 @@ def test_the_plan_names_a_backend_that_needs_fewer_gpus():
     assert (advised.total_ranks, advice(advised)) == (1, [])
 
 
+@pytest.mark.long
+def test_each_count_in_the_note_is_that_of_the_backends_own_plan():
+    asked = [*CHAT, "model=llama3_70b", "hardware=l4", "evaluate.arrival_rate=2", "parallel=auto"]
+    counts = re.findall(r"(\d+) with backend=(\w+)", " ".join(pipeline.plan([*asked, "backend=tensorrt"]).notes))
+    assert len(counts) == 3
+    for gpus, name in counts:
+        assert pipeline.plan([*asked, f"backend={name}"]).total_ranks == int(gpus)
+
+
 @pytest.mark.parametrize("replicas", [1, 4])
 def test_a_stated_layout_is_compared_at_the_fewest_gpus(replicas):
     asked = [*BUSY, "backend=tensorrt", f"parallel.dp={replicas}"]
