@@ -94,8 +94,8 @@ class EngineCore(Scheduler):
         plan, engine, folder, world, _ = loading
         self._lockstep = Lockstep(world)
         local = open_executor(loading)
-        executor = _on_all_ranks(local, loading)
         cache = _kv_cache(local, loading, strict)
+        executor = _on_all_ranks(local, loading, cache)
 
         self._draft: Executor | None = None
         drafter = None
@@ -141,9 +141,10 @@ def _limit_garbage_collection() -> None:
     gc.set_threshold(young, middle, _FULL_COLLECTION_INTERVAL)
 
 
-def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: Loading) -> Executor:
+def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: Loading, cache: KvCache | None = None) -> Executor:
     if isinstance(local, SlotExecutor):
-        return SlotAdapter(loading.world, local, loading.engine)
+        assert cache is None or isinstance(cache, ContiguousKvCache)
+        return SlotAdapter(loading.world, local, loading.engine, cache)
     return DistributedExecutor(loading.world, local)
 
 

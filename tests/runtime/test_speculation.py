@@ -161,7 +161,8 @@ class Machine:
         self.now, self._rule, self._agreement, self._draft, self._per_token = 0.0, rule, agreement, draft, per_token
         limits, clock = Limits(batch, 4000, 4096, 1), lambda: self.now
         engine = engine_spec(limits, VOCAB)
-        executor, cache = SlotAdapter(World(Layout()), self, engine), ContiguousKvCache(limits, self.chunk, reuse)
+        cache = ContiguousKvCache(limits, self.chunk, reuse)
+        executor = SlotAdapter(World(Layout()), self, engine, cache)
         drafter = Drafter(executor, engine, VOCAB, self.chunk, cache if shares_cache else None, clock)
         speculator = None if mode == "off" else Speculator(11, drafter if mode == "draft" else None, clock)
         self._scheduler = Scheduler(executor, cache, engine, None, speculator)

@@ -213,8 +213,8 @@ class Engine:
             self.cache = PagedKvCache(limits, self.executor.num_blocks, pool.block_size, prefix_reuse=bool(reuse))
         else:
             self.executor = SlotExecutor(model, limits, samples)
-            on_ranks = SlotAdapter(World(Layout()), self.executor, engine)
             self.cache = ContiguousKvCache(limits, chunk, reuse)
+            on_ranks = SlotAdapter(World(Layout()), self.executor, engine, self.cache)
         self.spec, self.on_ranks, self.steps = engine, on_ranks, self.executor.steps
         self.scheduler = Scheduler(on_ranks, self.cache, engine, tokenizer, speculator)
 

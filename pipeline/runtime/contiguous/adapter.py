@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep, check_step
 from pipeline.runtime.sampling import sample
 from pipeline.runtime.step import SamplingParams, Step, StepOutput
@@ -12,13 +13,19 @@ from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 
+_FLOAT32_MAX = np.finfo(np.float32).max
+
 
 class SlotAdapter:
     """Rank 0 splits each step into rectangles. It broadcasts each, and the other ranks `follow`."""
 
     overlaps_steps = False
 
-    def __init__(self, world: World, executor: SlotExecutor, engine: EngineSpec) -> None:
+    def __init__(
+        self, world: World, executor: SlotExecutor, engine: EngineSpec, cache: ContiguousKvCache | None = None
+    ) -> None:
+        """The `cache` is told which steps gave finite logits, and reuses nothing else. A draft has none to tell."""
+        self._cache = cache
         self._world = world
         self._executor = executor
         self._limits = limits = engine.limits
@@ -61,9 +68,13 @@ class SlotAdapter:
         size = len(sequences) * slot_step.picked
 
         if not returned and not step.sampling.edits and not step.sampling.temperatures.any():
-            output.token_ids[sampled] = self._best_tokens(slot_step._replace(greedy=True))[sampled_sources]
+            tokens, best_logits = self._best_tokens(slot_step._replace(greedy=True))
+            output.token_ids[sampled] = tokens[sampled_sources]
+            finite = np.abs(best_logits) < _FLOAT32_MAX  # a maximum that skips NaN is left at its lowest value
         elif not returned and self._executor.samples and len(sampled) == size:
-            output.token_ids[sampled] = self._drawn_tokens(slot_step._replace(sampling=_take(step.sampling, sampled)))
+            params = _take(step.sampling, sampled)
+            output.token_ids[sampled] = self._drawn_tokens(slot_step._replace(sampling=params))
+            finite = output.token_ids[sampled] != _tokens_from_nan(params)
         else:
             logits = self._gather(slot_step, self._vocab_slice)[:, : self._vocab_size]
             if sampled:
@@ -72,12 +83,16 @@ class SlotAdapter:
                 output.token_ids[sampled] = sample(chosen, _take(step.sampling, sampled))
             for index, source in returned.items():
                 output.logits[index] = logits[source]
+            finite = np.isfinite(logits[:, 0])  # a NaN in the hidden state reaches every logit
+        if self._cache:
+            self._cache.note_step(slot_step, finite.reshape(len(sequences), -1)[:, -1])
 
-    def _best_tokens(self, step: SlotStep) -> Array:
+    def _best_tokens(self, step: SlotStep) -> tuple[Array, Array]:
+        """Returns each row's best token, and its logit."""
         pairs = self._gather(step, 2)  # each rank's best logit, and its index
         winners = pairs[:, 0::2].argmax(axis=-1)
-        tokens: Array = winners * self._vocab_slice + pairs[np.arange(len(pairs)), 2 * winners + 1].astype(np.int64)
-        return tokens
+        best_logits, indices = pairs.reshape(len(pairs), -1, 2)[np.arange(len(pairs)), winners].T
+        return winners * self._vocab_slice + indices.astype(np.int64), best_logits
 
     def _drawn_tokens(self, step: SlotStep) -> Array:
         own = self._forward(step)
@@ -130,6 +145,15 @@ def _slot_step(step: Step, sequences: list[int]) -> tuple[SlotStep, dict[int, in
         draft=step.draft,
     )
     return slot_step, {logit_rows[index]: own for own, index in enumerate(with_logits) if index in logit_rows}
+
+
+def _tokens_from_nan(params: SamplingParams) -> Array:
+    """Returns the token that each row would draw from logits of NaN: the first that its grammar allows."""
+    tokens = np.zeros(len(params.seeds), np.int32)
+    for row, edits in params.edits.items():
+        if edits.allowed is not None:
+            tokens[row] = np.unpackbits(edits.allowed, bitorder="little").argmax()
+    return tokens
 
 
 def _take(params: SamplingParams, rows: Sequence[int]) -> SamplingParams:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.runtime.contiguous.prefixes import Prefix, Reuse
 from pipeline.runtime.contiguous.slots import Slots
+from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.kv_cache import sharing_unit
 from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import Copy
@@ -22,6 +23,9 @@ class ContiguousKvCache:
         self._slots = Slots(limits.slots)
         self.copies = self._slots.copies
         self._live_prompts: dict[RequestState, Prefix] = {}  # of the running requests that share theirs
+        # For each slot in use, how many leading positions are known to hold no NaN. Only those are reused: these
+        # engines multiply masked positions by zero, so one token's NaN spoils the earlier tokens of its step too.
+        self._num_finite = [0] * limits.slots
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         self.compact(running)
@@ -30,7 +34,7 @@ class ContiguousKvCache:
         lowest = sum(other.group.width for other in running)
         for sequence in request.sequences:
             sequence.row = self._slots.take(lowest, source, num_tokens)
-            sequence.num_cached_tokens = num_tokens
+            sequence.num_cached_tokens = self._num_finite[sequence.row] = num_tokens
             sequence.capacity = self._max_seq_len
         return True
 
@@ -46,6 +50,7 @@ class ContiguousKvCache:
             slot = self._slots.take()
             start = 0
         self.copies.append(Copy(parent.row, slot, start, parent.num_cached_tokens))
+        self._num_finite[slot] = self._num_finite[parent.row]
         return SequenceState(parent.token_ids.copy(), parent.num_cached_tokens, slot, capacity=self._max_seq_len)
 
     def drop(self, sequence: SequenceState) -> None:
@@ -61,7 +66,7 @@ class ContiguousKvCache:
             self.drop(sequence)
         first = request.sequences[0]
         if prefix := self._offered(request, first.num_cached_tokens):
-            self._slots.keep(first.row, prefix)
+            self._slots.keep(first.row, self._finite_part(first.row, prefix))
 
     def compact(self, running: Collection[RequestState]) -> None:
         """Moves the sequences into the first slots, since a decode step runs over adjacent ones."""
@@ -70,6 +75,7 @@ class ContiguousKvCache:
             if sequence.row >= len(sequences):
                 hole = self._slots.take()
                 self.copies.append(Copy(sequence.row, hole, 0, sequence.num_cached_tokens))
+                self._num_finite[hole] = self._num_finite[sequence.row]
                 self._slots.release(sequence.row)
                 sequence.row = hole
 
@@ -81,12 +87,22 @@ class ContiguousKvCache:
         self.copies.clear()
         return copies
 
+    def note_step(self, step: SlotStep, finite: Array) -> None:
+        """Takes, for each row of a step that has run, whether its last logits are known to be finite."""
+        for row, (past, tokens) in enumerate(zip(step.past, step.tokens, strict=True)):
+            slot = step.first_slot + row
+            self._num_finite[slot] = past + len(tokens) if finite[row] else min(past, self._num_finite[slot])
+
+    def _finite_part(self, slot: int, prefix: Prefix) -> Prefix:
+        return prefix._replace(tokens=prefix.tokens[: self._num_finite[slot]])
+
     def _match(self, request: RequestState) -> tuple[int | None, int]:
         """Returns the slot that a new prompt can begin from, and with how many tokens."""
         if not (self._reuse and request.max_reused_tokens) or request.num_output_tokens:
             return None, 0
         prompt = Prefix(np.array(request.group.prompt), request.long_rope, request.owner)
         live = {other.sequences[0].row: prefix for other, prefix in self._live_prompts.items()}
+        live = {slot: self._finite_part(slot, prefix) for slot, prefix in live.items()}
         slot, shared = self._slots.longest_match(prompt, live)
         usable = min(shared, request.max_reused_tokens)
         taken = self._reuse.taken(usable, len(prompt.tokens), sharing_unit(request.owner))

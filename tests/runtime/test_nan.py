@@ -1,0 +1,80 @@
+"""On an engine with contiguous slots, a NaN spoils its whole step. No other request may reuse what that step wrote."""
+
+import math
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.spec.work import ScoreRequest
+from tests import tiny
+from tests.backends.tensorrt.test_tensorrt import gpus as gpus
+from tests.runtime import toy
+from tests.runtime.test_scheduler import MODEL, plain
+
+PREFIX = list(range(100, 140))
+OVERFLOWS = 77
+KINDS = {
+    "greedy": {},
+    "sampled": {"temperature": 0.8},
+    "grammar": {"temperature": 0.8, "json_schema": {"type": "integer"}},
+    "beams": {"num_beams": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def spoilt(tmp_path_factory):
+    model = tiny.native(tmp_path_factory.mktemp("spoilt"), "llama")
+    model.model.get_input_embeddings().weight.data[OVERFLOWS] = math.nan
+    model.model.save_pretrained(model.path)
+    return model
+
+
+def answer(engine, prompt):
+    """Returns four greedy tokens, and how many of the prompt's were reused."""
+    ((_, generated),) = engine._ranks.answers([plain(prompt, 4)])
+    return generated.token_ids, generated.cached_tokens
+
+
+def assert_healthy_requests_are_spared(model, *overrides):
+    limits = ["dtype=float32", "limits.max_seq_len=128", "limits.max_batch_size=3", "limits.max_beam_width=2"]
+    with pipeline.load([model.override, *limits, *overrides]) as engine:
+        assert math.isnan(engine.score([[*PREFIX, OVERFLOWS, 5]])[0].logprobs[-1])
+        assert engine.generate([[*PREFIX, 6]], max_new_tokens=4)[0].token_ids == model.generate([*PREFIX, 6], 4)
+        for first, settings in enumerate(KINDS.values(), 10):
+            bad, good = [first, *PREFIX, OVERFLOWS], [first, *PREFIX, 6]
+            engine.generate([bad], max_new_tokens=3, **settings)
+            assert answer(engine, good) == (model.generate(good, 4, eos_token_id=None), 0)
+            healthy = [first + 10, *PREFIX]
+            engine.generate([healthy], max_new_tokens=3, **settings)
+            assert answer(engine, healthy) == (model.generate(healthy, 4, eos_token_id=None), len(healthy) - 1)
+        _, beside = engine.generate([[9, *PREFIX, OVERFLOWS], [9, *PREFIX, 6]], max_new_tokens=4)
+        assert beside.token_ids == model.generate([9, *PREFIX, 6], 4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
+def test_on_onnx_runtime(spoilt, layout):
+    assert_healthy_requests_are_spared(spoilt, "backend=onnxruntime", f"parallel={layout}")
+
+
+@pytest.mark.long
+def test_on_tensorrt(gpus, spoilt):
+    gpus(1)
+    assert_healthy_requests_are_spared(spoilt, "backend=tensorrt")
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_the_chunks_before_a_nan_are_still_reused(monkeypatch, cancelled):
+    engine = toy.Engine(MODEL, batch=2, chunk=4, reuse=Reuse(4))
+    forward = engine.executor.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.executor, "forward", lambda step: forward(step) * (np.nan if step.past[0] >= 4 else 1))
+        engine.scheduler.submit(1, ScoreRequest((1, 2, 3, 4, 5, 6, 1, 2, 3, 4, 5), start=1))
+        engine.scheduler.step()
+        engine.scheduler.step()
+        if cancelled:
+            engine.scheduler.cancel(1)
+        engine.drain()
+    assert engine.answer(plain((1, 2, 3, 4, 5, 6, 1, 2, 6), 2)).cached_tokens == 4
