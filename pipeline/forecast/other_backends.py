@@ -1,14 +1,14 @@
 """Whether another backend would serve the stated load on fewer GPUs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 from pipeline.backends import all_backends
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
+from pipeline.errors import Refused, cite
 from pipeline.spec.plan import Plan
 
-_ANY_LAYOUT = ("parallel.tp=auto", "parallel.pp=auto", "parallel.dp=auto")
+_ANY_LAYOUT = {"parallel.tp": "auto", "parallel.pp": "auto", "parallel.dp": "auto"}
 
 
 def alternatives_to(name: str, settings: Settings) -> list[str]:
@@ -19,20 +19,20 @@ def alternatives_to(name: str, settings: Settings) -> list[str]:
     return [each.name for each in all_backends() if each.on_gpu and each.name != name]
 
 
-def fewer_gpus_notes(plan: Plan, settings: Settings, replan: Callable[[Sequence[str]], Plan]) -> list[str]:
+def fewer_gpus_notes(plan: Plan, settings: Settings, replan: Callable[[Mapping[str, str]], Plan]) -> list[str]:
     """Returns a note that names each backend that needs fewer GPUs than the plan's, if any does.
 
-    `replan` plans again with more overrides, so a backend is named only if it takes all the other settings.
+    `replan` plans again with these settings changed, so a backend is named only if it takes all the other settings.
     """
     others = alternatives_to(plan.engine.backend, settings)
     if not (others and plan.device.is_gpu and plan.forecast):
         return []
     # A stated layout may be larger or smaller than the load needs, so the backends are compared at their fewest.
-    layout = () if plan.sizing else _ANY_LAYOUT
+    layout = {} if plan.sizing else _ANY_LAYOUT
 
     def gpus_needed(name: str) -> float:
         try:
-            return replan([f"backend={name}", *layout]).total_ranks
+            return replan({"backend.name": name, **layout}).total_ranks
         except Refused:
             return math.inf
 
@@ -45,5 +45,5 @@ def fewer_gpus_notes(plan: Plan, settings: Settings, replan: Callable[[Sequence[
         return []
     offers = ", ".join(f"{needed[name]} with backend={name}" for name in fewer)
     ours = "no layout serves this load" if math.isinf(own) else f"this load takes {own} GPUs"
-    override = " ".join([f"backend={fewer[0]}", *layout])
+    override = " ".join([f"backend={fewer[0]}", *map(cite, layout, layout.values())])
     return [f"By the forecast, {ours} with backend={plan.engine.backend}, but it takes {offers}. Try {override}."]

@@ -1,6 +1,6 @@
 """The one function through which `plan` and a real run both decide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,8 @@ def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True,
     except Refused as refusal:
         raise Refused(*(_with_working_fixes(config, problem, refusal.details) for problem in refusal.details)) from None
 
-    def replan(overrides: Sequence[str]) -> Plan:
-        return _decide(config.amended(overrides), None, with_prompts=False, here=False)
+    def replan(changes: Mapping[str, str]) -> Plan:
+        return _decide(config.with_values(changes), None, with_prompts=False, here=False)
 
     return replace(plan, notes=(*plan.notes, *fewer_gpus_notes(plan, config.settings, replan)))
 
@@ -161,7 +161,8 @@ def _decide(
     demand, sizing = Demand(settings, fixed, prompts, workload.count, needed, forecaster, drafting, usual), None
     if settings.parallel.is_auto:
         with findings.gather():
-            sizing = Search(config, chosen, model, device, demand, given.spec if given else None).choose(findings)
+            search = Search(config, chosen, model, device, demand, given.spec if given else None)
+            sizing = search.choose(findings) if here else search.choose_quickly(findings)
         if not sizing:
             raise findings.refusal()
         config = with_layout(config, Layout(sizing.chosen.tp, sizing.chosen.pp), sizing.chosen.dp)
