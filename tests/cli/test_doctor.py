@@ -80,7 +80,7 @@ def test_the_torch_backend_is_proved_on_the_cpu(deep, monkeypatch):
 
 @pytest.mark.long
 def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
-    machine("l4")
+    machine("l4").with_torch(cuda=None)
     found, report = deep("pp2")
     assert found["tensorrt tp1"].startswith("passed logits differ by")
     assert found["tensorrt pp2"].startswith("skipped 2 ranks on a host need a GPU each, but this machine shows 1 GPU")
@@ -98,14 +98,14 @@ def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
 )
 @pytest.mark.long
 def test_an_engine_that_computes_something_else_is_wrong(machine, deep, monkeypatch, fault, said):
-    machine("l4")
+    machine("l4").with_torch(cuda=None)
     add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})
     found, _ = deep(code=3)
     assert (found["tensorrt tp1"].split()[0], said in found["tensorrt tp1"]) == ("wrong", True), found
 
 
 def test_a_failure_is_reported_without_the_secrets_that_it_quotes(machine, deep, monkeypatch):
-    machine("l4")
+    machine("l4").with_torch(cuda=None)
     monkeypatch.setenv("NGC_API_KEY", "s3cret-value")
     fault = "raise RuntimeError(os.environ['NGC_API_KEY'] + ' at http://me:pa55word@localhost')"
     add_to_path(monkeypatch, {"sitecustomize.py": SPOILED.format(fault)})
@@ -116,9 +116,11 @@ def test_a_failure_is_reported_without_the_secrets_that_it_quotes(machine, deep,
 
 
 @pytest.mark.slow
-def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, deep):
+def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, machine, deep):
     toolchain.allow_spawning()
+    machine.with_torch(cuda=None)  # PyTorch has no stand-in GPU
     found, report = deep("tp2", "pp2", "tp2pp2")
+    assert found.pop("torch all").startswith("skipped PyTorch 2.11.0 was built without CUDA")
     assert [said.split()[0] for said in found.values()] == ["passed"] * 16, report
 
 

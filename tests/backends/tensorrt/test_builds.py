@@ -109,7 +109,7 @@ def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, ll
     assert "rows 1-6" in shown
     assert re.search(r"rank 0 +weights \d.* prefill scratch \d.* decode scratch \d", shown)
     assert "batch 3" in cli("plan", "engine=moved").out
-    assert "Run it on one that has." in refusal("run", "engine=moved")
+    assert "Run it on a machine with a GPU." in refusal("run", "engine=moved")
     advice = refusal("plan", "engine=moved", "hardware=a10").split("`")[1]
     assert built(cli, *shlex.split(advice)[2:])[1]["target"]["sm"] == 86
 
