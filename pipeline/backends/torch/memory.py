@@ -12,7 +12,7 @@ from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-_CUDA_CONTEXT = 1230 * MIB  # with the kernels, the graphs and cuBLAS's workspaces; fitted to peaks on an H100
+_CUDA_CONTEXT = 1230 * MIB  # with the kernels, the graphs and cuBLAS's workspaces; covers four peaks on an H100
 _ALLOCATOR_SLACK = 1.35  # what PyTorch reserves for activations, over what is alive at once
 _GRAPHS_PER_SEQUENCE = MIB // 3  # an allowance: a larger batch is recorded in more sizes
 _NCCL = 500 * MIB  # an allowance, not measured
