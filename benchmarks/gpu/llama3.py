@@ -79,7 +79,7 @@ def run(bench: Bench) -> None:
             return stack.enter_context(bench.worker("peer", limit_s, mode=mode, **work, **_random_model(bench)))
 
         peers = {}
-        if bench.wants("against_transformers"):  # first, since it compiles for about a minute
+        if bench.wants("against_transformers"):  # first, since torch.compile is slow
             peers["static_cache"] = start_peer("static_cache", _COMPILE_LIMIT_S)
         _check(bench)
         if not bench.wants(*_TIMED):
