@@ -26,6 +26,7 @@ def adapt(base, path, grow=0, **settings):
     model = copy.deepcopy(base.model)
     if grow:
         model.resize_token_embeddings(tiny.VOCAB + grow, mean_resizing=False)
+    torch.manual_seed(0)  # PEFT draws one factor, which would otherwise depend on the tests that ran before
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings)).eval()
     torch.manual_seed(1)
     for weight in adapted.parameters():
