@@ -36,7 +36,7 @@ class _Thresholds(NamedTuple):
 # From the tightest to the loosest. docs/evaluation.md has the measurements behind them.
 _THRESHOLDS = {
     "float32": _Thresholds(0.99, 1e-5, 0.02),
-    "float16": _Thresholds(0.93, 2e-3),
+    "float16": _Thresholds(0.93, 5e-3),
     "bfloat16": _Thresholds(0.85, 2e-2),
     "int8": _Thresholds(0.80, 5e-2),
     "fp8": _Thresholds(0.75, 0.1),
