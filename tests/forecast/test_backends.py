@@ -101,9 +101,11 @@ def test_host_work_adds_to_a_step_unless_it_overlaps(overlapped, rows, seconds, 
 @pytest.mark.parametrize(
     ("setup", "measured"),
     [
-        ("model=llama7b dtype=float16 evaluate.concurrency=1", 189),
-        ("model=llama7b dtype=int4 evaluate.concurrency=1", 343),
-        ("model=mistral7b evaluate.concurrency=2048 limits.max_batch_size=1024", 17_962),
+        ("model=llama7b dtype=float16 evaluate.concurrency=1", 195),
+        ("model=llama7b dtype=fp8 evaluate.concurrency=1", 313),
+        ("model=llama7b dtype=int8 evaluate.concurrency=1", 317),
+        ("model=llama7b dtype=int4 evaluate.concurrency=1", 382),
+        ("model=mistral7b evaluate.concurrency=2048 limits.max_batch_size=1024", 18_677),
     ],
 )
 def test_the_torch_backends_throughput_on_an_h100_is_as_measured(setup, measured):

@@ -7,7 +7,7 @@ from pipeline.spec.step_profile import Coverage, GpuKernels, HostWork, StepProfi
 _KERNELS = GpuKernels(bandwidth_share=0.93, peak_share=0.68, passes=22, layer_s=30e-6, overlap=0.8, attention_rate=0.33)
 _FOUR_BIT_WEIGHT_RATE = 0.66
 _HOST_STEP_S = 1e-3
-_MEASURED = Coverage(gpus=("h100",), precisions=("float16", "bfloat16", "int4"))
+_MEASURED = Coverage(gpus=("h100",), precisions=("float16", "bfloat16", "fp8", "int8", "int4"))
 
 
 def step_profile(engine: EngineSpec) -> StepProfile:
