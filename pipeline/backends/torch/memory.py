@@ -12,9 +12,9 @@ from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-_CUDA_CONTEXT = 1230 * MIB  # with the kernels, the graphs and cuBLAS's workspaces; covers four peaks on an H100
+_CUDA_CONTEXT = 820 * MIB  # on an H100, 754 to 790 MiB lay outside PyTorch's allocator; the rest is for cuBLAS
 _ALLOCATOR_SLACK = 1.35  # what PyTorch reserves for activations, over what is alive at once
-_GRAPHS_PER_SEQUENCE = MIB // 3  # an allowance: a larger batch is recorded in more sizes
+_GRAPHS_PER_SEQUENCE = MIB // 16  # a larger batch is recorded in more sizes
 _NCCL = 500 * MIB  # an allowance, not measured
 _SPLIT_ATTENTION = 64 * MIB
 _SAMPLER_PER_LOGIT = 0.2  # bytes
