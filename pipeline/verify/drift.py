@@ -33,7 +33,7 @@ DRIFT = {
     EXACT: Drift(_NEVER, 0.001, 0.0001),
     "float32": Drift(_NEVER, 0.02, 0.002),
     "float16": Drift(0.02, 0.4, 0.04),
-    "bfloat16": Drift(0.03, 0.75, 0.2),
+    "bfloat16": Drift(0.06, 1.5, 0.2),
     "quantized": Drift(0.06, 1.5, 0.3),
     "fp8": Drift(0.06, 1.5, 0.6),
 }

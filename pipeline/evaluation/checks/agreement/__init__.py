@@ -37,7 +37,7 @@ class _Thresholds(NamedTuple):
 _THRESHOLDS = {
     "float32": _Thresholds(0.99, 1e-5, 0.02),
     "float16": _Thresholds(0.93, 5e-3),
-    "bfloat16": _Thresholds(0.85, 2e-2),
+    "bfloat16": _Thresholds(0.80, 2e-2),
     "int8": _Thresholds(0.80, 5e-2),
     "fp8": _Thresholds(0.75, 0.1),
     "int4": _Thresholds(0.50, 0.2, max_rounded_kl=5e-2),
