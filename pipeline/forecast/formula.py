@@ -137,9 +137,20 @@ class Replica(ABC):
         speeds = self.at(load, requests, requests)
         decode = self.calibration.decode * speeds.decode.seconds
         other_prompts = (speeds.tpot_s - decode) * load.output_len
+        others = requests / self._busy_stages - 1
+        if self.profile.mixes_prompts and others > 0:
+            # They fill whole steps, so no decode step's reading of the weights hides their arithmetic.
+            pairs = others * self._attention(load, 1)[1]
+            together = self._with_host(others * load.input_len, 1, 0, pairs)
+            other_prompts = max(other_prompts, self.calibration.prefill * together.seconds)
+        own_prompt = self.calibration.prefill * speeds.prefill.seconds
+        latency = own_prompt + other_prompts + (load.output_len - 1) * decode
         # The median request waits for half of the other prompts, and the other half slow its decoding.
-        ttft = self.calibration.prefill * speeds.prefill.seconds + other_prompts / 2
-        return speeds._replace(ttft_s=ttft, tpot_s=decode + other_prompts / 2 / load.output_len)
+        return speeds._replace(
+            ttft_s=own_prompt + other_prompts / 2,
+            tpot_s=decode + other_prompts / 2 / load.output_len,
+            tokens_per_s=min(speeds.tokens_per_s, requests * load.output_len / latency),
+        )
 
     def at_rate(self, load: Load, rate: float, places: int) -> Speeds | None:
         """Under Poisson arrivals of `rate` a second. None if they come faster than a full batch finishes them."""

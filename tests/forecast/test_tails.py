@@ -70,8 +70,16 @@ def test_the_median_of_a_single_burst_waits_for_half_of_the_prompts():
 
     words = ["model=llama3_8b", "hardware=h100", *LENGTHS, "evaluate.concurrency=64"]
     steady, burst = (pipeline.plan([*words, f"evaluate.requests={requests}"]).forecast for requests in (640, 64))
-    assert burst.output_tokens_per_s == steady.output_tokens_per_s
+    assert burst.output_tokens_per_s.expected < steady.output_tokens_per_s.expected
     assert burst.ttft_ms.expected > 3 * steady.ttft_ms.expected
+
+
+def test_a_bursts_prompts_are_not_hidden_behind_decoding():
+    """An H100 measured 3,178 tokens a second, and 238 ms to the first token."""
+    load = ["evaluate.input_len=512", "evaluate.output_len=128", "evaluate.concurrency=32", "evaluate.requests=32"]
+    forecast = pipeline.plan(["model=llama3_8b", "hardware=h100", "backend=torch", *load]).forecast
+    assert forecast.output_tokens_per_s.expected == pytest.approx(3178, rel=0.1)
+    assert forecast.ttft_ms.expected == pytest.approx(238, rel=0.2)
 
 
 def test_a_bound_on_a_tail_is_met_only_by_a_layout_that_keeps_up_across_the_range():
