@@ -5,31 +5,31 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from pipeline.cli.interrupts import Interrupts
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    signals = []
-
-    def interrupt(number: int, _: object) -> None:
-        signals.append(number)
-        raise KeyboardInterrupt
-
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:  # nohup
-            signal.signal(ending, interrupt)
+    """Runs the command, and returns its exit code."""
     # The hub client's bars and transformers' advice would break into our own output.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    interrupts = Interrupts()
     try:
-        from pipeline.launch.head_start import guessing
-
-        with guessing(words := sys.argv[1:] if argv is None else argv):
-            from pipeline.cli.dispatch import dispatch
-
-            return dispatch(words)
+        with interrupts:
+            return _run(sys.argv[1:] if argv is None else argv)
     except BaseException as error:
         # A library that is interrupted while it is imported may raise an error of its own instead.
-        if not (signals or isinstance(error, KeyboardInterrupt)):
+        if not (interrupts.received or isinstance(error, KeyboardInterrupt)):
             raise
         print("Interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _run(argv: Sequence[str]) -> int:
+    from pipeline.launch.head_start import guessing
+
+    with guessing(argv):
+        from pipeline.cli.dispatch import dispatch
+
+        return dispatch(argv)

@@ -18,7 +18,7 @@ from pipeline.cli.commands import EXIT_CODES, Call, show_config
 from pipeline.cli.forecast_view import show_check
 from pipeline.cli.plan_view import show_plan
 from pipeline.cli.run_view import StageDisplay
-from pipeline.cli.terminal import Terminal, print_error
+from pipeline.cli.terminal import Terminal
 from pipeline.config.sweeps import expand
 from pipeline.report import Comparison
 from pipeline.report.columns import cell, figure, label, setting
@@ -101,10 +101,9 @@ def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
     try:
         done = run(display)
     except KeyboardInterrupt:
-        if not display.folder:
-            raise
-        print_error(f"Interrupted\nContinue with: {resume_command(display.folder)}")
-        return EXIT_CODES["interrupted"]
+        if display.folder:
+            call.terminal.field("continue", resume_command(display.folder), wrap=False)
+        raise
     call.terminal.lines()
     show_comparison(call.terminal, done)
     if left := done.unfinished:

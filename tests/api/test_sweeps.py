@@ -281,3 +281,17 @@ def test_a_model_is_read_once_for_all_the_points(llama, monkeypatch):
     monkeypatch.setattr(tokenizer, "from_files", lambda files: read.append(files) or from_files(files))
     assert all(point.plan for point in plan_sweep([llama.override, "dtype=float32,int8", "parallel=tp1,tp2"]).points)
     assert len(read) == 1
+
+
+def test_ctrl_c_in_a_sweep_gives_the_command_that_continues_it(llama, cli, monkeypatch):
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.cli.sweeps.SweepDisplay.started", ctrl_c)
+        stopped = cli("build", "-m", llama.override, "dtype=float32,int8", code=130)
+    assert stopped.err == "Interrupted\n"
+    label, _, *words = shlex.split(stopped.out.splitlines()[-1])
+    assert label == "continue"
+    cli(*words)
+    assert [row["status"] for row in summary()] == ["ok", "ok"]

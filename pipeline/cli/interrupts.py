@@ -1,0 +1,47 @@
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a KeyboardInterrupt that cannot be lost.
+
+Python drops an exception that is raised inside a finalizer, such as the one that ends every import, and a library may
+catch one and carry on. So the interrupt is raised again until the command has ended. Code that catches it must
+re-raise it.
+
+The command imports this module first, so it must stay light.
+"""
+
+import signal
+import sys
+
+_RETRY_S = 0.2
+
+
+class Interrupts:
+    """A context in which a signal to stop raises KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self.received = False
+
+    def __enter__(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
+
+    def __exit__(self, *_: object) -> None:
+        if self.received:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _on_signal(self, *_: object) -> None:
+        self.received = True
+        sys.unraisablehook = _report_unless_interrupt
+        signal.signal(signal.SIGALRM, _raise_again)
+        signal.setitimer(signal.ITIMER_REAL, _RETRY_S, _RETRY_S)
+        raise KeyboardInterrupt
+
+
+def _raise_again(*_: object) -> None:
+    # While an exception is being handled, the command may be ending its ranks or writing its record.
+    if sys.exception() is None:
+        raise KeyboardInterrupt
+
+
+def _report_unless_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
+    if dropped.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(dropped)
