@@ -19,7 +19,7 @@ from pipeline.report.listing import list_runs
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
 from pipeline.store.cache import Damaged, inputs_of
 from pipeline.store.files import absolute, to_json
-from pipeline.store.pruning import IN_USE, Stored, prune, stored
+from pipeline.store.pruning import IN_USE, Stored, disk_usage, prune, stored
 from pipeline.text import count, short_path, size
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # no "m", which could be a month
@@ -82,9 +82,11 @@ def _prune(call: Call, cache_dir: Path, output_dir: Path) -> None:
         else:
             _show(terminal, artifact, "kept: needed")
             terminal.lines(f"  {why_kept}. To free it, delete the records that use it.", "yellow")
-    left = [artifact for artifact in stored(cache_dir) if artifact.path not in {gone.path for gone in removed}]
+    left = [artifact for artifact in stored(cache_dir) if artifact.path not in {each.path for each in removed}]
     verb = "Would remove" if flags.dry_run else "Removed"
-    terminal.lines(f"{verb} {_amount(removed)}, leaving {_amount(left)} in {short_path(cache_dir)}.", "bold")
+    freed = disk_usage([*removed, *left]) - disk_usage(left)
+    gone = f"{count(len(removed), 'artifact')} ({size(freed)})"
+    terminal.lines(f"{verb} {gone}, leaving {_amount(left)} in {short_path(cache_dir)}.", "bold")
     call.print_json(to_json([_facts(artifact) for artifact in removed]))
 
 
@@ -141,7 +143,7 @@ def _facts(artifact: Stored) -> dict[str, object]:
 
 
 def _amount(artifacts: list[Stored]) -> str:
-    return f"{count(len(artifacts), 'artifact')} ({size(sum(artifact.size for artifact in artifacts))})"
+    return f"{count(len(artifacts), 'artifact')} ({size(disk_usage(artifacts))})"
 
 
 def _age(moment: float) -> str:

@@ -16,6 +16,7 @@ from pipeline.text import MIB
 ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
 RUNTIME_CACHE = ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+Inode = tuple[int, int]  # the device and the number, which every hard link to a file shares
 
 
 @contextmanager
@@ -44,13 +45,19 @@ def write_atomically(path: Path, data: bytes, *, shared: bool = False) -> None:
         file.write(data)
 
 
-def folder_size(folder: Path) -> int:
-    """Of a file too. What vanishes meanwhile is not counted."""
-    total = 0
+def sizes_by_inode(path: Path) -> dict[Inode, int]:
+    """Returns the size of a file, or of each file under a folder. What vanishes meanwhile is left out."""
+    sizes = {}
     with suppress(OSError):
-        for file in filter(Path.is_file, [folder, *folder.rglob("*")]):
-            total += file.stat().st_size
-    return total
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            stat = file.stat()
+            sizes[stat.st_dev, stat.st_ino] = stat.st_size
+    return sizes
+
+
+def folder_size(folder: Path) -> int:
+    """Returns the bytes of the files under a folder."""
+    return sum(sizes_by_inode(folder).values())
 
 
 def is_full(folder: Path) -> bool:

@@ -2,14 +2,15 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pipeline.spec.artifacts import Manifest
 from pipeline.spec.base import Frozen
 from pipeline.store.cache import ANY_KEY, KINDS, MANIFEST, Damaged, clear_leftovers, read_manifest, use_notes
-from pipeline.store.files import folder_size
+from pipeline.store.files import Inode, sizes_by_inode
 from pipeline.store.locks import claimed, last_leased
 
 # Files beside the artifacts: the logs of builds that failed, and TensorRT's kernel timings.
@@ -22,10 +23,22 @@ IN_USE = "in use"
 class Stored(Frozen, frozen=True):
     kind: str
     path: Path
-    size: int
+    file_sizes: dict[Inode, int]
     last_used: float
     in_use: bool
     manifest: Manifest | None  # None if it has none that can be read
+
+    @property
+    def size(self) -> int:
+        return sum(self.file_sizes.values())
+
+
+def disk_usage(artifacts: Iterable[Stored]) -> int:
+    """Returns the bytes that the artifacts take together. An engine may hard-link its checkpoint's weights."""
+    sizes: dict[Inode, int] = {}
+    for artifact in artifacts:
+        sizes |= artifact.file_sizes
+    return sum(sizes.values())
 
 
 def stored(cache_dir: Path) -> list[Stored]:
@@ -58,7 +71,8 @@ def prune(
     if not dry_run:
         clear_leftovers(cache_dir)
     artifacts = stored(cache_dir)
-    total = sum(artifact.size for artifact in artifacts)
+    total = disk_usage(artifacts)
+    links = Counter(inode for artifact in artifacts for inode in artifact.file_sizes)
     for artifact in artifacts:
         if total <= max_size and artifact.last_used >= unused_since:
             return
@@ -69,7 +83,8 @@ def prune(
             if not reason and not dry_run:
                 _remove(artifact)
         if not reason:
-            total -= artifact.size
+            links.subtract(artifact.file_sizes.keys())
+            total -= sum(size for inode, size in artifact.file_sizes.items() if links[inode] == 0)
         yield artifact, reason
 
 
@@ -96,4 +111,5 @@ def _describe(kind: str, path: Path) -> Stored:
         manifest = read_manifest(path)
     with suppress(OSError), claimed(_leased_as(kind, path)) as free:  # a read-only cache may have no lease to look at
         in_use = not free
-    return Stored(kind, path, folder_size(path), max(last_leased(path), path.stat().st_mtime), in_use, manifest)
+    last_used = max(last_leased(path), path.stat().st_mtime)
+    return Stored(kind, path, sizes_by_inode(path), last_used, in_use, manifest)

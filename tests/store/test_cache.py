@@ -155,3 +155,16 @@ def test_an_artifact_from_a_later_release_says_so(refusal, llama):
     folder = Path(build(llama).stages["build"].path)
     tiny.edit_json(folder / "manifest.json", format_version=99)
     assert "format version is 99" in refusal(f"engine={folder}")
+
+
+def test_weights_that_an_engine_shares_with_its_checkpoint_count_once(cli, llama):
+    stages = build(llama, "backend=torch", "hardware=cpu").stages
+    folders = [Path(stages[name].path) for name in ("convert", "build")]
+    listed = subprocess.run(["du", "--bytes", "--total", "--summarize", *folders], capture_output=True, check=True)
+    on_disk = int(listed.stdout.split()[-2])  # with the folders' own entries, which are small beside the weights
+
+    cli("cache", "prune", "--max-size", f"{on_disk}B")
+    assert [folder.exists() for folder in folders] == [True, True]
+    # Removing either one frees next to nothing.
+    cli("cache", "prune", "--max-size", f"{on_disk * 3 // 4}B")
+    assert [folder.exists() for folder in folders] == [False, False]
