@@ -268,8 +268,8 @@ class Backend(ABC):
     def download(self, plan: Plan, doing: Callable[[str], None]) -> None:  # noqa: B027
         """Fetches the published files that its ranks will read. The driver calls this before it starts them."""
 
-    def missing(self) -> Sequence[Problem]:
-        """What this machine lacks, other than a GPU."""
+    def missing(self, devices: tuple[int, ...] = ()) -> Sequence[Problem]:
+        """Returns what this machine lacks, other than a GPU, to run on these `launch.devices`."""
         return ()
 
     def stack(self, plan: Plan) -> Stack:

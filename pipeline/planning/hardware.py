@@ -60,20 +60,20 @@ def _automatic_backend(config: Config, findings: Findings, *, names_gpu: bool) -
         return installed_for(candidates, hardware.sm)[0]
     if hardware.name == CPU:
         return on_cpu
-    return _for_this_gpu(candidates, findings) or on_cpu
+    return _for_this_gpu(candidates, config.settings.launch.devices, findings) or on_cpu
 
 
-def _for_this_gpu(candidates: list[Backend], findings: Findings) -> Backend | None:
+def _for_this_gpu(candidates: list[Backend], devices: tuple[int, ...], findings: Findings) -> Backend | None:
     """Returns the preferred backend that can run on this machine's GPU. A note says what keeps any from it."""
     here = survey()
     if not here.gpus:
         if here.has_driver:
             findings.notes.append(f"Running on the CPU, not on a GPU. No GPU can be used: {here.why_none}.")
         return None
-    gpu = here.gpus[0]
+    gpu = here.first(devices) or here.gpus[0]  # `check_devices` refuses a GPU that is not here
     lacking = []
     for each in installed_for(candidates, gpu.sm):
-        if problems := each.missing():
+        if problems := each.missing(devices):
             lacking += [problem.sentence() for problem in problems]
             continue
         if lacking:

@@ -46,6 +46,10 @@ class Survey(NamedTuple):
         """By their number in CUDA. No `devices` means all."""
         return {index: self.gpus[index] for index in devices or range(len(self.gpus)) if index < len(self.gpus)}
 
+    def first(self, devices: tuple[int, ...]) -> Gpu | None:
+        """Returns the GPU that rank 0 takes, or None if this machine has none of `devices`."""
+        return next(iter(self.chosen(devices).values()), None)
+
 
 def survey() -> Survey:
     import pynvml as nvml

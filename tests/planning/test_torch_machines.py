@@ -128,3 +128,20 @@ def test_planning_imports_no_torch(machine, llama):
         "import sys, pipeline; print(pipeline.plan(sys.argv[1:]).engine.backend, {'torch', 'triton'} & {*sys.modules})"
     )
     assert command(llama.override, executable=(sys.executable, "-c", script)).out == "torch set()\n"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "tensorrt", "cuda", "chosen"),
+    [
+        (["v100", "h100"], None, "13.0", "torch"),
+        (["v100", "l4"], TENSORRT, "13.0", "tensorrt"),
+        (["l4", "h100"], None, "13.0", "torch"),  # TensorRT-RTX has a target for the first alone
+        (["b200", "h100"], None, "12.6", "torch"),
+        (["h100", "b200"], None, "12.6", "onnxruntime"),
+        (["h100", "v100"], None, "13.0", "onnxruntime"),
+    ],
+)
+def test_auto_goes_by_the_gpu_that_launch_devices_names(machine, llama, gpus, tensorrt, cuda, chosen):
+    machine(*gpus, tensorrt=tensorrt).with_torch(cuda=cuda)
+    plan = pipeline.plan([llama.override, "launch.devices=[1]", "evaluate=none"])
+    assert (plan.engine.backend, list(plan.obstacles)) == (chosen, [])

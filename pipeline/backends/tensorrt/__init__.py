@@ -71,13 +71,15 @@ class TensorRt(Backend):
             return True
         return bool(RTX.version()) and (sm is None or sm in _RTX_SMS)
 
-    def missing(self) -> list[Problem]:
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
         library = STANDARD if STANDARD.version() else RTX
         if not library.version():
             return [Problem("TensorRT is not installed", (), STANDARD.install_advice())]
-        gpus = survey().gpus[:1]
-        unserved = [gpu.target for gpu in gpus if gpu.sm < _OLDEST_SM or (library is RTX and gpu.sm not in _RTX_SMS)]
-        return [Problem(f"{library.title} cannot build for {gpu}.") for gpu in unserved] + _missing_to_run(library, 1)
+        problems = _missing_to_run(library, 1)
+        gpu = survey().first(devices)
+        if gpu and (gpu.sm < _OLDEST_SM or (library is RTX and gpu.sm not in _RTX_SMS)):
+            problems.insert(0, Problem(f"{library.title} cannot build for {gpu.target}."))
+        return problems
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         library, given = library_of(engine), bool(config.settings.engine)

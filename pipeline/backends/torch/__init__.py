@@ -17,7 +17,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device, Target
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import Gpu, survey
 from pipeline.system.host import installed, is_older
 from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda, triton_version
 
@@ -54,11 +54,11 @@ class Torch(Backend):
     def kv_pool(self, engine: EngineSpec) -> KvPool:
         return memory.kv_pool(engine.limits)
 
-    def missing(self) -> list[Problem]:
-        gpus = survey().gpus
-        if gpus and gpus[0].sm < _OLDEST_SM:
-            return [Problem(f"backend=torch {_too_old_for(gpus[0].target)}.")]
-        return _missing(on_gpu=bool(gpus))
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
+        gpu = survey().first(devices)
+        if gpu and gpu.sm < _OLDEST_SM:
+            return [Problem(f"backend=torch {_too_old_for(gpu.target)}.")]
+        return _missing(gpu)
 
     def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
         settings = config.settings
@@ -77,7 +77,8 @@ class Torch(Backend):
             findings.add(Problem(cause, [_ON_THE_CPU], advice))
             return
         if settings.launch.name == "local":
-            findings.obstruct("run", *_missing(on_gpu=device.is_gpu and bool(survey().gpus)))
+            gpu = survey().first(settings.launch.devices) if device.is_gpu else None
+            findings.obstruct("run", *_missing(gpu))
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
         from pipeline.backends.torch.builder import build_engine
@@ -117,14 +118,14 @@ def _too_old(config: Config, gpu: Target) -> Problem:
     return Problem(_too_old_for(gpu), fixes, "Use a newer GPU", "backend", "torch", _OLDEST_SM)
 
 
-def _missing(*, on_gpu: bool) -> list[Problem]:
-    """Returns what this machine lacks to run an engine."""
+def _missing(gpu: Gpu | None) -> list[Problem]:
+    """Returns what this machine lacks to run an engine on this GPU, or on the CPU if none is given."""
     version = installed("torch")
     if not version:
         return [Problem("PyTorch is not installed", (), _INSTALL)]
     if is_older(version, _OLDEST_TORCH):
         return [Problem(f"PyTorch {_OLDEST_TORCH} or later is needed, and {version} is installed", (), _INSTALL)]
-    if not on_gpu:
+    if not gpu:
         return []
     here, cuda = survey(), torch_cuda()
     reinstall = f"Run `pip uninstall torch`, and install a build for CUDA {here.cuda[0]} as pytorch.org describes"
@@ -136,8 +137,8 @@ def _missing(*, on_gpu: bool) -> list[Problem]:
     if cuda[0] > here.cuda[0]:
         cause = f"{built_for}, and NVIDIA driver {here.driver} runs CUDA {here.cuda[0]}.{here.cuda[1]} at most"
         problems.append(Problem(cause, (), f"Upgrade the driver. Or: {reinstall}"))
-    elif here.gpus[0].sm >= _BLACKWELL_SM and cuda < _BLACKWELL_CUDA:
-        problems.append(Problem(f"{built_for}, which has no kernels for {here.gpus[0].target}", (), reinstall))
+    elif gpu.sm >= _BLACKWELL_SM and cuda < _BLACKWELL_CUDA:
+        problems.append(Problem(f"{built_for}, which has no kernels for {gpu.target}", (), reinstall))
     if not triton_version():
         problems.append(Problem("Triton is not installed", (), f"{_INSTALL}, which brings the version that fits"))
     if not has_c_compiler():

@@ -112,7 +112,7 @@ class EngineFlow(TensorRtLlm):
         findings.obstruct("build", *_missing_builder(), *_missing_gpu(config, engine))
         findings.obstruct("run", *(missing_runtime() or self._other_release(config, engine, built_with(engine))))
 
-    def missing(self) -> list[Problem]:
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
         return missing_runtime() or _missing_builder()
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:

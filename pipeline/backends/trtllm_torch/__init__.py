@@ -87,7 +87,7 @@ class LlmApi(TensorRtLlm):
     def activations(self, engine: EngineSpec) -> str:
         return "fp8" if "FP8" in (Options.of(engine).quant_algo or "") else engine.checkpoint.dtype
 
-    def missing(self) -> list[Problem]:
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
         return missing_runtime()
 
     def download(self, plan: Plan, doing: Callable[[str], None]) -> None:
