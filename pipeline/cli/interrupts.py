@@ -18,6 +18,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received = False
+        self._ended = False
 
     def __enter__(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -25,14 +26,16 @@ class Interrupts:
                 signal.signal(number, self._on_signal)
 
     def __exit__(self, *_: object) -> None:
+        self._ended = True
         if self.received:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _on_signal(self, *_: object) -> None:
         self.received = True
-        sys.unraisablehook = _report_unless_interrupt
-        signal.signal(signal.SIGALRM, _raise_again)
-        signal.setitimer(signal.ITIMER_REAL, _RETRY_S, _RETRY_S)
+        if not self._ended:  # afterwards, nothing would stop the timer
+            sys.unraisablehook = _report_unless_interrupt
+            signal.signal(signal.SIGALRM, _raise_again)
+            signal.setitimer(signal.ITIMER_REAL, _RETRY_S, _RETRY_S)
         raise KeyboardInterrupt
 
 

@@ -101,8 +101,8 @@ def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
     try:
         done = run(display)
     except KeyboardInterrupt:
-        if display.folder:
-            call.terminal.field("continue", resume_command(display.folder), wrap=False)
+        if display.folder:  # not on stdout, since Ctrl-C also ends a `tee` that reads it
+            Terminal(stderr=True).lines(f"Continue with: {resume_command(display.folder)}")
         raise
     call.terminal.lines()
     show_comparison(call.terminal, done)

@@ -290,8 +290,7 @@ def test_ctrl_c_in_a_sweep_gives_the_command_that_continues_it(llama, cli, monke
     with monkeypatch.context() as patch:
         patch.setattr("pipeline.cli.sweeps.SweepDisplay.started", ctrl_c)
         stopped = cli("build", "-m", llama.override, "dtype=float32,int8", code=130)
-    assert stopped.err == "Interrupted\n"
-    label, _, *words = shlex.split(stopped.out.splitlines()[-1])
-    assert label == "continue"
-    cli(*words)
+    advice, last_line = stopped.err.splitlines()
+    assert last_line == "Interrupted"
+    cli(*shlex.split(advice.removeprefix("Continue with: pipeline ")))
     assert [row["status"] for row in summary()] == ["ok", "ok"]

@@ -59,3 +59,15 @@ def test_an_interrupt_that_is_dropped_still_ends_the_command(llama, where):
 def test_one_interrupt_does_not_cut_cleaning_up_short():
     done = command("argparse", "before_a_slow_clean_up", "plan", code=130, executable=PYTHON)
     assert (done.out, done.err) == ("cleaned up\n", "Interrupted\n")
+
+
+def test_an_interrupt_while_python_exits_is_not_repeated():
+    script = """
+import atexit, signal, time
+from pipeline.cli.main import main
+atexit.register(lambda: time.sleep(0.7) or print("flushed"))
+atexit.register(signal.raise_signal, signal.SIGINT)
+main(["--version"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("flushed\n")
