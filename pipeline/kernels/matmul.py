@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from pipeline.kernels.dequantize import Levels, Tensor, plane_of
-from pipeline.kernels.launching import pdl_options, wait_for_inputs
+from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 
 _MOST_SPLITS = 8
+_TENSOR_MEMORY_SMS = range(100, 120)  # Blackwell, but for its RTX cards
 
 
 class Tiles(NamedTuple):
@@ -60,7 +61,8 @@ def _choices_of_block(
 def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Returns whether this is the tile's last program to finish, and if so the sum of them all, in a fixed order."""
     SIZE: tl.constexpr = total.shape[0] * total.shape[1]
-    TOGETHER: tl.constexpr = min(max(8192 // SIZE, 1), 8)  # loads in flight
+    # Loads in flight, from 1 to 8. In Triton 3.5, min() of constants is no constant.
+    TOGETHER: tl.constexpr = 8 if SIZE <= 1024 else triton.cdiv(8192, SIZE)
     tile, splits = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.num_programs(1)
     places = tl.arange(0, total.shape[0])[:, None] + tl.arange(0, total.shape[1])[None, :] * total.shape[0]
     sums += tile * splits * SIZE + places
@@ -159,6 +161,8 @@ def gpu_limits() -> tuple[int, int]:
 def choose_tiles(planes: int, group_size: int, tokens: int) -> Tiles:
     """Returns the tiles for so many tokens, a power of two. They were measured on an H100, and shrink to fit others."""
     _, shared_bytes = gpu_limits()
+    if planes > 1 and current_sm() in _TENSOR_MEMORY_SMS:
+        tokens = min(tokens, 64)  # dequantized weights share its 512 columns with the sums
     if tokens <= 16 and planes == 4:
         tiles = Tiles(max(tokens, 8), rows=64, words=64, warps=2, stages=3, per_sm=6)
     elif tokens <= 16:

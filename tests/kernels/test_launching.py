@@ -25,7 +25,7 @@ def test_a_kernel_that_waits_sees_its_inputs(device):
     torch.testing.assert_close(row_sums(row_sums(x)[None]), x.sum()[None])
 
 
-def test_only_sm90_waits(compiled):
+def test_it_waits_from_sm90_on(compiled):
     row_sums(torch.randn(4, 48))
     (kernel,) = compiled
-    assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (current_sm() == 90)
+    assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (current_sm() >= 90)

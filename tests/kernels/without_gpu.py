@@ -20,7 +20,9 @@ from triton.runtime.jit import JITFunction
 from pipeline.kernels.launching import current_sm
 from pipeline.kernels.matmul import choose_tiles, gpu_limits
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most bytes that one block may have
+# The most bytes that one block may have.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+TENSOR_MEMORY_COLUMNS = 512  # only sm100's family has tensor memory
 
 
 def _forget_gpu():
@@ -98,6 +100,8 @@ def compiled_for(sm):
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
         needed = kernel.metadata.shared
         assert needed <= SHARED_MEMORY[sm], f"{kernel.name} needs {needed} bytes of shared memory on sm{sm}"
+        columns = kernel.metadata.tmem_size or 0
+        assert columns <= TENSOR_MEMORY_COLUMNS, f"{kernel.name} needs {columns} columns of tensor memory on sm{sm}"
         if kernel not in kernels:
             kernels.append(kernel)
         return kernel
