@@ -22,6 +22,7 @@ import pytest
 
 from pipeline.backends import backend
 from pipeline.cli.main import main
+from pipeline.errors import Refused
 from pipeline.forecast import cpu
 from pipeline.spec.forecast import PROBED_ROWS, Kernel, Probed
 from pipeline.system.host import host_cores
@@ -168,6 +169,27 @@ def refusal(cli):
         assert outcome.err.startswith("Refused: ")
         assert sorted(Path().glob("outputs/*/*/*")) == before
         return outcome.err
+
+    return call
+
+
+@pytest.fixture
+def refused(refusal, monkeypatch):
+    """refused(*words) returns the problems that the command printed, as data. See tests/problems.py."""
+    printed = []
+    to_text = Refused.__str__
+
+    def record(error):
+        printed.append(error)
+        return to_text(error)
+
+    monkeypatch.setattr(Refused, "__str__", record)
+
+    def call(*words):
+        printed.clear()
+        stderr = refusal(*words)
+        assert to_text(printed[-1]).partition("\n")[0] in stderr
+        return list(printed[-1].details)
 
     return call
 
