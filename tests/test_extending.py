@@ -91,8 +91,9 @@ def package(tmp_path, monkeypatch):
     return tmp_path / "copy/pipeline"
 
 
-def test_a_backend_is_one_new_module(package, llama):
-    (package / "backends/toy.py").write_text(TOY_BACKEND)
+def test_a_backend_is_one_new_folder(package, llama):
+    (package / "backends/toy").mkdir()
+    (package / "backends/toy/__init__.py").write_text(TOY_BACKEND)
     words = (llama.override, "backend=toy", "generation.max_new_tokens=3", "generation.ignore_eos=true")
     done = command(*words, "evaluate=speed", "evaluate.repeats=1")
     assert done.statuses == ["done"] * 4
