@@ -39,10 +39,13 @@ class Validator:
     tokenizer: Tokenizer | None
     end_token_ids: Sequence[int] = ()
     engine: EngineSpec | None = None  # None while it is being planned
+    sm: int | None = None  # the compute capability of the GPU that the request is for
 
     @staticmethod
     def of(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
-        return Validator(backend(engine.backend), FixedLimits.built(engine), tokenizer, engine.end_token_ids, engine)
+        sm = engine.target.sm if engine.target else None
+        limits = FixedLimits.built(engine)
+        return Validator(backend(engine.backend), limits, tokenizer, engine.end_token_ids, engine, sm)
 
     def generation(self, defaults: Generation, **changes: object) -> Generation:
         """`json_schema` is the schema, as a mapping or as JSON. It is never taken for a file, as a client gives it."""
@@ -87,7 +90,7 @@ class Validator:
             yield Problem(cause, (), "Drop it", "min_tokens", rules.min_tokens)
         cannot = f"{asker[0].upper()}{asker[1:]} cannot be enforced"
         if not self.backend.follows_grammars:
-            ours = {"backend": default_backend(on_gpu=self.backend.on_gpu).name}
+            ours = {"backend": default_backend(on_gpu=self.backend.on_gpu, sm=self.sm).name}
             yield Problem(f"{cannot} with backend={self.backend.name}", [ours], "Drop it")
         elif not self.tokenizer:
             yield Problem(f"{cannot} without a tokenizer", (), "Give one as model.tokenizer")
