@@ -30,8 +30,6 @@ from pipeline.store.locks import leased, locked
 from pipeline.store.records import REQUEST, is_sweep, new_folder, read_sweep
 from pipeline.tracking import track_sweep
 
-__all__ = ["Sweep", "SweepObserver", "report", "resume_sweep", "sweep"]
-
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
 _MOST_LEASES = 256  # each holds a file open
 

@@ -13,7 +13,8 @@ from rich.cells import cell_len
 
 from pipeline.api.forecasts import report_forecasts
 from pipeline.api.sweep_plan import Point, SweepPlan, plan_sweep
-from pipeline.api.sweeps import Sweep, SweepObserver, sweep
+from pipeline.api.sweep_points import SweepObserver
+from pipeline.api.sweeps import Sweep, sweep
 from pipeline.cli.commands import EXIT_CODES, Call, show_config
 from pipeline.cli.forecast_view import show_check
 from pipeline.cli.plan_view import show_plan

@@ -16,7 +16,8 @@ import yaml
 import pipeline
 from pipeline import Refused
 from pipeline.api.sweep_plan import plan_sweep
-from pipeline.api.sweeps import SweepObserver, sweep
+from pipeline.api.sweep_points import SweepObserver
+from pipeline.api.sweeps import sweep
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import MAX_POINTS, expand
 from pipeline.models import tokenizer

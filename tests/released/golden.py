@@ -17,6 +17,21 @@ ARCHIVE = "artifacts.tar.xz"
 SAMPLED = "sampled.tar.xz"  # from make_sampled.py
 RECORDS = (".json", ".yaml")
 
+# The first releases' interface.json also lists these, which the user docs never showed and which may change.
+UNDOCUMENTED_NAMES = (
+    "pipeline.api:plan",  # the docs have these three in `pipeline`
+    "pipeline.api:run",
+    "pipeline.api:load",
+    "pipeline.api:Engine",
+    "pipeline.api:Plan",
+    "pipeline.api:Run",
+    "pipeline.api.replay:Replay",
+    "pipeline.api.sweeps:Sweep",
+    "pipeline.api.sweeps:SweepObserver",
+    "pipeline.api.sweep_plan:SweepPlan",
+)
+UNDOCUMENTED_KEYWORDS = ("command", "multirun", "fail_fast")
+
 
 def read(path):
     return json.loads(Path(path).read_text())
@@ -68,6 +83,16 @@ def parameters(function):
 
 def named(name):
     return pkgutil.resolve_name(name)
+
+
+def documented_names(names):
+    """Returns the names of an interface.json that the user docs show, each with its documented parameters."""
+    documented = {}
+    for name, recorded in names.items():
+        module, _, attribute = name.partition(":")
+        if f"{module}:{attribute.partition('.')[0]}" not in UNDOCUMENTED_NAMES:
+            documented[name] = recorded and [each for each in recorded if each["name"] not in UNDOCUMENTED_KEYWORDS]
+    return documented
 
 
 def answer_fields(root, route, body):

@@ -65,10 +65,10 @@ BODIES = {
 }
 NAMES = {
     "pipeline": "plan run load Refused Failed",
-    "pipeline.api": "plan run load Engine Observer Plan Run Engine.generate Engine.score",
-    "pipeline.api.replay": "replay resume Replay",
-    "pipeline.api.sweeps": "sweep resume_sweep report Sweep SweepObserver",
-    "pipeline.api.sweep_plan": "plan_sweep SweepPlan",
+    "pipeline.api": "Observer Engine.generate Engine.score",
+    "pipeline.api.replay": "replay resume",
+    "pipeline.api.sweeps": "sweep resume_sweep report",
+    "pipeline.api.sweep_plan": "plan_sweep",
 }
 ATTRIBUTES = {
     "plan": "world_size engine.limits.max_seq_len stages['build'].action ranks[0].memory.total settings['parallel.tp']",
@@ -315,8 +315,8 @@ def interface():
     printed["replay"]["differences"] = {}  # they depend on the machine
 
     names = [f"{module}:{name}" for module, listed in NAMES.items() for name in listed.split()]
-    for observer in ("pipeline.api:Observer", "pipeline.api.sweeps:SweepObserver"):
-        names += [f"{observer}.{name}" for name in vars(named(observer)) if not name.startswith("_")]
+    observer = "pipeline.api:Observer"
+    names += [f"{observer}.{name}" for name in vars(named(observer)) if not name.startswith("_")]
     for script in MADE_IN.glob("exports/**/*.py"):
         names += map(":".join, re.findall(r"from (pipeline\S*) import (\w+)", script.read_text()))
     found = results(MADE_IN)

@@ -9,7 +9,18 @@ import pytest
 
 import pipeline
 from tests import servers
-from tests.released.golden import answer_fields, fields, kind_of, named, parameters, pinned, read, results, rows
+from tests.released.golden import (
+    answer_fields,
+    documented_names,
+    fields,
+    kind_of,
+    named,
+    parameters,
+    pinned,
+    read,
+    results,
+    rows,
+)
 
 # The names within these are data, which depends on the model and the installation.
 OPEN = ("launch.env.", "choices[].logprobs.top_logprobs[].")
@@ -127,15 +138,22 @@ def test_json_keeps_its_fields(cli, golden, finished, offered):
 
 
 def test_python_names_take_the_calls_that_they_took(offered):
-    for name, then in offered["names"].items():
-        assert_takes_its_calls(name, then)
+    for name, then in documented_names(offered["names"]).items():
+        if then is None:
+            assert isinstance(named(name), type)
+        else:
+            assert_takes_its_calls(named(name), then)
 
 
-def assert_takes_its_calls(name, then):
-    if then is None:
-        assert isinstance(named(name), type)
-        return
-    today = parameters(named(name))
+def test_a_loaded_engine_takes_the_calls_that_it_took(golden, offered):
+    """The docs show its methods, and not its class."""
+    with pipeline.load([f"recipe={golden}/usual.yaml"]) as engine:
+        for method in ("generate", "score"):
+            assert_takes_its_calls(getattr(engine, method), offered["names"][f"pipeline.api:Engine.{method}"])
+
+
+def assert_takes_its_calls(function, then):
+    today = parameters(function)
     positional = [each for each in then if each["kind"].startswith("POSITIONAL")]
     assert today[: len(positional)] == positional
     assert [each for each in then if each not in today] == []

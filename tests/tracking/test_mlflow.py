@@ -15,7 +15,8 @@ import pytest
 import requests
 
 import pipeline
-from pipeline.api.sweeps import SweepObserver, sweep
+from pipeline.api.sweep_points import SweepObserver
+from pipeline.api.sweeps import sweep
 from pipeline.stages.observer import Observer
 from pipeline.system.processes import Child
 from tests import tiny
