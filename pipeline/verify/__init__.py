@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pipeline.client import Card, Endpoint, base_url
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS
 from pipeline.planning.disk import check_writable
@@ -18,7 +19,6 @@ from pipeline.store.files import absolute
 from pipeline.text import count, some
 from pipeline.verify import speed
 from pipeline.verify.comparison import compare
-from pipeline.verify.endpoint import Card, Endpoint, base_url
 from pipeline.verify.findings import VERIFICATION_VERSION, Difference, Finding, Verification
 from pipeline.verify.prompts import Exchange
 from pipeline.verify.questions import Asker

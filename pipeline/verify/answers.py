@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from pipeline.client import Reply
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import count
 from pipeline.verify.drift import DRIFT, EXACT, Trace, allowance, explains, left_a_lead, parting, rule_out_other_weights
-from pipeline.verify.endpoint import Reply
 from pipeline.verify.findings import Cause, Finding
 
 # In float32, prefix reuse and speculation move a logit by about 0.00001. That changes about one token in as many.

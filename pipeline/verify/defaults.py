@@ -9,13 +9,13 @@ from itertools import combinations, product
 
 from msgspec.structs import replace
 
+from pipeline.client import Rejected, Reply
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.probes import SHORTEST_PROMPT
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.stages.identity import decoding_defaults
 from pipeline.text import count, shared_start, shortened
-from pipeline.verify.endpoint import Rejected, Reply
 from pipeline.verify.engine import differences
 from pipeline.verify.findings import Finding
 from pipeline.verify.questions import Asker, Body, question

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pipeline.client import Rejected, Reply
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import shared_start
-from pipeline.verify.endpoint import Rejected, Reply
 from pipeline.verify.questions import Asker
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from pipeline.client import Card
 from pipeline.spec.identity import EngineIdentity
 from pipeline.stages.identity import COMPUTE_DTYPE, END_TOKENS, KV_CACHE, QUANTIZATION, TOKENIZER, WEIGHTS
-from pipeline.verify.endpoint import Card
 from pipeline.verify.findings import Cause, Finding
 
 _DTYPE, _ADAPTER = "dtype", "adapter"

@@ -5,9 +5,9 @@ from itertools import cycle, islice
 
 from msgspec.structs import asdict, replace
 
+from pipeline.client import Rejected
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
-from pipeline.verify.endpoint import Rejected
 from pipeline.verify.findings import Finding
 from pipeline.verify.questions import Asker
 

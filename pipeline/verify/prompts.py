@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
+from pipeline.client import Rejected, Reply
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.plan import Plan
 from pipeline.spec.probes import Probe
@@ -13,7 +14,6 @@ from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import count, shared_start
 from pipeline.verify.answers import Answer
-from pipeline.verify.endpoint import Rejected, Reply
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.questions import Asker, question
 

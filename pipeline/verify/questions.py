@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.client import CHAT, COMPLETIONS, Card, Endpoint, Rejected, Reply
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation, Message
-from pipeline.verify.endpoint import CHAT, COMPLETIONS, Card, Endpoint, Rejected, Reply
 
 Body = dict[str, Any]
 OURS, VLLM, TRTLLM = "pipeline", "vllm", "tensorrt_llm"  # as each signs its models

@@ -6,10 +6,10 @@ from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
+from pipeline.client import Rejected
 from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.verify.drift import DRIFT, EXACT, allowance
-from pipeline.verify.endpoint import Rejected
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.questions import Asker
 

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from msgspec.structs import replace
 
+from pipeline.client import COMPLETIONS
 from pipeline.config import Config
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.evaluation.check import Planning
@@ -18,7 +19,6 @@ from pipeline.models.resolve import Model
 from pipeline.spec.evaluation import Evaluation, Scenario
 from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink, Update
-from pipeline.verify.endpoint import COMPLETIONS
 from pipeline.verify.questions import Asker
 from pipeline.verify.recorded import Recorded
 

@@ -9,8 +9,8 @@ import pytest
 from scipy.special import log_softmax
 
 from pipeline.backends.tensorrt.library import RTX
+from pipeline.client import Card
 from pipeline.spec.identity import EngineIdentity
-from pipeline.verify.endpoint import Card
 from pipeline.verify.engine import compare_engines
 from tests import servers
 
