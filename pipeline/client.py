@@ -1,36 +1,43 @@
-"""A client for any OpenAI-style server. Whatever it sends back is checked before it is believed."""
+"""An HTTP client for OpenAI-compatible servers, such as vLLM, trtllm-serve and our own.
 
-import re
+Every response is decoded into a typed struct, and the API key is masked in all text that comes back.
+"""
+
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 import msgspec
-from msgspec import field
 
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed
 from pipeline.spec.base import Frozen
 from pipeline.text import MIB, first_line, shortened
 
 T = TypeVar("T")
-API_KEY = "PIPELINE_API_KEY"
-COMPLETIONS, CHAT = "/completions", "/chat/completions"
-_FIRST_TIMEOUT_S = 30
-_LARGEST = 64 * MIB
-_MESSAGE_CHARS = 300
-_REJECTING, _BUSY = (400, 413, 422), (429, 503)
-_PAUSES_S = (0.5, 1, 2, 4, 8, 16)
-_PAST_THE_ROOT = re.compile(r"(/v1(/(chat/completions|completions|responses|models))?)?/*$")
-_UNMISTAKABLE = 12  # characters. A shorter key, such as EMPTY, may be in an answer by right
+
+COMPLETIONS_ROUTE = "/completions"
+CHAT_ROUTE = "/chat/completions"
+_MODELS_ROUTE = "/models"
+
+_LIST_MODELS_TIMEOUT_S = 30
+_MAX_RESPONSE_BYTES = 64 * MIB
+_MAX_MESSAGE_CHARS = 300
+_REJECTED_STATUSES = (400, 413, 422)
+_BUSY_STATUSES = (429, 503)
+_RETRY_DELAYS_S = (0.5, 1, 2, 4, 8, 16)
+# A shorter key, such as vLLM's EMPTY, may occur in generated text by chance, so it is masked only in error messages.
+_MIN_MASKED_KEY_CHARS = 12
+_MASK = "***"
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-class Card(Frozen, frozen=True):
-    """An entry of /v1/models. vLLM's has max_model_len, ours every field, and trtllm-serve's only the first two."""
+class ModelCard(Frozen, frozen=True):
+    """An entry of /v1/models. trtllm-serve fills the first two fields, vLLM the first three, and our server all."""
 
     id: str
     owned_by: str | None = None
@@ -40,184 +47,236 @@ class Card(Frozen, frozen=True):
     defaults: Any = None
 
 
-class _Cards(Frozen, frozen=True):
-    data: list[Card]
+class _ModelList(Frozen, frozen=True):
+    data: list[ModelCard]
 
 
-class _Message(Frozen, frozen=True):
+class _ResponseMessage(Frozen, frozen=True):
     content: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's later name
+    reasoning: str | None = None  # newer vLLM releases use this name for reasoning_content
 
 
-class Logprobs(Frozen, frozen=True):
-    token_logprobs: list[float | None] = field(default_factory=list)
+class CompletionLogprobs(Frozen, frozen=True):
+    """The log probability of each token, and of its likeliest alternatives, as /v1/completions gives them."""
+
+    token_logprobs: list[float | None] = msgspec.field(default_factory=list)
     top_logprobs: list[dict[str, float] | None] | None = None
 
 
-class Choice(Frozen, frozen=True):
+class ResponseChoice(Frozen, frozen=True):
+    """One generated sequence. A completion fills `text`, and a chat completion fills `message`."""
+
     text: str | None = None
-    message: _Message = _Message()
+    message: _ResponseMessage = _ResponseMessage()
     finish_reason: str | None = None
     token_ids: tuple[int, ...] | None = None
     prompt_token_ids: tuple[int, ...] | None = None
-    logprobs: Logprobs | None = None
+    logprobs: CompletionLogprobs | None = None
 
 
-class Usage(Frozen, frozen=True):
+class UsageInfo(Frozen, frozen=True):
+    """The token counts that the server reports."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class Reply(Frozen, frozen=True):
-    """A whole answer, or one event of a stream."""
+class CompletionResponse(Frozen, frozen=True):
+    """A whole response of either completion route, or one chunk of a stream."""
 
-    choices: list[Choice]
-    usage: Usage | None = None
-    prompt_token_ids: Any = None  # where vLLM and trtllm-serve put a chat's
+    choices: list[ResponseChoice]
+    usage: UsageInfo | None = None
+    prompt_token_ids: Any = None  # vLLM and trtllm-serve put a chat's prompt here, and not in the choice
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> ResponseChoice:
+        """Returns the first choice."""
         return self.choices[0]
 
     @property
     def text(self) -> str:
+        """Returns the text of the first choice, without any reasoning that the server separated."""
         return self.choice.text or self.choice.message.content or ""
 
     @property
     def reasoning(self) -> str:
+        """Returns the reasoning of the first choice, if the server separates reasoning from content."""
         return self.choice.message.reasoning_content or self.choice.message.reasoning or ""
 
     @property
-    def counts(self) -> Usage:
-        return self.usage or Usage()
+    def completion_tokens(self) -> int | None:
+        """Returns the number of generated tokens, or None if the server reports none."""
+        return self.usage.completion_tokens if self.usage else None
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """Returns the number of prompt tokens in `usage`, or None if the server reports none."""
+        return self.usage.prompt_tokens if self.usage else None
 
     @property
     def prompt_ids(self) -> tuple[int, ...] | None:
-        beside = self.prompt_token_ids
-        flat = isinstance(beside, list) and all(isinstance(token, int) for token in beside)
-        return self.choice.prompt_token_ids or (tuple(beside) if flat else None) or None
+        """Returns the prompt's token ids, from wherever the server put them, or None if the response has none."""
+        if self.choice.prompt_token_ids:
+            return self.choice.prompt_token_ids
+        ids = self.prompt_token_ids
+        if isinstance(ids, list) and ids and all(isinstance(token, int) for token in ids):
+            return tuple(ids)
+        return None
 
     @property
-    def prompt_length(self) -> int | None:
-        return len(self.prompt_ids or ()) or self.counts.prompt_tokens
+    def prompt_len(self) -> int | None:
+        """Returns the prompt's length by its token ids, or else by `usage`."""
+        ids = self.prompt_ids
+        return len(ids) if ids else self.prompt_tokens
 
 
-class Rejected(Failed):
-    """The server understood the request, and will not do it."""
+class RequestRejected(Failed):
+    """The server understood the request and refused it. The message is the server's own."""
 
 
-class _Busy(Failed):
-    pass
+class _ServerOverloaded(Failed):
+    """The server is full or still starting, so the same request may succeed later."""
 
 
 class _NoRedirects(HTTPRedirectHandler):
     def redirect_request(self, *_: Any, **__: Any) -> None:
-        """The key would go along, to wherever that is."""
+        """Declines every redirect, because urllib would send the API key to the new address."""
 
 
-def base_url(typed: str) -> str:
-    """With or without /v1 and a route. It is not quoted back, since it may hold a secret."""
-    try:
-        parts = urlsplit(typed)
-        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        sound = False
-    if not sound or not all("!" <= character <= "~" for character in typed):
-        raise Refused("The endpoint is no HTTP address. Write it after the run, as in http://127.0.0.1:8000/v1.")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise Refused(f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY}.")
-    return f"{parts.scheme}://{parts.netloc}{_PAST_THE_ROOT.sub('', parts.path)}/v1"
+class OpenAIClient:
+    """A blocking client for one server. Threads may share an instance.
 
+    `base_url` ends in /v1. `api_key_source` tells the user, in an error message, where the key is set.
+    Every method raises Failed if the server cannot be reached or answers with anything but OpenAI's JSON.
+    """
 
-class Endpoint:
-    """Threads may share one."""
-
-    def __init__(self, url: str, key: str | None, timeout_s: float) -> None:
-        self.url, self._key, self._timeout_s = url, key, timeout_s
+    def __init__(
+        self, base_url: str, timeout_s: float, api_key: str | None = None, api_key_source: str = "the API key"
+    ) -> None:
+        self.base_url = base_url
+        self._timeout_s = timeout_s
+        self._api_key = api_key
+        self._api_key_source = api_key_source
         self._opener = build_opener(_NoRedirects)
 
-    def models(self) -> list[Card]:
-        """The first request, so its failure is a refusal."""
-        try:
-            with self._opened("/models", None, min(self._timeout_s, _FIRST_TIMEOUT_S)) as response:
-                return self._parsed(response.read(_LARGEST), _Cards, "/models").data
-        except Failed as failure:
-            raise Refused(str(failure)) from None
+    def list_models(self) -> list[ModelCard]:
+        """Returns the models that the server has loaded."""
+        timeout_s = min(self._timeout_s, _LIST_MODELS_TIMEOUT_S)
+        with self._open(_MODELS_ROUTE, None, timeout_s) as response:
+            return self._decode(response.read(_MAX_RESPONSE_BYTES), _ModelList, _MODELS_ROUTE).data
 
-    def ask(self, route: str, body: Mapping[str, Any]) -> Reply:
-        """Waits a while for a server that is full."""
-        for pause_s in _PAUSES_S:
+    def complete(self, route: str, body: Mapping[str, Any]) -> CompletionResponse:
+        """Posts a request and returns the whole response, retrying for about 30 s while the server is full.
+
+        Raises RequestRejected if the server refuses the request.
+        """
+        for delay_s in _RETRY_DELAYS_S:
             try:
-                return self._ask(route, body)
-            except _Busy:
-                time.sleep(pause_s)
-        return self._ask(route, body)
+                return self._complete_once(route, body)
+            except _ServerOverloaded:
+                time.sleep(delay_s)
+        return self._complete_once(route, body)
 
-    def _ask(self, route: str, body: Mapping[str, Any]) -> Reply:
-        with self._opened(route, body, self._timeout_s) as response:
-            reply = self._parsed(response.read(_LARGEST), Reply, route)
-        if not reply.choices:
-            raise Failed(f"{self.url}{route} answered with no choice.")
-        return reply
+    def stream(self, route: str, body: Mapping[str, Any]) -> Generator[CompletionResponse, None, None]:
+        """Posts a request and yields each chunk of its stream. Closing the generator closes the connection.
 
-    def stream(self, route: str, body: Mapping[str, Any]) -> Generator[Reply, None, None]:
-        streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        with self._opened(route, streamed, self._timeout_s) as response:
-            while line := response.readline(_LARGEST):
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    yield self._parsed(data, Reply, route)
+        The last chunk has the usage and no choices. Raises RequestRejected if the server refuses the request.
+        """
+        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        with self._open(route, body, self._timeout_s) as response:
+            while line := response.readline(_MAX_RESPONSE_BYTES):
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data != b"[DONE]":
+                    yield self._decode(data, CompletionResponse, route)
+
+    def _complete_once(self, route: str, body: Mapping[str, Any]) -> CompletionResponse:
+        with self._open(route, body, self._timeout_s) as response:
+            completion = self._decode(response.read(_MAX_RESPONSE_BYTES), CompletionResponse, route)
+        if not completion.choices:
+            raise Failed(f"{self.base_url}{route} answered with no choice.")
+        return completion
 
     @contextmanager
-    def _opened(self, route: str, body: Mapping[str, Any] | None, timeout_s: float) -> Iterator[HTTPResponse]:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        request = Request(self.url + route, (body and msgspec.json.encode(body)) or None, headers)
+    def _open(self, route: str, body: Mapping[str, Any] | None, timeout_s: float) -> Iterator[HTTPResponse]:
+        """Yields the HTTP response. A network error, even while the response is being read, raises Failed."""
         try:
-            try:
-                response = self._opener.open(request, timeout=timeout_s)
-            except HTTPError as error:
-                with error:
-                    raise self._explained(route, error.code, error.read(MIB)) from None
-            with response:
+            with self._send(route, body, timeout_s) as response:
                 yield response
         except (OSError, HTTPException, UnicodeError) as error:
             reason = getattr(error, "reason", error)
-            cause = getattr(reason, "strerror", None) or first_line(error)
-            raise Failed(
-                f"{self.url}{route} did not answer: {self._quoted(cause)}. Check the address and the server."
-            ) from None
+            cause = self._sanitize(getattr(reason, "strerror", None) or first_line(error))
+            raise Failed(f"{self.base_url}{route} did not answer: {cause}. Check the address and the server.") from None
 
-    def _explained(self, route: str, status: int, data: bytes) -> Failed:
-        if status in _REJECTING:
-            return Rejected(self._message(data))
-        advice = {
-            **dict.fromkeys((401, 403), f"{'Check' if self._key else 'Set'} {API_KEY}"),
-            **dict.fromkeys(range(300, 400), "Give the address that it redirects to"),
-            404: "Give the address of an OpenAI-style server, which Triton is not",
-        }.get(status, "See the server's log")
-        kind = _Busy if status in _BUSY else Failed
-        return kind(f"{self.url}{route} answered {status}: {self._message(data)}. {advice}.")
+    def _send(self, route: str, body: Mapping[str, Any] | None, timeout_s: float) -> HTTPResponse:
+        """Sends a POST, or a GET if there is no body, and returns the response. An error status raises Failed."""
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        data = None if body is None else msgspec.json.encode(body)
 
-    def _parsed(self, data: bytes, kind: type[T], route: str) -> T:
-        if self._key and len(self._key) >= _UNMISTAKABLE:  # answers and names are printed and recorded
-            data = data.replace(msgspec.json.encode(self._key)[1:-1], b"***")
         try:
-            return msgspec.json.decode(data, type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise Failed(f"{self.url}{route} did not answer in OpenAI's form: {self._message(data)}.") from None
+            response: HTTPResponse = self._opener.open(Request(self.base_url + route, data, headers), timeout=timeout_s)
+        except HTTPError as error:
+            with error:
+                raise self._error_for_status(route, error.code, error.read(MIB)) from None
+        return response
 
-    def _message(self, data: bytes) -> str:
-        """OpenAI's errors have it under `error`, and trtllm-serve's at the top."""
+    def _error_for_status(self, route: str, status: int, data: bytes) -> Failed:
+        """Returns the exception that stands for an HTTP error response."""
+        message = self._error_message(data)
+        if status in _REJECTED_STATUSES:
+            return RequestRejected(message)
+
+        text = f"{self.base_url}{route} answered {status}: {message}. {self._advice_for_status(status)}."
+        if status in _BUSY_STATUSES:
+            return _ServerOverloaded(text)
+        return Failed(text)
+
+    def _advice_for_status(self, status: int) -> str:
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            verb = "Check" if self._api_key else "Set"
+            return f"{verb} {self._api_key_source}"
+        if status == HTTPStatus.NOT_FOUND:
+            return "Give the address of an OpenAI-compatible server, which Triton is not"
+        if 300 <= status < 400:
+            return "Give the address that it redirects to"
+        return "See the server's log"
+
+    def _decode(self, data: bytes, struct_type: type[T], route: str) -> T:
+        """Returns a response body as the given struct. The key is masked, since callers print and record responses."""
+        if self._api_key and len(self._api_key) >= _MIN_MASKED_KEY_CHARS:
+            data = data.replace(_escape_as_json(self._api_key).encode(), _MASK.encode())
         try:
-            said = msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            said = data.decode(errors="replace")
-        for name in ("error", "message", "detail"):
-            said = said.get(name, said) if isinstance(said, dict) else said
-        return self._quoted(said if isinstance(said, str) else msgspec.json.encode(said).decode()) or "nothing more"
+            return msgspec.json.decode(data, type=struct_type)
+        except _DECODE_ERRORS:
+            message = self._error_message(data)
+            raise Failed(f"{self.base_url}{route} did not answer in OpenAI's format: {message}.") from None
 
-    def _quoted(self, text: str) -> str:
-        """A server may quote the key that it was sent."""
-        for spelling in (msgspec.json.encode(self._key)[1:-1].decode(), self._key) if self._key else ():
-            text = text.replace(spelling, "***")
-        return shortened(text, _MESSAGE_CHARS).rstrip(".")
+    def _error_message(self, data: bytes) -> str:
+        """Returns the message in an error body. OpenAI nests it under `error`, and trtllm-serve has it at the top."""
+        try:
+            content = msgspec.json.decode(data)
+        except _DECODE_ERRORS:
+            content = data.decode(errors="replace")
+
+        for key in ("error", "message", "detail"):
+            if isinstance(content, dict):
+                content = content.get(key, content)
+        if not isinstance(content, str):
+            content = msgspec.json.encode(content).decode()
+        return self._sanitize(content) or "no message"
+
+    def _sanitize(self, text: str) -> str:
+        """Returns a server's text on one short line, with the API key masked, since a server may quote the key."""
+        if self._api_key:
+            text = text.replace(_escape_as_json(self._api_key), _MASK)
+            text = text.replace(self._api_key, _MASK)
+        return shortened(text, _MAX_MESSAGE_CHARS).rstrip(".")
+
+
+def _escape_as_json(text: str) -> str:
+    """Returns the text as it is spelled inside a JSON string."""
+    return msgspec.json.encode(text).decode()[1:-1]

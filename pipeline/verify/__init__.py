@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.client import Card, Endpoint, base_url
-from pipeline.errors import Failed, Problem, Refused
+from pipeline.client import ModelCard, OpenAIClient
+from pipeline.errors import Failed
 from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS
 from pipeline.planning.disk import check_writable
-from pipeline.serve.address import take_api_key
+from pipeline.serve.address import API_KEY, take_api_key
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute
-from pipeline.text import count, some
 from pipeline.verify import speed
 from pipeline.verify.comparison import compare
+from pipeline.verify.endpoint import find_model, parse_base_url
 from pipeline.verify.findings import VERIFICATION_VERSION, Difference, Finding, Verification
 from pipeline.verify.prompts import Exchange
 from pipeline.verify.questions import Asker
@@ -34,7 +34,7 @@ class Verified(NamedTuple):
 
 
 class VerifyObserver(Observer):
-    def asking(self, recorded: Recorded, url: str, card: Card) -> None: ...
+    def asking(self, recorded: Recorded, url: str, card: ModelCard) -> None: ...
 
 
 def verify(
@@ -45,13 +45,13 @@ def verify(
     command: Sequence[str],
     observer: VerifyObserver,
 ) -> Verified:
-    started, key, url = datetime.now(UTC), take_api_key(), base_url(url)
+    started, key, url = datetime.now(UTC), take_api_key(), parse_base_url(url)
     recorded = read_recorded(run, overrides, config_dirs)
     config = recorded.config
     plan = replace(recorded.plan, evaluation=speed.plan_speed(recorded, url), notes=recorded.notes)
     check_writable("output_dir", absolute(config.settings.output_dir))
-    endpoint = Endpoint(url, key, config.settings.launch.stall_timeout_s)
-    asker = Asker(endpoint, _card(endpoint, recorded))
+    endpoint = OpenAIClient(url, config.settings.launch.stall_timeout_s, key, API_KEY)
+    asker = Asker(endpoint, find_model(endpoint, config.settings.serve.model_name, plan.source.title))
     observer.asking(recorded, url, asker.card)
 
     findings, exchanges = compare(asker, recorded, observer)
@@ -71,19 +71,6 @@ def verify(
     found = Verification(VERIFICATION_VERSION, recorded.name, url, card.id, card.owned_by, tuple(findings), kept)
     folder, result = write_record(found, plan, config, metrics, command, started)
     return Verified(folder, found, plan, result)
-
-
-def _card(endpoint: Endpoint, recorded: Recorded) -> Card:
-    cards = {card.id: card for card in endpoint.models()}
-    stated = recorded.config.settings.serve.model_name
-    if card := cards.get(stated or recorded.plan.source.title):
-        return card
-    if len(cards) == 1 and not stated:
-        return next(iter(cards.values()))
-    cause = f"{endpoint.url} has {count(len(cards), 'model')}{f' and none is {stated}' * bool(stated)}"
-    if not cards:
-        raise Refused(f"{cause}. Wait until it has loaded one.")
-    raise Refused(Problem(f"{cause}: {some(list(cards), 8)}", [{"serve.model_name": next(iter(cards))}]))
 
 
 def _differences(exchanges: Sequence[Exchange]) -> list[Difference]:

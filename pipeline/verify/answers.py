@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from pipeline.client import Reply
+from pipeline.client import CompletionResponse
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import count
@@ -16,7 +16,7 @@ _PLACES_PER_TIE = 50_000
 
 class Answer(NamedTuple):
     row: Completion
-    reply: Reply
+    reply: CompletionResponse
     generation: Generation
 
     @property
@@ -31,7 +31,7 @@ class Answer(NamedTuple):
 
     @property
     def cut_short(self) -> bool:
-        made = self.reply.counts.completion_tokens
+        made = self.reply.completion_tokens
         return self.reply.choice.finish_reason == "length" and made is not None and made < len(self.row.token_ids)
 
 
@@ -56,7 +56,7 @@ def check_answers(
         return Judged(Finding(check, "ok", tally), agreed)
     if cut := [each for each in differing if each.cut_short]:
         row, reply, _ = cut[0]
-        lengths = f"{reply.counts.completion_tokens} tokens, where the run's has {len(row.token_ids):,}"
+        lengths = f"{reply.completion_tokens} tokens, where the run's has {len(row.token_ids):,}"
         text = f"{tally}; answer {row.index + 1:,} is cut at {lengths}"
         return Judged(Finding(check, "differs", text, "another limit"))
     if not ours and (how := _own_way(differing[0].generation)):

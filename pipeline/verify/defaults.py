@@ -9,7 +9,7 @@ from itertools import combinations, product
 
 from msgspec.structs import replace
 
-from pipeline.client import Rejected, Reply
+from pipeline.client import CompletionResponse, RequestRejected
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.probes import SHORTEST_PROMPT
 from pipeline.spec.record import Completion
@@ -35,10 +35,10 @@ def check_defaults(asker: Asker, recorded: Recorded) -> Iterator[Finding]:
     generation = recorded.default_generation
     try:
         asked = [_Comparison(asker, text, chat, generation) for text in _PROMPTS]
-    except Rejected:  # they are too long for a small engine
+    except RequestRejected:  # they are too long for a small engine
         try:
             asked = [_Comparison(asker, SHORTEST_PROMPT, chat, generation)]
-        except Rejected as rejection:
+        except RequestRejected as rejection:
             yield Finding(DEFAULTS, "skipped", f"It refuses the run's settings: {asker.reason(rejection, generation)}.")
             return
 
@@ -67,7 +67,7 @@ class _Comparison:
     """One prompt, as a plain client sends it and with the run's settings."""
 
     def __init__(self, asker: Asker, text: str, chat: PromptSettings | None, generation: Generation) -> None:
-        """Raises Rejected if the endpoint does not take it with the run's settings."""
+        """Raises RequestRejected if the endpoint does not take it with the run's settings."""
         self._asker, self._generation = asker, generation
         row = Completion(0, text, (), (), "", "length")
         self.plain = question(row, PromptSettings() if chat else None)
@@ -76,20 +76,20 @@ class _Comparison:
 
     def room(self, max_seq_len: int) -> int:
         """Returns how many tokens an answer can have."""
-        prompt_tokens = self._opening.prompt_length or max_seq_len // 2
+        prompt_tokens = self._opening.prompt_len or max_seq_len // 2
         return max(1, max_seq_len - prompt_tokens)
 
     def fault(self, max_seq_len: int) -> Finding | None:
         try:
             return self._other_prompt() or self._other_answer(min(_ANSWER_TOKENS, self.room(max_seq_len)))
-        except Rejected as rejection:
+        except RequestRejected as rejection:
             return Finding(DEFAULTS, "differs", f"It refuses a plain client: {rejection}.", "other defaults")
 
     def _other_prompt(self) -> Finding | None:
         plain, stated = self._ask_plainly(1), self._opening
-        if (plain.prompt_ids, plain.prompt_length) == (stated.prompt_ids, stated.prompt_length):
+        if (plain.prompt_ids, plain.prompt_len) == (stated.prompt_ids, stated.prompt_len):
             return None
-        lengths = f"{plain.prompt_length} tokens against {stated.prompt_length}"
+        lengths = f"{plain.prompt_len} tokens against {stated.prompt_len}"
         text = f"A plain client's prompt is not the one that the run's system prompt and template_args give: {lengths}."
         return Finding(DEFAULTS, "differs", text, "other defaults")
 
@@ -108,23 +108,23 @@ class _Comparison:
         text = f"A plain client gets {got!r} where the run's generation settings give {expected!r}."
         return Finding(DEFAULTS, "differs", text, "other defaults")
 
-    def _ask_plainly(self, new_tokens: int) -> Reply:
+    def _ask_plainly(self, new_tokens: int) -> CompletionResponse:
         return self._asker.plainly(self.plain, new_tokens, self._generation.seed)
 
-    def _ask_stated(self, new_tokens: int) -> Reply:
+    def _ask_stated(self, new_tokens: int) -> CompletionResponse:
         return self._asker.ask(self._stated, replace(self._generation, max_new_tokens=new_tokens))
 
 
-def _content(reply: Reply) -> Sequence[object]:
+def _content(reply: CompletionResponse) -> Sequence[object]:
     """Returns the answer's tokens, where the endpoint gives them, then its characters, then a mark of its end."""
     return [*(reply.choice.token_ids or ()), *reply.reasoning, *reply.text, None]
 
 
-def _shared(one: Reply, other: Reply) -> int:
+def _shared(one: CompletionResponse, other: CompletionResponse) -> int:
     return shared_start(_content(one), _content(other))
 
 
-def _from_parting(one: Reply, other: Reply) -> list[str]:
+def _from_parting(one: CompletionResponse, other: CompletionResponse) -> list[str]:
     texts = [reply.reasoning + reply.text for reply in (one, other)]
     start = max(0, shared_start(*texts) - _QUOTED_CHARS // 3)
     return [shortened(text[start:], _QUOTED_CHARS) for text in texts]
@@ -133,7 +133,7 @@ def _from_parting(one: Reply, other: Reply) -> list[str]:
 def _check_cap(asker: Asker, plain: Body, generation: Generation) -> Finding:
     wanted = generation.max_new_tokens
     made, reason = None, None
-    with suppress(Rejected):
+    with suppress(RequestRejected):
         made, reason = asker.unbounded(plain, generation)
     if made is None:
         return Finding(_LENGTH, "skipped", "The endpoint does not count the tokens of an answer without max_tokens.")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.client import Rejected, Reply
+from pipeline.client import CompletionResponse, RequestRejected
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import shared_start
@@ -89,7 +89,7 @@ def _plausible(events: int, trials: int, rate: float) -> bool:
     return 1 - sum(map(chance, range(min(events, trials + 1)))) >= _SIGNIFICANCE
 
 
-def parting(row: Completion, reply: Reply) -> int:
+def parting(row: Completion, reply: CompletionResponse) -> int:
     """The tokens that an answer shares with the record's. Without ids, an estimate from the text."""
     if ids := reply.choice.token_ids:
         return shared_start(ids, row.token_ids)
@@ -97,22 +97,24 @@ def parting(row: Completion, reply: Reply) -> int:
     return len(row.token_ids) * shared_start(reply.text.strip(), recorded) // max(1, len(recorded))
 
 
-def follow(asker: Asker, row: Completion, reply: Reply, generation: Generation, longest_prompt: int) -> Trace | None:
+def follow(
+    asker: Asker, row: Completion, reply: CompletionResponse, generation: Generation, longest_prompt: int
+) -> Trace | None:
     """None where the endpoint cannot be fed the answer, or would decode otherwise with it in the prompt."""
     counts_the_answer = generation.frequency_penalty or generation.presence_penalty or generation.json_schema
     answer = row.token_ids[: max(0, longest_prompt - len(row.prompt_token_ids))]
     if generation.temperature or generation.num_beams > 1 or counts_the_answer or not answer:
         return None
-    with suppress(Rejected):
+    with suppress(RequestRejected):
         plain = generation.repetition_penalty == 1 and not generation.logit_bias
         if plain and (trace := _by_scores(asker, row, answer, reply)):
             return trace
-    with suppress(Rejected):
+    with suppress(RequestRejected):
         return _by_resuming(asker, row, answer, generation)
     return None
 
 
-def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: Reply) -> Trace | None:
+def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: CompletionResponse) -> Trace | None:
     start, stop = len(row.prompt_token_ids), len(row.prompt_token_ids) + len(answer)
     scores = asker.scores([*row.prompt_token_ids, *answer]).choice.logprobs
     if not scores or not scores.top_logprobs or min(len(scores.token_logprobs), len(scores.top_logprobs)) < stop:
@@ -128,7 +130,7 @@ def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: Repl
     return Trace(len(answer), len(missed), missed, _lead_at_parting(row, reply, leads))
 
 
-def _lead_at_parting(row: Completion, reply: Reply, leads: Sequence[float]) -> float | None:
+def _lead_at_parting(row: Completion, reply: CompletionResponse, leads: Sequence[float]) -> float | None:
     """`leads` has one for each token of the recorded answer that the endpoint could be fed."""
     place = parting(row, reply)
     if not reply.choice.token_ids:  # the place is an estimate, so any near tie around it may be the one

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from pipeline.client import Card
+from pipeline.client import ModelCard
 from pipeline.spec.identity import EngineIdentity
 from pipeline.stages.identity import COMPUTE_DTYPE, END_TOKENS, KV_CACHE, QUANTIZATION, TOKENIZER, WEIGHTS
 from pipeline.verify.findings import Cause, Finding
@@ -25,7 +25,7 @@ class Engines(NamedTuple):
     identical: bool = False  # the same engine on the same kind of device, so no drift is allowed
 
 
-def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -> Engines:
+def compare_engines(run: EngineIdentity, card: ModelCard, stated_dtype: str | None) -> Engines:
     try:
         served = msgspec.convert(card.engine, EngineIdentity)
     except msgspec.ValidationError:
@@ -52,7 +52,7 @@ def compare_engines(run: EngineIdentity, card: Card, stated_dtype: str | None) -
     return Engines(Finding("engine", "ok", text), identical=fixed_kernels)
 
 
-def has_another_sampler(run: EngineIdentity, card: Card) -> bool:
+def has_another_sampler(run: EngineIdentity, card: ModelCard) -> bool:
     """Returns whether our own server states a sampler in which the run's seed gives other tokens."""
     return isinstance(card.engine, dict) and card.engine.get("sampler_version", 1) != run.sampler_version
 

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import asdict, replace
 
-from pipeline.client import Rejected
+from pipeline.client import RequestRejected
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 from pipeline.verify.findings import Finding
@@ -24,7 +24,7 @@ def check_end_tokens(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterato
     for token in ends:
         try:
             reply = asker.tokens(sample[:1], Generation(2, logit_bias={str(token): 100.0}))
-        except Rejected as rejection:
+        except RequestRejected as rejection:
             yield Finding("end tokens", "skipped", f"It takes no logit_bias to try them with: {rejection}.")
             return
         if reply.choice.finish_reason == "stop":
@@ -63,11 +63,11 @@ def _try_the_longest(asker: Asker, plan: Plan, sample: Sequence[int]) -> Finding
     prompt, what = list(islice(cycle(sample), length)), f"the engine's longest prompt, of {length:,} tokens"
     generation = replace(Generation(1), num_beams=plan.generation.num_beams)
     try:
-        read = asker.tokens(prompt, generation).counts.prompt_tokens
-    except Rejected as rejection:
+        read = asker.tokens(prompt, generation).prompt_tokens
+    except RequestRejected as rejection:
         try:
             asker.tokens(prompt[:1], generation)
-        except Rejected:
+        except RequestRejected:
             return Finding("limits", "skipped", f"It reports none, and takes no token ids to try them: {rejection}.")
         return Finding("limits", "differs", f"It refuses {what}: {rejection}.", "another limit")
     if read is None:

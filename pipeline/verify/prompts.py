@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
-from pipeline.client import Rejected, Reply
+from pipeline.client import CompletionResponse, RequestRejected
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.plan import Plan
 from pipeline.spec.probes import Probe
@@ -27,8 +27,8 @@ class Exchange:
     row: Completion
     generation: Generation
     probe: Probe | None = None  # None for one of the run's own prompts
-    as_written: Reply | None = None  # to the prompt as a client sends it
-    reply: Reply | None = None  # to the very tokens that the run had
+    as_written: CompletionResponse | None = None  # to the prompt as a client sends it
+    reply: CompletionResponse | None = None  # to the very tokens that the run had
     rejection: str | None = None
     other_date: bool = False  # the server's template may print another date than the run's did
 
@@ -50,7 +50,7 @@ class Exchange:
             return _same_but_for_the_date(ids, recorded, *self.probe.around_date)
         if ids:
             return ids == recorded
-        length = self.as_written.counts.prompt_tokens
+        length = self.as_written.prompt_tokens
         if not length or (self.other_date and length != len(recorded)):
             return None
         return length == len(recorded)
@@ -89,9 +89,9 @@ def ask(asker: Asker, plan: Plan, settings: PromptSettings, asked: Probe | Compl
         if same_ids and done.same_prompt is not False and not done.other_date:
             done.reply = done.as_written
             return done
-    except Rejected as rejection:
+    except RequestRejected as rejection:
         done.rejection = asker.reason(rejection, done.generation)
-    with suppress(Rejected):
+    with suppress(RequestRejected):
         done.reply = asker.tokens(row.prompt_token_ids, done.generation)
     return done
 
@@ -121,7 +121,7 @@ def check_prompts(exchanges: Sequence[Exchange], plan: Plan) -> Iterator[Finding
 def _how(exchange: Exchange) -> str:
     row, reply = exchange.row, exchange.as_written
     assert reply
-    length, ids = reply.prompt_length, reply.prompt_ids
+    length, ids = reply.prompt_len, reply.prompt_ids
     where = f", and they part at token {shared_start(ids, row.prompt_token_ids) + 1:,}" if ids else ""
     return f"{exchange.name} has {length:,} tokens there and {len(row.prompt_token_ids):,} in the run{where}."
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.client import CHAT, COMPLETIONS, Card, Endpoint, Rejected, Reply
+from pipeline.client import CHAT_ROUTE, COMPLETIONS_ROUTE, CompletionResponse, ModelCard, OpenAIClient, RequestRejected
 from pipeline.config.schema import PromptSettings
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation, Message
@@ -40,8 +40,8 @@ def question(row: Completion, chat: PromptSettings | None) -> Body:
 
 @dataclass(frozen=True)
 class Asker:
-    endpoint: Endpoint
-    card: Card
+    endpoint: OpenAIClient
+    card: ModelCard
 
     @property
     def is_ours(self) -> bool:
@@ -51,13 +51,13 @@ class Asker:
     def is_known(self) -> bool:
         return self.card.owned_by in _ALWAYS
 
-    def ask(self, prompt: Body, generation: Generation) -> Reply:
-        return self.endpoint.ask(_route(prompt), self.body(generation) | self._ids | prompt)
+    def ask(self, prompt: Body, generation: Generation) -> CompletionResponse:
+        return self.endpoint.complete(_route(prompt), self.body(generation) | self._ids | prompt)
 
-    def plainly(self, prompt: Body, max_tokens: int, seed: int) -> Reply:
+    def plainly(self, prompt: Body, max_tokens: int, seed: int) -> CompletionResponse:
         """Leaves every setting to the server. A seed changes none, and makes a sampled answer comparable."""
         body = {"model": self.card.id, "max_tokens": max_tokens, "seed": seed}
-        return self.endpoint.ask(_route(prompt), body | self._ids | prompt)
+        return self.endpoint.complete(_route(prompt), body | self._ids | prompt)
 
     def unbounded(self, prompt: Body, generation: Generation) -> tuple[int | None, str | None]:
         """Returns the length and finish reason of an answer without max_tokens. Hangs up beyond `max_new_tokens`."""
@@ -67,7 +67,7 @@ class Asker:
         events, made, reason = 0, None, None
         with closing(self.endpoint.stream(_route(prompt), body)) as stream:
             for event in stream:
-                made = event.counts.completion_tokens or made
+                made = event.completion_tokens or made
                 if event.choices:
                     events += 1
                     reason = event.choice.finish_reason or reason
@@ -75,33 +75,33 @@ class Asker:
                     return generation.max_new_tokens, None
         if made is not None:
             return made, reason
-        whole = self.endpoint.ask(_route(prompt), body)  # it does not stream, or does not count a stream
-        return whole.counts.completion_tokens, whole.choice.finish_reason
+        whole = self.endpoint.complete(_route(prompt), body)  # it does not stream, or does not count a stream
+        return whole.completion_tokens, whole.choice.finish_reason
 
-    def tokens(self, token_ids: Sequence[int], generation: Generation, *, as_ids: bool = False) -> Reply:
+    def tokens(self, token_ids: Sequence[int], generation: Generation, *, as_ids: bool = False) -> CompletionResponse:
         """trtllm-serve gives either text or ids."""
         body = self.body(generation) | self._ids | {"prompt": list(token_ids)}
         ids_only = as_ids and self.card.owned_by == TRTLLM and not generation.stop
-        return self.endpoint.ask(COMPLETIONS, body | ({"detokenize": False} if ids_only else {}))
+        return self.endpoint.complete(COMPLETIONS_ROUTE, body | ({"detokenize": False} if ids_only else {}))
 
-    def scores(self, token_ids: Sequence[int]) -> Reply:
+    def scores(self, token_ids: Sequence[int]) -> CompletionResponse:
         """Each token's log probability, beside the two best."""
         return self._scores(list(token_ids))
 
-    def batch_scores(self, token_ids: Sequence[int], copies: int) -> Reply:
+    def batch_scores(self, token_ids: Sequence[int], copies: int) -> CompletionResponse:
         """The same, for so many copies of the prompt in one request."""
         return self._scores([list(token_ids)] * copies)
 
-    def _scores(self, prompt: list[int] | list[list[int]]) -> Reply:
+    def _scores(self, prompt: list[int] | list[list[int]]) -> CompletionResponse:
         body = self.body(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2}
-        return self.endpoint.ask(COMPLETIONS, body | {"prompt": prompt})
+        return self.endpoint.complete(COMPLETIONS_ROUTE, body | {"prompt": prompt})
 
-    def batch(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> Reply:
+    def batch(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> CompletionResponse:
         """Greedy answers and their log probabilities. With a `user`, our server reuses prefixes as a run does."""
         body = self.body(Generation(new_tokens)) | {"logprobs": 0, "user": "pipeline verify"}
-        return self.endpoint.ask(COMPLETIONS, body | {"prompt": prompts})
+        return self.endpoint.complete(COMPLETIONS_ROUTE, body | {"prompt": prompts})
 
-    def reason(self, rejection: Rejected, generation: Generation) -> str:
+    def reason(self, rejection: RequestRejected, generation: Generation) -> str:
         """Returns why a request was refused. For a fifth stop string vLLM gives only a dump of its validator."""
         stops = len(generation.stop)
         if self.card.owned_by == VLLM and stops > _VLLM_STOPS and "stop" in str(rejection):
@@ -146,7 +146,7 @@ class Asker:
 
 
 def _route(prompt: Body) -> str:
-    return CHAT if "messages" in prompt else COMPLETIONS
+    return CHAT_ROUTE if "messages" in prompt else COMPLETIONS_ROUTE
 
 
 def _on_the_wire(message: Message) -> Body:

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
-from pipeline.client import Rejected
+from pipeline.client import RequestRejected
 from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.verify.drift import DRIFT, EXACT, allowance
@@ -49,7 +49,7 @@ def _errors(asker: Asker, text: Sequence[int], recorded: Sequence[float | None])
     """Returns how far the endpoint's log probability is from the run's, for each token but the first."""
     try:
         scores = asker.scores(text).choice.logprobs
-    except Rejected:
+    except RequestRejected:
         return []
     if not scores or len(scores.token_logprobs) < len(text):
         return []
@@ -69,7 +69,7 @@ def repeats_itself(asker: Asker, rows: Sequence[Completion], max_batch_size: int
         batch = list(islice(cycle(prompts), min(size, max_batch_size)))
         try:
             choices = asker.batch(batch, new_tokens).choices
-        except Rejected:  # a backend without log probabilities is TensorRT-LLM, which batches in flight
+        except RequestRejected:  # a backend without log probabilities is TensorRT-LLM, which batches in flight
             return False
         for prompt, choice in zip(batch, choices, strict=False):
             logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
@@ -87,7 +87,7 @@ def scores_by_its_batch(asker: Asker, prompt: Sequence[int], max_batch_size: int
     for copies in (1, 2, 5, _LARGEST_BATCH):
         try:
             choices = asker.batch_scores(prompt, min(copies, max_batch_size)).choices
-        except Rejected:
+        except RequestRejected:
             return False
         seen += [choice.logprobs.token_logprobs for choice in choices if choice.logprobs]
     return not all(_are_close(seen[0], logprobs) for logprobs in seen)

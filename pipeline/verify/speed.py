@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.client import COMPLETIONS
+from pipeline.client import COMPLETIONS_ROUTE
 from pipeline.config import Config
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.evaluation.check import Planning
@@ -83,9 +83,9 @@ class _Remote:
     def _streamed(self, prompt: list[int], generation: Generation) -> Generated:
         body, wanted = self._asker.body(generation) | {"prompt": prompt}, generation.max_new_tokens
         times, made, started = [], None, time.perf_counter()
-        for event in self._asker.endpoint.stream(COMPLETIONS, body):
+        for event in self._asker.endpoint.stream(COMPLETIONS_ROUTE, body):
             times += [time.perf_counter() - started] * bool(event.choices)
-            made = event.counts.completion_tokens or made
+            made = event.completion_tokens or made
         if made != wanted or not times:
             told = "does not count a stream's tokens" if made is None else f"gave {made:,} tokens of {wanted:,}"
             raise Failed(f"The endpoint {told}, so its speed would not be the scenario's.")

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from pipeline.backends.tensorrt.library import RTX
-from pipeline.client import Card
+from pipeline.client import ModelCard
 from pipeline.spec.identity import EngineIdentity
 from pipeline.verify.engine import compare_engines
 from tests import servers
@@ -76,9 +76,9 @@ def test_a_gpu_engine_is_identical_only_in_the_same_build_with_fixed_kernels(mac
     run = msgspec.convert(recorded, EngineIdentity)
     assert "L4" in run.runtime["device"]
     assert run.runtime["GPU build"]
-    assert compare_engines(run, Card("m", engine=recorded), None).identical
+    assert compare_engines(run, ModelCard("m", engine=recorded), None).identical
     rtx = recorded | {"runtime": run.runtime | {f"{RTX.module} version": "1"}}
-    assert not compare_engines(msgspec.convert(rtx, EngineIdentity), Card("m", engine=rtx), None).identical
+    assert not compare_engines(msgspec.convert(rtx, EngineIdentity), ModelCard("m", engine=rtx), None).identical
     recorded["runtime"]["GPU build"] = "another"
-    rebuilt = compare_engines(run, Card("m", engine=recorded), None)
+    rebuilt = compare_engines(run, ModelCard("m", engine=recorded), None)
     assert (rebuilt.finding.outcome, rebuilt.identical) == ("ok", False)

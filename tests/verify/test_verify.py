@@ -12,7 +12,7 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from pipeline.client import base_url
+from pipeline.verify.endpoint import parse_base_url
 from pipeline.verify.drift import Drift, Trace, explains, rule_out_other_weights
 from tests import servers, tiny
 from tests.conftest import command
@@ -255,7 +255,7 @@ def test_a_key_that_the_endpoint_gives_back_is_neither_shown_nor_recorded(cli, r
 @pytest.mark.parametrize("root", ["http://127.0.0.1:1", "https://[::1]/models/a"])
 def test_an_address_may_be_pasted_with_its_route(root):
     ends = ("", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions/", "/v1/models", "/v1/responses")
-    assert {base_url(root + end) for end in ends} == {f"{root}/v1"}
+    assert {parse_base_url(root + end) for end in ends} == {f"{root}/v1"}
 
 
 @pytest.mark.long
