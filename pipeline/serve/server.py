@@ -70,7 +70,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
         check_loadable(plan)
         check_ahead(plan)
         tritonserver = _find_triton(served.config, plan) if settings.name == "triton" else None
-    if settings.name == "openai" and not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if settings.name == "openai" and not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         problems.add("serve=openai needs the serve extra. Install it with `pip install '.[serve]'` in the project.")
     if settings.name == "triton" and key and not find_spec("grpc"):
         install = "Install it with `pip install '.[triton]'` in the project"

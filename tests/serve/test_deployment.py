@@ -68,8 +68,8 @@ def test_the_pod_and_its_packages_follow_the_plan(cli, llama):
     assert yaml.safe_load((folder / "serve.yaml").read_text())["parallel"] == {"dp": 3}
     versions = pinned(folder)
     assert all(version(name) == exact for name, exact in versions.items())
-    assert {"mpich", "fastapi", "pydantic-core", "onnxruntime"} <= versions.keys()
-    assert not {"torch", "pytest"} & versions.keys()
+    assert {"mpich", "starlette", "anyio", "onnxruntime"} <= versions.keys()
+    assert not {"torch", "pytest", "fastapi"} & versions.keys()
 
 
 def test_only_a_length_that_export_was_given_caps_the_answers(cli, llama):

@@ -12,8 +12,8 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from pipeline.verify.endpoint import parse_base_url
 from pipeline.verify.drift import Drift, Trace, explains, rule_out_other_weights
+from pipeline.verify.endpoint import parse_base_url
 from tests import servers, tiny
 from tests.conftest import command
 from tests.verify.others import fixed, running

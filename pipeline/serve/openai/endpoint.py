@@ -7,10 +7,11 @@ from http import HTTPMethod
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from pipeline.config.schema import ServeSettings
@@ -52,7 +53,7 @@ class Endpoint:
         self._engine, self._tokenizer = service.clients.engine, service.clients.tokenizer
         self._vocabulary, self._metrics, self._created = Vocabulary(self._tokenizer), Metrics(service), int(time.time())
         self._log, self._large = AccessLog(logs), LargeBodies(plan.tokenizer_files, logs)
-        self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, _error))
+        self._app = Starlette(exception_handlers=dict.fromkeys(HANDLED, _error))
         routes = {
             "/v1/completions": ("POST", self._completions),
             "/v1/chat/completions": ("POST", self._chat_completions),
@@ -66,7 +67,7 @@ class Endpoint:
             "/metrics": ("GET", self._prometheus),
         }
         for path, (method, handler) in routes.items():
-            self._app.add_route(path, handler, [method])
+            self._app.router.add_route(path, handler, [method])
         self._paths = tuple(routes)
         self._app.router.default = self._no_route
 

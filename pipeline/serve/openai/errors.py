@@ -3,8 +3,8 @@
 from typing import Any
 
 import msgspec
-from fastapi import Response
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from pipeline.errors import Failed, Refused, RequestFailed
 from pipeline.serve.clients import BadRequest
