@@ -17,8 +17,9 @@ from pipeline.spec.base import Dtype, Frozen, KvCache, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
 
-# Each module or package in backends/ is one. They are listed, not imported, since they import this module.
-BACKEND_NAMES = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "backends")]))
+# Each folder in backends/ is a backend. They are listed and not imported, since they import this module.
+_BACKENDS_DIR = Path(__file__).parents[1] / "backends"
+BACKEND_NAMES = tuple(module.name for module in pkgutil.iter_modules([str(_BACKENDS_DIR)]) if module.ispkg)
 if TYPE_CHECKING:
     BackendName = str
 else:
