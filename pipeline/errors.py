@@ -1,106 +1,238 @@
-"""The two ways a request ends early: refused before any work, or failed during it."""
+"""The two ways that a request ends early, refused before any work or failed during it, and how a refusal is worded."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from pipeline.text import count
 
-Fix = Mapping[str, object]  # overrides that together mend a problem
+Fix = Mapping[str, object]  # overrides that together solve a problem
 
 
 class Rebuild(dict[str, object]):
-    """A fix that only a new engine can take."""
+    """A fix that takes effect only in a newly built engine."""
 
 
 class Problem(NamedTuple):
-    """Why a request cannot be met, as data. `sentence` is the one place that puts it into words."""
+    """The reason why a request cannot be met, as data. Only `sentence` turns a problem into words."""
 
-    cause: str  # said of the subject, or else of the setting. With neither, it stands alone
-    fixes: Sequence[Fix] = ()  # any one of them will do
-    advice: str = ""  # what to do that is no override
+    cause: str  # follows the subject, or else `key=value`. With neither, it is a whole sentence
+    fixes: Sequence[Fix] = ()  # alternatives: any one of them is enough
+    advice: str = ""  # a remedy that is not an override
     key: str | None = None
     value: object = None
     limit: float | None = None
-    origin: str | None = None  # where the value was set, unless the user has just typed it
-    subject: str = ""  # what is at fault, where that is no setting: "Prompt 3 of 5"
-    other: tuple[str, object] | None = None  # a second setting, cited where the cause has {}
+    origin: str | None = None  # where the value was set, unless that is the command line
+    subject: str = ""  # what is at fault, if that is not a setting: "Prompt 3 of 5"
+    other: tuple[str, object] | None = None  # a second setting, which replaces the {} in `cause`
 
     def sentence(self, names: Mapping[str, str] | None = None) -> str:
-        """`names` has the reader's own words for keys, such as a server's parameters."""
+        """Returns the message: the cause, then the advice and the fixes.
 
-        def cited(key: str, value: object, origin: str | None = None) -> str:
-            return cite((names or {}).get(key, key), value, origin)
+        `names` maps settings to the reader's own names for them, such as a server's request parameters.
+        """
+        names = names or {}
+        cause = self._format_cause(names)
+        remedy = self._format_remedy(names)
+        if not remedy:
+            return cause
+        if remedy.endswith((".", "?")):
+            return f"{cause}. {remedy}"
+        return f"{cause}. {remedy}."
 
-        def worded(fix: Fix) -> str:
-            return "a new engine built with " * isinstance(fix, Rebuild) + " ".join(map(cited, fix, fix.values()))
+    def _format_cause(self, names: Mapping[str, str]) -> str:
+        cause = self.cause
+        if self.other:
+            other_key, other_value = self.other
+            cause = cause.format(cite(names.get(other_key, other_key), other_value))
 
-        subject = self.subject or (cited(self.key, self.value, self.origin) if self.key else "")
-        told = f"{subject} {self.cause.format(cited(*self.other)) if self.other else self.cause}".lstrip()
+        subject = self.subject
+        if not subject and self.key:
+            subject = cite(names.get(self.key, self.key), self.value, self.origin)
+        return f"{subject} {cause}".lstrip()
+
+    def _format_remedy(self, names: Mapping[str, str]) -> str:
         if not self.fixes:
-            return f"{told}. {self.advice}." if self.advice else told
-        return f"{told}. {f'{self.advice}, or try' if self.advice else 'Try'} {' or '.join(map(worded, self.fixes))}."
+            return self.advice
+        fixes = " or ".join(_format_fix(fix, names) for fix in self.fixes)
+        if self.advice:
+            return f"{self.advice}, or try {fixes}."
+        return f"Try {fixes}."
+
+
+def _format_fix(fix: Fix, names: Mapping[str, str]) -> str:
+    overrides = " ".join(cite(names.get(key, key), value) for key, value in fix.items())
+    if isinstance(fix, Rebuild):
+        return f"a new engine built with {overrides}"
+    return overrides
 
 
 def cite(key: str, value: object, origin: str | None = None) -> str:
-    """`key=value` as it is typed, not as Python writes it."""
+    """Returns `key=value` as a user would type it, followed by where it was set if `origin` is given."""
     if not isinstance(value, str):
         value = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
     return f"{key}={value}{set_in(origin)}"
 
 
 def set_in(origin: str | None) -> str:
+    """Returns " (set in ORIGIN)", or an empty string if there is no origin."""
     return f" (set in {origin})" if origin else ""
 
 
 def as_problem(problem: Problem | str) -> Problem:
-    """Plain text is for what no setting causes or mends, such as a damaged file."""
+    """Wraps plain text in a Problem. Text suits faults that no setting causes or fixes, such as a damaged file."""
     return Problem(problem) if isinstance(problem, str) else problem
 
 
 class Refused(Exception):
-    """A request that cannot be met. `problems` has a sentence for each cause, and `details` the same as data."""
+    """A request that cannot be met. `problems` has a sentence for each cause, and `details` has the same as data."""
 
     def __init__(self, *problems: Problem | str) -> None:
         distinct = {problem.sentence(): problem for problem in map(as_problem, problems)}
-        self.problems, self.details = tuple(distinct), tuple(distinct.values())
+        self.problems = tuple(distinct)
+        self.details = tuple(distinct.values())
         super().__init__(*self.problems)
 
     def __str__(self) -> str:
-        return "\n  ".join([f"Refused: {count(len(self.problems), 'problem')}", *self.problems])
+        heading = f"Refused: {count(len(self.problems), 'problem')}"
+        return "\n  ".join([heading, *self.problems])
 
     def about(self, subject: str) -> "Refused":
+        """Returns a copy in which every problem has this subject."""
         return Refused(*(problem._replace(subject=subject) for problem in self.details))
 
 
 class Failed(Exception):
-    """Work that began and could not finish. The first line is the cause."""
+    """Work that began and could not finish. The first line of the message is the cause."""
 
 
 class RequestFailed(Failed):
-    """One request could not be answered. The engine goes on, and the message is fit for the request's client."""
+    """One request could not be answered. The engine keeps running, and the message is safe to send to the client."""
 
 
 class Problems:
-    """Gathers refusals, so that the user hears of all of them at once."""
+    """Collects problems, so that one refusal can report all of them."""
 
     def __init__(self) -> None:
-        self._found: list[Problem | str] = []
+        self._problems: list[Problem | str] = []
 
     def add(self, *problems: Problem | str) -> None:
-        self._found += problems
+        self._problems += problems
 
     @contextmanager
     def gather(self) -> Iterator[None]:
+        """Catches a Refused that the block raises, and adds its problems."""
         try:
             yield
         except Refused as refusal:
             self.add(*refusal.details)
 
     def refusal(self) -> Refused:
-        return Refused(*self._found)
+        """Returns a Refused that holds the problems collected so far."""
+        return Refused(*self._problems)
 
     def check(self) -> None:
-        if self._found:
+        """Raises Refused if any problem has been collected."""
+        if self._problems:
             raise self.refusal()
+
+
+_MAX_TYPOS = 2
+_MIN_LETTERS_FOR_A_TYPO = 3
+_MIN_LETTERS_FOR_A_WRONG_LETTER = 5
+_MIN_LETTERS_FOR_TWO_TYPOS = 8
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Returns " Did you mean CHOICE?", to end a message with, or an empty string if `closest_match` finds nothing."""
+    match = closest_match(name, choices)
+    return f" Did you mean {match}?" if match else ""
+
+
+def closest_match(name: str, choices: Iterable[str]) -> str | None:
+    """Returns the choice that `name` is a misspelling of, or None if `name` is no misspelling of any choice.
+
+    Names are compared word by word, ignoring case and separators. A match has a typo or two (`temprature`), or is the
+    only choice with one more word (`max_batch` for `max_batch_size`). A name that only looks like a choice does not
+    match: `min_tokens` is not `max_tokens`, `top_a` is not `top_k`, and `int3` is not `int4`.
+    """
+    words = _split_words(name)
+    if not words:
+        return None
+
+    typos: dict[str, int] = {}
+    longer: list[str] = []
+    for choice in dict.fromkeys(choices):
+        choice_words = _split_words(choice)
+        if (num_typos := _count_typos(words, choice_words)) is not None:
+            typos[choice] = num_typos
+        elif _lacks_one_word(words, choice_words):
+            longer.append(choice)
+
+    if typos:
+        return min(typos, key=typos.__getitem__)
+    return longer[0] if len(longer) == 1 else None
+
+
+def _split_words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _lacks_one_word(words: list[str], choice_words: list[str]) -> bool:
+    if len(choice_words) != len(words) + 1:
+        return False
+    return any(choice_words[:index] + choice_words[index + 1 :] == words for index in range(len(choice_words)))
+
+
+def _count_typos(words: list[str], choice_words: list[str]) -> int | None:
+    """Returns the number of typos that turn a choice's words into the typed words, or None if typos cannot."""
+    if "".join(words) == "".join(choice_words):
+        return 0
+    if len(words) != len(choice_words):
+        return None
+
+    total = 0
+    for word, choice_word in zip(words, choice_words, strict=True):
+        num_typos = _count_typos_in_word(word, choice_word, is_whole_name=len(words) == 1)
+        if num_typos is None:
+            return None
+        total += num_typos
+    return total if total <= _MAX_TYPOS else None
+
+
+def _count_typos_in_word(word: str, choice: str, *, is_whole_name: bool) -> int | None:
+    """Returns the edit distance between two words, or None if it is too large for words of their length."""
+    if word == choice:
+        return 0
+    length = max(len(word), len(choice))
+    if length < _MIN_LETTERS_FOR_A_TYPO or abs(len(word) - len(choice)) > _MAX_TYPOS:
+        return None
+    if re.findall(r"\d+", word) != re.findall(r"\d+", choice):  # another number is another size or version
+        return None
+
+    # Changing one letter of a short name gives another name, as v100 and h100 are.
+    has_wrong_letter = len(word) == len(choice) and sorted(word) != sorted(choice)
+    if is_whole_name and has_wrong_letter and length < _MIN_LETTERS_FOR_A_WRONG_LETTER:
+        return None
+
+    distance = _edit_distance(word, choice)
+    allowed = _MAX_TYPOS if length >= _MIN_LETTERS_FOR_TWO_TYPOS else 1
+    return distance if distance <= allowed else None
+
+
+def _edit_distance(first: str, second: str) -> int:
+    """Returns the fewest insertions, deletions, replacements and swaps of neighbours that make two words equal."""
+    # distances[i][j] is the distance between first[:i] and second[:j].
+    distances = [list(range(len(second) + 1))]
+    for i in range(1, len(first) + 1):
+        row = [i]
+        for j in range(1, len(second) + 1):
+            replaced = distances[i - 1][j - 1] + int(first[i - 1] != second[j - 1])
+            best = min(replaced, distances[i - 1][j] + 1, row[j - 1] + 1)
+            if i > 1 and j > 1 and first[i - 2 : i] == second[j - 2 : j][::-1]:
+                best = min(best, distances[i - 2][j - 2] + 1)
+            row.append(best)
+        distances.append(row)
+    return distances[-1][-1]
