@@ -11,6 +11,7 @@ import jinja2
 
 from pipeline.report import Comparison, plots
 from pipeline.report.rows import differences
+from pipeline.report.sections import comparison_sections
 from pipeline.store.files import write_atomically
 from pipeline.text import printable
 
@@ -66,25 +67,9 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
         yield _fenced(comparison.commands)
     header = [" ".join(filter(None, heading)) for heading in comparison.headings]
     yield _table(header, (map(_escaped, comparison.cells(row)) for row in comparison.rows), "--:")
-    if reasons := comparison.reasons:
-        yield f"## {comparison.noun.title()}s that do not qualify"
-        yield _table(
-            [comparison.noun, "why"], (map(_escaped, (comparison.label(row), reason)) for row, reason in reasons)
-        )
-    if bases := comparison.bases:
-        yield "## What the forecasts rest on"
-        yield from (_escaped(f"Of {' '.join(row.name for row in rows)}: {basis}") for basis, rows in bases.items())
-    if labelled := comparison.labelled:
-        yield "## Names and tags"
-        yield _table(["what", "value"], (map(_escaped, pair) for pair in labelled.items()))
-    if comparison.differing:
-        yield "## What differs"
-        lines = (
-            map(_escaped, (key, value, " ".join(row.name for row in rows)))
-            for key, values in comparison.differing.items()
-            for value, rows in values.items()
-        )
-        yield _table(["what", "value", "runs"], lines)
+    for section in comparison_sections(comparison):
+        yield f"## {section.title}"
+        yield _table(["", ""], ([_escaped(line.label), _escaped(line.text)] for line in section.lines))
     for sample in comparison.outputs.samples if comparison.outputs else ():
         yield f"## Prompt {sample.number:,}"
         yield _fenced([sample.prompt])
@@ -119,4 +104,10 @@ def _html(comparison: Comparison) -> str:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html")
-    return page.render(it=comparison, command=shlex.join(comparison.command), plots=plots.plots(comparison), box=plots)
+    return page.render(
+        it=comparison,
+        command=shlex.join(comparison.command),
+        plots=plots.plots(comparison),
+        box=plots,
+        sections=comparison_sections(comparison),
+    )
