@@ -11,20 +11,13 @@ from pipeline.config.keys import DEFAULTS
 from pipeline.config.overrides import recordable, split
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
-from pipeline.report.rows import read_row
-from pipeline.requests.dates import recorded_date
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.work import Asked, GivenPrompts
+from pipeline.spec.record import REQUEST_VERSION, RunRequest
+from pipeline.spec.work import GivenPrompts
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute, write_atomically
-from pipeline.store.records import (
-    PROMPTS,
-    REQUEST_VERSION,
-    RunRequest,
-    read_recorded_prompts,
-    read_request,
-    write_request,
-)
+from pipeline.store.records import write_request
+from pipeline.store.runs import StoredRun
 
 # What says where and how a run executes, and not what it computes.
 _HYDRAS = ("hydra/launcher", "hydra.launcher", "hydra.job", "hydra.callbacks")
@@ -69,31 +62,18 @@ def recorded_config(
     What was `auto` keeps the value it had, with two exceptions: `launch` and `hardware` follow this machine, and
     the limits follow the work once an override has changed it.
     """
-    request = read_request(folder)
+    run = StoredRun(folder)
+    request = run.read_request()
     overridden = {split(override)[0] for override in overrides}
     new_work = any(not _is_placement(key) and key.partition(".")[0] not in _LABELS for key in overridden)
     loose = ["launch.", "hardware."] + ["limits."] * new_work
     values = request.settings | {key: "auto" for key in request.automatic if key.startswith(tuple(loose))}
     values = {key: value for key, value in values.items() if tracked or not key.startswith("track.")}
-    if "prompts.date" not in values:
-        values["prompts.date"] = recorded_date(folder)
+    values.setdefault("prompts.date", run.read_date())
     config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))
     # By digest, since a record has a list where a config has a tuple.
     now, then = (digest_of([each[key] for key in _PROMPT_SOURCES]) for each in (config.values, DEFAULTS | values))
     if now != then or overridden.intersection(_PROMPT_SOURCES):
         return config, request
-    prompts = read_recorded_prompts(folder)
-    if not (digest_of(prompts) == request.prompts if request.prompts else _fit_the_rest(prompts, folder)):
-        raise Refused(
-            f"{folder / PROMPTS} is damaged: it no longer holds the prompts that the run was given. Restore it, or "
-            "replay with other prompts as prompts.file."
-        )
-    return replace(config, prompts=GivenPrompts(str(folder / PROMPTS), prompts) if prompts else None), request
-
-
-def _fit_the_rest(prompts: Sequence[Asked], folder: Path) -> bool:
-    """The first release kept no digest of the prompts, but its plan counts them and its answers repeat them."""
-    row = read_row(folder)
-    if row.prompt_count not in (None, len(prompts)):
-        return False
-    return all(answer.prompt == prompt for answer, prompt in zip(row.generations(), prompts, strict=False))
+    prompts = run.read_prompts()
+    return replace(config, prompts=GivenPrompts(str(run.prompts_file), prompts) if prompts else None), request

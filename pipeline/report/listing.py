@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pipeline.errors import Refused
-from pipeline.report.rows import Row, is_run, read_rows
+from pipeline.report.rows import Row, read_rows
 from pipeline.store.records import is_sweep
+from pipeline.store.runs import StoredRun
 
 DAMAGED = "damaged"
 
@@ -24,7 +25,7 @@ def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[Row]:
 def _rows_in(folder: Path) -> Iterator[Row]:
     """One damaged record must not hide the others."""
     try:
-        rows = read_rows([folder]) if is_sweep(folder) or is_run(folder) else []
+        rows = read_rows([folder]) if is_sweep(folder) or StoredRun(folder).exists() else []
     except Refused as refusal:
         rows = [Row(folder, status=DAMAGED, error=refusal.problems[0])]
     for row in rows:

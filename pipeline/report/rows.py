@@ -1,14 +1,11 @@
-"""Runs as their records tell of them. Only the fields in use are read, so older records stay readable."""
+"""Stored runs as the rows of a table: their status, settings, environment and metrics."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from pipeline.config.keys import DEFAULTS
 from pipeline.config.overrides import recordable
@@ -18,94 +15,16 @@ from pipeline.evaluation.checks.speed import PER_DEVICE
 from pipeline.evaluation.checks.tasks import recorded_directions
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.redaction import masked_settings
-from pipeline.spec.base import Frozen
-from pipeline.spec.model import ModelSpec
-from pipeline.spec.plan import PLAN_VERSION, Stage
-from pipeline.spec.record import FINISHED_STATUSES, RECORD_VERSION, Completion, GitState, is_unchecked
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.plan import Plan
+from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, Result
 from pipeline.store.digests import digest_of, file_digest
-from pipeline.store.files import read_versioned
-from pipeline.store.records import (
-    FINISHED,
-    PROMPTS,
-    REQUEST,
-    SIDE_BY_SIDE,
-    RunFolder,
-    is_sweep,
-    point_folder,
-    read_request,
-    read_sweep,
-)
+from pipeline.store.records import is_sweep, point_folder, read_sweep
+from pipeline.store.runs import StoredRun
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 SAMPLER = "sampler version"  # in the environment of a run that sampled
-_BESIDE_THE_WORK = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # no run differs by these
-
-
-class _Stage(Frozen, frozen=True):
-    action: str = ""
-    status: str = ""
-    reason: str = ""
-    path: str | None = None
-
-
-class _Result(Frozen, frozen=True):
-    status: str
-    command: tuple[str, ...]
-    stages: dict[Stage, _Stage]
-    metrics: dict[str, float | None]
-    versions: dict[str, str]
-    hardware: dict[str, Any]
-    skipped_checks: dict[str, str] = msgspec.field(default_factory=dict)
-    error: str | None = None
-    started: datetime | None = None
-    name: str | None = None
-    tags: dict[str, str] | None = None
-    git: GitState | None = None
-
-
-class _Checkpoint(Frozen, frozen=True):
-    weights: str
-    adapter: str | None
-    model: ModelSpec
-    packing: dict[str, Any] | None = None
-
-
-class _Engine(Frozen, frozen=True):
-    checkpoint: _Checkpoint
-    versions: dict[str, str]
-    tokenizer: str | None
-    end_token_ids: tuple[int, ...] = ()
-    quantization: dict[str, Any] | None = None
-    kv_cache: str = "auto"
-    options: dict[str, Any] = msgspec.field(default_factory=dict)
-
-    @property
-    def is_quantized(self) -> bool:
-        published = self.checkpoint.packing or self.options.get("quant_algo")
-        return bool(self.quantization or published) or self.kv_cache != "auto"
-
-
-class _Workload(Frozen, frozen=True):
-    count: int
-
-
-class _Plan(Frozen, frozen=True):
-    world_size: int
-    stages: dict[str, _Stage]
-    workload: _Workload
-    engine: _Engine
-    device: dict[str, Any]
-    launch: dict[str, Any]
-    evaluation: dict[str, Any]
-    replicas: int = 1
-    generation: dict[str, Any] = msgspec.field(default_factory=dict)
-    sampler_version: int = 1
-
-    @property
-    def devices(self) -> int:
-        """A rank has a GPU to itself, but the ranks on a host share its CPU."""
-        sharing: int = 1 if self.device.get("sm") else self.launch.get("ranks_per_host", self.world_size)
-        return -(-self.world_size * self.replicas // sharing)
+_UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
 
 
 @dataclass(frozen=True)
@@ -124,7 +43,6 @@ class Row:
     quantized: bool = False  # its weights or its KV cache
     sweep: Path | None = None  # that it is a point of
     side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
-    prompt_count: int | None = None  # once it was planned to answer them
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
@@ -148,25 +66,8 @@ class Row:
         return self.status in ("ok", "unchecked")
 
     def generations(self) -> Iterator[Completion]:
-        """The file is written whole and in order, so a gap in it is damage."""
-
-        def damaged(how: object) -> Refused:
-            return Refused(f"{self.path / FINISHED} is damaged: {how}. Restore it, or remove it.")
-
-        found = 0
-        try:
-            for found, answer in enumerate(RunFolder(self.path).generations(), 1):
-                if answer.index != found - 1:
-                    raise damaged(f"line {found:,} answers prompt {answer.index + 1:,}")
-                yield answer
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise damaged(error) from None
-        if self.prompt_count not in (None, found) and (self.path / FINISHED).exists():
-            raise damaged(f"it holds {found:,} of {self.prompt_count:,} answers")
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / "result.json").is_file() or (folder / REQUEST).is_file()
+        """Yields the run's answers in the order of its prompts. Raises Refused if their file is damaged."""
+        return StoredRun(self.path).generations()
 
 
 def read_rows(folders: Sequence[Path]) -> list[Row]:
@@ -192,7 +93,7 @@ def _rows_in(folder: Path) -> Iterator[Row]:
         for number, point in enumerate(read_sweep(folder).points, 1):
             row = read_row(point_folder(folder, number, point.folder))
             yield replace(row, swept=point.values, command=recordable(point.command), sweep=folder)
-    elif is_run(folder):
+    elif StoredRun(folder).exists():
         yield read_row(folder)
     elif not folder.exists():
         raise Refused(f"{folder} does not exist. Give folders from outputs/runs or outputs/sweeps.")
@@ -201,58 +102,105 @@ def _rows_in(folder: Path) -> Iterator[Row]:
 
 
 def read_row(folder: Path) -> Row:
-    row = Row(folder, side_by_side=(folder / SIDE_BY_SIDE).exists())
-    if (folder / REQUEST).is_file():
-        request = read_request(folder)
-        values = masked_settings(DEFAULTS | request.settings)
-        settings = _as_text({key: v for key, v in values.items() if key.partition(".")[0] not in _BESIDE_THE_WORK})
-        row = replace(
-            row,
-            command=recordable(request.command),
-            settings=settings,
-            run_name=values["name"],
-            tags=values["tags"] or {},
-        )
-    plan = read_versioned(folder / "plan.json", _Plan, PLAN_VERSION) if (folder / "plan.json").is_file() else None
-    if plan and plan.stages.get("run", _Stage()).action == "run":
-        row = replace(row, prompt_count=plan.workload.count)
-    if not (folder / "result.json").is_file():
-        return row
-    result = read_versioned(folder / "result.json", _Result, RECORD_VERSION)
-    row = replace(row, status=result.status, error=result.error or "", command=recordable(result.command))
-    if result.status == "ok" and is_unchecked(result.stages, result.skipped_checks):
-        row = replace(row, status="unchecked")
-    labels = masked_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
-    row = replace(row, run_name=labels["name"] or row.run_name, tags=labels["tags"] or row.tags)
-    row = replace(row, started=result.started.isoformat() if result.started else "", git=result.git)
-    if not (result.versions and plan):  # it ended before its first stage
+    """Returns the row of one run, with as much as the run has recorded so far. Raises Refused if that is damaged."""
+    run = StoredRun(folder)
+    row = Row(folder, side_by_side=run.ran_side_by_side())
+    if run.request_file.is_file():
+        row = _with_request(row, run)
+
+    plan = run.read_plan() if run.plan_file.is_file() else None
+    if not run.result_file.is_file():
         return row
 
-    metrics = {name: math.nan if value is None else value for name, value in result.metrics.items()}
-    for suffix in ("", SPREAD):
-        if (total := metrics.get(f"output_tokens_per_s{suffix}")) is not None:
-            metrics[PER_DEVICE + suffix] = total / plan.devices
-    checkpoint = plan.engine.checkpoint
-    inputs = {
-        "weights": checkpoint.weights,
-        "adapter": checkpoint.adapter,
-        "model config": digest_of(checkpoint.model),
-        "tokenizer": plan.engine.tokenizer,
-        "end tokens": plan.engine.end_token_ids,
-        "prompts": file_digest(folder / PROMPTS) if (folder / PROMPTS).is_file() else None,
-        "perplexity text": (plan.evaluation.get("perplexity") or {}).get("digest"),
-        "task files": (plan.evaluation.get("tasks") or {}).get("digest"),
-    }
-    if plan.generation.get("temperature"):
-        inputs[SAMPLER] = plan.sampler_version
-    inputs |= (plan.evaluation.get("tasks") or {}).get("sources", {})
-    tools = {f"engine {name}": v for name, v in plan.engine.versions.items() if name not in result.versions}
-    environment = _as_text(inputs | tools | result.versions | result.hardware)
-    engine = result.stages.get("build", _Stage()).path
-    row = replace(row, metrics=metrics, higher_is_better=recorded_directions(folder, metrics))
+    result = run.read_result(with_answers=False)
+    row = _with_outcome(row, result)
+    if not result.versions or not plan:  # the run ended before its first stage
+        return row
+
+    metrics = _with_throughput_per_device(result.metrics, plan)
+    build = result.stages.get("build")
     return replace(
-        row, environment=environment, quantized=plan.engine.is_quantized, engine=Path(engine) if engine else None
+        row,
+        metrics=metrics,
+        higher_is_better=recorded_directions(folder, metrics),
+        environment=_environment(run, plan, result),
+        quantized=_is_quantized(plan.engine),
+        engine=Path(build.path) if build and build.path else None,
     )
+
+
+def _with_request(row: Row, run: StoredRun) -> Row:
+    """Returns the row with the command, settings, name and tags that the run was given."""
+    settings = masked_settings(run.read_settings(DEFAULTS))
+    compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in _UNCOMPARED_SECTIONS}
+    return replace(
+        row,
+        command=recordable(run.read_request().command),
+        settings=_as_text(compared),
+        run_name=settings["name"],
+        tags=settings["tags"] or {},
+    )
+
+
+def _with_outcome(row: Row, result: Result) -> Row:
+    """Returns the row with how and when the run ended, and under which name, tags and commit."""
+    labels = masked_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
+    return replace(
+        row,
+        status=result.status,
+        error=result.error or "",
+        command=recordable(result.command),
+        run_name=labels["name"] or row.run_name,
+        tags=labels["tags"] or row.tags,
+        started=result.started,
+        git=result.git,
+    )
+
+
+def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dict[str, float]:
+    """Returns the metrics with the output throughput, and its spread, divided among the run's devices."""
+    # A rank has a GPU to itself, but the ranks on a host share its CPU.
+    ranks_per_device = 1 if plan.device.sm else plan.launch.ranks_per_host
+    num_devices = math.ceil(plan.total_ranks / ranks_per_device)
+
+    extended = dict(metrics)
+    for suffix in ("", SPREAD):
+        total = metrics.get(f"output_tokens_per_s{suffix}")
+        if total is not None:
+            extended[PER_DEVICE + suffix] = total / num_devices
+    return extended
+
+
+def _environment(run: StoredRun, plan: Plan, result: Result) -> dict[str, str]:
+    """Returns all but the settings that can change a result: digests of the inputs, versions and hardware."""
+    engine = plan.engine
+    perplexity = plan.evaluation.perplexity
+    tasks = plan.evaluation.tasks
+    inputs: dict[str, object] = {
+        "weights": engine.checkpoint.weights,
+        "adapter": engine.checkpoint.adapter,
+        "model config": digest_of(engine.model),
+        "tokenizer": engine.tokenizer,
+        "end tokens": engine.end_token_ids,
+        "prompts": file_digest(run.prompts_file) if run.prompts_file.is_file() else None,
+        "perplexity text": perplexity.digest if perplexity else None,
+        "task files": tasks.digest if tasks else None,
+    }
+    if plan.generation.temperature:
+        inputs[SAMPLER] = plan.sampler_version
+    if tasks:
+        inputs |= tasks.sources
+
+    for name, version in engine.versions.items():
+        if name not in result.versions:
+            inputs[f"engine {name}"] = version
+    return _as_text(inputs | result.versions | result.hardware)
+
+
+def _is_quantized(engine: EngineSpec) -> bool:
+    """Returns whether the engine's weights or KV cache are quantized, by us or by the model's publisher."""
+    published_quantized = engine.checkpoint.packing or engine.options.get("quant_algo")
+    return bool(engine.quantization or published_quantized) or engine.kv_cache != "auto"
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from pipeline.spec.work import Asked, Chat, FinishReason, asked
 from pipeline.text import number
 
 RECORD_VERSION = 1
+REQUEST_VERSION = 1
 
 # "submitted" is what a detached run returns. Its job writes result.json.
 # "unchecked" failed no check, but one that was due could not run.
@@ -118,6 +119,18 @@ class Result(Frozen, frozen=True, omit_defaults=True):
         # Decided here so that it also holds for stored records, some of which say "ok" beside a skipped check.
         if self.status == "ok" and is_unchecked(self.stages, self.skipped_checks):
             force_setattr(self, "status", "unchecked")
+
+
+class RunRequest(Frozen, frozen=True):
+    """request.json: what a run was asked to do. With prompts.jsonl, it is enough to repeat or resume the run."""
+
+    format_version: int
+    command: tuple[str, ...]
+    until: Stage
+    settings: dict[str, Any]  # by dotted key, with each `auto` resolved
+    stated: tuple[str, ...]  # the keys that the user gave
+    automatic: tuple[str, ...]  # the keys that were `auto`
+    prompts: str | None = None  # a digest of the prompts in prompts.jsonl
 
 
 class JobRecord(Frozen, frozen=True):

@@ -77,16 +77,42 @@ def absolute(path: str) -> Path:
 T = TypeVar("T")
 
 
-class _Stamp(msgspec.Struct):  # no spec is imported here: it would bring numpy, before a rank has its head start
+class MissingFile(Refused):
+    """A stored file does not exist."""
+
+
+class NewerFormat(Refused):
+    """A stored file has a format that only a later release can read."""
+
+
+class _VersionStamp(msgspec.Struct):  # not a Frozen: importing spec would load numpy, and delay a rank's start
     format_version: int
 
 
-def read_versioned(path: Path, content: type[T], newest: int) -> T:
+@contextmanager
+def refusing_unreadable(path: Path, advice: str = "Restore the file as it was written") -> Iterator[None]:
+    """Turns a failure to read or decode the file into Refused, or into MissingFile if the file does not exist."""
     try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise MissingFile(f"{path} cannot be read: {error.strerror}. {advice}.") from None
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}. {advice}.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refused(f"{path} cannot be read: {error}. {advice}.") from None
+
+
+def read_versioned(path: Path, content_type: type[T], newest_version: int) -> T:
+    """Returns the content of a JSON file that has a `format_version`.
+
+    Raises Refused if the file cannot be read, and the subclass MissingFile or NewerFormat if that is the cause.
+    """
+    with refusing_unreadable(path):
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Stamp).format_version) > newest:
-            raise Refused(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade it.")
-        return msgspec.json.decode(data, type=content)
-    except (OSError, msgspec.DecodeError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise Refused(f"{path} cannot be read: {cause}. Restore the file as it was written.") from None
+        version = msgspec.json.decode(data, type=_VersionStamp).format_version
+        if version > newest_version:
+            raise NewerFormat(
+                f"{path} has format version {version}, and this release reads up to {newest_version}. "
+                "Upgrade to a later release."
+            )
+        return msgspec.json.decode(data, type=content_type)

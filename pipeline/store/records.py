@@ -13,9 +13,9 @@ import msgspec
 
 from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
-from pipeline.spec.plan import PLAN_VERSION, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result
-from pipeline.spec.work import Asked, Prompt, PromptRow, asked
+from pipeline.spec.plan import PLAN_VERSION, Plan
+from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result, RunRequest
+from pipeline.spec.work import Asked, Prompt, PromptRow
 from pipeline.store.cache import note_use
 from pipeline.store.files import (
     ASIDE,
@@ -27,6 +27,7 @@ from pipeline.store.files import (
     write_atomically,
 )
 from pipeline.store.locks import locked
+from pipeline.store.runs import StoredRun
 from pipeline.text import unique_name
 
 FINISHED = "generations.jsonl"
@@ -34,7 +35,6 @@ PARTIAL = "generations.partial.jsonl"
 _SCRATCH = ".logits-"
 REQUEST = "request.json"
 PROMPTS = "prompts.jsonl"
-REQUEST_VERSION = 1
 SWEEP = "sweep.json"
 SWEEP_VERSION = 1
 SIDE_BY_SIDE = "side_by_side"  # an empty file, in the folder of a point that shared its cores with another
@@ -130,8 +130,8 @@ def plan_json(plan: Plan) -> bytes:
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    path: Path
+class RunFolder(StoredRun):
+    """The folder of a run that is being carried out. It adds writing to what a StoredRun reads."""
 
     @property
     def logs(self) -> Path:
@@ -139,10 +139,6 @@ class RunFolder:
 
     def rank_logs(self, plan: Plan, replica: int) -> Path:
         return self.logs / f"replica{replica}" if plan.replicas > 1 else self.logs
-
-    @property
-    def result_file(self) -> Path:
-        return self.path / "result.json"
 
     @property
     def job_script(self) -> Path:
@@ -194,21 +190,11 @@ class RunFolder:
     def write_result(self, result: Result) -> None:
         write_atomically(self.result_file, to_json(result))
 
-    def read_result(self) -> Result:
-        return read_versioned(self.result_file, Result, RECORD_VERSION)
-
     def write_job_id(self, job_id: str) -> None:
         write_atomically(self.path / "job.json", to_json(JobRecord(RECORD_VERSION, job_id)))
 
     def job_id(self) -> str | None:
-        file = self.path / "job.json"
-        return read_versioned(file, JobRecord, RECORD_VERSION).job_id if file.exists() else None
-
-    def generations(self) -> Iterator[Completion]:
-        if (path := self.path / FINISHED).exists():
-            with path.open("rb") as file:
-                for line in file:
-                    yield msgspec.json.decode(line, type=Completion)
+        return self.read_job_id()
 
 
 def _decisive(plan: Plan) -> dict[str, object]:
@@ -223,16 +209,6 @@ def _decisive(plan: Plan) -> dict[str, object]:
     }
 
 
-class RunRequest(Frozen, frozen=True):
-    format_version: int
-    command: tuple[str, ...]
-    until: Stage
-    settings: dict[str, Any]  # by dotted key, with each `auto` resolved
-    stated: tuple[str, ...]  # the keys that the user gave
-    automatic: tuple[str, ...]  # the keys that were `auto`
-    prompts: str | None = None  # a digest of those in prompts.jsonl
-
-
 def write_request(folder: Path, request: RunRequest, prompts: Iterable[Asked]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / PROMPTS, msgspec.json.Encoder().encode_lines(map(PromptRow.of, prompts)))
@@ -240,19 +216,7 @@ def write_request(folder: Path, request: RunRequest, prompts: Iterable[Asked]) -
 
 
 def read_request(folder: Path) -> RunRequest:
-    if not (folder / REQUEST).exists():
-        cause = f"it has no {REQUEST}" if folder.exists() else "it does not exist"
-        raise Refused(f"{folder} is not the record of a run: {cause}. Give a folder from outputs/runs.")
-    return read_versioned(folder / REQUEST, RunRequest, REQUEST_VERSION)
-
-
-def read_recorded_prompts(folder: Path) -> list[Asked]:
-    try:
-        rows = msgspec.json.Decoder(PromptRow).decode_lines((folder / PROMPTS).read_bytes())
-        return [asked(row.prompt, row.system, row.chat_template_kwargs) for row in rows]
-    except (OSError, msgspec.DecodeError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise Refused(f"{folder / PROMPTS} cannot be read: {cause}. Restore it, or give prompts.file.") from None
+    return StoredRun(folder).read_request()
 
 
 class SweepPoint(Frozen, frozen=True, omit_defaults=True):

@@ -123,7 +123,7 @@ def test_a_baseline_with_no_answers_says_so_until_it_is_given_them(refusal, tune
     rows = Path(shutil.copy(tuned[1].path / "generations.jsonl", "good"))
     evaluation = pipeline.plan(zeroed).evaluation
     assert (evaluation.baseline.answers, evaluation.baseline.max_changed_answers, evaluation.skipped) == (kept, 0, {})
-    rows.write_bytes(rows.read_bytes().partition(b"\n")[2])
+    rows.write_bytes(b"".join(rows.read_bytes().splitlines(keepends=True)[:2]))
     assert "it holds 2 of 3 answers" in refusal(*zeroed)
 
 

@@ -194,7 +194,9 @@ def test_speeds_that_were_timed_side_by_side_name_no_best(cli, record):
 def test_a_device_is_a_gpu_or_a_hosts_cpu(record):
     runs = [record(name, output_tokens_per_s=120) for name in ("cpu", "hosts", "gpus")]
     for run, per_host, sm in zip(runs, (4, 2, 4), (None, None, 90), strict=True):
-        tiny.edit_json(run / "plan.json", world_size=4, launch={"ranks_per_host": per_host}, device={"sm": sm})
+        plan = json.loads((run / "plan.json").read_text())
+        launch, device = plan["launch"] | {"ranks_per_host": per_host}, plan["device"] | {"sm": sm}
+        tiny.edit_json(run / "plan.json", replicas=4, launch=launch, device=device)
     assert [row.metrics["output_tokens_per_s_per_device"] for row in report(runs).rows] == [120, 60, 30]
 
 
@@ -239,7 +241,8 @@ def test_the_first_differing_token_is_marked(record, llama):
         at + 1,
     )
     for run in runs:
-        tiny.edit_json(run / "result.json", stages={"build": {"path": "pruned"}})
+        stages = json.loads((run / "result.json").read_text())["stages"]
+        tiny.edit_json(run / "result.json", stages=stages | {"build": stages["build"] | {"path": "pruned"}})
     assert [mark for _, mark in marks()[0]] == ["", "(end)", "😀", "doZ"]
 
 

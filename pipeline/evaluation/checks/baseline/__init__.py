@@ -15,18 +15,18 @@ from pipeline.evaluation.checks.baseline.answers import (
     CHANGED,
     COMPARED,
     answers_to,
-    kept_answers,
     paired,
     shown_changes,
 )
 from pipeline.evaluation.checks.baseline.changes import GENERATION, JUDGED_BY_SCORES, unjudged_changes
-from pipeline.evaluation.checks.baseline.earlier import Earlier, find_baseline, read_run
+from pipeline.evaluation.checks.baseline.earlier import Earlier, find_baseline, read_baseline_run
 from pipeline.evaluation.checks.tasks.sources import is_source
 from pipeline.evaluation.metrics import noise
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import Baseline, Conditions, Evaluation, KeptAnswer
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result, Verdict
+from pipeline.store.runs import kept_answers
 from pipeline.text import Line, Section, count, nearest, number, short_path, some
 
 _ACCEPT = f"evaluate.tolerances.{CHANGED.name}=1"
@@ -48,7 +48,7 @@ class BaselineCheck(Check):
         if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
         folder = present(find_baseline(config.settings))
-        earlier = read_run(folder, config.cite("evaluate.baseline"))
+        earlier = read_baseline_run(folder, config)
         problems = [
             *_incomparable(config, evaluation, earlier.conditions, findings.notes),
             *_idle_tolerances(settings, evaluation, earlier.metrics),

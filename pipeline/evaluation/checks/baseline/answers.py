@@ -1,20 +1,20 @@
 """A run's answers beside a baseline's. Agreement cannot stand in for this: each run has its own reference."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from pipeline.evaluation.metrics import Metric
 from pipeline.spec.evaluation import KeptAnswer
-from pipeline.spec.record import Completion
 from pipeline.spec.work import Prompt
+from pipeline.store import runs
 from pipeline.store.digests import digest_of
 from pipeline.text import Line, shared_start, shortened
 
 CHANGED = Metric("changed_answers", "share", "lower", heading="changed")
 COMPARED = Metric("compared_answers", "answers")
-MOST_ANSWERS = 1000  # result.json is committed, so it stays small
-_KEPT_CHARS = 1000
+MOST_ANSWERS = runs.MAX_KEPT_ANSWERS
+_KEPT_CHARS = runs.MAX_KEPT_ANSWER_CHARS
+kept_answers = runs.kept_answers
 _SHOWN_CHANGES = 5
 _SHOWN_BEFORE, _SHOWN_AFTER = 40, 120  # characters on each side of the first that differs
 
@@ -27,15 +27,6 @@ class Pair(NamedTuple):
     @property
     def changed(self) -> bool:
         return (self.was.tokens, self.was.text) != (self.now.tokens, self.now.text)
-
-
-def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
-    return tuple(
-        KeptAnswer(
-            digest_of(row.asked), digest_of(row.token_ids), row.text[:_KEPT_CHARS], digest_of(row.prompt_token_ids)
-        )
-        for row in islice(rows, MOST_ANSWERS)
-    )
 
 
 def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tuple[KeptAnswer, ...]:

@@ -1,135 +1,123 @@
-"""Reading the run that is the baseline. Only the fields in use are read, so it outlives changes to the others."""
+"""Finds and reads the run that is the baseline, and refuses one that is unfit to be."""
 
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
+from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.evaluation.answer_faults import CUT_ANSWERS
-from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS, kept_answers
+from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED
 from pipeline.evaluation.metrics import OF_STAGES
-from pipeline.spec.artifacts import Quantization
-from pipeline.spec.base import Frozen
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import Conditions, KeptAnswer
-from pipeline.spec.model import ModelSpec
-from pipeline.spec.record import FINISHED_STATUSES, RECORD_VERSION, Verdict
+from pipeline.spec.plan import Plan
+from pipeline.spec.record import FINISHED_STATUSES, Result
 from pipeline.spec.work import Generation
-from pipeline.store.files import absolute
-from pipeline.store.records import FINISHED, RunFolder
+from pipeline.store.files import MissingFile, NewerFormat, absolute
+from pipeline.store.runs import MAX_KEPT_ANSWERS, RESULT_FILE, StoredRun
 from pipeline.text import short_path, some
 
-
-class _Result(Frozen, frozen=True):
-    format_version: int
-    status: str
-    metrics: dict[str, float | None]
-    answers: tuple[KeptAnswer, ...] = ()
-    checks: tuple[Verdict, ...] = ()
-    skipped_checks: dict[str, str] = msgspec.field(default_factory=dict)
-
-
-class _Baseline(Frozen, frozen=True):
-    path: str
-
-
-class _Evaluation(Frozen, frozen=True):
-    conditions: Conditions
-    baseline: _Baseline | None = None
-
-
-class _Checkpoint(Frozen, frozen=True):
-    weights: str
-    adapter: str | None
-    model: ModelSpec
-    dtype: str
-
-
-class _Engine(Frozen, frozen=True):
-    checkpoint: _Checkpoint
-    quantization: Quantization | None
-    tokenizer: str | None
-    end_token_ids: tuple[int, ...]
-    kv_cache: str = "auto"
-
-
-class _Workload(Frozen, frozen=True):
-    count: int
-
-
-class _Plan(Frozen, frozen=True):
-    evaluation: _Evaluation
-    engine: _Engine
-    workload: _Workload
-    generation: Generation
-    sampler_version: int = 1
+_KEY = "evaluate.baseline"
 
 
 @dataclass(frozen=True)
 class Earlier:
+    """What a run is compared with: the baseline's figures and answers, and what they depend on."""
+
     metrics: dict[str, float]
     conditions: Conditions
-    engine: _Engine
+    engine: EngineSpec
     generation: Generation
     answers: tuple[KeptAnswer, ...]
     sampler_version: int
 
 
 def find_baseline(settings: Settings) -> Path | None:
-    """It is given as a run's folder, its result.json, or its name under the output folder."""
-    if not (name := settings.evaluate.baseline):
+    """Returns the baseline's folder. The setting gives a folder, a result.json, or a name under the output folder."""
+    name = settings.evaluate.baseline
+    if not name:
         return None
+
     output_dir = absolute(settings.output_dir)
-    places = (absolute(name), output_dir / name, output_dir / "runs" / name)
-    path = next(filter(os.path.exists, places), places[0]).resolve()
-    return path.parent if path.name == "result.json" else path
+    candidates = (absolute(name), output_dir / name, output_dir / "runs" / name)
+    path = next(filter(os.path.exists, candidates), candidates[0]).resolve()
+    return path.parent if path.name == RESULT_FILE else path
 
 
-def read_run(folder: Path, cited: str) -> Earlier:
-    try:
-        result = msgspec.json.decode((folder / "result.json").read_bytes(), type=_Result)
-        if result.format_version > RECORD_VERSION:
-            raise Refused(f"{cited} was written by a later release, in format {result.format_version}. Upgrade.")
-        has_figures = bool(result.metrics.keys() - {metric.name for metric in OF_STAGES} - {CUT_ANSWERS})
-        if result.status not in FINISHED_STATUSES or (result.status == "ok" and not has_figures):
-            raise Refused(f"{cited} was not evaluated (its status is {result.status}). Give a run that was.")
-        plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=_Plan)
-        # The first release kept no answers in result.json.
-        answers = result.answers or kept_answers(RunFolder(folder).generations())
-    except OSError as error:
-        raise Refused(
-            f"{cited} is not a run: {error.filename} cannot be read ({error.strerror}). "
-            "Give a run's folder, or a copy of its result.json and plan.json."
-        ) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refused(f"{cited} has a damaged record: {error}. Give another run.") from None
-    _check_passed(result, plan, cited)
-    if (answers or (folder / FINISHED).exists()) and len(answers) != (due := min(plan.workload.count, MOST_ANSWERS)):
-        raise Refused(f"{cited} has a damaged record: it holds {len(answers):,} of {due:,} answers. Give another run.")
-    if broken := sorted(name for name, value in result.metrics.items() if value is None):
-        raise Refused(f"{cited} has no finite {broken[0]} to compare with. Give the run of a working engine.")
-    against_its_own = (CHANGED.name, COMPARED.name)
-    metrics = {
-        name: value for name, value in result.metrics.items() if value is not None and name not in against_its_own
-    }
+def read_baseline_run(folder: Path, config: Config) -> Earlier:
+    """Returns the baseline in `folder`. Raises Refused if it is damaged, was not evaluated or failed its checks."""
+    run = StoredRun(folder)
+    with _refusing_as_baseline(config):
+        result = run.read_result(with_answers=False)
+        was_ok = run.was_recorded_as_ok()
+    _check_evaluated(result, config, was_ok=was_ok)
+
+    with _refusing_as_baseline(config):
+        plan = run.read_plan()
+        answers = run.read_kept_answers()
+    # A baseline that its own release passed keeps gating, even if that release skipped a check.
+    if not was_ok or not all(check.passed for check in result.checks):
+        raise Refused(_failed_checks_problem(result, plan, config))
+
+    num_due = min(plan.workload.count, MAX_KEPT_ANSWERS)
+    if answers and len(answers) != num_due:
+        cause = f"has a damaged record: it holds {len(answers):,} of {num_due:,} answers"
+        raise Refused(config.problem(_KEY, cause, advice="Give another run"))
+
+    non_finite = sorted(name for name, value in result.metrics.items() if math.isnan(value))
+    if non_finite:
+        cause = f"has no finite {non_finite[0]} to compare with"
+        raise Refused(config.problem(_KEY, cause, advice="Give the run of a working engine"))
+
+    # These two compare the baseline with its own baseline, so they say nothing of this run.
+    metrics = {name: value for name, value in result.metrics.items() if name not in (CHANGED.name, COMPARED.name)}
     return Earlier(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers, plan.sampler_version)
 
 
-def _check_passed(result: _Result, plan: _Plan, cited: str) -> None:
-    """Otherwise a command that fails against outputs/latest would pass when it is run again."""
-    failed = [check.metric for check in result.checks if not check.passed]
-    if result.status == "ok" and not failed:
-        return
+@contextmanager
+def _refusing_as_baseline(config: Config) -> Iterator[None]:
+    """Turns the refusal of a stored file into a problem with evaluate.baseline."""
+    try:
+        yield
+    except MissingFile:
+        advice = "Give a run's folder, or a copy of its result.json and plan.json"
+        raise Refused(config.problem(_KEY, "is not a run: it lacks result.json or plan.json", advice=advice)) from None
+    except NewerFormat as refusal:
+        raise Refused(config.problem(_KEY, f"is from a later release. {refusal.problems[0]}")) from None
+    except Refused as refusal:
+        raise Refused(config.problem(_KEY, f"has a damaged record. {refusal.problems[0]}")) from None
+
+
+def _check_evaluated(result: Result, config: Config, *, was_ok: bool) -> None:
+    """Raises Refused if the run did not finish, or passed only because it measured nothing."""
+    metrics_of_any_run = {CUT_ANSWERS, *(metric.name for metric in OF_STAGES)}
+    has_figures = bool(result.metrics.keys() - metrics_of_any_run)
+    if result.status not in FINISHED_STATUSES or (was_ok and not has_figures):
+        cause = f"was not evaluated (its status is {result.status})"
+        raise Refused(config.problem(_KEY, cause, advice="Give a run that was"))
+
+
+def _failed_checks_problem(result: Result, plan: Plan, config: Config) -> Problem:
+    """Returns the problem with a baseline that did not pass its own checks.
+
+    If such a run were accepted, a command that fails against outputs/latest would pass when it is run again.
+    """
+    failed_metrics = [check.metric for check in result.checks if not check.passed]
     if result.status == "unchecked":
-        cause = " ".join(["is unchecked, so it is no baseline.", *result.skipped_checks.values()])
+        reasons = " ".join(result.skipped_checks.values()).removesuffix(".")
+        cause = f"is unchecked, so it cannot be a baseline. {reasons}"
     else:
-        cause = f"did not pass its own checks ({some(failed) or result.status}), so it is no baseline."
+        cause = f"did not pass its own checks ({some(failed_metrics) or result.status}), so it cannot be a baseline"
+
     if plan.evaluation.baseline:
-        advice = f"Try evaluate.baseline={short_path(plan.evaluation.baseline.path)}, which that run was held to."
-    elif "parity" in result.skipped_checks:
-        advice = "To gate without agreement, record the baseline again with evaluate.parity=false."
-    else:
-        advice = "Give a run whose status is ok."
-    raise Refused(f"{cited} {cause} {advice}")
+        own_baseline = short_path(plan.evaluation.baseline.path)
+        return config.problem(_KEY, cause, {_KEY: own_baseline}, advice="Give a run whose status is ok")
+    if "parity" in result.skipped_checks:
+        advice = "To gate without agreement, record the baseline again with evaluate.parity=false"
+        return config.problem(_KEY, cause, advice=advice)
+    return config.problem(_KEY, cause, advice="Give a run whose status is ok")
