@@ -131,10 +131,8 @@ def check_servable(config: Config, plan: Plan) -> None:
 def _find_triton(config: Config, plan: Plan) -> str:
     settings = config.settings.serve
     if settings.repository and not (absolute(settings.repository) / TEXT_MODEL).is_dir():
-        raise Refused(
-            f"{config.cite('serve.repository')} has no model named {TEXT_MODEL}. Give the models folder of an "
-            "export, or drop it."
-        )
+        advice = "Give the models folder of an export, or drop it"
+        raise Refused(config.problem("serve.repository", f"has no model named {TEXT_MODEL}", advice=advice))
     if native := leader_backend(plan):
         if config.settings.launch.name != "local":
             raise Refused(f"Triton runs this engine on one host, not with {config.cite('launch.name')}. Drop it.")

@@ -12,7 +12,7 @@ from pipeline.config import Config, settings_of
 from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
 from pipeline.config.schema import PromptSettings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.report.rows import read_row
 from pipeline.serve.export.results import RESULTS, read_results_plan
 from pipeline.serve.served import EXPORT
@@ -82,9 +82,8 @@ def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[st
     """`given` is a run, a sweep, or an export that has a run's results."""
     keys = [split(word)[0] for word in overrides]
     if others := [key for key in keys if key in _NO_DEFAULTS or not _is_under(key, _TAKEN)]:
-        raise Refused(
-            *(f"{key} cannot change what the run recorded. `verify` takes {', '.join(_TAKEN)}." for key in others)
-        )
+        advice = f"`verify` takes {', '.join(_TAKEN)}"
+        raise Refused(*(Problem("cannot change what the run recorded", (), advice, key, subject=key) for key in others))
     chosen, name, notes = chosen_run(given, overrides, config_dirs)
     folder = _results_in(chosen, given)
     plan = read_versioned(folder / "plan.json", Plan, PLAN_VERSION) if folder == chosen else read_results_plan(chosen)

@@ -44,15 +44,15 @@ def test_a_sweep_gives_its_best_point_or_the_reason_that_it_has_none(cli, refusa
     said = cli("export", sweep, "--json")
     export = json.loads(said.out)["export"]
     assert (export["engine_key"], export["run"]) == (keys[1], f"{sweep.name}/002")
-    assert f"best point of the sweep {sweep.name} is #2 dtype=bfloat16. It has the lowest engine_size_mib" in said.err
+    assert all(fact in said.err for fact in (sweep.name, "#2 dtype=bfloat16", "lowest engine_size_mib"))
     assert exported(cli, sweep, "select.prefer=highest")[1]["engine_key"] == keys[0]
 
-    assert "None qualifies (#1: engine_size_mib is " in refusal("serve", sweep, "select.max.engine_size_mib=0.01")
-    assert "chooses among the points of a sweep" in refusal("export", sweep / "001", "select.prefer=highest")
+    assert "#1: engine_size_mib" in refusal("serve", sweep, "select.max.engine_size_mib=0.01")
+    assert "select.prefer=highest" in refusal("export", sweep / "001", "select.prefer=highest")
     tiny.edit_json(sweep / "sweep.json", select={})
-    assert "None of its points measured speed" in refusal("export", sweep)
+    assert "select.objective" in refusal("export", sweep)
     (sweep / "002/result.json").unlink()
-    assert "It has not finished" in refusal("serve", sweep)
+    assert "pipeline resume" in refusal("serve", sweep)
 
 
 def test_the_pod_and_its_packages_follow_the_plan(cli, llama):
@@ -77,7 +77,7 @@ def test_only_a_length_that_export_was_given_caps_the_answers(cli, llama):
     for more, kept in (([], None), (["generation.max_new_tokens=9"], 9)):
         said = cli("export", "outputs/latest", *more, f"serve.export_dir=made{kept}").out
         assert yaml.safe_load(Path(f"made{kept}/serve.yaml").read_text())["generation"].get("max_new_tokens") == kept
-        assert ("The run's generation.max_new_tokens=5 does not cap" in said) == (not kept)
+        assert ("generation.max_new_tokens=5" in said) == (not kept)
 
 
 def test_what_is_not_installed_is_not_passed_off_as_pinned():
@@ -122,7 +122,7 @@ def test_each_backend_and_server_has_files_that_lint_or_says_why_not(cli, reques
     made = {name: exported(cli, model, *words, to=name) for name, words in kinds.items()}
     folder, export = exported(cli, model, "backend=trtllm", to="job")
     assert (export["image"], (folder / "Dockerfile").exists()) == (None, False)
-    assert "There is no Dockerfile" in export["notes"][0]
+    assert "Dockerfile" in export["notes"][0]
     request.getfixturevalue("toolchain")
     made["engine"] = exported(cli, model, "backend=trtllm", "parallel.dp=2", to="engine")
     containers.lint(*(folder for folder, _ in made.values()))
@@ -206,7 +206,7 @@ def test_an_adapter_is_merged_for_a_runtime_that_reads_published_folders(
     loaded = tiny.Tiny(merged, transformers.AutoModelForCausalLM.from_pretrained(merged))
     np.testing.assert_allclose(loaded.logits(IDS), adapted.logits(IDS), atol=1e-3)
     assert (merged / "tokenizer.json").read_bytes() == (base.path / "tokenizer.json").read_bytes()
-    assert "`pipeline export` writes the merged model" in refusal("run", *words)
+    assert "`pipeline export`" in refusal("run", *words)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from pipeline.store.cache import verify
 from tests import servers, tiny
+from tests.problems import find_problem, only_problem
 from tests.store.test_store import small_disk
 from tests.tool_templates import TEMPLATES
 from tests.trtllm import WIDE, short_run
@@ -55,7 +56,7 @@ def test_an_export_carries_its_run_and_serves_once_moved(cli, own_llama):
     assert [choice["text"] for choice in answer["choices"]] == [row["text"] for row in rows]
 
 
-def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, own_llama):
+def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, refused, own_llama):
     result = cli("build", own_llama.override, "limits.max_batch_size=3", "serve=triton", "serve.host=0.0.0.0").result
     run, engine = result["run_dir"], Path(result["stages"]["build"]["path"])
     other = cli("build", own_llama.override).result["stages"]["build"]["path"]
@@ -71,25 +72,26 @@ def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, own_llama):
     }
     assert "host: 127.0.0.1" in Path("made/serve.yaml").read_text()  # a record never opens a server to others
 
-    assert "made is an export, which its own script starts" in refusal("serve", "made")
-    assert "made is already there" in refusal("export", run, "serve.export_dir=made")
-    assert "contradicts the engine" in refusal("export", run, "parallel=tp2")
-    assert "do not give the engine of the run" in refusal("export", run, f"engine={other}")
+    assert "export.json" in refusal("serve", "made")
+    only_problem(refused("export", run, "serve.export_dir=made"), key="serve.export_dir", value="made")
+    find_problem(refused("export", run, "parallel=tp2"), key="parallel.tp", value=2)
+    assert Path(run).name in only_problem(refused("export", run, f"engine={other}"), key=None, fixes=[]).cause
     tiny.edit_json(Path(run, "result.json"), status="below_threshold")
-    assert "serve.skip_gate=true" in refusal("export", run)
+    only_problem(refused("export", run), fixes=[{"serve.skip_gate": True}])
     forced = json.loads(cli("export", run, "serve.skip_gate=true", "--json").out)["export"]
     assert (forced["run_status"], forced["skipped_gate"]) == ("below_threshold", True)
     shutil.rmtree(engine)
-    assert "cannot be built again: the config of" in refusal("serve", run)
+    said = refusal("serve", run)
+    assert (str(engine) in said, "config" in said, "pipeline replay" in said) == (True, True, False)
     tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=epsilon)
-    assert f"`pipeline replay {run}` builds it again" in refusal("serve", run)
-    assert "made no engine" in refusal("export", cli("convert", own_llama.override).result["run_dir"])
+    assert f"`pipeline replay {run}`" in refusal("serve", run)
+    assert "no engine" in refusal("export", cli("convert", own_llama.override).result["run_dir"])
 
 
-def test_an_export_is_not_put_inside_the_engine_that_it_copies(cli, refusal, llama):
+def test_an_export_is_not_put_inside_the_engine_that_it_copies(cli, refused, llama):
     engine = shutil.copytree(cli("build", llama.override).result["stages"]["build"]["path"], "engine")
-    for inside in ("serve.export_dir=engine/made", "output_dir=engine/outputs"):
-        assert "inside the engine" in refusal("export", f"engine={engine}", inside)
+    for key in ("serve.export_dir", "output_dir"):
+        only_problem(refused("export", f"engine={engine}", f"{key}=engine/made"), key=key, value="engine/made")
 
 
 def test_an_export_that_fills_the_disk_says_so_and_leaves_no_folder(cli, llama):
@@ -134,21 +136,21 @@ def test_a_trtllm_repository_has_the_engines_ranks_and_limits(cli, request, tmp_
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "key", "value"),
     [
-        (["backend=trtllm_torch", "serve.host=0.0.0.0"], "checks no API key"),
-        (["backend=trtllm", "serve=triton", "serve.port=0"], "serve.port=0 takes any free port"),
+        (["backend=trtllm_torch", "serve.host=0.0.0.0"], "serve.host", "0.0.0.0"),
+        (["backend=trtllm", "serve=triton", "serve.port=0"], "serve.port", 0),
     ],
 )
-def test_a_script_that_could_not_keep_to_the_settings_is_refused(refusal, llama, words, said):
-    assert said in refusal("export", llama.override, *words)
+def test_a_script_that_could_not_keep_to_the_settings_is_refused(refused, llama, words, key, value):
+    only_problem(refused("export", llama.override, *words), key=key, value=value)
 
 
-def test_a_script_that_would_stop_inside_reasoning_is_refused(cli, refusal, tmp_path):
+def test_a_script_that_would_stop_inside_reasoning_is_refused(cli, refused, tmp_path):
     model = tiny.native(tmp_path / "model", "llama", **WIDE)
     tiny.save_tokenizer(model.path, chat_template=TEMPLATES["thinking"])
     asked = ["export", model.override, "backend=trtllm", "generation.stop=x"]
-    assert "inside the model's reasoning" in refusal(*asked)
+    only_problem(refused(*asked), key="generation.stop", fixes=[{"generation.stop": []}, {"serve": "triton"}])
     cli(*asked, "generation.stop=[]")
 
 
@@ -159,4 +161,5 @@ def test_a_run_that_built_no_engine_is_served_from_its_settings(cli, toolchain, 
         asked = {"prompt": row["prompt"], "max_tokens": len(row["token_ids"]), "stream": True}
         events = server.post("/v1/completions", **asked).content.split(b"\n\n")
         assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events[:-2]) == row["text"]
-        assert "not supported with backend=trtllm_torch" in server.post("/v1/completions", prompt="a", logprobs=1).text
+        error = server.post("/v1/completions", prompt="a", logprobs=1).json()["error"]
+        assert (error["param"], error["code"]) == ("logprobs", "unsupported_parameter")

@@ -7,6 +7,7 @@ import pytest
 import requests
 
 from tests import servers, tiny
+from tests.problems import only_problem
 
 QUICK = ("evaluate.speed=false", "generation.max_new_tokens=8")
 
@@ -18,11 +19,14 @@ QUICK = ("evaluate.speed=false", "generation.max_new_tokens=8")
         ("unchecked", ["model.weights=random", "evaluate.speed=true", "evaluate.repeats=1"], 0, "random"),
     ],
 )
-def test_a_run_that_did_not_pass_is_refused_unless_the_gate_is_skipped(cli, llama, status, settings, code, reason):
+def test_a_run_that_did_not_pass_is_refused_unless_the_gate_is_skipped(
+    cli, refused, llama, status, settings, code, reason
+):
     assert cli(llama.override, *QUICK, *settings, code=code).result["status"] == status
     for command in ("serve", "export"):
-        said = cli(command, "outputs/latest", "serve.export_dir=made", code=2).err
-        assert all(part in said for part in (status, reason, "serve.skip_gate=true"))
+        problems = refused(command, "outputs/latest", "serve.export_dir=made")
+        cause = only_problem(problems, fixes=[{"serve.skip_gate": True}]).cause
+        assert (status in cause, reason in cause) == (True, True)
     assert not Path("made").exists()
     cli("export", "outputs/latest", "serve.export_dir=made", "serve.skip_gate=true")
     assert Path("made/launch.sh").exists()

@@ -14,10 +14,10 @@ import pytest
 import requests
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Refused
 from pipeline.serve.address import Ports
 from tests import servers
 from tests.hosts import wait_for
+from tests.problems import find_problem, only_problem, problems_of
 from tests.servers import ENDLESS
 
 pytestmark = servers.LEGACY_COMPLETIONS
@@ -124,7 +124,7 @@ def test_sigterm_finishes_the_requests_in_hand_and_frees_the_port(narrow, llama)
 @pytest.mark.parametrize(
     ("signals", "timeout_s", "code", "said"),
     [
-        ([signal.SIGTERM], 0.3, 1, "still in hand after serve.drain_timeout_s=0.3"),
+        ([signal.SIGTERM], 0.3, 1, "serve.drain_timeout_s=0.3"),
         ([signal.SIGINT, signal.SIGINT], 600, 130, "Interrupted"),
     ],
 )
@@ -148,10 +148,11 @@ def test_a_dead_rank_ends_the_server_and_its_clients_are_told(narrow):
         waiting = clients.submit(server.post, "/v1/completions", **ENDLESSLY)
         wait_for(lambda: server.admitted() == 2)
         server.ranks[1].kill()
-        with pytest.raises(openai.APIError, match="The engine has failed"):
+        with pytest.raises(openai.APIError) as failure:
             list(stream)
+        assert (failure.value.code, "Rank" in failure.value.message) == ("server_error", False)
         assert (waiting.result().status_code, server.driver.wait(60)) == (500, 1)
-    assert ("Failed: Rank 1" in server.said, server.result["status"]) == (True, "failed")
+    assert ("Rank 1" in server.said, server.result["status"]) == (True, "failed")
 
 
 def test_an_api_key_guards_all_but_health_and_is_kept_nowhere(llama):
@@ -164,53 +165,64 @@ def test_an_api_key_guards_all_but_health_and_is_kept_nowhere(llama):
         assert requests.get(f"{s.root}/health").ok
         client = openai.OpenAI(base_url=s.where["url"], api_key=key)
         assert client.completions.create(model="My/Model", prompt="a", max_tokens=2).model == "My/Model"
-        with pytest.raises(openai.NotFoundError, match="This server has My/Model") as missing:
+        with pytest.raises(openai.NotFoundError, match="My/Model") as missing:
             client.completions.create(model="other", prompt="a")
         assert (missing.value.code, missing.value.param) == ("model_not_found", "model")
-        with pytest.raises(openai.BadRequestError, match="no chat template"):
+        with pytest.raises(openai.BadRequestError, match="chat template") as no_template:
             client.chat.completions.create(model="My/Model", messages=[{"role": "user", "content": "a"}])
+        assert (no_template.value.code, no_template.value.param) == ("unsupported_parameter", "messages")
         assert key not in s.ranks[0].environ().values()
     assert [file for file in Path().rglob("*") if file.is_file() and key.encode() in file.read_bytes()] == []
 
 
-def test_only_loopback_is_open_without_a_key(refusal, llama):
-    assert "Set PIPELINE_API_KEY" in refusal("serve", llama.override, "serve.host=0.0.0.0")
+def test_only_loopback_is_open_without_a_key(refused, llama):
+    problems = refused("serve", llama.override, "serve.host=0.0.0.0")
+    problem = only_problem(problems, key="serve.host", value="0.0.0.0", fixes=[{"serve.allow_unauthenticated": True}])
+    assert "PIPELINE_API_KEY" in problem.advice
     hosts = {"127.0.0.1": False, "127.0.0.2": False, "::1": False, "localhost": False, "::": True, "0": True}
     assert {host: ServeSettings(host=host).needs_key for host in hosts} == hosts
     assert not ServeSettings(host="0.0.0.0", allow_unauthenticated=True).needs_key
 
 
-def test_a_port_in_use_is_refused_before_any_work(refusal, llama):
+def test_a_port_in_use_is_refused_before_any_work(refused, llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"serve.port={port} is in use" in refusal("serve", llama.override, f"serve.port={port}")
-        said = refusal("serve", llama.override, "serve=triton", "serve.port=0", f"serve.grpc_port={port}")
-        assert f"serve.grpc_port={port} is in use" in said
+        only_problem(refused("serve", llama.override, f"serve.port={port}"), key="serve.port", value=port)
+        problems = refused("serve", llama.override, "serve=triton", "serve.port=0", f"serve.grpc_port={port}")
+        find_problem(problems, key="serve.grpc_port", value=port)
 
 
 def test_a_port_is_held_while_the_engine_loads():
-    with closing(Ports(ServeSettings(port=0), None)) as first, pytest.raises(Refused, match="in use"):
-        Ports(ServeSettings(port=first.numbers["port"]), None)
+    with closing(Ports(ServeSettings(port=0), None)) as first:
+        port = first.numbers["port"]
+        only_problem(problems_of(Ports, ServeSettings(port=port), None), key="serve.port", value=port)
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
-        (["serve.grpc_port=9"], "serve.grpc_port=9 is only for serve=triton"),
-        (["serve.world_size=2"], "always parallel.tp × parallel.pp"),
-        (["serve=triton", "serve.tritonserver=./absent"], "serve.tritonserver=./absent is not a program"),
-        (["serve=triton", "serve.repository=."], "has no model named ensemble"),
-        (["nowhere"], "is not the record of a run"),
+        (["serve.grpc_port=9"], {"key": "serve.grpc_port", "value": 9, "fixes": [{"serve": "triton"}]}),
+        (["serve=triton", "serve.tritonserver=./absent"], {"key": "serve.tritonserver", "value": "./absent"}),
+        (["serve=triton", "serve.repository=."], {"key": "serve.repository", "value": "."}),
     ],
 )
-def test_settings_that_cannot_be_served(refusal, llama, words, said):
-    assert said in refusal("serve", llama.override, *words, "serve.port=0")
+def test_settings_that_cannot_be_served(refused, llama, words, expected):
+    only_problem(refused("serve", llama.override, *words, "serve.port=0"), **expected)
+
+
+@pytest.mark.parametrize(
+    ("word", "facts"),
+    [("serve.world_size=2", ["parallel.tp", "parallel.pp"]), ("nowhere", ["nowhere", "outputs/runs"])],
+)
+def test_an_unknown_setting_or_run_is_not_served(refusal, llama, word, facts):
+    said = refusal("serve", llama.override, word, "serve.port=0")
+    assert [fact for fact in facts if fact not in said] == []
 
 
 def test_without_triton_the_command_that_installs_it_is_named(refusal, llama, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "Run `pipeline install-triton`" in refusal("serve", llama.override, "serve=triton", "serve.port=0")
+    assert "`pipeline install-triton`" in refusal("serve", llama.override, "serve=triton", "serve.port=0")
 
 
 def test_a_triton_that_cannot_start_is_explained(cli, llama):
@@ -218,4 +230,9 @@ def test_a_triton_that_cannot_start_is_explained(cli, llama):
     Path("tritonserver").chmod(0o755)
     asked = ["serve=triton", "serve.port=0", "serve.tritonserver=./tritonserver"]
     said = cli("serve", llama.override, *asked, code=1).err
-    assert "Failed: Triton exited with status 7.\n  error: no such backend\n  Log: " in said
+    cause, triton_error, log = said[said.index("Failed: Triton") :].splitlines()[:3]
+    assert ("status 7" in cause, triton_error.strip(), log.endswith("triton.log")) == (
+        True,
+        "error: no such backend",
+        True,
+    )

@@ -10,8 +10,10 @@ import pytest
 
 from tests import agent, containers, servers, tiny
 from tests.containers import Image, Manifest
+from tests.problems import only_problem
 from tests.serve.test_deployment import exported
 from tests.serve.test_export import AWKWARD
+from tests.verify.test_verify import verified
 
 KEY = "s3cret-of-the-test"
 
@@ -66,7 +68,7 @@ def test_replicas_the_draft_and_the_settings_travel_to_where_no_model_or_cache_i
 
 
 @pytest.mark.long
-def test_a_sweeps_draft_is_counted_and_can_be_dropped_or_changed(cli, refusal, llama):
+def test_a_sweeps_draft_is_counted_and_can_be_dropped_or_changed(cli, refused, llama):
     cli("-m", "build", llama.override, "speculate=ngram,self", "select.objective=engine_size_mib", "parallel.dp=8")
     point = Path("outputs/latest/002").resolve()
     assert exported(cli, "outputs/latest", to="best")[1]["replicas"] == 8
@@ -81,11 +83,10 @@ def test_a_sweeps_draft_is_counted_and_can_be_dropped_or_changed(cli, refusal, l
 
     draft = draft_of(json.loads((point / "plan.json").read_text()))["path"]
     both = cli("export", point, f"speculate.engine={draft}", "speculate.dtype=int8")
-    assert "speculate.dtype=int8 has no effect beside speculate.engine" in both.out
-    assert "inside the engine" in refusal("export", point, f"serve.export_dir={draft}/made")
+    assert any("speculate.dtype=int8" in line and "speculate.engine" in line for line in both.out.splitlines())
+    only_problem(refused("export", point, f"serve.export_dir={draft}/made"), key="serve.export_dir")
     shutil.rmtree(draft)
-    assert "The draft of the run" in (said := refusal("serve", point))
-    assert "speculate=off" in said
+    assert draft in only_problem(refused("serve", point), fixes=[{"speculate": "off"}]).cause
 
 
 @pytest.mark.slow
@@ -103,19 +104,20 @@ def test_a_sweeps_winner_starts_in_a_fresh_environment_is_verified_and_calls_a_t
     image = Image.build(folder, tmp_path / "image")
     assert not (image.workdir / "results").exists()
     keyless = subprocess.run(image.command, cwd=image.workdir, env=image.env, capture_output=True, text=True)
-    assert (keyless.returncode, "there is no API key" in keyless.stderr) == (2, True), keyless.stderr
+    assert (keyless.returncode, "PIPELINE_API_KEY" in keyless.stderr) == (2, True), keyless.stderr
     started = {"executable": image.command, "folder": image.workdir, "env": image.env | {"PIPELINE_API_KEY": KEY}}
     with servers.serving("serve.host=127.0.0.1", **started) as server:
 
         def verify(run, code):
             monkeypatch.setenv("PIPELINE_API_KEY", KEY)
-            return cli("verify", run, server.where["url"], code=code).out
+            outcomes, causes, _ = verified(cli, run, server.where["url"], code=code)
+            return set(outcomes.values()), causes
 
         assert server.driver.cmdline()[0].startswith(str(image.root))
-        assert "The endpoint agrees with the run." in verify(sweep, 0)
-        assert "The endpoint agrees with the run." in verify(folder, 0)
+        assert verify(sweep, 0) == ({"ok"}, set())
+        assert verify(folder, 0) == ({"ok"}, set())
         (loser,) = (point for point in sweep.glob("00?") if not export["run"].endswith(point.name))
-        assert "Likely cause: another limit" in verify(loser, 3)
+        assert "another limit" in verify(loser, 3)[1]
         agent.assert_an_agent_calls_its_tool(server.where["url"], api_key=KEY)
     written = (file for place in (Path("outputs"), image.root / "tmp") for file in place.rglob("*") if file.is_file())
     assert [file for file in written if KEY.encode() in file.read_bytes()] == []

@@ -217,48 +217,50 @@ def test_a_base_url_without_v1_is_told_the_routes(server):
         server.client.with_options(base_url=server.root).models.list()
 
 
+# Each body, the `param` of its error, and the facts that its message must have.
 BAD = [
-    ({"prompt": [5] * 601}, "601 tokens, which exceeds the engine's limits.max_input_len=600"),
-    ({"prompt": ["a", "é" * 300]}, "Prompt 2 of 2 has 601 tokens"),
-    ({"prompt": "é" * 100_000}, "has over"),
-    ({"max_tokens": 2047}, "exceeds the engine's limits.max_seq_len=2048. Try max_tokens=2046"),
-    ({"num_beams": 3}, "limits.max_beam_width=2"),
-    ({"num_beams": 2, "temperature": 1}, "searches"),
-    ({"num_beams": 2, "logprobs": 1}, "beam search"),
-    ({"num_beams": 2, "n": 2}, "only its best beam"),
-    ({"n": 10**12}, "serve.max_queue=256"),
-    ({"prompt": [tiny.VOCAB]}, "ids run from 0 to 330"),
-    ({"prompt": [-1]}, "token id -1"),
-    ({"prompt": [1, "a"]}, "mixes"),
-    ({"prompt": []}, "is empty"),
-    ({"prompt": ""}, "is empty"),
-    ({"prompt": None}, "prompt"),
-    ({"prompt": "\ud800"}, "not a JSON object"),
-    ({"max_tokens": 0}, "max_tokens=0 is not valid"),
-    ({"max_tokens": "5"}, "max_tokens"),
-    ({"max_tokens": 2, "max_completion_tokens": 3}, "one setting"),
-    ({"temperature": -1}, "temperature=-1.0 is not valid"),
-    ({"top_p": 1.5}, "top_p=1.5 is not valid"),
-    ({"logprobs": 21}, "<= 20"),
-    ({"stop": [""]}, "not empty"),
-    ({"stop": ["a"] * 33}, "up to 32 strings"),
-    ({"frequency_penalty": 2.5}, "frequency_penalty=2.5 is not valid"),
-    ({"logit_bias": {str(tiny.VOCAB): 1}}, f"logit_bias has {tiny.VOCAB}, but"),
-    ({"logit_bias": dict.fromkeys(range(2**16 + 1), 1)}, "the limit is 65,536"),
-    ({"messages": [{}] * (2**16 + 1)}, "messages has 65,537 items"),
-    ({"suffix": "end"}, "suffix is not supported"),
-    ({"temprature": 1}, "Did you mean temperature?"),
+    ({"prompt": [5] * 601}, "prompt", ["601", "limits.max_input_len=600"]),
+    ({"prompt": ["a", "é" * 300]}, "prompt", ["Prompt 2 of 2", "601"]),
+    ({"prompt": "é" * 100_000}, "prompt", ["over", "maximum context length is 2048 tokens"]),
+    ({"max_tokens": 2047}, "max_tokens", ["limits.max_seq_len=2048", "max_tokens=2046"]),
+    ({"num_beams": 3}, "num_beams", ["limits.max_beam_width=2"]),
+    ({"num_beams": 2, "temperature": 1}, "num_beams", ["temperature=1.0", "temperature=0"]),
+    ({"num_beams": 2, "logprobs": 1}, "logprobs", ["num_beams=1"]),
+    ({"num_beams": 2, "n": 2}, "n", ["n=2", "beam"]),
+    ({"n": 10**12}, None, ["serve.max_queue=256"]),
+    ({"prompt": [tiny.VOCAB]}, "prompt", ["331", "330"]),
+    ({"prompt": [-1]}, "prompt", ["-1", "330"]),
+    ({"prompt": [1, "a"]}, "prompt", ["token ids"]),
+    ({"prompt": []}, "prompt", ["empty"]),
+    ({"prompt": ""}, "prompt", ["empty"]),
+    ({"prompt": None}, "prompt", ["missing"]),
+    ({"prompt": "\ud800"}, None, ["JSON"]),
+    ({"max_tokens": 0}, "max_tokens", ["max_tokens=0"]),
+    ({"max_tokens": "5"}, "max_tokens", ["`str`"]),
+    ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", ["max_completion_tokens"]),
+    ({"temperature": -1}, "temperature", ["temperature=-1.0"]),
+    ({"top_p": 1.5}, "top_p", ["top_p=1.5"]),
+    ({"logprobs": 21}, "logprobs", ["20"]),
+    ({"stop": [""]}, "stop", ["empty"]),
+    ({"stop": ["a"] * 33}, "stop", ["32"]),
+    ({"frequency_penalty": 2.5}, "frequency_penalty", ["frequency_penalty=2.5"]),
+    ({"logit_bias": {str(tiny.VOCAB): 1}}, "logit_bias", ["331", "330"]),
+    ({"logit_bias": dict.fromkeys(range(2**16 + 1), 1)}, "logit_bias", ["65,537", "65,536"]),
+    ({"messages": [{}] * (2**16 + 1)}, "messages", ["65,537", "65,536"]),
+    ({"suffix": "end"}, "suffix", ['""']),
+    ({"temprature": 1}, "temprature", ["temperature"]),
 ]
 
 
 def test_bad_requests_are_refused_by_name_and_disturb_no_other(server, complete, model):
     neighbour = complete([1, 9], {"ignore_eos": True}, max_tokens=120, stream=True)
-    for body, said in BAD:
+    for body, param, facts in BAD:
         for stream in (False, True):
             response = requests.post(f"{server.root}/v1/completions", json={"prompt": "a", "stream": stream} | body)
             error = response.json()["error"]
             assert (response.status_code, error["type"]) == (400, "invalid_request_error"), body
-            assert said in error["message"]
+            assert error["param"] == param, error
+            assert all(fact in error["message"] for fact in facts), error
     for raw in (b"", b"[]", b"{", b"\xff", b'{"prompt":' + b"[" * 100_000):
         assert requests.post(f"{server.root}/v1/completions", data=raw).status_code == 400
     with pytest.raises(openai.BadRequestError, match="image_url"):

@@ -126,7 +126,7 @@ def test_the_chatglm2_recipe_answers_as_its_run_did(env, family, ranks):
         answer = server.post(GENERATE, **more, chat_template_kwargs='{"a": 1}').json()
         assert answer["output_ids"] == rows[0]["token_ids"]
         assert server.post(GENERATE, **more, cache_salt="ann").json()["output_ids"] == rows[0]["token_ids"]
-        assert "not a JSON object" in server.post(GENERATE, **more, chat_template_kwargs="a=1").text
+        assert "JSON object" in server.post(GENERATE, **more, chat_template_kwargs="a=1").text
         for header in ({"Host": "evil.example"}, {"Origin": "https://evil.example"}):
             assert server.post(GENERATE, headers=header, text_input="a").status_code == 403
         listening = [
@@ -198,20 +198,20 @@ def test_guards_and_a_clean_end(env, model):
 
         assert_key_is_needed_and_hidden(server, key)
         for body, said in (
-            ({"max_tokens": 10**6}, "the model's 251,000 positions. Try max_tokens=250986"),
+            ({"max_tokens": 10**6}, "max_tokens=250986"),
             ({"beam_width": 2}, "limits.max_beam_width=1"),
             ({"text_input": "a" * 2**21}, "serve.max_body_mib=1"),
-            ({"max_token": 2}, "Did you mean max_tokens?"),
-            ({"bad_words": "a"}, "bad_words is not supported"),
-            ({"end_id": 9}, "not among the model's end tokens"),
-            ({"temperature": -1.0}, "temperature=-1.0 is not valid"),
+            ({"max_token": 2}, "max_tokens"),
+            ({"bad_words": "a"}, "bad_words"),
+            ({"end_id": 9}, "end_id=9"),
+            ({"temperature": -1.0}, "temperature=-1.0"),
         ):
             refused = ask(**body)
             assert (refused.status_code, said in refused.json()["error"]) == (400, True), refused.text
-        assert "text_input is missing" in server.post(GENERATE, headers=bearer, max_tokens=2).json()["error"]
-        with pytest.raises(InferenceServerException, match="not UTF-8"):
+        assert "text_input" in server.post(GENERATE, headers=bearer, max_tokens=2).json()["error"]
+        with pytest.raises(InferenceServerException, match="UTF-8"):
             infer(server, bearer, text_input=b"\xff")
-        with pytest.raises(InferenceServerException, match="ask the model named ensemble"):
+        with pytest.raises(InferenceServerException, match=r"stream.*ensemble"):
             infer(server, bearer, text_input="a", stream=True)
 
         with grpc_stream(server, metadata, text_input="a", max_tokens=ENDLESS, ignore_eos=True) as endless:
@@ -219,23 +219,23 @@ def test_guards_and_a_clean_end(env, model):
             with pytest.raises(InferenceServerException, match=r"serve\.max_queue=0") as full:
                 infer(server, bearer, text_input="a")
             assert full.value.status() == "503"
-            assert (ask().status_code, "is full" in ask().text) == (400, True)
+            assert (ask().status_code, "serve.max_queue=0" in ask().text) == (400, True)
         expected = wait_for(lambda: ask(max_tokens=40, ignore_eos=True).json().get("output_ids"))  # the slot is free
 
         endless = {"text_input": "a", "max_tokens": ENDLESS, "ignore_eos": True, "stream": True}
         with requests.post(f"{server.root}{GENERATE}_stream", json=endless, headers=bearer, stream=True) as left:
             lines = left.iter_lines()  # kept, since dropping it closes the connection
             assert b"text_output" in next(lines)
-            assert "is full" in ask().text
+            assert "serve.max_queue=0" in ask().text
         wait_for(lambda: ask(max_tokens=1).ok, seconds=20)
 
         idle = requests.Session()  # Triton alone would wait for its connection to close
         assert idle.get(f"{server.root}/v2/health/ready").ok
         server.ranks[0].suspend()
         with grpc_stream(server, metadata, text_input="a", max_tokens=40, ignore_eos=True) as in_hand:
-            wait_for(lambda: "is full" in ask(beam_width=9).text)  # one that can never take the slot itself
+            wait_for(lambda: "serve.max_queue=0" in ask(beam_width=9).text)  # one that can never take the slot itself
             server.driver.terminate()
-            wait_for(lambda: "The server is stopping" in ask().text)
+            wait_for(lambda: "stopping" in ask().text)
             server.ranks[0].resume()
             assert joined(in_hand)[0] == expected
         assert server.driver.wait(60) == 0
@@ -252,7 +252,7 @@ def test_a_triton_that_can_limit_a_request_is_given_the_limit(env, llama):
         assert Path("limit.txt").read_text() == f"{80 * 2**20}\n"
 
 
-@pytest.mark.parametrize(("victim", "said"), [("rank", "Failed: Rank 0"), ("triton", "Failed: Triton"), ("driver", "")])
+@pytest.mark.parametrize(("victim", "said"), [("rank", "Rank 0"), ("triton", "Failed: Triton"), ("driver", "")])
 def test_when_one_process_is_killed_all_end(env, llama, victim, said):
     with servers.serving(llama.override, "serve=triton", env=env) as server:
         triton = next(process for process in server.family if process.name() == "tritonserver")
@@ -290,7 +290,7 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         row = rows[0]
         beams = server.post(GENERATE, text_input=row["prompt"], beam_width=2, length_penalty=0).json()["output_ids"]
         assert tuple(beams) == llama.generate(row["prompt_token_ids"], 12, num_beams=2, length_penalty=0.0)
-        assert "would be ignored" in server.post(GENERATE, text_input="a", beam_width=2).json()["error"]
+        assert "length_penalty" in server.post(GENERATE, text_input="a", beam_width=2).json()["error"]
         assert "limits.max_beam_width=2" in server.post(GENERATE, text_input="a", beam_width=3).json()["error"]
         stop = next(letter for letter in row["text"][2:] if letter.isascii())
         stopped = server.post(GENERATE, text_input=row["prompt"], stop_words=stop).json()
@@ -302,7 +302,7 @@ def test_a_trtllm_engine_in_leader_mode(tensorrtllm, cli, tmp_path, monkeypatch)
         long = {"text_input": "W" * 95, "max_tokens": 12}
         cut = server.post(GENERATE, **long, beam_width=2, length_penalty=0).json()
         assert (len(cut["output_ids"]), cut["finish_reason"]) == (4, "length")
-        assert "stopped after 4 of 12 tokens" in server.post(GENERATE, **long).json()["error"]
+        assert "4 of 12" in server.post(GENERATE, **long).json()["error"]
 
         log = Path(server.where["logs"], "triton.log")
         stops_before = log.read_text().count("stopped a request")

@@ -12,10 +12,12 @@ import pytest
 import torch
 from scipy.stats import binom
 
+from pipeline.errors import Refused
 from pipeline.verify.drift import Drift, Trace, explains, rule_out_other_weights
 from pipeline.verify.endpoint import parse_base_url
 from tests import servers, tiny
 from tests.conftest import command
+from tests.problems import only_problem
 from tests.verify.others import fixed, running
 
 KEY = "s3cret-of-the-test"
@@ -151,7 +153,7 @@ def test_a_sampled_run_without_probes_is_too_little_evidence(cli, model):
         for endpoint in (other.url, url):
             _, causes, said = verified(cli, "outputs/latest", endpoint, code=3)
             assert causes == {"too little evidence"}
-            assert any("has no probes" in note for note in said["result"]["notes"])
+            assert any("no probes" in note for note in said["result"]["notes"])
 
 
 @OWNERS
@@ -190,12 +192,13 @@ def test_vllms_limit_on_stop_strings_is_named(cli, model):
 
 
 @pytest.mark.long
-def test_a_run_that_was_not_timed_is_timed_once_a_scenario_is_given(cli, refusal, model):
+def test_a_run_that_was_not_timed_is_timed_once_a_scenario_is_given(cli, refused, model):
     cli(model.override, *SHORT, "evaluate=none")
     with running("vllm", model, max_model_len=128) as other:
         scenario = ["evaluate.concurrency=2", "evaluate.input_len=9", "evaluate.repeats=1"]
         assert verified(cli, "outputs/latest", other.url, *scenario)[2]["result"]["metrics"]["requests"] == 8
-        assert "evaluate.concurrency=" in refusal("verify", "outputs/latest", other.url, "evaluate.speed=true")
+        (problem,) = refused("verify", "outputs/latest", other.url, "evaluate.speed=true")
+        assert [list(fix) for fix in problem.fixes] == [["evaluate.concurrency"]]
 
 
 @pytest.mark.long
@@ -214,29 +217,28 @@ def test_timed_prompts_never_repeat_and_only_what_was_seen_is_reported(cli, run,
     assert (outcomes["speed"], "ttft_ms" in said["result"]["metrics"]) == ("skipped", False)
 
 
-def test_what_cannot_be_asked_is_refused_without_the_key(cli, refusal, run, model, monkeypatch):
-    def refused(*words, key=None):
-        monkeypatch.setenv("PIPELINE_API_KEY", key or "")
-        said = refusal("verify", *words)
-        assert KEY not in said
-        return said
+def test_what_cannot_be_asked_is_refused_without_the_key(refused, run, model, monkeypatch):
+    def problem(*words, api_key="", **expected):
+        monkeypatch.setenv("PIPELINE_API_KEY", api_key)
+        found = only_problem(refused("verify", *words), **expected)
+        assert KEY not in str(Refused(found))
+        return found
 
     with running("vllm", model, key="another", names=("a", "b")) as other:
-        assert "answered 401: Incorrect API key provided: ***. Check PIPELINE_API_KEY" in refused(
-            run, other.url, key=KEY
-        )
-        assert "has 2 models: a, b. Try serve.model_name=a" in refused(run, other.url, key="another")
-        assert "redirects" in refused(run, f"{other.url}/moved", key="another")
-        assert "did not answer in OpenAI's form" in refused(run, f"{other.url}/page")
+        cause = problem(run, other.url, api_key=KEY).cause
+        assert all(fact in cause for fact in ("401", "Incorrect API key provided: ***", "PIPELINE_API_KEY"))
+        assert "a, b" in problem(run, other.url, api_key="another", fixes=[{"serve.model_name": "a"}]).cause
+        assert "redirect" in problem(run, f"{other.url}/moved", api_key="another").cause
+        assert "OpenAI" in problem(run, f"{other.url}/page").cause
         for url in (other.url.replace("//", f"//me:{KEY}@"), f"{other.url}/v1?key={KEY}"):
-            assert "would be recorded" in refused(run, url)
-        assert "no HTTP address" in refused(run, other.url.removeprefix("http://"))
-        assert "generation.seed cannot change what the run recorded" in refused(run, other.url, "generation.seed=1")
-        assert "exceeds the engine's limits.max_seq_len=128" in refused(run, other.url, "evaluate.input_len=120")
-        assert "holds no run's plan and answers" in refused(".", other.url)
+            assert "password" in problem(run, url).cause
+        assert "HTTP address" in problem(run, other.url.removeprefix("http://")).cause
+        problem(run, other.url, "generation.seed=1", key="generation.seed")
+        assert "limits.max_seq_len=128" in str(Refused(problem(run, other.url, "evaluate.input_len=120")))
+        assert "plan" in problem(".", other.url).cause
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "Connection refused" in refused(run, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert "Connection refused" in problem(run, f"http://127.0.0.1:{closed.getsockname()[1]}").cause
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pipeline.backends import Script, backend
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Problem, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.requests.builder import RequestBuilder
 from pipeline.serve.clients import open_ended
@@ -62,7 +62,9 @@ def export(served: Served, observer: Observer) -> tuple[Path, Export]:
     wanted = _destination(settings)
     place = wanted or Path(plan.output_dir).resolve()
     if any(place.is_relative_to(Path(engine).resolve()) for engine, _ in _engines(plan).values()):
-        raise Refused("The export would be inside the engine that it copies. Give a serve.export_dir outside that.")
+        key = "serve.export_dir" if wanted else "output_dir"
+        cause = "would put the export inside the engine that it copies"
+        raise Refused(served.config.problem(key, cause, advice="Give a serve.export_dir outside the engine's folder"))
     journal = served.journal(plan, observer)
     folder = wanted or Path(plan.output_dir) / "exports" / journal.folder.path.name
     aside = folder.with_name(f".{journal.folder.path.name}.partial")
@@ -117,7 +119,9 @@ def _destination(settings: ServeSettings) -> Path | None:
         return None
     folder = absolute(settings.export_dir).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
-        raise Refused(f"serve.export_dir={settings.export_dir} is already there. Give a new folder.")
+        raise Refused(
+            Problem("already exists", advice="Give a new folder", key="serve.export_dir", value=settings.export_dir)
+        )
     check_writable("serve.export_dir", folder.parent)
     return folder
 

@@ -62,7 +62,8 @@ def check_launch(plan: Plan, settings: ServeSettings) -> None:
     """That a script can be written, before any work."""
     if triton_leads(plan, settings):
         if free := [name for name, number in port_numbers(settings).items() if not number]:
-            raise Refused(f"serve.{free[0]}=0 takes any free port, which a plain mpirun command cannot. Give a number.")
+            cause = "means any free port, but the exported mpirun command needs a fixed port"
+            raise Refused(Problem(cause, advice="Give a port number", key=f"serve.{free[0]}", value=0))
     elif settings_of(plan).engine and not plan.stages["build"].key:
         raise Refused(
             Problem("The engine was built elsewhere, so it holds no tokenizer to serve with", [{"serve": "triton"}])

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pipeline.backends import TritonBackend
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Problem, Refused
 from pipeline.store.files import absolute
 from pipeline.store.memo import user_cache
 
@@ -28,7 +28,8 @@ def find_server(configured: str | None, native: TritonBackend | None) -> str:
     if configured:
         if found := shutil.which(absolute(configured) if "/" in configured else configured):
             return str(absolute(found))
-        raise Refused(f"serve.tritonserver={configured} is not a program. Give the path of a tritonserver, or drop it.")
+        advice = "Give the path of a tritonserver, or drop it"
+        raise Refused(Problem("is not a program", advice=advice, key="serve.tritonserver", value=configured))
     if found := shutil.which("tritonserver"):
         return str(absolute(found))
     if native:
