@@ -23,6 +23,7 @@ _CHORES = (
     ": true set echo printf cd pushd popd pwd ls mkdir rm cp mv ln cat tee chmod touch sleep wait trap kill date grep "
     "head tail wc dirname basename realpath which git pip pip3 apt apt-get nvidia-smi"
 )
+NO_COUNTERPART = "There is no counterpart."
 _PATHS = ("model.source", "model.tokenizer", "model.adapter", "prompts.file", "engine")
 
 
@@ -174,7 +175,7 @@ def _left_out(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         by_reason = defaultdict(list)
         for flag, why in step.left_out:
-            by_reason[why or "There is no counterpart."].append(flag.removesuffix(":"))
+            by_reason[why or NO_COUNTERPART].append(flag.removesuffix(":"))
         yield from (f"{step}: {', '.join(dict.fromkeys(flags))}. {why}" for why, flags in by_reason.items())
     if names := sorted({name for step in steps for name in step.environment}):
         yield f"The environment: {', '.join(names)}. Set what you still need where you run `pipeline`."

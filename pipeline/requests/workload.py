@@ -25,7 +25,7 @@ def read_contents(config: Config) -> GivenPrompts:
         return config.prompts
     settings = config.settings.prompts
     if settings.text is not None and settings.file:
-        raise Refused(f"prompts.text and {config.cite('prompts.file')} are both set. Keep one.")
+        raise Refused(config.problem("prompts.file", "cannot be combined with prompts.text", advice="Keep one"))
     if settings.text is not None:
         return GivenPrompts("prompts.text", [settings.text])
     if settings.file:

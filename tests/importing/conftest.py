@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.compose import compose
+from pipeline.importing.importer import Script, import_scripts
 
 CONVERT = "python convert_checkpoint.py --model_dir ./m --output_dir ckpt"
 BUILD = "trtllm-build --checkpoint_dir ckpt --output_dir engine"
@@ -41,6 +42,15 @@ def settings(*keys):
     lacks_model = "source: ???" in Path("recipe.yaml").read_text(encoding="utf-8") and "model.source" not in keys
     values = compose(["recipe=recipe.yaml", *(["model.source=./m"] if lacks_model else [])]).values
     return {key: values[key] for key in keys}
+
+
+def report(name="old.sh"):
+    """Returns the result of importing the script that `imported` saved, with its notes by kind."""
+    return import_scripts([Script(Path(name).read_text(encoding="utf-8"), path=Path(name))])
+
+
+def in_one_note(notes, facts):
+    return any(all(fact in note for fact in facts) for note in notes)
 
 
 def on_one_line(text, words):

@@ -12,9 +12,11 @@ from pipeline.config.compose import compose
 from pipeline.config.keys import KEYS, meant_key, setting_of
 from pipeline.importing.programs import PROGRAMS
 from tests.conftest import ROOT, command
-from tests.importing.conftest import BUILD, CONVERT, RUN, on_one_line, settings
+from tests.importing.conftest import BUILD, CONVERT, RUN, in_one_note, on_one_line, report, settings, undecided
+from tests.problems import only_problem
 
 LLAMA = "meta-llama/Llama-2-7b-chat-hf"
+HINT = r"(?m)[Tt]ry (\S+=\S+)\.$"
 
 # The script; the flags that one line must name; and what the plan must have.
 REPORTS = {
@@ -58,7 +60,7 @@ def test_a_report_imports_to_a_plan_with_its_mismatch_named(cli, imported, llama
     Path("book.txt").write_bytes(b"A line.\r\\n" * 3000)
     outcome = imported(script)
     assert all(on_one_line(outcome.err, pair) for pair in pairs), outcome.err
-    more = [llama.override] * ("Still to be set: model.source" in outcome.out)
+    more = [llama.override] * ("model.source" in undecided(outcome))
     Path("book.txt").write_text("A line.\n")
     plan = json.loads(cli("plan", "recipe=recipe.yaml", "hardware=a100_80gb", *more, "--json").out)
     assert {key: plan["settings"][key] for key in planned} == planned
@@ -157,9 +159,8 @@ def test_commands_that_agree_bring_no_word(imported):
     ],
 )
 def test_a_mismatch_names_both_flags_and_is_mended(imported, lines, named, expected):
-    heading, *said = imported(*lines).err.splitlines()
-    assert heading == "The commands disagree"
-    assert on_one_line(said[0], named), said
+    assert on_one_line(imported(*lines).err, named)
+    assert in_one_note(report().mismatches[:1], named)
     assert settings(*expected) == expected
 
 
@@ -201,7 +202,8 @@ def test_a_mismatch_names_both_flags_and_is_mended(imported, lines, named, expec
     ],
 )
 def test_flags_become_settings(imported, script, expected):
-    assert "disagree" not in imported(script).err
+    imported(script)
+    assert report().mismatches == []
     assert settings(*expected) == expected
 
 
@@ -219,36 +221,37 @@ def test_of_several_engines_all_are_checked_and_the_last_is_imported(imported):
         "mpirun -n 2 python run.py --engine_dir $OUT/e2 --max_output_len 6",
     )
     assert on_one_line(outcome.err, ("--tp_size 4", "-n 2 (line 4)"))
-    assert "run.py (line 4) is for another engine" in outcome.err
+    assert in_one_note(report().left_out, ["run.py (line 4)", "engine"])
     assert settings("parallel.tp", "generation.max_new_tokens") == {"parallel.tp": 2, "generation.max_new_tokens": 6}
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "kind", "facts"),
     [
-        (f"{BUILD} --made_up 3 --max_draft_len 4", "--made_up, --max_draft_len. There is no counterpart."),
-        (f"{BUILD} --max_batch_size many", "--max_batch_size many. limits.max_batch_size=many is not valid"),
-        (f"{BUILD} --max_batch_size", "--max_batch_size. It has no value."),
-        (f"{BUILD} \\\n # --workers 2 \\\n --max_batch_size 4", "--max_batch_size (line 3) and what follows belong"),
-        (f"{CONVERT} --use_weight_only --weight_only_precision int4_awq", "int4_awq. Only int8, int4 and fp8"),
-        (f"{RUN} --input_text a b", "all but the first value of --input_text"),
-        (f"{RUN} --input_file ids.npy", "ids.npy. It holds token ids"),
-        (f"{RUN} --temperature 0.7", "--temperature 0.7. With --top_k 1, run.py was greedy"),
-        (f"{RUN}\n{RUN}0", "--max_output_len 8. The recipe follows run.py --max_output_len 80 (line 2)"),
-        (f"NCCL_DEBUG=INFO mpirun -H a,b -n 2 {RUN}", "mpirun -H"),
-        (f"NCCL_DEBUG=INFO {RUN}", "The environment: NCCL_DEBUG."),
-        (f"#SBATCH -N 2\n{BUILD}", "The #SBATCH lines"),
-        (f"mpirun -n 2 {BUILD}", "mpirun -n 2. The number of ranks is always"),
-        ("vllm serve a/b --quantization awq", "--quantization awq. A model that is published quantized"),
-        ("vllm serve a/b --seed 3", "--seed. The nearest setting is generation.seed."),
-        ("trtllm-serve a/b --config more.yaml", "takes more settings from --config, but more.yaml cannot be read"),
-        (f"source env.sh\npython run.py --epochs 3\n{BUILD}", "source env.sh (line 1), python run.py (line 2)"),
-        (f"later() {{ {RUN}; }}\n{BUILD}", "nothing calls by name: later"),
-        (f"cd examples\n{CONVERT}", "changes folder (line 1), and paths are kept as typed. Check model.source"),
+        (f"{BUILD} --made_up 3 --max_draft_len 4", "left_out", ["--made_up, --max_draft_len"]),
+        (f"{BUILD} --max_batch_size many", "left_out", ["--max_batch_size many", "limits.max_batch_size=many"]),
+        (f"{BUILD} --max_batch_size", "left_out", ["--max_batch_size.", "value"]),
+        (f"{BUILD} \\\n # --workers 2 \\\n --max_batch_size 4", "left_out", ["--max_batch_size (line 3)", "backslash"]),
+        (f"{CONVERT} --use_weight_only --weight_only_precision int4_awq", "left_out", ["int4_awq", "int8", "fp8"]),
+        (f"{RUN} --input_text a b", "left_out", ["--input_text", "prompts.text"]),
+        (f"{RUN} --input_file ids.npy", "left_out", ["ids.npy", "token ids"]),
+        (f"{RUN} --temperature 0.7", "left_out", ["--temperature 0.7", "--top_k 1", "greedy"]),
+        (f"{RUN}\n{RUN}0", "left_out", ["--max_output_len 8.", "--max_output_len 80 (line 2)"]),
+        (f"NCCL_DEBUG=INFO mpirun -H a,b -n 2 {RUN}", "left_out", ["mpirun -H"]),
+        (f"NCCL_DEBUG=INFO {RUN}", "left_out", ["NCCL_DEBUG"]),
+        (f"#SBATCH -N 2\n{BUILD}", "left_out", ["#SBATCH", "launch.sbatch"]),
+        (f"mpirun -n 2 {BUILD}", "left_out", ["mpirun -n 2", "ranks"]),
+        ("vllm serve a/b --quantization awq", "left_out", ["--quantization awq", "dtype=int8"]),
+        ("vllm serve a/b --seed 3", "left_out", ["--seed", "generation.seed"]),
+        ("trtllm-serve a/b --config more.yaml", "unknown", ["--config", "more.yaml"]),
+        (f"source a.sh\npython run.py --epochs 3\n{BUILD}", "left_out", ["source a.sh (line 1)", "run.py (line 2)"]),
+        (f"later() {{ {RUN}; }}\n{BUILD}", "left_out", ["later"]),
+        (f"cd examples\n{CONVERT}", "unknown", ["(line 1)", "model.source"]),
     ],
 )
-def test_nothing_is_dropped_in_silence(imported, script, said):
-    assert said in imported(script).err
+def test_nothing_is_dropped_in_silence(imported, script, kind, facts):
+    assert on_one_line(imported(script).err, facts)
+    assert in_one_note(getattr(report(), kind), facts)
 
 
 def test_an_unknown_value_is_said_and_neither_guessed_nor_checked(imported):
@@ -259,10 +262,10 @@ def test_an_unknown_value_is_said_and_neither_guessed_nor_checked(imported):
         f"mpirun -n 8 {RUN} --num_beams 2",
     )
     assert not Path("ran").exists()
-    assert outcome.out.startswith("# Still to be set: parallel.tp, limits.max_batch_size\n")
-    assert "--tp_size (line 2): $TP changes in a loop" in outcome.err
-    assert "may have more flags: $MORE is not set" in outcome.err
-    assert "disagree" not in outcome.err
+    assert undecided(outcome) == ["parallel.tp", "limits.max_batch_size"]
+    assert in_one_note(report().unknown, ["--tp_size (line 2)", "$TP", "loop"])
+    assert in_one_note(report().unknown, ["trtllm-build (line 3)", "$MORE"])
+    assert report().mismatches == []
 
 
 @pytest.mark.parametrize(
@@ -305,36 +308,37 @@ def test_every_way_of_giving_the_commands_gives_the_same(cli):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "facts"),
     [
-        (["import", "absent.sh"], "absent.sh cannot be read: No such file"),
-        (["import", "."], "Is a directory"),
-        (["import", "large.sh"], "larger than 256 KiB"),
-        (["import", "latin.sh"], "Save it as UTF-8"),
-        (["import", "latin.sh", "--json"], "no flags of its own"),
-        (["import", "python train.py --lr 1"], "There is no command to import"),
-        (["parallel=tp2", "import"], "`import` comes first"),
+        (["import", "absent.sh"], ["absent.sh", "No such file"]),
+        (["import", "."], ["Is a directory"]),
+        (["import", "large.sh"], ["large.sh", "256 KiB"]),
+        (["import", "latin.sh"], ["latin.sh", "line 1", "UTF-8"]),
+        (["import", "latin.sh", "--json"], ["flags", "pipeline import"]),
+        (["import", "python train.py --lr 1"], ["convert_checkpoint.py", "vllm serve", "train.py"]),
+        (["parallel=tp2", "import"], ["import", "first"]),
     ],
 )
-def test_bad_input_is_refused(refusal, words, said):
+def test_bad_input_is_refused(refused, words, facts):
     Path("large.sh").write_text("#" * 300_000)
     Path("latin.sh").write_bytes("# café\ntrtllm-build".encode("latin-1"))
-    assert said in refusal(*words)
+    sentence = only_problem(refused(*words)).sentence()
+    assert all(fact in sentence for fact in facts)
 
 
 @pytest.mark.parametrize("case", REPORTS)
 def test_each_flag_of_a_report_has_a_hint(refusal, case):
     for line in REPORTS[case][0].splitlines():
         said = refusal("plan", *line[line.index(" -") :].split())
-        assert "See `pipeline --help`" not in said
-        for override in re.findall(r"try (\S+)\.$", said, re.MULTILINE):
+        assert "--help" not in said
+        for override in re.findall(HINT, said):
             compose([override])
 
 
 def test_a_hint_is_the_override_to_type(refusal):
     said = refusal("--tensor_parallelism", "2", "--use_gemm_plugin", "float16", "--trust-remote-code")
     hinted = ["parallel.tp=2", "backend.options.gemm_plugin=auto", "model.trust_remote_code=true"]
-    assert re.findall(r"try (\S+)\.$", said, re.MULTILINE) == hinted
+    assert re.findall(HINT, said) == hinted
 
 
 def test_the_example_in_the_docs(imported):

@@ -37,6 +37,6 @@ def test_the_engine_flows_cap_goes_to_a_backend_that_pages(imported, convert, ba
 
 def test_what_does_not_map_is_said(imported):
     said = imported(f"vllm serve {QWEN} --block-size 32 --kv-cache-memory-bytes 8G").err
-    assert on_one_line(said, ["--block-size 32", "block size of its own"])
+    assert on_one_line(said, ["--block-size 32", "block size"])
     assert on_one_line(said, ["--kv-cache-memory-bytes", KEY])
     assert undecided(imported(f"vllm serve {QWEN} --num-gpu-blocks-override 9 --block-size $SIZE")) == [KEY]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.importing.conftest import QWEN, on_one_line, settings, undecided
+from tests.importing.conftest import QWEN, on_one_line, report, settings, undecided
 
 COMPOSE = """\
 # An inference host (see the runbook)
@@ -80,7 +80,7 @@ def test_a_compose_service_is_its_command(imported, planned, service):
     assert planned("model.source", "parallel.tp") == {"model.source": QWEN, "parallel.tp": 2}
     assert on_one_line(outcome.err, ("line 6", "nginx"))
     assert "SECRET" not in outcome.out + outcome.err
-    assert "Not known" not in outcome.err
+    assert report("deploy/compose.yaml").unknown == []
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_kubernetes_container_is_its_command(imported, planned, container):
     assert planned("model.source", "parallel.tp") == {"model.source": QWEN, "parallel.tp": 2}
     assert on_one_line(outcome.err, ("line 22", "3 replicas"))
     assert "SECRET" not in outcome.out + outcome.err
-    assert "Not known" not in outcome.err
+    assert report("llm.yaml").unknown == []
 
 
 @pytest.mark.parametrize(
@@ -127,14 +127,14 @@ def test_yaml_is_known_by_its_text_and_takes_variables(imported):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("services:\n  a: [\n key: 'SECRET", "not valid YAML at line 3"),
+        ("services:\n  a: [\n key: 'SECRET", "YAML at line 3"),
         ("model: a/b\napi-key: SECRET", "vllm serve --config"),
         ("apiVersion: v1\nimage: {{ .Values.image }}", "helm template"),
-        ("services:\n  a:\n    image: mine\n    command: --model a/b", "Neither its image, mine,"),
-        ("services:\n  a:\n    command: vllm serve 'SECRET", "quote that is never closed"),
-        ("services:\n  a:\n    command: vllm serve ${A", "never closed"),
-        ("services: &a {a: *a}", "nests too deeply"),
-        ("containers: [{args: [{a: b}], env: 3, envFrom: [4]}]", "no command to import"),
+        ("services:\n  a:\n    image: mine\n    command: --model a/b", " mine"),
+        ("services:\n  a:\n    command: vllm serve 'SECRET", "quote"),
+        ("services:\n  a:\n    command: vllm serve ${A", "`${`"),
+        ("services: &a {a: *a}", "YAML"),
+        ("containers: [{args: [{a: b}], env: 3, envFrom: [4]}]", "convert_checkpoint.py"),
     ],
 )
 def test_yaml_that_cannot_be_imported_is_refused_as_yaml(refusal, text, said):

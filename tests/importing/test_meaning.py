@@ -9,9 +9,11 @@ import yaml
 
 from pipeline import Refused
 from pipeline.config.compose import compose
+from pipeline.importing.importer import NO_COUNTERPART
 from tests import servers, tiny
-from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, on_one_line, settings, undecided
+from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, on_one_line, report, settings, undecided
 from tests.models.test_adapters import adapt
+from tests.problems import only_problem
 
 SERVE = f"vllm serve {QWEN}"
 ENGINE = (CONVERT.replace("./m", QWEN), BUILD)
@@ -75,13 +77,13 @@ def test_the_recipe_is_for_the_command_that_runs(imported, script):
     commands = {"A": f"{SERVE} -tp 2", "B": "vllm serve a/b"}
     outcome = imported(re.sub(r"\b[AB]\b", lambda letter: commands[letter[0]], script))
     assert yaml.safe_load(outcome.out) == {"model": "qwen3_8b", "parallel": {"tp": 2}}
-    assert "another engine" not in outcome.err
-    assert "Not known" not in outcome.err
+    assert not in_one_note(report().left_out, ["engine"])
+    assert report().unknown == []
 
 
 def test_a_fallback_is_named(imported):
-    said = imported(f"{SERVE} -tp 2 ||", SERVE).err
-    assert on_one_line(said, ("(line 2) runs only if", "(line 1) fails"))
+    imported(f"{SERVE} -tp 2 ||", SERVE)
+    assert in_one_note(report().left_out, ("(line 2)", "(line 1)", "fails"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_of_branches_that_only_a_run_decides_the_recipe_has_what_they_agree_on(i
     assert yaml.safe_load(outcome.out) == {"model": "qwen3_8b", "serve": {"port": 81}}
     assert undecided(outcome) == ["parallel.tp"]
     assert "parallel.tp (4 or 2)" in outcome.err
-    assert "runs only if" not in outcome.err
+    assert not in_one_note(report().left_out, ["vllm serve"])
 
 
 @pytest.mark.parametrize(
@@ -115,9 +117,9 @@ def test_of_branches_that_only_a_run_decides_the_recipe_has_what_they_agree_on(i
         ("python run.py --engine_dir $E --max_output_len 8", "engine"),
     ],
 )
-def test_a_recipe_whose_model_is_undecided_runs_no_other(imported, refusal, script, key):
+def test_a_recipe_whose_model_is_undecided_runs_no_other(imported, refused, script, key):
     assert undecided(imported(script)) == [key]
-    assert f"{key}=???" in refusal("plan", "recipe=recipe.yaml")
+    assert f"{key}=???" in only_problem(refused("plan", "recipe=recipe.yaml")).sentence()
 
 
 def test_an_undecided_model_can_be_given_on_the_command_line(cli, imported, llama):
@@ -132,7 +134,7 @@ def test_a_build_that_is_skipped_once_it_is_done_is_imported(imported):
 
 
 def test_a_last_command_that_may_not_run_is_said(imported):
-    assert on_one_line(imported(SERVE, f"if [ $? != 0 ]; then {SERVE} -tp 2; fi").err, ("(line 2)", "a condition"))
+    assert on_one_line(imported(SERVE, f"if [ $? != 0 ]; then {SERVE} -tp 2; fi").err, ("(line 2)", "condition"))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,7 @@ def test_a_variable_that_an_unread_file_may_set_is_not_guessed(imported, script)
     Path("here.env").write_text("TP=8\n")
     outcome = imported(script.format(serve=f"{SERVE} -tp ${{TP:-1}}"))
     assert undecided(outcome) == ["parallel.tp"]
-    assert on_one_line(outcome.err, ("-tp", "$TP may be set by"))
+    assert on_one_line(outcome.err, ("-tp", "$TP", "cannot be read"))
 
 
 @pytest.mark.parametrize(
@@ -177,11 +179,11 @@ def test_a_file_of_variables_is_read(imported, script, before):
 @pytest.mark.parametrize(
     ("last", "adapter", "said"),
     [
-        (f"{RUN} --lora_task_uids -1", None, "turns the adapter off"),
-        (RUN, None, "no --lora_task_uids"),
+        (f"{RUN} --lora_task_uids -1", None, "--lora_task_uids -1"),
+        (RUN, None, "--lora_task_uids"),
         (f"{RUN} --lora_task_uids 1 1", "b", ""),
         (f"{RUN} --lora_dir c --lora_task_uids 0", "c", ""),
-        (f"{RUN} --lora_task_uids 0; trtllm-serve engine", None, "each request"),
+        (f"{RUN} --lora_task_uids 0; trtllm-serve engine", None, "model.adapter"),
     ],
 )
 def test_an_engines_adapter_is_merged_only_where_it_was_applied(imported, last, adapter, said):
@@ -196,7 +198,7 @@ def test_an_engines_adapter_is_merged_only_where_it_was_applied(imported, last, 
         ("--lora-modules support=./s --served-model-name support", "./s", "support", ""),
         ("--served-model-name base --lora-modules support=./s", "./s", "support", "serve.model_name=base"),
         ("""--lora-modules '{"name": "sql", "path": "./q"}'""", "./q", "sql", ""),
-        ("--lora-modules a=./a b=./b --served-model-name b", "./b", "b", "the adapters a."),
+        ("--lora-modules a=./a b=./b --served-model-name b", "./b", "b", "adapters a"),
         ("--lora-modules a=./a b=./b", None, None, "model.adapter=./b serve.model_name=b"),
     ],
 )
@@ -204,7 +206,8 @@ def test_vllms_adapter_is_served_under_its_name(imported, flags, adapter, name, 
     outcome = imported(f"{SERVE} --enable-lora {flags}")
     assert settings("model.adapter", "serve.model_name") == {"model.adapter": adapter, "serve.model_name": name}
     assert said in outcome.err
-    assert "no counterpart" not in outcome.err
+    assert not in_one_note(report().left_out, ["--lora-modules"])
+    assert NO_COUNTERPART not in outcome.err
 
 
 @pytest.mark.long

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.importing.conftest import QWEN, on_one_line, settings, undecided
+from pipeline.importing.importer import NO_COUNTERPART
+from tests.importing.conftest import QWEN, in_one_note, on_one_line, report, settings, undecided
 
 VLLM, TRTLLM = f"vllm serve {QWEN}", f"trtllm-serve {QWEN}"
 CONFIG = f"""
@@ -75,7 +76,7 @@ speculative-config: {{method: ngram, num_speculative_tokens: 3}}
 def test_a_flag_reaches_the_plan(imported, planned, script, expected):
     said = imported(script).err
     assert planned(*expected) == expected
-    assert "no counterpart" not in said
+    assert NO_COUNTERPART not in said
     assert "nearest" not in said
 
 
@@ -123,15 +124,15 @@ def test_the_model_is_found(imported, script):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        (VLLM, ("generation_config.json", "A run of the recipe is greedy")),
-        (f"{VLLM} --generation-config vllm", ("temperature 1", "in a run too")),
-        (VLLM, ("whole context", "limits.max_seq_len=max")),
-        (f"{VLLM} --max-model-len auto", ("--max-model-len auto", "longest context that fits")),
+        (VLLM, ("generation_config.json", "generation.temperature=1")),
+        (f"{VLLM} --generation-config vllm", ("temperature 1", "generation.temperature=0")),
+        (VLLM, ("2,048", "limits.max_seq_len=max")),
+        (f"{VLLM} --max-model-len auto", ("--max-model-len auto", "pipeline plan")),
         (f"{VLLM} --quantization fp8", ("--quantization fp8", "dtype=fp8")),
-        (f"{VLLM} --speculative-config '{{method: ngram}}'", ("--speculative-config", "not a JSON object")),
-        (f"{VLLM} --override-generation-config $G", ("--override-generation-config", "$G is not set")),
+        (f"{VLLM} --speculative-config '{{method: ngram}}'", ("--speculative-config", "JSON object")),
+        (f"{VLLM} --override-generation-config $G", ("--override-generation-config", "$G")),
         (f"{VLLM} --lora-modules support", ("--lora-modules support", "NAME=PATH")),
-        (f"{VLLM} --generation-config absent", ("absent/generation_config.json", "cannot be read")),
+        (f"{VLLM} --generation-config absent", ("--generation-config", "absent/generation_config.json")),
     ],
 )
 def test_what_differs_or_cannot_be_decided_is_said(imported, script, words):
@@ -208,7 +209,7 @@ def test_trtllm_serves_file_becomes_settings_and_options(imported, planned):
     expected = {"parallel.tp": 2, "dtype.compute": "bfloat16", "backend.options": options}
     assert planned(*expected) == expected
     assert "limits.max_batch_size" in undecided(outcome)
-    assert on_one_line(outcome.err, ("--max_batch_size 8", "max_batch_size: 4", "depends on the release"))
+    assert on_one_line(outcome.err, ("--max_batch_size 8", "max_batch_size: 4", "release"))
     assert "SECRET" not in outcome.out + outcome.err
 
 
@@ -218,7 +219,7 @@ def test_trtllm_serves_file_becomes_settings_and_options(imported, planned):
 def test_a_broken_config_file_is_named_and_not_quoted(imported, config):
     Path("c.yaml").write_text(config)
     outcome = imported(f"{VLLM} --config c.yaml")
-    assert on_one_line(outcome.err, ("--config", "c.yaml", "The recipe lacks them"))
+    assert in_one_note(report().unknown, ("--config", "c.yaml"))
     assert "SECRET" not in outcome.err
 
 

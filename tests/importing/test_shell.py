@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import Refused
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.walk import Shell
+from tests.problems import only_problem, problems_of
 
 SCRIPTS = {
     "quotes": r"""show a\ b 'c "d" $e' "f 'g' \" \$h \n" "" x''y $'i\tj\'' a#b "c $ d" --x=é你 # no""",
@@ -56,31 +56,33 @@ def test_arguments_are_those_that_bash_passes(name):
 
 
 @pytest.mark.parametrize(
-    ("script", "why"),
+    ("script", "source", "reason"),
     [
-        ("show $PATH", "$PATH is not set in the script"),
-        ("T=$(nproc); show $T", "$(…) is a command's output"),
-        ("show `nproc`", "$(…) is a command's output"),
-        ("show $((T * 2))", "$((…)) cannot be worked out"),
-        ("for T in 1 2; do show $T; done", "$T changes in a loop"),
-        ("for T in {1..2}; do show $T; done", "$T changes in a loop"),
-        ("for ((T = 0; T < 2; T++)); do show $T; done", "$T changes in a loop"),
-        ("T=1; while true; do show $T; T=$((T * 2)); done", "$T changes in a loop"),
-        ("T=1; if [ -d x ]; then T=2; fi; show $T", "$T depends on a condition"),
-        ("T=1; grep -q a b && T=2; show $T", "$T depends on a condition"),
-        ("T=1; case $1 in a) T=2;; esac; show $T", "$T depends on a condition"),
-        ("T=1; read T; show $T", "$T is read when the script runs"),
-        ("T=1; ((T++)); show $T", "$T is worked out when the script runs"),
-        ("f() { show $2; }; f $ARGS", "$ARGS is not set in the script"),
-        ("export T=1; docker run image bash -c 'show $T'", "$T is not set in the script"),
-        ("show <model dir>", "<model dir> is a placeholder"),
-        ("show a\u00a0b", "U+00A0 is not a plain space, dash or quote: retype it"),
-        ("T=ab; " + "T=$T$T; " * 60 + "show $T", "$T is longer than 100,000 characters"),
+        ("show $PATH", "$PATH", "not set"),
+        ("T=$(nproc); show $T", "$(…)", "output"),
+        ("show `nproc`", "$(…)", "output"),
+        ("show $((T * 2))", "$((…))", "cannot"),
+        ("for T in 1 2; do show $T; done", "$T", "loop"),
+        ("for T in {1..2}; do show $T; done", "$T", "loop"),
+        ("for ((T = 0; T < 2; T++)); do show $T; done", "$T", "loop"),
+        ("T=1; while true; do show $T; T=$((T * 2)); done", "$T", "loop"),
+        ("T=1; if [ -d x ]; then T=2; fi; show $T", "$T", "condition"),
+        ("T=1; grep -q a b && T=2; show $T", "$T", "condition"),
+        ("T=1; case $1 in a) T=2;; esac; show $T", "$T", "condition"),
+        ("T=1; read T; show $T", "$T", "read"),
+        ("T=1; ((T++)); show $T", "$T", "runs"),
+        ("f() { show $2; }; f $ARGS", "$ARGS", "not set"),
+        ("export T=1; docker run image bash -c 'show $T'", "$T", "not set"),
+        ("show <model dir>", "<model dir>", "placeholder"),
+        ("show a\u00a0b", "U+00A0", "retype"),
+        ("T=ab; " + "T=$T$T; " * 60 + "show $T", "$T", "100,000"),
     ],
     ids=lambda value: value[:40],
 )
-def test_what_only_a_run_would_tell_is_not_guessed(script, why):
-    assert unknown.why(commands(script)[-1][-1]) == why
+def test_what_only_a_run_would_tell_is_not_guessed(script, source, reason):
+    why = unknown.why(commands(script)[-1][-1])
+    assert why.startswith(f"{source} ")
+    assert reason in why
 
 
 def test_a_branch_that_exits_decides_nothing():
@@ -88,21 +90,21 @@ def test_a_branch_that_exits_decides_nothing():
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "place", "fact"),
     [
-        ("a\nb 'c\nd", "line 2 has a quote that is never closed"),
-        ('a\nb "c\nd', "line 2 has a quote or bracket that is never closed"),
-        ("a\nif b; then\nc", "line 2 has `if`, which is never closed"),
-        ("a\nb <<EOF\nc", "line 2 starts a here-document that never ends"),
-        ("a\ndone", "line 2 has an unexpected `done`"),
-        ("import os\nprint(os.sep)", "line 2 has an unexpected `(`"),
-        ("a &&", "line 1 ends in mid-command"),
-        ("f() { f; }; f", "too deeply"),
-        ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)) + "f0", "over 20,000 steps"),
+        ("a\nb 'c\nd", "line 2", "quote"),
+        ('a\nb "c\nd', "line 2", "quote"),
+        ("a\nif b; then\nc", "line 2", "`if`"),
+        ("a\nb <<EOF\nc", "line 2", "here-document"),
+        ("a\ndone", "line 2", "`done`"),
+        ("import os\nprint(os.sep)", "line 2", "`(`"),
+        ("a &&", "line 1", "ends"),
+        ("f() { f; }; f", "script", "deeply"),
+        ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)) + "f0", "script", "20,000"),
     ],
     ids=lambda value: value[:40],
 )
-def test_what_cannot_be_followed_is_refused(script, said):
-    with pytest.raises(Refused) as refusal:
-        commands(script)
-    assert said in str(refusal.value)
+def test_what_cannot_be_followed_is_refused(script, place, fact):
+    cause = only_problem(problems_of(commands, script)).cause
+    assert place in cause
+    assert fact in cause

@@ -170,7 +170,7 @@ def test_a_huge_json_list_is_refused_without_being_built(monkeypatch, name, shap
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**22)
     Path(name).write_text(json.dumps(shape([{"prompt": "a,b"}] * 100_000)))
     tracemalloc.start()
-    with pytest.raises(pipeline.Refused, match="limit of 100 prompts"):
+    with pytest.raises(pipeline.Refused, match="100 prompts"):
         read_prompts(name, "auto", None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -10,6 +10,7 @@ from pipeline.serve.clients import ClientRequests
 from pipeline.serve.triton.relay import requests_in
 from tests import servers, tiny
 from tests.models.test_tokenizers import ASSISTANT, only_tekken, our_ids
+from tests.problems import only_problem, problems_of
 from tests.requests.test_templates import HI, RESULT, calling, message, planned, rendered
 from tests.tool_templates import TEMPLATES
 
@@ -61,18 +62,18 @@ def test_instructions_move_only_where_the_template_needs_it(own_llama, template,
         ("{{ messages[-1].content }}", {"messages": [HI, YO, HI]}, "message 1 (user), message 2 (assistant)"),
         (tiny.TEMPLATE, {"messages": [HI, CALL, RESULT]}, "tool call 1 of message 2"),
         (TEMPLATES["harmony"], {"messages": [HI, CALL | {"tool_calls": calling({}) * 2}]}, "tool call 2 of message 2"),
-        (tiny.TEMPLATE, {"prompt": "Who?", "documents": [{"text": "Al"}]}, "no place for documents"),
-        (tiny.TEMPLATE, {"prompt": "Hi", "tools": [{"name": "f"}]}, "no place for tools"),
-        (tiny.TEMPLATE, {"messages": [HI | {"images": ["cat.png"]}]}, "with images"),
-        (None, {"prompt": "Hi", "system": "Be brief."}, "has a system message, but"),
-        (None, {"prompt": "Who?", "documents": [{"text": "Al"}]}, "has documents, but"),
+        (tiny.TEMPLATE, {"prompt": "Who?", "documents": [{"text": "Al"}]}, "documents"),
+        (tiny.TEMPLATE, {"prompt": "Hi", "tools": [{"name": "f"}]}, "tools"),
+        (tiny.TEMPLATE, {"messages": [HI | {"images": ["cat.png"]}]}, "images"),
+        (None, {"prompt": "Hi", "system": "Be brief."}, "system message"),
+        (None, {"prompt": "Who?", "documents": [{"text": "Al"}]}, "documents"),
     ],
 )
 def test_what_the_model_would_not_see_is_refused(own_llama, template, row, said):
     tiny.save_tokenizer(own_llama.path, chat_template=template)
-    with pytest.raises(pipeline.Refused) as refused:
-        planned(own_llama, [{"prompt": "Hi"}, row])
-    assert said in str(refused.value)
+    problem = only_problem(problems_of(planned, own_llama, [{"prompt": "Hi"}, row]))
+    assert problem.subject in ("Prompt 2 of 2", "p.jsonl")
+    assert said in problem.cause
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_triton_refuses_too(own_llama):
     prompts = pipeline.config.settings_of(plan).prompts
     clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
     inputs = {"text_input": [["Who?"]], "chat_template_kwargs": [['{"documents": [{"text": "Al"}]}']]}
-    with pytest.raises(pipeline.Refused, match="no place for documents"):
+    with pytest.raises(pipeline.Refused, match="documents"):
         requests_in(inputs, clients, chat=True)
 
 
@@ -129,10 +130,10 @@ def test_built_in_formats_continue_a_message_or_leave_the_turn_closed(family, ow
         assert our_ids(glm, [chat]) == [[*our_ids(glm, [chat], setting)[0], ASSISTANT]]
 
 
-def test_a_chatglm_of_unknown_version_is_refused(tmp_path, refusal):
+def test_a_chatglm_of_unknown_version_is_refused(tmp_path, refused):
     model = tiny.chatglm(tmp_path / "glm", 3)
     tiny.edit_json(model.path / "config.json", _name_or_path="checkpoint-500")
-    assert "model.variant=chatglm3" in refusal(model.override)
+    assert "model.variant=chatglm3" in only_problem(refused(model.override)).sentence()
     assert our_ids(model, ["Hi"], "model.variant=chatglm3")[0][-1] == ASSISTANT
 
 

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from pipeline.requests.files import read_prompts
 from pipeline.spec.work import Message, PromptRow
 from tests import tiny
 from tests.conftest import command
+from tests.problems import only_problem, problems_of
 
 PROMPTS = ["Hello, world", 'Say "你好"; then stop', "007"]
 CLEAN = {
@@ -98,7 +100,7 @@ def test_the_shapes_of_published_data_sets():
     assert read("p.jsonl", json.dumps(sharegpt)) == expected
     batch = {"custom_id": "1", "body": {"model": "x", "messages": [{"role": "user", "content": "Hi"}]}}
     assert read("p.jsonl", json.dumps(batch), column="body") == [expected[0][:1]]
-    with pytest.raises(pipeline.Refused, match="on line 1, not a prompt"):  # the turns are not two prompts
+    with pytest.raises(pipeline.Refused, match=r'"Again".*line 1'):  # the turns are not two prompts
         read("p.jsonl", '{"turns": ["Write", "Again"]}\n' * 2, column="turns")
 
 
@@ -127,7 +129,7 @@ def test_a_task_is_sent_with_its_context(suffix, names):
     name = f"p.{suffix}"
     assert read(name, saved(rows, suffix)) == ["Sum up\n\nA tale", "Greet"]
     (note,) = read_prompts(name, "auto", None).notes
-    assert f'"{task}", a blank line and "{context}"' in note
+    assert re.findall(r'"(\w+)"', note) == [task, context]
     assert read_prompts(name, "auto", task).prompts == ["Sum up\n\nA tale", "Greet"]
     _, prompts, notes = read_prompts(name, "auto", None, [context])
     assert (prompts, notes) == (["Sum up", "Greet"], ())
@@ -141,7 +143,7 @@ def test_every_other_part_of_a_row_is_used_or_named(suffix):
     expected = PromptRow((Message("user", "Hi"),), "Be brief", {"tools": tools, "x": False})
     name = f"p.{suffix}"
     assert read(name, saved([row], suffix)) == [expected]
-    assert 'has "tags", "level", which' in read_prompts(name, "auto", None).notes[0]
+    assert re.findall(r'"(\w+)"', read_prompts(name, "auto", None).notes[0]) == ["tags", "level"]
 
 
 @pytest.mark.parametrize(
@@ -164,11 +166,12 @@ def test_only_bookkeeping_is_left_out_without_a_word():
     read("p.csv", ",prompt,url\n0,Hi,/v1/completions")
     assert not read_prompts("p.csv", "auto", None).notes
     read("p.csv", "prompt,,url,source\nHi,there,cat.png,Salut")
-    assert 'a column with no name, "url", "source", which' in read_prompts("p.csv", "auto", None).notes[0]
+    (note,) = read_prompts("p.csv", "auto", None).notes
+    assert re.findall(r'no name|"\w+"', note) == ["no name", '"url"', '"source"']
 
 
 def test_reasoning_is_not_taken_for_a_messages_text():
-    with pytest.raises(pipeline.Refused, match=r"not plain text \(thinking\)"):
+    with pytest.raises(pipeline.Refused, match=r"\(thinking\)"):
         read("p.json", json.dumps([{"role": "assistant", "content": [{"type": "thinking", "text": "So"}]}]))
 
 
@@ -190,9 +193,9 @@ def test_what_is_taken_as_given_but_seldom_meant_draws_a_note(own_llama):
     tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
     Path("p.json").write_text('[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]')
     for setting, said in (
-        ("prompts.file=p.json", "has the last word in 1 conversation"),
-        ("generation.stop=\\n", "has a backslash"),
-        ("generation.stop=[a,b]", "is one stop string"),
+        ("prompts.file=p.json", "1 conversation"),
+        ("generation.stop=\\n", "backslash"),
+        ("generation.stop=[a,b]", "[a,b]"),
     ):
         assert said in pipeline.plan([own_llama.override, setting]).notes[0]
     assert not pipeline.plan([own_llama.override, 'generation.stop=["\\n", "[INST]"]']).notes
@@ -207,54 +210,53 @@ def test_lines_are_text():
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "said"),
+    ("name", "data", "facts"),
     [
-        ("p.txt", "ok\ncafé".encode("cp1252"), "line 2 is not UTF-8"),
-        ("p.txt", "Hello".encode("utf-16-le"), "UTF-16 without a byte order mark"),
-        ("p.txt", " \n\n", "holds no prompts"),
-        ("p.xlsx", b"PK\x03\x04...", "a spreadsheet"),
-        ("p.csv", "a,b\n1,2", 'only "a", "b". Pick one with prompts.column'),
-        ("p.csv", "What is it?\nWhy?", "prompts.format=lines"),
-        ("p.csv", "question,text\n1,2", '"question" and "text"'),
-        ("p.jsonl", '{"role": "system", "content": "a"}\n{"role": "user", "content": "b"}', "prompts.column=content"),
-        ("p.csv", "role,content\nuser,a\nassistant,b", "one conversation or many"),
-        ("p.jsonl", '{"system": "a", "system_prompt": "b", "prompt": "c"}', "two system messages on line 1"),
-        ("p.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "two system messages"),
-        ("p.jsonl", '{"system": 1, "prompt": "c"}', "system message on line 1 that is not text"),
-        ("p.csv", "prompt,chat_template_kwargs\na,thinking=no", "on line 2 that is not a JSON object"),
-        ("p.csv", "messages\n\"[{'role': 'user', 'content': 'a'}]\"", "not a JSON list"),
-        ("p.json", '[{"role": "user", "content": "a", "name": 7}]', "name is not text"),
-        ("p.json", '[{"role": "assistant", "tool_calls": [{"id": "a"}]}]', "name no function"),
-        ("p.csv", "id,prompt\n1,Hello, world", "3 cells on line 2"),
-        ("p.csv", 'id,prompt\n1,"Hello\n2,there', "quote out of place in the row on line 2"),
-        ("p.csv", "id,prompt\n1,x\n2,", 'nothing under "prompt" on line 3'),
-        ("p.tsv", 'id\tprompt\n1\t"two\nlines"\n2\t"Hi" she said', "quote out of place in the row on line 4"),
-        ("p.txt", CLEAN["tsv"], "begins like a table"),
-        ("p.yaml", "- one\n- two", "is YAML"),
-        ("p.json", '["a", "b",\n]', "a comma too many"),
-        ("p.jsonl", '{"prompt": "a"},\n{"prompt": "b"}', "a comma too many"),
-        ("p.jsonl", '// notes\n{"prompt": "a"}', "no comments"),
-        ("p.jsonl", "{'prompt': 'a'}", "double quotes only"),
-        ("p.csv", "id,prompt\n", "holds no prompts"),
-        ("p.jsonl", '{"prompt": "a"}\n{"prompt": }', "line 2, column 12"),
-        ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": 7}', "7 on line 3"),
-        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "same key twice"),
-        ("p.json", '[{"role": "user", "content": null}]', "not plain text"),
-        ("p.json", "[" * 100_000, "cannot be read"),
+        ("p.txt", "ok\ncafé".encode("cp1252"), ["line 2", "UTF-8"]),
+        ("p.txt", "Hello".encode("utf-16-le"), ["UTF-16", "byte order mark"]),
+        ("p.txt", " \n\n", ["prompts.text"]),
+        ("p.xlsx", b"PK\x03\x04...", ["spreadsheet"]),
+        ("p.csv", "a,b\n1,2", ['"a", "b"', "prompts.column"]),
+        ("p.csv", "What is it?\nWhy?", ["prompts.format=lines"]),
+        ("p.csv", "question,text\n1,2", ['"question" and "text"', "prompts.column"]),
+        ("p.jsonl", '{"role": "system", "content": "a"}\n{"role": "user", "content": "b"}', ["prompts.column=content"]),
+        ("p.csv", "role,content\nuser,a\nassistant,b", ["line 1", "prompts.column=content"]),
+        ("p.jsonl", '{"system": "a", "system_prompt": "b", "prompt": "c"}', ["system messages", "line 1"]),
+        ("p.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', ["system messages"]),
+        ("p.jsonl", '{"system": 1, "prompt": "c"}', ["system message ", "line 1", "text"]),
+        ("p.csv", "prompt,chat_template_kwargs\na,thinking=no", ["chat_template_kwargs", "line 2", "JSON object"]),
+        ("p.csv", "messages\n\"[{'role': 'user', 'content': 'a'}]\"", ['"messages"', "line 2", "JSON list"]),
+        ("p.json", '[{"role": "user", "content": "a", "name": 7}]', ["name", "text"]),
+        ("p.json", '[{"role": "assistant", "tool_calls": [{"id": "a"}]}]', ["tool_calls", "function"]),
+        ("p.csv", "id,prompt\n1,Hello, world", ["3 cells", "line 2"]),
+        ("p.csv", 'id,prompt\n1,"Hello\n2,there', ["double quote ", "line 2"]),
+        ("p.csv", "id,prompt\n1,x\n2,", ['"prompt"', "line 3"]),
+        ("p.tsv", 'id\tprompt\n1\t"two\nlines"\n2\t"Hi" she said', ["double quote ", "line 4"]),
+        ("p.txt", CLEAN["tsv"], ["prompts.format=csv", "prompts.format=lines"]),
+        ("p.yaml", "- one\n- two", ["YAML", "prompts.format=lines"]),
+        ("p.json", '["a", "b",\n]', ["JSON", "comma"]),
+        ("p.jsonl", '{"prompt": "a"},\n{"prompt": "b"}', ["line 1, column 16", "comma"]),
+        ("p.jsonl", '// notes\n{"prompt": "a"}', ["line 1, column 1", "comments"]),
+        ("p.jsonl", "{'prompt': 'a'}", ["line 1, column 2", "double quotes"]),
+        ("p.csv", "id,prompt\n", ["prompts.text"]),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": }', ["line 2, column 12"]),
+        ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": 7}', [" 7 ", "line 3"]),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', ["line 1", "key"]),
+        ("p.json", '[{"role": "user", "content": null}]', ["role", "content"]),
+        ("p.json", "[" * 100_000, ["line 1", "recursion"]),
     ],
 )
-def test_what_is_ambiguous_or_broken_is_named(name, data, said):
-    with pytest.raises(pipeline.Refused) as refused:
-        read(name, data)
-    assert said in str(refused.value)
+def test_what_is_ambiguous_or_broken_is_named(name, data, facts):
+    problem = only_problem(problems_of(read, name, data), subject=name)
+    assert all(fact in problem.cause for fact in facts), problem
 
 
 @pytest.mark.parametrize("end", ["", "\n"])
-def test_the_book_whose_line_feeds_were_replaced(refusal, llama, end):
+def test_the_book_whose_line_feeds_were_replaced(refused, llama, end):
     book = "Call me.\r\nSome years ago.\r\nNever mind.".replace("\n", "\\n")
     Path("book.txt").write_bytes((book + end).encode())
-    said = refusal(llama.override, "prompts.file=book.txt")
-    assert all(part in said for part in ("2 carriage returns", "prompts.format=whole", "prompts.format=lines"))
+    cause = only_problem(refused(llama.override, "prompts.file=book.txt"), subject="book.txt").cause
+    assert all(fact in cause for fact in ("2 carriage returns", "prompts.format=whole", "prompts.format=lines"))
     assert read_prompts("book.txt", "whole", None).prompts == [book]
     assert len(read_prompts("book.txt", "lines", None).prompts) == 3
 
@@ -268,25 +270,34 @@ def test_standard_input_and_more_prompts_than_the_batch(llama):
     assert all(tuple(row["token_ids"]) == llama.generate(row["prompt_token_ids"], 4) for row in outcome.rows)
 
 
-def test_input_past_a_limit_is_refused(refusal, llama):
+def test_input_past_a_limit_is_refused(refused, llama):
     Path("huge.txt").touch()
     os.truncate("huge.txt", 2**40)
-    assert "limit of 128 MiB" in refusal(llama.override, "prompts.file=huge.txt")
+    assert "128 MiB" in only_problem(refused(llama.override, "prompts.file=huge.txt"), subject="huge.txt").cause
     Path("many.txt").write_text("a\n" * (prompt_files.MAX_PROMPTS + 1))
-    assert "limit of 1,000,000 prompts" in refusal(llama.override, "prompts.file=many.txt")
+    assert "1,000,000" in only_problem(refused(llama.override, "prompts.file=many.txt"), subject="many.txt").cause
     Path("long.txt").write_text("a" * 8_000_001)
-    assert "the limit is 8,000,000" in refusal(llama.override, "prompts.file=long.txt")
-    assert "No such file" in refusal(llama.override, "prompts.file=вопросы.txt")
+    assert "8,000,000" in only_problem(refused(llama.override, "prompts.file=long.txt"), subject="Prompt 1 of 1").cause
+    absent = only_problem(refused(llama.override, "prompts.file=вопросы.txt"), key="prompts.file", value="вопросы.txt")
+    assert "No such file" in absent.cause
+
+
+def test_a_text_and_a_file_cannot_both_be_given(refused, llama):
+    Path("p.txt").write_text("Hi")
+    problem = only_problem(refused(llama.override, "prompts.text=Hi", "prompts.file=p.txt"), key="prompts.file")
+    assert "prompts.text" in problem.cause
 
 
 @pytest.mark.parametrize("form", ["text", "message", "reasoning"])
-def test_a_huge_prompt_is_refused_from_its_beginning(refusal, own_llama, monkeypatch, form):
+def test_a_huge_prompt_is_refused_from_its_beginning(refused, own_llama, monkeypatch, form):
     tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE + "{{ messages[0].reasoning_content }}")
     book, lengths, encode = "The dog sleeps. " * 400_000, [], StandardTokenizer.encode
     monkeypatch.setattr(StandardTokenizer, "encode", lambda *a, **how: lengths.append(len(a[1])) or encode(*a, **how))
     message = {"role": "user", "content": book if form == "message" else "a", "reasoning": book * (form != "message")}
     Path("p.json").write_text(json.dumps([book if form == "text" else message]))
-    assert "has over" in refusal(own_llama.override, "prompts.file=p.json", f"prompts.chat={form != 'text'}")
+    problems = refused(own_llama.override, "prompts.file=p.json", f"prompts.chat={form != 'text'}")
+    problem = only_problem(problems, subject="Prompt 1 of 1", fixes=[{"prompts.overflow": "keep_end"}])
+    assert problem.limit < problem.value < len(book) / 100
     assert sum(lengths) < len(book) / 100
 
 

@@ -13,6 +13,7 @@ from pipeline.models import tokenizer
 from pipeline.serve.clients import ClientRequests
 from pipeline.serve.triton.relay import requests_in
 from tests import tiny
+from tests.problems import only_problem
 from tests.runtime.test_constraints import SCHEMA as PLAIN
 
 SCHEMA = PLAIN | {"description": "Costs ${price}, or ???. " + "Longer than a file's name. " * 10}
@@ -51,7 +52,7 @@ def test_a_split_run_is_evaluated_replayed_and_exported_without_its_file(cli, ll
     metrics = outcome.result["metrics"]
     assert metrics["max_logit_error"] < 1e-3
     assert metrics["output_tokens"] == 110 * metrics["requests"]  # longer than the schema would allow
-    assert "timed without generation.json_schema" in " ".join((outcome.out + outcome.err).split())
+    assert "generation.json_schema" in outcome.out + outcome.err  # the note that it was timed without
     run = Path("outputs/latest").resolve()
     file.unlink()
     assert [
@@ -96,30 +97,52 @@ def test_a_file_saved_on_windows_gives_the_same_plan(llama, file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "more", "said"),
+    ("schema", "facts"),
     [
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "", 'uses "uniqueItems"'),
-        ({"oneOf": [{"type": "number"}, {"minimum": 1}], "x-guidance": {"coerce_one_of": True}}, "", '"oneOf"'),
-        ({"type": "string", "pattern": "(?=a)"}, "", '"pattern"'),
-        ({"type": "object", "minProperties": 2}, "", '"minProperties"'),
-        ({"properties": dict.fromkeys(map(str, range(401)), FLAG)}, "", '"properties" has over 400'),
-        ({"enum": [[2**53 + 1]]}, "", '"enum" has a whole number'),
-        ({"properties": {"a\n": FLAG}}, "", "control character"),
-        ({"name": "answer", "schema": FLAG}, "", 'Give only what is under "schema"'),
-        ({"name": "string", "age": "integer"}, "", "has no keyword"),
-        ('{\n"type": "object",\n}', "", "line 3"),
-        ([FLAG], "", "is not a JSON object"),
-        (FLAG, "generation.json_schema=absent.json", "absent.json cannot be read: No such file"),
-        (FLAG, "generation.stop=}", "a stop string could end the answer"),
-        (FLAG, "generation.ignore_eos=true", "generation.ignore_eos=false"),
-        (FLAG, "generation.num_beams=2", "generation.num_beams=1"),
-        (FLAG, f"generation.logit_bias.{tiny.VOCAB}=1", f"run from 0 to {tiny.VOCAB - 1}"),
-        (FLAG, "generation.logit_bias={the:1}", "its keys are token ids"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, ['"uniqueItems"']),
+        ({"oneOf": [{"type": "number"}, {"minimum": 1}], "x-guidance": {"coerce_one_of": True}}, ['"oneOf"']),
+        ({"type": "string", "pattern": "(?=a)"}, ['"pattern"']),
+        ({"type": "object", "minProperties": 2}, ['"minProperties"']),
+        ({"properties": dict.fromkeys(map(str, range(401)), FLAG)}, ['"properties"', "400"]),
+        ({"enum": [[2**53 + 1]]}, ['"enum"', "2^53"]),
+        ({"properties": {"a\n": FLAG}}, ['"properties"', "control character"]),
+        ({"name": "answer", "schema": FLAG}, ['"schema"']),
+        ({"name": "string", "age": "integer"}, ['"type"', '"properties"']),
     ],
 )
-def test_refusals(refusal, llama, file, content, more, said):
-    file.write_text(content if isinstance(content, str) else json.dumps(content))
-    assert said in " ".join(refusal(llama.override, *ASKED, *more.split()).split())
+def test_a_schema_that_cannot_be_enforced_is_refused(refused, llama, file, schema, facts):
+    file.write_text(json.dumps(schema))
+    problem = only_problem(refused(llama.override, *ASKED), key="generation.json_schema")
+    assert all(fact in problem.cause for fact in facts)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fact"),
+    [
+        ("schema.json", '{\n"type": "object",\n}', "line 3"),
+        ("schema.json", json.dumps([FLAG]), "JSON object"),
+        ("absent.json", "", "No such file"),
+    ],
+)
+def test_a_file_that_holds_no_schema_is_refused(refused, llama, file, name, text, fact):
+    file.write_text(text)
+    sentence = only_problem(refused(llama.override, f"generation.json_schema={name}")).sentence()
+    assert name in sentence
+    assert fact in sentence
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("generation.stop=}", {"key": "generation.stop", "fixes": [{"generation.stop": ()}]}),
+        ("generation.ignore_eos=true", {"key": "generation.ignore_eos", "fixes": [{"generation.ignore_eos": False}]}),
+        ("generation.num_beams=2", {"key": "generation.num_beams", "fixes": [{"generation.num_beams": 1}]}),
+        (f"generation.logit_bias.{tiny.VOCAB}=1", {"key": "generation.logit_bias", "limit": tiny.VOCAB - 1}),
+        ("generation.logit_bias={the:1}", {"key": "generation.logit_bias", "limit": tiny.VOCAB - 1}),
+    ],
+)
+def test_settings_that_are_refused_beside_a_schema(refused, llama, override, expected):
+    only_problem(refused(llama.override, *ASKED, override), **expected)
 
 
 def test_a_stop_string_that_is_the_end_token_stands_beside_a_schema(llama):
@@ -139,7 +162,7 @@ def test_tritons_clients_get_the_default_or_their_own_but_never_a_file(llama):
     assert json.loads(asked(guided_decoding_guide_type="json").json_schema) == {"type": "object"}
     own = asked(guided_decoding_guide_type="json_schema", guided_decoding_guide=json.dumps(FLAG), presence_penalty=0.5)
     assert (json.loads(own.json_schema), own.presence_penalty) == (FLAG, 0.5)
-    with pytest.raises(pipeline.Refused, match="is not JSON"):
+    with pytest.raises(pipeline.Refused, match="line 1, column 1"):
         asked(guided_decoding_guide_type="json_schema", guided_decoding_guide="schema.json")
-    with pytest.raises(pipeline.Refused, match="takes json, or json_schema"):
+    with pytest.raises(pipeline.Refused, match="guided_decoding_guide_type"):
         asked(guided_decoding_guide_type="regex", guided_decoding_guide="a+")

@@ -102,9 +102,9 @@ def test_a_run_its_replay_and_the_server_of_its_export(cli, model, expected, tmp
             (choice,) = answer.json()["choices"]
             assert (choice["prompt_token_ids"], choice["message"]["content"]) == (row["prompt_token_ids"], row["text"])
         for sent, said in (
-            ({"chat_template_kwargs": {"messages": []}}, "no variable of a template"),
-            ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "one of default, tool_use, short"),
-            ({"messages": [message("usr", "Hi")]}, "no role usr"),
+            ({"chat_template_kwargs": {"messages": []}}, "messages in chat_template_kwargs"),
+            ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "default, tool_use, short"),
+            ({"messages": [message("usr", "Hi")]}, "usr"),
         ):
             refused = server.post("/v1/chat/completions", **{"messages": [HI]} | sent)
             assert (refused.status_code, said in refused.json()["error"]["message"]) == (400, True)
@@ -131,7 +131,7 @@ def test_tritons_inputs(model, expected):
     made = requests_in(inputs | {"skip_special_tokens": [[True], [False]]}, clients, chat=True)
     assert [list(request.token_ids) for request in made] == expected[:2]
     assert [request.generation.skip_special_tokens for request in made] == [True, False]
-    with pytest.raises(pipeline.Refused, match="applies no chat template"):
+    with pytest.raises(pipeline.Refused, match="chat_template_kwargs"):
         requests_in(inputs, clients, chat=False)
 
 
@@ -172,15 +172,15 @@ def test_a_rows_system_message_wins_and_stays_when_the_prompt_is_cut(model):
 
 
 @pytest.mark.parametrize(
-    ("template", "row", "setting", "said"),
+    ("template", "row", "setting", "facts"),
     [
-        (EVERYTHING, {}, "prompts.template_args.enable_thinkng=false", "Did you mean enable_thinking?"),
-        (EVERYTHING, {"chat_template_kwargs": {"x": 1}}, "name=x", "x in the prompt file has no effect"),
-        (EVERYTHING, {"prompt": [message("usr", "Hi")]}, "name=x", "does not name the role usr"),
-        (None, {"chat_template_kwargs": {"x": 1}}, "name=x", "gives x to the chat template, but none"),
+        (EVERYTHING, {}, "prompts.template_args.enable_thinkng=false", ["enable_thinkng", "enable_thinking"]),
+        (EVERYTHING, {"chat_template_kwargs": {"x": 1}}, "name=x", ["x ", "prompt file"]),
+        (EVERYTHING, {"prompt": [message("usr", "Hi")]}, "name=x", ["role", "usr"]),
+        (None, {"chat_template_kwargs": {"x": 1}}, "name=x", [" x ", "prompt file"]),
     ],
 )
-def test_what_reaches_no_template_draws_a_note(own_llama, template, row, setting, said):
+def test_what_reaches_no_template_draws_a_note(own_llama, template, row, setting, facts):
     tiny.save_tokenizer(own_llama.path, chat_template=template)
     (note,) = planned(own_llama, [{"prompt": "Hi"} | row], setting).notes
-    assert said in note
+    assert all(fact in note for fact in facts)

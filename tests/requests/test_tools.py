@@ -1,6 +1,7 @@
 """What a template writes is parsed back however it is cut, and what a grammar allows parses to valid calls."""
 
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 
 from pipeline.backends import backend
-from pipeline.errors import Refused
 from pipeline.models import tokenizer
 from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.messages import read_chat
@@ -19,6 +19,7 @@ from pipeline.requests.validator import Validator
 from pipeline.runtime.constraints import Constraint, vocabulary
 from pipeline.spec.work import GenerateRequest, Generation, Message, Prompt, PromptRow
 from tests import tiny
+from tests.problems import only_problem, problems_of
 from tests.runtime.test_constraints import SCHEMA, answer
 from tests.serve import scripted
 from tests.tool_templates import MARKERS, TEMPLATES, template, tokenizer_files
@@ -339,11 +340,10 @@ def test_a_history_from_another_model_reaches_the_template_whole(name):
 XML = template("{% for c in m.tool_calls or [] %}<tool_call><function={{ c.function.name }}></tool_call>{% endfor %}")
 
 
-@pytest.mark.parametrize(("source", "said"), [(tiny.TEMPLATE, "leaves them out"), (XML, "none of the formats")])
+@pytest.mark.parametrize(("source", "said"), [(tiny.TEMPLATE, "^tools .* prompt"), (XML, "^tools .*Llama 3, Mistral")])
 def test_tools_are_refused_where_they_would_not_work(source, said):
     _, assistant = assistant_of(tokenizer_files(source))
-    with pytest.raises(Refused, match=said):
-        assistant.offer(TOOLS)
+    assert re.search(said, only_problem(problems_of(assistant.offer, TOOLS)).sentence())
     assert assistant.offer(TOOLS, "none").row(HI) == PromptRow(HI)
 
 
@@ -353,19 +353,23 @@ UNIQUE = [{"name": "f", "parameters": {"properties": {"a": {"type": "array", "un
 @pytest.mark.parametrize(
     ("how", "said"),
     [
-        ({"tools": UNIQUE, "choice": "required"}, 'tool f cannot be enforced: it uses "uniqueItems"'),
-        ({"choice": "required", "ignore_eos": True}, "ignore_eos=true cannot be combined with a required tool call"),
-        ({"choice": {"type": "allowed_tools", "mode": "auto", "tools": []}}, "one or more tools"),
-        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}, r"tools\[0\].tools\[0\] has"),
-        ({"choice": {"type": "function", "name": "got"}}, "names got, which is not in tools"),
-        ({"choice": "always"}, "tool_choice is not valid"),
-        ({"tools": (), "choice": "required"}, "there are no tools"),
-        ({"tools": [{"type": "web_search"}]}, "Give only functions"),
-        ({"tools": [{"name": 'a"b'}]}, "needs a name"),
-        ({"tools": TOOLS[:1] * 2}, "two functions named get"),
-        ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "schema of an object"),
+        ({"tools": UNIQUE, "choice": "required"}, 'tool f .*"uniqueItems"'),
+        ({"choice": "required", "ignore_eos": True}, "^ignore_eos=true .*required tool call"),
+        ({"choice": {"type": "allowed_tools", "mode": "auto", "tools": []}}, "^tool_choice .*mode"),
+        (
+            {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]},
+            r"^tools\[0\].tools\[0\] .*custom",
+        ),
+        ({"choice": {"type": "function", "name": "got"}}, "^tool_choice .*got.*get, get_all, ping"),
+        ({"choice": "always"}, '^tool_choice .*"none"'),
+        ({"tools": (), "choice": "required"}, "^tool_choice .*no tools"),
+        ({"tools": [{"type": "web_search"}]}, r"^tools\[0\] .*web_search"),
+        ({"tools": [{"name": 'a"b'}]}, r"^tools\[0\] .*128"),
+        ({"tools": TOOLS[:1] * 2}, r"^tools .*\bget\b"),
+        ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "tool f .*object"),
     ],
 )
 def test_refusals(how, said):
-    with pytest.raises(Refused, match=said):
-        turn("hermes", **how)
+    problem = only_problem(problems_of(turn, "hermes", **how))
+    assert re.search(said, problem.sentence())
+    assert (problem.key == "tool_choice") == said.startswith("^tool_choice")

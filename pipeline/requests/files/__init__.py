@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from pipeline.config.schema import PromptFormat
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.files.structured import has_more_items, json_prompts, looks_like_json
 from pipeline.requests.files.tables import looks_like_table, table_prompts
@@ -41,9 +41,11 @@ def read_prompts(file: str, kind: PromptFormat, column: str | None, ignored: Seq
             raise Unreadable("holds no prompts. Add one, or use prompts.text")
     except OSError as error:
         fix = "Give one file" if isinstance(error, IsADirectoryError) else "Check the path"
-        raise Refused(f"prompts.file={file} cannot be read: {error.strerror}. {fix}.") from None
+        raise Refused(
+            Problem(f"cannot be read: {error.strerror}", advice=fix, key="prompts.file", value=file)
+        ) from None
     except Unreadable as error:
-        raise Refused(f"{name} {error}.") from None
+        raise Refused(Problem(f"{error}.", subject=name)) from None
     return GivenPrompts("standard input" if file == STANDARD_INPUT else file, prompts, tuple(reader.notes()))
 
 

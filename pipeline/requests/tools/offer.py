@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.requests.tools.formats import HARMONY, MISTRAL, MISTRAL_LIST
 from pipeline.requests.tools.style import Calling
 from pipeline.spec.work import Chat, Message, PromptRow
@@ -113,7 +113,7 @@ def read_choice(choice: object, tools: tuple[Tool, ...]) -> ToolChoice:
     if choice == "none":
         return ToolChoice(())
     if not tools:
-        raise Refused("tool_choice asks for a call, but there are no tools. Give some, or drop it.")
+        raise _bad_tool_choice("asks for a call, but there are no tools", "Give some, or drop it")
     if choice == "required":
         return ToolChoice(tools, must_call=True)
     if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
@@ -122,20 +122,24 @@ def read_choice(choice: object, tools: tuple[Tool, ...]) -> ToolChoice:
         case {"mode": "auto" | "required" as mode, "tools": [_, *_] as entries}:
             allowed = {_named(entry, tools).name for entry in entries}
             return ToolChoice(tuple(tool for tool in tools if tool.name in allowed), must_call=mode == "required")
-    raise Refused('tool_choice is not valid. allowed_tools takes a mode, "auto" or "required", and one or more tools.')
+    raise _bad_tool_choice("is not valid", 'allowed_tools takes a mode, "auto" or "required", and one or more tools')
+
+
+def _bad_tool_choice(cause: str, advice: str) -> Refused:
+    return Refused(Problem(cause, advice=advice, key="tool_choice", subject="tool_choice"))
 
 
 def _named(choice: object, tools: Sequence[Tool]) -> Tool:
     function = choice.get("function", choice) if isinstance(choice, dict) and choice.get("type") == "function" else None
     if not isinstance(function, dict):
         takes = '"auto", "none", "required", a function with its name, or allowed_tools'
-        raise Refused(f"tool_choice is not valid. It takes {takes}.")
+        raise _bad_tool_choice("is not valid", f"It takes {takes}")
     name = qualified_name(str(function.get("name")), function.get("namespace"))
     # OpenAI's own form has no field for the namespace, so a short name will do where only one function has it.
     named = [tool for tool in tools if tool.name == name] or [tool for tool in tools if tool.short_name == name]
     if len(named) != 1:
         offered = some([tool.name for tool in tools])
-        raise Refused(f"tool_choice names {shortened(name, 40)}, which is not in tools. Name one of {offered}.")
+        raise _bad_tool_choice(f"names {shortened(name, 40)}, which is not in tools", f"Name one of {offered}")
     return named[0]
 
 
