@@ -31,6 +31,7 @@ _ALWAYS_KEYED = {
     "Generation": "max_new_tokens num_beams length_penalty temperature top_k top_p repetition_penalty seed stop "
     "ignore_eos",
     "Question": "rounded",
+    "ReferenceQuery": "rounded",
 }
 
 

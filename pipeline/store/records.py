@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
 from pipeline.errors import Refused
-from pipeline.spec.base import Frozen
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result, RunRequest
 from pipeline.spec.work import Asked, Prompt, PromptRow
@@ -28,6 +27,13 @@ from pipeline.store.files import (
 )
 from pipeline.store.locks import locked
 from pipeline.store.runs import StoredRun
+from pipeline.store.sweeps import SWEEP_VERSION as SWEEP_VERSION
+from pipeline.store.sweeps import SweepPoint as SweepPoint
+from pipeline.store.sweeps import SweepRecord as SweepRecord
+from pipeline.store.sweeps import is_sweep as is_sweep
+from pipeline.store.sweeps import point_folder as point_folder
+from pipeline.store.sweeps import read_sweep as read_sweep
+from pipeline.store.sweeps import write_sweep as write_sweep
 from pipeline.text import unique_name
 
 FINISHED = "generations.jsonl"
@@ -35,8 +41,6 @@ PARTIAL = "generations.partial.jsonl"
 _SCRATCH = ".logits-"
 REQUEST = "request.json"
 PROMPTS = "prompts.jsonl"
-SWEEP = "sweep.json"
-SWEEP_VERSION = 1
 SIDE_BY_SIDE = "side_by_side"  # an empty file, in the folder of a point that shared its cores with another
 
 
@@ -217,38 +221,3 @@ def write_request(folder: Path, request: RunRequest, prompts: Iterable[Asked]) -
 
 def read_request(folder: Path) -> RunRequest:
     return StoredRun(folder).read_request()
-
-
-class SweepPoint(Frozen, frozen=True, omit_defaults=True):
-    values: dict[str, str]  # of the keys that vary, as they would be typed
-    command: tuple[str, ...]  # runs this point alone
-    folder: str | None = None  # within the sweep's, where hydra.sweep.subdir named it
-
-
-class SweepRecord(Frozen, frozen=True):
-    format_version: int
-    command: tuple[str, ...]
-    select: dict[str, Any]  # the `select` settings, by dotted key
-    points: tuple[SweepPoint, ...]
-
-
-def point_folder(sweep: Path, number: int, name: str | None = None) -> Path:
-    return sweep / (name or f"{number:03}")
-
-
-def is_sweep(folder: Path) -> bool:
-    """Every command asks this of a record first, so another user's is refused here."""
-    try:
-        return (folder / SWEEP).is_file()
-    except PermissionError:
-        raise Refused(
-            f"{folder} belongs to another user, and cannot be read. Its owner can share it with `chmod -R g+rX`."
-        ) from None
-
-
-def write_sweep(folder: Path, record: SweepRecord) -> None:
-    write_atomically(folder / SWEEP, to_json(record))
-
-
-def read_sweep(folder: Path) -> SweepRecord:
-    return read_versioned(folder / SWEEP, SweepRecord, SWEEP_VERSION)

@@ -108,7 +108,13 @@ def ask_reference(
                 request = replace(request, layers=spec.model.num_layers, held_tokens=held_tokens)
             if parity.reference_gpu is not None:
                 request = replace(request, device=f"cuda:{parity.reference_gpu}")
-            with Call(f"{__name__}.answers:answer", request, "The reference", log, _ENVIRONMENT | numbering()) as call:
+            with Call(
+                "pipeline.evaluation.reference.answers:answer",
+                request,
+                "The reference",
+                log,
+                _ENVIRONMENT | numbering(),
+            ) as call:
                 call.recv()
             for key, (entry, _) in missing.items():
                 outputs[key] = scratch / f"{key}.npy"
