@@ -14,7 +14,7 @@ import transformers
 import pipeline
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.probes import PROBES
-from pipeline.verify.drift import DRIFT, EXACT, Trace, explains
+from pipeline.verify.drift import DRIFT, EXACT, AnswerTrace, is_within_drift
 
 TEXT = Path(__file__).with_name("text.txt")
 
@@ -23,7 +23,7 @@ def traces(logits, answers):
     for rows, answer in zip(logits, answers, strict=True):
         gaps = rows.max(-1) - rows[np.arange(len(answer)), answer]
         missed = tuple(float(gap) for gap in gaps if gap > DRIFT["float32"].margin)
-        yield Trace(len(answer), len(missed), missed)
+        yield AnswerTrace(len(answer), len(missed), missed)
 
 
 def mean_error(logits, texts, probes):
@@ -73,7 +73,7 @@ def main():
         logits = compute()
         found = list(traces((rows[-len(each) :] for rows, each in zip(logits, answers, strict=False)), answers))
         error = mean_error(logits[len(answers) :], probe_texts, probes)
-        passing = [kind for kind, drift in DRIFT.items() if error <= drift.error and explains(drift, found)]
+        passing = [kind for kind, drift in DRIFT.items() if error <= drift.error and is_within_drift(drift, found)]
         figures = {
             "mean_error_nats": round(error, 3),
             "places": sum(each.places for each in found),

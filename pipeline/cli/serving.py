@@ -8,9 +8,9 @@ from pipeline.cli.run_view import StageDisplay
 from pipeline.config.plugins import environment
 from pipeline.serve import export as exporting
 from pipeline.serve import server
-from pipeline.serve.served import Served, find_served
 from pipeline.serve.server import ServerObserver
-from pipeline.serve.triton.install import VERSION, WHEEL, install
+from pipeline.serve.target import ServeTarget, resolve_target
+from pipeline.serve.triton.install import TRITON_VERSION, TRITON_WHEEL, install_private_triton
 from pipeline.store.files import to_json
 from pipeline.text import short_path
 
@@ -60,11 +60,11 @@ def export(call: Call) -> int:
 
 def install_triton(call: Call) -> int:
     call.expect()
-    call.terminal.lines(f"Installing Triton {VERSION} for the CPU from {WHEEL}, unless it is there.")
-    call.terminal.field("ready", str(install()), wrap=False)
+    call.terminal.lines(f"Installing Triton {TRITON_VERSION} for the CPU from {TRITON_WHEEL}, unless it is there.")
+    call.terminal.field("ready", str(install_private_triton()), wrap=False)
     return 0
 
 
-def _served(call: Call) -> Served:
+def _served(call: Call) -> ServeTarget:
     run = call.expect("RUN")[0] if call.operands else None
-    return find_served(run, call.overrides, call.flags.config_dirs, call.argv)
+    return resolve_target(run, call.overrides, call.flags.config_dirs, call.argv)

@@ -11,11 +11,11 @@ from pipeline.evaluation.checks.baseline.answers import around
 from pipeline.evaluation.checks.speed import CHECK as SPEED
 from pipeline.store.files import to_json
 from pipeline.text import Line, Section, shared_start, short_path
-from pipeline.verify import Verified, VerifyObserver
+from pipeline.verify import VerifyObserver, VerifyOutcome
 from pipeline.verify import verify as verified
 from pipeline.verify.endpoint import Card
 from pipeline.verify.findings import Cause, Verification
-from pipeline.verify.recorded import Recorded
+from pipeline.verify.recorded_run import RecordedRun
 
 _SHOWN_DIFFERENCES = 3
 _OUTCOMES = {"ok": ("ok", "green"), "differs": ("DIFFERS", "red"), "skipped": ("skipped", "yellow")}
@@ -41,7 +41,7 @@ _ADVICE: dict[Cause, str] = {
 
 
 class _Display(StageDisplay, VerifyObserver):
-    def asking(self, recorded: Recorded, url: str, card: Card) -> None:
+    def connected(self, recorded: RecordedRun, url: str, card: Card) -> None:
         self._terminal.heading("Verifying")
         self._terminal.field(
             "run", f"{recorded.name} · {recorded.plan.source.title} · {recorded.plan.engine.precision}"
@@ -81,7 +81,7 @@ def verify(call: Call) -> int:
     return EXIT_CODES[done.result.status]
 
 
-def _sections(done: Verified) -> Iterator[Section]:
+def _sections(done: VerifyOutcome) -> Iterator[Section]:
     found, width = done.verification, max(len(finding.check) for finding in done.verification.findings)
     outcomes = ((finding, *_OUTCOMES[finding.outcome]) for finding in found.findings)
     yield Section(

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from pipeline.config import Config, settings_of
 from pipeline.errors import Failed, Problems, Refused
 from pipeline.models import tokenizer
-from pipeline.serve.address import Ports, take_api_key
-from pipeline.serve.clients import ClientRequests, open_ended
-from pipeline.serve.served import Served
-from pipeline.serve.service import Service
-from pipeline.serve.triton.front import TritonFront
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.ports import ReservedPorts, take_api_key
+from pipeline.serve.preprocessing import RequestPreprocessor, open_ended
+from pipeline.serve.target import ServeTarget
+from pipeline.serve.triton.frontend import TritonFront
 from pipeline.serve.triton.install import find_server
 from pipeline.serve.triton.process import find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, leader_backend
@@ -61,7 +61,7 @@ class Front(Protocol):
     async def close(self) -> None: ...
 
 
-def serve(served: Served, observer: ServerObserver) -> None:
+def serve(served: ServeTarget, observer: ServerObserver) -> None:
     """Returns once SIGTERM has come and the requests in hand have been answered."""
     settings, key, problems = served.config.settings.serve, take_api_key(), Problems()
     with problems.gather():
@@ -77,7 +77,7 @@ def serve(served: Served, observer: ServerObserver) -> None:
         problems.add(f"serve=triton needs the triton extra to check an API key. {install}.")
     with ExitStack() as held:
         with problems.gather():
-            ports = held.enter_context(closing(Ports(settings, key)))
+            ports = held.enter_context(closing(ReservedPorts(settings, key)))
         problems.check()
 
         if tritonserver and leader_backend(plan):  # in outline, for the plan's view; Triton's log has all of it
@@ -94,8 +94,10 @@ def serve(served: Served, observer: ServerObserver) -> None:
         else:
             ranks = held.enter_context(loaded(journal))
             prompts = settings_of(plan).prompts
-            clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
-            service = Service(
+            clients = RequestPreprocessor(
+                plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files)
+            )
+            service = AsyncEngine(
                 clients,
                 ranks,
                 settings.max_queue,
@@ -105,10 +107,10 @@ def serve(served: Served, observer: ServerObserver) -> None:
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)
             else:
-                from pipeline.serve.openai import OpenAIFront, large
+                from pipeline.serve.openai import OpenAIFrontend, body_reader
 
-                large.give_back_large_buffers()
-                front = OpenAIFront(service, settings, plan, ports, key, journal.folder.logs)
+                body_reader.give_back_large_buffers()
+                front = OpenAIFrontend(service, settings, plan, ports, key, journal.folder.logs)
             _run(front, lambda: ranks.crash, settings.drain_timeout_s, journal.folder.logs, observer)
         try:
             held.close()

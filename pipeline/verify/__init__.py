@@ -11,7 +11,7 @@ from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed
 from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS
 from pipeline.planning.disk import check_writable
-from pipeline.serve.address import API_KEY, take_api_key
+from pipeline.serve.ports import API_KEY, take_api_key
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Result
 from pipeline.stages.observer import Observer
@@ -19,14 +19,14 @@ from pipeline.store.files import absolute
 from pipeline.verify import speed
 from pipeline.verify.comparison import compare
 from pipeline.verify.endpoint import find_model, parse_base_url
-from pipeline.verify.findings import VERIFICATION_VERSION, Difference, Finding, Verification
+from pipeline.verify.findings import VERIFICATION_VERSION, ChangedAnswer, Finding, Verification
+from pipeline.verify.model_client import Asker
 from pipeline.verify.prompts import Exchange
-from pipeline.verify.questions import Asker
 from pipeline.verify.record import write_record
-from pipeline.verify.recorded import Recorded, read_recorded
+from pipeline.verify.recorded_run import RecordedRun, read_recorded
 
 
-class Verified(NamedTuple):
+class VerifyOutcome(NamedTuple):
     path: Path
     verification: Verification
     plan: Plan  # the run's, with the scenario that was timed here
@@ -34,7 +34,7 @@ class Verified(NamedTuple):
 
 
 class VerifyObserver(Observer):
-    def asking(self, recorded: Recorded, url: str, card: ModelCard) -> None: ...
+    def connected(self, recorded: RecordedRun, url: str, card: ModelCard) -> None: ...
 
 
 def verify(
@@ -44,7 +44,7 @@ def verify(
     config_dirs: Sequence[str],
     command: Sequence[str],
     observer: VerifyObserver,
-) -> Verified:
+) -> VerifyOutcome:
     started, key, url = datetime.now(UTC), take_api_key(), parse_base_url(url)
     recorded = read_recorded(run, overrides, config_dirs)
     config = recorded.config
@@ -52,7 +52,7 @@ def verify(
     check_writable("output_dir", absolute(config.settings.output_dir))
     endpoint = OpenAIClient(url, config.settings.launch.stall_timeout_s, key, API_KEY)
     asker = Asker(endpoint, find_model(endpoint, config.settings.serve.model_name, plan.source.title))
-    observer.asking(recorded, url, asker.card)
+    observer.connected(recorded, url, asker.card)
 
     findings, exchanges = compare(asker, recorded, observer)
     differences = _differences(exchanges)
@@ -70,13 +70,13 @@ def verify(
     card, kept = asker.card, tuple(differences[:MOST_ANSWERS])
     found = Verification(VERIFICATION_VERSION, recorded.name, url, card.id, card.owned_by, tuple(findings), kept)
     folder, result = write_record(found, plan, config, metrics, command, started)
-    return Verified(folder, found, plan, result)
+    return VerifyOutcome(folder, found, plan, result)
 
 
-def _differences(exchanges: Sequence[Exchange]) -> list[Difference]:
+def _differences(exchanges: Sequence[Exchange]) -> list[ChangedAnswer]:
     """Returns the answers that are not the record's, with the run's own before the probes."""
     found = []
     for exchange in sorted(exchanges, key=lambda each: bool(each.probe)):
         if (answer := exchange.answer) and not answer.same:
-            found.append(Difference(answer.row.index, answer.row.text, answer.reply.text, bool(exchange.probe)))
+            found.append(ChangedAnswer(answer.row.index, answer.row.text, answer.reply.text, bool(exchange.probe)))
     return found

@@ -7,7 +7,16 @@ from pipeline.client import CompletionResponse
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import count
-from pipeline.verify.drift import DRIFT, EXACT, Trace, allowance, explains, left_a_lead, parting, rule_out_other_weights
+from pipeline.verify.drift import (
+    DRIFT,
+    EXACT,
+    AnswerTrace,
+    allowance,
+    is_within_drift,
+    left_a_lead,
+    parting,
+    rules_out_other_weights,
+)
 from pipeline.verify.findings import Cause, Finding
 
 # In float32, prefix reuse and speculation move a logit by about 0.00001. That changes about one token in as many.
@@ -35,12 +44,12 @@ class Answer(NamedTuple):
         return self.reply.choice.finish_reason == "length" and made is not None and made < len(self.row.token_ids)
 
 
-Follow = Callable[[Sequence[Answer]], Iterable[Trace | None]]
+Follow = Callable[[Sequence[Answer]], Iterable[AnswerTrace | None]]
 
 
 class Judged(NamedTuple):
     finding: Finding
-    traces: Sequence[Trace] = ()  # the evidence, where nothing differs
+    traces: Sequence[AnswerTrace] = ()  # the evidence, where nothing differs
 
 
 def check_answers(
@@ -50,7 +59,7 @@ def check_answers(
     if not answers:
         return Judged(Finding(check, "skipped", "It answered none of the prompts as the run had them."))
     differing = [each for each in answers if not each.same]
-    agreed = [Trace(len(each.row.token_ids), 0) for each in answers if each.same]
+    agreed = [AnswerTrace(len(each.row.token_ids), 0) for each in answers if each.same]
     tally = f"the same for {len(agreed):,} of {len(answers):,}"
     if not differing:
         return Judged(Finding(check, "ok", tally), agreed)
@@ -66,7 +75,7 @@ def check_answers(
         text = f"They are {tally}, which shows nothing: the server has another sampler version than the run."
         return Judged(Finding(check, "skipped", text))
 
-    until_parting = [*agreed, *(Trace(parting(each.row, each.reply) + 1, 1) for each in differing)]
+    until_parting = [*agreed, *(AnswerTrace(parting(each.row, each.reply) + 1, 1) for each in differing)]
     followed = list(follow(differing))
     if precision == EXACT:
         return _check_exact(check, tally, followed, until_parting)
@@ -78,12 +87,14 @@ def check_answers(
         text += f", by up to {max(gaps):.2f} nats"
     if cause := _cause(precision, traces, until_parting):
         return Judged(Finding(check, "differs", text, cause))
-    if not rule_out_other_weights(traces):
+    if not rules_out_other_weights(traces):
         return Judged(Finding(check, "skipped", f"They are {text}, which is too little to judge by."), traces)
     return Judged(Finding(check, "ok", f"{text}, which is within {allowance(precision)}"), traces)
 
 
-def _check_exact(check: str, tally: str, followed: Sequence[Trace | None], until_parting: Sequence[Trace]) -> Judged:
+def _check_exact(
+    check: str, tally: str, followed: Sequence[AnswerTrace | None], until_parting: Sequence[AnswerTrace]
+) -> Judged:
     """The same engine may leave an answer only where two tokens tie."""
     leads = [each.lead for each in followed if each and each.lead is not None]
     ties = sum(abs(lead) <= DRIFT[EXACT].margin for lead in leads)
@@ -98,11 +109,11 @@ def _own_way(generation: Generation) -> str | None:
     return next((way for way, used in (ways | {"follows a schema": generation.json_schema}).items() if used), None)
 
 
-def _cause(precision: str, traces: Sequence[Trace], until_parting: Sequence[Trace]) -> Cause | None:
+def _cause(precision: str, traces: Sequence[AnswerTrace], until_parting: Sequence[AnswerTrace]) -> Cause | None:
     drift, half = DRIFT[precision], DRIFT["bfloat16"]
     scored = any(each.lead is not None or each.gaps for each in traces)
-    if not explains(drift, traces):
-        return "a narrower dtype" if scored and drift < half and explains(half, traces) else "other weights"
+    if not is_within_drift(drift, traces):
+        return "a narrower dtype" if scored and drift < half and is_within_drift(half, traces) else "other weights"
     # The weights are right. Scores then show whether each answer parted at a tie; without them, how soon it parted.
-    astray = left_a_lead(drift, traces) if scored else not explains(drift, until_parting)
+    astray = left_a_lead(drift, traces) if scored else not is_within_drift(drift, until_parting)
     return "other decoding" if astray else None

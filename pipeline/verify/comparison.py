@@ -13,14 +13,14 @@ from pipeline.stages.observer import Observer
 from pipeline.text import count
 from pipeline.verify.answers import Answer, Judged, check_answers
 from pipeline.verify.defaults import DEFAULTS, check_defaults
-from pipeline.verify.drift import EXACT, Trace, follow, rule_out_other_weights
+from pipeline.verify.drift import EXACT, AnswerTrace, follow, rules_out_other_weights
 from pipeline.verify.engine import compare_engines, has_another_sampler
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.limits import check_end_tokens, check_limits, longest_prompt
+from pipeline.verify.logprobs import Scores, check_scores, repeats_itself, scores_by_its_batch
+from pipeline.verify.model_client import Asker
 from pipeline.verify.prompts import Exchange, ask, check_prompts
-from pipeline.verify.questions import Asker
-from pipeline.verify.recorded import Recorded
-from pipeline.verify.scores import Scores, check_scores, repeats_itself, scores_by_its_batch
+from pipeline.verify.recorded_run import RecordedRun
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,7 +29,7 @@ _FEWEST_SCORES = 16
 _GUESSES: tuple[Cause, ...] = ("other weights", "a narrower dtype", "other decoding")  # at why numbers differ
 
 
-def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[Finding], list[Exchange]]:
+def compare(asker: Asker, recorded: RecordedRun, observer: Observer) -> tuple[list[Finding], list[Exchange]]:
     plan = recorded.plan
 
     def each(work: Callable[[T], U], items: Sequence[T], activity: str) -> Iterator[U]:
@@ -40,10 +40,10 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
                 observer.progress(done, len(items))
                 yield outcome
 
-    def trace(answer: Answer) -> Trace | None:
+    def trace(answer: Answer) -> AnswerTrace | None:
         return follow(asker, answer.row, answer.reply, answer.generation, longest_prompt(plan))
 
-    def traces(differing: Sequence[Answer]) -> Iterator[Trace | None]:
+    def traces(differing: Sequence[Answer]) -> Iterator[AnswerTrace | None]:
         return each(trace, differing, "feeding it the run's answers")
 
     engines = compare_engines(recorded.engine, asker.card, recorded.stated_dtype)
@@ -77,13 +77,13 @@ def compare(asker: Asker, recorded: Recorded, observer: Observer) -> tuple[list[
         *check_limits(asker, plan, recorded.all_rows[0].prompt_token_ids),
     ]
     followed = [trace for one in judged for trace in one.traces]
-    shows_weights = scored_places >= _FEWEST_SCORES or rule_out_other_weights(followed) or (exact and bool(followed))
+    shows_weights = scored_places >= _FEWEST_SCORES or rules_out_other_weights(followed) or (exact and bool(followed))
     if not any(finding.cause for finding in findings):
         findings += _lacking_evidence(findings, exchanges, shows_weights)
     return findings, exchanges
 
 
-def _compare_scores(asker: Asker, recorded: Recorded, *, exact: bool) -> Scores:
+def _compare_scores(asker: Asker, recorded: RecordedRun, *, exact: bool) -> Scores:
     """Holds the very same engine to the probes' own figures, unless it shows that its batch changes them."""
     plan = recorded.plan
     if exact:
@@ -96,7 +96,7 @@ def _compare_scores(asker: Asker, recorded: Recorded, *, exact: bool) -> Scores:
     return check_scores(asker, recorded.probes, recorded.precision, longest_prompt(plan))
 
 
-def _can_repeat(asker: Asker, recorded: Recorded, exchanges: Sequence[Exchange]) -> bool:
+def _can_repeat(asker: Asker, recorded: RecordedRun, exchanges: Sequence[Exchange]) -> bool:
     """Whether the very same engine has to repeat the run's answers token for token."""
     if all(exchange.answer.same for exchange in exchanges if exchange.answer):
         return True

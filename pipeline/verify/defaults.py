@@ -18,8 +18,8 @@ from pipeline.stages.identity import decoding_defaults
 from pipeline.text import count, shared_start, shortened
 from pipeline.verify.engine import differences
 from pipeline.verify.findings import Finding
-from pipeline.verify.questions import Asker, Body, question
-from pipeline.verify.recorded import Recorded
+from pipeline.verify.model_client import Asker, Body, question
+from pipeline.verify.recorded_run import RecordedRun
 
 DEFAULTS, _LENGTH = "defaults", "length"
 # Sampling shows in an answer that is open, and a penalty in one that repeats itself.
@@ -30,7 +30,7 @@ _CAP_TOKENS = 256  # a cap above this is looked for only if the run has a longer
 _QUOTED_CHARS = 60
 
 
-def check_defaults(asker: Asker, recorded: Recorded) -> Iterator[Finding]:
+def check_defaults(asker: Asker, recorded: RecordedRun) -> Iterator[Finding]:
     chat = recorded.config.settings.prompts if recorded.plan.workload.chat else None
     generation = recorded.default_generation
     try:

@@ -15,10 +15,10 @@ from pipeline.client import CompletionResponse, RequestRejected
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import shared_start
-from pipeline.verify.questions import Asker
+from pipeline.verify.model_client import Asker
 
 
-class Drift(NamedTuple):
+class DriftBounds(NamedTuple):
     """What rounding may do in a type."""
 
     rate: float  # the share of places at which the best token changes
@@ -30,12 +30,12 @@ EXACT = "exact"  # the same engine, on the same kind of device
 _NEVER = 1e-5
 # From the narrowest drift to the widest. docs/verifying.md has measurements beside them.
 DRIFT = {
-    EXACT: Drift(_NEVER, 0.001, 0.0001),
-    "float32": Drift(_NEVER, 0.02, 0.002),
-    "float16": Drift(0.02, 0.4, 0.04),
-    "bfloat16": Drift(0.06, 1.5, 0.2),
-    "quantized": Drift(0.06, 1.5, 0.3),
-    "fp8": Drift(0.06, 1.5, 0.6),
+    EXACT: DriftBounds(_NEVER, 0.001, 0.0001),
+    "float32": DriftBounds(_NEVER, 0.02, 0.002),
+    "float16": DriftBounds(0.02, 0.4, 0.04),
+    "bfloat16": DriftBounds(0.06, 1.5, 0.2),
+    "quantized": DriftBounds(0.06, 1.5, 0.3),
+    "fp8": DriftBounds(0.06, 1.5, 0.6),
 }
 _TIE = DRIFT["float32"].margin
 _OTHER_WEIGHTS_RATE = 0.15  # the share of places at which a model's own int4 engine picks another token
@@ -43,7 +43,7 @@ _SIGNIFICANCE = 0.01
 _MOST_RESUMED = 16  # requests for one answer
 
 
-class Trace(NamedTuple):
+class AnswerTrace(NamedTuple):
     """How the endpoint follows one recorded answer."""
 
     places: int
@@ -62,18 +62,18 @@ def allowance(precision: str) -> str:
     return "the same engine" if precision == EXACT else f"the drift of {precision} weights"
 
 
-def explains(drift: Drift, traces: Sequence[Trace]) -> bool:
+def is_within_drift(drift: DriftBounds, traces: Sequence[AnswerTrace]) -> bool:
     places, wide = sum(each.places for each in traces), sum(gap > drift.margin for each in traces for gap in each.gaps)
     return _plausible(sum(each.misses for each in traces), places, drift.rate) and _plausible(wide, places, _NEVER)
 
 
-def rule_out_other_weights(traces: Sequence[Trace]) -> bool:
+def rules_out_other_weights(traces: Sequence[AnswerTrace]) -> bool:
     """Whether other weights would not have followed the recorded answers so well. Few places never show that."""
     places, misses = sum(each.places for each in traces), sum(each.misses for each in traces)
     return not _plausible(places - misses, places, 1 - _OTHER_WEIGHTS_RATE)
 
 
-def left_a_lead(drift: Drift, traces: Sequence[Trace]) -> bool:
+def left_a_lead(drift: DriftBounds, traces: Sequence[AnswerTrace]) -> bool:
     """Whether answers left tokens that the endpoint's own scores put clearly first."""
     leads = sum((each.lead or 0.0) > drift.margin for each in traces)
     return not _plausible(leads, sum(each.places for each in traces), _NEVER)
@@ -99,7 +99,7 @@ def parting(row: Completion, reply: CompletionResponse) -> int:
 
 def follow(
     asker: Asker, row: Completion, reply: CompletionResponse, generation: Generation, longest_prompt: int
-) -> Trace | None:
+) -> AnswerTrace | None:
     """None where the endpoint cannot be fed the answer, or would decode otherwise with it in the prompt."""
     counts_the_answer = generation.frequency_penalty or generation.presence_penalty or generation.json_schema
     answer = row.token_ids[: max(0, longest_prompt - len(row.prompt_token_ids))]
@@ -114,7 +114,7 @@ def follow(
     return None
 
 
-def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: CompletionResponse) -> Trace | None:
+def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: CompletionResponse) -> AnswerTrace | None:
     start, stop = len(row.prompt_token_ids), len(row.prompt_token_ids) + len(answer)
     scores = asker.scores([*row.prompt_token_ids, *answer]).choice.logprobs
     if not scores or not scores.top_logprobs or min(len(scores.token_logprobs), len(scores.top_logprobs)) < stop:
@@ -127,7 +127,7 @@ def _by_scores(asker: Asker, row: Completion, answer: Sequence[int], reply: Comp
         gaps.append(best - own)
         leads.append(own - others[0] if others else 0.0)
     missed = tuple(gap for gap in gaps if gap > _TIE)
-    return Trace(len(answer), len(missed), missed, _lead_at_parting(row, reply, leads))
+    return AnswerTrace(len(answer), len(missed), missed, _lead_at_parting(row, reply, leads))
 
 
 def _lead_at_parting(row: Completion, reply: CompletionResponse, leads: Sequence[float]) -> float | None:
@@ -141,7 +141,7 @@ def _lead_at_parting(row: Completion, reply: CompletionResponse, leads: Sequence
     return leads[place] if place < len(leads) else None
 
 
-def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generation: Generation) -> Trace | None:
+def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generation: Generation) -> AnswerTrace | None:
     """After each miss it is put back on the recorded answer."""
     place = misses = 0
     while place < len(answer) and misses < _MOST_RESUMED:
@@ -152,4 +152,4 @@ def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generatio
         place += shared_start(ids, answer[place:])
         if place < len(answer):
             place, misses = place + 1, misses + 1
-    return Trace(place, misses)
+    return AnswerTrace(place, misses)

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed, Problem, Refused
-from pipeline.serve.address import API_KEY
+from pipeline.serve.ports import API_KEY
 from pipeline.text import count, some
 
 Card = ModelCard

@@ -29,7 +29,7 @@ class Finding(Frozen, frozen=True):
     cause: Cause | None = None  # the likeliest, where it differs. Any cause fails the verification
 
 
-class Difference(Frozen, frozen=True):
+class ChangedAnswer(Frozen, frozen=True):
     """An answer that is not the record's."""
 
     index: int
@@ -45,7 +45,7 @@ class Verification(Frozen, frozen=True):
     model: str  # as the endpoint calls it
     server: str | None
     findings: tuple[Finding, ...]
-    differences: tuple[Difference, ...]
+    differences: tuple[ChangedAnswer, ...]
 
     @property
     def causes(self) -> list[Cause]:

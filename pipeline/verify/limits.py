@@ -9,7 +9,7 @@ from pipeline.client import RequestRejected
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 from pipeline.verify.findings import Finding
-from pipeline.verify.questions import Asker
+from pipeline.verify.model_client import Asker
 
 
 def longest_prompt(plan: Plan) -> int:

@@ -15,7 +15,7 @@ from pipeline.spec.work import Generation
 from pipeline.text import count, shared_start
 from pipeline.verify.answers import Answer
 from pipeline.verify.findings import Cause, Finding
-from pipeline.verify.questions import Asker, question
+from pipeline.verify.model_client import Asker, question
 
 # What the servers' refusals of a long request have in common.
 _TOO_LONG = re.compile(r"context length|max_(seq|input|model)_len|max_num_tokens|max_beam_width|too (long|large)")

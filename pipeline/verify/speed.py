@@ -19,13 +19,13 @@ from pipeline.models.resolve import Model
 from pipeline.spec.evaluation import Evaluation, Scenario
 from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink, Update
-from pipeline.verify.questions import Asker
-from pipeline.verify.recorded import Recorded
+from pipeline.verify.model_client import Asker
+from pipeline.verify.recorded_run import RecordedRun
 
 _MOST_IN_FLIGHT = 4096  # each has a thread and a connection
 
 
-def plan_speed(recorded: Recorded, url: str) -> Evaluation:
+def plan_speed(recorded: RecordedRun, url: str) -> Evaluation:
     """It has a scenario if the run had one, or the overrides give one."""
     config, plan = recorded.config, recorded.plan
     built = Config(replace(config.settings, engine=url), config.origins, config.amended)  # no override raises a limit

@@ -9,7 +9,7 @@ import transformers
 
 import pipeline
 from pipeline.errors import cite
-from pipeline.serve.served import find_served
+from pipeline.serve.target import resolve_target
 from tests import servers, tiny
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -29,7 +29,7 @@ def by_transformers(model, prompt_ids):
 
 
 def served_generation(*overrides, run=None):
-    return find_served(run, overrides, [], []).plan("run").generation
+    return resolve_target(run, overrides, [], []).plan("run").generation
 
 
 def sampling_of(generation):

@@ -6,8 +6,8 @@ import pytest
 
 import pipeline
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.triton.relay import requests_in
+from pipeline.serve.preprocessing import RequestPreprocessor
+from pipeline.serve.triton.relay import prepare_requests
 from tests import servers, tiny
 from tests.models.test_tokenizers import ASSISTANT, only_tekken, our_ids
 from tests.problems import only_problem, problems_of
@@ -108,10 +108,10 @@ def test_triton_refuses_too(own_llama):
     tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
     plan = pipeline.plan([own_llama.override])
     prompts = pipeline.config.settings_of(plan).prompts
-    clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
+    clients = RequestPreprocessor(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
     inputs = {"text_input": [["Who?"]], "chat_template_kwargs": [['{"documents": [{"text": "Al"}]}']]}
     with pytest.raises(pipeline.Refused, match="documents"):
-        requests_in(inputs, clients, chat=True)
+        prepare_requests(inputs, clients, chat=True)
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, tiny.TEMPLATE.replace("m.content", "m.content | trim")])

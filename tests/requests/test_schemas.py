@@ -10,8 +10,8 @@ import pipeline
 from pipeline.api.sweep_plan import plan_sweep
 from pipeline.config import settings_of
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.triton.relay import requests_in
+from pipeline.serve.preprocessing import RequestPreprocessor
+from pipeline.serve.triton.relay import prepare_requests
 from tests import tiny
 from tests.problems import only_problem
 from tests.runtime.test_constraints import SCHEMA as PLAIN
@@ -152,11 +152,11 @@ def test_a_stop_string_that_is_the_end_token_stands_beside_a_schema(llama):
 def test_tritons_clients_get_the_default_or_their_own_but_never_a_file(llama):
     plan = pipeline.plan([llama.override, *ASKED])
     words = tokenizer.from_files(plan.tokenizer_files)
-    clients = ClientRequests(plan.engine, plan.generation, settings_of(plan).prompts, words)
+    clients = RequestPreprocessor(plan.engine, plan.generation, settings_of(plan).prompts, words)
 
     def asked(**inputs):
         rows = {name: [[value]] for name, value in {"text_input": "Hi", **inputs}.items()}
-        return requests_in(rows, clients, chat=False)[0].generation
+        return prepare_requests(rows, clients, chat=False)[0].generation
 
     assert json.loads(asked().json_schema) == SCHEMA
     assert json.loads(asked(guided_decoding_guide_type="json").json_schema) == {"type": "object"}

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 import pipeline
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.triton.relay import requests_in
+from pipeline.serve.preprocessing import RequestPreprocessor
+from pipeline.serve.triton.relay import prepare_requests
 from tests import servers, tiny
 from tests.tiny import END_OF_TURN, EOS, VOCAB
 
@@ -126,13 +126,13 @@ def test_load_takes_the_same_rows_and_can_keep_special_tokens(model, expected):
 def test_tritons_inputs(model, expected):
     plan = pipeline.plan([model.override, *SETTINGS])
     prompts = pipeline.config.settings_of(plan).prompts
-    clients = ClientRequests(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
+    clients = RequestPreprocessor(plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files))
     inputs = {"text_input": [["Hi"]] * 2, "chat_template_kwargs": [[""], ['{"enable_thinking": true}']]}
-    made = requests_in(inputs | {"skip_special_tokens": [[True], [False]]}, clients, chat=True)
+    made = prepare_requests(inputs | {"skip_special_tokens": [[True], [False]]}, clients, chat=True)
     assert [list(request.token_ids) for request in made] == expected[:2]
     assert [request.generation.skip_special_tokens for request in made] == [True, False]
     with pytest.raises(pipeline.Refused, match="chat_template_kwargs"):
-        requests_in(inputs, clients, chat=False)
+        prepare_requests(inputs, clients, chat=False)
 
 
 def test_templates_in_files_of_their_own(model, own_llama, expected):

@@ -11,10 +11,10 @@ import pipeline
 from pipeline.config.schema import PromptSettings, ServeSettings
 from pipeline.models import tokenizer
 from pipeline.runtime.groups import group_for
-from pipeline.serve.address import Ports
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.openai import OpenAIFront
-from pipeline.serve.service import Service
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.openai import OpenAIFrontend
+from pipeline.serve.ports import ReservedPorts
+from pipeline.serve.preprocessing import RequestPreprocessor
 from tests import agent, tiny
 
 
@@ -63,9 +63,9 @@ def serving(llama, folder, new_engine=Engine, positions=2048):
         [*words, "limits.max_seq_len=max", f"limits.max_input_len={positions - 1}", "generation.max_new_tokens=400"]
     )
     engine, settings = new_engine(plan.engine, tokenizer.from_files(plan.tokenizer_files)), ServeSettings(port=0)
-    service = Service(ClientRequests(plan.engine, plan.generation, PromptSettings(), engine.words), engine, 8)
-    with closing(asyncio.new_event_loop()) as loop, closing(Ports(settings, None)) as ports:
-        front = OpenAIFront(service, settings, plan, ports, None, folder)
+    service = AsyncEngine(RequestPreprocessor(plan.engine, plan.generation, PromptSettings(), engine.words), engine, 8)
+    with closing(asyncio.new_event_loop()) as loop, closing(ReservedPorts(settings, None)) as ports:
+        front = OpenAIFrontend(service, settings, plan, ports, None, folder)
         url = loop.run_until_complete(front.start())["url"]
         (thread := threading.Thread(target=loop.run_forever)).start()
         try:

@@ -12,9 +12,9 @@ import pipeline
 from pipeline.config import settings_of
 from pipeline.config.schema import ServeSettings
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.serve.triton.gateway import HTTP_SOCKET, Gateway
-from pipeline.serve.triton.relay import requests_in
+from pipeline.serve.triton.relay import prepare_requests
 
 POST = b"POST /v2/models/ensemble/generate HTTP/1.1\r\nHost: localhost\r\n"
 HEALTH = b"GET /v2/health/ready HTTP/1.1\r\nHost: 10.1.2.3\r\n"
@@ -69,7 +69,7 @@ def test_only_what_was_checked_reaches_triton(key, passed, refused, status):
 def test_a_client_of_triton_can_name_its_prefixes_owner(llama):
     plan = pipeline.plan([llama.override])
     words = tokenizer.from_files(plan.tokenizer_files)
-    clients = ClientRequests(plan.engine, plan.generation, settings_of(plan).prompts, words)
+    clients = RequestPreprocessor(plan.engine, plan.generation, settings_of(plan).prompts, words)
     inputs = {"text_input": [["a"]] * 4, "cache_salt": [["ann"], ["bob"], ["ann"], [""]]}
-    ann, bob, again, nobody = (request.cache_owner for request in requests_in(inputs, clients, chat=False))
+    ann, bob, again, nobody = (request.cache_owner for request in prepare_requests(inputs, clients, chat=False))
     assert (ann == again, len({ann, bob, nobody}), nobody) == (True, 3, None)

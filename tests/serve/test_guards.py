@@ -14,7 +14,7 @@ import pytest
 import requests
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.address import Ports
+from pipeline.serve.ports import ReservedPorts
 from tests import servers
 from tests.hosts import wait_for
 from tests.problems import find_problem, only_problem, problems_of
@@ -118,7 +118,7 @@ def test_sigterm_finishes_the_requests_in_hand_and_frees_the_port(narrow, llama)
         server.ranks[0].resume()
         assert {tuple(a.result().json()["choices"][0]["token_ids"]) for a in asked} == {llama.generate([1, 9], 64)}
         assert server.driver.wait(60) == 0
-    Ports(ServeSettings(port=int(server.root.rpartition(":")[2])), None).close()
+    ReservedPorts(ServeSettings(port=int(server.root.rpartition(":")[2])), None).close()
 
 
 @pytest.mark.parametrize(
@@ -193,9 +193,9 @@ def test_a_port_in_use_is_refused_before_any_work(refused, llama):
 
 
 def test_a_port_is_held_while_the_engine_loads():
-    with closing(Ports(ServeSettings(port=0), None)) as first:
+    with closing(ReservedPorts(ServeSettings(port=0), None)) as first:
         port = first.numbers["port"]
-        only_problem(problems_of(Ports, ServeSettings(port=port), None), key="serve.port", value=port)
+        only_problem(problems_of(ReservedPorts, ServeSettings(port=port), None), key="serve.port", value=port)
 
 
 @pytest.mark.parametrize(

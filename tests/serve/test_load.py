@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from pipeline.errors import Failed
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.service import Service
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial
 from tests import servers
 from tests.hosts import wait_for
@@ -43,7 +43,7 @@ def service(llama):
     files = {name: (llama.path / name).read_bytes() for name in ("tokenizer.json", tokenizer.CONFIG)}
     engine = SimpleNamespace(limits=SimpleNamespace(max_batch_size=128))
     sinks = Sinks()
-    return Service(SimpleNamespace(engine=engine, tokenizer=tokenizer.from_files(files)), sinks, 0), sinks
+    return AsyncEngine(SimpleNamespace(engine=engine, tokenizer=tokenizer.from_files(files)), sinks, 0), sinks
 
 
 def tokens_of(batch):
@@ -135,13 +135,13 @@ def test_queued_tokens_share_one_write_and_keep_their_own_events(llama, tmp_path
 
 
 def test_only_small_plain_requests_are_prepared_on_the_event_loop(llama, tmp_path, monkeypatch):
-    on_loop, prepare = [], ClientRequests.request
+    on_loop, prepare = [], RequestPreprocessor.request
 
     def noting(*arguments, **keywords):
         on_loop.append(not threading.current_thread().name.startswith("asyncio_"))
         return prepare(*arguments, **keywords)
 
-    monkeypatch.setattr(ClientRequests, "request", noting)
+    monkeypatch.setattr(RequestPreprocessor, "request", noting)
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
     cases = [
         ("completions", {"prompt": "a"}, True),

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, decoders, models
 from pipeline.models import tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.runtime.ending import Ending
+from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.completions import Choice, CompletionBody, CompletionReply
-from pipeline.serve.openai.vocabulary import Vocabulary
-from pipeline.serve.service import Piece
+from pipeline.serve.openai.token_text import Vocabulary
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 
@@ -120,9 +120,9 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
         assert before + text == whole
 
         stream = TextStream(Decoder.of(request, words))
-        pieces = [Piece(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
-        pieces.append(Piece(0, (ids[-1],), text[stream.given :], (), "length"))
-        for sent in (pieces, [Piece(0, tuple(ids[cut:]), text, (), "length")]):
+        pieces = [SequenceOutput(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
+        pieces.append(SequenceOutput(0, (ids[-1],), text[stream.given :], (), "length"))
+        for sent in (pieces, [SequenceOutput(0, tuple(ids[cut:]), text, (), "length")]):
             reply = CompletionReply(
                 CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Vocabulary(words)
             )

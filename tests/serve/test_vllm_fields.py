@@ -6,8 +6,8 @@ import transformers
 import pipeline
 from pipeline.config.schema import PromptSettings
 from pipeline.models import tokenizer
-from pipeline.serve.clients import BadRequest, ClientRequests
-from pipeline.serve.openai.guides import guide_settings
+from pipeline.serve.openai.structured_outputs import guide_settings
+from pipeline.serve.preprocessing import BadRequest, RequestPreprocessor
 from pipeline.spec.work import Generation
 from tests import agent, servers, tiny
 from tests.hosts import wait_for
@@ -129,7 +129,7 @@ SAMPLING = Generation(temperature=0.6, top_p=0.8, top_k=20, repetition_penalty=1
 )
 def test_a_stated_field_wins_and_an_omitted_one_takes_the_default(llama, defaults, asked, expected):
     plan = pipeline.plan([llama.override])
-    clients = ClientRequests(plan.engine, defaults, PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
+    clients = RequestPreprocessor(plan.engine, defaults, PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
     got = clients.request("Hi", asked, chat=False).generation
     assert (got.temperature, got.top_p, got.top_k, got.repetition_penalty) == expected
 
@@ -137,7 +137,9 @@ def test_a_stated_field_wins_and_an_omitted_one_takes_the_default(llama, default
 @pytest.mark.parametrize("backend", ["trtllm", "trtllm_torch"])
 def test_tensorrt_llm_refuses_what_only_our_sampler_does(llama, backend):
     plan = pipeline.plan([llama.override, f"backend={backend}", "hardware=h100"])
-    clients = ClientRequests(plan.engine, Generation(), PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
+    clients = RequestPreprocessor(
+        plan.engine, Generation(), PromptSettings(), tokenizer.from_files(plan.tokenizer_files)
+    )
     for asked, field in [({"min_tokens": 2}, "min_tokens"), (guide_settings({"guided_regex": "a"}), "guided_regex")]:
         with pytest.raises(BadRequest, match=f"backend={backend}") as refusal:
             clients.request("Hi", asked, chat=False)

@@ -13,7 +13,7 @@ import torch
 from scipy.stats import binom
 
 from pipeline.errors import Refused
-from pipeline.verify.drift import Drift, Trace, explains, rule_out_other_weights
+from pipeline.verify.drift import AnswerTrace, DriftBounds, is_within_drift, rules_out_other_weights
 from pipeline.verify.endpoint import parse_base_url
 from tests import servers, tiny
 from tests.conftest import command
@@ -118,15 +118,21 @@ def test_a_narrow_dtypes_drift_is_allowed_for_and_other_weights_are_not(cli, mod
 def test_drift_is_judged_by_the_binomial_tail():
     for places in (10, 200, 5000):
         most = int(binom.isf(0.01, places, 0.03))
-        assert [explains(Drift(0.03, 1, 0), [Trace(places, n)]) for n in (most, most + 1)] == [True, False]
-    assert [explains(Drift(0.03, 1, 0), [Trace(200, 1, (gap,))]) for gap in (0.9, 1.1)] == [True, False]
+        assert [is_within_drift(DriftBounds(0.03, 1, 0), [AnswerTrace(places, n)]) for n in (most, most + 1)] == [
+            True,
+            False,
+        ]
+    assert [is_within_drift(DriftBounds(0.03, 1, 0), [AnswerTrace(200, 1, (gap,))]) for gap in (0.9, 1.1)] == [
+        True,
+        False,
+    ]
 
 
 def test_other_weights_are_ruled_out_only_by_enough_places():
     for places in (30, 200, 5000):
         most = int(binom.ppf(0.01, places, 0.15)) - 1
-        assert [rule_out_other_weights([Trace(places, n)]) for n in (most, most + 1)] == [True, False]
-    assert not any(rule_out_other_weights(traces) for traces in ([], [Trace(28, 0)], [Trace(9, 3)]))
+        assert [rules_out_other_weights([AnswerTrace(places, n)]) for n in (most, most + 1)] == [True, False]
+    assert not any(rules_out_other_weights(traces) for traces in ([], [AnswerTrace(28, 0)], [AnswerTrace(9, 3)]))
 
 
 @OWNERS

@@ -11,13 +11,13 @@ from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.requests.builder import RequestBuilder
-from pipeline.serve.clients import open_ended
 from pipeline.serve.export.container import opened, write_dockerfile, write_packages
 from pipeline.serve.export.kubernetes import plan_pod, write_manifest
 from pipeline.serve.export.launch import LAUNCH, check_launch, triton_leads, write_launch, write_leader
 from pipeline.serve.export.results import without_place, write_results
-from pipeline.serve.served import DRAFT, EXPORT, Served
+from pipeline.serve.preprocessing import open_ended
 from pipeline.serve.server import check_servable
+from pipeline.serve.target import DRAFT, EXPORT, ServeTarget
 from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
@@ -32,7 +32,7 @@ EXPORT_VERSION = 1
 _WEIGHTS = 8 * MIB  # a larger file holds weights, which an engine's spec stands for
 
 
-class Export(Frozen, frozen=True):
+class ExportManifest(Frozen, frozen=True):
     """export.json."""
 
     format_version: int
@@ -53,7 +53,7 @@ class Export(Frozen, frozen=True):
     has_answers: bool = False  # the export holds prompts and answers, by serve.export_answers=true
 
 
-def export(served: Served, observer: Observer) -> tuple[Path, Export]:
+def export(served: ServeTarget, observer: Observer) -> tuple[Path, ExportManifest]:
     settings = served.config.settings.serve
     plan = _for_the_toolchain(served) or served.plan("build")
     if settings.name == "triton" or plan.stages["build"].path:
@@ -82,7 +82,7 @@ def export(served: Served, observer: Observer) -> tuple[Path, Export]:
     return folder, exported
 
 
-def _for_the_toolchain(served: Served) -> Plan | None:
+def _for_the_toolchain(served: ServeTarget) -> Plan | None:
     """A plan that stops short of an engine, where the backend's tools on the other machine take it from there."""
     settings = served.config.settings
     chosen = None if settings.engine or settings.backend.name == "auto" else backend(settings.backend.name)
@@ -126,13 +126,13 @@ def _destination(settings: ServeSettings) -> Path | None:
     return folder
 
 
-def _fill(folder: Path, plan: Plan, served: Served) -> Export:
+def _fill(folder: Path, plan: Plan, served: ServeTarget) -> ExportManifest:
     settings = served.config.settings.serve
     script = _write_server(folder, plan, served.config)
     image, notes = _write_deployment(folder, plan, opened(settings))
     if served.run:
         write_results(served.run, folder, with_answers=settings.export_answers)
-    exported = Export(
+    exported = ExportManifest(
         format_version=EXPORT_VERSION,
         model=plan.source.model_title,
         backend=plan.engine.backend,

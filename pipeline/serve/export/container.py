@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import Stack, backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.export.launch import LAUNCH, triton_leads, write_leader
 from pipeline.serve.export.requirements import Pins, pins
 from pipeline.serve.export.wheel import Project, write_wheel
+from pipeline.serve.ports import API_KEY, port_numbers
 from pipeline.serve.triton.repository import leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.text import some

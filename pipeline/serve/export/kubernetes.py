@@ -9,9 +9,9 @@ import yaml
 
 from pipeline.backends import backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.export.container import KERNEL_CACHE, NOBODY
 from pipeline.serve.export.launch import triton_leads
+from pipeline.serve.ports import API_KEY, port_numbers
 from pipeline.spec.plan import Plan
 from pipeline.text import GIB, MIB
 

@@ -12,9 +12,9 @@ from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
 from pipeline.planning.generation import LENGTH
-from pipeline.serve.address import API_KEY, port_numbers
 from pipeline.serve.export.wheel import PACKAGE
-from pipeline.serve.served import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS
+from pipeline.serve.ports import API_KEY, port_numbers
+from pipeline.serve.target import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS
 from pipeline.serve.triton import install
 from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_arguments
 from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
@@ -143,7 +143,9 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     if plan.world_size > 1:
         needs.append(f"MPICH or Open MPI, for {count(plan.total_ranks, 'rank')}")
     if settings.name == "triton":
-        needs.append(f"Triton {install.VERSION} or later with the Python backend, as from `pipeline install-triton`")
+        needs.append(
+            f"Triton {install.TRITON_VERSION} or later with the Python backend, as from `pipeline install-triton`"
+        )
     return tuple(needs)
 
 

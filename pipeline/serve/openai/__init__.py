@@ -12,9 +12,9 @@ import uvicorn
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
-from pipeline.serve.address import Ports, url
+from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.openai.endpoint import Endpoint
-from pipeline.serve.service import Service
+from pipeline.serve.ports import ReservedPorts, url
 from pipeline.spec.plan import Plan
 
 _LAST_WORDS_S = 2.0  # for clients to be told of a failure
@@ -44,9 +44,15 @@ class _Server(uvicorn.Server):
                         transport.abort()
 
 
-class OpenAIFront:
+class OpenAIFrontend:
     def __init__(
-        self, service: Service, settings: ServeSettings, plan: Plan, ports: Ports, key: str | None, logs: Path
+        self,
+        service: AsyncEngine,
+        settings: ServeSettings,
+        plan: Plan,
+        ports: ReservedPorts,
+        key: str | None,
+        logs: Path,
     ) -> None:
         self._endpoint, self._ports, self._settings = Endpoint(service, settings, plan, key, logs), ports, settings
         config = uvicorn.Config(

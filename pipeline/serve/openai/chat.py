@@ -8,13 +8,13 @@ from msgspec import Meta
 
 from pipeline.requests.tools import Turn, call_id
 from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
-from pipeline.serve.clients import BadRequest
-from pipeline.serve.openai.bodies import Json
+from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
 from pipeline.serve.openai.conversation import Conversation
-from pipeline.serve.openai.reply import new_id
-from pipeline.serve.openai.vocabulary import Vocabulary
-from pipeline.serve.service import Piece
+from pipeline.serve.openai.formatting import new_id
+from pipeline.serve.openai.protocol import Json
+from pipeline.serve.openai.token_text import Vocabulary
+from pipeline.serve.preprocessing import BadRequest
 
 
 class ChatBody(ChoicesBody, kw_only=True):
@@ -65,7 +65,7 @@ class ChatReply(ChoicesReply):
         super().__init__(body, body.siblings(turn.request), {"id": new_id("chatcmpl-"), "object": kind, "model": model})
         self._parsers, self._vocabulary = [turn.parser() for _ in self.requests], vocabulary
 
-    def _said(self, piece: Piece, first: bool) -> Json:
+    def _said(self, piece: SequenceOutput, first: bool) -> Json:
         parser = self._parsers[piece.number]
         events = parser.read(piece.text, piece.finish_reason)
         message = ({"role": "assistant"} if first else {}) | _message(events, streamed=self.streamed)
@@ -76,7 +76,7 @@ class ChatReply(ChoicesReply):
             said["logprobs"] = {"content": self._logprobs(piece, first)}
         return said
 
-    def _logprobs(self, piece: Piece, first: bool) -> list[Json]:
+    def _logprobs(self, piece: SequenceOutput, first: bool) -> list[Json]:
         def entry(token: int, logprob: float, place: int) -> Json:
             begins = first and not place and not self.requests[piece.number].continues_text
             data, name = self._vocabulary.utf8(token, first=begins), self._vocabulary.name(token)

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from pipeline.serve.clients import sibling, unsupported
-from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, add_format
+from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.errors import Error
-from pipeline.serve.openai.reply import Reply, Usage, event
+from pipeline.serve.openai.formatting import Reply, Usage, event
+from pipeline.serve.openai.protocol import Decoding, Json, StreamOptions, add_format
 from pipeline.serve.options import GUIDE_FIELDS
-from pipeline.serve.service import Piece
+from pipeline.serve.preprocessing import sibling, unsupported
 from pipeline.spec.work import GenerateRequest
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -52,10 +52,10 @@ class ChoicesReply(Reply):
         self._body, self._head = body, head | {"created": int(time.time())}
         self._output_tokens: dict[int, int] = {}  # of each choice that has begun
 
-    def whole(self, answers: Sequence[Piece]) -> Json:
+    def whole(self, answers: Sequence[SequenceOutput]) -> Json:
         return self._envelope(list(map(self.choice, answers)), self.usage)
 
-    def events(self, piece: Piece) -> bytes:
+    def events(self, piece: SequenceOutput) -> bytes:
         choice, options, usage = self.choice(piece), self._body.stream_options, None
         if options.include_usage and options.continuous_usage_stats:  # of this choice alone, as in vLLM
             cached = piece.answer.cached_tokens if piece.answer else 0
@@ -77,7 +77,7 @@ class ChoicesReply(Reply):
         }
         return self._head | {"choices": choices, "usage": counts}
 
-    def choice(self, piece: Piece) -> Json:
+    def choice(self, piece: SequenceOutput) -> Json:
         prompt, first = self.requests[piece.number].token_ids, piece.number not in self._output_tokens
         self._output_tokens[piece.number] = self._output_tokens.get(piece.number, 0) + len(piece.token_ids)
         self.count(piece)
@@ -87,5 +87,5 @@ class ChoicesReply(Reply):
         return choice | self._said(piece, first)
 
     @abstractmethod
-    def _said(self, piece: Piece, first: bool) -> Json:
+    def _said(self, piece: SequenceOutput, first: bool) -> Json:
         """The fields of a choice in which the routes differ."""

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.requests.encoder import Content
-from pipeline.serve.clients import BadRequest
-from pipeline.serve.openai.bodies import Json
+from pipeline.serve.async_engine import AsyncEngine, SequenceOutput
 from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
-from pipeline.serve.openai.reply import new_id
-from pipeline.serve.openai.vocabulary import Vocabulary
-from pipeline.serve.service import Piece, Service
+from pipeline.serve.openai.formatting import new_id
+from pipeline.serve.openai.protocol import Json
+from pipeline.serve.openai.token_text import Vocabulary
+from pipeline.serve.preprocessing import BadRequest
 from pipeline.spec.work import GenerateRequest, Likelihood
 
 
@@ -39,7 +39,7 @@ class Choice:
     prompt_only: bool = False  # max_tokens=0: the one token that the engine makes is dropped
 
 
-def completion_choices(body: CompletionBody, service: Service) -> list[Choice]:
+def completion_choices(body: CompletionBody, service: AsyncEngine) -> list[Choice]:
     """`n` for each prompt, in the order of their indices."""
     asked, prompts, made = body.settings(), _prompts(body), []
     if prompt_only := body.echo and body.max_tokens == 0:
@@ -74,12 +74,12 @@ class CompletionReply(ChoicesReply):
         self._offsets: dict[int, TextStream] = {}
         self._unechoed = {n: list[int]() for n, choice in enumerate(choices) if choice.echoed is not None}
 
-    def choice(self, piece: Piece) -> Json:
+    def choice(self, piece: SequenceOutput) -> Json:
         if self._choices[piece.number].prompt_only:
             piece = piece._replace(token_ids=(), text="", likelihoods=piece.likelihoods[:-1], finish_reason="length")
         return super().choice(piece)
 
-    def _said(self, piece: Piece, first: bool) -> Json:
+    def _said(self, piece: SequenceOutput, first: bool) -> Json:
         asked = self._choices[piece.number]
         request, said = asked.request, {"text": self._echo(asked, piece) + piece.text}
         if request.logprobs is None:
@@ -89,7 +89,7 @@ class CompletionReply(ChoicesReply):
             self._offsets[piece.number] = TextStream(Decoder.of(counted, self._vocabulary.tokenizer))
         return said | {"logprobs": self._logprobs(piece, request.token_ids if first and request.score_prompt else ())}
 
-    def _echo(self, asked: Choice, piece: Piece) -> str:
+    def _echo(self, asked: Choice, piece: SequenceOutput) -> str:
         """Token ids may end inside a character, so their text waits for the answer's first."""
         if (tokens := self._unechoed.get(piece.number)) is None:
             return ""
@@ -101,7 +101,7 @@ class CompletionReply(ChoicesReply):
             return asked.echoed
         return Decoder.of(asked.request, self._vocabulary.tokenizer).parted(asked.request.token_ids, tokens)[0]
 
-    def _logprobs(self, piece: Piece, prompt: Sequence[int]) -> Json:
+    def _logprobs(self, piece: SequenceOutput, prompt: Sequence[int]) -> Json:
         tokens = [*prompt, *piece.token_ids]
         likelihoods: list[Likelihood | None] = [*([None] if prompt else []), *piece.likelihoods]
         text, offsets = self._offsets[piece.number], []

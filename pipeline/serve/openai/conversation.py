@@ -9,8 +9,8 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.delivery import check_tools
 from pipeline.requests.messages import ROLES, Unreadable, read_chat, unknown_roles
 from pipeline.requests.tools import Turn
-from pipeline.serve.clients import BadRequest, ClientRequests, blaming, unsupported
-from pipeline.serve.openai.bodies import Json
+from pipeline.serve.openai.protocol import Json
+from pipeline.serve.preprocessing import BadRequest, RequestPreprocessor, blaming, unsupported
 from pipeline.spec.work import Chat, PromptRow
 
 
@@ -28,7 +28,7 @@ class Conversation:
     messages_field: str = "messages"
     effort_field: str = "reasoning_effort"
 
-    def turn(self, clients: ClientRequests) -> Turn:
+    def turn(self, clients: RequestPreprocessor) -> Turn:
         row = PromptRow(self._chat(clients.tokenizer), None, self._effort_args(clients.tokenizer) | self.template_args)
         with blaming("tools", "tool_choice"):
             offer = clients.assistant.offer(self.tools, self.tool_choice, self.parallel_tool_calls)

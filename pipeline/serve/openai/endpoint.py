@@ -17,20 +17,20 @@ from starlette.types import Message, Receive, Scope, Send
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer.templates import DEFAULT
-from pipeline.serve.address import carries_key
-from pipeline.serve.openai.answering import Answering
-from pipeline.serve.openai.bodies import Addressed, DetokenizeBody, TokenizeBody, parse
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.auth import OriginGuard, foreign_site_message
+from pipeline.serve.openai.body_reader import LARGE_BYTES, LargeBodies, tokenized
 from pipeline.serve.openai.chat import ChatBody, ChatReply
 from pipeline.serve.openai.completions import CompletionBody, CompletionReply, completion_choices
 from pipeline.serve.openai.errors import HANDLED, Error, NoSuchModel, json_response
-from pipeline.serve.openai.large import LARGE_BYTES, LargeBodies, tokenized
+from pipeline.serve.openai.formatting import Reply
+from pipeline.serve.openai.generation import Answering
 from pipeline.serve.openai.monitoring import AccessLog, Exchange, Metrics, request_id
-from pipeline.serve.openai.reply import Reply
-from pipeline.serve.openai.responses.reply import ResponseReply
+from pipeline.serve.openai.protocol import Addressed, DetokenizeBody, TokenizeBody, parse
+from pipeline.serve.openai.responses.formatting import ResponseReply
 from pipeline.serve.openai.responses.request import ResponseBody
-from pipeline.serve.openai.vocabulary import Vocabulary
-from pipeline.serve.origins import OriginGuard, foreign_site_message
-from pipeline.serve.service import Service
+from pipeline.serve.openai.token_text import Vocabulary
+from pipeline.serve.ports import carries_key
 from pipeline.spec.plan import Plan
 from pipeline.stages.identity import decoding_defaults, identify
 from pipeline.text import MIB
@@ -43,7 +43,9 @@ _SMALL_BYTES = 4096  # so much text is tokenized in about a millisecond
 class Endpoint:
     """An ASGI application."""
 
-    def __init__(self, service: Service, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path) -> None:
+    def __init__(
+        self, service: AsyncEngine, settings: ServeSettings, plan: Plan, api_key: str | None, logs: Path
+    ) -> None:
         self.model = settings.model_name or plan.source.title
         self._origins = OriginGuard(settings)
         self._identity = identify(plan)

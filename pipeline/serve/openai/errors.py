@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pipeline.errors import Failed, Refused, RequestFailed
-from pipeline.serve.clients import BadRequest
-from pipeline.serve.service import Busy
+from pipeline.serve.async_engine import Busy
+from pipeline.serve.preprocessing import BadRequest
 
 HANDLED = (Refused, Busy, Failed, HTTPException)
 _TYPES = {

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pipeline.serve.openai.reply import Usage
-from pipeline.serve.service import Service
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.openai.formatting import Usage
 from pipeline.text import MIB
 
 ACCESS_LOG = "access.log"
@@ -52,7 +52,7 @@ class Exchange:
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: AsyncEngine) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter("pipeline_requests", "Responses begun", ["path", "status"], registry=registry)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Refused
-from pipeline.serve.address import Ports, take_api_key
+from pipeline.serve.ports import ReservedPorts, take_api_key
 from pipeline.serve.triton.gateway import Gateway
 from pipeline.system.processes import wait_for_parent
 
@@ -38,7 +38,7 @@ def main() -> None:
         key = take_api_key()
         if key and not find_spec("grpc"):
             raise Refused("Checking an API key needs grpcio. Install it with `pip install grpcio` (the triton extra).")
-        ports = Ports(settings, key)
+        ports = ReservedPorts(settings, key)
     except Refused as refusal:
         given.sockets.rmdir()
         print(refusal, file=sys.stderr)
@@ -57,7 +57,7 @@ def main() -> None:
         shutil.rmtree(given.sockets)
 
 
-async def _serve(gateway: Gateway, ports: Ports, mpirun: int) -> None:
+async def _serve(gateway: Gateway, ports: ReservedPorts, mpirun: int) -> None:
     try:
         await gateway.start(ports.host, ports.numbers)
         await asyncio.to_thread(wait_for_parent, mpirun)

@@ -8,8 +8,8 @@ from typing import Any
 
 from pipeline.backends import backend
 from pipeline.models import tokenizer
-from pipeline.serve.clients import ClientRequests
-from pipeline.serve.service import Service
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.serve.triton.relay import LINE_LIMIT, Relay
 from pipeline.serve.triton.repository import ENGINE_MODEL, SETTINGS_FILE, SETTINGS_VERSION, TextModelSettings
 from pipeline.store.files import read_versioned
@@ -19,11 +19,11 @@ def start_relay(folder: Path, triton: Any) -> socket.socket:
     """The text model's end of a connection to a relay in this process. `triton` is the Python backend's module."""
     stored = read_versioned(folder / SETTINGS_FILE, TextModelSettings, SETTINGS_VERSION)
     words = tokenizer.from_files(tokenizer.engine_files(folder))
-    clients = ClientRequests(stored.engine, stored.generation, stored.prompts, words)
+    clients = RequestPreprocessor(stored.engine, stored.generation, stored.prompts, words)
     native = backend(stored.engine.backend).triton
     assert native, "only a backend that has one writes this file"
     engine = native.client(stored.engine, clients.tokenizer, triton, ENGINE_MODEL)
-    relay = Relay(Service(clients, engine, stored.max_queue), stored.chat, stored.max_body_mib)
+    relay = Relay(AsyncEngine(clients, engine, stored.max_queue), stored.chat, stored.max_body_mib)
     theirs, ours = socket.socketpair()
 
     async def attend() -> None:

@@ -14,8 +14,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.address import carries_key, url
-from pipeline.serve.origins import OriginGuard, foreign_site_message
+from pipeline.serve.auth import OriginGuard, foreign_site_message
+from pipeline.serve.ports import carries_key, url
 
 # Triton names its gRPC socket "ADDRESS:PORT", and its HTTP socket by the address alone.
 HTTP_SOCKET, GRPC_ADDRESS = "http", "grpc"

@@ -15,13 +15,13 @@ from pipeline.errors import Failed, Problem, Refused
 from pipeline.store.files import absolute
 from pipeline.store.memo import user_cache
 
-WHEEL, VERSION = "nvidia-pytriton==0.7.0", "2.51.0"
+TRITON_WHEEL, TRITON_VERSION = "nvidia-pytriton==0.7.0", "2.51.0"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _NEWEST_PYTHON, _OLDEST_GLIBC = (3, 13), (2, 35)
 
 
 def private_copy() -> Path:
-    return user_cache() / f"triton-{VERSION}-py{_PYTHON}" / "tritonserver"
+    return user_cache() / f"triton-{TRITON_VERSION}-py{_PYTHON}" / "tritonserver"
 
 
 def find_server(configured: str | None, native: TritonBackend | None) -> str:
@@ -42,13 +42,17 @@ def find_server(configured: str | None, native: TritonBackend | None) -> str:
     raise Refused("No tritonserver is on PATH. Run `pipeline install-triton`, or give serve.tritonserver.")
 
 
-def install() -> Path:
+def install_private_triton() -> Path:
     """In an environment of its own, because its Python backend returns empty tensors under numpy 2."""
     library, glibc = platform.libc_ver()
     if library != "glibc" or tuple(map(int, glibc.split(".")[:2])) < _OLDEST_GLIBC:
-        raise Refused(f"{WHEEL} needs glibc 2.35 or later. Use one of NVIDIA's Triton images, or try serve=openai.")
+        raise Refused(
+            f"{TRITON_WHEEL} needs glibc 2.35 or later. Use one of NVIDIA's Triton images, or try serve=openai."
+        )
     if sys.version_info[:2] > _NEWEST_PYTHON:
-        raise Refused(f"{WHEEL} has no backend for Python {_PYTHON}. Use Python 3.13 or older, or try serve=openai.")
+        raise Refused(
+            f"{TRITON_WHEEL} has no backend for Python {_PYTHON}. Use Python 3.13 or older, or try serve=openai."
+        )
     script = private_copy()
     script.parent.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{script.parent}.lock"):
@@ -62,7 +66,7 @@ def _fill(script: Path) -> None:
     """The script comes last, so that it marks a whole copy."""
     home = script.parent
     _run(sys.executable, "-m", "venv", str(home))
-    _run(str(home / "bin/python"), "-I", "-m", "pip", "install", "--no-deps", "numpy<2", WHEEL)
+    _run(str(home / "bin/python"), "-I", "-m", "pip", "install", "--no-deps", "numpy<2", TRITON_WHEEL)
     triton = home / f"lib/python{_PYTHON}/site-packages/pytriton/tritonserver"
     stub = "triton_python_backend_stub"  # the wheel has one for each Python, and none beside the backend
     (triton / "backends/python" / stub).symlink_to(triton / "python_backend_stubs" / _PYTHON / stub)

@@ -13,9 +13,9 @@ from pipeline.backends import Tensor, backend
 from pipeline.errors import Failed, Refused, RequestFailed
 from pipeline.requests.messages import Unreadable, read_json
 from pipeline.requests.schemas import ANY_OBJECT
-from pipeline.serve.clients import ClientRequests
+from pipeline.serve.async_engine import AsyncEngine, Busy, SequenceOutput, whole_answers
 from pipeline.serve.options import OWNER_FIELDS
-from pipeline.serve.service import Busy, Piece, Service, whole_answers
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import GenerateRequest, PromptRow
 from pipeline.text import MIB, first_line, nearest
 
@@ -63,14 +63,14 @@ LINE_LIMIT = 2**40  # Triton has read the whole request by now, so its size is j
 Json = dict[str, Any]
 
 
-def requests_in(inputs: Rows, clients: ClientRequests, chat: bool) -> list[GenerateRequest]:
+def prepare_requests(inputs: Rows, clients: RequestPreprocessor, chat: bool) -> list[GenerateRequest]:
     if len({flag for (flag,) in inputs.get("stream", ())}) > 1:
         raise Refused("stream differs between the prompts. Give them all the same.")
     rows = (dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True))
     return [_request(row, clients, chat) for row in rows]
 
 
-def _request(row: Mapping[str, list[Any]], clients: ClientRequests, chat: bool) -> GenerateRequest:
+def _request(row: Mapping[str, list[Any]], clients: RequestPreprocessor, chat: bool) -> GenerateRequest:
     if any(row.get("bad_words", ())):
         raise Refused("bad_words is not supported. Drop it, or leave it empty.")
     if row.get("exclude_input_in_output") == [False]:
@@ -109,7 +109,7 @@ def _prompt(row: Mapping[str, list[Any]], chat: bool) -> PromptRow:
     return PromptRow(row["text_input"][0], chat_template_kwargs=args)
 
 
-def outputs_of(pieces: Sequence[Piece], inputs: Rows) -> Rows:
+def outputs_of(pieces: Sequence[SequenceOutput], inputs: Rows) -> Rows:
     longest = max(len(piece.token_ids) for piece in pieces)
     pads = [inputs["pad_id"][piece.number] if "pad_id" in inputs else [-1] for piece in pieces]
     return {
@@ -123,7 +123,7 @@ def outputs_of(pieces: Sequence[Piece], inputs: Rows) -> Rows:
 
 
 class Relay:
-    def __init__(self, service: Service, chat: bool, max_body_mib: float) -> None:
+    def __init__(self, service: AsyncEngine, chat: bool, max_body_mib: float) -> None:
         self._service, self._chat, self._max_body_mib = service, chat, max_body_mib
         self._in_hand: set[asyncio.Task[None]] = set()
         self._draining = False
@@ -178,7 +178,7 @@ class Relay:
     async def _generate(self, message: Json, reply: Callable[[Json], None]) -> None:
         inputs = message["inputs"]
         self._check(message)
-        requests = await asyncio.to_thread(requests_in, inputs, self._service.clients, self._chat)
+        requests = await asyncio.to_thread(prepare_requests, inputs, self._service.clients, self._chat)
         with self._service.generating(requests) as batches:
             if not requests[0].stream:
                 reply({"id": message["id"], "outputs": outputs_of(await whole_answers(batches), inputs)})

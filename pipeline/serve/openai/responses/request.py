@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.requests.tools.offer import qualified_name
-from pipeline.serve.clients import BadRequest, unsupported
-from pipeline.serve.openai.bodies import Decoding, Json, StreamOptions, Strict, add_format, typed
 from pipeline.serve.openai.conversation import Conversation
+from pipeline.serve.openai.protocol import Decoding, Json, StreamOptions, Strict, add_format, typed
+from pipeline.serve.preprocessing import BadRequest, unsupported
 
 _STATELESS = "this server stores nothing. Send the whole conversation in input"
 _LOGPROBS = "message.output_text.logprobs"

@@ -41,7 +41,7 @@ EXPORT = "export.json"
 
 
 @dataclass(frozen=True)
-class Served:
+class ServeTarget:
     config: Config
     command: Sequence[str]
     run: RunFolder | None = None
@@ -108,12 +108,12 @@ def _how_to_rebuild(run: str, plan: Plan, *, draft: bool = False) -> str:
     return f"`pipeline replay {run}` builds it again"
 
 
-def find_served(
+def resolve_target(
     run: str | None, overrides: Sequence[str], config_dirs: Sequence[str], command: Sequence[str]
-) -> Served:
+) -> ServeTarget:
     config = compose(overrides, config_dirs)
     if run is None:
-        return Served(config, command)
+        return ServeTarget(config, command)
     folder, name, notes = chosen_run(run, overrides, config_dirs)
     run = short_path(folder) if notes else run
     if (folder / EXPORT).is_file():
@@ -154,4 +154,4 @@ def find_served(
         notes += (
             f"The run's {cite(LENGTH, passed[LENGTH])} does not cap a server's answers. Give it again to keep it.",
         )
-    return Served(config, command, RunFolder(folder), result, name, notes, skipped_gate=bool(gate_notes))
+    return ServeTarget(config, command, RunFolder(folder), result, name, notes, skipped_gate=bool(gate_notes))

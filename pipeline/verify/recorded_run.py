@@ -15,7 +15,7 @@ from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.report.rows import read_row
 from pipeline.serve.export.results import RESULTS, read_results_plan
-from pipeline.serve.served import EXPORT
+from pipeline.serve.target import EXPORT
 from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probe, Probes
@@ -38,7 +38,7 @@ _NOT_THE_RUNS = ("output_dir", "cache_dir", "name", "serve.", "track.")
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedRun:
     name: str
     plan: Plan
     config: Config  # the run's settings, with the overrides
@@ -78,7 +78,7 @@ class Recorded:
         return [*(probe.row for probe in self.probes), *self.rows]
 
 
-def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[str]) -> Recorded:
+def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[str]) -> RecordedRun:
     """`given` is a run, a sweep, or an export that has a run's results."""
     keys = [split(word)[0] for word in overrides]
     if others := [key for key in keys if key in _NO_DEFAULTS or not _is_under(key, _TAKEN)]:
@@ -108,7 +108,7 @@ def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[st
         notes += (f"Warning: the run {name} ended with the status {run.status}.",)
     if meant := [key for key in keys if _is_under(key, (*_DEFAULTS, "dtype"))]:
         notes += (f"The endpoint is held to the {', '.join(meant)} given here, in place of the run's.",)
-    return Recorded(name, plan, config, keys, engine, probes, rows, _stated_dtype(overrides, config_dirs), notes)
+    return RecordedRun(name, plan, config, keys, engine, probes, rows, _stated_dtype(overrides, config_dirs), notes)
 
 
 def _is_under(key: str, sections: Sequence[str]) -> bool:

@@ -73,7 +73,7 @@ def open_ended(plan: Plan, config: Config) -> Plan:
     return replace(plan, generation=replace(plan.generation, max_new_tokens=plan.engine.limits.max_seq_len))
 
 
-class ClientRequests:
+class RequestPreprocessor:
     """Fills a request's missing settings from `generation` and `prompts`, and has it validated."""
 
     def __init__(self, engine: EngineSpec, defaults: Generation, prompts: PromptSettings, tokenizer: Tokenizer) -> None:

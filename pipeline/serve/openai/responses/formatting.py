@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools import Turn, call_id
 from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
-from pipeline.serve.openai.bodies import Json
+from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.errors import Error
-from pipeline.serve.openai.reply import Reply, event, new_id
+from pipeline.serve.openai.formatting import Reply, event, new_id
+from pipeline.serve.openai.protocol import Json
 from pipeline.serve.openai.responses.request import ResponseBody
-from pipeline.serve.service import Piece
 
 # For each type of item: how its id begins, and what its events call the text that grows.
 _KINDS = {
@@ -75,7 +75,7 @@ class ResponseReply(Reply):
             "store": False,
         }
 
-    def whole(self, answers: Sequence[Piece]) -> Json:
+    def whole(self, answers: Sequence[SequenceOutput]) -> Json:
         (answer,) = answers
         self.events(answer)
         return self._response()
@@ -85,7 +85,7 @@ class ResponseReply(Reply):
         self._emit("in_progress", response=self._response())
         return self._taken()
 
-    def events(self, piece: Piece) -> bytes:
+    def events(self, piece: SequenceOutput) -> bytes:
         self.count(piece)
         for each in self._parser.read(piece.text, piece.finish_reason):
             self._add(each)

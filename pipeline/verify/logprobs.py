@@ -11,7 +11,7 @@ from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.verify.drift import DRIFT, EXACT, allowance
 from pipeline.verify.findings import Cause, Finding
-from pipeline.verify.questions import Asker
+from pipeline.verify.model_client import Asker
 
 _CHECK = "logprobs"
 _LARGEST_BATCH = 64

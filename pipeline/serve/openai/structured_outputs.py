@@ -9,8 +9,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from pipeline.config.json_schema import MAX_BYTES
 from pipeline.requests.schemas import ANY_OBJECT
-from pipeline.serve.clients import BadRequest, unsupported
 from pipeline.serve.options import Guide
+from pipeline.serve.preprocessing import BadRequest, unsupported
 from pipeline.text import first_line, shortened, size
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")

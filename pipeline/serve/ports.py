@@ -40,7 +40,7 @@ def url(host: str, port: int, scheme: str = "http://") -> str:
     return f"{scheme}[{host}]:{port}" if ":" in host else f"{scheme}{host}:{port}"
 
 
-class Ports:
+class ReservedPorts:
     """Holds the server's ports while the engine loads. Until then, a connection to them is refused."""
 
     def __init__(self, settings: ServeSettings, api_key: str | None) -> None:

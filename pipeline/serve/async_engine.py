@@ -11,7 +11,7 @@ from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
-from pipeline.serve.clients import ClientRequests
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Likelihood, Partial, Update
 
 _Arrival = Callable[[int, Update | Failed], None]
@@ -22,7 +22,7 @@ class Busy(Exception):
     """The same request may succeed later."""
 
 
-class Piece(NamedTuple):
+class SequenceOutput(NamedTuple):
     """What one sequence has gained. Only its last piece has a finish reason, and the whole answer."""
 
     number: int
@@ -39,13 +39,15 @@ class _Sequence:
         self._text = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
         self._tokens = self._likelihoods = 0
 
-    def piece(self, update: Partial | Generated) -> Piece:
+    def piece(self, update: Partial | Generated) -> SequenceOutput:
         if isinstance(update, Partial):
             self._tokens += len(update.token_ids)
             self._likelihoods += len(update.likelihoods)
-            return Piece(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
+            return SequenceOutput(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
         tokens, likelihoods = update.token_ids[self._tokens :], update.likelihoods[self._likelihoods :]
-        return Piece(self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason, update)
+        return SequenceOutput(
+            self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason, update
+        )
 
 
 class _Backlog:
@@ -61,7 +63,7 @@ class _Backlog:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def batches(self) -> AsyncIterator[list[Piece]]:
+    async def batches(self) -> AsyncIterator[list[SequenceOutput]]:
         """Yields the pieces that have queued since the last batch, until every sequence has ended."""
         loop, unfinished = asyncio.get_running_loop(), len(self._sequences)
         while unfinished:
@@ -70,7 +72,7 @@ class _Backlog:
             else:
                 self._waiter = loop.create_future()
                 await self._waiter
-            batch: list[Piece] = []
+            batch: list[SequenceOutput] = []
             while self._updates and len(batch) < _MOST_PIECES:
                 number, update = self._updates.popleft()
                 if isinstance(update, Failed):
@@ -105,17 +107,17 @@ class _Relay:
             arrive(number, update)
 
 
-async def whole_answers(batches: AsyncIterator[list[Piece]]) -> list[Piece]:
+async def whole_answers(batches: AsyncIterator[list[SequenceOutput]]) -> list[SequenceOutput]:
     """Returns the one piece of each request that does not stream, in the order of the requests."""
     return sorted([piece async for batch in batches for piece in batch])
 
 
-class Service:
+class AsyncEngine:
     """Belongs to one event loop."""
 
     def __init__(
         self,
-        clients: ClientRequests,
+        clients: RequestPreprocessor,
         engine: Submitter,
         max_queue: int,
         replicas: Callable[[], int] = lambda: 1,
@@ -148,7 +150,7 @@ class Service:
         return _Relay()
 
     @contextmanager
-    def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[list[Piece]]]:
+    def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[list[SequenceOutput]]]:
         """A place is freed when the engine is done with it, read or not. Leaving the block frees the others."""
         self.check_room(len(requests))
         backlog = _Backlog([_Sequence(n, request, self.clients.tokenizer) for n, request in enumerate(requests)])

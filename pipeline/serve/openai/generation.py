@@ -7,10 +7,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import Failed
+from pipeline.serve.async_engine import AsyncEngine, SequenceOutput, whole_answers
 from pipeline.serve.openai.errors import Error, json_response
+from pipeline.serve.openai.formatting import Reply
 from pipeline.serve.openai.monitoring import Exchange, Metrics
-from pipeline.serve.openai.reply import Reply
-from pipeline.serve.service import Piece, Service, whole_answers
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _WRITE_BYTES = 2**16
@@ -20,7 +20,7 @@ _QUICK_TOKENS = 2048  # of a prompt and its answer, for which a thread would cos
 class Answering(Response):
     """Starlette's own responses notice a lost client only when they write, and a waiting request writes nothing."""
 
-    def __init__(self, service: Service, metrics: Metrics, exchange: Exchange, reply: Reply) -> None:
+    def __init__(self, service: AsyncEngine, metrics: Metrics, exchange: Exchange, reply: Reply) -> None:
         super().__init__()
         self._service, self._metrics, self._exchange, self._reply = service, metrics, exchange, reply
 
@@ -45,7 +45,7 @@ class Answering(Response):
         self._exchange.usage = self._reply.usage
         self._metrics.prompt_tokens.inc(self._reply.usage.prompt_tokens)
 
-    async def _whole(self, batches: AsyncIterator[list[Piece]], send: Send) -> None:
+    async def _whole(self, batches: AsyncIterator[list[SequenceOutput]], send: Send) -> None:
         answers = await whole_answers(batches)
 
         def encoded() -> Response:
@@ -63,7 +63,7 @@ class Answering(Response):
             await asyncio.sleep(0)  # a long answer must not keep the loop from other clients
         await send({"type": "http.response.body", "body": last})
 
-    async def _stream(self, batches: AsyncIterator[list[Piece]], send: Send) -> None:
+    async def _stream(self, batches: AsyncIterator[list[SequenceOutput]], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         await _write(send, self._reply.opening())
         try:

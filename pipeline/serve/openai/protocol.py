@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.requests.schemas import ANY_OBJECT
-from pipeline.serve.clients import BadRequest, Code, unsupported
-from pipeline.serve.openai.guides import guide_settings
+from pipeline.serve.openai.structured_outputs import guide_settings
 from pipeline.serve.options import GUIDE_FIELDS, OWNER_FIELDS
+from pipeline.serve.preprocessing import BadRequest, Code, unsupported
 from pipeline.text import nearest
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ import socket
 from urllib.parse import urlsplit
 
 from pipeline.config.schema import ServeSettings, is_loopback
-from pipeline.serve.address import API_KEY
+from pipeline.serve.ports import API_KEY
 
 
 class OriginGuard:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from pipeline.serve.openai.bodies import Json
+from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.errors import Error
-from pipeline.serve.service import Piece
+from pipeline.serve.openai.protocol import Json
 from pipeline.spec.work import GenerateRequest
 
 
@@ -30,7 +30,7 @@ class Reply(ABC):
         self.requests, self.streamed, self._n = requests, streamed, n
         self.usage = Usage(sum(len(request.token_ids) for request in requests[::n]))
 
-    def count(self, piece: Piece) -> None:
+    def count(self, piece: SequenceOutput) -> None:
         self.usage.output_tokens += len(piece.token_ids)
         if answer := piece.answer:
             self.usage.cached_tokens += 0 if piece.number % self._n else answer.cached_tokens
@@ -39,13 +39,13 @@ class Reply(ABC):
             self.usage.preemptions += answer.preemptions
 
     @abstractmethod
-    def whole(self, answers: Sequence[Piece]) -> Json: ...
+    def whole(self, answers: Sequence[SequenceOutput]) -> Json: ...
 
     def opening(self) -> bytes:
         return b""
 
     @abstractmethod
-    def events(self, piece: Piece) -> bytes: ...
+    def events(self, piece: SequenceOutput) -> bytes: ...
 
     @abstractmethod
     def closing(self) -> bytes: ...

@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed
-from pipeline.serve.address import Ports, url
-from pipeline.serve.service import Service
+from pipeline.serve.async_engine import AsyncEngine
+from pipeline.serve.ports import ReservedPorts, url
 from pipeline.serve.triton.gateway import UNAVAILABLE, Gateway
 from pipeline.serve.triton.process import (
     TritonProcess,
@@ -46,9 +46,9 @@ class TritonFront:
         settings: ServeSettings,
         folder: RunFolder,
         server: str,
-        ports: Ports,
+        ports: ReservedPorts,
         key: str | None,
-        service: Service | None,  # None in leader mode
+        service: AsyncEngine | None,  # None in leader mode
     ) -> None:
         self._plan, self._settings, self._server, self._ports, self._key = plan, settings, server, ports, key
         self._log = folder.logs / "triton.log"
