@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import pipeline
 from pipeline.api import Run
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.store.cache import read_manifest, seal
+from pipeline.store.cache import read_manifest, write_manifest
 
 
 def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:
@@ -27,12 +27,12 @@ def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:
     save_file({name: (wrong if name in names else right)[name].copy() for name in right}, checkpoint / "aside")
     (checkpoint / "aside").replace(checkpoint / "rank1.safetensors")
     manifest = read_manifest(checkpoint)
-    seal(checkpoint, manifest.kind, manifest.inputs, manifest.source)
+    write_manifest(checkpoint, manifest.kind, manifest.inputs, manifest.source)
 
 
 def half_arithmetic(run: Run, dtype: str) -> dict[str, float]:
     """What transformers itself scores when it computes in that type, as a GPU engine does and a CPU engine does not."""
-    requests = logits.samples(run.generations, run.plan.evaluation.parity)
+    requests = logits.sample_requests(run.generations, run.plan.evaluation.parity)
     with TemporaryDirectory() as name, torch.inference_mode():
         for precision, files in (("float32", ["reference"]), (dtype, ["prefill", "decode"])):
             model = AutoModelForCausalLM.from_pretrained(run.plan.source.name, dtype=getattr(torch, precision))
@@ -40,14 +40,16 @@ def half_arithmetic(run: Run, dtype: str) -> dict[str, float]:
                 theirs = model(torch.tensor([request.token_ids[:-1]])).logits[0, request.start - 1 :].float()
                 for file in files:
                     np.save(Path(name, f"{file}{index}.npy"), theirs.numpy())
-        return logits.compare(Path(name), [Path(name, f"reference{index}.npy") for index in range(len(requests))])
+        return logits.compare_logits(
+            Path(name), [Path(name, f"reference{index}.npy") for index in range(len(requests))]
+        )
 
 
 def main(model: str, *dtypes: str) -> None:
     def show(run: Run, engine: str, metrics: dict[str, float]) -> None:
         names = ("top1_agreement", "kl", "max_logit_error", "rounded_kl")
         figures = (f"{metrics[name]:.3g}" if name in metrics else "" for name in names)
-        passed = all(check.passed for check in logits.verdicts(metrics, run.plan.evaluation.parity))
+        passed = all(check.passed for check in logits.parity_verdicts(metrics, run.plan.evaluation.parity))
         print(model, run.plan.engine.precision, engine, *figures, "passes" if passed else "fails", sep="\t", flush=True)
 
     print("model\tdtype\tengine\ttop-1\tKL\tlogit error\trounded KL\tverdict")

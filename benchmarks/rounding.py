@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import pipeline
-from pipeline.evaluation.checks.agreement.logits import by_position
+from pipeline.evaluation.checks.agreement.logits import compare_positions
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.work import ScoreRequest
 from pipeline.verify.drift import DRIFT
@@ -67,7 +67,7 @@ def transformers_logits(model, dtype, device, texts):
 
 
 def agreement(logits, reference):
-    agrees, kl, error = by_position(logits, reference)
+    agrees, kl, error = compare_positions(logits, reference)
     return {"top1": agrees.mean(), "kl": kl.mean(), "max_logit_error": error.max()}
 
 

@@ -19,7 +19,7 @@ from benchmarks.gpu.memory import GpuMemory
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.timing import Load
 from pipeline.api import Engine, Observer
-from pipeline.evaluation.checks.speed.timing import summary
+from pipeline.evaluation.checks.speed.timing import summarize_passes
 from pipeline.spec.plan import Plan
 from pipeline.text import MIB, count
 
@@ -143,7 +143,7 @@ class Bench:
             requests = timing.random_requests(engine.plan, load)
             timings, answers = timing.timed(engine, requests)
             times.append(timings)
-        figures |= load._asdict() | summary(times) | {"concurrency": load.requests}
+        figures |= load._asdict() | summarize_passes(times) | {"concurrency": load.requests}
         work = f"{count(load.requests, 'request')}, {load.input_len:,} in and {load.output_len:,} out"
         if load.requests > engine.plan.concurrency:
             work += f", {engine.plan.concurrency:,} at a time"

@@ -139,7 +139,7 @@ def _against_transformers(
     """Each side has warmed up. A mode that fails is left out, and named."""
     timing.timed(engine, requests)
     timings, _ = timing.timed(engine, requests)
-    figures |= timings.counts() | timings.figures()
+    figures |= timings.counts() | timings.speed_metrics()
     ours = figures["output_tokens_per_s"]
     rates = {}
     for mode, peer in peers.items():

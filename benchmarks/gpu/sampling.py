@@ -20,7 +20,7 @@ def sampled_against_greedy(bench: Bench, figures: Figures, engine: Engine) -> No
     for _ in range(_PASSES):
         for name, sampling in _WAYS.items():
             timings, _ = timing.timed(engine, timing.random_requests(engine.plan, load, **sampling))
-            passes[name].append(timings.figures())
+            passes[name].append(timings.speed_metrics())
     greedy, sampled = (median(each["output_tokens_per_s"] for each in passes[name]) for name in _WAYS)
     figures |= load._asdict() | passes | {"ratio": sampled / greedy}
     figures["summary"] = f"{sampled / greedy:.3f} of greedy: {sampled:,.0f} against {greedy:,.0f} tokens/s"

@@ -19,15 +19,15 @@ from pipeline.errors import Failed
 from pipeline.launch import processes
 from pipeline.planning.generation import LENGTH
 from pipeline.planning.planner import make_plan
-from pipeline.report.choice import is_asked
+from pipeline.report.choice import is_choice_requested
 from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan, Stage
-from pipeline.spec.record import Completion, Result, StageResult, Status
+from pipeline.spec.record import Completion, RunResult, StageResult, Status
 from pipeline.stages import submit
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import check_ahead, execute, loaded
 from pipeline.store.files import read_versioned
-from pipeline.store.records import FINISHED, PARTIAL, RunFolder, mark_latest, new_folder
+from pipeline.store.records import FINISHED, PARTIAL, RunFolder, create_record_folder, mark_latest
 from pipeline.tracking import tracked
 
 __all__ = ["Engine", "Observer", "Plan", "Run", "load", "plan", "run"]
@@ -38,7 +38,7 @@ class Run:
     """A finished run. `result` is its result.json."""
 
     plan: Plan
-    result: Result
+    result: RunResult
 
     @property
     def status(self) -> Status:
@@ -146,7 +146,10 @@ def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:
 
 def _idle_sweeping(config: Config) -> list[str]:
     """Only a sweep or a report holds runs to `select`, and a bound that nothing checks must not look as if it held."""
-    idle = {"select settings": is_asked(config.settings.select), "launcher and sweeper": has_plugins(config.job)}
+    idle = {
+        "select settings": is_choice_requested(config.settings.select),
+        "launcher and sweeper": has_plugins(config.job),
+    }
     told = "have no effect on a single run. Add -m, or call `sweep` from Python, to apply them."
     return [f"The {what} {told}" for what, stated in idle.items() if stated]
 
@@ -168,12 +171,12 @@ def _with_kept_answers(planned: Plan, folder: Path) -> Plan:
 
 def _new_run(planned: Plan, config: Config) -> Path:
     output_dir = Path(planned.output_dir)
-    folder = new_folder(output_dir, "runs", config.job.folder)
+    folder = create_record_folder(output_dir, "runs", config.job.folder)
     mark_latest(output_dir, folder)
     return folder
 
 
-def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Result:
+def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> RunResult:
     with tracked(planned, folder.path):
         with _journal(planned, folder, command, observer) as journal:
             if not (planned.launch.job and submit.is_worth_a_job(planned)):
@@ -183,9 +186,9 @@ def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observe
 
 @contextmanager
 def _journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Iterator[Journal]:
-    with folder.claimed():
+    with folder.lock():
         submit.check_not_queued(folder)
-        folder.check_continues(planned)
+        folder.check_resumable(planned)
         observer.planned(planned)
         yield Journal(planned, folder, command, submit.relayed(folder, observer))
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from pipeline.config.compose import Base, compose
 from pipeline.errors import Problems, Refused
-from pipeline.report import Comparison
-from pipeline.report.choice import check_metrics
+from pipeline.report import RunComparison
+from pipeline.report.choice import check_select_metrics
 from pipeline.report.rows import read_rows
 from pipeline.store.files import absolute
-from pipeline.store.records import is_sweep, read_sweep
+from pipeline.store.sweeps import is_sweep, read_sweep
 from pipeline.text import short_path, shortened, some
 
 _REASON_CHARS = 200
@@ -33,16 +33,16 @@ def chosen_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[
     record, rows, problems = read_sweep(folder), read_rows([folder]), Problems()
     select = compose(selecting, config_dirs, Base(record.select)).settings.select
     if measured := dict.fromkeys(name for row in rows for name in row.metrics):
-        check_metrics(select, measured, problems)
+        check_select_metrics(select, measured, problems)
     problems.check()
-    sweep = Comparison(folder, record.command, rows, select)
+    sweep = RunComparison(folder, record.command, rows, select)
     if not (best := sweep.best):
         raise Refused(f"The sweep {given} has no best point. {_why_none(sweep)}")
     which = f"The best point of the sweep {folder.name} is {sweep.label(best)}."
     return Chosen(best.path, f"{folder.name}/{best.path.relative_to(folder)}", (" ".join([which, *sweep.verdict[1:]]),))
 
 
-def _why_none(sweep: Comparison) -> str:
+def _why_none(sweep: RunComparison) -> str:
     one = f"give one point's folder, such as {short_path(sweep.rows[0].path)}"
     if sweep.pending:
         return f"It has not finished. Wait for it, try `pipeline resume {short_path(sweep.path)}`, or {one}."
@@ -51,5 +51,5 @@ def _why_none(sweep: Comparison) -> str:
     if sweep.choice and sweep.choice.incomparable:
         fix = f"Name a figure that is not timed in select.objective, or {one}"
         return f"Its points ran side by side, so their speeds are not comparable. {fix}."
-    reasons = [f"{row.name}: {shortened(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.reasons]
+    reasons = [f"{row.name}: {shortened(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.exclusion_reasons]
     return f"None qualifies ({some(reasons)}). Change the `select` settings, or {one}."

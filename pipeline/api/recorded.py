@@ -47,14 +47,14 @@ def _is_placement(key: str) -> bool:
     return any(f"{key}.".startswith(f"{place}.") for place in PLACEMENT)
 
 
-def check_placement(overrides: Sequence[str]) -> None:
+def check_resume_overrides(overrides: Sequence[str]) -> None:
     """What is continued must stay the same run."""
     if others := [key for key, _ in map(split, overrides) if not _is_placement(key)]:
         fix = f"Only {', '.join(PLACEMENT)} can change; `pipeline replay` takes any override"
         raise Refused(*(f"{key} cannot change in a run that is resumed. {fix}." for key in others))
 
 
-def recorded_config(
+def compose_from_record(
     folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = (), *, tracked: bool = True
 ) -> tuple[Config, RunRequest]:
     """A run's settings and prompts from its folder alone. conf/ is read only for a preset that an override picks.

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.api import Run, check_lists, perform
-from pipeline.api.recorded import check_placement, recorded_config
+from pipeline.api.recorded import check_resume_overrides, compose_from_record
 from pipeline.config.keys import setting_of
 from pipeline.config.overrides import split
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.report.outputs import Outputs, compare_outputs
-from pipeline.report.rows import SAMPLER, Row, differences, read_row, read_rows
+from pipeline.report.outputs import OutputComparison, compare_outputs
+from pipeline.report.rows import SAMPLER_KEY, RunRow, differing_values, read_row, read_rows
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute, to_json, write_atomically
-from pipeline.store.records import is_sweep, point_folder, read_request, read_sweep
+from pipeline.store.records import read_request
+from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
@@ -35,7 +36,7 @@ _ASKED_BY = {
 class Replay:
     original: Path
     run: Run
-    outputs: Outputs | None  # None unless both runs finished generating
+    outputs: OutputComparison | None  # None unless both runs finished generating
     differences: dict[str, list[str]]  # in settings, inputs, versions and hardware: the value then, and now
     same_model: bool = True  # False where the model's files have changed, and no override asked for another model
 
@@ -48,7 +49,7 @@ class Replay:
     @property
     def same_sampler(self) -> bool:
         """False where both runs sampled, by different definitions, so that one seed gives them different tokens."""
-        return SAMPLER not in self.differences or "" in self.differences[SAMPLER]  # a greedy run has none
+        return SAMPLER_KEY not in self.differences or "" in self.differences[SAMPLER_KEY]  # a greedy run has none
 
     def to_json(self) -> bytes:
         return to_json(
@@ -85,7 +86,7 @@ def replay(
     cache_dir = read_request(original).settings.get("cache_dir", "")
     places = [f"output_dir={Settings().output_dir}", *([] if os.access(cache_dir, os.W_OK) else ["~cache_dir"])]
     # The record may be someone else's, and its tracker must not be sent this user's credentials.
-    config, request = recorded_config(original, [*places, *overrides], config_dirs, tracked=False)
+    config, request = compose_from_record(original, [*places, *overrides], config_dirs, tracked=False)
     flags = [f"--config-dir={each}" for each in config_dirs]
     run = perform(config, request.until, ["pipeline", "replay", str(original), *flags, *overrides], observer)
 
@@ -109,8 +110,8 @@ def resume(
     """Continues a run in its own folder. One that had finished gives None, and is logged if its tracker lacks it."""
     check_lists(overrides=overrides, config_dirs=config_dirs)
     path = _run_folder(folder)
-    check_placement(overrides)
-    config, request = recorded_config(path, overrides, config_dirs)
+    check_resume_overrides(overrides)
+    config, request = compose_from_record(path, overrides, config_dirs)
     if not read_row(path).finished:
         return perform(config, request.until, request.command, observer, path)
     track_run(path, config.settings.track)
@@ -125,5 +126,5 @@ def _run_folder(folder: str | Path) -> Path:
     return path
 
 
-def _differences(rows: list[Row]) -> dict[str, list[str]]:
-    return differences([row.settings for row in rows]) | differences([row.environment for row in rows])
+def _differences(rows: list[RunRow]) -> dict[str, list[str]]:
+    return differing_values([row.settings for row in rows]) | differing_values([row.environment for row in rows])

@@ -14,18 +14,10 @@ from pipeline.config.overrides import recordable
 from pipeline.errors import Refused
 from pipeline.redaction import redacted
 from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, Result, StageResult
+from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult
 from pipeline.store.files import absolute
-from pipeline.store.records import (
-    SWEEP_VERSION,
-    RunFolder,
-    SweepPoint,
-    SweepRecord,
-    mark_latest,
-    new_folder,
-    point_folder,
-    write_sweep,
-)
+from pipeline.store.records import RunFolder, create_record_folder, mark_latest
+from pipeline.store.sweeps import SWEEP_VERSION, SweepPoint, SweepRecord, point_folder, write_sweep
 
 # What makes a sweep of a command, and so is left out of the command that runs one point alone.
 _OF_THE_SWEEP = ("select.", "hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
@@ -47,7 +39,7 @@ class SweepFolder:
 
     def open(self, config: Config) -> None:
         if not self._first:
-            self.path = new_folder(absolute(config.settings.output_dir), "sweeps", config.job.folder)
+            self.path = create_record_folder(absolute(config.settings.output_dir), "sweeps", config.job.folder)
             self._first = config
 
     def keep(self, point: Point, config: Config, plan: Plan) -> None:
@@ -97,7 +89,7 @@ class SweepFolder:
 def write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
     """The result of a point that ended before its first stage."""
     folder.mkdir(exist_ok=True)
-    result = Result(
+    result = RunResult(
         format_version=RECORD_VERSION,
         status="refused" if isinstance(error, Refused) else "failed",
         run_dir=str(folder),

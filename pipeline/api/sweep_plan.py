@@ -17,8 +17,8 @@ from pipeline.config.overrides import recordable
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problem, Problems, Refused
 from pipeline.planning.planner import make_plan
-from pipeline.report.choice import check_metrics, expected_metrics
-from pipeline.report.columns import label
+from pipeline.report.choice import check_select_metrics, expected_metrics
+from pipeline.report.columns import format_overrides
 from pipeline.requests.workload import read_contents
 from pipeline.spec.plan import Plan, Stage
 
@@ -95,11 +95,15 @@ class SweepPlanner:
         points, problems = self.points, Problems()
         if self._first:
             select = self._first.settings.select
-            check_metrics(select, expected_metrics([point.plan for point in points if point.plan], select), problems)
+            check_select_metrics(
+                select, expected_metrics([point.plan for point in points if point.plan], select), problems
+            )
         else:
             common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
             problems.add(*common)
-            problems.add(*(f"{label(p.values)}: {each}" for p in points for each in p.problems if each not in common))
+            problems.add(
+                *(f"{format_overrides(p.values)}: {each}" for p in points for each in p.problems if each not in common)
+            )
         problems.check()
 
     def _like_the_first(self, config: Config) -> Config:

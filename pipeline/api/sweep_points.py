@@ -16,10 +16,10 @@ from pipeline.config import Job, plugins
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Failed, Refused
 from pipeline.launch.sharing import forget_sharing, side_by_side
-from pipeline.report.choice import score
-from pipeline.report.rows import UNFINISHED, Row, read_row
+from pipeline.report.choice import objective_value
+from pipeline.report.rows import UNFINISHED, RunRow, read_row
 from pipeline.stages.observer import Observer
-from pipeline.store.records import SIDE_BY_SIDE, Busy, RunFolder, read_request
+from pipeline.store.records import SIDE_BY_SIDE, RunBusy, RunFolder, read_request
 
 _STOP = ".stop"  # under --fail-fast, how a point in another process tells the rest
 _WATCH_EVERY_S = 0.5
@@ -33,9 +33,9 @@ class SweepObserver(Observer):
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
         """Once, or for each batch that a sweeper plugin proposes."""
 
-    def point_started(self, row: Row, total: int) -> None: ...
+    def point_started(self, row: RunRow, total: int) -> None: ...
 
-    def point_finished(self, row: Row) -> None: ...
+    def point_finished(self, row: RunRow) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class PointRunner:
     config_dirs: Sequence[str] = ()
     fail_fast: bool = False
 
-    def run(self, rows: Sequence[Row], total: int, job: Job, hooks: plugins.Hooks, observer: SweepObserver) -> bool:
+    def run(self, rows: Sequence[RunRow], total: int, job: Job, hooks: plugins.Hooks, observer: SweepObserver) -> bool:
         """Returns whether the sweep is to go on."""
         (stop := self.sweep / _STOP).unlink(missing_ok=True)
         if plugins.launcher_name(job) == "BasicLauncher":
@@ -72,7 +72,7 @@ class PointRunner:
         sharing = side_by_side(self.sweep, folder, _gpus_of_its_own(settings), settings["launch.devices"])
         with sharing if settings["launch.name"] != "slurm" else nullcontext() as devices:
             if (self.sweep / _STOP).exists():
-                return score(read_row(folder), self.select)
+                return objective_value(read_row(folder), self.select)
             own = [f"launch.devices={list(devices)}"] if devices else []
             return replace(self, overrides=[*own, *self.overrides])._point(folder, SweepObserver())
 
@@ -81,15 +81,15 @@ class PointRunner:
         try:
             resume(folder, self.overrides, config_dirs=self.config_dirs, observer=observer)
         except (Refused, Failed, OSError) as error:
-            if isinstance(error, Busy):  # its job is queued or running, and will write the result
+            if isinstance(error, RunBusy):  # its job is queued or running, and will write the result
                 observer.queued(error.problems[0])
             elif isinstance(error, Refused) or read_row(folder).status != "failed":
-                with RunFolder(folder).claimed():  # it may have been refused for running elsewhere
+                with RunFolder(folder).lock():  # it may have been refused for running elsewhere
                     write_end(folder, read_request(folder).command, error)
         row = read_row(folder)
         if self.fail_fast and not row.failed_no_check and row.status != UNFINISHED:
             (self.sweep / _STOP).touch()
-        return score(row, self.select)
+        return objective_value(row, self.select)
 
 
 def _gpus_of_its_own(settings: dict[str, Any]) -> int:
@@ -109,15 +109,15 @@ def _described(folder: Path) -> tuple[dict[str, Any], list[str]]:
     return request.settings, [word for word in request.command if "=" in word and not word.startswith("--")]
 
 
-def _now(row: Row) -> Row:
+def _now(row: RunRow) -> RunRow:
     return replace(read_row(row.path), number=row.number, swept=row.swept, sweep=row.sweep)
 
 
 @contextmanager
-def _watched(rows: Sequence[Row], total: int, observer: SweepObserver) -> Iterator[None]:
+def _watched(rows: Sequence[RunRow], total: int, observer: SweepObserver) -> Iterator[None]:
     """Tells of each point when its result appears, since a launcher returns only once all have ended."""
 
-    def written(row: Row) -> int | None:
+    def written(row: RunRow) -> int | None:
         try:
             return RunFolder(row.path).result_file.stat().st_mtime_ns
         except OSError:

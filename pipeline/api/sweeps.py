@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from pipeline.api import check_lists, check_stage
-from pipeline.api.recorded import check_placement
+from pipeline.api.recorded import check_resume_overrides
 from pipeline.api.sweep_folder import SweepFolder
 from pipeline.api.sweep_plan import SweepPlan, SweepPlanner
 from pipeline.api.sweep_points import PointRunner, SweepObserver
@@ -18,23 +18,24 @@ from pipeline.config.schema import SelectSettings
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problem, Problems, Refused
 from pipeline.launch.outer import check_runs
-from pipeline.report import Comparison
-from pipeline.report.choice import check_metrics, prefers_highest, score
-from pipeline.report.files import write_files
-from pipeline.report.rows import Row, read_rows
+from pipeline.report import RunComparison
+from pipeline.report.choice import check_select_metrics, objective_value, prefers_highest
+from pipeline.report.files import write_report_files
+from pipeline.report.rows import RunRow, read_rows
 from pipeline.spec.plan import STAGES, Stage
 from pipeline.spec.record import Status
-from pipeline.store.cache import artifacts_of
+from pipeline.store.cache import artifact_paths
 from pipeline.store.files import absolute
-from pipeline.store.locks import leased, locked
-from pipeline.store.records import REQUEST, is_sweep, new_folder, read_sweep
+from pipeline.store.locks import hold_leases, hold_lock
+from pipeline.store.records import REQUEST, create_record_folder
+from pipeline.store.sweeps import is_sweep, read_sweep
 from pipeline.tracking import track_sweep
 
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
 _MOST_LEASES = 256  # each holds a file open
 
 
-class Sweep(Comparison):
+class Sweep(RunComparison):
     """A sweep's points, compared."""
 
     @property
@@ -52,7 +53,7 @@ class Sweep(Comparison):
         return "unchecked" if "unchecked" in statuses else "ok"
 
     @property
-    def unfinished(self) -> list[Row]:
+    def unfinished(self) -> list[RunRow]:
         """The points that resuming would run. One that was refused while planning has no request to run."""
         return [row for row in self.rows if not row.finished and (row.path / REQUEST).exists()]
 
@@ -111,7 +112,7 @@ def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: b
                 raise _Stopped
         rows = read_rows([folder.path])
         sign = 1 if prefers_highest(select, rows) == highest else -1  # a task tells its direction only once it has run
-        return [sign * score(row, select, rows) for row in rows[batch]]
+        return [sign * objective_value(row, select, rows) for row in rows[batch]]
 
     corners = planner.sample()
     select, highest = corners.settings.select, prefers_highest(corners.settings.select, ())
@@ -123,7 +124,7 @@ def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: b
     folder.open(corners)
     runner = PointRunner(folder.path, select, fail_fast=fail_fast)
     try:
-        with locked(folder.path / ".lock", lambda _: None), hooks.multirun(folder.path), suppress(_Stopped):
+        with hold_lock(folder.path / ".lock", lambda _: None), hooks.multirun(folder.path), suppress(_Stopped):
             hooks.search(grid.space, highest, run)
     finally:
         if is_sweep(folder.path):
@@ -144,7 +145,7 @@ def resume_sweep(
     """Runs the points that have not finished, each from its own record. The summary is written however it ends."""
     check_lists(overrides=overrides, config_dirs=config_dirs)
     folder, observer = absolute(str(folder)).resolve(), observer or SweepObserver()
-    check_placement(overrides)
+    check_resume_overrides(overrides)
     job = compose(overrides, config_dirs, Base({}), point=0).job  # a mistake in these is no fault of the points
     settings = [word for word in overrides if not split(word)[0].startswith("hydra")]
     return _finish(folder, job, Hooks(job), observer, fail_fast, settings, config_dirs)
@@ -175,7 +176,7 @@ def report(
     *,
     config_dirs: Sequence[str] = (),
     command: Sequence[str] | None = None,
-) -> Comparison:
+) -> RunComparison:
     """Compares runs and sweeps in a new folder. One sweep alone starts from its own `select` settings."""
     check_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
     paths, problems = [absolute(str(folder)).resolve() for folder in folders], Problems()
@@ -187,13 +188,13 @@ def report(
     own = read_sweep(paths[0]).select if len(paths) == 1 and is_sweep(paths[0]) else {}
     select = _select(own, overrides, config_dirs)
     if measured := dict.fromkeys(name for row in rows for name in row.metrics):
-        check_metrics(select, measured, problems)
+        check_select_metrics(select, measured, problems)
     problems.check()
-    folder = new_folder(absolute(compose(overrides, config_dirs).settings.output_dir), "reports")
-    comparison = Comparison(
+    folder = create_record_folder(absolute(compose(overrides, config_dirs).settings.output_dir), "reports")
+    comparison = RunComparison(
         folder, recordable(command or ["pipeline", "report", *map(str, folders), *overrides]), rows, select
     )
-    write_files(comparison)
+    write_report_files(comparison)
     return comparison
 
 
@@ -208,8 +209,8 @@ def _discarded_on_error(folder: SweepFolder) -> Iterator[None]:
 
 def _leased(plan: SweepPlan) -> AbstractContextManager[None]:
     """From the start, so that pruning between two points cannot take what a later one shares."""
-    uses = Counter(path for point in plan.points if point.plan for path in artifacts_of(point.plan))
-    return leased(path for path, _ in uses.most_common(_MOST_LEASES))
+    uses = Counter(path for point in plan.points if point.plan for path in artifact_paths(point.plan))
+    return hold_leases(path for path, _ in uses.most_common(_MOST_LEASES))
 
 
 def _select(own: dict[str, object], overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> SelectSettings:
@@ -222,7 +223,7 @@ def _read(folder: Path) -> Sweep:
 
 
 def _compared(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
-    write_files(compared := _read(folder))
+    write_report_files(compared := _read(folder))
     track_sweep(compared, overrides, config_dirs)
     return compared
 
@@ -234,5 +235,5 @@ def _claimed(folder: Path) -> Iterator[None]:
 
     if not is_sweep(folder):
         raise Refused(f"{folder} is not a sweep. Give a folder from outputs/sweeps.")
-    with locked(folder / ".lock", refuse):
+    with hold_lock(folder / ".lock", refuse):
         yield

@@ -33,7 +33,7 @@ from pipeline.spec.model import Layout, ModelSpec, Shard
 from pipeline.spec.plan import SAMPLER_VERSION, Findings, Memory, Plan, RankPlan
 from pipeline.spec.step_profile import StepProfile
 from pipeline.spec.work import GenerateRequest, Generation, Sink
-from pipeline.store.cache import Damaged, read_manifest
+from pipeline.store.cache import DamagedArtifact, read_manifest
 from pipeline.store.files import absolute
 from pipeline.text import Section
 
@@ -303,7 +303,7 @@ class Backend(ABC):
         """How to build the engine that was given again, for another GPU or library."""
         try:
             source = read_manifest(absolute(config.settings.engine or "")).source
-        except Damaged:  # another tool's engine
+        except DamagedArtifact:  # another tool's engine
             return "Drop engine= to build a new one"
         settings = {key: v for key, v in config.values.items() if key.startswith("hardware.") and config.stated(key)}
         settings |= {"model.source": source.name, "model.revision": source.revision, "model.adapter": source.adapter}

@@ -17,9 +17,9 @@ from pipeline.errors import Refused
 from pipeline.planning.rebuilding import NeededEngines
 from pipeline.report.listing import list_runs
 from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
-from pipeline.store.cache import Damaged, inputs_of
+from pipeline.store.cache import DamagedArtifact, decode_inputs
 from pipeline.store.files import absolute, to_json
-from pipeline.store.pruning import IN_USE, Stored, disk_usage, prune, stored
+from pipeline.store.pruning import IN_USE, CachedArtifact, disk_usage, list_artifacts, prune
 from pipeline.text import count, short_path, size
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # no "m", which could be a month
@@ -50,7 +50,7 @@ def cache(call: Call) -> int:
 
 
 def _list(call: Call, cache_dir: Path) -> None:
-    artifacts = stored(cache_dir)[::-1]
+    artifacts = list_artifacts(cache_dir)[::-1]
     if call.flags.json:
         sys.stdout.buffer.write(to_json([_facts(artifact) for artifact in artifacts]))
         return
@@ -82,7 +82,7 @@ def _prune(call: Call, cache_dir: Path, output_dir: Path) -> None:
         else:
             _show(terminal, artifact, "kept: needed")
             terminal.lines(f"  {why_kept}. To free it, delete the records that use it.", "yellow")
-    left = [artifact for artifact in stored(cache_dir) if artifact.path not in {each.path for each in removed}]
+    left = [artifact for artifact in list_artifacts(cache_dir) if artifact.path not in {each.path for each in removed}]
     verb = "Would remove" if flags.dry_run else "Removed"
     freed = disk_usage([*removed, *left]) - disk_usage(left)
     gone = f"{count(len(removed), 'artifact')} ({size(freed)})"
@@ -91,7 +91,7 @@ def _prune(call: Call, cache_dir: Path, output_dir: Path) -> None:
 
 
 def _check_prunable(cache_dir: Path) -> None:
-    for folder in sorted({artifact.path.parent for artifact in stored(cache_dir)}):
+    for folder in sorted({artifact.path.parent for artifact in list_artifacts(cache_dir)}):
         if not os.access(folder, os.W_OK):
             raise Refused(
                 f"{folder} cannot be written to, so nothing was removed. Prune it as its owner where it is mounted "
@@ -109,17 +109,17 @@ def _quantity(flag: str, typed: str | None, units: dict[str, int], examples: str
     return float(match[1]) * units.get(match[2], 0)
 
 
-def _show(terminal: Terminal, artifact: Stored, state: str) -> None:
+def _show(terminal: Terminal, artifact: CachedArtifact, state: str) -> None:
     terminal.lines(f"{artifact.kind:11}{artifact.path.name}  {size(artifact.size):>9}  {state:14}{_summary(artifact)}")
 
 
-def _summary(artifact: Stored) -> str:
+def _summary(artifact: CachedArtifact) -> str:
     if artifact.kind not in ("checkpoint", "engine"):
         return short_path(artifact.manifest.source.name) if artifact.manifest else ""
-    with suppress(Damaged):
+    with suppress(DamagedArtifact):
         if manifest := artifact.manifest:
-            engine = inputs_of(manifest, EngineSpec) if artifact.kind == "engine" else None
-            checkpoint = engine.checkpoint if engine else inputs_of(manifest, CheckpointSpec)
+            engine = decode_inputs(manifest, EngineSpec) if artifact.kind == "engine" else None
+            checkpoint = engine.checkpoint if engine else decode_inputs(manifest, CheckpointSpec)
             parts = [short_path(manifest.source.name), f"tp {checkpoint.parallel.tp} × pp {checkpoint.parallel.pp}"]
             if not engine:
                 return " · ".join([*parts, checkpoint.dtype])
@@ -130,7 +130,7 @@ def _summary(artifact: Stored) -> str:
     return "damaged, or made by another release"
 
 
-def _facts(artifact: Stored) -> dict[str, object]:
+def _facts(artifact: CachedArtifact) -> dict[str, object]:
     return {
         "kind": artifact.kind,
         "key": artifact.path.name,
@@ -142,7 +142,7 @@ def _facts(artifact: Stored) -> dict[str, object]:
     }
 
 
-def _amount(artifacts: list[Stored]) -> str:
+def _amount(artifacts: list[CachedArtifact]) -> str:
     return f"{count(len(artifacts), 'artifact')} ({size(disk_usage(artifacts))})"
 
 

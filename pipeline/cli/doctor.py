@@ -12,7 +12,7 @@ from pipeline.backends import Backend, all_backends
 from pipeline.cli.commands import EXIT_CODES, Call
 from pipeline.cli.terminal import Terminal
 from pipeline.store.files import absolute, to_json
-from pipeline.store.records import new_folder
+from pipeline.store.records import create_record_folder
 from pipeline.system.gpus import Survey, has_nccl, survey
 from pipeline.system.host import host_cores, host_memory, installed_versions
 from pipeline.system.mpi import find_mpi
@@ -66,7 +66,7 @@ def _machine(here: Survey) -> Iterator[Line]:
 def _deep(terminal: Terminal, machine: Section, lacks: dict[str, list[str]]) -> dict[str, Any]:
     from pipeline.api.trials import redacted, trials
 
-    folder, title, done = new_folder(Path("outputs"), "doctor"), "A tiny model, against the CPU engine", []
+    folder, title, done = create_record_folder(Path("outputs"), "doctor"), "A tiny model, against the CPU engine", []
     report, work = folder / "report.txt", absolute(str(folder / "work"))
     lines = [machine.title, *(f"  {line.label:10}{redacted(line.text)}" for line in machine.lines), "", title]
     terminal.lines()

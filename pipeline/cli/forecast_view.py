@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from pipeline.cli.terminal import Terminal
-from pipeline.report.columns import figure
+from pipeline.report.columns import format_figure
 from pipeline.spec.forecast import Candidate, Forecast, OpenRange, Range
 from pipeline.spec.plan import Plan
 from pipeline.text import count
@@ -37,9 +37,9 @@ def show_check(terminal: Terminal, plan: Plan, config_dirs: Sequence[str]) -> No
 def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
     def told(figures: Range | OpenRange, what: str) -> str:
         if figures.high is None:
-            return f"{figure(figures.expected)} {what} (from {figure(figures.low)}, with no upper end)"
-        spread = f" ({figure(figures.low)} to {figure(figures.high)})" * (figures.low < figures.high)
-        return f"{figure(figures.expected)} {what}{spread}"
+            return f"{format_figure(figures.expected)} {what} (from {format_figure(figures.low)}, with no upper end)"
+        spread = f" ({format_figure(figures.low)} to {format_figure(figures.high)})" * (figures.low < figures.high)
+        return f"{format_figure(figures.expected)} {what}{spread}"
 
     load = forecast.load
     pace = f"{load.arrival_rate:g} requests a second" if load.arrival_rate else count(load.concurrency or 1, "request")
@@ -53,7 +53,7 @@ def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
     used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
     yield told(forecast.output_tokens_per_s, "output tokens/s") + used
     if forecast.ttft_p99_ms and load.arrival_rate:
-        yield f"{figure(forecast.ttft_p99_ms)} ms for p99 of the first token, if the expected speed holds"
+        yield f"{format_figure(forecast.ttft_p99_ms)} ms for p99 of the first token, if the expected speed holds"
     elif forecast.ttft_ms and forecast.ttft_ms.high is None:
         yield "at the slow end of these ranges it falls behind. To size for that, set select.max.ttft_p99_ms"
     if price := forecast.price_per_million_tokens:

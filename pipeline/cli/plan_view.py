@@ -20,7 +20,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, 
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Speculation, Stage
-from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
+from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
 from pipeline.store.files import absolute, to_json
 from pipeline.text import count, short_path, size
 
@@ -174,9 +174,9 @@ def _intent(plan: Plan, name: Stage) -> str:
 
 def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
     terminal.heading(f"{manifest.kind.title()} {manifest.key}")
-    engine = inputs_of(manifest, EngineSpec) if manifest.kind == "engine" else None
+    engine = decode_inputs(manifest, EngineSpec) if manifest.kind == "engine" else None
     if engine or manifest.kind == "checkpoint":
-        checkpoint = engine.checkpoint if engine else inputs_of(manifest, CheckpointSpec)
+        checkpoint = engine.checkpoint if engine else decode_inputs(manifest, CheckpointSpec)
         _show_model(terminal, manifest.source, checkpoint)
         terminal.field("ranks", _layout(checkpoint))
         terminal.field("dtype", engine.precision if engine else checkpoint.dtype)
@@ -213,12 +213,12 @@ def inspect(call: Call) -> int:
             Terminal().section(artifact.section())
         return 0
     try:
-        manifest = verify(path)
+        manifest = verify_artifact(path)
         if as_json:
             call.print_json(to_json(manifest))
         else:
             show_artifact(Terminal(), manifest, path)
-    except Damaged as error:
+    except DamagedArtifact as error:
         raise Refused(
             f"{folder} is not a whole engine or checkpoint: {error}. Check the path, or build it again."
         ) from None

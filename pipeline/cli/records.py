@@ -8,7 +8,7 @@ from pipeline.cli.sweeps import follow, show_comparison, show_sample
 from pipeline.cli.terminal import Terminal
 from pipeline.report.rows import read_row
 from pipeline.store.files import absolute, to_json
-from pipeline.store.records import is_sweep
+from pipeline.store.sweeps import is_sweep
 from pipeline.text import count, short_path, shortened
 
 _SHOWN_VALUE = 100

@@ -100,7 +100,7 @@ def show_run(terminal: Terminal, run: Run) -> None:
         lines = [Line("skipped", f"{name}: {reason}", "yellow") for name, reason in result.skipped_checks.items()]
         sections.append(Section("Not checked", lines))
     if result.stages["evaluate"].status == "done":
-        sections += [check.view(plan, result) for check in planned_checks(plan.evaluation)]
+        sections += [check.result_section(plan, result) for check in planned_checks(plan.evaluation)]
     for section in sections:
         terminal.lines()
         terminal.section(section)

@@ -8,9 +8,9 @@ from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
 from pipeline.config.overrides import ROOT_NAME, split
 from pipeline.errors import Refused
-from pipeline.report.columns import cell, label, setting
+from pipeline.report.columns import format_metric, format_overrides, format_setting
 from pipeline.report.listing import DAMAGED, list_runs
-from pipeline.report.rows import Row
+from pipeline.report.rows import RunRow
 from pipeline.store.files import absolute, to_json
 from pipeline.text import count, short_path
 
@@ -45,20 +45,20 @@ def runs(call: Call) -> int:
     return 0
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: RunRow) -> dict[str, str]:
     return {
         "started": f"{datetime.fromisoformat(row.started).astimezone():%Y-%m-%d %H:%M}",
-        "name": setting(row.run_name or ""),
+        "name": format_setting(row.run_name or ""),
         "status": row.status.replace("_", " "),
-        **{heading: cell(row.metrics, metric) for heading, metric in _SHOWN_METRICS.items()},
+        **{heading: format_metric(row.metrics, metric) for heading, metric in _SHOWN_METRICS.items()},
         "commit": str(row.git or ""),
         "folder": short_path(row.path),
-        "tags": label(row.tags),
-        "point": label(row.swept),
+        "tags": format_overrides(row.tags),
+        "point": format_overrides(row.swept),
     }
 
 
-def _facts(row: Row) -> dict[str, object]:
+def _facts(row: RunRow) -> dict[str, object]:
     fields = ("tags", "git", "started", "status", "error", "command", "swept", "metrics")
     about = {"run_dir": str(row.path), "sweep_dir": row.sweep and str(row.sweep), "name": row.run_name}
     return about | {name: getattr(row, name) for name in fields}

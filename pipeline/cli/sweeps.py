@@ -21,12 +21,12 @@ from pipeline.cli.plan_view import show_plan
 from pipeline.cli.run_view import StageDisplay
 from pipeline.cli.terminal import Terminal
 from pipeline.config.sweeps import expand
-from pipeline.report import Comparison
-from pipeline.report.columns import cell, figure, label, setting
-from pipeline.report.files import HTML
-from pipeline.report.forecasts import COLUMNS, is_too_slow, layout_of, ranges_of
-from pipeline.report.outputs import Sample
-from pipeline.report.rows import Row
+from pipeline.report import RunComparison
+from pipeline.report.columns import format_figure, format_metric, format_overrides, format_setting
+from pipeline.report.files import HTML_REPORT
+from pipeline.report.forecasts import FORECAST_COLUMNS, forecast_ranges, format_layout, is_too_slow
+from pipeline.report.outputs import PromptOutputs
+from pipeline.report.rows import RunRow
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.store.files import to_json
 from pipeline.store.records import plan_json
@@ -34,7 +34,9 @@ from pipeline.text import count, printable, short_path, shortened, size
 
 _STATUS_STYLES = {"ok": "green", "unchecked": "yellow"}
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
-_PLANNED = {"layout": "layout", "batch": "batch"} | {name: " ".join(words).rstrip() for name, words in COLUMNS.items()}
+_PLANNED = {"layout": "layout", "batch": "batch"} | {
+    name: " ".join(words).rstrip() for name, words in FORECAST_COLUMNS.items()
+}
 _AROUND_MARK = 40  # characters
 _SHOWN_VALUE = 60
 
@@ -53,16 +55,18 @@ class SweepDisplay(StageDisplay, SweepObserver):
             self._terminal.field("record", short_path(folder), wrap=False)
         self.folder = folder
 
-    def point_started(self, row: Row, total: int) -> None:
+    def point_started(self, row: RunRow, total: int) -> None:
         self.folder = row.sweep
         self._terminal.lines()
-        self._terminal.heading(f"Point {row.number} of {total}  {label(row.swept)}".rstrip())
+        self._terminal.heading(f"Point {row.number} of {total}  {format_overrides(row.swept)}".rstrip())
 
     def planned(self, plan: Plan) -> None:
         """The sweep's own plan has said it."""
 
-    def point_finished(self, row: Row) -> None:
-        glance = [text.format(cell(row.metrics, name)) for name, text in _GLANCE.items() if name in row.metrics]
+    def point_finished(self, row: RunRow) -> None:
+        glance = [
+            text.format(format_metric(row.metrics, name)) for name, text in _GLANCE.items() if name in row.metrics
+        ]
         outcome = " · ".join([row.status.replace("_", " "), *glance])
         self._terminal.field("result", outcome, _STATUS_STYLES.get(row.status, "red"))
         if row.error:
@@ -78,7 +82,7 @@ def multirun(call: Call) -> int:
             return show_config(replace(call, overrides=grid.overrides(grid.points[0])))
         for point in grid.points:
             if not call.flags.json:
-                print(f"--- # {printable(label(point))}", flush=True)
+                print(f"--- # {printable(format_overrides(point))}", flush=True)
             show_config(replace(call, overrides=grid.overrides(point)))
         return 0
     if call.name == "plan":
@@ -120,7 +124,7 @@ def _plan(call: Call) -> int:
     alone = plan.points[0].plan if not (call.flags.multirun or plan.points[0].values) else None
     if call.flags.json:
         totals = {"conversions": len(plan.artifacts("convert")), "builds": len(plan.artifacts("build"))}
-        report = {"report": str(forecasts.path / HTML)} if forecasts else {}
+        report = {"report": str(forecasts.path / HTML_REPORT)} if forecasts else {}
         own = msgspec.json.decode(plan_json(alone)) if alone else {}
         sys.stdout.buffer.write(to_json(own | totals | report | {"points": plan.points}))
     elif alone:
@@ -147,7 +151,7 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
         for point, cells in zip(plan.points, forecasts, strict=True)
     )
     terminal.table((*header, *(_PLANNED[name] for name in columns)), rows, indent=2)
-    if COLUMNS.keys() & columns:
+    if FORECAST_COLUMNS.keys() & columns:
         terminal.field("~", "A forecast, and no measurement. A point's own plan gives the ranges.", "dim")
     for point in refused:
         terminal.field(f"#{point.number}", "Refused: " + "\n".join(point.problems), "red")
@@ -161,13 +165,13 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
 
 
 def _forecast_cells(plan: Plan) -> dict[str, str]:
-    chosen = {"layout": layout_of(plan), "batch": str(plan.engine.limits.max_batch_size)} if plan.sizing else {}
+    chosen = {"layout": format_layout(plan), "batch": str(plan.engine.limits.max_batch_size)} if plan.sizing else {}
     too_slow = {"ttft_ms": "too slow"} if is_too_slow(plan) else {}
-    return chosen | too_slow | {name: figure(each.expected) for name, each in ranges_of(plan).items()}
+    return chosen | too_slow | {name: format_figure(each.expected) for name, each in forecast_ranges(plan).items()}
 
 
 def _planned_row(point: Point, made: set[str | None]) -> list[str]:
-    values = [str(point.number), *map(setting, point.values.values())]
+    values = [str(point.number), *map(format_setting, point.values.values())]
     if not point.plan:
         return [*values, "", "", "refused", ""]
     actions = []
@@ -192,10 +196,10 @@ def resume_command(folder: Path) -> str:
     return shlex.join(["pipeline", "resume", short_path(folder)])
 
 
-def show_comparison(terminal: Terminal, comparison: Comparison) -> None:
+def show_comparison(terminal: Terminal, comparison: RunComparison) -> None:
     terminal.heading("Comparison")
     _show_table(terminal, comparison)
-    for row, reason in comparison.reasons:
+    for row, reason in comparison.exclusion_reasons:
         terminal.field(row.name, reason, "red" if row.error else "dim")
     if not comparison.is_sweep:
         terminal.lines()
@@ -223,17 +227,17 @@ def show_comparison(terminal: Terminal, comparison: Comparison) -> None:
     _show_verdict(terminal, comparison)
 
 
-def _show_verdict(terminal: Terminal, comparison: Comparison) -> None:
+def _show_verdict(terminal: Terminal, comparison: RunComparison) -> None:
     if verdict := comparison.verdict:
         terminal.lines()
         terminal.lines(verdict[0], "bold green" if comparison.best else "bold red")
         for line in [*verdict[1:], *comparison.commands]:
             terminal.lines(f"  {line}")
     terminal.lines()
-    terminal.lines(f"Report: {short_path(comparison.path / HTML)}", "bold")
+    terminal.lines(f"Report: {short_path(comparison.path / HTML_REPORT)}", "bold")
 
 
-def _show_table(terminal: Terminal, comparison: Comparison) -> None:
+def _show_table(terminal: Terminal, comparison: RunComparison) -> None:
     """On a screen that is too narrow it goes on in further blocks, each with the rows' numbers."""
     numbers, *columns = zip(
         *zip(*comparison.headings, strict=True), *map(comparison.cells, comparison.rows), strict=True
@@ -251,7 +255,7 @@ def _show_table(terminal: Terminal, comparison: Comparison) -> None:
             terminal.lines()
 
 
-def show_sample(terminal: Terminal, sample: Sample) -> None:
+def show_sample(terminal: Terminal, sample: PromptOutputs) -> None:
     """Each output near its first differing token, which is in double brackets."""
     first, *others = sample.variants
     reach = max(len(variant.before) for variant in others) + _AROUND_MARK

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.cli.commands import EXIT_CODES, Call
 from pipeline.cli.run_view import StageDisplay
-from pipeline.evaluation.checks.baseline.answers import around
+from pipeline.evaluation.checks.baseline.answers import excerpt_around
 from pipeline.evaluation.checks.speed import CHECK as SPEED
 from pipeline.store.files import to_json
 from pipeline.text import Line, Section, shared_start, short_path
@@ -90,7 +90,9 @@ def _sections(done: VerifyOutcome) -> Iterator[Section]:
     if found.differences:
         yield Section("Answers that differ", list(_differences(found)))
     if "speed_passes" in done.result.metrics:
-        speed = SPEED.view(done.plan, replace(done.result, metrics=done.result.metrics | {"peak_memory_mib": 0}))
+        speed = SPEED.result_section(
+            done.plan, replace(done.result, metrics=done.result.metrics | {"peak_memory_mib": 0})
+        )
         yield speed._replace(lines=[line for line in speed.lines if line.label != "memory"])  # no endpoint tells it
 
 
@@ -99,7 +101,7 @@ def _differences(found: Verification) -> Iterator[Line]:
         recorded, answered = each.recorded.strip(), each.answered.strip()
         at = shared_start(recorded, answered)
         noun = "probe" if each.probe else "prompt"
-        yield Line(f"{noun} {each.index + 1}", f"run       {around(recorded, at)}")
-        yield Line("", f"endpoint  {around(answered, at)}")
+        yield Line(f"{noun} {each.index + 1}", f"run       {excerpt_around(recorded, at)}")
+        yield Line("", f"endpoint  {excerpt_around(answered, at)}")
     if (more := len(found.differences) - _SHOWN_DIFFERENCES) > 0:
         yield Line("", f"and {more:,} more in verification.json", "dim")

@@ -11,7 +11,7 @@ EMPTY_ANSWERS, CUT_ANSWERS = "empty_answers", "cut_answers"
 _FEW_TOKENS = 8  # an answer that is cut off before so many may not have come to its first word
 
 
-def answer_faults(plan: Plan, folder: RunFolder, *, evaluated: bool) -> tuple[dict[str, float], list[Verdict]]:
+def find_answer_faults(plan: Plan, folder: RunFolder, *, evaluated: bool) -> tuple[dict[str, float], list[Verdict]]:
     """Returns the counts of faulty answers as metrics, and a failed verdict for each count that fails the run."""
     metrics: dict[str, float] = {}
     verdicts: list[Verdict] = []

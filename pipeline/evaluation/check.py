@@ -13,18 +13,18 @@ from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings, Settings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.evaluation.metrics import Metric, Timings
-from pipeline.evaluation.reference import Question
+from pipeline.evaluation.reference import ReferenceQuery
 from pipeline.launch.ranks import Ranks
 from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Plan
-from pipeline.spec.record import Result, Verdict
+from pipeline.spec.record import RunResult, Verdict
 from pipeline.spec.work import Prompt
-from pipeline.store.digests import digest_of, keyed
+from pipeline.store.digests import digest_of, key_fields
 from pipeline.store.records import RunFolder
 from pipeline.text import Line, Section, number
 
@@ -33,7 +33,7 @@ _WINDOW = 2048
 
 
 @dataclass(frozen=True)
-class Planning:
+class CheckPlanContext:
     config: Config
     model: Model
     engine: EngineSpec
@@ -82,7 +82,7 @@ class Planning:
 
 
 @dataclass
-class Measuring:
+class CheckRunContext:
     """A run whose ranks are up. Checks add to its metrics."""
 
     plan: Plan
@@ -96,7 +96,7 @@ class Measuring:
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # for metrics that cannot be declared ahead
     non_finite: int = 0  # log probabilities
     # The reference needs the ranks' memory. Once they have gone, each callback gets a file for each of its questions.
-    for_reference: list[tuple[Sequence[Question], Callable[[list[Path]], None]]] = field(default_factory=list)
+    reference_jobs: list[tuple[Sequence[ReferenceQuery], Callable[[list[Path]], None]]] = field(default_factory=list)
 
 
 class Check(ABC):
@@ -111,37 +111,37 @@ class Check(ABC):
 
     def is_accuracy(self, name: str) -> bool:
         """Returns whether one of its metrics says how good the engine's answers are."""
-        return present(self.metric(name)).kind == "accuracy"
+        return require(self.metric(name)).kind == "accuracy"
 
     @property
     def turn_on(self) -> str:
         return f"Turn on the {self.name} check under `evaluate`"
 
-    def sequence_needed(self, settings: Settings) -> int:
+    def required_seq_len(self, settings: Settings) -> int:
         """The longest that it needs beyond the run's own. `auto` limits follow it."""
         return 0
 
     @abstractmethod
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         """Returns `evaluation` as it is if the check is off, and else through `planned`. May raise Refused."""
 
-    def planned(self, evaluation: Evaluation, conditions: dict[str, str], **parts: object) -> Evaluation:
+    def planned(self, evaluation: EvaluationPlan, conditions: dict[str, str], **parts: object) -> EvaluationPlan:
         """A condition's name is a setting's, or else its value is a digest."""
         return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **parts)
 
-    def is_planned(self, evaluation: Evaluation) -> bool:
+    def is_planned(self, evaluation: EvaluationPlan) -> bool:
         return self.name in evaluation.conditions
 
-    def describe(self, evaluation: Evaluation) -> str:
+    def describe(self, evaluation: EvaluationPlan) -> str:
         """For the plan's view."""
         return self.name
 
-    def time(self, run: Measuring) -> None:  # noqa: B027
+    def measure_speed(self, run: CheckRunContext) -> None:  # noqa: B027
         """Comes before every `measure`, since scoring takes memory that generating does not."""
 
-    def measure(self, run: Measuring) -> None: ...  # noqa: B027
+    def measure(self, run: CheckRunContext) -> None: ...  # noqa: B027
 
-    def judge(self, run: Measuring) -> Iterable[Verdict]:
+    def judge(self, run: CheckRunContext) -> Iterable[Verdict]:
         """Once every metric is in."""
         return ()
 
@@ -149,7 +149,7 @@ class Check(ABC):
         """How far a sound run's figure may be from a baseline's only because the sample is small."""
         return 0.0
 
-    def view(self, plan: Plan, result: Result) -> Section:
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
         measured = [metric for metric in self.metrics if metric.name in result.metrics]
         lines = [
             Line(each.heading or each.name, f"{number(result.metrics[each.name])} {each.unit}") for each in measured
@@ -158,14 +158,14 @@ class Check(ABC):
 
 
 def as_conditions(section: str, values: object) -> dict[str, str]:
-    return {f"{section}.{name}": msgspec.json.encode(value).decode() for name, value in keyed(values).items()}
+    return {f"{section}.{name}": msgspec.json.encode(value).decode() for name, value in key_fields(values).items()}
 
 
 def prompts_digest(prompts: Sequence[Prompt]) -> str:
     return digest_of([prompt.token_ids for prompt in prompts])
 
 
-def present(part: T | None) -> T:
+def require(part: T | None) -> T:
     """A check's own part of the Plan, which is there whenever the check was planned."""
     assert part is not None
     return part

@@ -37,10 +37,10 @@ ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # mea
 ACCEPTANCE_RATE = Metric("acceptance_rate", heading="accepted")
 GUESSED_TOKENS, CACHED_TOKENS = Metric("guessed_tokens", "tokens"), Metric("cached_tokens", "tokens")
 PREEMPTIONS = Metric("preemptions", better="lower")
-OF_STAGES = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS, PREEMPTIONS)
+STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS, PREEMPTIONS)
 
 
-def noise(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
+def noise_margin(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
     """How far apart two runs' figures may be by chance: two standard deviations of their difference."""
     return 2 * math.hypot(ours.get(metric + SPREAD, 0.0), theirs.get(metric + SPREAD, 0.0))
 
@@ -74,7 +74,7 @@ class Timings:
     def counts(self) -> dict[str, float]:
         return {"requests": self.requests, "input_tokens": self._input_tokens, "output_tokens": self._output_tokens}
 
-    def savings(self, plan: Plan) -> dict[str, float]:
+    def reuse_metrics(self, plan: Plan) -> dict[str, float]:
         saved: dict[str, float] = {CACHED_TOKENS.name: self.cached} if plan.prefix_reuse else {}
         if plan.speculation:
             saved[GUESSED_TOKENS.name] = self._guessed
@@ -84,7 +84,7 @@ class Timings:
             saved[PREEMPTIONS.name] = self._preemptions
         return saved
 
-    def figures(self) -> dict[str, float]:
+    def speed_metrics(self) -> dict[str, float]:
         figures = {
             "output_tokens_per_s": self._output_tokens / self.seconds,
             "requests_per_s": self.requests / self.seconds,

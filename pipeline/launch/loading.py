@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.plan import Plan, Stage, StagePlan, Workload
 from pipeline.spec.work import Generation
 
@@ -22,7 +22,7 @@ def without_work(plan: Plan) -> Plan:
         workload=Workload("", 0, None, False),
         generation=Generation(),
         expects_grammars=plan.expects_grammars or bool(plan.generation.json_schema),
-        evaluation=Evaluation(),
+        evaluation=EvaluationPlan(),
         notes=(),
         obstacles=(),
         forecast=None,

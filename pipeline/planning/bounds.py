@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
-from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.spec.forecast import Forecast, Range
 
 _LATENCIES = ("ttft", "tpot", "itl", "e2el")
 FORECAST_METRICS = frozenset(
     {f"{name}{tail}_ms" for name in _LATENCIES for tail in ("", "_p90", "_p99") if not (name == "itl" and tail)}
-    | {"output_tokens_per_s", PER_DEVICE, "requests_per_s"}
+    | {"output_tokens_per_s", THROUGHPUT_PER_DEVICE, "requests_per_s"}
 )
 
 
@@ -65,7 +65,7 @@ def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
             found[f"ttft_{name}_ms"] = _tail(first.expected, ttft)
             found[f"e2el_{name}_ms"] = _tail(whole.expected, ttft + (answer - 1) * later.high)
     speed = forecast.output_tokens_per_s
-    for name, among in (("output_tokens_per_s", 1), (PER_DEVICE, devices), ("requests_per_s", answer)):
+    for name, among in (("output_tokens_per_s", 1), (THROUGHPUT_PER_DEVICE, devices), ("requests_per_s", answer)):
         found[name] = Range(speed.low / among, speed.expected / among, speed.high / among)
     return {name: each for name, each in found.items() if name in FORECAST_METRICS}
 

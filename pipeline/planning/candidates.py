@@ -12,7 +12,7 @@ from pipeline.backends import Backend, backend
 from pipeline.config import Config
 from pipeline.config.schema import ParallelSettings, SelectSettings
 from pipeline.errors import Fix, Problem, Problems
-from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.forecast import Deployment, devices_of
 from pipeline.forecast.gpu import Widths
 from pipeline.launch.hosts import read_hosts
@@ -210,7 +210,7 @@ def _missed(bound: Bound, metrics: dict[str, Range], forecast: Forecast | None) 
     miss = Miss(
         high / max(low, 1e-3), what, figures.low <= bound.limit <= figures.high, {bound.key: eased}, by_replicas
     )
-    is_total = bound.asks_throughput and bound.metric != PER_DEVICE
+    is_total = bound.asks_throughput and bound.metric != THROUGHPUT_PER_DEVICE
     if is_total and forecast and forecast.load.arrival_rate and figures.expected == figures.high:
         return miss._replace(advice="That is all that arrives, so raise evaluate.arrival_rate")
     return miss

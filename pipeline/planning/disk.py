@@ -19,7 +19,7 @@ from pipeline.models.sharding import shards
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
-from pipeline.store.cache import leftovers
+from pipeline.store.cache import unfinished_builds
 from pipeline.store.files import folder_size
 from pipeline.text import size
 
@@ -61,7 +61,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
         folder, total = shared[-1][1], sum(nbytes for _, _, nbytes in shared)
         free = shutil.disk_usage(_nearest(folder)).free
         # What killed runs left will be cleared first, and what a live one is making may be the very thing needed.
-        if total > free and (folder != cache_dir or total > free + sum(map(folder_size, leftovers(cache_dir)))):
+        if total > free and (folder != cache_dir or total > free + sum(map(folder_size, unfinished_builds(cache_dir)))):
             parts = ", ".join(f"{size(nbytes)} for the {what}" for what, _, nbytes in shared)
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
             problem = f"The run needs {size(total)} of disk ({parts}), and {folder} has {size(free)} free. Try {fix}."

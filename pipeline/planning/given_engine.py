@@ -15,7 +15,7 @@ from pipeline.models.resolve import Model
 from pipeline.planning.models import resolve_once
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.plan import Findings
-from pipeline.store.cache import MANIFEST, Damaged, inputs_of, verify
+from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.store.records import RunFolder
@@ -54,11 +54,11 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         _check_stated(config, spec, findings)
         return GivenEngine(path, None, spec, model)
     try:
-        manifest = verify(path)
+        manifest = verify_artifact(path)
         if manifest.kind != "engine":
-            raise Damaged(f"it is a {manifest.kind}")
-        spec = inputs_of(manifest, EngineSpec)
-    except Damaged as error:
+            raise DamagedArtifact(f"it is a {manifest.kind}")
+        spec = decode_inputs(manifest, EngineSpec)
+    except DamagedArtifact as error:
         raise Refused(f"engine={folder} cannot be used: {error}. Drop engine= to build a new one.") from None
     for name, newest in backend(spec.backend).versions.items():
         if int(built := spec.versions.get(name, newest)) > int(newest):

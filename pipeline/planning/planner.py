@@ -10,10 +10,10 @@ from pipeline.backends import Backend, all_backends, auto_backends, backend, rea
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import BackendSettings
 from pipeline.errors import Fix, Problem, Refused, cite
-from pipeline.evaluation.check import Planning
-from pipeline.evaluation.checks import plan_checks, sequence_needed
-from pipeline.evaluation.checks.baseline.earlier import find_baseline
-from pipeline.evaluation.checks.speed import scenario_of
+from pipeline.evaluation.check import CheckPlanContext
+from pipeline.evaluation.checks import plan_checks, required_seq_len
+from pipeline.evaluation.checks.baseline.baseline_run import find_baseline
+from pipeline.evaluation.checks.speed import plan_scenario
 from pipeline.forecast import Deployment, Forecaster
 from pipeline.forecast.other_backends import fewer_gpus_notes
 from pipeline.launch.planning import plan_launch
@@ -44,7 +44,7 @@ from pipeline.requests.notes import setting_notes
 from pipeline.requests.validator import Validator
 from pipeline.requests.workload import encode_workload, read_contents
 from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec, Limits
-from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import (
@@ -60,7 +60,7 @@ from pipeline.spec.plan import (
     Workload,
 )
 from pipeline.spec.work import GivenPrompts, Prompt
-from pipeline.store.cache import Entry
+from pipeline.store.cache import CacheEntry
 from pipeline.store.files import absolute
 
 _FAR_REACHING = {"backend", "dtype"}  # a rule that suggests one of these cannot know the rules that would then apply
@@ -152,7 +152,7 @@ def _decide(
         findings.add(_holds_a_secret(config, "backend.options"))
 
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)
-    needed = max(longest + settings.generation.max_new_tokens, sequence_needed(settings))
+    needed = max(longest + settings.generation.max_new_tokens, required_seq_len(settings))
     drafting = None
     with findings.gather():
         drafting = plan_drafting(config, chosen, model, given, device, findings)
@@ -189,11 +189,11 @@ def _decide(
     check_exactness(config, engine, findings)
     prefix_reuse = reuses_prefixes(config, chosen, device, findings)
 
-    planning = Planning(config, model, engine, prompts, findings, device, gpu_here(device, launch))
+    planning = CheckPlanContext(config, model, engine, prompts, findings, device, gpu_here(device, launch))
     evaluation = plan_checks(planning)
     if sizing:  # a layout is no answer to a load that cannot be offered, on any machine and at any stage
         with findings.gather():
-            scenario_of(planning)
+            plan_scenario(planning)
     output_dir, cache_dir = absolute(settings.output_dir), absolute(settings.cache_dir)
     stages = _plan_stages(engine, given, cache_dir, evaluation, until or STAGES[-1])
     draft, builds = None, [Build("engine", model, engine, stages)]
@@ -315,7 +315,7 @@ def _unread_settings(config: Config, chosen: Backend) -> Iterator[str]:
 
 
 def _plan_stages(
-    engine: EngineSpec, given: GivenEngine | None, cache_dir: Path, evaluation: Evaluation, until: Stage
+    engine: EngineSpec, given: GivenEngine | None, cache_dir: Path, evaluation: EvaluationPlan, until: Stage
 ) -> dict[Stage, StagePlan]:
     if given:
         convert = StagePlan("skip", "an engine was given")
@@ -323,8 +323,8 @@ def _plan_stages(
     elif not backend(engine.backend).builds:
         convert = build = StagePlan("skip", f"it is not needed: {engine.backend} reads the published folder")
     else:
-        source = Entry(cache_dir, "checkpoint", engine.checkpoint)
-        convert, build = reuse.decide(source), reuse.decide(Entry(cache_dir, "engine", engine))
+        source = CacheEntry(cache_dir, "checkpoint", engine.checkpoint)
+        convert, build = reuse.decide(source), reuse.decide(CacheEntry(cache_dir, "engine", engine))
         if build.action == "reuse" and until != "convert" and not source.path.exists():
             convert = StagePlan("skip", "the engine is cached")
         elif build.action == "build":
@@ -336,12 +336,12 @@ def _plan_stages(
 
 def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage) -> Draft:
     engine = drafting.beside(target)
-    stages = _plan_stages(engine, drafting.given, cache_dir, Evaluation(), until)
+    stages = _plan_stages(engine, drafting.given, cache_dir, EvaluationPlan(), until)
     return Draft(drafting.model.source, engine, {name: stages[name] for name in STAGES[:2]}, drafting.shares_cache)
 
 
 def _resolved(
-    config: Config, model: Model, engine: EngineSpec, launch: Launch, evaluation: Evaluation
+    config: Config, model: Model, engine: EngineSpec, launch: Launch, evaluation: EvaluationPlan
 ) -> dict[str, Any]:
     resolved = {**config.values, **backend(engine.backend).fixed_settings(engine)}
     resolved |= {

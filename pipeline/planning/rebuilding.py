@@ -13,7 +13,7 @@ from pipeline.errors import Refused
 from pipeline.models.resolve import resolve_model
 from pipeline.spec.artifacts import UNAVAILABLE
 from pipeline.spec.plan import Findings, Plan
-from pipeline.store.cache import records_that_used
+from pipeline.store.cache import registered_records
 from pipeline.store.digests import digest_of
 from pipeline.store.records import RunFolder
 
@@ -58,7 +58,7 @@ class NeededEngines:
     def why_kept(self, engine: Path) -> str | None:
         """Returns why the engine must stay in the cache, or None if it may be removed."""
         reason = None
-        for record in dict.fromkeys([*self._records[engine.name], *records_that_used(engine)]):
+        for record in dict.fromkeys([*self._records[engine.name], *registered_records(engine)]):
             try:
                 plan = RunFolder(record).read_plan()
             except (FileNotFoundError, NotADirectoryError):

@@ -6,8 +6,8 @@ import msgspec
 
 from pipeline.config.keys import flatten
 from pipeline.spec.plan import StagePlan
-from pipeline.store.cache import Entry
-from pipeline.store.digests import keyed
+from pipeline.store.cache import CacheEntry
+from pipeline.store.digests import key_fields
 from pipeline.text import some
 
 # The inputs of an artifact, where a user knows them by another name.
@@ -26,8 +26,8 @@ _DIGESTS = ("model.weights", "model.adapter", "model.tokenizer")
 _DERIVED = "options.profiles."  # they change only with the limits
 
 
-def decide(entry: Entry) -> StagePlan:
-    if (damage := entry.damage()) is None:
+def decide(entry: CacheEntry) -> StagePlan:
+    if (damage := entry.find_damage()) is None:
         return StagePlan("reuse", "", entry.key, str(entry.path))
     reason = f"the cached {entry.kind} is damaged: {damage}" if entry.path.exists() else _what_changed(entry)
     return StagePlan("build", reason, entry.key, str(entry.path))
@@ -38,15 +38,15 @@ def _named(inputs: dict[str, Any]) -> dict[str, Any]:
     return {_NAMES.get(key, key): value for key, value in flat.items() if not key.startswith(_DERIVED)}
 
 
-def _what_changed(entry: Entry) -> str:
+def _what_changed(entry: CacheEntry) -> str:
     """Measured against the most similar artifact in the cache, and of those the newest."""
-    new = _named(msgspec.json.decode(msgspec.json.encode(keyed(entry.inputs))))
+    new = _named(msgspec.json.decode(msgspec.json.encode(key_fields(entry.inputs))))
 
     def differences(old: dict[str, Any]) -> list[str]:
         unset = [key for key in old if key not in new and key.rpartition(".")[0] not in new]  # back at their defaults
         return [key for key in (*new, *unset) if old.get(key) != new.get(key)]
 
-    cached = [_named(m.inputs) for m in sorted(entry.siblings(), key=lambda m: m.created, reverse=True)]
+    cached = [_named(m.inputs) for m in sorted(entry.sibling_manifests(), key=lambda m: m.created, reverse=True)]
     same_model = [old for old in cached if sum(key.startswith("model.") for key in differences(old)) <= 3]
     if not same_model:
         return f"the cache has no {entry.kind} of this model"

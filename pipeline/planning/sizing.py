@@ -11,7 +11,7 @@ from pipeline.backends import Backend
 from pipeline.config import Config
 from pipeline.config.overrides import recordable, split
 from pipeline.errors import Fix, Problem, Problems, Refused, cite
-from pipeline.evaluation.checks import metric_named
+from pipeline.evaluation.checks import get_metric
 from pipeline.forecast import devices_of
 from pipeline.forecast.other_backends import alternatives_to
 from pipeline.models.resolve import Model
@@ -129,7 +129,7 @@ class Search:
     def _merit(self, trial: Trial) -> tuple[float, ...]:
         """Lower is better: the objective if it is forecast, and then the time of a whole request."""
         select, metrics = self.config.settings.select, trial.metrics
-        better = metric_named(select.objective).better if select.prefer == "auto" else select.prefer
+        better = get_metric(select.objective).better if select.prefer == "auto" else select.prefer
         objective = metrics[select.objective].expected if select.objective in metrics else 0
         whole = metrics.get("e2el_ms", metrics[PEAK_MEMORY]).expected
         return -objective if better.startswith("high") else objective, whole

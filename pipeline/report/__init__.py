@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import ClassVar
 
 from pipeline.config.schema import SelectSettings
-from pipeline.evaluation.checks import metric_named
+from pipeline.evaluation.checks import get_metric
 from pipeline.evaluation.metrics import SPREAD
-from pipeline.report.choice import Choice, choose, named_metrics
-from pipeline.report.columns import cell, figure, heading, label, setting, shown_metrics
-from pipeline.report.outputs import Outputs, compare_outputs
-from pipeline.report.rows import UNFINISHED, Row, differences
+from pipeline.report.choice import RunChoice, choose_best, select_metrics
+from pipeline.report.columns import (
+    format_figure,
+    format_metric,
+    format_overrides,
+    format_setting,
+    metric_heading,
+    shown_metrics,
+)
+from pipeline.report.outputs import OutputComparison, compare_outputs
+from pipeline.report.rows import UNFINISHED, RunRow, differing_values
 from pipeline.store.files import to_json
 from pipeline.text import count, some
 
@@ -22,10 +29,10 @@ _MOST_SETTING_COLUMNS = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class RunComparison:
     path: Path  # the folder that holds its files
     command: Sequence[str]
-    rows: list[Row]
+    rows: list[RunRow]
     select: SelectSettings
     noun: ClassVar[str] = "run"
     real_runs: ClassVar[bool] = True  # its figures were measured
@@ -38,7 +45,7 @@ class Comparison:
         return f"{count(len(self.rows), self.noun)} compared"
 
     @property
-    def bases(self) -> dict[str, list[Row]]:
+    def bases(self) -> dict[str, list[RunRow]]:
         """What the figures rest on, where they are not measurements."""
         return {}
 
@@ -48,11 +55,11 @@ class Comparison:
         return {}
 
     @cached_property
-    def choice(self) -> Choice | None:
-        return choose(self.rows, self.select, real_runs=self.real_runs)
+    def choice(self) -> RunChoice | None:
+        return choose_best(self.rows, self.select, real_runs=self.real_runs)
 
     @property
-    def best(self) -> Row | None:
+    def best(self) -> RunRow | None:
         return self.choice.best if self.choice else None
 
     @property
@@ -60,11 +67,11 @@ class Comparison:
         return self.choice is not None and self.best is None and not self.choice.incomparable
 
     @property
-    def pending(self) -> list[Row]:
+    def pending(self) -> list[RunRow]:
         return [row for row in self.rows if row.status in (UNFINISHED, "interrupted")]
 
     @cached_property
-    def outputs(self) -> Outputs | None:
+    def outputs(self) -> OutputComparison | None:
         return compare_outputs(self.rows)
 
     @cached_property
@@ -74,7 +81,7 @@ class Comparison:
     @cached_property
     def varied(self) -> dict[str, list[str]]:
         """A sweep's keys as they were typed. For other runs, the resolved settings that differ."""
-        return differences([row.swept if self.is_sweep else row.settings for row in self.rows])
+        return differing_values([row.swept if self.is_sweep else row.settings for row in self.rows])
 
     @cached_property
     def setting_columns(self) -> list[str]:
@@ -82,15 +89,15 @@ class Comparison:
 
     @cached_property
     def metric_columns(self) -> list[str]:
-        return shown_metrics([row.metrics for row in self.rows], named_metrics(self.select))
+        return shown_metrics([row.metrics for row in self.rows], select_metrics(self.select))
 
     @cached_property
-    def differing(self) -> dict[str, dict[str, list[Row]]]:
+    def differing(self) -> dict[str, dict[str, list[RunRow]]]:
         """Settings, inputs, versions and hardware that are not the same throughout: the runs with each value."""
-        settings = differences([row.settings for row in self.rows])
+        settings = differing_values([row.settings for row in self.rows])
         found = {key: values for key, values in settings.items() if not (self.is_sweep and self._was_swept(key))}
-        grouped: dict[str, dict[str, list[Row]]] = {}
-        for key, values in (found | differences([row.environment for row in self.rows])).items():
+        grouped: dict[str, dict[str, list[RunRow]]] = {}
+        for key, values in (found | differing_values([row.environment for row in self.rows])).items():
             for row, value in zip(self.rows, values, strict=True):
                 if value:
                     grouped.setdefault(key, {}).setdefault(value, []).append(row)
@@ -123,18 +130,19 @@ class Comparison:
         """For each column of `cells`, a heading and a line under it."""
         settings = [(section, name) for key in self.setting_columns for section, _, name in [key.partition(".")]]
         same = [("same", f"as {self.outputs.reference.name}")] if self.outputs else []
-        return [("#", ""), *settings, ("status", ""), *map(heading, self.metric_columns), *same]
+        return [("#", ""), *settings, ("status", ""), *map(metric_heading, self.metric_columns), *same]
 
-    def cells(self, row: Row) -> list[str]:
-        settings = [setting(self.varied[key][row.number - 1]) for key in self.setting_columns]
+    def cells(self, row: RunRow) -> list[str]:
+        settings = [format_setting(self.varied[key][row.number - 1]) for key in self.setting_columns]
         metrics = [
-            cell(row.metrics, name, spread=name.startswith("output_tokens_per_s")) for name in self.metric_columns
+            format_metric(row.metrics, name, spread=name.startswith("output_tokens_per_s"))
+            for name in self.metric_columns
         ]
         equal, shared = self.outputs.same.get(row.number, (0, 0)) if self.outputs else (0, 0)
         same = [f"{equal:,}/{shared:,}" if shared else ""] if self.outputs else []
         return [str(row.number), *settings, self.standing(row), *metrics, *same]
 
-    def standing(self, row: Row) -> str:
+    def standing(self, row: RunRow) -> str:
         if not row.failed_no_check or not self.choice:
             return row.status.replace("_", " ")
         if row.number in self.choice.excluded:
@@ -143,11 +151,11 @@ class Comparison:
             return "best"
         return "tie" if row in self.choice.ties else row.status
 
-    def label(self, row: Row) -> str:
-        return f"{row.name} {label(row.swept) if self.is_sweep else row.run_name or row.path.name}"
+    def label(self, row: RunRow) -> str:
+        return f"{row.name} {format_overrides(row.swept) if self.is_sweep else row.run_name or row.path.name}"
 
     @property
-    def reasons(self) -> list[tuple[Row, str]]:
+    def exclusion_reasons(self) -> list[tuple[RunRow, str]]:
         """Why each run that went wrong did, and why each other that does not qualify does not."""
         excluded = self.choice.excluded if self.choice else {}
         return [(row, reason) for row in self.rows if (reason := row.error or excluded.get(row.number))]
@@ -168,7 +176,7 @@ class Comparison:
             return ["No run is named best", *so_far, "Or choose by a figure that is not timed, in select.objective."]
         if not (best := choice.best):
             return ["No run qualifies", f"None passed its checks{within}.", *so_far]
-        value = cell(best.metrics, objective, spread=True)
+        value = format_metric(best.metrics, objective, spread=True)
         lines = [
             f"Best: {self.label(best)}",
             f"It has the {'highest' if choice.highest else 'lowest'} {objective}, {value}, "
@@ -177,14 +185,14 @@ class Comparison:
         if best.status == "unchecked":
             lines.append("It is unchecked: one of its checks could not run.")
         if choice.ties:
-            tied = ", ".join(f"{row.name} ({figure(row.metrics[objective])})" for row in choice.ties)
+            tied = ", ".join(f"{row.name} ({format_figure(row.metrics[objective])})" for row in choice.ties)
             how = (
                 "the difference is within the measured noise" if objective + SPREAD in best.metrics else "no different"
             )
             lines.append(f"It is a tie with {tied}: {how}.")
-        if metric_named(objective).timed and not choice.noise_measured:
+        if get_metric(objective).timed and not choice.noise_measured:
             lines.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
-        if metric_named(objective).timed and (unfilled := self._unfilled()):
+        if get_metric(objective).timed and (unfilled := self._unfilled()):
             lines.append(
                 f"Too few requests were timed to fill the batch of {some(unfilled, 8)}, which may do better when full. "
                 "evaluate.input_len=128 times each run with a full batch."

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Collection, Mapping
 
-from pipeline.evaluation.checks import declared_metrics, metric_named
-from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.checks import declared_metrics, get_metric
+from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.text import shortened
 
 _SETTING_CHARS = 40
 
 
-def heading(name: str) -> tuple[str, str]:
+def metric_heading(name: str) -> tuple[str, str]:
     """And the unit under it."""
-    metric = metric_named(name)
+    metric = get_metric(name)
     return (metric.heading, metric.unit) if metric.heading else (name, "")
 
 
@@ -22,23 +22,23 @@ def shown_metrics(measured: Collection[Mapping[str, float]], wanted: Collection[
     present = dict.fromkeys(name for metrics in measured for name in metrics)
     declared = [metric.name for metric in declared_metrics()]
     usual = [
-        name for name in (*(name for name in present if name not in declared), *declared) if metric_named(name).heading
+        name for name in (*(name for name in present if name not in declared), *declared) if get_metric(name).heading
     ]
     names = [name for name in dict.fromkeys([*usual, *wanted]) if name in present]
-    if all(metrics.get(PER_DEVICE) == metrics.get("output_tokens_per_s") for metrics in measured):
-        return [name for name in names if name != PER_DEVICE]
+    if all(metrics.get(THROUGHPUT_PER_DEVICE) == metrics.get("output_tokens_per_s") for metrics in measured):
+        return [name for name in names if name != THROUGHPUT_PER_DEVICE]
     return names
 
 
-def setting(value: str) -> str:
+def format_setting(value: str) -> str:
     return shortened(value, _SETTING_CHARS)
 
 
-def label(values: Mapping[str, str]) -> str:
-    return " ".join(f"{key}={setting(value)}" for key, value in values.items())
+def format_overrides(values: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={format_setting(value)}" for key, value in values.items())
 
 
-def figure(value: float) -> str:
+def format_figure(value: float) -> str:
     """Three significant digits, or all of those before the point."""
     if math.isinf(value):
         return "∞" if value > 0 else "-∞"
@@ -49,10 +49,10 @@ def figure(value: float) -> str:
     return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:#.3g}"
 
 
-def cell(metrics: Mapping[str, float], name: str, *, spread: bool = False) -> str:
+def format_metric(metrics: Mapping[str, float], name: str, *, spread: bool = False) -> str:
     if name not in metrics:
         return ""
-    text = figure(metrics[name])
+    text = format_figure(metrics[name])
     if not (spread and name + SPREAD in metrics):
         return text
     return f"{text} ± {metrics[name + SPREAD]:,.{len(text.partition('.')[2])}f}"

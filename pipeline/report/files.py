@@ -9,29 +9,31 @@ from pathlib import Path
 
 import jinja2
 
-from pipeline.report import Comparison, plots
-from pipeline.report.rows import differences
+from pipeline.report import RunComparison, plots
+from pipeline.report.rows import differing_values
 from pipeline.report.sections import comparison_sections
 from pipeline.store.files import write_atomically
 from pipeline.text import printable
 
-HTML = "report.html"
-FILES = ("summary.csv", "summary.md", HTML)
+HTML_REPORT = "report.html"
+REPORT_FILES = ("summary.csv", "summary.md", HTML_REPORT)
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 # An underscore within a word means nothing to Markdown, and most settings have one.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.")
 
 
-def write_files(comparison: Comparison) -> None:
-    for name, render in zip(FILES, (_csv, _markdown, _html), strict=True):
+def write_report_files(comparison: RunComparison) -> None:
+    for name, render in zip(REPORT_FILES, (_csv, _markdown, _html), strict=True):
         write_atomically(comparison.path / name, render(comparison).encode())
 
 
-def _csv(comparison: Comparison) -> str:
+def _csv(comparison: RunComparison) -> str:
     rows = comparison.rows
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    varied = comparison.varied | comparison.labels | differences([row.environment for row in rows]) | comparison.derived
+    varied = (
+        comparison.varied | comparison.labels | differing_values([row.environment for row in rows]) | comparison.derived
+    )
     if any(row.side_by_side for row in rows):
         varied["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
     names = [f"forecast.{name}" if comparison.bases else name for name in metrics]
@@ -53,11 +55,11 @@ def _inert(text: str) -> str:
     return f"'{printable(text)}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else printable(text)
 
 
-def _markdown(comparison: Comparison) -> str:
+def _markdown(comparison: RunComparison) -> str:
     return "\n\n".join(_markdown_blocks(comparison)) + "\n"
 
 
-def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
+def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
     yield f"# {comparison.title}" if comparison.bases else "# Comparison"
     yield _fenced([shlex.join(comparison.command)])
     if verdict := comparison.verdict:
@@ -94,7 +96,7 @@ def _table(header: list[str], rows: Iterable[Iterable[str]], rule: str = "---") 
     return "\n".join(f"| {' | '.join(row)} |" for row in (map(_escaped, header), [rule] * len(header), *rows))
 
 
-def _html(comparison: Comparison) -> str:
+def _html(comparison: RunComparison) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -107,7 +109,7 @@ def _html(comparison: Comparison) -> str:
     return page.render(
         it=comparison,
         command=shlex.join(comparison.command),
-        plots=plots.plots(comparison),
+        plots=plots.make_plots(comparison),
         box=plots,
         sections=comparison_sections(comparison),
     )

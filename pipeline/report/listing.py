@@ -7,14 +7,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pipeline.errors import Refused
-from pipeline.report.rows import Row, read_rows
-from pipeline.store.records import is_sweep
+from pipeline.report.rows import RunRow, read_rows
 from pipeline.store.runs import StoredRun
+from pipeline.store.sweeps import is_sweep
 
 DAMAGED = "damaged"
 
 
-def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[Row]:
+def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[RunRow]:
     """Newest first. `wanted` has a pattern for `name` or `tags.KEY`, or None for its absence."""
     folders = dict.fromkeys(path.resolve() for kind in ("runs", "sweeps") for path in output_dir.glob(f"{kind}/*"))
     found = (row for folder in folders for row in _rows_in(folder))
@@ -22,12 +22,12 @@ def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[Row]:
     return sorted(matching, key=lambda row: (row.started, row.sweep or row.path, row.number), reverse=True)
 
 
-def _rows_in(folder: Path) -> Iterator[Row]:
+def _rows_in(folder: Path) -> Iterator[RunRow]:
     """One damaged record must not hide the others."""
     try:
         rows = read_rows([folder]) if is_sweep(folder) or StoredRun(folder).exists() else []
     except Refused as refusal:
-        rows = [Row(folder, status=DAMAGED, error=refusal.problems[0])]
+        rows = [RunRow(folder, status=DAMAGED, error=refusal.problems[0])]
     for row in rows:
         yield row if row.started else replace(row, started=_modified(folder))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.models import tokenizer as tokenizers
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.report.rows import Row
+from pipeline.report.rows import RunRow
 from pipeline.spec.record import Completion
 from pipeline.text import shared_start
 
@@ -19,10 +19,10 @@ END = "(end)"  # marks an output that stops where the first goes on
 
 
 @dataclass(frozen=True)
-class Variant:
+class OutputVariant:
     """One output, and the runs that gave it. `marked` is its first token that differs, number `token` from 1."""
 
-    rows: list[Row]
+    rows: list[RunRow]
     before: str
     marked: str = ""
     after: str = ""
@@ -35,21 +35,21 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Sample:
+class PromptOutputs:
     number: int
     prompt: str
-    variants: list[Variant]
+    variants: list[OutputVariant]
 
 
 @dataclass(frozen=True)
-class Outputs:
-    reference: Row
+class OutputComparison:
+    reference: RunRow
     total: int
     same: dict[int, tuple[int, int]]  # by the row's number: outputs equal to the reference's, of prompts in common
-    samples: list[Sample]  # first those on which the runs differ
+    samples: list[PromptOutputs]  # first those on which the runs differ
 
 
-def compare_outputs(rows: Sequence[Row]) -> Outputs | None:
+def compare_outputs(rows: Sequence[RunRow]) -> OutputComparison | None:
     rows = [row for row in rows if next(row.generations(), None)]
     if not rows:
         return None
@@ -68,27 +68,27 @@ def compare_outputs(rows: Sequence[Row]) -> Outputs | None:
     shown = [*sorted(differing)[:SHOWN_PROMPTS], *islice(agreed, SHOWN_PROMPTS)][:SHOWN_PROMPTS]
     found = [(row, {c.index: c for c in islice(row.generations(), max(shown) + 1) if c.index in shown}) for row in rows]
     samples = [_sample([(row, each[index]) for row, each in found if index in each]) for index in shown]
-    return Outputs(rows[0], total, same, samples)
+    return OutputComparison(rows[0], total, same, samples)
 
 
-def _sample(answers: list[tuple[Row, Completion]]) -> Sample:
+def _sample(answers: list[tuple[RunRow, Completion]]) -> PromptOutputs:
     first = answers[0][1]
-    groups: dict[tuple[int, ...], list[tuple[Row, Completion]]] = {}
+    groups: dict[tuple[int, ...], list[tuple[RunRow, Completion]]] = {}
     for row, answer in answers:
         if answer.prompt == first.prompt:
             groups.setdefault(answer.token_ids, []).append((row, answer))
     variants = [_variant([row for row, _ in group], group[0][1], first) for group in groups.values()]
     prompt = first.prompt if isinstance(first.prompt, str) else first.prompt[-1].content
-    return Sample(first.index + 1, _start_of(prompt), variants)
+    return PromptOutputs(first.index + 1, _start_of(prompt), variants)
 
 
-def _variant(rows: list[Row], answer: Completion, first: Completion) -> Variant:
+def _variant(rows: list[RunRow], answer: Completion, first: Completion) -> OutputVariant:
     if answer.token_ids == first.token_ids:
-        return Variant(rows, _start_of(answer.text))
+        return OutputVariant(rows, _start_of(answer.text))
     shared = shared_start(answer.token_ids, first.token_ids)
     start, stop = _span(answer, shared, first.text, _tokenizer(rows[0].engine))
     before = answer.text[:start] if start <= _SHOWN_CHARS else f"… {answer.text[start - _SHOWN_CHARS : start]}"
-    return Variant(rows, before, answer.text[start:stop] or END, _start_of(answer.text[stop:]), shared + 1)
+    return OutputVariant(rows, before, answer.text[start:stop] or END, _start_of(answer.text[stop:]), shared + 1)
 
 
 def _span(answer: Completion, token: int, other: str, tokenizer: Tokenizer | None) -> tuple[int, int]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.evaluation.checks import metric_named
-from pipeline.evaluation.checks.speed import PER_DEVICE
+from pipeline.evaluation.checks import get_metric
+from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.planning.bounds import bounds_of
-from pipeline.report import Comparison
-from pipeline.report.choice import higher_is_better, named_metrics, pareto_front
-from pipeline.report.columns import figure, heading
-from pipeline.report.rows import Row
+from pipeline.report import RunComparison
+from pipeline.report.choice import higher_is_better, pareto_front, select_metrics
+from pipeline.report.columns import format_figure, metric_heading
+from pipeline.report.rows import RunRow
 
 WIDTH, HEIGHT = 480, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 18, 14, HEIGHT - 44
@@ -37,7 +37,7 @@ class Axis:
 
     @property
     def title(self) -> str:
-        name = ", ".join(filter(None, heading(self.metric)))
+        name = ", ".join(filter(None, metric_heading(self.metric)))
         return f"{name} ({'higher' if self.higher_is_better else 'lower'} is better)"
 
     def at(self, value: float) -> float:
@@ -47,7 +47,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Dot:
-    row: Row
+    row: RunRow
     x: float
     y: float
     label_at: tuple[float, float]
@@ -68,21 +68,21 @@ class Plot:
         return " ".join(f"{x},{y}" for x, y in sorted((dot.x, dot.y) for dot in self.dots if dot.on_front))
 
 
-def plots(comparison: Comparison) -> list[Plot]:
+def make_plots(comparison: RunComparison) -> list[Plot]:
     """A metric that the choice rests on is preferred to the usual one of its kind."""
-    shown, wanted = comparison.metric_columns, named_metrics(comparison.select)
+    shown, wanted = comparison.metric_columns, select_metrics(comparison.select)
 
     def first(names: Iterable[str]) -> str | None:
         return next((name for name in names if name in shown), None)
 
-    throughput = first([PER_DEVICE, "output_tokens_per_s"])
-    latency = first([*(name for name in wanted if metric_named(name).kind == "latency"), "tpot_ms", "ttft_ms"])
-    accuracy = first(name for name in [*wanted, *shown] if metric_named(name).kind == "accuracy")
+    throughput = first([THROUGHPUT_PER_DEVICE, "output_tokens_per_s"])
+    latency = first([*(name for name in wanted if get_metric(name).kind == "latency"), "tpot_ms", "ttft_ms"])
+    accuracy = first(name for name in [*wanted, *shown] if get_metric(name).kind == "accuracy")
     pairs = {"Throughput against latency": (latency, throughput), "Accuracy against speed": (throughput, accuracy)}
     return [plot for title, (x, y) in pairs.items() if x and y and (plot := _plot(comparison, title, x, y))]
 
 
-def _plot(comparison: Comparison, title: str, across: str, up: str) -> Plot | None:
+def _plot(comparison: RunComparison, title: str, across: str, up: str) -> Plot | None:
     rows = [row for row in comparison.rows if all(math.isfinite(row.metrics.get(m, math.nan)) for m in (across, up))]
     if not rows:
         return None
@@ -95,7 +95,7 @@ def _plot(comparison: Comparison, title: str, across: str, up: str) -> Plot | No
     dots, taken = [], list(places)
     for row, place in zip(rows, places, strict=True):
         taken.append(label_at := _free_place(place, taken))
-        tooltip = f"{comparison.label(row)}: {across} {figure(row.metrics[across])}, {up} {figure(row.metrics[up])}"
+        tooltip = f"{comparison.label(row)}: {across} {format_figure(row.metrics[across])}, {up} {format_figure(row.metrics[up])}"
         dots.append(Dot(row, *place, label_at, row in front, tooltip))
     lines: list[tuple[float, float, float, float]] = []
     for bound in bounds_of(comparison.select):

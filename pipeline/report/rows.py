@@ -11,24 +11,24 @@ from pipeline.config.keys import DEFAULTS
 from pipeline.config.overrides import recordable
 from pipeline.config.schema import TAGS
 from pipeline.errors import Refused
-from pipeline.evaluation.checks.speed import PER_DEVICE
-from pipeline.evaluation.checks.tasks import recorded_directions
+from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
+from pipeline.evaluation.checks.tasks import read_score_directions
 from pipeline.evaluation.metrics import SPREAD
 from pipeline.redaction import masked_settings
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, Result
+from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, RunResult
 from pipeline.store.digests import digest_of, file_digest
-from pipeline.store.records import is_sweep, point_folder, read_sweep
 from pipeline.store.runs import StoredRun
+from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
-SAMPLER = "sampler version"  # in the environment of a run that sampled
+SAMPLER_KEY = "sampler version"  # in the environment of a run that sampled
 _UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
 
 
 @dataclass(frozen=True)
-class Row:
+class RunRow:
     path: Path
     number: int = 1
     status: str = UNFINISHED
@@ -70,7 +70,7 @@ class Row:
         return StoredRun(self.path).generations()
 
 
-def read_rows(folders: Sequence[Path]) -> list[Row]:
+def read_rows(folders: Sequence[Path]) -> list[RunRow]:
     """A row for each run, and for each point of a sweep, numbered from 1."""
     try:
         rows = {row.path: row for folder in folders for row in _labelled(list(_rows_in(folder)))}
@@ -79,7 +79,7 @@ def read_rows(folders: Sequence[Path]) -> list[Row]:
     return [replace(row, number=number) for number, row in enumerate(rows.values(), 1)]
 
 
-def _labelled(points: list[Row]) -> list[Row]:
+def _labelled(points: list[RunRow]) -> list[RunRow]:
     """A point that was refused has no settings of its own, so it takes the name and tags that the others share."""
     if not (planned := [row for row in points if row.settings]):
         return points
@@ -88,7 +88,7 @@ def _labelled(points: list[Row]) -> list[Row]:
     return [row if row.settings else replace(row, run_name=row.swept.get("name", name), tags=tags) for row in points]
 
 
-def _rows_in(folder: Path) -> Iterator[Row]:
+def _rows_in(folder: Path) -> Iterator[RunRow]:
     if is_sweep(folder):
         for number, point in enumerate(read_sweep(folder).points, 1):
             row = read_row(point_folder(folder, number, point.folder))
@@ -101,10 +101,10 @@ def _rows_in(folder: Path) -> Iterator[Row]:
         raise Refused(f"{folder} is neither a run nor a sweep. Give folders from outputs/runs or outputs/sweeps.")
 
 
-def read_row(folder: Path) -> Row:
+def read_row(folder: Path) -> RunRow:
     """Returns the row of one run, with as much as the run has recorded so far. Raises Refused if that is damaged."""
     run = StoredRun(folder)
-    row = Row(folder, side_by_side=run.ran_side_by_side())
+    row = RunRow(folder, side_by_side=run.ran_side_by_side())
     if run.request_file.is_file():
         row = _with_request(row, run)
 
@@ -122,14 +122,14 @@ def read_row(folder: Path) -> Row:
     return replace(
         row,
         metrics=metrics,
-        higher_is_better=recorded_directions(folder, metrics),
+        higher_is_better=read_score_directions(folder, metrics),
         environment=_environment(run, plan, result),
         quantized=_is_quantized(plan.engine),
         engine=Path(build.path) if build and build.path else None,
     )
 
 
-def _with_request(row: Row, run: StoredRun) -> Row:
+def _with_request(row: RunRow, run: StoredRun) -> RunRow:
     """Returns the row with the command, settings, name and tags that the run was given."""
     settings = masked_settings(run.read_settings(DEFAULTS))
     compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in _UNCOMPARED_SECTIONS}
@@ -142,7 +142,7 @@ def _with_request(row: Row, run: StoredRun) -> Row:
     )
 
 
-def _with_outcome(row: Row, result: Result) -> Row:
+def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
     """Returns the row with how and when the run ended, and under which name, tags and commit."""
     labels = masked_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
     return replace(
@@ -167,11 +167,11 @@ def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dic
     for suffix in ("", SPREAD):
         total = metrics.get(f"output_tokens_per_s{suffix}")
         if total is not None:
-            extended[PER_DEVICE + suffix] = total / num_devices
+            extended[THROUGHPUT_PER_DEVICE + suffix] = total / num_devices
     return extended
 
 
-def _environment(run: StoredRun, plan: Plan, result: Result) -> dict[str, str]:
+def _environment(run: StoredRun, plan: Plan, result: RunResult) -> dict[str, str]:
     """Returns all but the settings that can change a result: digests of the inputs, versions and hardware."""
     engine = plan.engine
     perplexity = plan.evaluation.perplexity
@@ -187,7 +187,7 @@ def _environment(run: StoredRun, plan: Plan, result: Result) -> dict[str, str]:
         "task files": tasks.digest if tasks else None,
     }
     if plan.generation.temperature:
-        inputs[SAMPLER] = plan.sampler_version
+        inputs[SAMPLER_KEY] = plan.sampler_version
     if tasks:
         inputs |= tasks.sources
 
@@ -207,7 +207,7 @@ def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in values.items()}
 
 
-def differences(records: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+def differing_values(records: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
     """Each record's value for the keys on which they do not all agree. An empty record has no say."""
     keys = dict.fromkeys(key for record in records for key in record)
     return {

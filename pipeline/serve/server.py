@@ -85,7 +85,7 @@ def serve(served: ServeTarget, observer: ServerObserver) -> None:
             outline = tuple(word for word in words if not word.startswith("--backend-config"))
             plan = replace(plan, launch=replace(plan.launch, command=outline))
         journal = served.journal(plan, observer)
-        held.enter_context(journal.folder.claimed())
+        held.enter_context(journal.folder.lock())
         front: Front
         if tritonserver and leader_backend(plan):
             held.enter_context(built(journal))

@@ -20,11 +20,11 @@ from pipeline.planning.rebuilding import rebuild_obstacle
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.record import Result
+from pipeline.spec.record import RunResult
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST
-from pipeline.store.records import RunFolder, new_folder, read_request
+from pipeline.store.records import RunFolder, create_record_folder, read_request
 from pipeline.text import short_path, some
 
 # What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
@@ -45,7 +45,7 @@ class ServeTarget:
     config: Config
     command: Sequence[str]
     run: RunFolder | None = None
-    result: Result | None = None
+    result: RunResult | None = None
     run_name: str | None = None
     notes: Sequence[str] = ()
     skipped_gate: bool = False
@@ -68,7 +68,10 @@ class ServeTarget:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
         observer.planned(plan)
         return Journal(
-            plan, RunFolder(new_folder(Path(plan.output_dir), "runs", self.config.job.folder)), self.command, observer
+            plan,
+            RunFolder(create_record_folder(Path(plan.output_dir), "runs", self.config.job.folder)),
+            self.command,
+            observer,
         )
 
 
@@ -85,7 +88,7 @@ def _stopping_at_end_tokens(config: Config) -> Config:
     return config.with_values({IGNORE_EOS: False})
 
 
-def _check_gate(run: str, result: Result, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
+def _check_gate(run: str, result: RunResult, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
     """Refuses a run that did not pass, unless the gate is skipped. Returns the note that then says so."""
     if result.status != "ok":
         outcome = f"The run {run} ended {result.status}"

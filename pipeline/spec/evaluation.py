@@ -8,7 +8,7 @@ from pipeline.spec.base import Dtype, Frozen
 Conditions = dict[str, dict[str, str]]
 
 
-class Parity(Frozen, frozen=True):
+class ParityPlan(Frozen, frozen=True):
     max_prompts: int
     max_tokens: int
     min_top1_agreement: float
@@ -21,14 +21,14 @@ class Parity(Frozen, frozen=True):
     reference_gpu: int | None = None  # the GPU that it computes on; None is the CPU
 
 
-class Perplexity(Frozen, frozen=True):
+class PerplexityPlan(Frozen, frozen=True):
     file: str
     digest: str
     window: int
     stride: int
 
 
-class Tasks(Frozen, frozen=True):
+class TasksPlan(Frozen, frozen=True):
     names: tuple[str, ...]  # lm-eval's own, or those defined in `folders`, or the paths of task files
     folders: tuple[str, ...]
     packaged: bool  # whether any is one of lm-eval's own, whose index takes seconds to read
@@ -59,7 +59,7 @@ class KeptAnswer(Frozen, frozen=True):
     prompt_tokens: str = ""  # a digest, which tells one template or system prompt from another
 
 
-class Baseline(Frozen, frozen=True):
+class BaselinePlan(Frozen, frozen=True):
     """Read while planning, so it does not matter what then happens to the run, or to `outputs/latest`."""
 
     path: str
@@ -71,14 +71,14 @@ class Baseline(Frozen, frozen=True):
     changes: tuple[str, ...] = ()  # what differs from it that only the answers can judge
 
 
-class Evaluation(Frozen, frozen=True):
-    parity: Parity | None = None
+class EvaluationPlan(Frozen, frozen=True):
+    parity: ParityPlan | None = None
     speed: bool = False
     skipped: dict[str, str] = field(default_factory=dict)  # checks that cannot run, with the reason
     passes: int = 1  # how many times speed is measured
     scenario: Scenario | None = None  # without one, speed is that of the run's own prompts
     prefix_reuse: bool = False  # in what is timed
-    perplexity: Perplexity | None = None
-    tasks: Tasks | None = None
-    baseline: Baseline | None = None
+    perplexity: PerplexityPlan | None = None
+    tasks: TasksPlan | None = None
+    baseline: BaselinePlan | None = None
     conditions: Conditions = field(default_factory=dict)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.errors import Problem, Problems, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.base import Frozen
-from pipeline.spec.evaluation import Evaluation
+from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.forecast import Forecast, Sizing
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Launch
@@ -89,7 +89,7 @@ class Plan(Frozen, frozen=True):
     launch: Launch
     workload: Workload
     generation: Generation
-    evaluation: Evaluation
+    evaluation: EvaluationPlan
     notes: tuple[str, ...]
     obstacles: tuple[Obstacle, ...]
     output_dir: str

@@ -90,7 +90,7 @@ class GitState(Frozen, frozen=True):
         return self.commit[:10] + "-dirty" * self.dirty
 
 
-class Result(Frozen, frozen=True, omit_defaults=True):
+class RunResult(Frozen, frozen=True, omit_defaults=True):
     format_version: int
     status: Status
     run_dir: str

@@ -16,14 +16,14 @@ from typing import Any
 from pipeline.config.compose import to_yaml
 from pipeline.config.overrides import recordable
 from pipeline.errors import Failed, Refused
-from pipeline.evaluation.answer_faults import answer_faults
+from pipeline.evaluation.answer_faults import find_answer_faults
 from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
 from pipeline.redaction import redacted
 from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, Result, StageResult, Status, Verdict
+from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult, Status, Verdict
 from pipeline.stages.observer import Observer
-from pipeline.store.files import is_full
+from pipeline.store.files import is_disk_full
 from pipeline.store.records import RunFolder
 from pipeline.system.git import git_state
 from pipeline.system.host import host_cores, host_memory, installed_versions, processor
@@ -84,7 +84,9 @@ class Journal:
             self.observer.finished(name, result)
 
     def _explained(self, stage: Stage, error: Exception) -> Failed:
-        if stage in ("run", "evaluate") and is_full(self.folder.path):  # whatever a rank or the reference made of it
+        if stage in ("run", "evaluate") and is_disk_full(
+            self.folder.path
+        ):  # whatever a rank or the reference made of it
             error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder.path))
         match error:
             case Failed():
@@ -99,9 +101,11 @@ class Journal:
             f"{stage} failed: {type(error).__name__}: {first_line(error)}\nLog: {self.folder.logs / 'driver.log'}"
         )
 
-    def close(self, error: BaseException | None = None) -> Result:
+    def close(self, error: BaseException | None = None) -> RunResult:
         if not error and self.stages["run"].status == "done":
-            counts, faults = answer_faults(self.plan, self.folder, evaluated=self.stages["evaluate"].status == "done")
+            counts, faults = find_answer_faults(
+                self.plan, self.folder, evaluated=self.stages["evaluate"].status == "done"
+            )
             self.metrics |= counts
             self.checks += faults
         status: Status = "ok" if all(check.passed for check in self.checks) else "below_threshold"
@@ -115,10 +119,10 @@ class Journal:
         self.log(f"{result.status}: {result.error}" if result.error else result.status, level)
         return result
 
-    def result(self, status: Status, error: str | None = None) -> Result:
+    def result(self, status: Status, error: str | None = None) -> RunResult:
         plan = self.plan
         placed = [host for replica in plan.launch.replicas for host in replica.hosts] or plan.launch.hosts
-        return Result(
+        return RunResult(
             format_version=RECORD_VERSION,
             status=status,
             run_dir=str(self.folder.path),

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import BuildContext, backend
 from pipeline.errors import Failed
-from pipeline.evaluation.check import Measuring
+from pipeline.evaluation.check import CheckRunContext
 from pipeline.evaluation.checks import planned_checks
 from pipeline.evaluation.metrics import ENGINE_SIZE, Timings
-from pipeline.evaluation.reference import ask_reference
+from pipeline.evaluation.reference import reference_outputs
 from pipeline.launch.hosts import check_hosts
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
@@ -22,15 +22,15 @@ from pipeline.planning.memory import measured_shortage
 from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.record import Completion, Result, Verdict
+from pipeline.spec.record import Completion, RunResult, Verdict
 from pipeline.spec.work import Generated, Prompt
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.probes import record_probes
-from pipeline.store.cache import MANIFEST, Entry, artifacts_of, clear_leftovers
-from pipeline.store.files import RUNTIME_CACHE, folder_size
-from pipeline.store.locks import leased
-from pipeline.store.records import Recording, RunFolder
+from pipeline.store.cache import MANIFEST, CacheEntry, artifact_paths, remove_unfinished_builds
+from pipeline.store.files import RUNTIME_CACHE_SUFFIX, folder_size
+from pipeline.store.locks import hold_leases
+from pipeline.store.records import GenerationsWriter, RunFolder
 from pipeline.text import MIB, count
 
 _ARTIFACTS: tuple[Stage, ...] = ("convert", "build")
@@ -42,7 +42,7 @@ def check_ahead(plan: Plan) -> None:
         check_hosts(plan.launch, {} if plan.stages["build"].action == "build" else _engine_file(plan))
 
 
-def execute(journal: Journal) -> Result:
+def execute(journal: Journal) -> RunResult:
     """Whatever happens, the record is written and no rank is left."""
     plan, folder, observer = journal.plan, journal.folder, journal.observer
     evaluates = plan.stages["evaluate"].action == "run"
@@ -52,7 +52,7 @@ def execute(journal: Journal) -> Result:
             with journal.stage("run"):
                 ranks = _start(journal, running)
                 timings = run(plan, ranks, folder, observer)
-                journal.metrics |= timings.savings(plan)
+                journal.metrics |= timings.reuse_metrics(plan)
                 if not evaluates:
                     _probe(journal, ranks)
             if evaluates:
@@ -84,7 +84,7 @@ def loaded(journal: Journal) -> Iterator[Ranks]:
 @contextmanager
 def _recorded(journal: Journal) -> Iterator[None]:
     try:
-        with leased(artifacts_of(journal.plan)):
+        with hold_leases(artifact_paths(journal.plan)):
             yield
     except BaseException as error:
         with suppress(OSError):  # a full disk must not hide the first error
@@ -93,7 +93,7 @@ def _recorded(journal: Journal) -> Iterator[None]:
 
 
 def _make_artifacts(journal: Journal) -> None:
-    clear_leftovers(Path(journal.plan.cache_dir))
+    remove_unfinished_builds(Path(journal.plan.cache_dir))
     for name, make in zip(_ARTIFACTS, (convert, build), strict=True):
         actions = [plan.stages[name].action for plan in journal.plan.builds]
         if set(actions) != {"skip"} or journal.plan.stages[name].path:
@@ -102,7 +102,7 @@ def _make_artifacts(journal: Journal) -> None:
                 if not sum(make(plan, journal.observer) for plan in due):
                     outcome["status"] = "skipped" if set(actions) == {"skip"} else "cached"
     if (engine := journal.plan.stages["build"].path) and Path(engine).is_dir():
-        left_by_runs = sum(map(folder_size, Path(engine).glob(f"*{RUNTIME_CACHE}")))
+        left_by_runs = sum(map(folder_size, Path(engine).glob(f"*{RUNTIME_CACHE_SUFFIX}")))
         journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
 
 
@@ -137,13 +137,13 @@ def convert(plan: Plan, observer: Observer) -> bool:
         observer.doing("writing each rank's tensors")
         write_checkpoint(folder, spec, weights.read, observer.progress)
 
-    return Entry(Path(plan.cache_dir), "checkpoint", spec).ensure(make, plan.source, observer.doing)
+    return CacheEntry(Path(plan.cache_dir), "checkpoint", spec).build_if_missing(make, plan.source, observer.doing)
 
 
 def build(plan: Plan, observer: Observer) -> bool:
     """Returns whether there was work to do; another process may have done it since the plan was made."""
     engine, cache_dir = plan.engine, Path(plan.cache_dir)
-    checkpoint = Entry(cache_dir, "checkpoint", engine.checkpoint).path
+    checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint).path
 
     def make(folder: Path) -> Sequence[Measured] | None:
         observer.doing(f"building for {engine.backend}")
@@ -152,8 +152,8 @@ def build(plan: Plan, observer: Observer) -> bool:
         tokenizer.write_files(plan.tokenizer_files, folder)
         return measured
 
-    entry = Entry(cache_dir, "engine", engine)
-    made = entry.ensure(make, plan.source, observer.doing, checkpoint)
+    entry = CacheEntry(cache_dir, "engine", engine)
+    made = entry.build_if_missing(make, plan.source, observer.doing, checkpoint)
     # One that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
     needed = (plan.workload.longest or 1) + plan.generation.max_new_tokens
     if problem := measured_shortage(engine, entry.path, plan.device, needed):
@@ -178,7 +178,7 @@ def completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
 def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
     """Rows that an earlier attempt finished are kept. The timings are of this attempt alone."""
     prompts = plan.prompts
-    with Recording(folder.path, prompts) as rows:
+    with GenerationsWriter(folder.path, prompts) as rows:
         wanted = [index for index in range(len(prompts)) if index not in rows]
         if not wanted and plan.stages["evaluate"].action == "run":
             wanted = list(range(len(prompts)))[: plan.concurrency]  # only to be timed
@@ -202,18 +202,18 @@ def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], tim
     plan, folder, observer = journal.plan, journal.folder, journal.observer
     checks = planned_checks(plan.evaluation)
     with folder.scratch() as scratch:
-        run = Measuring(plan, ranks, folder, scratch, timings, observer.doing, observer.progress)
+        run = CheckRunContext(plan, ranks, folder, scratch, timings, observer.doing, observer.progress)
         for check in checks:
-            check.time(run)
+            check.measure_speed(run)
         run.metrics |= journal.metrics
         for check in checks:
             check.measure(run)
         _probe(journal, ranks)
-        if run.for_reference:
+        if run.reference_jobs:
             stop_ranks()
-            questions = [question for asked, _ in run.for_reference for question in asked]
-            with ask_reference(plan, questions, scratch, folder.logs / "reference.log", observer.doing) as files:
-                for asked, hear in run.for_reference:
+            questions = [question for asked, _ in run.reference_jobs for question in asked]
+            with reference_outputs(plan, questions, scratch, folder.logs / "reference.log", observer.doing) as files:
+                for asked, hear in run.reference_jobs:
                     hear([files.pop(0) for _ in asked])
     journal.checks = [verdict for check in checks for verdict in check.judge(run)]
     if run.non_finite:  # a task would otherwise report the accuracy of always picking the first choice

@@ -11,11 +11,11 @@ from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.launch import SlurmJob
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import FINISHED_STATUSES, Result, StageResult
+from pipeline.spec.record import FINISHED_STATUSES, RunResult, StageResult
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer, Receiver, Sender
 from pipeline.store.files import write_atomically
-from pipeline.store.records import Busy, RunFolder
+from pipeline.store.records import RunBusy, RunFolder
 
 _LOG, _EVENTS = "slurm.log", "progress.jsonl"
 _TICK_S = 0.2
@@ -42,7 +42,9 @@ def check_not_queued(folder: RunFolder) -> None:
     # A record may be resumed where there is no Slurm to ask.
     others = job_id and job_id != slurm.allocation_id() and not folder.result_file.exists() and shutil.which("squeue")
     if others and (state := slurm.Submitted(str(job_id)).state()):
-        raise Busy(f"{folder.path} belongs to job {job_id}, which is {state}. Wait for it, or try `scancel {job_id}`.")
+        raise RunBusy(
+            f"{folder.path} belongs to job {job_id}, which is {state}. Wait for it, or try `scancel {job_id}`."
+        )
 
 
 def relayed(folder: RunFolder, observer: Observer) -> Observer:
@@ -51,7 +53,7 @@ def relayed(folder: RunFolder, observer: Observer) -> Observer:
     return Sender(folder.logs / _EVENTS, observer) if in_job else observer
 
 
-def submit(journal: Journal, job: SlurmJob) -> Result:
+def submit(journal: Journal, job: SlurmJob) -> RunResult:
     """Follows the job to its end, unless it is detached. An interruption cancels it."""
     folder, observer = journal.folder, journal.observer
     receiver, handle = Receiver(folder.logs / _EVENTS, observer), None

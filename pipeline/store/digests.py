@@ -45,20 +45,22 @@ def _unkeyed_values(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return values
 
 
-def keyed(value: Any) -> Any:
+def key_fields(value: Any) -> Any:
     """The part of a value that its digest is made of."""
     if isinstance(value, msgspec.Struct):
         unkeyed = _unkeyed_values(type(value))
-        return {name: keyed(held) for name, default in unkeyed.items() if (held := getattr(value, name)) != default}
+        return {
+            name: key_fields(held) for name, default in unkeyed.items() if (held := getattr(value, name)) != default
+        }
     if isinstance(value, dict):
-        return {name: keyed(item) for name, item in value.items()}
+        return {name: key_fields(item) for name, item in value.items()}
     if isinstance(value, list | tuple) and set(map(type, value)) != {int}:  # token ids are many, and plain
-        return [keyed(item) for item in value]
+        return [key_fields(item) for item in value]
     return value
 
 
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(keyed(value), order="sorted")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(key_fields(value), order="sorted")).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

@@ -13,14 +13,16 @@ import msgspec
 from pipeline.errors import Refused
 from pipeline.text import MIB
 
-ASIDE = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
-RUNTIME_CACHE = ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
+TEMP_FILE_GLOB = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
+RUNTIME_CACHE_SUFFIX = (
+    ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
+)
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 Inode = tuple[int, int]  # the device and the number, which every hard link to a file shares
 
 
 @contextmanager
-def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
+def open_atomically(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on the disk.
 
     Only its owner can read it, since records and reports hold prompts. A `shared` one follows the umask.
@@ -41,7 +43,7 @@ def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, data: bytes, *, shared: bool = False) -> None:
-    with replacing(path, shared=shared) as file:
+    with open_atomically(path, shared=shared) as file:
         file.write(data)
 
 
@@ -60,7 +62,7 @@ def folder_size(folder: Path) -> int:
     return sum(sizes_by_inode(folder).values())
 
 
-def is_full(folder: Path) -> bool:
+def is_disk_full(folder: Path) -> bool:
     """Libraries report a full disk in many ways, and few of them say so."""
     return folder.exists() and shutil.disk_usage(folder).free < MIB // 4
 

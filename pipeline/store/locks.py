@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(path: Path, if_held: Callable[[str], None]) -> Iterator[None]:
+def hold_lock(path: Path, if_held: Callable[[str], None]) -> Iterator[None]:
     """`if_held` hears who has the lock. Unless it raises, the lock is then waited for."""
     from filelock import FileLock, Timeout
 
@@ -33,7 +33,7 @@ def locked(path: Path, if_held: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def leased(artifacts: Iterable[Path]) -> Iterator[None]:
+def hold_leases(artifacts: Iterable[Path]) -> Iterator[None]:
     """Keeps `cache prune` away from these folders, and notes that they were used now."""
     with ExitStack() as held:
         for artifact in set(artifacts):
@@ -45,7 +45,7 @@ def leased(artifacts: Iterable[Path]) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(artifact: Path) -> Iterator[bool]:
+def try_claim(artifact: Path) -> Iterator[bool]:
     """Whether nothing has a lease on the folder. If so, nothing gets one until the block ends."""
     file = lease_file(artifact)
     known = file.exists()
@@ -64,7 +64,7 @@ def claimed(artifact: Path) -> Iterator[bool]:
             yield True
 
 
-def last_leased(artifact: Path) -> float:
+def last_lease_time(artifact: Path) -> float:
     try:
         return lease_file(artifact).stat().st_mtime
     except OSError:

@@ -13,12 +13,12 @@ from pipeline.store.files import write_atomically
 T = TypeVar("T")
 
 
-def user_cache() -> Path:
+def user_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "llm-engine-pipeline"
 
 
 def _path(topic: str, question: Any) -> Path:
-    return user_cache() / topic / xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(question))
+    return user_cache_dir() / topic / xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(question))
 
 
 def recall(topic: str, question: Any, answer_type: type[T]) -> T | None:

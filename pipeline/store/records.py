@@ -13,19 +13,19 @@ import msgspec
 
 from pipeline.errors import Refused
 from pipeline.spec.plan import PLAN_VERSION, Plan
-from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, Result, RunRequest
+from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, RunRequest, RunResult
 from pipeline.spec.work import Asked, Prompt, PromptRow
-from pipeline.store.cache import note_use
+from pipeline.store.cache import register_record
 from pipeline.store.files import (
-    ASIDE,
     PRIVATE_FILE,
     PRIVATE_FOLDER,
+    TEMP_FILE_GLOB,
+    open_atomically,
     read_versioned,
-    replacing,
     to_json,
     write_atomically,
 )
-from pipeline.store.locks import locked
+from pipeline.store.locks import hold_lock
 from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import SWEEP_VERSION as SWEEP_VERSION
 from pipeline.store.sweeps import SweepPoint as SweepPoint
@@ -44,7 +44,7 @@ PROMPTS = "prompts.jsonl"
 SIDE_BY_SIDE = "side_by_side"  # an empty file, in the folder of a point that shared its cores with another
 
 
-class Recording:
+class GenerationsWriter:
     """A context manager that takes up the rows of earlier attempts, and puts all in input order at the end."""
 
     def __init__(self, folder: Path, prompts: Sequence[Prompt]) -> None:
@@ -69,7 +69,7 @@ class Recording:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._file.close()
         if error_type is None:
-            with self._partial.open("rb") as rows, replacing(self._finished) as ordered:
+            with self._partial.open("rb") as rows, open_atomically(self._finished) as ordered:
                 for index in sorted(self._offsets):
                     rows.seek(self._offsets[index])
                     ordered.write(rows.readline())
@@ -94,11 +94,11 @@ class Recording:
                 self._offsets[row.index] = offset
 
 
-class Busy(Refused):
+class RunBusy(Refused):
     """A run's folder belongs to a live process or job, and must be left as it is."""
 
 
-def new_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
+def create_record_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
     """A folder at a `place` of the user's choice is linked to from the usual one, where listings look."""
     usual = output_dir / kind / unique_name()
     if (folder := place or usual).is_file() or any(folder.glob("*")):
@@ -149,14 +149,14 @@ class RunFolder(StoredRun):
         return self.path / "job.sbatch"
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """One process at a time works in a run's folder."""
 
         def refuse(holder: str) -> None:
-            raise Busy(f"{self.path} is still running, in {holder}. Let it finish, or stop it first.")
+            raise RunBusy(f"{self.path} is still running, in {holder}. Let it finish, or stop it first.")
 
         self.logs.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        with locked(self.logs / ".lock", refuse):
+        with hold_lock(self.logs / ".lock", refuse):
             yield
 
     @contextmanager
@@ -167,7 +167,7 @@ class RunFolder(StoredRun):
     def start(self, plan: Plan, config_yaml: str) -> None:
         """Of an earlier attempt, the generations and the logs stay."""
         self.logs.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        for leftover in [*self.path.glob(ASIDE), self.result_file]:
+        for leftover in [*self.path.glob(TEMP_FILE_GLOB), self.result_file]:
             leftover.unlink(missing_ok=True)
         for scratch in self.path.glob(
             f"{_SCRATCH}{'[a-z0-9_]' * 8}/"
@@ -175,9 +175,9 @@ class RunFolder(StoredRun):
             shutil.rmtree(scratch, ignore_errors=True)
         write_atomically(self.path / "config.yaml", config_yaml.encode())
         write_atomically(self.path / "plan.json", plan_json(plan))
-        note_use(plan, self.path)
+        register_record(plan, self.path)
 
-    def check_continues(self, plan: Plan) -> None:
+    def check_resumable(self, plan: Plan) -> None:
         """Refuses to put the rows of two different engines in one file."""
         if not any((self.path / name).exists() for name in (PARTIAL, FINISHED)):
             return
@@ -191,7 +191,7 @@ class RunFolder(StoredRun):
     def read_plan(self) -> Plan:
         return msgspec.json.decode((self.path / "plan.json").read_bytes(), type=Plan)
 
-    def write_result(self, result: Result) -> None:
+    def write_result(self, result: RunResult) -> None:
         write_atomically(self.result_file, to_json(result))
 
     def write_job_id(self, job_id: str) -> None:

@@ -18,7 +18,7 @@ from pipeline.errors import Refused
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probes
-from pipeline.spec.record import RECORD_VERSION, REQUEST_VERSION, Completion, JobRecord, Result, RunRequest
+from pipeline.spec.record import RECORD_VERSION, REQUEST_VERSION, Completion, JobRecord, RunRequest, RunResult
 from pipeline.spec.work import Asked, PromptRow, asked
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, refusing_unreadable
@@ -114,12 +114,12 @@ class StoredRun:
         """Returns plan.json, which leaves out the plan's prompts and tokenizer files."""
         return read_versioned(self.plan_file, Plan, PLAN_VERSION)
 
-    def read_result(self, *, with_answers: bool = True) -> Result:
+    def read_result(self, *, with_answers: bool = True) -> RunResult:
         """Returns result.json. Most of a large one is its answers, so reading is quicker without them."""
         fields = _read_fields(self.result_file, RECORD_VERSION, skip=() if with_answers else ("answers",))
         _restore_nans(fields)
         with refusing_unreadable(self.result_file):
-            result = msgspec.convert(fields, Result)
+            result = msgspec.convert(fields, RunResult)
             msgspec.convert(result.started, datetime)
         return self._migrate_forecast(result)
 
@@ -214,7 +214,7 @@ class StoredRun:
             return False
         return all(row.prompt == prompt for row, prompt in zip(self.generations(), prompts, strict=False))
 
-    def _migrate_forecast(self, result: Result) -> Result:
+    def _migrate_forecast(self, result: RunResult) -> RunResult:
         """Returns the result with a forecast that says whether the run sampled. Older ones left that to the plan.
 
         The forecast loses its `uncalibrated` estimate where the run's speed says nothing of today's formula.

@@ -13,10 +13,11 @@ from pipeline.config.compose import Base, compose
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed, Refused
 from pipeline.redaction import redacted
-from pipeline.report import Comparison
+from pipeline.report import RunComparison
 from pipeline.spec.plan import Plan
-from pipeline.store.locks import locked
-from pipeline.store.records import REQUEST, RunFolder, is_sweep, read_request
+from pipeline.store.locks import hold_lock
+from pipeline.store.records import REQUEST, RunFolder, read_request
+from pipeline.store.sweeps import is_sweep
 from pipeline.text import first_line, short_path
 from pipeline.tracking.delivery import deliver
 from pipeline.tracking.entries import Entry, run_entries, sweep_entries
@@ -41,7 +42,7 @@ def track_run(folder: Path, settings: TrackSettings) -> None:
         _track(folder, settings, lambda scratch: run_entries(folder, scratch, with_answers=settings.answers))
 
 
-def track_sweep(sweep: Comparison, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> None:
+def track_sweep(sweep: RunComparison, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> None:
     """As its points' records ask, or the overrides that it is resumed with."""
     point = next((row.path for row in sweep.rows if (row.path / REQUEST).exists()), None)
     interrupted = sweep.pending and isinstance(sys.exception(), KeyboardInterrupt)
@@ -58,7 +59,7 @@ def _is_point(folder: Path) -> bool:
 def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list[Entry]]) -> None:
     try:
         # A Slurm job and the command that follows it both get here.
-        with locked(folder / ".tracking.lock", lambda _: None), TemporaryDirectory() as scratch:
+        with hold_lock(folder / ".tracking.lock", lambda _: None), TemporaryDirectory() as scratch:
             if not (ended := entries(Path(scratch))):
                 return
             link = deliver(ended, settings, Path(scratch))

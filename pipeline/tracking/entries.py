@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline.config.schema import SelectSettings
-from pipeline.report import Comparison
-from pipeline.report.columns import label
-from pipeline.report.files import FILES, write_files
-from pipeline.report.rows import Row, differences, read_row
+from pipeline.report import RunComparison
+from pipeline.report.columns import format_overrides
+from pipeline.report.files import REPORT_FILES, write_report_files
+from pipeline.report.rows import RunRow, differing_values, read_row
 from pipeline.spec.base import Frozen
 from pipeline.stages.shareable import ShareableRecord
 from pipeline.store.records import RunFolder
@@ -28,7 +28,7 @@ class Entry(Frozen, frozen=True):
     files: tuple[str, ...]
 
 
-class _WithoutAnswers(Comparison):
+class _WithoutAnswers(RunComparison):
     @cached_property
     def outputs(self) -> None:
         return None
@@ -37,18 +37,18 @@ class _WithoutAnswers(Comparison):
 def run_entries(folder: Path, scratch: Path, *, with_answers: bool) -> list[Entry]:
     """Returns the run's one entry. The files to upload are written in `scratch`."""
     row, files = _shareable(read_row(folder), scratch / "run", with_answers)
-    comparison = Comparison(scratch / "report" / folder.name, row.command, [row], SelectSettings())
+    comparison = RunComparison(scratch / "report" / folder.name, row.command, [row], SelectSettings())
     return [_entry(row, row.run_name or folder.name, [*files, *_write_report(comparison, with_answers)])]
 
 
-def sweep_entries(recorded: Comparison, scratch: Path, *, with_answers: bool) -> list[Entry]:
+def sweep_entries(recorded: RunComparison, scratch: Path, *, with_answers: bool) -> list[Entry]:
     """Returns the sweep, with what its points have in common and the best one's metrics, then each point that ended."""
     shared = [_shareable(row, scratch / f"point{row.number}", with_answers) for row in recorded.rows]
     command = tuple(recorded.command)
     for row in recorded.rows:
         command = ShareableRecord(row.path, with_answers=with_answers).command(command)
     rows = [row for row, _ in shared]
-    sweep = Comparison(scratch / "report" / recorded.path.name, command, rows, recorded.select)
+    sweep = RunComparison(scratch / "report" / recorded.path.name, command, rows, recorded.select)
     ended = [(row, files) for row, files in shared if RunFolder(row.path).result_file.exists()]
     points = [_entry(row, sweep.label(row).strip(), files) for row, files in ended]
     if not points:
@@ -56,7 +56,7 @@ def sweep_entries(recorded: Comparison, scratch: Path, *, with_answers: bool) ->
     succeeded = any(row.failed_no_check for row in sweep.rows) and not sweep.none_qualifies
     tags = _common([point.tags for point in points]) | _about(recorded.path, shlex.join(sweep.command))
     if best := sweep.best:
-        tags["pipeline.best"] = f"{best.name} {label(best.swept)}"
+        tags["pipeline.best"] = f"{best.name} {format_overrides(best.swept)}"
     parent = Entry(
         folder=str(recorded.path),
         name=_common([row.labels for row in sweep.rows]).get("name", sweep.path.name),
@@ -71,7 +71,7 @@ def sweep_entries(recorded: Comparison, scratch: Path, *, with_answers: bool) ->
     return [parent, *points]
 
 
-def _shareable(row: Row, scratch: Path, with_answers: bool) -> tuple[Row, list[Path]]:
+def _shareable(row: RunRow, scratch: Path, with_answers: bool) -> tuple[RunRow, list[Path]]:
     """Returns the row as a tracker may see it, and copies of its record's files, which are written in `scratch`."""
     record = ShareableRecord(row.path, with_answers=with_answers)
     scratch.mkdir()
@@ -92,15 +92,15 @@ def _shareable(row: Row, scratch: Path, with_answers: bool) -> tuple[Row, list[P
     return shared, [scratch / name for name in files]
 
 
-def _write_report(comparison: Comparison, with_answers: bool) -> list[Path]:
+def _write_report(comparison: RunComparison, with_answers: bool) -> list[Path]:
     if not with_answers:
         comparison = _WithoutAnswers(comparison.path, comparison.command, comparison.rows, comparison.select)
     comparison.path.mkdir(parents=True)
-    write_files(comparison)
-    return [comparison.path / name for name in FILES]
+    write_report_files(comparison)
+    return [comparison.path / name for name in REPORT_FILES]
 
 
-def _entry(row: Row, name: str, files: list[Path]) -> Entry:
+def _entry(row: RunRow, name: str, files: list[Path]) -> Entry:
     tags = row.tags | _about(row.path, shlex.join(row.command)) | {"pipeline.status": row.status}
     if row.git:
         tags |= {"mlflow.source.git.commit": row.git.commit, "mlflow.source.git.dirty": str(row.git.dirty).lower()}
@@ -115,5 +115,5 @@ def _about(folder: Path, command: str) -> dict[str, str]:
 
 
 def _common(records: list[dict[str, str]]) -> dict[str, str]:
-    varied = differences(records)
+    varied = differing_values(records)
     return {key: value for record in records for key, value in record.items() if key not in varied}

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed
-from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED, MOST_ANSWERS
+from pipeline.evaluation.checks.baseline.answers import CHANGED_ANSWERS, COMPARED_ANSWERS, MOST_ANSWERS
 from pipeline.planning.disk import check_writable
 from pipeline.serve.ports import API_KEY, take_api_key
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result
+from pipeline.spec.record import RunResult
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute
 from pipeline.verify import speed
@@ -30,7 +30,7 @@ class VerifyOutcome(NamedTuple):
     path: Path
     verification: Verification
     plan: Plan  # the run's, with the scenario that was timed here
-    result: Result
+    result: RunResult
 
 
 class VerifyObserver(Observer):
@@ -59,7 +59,7 @@ def verify(
     metrics: dict[str, float] = {}
     if compared := sum(1 for each in exchanges if each.reply and not each.probe):
         changed = sum(not each.probe for each in differences)
-        metrics = {CHANGED.name: changed / compared, COMPARED.name: compared}
+        metrics = {CHANGED_ANSWERS.name: changed / compared, COMPARED_ANSWERS.name: compared}
     if scenario := plan.evaluation.scenario:
         observer.doing("timing the scenario")
         known_ids = 1 + max(max((*row.prompt_token_ids, *row.token_ids)) for row in recorded.all_rows)

@@ -11,9 +11,9 @@ from pipeline.config import Config
 from pipeline.config.compose import to_yaml
 from pipeline.config.overrides import recordable
 from pipeline.spec.plan import STAGES, Plan
-from pipeline.spec.record import RECORD_VERSION, Result, StageResult
+from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult
 from pipeline.store.files import absolute, to_json, write_atomically
-from pipeline.store.records import RunFolder, new_folder, plan_json
+from pipeline.store.records import RunFolder, create_record_folder, plan_json
 from pipeline.verify.findings import Verification
 
 VERIFICATION = "verification.json"
@@ -26,13 +26,13 @@ def write_record(
     metrics: dict[str, float],
     command: Sequence[str],
     started: datetime,
-) -> tuple[Path, Result]:
+) -> tuple[Path, RunResult]:
     """outputs/latest stays with the run, which is what the next `verify` will be given."""
-    folder, settings = new_folder(absolute(config.settings.output_dir), "runs"), config.settings
+    folder, settings = create_record_folder(absolute(config.settings.output_dir), "runs"), config.settings
     seconds = round((datetime.now(started.tzinfo) - started).total_seconds(), 3)
     stages = dict.fromkeys(STAGES, StageResult("skipped", 0.0, reason="an endpoint was given"))
     untimed = found.skipped.get("speed")  # it was asked for, so it cannot be left at that
-    result = Result(
+    result = RunResult(
         format_version=RECORD_VERSION,
         status="below_threshold" if found.causes else "failed" if untimed else "ok",
         run_dir=str(folder),

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from pipeline.client import COMPLETIONS_ROUTE
 from pipeline.config import Config
 from pipeline.errors import Failed, Problem, Refused
-from pipeline.evaluation.check import Planning
+from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks.speed import CHECK, timing
 from pipeline.launch.ranks import Ranks
 from pipeline.models.resolve import Model
-from pipeline.spec.evaluation import Evaluation, Scenario
+from pipeline.spec.evaluation import EvaluationPlan, Scenario
 from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink, Update
 from pipeline.verify.model_client import Asker
@@ -25,17 +25,17 @@ from pipeline.verify.recorded_run import RecordedRun
 _MOST_IN_FLIGHT = 4096  # each has a thread and a connection
 
 
-def plan_speed(recorded: RecordedRun, url: str) -> Evaluation:
+def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
     """It has a scenario if the run had one, or the overrides give one."""
     config, plan = recorded.config, recorded.plan
     built = Config(replace(config.settings, engine=url), config.origins, config.amended)  # no override raises a limit
     model = Model(plan.source, plan.engine.model, plan.engine.checkpoint.weights)
-    evaluation = CHECK.plan(Planning(built, model, plan.engine, (), Findings()), Evaluation())
+    evaluation = CHECK.plan(CheckPlanContext(built, model, plan.engine, (), Findings()), EvaluationPlan())
     if not (scenario := evaluation.scenario):
         if recorded.wants_timing:
             cause = "An endpoint is timed under a scenario, and neither the run nor the overrides have one"
             raise Refused(Problem(cause, [{"evaluate.concurrency": plan.concurrency}]))
-        return Evaluation()
+        return EvaluationPlan()
     if (in_flight := scenario.concurrency or 0) > _MOST_IN_FLIGHT:
         cause, key = f"exceeds the {_MOST_IN_FLIGHT:,} requests that one client holds open", "evaluate.concurrency"
         raise Refused(config.problem(key, cause, {key: _MOST_IN_FLIGHT}, limit=in_flight))
@@ -47,7 +47,7 @@ def measure(
 ) -> dict[str, float]:
     """Prompts are of the first `known_ids` tokens, since a server may refuse the padding of a vocabulary."""
     remote = _Remote(asker, known_ids)
-    metrics = timing.summary(timing.measure(plan, scenario, cast(Ranks, remote), progress))
+    metrics = timing.summarize_passes(timing.time_scenario(plan, scenario, cast(Ranks, remote), progress))
     return {name: value for name, value in metrics.items() if remote.each_token_seen or not name.startswith("itl")}
 
 

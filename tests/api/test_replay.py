@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import pipeline
-from pipeline.api.recorded import recorded_config
+from pipeline.api.recorded import compose_from_record
 from pipeline.api.sweep_plan import plan_sweep
 from tests import tiny
 from tests.config.test_config import write
@@ -87,7 +87,7 @@ def test_what_was_auto_is_pinned_but_for_the_machines_part(cli, llama):
     request = json.loads((latest() / "request.json").read_text())
     elsewhere = {"launch.threads": 96, "limits.max_batch_size": 2}
     tiny.edit_json(latest() / "request.json", settings=request["settings"] | elsewhere)
-    values = recorded_config(latest())[0].values
+    values = compose_from_record(latest())[0].values
     pinned = [values[key] for key in ("backend.name", "dtype.compute", "limits.max_batch_size", "launch.threads")]
     assert pinned == ["onnxruntime", "float32", 2, "auto"]
 
@@ -155,7 +155,7 @@ def test_a_record_whose_lines_were_edited_is_damaged(refusal, answered, file, re
 def test_a_record_saved_with_other_line_ends_is_whole(answered):
     prompts = Path(shutil.copytree(answered, "record")) / "prompts.jsonl"
     prompts.write_bytes(prompts.read_bytes().replace(b"\n", b"\r\n"))
-    assert recorded_config(prompts.parent)[0].prompts[1] == recorded_config(answered)[0].prompts[1]
+    assert compose_from_record(prompts.parent)[0].prompts[1] == compose_from_record(answered)[0].prompts[1]
 
 
 @pytest.fixture

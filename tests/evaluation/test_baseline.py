@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.evaluation.checks import baseline
 from pipeline.evaluation.checks.baseline import answers
-from pipeline.spec.evaluation import Baseline
+from pipeline.spec.evaluation import BaselinePlan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Prompt
 from pipeline.text import printable
@@ -137,9 +137,9 @@ def test_answers_are_matched_by_their_prompts_and_shown_where_they_part():
         kept(("a", "same"), ("b", "x" * 500 + "left")),
         kept(("new", ""), ("b", "x" * 500 + "right"), ("a", "same")),
     )
-    pairs = answers.paired(was, now)
+    pairs = answers.pair_answers(was, now)
     assert [(pair.position, pair.changed) for pair in pairs] == [(1, True), (2, False)]
-    lines = answers.shown_changes(pairs, [Prompt(text, ()) for text in ("new", "b", "a")])
+    lines = answers.changed_answer_lines(pairs, [Prompt(text, ()) for text in ("new", "b", "a")])
     assert [line[:2] for line in lines] == [
         ("prompt 2", "b"),
         ("was", f"… {'x' * 40}left"),
@@ -148,7 +148,11 @@ def test_answers_are_matched_by_their_prompts_and_shown_where_they_part():
 
 
 def passes(name, ours, theirs, **stated):
-    (check,) = [each for each in baseline.verdicts(ours, Baseline("", theirs, None, stated), {}) if each.metric == name]
+    (check,) = [
+        each
+        for each in baseline.baseline_verdicts(ours, BaselinePlan("", theirs, None, stated), {})
+        if each.metric == name
+    ]
     return check.passed
 
 
@@ -202,15 +206,15 @@ def test_a_slower_engine_fails(cli, gate):
 )
 def test_each_metric_has_its_direction_and_tolerance(metric, passing, failing, stated):
     timed = metric.endswith(("_ms", "_per_s"))
-    before = Baseline("", {metric: 100, f"{metric}_spread": 3 * timed}, None, stated)
+    before = BaselinePlan("", {metric: 100, f"{metric}_spread": 3 * timed}, None, stated)
     for value, passed in ((passing, True), (failing, False)):
-        (check,) = baseline.verdicts({metric: value, f"{metric}_spread": 4 * timed}, before, {})
+        (check,) = baseline.baseline_verdicts({metric: value, f"{metric}_spread": 4 * timed}, before, {})
         assert check.passed is passed
 
 
 def test_no_amount_of_noise_excuses_half_the_throughput():
-    before = Baseline("", {"output_tokens_per_s": 100, "output_tokens_per_s_spread": 1000}, None, {})
-    assert [check.passed for check in baseline.verdicts({"output_tokens_per_s": 50}, before, {})] == [False]
+    before = BaselinePlan("", {"output_tokens_per_s": 100, "output_tokens_per_s_spread": 1000}, None, {})
+    assert [check.passed for check in baseline.baseline_verdicts({"output_tokens_per_s": 50}, before, {})] == [False]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import pipeline
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.store.cache import read_manifest, seal
+from pipeline.store.cache import read_manifest, write_manifest
 from tests import tiny
 from tests.conftest import command
 
@@ -59,7 +59,7 @@ def tamper(model, change, *overrides):
     change(tensors, load_file(folder / "rank0.safetensors"))
     save_file(tensors, folder / "rank1.safetensors")
     manifest = read_manifest(folder)
-    seal(folder, manifest.kind, manifest.inputs, manifest.source)
+    write_manifest(folder, manifest.kind, manifest.inputs, manifest.source)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_the_figures_are_the_usual_ones_and_a_fault_in_decoding_alone_shows(tmp_
     decoded[4:] = decoded[4:].roll(1, dims=1)
     for name, rows in (("reference", reference), ("prefill0", reference), ("decode0", decoded)):
         np.save(tmp_path / f"{name}.npy", rows.numpy())
-    metrics = logits.compare(tmp_path, [tmp_path / "reference.npy"])
+    metrics = logits.compare_logits(tmp_path, [tmp_path / "reference.npy"])
     kl = torch.nn.functional.kl_div(decoded.log_softmax(1), reference.softmax(1), reduction="batchmean")
     assert (metrics["prefill_top1_agreement"], metrics["prefill_kl"]) == (1, 0)
     assert (metrics["top1_agreement"], metrics["kl"]) == pytest.approx((4 / 6, kl.item()), rel=1e-5)

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import pipeline
 from pipeline.evaluation.checks.agreement import memory
-from pipeline.evaluation.reference import HIDDEN_STATE_BYTES, Question, ReferenceRequest, Window
-from pipeline.evaluation.reference.answers import answer
+from pipeline.evaluation.reference import HIDDEN_STATE_BYTES, ReferenceQuery, ReferenceRequest, ScoringWindow
+from pipeline.evaluation.reference.forward import run_reference
 from pipeline.models.hub import open_folder
 from pipeline.models.weights import weight_files
 from pipeline.text import GIB, MIB
@@ -24,19 +24,19 @@ from tests.models.test_adapters import adapt
 from tests.quant.publishers import publish
 
 IDS = list(range(5, 45))  # longer than the tiny models' sliding windows
-LOGITS = Question(np.array([*IDS, 0], np.int32).tobytes(), [Window(0, 1, len(IDS) + 1)], keep_logits=True)
+LOGITS = ReferenceQuery(np.array([*IDS, 0], np.int32).tobytes(), [ScoringWindow(0, 1, len(IDS) + 1)], keep_logits=True)
 
 
 def request_for(model, questions, *overrides):
     plan = pipeline.plan([model.override, *overrides])
     spec, files = plan.engine.model, weight_files(open_folder(str(model.path)))
     request = ReferenceRequest(str(model.path), files, plan.source.adapter, spec.variant, "float32", questions)
-    return replace(request, engine=plan.engine, layers=spec.num_layers, held_tokens=1000)
+    return replace(request, engine=plan.engine, layers=spec.num_layers, max_batch_tokens=1000)
 
 
 def outputs(request):
-    answer(request, None)
-    return [np.load(file) for file in request.questions]
+    run_reference(request, None)
+    return [np.load(file) for file in request.queries]
 
 
 def layered_logits(model, *overrides):
@@ -86,13 +86,17 @@ def test_pickled_weights(own_llama, zipped):
 @pytest.mark.parametrize("name", ["llama_tied", "gpt_neox", "mixtral"])
 @pytest.mark.sample("llama_tied")
 def test_rounded_weights_and_a_text_in_several_batches(family, name):
-    text = Question(LOGITS.token_ids, [Window(0, 1, 20), Window(10, 20, 30), Window(20, 30, 40)], keep_logits=False)
+    text = ReferenceQuery(
+        LOGITS.token_ids,
+        [ScoringWindow(0, 1, 20), ScoringWindow(10, 20, 30), ScoringWindow(20, 30, 40)],
+        keep_logits=False,
+    )
     questions = {"rounded.npy": replace(LOGITS, rounded=True), "text.npy": text, "plain.npy": LOGITS}
     request = request_for(family(name), questions, "dtype=int4")
     whole = outputs(replace(request, layers=0))
     assert np.abs(whole[0] - whole[2]).max() > 0.1
     for held_tokens in (40, 1000):
-        for ours, expected in zip(outputs(replace(request, held_tokens=held_tokens)), whole, strict=True):
+        for ours, expected in zip(outputs(replace(request, max_batch_tokens=held_tokens)), whole, strict=True):
             np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
@@ -112,7 +116,7 @@ def test_a_70b_model_is_checked_on_an_ordinary_host(llama, monkeypatch, gib, loa
     spec = replace(pipeline.plan([llama.override]).engine.model, **shape, num_heads=64, num_kv_heads=8, head_size=128)
     model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
     monkeypatch.setattr(memory, "host_memory", lambda: gib * GIB)
-    chosen = memory.reference_size(model, 200, 0, untied=False)
+    chosen = memory.place_reference(model, 200, 0, untied=False)
     assert (chosen.dtype, chosen.by_layer) == loading
 
 
@@ -120,7 +124,7 @@ PEAK = """
 import re, sys, msgspec, transformers
 from pathlib import Path
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.answers import answer
+from pipeline.evaluation.reference.forward import answer
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

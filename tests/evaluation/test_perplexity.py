@@ -74,7 +74,7 @@ def test_overlapping_windows_score_every_token_but_the_first_once():
     for length in range(2, 30):
         for window in range(2, 9):
             for stride in range(1, window):
-                spans = list(perplexity.windows(length, window, stride))
+                spans = list(perplexity.sliding_windows(length, window, stride))
                 assert [*chain(*(range(first, end) for _, first, end in spans))] == [*range(1, length)]
                 assert all(begin < first < end <= begin + window for begin, first, end in spans)
 

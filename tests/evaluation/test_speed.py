@@ -28,7 +28,7 @@ def one_pass(seconds, *step_times):
 
 
 def test_the_figures_follow_their_definitions():
-    metrics = timing.summary(one_pass(seconds, (1, 2, 6), (3, 4), (8,)) for seconds in (2, 3, 12))
+    metrics = timing.summarize_passes(one_pass(seconds, (1, 2, 6), (3, 4), (8,)) for seconds in (2, 3, 12))
     rates = [6 / 2, 6 / 3, 6 / 12]
     expected = {
         "ttft_ms": 4000,
@@ -43,7 +43,7 @@ def test_the_figures_follow_their_definitions():
         "speed_passes": 3,
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert not [name for name in timing.summary([one_pass(1, (1, 2))]) if name.endswith("_spread")]
+    assert not [name for name in timing.summarize_passes([one_pass(1, (1, 2))]) if name.endswith("_spread")]
 
 
 def test_a_scenario_has_its_lengths_whatever_the_model_says_and_counts_the_queue(cli, own_llama):
@@ -83,7 +83,7 @@ class Recorder:
 def offered(llama, full, *settings):
     plan = pipeline.plan([llama.override, *SMALL, "evaluate.requests=10", "evaluate.repeats=1", *settings])
     ranks, started = Recorder(full, 10), time.perf_counter()
-    (timings,) = timing.measure(plan, plan.evaluation.scenario, ranks, lambda *_: None)
+    (timings,) = timing.time_scenario(plan, plan.evaluation.scenario, ranks, lambda *_: None)
     assert timings.requests == 10
     return ranks, plan.evaluation.scenario, started
 
@@ -96,10 +96,10 @@ def test_concurrency_is_reached_and_kept_to_and_the_warm_up_is_apart(llama):
 
 def test_arrivals_follow_the_clock_and_wait_for_no_answer(llama):
     ranks, load, started = offered(llama, None, "evaluate.arrival_rate=50")
-    due = timing.arrivals(load)
+    due = timing.arrival_times_s(load)
     assert (ranks.most, due[-1]) == (10, pytest.approx(9 / 50))
     assert all(each.at - started >= at for each, at in zip(ranks.sent, due, strict=True))
-    gaps = np.diff(timing.arrivals(replace(load, requests=5000)))
+    gaps = np.diff(timing.arrival_times_s(replace(load, requests=5000)))
     assert gaps.std() == pytest.approx(gaps.mean(), rel=0.1)  # as in a Poisson process
 
 

@@ -11,9 +11,9 @@ import transformers
 
 import pipeline
 from pipeline.api.sweeps import report
-from pipeline.evaluation.checks.tasks import TaskRequest, recorded_directions
+from pipeline.evaluation.checks.tasks import TaskRequest, read_score_directions
 from pipeline.report.choice import pareto_front
-from pipeline.spec.evaluation import Tasks
+from pipeline.spec.evaluation import TasksPlan
 from pipeline.store import memo
 from tests import tiny
 
@@ -127,7 +127,7 @@ def test_a_scores_direction_holds_under_each_filter():
     declared = {"asr.v2": {"wer": False, "matter": True, "own": None}}
     Path("tasks.json").write_text(json.dumps({"results": {"x": float("nan")}, "higher_is_better": declared}))
     names = [f"task.asr.v2.{score}" for score in ("wer", "wer.strict", "wer_stderr", "matter", "own")]
-    assert recorded_directions(Path(), names) == {names[0]: False, names[1]: False, names[3]: True}
+    assert read_score_directions(Path(), names) == {names[0]: False, names[1]: False, names[3]: True}
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_task_generates_under_the_checks_that_a_run_gets(llama, settings):
     asked = [llama.override, "limits.max_beam_width=2"]
     with pytest.raises(pipeline.Refused) as of_a_run:
         pipeline.plan([*asked, *(f"generation.{name}={value}" for name, value in settings.items())])
-    plan, tasks = pipeline.plan(asked), Tasks((), (), False, "", None, None, WINDOW)
+    plan, tasks = pipeline.plan(asked), TasksPlan((), (), False, "", None, None, WINDOW)
     model = EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), pytest.fail)
     with pytest.raises(pipeline.Failed) as of_a_task:
         model.generate_until([SimpleNamespace(args=("Hello", {"max_gen_toks": 4, **settings}))])
@@ -154,7 +154,7 @@ def test_a_request_that_does_not_fit_is_never_cut_and_the_window_that_is_named_h
     request = SimpleNamespace(args=(context, " dog" if kind == "loglikelihood" else {"max_gen_toks": 4}))
 
     def model_with(window):
-        tasks = Tasks((), (), False, "", None, None, window)
+        tasks = TasksPlan((), (), False, "", None, None, window)
         return EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), engine)
 
     def engine(requests):

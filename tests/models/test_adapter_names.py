@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from pipeline.models.merged import write_merged
-from pipeline.store.digests import keyed
+from pipeline.store.digests import key_fields
 from tests import tiny
 from tests.evaluation import test_layers
 from tests.models.test_adapters import IDS, adapt, engine_logits
@@ -76,7 +76,7 @@ def test_only_an_adapter_of_parameters_marks_the_checkpoints_key(family, tmp_pat
     name, settings = CASES[case]
     adapted = adapt(family(name), tmp_path / "adapter", **settings)
     plan = pipeline.plan([family(name).override, f"model.adapter={adapted.path}"])
-    assert ("adapts_parameters" in keyed(plan.engine.checkpoint)) == is_keyed
+    assert ("adapts_parameters" in key_fields(plan.engine.checkpoint)) == is_keyed
 
 
 @pytest.mark.long

@@ -5,8 +5,8 @@ import pytest
 
 import pipeline
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.answers import round_weights
 from pipeline.evaluation.reference.models import load_reference
+from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.models.hub import open_folder
 from pipeline.models.weights import weight_files
 from pipeline.quant import quantize

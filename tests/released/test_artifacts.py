@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.store.digests import keyed
+from pipeline.store.digests import key_fields
 from tests import servers, tiny
 from tests.conftest import command
 from tests.released.golden import MADE_IN, RELEASES, only, pinned, read, rows, unpack
@@ -236,7 +236,7 @@ def test_a_plan_has_the_keys_that_it_had(models, release, name):
     then = pinned(release, "keys.json")["plans"][name]
     plan = pipeline.plan([word.replace(str(MADE_IN), str(models)) for word in then["overrides"]])
     assert plan.stages["convert"].key == then["checkpoint"]
-    key, engine = plan.stages["build"].key, msgspec.to_builtins(keyed(plan.engine))
+    key, engine = plan.stages["build"].key, msgspec.to_builtins(key_fields(plan.engine))
     if key and engine["versions"] != then["versions"]:
         # A new library, or a new builder for a GPU, rightly changes the key. Nothing else about the engine may.
         ours = [[versions[name] for name in OUR_VERSIONS] for versions in (engine["versions"], then["versions"])]

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 import pipeline
 from pipeline.api.sweeps import report
-from pipeline.report.plots import Axis, plots
+from pipeline.report.plots import Axis, make_plots
 from tests import tiny
 from tests.api.test_sweeps import summary
 
@@ -126,7 +126,7 @@ def test_a_plot_says_which_way_a_tasks_score_is_better(record):
     runs = [record(name, **{"task.asr.wer": wer, "output_tokens_per_s": 9}) for name, wer in (("a", 0.4), ("b", 0.1))]
     for run in runs:
         (run / "tasks.json").write_text('{"higher_is_better": {"asr": {"wer": false}}}')
-    (plot,) = plots(report(runs, ["select.objective=task.asr.wer"]))
+    (plot,) = make_plots(report(runs, ["select.objective=task.asr.wer"]))
     assert (plot.y.title, [dot.on_front for dot in plot.dots]) == ("asr, wer (lower is better)", [False, True])
 
 
@@ -201,7 +201,7 @@ def test_a_device_is_a_gpu_or_a_hosts_cpu(record):
 
 
 def test_the_fronts(four):
-    fronts = [[dot.row.path.name for dot in plot.dots if dot.on_front] for plot in plots(report(four))]
+    fronts = [[dot.row.path.name for dot in plot.dots if dot.on_front] for plot in make_plots(report(four))]
     assert fronts == [["a", "d"], ["a", "b", "c", "d"]]
 
 

@@ -199,8 +199,8 @@ def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared):
 def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more, passes, reuses):
     from pipeline.evaluation.checks.speed import timing
 
-    timed, summary = [], timing.summary
-    monkeypatch.setattr(timing, "summary", lambda each: timed.extend(each) or summary(each))
+    timed, summary = [], timing.summarize_passes
+    monkeypatch.setattr(timing, "summarize_passes", lambda each: timed.extend(each) or summary(each))
     cli(*shared, "evaluate.parity=false", *more)
     assert [each.cached > 0 for each in timed] == [reuses] * passes
 

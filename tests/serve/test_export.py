@@ -12,7 +12,7 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from pipeline.store.cache import verify
+from pipeline.store.cache import verify_artifact
 from tests import servers, tiny
 from tests.problems import find_problem, only_problem
 from tests.store.test_store import small_disk
@@ -65,7 +65,7 @@ def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, refused, own_llam
 
     said = cli("export", run, "serve.export_dir=made").out
     assert "Triton 2.51.0 or later" in said
-    assert verify(Path("made/engine")).files == verify(engine).files
+    assert verify_artifact(Path("made/engine")).files == verify_artifact(engine).files
     assert {name: config.max_batch_size for name, config in configs(Path("made")).items()} == {
         "ensemble": 3,
         "ensemble_unary": 3,

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import pipeline
-from pipeline.store.locks import leased
+from pipeline.store.locks import hold_leases
 from tests import tiny
 from tests.store.test_store import interrupted, small_disk
 
@@ -48,7 +48,7 @@ def test_pruning_to_nothing_leaves_nothing(cli, llama):
     cli(llama.override, "evaluate=accuracy", "evaluate.max_prompts=1", "generation.max_new_tokens=2")
     key = "0123456789abcdef"
     plant("outputs/cache", f"logs/{key}-rank0.log", f"timings/{key}", f"tmp/engine-{key}/a/half")
-    with leased([Path("outputs/cache/engines", key), Path("outputs/cache/timings", key)]):
+    with hold_leases([Path("outputs/cache/engines", key), Path("outputs/cache/timings", key)]):
         pass  # as the build that wrote them did
     listed = json.loads(cli("cache", "list", "--json").out)
     assert sorted(item["kind"] for item in listed) == ["checkpoint", "engine", "log", "reference", "timing"]

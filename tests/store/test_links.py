@@ -4,7 +4,7 @@ import pytest
 
 import pipeline
 from pipeline.store import digests
-from pipeline.store.cache import Damaged, verify
+from pipeline.store.cache import DamagedArtifact, verify_artifact
 
 
 def test_weights_that_an_engine_links_to_are_read_once_and_still_checked(llama, monkeypatch):
@@ -15,9 +15,9 @@ def test_weights_that_an_engine_links_to_are_read_once_and_still_checked(llama, 
 
     assert [name for name in read if name.endswith(".safetensors")] == ["rank0.safetensors"]
     engine = Path(run.stages["build"].path)
-    verify(engine)
+    verify_artifact(engine)
     with (engine / "rank0" / "weights.safetensors").open("r+b") as weights:
         weights.seek(-4, 2)
         weights.write(b"flip")
-    with pytest.raises(Damaged):
-        verify(engine)
+    with pytest.raises(DamagedArtifact):
+        verify_artifact(engine)

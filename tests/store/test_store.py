@@ -15,7 +15,7 @@ import pytest
 import pipeline
 from pipeline.api.replay import resume
 from pipeline.spec.artifacts import Source
-from pipeline.store.cache import Entry, clear_leftovers
+from pipeline.store.cache import CacheEntry, remove_unfinished_builds
 from tests import faults, tiny
 from tests.conftest import command
 from tests.hosts import need, wait_for
@@ -45,18 +45,18 @@ def test_rivals_build_once_and_the_waiter_says_for_whom(llama):
 
 def test_leftovers_are_cleared_but_not_from_under_a_live_maker(tmp_path):
     (dead := tmp_path / "tmp/engine-0123456789abcdef/abcd").mkdir(parents=True)
-    entry, cleared = Entry(tmp_path, "engine", {"a": 1}), threading.Event()
+    entry, cleared = CacheEntry(tmp_path, "engine", {"a": 1}), threading.Event()
 
     def make(folder):
         (folder / "weights").write_text("whole")
         cleared.wait(60)
 
-    (maker := threading.Thread(target=entry.ensure, args=(make, Source("m"), print))).start()
+    (maker := threading.Thread(target=entry.build_if_missing, args=(make, Source("m"), print))).start()
     wait_for(lambda: list(tmp_path.glob("tmp/*/*/weights")))
-    clear_leftovers(tmp_path)
+    remove_unfinished_builds(tmp_path)
     cleared.set()
     maker.join()
-    assert (dead.parent.exists(), entry.damage()) == (False, None)
+    assert (dead.parent.exists(), entry.find_damage()) == (False, None)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pipeline.backends.tensorrt.cuda import Gpu
 from pipeline.backends.tensorrt.library import Log
 from pipeline.backends.tensorrt.profiles import DECODE, PREFILL, PROFILES
 from pipeline.errors import Failed
-from pipeline.store.files import RUNTIME_CACHE, write_atomically
+from pipeline.store.files import RUNTIME_CACHE_SUFFIX, write_atomically
 
 
 class Shape(NamedTuple):
@@ -57,7 +57,7 @@ class Contexts:
         self._open: dict[tuple[str, int], _Context] = {}
         self._config = engine.create_runtime_config()  # must outlive the cache that it makes
         self._is_rtx = hasattr(trt, "IRuntimeCache")
-        self._kernels = self._runtime_cache(engine_file.with_suffix(RUNTIME_CACHE)) if self._is_rtx else None
+        self._kernels = self._runtime_cache(engine_file.with_suffix(RUNTIME_CACHE_SUFFIX)) if self._is_rtx else None
 
     def enqueue(self, shape: Shape) -> None:
         """A new shape first runs plainly, since TensorRT then does work that cannot be captured."""

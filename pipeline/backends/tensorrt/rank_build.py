@@ -23,7 +23,7 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.model import Shard
 from pipeline.store.digests import digest_of
 from pipeline.store.files import write_atomically
-from pipeline.store.locks import leased
+from pipeline.store.locks import hold_leases
 from pipeline.system.gpus import has_nccl
 
 _GRAPH_SHARE = 0.2  # of the progress bar; the rest is TensorRT's
@@ -109,7 +109,7 @@ def _compile(
     serialized = log.check(builder.build_serialized_network(network, config), "build the engine")
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        with leased([path]):  # which tells `cache prune` that the file is ours
+        with hold_leases([path]):  # which tells `cache prune` that the file is ours
             write_atomically(path, bytes(timings.serialize()), shared=True)
     return serialized
 

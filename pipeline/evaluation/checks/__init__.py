@@ -5,9 +5,9 @@ from functools import cache
 from importlib import import_module
 
 from pipeline.config.schema import Settings
-from pipeline.evaluation.check import Check, Planning
-from pipeline.evaluation.metrics import OF_STAGES, SPREAD, Metric
-from pipeline.spec.evaluation import Evaluation
+from pipeline.evaluation.check import Check, CheckPlanContext
+from pipeline.evaluation.metrics import SPREAD, STAGE_METRICS, Metric
+from pipeline.spec.evaluation import EvaluationPlan
 
 
 @cache
@@ -16,16 +16,16 @@ def all_checks() -> list[Check]:
     return sorted(found, key=lambda check: check.order)
 
 
-def planned_checks(evaluation: Evaluation) -> list[Check]:
+def planned_checks(evaluation: EvaluationPlan) -> list[Check]:
     return [check for check in all_checks() if check.is_planned(evaluation)]
 
 
-def sequence_needed(settings: Settings) -> int:
-    return max(check.sequence_needed(settings) for check in all_checks())
+def required_seq_len(settings: Settings) -> int:
+    return max(check.required_seq_len(settings) for check in all_checks())
 
 
-def plan_checks(planning: Planning) -> Evaluation:
-    evaluation = Evaluation()
+def plan_checks(planning: CheckPlanContext) -> EvaluationPlan:
+    evaluation = EvaluationPlan()
     for check in all_checks():
         with planning.findings.obstructing("evaluate"):
             evaluation = check.plan(planning, evaluation)
@@ -33,10 +33,10 @@ def plan_checks(planning: Planning) -> Evaluation:
 
 
 def declared_metrics() -> list[Metric]:
-    return [*(metric for check in all_checks() for metric in check.metrics), *OF_STAGES]
+    return [*(metric for check in all_checks() for metric in check.metrics), *STAGE_METRICS]
 
 
-def check_of(name: str) -> Check | None:
+def check_that_measures(name: str) -> Check | None:
     """The one that measures this metric, or its spread."""
     return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD))), None)
 
@@ -46,9 +46,9 @@ def is_accuracy(name: str) -> bool:
 
 
 @cache
-def metric_named(name: str) -> Metric:
+def get_metric(name: str) -> Metric:
     """A record from a later release may hold one that nothing here declares."""
     if name.endswith(SPREAD):
-        return Metric(name, metric_named(name.removesuffix(SPREAD)).unit, "lower")
+        return Metric(name, get_metric(name.removesuffix(SPREAD)).unit, "lower")
     declared = (check.metric(name) for check in all_checks())
-    return next(filter(None, declared), {each.name: each for each in OF_STAGES}.get(name, Metric(name)))
+    return next(filter(None, declared), {each.name: each for each in STAGE_METRICS}.get(name, Metric(name)))

@@ -15,7 +15,7 @@ from pipeline.serve.triton.repository import MODELS, SETTINGS_FILE, SETTINGS_VER
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES
 from pipeline.stages.shareable import WITHHELD, ShareableRecord
-from pipeline.store.files import read_versioned, replacing, to_json, write_atomically
+from pipeline.store.files import open_atomically, read_versioned, to_json, write_atomically
 from pipeline.store.records import FINISHED, RunFolder
 
 RESULTS = "results"
@@ -50,7 +50,7 @@ def write_results(run: RunFolder, export: Path, *, with_answers: bool) -> None:
     if (run.path / PROBES).exists():
         shutil.copyfile(run.path / PROBES, folder / PROBES)
     if with_answers and (run.path / FINISHED).exists():
-        with (run.path / FINISHED).open("rb") as rows, replacing(folder / FINISHED) as copy:
+        with (run.path / FINISHED).open("rb") as rows, open_atomically(folder / FINISHED) as copy:
             shutil.copyfileobj(rows, copy)
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from pipeline.backends import TritonBackend
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.store.files import absolute
-from pipeline.store.memo import user_cache
+from pipeline.store.memo import user_cache_dir
 
 TRITON_WHEEL, TRITON_VERSION = "nvidia-pytriton==0.7.0", "2.51.0"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -21,7 +21,7 @@ _NEWEST_PYTHON, _OLDEST_GLIBC = (3, 13), (2, 35)
 
 
 def private_copy() -> Path:
-    return user_cache() / f"triton-{TRITON_VERSION}-py{_PYTHON}" / "tritonserver"
+    return user_cache_dir() / f"triton-{TRITON_VERSION}-py{_PYTHON}" / "tritonserver"
 
 
 def find_server(configured: str | None, native: TritonBackend | None) -> str:

@@ -11,7 +11,7 @@ import pytest
 
 import pipeline
 from benchmarks.tensorrt_builds import FOR_AN_L4, GEMMA2_9B, SMALL_SCRATCH, Case, beside, build, measure, misses
-from pipeline.store.cache import read_manifest, seal
+from pipeline.store.cache import read_manifest, write_manifest
 from tests.machines import STANDINS
 from tests.released.golden import only, unpack
 
@@ -171,5 +171,5 @@ def test_an_engine_of_a_newer_builder_is_refused(machine, cli, refusal, llama, b
     manifest = read_manifest(folder)
     manifest.inputs["versions"]["builder"] = "10"
     manifest.inputs["options"] = {"unheard_of": True}
-    seal(folder, manifest.kind, manifest.inputs, manifest.source)
+    write_manifest(folder, manifest.kind, manifest.inputs, manifest.source)
     assert f"has builder version 10, and this release reads up to {ours}" in refusal("run", f"engine={folder}")

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.evaluation.reference import Question
+from pipeline.evaluation.reference import ReferenceQuery
 from pipeline.spec.work import ScoreRequest
 from tests import tiny
 from tests.evaluation.test_layers import outputs, request_for
@@ -83,7 +83,7 @@ def assert_near(model, most, *overrides):
 @pytest.mark.sample("cpu-llama-float16")
 def test_16_bits_lose_no_more_than_they_do_in_transformers(torch_backend, family, name, dtype):
     model = family(name)
-    request = request_for(model, {"logits.npy": Question.of_sample([ScoreRequest(LONG)])}, "hardware=cpu")
+    request = request_for(model, {"logits.npy": ReferenceQuery.of_sample([ScoreRequest(LONG)])}, "hardware=cpu")
     (theirs,) = outputs(replace(request, dtype=dtype, layers=0))
     assert_near(model, 1.25 * distance(theirs, model), *torch_backend, f"dtype={dtype}")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from pipeline.evaluation.reference import Question, Window
+from pipeline.evaluation.reference import ReferenceQuery, ScoringWindow
 from tests import tiny
 from tests.evaluation.test_layers import IDS, LOGITS, outputs, request_for
 from tests.models.test_adapters import adapt
@@ -36,7 +36,7 @@ def test_every_family_gives_the_cpus_logits(family, name):
 
 def test_an_adapter_rounded_weights_and_a_text_give_the_cpus_figures(llama):
     adapted = adapt(llama, Path("adapter").absolute(), target_modules=["q_proj"], modules_to_save=["lm_head"])
-    text = Question(LOGITS.token_ids, [Window(0, 1, 20), Window(10, 20, 40)], keep_logits=False)
+    text = ReferenceQuery(LOGITS.token_ids, [ScoringWindow(0, 1, 20), ScoringWindow(10, 20, 40)], keep_logits=False)
     questions = {"plain.npy": LOGITS, "text.npy": text}
     requests = [
         request_for(llama, questions, "hardware=cpu", f"model.adapter={adapted.path}"),

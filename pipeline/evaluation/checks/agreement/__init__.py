@@ -10,18 +10,18 @@ from msgspec.structs import replace
 from pipeline.backends import backend
 from pipeline.config import Config
 from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present, prompts_digest
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, prompts_digest, require
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.evaluation.checks.agreement.memory import reference_size
+from pipeline.evaluation.checks.agreement.memory import place_reference
 from pipeline.evaluation.metrics import Metric
-from pipeline.evaluation.reference import Question, placement
+from pipeline.evaluation.reference import ReferenceQuery, describe_placement
 from pipeline.models.published import locate
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
-from pipeline.spec.evaluation import Evaluation, Parity
+from pipeline.spec.evaluation import EvaluationPlan, ParityPlan
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result, Verdict
+from pipeline.spec.record import RunResult, Verdict
 from pipeline.store.digests import digest_of
 from pipeline.text import Line, Section, count, size
 
@@ -51,7 +51,7 @@ _COMPARED = (
 _LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_logit_error": "logits"}
 
 
-class Agreement(Check):
+class AgreementCheck(Check):
     name, order, turn_off = "parity", 10, {"evaluate.parity": False}
     metrics = (
         *_COMPARED,
@@ -68,7 +68,7 @@ class Agreement(Check):
     def is_accuracy(self, name: str) -> bool:
         return name not in ("rounded_kl", "kl_stderr", "compared_positions")
 
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, engine = planning.config, planning.settings, planning.engine
         if not _rounds(engine) and settings.max_rounded_kl is not None:
             planning.note_idle("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
@@ -83,7 +83,7 @@ class Agreement(Check):
         try:
             check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
             _check_reference(config, planning.model, engine)
-            dtype, memory, by_layer, gpu = reference_size(
+            dtype, memory, by_layer, gpu = place_reference(
                 planning.model,
                 longest + settings.max_tokens,
                 window,
@@ -105,32 +105,32 @@ class Agreement(Check):
         conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
             "generation", config.settings.generation
         )
-        parity = Parity(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer, gpu)
+        parity = ParityPlan(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer, gpu)
         return self.planned(evaluation, conditions, parity=parity)
 
-    def describe(self, evaluation: Evaluation) -> str:
-        parity = present(evaluation.parity)
+    def describe(self, evaluation: EvaluationPlan) -> str:
+        parity = require(evaluation.parity)
         needs = size(parity.reference_memory)
         if parity.reference_gpu is not None:
             needs += " of host memory"
-        return f"agreement with transformers in {parity.reference_dtype}{placement(parity)} (needs {needs})"
+        return f"agreement with transformers in {parity.reference_dtype}{describe_placement(parity)} (needs {needs})"
 
-    def measure(self, run: Measuring) -> None:
-        parity = present(run.plan.evaluation.parity)
-        samples, switch = logits.samples(run.folder.generations(), parity), run.plan.engine.rope_switch
+    def measure(self, run: CheckRunContext) -> None:
+        parity = require(run.plan.evaluation.parity)
+        samples, switch = logits.sample_requests(run.folder.generations(), parity), run.plan.engine.rope_switch
         run.doing("scoring with the engine")
         logits.save_engine_logits(run.ranks, samples, switch, run.scratch)
-        plain = [Question.of_sample(logits.readings(sample, switch)) for sample in samples]
-        run.for_reference.append((plain, lambda files: run.metrics.update(logits.compare(run.scratch, files))))
+        plain = [ReferenceQuery.of_sample(logits.prefill_requests(sample, switch)) for sample in samples]
+        run.reference_jobs.append((plain, lambda files: run.metrics.update(logits.compare_logits(run.scratch, files))))
         if parity.max_rounded_kl is not None:
             rounded = [replace(question, rounded=True) for question in plain]
-            run.for_reference.append(
-                (rounded, lambda files: run.metrics.update(rounded_kl=logits.compare(run.scratch, files)["kl"]))
+            run.reference_jobs.append(
+                (rounded, lambda files: run.metrics.update(rounded_kl=logits.compare_logits(run.scratch, files)["kl"]))
             )
 
-    def judge(self, run: Measuring) -> Iterable[Verdict]:
-        parity = present(run.plan.evaluation.parity)
-        return logits.verdicts(run.metrics, parity)
+    def judge(self, run: CheckRunContext) -> Iterable[Verdict]:
+        parity = require(run.plan.evaluation.parity)
+        return logits.parity_verdicts(run.metrics, parity)
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
         """Two standard errors of the difference: once an answer parts from the baseline's, the positions differ too."""
@@ -142,7 +142,7 @@ class Agreement(Check):
         pooled = (ours[metric] * here + baseline[metric] * there) / (here + there)
         return 2 * math.sqrt(pooled * (1 - pooled) * (1 / here + 1 / there))
 
-    def view(self, plan: Plan, result: Result) -> Section:
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
         lines = []
         for verdict in result.checks:
             if verdict.baseline is None and verdict.metric in _LABELS:
@@ -155,7 +155,7 @@ class Agreement(Check):
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
 
 
-def _loss(plan: Plan, result: Result) -> str:
+def _loss(plan: Plan, result: RunResult) -> str:
     """Returns what a large KL means for the user, and what to do about it."""
     differing = 1 - result.metrics["top1_agreement"]
     text = f"This engine is a worse model than its source: {differing:.0%} of its best tokens are others."
@@ -202,4 +202,4 @@ def _installed(name: str) -> bool:
         return False
 
 
-CHECK = Agreement()
+CHECK = AgreementCheck()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pipeline.launch.ranks import Ranks
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.base import Array
-from pipeline.spec.evaluation import Parity
+from pipeline.spec.evaluation import ParityPlan
 from pipeline.spec.record import Completion, Verdict
 from pipeline.spec.work import ScoreRequest
 
@@ -17,7 +17,7 @@ PROMPT_TAIL = 16  # positions compared at the end of each prompt
 PATHS = ("prefill", "decode")
 
 
-def samples(completions: Iterable[Completion], parity: Parity) -> list[ScoreRequest]:
+def sample_requests(completions: Iterable[Completion], parity: ParityPlan) -> list[ScoreRequest]:
     return [
         ScoreRequest(
             token_ids=row.prompt_token_ids + row.token_ids[: parity.max_tokens],
@@ -29,7 +29,7 @@ def samples(completions: Iterable[Completion], parity: Parity) -> list[ScoreRequ
     ]
 
 
-def readings(sample: ScoreRequest, rope_switch: int | None) -> list[ScoreRequest]:
+def prefill_requests(sample: ScoreRequest, rope_switch: int | None) -> list[ScoreRequest]:
     """What to read at once for the logits that decoding gives.
 
     Past longrope's switch every position takes other factors, so an answer that crosses it is read up to there first.
@@ -42,7 +42,7 @@ def readings(sample: ScoreRequest, rope_switch: int | None) -> list[ScoreRequest
 
 def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], rope_switch: int | None, scratch: Path) -> None:
     """Each sample twice: all at once, and a token at a time through the KV cache."""
-    at_once = [readings(request, rope_switch) for request in requests]
+    at_once = [prefill_requests(request, rope_switch) for request in requests]
     for turn in range(max(map(len, at_once), default=0)):
         indices = [index for index, each in enumerate(at_once) if turn < len(each)]
         for place, scored in ranks.answers([at_once[index][turn] for index in indices]):
@@ -52,13 +52,13 @@ def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], rope_swit
         np.save(scratch / f"decode{index}.npy", np.asarray(scored.logits))
 
 
-def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
+def compare_logits(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     """Each path's figures, and under the plain names the worse of the two."""
     metrics: dict[str, float] = {}
     kl_errors = []
     for path in PATHS:
         pairs = ((np.load(scratch / f"{path}{i}.npy"), np.load(file)) for i, file in enumerate(references))
-        agrees, kl, error = np.concatenate([by_position(*pair) for pair in pairs], axis=1)
+        agrees, kl, error = np.concatenate([compare_positions(*pair) for pair in pairs], axis=1)
         metrics |= {
             f"{path}_top1_agreement": float(agrees.mean()),
             f"{path}_kl": float(kl.mean()),
@@ -73,7 +73,7 @@ def compare(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
     return metrics
 
 
-def by_position(engine: Array, reference: Array) -> Array:
+def compare_positions(engine: Array, reference: Array) -> Array:
     """Returns three rows: whether the best tokens agree, the KL divergence, and the largest error of a logit."""
     ours, theirs = (log_softmax(logits.astype(np.float64)) for logits in (engine, reference))
     with np.errstate(invalid="ignore"):
@@ -82,7 +82,7 @@ def by_position(engine: Array, reference: Array) -> Array:
         return np.stack([agrees, kl, np.abs(engine - reference).max(axis=1)])
 
 
-def verdicts(metrics: Mapping[str, float], parity: Parity) -> list[Verdict]:
+def parity_verdicts(metrics: Mapping[str, float], parity: ParityPlan) -> list[Verdict]:
     most = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
     return [
         Verdict.of("top1_agreement", metrics["top1_agreement"], parity.min_top1_agreement, at_least=True),

@@ -24,14 +24,16 @@ _CUDA = GIB  # torch's context on a GPU, with cuBLAS's workspace
 _SCORE_COPIES = 3  # of a layer's attention scores, which only a CPU's float32 kernel does without
 
 
-class ReferenceSize(NamedTuple):
+class ReferencePlacement(NamedTuple):
     dtype: Dtype
     memory: int
     by_layer: bool
     gpu: int | None = None
 
 
-def reference_size(model: Model, tokens: int, window: int, *, untied: bool, gpu: int | None = None) -> ReferenceSize:
+def place_reference(
+    model: Model, tokens: int, window: int, *, untied: bool, gpu: int | None = None
+) -> ReferencePlacement:
     """Returns the first that fits: the whole model in float32, a layer in float32, a layer in the published dtype.
 
     Those that fit on `gpu` too come first, though never at the price of float32. Weights reach it through the host.
@@ -40,12 +42,12 @@ def reference_size(model: Model, tokens: int, window: int, *, untied: bool, gpu:
     spec = replace(model.spec, tied_head=False) if untied else model.spec
     working = _TORCH + _activation_bytes(spec, tokens, window)
     choices = [
-        ReferenceSize("float32", working + int(1.1 * 4 * parameters(spec)), by_layer=False),
-        ReferenceSize("float32", working + _layer_bytes(spec, 4), by_layer=True),
+        ReferencePlacement("float32", working + int(1.1 * 4 * parameters(spec)), by_layer=False),
+        ReferencePlacement("float32", working + _layer_bytes(spec, 4), by_layer=True),
     ]
     if model.published_dtype in ("float16", "bfloat16"):
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
-        choices.append(ReferenceSize(half, working + _layer_bytes(spec, 2), by_layer=True))
+        choices.append(ReferencePlacement(half, working + _layer_bytes(spec, 2), by_layer=True))
     available = host_memory()
     if fitting := [choice for choice in choices if choice.memory <= available]:
         widest = [choice for choice in fitting if choice.dtype == fitting[0].dtype]
@@ -68,7 +70,7 @@ def _room_on(index: int | None) -> int:
     return here.free_memory(here.gpus[index])
 
 
-def _gpu_bytes(model: ModelSpec, choice: ReferenceSize, tokens: int, window: int) -> int:
+def _gpu_bytes(model: ModelSpec, choice: ReferencePlacement, tokens: int, window: int) -> int:
     itemsize = 4 if choice.dtype == "float32" else 2
     if choice.by_layer:
         outside_layers, layer = _parameters_by_place(replace(model, tied_head=False))

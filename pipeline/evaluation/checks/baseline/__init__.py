@@ -9,45 +9,45 @@ from pipeline.backends import backend
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused, cite
-from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
-from pipeline.evaluation.checks import all_checks, check_of, metric_named
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
+from pipeline.evaluation.checks import all_checks, check_that_measures, get_metric
 from pipeline.evaluation.checks.baseline.answers import (
-    CHANGED,
-    COMPARED,
+    CHANGED_ANSWERS,
+    COMPARED_ANSWERS,
     answers_to,
-    paired,
-    shown_changes,
+    changed_answer_lines,
+    pair_answers,
 )
+from pipeline.evaluation.checks.baseline.baseline_run import BaselineRun, find_baseline, read_baseline_run
 from pipeline.evaluation.checks.baseline.changes import GENERATION, JUDGED_BY_SCORES, unjudged_changes
-from pipeline.evaluation.checks.baseline.earlier import Earlier, find_baseline, read_baseline_run
 from pipeline.evaluation.checks.tasks.sources import is_source
-from pipeline.evaluation.metrics import noise
+from pipeline.evaluation.metrics import noise_margin
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
-from pipeline.spec.evaluation import Baseline, Conditions, Evaluation, KeptAnswer
+from pipeline.spec.evaluation import BaselinePlan, Conditions, EvaluationPlan, KeptAnswer
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result, Verdict
+from pipeline.spec.record import RunResult, Verdict
 from pipeline.store.runs import kept_answers
 from pipeline.text import Line, Section, count, nearest, number, short_path, some
 
-_ACCEPT = f"evaluate.tolerances.{CHANGED.name}=1"
+_ACCEPT = f"evaluate.tolerances.{CHANGED_ANSWERS.name}=1"
 
 
 class BaselineCheck(Check):
     name, order = "baseline", 90
-    metrics = (CHANGED, COMPARED)
+    metrics = (CHANGED_ANSWERS, COMPARED_ANSWERS)
     turn_on = "Name an earlier run in evaluate.baseline"
 
     def is_accuracy(self, name: str) -> bool:
-        return name == CHANGED.name
+        return name == CHANGED_ANSWERS.name
 
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, findings = planning.config, planning.settings, planning.findings
         if not settings.baseline:
             planning.note_idle("without evaluate.baseline", "tolerance", "tolerances")
         # A check that was refused would look like one that is missing.
         if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
-        folder = present(find_baseline(config.settings))
+        folder = require(find_baseline(config.settings))
         earlier = read_baseline_run(folder, config)
         problems = [
             *_incomparable(config, evaluation, earlier.conditions, findings.notes),
@@ -57,12 +57,12 @@ class BaselineCheck(Check):
             raise Refused(*problems)
         tolerance, tolerances = None if settings.tolerance == "auto" else settings.tolerance, settings.tolerances or {}
         changes = unjudged_changes(planning, evaluation, earlier)
-        max_changed = tolerances.get(CHANGED.name, (tolerance or 0.0) if changes else None)
+        max_changed = tolerances.get(CHANGED_ANSWERS.name, (tolerance or 0.0) if changes else None)
         answers, why_none = _comparable_answers(planning, earlier)
         skipped = evaluation.skipped | _scores_left_out(config, evaluation, earlier.conditions)
         if why_none and max_changed is not None and max_changed < 1:
-            if CHANGED.name in tolerances:
-                raise Refused(f"evaluate.tolerances names {CHANGED.name}. {why_none}")
+            if CHANGED_ANSWERS.name in tolerances:
+                raise Refused(f"evaluate.tolerances names {CHANGED_ANSWERS.name}. {why_none}")
             reason = f"Only the answers can judge the change of {', '.join(changes)}. {why_none}"
             if earlier.answers and changes != (GENERATION,):  # another model, which other inputs must not hide
                 raise Refused(f"{reason} Or accept any answers with {_ACCEPT}.")
@@ -72,42 +72,47 @@ class BaselineCheck(Check):
                 f"The baseline's scores may come from other code: it has no record of {some(unrecorded)}. "
                 "Record the baseline again."
             )
-        baseline = Baseline(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
+        baseline = BaselinePlan(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
         return replace(evaluation, baseline=baseline, skipped=skipped)
 
-    def is_planned(self, evaluation: Evaluation) -> bool:
+    def is_planned(self, evaluation: EvaluationPlan) -> bool:
         return evaluation.baseline is not None
 
-    def describe(self, evaluation: Evaluation) -> str:
-        baseline = present(evaluation.baseline)
+    def describe(self, evaluation: EvaluationPlan) -> str:
+        baseline = require(evaluation.baseline)
         return f"against {short_path(baseline.path)}"
 
-    def measure(self, run: Measuring) -> None:
-        if pairs := paired(present(run.plan.evaluation.baseline).answers, kept_answers(run.folder.generations())):
-            run.metrics |= {CHANGED.name: sum(pair.changed for pair in pairs) / len(pairs), COMPARED.name: len(pairs)}
+    def measure(self, run: CheckRunContext) -> None:
+        if pairs := pair_answers(require(run.plan.evaluation.baseline).answers, kept_answers(run.folder.generations())):
+            run.metrics |= {
+                CHANGED_ANSWERS.name: sum(pair.changed for pair in pairs) / len(pairs),
+                COMPARED_ANSWERS.name: len(pairs),
+            }
 
-    def judge(self, run: Measuring) -> Iterator[Verdict]:
-        baseline = present(run.plan.evaluation.baseline)
-        yield from verdicts(run.metrics, baseline, run.higher_is_better)
+    def judge(self, run: CheckRunContext) -> Iterator[Verdict]:
+        baseline = require(run.plan.evaluation.baseline)
+        yield from baseline_verdicts(run.metrics, baseline, run.higher_is_better)
         if baseline.answers and baseline.max_changed_answers is not None:
-            yield Verdict.of(CHANGED.name, run.metrics[CHANGED.name], baseline.max_changed_answers, at_least=False)
+            yield Verdict.of(
+                CHANGED_ANSWERS.name, run.metrics[CHANGED_ANSWERS.name], baseline.max_changed_answers, at_least=False
+            )
 
-    def view(self, plan: Plan, result: Result) -> Section:
-        baseline = present(plan.evaluation.baseline)
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
+        baseline = require(plan.evaluation.baseline)
         width, lines = max((len(verdict.metric) for verdict in result.checks), default=0), []
         for verdict in result.checks:
             if verdict.baseline is not None:
                 text = f"{number(result.metrics[verdict.metric]):11}was {number(verdict.baseline):11}{verdict}"
                 lines.append(Line(verdict.metric.ljust(width + 1), text, "green" if verdict.passed else "red"))
-        if pairs := paired(baseline.answers, result.answers):
-            held = next((verdict for verdict in result.checks if verdict.metric == CHANGED.name), None)
+        if pairs := pair_answers(baseline.answers, result.answers):
+            held = next((verdict for verdict in result.checks if verdict.metric == CHANGED_ANSWERS.name), None)
             tally = f"{sum(pair.changed for pair in pairs):,} of {count(len(pairs), 'answer')}"
-            text = f"{number(result.metrics[CHANGED.name]):11}{tally:14} {held or 'no bound'}"
+            text = f"{number(result.metrics[CHANGED_ANSWERS.name]):11}{tally:14} {held or 'no bound'}"
             lines.append(
-                Line(CHANGED.name.ljust(width + 1), text, "" if not held else "green" if held.passed else "red")
+                Line(CHANGED_ANSWERS.name.ljust(width + 1), text, "" if not held else "green" if held.passed else "red")
             )
-            lines += shown_changes(pairs, plan.prompts)
-            if held and not held.passed and CHANGED.name not in baseline.tolerances:
+            lines += changed_answer_lines(pairs, plan.prompts)
+            if held and not held.passed and CHANGED_ANSWERS.name not in baseline.tolerances:
                 lines.append(Line("note", _why_answers_judge(baseline.changes), "yellow"))
         return Section("Against the baseline", lines, [short_path(baseline.path)])
 
@@ -119,24 +124,26 @@ def _why_answers_judge(changes: Sequence[str]) -> str:
     return f"{text} If the new answers are right, accept them with {_ACCEPT}."
 
 
-def verdicts(
-    metrics: Mapping[str, float], baseline: Baseline, higher_is_better: Mapping[str, bool]
+def baseline_verdicts(
+    metrics: Mapping[str, float], baseline: BaselinePlan, higher_is_better: Mapping[str, bool]
 ) -> Iterator[Verdict]:
     for name, value in metrics.items():
-        metric = metric_named(name)
+        metric = get_metric(name)
         if name not in baseline.metrics or (metric.tolerance is None and name not in baseline.tolerances):
             continue
         before, stated = baseline.metrics[name], baseline.tolerances.get(name, baseline.tolerance)
         share = (metric.tolerance or 0.0) if stated is None else stated
         margin = math.log1p(share) if metric.logarithmic else share * abs(before)
         if stated is None:
-            margin += min(margin, noise(name, metrics, baseline.metrics))  # or on a noisy machine nothing could fail
-            margin += present(check_of(name)).sampling_error(name, metrics, baseline.metrics)
+            margin += min(
+                margin, noise_margin(name, metrics, baseline.metrics)
+            )  # or on a noisy machine nothing could fail
+            margin += require(check_that_measures(name)).sampling_error(name, metrics, baseline.metrics)
         higher = higher_is_better.get(name, metric.better == "higher")
         yield Verdict.of(name, value, before - margin if higher else before + margin, at_least=higher, baseline=before)
 
 
-def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[tuple[KeptAnswer, ...], str]:
+def _comparable_answers(planning: CheckPlanContext, earlier: BaselineRun) -> tuple[tuple[KeptAnswer, ...], str]:
     """Returns the baseline's answers to this run's prompts, and the reason if there are none."""
     if planning.engine.checkpoint.weights == earlier.engine.checkpoint.weights == RANDOM_WEIGHTS:
         return (), "The answers of random weights mean nothing. Drop model.weights=random."
@@ -151,7 +158,7 @@ def _comparable_answers(planning: Planning, earlier: Earlier) -> tuple[tuple[Kep
     return answers, "" if answers else "The baseline answered other prompts. Give this run the same ones."
 
 
-def _scores_left_out(config: Config, evaluation: Evaluation, theirs: Conditions) -> dict[str, str]:
+def _scores_left_out(config: Config, evaluation: EvaluationPlan, theirs: Conditions) -> dict[str, str]:
     """Returns a reason for each score of the baseline's that this run neither measures nor turns off."""
     reasons = {}
     for check in all_checks():
@@ -162,14 +169,16 @@ def _scores_left_out(config: Config, evaluation: Evaluation, theirs: Conditions)
     return reasons
 
 
-def _unrecorded_sources(evaluation: Evaluation, theirs: Conditions) -> list[str]:
+def _unrecorded_sources(evaluation: EvaluationPlan, theirs: Conditions) -> list[str]:
     """Returns the sources of this run's tasks, if the baseline was written by a release that recorded none."""
     if not evaluation.tasks or "tasks" not in theirs or any(map(is_source, theirs["tasks"])):
         return []
     return list(evaluation.tasks.sources)
 
 
-def _incomparable(config: Config, evaluation: Evaluation, theirs: Conditions, notes: list[str]) -> Iterator[Problem]:
+def _incomparable(
+    config: Config, evaluation: EvaluationPlan, theirs: Conditions, notes: list[str]
+) -> Iterator[Problem]:
     key, ours = "evaluate.baseline", evaluation.conditions
     if unrecorded := _unrecorded_sources(evaluation, theirs):
         ours = ours | {"tasks": {name: value for name, value in ours["tasks"].items() if name not in unrecorded}}
@@ -189,15 +198,15 @@ def _incomparable(config: Config, evaluation: Evaluation, theirs: Conditions, no
 
 
 def _idle_tolerances(
-    settings: EvaluateSettings, evaluation: Evaluation, metrics: Mapping[str, float]
+    settings: EvaluateSettings, evaluation: EvaluationPlan, metrics: Mapping[str, float]
 ) -> Iterator[Problem]:
     for name in settings.tolerances or ():
-        if name == CHANGED.name:
+        if name == CHANGED_ANSWERS.name:
             continue
         if name not in metrics:
-            guess = f" Did you mean {match}?" if (match := nearest(name, [*metrics, CHANGED.name])) else ""
+            guess = f" Did you mean {match}?" if (match := nearest(name, [*metrics, CHANGED_ANSWERS.name])) else ""
             yield Problem(f"evaluate.tolerances names {name}, which the baseline did not measure.{guess}")
-        elif (check := check_of(name)) and not check.is_planned(evaluation):
+        elif (check := check_that_measures(name)) and not check.is_planned(evaluation):
             yield Problem(
                 f"evaluate.tolerances names {name}, and this run does not measure {check.name}", (), "Drop it"
             )

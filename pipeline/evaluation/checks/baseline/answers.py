@@ -10,8 +10,8 @@ from pipeline.store import runs
 from pipeline.store.digests import digest_of
 from pipeline.text import Line, shared_start, shortened
 
-CHANGED = Metric("changed_answers", "share", "lower", heading="changed")
-COMPARED = Metric("compared_answers", "answers")
+CHANGED_ANSWERS = Metric("changed_answers", "share", "lower", heading="changed")
+COMPARED_ANSWERS = Metric("compared_answers", "answers")
 MOST_ANSWERS = runs.MAX_KEPT_ANSWERS
 _KEPT_CHARS = runs.MAX_KEPT_ANSWER_CHARS
 kept_answers = runs.kept_answers
@@ -19,7 +19,7 @@ _SHOWN_CHANGES = 5
 _SHOWN_BEFORE, _SHOWN_AFTER = 40, 120  # characters on each side of the first that differs
 
 
-class Pair(NamedTuple):
+class AnswerPair(NamedTuple):
     position: int  # of the prompt in this run
     was: KeptAnswer
     now: KeptAnswer
@@ -34,13 +34,13 @@ def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tupl
     return tuple(answer for answer in answers if answer.prompt in asked)
 
 
-def paired(theirs: Iterable[KeptAnswer], ours: Iterable[KeptAnswer]) -> list[Pair]:
+def pair_answers(theirs: Iterable[KeptAnswer], ours: Iterable[KeptAnswer]) -> list[AnswerPair]:
     """By the prompt, not by its place in the file."""
     before = {answer.prompt: answer for answer in theirs}
-    return [Pair(position, before[now.prompt], now) for position, now in enumerate(ours) if now.prompt in before]
+    return [AnswerPair(position, before[now.prompt], now) for position, now in enumerate(ours) if now.prompt in before]
 
 
-def shown_changes(pairs: Iterable[Pair], prompts: Sequence[Prompt]) -> Iterator[Line]:
+def changed_answer_lines(pairs: Iterable[AnswerPair], prompts: Sequence[Prompt]) -> Iterator[Line]:
     changes = [pair for pair in pairs if pair.changed]
     for position, was, now in changes[:_SHOWN_CHANGES]:
         asked = prompts[position].content
@@ -51,11 +51,11 @@ def shown_changes(pairs: Iterable[Pair], prompts: Sequence[Prompt]) -> Iterator[
             yield Line("", f"other tokens, with the same text in the first {_KEPT_CHARS:,} characters")
         else:
             parting = shared_start(was.text, now.text)
-            yield from (Line("was", around(was.text, parting)), Line("now", around(now.text, parting)))
+            yield from (Line("was", excerpt_around(was.text, parting)), Line("now", excerpt_around(now.text, parting)))
     if (more := len(changes) - _SHOWN_CHANGES) > 0:
         yield Line("", f"and {more:,} more: see `answers` in the two runs' result.json", "dim")
 
 
-def around(text: str, at: int) -> str:
+def excerpt_around(text: str, at: int) -> str:
     start, stop = max(0, at - _SHOWN_BEFORE), at + _SHOWN_AFTER
     return "… " * (start > 0) + (text[start:stop].replace("\n", "\\n") or "(nothing)") + " …" * (stop < len(text))

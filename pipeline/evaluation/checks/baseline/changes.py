@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from pipeline.evaluation.check import Planning
+from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks import all_checks
 from pipeline.evaluation.checks.baseline.answers import MOST_ANSWERS
-from pipeline.evaluation.checks.baseline.earlier import Earlier
+from pipeline.evaluation.checks.baseline.baseline_run import BaselineRun
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE
-from pipeline.spec.evaluation import Evaluation, KeptAnswer
+from pipeline.spec.evaluation import EvaluationPlan, KeptAnswer
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of
 
@@ -15,7 +15,7 @@ GENERATION = "generation settings"
 JUDGED_BY_SCORES = {"weights", "adapter", "model config", "dtype"}
 
 
-def unjudged_changes(planning: Planning, evaluation: Evaluation, earlier: Earlier) -> tuple[str, ...]:
+def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, earlier: BaselineRun) -> tuple[str, ...]:
     """Returns the names of the changes. Without any, changed answers are shown but do not fail the gate."""
     ours, theirs = planning.engine, earlier.engine
     if ours.checkpoint.weights == theirs.checkpoint.weights == RANDOM_WEIGHTS:

@@ -7,14 +7,14 @@ import numpy as np
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
-from pipeline.evaluation.checks.perplexity.text import Text
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
+from pipeline.evaluation.checks.perplexity.text import TokenizedText
 from pipeline.evaluation.metrics import Metric
-from pipeline.evaluation.reference import Question
+from pipeline.evaluation.reference import ReferenceQuery
 from pipeline.models import tokenizer
-from pipeline.spec.evaluation import Evaluation, Perplexity
+from pipeline.spec.evaluation import EvaluationPlan, PerplexityPlan
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result
+from pipeline.spec.record import RunResult
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.text import GIB, Line, Section, count, plain_text, short_path, size
@@ -40,10 +40,10 @@ class PerplexityCheck(Check):
     def is_accuracy(self, name: str) -> bool:
         return any(name == form.name for form in _FORMS.values())
 
-    def sequence_needed(self, settings: Settings) -> int:
+    def required_seq_len(self, settings: Settings) -> int:
         return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.text else 0
 
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, window = planning.config, planning.settings, planning.window
         if not settings.text:
             planning.note_idle("without evaluate.text or evaluate.tasks", *["window"] * (not settings.tasks))
@@ -57,27 +57,29 @@ class PerplexityCheck(Check):
         vocabulary = {name: data for name, data in planning.model.tokenizer_files.items() if name != tokenizer.CONFIG}
         conditions = {"text": digest, "tokenizer": digest_of(vocabulary)}
         conditions |= as_conditions("evaluate", {"window": window, "stride": stride})
-        return self.planned(evaluation, conditions, perplexity=Perplexity(str(path), digest, window, stride))
+        return self.planned(evaluation, conditions, perplexity=PerplexityPlan(str(path), digest, window, stride))
 
-    def describe(self, evaluation: Evaluation) -> str:
-        wanted = present(evaluation.perplexity)
+    def describe(self, evaluation: EvaluationPlan) -> str:
+        wanted = require(evaluation.perplexity)
         return f"perplexity of {short_path(wanted.file)} in windows of {wanted.window:,}"
 
-    def measure(self, run: Measuring) -> None:
-        wanted = present(run.plan.evaluation.perplexity)
+    def measure(self, run: CheckRunContext) -> None:
+        wanted = require(run.plan.evaluation.perplexity)
         run.doing("scoring the text")
-        text = Text.read(wanted, tokenizer.from_files(run.plan.tokenizer_files), run.plan.engine.model.vocab_size)
+        text = TokenizedText.read(
+            wanted, tokenizer.from_files(run.plan.tokenizer_files), run.plan.engine.model.vocab_size
+        )
         logprobs = text.score(run.ranks, run.progress)
         run.metrics |= text.perplexities(logprobs) | {"perplexity_tokens": text.scored_tokens}
         run.non_finite += int(np.sum(~np.isfinite(logprobs)))
         if run.plan.evaluation.parity:
-            asked = [Question(text.token_ids.tobytes(), text.windows, keep_logits=False)]
-            run.for_reference.append(
+            asked = [ReferenceQuery(text.token_ids.tobytes(), text.windows, keep_logits=False)]
+            run.reference_jobs.append(
                 (asked, lambda files: run.metrics.update(text.perplexities(np.load(files[0]), "reference_")))
             )
 
-    def view(self, plan: Plan, result: Result) -> Section:
-        wanted = present(plan.evaluation.perplexity)
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
+        wanted = require(plan.evaluation.perplexity)
         metrics, lines = result.metrics, []
         for label, form in _FORMS.items():
             if form.name in metrics:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.errors import Failed
-from pipeline.evaluation.reference import Window
+from pipeline.evaluation.reference import ScoringWindow
 from pipeline.launch.ranks import Ranks
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.base import Array
-from pipeline.spec.evaluation import Perplexity
+from pipeline.spec.evaluation import PerplexityPlan
 from pipeline.spec.work import ScoreRequest
 from pipeline.store.digests import digest_of
 from pipeline.text import plain_text
@@ -24,25 +24,25 @@ _CONTEXT = 256
 _LARGEST_EXPONENT = 709  # that a float can take
 
 
-def windows(length: int, window: int, stride: int) -> Iterator[Window]:
+def sliding_windows(length: int, window: int, stride: int) -> Iterator[ScoringWindow]:
     """No token is scored twice, and the first of a window never is."""
     scored = 0
     for begin in range(0, length - 1, stride):
         end = min(begin + window, length)
-        yield Window(begin, max(scored, begin + 1), end)
+        yield ScoringWindow(begin, max(scored, begin + 1), end)
         if (scored := end) == length:
             return
 
 
 @dataclass(frozen=True)
-class Text:
+class TokenizedText:
     token_ids: Array
-    windows: list[Window]
+    windows: list[ScoringWindow]
     words: int
     nbytes: int
 
     @staticmethod
-    def read(wanted: Perplexity, tokenizer: Tokenizer, vocab_size: int) -> "Text":
+    def read(wanted: PerplexityPlan, tokenizer: Tokenizer, vocab_size: int) -> "TokenizedText":
         text = plain_text(Path(wanted.file).read_bytes())
         if digest_of(text) != wanted.digest:
             raise Failed(f"{wanted.file} has changed since the run was planned. Run again.")
@@ -55,7 +55,9 @@ class Text:
                 f"has only {vocab_size:,} rows. Remove it, or give the model's own tokenizer as model.tokenizer."
             )
         words = sum(1 for _ in re.finditer(r"\S+", text))
-        return Text(ids, list(windows(len(ids), wanted.window, wanted.stride)), words, len(text.encode()))
+        return TokenizedText(
+            ids, list(sliding_windows(len(ids), wanted.window, wanted.stride)), words, len(text.encode())
+        )
 
     @property
     def scored_tokens(self) -> int:

@@ -6,19 +6,19 @@ from msgspec.structs import replace
 
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, prompts_digest
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, prompts_digest
 from pipeline.evaluation.checks.speed import timing
 from pipeline.evaluation.metrics import SPREAD, Metric
 from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
-from pipeline.spec.evaluation import Evaluation, Scenario
+from pipeline.spec.evaluation import EvaluationPlan, Scenario
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result
+from pipeline.spec.record import RunResult
 from pipeline.spec.work import Prompt
 from pipeline.system.host import host_cores, processor
 from pipeline.text import MIB, Line, Section, count, size
 
-PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
+THROUGHPUT_PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
 _SCENARIO_KEYS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
 _INPUT_LEN = 128
 _PASSES = 3
@@ -39,21 +39,21 @@ def _latency(name: str, *, usual: bool) -> Iterator[Metric]:
     yield Metric(f"{name}_p99_ms", "ms", "lower", "latency")
 
 
-class Speed(Check):
+class SpeedCheck(Check):
     name, order, turn_off = "speed", 40, {"evaluate.speed": False}
     metrics = (
         *(each for name in ("ttft", "tpot", "itl", "e2el") for each in _latency(name, usual=name in ("ttft", "tpot"))),
         Metric("output_tokens_per_s", "tokens/s", "higher", "throughput", "output", _TIME),
-        Metric(PER_DEVICE, "tokens/s", "higher", "throughput", "a device"),
+        Metric(THROUGHPUT_PER_DEVICE, "tokens/s", "higher", "throughput", "a device"),
         Metric("requests_per_s", "requests/s", "higher", "throughput"),
         Metric("peak_memory_mib", "MiB", "lower", heading="memory", tolerance=_MEMORY),
         *map(Metric, ("requests", "input_tokens", "output_tokens", "speed_passes")),
     )
 
-    def sequence_needed(self, settings: Settings) -> int:
+    def required_seq_len(self, settings: Settings) -> int:
         return sum(scenario_lengths(settings) or ())
 
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, engine, prompts = planning.config, planning.engine, planning.prompts
         generation, batch = config.settings.generation, _at_once(planning)
         if not scenario_lengths(config.settings):
@@ -63,7 +63,7 @@ class Speed(Check):
             return evaluation
         gpu = engine.target or (planning.device and planning.device.target)
         conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {processor()}")}
-        if scenario := scenario_of(planning):
+        if scenario := plan_scenario(planning):
             conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
             if generation.json_schema:
                 planning.findings.notes.append(
@@ -86,14 +86,14 @@ class Speed(Check):
         passes = _count_passes(config.settings, prompts)
         return self.planned(evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse)
 
-    def describe(self, evaluation: Evaluation) -> str:
+    def describe(self, evaluation: EvaluationPlan) -> str:
         return f"speed of {_load(evaluation.scenario)}" if evaluation.scenario else "speed"
 
-    def time(self, run: Measuring) -> None:
+    def measure_speed(self, run: CheckRunContext) -> None:
         plan, wanted, passes = run.plan, run.plan.evaluation, [run.timings]
         if wanted.scenario:
             run.doing("timing the scenario")
-            passes = timing.measure(plan, wanted.scenario, run.ranks, run.progress)
+            passes = timing.time_scenario(plan, wanted.scenario, run.ranks, run.progress)
         elif wanted.passes > 1:
             run.doing("timing the prompts again")
             builder = RequestBuilder(plan.tokenizer_files)
@@ -106,10 +106,10 @@ class Speed(Check):
                 passes = []
             while len(passes) < wanted.passes:
                 run.progress(len(passes), wanted.passes)
-                passes.append(timing.timed(run.ranks, requests))
-        run.metrics |= timing.summary(passes) | {"peak_memory_mib": max(run.ranks.peak_memory()) / MIB}
+                passes.append(timing.time_requests(run.ranks, requests))
+        run.metrics |= timing.summarize_passes(passes) | {"peak_memory_mib": max(run.ranks.peak_memory()) / MIB}
 
-    def view(self, plan: Plan, result: Result) -> Section:
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
         def figure(name: str) -> str:
             return f"{metrics[name]:,.1f}" + (f" ± {metrics[name + SPREAD]:,.1f}" if name + SPREAD in metrics else "")
 
@@ -131,11 +131,11 @@ class Speed(Check):
         return Section("Speed", lines, ["random weights"] * (plan.engine.checkpoint.weights == RANDOM_WEIGHTS))
 
 
-def _at_once(planning: Planning) -> int:
+def _at_once(planning: CheckPlanContext) -> int:
     return planning.engine.limits.max_batch_size * planning.config.settings.parallel.replicas
 
 
-def scenario_of(planning: Planning) -> Scenario | None:
+def plan_scenario(planning: CheckPlanContext) -> Scenario | None:
     """Raises Refused if the engine cannot be offered it."""
     config, settings, batch = planning.config, planning.settings, _at_once(planning)
     if not (lengths := scenario_lengths(config.settings)):
@@ -177,4 +177,4 @@ def _load(scenario: Scenario) -> str:
     return f"{count(scenario.requests, 'request')}, {scenario.input_len:,} in and {scenario.output_len:,} out, {pace}"
 
 
-CHECK = Speed()
+CHECK = SpeedCheck()

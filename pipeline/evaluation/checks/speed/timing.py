@@ -17,7 +17,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generated, GenerateRequest
 
 
-def timed(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
+def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
     """A pass like the run's own, with the batch kept full."""
     timings, started = Timings(), time.perf_counter()
     for index, answer in ranks.answers(requests):
@@ -26,12 +26,12 @@ def timed(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
     return timings
 
 
-def summary(timings: Iterable[Timings]) -> dict[str, float]:
+def summarize_passes(timings: Iterable[Timings]) -> dict[str, float]:
     """The counts of one pass, and of each figure its median and standard deviation over the passes."""
     passes = [each for each in timings if each.requests]
     if not passes:
         return {}
-    metrics, figures = passes[0].counts() | {"speed_passes": len(passes)}, [each.figures() for each in passes]
+    metrics, figures = passes[0].counts() | {"speed_passes": len(passes)}, [each.speed_metrics() for each in passes]
     for name in figures[0]:
         values = [each[name] for each in figures if name in each]
         metrics[name] = float(np.median(values))
@@ -40,7 +40,7 @@ def summary(timings: Iterable[Timings]) -> dict[str, float]:
     return metrics
 
 
-def measure(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callable[[int, int], None]) -> list[Timings]:
+def time_scenario(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callable[[int, int], None]) -> list[Timings]:
     requests, count = _requests(plan, scenario), scenario.requests
     for _ in ranks.answers(islice(requests, scenario.warmup)):
         pass
@@ -64,7 +64,7 @@ def _requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
         yield GenerateRequest(tuple(token_ids.tolist()), generation, reuse_prefix=plan.evaluation.prefix_reuse)
 
 
-def arrivals(scenario: Scenario) -> list[float]:
+def arrival_times_s(scenario: Scenario) -> list[float]:
     """When each request is due, in seconds. Poisson, the same in every pass, and scaled to exactly the rate."""
     if scenario.arrival_rate is None or scenario.requests == 1:
         return [0.0] * scenario.requests
@@ -80,7 +80,7 @@ def _offer(scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks
         if isinstance(answer, Generated | Failed):
             finished.put((answer, time.perf_counter() - sent_at))
 
-    due, most_in_flight = arrivals(scenario), scenario.concurrency or scenario.requests
+    due, most_in_flight = arrival_times_s(scenario), scenario.concurrency or scenario.requests
     started, sent, received = time.perf_counter(), 0, 0
     while received < len(due):
         may_send = sent < len(due) and sent - received < most_in_flight

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, Measuring, Planning, as_conditions, present
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
 from pipeline.evaluation.checks.tasks.files import find_tasks
 from pipeline.evaluation.metrics import STDERR, Metric
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
-from pipeline.spec.evaluation import Evaluation, Tasks
+from pipeline.spec.evaluation import EvaluationPlan, TasksPlan
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import Result
+from pipeline.spec.record import RunResult
 from pipeline.system.processes import Call
 from pipeline.text import Line, Section, count, number, short_path, some
 
-TASK = "task."  # then the task's name, a dot and its metric
+TASK_PREFIX = "task."  # then the task's name, a dot and its metric
 _REPORT = "tasks.json"
 # Unless told not to, `datasets` reports each load to its makers, even that of a local file.
 _ENV = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "TOKENIZERS_PARALLELISM": "false"}
@@ -25,28 +25,30 @@ _LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "_error", "kl", ".ter", ".bri
 
 
 class TaskRequest(Frozen, frozen=True):
-    tasks: Tasks
+    tasks: TasksPlan
     engine: EngineSpec
     tokenizer_files: dict[str, bytes]
     seed: int
     report: Path  # for the harness's own account of its results
 
 
-class Scores(Frozen, frozen=True):
+class TaskScores(Frozen, frozen=True):
     metrics: dict[str, float]
     non_finite: int  # log probabilities
 
 
-def recorded_directions(run: Path, metrics: Collection[str]) -> dict[str, bool]:
+def read_score_directions(run: Path, metrics: Collection[str]) -> dict[str, bool]:
     """Whether higher is better, for each of these metrics whose task says so."""
-    if not any(name.startswith(TASK) for name in metrics) or not (file := run / _REPORT).is_file():
+    if not any(name.startswith(TASK_PREFIX) for name in metrics) or not (file := run / _REPORT).is_file():
         return {}
     try:
         report = json.loads(file.read_bytes())  # it may hold NaN, which msgspec does not read
         tasks: dict[str, dict[str, bool | None]] = report["higher_is_better"] or {}
     except (ValueError, LookupError, TypeError) as error:
         raise Refused(f"{file} is damaged: {error}. Restore it, or remove it.") from None
-    declared = {f"{TASK}{task}.{score}": higher for task, scores in tasks.items() for score, higher in scores.items()}
+    declared = {
+        f"{TASK_PREFIX}{task}.{score}": higher for task, scores in tasks.items() for score, higher in scores.items()
+    }
     scores = (name for name in metrics if not name.endswith(STDERR))
     found = {name: declared.get(name, declared.get(name.rpartition(".")[0])) for name in scores}  # less its filter
     return {name: bool(higher) for name, higher in found.items() if higher is not None}
@@ -59,17 +61,17 @@ class TasksCheck(Check):
 
     def metric(self, name: str) -> Metric | None:
         """A task's scores are not known until it has run."""
-        if not name.startswith(TASK):
+        if not name.startswith(TASK_PREFIX):
             return None
-        task, _, score = name.removeprefix(TASK).rpartition(".")
+        task, _, score = name.removeprefix(TASK_PREFIX).rpartition(".")
         if name.endswith(STDERR):
             return Metric(name, score, "lower")
         return Metric(name, score, "lower" if name.endswith(_LOWER_IS_BETTER) else "higher", "accuracy", task, 0.01)
 
-    def sequence_needed(self, settings: Settings) -> int:
+    def required_seq_len(self, settings: Settings) -> int:
         return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.tasks else 0
 
-    def plan(self, planning: Planning, evaluation: Evaluation) -> Evaluation:
+    def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         if not planning.settings.tasks:
             planning.note_idle("without evaluate.tasks", "task_limit", "num_fewshot")
             return evaluation
@@ -78,24 +80,24 @@ class TasksCheck(Check):
         conditions = {"tasks": tasks.digest} | tasks.sources | as_conditions("evaluate", asked)
         return self.planned(evaluation, conditions, tasks=tasks)
 
-    def describe(self, evaluation: Evaluation) -> str:
-        tasks = present(evaluation.tasks)
+    def describe(self, evaluation: EvaluationPlan) -> str:
+        tasks = require(evaluation.tasks)
         return f"tasks {some([short_path(name) for name in tasks.names])}"
 
-    def measure(self, run: Measuring) -> None:
+    def measure(self, run: CheckRunContext) -> None:
         plan = run.plan
-        tasks = present(plan.evaluation.tasks)
+        tasks = require(plan.evaluation.tasks)
         run.doing("running the tasks")
         request = TaskRequest(tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, run.folder.path / _REPORT)
         with Call(f"{__name__}.harness:evaluate", request, "lm-eval", run.folder.logs / "tasks.log", _ENV) as harness:
-            while not isinstance(asked := harness.recv(), Scores):
+            while not isinstance(asked := harness.recv(), TaskScores):
                 answers = {}
                 for index, answer in run.ranks.answers(asked):
                     answers[index] = answer
                     run.progress(len(answers), len(asked))
                 harness.send([answers[index] for index in range(len(asked))])
         run.metrics |= asked.metrics
-        run.higher_is_better |= recorded_directions(run.folder.path, asked.metrics)
+        run.higher_is_better |= read_score_directions(run.folder.path, asked.metrics)
         run.non_finite += asked.non_finite
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
@@ -103,14 +105,14 @@ class TasksCheck(Check):
         # A perfect score has no error of its own.
         return baseline.get(metric + STDERR) or ours.get(metric + STDERR, 0.0)
 
-    def view(self, plan: Plan, result: Result) -> Section:
-        tasks = present(plan.evaluation.tasks)
+    def result_section(self, plan: Plan, result: RunResult) -> Section:
+        tasks = require(plan.evaluation.tasks)
         metrics, lines = result.metrics, []
-        scores = [name for name in metrics if name.startswith(TASK) and not name.endswith(STDERR)]
+        scores = [name for name in metrics if name.startswith(TASK_PREFIX) and not name.endswith(STDERR)]
         for name in scores:
             error = f" ± {metrics[name + STDERR]:.2g}" if name + STDERR in metrics else ""
             lines.append(
-                Line(f"{name.ljust(max(map(len, scores))).removeprefix(TASK)} ", number(metrics[name]) + error)
+                Line(f"{name.ljust(max(map(len, scores))).removeprefix(TASK_PREFIX)} ", number(metrics[name]) + error)
             )
         return Section("Tasks", lines, [f"up to {count(tasks.limit, 'document')} each"] if tasks.limit else [])
 

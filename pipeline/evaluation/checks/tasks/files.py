@@ -12,10 +12,10 @@ import yaml
 from pipeline.backends import all_backends, backend
 from pipeline.config.documents import check_expansion
 from pipeline.errors import Failed, Fix, Problem, Problems, Refused
-from pipeline.evaluation.check import Planning
+from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.evaluation import Tasks
+from pipeline.spec.evaluation import TasksPlan
 from pipeline.store import memo
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute
@@ -24,7 +24,7 @@ from pipeline.system.processes import Call
 from pipeline.text import first_line, nearest, some
 
 
-def find_tasks(planning: Planning) -> Tasks:
+def find_tasks(planning: CheckPlanContext) -> TasksPlan:
     settings, engine = planning.settings, planning.engine
     if not (release := installed("lm_eval")):
         raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).")
@@ -45,7 +45,7 @@ def find_tasks(planning: Planning) -> Tasks:
     sources = source_conditions(files, counted=read)
     if names or folders:  # the harness's own tasks change with it
         sources[HARNESS_VERSION] = release
-    tasks = Tasks(
+    tasks = TasksPlan(
         names=(*names, *map(str, files)),
         folders=folders,
         packaged=bool(names or folders),
@@ -60,7 +60,7 @@ def find_tasks(planning: Planning) -> Tasks:
     return tasks
 
 
-def _check_beams(tasks: Tasks, engine: EngineSpec) -> None:
+def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
     """Only the harness knows what its names, groups and includes come to, so this one rule waits for it."""
     width, beams = engine.limits.max_beam_width, _ask_harness("beams_by_task", tasks, "Check the task files")
     if other := [f"{name} (num_beams={asked})" for name, asked in beams.items() if asked != width]:

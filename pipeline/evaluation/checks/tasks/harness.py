@@ -14,7 +14,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pipeline.errors import Failed, Refused
-from pipeline.evaluation.checks.tasks import TASK, Scores, TaskRequest
+from pipeline.evaluation.checks.tasks import TASK_PREFIX, TaskRequest, TaskScores
 from pipeline.evaluation.metrics import STDERR
 from pipeline.models import tokenizer
 from pipeline.requests.validator import Validator
@@ -130,7 +130,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         return self._ask_driver(requests)
 
 
-def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
+def evaluate(asked: TaskRequest, driver: Connection) -> TaskScores:
     def ask(requests: Sequence[Request]) -> Any:
         driver.send(requests)
         return driver.recv()
@@ -155,6 +155,6 @@ def evaluate(asked: TaskRequest, driver: Connection) -> Scores:
             metric, comma, kept_by = key.partition(",")  # as in "acc_stderr,none"
             if comma and isinstance(value, Real):
                 plain = metric.removesuffix(STDERR)
-                name = f"{TASK}{task}.{plain}" + f".{kept_by}" * (kept_by != "none")
+                name = f"{TASK_PREFIX}{task}.{plain}" + f".{kept_by}" * (kept_by != "none")
                 metrics[name + metric.removeprefix(plain)] = float(value)
-    return Scores(metrics, model.non_finite)
+    return TaskScores(metrics, model.non_finite)

@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml  # no public reader resolves `include` and runs nothing
 
-from pipeline.spec.evaluation import Tasks
+from pipeline.spec.evaluation import TasksPlan
 
 
 def _beams(task: Any, index: Mapping[str, Any], from_group: dict[str, Any]) -> Iterator[tuple[str, int]]:
@@ -35,7 +35,7 @@ def all_names(*_: object) -> list[str]:
     return list(TaskManager().all_tasks)
 
 
-def beams_by_task(tasks: Tasks, _: object) -> dict[str, int]:
+def beams_by_task(tasks: TasksPlan, _: object) -> dict[str, int]:
     index = TaskManager(include_path=list(tasks.folders), include_defaults=tasks.packaged).task_index
     found: dict[str, int] = {}
     for name in tasks.names:

@@ -11,12 +11,12 @@ from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem, Refused
 from pipeline.evaluation.answer_faults import CUT_ANSWERS
-from pipeline.evaluation.checks.baseline.answers import CHANGED, COMPARED
-from pipeline.evaluation.metrics import OF_STAGES
+from pipeline.evaluation.checks.baseline.answers import CHANGED_ANSWERS, COMPARED_ANSWERS
+from pipeline.evaluation.metrics import STAGE_METRICS
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import Conditions, KeptAnswer
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import FINISHED_STATUSES, Result
+from pipeline.spec.record import FINISHED_STATUSES, RunResult
 from pipeline.spec.work import Generation
 from pipeline.store.files import MissingFile, NewerFormat, absolute
 from pipeline.store.runs import MAX_KEPT_ANSWERS, RESULT_FILE, StoredRun
@@ -26,7 +26,7 @@ _KEY = "evaluate.baseline"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class BaselineRun:
     """What a run is compared with: the baseline's figures and answers, and what they depend on."""
 
     metrics: dict[str, float]
@@ -49,7 +49,7 @@ def find_baseline(settings: Settings) -> Path | None:
     return path.parent if path.name == RESULT_FILE else path
 
 
-def read_baseline_run(folder: Path, config: Config) -> Earlier:
+def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
     """Returns the baseline in `folder`. Raises Refused if it is damaged, was not evaluated or failed its checks."""
     run = StoredRun(folder)
     with _refusing_as_baseline(config):
@@ -75,8 +75,12 @@ def read_baseline_run(folder: Path, config: Config) -> Earlier:
         raise Refused(config.problem(_KEY, cause, advice="Give the run of a working engine"))
 
     # These two compare the baseline with its own baseline, so they say nothing of this run.
-    metrics = {name: value for name, value in result.metrics.items() if name not in (CHANGED.name, COMPARED.name)}
-    return Earlier(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers, plan.sampler_version)
+    metrics = {
+        name: value
+        for name, value in result.metrics.items()
+        if name not in (CHANGED_ANSWERS.name, COMPARED_ANSWERS.name)
+    }
+    return BaselineRun(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers, plan.sampler_version)
 
 
 @contextmanager
@@ -93,16 +97,16 @@ def _refusing_as_baseline(config: Config) -> Iterator[None]:
         raise Refused(config.problem(_KEY, f"has a damaged record. {refusal.problems[0]}")) from None
 
 
-def _check_evaluated(result: Result, config: Config, *, was_ok: bool) -> None:
+def _check_evaluated(result: RunResult, config: Config, *, was_ok: bool) -> None:
     """Raises Refused if the run did not finish, or passed only because it measured nothing."""
-    metrics_of_any_run = {CUT_ANSWERS, *(metric.name for metric in OF_STAGES)}
+    metrics_of_any_run = {CUT_ANSWERS, *(metric.name for metric in STAGE_METRICS)}
     has_figures = bool(result.metrics.keys() - metrics_of_any_run)
     if result.status not in FINISHED_STATUSES or (was_ok and not has_figures):
         cause = f"was not evaluated (its status is {result.status})"
         raise Refused(config.problem(_KEY, cause, advice="Give a run that was"))
 
 
-def _failed_checks_problem(result: Result, plan: Plan, config: Config) -> Problem:
+def _failed_checks_problem(result: RunResult, plan: Plan, config: Config) -> Problem:
     """Returns the problem with a baseline that did not pass its own checks.
 
     If such a run were accepted, a command that fails against outputs/latest would pass when it is run again.

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline.errors import Failed
-from pipeline.evaluation.reference import Question, ReferenceRequest, Window
+from pipeline.evaluation.reference import ReferenceQuery, ReferenceRequest, ScoringWindow
 from pipeline.evaluation.reference.layers import layer_models
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.evaluation.reference.rounding import round_weights
@@ -22,8 +22,8 @@ class _Reading(NamedTuple):
     """One window of a question, which takes one forward pass."""
 
     file: str
-    question: Question
-    window: Window
+    question: ReferenceQuery
+    window: ScoringWindow
     device: str
 
     def token_ids(self, begin: int, end: int) -> Any:
@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
         return self.token_ids(self.window.begin, self.window.end - 1)[None]
 
 
-def answer(request: ReferenceRequest, _: object) -> None:
+def run_reference(request: ReferenceRequest, _: object) -> None:
     if request.device == "cpu":
         _answer(request)
         return
@@ -50,7 +50,7 @@ def answer(request: ReferenceRequest, _: object) -> None:
 
 def _answer(request: ReferenceRequest) -> None:
     # Rounding changes the weights in place, so the questions that need it come last.
-    questions = sorted(request.questions.items(), key=lambda item: item[1].rounded)
+    questions = sorted(request.queries.items(), key=lambda item: item[1].rounded)
     readings = [
         _Reading(file, question, window, request.device) for file, question in questions for window in question.windows
     ]
@@ -67,7 +67,7 @@ def _at_once(request: ReferenceRequest, readings: Sequence[_Reading]) -> Iterato
 
 def _by_layer(request: ReferenceRequest, readings: Sequence[_Reading]) -> Iterator[Array]:
     """Yields what `_at_once` does. Every layer is loaded once for each batch of readings."""
-    for batch in _batches(readings, request.held_tokens):
+    for batch in _batches(readings, request.max_batch_tokens):
         hidden_states: list[Any] = [None] * len(batch)
         for layer in layer_models(request):
             for place, reading in enumerate(_with_rounding(layer.model, request, batch, round_head=layer.is_last)):
