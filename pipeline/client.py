@@ -16,7 +16,7 @@ import msgspec
 
 from pipeline.errors import Failed
 from pipeline.spec.base import Frozen
-from pipeline.text import MIB, first_line, shortened
+from pipeline.text import MIB, first_line, shorten
 
 T = TypeVar("T")
 
@@ -274,7 +274,7 @@ class OpenAIClient:
         if self._api_key:
             text = text.replace(_escape_as_json(self._api_key), _MASK)
             text = text.replace(self._api_key, _MASK)
-        return shortened(text, _MAX_MESSAGE_CHARS).rstrip(".")
+        return shorten(text, _MAX_MESSAGE_CHARS).rstrip(".")
 
 
 def _escape_as_json(text: str) -> str:

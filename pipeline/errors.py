@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pipeline.text import count
+from pipeline.text import pluralize
 
 Fix = Mapping[str, object]  # overrides that together solve a problem
 
@@ -96,7 +96,7 @@ class Refused(Exception):
         super().__init__(*self.problems)
 
     def __str__(self) -> str:
-        heading = f"Refused: {count(len(self.problems), 'problem')}"
+        heading = f"Refused: {pluralize(len(self.problems), 'problem')}"
         return "\n  ".join([heading, *self.problems])
 
     def about(self, subject: str) -> "Refused":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-HIDDEN = "***"
+MASK = "***"
 
 
 def _not_after(*words: str) -> str:
@@ -51,16 +51,16 @@ def is_secret_name(name: str) -> bool:
     return bool(_NAME.search(name))
 
 
-def masked(text: str) -> str:
+def mask_secrets(text: str) -> str:
     """Without what is a secret by its form."""
-    return _VALUE.sub(HIDDEN, text)
+    return _VALUE.sub(MASK, text)
 
 
-def redacted(text: str) -> str:
+def redact_message(text: str) -> str:
     """Also without the environment's secrets, which a library's error may quote."""
     for secret in sorted(set(_in_environment()), key=len, reverse=True):
-        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST else text
-    return masked(text)
+        text = text.replace(secret, MASK) if len(secret) >= _SHORTEST else text
+    return mask_secrets(text)
 
 
 def _in_environment() -> Iterator[str]:
@@ -72,32 +72,32 @@ def _in_environment() -> Iterator[str]:
                 yield from (part, unquote(part))
 
 
-def bare_uri(uri: str) -> str:
+def strip_uri_credentials(uri: str) -> str:
     return re.sub(r"(?<=://)\S*@", "", uri).partition("?")[0]
 
 
-def redacted_tree(value: Any, name: str = "") -> Any:
+def redact_value(value: Any, name: str = "") -> Any:
     """Returns the user's own values with their secrets masked. `name` is the dotted key that they are under."""
     if isinstance(value, Mapping):
-        return {inner: redacted_tree(each, f"{name}.{inner}") for inner, each in value.items()}
+        return {inner: redact_value(each, f"{name}.{inner}") for inner, each in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(redacted_tree(each, name) for each in value)
+        return type(value)(redact_value(each, name) for each in value)
     if value is None or isinstance(value, bool):
         return value
     if str(value).startswith("${"):  # an interpolation says where a secret is, not what it is
-        return masked(value)
+        return mask_secrets(value)
     if name.endswith("_token") and re.fullmatch(r"\d{1,6}", str(value)):  # a token id
         return value
     if name.startswith("tags.") and len(str(value)) < _SHORTEST:  # too short for a secret, as in tags.sort_key=id
         return value
     if any(map(is_secret_name, name.split("."))):
-        return HIDDEN
+        return MASK
     if isinstance(value, str):
-        return _ASSIGNED.sub(rf"\1{HIDDEN}", masked(value))
+        return _ASSIGNED.sub(rf"\1{MASK}", mask_secrets(value))
     return value
 
 
-def masked_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def redact_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Returns settings, by dotted key, with their secrets masked.
 
     An interpolation may have copied a secret from the environment, or from the user's `own` values, such as `vars`.
@@ -108,21 +108,21 @@ def masked_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None =
 
 
 def _masked_setting(key: str, value: Any, known: Sequence[str] = ()) -> Any:
-    if is_within(key, _FREE_TEXT):
-        return _without(known, redacted_tree(value, key))
+    if is_under_settings(key, _FREE_TEXT):
+        return _without(known, redact_value(value, key))
     if isinstance(value, list | tuple):
         return type(value)(_masked_setting(key, each) for each in value)
-    if not isinstance(value, str) or is_within(key, _MODEL_INPUT):
+    if not isinstance(value, str) or is_under_settings(key, _MODEL_INPUT):
         return value
     if "://" in value:
-        return redacted_tree(value)
-    return value if "/" in value else masked(value)  # a folder or a hub id may have any name
+        return redact_value(value)
+    return value if "/" in value else mask_secrets(value)  # a folder or a hub id may have any name
 
 
-def spoilt_by_masking(settings: Mapping[str, Any]) -> list[str]:
+def keys_broken_by_masking(settings: Mapping[str, Any]) -> list[str]:
     """Returns the keys of the settings that name something, and whose value was masked."""
-    naming = (key for key in settings if not is_within(key, (*_FREE_TEXT, *_MODEL_INPUT)))
-    return [key for key in naming if HIDDEN in str(settings[key])]
+    naming = (key for key in settings if not is_under_settings(key, (*_FREE_TEXT, *_MODEL_INPUT)))
+    return [key for key in naming if MASK in str(settings[key])]
 
 
 def _named_secrets(value: Any, name: str = "") -> Iterator[str]:
@@ -138,27 +138,27 @@ def _without(secrets: Sequence[str], value: Any) -> Any:
         return {name: _without(secrets, each) for name, each in value.items()}
     if isinstance(value, str):
         for secret in secrets:
-            value = value.replace(secret, HIDDEN)
+            value = value.replace(secret, MASK)
     return value
 
 
-def is_within(key: str, settings: Iterable[str]) -> bool:
+def is_under_settings(key: str, settings: Iterable[str]) -> bool:
     """Returns whether a dotted key is one of the settings, or an entry of one."""
     return any(key == setting or key.startswith(f"{setting}.") for setting in settings)
 
 
-def redacted_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) -> list[str]:
+def redact_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) -> list[str]:
     """Returns the words of a command with their secrets masked. A prompt stays as it was typed."""
 
     def hidden(word: str) -> str:
         head, equals, value = word.partition("=")
         key = head.lstrip("+~")
         if not equals or "://" in head:  # an operand, such as the URL of an endpoint
-            return redacted_tree(word) if "://" in word else word
-        if is_setting(key) and not is_within(key, _FREE_TEXT):
+            return redact_value(word) if "://" in word else word
+        if is_setting(key) and not is_under_settings(key, _FREE_TEXT):
             return f"{head}={_masked_setting(key, value)}"
         if value.startswith(("{", "[")) and any(map(is_secret_name, re.findall(r"(\w+)\s*:", value))):
-            return f"{head}={HIDDEN}"
-        return f"{head}={redacted_tree(value, key)}"
+            return f"{head}={MASK}"
+        return f"{head}={redact_value(value, key)}"
 
     return list(map(hidden, words))

@@ -29,39 +29,39 @@ _NOT_TEXT = {
 }
 
 
-def count(amount: int, noun: str) -> str:
+def pluralize(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def size(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     if nbytes >= GIB:
         return f"{nbytes / GIB:,.1f} GiB"
     return f"{nbytes / MIB:,.0f} MiB" if nbytes >= MIB else f"{nbytes / 1024:,.0f} KiB"
 
 
-def some(items: Sequence[object], most: int = 4) -> str:
+def join_first(items: Sequence[object], most: int = 4) -> str:
     """The first few items, and how many more there are."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def printable(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def shortened(text: str, most: int) -> str:
+def shorten(text: str, most: int) -> str:
     """On one line, and without its middle if it is too long: paths differ at their ends."""
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
-def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
+def common_prefix_len(ours: Sequence[object], theirs: Sequence[object]) -> int:
     """How many characters, or tokens, two sequences begin with in common."""
     differing = (index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return next(differing, min(len(ours), len(theirs)))
 
 
-def unique_name() -> str:
+def timestamped_name() -> str:
     """For a folder. Such names sort by time."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
@@ -75,7 +75,7 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     """UTF-8, or what a byte order mark declares. Raises ValueError rather than guess a code page."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
@@ -93,12 +93,12 @@ def short_path(path: str | Path) -> str:
     return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) and here != here.parent else str(path)
 
 
-def plain_text(data: bytes) -> str:
+def decode_text_file(data: bytes) -> str:
     """With LF line ends and no byte order mark. A ValueError is the rest of a sentence that names the file."""
     if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
         raise ValueError(f"is {kind}. Save it as plain text")
     try:
-        text = decode(data)
+        text = decode_text(data)
     except ValueError as error:
         raise ValueError(f"cannot be read: {error}. Save it as UTF-8") from None
     if "\r" in text:  # the search takes a second in a large file
@@ -122,5 +122,5 @@ class Section(NamedTuple):
     details: Sequence[str] = ()
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -21,7 +21,7 @@ from benchmarks.gpu.timing import Load
 from pipeline.api import Engine, Observer
 from pipeline.evaluation.checks.speed.timing import summarize_passes
 from pipeline.spec.plan import Plan
-from pipeline.text import MIB, count
+from pipeline.text import MIB, pluralize
 
 LIMIT_S = 240  # for one command, with the first compilation of its kernels
 TINY_SHAPE = {
@@ -144,7 +144,7 @@ class Bench:
             timings, answers = timing.timed(engine, requests)
             times.append(timings)
         figures |= load._asdict() | summarize_passes(times) | {"concurrency": load.requests}
-        work = f"{count(load.requests, 'request')}, {load.input_len:,} in and {load.output_len:,} out"
+        work = f"{pluralize(load.requests, 'request')}, {load.input_len:,} in and {load.output_len:,} out"
         if load.requests > engine.plan.concurrency:
             work += f", {engine.plan.concurrency:,} at a time"
         figures["summary"] = f"{figures['output_tokens_per_s']:,.0f} tokens/s: {work}"

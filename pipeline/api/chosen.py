@@ -11,7 +11,7 @@ from pipeline.report.choice import check_select_metrics
 from pipeline.report.rows import read_rows
 from pipeline.store.files import absolute
 from pipeline.store.sweeps import is_sweep, read_sweep
-from pipeline.text import short_path, shortened, some
+from pipeline.text import join_first, short_path, shorten
 
 _REASON_CHARS = 200
 
@@ -51,5 +51,5 @@ def _why_none(sweep: RunComparison) -> str:
     if sweep.choice and sweep.choice.incomparable:
         fix = f"Name a figure that is not timed in select.objective, or {one}"
         return f"Its points ran side by side, so their speeds are not comparable. {fix}."
-    reasons = [f"{row.name}: {shortened(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.exclusion_reasons]
-    return f"None qualifies ({some(reasons)}). Change the `select` settings, or {one}."
+    reasons = [f"{row.name}: {shorten(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.exclusion_reasons]
+    return f"None qualifies ({join_first(reasons)}). Change the `select` settings, or {one}."

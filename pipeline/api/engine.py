@@ -12,7 +12,7 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.planning.generation import SCHEMA_ANSWER_TOKENS
 from pipeline.requests.builder import RequestBuilder
-from pipeline.requests.validator import Validator, check_scoring, each_of
+from pipeline.requests.validator import Validator, check_each, check_scoring
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Scored, ScoreRequest
@@ -32,7 +32,11 @@ class Engine:
         self._builder = RequestBuilder(plan.tokenizer_files)
         self.world_size = ranks.world_size
         self.tokenizer = tokenizer.from_files(plan.tokenizer_files) if plan.tokenizer_files else None
-        self._ranks, self._prompt_settings, self._validator = ranks, prompts, Validator.of(plan.engine, self.tokenizer)
+        self._ranks, self._prompt_settings, self._validator = (
+            ranks,
+            prompts,
+            Validator.for_engine(plan.engine, self.tokenizer),
+        )
         self._validator.encoder(prompts)  # refuses prompts.chat=true now, if there is no template
 
     def generate(self, prompts: str | Sequence[str | Messages | Row | TokenIds], **settings: Any) -> list[Completion]:
@@ -57,7 +61,7 @@ class Engine:
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[Scored]:
         """For each text, the log probability of every token after the first. No chat template is applied."""
-        encoded = each_of([texts] if isinstance(texts, str) else texts, "Text", self._validator.scorable)
+        encoded = check_each([texts] if isinstance(texts, str) else texts, "Text", self._validator.encode_for_scoring)
         check_scoring(max(map(len, encoded), default=0), self.plan.engine)
         answers = dict(self._ranks.answers(ScoreRequest(ids, keep_logits=logits) for ids in encoded))
         return [answers[index] for index in range(len(encoded))]

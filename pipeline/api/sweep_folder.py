@@ -12,7 +12,7 @@ from pipeline.api.sweep_plan import Point
 from pipeline.config import Config, Job
 from pipeline.config.overrides import recordable
 from pipeline.errors import Refused
-from pipeline.redaction import redacted
+from pipeline.redaction import redact_message
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult
 from pipeline.store.files import absolute
@@ -103,6 +103,6 @@ def write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
         notes=(),
         versions={},
         hardware={},
-        error=redacted("\n".join(error.problems) if isinstance(error, Refused) else str(error)),
+        error=redact_message("\n".join(error.problems) if isinstance(error, Refused) else str(error)),
     )
     RunFolder(folder).write_result(result)

@@ -19,7 +19,7 @@ from pipeline.errors import Problem, Problems, Refused
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import check_select_metrics, expected_metrics
 from pipeline.report.columns import format_overrides
-from pipeline.requests.workload import read_contents
+from pipeline.requests.workload import read_given_prompts
 from pipeline.spec.plan import Plan, Stage
 
 
@@ -131,5 +131,5 @@ class SweepPlanner:
         asked = config.settings.prompts
         if (source := (asked.text, asked.file, asked.format, asked.column)) not in self._prompts:
             with suppress(Refused):  # planning reports it, with the point's other problems
-                self._prompts[source] = read_contents(config)
+                self._prompts[source] = read_given_prompts(config)
         return replace(config, prompts=self._prompts.get(source), now=self._now)

@@ -128,4 +128,4 @@ def _write_model(folder: Path) -> None:
 
 
 def redacted(text: str) -> str:
-    return redaction.redacted(text).replace(f"{Path.home()}/", "~/")
+    return redaction.redact_message(text).replace(f"{Path.home()}/", "~/")

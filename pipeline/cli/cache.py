@@ -20,7 +20,7 @@ from pipeline.spec.artifacts import CheckpointSpec, EngineSpec
 from pipeline.store.cache import DamagedArtifact, decode_inputs
 from pipeline.store.files import absolute, to_json
 from pipeline.store.pruning import IN_USE, CachedArtifact, disk_usage, list_artifacts, prune
-from pipeline.text import count, short_path, size
+from pipeline.text import format_bytes, pluralize, short_path
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # no "m", which could be a month
 _WORDS = {"second": "s", "sec": "s", "minute": "min", "min": "min", "hour": "h", "day": "d", "week": "w"}
@@ -85,7 +85,7 @@ def _prune(call: Call, cache_dir: Path, output_dir: Path) -> None:
     left = [artifact for artifact in list_artifacts(cache_dir) if artifact.path not in {each.path for each in removed}]
     verb = "Would remove" if flags.dry_run else "Removed"
     freed = disk_usage([*removed, *left]) - disk_usage(left)
-    gone = f"{count(len(removed), 'artifact')} ({size(freed)})"
+    gone = f"{pluralize(len(removed), 'artifact')} ({format_bytes(freed)})"
     terminal.lines(f"{verb} {gone}, leaving {_amount(left)} in {short_path(cache_dir)}.", "bold")
     call.print_json(to_json([_facts(artifact) for artifact in removed]))
 
@@ -110,7 +110,9 @@ def _quantity(flag: str, typed: str | None, units: dict[str, int], examples: str
 
 
 def _show(terminal: Terminal, artifact: CachedArtifact, state: str) -> None:
-    terminal.lines(f"{artifact.kind:11}{artifact.path.name}  {size(artifact.size):>9}  {state:14}{_summary(artifact)}")
+    terminal.lines(
+        f"{artifact.kind:11}{artifact.path.name}  {format_bytes(artifact.size):>9}  {state:14}{_summary(artifact)}"
+    )
 
 
 def _summary(artifact: CachedArtifact) -> str:
@@ -143,10 +145,10 @@ def _facts(artifact: CachedArtifact) -> dict[str, object]:
 
 
 def _amount(artifacts: list[CachedArtifact]) -> str:
-    return f"{count(len(artifacts), 'artifact')} ({size(disk_usage(artifacts))})"
+    return f"{pluralize(len(artifacts), 'artifact')} ({format_bytes(disk_usage(artifacts))})"
 
 
 def _age(moment: float) -> str:
     seconds = time.time() - moment
     unit = next((unit for unit in ("day", "hour", "min") if seconds >= _AGES[unit]), None)
-    return f"{count(int(seconds // _AGES[unit]), unit)} ago" if unit else "just now"
+    return f"{pluralize(int(seconds // _AGES[unit]), unit)} ago" if unit else "just now"

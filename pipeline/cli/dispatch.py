@@ -16,7 +16,7 @@ from pipeline.cli import commands, mistakes
 from pipeline.cli.terminal import Terminal, log_shown, print_error
 from pipeline.errors import Failed, Refused
 from pipeline.launch.outer import one_driver
-from pipeline.redaction import masked
+from pipeline.redaction import mask_secrets
 
 _SWEPT = ("plan", "convert", "build", "run", "evaluate")
 _TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export", "verify")
@@ -68,13 +68,13 @@ def dispatch(argv: Sequence[str]) -> int:
         with one_driver(), log_shown("pipeline.tracking"), log_shown("pipeline.serve"):
             return _run(argv)
     except Refused as refusal:
-        print_error(masked(str(refusal)))
+        print_error(mask_secrets(str(refusal)))
         if "--json" in argv:
             problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
             print(json.dumps({"status": "refused", "problems": _masked_texts(problems)}, indent=2, default=str))
         return commands.EXIT_CODES["refused"]
     except (Failed, OSError) as failure:
-        print_error(masked(f"Failed: {failure}").replace("\n", "\n  "))
+        print_error(mask_secrets(f"Failed: {failure}").replace("\n", "\n  "))
         return commands.EXIT_CODES["failed"]
 
 
@@ -83,7 +83,7 @@ def _masked_texts(value: Any) -> Any:
         return {name: _masked_texts(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [_masked_texts(each) for each in value]
-    return masked(value) if isinstance(value, str) else value
+    return mask_secrets(value) if isinstance(value, str) else value
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -16,7 +16,7 @@ from pipeline.store.records import create_record_folder
 from pipeline.system.gpus import Survey, has_nccl, survey
 from pipeline.system.host import host_cores, host_memory, installed_versions
 from pipeline.system.mpi import find_mpi
-from pipeline.text import Line, Section, count, printable, short_path, size
+from pipeline.text import Line, Section, escape_control_chars, format_bytes, pluralize, short_path
 
 _STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "red"}
 
@@ -48,9 +48,9 @@ def _lacking(backend: Backend, here: Survey) -> list[str]:
 
 
 def _machine(here: Survey) -> Iterator[Line]:
-    yield Line("CPU", f"{count(host_cores(), 'core')} · {size(host_memory())} · {platform.platform()}")
+    yield Line("CPU", f"{pluralize(host_cores(), 'core')} · {format_bytes(host_memory())} · {platform.platform()}")
     for index, gpu in enumerate(here.gpus):
-        yield Line(f"GPU {index}", f"{gpu.target} · {size(gpu.memory)}")
+        yield Line(f"GPU {index}", f"{gpu.target} · {format_bytes(gpu.memory)}")
     if here.gpus:
         yield Line("driver", f"{here.driver} · up to CUDA {here.cuda[0]}.{here.cuda[1]}")
         yield Line("NCCL", "found" if has_nccl() else "none, so tensorrt runs only at tp1. See docs/tensorrt.md.")
@@ -80,7 +80,7 @@ def _deep(terminal: Terminal, machine: Section, lacks: dict[str, list[str]]) -> 
                 lines.append(f"  {label} {said}")
                 done.append(trial)
     finally:  # what ran before an engine hung is worth having
-        report.write_text(printable("\n".join(lines)) + "\n", encoding="utf-8")
+        report.write_text(escape_control_chars("\n".join(lines)) + "\n", encoding="utf-8")
     seen = {trial.status for trial in done}
     status = "failed" if "failed" in seen else "below_threshold" if "wrong" in seen else "ok"
     if status == "ok":

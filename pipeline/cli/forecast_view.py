@@ -7,7 +7,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.report.columns import format_figure
 from pipeline.spec.forecast import Candidate, Forecast, OpenRange, Range
 from pipeline.spec.plan import Plan
-from pipeline.text import count
+from pipeline.text import pluralize
 
 
 def show_forecast(terminal: Terminal, plan: Plan) -> None:
@@ -19,7 +19,7 @@ def show_forecast(terminal: Terminal, plan: Plan) -> None:
         return
 
     def named(candidate: Candidate) -> str:
-        return f"{candidate} on {count(candidate.devices, 'GPU' if plan.device.is_gpu else 'host')}"
+        return f"{candidate} on {pluralize(candidate.devices, 'GPU' if plan.device.is_gpu else 'host')}"
 
     terminal.field("layout", f"{named(sizing.chosen)}, the fewest that will do", "green")
     for each in sizing.runners_up:
@@ -42,7 +42,9 @@ def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
         return f"{format_figure(figures.expected)} {what}{spread}"
 
     load = forecast.load
-    pace = f"{load.arrival_rate:g} requests a second" if load.arrival_rate else count(load.concurrency or 1, "request")
+    pace = (
+        f"{load.arrival_rate:g} requests a second" if load.arrival_rate else pluralize(load.concurrency or 1, "request")
+    )
     lengths, each = f"{load.input_len:,} in and {load.output_len:,} out", " in each replica" * (plan.replicas > 1)
     yield f"not measured: {pace}, {lengths}, {forecast.running:,} running at once{each}"
     if forecast.ttft_ms:

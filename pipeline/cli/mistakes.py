@@ -28,18 +28,18 @@ def not_flags(unknown: Sequence[str], argv: Sequence[str], flags: Sequence[str])
     """A problem for each unknown flag. Most are settings, written as trtllm-build or run.py would take them."""
     from pipeline.config.keys import meant_key
     from pipeline.config.synonyms import INSTEAD
-    from pipeline.importing.flags import is_switch, name_of, our_value
+    from pipeline.importing.flags import flag_name, is_switch, to_setting_value
 
     problems = []
     for word in [word for word in unknown if _FLAG.match(word)] or unknown:
         flag, equals, value = word.partition("=")
         following = argv[argv.index(word) + 1 :][:1] if word in argv else []
-        name = name_of(flag)
+        name = flag_name(flag)
         if not equals:
             value = next((each for each in following if not _FLAG.match(each) and "=" not in each), "VALUE")
             value = "true" if is_switch(name) else value
         if key := meant_key(name):
-            fix = f"Settings are written key=value: try {shlex.quote(f'{key}={our_value(key, value)}')}."
+            fix = f"Settings are written key=value: try {shlex.quote(f'{key}={to_setting_value(key, value)}')}."
         elif name in INSTEAD:
             fix = INSTEAD[name]
         elif guess := get_close_matches(flag, flags, n=1, cutoff=0.8):

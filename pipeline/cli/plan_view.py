@@ -22,7 +22,7 @@ from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Speculation, Stage
 from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
 from pipeline.store.files import absolute, to_json
-from pipeline.text import count, short_path, size
+from pipeline.text import format_bytes, pluralize, short_path
 
 
 def show_plan(terminal: Terminal, plan: Plan) -> None:
@@ -36,7 +36,9 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
         terminal.field("guesses", "\n".join(_speculation(plan, plan.speculation)))
     if plan.workload.count:
         terminal.field("prompts", _workload(plan))
-    threads = "sharing each host's cores" if plan.launch.share_cores else f"{count(plan.launch.threads, 'thread')} each"
+    threads = (
+        "sharing each host's cores" if plan.launch.share_cores else f"{pluralize(plan.launch.threads, 'thread')} each"
+    )
     terminal.field("ranks", f"{_layout(engine.checkpoint, plan.replicas)} · {threads}")
     terminal.table(
         ("rank", "layers", "heads", "weights", "KV cache", "workspace", "total"),
@@ -45,7 +47,9 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
                 str(rank.shard.rank),
                 _span(rank.shard.layers),
                 _span(rank.shard.heads),
-                *map(size, (rank.memory.weights, rank.memory.kv_cache, rank.memory.workspace, rank.memory.total)),
+                *map(
+                    format_bytes, (rank.memory.weights, rank.memory.kv_cache, rank.memory.workspace, rank.memory.total)
+                ),
             )
             for rank in plan.ranks
         ),
@@ -63,7 +67,9 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
         asked = shlex.join(["sbatch", *resources(plan, job), *job.options])
         terminal.field("job", f"a step of allocation {job.allocation}" if job.allocation else asked, wrap=False)
     if plan.launch.hosts:
-        terminal.field("hosts", " · ".join(f"{count(host.ranks, 'rank')} on {host.name}" for host in plan.launch.hosts))
+        terminal.field(
+            "hosts", " · ".join(f"{pluralize(host.ranks, 'rank')} on {host.name}" for host in plan.launch.hosts)
+        )
     terminal.field("launch", shlex.join(map(short_path, plan.launch.command)), wrap=False)
     for label, command in plan.commands.items():
         terminal.field(label, command, wrap=False)
@@ -82,8 +88,8 @@ def show_plan(terminal: Terminal, plan: Plan) -> None:
 def _kv_pool(plan: Plan, tokens: int) -> str:
     pool = backend(plan.engine.backend).kv_pool(plan.engine)
     assert pool, "only a paged cache has a size in tokens"
-    held = count(tokens // pool.least, "request")
-    return f"{count(tokens, 'token')} in blocks of {pool.block_size} · holds {held} of full length"
+    held = pluralize(tokens // pool.least, "request")
+    return f"{pluralize(tokens, 'token')} in blocks of {pool.block_size} · holds {held} of full length"
 
 
 def _speculation(plan: Plan, speculation: Speculation) -> Iterator[str]:
@@ -118,7 +124,7 @@ def _rounded(number: int) -> str:
 
 def _device(device: Device) -> str:
     name = f"{device.count} × " * bool(device.count) + str(device.target or device.name)
-    return f"{name} with {size(device.memory)}" if device.memory else f"{name} of unknown memory"
+    return f"{name} with {format_bytes(device.memory)}" if device.memory else f"{name} of unknown memory"
 
 
 def _limits(limits: Limits) -> str:
@@ -130,7 +136,7 @@ def _limits(limits: Limits) -> str:
 
 def _layout(checkpoint: CheckpointSpec, replicas: int = 1) -> str:
     layout, copies = checkpoint.parallel, f" × dp {replicas}" * (replicas > 1)
-    return f"tp {layout.tp} × pp {layout.pp}{copies} = {count(layout.world_size * replicas, 'rank')}"
+    return f"tp {layout.tp} × pp {layout.pp}{copies} = {pluralize(layout.world_size * replicas, 'rank')}"
 
 
 def _replicas(plan: Plan) -> Iterator[str]:
@@ -148,14 +154,14 @@ def _span(span: Span) -> str:
 
 def _workload(plan: Plan) -> str:
     workload = plan.workload
-    longest = "lengths unchecked" if workload.longest is None else f"longest {count(workload.longest, 'token')}"
+    longest = "lengths unchecked" if workload.longest is None else f"longest {pluralize(workload.longest, 'token')}"
     return f"{workload.count:,} from {short_path(workload.origin)} · {longest}" + " · chat template" * workload.chat
 
 
 def _intent(plan: Plan, name: Stage) -> str:
     stage, generation = plan.stages[name], plan.generation
     if stage.action != "run":
-        takes = f" · about {size(stage.host_memory)} of host memory" if stage.host_memory else ""
+        takes = f" · about {format_bytes(stage.host_memory)} of host memory" if stage.host_memory else ""
         return f"reuse {stage.key}" if stage.action == "reuse" else f"{stage.action}, because {stage.reason}{takes}"
     if name == "run":
         how = (
@@ -163,9 +169,9 @@ def _intent(plan: Plan, name: Stage) -> str:
             if generation.temperature
             else "greedy"
         )
-        how = count(generation.num_beams, "beam") if generation.num_beams > 1 else how
+        how = pluralize(generation.num_beams, "beam") if generation.num_beams > 1 else how
         return (
-            f"up to {count(generation.max_new_tokens, 'new token')} · {how}"
+            f"up to {pluralize(generation.max_new_tokens, 'new token')} · {how}"
             + " · JSON schema" * bool(generation.json_schema)
             + " · prefix reuse" * plan.run_reuses_prefixes
         )
@@ -189,10 +195,12 @@ def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
             terminal.field(label, text)
     for rank, built in enumerate(manifest.measured):
         figures = {"weights": built.weights} | {f"{name} scratch": nbytes for name, nbytes in built.scratch.items()}
-        told = " · ".join(f"{name} {size(nbytes)}" for name, nbytes in figures.items())
-        terminal.field(f"rank {rank}", f"{told} · built in {size(built.host_memory)} of host memory")
+        told = " · ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in figures.items())
+        terminal.field(f"rank {rank}", f"{told} · built in {format_bytes(built.host_memory)} of host memory")
     total = sum(stamp.size for stamp in manifest.files.values())
-    terminal.field("files", f"{len(manifest.files):,} · {size(total)} · all intact · made {manifest.created[:19]} UTC")
+    terminal.field(
+        "files", f"{len(manifest.files):,} · {format_bytes(total)} · all intact · made {manifest.created[:19]} UTC"
+    )
     if engine:
         terminal.field("run", shlex.join(["pipeline", "run", f"engine={short_path(folder)}"]), wrap=False)
 

@@ -9,7 +9,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.report.rows import read_row
 from pipeline.store.files import absolute, to_json
 from pipeline.store.sweeps import is_sweep
-from pipeline.text import count, short_path, shortened
+from pipeline.text import pluralize, short_path, shorten
 
 _SHOWN_VALUE = 100
 
@@ -33,10 +33,10 @@ def _show_replay(terminal: Terminal, repeated: replaying.Replay) -> None:
     else:
         equal, shared = repeated.outputs.same[2]
         if repeated.same_tokens:
-            terminal.field("tokens", f"the same for {count(shared, 'prompt')} of {shared:,}", "green")
+            terminal.field("tokens", f"the same for {pluralize(shared, 'prompt')} of {shared:,}", "green")
         else:
             sample = repeated.outputs.samples[0]
-            how_many = f"DIFFERENT for {count(shared - equal, 'prompt')} of {shared:,}"
+            how_many = f"DIFFERENT for {pluralize(shared - equal, 'prompt')} of {shared:,}"
             terminal.field("tokens", f"{how_many}. Prompt {sample.number:,}, then (#1) and now (#2):", "red")
             show_sample(terminal, sample)
     if not repeated.same_sampler:
@@ -46,7 +46,7 @@ def _show_replay(terminal: Terminal, repeated: replaying.Replay) -> None:
         advice = "To accept the new files, add model.source with their path."
         terminal.field("model", f"CHANGED since the run, so this is not a replay of the same model. {advice}", "red")
     for key, values in repeated.differences.items():
-        then, now = (shortened(value, _SHOWN_VALUE) or "none" for value in values)
+        then, now = (shorten(value, _SHOWN_VALUE) or "none" for value in values)
         terminal.field("changed", f"{key}: {then} → {now}", "yellow")
     if not repeated.differences:
         terminal.field("changed", "nothing in the settings, weights, prompts, versions or hardware")

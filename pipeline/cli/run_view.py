@@ -20,7 +20,7 @@ from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult, is_unchecked
 from pipeline.stages.observer import Observer
 from pipeline.store.records import RunFolder
-from pipeline.text import Line, Section, count, short_path
+from pipeline.text import Line, Section, pluralize, short_path
 
 _PLAIN_EVERY_S = 15
 _STYLES = {"done": "green", "cached": "green", "failed": "red", "skipped": "dim"}
@@ -105,13 +105,13 @@ def show_run(terminal: Terminal, run: Run) -> None:
         terminal.lines()
         terminal.section(section)
     if broken := int(result.metrics.get("non_finite_scores", 0)):
-        terminal.field("FAILED", f"{count(broken, 'score')} came out NaN or infinite", "red")
+        terminal.field("FAILED", f"{pluralize(broken, 'score')} came out NaN or infinite", "red")
     if EMPTY_ANSWERS in result.metrics:
         advice = "Check generation.stop, and the model's end tokens and chat template."
         terminal.field("FAILED", f"Every answer is empty. {advice}", "red")
     if cut := int(result.metrics.get(CUT_ANSWERS, 0)):
         text = (
-            f"generation.max_new_tokens={plan.generation.max_new_tokens} cut {count(cut, 'answer')} short, which "
+            f"generation.max_new_tokens={plan.generation.max_new_tokens} cut {pluralize(cut, 'answer')} short, which "
             "leaves broken JSON. Raise it, or bound the schema's strings and arrays."
         )
         label, style = ("FAILED", "red") if plan.needs_whole_answers else ("cut", "yellow")
@@ -126,14 +126,14 @@ def show_run(terminal: Terminal, run: Run) -> None:
 
 def _savings(metrics: Mapping[str, float]) -> Iterator[Line]:
     if ACCEPTANCE_RATE.name in metrics:
-        guessed = count(int(metrics[GUESSED_TOKENS.name]), "guessed token")
+        guessed = pluralize(int(metrics[GUESSED_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
     elif GUESSED_TOKENS.name in metrics:
         yield Line("guesses", "none were made: too many requests ran at once, or none would have paid")
     if cached := int(metrics.get(CACHED_TOKENS.name, 0)):
-        yield Line("prefixes", f"{count(cached, 'prompt token')} reused")
+        yield Line("prefixes", f"{pluralize(cached, 'prompt token')} reused")
     if preemptions := int(metrics.get(PREEMPTIONS.name, 0)):
-        yield Line("KV cache", f"was full, which caused {count(preemptions, 'preemption')}")
+        yield Line("KV cache", f"was full, which caused {pluralize(preemptions, 'preemption')}")
 
 
 def _answers(run: Run) -> Iterator[Line]:

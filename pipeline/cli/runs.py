@@ -12,7 +12,7 @@ from pipeline.report.columns import format_metric, format_overrides, format_sett
 from pipeline.report.listing import DAMAGED, list_runs
 from pipeline.report.rows import RunRow
 from pipeline.store.files import absolute, to_json
-from pipeline.text import count, short_path
+from pipeline.text import pluralize, short_path
 
 _SHOWN_METRICS = {"top-1": "top1_agreement", "tokens/s": "output_tokens_per_s"}
 
@@ -41,7 +41,7 @@ def runs(call: Call) -> int:
     for row in rows:
         if row.status == DAMAGED:
             terminal.lines(row.error, "yellow")
-    terminal.lines(f"{count(len(rows), 'matching run' if wanted else 'run')} in {short_path(output_dir)}.", "bold")
+    terminal.lines(f"{pluralize(len(rows), 'matching run' if wanted else 'run')} in {short_path(output_dir)}.", "bold")
     return 0
 
 

@@ -30,7 +30,7 @@ from pipeline.report.rows import RunRow
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.store.files import to_json
 from pipeline.store.records import plan_json
-from pipeline.text import count, printable, short_path, shortened, size
+from pipeline.text import escape_control_chars, format_bytes, pluralize, short_path, shorten
 
 _STATUS_STYLES = {"ok": "green", "unchecked": "yellow"}
 _GLANCE = {"output_tokens_per_s": "{} output tokens/s", "ttft_ms": "{} ms to the first", "top1_agreement": "top-1 {}"}
@@ -45,7 +45,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
     folder: Path | None = None
 
     def planning(self, points: int) -> None:
-        self._terminal.lines(f"Planning {count(points, 'point')}", "dim")
+        self._terminal.lines(f"Planning {pluralize(points, 'point')}", "dim")
 
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
         if self.folder:  # a search's next batch
@@ -82,7 +82,7 @@ def multirun(call: Call) -> int:
             return show_config(replace(call, overrides=grid.overrides(grid.points[0])))
         for point in grid.points:
             if not call.flags.json:
-                print(f"--- # {printable(format_overrides(point))}", flush=True)
+                print(f"--- # {escape_control_chars(format_overrides(point))}", flush=True)
             show_config(replace(call, overrides=grid.overrides(point)))
         return 0
     if call.name == "plan":
@@ -112,7 +112,9 @@ def follow(call: Call, run: Callable[[SweepDisplay], Sweep]) -> int:
     call.terminal.lines()
     show_comparison(call.terminal, done)
     if left := done.unfinished:
-        call.terminal.lines(f"{count(len(left), 'point')} did not finish. Continue with: {resume_command(done.path)}")
+        call.terminal.lines(
+            f"{pluralize(len(left), 'point')} did not finish. Continue with: {resume_command(done.path)}"
+        )
     call.print_json(done.to_json())
     return EXIT_CODES[done.status]
 
@@ -139,8 +141,10 @@ def _plan(call: Call) -> int:
 
 def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     refused = [point for point in plan.points if point.problems]
-    work = [count(len(plan.artifacts("convert")), "conversion"), count(len(plan.artifacts("build")), "build")]
-    title = f"Sweep of {count(len(plan.points), 'point')}" if plan.points[0].number == 1 else f"{len(plan.points)} more"
+    work = [pluralize(len(plan.artifacts("convert")), "conversion"), pluralize(len(plan.artifacts("build")), "build")]
+    title = (
+        f"Sweep of {pluralize(len(plan.points), 'point')}" if plan.points[0].number == 1 else f"{len(plan.points)} more"
+    )
     terminal.heading(" · ".join([title, *work]))
     made: set[str | None] = set()
     forecasts = [_forecast_cells(point.plan) if point.plan else {} for point in plan.points]
@@ -180,7 +184,7 @@ def _planned_row(point: Point, made: set[str | None]) -> list[str]:
         actions.append("build" if due - made else "share" if due else point.plan.stages[name].action)
         made |= due
     memory = max(rank.memory.total for rank in point.plan.ranks)
-    return [*values, str(point.plan.total_ranks), size(memory), *actions]
+    return [*values, str(point.plan.total_ranks), format_bytes(memory), *actions]
 
 
 def _remarks(plan: Plan) -> list[str]:
@@ -216,7 +220,7 @@ def show_comparison(terminal: Terminal, comparison: RunComparison) -> None:
         terminal.heading("What else differs" if comparison.is_sweep else "What differs")
         for key, values in comparison.differing.items():
             shown = (
-                f"{shortened(value, _SHOWN_VALUE)} ({' '.join(row.name for row in rows)})"
+                f"{shorten(value, _SHOWN_VALUE)} ({' '.join(row.name for row in rows)})"
                 for value, rows in values.items()
             )
             terminal.field(key, " · ".join(shown))

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from pipeline.text import Section, printable
+from pipeline.text import Section, escape_control_chars
 
 _LABEL_WIDTH = 10
 
@@ -30,7 +30,7 @@ class Terminal:
         self.console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
     def lines(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
+        self.console.print(Text(escape_control_chars(text), style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
         self.lines(text, "bold")
@@ -38,7 +38,7 @@ class Terminal:
     def field(self, label: str, text: str, style: str = "", *, wrap: bool = True) -> None:
         """A labelled value. On a screen it wraps under itself; in a file, each line stays whole for grep."""
         indent = 2 + max(_LABEL_WIDTH, len(label) + 1)
-        body = Text(printable(text), style)
+        body = Text(escape_control_chars(text), style)
         wrapping = wrap and self.console.is_terminal
         rows = body.wrap(self.console, max(20, self.console.width - indent)) if wrapping else body.split()
         for number, row in enumerate(rows or [Text()]):
@@ -60,7 +60,7 @@ class Terminal:
         *,
         left: bool = False,
     ) -> None:
-        cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+        cells = [[escape_control_chars(cell) for cell in row] for row in (header, *rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         for number, row in enumerate(cells):
             gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))

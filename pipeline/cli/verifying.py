@@ -10,7 +10,7 @@ from pipeline.cli.run_view import StageDisplay
 from pipeline.evaluation.checks.baseline.answers import excerpt_around
 from pipeline.evaluation.checks.speed import CHECK as SPEED
 from pipeline.store.files import to_json
-from pipeline.text import Line, Section, shared_start, short_path
+from pipeline.text import Line, Section, common_prefix_len, short_path
 from pipeline.verify import VerifyObserver, VerifyOutcome
 from pipeline.verify import verify as verified
 from pipeline.verify.endpoint import Card
@@ -99,7 +99,7 @@ def _sections(done: VerifyOutcome) -> Iterator[Section]:
 def _differences(found: Verification) -> Iterator[Line]:
     for each in found.differences[:_SHOWN_DIFFERENCES]:
         recorded, answered = each.recorded.strip(), each.answered.strip()
-        at = shared_start(recorded, answered)
+        at = common_prefix_len(recorded, answered)
         noun = "probe" if each.probe else "prompt"
         yield Line(f"{noun} {each.index + 1}", f"run       {excerpt_around(recorded, at)}")
         yield Line("", f"endpoint  {excerpt_around(answered, at)}")

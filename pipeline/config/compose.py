@@ -20,7 +20,7 @@ from pipeline.config.locations import PACKAGED
 from pipeline.config.recipes import locate
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, Problems, Refused, set_in
-from pipeline.redaction import is_secret_name, masked_settings, redacted_tree
+from pipeline.redaction import is_secret_name, redact_settings, redact_value
 from pipeline.text import short_path
 
 __all__ = ["Base", "compose", "drafted", "dumped", "scope_of", "to_tree", "to_yaml"]
@@ -56,7 +56,7 @@ def compose(
     problems.check()
     own = {key: values[key] for key in draft.stack.foreign() if key != "hydra"}
     return Config(
-        msgspec.convert(nest(masked_settings(resolved, own)), Settings),
+        msgspec.convert(nest(redact_settings(resolved, own)), Settings),
         dict(_origins(draft)),
         lambda more: compose([*arguments, *more], config_dirs, base, invocation=draft.invocation, point=point),
         arguments,
@@ -162,7 +162,7 @@ def to_tree(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_yaml(values: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> str:
-    return dumped(to_tree(values) | redacted_tree(own or {}))
+    return dumped(to_tree(values) | redact_value(own or {}))
 
 
 def dumped(tree: Any) -> str:

@@ -13,7 +13,7 @@ import yaml
 from pipeline.config.keys import KEYS, SECTIONS, takes_list
 from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
-from pipeline.text import MIB, decode, first_line, size
+from pipeline.text import MIB, decode_text, first_line, format_bytes
 
 MAX_BYTES = 16 * MIB
 MAX_VALUES = 100_000
@@ -42,7 +42,7 @@ def reading(path: Path, kind: str) -> Iterator[tuple[str, yaml.Node | None]]:
     """A file's text and its YAML. What goes wrong in the block is refused in the file's name."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {size(MAX_BYTES)}. Put long prompts in prompts.file")
+            raise ValueError(f"it is larger than {format_bytes(MAX_BYTES)}. Put long prompts in prompts.file")
         yield _parsed(path.read_bytes())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -55,7 +55,7 @@ def reading(path: Path, kind: str) -> Iterator[tuple[str, yaml.Node | None]]:
 @lru_cache(maxsize=128)  # each point of a sweep reads the same files
 def _parsed(data: bytes) -> tuple[str, yaml.Node | None]:
     try:
-        text = decode(data)
+        text = decode_text(data)
     except ValueError as error:
         raise ValueError(f"{error}. Save it as UTF-8") from None
     return text, parse(text)
@@ -87,7 +87,7 @@ def check_expansion(node: yaml.Node) -> None:
             pending += children
             values += len(children)
         if values > MAX_VALUES or characters > MAX_BYTES:
-            limit = f"{MAX_VALUES:,} values or {size(MAX_BYTES)}"
+            limit = f"{MAX_VALUES:,} values or {format_bytes(MAX_BYTES)}"
             raise ValueError(f"with its aliases expanded, it is over the limit of {limit}. Nest fewer aliases")
 
 

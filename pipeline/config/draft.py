@@ -15,7 +15,7 @@ from pipeline.config.presets import Listing, Presets
 from pipeline.config.recipes import Recipe, load_recipes
 from pipeline.config.schema import BACKEND_NAMES, GROUPS, TEXT_KEYS
 from pipeline.errors import Problems, Refused, set_in
-from pipeline.text import unique_name
+from pipeline.text import timestamped_name
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Base:
 class Invocation:
     """What the points of one command share: the name of its folder, its time, and what it has read."""
 
-    name: str = field(default_factory=unique_name)
+    name: str = field(default_factory=timestamped_name)
     clock: dict[str, Any] = field(default_factory=dict)
     tree: SharedTree = field(default_factory=SharedTree)
     shared: dict[Hashable, Any] = field(default_factory=dict)  # for `Config.once`

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import Refused
-from pipeline.text import MIB, first_line, plain_text, size
+from pipeline.text import MIB, decode_text_file, first_line, format_bytes
 
 KEY = "generation.json_schema"
 MAX_BYTES = MIB // 4  # rank 0 takes about a second to compile so much, and later requests wait
@@ -29,7 +29,7 @@ def read_schema(value: str, where: str = "") -> str:
     if len(data) > 16 * MAX_BYTES:
         raise _too_large(name)
     try:
-        return schema_text(plain_text(data), name)
+        return schema_text(decode_text_file(data), name)
     except ValueError as error:
         raise Refused(f"{name} {error}.") from None
 
@@ -54,4 +54,4 @@ def schema_text(schema: Any, name: str = "The JSON schema") -> str:
 
 
 def _too_large(name: str) -> Refused:
-    return Refused(f"{name} is over the limit of {size(MAX_BYTES)}. Share its repeated parts through $defs.")
+    return Refused(f"{name} is over the limit of {format_bytes(MAX_BYTES)}. Share its repeated parts through $defs.")

@@ -19,7 +19,7 @@ from pipeline.config.keys import DEFAULTS, KEYS, MAPPINGS, setting_of
 from pipeline.config.layers import REMOVED
 from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
 from pipeline.errors import Refused
-from pipeline.redaction import redacted_overrides
+from pipeline.redaction import redact_overrides
 from pipeline.text import first_line
 
 CHOICES = frozenset({*GROUPS, "recipe"})  # keys whose value names a file
@@ -44,7 +44,7 @@ def is_as_typed(key: str) -> bool:
 
 def recordable(words: Iterable[str]) -> tuple[str, ...]:
     """A command without its secrets."""
-    return tuple(redacted_overrides(words, lambda key: setting_of(key) in KEYS))
+    return tuple(redact_overrides(words, lambda key: setting_of(key) in KEYS))
 
 
 def typed_value(key: str, typed: str | None) -> Any:

@@ -23,7 +23,7 @@ from packaging.version import Version
 from pipeline.config import Job
 from pipeline.config.interpolation import escaped
 from pipeline.errors import Failed, Refused
-from pipeline.redaction import redacted
+from pipeline.redaction import redact_message
 from pipeline.system.host import installed
 from pipeline.system.processes import end_with_parent
 from pipeline.text import first_line
@@ -226,7 +226,7 @@ def _as_refusal(key: str) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, ImportError, RuntimeError, AssertionError) as error:
-        raise Refused(f"{key} cannot be loaded: {redacted(' '.join(str(error).split()))}. Mend it.") from None
+        raise Refused(f"{key} cannot be loaded: {redact_message(' '.join(str(error).split()))}. Mend it.") from None
 
 
 @contextmanager
@@ -236,4 +236,6 @@ def _as_failure(plugin: str) -> Iterator[None]:
     except (Refused, Failed):
         raise
     except Exception as error:
-        raise Failed(f"Hydra's {plugin} stopped: {type(error).__name__}: {redacted(first_line(error))}") from error
+        raise Failed(
+            f"Hydra's {plugin} stopped: {type(error).__name__}: {redact_message(first_line(error))}"
+        ) from error

@@ -14,7 +14,7 @@ from pipeline.config.draft import Draft, Invocation
 from pipeline.config.interpolation import Scope, escaped, templates
 from pipeline.config.keys import nest
 from pipeline.errors import Refused
-from pipeline.redaction import redacted_tree
+from pipeline.redaction import redact_value
 from pipeline.text import short_path
 
 
@@ -32,7 +32,7 @@ def config_tree(
             others = {"hydra": _hydra(scope, draft, resolve)} | others
         for key in config.own.keys() & others.keys() if resolve else ():
             others[key] = escaped(scope.value(key)) if as_recipe else scope.value(key)
-    return tree | redacted_tree(others), config
+    return tree | redact_value(others), config
 
 
 def _hydra(scope: Scope, draft: Draft, resolve: bool) -> dict[str, Any]:

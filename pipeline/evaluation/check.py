@@ -26,7 +26,7 @@ from pipeline.spec.record import RunResult, Verdict
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of, key_fields
 from pipeline.store.records import RunFolder
-from pipeline.text import Line, Section, number
+from pipeline.text import Line, Section, format_number
 
 T = TypeVar("T")
 _WINDOW = 2048
@@ -52,7 +52,7 @@ class CheckPlanContext:
     def check_fits(self, subject: str, key: str, input_len: int, seq_len: int) -> None:
         """That the engine takes sequences so long. `key` is the setting that would shorten them."""
         config, positions = self.config, self.engine.model.max_positions
-        if not (exceeded := (limits := FixedLimits.built(self.engine)).exceeded(input_len, seq_len)):
+        if not (exceeded := (limits := FixedLimits.from_engine(self.engine)).exceeded(input_len, seq_len)):
             return
         if seq_len > positions:
             cause = f"needs {seq_len:,} positions, and the model has {positions:,}"
@@ -60,7 +60,9 @@ class CheckPlanContext:
         limits = limits if config.settings.engine else FixedLimits.stated(config, self.engine.model)
         name, length = list(exceeded.items())[-1]
         cause, most = f"needs {length:,} tokens, which exceeds {limits.cite(name)}", getattr(self.engine.limits, name)
-        raise Refused(Problem(cause, [limits.raising(**exceeded)], f"Lower {key}", None, length, most, subject=subject))
+        raise Refused(
+            Problem(cause, [limits.raise_limits_fix(**exceeded)], f"Lower {key}", None, length, most, subject=subject)
+        )
 
     @property
     def window(self) -> int:
@@ -152,7 +154,8 @@ class Check(ABC):
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         measured = [metric for metric in self.metrics if metric.name in result.metrics]
         lines = [
-            Line(each.heading or each.name, f"{number(result.metrics[each.name])} {each.unit}") for each in measured
+            Line(each.heading or each.name, f"{format_number(result.metrics[each.name])} {each.unit}")
+            for each in measured
         ]
         return Section(self.name.capitalize(), lines)
 

@@ -21,7 +21,7 @@ from pipeline.spec.step_profile import TENSORRT_LLM, Coverage
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.system.host import host_cores, processor
-from pipeline.text import count, first_line
+from pipeline.text import first_line, pluralize
 
 _LARGEST_BATCH = 1024
 _SATURATED = 0.95  # of the most that any batch gives, beyond which a larger one is not worth its memory
@@ -130,7 +130,7 @@ class Forecaster:
         yield footing.basis
         learned = footing.replica.calibration
         if learned.runs:
-            runs = count(learned.runs, "earlier run")
+            runs = pluralize(learned.runs, "earlier run")
             yield f"It is calibrated by {runs} on this device, whose tokens took {learned.decode:g} times as long."
         if unknowns:
             yield f"The ranges are wider, since it is extrapolated to {', and to '.join(unknowns)}."
@@ -206,7 +206,7 @@ class Forecaster:
         }
         # What runs say of a probe that was disturbed is not true of the one that replaces it.
         name = f"{host_cores()} cores of {processor()}" + (f", busy at {disturbed:.0f}" if disturbed else "")
-        basis = f"It rests on a probe of this machine with {count(threads, 'thread')}."
+        basis = f"It rests on a probe of this machine with {pluralize(threads, 'thread')}."
         subject = _subject(deployment, replica, name)
         return _Footing(replica, subject, basis, [what for what, applies in unknowns.items() if applies])
 
@@ -244,7 +244,7 @@ def _subject(deployment: Deployment, replica: Replica, device: str) -> Subject:
     engine, weights = deployment.engine, weights_of(deployment.engine.model)
     placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
     if not deployment.device.is_gpu:
-        placement += f" × dp {deployment.replicas} × {count(deployment.threads, 'thread')}"
+        placement += f" × dp {deployment.replicas} × {pluralize(deployment.threads, 'thread')}"
     size = int(weights.active + weights.head)
     shape, revision = _shape_digest(engine.model), replica.profile.revision
     return Subject(device, engine.backend, size, engine.precision, shape, placement, revision, replica.sampled)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from pipeline.importing import documents
-from pipeline.importing.flags import Flag, name_of, text_of
+from pipeline.importing.flags import Flag, flag_name, text_of
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.files import Document
 
@@ -33,5 +33,5 @@ def flags_in(document: Document | None, path: str) -> list[Flag]:
         if value is not None:
             items = value if isinstance(value, list) else [value]
             typed = f"{unknown.blanked(key)}:"
-            found.append(Flag(typed, name_of(typed[:-1]), list(map(text_of, items)), data=value, place=name))
+            found.append(Flag(typed, flag_name(typed[:-1]), list(map(text_of, items)), data=value, place=name))
     return found

@@ -57,7 +57,7 @@ class Flag:
         return self.name.partition(".")[0]
 
 
-def name_of(flag: str) -> str:
+def flag_name(flag: str) -> str:
     return flag.lstrip("-").replace("-", "_")
 
 
@@ -73,7 +73,7 @@ def split(words: Sequence[str], known: Collection[str]) -> tuple[list[Flag], lis
     for word in words:
         secret = taker and not taker.values and is_secret_name(taker.name) and not word.startswith("--")
         if not secret and (match := _FLAG.fullmatch(word)):
-            name = name_of(match[1])
+            name = flag_name(match[1])
             longer = [each for each in known if each.startswith(name) and word.startswith("--")]
             name = longer[0] if name not in known and len(longer) == 1 else name
             values = [] if match[2] is None else [match[2]]
@@ -121,7 +121,7 @@ def entries(flag: Flag) -> Iterator[Flag]:
             yield from entries(Flag(typed, f"{flag.name}.{key}", [text_of(value)], value, flag.place))
 
 
-def our_value(key: str, text: str) -> str:
+def to_setting_value(key: str, text: str) -> str:
     """A flag's value as it is typed for the setting `key`."""
     if key == "dtype":
         return _DTYPES.get(text, text)

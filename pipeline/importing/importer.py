@@ -10,14 +10,14 @@ from typing import Any
 from pipeline.errors import Refused
 from pipeline.importing import manifests, programs, selection, wrappers
 from pipeline.importing.mismatches import mismatches
-from pipeline.importing.reading import read_step
 from pipeline.importing.recipe import model_preset, recipe_text, settings_of
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.command import Command
-from pipeline.importing.shell.walk import Shell
+from pipeline.importing.shell.interpreter import Shell
+from pipeline.importing.step_reader import read_step
 from pipeline.importing.steps import Step
-from pipeline.redaction import masked
-from pipeline.text import shortened
+from pipeline.redaction import mask_secrets
+from pipeline.text import shorten
 
 _CHORES = (
     ": true set echo printf cd pushd popd pwd ls mkdir rm cp mv ln cat tee chmod touch sleep wait trap kill date grep "
@@ -28,7 +28,7 @@ _PATHS = ("model.source", "model.tokenizer", "model.adapter", "prompts.file", "e
 
 
 @dataclass(frozen=True)
-class Script:
+class InputScript:
     text: str
     name: str = ""  # needed only to tell several apart
     path: Path | None = None
@@ -55,14 +55,14 @@ class _Run:
     left_out: list[str]
 
 
-def import_scripts(scripts: Sequence[Script]) -> Imported:
+def import_scripts(scripts: Sequence[InputScript]) -> Imported:
     shell = Shell()
     unread = [note for script in scripts for note in _read(script, shell)]
     steps = {command: step for command in shell.commands if (step := read_step(command))}
     unread += _unread([command for command in shell.commands if command not in steps], shell)
     if not steps:
         names = ", ".join(program.names[-1 if program is programs.TRTLLM_SERVE else 0] for program in programs.PROGRAMS)
-        raise Refused(masked(" ".join([f"There is no command to import. Give one of {names}.", *unread])))
+        raise Refused(mask_secrets(" ".join([f"There is no command to import. Give one of {names}.", *unread])))
 
     runs = [_follow(commands) for commands in selection.possible_runs(list(steps))]
     values, doubts = _agreed(runs)
@@ -74,10 +74,10 @@ def import_scripts(scripts: Sequence[Script]) -> Imported:
         [note for run in runs for note in run.differences],
         [*(note for run in runs for note in run.left_out), *_fallbacks(list(steps.values()), runs), *unread],
     )
-    return Imported(recipe_text(values), *([masked(note) for note in dict.fromkeys(notes)] for notes in sections))
+    return Imported(recipe_text(values), *([mask_secrets(note) for note in dict.fromkeys(notes)] for notes in sections))
 
 
-def _read(script: Script, shell: Shell) -> list[str]:
+def _read(script: InputScript, shell: Shell) -> list[str]:
     """Adds the script's commands to the shell's. Returns notes on what else the script holds."""
     beside = [script.path.parent] if script.path else []
     if not manifests.is_yaml(script.text, script.path):
@@ -89,7 +89,7 @@ def _read(script: Script, shell: Shell) -> list[str]:
     try:
         containers = manifests.containers(script.text, shell, roots)
     except ValueError as error:
-        raise Refused(masked(f"{script.path or 'The input'} {error}.")) from None
+        raise Refused(mask_secrets(f"{script.path or 'The input'} {error}.")) from None
     notes = []
     for container in containers:
         start = len(shell.commands)
@@ -137,7 +137,7 @@ def _agreed(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str]]:
             values[key] = options[0]
             continue
         values[key] = None
-        shown = ["not known" if option is None else shortened(str(option), 60) for option in options]
+        shown = ["not known" if option is None else shorten(str(option), 60) for option in options]
         differing.append(f"{key} ({' or '.join(shown)})")
     if not differing:
         return values, []
@@ -191,11 +191,11 @@ def _unread(commands: Sequence[Command], shell: Shell) -> Iterator[str]:
                 f"{unknown.blanked(first).partition('=')[0]} ({command.place}) and what follows belong to no command. "
                 "The line before lacks its backslash, or is a comment."
             )
-        elif "…" in wrappers.name_of(first):
+        elif "…" in wrappers.base_name(first):
             yield f"The command on {command.place} cannot be known: {unknown.why(first)}."
         elif first not in _CHORES.split():
             scripts = [word for word in rest[:1] if first in ("source", ".") or word.endswith((".py", ".sh"))]
-            others.setdefault(" ".join(wrappers.name_of(word) for word in (first, *scripts)), command.place)
+            others.setdefault(" ".join(wrappers.base_name(word) for word in (first, *scripts)), command.place)
     if others:
         yield f"Other commands, not read: {', '.join(f'{name} ({place})' for name, place in others.items())}."
     if idle := [name for name in shell.functions if name not in shell.called]:

@@ -14,7 +14,7 @@ _ENVIRONMENT = ("CUDA_", "NCCL_", "HF_", "HUGGING", "VLLM_", "TLLM_", "TRTLLM_",
 
 
 def read_launcher(step: Step, before: Sequence[str]) -> None:
-    names = [wrappers.name_of(word) for word in before]
+    names = [wrappers.base_name(word) for word in before]
     if any(name in wrappers.CONTAINERS for name in names):
         advice = "Run `pipeline` in it, or change the recipe's paths and port to this machine's."
         step.left_out.append(("its container", advice))

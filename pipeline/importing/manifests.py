@@ -11,8 +11,8 @@ from pipeline.importing import documents
 from pipeline.importing.documents import Located
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.files import Files, env_file_values
+from pipeline.importing.shell.interpreter import Shell
 from pipeline.importing.shell.variables import guarded
-from pipeline.importing.shell.walk import Shell
 
 _YAML_START = re.compile(r"""(?:[ \t]*(?:#.*)?\n)*(?:---|\{\{|\{\s*"|[ \t]*[\w.-]+:\s)""")
 _HELM_ACTION = re.compile(r"\{\{-?\s*(?:\.|include|if|range|with|toYaml)")

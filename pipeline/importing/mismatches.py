@@ -8,7 +8,7 @@ from pathlib import Path
 from pipeline.importing import programs
 from pipeline.importing.flags import FLOAT_DTYPES
 from pipeline.importing.steps import Fact, Step
-from pipeline.text import MIB, count
+from pipeline.text import MIB, pluralize
 
 _MAX_PROMPT_FILE_CHARACTERS = 64 * MIB
 
@@ -37,7 +37,7 @@ def _layout(step: Step) -> tuple[int, str] | None:
 
 def _world_size(step: Step) -> Iterator[Mismatch]:
     if (world := step.known(programs.WORLD_SIZE)) and (layout := _layout(step)) and world.value != layout[0]:
-        yield Mismatch(f"{layout[1]} makes {count(layout[0], 'rank')}, but {world} says {world.value}.")
+        yield Mismatch(f"{layout[1]} makes {pluralize(layout[0], 'rank')}, but {world} says {world.value}.")
 
 
 def _restated(step: Step) -> Iterator[Mismatch]:
@@ -71,12 +71,12 @@ def _ranks(step: Step) -> Iterator[Mismatch]:
     if layout := _layout(step):
         if ranks.value != layout[0]:
             yield Mismatch(
-                f"{layout[1]} makes an engine of {count(layout[0], 'rank')}, but {ranks} starts {ranks.value}. "
+                f"{layout[1]} makes an engine of {pluralize(layout[0], 'rank')}, but {ranks} starts {ranks.value}. "
                 "That fails `mpiSize == tp * pp`. The recipe starts as many as the engine has."
             )
     elif not any("parallel.tp" in each.facts | each.defaults for each in step.lineage):
         yield Mismatch(
-            f"{ranks} starts {count(ranks.value, 'rank')}, and fails `mpiSize == tp * pp` unless that is the "
+            f"{ranks} starts {pluralize(ranks.value, 'rank')}, and fails `mpiSize == tp * pp` unless that is the "
             "engine's --tp_size × --pp_size, which no command here gives. Here there is no count to give: "
             "it is the engine's, or parallel.tp × parallel.pp.",
             certain=False,
@@ -87,7 +87,7 @@ def _devices(step: Step) -> Iterator[Mismatch]:
     opens_engine = step.program.stage == "run" or step.program.is_a_rank
     devices, layout = step.known(programs.DEVICES), _layout(step)
     if opens_engine and devices and layout and devices.value < layout[0]:
-        seen = count(devices.value, "GPU")
+        seen = pluralize(devices.value, "GPU")
         yield Mismatch(f"{layout[1]} needs a GPU for each of {layout[0]} ranks, but {devices} sees {seen}.")
 
 
@@ -95,7 +95,7 @@ def _beams(step: Step) -> Iterator[Mismatch]:
     beams, width = step.known("generation.num_beams"), step.inherited("limits.max_beam_width")
     if beams and width and isinstance(width.value, int) and beams.value > width.value:
         yield Mismatch(
-            f"{width} builds for {count(width.value, 'beam')}, but {beams} asks for {beams.value}. "
+            f"{width} builds for {pluralize(width.value, 'beam')}, but {beams} asks for {beams.value}. "
             "That fails on the shape of `cache_indirection`. The recipe builds for the beams that it runs.",
             {"limits.max_beam_width": None},
         )

@@ -16,7 +16,7 @@ LISTS = ("generation.stop", programs.LORA_MODULES, programs.LORA_DIRS, programs.
 
 def typed(key: str, values: Sequence[str]) -> Any:
     """A ValueError says why it cannot be a setting."""
-    text = flags.our_value("dtype" if key in ("dtype.compute", "dtype.weights") else key, values[0])
+    text = flags.to_setting_value("dtype" if key in ("dtype.compute", "dtype.weights") else key, values[0])
     if key in _COUNTS or key in _BLOCKS:
         if not re.fullmatch(r"[1-9]\d{0,17}", text):
             raise ValueError("That is not a whole number above 0.")

@@ -35,14 +35,14 @@ class InnerShell:
     arguments: list[str] = field(default_factory=list)
 
 
-def name_of(word: str) -> str:
+def base_name(word: str) -> str:
     return unknown.blanked(word).rpartition("/")[2]
 
 
-def candidates(words: Sequence[str]) -> Iterator[int]:
+def program_positions(words: Sequence[str]) -> Iterator[int]:
     """Where the real program may be. Wrappers have too many flags to know which take a value, so all words count."""
     yield 0
-    if (first := name_of(words[0])) in _WRAPPERS or re.fullmatch(r"python[\d.]*|…", first):
+    if (first := base_name(words[0])) in _WRAPPERS or re.fullmatch(r"python[\d.]*|…", first):
         for at in range(1, len(words)):
             if _starts_nothing(words, at - 1):
                 return
@@ -56,7 +56,7 @@ def candidates(words: Sequence[str]) -> Iterator[int]:
 
 def _starts_nothing(words: Sequence[str], at: int) -> bool:
     """Whether this word is a command such as `which` or `docker pull`, so that those after it are only names."""
-    name, after = name_of(words[at]), words[at + 1 :]
+    name, after = base_name(words[at]), words[at + 1 :]
     if name in CONTAINERS:
         return not _STARTS_A_CONTAINER.intersection(after) and not unknown.within(after[0])
     if name == "command":
@@ -76,7 +76,7 @@ def values_of(words: Sequence[str], *flags: str) -> list[str]:
 
 def starts_an_image(wrappers: Sequence[str]) -> bool:
     """Whether the next word may be an image, rather than the name of a running container or a folder."""
-    return any(name_of(word) in CONTAINERS for word in wrappers) and bool({"run", "create"}.intersection(wrappers))
+    return any(base_name(word) in CONTAINERS for word in wrappers) and bool({"run", "create"}.intersection(wrappers))
 
 
 def with_entrypoint(words: list[str]) -> list[str]:
@@ -100,7 +100,7 @@ def with_entrypoint(words: list[str]) -> list[str]:
 
 def host_path(path: str, wrappers: Sequence[str]) -> str | None:
     """The path on this machine of a file that a program behind `wrappers` opens, or None if there is none."""
-    names = {name_of(word) for word in wrappers}
+    names = {base_name(word) for word in wrappers}
     if names & {"ssh", "kubectl"}:
         return None
     if not names.intersection(CONTAINERS):
@@ -119,8 +119,8 @@ def host_path(path: str, wrappers: Sequence[str]) -> str | None:
 def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | None:
     """The shell that these words start, if any. `files` are the scripts whose text is known."""
     reader = None
-    for at in candidates(words):
-        name, before, after = name_of(words[at]), list(words[:at]), list(words[at + 1 :])
+    for at in program_positions(words):
+        name, before, after = base_name(words[at]), list(words[:at]), list(words[at + 1 :])
         if name in files:
             return InnerShell(before, file=name, arguments=after)
         if name.endswith((".py", ".sh")):
@@ -129,14 +129,14 @@ def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | No
             return InnerShell(list(words[:-1]), words[-1])
         if name in _SHELLS:
             reader = InnerShell(list(words[: at + 1]))
-        elif reader and after and re.fullmatch(_TEXT_FLAGS.get(name_of(reader.launchers[-1]), "-[a-z]*c"), words[at]):
+        elif reader and after and re.fullmatch(_TEXT_FLAGS.get(base_name(reader.launchers[-1]), "-[a-z]*c"), words[at]):
             return InnerShell(before, after[0], arguments=after[2:])
     return reader
 
 
 def environment(wrappers: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
     """What a program gets, given the words before it. Docker and ssh pass on only what they are told to."""
-    passed = {} if any(name_of(word) in (*_DOCKERS, "ssh") for word in wrappers) else dict(outer)
+    passed = {} if any(base_name(word) in (*_DOCKERS, "ssh") for word in wrappers) else dict(outer)
     for before, word in pairwise(wrappers):
         if setting := re.fullmatch(r"(?s)(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", word):
             passed[setting[1]] = setting[2]

@@ -17,7 +17,7 @@ from pipeline.launch.processes import environment
 from pipeline.spec.launch import Host, Launch
 from pipeline.store.files import absolute
 from pipeline.system.network import address_towards
-from pipeline.text import decode
+from pipeline.text import decode_text
 
 _TIMEOUT_S = 60
 # MPICH's form, and Open MPI's. A name cannot begin with a dash, which ssh would take for an option.
@@ -103,7 +103,7 @@ def read_hosts(config: Config) -> Slots:
     entries = [("launch.hosts", entry) for entry in listed(settings.hosts)]
     if settings.hostfile:
         try:
-            lines = decode(absolute(settings.hostfile).read_bytes()).splitlines()
+            lines = decode_text(absolute(settings.hostfile).read_bytes()).splitlines()
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise Refused(f"{config.cite('launch.hostfile')} cannot be read: {cause}. Check the file.") from None

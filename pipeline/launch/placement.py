@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pipeline.errors import Refused
 from pipeline.spec.launch import Host, Launch, Replica
 from pipeline.spec.model import Layout
-from pipeline.text import count
+from pipeline.text import pluralize
 
 Places = dict[str, int]  # so many consecutive ranks on each host
 
@@ -26,7 +26,7 @@ def place(layout: Layout, replicas: int, room: Places, holder: str, fix: str) ->
     size, total = layout.world_size, sum(room.values())
     ways = f"parallel.tp={layout.tp} × pp={layout.pp}" + f" × dp={replicas}" * (replicas > 1)
     if total < size * replicas:
-        raise Refused(f"{ways} needs {count(size * replicas, 'rank')}, and {holder} has room for {total}. {fix}")
+        raise Refused(f"{ways} needs {pluralize(size * replicas, 'rank')}, and {holder} has room for {total}. {fix}")
     if replicas == 1:
         return [_in_turn(layout, room)]
     whole = [{name: size} for name, ranks in room.items() for _ in range(min(replicas, ranks // size))]

@@ -22,7 +22,7 @@ from pipeline.spec.plan import Findings
 from pipeline.system import mpi
 from pipeline.system.host import host_cores
 from pipeline.system.processes import python_module
-from pipeline.text import MIB, count, some
+from pipeline.text import MIB, join_first, pluralize
 
 # What tunes the ranks' libraries, or finds them. Which GPUs are visible is each host's own affair.
 _FORWARDED = re.compile(
@@ -92,11 +92,11 @@ def _on_hosts(
     settings, replicas, slots = config.settings.launch, config.settings.parallel.replicas, read_hosts(config)
     usual = gpus or even_share(layout, replicas, len(slots))
     room = {name: min(stated or usual, gpus or sys.maxsize) for name, stated in slots.items()}
-    holder = f"the list of {count(len(room), 'host')}" + (f", with {count(gpus, 'GPU')} each," if gpus else "")
+    holder = f"the list of {pluralize(len(room), 'host')}" + (f", with {pluralize(gpus, 'GPU')} each," if gpus else "")
     lowered = "parallel.dp" if replicas > 1 else "parallel.tp or parallel.pp"
     placed = in_all(places := place(layout, replicas, room, holder, f"Add hosts, or lower {lowered}."))
     if idle := [name for name in room if name not in placed]:
-        findings.notes.append(f"No rank is left for {some(idle)}.")
+        findings.notes.append(f"No rank is left for {join_first(idle)}.")
     ssh = shutil.which(os.path.expanduser(settings.ssh))  # noqa: PTH111 - a Path would drop the ./ of ./program
     if not ssh and not all(map(is_this_machine, placed)):
         findings.obstruct(
@@ -107,7 +107,9 @@ def _on_hosts(
 
     asked = listed(settings.forward)
     if unset := [name.partition("=")[0] for name in asked if name not in os.environ]:
-        raise Refused(f"launch.forward names {some(unset)}, which is not set here. Export it, and give only its name.")
+        raise Refused(
+            f"launch.forward names {join_first(unset)}, which is not set here. Export it, and give only its name."
+        )
     forwarded = tuple(sorted({KEY_VARIABLE, *launch.env, *asked, *filter(_FORWARDED.fullmatch, os.environ)}))
     try:
         starts = [mpi.on_hosts(hosts, ssh, forwarded, library) for hosts in groups]

@@ -14,7 +14,7 @@ from pipeline.launch import last_words, processes
 from pipeline.launch.link import Link
 from pipeline.launch.messages import LESS_MEMORY, Hello, Joined, Status
 from pipeline.spec.plan import Plan
-from pipeline.text import some
+from pipeline.text import join_first
 
 
 @dataclass
@@ -60,7 +60,7 @@ class RankTable(dict[Link, Rank]):
 
     def never_started(self, event: str, *also: int) -> Failed:
         absent = sorted([*self._absent(), *also])
-        return self._failed(f"Rank {some(absent)} did not start: {event}.", absent, by_launcher=True)
+        return self._failed(f"Rank {join_first(absent)} did not start: {event}.", absent, by_launcher=True)
 
     def launcher_ended(self, event: str) -> Failed:
         if self._absent():
@@ -74,7 +74,9 @@ class RankTable(dict[Link, Rank]):
             return self.never_started(timeout)
         busy = sorted(rank.number for rank in self.values() if not (rank.status and rank.status.waiting))
         stuck = busy or list(range(self._size))
-        return self._failed(f"Rank {some(stuck)} stalled: {timeout}. Raise it if one step can take that long.", stuck)
+        return self._failed(
+            f"Rank {join_first(stuck)} stalled: {timeout}. Raise it if one step can take that long.", stuck
+        )
 
     def _first_dead(self) -> Rank | None:
         by_descriptor = {control.fileno(): rank for control, rank in self.items()}
@@ -105,4 +107,4 @@ class RankTable(dict[Link, Rank]):
         if by_launcher:
             with suppress(OSError):
                 tail = last_words.quoted(log)
-        return Failed("\n".join([self._whose + cause, *tail, f"Host: {some(names)}", f"Log: {log}"]))
+        return Failed("\n".join([self._whose + cause, *tail, f"Host: {join_first(names)}", f"Log: {log}"]))

@@ -16,7 +16,7 @@ from pipeline.models.weights import identity, read_tensors
 from pipeline.models.wrappers import unwrapped
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
-from pipeline.text import some
+from pipeline.text import join_first
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -195,7 +195,7 @@ class FittedAdapter:
                 misfits.append(name)
         if misfits:
             raise Refused(
-                f"The adapter {self._adapter.folder.name} does not fit this model at {some(misfits)}. {self._advice()}"
+                f"The adapter {self._adapter.folder.name} does not fit this model at {join_first(misfits)}. {self._advice()}"
             )
 
     def _fits(self, target: _Target, kind: str) -> bool:
@@ -233,7 +233,7 @@ class FittedAdapter:
         return f"It was trained on {named}. If that is another model, give it as model.source."
 
     def _unmergeable(self, names: list[str]) -> Refused:
-        cause = f"The adapter {self._adapter.folder.name} changes {some(names)}, which cannot be merged"
+        cause = f"The adapter {self._adapter.folder.name} changes {join_first(names)}, which cannot be merged"
         return Refused(f"{cause}. {_MERGE_WITH_PEFT}")
 
 

@@ -8,7 +8,7 @@ from pipeline.errors import Refused
 from pipeline.models.fields import Fields
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Message
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _QUESTION = Message("user", "a")
 _MARKER = re.compile(r"<\|.+\|>")  # fine-tunes often add one to the vocabulary without flagging it as special
@@ -55,7 +55,7 @@ def _closing_token(tokenizer: Tokenizer, end_ids: Collection[int], later: Sequen
         return None
     if one == other:  # the template prints no answers
         return None
-    common_end = shared_start(one[::-1], other[::-1])
+    common_end = common_prefix_len(one[::-1], other[::-1])
     for token in one[len(one) - common_end :]:
         if token in end_ids or token in tokenizer.hidden_ids or _MARKER.fullmatch(tokenizer.token(token)):
             return token

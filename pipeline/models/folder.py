@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import Refused
-from pipeline.text import decode
+from pipeline.text import decode_text
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -43,7 +43,7 @@ class Folder:
         if file not in self.files:
             return ""
         try:
-            return decode(self.fetch(file).read_bytes()).replace("\r\n", "\n")
+            return decode_text(self.fetch(file).read_bytes()).replace("\r\n", "\n")
         except ValueError as error:
             raise Refused(f"{self.path / file} cannot be read: {error}. Download it again.") from None
 

@@ -20,7 +20,7 @@ from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
-from pipeline.text import count, some
+from pipeline.text import join_first, pluralize
 
 
 class PublishedWeights:
@@ -139,21 +139,21 @@ def _check(
 ) -> None:
     faults = []
     if missing := [name for name in wanted if name not in tensors]:
-        faults.append(f"lacks {count(len(missing), 'tensor')}: {some(missing)}")
+        faults.append(f"lacks {pluralize(len(missing), 'tensor')}: {join_first(missing)}")
     if extra := sorted(name for name in tensors if name not in wanted):
-        faults.append(f"has {count(len(extra), 'tensor')} left over: {some(extra)}")
+        faults.append(f"has {pluralize(len(extra), 'tensor')} left over: {join_first(extra)}")
     if packing and packing.modules and not any(isinstance(each, PackedTensor) for each in tensors.values()):
         faults.append(f"has no tensors in the layout of {packing.format}, which its config declares")
     present = {name: tensor for name in wanted if isinstance(tensor := tensors.get(name), StoredTensor)}
     if packed := [f"{name} ({tensor.dtype})" for name, tensor in present.items() if tensor.dtype not in FLOAT_BYTES]:
         which = "whose scales were not found" if packing else "that its config does not declare"
-        faults.append(f"has quantized tensors {which}: {some(packed, 2)}")
+        faults.append(f"has quantized tensors {which}: {join_first(packed, 2)}")
     elif misshapen := [
         f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
         for name, tensor in present.items()
         if tensor.shape != wanted[name].shape
     ]:
-        faults.append(f"has tensors of another shape than its config gives: {some(misshapen, 2)}")
+        faults.append(f"has tensors of another shape than its config gives: {join_first(misshapen, 2)}")
     if faults:
         raise Refused(f"{where} {'. It '.join(faults)}. {MISMATCH_ADVICE}")
 

@@ -27,7 +27,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Packing, Source
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST
-from pipeline.text import first_line, some
+from pipeline.text import first_line, join_first
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,9 @@ def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Fol
         )
     if "config.json" not in folder.files:
         inner = sorted(str(path.parent) for depth in ("*", "*/*") for path in folder.path.glob(f"{depth}/config.json"))
-        fix = f"Try one of the folders inside it: {some(inner)}" if inner else "Give a model in Hugging Face format"
+        fix = (
+            f"Try one of the folders inside it: {join_first(inner)}" if inner else "Give a model in Hugging Face format"
+        )
         raise Refused(f"{folder.name} has no config.json. {fix}.")
     return folder, adapter
 
@@ -225,7 +227,9 @@ def _wrapper_notes(folder: Folder, *, converted: bool) -> list[str]:
     files = weight_files(folder)
     if not (marks := all(map(folder.is_local, files)) and wrapper_marks(read_tensors(folder, files))):
         return []
-    cause = f"The tensors of {folder.name} were saved from inside a wrapper, and have {some(marks)} in their names"
+    cause = (
+        f"The tensors of {folder.name} were saved from inside a wrapper, and have {join_first(marks)} in their names"
+    )
     if not converted:
         raise Refused(f"{cause}. This backend reads them itself: save the bare model, or pick a backend that converts.")
     return [f"{cause}. That is dropped."]

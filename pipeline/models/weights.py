@@ -9,7 +9,7 @@ from pipeline.models.folder import Folder
 from pipeline.models.pickles import read_pickled
 from pipeline.models.tensors import StoredTensor, read_safetensors
 from pipeline.store.digests import digest_of, file_digest
-from pipeline.text import some
+from pipeline.text import join_first
 
 _IN_ORDER_OF_PREFERENCE = (
     "model.safetensors",
@@ -27,7 +27,7 @@ def weight_files(folder: Folder) -> list[str]:
         return named
     if first is None:
         others = sorted(name for name in folder.files if name.endswith(_WEIGHT_SUFFIXES))
-        found = f" It has only {some(others)}." if others else ""
+        found = f" It has only {join_first(others)}." if others else ""
         fix = "Download the weights in Hugging Face format, or try model.weights=random."
         if any(re.search(r"-\d+-of-\d+\.", name) for name in others):
             fix = "Download the .index.json file that goes with them."
@@ -43,7 +43,7 @@ def weight_files(folder: Folder) -> list[str]:
         raise Refused(f"{folder.path / first} has no weight_map. Download it again.")
     shards = sorted({str(shard) for shard in index.values()})
     if missing := [shard for shard in shards if shard not in folder.files]:
-        raise Refused(f"{folder.name} is missing {some(missing)}, which {first} lists. Download the rest.")
+        raise Refused(f"{folder.name} is missing {join_first(missing)}, which {first} lists. Download the rest.")
     return shards
 
 
@@ -56,7 +56,7 @@ def read_tensors(folder: Folder, files: Sequence[str]) -> dict[str, StoredTensor
             read = read_safetensors if PurePath(file).suffix == ".safetensors" else read_pickled
             found = read(folder.fetch(file))
             if twice := sorted(found.keys() & tensors.keys()):
-                problems.add(f"{file} repeats {some(twice)} from another shard. Download {folder.name} again.")
+                problems.add(f"{file} repeats {join_first(twice)} from another shard. Download {folder.name} again.")
             tensors |= found
     problems.check()
     return tensors

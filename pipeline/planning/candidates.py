@@ -27,7 +27,7 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.host import host_cores
-from pipeline.text import MIB, size
+from pipeline.text import MIB, format_bytes
 
 USUAL_HOST = 8  # GPUs
 MOST_DEVICES = 256
@@ -169,7 +169,7 @@ def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Ca
             deployment = deployment._replace(kv_cache_tokens=budget.pool.in_whole_blocks(stated))
             used = budget.needed_with(stated)
         if used > there:
-            what = f"it needs at least {size(used)} on a {'GPU' if device.is_gpu else 'host'} of {size(there)}"
+            what = f"it needs at least {format_bytes(used)} on a {'GPU' if device.is_gpu else 'host'} of {format_bytes(there)}"
             return Trial(deployment, None, {}, [Miss(_TOO_LARGE * used / there, what, by_replicas=False)])
         forecast = demand.forecast(deployment)
         metrics = forecast_metrics(forecast, devices_of(deployment)) if forecast else {}

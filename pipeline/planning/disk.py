@@ -21,7 +21,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
 from pipeline.store.cache import unfinished_builds
 from pipeline.store.files import folder_size
-from pipeline.text import size
+from pipeline.text import format_bytes
 
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1, "int4": 0.5, "fp4": 0.5, "mxfp4": 0.5}
 
@@ -62,9 +62,9 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
         free = shutil.disk_usage(_nearest(folder)).free
         # What killed runs left will be cleared first, and what a live one is making may be the very thing needed.
         if total > free and (folder != cache_dir or total > free + sum(map(folder_size, unfinished_builds(cache_dir)))):
-            parts = ", ".join(f"{size(nbytes)} for the {what}" for what, _, nbytes in shared)
+            parts = ", ".join(f"{format_bytes(nbytes)} for the {what}" for what, _, nbytes in shared)
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
-            problem = f"The run needs {size(total)} of disk ({parts}), and {folder} has {size(free)} free. Try {fix}."
+            problem = f"The run needs {format_bytes(total)} of disk ({parts}), and {folder} has {format_bytes(free)} free. Try {fix}."
             findings.obstruct(stage, problem)
 
 

@@ -11,7 +11,7 @@ from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.spec.plan import Findings
 from pipeline.spec.work import Prompt
-from pipeline.text import some
+from pipeline.text import join_first
 
 SWITCH = "generation_config"
 LENGTH = "generation.max_new_tokens"
@@ -48,7 +48,7 @@ def follow_generation_config(config: Config, model: Model, findings: Findings, *
     if samples and not chose_temperature:
         unsupported += UNSUPPORTED_SAMPLING
     if names := [name for name in unsupported if name in published]:
-        cause = f"The model's generation_config.json has {some(names)}, which no setting follows"
+        cause = f"The model's generation_config.json has {join_first(names)}, which no setting follows"
         findings.add(Problem(cause, [{SWITCH: False, **followed}]))
     return config.with_values(followed, _FILE)
 

@@ -14,7 +14,7 @@ from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings
 from pipeline.system.gpus import Survey, survey
 from pipeline.system.host import host_memory
-from pipeline.text import GIB, count
+from pipeline.text import GIB, pluralize
 
 
 def resolve_hardware(config: Config, given: EngineSpec | None, findings: Findings) -> tuple[Backend, Device]:
@@ -97,7 +97,7 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
     if not device.is_gpu or (chosen.tied_to_gpu and not engine.target):  # its rules refuse that
         return
     ranks, listed = launch.ranks_per_host, launch.devices
-    need = f"{count(ranks, 'rank')} on a host {'needs a GPU' if ranks == 1 else 'need a GPU each'}"
+    need = f"{pluralize(ranks, 'rank')} on a host {'needs a GPU' if ranks == 1 else 'need a GPU each'}"
     if len(set(listed)) < len(listed) or 0 < len(listed) < ranks:
         findings.add(f"{need}, but {config.cite('launch.devices')} does not list so many different ones. List {ranks}.")
     elif hardware.count != "auto" and ranks > hardware.count:
@@ -128,7 +128,7 @@ def _lacking_here(
         elif not given:
             fixes.append({"backend": default_backend(on_gpu=False).name} | ({"hardware": CPU} if engine.target else {}))
         yield Problem(cause, fixes, "Run it on a machine with a GPU", "backend", chosen.name)
-    shown = f"this machine shows {count(gpus, 'GPU')}"
+    shown = f"this machine shows {pluralize(gpus, 'GPU')}"
     if (last := max(launch.devices, default=0)) >= gpus:
         yield config.problem("launch.devices", f"names GPU {last}, but {shown}, numbered from 0.", limit=gpus - 1)
     if launch.ranks_per_host > gpus:

@@ -15,7 +15,7 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings, RankPlan
 from pipeline.system.gpus import survey
-from pipeline.text import size
+from pipeline.text import format_bytes
 
 KEY = "limits.kv_cache_tokens"
 _AUTO = {KEY: "auto"}
@@ -140,7 +140,7 @@ def _below_one_request(config: Config, engine: EngineSpec, pool: KvPool, tokens:
 def _report_too_large(config: Config, budget: PoolBudget, tokens: int, memory: int, findings: Findings) -> None:
     if budget.needed > memory:
         return  # no pool fits, which the planner reports of the engine
-    problem = _beyond(config, budget, tokens, memory, f"the {budget.device.name} has {size(memory)}")
+    problem = _beyond(config, budget, tokens, memory, f"the {budget.device.name} has {format_bytes(memory)}")
     if budget.device.declared:
         findings.add(problem)
     else:
@@ -153,10 +153,10 @@ def _beside_other_processes(
     """Returns the pool's tokens. A command that loads no engine plans for an idle GPU, and only notes a busy one."""
     if free is None:
         return tokens
-    only_free = f"only {size(free)} of the GPU is free"
+    only_free = f"only {format_bytes(free)} of the GPU is free"
     if budget.needed > free:
         advice = "Stop the other processes that nvidia-smi lists, or choose another GPU with launch.devices"
-        cause = f"The engine needs at least {size(budget.needed)}, and {only_free}"
+        cause = f"The engine needs at least {format_bytes(budget.needed)}, and {only_free}"
         problem = Problem(cause, (), advice, value=budget.needed, limit=free)
     elif config.settings.limits.kv_cache_tokens == "auto":
         fewer = min(tokens, budget.automatic(free))
@@ -176,5 +176,5 @@ def _beside_other_processes(
 
 def _beyond(config: Config, budget: PoolBudget, tokens: int, memory: int, shortage: str) -> Problem:
     fitting = budget.fitting(memory)
-    cause = f"needs {size(budget.needed_with(tokens))} with the weights and workspace, and {shortage}"
+    cause = f"needs {format_bytes(budget.needed_with(tokens))} with the weights and workspace, and {shortage}"
     return config.problem(KEY, cause, {KEY: fitting}, _AUTO, limit=fitting)

@@ -16,7 +16,7 @@ from pipeline.spec.model import Layout, Shard
 from pipeline.spec.plan import Memory, RankPlan
 from pipeline.store.cache import read_manifest
 from pipeline.system.host import host_memory
-from pipeline.text import size
+from pipeline.text import format_bytes
 
 _SHORTEST_SUGGESTED = 128
 _LARGEST_BATCH = 4096
@@ -80,11 +80,11 @@ def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem
         else f"limits.max_batch_size={limits.max_batch_size} × "
     )
     cause = (
-        f"{subject} {size(total)}{' of a GPU' * device.is_gpu}: "
-        f"{size(sum(r.weights for r in ranks))} of weights, "
-        f"{size(sum(r.kv_cache for r in ranks))} of KV cache for {batch}"
+        f"{subject} {format_bytes(total)}{' of a GPU' * device.is_gpu}: "
+        f"{format_bytes(sum(r.weights for r in ranks))} of weights, "
+        f"{format_bytes(sum(r.kv_cache for r in ranks))} of KV cache for {batch}"
         f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}, and workspace. "
-        f"The {device.name} has {size(device.memory or 0)}"
+        f"The {device.name} has {format_bytes(device.memory or 0)}"
     )
     advice = "Use more ranks or a larger GPU" if device.is_gpu else "Use a smaller model or a larger machine"
     return Problem(cause, fixes, "" if fixes and "dtype" not in fixes[0] else advice, value=total, limit=device.memory)
@@ -104,9 +104,9 @@ def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_s
     # Other limits are forecast, with room for as much as this forecast fell short.
     missed = max(0, *(rank.total - forecast.total for rank, forecast in zip(ranks, forecasts, strict=True)))
     cause = (
-        f"As built, the engine needs {size(worst.total)} of a GPU: {size(worst.weights)} of weights, "
-        f"{size(worst.kv_cache)} of KV cache and {size(worst.workspace)} of workspace. "
-        f"The {device.name} has {size(device.memory)}"
+        f"As built, the engine needs {format_bytes(worst.total)} of a GPU: {format_bytes(worst.weights)} of weights, "
+        f"{format_bytes(worst.kv_cache)} of KV cache and {format_bytes(worst.workspace)} of workspace. "
+        f"The {device.name} has {format_bytes(device.memory)}"
     )
     found = shortage(engine, replace(device, memory=max(1, device.memory - missed)), needed_seq_len)
     return found._replace(cause=cause, value=worst.total, limit=device.memory)
@@ -124,7 +124,7 @@ def host_shortage(engine: EngineSpec, device: Device, taken: int | None) -> Iter
             if more <= engine.model.num_layers
         ]
         fixes = [fix for fix, other in others if (chosen.build_memory(other) or 0) <= here][:2]
-        cause = f"Building the engine takes about {size(taken)} of host memory, and this machine allows {size(here)}"
+        cause = f"Building the engine takes about {format_bytes(taken)} of host memory, and this machine allows {format_bytes(here)}"
         yield Problem(cause, fixes, "Build on a larger one and bring it here with engine=", value=taken, limit=here)
 
 

@@ -37,12 +37,12 @@ from pipeline.planning.speculation import (
     plan_drafting,
     reuses_prefixes,
 )
-from pipeline.redaction import HIDDEN, spoilt_by_masking
-from pipeline.requests.delivery import check_chat_settings
+from pipeline.redaction import MASK, keys_broken_by_masking
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
+from pipeline.requests.template_checks import check_chat_settings
 from pipeline.requests.validator import Validator
-from pipeline.requests.workload import encode_workload, read_contents
+from pipeline.requests.workload import encode_workload, read_given_prompts
 from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec, Limits
 from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.launch import Launch
@@ -111,11 +111,11 @@ def _decide(
     """Unless it is for `here`, what this machine lacks refuses nothing."""
     settings, findings = config.settings, Findings()
     findings.notes += config.notes
-    findings.add(*(_holds_a_secret(config, key) for key in spoilt_by_masking(config.values)))
+    findings.add(*(_holds_a_secret(config, key) for key in keys_broken_by_masking(config.values)))
     asked = GivenPrompts("", [])
     if with_prompts:
         with findings.gather():
-            asked = read_contents(config)
+            asked = read_given_prompts(config)
     try:
         given = open_engine(config, settings.engine, findings) if settings.engine else None
         model = given.model if given else _resolve_model(config, findings)
@@ -128,7 +128,9 @@ def _decide(
 
     config = follow_generation_config(config, model, findings, for_server=for_server)
     settings = config.settings
-    fixed = FixedLimits.built(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
+    fixed = (
+        FixedLimits.from_engine(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
+    )
     validator = Validator(chosen, fixed, model.tokenizer, model.end_token_ids)
     workload, prompts = Workload(asked.origin, len(asked.prompts), None, False), tuple[Prompt, ...]()
     findings.add(*fixed.problems())
@@ -148,7 +150,7 @@ def _decide(
     findings.notes += [*setting_notes(config, model), *_unread_settings(config, chosen)]
     if settings.track.name == "none":
         findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment", "track.answers")
-    if "options" in chosen.reads and HIDDEN in str(settings.backend.options):
+    if "options" in chosen.reads and MASK in str(settings.backend.options):
         findings.add(_holds_a_secret(config, "backend.options"))
 
     longest = max((len(prompt.token_ids) for prompt in prompts), default=1)

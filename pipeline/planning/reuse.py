@@ -8,7 +8,7 @@ from pipeline.config.keys import flatten
 from pipeline.spec.plan import StagePlan
 from pipeline.store.cache import CacheEntry
 from pipeline.store.digests import key_fields
-from pipeline.text import some
+from pipeline.text import join_first
 
 # The inputs of an artifact, where a user knows them by another name.
 _NAMES = {
@@ -55,4 +55,4 @@ def _what_changed(entry: CacheEntry) -> str:
         key if key in _DIGESTS else f"{key} ({old.get(key) or 'none'} → {new.get(key) or 'none'})"
         for key in differences(old)
     ]
-    return f"{some(changes, 3) or 'its format'} changed"
+    return f"{join_first(changes, 3) or 'its format'} changed"

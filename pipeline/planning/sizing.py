@@ -36,7 +36,7 @@ from pipeline.spec.forecast import Candidate, Sizing
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
-from pipeline.text import count
+from pipeline.text import pluralize
 
 _SHOWN = 3  # runners-up that have fewer devices, and as many that do not
 _SETTLED_S = 60  # of arrivals, for a queue to show itself
@@ -156,7 +156,7 @@ class Search:
         if trial.misses:
             why, close = "; ".join(miss.what for miss in trial.misses), all(miss.close for miss in trial.misses)
         elif trial.ranks > best.ranks:
-            more = count(trial.ranks - best.ranks, "more GPU" if self.device.is_gpu else "more rank")
+            more = pluralize(trial.ranks - best.ranks, "more GPU" if self.device.is_gpu else "more rank")
             why, close = f"it also serves, but takes {more}", False
         elif not trial.forecast:
             why, close = "it also fits, but takes no less memory", False
@@ -188,7 +188,7 @@ class Search:
         if not (asked and trial.forecast) or self.demand.stated or settings.limits.max_batch_size != "auto":
             return ""
         return (
-            f"With no load stated, a replica runs only {count(trial.forecast.running, 'request')} at once. More would "
+            f"With no load stated, a replica runs only {pluralize(trial.forecast.running, 'request')} at once. More would "
             "give that throughput on fewer devices, so set evaluate.concurrency or evaluate.arrival_rate"
         )
 
@@ -203,7 +203,7 @@ class Search:
         elif not self.device.is_gpu:
             advice = "To size it for GPUs, name one as in hardware=h100, or several as in -m hardware=l40s,h100"
         elif room.total < MOST_DEVICES and (more := self._best(Room(None, MOST_DEVICES))[0]):
-            advice = f"It takes {count(more.ranks, 'GPU')}, as {_candidate(more)}"
+            advice = f"It takes {pluralize(more.ranks, 'GPU')}, as {_candidate(more)}"
             launch = self.config.settings.launch
             if self.config.stated("hardware.count") and launch.name == "local" and not launch.devices:
                 fixes.append({"hardware.count": more.ranks})
@@ -211,7 +211,7 @@ class Search:
             fixes.append(eased)
         if self.device.is_gpu:  # the planner keeps those that do find a layout
             fixes += [{"backend": name} for name in alternatives_to(self.backend.name, self.config.settings)]
-        within = f"within {count(room.total, 'GPU')}" if self.device.is_gpu else "on the CPU"
+        within = f"within {pluralize(room.total, 'GPU')}" if self.device.is_gpu else "on the CPU"
         misses = "; ".join(miss.what for miss in nearest.misses)
         close = ", which is within the forecast's range" * all(miss.close for miss in nearest.misses)
         cause = f"finds no layout {within}. The nearest is {_candidate(nearest)}, where {misses}{close}"

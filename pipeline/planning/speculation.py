@@ -22,7 +22,7 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec, Lim
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Memory, RankPlan
 from pipeline.store.files import absolute
-from pipeline.text import size
+from pipeline.text import format_bytes
 
 _OFF, _NGRAM = {"speculate": "off"}, {"speculate": "ngram"}
 _BITS = {"int4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}
@@ -55,7 +55,7 @@ class Drafting:
         taken = self.taken(target, device)
         found = memory.shortage(target, replace(device, memory=max(1, (device.memory or 0) - taken)), needed_seq_len)
         return found._replace(
-            cause=f"{found.cause} beside the {size(taken)} of the draft", fixes=[*found.fixes, _NGRAM]
+            cause=f"{found.cause} beside the {format_bytes(taken)} of the draft", fixes=[*found.fixes, _NGRAM]
         )
 
     def ranks(self, target: EngineSpec, device: Device) -> Iterator[RankPlan]:

@@ -23,7 +23,7 @@ from pipeline.report.columns import (
 from pipeline.report.outputs import OutputComparison, compare_outputs
 from pipeline.report.rows import UNFINISHED, RunRow, differing_values
 from pipeline.store.files import to_json
-from pipeline.text import count, some
+from pipeline.text import join_first, pluralize
 
 _MOST_SETTING_COLUMNS = 4
 
@@ -42,7 +42,7 @@ class RunComparison:
 
     @property
     def title(self) -> str:
-        return f"{count(len(self.rows), self.noun)} compared"
+        return f"{pluralize(len(self.rows), self.noun)} compared"
 
     @property
     def bases(self) -> dict[str, list[RunRow]]:
@@ -118,7 +118,7 @@ class RunComparison:
             runs: dict[str, list[str]] = {}
             for row, value in zip(self.rows, values, strict=True):
                 runs.setdefault(value, []).append(row.name)
-            parts = (f"{value} ({some(names, 12)})" for value, names in runs.items() if value)
+            parts = (f"{value} ({join_first(names, 12)})" for value, names in runs.items() if value)
             told[key] = values[0] if len(runs) == 1 else " · ".join(parts)
         return told
 
@@ -169,7 +169,7 @@ class RunComparison:
         so_far = [f"This may change: {len(self.pending)} of the runs are yet to finish."] * bool(self.pending)
         if crowded := [row.name for row in self.rows if row.side_by_side]:
             so_far.append(
-                f"Speeds are not comparable: {some(crowded, 8)} ran side by side, on the same cores. "
+                f"Speeds are not comparable: {join_first(crowded, 8)} ran side by side, on the same cores. "
                 "To compare them, run one point at a time."
             )
         if choice.incomparable:
@@ -194,7 +194,7 @@ class RunComparison:
             lines.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
         if get_metric(objective).timed and (unfilled := self._unfilled()):
             lines.append(
-                f"Too few requests were timed to fill the batch of {some(unfilled, 8)}, which may do better when full. "
+                f"Too few requests were timed to fill the batch of {join_first(unfilled, 8)}, which may do better when full. "
                 "evaluate.input_len=128 times each run with a full batch."
             )
         return lines + so_far

@@ -20,7 +20,7 @@ from pipeline.evaluation.metrics import (
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import RunRow
 from pipeline.spec.plan import Plan
-from pipeline.text import nearest, some
+from pipeline.text import join_first, nearest
 
 _DEFAULT_BOUND = Bound("kl", "max", FAITHFUL_KL)
 
@@ -54,7 +54,7 @@ def check_select_metrics(select: SelectSettings, measured: Collection[str], prob
             fix = check.turn_on
         else:
             guess = nearest(metric, measured)
-            fix = f"Try {guess or some(list(measured)) or 'evaluate=default'}"
+            fix = f"Try {guess or join_first(list(measured)) or 'evaluate=default'}"
         role = "The objective" if metric == select.objective else "A bound"
         problems.add(f"{role} in `select` needs {metric}, which none of the runs measures. {fix}.")
 

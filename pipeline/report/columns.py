@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pipeline.evaluation.checks import declared_metrics, get_metric
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.metrics import SPREAD
-from pipeline.text import shortened
+from pipeline.text import shorten
 
 _SETTING_CHARS = 40
 
@@ -31,7 +31,7 @@ def shown_metrics(measured: Collection[Mapping[str, float]], wanted: Collection[
 
 
 def format_setting(value: str) -> str:
-    return shortened(value, _SETTING_CHARS)
+    return shorten(value, _SETTING_CHARS)
 
 
 def format_overrides(values: Mapping[str, str]) -> str:

@@ -13,7 +13,7 @@ from pipeline.report import RunComparison, plots
 from pipeline.report.rows import differing_values
 from pipeline.report.sections import comparison_sections
 from pipeline.store.files import write_atomically
-from pipeline.text import printable
+from pipeline.text import escape_control_chars
 
 HTML_REPORT = "report.html"
 REPORT_FILES = ("summary.csv", "summary.md", HTML_REPORT)
@@ -52,7 +52,11 @@ def _csv(comparison: RunComparison) -> str:
 
 def _inert(text: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{printable(text)}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else printable(text)
+    return (
+        f"'{escape_control_chars(text)}"
+        if _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+        else escape_control_chars(text)
+    )
 
 
 def _markdown(comparison: RunComparison) -> str:
@@ -83,11 +87,11 @@ def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", printable(text)).replace("\n", "<br>")
+    return _MARKDOWN.sub(r"\\\g<0>", escape_control_chars(text)).replace("\n", "<br>")
 
 
 def _fenced(lines: Iterable[str]) -> str:
-    text = printable("\n".join(lines))
+    text = escape_control_chars("\n".join(lines))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 
@@ -101,7 +105,7 @@ def _html(comparison: RunComparison) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: escape_control_chars(value) if isinstance(value, str) else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -11,7 +11,7 @@ from pipeline.models import tokenizer as tokenizers
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.report.rows import RunRow
 from pipeline.spec.record import Completion
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 SHOWN_PROMPTS = 10
 _SHOWN_CHARS = 600  # of a prompt, and of an output on each side of the mark
@@ -85,7 +85,7 @@ def _sample(answers: list[tuple[RunRow, Completion]]) -> PromptOutputs:
 def _variant(rows: list[RunRow], answer: Completion, first: Completion) -> OutputVariant:
     if answer.token_ids == first.token_ids:
         return OutputVariant(rows, _start_of(answer.text))
-    shared = shared_start(answer.token_ids, first.token_ids)
+    shared = common_prefix_len(answer.token_ids, first.token_ids)
     start, stop = _span(answer, shared, first.text, _tokenizer(rows[0].engine))
     before = answer.text[:start] if start <= _SHOWN_CHARS else f"… {answer.text[start - _SHOWN_CHARS : start]}"
     return OutputVariant(rows, before, answer.text[start:stop] or END, _start_of(answer.text[stop:]), shared + 1)
@@ -95,9 +95,9 @@ def _span(answer: Completion, token: int, other: str, tokenizer: Tokenizer | Non
     """Where a token lies in the text. Once the engine and its tokenizer are gone, the word that differs."""
     text = answer.text
     if tokenizer and text and tokenizer.decode(answer.token_ids).startswith(text):
-        start, stop = (shared_start(tokenizer.decode(answer.token_ids[:n]), text) for n in (token, token + 1))
+        start, stop = (common_prefix_len(tokenizer.decode(answer.token_ids[:n]), text) for n in (token, token + 1))
         return start, max(stop, start + 1)  # a token may be only part of a character
-    at = shared_start(text, other)
+    at = common_prefix_len(text, other)
     words = (word.span() for word in re.finditer(r"\w{1,24}|\W", text))
     return next((span for span in words if span[1] > at), (at, at))
 

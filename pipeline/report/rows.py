@@ -14,7 +14,7 @@ from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.checks.tasks import read_score_directions
 from pipeline.evaluation.metrics import SPREAD
-from pipeline.redaction import masked_settings
+from pipeline.redaction import redact_settings
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, RunResult
@@ -131,7 +131,7 @@ def read_row(folder: Path) -> RunRow:
 
 def _with_request(row: RunRow, run: StoredRun) -> RunRow:
     """Returns the row with the command, settings, name and tags that the run was given."""
-    settings = masked_settings(run.read_settings(DEFAULTS))
+    settings = redact_settings(run.read_settings(DEFAULTS))
     compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in _UNCOMPARED_SECTIONS}
     return replace(
         row,
@@ -144,7 +144,7 @@ def _with_request(row: RunRow, run: StoredRun) -> RunRow:
 
 def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
     """Returns the row with how and when the run ended, and under which name, tags and commit."""
-    labels = masked_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
+    labels = redact_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
     return replace(
         row,
         status=result.status,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pipeline.report import RunComparison
 from pipeline.report.rows import RunRow
-from pipeline.text import Line, Section, short_path, shortened
+from pipeline.text import Line, Section, short_path, shorten
 
 _BRIEF_VALUE_CHARS = 60
 
@@ -54,7 +54,7 @@ def _differences_section(comparison: RunComparison, *, brief: bool) -> Section:
     for key, rows_by_value in comparison.differing.items():
         parts = []
         for value, rows in rows_by_value.items():
-            shown_value = shortened(value, _BRIEF_VALUE_CHARS) if brief else value
+            shown_value = shorten(value, _BRIEF_VALUE_CHARS) if brief else value
             parts.append(f"{shown_value} ({_numbers(rows)})")
         lines.append(Line(key, separator.join(parts)))
     return Section("What else differs" if comparison.is_sweep else "What differs", lines)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from pipeline.models import tokenizer
+from pipeline.requests.tools.detection import Style
 from pipeline.requests.tools.formats import Expected
 from pipeline.requests.tools.stops import stopping_in_plain_text
-from pipeline.requests.tools.style import Style
 from pipeline.spec.work import GenerateRequest, Generation, Prompt
 
 

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.delivery import CONTENT_ARGUMENTS, Delivery
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.messages import misplaced_argument
+from pipeline.requests.template_checks import CONTENT_ARGUMENTS, Delivery
 from pipeline.spec.work import Asked, Chat, Message, Prompt, PromptRow, TemplateArgs
-from pipeline.text import count, first_line
+from pipeline.text import first_line, pluralize
 
-Content = Asked | list[int]
+PromptContent = Asked | list[int]
 
 MAX_PROMPT_CHARS = 8_000_000
 _CHARS_PER_TOKEN = 4  # for synthetic ids
@@ -38,13 +38,13 @@ def tokens_over(limit: int, text: str, tokenizer: Tokenizer) -> int | None:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PromptEncoder:
     tokenizer: Tokenizer | None
     vocab_size: int
     chat: bool
     settings: PromptSettings
 
-    def encode(self, content: Content, budget: PromptBudget) -> Prompt:
+    def encode(self, content: PromptContent, budget: PromptBudget) -> Prompt:
         """A refusal is still to be given its subject, which is the prompt's name."""
         if isinstance(content, list):
             budget.check(len(content))
@@ -126,7 +126,9 @@ class Encoder:
         self, tokenizer: Tokenizer, content: str | Chat, args: TemplateArgs, ids: list[int], room: int
     ) -> list[int]:
         """Only the user's content is cut, never BOS or the template around it."""
-        too_small = Refused(f"cannot be cut to {count(room, 'token')}: that leaves none of its text. Raise the limit.")
+        too_small = Refused(
+            f"cannot be cut to {pluralize(room, 'token')}: that leaves none of its text. Raise the limit."
+        )
         if isinstance(content, str):
             bare = tokenizer.encode(content, framed=False)
             frame = len(ids) - len(bare)

@@ -32,7 +32,7 @@ class FixedLimits:
         return FixedLimits(model, numbers[0], numbers[1], numbers[2], numbers[3], config)
 
     @staticmethod
-    def built(engine: EngineSpec, *, foreign: bool = False) -> "FixedLimits":
+    def from_engine(engine: EngineSpec, *, foreign: bool = False) -> "FixedLimits":
         limits = engine.limits
         fixed = (limits.max_batch_size, limits.max_input_len, limits.max_seq_len, limits.max_beam_width)
         return FixedLimits(engine.model, *fixed, foreign=foreign)
@@ -51,7 +51,7 @@ class FixedLimits:
         stated = self.seq_len < self.model.max_positions
         return self.cite("max_seq_len") if stated else f"the model's {self.model.max_positions:,} positions"
 
-    def raising(self, **limits: int) -> Fix:
+    def raise_limits_fix(self, **limits: int) -> Fix:
         overrides: Fix = {f"limits.{name}": value for name, value in limits.items()}
         return overrides if self.config else Rebuild(overrides)
 
@@ -64,15 +64,17 @@ class FixedLimits:
         config, positions = self.config, self.model.max_positions
         if config and (self.max_seq_len or 0) > positions:
             cause = f"exceeds the model's {positions:,} positions"
-            yield config.problem("limits.max_seq_len", cause, self.raising(max_seq_len=positions), limit=positions)
+            yield config.problem(
+                "limits.max_seq_len", cause, self.raise_limits_fix(max_seq_len=positions), limit=positions
+            )
         if config and (self.max_input_len or 0) > self.seq_len:
-            fix = self.raising(max_input_len=self.seq_len - 1)
+            fix = self.raise_limits_fix(max_input_len=self.seq_len - 1)
             yield config.problem("limits.max_input_len", f"exceeds {self.cite_seq_len()}", fix, limit=self.seq_len)
 
     def beam_problems(self, beams: int) -> Iterator[Problem]:
         if beams <= (width := self.max_beam_width or beams):
             return
-        fixes = [self.raising(max_beam_width=beams), *[{"generation.num_beams": width}] * (not self.config)]
+        fixes = [self.raise_limits_fix(max_beam_width=beams), *[{"generation.num_beams": width}] * (not self.config)]
         problem = Problem(f"exceeds {self.cite('max_beam_width')}", fixes, "", "generation.num_beams", beams, width)
         if self.foreign:
             cause = ", which TensorRT-LLM reports as too many beams or as a shape error on cache_indirection"
@@ -110,7 +112,7 @@ class PromptBudget:
             return
         limits, total, positions = self.limits, length + self.new_tokens, self.limits.model.max_positions
         exceeded = limits.exceeded(length, total)
-        fixes = [limits.raising(**exceeded)] if total <= positions and not at_least else []
+        fixes = [limits.raise_limits_fix(**exceeded)] if total <= positions and not at_least else []
         cause = f"has {'over ' * at_least}{length:,} {unit}"
         if "max_input_len" in exceeded and (fixes or self.new_tokens == 1):
             cause += f", which exceeds {limits.cite('max_input_len')}"

@@ -19,7 +19,7 @@ _NOT_ARGUMENTS = frozenset(
 )
 
 
-class Unreadable(Exception):
+class UnreadableInput(Exception):
     """The rest of a sentence that begins with the name of a file, a prompt or a request."""
 
 
@@ -46,7 +46,9 @@ def read_json(value: Any, kind: type, name: str, where: str) -> Any:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, kind):
-        raise Unreadable(f"has {name} {where} that is not a JSON {'object' if kind is dict else 'list'}. Make it one")
+        raise UnreadableInput(
+            f"has {name} {where} that is not a JSON {'object' if kind is dict else 'list'}. Make it one"
+        )
     return value
 
 
@@ -85,15 +87,15 @@ def _message(given: dict[str, Any], where: str) -> Message:
     role, content = fields.pop("role", None), read_text(parts := fields.pop("content", "" if calls else None))
     if content is None and isinstance(parts, list):
         kind = next((str(part.get("type")) for part in parts if isinstance(part, dict) and not _is_text(part)), "other")
-        raise Unreadable(f"has a message {where} with a part that is not plain text ({kind[:40]}). Give only text")
+        raise UnreadableInput(f"has a message {where} with a part that is not plain text ({kind[:40]}). Give only text")
     if not isinstance(role, str) or content is None:
-        raise Unreadable(f"has a message {where} that is not plain text. Give each a role and a content")
+        raise UnreadableInput(f"has a message {where} that is not plain text. Give each a role and a content")
     if unsupported := [name for name in _UNSUPPORTED_FIELDS if fields.get(name)]:
         fix = "Give it as tool_calls" if unsupported[0] == "function_call" else "Give only text"
-        raise Unreadable(f"has a message {where} with {unsupported[0]}, which the model would never see. {fix}")
+        raise UnreadableInput(f"has a message {where} with {unsupported[0]}, which the model would never see. {fix}")
     texts = {name: fields.pop(name) for name in _TEXT_FIELDS if name in fields}
     if others := [name for name, value in texts.items() if not isinstance(value, str)]:
-        raise Unreadable(f"has a message {where} whose {others[0]} is not text. Put it in quotes")
+        raise UnreadableInput(f"has a message {where} whose {others[0]} is not text. Put it in quotes")
     return Message(role.strip().lower(), content, tool_calls=calls, extra=fields, **texts)
 
 
@@ -101,7 +103,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     """The protocol has a call's arguments as JSON text, and templates expect the object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unreadable(f"has tool_calls {where} that name no function. Give each a name and arguments")
+        raise UnreadableInput(f"has tool_calls {where} that name no function. Give each a name and arguments")
     arguments = read_json(function.get("arguments") or {}, dict, "a value for a tool call's arguments", where)
     function = function | {"arguments": arguments}
     return {**call, "function": function} if "function" in call else function

@@ -8,7 +8,7 @@ from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer, continues_final_message
 from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Prompt, TemplateArgs
-from pipeline.text import count, nearest, some
+from pipeline.text import join_first, nearest, pluralize
 
 _CHAT_OPTIONS = {"chat_template", "add_generation_prompt", "continue_final_message"}  # which every format follows
 
@@ -33,10 +33,10 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
 
 def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: bool) -> Iterator[str]:
     if cut := [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]:
-        yield f"{config.cite('prompts.overflow')} cut {count(sum(cut), 'token')} from {count(len(cut), 'prompt')}."
+        yield f"{config.cite('prompts.overflow')} cut {pluralize(sum(cut), 'token')} from {pluralize(len(cut), 'prompt')}."
     if answered := sum(_is_answered(prompt, config.settings.prompts.template_args or {}) for prompt in prompts):
         yield (
-            f"The assistant has the last word in {count(answered, 'conversation')}, so the model goes on after that "
+            f"The assistant has the last word in {pluralize(answered, 'conversation')}, so the model goes on after that "
             "answer. To have it answer the question, remove the message."
         )
     yield from filter(None, map(_stop_warning, config.settings.generation.stop))
@@ -45,10 +45,10 @@ def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: 
     of_rows = {name: value for prompt in prompts for name, value in (prompt.template_args or {}).items()}
     if chat:
         if roles := unknown_roles((p.content for p in prompts if not isinstance(p.content, str)), tokenizer):
-            yield f"The chat template does not name the role {some([role[:40] for role in roles])}. Check its spelling."
+            yield f"The chat template does not name the role {join_first([role[:40] for role in roles])}. Check its spelling."
         yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
     elif of_rows:
-        yield f"The prompt file gives {some([*of_rows])} to the chat template, but none is applied."
+        yield f"The prompt file gives {join_first([*of_rows])} to the chat template, but none is applied."
 
 
 def _is_answered(prompt: Prompt, args: TemplateArgs) -> bool:

@@ -14,7 +14,7 @@ from pipeline.errors import Problem
 from pipeline.runtime.constraints import schema_grammar
 from pipeline.runtime.schema_rewrites import EXACT
 from pipeline.spec.work import Generation
-from pipeline.text import shortened
+from pipeline.text import shorten
 
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 SUBJECT = "The JSON schema"
@@ -38,7 +38,7 @@ _CAUSES = {
 
 
 @lru_cache(maxsize=64)  # an application sends the same few with every request
-def unenforceable(text: str) -> str | None:
+def why_unenforceable(text: str) -> str | None:
     """Why no grammar can hold an answer to this schema, as the rest of a sentence that names it."""
     schema = json.loads(text)
     if _depth(schema) > _DEEPEST:
@@ -54,7 +54,7 @@ def unenforceable(text: str) -> str | None:
     cause = compiler_cause(error)
     cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
     cause = re.sub(r"Unimplemented keys: \[(.*?)\]", r"it uses \1", cause)
-    return f"cannot be enforced: {shortened(cause, 240).rstrip('.')}. Remove or simplify that part"
+    return f"cannot be enforced: {shorten(cause, 240).rstrip('.')}. Remove or simplify that part"
 
 
 def compiler_cause(error: str) -> str:
@@ -102,7 +102,7 @@ def _gap(part: dict[str, Any]) -> str | None:
 
 
 def schema_problems(generation: Generation) -> Iterator[Problem]:
-    if generation.json_schema and (cause := unenforceable(generation.json_schema)):
+    if generation.json_schema and (cause := why_unenforceable(generation.json_schema)):
         yield Problem(f"{cause}.", key=KEY, subject=SUBJECT)
 
 

@@ -17,15 +17,15 @@ from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.spelling import Spelling
 from pipeline.requests.dates import dated
-from pipeline.requests.encoder import Content, Encoder, tokens_over
+from pipeline.requests.encoder import PromptContent, PromptEncoder, tokens_over
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.limits import FixedLimits
-from pipeline.requests.messages import Unreadable, misplaced_argument, read_chat
+from pipeline.requests.messages import UnreadableInput, misplaced_argument, read_chat
 from pipeline.requests.schemas import compiler_cause, conflicts, schema_problems
 from pipeline.runtime import constraints
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Generation, Message, Prompt, PromptRow, StopRules
-from pipeline.text import count, shortened
+from pipeline.text import pluralize, shorten
 
 T = TypeVar("T")
 _NAMED = 3  # prompts whose problems are shown one by one; the rest are counted
@@ -42,9 +42,9 @@ class Validator:
     sm: int | None = None  # the compute capability of the GPU that the request is for
 
     @staticmethod
-    def of(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
+    def for_engine(engine: EngineSpec, tokenizer: Tokenizer | None) -> "Validator":
         sm = engine.target.sm if engine.target else None
-        limits = FixedLimits.built(engine)
+        limits = FixedLimits.from_engine(engine)
         return Validator(backend(engine.backend), limits, tokenizer, engine.end_token_ids, engine, sm)
 
     def generation(self, defaults: Generation, **changes: object) -> Generation:
@@ -68,7 +68,9 @@ class Validator:
             yield Problem(f"exceeds the vocabulary of {vocabulary:,} tokens", [{key: 4}], "", key, beams, vocabulary)
         if self.backend.fixed_beams and beams < width:
             cause = f"differs from limits.max_beam_width={width}, and backend={self.backend.name} needs them equal"
-            yield Problem(cause, [{key: width}, self.limits.raising(max_beam_width=beams)], "", key, beams, width)
+            yield Problem(
+                cause, [{key: width}, self.limits.raise_limits_fix(max_beam_width=beams)], "", key, beams, width
+            )
         for name in _NOT_FOR_BEAMS if beams > 1 else ():
             if value := getattr(generation, name):
                 cause = "cannot be combined with {}: beam search ranks by the model's own probabilities"
@@ -107,29 +109,29 @@ class Validator:
         if error := LLMatcher.validate_grammar(
             lark, constraints.vocabulary(self.tokenizer, self.limits.model.vocab_size)
         ):
-            cause = shortened(" ".join(compiler_cause(error).split()), 240).rstrip(".")
+            cause = shorten(" ".join(compiler_cause(error).split()), 240).rstrip(".")
             yield Problem(f"cannot be enforced: {cause}", (), "Correct or simplify it", field, subject=field)
 
-    def encoder(self, settings: PromptSettings) -> Encoder:
+    def encoder(self, settings: PromptSettings) -> PromptEncoder:
         if settings.chat is True and self.tokenizer and not self.tokenizer.has_chat:
             cause = "cannot be used: the tokenizer has no chat template"
             raise Refused(Problem(cause, [{"prompts.chat": False}], "", "prompts.chat", True))
         chat = self.tokenizer is not None and self.tokenizer.has_chat and settings.chat is not False
         tokenizer = dated(self.tokenizer, settings.date) if self.tokenizer and settings.date else self.tokenizer
-        return Encoder(tokenizer, self.limits.model.vocab_size, chat, settings)
+        return PromptEncoder(tokenizer, self.limits.model.vocab_size, chat, settings)
 
     def prompts(
         self, given: Sequence[Any], new_tokens: int, settings: PromptSettings, noun: str = "Prompt"
     ) -> list[Prompt]:
         encoder, budget = self.encoder(settings), self.limits.budget(new_tokens)
-        return each_of(given, noun, lambda prompt: encoder.encode(_content(prompt), budget))
+        return check_each(given, noun, lambda prompt: encoder.encode(_content(prompt), budget))
 
     def check_template_args(self, settings: PromptSettings) -> None:
         if name := misplaced_argument(args := settings.template_args or {}):
             key = f"prompts.template_args.{name}"
             raise Refused(Problem("is no variable of a template", (), "Drop it", key, args[name]))
 
-    def scorable(self, text: Any) -> tuple[int, ...]:
+    def encode_for_scoring(self, text: Any) -> tuple[int, ...]:
         if isinstance(text, str) and not self.tokenizer:
             raise Refused("cannot be encoded, since the engine has no tokenizer. Give token ids.")
         if self.tokenizer and isinstance(text, str) and (n := tokens_over(self.limits.seq_len, text, self.tokenizer)):
@@ -153,7 +155,7 @@ class Validator:
             raise Refused(Problem("logprobs is not supported with beam search", [{"generation.num_beams": 1}]))
 
 
-def each_of(items: Sequence[Any], noun: str, check: Callable[[Any], T]) -> list[T]:
+def check_each(items: Sequence[Any], noun: str, check: Callable[[Any], T]) -> list[T]:
     """Refuses with the number of each item that is at fault."""
     passed, named, unnamed = [], list[Problem](), 0
     for place, item in enumerate(items, 1):
@@ -165,7 +167,7 @@ def each_of(items: Sequence[Any], noun: str, check: Callable[[Any], T]) -> list[
             else:
                 unnamed += 1
     if named:
-        raise Refused(*named, *[f"{count(unnamed, f'more {noun.lower()}')} cannot be run either."] * bool(unnamed))
+        raise Refused(*named, *[f"{pluralize(unnamed, f'more {noun.lower()}')} cannot be run either."] * bool(unnamed))
     return passed
 
 
@@ -183,7 +185,7 @@ def _is_id(token: str, vocabulary: int) -> bool:
     return bool(re.fullmatch(r"0|[1-9][0-9]{0,9}", token)) and int(token) < vocabulary
 
 
-def _content(prompt: Any) -> Content:
+def _content(prompt: Any) -> PromptContent:
     """From any form that Python may give."""
     first = prompt[0] if isinstance(prompt, Sequence) and prompt else None
     if isinstance(prompt, str | PromptRow):
@@ -194,7 +196,7 @@ def _content(prompt: Any) -> Content:
         if isinstance(prompt, Mapping):
             return RowReader().prompt(dict(prompt), None, "in it")
         return read_chat(prompt, "in it") if isinstance(first, Mapping) else _token_ids(prompt)
-    except Unreadable as error:
+    except UnreadableInput as error:
         raise Refused(f"{error}.") from None
 
 

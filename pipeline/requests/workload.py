@@ -20,7 +20,7 @@ from pipeline.spec.work import GivenPrompts, Prompt
 SAMPLES = "the samples"
 
 
-def read_contents(config: Config) -> GivenPrompts:
+def read_given_prompts(config: Config) -> GivenPrompts:
     if config.prompts:
         return config.prompts
     settings = config.settings.prompts

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.decoding import Decoder
 from pipeline.spec.work import FinishReason, GenerateRequest, Generation, StopFilter
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _MARGIN = 4  # tokens before a stop string that may decide how its first character is decoded
 
@@ -102,7 +102,7 @@ class Ending:
             return None
         text, least = self._searched.added(tokens), self._rules.min_tokens
         # A character that the first `least` tokens only began belongs to a later one.
-        protected = shared_start(self._searched.added(tokens[:least]), text) if least else 0
+        protected = common_prefix_len(self._searched.added(tokens[:least]), text) if least else 0
         match = self._stops.first(text, protected)
         if not match:
             return None

@@ -11,10 +11,10 @@ from pipeline.config import Config
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.encoder import Content
+from pipeline.requests.encoder import PromptContent
 from pipeline.requests.limits import PromptBudget, TruncationBudget
-from pipeline.requests.tools import Assistant
-from pipeline.requests.tools.stops import end_tokens_among
+from pipeline.requests.tools.assistant import Assistant
+from pipeline.requests.tools.stops import special_token_stops
 from pipeline.requests.validator import Validator
 from pipeline.serve.options import GUIDE_FIELDS, RequestOptions
 from pipeline.spec.artifacts import EngineSpec
@@ -78,14 +78,14 @@ class RequestPreprocessor:
 
     def __init__(self, engine: EngineSpec, defaults: Generation, prompts: PromptSettings, tokenizer: Tokenizer) -> None:
         self.engine, self.tokenizer, self._defaults = engine, tokenizer, defaults
-        self._validator = Validator.of(engine, tokenizer)
+        self._validator = Validator.for_engine(engine, tokenizer)
         # A server cuts no prompt, and its templates read the clock.
         self._prompts = PromptSettings(system=prompts.system, template_args=prompts.template_args)
         self.assistant = Assistant(self._validator, prompts.template_args)
 
     def request(
         self,
-        content: Content,
+        content: PromptContent,
         asked: Mapping[str, Any],
         *,
         chat: bool,
@@ -137,7 +137,7 @@ class RequestPreprocessor:
     def _generation(self, changes: Mapping[str, Any], options: RequestOptions, tools: bool) -> Generation:
         defaults = self._defaults_for(changes, options, tools)
         if options.guide or changes.get("json_schema", defaults.json_schema) is not None:
-            changes = {**changes, "stop": end_tokens_among(changes.get("stop", defaults.stop), self.tokenizer)}
+            changes = {**changes, "stop": special_token_stops(changes.get("stop", defaults.stop), self.tokenizer)}
         generation = self._validator.generation(defaults, **changes)
         if problems := list(options.problems(generation, self._validator)):
             raise Refused(*problems)
@@ -156,7 +156,7 @@ class RequestPreprocessor:
             defaults = replace(defaults, num_beams=1, stop=(), ignore_eos=False)
         return defaults
 
-    def _prompt(self, content: Content, chat: bool, options: RequestOptions, budget: PromptBudget) -> Prompt:
+    def _prompt(self, content: PromptContent, chat: bool, options: RequestOptions, budget: PromptBudget) -> Prompt:
         encoder, limits = self._validator.encoder(replace(self._prompts, chat=chat)), self._validator.limits
         if options.truncate_prompt_tokens is None:
             return encoder.encode(content, limits.budget(1))

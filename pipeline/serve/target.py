@@ -25,7 +25,7 @@ from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST
 from pipeline.store.records import RunFolder, create_record_folder, read_request
-from pipeline.text import short_path, some
+from pipeline.text import join_first, short_path
 
 # What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
 CARRIED: tuple[str, ...] = ("generation.", "prompts.chat", "prompts.system", "prompts.template_args")
@@ -99,7 +99,7 @@ def _check_gate(run: str, result: RunResult, config: Config, *, has_baseline: bo
     if config.settings.serve.skip_gate:
         return (f"{outcome}, and is deployed with serve.skip_gate=true.",)
     if failed := [check.metric for check in result.checks if not check.passed]:
-        outcome += f": it failed on {some(failed)}"
+        outcome += f": it failed on {join_first(failed)}"
     elif result.status == "unchecked":
         outcome += ": " + " ".join(result.skipped_checks.values()).removesuffix(".")
     raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))

@@ -11,7 +11,7 @@ from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Stage
 from pipeline.spec.work import Asked, Chat, FinishReason, asked
-from pipeline.text import number
+from pipeline.text import format_number
 
 RECORD_VERSION = 1
 REQUEST_VERSION = 1
@@ -62,7 +62,7 @@ class Verdict(Frozen, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         side = "least" if self.relation == ">=" else "most"
-        return f"{'ok' if self.passed else 'FAILED':8}at {side} {number(self.bound)}"
+        return f"{'ok' if self.passed else 'FAILED':8}at {side} {format_number(self.bound)}"
 
 
 class Completion(Frozen, frozen=True, omit_defaults=True):

@@ -19,7 +19,7 @@ from pipeline.errors import Failed, Refused
 from pipeline.evaluation.answer_faults import find_answer_faults
 from pipeline.evaluation.checks.baseline.answers import kept_answers
 from pipeline.launch.slurm import allocation_id
-from pipeline.redaction import redacted
+from pipeline.redaction import redact_message
 from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult, Status, Verdict
 from pipeline.stages.observer import Observer
@@ -52,13 +52,13 @@ class Journal:
             self.log(note)
 
     def log(self, text: str, level: int = logging.INFO) -> None:
-        _log.log(level, "%s: %s", self.folder.path.name, text := redacted(text))
+        _log.log(level, "%s: %s", self.folder.path.name, text := redact_message(text))
         with suppress(OSError), (self.folder.logs / "driver.log").open("a", errors="backslashreplace") as file:
             file.write(f"{_now()} {text}\n")
 
     def lost(self, failure: Failed) -> None:
         """A replica has gone, and the others have taken over its work."""
-        self._notes.append(redacted(f"{first_line(failure)} The other replicas went on."))
+        self._notes.append(redact_message(f"{first_line(failure)} The other replicas went on."))
         self.log(str(failure), logging.WARNING)
         self.observer.lost(failure)
 
@@ -145,7 +145,7 @@ class Journal:
             launch_command=plan.launch.command if self.stages["run"].status != "skipped" else (),
             hosts=tuple(host.name for host in placed for _ in range(host.ranks)),
             job_id=self.job_id,
-            error=error and redacted(error),
+            error=error and redact_message(error),
             name=plan.settings["name"],
             tags=plan.settings["tags"] or {},
             git=self._git,

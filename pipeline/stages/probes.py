@@ -11,7 +11,7 @@ from pipeline.config.schema import PromptSettings
 from pipeline.errors import Refused
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
-from pipeline.requests.encoder import Encoder
+from pipeline.requests.encoder import PromptEncoder
 from pipeline.requests.limits import FixedLimits, PromptBudget
 from pipeline.requests.validator import Validator
 from pipeline.spec.plan import Plan
@@ -20,7 +20,7 @@ from pipeline.spec.record import Completion
 from pipeline.spec.work import Chat, Generation, Message, Prompt, PromptRow
 from pipeline.stages.identity import identify
 from pipeline.store.files import to_json, write_atomically
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 # The last shows how a template closes a turn.
 _CHATS: tuple[str | Chat, ...] = (
@@ -72,7 +72,7 @@ def _prompts(plan: Plan) -> Iterator[tuple[Prompt, tuple[int, int] | None]]:
     """Yields each probe's prompt, and its `around_date`."""
     engine, run = plan.engine, settings_of(plan).prompts
     words = tokenizer.from_files(plan.tokenizer_files) if plan.tokenizer_files else None
-    validator = Validator.of(engine, words)
+    validator = Validator.for_engine(engine, words)
     settings = PromptSettings(chat=plan.workload.chat, template_args=run.template_args, date=plan.workload.date)
     budget = validator.limits.budget(1)
     system = _SYSTEM if run.system and plan.workload.chat else None
@@ -93,7 +93,7 @@ def _prompts(plan: Plan) -> Iterator[tuple[Prompt, tuple[int, int] | None]]:
             yield _cut(plan, validator.encoder(settings), text), None
 
 
-def _cut(plan: Plan, encoder: Encoder, text: str) -> Prompt:
+def _cut(plan: Plan, encoder: PromptEncoder, text: str) -> Prompt:
     """Returns as many of the text's tokens as leave room for an answer."""
     limits = plan.engine.limits
     room = min(limits.max_input_len, max(limits.max_seq_len // 2, limits.max_seq_len - _answer_length(plan)))
@@ -110,6 +110,6 @@ def _around_date(validator: Validator, settings: PromptSettings, prompt: Prompt)
     before = after = len(ids)
     for date in _OTHER_DATES:
         other = validator.encoder(replace(settings, date=date)).encode(prompt.asked, unlimited).token_ids
-        before = min(before, shared_start(ids, other))
-        after = min(after, shared_start(ids[::-1], other[::-1]))
+        before = min(before, common_prefix_len(ids, other))
+        after = min(after, common_prefix_len(ids[::-1], other[::-1]))
     return before, min(after, len(ids) - before)

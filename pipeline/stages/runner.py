@@ -31,7 +31,7 @@ from pipeline.store.cache import MANIFEST, CacheEntry, artifact_paths, remove_un
 from pipeline.store.files import RUNTIME_CACHE_SUFFIX, folder_size
 from pipeline.store.locks import hold_leases
 from pipeline.store.records import GenerationsWriter, RunFolder
-from pipeline.text import MIB, count
+from pipeline.text import MIB, pluralize
 
 _ARTIFACTS: tuple[Stage, ...] = ("convert", "build")
 
@@ -108,7 +108,7 @@ def _make_artifacts(journal: Journal) -> None:
 
 def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
     backend(journal.plan.engine.backend).download(journal.plan, journal.observer.doing)
-    journal.observer.doing(f"starting {count(journal.plan.total_ranks, 'rank')}")
+    journal.observer.doing(f"starting {pluralize(journal.plan.total_ranks, 'rank')}")
     check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
     ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss, journal.observer.doing))
     journal.world_size = ranks.world_size

@@ -10,7 +10,7 @@ import msgspec
 from pipeline.config.compose import to_yaml
 from pipeline.config.keys import KEYS, setting_of
 from pipeline.config.overrides import recordable
-from pipeline.redaction import is_within, masked, masked_settings
+from pipeline.redaction import is_under_settings, mask_secrets, redact_settings
 from pipeline.store.files import to_json
 from pipeline.store.records import FINISHED, PARTIAL, PROMPTS
 
@@ -42,10 +42,10 @@ class ShareableRecord:
 
     def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns settings, by dotted key, without those that hold prompts."""
-        shared = masked_settings(settings)
+        shared = redact_settings(settings)
         if self._with_answers:
             return shared
-        return {key: value for key, value in shared.items() if not is_within(key, PROMPT_SETTINGS)}
+        return {key: value for key, value in shared.items() if not is_under_settings(key, PROMPT_SETTINGS)}
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
         return tuple(self._word(word) for word in recordable(words))
@@ -60,7 +60,7 @@ class ShareableRecord:
         key = head.lstrip("+~")
         if self._with_answers or not equals:
             return word
-        if is_within(key.removeprefix("hydra.sweeper.params."), PROMPT_SETTINGS):
+        if is_under_settings(key.removeprefix("hydra.sweeper.params."), PROMPT_SETTINGS):
             return f"{head}={WITHHELD}"
         is_own_value = "." in key and setting_of(key) not in KEYS  # such as vars.passage, which a template may be given
         if is_own_value and _quoting([value], self._texts()):
@@ -73,7 +73,7 @@ class ShareableRecord:
         if name == "settings":
             return dict.fromkeys(value) | self.settings(value)
         if name in ("name", "tags"):
-            return masked_settings({name: value})[name]
+            return redact_settings({name: value})[name]
         if name == "command":
             return self.command(value)
         if name == "answers" and not self._with_answers:  # the run's, and its baseline's
@@ -95,7 +95,7 @@ class ShareableRecord:
             withheld = _quoting(messages, self._texts())
 
         def shared(message: str | None) -> str | None:
-            return message and (WITHHELD if message in withheld else masked(message))
+            return message and (WITHHELD if message in withheld else mask_secrets(message))
 
         if isinstance(value, dict):
             return {name: shared(message) for name, message in value.items()}

@@ -34,7 +34,7 @@ from pipeline.store.sweeps import is_sweep as is_sweep
 from pipeline.store.sweeps import point_folder as point_folder
 from pipeline.store.sweeps import read_sweep as read_sweep
 from pipeline.store.sweeps import write_sweep as write_sweep
-from pipeline.text import unique_name
+from pipeline.text import timestamped_name
 
 FINISHED = "generations.jsonl"
 PARTIAL = "generations.partial.jsonl"
@@ -100,7 +100,7 @@ class RunBusy(Refused):
 
 def create_record_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
     """A folder at a `place` of the user's choice is linked to from the usual one, where listings look."""
-    usual = output_dir / kind / unique_name()
+    usual = output_dir / kind / timestamped_name()
     if (folder := place or usual).is_file() or any(folder.glob("*")):
         raise Refused(
             f"{folder} is not an empty folder, and a record never overwrites anything. Name a new one in "
@@ -116,7 +116,7 @@ def create_record_folder(output_dir: Path, kind: str, place: Path | None = None)
 
 
 def mark_latest(output_dir: Path, folder: Path) -> None:
-    aside, latest = output_dir / f".latest-{unique_name()}", output_dir / "latest"
+    aside, latest = output_dir / f".latest-{timestamped_name()}", output_dir / "latest"
     if (latest.exists() and not latest.is_symlink()) or output_dir.is_relative_to(folder):  # the user's own
         return
     try:

@@ -12,7 +12,7 @@ from pipeline.config import settings_of
 from pipeline.config.compose import Base, compose
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed, Refused
-from pipeline.redaction import redacted
+from pipeline.redaction import redact_message
 from pipeline.report import RunComparison
 from pipeline.spec.plan import Plan
 from pipeline.store.locks import hold_lock
@@ -64,7 +64,7 @@ def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list
                 return
             link = deliver(ended, settings, Path(scratch))
     except Exception as error:
-        cause = redacted(error.problems[0] if isinstance(error, Refused) else first_line(error))
+        cause = redact_message(error.problems[0] if isinstance(error, Refused) else first_line(error))
         again = shlex.join(["pipeline", "resume", short_path(folder), *_as_overrides(settings)])
         _log.warning("Not logged to MLflow: %s. The record is whole, and `%s` logs it.", cause.rstrip("."), again)
     else:

@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from pipeline.errors import Failed
-from pipeline.redaction import bare_uri
+from pipeline.redaction import strip_uri_credentials
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.entries import Entry
 
@@ -35,7 +35,7 @@ def send(delivery: Delivery, driver: Connection) -> str:
         while earlier := cause.__cause__ or cause.__context__:
             cause = earlier
         if isinstance(cause, OSError) and cause.strerror:  # under four layers of the HTTP libraries' own words
-            raise Failed(f"{bare_uri(client.tracking_uri)}: {cause.strerror}") from error
+            raise Failed(f"{strip_uri_credentials(client.tracking_uri)}: {cause.strerror}") from error
         raise
 
 
@@ -69,7 +69,7 @@ def _fill(client: MlflowClient, run: Run, entry: Entry, family: dict[str, str]) 
     for file in entry.files:
         client.log_artifact(run_id, file)
     client.set_terminated(run_id, _STATUSES.get(entry.status, "FAILED"), ended)
-    where = bare_uri(client.tracking_uri).rstrip("/")
+    where = strip_uri_credentials(client.tracking_uri).rstrip("/")
     page = f"{where}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
     return page if where.startswith("http") else f"run {run_id} in {where}"
 

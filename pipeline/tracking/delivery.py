@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed
-from pipeline.redaction import bare_uri
+from pipeline.redaction import strip_uri_credentials
 from pipeline.spec.base import Frozen
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, to_json, write_atomically
@@ -45,7 +45,7 @@ def deliver(entries: list[Entry], settings: TrackSettings, scratch: Path) -> str
     experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pipeline"
 
     def digest(entry: Entry) -> str:
-        sent = [bare_uri(uri), experiment, entry.status, entry.started, entry.metrics]
+        sent = [strip_uri_credentials(uri), experiment, entry.status, entry.started, entry.metrics]
         return digest_of([*sent, "answers"] if settings.answers else sent)
 
     receipts = [(entry, _receipt(Path(entry.folder))) for entry in entries]

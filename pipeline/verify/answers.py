@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipeline.client import CompletionResponse
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
-from pipeline.text import count
+from pipeline.text import pluralize
 from pipeline.verify.drift import (
     DRIFT,
     EXACT,
@@ -82,7 +82,7 @@ def check_answers(
     traces = [*agreed, *filter(None, followed)] if all(followed) else until_parting
     places, misses = sum(each.places for each in traces), sum(each.misses for each in traces)
     fed = "fed the run's answers, it picks" if all(followed) else "up to where they part, it picks"
-    text = f"{tally}; {fed} another token at {misses:,} of {count(places, 'place')}"
+    text = f"{tally}; {fed} another token at {misses:,} of {pluralize(places, 'place')}"
     if gaps := [gap for each in traces for gap in each.gaps]:
         text += f", by up to {max(gaps):.2f} nats"
     if cause := _cause(precision, traces, until_parting):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.stages.observer import Observer
-from pipeline.text import count
+from pipeline.text import pluralize
 from pipeline.verify.answers import Answer, Judged, check_answers
 from pipeline.verify.defaults import DEFAULTS, check_defaults
 from pipeline.verify.drift import EXACT, AnswerTrace, follow, rules_out_other_weights
@@ -50,7 +50,7 @@ def compare(asker: Asker, recorded: RecordedRun, observer: Observer) -> tuple[li
     exact = engines.identical and recorded.stated_dtype in (None, "float32")
     asked: list[Probe | Completion] = [*recorded.probes, *recorded.rows]
     work = partial(ask, asker, plan, recorded.prompt_settings)
-    exchanges = list(each(work, asked, f"asking {count(len(asked), 'prompt')}"))
+    exchanges = list(each(work, asked, f"asking {pluralize(len(asked), 'prompt')}"))
 
     numbers = [engines.finding] if engines.finding else []
     scored_places = 0

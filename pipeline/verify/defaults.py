@@ -15,7 +15,7 @@ from pipeline.spec.probes import SHORTEST_PROMPT
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.stages.identity import decoding_defaults
-from pipeline.text import count, shared_start, shortened
+from pipeline.text import common_prefix_len, pluralize, shorten
 from pipeline.verify.engine import differences
 from pipeline.verify.findings import Finding
 from pipeline.verify.model_client import Asker, Body, question
@@ -121,13 +121,13 @@ def _content(reply: CompletionResponse) -> Sequence[object]:
 
 
 def _shared(one: CompletionResponse, other: CompletionResponse) -> int:
-    return shared_start(_content(one), _content(other))
+    return common_prefix_len(_content(one), _content(other))
 
 
 def _from_parting(one: CompletionResponse, other: CompletionResponse) -> list[str]:
     texts = [reply.reasoning + reply.text for reply in (one, other)]
-    start = max(0, shared_start(*texts) - _QUOTED_CHARS // 3)
-    return [shortened(text[start:], _QUOTED_CHARS) for text in texts]
+    start = max(0, common_prefix_len(*texts) - _QUOTED_CHARS // 3)
+    return [shorten(text[start:], _QUOTED_CHARS) for text in texts]
 
 
 def _check_cap(asker: Asker, plain: Body, generation: Generation) -> Finding:
@@ -138,8 +138,10 @@ def _check_cap(asker: Asker, plain: Body, generation: Generation) -> Finding:
     if made is None:
         return Finding(_LENGTH, "skipped", "The endpoint does not count the tokens of an answer without max_tokens.")
     if made >= wanted:
-        return Finding(_LENGTH, "ok", f"an answer without max_tokens can have {count(wanted, 'token')}")
+        return Finding(_LENGTH, "ok", f"an answer without max_tokens can have {pluralize(wanted, 'token')}")
     if reason == "stop":
-        return Finding(_LENGTH, "skipped", f"The answer ended after {count(made, 'token')}, so a cap would not show.")
-    text = f"An answer without max_tokens is cut at {count(made, 'token')}, and the run allowed {wanted:,} or more."
+        return Finding(
+            _LENGTH, "skipped", f"The answer ended after {pluralize(made, 'token')}, so a cap would not show."
+        )
+    text = f"An answer without max_tokens is cut at {pluralize(made, 'token')}, and the run allowed {wanted:,} or more."
     return Finding(_LENGTH, "differs", text, "another limit")

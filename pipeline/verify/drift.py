@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pipeline.client import CompletionResponse, RequestRejected
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 from pipeline.verify.model_client import Asker
 
 
@@ -92,9 +92,9 @@ def _plausible(events: int, trials: int, rate: float) -> bool:
 def parting(row: Completion, reply: CompletionResponse) -> int:
     """The tokens that an answer shares with the record's. Without ids, an estimate from the text."""
     if ids := reply.choice.token_ids:
-        return shared_start(ids, row.token_ids)
+        return common_prefix_len(ids, row.token_ids)
     recorded = row.text.strip()
-    return len(row.token_ids) * shared_start(reply.text.strip(), recorded) // max(1, len(recorded))
+    return len(row.token_ids) * common_prefix_len(reply.text.strip(), recorded) // max(1, len(recorded))
 
 
 def follow(
@@ -149,7 +149,7 @@ def _by_resuming(asker: Asker, row: Completion, answer: Sequence[int], generatio
         ids = asker.tokens([*row.prompt_token_ids, *answer[:place]], rest, as_ids=True).choice.token_ids
         if not ids:
             return None
-        place += shared_start(ids, answer[place:])
+        place += common_prefix_len(ids, answer[place:])
         if place < len(answer):
             place, misses = place + 1, misses + 1
     return AnswerTrace(place, misses)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.serve.ports import API_KEY
-from pipeline.text import count, some
+from pipeline.text import join_first, pluralize
 
 Card = ModelCard
 _API_SUFFIX = re.compile(r"(/v1(/(chat/completions|completions|responses|models))?)?/*$")
@@ -54,9 +54,9 @@ def find_model(client: OpenAIClient, model_name: str | None, default_name: str) 
     if len(names) == 1 and not model_name:
         return cards[names[0]]
 
-    cause = f"{client.base_url} has {count(len(names), 'model')}"
+    cause = f"{client.base_url} has {pluralize(len(names), 'model')}"
     if model_name:
         cause += f" and none is {model_name}"
     if not names:
         raise Refused(f"{cause}. Wait until it has loaded one.")
-    raise Refused(Problem(f"{cause}: {some(names, _MAX_LISTED_MODELS)}", fixes=[{"serve.model_name": names[0]}]))
+    raise Refused(Problem(f"{cause}: {join_first(names, _MAX_LISTED_MODELS)}", fixes=[{"serve.model_name": names[0]}]))

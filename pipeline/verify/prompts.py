@@ -12,7 +12,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
-from pipeline.text import count, shared_start
+from pipeline.text import common_prefix_len, pluralize
 from pipeline.verify.answers import Answer
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.model_client import Asker, question
@@ -66,7 +66,7 @@ class Exchange:
 def _same_but_for_the_date(ids: Sequence[int], recorded: Sequence[int], before: int, after: int) -> bool:
     if not before + after <= len(ids) <= len(recorded) + _DATE_TOKENS:
         return False
-    return shared_start(ids, recorded) >= before and shared_start(ids[::-1], recorded[::-1]) >= after
+    return common_prefix_len(ids, recorded) >= before and common_prefix_len(ids[::-1], recorded[::-1]) >= after
 
 
 def _other_day(plan: Plan) -> bool:
@@ -101,7 +101,7 @@ def check_prompts(exchanges: Sequence[Exchange], plan: Plan) -> Iterator[Finding
     if rejected := [each for each in exchanges if each.rejection]:
         first = rejected[0]
         cause: Cause = "another limit" if _TOO_LONG.search(str(first.rejection)) else "a request that it does not take"
-        text = f"It refuses {len(rejected):,} of {count(len(exchanges), 'prompt')}. {first.name}: "
+        text = f"It refuses {len(rejected):,} of {pluralize(len(exchanges), 'prompt')}. {first.name}: "
         # If it takes the same request as token ids, the fault lies in how it reads the text.
         yield Finding("requests", "differs", f"{text}{first.rejection}.", other if first.reply else cause)
     told = [each for each in exchanges if each.same_prompt is not None]
@@ -114,7 +114,7 @@ def check_prompts(exchanges: Sequence[Exchange], plan: Plan) -> Iterator[Finding
         yield Finding("prompts", "ok", text)
     whole = [each for each in exchanges if not (each.probe and each.row.dropped_tokens)]
     if untold := [each for each in whole if each.same_prompt is None and not (each.rejection and told)]:
-        text = f"The tokens of {count(len(untold), 'prompt')} are not compared: {_why_untold(untold[0], plan)}."
+        text = f"The tokens of {pluralize(len(untold), 'prompt')} are not compared: {_why_untold(untold[0], plan)}."
         yield Finding("other prompts" if told else "prompts", "skipped", text)
 
 
@@ -122,7 +122,7 @@ def _how(exchange: Exchange) -> str:
     row, reply = exchange.row, exchange.as_written
     assert reply
     length, ids = reply.prompt_len, reply.prompt_ids
-    where = f", and they part at token {shared_start(ids, row.prompt_token_ids) + 1:,}" if ids else ""
+    where = f", and they part at token {common_prefix_len(ids, row.prompt_token_ids) + 1:,}" if ids else ""
     return f"{exchange.name} has {length:,} tokens there and {len(row.prompt_token_ids):,} in the run{where}."
 
 

@@ -28,7 +28,7 @@ from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
 from pipeline.store.records import RunFolder
 from pipeline.system.host import share_of_cores
-from pipeline.text import count
+from pipeline.text import pluralize
 from pipeline.worker.control import ControlLink
 from pipeline.worker.errors import explained
 
@@ -102,7 +102,7 @@ def load(plan: Plan, replica: int, world: World) -> Runtime:
         plan = replace(plan, launch=replace(plan.launch, threads=threads))
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
-    print(f"place {world.local_rank} on {socket.gethostname()}, with {count(plan.launch.threads, 'thread')}")
+    print(f"place {world.local_rank} on {socket.gethostname()}, with {pluralize(plan.launch.threads, 'thread')}")
     print(f"loaded {engine_dir} in {time.perf_counter() - started:.2f} s", flush=True)
     return runtime
 

@@ -16,7 +16,7 @@ from pipeline.evaluation.checks.baseline import answers
 from pipeline.spec.evaluation import BaselinePlan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Prompt
-from pipeline.text import printable
+from pipeline.text import escape_control_chars
 from tests import tiny
 from tests.models.test_adapters import adapt
 
@@ -95,7 +95,7 @@ def test_a_fine_tune_that_lost_its_adapter_fails_and_shows_what_changed(cli, lla
     shown = outcome.out.partition("Against the baseline")[2]
     assert f"{len(changed)} of 3 answers" in shown
     for label, text in (("was", changed[0].text), ("now", outcome.rows[changed[0].index]["text"])):
-        assert f"  {label:10}{printable(text.replace(chr(10), chr(92) + 'n')).rstrip()}\n" in shown
+        assert f"  {label:10}{escape_control_chars(text.replace(chr(10), chr(92) + 'n')).rstrip()}\n" in shown
     assert "evaluate.tolerances.changed_answers=1" in shown
     assert not failed(cli(*zeroed, "evaluate.tolerances.changed_answers=1"))
 

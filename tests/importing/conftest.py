@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.compose import compose
-from pipeline.importing.importer import Script, import_scripts
+from pipeline.importing.importer import InputScript, import_scripts
 
 CONVERT = "python convert_checkpoint.py --model_dir ./m --output_dir ckpt"
 BUILD = "trtllm-build --checkpoint_dir ckpt --output_dir engine"
@@ -46,7 +46,7 @@ def settings(*keys):
 
 def report(name="old.sh"):
     """Returns the result of importing the script that `imported` saved, with its notes by kind."""
-    return import_scripts([Script(Path(name).read_text(encoding="utf-8"), path=Path(name))])
+    return import_scripts([InputScript(Path(name).read_text(encoding="utf-8"), path=Path(name))])
 
 
 def in_one_note(notes, facts):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.importing.shell import unknown
-from pipeline.importing.shell.walk import Shell
+from pipeline.importing.shell.interpreter import Shell
 from tests.problems import only_problem, problems_of
 
 SCRIPTS = {

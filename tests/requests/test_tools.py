@@ -13,8 +13,15 @@ from pipeline.backends import backend
 from pipeline.models import tokenizer
 from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.messages import read_chat
-from pipeline.requests.tools import Assistant
-from pipeline.requests.tools.events import Arguments, Call, CallStart, Content, Reply, gather
+from pipeline.requests.tools.assistant import Assistant
+from pipeline.requests.tools.events import (
+    ArgumentsDelta,
+    ContentDelta,
+    ParsedOutput,
+    ToolCall,
+    ToolCallStart,
+    join_events,
+)
 from pipeline.requests.validator import Validator
 from pipeline.runtime.constraints import Constraint, vocabulary
 from pipeline.spec.work import GenerateRequest, Generation, Message, Prompt, PromptRow
@@ -54,7 +61,7 @@ def model(name, spelling="special"):
 def turn(name, spelling="special", tools=TOOLS, choice=None, parallel=True, prefill="", **settings):
     words, assistant = model(name, spelling)
     offer = assistant.offer(tools, choice, parallel)
-    row = offer.row(PromptRow(HI, None, {"prefill": prefill}))
+    row = offer.add_to_prompt(PromptRow(HI, None, {"prefill": prefill}))
     ids = words.encode_chat(row.prompt, row.chat_template_kwargs)
     return assistant.turn(GenerateRequest(tuple(ids), Generation(400, **settings)), offer)
 
@@ -63,10 +70,10 @@ def parsed(turn, text):
     """The same at every single cut, and a character at a time."""
     results = set()
     for pieces in [*([text[:cut], text[cut:]] for cut in range(len(text))), text]:
-        parser = turn.parser()
+        parser = turn.new_parser()
         events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
-        assert all(isinstance(event, CallStart) or event.text for event in events)
-        results.add((gather(events), parser.called))
+        assert all(isinstance(event, ToolCallStart) or event.text for event in events)
+        results.add((join_events(events), parser.has_complete_call))
     (result,) = results
     return result
 
@@ -104,44 +111,50 @@ def allows(turn, name, spelling, text):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_what_the_template_writes_is_parsed_back_at_every_cut(name):
-    calls = [Call("get", json.dumps(HOSTILE, ensure_ascii=False)), Call("ping", "{}")][: 2 - (name in ONE_AT_A_TIME)]
+    calls = [ToolCall("get", json.dumps(HOSTILE, ensure_ascii=False)), ToolCall("ping", "{}")][
+        : 2 - (name in ONE_AT_A_TIME)
+    ]
     thought, said = "1 < 2 [so]" * (name in REASONING), "Let me look." * (name not in ONE_AT_A_TIME)
     text = written(name, content=said, reasoning_content=thought, tool_calls=wire(*calls))
-    assert parsed(turn(name), text) == (Reply(said, thought, tuple(calls)), True)
+    assert parsed(turn(name), text) == (ParsedOutput(said, thought, tuple(calls)), True)
 
     said = 'It is {"name": "get"} <b> [T] \n\n or <tool_ \n'
     text = written(name, content=said, reasoning_content=thought)
-    assert parsed(turn(name), text) == parsed(turn(name, tools=()), text) == (Reply(said, thought), False)
+    assert parsed(turn(name), text) == parsed(turn(name, tools=()), text) == (ParsedOutput(said, thought), False)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_call_that_is_cut_is_not_whole_and_its_arguments_come_at_once(name):
     text = written(name, tool_calls=wire(("get", '{"x": "a long one"}')))
     cut = text[: text.index(" one")]
-    assert turn(name).parser().feed(cut) == [CallStart(0, "get"), Arguments(0, '{"x": "a long')]
-    assert parsed(turn(name), cut) == (Reply(calls=(Call("get", '{"x": "a long'),)), False)
+    assert turn(name).new_parser().feed(cut) == [ToolCallStart(0, "get"), ArgumentsDelta(0, '{"x": "a long')]
+    assert parsed(turn(name), cut) == (ParsedOutput(calls=(ToolCall("get", '{"x": "a long'),)), False)
 
 
-GET = (Call("get", '{"x":1}'),)
+GET = (ToolCall("get", '{"x":1}'),)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "reply"),
     [
-        ("hermes", '<tool_call>{"arguments":{"x":1},"name":"get"}</tool_call> Done', Reply("Done", "", GET)),
-        ("hermes", '<tool_call>{"name":"get","arguments":"{\\"x\\":1}"}', Reply(calls=GET)),
-        ("hermes", '<tool_call>{"name":"get","arguments":{"x":1}\n</tool_call>', Reply(calls=GET)),
-        ("hermes", '<tool_call>{"name":"ping"}</tool_call>', Reply(calls=(Call("ping", "{}"),))),
-        ("hermes", "Write <tool_call> tags", Reply("Write <tool_call> tags")),
-        ("thinking", "<think>Use <tool_call></think>No <think>", Reply("No <think>", "Use <tool_call>")),
-        ("llama", ' {"type":"function","name":"get","arguments":{"x":1}}', Reply(calls=GET)),
-        ("llama", '<|python_tag|>{"name":"get","parameters":{"x":1}}', Reply(calls=GET)),
-        ("llama", '{"name": "other", "parameters": {}}', Reply('{"name": "other", "parameters": {}}')),
-        ("llama", '{"name": "get", "age": 3}', Reply('{"name": "get", "age": 3}')),
-        ("mistral_list", '[TOOL_CALLS] [ {"name":"get","arguments":{"x":1}} ]', Reply(calls=GET)),
-        ("mistral_args", '[TOOL_CALLS]get[CALL_ID]abcdefgh1[ARGS]{"x":1}', Reply(calls=GET)),
-        ("harmony", '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"x":1}', Reply(calls=GET)),
-        ("harmony", "No header", Reply("No header")),
+        ("hermes", '<tool_call>{"arguments":{"x":1},"name":"get"}</tool_call> Done', ParsedOutput("Done", "", GET)),
+        ("hermes", '<tool_call>{"name":"get","arguments":"{\\"x\\":1}"}', ParsedOutput(calls=GET)),
+        ("hermes", '<tool_call>{"name":"get","arguments":{"x":1}\n</tool_call>', ParsedOutput(calls=GET)),
+        ("hermes", '<tool_call>{"name":"ping"}</tool_call>', ParsedOutput(calls=(ToolCall("ping", "{}"),))),
+        ("hermes", "Write <tool_call> tags", ParsedOutput("Write <tool_call> tags")),
+        ("thinking", "<think>Use <tool_call></think>No <think>", ParsedOutput("No <think>", "Use <tool_call>")),
+        ("llama", ' {"type":"function","name":"get","arguments":{"x":1}}', ParsedOutput(calls=GET)),
+        ("llama", '<|python_tag|>{"name":"get","parameters":{"x":1}}', ParsedOutput(calls=GET)),
+        ("llama", '{"name": "other", "parameters": {}}', ParsedOutput('{"name": "other", "parameters": {}}')),
+        ("llama", '{"name": "get", "age": 3}', ParsedOutput('{"name": "get", "age": 3}')),
+        ("mistral_list", '[TOOL_CALLS] [ {"name":"get","arguments":{"x":1}} ]', ParsedOutput(calls=GET)),
+        ("mistral_args", '[TOOL_CALLS]get[CALL_ID]abcdefgh1[ARGS]{"x":1}', ParsedOutput(calls=GET)),
+        (
+            "harmony",
+            '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"x":1}',
+            ParsedOutput(calls=GET),
+        ),
+        ("harmony", "No header", ParsedOutput("No header")),
     ],
 )
 def test_what_models_write_besides(name, text, reply):
@@ -153,14 +166,14 @@ def test_what_models_write_besides(name, text, reply):
 def test_a_call_ends_reasoning_that_is_never_closed(name, opening, spelling):
     asked, call = turn(name, spelling), written(name, tool_calls=wire(("get", '{"x": 1}')))
     call = call[call.index(marker := asked.expected.calls.marker) :]
-    calls = (Call("get", '{"x": 1}'),)
-    assert parsed(asked, f"{opening}Look it up.\n{call}") == (Reply("", "Look it up.", calls), True)
+    calls = (ToolCall("get", '{"x": 1}'),)
+    assert parsed(asked, f"{opening}Look it up.\n{call}") == (ParsedOutput("", "Look it up.", calls), True)
     reply, _ = parsed(asked, f"{opening}Use {marker} then.\n{call}")
     assert (reply.calls, reply.content, reply.reasoning.endswith("then.")) == (calls, "", True)
 
     draft = f"{opening}Perhaps {call} or not."
     assert parsed(asked, f"{draft}{asked.expected.thinking.closing}No.")[0][::2] == ("No.", ())
-    cut = gather(asked.parser().read(draft, "length"))
+    cut = join_events(asked.new_parser().read(draft, "length"))
     assert (cut.calls, cut.content, cut.reasoning.endswith("or not.")) == ((), "", True)
 
 
@@ -168,7 +181,7 @@ def said(asked, name, spelling, script):
     """The reply, and the answer's finish reason, from the real sampler with logits that favour the script."""
     engine = SimpleNamespace(end_token_ids=(tiny.EOS,), model=SimpleNamespace(vocab_size=VOCAB))
     *_, got = scripted.updates(asked.request, engine, model(name, spelling)[0], script)
-    return gather(asked.parser().read(got.text, got.finish_reason)), got
+    return join_events(asked.new_parser().read(got.text, got.finish_reason)), got
 
 
 @pytest.mark.parametrize("stop", ["Result:", "\n\n"])
@@ -178,7 +191,7 @@ def test_a_stop_string_ends_the_answer_and_not_the_reasoning(name, spelling, sto
     thought = f"I must not write {stop} myself."
     script = written(name, reasoning_content=thought, content=f"Four.{stop} five")
     reply, got = said(turn(name, spelling, (), stop=(stop,)), name, spelling, script)
-    assert (reply, got.finish_reason) == (Reply("Four.", thought), "stop")
+    assert (reply, got.finish_reason) == (ParsedOutput("Four.", thought), "stop")
     assert "five" not in model(name, spelling)[0].decode(got.token_ids)
 
 
@@ -198,7 +211,9 @@ def test_a_run_stops_where_a_server_does(name, spelling):
 
 def test_a_stop_string_that_names_a_marker_ends_the_answer_there():
     script = written("thinking", reasoning_content="Hm", content="Four.")
-    assert said(turn("thinking", "added", (), stop=("</think>",)), "thinking", "added", script)[0] == Reply("", "Hm")
+    assert said(turn("thinking", "added", (), stop=("</think>",)), "thinking", "added", script)[0] == ParsedOutput(
+        "", "Hm"
+    )
 
 
 @pytest.mark.parametrize("how", [{}, {"choice": "required"}, {"tools": [{"name": "ping", "strict": True}]}])
@@ -208,20 +223,20 @@ def test_a_stop_string_never_cuts_a_call(name, how):
     form = asked.expected.calls
     script = form.marker + form.opening + form.head.replace("NAME", "ping") + "{}" + form.tail + form.closing
     reply, got = said(asked, name, "special", script)
-    assert (reply, got.finish_reason) == (Reply(calls=(Call("ping", "{}"),)), "stop")
+    assert (reply, got.finish_reason) == (ParsedOutput(calls=(ToolCall("ping", "{}"),)), "stop")
 
 
 @pytest.mark.parametrize("tools", [TOOLS, STRICT])
 def test_a_stop_string_ends_the_text_beside_tools(tools):
     asked = turn("hermes", tools=tools, stop=("Observation:",))
-    assert said(asked, "hermes", "special", "So.Observation: rain")[0] == Reply("So.")
+    assert said(asked, "hermes", "special", "So.Observation: rain")[0] == ParsedOutput("So.")
 
 
 @pytest.mark.parametrize("stop", ["Observation:", "\nObservation:"])
 def test_a_stop_string_ends_the_text_after_a_call(stop):
     script = written("hermes", tool_calls=wire(("get", '{"x": "Observation:"}'))) + "\nObservation: rain"
     reply, _ = said(turn("hermes", stop=(stop,)), "hermes", "special", script)
-    assert reply == Reply(calls=(Call("get", '{"x": "Observation:"}'),))
+    assert reply == ParsedOutput(calls=(ToolCall("get", '{"x": "Observation:"}'),))
 
 
 @pytest.mark.parametrize(("mode", "text_is_allowed"), [("auto", True), ("required", False)])
@@ -235,20 +250,22 @@ def test_only_the_allowed_tools_can_be_called(mode, text_is_allowed):
 
 
 def test_special_tokens_are_left_out_unless_they_were_asked_for():
-    assert parsed(turn("mistral_args"), "[THINK]a<s>b[/THINK]c<s>d")[0] == Reply("cd", "ab")
-    assert parsed(turn("mistral_args", skip_special_tokens=False), "c<s>d")[0] == Reply("c<s>d")
+    assert parsed(turn("mistral_args"), "[THINK]a<s>b[/THINK]c<s>d")[0] == ParsedOutput("cd", "ab")
+    assert parsed(turn("mistral_args", skip_special_tokens=False), "c<s>d")[0] == ParsedOutput("c<s>d")
     assert turn("hermes", "added").request.generation.skip_special_tokens
     assert not turn("hermes", "special").request.generation.skip_special_tokens
-    assert turn("hermes", tools=()).parser().feed(" <tool_call> ") == [Content(" <tool_call> ")]
+    assert turn("hermes", tools=()).new_parser().feed(" <tool_call> ") == [ContentDelta(" <tool_call> ")]
 
 
 def test_a_prompt_may_open_the_reasoning():
-    assert parsed(turn("thinking", tools=(), prefill="<think>\n"), "Hm\n</think>\n\nYes")[0] == Reply("Yes", "Hm")
+    assert parsed(turn("thinking", tools=(), prefill="<think>\n"), "Hm\n</think>\n\nYes")[0] == ParsedOutput(
+        "Yes", "Hm"
+    )
 
 
 def test_one_call_is_kept_where_one_is_allowed():
     text = written("hermes", tool_calls=wire(("ping", "{}"), ("get", "{}")))
-    assert parsed(turn("hermes", parallel=False), text) == (Reply(calls=(Call("ping", "{}"),)), True)
+    assert parsed(turn("hermes", parallel=False), text) == (ParsedOutput(calls=(ToolCall("ping", "{}"),)), True)
 
 
 @pytest.mark.sample("thinking-added|harmony-special")
@@ -262,10 +279,10 @@ def test_a_random_model_makes_valid_calls_or_follows_the_schema(name, spelling):
         asked = turn(name, spelling, choice=choice, parallel=seed == 0, seed=seed, json_schema=schema)
         closers = [words.encode(marker, framed=False)[0] for marker in ("</think>", "[/THINK]", "<|end|>")]
         got = answer(asked.request, words, [tiny.EOS, *closers] * (spelling != "plain" or seed == 0), (tiny.EOS,))
-        parser = asked.parser()
-        reply = gather([*parser.feed(got.text), *parser.finish()])
+        parser = asked.new_parser()
+        reply = join_events([*parser.feed(got.text), *parser.finish()])
         assert got.finish_reason == "stop", got.text
-        assert parser.called == bool(reply.calls) == (not reply.content)
+        assert parser.has_complete_call == bool(reply.calls) == (not reply.content)
         assert len(reply.calls) == 1 or choice == "auto" or (seed == 0 and reply.calls)
         for call in reply.calls:
             jsonschema.validate(json.loads(call.arguments), PARAMETERS[call.name] or {"const": {}})
@@ -329,7 +346,7 @@ def test_a_history_from_another_model_reaches_the_template_whole(name):
     results = [{"role": "tool", "tool_call_id": call["id"], "content": call["id"][-1] + " found"} for call in calls]
     chat = read_chat([{"role": "assistant", "content": None, "tool_calls": calls}, *results[::-1]], "")
     words, assistant = model(name)
-    row = assistant.offer(TOOLS).row((*HI, *chat))
+    row = assistant.offer(TOOLS).add_to_prompt((*HI, *chat))
     text = words.chat_text(row.prompt, row.chat_template_kwargs)
     places = [text.index(part) for part in ('{"x": 1}', "0 found", '{"x": 2}', "1 found")]
     assert name not in ONE_AT_A_TIME or places == sorted(places)
@@ -344,7 +361,7 @@ XML = template("{% for c in m.tool_calls or [] %}<tool_call><function={{ c.funct
 def test_tools_are_refused_where_they_would_not_work(source, said):
     _, assistant = assistant_of(tokenizer_files(source))
     assert re.search(said, only_problem(problems_of(assistant.offer, TOOLS)).sentence())
-    assert assistant.offer(TOOLS, "none").row(HI) == PromptRow(HI)
+    assert assistant.offer(TOOLS, "none").add_to_prompt(HI) == PromptRow(HI)
 
 
 UNIQUE = [{"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}]

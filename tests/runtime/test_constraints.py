@@ -12,7 +12,7 @@ import pytest
 from llguidance import LLMatcher
 
 from pipeline.models import tokenizer
-from pipeline.requests.schemas import unenforceable
+from pipeline.requests.schemas import why_unenforceable
 from pipeline.runtime.constraints import Constraint, grammar_of, schema_grammar, vocabulary
 from pipeline.runtime.groups import group_for
 from pipeline.spec.work import GenerateRequest, Generation
@@ -141,7 +141,7 @@ def test_the_batch_goes_on_while_a_grammar_is_compiled(monkeypatch):
 
 def test_the_most_optional_properties_that_are_allowed_can_be_enforced():
     schema = json.dumps({"type": "object", "properties": {str(n): {"type": "null"} for n in range(400)}})
-    assert unenforceable(schema) is None
+    assert why_unenforceable(schema) is None
     assert len(answer(GenerateRequest((5,), Generation(3, json_schema=schema)), words("bytes")).text) > 1
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pipeline.spec.work import GenerateRequest, Generation, Partial, ScoreRequest, StopRules
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 from tests.properties import seeded
 from tests.runtime.test_prefixes import STEM, alike
 from tests.runtime.test_scheduler import BEAMS, MODEL, alone, plain, told
@@ -225,7 +225,7 @@ def test_a_prompt_reuses_just_what_its_own_owner_sent_before(asked, block_size):
     engine, sent = reusing(max_seq_len=80, block_size=block_size), defaultdict(list)
     for owner, length in asked:
         prompt = (*(STEM * 6)[:length], 0, 0)
-        shared = max((shared_start(prompt[:-1], earlier) for earlier in sent[owner]), default=0)
+        shared = max((common_prefix_len(prompt[:-1], earlier) for earlier in sent[owner]), default=0)
         answer = engine.answer(plain(prompt, 1, cache_owner=owner))
         assert answer.cached_tokens == (shared if owner else shared // 32 * 32)
         assert answer.token_ids == (MODEL.logits(prompt).argmax(),)

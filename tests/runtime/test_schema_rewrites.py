@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLMatcher
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from pipeline.requests.schemas import unenforceable
+from pipeline.requests.schemas import why_unenforceable
 from pipeline.runtime.constraints import schema_grammar, vocabulary
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
@@ -31,7 +31,7 @@ def is_valid(kind, value):
 
 
 def random_answers(schema, count):
-    assert unenforceable(json.dumps(schema)) is None
+    assert why_unenforceable(json.dumps(schema)) is None
     settings = (Generation(400, seed=seed, json_schema=json.dumps(schema)) for seed in range(count))
     answers = [answer(GenerateRequest((1,), each), words("bytes")) for each in settings]
     assert {each.finish_reason for each in answers} == {"stop"}
@@ -68,9 +68,11 @@ def test_data_that_looks_like_a_schema_is_left_alone():
 def test_a_keyword_that_rules_nothing_out_is_accepted():
     record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
     schema = {"type": "array", "uniqueItems": False, "items": record}
-    assert unenforceable(json.dumps(schema)) is None
+    assert why_unenforceable(json.dumps(schema)) is None
     assert (allows(schema, [{"a": 1}, {"a": 1}]), allows(schema, [{"a": "b"}])) == (True, False)
-    assert "propertyNames" in unenforceable(json.dumps(record | {"propertyNames": {"type": "string", "maxLength": 1}}))
+    assert "propertyNames" in why_unenforceable(
+        json.dumps(record | {"propertyNames": {"type": "string", "maxLength": 1}})
+    )
 
 
 class BlackCat(BaseModel, extra="forbid"):
@@ -101,4 +103,4 @@ def test_a_tagged_union_with_default_tags_is_enforced():
 
 def test_a_union_whose_tags_overlap_is_still_refused():
     cases = [{"type": "object", "properties": {"kind": {"enum": tags}}} for tags in (["a", "b"], ["b", "c"])]
-    assert "overlap" in unenforceable(json.dumps({"oneOf": cases, "discriminator": {"propertyName": "kind"}}))
+    assert "overlap" in why_unenforceable(json.dumps({"oneOf": cases, "discriminator": {"propertyName": "kind"}}))

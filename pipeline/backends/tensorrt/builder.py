@@ -17,7 +17,7 @@ from pipeline.store.digests import digest_of
 from pipeline.system.gpus import numbering, survey
 from pipeline.system.host import host_cores, host_memory
 from pipeline.system.processes import Call
-from pipeline.text import count
+from pipeline.text import pluralize
 
 
 def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
@@ -25,7 +25,7 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
     shares = [0.0] * len(waiting)
     measured: list[Measured | None] = [None] * len(waiting)
     free = _places(engine, context)
-    context.doing(f"building {count(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time")
+    context.doing(f"building {pluralize(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time")
     with selectors.DefaultSelector() as running, ExitStack() as builds:
         while waiting or running.get_map():
             while waiting and free:

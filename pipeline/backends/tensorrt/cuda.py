@@ -14,7 +14,7 @@ from cuda.bindings import runtime as cudart
 from pipeline.errors import Failed
 from pipeline.spec.base import Array
 from pipeline.system.gpus import numbering
-from pipeline.text import size
+from pipeline.text import format_bytes
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -80,7 +80,7 @@ class Gpu:
     def zeros(self, nbytes: int, purpose: str) -> int:
         if nbytes > (free := self._free()):
             raise Failed(
-                f"{purpose} needs {size(nbytes)}, and GPU {self._index} has {size(free)} free. "
+                f"{purpose} needs {format_bytes(nbytes)}, and GPU {self._index} has {format_bytes(free)} free. "
                 "End what else is using it, or lower limits.max_batch_size or limits.max_seq_len."
             )
         address = int(_call(cudart.cudaMalloc, max(nbytes, 1)))  # TensorRT takes no null address

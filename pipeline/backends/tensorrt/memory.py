@@ -31,7 +31,7 @@ from pipeline.quant.packed import Holding
 from pipeline.spec.artifacts import EngineSpec, Packing, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
-from pipeline.text import MIB, count, size
+from pipeline.text import MIB, format_bytes, pluralize
 
 _CONTEXT = 768 * MIB  # a CUDA context and TensorRT's kernels, which no build log counts
 _NCCL = 384 * MIB
@@ -116,14 +116,14 @@ def step_notes(engine: EngineSpec) -> Iterator[str]:
     model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
     if (experts := model.experts) and experts.chosen < experts.count and not is_sparse(engine):
         few = gathered_tokens(engine)
-        when = f"a step of more than {count(few, 'sequence')}" if few else "every step"
+        when = f"a step of more than {pluralize(few, 'sequence')}" if few else "every step"
         yield (
-            f"With room for over {count(largest_sparse_batch(experts), 'sequence')}, which choose most experts between "
+            f"With room for over {pluralize(largest_sparse_batch(experts), 'sequence')}, which choose most experts between "
             f"them, {when} reads all {experts.count}, not only the chosen ones."
         )
     if widened := max(_widened_experts(engine, shard) for shard in ranks):
         yield (
-            f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {size(widened)}, "
+            f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {format_bytes(widened)}, "
             "but the forecast of the first token does not count the time."
         )
     if head_padding(model) and not is_sliced(limits):
@@ -131,7 +131,7 @@ def step_notes(engine: EngineSpec) -> Iterator[str]:
         cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
         yield (
             f"TensorRT's attention does not take heads of size {model.head_size}, so a decode step copies the KV "
-            f"cache, a layer at a time: {size(cache)} for a full batch. The workspace counts that."
+            f"cache, a layer at a time: {format_bytes(cache)} for a full batch. The workspace counts that."
         )
 
 

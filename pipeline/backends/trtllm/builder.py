@@ -18,7 +18,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.store.digests import digest_of
 from pipeline.store.files import to_json
 from pipeline.system.processes import Child
-from pipeline.text import some
+from pipeline.text import join_first
 
 QUANT_ALGOS = {"int8": "W8A16", "int4": "W4A16"}
 _GPUS_PER_NODE = 8
@@ -111,7 +111,7 @@ def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:
         yield "it wrote no engine's config.json"
         return
     if missing := built.missing(folder):
-        yield f"it did not write {some(missing)}"
+        yield f"it did not write {join_first(missing)}"
     same = {
         "the layout": (built.parallel, engine.parallel),
         "the release": (built.version, built_with(engine) or built.version),

@@ -22,7 +22,7 @@ from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.digests import digest_of
-from pipeline.text import Line, Section, count, short_path, some
+from pipeline.text import Line, Section, join_first, pluralize, short_path
 
 # What the two configs of one model must agree on. Families differ in how they count the others.
 _COMPARED = ("hidden_size", "num_layers", "num_heads")
@@ -56,14 +56,16 @@ class Foreign(NamedTuple):
         ways = f"tp {layout.tp} × pp {layout.pp}" + f" × cp {artifact.cp}" * (artifact.cp > 1)
         lines = [
             Line("model", " · ".join([artifact.architecture, *shape])),
-            Line("ranks", f"{ways} = {count(artifact.world_size, 'rank')}"),
+            Line("ranks", f"{ways} = {pluralize(artifact.world_size, 'rank')}"),
             Line("dtype", " · ".join(filter(None, [artifact.dtype, artifact.quant_algo]))),
         ]
         if build := artifact.build:
             logits = f"{'with' if build.prompt_logits else 'no'} prompt logits"
             lines += [Line("limits", _limits(build)), Line("built", f"{build.kv_cache} KV cache · {logits}")]
         lines.append(
-            Line("files", f"missing {some(missing)}", "yellow") if missing else Line("files", some(artifact.rank_files))
+            Line("files", f"missing {join_first(missing)}", "yellow")
+            if missing
+            else Line("files", join_first(artifact.rank_files))
         )
         lines += [Line(*command, wrap=False) for command in _commands(artifact, short_path(self.folder)).items()]
         lines += [Line("note", note, "yellow") for note in pitfalls(artifact)]
@@ -145,9 +147,9 @@ def pitfalls(artifact: Artifact) -> list[str]:
         return []
     alone = "One plain process, or Triton's default --world_size 1," if ranks > 1 else "A larger -n or --world_size"
     found = [
-        f"It is built for tp {layout.tp} × pp {layout.pp}, so it loads in exactly {count(ranks, 'MPI rank')}. "
+        f"It is built for tp {layout.tp} × pp {layout.pp}, so it loads in exactly {pluralize(ranks, 'MPI rank')}. "
         f'{alone} fails with "mpiSize == tp * pp".',
-        f"It takes {count(build.max_batch_size, 'prompt')} at once. Upstream's run.py makes one batch of all the lines "
+        f"It takes {pluralize(build.max_batch_size, 'prompt')} at once. Upstream's run.py makes one batch of all the lines "
         "of a file, and more fail an assertion on max_batch_size; `pipeline run` splits them.",
     ]
     if build.max_seq_len is None:
@@ -159,7 +161,7 @@ def pitfalls(artifact: Artifact) -> list[str]:
     longest, source = build.longest_prompt
     if longest != build.max_input_len:
         found.append(
-            f"Its longest prompt is {count(longest, 'token')}, set by {source}. Its max_input_len of "
+            f"Its longest prompt is {pluralize(longest, 'token')}, set by {source}. Its max_input_len of "
             f"{build.max_input_len:,} binds only a ModelRunnerCpp that is given no other."
         )
     return found
@@ -167,7 +169,7 @@ def pitfalls(artifact: Artifact) -> list[str]:
 
 def _unloadable(artifact: Artifact, build: Build, path: Path) -> Iterator[str]:
     if missing := artifact.missing(path):
-        yield f"lacks {some(missing)}, so it was not copied or built in full"
+        yield f"lacks {join_first(missing)}, so it was not copied or built in full"
     if artifact.legacy:
         yield "is in the form of 2023, which only TensorRT-LLM 0.7 and older load"
     elif build.kv_cache != "paged" or not build.packed:

@@ -26,7 +26,7 @@ from pipeline.spec.work import Generation
 from pipeline.system.gpus import survey
 from pipeline.system.host import installed
 from pipeline.system.mpi import installed_mpi
-from pipeline.text import count, size
+from pipeline.text import format_bytes, pluralize
 
 INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
 _MOST_TOP_K = _MOST_BEAMS = 1024
@@ -135,8 +135,8 @@ class TensorRtLlm(Backend):
             pool, tokens = held * max(rank.kv_cache for rank in ranks), held * kv_pool(engine).least
             some = f"{held:,} of the batch's {batch:,} at full length; the rest wait"
             findings.notes.append(
-                f"The KV cache is paged, and is forecast for one request. It will take up to {size(pool)} a rank: "
-                f"{count(tokens, 'token')}, enough for {some if held < batch else 'a full batch'}."
+                f"The KV cache is paged, and is forecast for one request. It will take up to {format_bytes(pool)} a rank: "
+                f"{pluralize(tokens, 'token')}, enough for {some if held < batch else 'a full batch'}."
             )
 
 

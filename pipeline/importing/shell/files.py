@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pipeline.importing import wrappers
 from pipeline.importing.shell import unknown
-from pipeline.text import plain_text, size
+from pipeline.text import decode_text_file, format_bytes
 
-MAX_BYTES = 256 * 1024
+MAX_SCRIPT_BYTES = 256 * 1024
 WORKING_FOLDER = unknown.value("$PWD", "is not set in the script")
 
 
@@ -41,17 +41,17 @@ class Files:
                 file = root / Path(local).expanduser()
                 if file.is_file():
                     with file.open("rb") as opened:
-                        return Document(script_text(opened.read(MAX_BYTES + 1)))
+                        return Document(decode_script(opened.read(MAX_SCRIPT_BYTES + 1)))
             except (OSError, RuntimeError, ValueError):
                 return None
         return None
 
 
-def script_text(data: bytes) -> str:
+def decode_script(data: bytes) -> str:
     """The text of a file. A ValueError is the rest of a sentence that names the file."""
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"is larger than {size(MAX_BYTES)}. Give only the commands to import")
-    return plain_text(data).replace("\r", "\n")
+    if len(data) > MAX_SCRIPT_BYTES:
+        raise ValueError(f"is larger than {format_bytes(MAX_SCRIPT_BYTES)}. Give only the commands to import")
+    return decode_text_file(data).replace("\r", "\n")
 
 
 def env_file_values(text: str) -> dict[str, str]:

@@ -10,13 +10,13 @@ from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import address_for
 from pipeline.launch.placement import even_share, in_all, place, with_replicas
-from pipeline.redaction import HIDDEN
+from pipeline.redaction import MASK
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, Replica, SlurmJob
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.mpi import Mpi, required_mpi
-from pipeline.text import count
+from pipeline.text import pluralize
 
 _MOST_RANKS = 65_536
 _UNPRINTABLE = "holds a line break or a control character"
@@ -76,7 +76,7 @@ def under_slurm(
     room = dict.fromkeys(map(str, range(min(nodes, ranks))), min(each, gpus or each))
     filled = in_all(place(layout, replicas, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto."))
     if settings.nodes != "auto" and len(filled) < nodes:
-        findings.notes.append(f"The ranks fill only {count(len(filled), 'node')} of {config.cite('launch.nodes')}.")
+        findings.notes.append(f"The ranks fill only {pluralize(len(filled), 'node')} of {config.cite('launch.nodes')}.")
     job = SlurmJob(len(filled), _options(config), settings.detach, settings.gpu_type)
     return replace(launch, ranks_per_host=max(filled.values()), job=job)
 
@@ -142,7 +142,7 @@ def _bad_sbatch(config: Config, cause: str, advice: str) -> Refused:
 def _more_options(config: Config) -> list[str]:
     """launch.sbatch, with each value joined to its option."""
     given = config.settings.launch.sbatch or ()
-    if HIDDEN in str(given):
+    if MASK in str(given):
         cause = "holds a secret, which `ps`, the job's script and Slurm's accounting would show"
         raise _bad_sbatch(config, cause, "Remove it, and export it in this shell, whose environment the job inherits")
     try:

@@ -25,7 +25,7 @@ from pipeline.models.families import (
 from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec
-from pipeline.text import some
+from pipeline.text import join_first
 
 
 class Family(Protocol):
@@ -81,11 +81,11 @@ def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
     if unknown := fields.unknown():
         if not family.VARIANTS and "AutoModelForCausalLM" in fields.get("auto_map", dict[str, Any], {}):
             raise Unconvertible(
-                f"{fields.where} names model code of its own, and fields that only it knows: {some(unknown)}. "
+                f"{fields.where} names model code of its own, and fields that only it knows: {join_first(unknown)}. "
                 f"If the model is a plain {model.family}, remove them.",
-                field=f"{some(unknown)} in {fields.where}",
+                field=f"{join_first(unknown)} in {fields.where}",
             )
-        fields.notes.append(f"{some(unknown)} in config.json: no part of a {model.family} model, so unused.")
+        fields.notes.append(f"{join_first(unknown)} in config.json: no part of a {model.family} model, so unused.")
     return model
 
 

@@ -11,7 +11,7 @@ from pipeline.models.families.rotary import read_rope
 from pipeline.models.fields import Fields
 from pipeline.models.parts import Naming
 from pipeline.spec.model import Attention, ModelSpec
-from pipeline.text import some
+from pipeline.text import join_first
 
 ARCHITECTURES: tuple[str, ...] = (
     "Gemma2ForCausalLM",
@@ -104,7 +104,7 @@ def _text_model(fields: Fields) -> ModelSpec:
     text.require(model_type="gemma3_text", final_logit_softcapping=None)
     model = _third(text)
     if unknown := text.unknown():
-        fields.notes.append(f"{some(unknown)} in text_config: no part of a gemma3 model, so unused.")
+        fields.notes.append(f"{join_first(unknown)} in text_config: no part of a gemma3 model, so unused.")
     fields.notes.append("Only the text model is used, not the vision tower.")
     return replace(model, family="gemma3", tied_head=fields.flag("tie_word_embeddings", model.tied_head))
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import GenerateRequest
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _BROKEN = "\ufffd"  # what decoders make of part of a character
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -34,9 +34,9 @@ class Decoder:
     def parted(self, prompt: Sequence[int], tokens: Sequence[int]) -> tuple[str, str]:
         """The text of both, cut where the answer begins. A character that the answer completes is the answer's."""
         whole = self.alone([*prompt, *tokens])
-        start = shared_start(before := self.alone(prompt), whole)
+        start = common_prefix_len(before := self.alone(prompt), whole)
         if before.endswith(_BROKEN):  # some decoders then spoil the whole characters before it too
-            start = max(start, *(shared_start(self.alone(prompt[:-n]), whole) for n in range(1, _CHARACTER)))
+            start = max(start, *(common_prefix_len(self.alone(prompt[:-n]), whole) for n in range(1, _CHARACTER)))
         return whole[:start], whole[start:]
 
     def tail(self, tokens: Sequence[int], length: int) -> list[int]:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import continues_final_message
 from pipeline.spec.work import Chat, Message
-from pipeline.text import first_line, some
+from pipeline.text import first_line, join_first
 
 DEFAULT = "default"
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
@@ -151,5 +151,7 @@ def choose(templates: Mapping[str, ChatTemplate], args: Mapping[str, Any]) -> Ch
     with_tools = args.get("tools") is not None and "tool_use" in templates
     name = str(args.get("chat_template") or ("tool_use" if with_tools else DEFAULT))
     if name not in templates:
-        raise Refused(f"There is no chat template named {name[:40]}. Give chat_template one of {some([*templates])}.")
+        raise Refused(
+            f"There is no chat template named {name[:40]}. Give chat_template one of {join_first([*templates])}."
+        )
     return templates[name]

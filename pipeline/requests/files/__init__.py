@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pipeline.config.schema import PromptFormat
 from pipeline.errors import Problem, Refused
+from pipeline.requests.files.json_files import has_more_items, json_prompts, looks_like_json
 from pipeline.requests.files.rows import RowReader
-from pipeline.requests.files.structured import has_more_items, json_prompts, looks_like_json
 from pipeline.requests.files.tables import looks_like_table, table_prompts
-from pipeline.requests.messages import Unreadable
+from pipeline.requests.messages import UnreadableInput
 from pipeline.spec.work import Asked, GivenPrompts
-from pipeline.text import MIB, count, plain_text, size
+from pipeline.text import MIB, decode_text_file, format_bytes, pluralize
 
 MAX_FILE_BYTES = 128 * MIB
 MAX_PROMPTS = 1_000_000
@@ -38,19 +38,19 @@ def read_prompts(file: str, kind: PromptFormat, column: str | None, ignored: Seq
         if len(prompts) > MAX_PROMPTS:
             raise _too_many()
         if not prompts:
-            raise Unreadable("holds no prompts. Add one, or use prompts.text")
+            raise UnreadableInput("holds no prompts. Add one, or use prompts.text")
     except OSError as error:
         fix = "Give one file" if isinstance(error, IsADirectoryError) else "Check the path"
         raise Refused(
             Problem(f"cannot be read: {error.strerror}", advice=fix, key="prompts.file", value=file)
         ) from None
-    except Unreadable as error:
+    except UnreadableInput as error:
         raise Refused(Problem(f"{error}.", subject=name)) from None
     return GivenPrompts("standard input" if file == STANDARD_INPUT else file, prompts, tuple(reader.notes()))
 
 
-def _too_many() -> Unreadable:
-    return Unreadable(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
+def _too_many() -> UnreadableInput:
+    return UnreadableInput(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
 
 
 def _read(path: Path) -> bytes:
@@ -66,11 +66,11 @@ def _standard_input() -> bytes:
 
 def _text(data: bytes) -> str:
     if len(data) > MAX_FILE_BYTES:
-        raise Unreadable(f"is larger than the limit of {size(MAX_FILE_BYTES)}. Split it into several runs")
+        raise UnreadableInput(f"is larger than the limit of {format_bytes(MAX_FILE_BYTES)}. Split it into several runs")
     try:
-        return plain_text(data)
+        return decode_text_file(data)
     except ValueError as error:
-        raise Unreadable(str(error)) from None
+        raise UnreadableInput(str(error)) from None
 
 
 def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[Asked]:
@@ -86,7 +86,7 @@ def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reade
     if kind == "csv":
         return table_prompts(_unfenced(text), column, reader, tabs=suffix == ".tsv")
     if column:
-        raise Unreadable(f"is read as {kind}, so it has no column {column}. Try prompts.format=csv or jsonl")
+        raise UnreadableInput(f"is read as {kind}, so it has no column {column}. Try prompts.format=csv or jsonl")
     if kind == "whole":
         return [text.rstrip("\n")] if text.strip() else []
     # Not splitlines(), which also breaks at form feeds and Unicode's separators.
@@ -107,12 +107,14 @@ def _guess(text: str, suffix: str, column: str | None) -> PromptFormat:
     if column:
         return "csv"
     if looks_like_table(text):
-        raise Unreadable("begins like a table. Try prompts.format=csv, or prompts.format=lines if that is a prompt")
+        raise UnreadableInput(
+            "begins like a table. Try prompts.format=csv, or prompts.format=lines if that is a prompt"
+        )
     if suffix in (".yaml", ".yml"):
-        raise Unreadable("is YAML, which is read only as a recipe. Save it as JSON, or try prompts.format=lines")
+        raise UnreadableInput("is YAML, which is read only as a recipe. Save it as JSON, or try prompts.format=lines")
     if breaks := text.strip().count("\r"):
-        raise Unreadable(
-            f"has {count(breaks, 'carriage return')} (CR) with no line feed, so it could be one prompt or many. "
+        raise UnreadableInput(
+            f"has {pluralize(breaks, 'carriage return')} (CR) with no line feed, so it could be one prompt or many. "
             "Try prompts.format=whole for one, or prompts.format=lines for one at each CR"
         )
     return "lines"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pipeline.requests.messages import Unreadable, is_chat
-from pipeline.text import some
+from pipeline.requests.messages import UnreadableInput, is_chat
+from pipeline.text import join_first
 
 # In two ranks: a column of the first wins over any of the second.
 _PROMPTS = (
@@ -85,8 +85,8 @@ def matching_columns(names: Sequence[str], column: str | None) -> list[int]:
 def columns_of(names: Sequence[str], column: str | None, where: str) -> Columns:
     try:
         return _columns(tuple(names), column)
-    except Unreadable as error:
-        raise Unreadable(where.join(error.args)) from None
+    except UnreadableInput as error:
+        raise UnreadableInput(where.join(error.args)) from None
 
 
 @lru_cache(maxsize=64)
@@ -97,14 +97,14 @@ def _columns(given: tuple[str, ...], column: str | None) -> Columns:
     if len(tasks) == 1 and names[tasks[0]] in TASKS and "input" in names:
         found = tasks
     if not found:
-        listed = some([f'"{name[:40]}"' for name in given if name.strip()], 8) or "nothing"
-        raise Unreadable(f'has no "{column or "prompt"}" ', f", only {listed}. Pick one with prompts.column")
+        listed = join_first([f'"{name[:40]}"' for name in given if name.strip()], 8) or "nothing"
+        raise UnreadableInput(f'has no "{column or "prompt"}" ', f", only {listed}. Pick one with prompts.column")
     if len(found) > 1:
         candidates = " and ".join(f'"{given[i]}"' for i in found)
-        raise Unreadable(f"has {candidates} ", ", and either could be the prompt. Pick one with prompts.column")
+        raise UnreadableInput(f"has {candidates} ", ", and either could be the prompt. Pick one with prompts.column")
     (prompt,) = found
     if not column and "role" in names and names[prompt] in ("content", "text"):
-        raise Unreadable(
+        raise UnreadableInput(
             "has a single message ",
             ', so the file could be one conversation or many. Give each conversation as {"messages": [...]} in JSON, '
             f"or try prompts.column={given[prompt]} to send each as a prompt",

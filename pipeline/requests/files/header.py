@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from pipeline.requests.files.columns import columns_of, is_known_name, matching_columns, plain
-from pipeline.requests.messages import Unreadable
-from pipeline.text import shortened
+from pipeline.requests.messages import UnreadableInput
+from pipeline.text import shorten
 
 _VALUE = re.compile(r"[-+]?\d[\d.,:/-]*|\S+ .*[.?!]")  # a number, a date or a sentence
 
@@ -43,7 +43,7 @@ def find_header(tops: Mapping[str, Sequence[Row]], column: str | None) -> Header
         wider = (each for each in candidates if each.row.filled > 1 and _has_only_titles_above(each, column))
         table = next(wider, None)
         if table and (not _is_unmistakable(table, column) or _reads_as_data(table) or not _has_wide_rows(table)):
-            raise Unreadable(
+            raise UnreadableInput(
                 f"could have its header on line {first.row.line:,} or on line {table.row.line:,}. Delete the lines "
                 "above the header, or put each prompt that holds a delimiter in double quotes"
             )
@@ -52,7 +52,7 @@ def find_header(tops: Mapping[str, Sequence[Row]], column: str | None) -> Header
         _refuse_first_row(tops, column, first)
     if not column and not _is_unmistakable(first, column) and _reads_as_data(first):
         name = first.row.cells[matching_columns(first.row.cells, None)[0]].strip()
-        raise Unreadable(
+        raise UnreadableInput(
             f"has a row on line {first.row.line:,} that could be its header or data. Add a header above it, or try "
             f"prompts.column={name} if it is one"
         )
@@ -105,13 +105,13 @@ def _refuse_first_row(tops: Mapping[str, Sequence[Row]], column: str | None, lat
     """Raises for a first row that does not name the prompts' column. `later` is a row that does."""
     firsts = [rows[0].cells for rows in tops.values() if rows]
     if not firsts:
-        raise Unreadable("holds no prompts. Add one, or use prompts.text")
+        raise UnreadableInput("holds no prompts. Add one, or use prompts.text")
     try:
         columns_of(max(firsts, key=len), column, "in its first row")
-    except Unreadable as error:
+    except UnreadableInput as error:
         refusal = f"{error}, or try prompts.format=lines if it has no header"
         if later:
-            shown = shortened(later.delimiter.join(later.row.cells), 40)
+            shown = shorten(later.delimiter.join(later.row.cells), 40)
             refusal += f'. If line {later.row.line:,} ("{shown}") is the header, delete the lines above it'
-        raise Unreadable(refusal) from None
+        raise UnreadableInput(refusal) from None
     raise AssertionError("a first row that names the column would have been taken")

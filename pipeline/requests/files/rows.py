@@ -17,9 +17,9 @@ from pipeline.requests.files.columns import (
     plain,
     reads_as_instruction,
 )
-from pipeline.requests.messages import Unreadable, is_chat, read_chat, read_json, read_text
+from pipeline.requests.messages import UnreadableInput, is_chat, read_chat, read_json, read_text
 from pipeline.spec.work import Asked, Chat, Message, PromptRow, asked
-from pipeline.text import shortened, some
+from pipeline.text import join_first, shorten
 
 Cell = tuple[str, Any]  # a column's name, and its value in one row
 
@@ -48,7 +48,7 @@ class RowReader:
             return read_chat(value, where)
         if not isinstance(value, str) or not value.strip():
             shown = json.dumps(value, default=str)[:40]
-            raise Unreadable(f"has {shown} {where}, not a prompt. Give text or a list of messages")
+            raise UnreadableInput(f"has {shown} {where}, not a prompt. Give text or a list of messages")
         return value
 
     def row(
@@ -110,7 +110,7 @@ class RowReader:
             elif not _is_bookkeeping(name, value) and len(self._unsent) < _MOST_NAMES:
                 self._unsent[f'"{name[:40]}"' if name.strip() else "a column with no name"] = None
         if needed:
-            raise Unreadable(self._needed_refusal(needed[:8], where))
+            raise UnreadableInput(self._needed_refusal(needed[:8], where))
 
     def _needed_refusal(self, names: list[str], where: str) -> str:
         settings = [f"generation.{REQUEST_FIELDS[plain(name)]}" for name in names if plain(name) in REQUEST_FIELDS]
@@ -120,7 +120,7 @@ class RowReader:
         fixes.append(self._removal(names))
         if settings:  # giving these alone does not lift the refusal
             fixes.append(f"Then give {' and '.join(settings)}, for all prompts")
-        listed = some([f'"{name[:40]}"' for name in names], 8)
+        listed = join_first([f'"{name[:40]}"' for name in names], 8)
         return f"has {listed} {where}, which the model would never be given. {'. '.join(fixes)}"
 
     def _removal(self, names: list[str]) -> str:
@@ -134,8 +134,8 @@ class RowReader:
             if plain(name) != "system" or not isinstance(value, str):
                 continue
             if not reads_as_instruction(value):
-                raise Unreadable(
-                    f'has "{shortened(value, 40)}" under "{name}" {where}, which could be a system message or a '
+                raise UnreadableInput(
+                    f'has "{shorten(value, 40)}" under "{name}" {where}, which could be a system message or a '
                     f'label. To send it, rename the column to "system_prompt". {self._removal([name])}'
                 )
             self.note(f'The column "{name}" is sent as the system message.')
@@ -146,9 +146,9 @@ class RowReader:
     def notes(self) -> Iterator[str]:
         yield from self._notes
         if self._joined:
-            yield f"Where a row has both, its prompt is {some([*self._joined])}."
+            yield f"Where a row has both, its prompt is {join_first([*self._joined])}."
         if self._unsent:
-            yield f"The prompt file also has {some([*self._unsent], 8)}, which the model is not given."
+            yield f"The prompt file also has {join_first([*self._unsent], 8)}, which the model is not given."
 
 
 def with_settings(given: Asked, settings: Sequence[Cell], where: str) -> Asked:
@@ -161,12 +161,12 @@ def with_settings(given: Asked, settings: Sequence[Cell], where: str) -> Asked:
         if name in TEMPLATE_ARGUMENTS:
             value = read_json(value, TEMPLATE_ARGUMENTS[name], f"a value for {name.replace(' ', '_')}", where)
             if name == "tools" and not all(isinstance(tool, dict) for tool in value):
-                raise Unreadable(f"has tools {where} that are not function definitions. Rename the column")
+                raise UnreadableInput(f"has tools {where} that are not function definitions. Rename the column")
             args |= value if isinstance(value, dict) else {name: value}
         elif (text := read_text(value)) is None:
-            raise Unreadable(f"has a system message {where} that is not text. Put it in quotes")
+            raise UnreadableInput(f"has a system message {where} that is not text. Put it in quotes")
         elif (system or _own_system(row.prompt)) not in (None, text):
-            raise Unreadable(f"has two system messages {where}, which differ. Keep one")
+            raise UnreadableInput(f"has two system messages {where}, which differ. Keep one")
         else:
             system = text
     return asked(row.prompt, system, args | row.chat_template_kwargs)
@@ -183,7 +183,7 @@ def _history(value: Any, where: str) -> Chat | None:
     """Returns earlier turns that are given as messages, or as pairs of a question and its answer."""
     try:
         turns = read_json(value, list, "a history", where)
-    except Unreadable:
+    except UnreadableInput:
         return None
     if is_chat(turns):
         return read_chat(turns, where)

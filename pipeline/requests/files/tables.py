@@ -11,9 +11,9 @@ from itertools import islice
 from pipeline.requests.files.columns import columns_of
 from pipeline.requests.files.header import Row, find_header
 from pipeline.requests.files.rows import RowReader
-from pipeline.requests.messages import Unreadable
+from pipeline.requests.messages import UnreadableInput
 from pipeline.spec.work import Asked
-from pipeline.text import shortened, some
+from pipeline.text import join_first, shorten
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -34,8 +34,8 @@ def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: boo
     found = find_header({delimiter: _top_rows(text, delimiter) for delimiter in delimiters}, column)
     delimiter, (header_line, header) = found.delimiter, found.row
     if found.above:
-        titles = [f'"{shortened(delimiter.join(row.cells).strip(delimiter), 40)}"' for row in found.above]
-        reader.note(f"The prompt file's header is on line {header_line}, below the title {some(titles)}.")
+        titles = [f'"{shorten(delimiter.join(row.cells).strip(delimiter), 40)}"' for row in found.above]
+        reader.note(f"The prompt file's header is on line {header_line}, below the title {join_first(titles)}.")
     index = columns_of(header, column, f"in its header on line {header_line:,}").prompt
     if len(header) == 1:
         delimiter = _NO_DELIMITER  # with one column, a comma or semicolon can only be text
@@ -44,12 +44,14 @@ def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: boo
         if line <= header_line or (row == header and len(header) > 1):
             continue
         if any(cell.strip() for cell in row[len(header) :]):
-            raise Unreadable(
+            raise UnreadableInput(
                 f"has {len(row)} cells on line {line:,} and {len(header)} in its header. "
                 f"Put text that holds {delimiter!r} in double quotes"
             )
         if index >= len(row) or not row[index].strip():
-            raise Unreadable(f'has nothing under "{header[index]}" on line {line:,}. Fill it in, or delete the row')
+            raise UnreadableInput(
+                f'has nothing under "{header[index]}" on line {line:,}. Fill it in, or delete the row'
+            )
         cells = [cell.rstrip(" \t") for cell in row] + [""] * (len(header) - len(row))
         yield reader.row(header, cells, column, f"on line {line:,}", in_table=True)
 
@@ -58,7 +60,7 @@ def _quoted_tsv(text: str, header_line: int, width: int) -> bool:
     """Spreadsheets quote TSV like CSV. In one from `cut` or a database, a quote is only a character."""
     try:
         deque(_rows(text, "\t", strict=True), maxlen=0)
-    except Unreadable:
+    except UnreadableInput:
         return any(len(row) != width for line, row in _rows(text, "\t", quoted=False) if line > header_line)
     return True
 
@@ -79,7 +81,7 @@ def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = Tru
                 yield Row(line, row)
             line = reader.line_num + 1
     except csv.Error:
-        raise Unreadable(
+        raise UnreadableInput(
             f"has a double quote out of place in the row on line {line:,}. "
             'Quote the whole cell, and write each quote inside it twice ("")'
         ) from None
@@ -87,6 +89,6 @@ def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = Tru
 
 def _top_rows(text: str, delimiter: str) -> list[Row]:
     rows: list[Row] = []
-    with suppress(Unreadable):  # under another delimiter the quotes may be in place
+    with suppress(UnreadableInput):  # under another delimiter the quotes may be in place
         rows += islice(_rows(text[:_TOP_CHARS], delimiter), _TOP_ROWS)
     return rows

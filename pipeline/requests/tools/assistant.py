@@ -8,25 +8,25 @@ from msgspec.structs import replace
 
 from pipeline.config.json_schema import schema_text
 from pipeline.errors import Refused
-from pipeline.requests.schemas import ANY_OBJECT, unenforceable
+from pipeline.requests.schemas import ANY_OBJECT, why_unenforceable
+from pipeline.requests.tools.detection import Calling, Style
 from pipeline.requests.tools.formats import MARKER, Expected
 from pipeline.requests.tools.grammars import Grammar, Schema
-from pipeline.requests.tools.offer import Offer, Tool, read_choice, read_tools
-from pipeline.requests.tools.parser import Parser
-from pipeline.requests.tools.stops import end_tokens_among, stopping_in_plain_text
-from pipeline.requests.tools.style import Calling, Style
+from pipeline.requests.tools.offer import Tool, ToolOffer, read_choice, read_tools
+from pipeline.requests.tools.parser import OutputParser
+from pipeline.requests.tools.stops import special_token_stops, stopping_in_plain_text
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, TemplateArgs
 
 
-class Turn(NamedTuple):
+class AssistantTurn(NamedTuple):
     request: GenerateRequest
     expected: Expected
     tools: tuple[Tool, ...] = ()
 
-    def parser(self) -> Parser:
+    def new_parser(self) -> OutputParser:
         """One for each answer."""
-        return Parser(self.expected)
+        return OutputParser(self.expected)
 
 
 class Assistant:
@@ -36,22 +36,22 @@ class Assistant:
         self._style = Style(self._tokenizer, template_args or {})
         self._special = self._tokenizer.special_ids()
 
-    def offer(self, tools: Sequence[Mapping[str, Any]] = (), choice: object = None, parallel: bool = True) -> Offer:
+    def offer(self, tools: Sequence[Mapping[str, Any]] = (), choice: object = None, parallel: bool = True) -> ToolOffer:
         """Of the protocol's `tools`, `tool_choice` and `parallel_tool_calls`."""
         read, calling = read_tools(tools), self._style.calling
         chosen = read_choice(choice, read)
         if not chosen.allowed:
-            return Offer(calling if isinstance(calling, Calling) else None)
+            return ToolOffer(calling if isinstance(calling, Calling) else None)
         if isinstance(calling, str):
             raise Refused(f"tools cannot be used: {calling}. Drop them, or serve a model that calls tools.")
         parallel = parallel and calling.parallel and not chosen.is_named
-        return Offer(calling, read, chosen.allowed, chosen.must_call, parallel)
+        return ToolOffer(calling, read, chosen.allowed, chosen.must_call, parallel)
 
-    def turn(self, request: GenerateRequest, offer: Offer) -> Turn:
+    def turn(self, request: GenerateRequest, offer: ToolOffer) -> AssistantTurn:
         """`request` is for the row that the offer gave. Its own grammar, if it has one, is for the content."""
         thinking, generation = self._style.thinking, request.generation
         if not (thinking or offer.tools):
-            return Turn(request, Expected())
+            return AssistantTurn(request, Expected())
         expected = Expected(
             thinking,
             self._style.begins_mid_thought(request),
@@ -65,9 +65,11 @@ class Assistant:
         if generation.skip_special_tokens and self._special.keys() & set(expected.markers):
             request = replace(request, generation=replace(request.generation, skip_special_tokens=False))
             expected = expected._replace(hidden=tuple(filter(None, self._special)))
-        return Turn(stopping_in_plain_text(request, expected), expected, offer.tools)
+        return AssistantTurn(stopping_in_plain_text(request, expected), expected, offer.tools)
 
-    def _with_grammar(self, request: GenerateRequest, offer: Offer, expected: Expected, asker: str) -> GenerateRequest:
+    def _with_grammar(
+        self, request: GenerateRequest, offer: ToolOffer, expected: Expected, asker: str
+    ) -> GenerateRequest:
         generation = request.generation
         if not expected.json_content:  # which has been checked
             problems = self._validator.grammar_problems(replace(generation, stop=()), asker, request.stop_rules)
@@ -86,12 +88,12 @@ class Assistant:
         # The grammar needs its markers, so none of them may end the answer.
         stops = tuple(stop for stop in generation.stop if not expected.has_marker(stop))
         if offer.must_call:
-            stops = end_tokens_among(stops, self._tokenizer)
+            stops = special_token_stops(stops, self._tokenizer)
         written = grammar.written(tools, content, must_call=offer.must_call)
         return replace(request, generation=replace(generation, stop=stops), grammar=written)
 
 
-def _grammar_asker(offer: Offer, expected: Expected) -> str | None:
+def _grammar_asker(offer: ToolOffer, expected: Expected) -> str | None:
     """Returns what in the request needs a grammar, as a refusal would name it."""
     if expected.json_content:
         return "structured output"
@@ -105,7 +107,7 @@ def _grammar_asker(offer: Offer, expected: Expected) -> str | None:
 def _arguments(tool: Tool, is_required: bool) -> Schema:
     """A call that is neither required nor strict was promised no schema, so any object will do for it."""
     subject = f"The schema of the tool {tool.name}"
-    if not (cause := unenforceable(schema_text(tool.arguments, subject))):
+    if not (cause := why_unenforceable(schema_text(tool.arguments, subject))):
         return tool.arguments
     if is_required or tool.is_strict:
         raise Refused(f"{subject} {cause}.")

@@ -6,53 +6,53 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Content:
+class ContentDelta:
     text: str
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningDelta:
     text: str
 
 
 @dataclass(frozen=True)
-class CallStart:
+class ToolCallStart:
     index: int
     name: str
 
 
 @dataclass(frozen=True)
-class Arguments:
+class ArgumentsDelta:
     """The model's own characters."""
 
     index: int
     text: str
 
 
-Event = Content | Reasoning | CallStart | Arguments
+OutputEvent = ContentDelta | ReasoningDelta | ToolCallStart | ArgumentsDelta
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str
 
 
-class Reply(NamedTuple):
+class ParsedOutput(NamedTuple):
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
 
 
-def gather(events: Iterable[Event]) -> Reply:
-    content, reasoning, calls = "", "", list[Call]()
+def join_events(events: Iterable[OutputEvent]) -> ParsedOutput:
+    content, reasoning, calls = "", "", list[ToolCall]()
     for event in events:
         match event:
-            case Content(text):
+            case ContentDelta(text):
                 content += text
-            case Reasoning(text):
+            case ReasoningDelta(text):
                 reasoning += text
-            case CallStart(_, name):
-                calls.append(Call(name, ""))
-            case Arguments(index, text):
-                calls[index] = Call(calls[index].name, calls[index].arguments + text)
-    return Reply(content, reasoning, tuple(calls))
+            case ToolCallStart(_, name):
+                calls.append(ToolCall(name, ""))
+            case ArgumentsDelta(index, text):
+                calls[index] = ToolCall(calls[index].name, calls[index].arguments + text)
+    return ParsedOutput(content, reasoning, tuple(calls))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pipeline.errors import Problem, Refused
+from pipeline.requests.tools.detection import Calling
 from pipeline.requests.tools.formats import HARMONY, MISTRAL, MISTRAL_LIST
-from pipeline.requests.tools.style import Calling
 from pipeline.spec.work import Chat, Message, PromptRow
-from pipeline.text import shortened, some
+from pipeline.text import join_first, shorten
 
 MAX_TOOLS = 128
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -21,7 +21,7 @@ _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates take no other, a
 _PLAIN = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
-def call_id() -> str:
+def new_call_id() -> str:
     return secrets.token_hex(5)[:9]
 
 
@@ -70,7 +70,7 @@ def read_tools(given: Sequence[Mapping[str, Any]]) -> tuple[Tool, ...]:
 
 def _function(entry: Mapping[str, Any], field: str) -> Tool:
     if (kind := entry.get("type", "function")) != "function":
-        raise Refused(f"{field} has the type {shortened(str(kind), 40)}. Give only functions.")
+        raise Refused(f"{field} has the type {shorten(str(kind), 40)}. Give only functions.")
     function = entry.get("function", {key: value for key, value in entry.items() if key != "type"})
     name = _name(function, field)
     function = {key: value for key, value in function.items() if value is not None}
@@ -138,20 +138,20 @@ def _named(choice: object, tools: Sequence[Tool]) -> Tool:
     # OpenAI's own form has no field for the namespace, so a short name will do where only one function has it.
     named = [tool for tool in tools if tool.name == name] or [tool for tool in tools if tool.short_name == name]
     if len(named) != 1:
-        offered = some([tool.name for tool in tools])
-        raise _bad_tool_choice(f"names {shortened(name, 40)}, which is not in tools", f"Name one of {offered}")
+        offered = join_first([tool.name for tool in tools])
+        raise _bad_tool_choice(f"names {shorten(name, 40)}, which is not in tools", f"Name one of {offered}")
     return named[0]
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolOffer:
     calling: Calling | None  # None where the model has no format for calls
     tools: tuple[Tool, ...] = ()
     allowed: tuple[Tool, ...] = ()  # those of them that the answer may call
     must_call: bool = False
     parallel: bool = True
 
-    def row(self, content: Chat | PromptRow) -> PromptRow:
+    def add_to_prompt(self, content: Chat | PromptRow) -> PromptRow:
         row = PromptRow.of(content)
         if self.calling and not isinstance(row.prompt, str):
             row = replace(row, prompt=_adapted(row.prompt, self.calling))

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from pipeline.requests.tools.cursor import Cursor, Emit, Reading
-from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
+from pipeline.requests.tools.events import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
 from pipeline.requests.tools.formats import CHANNELS, HERMES, LLAMA, MISTRAL_LIST, PYTHON_TAG, Expected
 from pipeline.spec.work import FinishReason
 
@@ -15,30 +15,30 @@ _CALL_OPENING = r"\s*(?:[{\[]|[\w.-]+\[)"  # after a marker: JSON, or a name and
 _ARGUMENTS = ("arguments", "parameters")
 
 
-class Parser:
+class OutputParser:
     """What turns out to be no call stays content. Space beside a marker belongs to the marker."""
 
     def __init__(self, expected: Expected) -> None:
         self._expected, self._cursor = expected, Cursor()
-        self._events: list[Event] = []
+        self._events: list[OutputEvent] = []
         self._calls = 0
         self._reading = self._channels() if expected.thinking == CHANNELS else self._answer()
         self._cut = False
         self.plain_text_from: int | None = None  # where the plain text began, while that is what is being read
-        self.called = False  # there is a call, and the last one is whole
+        self.has_complete_call = False  # there is a call, and the last one is whole
 
-    def feed(self, text: str) -> list[Event]:
+    def feed(self, text: str) -> list[OutputEvent]:
         self._cursor.text += text
         next(self._reading, None)
         events, self._events = self._events, []
         return events
 
-    def finish(self, *, cut: bool = False) -> list[Event]:
+    def finish(self, *, cut: bool = False) -> list[OutputEvent]:
         """Returns what was held back. `cut` says that the length limit ended the answer, and not the model."""
         self._cursor.ended, self._cut = True, cut
         return self.feed("")
 
-    def read(self, text: str, finish_reason: FinishReason | None) -> list[Event]:
+    def read(self, text: str, finish_reason: FinishReason | None) -> list[OutputEvent]:
         """Returns the events of one piece of an answer. Only the last piece has a finish reason."""
         events = self.feed(text)
         if finish_reason:
@@ -112,10 +112,10 @@ class Parser:
         call = re.compile(re.escape(marker) + _CALL_OPENING).search(cursor.text, start - len(marker))
         if closed or self._cut or not call:
             return -1
-        rest = Parser(self._expected._replace(thinking=None, mid_thought=False))
+        rest = OutputParser(self._expected._replace(thinking=None, mid_thought=False))
         rest.feed(cursor.text[call.start() :])
         rest.finish()
-        return call.start() if rest.called else -1
+        return call.start() if rest.has_complete_call else -1
 
     def _visible(self, marker: str) -> str:
         return "" if marker in self._expected.hidden else marker
@@ -195,7 +195,7 @@ class Parser:
             more = yield from cursor.take_after_space(",", "}")
         if name and not begun and more and (early or not bare):
             self._begin(name)(_string(early or "") or early or "{}")
-            self.called = True
+            self.has_complete_call = True
 
     def _named_call(self, name: str) -> Reading[None]:
         emit = self._begin(name)
@@ -204,7 +204,7 @@ class Parser:
         else:  # some models put the object in a string, as the protocol does, or write null for none
             whole = bool(value := (yield from self._value()))
             emit("{}" if value == "null" else _string(value) or value)
-        self.called = whole or self._is_spare
+        self.has_complete_call = whole or self._is_spare
 
     def _value(self) -> Reading[str]:
         """Its JSON, or nothing if it is not whole."""
@@ -222,16 +222,16 @@ class Parser:
         index, self._calls = self._calls, self._calls + 1
         if self._is_spare:
             return len
-        self._events.append(CallStart(index, name))
-        return lambda text: self._emit(Arguments(index, text))
+        self._events.append(ToolCallStart(index, name))
+        return lambda text: self._emit(ArgumentsDelta(index, text))
 
     def _content(self, text: str) -> None:
-        self._emit(Content(text))
+        self._emit(ContentDelta(text))
 
     def _reasoning(self, text: str) -> None:
-        self._emit(Reasoning(text))
+        self._emit(ReasoningDelta(text))
 
-    def _emit(self, event: Content | Reasoning | Arguments) -> None:
+    def _emit(self, event: ContentDelta | ReasoningDelta | ArgumentsDelta) -> None:
         if self._events and isinstance(last := self._events[-1], type(event)):
             self._events[-1] = replace(event, text=last.text + event.text)
         elif event.text:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.formats import Expected
-from pipeline.requests.tools.parser import Parser
+from pipeline.requests.tools.parser import OutputParser
 from pipeline.spec.work import GenerateRequest
 
 
@@ -15,7 +15,7 @@ class _PlainTextOnly:
     """A `StopFilter`. It decides on the text up to a match's end, so the tokens that follow make no difference."""
 
     def __init__(self, expected: Expected) -> None:
-        self._expected, self._parser, self._read = expected, Parser(expected), 0
+        self._expected, self._parser, self._read = expected, OutputParser(expected), 0
 
     def allows(self, text: str, start: int, end: int) -> bool:
         self._parser.feed(text[self._read : end])
@@ -35,7 +35,7 @@ def stopping_in_plain_text(request: GenerateRequest, expected: Expected) -> Gene
     return replace(request, stop_rules=replace(request.stop_rules, new_filter=partial(_PlainTextOnly, expected)))
 
 
-def end_tokens_among(stops: Iterable[str], tokenizer: Tokenizer) -> tuple[str, ...]:
+def special_token_stops(stops: Iterable[str], tokenizer: Tokenizer) -> tuple[str, ...]:
     """Returns the stop strings that still apply to an answer with no plain text: those that are special tokens."""
     special = tokenizer.special_ids()
     return tuple(stop for stop in stops if stop in special)

@@ -12,7 +12,7 @@ from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import Copy
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.base import Array
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 
 class ContiguousKvCache:
@@ -45,7 +45,7 @@ class ContiguousKvCache:
         if replaced:  # only the positions in which the two beams differ are copied
             slot = replaced.row
             start = len(request.group.prompt)
-            start += shared_start(parent.token_ids[start:], replaced.token_ids[start:])
+            start += common_prefix_len(parent.token_ids[start:], replaced.token_ids[start:])
         else:
             slot = self._slots.take()
             start = 0

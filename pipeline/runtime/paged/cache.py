@@ -12,7 +12,7 @@ from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import Copy
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.base import Array
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 
 class PagedKvCache:
@@ -41,7 +41,7 @@ class PagedKvCache:
         match = self._match(request)
         reused = match.blocks[: match.num_tokens // self._block_size]
         # A beam that resumes shares the whole blocks that it has in common with the first, which is computed first.
-        common = [shared_start(first.token_ids[:-1], beam.token_ids) // self._block_size for beam in beams]
+        common = [common_prefix_len(first.token_ids[:-1], beam.token_ids) // self._block_size for beam in beams]
         num_shared = sum(self.pool.ref_counts[block] > 0 for block in reused)
         needed = num_blocks * len(request.sequences) - sum(common) - num_shared
         if needed > self.pool.num_free:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _TOKENS = attrgetter("tokens")
 
@@ -55,7 +55,9 @@ class PrefixTree:
             if not child:
                 # In sorted order, the longest common prefix is with a neighbour.
                 neighbours = node.children[max(0, index - 1) : index + 1]
-                shared, block = max(((shared_start(n.tokens, tokens), n.block) for n in neighbours), default=(0, 0))
+                shared, block = max(
+                    ((common_prefix_len(n.tokens, tokens), n.block) for n in neighbours), default=(0, 0)
+                )
                 if shared:
                     blocks.append(block)
                 return Match(blocks, start + shared)

@@ -12,7 +12,7 @@ from pipeline.runtime.lockstep import Executor
 from pipeline.runtime.state import RequestState
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _ONE_STEP = 4  # so few tokens take about as long as one
 _TRUSTED = 5  # of its steps: the first are slow
@@ -60,7 +60,7 @@ class Drafter:
             return
         # Mostly only its last few guesses are wrong, so the rest is compared at once.
         same = max(0, len(self._held) - _TAIL) if stored.startswith(self._held[:-_TAIL]) else 0
-        self._held = stored[: same + shared_start(self._held[same:], stored[same:])]
+        self._held = stored[: same + common_prefix_len(self._held[same:], stored[same:])]
 
     def takes(self, text: str) -> bool:
         return len(text) <= self._engine.limits.max_seq_len

@@ -15,7 +15,7 @@ from pipeline.serve.export.wheel import Project, write_wheel
 from pipeline.serve.ports import API_KEY, port_numbers
 from pipeline.serve.triton.repository import leader_backend
 from pipeline.spec.plan import Plan
-from pipeline.text import some
+from pipeline.text import join_first
 
 DOCKERFILE, _REQUIREMENTS, _LEADER = "Dockerfile", "requirements.txt", "container.sh"
 NOBODY = 65534  # a user whom every base image knows by name, as Open MPI and torch require
@@ -69,7 +69,7 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
     if stack.image:  # its libraries were built for each other, and this machine's versions would replace them
         pinned = Pins(dict(stack.tied), {})
         notes.append(
-            f"{_REQUIREMENTS} pins only {some(list(stack.tied))}. NVIDIA's image keeps its own packages, and pip adds "
+            f"{_REQUIREMENTS} pins only {join_first(list(stack.tied))}. NVIDIA's image keeps its own packages, and pip adds "
             "the newest of those that it lacks."
         )
     else:
@@ -77,7 +77,7 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
         notes += _without_local_builds(pinned)
     if pinned.missing:
         notes.append(
-            f"{_REQUIREMENTS} has no exact version of {some(sorted(pinned.missing), 8)}, which this environment lacks. "
+            f"{_REQUIREMENTS} has no exact version of {join_first(sorted(pinned.missing), 8)}, which this environment lacks. "
             "To pin them, install them and export again."
         )
     (folder / _REQUIREMENTS).write_text("".join(f"{line}\n" for line in pinned.lines()), encoding="utf-8")
@@ -125,7 +125,7 @@ def write_dockerfile(
         if not stack.triton_release:
             notes.append(
                 "Build the image with --build-arg TRITON_RELEASE=YY.MM, a release that NVIDIA's compatibility matrix "
-                f"lists with {some([f'{name} {version}' for name, version in stack.tied.items()])}."
+                f"lists with {join_first([f'{name} {version}' for name, version in stack.tied.items()])}."
             )
     published = (f"--publish {port}:{port}" for port in ports.values())
     text = _DOCKERFILE.format(

@@ -20,7 +20,7 @@ from pipeline.serve.triton.process import MPIRUN_FLAGS, leader_groups, server_ar
 from pipeline.serve.triton.repository import ENGINE, MODELS, leader_backend
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan
-from pipeline.text import count
+from pipeline.text import pluralize
 
 LAUNCH, RECIPE = "launch.sh", "serve.yaml"
 _KEPT = ("serve.", *CARRIED, "backend.cuda_graphs")
@@ -139,9 +139,9 @@ def _needs(plan: Plan, settings: ServeSettings) -> tuple[str, ...]:
     if plan.engine.target:
         needs.append(f"{plan.total_ranks} × {plan.engine.target}")
     elif plan.device.is_gpu:
-        needs.append(f"{count(plan.total_ranks, 'GPU')} of sm{chosen.oldest_sm} or later")
+        needs.append(f"{pluralize(plan.total_ranks, 'GPU')} of sm{chosen.oldest_sm} or later")
     if plan.world_size > 1:
-        needs.append(f"MPICH or Open MPI, for {count(plan.total_ranks, 'rank')}")
+        needs.append(f"MPICH or Open MPI, for {pluralize(plan.total_ranks, 'rank')}")
     if settings.name == "triton":
         needs.append(
             f"Triton {install.TRITON_VERSION} or later with the Python backend, as from `pipeline install-triton`"

@@ -6,8 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from pipeline.requests.tools import Turn, call_id
-from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
+from pipeline.requests.tools.assistant import AssistantTurn
+from pipeline.requests.tools.events import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
+from pipeline.requests.tools.offer import new_call_id
 from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
 from pipeline.serve.openai.conversation import Conversation
@@ -60,17 +61,17 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 
 class ChatReply(ChoicesReply):
-    def __init__(self, body: ChatBody, turn: Turn, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, body: ChatBody, turn: AssistantTurn, model: str, vocabulary: Vocabulary) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, body.siblings(turn.request), {"id": new_id("chatcmpl-"), "object": kind, "model": model})
-        self._parsers, self._vocabulary = [turn.parser() for _ in self.requests], vocabulary
+        self._parsers, self._vocabulary = [turn.new_parser() for _ in self.requests], vocabulary
 
     def _said(self, piece: SequenceOutput, first: bool) -> Json:
         parser = self._parsers[piece.number]
         events = parser.read(piece.text, piece.finish_reason)
         message = ({"role": "assistant"} if first else {}) | _message(events, streamed=self.streamed)
         said: Json = {"delta" if self.streamed else "message": message}
-        if piece.finish_reason == "stop" and parser.called:
+        if piece.finish_reason == "stop" and parser.has_complete_call:
             said["finish_reason"] = "tool_calls"
         if self.requests[piece.number].logprobs is not None:
             said["logprobs"] = {"content": self._logprobs(piece, first)}
@@ -94,19 +95,19 @@ class ChatReply(ChoicesReply):
         ]
 
 
-def _message(events: Iterable[Event], *, streamed: bool) -> Json:
+def _message(events: Iterable[OutputEvent], *, streamed: bool) -> Json:
     """Or a stream's delta. Clients join the strings of deltas, so a call's id and name come only once."""
     content, reasoning, calls = "", "", dict[int, Json]()
     for event in events:
         match event:
-            case Content():
+            case ContentDelta():
                 content += event.text
-            case Reasoning():
+            case ReasoningDelta():
                 reasoning += event.text
-            case CallStart():
+            case ToolCallStart():
                 function = {"name": event.name, "arguments": ""}
-                calls[event.index] = {"id": call_id(), "type": "function", "function": function}
-            case Arguments():
+                calls[event.index] = {"id": new_call_id(), "type": "function", "function": function}
+            case ArgumentsDelta():
                 calls.setdefault(event.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
     message: Json = {"content": None if calls and not content else content}
     if reasoning:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from msgspec.structs import replace
 
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
-from pipeline.requests.encoder import Content
+from pipeline.requests.encoder import PromptContent
 from pipeline.serve.async_engine import AsyncEngine, SequenceOutput
 from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
 from pipeline.serve.openai.formatting import new_id
@@ -35,7 +35,7 @@ class Choice:
     """One of the answers that a body asks for."""
 
     request: GenerateRequest
-    echoed: Content | None = None  # the prompt, if the answer is to begin with it
+    echoed: PromptContent | None = None  # the prompt, if the answer is to begin with it
     prompt_only: bool = False  # max_tokens=0: the one token that the engine makes is dropped
 
 
@@ -54,7 +54,7 @@ def completion_choices(body: CompletionBody, service: AsyncEngine) -> list[Choic
     return made
 
 
-def _prompts(body: CompletionBody) -> list[Content]:
+def _prompts(body: CompletionBody) -> list[PromptContent]:
     if isinstance(body.prompt, str):
         return [body.prompt]
     ids = [item for item in body.prompt if isinstance(item, int)]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.delivery import check_tools
-from pipeline.requests.messages import ROLES, Unreadable, read_chat, unknown_roles
-from pipeline.requests.tools import Turn
+from pipeline.requests.messages import ROLES, UnreadableInput, read_chat, unknown_roles
+from pipeline.requests.template_checks import check_tools
+from pipeline.requests.tools.assistant import AssistantTurn
 from pipeline.serve.openai.protocol import Json
 from pipeline.serve.preprocessing import BadRequest, RequestPreprocessor, blaming, unsupported
 from pipeline.spec.work import Chat, PromptRow
@@ -28,12 +28,12 @@ class Conversation:
     messages_field: str = "messages"
     effort_field: str = "reasoning_effort"
 
-    def turn(self, clients: RequestPreprocessor) -> Turn:
+    def turn(self, clients: RequestPreprocessor) -> AssistantTurn:
         row = PromptRow(self._chat(clients.tokenizer), None, self._effort_args(clients.tokenizer) | self.template_args)
         with blaming("tools", "tool_choice"):
             offer = clients.assistant.offer(self.tools, self.tool_choice, self.parallel_tool_calls)
         with blaming(self.messages_field):
-            row = offer.row(row)
+            row = offer.add_to_prompt(row)
         try:
             request = clients.request(
                 row, self.settings, chat=True, field=self.messages_field, logprobs=self.logprobs, tools=bool(self.tools)
@@ -52,7 +52,7 @@ class Conversation:
             raise unsupported(field, "The model has no chat template. Use /v1/completions.")
         try:
             chat = read_chat(list(map(_as_said, self.messages)), "in its list")
-        except Unreadable as error:
+        except UnreadableInput as error:
             raise BadRequest(f"The request {error}.", param=field) from None
         if others := unknown_roles([chat], tokenizer):
             raise BadRequest(f"The chat template has no role {others[0][:40]}. Use {', '.join(ROLES)}.", param=field)

@@ -11,7 +11,7 @@ from pipeline.config.json_schema import MAX_BYTES
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.options import Guide
 from pipeline.serve.preprocessing import BadRequest, unsupported
-from pipeline.text import first_line, shortened, size
+from pipeline.text import first_line, format_bytes, shorten
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
@@ -49,7 +49,7 @@ def _only_kind(structured: Any) -> tuple[str, Any]:
 def _lark(field: str, kind: str, value: Any) -> str:
     text = json.dumps(value) if kind == "choice" else value
     if len(text.encode()) > MAX_BYTES:
-        raise BadRequest(f"{field} is over the limit of {size(MAX_BYTES)}. Shorten it.", param=field)
+        raise BadRequest(f"{field} is over the limit of {format_bytes(MAX_BYTES)}. Shorten it.", param=field)
     if kind == "choice":
         # llguidance reads no escaped surrogate pair, so emoji are written as they are.
         return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
@@ -59,5 +59,5 @@ def _lark(field: str, kind: str, value: Any) -> str:
     try:
         return any_to_lark(text)
     except Exception as error:  # llguidance's GBNF reader raises plain exceptions
-        cause = shortened(first_line(error), 240).rstrip(".")
+        cause = shorten(first_line(error), 240).rstrip(".")
         raise BadRequest(f"{field} is neither a GBNF nor a Lark grammar: {cause}.", param=field) from None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import Tensor, backend
 from pipeline.errors import Failed, Refused, RequestFailed
-from pipeline.requests.messages import Unreadable, read_json
+from pipeline.requests.messages import UnreadableInput, read_json
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.async_engine import AsyncEngine, Busy, SequenceOutput, whole_answers
 from pipeline.serve.options import OWNER_FIELDS
@@ -102,7 +102,7 @@ def _schema(row: Mapping[str, list[Any]]) -> dict[str, Any]:
 def _prompt(row: Mapping[str, list[Any]], chat: bool) -> PromptRow:
     try:
         args = read_json(row.get("chat_template_kwargs", [""])[0] or {}, dict, "a value", "for chat_template_kwargs")
-    except Unreadable as error:
+    except UnreadableInput as error:
         raise Refused(f"The request {error}.") from None
     if args and not chat:
         raise Refused("chat_template_kwargs has no effect, since this server applies no chat template. Drop it.")

@@ -23,7 +23,7 @@ from pipeline.spec.evaluation import EvaluationPlan, ParityPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult, Verdict
 from pipeline.store.digests import digest_of
-from pipeline.text import Line, Section, count, size
+from pipeline.text import Line, Section, format_bytes, pluralize
 
 
 class _Thresholds(NamedTuple):
@@ -110,7 +110,7 @@ class AgreementCheck(Check):
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         parity = require(evaluation.parity)
-        needs = size(parity.reference_memory)
+        needs = format_bytes(parity.reference_memory)
         if parity.reference_gpu is not None:
             needs += " of host memory"
         return f"agreement with transformers in {parity.reference_dtype}{describe_placement(parity)} (needs {needs})"
@@ -151,7 +151,7 @@ class AgreementCheck(Check):
                 lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
         if result.metrics["kl"] > FAITHFUL_KL:
             lines.append(Line("loss", _loss(plan, result), "yellow"))
-        positions = count(int(result.metrics["compared_positions"]), "position")
+        positions = pluralize(int(result.metrics["compared_positions"]), "position")
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
 
 

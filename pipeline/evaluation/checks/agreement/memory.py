@@ -15,7 +15,7 @@ from pipeline.spec.model import ModelSpec
 from pipeline.system.gpus import survey
 from pipeline.system.host import host_memory
 from pipeline.system.pytorch import torch_cuda
-from pipeline.text import GIB, size
+from pipeline.text import GIB, format_bytes
 
 _TORCH = GIB  # the reference's process before any weights
 # While a layer loads, there are its mapped file, its tensors in the reference's dtype, and the loader's copy of them.
@@ -57,7 +57,9 @@ def place_reference(
                 return choice._replace(gpu=gpu)
         return widest[0]
     least = min(choice.memory for choice in choices)
-    raise Refused(f"The reference needs {size(least)} and this machine has {size(available)}. Try evaluate=speed.")
+    raise Refused(
+        f"The reference needs {format_bytes(least)} and this machine has {format_bytes(available)}. Try evaluate=speed."
+    )
 
 
 def _room_on(index: int | None) -> int:

@@ -27,7 +27,7 @@ from pipeline.spec.evaluation import BaselinePlan, Conditions, EvaluationPlan, K
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult, Verdict
 from pipeline.store.runs import kept_answers
-from pipeline.text import Line, Section, count, nearest, number, short_path, some
+from pipeline.text import Line, Section, format_number, join_first, nearest, pluralize, short_path
 
 _ACCEPT = f"evaluate.tolerances.{CHANGED_ANSWERS.name}=1"
 
@@ -69,7 +69,7 @@ class BaselineCheck(Check):
             skipped["answers"] = reason
         if unrecorded := _unrecorded_sources(evaluation, earlier.conditions):
             skipped["task code"] = (
-                f"The baseline's scores may come from other code: it has no record of {some(unrecorded)}. "
+                f"The baseline's scores may come from other code: it has no record of {join_first(unrecorded)}. "
                 "Record the baseline again."
             )
         baseline = BaselinePlan(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
@@ -102,12 +102,12 @@ class BaselineCheck(Check):
         width, lines = max((len(verdict.metric) for verdict in result.checks), default=0), []
         for verdict in result.checks:
             if verdict.baseline is not None:
-                text = f"{number(result.metrics[verdict.metric]):11}was {number(verdict.baseline):11}{verdict}"
+                text = f"{format_number(result.metrics[verdict.metric]):11}was {format_number(verdict.baseline):11}{verdict}"
                 lines.append(Line(verdict.metric.ljust(width + 1), text, "green" if verdict.passed else "red"))
         if pairs := pair_answers(baseline.answers, result.answers):
             held = next((verdict for verdict in result.checks if verdict.metric == CHANGED_ANSWERS.name), None)
-            tally = f"{sum(pair.changed for pair in pairs):,} of {count(len(pairs), 'answer')}"
-            text = f"{number(result.metrics[CHANGED_ANSWERS.name]):11}{tally:14} {held or 'no bound'}"
+            tally = f"{sum(pair.changed for pair in pairs):,} of {pluralize(len(pairs), 'answer')}"
+            text = f"{format_number(result.metrics[CHANGED_ANSWERS.name]):11}{tally:14} {held or 'no bound'}"
             lines.append(
                 Line(CHANGED_ANSWERS.name.ljust(width + 1), text, "" if not held else "green" if held.passed else "red")
             )

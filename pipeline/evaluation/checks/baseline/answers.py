@@ -8,7 +8,7 @@ from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.work import Prompt
 from pipeline.store import runs
 from pipeline.store.digests import digest_of
-from pipeline.text import Line, shared_start, shortened
+from pipeline.text import Line, common_prefix_len, shorten
 
 CHANGED_ANSWERS = Metric("changed_answers", "share", "lower", heading="changed")
 COMPARED_ANSWERS = Metric("compared_answers", "answers")
@@ -45,12 +45,12 @@ def changed_answer_lines(pairs: Iterable[AnswerPair], prompts: Sequence[Prompt])
     for position, was, now in changes[:_SHOWN_CHANGES]:
         asked = prompts[position].content
         yield Line(
-            f"prompt {position + 1}", shortened(asked if isinstance(asked, str) else asked[-1].content, 200), "cyan"
+            f"prompt {position + 1}", shorten(asked if isinstance(asked, str) else asked[-1].content, 200), "cyan"
         )
         if was.text == now.text:
             yield Line("", f"other tokens, with the same text in the first {_KEPT_CHARS:,} characters")
         else:
-            parting = shared_start(was.text, now.text)
+            parting = common_prefix_len(was.text, now.text)
             yield from (Line("was", excerpt_around(was.text, parting)), Line("now", excerpt_around(now.text, parting)))
     if (more := len(changes) - _SHOWN_CHANGES) > 0:
         yield Line("", f"and {more:,} more: see `answers` in the two runs' result.json", "dim")

@@ -20,7 +20,7 @@ from pipeline.spec.record import FINISHED_STATUSES, RunResult
 from pipeline.spec.work import Generation
 from pipeline.store.files import MissingFile, NewerFormat, absolute
 from pipeline.store.runs import MAX_KEPT_ANSWERS, RESULT_FILE, StoredRun
-from pipeline.text import short_path, some
+from pipeline.text import join_first, short_path
 
 _KEY = "evaluate.baseline"
 
@@ -116,7 +116,9 @@ def _failed_checks_problem(result: RunResult, plan: Plan, config: Config) -> Pro
         reasons = " ".join(result.skipped_checks.values()).removesuffix(".")
         cause = f"is unchecked, so it cannot be a baseline. {reasons}"
     else:
-        cause = f"did not pass its own checks ({some(failed_metrics) or result.status}), so it cannot be a baseline"
+        cause = (
+            f"did not pass its own checks ({join_first(failed_metrics) or result.status}), so it cannot be a baseline"
+        )
 
     if plan.evaluation.baseline:
         own_baseline = short_path(plan.evaluation.baseline.path)

@@ -17,7 +17,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
-from pipeline.text import GIB, Line, Section, count, plain_text, short_path, size
+from pipeline.text import GIB, Line, Section, decode_text_file, format_bytes, pluralize, short_path
 
 MAX_TEXT_BYTES = GIB
 _FORMS = {
@@ -86,7 +86,7 @@ class PerplexityCheck(Check):
                 reference = metrics.get(f"reference_{form.name}")
                 beside = "" if reference is None else f" transformers {reference:.6g}"
                 lines.append(Line(label, f"{metrics[form.name]:<11.6g}{beside}"))
-        scored = count(int(metrics["perplexity_tokens"]), "token")
+        scored = pluralize(int(metrics["perplexity_tokens"]), "token")
         return Section(
             "Perplexity",
             lines,
@@ -99,8 +99,8 @@ def _read(config: Config, path: Path) -> str:
         if path.exists() and not path.is_file():  # a pipe could be read only once
             raise ValueError("is not a plain file. Save the text in one")
         if path.stat().st_size > MAX_TEXT_BYTES:
-            raise ValueError(f"is larger than the limit of {size(MAX_TEXT_BYTES)}. Give a part of it")
-        if not (text := plain_text(path.read_bytes())) or text.isspace():
+            raise ValueError(f"is larger than the limit of {format_bytes(MAX_TEXT_BYTES)}. Give a part of it")
+        if not (text := decode_text_file(path.read_bytes())) or text.isspace():
             raise ValueError("holds no text. Give a file that does")
     except OSError as error:
         raise Refused(

@@ -16,7 +16,7 @@ from pipeline.spec.base import Array
 from pipeline.spec.evaluation import PerplexityPlan
 from pipeline.spec.work import ScoreRequest
 from pipeline.store.digests import digest_of
-from pipeline.text import plain_text
+from pipeline.text import decode_text_file
 
 # In characters. A tokenizer takes some hundred bytes for each that it is given at once.
 _PIECE = 2**16
@@ -43,7 +43,7 @@ class TokenizedText:
 
     @staticmethod
     def read(wanted: PerplexityPlan, tokenizer: Tokenizer, vocab_size: int) -> "TokenizedText":
-        text = plain_text(Path(wanted.file).read_bytes())
+        text = decode_text_file(Path(wanted.file).read_bytes())
         if digest_of(text) != wanted.digest:
             raise Failed(f"{wanted.file} has changed since the run was planned. Run again.")
         ids = np.concatenate([np.array(piece, np.int32) for piece in encode_in_pieces(text, tokenizer)])

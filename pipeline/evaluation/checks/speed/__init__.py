@@ -16,7 +16,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.spec.work import Prompt
 from pipeline.system.host import host_cores, processor
-from pipeline.text import MIB, Line, Section, count, size
+from pipeline.text import MIB, Line, Section, format_bytes, pluralize
 
 THROUGHPUT_PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
 _SCENARIO_KEYS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
@@ -75,7 +75,7 @@ class SpeedCheck(Check):
             if config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:
                 replicas = "".join(f" in each of {config.cite(key)}" for key in config.changed("parallel.dp"))
                 planning.findings.notes.append(
-                    f"Speed is timed on {count(len(prompts), 'prompt')}, which do not fill "
+                    f"Speed is timed on {pluralize(len(prompts), 'prompt')}, which do not fill "
                     f"limits.max_batch_size={engine.limits.max_batch_size}{replicas}. "
                     "Give more, or time a full batch with evaluate.input_len=128."
                 )
@@ -119,15 +119,19 @@ class SpeedCheck(Check):
             if (passes := int(metrics["speed_passes"])) > 1
             else ", once"
         )
-        lines = [Line("timed", (_load(scenario) if scenario else count(int(metrics["requests"]), "prompt")) + repeated)]
+        lines = [
+            Line("timed", (_load(scenario) if scenario else pluralize(int(metrics["requests"]), "prompt")) + repeated)
+        ]
         for label, name, what in _SHOWN if scenario else _SHOWN[:2]:
             if f"{name}_ms" in metrics:
                 tail = f"; p99 {metrics[f'{name}_p99_ms']:,.1f}" if scenario else ""
                 lines.append(Line(label, f"{figure(f'{name}_ms')} ms {what} (median{tail})"))
-        tokens = count(int(metrics["output_tokens"]), "token")
+        tokens = pluralize(int(metrics["output_tokens"]), "token")
         requests = f" · {metrics['requests_per_s']:,.2f} requests/s" if scenario else ""
         lines.append(Line("overall", f"{figure('output_tokens_per_s')} output tokens/s over {tokens}{requests}"))
-        lines.append(Line("memory", f"{size(metrics['peak_memory_mib'] * MIB)} at the peak of the largest rank"))
+        lines.append(
+            Line("memory", f"{format_bytes(metrics['peak_memory_mib'] * MIB)} at the peak of the largest rank")
+        )
         return Section("Speed", lines, ["random weights"] * (plan.engine.checkpoint.weights == RANDOM_WEIGHTS))
 
 
@@ -174,7 +178,9 @@ def _count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
 
 def _load(scenario: Scenario) -> str:
     pace = f"{scenario.concurrency:,} at a time" if scenario.concurrency else f"{scenario.arrival_rate:g} a second"
-    return f"{count(scenario.requests, 'request')}, {scenario.input_len:,} in and {scenario.output_len:,} out, {pace}"
+    return (
+        f"{pluralize(scenario.requests, 'request')}, {scenario.input_len:,} in and {scenario.output_len:,} out, {pace}"
+    )
 
 
 CHECK = SpeedCheck()

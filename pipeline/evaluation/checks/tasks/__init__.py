@@ -15,7 +15,7 @@ from pipeline.spec.evaluation import EvaluationPlan, TasksPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.system.processes import Call
-from pipeline.text import Line, Section, count, number, short_path, some
+from pipeline.text import Line, Section, format_number, join_first, pluralize, short_path
 
 TASK_PREFIX = "task."  # then the task's name, a dot and its metric
 _REPORT = "tasks.json"
@@ -82,7 +82,7 @@ class TasksCheck(Check):
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         tasks = require(evaluation.tasks)
-        return f"tasks {some([short_path(name) for name in tasks.names])}"
+        return f"tasks {join_first([short_path(name) for name in tasks.names])}"
 
     def measure(self, run: CheckRunContext) -> None:
         plan = run.plan
@@ -112,9 +112,12 @@ class TasksCheck(Check):
         for name in scores:
             error = f" ± {metrics[name + STDERR]:.2g}" if name + STDERR in metrics else ""
             lines.append(
-                Line(f"{name.ljust(max(map(len, scores))).removeprefix(TASK_PREFIX)} ", number(metrics[name]) + error)
+                Line(
+                    f"{name.ljust(max(map(len, scores))).removeprefix(TASK_PREFIX)} ",
+                    format_number(metrics[name]) + error,
+                )
             )
-        return Section("Tasks", lines, [f"up to {count(tasks.limit, 'document')} each"] if tasks.limit else [])
+        return Section("Tasks", lines, [f"up to {pluralize(tasks.limit, 'document')} each"] if tasks.limit else [])
 
 
 CHECK = TasksCheck()

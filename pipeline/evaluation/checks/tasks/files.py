@@ -21,7 +21,7 @@ from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute
 from pipeline.system.host import installed
 from pipeline.system.processes import Call
-from pipeline.text import first_line, nearest, some
+from pipeline.text import first_line, join_first, nearest
 
 
 def find_tasks(planning: CheckPlanContext) -> TasksPlan:
@@ -66,7 +66,7 @@ def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
     if other := [f"{name} (num_beams={asked})" for name, asked in beams.items() if asked != width]:
         cause = (
             f"needs limits.max_beam_width={width} beams in every request, but a task generates with its own: "
-            f"{some(other)}"
+            f"{join_first(other)}"
         )
         fixes: list[Fix] = [{"generation.num_beams": 1, "limits.max_beam_width": 1}]
         fixes += [{"backend": each.name} for each in all_backends() if each.on_gpu and not each.fixed_beams]

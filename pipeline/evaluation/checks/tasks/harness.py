@@ -19,7 +19,7 @@ from pipeline.evaluation.metrics import STDERR
 from pipeline.models import tokenizer
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
-from pipeline.text import count
+from pipeline.text import pluralize
 
 _PASSED_ON = {"temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty"}
 _PASSED_ON |= {"min_p", "frequency_penalty", "presence_penalty"}
@@ -98,7 +98,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         if unknown := sorted(options.keys() - _PASSED_ON):
             raise Failed(f"a task generates with {', '.join(unknown)}, which the engine lacks. Remove that from it.")
         try:
-            validator = Validator.of(self._request.engine, self._tokenizer)
+            validator = Validator.for_engine(self._request.engine, self._tokenizer)
             return validator.generation(Generation(), **options, max_new_tokens=new_tokens, stop=stop, seed=seed)
         except Refused as refusal:
             raise Failed(
@@ -116,7 +116,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         if longest > positions:
             fix = f"The model has only {positions:,} positions: lower evaluate.num_fewshot, or shorten the documents"
         raise Failed(
-            f"{len(too_long):,} of {count(len(lengths), 'task request')} do not fit in evaluate.window={window}. "
+            f"{len(too_long):,} of {pluralize(len(lengths), 'task request')} do not fit in evaluate.window={window}. "
             f"The longest needs {longest:,} tokens, with its answer. {fix}."
         )
 

@@ -8,8 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.tools import Turn, call_id
-from pipeline.requests.tools.events import Arguments, CallStart, Content, Event, Reasoning
+from pipeline.requests.tools.assistant import AssistantTurn
+from pipeline.requests.tools.events import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
+from pipeline.requests.tools.offer import new_call_id
 from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.errors import Error
 from pipeline.serve.openai.formatting import Reply, event, new_id
@@ -50,9 +51,9 @@ class _Item:
 
 
 class ResponseReply(Reply):
-    def __init__(self, body: ResponseBody, turn: Turn, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ResponseBody, turn: AssistantTurn, model: str, tokenizer: Tokenizer) -> None:
         super().__init__([replace(turn.request, stream=body.stream)], streamed=body.stream)
-        self._parser, self._tokenizer = turn.parser(), tokenizer
+        self._parser, self._tokenizer = turn.new_parser(), tokenizer
         self._tools = {tool.name: tool for tool in turn.tools}
         self._status = "in_progress"
         self._items: list[_Item] = []
@@ -105,15 +106,15 @@ class ResponseReply(Reply):
         self._emit("failed", response=self._response() | {"error": {"code": error.code, "message": error.message}})
         return self._taken()
 
-    def _add(self, said: Event) -> None:
+    def _add(self, said: OutputEvent) -> None:
         match said:
-            case CallStart():
-                self._open("function_call", call_id=call_id(), **self._called(said.name))
-            case Arguments():
+            case ToolCallStart():
+                self._open("function_call", call_id=new_call_id(), **self._called(said.name))
+            case ArgumentsDelta():
                 self._grow("function_call", said.text)
-            case Reasoning():
+            case ReasoningDelta():
                 self._grow("reasoning", said.text)
-            case Content():
+            case ContentDelta():
                 self._grow("message", said.text)
 
     def _called(self, name: str) -> dict[str, str]:

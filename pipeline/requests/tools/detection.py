@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.tools.events import gather
+from pipeline.requests.tools.events import join_events
 from pipeline.requests.tools.formats import CHANNELS, FORMATS, HARMONY, MISTRAL_THINK, THINK, CallFormat, Expected
-from pipeline.requests.tools.parser import Parser
+from pipeline.requests.tools.parser import OutputParser
 from pipeline.spec.work import GenerateRequest, Message, TemplateArgs
-from pipeline.text import shared_start
+from pipeline.text import common_prefix_len
 
 _PROMPT_END = 32  # tokens, which hold a marker and the space after it however they are spelt
 _NAME, _ARGUMENTS = "feed_zebra", {"bales": 2}
@@ -41,7 +41,9 @@ class Style:
             one = self._rendered(_calling(1))
         except Refused as refusal:
             return refusal.problems[0].partition(". Change the messages")[0].rstrip(".").replace("The", "the", 1)
-        start = len(prompt) if one.startswith(prompt) and not self.is_mid_thought(prompt) else shared_start(plain, one)
+        start = (
+            len(prompt) if one.startswith(prompt) and not self.is_mid_thought(prompt) else common_prefix_len(plain, one)
+        )
         for form in FORMATS:
             if (form == HARMONY) == (self.thinking == CHANNELS) and self._count_calls(form, one[start:]) == 1:
                 with suppress(Refused):  # some raise at a second call, and some drop it
@@ -69,8 +71,8 @@ class Style:
         return self._tokenizer.chat_text((Message("user", "Hello"), *answer), args)
 
     def _count_calls(self, form: CallFormat, text: str) -> int:
-        parser = Parser(Expected(self.thinking, calls=form, names=[_NAME]))
-        calls = gather([*parser.feed(text), *parser.finish()]).calls
+        parser = OutputParser(Expected(self.thinking, calls=form, names=[_NAME]))
+        calls = join_events([*parser.feed(text), *parser.finish()]).calls
         with suppress(ValueError):
             return sum((call.name, json.loads(call.arguments)) == (_NAME, _ARGUMENTS) for call in calls)
         return 0

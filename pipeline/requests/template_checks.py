@@ -12,7 +12,7 @@ from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.work import Chat, Message, TemplateArgs
-from pipeline.text import shortened, some
+from pipeline.text import join_first, shorten
 
 CONTENT_ARGUMENTS = ("tools", "documents")  # the template arguments that the model is meant to read
 _QUESTION = Message("user", "Hello")
@@ -107,7 +107,7 @@ def check_tools(tokenizer: Tokenizer, args: TemplateArgs) -> None:
         if cause := _failure(tokenizer, {**args, "tools": [tool]}):
             name = _function(tool).get("name", "") if isinstance(tool, dict) else ""
             raise Refused(
-                f"The chat template fails on tools[{index}] ({shortened(str(name), 64)}): {cause}. Simplify that "
+                f"The chat template fails on tools[{index}] ({shorten(str(name), 64)}): {cause}. Simplify that "
                 "tool's parameters, for example by removing their defaults."
             )
 
@@ -118,7 +118,7 @@ def check_chat_settings(config: Config, tokenizer: Tokenizer | None) -> None:
     if tokenizer is None:
         return
     if tokenizer.templates and not tokenizer.has_chat and settings.chat == "auto":
-        cause = f"finds the chat templates {some([*tokenizer.templates])}, but none named default"
+        cause = f"finds the chat templates {join_first([*tokenizer.templates])}, but none named default"
         advice = "Save the one to use as chat_template.jinja"
         raise Refused(config.problem("prompts.chat", cause, {"prompts.chat": False}, advice=advice))
     if not settings.system:
@@ -185,6 +185,6 @@ def _left_out(chat: Chat, missing: list[_Part]) -> str:
         name = f"message {part.message + 1} ({chat[part.message].role[:40]})"
         names.append(name if part.call is None else f"tool call {part.call + 1} of {name}")
     return (
-        f"The chat template leaves out {some(names)}, which the model would never see. "
+        f"The chat template leaves out {join_first(names)}, which the model would never see. "
         "Put that text in a user message, or remove it."
     )

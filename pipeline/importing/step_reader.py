@@ -15,8 +15,8 @@ from pipeline.importing.shell import unknown
 from pipeline.importing.shell.command import Command
 from pipeline.importing.steps import Fact, Step
 from pipeline.importing.values import LISTS, typed
-from pipeline.redaction import masked, redacted_tree
-from pipeline.text import count, shortened
+from pipeline.redaction import mask_secrets, redact_value
+from pipeline.text import pluralize, shorten
 
 _FOLDERS = (programs.READS, programs.WRITES)
 _ONLY_PRINTS = re.compile(r"-h|--help(=.*)?|--version")
@@ -58,8 +58,8 @@ def read_step(command: Command) -> Step | None:
 
 def _find_program(words: Sequence[str]) -> tuple[Program, str, Sequence[str], Sequence[str]] | None:
     """With its name, and the words before and after it."""
-    for at in wrappers.candidates(words):
-        start = [re.sub(r"[:@].*", "", wrappers.name_of(words[at])), *words[at + 1 : at + 3]]  # less an image's tag
+    for at in wrappers.program_positions(words):
+        start = [re.sub(r"[:@].*", "", wrappers.base_name(words[at])), *words[at + 1 : at + 3]]  # less an image's tag
         if start[0].startswith(programs.VLLM_IMAGE):
             if not wrappers.starts_an_image(words[:at]) or start[1:] == ["vllm", "serve"]:
                 continue
@@ -82,7 +82,7 @@ def _name_operands(step: Step, given: list[Flag], operands: list[str]) -> bool:
     joined = [word for word in operands if word.lstrip().startswith("-") and re.search(r"\s", word)]
     if joined:
         step.unknown.append(
-            f"{step} has {count(len(joined), 'word')} with both a flag and a space, which it would refuse. "
+            f"{step} has {pluralize(len(joined), 'word')} with both a flag and a space, which it would refuse. "
             "Give each flag and each value as a word of its own."
         )
     rest = [word for word in operands if word not in joined]
@@ -92,7 +92,7 @@ def _name_operands(step: Step, given: list[Flag], operands: list[str]) -> bool:
     hidden = [word for word in rest if unknown.within(word)]
     step.unknown += [f"{step} may have more flags: {unknown.why(word)}." for word in hidden]
     if stray := len(rest) - len(hidden):
-        step.left_out.append((count(stray, "more word"), "No flag of its own takes that."))
+        step.left_out.append((pluralize(stray, "more word"), "No flag of its own takes that."))
     return not (hidden or joined)
 
 
@@ -200,12 +200,12 @@ def _state(step: Step, key: str, flag: Flag, *, keeps_type: bool = False) -> Non
     if unknown.within(whole := " ".join(values)):
         if key not in _FOLDERS:  # which the cache replaces
             step.unknown.append(f"{step.name} {shown.removesuffix(':')} ({place}): {unknown.why(whole)}.")
-    elif masked(whole) != whole or (keeps_type and redacted_tree(flag.data, flag.name) != flag.data):
+    elif mask_secrets(whole) != whole or (keeps_type and redact_value(flag.data, flag.name) != flag.data):
         step.left_out.append((shown, "Its value holds a token or a password."))
     else:
-        if flag.values and not flags.name_of(flag.typed).startswith("no_"):
+        if flag.values and not flags.flag_name(flag.typed).startswith("no_"):
             space = " " if flag.typed.startswith("-") or flag.place else ""
-            shown = f"{flag.typed}{space}{shortened(text, 60)}"
+            shown = f"{flag.typed}{space}{shorten(text, 60)}"
         try:
             value = flag.data if keeps_type else typed(key, values)
         except ValueError as error:

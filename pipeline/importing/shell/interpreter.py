@@ -309,7 +309,7 @@ class Shell:
             self._variables.forget([_FOLDER], "is not known")
 
     def _source(self, words: list[str], line: int) -> None:
-        name = wrappers.name_of(words[1])
+        name = wrappers.base_name(words[1])
         if _PROFILES.fullmatch(name):
             self._record(words, line, {})
             return
@@ -362,7 +362,7 @@ class Shell:
                 if env_file := files.read(path):
                     passed |= env_file_values(env_file.text)
                 else:
-                    self._variables.unread = wrappers.name_of(path)
+                    self._variables.unread = wrappers.base_name(path)
             passed |= wrappers.environment(inner.launchers, environment)
             for name, value in passed.items():
                 self._variables.set(name, [value])

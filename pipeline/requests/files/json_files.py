@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.requests.files.columns import is_setting, matching_columns
 from pipeline.requests.files.rows import RowReader, with_settings
-from pipeline.requests.messages import Unreadable, is_chat
+from pipeline.requests.messages import UnreadableInput, is_chat
 from pipeline.spec.work import Asked
 
 _NEXT = re.compile(r"\S")
@@ -46,7 +46,7 @@ def has_more_items(text: str, limit: int) -> bool:
 def looks_like_json(text: str, column: str | None) -> bool:
     try:
         _, first = next(_values(text), (0, None))
-    except Unreadable:
+    except UnreadableInput:
         return False
     if isinstance(first, list):  # but not a line that starts with a footnote mark, such as [1]
         return bool(first) and isinstance(first[0], str | dict | list)
@@ -92,9 +92,11 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
             value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             where = f"line {error.lineno:,}, column {error.colno:,}"
-            raise Unreadable(f"is not valid JSON at {where}: {_fault(error)}, or try prompts.format=lines") from None
+            raise UnreadableInput(
+                f"is not valid JSON at {where}: {_fault(error)}, or try prompts.format=lines"
+            ) from None
         except (ValueError, RecursionError) as error:
-            raise Unreadable(f"cannot be read from line {line:,}: {error}. Mend that value") from None
+            raise UnreadableInput(f"cannot be read from line {line:,}: {error}. Mend that value") from None
         yield line, value
 
 
