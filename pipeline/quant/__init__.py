@@ -156,11 +156,25 @@ class RowRange(NamedTuple):
     bits: int
 
 
-def rows_by_bits(how: Quantization, model: ModelSpec, shard: Shard, name: str, rows: int) -> list[RowRange]:
-    """The head and the value projections lose far more to 4 bits than they save, so a search keeps them at 8."""
-    if how.weights != "int4" or (how.method == "search" and name.startswith("lm_head")):
-        return [RowRange(Span(0, rows), 8)]
-    if how.method == "search" and ".qkv" in name:
-        first_value = rows - len(shard.kv_heads) * model.head_size
-        return [RowRange(Span(0, first_value), 4), RowRange(Span(first_value, rows), 8)]
-    return [RowRange(Span(0, rows), 4)]
+def bits_for_module(quantization: Quantization, module: str) -> int:
+    """Returns the bits of each weight in a module, which is named as in `Part.module`: "q", "v", "head" and so on.
+
+    The head and the value projections lose far more to 4 bits than they save, so a search keeps them at 8.
+    """
+    if quantization.weights != "int4":
+        return 8
+    if quantization.method == "search" and module in ("head", "v"):
+        return 8
+    return 4
+
+
+def rows_by_bits(quantization: Quantization, model: ModelSpec, shard: Shard, name: str, rows: int) -> list[RowRange]:
+    """Returns the rows of the checkpoint's matrix `name`, as ranges that each have one number of bits."""
+    if name.startswith("lm_head"):
+        return [RowRange(Span(0, rows), bits_for_module(quantization, "head"))]
+    usual_bits = bits_for_module(quantization, "q")
+    value_bits = bits_for_module(quantization, "v")
+    if ".qkv" in name and value_bits != usual_bits:
+        first_value_row = rows - len(shard.kv_heads) * model.head_size
+        return [RowRange(Span(0, first_value_row), usual_bits), RowRange(Span(first_value_row, rows), value_bits)]
+    return [RowRange(Span(0, rows), usual_bits)]
