@@ -1,180 +1,287 @@
-"""The commands. Each imports what it needs, so that help and refusals come quickly."""
+"""The table of commands: each one's handler and the text of its help."""
 
-import sys
-from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from importlib import import_module
-from typing import cast
+from typing import NamedTuple
 
-from pipeline.cli import mistakes
-from pipeline.cli.terminal import Terminal
-from pipeline.errors import Refused
 
-EXIT_CODES = {
-    "ok": 0,
-    "unchecked": 0,
-    "submitted": 0,
-    "failed": 1,
-    "refused": 2,
-    "below_threshold": 3,
-    "interrupted": 130,
+class Example(NamedTuple):
+    """A command line in the help. tests/cli/test_help.py runs or plans each one."""
+
+    purpose: str
+    command: str
+
+
+class Command(NamedTuple):
+    """One subcommand of `pipeline`."""
+
+    handler: str  # "module:function" in this package. It is imported only to be run, so that help comes quickly
+    arguments: str
+    summary: str  # its line in `pipeline --help`
+    description: str
+    examples: tuple[Example, ...]
+    flags: tuple[str, ...] = ("--json",)  # the help lists these, after the flags whose `only_with` names the command
+    reads_settings: bool = True
+
+
+_PRESET_FLAGS = ("--json", "--config-dir")
+_SETTINGS_FLAGS = (
+    "--json",
+    "--cfg",
+    "--package",
+    "--resolve",
+    "--info",
+    "--config-dir",
+    "--config-path",
+    "--config-name",
+)
+
+_PIPELINE_COMMANDS = {
+    "plan": Command(
+        "stages:plan_command",
+        "[OVERRIDE...]",
+        "say whether a model fits and how fast it should be, without fetching weights",
+        "Resolves and checks every setting, then shows whether the model fits, its forecast speed, and which stages "
+        "are cached. It fetches no weights and builds nothing. With hardware=NAME it plans for a GPU that this "
+        "machine does not have.",
+        (
+            Example("Check a model on two H100s", "pipeline plan model=llama7b parallel=tp2 hardware=h100"),
+            Example(
+                "Find the fewest GPUs for 20 requests a second",
+                "pipeline plan model=llama3_8b hardware=h100 parallel=auto evaluate.arrival_rate=20",
+            ),
+            Example("Compare forecasts", "pipeline plan -m model=llama3_8b hardware=l40s,h100 dtype=bf16,int8"),
+        ),
+        _SETTINGS_FLAGS,
+    ),
+    "convert": Command(
+        "stages:stage_command",
+        "[OVERRIDE...]",
+        "fetch the weights, and cut them into a checkpoint with a file for each rank",
+        "Fetches the model's weights and writes a checkpoint with a file for each rank. The checkpoint is cached, "
+        "and later commands reuse it.",
+        (
+            Example("Convert the default model for two ranks", "pipeline convert parallel=tp2"),
+            Example("Convert a model that is on disk", "pipeline convert model=./my-model"),
+        ),
+        _SETTINGS_FLAGS,
+    ),
+    "build": Command(
+        "stages:stage_command",
+        "[OVERRIDE...]",
+        "convert, then build an engine",
+        "Converts the model unless that is cached, then builds an engine for the chosen backend, dtype and limits. "
+        "The engine is cached, and later commands reuse it.",
+        (
+            Example("Build with 8-bit weights", "pipeline build dtype=int8"),
+            Example("Set the engine's limits", "pipeline build limits.max_batch_size=4 limits.max_seq_len=512"),
+        ),
+        _SETTINGS_FLAGS,
+    ),
+    "run": Command(
+        "stages:stage_command",
+        "[OVERRIDE...]",
+        "build, then answer prompts",
+        "Builds what is not cached, starts the ranks and answers the prompts. The answers go to generations.jsonl "
+        "in the run's folder, which outputs/latest points to.",
+        (
+            Example("Answer one prompt", "pipeline run 'prompts.text=Why is the sky blue?'"),
+            Example("Answer a file of prompts on two ranks", "pipeline run prompts.file=questions.txt parallel=tp2"),
+            Example("Sample with a seed", "pipeline run generation.temperature=0.7 generation.seed=1"),
+        ),
+        _SETTINGS_FLAGS,
+    ),
+    "evaluate": Command(
+        "stages:stage_command",
+        "[OVERRIDE...]",
+        "run, then check accuracy and speed (the default command)",
+        "Runs all four stages: convert, build, run and evaluate. By default it checks the engine's agreement with "
+        "transformers and measures its speed. It exits with 3 if a threshold is missed. `pipeline` with no command "
+        "does the same.",
+        (
+            Example("Check what 8-bit weights cost in accuracy", "pipeline evaluate dtype=int8"),
+            Example("Measure speed under load", "pipeline evaluate evaluate=speed evaluate.concurrency=4"),
+            Example(
+                "Pick the fastest dtype that is accurate enough",
+                "pipeline evaluate -m dtype=float32,int8,int4 select.min.top1_agreement=0.9",
+            ),
+        ),
+        _SETTINGS_FLAGS,
+    ),
 }
 
-_HELP = """\
-Converts, builds, runs and evaluates a language model engine from one config.
-
-  pipeline [OVERRIDE...]           all four stages
-  pipeline plan                    resolve and check everything; fetch no weights
-  pipeline convert|build|run|evaluate
-                                   everything up to and including that stage
-  pipeline -m a=1,2 b=x,y          every combination, compared; also with plan or a stage
-  pipeline runs [name=X tags.K=V]  list the runs, newest first
-  pipeline report DIR...           compare any runs and sweeps
-  pipeline resume DIR              continue an interrupted run or sweep
-  pipeline replay RUN              repeat a run from its record
-  pipeline import SCRIPT|COMMAND   print a recipe for old trtllm-build, run.py or vllm commands, and their mismatches
-  pipeline cache list|prune        prune takes --older-than 30d, --max-size 20GiB, --dry-run
-  pipeline completion bash|zsh     print the script for tab completion
-  pipeline serve [RUN|SWEEP]       serve the engine: exactly that of the run, or of the sweep's best point
-  pipeline export [RUN|SWEEP]      write a folder that serves it elsewhere, with a Dockerfile and kubernetes.yaml
-  pipeline verify RUN|SWEEP URL    check that an OpenAI-style endpoint answers as the run did, and time it
-  pipeline install-triton          install a private Triton for the CPU, for serve=triton
-  pipeline inspect DIR             show what an engine or checkpoint was made from
-  pipeline doctor                  show this machine's GPUs, MPI and libraries, and what each backend lacks
-  pipeline doctor --deep           also run a tiny model on each backend and layout, and write a report
-
-Overrides pick a preset (parallel=tp2) or set a key (generation.num_beams=2):
-
-{groups}
-
-  model=org/name, model=./folder   any supported model, from the hub or from disk
-  prompts.text=..., prompts.file=...
-  name=..., tags.team=...          what `pipeline runs` finds the run by
-  select.max.ttft_p90_ms=200       a bound on the best of a sweep; also select.min, select.objective
-
-Flags, anywhere on the line:
-
-  --json                           print the plan, result, manifest or settings as JSON
-  --fail-fast                      stop a sweep at the first point that goes wrong
-  --cfg job|hydra|all [-p KEY]     print the settings and stop; --resolve fills in your own ${{...}} too
-  --info [TOPIC]                   show which files are composed, and Hydra's plugins
-  --config-dir, --config-path DIR  more presets; ./conf and ./recipes are always read
-  --config-name NAME               another root than config.yaml
-  --version, --help
-
-Exit codes: 0 done, 1 a stage failed, 2 refused, 3 below a threshold or not verified, 130 interrupted.
-"""
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    operands: list[str]
-    overrides: list[str]
-    flags: Namespace
-    argv: list[str]
-
-    def expect(self, *names: str) -> list[str]:
-        if extra := self.operands[len(names) :]:
-            raise Refused(mistakes.not_an_override(extra[0], self.flags.config_dirs))
-        if len(self.operands) < len(names):
-            raise Refused(f"`pipeline {self.name}` needs more. Try `pipeline {self.name} {' '.join(names)}`.")
-        return self.operands
-
-    @cached_property
-    def terminal(self) -> Terminal:
-        """Standard output is kept for the JSON, where that is asked for."""
-        return Terminal(stderr=self.flags.json)
-
-    def print_json(self, document: bytes) -> None:
-        if self.flags.json:
-            sys.stdout.buffer.write(document)
-            sys.stdout.buffer.flush()
-
-
-def show_help(call: Call) -> int:
-    from pipeline.config.locations import Locations
-    from pipeline.config.schema import GROUPS
-
-    locations = Locations(call.flags.config_dirs)
-    names = (*GROUPS, "recipe", *locations.own_groups())
-    groups = (f"  {group + '= ':10}{', '.join(locations.options(group))}" for group in names)
-    Terminal().lines(_HELP.format(groups="\n".join(groups)).rstrip())
-    return 0
-
-
-def show_config(call: Call) -> int:
-    from pipeline.config.compose import dumped
-    from pipeline.config.showing import config_tree, print_info, selected
-    from pipeline.store.files import to_json
-
-    flags = call.flags
-    if call.operands and call.name in ("replay", "resume", "serve", "export", "verify"):
-        raise Refused("--cfg and --info do not read a record. A run's settings are in its config.yaml.")
-    if COMMANDS[call.name] in (_plan, _stages):
-        call.expect()
-    if flags.info:
-        print_info(flags.info, call.overrides, flags.config_dirs)
-        if flags.info not in ("all", "config"):
-            return 0
-        print("\nConfig\n******", flush=True)
-    what = flags.cfg or "job"
-    tree, config = config_tree(call.overrides, flags.config_dirs, what, resolve=flags.resolve, as_recipe=not flags.json)
-    shown = selected(tree, flags.package) if flags.package else tree
-    for note in config.notes:
-        Terminal(stderr=True).lines(note, "yellow")
-    sys.stdout.buffer.write(to_json(shown) if flags.json else dumped(shown).encode())  # UTF-8, whatever the locale
-    return 0
-
-
-def _plan(call: Call) -> int:
-    from pipeline import api
-    from pipeline.cli.forecast_view import show_check
-    from pipeline.cli.plan_view import show_plan
-    from pipeline.store.records import plan_json
-
-    call.expect()
-    plan = api.plan(call.overrides, config_dirs=call.flags.config_dirs)
-    if call.flags.json:
-        sys.stdout.buffer.write(plan_json(plan))
-    else:
-        show_plan(call.terminal, plan)
-        show_check(call.terminal, plan, call.flags.config_dirs)
-    return 0
-
-
-def _stages(call: Call) -> int:
-    from pipeline import api
-    from pipeline.cli.run_view import StageDisplay, show_run
-    from pipeline.spec.plan import Stage
-    from pipeline.store.files import to_json
-
-    call.expect()
-    run = api.run(
-        call.overrides,
-        until=cast(Stage, call.name),
-        config_dirs=call.flags.config_dirs,
-        observer=StageDisplay(call.terminal),
-        command=call.argv,
-    )
-    show_run(call.terminal, run)
-    call.print_json(to_json(run.result))
-    return EXIT_CODES[run.status]
-
-
-def _lazily(module: str, function: str) -> Callable[[Call], int]:
-    return lambda call: getattr(import_module(f"pipeline.cli.{module}"), function)(call)
-
-
-COMMANDS: dict[str, Callable[[Call], int]] = {
-    "plan": _plan,
-    **dict.fromkeys(("convert", "build", "run", "evaluate"), _stages),
-    **{name: _lazily("records", name) for name in ("replay", "resume", "report")},
-    **{name: _lazily(name, name) for name in ("cache", "completion", "doctor", "runs")},
-    **{name: _lazily("serving", name.replace("-", "_")) for name in ("serve", "export", "install-triton")},
-    "verify": _lazily("verifying", "verify"),
-    "import": _lazily("importing", "misplaced"),
-    "inspect": _lazily("plan_view", "inspect"),
+_DEPLOYMENT_COMMANDS = {
+    "serve": Command(
+        "serving:serve_command",
+        "[RUN|SWEEP] [OVERRIDE...]",
+        "serve an engine through an OpenAI-style API, or Triton",
+        "Serves the engine of a run, of a sweep's best point, or of the settings alone. It refuses a run that did "
+        "not pass its checks. It listens on 127.0.0.1:8000; an address other than loopback needs a key in "
+        "PIPELINE_API_KEY.",
+        (
+            Example("Serve exactly what the last run evaluated", "pipeline serve outputs/latest"),
+            Example("Serve from settings, on another port", "pipeline serve dtype=int8 serve.port=9000"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "export": Command(
+        "serving:export_command",
+        "[RUN|SWEEP] [OVERRIDE...]",
+        "write a folder that serves an engine elsewhere",
+        "Writes a folder with the engine, a launch script, a Dockerfile and kubernetes.yaml. It takes the engine of "
+        "a run, of a sweep's best point, or of the settings alone, and refuses a run that did not pass its checks.",
+        (
+            Example("Export the last run", "pipeline export outputs/latest serve.export_dir=deployment"),
+            Example("Export for Triton", "pipeline export outputs/latest serve=triton"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "verify": Command(
+        "verifying:verify_command",
+        "RUN|SWEEP URL [OVERRIDE...]",
+        "check that an endpoint answers as a run did",
+        "Sends a run's prompts to an OpenAI-style endpoint, such as `pipeline serve` or vLLM, and compares the "
+        "answers with the run's. If they differ, it names the likely cause and exits with 3. It reads the endpoint's "
+        "key from PIPELINE_API_KEY.",
+        (
+            Example("Check a deployment", "pipeline verify outputs/latest http://127.0.0.1:8000/v1"),
+            Example("Time it too", "pipeline verify outputs/latest http://127.0.0.1:8000/v1 evaluate.concurrency=2"),
+        ),
+        _PRESET_FLAGS,
+    ),
 }
+
+_RECORD_COMMANDS = {
+    "runs": Command(
+        "runs:runs_command",
+        "[name=PATTERN] [tags.KEY=VALUE...] [output_dir=DIR]",
+        "list the runs, newest first",
+        "Lists the runs in output_dir, newest first, with their status and main metrics. A run gets its name and "
+        "tags from name=... and tags.KEY=... when it is started.",
+        (
+            Example("List every run", "pipeline runs"),
+            Example("Filter by name and tag", "pipeline runs 'name=nightly*' tags.team=search"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "report": Command(
+        "records:report_command",
+        "DIR... [select.KEY=VALUE...]",
+        "compare runs and sweeps",
+        "Compares runs and sweeps, names the best, and writes report.html, summary.md and summary.csv to a new "
+        "folder in outputs/reports. It exits with 3 if no run qualifies.",
+        (
+            Example("Compare every run", "pipeline report outputs/runs/*"),
+            Example("Choose again, by size", "pipeline report outputs/latest select.objective=engine_size_mib"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "replay": Command(
+        "records:replay_command",
+        "RUN [OVERRIDE...]",
+        "repeat a run from its record",
+        "Repeats a run in a new folder, with its recorded settings and prompts. It then says whether the tokens are "
+        "the same, and what has changed since. It exits with 3 if the model's files have changed.",
+        (
+            Example("Repeat the last run", "pipeline replay outputs/latest"),
+            Example("See whether another dtype changes its answers", "pipeline replay outputs/latest dtype=int8"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "resume": Command(
+        "records:resume_command",
+        "RUN|SWEEP [OVERRIDE...]",
+        "continue a run or sweep that was interrupted",
+        "Continues a run or a sweep in its own folder, and keeps the answers and points that had finished. An "
+        "override may change where it runs, such as launch.* or cache_dir, but not what it computes.",
+        (
+            Example("Continue the last run or sweep", "pipeline resume outputs/latest"),
+            Example("Continue with one thread for each rank", "pipeline resume outputs/latest launch.threads=1"),
+        ),
+        _PRESET_FLAGS,
+    ),
+}
+
+_TOOL_COMMANDS = {
+    "import": Command(
+        "importing:misplaced_import_command",  # a well-placed `import` is run before any flag is parsed
+        "SCRIPT...|COMMAND",
+        "turn vllm, trtllm-build or run.py commands into a recipe",
+        "Reads shell scripts, Compose files, Kubernetes manifests or one command, and runs none of them. It prints a "
+        "recipe on standard output, and on standard error where the commands disagree and what was left out. With "
+        "no argument it reads standard input.",
+        (
+            Example("Import a script", "pipeline import build.sh > mine.yaml"),
+            Example("Import one command", "pipeline import vllm serve Qwen/Qwen3-8B -tp 2"),
+        ),
+        flags=(),
+    ),
+    "inspect": Command(
+        "inspecting:inspect_command",
+        "DIR",
+        "show what an engine or checkpoint was made from",
+        "Shows the model, layout, dtype and limits of an engine or checkpoint, and checks its files against its "
+        "manifest. It also reads a folder that TensorRT-LLM's own tools wrote, or that folder's config.json alone.",
+        (
+            Example("Inspect an exported engine", "pipeline inspect deployment/engine"),
+            Example("Print its manifest", "pipeline inspect deployment/engine --json"),
+        ),
+        reads_settings=False,
+    ),
+    "cache": Command(
+        "cache:cache_command",
+        "list|prune [cache_dir=DIR] [output_dir=DIR]",
+        "list or prune the cached checkpoints and engines",
+        "Lists the cache, or prunes it by age or size. Pruning keeps what a live run or server is using, and any "
+        "engine that is the only copy of a recorded run's model.",
+        (
+            Example("List the cache", "pipeline cache list"),
+            Example("See what has gone unused for 30 days", "pipeline cache prune --older-than 30d --dry-run"),
+            Example("Shrink the cache to 20 GiB", "pipeline cache prune --max-size 20GiB"),
+        ),
+        _PRESET_FLAGS,
+    ),
+    "doctor": Command(
+        "doctor:doctor_command",
+        "",
+        "show this machine's GPUs, MPI and libraries, and what each backend lacks",
+        "Shows this machine's GPUs, MPI and libraries, and what each backend lacks. It reads no settings, and judges "
+        "the backends by the first GPU: choose another with CUDA_VISIBLE_DEVICES.",
+        (
+            Example("See which backends are ready", "pipeline doctor"),
+            Example("Check each backend's answers against the CPU engine", "pipeline doctor --deep"),
+        ),
+        reads_settings=False,
+    ),
+    "install-triton": Command(
+        "serving:install_triton_command",
+        "",
+        "install a private Triton server for the CPU",
+        "Installs NVIDIA's Triton Inference Server for the CPU with pip, in an environment of its own under "
+        "~/.cache/llm-engine-pipeline. serve=triton uses it when no tritonserver is on PATH.",
+        (
+            Example("Install it, once", "pipeline install-triton"),
+            Example("Then serve through it", "pipeline serve serve=triton"),
+        ),
+        flags=(),
+        reads_settings=False,
+    ),
+    "completion": Command(
+        "completion:completion_command",
+        "bash|zsh",
+        "print the script for tab completion",
+        "Prints a script that completes commands, flags, keys and presets in your shell.",
+        (
+            Example("Turn it on in bash", "pipeline completion bash >> ~/.bashrc"),
+            Example("Turn it on in zsh", "pipeline completion zsh >> ~/.zshrc"),
+        ),
+        flags=(),
+        reads_settings=False,
+    ),
+}
+
+COMMAND_GROUPS = {
+    "Build and test a model": _PIPELINE_COMMANDS,
+    "Deploy it": _DEPLOYMENT_COMMANDS,
+    "Work with records": _RECORD_COMMANDS,
+    "Tools": _TOOL_COMMANDS,
+}
+COMMANDS = _PIPELINE_COMMANDS | _DEPLOYMENT_COMMANDS | _RECORD_COMMANDS | _TOOL_COMMANDS

@@ -2,12 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
-from pipeline.cli.commands import COMMANDS, Call
+from pipeline.cli.command_line import CommandLine
+from pipeline.cli.commands import COMMANDS
+from pipeline.cli.flags import VISIBLE_FLAGS
 from pipeline.config.keys import KEYS, MAPPINGS
 from pipeline.config.locations import Locations
 from pipeline.config.schema import GROUPS
@@ -40,69 +41,83 @@ _pipeline() {
 compdef _pipeline pipeline
 """,
 }
-_SECOND_WORDS = {"cache": ("list", "prune"), "completion": tuple(_SCRIPTS)}
-_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
-_PLAIN = re.compile(r"[\w.,=+@-]+")  # what needs no quotes; a preset's name is a file's, and may hold anything
+_SUBCOMMANDS = {"cache": ("list", "prune"), "completion": tuple(_SCRIPTS)}
+_CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_WORDS_BEFORE_A_PATH = ("replay", "resume", "inspect", "verify", *_CONFIG_DIR_FLAGS)
+# Only words that need no quotes are offered. A preset's name is a file's, and may hold anything.
+_SHELL_SAFE = re.compile(r"[\w.,=+@-]+")
 
 
-def completion(call: Call) -> int:
-    (shell,) = call.expect("|".join(_SCRIPTS))
+def completion_command(line: CommandLine) -> int:
+    """Prints the completion script of the shell that the operand names."""
+    (shell,) = line.expect_operands("|".join(_SCRIPTS))
     if shell not in _SCRIPTS:
         raise Refused(f"There is no completion for {shell}. Try {' or '.join(_SCRIPTS)}.")
     sys.stdout.write(_SCRIPTS[shell].lstrip())
     return 0
 
 
-def complete(line: str, flags: Iterable[str]) -> list[str]:
-    """The words that the last one in `line` could become."""
-    *before, word = re.split(r"\s+", line.lstrip())
-    before = before[1:]
-    command = [each for each in before if each in COMMANDS]
+def completions(partial_line: str) -> list[str]:
+    """Returns the words that the last one of a partly typed command line could become."""
+    *earlier, word = re.split(r"\s+", partial_line.lstrip())
+    candidates = _candidates(word, earlier[1:])
+    return sorted({text for text in candidates if text.startswith(word) and _SHELL_SAFE.fullmatch(text)})
+
+
+def _candidates(word: str, earlier: list[str]) -> list[str]:
+    """Returns all that may stand in the place of `word`, given the words between it and the program's name."""
     if word.startswith("-"):
-        candidates = list(flags)
-    elif "=" in word:
+        return list(VISIBLE_FLAGS)
+    if "=" in word:
         key = word.partition("=")[0]
-        typed = word[: max(word.rfind(","), len(key)) + 1]  # earlier values of a sweep
-        candidates = [typed + value for value in _values(key, before)]
-    elif before and before[-1] in _SECOND_WORDS:
-        candidates = list(_SECOND_WORDS[before[-1]])
-    elif _is_a_folder(before, word):
-        candidates = []
-    else:
-        names = [f"{key}{'.' if key in MAPPINGS else '='}" for key in (*_groups(before), *KEYS)]
-        # A section's keys are offered once its dot is typed.
-        candidates = [
-            *(() if command else COMMANDS),
-            *(re.sub(r"\..*", ".", n) if "." not in word else n for n in names),
-        ]
-    return sorted({each for each in candidates if each.startswith(word) and _PLAIN.fullmatch(each)})
+        prefix = word[: max(word.rfind(","), len(key)) + 1]  # the key, and a sweep's earlier values
+        return [prefix + value for value in _values_of(key, earlier)]
+    if earlier and earlier[-1] in _SUBCOMMANDS:
+        return list(_SUBCOMMANDS[earlier[-1]])
+    if _expects_path(word, earlier):
+        return []
+
+    keys = [f"{key}." if key in MAPPINGS else f"{key}=" for key in (*_config_groups(earlier), *KEYS)]
+    if "." not in word:  # a section's keys are offered once its dot is typed
+        keys = [re.sub(r"\..*", ".", key) for key in keys]
+    has_command = any(earlier_word in COMMANDS for earlier_word in earlier)
+    return keys if has_command else [*COMMANDS, *keys]
 
 
-def _is_a_folder(before: list[str], word: str) -> bool:
-    if before[:1] == ["import"]:
+def _expects_path(word: str, earlier: list[str]) -> bool:
+    """Returns whether the word being typed is a file or a folder, which the shell completes itself."""
+    if earlier[:1] == ["import"]:
         return True
-    if "report" in before:  # which takes any number of them
+    if "report" in earlier:  # it takes any number of folders, and `select` settings
         return not word.startswith("sel")
-    return bool(before) and before[-1] in ("replay", "resume", "inspect", "verify", *_FOLDER_FLAGS)
+    return bool(earlier) and earlier[-1] in _WORDS_BEFORE_A_PATH
 
 
-def _locations(before: list[str]) -> Locations:
-    words = [part for each in before for part in each.split("=", 1)]
+def _preset_locations(earlier: list[str]) -> Locations:
+    """Returns where presets are looked for, with any --config-dir that has been typed and exists."""
+    words = [part for word in earlier for part in word.split("=", 1)]
     with suppress(Refused):
-        return Locations([value for flag, value in pairwise(words) if flag in _FOLDER_FLAGS])
+        return Locations([value for flag, value in pairwise(words) if flag in _CONFIG_DIR_FLAGS])
     return Locations()
 
 
-def _groups(before: list[str]) -> list[str]:
-    own = _locations(before).own_groups()
-    return [*GROUPS, "recipe", *own, *(f"+{group}" for group in own)]
+def _config_groups(earlier: list[str]) -> list[str]:
+    """Returns the names of our config groups and the user's. The user's also come with Hydra's + before them."""
+    user_groups = _preset_locations(earlier).own_groups()
+    return [*GROUPS, "recipe", *user_groups, *(f"+{group}" for group in user_groups)]
 
 
-def _values(key: str, before: list[str]) -> list[str]:
-    return list(_locations(before).options(key.lstrip("+"))) if key in _groups(before) else _keywords(KEYS.get(key))
+def _values_of(key: str, earlier: list[str]) -> list[str]:
+    """Returns a config group's presets, or the fixed choices of a setting."""
+    if key in _config_groups(earlier):
+        return list(_preset_locations(earlier).options(key.lstrip("+")))
+    return _literal_values(KEYS.get(key))
 
 
-def _keywords(kind: Any) -> list[str]:
-    if get_origin(kind) is Literal:
-        return list(map(str, get_args(kind)))
-    return ["true", "false"] if kind is bool else [word for member in get_args(kind) for word in _keywords(member)]
+def _literal_values(annotation: Any) -> list[str]:
+    """Returns the values of every Literal and bool within a type annotation."""
+    if get_origin(annotation) is Literal:
+        return list(map(str, get_args(annotation)))
+    if annotation is bool:
+        return ["true", "false"]
+    return [value for member in get_args(annotation) for value in _literal_values(member)]

@@ -1,146 +1,118 @@
-"""Reads the command line, calls the API, and turns the outcome into an exit code."""
+"""Runs the command that the arguments name, and turns a refusal or a failure into an exit code.
 
-import argparse
+A command's module is imported only when it is run, so that help and refusals come quickly.
+"""
+
 import atexit
 import gc
 import json
-import os
-import re
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any
 
-from pipeline.cli import commands, mistakes
-from pipeline.cli.terminal import Terminal, log_shown, print_error
-from pipeline.errors import Failed, Refused
+from pipeline.cli import mistakes
+from pipeline.cli.command_line import EXIT_CODES, CommandLine, parse_command_line
+from pipeline.cli.commands import COMMANDS
+from pipeline.cli.flags import FLAGS, SWEEPING_COMMANDS
+from pipeline.cli.help import command_help, overview_help
+from pipeline.cli.terminal import Terminal, print_error, printing_logs
+from pipeline.errors import Failed, Problem, Refused
 from pipeline.launch.outer import one_driver
 from pipeline.redaction import mask_secrets
 
-_SWEPT = ("plan", "convert", "build", "run", "evaluate")
-_TAKE_FOLDERS = ("replay", "resume", "report", "inspect", "serve", "export", "verify")
-_WITHOUT_SETTINGS = ("doctor", "inspect", "completion", "install-triton")
-# Flags that only some commands take. Ignoring one, such as --dry-run, would do harm.
-_TAKEN_BY = {
-    "--multirun": _SWEPT,
-    "--fail-fast": (*_SWEPT, "resume"),
-    "--deep": ("doctor",),
-    **dict.fromkeys(("--older-than", "--max-size", "--dry-run"), ("cache prune",)),
-}
-_OFFERED = (*_TAKEN_BY, "--json", "--cfg", "--resolve", "--info", "--help", "--version")
-_OFFERED += ("--config-dir", "--config-name", "--config-path")
-_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Refused(f"{message[0].upper()}{message[1:]}. See `pipeline --help`.")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(prog="pipeline", add_help=False, allow_abbrev=False)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--version", action="store_true")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    parser.add_argument("--package", "-p")
-    parser.add_argument("--resolve", action="store_true")
-    parser.add_argument("--info", "-i", choices=_INFO)
-    parser.add_argument("--config-name", "-cn")
-    parser.add_argument("--config-path", "-cp")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], dest="config_dirs")
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--fail-fast", action="store_true")
-    parser.add_argument("--older-than")
-    parser.add_argument("--max-size")
-    parser.add_argument("--dry-run", action="store_true")
-    parser.add_argument("--deep", action="store_true")
-    parser.add_argument("--complete")  # what the shell's completion calls
-    return parser
+_GC_THRESHOLD = 50_000  # importing and composing make many objects and little garbage
 
 
 def dispatch(argv: Sequence[str]) -> int:
-    gc.set_threshold(50_000)  # imports and composing make many objects and little garbage
-    atexit.register(gc.freeze)  # nor is any worth collecting on the way out
+    """Runs the command, prints any refusal or failure, and returns the exit code."""
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # no garbage is worth collecting on the way out
     try:
-        with one_driver(), log_shown("pipeline.tracking"), log_shown("pipeline.serve"):
-            return _run(argv)
+        with one_driver(), printing_logs("pipeline.tracking"), printing_logs("pipeline.serve"):
+            return _run_command(argv)
     except Refused as refusal:
         print_error(mask_secrets(str(refusal)))
         if "--json" in argv:
-            problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
-            print(json.dumps({"status": "refused", "problems": _masked_texts(problems)}, indent=2, default=str))
-        return commands.EXIT_CODES["refused"]
+            _print_refusal_json(refusal)
+        return EXIT_CODES["refused"]
     except (Failed, OSError) as failure:
         print_error(mask_secrets(f"Failed: {failure}").replace("\n", "\n  "))
-        return commands.EXIT_CODES["failed"]
+        return EXIT_CODES["failed"]
 
 
-def _masked_texts(value: Any) -> Any:
+def _print_refusal_json(refusal: Refused) -> None:
+    """Prints each problem's data and its sentence, with secrets masked."""
+    problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
+    print(json.dumps({"status": "refused", "problems": _mask_strings(problems)}, indent=2, default=str))
+
+
+def _mask_strings(value: Any) -> Any:
+    """Returns a copy of a JSON value, with secrets masked in each of its strings."""
     if isinstance(value, dict):
-        return {name: _masked_texts(each) for name, each in value.items()}
+        return {name: _mask_strings(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked_texts(each) for each in value]
+        return [_mask_strings(item) for item in value]
     return mask_secrets(value) if isinstance(value, str) else value
 
 
-def _run(argv: Sequence[str]) -> int:
-    if list(argv[:1]) == ["import"] and list(argv[1:]) not in (["--help"], ["-h"]):  # its words are another program's
-        from pipeline.cli.importing import import_commands
+def _run_command(argv: Sequence[str]) -> int:
+    """Parses the arguments, runs the command or the flag that stands in for one, and returns the exit code."""
+    # The words after `import` are another program's, so our parser must not see them.
+    if list(argv[:1]) == ["import"] and list(argv[1:]) not in (["--help"], ["-h"]):
+        from pipeline.cli.importing import import_command
 
-        return import_commands(argv[1:])
-    # The topic is optional, so argparse would take an override or a command for it.
-    words = [word + "=all" * (word in ("--info", "-i") and after not in _INFO) for word, after in pairwise([*argv, ""])]
-    flags, unknown = _parser().parse_known_intermixed_args(words)
-    if unknown:
-        raise Refused(*mistakes.not_flags(unknown, argv, _OFFERED))
-    name, operands, overrides = _sorted_words(flags.words)
-    flags.config_dirs[:0] = filter(None, [flags.config_path])
-    overrides += [f"hydra.job.config_name={flags.config_name}"] * bool(flags.config_name)
-    call = commands.Call(name, operands, overrides, flags, ["pipeline", *argv])
-    if flags.complete is not None:
-        from pipeline.cli.completion import complete
+        return import_command(argv[1:])
 
-        sys.stdout.writelines(f"{word}\n" for word in complete(flags.complete, _OFFERED))
+    line = parse_command_line(argv)
+    if line.flags.complete is not None:
+        from pipeline.cli.completion import completions
+
+        sys.stdout.writelines(f"{word}\n" for word in completions(line.flags.complete))
         return 0
-    if flags.version:
+    if line.flags.version:
         print(version("llm-engine-pipeline"))
         return 0
-    if flags.help:
-        return commands.show_help(call)
-    if name not in commands.COMMANDS:
-        raise Refused(mistakes.not_a_command(name, list(commands.COMMANDS), flags.config_dirs))
-    for flag, takers in _TAKEN_BY.items():
-        if getattr(flags, flag[2:].replace("-", "_")) and not {name, " ".join([name, *operands])} & set(takers):
-            single = ", and give each key one value" * (flag == "--multirun")
-            raise Refused(f"{flag} goes only with {', '.join(takers)}. Drop it{single}.")
-    if flags.package and not flags.cfg:
+    if line.flags.help:
+        has_own_help = line.names_its_command and line.command in COMMANDS
+        Terminal().print(command_help(line.command, line.config_dirs) if has_own_help else overview_help())
+        return 0
+
+    _check_command_line(line)
+    handler: Callable[[CommandLine], int] = pkgutil.resolve_name(f"pipeline.cli.{_handler_name(line)}")
+    return handler(line)
+
+
+def _check_command_line(line: CommandLine) -> None:
+    """Raises Refused if the command is unknown or does not take a flag. Warns of overrides that it will not read."""
+    if line.command not in COMMANDS:
+        raise Refused(mistakes.explain_unknown_command(line.command, list(COMMANDS), line.config_dirs))
+
+    usages = {line.command, " ".join([line.command, *line.operands])}
+    for flag in FLAGS.values():
+        if flag.only_with and getattr(line.flags, flag.attribute) and usages.isdisjoint(flag.only_with):
+            advice = "Drop it, and give each key one value" if flag.name == "--multirun" else "Drop it"
+            raise Refused(Problem(f"goes only with {', '.join(flag.only_with)}", advice=advice, subject=flag.name))
+    if line.flags.package and not line.flags.cfg:
         raise Refused("-p goes only with --cfg, to print one section or value. A prompt is given as prompts.text=...")
-    if name in _WITHOUT_SETTINGS and overrides and not flags.cfg:
-        Terminal(stderr=True).lines(f"`pipeline {name}` reads no settings, so {overrides[0]} has no effect.", "yellow")
-    if name in _SWEPT and _is_sweep(call):
-        from pipeline.cli.sweeps import multirun
 
-        return multirun(call)
-    return commands.show_config(call) if flags.cfg or flags.info else commands.COMMANDS[name](call)
+    if line.overrides and not COMMANDS[line.command].reads_settings and not line.flags.cfg:
+        warning = f"`pipeline {line.command}` reads no settings, so {line.overrides[0]} has no effect."
+        Terminal(stderr=True).print(warning, "yellow")
 
 
-def _sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
-    """The command, its operands and the overrides. Hydra's users have folders with names like lr=0.1."""
-    settings = [word for word in words if not re.match(r"https?://", word)]  # a query has an equals sign too
-    overrides = [word for word in settings if "=" in word or re.fullmatch(r"~(hydra/.*|[^/]*)", word)]
-    name, *operands = [word for word in words if word not in overrides] or ["evaluate"]
-    for word in [word for word in overrides if name in _TAKE_FOLDERS and os.path.isdir(word)]:  # noqa: PTH112
-        if name == "report" or len(operands) <= (name == "verify"):
-            operands.append(overrides.pop(overrides.index(word)))
-    return name, sorted(operands, key=words.index), overrides
+def _handler_name(line: CommandLine) -> str:
+    """Returns the function that runs this command line, as "module:function" in this package."""
+    prints_config = line.flags.cfg or line.flags.info
+    if line.command in SWEEPING_COMMANDS and _is_sweep(line):
+        return "settings:print_sweep_config" if prints_config else "sweeps:sweep_command"
+    return "settings:print_config" if prints_config else COMMANDS[line.command].handler
 
 
-def _is_sweep(call: commands.Call) -> bool:
-    """A run with `select` settings is a sweep of one point, so its bounds are held to."""
+def _is_sweep(line: CommandLine) -> bool:
+    """Returns whether the command is a sweep. With `select` settings even one run is, so that its bounds apply."""
     from pipeline.config.sweeps import holds_sweep
 
-    selects = any(override.lstrip("+").startswith("select.") for override in call.overrides)
-    return call.flags.multirun or selects or holds_sweep(call.overrides, call.flags.config_dirs)
+    has_select = any(override.lstrip("+").startswith("select.") for override in line.overrides)
+    return line.flags.multirun or has_select or holds_sweep(line.overrides, line.config_dirs)

@@ -2,14 +2,13 @@
 
 import platform
 import shutil
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 from pipeline.backends import Backend, all_backends
-from pipeline.cli.commands import EXIT_CODES, Call
+from pipeline.cli.command_line import EXIT_CODES, CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.store.files import absolute, to_json
 from pipeline.store.records import create_record_folder
@@ -18,72 +17,113 @@ from pipeline.system.host import host_cores, host_memory, installed_versions
 from pipeline.system.mpi import find_mpi
 from pipeline.text import Line, Section, escape_control_chars, format_bytes, pluralize, short_path
 
-_STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "red"}
+_TRIAL_STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "red"}
+_TRIALS_TITLE = "A tiny model, against the CPU engine"
 
 
-def doctor(call: Call) -> int:
-    call.expect()
-    terminal, here, mpi = Terminal(stderr=call.flags.json), survey(), find_mpi()
-    lacks = {each.name: _lacking(each, here) for each in all_backends()}
-    machine, width = Section("Machine", list(_machine(here))), max(map(len, lacks))
+def doctor_command(line: CommandLine) -> int:
+    """Prints the machine and each backend's readiness. With --deep, the exit code is that of the worst trial."""
+    line.expect_operands()
+    terminal = line.terminal
+    gpu_survey = survey()
+    mpi = find_mpi()
+    missing = {backend.name: _missing_requirements(backend, gpu_survey) for backend in all_backends()}
+
+    machine = Section("Machine", list(_machine_lines(gpu_survey)))
     terminal.section(machine)
-    terminal.lines()
-    terminal.heading("Backends")
-    for each in all_backends():
-        lacking = lacks[each.name]
-        ready = "ready with hardware=cpu" if each.on_gpu and not here.gpus else "ready"
-        terminal.field(each.name.ljust(width), " ".join(lacking) or ready, "yellow" if lacking else "green")
-    facts = {"cores": host_cores(), "memory": host_memory(), "gpus": here.gpus, "mpi": mpi and mpi[0]}
-    deep = _deep(terminal, machine, lacks) if call.flags.deep else {}
-    if call.flags.json:
-        sys.stdout.buffer.write(to_json(facts | {"versions": installed_versions(), "lacking": lacks} | deep))
-    return EXIT_CODES[deep.get("status", "ok")]
+    terminal.print()
+    terminal.section(Section("Backends", list(_backend_lines(missing, gpu_survey))))
+
+    document = {
+        "cores": host_cores(),
+        "memory": host_memory(),
+        "gpus": gpu_survey.gpus,
+        "mpi": mpi[0] if mpi else None,
+        "versions": installed_versions(),
+        "lacking": missing,
+    }
+    trial_results = _run_trials(terminal, machine, missing) if line.flags.deep else {}
+    line.print_json(to_json(document | trial_results))
+    return EXIT_CODES[trial_results.get("status", "ok")]
 
 
-def _lacking(backend: Backend, here: Survey) -> list[str]:
-    lacking = [problem.sentence() for problem in backend.missing()]
-    if backend.on_gpu and not (here.gpus or backend.also_on_cpu):
-        return ["It runs only on a GPU.", *lacking]
-    return lacking
+def _missing_requirements(backend: Backend, gpu_survey: Survey) -> list[str]:
+    """Returns a sentence for each thing that the backend needs and this machine lacks."""
+    missing = [problem.sentence() for problem in backend.missing()]
+    if backend.on_gpu and not (gpu_survey.gpus or backend.also_on_cpu):
+        missing.insert(0, "It runs only on a GPU.")
+    return missing
 
 
-def _machine(here: Survey) -> Iterator[Line]:
+def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: Survey) -> Iterator[Line]:
+    """Yields a line for each backend, which says that it is ready or what it lacks."""
+    name_width = max(map(len, missing))
+    for backend in all_backends():
+        label = backend.name.ljust(name_width)
+        if missing[backend.name]:
+            yield Line(label, " ".join(missing[backend.name]), "yellow")
+        elif backend.on_gpu and not gpu_survey.gpus:
+            yield Line(label, "ready with hardware=cpu", "green")
+        else:
+            yield Line(label, "ready", "green")
+
+
+def _machine_lines(gpu_survey: Survey) -> Iterator[Line]:
+    """Yields lines for the CPU, the GPUs and their driver, MPI and the installed libraries."""
     yield Line("CPU", f"{pluralize(host_cores(), 'core')} · {format_bytes(host_memory())} · {platform.platform()}")
-    for index, gpu in enumerate(here.gpus):
+    for index, gpu in enumerate(gpu_survey.gpus):
         yield Line(f"GPU {index}", f"{gpu.target} · {format_bytes(gpu.memory)}")
-    if here.gpus:
-        yield Line("driver", f"{here.driver} · up to CUDA {here.cuda[0]}.{here.cuda[1]}")
+    if gpu_survey.gpus:
+        yield Line("driver", f"{gpu_survey.driver} · up to CUDA {gpu_survey.cuda[0]}.{gpu_survey.cuda[1]}")
         yield Line("NCCL", "found" if has_nccl() else "none, so tensorrt runs only at tp1. See docs/tensorrt.md.")
     else:
-        yield Line("GPU", f"none: {here.why_none}")
-    if mpi := find_mpi():
+        yield Line("GPU", f"none: {gpu_survey.why_none}")
+
+    mpi = find_mpi()
+    if mpi:
         yield Line("MPI", f"{mpi[0]} · {short_path(mpi[1] or 'its launcher is missing')}")
     else:
         yield Line("MPI", "none, so only one rank can run. Install it with `pip install mpich`.", "yellow")
     yield Line("libraries", " · ".join(f"{name} {version}" for name, version in installed_versions().items()))
 
 
-def _deep(terminal: Terminal, machine: Section, lacks: dict[str, list[str]]) -> dict[str, Any]:
+def _run_trials(terminal: Terminal, machine: Section, missing: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Runs and prints the trials of --deep, writes report.txt, and returns the fields that they add to the JSON."""
     from pipeline.api.trials import redacted, trials
 
-    folder, title, done = create_record_folder(Path("outputs"), "doctor"), "A tiny model, against the CPU engine", []
-    report, work = folder / "report.txt", absolute(str(folder / "work"))
-    lines = [machine.title, *(f"  {line.label:10}{redacted(line.text)}" for line in machine.lines), "", title]
-    terminal.lines()
-    terminal.heading(title)
-    work.mkdir()
+    folder = create_record_folder(Path("outputs"), "doctor")
+    report = folder / "report.txt"
+    work_dir = absolute(str(folder / "work"))
+    report_lines = [machine.title]
+    report_lines += [f"  {line.label:10}{redacted(line.text)}" for line in machine.lines]
+    report_lines += ["", _TRIALS_TITLE]
+
+    terminal.print()
+    terminal.heading(_TRIALS_TITLE)
+    work_dir.mkdir()
+    finished = []
     try:
-        with chdir(work):  # away from the user's own presets and cache
-            for trial in trials(lacks):
-                label, said = f"{trial.backend} {trial.layout}".ljust(20), f"{trial.status:8}{trial.detail}"
-                terminal.field(label, said, _STYLES[trial.status])
-                lines.append(f"  {label} {said}")
-                done.append(trial)
-    finally:  # what ran before an engine hung is worth having
-        report.write_text(escape_control_chars("\n".join(lines)) + "\n", encoding="utf-8")
-    seen = {trial.status for trial in done}
-    status = "failed" if "failed" in seen else "below_threshold" if "wrong" in seen else "ok"
+        with chdir(work_dir):  # away from the user's own presets and cache
+            for trial in trials(missing):
+                label = f"{trial.backend} {trial.layout}".ljust(20)
+                text = f"{trial.status:8}{trial.detail}"
+                terminal.field(label, text, _TRIAL_STYLES[trial.status])
+                report_lines.append(f"  {label} {text}")
+                finished.append(trial)
+    finally:  # the trials that ran before an engine hung are worth having
+        report.write_text(escape_control_chars("\n".join(report_lines)) + "\n", encoding="utf-8")
+
+    status = _worst_status({trial.status for trial in finished})
+    terminal.print(f"\nReport: {report}")
     if status == "ok":
-        shutil.rmtree(work)
-    terminal.lines(f"\nReport: {report}" + f"\nEngines and logs: {short_path(work)}" * (status != "ok"))
-    return {"status": status, "trials": done, "report": str(report)}
+        shutil.rmtree(work_dir)
+    else:
+        terminal.print(f"Engines and logs: {short_path(work_dir)}")
+    return {"status": status, "trials": finished, "report": str(report)}
+
+
+def _worst_status(trial_statuses: set[str]) -> str:
+    """Returns the command's status: a trial that failed outranks one that gave wrong answers."""
+    if "failed" in trial_statuses:
+        return "failed"
+    return "below_threshold" if "wrong" in trial_statuses else "ok"

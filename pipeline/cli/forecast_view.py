@@ -1,7 +1,7 @@
-"""A plan's forecast of speed, and the choice that `parallel=auto` made from it."""
+"""Prints a plan's forecast of speed, and the layout that `parallel=auto` chose by it."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pipeline.cli.terminal import Terminal
 from pipeline.report.columns import format_figure
@@ -10,54 +10,88 @@ from pipeline.spec.plan import Plan
 from pipeline.text import pluralize
 
 
-def show_forecast(terminal: Terminal, plan: Plan) -> None:
-    if plan.forecast:
-        terminal.field("forecast", "\n".join(_forecast(plan.forecast, plan)))
-    elif plan.device.is_gpu:
-        terminal.field("forecast", "none of speed. It needs hardware.bandwidth_gb_s and hardware.float16_tflops")
-    if not (sizing := plan.sizing):
+def show_speed(terminal: Terminal, plan: Plan) -> None:
+    """Prints the forecast's figures, and the load that they are for."""
+    forecast = plan.forecast
+    if not forecast:
+        if plan.device.is_gpu:
+            terminal.field("speed", "no forecast: it needs hardware.bandwidth_gb_s and hardware.float16_tflops")
         return
 
-    def named(candidate: Candidate) -> str:
-        return f"{candidate} on {pluralize(candidate.devices, 'GPU' if plan.device.is_gpu else 'host')}"
-
-    terminal.field("layout", f"{named(sizing.chosen)}, the fewest that will do", "green")
-    for each in sizing.runners_up:
-        close = ". That is within the forecast's range, so it is worth measuring" * each.close
-        terminal.field("", f"not {named(each)}: {each.lost}{close}")
-
-
-def show_check(terminal: Terminal, plan: Plan, config_dirs: Sequence[str]) -> None:
-    if plan.sizing:
-        terminal.lines()
-        terminal.heading("To build this layout and measure it")
-        terminal.lines(f"  {shlex.join([*plan.sizing.command, *(f'--config-dir={each}' for each in config_dirs)])}")
-
-
-def _forecast(forecast: Forecast, plan: Plan) -> Iterator[str]:
-    def told(figures: Range | OpenRange, what: str) -> str:
-        if figures.high is None:
-            return f"{format_figure(figures.expected)} {what} (from {format_figure(figures.low)}, with no upper end)"
-        spread = f" ({format_figure(figures.low)} to {format_figure(figures.high)})" * (figures.low < figures.high)
-        return f"{format_figure(figures.expected)} {what}{spread}"
-
-    load = forecast.load
-    pace = (
-        f"{load.arrival_rate:g} requests a second" if load.arrival_rate else pluralize(load.concurrency or 1, "request")
-    )
-    lengths, each = f"{load.input_len:,} in and {load.output_len:,} out", " in each replica" * (plan.replicas > 1)
-    yield f"not measured: {pace}, {lengths}, {forecast.running:,} running at once{each}"
+    figures = [_format_range(forecast.output_tokens_per_s, "output tokens/s")]
     if forecast.ttft_ms:
-        yield f"{told(forecast.ttft_ms, 'ms to the first token')}, bound by {forecast.prefill_bound}"
+        figures.append(f"TTFT {_format_range(forecast.ttft_ms, 'ms')}")
+    figures.append(f"TPOT {_format_range(forecast.tpot_ms, 'ms')}")
+    terminal.field("speed", " · ".join(figures))
+    terminal.field("", f"a forecast for {_describe_load(forecast, plan.replicas)}")
+
+    if not forecast.ttft_ms:
+        terminal.field("", "TOO SLOW: the queue would grow without end. parallel=auto finds what would keep up", "red")
+    elif forecast.ttft_p99_ms and forecast.load.arrival_rate:
+        terminal.field("", f"p99 TTFT is {format_figure(forecast.ttft_p99_ms)} ms, if the expected speed holds")
+    elif forecast.ttft_ms.high is None:
+        advice = "To size for that, set select.max.ttft_p99_ms"
+        terminal.field("", f"at the slow end of these ranges it falls behind. {advice}", "yellow")
+    if forecast.price_per_million_tokens:
+        terminal.field("price", _format_range(forecast.price_per_million_tokens, "for a million output tokens"))
+
+
+def show_forecast_basis(terminal: Terminal, forecast: Forecast) -> None:
+    """Prints what limits prefill and decode, and what the forecast rests on."""
+    if forecast.prefill_bound == forecast.decode_bound:
+        bounds = f"Bound by {forecast.decode_bound}."
     else:
-        yield "TOO SLOW: the queue would grow without end. parallel=auto finds what would keep up"
-    yield f"{told(forecast.tpot_ms, 'ms for each later token')}, bound by {forecast.decode_bound}"
-    used = f", at {forecast.capacity_used:.0%} of its capacity" if forecast.capacity_used else ""
-    yield told(forecast.output_tokens_per_s, "output tokens/s") + used
-    if forecast.ttft_p99_ms and load.arrival_rate:
-        yield f"{format_figure(forecast.ttft_p99_ms)} ms for p99 of the first token, if the expected speed holds"
-    elif forecast.ttft_ms and forecast.ttft_ms.high is None:
-        yield "at the slow end of these ranges it falls behind. To size for that, set select.max.ttft_p99_ms"
-    if price := forecast.price_per_million_tokens:
-        yield told(price, "for a million output tokens")
-    yield forecast.basis
+        bounds = f"Prefill is bound by {forecast.prefill_bound}, and decode by {forecast.decode_bound}."
+    terminal.field("forecast", f"{bounds} {forecast.basis}")
+
+
+def show_sizing(terminal: Terminal, plan: Plan) -> None:
+    """Prints the layout that `parallel=auto` chose, if it was asked to, and why each runner-up lost."""
+    if not plan.sizing:
+        return
+    terminal.field("layout", f"{_describe_candidate(plan.sizing.chosen, plan)}, the fewest that will do", "green")
+    for candidate in plan.sizing.runners_up:
+        text = f"not {_describe_candidate(candidate, plan)}: {candidate.lost}"
+        if candidate.close:
+            text += ". That is within the forecast's range, so it is worth measuring"
+        terminal.field("", text)
+
+
+def show_sizing_command(terminal: Terminal, plan: Plan, config_dirs: Sequence[str]) -> None:
+    """Prints the command that builds and measures the layout that `parallel=auto` chose, if there is one."""
+    if not plan.sizing:
+        return
+    flags = [f"--config-dir={folder}" for folder in config_dirs]
+    terminal.print()
+    terminal.heading("To build this layout and measure it")
+    terminal.print(f"  {shlex.join([*plan.sizing.command, *flags])}")
+
+
+def _describe_candidate(candidate: Candidate, plan: Plan) -> str:
+    """Returns a layout and its device count, such as "tp 2 × pp 1 × dp 1 on 2 GPUs"."""
+    return f"{candidate} on {pluralize(candidate.devices, 'GPU' if plan.device.is_gpu else 'host')}"
+
+
+def _describe_load(forecast: Forecast, replicas: int) -> str:
+    """Returns the requests that the forecast assumes: their rate or number, their lengths, and how many run at once."""
+    load = forecast.load
+    if load.arrival_rate:
+        text = f"{load.arrival_rate:g} requests a second"
+    else:
+        text = pluralize(load.concurrency or 1, "request")
+    text += f", {load.input_len:,} tokens in and {load.output_len:,} out, {forecast.running:,} running at once"
+    if replicas > 1:
+        text += " in each replica"
+    if forecast.capacity_used:
+        text += f", at {forecast.capacity_used:.0%} of capacity"
+    return text
+
+
+def _format_range(values: Range | OpenRange, unit: str) -> str:
+    """Returns the expected value and its range, such as "4.40 ms (4.40 to 8.80)"."""
+    expected = f"{format_figure(values.expected)} {unit}"
+    if values.high is None:
+        return f"{expected} (from {format_figure(values.low)}, with no upper end)"
+    if values.low < values.high:
+        return f"{expected} ({format_figure(values.low)} to {format_figure(values.high)})"
+    return expected

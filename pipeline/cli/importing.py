@@ -1,4 +1,4 @@
-"""`pipeline import`: the recipe goes to standard output, and all that is said of it to standard error."""
+"""`pipeline import`: the recipe goes to standard output, and the notes on it to standard error."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.cli.commands import Call
+from pipeline.cli.command_line import CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
 from pipeline.importing.importer import InputScript, import_scripts
@@ -19,13 +19,20 @@ from pipeline.importing.wrappers import base_name, program_positions
 from pipeline.redaction import mask_secrets
 
 _USAGE = "Try `pipeline import build.sh`, or `pipeline import trtllm-build --max_batch_size 8`"
-_OPERATORS = ("&&", "||", ";", "|")
+_SHELL_OPERATORS = ("&&", "||", ";", "|")
+_ASSIGNMENT = re.compile(r"\w+=")
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 
 
-def import_commands(words: Sequence[str]) -> int:
-    imported = import_scripts(_scripts(words[1:] if "--" in words[:1] else words))
+def import_command(words: Sequence[str]) -> int:
+    """Prints the recipe for the scripts or the command in `words`, which are all that follows `import`."""
+    if "--" in words[:1]:
+        words = words[1:]
+    imported = import_scripts(_read_scripts(words))
     sys.stdout.buffer.write(imported.recipe.encode())  # a recipe is UTF-8, whatever the locale
     sys.stdout.buffer.flush()
+
     terminal = Terminal(stderr=True)
     for heading, notes, style in (
         ("The commands disagree", imported.mismatches, "bold red"),
@@ -34,60 +41,89 @@ def import_commands(words: Sequence[str]) -> int:
         ("Left out of the recipe", imported.left_out, "bold"),
     ):
         if notes:
-            terminal.lines(heading, style)
-            terminal.lines("\n".join(f"  {note}" for note in notes))
+            terminal.print(heading, style)
+            terminal.print("\n".join(f"  {note}" for note in notes))
     return 0
 
 
-def misplaced(call: Call) -> int:
+def misplaced_import_command(line: CommandLine) -> int:
+    """Raises Refused, for a command line on which `import` is not the first word."""
     raise Refused(f"`import` comes first, and takes no settings or flags of ours. {_USAGE}.")
 
 
-def _scripts(words: Sequence[str]) -> list[InputScript]:
+def _read_scripts(words: Sequence[str]) -> list[InputScript]:
+    """Returns the scripts that the words name or spell out. With no words, standard input is the script."""
     if not words and (not sys.stdin or sys.stdin.isatty()):
         raise Refused(f"`pipeline import` needs a script, or commands. {_USAGE}.")
     if _is_one_command(words):
-        # Our caller's shell has already split and expanded these words.
-        quoted = [word if word in _OPERATORS else re.sub(r"^'(\w+=)", r"\1'", shlex.quote(word)) for word in words]
-        return [InputScript(_text(os.fsencode(" ".join(quoted)), "The command"))]
-    scripts = [_script(word, number) for number, word in enumerate(words or ["-"], 1)]
-    return scripts if scripts[1:] else [replace(scripts[0], name="")]
+        command = " ".join(map(_requote, words))
+        return [InputScript(_decode_script(os.fsencode(command), "The command"))]
+
+    scripts = [_read_script(word, number) for number, word in enumerate(words or ["-"], 1)]
+    if len(scripts) == 1:  # notes need not say which script a line is in
+        return [replace(scripts[0], name="")]
+    return scripts
+
+
+def _requote(word: str) -> str:
+    """Returns the word quoted so that it is read as it is, since our caller's shell has split and expanded it already.
+
+    An operator stays bare, and so does the name in an assignment.
+    """
+    if word in _SHELL_OPERATORS:
+        return word
+    return re.sub(r"^'(\w+=)", r"\1'", shlex.quote(word))
 
 
 def _is_one_command(words: Sequence[str]) -> bool:
-    """As against files, and texts that each hold whole commands."""
-    rest = [word for word in words if not re.match(r"\w+=", word)]
-    if len(rest) < 2 or re.search(r"\s", rest[0]):
+    """Returns whether the words form one command, rather than each being a file or a text of whole commands.
+
+    Raises Refused if they look like flags that are meant for `import` itself.
+    """
+    arguments = [word for word in words if not _ASSIGNMENT.match(word)]
+    if len(arguments) < 2 or re.search(r"\s", arguments[0]):
         return False
-    starts = {name.split()[0] for program in PROGRAMS for name in program.names}
-    has_flags = any(re.fullmatch(r"--?[A-Za-z][\w-]*(=.*)?", word, re.DOTALL) for word in rest)
-    if base_name(rest[0]) in starts or len(list(program_positions(rest))) > 1:
+    first = arguments[0]
+    known_programs = {name.split()[0] for program in PROGRAMS for name in program.names}
+    if base_name(first) in known_programs or len(list(program_positions(arguments))) > 1:
         return True
-    if has_flags and (rest[0].startswith("-") or os.path.isfile(rest[0])):  # noqa: PTH113
+
+    has_flags = any(_FLAG.fullmatch(word) for word in arguments)
+    if has_flags and (first.startswith("-") or os.path.isfile(first)):  # noqa: PTH113 - Path raises on a long name
         raise Refused(f"`pipeline import` has no flags of its own. {_USAGE}.")
     return has_flags
 
 
-def _script(word: str, number: int) -> InputScript:
+def _read_script(word: str, number: int) -> InputScript:
+    """Returns the script that argument `number` stands for: standard input, commands in quotes, or a file."""
     if word == "-":
-        return InputScript(_read(sys.stdin.buffer, "Standard input"), "standard input")
-    is_text = re.search(r"\s|^\w+=", word) or word.endswith(".py") or word == "trtllm-build"
-    if is_text and (word.endswith(".py") or not os.path.exists(word)):  # noqa: PTH110
-        return InputScript(_text(os.fsencode(word), "The command"), f"argument {number}")
+        return InputScript(_read_limited(sys.stdin.buffer, "Standard input"), "standard input")
+    if _is_command_text(word):
+        return InputScript(_decode_script(os.fsencode(word), "The command"), f"argument {number}")
     try:
         with Path(word).open("rb") as file:
-            return InputScript(_read(file, word), word, Path(word))
+            return InputScript(_read_limited(file, word), word, Path(word))
     except OSError as error:
         raise Refused(mask_secrets(f"{word} cannot be read: {error.strerror}. {_USAGE}.")) from None
 
 
-def _read(file: BinaryIO, name: str) -> str:
-    return _text(file.read(MAX_SCRIPT_BYTES + 1), name)
+def _is_command_text(word: str) -> bool:
+    """Returns whether an argument holds commands, rather than the name of a file that does."""
+    if word.endswith(".py"):  # a program such as run.py, whether or not it exists here
+        return True
+    looks_like_command = bool(re.search(r"\s", word) or _ASSIGNMENT.match(word)) or word == "trtllm-build"
+    return looks_like_command and not os.path.exists(word)  # noqa: PTH110 - Path raises on a long name
 
 
-def _text(data: bytes, name: str) -> str:
+def _read_limited(file: BinaryIO, name: str) -> str:
+    """Returns a script's text, having read no more than it takes to see that the file is too large."""
+    return _decode_script(file.read(MAX_SCRIPT_BYTES + 1), name)
+
+
+def _decode_script(data: bytes, name: str) -> str:
+    """Returns the text without the fences of commands copied from Markdown. Raises Refused if it is no script."""
     try:
         text = decode_script(data)
     except ValueError as error:
         raise Refused(f"{name} {error}.") from None
-    return re.sub(r"(?m)^```\w*$", "", text)  # commands are often copied from Markdown
+    return _MARKDOWN_FENCE.sub("", text)

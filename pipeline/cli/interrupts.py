@@ -21,9 +21,9 @@ class Interrupts:
         self._ended = False
 
     def __enter__(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._on_signal)
+        for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(signal_number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                signal.signal(signal_number, self._on_signal)
 
     def __exit__(self, *_: object) -> None:
         self._ended = True
@@ -31,6 +31,7 @@ class Interrupts:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _on_signal(self, *_: object) -> None:
+        """Raises KeyboardInterrupt, and starts the timer that raises it again in case it is dropped."""
         self.received = True
         if not self._ended:  # afterwards, nothing would stop the timer
             sys.unraisablehook = _report_unless_interrupt
@@ -40,11 +41,12 @@ class Interrupts:
 
 
 def _raise_again(*_: object) -> None:
-    # While an exception is being handled, the command may be ending its ranks or writing its record.
+    """Raises KeyboardInterrupt, unless an exception is being handled: the command may then be cleaning up."""
     if sys.exception() is None:
         raise KeyboardInterrupt
 
 
 def _report_unless_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
+    """Prints an exception that Python had to drop, unless it is an interrupt, which will be raised again."""
     if dropped.exc_type is not KeyboardInterrupt:
         sys.__unraisablehook__(dropped)

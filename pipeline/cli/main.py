@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     interrupts = Interrupts()
     try:
         with interrupts:
-            return _run(sys.argv[1:] if argv is None else argv)
+            return _import_and_dispatch(sys.argv[1:] if argv is None else argv)
     except BaseException as error:
         # A library that is interrupted while it is imported may raise an error of its own instead.
         if not (interrupts.received or isinstance(error, KeyboardInterrupt)):
@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def _run(argv: Sequence[str]) -> int:
+def _import_and_dispatch(argv: Sequence[str]) -> int:
+    """Imports the rest of the command, while a rank may already load the likely engine, and runs it."""
     from pipeline.launch.head_start import guessing
 
     with guessing(argv):

@@ -1,61 +1,79 @@
-"""What to say of a word that is neither a command, a flag nor an override."""
+"""The messages for a word that is neither a command, a flag nor an override.
+
+They need the config's schema, which is imported only once a mistake has been found.
+"""
 
 import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 
-from pipeline.text import nearest
+from pipeline.errors import closest_match
 
-_FLAG_WORDS = ("help", "version")
+_FLAGS_TYPED_AS_COMMANDS = ("help", "version")
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
-def not_a_command(word: str, commands: Sequence[str], config_dirs: Sequence[str]) -> str:
-    override = _as_override(word, config_dirs)
-    command = f"--{word}" if word in _FLAG_WORDS else nearest(word, commands)
-    fix = f"Did you mean `pipeline {command}`?" if command and not override else _how_to_write(override)
-    return f"{word!r} is neither a command nor an override. {fix}"
+def explain_unknown_command(word: str, commands: Sequence[str], config_dirs: Sequence[str]) -> str:
+    """Returns the message for an unknown command, with the override or command that may have been meant."""
+    override = _guess_override(word, config_dirs)
+    command = f"--{word}" if word in _FLAGS_TYPED_AS_COMMANDS else closest_match(word, commands)
+    if command and not override:
+        return f"{word!r} is neither a command nor an override. Did you mean `pipeline {command}`?"
+    return f"{word!r} is neither a command nor an override. {_override_advice(override)}"
 
 
-def not_an_override(word: str, config_dirs: Sequence[str]) -> str:
-    return f"{word!r} is not an override. {_how_to_write(_as_override(word, config_dirs))}"
+def explain_stray_word(word: str, config_dirs: Sequence[str]) -> str:
+    """Returns the message for an operand that the command does not take."""
+    return f"{word!r} is not an override. {_override_advice(_guess_override(word, config_dirs))}"
 
 
-def not_flags(unknown: Sequence[str], argv: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """A problem for each unknown flag. Most are settings, written as trtllm-build or run.py would take them."""
+def explain_unknown_flags(unknown: Sequence[str], argv: Sequence[str], known_flags: Sequence[str]) -> list[str]:
+    """Returns a message for each unknown flag. `unknown` may also hold the values that followed those flags."""
+    words = [word for word in unknown if _FLAG.match(word)] or unknown
+    return [f"There is no flag {word.partition('=')[0]}. {_flag_advice(word, argv, known_flags)}" for word in words]
+
+
+def _flag_advice(word: str, argv: Sequence[str], known_flags: Sequence[str]) -> str:
+    """Returns what to type in place of an unknown flag. Most are settings, spelled as another tool takes them."""
     from pipeline.config.keys import meant_key
     from pipeline.config.synonyms import INSTEAD
     from pipeline.importing.flags import flag_name, is_switch, to_setting_value
 
-    problems = []
-    for word in [word for word in unknown if _FLAG.match(word)] or unknown:
-        flag, equals, value = word.partition("=")
-        following = argv[argv.index(word) + 1 :][:1] if word in argv else []
-        name = flag_name(flag)
+    flag, equals, value = word.partition("=")
+    name = flag_name(flag)
+    key = meant_key(name)
+    if key:
         if not equals:
-            value = next((each for each in following if not _FLAG.match(each) and "=" not in each), "VALUE")
-            value = "true" if is_switch(name) else value
-        if key := meant_key(name):
-            fix = f"Settings are written key=value: try {shlex.quote(f'{key}={to_setting_value(key, value)}')}."
-        elif name in INSTEAD:
-            fix = INSTEAD[name]
-        elif guess := get_close_matches(flag, flags, n=1, cutoff=0.8):
-            fix = f"Did you mean {guess[0]}?"
-        else:
-            fix = "Settings are written key=value. See `pipeline --help`."
-        problems.append(f"There is no flag {flag}. {fix}")
-    return problems
+            value = "true" if is_switch(name) else _value_after(word, argv)
+        override = f"{key}={to_setting_value(key, value)}"
+        return f"Settings are written key=value: try {shlex.quote(override)}."
+    if name in INSTEAD:
+        return INSTEAD[name]
+    similar = closest_match(flag, known_flags)
+    if similar:
+        return f"Did you mean {similar}?"
+    return "Settings are written key=value. See `pipeline --help`."
 
 
-def _how_to_write(override: str | None) -> str:
-    guess = f" Did you mean {shlex.quote(override)}?" if override else ""
-    return f"Write key=value, and quote a value that has spaces.{guess}"
+def _value_after(flag: str, argv: Sequence[str]) -> str:
+    """Returns the word after the flag, or "VALUE" if there is none or that word is a flag or an override."""
+    if flag in argv[:-1]:
+        next_word = argv[argv.index(flag) + 1]
+        if not _FLAG.match(next_word) and "=" not in next_word:
+            return next_word
+    return "VALUE"
 
 
-def _as_override(word: str, config_dirs: Sequence[str]) -> str | None:
+def _override_advice(guess: str | None) -> str:
+    """Returns how overrides are written, and the override that may have been meant."""
+    advice = "Write key=value, and quote a value that has spaces."
+    return f"{advice} Did you mean {shlex.quote(guess)}?" if guess else advice
+
+
+def _guess_override(word: str, config_dirs: Sequence[str]) -> str | None:
+    """Returns the override that a bare word stands for: it may name a preset, a recipe, a folder or a key."""
     from pipeline.config.keys import KEYS
     from pipeline.config.locations import Locations
     from pipeline.config.schema import GROUPS
@@ -67,7 +85,7 @@ def _as_override(word: str, config_dirs: Sequence[str]) -> str | None:
         return f"{groups[0]}={word}"
     if word.endswith((".yaml", ".yml")):
         return f"recipe={word}"
-    with suppress(OSError):  # too long for a file's name
+    with suppress(OSError):  # the word may be too long for a file's name
         if any(Path(word, name).is_file() for name in (MANIFEST, "rank0.engine")):
             return f"engine={word}"
         if Path(word, "config.json").is_file():

@@ -1,233 +1,281 @@
-"""Plans, and the artifacts that `pipeline inspect` is given, laid out for reading."""
+"""Prints a plan: first its answer (whether it fits, its speed, what each stage will do), then the details."""
 
 import shlex
-from collections.abc import Iterator
-from pathlib import Path
+from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend, read_foreign
-from pipeline.cli.commands import Call
-from pipeline.cli.forecast_view import show_forecast
+from pipeline.backends import backend
+from pipeline.cli.forecast_view import show_forecast_basis, show_sizing, show_speed
 from pipeline.cli.terminal import Terminal
-from pipeline.errors import Refused
 from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resources
 from pipeline.models.parts import parameters
-from pipeline.planning.given_engine import not_an_artifact
 from pipeline.planning.memory import largest_limits, needed
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits, Manifest, Source
-from pipeline.spec.hardware import Device
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, Limits, Source
 from pipeline.spec.model import Span
-from pipeline.spec.plan import Plan, Speculation, Stage
-from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
-from pipeline.store.files import absolute, to_json
+from pipeline.spec.plan import Plan, Speculation, Stage, StagePlan
 from pipeline.text import format_bytes, pluralize, short_path
 
 
 def show_plan(terminal: Terminal, plan: Plan) -> None:
-    engine = plan.engine
-    terminal.heading("Plan")
-    _show_model(terminal, plan.source, engine.checkpoint)
-    cache = " · fp8 KV cache" * (engine.kv_cache == "fp8")
-    terminal.field("engine", f"{engine.backend} · {engine.precision}{cache} · {_device(plan.device)}")
-    terminal.field("limits", _limits(engine.limits))
-    if plan.speculation:
-        terminal.field("guesses", "\n".join(_speculation(plan, plan.speculation)))
-    if plan.workload.count:
-        terminal.field("prompts", _workload(plan))
-    threads = (
-        "sharing each host's cores" if plan.launch.share_cores else f"{pluralize(plan.launch.threads, 'thread')} each"
-    )
-    terminal.field("ranks", f"{_layout(engine.checkpoint, plan.replicas)} · {threads}")
-    terminal.table(
-        ("rank", "layers", "heads", "weights", "KV cache", "workspace", "total"),
-        (
-            (
-                str(rank.shard.rank),
-                _span(rank.shard.layers),
-                _span(rank.shard.heads),
-                *map(
-                    format_bytes, (rank.memory.weights, rank.memory.kv_cache, rank.memory.workspace, rank.memory.total)
-                ),
-            )
-            for rank in plan.ranks
-        ),
-    )
-    if plan.kv_cache_tokens:
-        terminal.field("KV cache", _kv_pool(plan, plan.kv_cache_tokens))
-    if plan.replicas > 1:
-        terminal.field("replicas", "\n".join(_replicas(plan)))
-    if plan.device.is_gpu and plan.device.memory and not backend(engine.backend).paged:
-        draft = max(rank.memory.total for rank in plan.ranks) - needed(engine, plan.device)
-        batch, length = largest_limits(engine, replace(plan.device, memory=plan.device.memory - draft))
-        terminal.field("fits", f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch")
-    show_forecast(terminal, plan)
-    if job := plan.launch.job:
-        asked = shlex.join(["sbatch", *resources(plan, job), *job.options])
-        terminal.field("job", f"a step of allocation {job.allocation}" if job.allocation else asked, wrap=False)
-    if plan.launch.hosts:
-        terminal.field(
-            "hosts", " · ".join(f"{pluralize(host.ranks, 'rank')} on {host.name}" for host in plan.launch.hosts)
-        )
-    terminal.field("launch", shlex.join(map(short_path, plan.launch.command)), wrap=False)
-    for label, command in plan.commands.items():
-        terminal.field(label, command, wrap=False)
+    """Prints the whole plan."""
+    terminal.heading(f"Plan: {_describe_fit(plan)}")
+    show_sizing(terminal, plan)
+    show_speed(terminal, plan)
     for stage in plan.stages:
-        if plan.stages[stage].reason != "not asked for":
-            terminal.field(stage, _intent(plan, stage))
-    if plan.stages["evaluate"].reason != "not asked for":
+        if is_requested(plan, stage):
+            terminal.field(stage, _describe_stage(plan, stage))
+    _show_warnings(terminal, plan)
+
+    terminal.print()
+    show_model(terminal, plan.source, plan.engine.checkpoint)
+    _show_engine(terminal, plan)
+    _show_memory(terminal, plan)
+    if plan.forecast:
+        show_forecast_basis(terminal, plan.forecast)
+    _show_launch(terminal, plan)
+
+
+def is_requested(plan: Plan, stage: Stage) -> bool:
+    """Returns whether the command goes as far as this stage."""
+    return plan.stages[stage].reason != "not asked for"
+
+
+def _describe_fit(plan: Plan) -> str:
+    """Returns the headline: whether the engine fits, on which devices, and how much of their memory it takes."""
+    device = plan.device
+    used_bytes = _fullest_device_bytes(plan)
+    gpus = f"{plan.total_ranks} × {device.target or device.name}"
+    where = gpus if device.is_gpu else "the CPU"
+
+    if not device.memory:
+        text = f"needs {format_bytes(used_bytes)} on {where}, whose memory is unknown"
+    elif used_bytes > device.memory:
+        text = f"does not fit on {where}, needing {format_bytes(used_bytes)} of {format_bytes(device.memory)}"
+    else:
+        text = f"fits on {where}, in {format_bytes(used_bytes)} of {format_bytes(device.memory)}"
+    if device.is_gpu and plan.total_ranks > 1:
+        text += " (per GPU)"
+    if plan.obstacles:
+        text += ". It is blocked on this machine"
+    return text
+
+
+def _fullest_device_bytes(plan: Plan) -> int:
+    """Returns the memory taken on the fullest device. A GPU holds one rank, and a CPU all the ranks of its host."""
+    largest_first = sorted((rank.memory.total for rank in plan.ranks), reverse=True)
+    if plan.device.is_gpu:
+        return largest_first[0]
+    return sum(islice(cycle(largest_first), plan.device.ranks or len(largest_first)))
+
+
+def _describe_stage(plan: Plan, stage: Stage) -> str:
+    """Returns what the stage will do, or why it has nothing to do."""
+    if plan.stages[stage].action != "run":
+        return _describe_action(plan.stages[stage])
+    if stage == "run":
+        return " · ".join([*_describe_prompts(plan), *_describe_generation(plan)])
+    return " · ".join(check.describe(plan.evaluation) for check in planned_checks(plan.evaluation))
+
+
+def _describe_action(stage: StagePlan) -> str:
+    """Returns whether a stage is cached, skipped or still to do, and why."""
+    if stage.action == "reuse":
+        return f"cached as {stage.key}"
+    text = f"{stage.action}, because {stage.reason}"
+    if stage.host_memory:
+        text += f" · about {format_bytes(stage.host_memory)} of host memory"
+    return text
+
+
+def _describe_prompts(plan: Plan) -> list[str]:
+    """Returns phrases for the number of prompts, their source and their length. None if the plan has no prompts."""
+    workload = plan.workload
+    if not workload.count:
+        return []
+    phrases = [f"{workload.count:,} from {short_path(workload.origin)}"]
+    if workload.longest is None:
+        phrases.append("lengths unchecked")
+    else:
+        phrases.append(f"longest {pluralize(workload.longest, 'token')}")
+    if workload.chat:
+        phrases.append("chat template")
+    return phrases
+
+
+def _describe_generation(plan: Plan) -> list[str]:
+    """Returns phrases for the length of the answers and how their tokens are chosen."""
+    generation = plan.generation
+    phrases = [f"up to {pluralize(generation.max_new_tokens, 'new token')}"]
+    if generation.num_beams > 1:
+        phrases.append(pluralize(generation.num_beams, "beam"))
+    elif generation.temperature:
+        phrases.append(f"sampled at temperature {generation.temperature:g}, seed {generation.seed}")
+    else:
+        phrases.append("greedy")
+    if generation.json_schema:
+        phrases.append("JSON schema")
+    if plan.run_reuses_prefixes:
+        phrases.append("prefix reuse")
+    return phrases
+
+
+def _show_warnings(terminal: Terminal, plan: Plan) -> None:
+    """Prints what this machine lacks, the checks that will be skipped, and the plan's notes."""
+    for obstacle in plan.obstacles:
+        terminal.field("blocked", f"Before {obstacle.stage} on this machine: {obstacle.problem}", "yellow")
+    if is_requested(plan, "evaluate"):
         for check, reason in plan.evaluation.skipped.items():
             terminal.field("skipped", f"{check}: {reason}", "yellow")
     for note in plan.notes:
         terminal.field("note", note, "yellow")
-    for obstacle in plan.obstacles:
-        terminal.field("blocked", f"Before {obstacle.stage} on this machine: {obstacle.problem}", "yellow")
 
 
-def _kv_pool(plan: Plan, tokens: int) -> str:
-    pool = backend(plan.engine.backend).kv_pool(plan.engine)
-    assert pool, "only a paged cache has a size in tokens"
-    held = pluralize(tokens // pool.least, "request")
-    return f"{pluralize(tokens, 'token')} in blocks of {pool.block_size} · holds {held} of full length"
-
-
-def _speculation(plan: Plan, speculation: Speculation) -> Iterator[str]:
-    most = f"up to {speculation.max_guesses} in a step, by n-grams"
-    if not (draft := speculation.draft):
-        yield most
-        return
-    model = "the same model" if draft.shares_cache else short_path(draft.source.name)
-    yield f"{most} and a draft: {model} in {draft.engine.precision}, which the ranks' memory includes"
-    if draft.stages["build"].reason != "not asked for":
-        yield f"its engine: {_intent(plan.builds[-1], 'build')}"
-
-
-def _show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -> None:
+def show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -> None:
+    """Prints the model's name, family and size, and its adapter if it has one."""
     model = checkpoint.model
-    parts = [
-        short_path(source.name) + (f" @ {source.revision[:7]}" if source.revision else ""),
-        f"{model.family} {model.variant}".strip(),
-        f"{_rounded(parameters(model))} parameters",
-    ]
-    if experts := model.experts:
-        parts.append(f"{_rounded(parameters(model, active=True))} active ({experts.chosen} of {experts.count} experts)")
-    terminal.field("model", " · ".join(parts + ["RANDOM WEIGHTS"] * (checkpoint.weights == RANDOM_WEIGHTS)))
+    name = short_path(source.name)
+    if source.revision:
+        name += f" @ {source.revision[:7]}"
+    phrases = [name, f"{model.family} {model.variant}".strip(), f"{_abbreviate(parameters(model))} parameters"]
+    if model.experts:
+        active = _abbreviate(parameters(model, active=True))
+        phrases.append(f"{active} active ({model.experts.chosen} of {model.experts.count} experts)")
+    if checkpoint.weights == RANDOM_WEIGHTS:
+        phrases.append("RANDOM WEIGHTS")
+    terminal.field("model", " · ".join(phrases))
     if source.adapter:
         terminal.field("adapter", short_path(source.adapter))
 
 
-def _rounded(number: int) -> str:
-    scale, unit = next((s for s in ((1e9, "B"), (1e6, "M")) if number >= s[0]), (1e3, "K"))
-    return f"{number / scale:.3g}{unit}"
+def _abbreviate(number: int) -> str:
+    """Returns a count to three figures, such as "6.74B" or "135M"."""
+    if number >= 1e9:
+        return f"{number / 1e9:.3g}B"
+    if number >= 1e6:
+        return f"{number / 1e6:.3g}M"
+    return f"{number / 1e3:.3g}K"
 
 
-def _device(device: Device) -> str:
-    name = f"{device.count} × " * bool(device.count) + str(device.target or device.name)
-    return f"{name} with {format_bytes(device.memory)}" if device.memory else f"{name} of unknown memory"
+def _show_engine(terminal: Terminal, plan: Plan) -> None:
+    """Prints the backend, dtype, layout and limits, and any speculation."""
+    engine = plan.engine
+    phrases = [engine.backend, engine.precision]
+    if engine.kv_cache == "fp8":
+        phrases.append("fp8 KV cache")
+    phrases.append(describe_layout(engine.checkpoint, plan.replicas))
+    if plan.launch.share_cores:
+        phrases.append("sharing each host's cores")
+    else:
+        phrases.append(f"{pluralize(plan.launch.threads, 'thread')} each")
+    terminal.field("engine", " · ".join(phrases))
+    terminal.field("limits", describe_limits(engine.limits))
+    if plan.speculation:
+        _show_speculation(terminal, plan.speculation)
 
 
-def _limits(limits: Limits) -> str:
+def describe_layout(checkpoint: CheckpointSpec, replicas: int = 1) -> str:
+    """Returns the parallel degrees and their product, such as "tp 2 × pp 1 = 2 ranks"."""
+    layout = checkpoint.parallel
+    degrees = f"tp {layout.tp} × pp {layout.pp}"
+    if replicas > 1:
+        degrees += f" × dp {replicas}"
+    return f"{degrees} = {pluralize(layout.world_size * replicas, 'rank')}"
+
+
+def describe_limits(limits: Limits) -> str:
+    """Returns an engine's four limits on one line."""
     return (
         f"batch {limits.max_batch_size:,} · input {limits.max_input_len:,} · "
         f"sequence {limits.max_seq_len:,} · beams {limits.max_beam_width}"
     )
 
 
-def _layout(checkpoint: CheckpointSpec, replicas: int = 1) -> str:
-    layout, copies = checkpoint.parallel, f" × dp {replicas}" * (replicas > 1)
-    return f"tp {layout.tp} × pp {layout.pp}{copies} = {pluralize(layout.world_size * replicas, 'rank')}"
+def _show_speculation(terminal: Terminal, speculation: Speculation) -> None:
+    """Prints how tokens are guessed, and whether the draft's engine is cached."""
+    text = f"up to {speculation.max_guesses} in a step, by n-grams"
+    draft = speculation.draft
+    if draft:
+        model = "the same model" if draft.shares_cache else short_path(draft.source.name)
+        text += f" and a draft: {model} in {draft.engine.precision}, which the ranks' memory includes"
+        if draft.stages["build"].reason != "not asked for":
+            text += f"\nthe draft's engine: {_describe_action(draft.stages['build'])}"
+    terminal.field("guesses", text)
 
 
-def _replicas(plan: Plan) -> Iterator[str]:
-    yield f"{plan.replicas}, each with the ranks above; {plan.concurrency:,} requests run at once"
-    for number, replica in enumerate(plan.launch.replicas):
-        gpus = [f"GPU {', '.join(map(str, replica.devices))}"] if replica.devices else []
-        hosts = [" and ".join(host.name for host in replica.hosts)] if replica.hosts else []
-        if gpus or hosts:
-            yield f"{number} on {' of '.join(gpus + hosts)}"
+def _show_memory(terminal: Terminal, plan: Plan) -> None:
+    """Prints what the ranks' memory goes on, and how much room there is for requests."""
+    rows = [_rank_sizes(plan, index) for index in range(len(plan.ranks))]
+    if len(set(rows)) == 1:
+        weights, kv_cache, workspace, _ = rows[0]
+        text = f"weights {weights} · KV cache {kv_cache} · workspace {workspace}"
+        terminal.field("memory", text if plan.total_ranks == 1 else f"{text}, on each rank")
+    else:
+        terminal.field("memory", "by rank:")
+        _show_rank_table(terminal, plan, rows)
+
+    pool = backend(plan.engine.backend).kv_pool(plan.engine)
+    if plan.kv_cache_tokens and pool:
+        tokens = pluralize(plan.kv_cache_tokens, "token")
+        requests = pluralize(plan.kv_cache_tokens // pool.least, "request")
+        terminal.field("KV cache", f"{tokens} in blocks of {pool.block_size} · holds {requests} of full length")
+    if plan.device.is_gpu and plan.device.memory and not backend(plan.engine.backend).paged:
+        draft_bytes = _fullest_device_bytes(plan) - needed(plan.engine, plan.device)
+        batch, length = largest_limits(plan.engine, replace(plan.device, memory=plan.device.memory - draft_bytes))
+        room = f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch"
+        terminal.field("headroom", room)
 
 
-def _span(span: Span) -> str:
+def _rank_sizes(plan: Plan, rank: int) -> tuple[str, ...]:
+    """Returns a rank's weights, KV cache, workspace and total, formatted."""
+    memory = plan.ranks[rank].memory
+    return tuple(map(format_bytes, (memory.weights, memory.kv_cache, memory.workspace, memory.total)))
+
+
+def _show_rank_table(terminal: Terminal, plan: Plan, sizes: list[tuple[str, ...]]) -> None:
+    """Prints each rank's layers and heads beside its sizes."""
+    rows = []
+    for rank, rank_sizes in zip(plan.ranks, sizes, strict=True):
+        rows.append(
+            (str(rank.shard.rank), _format_span(rank.shard.layers), _format_span(rank.shard.heads), *rank_sizes)
+        )
+    terminal.table(("rank", "layers", "heads", "weights", "KV cache", "workspace", "total"), rows)
+
+
+def _format_span(span: Span) -> str:
+    """Returns the first and last index, such as "0-15"."""
     return f"{span.start}-{span.stop - 1}" if len(span) > 1 else str(span.start)
 
 
-def _workload(plan: Plan) -> str:
-    workload = plan.workload
-    longest = "lengths unchecked" if workload.longest is None else f"longest {pluralize(workload.longest, 'token')}"
-    return f"{workload.count:,} from {short_path(workload.origin)} · {longest}" + " · chat template" * workload.chat
+def _show_launch(terminal: Terminal, plan: Plan) -> None:
+    """Prints where the ranks go and the commands that start them. One rank on this machine needs no mention."""
+    launch = plan.launch
+    if plan.replicas > 1:
+        terminal.field("replicas", "\n".join(_describe_replicas(plan)))
+    if launch.job and launch.job.allocation:
+        terminal.field("job", f"a step of allocation {launch.job.allocation}")
+    elif launch.job:
+        terminal.field("job", shlex.join(["sbatch", *resources(plan, launch.job), *launch.job.options]), wrap=False)
+    if launch.hosts:
+        terminal.field("hosts", " · ".join(f"{pluralize(host.ranks, 'rank')} on {host.name}" for host in launch.hosts))
+    if plan.total_ranks > 1 or launch.job or launch.hosts or plan.commands:
+        terminal.field("launch", shlex.join(map(short_path, launch.command)), wrap=False)
+    for label, command in plan.commands.items():
+        terminal.field(label, command, wrap=False)
 
 
-def _intent(plan: Plan, name: Stage) -> str:
-    stage, generation = plan.stages[name], plan.generation
-    if stage.action != "run":
-        takes = f" · about {format_bytes(stage.host_memory)} of host memory" if stage.host_memory else ""
-        return f"reuse {stage.key}" if stage.action == "reuse" else f"{stage.action}, because {stage.reason}{takes}"
-    if name == "run":
-        how = (
-            f"sampled at temperature {generation.temperature:g}, seed {generation.seed}"
-            if generation.temperature
-            else "greedy"
-        )
-        how = pluralize(generation.num_beams, "beam") if generation.num_beams > 1 else how
-        return (
-            f"up to {pluralize(generation.max_new_tokens, 'new token')} · {how}"
-            + " · JSON schema" * bool(generation.json_schema)
-            + " · prefix reuse" * plan.run_reuses_prefixes
-        )
-    return " · ".join(check.describe(plan.evaluation) for check in planned_checks(plan.evaluation))
-
-
-def show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None:
-    terminal.heading(f"{manifest.kind.title()} {manifest.key}")
-    engine = decode_inputs(manifest, EngineSpec) if manifest.kind == "engine" else None
-    if engine or manifest.kind == "checkpoint":
-        checkpoint = engine.checkpoint if engine else decode_inputs(manifest, CheckpointSpec)
-        _show_model(terminal, manifest.source, checkpoint)
-        terminal.field("ranks", _layout(checkpoint))
-        terminal.field("dtype", engine.precision if engine else checkpoint.dtype)
-    if engine:
-        terminal.field("limits", _limits(engine.limits))
-        terminal.field("backend", " · ".join([engine.backend, *(f"{k} {v}" for k, v in engine.versions.items())]))
-        if engine.target:
-            terminal.field("built for", str(engine.target))
-        for label, text in backend(engine.backend).details(engine).items():
-            terminal.field(label, text)
-    for rank, built in enumerate(manifest.measured):
-        figures = {"weights": built.weights} | {f"{name} scratch": nbytes for name, nbytes in built.scratch.items()}
-        told = " · ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in figures.items())
-        terminal.field(f"rank {rank}", f"{told} · built in {format_bytes(built.host_memory)} of host memory")
-    total = sum(stamp.size for stamp in manifest.files.values())
-    terminal.field(
-        "files", f"{len(manifest.files):,} · {format_bytes(total)} · all intact · made {manifest.created[:19]} UTC"
-    )
-    if engine:
-        terminal.field("run", shlex.join(["pipeline", "run", f"engine={short_path(folder)}"]), wrap=False)
-
-
-def inspect(call: Call) -> int:
-    (folder,), as_json = call.expect("DIR"), call.flags.json
-    path = absolute(folder)
-    # A config.json from a bug report may come alone, and under any name.
-    home, file = (path.parent, path.name) if path.is_file() else (path, "config.json")
-    if not path.exists():
-        raise Refused(f"{folder} does not exist. Give the folder of an engine or checkpoint.")
-    if not (path / MANIFEST).exists():
-        if not (artifact := read_foreign(home, file)):
-            raise Refused(f"{folder} {not_an_artifact(path)}")
-        if as_json:
-            call.print_json(to_json(artifact.facts()))
-        else:
-            Terminal().section(artifact.section())
-        return 0
-    try:
-        manifest = verify_artifact(path)
-        if as_json:
-            call.print_json(to_json(manifest))
-        else:
-            show_artifact(Terminal(), manifest, path)
-    except DamagedArtifact as error:
-        raise Refused(
-            f"{folder} is not a whole engine or checkpoint: {error}. Check the path, or build it again."
-        ) from None
-    return 0
+def _describe_replicas(plan: Plan) -> list[str]:
+    """Returns a line for the replicas as a whole, then one for each whose GPUs or hosts are known."""
+    lines = [
+        f"{plan.replicas}, each of {pluralize(plan.world_size, 'rank')}; {plan.concurrency:,} requests run at once"
+    ]
+    for number, replica in enumerate(plan.launch.replicas):
+        places = []
+        if replica.devices:
+            places.append(f"GPU {', '.join(map(str, replica.devices))}")
+        if replica.hosts:
+            places.append(" and ".join(host.name for host in replica.hosts))
+        if places:
+            lines.append(f"{number} on {' of '.join(places)}")
+    return lines

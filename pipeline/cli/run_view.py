@@ -1,4 +1,4 @@
-"""A run's progress, as a live bar on a screen or plain lines in a file; then its answers and checks."""
+"""Prints a run's progress, as a live bar on a screen or plain lines in a file, and then its answers and checks."""
 
 import shlex
 import time
@@ -22,28 +22,33 @@ from pipeline.stages.observer import Observer
 from pipeline.store.records import RunFolder
 from pipeline.text import Line, Section, pluralize, short_path
 
-_PLAIN_EVERY_S = 15
-_STYLES = {"done": "green", "cached": "green", "failed": "red", "skipped": "dim"}
-_SHOWN_ANSWERS = 5
-_SHOWN_CHARS = {"prompt": 200, "answer": 1200}
+_PLAIN_PROGRESS_EVERY_S = 15
+_STAGE_STYLES = {"done": "green", "cached": "green", "failed": "red", "skipped": "dim"}
+_MAX_SHOWN_ANSWERS = 5
+_MAX_PROMPT_CHARS = 200
+_MAX_ANSWER_CHARS = 1200
 
 
 class StageDisplay(Observer):
+    """An observer that prints the plan, and each stage's progress and outcome."""
+
     def __init__(self, terminal: Terminal) -> None:
-        self._terminal = terminal
-        self._live = terminal.console.is_terminal and not terminal.console.is_dumb_terminal
-        self._stage, self._activity, self._last_line = "", "", 0.0
+        self.terminal = terminal
+        self._has_live_bar = terminal.console.is_terminal and not terminal.console.is_dumb_terminal
+        self._stage = ""
+        self._activity = ""
+        self._last_line_time = 0.0
 
     def planned(self, plan: Plan) -> None:
-        show_plan(self._terminal, plan)
-        self._terminal.lines()
-        self._terminal.heading("Stages")
+        show_plan(self.terminal, plan)
+        self.terminal.print()
+        self.terminal.heading("Stages")
 
     def queued(self, news: str) -> None:
-        self._terminal.field("slurm", news)
+        self.terminal.field("slurm", news)
 
     def lost(self, failure: Failed) -> None:
-        self._terminal.field("lost", f"{failure}\nThe other replicas go on.", "red")
+        self.terminal.field("lost", f"{failure}\nThe other replicas go on.", "red")
 
     def started(self, stage: Stage) -> None:
         self._stage = stage
@@ -54,97 +59,143 @@ class StageDisplay(Observer):
             BarColumn(bar_width=20),
             TextColumn("{task.fields[counted]}"),
             TimeElapsedColumn(),
-            console=self._terminal.console,
+            console=self.terminal.console,
             transient=True,
             refresh_per_second=4,  # it shares the cores with the ranks
         )
         self._task = self._bar.add_task("", total=None, counted="")
-        if self._live:
+        if self._has_live_bar:
             self._bar.start()
 
     def doing(self, activity: str) -> None:
         self._activity = activity
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(activity, total=None, counted="")
-        self._plain(activity)
+        self._print_without_bar(activity)
 
     def progress(self, done: int, total: int) -> None:
         self._bar.update(self._task, completed=done, total=total, counted=f"{done:,}/{total:,}")
-        if time.monotonic() - self._last_line > _PLAIN_EVERY_S:
-            self._plain(f"{self._activity}: {done:,} of {total:,}")
+        if time.monotonic() - self._last_line_time > _PLAIN_PROGRESS_EVERY_S:
+            self._print_without_bar(f"{self._activity}: {done:,} of {total:,}")
 
     def finished(self, stage: Stage, result: StageResult) -> None:
-        if self._live:
-            self._bar.stop()
-        took = f"{result.seconds:.1f} s"
-        outcome = {"done": f"done in {took}", "failed": f"{result.reason or 'failed'} after {took}"}
-        parts = [outcome.get(result.status, result.status), *([short_path(result.path)] if result.path else [])]
-        self._terminal.field(stage, " · ".join(parts), _STYLES[result.status], wrap=False)
+        self.close()
+        if result.status == "done":
+            text = f"done in {result.seconds:.1f} s"
+        elif result.status == "failed":
+            text = f"{result.reason or 'failed'} after {result.seconds:.1f} s"
+        else:
+            text = result.status
+        if result.path:
+            text += f" · {short_path(result.path)}"
+        self.terminal.field(stage, text, _STAGE_STYLES[result.status], wrap=False)
 
     def stopped(self, folder: Path) -> None:
-        self._terminal.field("continue", shlex.join(["pipeline", "resume", short_path(folder)]), wrap=False)
+        self.terminal.field("continue", resume_hint(folder), wrap=False)
 
-    def _plain(self, text: str) -> None:
-        self._last_line = time.monotonic()
-        if not self._live:
-            self._terminal.field(self._stage, text)
+    def close(self) -> None:
+        """Removes the live bar, if one is showing."""
+        if self._has_live_bar and self._stage:
+            self._bar.stop()
+
+    def _print_without_bar(self, text: str) -> None:
+        """Prints a line of progress, unless the live bar shows it."""
+        self._last_line_time = time.monotonic()
+        if not self._has_live_bar:
+            self.terminal.field(self._stage, text)
+
+
+def resume_hint(folder: Path) -> str:
+    """Returns the command that continues the run or sweep in this folder."""
+    return shlex.join(["pipeline", "resume", short_path(folder)])
 
 
 def show_run(terminal: Terminal, run: Run) -> None:
-    plan, result, sections = run.plan, run.result, []
+    """Prints a finished run's answers, checks and status, and where its record is."""
+    for section in _run_sections(run):
+        terminal.print()
+        terminal.section(section)
+    _show_answer_faults(terminal, run)
+
+    terminal.print()
+    if run.status == "below_threshold":
+        terminal.print("Below threshold: the engine failed the checks marked above.", "bold red")
+    if run.status == "unchecked":
+        terminal.print("Unchecked: a check could not run. `serve` and `export` refuse this run.", "bold yellow")
+    terminal.print(f"Record: {short_path(run.path)}", "bold")
+
+
+def _run_sections(run: Run) -> list[Section]:
+    """Returns the sections that the run has content for: answers, work saved, skipped checks, and each check."""
+    plan = run.plan
+    result = run.result
+    sections = []
     if result.stages["run"].status == "done" and plan.engine.checkpoint.weights != RANDOM_WEIGHTS:
-        sections.append(Section("Answers", list(_answers(run))))
-    if saved := list(_savings(result.metrics)):
-        sections.append(Section("Work saved", saved))
+        sections.append(Section("Answers", list(_answer_lines(run))))
+    savings = list(_saving_lines(result.metrics))
+    if savings:
+        sections.append(Section("Work saved", savings))
     if is_unchecked(result.stages, result.skipped_checks):
         lines = [Line("skipped", f"{name}: {reason}", "yellow") for name, reason in result.skipped_checks.items()]
         sections.append(Section("Not checked", lines))
     if result.stages["evaluate"].status == "done":
         sections += [check.result_section(plan, result) for check in planned_checks(plan.evaluation)]
-    for section in sections:
-        terminal.lines()
-        terminal.section(section)
-    if broken := int(result.metrics.get("non_finite_scores", 0)):
-        terminal.field("FAILED", f"{pluralize(broken, 'score')} came out NaN or infinite", "red")
-    if EMPTY_ANSWERS in result.metrics:
+    return sections
+
+
+def _show_answer_faults(terminal: Terminal, run: Run) -> None:
+    """Prints a line for each of these that occurred: non-finite scores, empty answers, JSON that was cut short."""
+    num_non_finite = int(run.metrics.get("non_finite_scores", 0))
+    if num_non_finite:
+        terminal.field("FAILED", f"{pluralize(num_non_finite, 'score')} came out NaN or infinite", "red")
+
+    if EMPTY_ANSWERS in run.metrics:
         advice = "Check generation.stop, and the model's end tokens and chat template."
         terminal.field("FAILED", f"Every answer is empty. {advice}", "red")
-    if cut := int(result.metrics.get(CUT_ANSWERS, 0)):
+
+    num_cut = int(run.metrics.get(CUT_ANSWERS, 0))
+    if num_cut:
         text = (
-            f"generation.max_new_tokens={plan.generation.max_new_tokens} cut {pluralize(cut, 'answer')} short, which "
-            "leaves broken JSON. Raise it, or bound the schema's strings and arrays."
+            f"generation.max_new_tokens={run.plan.generation.max_new_tokens} cut {pluralize(num_cut, 'answer')} short, "
+            "which leaves broken JSON. Raise it, or bound the schema's strings and arrays."
         )
-        label, style = ("FAILED", "red") if plan.needs_whole_answers else ("cut", "yellow")
-        terminal.field(label, text, style)
-    terminal.lines()
-    if result.status == "below_threshold":
-        terminal.lines("Below threshold: the engine failed the checks marked above.", "bold red")
-    if result.status == "unchecked":
-        terminal.lines("Unchecked: a check could not run. `serve` and `export` refuse this run.", "bold yellow")
-    terminal.lines(f"Record: {short_path(run.path)}", "bold")
+        if run.plan.needs_whole_answers:
+            terminal.field("FAILED", text, "red")
+        else:
+            terminal.field("cut", text, "yellow")
 
 
-def _savings(metrics: Mapping[str, float]) -> Iterator[Line]:
+def _saving_lines(metrics: Mapping[str, float]) -> Iterator[Line]:
+    """Yields a line each for speculation, prefix reuse and preemption, where the run had any."""
     if ACCEPTANCE_RATE.name in metrics:
         guessed = pluralize(int(metrics[GUESSED_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
     elif GUESSED_TOKENS.name in metrics:
         yield Line("guesses", "none were made: too many requests ran at once, or none would have paid")
-    if cached := int(metrics.get(CACHED_TOKENS.name, 0)):
-        yield Line("prefixes", f"{pluralize(cached, 'prompt token')} reused")
-    if preemptions := int(metrics.get(PREEMPTIONS.name, 0)):
-        yield Line("KV cache", f"was full, which caused {pluralize(preemptions, 'preemption')}")
+
+    num_cached_tokens = int(metrics.get(CACHED_TOKENS.name, 0))
+    if num_cached_tokens:
+        yield Line("prefixes", f"{pluralize(num_cached_tokens, 'prompt token')} reused")
+    num_preemptions = int(metrics.get(PREEMPTIONS.name, 0))
+    if num_preemptions:
+        yield Line("KV cache", f"was full, which caused {pluralize(num_preemptions, 'preemption')}")
 
 
-def _answers(run: Run) -> Iterator[Line]:
-    for row in islice(RunFolder(run.path).generations(), _SHOWN_ANSWERS):
+def _answer_lines(run: Run) -> Iterator[Line]:
+    """Yields the first few prompts and their answers. Of a chat it shows the last message."""
+    for row in islice(RunFolder(run.path).generations(), _MAX_SHOWN_ANSWERS):
         prompt = row.prompt if isinstance(row.prompt, str) else row.prompt[-1].content
-        yield Line(f"prompt {row.index + 1}", _clipped(" ".join(prompt.split()), "prompt"), "cyan")
-        yield Line("", _clipped(row.text.strip(), "answer") + " …" * (row.finish_reason == "length"))
-    if (more := len(run.plan.prompts) - _SHOWN_ANSWERS) > 0:
-        yield Line("", f"and {more:,} more in generations.jsonl", "dim")
+        yield Line(f"prompt {row.index + 1}", _truncate(" ".join(prompt.split()), _MAX_PROMPT_CHARS), "cyan")
+        answer = _truncate(row.text.strip(), _MAX_ANSWER_CHARS)
+        yield Line("", f"{answer} …" if row.finish_reason == "length" else answer)
+
+    num_hidden = len(run.plan.prompts) - _MAX_SHOWN_ANSWERS
+    if num_hidden > 0:
+        yield Line("", f"and {num_hidden:,} more in generations.jsonl", "dim")
 
 
-def _clipped(text: str, kind: str) -> str:
-    most = _SHOWN_CHARS[kind]
-    return text if len(text) <= most else f"{text[:most]} [{len(text) - most:,} more characters]"
+def _truncate(text: str, max_chars: int) -> str:
+    """Returns the start of the text, with a count of the characters that were left out."""
+    if len(text) <= max_chars:
+        return text
+    return f"{text[:max_chars]} [{len(text) - max_chars:,} more characters]"

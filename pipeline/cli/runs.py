@@ -1,56 +1,72 @@
 """`pipeline runs`."""
 
-import sys
+from collections.abc import Sequence
 from datetime import datetime
 
-from pipeline.cli.commands import Call
+from pipeline.cli.command_line import CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
 from pipeline.config.overrides import ROOT_NAME, split
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.report.columns import format_metric, format_overrides, format_setting
 from pipeline.report.listing import DAMAGED, list_runs
 from pipeline.report.rows import RunRow
 from pipeline.store.files import absolute, to_json
 from pipeline.text import pluralize, short_path
 
-_SHOWN_METRICS = {"top-1": "top1_agreement", "tokens/s": "output_tokens_per_s"}
 
-
-def runs(call: Call) -> int:
-    call.expect()
-    wanted, places = {}, []
-    for override in call.overrides:
-        key, typed = split(override)
-        if key == "name" or key.startswith("tags."):
-            wanted[key] = typed
-        elif key in ("output_dir", "recipe", ROOT_NAME):
-            places.append(override)
-        else:
-            raise Refused(f"`pipeline runs` does not filter on {key}. It takes name=, tags.KEY= and output_dir=.")
-    output_dir = absolute(compose(places, call.flags.config_dirs).settings.output_dir)
-    rows = list_runs(output_dir, wanted)
-    if call.flags.json:
-        sys.stdout.buffer.write(to_json(list(map(_facts, rows))))
+def runs_command(line: CommandLine) -> int:
+    """Lists the runs in `output_dir` that match the filters, newest first."""
+    line.expect_operands()
+    filters, overrides = _split_filters(line.overrides)
+    output_dir = absolute(compose(overrides, line.config_dirs).settings.output_dir)
+    rows = list_runs(output_dir, filters)
+    if line.flags.json:
+        line.print_json(to_json([_json_fields(row) for row in rows]))
         return 0
-    terminal = Terminal()
+
+    terminal = line.terminal
     if rows:
-        cells = list(map(_cells, rows))
-        filled = [heading for heading in cells[0] if any(each[heading] for each in cells)]
-        terminal.table(filled, ([each[heading] for heading in filled] for each in cells), indent=0, left=True)
+        _show_table(terminal, rows)
     for row in rows:
         if row.status == DAMAGED:
-            terminal.lines(row.error, "yellow")
-    terminal.lines(f"{pluralize(len(rows), 'matching run' if wanted else 'run')} in {short_path(output_dir)}.", "bold")
+            terminal.print(row.error, "yellow")
+    terminal.print(f"{pluralize(len(rows), 'matching run' if filters else 'run')} in {short_path(output_dir)}.", "bold")
     return 0
 
 
-def _cells(row: RunRow) -> dict[str, str]:
+def _split_filters(words: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
+    """Returns the filters on name and tags, and the overrides that locate `output_dir`. Refuses any other key."""
+    filters: dict[str, str | None] = {}
+    overrides = []
+    for word in words:
+        key, value = split(word)
+        if key == "name" or key.startswith("tags."):
+            filters[key] = value
+        elif key in ("output_dir", "recipe", ROOT_NAME):
+            overrides.append(word)
+        else:
+            advice = "It takes name=, tags.KEY= and output_dir="
+            raise Refused(Problem("is not a filter of `pipeline runs`", advice=advice, key=key, value=value))
+    return filters, overrides
+
+
+def _show_table(terminal: Terminal, rows: Sequence[RunRow]) -> None:
+    """Prints a row for each run, and leaves out the columns that are empty for all of them."""
+    runs = [_table_cells(row) for row in rows]
+    headings = [heading for heading in runs[0] if any(cells[heading] for cells in runs)]
+    table_rows = [[cells[heading] for heading in headings] for cells in runs]
+    terminal.table(headings, table_rows, indent=0, align_left=True)
+
+
+def _table_cells(row: RunRow) -> dict[str, str]:
+    """Returns a run's cells by heading."""
     return {
         "started": f"{datetime.fromisoformat(row.started).astimezone():%Y-%m-%d %H:%M}",
         "name": format_setting(row.run_name or ""),
         "status": row.status.replace("_", " "),
-        **{heading: format_metric(row.metrics, metric) for heading, metric in _SHOWN_METRICS.items()},
+        "top-1": format_metric(row.metrics, "top1_agreement"),
+        "tokens/s": format_metric(row.metrics, "output_tokens_per_s"),
         "commit": str(row.git or ""),
         "folder": short_path(row.path),
         "tags": format_overrides(row.tags),
@@ -58,7 +74,18 @@ def _cells(row: RunRow) -> dict[str, str]:
     }
 
 
-def _facts(row: RunRow) -> dict[str, object]:
-    fields = ("tags", "git", "started", "status", "error", "command", "swept", "metrics")
-    about = {"run_dir": str(row.path), "sweep_dir": row.sweep and str(row.sweep), "name": row.run_name}
-    return about | {name: getattr(row, name) for name in fields}
+def _json_fields(row: RunRow) -> dict[str, object]:
+    """Returns what --json prints of a run."""
+    return {
+        "run_dir": str(row.path),
+        "sweep_dir": str(row.sweep) if row.sweep else None,
+        "name": row.run_name,
+        "tags": row.tags,
+        "git": row.git,
+        "started": row.started,
+        "status": row.status,
+        "error": row.error,
+        "command": row.command,
+        "swept": row.swept,
+        "metrics": row.metrics,
+    }

@@ -1,4 +1,4 @@
-"""Writing to a terminal or a file. Users' text is never read as markup, nor sent as control codes."""
+"""Writes to a terminal or a file. Users' text is never read as markup, nor sent as control codes."""
 
 import logging
 import os
@@ -12,43 +12,58 @@ from rich.text import Text
 
 from pipeline.text import Section, escape_control_chars
 
+_MARGIN = 2
 _LABEL_WIDTH = 10
+_MIN_WRAP_WIDTH = 20
 
 
-class _Console(Console):
+class _PipeSafeConsole(Console):
+    """A console that goes on when its reader, such as `head`, has left. Rich's own would exit, and lose the run."""
+
     def on_broken_pipe(self) -> None:
-        """A reader that has left, such as `head`, is no reason to lose the run."""
+        """Discards all further output."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Terminal:
+    """Prints lines, labelled fields and tables to standard output or standard error."""
+
     def __init__(self, *, stderr: bool = False) -> None:
         stream = sys.stderr if stderr else sys.stdout
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-        self.console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+        self.console = _PipeSafeConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
 
-    def lines(self, text: str = "", style: str = "") -> None:
+    def print(self, text: str = "", style: str = "") -> None:
+        """Prints text without wrapping it. With no text, prints a blank line."""
         self.console.print(Text(escape_control_chars(text), style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
-        self.lines(text, "bold")
+        """Prints a line in bold."""
+        self.print(text, "bold")
 
     def field(self, label: str, text: str, style: str = "", *, wrap: bool = True) -> None:
-        """A labelled value. On a screen it wraps under itself; in a file, each line stays whole for grep."""
-        indent = 2 + max(_LABEL_WIDTH, len(label) + 1)
+        """Prints a label and its text. On a screen the text wraps; in a file each line stays whole, for grep."""
+        indent = _MARGIN + max(_LABEL_WIDTH, len(label) + 1)
         body = Text(escape_control_chars(text), style)
-        wrapping = wrap and self.console.is_terminal
-        rows = body.wrap(self.console, max(20, self.console.width - indent)) if wrapping else body.split()
-        for number, row in enumerate(rows or [Text()]):
+        if wrap and self.console.is_terminal:
+            rows = body.wrap(self.console, max(_MIN_WRAP_WIDTH, self.console.width - indent))
+        else:
+            rows = body.split()
+
+        prefix = " " * _MARGIN + label
+        for row in rows or [Text()]:
             row.rstrip()
-            self.console.print(
-                Text.assemble((f"  {'' if number else label}".ljust(indent), "dim"), row), soft_wrap=True
-            )
+            self.console.print(Text.assemble((prefix.ljust(indent), "dim"), row), soft_wrap=True)
+            prefix = ""
 
     def section(self, section: Section) -> None:
-        self.heading(f"{section.title} ({', '.join(section.details)})" if section.details else section.title)
+        """Prints a section's title, then each of its lines as a field."""
+        if section.details:
+            self.heading(f"{section.title} ({', '.join(section.details)})")
+        else:
+            self.heading(section.title)
         for line in section.lines:
             self.field(line.label, line.text, line.style, wrap=line.wrap)
 
@@ -56,40 +71,54 @@ class Terminal:
         self,
         header: Sequence[str],
         rows: Iterable[Sequence[str]],
-        indent: int = 2 + _LABEL_WIDTH,
+        indent: int = _MARGIN + _LABEL_WIDTH,
         *,
-        left: bool = False,
+        align_left: bool = False,
     ) -> None:
+        """Prints a table whose columns are as wide as their widest cells. By default it lines up with fields' text."""
         cells = [[escape_control_chars(cell) for cell in row] for row in (header, *rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        for number, row in enumerate(cells):
-            gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-            line = "  ".join(cell + gap if left else gap + cell for cell, gap in zip(row, gaps, strict=True))
-            self.lines(" " * indent + (line.rstrip() if left else line), "" if number else "dim")
+        for index, row in enumerate(cells):
+            padded = [_pad(cell, width, align_left) for cell, width in zip(row, widths, strict=True)]
+            line = "  ".join(padded)
+            if align_left:
+                line = line.rstrip()
+            self.print(" " * indent + line, "dim" if index == 0 else "")
+
+
+def _pad(cell: str, width: int, align_left: bool) -> str:
+    """Returns the cell padded to `width` columns of the screen, in which some characters take two."""
+    gap = " " * (width - cell_len(cell))
+    return cell + gap if align_left else gap + cell
 
 
 def print_error(message: str) -> None:
+    """Prints a message to standard error, with its first line in red."""
     terminal = Terminal(stderr=True)
     first, _, rest = message.partition("\n")
-    terminal.lines(first, "bold red")
+    terminal.print(first, "bold red")
     if rest:
-        terminal.lines(rest)
+        terminal.print(rest)
 
 
-class _Printer(logging.Handler):
+class _TerminalLogHandler(logging.Handler):
+    """Prints log records to standard error, with warnings in yellow."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        Terminal(stderr=True).lines(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        Terminal(stderr=True).print(record.getMessage(), style)
 
 
 @contextmanager
-def log_shown(package: str) -> Iterator[None]:
-    """Prints what a package logs. It suits those that have no observer to tell."""
-    logger, printer = logging.getLogger(package), _Printer()
-    level = logger.level
+def printing_logs(package: str) -> Iterator[None]:
+    """Prints what a package logs at INFO and above during the block. It is for packages that have no observer."""
+    logger = logging.getLogger(package)
+    handler = _TerminalLogHandler()
+    previous_level = logger.level
     logger.setLevel(logging.INFO)
-    logger.addHandler(printer)
+    logger.addHandler(handler)
     try:
         yield
     finally:
-        logger.removeHandler(printer)
-        logger.setLevel(level)
+        logger.removeHandler(handler)
+        logger.setLevel(previous_level)

@@ -5,20 +5,20 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from pipeline.cli.commands import EXIT_CODES, Call
+from pipeline.cli.command_line import EXIT_CODES, CommandLine
 from pipeline.cli.run_view import StageDisplay
+from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.checks.baseline.answers import excerpt_around
 from pipeline.evaluation.checks.speed import CHECK as SPEED
 from pipeline.store.files import to_json
 from pipeline.text import Line, Section, common_prefix_len, short_path
-from pipeline.verify import VerifyObserver, VerifyOutcome
-from pipeline.verify import verify as verified
+from pipeline.verify import VerifyObserver, VerifyOutcome, verify
 from pipeline.verify.endpoint import Card
 from pipeline.verify.findings import Cause, Verification
 from pipeline.verify.recorded_run import RecordedRun
 
-_SHOWN_DIFFERENCES = 3
-_OUTCOMES = {"ok": ("ok", "green"), "differs": ("DIFFERS", "red"), "skipped": ("skipped", "yellow")}
+_MAX_SHOWN_DIFFERENCES = 3
+_OUTCOME_WORDS_AND_STYLES = {"ok": ("ok", "green"), "differs": ("DIFFERS", "red"), "skipped": ("skipped", "yellow")}
 _ADVICE: dict[Cause, str] = {
     "another template": "Compare the server's chat template, default system message and tokenizer with the run's.",
     "another tokenizer": "Compare the server's tokenizer, and the tokens that it puts before a text, with the run's.",
@@ -40,68 +40,90 @@ _ADVICE: dict[Cause, str] = {
 }
 
 
-class _Display(StageDisplay, VerifyObserver):
+class _VerifyDisplay(StageDisplay, VerifyObserver):
+    """An observer that prints which run and endpoint are compared, and the progress of the requests."""
+
     def connected(self, recorded: RecordedRun, url: str, card: Card) -> None:
-        self._terminal.heading("Verifying")
-        self._terminal.field(
-            "run", f"{recorded.name} · {recorded.plan.source.title} · {recorded.plan.engine.precision}"
-        )
-        self._terminal.field("endpoint", " · ".join(filter(None, (url, card.id, card.owned_by))), wrap=False)
+        plan = recorded.plan
+        self.terminal.heading("Verifying")
+        self.terminal.field("run", f"{recorded.name} · {plan.source.title} · {plan.engine.precision}")
+        endpoint = [text for text in (url, card.id, card.owned_by) if text]
+        self.terminal.field("endpoint", " · ".join(endpoint), wrap=False)
         for note in recorded.notes:
-            self._terminal.field("note", note, "yellow")
+            self.terminal.field("note", note, "yellow")
         self.started("evaluate")
 
-    def close(self) -> None:
-        if self._live and self._stage:
-            self._bar.stop()
+
+def verify_command(line: CommandLine) -> int:
+    """Compares an endpoint with a run, prints the findings, and returns the exit code."""
+    run, url = line.expect_operands("RUN", "URL")
+    terminal = line.terminal
+    with closing(_VerifyDisplay(terminal)) as display:
+        verified = verify(run, url, line.overrides, line.config_dirs, line.argv, display)
+
+    for section in _sections(verified):
+        terminal.print()
+        terminal.section(section)
+    terminal.print()
+    _show_conclusion(terminal, verified.verification)
+    terminal.print(f"Record: {short_path(verified.path)}", "bold")
+
+    document = {"path": str(verified.path), "verification": verified.verification, "result": verified.result}
+    line.print_json(to_json(document))
+    return EXIT_CODES[verified.result.status]
 
 
-def verify(call: Call) -> int:
-    run, url = call.expect("RUN", "URL")
-    with closing(_Display(call.terminal)) as display:
-        done = verified(run, url, call.overrides, call.flags.config_dirs, call.argv, display)
-    for section in _sections(done):
-        call.terminal.lines()
-        call.terminal.section(section)
-    call.terminal.lines()
-    found = done.verification
-    for cause in found.causes:
+def _show_conclusion(terminal: Terminal, verification: Verification) -> None:
+    """Prints that the endpoint agrees with the run, or else each likely cause and what to do about it."""
+    for cause in verification.causes:
         if cause == "too little evidence":
-            call.terminal.lines("The endpoint is not verified: there is too little evidence.", "bold red")
+            terminal.print("The endpoint is not verified: there is too little evidence.", "bold red")
         else:
-            call.terminal.lines(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
-        call.terminal.lines(_ADVICE[cause])
-    if not found.causes:
-        unchecked = f", as far as it was checked. Skipped: {', '.join(found.skipped)}" * bool(found.skipped)
-        call.terminal.lines(
-            f"The endpoint agrees with the run{unchecked}.", "bold yellow" if unchecked else "bold green"
+            terminal.print(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
+        terminal.print(_ADVICE[cause])
+    if verification.causes:
+        return
+
+    if verification.skipped:
+        skipped = ", ".join(verification.skipped)
+        terminal.print(
+            f"The endpoint agrees with the run, as far as it was checked. Skipped: {skipped}.", "bold yellow"
         )
-    call.terminal.lines(f"Record: {short_path(done.path)}", "bold")
-    call.print_json(to_json({"path": str(done.path), "verification": found, "result": done.result}))
-    return EXIT_CODES[done.result.status]
+    else:
+        terminal.print("The endpoint agrees with the run.", "bold green")
 
 
-def _sections(done: VerifyOutcome) -> Iterator[Section]:
-    found, width = done.verification, max(len(finding.check) for finding in done.verification.findings)
-    outcomes = ((finding, *_OUTCOMES[finding.outcome]) for finding in found.findings)
-    yield Section(
-        "Checks", [Line(each.check.ljust(width), f"{word:9}{each.text}", style) for each, word, style in outcomes]
-    )
-    if found.differences:
-        yield Section("Answers that differ", list(_differences(found)))
-    if "speed_passes" in done.result.metrics:
-        speed = SPEED.result_section(
-            done.plan, replace(done.result, metrics=done.result.metrics | {"peak_memory_mib": 0})
-        )
-        yield speed._replace(lines=[line for line in speed.lines if line.label != "memory"])  # no endpoint tells it
+def _sections(verified: VerifyOutcome) -> Iterator[Section]:
+    """Yields the checks, then the answers that differ and the endpoint's speed, where there are any."""
+    verification = verified.verification
+    yield Section("Checks", list(_check_lines(verification)))
+    if verification.differences:
+        yield Section("Answers that differ", list(_difference_lines(verification)))
+    if "speed_passes" in verified.result.metrics:
+        # The speed check's view needs a figure for memory, which no endpoint reports.
+        result = replace(verified.result, metrics=verified.result.metrics | {"peak_memory_mib": 0})
+        speed = SPEED.result_section(verified.plan, result)
+        yield speed._replace(lines=[line for line in speed.lines if line.label != "memory"])
 
 
-def _differences(found: Verification) -> Iterator[Line]:
-    for each in found.differences[:_SHOWN_DIFFERENCES]:
-        recorded, answered = each.recorded.strip(), each.answered.strip()
-        at = common_prefix_len(recorded, answered)
-        noun = "probe" if each.probe else "prompt"
-        yield Line(f"{noun} {each.index + 1}", f"run       {excerpt_around(recorded, at)}")
-        yield Line("", f"endpoint  {excerpt_around(answered, at)}")
-    if (more := len(found.differences) - _SHOWN_DIFFERENCES) > 0:
-        yield Line("", f"and {more:,} more in verification.json", "dim")
+def _check_lines(verification: Verification) -> Iterator[Line]:
+    """Yields each check's outcome and what it found."""
+    name_width = max(len(finding.check) for finding in verification.findings)
+    for finding in verification.findings:
+        word, style = _OUTCOME_WORDS_AND_STYLES[finding.outcome]
+        yield Line(finding.check.ljust(name_width), f"{word:9}{finding.text}", style)
+
+
+def _difference_lines(verification: Verification) -> Iterator[Line]:
+    """Yields the run's answer and the endpoint's, around where they part, for the first few that differ."""
+    for difference in verification.differences[:_MAX_SHOWN_DIFFERENCES]:
+        recorded = difference.recorded.strip()
+        answered = difference.answered.strip()
+        position = common_prefix_len(recorded, answered)
+        noun = "probe" if difference.probe else "prompt"
+        yield Line(f"{noun} {difference.index + 1}", f"run       {excerpt_around(recorded, position)}")
+        yield Line("", f"endpoint  {excerpt_around(answered, position)}")
+
+    num_hidden = len(verification.differences) - _MAX_SHOWN_DIFFERENCES
+    if num_hidden > 0:
+        yield Line("", f"and {num_hidden:,} more in verification.json", "dim")

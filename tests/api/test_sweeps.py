@@ -26,6 +26,7 @@ from pipeline.store.records import RunFolder, plan_json
 from tests.config.test_config import write
 from tests.conftest import command
 from tests.hosts import alive, wait_for
+from tests.problems import only_problem
 
 SHORT = "generation.max_new_tokens=6"
 
@@ -95,9 +96,9 @@ def test_a_sweep_that_cannot_work_is_refused_before_any_of_it(refusal, llama, ty
     assert said in refusal("-m", llama.override, *typed)
 
 
-def test_a_flag_is_never_ignored(refusal, llama):
-    assert "--dry-run goes only with cache prune" in refusal(llama.override, "--dry-run")
-    assert "--multirun goes only with" in refusal("serve", "-m", "dtype=int8,int4")
+def test_a_flag_is_never_ignored(refused, llama):
+    assert "cache prune" in only_problem(refused(llama.override, "--dry-run"), subject="--dry-run").cause
+    only_problem(refused("serve", "-m", "dtype=int8,int4"), subject="--multirun")
 
 
 def test_a_recipe_holds_a_sweep(cli):
@@ -289,7 +290,7 @@ def test_ctrl_c_in_a_sweep_gives_the_command_that_continues_it(llama, cli, monke
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.cli.sweeps.SweepDisplay.started", ctrl_c)
+        patch.setattr("pipeline.cli.sweep_view.SweepDisplay.started", ctrl_c)
         stopped = cli("build", "-m", llama.override, "dtype=float32,int8", code=130)
     advice, last_line = stopped.err.splitlines()
     assert last_line == "Interrupted"

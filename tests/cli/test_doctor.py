@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from pipeline.api import trials
 from tests.conftest import command
+from tests.problems import only_problem
 from tests.trtllm import toolchain as toolchain
 
 # Each spoils what the stand-in GPU hands back, in the ranks only.
@@ -68,7 +70,9 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     rows = [line.split(maxsplit=3) for line in report.read_text().partition("CPU engine\n")[2].splitlines()]
     assert [row[:3] for row in rows[:4]] == [["onnxruntime", name, "passed"] for name in trials.LAYOUTS]
     assert {row[2] for row in rows[4:]} == {"skipped"}
-    assert {row[3][:22] for row in rows[4:]} == {"It runs only on a GPU.", "PyTorch 2.9 or later i"}
+    reasons = {row[0]: row[3] for row in rows[4:]}
+    assert "2.6.0" in reasons.pop("torch")
+    assert {reason[:22] for reason in reasons.values()} == {"It runs only on a GPU."}
 
 
 @pytest.mark.long
@@ -83,8 +87,8 @@ def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
     machine("l4").with_torch(cuda=None)
     found, report = deep("pp2")
     assert found["tensorrt tp1"].startswith("passed logits differ by")
-    assert found["tensorrt pp2"].startswith("skipped 2 ranks on a host need a GPU each, but this machine shows 1 GPU")
-    assert found["trtllm all"].startswith("skipped TensorRT-LLM 1.2.0 or 1.2.1 is needed")
+    assert re.match(r"skipped .*2 ranks.* 1 GPU", found["tensorrt pp2"])
+    assert re.match(r"skipped .*TensorRT-LLM 1\.2\.0", found["trtllm all"])
     assert ("NVIDIA L4 (sm89)" in report, "580.65.06" in report, "GPU-0f3" in report) == (True, True, False)
 
 
@@ -120,9 +124,9 @@ def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, machine, de
     toolchain.allow_spawning()
     machine.with_torch(cuda=None)  # PyTorch has no stand-in GPU
     found, report = deep("tp2", "pp2", "tp2pp2")
-    assert found.pop("torch all").startswith("skipped PyTorch 2.11.0 was built without CUDA")
+    assert re.match(r"skipped .*PyTorch .*without CUDA", found.pop("torch all"))
     assert [said.split()[0] for said in found.values()] == ["passed"] * 16, report
 
 
-def test_only_doctor_goes_deep(refusal):
-    assert "--deep goes only with doctor" in refusal("plan", "--deep")
+def test_only_doctor_goes_deep(refused):
+    assert "doctor" in only_problem(refused("plan", "--deep"), subject="--deep").cause

@@ -11,6 +11,7 @@ import pytest
 
 import pipeline
 from tests.config.test_config import write
+from tests.problems import only_problem, problems_of
 
 DAY = 86400
 
@@ -66,8 +67,8 @@ def test_what_a_live_run_uses_stays(cli, aged):
         assert "kept: in use" in cli("cache", "prune", "--max-size", "0").out
         assert [(key, item["in_use"]) for key, item in listed(cli).items()] == [(aged[1], True)]
         assert engine.generate("Hello", max_new_tokens=1)[0].token_ids
-        with pytest.raises(pipeline.Refused, match="Prompt 2 of 2 is not text"):
-            engine.generate(["Hello", None])  # as from an empty cell of a table
+        # As from an empty cell of a table.
+        assert "2 of 2" in only_problem(problems_of(engine.generate, ["Hello", None])).sentence()
     cli("cache", "prune", "--older-than", "0")
     assert listed(cli) == {}
 
@@ -82,20 +83,20 @@ def test_only_artifacts_are_removed(cli):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
-        (["prune"], "needs a rule"),
-        (["prune", "--older-than", "30"], "a number and a unit"),
-        (["prune", "--older-than", "1M"], "as in 30d, 12h or 10min"),
-        (["prune", "--max-size", "1,5GB"], "a number and a unit"),
-        (["prune", "--max-size", "0", "model=gpt2"], "picks nothing"),
-        (["list", "--max-size", "0"], "only with cache prune"),
-        (["clean"], "not a command"),
-        ([], "cache list|prune"),
+        (["prune"], {"subject": "`pipeline cache prune`"}),
+        (["prune", "--older-than", "30"], {"subject": "--older-than 30"}),
+        (["prune", "--older-than", "1M"], {"subject": "--older-than 1M"}),
+        (["prune", "--max-size", "1,5GB"], {"subject": "--max-size 1,5GB"}),
+        (["prune", "--max-size", "0", "model=gpt2"], {"key": "model", "value": "gpt2"}),
+        (["list", "--max-size", "0"], {"subject": "--max-size"}),
+        (["clean"], {"subject": "`pipeline cache clean`"}),
+        ([], {"subject": "`pipeline cache`"}),
     ],
 )
-def test_an_unclear_request_removes_nothing(refusal, words, said):
-    assert said in refusal("cache", *words)
+def test_an_unclear_request_removes_nothing(refused, words, expected):
+    only_problem(refused("cache", *words), **expected)
 
 
 @pytest.mark.parametrize(

@@ -289,8 +289,9 @@ def interface():
     """The lists come from the revision's internals, which the tests cannot use."""
     from msgspec.inspect import type_info
 
-    from pipeline.cli.commands import COMMANDS, EXIT_CODES
-    from pipeline.cli.dispatch import _parser
+    from pipeline.cli.command_line import EXIT_CODES
+    from pipeline.cli.commands import COMMANDS
+    from pipeline.cli.flags import FLAGS
     from pipeline.config.keys import KEYS, flatten
     from pipeline.config.locations import Locations
     from pipeline.config.schema import GROUPS
@@ -323,7 +324,7 @@ def interface():
     expressions = [f"{owner}.{name}" for owner, listed in ATTRIBUTES.items() for name in listed.split()]
     return {
         "commands": list(COMMANDS),
-        "flags": {flag: action.nargs != 0 for action in _parser()._actions for flag in action.option_strings},
+        "flags": {name: bool(flag.metavar) for flag in FLAGS.values() for name in (flag.name, flag.short) if name},
         "exit_codes": EXIT_CODES,
         "settings": {
             key: {"default": defaults[key], "accepts": accepted(type_info(kind))} for key, kind in KEYS.items()

@@ -15,6 +15,7 @@ from pipeline.config import documents
 from pipeline.config.compose import compose
 from pipeline.config.sweeps import expand
 from pipeline.system.git import git_state
+from tests.problems import only_problem
 
 TAGS = {"version": "1.10", "ok": "no", "note": "a, b: ${c} [d] <e>", "formula": "=1+1", "a.b": "007", "empty": ""}
 TYPED = [f"tags.{key}={value}" for key, value in TAGS.items()]
@@ -43,7 +44,7 @@ def test_tags_stay_text_wherever_they_are_given(made, refusal):
     assert "a number goes in quotes" in refusal("plan", "tags={version:1.10}")
 
 
-def test_runs_are_listed_newest_first_and_filtered(cli, refusal, made):
+def test_runs_are_listed_newest_first_and_filtered(cli, refused, made):
     output, run, swept = made
     where, points = f"output_dir={output}", [str(row.path) for row in reversed(swept.rows)]
 
@@ -60,7 +61,7 @@ def test_runs_are_listed_newest_first_and_filtered(cli, refusal, made):
     assert folders("tags.version=1.1") == folders("name=layouts", "tags.ok=no") == []
     shown = cli("runs", where).out
     assert all(text in shown for text in ("first try", "version=1.10", "parallel.tp=99", "refused", "3 runs in"))
-    assert "does not filter on dtype" in refusal("runs", "dtype=int8")
+    only_problem(refused("runs", "dtype=int8"), key="dtype", value="int8")
     assert cli("runs").out == "0 runs in outputs.\n"
 
 

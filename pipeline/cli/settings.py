@@ -1,0 +1,56 @@
+"""`--cfg` and `--info`, which print the settings in place of running a command."""
+
+import sys
+from dataclasses import replace
+
+from pipeline.cli.command_line import CommandLine
+from pipeline.cli.flags import SWEEPING_COMMANDS
+from pipeline.cli.terminal import Terminal
+from pipeline.config.compose import dumped
+from pipeline.config.showing import config_tree, print_info, selected
+from pipeline.config.sweeps import expand
+from pipeline.errors import Refused
+from pipeline.store.files import to_json
+from pipeline.text import escape_control_chars
+
+_COMMANDS_WITH_RECORDS = ("replay", "resume", "serve", "export", "verify")
+
+
+def print_config(line: CommandLine) -> int:
+    """Prints the composed settings as YAML or JSON, after Hydra's tables if --info was given."""
+    flags = line.flags
+    if line.operands and line.command in _COMMANDS_WITH_RECORDS:
+        raise Refused("--cfg and --info do not read a record. A run's settings are in its config.yaml.")
+    if line.command in SWEEPING_COMMANDS:
+        line.expect_operands()
+
+    if flags.info:
+        print_info(flags.info, line.overrides, line.config_dirs)
+        if flags.info not in ("all", "config"):
+            return 0
+        print("\nConfig\n******", flush=True)
+
+    part = flags.cfg or "job"
+    tree, config = config_tree(line.overrides, line.config_dirs, part, resolve=flags.resolve, as_recipe=not flags.json)
+    shown = selected(tree, flags.package) if flags.package else tree
+    for note in config.notes:
+        Terminal(stderr=True).print(note, "yellow")
+    sys.stdout.buffer.write(to_json(shown) if flags.json else dumped(shown).encode())  # UTF-8, whatever the locale
+    return 0
+
+
+def print_sweep_config(line: CommandLine) -> int:
+    """Prints the settings of each point of a sweep, as a stream of documents."""
+    from pipeline.report.columns import format_overrides
+
+    line.expect_operands()
+    grid = expand(line.overrides, line.config_dirs, multirun=line.flags.multirun)
+    # Hydra's own settings are the same for every point, and a search does not know its points yet.
+    if line.flags.info or line.flags.cfg != "job" or grid.space:
+        return print_config(replace(line, overrides=grid.overrides(grid.points[0])))
+
+    for point in grid.points:
+        if not line.flags.json:
+            print(f"--- # {escape_control_chars(format_overrides(point))}", flush=True)
+        print_config(replace(line, overrides=grid.overrides(point)))
+    return 0
