@@ -18,18 +18,12 @@ SAMPLED = "sampled.tar.xz"  # from make_sampled.py
 RECORDS = (".json", ".yaml")
 
 # The first releases' interface.json also lists these, which the user docs never showed and which may change.
-UNDOCUMENTED_NAMES = (
-    "pipeline.api:plan",  # the docs have these three in `pipeline`
-    "pipeline.api:run",
-    "pipeline.api:load",
-    "pipeline.api:Engine",
-    "pipeline.api:Plan",
-    "pipeline.api:Run",
-    "pipeline.api.replay:Replay",
-    "pipeline.api.sweeps:Sweep",
-    "pipeline.api.sweeps:SweepObserver",
-    "pipeline.api.sweep_plan:SweepPlan",
-)
+UNDOCUMENTED_NAMES = {
+    "pipeline.api": ("plan", "run", "load", "Engine", "Plan", "Run"),  # the docs have the first three in `pipeline`
+    "pipeline.api.replay": ("Replay",),
+    "pipeline.api.sweeps": ("Sweep", "SweepObserver"),
+    "pipeline.api.sweep_plan": ("SweepPlan",),
+}
 UNDOCUMENTED_KEYWORDS = ("command", "multirun", "fail_fast")
 
 
@@ -90,7 +84,7 @@ def documented_names(names):
     documented = {}
     for name, recorded in names.items():
         module, _, attribute = name.partition(":")
-        if f"{module}:{attribute.partition('.')[0]}" not in UNDOCUMENTED_NAMES:
+        if attribute.partition(".")[0] not in UNDOCUMENTED_NAMES.get(module, ()):
             documented[name] = recorded and [each for each in recorded if each["name"] not in UNDOCUMENTED_KEYWORDS]
     return documented
 
