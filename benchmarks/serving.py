@@ -30,7 +30,7 @@ import jsonschema
 import psutil
 
 import pipeline
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 
 Json = dict[str, Any]
 PARTS = ("throughput", "schema", "pauses", "soak")

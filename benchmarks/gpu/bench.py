@@ -18,7 +18,8 @@ from benchmarks.gpu.builds import Build, Builds
 from benchmarks.gpu.memory import GpuMemory
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.timing import Load
-from pipeline.api import Engine, Observer
+from pipeline.api import Observer
+from pipeline.api.engine import Engine
 from pipeline.evaluation.checks.speed.timing import summarize_passes
 from pipeline.spec.plan import Plan
 from pipeline.text import MIB, pluralize

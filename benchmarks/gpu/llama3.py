@@ -14,7 +14,7 @@ from benchmarks.gpu.report import Figures
 from benchmarks.gpu.sampling import ROWS, sampled_against_greedy
 from benchmarks.gpu.worker import ROOT, Worker
 from benchmarks.server_load.vocabulary import write_tokenizer
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 from pipeline.spec.work import GenerateRequest
 
 GROUP = "llama3"

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.gpu import checks
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.builds import Build
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 
 GROUP = "llama7b"
 _FLOAT, _SMALL = "llama7b_float16", "held_out_1b"

@@ -5,7 +5,7 @@ from statistics import median
 from benchmarks.gpu import timing
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.report import Figures
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 
 ROWS = 128
 _WAYS = {"greedy": {}, "sampled": {"temperature": 0.7, "top_p": 0.9}}

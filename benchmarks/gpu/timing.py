@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 from pipeline.errors import Failed
 from pipeline.evaluation.metrics import Timings
 from pipeline.launch.ranks import Ranks

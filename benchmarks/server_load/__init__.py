@@ -17,7 +17,7 @@ from openai import OpenAI
 
 import pipeline
 from benchmarks.server_load.vocabulary import TEMPLATE_TOKENS, write_tokenizer
-from pipeline.api import Engine
+from pipeline.api.engine import Engine
 
 Json = dict[str, Any]
 Record = Callable[[str, dict[str, float]], None]

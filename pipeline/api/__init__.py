@@ -25,10 +25,10 @@ from pipeline.spec.record import Completion, RunResult, StageResult, Status
 from pipeline.stages import submit
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
-from pipeline.stages.runner import check_ahead, execute, loaded
+from pipeline.stages.runner import check_hosts_early, loaded_ranks, run_stages
 from pipeline.store.files import read_versioned
 from pipeline.store.records import FINISHED, PARTIAL, RunFolder, create_record_folder, mark_latest
-from pipeline.tracking import tracked
+from pipeline.tracking import tracking_run
 
 __all__ = ["Engine", "Observer", "Plan", "Run", "load", "plan", "run"]
 
@@ -89,12 +89,12 @@ def run(
     """
     check_stage(until)
     config = _config(overrides, config_dirs)
-    return perform(
+    return run_config(
         config, until, command or ["pipeline", until, *config.overrides], observer, notes=_idle_sweeping(config)
     )
 
 
-def perform(
+def run_config(
     config: Config,
     until: Stage,
     command: Sequence[str],
@@ -110,7 +110,7 @@ def perform(
             processes.expect(planned)
         if folder:
             planned = _with_kept_answers(planned, folder)
-        check_ahead(planned)
+        check_hosts_early(planned)
         hooks = Hooks(config.job)
         if folder is None:
             save_request(folder := _new_run(planned, config), config, planned, until, command)
@@ -132,15 +132,15 @@ def load(
     with environment(config.job):
         planned = _with_notes(make_plan(config, "run", with_prompts=prompts.given), idle_hooks(config.job))
         submit.check_loadable(planned)
-        check_ahead(planned)
+        check_hosts_early(planned)
         folder, command = RunFolder(_new_run(planned, config)), ["pipeline.load", *config.overrides]
-        with _journal(planned, folder, command, observer or Observer()) as journal, loaded(journal) as ranks:
+        with _journal(planned, folder, command, observer or Observer()) as journal, loaded_ranks(journal) as ranks:
             yield Engine(planned, prompts, ranks, length_stated=LENGTH in config.chosen)
 
 
 def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:
     words = as_overrides(overrides) if isinstance(overrides, Mapping) else overrides
-    check_lists(overrides=words, config_dirs=config_dirs)
+    check_string_lists(overrides=words, config_dirs=config_dirs)
     return compose(words, config_dirs)
 
 
@@ -177,10 +177,10 @@ def _new_run(planned: Plan, config: Config) -> Path:
 
 
 def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> RunResult:
-    with tracked(planned, folder.path):
+    with tracking_run(planned, folder.path):
         with _journal(planned, folder, command, observer) as journal:
             if not (planned.launch.job and submit.is_worth_a_job(planned)):
-                return execute(journal)
+                return run_stages(journal)
         return submit.submit(journal, planned.launch.job)  # the folder is now the job's to claim
 
 
@@ -193,7 +193,7 @@ def _journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer:
         yield Journal(planned, folder, command, submit.relayed(folder, observer))
 
 
-def check_lists(**lists: object) -> None:
+def check_string_lists(**lists: object) -> None:
     """A string would otherwise be read a character at a time."""
     for name, given in lists.items():
         if isinstance(given, str | os.PathLike):

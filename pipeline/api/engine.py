@@ -16,7 +16,7 @@ from pipeline.requests.validator import Validator, check_each, check_scoring
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Scored, ScoreRequest
-from pipeline.stages.runner import completion
+from pipeline.stages.runner import make_completion
 
 TokenIds = Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -57,7 +57,7 @@ class Engine:
                 generation = replace(generation, max_new_tokens=min(SCHEMA_ANSWER_TOKENS, room))
             requests.append(self._builder.request(prompt, generation))
         answers = dict(self._ranks.answers(requests))
-        return [completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
+        return [make_completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[Scored]:
         """For each text, the log probability of every token after the first. No chat template is applied."""

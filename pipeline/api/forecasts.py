@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.api.sweep_plan import Point, SweepPlan
+from pipeline.api.sweep_plan import PlannedPoint, SweepPlan
 from pipeline.config import settings_of
 from pipeline.config.overrides import recordable
 from pipeline.report import RunComparison
@@ -23,7 +23,7 @@ def report_forecasts(
     first = next(iter(plans.values()))
     folder = create_record_folder(Path(first.output_dir), "reports")
 
-    def row(point: Point) -> RunRow:
+    def row(point: PlannedPoint) -> RunRow:
         sizing = point.plan and point.plan.sizing
         words = sizing.command if sizing else ("pipeline", "evaluate", *point.overrides)
         checks = (*words, *(f"--config-dir={each}" for each in config_dirs))

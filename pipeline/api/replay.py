@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.api import Run, check_lists, perform
+from pipeline.api import Run, check_string_lists, run_config
 from pipeline.api.recorded import check_resume_overrides, compose_from_record
 from pipeline.config.keys import setting_of
 from pipeline.config.overrides import split
@@ -74,7 +74,7 @@ def replay(
     observer: Observer | None = None,
 ) -> Replay:
     """Repeats a run as a new one, under the working folder. It shares the run's cache if that is still there."""
-    check_lists(overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(overrides=overrides, config_dirs=config_dirs)
     original = _run_folder(folder)
     row = read_row(original)  # a damaged record is refused before the work, not after it
     deque(row.generations(), maxlen=0)
@@ -88,7 +88,7 @@ def replay(
     # The record may be someone else's, and its tracker must not be sent this user's credentials.
     config, request = compose_from_record(original, [*places, *overrides], config_dirs, tracked=False)
     flags = [f"--config-dir={each}" for each in config_dirs]
-    run = perform(config, request.until, ["pipeline", "replay", str(original), *flags, *overrides], observer)
+    run = run_config(config, request.until, ["pipeline", "replay", str(original), *flags, *overrides], observer)
 
     rows = read_rows([original, run.path])
     outputs = compare_outputs(rows)
@@ -108,12 +108,12 @@ def resume(
     observer: Observer | None = None,
 ) -> Run | None:
     """Continues a run in its own folder. One that had finished gives None, and is logged if its tracker lacks it."""
-    check_lists(overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(overrides=overrides, config_dirs=config_dirs)
     path = _run_folder(folder)
     check_resume_overrides(overrides)
     config, request = compose_from_record(path, overrides, config_dirs)
     if not read_row(path).finished:
-        return perform(config, request.until, request.command, observer, path)
+        return run_config(config, request.until, request.command, observer, path)
     track_run(path, config.settings.track)
     return None
 

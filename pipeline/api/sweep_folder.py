@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pipeline.api.recorded import save_request
-from pipeline.api.sweep_plan import Point
+from pipeline.api.sweep_plan import PlannedPoint
 from pipeline.config import Config, Job
 from pipeline.config.overrides import recordable
 from pipeline.errors import Refused
@@ -42,21 +42,21 @@ class SweepFolder:
             self.path = create_record_folder(absolute(config.settings.output_dir), "sweeps", config.job.folder)
             self._first = config
 
-    def keep(self, point: Point, config: Config, plan: Plan) -> None:
+    def keep(self, point: PlannedPoint, config: Config, plan: Plan) -> None:
         """The folder appears with the first point that can run."""
         self.open(config)
         folder = self._place(point, config.job.subdir)
         self.jobs[folder] = Job(env=config.job.env, choices=config.job.choices)
         save_request(folder, config, plan, self._until, self._command_of(point))
 
-    def add(self, points: Sequence[Point]) -> None:
+    def add(self, points: Sequence[PlannedPoint]) -> None:
         """Makes these points, now planned, part of the record."""
         assert self._first
         for point in points:
             if point.problems:
                 usual = re.fullmatch(r"\d{3,}", self.job.subdir or "001")
                 folder = self._place(point, None if usual else f"refused-{point.number}")
-                write_end(folder, self._command_of(point), Refused(*point.problems))
+                write_early_result(folder, self._command_of(point), Refused(*point.problems))
         select = {key: value for key, value in self._first.values.items() if key.startswith("select.")}
         recorded = tuple(point for _, point in sorted(self._points.items()))
         write_sweep(self.path, SweepRecord(SWEEP_VERSION, self._command, select, recorded))
@@ -70,7 +70,7 @@ class SweepFolder:
                 if link.is_symlink() and link.readlink() == self.path:
                     link.unlink()
 
-    def _place(self, point: Point, subdir: str | None) -> Path:
+    def _place(self, point: PlannedPoint, subdir: str | None) -> Path:
         folder = Path(os.path.normpath(point_folder(self.path, point.number, subdir)))
         if self.path not in folder.parents or self._names.setdefault(folder, point.number) != point.number:
             raise Refused(
@@ -81,12 +81,12 @@ class SweepFolder:
         self._points[point.number] = SweepPoint(point.values, self._command_of(point), name)
         return folder
 
-    def _command_of(self, point: Point) -> tuple[str, ...]:
+    def _command_of(self, point: PlannedPoint) -> tuple[str, ...]:
         alone = [word for word in point.overrides if not word.lstrip("+~").startswith(_OF_THE_SWEEP)]
         return recordable([*self._words, *alone, *["hydra.mode=RUN"] * self.job.is_multirun])
 
 
-def write_end(folder: Path, command: Sequence[str], error: Exception) -> None:
+def write_early_result(folder: Path, command: Sequence[str], error: Exception) -> None:
     """The result of a point that ended before its first stage."""
     folder.mkdir(exist_ok=True)
     result = RunResult(

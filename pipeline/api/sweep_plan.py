@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.api import check_lists
+from pipeline.api import check_string_lists
 from pipeline.config import Config, plugins
 from pipeline.config.compose import compose
 from pipeline.config.draft import Invocation
@@ -24,7 +24,7 @@ from pipeline.spec.plan import Plan, Stage
 
 
 @dataclass(frozen=True)
-class Point:
+class PlannedPoint:
     number: int
     values: dict[str, str]  # of the keys that vary
     overrides: list[str]
@@ -34,7 +34,7 @@ class Point:
 
 @dataclass(frozen=True)
 class SweepPlan:
-    points: list[Point]
+    points: list[PlannedPoint]
 
     def artifacts(self, stage: Stage) -> set[str]:
         """The distinct folders that the stage will make."""
@@ -44,7 +44,7 @@ class SweepPlan:
 
 def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), multirun: bool = True) -> SweepPlan:
     """Plans each point without fetching weights. Raises Refused if none of them can run."""
-    check_lists(overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(overrides=overrides, config_dirs=config_dirs)
     planner = SweepPlanner(grid := expand(overrides, config_dirs, multirun=multirun), None, config_dirs)
     plan = planner.plan(grid.points, lambda *_: None)
     planner.check()
@@ -59,7 +59,7 @@ class SweepPlanner:
         self._invocation, self._prompts = Invocation(), dict[object, Any]()
         self._first: Config | None = None
         self._now = datetime.now()
-        self.points: list[Point] = []
+        self.points: list[PlannedPoint] = []
 
     def sample(self) -> Config:
         """Holds some of a search's points to `check`, so that a search that cannot work is refused before it begins."""
@@ -73,12 +73,12 @@ class SweepPlanner:
         overrides = self._grid.overrides(values)
         return compose(overrides, self._config_dirs, invocation=self._invocation, point=len(self.points))
 
-    def plan(self, points: Sequence[dict[str, str]], keep: Callable[[Point, Config, Plan], None]) -> SweepPlan:
+    def plan(self, points: Sequence[dict[str, str]], keep: Callable[[PlannedPoint, Config, Plan], None]) -> SweepPlan:
         """`keep` is handed each point that can run, while its Plan is whole."""
         first = len(self.points)
         for values in points:
             shown = dict(word.split("=", 1) for word in recordable(f"{key}={value}" for key, value in values.items()))
-            point = Point(len(self.points) + 1, shown, list(recordable(self._grid.overrides(values))), None)
+            point = PlannedPoint(len(self.points) + 1, shown, list(recordable(self._grid.overrides(values))), None)
             try:
                 config = self._like_the_first(self._with_prompts(self._compose(values)))
                 plan = self._planned(config)

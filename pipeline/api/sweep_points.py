@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.api.replay import resume
-from pipeline.api.sweep_folder import write_end
+from pipeline.api.sweep_folder import write_early_result
 from pipeline.api.sweep_plan import SweepPlan
 from pipeline.backends import backend
 from pipeline.config import Job, plugins
@@ -69,7 +69,7 @@ class PointRunner:
 
     def _launched_point(self, folder: Path) -> float:
         settings = read_request(folder).settings
-        sharing = side_by_side(self.sweep, folder, _gpus_of_its_own(settings), settings["launch.devices"])
+        sharing = side_by_side(self.sweep, folder, _num_exclusive_gpus(settings), settings["launch.devices"])
         with sharing if settings["launch.name"] != "slurm" else nullcontext() as devices:
             if (self.sweep / _STOP).exists():
                 return objective_value(read_row(folder), self.select)
@@ -85,14 +85,14 @@ class PointRunner:
                 observer.queued(error.problems[0])
             elif isinstance(error, Refused) or read_row(folder).status != "failed":
                 with RunFolder(folder).lock():  # it may have been refused for running elsewhere
-                    write_end(folder, read_request(folder).command, error)
+                    write_early_result(folder, read_request(folder).command, error)
         row = read_row(folder)
         if self.fail_fast and not row.failed_no_check and row.status != UNFINISHED:
             (self.sweep / _STOP).touch()
         return objective_value(row, self.select)
 
 
-def _gpus_of_its_own(settings: dict[str, Any]) -> int:
+def _num_exclusive_gpus(settings: dict[str, Any]) -> int:
     """Returns how many of this host's GPUs a point waits for. Points that list their GPUs may share them."""
     chosen = backend(settings["backend.name"])
     if not chosen.computes_on_gpu(settings["hardware.name"]) or settings["launch.name"] != "local":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipeline.api import check_lists, check_stage
+from pipeline.api import check_stage, check_string_lists
 from pipeline.api.recorded import check_resume_overrides
 from pipeline.api.sweep_folder import SweepFolder
 from pipeline.api.sweep_plan import SweepPlan, SweepPlanner
@@ -69,7 +69,7 @@ def sweep(
     command: Sequence[str] | None = None,
 ) -> Sweep:
     """Plans every point, then runs each. Raises Refused if none can run; any other problem is kept in its row."""
-    check_lists(overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(overrides=overrides, config_dirs=config_dirs)
     check_stage(until)
     check_runs(2)
     observer = observer or SweepObserver()
@@ -143,7 +143,7 @@ def resume_sweep(
     observer: SweepObserver | None = None,
 ) -> Sweep:
     """Runs the points that have not finished, each from its own record. The summary is written however it ends."""
-    check_lists(overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(overrides=overrides, config_dirs=config_dirs)
     folder, observer = absolute(str(folder)).resolve(), observer or SweepObserver()
     check_resume_overrides(overrides)
     job = compose(overrides, config_dirs, Base({}), point=0).job  # a mistake in these is no fault of the points
@@ -178,7 +178,7 @@ def report(
     command: Sequence[str] | None = None,
 ) -> RunComparison:
     """Compares runs and sweeps in a new folder. One sweep alone starts from its own `select` settings."""
-    check_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
+    check_string_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
     paths, problems = [absolute(str(folder)).resolve() for folder in folders], Problems()
     for key, _ in map(split, overrides):
         if key.partition(".")[0] not in ("select", "output_dir", "recipe") and key != ROOT_NAME:

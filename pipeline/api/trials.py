@@ -31,7 +31,7 @@ class Trial(Frozen, frozen=True):
     detail: str
 
 
-def trials(lacking: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
+def run_trials(lacking: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
     """Works in the current folder. `lacking` says why a backend cannot run at all."""
     _write_model(Path("model"))
     cpu = default_backend(on_gpu=False)
@@ -40,11 +40,13 @@ def trials(lacking: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
             reference = running.enter_context(_load(cpu, "tp1"))
             yield Trial(cpu.name, "tp1", *_compare(reference, reference))
         except (Failed, Refused) as error:
-            yield Trial(cpu.name, "tp1", "failed", f"Nothing can be compared without it. {redacted(str(error))}")
+            yield Trial(
+                cpu.name, "tp1", "failed", f"Nothing can be compared without it. {redact_for_report(str(error))}"
+            )
             return
         for backend in all_backends():
             if lacking[backend.name]:
-                yield Trial(backend.name, "all", "skipped", redacted(" ".join(lacking[backend.name])))
+                yield Trial(backend.name, "all", "skipped", redact_for_report(" ".join(lacking[backend.name])))
             else:
                 yield from (_trial(backend, name, reference) for name in LAYOUTS if (backend, name) != (cpu, "tp1"))
 
@@ -64,9 +66,9 @@ def _trial(backend: Backend, layout: str, reference: api.Engine) -> Trial:
             return Trial(backend.name, layout, *_compare(engine, reference))
     except (Failed, Refused) as error:
         if isinstance(error, Failed) or engine:
-            return Trial(backend.name, layout, "failed", redacted(str(error)))
+            return Trial(backend.name, layout, "failed", redact_for_report(str(error)))
         why = error.details[0]._replace(fixes=()).sentence()  # this command takes no overrides
-        return Trial(backend.name, layout, "skipped", redacted(why))
+        return Trial(backend.name, layout, "skipped", redact_for_report(why))
 
 
 def _compare(engine: api.Engine, reference: api.Engine) -> tuple[Literal["passed", "wrong"], str]:
@@ -127,5 +129,5 @@ def _write_model(folder: Path) -> None:
     Tokenizer(models.WordLevel({str(n): n for n in range(_VOCABULARY)}, "0")).save(str(folder / "tokenizer.json"))
 
 
-def redacted(text: str) -> str:
+def redact_for_report(text: str) -> str:
     return redaction.redact_message(text).replace(f"{Path.home()}/", "~/")

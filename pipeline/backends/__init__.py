@@ -20,8 +20,8 @@ from pipeline.models.kv_cache import KvPool
 from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.quant import Quantized
-from pipeline.quant.packed import Holding
+from pipeline.quant import QuantizedMatrix
+from pipeline.quant.packed import PackedLayout
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import EngineCore, Loading, Runtime
 from pipeline.runtime.step import PagedExecutor
@@ -37,7 +37,9 @@ from pipeline.store.cache import DamagedArtifact, read_manifest
 from pipeline.store.files import absolute
 from pipeline.text import Section
 
-Quantizer = Callable[[Array, int, Quantization, Dtype], Quantized]  # of a matrix, its bits, and the checkpoint's type
+Quantizer = Callable[
+    [Array, int, Quantization, Dtype], QuantizedMatrix
+]  # of a matrix, its bits, and the checkpoint's type
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,7 @@ class Backend(ABC):
         """Of a backend that builds nothing: whether it knows the model's architecture and quantization."""
         return False
 
-    def holding(self, engine: EngineSpec) -> Holding | None:
+    def holding(self, engine: EngineSpec) -> PackedLayout | None:
         """How it keeps the levels of a model that was published quantized. None is that it widens them."""
         return None
 

@@ -10,7 +10,7 @@ class Example(NamedTuple):
     command: str
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     """One subcommand of `pipeline`."""
 
     handler: str  # "module:function" in this package. It is imported only to be run, so that help comes quickly
@@ -35,7 +35,7 @@ _SETTINGS_FLAGS = (
 )
 
 _PIPELINE_COMMANDS = {
-    "plan": Command(
+    "plan": Subcommand(
         "stages:plan_command",
         "[OVERRIDE...]",
         "say whether a model fits and how fast it should be, without fetching weights",
@@ -52,7 +52,7 @@ _PIPELINE_COMMANDS = {
         ),
         _SETTINGS_FLAGS,
     ),
-    "convert": Command(
+    "convert": Subcommand(
         "stages:stage_command",
         "[OVERRIDE...]",
         "fetch the weights, and cut them into a checkpoint with a file for each rank",
@@ -64,7 +64,7 @@ _PIPELINE_COMMANDS = {
         ),
         _SETTINGS_FLAGS,
     ),
-    "build": Command(
+    "build": Subcommand(
         "stages:stage_command",
         "[OVERRIDE...]",
         "convert, then build an engine",
@@ -76,7 +76,7 @@ _PIPELINE_COMMANDS = {
         ),
         _SETTINGS_FLAGS,
     ),
-    "run": Command(
+    "run": Subcommand(
         "stages:stage_command",
         "[OVERRIDE...]",
         "build, then answer prompts",
@@ -89,7 +89,7 @@ _PIPELINE_COMMANDS = {
         ),
         _SETTINGS_FLAGS,
     ),
-    "evaluate": Command(
+    "evaluate": Subcommand(
         "stages:stage_command",
         "[OVERRIDE...]",
         "run, then check accuracy and speed (the default command)",
@@ -109,7 +109,7 @@ _PIPELINE_COMMANDS = {
 }
 
 _DEPLOYMENT_COMMANDS = {
-    "serve": Command(
+    "serve": Subcommand(
         "serving:serve_command",
         "[RUN|SWEEP] [OVERRIDE...]",
         "serve an engine through an OpenAI-style API, or Triton",
@@ -122,7 +122,7 @@ _DEPLOYMENT_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "export": Command(
+    "export": Subcommand(
         "serving:export_command",
         "[RUN|SWEEP] [OVERRIDE...]",
         "write a folder that serves an engine elsewhere",
@@ -134,7 +134,7 @@ _DEPLOYMENT_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "verify": Command(
+    "verify": Subcommand(
         "verifying:verify_command",
         "RUN|SWEEP URL [OVERRIDE...]",
         "check that an endpoint answers as a run did",
@@ -150,7 +150,7 @@ _DEPLOYMENT_COMMANDS = {
 }
 
 _RECORD_COMMANDS = {
-    "runs": Command(
+    "runs": Subcommand(
         "runs:runs_command",
         "[name=PATTERN] [tags.KEY=VALUE...] [output_dir=DIR]",
         "list the runs, newest first",
@@ -162,7 +162,7 @@ _RECORD_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "report": Command(
+    "report": Subcommand(
         "records:report_command",
         "DIR... [select.KEY=VALUE...]",
         "compare runs and sweeps",
@@ -174,7 +174,7 @@ _RECORD_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "replay": Command(
+    "replay": Subcommand(
         "records:replay_command",
         "RUN [OVERRIDE...]",
         "repeat a run from its record",
@@ -186,7 +186,7 @@ _RECORD_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "resume": Command(
+    "resume": Subcommand(
         "records:resume_command",
         "RUN|SWEEP [OVERRIDE...]",
         "continue a run or sweep that was interrupted",
@@ -201,7 +201,7 @@ _RECORD_COMMANDS = {
 }
 
 _TOOL_COMMANDS = {
-    "import": Command(
+    "import": Subcommand(
         "importing:misplaced_import_command",  # a well-placed `import` is run before any flag is parsed
         "SCRIPT...|COMMAND",
         "turn vllm, trtllm-build or run.py commands into a recipe",
@@ -214,7 +214,7 @@ _TOOL_COMMANDS = {
         ),
         flags=(),
     ),
-    "inspect": Command(
+    "inspect": Subcommand(
         "inspecting:inspect_command",
         "DIR",
         "show what an engine or checkpoint was made from",
@@ -226,7 +226,7 @@ _TOOL_COMMANDS = {
         ),
         reads_settings=False,
     ),
-    "cache": Command(
+    "cache": Subcommand(
         "cache:cache_command",
         "list|prune [cache_dir=DIR] [output_dir=DIR]",
         "list or prune the cached checkpoints and engines",
@@ -239,7 +239,7 @@ _TOOL_COMMANDS = {
         ),
         _PRESET_FLAGS,
     ),
-    "doctor": Command(
+    "doctor": Subcommand(
         "doctor:doctor_command",
         "",
         "show this machine's GPUs, MPI and libraries, and what each backend lacks",
@@ -251,7 +251,7 @@ _TOOL_COMMANDS = {
         ),
         reads_settings=False,
     ),
-    "install-triton": Command(
+    "install-triton": Subcommand(
         "serving:install_triton_command",
         "",
         "install a private Triton server for the CPU",
@@ -264,7 +264,7 @@ _TOOL_COMMANDS = {
         flags=(),
         reads_settings=False,
     ),
-    "completion": Command(
+    "completion": Subcommand(
         "completion:completion_command",
         "bash|zsh",
         "print the script for tab completion",

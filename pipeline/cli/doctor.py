@@ -89,13 +89,13 @@ def _machine_lines(gpu_survey: Survey) -> Iterator[Line]:
 
 def _run_trials(terminal: Terminal, machine: Section, missing: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Runs and prints the trials of --deep, writes report.txt, and returns the fields that they add to the JSON."""
-    from pipeline.api.trials import redacted, trials
+    from pipeline.api.trials import redact_for_report, run_trials
 
     folder = create_record_folder(Path("outputs"), "doctor")
     report = folder / "report.txt"
     work_dir = absolute(str(folder / "work"))
     report_lines = [machine.title]
-    report_lines += [f"  {line.label:10}{redacted(line.text)}" for line in machine.lines]
+    report_lines += [f"  {line.label:10}{redact_for_report(line.text)}" for line in machine.lines]
     report_lines += ["", _TRIALS_TITLE]
 
     terminal.print()
@@ -104,7 +104,7 @@ def _run_trials(terminal: Terminal, machine: Section, missing: Mapping[str, Sequ
     finished = []
     try:
         with chdir(work_dir):  # away from the user's own presets and cache
-            for trial in trials(missing):
+            for trial in run_trials(missing):
                 label = f"{trial.backend} {trial.layout}".ljust(20)
                 text = f"{trial.status:8}{trial.detail}"
                 terminal.field(label, text, _TRIAL_STYLES[trial.status])

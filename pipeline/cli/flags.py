@@ -11,7 +11,7 @@ SWEEPING_COMMANDS = ("plan", "convert", "build", "run", "evaluate")
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
-class Flag(NamedTuple):
+class CliFlag(NamedTuple):
     """One flag. Any command accepts it unless `only_with` names some."""
 
     name: str
@@ -32,25 +32,31 @@ _PRUNE = ("cache prune",)
 FLAGS = {
     flag.name: flag
     for flag in (
-        Flag("--multirun", "sweep over every combination of a=1,2 b=x,y", "-m", only_with=SWEEPING_COMMANDS),
-        Flag(
+        CliFlag("--multirun", "sweep over every combination of a=1,2 b=x,y", "-m", only_with=SWEEPING_COMMANDS),
+        CliFlag(
             "--fail-fast", "stop a sweep at the first point that goes wrong", only_with=(*SWEEPING_COMMANDS, "resume")
         ),
-        Flag("--deep", "also run a tiny model on each backend and layout, and write a report", only_with=("doctor",)),
-        Flag("--older-than", "prune what has gone unused this long: 30d, 12h, 10min", metavar="AGE", only_with=_PRUNE),
-        Flag("--max-size", "prune the least recently used, down to 20GiB or 500MB", metavar="SIZE", only_with=_PRUNE),
-        Flag("--dry-run", "list what prune would remove, and remove nothing", only_with=_PRUNE),
-        Flag("--json", "print the outcome as JSON on standard output"),
-        Flag("--cfg", "print the settings and stop", "-c", "job|hydra|all", choices=("job", "hydra", "all")),
-        Flag("--package", "with --cfg, print one section or value", "-p", "KEY"),
-        Flag("--resolve", "with --cfg, fill in your own ${...} too"),
-        Flag("--info", "show which files are composed, and Hydra's plugins", "-i", "[TOPIC]", choices=_INFO_TOPICS),
-        Flag("--config-dir", "read presets from DIR, beside ./conf and ./recipes", "-cd", "DIR", repeats=True),
-        Flag("--config-path", "as --config-dir, ahead of the other folders", "-cp", "DIR"),
-        Flag("--config-name", "start from another root than config.yaml", "-cn", "NAME"),
-        Flag("--help", "show help", "-h"),
-        Flag("--version", "print the version"),
-        Flag("--complete", metavar="LINE"),  # the shell's completion calls it
+        CliFlag(
+            "--deep", "also run a tiny model on each backend and layout, and write a report", only_with=("doctor",)
+        ),
+        CliFlag(
+            "--older-than", "prune what has gone unused this long: 30d, 12h, 10min", metavar="AGE", only_with=_PRUNE
+        ),
+        CliFlag(
+            "--max-size", "prune the least recently used, down to 20GiB or 500MB", metavar="SIZE", only_with=_PRUNE
+        ),
+        CliFlag("--dry-run", "list what prune would remove, and remove nothing", only_with=_PRUNE),
+        CliFlag("--json", "print the outcome as JSON on standard output"),
+        CliFlag("--cfg", "print the settings and stop", "-c", "job|hydra|all", choices=("job", "hydra", "all")),
+        CliFlag("--package", "with --cfg, print one section or value", "-p", "KEY"),
+        CliFlag("--resolve", "with --cfg, fill in your own ${...} too"),
+        CliFlag("--info", "show which files are composed, and Hydra's plugins", "-i", "[TOPIC]", choices=_INFO_TOPICS),
+        CliFlag("--config-dir", "read presets from DIR, beside ./conf and ./recipes", "-cd", "DIR", repeats=True),
+        CliFlag("--config-path", "as --config-dir, ahead of the other folders", "-cp", "DIR"),
+        CliFlag("--config-name", "start from another root than config.yaml", "-cn", "NAME"),
+        CliFlag("--help", "show help", "-h"),
+        CliFlag("--version", "print the version"),
+        CliFlag("--complete", metavar="LINE"),  # the shell's completion calls it
     )
 }
 VISIBLE_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.help)

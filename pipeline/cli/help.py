@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from pipeline.cli.commands import COMMAND_GROUPS, COMMANDS
-from pipeline.cli.flags import FLAGS, SWEEPING_COMMANDS, Flag
+from pipeline.cli.flags import FLAGS, SWEEPING_COMMANDS, CliFlag
 
 _WIDTH = 100
 
@@ -57,7 +57,7 @@ def command_help(name: str, config_dirs: Sequence[str]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def flags_of(name: str) -> list[Flag]:
+def flags_of(name: str) -> list[CliFlag]:
     """Returns the flags that have an effect on the command."""
     flags = []
     for flag in FLAGS.values():
@@ -67,7 +67,7 @@ def flags_of(name: str) -> list[Flag]:
     return flags
 
 
-def _flag_usage(flag: Flag) -> str:
+def _flag_usage(flag: CliFlag) -> str:
     """Returns the flag as the help spells it, such as "-p, --package KEY"."""
     usage = f"{flag.short}, {flag.name}" if flag.short else flag.name
     return f"{usage} {flag.metavar}" if flag.metavar else usage

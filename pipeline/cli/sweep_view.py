@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.api.sweep_plan import Point, SweepPlan
+from pipeline.api.sweep_plan import PlannedPoint, SweepPlan
 from pipeline.api.sweep_points import SweepObserver
 from pipeline.cli.plan_view import is_requested
 from pipeline.cli.run_view import StageDisplay
@@ -74,7 +74,7 @@ def show_sweep_plan(terminal: Terminal, plan: SweepPlan) -> None:
     _show_notes(terminal, plan.points)
 
 
-def _show_points(terminal: Terminal, points: Sequence[Point]) -> None:
+def _show_points(terminal: Terminal, points: Sequence[PlannedPoint]) -> None:
     """Prints the table of points. It has a forecast's column only if some point has a figure for it."""
     optional_cells = [_optional_cells(point.plan) if point.plan else {} for point in points]
     columns = [name for name in _OPTIONAL_HEADINGS if any(name in cells for cells in optional_cells)]
@@ -103,7 +103,7 @@ def _optional_cells(plan: Plan) -> dict[str, str]:
     return cells
 
 
-def _point_cells(point: Point, earlier_artifacts: set[str | None]) -> list[str]:
+def _point_cells(point: PlannedPoint, earlier_artifacts: set[str | None]) -> list[str]:
     """Returns the cells that every point has, and adds the artifacts that it will make to `earlier_artifacts`."""
     cells = [str(point.number), *map(format_setting, point.values.values())]
     plan = point.plan
@@ -125,7 +125,7 @@ def _point_cells(point: Point, earlier_artifacts: set[str | None]) -> list[str]:
     return cells
 
 
-def _show_notes(terminal: Terminal, points: Sequence[Point]) -> None:
+def _show_notes(terminal: Terminal, points: Sequence[PlannedPoint]) -> None:
     """Prints each distinct note once, with the points that have it unless all do."""
     plans = {point.number: point.plan for point in points if point.plan}
     points_by_note: dict[str, list[str]] = {}

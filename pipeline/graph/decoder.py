@@ -74,7 +74,7 @@ class Decoder(Generic[T]):
         ops, scale = self._ops, self._model.residual_scale
         if norm:
             if self._is_split:
-                residual = ops.carry(residual)
+                residual = ops.keep_across_all_reduce(residual)
                 partial = ops.all_reduce(partial)
             return _Hidden(residual, ops.scale(ops.norm(partial, norm), scale))
         partial = ops.scale(partial, scale)

@@ -65,7 +65,7 @@ class Ops(ABC, Generic[T]):
     def all_reduce(self, x: T) -> T:
         """Returns the sum of x over the ranks of this pipeline stage."""
 
-    def carry(self, x: T) -> T:
+    def keep_across_all_reduce(self, x: T) -> T:
         """Returns x, in a form that can still be read after the next all-reduce."""
         return x
 

@@ -22,7 +22,7 @@ _ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of the largest GPUs
 _MASKED = tl.constexpr(-1e30)  # not -inf, so that a row with no key yet gives no NaN
 
 
-class Scores(NamedTuple):
+class ScoreModifiers(NamedTuple):
     """What a layer does to its scores, besides the causal mask."""
 
     scale: float
@@ -32,27 +32,27 @@ class Scores(NamedTuple):
     sinks: Tensor | None = None  # [heads]
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     rows: int  # tokens × the query heads of one KV head
     keys: int
     warps: int
     stages: int
 
 
-def decode_tiling(group: int, head_bytes: int) -> Tiling:
+def decode_tiling(group: int, head_bytes: int) -> AttentionTiling:
     """Returns the sizes for tiles of one token. `group` query heads share a KV head, of `head_bytes` a token.
 
     Many small programs with deep pipelines read the cache fastest.
     """
     rows = max(triton.next_power_of_2(group), _LEAST_DOT)
     warps = min(max(rows // _rows_in(4 * 1024, head_bytes), 1), 4)
-    return Tiling(rows, _rows_in(8 * 1024, head_bytes), warps, stages=5)
+    return AttentionTiling(rows, _rows_in(8 * 1024, head_bytes), warps, stages=5)
 
 
-def prefill_tiling(group: int, head_bytes: int) -> Tiling:
+def prefill_tiling(group: int, head_bytes: int) -> AttentionTiling:
     """Returns the sizes for tiles of a prompt."""
     rows = max(triton.next_power_of_2(group), _rows_in(16 * 1024, head_bytes))
-    return Tiling(rows, _rows_in(8 * 1024, head_bytes), warps=4, stages=3)
+    return AttentionTiling(rows, _rows_in(8 * 1024, head_bytes), warps=4, stages=3)
 
 
 def _rows_in(nbytes: int, head_bytes: int) -> int:
@@ -197,7 +197,7 @@ def attend(
     value_cache: Tensor,
     block_tables: Tensor,
     tiles: Tensor,
-    scores: Scores,
+    scores: ScoreModifiers,
     out: Tensor,
     *,
     decode: bool,

@@ -17,7 +17,7 @@ from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 Tensor = Any  # torch's
 
 
-class Levels(NamedTuple):
+class KernelMatrix(NamedTuple):
     """A matrix, as the kernels take it. With the kind "float", `words` is simply the weights."""
 
     words: Tensor
@@ -74,7 +74,7 @@ def _centred(
 
 
 @triton.jit
-def plane_of(
+def dequantize_plane(
     words: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
@@ -123,13 +123,13 @@ def _dequantize(
     tile = tl.load(words + rows[:, None].to(tl.int64) * width + places, inside)
     for plane in tl.static_range(PLANES):
         column = plane * width + start
-        weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX)
+        weights = dequantize_plane(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX)
         if not GROUP:
             weights = weights.to(tl.float32) * tl.load(scales + rows)[:, None]
         tl.store(out + (out_rows[:, None] * PLANES + plane) * width + places, weights, inside)
 
 
-def dequantize(matrix: Levels, first_row: int, out: Tensor) -> None:
+def dequantize(matrix: KernelMatrix, first_row: int, out: Tensor) -> None:
     """Fills `out` [rows, planes * width] with the weights from `first_row` on."""
     all_rows, width = matrix.words.shape
     block_n, block_w = 32, min(matrix.group_size or 64, 64)

@@ -118,7 +118,7 @@ def _mix(
     tl.store(out + token * width + columns, total, columns < width)
 
 
-def mix(outputs: Tensor, shares: Tensor, out: Tensor) -> None:
+def combine_expert_outputs(outputs: Tensor, shares: Tensor, out: Tensor) -> None:
     """Fills `out` with the sum of each token's experts' outputs, weighted by their shares."""
     tokens, width = out.shape
     grid = (tokens, triton.cdiv(width, _BLOCK))

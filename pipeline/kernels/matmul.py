@@ -10,14 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from pipeline.kernels.dequantize import Levels, Tensor, plane_of
+from pipeline.kernels.dequantize import KernelMatrix, Tensor, dequantize_plane
 from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 
 _MOST_SPLITS = 8
 _TENSOR_MEMORY_SMS = range(100, 120)  # Blackwell, but for its RTX cards
 
 
-class Tiles(NamedTuple):
+class MatmulTiling(NamedTuple):
     """What one program computes at a time. Each distinct one is compiled apart."""
 
     tokens: int
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
     per_sm: int  # programs that keep an SM busy. Where the rows give too few, several share the columns of each tile
 
 
-class Scratch(NamedTuple):
+class SplitKScratch(NamedTuple):
     """Where the programs that share a tile meet."""
 
     sums: Tensor  # float32
@@ -134,7 +134,7 @@ def _matmul(
             inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
             activations = tl.load(x + columns, inside, 0)
             column = plane * width + start
-            weights = plane_of(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
+            weights = dequantize_plane(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
             total = tl.dot(weights, activations, total)
 
     wanted = filled[None, :] & (out_columns[:, None] < outputs)
@@ -158,21 +158,21 @@ def gpu_limits() -> tuple[int, int]:
 
 
 @cache
-def choose_tiles(planes: int, group_size: int, tokens: int) -> Tiles:
+def choose_tiles(planes: int, group_size: int, tokens: int) -> MatmulTiling:
     """Returns the tiles for so many tokens, a power of two. They were measured on an H100, and shrink to fit others."""
     _, shared_bytes = gpu_limits()
     if planes > 1 and current_sm() in _TENSOR_MEMORY_SMS:
         tokens = min(tokens, 64)  # dequantized weights share its 512 columns with the sums
     if tokens <= 16 and planes == 4:
-        tiles = Tiles(max(tokens, 8), rows=64, words=64, warps=2, stages=3, per_sm=6)
+        tiles = MatmulTiling(max(tokens, 8), rows=64, words=64, warps=2, stages=3, per_sm=6)
     elif tokens <= 16:
-        tiles = Tiles(max(tokens, 8), rows=64, words=128, warps=4, stages=3, per_sm=3)
+        tiles = MatmulTiling(max(tokens, 8), rows=64, words=128, warps=4, stages=3, per_sm=3)
     elif tokens <= 64 and planes < 4:
-        tiles = Tiles(tokens, rows=64, words=128 // planes, warps=4, stages=4, per_sm=2)
+        tiles = MatmulTiling(tokens, rows=64, words=128 // planes, warps=4, stages=4, per_sm=2)
     elif tokens <= 128 or shared_bytes < 4 * 128 * 256:  # a tile's sums pass through shared memory
-        tiles = Tiles(min(tokens, 128), rows=128, words=64 if planes == 1 else 32, warps=4, stages=4, per_sm=1)
+        tiles = MatmulTiling(min(tokens, 128), rows=128, words=64 if planes == 1 else 32, warps=4, stages=4, per_sm=1)
     else:
-        tiles = Tiles(128, rows=256, words=64 if planes == 1 else 32, warps=8, stages=4, per_sm=1)
+        tiles = MatmulTiling(128, rows=256, words=64 if planes == 1 else 32, warps=8, stages=4, per_sm=1)
     if group_size:
         tiles = tiles._replace(words=min(tiles.words, group_size, 64))
     while tiles.stages * (2 * tiles.words * (tiles.rows + planes * tiles.tokens) + 16 * tiles.rows) > shared_bytes:
@@ -180,7 +180,7 @@ def choose_tiles(planes: int, group_size: int, tokens: int) -> Tiles:
     return tiles
 
 
-def _splits(tiles: Tiles, programs: int, width: int, scratch: Scratch) -> int:
+def _splits(tiles: MatmulTiling, programs: int, width: int, scratch: SplitKScratch) -> int:
     """Returns how many programs should share each tile's columns, so as to fill the GPU once."""
     sm_count, _ = gpu_limits()
     room = min(sm_count * tiles.per_sm, len(scratch.sums) // (tiles.rows * tiles.tokens))
@@ -189,11 +189,11 @@ def _splits(tiles: Tiles, programs: int, width: int, scratch: Scratch) -> int:
 
 def matmul(
     x: Tensor,
-    matrix: Levels,
+    matrix: KernelMatrix,
     bias: Tensor | None,
     out: Tensor,
-    tiles: Tiles,
-    scratch: Scratch,
+    tiles: MatmulTiling,
+    scratch: SplitKScratch,
     routing: Routing | None = None,
 ) -> None:
     """Fills `out` with x times the transpose of the matrix, plus the bias.

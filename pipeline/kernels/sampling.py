@@ -31,7 +31,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _BISECTIONS = tl.constexpr(12)
 
 
-class Row(NamedTuple):
+class SamplingRow(NamedTuple):
     logits: tl.tensor
     maxima: tl.tensor  # each group's largest logit
     live: tl.tensor  # the groups that the current cut leaves any token in
@@ -106,10 +106,10 @@ def pick_tokens(
 @triton.jit
 def _open_row(
     logits: tl.tensor, table: tl.tensor, scratch: tl.tensor, index: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr
-) -> Row:
+) -> SamplingRow:
     words = table + index * ROW_WORDS
     scratch += index * (SCRATCH_LISTS * GROUPS)
-    return Row(
+    return SamplingRow(
         logits + index.to(tl.int64) * VOCAB,
         scratch,
         scratch + GROUPS,
@@ -124,7 +124,7 @@ def _open_row(
 
 
 @triton.jit
-def _is_cut_first(row: Row, VOCAB: tl.constexpr) -> tl.tensor:
+def _is_cut_first(row: SamplingRow, VOCAB: tl.constexpr) -> tl.tensor:
     """Returns whether top_k or min_p drops tokens before the race."""
     return ((row.top_k > 0) & (row.top_k < VOCAB)) | (row.min_p_gap < _INF)
 
@@ -142,7 +142,7 @@ def _first_largest(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def _noise(row: Row, ids: tl.tensor) -> tl.tensor:
+def _noise(row: SamplingRow, ids: tl.tensor) -> tl.tensor:
     """Returns the bits of `runtime.sampling.noise`."""
     bits = ids.to(tl.uint32) * (row.key_high | 1) + row.key_low
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
@@ -150,7 +150,7 @@ def _noise(row: Row, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clocks(row: Row, ids: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def _clocks(row: SamplingRow, ids: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Returns -log(1 - u). The small clocks decide a race, and 1 - u would round them away, so they take a series."""
     u = _noise(row, ids).to(tl.float32) * 2.0**-32 + 2.0**-33
     rest = tl.maximum(1 - u, 2.0**-25)
@@ -162,7 +162,9 @@ def _clocks(row: Row, ids: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _join_chunks(row: Row, best: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _join_chunks(
+    row: SamplingRow, best: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Returns the winner and the mass of the whole row."""
     chunks = tl.arange(0, GROUPS // CHUNK_GROUPS)
     used = chunks * (CHUNK_GROUPS * GROUP) < VOCAB
@@ -176,7 +178,7 @@ def _join_chunks(row: Row, best: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.cons
 
 @triton.jit
 def _race_within_top_k_and_min_p(
-    row: Row, maxima: tl.tensor, best: tl.tensor, VOCAB: tl.constexpr, PTX: tl.constexpr
+    row: SamplingRow, maxima: tl.tensor, best: tl.tensor, VOCAB: tl.constexpr, PTX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the winner and the mass of the tokens that these two keep."""
     top_k = tl.where(row.top_k > 0, row.top_k, VOCAB)
@@ -217,7 +219,7 @@ def _raise_to_top_k_groups(maxima: tl.tensor, low: tl.tensor, high: tl.tensor, t
 
 @triton.jit
 def _race_within_nucleus(
-    row: Row,
+    row: SamplingRow,
     maxima: tl.tensor,
     best: tl.tensor,
     winner: tl.tensor,
@@ -238,7 +240,7 @@ def _race_within_nucleus(
 
 
 @triton.jit
-def _list_live_groups(row: Row, maxima: tl.tensor, least: tl.tensor) -> tl.tensor:
+def _list_live_groups(row: SamplingRow, maxima: tl.tensor, least: tl.tensor) -> tl.tensor:
     """Lists the groups that have a logit of at least `least`. Returns how many they are."""
     is_live = maxima >= least
     places = tl.cumsum(is_live.to(tl.int32))
@@ -249,7 +251,7 @@ def _list_live_groups(row: Row, maxima: tl.tensor, least: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _load_tile(row: Row, first: tl.tensor, live: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_tile(row: SamplingRow, first: tl.tensor, live: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the logits and ids of the next live groups, with -inf beyond the last."""
     places = first + tl.arange(0, _TILE_GROUPS)[:, None]
     groups = tl.load(row.live + places, places < live, other=0).to(tl.int32)
@@ -264,7 +266,7 @@ def _is_kept(scores: tl.tensor, ids: tl.tensor, cut_logit: tl.tensor, cut_id: tl
 
 @triton.jit
 def _weigh(
-    row: Row, live: tl.tensor, cut_logit: tl.tensor, cut_id: tl.tensor, best: tl.tensor, VOCAB: tl.constexpr
+    row: SamplingRow, live: tl.tensor, cut_logit: tl.tensor, cut_id: tl.tensor, best: tl.tensor, VOCAB: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the number and the mass of the tokens that a cut keeps."""
     counts = tl.zeros([_TILE_GROUPS, GROUP], tl.int32)
@@ -279,7 +281,7 @@ def _weigh(
 
 @triton.jit
 def _race(
-    row: Row,
+    row: SamplingRow,
     live: tl.tensor,
     cut_logit: tl.tensor,
     cut_id: tl.tensor,
@@ -302,7 +304,7 @@ def _race(
 
 @triton.jit
 def _any_between(
-    row: Row,
+    row: SamplingRow,
     live: tl.tensor,
     cut_logit: tl.tensor,
     cut_id: tl.tensor,

@@ -16,7 +16,7 @@ from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.parts import Part, expert_count, norm_names, part_shapes
 from pipeline.models.sharding import mlp_share, shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
-from pipeline.quant.packed import Matrix, Packed, stacked
+from pipeline.quant.packed import Matrix, PackedMatrix, stack_matrices
 from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec, RopeScaling, Shard, Span
@@ -154,12 +154,14 @@ def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: s
     if recipe.experts:
         return _experts(name, recipe, read, dtype)
     pieces = [_cut(read(part), span, recipe.axis) for part, span in recipe.cuts]
-    floats = [piece for piece in pieces if not isinstance(piece, Packed)]
+    floats = [piece for piece in pieces if not isinstance(piece, PackedMatrix)]
     if len(floats) == len(pieces):
         return [(name, _assemble(name, floats, recipe.shape, dtype))]
-    if isinstance(last := pieces[-1], Packed):  # a head may have rows past the vocabulary
-        pieces[-1] = last.with_rows(recipe.shape[0] - sum(map(len, pieces[:-1])))
-    return as_tensors(name, [p if isinstance(p, Packed) else _assemble(name, [p], p.shape, dtype) for p in pieces])
+    if isinstance(last := pieces[-1], PackedMatrix):  # a head may have rows past the vocabulary
+        pieces[-1] = last.padded_to_rows(recipe.shape[0] - sum(map(len, pieces[:-1])))
+    return as_tensors(
+        name, [p if isinstance(p, PackedMatrix) else _assemble(name, [p], p.shape, dtype) for p in pieces]
+    )
 
 
 def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
@@ -168,13 +170,15 @@ def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: s
     def pieces(expert: int) -> list[Matrix]:
         return [_cut(read(part._replace(expert=expert)), span, recipe.axis) for part, span in recipe.cuts]
 
-    if isinstance(pieces(0)[0], Packed):
-        together = stacked([matrix for expert in range(recipe.experts) for matrix in stacked(pieces(expert))])
+    if isinstance(pieces(0)[0], PackedMatrix):
+        together = stack_matrices(
+            [matrix for expert in range(recipe.experts) for matrix in stack_matrices(pieces(expert))]
+        )
         if len(together) == 1:
             return as_tensors(name, together)
     tensor = np.empty(recipe.shape, numpy_dtype(dtype))
     for expert in range(recipe.experts):
-        floats = [piece.restored() if isinstance(piece, Packed) else piece for piece in pieces(expert)]
+        floats = [piece.dequantized() if isinstance(piece, PackedMatrix) else piece for piece in pieces(expert)]
         tensor[expert] = _assemble(name, floats, recipe.shape[1:], dtype)
     return [(name, tensor)]
 

@@ -115,7 +115,7 @@ class PublishedWeights:
         if isinstance(tensor := self._tensors[source.name], PackedTensor):
             packed = (tensor.read() if source.expert is None else tensor.read(source.expert))[source.rows]
             if part.module in ALWAYS_FLOATS or (part == HEAD and self._naming.normalised_head):
-                return self._finished(part, packed.restored())
+                return self._finished(part, packed.dequantized())
             return packed
         array = source.matrix(tensor.read())[source.rows]
         if self.adapter:

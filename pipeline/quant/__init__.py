@@ -20,12 +20,12 @@ _TRIED_STEPS = (0.0, -0.5, 0.5, 1.0, 1.5, 2.0)
 _SMALLEST_SCALE = 2.0**-24  # that float16 can hold
 
 
-class Quantized(NamedTuple):
+class QuantizedMatrix(NamedTuple):
     levels: Array  # uint8 or float8 [out, groups, group size]; the last group is padded
     scales: Array  # [out, groups]
     zero_points: Array  # uint8 [out, groups]
 
-    def restored(self) -> Array:
+    def dequantized(self) -> Array:
         """The weights that these stand for, in float32 and with the padding."""
         steps = self.levels.astype(np.float32) - self.zero_points[..., None]
         weights: Array = (steps * self.scales[..., None].astype(np.float32)).reshape(len(steps), -1)
@@ -34,11 +34,11 @@ class Quantized(NamedTuple):
 
 def quantize(
     weight: Array, bits: int, group_size: int, *, grid: Grid, search: bool, scale_type: Any = np.float32
-) -> Quantized:
+) -> QuantizedMatrix:
     """With `search`, each group gets whichever scale leaves the least squared error."""
     rows, columns = weight.shape
     groups = -(-columns // group_size)
-    result = Quantized(
+    result = QuantizedMatrix(
         np.empty((rows, groups, group_size), np.uint8),
         np.empty((rows, groups), scale_type),
         np.empty((rows, groups), np.uint8),
@@ -61,7 +61,7 @@ def quantize(
     return result
 
 
-def quantize_fp8(weight: Array, scale_type: Any) -> Quantized:
+def quantize_fp8(weight: Array, scale_type: Any) -> QuantizedMatrix:
     """A scale for each output channel."""
     import ml_dtypes  # takes longer to import than numpy, and planning never needs it
 
@@ -71,7 +71,7 @@ def quantize_fp8(weight: Array, scale_type: Any) -> Quantized:
         block = weight[rows].astype(np.float32)
         scales[rows] = np.maximum(np.abs(block).max(axis=1, keepdims=True) / FP8_MAX, _SMALLEST_SCALE)
         levels[rows] = np.clip(block / scales[rows].astype(np.float32), -FP8_MAX, FP8_MAX)  # a cast gives NaN beyond
-    return Quantized(levels[:, None], scales, np.zeros(scales.shape, np.uint8))
+    return QuantizedMatrix(levels[:, None], scales, np.zeros(scales.shape, np.uint8))
 
 
 def _fit(values: Array, top: int, grid: Grid, search: bool) -> tuple[Array, Array]:
@@ -110,20 +110,20 @@ def _divide(numerator: Array, denominator: Array) -> Array:
     return quotient
 
 
-def as_signed(levels: Array, bits: int) -> Array:
+def to_signed_levels(levels: Array, bits: int) -> Array:
     """Integers about their middle level. FP8 has its own sign."""
     return (levels - np.uint8(2 ** (bits - 1))).view(np.int8) if levels.dtype == np.uint8 else levels
 
 
-def as_two_halves(weight: Quantized) -> Quantized:
+def split_into_nibbles(weight: QuantizedMatrix) -> QuantizedMatrix:
     """8-bit levels as 4-bit ones for the input taken twice: their high halves, and then their low ones."""
     levels, scales, zeros = weight
-    return Quantized(
+    return QuantizedMatrix(
         np.hstack([levels >> 4, levels & 15]), np.hstack([16 * scales, scales]), np.hstack([zeros >> 4, zeros & 15])
     )
 
 
-def with_positive_scales(weight: Quantized, bits: int, scale_type: Any) -> Quantized:
+def with_positive_scales(weight: QuantizedMatrix, bits: int, scale_type: Any) -> QuantizedMatrix:
     """The same weights. A group whose scale is negative is mirrored, and one whose scale is zero is emptied."""
     levels, scales, zeros = weight
     if (mirrored := scales < 0).any():
@@ -136,7 +136,7 @@ def with_positive_scales(weight: Quantized, bits: int, scale_type: Any) -> Quant
     if (empty := scales == 0).any():
         levels = np.where(empty[..., None], zeros[..., None].astype(levels.dtype), levels)
         scales[empty] = _SMALLEST_SCALE
-    return Quantized(levels, scales, zeros)
+    return QuantizedMatrix(levels, scales, zeros)
 
 
 def pack_nibbles(levels: Array) -> Array:

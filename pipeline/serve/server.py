@@ -26,7 +26,7 @@ from pipeline.serve.triton.process import find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, leader_backend
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
-from pipeline.stages.runner import built, check_ahead, loaded
+from pipeline.stages.runner import built_artifacts, check_hosts_early, loaded_ranks
 from pipeline.stages.submit import check_loadable
 from pipeline.store.files import absolute
 
@@ -68,7 +68,7 @@ def serve(served: ServeTarget, observer: ServerObserver) -> None:
         plan = replace(open_ended(served.plan("run"), served.config), expects_grammars=True)
         check_servable(served.config, plan)
         check_loadable(plan)
-        check_ahead(plan)
+        check_hosts_early(plan)
         tritonserver = _find_triton(served.config, plan) if settings.name == "triton" else None
     if settings.name == "openai" and not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         problems.add("serve=openai needs the serve extra. Install it with `pip install '.[serve]'` in the project.")
@@ -88,11 +88,11 @@ def serve(served: ServeTarget, observer: ServerObserver) -> None:
         held.enter_context(journal.folder.lock())
         front: Front
         if tritonserver and leader_backend(plan):
-            held.enter_context(built(journal))
+            held.enter_context(built_artifacts(journal))
             front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, None)
             _run(front, lambda: None, settings.drain_timeout_s, journal.folder.logs, observer)
         else:
-            ranks = held.enter_context(loaded(journal))
+            ranks = held.enter_context(loaded_ranks(journal))
             prompts = settings_of(plan).prompts
             clients = RequestPreprocessor(
                 plan.engine, plan.generation, prompts, tokenizer.from_files(plan.tokenizer_files)

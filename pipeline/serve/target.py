@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.api.chosen import chosen_run
+from pipeline.api.run_lookup import resolve_run
 from pipeline.backends import backend
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import Base, compose
@@ -117,7 +117,7 @@ def resolve_target(
     config = compose(overrides, config_dirs)
     if run is None:
         return ServeTarget(config, command)
-    folder, name, notes = chosen_run(run, overrides, config_dirs)
+    folder, name, notes = resolve_run(run, overrides, config_dirs)
     run = short_path(folder) if notes else run
     if (folder / EXPORT).is_file():
         raise Refused(f"{run} is an export, which its own script starts. See `script` in its {EXPORT}, or give a run.")

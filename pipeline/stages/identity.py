@@ -16,12 +16,12 @@ COMPUTE_DTYPE, QUANTIZATION, KV_CACHE = "compute dtype", "quantization", "KV cac
 TOKENIZER, END_TOKENS = "tokenizer", "end tokens"
 
 
-def identify(plan: Plan) -> EngineIdentity:
+def engine_identity(plan: Plan) -> EngineIdentity:
     """Returns the identity of an engine that has been built, and runs on this machine."""
-    return identity_on(plan, processor(), installed_versions(), _gpu_build(plan))
+    return engine_identity_on(plan, processor(), installed_versions(), _gpu_build(plan))
 
 
-def identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:
+def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:
     """Returns the engine's identity on a machine with this processor and these libraries."""
     engine, checkpoint = plan.engine, plan.engine.checkpoint
     model = {

@@ -18,7 +18,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, SHORTEST_PROMPT, Probe, Probes
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Chat, Generation, Message, Prompt, PromptRow
-from pipeline.stages.identity import identify
+from pipeline.stages.identity import engine_identity
 from pipeline.store.files import to_json, write_atomically
 from pipeline.text import common_prefix_len
 
@@ -61,7 +61,7 @@ def record_probes(plan: Plan, ranks: Ranks, folder: Path) -> None:
         row = replace(row, dropped_tokens=prompt.dropped_tokens, system=prompt.system)
         logprobs = tuple(likelihood.logprob for likelihood in answer.likelihoods)
         probes.append(Probe(row, requests[index].generation, logprobs, around_date))
-    write_atomically(folder / PROBES, to_json(Probes(PROBES_VERSION, identify(plan), tuple(probes))))
+    write_atomically(folder / PROBES, to_json(Probes(PROBES_VERSION, engine_identity(plan), tuple(probes))))
 
 
 def _answer_length(plan: Plan) -> int:

@@ -36,13 +36,13 @@ from pipeline.text import MIB, pluralize
 _ARTIFACTS: tuple[Stage, ...] = ("convert", "build")
 
 
-def check_ahead(plan: Plan) -> None:
+def check_hosts_early(plan: Plan) -> None:
     """Asks the hosts what can be asked now, so that a long build is not wasted on one that is down."""
     if plan.stages["run"].action == "run" and not plan.launch.job:
         check_hosts(plan.launch, {} if plan.stages["build"].action == "build" else _engine_file(plan))
 
 
-def execute(journal: Journal) -> RunResult:
+def run_stages(journal: Journal) -> RunResult:
     """Whatever happens, the record is written and no rank is left."""
     plan, folder, observer = journal.plan, journal.folder, journal.observer
     evaluates = plan.stages["evaluate"].action == "run"
@@ -50,7 +50,7 @@ def execute(journal: Journal) -> RunResult:
         _make_artifacts(journal)
         if plan.stages["run"].action == "run":
             with journal.stage("run"):
-                ranks = _start(journal, running)
+                ranks = _start_ranks(journal, running)
                 timings = run(plan, ranks, folder, observer)
                 journal.metrics |= timings.reuse_metrics(plan)
                 if not evaluates:
@@ -62,7 +62,7 @@ def execute(journal: Journal) -> RunResult:
 
 
 @contextmanager
-def built(journal: Journal) -> Iterator[None]:
+def built_artifacts(journal: Journal) -> Iterator[None]:
     """Builds what is missing, and keeps it from being pruned."""
     with _recorded(journal):
         _make_artifacts(journal)
@@ -71,12 +71,12 @@ def built(journal: Journal) -> Iterator[None]:
 
 
 @contextmanager
-def loaded(journal: Journal) -> Iterator[Ranks]:
+def loaded_ranks(journal: Journal) -> Iterator[Ranks]:
     """Builds what is missing, and keeps the ranks up for as long as one replica lives."""
     with _recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         with journal.stage("run"):
-            ranks = _start(journal, running, journal.lost)
+            ranks = _start_ranks(journal, running, journal.lost)
         yield ranks
     journal.close(ranks.crash)
 
@@ -106,7 +106,7 @@ def _make_artifacts(journal: Journal) -> None:
         journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
 
 
-def _start(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
+def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
     backend(journal.plan.engine.backend).download(journal.plan, journal.observer.doing)
     journal.observer.doing(f"starting {pluralize(journal.plan.total_ranks, 'rank')}")
     check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
@@ -161,7 +161,7 @@ def build(plan: Plan, observer: Observer) -> bool:
     return made
 
 
-def completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
+def make_completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
     return Completion(
         index,
         prompt.content,
@@ -190,7 +190,7 @@ def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timi
         for position, answer in ranks.answers(requests):
             index = wanted[position]
             if index not in rows:
-                rows.append(completion(index, prompts[index], answer))
+                rows.append(make_completion(index, prompts[index], answer))
             timings.add(len(prompts[index].token_ids), answer)
             observer.progress(len(rows), len(prompts))
         timings.seconds = time.perf_counter() - started

@@ -20,13 +20,13 @@ from pipeline.store.records import REQUEST, RunFolder, read_request
 from pipeline.store.sweeps import is_sweep
 from pipeline.text import first_line, short_path
 from pipeline.tracking.delivery import deliver
-from pipeline.tracking.entries import Entry, run_entries, sweep_entries
+from pipeline.tracking.entries import TrackerEntry, run_entries, sweep_entries
 
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def tracked(plan: Plan, folder: Path) -> Iterator[None]:
+def tracking_run(plan: Plan, folder: Path) -> Iterator[None]:
     """Logs a run once it has finished or failed. Whoever interrupts one is not kept waiting."""
     try:
         yield
@@ -56,7 +56,7 @@ def _is_point(folder: Path) -> bool:
     return folder.parent.name != "runs" and any(map(is_sweep, folder.parents))
 
 
-def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list[Entry]]) -> None:
+def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list[TrackerEntry]]) -> None:
     try:
         # A Slurm job and the command that follows it both get here.
         with hold_lock(folder / ".tracking.lock", lambda _: None), TemporaryDirectory() as scratch:

@@ -12,7 +12,7 @@ from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 from pipeline.errors import Failed
 from pipeline.redaction import strip_uri_credentials
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.entries import Entry
+from pipeline.tracking.entries import TrackerEntry
 
 _ID = "pipeline.id"
 # Any other status is FAILED. The tag pipeline.status tells `unchecked` from `ok`.
@@ -49,13 +49,13 @@ def _experiment(client: MlflowClient, name: str) -> str:
     return str(client.get_experiment_by_name(name).experiment_id)
 
 
-def _run(client: MlflowClient, experiment: str, entry_id: str, entry: Entry) -> Run:
+def _run(client: MlflowClient, experiment: str, entry_id: str, entry: TrackerEntry) -> Run:
     if found := client.search_runs([experiment], f"tags.`{_ID}` = '{entry_id}'", max_results=1):
         return found[0]
     return client.create_run(experiment, int(1000 * entry.started), {_ID: entry_id}, entry.name[:MAX_ENTITY_KEY_LENGTH])
 
 
-def _fill(client: MlflowClient, run: Run, entry: Entry, family: dict[str, str]) -> str:
+def _fill(client: MlflowClient, run: Run, entry: TrackerEntry, family: dict[str, str]) -> str:
     run_id, there, ended = run.info.run_id, run.data, int(1000 * entry.ended)
     tags = {_key(name): value for name, value in (entry.tags | family).items()}
     metrics = {_key(name): value for name, value in entry.metrics.items()}

@@ -15,7 +15,7 @@ from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, to_json, write_atomically
 from pipeline.system.host import installed
 from pipeline.system.processes import Call
-from pipeline.tracking.entries import Entry
+from pipeline.tracking.entries import TrackerEntry
 
 RECEIPT, RECEIPT_VERSION = "tracking.json", 1
 _SECONDS_A_POINT = 1.0
@@ -36,15 +36,15 @@ class Receipt(Frozen, frozen=True):
 
 class Delivery(Frozen, frozen=True):
     experiment: str
-    entries: list[tuple[str, Entry]]  # by their ids. Any after the first are its children
+    entries: list[tuple[str, TrackerEntry]]  # by their ids. Any after the first are its children
 
 
-def deliver(entries: list[Entry], settings: TrackSettings, scratch: Path) -> str:
+def deliver(entries: list[TrackerEntry], settings: TrackSettings, scratch: Path) -> str:
     """Sends what has not arrived before, and returns a link to the first entry. Raises Failed."""
     uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
     experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pipeline"
 
-    def digest(entry: Entry) -> str:
+    def digest(entry: TrackerEntry) -> str:
         sent = [strip_uri_credentials(uri), experiment, entry.status, entry.started, entry.metrics]
         return digest_of([*sent, "answers"] if settings.answers else sent)
 

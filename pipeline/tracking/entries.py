@@ -16,7 +16,7 @@ from pipeline.stages.shareable import ShareableRecord
 from pipeline.store.records import RunFolder
 
 
-class Entry(Frozen, frozen=True):
+class TrackerEntry(Frozen, frozen=True):
     folder: str
     name: str
     status: str  # ours
@@ -34,14 +34,14 @@ class _WithoutAnswers(RunComparison):
         return None
 
 
-def run_entries(folder: Path, scratch: Path, *, with_answers: bool) -> list[Entry]:
+def run_entries(folder: Path, scratch: Path, *, with_answers: bool) -> list[TrackerEntry]:
     """Returns the run's one entry. The files to upload are written in `scratch`."""
     row, files = _shareable(read_row(folder), scratch / "run", with_answers)
     comparison = RunComparison(scratch / "report" / folder.name, row.command, [row], SelectSettings())
     return [_entry(row, row.run_name or folder.name, [*files, *_write_report(comparison, with_answers)])]
 
 
-def sweep_entries(recorded: RunComparison, scratch: Path, *, with_answers: bool) -> list[Entry]:
+def sweep_entries(recorded: RunComparison, scratch: Path, *, with_answers: bool) -> list[TrackerEntry]:
     """Returns the sweep, with what its points have in common and the best one's metrics, then each point that ended."""
     shared = [_shareable(row, scratch / f"point{row.number}", with_answers) for row in recorded.rows]
     command = tuple(recorded.command)
@@ -57,7 +57,7 @@ def sweep_entries(recorded: RunComparison, scratch: Path, *, with_answers: bool)
     tags = _common([point.tags for point in points]) | _about(recorded.path, shlex.join(sweep.command))
     if best := sweep.best:
         tags["pipeline.best"] = f"{best.name} {format_overrides(best.swept)}"
-    parent = Entry(
+    parent = TrackerEntry(
         folder=str(recorded.path),
         name=_common([row.labels for row in sweep.rows]).get("name", sweep.path.name),
         status="unfinished" if sweep.pending else "ok" if succeeded else "failed",
@@ -100,14 +100,16 @@ def _write_report(comparison: RunComparison, with_answers: bool) -> list[Path]:
     return [comparison.path / name for name in REPORT_FILES]
 
 
-def _entry(row: RunRow, name: str, files: list[Path]) -> Entry:
+def _entry(row: RunRow, name: str, files: list[Path]) -> TrackerEntry:
     tags = row.tags | _about(row.path, shlex.join(row.command)) | {"pipeline.status": row.status}
     if row.git:
         tags |= {"mlflow.source.git.commit": row.git.commit, "mlflow.source.git.dirty": str(row.git.dirty).lower()}
     started, ended = datetime.fromisoformat(row.started).timestamp(), RunFolder(row.path).result_file.stat().st_mtime
     settings = row.settings or row.swept  # a point that was refused has no others
     tags["pipeline.error"] = row.error
-    return Entry(str(row.path), name, row.status, started, ended, settings, row.metrics, tags, tuple(map(str, files)))
+    return TrackerEntry(
+        str(row.path), name, row.status, started, ended, settings, row.metrics, tags, tuple(map(str, files))
+    )
 
 
 def _about(folder: Path, command: str) -> dict[str, str]:

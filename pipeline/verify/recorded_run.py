@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.api.chosen import chosen_run
+from pipeline.api.run_lookup import resolve_run
 from pipeline.config import Config, settings_of
 from pipeline.config.compose import Base, compose
 from pipeline.config.overrides import split
@@ -21,7 +21,7 @@ from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probe, Probes
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
-from pipeline.stages.identity import identity_on
+from pipeline.stages.identity import engine_identity_on
 from pipeline.store.files import absolute, read_versioned
 from pipeline.store.records import FINISHED, RunFolder
 from pipeline.verify.drift import widest
@@ -84,7 +84,7 @@ def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[st
     if others := [key for key in keys if key in _NO_DEFAULTS or not _is_under(key, _TAKEN)]:
         advice = f"`verify` takes {', '.join(_TAKEN)}"
         raise Refused(*(Problem("cannot change what the run recorded", (), advice, key, subject=key) for key in others))
-    chosen, name, notes = chosen_run(given, overrides, config_dirs)
+    chosen, name, notes = resolve_run(given, overrides, config_dirs)
     folder = _results_in(chosen, given)
     plan = read_versioned(folder / "plan.json", Plan, PLAN_VERSION) if folder == chosen else read_results_plan(chosen)
     own = {key: value for key, value in plan.settings.items() if not key.startswith(_NOT_THE_RUNS)}
@@ -133,9 +133,9 @@ def _results_in(folder: Path, given: str) -> Path:
 
 def _identity_without_probes(plan: Plan, folder: Path) -> EngineIdentity:
     if not RunFolder(folder).result_file.is_file():
-        return identity_on(plan, "unknown", {}, None)
+        return engine_identity_on(plan, "unknown", {}, None)
     result = RunFolder(folder).read_result()
-    return identity_on(plan, result.hardware.get("cpu", "unknown"), result.versions, None)
+    return engine_identity_on(plan, result.hardware.get("cpu", "unknown"), result.versions, None)
 
 
 def _stated_dtype(overrides: Sequence[str], config_dirs: Sequence[str]) -> str | None:

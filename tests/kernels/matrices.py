@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline.backends.torch.weights import device_weights
-from pipeline.quant.packed import FP4_LEVELS, Packed
+from pipeline.quant.packed import FP4_LEVELS, PackedMatrix
 from pipeline.spec.artifacts import Packing
 
 FORMATS = {
@@ -57,7 +57,7 @@ def _random_levels(packing, rows, inputs, floats, random):
         zero_points = random.integers(0, top, by_group, np.uint8)
     spread = (levels.astype(np.float32) - zero_points[:, groups]).std() * inputs**0.5
     scales = (random.uniform(0.5, 1.5, by_group) / spread).astype(floats).astype(np.float32)
-    return Packed(levels, scales, zero_points, groups, packing.bits)
+    return PackedMatrix(levels, scales, zero_points, groups, packing.bits)
 
 
 def worst_error(found, expected):

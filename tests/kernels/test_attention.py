@@ -62,7 +62,7 @@ def run_attention(device, dtype, heads, kv_heads, size, sequences=SEQUENCES, win
     batch = batcher.upload(host, Shape(*(count + 3 for count in host.shape)))
     slopes = torch.rand(heads, device=device) if extras.get("alibi") else None
     sinks = torch.randn(heads, device=device).to(dtype) if extras.get("sinks") else None
-    scores = attention.Scores(size**-0.5, window, cap, slopes, sinks)
+    scores = attention.ScoreModifiers(size**-0.5, window, cap, slopes, sinks)
 
     cache_shape = (2, step.block_tables.size, kv_heads, BLOCK_SIZE, size)
     caches = torch.full(cache_shape, torch.nan, dtype=dtype, device=device)

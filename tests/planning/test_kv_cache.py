@@ -168,7 +168,7 @@ def test_a_record_and_an_engine_take_the_pool_of_the_machine_that_runs_them(cli,
 def test_a_sweep_point_whose_pool_is_auto_shares_no_gpu(machine, llama, tmp_path, more, waits_for):
     machine("l4", "l4", "l4").with_torch()
     settings = pipeline.plan([llama.override, "backend=torch", "launch.devices=[1,2]", *more]).settings
-    wanted = sweep_points._gpus_of_its_own(settings)
+    wanted = sweep_points._num_exclusive_gpus(settings)
     assert wanted == waits_for
     with (
         side_by_side(tmp_path, tmp_path, wanted, [1, 2]) as one,

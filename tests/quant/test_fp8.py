@@ -21,7 +21,7 @@ def test_weights_are_rounded_as_torch_rounds_them():
     levels, scales, _ = quantize_fp8(weight.numpy(), np.float32)
     np.testing.assert_array_equal(levels[:, 0].astype(np.float32), (weight / torch.tensor(scales)).to(FP8).float())
     assert (np.abs(levels.astype(np.float32)).max(axis=2) == 448).all()
-    assert not quantize_fp8(np.zeros((2, 4)), np.float16).restored().any()
+    assert not quantize_fp8(np.zeros((2, 4)), np.float16).dequantized().any()
 
 
 def round_inputs(_, inputs):

@@ -57,7 +57,7 @@ def assert_both_unpack(model):
     plan = pipeline.plan([model.override])
     weights, attention = open_weights(plan.source, plan.engine.checkpoint), model.model.model.layers[1].self_attn
     for part, module in {"k": attention.k_proj, "dense": attention.o_proj}.items():
-        np.testing.assert_array_equal(weights.read(Part(1, part)).restored(), module.weight.detach())
+        np.testing.assert_array_equal(weights.read(Part(1, part)).dequantized(), module.weight.detach())
     return plan.engine.checkpoint.packing
 
 
@@ -116,7 +116,7 @@ def test_experts_are_read_under_each_quantizers_names(tmp_path, name, scheme, bl
     gate_up = experts.gate_up_proj[3].detach()
     expected = (gate_up.T[0::2], gate_up.T[1::2]) if name == "gpt_oss" else gate_up.chunk(2)
     for module, matrix in zip(("fc", "gate"), expected, strict=True):
-        np.testing.assert_array_equal(weights.read(Part(1, module, expert=3)).restored(), matrix)
+        np.testing.assert_array_equal(weights.read(Part(1, module, expert=3)).dequantized(), matrix)
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.models import load_reference
 from pipeline.models.parts import Part
 from pipeline.models.published import open_weights
-from pipeline.quant import Quantized, with_positive_scales
+from pipeline.quant import QuantizedMatrix, with_positive_scales
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_adapters import adapt
@@ -56,7 +56,7 @@ def test_the_converter_and_the_reference_each_unpack_it_exactly(published, schem
     plan, attention = pipeline.plan([model.override]), model.model.model.layers[1].self_attn
     weights = open_weights(plan.source, plan.engine.checkpoint)
     for part, module in {"k": attention.k_proj, "dense": attention.o_proj}.items():
-        np.testing.assert_array_equal(weights.read(Part(1, part)).restored(), module.weight.detach())
+        np.testing.assert_array_equal(weights.read(Part(1, part)).dequantized(), module.weight.detach())
 
 
 def test_gptqs_format_may_stand_in_either_file_but_not_differ(base, refusal, tmp_path):
@@ -159,10 +159,10 @@ def test_awqs_scales_on_activations_are_refused_unless_they_are_ones(refusal, tm
 
 def test_scales_are_made_positive_without_changing_a_weight():
     levels = np.random.default_rng(0).integers(0, 16, (2, 3, 8), np.uint8)
-    weight = Quantized(levels, np.array([[-1, 0, 2], [0.5, -4, 1]], np.float32), np.full((2, 3), 5, np.uint8))
+    weight = QuantizedMatrix(levels, np.array([[-1, 0, 2], [0.5, -4, 1]], np.float32), np.full((2, 3), 5, np.uint8))
     positive = with_positive_scales(weight, 4, np.float16)
     assert (positive.scales > 0).all()
-    np.testing.assert_array_equal(positive.restored(), weight.restored())
+    np.testing.assert_array_equal(positive.dequantized(), weight.dequantized())
 
 
 @pytest.mark.parametrize(

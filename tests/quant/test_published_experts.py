@@ -16,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pipeline
 from pipeline.backends.tensorrt.dialect import GpuDialect
-from pipeline.graph.onnx_ops import write_decoder
+from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.tensors import read_safetensors
 from tests import tiny

@@ -10,7 +10,7 @@ from pipeline.backends.onnxruntime.memory import forecast, holding
 from pipeline.backends.onnxruntime.speed import step_profile
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.quant import Quantized, quantize, quantize_fp8
+from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -20,7 +20,7 @@ from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.step_profile import StepProfile
 
 
-def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> Quantized:
+def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> QuantizedMatrix:
     if how.weights == "fp8":
         return quantize_fp8(weight, np.float32)
     search = how.searches(bits)

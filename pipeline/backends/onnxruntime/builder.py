@@ -9,8 +9,8 @@ from onnx import helper
 
 from pipeline.backends.onnxruntime.dialect import CpuDialect
 from pipeline.backends.onnxruntime.memory import CARRIED
-from pipeline.graph.dialect import ALL_REDUCE
-from pipeline.graph.onnx_ops import write_decoder
+from pipeline.graph.onnx.dialect import ALL_REDUCE
+from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import read_safetensors

@@ -7,11 +7,11 @@ import numpy as np
 from pipeline.backends.onnxruntime import quantized
 from pipeline.backends.onnxruntime.experts import mixture
 from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size, holding
-from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import raw_bytes
-from pipeline.quant import Quantized, pack_nibbles
-from pipeline.quant.packed import Holding, Packed
+from pipeline.quant import QuantizedMatrix, pack_nibbles
+from pipeline.quant.packed import PackedLayout, PackedMatrix
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope
@@ -38,19 +38,19 @@ class CpuDialect(Dialect):
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
         rounded = quantized(weight, bits, how, self.engine.checkpoint.dtype)
         if how.weights == "fp8":
-            return self.with_fp8_inputs(x, lambda inputs: self.linear(inputs, name, rounded.restored()))
+            return self.with_fp8_inputs(x, lambda inputs: self.linear(inputs, name, rounded.dequantized()))
         return self.product(x, name, rounded, bits, weight.shape[1])
 
-    def holding(self) -> Holding | None:
+    def packed_layout(self) -> PackedLayout | None:
         return holding(self.engine)
 
-    def packed_linear(self, x: str, name: str, weight: Packed) -> str:
-        if not (held := self.holding()):
-            return self.linear(x, name, weight.restored())
-        x, blocks = self.in_blocks(x, weight, held)
+    def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str:
+        if not (held := self.packed_layout()):
+            return self.linear(x, name, weight.dequantized())
+        x, blocks = self.to_blocks(x, weight, held)
         return self.product(x, name, blocks, weight.bits, blocks.levels[0].size)
 
-    def product(self, x: str, name: str, weight: Quantized, bits: int, width: int) -> str:
+    def product(self, x: str, name: str, weight: QuantizedMatrix, bits: int, width: int) -> str:
         levels, scales, zeros = weight
         stored = pack_nibbles if bits == 4 else np.asarray
         inputs = [self.graph.weight(f"{name}.levels", stored(levels)), self.graph.weight(f"{name}.scales", scales)]
@@ -62,7 +62,7 @@ class CpuDialect(Dialect):
         )
 
     def rms_norm(self, x: str, scale: str) -> str:
-        if terms := self.graph.take_back("Add", x):  # the residual
+        if terms := self.graph.pop_node_if("Add", x):  # the residual
             fused = "com.microsoft.SkipSimplifiedLayerNormalization"
             return self.graph.node(fused, [*terms, scale], [None, "", "", x], epsilon=self.model.norm_eps)[0]
         return self.graph.op("SimplifiedLayerNormalization", x, scale, axis=-1, epsilon=self.model.norm_eps)
@@ -128,7 +128,7 @@ class CpuDialect(Dialect):
     def _alibi_bias(self, qkv: str, total: str) -> str:
         """[1, heads, tokens, total]. The softmax cancels the query's position, so only the key's is used."""
         graph, heads = self.graph, self.shard.heads
-        if not graph.has("alibi_slopes"):
+        if not graph.has_weight("alibi_slopes"):
             slopes = alibi_slopes(self.model.num_heads)[heads.start : heads.stop]
             graph.weight("alibi_slopes", slopes.reshape(1, -1, 1, 1))
         keys = graph.op("Range", graph.constant(0, np.int32), total, graph.constant(1, np.int32))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends.onnxruntime import quantized
-from pipeline.graph.dialect import Dialect, ExpertWeights
-from pipeline.quant import Quantized, pack_nibbles
+from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
+from pipeline.quant import QuantizedMatrix, pack_nibbles
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Experts
@@ -40,7 +40,7 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
         "swiglu_limit": how.limit,
     }
     inputs = [x, graph.reshape(scores, -1, how.count)]
-    if not (isinstance(fc.weight, Quantized) and isinstance(proj.weight, Quantized)):
+    if not (isinstance(fc.weight, QuantizedMatrix) and isinstance(proj.weight, QuantizedMatrix)):
         for each in (fc, proj):
             inputs += [_float(dialect, f"{each.name}.weight", np.asarray(each.weight)), _bias(dialect, each)]
         return graph.op("com.microsoft.MoE", *inputs, **attributes)
@@ -75,11 +75,11 @@ def _rounded(dialect: Dialect, experts: ExpertWeights, bits: int, how: Quantizat
     count, rows, columns = experts.shape
     rounded = quantized(np.reshape(experts.weight, (-1, columns)), bits, how, dialect.engine.checkpoint.dtype)
     if how.weights == "fp8":  # a rehearsal, in float32
-        return experts._replace(weight=rounded.restored().reshape(experts.shape))
-    return experts._replace(weight=Quantized(*(each.reshape(count, rows, *each.shape[1:]) for each in rounded)))
+        return experts._replace(weight=rounded.dequantized().reshape(experts.shape))
+    return experts._replace(weight=QuantizedMatrix(*(each.reshape(count, rows, *each.shape[1:]) for each in rounded)))
 
 
-def _stored(dialect: Dialect, experts: ExpertWeights, weight: Quantized, bits: int) -> list[str]:
+def _stored(dialect: Dialect, experts: ExpertWeights, weight: QuantizedMatrix, bits: int) -> list[str]:
     """The levels, scales, bias and zero points."""
     graph, (levels, scales, zeros), stored = dialect.graph, weight, pack_nibbles if bits == 4 else np.asarray
     offset = ((zeros != 2 ** (bits - 1)) & (scales != 0)).any()

@@ -6,7 +6,7 @@ from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
 from pipeline.models.packed.sizes import held_bytes
 from pipeline.models.sharding import widest_mlp
 from pipeline.quant import rows_by_bits
-from pipeline.quant.packed import Holding
+from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
@@ -30,10 +30,10 @@ def fused_head_size(model: ModelSpec) -> int:
     return -(-model.head_size // multiple) * multiple
 
 
-def holding(engine: EngineSpec) -> Holding | None:
+def holding(engine: EngineSpec) -> PackedLayout | None:
     """MatMulNBits takes any integers. It has no kernel for FP8."""
     packing = engine.checkpoint.packing
-    return Holding(packing.width, (128, 64, 32, 16), _GROUP) if packing and packing.number == "int" else None
+    return PackedLayout(packing.width, (128, 64, 32, 16), _GROUP) if packing and packing.number == "int" else None
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:

@@ -12,11 +12,11 @@ import onnxruntime as ort
 from pipeline.backends.onnxruntime.builder import build_engine
 from pipeline.backends.onnxruntime.dialect import CpuDialect
 from pipeline.backends.onnxruntime.executor import CpuExecutor
-from pipeline.graph.builder import Graph
+from pipeline.graph.onnx.builder import OnnxGraph
 from pipeline.models import checkpoint
 from pipeline.models.published import RandomWeights
 from pipeline.models.sharding import shards
-from pipeline.quant import Quantized
+from pipeline.quant import QuantizedMatrix
 from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits
@@ -94,21 +94,21 @@ def _products(kernel: Kernel, count: int, folder: Path) -> ort.InferenceSession:
     """So many products of one input, each with weights of its own."""
     name = folder / f"{kernel.bits}-{kernel.zero_points}-{count}"
     with name.with_suffix(".bin").open("wb") as file:
-        dialect = CpuDialect(graph := Graph(file), _ENGINE, _SHARD)
+        dialect = CpuDialect(graph := OnnxGraph(file), _ENGINE, _SHARD)
         x = graph.input("x", np.float32, (1, "rows", _WIDTH))
         for index, weight in zip(range(count), _matrices(kernel), strict=False):
-            if isinstance(weight, Quantized):
+            if isinstance(weight, QuantizedMatrix):
                 dialect.product(x, str(index), weight, kernel.bits, _WIDTH)
             else:
                 dialect.linear(x, str(index), weight)
-            graph.expose(f"y{index}", np.float32, (1, "rows", _WIDTH))
+            graph.mark_last_as_output(f"y{index}", np.float32, (1, "rows", _WIDTH))
     name.write_bytes(graph.model({"": dialect.opsets[""], "com.microsoft": 1}).SerializeToString())
     options = ort.SessionOptions()
     options.use_per_session_threads = False
     return ort.InferenceSession(name, options, providers=["CPUExecutionProvider"])
 
 
-def _matrices(kernel: Kernel) -> Iterator[Array | Quantized]:
+def _matrices(kernel: Kernel) -> Iterator[Array | QuantizedMatrix]:
     """No two are alike, or ONNX Runtime would hold only one."""
     random, groups = np.random.default_rng(0), (_WIDTH, _WIDTH // (kernel.group_size or _WIDTH))
     floats = random.random((_WIDTH, _WIDTH), np.float32)
@@ -116,4 +116,8 @@ def _matrices(kernel: Kernel) -> Iterator[Array | Quantized]:
     zeros = np.full(groups, 2 ** (min(kernel.bits, 8) - 1) - kernel.zero_points, np.uint8)
     while True:
         order = random.permutation(_WIDTH)
-        yield floats[order] if kernel.bits == 32 else Quantized(levels[order], random.random(groups, np.float32), zeros)
+        yield (
+            floats[order]
+            if kernel.bits == 32
+            else QuantizedMatrix(levels[order], random.random(groups, np.float32), zeros)
+        )

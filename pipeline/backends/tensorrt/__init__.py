@@ -15,7 +15,7 @@ from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, quantize, quantize_fp8
+from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
@@ -33,7 +33,7 @@ _RTX_SMS = (75, 80, 86, 89, 120, 121)
 _ON_THE_CPU = {"backend": "onnxruntime"}
 
 
-def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
+def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> QuantizedMatrix:
     """Only int8 by channel and int4 in blocks make the engine smaller. Neither may have zero points."""
     if how.weights == "fp8":
         return quantize_fp8(weight, numpy_dtype(dtype))

@@ -19,12 +19,12 @@ from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding
 from pipeline.backends.tensorrt.in_place import dot_in_place
 from pipeline.backends.tensorrt.levels import as_held, block_means, int4_levels, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
-from pipeline.graph.builder import Graph
-from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.onnx.builder import OnnxGraph
+from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import numpy_dtype
-from pipeline.quant import Quantized, as_signed
-from pipeline.quant.packed import Holding, Packed
+from pipeline.quant import QuantizedMatrix, to_signed_levels
+from pipeline.quant.packed import PackedLayout, PackedMatrix
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
@@ -33,7 +33,7 @@ from pipeline.spec.model import Attention, Experts, Rope, Shard
 class GpuDialect(Dialect):
     opsets: ClassVar[dict[str, int]] = {"": 24, "trt": 1}
 
-    def __init__(self, graph: Graph, engine: EngineSpec, shard: Shard) -> None:
+    def __init__(self, graph: OnnxGraph, engine: EngineSpec, shard: Shard) -> None:
         super().__init__(graph, engine, shard)
         self.dtype = numpy_dtype(engine.checkpoint.dtype)
         self._masks: dict[int | None, str] = {}
@@ -49,13 +49,13 @@ class GpuDialect(Dialect):
             x = self.graph.op("Pad", x, self.graph.constant([0] * 5 + [padding]))
         return self._product(x, name, blocks, bits)
 
-    def holding(self) -> Holding | None:
+    def packed_layout(self) -> PackedLayout | None:
         return holding(self.engine)
 
-    def packed_linear(self, x: str, name: str, weight: Packed) -> str:
-        if not (held := self.holding()):
-            return self.linear(x, name, weight.restored().astype(self.dtype))
-        x, blocks = self.in_blocks(x, weight, held)
+    def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str:
+        if not (held := self.packed_layout()):
+            return self.linear(x, name, weight.dequantized().astype(self.dtype))
+        x, blocks = self.to_blocks(x, weight, held)
         graph, (blocks, bits) = self.graph, as_held(blocks, self.engine)
         if bits < weight.bits:
             x = graph.op("Concat", x, x, axis=2)
@@ -65,10 +65,10 @@ class GpuDialect(Dialect):
         means = block_means(graph, x, *blocks.levels.shape[1:])
         return graph.op("Sub", product, graph.op("MatMul", means, graph.weight(f"{name}.shifts", shifts.T)))
 
-    def _product(self, x: str, name: str, weight: Quantized, bits: int) -> str:
+    def _product(self, x: str, name: str, weight: QuantizedMatrix, bits: int) -> str:
         """As if every zero point were the middle level."""
         graph, (outputs, blocks, size), scales = self.graph, weight.levels.shape, weight.scales.T
-        levels = as_signed(weight.levels, bits).reshape(outputs, -1).T
+        levels = to_signed_levels(weight.levels, bits).reshape(outputs, -1).T
         odd = bits == 4 and outputs % 2  # a row of levels must end with a byte
         if bits == 4:
             scales = np.pad(scales, ((0, 0), (0, odd)), "edge")
@@ -81,7 +81,7 @@ class GpuDialect(Dialect):
         x = graph.op("MatMul", x, graph.op("DequantizeLinear", stored, scale, out=None, **how))
         return self._leading(x, graph.constant([outputs]), axis=2) if odd else x
 
-    def halves(self, x: str, width: int) -> list[str]:
+    def split_in_half(self, x: str, width: int) -> list[str]:
         """After a Split, TensorRT stores the product's weights twice: whole, and in halves."""
         both = self.graph.reshape(x, 0, 0, 2, width)
         return [self.graph.op("Gather", both, self.graph.constant(half), axis=2) for half in (0, 1)]
@@ -127,7 +127,7 @@ class GpuDialect(Dialect):
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
         return mixture(self, x, scores, how, fc, proj)
 
-    def summarise(self, logits: str) -> None:
+    def add_logit_summaries(self, logits: str) -> None:
         """`best` holds the largest logit and its index, and `top` the TOP_K largest and then their indices."""
         graph, vocab = self.graph, self.shard.vocab
         if vocab.stop > self.model.vocab_size:
@@ -168,7 +168,7 @@ class GpuDialect(Dialect):
         if self.model.positions == "alibi":
             slopes = alibi_slopes(self.model.num_heads)[self.shard.heads.start : self.shard.heads.stop]
             bias = graph.op("Mul", graph.cast(behind, np.float32), graph.constant(-slopes[:, None, None], np.float32))
-            mask = self.narrow(graph.op("Where", mask, bias, graph.constant(MASKED, np.float32)))
+            mask = self.from_float32(graph.op("Where", mask, bias, graph.constant(MASKED, np.float32)))
         return self._masks.setdefault(window, mask)
 
     @property

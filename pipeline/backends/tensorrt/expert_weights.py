@@ -7,8 +7,8 @@ import numpy as np
 from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.formats import widens_experts
 from pipeline.backends.tensorrt.levels import as_held, int4_levels, shifts_of
-from pipeline.graph.dialect import Dialect, ExpertWeights
-from pipeline.quant import Quantized, as_signed
+from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
+from pipeline.quant import QuantizedMatrix, to_signed_levels
 from pipeline.quant.packed import FP4_LEVELS
 from pipeline.spec.base import Array
 
@@ -34,8 +34,8 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
     def by_expert(rows: Array) -> Array:
         return rows.reshape(count, outputs, -1).swapaxes(1, 2)
 
-    if isinstance(experts.weight, Quantized):
-        rows = Quantized(*(each.reshape(count * outputs, *each.shape[2:]) for each in experts.weight))
+    if isinstance(experts.weight, QuantizedMatrix):
+        rows = QuantizedMatrix(*(each.reshape(count * outputs, *each.shape[2:]) for each in experts.weight))
         weight, bits = as_held(rows, engine, for_a_product=not widens_experts(engine))
         padding, shifts = 0, shifts_of(weight, bits)
     elif how := engine.quantization:
@@ -45,7 +45,7 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
     else:
         return Projection(graph.weight(f"{name}.weight", experts.weight.swapaxes(1, 2)), bias)
 
-    signed, scales = by_expert(as_signed(weight.levels, bits)), by_expert(weight.scales)
+    signed, scales = by_expert(to_signed_levels(weight.levels, bits)), by_expert(weight.scales)
     blocks = weight.levels.shape[1:]
     if widens_experts(engine):
         restored = _in_blocks(dialect, name, signed, scales, bits)

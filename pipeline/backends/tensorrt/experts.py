@@ -12,8 +12,8 @@ from pipeline.backends.tensorrt.expert_weights import Projection, stored
 from pipeline.backends.tensorrt.formats import gathered_tokens
 from pipeline.backends.tensorrt.in_place import dot_in_place
 from pipeline.backends.tensorrt.levels import block_means
-from pipeline.graph.builder import END
-from pipeline.graph.dialect import Dialect, ExpertWeights
+from pipeline.graph.onnx.builder import SLICE_END
+from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.spec.model import Experts
 
 
@@ -31,7 +31,7 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
             if not chosen:
                 return graph.op("MatMul", x, matrices)
             column = graph.op("Transpose", x, perm=[0, 2, 1])
-            return dialect.narrow(dot_in_place(dialect, column, of_experts(matrices), axis=1))
+            return dialect.from_float32(dot_in_place(dialect, column, of_experts(matrices), axis=1))
 
         if projection.padding:
             x = graph.op("Pad", x, graph.constant([0] * 5 + [projection.padding]))
@@ -45,7 +45,7 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
         return graph.op("Add", y, of_experts(projection.bias)) if projection.bias else y
 
     def outputs(x: str, chosen: str | None = None) -> str:
-        gate, activated = dialect.halves(project(x, first, chosen), width)
+        gate, activated = dialect.split_in_half(project(x, first, chosen), width)
         return project(_swiglu(dialect, activated, gate, how), second, chosen)
 
     def through_chosen(tokens: str, chosen: str, shares: str) -> str:
@@ -68,10 +68,10 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
         return graph.op("ReduceSum", weighted, graph.constant([0]), keepdims=0)
 
     best, chosen = graph.node("TopK", [graph.reshape(scores, -1, how.count), graph.constant([how.chosen])], [None] * 2)
-    routed = graph.reshape(x, -1, inputs), chosen, dialect.narrow(graph.op("Softmax", best))
+    routed = graph.reshape(x, -1, inputs), chosen, dialect.from_float32(graph.op("Softmax", best))
     if few := gathered_tokens(dialect.engine):
         head = through_chosen(*(graph.slice(each, 0, few, axis=0) for each in routed))
-        rest = through_all(*(graph.slice(each, few, END, axis=0) for each in routed))
+        rest = through_all(*(graph.slice(each, few, SLICE_END, axis=0) for each in routed))
         mixed = graph.op("Concat", head, rest, axis=0)
     else:
         mixed = through_all(*routed)

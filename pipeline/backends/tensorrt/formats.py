@@ -3,7 +3,7 @@
 from pipeline.backends.tensorrt.library import RTX, library_of
 from pipeline.backends.tensorrt.profiles import decode_tokens
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.quant.packed import Holding
+from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Experts
 
@@ -13,23 +13,23 @@ STANDARD_BLOCKS = (64, 128)
 _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
 
 
-def holding(engine: EngineSpec) -> Holding | None:
+def holding(engine: EngineSpec) -> PackedLayout | None:
     """A product takes only int4 in blocks. TensorRT-RTX builds others, but widens every layer's into scratch."""
     if not (packing := engine.checkpoint.packing):
         return None
     sm, scale = engine.target.sm if engine.target else 0, FLOAT_BYTES[engine.checkpoint.dtype]
     beside = scale * (1 if packing.symmetric else 2)
     if packing.width == 8 and packing.group_size is None:
-        return Holding(8, (), beside) if sm >= LEAST_SM.get(packing.precision, 0) else None
+        return PackedLayout(8, (), beside) if sm >= LEAST_SM.get(packing.precision, 0) else None
     if packing.number == "float" or sm < LEAST_SM["int4"]:
         return None
     sizes = _RTX_BLOCKS if library_of(engine) is RTX else STANDARD_BLOCKS
     if packing.width == 4:
-        return Holding(4, sizes, beside)
+        return PackedLayout(4, sizes, beside)
     if packing.format == "mxfp4" and library_of(engine) is RTX and is_sparse(engine):
-        return Holding(4, (32,), scale)
+        return PackedLayout(4, (32,), scale)
     # As two halves of 4 bits, unless padding its groups to a block would take as much as widening.
-    return Holding(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
+    return PackedLayout(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
 
 
 def has_shifts(engine: EngineSpec) -> bool:

@@ -1,6 +1,6 @@
 """A product that reads its operands where they lie."""
 
-from pipeline.graph.dialect import Dialect
+from pipeline.graph.onnx.dialect import Dialect
 
 
 def dot_in_place(dialect: Dialect, left: str, right: str, axis: int) -> str:
@@ -10,4 +10,6 @@ def dot_in_place(dialect: Dialect, left: str, right: str, axis: int) -> str:
     whatever gathers and dequantizes the operand.
     """
     graph = dialect.graph
-    return graph.op("ReduceSum", graph.op("Mul", dialect.widen(left), dialect.widen(right)), graph.constant([axis]))
+    return graph.op(
+        "ReduceSum", graph.op("Mul", dialect.to_float32(left), dialect.to_float32(right)), graph.constant([axis])
+    )

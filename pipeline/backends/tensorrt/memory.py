@@ -27,7 +27,7 @@ from pipeline.models.packed.sizes import held_bytes
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.quant import rows_by_bits
-from pipeline.quant.packed import Holding
+from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec, Packing, Quantization
 from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
@@ -157,7 +157,7 @@ def _weights(
     shard: Shard,
     width: int,
     quantization: Quantization | None,
-    held: Holding | None,
+    held: PackedLayout | None,
 ) -> int:
     total = 0.0
     for name, recipe in rank_tensors(model, shard).items():

@@ -15,7 +15,7 @@ from pipeline.backends.tensorrt.dialect import GpuDialect
 from pipeline.backends.tensorrt.library import RTX, Log, Options, library_of
 from pipeline.backends.tensorrt.profiles import PROFILES, Profile
 from pipeline.errors import Failed
-from pipeline.graph.onnx_ops import write_decoder
+from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.tensors import read_safetensors
 from pipeline.spec.artifacts import EngineSpec, Measured

@@ -23,7 +23,7 @@ from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import StoredTensor, read_safetensors, safetensors_writer
 from pipeline.quant import rows_by_bits
-from pipeline.quant.packed import Packed
+from pipeline.quant.packed import PackedMatrix
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
 from pipeline.system.host import host_cores
@@ -114,7 +114,7 @@ def _write(job: _Job) -> None:
                 write(name, tensor.read())
 
 
-def _quantized_pieces(job: _Job, name: str) -> Iterator[Packed]:
+def _quantized_pieces(job: _Job, name: str) -> Iterator[PackedMatrix]:
     engine, tensor, how = job.engine, job.tensors[name], job.engine.quantization
     assert how, "there are jobs only where the build quantizes"
     rows, inputs = math.prod(tensor.shape[:-1]), tensor.shape[-1]
@@ -125,4 +125,4 @@ def _quantized_pieces(job: _Job, name: str) -> Iterator[Packed]:
             levels, scales, zero_points = quantized(weight, bits, how, engine.checkpoint.dtype)
             groups = np.arange(inputs, dtype=np.int32) // levels.shape[2]
             levels = levels.reshape(len(weight), -1)[:, :inputs]
-            yield Packed(levels, scales.astype(np.float32), zero_points, groups, bits)
+            yield PackedMatrix(levels, scales.astype(np.float32), zero_points, groups, bits)

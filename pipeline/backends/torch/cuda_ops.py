@@ -31,7 +31,7 @@ class CudaOps(TorchOps):
         fusions.rotate_and_store(qkv, *caches, batch.slots, tables, batch.rotary_rows, interleaved=interleaved)
 
         sinks = self._weights.tensors.get(f"{name}.sinks.weight")
-        scores = attention.Scores(how.scale, how.window, self._model.score_cap, self._slopes, sinks)
+        scores = attention.ScoreModifiers(how.scale, how.window, self._model.score_cap, self._slopes, sinks)
         out = qkv.new_empty((len(qkv), len(self._shard.heads) * self._model.head_size))
         if len(batch.decode_tiles):
             attention.attend(qkv, *caches, batch.block_tables, batch.decode_tiles, scores, out, decode=True)

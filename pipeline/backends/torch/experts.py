@@ -45,7 +45,7 @@ class Mixture:
         return self._through_all(x, scores)
 
     def _through_chosen(self, x: torch.Tensor, scores: torch.Tensor, bucket: int) -> torch.Tensor:
-        from pipeline.kernels.experts import mix, route, swiglu
+        from pipeline.kernels.experts import combine_expert_outputs, route, swiglu
         from pipeline.kernels.matmul import Routing
 
         how, (tokens, hidden) = self.how, x.shape
@@ -63,7 +63,7 @@ class Mixture:
         outputs = x.new_empty(len(both), hidden)
         fused_product(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, routing)
         out = x.new_empty(tokens, hidden)
-        mix(outputs, shares, out)
+        combine_expert_outputs(outputs, shares, out)
         return out
 
     def _through_all(self, x: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,8 @@ from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
 from pipeline.models.packed import is_packed
 from pipeline.models.packed.sizes import packed_rows
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
-from pipeline.quant import Quantized, quantize, quantize_fp8, rows_by_bits
-from pipeline.quant.packed import Holding, columns_in_blocks, lies_in_blocks
+from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8, rows_by_bits
+from pipeline.quant.packed import PackedLayout, groups_align_with_blocks, num_padded_columns
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Shard
@@ -49,7 +49,7 @@ class Format(NamedTuple):
         return _allocated(rows * words) + _allocated(rows * scales) + _allocated(order)
 
 
-def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quantized:
+def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> QuantizedMatrix:
     """Returns 8 bits with a scale for each row, or 4 bits with a scale and a zero point for each group."""
     if how.weights == "fp8":
         return quantize_fp8(weight, np.float32)
@@ -59,18 +59,18 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
     return quantize(weight, bits, how.group_size, grid="offset", search=search, scale_type=numpy_dtype(dtype))
 
 
-def holding(engine: EngineSpec) -> Holding | None:
+def holding(engine: EngineSpec) -> PackedLayout | None:
     """Returns how a publisher's levels are held. Every format is kept at its own width."""
     packing = engine.checkpoint.packing
     if packing is None:
         return None
     if packing.width == 8 and packing.group_size is None and packing.symmetric:
-        return Holding(8, (), 4)
+        return PackedLayout(8, (), 4)
     return _in_groups(engine, 4 if packing.format == "mxfp4" else packing.width)
 
 
-def _in_groups(engine: EngineSpec, bits: int) -> Holding:
-    return Holding(bits, _GROUP_SIZES, 2 * FLOAT_BYTES[engine.checkpoint.dtype])
+def _in_groups(engine: EngineSpec, bits: int) -> PackedLayout:
+    return PackedLayout(bits, _GROUP_SIZES, 2 * FLOAT_BYTES[engine.checkpoint.dtype])
 
 
 def format_of(engine: EngineSpec, bits: int, groups: Array) -> Format:
@@ -84,10 +84,10 @@ def format_of(engine: EngineSpec, bits: int, groups: Array) -> Format:
     if bits == 8 and not (held and held.block_sizes):
         return Format(kind, 0, _round_up(len(groups), 32))
     # Gathering the inputs costs a kernel, which is worth more than the scales of any but the smallest groups.
-    in_place = [size for size in _GROUP_SIZES[:-1] if lies_in_blocks(groups, size)]
+    in_place = [size for size in _GROUP_SIZES[:-1] if groups_align_with_blocks(groups, size)]
     size = in_place[0] if in_place else _in_groups(engine, bits).block_size(groups)
-    gathers = not lies_in_blocks(groups, size)
-    columns = columns_in_blocks(groups, size) if gathers else len(groups)
+    gathers = not groups_align_with_blocks(groups, size)
+    columns = num_padded_columns(groups, size) if gathers else len(groups)
     # No tile of the kernels, which are at most 64 words wide, may straddle two groups.
     return Format(kind, size, _round_up(columns, LEVELS_PER_WORD[kind] * min(size, 64)), gathers)
 

@@ -16,7 +16,7 @@ from pipeline.backends.torch.formats import (
 )
 
 if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are imported where they are launched
-    from pipeline.kernels.dequantize import Levels
+    from pipeline.kernels.dequantize import KernelMatrix
     from pipeline.kernels.matmul import Routing
 
 _MOST_FLOAT_TOKENS = 32  # with more, cuBLAS is as fast as our kernel
@@ -38,11 +38,11 @@ class Weight(NamedTuple):
         return self.format, self.words.shape
 
     @property
-    def levels(self) -> "Levels":
-        from pipeline.kernels.dequantize import Levels
+    def levels(self) -> "KernelMatrix":
+        from pipeline.kernels.dequantize import KernelMatrix
 
         held = self.format
-        return Levels(self.words, self.scales, held.kind, LEVELS_PER_WORD[held.kind], held.group_size)
+        return KernelMatrix(self.words, self.scales, held.kind, LEVELS_PER_WORD[held.kind], held.group_size)
 
     def gather(self, x: torch.Tensor) -> torch.Tensor:
         """Returns x with its columns in the order of this matrix's."""
@@ -169,11 +169,11 @@ def fused_product(
     routing: "Routing | None" = None,
 ) -> None:
     """Fills `out` by our kernel, with the tiles that suit `bucket` tokens, or so many for each expert."""
-    from pipeline.kernels.matmul import Scratch, choose_tiles, matmul
+    from pipeline.kernels.matmul import SplitKScratch, choose_tiles, matmul
 
     levels = weight.levels
     tiles = choose_tiles(levels.planes, levels.group_size, bucket)
-    matmul(x, levels, bias, out, tiles, Scratch(*_scratch(x.device)), routing)
+    matmul(x, levels, bias, out, tiles, SplitKScratch(*_scratch(x.device)), routing)
 
 
 @cache

@@ -18,7 +18,7 @@ from pipeline.backends.torch.linear import Linear, Weight, has_kernels, token_bu
 from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.stored import pieces_of
 from pipeline.models.tensors import StoredTensor, numpy_dtype, raw_bytes, read_safetensors
-from pipeline.quant.packed import FP4_LEVELS, Matrix, Packed
+from pipeline.quant.packed import FP4_LEVELS, Matrix, PackedMatrix
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -155,22 +155,24 @@ def device_weights(engine: EngineSpec, pieces: Iterable[Matrix], device: torch.d
 
 
 def _laid_out(engine: EngineSpec, piece: Matrix) -> Iterator[_Rows]:
-    if not isinstance(piece, Packed):
+    if not isinstance(piece, PackedMatrix):
         yield _Rows(Format("float", 0, piece.shape[-1]), piece.reshape(-1, piece.shape[-1]))
         return
     held = format_of(engine, piece.bits, piece.groups)
     step = max(1, 2**22 // held.columns)  # few enough rows to stay in the processor's cache
     for start in range(0, len(piece), step):
         levels, scales, zero_points = (a[start : start + step] for a in (piece.levels, piece.scales, piece.zero_points))
-        yield _packed_rows(Packed(levels, scales, zero_points, piece.groups, piece.bits), held, engine.checkpoint.dtype)
+        yield _packed_rows(
+            PackedMatrix(levels, scales, zero_points, piece.groups, piece.bits), held, engine.checkpoint.dtype
+        )
 
 
-def _packed_rows(piece: Packed, held: Format, dtype: str) -> _Rows:
+def _packed_rows(piece: PackedMatrix, held: Format, dtype: str) -> _Rows:
     if not held.group_size:
         return _Rows(held, _words(piece.levels, held), piece.scales[:, 0])
     order = None
     if held.gathers:
-        (levels, scales, zero_points), order = piece.in_blocks(held.group_size)
+        (levels, scales, zero_points), order = piece.to_blocks(held.group_size)
         assert order is not None, "inputs that need no sorting lie in blocks"
         levels, order = levels.reshape(len(piece), -1), order.astype(np.int32)
     else:

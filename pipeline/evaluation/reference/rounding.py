@@ -77,4 +77,4 @@ def _round(engine: EngineSpec, how: Quantization, bits: int, block: Any) -> None
     quantizer = backend(engine.backend).quantizer
     assert quantizer, "no other backend is asked for this"
     rounded = quantizer(stored, bits, how, engine.checkpoint.dtype)
-    block.copy_(torch.from_numpy(rounded.restored()[:, : block.shape[1]]))
+    block.copy_(torch.from_numpy(rounded.dequantized()[:, : block.shape[1]]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.models.parts import Part
 from pipeline.models.tensors import FP8, Shape, numpy_dtype
-from pipeline.quant.packed import FP4_LEVELS, Packed
+from pipeline.quant.packed import FP4_LEVELS, PackedMatrix
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
@@ -34,7 +34,7 @@ def typical_groups(packing: Packing, module: str, inputs: int) -> Array:
     return groups if in_order else np.random.default_rng(0).permutation(groups)
 
 
-def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random.Generator) -> Packed:
+def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random.Generator) -> PackedMatrix:
     """It costs an engine what a published one would, and keeps the size of its input."""
     (outputs, inputs), top = shape, 2**packing.width
     groups = typical_groups(packing, module, inputs)
@@ -45,8 +45,8 @@ def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random
         levels, zero_points = (np.arange(top) - top // 2).astype(numpy_dtype(FP8))[levels], 0 * zero_points
     elif packing.format == "mxfp4":
         scales = np.ldexp(np.float32(1), round(np.log2(0.2 / inputs**0.5)) - random.integers(0, 2, by_group))
-        return Packed(FP4_LEVELS[levels & 15], scales, zero_points, groups, packing.width)
+        return PackedMatrix(FP4_LEVELS[levels & 15], scales, zero_points, groups, packing.width)
     elif not packing.symmetric:
         zero_points += random.integers(0, 3, by_group, np.uint8) - 1
     scales = (12 / inputs) ** 0.5 / top * (0.9 + 0.2 * random.random(by_group, np.float32))
-    return Packed(levels, scales, zero_points, groups, packing.width)
+    return PackedMatrix(levels, scales, zero_points, groups, packing.width)

@@ -12,7 +12,7 @@ from pipeline.errors import Refused
 from pipeline.models.packed import MISMATCH_ADVICE
 from pipeline.models.tensors import FLOAT_BYTES, FP8, Shape, StoredTensor
 from pipeline.quant import unpack_nibbles
-from pipeline.quant.packed import FP4_LEVELS, Packed
+from pipeline.quant.packed import FP4_LEVELS, PackedMatrix
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
@@ -26,7 +26,7 @@ class PackedTensor:
     """Stands where the float tensor would."""
 
     shape: Shape
-    read: Callable[..., Packed]  # of an expert's number, where the tensor holds them all
+    read: Callable[..., PackedMatrix]  # of an expert's number, where the tensor holds them all
     groups: Callable[[], Array]
 
 
@@ -95,12 +95,12 @@ class _Module:
         return lambda: groups.read().astype(np.int32)
 
     def tensor(self, unpack: Callable[[], tuple[Array, Array, Array]], groups: Callable[[], Array]) -> PackedTensor:
-        def read() -> Packed:
+        def read() -> PackedMatrix:
             levels, scales, zero_points = unpack()
             self._check_centred(zero_points)
             if shift := 2 ** (self.packing.width - 1) - 2 ** (self.packing.bits - 1):  # the middle stays the middle
                 levels, zero_points = levels + shift, zero_points + shift
-            return Packed(levels, scales.astype(np.float32), zero_points, groups(), self.packing.width)
+            return PackedMatrix(levels, scales.astype(np.float32), zero_points, groups(), self.packing.width)
 
         return PackedTensor(self.shape, read, groups)
 
@@ -194,10 +194,10 @@ def _mxfp4(module: _Module) -> PackedTensor:
     codes, exponents = module.take("_blocks", ("uint8",), (*by_group, 16)), module.take("_scales", ("uint8",), by_group)
     groups = module.groups()
 
-    def read(expert: int) -> Packed:
+    def read(expert: int) -> PackedMatrix:
         levels = FP4_LEVELS[unpack_nibbles(codes.read()[expert].reshape(module.outputs, -1))]
         halved = np.ldexp(np.float32(0.5), exponents.read()[expert].astype(np.int32) - 127)
-        return Packed(levels, halved, np.full(halved.shape, 128, np.uint8), groups(), 8)
+        return PackedMatrix(levels, halved, np.full(halved.shape, 128, np.uint8), groups(), 8)
 
     return PackedTensor(module.shape, read, groups)
 

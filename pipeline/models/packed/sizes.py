@@ -5,14 +5,14 @@ import math
 from pipeline.models.checkpoint import Recipe
 from pipeline.models.packed import is_packed, typical_groups
 from pipeline.models.parts import mlp_width
-from pipeline.quant.packed import Holding, columns_in_blocks
+from pipeline.quant.packed import PackedLayout, num_padded_columns
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 
 
 def held_bytes(
-    model: ModelSpec, packing: Packing | None, recipe: Recipe, holding: Holding | None, itemsize: int
+    model: ModelSpec, packing: Packing | None, recipe: Recipe, holding: PackedLayout | None, itemsize: int
 ) -> int:
     """`itemsize` is of whatever was left as floats, or has to be widened."""
     packed = [(part, span) for part, span in recipe.cuts if is_packed(packing, part)]
@@ -25,7 +25,7 @@ def held_bytes(
         hidden = typical_groups(packing, "fc", model.hidden_size)
         channels = typical_groups(packing, "proj", model.intermediate_size)[span.start : span.stop]
         size = holding.block_size(hidden)
-        return recipe.experts * len(packed) * columns_in_blocks(channels, size) * holding.row_bytes(hidden, size)
+        return recipe.experts * len(packed) * num_padded_columns(channels, size) * holding.row_bytes(hidden, size)
     rows, groups = packed_rows(model, packing, recipe)
     held = rows * holding.row_bytes(groups, holding.block_size(groups))
     return held + itemsize * (math.prod(recipe.shape) - rows * inputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
 
 from pipeline.quant import pack_nibbles, unpack_nibbles
-from pipeline.quant.packed import Matrix, Packed
+from pipeline.quant.packed import Matrix, PackedMatrix
 from pipeline.spec.base import Array
 
 TENSORS_A_PIECE = 4
@@ -13,7 +13,7 @@ TENSORS_A_PIECE = 4
 def as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array]]:
     """The pieces of one matrix stay apart, since each may group its inputs its own way or be left as floats."""
     for index, piece in enumerate(pieces):
-        if not isinstance(piece, Packed):
+        if not isinstance(piece, PackedMatrix):
             yield f"{name}.{index}.values", piece
             continue
         if piece.bits == 4:
@@ -35,9 +35,9 @@ def pieces_of(name: str, names: Container[str], take: Callable[[str], Array]) ->
         elif f"{piece}.groups" in names:
             scales, zero_points, groups = (take(f"{piece}.{field}") for field in ("scales", "zero_points", "groups"))
             if f"{piece}.levels" in names:
-                yield Packed(take(f"{piece}.levels"), scales, zero_points, groups, 8)
+                yield PackedMatrix(take(f"{piece}.levels"), scales, zero_points, groups, 8)
             else:
                 pairs = take(f"{piece}.nibbles")
-                yield Packed(unpack_nibbles(pairs)[..., : len(groups)], scales, zero_points, groups, 4)
+                yield PackedMatrix(unpack_nibbles(pairs)[..., : len(groups)], scales, zero_points, groups, 4)
         else:
             return

@@ -22,7 +22,7 @@ from pipeline.serve.triton.repository import ENGINE, MODELS, write_repository
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
-from pipeline.stages.runner import built
+from pipeline.stages.runner import built_artifacts
 from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute, to_json
@@ -68,7 +68,7 @@ def export(served: ServeTarget, observer: Observer) -> tuple[Path, ExportManifes
     journal = served.journal(plan, observer)
     folder = wanted or Path(plan.output_dir) / "exports" / journal.folder.path.name
     aside = folder.with_name(f".{journal.folder.path.name}.partial")
-    with built(journal):
+    with built_artifacts(journal):
         try:
             aside.mkdir(parents=True)
             exported = _fill(aside, plan, served)

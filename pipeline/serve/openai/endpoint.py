@@ -32,7 +32,7 @@ from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.token_text import Vocabulary
 from pipeline.serve.ports import carries_key
 from pipeline.spec.plan import Plan
-from pipeline.stages.identity import decoding_defaults, identify
+from pipeline.stages.identity import decoding_defaults, engine_identity
 from pipeline.text import MIB
 
 B = TypeVar("B", bound=Addressed)
@@ -48,7 +48,7 @@ class Endpoint:
     ) -> None:
         self.model = settings.model_name or plan.source.title
         self._origins = OriginGuard(settings)
-        self._identity = identify(plan)
+        self._identity = engine_identity(plan)
         self._defaults = decoding_defaults(plan.generation)
         self._has_own_schema = bool(plan.generation.json_schema)
         self._service, self._settings, self._api_key = service, settings, api_key

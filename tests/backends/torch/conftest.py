@@ -56,7 +56,7 @@ def rank_here(monkeypatch):
         started.append(RankHere(journal.plan))
         return started[-1]
 
-    monkeypatch.setattr("pipeline.stages.runner._start", start)
+    monkeypatch.setattr("pipeline.stages.runner._start_ranks", start)
     yield started
     if torch.cuda.is_available():
         started.clear()

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import pipeline
-from pipeline.stages.runner import _start as start_ranks
+from pipeline.stages.runner import _start_ranks as start_ranks
 from tests import tiny
 from tests.runtime.test_generation import RAGGED
 from tests.runtime.test_generation import model as model  # its answers end at different steps
@@ -49,7 +49,7 @@ def test_a_seed_gives_onnx_runtimes_text_in_any_batch_and_a_schema_holds(torch_b
         for temperature in (0, 1):
             for row in engine.generate(tiny.PROMPTS, json_schema=SCHEMA, temperature=temperature, max_new_tokens=200):
                 assert json.loads(row.text) in ALLOWED
-    monkeypatch.setattr("pipeline.stages.runner._start", start_ranks)
+    monkeypatch.setattr("pipeline.stages.runner._start_ranks", start_ranks)
     with pipeline.load([llama.override, "backend=onnxruntime", "hardware=cpu", *EXACT]) as engine:
         assert [tokens(engine, **settings) for settings in SAMPLED] == sampled
 

@@ -105,7 +105,7 @@ def test_the_build_rounds_as_the_reference_does_and_needs_no_checkpoint_afterwar
     attention, expected = base.model.model.layers[1].self_attn, []
     for module, bits in zip((attention.q_proj, attention.k_proj, attention.v_proj), widths, strict=True):
         rounded = quantized(module.weight.detach().numpy(), bits, engine.quantization, "float32")
-        expected.append(torch.from_numpy(rounded.restored()[:, : module.in_features]))
+        expected.append(torch.from_numpy(rounded.dequantized()[:, : module.in_features]))
     found = rank.linears[f"{LAYER}.attention.qkv"](torch.eye(engine.model.hidden_size))
     assert torch.equal(found.T, torch.cat(expected))
 

@@ -16,20 +16,20 @@ from pipeline.text import join_first, short_path, shorten
 _REASON_CHARS = 200
 
 
-class Chosen(NamedTuple):
+class ResolvedRun(NamedTuple):
     folder: Path
     name: str
     notes: tuple[str, ...] = ()  # which point it is, and why
 
 
-def chosen_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Chosen:
+def resolve_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> ResolvedRun:
     """`select` overrides change the sweep's own, as in a report."""
     folder = absolute(given).resolve()
     selecting = [word for word in overrides if word.lstrip("+~").startswith("select.")]
     if not is_sweep(folder):
         if selecting:
             raise Refused(f"{selecting[0]} chooses among the points of a sweep, and {given} is none. Drop it.")
-        return Chosen(folder, f"{folder.parent.name}/{folder.name}" if is_sweep(folder.parent) else folder.name)
+        return ResolvedRun(folder, f"{folder.parent.name}/{folder.name}" if is_sweep(folder.parent) else folder.name)
     record, rows, problems = read_sweep(folder), read_rows([folder]), Problems()
     select = compose(selecting, config_dirs, Base(record.select)).settings.select
     if measured := dict.fromkeys(name for row in rows for name in row.metrics):
@@ -39,7 +39,9 @@ def chosen_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[
     if not (best := sweep.best):
         raise Refused(f"The sweep {given} has no best point. {_why_none(sweep)}")
     which = f"The best point of the sweep {folder.name} is {sweep.label(best)}."
-    return Chosen(best.path, f"{folder.name}/{best.path.relative_to(folder)}", (" ".join([which, *sweep.verdict[1:]]),))
+    return ResolvedRun(
+        best.path, f"{folder.name}/{best.path.relative_to(folder)}", (" ".join([which, *sweep.verdict[1:]]),)
+    )
 
 
 def _why_none(sweep: RunComparison) -> str:

@@ -14,7 +14,7 @@ from pipeline.spec.base import Array
 
 Dims = Sequence[int | str]
 
-END = 2**31 - 1  # of any axis, in a slice
+SLICE_END = 2**31 - 1  # of any axis, in a slice
 _IR_VERSION = 10
 _PAGE = 4096  # weights that start on a page can be mapped instead of read
 _INLINE_BYTES = 256  # shape inference reads only constants that are inside the graph
@@ -24,7 +24,7 @@ def onnx_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-class Graph:
+class OnnxGraph:
     def __init__(self, weights_file: IO[bytes]) -> None:
         self._file = weights_file
         self.folder = Path(weights_file.name).parent
@@ -43,18 +43,18 @@ class Graph:
         self._outputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), dims))
         return name
 
-    def expose(self, name: str, dtype: Any, dims: Dims) -> str:
+    def mark_last_as_output(self, name: str, dtype: Any, dims: Dims) -> str:
         """Makes the newest node's result an output, which a node added for the purpose would have to copy."""
         self._nodes[-1].output[0] = self.output(name, dtype, dims)
         return name
 
-    def take_back(self, op_type: str, result: str) -> list[str] | None:
+    def pop_node_if(self, op_type: str, result: str) -> list[str] | None:
         """Removes the newest node to fuse it with the next, if it is this one and reads no weight. Gives its inputs."""
         if not self._nodes or (self._nodes[-1].op_type, self._nodes[-1].output[0]) != (op_type, result):
             return None
-        return None if any(map(self.has, self._nodes[-1].input)) else list(self._nodes.pop().input)
+        return None if any(map(self.has_weight, self._nodes[-1].input)) else list(self._nodes.pop().input)
 
-    def has(self, name: str) -> bool:
+    def has_weight(self, name: str) -> bool:
         return name in self._initializers
 
     def weight(self, name: str, array: Array) -> str:

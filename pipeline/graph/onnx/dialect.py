@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from pipeline.graph.builder import Graph
+from pipeline.graph.onnx.builder import OnnxGraph
 from pipeline.graph.positions import engine_rotary_tables
 from pipeline.models.tensors import FP8, numpy_dtype
-from pipeline.quant import Quantized, rows_by_bits
-from pipeline.quant.packed import Holding, Matrix, Packed, stacked
+from pipeline.quant import QuantizedMatrix, rows_by_bits
+from pipeline.quant.packed import Matrix, PackedLayout, PackedMatrix, stack_matrices
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
@@ -24,17 +24,21 @@ class ExpertWeights(NamedTuple):
     """One projection of all of a layer's experts."""
 
     name: str
-    weight: Array | Quantized  # [experts, out, in]; a publisher's has [experts, out] before its groups
+    weight: Array | QuantizedMatrix  # [experts, out, in]; a publisher's has [experts, out] before its groups
     bias: Array | None  # [experts, out]
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        values = self.weight.levels if isinstance(self.weight, Quantized) else self.weight
+        values = self.weight.levels if isinstance(self.weight, QuantizedMatrix) else self.weight
         return len(values), values.shape[1], values[0, 0].size
 
     def map(self, change: Callable[[Array], Array]) -> "ExpertWeights":
         """Changes the outputs, which are the second axis of everything here."""
-        weight = Quantized(*map(change, self.weight)) if isinstance(self.weight, Quantized) else change(self.weight)
+        weight = (
+            QuantizedMatrix(*map(change, self.weight))
+            if isinstance(self.weight, QuantizedMatrix)
+            else change(self.weight)
+        )
         return ExpertWeights(self.name, weight, None if self.bias is None else change(self.bias))
 
 
@@ -44,7 +48,7 @@ class Dialect(ABC):
     opsets: ClassVar[dict[str, int]]
     dtype: np.dtype[Any]
 
-    def __init__(self, graph: Graph, engine: EngineSpec, shard: Shard) -> None:
+    def __init__(self, graph: OnnxGraph, engine: EngineSpec, shard: Shard) -> None:
         self.graph, self.engine, self.shard = graph, engine, shard
         self.model = engine.model
         self._rotary: dict[Rope, list[str]] = {}
@@ -57,11 +61,11 @@ class Dialect(ABC):
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str: ...
 
     @abstractmethod
-    def holding(self) -> Holding | None:
+    def packed_layout(self) -> PackedLayout | None:
         """How a publisher's levels are kept. None is that they are widened."""
 
     @abstractmethod
-    def packed_linear(self, x: str, name: str, weight: Packed) -> str: ...
+    def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str: ...
 
     @abstractmethod
     def rms_norm(self, x: str, scale: str) -> str:
@@ -101,16 +105,16 @@ class Dialect(ABC):
     def scaled(self, x: str, factor: float, dtype: Any = None) -> str:
         return x if factor == 1 else self.graph.op("Mul", x, self.graph.constant(factor, dtype or self.dtype))
 
-    def capped(self, x: str, cap: float | None) -> str:
+    def soft_cap(self, x: str, cap: float | None) -> str:
         """In float32."""
         return self.scaled(self.graph.op("Tanh", self.scaled(x, 1 / cap, np.float32)), cap, np.float32) if cap else x
 
     def project(self, x: str, name: str, pieces: Sequence[Matrix]) -> str:
         """x times each piece, side by side, in as few products as their formats allow."""
         products = []
-        for index, weight in enumerate(stacked(pieces)):
+        for index, weight in enumerate(stack_matrices(pieces)):
             label = f"{name}.{index}" if index else name
-            if isinstance(weight, Packed):
+            if isinstance(weight, PackedMatrix):
                 products.append(self.packed_linear(x, label, weight))
             elif how := self.engine.quantization:
                 products += [
@@ -125,14 +129,18 @@ class Dialect(ABC):
         self, x: str, names: Sequence[str], weights: Sequence[Matrix], biases: Sequence[Array | None], count: int
     ) -> tuple[str, ExpertWeights, ExpertWeights]:
         """Both projections as floats, or both in blocks of one size, with the channels between padded to suit."""
-        (first, second), held = weights, self.holding()
-        if not (held and isinstance(first, Packed) and isinstance(second, Packed)):
-            floats = (each.restored().astype(self.dtype) if isinstance(each, Packed) else each for each in weights)
+        (first, second), held = weights, self.packed_layout()
+        if not (held and isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix)):
+            floats = (
+                each.dequantized().astype(self.dtype) if isinstance(each, PackedMatrix) else each for each in weights
+            )
             fc, proj = map(ExpertWeights, names, (each.reshape(count, -1, each.shape[-1]) for each in floats), biases)
             return x, fc, proj
-        x, widening = self.in_blocks(x, first, held)
-        closing, channels = second.in_blocks(widening.levels.shape[2] if held.block_sizes else len(second.groups))
-        by_expert = (Quantized(*(a.reshape(count, -1, *a.shape[1:]) for a in each)) for each in (widening, closing))
+        x, widening = self.to_blocks(x, first, held)
+        closing, channels = second.to_blocks(widening.levels.shape[2] if held.block_sizes else len(second.groups))
+        by_expert = (
+            QuantizedMatrix(*(a.reshape(count, -1, *a.shape[1:]) for a in each)) for each in (widening, closing)
+        )
         fc, proj = map(ExpertWeights, names, by_expert, biases)
         if channels is not None:
             fc = fc.map(lambda rows: rows[:, np.concatenate([channels, channels + len(second.groups)])])
@@ -147,30 +155,30 @@ class Dialect(ABC):
         rounded = graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero)
         return graph.op("Mul", product(graph.op("DequantizeLinear", rounded, step)), largest)
 
-    def in_blocks(self, x: str, weight: Packed, holding: Holding) -> tuple[str, Quantized]:
+    def to_blocks(self, x: str, weight: PackedMatrix, holding: PackedLayout) -> tuple[str, QuantizedMatrix]:
         """The weight in a backend's blocks, and x with its channels in their order."""
-        blocks, inputs = weight.in_blocks(holding.block_size(weight.groups))
+        blocks, inputs = weight.to_blocks(holding.block_size(weight.groups))
         return x if inputs is None else self.graph.op(
             "Gather", x, self.graph.constant(inputs, np.int32), axis=2
         ), blocks
 
-    def halves(self, x: str, width: int) -> list[str]:
+    def split_in_half(self, x: str, width: int) -> list[str]:
         return self.graph.split(x, [width] * 2)
 
     def embed(self, table: Array) -> str:
-        return self.look_up(table, "input_ids")
+        return self.gather_rows(table, "input_ids")
 
-    def look_up(self, table: Array, indices: str) -> str:
+    def gather_rows(self, table: Array, indices: str) -> str:
         stored = self.graph.weight(f"{indices}.table", table)
         return self.graph.op("Gather", stored, self.graph.input(indices, np.int64, ("rows", "tokens")))
 
-    def summarise(self, logits: str) -> None:  # noqa: B027 (most dialects add nothing)
+    def add_logit_summaries(self, logits: str) -> None:  # noqa: B027 (most dialects add nothing)
         """Adds whatever outputs save copying all the logits."""
 
-    def widen(self, x: str) -> str:
+    def to_float32(self, x: str) -> str:
         return x if self.dtype == np.float32 else self.graph.cast(x, np.float32)
 
-    def narrow(self, x: str) -> str:
+    def from_float32(self, x: str) -> str:
         return x if self.dtype == np.float32 else self.graph.cast(x, self.dtype)
 
     def all_reduce(self, x: str) -> str:

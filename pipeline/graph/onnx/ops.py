@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from pipeline.graph.builder import Graph
 from pipeline.graph.decoder import Decoder
-from pipeline.graph.dialect import Dialect
+from pipeline.graph.onnx.builder import OnnxGraph
+from pipeline.graph.onnx.dialect import Dialect
 from pipeline.graph.ops import Ops
 from pipeline.models.packed.stored import pieces_of
 from pipeline.models.tensors import StoredTensor
@@ -32,7 +32,7 @@ def write_decoder(
 ) -> onnx.ModelProto:
     """Returns one rank's graph, after writing its weights to `weights_path`."""
     with weights_path.open("wb") as file:
-        graph = Graph(file)
+        graph = OnnxGraph(file)
         dialect = dialect_type(graph, engine, shard)
         ops = OnnxOps(dialect, tensors, on_tensor)
         decoder = Decoder(ops, engine, shard)
@@ -41,7 +41,9 @@ def write_decoder(
         x = decoder.layers(x)
         if shard.last_stage:
             decoder.logits(x)
-            dialect.summarise(graph.expose("logits", np.float32, ("rows", "picked", len(shard.vocab))))
+            dialect.add_logit_summaries(
+                graph.mark_last_as_output("logits", np.float32, ("rows", "picked", len(shard.vocab)))
+            )
         else:
             graph.op("Identity", x, out=graph.output("hidden_out", dialect.dtype, hidden_shape))
     if ops.unused:
@@ -61,7 +63,7 @@ class OnnxOps(Ops[str]):
 
     def embed_positions(self, name: str) -> str:
         table = self._take(f"{name}.weight").astype(self._dialect.dtype)
-        return self._dialect.look_up(table, "position_ids")
+        return self._dialect.gather_rows(table, "position_ids")
 
     def add(self, x: str, y: str) -> str:
         return self._graph.op("Add", x, y)
@@ -70,14 +72,14 @@ class OnnxOps(Ops[str]):
         return self._dialect.scaled(x, factor)
 
     def norm(self, x: str, name: str) -> str:
-        x = self._dialect.widen(x)
+        x = self._dialect.to_float32(x)
         weight = self._vector(f"{name}.weight")
         if self._model.norm == "rms":
             x = self._dialect.rms_norm(x, weight)
         else:
             bias = self._vector(f"{name}.bias")
             x = self._graph.op("LayerNormalization", x, weight, bias, epsilon=self._model.norm_eps)
-        return self._dialect.narrow(x)
+        return self._dialect.from_float32(x)
 
     def linear(self, x: str, name: str) -> str:
         modules = [name]
@@ -128,7 +130,7 @@ class OnnxOps(Ops[str]):
         return self._graph.op("Gelu", x, approximate="none")
 
     def gated_activate(self, x: str, width: int) -> str:
-        gate, x = self._dialect.halves(x, width)
+        gate, x = self._dialect.split_in_half(x, width)
         return self._graph.op("Mul", self.activate(x), gate)
 
     def experts(self, x: str, name: str, how: Experts) -> str:
@@ -136,7 +138,7 @@ class OnnxOps(Ops[str]):
         # The router is in float32 and never quantized: a small error in it would choose another expert.
         router = self._take(f"{name}.router.weight").astype(np.float32).T
         stored_router = graph.weight(f"{name}.router.weight", router)
-        scores = dialect.route(dialect.widen(x), stored_router)
+        scores = dialect.route(dialect.to_float32(x), stored_router)
         if self._model.mlp_bias:
             scores = self.add(scores, self._vector(f"{name}.router.bias"))
         modules = [f"{name}.fc", f"{name}.proj"]
@@ -148,12 +150,12 @@ class OnnxOps(Ops[str]):
         if how.normalised:
             return x
         best, _ = graph.node("TopK", [graph.op("Softmax", scores), graph.constant([how.chosen])], [None, None], axis=2)
-        return graph.op("Mul", x, dialect.narrow(graph.op("ReduceSum", best, graph.constant([2]))))
+        return graph.op("Mul", x, dialect.from_float32(graph.op("ReduceSum", best, graph.constant([2]))))
 
     def all_reduce(self, x: str) -> str:
         return self._dialect.all_reduce(x)
 
-    def carry(self, x: str) -> str:
+    def keep_across_all_reduce(self, x: str) -> str:
         # A runtime that cuts the graph at the all-reduce hands on only what a node has given.
         return self._graph.op("Identity", x)
 
@@ -162,7 +164,7 @@ class OnnxOps(Ops[str]):
 
     def to_logits(self, x: str, scale: float, cap: float | None) -> str:
         dialect = self._dialect
-        return dialect.capped(dialect.scaled(dialect.widen(x), scale, np.float32), cap)
+        return dialect.soft_cap(dialect.scaled(dialect.to_float32(x), scale, np.float32), cap)
 
     def _drop_repeated_bias(self, name: str) -> None:
         if self._shard.tp_rank and f"{name}.bias" in self.unused:
