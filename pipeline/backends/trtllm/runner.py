@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.trtllm.answers import InFlightRuntime, Output, published_tokenizer, rejection
+from pipeline.backends.external import InFlightRuntime, Output, published_tokenizer, rejection
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
 from pipeline.backends.trtllm.generate import final_tokens, make_request
 from pipeline.backends.trtllm.toolchain import showing

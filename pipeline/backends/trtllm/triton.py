@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from pipeline.backends import Tensor, TritonBackend
-from pipeline.backends.trtllm.answers import Transcript, rejection
+from pipeline.backends.external import Transcript, rejection
 from pipeline.backends.trtllm.arguments import NO_END, generate_arguments, load_arguments
 from pipeline.backends.trtllm.builder import built_with
 from pipeline.backends.trtllm.export import machine

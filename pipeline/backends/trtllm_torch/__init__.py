@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from pipeline.backends.published import fetch_model
 from pipeline.backends.trtllm.export import stack
 from pipeline.backends.trtllm.memory import Options
 from pipeline.backends.trtllm.shared import TensorRtLlm, missing_runtime, option_problem, owners, restated
 from pipeline.backends.trtllm_torch import architectures, export
 from pipeline.backends.trtllm_torch.arguments import has_only_a_shape
-from pipeline.backends.trtllm_torch.published import fetch_model
 from pipeline.backends.trtllm_torch.sampler import sampler_option_problems, sampler_problems
 from pipeline.backends.trtllm_torch.schemes import SCHEME_SMS, expert_layout, split_problems, supported_sms
 from pipeline.config import Config, settings_of

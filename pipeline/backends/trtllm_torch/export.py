@@ -10,11 +10,11 @@ import msgspec
 import yaml
 
 from pipeline.backends import ExportedModel, Script
+from pipeline.backends.published import needed_files
 from pipeline.backends.trtllm.arguments import PENALTIES, WHOLE_PROMPT
 from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
 from pipeline.backends.trtllm.toolchain import planned_release
 from pipeline.backends.trtllm_torch.arguments import has_only_a_shape, llm_arguments
-from pipeline.backends.trtllm_torch.published import needed_files
 from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings

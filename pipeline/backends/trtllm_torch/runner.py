@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pipeline.backends.trtllm.answers import InFlightRuntime, Output, published_tokenizer, rejection
+from pipeline.backends.external import InFlightRuntime, Output, published_tokenizer, rejection
+from pipeline.backends.published import fetch_model
 from pipeline.backends.trtllm.generate import best_beam
 from pipeline.backends.trtllm.toolchain import showing
 from pipeline.backends.trtllm_torch.arguments import cache_salt, has_only_a_shape, llm_arguments, request_arguments
-from pipeline.backends.trtllm_torch.published import fetch_model
 from pipeline.backends.trtllm_torch.sampler import SPECULATION, speculates
 from pipeline.config import settings_of
 from pipeline.errors import RequestFailed
