@@ -21,7 +21,7 @@ TOY_BACKEND = '''
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.backends import Backend
+from pipeline.backends.base import Backend, Builder, ExecutorRunner
 from pipeline.spec.plan import Memory
 
 
@@ -40,24 +40,30 @@ class Counter:
         return None
 
 
-class Toy(Backend):
-    on_gpu = False
-
-    def describe(self, engine, settings, device):
-        return replace(engine, versions={"builder": "1"})
-
-    def forecast(self, engine, shard):
-        return Memory(1, 1, 1)
-
-    def check(self, config, engine, device, findings):
-        if engine.parallel.tp > 1:
-            findings.add(config.problem("parallel.tp", "is more than a toy takes", {"parallel.tp": 1}))
-
+class ToyBuilder(Builder):
     def build(self, engine, context):
         (context.folder / "size").write_text(str(engine.model.vocab_size))
 
-    def executor(self, loading):
+
+class ToyRunner(ExecutorRunner):
+    def open_executor(self, loading):
         return Counter(loading.folder)
+
+
+class Toy(Backend):
+    builder = ToyBuilder()
+    runner = ToyRunner()
+    device_types = ("cpu",)
+
+    def describe(self, engine, settings, device):
+        return replace(engine, versions=self.builder.versions)
+
+    def estimate_memory(self, engine, shard, device):
+        return Memory(1, 1, 1)
+
+    def check_engine(self, config, engine, device, findings, engine_dir):
+        if engine.parallel.tp > 1:
+            findings.add(config.problem("parallel.tp", "is more than a toy takes", {"parallel.tp": 1}))
 
 
 BACKEND = Toy()

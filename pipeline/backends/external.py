@@ -1,204 +1,265 @@
-"""What both TensorRT-LLM backends do in a rank: hand it requests, and make our answers of its outputs."""
+"""The runner for an engine that has a scheduler of its own: we hand it requests, and make answers of its outputs."""
 
+import os
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.config import settings_of
-from pipeline.errors import Failed, Refused, RequestFailed
-from pipeline.models import tokenizer
-from pipeline.models.hub import open_folder
+from pipeline.backends.base import Runner
+from pipeline.errors import Failed, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.plan import Plan
 from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Update
-from pipeline.store.digests import digest_of
+from pipeline.system.gpus import NUMBERING
 from pipeline.text import first_line
 
 
-class Output(NamedTuple):
-    """All that TensorRT-LLM has generated for a request so far."""
+class ExternalRunner(Runner):
+    """Runs an engine that schedules and samples by itself. `load` returns an `ExternalRuntime`."""
 
-    tokens: Sequence[int]
-    final: bool
-
-
-def rejection(error: Exception | str) -> RequestFailed:
-    """Returns TensorRT-LLM's error for one request, without the stack trace that follows its first line."""
-    return RequestFailed(f"TensorRT-LLM failed the request: {first_line(RuntimeError(error))}")
+    uses_our_scheduler = False
+    sampler_version = 1  # changes to our sampler do not change its tokens
+    supports_logprobs = False
+    supports_grammars = False
 
 
-class Transcript:
-    """One request's tokens as they arrive. It ends where our own runtime would end it."""
+class EngineOutput(NamedTuple):
+    """All that the engine has generated for one request so far."""
 
-    def __init__(self, request: GenerateRequest, ending: Ending) -> None:
-        self._request, self.ending = request, ending
-        self._joined = time.perf_counter()
-        self._tokens: list[int] = []
-        self._times: list[float] = []
+    token_ids: Sequence[int]
+    finished: bool
 
-    def hear(self, tokens: Sequence[int], *, final: bool) -> Generated | Partial | None:
-        """Takes all the new tokens so far."""
-        generation, told = self._request.generation, len(self._tokens)
-        self._times += [time.perf_counter() - self._joined] * (len(tokens) - len(self._times))
-        if generation.num_beams > 1 and not final:  # the best beam can still change
+
+class AnswerTracker:
+    """Turns one request's tokens into updates as they arrive, and ends the answer where our own runtime would."""
+
+    def __init__(self, request: GenerateRequest, stop_checker: Ending, library: str) -> None:
+        """`library` is the engine's name in error messages."""
+        self._request = request
+        self._stop_checker = stop_checker
+        self._library = library
+        self._start_time = time.perf_counter()
+        self._token_ids: list[int] = []
+        self._token_times_s: list[float] = []
+
+    def process(self, token_ids: Sequence[int], *, finished: bool) -> Generated | Partial | None:
+        """Takes all the tokens generated so far, and returns the answer, the new tokens of a stream, or None.
+
+        Raises RequestFailed if the engine finished early with no end token.
+        """
+        generation = self._request.generation
+        elapsed_s = time.perf_counter() - self._start_time
+        self._token_times_s += [elapsed_s] * (len(token_ids) - len(self._token_times_s))
+        if generation.num_beams > 1 and not finished:  # the best beam can still change
             return None
-        for token in tokens[told:]:
-            self._tokens.append(token)
-            if reason := self.ending.reason(self._tokens):
+
+        new_token_ids = tuple(token_ids[len(self._token_ids) :])
+        for token_id in new_token_ids:
+            self._token_ids.append(token_id)
+            reason = self._stop_checker.reason(self._token_ids)
+            if reason:
                 return self._answer(reason)
-        if not final:
-            return Partial(tuple(tokens[told:])) if self._request.stream and tokens[told:] else None
+
+        if not finished:
+            return Partial(new_token_ids) if self._request.stream and new_token_ids else None
         if generation.num_beams > 1:  # a beam that has ended cannot always be told from one that was cut off
             return self._answer("length")
         raise RequestFailed(
-            f"TensorRT-LLM stopped after {len(tokens):,} of {generation.max_new_tokens:,} tokens, with no end token. "
-            "It does so when its KV cache is too small: free the GPU, or lower the limits."
+            f"{self._library} stopped after {len(token_ids):,} of {generation.max_new_tokens:,} tokens, with no end "
+            "token. It does so when its KV cache is too small: free the GPU, or lower the limits."
         )
 
     def _answer(self, reason: FinishReason) -> Generated:
-        tokens = tuple(self._tokens)
-        return Generated(tokens, self.ending.text(tokens), reason, tuple(self._times[: len(tokens)]))
+        """Returns the finished answer, made of the tokens that have been accepted."""
+        token_ids = tuple(self._token_ids)
+        times_s = tuple(self._token_times_s[: len(token_ids)])
+        return Generated(token_ids, self._stop_checker.text(token_ids), reason, times_s)
 
 
-class InFlightRuntime(ABC):
-    """Keeps up to a batch of requests with TensorRT-LLM, which batches them in flight.
+class _SubmittedRequest(NamedTuple):
+    """A request that the engine is working on."""
 
-    `RequestFailed` from any of the methods below ends that request alone. Any other exception ends the rank.
+    tracker: AnswerTracker
+    abort: Callable[[], None]
+
+
+class ExternalRuntime(ABC):
+    """Keeps up to a batch of requests with the engine, which batches them in flight.
+
+    RequestFailed from any of the abstract methods ends that request alone. Any other exception ends the rank.
+    A subclass also has the rest of `Runtime`: `warm_up`, `stop`, `follow` and `device_memory`.
     """
 
-    def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None, device: int) -> None:
-        self._engine, self._tokenizer, self._device = engine, tokenizer, device
-        self._queued: dict[int, Request] = {}
-        self._open: dict[int, tuple[Transcript, Callable[[], None]]] = {}
+    library: str  # the engine's name in error messages
+
+    def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._waiting: dict[int, Request] = {}
+        self._running: dict[int, _SubmittedRequest] = {}
 
     @abstractmethod
-    def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
-        """Returns what aborts it."""
+    def _start_request(self, request_id: int, request: GenerateRequest, stop_checker: Ending) -> Callable[[], None]:
+        """Hands the request to the engine, and returns a function that aborts it."""
 
     @abstractmethod
-    def _news(self) -> Iterable[tuple[int, Output | RequestFailed]]:
-        """Waits for outputs, and returns each with its ticket. It has no timeout, so that a stall is seen."""
+    def _wait_for_outputs(self) -> Iterable[tuple[int, EngineOutput | RequestFailed]]:
+        """Waits for outputs, and yields each with its request's id. It has no timeout, so that a stall is noticed."""
 
     @abstractmethod
-    def _prefill(self, prompt: Sequence[int]) -> Any:
-        """The prompt's logits, as a torch tensor."""
+    def _prompt_logits(self, prompt: Sequence[int]) -> Any:
+        """Returns a row of logits for each token of the prompt, as a torch tensor."""
 
     @abstractmethod
-    def _decode(self, prompt: Sequence[int], count: int) -> tuple[Sequence[int], Any]:
-        """Greedy tokens, and their logits."""
+    def _decode_greedily(self, prompt: Sequence[int], num_tokens: int) -> tuple[Sequence[int], Any]:
+        """Returns up to `num_tokens` greedy tokens after the prompt, and their logits as a torch tensor."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._queued or self._open)
+        """Returns whether any request is waiting or running."""
+        return bool(self._waiting or self._running)
 
-    def submit(self, ticket: int, request: Request) -> None:
-        self._queued[ticket] = request
+    def submit(self, request_id: int, request: Request) -> None:
+        """Queues a request. A later `step` hands it to the engine."""
+        self._waiting[request_id] = request
 
-    def cancel(self, ticket: int) -> None:
-        self._queued.pop(ticket, None)
-        if ticket in self._open:
-            self._open.pop(ticket)[1]()
+    def cancel(self, request_id: int) -> None:
+        """Drops a waiting request, or aborts a running one."""
+        self._waiting.pop(request_id, None)
+        if request_id in self._running:
+            self._running.pop(request_id).abort()
+
+    def resting(self) -> AbstractContextManager[None]:
+        """Returns a context that does nothing, since the engine looks after its own idle ranks."""
+        return nullcontext()
 
     def step(self) -> list[tuple[int, Update | RequestFailed]]:
-        while self._queued and len(self._open) < self._engine.limits.max_batch_size:
-            ticket = min(self._queued, key=lambda queued: self._queued[queued].priority)
-            request = self._queued.pop(ticket)
+        """Fills the batch with waiting requests, then waits for outputs. Returns the updates, by request id.
+
+        A scoring request, or one that the engine rejects, is answered at once and ends the step.
+        """
+        while self._waiting and len(self._running) < self._engine.limits.max_batch_size:
+            request_id = min(self._waiting, key=lambda waiting_id: self._waiting[waiting_id].priority)
+            request = self._waiting.pop(request_id)
             try:
                 if isinstance(request, ScoreRequest):
-                    return [(ticket, score(request, self._engine.model.vocab_size, self._prefill, self._decode))]
-                ending = Ending(request, self._engine.end_token_ids, self._tokenizer)
-                self._open[ticket] = Transcript(request, ending), self._start(ticket, request, ending)
+                    return [(request_id, self._score(request))]
+                self._admit(request_id, request)
             except RequestFailed as failure:
-                return [(ticket, failure)]
+                return [(request_id, failure)]
+        return self._collect_updates() if self._running else []
+
+    def _admit(self, request_id: int, request: GenerateRequest) -> None:
+        """Starts a generation request, and counts it as running."""
+        stop_checker = Ending(request, self._engine.end_token_ids, self._tokenizer)
+        tracker = AnswerTracker(request, stop_checker, self.library)
+        abort = self._start_request(request_id, request, stop_checker)
+        self._running[request_id] = _SubmittedRequest(tracker, abort)
+
+    def _collect_updates(self) -> list[tuple[int, Update | RequestFailed]]:
+        """Waits for the engine's next outputs, and returns the updates that they give."""
         updates: list[tuple[int, Update | RequestFailed]] = []
-        for ticket, output in self._news() if self._open else ():
-            if ticket in self._open and (update := self._update(ticket, output)):
-                updates.append((ticket, update))
-                if not isinstance(update, Partial):
-                    self.cancel(ticket)  # it does not know every spelling of a stop string
+        for request_id, output in self._wait_for_outputs():
+            if request_id not in self._running:
+                continue
+            update = self._process_output(request_id, output)
+            if not update:
+                continue
+            updates.append((request_id, update))
+            if not isinstance(update, Partial):
+                self.cancel(request_id)  # the engine does not know every tokenization of a stop string
         return updates
 
-    def _update(self, ticket: int, output: Output | RequestFailed) -> Generated | Partial | RequestFailed | None:
+    def _process_output(
+        self, request_id: int, output: EngineOutput | RequestFailed
+    ) -> Generated | Partial | RequestFailed | None:
+        """Returns the update or the failure that one output means for its request, if any."""
         if isinstance(output, RequestFailed):
             return output
-        transcript, _ = self._open[ticket]
         try:
-            return transcript.hear(output.tokens, final=output.final)
+            return self._running[request_id].tracker.process(output.token_ids, finished=output.finished)
         except RequestFailed as failure:
             return failure
 
-    def resting(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _score(self, request: ScoreRequest) -> Scored:
+        """Returns the log probability of each of the request's tokens from `request.start` on."""
+        vocab_size = self._engine.model.vocab_size
+        logprobs: list[float] = []
+        kept_logits: list[Array] = []
+        is_greedy = True
+        for chunk in self._logit_chunks(request):
+            logits = chunk[:, :vocab_size].float().cpu().numpy()  # the vocabulary is padded to a multiple of tp
+            start = request.start + len(logprobs)
+            targets = np.array(request.token_ids[start : start + len(logits)], np.int64)
+            logprobs += log_softmax(logits)[np.arange(len(logits)), targets].tolist()
+            is_greedy &= bool((logits.argmax(axis=-1) == targets).all())
+            if request.keep_logits:
+                kept_logits.append(logits)
+        return Scored(tuple(logprobs), is_greedy, np.concatenate(kept_logits) if kept_logits else None)
 
-    def device_memory(self) -> int | None:
-        """On the whole GPU. TensorRT-LLM takes its memory when it loads and keeps it, so this is near the peak."""
-        import torch
+    def _logit_chunks(self, request: ScoreRequest) -> list[Any]:
+        """Returns the logits that score the request's tokens, in order, as torch tensors of several rows each.
 
-        if not torch.cuda.is_available():
-            return None
-        free, total = torch.cuda.mem_get_info(self._device)
-        return int(total - free)
+        Those before `request.decode_from` come from a prefill, and the rest from decode steps.
+        """
+        token_ids = request.token_ids
+        prompt = token_ids[: request.decode_from or -1]
+        prompt_logits = self._prompt_logits(prompt)
+        if len(prompt_logits) != len(prompt):
+            raise Failed(f"{self.library} gave logits for {len(prompt_logits):,} of a prompt's {len(prompt):,} tokens.")
+        # The logits at position p score token p + 1.
+        chunks = list(prompt_logits[request.start - 1 : len(token_ids) - 1].split(PREFILL_CHUNK))
 
-
-def score(
-    request: ScoreRequest,
-    vocab_size: int,
-    prefill: Callable[[Sequence[int]], Any],
-    decode: Callable[[Sequence[int], int], tuple[Sequence[int], Any]],
-) -> Scored:
-    tokens = request.token_ids
-    prompt = tokens[: request.decode_from or -1]
-    prompt_logits = prefill(prompt)
-    if len(prompt_logits) != len(prompt):
-        raise Failed(f"TensorRT-LLM gave logits for {len(prompt_logits):,} of a prompt's {len(prompt):,} tokens.")
-    # The logits at position p score token p + 1.
-    pieces = list(prompt_logits[request.start - 1 : len(tokens) - 1].split(PREFILL_CHUNK))
-    known = len(prompt) + 1
-    while known < len(tokens):
-        # A token cannot be forced on it. So it decodes for as long as it picks the text's own, then starts afresh.
-        # The first row is of a token that has been scored, and comes from the prefill.
-        rest = tokens[known - 1 :]
-        picked, logits = decode(tokens[: known - 1], len(rest))
-        agreed = next((i for i, token in enumerate(picked[:-1]) if token != rest[i]), len(picked) - 1)
-        pieces.append(logits[1 : agreed + 1] if agreed else prefill(tokens[:known])[-1:])
-        known += len(pieces[-1])
-
-    logprobs: list[float] = []
-    kept: list[Array] = []
-    greedy = True
-    for piece in pieces:
-        rows = piece[:, :vocab_size].float().cpu().numpy()  # the vocabulary is padded to a multiple of tp
-        first = request.start + len(logprobs)
-        targets = np.array(tokens[first : first + len(rows)], np.int64)
-        logprobs += log_softmax(rows)[np.arange(len(rows)), targets].tolist()
-        greedy &= bool((rows.argmax(axis=-1) == targets).all())
-        kept += [rows] * request.keep_logits
-    return Scored(tuple(logprobs), greedy, np.concatenate(kept) if kept else None)
+        # A token cannot be forced on the engine. So it decodes while it picks the text's own tokens, then restarts.
+        num_scored = len(prompt) + 1
+        while num_scored < len(token_ids):
+            expected = token_ids[num_scored - 1 :]
+            decoded, logits = self._decode_greedily(token_ids[: num_scored - 1], len(expected))
+            num_matching = _common_prefix_length(decoded[:-1], expected)
+            if num_matching:
+                # The first row comes from the prefill, and is for a token that has been scored already.
+                chunks.append(logits[1 : num_matching + 1])
+            else:
+                chunks.append(self._prompt_logits(token_ids[:num_scored])[-1:])
+            num_scored += len(chunks[-1])
+        return chunks
 
 
-def published_tokenizer(plan: Plan) -> Tokenizer | None:
-    """For an engine that has no copy of it: the one that was planned, from where it was published."""
-    if plan.engine.tokenizer is None:
-        return None
-    source, settings = plan.source, settings_of(plan).model
-    places = [
-        (settings.tokenizer, None),
-        (source.adapter, source.adapter_revision),
-        (source.name, source.revision),
-    ]
-    for name, revision in places:
-        with suppress(Refused):
-            if name and has_tokenizer(folder := open_folder(name, revision)):
-                files = collect(folder, plan.engine.model, settings.trust_remote_code)
-                if digest_of(files) == plan.engine.tokenizer:
-                    return tokenizer.from_files(files)
-    raise Failed("The tokenizer is no longer the one that was planned. Run again.")
+def _common_prefix_length(decoded: Sequence[int], expected: Sequence[int]) -> int:
+    """Returns how many of the first decoded tokens are the expected ones."""
+    for index, token_id in enumerate(decoded):
+        if token_id != expected[index]:
+            return index
+    return len(decoded)
+
+
+def request_failure(library: str, error: Exception | str) -> RequestFailed:
+    """Returns the engine's error for one request, without the stack trace that follows its first line."""
+    return RequestFailed(f"{library} failed the request: {first_line(RuntimeError(error))}")
+
+
+def cache_salt(request: GenerateRequest | None) -> str | None:
+    """Returns the salt that keeps a request's cached blocks to its owner, where the engine reuses prefixes.
+
+    Pass None for a prompt that is to be scored. It shares nothing, since reused positions get no logits.
+    """
+    if request and request.reuse_prefix:
+        return request.cache_owner
+    return secrets.token_hex(16)
+
+
+def visible_devices_env(devices: Sequence[int]) -> dict[str, str]:
+    """Returns the environment variables with which an engine that counts GPUs from 0 finds only these GPUs."""
+    if not devices:
+        return NUMBERING
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[index] if visible else str(index) for index in devices]
+    return NUMBERING | {"CUDA_VISIBLE_DEVICES": ",".join(names)}

@@ -1,34 +1,91 @@
-"""The published folder that `LLM` reads.
+"""The published folder, for an engine that loads it with no conversion or build.
 
-Given a hub id, TensorRT-LLM downloads the whole repository, which often holds the weights in two or three formats.
-So only the files that it reads are fetched, and it is given their folder.
+Given a hub id, such an engine downloads the whole repository, which often holds the weights in two or three formats.
+So we fetch only the files that it reads, and give it their folder.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from pipeline.config import settings_of
+from pipeline.config.schema import Settings
+from pipeline.errors import Failed, Refused
+from pipeline.models import tokenizer
+from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan
+from pipeline.store.digests import digest_of
+from pipeline.store.files import to_json
 
-_SMALL_FILES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")  # configs, the tokenizer and the model's code
+# The configs, the tokenizer and the model's own code.
+_SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+
+
+def uses_preset_shape(settings: Settings) -> bool:
+    """Returns whether the model has no folder, only a preset's `model.shape` and random weights."""
+    return bool(settings.model.shape) and settings.model.weights == "random"
 
 
 def needed_files(plan: Plan, folder: Folder) -> list[str]:
-    """Returns the names of the files that TensorRT-LLM reads, with the weights last."""
-    small = sorted(name for name in folder.files if "/" not in name and name.endswith(_SMALL_FILES))
+    """Returns the names of the published files that the engine reads, with the weights last."""
+    small_files = sorted(name for name in folder.files if "/" not in name and name.endswith(_SMALL_FILE_SUFFIXES))
     if plan.engine.checkpoint.weights == RANDOM_WEIGHTS:
-        return small
-    return small + weight_files(folder)
+        return small_files
+    return small_files + weight_files(folder)
 
 
-def fetch_model(plan: Plan, doing: Callable[[str], None] = lambda _: None) -> Path:
-    """Returns the model's folder on this machine, having downloaded what it lacked."""
+def fetch_model(plan: Plan, report_status: Callable[[str], None] = lambda _: None) -> Path:
+    """Downloads the needed files that this machine lacks, and returns the model's local folder."""
     folder = open_folder(plan.source.name, plan.source.revision)
     missing = [name for name in needed_files(plan, folder) if not folder.is_local(name)]
     for number, name in enumerate(missing, 1):
-        doing(f"downloading {name} ({number} of {len(missing)})")
+        report_status(f"downloading {name} ({number} of {len(missing)})")
         folder.fetch(name)
     return folder.path
+
+
+def local_model_folder(plan: Plan, scratch: Path) -> Path:
+    """Returns the folder for the engine to load. For a preset's shape that is `scratch`, with a config.json written."""
+    settings = settings_of(plan)
+    if not uses_preset_shape(settings):
+        return fetch_model(plan)  # the driver has already downloaded it
+
+    config = {}
+    family = FAMILIES.get(plan.engine.model.family)
+    if family:
+        config["architectures"] = family.ARCHITECTURES[:1]
+    (scratch / "config.json").write_bytes(to_json(config | (settings.model.shape or {})))
+    return scratch
+
+
+def load_published_tokenizer(plan: Plan) -> Tokenizer | None:
+    """Returns the planned tokenizer from where it was published, for an engine that has no copy of it.
+
+    Raises Failed if its files have changed since the plan was made.
+    """
+    if plan.engine.tokenizer is None:
+        return None
+
+    settings = settings_of(plan).model
+    locations = [
+        (settings.tokenizer, None),
+        (plan.source.adapter, plan.source.adapter_revision),
+        (plan.source.name, plan.source.revision),
+    ]
+    for name, revision in locations:
+        if not name:
+            continue
+        with suppress(Refused):
+            folder = open_folder(name, revision)
+            if not has_tokenizer(folder):
+                continue
+            files = collect(folder, plan.engine.model, settings.trust_remote_code)
+            if digest_of(files) == plan.engine.tokenizer:
+                return tokenizer.from_files(files)
+    raise Failed("The tokenizer is no longer the one that was planned. Run again.")

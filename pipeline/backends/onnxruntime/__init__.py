@@ -2,75 +2,91 @@
 
 from importlib.metadata import version
 
-import numpy as np
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, BuildContext, Stack
-from pipeline.backends.onnxruntime.memory import forecast, holding
-from pipeline.backends.onnxruntime.speed import step_profile
+from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner
+from pipeline.backends.exporter import ContainerRequirements, Exporter
+from pipeline.backends.onnxruntime import formats, memory, speed
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import Loading
-from pipeline.spec.artifacts import EngineSpec, Quantization
-from pipeline.spec.base import Array, Dtype
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import Findings, Plan
+from pipeline.spec.model import Shard
+from pipeline.spec.plan import Findings, Memory, Plan
 from pipeline.spec.step_profile import StepProfile
 
 
-def quantized(weight: Array, bits: int, how: Quantization, _: Dtype) -> QuantizedMatrix:
-    if how.weights == "fp8":
-        return quantize_fp8(weight, np.float32)
-    search = how.searches(bits)
-    return quantize(weight, bits, how.group_size, grid="offset" if search else "signed", search=search)
+class OnnxRuntimeBuilder(Builder):
+    """Writes each rank's ONNX graph and weights."""
 
-
-class OnnxRuntime(Backend):
-    on_gpu = False
-    auto_order = 1
-    probe = f"{__name__}.probe:probe"
-    quantizer = staticmethod(quantized)
-    forecast = staticmethod(forecast)
-    holding = staticmethod(holding)
-
-    def activations(self, engine: EngineSpec) -> str:
-        return "int8" if holding(engine) else engine.checkpoint.dtype
-
-    def step_profile(self, engine: EngineSpec) -> StepProfile:
-        return step_profile(engine)
-
-    def widened_dtype(self, engine: EngineSpec) -> str:
-        return "float32"
-
-    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        return replace(engine, versions={**self.versions, "onnxruntime": version("onnxruntime")})
-
-    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-        findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
-        if engine.quantization and engine.precision == "fp8":
-            findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
-        if (dtype := engine.checkpoint.dtype) != "float32":
-            findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
+    quantizer = staticmethod(formats.quantize_weight)
+    packed_layout = staticmethod(formats.packed_layout)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
         from pipeline.backends.onnxruntime.builder import build_engine
 
-        build_engine(engine, context.checkpoint, context.folder, context.progress)
+        build_engine(engine, context.checkpoint, context.folder, context.report_progress)
 
-    def executor(self, loading: Loading) -> SlotExecutor:
+    def dequantized_dtype(self, engine: EngineSpec) -> str:
+        return "float32"
+
+
+class OnnxRuntimeRunner(ExecutorRunner):
+    """Runs the graph in ONNX Runtime sessions, under our scheduler."""
+
+    cpu_probe = f"{__name__}.probe:probe"
+
+    def open_executor(self, loading: Loading) -> SlotExecutor:
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
-        plan, engine, folder, world, sharing = loading
-        return CpuExecutor(engine, loading.shard, folder, world, plan.launch.threads, sharing)
+        threads = loading.plan.launch.threads
+        return CpuExecutor(loading.engine, loading.shard, loading.folder, loading.world, threads, loading.sharing)
 
-    def stack(self, plan: Plan) -> Stack:
-        return Stack({"onnxruntime": plan.engine.versions["onnxruntime"]})
+    def step_profile(self, engine: EngineSpec) -> StepProfile:
+        return speed.step_profile(engine)
 
-    def magnifies_rounding(self, engine: EngineSpec) -> bool:
-        """A quantized product rounds its inputs too."""
-        return bool(engine.quantization or holding(engine))
+    def quantizes_activations(self, engine: EngineSpec) -> bool:
+        """Returns whether any weights are quantized, since a quantized product rounds its inputs too."""
+        return bool(engine.quantization or formats.packed_layout(engine))
 
 
-BACKEND = OnnxRuntime()
+class OnnxRuntimeExporter(Exporter):
+    """Pins ONNX Runtime to the version that the engine was built for."""
+
+    def container_requirements(self, plan: Plan) -> ContainerRequirements:
+        return ContainerRequirements({"onnxruntime": plan.engine.versions["onnxruntime"]})
+
+
+class OnnxRuntimeBackend(Backend):
+    """Describes `backend=onnxruntime`."""
+
+    builder: Builder = OnnxRuntimeBuilder()
+    runner = OnnxRuntimeRunner()
+    exporter = OnnxRuntimeExporter()
+    device_types = ("cpu",)
+    auto_order = 1
+
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        return replace(engine, versions={**self.builder.versions, "onnxruntime": version("onnxruntime")})
+
+    def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
+        return memory.forecast(engine, shard)
+
+    def activation_dtype(self, engine: EngineSpec) -> str:
+        return "int8" if formats.packed_layout(engine) else engine.checkpoint.dtype
+
+    def check_engine(
+        self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
+    ) -> None:
+        """Adds notes on the settings that mean less, or nothing, on a CPU. It refuses nothing."""
+        findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
+        if engine.quantization and engine.precision == "fp8":
+            findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
+        dtype = engine.checkpoint.dtype
+        if dtype != "float32":
+            findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
+
+
+BACKEND = OnnxRuntimeBackend()

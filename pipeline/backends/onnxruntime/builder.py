@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from pipeline.backends.onnxruntime.dialect import CpuDialect
-from pipeline.backends.onnxruntime.memory import CARRIED
+from pipeline.backends.onnxruntime.formats import CARRIED
 from pipeline.graph.onnx.dialect import ALL_REDUCE
 from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file

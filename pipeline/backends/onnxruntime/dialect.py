@@ -4,9 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.backends.onnxruntime import quantized
 from pipeline.backends.onnxruntime.experts import mixture
-from pipeline.backends.onnxruntime.memory import EMBEDDING, fused_head_size, holding
+from pipeline.backends.onnxruntime.formats import EMBEDDING_FILE, fused_head_size, packed_layout, quantize_weight
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
 from pipeline.models.tensors import raw_bytes
@@ -26,7 +25,7 @@ class CpuDialect(Dialect):
 
     def embed(self, table: Array) -> str:
         """The executor reads the rows that it needs. Mapped, the whole table would end up resident."""
-        (self.graph.folder / EMBEDDING).write_bytes(raw_bytes(table))
+        (self.graph.folder / EMBEDDING_FILE).write_bytes(raw_bytes(table))
         return self.graph.input("hidden_in", self.dtype, ("rows", "tokens", self.model.hidden_size))
 
     def linear(self, x: str, name: str, weight: Array) -> str:
@@ -36,13 +35,13 @@ class CpuDialect(Dialect):
         return self.graph.op("com.microsoft.FusedMatMul", x, stored, transB=1)
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
-        rounded = quantized(weight, bits, how, self.engine.checkpoint.dtype)
+        rounded = quantize_weight(weight, bits, how, self.engine.checkpoint.dtype)
         if how.weights == "fp8":
             return self.with_fp8_inputs(x, lambda inputs: self.linear(inputs, name, rounded.dequantized()))
         return self.product(x, name, rounded, bits, weight.shape[1])
 
     def packed_layout(self) -> PackedLayout | None:
-        return holding(self.engine)
+        return packed_layout(self.engine)
 
     def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str:
         if not (held := self.packed_layout()):
@@ -69,7 +68,7 @@ class CpuDialect(Dialect):
 
     def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
         graph, rope = self.graph, how.rope
-        heads, kv_heads, size = len(self.shard.heads), len(self.shard.kv_heads), fused_head_size(self.model)
+        heads, kv_heads, size = len(self.shard.heads), len(self.shard.kv_heads), fused_head_size(self.engine)
         cache = ("rows", kv_heads, self.engine.limits.max_seq_len, size)
         past = [graph.input(f"past_{kind}_{layer}", self.dtype, cache) for kind in ("key", "value")]
         present = [graph.output(f"present_{kind}_{layer}", self.dtype, cache) for kind in ("key", "value")]
@@ -111,7 +110,7 @@ class CpuDialect(Dialect):
 
     def _padded_places(self) -> Array | None:
         """Where each channel goes in a padded head, such that rotary pairs remain pairs."""
-        model, size = self.model, fused_head_size(self.model)
+        model, size = self.model, fused_head_size(self.engine)
         places = np.arange(size)
         if model.rope and not model.rope.interleaved:  # the second half starts where the widened table has it
             pairs = model.rope.width // 2

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pipeline.backends.onnxruntime.memory import CARRIED, EMBEDDING, fused_head_size
+from pipeline.backends.onnxruntime.formats import CARRIED, EMBEDDING_FILE, fused_head_size
 from pipeline.models.tensors import numpy_dtype
 from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.world import World
@@ -60,12 +60,12 @@ class CpuExecutor:
         self._pieces = _open_pieces(sorted(folder.glob("piece*.onnx")), threads)
         if shard.first_stage:
             self._embedding, self._stored = (
-                os.open(folder / EMBEDDING, os.O_RDONLY),
+                os.open(folder / EMBEDDING_FILE, os.O_RDONLY),
                 numpy_dtype(engine.checkpoint.dtype),
             )
 
         most = max(limits.chunk, limits.slots)
-        slot = (len(shard.kv_heads), limits.max_seq_len, fused_head_size(model))
+        slot = (len(shard.kv_heads), limits.max_seq_len, fused_head_size(engine))
         shape = (len(shard.layers), 2, limits.slots, *slot)
         self._cache: Array = sharing._cache if isinstance(sharing, CpuExecutor) else _untouched(*shape)
         self._hidden = _untouched(2, most * model.hidden_size)  # each piece reads one and writes the other

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.onnxruntime import quantized
+from pipeline.backends.onnxruntime.formats import quantize_weight
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, pack_nibbles
 from pipeline.spec.artifacts import Quantization
@@ -73,7 +73,7 @@ def _bias(dialect: Dialect, experts: ExpertWeights) -> str:
 
 def _rounded(dialect: Dialect, experts: ExpertWeights, bits: int, how: Quantization) -> ExpertWeights:
     count, rows, columns = experts.shape
-    rounded = quantized(np.reshape(experts.weight, (-1, columns)), bits, how, dialect.engine.checkpoint.dtype)
+    rounded = quantize_weight(np.reshape(experts.weight, (-1, columns)), bits, how, dialect.engine.checkpoint.dtype)
     if how.weights == "fp8":  # a rehearsal, in float32
         return experts._replace(weight=rounded.dequantized().reshape(experts.shape))
     return experts._replace(weight=QuantizedMatrix(*(each.reshape(count, rows, *each.shape[1:]) for each in rounded)))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import psutil
 
-from pipeline.backends import BuildContext
+from pipeline.backends.base import BuildContext
 from pipeline.backends.tensorrt.library import RTX, library_of
 from pipeline.backends.tensorrt.memory import build_memory
 from pipeline.backends.tensorrt.rank_build import BuildRequest
@@ -25,7 +25,9 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
     shares = [0.0] * len(waiting)
     measured: list[Measured | None] = [None] * len(waiting)
     free = _places(engine, context)
-    context.doing(f"building {pluralize(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time")
+    context.report_status(
+        f"building {pluralize(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time"
+    )
     with selectors.DefaultSelector() as running, ExitStack() as builds:
         while waiting or running.get_map():
             while waiting and free:
@@ -45,7 +47,7 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
                     call.log.rename(context.folder / f"rank{rank}.build.log")
                     free.append(device)
                 shares[rank] = share
-                context.progress(round(100 * sum(shares) / len(shares)), 100)
+                context.report_progress(round(100 * sum(shares) / len(shares)), 100)
     return [each for each in measured if each] if all(measured) else []
 
 

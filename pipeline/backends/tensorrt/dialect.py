@@ -12,10 +12,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.backends.tensorrt import quantized
 from pipeline.backends.tensorrt.capped import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
-from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding
+from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding, quantize_weight
 from pipeline.backends.tensorrt.in_place import dot_in_place
 from pipeline.backends.tensorrt.levels import as_held, block_means, int4_levels, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
@@ -42,7 +41,7 @@ class GpuDialect(Dialect):
         return self.graph.op("MatMul", x, self.graph.op("Transpose", self.graph.weight(f"{name}.weight", weight)))
 
     def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
-        blocks = quantized(weight, bits, how, self.engine.checkpoint.dtype)
+        blocks = quantize_weight(weight, bits, how, self.engine.checkpoint.dtype)
         if how.weights == "fp8":
             return self.with_fp8_inputs(x, lambda inputs: self._product(inputs, name, blocks, bits))
         if padding := blocks.levels[0].size - weight.shape[1]:  # blocks must be whole

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.tensorrt import quantized
-from pipeline.backends.tensorrt.formats import widens_experts
+from pipeline.backends.tensorrt.formats import quantize_weight, widens_experts
 from pipeline.backends.tensorrt.levels import as_held, int4_levels, shifts_of
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, to_signed_levels
@@ -40,7 +39,7 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
         padding, shifts = 0, shifts_of(weight, bits)
     elif how := engine.quantization:
         bits = 4 if how.weights == "int4" else 8
-        weight = quantized(experts.weight.reshape(-1, inputs), bits, how, engine.checkpoint.dtype)
+        weight = quantize_weight(experts.weight.reshape(-1, inputs), bits, how, engine.checkpoint.dtype)
         padding, shifts = weight.levels[0].size - inputs, None
     else:
         return Projection(graph.weight(f"{name}.weight", experts.weight.swapaxes(1, 2)), bias)

@@ -2,15 +2,29 @@
 
 from pipeline.backends.tensorrt.library import RTX, library_of
 from pipeline.backends.tensorrt.profiles import decode_tokens
-from pipeline.models.tensors import FLOAT_BYTES
+from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
+from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
 from pipeline.quant.packed import PackedLayout
-from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Experts
 
 LEAST_SM = {"int4": 80, "fp8": 89}
 FLOAT32_SM = 80  # before it, TensorRT-RTX has no matrix product in float32
 STANDARD_BLOCKS = (64, 128)
 _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
+
+
+def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype: Dtype) -> QuantizedMatrix:
+    """Returns the matrix in FP8, in int8 by channel, or in int4 in blocks, with no zero points.
+
+    Other integer formats would not make the engine smaller.
+    """
+    if quantization.weights == "fp8":
+        return quantize_fp8(weight, numpy_dtype(dtype))
+    group_size = quantization.group_size if bits == 4 else weight.shape[1]
+    search = quantization.searches(bits)
+    return quantize(weight, bits, group_size, grid="positive", search=search, scale_type=numpy_dtype(dtype))
 
 
 def holding(engine: EngineSpec) -> PackedLayout | None:

@@ -12,6 +12,7 @@ from pipeline.spec.artifacts import BackendOptions, EngineSpec
 from pipeline.system.gpus import CUDA_MAJORS, survey
 from pipeline.system.host import installed
 
+RTX_SMS = (75, 80, 86, 89, 120, 121)  # the architectures that TensorRT-RTX builds for
 _OLDEST_DRIVER, OLDEST_CUDA = 535, (12, 2)  # for the CUDA 12 builds, by TensorRT 11's prerequisites
 
 

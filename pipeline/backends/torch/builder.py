@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends import BuildContext
+from pipeline.backends.base import BuildContext
 from pipeline.backends.torch.formats import quantized
 from pipeline.models.checkpoint import is_product, rank_file
 from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
@@ -58,7 +58,7 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> None:
         else:
             _link_or_copy(source, folder / "weights.safetensors")
     if jobs:
-        context.doing(f"quantizing to {engine.precision}")
+        context.report_status(f"quantizing to {engine.precision}")
         _run(jobs, context)
 
 
@@ -93,7 +93,7 @@ def _run(jobs: list[_Job], context: BuildContext) -> None:
                 workers[index % count].recv()
             else:
                 _write(job)
-            context.progress(index + 1, len(jobs))
+            context.report_progress(index + 1, len(jobs))
 
 
 def _work(jobs: list[_Job], connection: Connection) -> None:

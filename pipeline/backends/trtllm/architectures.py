@@ -9,6 +9,8 @@ from pipeline.models.families.rotary import longrope_gain
 from pipeline.spec.model import ModelSpec
 
 GEMMA = ("gemma2", "gemma3", "gemma3_text")
+# These neither send nor receive between stages in the engine flow.
+WITHOUT_PIPELINE_PARALLELISM = ("baichuan", "chatglm", "glm", "gpt_neox", "phi3")
 _FAMILIES = (
     *("llama", "mistral", "mixtral", "granite", "qwen2", "qwen3", "qwen3_moe"),
     *("gpt2", "gpt_neox", "phi3", "baichuan", "chatglm", "glm", *GEMMA),

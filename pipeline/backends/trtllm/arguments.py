@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.backends.trtllm.memory import pool_tokens
+from pipeline.backends.trtllm.options import pool_tokens
 from pipeline.config import settings_of
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import end_ids

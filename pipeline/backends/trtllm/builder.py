@@ -1,18 +1,19 @@
-"""Calls `trtllm-build`, and believes only what it wrote: it rewrites limits and merely warns."""
+"""Runs `trtllm-build`, then checks what it wrote, since it rewrites limits with no more than a warning."""
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
-from pipeline.backends import BuildContext
+from pipeline.backends.base import BuildContext
+from pipeline.backends.external import visible_devices_env
 from pipeline.backends.trtllm.config import read_artifact
-from pipeline.backends.trtllm.memory import TOKEN_BUDGET, Options, token_budget
-from pipeline.backends.trtllm.toolchain import BUILDER, find_builder, showing
+from pipeline.backends.trtllm.options import TOKEN_BUDGET, TrtllmOptions, token_budget
+from pipeline.backends.trtllm.toolchain import ABSENT, BUILDER, find_builder
 from pipeline.errors import Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.store.digests import digest_of
@@ -21,7 +22,7 @@ from pipeline.system.processes import Child
 from pipeline.text import join_first
 
 QUANT_ALGOS = {"int8": "W8A16", "int4": "W4A16"}
-_GPUS_PER_NODE = 8
+_DEFAULT_GPUS_PER_NODE = 8
 
 # Flags that take no value. Every other flag that is on or off takes "enable" or "disable".
 _SWITCHES = (
@@ -36,72 +37,93 @@ _SWITCHES = (
 )
 
 
-def build_command(engine: EngineSpec, checkpoint: str, output: str) -> list[list[str]]:
-    """The program, then each flag with its values. No limit is left to a default."""
+def builder_flags(engine: EngineSpec, checkpoint_dir: str, output_dir: str) -> list[list[str]]:
+    """Returns each flag of trtllm-build, followed by its values. No limit is left to a default."""
     flags = {
-        "checkpoint_dir": checkpoint,
-        "output_dir": output,
+        "checkpoint_dir": checkpoint_dir,
+        "output_dir": output_dir,
         **msgspec.structs.asdict(engine.limits),
         TOKEN_BUDGET: token_budget(engine),
         "kv_cache_type": "paged",
         "gather_context_logits": engine.max_scored_len != 0,
     }
-    return [[BUILDER], *_words(flags | (Options.of(engine).flags or {}))]
+    flags |= TrtllmOptions.of(engine).flags or {}
+    return [_format_flag(name, value) for name, value in flags.items() if value or name not in _SWITCHES]
 
 
-def _words(flags: Mapping[str, Any]) -> Iterator[list[str]]:
-    for name, value in flags.items():
-        if name in _SWITCHES:
-            yield from [[f"--{name}"]] if value else []
-        elif isinstance(value, bool):
-            yield [f"--{name}", "enable" if value else "disable"]
-        else:
-            yield [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+def _format_flag(name: str, value: Any) -> list[str]:
+    """Returns one flag and its values as command-line arguments."""
+    if name in _SWITCHES:
+        return [f"--{name}"]
+    if isinstance(value, bool):
+        return [f"--{name}", "enable" if value else "disable"]
+    values = value if isinstance(value, list) else [value]
+    return [f"--{name}", *map(str, values)]
 
 
 def gpus_per_node(ranks_per_host: int, world_size: int) -> int:
-    """Upstream tells from it which ranks share a host. Its default serves for one host with no more than that."""
-    return max(world_size, _GPUS_PER_NODE) if ranks_per_host >= world_size else ranks_per_host
+    """Returns the value from which TensorRT-LLM tells which ranks share a host.
+
+    Its default is right for a single host with no more ranks than that default.
+    """
+    if ranks_per_host < world_size:
+        return ranks_per_host
+    return max(world_size, _DEFAULT_GPUS_PER_NODE)
 
 
 def builder_config(engine: EngineSpec, checkpoint: Path, node_size: int) -> bytes:
-    """The checkpoint's config.json, with what `trtllm-build` reads there and has no flag for."""
+    """Returns the checkpoint's config.json, plus the settings that trtllm-build reads there and has no flag for."""
     config = json.loads((checkpoint / "config.json").read_bytes())
     config["quantization"]["quant_algo"] = QUANT_ALGOS.get(engine.precision)  # it quantizes float weights itself
     config["mapping"]["gpus_per_node"] = node_size
     return to_json(config)
 
 
-def built_with(engine: EngineSpec, folder: Path | None = None) -> str | None:
-    """The release. An engine's config.json knows best: a builder may be a script that calls another."""
-    built = read_artifact(folder) if folder else None
-    release = (built and built.version) or engine.versions.get("tensorrt_llm")
-    return None if release == "absent" else release
+def engine_release(engine: EngineSpec, folder: Path | None = None) -> str | None:
+    """Returns the release of TensorRT-LLM that built the engine or will build it, if that is known.
+
+    The config.json in `folder` comes first, since trtllm-build may be a script that calls another environment's.
+    """
+    artifact = read_artifact(folder) if folder else None
+    release = (artifact and artifact.version) or engine.versions.get("tensorrt_llm")
+    return None if release == ABSENT else release
 
 
-def build(engine: EngineSpec, context: BuildContext) -> None:
-    options, log = Options.of(engine), context.new_log(f"{BUILDER}-{digest_of(engine)}")
+def build_engine(engine: EngineSpec, context: BuildContext) -> None:
+    """Runs trtllm-build into `context.folder`. Raises Failed if it fails, or builds anything but the planned engine."""
+    log = context.new_log(f"{BUILDER}-{digest_of(engine)}")
     with TemporaryDirectory(dir=context.folder) as scratch:
         staged = Path(scratch)
-        config = builder_config(engine, context.checkpoint, options.gpus_per_node or _GPUS_PER_NODE)
-        (staged / "config.json").write_bytes(config)
-        for file in context.checkpoint.glob("rank*.safetensors"):
-            (staged / file.name).symlink_to(file)
-        flags = build_command(engine, scratch, str(context.folder))[1:]
-        command = [find_builder() or BUILDER, *(word for flag in flags for word in flag)]
-        if "output_timing_cache" not in (options.flags or {}):  # or it lands in the user's folder
+        _stage_checkpoint(engine, context.checkpoint, staged)
+
+        command = [find_builder() or BUILDER]
+        for flag in builder_flags(engine, scratch, str(context.folder)):
+            command += flag
+        if "output_timing_cache" not in (TrtllmOptions.of(engine).flags or {}):  # or it lands in the user's folder
             command += ["--output_timing_cache", str(staged / "model.cache")]
-        context.doing(f"running {BUILDER}; its log is {log}")
+
+        context.report_status(f"running {BUILDER}; its log is {log}")
         log.write_text(shlex.join(command) + "\n")
-        with Child(command, BUILDER, log, showing(context.devices)) as builder:
+        with Child(command, BUILDER, log, visible_devices_env(context.devices)) as builder:
             if builder.process.wait():
                 raise builder.ended()
-    if faults := list(_faults(engine, context.folder)):
-        raise builder.failed(f"did not build what was planned: {'; '.join(faults)}.")
+
+    mismatches = list(_mismatches(engine, context.folder))
+    if mismatches:
+        raise builder.failed(f"did not build what was planned: {'; '.join(mismatches)}.")
     log.rename(context.folder / "build.log")
 
 
-def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:
+def _stage_checkpoint(engine: EngineSpec, checkpoint: Path, staged: Path) -> None:
+    """Fills `staged` with the config.json for trtllm-build, and links to the checkpoint's weights."""
+    node_size = TrtllmOptions.of(engine).gpus_per_node or _DEFAULT_GPUS_PER_NODE
+    (staged / "config.json").write_bytes(builder_config(engine, checkpoint, node_size))
+    for file in checkpoint.glob("rank*.safetensors"):
+        (staged / file.name).symlink_to(file)
+
+
+def _mismatches(engine: EngineSpec, folder: Path) -> Iterator[str]:
+    """Yields each way in which the engine in the folder falls short of the planned one."""
     try:
         built = read_artifact(folder)
     except Refused as refusal:
@@ -110,19 +132,28 @@ def _faults(engine: EngineSpec, folder: Path) -> Iterator[str]:
     if built is None or built.build is None:
         yield "it wrote no engine's config.json"
         return
-    if missing := built.missing(folder):
+
+    missing = built.missing(folder)
+    if missing:
         yield f"it did not write {join_first(missing)}"
-    same = {
+
+    must_match = {
         "the layout": (built.parallel, engine.parallel),
-        "the release": (built.version, built_with(engine) or built.version),
+        "the release": (built.version, engine_release(engine) or built.version),
         "the dtype": (built.dtype, engine.checkpoint.dtype),
         "quant_algo": (built.quant_algo, QUANT_ALGOS.get(engine.precision)),
         "gather_context_logits": (built.build.prompt_logits, engine.max_scored_len != 0),
     }
-    yield from (f"{name} is {got}, not {planned}" for name, (got, planned) in same.items() if got != planned)
-    least = msgspec.structs.asdict(engine.limits) | {TOKEN_BUDGET: token_budget(engine)}
-    for name, planned in least.items():
-        if (got := getattr(built.build, name) or 0) < planned:
-            yield f"{name} came out as {got:,}, not {planned:,}"
-    if (longest := built.build.longest_prompt[0]) < engine.limits.max_input_len:
-        yield f"the longest prompt came out as {longest:,}, not {engine.limits.max_input_len:,}"
+    for name, (actual, planned) in must_match.items():
+        if actual != planned:
+            yield f"{name} is {actual}, not {planned}"
+
+    minimums = msgspec.structs.asdict(engine.limits) | {TOKEN_BUDGET: token_budget(engine)}
+    for name, minimum in minimums.items():
+        limit = getattr(built.build, name) or 0
+        if limit < minimum:
+            yield f"{name} came out as {limit:,}, not {minimum:,}"
+
+    longest_prompt, _ = built.build.longest_prompt
+    if longest_prompt < engine.limits.max_input_len:
+        yield f"the longest prompt came out as {longest_prompt:,}, not {engine.limits.max_input_len:,}"

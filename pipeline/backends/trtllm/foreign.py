@@ -10,9 +10,9 @@ from msgspec.structs import asdict, replace
 
 from pipeline.backends.trtllm.builder import QUANT_ALGOS
 from pipeline.backends.trtllm.config import Artifact, Build
-from pipeline.backends.trtllm.export import mpirun
-from pipeline.backends.trtllm.memory import Options, weight_bits
-from pipeline.backends.trtllm.toolchain import BUILDER, too_old
+from pipeline.backends.trtllm.export import mpirun_command
+from pipeline.backends.trtllm.options import TrtllmOptions, weight_bits
+from pipeline.backends.trtllm.toolchain import BUILDER, is_too_old
 from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.models.resolve import Model, resolve_model, tokenizer_alone
@@ -107,7 +107,7 @@ def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings
         digest_of(model.tokenizer_files) if model.tokenizer_files else None,
         model.end_token_ids,
         versions={"tensorrt_llm": artifact.version} if artifact.version else {},
-        options=msgspec.to_builtins(Options(unfused, max_num_tokens=build.max_num_tokens)),
+        options=msgspec.to_builtins(TrtllmOptions(unfused, max_num_tokens=build.max_num_tokens)),
         max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
         generation_config=model.generation_config,
     )
@@ -132,10 +132,10 @@ def _limits(build: Build) -> str:
 def _commands(artifact: Artifact, folder: str) -> dict[str, str]:
     if not artifact.build:
         return {"builder": shlex.join(["trtllm-build", "--checkpoint_dir", folder, "--output_dir", "ENGINE"])}
-    commands = {"launch": f"{mpirun(artifact.world_size)} python3 run.py --engine_dir {shlex.quote(folder)}"}
+    commands = {"launch": f"{mpirun_command(artifact.world_size)} python3 run.py --engine_dir {shlex.quote(folder)}"}
     if artifact.build.limits:
         commands["triton"] = f"launch_triton_server.py --world_size {artifact.world_size}"
-        if not (artifact.legacy or artifact.cp > 1 or (artifact.version and too_old(artifact.version))):
+        if not (artifact.legacy or artifact.cp > 1 or (artifact.version and is_too_old(artifact.version))):
             commands["run"] = shlex.join(["pipeline", "run", f"engine={folder}", "model.source=MODEL"])
     return commands
 

@@ -16,7 +16,7 @@ from typing import Any
 HERE = Path(__file__).parent
 
 
-def usable(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]]:
+def usable_stop_words(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]]:
     """TensorRT-LLM looks for them in the whole sequence, so none may begin in the prompt."""
     return [word for word in stop_words if all(list(prompt[-n:]) != word[:n] for n in range(1, len(word)))]
 
@@ -43,7 +43,7 @@ def make_request(
         embedding_bias=torch.tensor(sampling.pop("embedding_bias")) if "embedding_bias" in sampling else None,
         sampling_config=executor.SamplingConfig(**sampling),
         output_config=executor.OutputConfig(exclude_input_from_output=True, **logits),
-        stop_words=usable(stop_words, prompt) or None,
+        stop_words=usable_stop_words(stop_words, prompt) or None,
         streaming=streaming,
         return_all_generated_tokens=streaming and arguments["num_beams"] > 1,
     )

@@ -1,92 +1,125 @@
-"""One rank around `ModelRunnerCpp`. Only rank 0 calls its executor; on the others that works from its own thread."""
+"""One rank around `ModelRunnerCpp`. Only rank 0 calls its executor; on other ranks that works from its own thread."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.backends.external import InFlightRuntime, Output, published_tokenizer, rejection
+from pipeline.backends.external import EngineOutput, request_failure, visible_devices_env
+from pipeline.backends.published import load_published_tokenizer
 from pipeline.backends.trtllm.arguments import generate_arguments, load_arguments
 from pipeline.backends.trtllm.generate import final_tokens, make_request
-from pipeline.backends.trtllm.toolchain import showing
+from pipeline.backends.trtllm.shared import TrtllmRuntime
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
+from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
 
 
-class EngineRuntime(InFlightRuntime):
+class _EnqueuedRequest(NamedTuple):
+    """A request that the executor has not finished with."""
+
+    request_id: int  # ours, not the executor's
+    arguments: dict[str, Any]
+    token_ids: list[int]  # generated so far
+
+
+class ModelRunnerRuntime(TrtllmRuntime):
+    """Feeds requests to the executor of a `ModelRunnerCpp`."""
+
     def __init__(self, plan: Plan, folder: Path, world: World) -> None:
-        os.environ.update(showing(plan.launch.devices))
+        os.environ.update(visible_devices_env(plan.launch.devices))
         from tensorrt_llm.runtime import ModelRunnerCpp
 
-        words = None
-        if world.rank == 0:
-            files = tokenizer.engine_files(folder) if plan.stages["build"].key else None
-            words = tokenizer.from_files(files) if files else published_tokenizer(plan)
-        super().__init__(plan.engine, words, world.local_rank)
+        super().__init__(plan.engine, _load_tokenizer(plan, folder) if world.rank == 0 else None)
+        self._gpu_index = world.local_rank
         self._world = world
         self._runner = ModelRunnerCpp.from_dir(
             str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan)
         )
-        self._running: dict[int, tuple[int, dict[str, Any], list[int]]] = {}  # by its id: ticket, arguments, tokens
+        self._enqueued: dict[int, _EnqueuedRequest] = {}  # by the executor's id
 
-    def _start(self, ticket: int, request: GenerateRequest, ending: Ending) -> Callable[[], None]:
+    def _start_request(self, request_id: int, request: GenerateRequest, stop_checker: Ending) -> Callable[[], None]:
         arguments, stop_words = generate_arguments(
             request.generation, self._engine, self._tokenizer, request.stop_rules
         )
-        request_id = self._enqueue(request.token_ids, arguments, stop_words, streaming=True)
-        self._running[request_id] = ticket, arguments, []
-        return lambda: self._runner.session.cancel_request(request_id) if request_id in self._running else None
+        executor_id = self._enqueue(request.token_ids, arguments, stop_words, streaming=True)
+        self._enqueued[executor_id] = _EnqueuedRequest(request_id, arguments, [])
+
+        def abort() -> None:
+            if executor_id in self._enqueued:
+                self._runner.session.cancel_request(executor_id)
+
+        return abort
 
     def _enqueue(
         self, prompt: Sequence[int], arguments: dict[str, Any], stop_words: list[list[int]], **switches: bool
     ) -> Any:
-        """Returns the executor's id for the request."""
+        """Hands a request to the executor, and returns the executor's id for it."""
         try:
             request = make_request(prompt, arguments, stop_words, **switches)
-        except RuntimeError as error:  # its constructors check each value
-            raise rejection(error) from None
+        except RuntimeError as error:  # TensorRT-LLM's constructors check each value
+            raise request_failure(self.library, error) from None
         return self._runner.session.enqueue_request(request)
 
-    def _news(self) -> Iterator[tuple[int, Output | RequestFailed]]:
+    def _wait_for_outputs(self) -> Iterator[tuple[int, EngineOutput | RequestFailed]]:
         for response in self._runner.session.await_responses():
-            ticket, arguments, tokens = self._running[response.request_id]
+            request_id, arguments, token_ids = self._enqueued[response.request_id]
             if response.has_error():
-                del self._running[response.request_id]
-                yield ticket, rejection(response.error_msg)
+                del self._enqueued[response.request_id]
+                yield request_id, request_failure(self.library, response.error_msg)
                 continue
+
             result = response.result
             if result.is_final:
-                del self._running[response.request_id]
-            if ticket in self._open:  # one that was cancelled may end with no beams at all
-                if arguments["num_beams"] > 1:  # its responses have all the tokens so far
-                    tokens.clear()
-                tokens += final_tokens(result, arguments["end_id"]) if result.is_final else result.output_token_ids[0]
-                yield ticket, Output(tokens, result.is_final)
+                del self._enqueued[response.request_id]
+            if request_id not in self._running:  # a cancelled request may end with no beams at all
+                continue
 
-    def _prefill(self, prompt: Sequence[int]) -> Any:
-        return self._greedy(prompt, 1, return_context_logits=True).context_logits
+            if arguments["num_beams"] > 1:  # each response of a beam search has all the tokens so far
+                token_ids.clear()
+            if result.is_final:
+                token_ids += final_tokens(result, arguments["end_id"])
+            else:
+                token_ids += result.output_token_ids[0]
+            yield request_id, EngineOutput(token_ids, result.is_final)
 
-    def _decode(self, prompt: Sequence[int], count: int) -> tuple[Sequence[int], Any]:
-        result = self._greedy(prompt, count, return_generation_logits=True)
+    def _prompt_logits(self, prompt: Sequence[int]) -> Any:
+        return self._run_greedy(prompt, 1, return_context_logits=True).context_logits
+
+    def _decode_greedily(self, prompt: Sequence[int], num_tokens: int) -> tuple[Sequence[int], Any]:
+        result = self._run_greedy(prompt, num_tokens, return_generation_logits=True)
         return result.output_token_ids[0], result.generation_logits[0]
 
-    def _greedy(self, prompt: Sequence[int], count: int, **logits: bool) -> Any:
-        arguments, _ = generate_arguments(Generation(count, ignore_eos=True), self._engine, None)
-        request_id = self._enqueue(prompt, arguments, [], **logits)
-        response = self._runner.session.await_responses(request_id)[-1]
+    def _run_greedy(self, prompt: Sequence[int], num_tokens: int, **logit_switches: bool) -> Any:
+        """Generates exactly `num_tokens` greedy tokens, and returns the executor's result."""
+        arguments, _ = generate_arguments(Generation(num_tokens, ignore_eos=True), self._engine, None)
+        executor_id = self._enqueue(prompt, arguments, [], **logit_switches)
+        response = self._runner.session.await_responses(executor_id)[-1]
         if response.has_error():
-            raise rejection(response.error_msg)
+            raise request_failure(self.library, response.error_msg)
         return response.result
 
     def warm_up(self) -> None:
-        self._greedy([0], 1)
+        """Generates one token, so that the first request does not pay for the set-up."""
+        self._run_greedy([0], 1)
 
     def stop(self) -> None:
+        """Waits for all ranks, then deletes the runner. Rank 0's executor ends the others' as it is deleted."""
         self._world.barrier()
-        del self._runner  # rank 0's executor, as it goes, ends the others'
+        del self._runner
 
-    follow = stop
+    def follow(self) -> None:
+        """Waits until rank 0 stops. Meanwhile the executor serves rank 0 from its own thread."""
+        self.stop()
+
+
+def _load_tokenizer(plan: Plan, folder: Path) -> Tokenizer | None:
+    """Returns the tokenizer in the folder of an engine that we built, or else the published one."""
+    files = tokenizer.engine_files(folder) if plan.stages["build"].key else None
+    if files:
+        return tokenizer.from_files(files)
+    return load_published_tokenizer(plan)

@@ -1,43 +1,34 @@
-"""What TensorRT-LLM's two backends share."""
+"""What holds for TensorRT-LLM itself, and so for both backend=trtllm and backend=trtllm_torch."""
 
-import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from pipeline.backends import Backend
-from pipeline.backends.trtllm.arguments import PENALTIES
-from pipeline.backends.trtllm.memory import (
-    POOL_SHARE,
-    TOKEN_BUDGET,
-    Options,
-    forecast,
-    kv_pool,
-    least_token_budget,
-    weight_bits,
+from pipeline.backends import plan_ranks
+from pipeline.backends.base import Backend, GpuSupport
+from pipeline.backends.external import ExternalRunner, ExternalRuntime
+from pipeline.backends.rules import (
+    TENSORRT_MIN_SM,
+    even_tp_sizes,
+    option_problem,
+    smallest_window,
+    split_problem,
+    uneven_split_cause,
 )
-from pipeline.backends.trtllm.toolchain import CUDA, DRIVER, LAST_WITH_ENGINES, OLDEST, PYTHON, too_old
+from pipeline.backends.trtllm import memory
+from pipeline.backends.trtllm.options import POOL_SHARE, TOKEN_BUDGET, flag_name, kv_pool, min_token_budget
+from pipeline.backends.trtllm.toolchain import LIBRARY
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import ModelSpec
-from pipeline.spec.plan import Findings
+from pipeline.spec.model import ModelSpec, Shard
+from pipeline.spec.plan import Findings, Memory
 from pipeline.spec.step_profile import TENSORRT_LLM, StepProfile
 from pipeline.spec.work import Generation
-from pipeline.system.gpus import survey
-from pipeline.system.host import installed
-from pipeline.system.mpi import installed_mpi
 from pipeline.text import format_bytes, pluralize
 
-INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
-_MOST_TOP_K = _MOST_BEAMS = 1024
-_OLDEST_SM = 80
-_EVENLY = ", and TensorRT-LLM splits only evenly"
-# The engine flow's models of these neither send nor receive between stages.
-_ONE_STAGE = ("baichuan", "chatglm", "glm", "gpt_neox", "phi3")
-# In 1.2, Triton's backend cannot leave the prompt out of the penalties, and passes min_p to another parameter.
-_NOT_THROUGH_TRITON = [f"generation.{name}" for name in (*PENALTIES, "min_p", "logit_bias")]
-# The names under which TensorRT-LLM's tools take what the Plan owns, by the setting that owns it.
-_OWNED = {
+ONLY_EVEN_SPLITS = "and TensorRT-LLM splits only evenly"
+# For each of our settings, the names under which TensorRT-LLM's tools take what that setting decides.
+DERIVED_OPTIONS = {
     "parallel.tp": "tp_size tensor_parallel_size",
     "parallel.pp": "pp_size pipeline_parallel_size",
     "parallel.tp and parallel.pp": "world_size cp_size context_parallel_size auto_parallel auto_parallel_world_size",
@@ -50,173 +41,137 @@ _OWNED = {
     "limits": "build_config",
     "backend": "backend",
 }
+_MAX_TOP_K = 1024
+_MAX_BEAM_WIDTH = 1024
+_MIN_SM = 80
 
 
-class TensorRtLlm(Backend):
-    stepped = False
-    paged = True
-    gives_logprobs = follows_grammars = False
-    oldest_sm = _OLDEST_SM
-    fp8_cache_sm = 89
-    forecast = staticmethod(forecast)
+class TrtllmRuntime(ExternalRuntime):
+    """A rank that runs TensorRT-LLM."""
+
+    library = LIBRARY
+    _gpu_index: int  # among the visible GPUs
+
+    def device_memory(self) -> int | None:
+        """Returns the bytes in use on the whole GPU, which is near the peak: TensorRT-LLM allocates when it loads."""
+        import torch
+
+        if not torch.cuda.is_available():
+            return None
+        free, total = torch.cuda.mem_get_info(self._gpu_index)
+        return int(total - free)
+
+
+class TrtllmRunner(ExternalRunner):
+    """Describes TensorRT-LLM's scheduler, KV cache and sampler."""
+
     kv_pool = staticmethod(kv_pool)
 
     def step_profile(self, engine: EngineSpec) -> StepProfile:
         return TENSORRT_LLM
 
-    def held_precision(self, engine: EngineSpec) -> str:
-        if not (scheme := Options.of(engine).quant_algo):
-            return super().held_precision(engine)
-        return f"{'fp' if 'FP' in scheme else 'int'}{weight_bits(scheme):.0f}"
+    def generation_problems(self, generation: Generation, max_beam_width: int) -> Iterator[Problem]:
+        """Yields a problem for each setting that TensorRT-LLM cannot follow, or would change without saying so."""
+        if generation.temperature and generation.top_k > _MAX_TOP_K:
+            key = "generation.top_k"
+            cause = f"exceeds TensorRT-LLM's {_MAX_TOP_K:,}"
+            yield Problem(cause, [{key: _MAX_TOP_K}, {key: 0}], key=key, value=generation.top_k, limit=_MAX_TOP_K)
 
-    def check(self, config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-        if device.sm and device.sm < _OLDEST_SM:
-            cause = f"needs sm{_OLDEST_SM} or later, and the GPU is {device.target}"
-            fixes: list[Fix] = [{"backend": "tensorrt"}] * (device.sm >= 75)
-            findings.add(Problem(cause, fixes, "Use a newer GPU", "backend", self.name, _OLDEST_SM))
-        beams, length = engine.limits.max_beam_width, engine.limits.max_seq_len
-        if beams > 1 and (window := min(filter(None, engine.model.windows), default=length)) < length:
-            cause = (
-                f"exceeds the model's sliding window of {window:,} tokens, and TensorRT-LLM cannot slide it with {{}}"
-            )
-            key, other = "limits.max_seq_len", ("limits.max_beam_width", beams)
-            fixes = [{key: window}, {"generation.num_beams": 1, "limits.max_beam_width": 1}]
-            findings.add(Problem(cause, fixes, "", key, length, window, other=other))
-        if self.triton and config.settings.serve.name == "triton":
-            for key in config.changed(*_NOT_THROUGH_TRITON):
-                cause = f"is not supported by Triton's {self.triton.name} backend"
-                findings.add(config.problem(key, cause, {"serve": "openai"}, advice="Drop it"))
-            findings.add(*triton_beam_problems(config.settings.generation))
-        findings.add(*_budget_problems(config, engine))
+        num_beams = generation.num_beams
+        if max_beam_width > _MAX_BEAM_WIDTH:
+            key = "limits.max_beam_width"
+            cause = f"exceeds TensorRT-LLM's {_MAX_BEAM_WIDTH:,}"
+            fix = {key: _MAX_BEAM_WIDTH, "generation.num_beams": min(num_beams, _MAX_BEAM_WIDTH)}
+            yield Problem(cause, [fix], key=key, value=max_beam_width, limit=_MAX_BEAM_WIDTH)
+
+        if num_beams > 1 and generation.length_penalty < 0:
+            key = "generation.length_penalty"
+            cause = "is negative, which TensorRT-LLM rejects"
+            yield Problem(cause, [{key: 0}], key=key, value=generation.length_penalty, limit=0)
+
+        if num_beams > 1 and generation.stop:
+            key = "generation.stop"
+            cause = "cannot be combined with {}: TensorRT-LLM's beam search sees tokens, not text"
+            fixes: list[Fix] = [{key: []}, {"generation.num_beams": 1}]
+            yield Problem(cause, fixes, key=key, value=generation.stop, other=("generation.num_beams", num_beams))
+
+
+class TrtllmBackend(Backend):
+    """The GPUs, memory forecast and rules that the two backends share."""
+
+    device_types = ("gpu",)
+    gpu = GpuSupport(min_sm=_MIN_SM, fp8_kv_cache_min_sm=89)
+
+    def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
+        return memory.forecast(engine, shard)
+
+    def check_engine(
+        self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
+    ) -> None:
+        if device.sm and device.sm < _MIN_SM:
+            cause = f"needs sm{_MIN_SM} or later, and the GPU is {device.target}"
+            fixes: list[Fix] = [{"backend": "tensorrt"}] if device.sm >= TENSORRT_MIN_SM else []
+            findings.add(Problem(cause, fixes, "Use a newer GPU", key="backend", value=self.name, limit=_MIN_SM))
+        findings.add(*_sliding_window_problems(engine))
+        findings.add(*_token_budget_problems(config, engine))
         if config.settings.limits.kv_cache_tokens == "auto":
-            self._note_pool(engine, device, findings)
+            findings.notes += _kv_pool_notes(engine, device)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
-        layout = config.settings.parallel.layout
-        if cause := uneven(model, layout.tp):
-            working = [tp for tp in range(1, model.num_heads + 1) if not uneven(model, tp)]
-            findings.add(unsplittable(config, "parallel.tp", cause + _EVENLY, working))
-        if layout.pp > 1 and self.builds and model.family in _ONE_STAGE:
-            cause = f"cannot be used: TensorRT-LLM's {model.family} has no pipeline parallelism"
-            findings.add(config.problem("parallel.pp", cause, {"parallel.pp": 1}, limit=1))
-        elif layout.pp > (layers := model.num_layers):
-            cause = f"exceeds the model's {layers} layers"
-            findings.add(config.problem("parallel.pp", cause, {"parallel.pp": layers}, limit=layers))
-        elif self.builds and layers % layout.pp:  # the LLM API gives the first stages a layer more, as we do
-            working = [pp for pp in range(1, layers + 1) if layers % pp == 0]
-            cause = f"does not divide the model's {layers} layers{_EVENLY}"
-            findings.add(unsplittable(config, "parallel.pp", cause, working))
+        cause = uneven_split_cause(model, config.settings.parallel.layout.tp)
+        if cause:
+            findings.add(split_problem(config, "parallel.tp", f"{cause}, {ONLY_EVEN_SPLITS}", even_tp_sizes(model)))
+        findings.add(*self._pp_problems(config, model))
 
-    def generation_problems(self, generation: Generation, max_beam_width: int) -> Iterator[Problem]:
-        """What TensorRT-LLM would change without failing, or cannot do."""
-        beams, over = generation.num_beams, f"exceeds TensorRT-LLM's {_MOST_TOP_K:,}"
-        if generation.temperature and (top_k := generation.top_k) > _MOST_TOP_K:
-            key = "generation.top_k"
-            yield Problem(over, [{key: _MOST_TOP_K}, {key: 0}], "", key, top_k, _MOST_TOP_K)
-        if max_beam_width > _MOST_BEAMS:
-            key = "limits.max_beam_width"
-            fix = {key: _MOST_BEAMS, "generation.num_beams": min(beams, _MOST_BEAMS)}
-            yield Problem(over, [fix], "", key, max_beam_width, _MOST_BEAMS)
-        if beams > 1 and generation.length_penalty < 0:
-            key = "generation.length_penalty"
-            yield Problem("is negative, which TensorRT-LLM rejects", [{key: 0}], "", key, generation.length_penalty, 0)
-        if beams > 1 and generation.stop:
-            cause = "cannot be combined with {}: TensorRT-LLM's beam search sees tokens, not text"
-            key, other = "generation.stop", "generation.num_beams"
-            yield Problem(cause, [{key: []}, {other: 1}], "", key, generation.stop, other=(other, beams))
-
-    def _note_pool(self, engine: EngineSpec, device: Device, findings: Findings) -> None:
-        """The forecast is for one request. This says how many the rest of the GPU holds."""
-        if not (there := device.memory):
-            return
-        batch, ranks = engine.limits.max_batch_size, [rank.memory for rank in self.ranks(engine, device)]
-        room = min(1 + int((there - rank.total) * POOL_SHARE // rank.kv_cache) for rank in ranks)
-        if (held := min(room, batch)) > 0 and batch > 1:
-            pool, tokens = held * max(rank.kv_cache for rank in ranks), held * kv_pool(engine).least
-            some = f"{held:,} of the batch's {batch:,} at full length; the rest wait"
-            findings.notes.append(
-                f"The KV cache is paged, and is forecast for one request. It will take up to {format_bytes(pool)} a rank: "
-                f"{pluralize(tokens, 'token')}, enough for {some if held < batch else 'a full batch'}."
-            )
+    def _pp_problems(self, config: Config, model: ModelSpec) -> list[Problem]:
+        """Returns a problem if `parallel.pp` exceeds the layers. `LLM`, like us, takes stages of unequal size."""
+        num_layers = model.num_layers
+        if config.settings.parallel.layout.pp <= num_layers:
+            return []
+        cause = f"exceeds the model's {num_layers} layers"
+        return [config.problem("parallel.pp", cause, {"parallel.pp": num_layers}, limit=num_layers)]
 
 
-def triton_beam_problems(generation: Generation) -> Iterator[Problem]:
-    """In 1.2, Triton's backend passes length_penalty to another parameter, and so searches without one."""
-    if generation.num_beams > 1 and generation.length_penalty:
-        key, cause = "generation.length_penalty", "would be ignored by the beam search of Triton's tensorrtllm backend"
-        yield Problem(cause, [{key: 0}, {"serve": "openai"}], "", key, generation.length_penalty)
+def _sliding_window_problems(engine: EngineSpec) -> Iterator[Problem]:
+    """Yields a problem if a beam search could run past the model's sliding window."""
+    limits = engine.limits
+    window = smallest_window(engine.model)
+    if limits.max_beam_width > 1 and window and window < limits.max_seq_len:
+        key = "limits.max_seq_len"
+        cause = f"exceeds the model's sliding window of {window:,} tokens, and TensorRT-LLM cannot slide it with {{}}"
+        fixes = [{key: window}, {"generation.num_beams": 1, "limits.max_beam_width": 1}]
+        other = ("limits.max_beam_width", limits.max_beam_width)
+        yield Problem(cause, fixes, key=key, value=limits.max_seq_len, limit=window, other=other)
 
 
-def _budget_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
-    least = least_token_budget(engine)
-    for name, asked in (config.settings.backend.options or {}).items():
-        if flag_name(name) == TOKEN_BUDGET and not (type(asked) is int and asked >= least):
-            cause = f"={asked}, but a step must hold {least:,} tokens: the longest prompt beside a full batch"
-            yield option_problem(config, name, cause, least)
+def _token_budget_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
+    """Yields a problem if `backend.options` sets max_num_tokens too low, or to something that is no integer."""
+    minimum = min_token_budget(engine)
+    for name, value in (config.settings.backend.options or {}).items():
+        if flag_name(name) == TOKEN_BUDGET and not (type(value) is int and value >= minimum):
+            cause = f"={value}, but a step must hold {minimum:,} tokens: the longest prompt beside a full batch"
+            yield option_problem(config, name, cause, minimum)
 
 
-def flag_name(option: str) -> str:
-    """Returns `gemm_plugin` for `--gemm-plugin`."""
-    return option.lstrip("-").replace("-", "_")
-
-
-def owners(more: Mapping[str, str]) -> dict[str, str]:
-    """By option, the setting that owns it."""
-    return {name: owner for table in (_OWNED, more) for owner, names in table.items() for name in names.split()}
-
-
-def option_problem(config: Config, name: str, cause: str, mended: object = None, advice: str = "") -> Problem:
-    """With one of `backend.options`. Null drops it."""
-    return config.problem("backend.options", f"has {name}{cause}", {f"backend.options.{name}": mended}, advice=advice)
-
-
-def restated(config: Config, name: str, owner: str) -> Problem:
-    value = (config.settings.backend.options or {})[name]
-    movable = owner.startswith(("limits.", "parallel.")) and owner in config.values and type(value) is int
-    fix = {f"backend.options.{name}": None} | ({owner: value} if movable else {})
-    return config.problem("backend.options", f"has {name}, which the Plan derives from {owner}", fix)
-
-
-def uneven(model: ModelSpec, tp: int) -> str | None:
-    if model.num_heads % tp:
-        return f"does not divide the model's {model.num_heads} attention heads"
-    if model.num_kv_heads % tp and tp % model.num_kv_heads:
-        return f"is neither a divisor nor a multiple of the model's {model.num_kv_heads} KV heads"
-    return (
-        f"does not divide the model's {model.intermediate_size:,} MLP channels"
-        if model.intermediate_size % tp
-        else None
-    )
-
-
-def unsplittable(config: Config, key: str, cause: str, working: list[int]) -> Problem:
-    below = max(ways for ways in working if ways < config.values[key])
-    return config.problem(key, f"{cause}. The values that work are {', '.join(map(str, working))}", {key: below})
-
-
-def missing_runtime() -> list[Problem]:
-    version, here, python = installed("tensorrt_llm"), survey(), platform.python_version()
-    problems = missing_mpi()
-    if not version or too_old(version):
-        cause = f"TensorRT-LLM {OLDEST} or {LAST_WITH_ENGINES} is needed, and {version or 'none'} is installed"
-        advice = (
-            f"Install libopenmpi-dev, the CUDA Toolkit 13.1 with CUDA_HOME set, and torch 2.9.1 for CUDA 13.0. Then "
-            f"run {INSTALL} under Python {PYTHON} (this is {python}), in an environment without this package's "
-            "tensorrt and mpi extras. `pipeline export` needs none of it"
-        )
-        problems.insert(0, Problem(cause, (), advice))
-    if here.gpus and here.cuda[0] < CUDA:
-        cause = f"TensorRT-LLM needs CUDA {CUDA}, and driver {here.driver} runs up to {here.cuda[0]}.{here.cuda[1]}"
-        problems.append(Problem(cause, (), f"Install driver {DRIVER} or later"))
-    return problems
-
-
-def missing_mpi() -> list[Problem]:
-    """Even one rank loads MPI twice, through mpi4py and through TensorRT-LLM's own library."""
-    install = "Install Open MPI (openmpi-bin on Debian)"
-    if (mpi := installed_mpi()) is None:
-        return [Problem("TensorRT-LLM needs Open MPI, even for one rank", (), install)]
-    if mpi.is_open_mpi:
+def _kv_pool_notes(engine: EngineSpec, device: Device) -> list[str]:
+    """Returns a note on how many requests the KV cache will hold, since the memory forecast counts only one."""
+    if not device.memory:
         return []
-    cause = f"TensorRT-LLM is linked against Open MPI, but mpi4py loads {mpi.vendor}, so each rank would be alone"
-    return [Problem(cause, (), f"{install}; then `pip uninstall mpich`, or set MPI4PY_LIBMPI=libmpi.so.40")]
+    batch_size = engine.limits.max_batch_size
+    forecasts = [rank.memory for rank in plan_ranks(engine, device)]
+    num_requests = batch_size
+    for forecast in forecasts:
+        spare_bytes = (device.memory - forecast.total) * POOL_SHARE
+        num_requests = min(num_requests, 1 + int(spare_bytes // forecast.kv_cache))
+    if num_requests <= 0 or batch_size == 1:
+        return []
+
+    pool_bytes = num_requests * max(forecast.kv_cache for forecast in forecasts)
+    num_tokens = num_requests * kv_pool(engine).least
+    capacity = "a full batch"
+    if num_requests < batch_size:
+        capacity = f"{num_requests:,} of the batch's {batch_size:,} at full length; the rest wait"
+    return [
+        f"The KV cache is paged, and is forecast for one request. It will take up to {format_bytes(pool_bytes)} a "
+        f"rank: {pluralize(num_tokens, 'token')}, enough for {capacity}."
+    ]

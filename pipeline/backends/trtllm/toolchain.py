@@ -1,51 +1,96 @@
-"""What is installed, found without importing it: the import takes seconds, and needs a GPU."""
+"""Which TensorRT-LLM is installed, and what it lacks. It is not imported, since that takes seconds and needs a GPU."""
 
-import os
+import platform
 import re
 import shutil
 import sysconfig
-from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 
 from packaging.version import Version
 
+from pipeline.errors import Problem
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.system.gpus import NUMBERING
+from pipeline.system.gpus import survey
 from pipeline.system.host import installed
+from pipeline.system.mpi import installed_mpi
 
+LIBRARY = "TensorRT-LLM"
 BUILDER = "trtllm-build"
-OLDEST, LAST_WITH_ENGINES = "1.2.0", "1.2.1"  # older ones pin a transformers that this package cannot use
-PYTHON, CUDA, DRIVER = "3.12", 13, 580  # what their wheels need
+OLDEST = "1.2.0"  # older releases pin a transformers that this package cannot use
+LAST_WITH_ENGINES = "1.2.1"
+INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
+ABSENT = "absent"  # stands in `EngineSpec.versions` for a library that was not installed
+
+# What the wheels of those releases need.
+_PYTHON = "3.12"
+_CUDA_MAJOR = 13
+_MIN_DRIVER = 580
 
 
-def too_old(release: str) -> bool:
-    theirs, oldest = ([int(number) for number in re.findall(r"\d+", text)[:2]] for text in (release, OLDEST))
-    return theirs < oldest
+def is_too_old(release: str) -> bool:
+    """Returns whether a release of TensorRT-LLM is from before the oldest supported minor version."""
+    return _major_and_minor(release) < _major_and_minor(OLDEST)
+
+
+def _major_and_minor(release: str) -> list[int]:
+    """Returns the first two numbers in a release's name."""
+    return [int(number) for number in re.findall(r"\d+", release)[:2]]
 
 
 def planned_release(engine: EngineSpec) -> Version:
     """Returns the release that was installed when the engine was planned, or else the one that an export names."""
     release = engine.versions["tensorrt_llm"]
-    return Version(LAST_WITH_ENGINES if release == "absent" else release)
+    return Version(LAST_WITH_ENGINES if release == ABSENT else release)
 
 
 def find_builder() -> str | None:
-    """This environment's own comes first, since its runtime will load the engine."""
+    """Returns the path of trtllm-build. This environment's comes before PATH, since its runtime loads the engine."""
     return shutil.which(BUILDER, path=sysconfig.get_path("scripts")) or shutil.which(BUILDER)
 
 
 def builder_release() -> str | None:
-    """That of the builder's own environment, which may not be this one."""
+    """Returns the release of TensorRT-LLM in trtllm-build's own environment, which may not be this one."""
     prefix = Path(find_builder() or "/").resolve().parent.parent
-    theirs = distributions(name="tensorrt_llm", path=list(map(str, prefix.glob("lib/python*/*-packages"))))
-    return next((each.version for each in theirs), installed("tensorrt_llm"))
+    site_packages = [str(path) for path in prefix.glob("lib/python*/*-packages")]
+    for distribution in distributions(name="tensorrt_llm", path=site_packages):
+        return distribution.version
+    return installed("tensorrt_llm")
 
 
-def showing(devices: Sequence[int]) -> dict[str, str]:
-    """The environment in which TensorRT-LLM, which counts GPUs from 0, finds only these."""
-    if not devices:
-        return NUMBERING
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [visible.split(",")[index] if visible else str(index) for index in devices]
-    return NUMBERING | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+def missing_runtime() -> list[Problem]:
+    """Returns which of TensorRT-LLM, Open MPI and a recent driver this machine lacks."""
+    problems = []
+    version = installed("tensorrt_llm")
+    if not version or is_too_old(version):
+        cause = f"TensorRT-LLM {OLDEST} or {LAST_WITH_ENGINES} is needed, and {version or 'none'} is installed"
+        advice = (
+            "Install libopenmpi-dev, the CUDA Toolkit 13.1 with CUDA_HOME set, and torch 2.9.1 for CUDA 13.0. Then "
+            f"run {INSTALL} under Python {_PYTHON} (this is {platform.python_version()}), in an environment without "
+            "this package's tensorrt and mpi extras. `pipeline export` needs none of it"
+        )
+        problems.append(Problem(cause, advice=advice))
+
+    problems += _missing_open_mpi()
+
+    machine = survey()
+    if machine.gpus and machine.cuda[0] < _CUDA_MAJOR:
+        driver_limit = f"driver {machine.driver} runs up to {machine.cuda[0]}.{machine.cuda[1]}"
+        cause = f"TensorRT-LLM needs CUDA {_CUDA_MAJOR}, and {driver_limit}"
+        problems.append(Problem(cause, advice=f"Install driver {_MIN_DRIVER} or later"))
+    return problems
+
+
+def _missing_open_mpi() -> list[Problem]:
+    """Returns a problem unless mpi4py loads Open MPI.
+
+    Even a single rank loads MPI twice, through mpi4py and through TensorRT-LLM's own library, and the two must match.
+    """
+    install = "Install Open MPI (openmpi-bin on Debian)"
+    mpi = installed_mpi()
+    if mpi is None:
+        return [Problem("TensorRT-LLM needs Open MPI, even for one rank", advice=install)]
+    if mpi.is_open_mpi:
+        return []
+    cause = f"TensorRT-LLM is linked against Open MPI, but mpi4py loads {mpi.vendor}, so each rank would be alone"
+    return [Problem(cause, advice=f"{install}; then `pip uninstall mpich`, or set MPI4PY_LIBMPI=libmpi.so.40")]

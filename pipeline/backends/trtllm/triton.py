@@ -1,23 +1,21 @@
-"""Triton's `tensorrtllm` backend: the config of the engine's model, and the requests that it takes."""
+"""Triton Inference Server's `tensorrtllm` backend: the config of the engine's model, and a client for that model."""
 
+import itertools
 import secrets
 import threading
 from collections.abc import Iterator
-from itertools import accumulate, chain, count
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from pipeline.backends import Tensor, TritonBackend
-from pipeline.backends.external import Transcript, rejection
-from pipeline.backends.trtllm.arguments import NO_END, generate_arguments, load_arguments
-from pipeline.backends.trtllm.builder import built_with
-from pipeline.backends.trtllm.export import machine
-from pipeline.backends.trtllm.generate import usable
-from pipeline.backends.trtllm.shared import triton_beam_problems
-from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, OLDEST
-from pipeline.errors import Failed, RequestFailed
+from pipeline.backends.exporter import TritonBackend, TritonTensor
+from pipeline.backends.external import AnswerTracker, request_failure
+from pipeline.backends.trtllm.arguments import NO_END, PENALTIES, generate_arguments, load_arguments
+from pipeline.backends.trtllm.export import describe_host, plan_release
+from pipeline.backends.trtllm.generate import usable_stop_words
+from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, LIBRARY, OLDEST
+from pipeline.config import Config
+from pipeline.errors import Failed, Problem, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import EngineSpec
@@ -27,33 +25,34 @@ from pipeline.text import first_line
 
 _IMAGE = "trtllm-python-py3"
 _INPUTS = (
-    Tensor("input_ids", "INT32", (-1,)),
-    Tensor("input_lengths", "INT32"),
-    Tensor("request_output_len", "INT32"),
-    Tensor("end_id", "INT32"),
-    Tensor("pad_id", "INT32"),
-    Tensor("stop_words_list", "INT32", (2, -1)),
-    Tensor("bad_words_list", "INT32", (2, -1)),
-    Tensor("beam_width", "INT32"),
-    Tensor("temperature", "FP32"),
-    Tensor("runtime_top_k", "INT32"),
-    Tensor("runtime_top_p", "FP32"),
-    Tensor("len_penalty", "FP32"),
-    Tensor("early_stopping", "INT32"),  # NVIDIA's template says BOOL, but the backend reads it as an integer
-    Tensor("repetition_penalty", "FP32"),
-    Tensor("seed", "UINT64"),
-    Tensor("stop", "BOOL"),
-    Tensor("streaming", "BOOL"),
+    TritonTensor("input_ids", "INT32", (-1,)),
+    TritonTensor("input_lengths", "INT32"),
+    TritonTensor("request_output_len", "INT32"),
+    TritonTensor("end_id", "INT32"),
+    TritonTensor("pad_id", "INT32"),
+    TritonTensor("stop_words_list", "INT32", (2, -1)),
+    TritonTensor("bad_words_list", "INT32", (2, -1)),
+    TritonTensor("beam_width", "INT32"),
+    TritonTensor("temperature", "FP32"),
+    TritonTensor("runtime_top_k", "INT32"),
+    TritonTensor("runtime_top_p", "FP32"),
+    TritonTensor("len_penalty", "FP32"),
+    TritonTensor("early_stopping", "INT32"),  # NVIDIA's template says BOOL, but the backend reads it as an integer
+    TritonTensor("repetition_penalty", "FP32"),
+    TritonTensor("seed", "UINT64"),
+    TritonTensor("stop", "BOOL"),
+    TritonTensor("streaming", "BOOL"),
 )
 _OUTPUTS = (
-    Tensor("output_ids", "INT32", (-1, -1)),
-    Tensor("sequence_length", "INT32", (-1,)),
-    Tensor("context_logits", "FP32", (-1, -1)),
-    Tensor("generation_logits", "FP32", (-1, -1, -1)),
+    TritonTensor("output_ids", "INT32", (-1, -1)),
+    TritonTensor("sequence_length", "INT32", (-1,)),
+    TritonTensor("context_logits", "FP32", (-1, -1)),
+    TritonTensor("generation_logits", "FP32", (-1, -1, -1)),
 )
-_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "BOOL": np.bool_}
-_DTYPES = {tensor.name: _TYPES[tensor.type] for tensor in _INPUTS}
-_RENAMED = {
+_NUMPY_TYPES = {"INT32": np.int32, "UINT64": np.uint64, "FP32": np.float32, "BOOL": np.bool_}
+_INPUT_DTYPES = {tensor.name: _NUMPY_TYPES[tensor.type] for tensor in _INPUTS}
+# The input for each of ModelRunnerCpp's arguments that has another name here.
+_INPUT_NAMES = {
     "max_new_tokens": "request_output_len",
     "num_beams": "beam_width",
     "length_penalty": "len_penalty",
@@ -61,10 +60,29 @@ _RENAMED = {
     "top_k": "runtime_top_k",
     "top_p": "runtime_top_p",
 }
+# In 1.2, the backend cannot leave the prompt out of the penalties, and passes min_p to another parameter.
+_UNSUPPORTED_KEYS = [f"generation.{name}" for name in (*PENALTIES, "min_p", "logit_bias")]
 
 
-def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
-    loaded = load_arguments(plan)
+def triton_problems(config: Config) -> Iterator[Problem]:
+    """Yields a problem for each generation setting that the tensorrtllm backend would not follow."""
+    for key in config.changed(*_UNSUPPORTED_KEYS):
+        cause = "is not supported by Triton's tensorrtllm backend"
+        yield config.problem(key, cause, {"serve": "openai"}, advice="Drop it")
+    yield from _length_penalty_problems(config.settings.generation)
+
+
+def _length_penalty_problems(generation: Generation) -> Iterator[Problem]:
+    """Yields a problem for a beam search with a length penalty, which 1.2's backend passes to another parameter."""
+    if generation.num_beams > 1 and generation.length_penalty:
+        key = "generation.length_penalty"
+        cause = "would be ignored by the beam search of Triton's tensorrtllm backend"
+        yield Problem(cause, [{key: 0}, {"serve": "openai"}], key=key, value=generation.length_penalty)
+
+
+def _model_parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
+    """Returns the parameters in the config.pbtxt of the engine's model."""
+    arguments = load_arguments(plan)
     parameters: dict[str, object] = {
         "gpt_model_path": engine_dir,
         "gpt_model_type": "inflight_fused_batching",
@@ -72,110 +90,143 @@ def _parameters(plan: Plan, engine_dir: str) -> dict[str, object]:
         "batch_scheduler_policy": "guaranteed_no_evict",
         "exclude_input_in_output": "true",
         "enable_kv_cache_reuse": "false",  # left out, all clients share their prompts' cached blocks
-        "max_tokens_in_paged_kv_cache": loaded["max_tokens_in_paged_kv_cache"],
-        # It does not load without these. Empty, they turn guided decoding off.
-        **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
+        "max_tokens_in_paged_kv_cache": arguments["max_tokens_in_paged_kv_cache"],
+        # The model does not load without these three. Empty, they turn guided decoding off.
+        "tokenizer_dir": "",
+        "xgrammar_tokenizer_info_path": "",
+        "guided_decoding_backend": "",
     }
-    if windows := loaded.get("max_attention_window_size"):
-        parameters["max_attention_window_size"] = ",".join(map(str, windows))
+    if "max_attention_window_size" in arguments:
+        parameters["max_attention_window_size"] = ",".join(map(str, arguments["max_attention_window_size"]))
     if plan.launch.devices:
         parameters["gpu_device_ids"] = ",".join(map(str, plan.launch.devices))
     return parameters
 
 
-def _needs(plan: Plan) -> tuple[str, ...]:
-    folder = plan.stages["build"].path
-    release = built_with(plan.engine, Path(folder) if folder else None) or f"{OLDEST} or {LAST_WITH_ENGINES}"
+def _requirements(plan: Plan) -> tuple[str, ...]:
+    """Returns what a machine needs to serve the engine with Triton, in words."""
+    release = plan_release(plan) or f"{OLDEST} or {LAST_WITH_ENGINES}"
     triton = f"Triton with the tensorrtllm and Python backends, for TensorRT-LLM {release} (a {_IMAGE} image)"
-    return triton, machine(plan)
+    return triton, describe_host(plan)
 
 
-class _Client:
-    """Calls the engine's model from within another model of the same Triton."""
+class _EngineModelClient:
+    """Calls the engine's model from within another model of the same Triton server, with a thread for each request."""
 
     def __init__(self, engine: EngineSpec, tokenizer: Tokenizer, triton: Any, model_name: str) -> None:
-        self._engine, self._tokenizer, self._triton, self._model_name = engine, tokenizer, triton, model_name
-        self._tickets = count(secrets.randbits(48))  # both text models, and clients too, name requests there
-        self._wanted: set[int] = set()
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._triton = triton
+        self._model_name = model_name
+        # The ids start at random, since both text models and outside clients name requests to the same model.
+        self._request_ids = itertools.count(secrets.randbits(48))
+        self._active: set[int] = set()
 
     def submit(self, request: GenerateRequest, sink: Sink) -> int:
-        self._wanted.add(ticket := next(self._tickets))
-        threading.Thread(target=self._generate, args=(ticket, request, sink), daemon=True).start()
-        return ticket
+        """Starts the request, and returns its id."""
+        request_id = next(self._request_ids)
+        self._active.add(request_id)
+        threading.Thread(target=self._serve, args=(request_id, request, sink), daemon=True).start()
+        return request_id
 
-    def cancel(self, ticket: int) -> None:
-        self._wanted.discard(ticket)
+    def cancel(self, request_id: int) -> None:
+        """Makes the request's thread stop at its next token."""
+        self._active.discard(request_id)
 
-    def _generate(self, ticket: int, request: GenerateRequest, sink: Sink) -> None:
-        generation, tokens = request.generation, list[int]()
-        transcript = Transcript(request, ending := Ending(request, self._engine.end_token_ids, self._tokenizer))
+    def _serve(self, request_id: int, request: GenerateRequest, sink: Sink) -> None:
+        """Runs one request, and gives the sink any error."""
         try:
-            inputs, update = _inputs(request, self._engine, self._tokenizer), None
-            coming, (end_id,) = self._tokens(ticket, inputs), inputs["end_id"]
-            for token in coming:
-                tokens.append(token)
-                if update := transcript.hear(tokens, final=False):
-                    sink(update)
-                if isinstance(update, Generated):
-                    break
-                if ticket not in self._wanted:
-                    sink(Generated(tuple(tokens), ending.text(tokens), "length", ()))
-                    break
-            else:
-                if end_id != NO_END and len(tokens) < generation.max_new_tokens and self._has_room(request, tokens):
-                    tokens.append(end_id)  # which it leaves out
-                sink(cast(Generated, transcript.hear(tokens, final=True)))
-            # It knows the end tokens, but not every spelling of a stop string, nor that a client has left.
-            if tokens and tokens[-1] not in ending.end_ids and len(tokens) < generation.max_new_tokens:
-                list(self._call(ticket, inputs | {"stop": [True]}))
-            list(coming)
+            self._generate(request_id, request, sink)
         except RequestFailed as failure:
             sink(failure)
         except Exception as error:
             sink(Failed(first_line(error)))
         finally:
-            self._wanted.discard(ticket)
+            self._active.discard(request_id)
 
-    def _has_room(self, request: GenerateRequest, tokens: list[int]) -> bool:
-        """The backend does not say why a beam ended. If its KV cache cut it off, it rejects the whole as a prompt."""
-        more = GenerateRequest((*request.token_ids, *tokens), Generation(1))
+    def _generate(self, request_id: int, request: GenerateRequest, sink: Sink) -> None:
+        """Gives the sink the request's updates, and stops the engine if the answer ends before the engine does."""
+        max_new_tokens = request.generation.max_new_tokens
+        stop_checker = Ending(request, self._engine.end_token_ids, self._tokenizer)
+        tracker = AnswerTracker(request, stop_checker, LIBRARY)
+        inputs = _request_inputs(request, self._engine, self._tokenizer)
+        (end_id,) = inputs["end_id"]
+
+        token_ids: list[int] = []
+        stream = self._stream_tokens(request_id, inputs)
+        for token_id in stream:
+            token_ids.append(token_id)
+            update = tracker.process(token_ids, finished=False)
+            if update:
+                sink(update)
+            if isinstance(update, Generated):
+                break
+            if request_id not in self._active:
+                sink(Generated(tuple(token_ids), stop_checker.text(token_ids), "length", ()))
+                break
+        else:
+            if end_id != NO_END and len(token_ids) < max_new_tokens and self._fits_kv_cache(request, token_ids):
+                token_ids.append(end_id)  # the backend leaves it out
+            sink(cast(Generated, tracker.process(token_ids, finished=True)))
+
+        # The engine knows the end tokens, but not every tokenization of a stop string, nor that a client has left.
+        if token_ids and token_ids[-1] not in stop_checker.end_ids and len(token_ids) < max_new_tokens:
+            list(self._infer(request_id, inputs | {"stop": [True]}))
+        list(stream)
+
+    def _fits_kv_cache(self, request: GenerateRequest, token_ids: list[int]) -> bool:
+        """Returns whether the KV cache had room to go on, which shows that a beam ended at its end token.
+
+        The backend does not say why a beam ended. But if its cache cut the beam off, it rejects the whole as a prompt.
+        """
+        longer = GenerateRequest((*request.token_ids, *token_ids), Generation(1))
         try:
-            list(self._tokens(next(self._tickets), _inputs(more, self._engine, self._tokenizer)))
+            list(self._stream_tokens(next(self._request_ids), _request_inputs(longer, self._engine, self._tokenizer)))
         except Failed:
             return False
         return True
 
-    def _tokens(self, ticket: int, inputs: dict[str, list[Any]]) -> Iterator[int]:
-        """Of the best beam."""
-        for response in self._call(ticket, inputs):
+    def _stream_tokens(self, request_id: int, inputs: dict[str, list[Any]]) -> Iterator[int]:
+        """Yields the tokens of the best beam. Raises RequestFailed if the engine rejects the request."""
+        for response in self._infer(request_id, inputs):
             if response.has_error():
-                raise rejection(response.error().message())
-            if outputs := {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}:
-                yield from outputs["output_ids"][0, 0, : outputs["sequence_length"][0, 0]].tolist()
+                raise request_failure(LIBRARY, response.error().message())
+            outputs = {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
+            if outputs:
+                length = outputs["sequence_length"][0, 0]
+                yield from outputs["output_ids"][0, 0, :length].tolist()
 
-    def _call(self, ticket: int, inputs: dict[str, list[Any]]) -> Iterator[Any]:
+    def _infer(self, request_id: int, inputs: dict[str, list[Any]]) -> Iterator[Any]:
+        """Sends a batch of one to the engine's model, and yields its responses."""
         request = self._triton.InferenceRequest(
             model_name=self._model_name,
-            request_id=str(ticket),
-            inputs=[self._triton.Tensor(name, np.array([row], _DTYPES[name])) for name, row in inputs.items()],
+            request_id=str(request_id),
+            inputs=[self._triton.Tensor(name, np.array([row], _INPUT_DTYPES[name])) for name, row in inputs.items()],
             requested_output_names=["output_ids", "sequence_length"],
         )
         yield from request.exec(decoupled=True)
 
 
-def _inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) -> dict[str, list[Any]]:
-    """The arguments that a run gives TensorRT-LLM's runner, as tensors."""
-    for problem in triton_beam_problems(request.generation):
+def _request_inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) -> dict[str, list[Any]]:
+    """Returns the input tensors' values, by name. They are the arguments that a run gives ModelRunnerCpp."""
+    for problem in _length_penalty_problems(request.generation):
         raise RequestFailed(f"length_penalty={problem.value} {problem.cause}. Send length_penalty 0.")
+
     arguments, stop_words = generate_arguments(request.generation, engine, tokenizer, request.stop_rules)
-    inputs: dict[str, list[Any]] = {_RENAMED.get(name, name): [value] for name, value in arguments.items()}
-    inputs |= {"input_ids": list(request.token_ids), "input_lengths": [len(request.token_ids)]}
-    inputs["streaming"] = [request.generation.num_beams == 1]  # asked for or not, so that stop strings are seen in time
-    stop_words = usable(stop_words, request.token_ids)
-    if tokens := list(chain.from_iterable(stop_words)):  # a row of all their tokens, and a row of where each ends
-        ends = list(accumulate(map(len, stop_words)))
-        inputs["stop_words_list"] = [tokens, ends + [-1] * (len(tokens) - len(ends))]
+    inputs: dict[str, list[Any]] = {_INPUT_NAMES.get(name, name): [value] for name, value in arguments.items()}
+    inputs["input_ids"] = list(request.token_ids)
+    inputs["input_lengths"] = [len(request.token_ids)]
+    # It streams whether or not the client does, so that stop strings are seen in time.
+    inputs["streaming"] = [request.generation.num_beams == 1]
+
+    stop_words = usable_stop_words(stop_words, request.token_ids)
+    stop_tokens = list(itertools.chain.from_iterable(stop_words))
+    if stop_tokens:  # one row has all their tokens, and the other has where each word ends
+        ends = list(itertools.accumulate(map(len, stop_words)))
+        inputs["stop_words_list"] = [stop_tokens, ends + [-1] * (len(stop_tokens) - len(ends))]
     return inputs
 
 
-TENSORRTLLM = TritonBackend("tensorrtllm", _IMAGE, _INPUTS, _OUTPUTS, _parameters, _needs, _Client)
+TENSORRTLLM = TritonBackend(
+    "tensorrtllm", _IMAGE, _INPUTS, _OUTPUTS, _model_parameters, _requirements, _EngineModelClient
+)

@@ -25,14 +25,12 @@ _KNOWN = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
 _REGISTERED = re.compile(r"""register_auto_model\(\s*["'](\w+For(?:CausalLM|ConditionalGeneration))["']""")
 
 
-def has(architecture: str) -> bool:
-    """By the release that is installed, or else by those that were read."""
-    return architecture in _available()
-
-
-def has_family(family: str) -> bool:
-    usual = f"{family.replace('_', '')}ForCausalLM".lower()
-    return family in FAMILIES or usual in map(str.lower, _available())
+def supports_model(family: str, architecture: str | None) -> bool:
+    """Returns whether `LLM` has a model of this architecture, or of this family if no architecture is given."""
+    if architecture:
+        return architecture in _available()
+    class_name = f"{family.replace('_', '')}ForCausalLM".lower()
+    return family in FAMILIES or class_name in map(str.lower, _available())
 
 
 def _available() -> set[str]:

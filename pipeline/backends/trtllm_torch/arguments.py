@@ -1,27 +1,21 @@
 """The Plan in the words of `LLM`, which are also those of `trtllm-serve`'s YAML."""
 
-import secrets
 from typing import Any
 
 import msgspec
 
 from pipeline.backends.trtllm.arguments import NO_END, bias_arguments, sampling_arguments
-from pipeline.backends.trtllm.memory import TOKEN_BUDGET, Options, pool_tokens, token_budget
+from pipeline.backends.trtllm.options import TOKEN_BUDGET, TrtllmOptions, pool_tokens, token_budget
 from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER, uses_cpp_sampler
 from pipeline.config.schema import Settings
 from pipeline.runtime.ending import Ending
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
-from pipeline.spec.work import GenerateRequest, Generation
-
-
-def has_only_a_shape(settings: Settings) -> bool:
-    """Whether the preset's shape stands in for the model's folder."""
-    return bool(settings.model.shape) and settings.model.weights == "random"
+from pipeline.spec.work import Generation
 
 
 def llm_arguments(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
     """All but the model."""
-    options = Options.of(engine).llm or {}
+    options = TrtllmOptions.of(engine).llm or {}
     planned = {
         "tensor_parallel_size": engine.parallel.tp,
         "pipeline_parallel_size": engine.parallel.pp,
@@ -43,16 +37,6 @@ def _kv_cache_config(engine: EngineSpec, settings: Settings, asked: dict[str, An
     if engine.kv_cache == "fp8":
         cache["dtype"] = "fp8"
     return cache | asked
-
-
-def cache_salt(request: GenerateRequest | None) -> str | None:
-    """Returns the salt that keeps a request's cached blocks to its owner, where block reuse has been turned on.
-
-    A prompt that is to be scored has no request. It shares nothing, since reused positions get no logits.
-    """
-    if request and request.reuse_prefix:
-        return request.cache_owner
-    return secrets.token_hex(16)
 
 
 def request_arguments(generation: Generation, ending: Ending, engine: EngineSpec) -> dict[str, Any]:

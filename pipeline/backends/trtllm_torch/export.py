@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import yaml
 
-from pipeline.backends import ExportedModel, Script
-from pipeline.backends.published import needed_files
+from pipeline.backends.exporter import ExportedModel, StartScript, copy_files, ignored_serve_keys, write_script
+from pipeline.backends.published import needed_files, uses_preset_shape
 from pipeline.backends.trtllm.arguments import PENALTIES, WHOLE_PROMPT
-from pipeline.backends.trtllm.export import copy_files, machine, uncarried, write_script
+from pipeline.backends.trtllm.export import describe_host
 from pipeline.backends.trtllm.toolchain import planned_release
-from pipeline.backends.trtllm_torch.arguments import has_only_a_shape, llm_arguments
+from pipeline.backends.trtllm_torch.arguments import llm_arguments
 from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
@@ -97,7 +97,7 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
     }
 
 
-def export(plan: Plan, folder: Path) -> Script:
+def write(plan: Plan, folder: Path) -> StartScript:
     """A hub model is pinned by its commit; a local one is copied, and one with an adapter is merged."""
     settings, name = settings_of(plan), _folder(plan.source)
     paths = {"model.source": name} if name else {}
@@ -111,8 +111,9 @@ def export(plan: Plan, folder: Path) -> Script:
         paths["model.tokenizer"] = tokenizer.FOLDER
     (folder / _OPTIONS).write_text(plan.commands[_OPTIONS] + "\n", encoding="utf-8")
     replaced = [*paths, "model.adapter", *["model.revision"] * bool(name)]
-    script = Script("serve.sh", _needs(plan, settings), ExportedModel(paths, dict.fromkeys(replaced)))
-    return write_script(folder, script, _SCRIPT, download="" if name else _download(plan), start=_start(plan, settings))
+    script = StartScript("serve.sh", _needs(plan, settings), ExportedModel(paths, dict.fromkeys(replaced)))
+    write_script(folder, script, _SCRIPT, download="" if name else _download(plan), start=_start(plan, settings))
+    return script
 
 
 def _needs(plan: Plan, settings: Settings) -> tuple[str, ...]:
@@ -123,7 +124,7 @@ def _needs(plan: Plan, settings: Settings) -> tuple[str, ...]:
         release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS}"
     elif planned_release(plan.engine).release < (1, 3):
         release = "1.2 or later"
-    needs = [f"TensorRT-LLM {release}", machine(plan, plan.replicas)]
+    needs = [f"TensorRT-LLM {release}", describe_host(plan, plan.replicas)]
     if plan.replicas > 1:
         ports = ", ".join(map(str, _ports(settings.serve.port, plan.replicas)))
         needs.append(f"a load balancer over the replicas' ports ({ports})")
@@ -162,9 +163,9 @@ def _start(plan: Plan, settings: Settings) -> str:
     )
 
 
-def check_export(config: Config) -> list[str]:
+def check(config: Config) -> list[str]:
     settings = config.settings.serve
-    if has_only_a_shape(config.settings):
+    if uses_preset_shape(config.settings):
         cause = "cannot be exported from a preset's shape: trtllm-serve needs the model's folder"
         raise Refused(config.problem("model.weights", cause, {"model.weights": "pretrained"}))
     if settings.name == "triton":
@@ -177,7 +178,7 @@ def check_export(config: Config) -> list[str]:
         raise Refused(config.problem("serve.host", f"{cause}, so it needs a proxy before it", *fixes))
     notes = [
         f"{config.cite(key)} has no effect: the exported trtllm-serve command is not given it."
-        for key in uncarried(config, "host", "port", "allow_unauthenticated", "model_name")
+        for key in ignored_serve_keys(config, "host", "port", "allow_unauthenticated", "model_name")
     ]
     if config.stated("prompts.chat"):
         notes.append(f"{config.cite('prompts.chat')} has no effect: trtllm-serve applies the template by route.")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from pipeline.backends.trtllm.memory import Options
-from pipeline.backends.trtllm.shared import option_problem
+from pipeline.backends.rules import option_problem
+from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.toolchain import planned_release
 from pipeline.config import Config
 from pipeline.errors import Problem
@@ -24,11 +24,11 @@ _NEED_CPP_SAMPLER = ("temperature", "repetition_penalty", "frequency_penalty", "
 
 
 def speculates(engine: EngineSpec) -> bool:
-    return bool((Options.of(engine).llm or {}).get(SPECULATION))
+    return bool((TrtllmOptions.of(engine).llm or {}).get(SPECULATION))
 
 
 def uses_cpp_sampler(engine: EngineSpec) -> bool:
-    options = Options.of(engine).llm or {}
+    options = TrtllmOptions.of(engine).llm or {}
     if "sampler_type" in options:
         return bool(options["sampler_type"] == CPP_SAMPLER)
     return planned_release(engine) < _DEFAULT_SAMPLER_SUFFICES and not speculates(engine)
@@ -50,7 +50,7 @@ def sampler_problems(generation: Generation, engine: EngineSpec) -> Iterator[Pro
 
 def sampler_option_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
     """Returns a problem for each of `backend.options` that `LLM` would reject."""
-    speculation = (Options.of(engine).llm or {}).get(SPECULATION)
+    speculation = (TrtllmOptions.of(engine).llm or {}).get(SPECULATION)
     if speculation and not (isinstance(speculation, dict) and "decoding_type" in speculation):
         advice = "Write it as in {decoding_type: MTP, num_nextn_predict_layers: 1}"
         yield option_problem(config, SPECULATION, ", which names no decoding_type", advice=advice)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from pipeline.backends.trtllm.memory import Options
-from pipeline.backends.trtllm.shared import option_problem, uneven, unsplittable
+from pipeline.backends.published import uses_preset_shape
+from pipeline.backends.rules import option_problem, split_problem, uneven_split_cause
+from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.toolchain import planned_release
-from pipeline.backends.trtllm_torch.arguments import has_only_a_shape
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
@@ -79,13 +79,15 @@ def expert_layout(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
 def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
     """Returns a problem for each split that would end inside a block of weights that share a scale."""
     model, tp = engine.model, engine.parallel.tp
-    if uneven(model, tp):  # `check_layout` refuses it
+    if uneven_split_cause(model, tp):  # `check_layout` refuses it
         return
     widths = _widths(engine, config.settings)
-    blocks = f"{Options.of(engine).quant_algo} weights are split only in blocks of {widths.block}"
+    blocks = f"{TrtllmOptions.of(engine).quant_algo} weights are split only in blocks of {widths.block}"
     if share := widths.cut(tp):
-        working = [ways for ways in range(1, model.num_heads + 1) if not (uneven(model, ways) or widths.cut(ways))]
-        yield unsplittable(config, "parallel.tp", f"gives a rank {share}, and {blocks}", working)
+        working = [
+            ways for ways in range(1, model.num_heads + 1) if not (uneven_split_cause(model, ways) or widths.cut(ways))
+        ]
+        yield split_problem(config, "parallel.tp", f"gives a rank {share}, and {blocks}", working)
     options = config.settings.backend.options or {}
     stated = {name: options[name] for name in (EXPERT_RANKS, EXPERT_TP) if name in options}
     for name, ways in stated.items():
@@ -98,7 +100,7 @@ def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
 
 
 def _widths(engine: EngineSpec, settings: Settings) -> _Widths:
-    model, options = engine.model, Options.of(engine)
+    model, options = engine.model, TrtllmOptions.of(engine)
     scheme = options.quant_algo or ""
     if scheme.endswith("_AWQ"):
         block = _awq_group_size(engine, settings)
@@ -131,7 +133,7 @@ def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
 
 def _published_config(engine: EngineSpec, settings: Settings) -> tuple[Fields, Folder | None]:
     """Returns config.json and its folder, or the preset's shape where that stands in for them."""
-    if engine.checkpoint.weights == UNAVAILABLE or has_only_a_shape(settings):
+    if engine.checkpoint.weights == UNAVAILABLE or uses_preset_shape(settings):
         return Fields(dict(settings.model.shape or {}), "model.shape"), None
     folder = open_folder(str(settings.model.source), settings.model.revision)
     return Fields(folder.json("config.json"), f"config.json of {folder.name}"), folder

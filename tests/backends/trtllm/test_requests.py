@@ -120,7 +120,7 @@ def test_a_requests_own_stop_token_ends_its_answer(toolchain, llama, backend):
 @pytest.mark.long
 def test_an_engine_with_the_first_builders_budget_runs_and_exports(cli, toolchain, llama, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("pipeline.backends.trtllm.EngineFlow.builder_version", 1)
+        earlier.setattr("pipeline.backends.trtllm.EngineFlowBuilder.version", 1)
         earlier.setattr("pipeline.backends.trtllm.builder.token_budget", lambda engine: engine.limits.max_seq_len)
         built = cli("build", *short_run(llama)).result["stages"]["build"]
     assert pipeline.plan(short_run(llama)).stages["build"].key != built["key"]

@@ -1,0 +1,266 @@
+"""What a backend is: a small description, with a builder (optional), a runner and an exporter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from pipeline.backends.exporter import Exporter
+from pipeline.backends.old_interface import OldInterface
+from pipeline.config import Config
+from pipeline.config.schema import Settings
+from pipeline.errors import Problem
+from pipeline.models.kv_cache import KvPool
+from pipeline.models.resolve import Model
+from pipeline.quant import Quantized
+from pipeline.quant.packed import Holding
+from pipeline.runtime.contiguous.step import SlotExecutor
+from pipeline.runtime.rank import EngineCore, Loading, Runtime
+from pipeline.runtime.step import PagedExecutor
+from pipeline.runtime.world import World
+from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
+from pipeline.spec.base import Array, Dtype
+from pipeline.spec.hardware import CPU, Device
+from pipeline.spec.model import ModelSpec, Shard
+from pipeline.spec.plan import SAMPLER_VERSION, Findings, Memory, Plan
+from pipeline.spec.step_profile import StepProfile
+from pipeline.spec.work import Generation
+from pipeline.text import Section
+
+# Takes a matrix, the bits to round it to, the quantization settings and the checkpoint's dtype.
+Quantizer = Callable[[Array, int, Quantization, Dtype], Quantized]
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """Where and how a build happens. Nothing here may change what the engine computes."""
+
+    checkpoint: Path
+    folder: Path  # the builder writes the engine here
+    cache_dir: Path
+    devices: tuple[int, ...]  # the GPUs that the builder may use; empty means those from 0 upwards
+    report_status: Callable[[str], None]
+    report_progress: Callable[[int, int], None]  # takes the steps that are done, and their total
+
+    def new_log(self, name: str) -> Path:
+        """Returns the path for a fresh log file. It is outside `folder`, which is deleted if the build fails."""
+        log = self.cache_dir / "logs" / f"{name}.log"
+        log.parent.mkdir(exist_ok=True)
+        log.unlink(missing_ok=True)
+        return log
+
+
+class ForeignArtifact(Protocol):
+    """An engine or checkpoint that another tool made, and that therefore has no manifest."""
+
+    def describe(self, config: Config, findings: Findings) -> tuple[EngineSpec, Model]:
+        """Returns the specs of the engine and its model. Raises Refused if the artifact cannot generate text."""
+
+    def facts(self) -> dict[str, Any]:
+        """Returns what `pipeline inspect --json` prints."""
+
+    def section(self) -> Section:
+        """Returns what `pipeline inspect` prints."""
+
+
+class Builder(ABC):
+    """Turns our checkpoint into an engine."""
+
+    version = 1  # raise it whenever the same inputs would give another engine
+    quantizer: Quantizer | None = None  # set where we do the rounding, so that the reference can round the same way
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Returns the versions for the engine's cache key. An engine that has a higher one is refused."""
+        return {"format": "1", "builder": str(self.version)}
+
+    @abstractmethod
+    def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
+        """Writes the engine into `context.folder`. Returns each rank's measured sizes, if the builder has any."""
+
+    def packed_layout(self, engine: EngineSpec) -> Holding | None:
+        """Returns how the engine stores weights that were published quantized, or None if it dequantizes them."""
+        return None
+
+    def dequantized_dtype(self, engine: EngineSpec) -> str:
+        """Returns the dtype in which the engine stores quantized weights that it has no kernel for."""
+        return engine.checkpoint.dtype
+
+    def min_dense_moe_batch(self, engine: EngineSpec) -> int | None:
+        """Returns the smallest larger batch size at which experts are built densely, which can take less memory."""
+        return None
+
+    def links_checkpoint(self, engine: EngineSpec) -> bool:
+        """Returns whether the engine's files are hard links to the checkpoint's, and so take no more disk."""
+        return False
+
+    def host_memory_bytes(self, engine: EngineSpec) -> int | None:
+        """Returns an estimate of the host memory that building one rank takes, or None if it is small."""
+        return None
+
+    def fixed_settings(self, engine: EngineSpec) -> dict[str, Any]:
+        """Returns the settings of the `backend` section that a built engine fixes, by dotted key."""
+        return {}
+
+    def details(self, engine: EngineSpec) -> dict[str, str]:
+        """Returns the extra lines that `pipeline inspect` shows for this backend's engines, by label."""
+        return {}
+
+    def read_foreign(self, folder: Path, file: str) -> ForeignArtifact | None:
+        """Returns the artifact that another tool left in the folder, or None if `file` does not describe one."""
+        return None
+
+
+class Runner(ABC):
+    """Loads an engine in a rank. Subclass `ExecutorRunner` or `external.ExternalRunner`."""
+
+    uses_our_scheduler: bool  # speculation and prefix reuse need it
+    sampler_version: int  # a Plan records it
+    supports_logprobs: bool
+    supports_grammars: bool  # llguidance's, which JSON schemas and required tool calls need
+    has_fixed_beam_width = False  # every request must have as many beams as the engine
+    starts_ranks = False  # we start one process, and the engine starts its own ranks
+    needs_open_mpi = False
+    kv_pool: Callable[[EngineSpec], KvPool] | None = None  # gives the sizes that a paged KV cache can have
+    cpu_probe: str | None = None  # the function that times its CPU kernels, as module:name
+
+    @property
+    def is_paged(self) -> bool:
+        """Returns whether the KV cache is a pool of blocks, which needs room for only one request."""
+        return self.kv_pool is not None
+
+    @abstractmethod
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        """Returns this rank's share of the engine in `folder`, ready for requests."""
+
+    def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:  # noqa: B027
+        """Fetches the published files that the ranks will read. The driver calls this before it starts them."""
+
+    def loads_published(self, model: Model) -> bool:
+        """Returns whether it can load the model's published folder as it is, with no conversion or build."""
+        return False
+
+    def published_options(self, model: Model) -> dict[str, Any]:
+        """Returns the `EngineSpec.options` that record how the model was published, if it is loaded as it is."""
+        return {}
+
+    def step_profile(self, engine: EngineSpec) -> StepProfile:
+        """Returns how a step spends its time, for the speed forecast."""
+        return StepProfile()
+
+    def quantizes_activations(self, engine: EngineSpec) -> bool:
+        """Returns whether activations are rounded to 8 bits, so that a tiny numerical change can change a token."""
+        return False
+
+    def generation_problems(self, generation: Generation, max_beam_width: int) -> Iterable[Problem]:
+        """Returns a problem for each generation setting that the engine's own decoding loop does not support."""
+        return ()
+
+    def sampler_problems(self, generation: Generation, engine: EngineSpec) -> Iterable[Problem]:
+        """Returns a problem for each generation setting that this engine's sampler would ignore."""
+        return ()
+
+
+class ExecutorRunner(Runner):
+    """Runs our scheduler and sampler over the backend's executor, which only has to do forward steps."""
+
+    uses_our_scheduler = True
+    sampler_version = SAMPLER_VERSION
+    supports_logprobs = True
+    supports_grammars = True
+
+    @abstractmethod
+    def open_executor(self, loading: Loading) -> SlotExecutor | PagedExecutor:
+        """Returns the executor for one rank of an engine, or of its draft."""
+
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        """Returns our scheduler, over this rank's executor."""
+        loading = Loading(plan, plan.engine, folder, world)
+        return EngineCore(self.open_executor, loading, strict=self.quantizes_activations(plan.engine))
+
+
+@dataclass(frozen=True)
+class GpuSupport:
+    """Which GPUs a backend runs on. An `sm` is a compute capability, such as 90 for an H100."""
+
+    min_sm: int = 0  # unused where the engine is tied to a GPU
+    int4_min_sm: int = 0
+    fp8_kv_cache_min_sm: int | None = None  # None: the backend has no FP8 KV cache
+    engine_is_tied: bool = False  # a plan must know the GPU, and the engine may need that very model of GPU
+    default_batch_size: int = 8  # for limits.max_batch_size=auto, if it fits and no load asks for more
+
+
+class Backend(OldInterface, ABC):
+    """Describes a backend to the planner, and holds its three roles."""
+
+    builder: Builder | None = None  # None: the runner loads the published folder, quantized or not
+    runner: Runner
+    exporter = Exporter()
+
+    # A backend that has both types takes a GPU unless `hardware=cpu`. Where one plan computes is `Plan.device`.
+    device_types: tuple[Literal["gpu", "cpu"], ...]
+    gpu = GpuSupport()
+    auto_order: int | None = None  # `backend=auto` takes the lowest that can run on the type of device
+    setting_names: tuple[str, ...] = ()  # the keys that it reads in the `backend` section
+
+    @property
+    def name(self) -> str:
+        """Returns the value of `backend=` that selects it, which is the name of its folder."""
+        return type(self).__module__.removeprefix(f"{__package__}.").partition(".")[0]
+
+    def uses_gpu(self, hardware_name: str) -> bool:
+        """Returns whether it computes on a GPU, given `hardware.name`."""
+        if hardware_name == CPU and "cpu" in self.device_types:
+            return False
+        return "gpu" in self.device_types
+
+    @abstractmethod
+    def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Returns the spec with the backend's versions and options added: all else that belongs in the cache key."""
+
+    @abstractmethod
+    def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
+        """Returns a forecast of one rank's peak memory."""
+
+    def weight_dtype(self, engine: EngineSpec) -> str:
+        """Returns the type that the layers' weights have on the device."""
+        if not (self.builder and engine.checkpoint.packing):
+            return engine.precision
+        layout = self.builder.packed_layout(engine)
+        if not layout:
+            return engine.checkpoint.dtype
+        if engine.precision == "mxfp4" and layout.bits == 8:
+            return "int8"
+        return engine.precision
+
+    def activation_dtype(self, engine: EngineSpec) -> str:
+        """Returns the type that activations are rounded to before they meet weights that were published quantized."""
+        return engine.checkpoint.dtype
+
+    def check_engine(
+        self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
+    ) -> None:
+        """Adds the problems, obstacles and notes that the backend's own rules find.
+
+        The engine may be a draft. `engine_dir` is its folder if the user gave one, and None if it is to be built.
+        """
+
+    def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
+        """Adds a problem if the model cannot be split as `parallel.tp` and `parallel.pp` ask."""
+        max_tp, tp_unit = min((model.num_heads, "attention heads"), (model.intermediate_size, "MLP channels"))
+        for key, limit, unit in (("parallel.tp", max_tp, tp_unit), ("parallel.pp", model.num_layers, "layers")):
+            if config.values[key] > limit:
+                findings.add(config.problem(key, f"exceeds the model's {limit} {unit}", {key: limit}, limit=limit))
+
+    def lacks_gpu_to_plan(self, config: Config, engine: EngineSpec, device: Device) -> bool:
+        """Returns whether `check_engine` refuses the plan because no GPU is present or named."""
+        return False
+
+    def missing(self, devices: tuple[int, ...] = ()) -> Sequence[Problem]:
+        """Returns what this machine lacks, other than a GPU, to run on these `launch.devices`."""
+        return ()
+
+    def is_installed_for(self, sm: int | None) -> bool:
+        """Returns whether `backend=auto` may take it for a GPU of this architecture, which need not be present."""
+        return sm is None or sm >= self.gpu.min_sm

@@ -1,0 +1,123 @@
+"""A backend's exporter: what its engines need in a container, and the ways to serve them without our server."""
+
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from pipeline.config import Config
+from pipeline.config.schema import ServeSettings, Settings
+from pipeline.models.tokenizer import Tokenizer
+from pipeline.spec.artifacts import EngineSpec, Source
+from pipeline.spec.plan import Plan
+from pipeline.spec.work import GenerateRequest, Sink
+
+# The `serve` settings that are about writing the export, not about the server.
+_EXPORT_SETTINGS = ("name", "export_dir", "skip_gate", "export_answers")
+
+
+class ExportedModel(NamedTuple):
+    """The settings with which our server finds the model of an export that holds no engine."""
+
+    paths: Mapping[str, str]  # by dotted key, relative to the export
+    settings: Mapping[str, Any]  # by dotted key; they replace the Plan's
+
+
+class StartScript(NamedTuple):
+    """The script that starts an export, and what its machine must have."""
+
+    name: str
+    needs: tuple[str, ...]
+    model: ExportedModel | None = None
+
+
+class ContainerRequirements(NamedTuple):
+    """What a container needs to run an engine."""
+
+    pinned_versions: Mapping[str, str]  # those that built the engine, by the package's canonical name
+    extras: tuple[str, ...] = ()  # of this package
+    image: str | None = None  # a base image with the pinned versions, where pip cannot install them
+    triton_release: str | None = None  # the YY.MM of a Triton server image with the pinned versions, if one is known
+    compiles_kernels: bool = False  # loading the engine compiles Triton kernels, which need a cache folder
+    needs_c_compiler: bool = False  # for the launcher of Triton kernels
+
+    @property
+    def tied(self) -> Mapping[str, str]:
+        return self.pinned_versions
+
+
+class StandaloneExport(Protocol):
+    """An export that runs with another project's tools, on a machine that lacks this package."""
+
+    def commands(self, engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
+        """Returns the commands that the export would run, by the label that a plan shows."""
+
+    def check(self, config: Config) -> list[str]:
+        """Returns a note for each setting that the export ignores. Raises Refused if it cannot be exported."""
+
+    def write(self, plan: Plan, folder: Path) -> StartScript:
+        """Writes the export into the folder, and returns its start script."""
+
+
+class TritonTensor(NamedTuple):
+    """An input or output of a model in Triton Inference Server."""
+
+    name: str
+    type: str
+    dims: tuple[int, ...] = (1,)
+
+
+class Submitter(Protocol):
+    """Takes generation requests, and delivers their updates to a sink."""
+
+    def submit(self, request: GenerateRequest, sink: Sink) -> int:
+        """Starts the request, and returns its id."""
+
+    def cancel(self, request_id: int, /) -> None:
+        """Stops a request that is no longer wanted."""
+
+
+class TritonBackend(NamedTuple):
+    """A backend of Triton Inference Server that loads the engine itself, with a server for each rank."""
+
+    name: str
+    image: str  # NVIDIA's image that has this backend
+    inputs: Sequence[TritonTensor]
+    outputs: Sequence[TritonTensor]
+    parameters: Callable[[Plan, str], Mapping[str, object]]  # for config.pbtxt; takes the Plan and the engine's path
+    needs: Callable[[Plan], tuple[str, ...]]  # what the machine must have
+    # Takes the engine, its tokenizer, triton_python_backend_utils and the name of the engine's model.
+    client: Callable[[EngineSpec, Tokenizer, Any, str], Submitter]
+
+
+class Exporter:
+    """Says how an engine is shipped. By default our own server runs it, and needs nothing more."""
+
+    standalone: StandaloneExport | None = None
+    triton: TritonBackend | None = None
+
+    def container_requirements(self, plan: Plan) -> ContainerRequirements:
+        """Returns what a container needs to run the planned engine."""
+        return ContainerRequirements({})
+
+
+def ignored_serve_keys(config: Config, *supported: str) -> list[str]:
+    """Returns the changed `serve` keys that a standalone export ignores, given the names of those that it supports."""
+    names = [name for name in ServeSettings.__struct_fields__ if name not in (*_EXPORT_SETTINGS, *supported)]
+    return config.changed(*(f"serve.{name}" for name in names))
+
+
+def copy_files(paths: Iterable[Path], folder: Path) -> None:
+    """Copies the files into a new folder. They are not linked, since a change to an export must not reach the cache."""
+    folder.mkdir(parents=True)
+    for path in paths:
+        if path.is_file():
+            shutil.copyfile(path, folder / path.name)
+
+
+def write_script(folder: Path, script: StartScript, template: str, **fields: str) -> None:
+    """Writes the executable start script from a template, whose {needs} becomes a comment for each requirement."""
+    needs = "\n".join(f"# Needs {' '.join(need.split())}." for need in script.needs)
+    path = folder / script.name
+    path.write_text(template.format(needs=needs, **fields), encoding="utf-8")
+    path.chmod(0o755)

@@ -1,0 +1,39 @@
+"""How a CPU engine stores its tensors. Planning reads this module, so it does not import ONNX Runtime."""
+
+import numpy as np
+
+from pipeline.quant import Quantized, quantize, quantize_fp8
+from pipeline.quant.packed import Holding
+from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.base import Array, Dtype
+
+EMBEDDING_FILE = "embedding.bin"  # bare rows, in the checkpoint's dtype
+# The names of a residual that waits for an all-reduce. Each piece of the graph reads one and writes the other.
+CARRIED = ("carried_0", "carried_1")
+# Beside each group of quantized weights: its scale as stored and as packed, the weights' sum, and a zero point.
+GROUP_OVERHEAD_BYTES = 13
+# The accuracy level of MatMulNBits and QMoE that has fast kernels. MatMulNBits' exact level is 40 times slower.
+INT8_ACTIVATIONS = 4
+_BLOCK_SIZES = (128, 64, 32, 16)
+
+
+def fused_head_size(engine: EngineSpec) -> int:
+    """Returns the head size, padded to what GroupQueryAttention takes: a multiple of 8, or of 16 with rotary."""
+    multiple = 16 if engine.model.rope else 8
+    return -(-engine.model.head_size // multiple) * multiple
+
+
+def packed_layout(engine: EngineSpec) -> Holding | None:
+    """Returns how weights that were published as integers are stored. MatMulNBits has no kernel for FP8."""
+    packing = engine.checkpoint.packing
+    if not packing or packing.number != "int":
+        return None
+    return Holding(packing.width, _BLOCK_SIZES, GROUP_OVERHEAD_BYTES)
+
+
+def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype: Dtype) -> Quantized:
+    """Returns the matrix rounded in groups, or to FP8. The scales are float32 whatever the checkpoint's dtype."""
+    if quantization.weights == "fp8":
+        return quantize_fp8(weight, np.float32)
+    search = quantization.searches(bits)
+    return quantize(weight, bits, quantization.group_size, grid="offset" if search else "signed", search=search)

@@ -1,0 +1,83 @@
+"""Rules and problems that several backends share."""
+
+from collections.abc import Mapping
+
+from pipeline.config import Config
+from pipeline.errors import Fix, Problem
+from pipeline.spec.model import ModelSpec
+from pipeline.system.gpus import survey
+
+TENSORRT_MIN_SM = 75  # the other GPU backends suggest backend=tensorrt for an older GPU than they support
+
+
+def overflows_float16(model: ModelSpec) -> bool:
+    """Returns whether the model's activations overflow float16, which gives empty or wrong text. The list is vLLM's."""
+    return model.family in ("gemma2", "gemma3", "gemma3_text", "glm4")
+
+
+def smallest_window(model: ModelSpec) -> int | None:
+    """Returns the smallest sliding window of any layer, in tokens, or None if no layer has one."""
+    return min((window for window in model.windows if window), default=None)
+
+
+def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:
+    """Returns the problem of planning for a GPU when this machine has none and `hardware` names none."""
+    cause = f"needs a GPU, and this machine has none: {survey().why_none or 'see launch.devices'}"
+    advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
+    return Problem(cause, [cpu_fix], advice, key="backend", value=backend_name)
+
+
+def no_options_problem(backend_name: str) -> Problem:
+    """Returns the problem of giving `backend.options` to a backend that takes none."""
+    cause = f"is for trtllm and trtllm_torch; the {backend_name} backend has none"
+    return Problem(cause, advice="Drop it", key="backend.options", subject="backend.options")
+
+
+def option_problem(config: Config, name: str, cause: str, fixed_value: object = None, advice: str = "") -> Problem:
+    """Returns a problem with one entry of `backend.options`. `cause` follows its name, and a fix of None drops it."""
+    fix = {f"backend.options.{name}": fixed_value}
+    return config.problem("backend.options", f"has {name}{cause}", fix, advice=advice)
+
+
+def settings_by_option(*tables: Mapping[str, str]) -> dict[str, str]:
+    """Returns the setting that decides each option, from tables that give each setting's options as a line of words."""
+    settings: dict[str, str] = {}
+    for table in tables:
+        for setting, options in table.items():
+            settings |= dict.fromkeys(options.split(), setting)
+    return settings
+
+
+def derived_option_problem(config: Config, name: str, setting: str) -> Problem:
+    """Returns the problem of an entry of `backend.options` that one of our settings decides.
+
+    The fix drops the entry. If the entry is a limit or a degree of parallelism, the fix also moves it to the setting.
+    """
+    value = (config.settings.backend.options or {})[name]
+    fix: dict[str, object] = {f"backend.options.{name}": None}
+    if setting.startswith(("limits.", "parallel.")) and setting in config.values and type(value) is int:
+        fix[setting] = value
+    return config.problem("backend.options", f"has {name}, which the Plan derives from {setting}", fix)
+
+
+def uneven_split_cause(model: ModelSpec, tp: int) -> str | None:
+    """Returns why `tp` ranks cannot have equal shares of the model, or None if they can."""
+    if model.num_heads % tp:
+        return f"does not divide the model's {model.num_heads} attention heads"
+    if model.num_kv_heads % tp and tp % model.num_kv_heads:
+        return f"is neither a divisor nor a multiple of the model's {model.num_kv_heads} KV heads"
+    if model.intermediate_size % tp:
+        return f"does not divide the model's {model.intermediate_size:,} MLP channels"
+    return None
+
+
+def even_tp_sizes(model: ModelSpec) -> list[int]:
+    """Returns every `parallel.tp` that gives the ranks equal shares of the model."""
+    return [tp for tp in range(1, model.num_heads + 1) if not uneven_split_cause(model, tp)]
+
+
+def split_problem(config: Config, key: str, cause: str, valid_sizes: list[int]) -> Problem:
+    """Returns a problem with `parallel.tp` or `parallel.pp` that lists the valid sizes, and suggests the next lower."""
+    next_lower = max(size for size in valid_sizes if size < config.values[key])
+    listed = ", ".join(map(str, valid_sizes))
+    return config.problem(key, f"{cause}. The values that work are {listed}", {key: next_lower})
