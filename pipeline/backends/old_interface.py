@@ -1,8 +1,9 @@
 """The flat interface of `Backend`, for the callers that have not moved to its roles yet."""
 
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
-from collections.abc import Callable, Sequence
+
 from pipeline.backends.exporter import ContainerRequirements, StartScript, TritonBackend
 from pipeline.runtime.rank import Runtime
 from pipeline.spec.artifacts import Measured

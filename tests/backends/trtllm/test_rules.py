@@ -71,7 +71,7 @@ def test_an_option_that_restates_the_plan(refusal, llama, backend, options, owne
         (["backend.options={max-seq-len:64}"], "=null limits.max_seq_len=64"),
         (["backend.options={gemm_plugin:float16}"], "states the dtype again"),
         (["backend.options={kv_cache_type:continuous}"], "needs that flag as the Plan has it"),
-        (["backend.options={workers:[1,--max_seq_len,8]}"], "a value that is no flag's"),
+        (["backend.options={workers:[1,--max_seq_len,8]}"], "a value that a flag cannot take"),
         (["backend.options={tokens_per_block:many}"], "not a power of two"),
         (["dtype=int8", "dtype.compute=float32"], "Try dtype.compute=float16"),
         (["dtype=int4", "dtype.group_size=128"], "trtllm-build quantizes its own way"),
