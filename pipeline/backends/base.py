@@ -13,8 +13,8 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.kv_cache import KvPool
 from pipeline.models.resolve import Model
-from pipeline.quant import Quantized
-from pipeline.quant.packed import Holding
+from pipeline.quant import QuantizedMatrix
+from pipeline.quant.packed import PackedLayout
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.rank import EngineCore, Loading, Runtime
 from pipeline.runtime.step import PagedExecutor
@@ -29,7 +29,7 @@ from pipeline.spec.work import Generation
 from pipeline.text import Section
 
 # Takes a matrix, the bits to round it to, the quantization settings and the checkpoint's dtype.
-Quantizer = Callable[[Array, int, Quantization, Dtype], Quantized]
+Quantizer = Callable[[Array, int, Quantization, Dtype], QuantizedMatrix]
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Builder(ABC):
     def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
         """Writes the engine into `context.folder`. Returns each rank's measured sizes, if the builder has any."""
 
-    def packed_layout(self, engine: EngineSpec) -> Holding | None:
+    def packed_layout(self, engine: EngineSpec) -> PackedLayout | None:
         """Returns how the engine stores weights that were published quantized, or None if it dequantizes them."""
         return None
 

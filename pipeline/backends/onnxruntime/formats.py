@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pipeline.quant import Quantized, quantize, quantize_fp8
-from pipeline.quant.packed import Holding
+from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
+from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 
@@ -23,15 +23,15 @@ def fused_head_size(engine: EngineSpec) -> int:
     return -(-engine.model.head_size // multiple) * multiple
 
 
-def packed_layout(engine: EngineSpec) -> Holding | None:
+def packed_layout(engine: EngineSpec) -> PackedLayout | None:
     """Returns how weights that were published as integers are stored. MatMulNBits has no kernel for FP8."""
     packing = engine.checkpoint.packing
     if not packing or packing.number != "int":
         return None
-    return Holding(packing.width, _BLOCK_SIZES, GROUP_OVERHEAD_BYTES)
+    return PackedLayout(packing.width, _BLOCK_SIZES, GROUP_OVERHEAD_BYTES)
 
 
-def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype: Dtype) -> Quantized:
+def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype: Dtype) -> QuantizedMatrix:
     """Returns the matrix rounded in groups, or to FP8. The scales are float32 whatever the checkpoint's dtype."""
     if quantization.weights == "fp8":
         return quantize_fp8(weight, np.float32)
