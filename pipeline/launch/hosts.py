@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipeline.config import Config
 from pipeline.errors import Refused
-from pipeline.launch import probe
+from pipeline.launch import host_probe
 from pipeline.launch.processes import environment
 from pipeline.spec.launch import Host, Launch
 from pipeline.store.files import absolute
@@ -39,7 +39,7 @@ def check_hosts(launch: Launch, files: Mapping[Path, str]) -> None:
     """Refuses, naming each host that is out of reach, has other versions, or cannot read one of `files`."""
     if not (others := [host for host in launch.hosts if not is_this_machine(host.name)]):
         return
-    ours = probe.versions()
+    ours = host_probe.versions()
     with ThreadPoolExecutor(32) as pool:
         found = list(pool.map(lambda host: _problems(host, launch, ours, files), others))
     if problems := [problem for problems in found for problem in problems]:
@@ -53,7 +53,7 @@ def _problems(host: Host, launch: Launch, ours: dict[str, str], files: Mapping[P
     try:
         done = subprocess.run(
             [*host.shell, shlex.join(words)],
-            input=Path(probe.__file__).read_bytes(),
+            input=Path(host_probe.__file__).read_bytes(),
             capture_output=True,
             timeout=_TIMEOUT_S,
             env=env,
@@ -74,7 +74,7 @@ def _problems(host: Host, launch: Launch, ours: dict[str, str], files: Mapping[P
         f"Host {host.name} has {f'{name} {theirs[name]}' if name in theirs else f'no {name}'}, "
         f"and this machine has {version}. Install the same on both."
         for name, version in ours.items()
-        if theirs.get(name, version if name in probe.OPTIONAL else None) != version
+        if theirs.get(name, version if name in host_probe.OPTIONAL else None) != version
     ] + [
         f"Host {host.name} cannot see {files[Path(file)]}, {Path(file).parent}. "
         "Put it on a file system that every host has at the same path."

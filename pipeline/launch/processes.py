@@ -12,7 +12,7 @@ import psutil
 
 from pipeline.launch import head_start, outer
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
-from pipeline.launch.loading import for_head_start
+from pipeline.launch.rank_plan import for_head_start
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder

@@ -10,7 +10,7 @@ import psutil
 
 from pipeline.backends import launched
 from pipeline.errors import Failed
-from pipeline.launch import last_words, processes
+from pipeline.launch import processes, startup_error
 from pipeline.launch.link import Link
 from pipeline.launch.messages import LESS_MEMORY, Hello, Joined, Status
 from pipeline.spec.plan import Plan
@@ -106,5 +106,5 @@ class RankTable(dict[Link, Rank]):
         log, tail = self._logs / ("launcher.log" if by_launcher else f"rank{blamed[0]}.log"), []
         if by_launcher:
             with suppress(OSError):
-                tail = last_words.quoted(log)
+                tail = startup_error.quoted(log)
         return Failed("\n".join([self._whose + cause, *tail, f"Host: {join_first(names)}", f"Log: {log}"]))

@@ -18,9 +18,9 @@ from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
 from pipeline.launch.link import connect, sign_mpi_pickles
-from pipeline.launch.loading import without_work
 from pipeline.launch.messages import Cancel, Progress, Starting, Submit
 from pipeline.launch.outer import outer_launcher
+from pipeline.launch.rank_plan import without_work
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.world import World

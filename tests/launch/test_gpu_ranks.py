@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch.loading import for_head_start
+from pipeline.launch.rank_plan import for_head_start
 from pipeline.launch.supervisor import start_timeout
 from pipeline.stages.observer import Observer
 

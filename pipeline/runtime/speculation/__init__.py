@@ -15,8 +15,8 @@ import numpy as np
 
 from pipeline.runtime.sequences import Sampling
 from pipeline.runtime.speculation.drafter import Drafter
+from pipeline.runtime.speculation.estimates import Odds, StepTimes
 from pipeline.runtime.speculation.ngrams import Ngrams, spelt
-from pipeline.runtime.speculation.odds import Odds, StepTimes
 from pipeline.runtime.state import RequestState
 
 _DRAFT_PRIOR = 0.7

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pipeline.runtime.speculation.odds import Odds
+from pipeline.runtime.speculation.estimates import Odds
 
 # Tokens that match, and how often a guess is taken to be right before any has been tried.
 _PRIORS = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.15}

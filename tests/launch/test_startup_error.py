@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch import last_words
+from pipeline.launch import startup_error
 from tests.hosts import need
 
 # The launcher is kept waiting, as on a busy machine, so it sees the death before it has passed on the traceback.
@@ -66,4 +66,4 @@ def test_no_launchers_closing_remarks_bury_the_error(launcher, break_rank_1):
     with Path("log").open("wb") as log:
         line = [program, *options, sys.executable, "-m", "pipeline.worker"]
         subprocess.run(line, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=120, check=False)
-    assert re.fullmatch(NO_NUMPY, last_words.quoted(Path("log"))[-1])
+    assert re.fullmatch(NO_NUMPY, startup_error.quoted(Path("log"))[-1])
