@@ -1,1 +1,1 @@
-"""Starting the ranks, talking to them, and ending them."""
+"""Starts the ranks, sends them requests, watches them for failures, and ends them."""

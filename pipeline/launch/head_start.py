@@ -1,16 +1,16 @@
-"""A rank that loads its engine while the command is still importing and planning.
+"""Starts a rank that loads its engine while the command is still importing and planning.
 
-The engine is a guess: the one that the same words gave last time in this folder. The rank is put to work only if the
-new Plan asks for exactly what it has loaded, and is otherwise ended. Until then it has written nothing.
+The rank preloads the engine that the same command last used in this folder. It is put to work only if the new plan
+asks for exactly that engine, and is otherwise killed. Until then it has written nothing.
 
 The command imports this module first, so it must stay light.
 """
 
-import datetime  # noqa: F401 - before msgspec, which crashes if Ctrl-C comes while it imports this
+import datetime  # noqa: F401 - before msgspec, which crashes if Ctrl-C comes while it imports datetime
 import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -18,91 +18,128 @@ from pipeline.launch import outer
 from pipeline.store import memo
 from pipeline.system.processes import python_module
 
-AHEAD = "--ahead"  # the worker's flag, followed by a descriptor that holds the Plan
-# Words that say what to do with an engine, and seldom change which one it is.
-_VERBS = ("build", "run", "evaluate", "--json")
-_WORK = ("prompts.", "generation.", "evaluate.", "evaluate=", "name=", "tags.")
-_TOPIC, _SLOTS = "head-starts", 64  # commands share slots, so that the folder does not grow
+PRELOAD_FLAG = "--preload"  # the worker's flag, followed by a file descriptor that holds the plan
+
+# These arguments say what to do with an engine, and seldom change which engine it is.
+_IGNORED_ARGUMENTS = ("build", "run", "evaluate", "--json")
+_IGNORED_PREFIXES = ("prompts.", "generation.", "evaluate.", "evaluate=", "name=", "tags.")
+_MEMO_TOPIC = "head-starts"
+_NUM_MEMO_SLOTS = 64  # commands share slots, so that the memo's folder does not grow
 
 
 @dataclass
-class _Guess:
-    question: str
-    plan: bytes
-    env: dict[str, str]  # the Plan's own
+class _PreloadEntry:
+    """What a command loaded the last time that it ran."""
+
+    command_digest: str
+    encoded_plan: bytes
+    plan_env: dict[str, str]
 
 
 @dataclass
-class _Command:
-    question: str
-    guess: _Guess | None = None
-    rank: subprocess.Popen[bytes] | None = None
-    env: Mapping[str, str] | None = None  # that the rank was started with
+class _Preloader:
+    """The running command's remembered entry, and the rank that is preloading it."""
+
+    command_digest: str
+    entry: _PreloadEntry | None = None
+    rank_process: subprocess.Popen[bytes] | None = None
+    rank_env: Mapping[str, str] | None = None  # the whole environment that the rank was started with
 
     @property
-    def slot(self) -> int:
-        return int(self.question, 16) % _SLOTS
+    def memo_slot(self) -> int:
+        return int(self.command_digest, 16) % _NUM_MEMO_SLOTS
 
-    def start_rank(self, guess: _Guess) -> None:
-        command, own = python_module("pipeline.worker")
-        self.env = guess.env | outer.without_launcher(os.environ) | own
-        with open(os.memfd_create("plan"), "wb") as plan, open(os.memfd_create("log"), "wb") as log:  # noqa: PTH123
-            plan.write(guess.plan)
-            plan.seek(0)
-            self.rank = subprocess.Popen(
-                (*command, AHEAD, str(plan.fileno())),
-                env=self.env,
+    def start_rank(self, entry: _PreloadEntry) -> None:
+        """Starts a worker on the entry's plan. The plan and the worker's log are in memory, so no file is written."""
+        command, import_env = python_module("pipeline.worker")
+        self.rank_env = entry.plan_env | outer.without_launcher_variables(os.environ) | import_env
+        with open(os.memfd_create("plan"), "wb") as plan_file, open(os.memfd_create("log"), "wb") as log:  # noqa: PTH123
+            plan_file.write(entry.encoded_plan)
+            plan_file.seek(0)
+            self.rank_process = subprocess.Popen(
+                (*command, PRELOAD_FLAG, str(plan_file.fileno())),
+                env=self.rank_env,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=[plan.fileno()],
+                pass_fds=[plan_file.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the driver
             )
 
-    def end_rank(self) -> None:
-        if rank := self.rank:
-            self.rank = None
-            with rank:
-                rank.kill()
+    def kill_rank(self) -> None:
+        """Kills the preloading rank, if there is one, and waits for it."""
+        process = self.rank_process
+        self.rank_process = None
+        if process:
+            with process:
+                process.kill()
+
+    def has_rank_for(self, encoded_plan: bytes | None, env: Mapping[str, str]) -> bool:
+        """Returns whether a live rank is preloading exactly this plan, in exactly this environment."""
+        if not (self.rank_process and self.entry):
+            return False
+        matches = self.entry.encoded_plan == encoded_plan and self.rank_env == env
+        return matches and self.rank_process.poll() is None
 
 
-_current: list[_Command] = []
+_preloader: _Preloader | None = None  # set while a command is inside `guessing`
 
 
 @contextmanager
 def guessing(argv: Sequence[str]) -> Iterator[None]:
-    """Around a command. A rank that it has not put to work ends with it."""
-    with ExitStack() as held:
-        with suppress(OSError):  # then the rank starts in the usual way, and any fault is reported there
-            words = [word for word in argv if word not in _VERBS and not word.startswith(_WORK)]
-            asked = ascii([os.getcwd(), python_module("pipeline.worker"), words])  # noqa: PTH109
-            _current.append(command := _Command(sha256(asked.encode()).hexdigest()))
-            held.callback(_current.clear)
-            held.callback(command.end_rank)
-            if (guess := memo.recall(_TOPIC, command.slot, _Guess)) and guess.question == command.question:
-                command.guess = guess
-                if "build" not in argv and not outer.outer_launcher():
-                    command.start_rank(guess)
+    """Preloads the engine that this command line last used. A rank that the block does not take is killed after it."""
+    global _preloader
+    try:
+        with suppress(OSError):  # the rank then starts in the usual way, which reports any fault
+            _preloader = _Preloader(_command_digest(argv))
+            entry = memo.recall(_MEMO_TOPIC, _preloader.memo_slot, _PreloadEntry)
+            if entry and entry.command_digest == _preloader.command_digest:
+                _preloader.entry = entry
+                if "build" not in argv and not outer.detect_external_launcher():
+                    _preloader.start_rank(entry)
         yield
+    finally:
+        if _preloader:
+            _preloader.kill_rank()
+        _preloader = None
 
 
-def settle(plan: bytes | None, env: dict[str, str], *, rebuilding: bool) -> None:
-    """Once the Plan is known. A wrong guess gives its memory back before any stage needs it."""
-    for command in _current:
-        guess = _Guess(command.question, plan, env) if plan else None
-        if rebuilding or guess != command.guess:
-            command.end_rank()
-        if guess != command.guess:
-            memo.remember(_TOPIC, command.slot, guess)
-            command.guess = guess
+def _command_digest(argv: Sequence[str]) -> str:
+    """Returns a digest of the working folder, this installation, and the arguments that may choose the engine."""
+    arguments = [word for word in argv if word not in _IGNORED_ARGUMENTS and not word.startswith(_IGNORED_PREFIXES)]
+    identity = ascii([os.getcwd(), python_module("pipeline.worker"), arguments])  # noqa: PTH109
+    return sha256(identity.encode()).hexdigest()
 
 
-def take(plan: bytes | None, env: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
-    """The rank that has this Plan and this whole environment, if one has. It waits for `outer.invite`."""
-    for command in _current:
-        rank, guess = command.rank, command.guess
-        if rank and guess and (guess.plan, command.env) == (plan, env) and rank.poll() is None:
-            command.rank = None
-            return rank
-        command.end_rank()
-    return None
+def confirm_or_discard(encoded_plan: bytes | None, plan_env: dict[str, str], *, rebuilding: bool) -> None:
+    """Kills the preloading rank unless it has the engine of the real plan, and remembers that plan for next time.
+
+    This is called as soon as the plan is known, so that a wrong rank frees its memory before any stage needs it.
+    """
+    if not _preloader:
+        return
+    entry = None
+    if encoded_plan:
+        entry = _PreloadEntry(_preloader.command_digest, encoded_plan, plan_env)
+
+    changed = entry != _preloader.entry
+    if changed or rebuilding:
+        _preloader.kill_rank()
+    if changed:
+        memo.remember(_MEMO_TOPIC, _preloader.memo_slot, entry)
+        _preloader.entry = entry
+
+
+def take_preloaded_rank(encoded_plan: bytes | None, env: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+    """Returns the rank that preloaded this plan in this environment, which waits for `send_rendezvous`, or None.
+
+    A rank that preloaded anything else is killed.
+    """
+    if not _preloader:
+        return None
+    if not _preloader.has_rank_for(encoded_plan, env):
+        _preloader.kill_rank()
+        return None
+    process = _preloader.rank_process
+    _preloader.rank_process = None
+    return process

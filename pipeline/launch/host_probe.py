@@ -1,4 +1,7 @@
-"""What a host has. Its text is piped to that host's Python, so it uses the standard library alone."""
+"""Prints a host's package versions, and which of the files in its arguments the host cannot read.
+
+This file's text is piped to the other host's Python, so it imports only the standard library.
+"""
 
 import hashlib
 import json
@@ -8,26 +11,33 @@ from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
 
-OPTIONAL = ("tensorrt", "tensorrt-rtx", "tensorrt-llm")  # a host that runs no such engine can do without
-_PACKAGES = ("llm-engine-pipeline", "mpi4py", "numpy", "onnxruntime", *OPTIONAL)
+OPTIONAL_PACKAGES = ("tensorrt", "tensorrt-rtx", "tensorrt-llm")  # a host that runs no such engine can do without
+_PACKAGES = ("llm-engine-pipeline", "mpi4py", "numpy", "onnxruntime", *OPTIONAL_PACKAGES)
 
 
-def versions() -> dict[str, str]:
-    found = {"Python": platform.python_version().rpartition(".")[0]}
+def package_versions() -> dict[str, str]:
+    """Returns the versions that all hosts must share: Python's, some packages', and a digest of our own source."""
+    versions = {"Python": platform.python_version().rpartition(".")[0]}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    if (spec := util.find_spec("pipeline")) and spec.origin:  # two checkouts can differ under one version number
-        sources = b"".join(path.read_bytes() for path in sorted(Path(spec.origin).parent.rglob("*.py")))
-        found["pipeline's source"] = hashlib.sha256(sources).hexdigest()[:8]
-    return found
+            versions[package] = metadata.version(package)
+
+    spec = util.find_spec("pipeline")
+    if spec and spec.origin:  # two checkouts can differ under one version number
+        source_files = sorted(Path(spec.origin).parent.rglob("*.py"))
+        source = b"".join(path.read_bytes() for path in source_files)
+        versions["pipeline's source"] = hashlib.sha256(source).hexdigest()[:8]
+    return versions
 
 
-def _readable(path: str) -> bool:
-    with suppress(OSError), Path(path).open("rb"):
-        return True
-    return False
+def _is_readable(path: str) -> bool:
+    try:
+        Path(path).open("rb").close()
+    except OSError:
+        return False
+    return True
 
 
 if __name__ == "__main__":
-    print(f"\nprobed {json.dumps([versions(), [path for path in sys.argv[1:] if not _readable(path)]])}")
+    unreadable_files = [path for path in sys.argv[1:] if not _is_readable(path)]
+    print(f"\nprobed {json.dumps([package_versions(), unreadable_files])}")

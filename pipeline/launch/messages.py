@@ -1,67 +1,85 @@
-"""What the driver and the ranks say to each other.
+"""The messages that the driver and the ranks send each other.
 
-Every rank has a control link, which is nearly silent so that the order in which they close tells which
-rank died first. Rank 0 also has a channel for the work, on which the driver sends lists of messages.
+Every rank has a control link. It is nearly silent, so the order in which these links close shows which rank died
+first. Rank 0 also has a request link, on which the driver sends lists of messages and rank 0 sends `StepUpdates`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import Failed
+from pipeline.launch.processes import MachineId
 from pipeline.spec.work import Request, Update
 
-CHANNEL = "channel"  # the first word on rank 0's second connection
-READY = "ready"
-REPORT = "report"  # asks a rank for its Status
-EXPLAIN = "explain"  # the same, and to log what each of its threads is doing
+# From a rank.
+REQUEST_LINK = "request link"  # the first message on rank 0's second connection
+READY = "ready"  # the engine is loaded
+
+# From the driver.
+GET_STATUS = "get status"  # asks a rank for its RankStatus
+DUMP_STACKS = "dump stacks"  # the same, and the rank also logs the stack of each of its threads
 STOP = "stop"
 
-LESS_MEMORY = "Try a lower limits.max_batch_size or max_seq_len, dtype=int8, or more hosts."
+OUT_OF_MEMORY_ADVICE = "Try a lower limits.max_batch_size or max_seq_len, dtype=int8, or more hosts."
 
 
 @dataclass(frozen=True)
-class Hello:
+class RankHello:
+    """A rank's first message on its control link, which it sends before MPI starts."""
+
     rank: int
     pid: int
-    machine: tuple[str, ...]  # its host name comes first
+    machine: MachineId
 
 
 @dataclass(frozen=True)
-class Joined:
+class RankJoined:
+    """Says that a rank has joined the others through MPI."""
+
     world_size: int
-    shared_memory: tuple[str, ...]  # files that MPI leaves behind if it is not shut down
+    shared_memory_files: tuple[str, ...]  # which MPI leaves behind if it is not shut down
 
 
 @dataclass(frozen=True)
-class Starting:
-    activity: str  # a slow part of rank 0's start, which the user is told of
+class StartupActivity:
+    """Names a slow part of rank 0's start, for the user to see."""
+
+    description: str
 
 
 @dataclass(frozen=True)
-class Status:
-    waiting: bool
-    peak_memory: int
+class RankStatus:
+    """A rank's answer to GET_STATUS or DUMP_STACKS."""
+
+    is_waiting: bool  # for another rank, or for requests
+    peak_memory_bytes: int
 
 
 @dataclass(frozen=True)
-class Crash:
-    error: str
+class RankError:
+    """Reports the exception that has stopped a rank, in one line."""
+
+    message: str
 
 
 @dataclass(frozen=True)
-class Submit:
-    ticket: int
+class SubmitRequest:
+    """Gives rank 0 a request to run."""
+
+    request_id: int
     request: Request
 
 
 @dataclass(frozen=True)
-class Cancel:
-    ticket: int
+class CancelRequest:
+    """Tells rank 0 to drop a request, if it has not finished."""
+
+    request_id: int
 
 
 @dataclass(frozen=True)
-class Progress:
-    """With no answers, it only shows that the ranks are not stalled."""
+class StepUpdates:
+    """Carries a step's updates, by request id. With no updates it is a heartbeat: the ranks are not stalled."""
 
-    answers: Sequence[tuple[int, Update | Failed]]
-    waiting_in_batch: int = 0  # requests that the batch has places for, but that are not running
+    updates: Sequence[tuple[int, Update | Failed]]
+    num_waiting_in_batch: int = 0  # requests that the batch has places for, but that are not running

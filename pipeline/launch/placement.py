@@ -1,92 +1,144 @@
-"""Which host each rank goes to, and which GPUs each replica takes there."""
+"""Decides which host each rank runs on, and which GPUs each replica takes there."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.spec.launch import Host, Launch, Replica
 from pipeline.spec.model import Layout
 from pipeline.text import pluralize
 
-Places = dict[str, int]  # so many consecutive ranks on each host
+RanksByHost = dict[str, int]  # a number of consecutive ranks for each host, in rank order
 
 
-def even_share(layout: Layout, replicas: int, hosts: int) -> int:
-    """The ranks on each host, where nothing limits them and all the hosts are to be used."""
-    if replicas >= hosts:
-        return -(-replicas // hosts) * layout.world_size
-    hosts //= replicas
-    return -(-layout.pp // hosts) * layout.tp if layout.pp >= hosts else -(-layout.world_size // hosts)
+def even_ranks_per_host(layout: Layout, num_replicas: int, num_hosts: int) -> int:
+    """Returns how many ranks each host takes if they are spread over all the hosts and nothing limits a host."""
+    if num_replicas >= num_hosts:
+        return math.ceil(num_replicas / num_hosts) * layout.world_size
+    hosts_per_replica = num_hosts // num_replicas
+    if layout.pp >= hosts_per_replica:
+        return math.ceil(layout.pp / hosts_per_replica) * layout.tp
+    return math.ceil(layout.world_size / hosts_per_replica)
 
 
-def place(layout: Layout, replicas: int, room: Places, holder: str, fix: str) -> list[Places]:
-    """For each replica. All are laid out alike, since an engine may be built for its share of a host."""
-    size, total = layout.world_size, sum(room.values())
-    ways = f"parallel.tp={layout.tp} × pp={layout.pp}" + f" × dp={replicas}" * (replicas > 1)
-    if total < size * replicas:
-        raise Refused(f"{ways} needs {pluralize(size * replicas, 'rank')}, and {holder} has room for {total}. {fix}")
-    if replicas == 1:
-        return [_in_turn(layout, room)]
-    whole = [{name: size} for name, ranks in room.items() for _ in range(min(replicas, ranks // size))]
-    if len(whole) >= replicas:
-        return whole[:replicas]
-    for most in range(min(size - 1, max(room.values())), 0, -1):
-        if spread := _apart(layout, replicas, {name: min(ranks, most) for name, ranks in room.items()}):
-            return spread
+def place_replicas(
+    layout: Layout, num_replicas: int, capacity: RanksByHost, hosts_description: str, advice: str
+) -> list[RanksByHost]:
+    """Returns each replica's ranks on each host. Raises Refused, with the description and advice, if they do not fit.
+
+    Every replica is split over hosts in the same way, since an engine may be built for its share of a host.
+    """
+    world_size = layout.world_size
+    num_ranks = world_size * num_replicas
+    total_capacity = sum(capacity.values())
+    subject = f"parallel.tp={layout.tp} × pp={layout.pp}"
+    if num_replicas > 1:
+        subject += f" × dp={num_replicas}"
+
+    if total_capacity < num_ranks:
+        cause = f"needs {pluralize(num_ranks, 'rank')}, and {hosts_description} has room for {total_capacity}"
+        raise Refused(Problem(cause, advice=advice, value=num_ranks, limit=total_capacity, subject=subject))
+    if num_replicas == 1:
+        return [_fill_hosts_in_order(layout, capacity)]
+
+    single_host_placements = []
+    for host, host_capacity in capacity.items():
+        for _ in range(min(num_replicas, host_capacity // world_size)):
+            single_host_placements.append({host: world_size})
+    num_fitting = len(single_host_placements)
+    if num_fitting >= num_replicas:
+        return single_host_placements[:num_replicas]
+
+    largest_share = min(world_size - 1, max(capacity.values()))
+    for max_ranks_per_host in range(largest_share, 0, -1):
+        capped = {host: min(host_capacity, max_ranks_per_host) for host, host_capacity in capacity.items()}
+        placements = _place_on_separate_hosts(layout, num_replicas, capped)
+        if placements:
+            return placements
+
+    cause = (
+        f"needs each replica of {world_size} ranks on one host, or each split alike over hosts of its own, "
+        f"and {hosts_description} holds {pluralize(num_fitting, 'whole replica')}"
+    )
     raise Refused(
-        f"{ways} needs each replica of {size} ranks on one host, or each spread alike over hosts of its own, "
-        f"and {holder} holds {len(whole)} whole. {fix}"
+        Problem(cause, advice=advice, key="parallel.dp", value=num_replicas, limit=num_fitting, subject=subject)
     )
 
 
-def _in_turn(layout: Layout, room: Places) -> Places:
-    """A tp group exchanges data twice a layer, so it stays whole if it can."""
-    whole = {name: ranks - ranks % layout.tp for name, ranks in room.items()}
-    placed, left = {}, layout.world_size
-    for name, ranks in (whole if sum(whole.values()) >= left else room).items():
-        if taken := min(ranks, left):
-            placed[name], left = taken, left - taken
-    return placed
+def _fill_hosts_in_order(layout: Layout, capacity: RanksByHost) -> RanksByHost:
+    """Returns one replica's placement, which fills each host before the next.
+
+    A tensor-parallel group exchanges data twice in every layer, so it stays on one host if the capacity allows.
+    """
+    whole_groups = {host: ranks - ranks % layout.tp for host, ranks in capacity.items()}
+    if sum(whole_groups.values()) >= layout.world_size:
+        capacity = whole_groups
+
+    placement = {}
+    num_unplaced = layout.world_size
+    for host, host_capacity in capacity.items():
+        num_ranks = min(host_capacity, num_unplaced)
+        if num_ranks:
+            placement[host] = num_ranks
+            num_unplaced -= num_ranks
+    return placement
 
 
-def _apart(layout: Layout, replicas: int, room: Places) -> list[Places]:
-    """Replicas that share no host and have one shape, or none if the room does not give that."""
-    placed = []
-    for _ in range(replicas):
-        if sum(room.values()) < layout.world_size:
-            return []
-        placed.append(_in_turn(layout, room))
-        room = {name: ranks for name, ranks in room.items() if name not in placed[-1]}
-    return placed if len({tuple(each.values()) for each in placed}) == 1 else []
+def _place_on_separate_hosts(layout: Layout, num_replicas: int, capacity: RanksByHost) -> list[RanksByHost] | None:
+    """Returns placements that share no host and are all split alike, or None if the capacity does not allow that."""
+    placements = []
+    for _ in range(num_replicas):
+        if sum(capacity.values()) < layout.world_size:
+            return None
+        placement = _fill_hosts_in_order(layout, capacity)
+        placements.append(placement)
+        capacity = {host: ranks for host, ranks in capacity.items() if host not in placement}
+
+    splits = {tuple(placement.values()) for placement in placements}
+    return placements if len(splits) == 1 else None
 
 
-def in_all(placed: Iterable[Places]) -> Places:
-    return dict(sum(map(Counter, placed), Counter[str]()))
+def total_ranks_by_host(placements: Iterable[RanksByHost]) -> RanksByHost:
+    """Returns the number of ranks on each host, summed over the replicas."""
+    totals: RanksByHost = {}
+    for placement in placements:
+        for host, num_ranks in placement.items():
+            totals[host] = totals.get(host, 0) + num_ranks
+    return totals
 
 
 def with_replicas(launch: Launch, replicas: Sequence[Replica]) -> Launch:
-    """The launch of them all. A replica that names no host is on this machine."""
+    """Returns the launch with these replicas' commands and hosts. A replica that has no hosts is on this machine."""
     hosts: dict[str, Host] = {}
-    for host in (host for replica in replicas for host in replica.hosts):
-        hosts[host.name] = replace(host, ranks=host.ranks + (hosts[host.name].ranks if host.name in hosts else 0))
+    for replica in replicas:
+        for host in replica.hosts:
+            num_earlier_ranks = hosts[host.name].ranks if host.name in hosts else 0
+            hosts[host.name] = replace(host, ranks=num_earlier_ranks + host.ranks)
+
+    addresses = [replica.address for replica in replicas if replica.address]
     return replace(
         launch,
         command=replicas[0].command,
         hosts=tuple(hosts.values()),
         ranks_per_host=max((host.ranks for host in hosts.values()), default=launch.ranks_per_host),
-        address=next((replica.address for replica in replicas if replica.address), None),
+        address=addresses[0] if addresses else None,
         replicas=tuple(replicas) if len(replicas) > 1 else (),
     )
 
 
-def share_hosts(launch: Launch, world_size: int, *, on_gpu: bool) -> Launch:
-    """Replicas on one host take its GPUs in turn, and each is told how many share its cores."""
-    homes = [replica.hosts[0].name if replica.hosts else "" for replica in launch.replicas]
-    gpus = (launch.devices or tuple(range(launch.ranks_per_host))) if on_gpu else ()
-    shared = []
-    for number, (replica, home) in enumerate(zip(launch.replicas, homes, strict=True)):
-        first = homes[:number].count(home) * world_size
-        shared.append(replace(replica, devices=gpus[first : first + world_size], sharing=homes.count(home)))
-    return replace(launch, replicas=tuple(shared))
+def assign_replica_devices(launch: Launch, world_size: int, *, on_gpu: bool) -> Launch:
+    """Returns the launch with each replica's own GPUs, and the number of replicas that share its host's cores."""
+    gpus: tuple[int, ...] = ()
+    if on_gpu:
+        gpus = launch.devices or tuple(range(launch.ranks_per_host))
+
+    first_hosts = [replica.hosts[0].name if replica.hosts else "" for replica in launch.replicas]
+    replicas = []
+    for index, replica in enumerate(launch.replicas):
+        host = first_hosts[index]
+        first_gpu = first_hosts[:index].count(host) * world_size
+        devices = gpus[first_gpu : first_gpu + world_size]
+        replicas.append(replace(replica, devices=devices, sharing=first_hosts.count(host)))
+    return replace(launch, replicas=tuple(replicas))

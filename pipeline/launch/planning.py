@@ -1,149 +1,250 @@
-"""The command that starts the ranks."""
+"""Plans how the ranks are started: on this machine, on a list of hosts, under Slurm, or by the user's own launcher."""
 
 import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from pipeline.backends import Backend
 from pipeline.config import Config
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.launch import outer
-from pipeline.launch.hosts import address_for, is_this_machine, listed, read_hosts
+from pipeline.launch.hosts import driver_address_for, is_this_machine, parse_list, read_hosts
 from pipeline.launch.link import KEY_VARIABLE
-from pipeline.launch.placement import even_share, in_all, place, share_hosts, with_replicas
-from pipeline.launch.slurm.planning import under_slurm
+from pipeline.launch.outer import ExternalLauncher
+from pipeline.launch.placement import (
+    RanksByHost,
+    assign_replica_devices,
+    even_ranks_per_host,
+    place_replicas,
+    total_ranks_by_host,
+    with_replicas,
+)
+from pipeline.launch.slurm.planning import plan_slurm_launch
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, Replica
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system import mpi
 from pipeline.system.host import host_cores
+from pipeline.system.mpi import MpiLibrary
 from pipeline.system.processes import python_module
 from pipeline.text import MIB, join_first, pluralize
 
-# What tunes the ranks' libraries, or finds them. Which GPUs are visible is each host's own affair.
-_FORWARDED = re.compile(
+# The variables that locate or tune the ranks' libraries. Each host decides for itself which GPUs are visible.
+_ALWAYS_FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHON(PATH|HOME|USERBASE)|HF_HOME|HF_HUB_(CACHE|OFFLINE|DISABLE_\w+)"
     r"|(NCCL|UCX|FI|OMP|MPIR_CVAR|MPI4PY|ORT|TLLM|TRTLLM|CUDA(?!_VISIBLE))_\w+"
 )
-_ONLY_FOR = {
+# The `launch` settings that only one value of `launch.name` reads.
+_SETTINGS_BY_LAUNCH_NAME = {
     "hosts": ("hosts", "hostfile", "ssh", "forward"),
     "slurm": ("nodes", "account", "partition", "time", "gpu_type", "sbatch", "pmi", "detach"),
 }
-# Weights in the heap, and the heap in huge pages, are read a few percent faster. One heap serves all threads,
-# or each would hold a huge page of its own.
-_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_threshold": 8 * MIB}
-HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+# Weights are read a few percent faster from the heap, with the heap in huge pages. One heap serves all threads,
+# or each thread would hold a huge page of its own.
+_MALLOC_TUNABLES = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_threshold": 8 * MIB}
+HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items())}
+# Without this, a backend that spawns its own ranks gets only as many as there are spare cores.
+_OVERSUBSCRIBE_ENV = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
+
+_RUN_WITHOUT_LAUNCHER = "`pipeline` alone, which starts its own ranks"
 
 
 def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    launch = _for_processes(config, backend, Layout() if backend.starts_ranks else layout, device, findings)
+    """Returns the commands, environment and hosts that start the ranks. Adds problems and notes to `findings`."""
     if backend.starts_ranks:
-        env = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}  # or it spawns only as many ranks as there are spare cores
-        launch = replace(
-            launch, ranks_per_host=layout.world_size * config.settings.parallel.replicas, env=launch.env | env
-        )
-    return share_hosts(launch, layout.world_size, on_gpu=device.is_gpu)
+        launch = _plan_processes(config, backend, Layout(), device, findings)
+        num_ranks = layout.world_size * config.settings.parallel.replicas
+        launch = replace(launch, ranks_per_host=num_ranks, env=launch.env | _OVERSUBSCRIBE_ENV)
+    else:
+        launch = _plan_processes(config, backend, layout, device, findings)
+    return assign_replica_devices(launch, layout.world_size, on_gpu=device.is_gpu)
 
 
-def _for_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    settings, replicas = config.settings.launch, config.settings.parallel.replicas
-    # Its rules keep any other MPI from running, so that one's command would mislead.
-    library = mpi.open_mpi() if backend.needs_open_mpi else None
-    command, env = python_module("pipeline.worker")
-    env |= {} if device.is_gpu else HUGE_PAGES
-    ranks = layout.world_size * replicas
-    launch = Launch(command, env | outer.RANK_ENV, 1, settings.stall_timeout_s, ranks, settings.devices)
-    gpus = len(settings.devices) or device.count if device.is_gpu else None
-    launcher = outer.outer_launcher()
+def _plan_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
+    """Returns the launch of one worker process for each rank of `layout`, in every replica."""
+    settings = config.settings.launch
+    # Such a backend refuses to run with any other MPI, so showing the other MPI's command would mislead.
+    library = mpi.open_mpi_library() if backend.needs_open_mpi else None
+    gpus_per_host = None
+    if device.is_gpu:
+        gpus_per_host = len(settings.devices) or device.count
+
+    launch = _base_launch(config, layout, device)
+    launcher = outer.detect_external_launcher()
     with findings.gather():
         if launcher and (launcher.size > 1 or settings.name == "local"):
-            launch = _inherited(launch, config, layout, launcher, findings)
+            launch = _plan_external_launch(launch, config, layout, launcher, findings)
         elif settings.name == "hosts":
-            launch = _on_hosts(launch, config, layout, gpus, library, findings)
+            launch = _plan_hosts_launch(launch, config, layout, gpus_per_host, library, findings)
         elif settings.name == "slurm":
-            launch = under_slurm(launch, config, layout, device, gpus, library, findings)
+            launch = plan_slurm_launch(launch, config, layout, device, gpus_per_host, library, findings)
         else:
-            launch = _local(launch, layout, replicas, library, findings)
-    for name, keys in _ONLY_FOR.items():
+            launch = _plan_local_launch(launch, config, layout, library, findings)
+
+    for name, keys in _SETTINGS_BY_LAUNCH_NAME.items():
         if settings.name != name:
             findings.notes += config.idle(f"without launch={name}", *(f"launch.{key}" for key in keys))
-    if settings.threads != "auto":
-        return replace(launch, threads=settings.threads)
-    elsewhere = bool(launch.address or launch.inherited or launch.job)
-    return replace(launch, threads=max(1, host_cores() // launch.ranks_per_host), share_cores=elsewhere)
+    return _with_threads(launch, config)
 
 
-def _local(launch: Launch, layout: Layout, replicas: int, library: mpi.Mpi | None, findings: Findings) -> Launch:
-    try:
-        prefix, env = mpi.on_this_machine(layout.world_size, library)
-    except Refused as refusal:
-        findings.obstruct("run", *refusal.problems)
-        prefix, env = ("mpiexec", "-n", str(layout.world_size)), {}
-    return with_replicas(replace(launch, env=launch.env | env), [Replica((*prefix, *launch.command))] * replicas)
+def _base_launch(config: Config, layout: Layout, device: Device) -> Launch:
+    """Returns a launch with the worker's own command and environment, and no launcher yet."""
+    command, env = python_module("pipeline.worker")
+    if not device.is_gpu:
+        env |= HUGE_PAGES
+    return Launch(
+        command=command,
+        env=env | outer.RANK_ENV,
+        threads=1,
+        stall_timeout_s=config.settings.launch.stall_timeout_s,
+        ranks_per_host=layout.world_size * config.settings.parallel.replicas,
+        devices=config.settings.launch.devices,
+    )
 
 
-def _on_hosts(
-    launch: Launch, config: Config, layout: Layout, gpus: int | None, library: mpi.Mpi | None, findings: Findings
+def _with_threads(launch: Launch, config: Config) -> Launch:
+    """Returns the launch with each rank's number of threads. With `auto`, a host's ranks divide its cores."""
+    threads = config.settings.launch.threads
+    if threads != "auto":
+        return replace(launch, threads=threads)
+    cores_are_unknown = bool(launch.address or launch.inherited or launch.job)
+    return replace(launch, threads=max(1, host_cores() // launch.ranks_per_host), share_cores=cores_are_unknown)
+
+
+def _placeholder_launcher(layout: Layout) -> mpi.LauncherCommand:
+    """Returns the launcher that a plan shows on a machine without MPI, where the plan cannot run."""
+    return mpi.LauncherCommand(("mpiexec", "-n", str(layout.world_size)), {})
+
+
+def _plan_local_launch(
+    launch: Launch, config: Config, layout: Layout, library: MpiLibrary | None, findings: Findings
 ) -> Launch:
-    settings, replicas, slots = config.settings.launch, config.settings.parallel.replicas, read_hosts(config)
-    usual = gpus or even_share(layout, replicas, len(slots))
-    room = {name: min(stated or usual, gpus or sys.maxsize) for name, stated in slots.items()}
-    holder = f"the list of {pluralize(len(room), 'host')}" + (f", with {pluralize(gpus, 'GPU')} each," if gpus else "")
-    lowered = "parallel.dp" if replicas > 1 else "parallel.tp or parallel.pp"
-    placed = in_all(places := place(layout, replicas, room, holder, f"Add hosts, or lower {lowered}."))
-    if idle := [name for name in room if name not in placed]:
-        findings.notes.append(f"No rank is left for {join_first(idle)}.")
-    ssh = shutil.which(os.path.expanduser(settings.ssh))  # noqa: PTH111 - a Path would drop the ./ of ./program
-    if not ssh and not all(map(is_this_machine, placed)):
-        findings.obstruct(
-            "run", config.problem("launch.ssh", "is not a program here", advice="Install it, or name another")
-        )
-    ssh = os.path.abspath(ssh) if ssh else settings.ssh  # noqa: PTH100 - its links stay as they are
-    groups = [tuple(Host(name, ranks, (ssh, name)) for name, ranks in each.items()) for each in places]
+    """Returns the launch for `launch=local`, in which every rank is on this machine."""
+    launcher = _placeholder_launcher(layout)
+    with findings.obstructing("run"):
+        launcher = mpi.on_this_machine(layout.world_size, library)
 
-    asked = listed(settings.forward)
-    if unset := [name.partition("=")[0] for name in asked if name not in os.environ]:
-        raise Refused(
-            f"launch.forward names {join_first(unset)}, which is not set here. Export it, and give only its name."
-        )
-    forwarded = tuple(sorted({KEY_VARIABLE, *launch.env, *asked, *filter(_FORWARDED.fullmatch, os.environ)}))
-    try:
-        starts = [mpi.on_hosts(hosts, ssh, forwarded, library) for hosts in groups]
-    except Refused as refusal:
-        findings.obstruct("run", *refusal.problems)
-        starts = [(("mpiexec", "-n", str(layout.world_size)), {})] * replicas
-    each = [
-        Replica((*prefix, *launch.command), hosts, address_for(hosts, settings.address))
-        for hosts, (prefix, _) in zip(groups, starts, strict=True)
-    ]
-    return with_replicas(replace(launch, env=launch.env | starts[0][1], forwarded=forwarded), each)
+    replica = Replica((*launcher.prefix, *launch.command))
+    launch = replace(launch, env=launch.env | launcher.env)
+    return with_replicas(launch, [replica] * config.settings.parallel.replicas)
 
 
-def _inherited(launch: Launch, config: Config, layout: Layout, launcher: outer.Outer, findings: Findings) -> Launch:
-    settings, replicas, wanted = config.settings.launch, config.settings.parallel.replicas, layout.world_size
-    if replicas > 1 and launcher.size > 1:
-        cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one"
-        advice = "Run `pipeline` alone, which starts its own ranks"
-        raise Refused(config.problem("parallel.dp", cause, advice=advice, limit=1))
-    if launcher.size != wanted:
-        findings.add(
-            f"{launcher.name} started {launcher.size} {'process' if launcher.size == 1 else 'processes'}, and "
-            f"parallel.tp={layout.tp} × pp={layout.pp} needs {wanted}. Try -n {wanted}, "
-            "or run `pipeline` alone, which starts its own ranks."
-        )
+def _plan_hosts_launch(
+    launch: Launch,
+    config: Config,
+    layout: Layout,
+    gpus_per_host: int | None,
+    library: MpiLibrary | None,
+    findings: Findings,
+) -> Launch:
+    """Returns the launch for `launch=hosts`, in which mpiexec starts the ranks over ssh."""
+    placements = _place_on_hosts(config, layout, gpus_per_host, findings)
+    ssh = _find_ssh(config, list(total_ranks_by_host(placements)), findings)
+    forwarded = _forwarded_variables(config, launch)
+    hosts_by_replica = []
+    for placement in placements:
+        hosts_by_replica.append(tuple(Host(name, ranks, (ssh, name)) for name, ranks in placement.items()))
+
+    launchers = [_placeholder_launcher(layout)] * len(placements)
+    with findings.obstructing("run"):
+        launchers = [mpi.remote_launcher(hosts, ssh, forwarded, library) for hosts in hosts_by_replica]
+
+    replicas = []
+    for hosts, launcher in zip(hosts_by_replica, launchers, strict=True):
+        address = driver_address_for(hosts, config.settings.launch.address)
+        replicas.append(Replica((*launcher.prefix, *launch.command), hosts, address))
+    launch = replace(launch, env=launch.env | launchers[0].env, forwarded=forwarded)
+    return with_replicas(launch, replicas)
+
+
+def _place_on_hosts(config: Config, layout: Layout, gpus_per_host: int | None, findings: Findings) -> list[RanksByHost]:
+    """Returns each replica's ranks on the listed hosts, and notes the hosts that get no rank."""
+    num_replicas = config.settings.parallel.replicas
+    slots = read_hosts(config)
+    default_slots = gpus_per_host or even_ranks_per_host(layout, num_replicas, len(slots))
+    max_slots = gpus_per_host or sys.maxsize
+    capacity = {host: min(num_slots or default_slots, max_slots) for host, num_slots in slots.items()}
+
+    description = f"the list of {pluralize(len(capacity), 'host')}"
+    if gpus_per_host:
+        description += f", with {pluralize(gpus_per_host, 'GPU')} each,"
+    setting_to_lower = "parallel.dp" if num_replicas > 1 else "parallel.tp or parallel.pp"
+    placements = place_replicas(layout, num_replicas, capacity, description, f"Add hosts, or lower {setting_to_lower}")
+
+    used_hosts = total_ranks_by_host(placements)
+    unused_hosts = [host for host in capacity if host not in used_hosts]
+    if unused_hosts:
+        findings.notes.append(f"No rank is left for {join_first(unused_hosts)}.")
+    return placements
+
+
+def _find_ssh(config: Config, hosts: Sequence[str], findings: Findings) -> str:
+    """Returns the absolute path of `launch.ssh`. If that is missing and a host needs it, adds an obstacle."""
+    configured = config.settings.launch.ssh
+    path = shutil.which(os.path.expanduser(configured))  # noqa: PTH111 - a Path would drop the ./ of ./program
+    if path:
+        return os.path.abspath(path)  # noqa: PTH100 - symbolic links must stay unresolved
+
+    if not all(is_this_machine(host) for host in hosts):
+        problem = config.problem("launch.ssh", "is not a program here", advice="Install it, or name another")
+        findings.obstruct("run", problem)
+    return configured
+
+
+def _forwarded_variables(config: Config, launch: Launch) -> tuple[str, ...]:
+    """Returns the names of the variables that reach other hosts. Raises Refused if a requested one is unset."""
+    requested = parse_list(config.settings.launch.forward)
+    # An entry that was written as NAME=value may hold a secret, so only its name is reported.
+    unset = [entry.partition("=")[0] for entry in requested if entry not in os.environ]
+    if unset:
+        cause = f"names {join_first(unset)}, which is not set here"
+        advice = "Export it, and give only its name"
+        raise Refused(Problem(cause, advice=advice, key="launch.forward", value=unset, subject="launch.forward"))
+
+    automatic = [name for name in os.environ if _ALWAYS_FORWARDED.fullmatch(name)]
+    return tuple(sorted({KEY_VARIABLE, *launch.env, *requested, *automatic}))
+
+
+def _plan_external_launch(
+    launch: Launch, config: Config, layout: Layout, launcher: ExternalLauncher, findings: Findings
+) -> Launch:
+    """Returns the launch under the user's own mpiexec or srun, whose processes are the ranks."""
+    num_replicas = config.settings.parallel.replicas
+    if num_replicas > 1 and launcher.size > 1:
+        cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one job"
+        raise Refused(config.problem("parallel.dp", cause, advice=f"Run {_RUN_WITHOUT_LAUNCHER}", limit=1))
+    if launcher.size != layout.world_size:
+        findings.add(_wrong_size_problem(launcher, layout))
     if launcher.size == 1:
-        return with_replicas(launch, [Replica(launch.command)] * replicas)
-    if not launcher.suits(loaded := mpi.required_mpi(launcher.size)):
-        fitting = f"`srun --mpi={loaded.pmi}`" if "srun" in launcher.name else loaded.launcher()
-        raise Refused(
-            f"This was started by {launcher.name}, but the MPI library is {loaded.vendor} ({loaded.library}), "
-            f"so each process would be alone. Use {fitting}, or run `pipeline` alone, which starts its own ranks."
-        )
+        return with_replicas(launch, [Replica(launch.command)] * num_replicas)
+
+    _check_launcher_matches_mpi(launcher)
     outer.check_runs(1)
     findings.notes.append(f"The ranks are the {launcher.size} processes of {launcher.name}.")
-    address = settings.address if launcher.is_spread else None
+    address = config.settings.launch.address if launcher.spans_hosts else None
     return replace(launch, inherited=True, ranks_per_host=launcher.ranks_per_host, address=address)
+
+
+def _wrong_size_problem(launcher: ExternalLauncher, layout: Layout) -> Problem:
+    noun = "process" if launcher.size == 1 else "processes"
+    cause = f"started {launcher.size} {noun}, and parallel.tp={layout.tp} × pp={layout.pp} needs {layout.world_size}"
+    advice = f"Try -n {layout.world_size}, or run {_RUN_WITHOUT_LAUNCHER}"
+    return Problem(cause, advice=advice, value=launcher.size, limit=layout.world_size, subject=launcher.name)
+
+
+def _check_launcher_matches_mpi(launcher: ExternalLauncher) -> None:
+    """Raises Refused if the launcher belongs to another MPI than the library that the ranks will load."""
+    library = mpi.require_mpi(launcher.size)
+    if launcher.can_start(library):
+        return
+    right_launcher = f"`srun --mpi={library.pmi}`" if "srun" in launcher.name else library.find_launcher()
+    cause = (
+        f"This command was started by {launcher.name}, but the MPI library is {library.vendor} ({library.path}), "
+        "so the processes could not find each other"
+    )
+    raise Refused(Problem(cause, advice=f"Use {right_launcher}, or run {_RUN_WITHOUT_LAUNCHER}"))

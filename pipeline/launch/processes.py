@@ -1,4 +1,4 @@
-"""The processes of a job: starting its launcher, and making sure that all of them end."""
+"""Starts a replica's launcher process, and makes sure that the launcher and all its ranks end."""
 
 import os
 import re
@@ -7,44 +7,78 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from pipeline.launch import head_start, outer
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
-from pipeline.launch.rank_plan import for_head_start
+from pipeline.launch.rank_plan import encode_for_preload
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
 
-_TIDY_S = 5.0  # for a launcher to end its ranks on other hosts
-_FOR_LAUNCHER = re.compile(r"HOME|USER|LOGNAME|LANG|TMPDIR|SSH_AUTH_SOCK|(LC|KRB5|HYDRA|OMPI|PRTE|PMIX|I_MPI)\w+")
+_LAUNCHER_EXIT_TIMEOUT_S = 5.0  # for a launcher to end its ranks on other hosts
+# The variables that ssh and mpiexec themselves need.
+_LAUNCHER_VARIABLES = re.compile(r"HOME|USER|LOGNAME|LANG|TMPDIR|SSH_AUTH_SOCK|(LC|KRB5|HYDRA|OMPI|PRTE|PMIX|I_MPI)\w+")
+_SHARED_MEMORY_FILE = re.compile(r"/dev/shm/(?:mpich_|vader_|sm_segment|nccl-)\S+$", re.M)
 
 
-def environment(launch: Launch) -> dict[str, str]:
-    """The launcher's. The user's own MPI settings win over ours, but the import path must be the Plan's."""
-    own = outer.without_launcher(os.environ)
-    if launch.forwarded:  # a token for the hub, say, has no business on the network
-        own = {name: value for name, value in own.items() if name in launch.forwarded or _FOR_LAUNCHER.fullmatch(name)}
-    return launch.env | own | {name: value for name, value in launch.env.items() if name == "PYTHONPATH"}
+class MachineId(NamedTuple):
+    """Identifies a machine and PID namespace. Two processes have the same one only if a pid means the same to both."""
+
+    hostname: str
+    boot_id: str
+    pid_namespace: str
+
+
+def current_machine() -> MachineId:
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    pid_namespace = str(Path("/proc/self/ns/pid").readlink())
+    return MachineId(socket.gethostname(), boot_id, pid_namespace)
+
+
+def launcher_env(launch: Launch) -> dict[str, str]:
+    """Returns the launcher's whole environment. The user's variables override the plan's, except for PYTHONPATH."""
+    user_env = outer.without_launcher_variables(os.environ)
+    if launch.forwarded:  # other variables, such as a token for the hub, must not cross the network
+        user_env = {
+            name: value
+            for name, value in user_env.items()
+            if name in launch.forwarded or _LAUNCHER_VARIABLES.fullmatch(name)
+        }
+
+    env = launch.env | user_env
+    if "PYTHONPATH" in launch.env:
+        env["PYTHONPATH"] = launch.env["PYTHONPATH"]
+    return env
 
 
 def expect(plan: Plan) -> None:
-    """Ends a rank that was started ahead to no purpose, and notes what the same command should start next time."""
-    rebuilding = any(each.stages["build"].action == "build" for each in plan.builds)
-    head_start.settle(for_head_start(plan), plan.launch.env, rebuilding=rebuilding)
+    """Ends a preloading rank that does not match this plan, and remembers what the same command should preload."""
+    rebuilding = any(build.stages["build"].action == "build" for build in plan.builds)
+    head_start.confirm_or_discard(encode_for_preload(plan), plan.launch.env, rebuilding=rebuilding)
 
 
-def start(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
-    if (launch := plan.launch).inherited:
-        return outer.send_rendezvous(str(folder.path), rendezvous.address, rendezvous.key)
-    (logs := folder.rank_logs(plan, replica)).mkdir(exist_ok=True)
-    with (logs / "launcher.log").open("ab") as log:
-        if rank := head_start.take(for_head_start(plan), environment(launch)):
-            return outer.invite(rank, str(folder.path), rendezvous.address, rendezvous.key)
+def start_launcher(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
+    """Starts a replica's ranks, and returns the launcher's process, or rank 0's if that rank was already running."""
+    launch = plan.launch
+    if launch.inherited:
+        rank_zero = outer.take_rank_zero()
+        outer.send_rendezvous(rank_zero, str(folder.path), rendezvous.address, rendezvous.key)
+        return rank_zero
+
+    env = launcher_env(launch)
+    log_dir = folder.rank_logs(plan, replica)
+    log_dir.mkdir(exist_ok=True)
+    with (log_dir / "launcher.log").open("ab") as log:
+        preloaded_rank = head_start.take_preloaded_rank(encode_for_preload(plan), env)
+        if preloaded_rank:
+            outer.send_rendezvous(preloaded_rank, str(folder.path), rendezvous.address, rendezvous.key)
+            return preloaded_rank
         return subprocess.Popen(
             (*launch.command, str(folder.path), rendezvous.address, str(replica)),
-            env=environment(launch) | {KEY_VARIABLE: rendezvous.key},
+            env=env | {KEY_VARIABLE: rendezvous.key},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -52,45 +86,45 @@ def start(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -
         )
 
 
-def end(launcher: subprocess.Popen[bytes], ranks: Iterable[psutil.Process]) -> None:
-    """`ranks` are those on this machine. They have process groups of their own, so each is ended by its id."""
+def kill_launcher(launcher: subprocess.Popen[bytes], local_ranks: Iterable[psutil.Process]) -> None:
+    """Kills the ranks on this machine, then the launcher and all that it started, and waits for the launcher.
+
+    Ranks have process groups of their own, so each is killed by its pid.
+    """
     descendants = []
     if launcher.poll() is None:
         with suppress(psutil.Error):
             descendants = psutil.Process(launcher.pid).children(recursive=True)
-    _kill(ranks)
+
+    _kill_all(local_ranks)
     launcher.terminate()
     with suppress(subprocess.TimeoutExpired):
-        launcher.wait(_TIDY_S)
-    _kill(descendants)
+        launcher.wait(_LAUNCHER_EXIT_TIMEOUT_S)
+
+    _kill_all(descendants)
     launcher.kill()
     launcher.wait()
 
 
-def _kill(processes: Iterable[psutil.Process]) -> None:
+def _kill_all(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
 
 
-def machine() -> tuple[str, ...]:
-    """The same in two processes only if a process id means the same to both."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname(), boot, str(Path("/proc/self/ns/pid").readlink())
+def shared_memory_files(pid: int) -> set[str]:
+    """Returns the files in /dev/shm that MPI and NCCL would leave behind if this process were killed."""
+    try:
+        memory_maps = Path(f"/proc/{pid}/maps").read_text()
+    except OSError:
+        return set()
+    return set(_SHARED_MEMORY_FILE.findall(memory_maps))
 
 
-def shared_memory(pid: int) -> set[str]:
-    """The files that MPI and NCCL leave behind if this process does not shut them down."""
-    with suppress(OSError):
-        mapped = Path(f"/proc/{pid}/maps").read_text()
-        return set(re.findall(r"/dev/shm/(?:mpich_|vader_|sm_segment|nccl-)\S+$", mapped, re.M))
-    return set()
-
-
-def oom_kills() -> int:
-    """How many processes the kernel has killed for want of memory, in this container or else on this machine."""
-    for file in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+def oom_kill_count() -> int:
+    """Returns how many processes the kernel's OOM killer has ended, in this container or else on this machine."""
+    for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
         with suppress(OSError):
-            if found := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.M):
-                return int(found[1])
+            if match := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.M):
+                return int(match[1])
     return 0

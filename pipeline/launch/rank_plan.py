@@ -1,4 +1,4 @@
-"""The part of a Plan that a rank loads its engine by. Two runs with the same part need the same rank."""
+"""Reduces a plan to what a rank needs to load its engine. Runs whose reduced plans are equal can use the same rank."""
 
 import msgspec
 from msgspec.structs import replace
@@ -7,18 +7,22 @@ from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.plan import Plan, Stage, StagePlan, Workload
 from pipeline.spec.work import Generation
 
-_WORK = ("prompts", "generation", "evaluate", "select", "serve", "track", "name", "tags")
+_WORKLOAD_SECTIONS = ("prompts", "generation", "evaluate", "select", "serve", "track", "name", "tags")
 
 
-def without_work(plan: Plan) -> Plan:
-    """Work reaches a rank only in requests."""
-    if (speculation := plan.speculation) and (draft := speculation.draft):
-        speculation = replace(speculation, draft=replace(draft, stages=_built(draft.stages)))
+def without_workload(plan: Plan) -> Plan:
+    """Returns the plan without its prompts, generation settings, checks and notes. Work reaches a rank as requests."""
+    speculation = plan.speculation
+    if speculation and speculation.draft:
+        draft = replace(speculation.draft, stages=_only_engine_location(speculation.draft.stages))
+        speculation = replace(speculation, draft=draft)
+
+    settings = {key: value for key, value in plan.settings.items() if key.partition(".")[0] not in _WORKLOAD_SECTIONS}
     return replace(
         plan,
-        stages=_built(plan.stages),
+        stages=_only_engine_location(plan.stages),
         speculation=speculation,
-        settings={key: value for key, value in plan.settings.items() if key.partition(".")[0] not in _WORK},
+        settings=settings,
         workload=Workload("", 0, None, False),
         generation=Generation(),
         expects_grammars=plan.expects_grammars or bool(plan.generation.json_schema),
@@ -32,12 +36,19 @@ def without_work(plan: Plan) -> Plan:
     )
 
 
-def _built(stages: dict[Stage, StagePlan]) -> dict[Stage, StagePlan]:
-    return {"build": StagePlan("reuse", key=stages["build"].key, path=stages["build"].path)}
+def _only_engine_location(stages: dict[Stage, StagePlan]) -> dict[Stage, StagePlan]:
+    """Returns only the build stage's key and path, which are the same whether the engine is built or reused."""
+    build = stages["build"]
+    return {"build": StagePlan("reuse", key=build.key, path=build.path)}
 
 
-def for_head_start(plan: Plan) -> bytes | None:
-    """Only for one rank on this machine's CPU. A wrong guess must not take a GPU's memory, or leave MPI's files."""
+def encode_for_preload(plan: Plan) -> bytes | None:
+    """Returns the reduced plan as JSON if its rank may be preloaded, or else None.
+
+    Only a single rank on this machine's CPU may be: a wrong preload must not take a GPU's memory, or leave MPI's files.
+    """
     launch = plan.launch
-    alone = plan.total_ranks == 1 and not (launch.hosts or launch.job or launch.share_cores or plan.device.is_gpu)
-    return msgspec.json.encode(without_work(plan)) if alone and plan.stages["build"].path else None
+    is_local = not (launch.hosts or launch.job or launch.share_cores)
+    if plan.total_ranks > 1 or not is_local or plan.device.is_gpu or not plan.stages["build"].path:
+        return None
+    return msgspec.json.encode(without_workload(plan))

@@ -1,4 +1,4 @@
-"""What the driver knows of each rank, and which of them to blame when the job fails."""
+"""Tracks what the driver knows of each rank, and decides which rank to blame when a replica fails."""
 
 import select
 from collections.abc import Callable, Sequence
@@ -12,99 +12,138 @@ from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import processes, startup_error
 from pipeline.launch.link import Link
-from pipeline.launch.messages import LESS_MEMORY, Hello, Joined, Status
+from pipeline.launch.messages import OUT_OF_MEMORY_ADVICE, RankHello, RankJoined, RankStatus
 from pipeline.spec.plan import Plan
 from pipeline.text import join_first
 
 
 @dataclass
-class Rank:
-    hello: Hello
-    process: psutil.Process | None = None  # where it is on this machine
-    joined: Joined | None = None
-    ready: bool = False
-    status: Status | None = None
+class ConnectedRank:
+    """A rank that has called the driver, with the latest of each message that it has sent."""
+
+    hello: RankHello
+    process: psutil.Process | None = None  # only if the rank is on this machine
+    joined: RankJoined | None = None
+    is_ready: bool = False
+    status: RankStatus | None = None
 
     @property
     def number(self) -> int:
         return self.hello.rank
 
 
-class RankTable(dict[Link, Rank]):
-    """The ranks that have called in, by their control links."""
+class RankTable(dict[Link, ConnectedRank]):
+    """One replica's connected ranks, by their control links. Its `*_failure` methods return the error for the user."""
 
-    def __init__(self, plan: Plan, logs: Path, replica: int, await_launcher: Callable[[], None]) -> None:
-        self._await_launcher = await_launcher
-        self._whose = f"Replica {replica}: " if plan.replicas > 1 else ""
-        self._plan, self._logs, self._size = plan, logs, launched(plan.engine).world_size
-        self._oom_kills = processes.oom_kills()
-        self._hang_ups = select.epoll()  # lists them in the order that they happened, whatever is still unread
+    def __init__(self, plan: Plan, log_dir: Path, replica: int, wait_for_launcher: Callable[[], None]) -> None:
+        self._plan = plan
+        self._log_dir = log_dir
+        self._wait_for_launcher = wait_for_launcher
+        self._message_prefix = f"Replica {replica}: " if plan.replicas > 1 else ""
+        self._num_ranks = launched(plan.engine).world_size
+        self._oom_kills_at_start = processes.oom_kill_count()
+        # epoll lists closed links in the order in which they closed, even if they have unread messages.
+        self._closed_links = select.epoll()
 
-    def enrol(self, control: Link, hello: Hello) -> None:
-        rank = self[control] = Rank(hello)
-        self._hang_ups.register(control, select.EPOLLRDHUP)
-        if hello.machine == processes.machine():
+    def register(self, control_link: Link, hello: RankHello) -> None:
+        """Adds a rank that has just sent its first message."""
+        rank = ConnectedRank(hello)
+        self[control_link] = rank
+        self._closed_links.register(control_link, select.EPOLLRDHUP)
+        if hello.machine == processes.current_machine():
             with suppress(psutil.Error):
                 rank.process = psutil.Process(hello.pid)
 
     def close(self) -> None:
-        self._hang_ups.close()
+        self._closed_links.close()
 
-    def crashed(self, rank: Rank, error: str) -> Failed:
-        if dead := self._first_dead():  # which is then the cause of the error
-            return self._died(dead)
-        return self._failed(f"Rank {rank.number} failed: {error}", [rank.number])
+    def error_failure(self, rank: ConnectedRank, error: str) -> Failed:
+        """Returns the failure for a rank that reported an error. If a rank died before that, its death is the cause."""
+        dead_rank = self._first_dead_rank()
+        if dead_rank:
+            return self._death_failure(dead_rank)
+        return self._failure(f"Rank {rank.number} failed: {error}", [rank.number])
 
-    def lost(self, rank: Rank) -> Failed:
-        return self._died(self._first_dead() or rank)
+    def disconnect_failure(self, rank: ConnectedRank) -> Failed:
+        """Returns the failure for a rank whose control link has closed. It blames the rank whose link closed first."""
+        return self._death_failure(self._first_dead_rank() or rank)
 
-    def never_started(self, event: str, *also: int) -> Failed:
-        absent = sorted([*self._absent(), *also])
-        return self._failed(f"Rank {join_first(absent)} did not start: {event}.", absent, by_launcher=True)
+    def launcher_failure(self, event: str) -> Failed:
+        """Returns the failure for a launcher that has ended, as `event` describes."""
+        if self._missing_ranks():
+            return self._startup_failure(event)
+        return self._failure(f"The ranks were lost: {event}.", range(self._num_ranks), quote_launcher_log=True)
 
-    def launcher_ended(self, event: str) -> Failed:
-        if self._absent():
-            return self.never_started(event)
-        return self._failed(f"The ranks were lost: {event}.", range(self._size), by_launcher=True)
-
-    def stalled(self) -> Failed:
-        """The ranks to blame are those that are not waiting for another."""
-        timeout = f"no progress for launch.stall_timeout_s={self._plan.launch.stall_timeout_s:g}"
-        if self._absent():
-            return self.never_started(timeout)
-        busy = sorted(rank.number for rank in self.values() if not (rank.status and rank.status.waiting))
-        stuck = busy or list(range(self._size))
-        return self._failed(
-            f"Rank {join_first(stuck)} stalled: {timeout}. Raise it if one step can take that long.", stuck
+    def stall_failure(self) -> Failed:
+        """Returns the failure for a stall. It blames the ranks that are not waiting for another, or else all."""
+        event = f"no progress for launch.stall_timeout_s={self._plan.launch.stall_timeout_s:g}"
+        if self._missing_ranks():
+            return self._startup_failure(event)
+        not_waiting = sorted(rank.number for rank in self.values() if not (rank.status and rank.status.is_waiting))
+        blamed = not_waiting or list(range(self._num_ranks))
+        return self._failure(
+            f"Rank {join_first(blamed)} stalled: {event}. Raise it if one step can take that long.", blamed
         )
 
-    def _first_dead(self) -> Rank | None:
-        by_descriptor = {control.fileno(): rank for control, rank in self.items()}
-        return next((by_descriptor[descriptor] for descriptor, _ in self._hang_ups.poll(0)), None)
+    def _startup_failure(self, event: str, *also_blamed: int) -> Failed:
+        """Returns the failure that blames the ranks that have not connected."""
+        blamed = sorted([*self._missing_ranks(), *also_blamed])
+        return self._failure(f"Rank {join_first(blamed)} did not start: {event}.", blamed, quote_launcher_log=True)
 
-    def _died(self, rank: Rank) -> Failed:
-        if self._absent():  # one of those may have gone first, and taken this one with it
-            self._await_launcher()  # which ends the others first, and only then logs what that one said
-            return self.never_started("one of them died", rank.number)
-        how = " without an error of its own: it was killed, crashed, ran out of memory or lost its network."
-        if rank.process:
-            how = " without an error of its own: it was killed or crashed."
-            if processes.oom_kills() > self._oom_kills:
-                how = f", and the kernel has just killed a process for want of memory. {LESS_MEMORY}"
-        return self._failed(f"Rank {rank.number} (pid {rank.hello.pid}) died{how}", [rank.number])
+    def _death_failure(self, rank: ConnectedRank) -> Failed:
+        """Returns the failure for a rank that died without reporting an error."""
+        if self._missing_ranks():  # a missing rank may have died first, and taken this rank with it
+            self._wait_for_launcher()  # the launcher ends the other ranks, and only then logs the first one's error
+            return self._startup_failure("one of them died", rank.number)
 
-    def _absent(self) -> list[int]:
-        return sorted(set(range(self._size)) - {rank.number for rank in self.values()})
+        died = f"Rank {rank.number} (pid {rank.hello.pid}) died"
+        if not rank.process:
+            cause = (
+                f"{died} without an error of its own: it was killed, crashed, ran out of memory or lost its network."
+            )
+        elif processes.oom_kill_count() > self._oom_kills_at_start:
+            cause = f"{died}, and the kernel's OOM killer has just ended a process. {OUT_OF_MEMORY_ADVICE}"
+        else:
+            cause = f"{died} without an error of its own: it was killed or crashed."
+        return self._failure(cause, [rank.number])
 
-    def _failed(self, cause: str, blamed: Sequence[int], *, by_launcher: bool = False) -> Failed:
-        launch = self._plan.launch
-        planned = [host.name for host in launch.hosts for _ in range(host.ranks)]
-        if not launch.address:
-            planned = [processes.machine()[0]] * self._size
-        hosts = dict(enumerate(planned)) | {rank.number: rank.hello.machine[0] for rank in self.values()}
-        names = list(dict.fromkeys(hosts.get(number, "unknown") for number in blamed))
-        log, tail = self._logs / ("launcher.log" if by_launcher else f"rank{blamed[0]}.log"), []
-        if by_launcher:
+    def _first_dead_rank(self) -> ConnectedRank | None:
+        """Returns the rank whose control link closed first, or None if all are open."""
+        events = self._closed_links.poll(0)
+        if not events:
+            return None
+        descriptor, _ = events[0]
+        ranks_by_descriptor = {link.fileno(): rank for link, rank in self.items()}
+        return ranks_by_descriptor[descriptor]
+
+    def _missing_ranks(self) -> list[int]:
+        """Returns the numbers of the ranks that have not connected."""
+        connected = {rank.number for rank in self.values()}
+        return [number for number in range(self._num_ranks) if number not in connected]
+
+    def _failure(self, cause: str, blamed: Sequence[int], *, quote_launcher_log: bool = False) -> Failed:
+        """Returns a Failed with the cause, the blamed ranks' hosts, and the log to read."""
+        lines = [self._message_prefix + cause]
+        if quote_launcher_log:
+            log = self._log_dir / "launcher.log"
             with suppress(OSError):
-                tail = startup_error.quoted(log)
-        return Failed("\n".join([self._whose + cause, *tail, f"Host: {join_first(names)}", f"Log: {log}"]))
+                lines += startup_error.read_error_lines(log)
+        else:
+            log = self._log_dir / f"rank{blamed[0]}.log"
+        lines.append(f"Host: {join_first(self._hosts_of(blamed))}")
+        lines.append(f"Log: {log}")
+        return Failed("\n".join(lines))
+
+    def _hosts_of(self, rank_numbers: Sequence[int]) -> list[str]:
+        """Returns these ranks' host names without repeats: as each rank reported it, or else as it was planned."""
+        launch = self._plan.launch
+        if launch.address:
+            planned = [host.name for host in launch.hosts for _ in range(host.ranks)]
+        else:
+            planned = [processes.current_machine().hostname] * self._num_ranks
+
+        hosts = dict(enumerate(planned))
+        for rank in self.values():
+            hosts[rank.number] = rank.hello.machine.hostname
+        names = [hosts.get(number, "unknown") for number in rank_numbers]
+        return list(dict.fromkeys(names))

@@ -1,90 +1,109 @@
-"""One copy of the engine as the driver sees it: its ranks, and the requests that they hold."""
+"""The driver's record of one running replica of the engine, and of the requests that it has yet to answer."""
 
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from pipeline.errors import Failed
-from pipeline.launch.prefixes import Seen
+from pipeline.launch.prefixes import RecentPrefixes
 from pipeline.launch.supervisor import Supervisor
 from pipeline.spec.work import Generated, Partial, Request, Sink, Update
 from pipeline.text import first_line
 
+_DIVERGED = (
+    "The replica that began this answer failed, and its replacement generated different tokens. Send the request again."
+)
+
 
 class ReplicaState(NamedTuple):
-    in_hand: int  # requests in its batch, or waiting for it
-    given: int  # requests that it has ever been sent
-    lost: str | None  # why it is gone
+    """A snapshot of one replica's load and health."""
+
+    num_pending: int  # requests that are in its batch, or queued for it
+    num_assigned: int  # requests that it has ever been sent
+    lost: str | None  # the first line of its failure, if it has failed
     waiting_in_batch: int  # requests that the batch has places for, but that are not running
 
 
 @dataclass
-class Held:
+class PendingRequest:
     """A request that has not been answered. It is kept whole, so that another replica can take it over."""
 
     request: Request
-    sink: Sink
-    moved: bool = False
-    streamed: list[int] = field(default_factory=list)
-    _likelihoods: int = 0  # that were streamed
-    _at: tuple[int, int] = (0, 0)  # the tokens and likelihoods that the replica which took over has streamed
+    on_update: Sink
+    was_reassigned: bool = False
+    # What the client has been sent.
+    _streamed_tokens: list[int] = field(default_factory=list)
+    _num_streamed_likelihoods: int = 0
+    # What the replacement replica has sent, starting from the beginning of the answer.
+    _num_replayed_tokens: int = 0
+    _num_replayed_likelihoods: int = 0
 
-    def start_over(self) -> None:
-        self.moved, self._at = True, (0, 0)
+    def deduplicate(self, update: Update | Failed) -> Update | Failed | None:
+        """Returns the part of a replica's update that the client has not been sent, or None if there is none.
 
-    def news(self, update: Update | Failed) -> Update | Failed | None:
-        """Returns what the sink has not heard."""
-        if self.moved:
-            return self._news_after_move(update)
+        A replacement replica starts the answer again. If its tokens differ from those sent, this returns a Failed.
+        """
         if isinstance(update, Partial):
-            return self._streaming(update)
+            if self.was_reassigned:
+                return self._skip_replayed(update)
+            return self._record_streamed(update)
+
+        if isinstance(update, Generated) and self.was_reassigned:
+            num_streamed = len(self._streamed_tokens)
+            if list(update.token_ids[:num_streamed]) != self._streamed_tokens:
+                return Failed(_DIVERGED)
         return update
 
-    def _streaming(self, new: Partial) -> Partial | None:
-        self.streamed += new.token_ids
-        self._likelihoods += len(new.likelihoods)
-        return new if new.token_ids or new.likelihoods else None
+    def _record_streamed(self, update: Partial) -> Partial | None:
+        """Counts an update as sent to the client. Returns the update, or None if it is empty."""
+        self._streamed_tokens += update.token_ids
+        self._num_streamed_likelihoods += len(update.likelihoods)
+        return update if update.token_ids or update.likelihoods else None
 
-    def _news_after_move(self, update: Update | Failed) -> Update | Failed | None:
-        """A replica that takes over streams from the start, and must say the same."""
-        if not isinstance(update, Partial | Generated):
-            return update
-        tokens, likelihoods = self._at if isinstance(update, Partial) else (0, 0)
-        heard = self.streamed[tokens : tokens + len(update.token_ids)]
-        cut_short = isinstance(update, Generated) and len(heard) < len(self.streamed)
-        if cut_short or heard != list(update.token_ids[: len(heard)]):
-            return Failed("The replica that began this answer was lost, and the next gave another. Send it again.")
-        if isinstance(update, Generated):
-            return update
-        self._at = tokens + len(update.token_ids), likelihoods + len(update.likelihoods)
-        unheard = update.likelihoods[self._likelihoods - likelihoods :]
-        return self._streaming(replace(update, token_ids=update.token_ids[len(heard) :], likelihoods=unheard))
+    def _skip_replayed(self, update: Partial) -> Partial | Failed | None:
+        """Returns what is new in a replacement replica's update, or a Failed if it contradicts the streamed tokens."""
+        start = self._num_replayed_tokens
+        already_sent = self._streamed_tokens[start : start + len(update.token_ids)]
+        if already_sent != list(update.token_ids[: len(already_sent)]):
+            return Failed(_DIVERGED)
+
+        new_tokens = update.token_ids[len(already_sent) :]
+        new_likelihoods = update.likelihoods[self._num_streamed_likelihoods - self._num_replayed_likelihoods :]
+        self._num_replayed_tokens += len(update.token_ids)
+        self._num_replayed_likelihoods += len(update.likelihoods)
+        return self._record_streamed(Partial(new_tokens, new_likelihoods))
 
 
-class Replica:
-    """Its owner's lock guards it."""
+class RunningReplica:
+    """One replica's supervisor and pending requests. The lock of the `Ranks` that owns it guards it."""
 
-    supervisor: Supervisor
+    supervisor: Supervisor  # set by the owner, since the supervisor's callbacks refer to this replica
 
-    def __init__(self, number: int, stall_timeout_s: float) -> None:
-        self.number, self._stall_timeout_s = number, stall_timeout_s
-        self.held: dict[int, Held] = {}
-        self.given, self.seen = 0, Seen()
-        self.waiting_in_batch = 0  # as rank 0 last said
+    def __init__(self, index: int, stall_timeout_s: float) -> None:
+        self.index = index
+        self.pending: dict[int, PendingRequest] = {}  # by request id
+        self.num_assigned = 0
+        self.num_waiting_in_batch = 0  # as rank 0 last reported
+        self.recent_prefixes = RecentPrefixes()
         self.failure: Failed | None = None
+        self._stall_timeout_s = stall_timeout_s
 
     @property
     def state(self) -> ReplicaState:
-        lost = first_line(self.failure) if self.failure else None
-        return ReplicaState(len(self.held), self.given, lost, min(self.waiting_in_batch, len(self.held)))
+        failure_reason = first_line(self.failure) if self.failure else None
+        num_pending = len(self.pending)
+        return ReplicaState(num_pending, self.num_assigned, failure_reason, min(self.num_waiting_in_batch, num_pending))
 
-    def take(self, ticket: int, held: Held) -> None:
-        self.held[ticket] = held
-        self.given += 1
-        if len(self.held) == 1:
-            self.restart_clock()
+    def add_request(self, request_id: int, pending: PendingRequest) -> None:
+        """Records a request as this replica's, and starts the stall timeout if the replica was idle."""
+        self.pending[request_id] = pending
+        self.num_assigned += 1
+        if len(self.pending) == 1:
+            self.reset_stall_deadline()
 
-    def restart_clock(self) -> None:
-        self.supervisor.deadline = time.monotonic() + self._stall_timeout_s if self.held else None
+    def reset_stall_deadline(self) -> None:
+        """Restarts the stall timeout, or stops it if no request is pending."""
+        if self.pending:
+            self.supervisor.deadline = time.monotonic() + self._stall_timeout_s
+        else:
+            self.supervisor.deadline = None

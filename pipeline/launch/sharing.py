@@ -1,4 +1,7 @@
-"""Points that run side by side on one host. Each gets GPUs of its own; those that share cores are marked."""
+"""Coordinates sweep points that run side by side on one host.
+
+Each point reserves GPUs of its own. Points that compute on the same cores are marked, since they slow each other.
+"""
 
 import json
 import os
@@ -11,72 +14,90 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.launch.outer import without_launcher
+from pipeline.launch.outer import without_launcher_variables
 from pipeline.store.files import write_atomically
-from pipeline.store.records import SIDE_BY_SIDE
+from pipeline.store.runs import SIDE_BY_SIDE_FILE
 from pipeline.system.gpus import survey
 
-_RUNNING = ".running"
-_POLL_S = 0.2
+_RESERVATIONS_DIR = ".running"
+_POLL_INTERVAL_S = 0.2
 
 
 @contextmanager
-def side_by_side(sweep: Path, point: Path, gpus: int, among: Sequence[int] = ()) -> Iterator[list[int]]:
-    """Waits for so many GPUs, and gives their numbers. With none, the point computes on the cores that it may use.
+def side_by_side(
+    sweep_dir: Path, point_dir: Path, num_gpus: int, allowed_gpus: Sequence[int] = ()
+) -> Iterator[list[int]]:
+    """Waits until `num_gpus` GPUs are free, reserves them for the block, and yields their indices.
 
-    `among` has the GPUs that it may take. Empty means any.
+    Empty `allowed_gpus` allows any. A point that gets no GPU is marked if another point uses the same cores.
     """
-    (here := sweep / _RUNNING / socket.gethostname()).mkdir(parents=True, exist_ok=True)
-    (point / SIDE_BY_SIDE).unlink(missing_ok=True)
-    with ExitStack() as held:
-        held.enter_context(_own_ranks())
-        devices = _take_gpus(here, gpus, among, held) if gpus else []
+    host_dir = sweep_dir / _RESERVATIONS_DIR / socket.gethostname()
+    host_dir.mkdir(parents=True, exist_ok=True)
+    (point_dir / SIDE_BY_SIDE_FILE).unlink(missing_ok=True)
+
+    with ExitStack() as stack:
+        stack.enter_context(_hide_launcher_variables())
+        devices = _lock_gpus(host_dir, num_gpus, allowed_gpus, stack) if num_gpus else []
         if not devices:
-            held.enter_context(_sharing_cores(here, point))
+            stack.enter_context(_register_cores(host_dir, point_dir))
         yield devices
 
 
-def forget_sharing(sweep: Path) -> None:
-    shutil.rmtree(sweep / _RUNNING, ignore_errors=True)
+def forget_sharing(sweep_dir: Path) -> None:
+    """Deletes the lock files and registrations that a sweep's points have left."""
+    shutil.rmtree(sweep_dir / _RESERVATIONS_DIR, ignore_errors=True)
 
 
 @contextmanager
-def _own_ranks() -> Iterator[None]:
-    """submitit starts a job under srun, as one task. That is no rank of ours."""
-    theirs = {name: os.environ.pop(name) for name in os.environ.keys() - without_launcher(os.environ).keys()}
+def _hide_launcher_variables() -> Iterator[None]:
+    """Unsets srun's variables during the block. submitit starts a job as one srun task, which is not a rank."""
+    names = os.environ.keys() - without_launcher_variables(os.environ).keys()
+    hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:
-        os.environ.update(theirs)
+        os.environ.update(hidden)
 
 
-def _take_gpus(here: Path, wanted: int, among: Sequence[int], held: ExitStack) -> list[int]:
-    if wanted > len(gpus := survey().chosen(tuple(among))):
-        return []  # its plan will say so
-    taken: list[int] = []
-    with FileLock(here / "turn.lock"):  # or two points could each hold half of what both need
+def _lock_gpus(host_dir: Path, num_gpus: int, allowed_gpus: Sequence[int], locks: ExitStack) -> list[int]:
+    """Waits for a lock on `num_gpus` GPUs, adds the locks to `locks`, and returns the GPUs' indices.
+
+    Returns no GPU if the host has too few, which the point's own plan then reports.
+    """
+    gpus = survey().chosen(tuple(allowed_gpus))
+    if num_gpus > len(gpus):
+        return []
+
+    locked: list[int] = []
+    with FileLock(host_dir / "turn.lock"):  # or two points could each hold half of the GPUs that both need
         while True:
             for index, gpu in gpus.items():
-                if index not in taken and len(taken) < wanted:
-                    with suppress(Timeout):
-                        held.enter_context(FileLock(here / f"{gpu.uuid}.lock").acquire(blocking=False))
-                        taken.append(index)
-            if len(taken) == wanted:
-                return sorted(taken)
-            time.sleep(_POLL_S)
+                if index in locked:
+                    continue
+                with suppress(Timeout):
+                    locks.enter_context(FileLock(host_dir / f"{gpu.uuid}.lock").acquire(blocking=False))
+                    locked.append(index)
+                if len(locked) == num_gpus:
+                    return sorted(locked)
+            time.sleep(_POLL_INTERVAL_S)
 
 
 @contextmanager
-def _sharing_cores(here: Path, point: Path) -> Iterator[None]:
-    """A point signs in before it looks, so of two that overlap at least one sees the other."""
-    own, cores = here / f"{os.getpid()}.json", os.sched_getaffinity(0)
-    write_atomically(own, json.dumps([str(point), sorted(cores)]).encode())
+def _register_cores(host_dir: Path, point_dir: Path) -> Iterator[None]:
+    """Registers this point's cores during the block. If a registered point has any of them, marks both points.
+
+    A point registers before it looks, so of two points that overlap in time at least one sees the other.
+    """
+    own_file = host_dir / f"{os.getpid()}.json"
+    cores = os.sched_getaffinity(0)
+    write_atomically(own_file, json.dumps([str(point_dir), sorted(cores)]).encode())
     try:
-        for file in set(here.glob("*.json")) - {own}:
+        for other_file in set(host_dir.glob("*.json")) - {own_file}:
             with suppress(FileNotFoundError):
-                other, its_cores = json.loads(file.read_bytes())
-                for folder in (point, Path(other)) if not cores.isdisjoint(its_cores) else ():
-                    (folder / SIDE_BY_SIDE).touch()
+                other_point_dir, other_cores = json.loads(other_file.read_bytes())
+                if not cores.isdisjoint(other_cores):
+                    (point_dir / SIDE_BY_SIDE_FILE).touch()
+                    Path(other_point_dir, SIDE_BY_SIDE_FILE).touch()
         yield
     finally:
-        own.unlink(missing_ok=True)
+        own_file.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
-"""The error of a rank that dies before it can call the driver, which only the launcher's log then holds.
+"""Carries the error of a rank that dies before it can call the driver, by way of the launcher's log.
 
-A rank imports this when its other imports may be broken, so it needs only the standard library.
+A rank imports this module when its other imports may be broken, so it imports only the standard library.
 """
 
 import re
@@ -8,21 +8,25 @@ import sys
 import traceback
 from pathlib import Path
 
-_END = "This rank could not start.\n"  # what follows is the launcher's, and says at length only that a rank died
-_QUOTED_LINES = 6
-# What a rank prints if the launcher ends it while Python is still starting. It would bury the cause.
-_INTERRUPTED = re.compile(
+# What follows this line in the log is the launcher's, which says at length only that a rank died.
+_END_MARKER = "This rank could not start.\n"
+_NUM_QUOTED_LINES = 6
+# A rank prints this if the launcher ends it while Python is still starting. It would hide the real cause.
+_INTERRUPTED_TRACEBACK = re.compile(
     r"^(Fatal Python error: .*\nPython runtime state: .*\n)?Traceback .*\n( .*\n)*KeyboardInterrupt$\n?", re.M
 )
 
 
-def say(error: Exception) -> None:
-    lines = traceback.format_exception(error, limit=0 if isinstance(error, ConnectionError) else None, chain=False)
-    sys.stderr.write("".join([*lines, _END]))  # in one piece, since other ranks may be failing too
+def print_error(error: Exception) -> None:
+    """Writes a rank's error to stderr, followed by the marker that `read_error_lines` looks for."""
+    max_frames = 0 if isinstance(error, ConnectionError) else None
+    lines = traceback.format_exception(error, limit=max_frames, chain=False)
+    sys.stderr.write("".join([*lines, _END_MARKER]))  # in one write, since other ranks may be failing too
     sys.stderr.flush()
 
 
-def quoted(log: Path) -> list[str]:
-    """The end of the first rank's error, or of the whole log if no rank gave one."""
-    said = log.read_text(errors="replace").partition(_END)[0]
-    return _INTERRUPTED.sub("", said).strip().splitlines()[-_QUOTED_LINES:]
+def read_error_lines(launcher_log: Path) -> list[str]:
+    """Returns the last lines of the first rank's error, or of the whole log if no rank printed an error."""
+    text = launcher_log.read_text(errors="replace").partition(_END_MARKER)[0]
+    lines = _INTERRUPTED_TRACEBACK.sub("", text).strip().splitlines()
+    return lines[-_NUM_QUOTED_LINES:]

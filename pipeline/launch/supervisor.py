@@ -1,4 +1,4 @@
-"""Watches one replica's ranks from a thread. If one fails, dies or stalls, it ends them all and names the cause."""
+"""Watches one replica's ranks from a thread. If a rank fails, dies or stalls, ends them all and names the cause."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from pipeline.backends import launched
 from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
 from pipeline.launch.link import Link, Rendezvous
-from pipeline.launch.messages import Crash, Hello, Joined, Progress, Starting, Status
+from pipeline.launch.messages import RankError, RankHello, RankJoined, RankStatus, StartupActivity, StepUpdates
 from pipeline.launch.outbox import Outbox
 from pipeline.launch.rank_table import RankTable
 from pipeline.spec.plan import Plan
@@ -25,244 +25,314 @@ from pipeline.store.records import RunFolder
 from pipeline.system.listeners import confine_to_loopback
 from pipeline.text import MIB
 
-_TICK_S = 0.1
-_GRACE_S = 5.0  # for a rank to answer, or to exit when told to
-_START_S = 20.0  # allowed for starting up, on top of the stall timeout and the time to read the weights
-_GPU_START_S = 900.0  # more for a GPU, whose kernels may have to be compiled and whose graphs recorded
-_SLOW_DISK = 20 * MIB  # a second
+_POLL_INTERVAL_S = 0.1
+_GRACE_PERIOD_S = 5.0  # for a rank to answer, or to exit when told to
+_STARTUP_ALLOWANCE_S = 20.0  # on top of the stall timeout and the time to read the weights
+_GPU_STARTUP_ALLOWANCE_S = 900.0  # more for a GPU, which may have to compile kernels and capture CUDA graphs
+_SLOW_DISK_BYTES_PER_S = 20 * MIB
 
 
-def start_timeout(plan: Plan) -> float:
-    """Returns the seconds that the ranks have to get ready."""
-    reading = sum(rank.memory.weights for rank in plan.ranks) * plan.replicas / _SLOW_DISK
-    compiling = _GPU_START_S if plan.device.is_gpu else 0.0
-    return plan.launch.stall_timeout_s + _START_S + reading + compiling
+def startup_timeout_s(plan: Plan) -> float:
+    """Returns how long the ranks have to get ready."""
+    weight_bytes = sum(rank.memory.weights for rank in plan.ranks) * plan.replicas
+    timeout_s = plan.launch.stall_timeout_s + _STARTUP_ALLOWANCE_S + weight_bytes / _SLOW_DISK_BYTES_PER_S
+    if plan.device.is_gpu:
+        timeout_s += _GPU_STARTUP_ALLOWANCE_S
+    return timeout_s
 
 
 class Supervisor:
+    """Starts one replica's ranks and reads their messages in a thread, which calls `on_updates` and `on_failure`."""
+
     def __init__(
         self,
         plan: Plan,
         folder: RunFolder,
         replica: int,
-        on_progress: Callable[[Progress], None],
+        on_updates: Callable[[StepUpdates], None],
         on_failure: Callable[[Failed], None],
     ) -> None:
         plan = plan.of_replica(replica)
         self.failure: Failed | None = None
-        self.deadline: float | None = None  # by when the ranks must next show progress
-        self._plan, self._size = plan, launched(plan.engine).world_size
-        self._on_progress, self._on_failure = on_progress, on_failure
-        self._links: list[Link] = []
-        self._outbox: Outbox | None = None
-        self._activities: list[str] = []  # of rank 0's start, which the user has yet to be told of
-        self._changed = threading.Condition()
-        self._closing = self._stopping = False
+        self.deadline: float | None = None  # the monotonic time by which the ranks must next show progress
+        self._plan = plan
+        self._num_ranks = launched(plan.engine).world_size
+        self._on_updates = on_updates
+        self._on_failure = on_failure
+        self._links: list[Link] = []  # each rank's control link, and rank 0's request link
+        self._outbox: Outbox | None = None  # on the request link
+        self._unreported_activities: list[str] = []
+        self._state_changed = threading.Condition()
+        self._should_stop_watching = False
+        self._asked_ranks_to_stop = False
 
         try:
-            self._rendezvous = Rendezvous(hosts.route(plan.launch))
+            self._rendezvous = Rendezvous(hosts.resolve_driver_address(plan.launch))
         except OSError as error:
             raise Failed(f"The driver cannot listen for its ranks: {error.strerror}. Check launch.address.") from None
-        with ExitStack() as held:
-            held.callback(self._rendezvous.close)
-            table = RankTable(plan, folder.rank_logs(plan, replica), replica, self._await_launcher)
-            self._ranks = held.enter_context(closing(table))
-            self._selector = held.enter_context(selectors.EpollSelector())
-            self._bell = os.eventfd(0)  # wakes the watching thread
-            held.callback(os.close, self._bell)
-            for source in (self._rendezvous.socket, self._bell):
-                self._selector.register(source, selectors.EVENT_READ)
-            self._launcher = processes.start(plan, folder, replica, self._rendezvous)
-            self._held = held.pop_all()
-        self.deadline = time.monotonic() + start_timeout(plan)
+
+        with ExitStack() as resources:
+            resources.callback(self._rendezvous.close)
+            self._ranks = RankTable(plan, folder.rank_logs(plan, replica), replica, self._wait_for_launcher)
+            resources.enter_context(closing(self._ranks))
+            self._selector = resources.enter_context(selectors.EpollSelector())
+            self._wakeup_fd = os.eventfd(0)  # a write wakes the watching thread
+            resources.callback(os.close, self._wakeup_fd)
+            self._selector.register(self._rendezvous.socket, selectors.EVENT_READ)
+            self._selector.register(self._wakeup_fd, selectors.EVENT_READ)
+            self._launcher = processes.start_launcher(plan, folder, replica, self._rendezvous)
+            self._resources = resources.pop_all()
+
+        self.deadline = time.monotonic() + startup_timeout_s(plan)
         self._thread = threading.Thread(target=self._watch, name="pipeline-supervisor", daemon=True)
         self._thread.start()
 
-    def wait_until_ready(self, doing: Callable[[str], None]) -> int:
-        """Tells `doing` what rank 0 is busy with meanwhile. Returns the world size as the ranks saw it."""
-        while not self._is_ready() or self._activities:
-            self._wait_for(lambda: self._is_ready() or bool(self._activities))
-            if self._activities:
-                doing(self._activities.pop(0))
+    # Called by the owner's threads
+
+    def wait_until_ready(self, on_activity: Callable[[str], None]) -> int:
+        """Waits until every rank has loaded the engine, and returns the world size that the ranks saw.
+
+        Calls `on_activity` with each slow part of rank 0's start. Raises Failed if a rank fails first.
+        """
+        while not self._is_ready() or self._unreported_activities:
+            self._wait_for(lambda: self._is_ready() or bool(self._unreported_activities))
+            if self._unreported_activities:
+                on_activity(self._unreported_activities.pop(0))
         if self.failure:
             raise self.failure
+
         self.deadline = None
-        if self._size != self._plan.world_size:  # the backend started them, and has loaded each
+        if self._num_ranks != self._plan.world_size:  # the backend spawned its own ranks, and has loaded each
             return self._plan.world_size
         return next(rank.joined.world_size for rank in self._ranks.values() if rank.joined)
 
     def send(self, message: Any) -> None:
-        """Queues a message for rank 0, and never waits."""
+        """Queues a message for rank 0, without blocking."""
         if self._outbox:
             self._outbox.put(message)
 
-    def peak_memory(self) -> list[int]:
-        """Each rank's, in bytes and in rank order."""
+    def peak_memory_bytes(self) -> list[int]:
+        """Asks each rank for the most memory that it has held, and returns the answers in rank order."""
         ranks = sorted(self._ranks.values(), key=lambda rank: rank.number)
         self.deadline = time.monotonic() + self._plan.launch.stall_timeout_s
-        self._ask(messages.REPORT)
+        self._request_status(messages.GET_STATUS)
         self._wait_for(lambda: all(rank.status for rank in ranks))
         self.deadline = None
-        return [rank.status.peak_memory for rank in ranks if rank.status]
+        return [rank.status.peak_memory_bytes for rank in ranks if rank.status]
 
     def stop(self) -> None:
-        """Asks the ranks to exit. Without this, `close` kills them at once."""
+        """Asks the ranks to exit. Without this call, `close` kills them at once."""
         self._stop_watching()
         if not self.failure:
-            self._stopping = True
+            self._asked_ranks_to_stop = True
             self.send(messages.STOP)
 
     def close(self) -> None:
-        with self._held:
+        """Waits briefly for ranks that were asked to stop, kills any that are left, and closes every connection."""
+        with self._resources:
             try:
                 self._stop_watching()
-                if self._stopping:
-                    self._await_exits()
+                if self._asked_ranks_to_stop:
+                    self._wait_for_ranks_to_exit()
             finally:
-                self._kill()
+                self._kill_ranks()
                 if self._outbox:
                     self._outbox.close()
                 for link in self._links:
                     link.close()
 
     def _is_ready(self) -> bool:
-        with self._changed:
-            return self._outbox is not None and sum(rank.ready for rank in self._ranks.values()) == self._size
-
-    def _await_exits(self) -> None:
-        """Under the user's own launcher, `_launcher` is only rank 0, and to kill another would fail their job."""
-        until = time.monotonic() + _GRACE_S
-        with suppress(subprocess.TimeoutExpired):
-            self._launcher.wait(_GRACE_S)
-        for control in self._ranks:  # it closes with its process, on any host
-            with suppress(EOFError, OSError):
-                while control.poll(max(0, until - time.monotonic())):
-                    control.recv()
-
-    def _stop_watching(self) -> None:
-        self._closing = True
-        os.eventfd_write(self._bell, 1)
-        self._thread.join()
+        """Returns whether every rank has loaded the engine, and rank 0 has opened its request link."""
+        with self._state_changed:
+            num_ready = sum(rank.is_ready for rank in self._ranks.values())
+            return self._outbox is not None and num_ready == self._num_ranks
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.failure or condition())
+        """Blocks until the ranks' messages make a condition true. Raises Failed if a rank fails."""
+        with self._state_changed:
+            self._state_changed.wait_for(lambda: self.failure or condition())
         if self.failure:
             raise self.failure
 
+    def _stop_watching(self) -> None:
+        self._should_stop_watching = True
+        os.eventfd_write(self._wakeup_fd, 1)
+        self._thread.join()
+
+    def _wait_for_ranks_to_exit(self) -> None:
+        """Waits for the launcher and for every rank to exit, for at most the grace period.
+
+        Under an external launcher, `_launcher` is only rank 0, and killing another rank would fail the user's job.
+        """
+        deadline = time.monotonic() + _GRACE_PERIOD_S
+        with suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_GRACE_PERIOD_S)
+        for control_link in self._ranks:  # a link closes with its rank's process, on any host
+            with suppress(EOFError, OSError):
+                while control_link.poll(max(0, deadline - time.monotonic())):
+                    control_link.recv()
+
+    # The watching thread
+
     def _watch(self) -> None:
+        """Reads the ranks' messages until told to stop. On a failure, kills the ranks and calls `on_failure`."""
         try:
-            while not self._closing:
-                if not self._listen(_TICK_S) and (code := self._launcher.poll()) is not None:
-                    raise self._launcher_gone(code)
-                if (deadline := self.deadline) is not None and time.monotonic() > deadline:
-                    self._check_stalled()
+            while not self._should_stop_watching:
+                got_message = self._poll_sockets()
+                if not got_message:
+                    self._check_launcher_is_alive()
+                if self._is_past_deadline():
+                    self._check_for_stall()
         except Exception as error:
-            self._kill()
+            self._kill_ranks()
             failure = error if isinstance(error, Failed) else Failed(f"Lost the ranks: {error!r}")
-            with self._changed:
+            with self._state_changed:
                 self.failure = failure
-                self._changed.notify_all()
+                self._state_changed.notify_all()
             self._on_failure(failure)
 
-    def _listen(self, timeout: float) -> bool:
-        """Returns whether a rank spoke."""
-        heard = False
-        for key, _ in self._selector.select(timeout):
-            if isinstance(link := key.fileobj, Link):
-                self._read(link)
-                heard = True
-            elif link is self._rendezvous.socket:
+    def _poll_sockets(self) -> bool:
+        """Handles the connections and messages of one poll interval. Returns whether any rank's link was read."""
+        got_message = False
+        for key, _ in self._selector.select(_POLL_INTERVAL_S):
+            source = key.fileobj
+            if isinstance(source, Link):
+                self._read_message(source)
+                got_message = True
+            elif source is self._rendezvous.socket:
                 self._selector.register(self._rendezvous.accept(), selectors.EVENT_READ)
-            elif isinstance(link, socket.socket):
-                self._admit(link)
-        if len(self._links) > self._size and self._rendezvous.socket.fileno() >= 0:
-            # Every control link is in, and the channel.
-            for unwanted in (self._rendezvous.socket, *self._rendezvous.strangers):
-                self._selector.unregister(unwanted)
+            elif isinstance(source, socket.socket):
+                self._authenticate(source)
+        self._stop_listening_once_all_connected()
+        return got_message
+
+    def _stop_listening_once_all_connected(self) -> None:
+        """Closes the rendezvous when every control link and the request link have connected."""
+        is_listening = self._rendezvous.socket.fileno() >= 0
+        if is_listening and len(self._links) > self._num_ranks:
+            for sock in (self._rendezvous.socket, *self._rendezvous.unauthenticated):
+                self._selector.unregister(sock)
             self._rendezvous.close()
-        return heard
 
-    def _admit(self, stranger: socket.socket) -> None:
-        self._selector.unregister(stranger)
+    def _authenticate(self, connection: socket.socket) -> None:
+        """Continues a new connection's handshake. A rank's connection becomes a link, and any other is closed."""
+        self._selector.unregister(connection)
         try:
-            link = self._rendezvous.admit(stranger)
+            link = self._rendezvous.authenticate(connection)
         except OSError:
-            stranger.close()
+            connection.close()
             return
-        if link:
-            if not self._links and self._plan.settings["launch.name"] == "local" and not self._plan.launch.inherited:
-                confine_to_loopback(self._launcher.pid)  # Open MPI's listens before it starts a rank
-            patience = struct.pack("ll", math.ceil(self._plan.launch.stall_timeout_s), 0)  # with half a message
-            stranger.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
-            self._links.append(link)
-        self._selector.register(link or stranger, selectors.EVENT_READ)
+        if not link:  # the handshake is incomplete
+            self._selector.register(connection, selectors.EVENT_READ)
+            return
 
-    def _read(self, link: Link) -> None:
+        is_own_local_launcher = self._plan.settings["launch.name"] == "local" and not self._plan.launch.inherited
+        if is_own_local_launcher and not self._links:
+            confine_to_loopback(self._launcher.pid)  # Open MPI's launcher listens before it starts any rank
+        # A rank that stops in the middle of a message must not block this thread for ever.
+        receive_timeout = struct.pack("ll", math.ceil(self._plan.launch.stall_timeout_s), 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, receive_timeout)
+        self._links.append(link)
+        self._selector.register(link, selectors.EVENT_READ)
+
+    def _read_message(self, link: Link) -> None:
+        """Reads and handles one message. Raises Failed if a control link has closed."""
         try:
             message = link.recv()
         except (EOFError, OSError):
-            if rank := self._ranks.get(link):
-                raise self._ranks.lost(rank) from None
-            self._selector.unregister(link)  # the channel; rank 0's control link, or the stall, will tell the rest
+            if link in self._ranks:
+                raise self._ranks.disconnect_failure(self._ranks[link]) from None
+            # This is the request link. Rank 0's control link, or the stall timeout, will show the cause.
+            self._selector.unregister(link)
             return
-        with self._changed:
-            self._receive(link, message)
-            self._changed.notify_all()
+        with self._state_changed:
+            self._handle_message(link, message)
+            self._state_changed.notify_all()
 
-    def _receive(self, link: Link, message: Any) -> None:
+    def _handle_message(self, link: Link, message: Any) -> None:
+        """Records what a rank has sent, or passes it on. Raises Failed if the message is a rank's error."""
         match message:
-            case Progress():
-                self._on_progress(message)
-            case Hello():
-                self._ranks.enrol(link, message)
-            case Joined():
+            case StepUpdates():
+                self._on_updates(message)
+            case RankHello():
+                self._ranks.register(link, message)
+            case RankJoined():
                 self._ranks[link].joined = message
-            case Starting():
-                self._activities.append(message.activity)
-            case Status():
+            case StartupActivity():
+                self._unreported_activities.append(message.description)
+            case RankStatus():
                 self._ranks[link].status = message
-            case Crash():
-                raise self._ranks.crashed(self._ranks[link], message.error)
+            case RankError():
+                raise self._ranks.error_failure(self._ranks[link], message.message)
             case messages.READY:
-                self._ranks[link].ready = True
-            case messages.CHANNEL:
+                self._ranks[link].is_ready = True
+            case messages.REQUEST_LINK:
                 self._outbox = Outbox(link)
 
-    def _ask(self, question: str) -> None:
-        for control, rank in list(self._ranks.items()):
-            rank.status = None
-            if rank.joined:  # until then, anything on its control link ends it
-                with suppress(OSError):
-                    control.send(question)
-
-    def _check_stalled(self) -> None:
-        """The ranks get a last moment, since it may be the driver that was held up, as by Ctrl-Z."""
-        self._listen(_TICK_S)
-        if self.deadline is None or time.monotonic() < self.deadline:
+    def _check_launcher_is_alive(self) -> None:
+        """Raises Failed if the launcher has exited."""
+        status = self._launcher.poll()
+        if status is None:
             return
-        self._ask(messages.EXPLAIN)
-        until = time.monotonic() + _GRACE_S
-        while time.monotonic() < until and not all(rank.status for rank in self._ranks.values()):
-            self._listen(_TICK_S)
-        raise self._ranks.stalled()
+        if status < 0:
+            event = f"the launcher was killed by signal {-status}"
+        elif status > 0:
+            event = f"the launcher exited with status {status}"
+        else:
+            event = "the launcher exited"
+        raise self._ranks.launcher_failure(event)
 
-    def _await_launcher(self) -> None:
-        if not self._plan.launch.inherited:  # the user's own writes no log of ours
+    def _is_past_deadline(self) -> bool:
+        deadline = self.deadline  # read once, since other threads set it
+        return deadline is not None and time.monotonic() > deadline
+
+    def _check_for_stall(self) -> None:
+        """Raises Failed, naming the stalled ranks, unless one more poll shows progress.
+
+        That poll is needed because the driver itself may have been paused, as by Ctrl-Z.
+        """
+        self._poll_sockets()
+        if not self._is_past_deadline():
+            return
+
+        self._request_status(messages.DUMP_STACKS)
+        answer_deadline = time.monotonic() + _GRACE_PERIOD_S
+        while time.monotonic() < answer_deadline and not all(rank.status for rank in self._ranks.values()):
+            self._poll_sockets()
+        raise self._ranks.stall_failure()
+
+    def _wait_for_launcher(self) -> None:
+        """Gives the launcher time to exit and finish its log. An external launcher writes no log of ours."""
+        if not self._plan.launch.inherited:
             with suppress(subprocess.TimeoutExpired):
-                self._launcher.wait(_GRACE_S)
+                self._launcher.wait(_GRACE_PERIOD_S)
 
-    def _launcher_gone(self, code: int) -> Failed:
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}" if code else "exited"
-        return self._ranks.launcher_ended(f"the launcher {how}")
+    # Called by any thread
 
-    def _kill(self) -> None:
+    def _request_status(self, message: str) -> None:
+        """Clears each rank's status, and sends it a message that it answers with a new one."""
+        for control_link, rank in list(self._ranks.items()):
+            rank.status = None
+            if rank.joined:  # until a rank has joined, any message on its control link kills it
+                with suppress(OSError):
+                    control_link.send(message)
+
+    def _kill_ranks(self) -> None:
+        """Ends the ranks on every host and the launcher, and deletes the local ranks' shared memory files."""
         self._rendezvous.close()
-        local = {rank.process: rank.joined for rank in self._ranks.values() if rank.process}
-        files = {file for joined in local.values() if joined for file in joined.shared_memory}
-        files.update(*(processes.shared_memory(process.pid) for process in local if process.is_running()))
-        for link in self._links:  # which ends the ranks on other hosts
-            link.hang_up()
-        processes.end(self._launcher, local)
-        for file in files:
-            Path(file).unlink(missing_ok=True)
+        local_processes = []
+        leftover_files: set[str] = set()
+        for rank in list(self._ranks.values()):
+            if not rank.process:
+                continue
+            local_processes.append(rank.process)
+            if rank.joined:
+                leftover_files.update(rank.joined.shared_memory_files)
+            if rank.process.is_running():
+                leftover_files.update(processes.shared_memory_files(rank.process.pid))
+
+        for link in self._links:
+            link.shutdown()  # a rank on another host exits when its control link closes
+        processes.kill_launcher(self._launcher, local_processes)
+        for path in leftover_files:
+            Path(path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""How the ranks are started."""
+"""The part of a plan that says how the ranks are started. Its field names are stored in plan.json."""
 
 from msgspec.structs import replace
 
@@ -6,49 +6,55 @@ from pipeline.spec.base import Frozen
 
 
 class Host(Frozen, frozen=True):
+    """A machine, and how many ranks run on it."""
+
     name: str
     ranks: int
-    shell: tuple[str, ...]  # runs the shell command that is appended, on that host
+    shell: tuple[str, ...]  # a command that runs, on this host, the shell command that is appended to it
 
 
 class SlurmJob(Frozen, frozen=True):
-    """The run is handed to Slurm, and planned again on the node that it gets."""
+    """The Slurm job that a run is handed to. The run is planned again on the node that the job gets."""
 
     nodes: int
     options: tuple[str, ...]  # for sbatch, beside the nodes, tasks and GPUs
     detach: bool
     gpu_type: str | None
-    allocation: str | None = None  # one that this shell holds, from outside its nodes
+    allocation: str | None = None  # the id of an allocation that this shell holds, from outside its nodes
 
 
 class Replica(Frozen, frozen=True):
-    """What sets one of several replicas apart. Each is an MPI job of its own, so that it can fail alone."""
+    """The launch fields that differ between replicas. Each replica is its own MPI job, so that it can fail alone."""
 
     command: tuple[str, ...]
     hosts: tuple[Host, ...] = ()
     address: str | None = None
     devices: tuple[int, ...] = ()
-    sharing: int = 1  # the replicas on its host, itself among them
+    sharing: int = 1  # the number of replicas on its host, itself included
 
 
 class Launch(Frozen, frozen=True):
+    """The command, environment and hosts with which the ranks are started."""
+
     command: tuple[str, ...]  # the run folder, the driver's address and the replica's number are appended
     env: dict[str, str]
-    threads: int
+    threads: int  # of each rank
     stall_timeout_s: float
     ranks_per_host: int  # of all replicas, on the fullest host
-    devices: tuple[int, ...] = ()  # the GPU for each place on a host; empty counts from 0
-    share_cores: bool = False  # each rank works out its threads from the host that it finds itself on
+    devices: tuple[int, ...] = ()  # the GPU of each local rank; empty means 0, 1, 2 and so on
+    share_cores: bool = False  # each rank computes its own `threads`, from the cores of the host that it is on
     hosts: tuple[Host, ...] = ()  # in rank order; empty where we do not choose them
-    forwarded: tuple[str, ...] = ()  # the variables that reach other hosts, where we choose them
+    forwarded: tuple[str, ...] = ()  # the environment variables that reach other hosts, where we choose the hosts
     address: str | None = None  # the driver's, or "auto"; None where every rank is on this machine
     inherited: bool = False  # the user's own mpiexec or srun has started the ranks
     job: SlurmJob | None = None
-    replicas: tuple[Replica, ...] = ()  # where there are several, and their hosts are known
+    replicas: tuple[Replica, ...] = ()  # empty unless there are several, and their hosts are known
 
-    def of_replica(self, number: int) -> "Launch":
-        """As it is for that replica's own ranks."""
+    def of_replica(self, index: int) -> "Launch":
+        """Returns the launch with one replica's command, hosts, address and devices."""
         if not self.replicas:
             return self
-        own = self.replicas[number]
-        return replace(self, command=own.command, hosts=own.hosts, address=own.address, devices=own.devices)
+        replica = self.replicas[index]
+        return replace(
+            self, command=replica.command, hosts=replica.hosts, address=replica.address, devices=replica.devices
+        )

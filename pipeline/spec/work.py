@@ -1,9 +1,10 @@
-"""What an engine is asked, and what it answers."""
+"""Prompts, generation settings, the requests that an engine takes, and the outputs that it gives."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from msgspec import Meta, field
+from msgspec.structs import asdict
 
 from pipeline.errors import Failed
 from pipeline.spec.base import Array, Frozen, Positive
@@ -11,10 +12,12 @@ from pipeline.spec.base import Array, Frozen, Positive
 FinishReason = Literal["stop", "length"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-LOCAL_OWNER = "local"  # of the prefixes of a run, or of an engine that a Python program has loaded
+LOCAL_OWNER = "local"  # the cache owner of a run's requests, and of those to an engine that Python has loaded
 
 
 class Message(Frozen, frozen=True, omit_defaults=True):
+    """One message of a chat, with the fields of OpenAI's API."""
+
     role: str
     content: str
     name: str | None = None
@@ -28,10 +31,12 @@ class Message(Frozen, frozen=True, omit_defaults=True):
         return self.role in ("system", "developer")
 
     def as_dict(self) -> dict[str, Any]:
-        """As a template is given it."""
-        fields = {name: value for name in self.__struct_fields__ if (value := getattr(self, name)) not in (None, ())}
-        extra: dict[str, Any] = fields.pop("extra")
-        return fields | ({"tool_calls": list(self.tool_calls)} if self.tool_calls else {}) | extra
+        """Returns the message as a chat template takes it: without unset fields, and with the `extra` ones."""
+        fields = {name: value for name, value in asdict(self).items() if value not in (None, ())}
+        del fields["extra"]
+        if self.tool_calls:
+            fields["tool_calls"] = list(self.tool_calls)
+        return fields | self.extra
 
     def __hash__(self) -> int:
         return hash((self.role, self.content))
@@ -42,32 +47,39 @@ TemplateArgs = Mapping[str, Any]
 
 
 class PromptRow(Frozen, frozen=True, omit_defaults=True):
-    """A prompt with settings of its own, which win over `prompts.system` and `prompts.template_args`."""
+    """A prompt with settings of its own, which override `prompts.system` and `prompts.template_args`."""
 
     prompt: str | Chat
     system: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(given: "Asked") -> "PromptRow":
-        return given if isinstance(given, PromptRow) else PromptRow(given)
+    def of(prompt: "Asked") -> "PromptRow":
+        """Returns a prompt in any form as a row."""
+        return prompt if isinstance(prompt, PromptRow) else PromptRow(prompt)
 
 
-Asked = str | Chat | PromptRow
+Asked = str | Chat | PromptRow  # a prompt as the user gave it
 
 
 def asked(prompt: str | Chat, system: str | None, template_args: dict[str, Any] | None) -> Asked:
-    """A prompt that has no settings stays bare, so that it has one form and one digest."""
-    return PromptRow(prompt, system, template_args or {}) if system or template_args else prompt
+    """Returns a row if the prompt has settings, or else the bare prompt, so that it has one form and one digest."""
+    if system or template_args:
+        return PromptRow(prompt, system, template_args or {})
+    return prompt
 
 
 class GivenPrompts(NamedTuple):
+    """The user's prompts before they are tokenized, and where they came from."""
+
     origin: str
     prompts: list[Asked]
     notes: tuple[str, ...] = ()  # on how their file was read
 
 
 class Generation(Frozen, frozen=True):
+    """The `generation` settings. Each field's comment is its description in the reference."""
+
     max_new_tokens: Positive = 64  # The most tokens in an answer.
     num_beams: Positive = 1  # Above 1 is beam search, which cannot be combined with sampling.
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0  # For beams: higher favours longer answers.
@@ -86,36 +98,41 @@ class Generation(Frozen, frozen=True):
     json_schema: Annotated[str, Meta(min_length=1)] | None = None  # A JSON Schema file that every answer follows.
 
     def __hash__(self) -> int:
-        return hash((self.max_new_tokens, self.temperature, self.seed))  # a mapping has no hash
+        return hash((self.max_new_tokens, self.temperature, self.seed))  # not every field: logit_bias has no hash
 
 
 class Prompt(Frozen, frozen=True):
+    """A tokenized prompt, with the text or chat that it was made from."""
+
     content: str | Chat
     token_ids: tuple[int, ...]
-    dropped_tokens: int = 0
-    templated: bool = False
-    # The row's own.
+    dropped_tokens: int = 0  # by truncation
+    templated: bool = False  # a chat template was applied
+    # The settings of the prompt's own row, if it had any.
     system: str | None = None
     template_args: dict[str, Any] | None = None
 
     @property
     def asked(self) -> Asked:
+        """Returns the prompt as the user gave it."""
         return asked(self.content, self.system, self.template_args)
 
     def request(self, generation: Generation) -> "GenerateRequest":
-        continues = not self.templated or bool((self.template_args or {}).get("continue_final_message"))
-        return GenerateRequest(self.token_ids, generation, continues_text=continues)
+        """Returns the request that generates an answer to this prompt."""
+        template_args = self.template_args or {}
+        continues_text = not self.templated or bool(template_args.get("continue_final_message"))
+        return GenerateRequest(self.token_ids, generation, continues_text=continues_text)
 
 
 class StopFilter(Protocol):
-    """Follows one answer, and knows its reasoning and tool calls from its plain text."""
+    """Decides which stop strings in one answer count, by telling its reasoning and tool calls from its plain text."""
 
     def allows(self, text: str, start: int, end: int) -> bool:
-        """Whether the stop string at text[start:end] may end the answer. `end` never falls from call to call."""
+        """Returns whether the stop string at text[start:end] may end the answer. `end` never falls between calls."""
 
 
 class StopRules(Frozen, frozen=True):
-    """What a server's request adds to `generation.stop` and the model's end tokens."""
+    """The stop conditions that a server's request adds to `generation.stop` and the model's end tokens."""
 
     min_tokens: int = 0  # nothing ends the answer within this many tokens
     token_ids: tuple[int, ...] = ()  # more end tokens, which `ignore_eos` does not lift
@@ -124,6 +141,8 @@ class StopRules(Frozen, frozen=True):
 
 
 class GenerateRequest(Frozen, frozen=True):
+    """Asks an engine to generate an answer to a tokenized prompt."""
+
     token_ids: tuple[int, ...]
     generation: Generation
     # Asks for Partial updates before the answer. Beam search, and some backends, send none.
@@ -131,11 +150,11 @@ class GenerateRequest(Frozen, frozen=True):
     # Asks for each new token's Likelihood, with this many alternatives. Not every backend can; beam search cannot.
     logprobs: int | None = None
     score_prompt: bool = False  # the likelihoods then begin at the prompt's second token
-    # The text is then what the answer adds to the prompt's. A chat's answer is a text of its own.
+    # Decodes the answer as a continuation of the prompt's text. A chat's answer is decoded as a text of its own.
     continues_text: bool = False
     # An llguidance grammar that the answer follows, in place of the one for `generation.json_schema`.
     grammar: str | None = None
-    reuse_prefix: bool = True  # whether keys and values that an earlier request left may stand for the prompt's start
+    reuse_prefix: bool = True  # whether the request may use the prefix cache
     # Only requests with the same owner share prefixes. None is an anonymous client of a server.
     cache_owner: str | None = LOCAL_OWNER
     stop_rules: StopRules = StopRules()
@@ -143,7 +162,7 @@ class GenerateRequest(Frozen, frozen=True):
 
 
 class ScoreRequest(Frozen, frozen=True):
-    """Asks how likely each token from `start` on is, given those before it."""
+    """Asks an engine for the log probability of each token from `start` on, given the tokens before it."""
 
     token_ids: tuple[int, ...]
     start: int = 1
@@ -155,20 +174,22 @@ class ScoreRequest(Frozen, frozen=True):
 
 
 class Likelihood(Frozen, frozen=True):
-    """Natural logarithms of the model's own probabilities, before any temperature or penalty."""
+    """A token's log probability and its top alternatives, in natural logarithms, before any temperature or penalty."""
 
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens in that place, best first
+    top: tuple[tuple[int, float], ...]  # the likeliest token ids at that position with their logprobs, best first
 
 
 class Partial(Frozen, frozen=True):
-    """What a streamed generation has gained since its last update. Its last token comes only in the answer."""
+    """The tokens that a streamed request has gained since its last update. The last is only in the final output."""
 
     token_ids: tuple[int, ...]
     likelihoods: tuple[Likelihood, ...] = ()
 
 
 class Generated(Frozen, frozen=True):
+    """The final output of a `GenerateRequest`."""
+
     token_ids: tuple[int, ...]
     text: str
     finish_reason: FinishReason
@@ -176,12 +197,14 @@ class Generated(Frozen, frozen=True):
     step_times: tuple[float, ...]
     likelihoods: tuple[Likelihood, ...] = ()
     cached_tokens: int = 0  # of the prompt, whose keys and values were reused
-    guessed: int = 0  # tokens that were speculated
-    accepted: int = 0  # those of them that the answer has
-    preemptions: int = 0  # times that it gave up its place in a full KV cache, and was resumed
+    guessed: int = 0  # draft tokens that speculation proposed
+    accepted: int = 0  # draft tokens that were accepted
+    preemptions: int = 0  # times that the request was evicted from a full KV cache, and later recomputed
 
 
 class Scored(Frozen, frozen=True):
+    """The final output of a `ScoreRequest`."""
+
     logprobs: tuple[float, ...]  # natural logarithms, one for each scored token
     greedy: bool  # whether greedy decoding gives exactly these tokens
     logits: Array | None = None  # [scored tokens, vocabulary]
@@ -191,3 +214,8 @@ Request = GenerateRequest | ScoreRequest
 Answer = Generated | Scored
 Update = Answer | Partial
 Sink = Callable[[Update | Failed], None]
+
+
+def cache_owner_of(request: Request) -> str | None:
+    """Returns whose cached prefixes a request may share. None is an anonymous client of a server."""
+    return request.cache_owner if isinstance(request, GenerateRequest) else LOCAL_OWNER

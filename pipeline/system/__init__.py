@@ -1,1 +1,1 @@
-"""This machine: its GPUs, cores, memory and MPI library, and the one way to run a child process."""
+"""Inspects this machine's GPUs, cores, memory and MPI library, and runs child processes."""

@@ -1,4 +1,4 @@
-"""How much of a GPU's memory this process holds, context and kernels included."""
+"""Measures how much of a GPU's memory this process holds, including its CUDA context and kernels."""
 
 import os
 from contextlib import suppress
@@ -7,24 +7,32 @@ from pipeline.system.gpus import Gpu, survey
 
 
 class ProcessMemory:
+    """Measures this process's memory on one GPU. It must be created before the process has a CUDA context there."""
+
     def __init__(self, gpu: Gpu) -> None:
-        """Must be made before this process has a context on the GPU."""
         self._gpu = gpu
-        self._free_at_start = survey().free_memory(gpu)
+        self._free_bytes_at_start = survey().free_memory(gpu)
 
     def held(self) -> int:
-        """Returns bytes. In a container, where NVML knows us by another pid, it is what the GPU has lost since."""
-        listed = _listed_by_nvml(self._gpu)
-        return listed or self._free_at_start - survey().free_memory(self._gpu)
+        """Returns the bytes that this process holds on the GPU.
+
+        In a container, NVML lists the process under another pid. The result is then the fall in the GPU's free memory.
+        """
+        reported_bytes = _nvml_process_bytes(self._gpu)
+        if reported_bytes:
+            return reported_bytes
+        return self._free_bytes_at_start - survey().free_memory(self._gpu)
 
 
-def _listed_by_nvml(gpu: Gpu) -> int | None:
+def _nvml_process_bytes(gpu: Gpu) -> int | None:
+    """Returns the memory that NVML reports for this process on a GPU, or None if NVML does not list the process."""
     import pynvml as nvml
 
     nvml.nvmlInit()
     try:
         with suppress(nvml.NVMLError):  # MIG shows a slice's processes only to root
-            for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)):
+            handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
                 if process.pid == os.getpid():
                     return int(process.usedGpuMemory or 0)
         return None

@@ -1,4 +1,4 @@
-"""This machine's GPUs, from NVML, which starts no CUDA context."""
+"""Lists this machine's GPUs through NVML, which creates no CUDA context."""
 
 import os
 from collections.abc import Mapping
@@ -12,104 +12,123 @@ from pipeline.spec.hardware import Target
 from pipeline.system.host import host_memory, installed
 
 CUDA_MAJORS = (13, 12)
-NUMBERING = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA count GPUs as NVML and nvidia-smi do
+NUMBERING = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA number GPUs as NVML and nvidia-smi do
 
 
 def numbering() -> dict[str, str]:
-    """NUMBERING, unless the user has chosen another."""
+    """Returns CUDA_DEVICE_ORDER as an environment: the user's own value, or else the order that NVML uses."""
     return {name: os.environ.get(name, value) for name, value in NUMBERING.items()}
 
 
 class Gpu(NamedTuple):
+    """A device that CUDA can use: a whole GPU, or a MIG slice."""
+
     name: str
-    sm: int
-    memory: int  # CUDA's total: nvidia-smi's, less what the driver reserves
+    sm: int  # the compute capability, such as 90
+    memory: int  # CUDA's total in bytes: nvidia-smi's, less what the driver reserves
     uuid: str
 
     @property
     def target(self) -> Target:
+        """Returns the name and compute capability that an engine is built for."""
         return Target(self.name, self.sm)
 
 
 class Survey(NamedTuple):
+    """This machine's GPUs and driver at one moment."""
+
     gpus: tuple[Gpu, ...]  # those that CUDA will see, in its order
     driver: str = ""
-    cuda: tuple[int, int] = (0, 0)  # the newest CUDA that the driver runs
-    why_none: str = ""
+    cuda: tuple[int, int] = (0, 0)  # the newest CUDA version that the driver runs
+    why_none: str = ""  # the reason that `gpus` is empty
     has_driver: bool = True
-    used: Mapping[str, int] = {}  # bytes that processes hold, by the GPU's UUID
+    used_bytes: Mapping[str, int] = {}  # what processes hold, by the GPU's UUID
 
     def free_memory(self, gpu: Gpu) -> int:
-        return max(0, gpu.memory - self.used.get(gpu.uuid, 0))
+        """Returns the bytes of a GPU that no process holds."""
+        return max(0, gpu.memory - self.used_bytes.get(gpu.uuid, 0))
 
     def chosen(self, devices: tuple[int, ...]) -> dict[int, Gpu]:
-        """By their number in CUDA. No `devices` means all."""
-        return {index: self.gpus[index] for index in devices or range(len(self.gpus)) if index < len(self.gpus)}
+        """Returns those of `devices` that exist, by their CUDA index. Empty `devices` selects every GPU."""
+        indices = devices or range(len(self.gpus))
+        return {index: self.gpus[index] for index in indices if index < len(self.gpus)}
 
     def first(self, devices: tuple[int, ...]) -> Gpu | None:
         """Returns the GPU that rank 0 takes, or None if this machine has none of `devices`."""
         return next(iter(self.chosen(devices).values()), None)
 
 
+class _PhysicalGpu(NamedTuple):
+    """A card, and the devices that CUDA can use of it: the whole card, or its MIG slices."""
+
+    uuid: str
+    devices: list[Gpu]
+
+
 def survey() -> Survey:
+    """Returns the GPUs that CUDA will see in this environment, or the reason that there are none."""
     import pynvml as nvml
 
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
-        absent = error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        why = "no NVIDIA driver is loaded" if absent else f"the NVIDIA driver says: {error}"
-        return Survey((), why_none=why, has_driver=not absent)
+        if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return Survey((), why_none="no NVIDIA driver is loaded", has_driver=False)
+        return Survey((), why_none=f"the NVIDIA driver says: {error}")
+
     try:
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
-        cards = [_card(nvml, handle) for handle in handles]
-        usable = [each for handle in handles for each in _usable(nvml, handle)]
-        used = {nvml.nvmlDeviceGetUUID(each): _used_memory(nvml, each) for each in usable}
-        cuda, driver = nvml.nvmlSystemGetCudaDriverVersion(), nvml.nvmlSystemGetDriverVersion()
+        cards = [_read_card(nvml, handle) for handle in handles]
+        used_bytes = {}
+        for handle in handles:
+            for device in _device_handles(nvml, handle):
+                used_bytes[nvml.nvmlDeviceGetUUID(device)] = _used_memory_bytes(nvml, device)
+        cuda_version = nvml.nvmlSystemGetCudaDriverVersion()  # 12080 is 12.8
+        driver = nvml.nvmlSystemGetDriverVersion()
     except nvml.NVMLError as error:
         return Survey((), why_none=f"the NVIDIA driver says: {error}")
     finally:
         nvml.nvmlShutdown()
-    mask, found = os.environ.get("CUDA_VISIBLE_DEVICES"), [gpu for _, gpus in cards for gpu in gpus]
-    visible = found if mask is None else _visible(cards, mask)
-    # Where there are MIG slices, all that every driver shows a process is the first one.
-    visible = [gpu for gpu in visible if gpu.uuid.startswith("MIG-")][:1] or visible
-    unlisted = "MIG is on, and no slice has been made" if cards else "the driver lists none"
-    why = "" if visible else f"CUDA_VISIBLE_DEVICES={mask} shows none" if found else unlisted
-    return Survey(tuple(visible), driver, (cuda // 1000, cuda % 1000 // 10), why, used=used)
+
+    visible = _visible_gpus(cards)
+    reason = "" if visible else _why_no_gpu_is_visible(cards)
+    cuda = (cuda_version // 1000, cuda_version % 1000 // 10)
+    return Survey(tuple(visible), driver, cuda, reason, used_bytes=used_bytes)
 
 
-def _card(nvml: Any, card: Any) -> tuple[str, list[Gpu]]:
-    """Its UUID, and what CUDA can use of it: itself, or its MIG slices."""
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
-    return nvml.nvmlDeviceGetUUID(card), [
-        Gpu(nvml.nvmlDeviceGetName(each), 10 * major + minor, _memory(nvml, each), nvml.nvmlDeviceGetUUID(each))
-        for each in _usable(nvml, card)
-    ]
+def _read_card(nvml: Any, card_handle: Any) -> _PhysicalGpu:
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card_handle)
+    devices = []
+    for handle in _device_handles(nvml, card_handle):
+        name = nvml.nvmlDeviceGetName(handle)
+        devices.append(Gpu(name, 10 * major + minor, _total_memory_bytes(nvml, handle), nvml.nvmlDeviceGetUUID(handle)))
+    return _PhysicalGpu(nvml.nvmlDeviceGetUUID(card_handle), devices)
 
 
-def _usable(nvml: Any, card: Any) -> list[Any]:
-    """Returns the handles of its MIG slices, or else its own."""
-    handles = [card]
+def _device_handles(nvml: Any, card_handle: Any) -> list[Any]:
+    """Returns the handles of a card's MIG slices if MIG is on, or else the card's own handle."""
+    handles = [card_handle]
     with suppress(nvml.NVMLError_NotSupported):
-        if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+        if nvml.nvmlDeviceGetMigMode(card_handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
             handles = []
-            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card_handle)):
                 with suppress(nvml.NVMLError_NotFound):
-                    handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+                    handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card_handle, index))
     return handles
 
 
-def _memory(nvml: Any, handle: Any) -> int:
+def _total_memory_bytes(nvml: Any, handle: Any) -> int:
+    """Returns the memory that CUDA can use on a device."""
     with suppress(nvml.NVMLError):  # an old driver does not say what it reserves
         memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
         return int(memory.total - memory.reserved)
     with suppress(nvml.NVMLError_NotSupported):
         return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
-    return host_memory()  # it has none of its own, like a DGX Spark's
+    return host_memory()  # the GPU has no memory of its own, as in a DGX Spark
 
 
-def _used_memory(nvml: Any, handle: Any) -> int:
+def _used_memory_bytes(nvml: Any, handle: Any) -> int:
+    """Returns the memory that processes hold on a device."""
     with suppress(nvml.NVMLError):  # the first version of this call counts what the driver reserves as used
         return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
     with suppress(nvml.NVMLError_NotSupported):
@@ -117,23 +136,56 @@ def _used_memory(nvml: Any, handle: Any) -> int:
     return max(0, host_memory() - int(psutil.virtual_memory().available))
 
 
-def _visible(cards: list[tuple[str, list[Gpu]]], mask: str) -> list[Gpu]:
-    """CUDA takes numbers and leading parts of UUIDs, up to the first entry that names no single GPU."""
-    numbers = {str(index): uuid for index, (uuid, _) in enumerate(cards)}
-    by_uuid = {uuid: gpus[0] for uuid, gpus in cards if gpus} | {gpu.uuid: gpu for _, gpus in cards for gpu in gpus}
+def _visible_gpus(cards: list[_PhysicalGpu]) -> list[Gpu]:
+    """Returns the devices that CUDA shows a process with this environment, in CUDA's order."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        visible = _apply_visible_devices(cards, os.environ["CUDA_VISIBLE_DEVICES"])
+    else:
+        visible = [gpu for card in cards for gpu in card.devices]
+
+    # Where there are MIG slices, the first slice is all that every driver version shows a process.
+    mig_slices = [gpu for gpu in visible if gpu.uuid.startswith("MIG-")]
+    return mig_slices[:1] or visible
+
+
+def _apply_visible_devices(cards: list[_PhysicalGpu], mask: str) -> list[Gpu]:
+    """Returns the devices that a value of CUDA_VISIBLE_DEVICES names.
+
+    CUDA reads indices and prefixes of UUIDs, up to the first entry that names no single device. A repeat hides all.
+    """
+    uuids_by_index = {str(index): card.uuid for index, card in enumerate(cards)}
+    gpus_by_uuid = {}
+    for card in cards:
+        if card.devices:
+            gpus_by_uuid[card.uuid] = card.devices[0]  # a MIG card's own UUID names its first slice
+        for gpu in card.devices:
+            gpus_by_uuid[gpu.uuid] = gpu
+
     visible: list[Gpu] = []
     for entry in map(str.strip, mask.split(",")):
-        named = [gpu for uuid, gpu in by_uuid.items() if entry and uuid.startswith(numbers.get(entry, entry))]
-        if len(named) != 1:
+        uuid_prefix = uuids_by_index.get(entry, entry)
+        matches = [gpu for uuid, gpu in gpus_by_uuid.items() if uuid.startswith(uuid_prefix)]
+        if not entry or len(matches) != 1:
             break
-        if named[0] in visible:
+        if matches[0] in visible:
             return []
-        visible += named
+        visible.append(matches[0])
     return visible
 
 
+def _why_no_gpu_is_visible(cards: list[_PhysicalGpu]) -> str:
+    if not cards:
+        return "the driver lists none"
+    if not any(card.devices for card in cards):
+        return "MIG is on, and no slice has been made"
+    return f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')} shows none"
+
+
 def has_nccl() -> bool:
+    """Returns whether NCCL's Python bindings and its library, from a wheel or from the system, are both installed."""
     from ctypes.util import find_library
 
-    wheels = (f"nvidia-nccl-cu{major}" for major in CUDA_MAJORS)
-    return bool(find_spec("nccl") and (installed(*wheels) or find_library("nccl")))
+    if not find_spec("nccl"):
+        return False
+    wheels = [f"nvidia-nccl-cu{major}" for major in CUDA_MAJORS]
+    return bool(installed(*wheels) or find_library("nccl"))

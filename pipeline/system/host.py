@@ -1,4 +1,4 @@
-"""The cores and memory that a process may use, and the libraries that are installed."""
+"""Reads the cores and memory that this process may use, and the versions of installed packages."""
 
 import math
 import os
@@ -11,43 +11,67 @@ from pathlib import Path
 import psutil
 from packaging.version import Version
 
+_CGROUP_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2 and v1
+_REPORTED_PACKAGES = (
+    "llm-engine-pipeline",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "mpi4py",
+    "mpich",
+    "tokenizers",
+    "transformers",
+    "torch",
+    "tensorrt",
+    "tensorrt-rtx",
+    "tensorrt-llm",
+    "cuda-bindings",
+    "nccl4py",
+)
+
 
 def host_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):
+    """Returns how many cores this process may use, given its CPU affinity and any cgroup quota."""
+    num_cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
+        return min(num_cores, math.ceil(quota / period))
+    return num_cores
 
 
-def share_of_cores(affinities: Sequence[set[int]]) -> int:
-    """This rank's, given those of all the ranks on its host. A launcher may have bound each to cores of its own."""
-    own = os.sched_getaffinity(0)
-    return max(1, host_cores() // sum(not own.isdisjoint(other) for other in affinities))
+def threads_for_rank(affinities: Sequence[set[int]]) -> int:
+    """Returns this rank's share of its cores, given the CPU affinity of every rank on its host, its own included.
+
+    A launcher may have bound each rank to cores of its own, so only ranks whose cores overlap this rank's count.
+    """
+    own_cores = os.sched_getaffinity(0)
+    num_sharing_ranks = sum(not own_cores.isdisjoint(cores) for cores in affinities)
+    return max(1, host_cores() // num_sharing_ranks)
 
 
 def host_memory() -> int:
-    """In all, not free, so that a plan is the same from one minute to the next. A container may have less."""
+    """Returns the machine's total memory in bytes, or its container's limit if that is lower.
+
+    It is the total and not what is free, so that a plan is the same from one minute to the next.
+    """
     limits = [psutil.virtual_memory().total]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+    for path in _CGROUP_MEMORY_LIMIT_FILES:
         with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
+            limits.append(int(Path(path).read_text()))
     return min(limits)
 
 
 def processor() -> str:
+    """Returns the CPU's model name, or its architecture where the kernel gives no name."""
     with Path("/proc/cpuinfo").open() as lines:
-        return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
-
-
-_PACKAGES = (
-    *("llm-engine-pipeline", "numpy", "onnx", "onnxruntime", "mpi4py", "mpich", "tokenizers", "transformers", "torch"),
-    *("tensorrt", "tensorrt-rtx", "tensorrt-llm", "cuda-bindings", "nccl4py"),
-)
+        for line in lines:
+            if "model name" in line:
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def installed(*distributions: str) -> str | None:
-    """The version of the first of these that is installed, found without importing it."""
+    """Returns the version of the first of these distributions that is installed, without importing it, or None."""
     for name in distributions:
         with suppress(PackageNotFoundError):
             return version(name)
@@ -55,9 +79,15 @@ def installed(*distributions: str) -> str | None:
 
 
 def is_older(found: str, release: str) -> bool:
-    """Returns whether a version is before a release. That release's own previews are not."""
+    """Returns whether the version `found` is before `release`. That release's own pre-releases are not."""
     return Version(found).release < Version(release).release
 
 
 def installed_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: found for name in _PACKAGES if (found := installed(name))}
+    """Returns the versions of Python and of the installed packages that a run's record lists."""
+    versions = {"python": platform.python_version()}
+    for name in _REPORTED_PACKAGES:
+        package_version = installed(name)
+        if package_version:
+            versions[name] = package_version
+    return versions

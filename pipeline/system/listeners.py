@@ -11,24 +11,25 @@ _PIDFD_GETFD = 438  # the system call's number on every architecture. Python has
 
 
 def confine_to_loopback(pid: int) -> None:
-    """Binds the process's listening sockets to the loopback interface. Open connections stay as they are.
+    """Binds a process's listening sockets to the loopback interface. Open connections stay as they are.
 
-    It needs Linux 5.7 and the right to trace a child. Docker withholds that, and isolates the network itself.
+    Does nothing without Linux 5.7 and the right to trace a child. Docker withholds that right, but isolates the
+    network itself.
     """
     with suppress(OSError, psutil.Error):
         for connection in psutil.Process(pid).net_connections("tcp"):
             if connection.status == psutil.CONN_LISTEN and connection.laddr[0] in ("0.0.0.0", "::"):
-                with _socket_of(pid, connection.fd) as listener:
+                with _duplicate_socket(pid, connection.fd) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
-def _socket_of(pid: int, descriptor: int) -> socket.socket:
-    """Returns a duplicate of another process's socket."""
-    process = os.pidfd_open(pid)
+def _duplicate_socket(pid: int, descriptor: int) -> socket.socket:
+    """Returns a duplicate of another process's socket. Raises OSError if the kernel refuses."""
+    pidfd = os.pidfd_open(pid)
     try:
-        duplicate = ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_GETFD, process, descriptor, 0)
+        duplicate = ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_GETFD, pidfd, descriptor, 0)
     finally:
-        os.close(process)
+        os.close(pidfd)
     if duplicate < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return socket.socket(fileno=duplicate)

@@ -1,4 +1,4 @@
-"""The command that starts the ranks, with the launcher that belongs to the MPI library they will load."""
+"""Finds the MPI library that the ranks will load, and builds the command of the launcher that belongs to it."""
 
 import json
 import os
@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 
-if TYPE_CHECKING:  # every command imports this module, and the spec would bring numpy
+if TYPE_CHECKING:  # every command imports this module, and the spec would import numpy
     from pipeline.spec.launch import Host
 
-# In a process of its own, so that the driver never loads MPI.
-_PROBE = """
+# This runs in a process of its own, so that the driver never loads MPI.
+_PROBE_SCRIPT = """
 import json, mpi4py
 mpi4py.rc.initialize = False
 from mpi4py import MPI
@@ -30,16 +30,23 @@ _OPEN_MPI_ENV = {
     "OMPI_MCA_mpi_yield_when_idle": "1",  # without it, ranks that share a core are a thousand times slower
 }
 _OPEN_MPI_LIBRARY = "libmpi.so.40"
-_LOCAL_MPICH = "mpiexec.gforker"  # unlike the usual one, it opens no port
+_MPICH_LOCAL_LAUNCHER = "mpiexec.gforker"  # unlike mpiexec.hydra, it opens no port
 
-Command = tuple[tuple[str, ...], dict[str, str]]  # words, and their environment
+
+class LauncherCommand(NamedTuple):
+    """The words that go before a rank's own command, and the environment that the launcher needs."""
+
+    prefix: tuple[str, ...]
+    env: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Mpi:
+class MpiLibrary:
+    """An MPI implementation that mpi4py can load: Open MPI, or MPICH and its relatives."""
+
     vendor: str
-    major: int
-    library: Path  # only a name, for one that is yet to be installed
+    major_version: int
+    path: Path  # only a file name, for a library that is not installed yet
 
     @property
     def is_open_mpi(self) -> bool:
@@ -47,102 +54,140 @@ class Mpi:
 
     @property
     def pmi(self) -> str:
-        """How the library learns of the other ranks, by the name that `srun --mpi` has for it."""
+        """Returns the process management interface that the library speaks, as `srun --mpi` names it."""
         return "pmix" if self.is_open_mpi else "pmi2"
 
     @property
     def env(self) -> dict[str, str]:
+        """Returns the environment variables that the launcher and the ranks always need."""
         return _OPEN_MPI_ENV if self.is_open_mpi else {}
 
     @property
-    def env_on_one_host(self) -> dict[str, str]:
-        """With shared memory as their only transport, the ranks open no port."""
-        if self.is_open_mpi:
-            return self.env | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader" if self.major < 5 else "self,sm"}
-        return {"UCX_TLS": "self,sm"}
+    def single_host_env(self) -> dict[str, str]:
+        """Returns `env` with shared memory as the only transport, so that the ranks open no port."""
+        if not self.is_open_mpi:
+            return {"UCX_TLS": "self,sm"}
+        transports = "self,vader" if self.major_version < 5 else "self,sm"
+        return self.env | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": transports}
 
-    def launcher(self, *preferred: str) -> str:
-        """Found beside the library. One from PATH could be another MPI's, and start N worlds of one rank."""
-        names = ("mpiexec.openmpi", "mpiexec") if self.is_open_mpi else (*preferred, "mpiexec.hydra", "mpiexec")
-        if not self.library.is_absolute():
+    def find_launcher(self, *, single_host: bool = False) -> str:
+        """Returns the path of the mpiexec that is installed beside the library. Raises Refused if there is none.
+
+        An mpiexec from PATH could belong to another MPI, and would then start N worlds of one rank each.
+        """
+        if self.is_open_mpi:
+            names = ["mpiexec.openmpi", "mpiexec"]
+        elif single_host:
+            names = [_MPICH_LOCAL_LAUNCHER, "mpiexec.hydra", "mpiexec"]
+        else:
+            names = ["mpiexec.hydra", "mpiexec"]
+        if not self.path.is_absolute():
             return names[0]
-        for prefix in self.library.parents[1:5]:
+
+        for install_prefix in self.path.parents[1:5]:
             for name in names:
-                if (path := prefix / "bin" / name).is_file():
-                    return str(path)
+                launcher = install_prefix / "bin" / name
+                if launcher.is_file():
+                    return str(launcher)
         raise Refused(
             f"The {self.vendor} library was found, but not its mpiexec. Install the package that has it "
             "(openmpi-bin or mpich on Debian), or `pip install mpich`."
         )
 
 
-def on_this_machine(world_size: int, mpi: Mpi | None = None) -> Command:
-    """What goes before a rank's command."""
+def on_this_machine(world_size: int, library: MpiLibrary | None = None) -> LauncherCommand:
+    """Returns the command that starts this many ranks on this machine. One rank needs no launcher."""
     if world_size == 1:
-        return (), {}
-    mpi = mpi or required_mpi(world_size)
-    launcher = (mpi.launcher(_LOCAL_MPICH), "-n", str(world_size))
-    if mpi.is_open_mpi:
-        return (*launcher, "--host", f"localhost:{world_size}", *_open_mpi_options(mpi)), mpi.env_on_one_host
-    here = () if launcher[0].endswith(_LOCAL_MPICH) else ("-launcher", "fork", "-hosts", "localhost")
-    return (*launcher, *here), mpi.env_on_one_host
+        return LauncherCommand((), {})
+
+    library = library or require_mpi(world_size)
+    launcher = library.find_launcher(single_host=True)
+    prefix = [launcher, "-n", str(world_size)]
+    if library.is_open_mpi:
+        prefix += ["--host", f"localhost:{world_size}", *_open_mpi_options(library)]
+    elif not launcher.endswith(_MPICH_LOCAL_LAUNCHER):
+        prefix += ["-launcher", "fork", "-hosts", "localhost"]
+    return LauncherCommand(tuple(prefix), library.single_host_env)
 
 
-def on_hosts(hosts: Sequence["Host"], ssh: str, forwarded: Sequence[str], mpi: Mpi | None = None) -> Command:
-    """MPICH's launcher passes on all its environment. Open MPI's is told the `forwarded` names, but no value."""
+def remote_launcher(
+    hosts: Sequence["Host"], ssh: str, forwarded: Sequence[str], library: MpiLibrary | None = None
+) -> LauncherCommand:
+    """Returns the command that starts ranks on these hosts over ssh.
+
+    MPICH's launcher passes on its whole environment. Open MPI's is given the `forwarded` names, but never a value.
+    """
     world_size = sum(host.ranks for host in hosts)
-    mpi = mpi or required_mpi(world_size)
-    slots = ",".join(f"{host.name}:{host.ranks}" for host in hosts)
-    start = (mpi.launcher(), "-n", str(world_size), "-wdir", "/")  # the working folder may not be there
-    if mpi.is_open_mpi:
-        agent = ("--mca", "plm_rsh_agent" if mpi.major < 5 else "plm_ssh_agent", ssh)
-        exported = (word for name in forwarded for word in ("-x", name))
-        return (*start, "--host", slots, "--map-by", "slot", *_open_mpi_options(mpi), *agent, *exported), mpi.env
-    return (*start, "-hosts", slots, "-launcher", "ssh", "-launcher-exec", ssh), {}
+    library = library or require_mpi(world_size)
+    host_list = ",".join(f"{host.name}:{host.ranks}" for host in hosts)
+    prefix = [library.find_launcher(), "-n", str(world_size)]
+    prefix += ["-wdir", "/"]  # the working folder may not exist on the other hosts
+
+    if library.is_open_mpi:
+        ssh_parameter = "plm_rsh_agent" if library.major_version < 5 else "plm_ssh_agent"
+        prefix += ["--host", host_list, "--map-by", "slot", *_open_mpi_options(library), "--mca", ssh_parameter, ssh]
+        for name in forwarded:
+            prefix += ["-x", name]
+    else:
+        prefix += ["-hosts", host_list, "-launcher", "ssh", "-launcher-exec", ssh]
+    return LauncherCommand(tuple(prefix), library.env)
 
 
-def _open_mpi_options(mpi: Mpi) -> tuple[str, ...]:
-    """It would bind each rank to one core, and prefer the hosts of a Slurm allocation to ours."""
-    option = "--mca" if mpi.major < 5 else "--prtemca"
-    return ("--bind-to", "none", option, "ras", "^slurm", option, "plm", "^slurm")
+def _open_mpi_options(library: MpiLibrary) -> tuple[str, ...]:
+    """Returns the options that stop Open MPI from binding each rank to one core, and from using Slurm's host list."""
+    mca_flag = "--mca" if library.major_version < 5 else "--prtemca"
+    return ("--bind-to", "none", mca_flag, "ras", "^slurm", mca_flag, "plm", "^slurm")
 
 
-def required_mpi(world_size: int) -> Mpi:
-    if (mpi := installed_mpi()) is None:
-        need, other = (f"{world_size} ranks need", "parallel=tp1") if world_size > 1 else ("Hosts need", "launch=local")
-        raise Refused(
-            f"{need} MPI, and no MPI library was found. Install one with `pip install mpich` "
-            f"(the mpi extra) or your system's Open MPI, or try {other}."
-        )
-    return mpi
+def require_mpi(world_size: int) -> MpiLibrary:
+    """Returns the installed MPI library. Raises Refused if there is none."""
+    library = installed_mpi()
+    if library:
+        return library
+
+    if world_size > 1:
+        subject = f"{world_size} ranks"
+        fix = {"parallel": "tp1"}
+    else:
+        subject = "Hosts"
+        fix = {"launch": "local"}
+    advice = "Install one with `pip install mpich` (the mpi extra) or your system's Open MPI"
+    raise Refused(Problem("need MPI, and no MPI library was found", [fix], advice, subject=subject))
 
 
-def open_mpi() -> Mpi:
-    """The one that is loaded, or else the one that would be: installed beside another MPI, or Debian's."""
-    if (mpi := installed_mpi()) and mpi.is_open_mpi:
-        return mpi
-    return _probe(_OPEN_MPI_LIBRARY) or Mpi("Open MPI", 4, Path(_OPEN_MPI_LIBRARY))
+def open_mpi_library() -> MpiLibrary:
+    """Returns the Open MPI that mpi4py loads, or else one that is installed beside another MPI, or else Debian's."""
+    library = installed_mpi()
+    if library and library.is_open_mpi:
+        return library
+    return _probe(_OPEN_MPI_LIBRARY) or MpiLibrary("Open MPI", 4, Path(_OPEN_MPI_LIBRARY))
 
 
 def find_mpi() -> tuple[str, str | None] | None:
-    """The vendor, and the launcher for ranks on this machine if that is installed too."""
-    if not (mpi := installed_mpi()):
+    """Returns the installed MPI's vendor and its launcher for local ranks (None if missing), or None without MPI."""
+    library = installed_mpi()
+    if not library:
         return None
     try:
-        return mpi.vendor, mpi.launcher(_LOCAL_MPICH)
+        return library.vendor, library.find_launcher(single_host=True)
     except Refused:
-        return mpi.vendor, None
+        return library.vendor, None
 
 
-def installed_mpi() -> Mpi | None:
+def installed_mpi() -> MpiLibrary | None:
+    """Returns the library that mpi4py would load, or None if it finds none."""
     return _probe(os.environ.get("MPI4PY_LIBMPI"))
 
 
 @cache
-def _probe(chosen_library: str | None) -> Mpi | None:
-    env = os.environ | ({"MPI4PY_LIBMPI": chosen_library} if chosen_library else {})
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], env=env, capture_output=True, stdin=subprocess.DEVNULL)
-    if probe.returncode:
+def _probe(library_name: str | None) -> MpiLibrary | None:
+    """Returns the library that mpi4py loads when asked for this one (None is its default), or None if that fails."""
+    env = dict(os.environ)
+    if library_name:
+        env["MPI4PY_LIBMPI"] = library_name
+    command = [sys.executable, "-P", "-c", _PROBE_SCRIPT]
+    process = subprocess.run(command, env=env, capture_output=True, stdin=subprocess.DEVNULL)
+    if process.returncode:
         return None
-    vendor, major, library = json.loads(probe.stdout.splitlines()[-1])
-    return Mpi(vendor, major, Path(library))
+    vendor, major_version, path = json.loads(process.stdout.splitlines()[-1])
+    return MpiLibrary(vendor, major_version, Path(path))

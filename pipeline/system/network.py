@@ -1,4 +1,4 @@
-"""This machine's network addresses."""
+"""Finds this machine's network addresses and interfaces."""
 
 import socket
 from collections.abc import Iterable
@@ -6,20 +6,23 @@ from contextlib import suppress
 
 import psutil
 
+_DISCARD_PORT = 9
+
 
 def address_towards(hosts: Iterable[str]) -> tuple[str, str]:
-    """Returns the address to listen on for these hosts, and the name by which they know it."""
+    """Returns the local address to listen on for these hosts, and the name by which they can reach that address."""
     for host in hosts:
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sounding:
-            sounding.connect((host, 9))  # sends nothing, but picks the interface
-            if not (address := sounding.getsockname()[0]).startswith("127."):
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as udp_socket:
+            udp_socket.connect((host, _DISCARD_PORT))  # sends nothing, but picks the interface
+            address = udp_socket.getsockname()[0]
+            if not address.startswith("127."):
                 return address, address
-    return "", socket.gethostname()  # hosts that only ssh or Slurm knows by these names
+    return "", socket.gethostname()  # only ssh or Slurm knows the hosts by these names, so listen everywhere
 
 
 def interface_with(address: str) -> str | None:
-    """Returns the name of the interface that has this address."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == address for each in addresses):
+    """Returns the name of the network interface that has this address, or None."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
             return name
     return None

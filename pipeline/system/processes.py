@@ -1,4 +1,4 @@
-"""The one way to run a child process: it writes to a log, and it never outlives this process."""
+"""Runs child processes that write to a log and never outlive this process."""
 
 import gc
 import os
@@ -19,36 +19,45 @@ from typing import Any, Self
 from pipeline.errors import Failed
 from pipeline.text import first_line
 
-_PARENT_POLL_S = 0.2
+_PARENT_POLL_INTERVAL_S = 0.2
+_PLAIN_LOG_ENV = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 def python_module(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
-    """A command and environment that run a module of this very copy of the package."""
-    home = Path(__file__).resolve().parents[2]
-    installed = home == Path(sysconfig.get_path("purelib")).resolve()
+    """Returns the command and the extra environment that run a module from this same copy of the package."""
     # -P keeps the working folder, which may hold a pipeline.py of the user's, off the import path.
-    paths = [str(home), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return (sys.executable, "-P", "-m", module), {} if installed else {"PYTHONPATH": os.pathsep.join(paths)}
+    command = (sys.executable, "-P", "-m", module)
+    package_parent = Path(__file__).resolve().parents[2]
+    if package_parent == Path(sysconfig.get_path("purelib")).resolve():  # the package is installed
+        return command, {}
+
+    python_path = str(package_parent)
+    if os.environ.get("PYTHONPATH"):
+        python_path += os.pathsep + os.environ["PYTHONPATH"]
+    return command, {"PYTHONPATH": python_path}
 
 
-def wait_for_parent(parent: int) -> None:
-    """Returns once this process's parent, whose id is `parent`, has ended."""
-    while os.getppid() == parent:
-        time.sleep(_PARENT_POLL_S)
+def wait_for_parent(parent_pid: int) -> None:
+    """Blocks until this process's parent has ended."""
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_INTERVAL_S)
 
 
-def end_with_parent(parent: int) -> None:
-    """For a process that a library starts, and would leave behind if its parent were killed."""
+def end_with_parent(parent_pid: int) -> None:
+    """Starts a thread that exits this process once its parent has ended.
 
-    def watch() -> None:
-        wait_for_parent(parent)
+    This is for a process that a library starts, and would leave behind if the parent were killed.
+    """
+
+    def exit_after_parent() -> None:
+        wait_for_parent(parent_pid)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
 class Child:
-    """A program. It ends, with all that it started, when its `with` block does or when this process dies."""
+    """A running program. It ends, with all that it started, when its `with` block ends or when this process dies."""
 
     def __init__(
         self,
@@ -61,9 +70,14 @@ class Child:
         pass_fds: Sequence[int] = (),
         if_orphaned: signal.Signals = signal.SIGKILL,
     ) -> None:
-        self.name, self.log = name, log
+        """Starts the command with `env` added to this process's environment. Error messages call it `name`.
+
+        If this process dies, the child's process group is sent the signal `if_orphaned`.
+        """
+        self.name = name
+        self.log = log
         with log.open("ab") as output:
-            self._own_output = output.tell()
+            self._log_offset = output.tell()
             self.process = subprocess.Popen(
                 command,
                 env={**os.environ, **env},
@@ -74,9 +88,9 @@ class Child:
                 pass_fds=pass_fds,
                 start_new_session=True,  # Ctrl-C reaches only the driver
             )
-        # The guard's input closes however this process dies.
-        guard = ["sh", "-c", f"read _; kill -{if_orphaned.value} -{self.process.pid} 2>/dev/null"]
-        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
+        # The watchdog's input closes however this process dies, and it then signals the child's group.
+        watchdog = ["sh", "-c", f"read _; kill -{if_orphaned.value} -{self.process.pid} 2>/dev/null"]
+        self._watchdog = subprocess.Popen(watchdog, stdin=subprocess.PIPE, start_new_session=True)
 
     def __enter__(self) -> Self:
         return self
@@ -85,49 +99,54 @@ class Child:
         self.close()
 
     def close(self) -> None:
-        with self._guard, self.process, suppress(ProcessLookupError):
-            self._guard.kill()
+        """Kills the child's whole process group, and waits for the child."""
+        with self._watchdog, self.process, suppress(ProcessLookupError):
+            self._watchdog.kill()
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def output(self) -> list[str]:
-        printed = self.log.read_bytes()[self._own_output :].decode(errors="replace")
-        return [line.strip() for line in printed.splitlines() if line.strip()]
+        """Returns the lines that the child has written to its log, stripped, and without the blank ones."""
+        text = self.log.read_bytes()[self._log_offset :].decode(errors="replace")
+        return [line.strip() for line in text.splitlines() if line.strip()]
 
     def ended(self) -> Failed:
-        """For one that has exited, or is about to, with its work undone."""
-        if (status := self.process.wait()) < 0:
+        """Waits for a child that is exiting with its work undone. Returns a Failed with its status and last error."""
+        status = self.process.wait()
+        if status < 0:
             return self.failed(f"was killed by signal {-status}: it crashed or ran out of memory")
         lines = self.output() or ["it printed nothing"]
-        errors = [line for line in lines if "error" in line.lower()]
-        return self.failed(f"exited with status {status}: {(errors or lines)[-1]}")
+        error_lines = [line for line in lines if "error" in line.lower()]
+        last_line = (error_lines or lines)[-1]
+        return self.failed(f"exited with status {status}: {last_line}")
 
-    def failed(self, how: str) -> Failed:
-        return Failed(f"{self.name} {how}\nLog: {self.log}")
+    def failed(self, what_happened: str) -> Failed:
+        """Returns a Failed that gives the child's name, what happened to it, and its log."""
+        return Failed(f"{self.name} {what_happened}\nLog: {self.log}")
 
 
 class Call(Child):
-    """`function(argument, connection)` of this package, apart from the driver's memory and safe from its crashes."""
+    """A call of `function(argument, connection)` in a child process, whose memory and crashes spare the driver."""
 
     def __init__(self, function: str, argument: object, name: str, log: Path, env: Mapping[str, str]) -> None:
-        """`function` is named as in "package.module:function", so that the driver need not import it."""
-        command, own_env = python_module(__name__)
-        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-        self.connection, theirs = Pipe()
-        with theirs:
-            descriptor = theirs.fileno()
-            words = [*command, function, str(descriptor)]
-            super().__init__(words, name, log, {**own_env, **quiet, **env}, pass_fds=[descriptor])
-        with suppress(OSError):  # `recv` says why
+        """Starts the call. `function` is named as "package.module:function", so that the driver need not import it."""
+        command, import_env = python_module(__name__)
+        self.connection, child_connection = Pipe()
+        with child_connection:
+            descriptor = child_connection.fileno()
+            child_env = {**import_env, **_PLAIN_LOG_ENV, **env}
+            super().__init__([*command, function, str(descriptor)], name, log, child_env, pass_fds=[descriptor])
+        with suppress(OSError):  # if the child has died, `recv` says why
             self.connection.send(argument)
 
     def send(self, message: object) -> None:
+        """Sends the function a message on its connection. Raises Failed if the child has exited."""
         try:
             self.connection.send(message)
         except OSError:
             raise self.ended() from None
 
     def recv(self) -> Any:
-        """What the function sends, and at last what it returns."""
+        """Returns the function's next message, or at last its return value. Raises Failed if it raised or died."""
         try:
             message = self.connection.recv()
         except (EOFError, OSError):
@@ -141,17 +160,18 @@ class Call(Child):
         self.connection.close()
 
 
-def _serve_call(function: str, descriptor: str) -> None:
+def _call_in_this_process(function: str, descriptor: str) -> None:
+    """Runs the child's side of a call: receives the argument, calls the function, and sends its result or a Failed."""
     gc.set_threshold(200_000)  # importing torch makes many objects and little garbage
     connection = Connection(int(descriptor))
     argument = connection.recv()
     try:
-        outcome = pkgutil.resolve_name(function)(argument, connection)
+        result = pkgutil.resolve_name(function)(argument, connection)
     except Exception as error:
         traceback.print_exc()
-        outcome = error if isinstance(error, Failed) else Failed(f"{type(error).__name__}: {first_line(error)}")
-    connection.send(outcome)
+        result = error if isinstance(error, Failed) else Failed(f"{type(error).__name__}: {first_line(error)}")
+    connection.send(result)
 
 
 if __name__ == "__main__":
-    _serve_call(*sys.argv[1:])
+    _call_in_this_process(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""What the installed PyTorch and Triton can do, found without importing them."""
+"""Finds what the installed PyTorch and Triton can do, without importing them."""
 
 import os
 import re
@@ -16,21 +16,23 @@ def torch_cuda() -> tuple[int, int] | None:
     with suppress(PackageNotFoundError, OSError):
         # The version in the metadata does not say: PyPI's CUDA build has no suffix.
         text = distribution("torch").locate_file("torch/version.py").read_text()
-        if found := re.search(r"^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE):
-            return int(found[1]), int(found[2])
+        if match := re.search(r"^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE):
+            return int(match[1]), int(match[2])
     return None
 
 
 def triton_version() -> str | None:
-    return installed("triton", "pytorch-triton")  # the second is that of PyTorch's nightly builds
+    """Returns the installed Triton's version, or None."""
+    return installed("triton", "pytorch-triton")  # PyTorch's nightly builds use the second name
 
 
 def has_c_compiler() -> bool:
-    """Returns whether Triton will find one. It takes CC, or else gcc or clang."""
+    """Returns whether Triton will find a C compiler. Triton takes $CC, or else gcc or clang."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    return any(map(shutil.which, names))
+    return any(shutil.which(name) for name in names)
 
 
 def has_python_headers() -> bool:
+    """Returns whether Python.h is installed, which Triton needs to compile its launchers."""
     folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY"))
     return any(Path(folder, "Python.h").is_file() for folder in folders)

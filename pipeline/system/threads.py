@@ -1,4 +1,4 @@
-"""Work that releases the GIL, such as numpy's and file reads, spread over the host's cores."""
+"""Spreads work that releases the GIL, such as numpy's and file reads, over the host's cores."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -9,30 +9,39 @@ from pipeline.system.host import host_cores, host_memory
 from pipeline.text import MIB
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
-_MEMORY_PER_CORE = 384 * MIB
+_BUDGET_BYTES_PER_CORE = 384 * MIB
 
 
 def ordered_map(
-    function: Callable[[Item], Result], items: Iterable[Item], memory: Callable[[Item], int]
-) -> Generator[Result, None, None]:
+    function: Callable[[Item], Output], items: Iterable[Item], memory_bytes: Callable[[Item], int]
+) -> Generator[Output, None, None]:
     """Yields `function(item)` for each item, in order, while threads compute the next few.
 
-    `memory(item)` is the most bytes that the call and its result hold. The items in hand stay within a budget,
-    and one that exceeds it runs alone.
+    `memory_bytes(item)` is the most memory that the call and its result hold. The calls whose results have not been
+    yielded stay within a budget, and a call that exceeds the budget runs alone.
     """
-    cores = host_cores()
-    budget = min(cores * _MEMORY_PER_CORE, host_memory() // 8)
-    pending: deque[tuple[Future[Result], int]] = deque()
-    pool = ThreadPoolExecutor(cores)
+    num_cores = host_cores()
+    budget_bytes = min(num_cores * _BUDGET_BYTES_PER_CORE, host_memory() // 8)
+    pending: deque[tuple[Future[Output], int]] = deque()  # each call, and its bytes
+
+    def has_room_for(item_bytes: int) -> bool:
+        pending_bytes = sum(call_bytes for _, call_bytes in pending)
+        return len(pending) < 2 * num_cores and pending_bytes + item_bytes <= budget_bytes
+
+    def pop_oldest_result() -> Output:
+        future, _ = pending.popleft()
+        return future.result()
+
+    pool = ThreadPoolExecutor(num_cores)
     try:
         for item in items:
-            needed = memory(item)
-            while pending and (len(pending) >= 2 * cores or needed + sum(held for _, held in pending) > budget):
-                yield pending.popleft()[0].result()
-            pending.append((pool.submit(function, item), needed))
+            item_bytes = memory_bytes(item)
+            while pending and not has_room_for(item_bytes):
+                yield pop_oldest_result()
+            pending.append((pool.submit(function, item), item_bytes))
         while pending:
-            yield pending.popleft()[0].result()
+            yield pop_oldest_result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""A rank's connection to the driver. When the driver goes, however it went, the rank goes too."""
+"""A rank's control link to the driver. When the link closes, for whatever reason, the rank kills itself."""
 
 import faulthandler
 import fcntl
@@ -13,67 +13,85 @@ from typing import Any, NoReturn
 
 from pipeline.launch import messages, processes
 from pipeline.launch.link import connect
-from pipeline.launch.messages import Hello, Joined, Status
+from pipeline.launch.messages import RankHello, RankJoined, RankStatus
 from pipeline.runtime.world import World
 
 
 class ControlLink:
+    """Connects a rank to the driver, and answers the driver's status requests from a thread."""
+
     def __init__(self, address: str, rank: int) -> None:
-        self.device_memory: Callable[[], int | None] = lambda: None
-        self._lock = threading.Lock()
+        self.device_memory: Callable[[], int | None] = lambda: None  # replaced once the engine is loaded
+        self._send_lock = threading.Lock()
         try:
             self._link = connect(address)
         except OSError as error:
-            cause = f"{socket.gethostname()} cannot reach the driver at {address}: {error}"
-            raise ConnectionError(f"Rank {rank} on {cause}. Check launch.address.") from None
-        self.send(Hello(rank, os.getpid(), processes.machine()))
-        self._thread = threading.Thread(target=self._answer, daemon=True)
+            cause = f"Rank {rank} on {socket.gethostname()} cannot reach the driver at {address}: {error}"
+            raise ConnectionError(f"{cause}. Check launch.address.") from None
+        self.send(RankHello(rank, os.getpid(), processes.current_machine()))
+        self._thread = threading.Thread(target=self._answer_status_requests, daemon=True)
         self._thread.start()
 
     def send(self, message: Any) -> None:
-        with self._lock, suppress(OSError):
+        """Sends the driver a message from any thread. A closed link is ignored here, since it kills the rank."""
+        with self._send_lock, suppress(OSError):
             self._link.send(message)
 
-    def join(self, make_world: Callable[[], World]) -> World:
-        with self._watched_by_the_kernel():
-            self._world = make_world()
-        self.send(Joined(self._world.size, tuple(processes.shared_memory(os.getpid()))))
+    def join_world(self, create_world: Callable[[], World]) -> World:
+        """Starts MPI by calling `create_world`, tells the driver, and returns the world."""
+        with self._die_on_link_activity():
+            self._world = create_world()
+        shared_memory_files = processes.shared_memory_files(os.getpid())
+        self.send(RankJoined(self._world.size, tuple(shared_memory_files)))
         return self._world
 
-    def await_end(self) -> NoReturn:
-        """Exiting now would fail the other ranks, whose errors could then hide this one's."""
-        self._thread.join()
-        self.abandon()
+    def wait_to_be_killed(self) -> NoReturn:
+        """Blocks until the driver ends this rank.
 
-    def abandon(self) -> NoReturn:
-        for file in processes.shared_memory(os.getpid()):
-            Path(file).unlink(missing_ok=True)
-        # A normal exit would wait for the other ranks, and only a signal makes every launcher end those on other hosts.
-        os.kill(os.getpid(), signal.SIGKILL)
-        os._exit(1)
+        Exiting at once would fail the other ranks, whose errors could then hide this rank's.
+        """
+        self._thread.join()
+        _kill_this_process()
 
     @contextmanager
-    def _watched_by_the_kernel(self) -> Iterator[None]:
-        """MPI_Init waits for the other ranks with the GIL held, so no thread can run. SIGIO needs none."""
+    def _die_on_link_activity(self) -> Iterator[None]:
+        """Has the kernel kill this process, by SIGIO, if the link closes or gets a message during the block.
+
+        MPI_Init waits for the other ranks with the GIL held, so no Python thread could notice a lost driver.
+        """
         flags = fcntl.fcntl(self._link, fcntl.F_GETFL)
         fcntl.fcntl(self._link, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self._link, fcntl.F_SETFL, flags | os.O_ASYNC)
-        if self._link.poll():
-            self.abandon()
+        if self._link.poll():  # it closed before the signal was set up
+            _kill_this_process()
         try:
             yield
         finally:
             fcntl.fcntl(self._link, fcntl.F_SETFL, flags)
 
-    def _answer(self) -> None:
+    def _answer_status_requests(self) -> None:
+        """Answers each of the driver's messages with this rank's status, and kills the rank when the link closes."""
         with suppress(EOFError, OSError):
-            while question := self._link.recv():
-                if question == messages.EXPLAIN:
+            while message := self._link.recv():
+                if message == messages.DUMP_STACKS:
                     faulthandler.dump_traceback()
-                self.send(Status(self._world.waiting, self.device_memory() or _peak_memory()))
-        self.abandon()
+                self.send(RankStatus(self._world.waiting, self.device_memory() or _peak_rss_bytes()))
+        _kill_this_process()
 
 
-def _peak_memory() -> int:
-    # getrusage would report the launching process's peak if that is higher.
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+def _kill_this_process() -> NoReturn:
+    """Deletes this rank's shared memory files, and ends it with SIGKILL.
+
+    A normal exit would wait for the other ranks, and only a signal makes every launcher end those on other hosts.
+    """
+    for path in processes.shared_memory_files(os.getpid()):
+        Path(path).unlink(missing_ok=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+def _peak_rss_bytes() -> int:
+    """Returns this process's peak resident memory. getrusage would give the launching process's, if that is higher."""
+    status = Path("/proc/self/status").read_text()
+    peak_kib = status.partition("VmHWM:")[2].split()[0]
+    return int(peak_kib) * 1024

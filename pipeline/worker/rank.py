@@ -1,4 +1,4 @@
-"""A rank's life: call the driver, join the others, load the engine, and serve until told to stop."""
+"""Runs one rank: calls the driver, joins the other ranks, loads the engine, and serves requests until told to stop."""
 
 import atexit
 import faulthandler
@@ -17,148 +17,179 @@ from msgspec.structs import replace
 from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.link import connect, sign_mpi_pickles
-from pipeline.launch.messages import Cancel, Progress, Starting, Submit
-from pipeline.launch.outer import outer_launcher
-from pipeline.launch.rank_plan import without_work
+from pipeline.launch.link import Link, connect, sign_mpi_pickles
+from pipeline.launch.messages import CancelRequest, RankError, StartupActivity, StepUpdates, SubmitRequest
+from pipeline.launch.outer import detect_external_launcher
+from pipeline.launch.rank_plan import without_workload
 from pipeline.runtime.rank import Runtime
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
 from pipeline.store.records import RunFolder
-from pipeline.system.host import share_of_cores
+from pipeline.system.host import threads_for_rank
 from pipeline.text import pluralize
 from pipeline.worker.control import ControlLink
 from pipeline.worker.errors import explained
 
-_HEARTBEAT_S = 0.1
-_MOST_MESSAGES = 1024  # between two steps, so that a flood of requests does not hold up the running ones
+_HEARTBEAT_INTERVAL_S = 0.1
+_MAX_MESSAGES_PER_STEP = 1024  # so that a flood of new requests does not hold up the running ones
 
 
-class Loaded(NamedTuple):
-    """An engine that was loaded while the run was being planned."""
+class PreloadedEngine(NamedTuple):
+    """An engine that was loaded while the run was being planned, and what the rank printed meanwhile."""
 
     runtime: Runtime
-    printed: bytes
+    log_output: bytes
 
 
-def main(run_folder: str, address: str, replica: str = "0", *, ahead: Loaded | None = None) -> None:
+def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: PreloadedEngine | None = None) -> None:
+    """Runs this rank until the driver at `address` stops it. An error is logged and sent to the driver."""
     folder = RunFolder(Path(run_folder))
-    rank = launcher.rank if (launcher := outer_launcher()) else 0
-    control = ControlLink(address, rank)  # before MPI starts, so that a rank that fails there is named
+    launcher = detect_external_launcher()
+    rank = launcher.rank if launcher else 0
+    control = ControlLink(address, rank)  # before MPI starts, so that the driver can name a rank that fails there
+
     plan = None
     try:
-        plan = folder.read_plan().of_replica(number := int(replica))
-        _log_to(folder.rank_logs(plan, number) / f"rank{rank}.log")
-        world = control.join(lambda: World(launched(plan.engine)))
-        if ahead:
-            sys.stdout.buffer.write(ahead.printed + b"that was while the run was being planned\n")
+        plan = folder.read_plan().of_replica(replica)
+        _redirect_output(folder.rank_logs(plan, replica) / f"rank{rank}.log")
+        layout = launched(plan.engine)
+        world = control.join_world(lambda: World(layout))
+
+        if preloaded:
+            sys.stdout.buffer.write(preloaded.log_output + b"the engine was preloaded during planning\n")
             sys.stdout.flush()
-        if plan.device.is_gpu and world.rank == 0:
-            control.send(Starting("loading the engine onto the GPU"))
-        runtime = ahead.runtime if ahead else load(plan, number, world)
-        _work(runtime, plan, world, control, address)
-        _exit_early(plan, world)
+            runtime = preloaded.runtime
+        else:
+            if plan.device.is_gpu and world.rank == 0:
+                control.send(StartupActivity("loading the engine onto the GPU"))
+            runtime = load(plan, replica, world)
+
+        _serve(runtime, plan, world, control, address)
+        _exit_without_teardown(plan, world)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
-        control.send(messages.Crash(explained(error, plan)))
-        control.await_end()
+        control.send(RankError(explained(error, plan)))
+        control.wait_to_be_killed()
 
 
-def _exit_early(plan: Plan, world: World) -> None:
-    """Exits without taking the engine apart, which takes seconds, and can hang where a CUDA graph holds NCCL's calls.
-
-    Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
-    """
-    if plan.device.is_gpu and backend(plan.engine.backend).stepped:
-        atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in one
-    elif plan.device.is_gpu or world.size > 1:
-        return
-    if world.size > 1:
-        from mpi4py import MPI
-
-        MPI.Finalize()
-    sys.stdout.flush()
-    os._exit(0)
+def _redirect_output(log_path: Path) -> None:
+    """Sends stdout and stderr to a log by their file descriptors, so that what C libraries print lands there too."""
+    with log_path.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    faulthandler.enable()
 
 
 def load(plan: Plan, replica: int, world: World) -> Runtime:
-    started, plan = time.perf_counter(), without_work(plan)
+    """Loads this rank's share of the engine. Raises Failed if the world's size or the engine is not as planned."""
+    start_time = time.perf_counter()
+    plan = without_workload(plan)
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
     if world.size != world.layout.world_size:
         raise Failed(
             f"it is in a world of {world.size}, but the engine needs tp × pp = {plan.world_size}. "
             f"{plan.launch.command[0]} does not belong to the MPI library that was loaded."
         )
-    if (key := plan.stages["build"].key) and read_manifest(engine_dir).key != key:  # only our own engines have one
+    planned_key = plan.stages["build"].key  # only the engines that we build have one
+    if planned_key and read_manifest(engine_dir).key != planned_key:
         raise Failed(f"{engine_dir} is no longer the engine that was planned. Run again.")
+
     if plan.launch.address and world.size > 1:
         sign_mpi_pickles()
     if plan.launch.share_cores:
-        sharing = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
-        threads = share_of_cores(world.gather_on_host(os.sched_getaffinity(0)) * sharing)
-        plan = replace(plan, launch=replace(plan.launch, threads=threads))
+        plan = _with_threads_for_this_host(plan, replica, world)
     runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
+
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {pluralize(plan.launch.threads, 'thread')}")
-    print(f"loaded {engine_dir} in {time.perf_counter() - started:.2f} s", flush=True)
+    print(f"loaded {engine_dir} in {time.perf_counter() - start_time:.2f} s", flush=True)
     return runtime
 
 
-def _work(runtime: Runtime, plan: Plan, world: World, control: ControlLink, address: str) -> None:
+def _with_threads_for_this_host(plan: Plan, replica: int, world: World) -> Plan:
+    """Returns the plan with this rank's share of the cores of the host that it is on, which the planner never saw."""
+    replicas_on_host = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
+    affinities = world.gather_on_host(os.sched_getaffinity(0))
+    threads = threads_for_rank(affinities * replicas_on_host)
+    return replace(plan, launch=replace(plan.launch, threads=threads))
+
+
+def _serve(runtime: Runtime, plan: Plan, world: World, control: ControlLink, address: str) -> None:
+    """Reports this rank ready, and then leads the steps on rank 0 or follows them elsewhere, until told to stop."""
     control.device_memory = runtime.device_memory
     world.barrier()
-    if world.rank:
+    if world.rank > 0:
         control.send(messages.READY)
         runtime.follow()
-    else:
-        if plan.device.is_gpu:
-            control.send(Starting("warming up the GPU, which compiles kernels the first time"))
-        runtime.warm_up()
-        control.send(messages.READY)
-        lead(runtime, control, address)
+        return
+
+    if plan.device.is_gpu:
+        control.send(StartupActivity("warming up the GPU, which compiles kernels the first time"))
+    runtime.warm_up()
+    control.send(messages.READY)
+    _run_step_loop(runtime, control, address)
 
 
-def _log_to(path: Path) -> None:
-    """By file descriptor, so that what C libraries print lands there too."""
-    with path.open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    faulthandler.enable()
+def _run_step_loop(runtime: Runtime, control: ControlLink, address: str) -> None:
+    """On rank 0: takes the driver's requests, steps the runtime and sends back the updates, until told to stop.
 
-
-def lead(runtime: Runtime, control: ControlLink, address: str) -> None:
-    """Rank 0: takes requests from the driver, steps the scheduler, and sends back what finishes.
-
-    It reads between steps. A reading thread would take the interpreter's lock from the one that feeds the device.
+    Messages are read between steps. A reading thread would take the GIL from the thread that feeds the device.
     """
-    channel = connect(address)
-    channel.send(messages.CHANNEL)
-    incoming = select.poll()
-    incoming.register(channel, select.POLLIN)
-    last_sent = 0.0
+    link = connect(address)
+    link.send(messages.REQUEST_LINK)
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
+
+    last_send_time = 0.0
     while True:
-        arrived: list[object] = []
-        if not runtime.busy and not incoming.poll(0):
+        if not runtime.busy and not poller.poll(0):
             with runtime.resting():
-                incoming.poll()
-        while len(arrived) < _MOST_MESSAGES and incoming.poll(0):
-            try:
-                arrived += channel.recv()
-            except (EOFError, OSError):  # the control link deals with a lost driver
-                control.await_end()
-        for message in arrived:
+                poller.poll()
+
+        for message in _read_waiting_messages(link, poller, control):
             match message:
-                case Submit(ticket, request):
-                    runtime.submit(ticket, request)
-                case Cancel(ticket):
-                    runtime.cancel(ticket)
+                case SubmitRequest(request_id, request):
+                    runtime.submit(request_id, request)
+                case CancelRequest(request_id):
+                    runtime.cancel(request_id)
                 case messages.STOP:
                     runtime.stop()
                     return
-        if (answers := runtime.step()) or time.monotonic() - last_sent > _HEARTBEAT_S:
+
+        updates = runtime.step()
+        if updates or time.monotonic() - last_send_time > _HEARTBEAT_INTERVAL_S:
             waiting = runtime.num_waiting_in_batch if isinstance(runtime, Scheduler) else 0
-            channel.send(Progress(answers, waiting))
-            last_sent = time.monotonic()
+            link.send(StepUpdates(updates, waiting))
+            last_send_time = time.monotonic()
+
+
+def _read_waiting_messages(link: Link, poller: "select.poll", control: ControlLink) -> list[object]:
+    """Returns the messages that have arrived on the request link, without blocking."""
+    received: list[object] = []
+    while len(received) < _MAX_MESSAGES_PER_STEP and poller.poll(0):
+        try:
+            received += link.recv()
+        except (EOFError, OSError):  # the driver is gone, which the control link deals with
+            control.wait_to_be_killed()
+    return received
+
+
+def _exit_without_teardown(plan: Plan, world: World) -> None:
+    """Exits without freeing the engine, which takes seconds and can hang if a CUDA graph holds NCCL's calls.
+
+    Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
+    """
+    if plan.device.is_gpu and backend(plan.engine.backend).stepped:
+        atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in an exit handler
+    elif plan.device.is_gpu or world.size > 1:
+        return
+
+    if world.size > 1:
+        from mpi4py import MPI
+
+        MPI.Finalize()
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,4 +1,8 @@
-"""The three ways in which a rank learns of its run: from its arguments, or later, with or without its engine loaded."""
+"""Finds out which run a rank belongs to.
+
+A rank that our own launcher starts has the run in its arguments. A preloading rank, or one under the user's own
+launcher, is started before there is a run, and is sent the rendezvous later.
+"""
 
 import ctypes
 import os
@@ -11,63 +15,82 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.launch.head_start import AHEAD
+from pipeline.launch.head_start import PRELOAD_FLAG
 from pipeline.launch.link import KEY_VARIABLE
+from pipeline.launch.outer import ignore_termination_signals
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.system.processes import python_module
-from pipeline.worker.rank import Loaded, load, main
+from pipeline.worker.rank import PreloadedEngine, load, run_rank
 
 _PR_SET_PDEATHSIG = 1
-_ROOM = 8192  # bytes: a path, an address and a key
+_RENDEZVOUS_BYTES = 8192  # room for a path, an address and a key
+_BROADCAST_POLL_INTERVAL_S = 0.02
 
 
-def start(arguments: Sequence[str]) -> None:
-    with suppress(OSError):  # short of memory, the kernel should take a rank and leave the driver to say so
+def start_rank(arguments: Sequence[str]) -> None:
+    """Runs a rank, given `RUN_FOLDER DRIVER_ADDRESS REPLICA`, or `--preload FD`, or nothing under a user's launcher."""
+    with suppress(OSError):  # the OOM killer should take a rank, and leave the driver to report it
         Path("/proc/self/oom_score_adj").write_text("900")
-    if arguments and arguments[0] == AHEAD:
-        _ahead(int(arguments[1]))
-    elif arguments := arguments or _under_a_launcher():
-        main(*arguments)
+
+    if not arguments:
+        _run_under_external_launcher()
+    elif arguments[0] == PRELOAD_FLAG:
+        _preload_and_run(int(arguments[1]))
+    else:
+        run_folder, address, replica = arguments
+        run_rank(run_folder, address, int(replica))
 
 
-def _ahead(descriptor: int) -> None:
-    """Loads the Plan that the driver expects, and then waits to be told that it was right."""
-    _end_with_parent()
-    loaded = None
-    with suppress(Exception), os.fdopen(descriptor, "rb") as file:
-        plan = msgspec.json.decode(file.read(), type=Plan)
+def _preload_and_run(plan_fd: int) -> None:
+    """Loads the engine of the plan in a file descriptor, and runs it if the driver then sends a rendezvous."""
+    _die_with_parent()
+    preloaded = None
+    with suppress(Exception), os.fdopen(plan_fd, "rb") as plan_file:
+        plan = msgspec.json.decode(plan_file.read(), type=Plan)
         runtime = load(plan, 0, World(plan.engine.parallel))
-        loaded = Loaded(runtime, Path("/proc/self/fd/1").read_bytes())
-    if not (arguments := _invitation(sys.stdin.buffer.read())):
+        preloaded = PreloadedEngine(runtime, Path("/proc/self/fd/1").read_bytes())
+
+    rendezvous = _accept_rendezvous(sys.stdin.buffer.read())
+    if not rendezvous:
         return
-    if not loaded:  # a fresh process either loads it, or reports the fault in the usual way
-        os.execv(sys.executable, [*python_module("pipeline.worker")[0], *arguments])
-    main(*arguments, ahead=loaded)
+    run_folder, address = rendezvous
+    if not preloaded:  # a fresh process either loads the engine, or reports the fault in the usual way
+        command, _ = python_module("pipeline.worker")
+        os.execv(sys.executable, [*command, run_folder, address, "0"])
+    run_rank(run_folder, address, preloaded=preloaded)
 
 
-def _under_a_launcher() -> list[str]:
-    """The user's own, which started every rank before there was a run."""
-    _end_with_parent()
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the driver hears them too, and ends the ranks
-        signal.signal(ending, signal.SIG_IGN)
+def _run_under_external_launcher() -> None:
+    """Waits until rank 0 broadcasts the rendezvous that the driver sends it, and then runs this rank."""
+    _die_with_parent()
+    ignore_termination_signals()
     from mpi4py import MPI
 
-    # Plain bytes, since without the key no pickle could be trusted. Only rank 0 has any input.
-    rendezvous = bytearray(sys.stdin.buffer.read().ljust(_ROOM, b"\0"))
-    arrival = MPI.COMM_WORLD.Ibcast(rendezvous)
-    while not arrival.Test():  # a blocking call would take a core from the build
-        time.sleep(0.02)
-    return _invitation(bytes(rendezvous))
+    # These are plain bytes, since no pickle could be trusted without the key. Only rank 0 has any input.
+    buffer = bytearray(sys.stdin.buffer.read().ljust(_RENDEZVOUS_BYTES, b"\0"))
+    broadcast = MPI.COMM_WORLD.Ibcast(buffer)
+    while not broadcast.Test():  # a blocking call would spin, and take a core from the build
+        time.sleep(_BROADCAST_POLL_INTERVAL_S)
+
+    rendezvous = _accept_rendezvous(bytes(buffer))
+    if rendezvous:
+        run_folder, address = rendezvous
+        run_rank(run_folder, address)
 
 
-def _invitation(sent: bytes) -> list[str]:
-    """The run folder and the driver's address, or nothing if no rank is needed."""
-    if not sent.strip(b"\0"):
-        return []
-    folder, address, os.environ[KEY_VARIABLE] = map(os.fsdecode, sent.split(b"\0")[:3])
-    return [folder, address]
+def _accept_rendezvous(data: bytes) -> tuple[str, str] | None:
+    """Puts the job's key from `send_rendezvous` in the environment, and returns the run folder and driver's address.
+
+    Returns None if the data is empty, which means that no run needs this rank.
+    """
+    if not data.strip(b"\0"):
+        return None
+    run_folder, address, key = map(os.fsdecode, data.split(b"\0")[:3])
+    os.environ[KEY_VARIABLE] = key
+    return run_folder, address
 
 
-def _end_with_parent() -> None:
+def _die_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

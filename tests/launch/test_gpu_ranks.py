@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch.rank_plan import for_head_start
-from pipeline.launch.supervisor import start_timeout
+from pipeline.launch.rank_plan import encode_for_preload
+from pipeline.launch.supervisor import startup_timeout_s
 from pipeline.stages.observer import Observer
 
 ON_A_GPU = ("backend=torch", "hardware=h100", "hardware.count=4")
@@ -33,15 +33,15 @@ class Activities(Observer):
 
 def test_a_short_stall_timeout_leaves_a_gpu_time_to_compile(llama):
     short = (llama.override, "launch.stall_timeout_s=5")
-    assert start_timeout(pipeline.plan([*short, *ON_A_GPU])) > 600
-    assert start_timeout(pipeline.plan(short)) < 30
+    assert startup_timeout_s(pipeline.plan([*short, *ON_A_GPU])) > 600
+    assert startup_timeout_s(pipeline.plan(short)) < 30
 
 
-def test_each_replica_has_its_own_gpus_and_none_is_taken_on_a_guess(llama):
+def test_each_replica_has_its_own_gpus_and_none_is_preloaded(llama):
     plan = pipeline.plan([llama.override, *ON_A_GPU, "parallel=tp2", "parallel.dp=2"])
     assert [plan.of_replica(number).launch.devices for number in range(2)] == [(0, 1), (2, 3)]
-    assert for_head_start(pipeline.plan([llama.override, *ON_A_GPU])) is None
-    assert for_head_start(pipeline.plan([llama.override, "backend=torch", "hardware=cpu"]))
+    assert encode_for_preload(pipeline.plan([llama.override, *ON_A_GPU])) is None
+    assert encode_for_preload(pipeline.plan([llama.override, "backend=torch", "hardware=cpu"]))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,4 +1,4 @@
-"""A rank that starts before its Plan is used only if it guessed right, and is never left behind."""
+"""A preloading rank is used only if it has the planned engine, and is never left behind."""
 
 import signal
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.launch.head_start import AHEAD
+from pipeline.launch.head_start import PRELOAD_FLAG
 from tests import tiny
 from tests.hosts import alive, wait_for
 from tests.launch.test_supervision import right_tokens
@@ -16,18 +16,18 @@ from tests.launch.test_supervision import right_tokens
 SHORT = "generation.max_new_tokens=4"
 
 
-def had_a_head_start():
-    return "while the run was being planned" in Path("outputs/latest/logs/rank0.log").read_text()
+def was_preloaded():
+    return "preloaded" in Path("outputs/latest/logs/rank0.log").read_text()
 
 
 def waiting_ranks(driver):
-    return [child for child in driver.children() if alive(child) and AHEAD in child.cmdline()]
+    return [child for child in driver.children() if alive(child) and PRELOAD_FLAG in child.cmdline()]
 
 
-def test_a_build_gives_the_next_run_a_head_start_whatever_its_prompt(cli, llama):
+def test_the_run_after_a_build_is_preloaded_whatever_its_prompt(cli, llama):
     cli("build", llama.override)
     right_tokens(cli("run", llama.override, "prompts.text=Something new", SHORT).rows, llama, 4)
-    assert had_a_head_start()
+    assert was_preloaded()
     cli("run", llama.override, "generation.max_new_tokens=-1", code=2)
     assert not waiting_ranks(psutil.Process())
 
@@ -42,20 +42,20 @@ def test_the_same_words_for_another_engine_or_environment_start_afresh(cli, llam
     recipe.write_text(f"model: {other.path}")
     for expected in (False, True):
         right_tokens(cli("run", "recipe=mine", SHORT).rows, other, 4)
-        assert had_a_head_start() == expected
+        assert was_preloaded() == expected
 
     for _ in range(2):  # the Plan is the same the second time, but the variable is set only once it is composed
         cli("run", other.override, SHORT, "+hydra.job.env_set.MINE=x")
-    assert not had_a_head_start()
+    assert not was_preloaded()
 
 
 @pytest.mark.long
-def test_a_damaged_engine_that_was_loaded_ahead_is_not_used(cli, llama):
+def test_a_damaged_engine_that_was_preloaded_is_not_used(cli, llama):
     engine = Path(cli("build", llama.override).result["stages"]["build"]["path"])
     weights = max(engine.glob("rank0/*"), key=lambda file: file.stat().st_size)
     weights.write_bytes(bytes(weights.stat().st_size))
     right_tokens(cli("run", llama.override, SHORT).rows, llama, 4)
-    assert not had_a_head_start()
+    assert not was_preloaded()
 
 
 @pytest.mark.long

@@ -86,7 +86,9 @@ def test_hosts_that_cannot_run_are_named_before_any_work(across, network):
     (edited := Path("text.py").resolve()).write_text("# another version")
     with network.changed("hostB", f"mount --bind {edited} {Path(pipeline.__file__).with_name('text.py')}"):
         said = command(executable=across(*SHORT, "parallel.tp=3", "launch.hosts=hostA,hostB,hostC"), code=2).err
-    assert re.search(r"2 problems\n  Host hostB has pipeline's source \w+, and .*\n  Host hostC cannot be used", said)
+    _, other_source, unreachable = said.splitlines()
+    assert re.search(r"hostB.*source [0-9a-f]{8}.* [0-9a-f]{8}", other_source)
+    assert f"`{network.ssh} hostC true`" in unreachable
     assert not Path("outputs").exists()
 
 
@@ -96,7 +98,7 @@ def test_a_host_that_cannot_see_the_engine_is_named(across, network):
     with network.changed("hostB", f"mount -t tmpfs tmpfs {cache}"):
         for code in (1, 2):  # once it has been built, and then ahead of the run
             said = command(executable=line, code=code).err
-            assert f"Host hostB cannot see the engine, {cache}/engines/" in said
+            assert re.search(f"hostB.*{re.escape(str(cache))}/engines/", said)
             assert "hostA" not in said
 
 

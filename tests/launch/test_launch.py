@@ -10,13 +10,16 @@ import pytest
 
 import pipeline
 from pipeline.launch import link, slurm
-from pipeline.launch.messages import Hello
+from pipeline.launch.messages import RankHello
+from pipeline.launch.processes import MachineId
 from pipeline.launch.rank_table import RankTable
 from pipeline.system import host
 from tests.conftest import command
 from tests.models import test_hub
+from tests.problems import find_problem, only_problem, problems_of
 
 hub = test_hub.hub
+TP2 = "parallel.tp=2 × pp=1"
 GPUS = ("hardware=l4", "backend.library=rtx")
 
 
@@ -63,21 +66,22 @@ def test_a_hostfile_as_people_save_it(planned, saved):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "expected"),
     [
-        ([], "has no hosts"),
-        (["launch.hosts=a:1", "parallel=tp2"], "needs 2 ranks, and the list of 1 host has room for 1"),
-        (["launch.hosts=a:8", "parallel=tp2", *GPUS, "hardware.count=1"], "with 1 GPU each, has room for 1"),
-        (["launch.hosts=-v"], "'-v' in launch.hosts is not a host"),
-        (["launch.hosts=a:0"], "'a:0' in launch.hosts is not a host"),
-        (["launch.hostfile=absent"], "launch.hostfile=absent cannot be read"),
-        (["launch.hosts=a", "launch.hostfile=f"], "are both set"),
-        (["launch.hosts=a", "launch.ssh=./absent"], "launch.ssh=./absent is not a program"),
-        (["launch.hosts=a", "launch.forward=TOKEN=secret"], "names TOKEN, which is not set"),
+        ([], {"key": "launch", "value": "hosts"}),
+        (["launch.hosts=a:1", "parallel=tp2"], {"value": 2, "limit": 1}),
+        (["launch.hosts=a:8", "parallel=tp2", *GPUS, "hardware.count=1"], {"subject": TP2, "value": 2, "limit": 1}),
+        (["launch.hosts=-v"], {"key": "launch.hosts", "value": "-v"}),
+        (["launch.hosts=a:0"], {"key": "launch.hosts", "value": "a:0"}),
+        (["launch.hostfile=absent"], {"key": "launch.hostfile", "value": "absent"}),
+        (["launch.hosts=a", "launch.hostfile=good"], {"key": "launch.hostfile", "value": "good"}),
+        (["launch.hosts=a", "launch.ssh=./absent"], {"key": "launch.ssh", "value": "./absent"}),
+        (["launch.hosts=a", "launch.forward=TOKEN=secret"], {"key": "launch.forward", "value": ["TOKEN"]}),
     ],
 )
-def test_a_bad_list_of_hosts_is_refused(refusal, llama, overrides, said):
-    assert said in refusal("plan", llama.override, "launch=hosts", "launch.ssh=true", *overrides)
+def test_a_bad_list_of_hosts_is_refused(refused, llama, overrides, expected):
+    Path("good").write_text("a\n")
+    find_problem(refused("plan", llama.override, "launch=hosts", "launch.ssh=true", *overrides), **expected)
 
 
 def test_memory_is_counted_for_each_host(planned):
@@ -85,12 +89,12 @@ def test_memory_is_counted_for_each_host(planned):
     one_rank = max(rank.memory.total for rank in planned(*limits).ranks)
     tight = (*limits, f"hardware.memory_gib={1.5 * one_rank / 2**30}")
     assert planned(*tight, "launch=hosts", "launch.hosts=a,b")
-    with pytest.raises(pipeline.Refused, match="The engine needs"):
-        planned(*tight)
+    problem = only_problem(problems_of(planned, *tight))
+    assert one_rank < problem.limit < problem.value
 
 
 def test_hosts_without_their_launcher_are_called_out(planned):
-    assert "launch.hosts=a has no effect without launch=hosts." in planned("launch.hosts=a").notes
+    assert any("launch.hosts=a" in note and "launch=hosts" in note for note in planned("launch.hosts=a").notes)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +103,7 @@ def test_hosts_without_their_launcher_are_called_out(planned):
 def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch, affinities, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     monkeypatch.setattr(host, "host_cores", lambda: 8)
-    assert host.share_of_cores(list(map(set, affinities))) == threads
+    assert host.threads_for_rank(list(map(set, affinities))) == threads
 
 
 @pytest.fixture
@@ -130,23 +134,34 @@ def test_the_job_asks_for_what_the_plan_needs(cli, login_node, llama, overrides,
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "expected"),
     [
-        (["hardware=auto"], "this machine has no GPU. Name the hardware"),
-        (["hardware=auto", "backend=tensorrt"], "cannot see the compute nodes' GPUs"),
-        (["launch.sbatch=-N 2"], "has -N2, which the Plan decides"),
-        (["launch.sbatch=--gres gpu:8"], "has --gres=gpu:8, which the Plan decides"),
-        (["launch.sbatch=--time=5", "launch.time=6"], "another launch setting gives too"),
-        (["launch.sbatch=mem=5"], "has 'mem=5', which is not an option"),
-        (["launch.sbatch=--comment='a"], "no closing quotation"),
-        (["launch.account=a\necho b"], "holds a line break"),
-        (["parallel.tp=2000000000"], "exceeds the model's 6 attention heads"),
-        (["launch.pmi=pmix", "parallel=tp2"], "this Slurm offers none, pmi2. Try launch.pmi=pmi2"),
-        ([*GPUS, "parallel=tp2", "hardware.count=1", "launch.nodes=1"], "launch.nodes=1 has room for 1"),
+        (["hardware=auto"], {"key": "launch", "fixes": [{"hardware": "cpu"}]}),
+        (["hardware=auto", "backend=tensorrt"], {"key": "launch", "fixes": []}),
+        (["launch.account=a\necho b"], {"key": "launch.account"}),
+        (["parallel.tp=2000000000"], {"key": "parallel.tp", "limit": 6}),
+        (["launch.pmi=pmix", "parallel=tp2"], {"key": "launch.pmi", "fixes": [{"launch.pmi": "pmi2"}]}),
+        ([*GPUS, "parallel=tp2", "hardware.count=1", "launch.nodes=1"], {"subject": TP2, "value": 2, "limit": 1}),
     ],
 )
-def test_a_job_that_cannot_be_right_is_refused(refusal, login_node, llama, overrides, said):
-    assert said in refusal("plan", llama.override, "launch=slurm", "hardware=cpu", *overrides)
+def test_a_job_that_cannot_be_right_is_refused(refused, login_node, llama, overrides, expected):
+    find_problem(refused("plan", llama.override, "launch=slurm", "hardware=cpu", *overrides), **expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "facts"),
+    [
+        (["launch.sbatch=-N 2"], ["-N2", "launch.nodes"]),
+        (["launch.sbatch=--gres gpu:8"], ["--gres=gpu:8", "launch.gpu_type"]),
+        (["launch.sbatch=--time=5", "launch.time=6"], ["--time=5"]),
+        (["launch.sbatch=mem=5"], ["'mem=5'"]),
+        (["launch.sbatch=--comment='a"], ["quotation"]),
+    ],
+)
+def test_a_bad_sbatch_option_is_refused(refused, login_node, llama, overrides, facts):
+    problems = refused("plan", llama.override, "launch=slurm", "hardware=cpu", *overrides)
+    problem = only_problem(problems, key="launch.sbatch")
+    assert all(fact in problem.cause + problem.advice for fact in facts)
 
 
 def test_a_time_is_never_taken_for_the_number_that_yaml_makes_of_it(cli, login_node, llama):
@@ -215,7 +230,7 @@ def test_a_job_is_gone_only_in_a_final_state(monkeypatch):
     """The names are those of job_state_string, in Slurm 26.05's src/common/slurm_protocol_defs.c."""
 
     def state(name):
-        monkeypatch.setattr(slurm, "ask", lambda *_: name and f"{name} None\n")
+        monkeypatch.setattr(slurm, "run_command", lambda *_: name and f"{name} None\n")
         return slurm.Submitted("7").state()
 
     for name in ("STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"):
@@ -232,7 +247,7 @@ def test_a_job_is_gone_only_in_a_final_state(monkeypatch):
     ],
 )
 def test_the_mpi_types_are_read_in_either_form(monkeypatch, listed):
-    monkeypatch.setattr(slurm, "ask", lambda *_: listed)
+    monkeypatch.setattr(slurm, "run_command", lambda *_: listed)
     assert slurm.pmi_types() == ["pmi2", "pmix_v3", "pmix_v4"]
 
 
@@ -257,7 +272,7 @@ def rendezvous(monkeypatch):
 
 
 def test_a_link_carries_only_what_the_key_has_signed(rendezvous):
-    with link.connect(rendezvous.address) as rank, rendezvous.admit(rendezvous.accept()) as driver:
+    with link.connect(rendezvous.address) as rank, rendezvous.authenticate(rendezvous.accept()) as driver:
         rank.send("hello")
         assert driver.recv() == "hello"
         driver.send(Unpickled())
@@ -270,9 +285,10 @@ def test_a_link_carries_only_what_the_key_has_signed(rendezvous):
 
 def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(rendezvous, planned):
     roster, ranks = RankTable(planned("parallel=tp2"), Path(), 0, pytest.fail), []
+    elsewhere = MachineId("elsewhere", "", "")
     for number in range(2):
         ranks.append(link.connect(rendezvous.address))
-        roster.enrol(rendezvous.admit(rendezvous.accept()), Hello(number, 100 + number, ("elsewhere",)))
+        roster.register(rendezvous.authenticate(rendezvous.accept()), RankHello(number, 100 + number, elsewhere))
     for rank in ranks:
         rank.send("still unread")
     for rank, control in reversed(list(zip(ranks, roster, strict=True))):
@@ -281,7 +297,7 @@ def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(rendezvous, pla
         hung_up.register(control, select.POLLRDHUP)
         assert hung_up.poll(60_000)
     first = next(iter(roster.values()))
-    for failure in (roster.lost(first), roster.crashed(first, "a peer has gone")):
+    for failure in (roster.disconnect_failure(first), roster.error_failure(first, "a peer has gone")):
         assert str(failure).startswith("Rank 1 (pid 101) died")
     for each in (*roster, roster):
         each.close()
@@ -290,11 +306,11 @@ def test_the_rank_that_died_first_is_blamed_whichever_is_noticed(rendezvous, pla
 def test_a_caller_without_the_key_is_turned_away_and_holds_nothing_up(rendezvous, monkeypatch):
     with socket.create_connection(rendezvous.socket.getsockname()) as slow, rendezvous.accept() as accepted:
         slow.sendall(b"GET /")
-        assert rendezvous.admit(accepted) is None
+        assert rendezvous.authenticate(accepted) is None
     monkeypatch.setattr(link, "_job_key", lambda: b"another job's")
     with (
         link.connect(rendezvous.address),
         rendezvous.accept() as accepted,
         pytest.raises(ConnectionError, match="not a rank"),
     ):
-        rendezvous.admit(accepted)
+        rendezvous.authenticate(accepted)

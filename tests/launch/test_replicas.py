@@ -12,14 +12,15 @@ import requests
 import pipeline
 from pipeline.errors import Failed
 from pipeline.launch import slurm
-from pipeline.launch.prefixes import Seen, beginnings
-from pipeline.launch.replica import Held
+from pipeline.launch.prefixes import RecentPrefixes, prefix_hashes
+from pipeline.launch.replica import PendingRequest
 from pipeline.report.rows import read_row
 from pipeline.spec.work import Generated, GenerateRequest, Generation, Likelihood, Partial
 from tests.hosts import alive, wait_for
 from tests.launch import test_launch, test_supervision
 from tests.launch.test_launch import GPUS
 from tests.launch.test_supervision import ending, right_tokens
+from tests.problems import only_problem, problems_of
 from tests.servers import ENDLESS, chatty, serving
 
 planned, generating = test_launch.planned, test_supervision.generating
@@ -48,17 +49,15 @@ def test_each_replica_is_an_mpi_job_on_its_own_hosts(planned, overrides, placed)
 
 
 def test_replicas_that_cannot_be_placed_are_refused(planned):
-    with pytest.raises(pipeline.Refused, match=r"× dp=3 needs 6 ranks, and the list of 2 hosts has room for 4"):
-        planned("launch=hosts", "launch.hosts=a:2,b:2", "parallel=tp2", "parallel.dp=3")
-    with pytest.raises(pipeline.Refused, match=r"each replica of 2 ranks on one host, .* holds 2 whole"):
-        planned("launch=hosts", "launch.hosts=a:3,b:3", "parallel=tp2", "parallel.dp=3")
+    six_ranks = ("launch=hosts", "parallel=tp2", "parallel.dp=3")
+    only_problem(problems_of(planned, *six_ranks, "launch.hosts=a:2,b:2"), value=6, limit=4)
+    only_problem(problems_of(planned, *six_ranks, "launch.hosts=a:3,b:3"), key="parallel.dp", value=3, limit=2)
 
 
 def test_the_users_own_launcher_cannot_hold_replicas(planned, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setenv("PMI_RANK", "0")
-    with pytest.raises(pipeline.Refused, match=r"parallel\.dp=2 needs an MPI job for each replica"):
-        planned("parallel.dp=2")
+    only_problem(problems_of(planned, "parallel.dp=2"), key="parallel.dp", value=2, limit=1)
 
 
 @pytest.mark.parametrize(
@@ -78,16 +77,15 @@ def test_replicas_have_gpus_of_their_own_and_one_engine(planned, overrides, devi
 
 
 def test_gpus_and_memory_are_counted_for_every_replica(planned):
-    with pytest.raises(pipeline.Refused, match=r"6 ranks on a host need a GPU each.*parallel\.dp=2"):
-        planned(*GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=3")
+    problem = only_problem(problems_of(planned, *GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=3"), limit=4)
+    assert {"parallel.dp": 2} in problem.fixes
     job = planned(*GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=4", "launch=slurm")
     assert slurm.resources(job, job.launch.job) == ["--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"]
 
     limits = ("limits.max_batch_size=1", "limits.max_seq_len=128")
     room = f"hardware.memory_gib={2.5 * planned(*limits).ranks[0].memory.total / 2**30}"
     assert planned(*limits, room, "parallel.dp=2").replicas == 2
-    with pytest.raises(pipeline.Refused, match=r"3 replicas on a host need .*parallel\.dp=2"):
-        planned(*limits, room, "parallel.dp=3")
+    assert {"parallel.dp": 2} in only_problem(problems_of(planned, *limits, room, "parallel.dp=3")).fixes
 
 
 def test_replicas_of_a_given_engine_give_transformers_tokens_in_order(cli, llama):
@@ -138,12 +136,12 @@ def test_a_loaded_engine_balances_and_outlives_all_replicas_but_the_last(llama, 
         first, second = list(range(3, 43)), list(range(50, 90))
         for prompt in (first, second, [*second, 7], [*second, 8]):
             engine.generate([prompt], max_new_tokens=1)
-        assert [replica.given for replica in ranks.replicas] == [1, 3]
+        assert [replica.num_assigned for replica in ranks.replicas] == [1, 3]
 
         endless = ranks.submit(GenerateRequest(tuple(first), Generation(ENDLESS, ignore_eos=True)), lambda _: None)
         heard, sampled = SimpleQueue(), {"max_new_tokens": 1000, "temperature": 1.0, "ignore_eos": True}
         ranks.submit(GenerateRequest(tuple(first), Generation(**sampled), stream=True), heard.put)
-        assert [replica.in_hand for replica in ranks.replicas] == [1, 1]
+        assert [replica.num_pending for replica in ranks.replicas] == [1, 1]
         ranks.cancel(endless)
         updates = [heard.get(timeout=60)]
         processes[1].kill()
@@ -152,7 +150,7 @@ def test_a_loaded_engine_balances_and_outlives_all_replicas_but_the_last(llama, 
         whole = engine.generate([first], **sampled)[0].token_ids
         assert updates[-1].token_ids == whole
         assert tuple(token for update in updates[:-1] for token in update.token_ids) == whole[:-1]
-        assert [replica.given for replica in ranks.replicas] == [4, 4]  # so it was moved
+        assert [replica.num_assigned for replica in ranks.replicas] == [4, 4]  # so it was moved
         assert [bool(replica.lost) for replica in ranks.replicas] == [False, True]
 
         processes[0].kill()
@@ -177,13 +175,15 @@ def test_a_server_fills_every_replica_and_outlives_the_loss_of_one(llama, tmp_pa
             assert [server.post("/v1/completions", **short).json()["choices"] for _ in range(3)] == [expected] * 3
             with requests.post(url, json=endless, stream=True, timeout=120):
                 assert server.metrics()["pipeline_running_sequences"] == 2
-                assert "in each of 2 replicas" in server.post("/v1/completions", **short).json()["error"]["message"]
+                turned_away = server.post("/v1/completions", **short)
+                assert turned_away.status_code == 429
+                assert "2 replicas" in turned_away.json()["error"]["message"]
         wait_for(lambda: not server.admitted())
 
         replica_processes(Path(server.where["logs"]))[0].kill()
         wait_for(lambda: server.metrics()["pipeline_replicas"] == 1)
         assert [server.post("/v1/completions", **short).json()["choices"] for _ in range(2)] == [expected] * 2
-    assert "The other replicas go on" in server.said
+    assert "Replica 0: Rank 0" in server.said
     assert server.result["status"] == "ok"
 
 
@@ -192,24 +192,24 @@ def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story
         return Partial(tokens, tuple(Likelihood(-token, ()) for token in tokens))
 
     def taken_over():
-        held = Held(GenerateRequest((1,), Generation(), stream=True), print)
-        assert held.news(streamed(5, 6, 7)) == streamed(5, 6, 7)
-        held.start_over()
-        return held
+        pending = PendingRequest(GenerateRequest((1,), Generation(), stream=True), print)
+        assert pending.deduplicate(streamed(5, 6, 7)) == streamed(5, 6, 7)
+        pending.was_reassigned = True
+        return pending
 
-    held = taken_over()
-    assert [held.news(each) for each in (streamed(5, 6), streamed(7, 8), streamed(9))] == [
+    pending = taken_over()
+    assert [pending.deduplicate(each) for each in (streamed(5, 6), streamed(7, 8), streamed(9))] == [
         None,
         streamed(8),
         streamed(9),
     ]
     for other in (streamed(5, 4), Generated((5, 6, 4, 8), "", "stop", ()), Generated((5, 6), "", "stop", ())):
-        assert isinstance(taken_over().news(other), Failed)
+        assert isinstance(taken_over().deduplicate(other), Failed)
 
 
 def test_only_a_beginning_counts_as_seen():
-    seen, prompt = Seen(), tuple(range(70))
-    seen.add(beginnings(prompt, "ann"))
+    seen, prompt = RecentPrefixes(), tuple(range(70))
+    seen.add(prefix_hashes(prompt, "ann"))
     others = [prompt + prompt, (*prompt[:40], 0, *prompt[41:]), (9, *prompt[1:]), prompt[16:]]
-    assert [seen.blocks_of(beginnings(other, "ann")) for other in others] == [2, 1, 0, 0]
-    assert [seen.blocks_of(beginnings(prompt, owner)) for owner in ("bob", None)] == [0, 0]
+    assert [seen.num_matching_blocks(prefix_hashes(other, "ann")) for other in others] == [2, 1, 0, 0]
+    assert [seen.num_matching_blocks(prefix_hashes(prompt, owner)) for owner in ("bob", None)] == [0, 0]

@@ -94,7 +94,7 @@ def test_each_rank_sees_all_the_gpus_of_an_allocation_that_binds_them(login, clu
 def test_what_the_cluster_cannot_do_is_refused(login):
     assert "hardware=cpu" in command(executable=login("launch=slurm"), code=2).err
     small = login(*ON_CPUS, "parallel=tp2", under=("salloc", "-n1"))
-    assert re.search(r"needs 2 ranks, and allocation \d+ has room for 1", command(executable=small, code=2).err)
+    assert re.search(r"allocation \d+.*--ntasks=2", command(executable=small, code=2).err)
     assert not Path("outputs").exists()
     outcome = command(executable=login(*ON_CPUS, "launch.partition=none"), code=2)
     assert ("nvalid partition" in outcome.err, outcome.result["status"]) == (True, "refused")

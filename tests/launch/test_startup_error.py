@@ -66,4 +66,4 @@ def test_no_launchers_closing_remarks_bury_the_error(launcher, break_rank_1):
     with Path("log").open("wb") as log:
         line = [program, *options, sys.executable, "-m", "pipeline.worker"]
         subprocess.run(line, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=120, check=False)
-    assert re.fullmatch(NO_NUMPY, startup_error.quoted(Path("log"))[-1])
+    assert re.fullmatch(NO_NUMPY, startup_error.read_error_lines(Path("log"))[-1])

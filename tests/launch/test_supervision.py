@@ -17,6 +17,7 @@ import pipeline
 from pipeline.launch import processes
 from pipeline.runtime.contiguous.step import SlotStep, check_step
 from pipeline.spec.artifacts import Limits
+from pipeline.system.mpi import LauncherCommand
 from tests import tiny
 from tests.conftest import Outcome, command
 from tests.hosts import OPEN_MPI, alive, need, wait_for
@@ -86,7 +87,8 @@ def test_a_rank_that_sleeps_for_ever_is_named(generating):
     ranks[1].suspend()
     outcome = ending(driver)
     assert outcome.code == 1
-    assert outcome.err.startswith("Failed: Rank 1 stalled: no progress for launch.stall_timeout_s=4")
+    assert outcome.err.startswith("Failed: Rank 1 stalled")
+    assert "launch.stall_timeout_s=4" in outcome.err
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
@@ -130,15 +132,15 @@ def test_a_rank_that_runs_out_of_memory_says_so(own_llama):
         score_with_no_room()
 
 
-def test_a_kill_for_want_of_memory_is_told_by_the_kernels_count(llama, monkeypatch):
+def test_an_oom_kill_is_detected_from_the_kernels_count(llama, monkeypatch):
     def killed():
         with pipeline.load([llama.override]) as engine:
-            before = processes.oom_kills()
-            monkeypatch.setattr(processes, "oom_kills", lambda: before + 1)
+            before = processes.oom_kill_count()
+            monkeypatch.setattr(processes, "oom_kill_count", lambda: before + 1)
             rank_processes()[0].kill()
             engine.generate([[9]])
 
-    with pytest.raises(pipeline.Failed, match=r"^Rank 0 .* died, and the kernel has just killed a process for want of"):
+    with pytest.raises(pipeline.Failed, match=r"^Rank 0 .*OOM killer.*limits\.max_batch_size"):
         killed()
 
 
@@ -173,16 +175,14 @@ def test_a_rank_that_is_slow_to_exit_does_not_fail_the_users_mpiexec(llama, tmp_
 @pytest.mark.parametrize(
     ("under", "words", "said"),
     [
-        ((*MPICH, "1"), (), "started 1 process, and parallel.tp=2 × pp=1 needs 2"),
-        ((*MPICH, "3"), (), "started 3 processes, and parallel.tp=2 × pp=1 needs 2"),
-        ((*MPICH, "2"), ("-m", "dtype=fp32,int8"), "but not a sweep"),
-        pytest.param(
-            (*OPEN_MPIEXEC, "2"), (), "Open MPI's mpiexec, but the MPI library is MPICH", marks=pytest.mark.slow
-        ),
+        ((*MPICH, "1"), (), r"1 process.*-n 2"),
+        ((*MPICH, "3"), (), r"3 processes.*-n 2"),
+        ((*MPICH, "2"), ("-m", "dtype=fp32,int8"), r"2 processes.*sweep"),
+        pytest.param((*OPEN_MPIEXEC, "2"), (), r"Open MPI's mpiexec.*MPICH", marks=pytest.mark.slow),
         pytest.param(
             (*MPICH, "2", "env", f"MPI4PY_LIBMPI={OPEN_MPI}"),
             (),
-            "MPICH's mpiexec, but the MPI library is Open MPI",
+            r"MPICH's mpiexec.*Open MPI",
             marks=pytest.mark.slow,
         ),
     ],
@@ -191,7 +191,7 @@ def test_a_rank_that_is_slow_to_exit_does_not_fail_the_users_mpiexec(llama, tmp_
 def test_the_wrong_mpiexec_is_refused_once(llama, under, words, said):
     need(OPEN_MPI or "Open MPI" not in said, "Debian's openmpi-bin")
     err = launched(under, llama.override, "parallel=tp2", *words, code=2).err
-    assert (err.count("Refused"), err.count(said), Path("outputs").exists()) == (1, 1, False)
+    assert (err.count("Refused"), len(re.findall(said, err)), Path("outputs").exists()) == (1, 1, False)
 
 
 def test_under_the_users_mpiexec_a_killed_rank_is_still_named(generating):
@@ -218,8 +218,8 @@ def test_the_first_real_error_is_on_top(llama):
 
 
 def test_ranks_that_find_themselves_alone_do_not_run(llama, monkeypatch):
-    monkeypatch.setattr("pipeline.system.mpi.on_this_machine", lambda *_: (("env",), {}))
-    with pytest.raises(pipeline.Failed, match="in a world of 1, but the engine needs tp × pp = 2"):
+    monkeypatch.setattr("pipeline.system.mpi.on_this_machine", lambda *_: LauncherCommand(("env",), {}))
+    with pytest.raises(pipeline.Failed, match=r"world of 1.*tp × pp = 2"):
         pipeline.run([llama.override, "parallel=tp2"])
 
 

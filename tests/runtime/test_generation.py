@@ -9,6 +9,7 @@ import transformers
 
 import pipeline
 from tests import tiny
+from tests.problems import problems_of
 from tests.tiny import PROMPTS, VOCAB
 
 END_TOKENS = list(range(2, VOCAB, 17))  # so many that answers end at different steps
@@ -98,19 +99,29 @@ def test_scores_are_transformers_log_probabilities(engine, model):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "settings", "named"),
+    ("prompt", "settings", "expected"),
     [
-        ([5] * 601, {}, "the engine's limits.max_input_len=600"),
-        ([5] * 600, {"max_new_tokens": 500}, "1,024 positions"),
-        ([5], {"num_beams": 5}, "the engine's limits.max_beam_width=4"),
-        ([VOCAB], {}, "ids run from 0 to 330"),
-        ([-1], {}, "ids run from 0 to 330"),
-        ([], {}, "no tokens"),
+        ([5] * 601, {}, {"value": 601, "limit": 600}),
+        ([5] * 600, {"max_new_tokens": 500}, {"value": 600, "limit": 1024 - 500}),
+        ([5], {"num_beams": 5}, {"key": "generation.num_beams", "limit": 4}),
+    ],
+)
+def test_work_beyond_the_limits_is_refused_and_disturbs_nothing(engine, model, prompt, settings, expected):
+    only_problem(problems_of(engine.generate, [prompt], **settings), **expected)
+    assert engine.generate([[9]], max_new_tokens=3)[0].token_ids == model.generate([9], 3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "facts"),
+    [
+        ([VOCAB], {}, "331.*330"),
+        ([-1], {}, "-1.*330"),
+        ([], {}, "Prompt 1.*empty"),
         ([5], {"temprature": 1}, "generation.temperature"),
     ],
 )
-def test_work_beyond_the_limits_is_refused_and_disturbs_nothing(engine, model, prompt, settings, named):
-    with pytest.raises(pipeline.Refused, match=named):
+def test_malformed_work_is_refused_and_disturbs_nothing(engine, model, prompt, settings, facts):
+    with pytest.raises(pipeline.Refused, match=facts):
         engine.generate([prompt], **settings)
     assert engine.generate([[9]], max_new_tokens=3)[0].token_ids == model.generate([9], 3)
 

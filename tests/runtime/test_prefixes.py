@@ -207,5 +207,5 @@ def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more,
 
 def test_timings_that_ask_for_reuse_are_told_when_there_is_none(shared):
     planned = pipeline.plan([*shared, "prefix_reuse=false", "evaluate.prefix_reuse=true"])
-    assert "evaluate.prefix_reuse=true has no effect with prefix_reuse=false." in planned.notes
+    assert any("evaluate.prefix_reuse=true" in note and " prefix_reuse=false" in note for note in planned.notes)
     assert "evaluate.prefix_reuse" not in planned.evaluation.conditions["speed"]

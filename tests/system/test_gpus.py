@@ -46,7 +46,7 @@ def test_a_plan_is_for_the_slice(machine, llama):
     plan = pipeline.plan([llama.override])
     assert (plan.engine.backend, plan.device.sm, plan.device.memory, plan.device.count) == ("tensorrt", 80, 20 * GIB, 1)
     machine("mig_unused")
-    assert "MIG is on, and no slice has been made" in pipeline.plan([llama.override]).notes[0]
+    assert "MIG" in pipeline.plan([llama.override]).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_a_preset_holds_no_more_than_cuda_reports(llama, preset, sm, mib):
         (580, {}, None),
         (580, {"also": CU12}, None),
         (535, {"also": CU12}, None),
-        (570, {}, r"driver 570.1 runs CUDA 12.8 at most.* need CUDA 13.0. .*'\.\[tensorrt-cu12\]'.* new environment"),
-        (570, {"tensorrt": None}, r"Install the rtx-cu12 extra"),
-        (525, {"also": CU12}, r"need CUDA 12.2. No extra fits driver 525.1. Upgrade it to 535 or later"),
-        (470, {}, r"No extra fits driver 470.1. Upgrade it to 535 or later"),
+        (570, {}, r"570\.1.*CUDA 12\.8.*CUDA 13\.0.*'\.\[tensorrt-cu12\]'"),
+        (570, {"tensorrt": None}, r"'\.\[rtx-cu12\]'"),
+        (525, {"also": CU12}, r"CUDA 12\.2.*525\.1.* 535"),
+        (470, {}, r"470\.1.* 535"),
     ],
 )
 def test_the_extra_that_fits_the_driver_is_named(machine, cli, refusal, llama, driver, installed, said):

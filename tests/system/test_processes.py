@@ -1,5 +1,6 @@
 """The one way to run a child process."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,15 +43,15 @@ def test_they_end_when_the_driver_is_killed():
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ("echo 'Error: the cause'; echo bye; exit 4", "It exited with status 4: Error: the cause"),
-        ("exit 1", "It exited with status 1: it printed nothing"),
-        ("kill -9 $$", "It was killed by signal 9: it crashed or ran out of memory"),
+        ("echo 'Error: the cause'; echo bye; exit 4", "status 4: Error: the cause"),
+        ("exit 1", "status 1: (?!an earlier error).*"),
+        ("kill -9 $$", "signal 9.*"),
     ],
 )
 def test_an_ending_is_told_from_its_own_output(script, said):
     Path("log").write_text("an earlier error\n")
     with Child(["sh", "-c", script], "It", Path("log"), {}) as child:
-        assert str(child.ended()) == f"{said}\nLog: log"
+        assert re.fullmatch(f"It .*{said}\nLog: log", str(child.ended()))
 
 
 def test_a_call_gives_what_its_function_returns_or_raises():

@@ -1,4 +1,4 @@
-"""Slurm: the allocation that we are in, and the job that we submit from outside one."""
+"""Runs Slurm's commands: reads the current allocation, builds srun and sbatch commands, and follows a job."""
 
 import os
 import re
@@ -14,195 +14,264 @@ from pipeline.spec.launch import Host, SlurmJob
 from pipeline.spec.plan import Plan
 from pipeline.system.processes import python_module
 
-_TIMEOUT_S = 60
-# With --overlap, a step does not wait for the cores of the one that started it.
-_STEP = ("srun", "--overlap", "--export=ALL", "--cpu-bind=none")
-_ONE_TASK = (*_STEP, "--mpi=none", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1")
-# With one of these from the allocation, srun shows each rank only its own GPU, and NCCL cannot reach the others.
-# --gpu-bind=none is no cure: Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES, which may show other jobs' GPUs.
-_BINDING = re.compile(r"SLURM_((GPUS|TRES)_PER_TASK|(GPU|TRES)_BIND|NTASKS_PER_(GPU|TRES))")
-# Variables for sbatch that contradict the Plan, and that our options may not override.
-_OVERRULING = re.compile(r"SBATCH_((GPUS\w*|ERROR|WAIT|ARRAY_INX)=|(GRES|TRES_PER_TASK)=.*gpu)")
-# Any other state is that of a job that still exists, since Slurm keeps adding such states.
-_FINAL = re.compile("COMPLETED|CANCELLED|FAILED|TIMEOUT|NODE_FAIL|PREEMPTED|BOOT_FAIL|DEADLINE|OUT_OF_MEMORY|REVOKED")
+_COMMAND_TIMEOUT_S = 60
+# With --overlap, a step does not wait for the cores of the step that started it.
+_SRUN = ("srun", "--overlap", "--export=ALL", "--cpu-bind=none")
+_SRUN_ONE_TASK = (*_SRUN, "--mpi=none", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1")
+# If the allocation sets one of these, srun shows each rank only its own GPU, and NCCL cannot reach the others.
+# --gpu-bind=none does not help: Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES, which may show other jobs' GPUs.
+_GPU_BINDING_VARIABLES = re.compile(r"SLURM_((GPUS|TRES)_PER_TASK|(GPU|TRES)_BIND|NTASKS_PER_(GPU|TRES))")
+# Matches NAME=value for the variables of sbatch that contradict the plan, and that our options might not override.
+_CONFLICTING_VARIABLES = re.compile(r"SBATCH_((GPUS\w*|ERROR|WAIT|ARRAY_INX)=|(GRES|TRES_PER_TASK)=.*gpu)")
+# A job in any other state is taken to still exist, since Slurm keeps adding such states.
+_FINAL_STATES = {
+    "COMPLETED",
+    "CANCELLED",
+    "FAILED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "OUT_OF_MEMORY",
+    "REVOKED",
+}
 
 
 @dataclass(frozen=True)
-class Node:
+class AllocatedNode:
+    """A node of the current allocation, with the CPUs and tasks that the job has on it."""
+
     name: str
     cpus: int
     tasks: int
 
 
 def allocation_id() -> str | None:
+    """Returns the id of the Slurm job that this process is in, if any."""
     return os.environ.get("SLURM_JOB_ID")
 
 
 def on_allocated_node() -> bool:
-    """salloc may leave its shell on the login node."""
+    """Returns whether this process is on a compute node of its allocation. salloc may leave it on the login node."""
     return bool(allocation_id() and os.environ.get("SLURMD_NODENAME"))
 
 
-def require(program: str) -> None:
+def require_program(program: str) -> None:
+    """Raises Refused if one of Slurm's programs is not on PATH."""
     if not shutil.which(program):
         cause = f"needs {program}, which is not on PATH"
-        raise Refused(Problem(cause, (), "Run this on a login node of the cluster", "launch", "slurm"))
+        raise Refused(Problem(cause, advice="Run this on a login node of the cluster", key="launch", value="slurm"))
 
 
-def ask(*words: str) -> str:
-    """What one of Slurm's commands prints."""
-    require(words[0])
-    env = {name: value for name, value in os.environ.items() if not _OVERRULING.match(f"{name}={value}")}
+def run_command(*command: str) -> str:
+    """Runs one of Slurm's commands and returns its output. Raises Refused if it fails or times out."""
+    program = command[0]
+    require_program(program)
+    env = {name: value for name, value in os.environ.items() if not _CONFLICTING_VARIABLES.match(f"{name}={value}")}
     try:
-        done = subprocess.run(
-            words, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT_S, env=env
+        process = subprocess.run(
+            command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_COMMAND_TIMEOUT_S, env=env
         )
     except subprocess.TimeoutExpired:
-        raise Refused(f"{words[0]} did not answer in {_TIMEOUT_S} s. Check the cluster with sinfo.") from None
-    if done.returncode:
-        said = " ".join(done.stderr.split()) or f"{words[0]} exited with status {done.returncode}"
-        raise Refused(f"{said.rstrip('.')}. Check the launch settings, and the cluster with sinfo.")
-    return done.stdout + done.stderr * ("--mpi=list" in words)  # which older versions print there
+        raise Refused(f"{program} did not answer in {_COMMAND_TIMEOUT_S} s. Check the cluster with sinfo.") from None
+
+    if process.returncode:
+        error = " ".join(process.stderr.split()) or f"{program} exited with status {process.returncode}"
+        raise Refused(f"{error.rstrip('.')}. Check the launch settings, and the cluster with sinfo.")
+    if "--mpi=list" in command:  # older versions print that list to stderr
+        return process.stdout + process.stderr
+    return process.stdout
 
 
-def allocated_nodes() -> list[Node]:
-    names = ask("scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")).split()
-    cpus = _for_each_node("SLURM_JOB_CPUS_PER_NODE") or [1] * len(names)
-    tasks = _for_each_node("SLURM_TASKS_PER_NODE")
-    # A step overwrites the job's tasks with its own.
-    return [Node(*node) for node in zip(names, cpus, tasks if len(tasks) == len(names) else cpus, strict=True)]
+def allocated_nodes() -> list[AllocatedNode]:
+    """Returns the nodes of the allocation that this process is in."""
+    names = run_command("scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")).split()
+    cpus = _read_per_node_counts("SLURM_JOB_CPUS_PER_NODE") or [1] * len(names)
+    tasks = _read_per_node_counts("SLURM_TASKS_PER_NODE")
+    if len(tasks) != len(names):  # a step has overwritten the job's tasks with its own
+        tasks = cpus
+    return [AllocatedNode(*fields) for fields in zip(names, cpus, tasks, strict=True)]
 
 
-def _for_each_node(variable: str) -> list[int]:
-    """`4(x2),1` is 4, 4, 1."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, ""))
-    return [int(number) for number, times in runs for _ in range(int(times or 1))]
+def _read_per_node_counts(variable: str) -> list[int]:
+    """Returns an environment variable's number for each node. Slurm writes 4, 4, 1 as `4(x2),1`."""
+    counts = []
+    for number, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, "")):
+        counts += [int(number)] * int(repeats or 1)
+    return counts
 
 
-def has_gpus(partition: str | None) -> bool:
-    """Whether a job might be given one. In doubt, it might."""
+def may_have_gpus(partition: str | None) -> bool:
+    """Returns whether the allocation has a GPU, or a job in this partition could get one. True if Slurm cannot say."""
+    job_id = allocation_id()
+    sinfo = ["sinfo", "--noheader", "--format=%G"]
+    if partition:
+        sinfo.append(f"--partition={partition}")
     try:
-        if job_id := allocation_id():
-            return bool(re.search(r"gres[/:]gpu", ask("scontrol", "show", "job", job_id)))
-        return "gpu" in ask("sinfo", "--noheader", "--format=%G", *([f"--partition={partition}"] if partition else []))
+        if job_id:
+            return bool(re.search(r"gres[/:]gpu", run_command("scontrol", "show", "job", job_id)))
+        return "gpu" in run_command(*sinfo)
     except Refused:
         return True
 
 
 def pmi_types() -> list[str]:
-    """What `srun --mpi` takes. Newer versions list the kinds of pmix on a line of their own."""
-    return re.findall(r"(?:^\s+|^srun: |available: |,)(\w+)(?=,|$)", ask("srun", "--mpi=list"), re.M)
+    """Returns the values that `srun --mpi` takes. Newer versions list the kinds of pmix on a line of their own."""
+    listing = run_command("srun", "--mpi=list")
+    return re.findall(r"(?:^\s+|^srun: |available: |,)(\w+)(?=,|$)", listing, re.M)
 
 
-def shell_on(node: str) -> tuple[str, ...]:
-    return (*_ONE_TASK, f"--nodelist={node}", "sh", "-c")
+def remote_shell(node: str) -> tuple[str, ...]:
+    """Returns a command that runs, on this node, the shell command that is appended to it."""
+    return (*_SRUN_ONE_TASK, f"--nodelist={node}", "sh", "-c")
 
 
-def srun(pmi: str, world_size: int, hosts: Sequence[Host], cpus_per_rank: int | None) -> tuple[str, ...]:
-    """Without the right --mpi, srun starts N worlds of one rank. Hosts are known only inside the allocation."""
-    words = [*_STEP, f"--mpi={pmi}", f"--ntasks={world_size}", "--kill-on-bad-exit=1"]
+def srun_command(pmi: str, world_size: int, hosts: Sequence[Host], cpus_per_rank: int | None) -> tuple[str, ...]:
+    """Returns the srun command that goes before a rank's command. `hosts` are known only inside an allocation.
+
+    Without the right `pmi`, srun would start N MPI worlds of one rank each.
+    """
+    command = [*_SRUN, f"--mpi={pmi}", f"--ntasks={world_size}", "--kill-on-bad-exit=1"]
     if hosts:
-        each = ",".join(host.name for host in hosts for _ in range(host.ranks))
-        words += ["--distribution=arbitrary", f"--nodelist={each}", f"--cpus-per-task={cpus_per_rank}"]
-    unset = [word for name in sorted(filter(_BINDING.fullmatch, os.environ)) for word in ("-u", name)]
-    return ("env", *unset, *words) if unset else tuple(words)
+        node_of_each_rank = ",".join(host.name for host in hosts for _ in range(host.ranks))
+        command += ["--distribution=arbitrary", f"--nodelist={node_of_each_rank}", f"--cpus-per-task={cpus_per_rank}"]
+
+    unset_options = []
+    for name in sorted(os.environ):
+        if _GPU_BINDING_VARIABLES.fullmatch(name):
+            unset_options += ["-u", name]
+    if unset_options:
+        command = ["env", *unset_options, *command]
+    return tuple(command)
 
 
 def builds_for_gpu(plan: Plan) -> bool:
-    return plan.device.is_gpu and any(each.stages["build"].action == "build" for each in plan.builds)
+    """Returns whether the plan has to build a GPU engine: its own, or its draft's."""
+    return plan.device.is_gpu and any(build.stages["build"].action == "build" for build in plan.builds)
 
 
 def resources(plan: Plan, job: SlurmJob) -> list[str]:
-    """What the job asks for. One that starts no ranks needs one task, and a GPU only to build."""
-    running = plan.stages["run"].action == "run"
-    nodes, tasks = (job.nodes, plan.launch.ranks_per_host) if running else (1, 1)
-    wanted = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}"]
-    if (plan.device.is_gpu and running) or builds_for_gpu(plan):
-        gpus = max([tasks, *(device + 1 for device in plan.launch.devices)])
-        wanted.append(f"--gres=gpu:{job.gpu_type}:{gpus}" if job.gpu_type else f"--gres=gpu:{gpus}")
-    return wanted
+    """Returns the sbatch options for the job's nodes, tasks and GPUs.
+
+    A job that starts no ranks needs one task, and needs a GPU only to build.
+    """
+    starts_ranks = plan.stages["run"].action == "run"
+    num_nodes = job.nodes if starts_ranks else 1
+    tasks_per_node = plan.launch.ranks_per_host if starts_ranks else 1
+    options = [f"--nodes={num_nodes}", f"--ntasks-per-node={tasks_per_node}"]
+
+    if (plan.device.is_gpu and starts_ranks) or builds_for_gpu(plan):
+        highest_device = max(plan.launch.devices, default=0)
+        num_gpus = max(tasks_per_node, highest_device + 1)
+        gres = f"gpu:{job.gpu_type}" if job.gpu_type else "gpu"
+        options.append(f"--gres={gres}:{num_gpus}")
+    return options
 
 
 def sbatch_options(plan: Plan, job: SlurmJob, log: Path) -> list[str]:
-    usual = ["--job-name=pipeline", "--no-requeue", f"--output={str(log).replace('%', '%%')}", "--open-mode=append"]
-    return [*usual, *resources(plan, job), *job.options]
+    """Returns all of the job's options for sbatch."""
+    log_pattern = str(log).replace("%", "%%")  # sbatch expands %j and the like
+    fixed_options = ["--job-name=pipeline", "--no-requeue", f"--output={log_pattern}", "--open-mode=append"]
+    return [*fixed_options, *resources(plan, job), *job.options]
 
 
 def batch_script(plan: Plan, job: SlurmJob, folder: Path, log: Path) -> str:
+    """Returns the text of the job's script, which runs `pipeline resume` on the run's folder."""
     command, env = python_module("pipeline")
-    env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # all was fetched before the job was submitted
-    lines = [
-        "#!/bin/sh",
-        *(f"#SBATCH {_quoted(option)}" for option in sbatch_options(plan, job, log)),
-        "",
-        *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
-        f"exec {shlex.join([*command, 'resume', str(folder)])}",
-    ]
+    env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # everything is fetched before the job is submitted
+
+    lines = ["#!/bin/sh"]
+    lines += [f"#SBATCH {_quote_sbatch_option(option)}" for option in sbatch_options(plan, job, log)]
+    lines.append("")
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+    lines.append(f"exec {shlex.join([*command, 'resume', str(folder)])}")
     return "\n".join(lines) + "\n"
 
 
-def _quoted(option: str) -> str:
-    """sbatch reads its lines much as a shell would, but expands nothing."""
-    name, equals, value = option.partition("=")
+def _quote_sbatch_option(option: str) -> str:
+    """Returns an option as an #SBATCH line needs it. sbatch reads quotes as a shell would, but expands nothing."""
+    name, _, value = option.partition("=")
     if re.fullmatch(r"[\w@%+=:,./-]*", value):
         return option
-    return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    escaped = re.sub(r'(["\\])', r"\\\1", value)
+    return f'{name}="{escaped}"'
 
 
 def why_stopped(job_id: str, log: str) -> str | None:
-    """Slurm writes it in the job's output before it sends any signal."""
-    found = re.search(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+ (DUE TO[A-Z ]+)?", log)
-    return f"was cancelled {found[1] or ''}".strip().lower() if found else None
+    """Returns a phrase such as "was cancelled due to time limit", or None if the job's log shows no cancellation.
+
+    Slurm writes the reason to the log before it sends any signal.
+    """
+    match = re.search(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+ (DUE TO[A-Z ]+)?", log)
+    if not match:
+        return None
+    reason = match[1] or ""
+    return f"was cancelled {reason}".strip().lower()
 
 
 class Submitted:
-    """A batch job."""
+    """A job that was submitted with sbatch."""
 
     def __init__(self, job_id: str) -> None:
         self.id = job_id
 
     @classmethod
     def of(cls, script: Path, options: Sequence[str]) -> "Submitted":
-        """The script has the options too, but SBATCH_* variables override its lines."""
-        return cls(ask("sbatch", "--parsable", *options, str(script)).split()[-1].partition(";")[0])
+        """Submits a script and returns its job. Raises Refused if Slurm does not take it.
+
+        The options go on the command line too, because SBATCH_* variables override a script's #SBATCH lines.
+        """
+        output = run_command("sbatch", "--parsable", *options, str(script))
+        job_id, _, _cluster = output.split()[-1].partition(";")
+        return cls(job_id)
 
     def state(self) -> str | None:
-        """In Slurm's words, while the job is queued or running. A controller that is busy has lost no job."""
+        """Returns the job's state and reason, such as "pending (Priority)", or None once the job has ended."""
         try:
-            state, _, reason = ask("squeue", "--noheader", f"--jobs={self.id}", "--format=%T %r").strip().partition(" ")
+            output = run_command("squeue", "--noheader", f"--jobs={self.id}", "--format=%T %r")
         except Refused as refusal:
-            return None if "Invalid job id" in refusal.problems[0] else "out of squeue's sight"
-        if not state or _FINAL.fullmatch(state):
+            if "Invalid job id" in refusal.problems[0]:
+                return None
+            return "in an unknown state (squeue failed)"  # a busy controller has not lost the job
+
+        state, _, reason = output.strip().partition(" ")
+        if not state or state in _FINAL_STATES:
             return None
-        return state.lower() + (f" ({reason})" if reason != "None" else "")
+        if reason == "None":
+            return state.lower()
+        return f"{state.lower()} ({reason})"
 
     def ending(self) -> str:
+        """Returns a phrase that says how the job ended, such as "ended as CANCELLED"."""
         try:
-            found = re.search(r"JobState=(\w+)", ask("scontrol", "show", "job", self.id))
+            match = re.search(r"JobState=(\w+)", run_command("scontrol", "show", "job", self.id))
         except Refused:
-            found = None
-        return f"ended as {found[1]}" if found else "ended"
+            match = None
+        return f"ended as {match[1]}" if match else "ended"
 
     def cancel(self) -> None:
-        ask("scancel", self.id)
+        run_command("scancel", self.id)
 
 
 class Step:
-    """The batch script, run on a node of the allocation that this shell holds."""
+    """A job step that runs the batch script on the first node of the allocation that this shell holds."""
 
     def __init__(self, script: Path, log: Path) -> None:
         self.id = str(allocation_id())
-        first = allocated_nodes()[0]
-        words = [*_ONE_TASK, f"--nodelist={first.name}", f"--cpus-per-task={first.cpus}", "sh", str(script)]
+        node = allocated_nodes()[0]
+        command = [*_SRUN_ONE_TASK, f"--nodelist={node.name}", f"--cpus-per-task={node.cpus}", "sh", str(script)]
         with log.open("ab") as output:
             self._srun = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
 
     def state(self) -> str | None:
+        """Returns "running", or None once the step has ended."""
         return "running" if self._srun.poll() is None else None
 
     def ending(self) -> str:
+        """Returns a phrase that says how the step ended."""
         return f"ended its step with status {self._srun.returncode}"
 
     def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""launch=slurm: the ranks' places in an allocation, or the job that will get one."""
+"""Plans `launch=slurm`: the ranks' nodes inside an allocation, or the batch job that will get an allocation."""
 
 import re
 import shlex
@@ -8,21 +8,21 @@ from msgspec.structs import replace
 from pipeline.config import Config
 from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
-from pipeline.launch.hosts import address_for
-from pipeline.launch.placement import even_share, in_all, place, with_replicas
+from pipeline.launch.hosts import driver_address_for
+from pipeline.launch.placement import even_ranks_per_host, place_replicas, total_ranks_by_host, with_replicas
 from pipeline.redaction import MASK
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, Replica, SlurmJob
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
-from pipeline.system.mpi import Mpi, required_mpi
+from pipeline.system.mpi import MpiLibrary, require_mpi
 from pipeline.text import pluralize
 
-_MOST_RANKS = 65_536
+_MAX_RANKS = 65_536
 _UNPRINTABLE = "holds a line break or a control character"
-_NAME_IT = "Name the hardware, as in hardware=h100 hardware.count=8"
-# sbatch's options that the Plan decides, and what to set instead.
-_DERIVED = {
+_NAME_THE_HARDWARE = "Name the hardware, as in hardware=h100 hardware.count=8"
+# Patterns of the sbatch options that the plan decides, and the settings to use instead.
+_RESERVED_SBATCH_OPTIONS = {
     "-N|--nodes": "launch.nodes",
     "-n|--ntasks(-per-(node|gpu))?": "parallel.tp, parallel.pp and parallel.dp",
     "-G|--gpus(-per-(node|task|socket))?|--gres=.*gpu.*": "hardware and launch.gpu_type",
@@ -32,129 +32,218 @@ _DERIVED = {
 }
 
 
-def under_slurm(
+def plan_slurm_launch(
     launch: Launch,
     config: Config,
     layout: Layout,
     device: Device,
-    gpus: int | None,
-    library: Mpi | None,
+    gpus_per_node: int | None,
+    library: MpiLibrary | None,
     findings: Findings,
 ) -> Launch:
-    settings, allocation = config.settings.launch, slurm.allocation_id()
-    replicas = config.settings.parallel.replicas
-    pmi, env, placed = "none", dict[str, str](), list[Replica]()
-    try:
-        slurm.require("srun")
-        if layout.world_size > 1:
-            mpi = library or required_mpi(layout.world_size)
-            pmi, env = mpi.pmi if settings.pmi == "auto" else settings.pmi, mpi.env
-            if pmi not in (offered := slurm.pmi_types()):
-                cause = f"asks for `srun --mpi={pmi}`, and this Slurm offers {', '.join(offered)}"
-                fixes = [{"launch.pmi": name} for name in offered if name.startswith(mpi.pmi)]
-                advice = "" if fixes else "MPICH needs pmi2 and Open MPI needs pmix: install the other"
-                raise Refused(config.problem("launch.pmi", cause, *fixes, advice=advice))
-        if allocation:
-            placed = _in_allocation(launch, config, layout, gpus, pmi)
-    except Refused as refusal:  # only an obstacle to its first stage keeps a job from being submitted
-        findings.obstruct("run" if slurm.on_allocated_node() else "convert", *refusal.details)
-    anywhere = Replica((*slurm.srun(pmi, layout.world_size, (), None), *launch.command))
-    launch = with_replicas(replace(launch, env=launch.env | env), placed or [anywhere])
+    """Returns a launch through srun. Unless this is a node of an allocation, it also has the job to submit."""
+    launch = _plan_srun(launch, config, layout, gpus_per_node, library, findings)
     if slurm.on_allocated_node():
         return launch
 
-    _check_hardware(config, device, findings)
+    _check_hardware_is_known(config, device, findings)
     if config.settings.evaluate.tasks:
         findings.notes.append("The job uses no network, so the data of evaluate.tasks must have been downloaded.")
+
+    allocation = slurm.allocation_id()
     if allocation:
-        return replace(launch, job=SlurmJob(max(1, len(launch.hosts)), (), False, None, allocation))
-    if (ranks := layout.world_size * replicas) > _MOST_RANKS:
-        cause, advice = f"{ranks:,} ranks are more than a job can have", "Lower parallel.tp, parallel.pp or parallel.dp"
-        raise Refused(Problem(cause, (), advice, value=ranks, limit=_MOST_RANKS))
-    nodes = ranks if settings.nodes == "auto" else settings.nodes
-    each = (gpus or ranks) if settings.nodes == "auto" else even_share(layout, replicas, nodes)
-    room = dict.fromkeys(map(str, range(min(nodes, ranks))), min(each, gpus or each))
-    filled = in_all(place(layout, replicas, room, config.cite("launch.nodes"), "Raise it, or try launch.nodes=auto."))
-    if settings.nodes != "auto" and len(filled) < nodes:
-        findings.notes.append(f"The ranks fill only {pluralize(len(filled), 'node')} of {config.cite('launch.nodes')}.")
-    job = SlurmJob(len(filled), _options(config), settings.detach, settings.gpu_type)
-    return replace(launch, ranks_per_host=max(filled.values()), job=job)
+        job = SlurmJob(nodes=max(1, len(launch.hosts)), options=(), detach=False, gpu_type=None, allocation=allocation)
+        return replace(launch, job=job)
+    return _plan_batch_job(launch, config, layout, gpus_per_node, findings)
 
 
-def _in_allocation(launch: Launch, config: Config, layout: Layout, gpus: int | None, pmi: str) -> list[Replica]:
-    """Each replica is a step. The allocation's tasks say where the ranks belong, if it has enough of them."""
-    nodes, replicas = slurm.allocated_nodes(), config.settings.parallel.replicas
-    ranks = layout.world_size * replicas
-    by_tasks = sum(node.tasks for node in nodes) >= ranks
-    room = {node.name: node.tasks if by_tasks else node.cpus for node in nodes}
-    room = {name: min(most, gpus or most) for name, most in room.items()}
-    fix = f"Ask for --ntasks={ranks}{' with a GPU each' if gpus else ''}, or run this outside it."
-    steps = []
-    for placed in place(layout, replicas, room, f"allocation {slurm.allocation_id()}", fix):
-        hosts = tuple(Host(name, taken, slurm.shell_on(name)) for name, taken in placed.items())
-        # All of a node's, even if it is shared: steps that overlap and ask for a part may be given the same part.
-        cpus = min(node.cpus // placed[node.name] for node in nodes if node.name in placed)
-        prefix = slurm.srun(pmi, layout.world_size, hosts, max(1, cpus))
-        steps.append(Replica((*prefix, *launch.command), hosts, address_for(hosts, config.settings.launch.address)))
-    return steps
+def _plan_srun(
+    launch: Launch,
+    config: Config,
+    layout: Layout,
+    gpus_per_node: int | None,
+    library: MpiLibrary | None,
+    findings: Findings,
+) -> Launch:
+    """Returns the launch with its srun commands, which name their nodes only inside an allocation."""
+    pmi = "none"
+    replicas: list[Replica] = []
+    # Only an obstacle to the first stage keeps a job from being submitted.
+    with findings.obstructing("run" if slurm.on_allocated_node() else "convert"):
+        slurm.require_program("srun")
+        if layout.world_size > 1:
+            library = library or require_mpi(layout.world_size)
+            launch = replace(launch, env=launch.env | library.env)
+            pmi = library.pmi if config.settings.launch.pmi == "auto" else config.settings.launch.pmi
+            _check_pmi_is_offered(config, pmi, library)
+        if slurm.allocation_id():
+            replicas = _place_in_allocation(launch, config, layout, gpus_per_node, pmi)
+
+    if not replicas:
+        srun = slurm.srun_command(pmi, layout.world_size, hosts=(), cpus_per_rank=None)
+        replicas = [Replica((*srun, *launch.command))]
+    return with_replicas(launch, replicas)
 
 
-def _check_hardware(config: Config, device: Device, findings: Findings) -> None:
-    """What a login node has says nothing of the compute nodes."""
+def _check_pmi_is_offered(config: Config, pmi: str, library: MpiLibrary) -> None:
+    """Raises Refused if this cluster's srun does not take `--mpi` with this value."""
+    offered = slurm.pmi_types()
+    if pmi in offered:
+        return
+    cause = f"asks for `srun --mpi={pmi}`, and this Slurm offers {', '.join(offered)}"
+    fixes = [{"launch.pmi": name} for name in offered if name.startswith(library.pmi)]
+    advice = "" if fixes else "MPICH needs pmi2 and Open MPI needs pmix: install the other"
+    raise Refused(config.problem("launch.pmi", cause, *fixes, advice=advice))
+
+
+def _place_in_allocation(
+    launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, pmi: str
+) -> list[Replica]:
+    """Returns the replicas, each as one job step on nodes of the current allocation.
+
+    A node takes as many ranks as it has tasks. If the allocation has too few tasks, its CPUs count instead.
+    """
+    nodes = slurm.allocated_nodes()
+    num_replicas = config.settings.parallel.replicas
+    num_ranks = layout.world_size * num_replicas
+    has_enough_tasks = sum(node.tasks for node in nodes) >= num_ranks
+    capacity = {}
+    for node in nodes:
+        num_slots = node.tasks if has_enough_tasks else node.cpus
+        capacity[node.name] = min(num_slots, gpus_per_node or num_slots)
+
+    request = f"--ntasks={num_ranks}"
+    if gpus_per_node:
+        request += " with a GPU each"
+    advice = f"Ask for {request}, or run this outside the allocation"
+    placements = place_replicas(layout, num_replicas, capacity, f"allocation {slurm.allocation_id()}", advice)
+
+    replicas = []
+    for placement in placements:
+        hosts = tuple(Host(name, ranks, slurm.remote_shell(name)) for name, ranks in placement.items())
+        # A step asks for all of a node's CPUs even if it shares the node: overlapping steps that each ask for
+        # a part may be given the same part.
+        cpus_per_rank = min(node.cpus // placement[node.name] for node in nodes if node.name in placement)
+        srun = slurm.srun_command(pmi, layout.world_size, hosts, max(1, cpus_per_rank))
+        address = driver_address_for(hosts, config.settings.launch.address)
+        replicas.append(Replica((*srun, *launch.command), hosts, address))
+    return replicas
+
+
+def _plan_batch_job(
+    launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, findings: Findings
+) -> Launch:
+    """Returns the launch with a job for sbatch, which asks for only as many nodes as the ranks fill."""
+    settings = config.settings.launch
+    num_replicas = config.settings.parallel.replicas
+    num_ranks = layout.world_size * num_replicas
+    if num_ranks > _MAX_RANKS:
+        cause = f"{num_ranks:,} ranks are more than a job can have"
+        advice = "Lower parallel.tp, parallel.pp or parallel.dp"
+        raise Refused(Problem(cause, advice=advice, value=num_ranks, limit=_MAX_RANKS))
+
+    if settings.nodes == "auto":
+        max_nodes = num_ranks
+        ranks_per_node = gpus_per_node or num_ranks
+    else:
+        max_nodes = min(settings.nodes, num_ranks)
+        ranks_per_node = even_ranks_per_host(layout, num_replicas, settings.nodes)
+        ranks_per_node = min(ranks_per_node, gpus_per_node or ranks_per_node)
+    capacity = {str(index): ranks_per_node for index in range(max_nodes)}
+
+    nodes_setting = config.cite("launch.nodes")
+    placements = place_replicas(layout, num_replicas, capacity, nodes_setting, "Raise it, or try launch.nodes=auto")
+    ranks_by_node = total_ranks_by_host(placements)
+    num_nodes = len(ranks_by_node)
+    if settings.nodes != "auto" and num_nodes < settings.nodes:
+        findings.notes.append(f"The ranks fill only {pluralize(num_nodes, 'node')} of {nodes_setting}.")
+
+    job = SlurmJob(num_nodes, _user_sbatch_options(config), settings.detach, settings.gpu_type)
+    return replace(launch, ranks_per_host=max(ranks_by_node.values()), job=job)
+
+
+def _check_hardware_is_known(config: Config, device: Device, findings: Findings) -> None:
+    """Adds a problem or a note if the hardware was detected here, since compute nodes may differ from a login node."""
     settings = config.settings
     if settings.hardware.name != "auto" or settings.hardware.sm:
         return
+
     if device.is_gpu and not device.sm:
-        findings.add(Problem("cannot see the compute nodes' GPUs from here", (), _NAME_IT, "launch", "slurm"))
+        cause = "cannot see the compute nodes' GPUs from here"
+        findings.add(Problem(cause, advice=_NAME_THE_HARDWARE, key="launch", value="slurm"))
     elif device.is_gpu:
         findings.notes.append(f"The job is planned for the {device.name}. Set hardware= if nodes differ.")
     elif settings.backend.name == "auto" and not settings.engine:
-        if slurm.has_gpus(settings.launch.partition):
+        if slurm.may_have_gpus(settings.launch.partition):
             cause = "cannot see the compute nodes' hardware from here, and this machine has no GPU"
-            findings.add(Problem(cause, [{"hardware": "cpu"}], _NAME_IT, "launch", "slurm"))
+            findings.add(Problem(cause, [{"hardware": "cpu"}], _NAME_THE_HARDWARE, key="launch", value="slurm"))
         findings.notes.append("Slurm offers no GPU here, so the job is planned for CPUs.")
 
 
-def _options(config: Config) -> tuple[str, ...]:
+def _user_sbatch_options(config: Config) -> tuple[str, ...]:
+    """Returns the sbatch options that the `launch` settings give. Raises Refused if one is unsafe or conflicts."""
     settings = config.settings.launch
     for key in ("launch.account", "launch.partition", "launch.time", "launch.gpu_type"):
         if not (config.values[key] or "").isprintable():
             raise Refused(config.problem(key, _UNPRINTABLE, advice="Remove it"))
-    named = {"account": settings.account, "partition": settings.partition, "time": settings.time}
-    named["cpus-per-task"] = None if settings.threads == "auto" else str(settings.threads)
-    options = [f"--{name}={value}" for name, value in named.items() if value]
-    for option in _more_options(config):
-        for pattern, setting in _DERIVED.items():
-            if re.fullmatch(f"({pattern})(=.*)?", option if option.startswith("--") else option[:2]):
-                raise _bad_sbatch(config, f"has {option}, which the Plan decides", f"Remove it, and use {setting}")
-        if named.get(option.partition("=")[0].lstrip("-")):
-            raise _bad_sbatch(config, f"has {option}, which another launch setting gives too", "Keep one")
+
+    named_options = {
+        "account": settings.account,
+        "partition": settings.partition,
+        "time": settings.time,
+        "cpus-per-task": None if settings.threads == "auto" else str(settings.threads),
+    }
+    options = [f"--{name}={value}" for name, value in named_options.items() if value]
+    for option in _parse_sbatch_setting(config):
+        _check_not_reserved(config, option)
+        name = option.partition("=")[0].lstrip("-")
+        if named_options.get(name):
+            raise _sbatch_refusal(config, f"has {option}, which another launch setting gives too", "Keep one")
         if not option.isprintable():
-            raise _bad_sbatch(config, _UNPRINTABLE, "Remove it")
+            raise _sbatch_refusal(config, _UNPRINTABLE, "Remove it")
         options.append(option)
     return tuple(options)
 
 
-def _bad_sbatch(config: Config, cause: str, advice: str) -> Refused:
-    return Refused(config.problem("launch.sbatch", cause, advice=advice))
+def _check_not_reserved(config: Config, option: str) -> None:
+    """Raises Refused if an option of `launch.sbatch` is one that the plan decides."""
+    flag = option if option.startswith("--") else option[:2]  # a short option's value follows it directly
+    for pattern, setting in _RESERVED_SBATCH_OPTIONS.items():
+        if re.fullmatch(f"({pattern})(=.*)?", flag):
+            raise _sbatch_refusal(config, f"has {option}, which the plan decides", f"Remove it, and use {setting}")
 
 
-def _more_options(config: Config) -> list[str]:
-    """launch.sbatch, with each value joined to its option."""
-    given = config.settings.launch.sbatch or ()
-    if MASK in str(given):
-        cause = "holds a secret, which `ps`, the job's script and Slurm's accounting would show"
-        raise _bad_sbatch(config, cause, "Remove it, and export it in this shell, whose environment the job inherits")
-    try:
-        words = [word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)]
-    except ValueError as error:
-        raise _bad_sbatch(config, f"cannot be read: {str(error).lower()}", "Write it as in a shell") from None
+def _parse_sbatch_setting(config: Config) -> list[str]:
+    """Returns the options of `launch.sbatch`, each joined with its value, as in `--mem=1G` or `-Ca100`."""
     options: list[str] = []
-    for word in words:
+    for word in _split_sbatch_setting(config):
+        previous = options[-1] if options else ""
         if word.startswith("-"):
             options.append(word)
-        elif options and re.fullmatch(r"--[\w-]+|-\w", options[-1]):
-            options[-1] += f"={word}" if options[-1].startswith("--") else word
+        elif re.fullmatch(r"--[\w-]+", previous):
+            options[-1] = f"{previous}={word}"
+        elif re.fullmatch(r"-\w", previous):
+            options[-1] = previous + word
         else:
-            raise _bad_sbatch(config, f"has {word!r}, which is not an option", 'Write it as "--mem=64G --qos=short"')
+            advice = 'Write it as "--mem=64G --qos=short"'
+            raise _sbatch_refusal(config, f"has {word!r}, which is not an option", advice)
     return options
+
+
+def _split_sbatch_setting(config: Config) -> list[str]:
+    """Returns `launch.sbatch` split into words as a shell would. Raises Refused if it holds a secret."""
+    value = config.settings.launch.sbatch or ()
+    if MASK in str(value):
+        cause = "holds a secret, which `ps`, the job's script and Slurm's accounting would show"
+        advice = "Remove it, and export it in this shell, whose environment the job inherits"
+        raise _sbatch_refusal(config, cause, advice)
+
+    texts = [value] if isinstance(value, str) else value
+    try:
+        return [word for text in texts for word in shlex.split(text)]
+    except ValueError as error:
+        raise _sbatch_refusal(config, f"cannot be read: {str(error).lower()}", "Write it as in a shell") from None
+
+
+def _sbatch_refusal(config: Config, cause: str, advice: str) -> Refused:
+    return Refused(config.problem("launch.sbatch", cause, advice=advice))
