@@ -9,7 +9,7 @@ import transformers
 
 import pipeline
 from tests import tiny
-from tests.problems import problems_of
+from tests.problems import only_problem, problems_of
 from tests.tiny import PROMPTS, VOCAB
 
 END_TOKENS = list(range(2, VOCAB, 17))  # so many that answers end at different steps
