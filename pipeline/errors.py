@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     value: object = None
     limit: float | None = None
     origin: str | None = None  # where the value was set, unless that is the command line
-    subject: str = ""  # what is at fault, if that is not a setting: "Prompt 3 of 5"
+    subject: str = ""  # what is at fault, if `key=value` would not say: "Prompt 3 of 5", or an unknown key
     other: tuple[str, object] | None = None  # a second setting, which replaces the {} in `cause`
 
     def sentence(self, names: Mapping[str, str] | None = None) -> str:
@@ -48,9 +48,10 @@ class Problem(NamedTuple):
             other_key, other_value = self.other
             cause = cause.format(cite(names.get(other_key, other_key), other_value))
 
-        subject = self.subject
-        if not subject and self.key:
-            subject = cite(names.get(self.key, self.key), self.value, self.origin)
+        if not self.key:
+            subject = self.subject + set_in(self.origin)
+        else:
+            subject = self.subject or cite(names.get(self.key, self.key), self.value, self.origin)
         return f"{subject} {cause}".lstrip()
 
     def _format_remedy(self, names: Mapping[str, str]) -> str:

@@ -19,7 +19,10 @@ TOO_MANY_BEAMS = Problem(
     [
         (Problem("weights.bin is cut short."), "weights.bin is cut short."),
         (Problem("The disk is full", advice="Free some space"), "The disk is full. Free some space."),
-        (Problem("There is no sed", advice="Did you mean seed?"), "There is no sed. Did you mean seed?"),
+        (
+            Problem("is not a setting", advice="Did you mean seed?", subject="sed", origin="r.yaml"),
+            "sed (set in r.yaml) is not a setting. Did you mean seed?",
+        ),
         (TOO_MANY_BEAMS, "generation.num_beams=4 exceeds limits.max_beam_width=2. Try limits.max_beam_width=4."),
         (
             Problem("is too large", [{"a": 1, "b": True}, {"c": "x"}], "Use more GPUs", "a", 2, origin='recipe "r"'),

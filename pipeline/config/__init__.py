@@ -1,4 +1,4 @@
-"""From YAML and overrides to typed settings. Hydra and OmegaConf go no further than this package."""
+"""Turns YAML files and overrides into typed settings. Only this package imports Hydra and OmegaConf."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,75 +21,86 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    """What the `hydra` settings ask of a run. With none of them, `hydra` is None and Hydra has no part in it."""
+    """What the `hydra.*` settings ask of a run. If none is set, `hydra` is None and Hydra takes no part in the run."""
 
-    hydra: Any = None  # its whole config, for `plugins`
-    folder: Path | None = None  # the run's, or the sweep's
-    subdir: str | None = None  # a point's, within that
+    hydra: Any = None  # Hydra's whole config, which only `config.plugins` reads
+    folder: Path | None = None  # the run's folder, or the sweep's
+    subdir: str | None = None  # a sweep point's folder, inside `folder`
     env: Mapping[str, str] = field(default_factory=dict)
     output_subdir: str | None = ".hydra"
-    is_multirun: bool = False  # by hydra.mode
+    is_multirun: bool = False  # hydra.mode is MULTIRUN
     choices: Mapping[str, Any] = field(default_factory=dict)  # the preset of each group
-    for_sweep: Mapping[str, Any] = field(default_factory=dict)  # as written, what a sweep's points must agree on
+    for_sweep: Mapping[str, Any] = field(default_factory=dict)  # the settings that all points must share, as written
 
 
 @dataclass(frozen=True)
 class Config:
+    """Validated settings, and the place where the user set each one."""
+
     settings: Settings
-    origins: Mapping[str, str]  # for each key that the user stated, where
-    amended: Callable[[Sequence[str]], "Config"]  # as it would be with more overrides on the command line
+    origins: Mapping[str, str]  # where the user set each key, for the keys that the user set
+    amended: Callable[[Sequence[str]], "Config"]  # composes this config again, with more overrides at the end
     overrides: Sequence[str] = ()
-    own: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's groups, as written
+    own: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's own groups, as written
     job: Job = Job()
     notes: Sequence[str] = ()
-    prompts: GivenPrompts | None = None  # already read
-    now: datetime | None = None  # the one moment that a chat template prints in all the points of a sweep
-    shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # by one command's points
+    prompts: GivenPrompts | None = None  # prompts that have already been read
+    now: datetime | None = None  # the time that chat templates print, which is the same for all points of a sweep
+    shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # one command's cached results
     config_dirs: Sequence[str] = ()
-    chosen: frozenset[str] = frozenset()  # the keys that were stated, or that the user's own root config gives
-    is_recorded: bool = False  # it starts from a run's settings, not from conf/
-
-    def with_values(self, values: Mapping[str, Any], origin: str | None = None) -> "Config":
-        """Returns a copy in which the planner has filled in some settings. Problems with them cite `origin`."""
-        if not values:
-            return self
-        settings = msgspec.convert(nest({**self.values, **msgspec.to_builtins(values)}), Settings)
-        origins = dict.fromkeys(values, origin) if origin else {}
-        return replace(self, settings=settings, origins={**self.origins, **origins})
-
-    def once(self, question: Hashable, work: Callable[[], T]) -> T:
-        """What is slow to find out is asked once for all the points of a sweep, and all amendments of a config."""
-        if (key := (question, *self.job.env.items())) not in self.shared:
-            self.shared[key] = work()
-        found: T = self.shared[key]
-        return found
+    chosen: frozenset[str] = frozenset()  # the keys in `origins`, and the keys that the user's own root config sets
+    is_recorded: bool = False  # the base is a recorded run's settings, not conf/
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
+        """Returns the settings by dotted key."""
         return flatten(msgspec.to_builtins(self.settings))
 
+    def with_values(self, values: Mapping[str, Any], origin: str | None = None) -> "Config":
+        """Returns a copy with some settings replaced. A problem with a replaced setting cites `origin`."""
+        if not values:
+            return self
+        merged = {**self.values, **msgspec.to_builtins(values)}
+        origins = dict(self.origins)
+        if origin:
+            origins |= dict.fromkeys(values, origin)
+        return replace(self, settings=msgspec.convert(nest(merged), Settings), origins=origins)
+
+    def once(self, cache_key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns the result of `compute`, which is cached for the whole command, including all points of a sweep."""
+        key = (cache_key, *self.job.env.items())
+        if key not in self.shared:
+            self.shared[key] = compute()
+        result: T = self.shared[key]
+        return result
+
     def stated(self, key: str) -> bool:
+        """Returns whether the user set the key to a value other than `auto`."""
         return key in self.origins and self.values[key] != "auto"
 
-    def cite(self, key: str) -> str:
-        return cite(key, self.values[key], citable(self.origins.get(key)))
-
-    def problem(self, key: str, cause: str, *fixes: Fix, advice: str = "", limit: float | None = None) -> Problem:
-        """A problem with the value of `key`."""
-        return Problem(cause, fixes, advice, key, self.values[key], limit, citable(self.origins.get(key)))
-
     def changed(self, *keys: str) -> list[str]:
+        """Returns the keys, among those given, whose values differ from the schema's defaults."""
         return [key for key in keys if self.values[key] != DEFAULTS[key]]
 
-    def idle(self, why: str, *keys: str) -> list[str]:
-        """A note for each of these keys that was changed to no purpose."""
-        return [f"{self.cite(key)} has no effect {why}." for key in self.changed(*keys)]
+    def cite(self, key: str) -> str:
+        """Returns `key=value` for a message, with the file or preset that set the value."""
+        return cite(key, self.values[key], citable_origin(self.origins.get(key)))
+
+    def problem(self, key: str, cause: str, *fixes: Fix, advice: str = "", limit: float | None = None) -> Problem:
+        """Returns a Problem about one setting, with the setting's value and origin filled in."""
+        origin = citable_origin(self.origins.get(key))
+        return Problem(cause, fixes, advice, key=key, value=self.values[key], limit=limit, origin=origin)
+
+    def idle(self, condition: str, *keys: str) -> list[str]:
+        """Returns the note "key=value has no effect CONDITION" for each of the keys that is not at its default."""
+        return [f"{self.cite(key)} has no effect {condition}." for key in self.changed(*keys)]
 
 
-def citable(origin: str | None) -> str | None:
+def citable_origin(origin: str | None) -> str | None:
+    """Returns the origin to name in a message. That is None for the command line, which the user has just typed."""
     return None if origin == COMMAND_LINE else origin
 
 
 def settings_of(plan: Plan) -> Settings:
-    """`plan.settings`, typed."""
+    """Returns a plan's resolved settings as a typed object."""
     return msgspec.convert(nest(plan.settings), Settings)

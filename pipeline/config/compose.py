@@ -1,4 +1,4 @@
-"""From a draft to checked settings that know their origins."""
+"""Composes a Config: merges the layers, resolves interpolations and validates every setting."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,21 +9,28 @@ from typing import Any
 import msgspec
 import yaml
 from hydra.core.utils import env_override
+from omegaconf import DictConfig
 
-from pipeline.config import Config, Job, citable, json_schema
-from pipeline.config.draft import Base, Draft, Invocation
-from pipeline.config.interpolation import Scope, escaped, templates
-from pipeline.config.jobs import for_sweep, hydra_config, idle_folder, job_of, unhonoured
-from pipeline.config.keys import DEFAULTS, MAPPINGS, checked, flatten, is_ours, nest, unknown_key
-from pipeline.config.layers import Layer
+from pipeline.config import Config, Job, json_schema
+from pipeline.config.draft import Base, ConfigLayers, Invocation
+from pipeline.config.interpolation import Interpolator, escape, find_interpolations, has_interpolation
+from pipeline.config.jobs import (
+    build_hydra_config,
+    resolve_job,
+    sweep_wide_settings,
+    unsupported_hydra_settings,
+    unused_run_dir_notes,
+)
+from pipeline.config.keys import DEFAULTS, MAPPINGS, checked, flatten, is_pipeline_key, nest, unknown_key_problem
+from pipeline.config.layers import MISSING, Layer
 from pipeline.config.locations import PACKAGED
-from pipeline.config.recipes import locate
+from pipeline.config.recipes import resolve_recipe_path
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Problem, Problems, Refused, set_in
+from pipeline.errors import Problem, Problems, Refused
 from pipeline.redaction import is_secret_name, redact_settings, redact_value
 from pipeline.text import short_path
 
-__all__ = ["Base", "compose", "drafted", "dumped", "scope_of", "to_tree", "to_yaml"]
+__all__ = ["Base", "compose", "dumped", "load_layers", "make_interpolator", "to_tree", "to_yaml"]
 
 
 def compose(
@@ -34,136 +41,221 @@ def compose(
     invocation: Invocation | None = None,
     point: int | None = None,
 ) -> Config:
-    """`point` is the number of a sweep's point, from 0."""
-    draft, problems = drafted(arguments, config_dirs, base, invocation or Invocation())
-    values, layers = draft.stack.values, draft.stack.layers
-    for recipe in draft.recipes:
-        if axes := ", ".join(recipe.sweep):
-            problems.add(f"The {recipe.layer.origin} is a sweep over {axes}. Give each of them one value here.")
-    problems.add(*_stray_keys(draft))
-    scope = scope_of(draft, problems, point)
-    job = job_of(scope, point is not None, problems) if "hydra" in scope.tree else Job()
-    job = replace(job, for_sweep=for_sweep(values.get("hydra"), draft.listing.choices))
-    resolved = {}
-    with env_override(dict(job.env)):
-        for key in DEFAULTS:
-            with problems.gather():
-                resolved[key] = _setting(key, values[key], layers[key], scope)
-    resolved |= {key: locate(resolved[key], layers[key]) for key in INPUT_KEYS if resolved.get(key)}
-    if schema := resolved.get(json_schema.KEY):
-        with problems.gather():
-            resolved[json_schema.KEY] = json_schema.read_schema(schema, set_in(_where(layers[json_schema.KEY])))
+    """Returns the Config that the command-line overrides give. Raises Refused with every problem that it finds.
+
+    `base` replaces the defaults in conf/. `point` is the index of a sweep's point, or None outside a sweep.
+    """
+    invocation = invocation or Invocation()
+    layers, problems = load_layers(arguments, config_dirs, base, invocation)
+    problems.add(*_open_sweep_problems(layers))
+    problems.add(*_misplaced_key_problems(layers))
+
+    merged = layers.merged
+    in_sweep = point is not None
+    interpolator = make_interpolator(layers, problems, point)
+    job = resolve_job(interpolator, in_sweep, problems) if "hydra" in interpolator.tree else Job()
+    job = replace(job, for_sweep=sweep_wide_settings(merged.values.get("hydra"), layers.defaults_list.choices))
+
+    resolved = _resolve_settings(layers, interpolator, job, problems)
     problems.check()
-    own = {key: values[key] for key in draft.stack.foreign() if key != "hydra"}
+
+    def compose_with(more_overrides: Sequence[str]) -> Config:
+        return compose([*arguments, *more_overrides], config_dirs, base, invocation=invocation, point=point)
+
+    user_values = {key: merged.values[key] for key in merged.extra_keys() if key != "hydra"}
     return Config(
-        msgspec.convert(nest(redact_settings(resolved, own)), Settings),
-        dict(_origins(draft)),
-        lambda more: compose([*arguments, *more], config_dirs, base, invocation=draft.invocation, point=point),
-        arguments,
-        own,
-        job,
-        [*draft.notes, *idle_folder(values.get("hydra"), point is not None)],
-        shared=draft.invocation.shared,
+        settings=msgspec.convert(nest(redact_settings(resolved, user_values)), Settings),
+        origins=_find_origins(layers),
+        amended=compose_with,
+        overrides=arguments,
+        own=user_values,
+        job=job,
+        notes=[*layers.notes, *unused_run_dir_notes(merged.values.get("hydra"), in_sweep)],
+        shared=invocation.shared,
         config_dirs=config_dirs,
-        chosen=frozenset(key for key in DEFAULTS if _is_chosen(key, resolved[key], layers[key])),
+        chosen=frozenset(key for key in DEFAULTS if _is_user_choice(key, resolved[key], merged.set_by[key])),
         is_recorded=base is not None,
     )
 
 
-def _is_chosen(key: str, value: Any, layer: Layer) -> bool:
+def load_layers(
+    arguments: Sequence[str], config_dirs: Sequence[str], base: Base | None, invocation: Invocation
+) -> tuple[ConfigLayers, Problems]:
+    """Returns the merged layers, and the problems met while loading them.
+
+    A preset's name or a whole section may be an interpolation. Then a first pass supplies the values that it refers to.
+    """
+    problems = Problems()
+    first_pass = ConfigLayers(arguments, config_dirs, base, invocation, problems)
+    if not first_pass.unresolved:
+        return first_pass, problems
+
+    problems = Problems()
+    resolved = {}
+    for interpolation in first_pass.unresolved:
+        with problems.gather():
+            interpolator = make_interpolator(first_pass, Problems(), None, {"group": interpolation})
+            resolved[interpolation] = interpolator.resolve("group")
+    return ConfigLayers(arguments, config_dirs, base, invocation, problems, resolved), problems
+
+
+def make_interpolator(
+    layers: ConfigLayers,
+    problems: Problems,
+    point: int | None,
+    extra_values: Mapping[str, Any] | None = None,
+    *,
+    with_hydra: bool = False,
+) -> Interpolator:
+    """Returns an Interpolator over the merged values and `extra_values`."""
+    values = layers.merged.values | dict(extra_values or {})
+    hydra_settings = values.pop("hydra", None) or {}
+    with_hydra = with_hydra or _refers_to_hydra(values)
+
+    hydra_config = None
+    with problems.gather():
+        hydra_config = _hydra_config_if_needed(layers, hydra_settings, point, is_required=with_hydra)
+    return Interpolator(values, hydra_config, layers.invocation.clock, layers.invocation.tree)
+
+
+def _refers_to_hydra(values: Mapping[str, Any]) -> bool:
+    interpolated = [value for key, value in values.items() if key not in TEXT_KEYS]
+    return any("hydra" in text for _, text in find_interpolations(interpolated))
+
+
+def _hydra_config_if_needed(
+    layers: ConfigLayers, hydra_settings: Any, point: int | None, *, is_required: bool
+) -> DictConfig | None:
+    """Returns Hydra's own config, or None if nothing sets or reads it, since composing it takes 0.2 s."""
+    if not isinstance(hydra_settings, Mapping):
+        advice = "Set one of its keys, such as hydra.run.dir"
+        raise Refused(Problem("is a section, not a setting", advice=advice, subject="hydra"))
+    unsupported = list(unsupported_hydra_settings(hydra_settings))
+    if unsupported:
+        raise Refused(*unsupported)
+
+    hydra_groups = [group for group in layers.defaults_list.overridden_groups if group.startswith("hydra/")]
+    if not (is_required or hydra_groups or hydra_settings.keys() - {"searchpath"}):
+        return None
+    composed = layers.presets.compose_hydra_config(layers.group_overrides)
+    return build_hydra_config(composed, hydra_settings, hydra_groups, layers.arguments, layers.invocation.name, point)
+
+
+def _resolve_settings(layers: ConfigLayers, interpolator: Interpolator, job: Job, problems: Problems) -> dict[str, Any]:
+    """Returns the valid settings by dotted key, and adds a problem for each invalid setting."""
+    merged = layers.merged
+    resolved = {}
+    with env_override(dict(job.env)):
+        for key in DEFAULTS:
+            with problems.gather():
+                resolved[key] = _resolve_setting(key, merged.values[key], merged.set_by[key], interpolator)
+
+    for key in INPUT_KEYS:
+        if resolved.get(key):
+            resolved[key] = resolve_recipe_path(resolved[key], merged.set_by[key])
+
+    schema = resolved.get(json_schema.KEY)
+    if schema:
+        with problems.gather():
+            resolved[json_schema.KEY] = json_schema.read_schema(schema, merged.set_by[json_schema.KEY].location)
+    return resolved
+
+
+def _resolve_setting(key: str, written: Any, layer: Layer, interpolator: Interpolator) -> Any:
+    """Returns one setting's value, interpolated and validated."""
+    if written == MISSING and key not in TEXT_KEYS and layer.file:
+        raise Refused(Problem("needs a value", [{key: "VALUE"}], key=key, value=written, origin=layer.location))
+    if key in MAPPINGS:
+        _check_reads_no_secret(key, written, layer)
+    if not has_interpolation(written):
+        with suppress(Refused):  # only a refusal needs the layer's location, which is slow to work out
+            return checked(key, written)
+
+    value = interpolator.resolve(key, layer.location)
+    if key == "tags" and isinstance(written, Mapping):  # a tag is text, even if an interpolation gives a number
+        value = value | {name: str(value[name]) for name, _ in find_interpolations(written) if name in value}
+    return checked(key, value, layer.location)
+
+
+def _check_reads_no_secret(key: str, mapping: Any, layer: Layer) -> None:
+    """Raises Refused if an entry of the mapping interpolates an environment variable that is named like a secret."""
+    for name, text in find_interpolations(mapping):
+        variables = re.findall(r"oc\.env:\s*(\w+)", text)
+        if any(map(is_secret_name, variables)):
+            cause = "would put a secret in the record, which stores every setting"
+            advice = "Leave the secret in the environment, which the ranks inherit"
+            raise Refused(Problem(cause, advice=advice, subject=f"{key}.{name}", origin=layer.location))
+
+
+def _is_user_choice(key: str, value: Any, layer: Layer) -> bool:
+    """Returns whether a value is the user's choice, and not just a packaged default."""
     is_users_file = layer.file is not None and not layer.file.is_relative_to(PACKAGED / "conf")
     return bool(layer.origin) or is_users_file or msgspec.to_builtins(value) != DEFAULTS[key]
 
 
-def _origins(draft: Draft) -> Iterator[tuple[str, str]]:
-    """Whoever picks a preset has stated what any file says of its group."""
-    picked = {layer.group: layer.origin for layer in draft.listing.layers if layer.origin}
+def _find_origins(layers: ConfigLayers) -> dict[str, str]:
+    """Returns where the user set each key. Picking a preset counts as setting whatever any file says of its group."""
+    origin_by_group = {layer.group: layer.origin for layer in layers.defaults_list.layers if layer.origin}
+    origins = {}
     for key in DEFAULTS:
-        layer = draft.stack.layers[key]
-        if origin := layer.origin or (layer.file and picked.get(key.partition(".")[0])):
-            yield key, origin
+        layer = layers.merged.set_by[key]
+        section = key.partition(".")[0]
+        if layer.origin:
+            origins[key] = layer.origin
+        elif layer.file and section in origin_by_group:
+            origins[key] = origin_by_group[section]
+    return origins
 
 
-def _setting(key: str, written: Any, layer: Layer, scope: Scope) -> Any:
-    if written == "???" and key not in TEXT_KEYS and layer.file:
-        raise Refused(Problem("is left for you to give", [{key: "VALUE"}], "", key, written, origin=_where(layer)))
-    for name, template in templates(written) if key in MAPPINGS else ():
-        if any(map(is_secret_name, re.findall(r"oc\.env:\s*(\w+)", template))):
-            raise Refused(
-                f"{key}.{name}{set_in(_where(layer))} would put a secret in the record, which holds every setting. "
-                "Leave it in the environment, which the ranks inherit."
-            )
-    if not any(templates(written)):
-        with suppress(Refused):  # only a refusal needs the layer's name, which is slow to work out
-            return checked(key, written)
-    value = scope.value(key, _where(layer))
-    if key == "tags" and isinstance(written, Mapping):  # text, even where an interpolation gives a number
-        value = value | {name: str(value[name]) for name, _ in templates(written) if name in value}
-    return checked(key, value, _where(layer))
+def _open_sweep_problems(layers: ConfigLayers) -> Iterator[Problem]:
+    """Yields a problem for each recipe that still sweeps over some keys, since a Config is a single point."""
+    for recipe in layers.recipes:
+        if recipe.sweep:
+            cause = f"is a sweep over {', '.join(recipe.sweep)}"
+            yield Problem(cause, advice="Give each of those keys one value here", subject=f"The {recipe.layer.origin}")
 
 
-def drafted(
-    arguments: Sequence[str], config_dirs: Sequence[str], base: Base | None, invocation: Invocation
-) -> tuple[Draft, Problems]:
-    first = Draft(arguments, config_dirs, base, invocation, problems := Problems())
-    if not first.pending:
-        return first, problems
-    known, problems = {}, Problems()
-    for template in first.pending:
-        with problems.gather():
-            known[template] = scope_of(first, Problems(), None, {"group": template}).value("group")
-    return Draft(arguments, config_dirs, base, invocation, problems, known), problems
+def _misplaced_key_problems(layers: ConfigLayers) -> Iterator[Problem]:
+    """Yields a problem for each key that a file sets and that nothing would read."""
+    merged = layers.merged
+    for key in merged.extra_keys():
+        layer = merged.set_by[key]
+        if "." in key or not layers.is_user_section(key):
+            yield unknown_key_problem(key, layer.location)
+        elif setting := _setting_buried_in(key, layer, merged.values):
+            cause = f"sets {setting} under `{key}`, where nothing reads it"
+            advice = "Make `# @package _global_` the file's first line"
+            yield Problem(cause, advice=advice, subject=short_path(str(layer.file)))
+
+    for layer in (*layers.defaults_list.layers, *(recipe.layer for recipe in layers.recipes)):
+        if "hydra.searchpath" in flatten(layer.values) and layer.file != layers.presets.root.file:
+            cause = "is read only from the root config or the command line"
+            yield Problem(cause, advice="Move it there", subject="hydra.searchpath", origin=layer.location)
 
 
-def scope_of(
-    draft: Draft, problems: Problems, point: int | None, more: Mapping[str, Any] | None = None, *, hydra: bool = False
-) -> Scope:
-    """Hydra's own config takes 0.2 s to compose, so it is left out unless something sets or reads it."""
-    values = draft.stack.values | dict(more or {})
-    stated, tree = values.pop("hydra", None) or {}, None
-    picked = [group for group in draft.listing.changed if group.startswith("hydra/")]
-    read = any("hydra" in text for key in values.keys() - TEXT_KEYS for _, text in templates(values[key]))
-    if not isinstance(stated, Mapping):
-        problems.add("hydra is a section, not a setting. Set one of its keys, such as hydra.run.dir.")
-    elif refused := list(unhonoured(stated)):
-        problems.add(*refused)
-    elif hydra or read or picked or stated.keys() - {"searchpath"}:
-        with problems.gather():
-            composed = draft.presets.hydra_config(draft.picks)
-            tree = hydra_config(composed, stated, picked, draft.arguments, draft.invocation.name, point)
-    return Scope(values, tree, draft.invocation.clock, draft.invocation.tree)
-
-
-def _stray_keys(draft: Draft) -> Iterator[str]:
-    values, layers = draft.stack.values, draft.stack.layers
-    for key in draft.stack.foreign():
-        if "." in key or not draft.is_own(key):
-            yield unknown_key(key, set_in(_where(layers[key])))
-        elif key not in ("vars", "hydra") and layers[key].is_own and isinstance(values[key], Mapping):
-            # A default, such as `paths`, may well have an output_dir of its own.
-            ours = [each for each in flatten(values[key]) if is_ours(each) and ("." in each or layers[key].origin)]
-            if ours and not any(f"{{{key}" in text for _, text in templates(values)):
-                yield (
-                    f"{short_path(str(layers[key].file))} sets {ours[0]} under `{key}`, where nothing reads it. "
-                    "Make `# @package _global_` its first line."
-                )
-    for layer in (*draft.listing.layers, *(recipe.layer for recipe in draft.recipes)):
-        if "hydra.searchpath" in flatten(layer.values) and layer.file != draft.presets.root.file:
-            yield f"hydra.searchpath{set_in(_where(layer))} goes in the root config, or on the command line."
-
-
-def _where(layer: Layer) -> str | None:
-    return citable(layer.origin) if layer.origin or not layer.file else short_path(layer.file)
+def _setting_buried_in(section: str, layer: Layer, values: Mapping[str, Any]) -> str | None:
+    """Returns a pipeline setting that a preset put under the user's own section, if nothing refers to that section."""
+    if section in ("vars", "hydra") or not layer.is_in_user_group or not isinstance(values[section], Mapping):
+        return None
+    settings = [key for key in flatten(values[section]) if is_pipeline_key(key)]
+    if not layer.origin:  # a default preset, such as `paths`, may well have an output_dir of its own
+        settings = [key for key in settings if "." in key]
+    if not settings or any(f"{{{section}" in text for _, text in find_interpolations(values)):
+        return None
+    return settings[0]
 
 
 def to_tree(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they are written, so that reading them as a recipe gives the same settings."""
-    return nest({key: each if key in TEXT_KEYS else escaped(each) for key, each in msgspec.to_builtins(values).items()})
+    """Returns the settings nested and escaped, so that reading them back as a recipe gives the same settings."""
+    builtins = msgspec.to_builtins(values)
+    return nest({key: value if key in TEXT_KEYS else escape(value) for key, value in builtins.items()})
 
 
-def to_yaml(values: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> str:
-    return dumped(to_tree(values) | redact_value(own or {}))
+def to_yaml(values: Mapping[str, Any], user_values: Mapping[str, Any] | None = None) -> str:
+    """Returns the settings as the text of a recipe, followed by the user's own values without their secrets."""
+    return dumped(to_tree(values) | redact_value(user_values or {}))
 
 
 def dumped(tree: Any) -> str:
+    """Returns a tree or a single value as YAML, with the keys in their order."""
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).removesuffix("...\n")

@@ -1,67 +1,80 @@
-"""Puts the layers in order: conf/, recipes, the command line. Nothing is resolved or checked yet."""
+"""Loads the layers of a config in order: conf/, recipes, the command line. No value is resolved or validated yet."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from pipeline.config import COMMAND_LINE, citable
-from pipeline.config.interpolation import SharedTree, escaped, templates
-from pipeline.config.keys import KEYS, SECTIONS, flatten, is_ours, setting_of, unknown_key
-from pipeline.config.layers import Layer, Stack
+from pipeline.config import COMMAND_LINE, citable_origin
+from pipeline.config.interpolation import ReusableTree, escape, has_interpolation
+from pipeline.config.keys import KEYS, SECTIONS, flatten, is_pipeline_key, setting_of, unknown_key_problem
+from pipeline.config.layers import MISSING, Layer, MergedLayers
 from pipeline.config.locations import PACKAGED, Locations
-from pipeline.config.overrides import ROOT_NAME, SEARCH_SPACE, listed_names, quoted, split, typed_value
-from pipeline.config.presets import Listing, Presets
+from pipeline.config.overrides import ROOT_NAME, SEARCH_SPACE, parse_names, parse_value, quote, split
+from pipeline.config.presets import DefaultsList, Presets
 from pipeline.config.recipes import Recipe, load_recipes
 from pipeline.config.schema import BACKEND_NAMES, GROUPS, TEXT_KEYS
-from pipeline.errors import Problems, Refused, set_in
+from pipeline.errors import Problem, Problems, Refused
 from pipeline.text import timestamped_name
 
 
 @dataclass(frozen=True)
 class Base:
-    """Values that take the place of conf/'s defaults."""
+    """Settings that take the place of the defaults in conf/, such as the settings of a recorded run."""
 
     values: Mapping[str, Any]
-    stated: Collection[str] = ()
-    origin: str = ""
+    stated: Collection[str] = ()  # the keys that count as set by the user
+    origin: str = ""  # where messages say that those keys were set
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """What the points of one command share: the name of its folder, its time, and what it has read."""
+    """The state that all the configs of one command share, such as the points of a sweep."""
 
-    name: str = field(default_factory=timestamped_name)
-    clock: dict[str, Any] = field(default_factory=dict)
-    tree: SharedTree = field(default_factory=SharedTree)
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # for `Config.once`
-    _read: dict[Hashable, Presets] = field(default_factory=dict)
+    name: str = field(default_factory=timestamped_name)  # of the command's output folder
+    clock: dict[str, Any] = field(default_factory=dict)  # OmegaConf's cache of `${now:...}`
+    tree: ReusableTree = field(default_factory=ReusableTree)
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # the cache of `Config.once`
+    _presets: dict[Hashable, Presets] = field(default_factory=dict)
 
-    def presets(self, config_dirs: Sequence[str], root: str | None, searchpath: tuple[str, ...]) -> Presets:
-        if (key := (tuple(config_dirs), root, searchpath)) not in self._read:
-            locations = Locations(config_dirs)
-            # The user's presets are never kept for longer: they may include any file, or read the environment.
-            if locations.conf == [packaged := PACKAGED / "conf"] and not (root or searchpath):
-                contents = frozenset((file, file.read_bytes()) for file in packaged.rglob("*.yaml"))
-                self._read[key] = _packaged_presets(contents, tuple(locations.recipes))
-            else:
-                self._read[key] = Presets(locations, root, searchpath)
-        return self._read[key]
+    def get_presets(self, config_dirs: Sequence[str], root_name: str | None, searchpath: tuple[str, ...]) -> Presets:
+        """Returns the presets of these folders, which are read once for the command."""
+        key = (tuple(config_dirs), root_name, searchpath)
+        if key not in self._presets:
+            self._presets[key] = _open_presets(Locations(config_dirs), root_name, searchpath)
+        return self._presets[key]
+
+
+def _open_presets(locations: Locations, root_name: str | None, searchpath: tuple[str, ...]) -> Presets:
+    packaged_conf = PACKAGED / "conf"
+    if locations.conf != [packaged_conf] or root_name or searchpath:
+        # The user's presets are never cached across commands: they may include any file, or read the environment.
+        return Presets(locations, root_name, searchpath)
+    contents = frozenset((file, file.read_bytes()) for file in packaged_conf.rglob("*.yaml"))
+    return _packaged_presets(contents, tuple(locations.recipes))
 
 
 @lru_cache(maxsize=8)
-def _packaged_presets(*_: Hashable) -> Presets:
+def _packaged_presets(*_cache_key: Hashable) -> Presets:
+    """Returns the packaged presets. The arguments serve only to tell when the cached result is stale."""
     return Presets(Locations(), None, ())
 
 
 @dataclass(frozen=True)
-class _Pick:
+class _GroupChoice:
+    """The preset that a recipe or the command line picks for a group."""
+
     name: str | None  # None for `~group`
-    origin: str
-    layer: Layer
+    layer: Layer  # where it was picked
 
 
-class Draft:
+class ConfigLayers:
+    """The presets, recipes and overrides of one config, merged in order into `merged`.
+
+    Faults are added to `problems`, not raised. A preset's name or a whole section may be an interpolation: a first
+    pass lists those in `unresolved`, and a second pass is given their values as `resolved`.
+    """
+
     def __init__(
         self,
         arguments: Sequence[str],
@@ -69,180 +82,260 @@ class Draft:
         base: Base | None,
         invocation: Invocation,
         problems: Problems,
-        known: Mapping[str, Any] | None = None,
+        resolved: Mapping[str, Any] | None = None,
     ) -> None:
-        """A preset's name, or a whole section, may be an interpolation. `known` has an earlier draft's."""
-        self.arguments, self.invocation, self._problems, self._known = arguments, invocation, problems, known
-        self.pending: list[str] = []
-        self.typed: dict[str, str | None] = {}
-        self._prefixes: dict[str, str] = {}
-        self._replaced: dict[str, str | None] = {}
+        self.arguments = arguments
+        self.invocation = invocation
+        self.unresolved: list[str] = []
+        self._problems = problems
+        self._resolved = resolved
+
+        self.overrides: dict[str, str | None] = {}  # each key's last value on the command line; None for `~key`
+        self._previous_overrides: dict[str, str | None] = {}  # the value before that, for a key that was typed twice
+        self._has_plus: dict[str, bool] = {}
         for argument in arguments:
             with problems.gather():
-                self._take(argument)
-        searchpath = tuple(word for word in arguments if word.lstrip("+").startswith("hydra.searchpath="))[-1:]
-        self.presets = invocation.presets(config_dirs, self.typed.pop(ROOT_NAME, None), searchpath)
-        self.notes = list(self._typed_twice())
+                self._add_override(argument)
+
+        searchpaths = tuple(word for word in arguments if word.lstrip("+").startswith("hydra.searchpath="))
+        root_name = self.overrides.pop(ROOT_NAME, None)
+        self.presets = invocation.get_presets(config_dirs, root_name, searchpaths[-1:])
+        self.notes = list(self._repeated_override_notes())
 
         self.recipes: list[Recipe] = []
-        if names := self.typed.get("recipe"):
-            with problems.gather():
-                above = [key for key, value in self.typed.items() if value is not None or key not in GROUPS]
-                self.recipes = list(
-                    map(self._with_picks, load_recipes(listed_names(names), above, self.presets.locations))
-                )
-        self.picks: list[str] = []  # for Hydra
-        self.listing = Listing()
-        self.stack = Stack()
-        for layer in self._layers(base):
-            self.stack.apply(self._with_sections(layer))
+        with problems.gather():
+            self.recipes = self._load_recipes()
 
-    def _take(self, argument: str) -> None:
-        key, value = split(argument)
-        self._replaced[key] = self.typed.get(key)
-        self.typed[key], self._prefixes[key] = value, "+" * argument.startswith("+")
-
-    def _typed_twice(self) -> Iterator[str]:
-        for key, earlier in self._replaced.items():
-            last = self.typed.get(key)
-            if earlier and last and last != earlier and (key == "recipe" or self.presets.is_own_group(key)):
-                both = ",".join([*listed_names(earlier), *listed_names(last)])
-                yield f"{key}={last} replaces {key}={earlier}. To layer them, try {key}=[{both}]."
-
-    def _with_picks(self, recipe: Recipe) -> Recipe:
-        """`experiment: fast` picks a preset, as `parallel: tp2` does."""
-        values = recipe.layer.values
-        picks = {key: name for key, name in values.items() if isinstance(name, str) and self.is_group(key)}
-        sweep = {key: axis for key, axis in recipe.sweep.items() if key not in self.typed}
-        return Recipe(_only(recipe.layer, lambda key: key not in picks), recipe.presets | picks, sweep)
+        self.group_overrides: list[str] = []  # in Hydra's syntax
+        self.defaults_list = DefaultsList()
+        self.merged = MergedLayers()
+        self._merge_layers(base)
 
     @property
     def search_space(self) -> dict[str, Any]:
-        prefix, stated = f"{SEARCH_SPACE}.", flatten({"hydra": self.stack.values.get("hydra")})
-        return {key.removeprefix(prefix): value for key, value in stated.items() if key.startswith(prefix)}
+        """Returns the entries of `hydra.sweeper.params`."""
+        prefix = f"{SEARCH_SPACE}."
+        hydra_settings = flatten({"hydra": self.merged.values.get("hydra")})
+        return {key.removeprefix(prefix): value for key, value in hydra_settings.items() if key.startswith(prefix)}
 
     def is_group(self, key: str) -> bool:
+        """Returns whether the key names a config group: pipeline's, Hydra's or the user's."""
+        if key in KEYS:
+            return False
         group = key.partition("@")[0]
-        return key not in KEYS and (
-            group in (*GROUPS, "hydra") or group.startswith("hydra/") or self.presets.is_own_group(group)
-        )
+        return group in (*GROUPS, "hydra") or group.startswith("hydra/") or self.presets.is_user_group(group)
 
-    def is_own(self, name: str) -> bool:
-        """Whether a top-level key that is not ours is meant: anything else is a likely typing mistake."""
-        return name not in SECTIONS and (name in ("vars", "hydra", *self.listing.packages) or self.is_group(name))
+    def is_user_section(self, name: str) -> bool:
+        """Returns whether a top-level key outside the schema is intended. Any other such key is likely a typo."""
+        if name in SECTIONS:
+            return False
+        return name in ("vars", "hydra", *self.defaults_list.user_sections) or self.is_group(name)
 
-    def check_key(self, key: str, where: str = "") -> None:
-        name = key.partition(".")[0]
-        if not (setting_of(key) in KEYS or key == "recipe" or self.is_group(key) or self.is_own(name)):
-            raise Refused(unknown_key(key, where))
+    def check_key(self, key: str, origin: str | None = None) -> None:
+        """Raises Refused unless the key is a setting, a group, `recipe`, or in a section of the user's own."""
+        if setting_of(key) in KEYS or key == "recipe" or self.is_group(key):
+            return
+        if not self.is_user_section(key.partition(".")[0]):
+            raise Refused(unknown_key_problem(key, origin))
 
-    def _layers(self, base: Base | None) -> Iterator[Layer]:
-        picks = {g: _Pick(name, str(r.layer.origin), r.layer) for r in self.recipes for g, name in r.presets.items()}
-        for key, name in self.typed.items():
-            if self.is_group(key) and (name is not None or key not in GROUPS):
-                picks[key] = _Pick(name, COMMAND_LINE, Layer({}, "typed", COMMAND_LINE))
-        direct: list[Layer] = []
-        for group, pick in picks.items():
+    def _add_override(self, argument: str) -> None:
+        key, value = split(argument)
+        self._previous_overrides[key] = self.overrides.get(key)
+        self.overrides[key] = value
+        self._has_plus[key] = argument.startswith("+")
+
+    def _repeated_override_notes(self) -> Iterator[str]:
+        """Yields a note for each recipe or user's group that was typed twice, since only the last value counts."""
+        for key, previous in self._previous_overrides.items():
+            last = self.overrides.get(key)
+            if previous and last and last != previous and (key == "recipe" or self.presets.is_user_group(key)):
+                both = ",".join([*parse_names(previous), *parse_names(last)])
+                yield f"{key}={last} replaces {key}={previous}. To layer them, try {key}=[{both}]."
+
+    def _load_recipes(self) -> list[Recipe]:
+        names = self.overrides.get("recipe")
+        if not names:
+            return []
+        overridden = [key for key, value in self.overrides.items() if value is not None or key not in GROUPS]
+        recipes = load_recipes(parse_names(names), overridden, self.presets.locations)
+        return [self._with_group_choices(recipe) for recipe in recipes]
+
+    def _with_group_choices(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with `experiment: fast` read as picking a preset, as `parallel: tp2` is."""
+        values = recipe.layer.values
+        choices = {key: name for key, name in values.items() if isinstance(name, str) and self.is_group(key)}
+        sweep = {key: axis for key, axis in recipe.sweep.items() if key not in self.overrides}
+        return Recipe(recipe.layer.filtered(lambda key: key not in choices), recipe.presets | choices, sweep)
+
+    def _merge_layers(self, base: Base | None) -> None:
+        """Merges all the layers, from the lowest priority to the highest."""
+        choices = self._group_choices()
+        direct_layers: list[Layer] = []
+        for group, choice in choices.items():
             with self._problems.gather():
-                direct += self._pick(group, pick)
-        if picks or not base:
+                if layer := self._apply_choice(group, choice):
+                    direct_layers.append(layer)
+
+        if choices or not base:
             with self._problems.gather():
-                self.listing = self.presets.listing(self.picks)
+                self.defaults_list = self.presets.get_defaults_list(self.group_overrides)
                 self.notes += self.presets.root.notes
-        wanted = {*self.listing.changed, *picks}
-        gives_source = any(layer.values.keys() == {"model.source"} for layer in direct)
 
-        def counts(key: str) -> bool:
-            section = key.partition(".")[0]
-            return not (gives_source and section == "model") and (not base or section in wanted)
-
-        files = [layer if layer.kind == "experiment" else _only(layer, counts) for layer in self.listing.layers]
+        picked_groups = {*self.defaults_list.overridden_groups, *choices}
+        preset_layers = self._preset_layers(direct_layers, picked_groups if base else None)
         if base:
-            yield from _recorded(base, wanted)
-        yield from files
-        yield from self._again(files, picks)
-        yield from direct
-        yield from (recipe.layer for recipe in self.recipes)
-        yield (typed := Layer(dict(self._typed_values()), "typed", COMMAND_LINE))
-        if base and not any(templates([typed.values, *(layer.values for layer in files if layer.origin)])):
-            own = [key for key in typed.values if not is_ours(key) and not key.startswith("hydra")]
-            self.notes += [f"{key} has no effect: a record holds its settings already resolved." for key in own]
+            self._merge(*_base_layers(base, picked_groups))
+        self._merge(*preset_layers)
+        self._merge(*self._reassert_picked_presets(preset_layers, choices))
+        self._merge(*direct_layers)
+        self._merge(*(recipe.layer for recipe in self.recipes))
 
-    def _pick(self, group: str, pick: _Pick) -> Iterator[Layer]:
-        """Adds it to Hydra's overrides, or gives what it stands for where no preset has that name."""
-        name = pick.name
-        is_source = group == "model" and "/" in (name or "")
-        if name and "${" in name and pick.origin != COMMAND_LINE and not is_source:
-            if (name := self._resolved(name)) is None:
-                return
-            is_source, name = group == "model" and isinstance(name, str) and "/" in name, escaped(name)
-        if str(name).lower() == "false" and "off" in self.presets.options(group):  # as YAML reads `off`
+        command_line = self._command_line_layer()  # made last, since it checks its keys against the lower layers
+        self._merge(command_line)
+        if base:
+            self.notes += _unused_override_notes(command_line, preset_layers)
+
+    def _merge(self, *layers: Layer) -> None:
+        for layer in layers:
+            self.merged.apply(self._expand_interpolated_sections(layer))
+
+    def _group_choices(self) -> dict[str, _GroupChoice]:
+        """Returns the preset that is picked for each group. The command line beats the recipes."""
+        choices = {}
+        for recipe in self.recipes:
+            for group, name in recipe.presets.items():
+                choices[group] = _GroupChoice(name, recipe.layer)
+        for key, name in self.overrides.items():
+            if self.is_group(key) and (name is not None or key not in GROUPS):
+                choices[key] = _GroupChoice(name, Layer({}, "command_line", COMMAND_LINE))
+        return choices
+
+    def _apply_choice(self, group: str, choice: _GroupChoice) -> Layer | None:
+        """Adds a choice to `group_overrides`. If the choice is not a preset's name, returns the layer it stands for."""
+        name: Any = choice.name
+        from_command_line = choice.layer.origin == COMMAND_LINE
+        if name and "${" in name and not from_command_line and not _is_model_source(group, name):
+            name = self._resolve(name)
+            if name is None:
+                return None
+            name = escape(name)
+        if str(name).lower() == "false" and "off" in self.presets.options(group):  # YAML reads `off` as false
             name = "off"
+
         if isinstance(name, Mapping):
-            yield replace(pick.layer, values=flatten(name, f"{group}."))
-        elif name is None or (name == "null" and group not in GROUPS):
-            self.picks += [f"~{group}"] * self.presets.lists(group, self.picks)
-        elif is_source:
-            self.picks += ["~model"] * (self.presets.root.choices.get("model") == "???")
-            yield replace(pick.layer, values={"model.source": escaped(name) if pick.origin == COMMAND_LINE else name})
-        elif group == "backend" and name in BACKEND_NAMES and name not in self.presets.options(group):
-            yield replace(pick.layer, values={"backend.name": name})
-        else:
-            names = [str(name)] if group in GROUPS else listed_names(name)
-            for each in names:
-                self.presets.check(group.partition("@")[0], each, set_in(citable(pick.origin)))
-            value = quoted(names[0]) if names == [str(name)] else f"[{','.join(map(quoted, names))}]"
-            listed = group in GROUPS or self.presets.lists(group, self.picks)
-            self.picks.append(f"{'+' * (not listed)}{group}={value}")
+            return replace(choice.layer, values=flatten(name, f"{group}."))
+        if _is_model_source(group, name):
+            if self.presets.root.choices.get("model") == MISSING:
+                self.group_overrides.append("~model")
+            return replace(choice.layer, values={"model.source": escape(name) if from_command_line else name})
+        if group == "backend" and name in BACKEND_NAMES and name not in self.presets.options(group):
+            return replace(choice.layer, values={"backend.name": name})
+        self._add_group_override(group, name, citable_origin(choice.layer.origin))
+        return None
 
-    def _again(self, files: Sequence[Layer], picks: Collection[str]) -> Iterator[Layer]:
-        """In stock Hydra, an experiment's `parallel.tp` would beat `parallel=tp4` on the command line."""
-        contested = {key for layer in files if layer.kind == "experiment" for key in (*layer.values, *layer.clears)}
-        for layer in files:
-            if layer.group in picks and layer.group in GROUPS:
-                unlisted = layer.group in self.presets.root.lacking
-                said = {key: value for key, value in layer.values.items() if value not in (None, "auto")}
-                yield replace(layer, values={key: value for key, value in said.items() if unlisted or key in contested})
+    def _add_group_override(self, group: str, name: Any, origin: str | None) -> None:
+        """Adds the override with which Hydra picks a group's presets, or removes the group if `name` is null."""
+        if name is None or (name == "null" and group not in GROUPS):
+            if self.presets.is_in_defaults_list(group, self.group_overrides):
+                self.group_overrides.append(f"~{group}")
+            return
 
-    def _typed_values(self) -> Iterator[tuple[str, Any]]:
-        for key, typed in self.typed.items():
+        names = [str(name)] if group in GROUPS else parse_names(name)
+        for preset in names:
+            self.presets.check_preset(group.partition("@")[0], preset, origin)
+
+        value = ",".join(map(quote, names))
+        if names != [str(name)]:
+            value = f"[{value}]"
+        is_listed = group in GROUPS or self.presets.is_in_defaults_list(group, self.group_overrides)
+        prefix = "" if is_listed else "+"
+        self.group_overrides.append(f"{prefix}{group}={value}")
+
+    def _preset_layers(self, direct_layers: Sequence[Layer], only_groups: Collection[str] | None) -> list[Layer]:
+        """Returns the layers of the defaults list, without the values that `model=SOURCE` or a base replaces."""
+        has_model_source = any(layer.values.keys() == {"model.source"} for layer in direct_layers)
+
+        def applies(key: str) -> bool:
+            section = key.partition(".")[0]
+            if has_model_source and section == "model":
+                return False
+            return only_groups is None or section in only_groups
+
+        return [layer if layer.kind == "experiment" else layer.filtered(applies) for layer in self.defaults_list.layers]
+
+    def _reassert_picked_presets(self, layers: Sequence[Layer], picked_groups: Collection[str]) -> Iterator[Layer]:
+        """Yields the values of picked presets a second time, where a later file would otherwise override them.
+
+        In stock Hydra, an experiment's `parallel.tp` would beat `parallel=tp4` on the command line.
+        """
+        experiments = [layer for layer in layers if layer.kind == "experiment"]
+        contested = {key for layer in experiments for key in (*layer.values, *layer.cleared_keys)}
+        for layer in layers:
+            if layer.group not in picked_groups or layer.group not in GROUPS:
+                continue
+            values = {key: value for key, value in layer.values.items() if value not in (None, "auto")}
+            if layer.group not in self.presets.root.missing_groups:
+                values = {key: value for key, value in values.items() if key in contested}
+            yield replace(layer, values=values)
+
+    def _command_line_layer(self) -> Layer:
+        values = {}
+        for key, text in self.overrides.items():
             with self._problems.gather():
                 self.check_key(key)
                 if key != "recipe" and not self.is_group(key):
-                    self._check_exists(key)
-                    yield key, typed_value(key, typed)
+                    self._check_user_key_exists(key)
+                    values[key] = parse_value(key, text)
+        return Layer(values, "command_line", COMMAND_LINE)
 
-    def _check_exists(self, key: str) -> None:
-        """As in Hydra, a new key in a group of the user's own needs a +."""
-        name = key.partition(".")[0]
-        if name not in (*SECTIONS, *KEYS, "vars", "hydra") and not self._prefixes[key] and self.listing.layers:
-            there = flatten({name: self.stack.values.get(name) or {}})
-            if not any(f"{each}.".startswith(f"{key}.") for each in there):
-                raise Refused(
-                    f"There is no {key}; {name} has {', '.join(there) or 'nothing'}. To add it, try +{key}=..."
-                )
+    def _check_user_key_exists(self, key: str) -> None:
+        """Raises Refused for a new key in a group of the user's own, unless it has a +, as Hydra does."""
+        section = key.partition(".")[0]
+        if section in (*SECTIONS, *KEYS, "vars", "hydra") or self._has_plus[key] or not self.defaults_list.layers:
+            return
+        existing = flatten({section: self.merged.values.get(section) or {}})
+        if not any(f"{existing_key}.".startswith(f"{key}.") for existing_key in existing):
+            cause = f"does not exist: {section} has {', '.join(existing) or 'no keys'}"
+            raise Refused(Problem(cause, advice=f"To add the key, write +{key}=VALUE", subject=key))
 
-    def _with_sections(self, layer: Layer) -> Layer:
+    def _expand_interpolated_sections(self, layer: Layer) -> Layer:
+        """Returns the layer with a whole section such as `generation: ${vars.sampling}` replaced by its keys."""
         values = dict(layer.values)
         for key, value in layer.values.items():
             if key in SECTIONS and isinstance(value, str) and "${" in value:
-                found = self._resolved(values.pop(key))
-                values = ({} if found is None else flatten({key: escaped(found)})) | values
+                section = self._resolve(values.pop(key))
+                if section is not None:
+                    values = flatten({key: escape(section)}) | values
         return replace(layer, values=values)
 
-    def _resolved(self, template: str) -> Any:
-        if self._known is None:
-            self.pending.append(template)
-        return (self._known or {}).get(template)
+    def _resolve(self, interpolation: str) -> Any:
+        """Returns an interpolation's value. The first pass only notes the interpolation, and returns None."""
+        if self._resolved is None:
+            self.unresolved.append(interpolation)
+            return None
+        return self._resolved.get(interpolation)
 
 
-def _only(layer: Layer, wanted: Callable[[str], bool]) -> Layer:
-    return replace(layer, values={key: value for key, value in layer.values.items() if wanted(key)})
+def _is_model_source(group: str, name: Any) -> bool:
+    """Returns whether `group=name` gives a hub id or a folder, and not a preset."""
+    return group == "model" and isinstance(name, str) and "/" in name
 
 
-def _recorded(base: Base, picked: Collection[str]) -> Iterator[Layer]:
-    """A preset replaces its whole group."""
-    kept = {key: value for key, value in base.values.items() if key.partition(".")[0] not in picked}
-    values = {key: value if key in TEXT_KEYS else escaped(value) for key, value in kept.items()}
-    yield Layer({key: value for key, value in values.items() if key not in base.stated}, "record")
-    yield Layer({key: value for key, value in values.items() if key in base.stated}, "record", base.origin)
+def _base_layers(base: Base, picked_groups: Collection[str]) -> list[Layer]:
+    """Returns the layers of a base, without the groups for which a preset was picked: a preset replaces its group."""
+    defaults = {}
+    stated = {}
+    for key, value in base.values.items():
+        if key.partition(".")[0] not in picked_groups:
+            destination = stated if key in base.stated else defaults
+            destination[key] = value if key in TEXT_KEYS else escape(value)
+    return [Layer(defaults, "record"), Layer(stated, "record", base.origin)]
+
+
+def _unused_override_notes(command_line: Layer, preset_layers: Sequence[Layer]) -> list[str]:
+    """Returns a note for each value of the user's own, such as `vars.x`, that nothing over a record can refer to."""
+    picked_values = [layer.values for layer in preset_layers if layer.origin]
+    if has_interpolation([command_line.values, *picked_values]):
+        return []
+    unused = [key for key in command_line.values if not is_pipeline_key(key) and not key.startswith("hydra")]
+    return [f"{key} has no effect: a record holds its settings already resolved." for key in unused]

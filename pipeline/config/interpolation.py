@@ -1,4 +1,4 @@
-"""`${...}`, resolved by OmegaConf one key at a time, so that every fault is found and named."""
+"""Resolves `${...}` with OmegaConf one key at a time, so that every fault is found and its key is named."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,103 +19,134 @@ MAX_LOOKUPS = 10_000
 _REFERENCE = re.compile(r"\$\{[\s.]*(?:oc\.select:\s*)?([\w.-]+)")
 
 
-def escaped(value: Any) -> Any:
-    """So that OmegaConf gives it back as it is."""
+def escape(value: Any) -> Any:
+    """Returns the value with every `${` escaped, so that OmegaConf gives the original back."""
     if isinstance(value, Mapping):
-        return {name: escaped(each) for name, each in value.items()}
+        return {name: escape(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(escaped, value))
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value) if isinstance(value, str) else value
+        return [escape(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes just before it must be doubled
+    return value
 
 
-def templates(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each string within it that has an interpolation, and the name that it stands under."""
+def find_interpolations(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yields (name, text) for each string in a tree that has an interpolation. The name is the nearest key above."""
     if isinstance(value, Mapping):
-        yield from (found for inner, each in value.items() for found in templates(each, str(inner)))
+        for key, item in value.items():
+            yield from find_interpolations(item, str(key))
     elif isinstance(value, list | tuple):
-        yield from (found for each in value for found in templates(each, name))
+        for item in value:
+            yield from find_interpolations(item, name)
     elif isinstance(value, str) and "${" in value:
         yield name, value
 
 
-class SharedTree:
-    """Filling a DictConfig is most of the work of composing, so a sweep's point changes only what differs in it."""
+def has_interpolation(value: Any) -> bool:
+    return any(find_interpolations(value))
+
+
+class ReusableTree:
+    """A DictConfig that the points of a sweep share, since filling a new one is most of the work of composing."""
 
     def __init__(self) -> None:
-        self._tree, self._held = OmegaConf.create(), dict[str, str]()
+        self._tree = OmegaConf.create()
+        self._reprs: dict[str, str] = {}
 
-    def holding(self, values: Mapping[str, Any]) -> tuple[DictConfig, dict[str, Exception]]:
-        """It is good until the next call. Also returns why any value could not be put in it."""
-        held = {key: repr(value) for key, value in values.items()}  # 1, 1.0 and true are equal, but read differently
-        if held.keys() != self._held.keys():
-            self._tree, self._held = OmegaConf.create(), {}
-        malformed = _fill(self._tree, {key: value for key, value in values.items() if held[key] != self._held.get(key)})
-        self._held = {} if malformed else held
-        return self._tree, malformed
+    def fill(self, values: Mapping[str, Any]) -> tuple[DictConfig, dict[str, Exception]]:
+        """Returns the tree updated to hold the values, and the error for each value that OmegaConf rejects.
+
+        The tree is valid until the next call.
+        """
+        reprs = {key: repr(value) for key, value in values.items()}  # 1, 1.0 and True are equal, but print differently
+        if reprs.keys() != self._reprs.keys():
+            self._tree = OmegaConf.create()
+            self._reprs = {}
+        changed = {key: value for key, value in values.items() if reprs[key] != self._reprs.get(key)}
+        errors = _update_tree(self._tree, changed)
+        self._reprs = {} if errors else reprs
+        return self._tree, errors
 
 
-def _fill(tree: DictConfig, values: Mapping[str, Any]) -> dict[str, Exception]:
-    malformed: dict[str, Exception] = {}
+def _update_tree(tree: DictConfig, values: Mapping[str, Any]) -> dict[str, Exception]:
+    """Puts values into a tree, and returns the error for each value that OmegaConf rejects."""
+    errors: dict[str, Exception] = {}
     for key, value in values.items():
         try:
-            OmegaConf.update(tree, key, escaped(value) if key in TEXT_KEYS else value, merge=False)
+            OmegaConf.update(tree, key, escape(value) if key in TEXT_KEYS else value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            malformed[key] = error
-    return malformed
+            errors[key] = error
+    return errors
 
 
-class Scope:
-    """`tree` starts as Hydra's own config, where that is wanted. `clock` holds what `${now:}` has said so far."""
+class Interpolator:
+    """Resolves the interpolations in one config's values.
+
+    The values are added to `hydra_config` if there is one. `clock` caches `${now:...}` for the whole command.
+    """
 
     def __init__(
-        self, values: Mapping[str, Any], tree: DictConfig | None, clock: dict[str, Any], shared: SharedTree
+        self, values: Mapping[str, Any], hydra_config: DictConfig | None, clock: dict[str, Any], reusable: ReusableTree
     ) -> None:
         if not OmegaConf.has_resolver("now"):
             setup_globals()
-        self._values, self._clock = values, clock
-        _check_lookups({key: value for key, value in values.items() if key not in TEXT_KEYS})
-        self.tree, self._malformed = shared.holding(values) if tree is None else (tree, _fill(tree, values))
+        _check_lookup_count({key: value for key, value in values.items() if key not in TEXT_KEYS})
+        self._values = values
+        self._clock = clock
+        if hydra_config is None:
+            self.tree, self._errors = reusable.fill(values)
+        else:
+            self.tree = hydra_config
+            self._errors = _update_tree(hydra_config, values)
+
+    def resolve(self, key: str, origin: str | None = None) -> Any:
+        """Returns a key's value with its interpolations resolved. Raises Refused if one cannot be resolved."""
+        if key in self._values and (key in TEXT_KEYS or not has_interpolation(self._values[key])):
+            return self._values[key]
+        try:
+            if key in self._errors:
+                raise self._errors[key]
+            with self._resolver_state():
+                value = OmegaConf.select(self.tree, key, throw_on_missing=True)
+                return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except (OmegaConfBaseException, ValueError, RecursionError) as error:
+            cause = f"cannot be interpolated: {first_line(error)}"
+            advice = r"Write \${ for the characters themselves"
+            if key in self._values:
+                raise Refused(Problem(cause, advice=advice, key=key, value=self._values[key], origin=origin)) from None
+            raise Refused(Problem(cause, advice=advice, subject=key)) from None
 
     @contextmanager
-    def resolving(self) -> Iterator[None]:
-        """`${hydra:...}` reads a global, which a caller that is a Hydra application gets back."""
-        before = HydraConfig.instance().cfg
+    def _resolver_state(self) -> Iterator[None]:
+        """Sets what `${now:...}` and `${hydra:...}` read. A caller that is a Hydra application gets its global back."""
+        previous = HydraConfig.instance().cfg
         OmegaConf.set_cache(self.tree, OmegaConf.get_cache(self.tree) | self._clock)
         if "hydra" in self.tree:
             HydraConfig.instance().cfg = self.tree  # type: ignore[assignment]
         try:
             yield
         finally:
-            HydraConfig.instance().cfg = before
+            HydraConfig.instance().cfg = previous
             self._clock.update(now=OmegaConf.get_cache(self.tree)["now"])
 
-    def value(self, key: str, origin: str | None = None) -> Any:
-        if key in self._values and (key in TEXT_KEYS or not any(templates(self._values[key]))):
-            return self._values[key]
-        try:
-            if key in self._malformed:
-                raise self._malformed[key]
-            with self.resolving():
-                found = OmegaConf.select(self.tree, key, throw_on_missing=True)
-                return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
-        except (OmegaConfBaseException, ValueError, RecursionError) as error:
-            cause, fix = f"cannot be interpolated: {first_line(error)}", r"Write \${ for the characters themselves"
-            named = Problem(cause, (), fix, key, self._values.get(key), origin=origin)
-            raise Refused(named if key in self._values else f"{key} {cause}. {fix}.") from None
 
+def _check_lookup_count(values: Mapping[str, Any]) -> None:
+    """Raises Refused if resolving one value would take more than MAX_LOOKUPS lookups.
 
-def _check_lookups(values: Mapping[str, Any]) -> None:
-    """OmegaConf resolves a value each time that it is named, so thirty that each name the next twice never end."""
-    named: dict[str, list[str]] = {}
+    OmegaConf resolves a value each time that it is named, so thirty values that each name the next twice never end.
+    """
+    references: dict[str, list[str]] = {}  # by the last part of each key
     for key, value in values.items():
-        for name, template in templates(value, key.rpartition(".")[2]):
-            named.setdefault(name, []).extend(path.rpartition(".")[2] for path in _REFERENCE.findall(template))
+        for name, text in find_interpolations(value, key.rpartition(".")[2]):
+            referenced = [path.rpartition(".")[2] for path in _REFERENCE.findall(text)]
+            references.setdefault(name, []).extend(referenced)
 
     @cache
-    def lookups(name: str) -> int:
-        return 1 + sum(map(lookups, named.pop(name, ())))  # popped, so that a cycle is left for OmegaConf to name
+    def count_lookups(name: str) -> int:
+        referenced = references.pop(name, ())  # popped, so that a cycle is left for OmegaConf to report
+        return 1 + sum(map(count_lookups, referenced))
 
-    if worst := next((name for name in list(named) if lookups(name) > MAX_LOOKUPS), None):
-        raise Refused(
-            f"Interpolating {worst} takes more than the limit of {MAX_LOOKUPS:,} lookups. Nest fewer of them."
-        )
+    for name in list(references):
+        if count_lookups(name) > MAX_LOOKUPS:
+            cause = f"takes more than the limit of {MAX_LOOKUPS:,} lookups to interpolate"
+            raise Refused(Problem(cause, advice="Nest fewer interpolations", limit=MAX_LOOKUPS, subject=name))

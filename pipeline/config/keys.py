@@ -1,4 +1,4 @@
-"""The schema seen as dotted keys: what each accepts, and what to say when it is given something else."""
+"""The schema as dotted keys: what each key accepts, and what to say about a wrong key or value."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
@@ -8,29 +8,37 @@ from msgspec import inspect as types
 
 from pipeline.config import synonyms
 from pipeline.config.schema import DTYPE_ALIASES, GROUPS, PATH_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Problem, Refused, set_in
-from pipeline.text import nearest
+from pipeline.errors import Problem, Refused, closest_match
 
 
-def _leaves(section: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _key_types(section: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the dotted key and the type of each setting in a section."""
     for field in msgspec.structs.fields(section):
         if isinstance(field.default, msgspec.Struct):
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
+            yield from _key_types(field.type, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, field.type
 
 
-KEYS: dict[str, Any] = dict(_leaves(Settings))
+def _accepts(annotation: Any, container: type) -> bool:
+    """Returns whether a type is this kind of container, or a union that includes it."""
+    return any(get_origin(member) is container for member in (annotation, *get_args(annotation)))
+
+
+KEYS: dict[str, Any] = dict(_key_types(Settings))
 SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
 # Keys that hold a mapping, whose entries can also be set one by one: select.max.ttft_ms=200.
-MAPPINGS = frozenset(key for key, kind in KEYS.items() if any(get_origin(k) is dict for k in (kind, *get_args(kind))))
-# Those whose entries may be mappings too: backend.options.kv_cache_config.dtype=fp8.
-NESTED = frozenset(key for key in MAPPINGS if dict[str, Any] in get_args(KEYS[key]))
+MAPPINGS = frozenset(key for key, annotation in KEYS.items() if _accepts(annotation, dict))
+# Mappings whose entries may be mappings too: backend.options.kv_cache_config.dtype=fp8.
+NESTED_MAPPINGS = frozenset(key for key in MAPPINGS if dict[str, Any] in get_args(KEYS[key]))
 
-_CASED = {"select.objective"}  # the name of a task may have capitals
+_CASE_SENSITIVE_KEYS = {"select.objective"}  # the name of a task may have capitals
+# Names too common to identify a setting when they are typed in another section: `limits.max` is not `select.max`.
+_GENERIC_NAMES = {"min", "max", "text", "file", "format", "time", "timeout_s", "count", "method", "options", "name"}
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns a tree's values by dotted key. A setting that holds a mapping stays one value."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
@@ -45,85 +53,117 @@ DEFAULTS = flatten(msgspec.to_builtins(Settings()))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns settings that are given by dotted key as a tree of sections."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
+        if section:
+            tree.setdefault(section, {})[name] = value
+        else:
+            tree[name] = value
     return tree
 
 
 def takes_list(key: str) -> bool:
-    return any(get_origin(kind) is tuple for kind in (KEYS[key], *get_args(KEYS[key])))
+    return _accepts(KEYS[key], tuple)
 
 
 def setting_of(key: str) -> str:
-    """The key itself, or the mapping that it is an entry of."""
+    """Returns the mapping that a key is an entry of (`select.max` for `select.max.kl`), or else the key itself."""
     return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), key)
 
 
-def is_ours(key: str) -> bool:
-    """Whether it is a setting, or claims to be one by its section."""
+def is_pipeline_key(key: str) -> bool:
+    """Returns whether the key is a setting, or at least lies in one of the schema's sections."""
     return setting_of(key) in KEYS or key.partition(".")[0] in SECTIONS
 
 
 def meant_key(word: str) -> str | None:
-    """The key that a word surely stands for: it is that key, its last part, or another tool's word for it."""
-    name = word.rpartition(".")[2]
+    """Returns the key that a word stands for: the key itself, its last part, or another tool's name for it."""
     if word in KEYS or word in (*GROUPS, "recipe"):
         return word
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == name]
-    return synonyms.SETTINGS.get(name) or (same_name[0] if len(same_name) == 1 else None)
+    name = _last_part(word)
+    if name in synonyms.KEY_BY_SYNONYM:
+        return synonyms.KEY_BY_SYNONYM[name]
+    same_name = [key for key in KEYS if _last_part(key) == name]
+    return same_name[0] if len(same_name) == 1 else None
 
 
-def unknown_key(key: str, where: str) -> str:
-    problem = f"There is no setting {key}{where}."
-    if "hydra" in key.split(".")[1:]:
-        return f"{problem} For Hydra's own settings, make `# @package _global_` the first line of that file."
+def _last_part(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def unknown_key_problem(key: str, origin: str | None) -> Problem:
+    """Returns the problem with a key that is not a setting. Its advice says what to write instead."""
     if key in GROUPS:
-        return f"{key}{where} is a group. Pick its preset in the defaults list, as in `override /{key}: NAME`."
+        advice = f"Pick its preset in the defaults list, as in `override /{key}: NAME`"
+        return Problem("is a group, not a setting", advice=advice, subject=key, origin=origin)
     if key in SECTIONS:
-        members = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
-        return f"{key}{where} is a section, not a setting. Set one of {members}."
-    if instead := synonyms.INSTEAD.get(key.rpartition(".")[2]):
-        return f"{problem} {instead}"
-    guess = meant_key(key) or nearest(key, [*KEYS, *SECTIONS, "recipe"])
-    if guess and guess != key:
-        return f"{problem} Did you mean {guess}?" + " Values of your own go under `vars`." * bool(
-            where and "." not in key
-        )
-    return f"{problem} `pipeline --cfg job` lists them. Values of your own go under `vars`."
+        members = ", ".join(member for member in KEYS if member.startswith(f"{key}."))
+        return Problem("is a section, not a setting", advice=f"Set one of {members}", subject=key, origin=origin)
+    return Problem("is not a setting", advice=_unknown_key_advice(key, origin), subject=key, origin=origin)
+
+
+def _unknown_key_advice(key: str, origin: str | None) -> str:
+    if "hydra" in key.split(".")[1:]:
+        return "For Hydra's own settings, make `# @package _global_` the first line of that file"
+    if _last_part(key) in synonyms.INSTEAD:
+        return synonyms.INSTEAD[_last_part(key)]
+
+    suggestion = _suggest_key(key)
+    if not suggestion or suggestion == key:
+        return "`pipeline --cfg job` lists the settings. Values of your own go under `vars`"
+    if origin and "." not in key:
+        return f"Did you mean {suggestion}? Values of your own go under `vars`"
+    return f"Did you mean {suggestion}?"
+
+
+def _suggest_key(key: str) -> str | None:
+    """Returns the setting, section or group that an unknown key was probably meant to be."""
+    section, _, name = key.rpartition(".")
+    if section in SECTIONS and name in _GENERIC_NAMES:
+        return closest_match(key, [known for known in KEYS if known.startswith(f"{section}.")])
+    if name in GROUPS:  # as in model.dtype
+        return name
+    if suggestion := meant_key(key) or closest_match(key, [*KEYS, *sorted(SECTIONS), "recipe"]):
+        return suggestion
+
+    # The name may be both misspelt and outside its section.
+    misspelt = closest_match(name, [*map(_last_part, KEYS), *synonyms.KEY_BY_SYNONYM])
+    return meant_key(misspelt) if misspelt else None
 
 
 def checked(key: str, value: Any, origin: str | None = None) -> Any:
-    """`value` as the type of its key, or a refusal that says what the key takes."""
+    """Returns the value converted to its key's type. Raises Refused, saying what the key takes, if it is invalid."""
     if key not in KEYS:
-        raise Refused(unknown_key(key, set_in(origin)))
+        raise Refused(unknown_key_problem(key, origin))
     try:
-        return msgspec.convert(_normalised(key, value), KEYS[key])
+        return msgspec.convert(_normalize(key, value), KEYS[key])
     except (msgspec.ValidationError, OverflowError):
-        takes = f"It takes {describe(types.type_info(KEYS[key]))}"
-        raise Refused(Problem("is not valid", (), takes, key, value, origin=origin)) from None
+        advice = f"It takes {describe(types.type_info(KEYS[key]))}"
+        raise Refused(Problem("is not valid", advice=advice, key=key, value=value, origin=origin)) from None
     except UnicodeError:
-        raise Refused(
-            f"{key}{set_in(origin)} holds bytes that are not UTF-8. Retype it, or save it as UTF-8."
-        ) from None
+        advice = "Retype it, or save it as UTF-8"
+        raise Refused(Problem("holds bytes that are not UTF-8", advice=advice, subject=key, origin=origin)) from None
 
 
-def _normalised(key: str, value: Any) -> Any:
+def _normalize(key: str, value: Any) -> Any:
+    """Returns a value in the form that its key's type expects, undoing what YAML or a shell made of it."""
     if isinstance(value, str):
-        value.encode()  # raises on bytes that the shell passed in another encoding
-    if key == "speculate.name" and value is False:  # as YAML reads `off`
+        value.encode()  # raises UnicodeError for bytes that the shell passed in another encoding
+    if key == "speculate.name" and value is False:  # YAML reads `off` as false
         return "off"
     if key == "generation.stop":
-        return _stop_strings(value)
+        return _normalize_stop_strings(value)
     if key == "generation.logit_bias" and isinstance(value, Mapping):  # JSON's keys are text, and YAML's are numbers
         return {str(token): bias for token, bias in value.items()} or None
     if isinstance(value, str | int) and get_origin(KEYS[key]) is tuple:
         return [value]
-    if key in TEXT_KEYS | PATH_KEYS and type(value) is int:
-        return str(value)
-    if key in TEXT_KEYS | PATH_KEYS | _CASED or not isinstance(value, str):
+    if key in TEXT_KEYS or key in PATH_KEYS:
+        return str(value) if type(value) is int else value
+    if key in _CASE_SENSITIVE_KEYS or not isinstance(value, str):
         return value
+
     # A number or a keyword means the same in quotes, as from an environment variable, and in any case.
     word = value.strip().lower()
     try:
@@ -132,9 +172,12 @@ def _normalised(key: str, value: Any) -> Any:
         return DTYPE_ALIASES.get(word, word)
 
 
-def _stop_strings(value: Any) -> Any:
+def _normalize_stop_strings(value: Any) -> Any:
+    """Returns `generation.stop` as a list. Text is a JSON list of strings, or else one stop string."""
+    if value is None:
+        return ()
     if not isinstance(value, str):
-        return () if value is None else value
+        return value
     try:
         return msgspec.json.decode(value, type=list[str])
     except msgspec.DecodeError:
@@ -142,6 +185,7 @@ def _stop_strings(value: Any) -> Any:
 
 
 def describe(kind: types.Type) -> str:
+    """Returns the values that a type allows, in words: "a whole number from 1 up or auto"."""
     match kind:
         case types.UnionType(types=(types.StrType(), types.VarTupleType(), *_)):  # a list's words cover one string
             return describe(types.UnionType(kind.types[1:]))
@@ -150,23 +194,33 @@ def describe(kind: types.Type) -> str:
         case types.LiteralType():
             return " or ".join(map(str, kind.values))
         case types.IntType() | types.FloatType():
-            noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
-            if kind.ge is None and kind.gt is None:
-                return noun
-            low = f"from {kind.ge}" if kind.ge is not None else f"above {kind.gt}"
-            return f"{noun} {low} up to {int(kind.le):,}" if kind.le is not None else f"{noun} {low} up"
+            return _describe_number(kind)
         case types.BoolType():
             return "true or false"
         case types.NoneType():
             return "null"
-        case types.DictType(value_type=types.FloatType() as item):
-            return f"a mapping of names, each to {describe(item)}"
-        case types.DictType(value_type=types.StrType()):
-            return "a mapping of names, each to text (a number goes in quotes)"
         case types.DictType():
-            return "a mapping"
+            return _describe_mapping(kind)
         case types.VarTupleType(item_type=types.IntType() as item):
             return f"a list such as [0,1], each {describe(item)}"
         case types.VarTupleType():
             return "one string, or a JSON list of strings that are not empty"
     return "text"
+
+
+def _describe_number(kind: types.IntType | types.FloatType) -> str:
+    noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
+    if kind.ge is None and kind.gt is None:
+        return noun
+    low = f"from {kind.ge}" if kind.ge is not None else f"above {kind.gt}"
+    if kind.le is None:
+        return f"{noun} {low} up"
+    return f"{noun} {low} up to {int(kind.le):,}"
+
+
+def _describe_mapping(kind: types.DictType) -> str:
+    if isinstance(kind.value_type, types.FloatType):
+        return f"a mapping of names, each to {describe(kind.value_type)}"
+    if isinstance(kind.value_type, types.StrType):
+        return "a mapping of names, each to text (a number goes in quotes)"
+    return "a mapping"

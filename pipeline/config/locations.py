@@ -1,4 +1,4 @@
-"""Where presets and recipes are looked for. The user's come first, so they shadow the packaged ones."""
+"""Where presets and recipes are looked for. The user's folders come first, so their files shadow the packaged ones."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,37 +6,44 @@ from pathlib import Path
 from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE_DIR = Path(__file__).resolve().parents[1]
 # A wheel has conf/ and recipes/ inside the package; a checkout has them beside it.
-PACKAGED = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+PACKAGED = _PACKAGE_DIR if (_PACKAGE_DIR / "conf").is_dir() else _PACKAGE_DIR.parent
 SAMPLE_PROMPTS = PACKAGED / "conf" / "sample_prompts.txt"
 
 
 class Locations:
+    """The folders of presets (`conf`) and of recipes (`recipes`), each list in order of priority."""
+
     def __init__(self, config_dirs: Sequence[str] = ()) -> None:
         given = [Path(folder).expanduser().resolve() for folder in config_dirs]
-        if missing := [folder for folder in given if not folder.is_dir()]:
+        missing = [folder for folder in given if not folder.is_dir()]
+        if missing:
             raise Refused(*(f"The config folder {folder} does not exist. Check the path." for folder in missing))
-        self.conf = _existing([*given, Path.cwd() / "conf", PACKAGED / "conf"])
-        near_given = [place / "recipes" for folder in given for place in (folder, folder.parent)]
-        self.recipes = _existing([*near_given, Path.cwd() / "recipes", PACKAGED / "recipes"])
 
-    def files(self, name: str) -> list[Path]:
-        """Each config of this name, the one that counts first."""
-        return [file for folder in self.conf if (file := folder / f"{name.removesuffix('.yaml')}.yaml").is_file()]
+        self.conf = _existing_folders([*given, Path.cwd() / "conf", PACKAGED / "conf"])
+        near_given = [parent / "recipes" for folder in given for parent in (folder, folder.parent)]
+        self.recipes = _existing_folders([*near_given, Path.cwd() / "recipes", PACKAGED / "recipes"])
+
+    def find_configs(self, name: str) -> list[Path]:
+        """Returns every config file of this name, in order of priority."""
+        candidates = [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in self.conf]
+        return [file for file in candidates if file.is_file()]
 
     def own_groups(self) -> list[str]:
+        """Returns the names of the config groups that the user added."""
         names = {file.parent.name for folder in self.conf for file in folder.glob("*/*.yaml")}
         return sorted(names - {*GROUPS, "hydra", "recipes"})
 
     def options(self, group: str) -> dict[str, Path]:
-        """The presets of a group, or the recipes, by name."""
+        """Returns the files of a group's presets, or of the recipes for "recipe", sorted by name."""
         if group == "recipe":
             files = [file for folder in self.recipes for file in sorted(folder.glob("*.y*ml"))]
         else:
             files = [file for folder in self.conf for file in (folder / group).glob("*.yaml")]
-        return dict(sorted({file.stem: file for file in reversed(files)}.items()))
+        by_name = {file.stem: file for file in reversed(files)}  # reversed, so that the first folder wins
+        return dict(sorted(by_name.items()))
 
 
-def _existing(folders: Iterable[Path]) -> list[Path]:
+def _existing_folders(folders: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir()))

@@ -1,4 +1,4 @@
-"""The root config and its presets. Hydra finds them and works out its defaults list; each file is then a layer."""
+"""The root config and its presets. Hydra finds the files and orders them, and each file then becomes a Layer."""
 
 import re
 import warnings
@@ -29,18 +29,27 @@ from pipeline.config import documents, synonyms
 from pipeline.config.keys import SECTIONS
 from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED, Locations
-from pipeline.config.roots import Root, find_root
+from pipeline.config.overrides import needs_multirun_problem
+from pipeline.config.roots import RootConfig, find_root_config
 from pipeline.config.schema import GROUPS
-from pipeline.errors import Refused
-from pipeline.text import nearest, short_path
+from pipeline.errors import Problem, Refused, closest_match
+from pipeline.text import short_path
 
-_PLUGINS = {"joblib": "joblib-launcher", "submitit": "submitit-launcher", "optuna": "optuna-sweeper"}
+_PLUGIN_PACKAGES = {
+    "joblib": "hydra-joblib-launcher",
+    "submitit": "hydra-submitit-launcher",
+    "optuna": "hydra-optuna-sweeper",
+}
+_MIN_SUBSTRING_LEN = 4  # of a name that is matched anywhere in a preset's name, as 4090 is in rtx4090
 
 
-class _Files(FileConfigSource):
-    """Shows Hydra only what steers its composition. OmegaConf would misread text, and expand any alias."""
+class _DefaultsOnlySource(FileConfigSource):
+    """A folder of configs that shows Hydra only each file's defaults list and search path.
 
-    def __init__(self, provider: str, path: str, root: Root) -> None:
+    OmegaConf would misread text values, and would expand any alias, however large.
+    """
+
+    def __init__(self, provider: str, path: str, root: RootConfig) -> None:
         super().__init__(provider, path)
         self._root = root
 
@@ -48,201 +57,288 @@ class _Files(FileConfigSource):
         return Path(self.path, self._normalize_file_name(config_path))
 
     def is_config(self, config_path: str) -> bool:
-        return super().is_config(config_path) and self.file(config_path) not in self._root.passed_over
+        return super().is_config(config_path) and self.file(config_path) not in self._root.skipped_files
 
     def load_config(self, config_path: str) -> ConfigResult:
-        with documents.reading(file := self.file(config_path), "Config") as (text, node):
-            found = documents.entries(node)
-            shown = {key: documents.value_of(key, found[key]) for key in found.keys() & {"defaults", "hydra"}}
+        """Returns the parts of a file that steer Hydra's composition."""
+        file = self.file(config_path)
+        with documents.open_yaml(file, "Config") as (text, node):
+            nodes = documents.nodes_by_key(node)
+            content = {key: documents.read_value(key, nodes[key]) for key in nodes.keys() & {"defaults", "hydra"}}
             header = self._get_header_dict(text)
-        if isinstance(block := shown.pop("hydra", None), dict) and "searchpath" in block:
-            shown["hydra"] = {"searchpath": block["searchpath"]}
-        if file == self._root.file and self._root.lacking:  # so that they can be picked
-            shown["defaults"] = [*({group: None} for group in self._root.lacking), *(shown.get("defaults") or ())]
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(shown), header)
+
+        hydra_settings = content.pop("hydra", None)
+        if isinstance(hydra_settings, dict) and "searchpath" in hydra_settings:
+            content["hydra"] = {"searchpath": hydra_settings["searchpath"]}
+        if file == self._root.file and self._root.missing_groups:  # listed as null, so that they can be picked
+            placeholders = [{group: None} for group in self._root.missing_groups]
+            content["defaults"] = [*placeholders, *(content.get("defaults") or ())]
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), header)
 
 
-class _Repository(ConfigRepository):
-    def __init__(self, search_path: ConfigSearchPath, root: Root) -> None:
+class _PresetRepository(ConfigRepository):
+    """Hydra's repository, with each folder read through _DefaultsOnlySource."""
+
+    def __init__(self, search_path: ConfigSearchPath, root: RootConfig) -> None:
         self._root = root
         super().__init__(search_path)
 
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        """Wraps the folders, and moves the packaged presets behind all of the user's."""
         super().initialize_sources(config_search_path)
-        sources = [_Files(s.provider, s.path, self._root) if s.scheme() == "file" else s for s in self.sources]
+        sources = [
+            _DefaultsOnlySource(source.provider, source.path, self._root) if source.scheme() == "file" else source
+            for source in self.sources
+        ]
         # Hydra puts hydra.searchpath last, where the packaged presets would shadow the user's.
         self.sources = sorted(sources, key=lambda source: (source.provider == "schema", source.provider == "pipeline"))
 
 
 @dataclass(frozen=True)
-class Listing:
+class DefaultsList:
+    """Hydra's final defaults list, with each file read as a Layer."""
+
     layers: list[Layer] = field(default_factory=list)  # in Hydra's order
-    changed: Collection[str] = ()  # the groups that are not at their default
-    packages: Collection[str] = ()  # the top-level keys that groups of the user's own fill
-    choices: Mapping[str, str | None] = field(default_factory=dict)
+    overridden_groups: Collection[str] = ()  # the groups that are not at their default preset
+    user_sections: Collection[str] = ()  # the top-level keys that the user's own groups fill
+    choices: Mapping[str, str | None] = field(default_factory=dict)  # the preset of each group
 
 
 class Presets:
-    def __init__(self, locations: Locations, root: Root | str | None, searchpath: Sequence[str]) -> None:
-        """`root` may be only a name. `searchpath` is that override, if it was typed."""
-        self.locations, self._root, self.searchpath = locations, root, list(searchpath)
-        self._listings: dict[tuple[str, ...], Listing] = {}
-        self.options, self._read = cache(self._options), cache(self._read_config)
-        self._hydras: dict[tuple[str, ...], DictConfig] = {}
+    """The config files in a set of folders. Each file is read once, and each defaults list is computed once.
+
+    `root` is the root config, or the name of one. `searchpath` holds the `hydra.searchpath` override, if any.
+    """
+
+    def __init__(self, locations: Locations, root: RootConfig | str | None, searchpath: Sequence[str]) -> None:
+        self.locations = locations
+        self.searchpath = list(searchpath)
+        self.options = cache(self._list_presets)
+        self._root = root
+        self._read_cached = cache(self._read_config)
+        self._defaults_lists: dict[tuple[str, ...], DefaultsList] = {}
+        self._hydra_configs: dict[tuple[str, ...], DictConfig] = {}
 
     @cached_property
-    def root(self) -> Root:
-        return self._root if isinstance(self._root, Root) else find_root(self.locations, self._root, self._survey)
+    def root(self) -> RootConfig:
+        if isinstance(self._root, RootConfig):
+            return self._root
+        return find_root_config(self.locations, self._root, self._inspect_root)
 
-    def _survey(self, root: Root) -> tuple[list[str], Mapping[str, str | None]]:
-        listing = Presets(self.locations, root, self.searchpath)._listing([], RunMode.MULTIRUN)  # which passes over ???
-        return [key for layer in listing.layers for key in layer.values], listing.choices
+    def _inspect_root(self, root: RootConfig) -> tuple[list[str], Mapping[str, str | None]]:
+        """Returns the keys that a candidate root config sets, and the preset that it picks for each group."""
+        presets = Presets(self.locations, root, self.searchpath)
+        defaults_list = presets._compute_defaults_list([], skip_missing=True)
+        return [key for layer in defaults_list.layers for key in layer.values], defaults_list.choices
 
     @cached_property
     def loader(self) -> ConfigLoaderImpl:
+        """Returns a Hydra config loader that searches these folders."""
         # The public hydra.compose() keeps its search path in a global, and would clash with a caller's own Hydra.
-        # tests/config/test_presets.py holds these private classes to its results.
+        # tests/config/test_presets.py checks that these private classes give the same results.
         search_path = ConfigSearchPathImpl()
         search_path.append("hydra", "pkg://hydra.conf")
         for folder in self.locations.conf:
-            search_path.append("pipeline" if folder == PACKAGED / "conf" else "user", f"file://{folder}")
+            provider = "pipeline" if folder == PACKAGED / "conf" else "user"
+            search_path.append(provider, f"file://{folder}")
         for plugin in Plugins.instance().discover(SearchPathPlugin):
             plugin().manipulate_search_path(search_path)  # type: ignore[attr-defined]
         search_path.append("schema", "structured://")
+
         loader = ConfigLoaderImpl(search_path)
-        loader.repository = _Repository(search_path, self.root)
+        loader.repository = _PresetRepository(search_path, self.root)
         return loader
 
     @cached_property
     def _repository(self) -> IConfigRepository:
-        with self.composing():
-            found = self.loader._parse_overrides_and_create_caching_repo(self.root.name, self.searchpath)[1]
-        for source in found.get_sources():
+        """Returns the loader's caching repository. Raises Refused if `hydra.searchpath` names a missing folder."""
+        with self.refuse_hydra_errors():
+            _, repository = self.loader._parse_overrides_and_create_caching_repo(self.root.name, self.searchpath)
+        for source in repository.get_sources():
             if source.provider.startswith("hydra.searchpath") and not source.available():
-                raise Refused(f"hydra.searchpath has {source.full_path()}, which does not exist. Check the path.")
-        return found
+                cause = f"has {source.full_path()}, which does not exist"
+                raise Refused(Problem(cause, advice="Check the path", subject="hydra.searchpath"))
+        return repository
 
-    def _options(self, group: str) -> list[str]:
+    def _list_presets(self, group: str) -> list[str]:
         return self._repository.get_group_options(group)
 
-    def is_own_group(self, name: str) -> bool:
-        """Whether it is a folder of presets that the user made."""
-        named = re.fullmatch(r"[\w-]+(/[\w-]+)*", name) and name.partition("/")[0] not in (*GROUPS, "hydra", "recipes")
-        return bool(named) and self._repository.group_exists(name)
+    def is_user_group(self, name: str) -> bool:
+        """Returns whether `name` is a folder of presets that the user added."""
+        if not re.fullmatch(r"[\w-]+(/[\w-]+)*", name) or name.partition("/")[0] in (*GROUPS, "hydra", "recipes"):
+            return False
+        return self._repository.group_exists(name)
 
-    def check(self, group: str, name: str, where: str) -> None:
-        if name in (known := self.options(group)) or (
-            "/" in name and self._repository.config_exists(f"{group}/{name}")
-        ):
+    def check_preset(self, group: str, name: str, origin: str | None) -> None:
+        """Raises Refused if the group has no preset of this name. The fixes are the presets that may be meant."""
+        known = self.options(group)
+        if name in known or ("/" in name and self._repository.config_exists(f"{group}/{name}")):
             return
         if "," in name:
-            raise Refused(f"{group}={name}{where} gives several values. Add -m to run each of them.")
-        meant = " or ".join(f"{group}={match}" for match in _meant_presets(group, name.lower(), known))
-        fix = f" Did you mean {meant}?" * bool(meant) + _other_way(group, name)
+            raise Refused(needs_multirun_problem(group, name, origin))
+
+        fixes = [{group: match} for match in _suggest_presets(group, name.lower(), known)]
+        advice = _advice_without_preset(group, name)
         if group == "dtype" and any(scheme in name.lower() for scheme in ("fp4", "awq", "gptq")):
-            fix = " AWQ, GPTQ and FP4 are not made here: give a model that is published so, and no dtype."
-        raise Refused(f"{group}={name}{where} is not a preset. There are {', '.join(known) or 'none'}.{fix}")
+            fixes = []
+            advice = "AWQ, GPTQ and FP4 are not made here: give a model that is published so, and no dtype"
+        if not (fixes or advice):
+            advice = f"Pick one of them, or add conf/{group}/{name}.yaml"
+        cause = f"is not a preset. There are {', '.join(known) or 'none'}"
+        raise Refused(Problem(cause, fixes, advice, key=group, value=name, origin=origin))
 
-    def lists(self, group: str, picks: Sequence[str]) -> bool:
-        """Whether a defaults list has the group, after these picks. Hydra wants a + exactly where none has."""
-        return group in self._listing(picks, RunMode.MULTIRUN).choices
+    def is_in_defaults_list(self, group: str, group_overrides: Sequence[str]) -> bool:
+        """Returns whether a defaults list has the group, after these overrides. Hydra needs a + only if none has."""
+        return group in self._compute_defaults_list(group_overrides, skip_missing=True).choices
 
-    def listing(self, picks: Sequence[str]) -> Listing:
-        """`picks` are Hydra's overrides of groups."""
-        if (key := tuple(picks)) not in self._listings:
-            self._listings[key] = self._listing(picks)
-        return self._listings[key]
+    def get_defaults_list(self, group_overrides: Sequence[str]) -> DefaultsList:
+        """Returns the defaults list after overrides such as `parallel=tp2`."""
+        key = tuple(group_overrides)
+        if key not in self._defaults_lists:
+            self._defaults_lists[key] = self._compute_defaults_list(group_overrides, skip_missing=False)
+        return self._defaults_lists[key]
 
-    def _listing(self, picks: Sequence[str], mode: RunMode = RunMode.RUN) -> Listing:
-        with self.composing():
-            # As `compute_defaults_list`, but from one repository, which reads each file once.
-            parsed = OverridesParser.create().parse_overrides([*self.searchpath, *picks])
-            listed = create_defaults_list(self._repository, self.root.name, parsed, True, mode == RunMode.MULTIRUN)
-        asked, parents = listed.overrides, {default.config_path: default.parent for default in listed.defaults}
-        changed = {*asked.override_choices, *(each.get_override_key() for each in asked.append_group_defaults)}
-        layers, packages = list[Layer](), set[str]()
-        for default in listed.defaults:
-            path, choice = default.config_path, None
-            while path and not choice:  # an included file counts as part of the one that was picked
-                choice, path = _choice(path, asked.known_choices), parents.get(path)
-            for layer in self._layer(str(default.config_path), default.package, choice, changed):
-                layers.append(layer)
-                if layer.is_own and default.package:
-                    packages.add(default.package.partition(".")[0])
-        several = {group for path in parents if (group := str(path).partition("/")[0]) in GROUPS}  # as `dtype: [a, b]`
-        return Listing(layers, changed, packages - SECTIONS, dict.fromkeys(several) | asked.known_choices)
+    def _compute_defaults_list(self, group_overrides: Sequence[str], *, skip_missing: bool) -> DefaultsList:
+        """Returns the defaults list after the overrides. `skip_missing` passes over groups that are still `???`."""
+        with self.refuse_hydra_errors():
+            # This is Hydra's `compute_defaults_list`, but on one repository, which reads each file once.
+            parsed = OverridesParser.create().parse_overrides([*self.searchpath, *group_overrides])
+            result = create_defaults_list(self._repository, self.root.name, parsed, True, skip_missing)
 
-    def _layer(
-        self, config_path: str, package: str | None, choice: tuple[str, str] | None, changed: Collection[str]
-    ) -> Iterator[Layer]:
-        values, file = self._read(config_path, f"{package}." if package else "")
+        choices = result.overrides.known_choices
+        appended_groups = [default.get_override_key() for default in result.overrides.append_group_defaults]
+        overridden_groups = {*result.overrides.override_choices, *appended_groups}
+        parents = {default.config_path: default.parent for default in result.defaults}
+
+        layers: list[Layer] = []
+        user_sections: set[str] = set()
+        for default in result.defaults:
+            choice = _find_owning_choice(default.config_path, parents, choices)
+            layer = self._read_layer(str(default.config_path), default.package, choice, overridden_groups)
+            if layer is None:
+                continue
+            layers.append(layer)
+            if layer.is_in_user_group and default.package:
+                user_sections.add(default.package.partition(".")[0])
+
+        # A group that lists several presets, as in `dtype: [a, b]`, is in the list but not among Hydra's choices.
+        listed_groups = {str(path).partition("/")[0] for path in parents} & set(GROUPS)
+        return DefaultsList(layers, overridden_groups, user_sections - SECTIONS, dict.fromkeys(listed_groups) | choices)
+
+    def _read_layer(
+        self, config_path: str, package: str | None, choice: tuple[str, str] | None, overridden_groups: Collection[str]
+    ) -> Layer | None:
+        """Returns the layer for one entry of the defaults list, or None for a config of Hydra's own."""
+        values, file = self._read_cached(config_path, f"{package}." if package else "")
         if values is None:
-            return
-        group = choice[0] if choice else None
-        origin = f"preset {'='.join(choice)}" if choice and group in changed else None
-        yield Layer(values, "experiment" if origin and group not in GROUPS else "preset", origin, file, group)
+            return None
+        if choice is None:
+            return Layer(values, "preset", file=file)
+        group, name = choice
+        if group not in overridden_groups:
+            return Layer(values, "preset", file=file, group=group)
+        return Layer(values, "preset" if group in GROUPS else "experiment", f"preset {group}={name}", file, group)
 
     def _read_config(self, config_path: str, prefix: str) -> tuple[dict[str, Any] | None, Path | None]:
-        """Its values by dotted key, and its file if it has one."""
-        source = next(each for each in self._repository.get_sources() if each.is_config(config_path))
-        if isinstance(source, _Files):
-            with documents.reading(file := source.file(config_path), "Config") as (_, node):
-                return _values(node, prefix), file
+        """Returns a config's values by dotted key, and its file if it has one. Hydra's own configs give no values."""
+        source = next(source for source in self._repository.get_sources() if source.is_config(config_path))
+        if isinstance(source, _DefaultsOnlySource):
+            file = source.file(config_path)
+            with documents.open_yaml(file, "Config") as (_, node):
+                return _read_values(node, prefix), file
         if config_path.startswith("hydra/"):  # Hydra's own, or a plugin's
             return None, None
-        return _values(documents.parse(OmegaConf.to_yaml(source.load_config(config_path).config)), prefix), None
+        text = OmegaConf.to_yaml(source.load_config(config_path).config)
+        return _read_values(documents.parse(text), prefix), None
 
-    def hydra_config(self, picks: Sequence[str]) -> DictConfig:
-        """Hydra's own node, as its presets make it. The caller must not change it."""
-        if (key := tuple(picks)) not in self._hydras:
-            with self.composing():
-                overrides = [*self.searchpath, *picks, "hydra.job.name=pipeline"]
-                self._hydras[key] = self.loader.load_configuration(self.root.name, overrides, RunMode.RUN)
-        return self._hydras[key]
+    def compose_hydra_config(self, group_overrides: Sequence[str]) -> DictConfig:
+        """Returns the config that holds Hydra's own `hydra` node. It is cached, so the caller must not change it."""
+        key = tuple(group_overrides)
+        if key not in self._hydra_configs:
+            with self.refuse_hydra_errors():
+                overrides = [*self.searchpath, *group_overrides, "hydra.job.name=pipeline"]
+                self._hydra_configs[key] = self.loader.load_configuration(self.root.name, overrides, RunMode.RUN)
+        return self._hydra_configs[key]
 
     @contextmanager
-    def composing(self) -> Iterator[None]:
+    def refuse_hydra_errors(self) -> Iterator[None]:
+        """Silences Hydra's warnings during the block, and turns its errors into a refusal."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
-            said = "a defaults list includes itself" if isinstance(error, RecursionError) else str(error)
-            cause = " ".join((said or str(error.__context__)).split()).partition(" Config search path:")[0]
-            if lacking := re.search(r"Could not find 'hydra/(?:launcher|sweeper)/(\w+)'", cause):
-                cause += f".{_other_way('hydra/', lacking[1])}"
-            where = short_path(self.locations.conf[0])
-            raise Refused(f"The presets in {where} cannot be composed. Mend this: {cause}") from None
+            folder = short_path(self.locations.conf[0])
+            raise Refused(f"The presets in {folder} cannot be composed: {_explain_hydra_error(error)}") from None
 
 
-def _values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
-    found = documents.entries(node, prefix)
-    return {key: documents.value_of(key, each) for key, each in found.items() if key != f"{prefix}defaults"}
+def _explain_hydra_error(error: Exception) -> str:
+    """Returns the cause of an error in composition, on one line and without Hydra's list of search paths."""
+    if isinstance(error, RecursionError):
+        return "a defaults list includes itself"
+    message = str(error) or str(error.__context__)
+    cause = " ".join(message.split()).partition(" Config search path:")[0]
+    missing_plugin = re.search(r"Could not find 'hydra/(?:launcher|sweeper)/(\w+)'", cause)
+    if missing_plugin and (advice := _plugin_install_advice(missing_plugin[1])):
+        return f"{cause}. {advice}."
+    return cause
 
 
-def _choice(config_path: str, choices: Mapping[str, str | None]) -> tuple[str, str] | None:
-    """The group that this file is picked in, and its name there."""
-    for key, name in choices.items():
-        if config_path.removesuffix(".yaml") == f"{key.partition('@')[0]}/{name}".removesuffix(".yaml"):
-            return key, str(name)
-    group, _, name = config_path.rpartition("/")  # one of a list
-    return (group, name) if group and group.partition("/")[0] not in (*GROUPS, *SECTIONS) else None
+def _read_values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
+    """Returns a config's values by dotted key, without its defaults list."""
+    nodes = documents.nodes_by_key(node, prefix)
+    return {key: documents.read_value(key, child) for key, child in nodes.items() if key != f"{prefix}defaults"}
 
 
-def _other_way(group: str, name: str) -> str:
-    if group.startswith("hydra/") and (plugin := _PLUGINS.get(name.partition("_")[0])):
-        return f" Install its plugin with `pip install hydra-{plugin}`."
-    return {
-        "model": f" A hub id or a folder has a slash in it, as in model=./{name}.",
-        "parallel": " Set any other layout with parallel.tp, parallel.pp and parallel.dp.",
-        "hardware": " Describe any other GPU with hardware.sm and hardware.memory_gib.",
-    }.get(group, "")
+def _find_owning_choice(
+    config_path: str | None, parents: Mapping[str | None, str | None], choices: Mapping[str, str | None]
+) -> tuple[str, str] | None:
+    """Returns the group and the name of the picked preset that is this file, or that includes this file."""
+    while config_path:
+        for key, name in choices.items():
+            picked_path = f"{key.partition('@')[0]}/{name}"
+            if config_path.removesuffix(".yaml") == picked_path.removesuffix(".yaml"):
+                return key, str(name)
+        group, _, name = config_path.rpartition("/")
+        if group and group.partition("/")[0] not in (*GROUPS, *SECTIONS):  # one of a list, as in experiment=[a,b]
+            return group, name
+        config_path = parents.get(config_path)
+    return None
 
 
-def _meant_presets(group: str, name: str, known: Collection[str]) -> list[str]:
-    """A name's beginning counts for more than its spelling: a100 is no slip for a10."""
-    if synonym := synonyms.PRESETS.get(group, {}).get(name.replace("-", "_")):
+def _plugin_install_advice(preset: str) -> str:
+    package = _PLUGIN_PACKAGES.get(preset.partition("_")[0])
+    return f"Install its plugin with `pip install {package}`" if package else ""
+
+
+def _advice_without_preset(group: str, name: str) -> str:
+    """Returns how to get what a missing preset would give, or an empty string."""
+    if group.startswith("hydra/"):
+        return _plugin_install_advice(name)
+    advice_by_group = {
+        "model": f"Write a hub id or a folder with a slash, as in ./{name}",
+        "parallel": "Set any other layout with parallel.tp, parallel.pp and parallel.dp",
+        "hardware": "Describe any other GPU with hardware.sm and hardware.memory_gib",
+    }
+    return advice_by_group.get(group, "")
+
+
+def _suggest_presets(group: str, name: str, known: Collection[str]) -> list[str]:
+    """Returns the presets that an unknown name may mean: a synonym, the names that contain it, or a close spelling."""
+    synonym = synonyms.PRESET_BY_SYNONYM.get(group, {}).get(name.replace("-", "_"))
+    if synonym:
         return [synonym]
     if name in known:
         return [name]
-    begun = [each for each in known if name and each.startswith(name)]
-    return begun or list(filter(None, [nearest(name, known)]))
+    if not name:
+        return []
+
+    # A number must match whole: a100 may be a100_40gb, but h20 is not h200.
+    pattern = re.escape(name)
+    if name[-1].isdigit():
+        pattern += r"(?!\d)"
+    find = re.search if len(name) >= _MIN_SUBSTRING_LEN else re.match
+    containing = [preset for preset in known if find(pattern, preset)]
+    if containing:
+        return containing
+    match = closest_match(name, known)
+    return [match] if match else []

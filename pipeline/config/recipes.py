@@ -1,8 +1,8 @@
-"""Recipes: plain YAML that holds only its differences from the defaults, or from other recipes."""
+"""Loads recipes: plain YAML files that hold only their differences from the defaults, or from other recipes."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -13,99 +13,143 @@ from pipeline.config.json_schema import is_inline
 from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED, Locations
 from pipeline.config.schema import GROUPS
-from pipeline.errors import Refused
-from pipeline.text import nearest
+from pipeline.errors import Problem, Refused, closest_match
 
 MAX_RECIPES = 100
-Axis = list[str] | str  # its values, or Hydra's syntax for them
+SweepAxis = list[str] | str  # the values of a swept key, or Hydra's syntax for them
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """One recipe file: its values, the preset that it picks for each group, and the keys that it sweeps."""
+
     layer: Layer
     presets: dict[str, str | None] = field(default_factory=dict)
-    sweep: dict[str, Axis] = field(default_factory=dict)
+    sweep: dict[str, SweepAxis] = field(default_factory=dict)
 
-    def under(self, keys: Collection[str]) -> "Recipe":
-        """What is left of it once a higher layer has set these keys and picked these groups.
+    def without_overridden(self, overridden: Collection[str]) -> "Recipe":
+        """Returns what is left of the recipe once a higher layer has set these keys and picked these groups.
 
         A preset replaces its whole group, unless it picks a point of the recipe's own sweep.
         """
 
-        def stays(key: str) -> bool:
+        def survives(key: str) -> bool:
             group = key.partition(".")[0]
-            return group not in GROUPS or group not in keys or group in self.sweep
+            return group not in GROUPS or group not in overridden or group in self.sweep
 
-        values = {key: value for key, value in self.layer.values.items() if stays(key)}
-        sweep = {key: axis for key, axis in self.sweep.items() if key not in keys and stays(key)}
-        return Recipe(replace(self.layer, values=values), self.presets, sweep)
-
-
-def locate(name: str, layer: Layer) -> str:
-    """A recipe's path is looked for in the working folder, then beside the recipe."""
-    if layer.kind != "recipe" or not layer.file or is_inline(name):
-        return name
-    candidate, packaged = layer.file.parent / name, layer.file.parent == PACKAGED / "recipes"
-    return str(candidate) if candidate.exists() and (packaged or not Path(name).exists()) else name
+        sweep = {key: axis for key, axis in self.sweep.items() if key not in overridden and survives(key)}
+        return Recipe(self.layer.filtered(survives), self.presets, sweep)
 
 
-def load_recipes(names: Sequence[str], typed: Collection[str], locations: Locations) -> list[Recipe]:
-    """These and the ones that they build on, lowest first, less what a later one or the command line replaces."""
-    found = (recipe for name in names for recipe in _load(name, _find(name, locations), locations, ()))
-    if len(recipes := list(islice(found, MAX_RECIPES + 1))) > MAX_RECIPES:
-        raise Refused(f"recipe={names[-1]} builds on more than the limit of {MAX_RECIPES} recipes. Include each once.")
-    kept, above = [], set(typed)
+def resolve_recipe_path(path: str, layer: Layer) -> str:
+    """Returns where a path that a recipe gives is found: in the working folder, or else beside the recipe.
+
+    A packaged recipe looks beside itself first. A path from any other kind of layer is returned unchanged.
+    """
+    if layer.kind != "recipe" or not layer.file or is_inline(path):
+        return path
+    beside_recipe = layer.file.parent / path
+    is_packaged = layer.file.parent == PACKAGED / "recipes"
+    if beside_recipe.exists() and (is_packaged or not Path(path).exists()):
+        return str(beside_recipe)
+    return path
+
+
+def load_recipes(names: Sequence[str], overridden: Collection[str], locations: Locations) -> list[Recipe]:
+    """Returns the named recipes and the recipes that they build on, from the lowest priority to the highest.
+
+    Each is stripped of what a later recipe, or the keys in `overridden`, replace.
+    """
+    loaded = (recipe for name in names for recipe in _load_recipe(name, _find_recipe(name, locations), locations, ()))
+    recipes = list(islice(loaded, MAX_RECIPES + 1))
+    if len(recipes) > MAX_RECIPES:
+        cause = f"builds on more than the limit of {MAX_RECIPES} recipes"
+        raise Refused(Problem(cause, advice="Include each once", key="recipe", value=names[-1], limit=MAX_RECIPES))
+
+    highest_first = []
+    set_above = set(overridden)
     for recipe in reversed(recipes):
-        kept.append(recipe.under(above))
-        above |= {*recipe.presets, *recipe.layer.values}
-    return kept[::-1]
+        highest_first.append(recipe.without_overridden(set_above))
+        set_above |= {*recipe.presets, *recipe.layer.values}
+    return highest_first[::-1]
 
 
-def _find(name: str, locations: Locations, where: str = "") -> Path:
+def _find_recipe(name: str, locations: Locations, origin: str | None = None) -> Path:
+    """Returns the file of a recipe, given its name, its path or its file name. Raises Refused if there is none."""
     known = locations.options("recipe")
     if name in known:
         return known[name]
-    if (path := Path(os.path.expanduser(name))).is_file():  # noqa: PTH111 - a Path raises on an unknown ~user
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
+    if path.is_file():
         return path
-    if by_file_name := [file for file in known.values() if file.name == name]:
-        return by_file_name[0]
-    guess = f" Did you mean recipe={match}?" if (match := nearest(name, known)) else ""
+    for file in known.values():
+        if file.name == name:
+            return file
+
+    cause = f"is neither a file nor one of {', '.join(known)}"
+    problem = Problem(cause, key="recipe", value=name, origin=origin)
     if "," in name:
-        guess = f" recipe=[{name}] layers them, and -m runs each."
-    raise Refused(f"recipe={name}{where} is neither a file nor one of {', '.join(known)}.{guess}")
+        raise Refused(problem._replace(advice=f"recipe=[{name}] layers them, and -m runs each"))
+    if match := closest_match(name, known):
+        raise Refused(problem._replace(fixes=[{"recipe": match}]))
+    raise Refused(problem._replace(advice="Check the name or the path"))
 
 
-def _load(name: str, path: Path, locations: Locations, within: tuple[Path, ...]) -> Iterator[Recipe]:
-    file, origin = path.resolve(), f'recipe "{name}"'
-    if file in within:
-        raise Refused(f"The {origin} builds on itself. Remove it from the defaults of {within[-1].name}.")
-    with documents.reading(path, "Recipe") as (_, root):
-        found = documents.entries(root)
-        bases, presets = documents.defaults_of(found.pop("defaults", None))
-        sweep = _sweep({key: found.pop(key) for key in list(found) if key.partition(".")[0] == "sweep"})
-        presets |= {key: found.pop(key).value for key in GROUPS if isinstance(found.get(key), yaml.ScalarNode)}
-        values = {key: documents.value_of(key, node) for key, node in found.items()}
-    for base in bases + ["_self_"] * ("_self_" not in bases):
+def _load_recipe(name: str, path: Path, locations: Locations, included_by: tuple[Path, ...]) -> Iterator[Recipe]:
+    """Yields a recipe and the recipes that it builds on, in the order of its defaults list."""
+    file = path.resolve()
+    origin = f'recipe "{name}"'
+    if file in included_by:
+        advice = f"Remove it from the defaults of {included_by[-1].name}"
+        raise Refused(Problem("builds on itself", advice=advice, key="recipe", value=name))
+
+    recipe, defaults = _read_recipe(path, origin)
+    if "_self_" not in defaults:
+        defaults.append("_self_")
+    for base in defaults:
         if base == "_self_":
-            yield Recipe(Layer(values, "recipe", origin, file), presets, sweep)
-            continue
-        # One that shadows another may build on it.
-        beside = [each for end in ("", ".yaml", ".yml") if (each := file.parent / f"{base}{end}").is_file()]
-        shadowed = [each for folder in locations.recipes if (each := folder / file.name).is_file() and each != file]
-        nearby = shadowed or beside if base == file.stem else beside
-        other = nearby[0] if nearby else _find(base, locations, f" (in the defaults of {origin})")
-        yield from _load(base, other, locations, (*within, file))
+            yield recipe
+        else:
+            base_file = _find_nearby(base, file, locations) or _find_recipe(base, locations, origin)
+            yield from _load_recipe(base, base_file, locations, (*included_by, file))
 
 
-def _sweep(found: dict[str, yaml.Node]) -> dict[str, Axis]:
-    axes = {key.removeprefix("sweep."): node for key, node in found.items()}
-    if (whole := axes.pop("sweep", None)) and not isinstance(whole, yaml.MappingNode):
+def _read_recipe(path: Path, origin: str) -> tuple[Recipe, list[str]]:
+    """Returns the recipe in one file, and the names of the recipes in its defaults list."""
+    with documents.open_yaml(path, "Recipe") as (_, root):
+        nodes = documents.nodes_by_key(root)
+        defaults, presets = documents.read_defaults_list(nodes.pop("defaults", None))
+
+        sweep_keys = [key for key in nodes if key.partition(".")[0] == "sweep"]
+        sweep = _read_sweep({key: nodes.pop(key) for key in sweep_keys})
+
+        for group in GROUPS:
+            if isinstance(nodes.get(group), yaml.ScalarNode):
+                presets[group] = nodes.pop(group).value
+        values = {key: documents.read_value(key, node) for key, node in nodes.items()}
+    return Recipe(Layer(values, "recipe", origin, path.resolve()), presets, sweep), defaults
+
+
+def _find_nearby(name: str, including_file: Path, locations: Locations) -> Path | None:
+    """Returns the file beside a recipe that its defaults list names. Its own name means the recipe that it shadows."""
+    candidates = [including_file.parent / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
+    if name == including_file.stem:
+        same_name = [folder / including_file.name for folder in locations.recipes]
+        candidates = [file for file in same_name if file != including_file] + candidates
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def _read_sweep(nodes: dict[str, yaml.Node]) -> dict[str, SweepAxis]:
+    """Returns a recipe's sweep, from its `sweep` mapping and its `sweep.KEY` entries."""
+    axes = {key.removeprefix("sweep."): node for key, node in nodes.items()}
+    mapping = axes.pop("sweep", None)
+    if mapping and not isinstance(mapping, yaml.MappingNode):
         raise ValueError("its sweep is not a mapping. Under `sweep:`, write lines like `dtype: [float32, int8]`")
-    return {key: _axis(key, node) for key, node in (documents.entries(whole) | axes).items()}
+    return {key: _read_axis(key, node) for key, node in (documents.nodes_by_key(mapping) | axes).items()}
 
 
-def _axis(key: str, node: yaml.Node) -> Axis:
-    if isinstance(node, yaml.ScalarNode) and node.tag != documents.NULL:
+def _read_axis(key: str, node: yaml.Node) -> SweepAxis:
+    if isinstance(node, yaml.ScalarNode) and node.tag != documents.NULL_TAG:
         return str(node.value)
     if isinstance(node, yaml.SequenceNode) and {type(item) for item in node.value} == {yaml.ScalarNode}:
         return [item.value for item in node.value]

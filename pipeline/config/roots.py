@@ -1,4 +1,4 @@
-"""Which file is the root config. A project's conf/config.yaml may belong to another Hydra program."""
+"""Finds the root config. A project's conf/config.yaml may belong to another Hydra program, and is then skipped."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,46 +11,68 @@ from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
 from pipeline.text import short_path
 
+RootContents = tuple[Collection[str], Mapping[str, str | None]]  # the keys that a root sets, and each group's preset
+
 
 @dataclass(frozen=True)
-class Root:
+class RootConfig:
+    """The config file that composition starts from."""
+
     name: str
     file: Path
-    passed_over: tuple[Path, ...] = ()
-    lacking: tuple[str, ...] = ()  # our groups that its defaults list leaves out
-    choices: Mapping[str, str | None] = field(default_factory=dict)  # a root of the user's, with no override
+    skipped_files: tuple[Path, ...] = ()  # files of the same name that belong to another program
+    missing_groups: tuple[str, ...] = ()  # pipeline's groups that its defaults list leaves out
+    choices: Mapping[str, str | None] = field(default_factory=dict)  # its default presets, if it is the user's
 
     @property
     def notes(self) -> list[str]:
-        told = "has none of pipeline's groups or sections, so it is left alone. --config-name config reads it anyway"
-        return [f"{short_path(file)} {told}." for file in self.passed_over]
+        """Returns a note for each file that was skipped."""
+        return [
+            f"{short_path(file)} has none of pipeline's groups or sections, so it is left alone. "
+            "--config-name config reads it anyway."
+            for file in self.skipped_files
+        ]
 
 
-Survey = Callable[[Root], tuple[Collection[str], Mapping[str, str | None]]]  # the keys that it sets, and its choices
+def find_root_config(
+    locations: Locations, config_name: str | None, inspect: Callable[[RootConfig], RootContents]
+) -> RootConfig:
+    """Returns the first root config that is meant for pipeline. Raises Refused if `config_name` names no file.
 
-
-def find_root(locations: Locations, asked: str | None, survey: Survey) -> Root:
-    name, passed_over = (asked or "config").removesuffix(".yaml"), list[Path]()
-    for file in locations.files(name):
-        root = Root(name, file, tuple(passed_over))
+    A file that the user names is always taken. `inspect` composes a candidate, to see what it sets.
+    """
+    name = (config_name or "config").removesuffix(".yaml")
+    skipped: list[Path] = []
+    for file in locations.find_configs(name):
+        root = RootConfig(name, file, tuple(skipped))
         if file.parent == PACKAGED / "conf":
             return root
         try:
-            keys, choices = survey(root)
-        except Refused:  # an override may mend it, or it needs what only the other program has
-            with documents.reading(file, "Config") as (_, node):
-                found = documents.entries(node)
-                keys, choices = list(found), documents.defaults_of(found.pop("defaults", None))[1]
-        if asked or _is_ours(keys, choices):
-            return replace(root, lacking=tuple(group for group in GROUPS if group not in choices), choices=choices)
-        passed_over.append(file)
-    there = ", ".join(sorted({file.stem for folder in locations.conf for file in folder.glob("*.yaml")}))
-    raise Refused(f"--config-name {asked} is not a root config. There are {there}; --config-path adds a folder.")
+            keys, choices = inspect(root)
+        except Refused:  # an override may yet fix it, or it needs what only the other program has
+            keys, choices = _read_without_composing(file)
+        if config_name or _is_for_pipeline(keys, choices):
+            missing_groups = tuple(group for group in GROUPS if group not in choices)
+            return replace(root, missing_groups=missing_groups, choices=choices)
+        skipped.append(file)
+
+    known = ", ".join(sorted({file.stem for folder in locations.conf for file in folder.glob("*.yaml")}))
+    raise Refused(f"--config-name {config_name} is not a root config. There are {known}; --config-path adds a folder.")
 
 
-def _is_ours(keys: Collection[str], groups: Collection[str]) -> bool:
-    """It has nothing that we lack, or something that only we have. Nearly every program has a `model`."""
-    strays = [key for key in keys if setting_of(key) not in KEYS and key.partition(".")[0] not in ("hydra", "vars")]
+def _read_without_composing(file: Path) -> RootContents:
+    with documents.open_yaml(file, "Config") as (_, node):
+        nodes = documents.nodes_by_key(node)
+        _, choices = documents.read_defaults_list(nodes.get("defaults"))
+        return list(nodes), choices
+
+
+def _is_for_pipeline(keys: Collection[str], groups: Collection[str]) -> bool:
+    """Returns whether a root config has no key that pipeline lacks, or has a key or group that only pipeline has."""
+    if all(setting_of(key) in KEYS or key.partition(".")[0] in ("hydra", "vars") for key in keys):
+        return True
+    if any(key.startswith("model.") and key in KEYS for key in keys):
+        return True
     sections = {key.partition(".")[0] for key in keys if "." in key}
-    ours = any(key.startswith("model.") and key in KEYS for key in keys) or {*sections, *groups} & SECTIONS - {"model"}
-    return not strays or bool(ours)
+    distinctive = SECTIONS - {"model"}  # nearly every program has a `model`
+    return bool(distinctive & {*sections, *groups})

@@ -9,79 +9,103 @@ from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
 from pipeline.config import Config
-from pipeline.config.compose import compose, drafted, scope_of, to_tree
-from pipeline.config.draft import Draft, Invocation
-from pipeline.config.interpolation import Scope, escaped, templates
+from pipeline.config.compose import compose, load_layers, make_interpolator, to_tree
+from pipeline.config.draft import ConfigLayers, Invocation
+from pipeline.config.interpolation import Interpolator, escape, has_interpolation
 from pipeline.config.keys import nest
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.redaction import redact_value
 from pipeline.text import short_path
+
+_CONFIG_TABLES = ["searchpath", "defaults-tree", "defaults"]
+_TABLES_BY_TOPIC = {"all": ["plugins", *_CONFIG_TABLES], "config": _CONFIG_TABLES}
 
 
 def config_tree(
     arguments: Sequence[str], config_dirs: Sequence[str], what: str, *, resolve: bool, as_recipe: bool
 ) -> tuple[dict[str, Any], Config]:
-    """Our settings are always resolved. The user's own values, and Hydra's, are as written unless `resolve`."""
-    config = compose(arguments, config_dirs, invocation=(invocation := Invocation()))
-    tree = {} if what == "hydra" else (to_tree if as_recipe else nest)(config.values)
-    others = {} if what == "hydra" else dict(config.own)
-    if what != "job" or (resolve and others):
-        draft, problems = drafted(arguments, config_dirs, None, invocation)
-        scope = scope_of(draft, problems, None, hydra=what != "job")
-        if what != "job":
-            others = {"hydra": _hydra(scope, draft, resolve)} | others
-        for key in config.own.keys() & others.keys() if resolve else ():
-            others[key] = escaped(scope.value(key)) if as_recipe else scope.value(key)
-    return tree | redact_value(others), config
+    """Returns the tree that `--cfg WHAT` prints, where `what` is job, hydra or all, and the composed Config.
+
+    Settings are always resolved. The user's own values and Hydra's stay as written, unless `resolve` is set.
+    `as_recipe` escapes resolved values, so that the tree can be read back as a recipe.
+    """
+    invocation = Invocation()
+    config = compose(arguments, config_dirs, invocation=invocation)
+    shows_job = what != "hydra"
+    shows_hydra = what != "job"
+
+    settings: dict[str, Any] = {}
+    user_values: dict[str, Any] = {}
+    if shows_job:
+        settings = to_tree(config.values) if as_recipe else nest(config.values)
+        user_values = dict(config.own)
+
+    hydra_values = {}
+    if shows_hydra or (resolve and user_values):
+        layers, problems = load_layers(arguments, config_dirs, None, invocation)
+        interpolator = make_interpolator(layers, problems, None, with_hydra=shows_hydra)
+        if shows_hydra:
+            hydra_values = {"hydra": _hydra_tree(interpolator, layers, resolve)}
+        if resolve:
+            user_values = {key: interpolator.resolve(key) for key in user_values}
+        if resolve and as_recipe:
+            user_values = escape(user_values)
+    return settings | redact_value(hydra_values | user_values), config
 
 
-def _hydra(scope: Scope, draft: Draft, resolve: bool) -> dict[str, Any]:
-    written: Any = OmegaConf.to_container(scope.tree.hydra, enum_to_str=True)
-    shown = {
-        key: scope.value(f"hydra.{key}") if resolve and any(templates(value)) else value
-        for key, value in written.items()
-        if key not in ("help", "hydra_help")
-    }
-    if space := draft.search_space:
-        shown["sweeper"]["params"] = space
-    return shown
+def _hydra_tree(interpolator: Interpolator, layers: ConfigLayers, resolve: bool) -> dict[str, Any]:
+    """Returns the `hydra` node to print, without Hydra's help templates."""
+    written: Any = OmegaConf.to_container(interpolator.tree.hydra, enum_to_str=True)
+    tree = {key: value for key, value in written.items() if key not in ("help", "hydra_help")}
+    if resolve:
+        tree |= {key: interpolator.resolve(f"hydra.{key}") for key, value in tree.items() if has_interpolation(value)}
+    if layers.search_space:
+        tree["sweeper"]["params"] = layers.search_space
+    return tree
 
 
 def selected(tree: dict[str, Any], package: str) -> Any:
-    """A section under its name, so that it is still a recipe, or one value alone."""
-    found: Any = tree
+    """Returns the part of the tree that `--package` names. A section stays under its name, so it is still a recipe."""
     names = [] if package == "_global_" else package.split(".")
+    node: Any = tree
     for depth, name in enumerate(names):
-        if isinstance(found, dict) and (rest := ".".join(names[depth:])) in found and "." in rest:
-            return found[rest]
-        if not isinstance(found, dict) or name not in found:
-            raise Refused(f"There is no section or setting {package}. `pipeline --cfg job` lists them.")
-        found = found[name]
-    if isinstance(found, dict):
+        dotted_name = ".".join(names[depth:])  # the name of a metric may have dots
+        if isinstance(node, dict) and "." in dotted_name and dotted_name in node:
+            return node[dotted_name]
+        if not isinstance(node, dict) or name not in node:
+            advice = "`pipeline --cfg job` lists them"
+            raise Refused(Problem("is not a section or a setting", advice=advice, subject=package))
+        node = node[name]
+
+    if isinstance(node, dict):
         for name in reversed(names):
-            found = {name: found}
-    return found
+            node = {name: node}
+    return node
 
 
 def print_info(topic: str, arguments: Sequence[str], config_dirs: Sequence[str]) -> None:
-    """Hydra's own tables, and the recipes that lie over its defaults list."""
-    draft, problems = drafted(arguments, config_dirs, None, Invocation())
+    """Prints Hydra's tables for `--info TOPIC`, and then the recipes that apply over its defaults list."""
+    layers, problems = load_layers(arguments, config_dirs, None, Invocation())
     problems.check()
-    presets, several = draft.presets, ["searchpath", "defaults-tree", "defaults"]
-    for each in {"all": ["plugins", *several], "config": several}.get(topic, [topic]):
-        with _logging_kept(), presets.composing():
-            Hydra("pipeline", presets.loader).show_info(each, presets.root.name, [*presets.searchpath, *draft.picks])
-    if topic not in ("plugins", "searchpath") and draft.recipes:
-        print(
-            "\nThen these recipes, in order:", *(short_path(str(each.layer.file)) for each in draft.recipes), sep="\n  "
-        )
+
+    presets = layers.presets
+    overrides = [*presets.searchpath, *layers.group_overrides]
+    for table in _TABLES_BY_TOPIC.get(topic, [topic]):
+        with _restore_root_logger(), presets.refuse_hydra_errors():
+            Hydra("pipeline", presets.loader).show_info(table, presets.root.name, overrides)
+
+    if topic not in ("plugins", "searchpath") and layers.recipes:
+        print("\nThen these recipes, in order:")
+        for recipe in layers.recipes:
+            print(f"  {short_path(str(recipe.layer.file))}")
 
 
 @contextmanager
-def _logging_kept() -> Iterator[None]:
-    """Hydra prints through a handler that it adds to the root logger."""
+def _restore_root_logger() -> Iterator[None]:
+    """Restores the root logger after the block, since Hydra prints through a handler that it adds there."""
     root = logging.getLogger()
-    handlers, level = list(root.handlers), root.level
+    handlers = list(root.handlers)
+    level = root.level
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Hydra's sweep syntax, a recipe's `sweep` and `hydra.sweeper.params`, expanded into the overrides of each point."""
+"""Expands Hydra's sweep syntax, a recipe's `sweep` and `hydra.sweeper.params` into the overrides of each point."""
 
 import math
 import re
@@ -7,129 +7,199 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, product
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
 
-from pipeline.config.compose import drafted, scope_of
-from pipeline.config.draft import Draft, Invocation
+from pipeline.config.compose import load_layers, make_interpolator
+from pipeline.config.draft import ConfigLayers, Invocation
 from pipeline.config.keys import flatten
-from pipeline.config.overrides import SEARCH_SPACE, hydra_parse, is_as_typed, quoted, split
-from pipeline.config.recipes import Axis, locate
+from pipeline.config.overrides import SEARCH_SPACE, is_literal_key, parse_with_hydra, quote, split
+from pipeline.config.recipes import SweepAxis, resolve_recipe_path
 from pipeline.config.schema import INPUT_KEYS, PATH_KEYS
-from pipeline.errors import Problems, Refused, set_in
+from pipeline.errors import Problem, Problems, Refused
 
 MAX_POINTS = 10_000
-_HYDRA_FORM = re.compile(r"""(glob|choice|range|sort|shuffle|interval)\(.*\)|(['"]).*\2""", re.DOTALL)
-_MOST_CORNERS = 64
+_MAX_SEARCH_CORNERS = 64  # of a search space, planned in advance to check it
+_HYDRA_SWEEP_OR_QUOTED = re.compile(r"""(glob|choice|range|sort|shuffle|interval)\(.*\)|(['"]).*\2""", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The points of a sweep, as the overrides that they share and the values of each key that varies."""
+
     fixed: list[str]  # the overrides that every point has
-    axes: dict[str, list[str]]  # for each key that varies, its values as they would be typed
+    axes: dict[str, list[str]]  # the values of each key that varies, as they would be typed
     # For a sweeper plugin, which picks the points itself: the same keys in Hydra's syntax. A range's axis is its ends.
     space: dict[str, str] = field(default_factory=dict)
-    added: frozenset[str] = frozenset()  # the keys that need their +
-    names: frozenset[str] = frozenset()  # the keys whose values name a file or a preset
-    direction: str | None = None  # hydra.sweeper.direction, if it was stated
+    plus_keys: frozenset[str] = frozenset()  # the keys that must be written with a +
+    name_keys: frozenset[str] = frozenset()  # the keys whose values name a file or a preset
+    direction: str | None = None  # hydra.sweeper.direction, if the user set it
 
     @property
     def points(self) -> list[dict[str, str]]:
-        every = (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
-        return list(islice(every, _MOST_CORNERS if self.space else None))
+        """Returns every combination of the axes' values. For a sweeper plugin, returns only the first few."""
+        combinations = product(*self.axes.values())
+        limit = _MAX_SEARCH_CORNERS if self.space else None
+        return [dict(zip(self.axes, values, strict=True)) for values in islice(combinations, limit)]
 
     def overrides(self, point: dict[str, str]) -> list[str]:
-        return [*self.fixed, *(f"{'+' * (key in self.added)}{key}={value}" for key, value in point.items())]
+        """Returns all the overrides of one point."""
+        overrides = list(self.fixed)
+        for key, value in point.items():
+            prefix = "+" if key in self.plus_keys else ""
+            overrides.append(f"{prefix}{key}={value}")
+        return overrides
 
     def suggested(self, overrides: Sequence[str]) -> dict[str, str]:
-        """The point that a sweeper plugin's overrides stand for."""
-        pairs = ((key, str(typed)) for key, typed in map(split, overrides))
-        quoted_names = {(key, quoted(name)): name for key in self.names for name in self.axes[key]}
-        return {key: quoted_names.get((key, typed), typed) for key, typed in pairs}
+        """Returns the point that a sweeper plugin's overrides stand for, with the names of files unquoted."""
+        unquoted = {(key, quote(name)): name for key in self.name_keys for name in self.axes[key]}
+        point = {}
+        for key, text in map(split, overrides):
+            point[key] = unquoted.get((key, str(text)), str(text))
+        return point
+
+
+class _AxisSource(NamedTuple):
+    """A key that may vary, with the values that it was given."""
+
+    written_key: str  # perhaps with a +
+    values: SweepAxis
+    origin: str | None  # None for the command line
 
 
 def holds_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bool:
-    """Whether the arguments leave a recipe's sweep open, or set `hydra.mode` to MULTIRUN."""
-    with suppress(Refused):  # composing them will report every problem
-        draft, _ = drafted(arguments, config_dirs, None, Invocation())
-        return any(recipe.sweep for recipe in draft.recipes) or _is_multirun(draft)
+    """Returns whether the arguments are a sweep even without -m, through a recipe's `sweep` or `hydra.mode`."""
+    with suppress(Refused):  # composing the arguments will report every problem
+        layers, _ = load_layers(arguments, config_dirs, None, Invocation())
+        return any(recipe.sweep for recipe in layers.recipes) or _is_multirun(layers)
     return False
 
 
 def expand(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multirun: bool = True) -> Grid:
-    """Without `multirun`, only a recipe's own sweep is expanded."""
-    (draft, _), problems = drafted(arguments, config_dirs, None, Invocation()), Problems()
-    multirun = multirun or _is_multirun(draft)
-    searching = multirun and any(group == "hydra/sweeper" for group in draft.listing.changed) and _has_plugin(draft)
-    axes, space, words = dict[str, list[str]](), dict[str, str](), dict[str, str]()
+    """Returns the grid that the arguments describe. Without `multirun`, only a recipe's own sweep is expanded."""
+    layers, _ = load_layers(arguments, config_dirs, None, Invocation())
+    multirun = multirun or _is_multirun(layers)
+    is_search = multirun and _has_sweeper_plugin(layers)
+    problems = Problems()
+
+    overrides: dict[str, str] = {}  # by key
     for argument in arguments:
         with problems.gather():
-            words[split(argument)[0]] = argument
-    added = {key for key, word in words.items() if word.startswith("+")}
-    for head, listed, where in _sources(draft, multirun, problems):
+            overrides[split(argument)[0]] = argument
+    plus_keys = {key for key, override in overrides.items() if override.startswith("+")}
+
+    axes: dict[str, list[str]] = {}
+    space: dict[str, str] = {}
+    for source in _axis_sources(layers, multirun, problems):
+        key = source.written_key.lstrip("+")
+        if source.written_key.startswith("+"):
+            plus_keys.add(key)
         with problems.gather():
-            draft.check_key(key := head.lstrip("+"), where)
-            added |= {key} if head.startswith("+") else set()
-            numeric = searching and not (_is_name(key, draft) or is_as_typed(key))
-            bounds = _ends(key, listed) if numeric and isinstance(listed, str) else []
-            values = bounds or (_values(key, listed, draft) if isinstance(listed, str) else listed)
-            if where or len(values) > 1:
+            layers.check_key(key, source.origin)
+            values, hydra_syntax = _expand_axis(key, source.values, layers, is_search)
+            if source.origin or len(values) > 1:
                 axes[key] = values
-                space[key] = str(listed) if bounds else _choice(values, _is_name(key, draft))
+                space[key] = hydra_syntax
             else:
-                words[key] = f"{words[key].partition('=')[0]}={values[0]}"
-    problems.add(*(f"{key} is the same for a whole sweep. Give it one value." for key in axes if _is_shared(key)))
-    if not searching and (total := math.prod(map(len, axes.values()))) > MAX_POINTS:
-        problems.add(f"The sweep has {total:,} points, and the limit is {MAX_POINTS:,}. Split it into several.")
-    if searching and not axes:
-        problems.add(f"The sweeper has nothing to search. Give a key several values, or set {SEARCH_SPACE}.")
+                overrides[key] = f"{overrides[key].partition('=')[0]}={values[0]}"
+    problems.add(*_grid_problems(axes, is_search))
     problems.check()
-    if "recipe" not in axes and "recipe" in words and split(words["recipe"])[1] != draft.typed["recipe"]:
-        return expand([*arguments, words["recipe"]], config_dirs)  # a glob that gave one, whose own sweep counts
-    fixed = [word for key, word in words.items() if key not in axes]
-    names = frozenset(key for key in axes if _is_name(key, draft))
-    direction = flatten(draft.stack.values).get("hydra.sweeper.direction")
-    return Grid(fixed, axes, space if searching else {}, frozenset(added), names, direction and str(direction))
+
+    recipe_override = overrides.get("recipe")
+    if recipe_override and "recipe" not in axes and split(recipe_override)[1] != layers.overrides["recipe"]:
+        return expand([*arguments, recipe_override], config_dirs)  # a glob matched one recipe, whose own sweep counts
+
+    direction = flatten(layers.merged.values).get("hydra.sweeper.direction")
+    return Grid(
+        fixed=[override for key, override in overrides.items() if key not in axes],
+        axes=axes,
+        space=space if is_search else {},
+        plus_keys=frozenset(plus_keys),
+        name_keys=frozenset(key for key in axes if _takes_names(key, layers)),
+        direction=direction and str(direction),
+    )
 
 
-def _is_multirun(draft: Draft) -> bool:
-    hydra = draft.stack.values.get("hydra")
+def _grid_problems(axes: dict[str, list[str]], is_search: bool) -> Iterator[Problem]:
+    """Yields a problem for each axis that may not vary, and for a grid that is too large or a search that is empty."""
+    for key in axes:
+        if key in ("output_dir", "track") or key.startswith(("select.", "track.", "hydra")):
+            yield Problem("is the same for a whole sweep", advice="Give it one value", subject=key)
+
+    num_points = math.prod(map(len, axes.values()))
+    if not is_search and num_points > MAX_POINTS:
+        cause = f"The sweep has {num_points:,} points, and the limit is {MAX_POINTS:,}"
+        yield Problem(cause, advice="Split it into several", value=num_points, limit=MAX_POINTS)
+    if is_search and not axes:
+        yield Problem("The sweeper has nothing to search", advice=f"Give a key several values, or set {SEARCH_SPACE}")
+
+
+def _is_multirun(layers: ConfigLayers) -> bool:
+    hydra = layers.merged.values.get("hydra")
     return isinstance(hydra, dict) and str(hydra.get("mode")).upper().endswith("MULTIRUN")
 
 
-def _has_plugin(draft: Draft) -> bool:
-    return "BasicSweeper" not in draft.presets.hydra_config(draft.picks).hydra.sweeper._target_
+def _has_sweeper_plugin(layers: ConfigLayers) -> bool:
+    if "hydra/sweeper" not in layers.defaults_list.overridden_groups:
+        return False
+    return "BasicSweeper" not in layers.presets.compose_hydra_config(layers.group_overrides).hydra.sweeper._target_
 
 
-def _is_shared(key: str) -> bool:
-    return key in ("output_dir", "track") or key.startswith(("select.", "track.", "hydra"))
+def _takes_names(key: str, layers: ConfigLayers) -> bool:
+    """Returns whether the key's values name files or presets."""
+    return key in PATH_KEYS or key == "recipe" or layers.is_group(key)
 
 
-def _is_name(key: str, draft: Draft) -> bool:
-    return key in PATH_KEYS or key == "recipe" or draft.is_group(key)
+def _axis_sources(layers: ConfigLayers, multirun: bool, problems: Problems) -> Iterator[_AxisSource]:
+    """Yields each key that may vary: those of the recipes, of the sweeper's parameters, and of the command line."""
+    yield from _recipe_axes(layers, problems)
+    if multirun:
+        yield from _search_space_axes(layers, problems)
+    for key, text in layers.overrides.items():
+        if text is None:
+            continue
+        may_vary = multirun and not key.startswith("hydra.")
+        yield _AxisSource(key, text if may_vary else [text], None)
 
 
-def _sources(draft: Draft, multirun: bool, problems: Problems) -> Iterator[tuple[str, Axis, str]]:
-    """Each key that may vary, what it was given, and where unless on the command line."""
-    for recipe in draft.recipes:
+def _recipe_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+    for recipe in layers.recipes:
         for key, axis in recipe.sweep.items():
             with problems.gather():
                 if key in INPUT_KEYS:
-                    names = _values(key, axis, draft) if isinstance(axis, str) else axis
-                    axis = [locate(name, recipe.layer) for name in names]
-                yield key, axis, set_in(f"the sweep of {recipe.layer.origin}")
-    for head, value in draft.search_space.items() if multirun else ():
-        if head.lstrip("+") not in draft.typed:
-            with problems.gather():
-                text = scope_of(draft, Problems(), 0, {"axis": value}).value("axis") if "${" in str(value) else value
-                yield head, list(map(str, text)) if isinstance(text, list) else str(text), set_in(SEARCH_SPACE)
-    for key, typed in draft.typed.items():
-        if typed is not None:
-            yield key, typed if multirun and not key.startswith("hydra.") else [typed], ""
+                    paths = _parse_values(key, axis, layers) if isinstance(axis, str) else axis
+                    axis = [resolve_recipe_path(path, recipe.layer) for path in paths]
+                yield _AxisSource(key, axis, f"the sweep of {recipe.layer.origin}")
 
 
-def _ends(key: str, typed: str) -> list[str]:
-    match hydra_parse(key, typed).value():
+def _search_space_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+    for written_key, value in layers.search_space.items():
+        if written_key.lstrip("+") in layers.overrides:
+            continue
+        with problems.gather():
+            if "${" in str(value):
+                value = make_interpolator(layers, Problems(), 0, {"axis": value}).resolve("axis")
+            axis = list(map(str, value)) if isinstance(value, list) else str(value)
+            yield _AxisSource(written_key, axis, SEARCH_SPACE)
+
+
+def _expand_axis(key: str, axis: SweepAxis, layers: ConfigLayers, is_search: bool) -> tuple[list[str], str]:
+    """Returns an axis's values, and the axis in Hydra's syntax for a sweeper plugin."""
+    takes_names = _takes_names(key, layers)
+    if not isinstance(axis, str):
+        return axis, _format_choice(axis, takes_names)
+    if is_search and not takes_names and not is_literal_key(key):
+        ends = _range_ends(key, axis)
+        if ends:
+            return ends, axis
+    values = _parse_values(key, axis, layers)
+    return values, _format_choice(values, takes_names)
+
+
+def _range_ends(key: str, text: str) -> list[str]:
+    """Returns both ends of an `interval()` or a `range()`, or an empty list for any other value."""
+    match parse_with_hydra(key, text).value():
         case IntervalSweep(start=start, end=end):
             return [str(start), str(end)]
         case RangeSweep(start=start, stop=stop, step=step) if step:
@@ -137,55 +207,72 @@ def _ends(key: str, typed: str) -> list[str]:
     return []
 
 
-def _choice(values: Sequence[str], are_names: bool) -> str:
-    words = (quoted(value) if are_names and not re.fullmatch(r"[A-Za-z][\w./-]*", value) else value for value in values)
-    return f"choice({','.join(words)})"
+def _format_choice(values: Sequence[str], are_names: bool) -> str:
+    """Returns Hydra's `choice(...)` of the values, quoting names that its grammar would misread."""
+    if are_names:
+        values = [value if re.fullmatch(r"[A-Za-z][\w./-]*", value) else quote(value) for value in values]
+    return f"choice({','.join(values)})"
 
 
-def _values(key: str, typed: str, draft: Draft) -> list[str]:
-    is_name = _is_name(key, draft)
-    if is_as_typed(key) or (is_name and _exists(typed)):
-        return [typed]
-    if is_name and not _HYDRA_FORM.fullmatch(typed):
-        commas = "," if key in PATH_KEYS else r",(?![^\[]*\])"  # recipe=[a,b],c is two values
-        names = [name.strip() for name in re.split(commas, typed)]
+def _parse_values(key: str, text: str, layers: ConfigLayers) -> list[str]:
+    """Returns the values that the text of an override sweeps over, each as it would be typed alone."""
+    takes_names = _takes_names(key, layers)
+    if is_literal_key(key) or (takes_names and _path_exists(text)):
+        return [text]
+
+    if takes_names and not _HYDRA_SWEEP_OR_QUOTED.fullmatch(text):
+        separator = "," if key in PATH_KEYS else r",(?![^\[]*\])"  # recipe=[a,b],c is two values
+        names = [name.strip() for name in re.split(separator, text)]
         if not all(names):
-            raise Refused(f"{key}={typed} has an empty value. Put commas only between values.")
+            raise _invalid_axis(key, text, "has an empty value", "Put commas only between values")
         return names
-    values = _hydra_values(key, typed, draft, is_name)
+
+    values = _parse_hydra_sweep(key, text, layers, takes_names)
     if not values:
-        raise Refused(f"{key}={typed} gives no values. Widen it.")
+        raise _invalid_axis(key, text, "gives no values", "Widen it")
     return values
 
 
-def _hydra_values(key: str, typed: str, draft: Draft, is_name: bool) -> list[str]:
-    parsed = hydra_parse(key, typed)
+def _parse_hydra_sweep(key: str, text: str, layers: ConfigLayers, takes_names: bool) -> list[str]:
+    """Returns the values of a sweep that is written in Hydra's grammar."""
+    parsed = parse_with_hydra(key, text)
     value = parsed.value()
     match value:
         case Glob() if key == "recipe":
-            return value.filter(list(draft.presets.locations.options(key)))
-        case Glob() if draft.is_group(key):
-            return value.filter(draft.presets.options(key.partition("@")[0]))
+            return value.filter(list(layers.presets.locations.options(key)))
+        case Glob() if layers.is_group(key):
+            return value.filter(layers.presets.options(key.partition("@")[0]))
         case Glob():
-            raise Refused(f"glob() picks presets, and {key} has none. List its values with commas.")
+            raise _invalid_axis(key, text, "picks presets, and this key has none", "List its values with commas")
         case IntervalSweep():
-            raise Refused(f"{key}={typed} has no steps to run. Use range(start,stop,step), or hydra/sweeper=optuna.")
-        case RangeSweep(step=0):
-            raise Refused(f"{key}={typed} has a step of 0. Give another.")
+            raise _invalid_axis(key, text, "has no steps to run", "Use range(start,stop,step), or hydra/sweeper=optuna")
         case RangeSweep():
-            numbers = list(islice(value.range(), MAX_POINTS + 1))
-            if len(numbers) > MAX_POINTS:
-                raise Refused(f"{key}={typed} has more than the limit of {MAX_POINTS:,} points. Take larger steps.")
-            # Hydra adds binary fractions up, so range(0.1,0.4,0.1) would hold 0.30000000000000004, or its own stop.
-            rounded = [number if isinstance(number, int) else float(f"{number:.12g}") for number in numbers]
-            return [str(number) for number in rounded if number != value.stop]
-    if not is_name:
-        return list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [typed]
+            return _range_values(key, text, value)
+
+    if not takes_names:
+        return list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [text]
     elements = parsed.sweep_iterator() if parsed.is_sweep_override() else [value]
     return [element.text if isinstance(element, QuotedString) else str(element) for element in elements]
 
 
-def _exists(name: str) -> bool:
+def _range_values(key: str, text: str, sweep: RangeSweep) -> list[str]:
+    if sweep.step == 0:
+        raise _invalid_axis(key, text, "has a step of 0", "Give another step")
+    numbers = list(islice(sweep.range(), MAX_POINTS + 1))
+    if len(numbers) > MAX_POINTS:
+        cause = f"has more than the limit of {MAX_POINTS:,} points"
+        raise Refused(Problem(cause, advice="Take larger steps", key=key, value=text, limit=MAX_POINTS))
+
+    # Hydra adds up binary fractions, so range(0.1,0.4,0.1) would hold 0.30000000000000004, or its own stop.
+    rounded = [number if isinstance(number, int) else float(f"{number:.12g}") for number in numbers]
+    return [str(number) for number in rounded if number != sweep.stop]
+
+
+def _invalid_axis(key: str, text: str, cause: str, advice: str) -> Refused:
+    return Refused(Problem(cause, advice=advice, key=key, value=text))
+
+
+def _path_exists(path: str) -> bool:
     with suppress(OSError, RuntimeError):  # too long for a file's name, or an unknown ~user
-        return bool(name) and Path(name).expanduser().exists()
+        return bool(path) and Path(path).expanduser().exists()
     return False

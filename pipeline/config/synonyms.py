@@ -1,4 +1,4 @@
-"""Other tools' words for our settings and presets. Hints suggest them, and `pipeline import` translates them."""
+"""Other tools' names for pipeline's settings and presets. Refusals suggest ours, and `pipeline import` translates."""
 
 # Flags of trtllm-build that backend.options passes on under the same name.
 BUILDER_OPTIONS = (
@@ -6,8 +6,8 @@ BUILDER_OPTIONS = (
     "tokens_per_block opt_num_tokens workers fast_build strip_plan weight_sparsity profiling_verbosity"
 )
 
-# A word that is already the last part of a key, such as max_batch_size, needs no entry.
-_WORDS_FOR = {
+# A name that is already the last part of a key, such as max_batch_size, needs no entry.
+_SYNONYMS_BY_KEY = {
     "model.source": "model_dir model_path model_name model_name_or_path hf_model_dir",
     "model.revision": "hf_revision",
     "model.tokenizer": "tokenizer_dir",
@@ -42,11 +42,11 @@ _WORDS_FOR = {
     "engine": "engine_dir",
     "recipe": "config config_name",
 }
-SETTINGS = {word: key for key, words in _WORDS_FOR.items() for word in words.split()}
-SETTINGS |= {word: f"backend.options.{word}" for word in BUILDER_OPTIONS.split()}
+KEY_BY_SYNONYM = {name: key for key, names in _SYNONYMS_BY_KEY.items() for name in names.split()}
+KEY_BY_SYNONYM |= {name: f"backend.options.{name}" for name in BUILDER_OPTIONS.split()}
 
-# Words that have no setting here, and what takes their place.
-_WORDS_REPLACED_BY = {
+# Options of other tools that have no setting here, by the advice on what to do instead.
+_OPTIONS_BY_ADVICE = {
     "The number of ranks is always parallel.tp × parallel.pp; set those.": "world_size n np ntasks",
     "Each rank takes one GPU; set parallel.tp and parallel.pp.": "gpus num_gpus",
     "Checkpoints are made and found in the cache; give the published model as model.source.": "checkpoint_dir",
@@ -91,11 +91,17 @@ _WORDS_REPLACED_BY = {
     "The metric that a search optimises is select.objective.": "optimized_metric",
     "The server takes its key from PIPELINE_API_KEY.": "api_key",
 }
-INSTEAD = {word: advice for advice, words in _WORDS_REPLACED_BY.items() for word in words.split()}
+INSTEAD = {name: advice for advice, names in _OPTIONS_BY_ADVICE.items() for name in names.split()}
 
 # By group. Spelling alone would take `trt` for trtllm, and `tensorrt_llm` for tensorrt.
-PRESETS = {
-    "backend": {"trt": "tensorrt", "ort": "onnxruntime", "tensorrt_llm": "trtllm", "tensorrtllm": "trtllm"},
+PRESET_BY_SYNONYM = {
+    "backend": {
+        "trt": "tensorrt",
+        "ort": "onnxruntime",
+        "pytorch": "torch",
+        "tensorrt_llm": "trtllm",
+        "tensorrtllm": "trtllm",
+    },
     "dtype": {"half": "float16"},
     "hardware": {"gpu": "auto", "cuda": "auto"},
 }
