@@ -323,8 +323,8 @@ def _is_model_source(group: str, name: Any) -> bool:
 
 def _base_layers(base: Base, picked_groups: Collection[str]) -> list[Layer]:
     """Returns the layers of a base, without the groups for which a preset was picked: a preset replaces its group."""
-    defaults = {}
-    stated = {}
+    defaults: dict[str, Any] = {}
+    stated: dict[str, Any] = {}
     for key, value in base.values.items():
         if key.partition(".")[0] not in picked_groups:
             destination = stated if key in base.stated else defaults

@@ -151,7 +151,7 @@ class Hooks:
             _result_or_raise(job_return)
 
     def search(self, space: Mapping[str, str], maximize: bool, run_batch: RunBatch) -> None:
-        """Lets the sweeper search `space`, passing each batch that it proposes to `run_batch`. Call inside `multirun`."""
+        """Lets the sweeper search `space`, passing each proposed batch to `run_batch`. Call this inside `multirun`."""
         config = self._config
         if "direction" in config.hydra.sweeper:
             config.hydra.sweeper.direction = "maximize" if maximize else "minimize"

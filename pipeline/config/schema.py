@@ -1,4 +1,4 @@
-"""Every setting, with its type, its range and the value it has when no file gives one.
+"""Every setting, with its type, its range and its default.
 
 The comment after a field is its description in docs/reference.md, which `make docs` writes.
 """
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.spec.base import Dtype, Frozen, KvCache, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
@@ -28,36 +28,42 @@ else:
 Auto = Literal["auto"]
 Name = Annotated[str, Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Bound = Annotated[float, Meta(ge=0, le=1e9)]
+Threshold = Annotated[float, Meta(ge=0, le=1e9)]
 Amount = Annotated[float, Meta(gt=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=0.001, le=1e6)]
 
 
 class ModelSettings(Frozen, frozen=True):
+    """Which model to use, and where its files are."""
+
     source: Name | None = None  # The model's id on the Hugging Face hub, or its folder.
     revision: Name | None = None  # A branch, tag or commit on the hub; `null` keeps the copy already downloaded.
     tokenizer: Name | None = None  # Another hub id or folder to take the tokenizer from.
     adapter: Name | None = None  # A LoRA adapter to merge while converting.
-    weights: Literal["pretrained", "random"] = "pretrained"  # Random ones measure only speed and memory.
-    trust_remote_code: bool = False  # Lets a tokenizer run code that comes with it; model code is never run.
+    weights: Literal["pretrained", "random"] = "pretrained"  # `random` is for measuring speed and memory.
+    trust_remote_code: bool = False  # Lets a tokenizer run its own Python code. Model code is never run.
     variant: Name = "auto"  # The version of Baichuan or ChatGLM, which their `config.json` does not name.
-    shape: dict[str, Any] | None = None  # The fields of `config.json`, for when that file cannot be read.
+    shape: dict[str, Any] | None = None  # The fields of `config.json`, used if that file cannot be read.
 
 
 class ParallelSettings(Frozen, frozen=True):
-    tp: Auto | Positive = 1  # Tensor parallelism: the ranks that each layer is split across.
-    pp: Auto | Positive = 1  # Pipeline parallelism: the stages that the layers are dealt out to.
-    dp: Auto | Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: replicas, which share the requests.
+    """How the model is split over ranks, and how many replicas run."""
+
+    tp: Auto | Positive = 1  # Tensor parallelism: the number of ranks that each layer is split across.
+    pp: Auto | Positive = 1  # Pipeline parallelism: the number of stages that the layers are divided into.
+    dp: Auto | Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: the number of replicas.
 
     @property
     def is_auto(self) -> bool:
-        """Until the planner has chosen, each `auto` counts as 1."""
+        """Returns whether the planner has yet to choose tp, pp or dp. Until then, an `auto` counts as 1."""
         return "auto" in (self.tp, self.pp, self.dp)
 
     @property
     def layout(self) -> Layout:
-        """Of one replica. That is all an engine knows, so any number of replicas use the same one."""
-        return Layout(1 if self.tp == "auto" else self.tp, 1 if self.pp == "auto" else self.pp)
+        """Returns the layout of one replica. An engine knows only that, so any number of replicas share an engine."""
+        tp = 1 if self.tp == "auto" else self.tp
+        pp = 1 if self.pp == "auto" else self.pp
+        return Layout(tp, pp)
 
     @property
     def replicas(self) -> int:
@@ -65,58 +71,70 @@ class ParallelSettings(Frozen, frozen=True):
 
 
 class DtypeSettings(Frozen, frozen=True):
-    compute: Auto | Dtype = "auto"  # The checkpoint's type, which a GPU also computes in.
+    """The number types of the weights, the arithmetic and the KV cache."""
+
+    compute: Auto | Dtype = "auto"  # The dtype of the checkpoint, and of the arithmetic on a GPU.
     weights: Auto | Literal["int8", "int4", "fp8"] = "auto"  # Quantizes the weights; `auto` leaves them as they are.
     group_size: Auto | Literal[16, 32, 64, 128, 256] = "auto"  # How many quantized weights share a scale.
-    method: Literal["search", "round"] = "search"  # Whether int4 searches for each group's scale, or just rounds.
+    method: Literal["search", "round"] = "search"  # For int4: `search` tunes each group's scale; `round` does not.
     kv_cache: KvCache = "auto"  # `fp8` halves the KV cache of the TensorRT-LLM backends.
 
 
-_Tokens = Annotated[int, Meta(ge=1, le=2**31 - 64)]  # slots in a pool are numbered in 32 bits
+_PoolTokens = Annotated[int, Meta(ge=1, le=2**31 - 64)]  # slots in a pool are numbered in 32 bits
 
 
 class LimitSettings(Frozen, frozen=True):
-    max_batch_size: Auto | Positive = "auto"  # Requests that run at once; more wait their turn.
-    max_input_len: Auto | Positive = "auto"  # Tokens in a prompt.
-    max_seq_len: Auto | Literal["max"] | Annotated[int, Meta(ge=2)] = "auto"  # Tokens in a prompt plus its answer.
-    max_beam_width: Auto | Positive = "auto"  # Beams that a request may ask for.
-    kv_cache_tokens: Auto | _Tokens = "auto"  # Tokens in a paged KV cache, for all requests; `auto` is what fits.
+    """The largest work that the engine is built for."""
+
+    max_batch_size: Auto | Positive = "auto"  # The most requests that run at once. Others wait in a queue.
+    max_input_len: Auto | Positive = "auto"  # The most tokens in a prompt.
+    max_seq_len: Auto | Literal["max"] | Annotated[int, Meta(ge=2)] = "auto"  # The limit on prompt plus answer.
+    max_beam_width: Auto | Positive = "auto"  # The most beams that a request may ask for.
+    kv_cache_tokens: Auto | _PoolTokens = "auto"  # The size of a paged KV cache, in tokens; `auto` is what fits.
 
 
 class SpeculateSettings(Frozen, frozen=True):
-    name: Literal["off", "ngram", "self", "draft"] = "off"  # What guesses tokens for the engine to check in one step.
+    """Speculative decoding."""
+
+    name: Literal["off", "ngram", "self", "draft"] = "off"  # The method of speculative decoding.
     model: Name | None = None  # For `draft`: a smaller model with the same tokenizer, as a preset, hub id or folder.
-    dtype: Auto | Literal["int4", "int8", "float"] = "auto"  # The draft engine's weights; `auto` is the narrowest.
+    dtype: Auto | Literal["int4", "int8", "float"] = "auto"  # The draft's weight type; `auto` is the smallest.
     engine: Name | None = None  # An existing draft engine's folder, to use instead of building one.
-    max_guesses: Annotated[int, Meta(ge=1, le=63)] = 11  # The most in one step. Fewer are made where more do not pay.
-    exact: bool = True  # `false` lets it run on an engine whose rounding would then change some tokens.
+    max_guesses: Annotated[int, Meta(ge=1, le=63)] = 11  # The most draft tokens in a step; fewer if that is faster.
+    exact: bool = True  # `false` allows speculation on engines where it can change the output, such as int8.
 
 
 class BackendSettings(Frozen, frozen=True):
-    name: Auto | BackendName = "auto"  # What builds and runs the engine; `auto` is the best for the hardware.
+    """Which backend builds and runs the engine, and its options."""
+
+    name: Auto | BackendName = "auto"  # The backend; `auto` is the best one for the hardware.
     library: Auto | Literal["tensorrt", "rtx"] = "auto"  # For `tensorrt`: standard TensorRT, or TensorRT-RTX.
     cuda_graphs: bool = True  # For `tensorrt` and `torch`: replays decode steps as CUDA graphs.
-    prompt_logits: bool = True  # For `trtllm`: `false` builds a lighter engine, which cannot score.
+    prompt_logits: bool = True  # For `trtllm`: `false` builds a smaller engine, which cannot score text.
     options: dict[str, Any] | None = None  # More flags for `trtllm-build`, or more arguments for TensorRT-LLM's `LLM`.
 
 
 class HardwareSettings(Frozen, frozen=True):
+    """The device to plan for, which need not be in this machine."""
+
     name: Name = "auto"  # The device to plan and build for; `auto` is this machine's.
     sm: Annotated[int, Meta(ge=10, le=999)] | None = None  # The GPU's compute capability, as 89 for 8.9.
-    count: Auto | Positive = "auto"  # GPUs on each host.
+    count: Auto | Positive = "auto"  # The number of GPUs on each host.
     memory_gib: Auto | Amount = "auto"  # The memory of one GPU, or of the host where the CPU computes.
-    bandwidth_gb_s: Rate | None = None  # Of one GPU's memory. This and the next give a forecast of speed.
-    float16_tflops: Rate | None = None  # The GPU's peak in 16 bits, without sparsity.
-    fp8_tflops: Rate | None = None  # Its peak in FP8, where it has that.
-    link: Literal["pcie", "nvlink"] = "pcie"  # What joins the GPUs of a host.
-    link_gb_s: Rate = 32.0  # That link's rate for one GPU, in one direction.
-    price_per_hour: Amount | None = None  # Of one GPU, in any currency; it gives a price for a million tokens.
+    bandwidth_gb_s: Rate | None = None  # One GPU's memory bandwidth. A speed forecast needs it.
+    float16_tflops: Rate | None = None  # The GPU's peak 16-bit TFLOPS, without sparsity. A forecast needs it.
+    fp8_tflops: Rate | None = None  # The GPU's peak FP8 TFLOPS, if it has FP8.
+    link: Literal["pcie", "nvlink"] = "pcie"  # The interconnect between the GPUs of a host.
+    link_gb_s: Rate = 32.0  # The interconnect's bandwidth for one GPU, in one direction.
+    price_per_hour: Amount | None = None  # One GPU's price, in any currency, for the cost of a million tokens.
 
 
 class LaunchSettings(Frozen, frozen=True):
+    """Where and how the ranks are started."""
+
     name: Literal["local", "hosts", "slurm"] = "local"  # Where the ranks run.
     devices: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # The GPUs to use on each host, among the visible ones.
-    threads: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"  # For each rank; `auto` shares out the cores.
+    threads: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"  # CPU threads per rank; `auto` divides the cores.
     stall_timeout_s: Amount = 600.0  # The job is ended if no step finishes for this many seconds.
     address: Name = "auto"  # The driver's IPv4 address or name, as other hosts reach it.
     hosts: str | tuple[Name, ...] | None = None  # For `hosts`: `a,b`, or `a:4,b:4` with the most ranks for each.
@@ -133,46 +151,49 @@ class LaunchSettings(Frozen, frozen=True):
     detach: bool = False  # For `slurm`: returns once the job is queued.
 
 
-_Requests = Annotated[int, Meta(ge=1, le=1_000_000)]
+_RequestCount = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class EvaluateSettings(Frozen, frozen=True):
+    """The checks of accuracy and speed that follow a run."""
+
     parity: Auto | bool = "auto"  # Checks agreement with transformers; `auto` skips that where it cannot run.
     max_prompts: Positive = 4  # How many of the first prompts are compared with transformers.
     max_tokens: Positive = 64  # How many tokens of each answer are compared.
-    min_top1_agreement: Auto | Share = "auto"  # The least `top1_agreement` that passes; `auto` goes by the dtype.
-    max_kl: Auto | Bound = "auto"  # The largest `kl` that passes; `auto` goes by the dtype.
-    max_logit_error: Auto | Bound = "auto"  # The largest difference in a logit that passes; `auto` goes by the dtype.
-    max_rounded_kl: Auto | Bound | None = "auto"  # The largest `rounded_kl` that int4 passes with; `null` skips it.
-    reference_device: Literal["auto", "cpu"] = "auto"  # Where transformers computes; `auto` is the run's GPU if it can.
+    min_top1_agreement: Auto | Share = "auto"  # The lowest `top1_agreement` that passes; `auto` is by dtype.
+    max_kl: Auto | Threshold = "auto"  # The largest `kl` that passes; `auto` is by dtype.
+    max_logit_error: Auto | Threshold = "auto"  # The largest logit difference that passes; `auto` is by dtype.
+    max_rounded_kl: Auto | Threshold | None = "auto"  # For int4: the largest `rounded_kl`; `null` skips the check.
+    reference_device: Literal["auto", "cpu"] = "auto"  # Where transformers runs; `auto` prefers the run's GPU.
 
     text: Name | None = None  # A text file whose perplexity is measured.
-    window: Auto | Annotated[int, Meta(ge=2)] = "auto"  # Tokens scored together, for perplexity and tasks.
+    window: Auto | Annotated[int, Meta(ge=2)] = "auto"  # The context length for perplexity and tasks.
     stride: Auto | Positive = "auto"  # Tokens from one window's start to the next; `auto` is the window less one.
 
     tasks: tuple[Name, ...] = ()  # lm-eval's tasks by name, or your own task files and folders.
-    task_limit: Positive | None = None  # Documents scored in each task; `null` is all.
-    num_fewshot: Annotated[int, Meta(ge=0, le=1000)] | None = None  # Examples in each prompt of a task.
+    task_limit: Positive | None = None  # The number of documents scored in each task; `null` is all.
+    num_fewshot: Annotated[int, Meta(ge=0, le=1000)] | None = None  # Few-shot examples in each task's prompts.
 
     speed: bool = True  # Measures latency, throughput and memory.
-    repeats: Auto | Annotated[int, Meta(ge=1, le=1000)] = "auto"  # Passes that speed is measured over.
+    repeats: Auto | Annotated[int, Meta(ge=1, le=1000)] = "auto"  # The number of timed passes.
     input_len: Positive | None = None  # Prompt tokens in a speed scenario; `null` is 128.
-    output_len: Positive | None = None  # Answer tokens in a scenario; `null` is `generation.max_new_tokens`.
-    concurrency: _Requests | None = None  # Requests in flight in a scenario; `null` is the batch size.
-    arrival_rate: Rate | None = None  # Or a scenario's requests a second.
-    requests: _Requests | None = None  # Requests in each pass of a scenario.
+    output_len: Positive | None = None  # Answer tokens in a speed scenario; `null` is `generation.max_new_tokens`.
+    concurrency: _RequestCount | None = None  # Requests in flight in a speed scenario; `null` is the batch size.
+    arrival_rate: Rate | None = None  # Requests per second in a speed scenario, in place of `concurrency`.
+    requests: _RequestCount | None = None  # Requests in each pass of a speed scenario.
     warmup: Auto | Annotated[int, Meta(ge=0, le=1_000_000)] = "auto"  # Untimed requests; `auto` is one batch.
-    prefix_reuse: bool = False  # Lets timed requests reuse the prefixes of earlier ones, and of earlier passes.
+    prefix_reuse: bool = False  # Lets timed requests use the prefix cache, including what earlier passes left.
 
-    baseline: Name | None = None  # The folder of an earlier run that this one must not fall behind.
-    tolerance: Auto | Bound = "auto"  # How much worse than the baseline a metric may be, as a share.
-    tolerances: dict[Name, Bound] | None = None  # Tolerances for single metrics, as `{ttft_p99_ms: 0.5}`.
+    baseline: Name | None = None  # The folder of an earlier run to compare with. Worse metrics fail the run.
+    tolerance: Auto | Threshold = "auto"  # How much worse than the baseline a metric may be, as a fraction.
+    tolerances: dict[Name, Threshold] | None = None  # Tolerances for single metrics, as `{ttft_p99_ms: 0.5}`.
 
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 def is_loopback(host: str) -> bool:
+    """Returns whether an address or host name can be reached only from this machine."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -180,13 +201,15 @@ def is_loopback(host: str) -> bool:
 
 
 class ServeSettings(Frozen, frozen=True):
+    """How an engine is served or exported."""
+
     name: Literal["openai", "triton"] = "openai"  # The server: an OpenAI-style endpoint, or Triton.
     host: Name = "127.0.0.1"  # The address to listen on; any but loopback needs an API key.
     port: Port = 8000  # The HTTP port; 0 takes any free one.
     allow_unauthenticated: bool = False  # Allows an address other than loopback with no API key.
     max_queue: Annotated[int, Meta(ge=0, le=65536)] = 256  # Sequences that may wait for a place in the batch.
     max_body_mib: Annotated[float, Meta(gt=0, le=256)] = 4.0  # The largest request, in MiB.
-    drain_timeout_s: Amount = 120.0  # Seconds that a stopping server waits for the requests in hand.
+    drain_timeout_s: Amount = 120.0  # Seconds that a stopping server waits for running requests.
     export_dir: Name | None = None  # A new or empty folder for `pipeline export`; `null` is one in `outputs/exports`.
     skip_gate: bool = False  # Serves or exports a run that is `below_threshold` or `unchecked`.
     export_answers: bool = False  # Puts the run's prompts and answers in the export.
@@ -194,43 +217,55 @@ class ServeSettings(Frozen, frozen=True):
     allowed_hosts: tuple[Name, ...] = ()  # With no API key: more names that `Host` and `Origin` may have.
     client_timeout_s: Amount = 60.0  # For `openai`: seconds after which a client that has stalled is cut off.
     grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
-    metrics_port: Port | None = None  # For `triton`: turns on its own metrics, which no key guards.
+    metrics_port: Port | None = None  # For `triton`: turns on Triton's own metrics, which need no API key.
     tritonserver: Name | None = None  # For `triton`: the program, if not the one on PATH or the private copy.
     repository: Name | None = None  # For `triton`: an export's `models` folder, used in place of a new one.
 
     @property
     def needs_key(self) -> bool:
+        """Returns whether the server must have an API key to start."""
         return not is_loopback(self.host) and not self.allow_unauthenticated
 
 
 class SelectSettings(Frozen, frozen=True):
+    """How the best run of a sweep, or the layout for `parallel=auto`, is chosen."""
+
     objective: Name = "output_tokens_per_s_per_device"  # The metric that picks the best run.
-    prefer: Auto | Literal["highest", "lowest"] = "auto"  # Which way is better; `auto` goes by the metric.
+    prefer: Auto | Literal["highest", "lowest"] = "auto"  # The better direction; `auto` is the metric's own.
     min: dict[Name, float] | None = None  # Lower bounds by metric, as `select.min.top1_agreement=0.9`.
     max: dict[Name, float] | None = None  # Upper bounds by metric, as `select.max.ttft_p90_ms=200`.
 
     def __post_init__(self) -> None:
+        """Raises Refused if a bound is NaN."""
         for side, limits in (("min", self.min), ("max", self.max)):
-            if metric := next((metric for metric, limit in (limits or {}).items() if math.isnan(limit)), None):
-                raise Refused(f"select.{side}.{metric}=nan is a bound that nothing can meet. Give a number.")
+            for metric, limit in (limits or {}).items():
+                if math.isnan(limit):
+                    key = f"select.{side}.{metric}"
+                    raise Refused(Problem("can never be met", advice="Give a number", key=key, value="nan"))
 
 
 class TrackSettings(Frozen, frozen=True):
+    """The experiment tracker that runs are copied to."""
+
     name: Literal["none", "mlflow"] = "none"  # The experiment tracker that finished runs are copied to.
     uri: Name | None = None  # The tracker's address, without credentials; `null` is `MLFLOW_TRACKING_URI`.
-    experiment: Name | None = None  # Made if it is missing; `null` is `MLFLOW_EXPERIMENT_NAME`, or else `pipeline`.
+    experiment: Name | None = None  # The experiment to use or create; `null` is `MLFLOW_EXPERIMENT_NAME`, or `pipeline`.
     answers: bool = False  # Sends prompts and answers to the tracker too.
-    timeout_s: Amount = 20.0  # The longest that logging may take, and a second more for each point that it has logged.
+    timeout_s: Amount = 20.0  # Seconds that logging may take, plus one for each point of a sweep that is logged.
 
     def __post_init__(self) -> None:
+        """Raises Refused if `uri` may hold a secret, or has no scheme."""
         # Settings and commands are stored in many places, so a secret is kept out of them, and out of this message.
         if self.uri and re.match(r"(?!file:|sqlite:|[./]).*[@?]", self.uri, re.DOTALL):
-            raise Refused(
-                "track.uri holds a user, a password or a query, and would be stored in the record. Put that URI in "
-                "MLFLOW_TRACKING_URI, or use MLFLOW_TRACKING_USERNAME and _PASSWORD, or MLFLOW_TRACKING_TOKEN."
+            cause = "holds a user, a password or a query, and would be stored in the record"
+            advice = (
+                "Put that URI in MLFLOW_TRACKING_URI, or use MLFLOW_TRACKING_USERNAME and _PASSWORD, "
+                "or MLFLOW_TRACKING_TOKEN"
             )
+            raise Refused(Problem(cause, advice=advice, subject="track.uri"))
         if self.uri and re.fullmatch(r"[\w.-]+:\d+(/.*)?", self.uri):  # MLflow would take it for a folder
-            raise Refused(f"track.uri={self.uri} has no scheme. Try track.uri=http://{self.uri}.")
+            fix = {"track.uri": f"http://{self.uri}"}
+            raise Refused(Problem("has no scheme", [fix], key="track.uri", value=self.uri))
 
 
 PromptFormat = Literal["auto", "lines", "whole", "json", "jsonl", "csv"]
@@ -238,9 +273,11 @@ Overflow = Literal["error", "keep_start", "keep_end"]
 
 
 class PromptSettings(Frozen, frozen=True):
+    """Where the prompts come from, and how they are formatted."""
+
     text: str | None = None  # One prompt, taken as typed.
     file: Name | None = None  # A file of prompts; `-` reads standard input.
-    format: PromptFormat = "auto"  # How the file is read; `auto` goes by its name.
+    format: PromptFormat = "auto"  # The format of the file; `auto` goes by its name.
     column: Name | None = None  # The CSV column or JSON key that holds the prompt.
     ignore_columns: tuple[Name, ...] = ()  # Columns or keys of the file to leave out, as `[context,choices]`.
     chat: Auto | bool = "auto"  # Applies the chat template; `auto` does so where the tokenizer has one.
@@ -251,10 +288,13 @@ class PromptSettings(Frozen, frozen=True):
 
     @property
     def given(self) -> bool:
+        """Returns whether the user gave any prompts."""
         return self.text is not None or self.file is not None
 
 
 class Settings(Frozen, frozen=True):
+    """All the settings, by section."""
+
     model: ModelSettings = ModelSettings()
     parallel: ParallelSettings = ParallelSettings()
     dtype: DtypeSettings = DtypeSettings()
@@ -270,7 +310,7 @@ class Settings(Frozen, frozen=True):
     select: SelectSettings = SelectSettings()
     track: TrackSettings = TrackSettings()
     generation_config: bool = True  # `false` leaves out the penalties and sampling of `generation_config.json`.
-    prefix_reuse: Auto | bool = "auto"  # Computes a prompt only from where it departs from an earlier one.
+    prefix_reuse: Auto | bool = "auto"  # Prefix caching: reuses the KV cache of a prefix that was seen before.
     name: Name | None = None  # What the run is called in its record, in reports and in `pipeline runs`.
     tags: dict[Name, str] | None = None  # Text to find the run by, as `tags.team=search`.
     output_dir: Name = "outputs"  # The folder for records, reports and exports.
@@ -290,32 +330,33 @@ GROUPS: tuple[str, ...] = (
     "evaluate",
     "serve",
     "track",
+    "speculate",
 )
-GROUPS += ("speculate",)
 
-# Taken as typed everywhere: never parsed, swept or interpolated.
-TEXT_KEYS = frozenset({"prompts.text", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"})
-TEXT_KEYS |= {"prompts.system"}
-TEXT_KEYS |= {f"launch.{name}" for name in ("hosts", "forward", "address")}
-TEXT_KEYS |= {f"launch.{name}" for name in ("account", "partition", "time", "gpu_type", "sbatch")}
+# Keys whose values are taken as typed everywhere: never parsed, swept or interpolated.
+TEXT_KEYS = frozenset(
+    {
+        *("prompts.text", "prompts.system", "prompts.column", "prompts.date", "generation.stop", "serve.model_name"),
+        *("launch.hosts", "launch.forward", "launch.address"),
+        *("launch.account", "launch.partition", "launch.time", "launch.gpu_type", "launch.sbatch"),
+    }
+)
 
-# Files and folders that are read. A recipe may give them relative to itself.
-INPUT_KEYS = frozenset({"model.source", "model.tokenizer", "model.adapter", "prompts.file", "engine"})
-INPUT_KEYS |= {
-    "evaluate.text",
-    "evaluate.baseline",
-    "launch.hostfile",
-    "speculate.model",
-    "speculate.engine",
-    "generation.json_schema",
+# Keys that name files and folders to read. A recipe may give their paths relative to itself.
+INPUT_KEYS = frozenset(
+    {
+        *("model.source", "model.tokenizer", "model.adapter", "engine", "speculate.model", "speculate.engine"),
+        *("prompts.file", "generation.json_schema", "evaluate.text", "evaluate.baseline", "launch.hostfile"),
+    }
+)
+
+# Keys whose values are taken as typed on the command line, but are swept at commas under -m, and interpolated in YAML.
+PATH_KEYS = INPUT_KEYS | {
+    *("model.revision", "output_dir", "cache_dir", "name", "launch.ssh", "track.uri", "track.experiment"),
+    *("serve.export_dir", "serve.repository", "serve.tritonserver"),
 }
 
-# Taken as typed on the command line, but swept at commas under -m, and interpolated in YAML.
-PATH_KEYS = INPUT_KEYS | {"model.revision", "output_dir", "cache_dir", "launch.ssh"}
-PATH_KEYS |= {"serve.export_dir", "serve.repository", "serve.tritonserver"}
-PATH_KEYS |= {"name", "track.uri", "track.experiment"}
-
-# Each value under it is taken as typed or written, so that a version such as 1.10 is no number.
+# Each value under this prefix is taken as typed or written, so that a version such as 1.10 is not read as a number.
 TAGS = "tags."
 
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 import pipeline
-from pipeline import Refused
 from pipeline.api import sweeps
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.locations import Locations
 from pipeline.config.schema import GROUPS, Settings
 from pipeline.config.sweeps import expand
+from tests.problems import find_problem, only_problem, problems_of
 
 
 def write(path, text):
@@ -22,9 +22,13 @@ def write(path, text):
 
 
 def problems(*overrides):
-    with pytest.raises(Refused) as refused:
-        compose(overrides)
-    return refused.value.problems
+    return problems_of(compose, overrides)
+
+
+def suggested_key(problem):
+    """Returns the key that the advice on an unknown key suggests, or None."""
+    suggestion, question_mark, _ = problem.advice.partition("?")
+    return suggestion.split()[-1] if question_mark else None
 
 
 def test_every_packaged_preset_and_recipe_composes():
@@ -69,8 +73,8 @@ def test_a_mappings_entries_are_set_one_by_one():
 def test_values_know_where_they_came_from():
     write("recipes/chat.yaml", "parallel: tp2\nlimits:\n  max_beam_width: 1\nevaluate: {max_kl: 1e-3}")
     config = compose(["recipe=chat", "generation.num_beams=2"])
-    assert config.cite("limits.max_beam_width") == 'limits.max_beam_width=1 (set in recipe "chat")'
-    assert config.cite("parallel.tp") == "parallel.tp=2 (set in preset parallel=tp2)"
+    assert config.problem("limits.max_beam_width", "").origin == 'recipe "chat"'
+    assert config.problem("parallel.tp", "").origin == "preset parallel=tp2"
     assert compose(["launch.devices=[2,3]"]).cite("launch.devices") == "launch.devices=[2,3]"
     assert config.settings.evaluate.max_kl == 0.001
     assert not config.stated("limits.max_seq_len")
@@ -142,54 +146,100 @@ def test_dtype_has_short_names():
 
 
 @pytest.mark.parametrize(
-    ("override", "said"),
+    ("typed", "meant"),
     [
-        ("generation.num_beam=2", "Did you mean generation.num_beams?"),
-        ("+generation.num_beam=2", "Did you mean generation.num_beams?"),
-        ("num_beams=2", "Did you mean generation.num_beams?"),
-        ("+parallel.world_size=2", "parallel.tp × parallel.pp"),
-        ("generation.max_tokens=5", "Did you mean generation.max_new_tokens?"),
-        ("precision=fp16", "Did you mean dtype?"),
-        ("input_text=Hi", "Did you mean prompts.text?"),
-        ("checkpoint_dir=x", "give the published model as model.source"),
-        ("hardware=a100", "Did you mean hardware=a100_40gb or hardware=a100_80gb?"),
-        ("hardware=gpu", "Did you mean hardware=auto?"),
-        ("hardware=v100", "hardware.sm and hardware.memory_gib"),
-        ("backend=trt", "Did you mean backend=tensorrt?"),
-        ("backend=TensorRT-LLM", "Did you mean backend=trtllm?"),
-        ("dtype=int4_awq", "give a model that is published so"),
-        ("parallel=tp3", "parallel.tp, parallel.pp and parallel.dp"),
-        ("model=smolm2", "Did you mean model=smollm2?"),
-        ("recipe=beam", "Did you mean recipe=beams?"),
-        ("parallel.tp=0", "a whole number from 1"),
-        ("parallel.tp=1.5", "a whole number from 1"),
-        ("parallel.tp=true", "a whole number from 1"),
-        ("parallel.tp=", "a whole number from 1"),
-        ("parallel.tp=[a,{b:1}]", "a whole number from 1"),
-        ("parallel.tp=${nothing}", "cannot be interpolated"),
-        ("parallel.tp=1,2", "Add -m"),
-        ("parallel=tp1,tp2", "Add -m"),
-        ("parallel.tp=(", "cannot be read"),
-        ("generation.top_p=0", "above 0 up to 1"),
-        ("generation.temperature=nan", "from 0"),
-        ("generation.temperature=inf", "from 0"),
-        ("generation=greedy", "is a section"),
-        ('generation.stop=[""]', "not empty"),
-        ("prompts.overflow=cut", "error or keep_end or keep_start"),
-        ("prompts.text=caf\udce9", "not UTF-8"),
+        ("generation.num_beam", "generation.num_beams"),
+        ("+generation.num_beam", "generation.num_beams"),
+        ("num_beams", "generation.num_beams"),
+        ("temprature", "generation.temperature"),
+        ("paralel.tp", "parallel.tp"),
+        ("generation.max_tokens", "generation.max_new_tokens"),
+        ("precision", "dtype"),
+        ("model.dtype", "dtype"),
+        ("input_text", "prompts.text"),
+        ("generation.top_a", None),
+        ("parallel.ep", None),
+        ("limits.max", None),
+        ("serve.workers_count", None),
+        ("hardware.vendor", None),
+        ("debug", None),
+        ("epochs", None),
     ],
 )
-def test_bad_overrides_are_refused_with_a_fix(override, said):
-    (problem,) = problems(override)
-    assert said in problem
+def test_an_unknown_key_gets_a_suggestion_only_if_one_could_be_meant(typed, meant):
+    problem = only_problem(problems(f"{typed}=2"), subject=typed.lstrip("+"))
+    assert suggested_key(problem) == meant
+
+
+@pytest.mark.parametrize(
+    ("key", "instead"),
+    [("parallel.world_size", "parallel.tp"), ("checkpoint_dir", "model.source"), ("generation", "generation.seed")],
+)
+def test_a_key_that_is_no_setting_is_told_what_to_set(key, instead):
+    assert instead in only_problem(problems(f"+{key}=2"), subject=key).advice
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "meant", "advised"),
+    [
+        ("hardware", "a100", ["a100_40gb", "a100_80gb"], "hardware.sm"),
+        ("hardware", "4090", ["rtx4090"], ""),
+        ("hardware", "gpu", ["auto"], ""),
+        ("hardware", "v100", [], "hardware.sm"),
+        ("hardware", "h20", [], "hardware.sm"),
+        ("backend", "trt", ["tensorrt"], ""),
+        ("backend", "TensorRT-LLM", ["trtllm"], ""),
+        ("backend", "tgi", [], ""),
+        ("dtype", "int4_awq", [], "AWQ"),
+        ("dtype", "int3", [], ""),
+        ("parallel", "tp3", [], "parallel.tp"),
+        ("model", "smolm2", ["smollm2"], "./smolm2"),
+        ("model", "llama3_405b", [], ""),
+        ("recipe", "beam", ["beams"], ""),
+        ("recipe", "store", ["story"], ""),
+        ("recipe", "best", [], ""),
+    ],
+)
+def test_an_unknown_preset_is_offered_only_those_that_could_be_meant(group, name, meant, advised):
+    problem = only_problem(problems(f"{group}={name}"), key=group, value=name, fixes=[{group: each} for each in meant])
+    assert advised in problem.advice
+
+
+@pytest.mark.parametrize(
+    ("override", "value", "advised"),
+    [
+        ("parallel.tp=0", 0, "from 1"),
+        ("parallel.tp=1.5", 1.5, "from 1"),
+        ("parallel.tp=true", True, "from 1"),
+        ("parallel.tp=", "", "from 1"),
+        ("parallel.tp=[a,{b:1}]", ["a", {"b": 1}], "from 1"),
+        ("parallel.tp=${nothing}", "${nothing}", "\\${"),
+        ("parallel.tp=1,2", "1,2", "-m"),
+        ("parallel=tp1,tp2", "tp1,tp2", "-m"),
+        ("parallel.tp=(", "(", "number"),
+        ("generation.top_p=0", 0, "above 0"),
+        ("generation.temperature=nan", pytest.approx(float("nan"), nan_ok=True), "from 0"),
+        ("generation.temperature=inf", float("inf"), "from 0"),
+        ('generation.stop=[""]', '[""]', "empty"),
+        ("prompts.overflow=cut", "cut", "keep_start"),
+    ],
+)
+def test_a_bad_value_is_refused_with_what_the_key_takes(override, value, advised):
+    assert advised in only_problem(problems(override), key=override.partition("=")[0], value=value).advice
+
+
+def test_text_that_is_not_utf8_is_refused():
+    assert "UTF-8" in only_problem(problems("prompts.text=caf\udce9"), subject="prompts.text").cause
 
 
 def test_every_problem_is_reported_at_once():
     write("conf/limits/mine.yaml", "max_batch: 3")
     write("r.yaml", "generation: {top_k: many}")
     found = problems("paralel=tp2", "parallel.tp=-1", "limits=mine", "recipe=r.yaml")
-    assert len(found) == 4
-    assert any("limits.max_batch (set in preset limits=mine). Did you mean limits.max_batch_size?" in p for p in found)
+    at_fault = {problem.key or problem.subject for problem in found}
+    assert (len(found), at_fault) == (4, {"paralel", "parallel.tp", "limits.max_batch", "generation.top_k"})
+    misspelt = find_problem(found, subject="limits.max_batch", origin="preset limits=mine")
+    assert suggested_key(misspelt) == "limits.max_batch_size"
 
 
 RECIPE = "# 说明\nparallel: tp2\nprompts:\n  text: |\n    café\n    two\n"
@@ -211,22 +261,38 @@ def test_a_recipe_as_editors_save_it(saved):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "facts"),
     [
-        ("parallel: tp2\nparallel: tp4", "line 2 sets parallel a second time"),
-        ("generation:\n\tnum_beams: 2", "line 2"),
-        ("parallel=tp2", "key: value"),
-        ("defaults: beams", "defaults: [other_recipe, _self_]"),
-        ("defaults: [beam]", "Did you mean recipe=beams?"),
-        ("defaults: [r.yaml]", "builds on itself"),
-        ("prompts:\n  text: [a, b]", "Put it in quotes"),
-        ("generaton:\n  seed: 1", "Did you mean generation?"),
-        ("model:\n  shape: &a {x: *a}", "cannot be read"),
+        ("parallel: tp2\nparallel: tp4", ["line 2", "parallel"]),
+        ("generation:\n\tnum_beams: 2", ["line 2", "YAML"]),
+        ("parallel=tp2", ["key: value"]),
+        ("defaults: beams", ["_self_"]),
+        ("prompts:\n  text: [a, b]", ["line 2", "prompts.text"]),
+        ("model:\n  shape: &a {x: *a}", ["aliases"]),
     ],
 )
-def test_a_recipe_that_cannot_be_read_names_the_cause(text, said):
+def test_a_recipe_that_cannot_be_read_names_the_cause(text, facts):
     write("r.yaml", text)
-    assert said in problems("recipe=r.yaml")[0]
+    (problem,) = problems("recipe=r.yaml")
+    assert [fact for fact in ("r.yaml", *facts) if fact not in problem.cause] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("defaults: [beam]", {"value": "beam", "origin": 'recipe "r.yaml"', "fixes": [{"recipe": "beams"}]}),
+        ("defaults: [r.yaml]", {"value": "r.yaml", "origin": None, "fixes": []}),
+    ],
+)
+def test_a_recipe_cannot_build_on_a_missing_recipe_or_on_itself(text, expected):
+    write("r.yaml", text)
+    only_problem(problems("recipe=r.yaml"), key="recipe", **expected)
+
+
+def test_a_misspelt_section_in_a_recipe():
+    write("r.yaml", "generaton:\n  seed: 1")
+    problem = only_problem(problems("recipe=r.yaml"), subject="generaton", origin='recipe "r.yaml"')
+    assert suggested_key(problem) == "generation"
 
 
 def test_tasks_are_listed_with_or_without_brackets():
@@ -250,17 +316,17 @@ def test_flags_go_anywhere(cli):
         (["--nope"], "--nope"),
         (["-p", "Hello"], "prompts.text"),
         (["replay", "outputs/latest", "--cfg", "job"], "config.yaml"),
-        (["plan", "gpt2", "--cfg", "job"], "Did you mean model=gpt2?"),
+        (["plan", "gpt2", "--cfg", "job"], "model=gpt2"),
         (["--seed", "-1"], "1 problem"),
-        (["help"], "`pipeline --help`"),
-        (["-m", "gpt2"], "Did you mean model=gpt2?"),
-        (["plan", "mine.yaml"], "Did you mean recipe=mine.yaml?"),
-        (["plan", "parallel.tp", "=", "2"], "Did you mean parallel.tp=VALUE?"),
-        (["build", "--tp_size", "2"], "try parallel.tp=2."),
-        (["build", "--model", "gpt2", "--max-batch-size=8"], "try limits.max_batch_size=8."),
-        (["--input_text", "Hi there"], "try 'prompts.text=Hi there'."),
+        (["help"], "pipeline --help"),
+        (["-m", "gpt2"], "model=gpt2"),
+        (["plan", "mine.yaml"], "recipe=mine.yaml"),
+        (["plan", "parallel.tp", "=", "2"], "parallel.tp=VALUE"),
+        (["build", "--tp_size", "2"], "parallel.tp=2"),
+        (["build", "--model", "gpt2", "--max-batch-size=8"], "limits.max_batch_size=8"),
+        (["--input_text", "Hi there"], "'prompts.text=Hi there'"),
         (["--world_size", "2"], "parallel.tp × parallel.pp"),
-        (["cache", "prune", "--dryrun"], "Did you mean --dry-run?"),
+        (["cache", "prune", "--dryrun"], "--dry-run"),
     ],
 )
 def test_a_mistyped_command(refusal, words, said):
@@ -272,7 +338,7 @@ def test_a_mistyped_command(refusal, words, said):
     [
         (lambda: pipeline.plan("parallel=tp2"), "['parallel=tp2']"),
         (lambda: sweeps.sweep({"parallel": "tp2"}), "['parallel=tp2']"),
-        (lambda: pipeline.plan(config_dirs="conf"), "config_dirs is a list"),
+        (lambda: pipeline.plan(config_dirs="conf"), "config_dirs"),
         (lambda: pipeline.run(until="plan"), "convert, build, run, evaluate"),
         (lambda: sweeps.sweep("dtype=int8,int4"), "['dtype=int8,int4']"),
         (lambda: sweeps.report(Path("outputs/latest")), "['outputs/latest']"),

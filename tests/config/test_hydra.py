@@ -17,7 +17,8 @@ from pipeline.config.compose import compose, to_yaml
 from pipeline.config.overrides import as_overrides
 from pipeline.config.sweeps import expand
 from tests.api.test_sweeps import summary
-from tests.config.test_config import problems, write
+from tests.config.test_config import problems, suggested_key, write
+from tests.problems import find_problem, only_problem, problems_of
 
 GLOBAL = "# @package _global_\n"
 
@@ -62,7 +63,7 @@ def test_a_value_names_the_recipe_that_it_came_from_and_a_path_is_found_beside_t
     write("recipes/mine.yaml", "defaults: [top, ../team/shared]\ndtype: int4")
     assert list(expand(["recipe=mine"], multirun=False).axes) == ["generation.seed"]
     config = compose(["recipe=mine", "generation.seed=1"])
-    assert config.cite("generation.top_k") == 'generation.top_k=4 (set in recipe "base")'
+    assert config.problem("generation.top_k", "").origin == 'recipe "base"'
     assert config.settings.prompts.file == str(Path("team/questions.txt").resolve())
 
 
@@ -108,39 +109,48 @@ def test_experiments_and_groups_of_ones_own(project, typed, expected):
 
 
 @pytest.mark.parametrize(
-    ("file", "text", "typed", "said"),
+    ("typed", "expected", "fact"),
     [
-        (None, "", ["+experiment=fsat"], "Did you mean experiment=fast?"),
-        (None, "", ["+experiment=fast", "paths.ot=x"], "+paths.ot="),
-        (None, "", ["+lr=0.1"], "There is no setting lr"),
-        (None, "", ["hydra/launcher=ray"], "hydra/launcher=ray is not a preset"),
-        (None, "", ["hydra.run.folder=x"], "There is no setting hydra.run.folder"),
-        (None, "", ["hydra.launcher.n_jobs=2"], "hydra/launcher=joblib"),
-        (None, "", ["hydra.launcher=joblib"], "try hydra/launcher=joblib"),
-        (None, "", ["hydra.verbose=3"], "hydra.verbose is not valid"),
-        (None, "", ["+hydra.job.env_set.A=[1]"], "hydra.job.env_set"),
-        (None, "", ["recipe=~nobody_at_all/x"], "neither a file nor"),
-        (None, "", ["backend.options.a=${oc.env:HF_TOKEN,x}"], "would put a secret in the record"),
-        ("experiment/x", "output_dir: o", ["+experiment=x"], "Make `# @package _global_` its first line"),
-        ("experiment/x", GLOBAL + "hydra: {searchpath: [conf]}", ["+experiment=x"], "goes in the root config"),
-        (None, "", ["hydra.job.chdir=true"], "hydra.job.chdir cannot be honoured"),
-        (None, "", ["hydra.mode=sometimes"], "hydra.mode is not valid"),
-        (None, "", ["hydra.run.dir=${nothing}"], "hydra.run.dir cannot be interpolated"),
-        (None, "", ["hydra.searchpath=[file://nowhere]"], "nowhere, which does not exist"),
-        ("experiment/x", GLOBAL + "generaton: {seed: 1}", ["+experiment=x"], "Did you mean generation?"),
-        ("experiment/x", "generation: {seed: 1}", ["+experiment=x"], "Make `# @package _global_` its first line"),
-        ("experiment/x", GLOBAL + "parallel: tp2", ["+experiment=x"], "override /parallel: NAME"),
-        ("experiment/x", GLOBAL + "model: {source: '???'}", ["+experiment=x"], "Try model.source=VALUE"),
-        ("experiment/x", GLOBAL + "hydra: {help: {app_name: a}}", ["+experiment=x"], "hydra.help.app_name cannot be"),
-        ("experiment/x", "defaults: [x]", ["+experiment=x"], "includes itself"),
-        ("parallel/x", "hydra: {run: {dir: x}}", ["parallel=x"], "For Hydra's own settings"),
-        ("config", "generation: {num_beam: 2}\n", [], "(set in conf/config.yaml). Did you mean generation.num_beams?"),
+        ("+experiment=fsat", {"key": "experiment", "fixes": [{"experiment": "fast"}]}, ""),
+        ("+experiment=fast paths.ot=x", {"subject": "paths.ot"}, "+paths.ot="),
+        ("+lr=0.1", {"subject": "lr"}, "vars"),
+        ("hydra/launcher=ray", {"key": "hydra/launcher", "value": "ray", "fixes": []}, "joblib"),
+        ("hydra.run.folder=x", {"subject": "hydra.run.folder"}, "--cfg hydra"),
+        ("hydra.launcher.n_jobs=2", {"subject": "hydra.launcher.n_jobs"}, "hydra/launcher=joblib"),
+        ("hydra.launcher=joblib", {"key": "hydra.launcher", "fixes": [{"hydra/launcher": "joblib"}]}, ""),
+        ("hydra.verbose=3", {"subject": "hydra.verbose"}, "true"),
+        ("+hydra.job.env_set.A=[1]", {}, "hydra.job.env_set"),
+        ("recipe=~nobody_at_all/x", {"key": "recipe", "value": "~nobody_at_all/x"}, ""),
+        ("backend.options.a=${oc.env:HF_TOKEN,x}", {"subject": "backend.options.a", "value": None}, "secret"),
+        ("hydra.job.chdir=true", {"subject": "hydra.job.chdir"}, "working folder"),
+        ("hydra.mode=sometimes", {"subject": "hydra.mode"}, "sometimes"),
+        ("hydra.run.dir=${nothing}", {"subject": "hydra.run.dir"}, "nothing"),
+        ("hydra.searchpath=[file://nowhere]", {"subject": "hydra.searchpath"}, "nowhere"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(project, refusal, file, text, typed, said):
-    if file:
-        write(f"conf/{file}.yaml", text)
-    assert said in refusal("plan", *typed)
+def test_an_override_that_cannot_be_honoured_is_refused_by_name(project, refused, typed, expected, fact):
+    assert fact in only_problem(refused("plan", *typed.split()), **expected).sentence()
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "expected", "fact"),
+    [
+        ("experiment/x", "output_dir: o", {"subject": "conf/experiment/x.yaml"}, "@package _global_"),
+        ("experiment/x", "generation: {seed: 1}", {"subject": "conf/experiment/x.yaml"}, "@package _global_"),
+        ("experiment/x", GLOBAL + "hydra: {searchpath: [conf]}", {"subject": "hydra.searchpath"}, "root config"),
+        ("experiment/x", GLOBAL + "generaton: {seed: 1}", {"subject": "generaton"}, "generation"),
+        ("experiment/x", GLOBAL + "parallel: tp2", {"subject": "parallel"}, "override /parallel"),
+        ("experiment/x", GLOBAL + "model: {source: '???'}", {"fixes": [{"model.source": "VALUE"}]}, ""),
+        ("experiment/x", GLOBAL + "hydra: {help: {app_name: a}}", {"subject": "hydra.help.app_name"}, "--help"),
+        ("experiment/x", "defaults: [x]", {}, "includes itself"),
+        ("parallel/x", "hydra: {run: {dir: x}}", {"subject": "parallel.hydra"}, "@package _global_"),
+        ("config", "generation: {num_beam: 2}\n", {"origin": "conf/config.yaml"}, "generation.num_beams"),
+    ],
+)
+def test_a_file_that_cannot_be_honoured_is_refused_by_name(project, refused, file, text, expected, fact):
+    write(f"conf/{file}.yaml", text)
+    typed = {"experiment/x": ["+experiment=x"], "parallel/x": ["parallel=x"], "config": []}[file]
+    assert fact in find_problem(refused("plan", *typed), **expected).sentence()
 
 
 def test_interpolation_works_anywhere_and_survives_the_record(monkeypatch):
@@ -173,12 +183,12 @@ def test_what_would_expand_without_end_is_refused():
     write("r.yaml", bomb("vars"))
     write("conf/model/x.yaml", bomb("shape"))
     for typed in ("recipe=r.yaml", "model=x"):
-        assert "limit of 100,000 values" in problems(typed)[0]
+        assert "100,000 values" in problems(typed)[0].cause
     write("r.yaml", "vars:\n  k0: x\n" + "".join(f"  k{n}: ${{.k{n - 1}}}${{vars.k{n - 1}}}\n" for n in range(1, 40)))
-    assert "limit of 10,000 lookups" in problems("recipe=r.yaml", "output_dir=x")[0]
+    only_problem(problems("recipe=r.yaml", "output_dir=x"), limit=10_000)
     for n in range(30):
         write(f"recipes/r{n}.yaml", f"defaults: [r{n - 1}, r{n - 1}]" if n else "")
-    assert "limit of 100 recipes" in problems("recipe=r29")[0]
+    only_problem(problems("recipe=r29"), key="recipe", value="r29", limit=100)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +201,7 @@ def test_another_programs_root_is_left_alone(llama, theirs):
     write("conf/parallel/mine.yaml", "tp: 3")
     plan = pipeline.plan([llama.override, "parallel=mine"])
     assert (plan.world_size, plan.output_dir) == (3, str(Path("outputs").absolute()))
-    assert any("conf/config.yaml has none of pipeline's groups" in note for note in plan.notes)
+    assert any("conf/config.yaml" in note and "--config-name" in note for note in plan.notes)
     assert compose([]).settings.model.source == "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -222,7 +232,7 @@ def test_a_preset_that_beats_an_experiment_is_whole_and_a_recipe_may_pick_both()
 
 def test_a_recipes_own_sweep_is_never_dropped(cli, llama):
     assert len(expand(["recipe=glob(choo*)"]).points) == 12
-    assert "is a sweep over" in cli("plan", "-m", llama.override, "recipe=choose,small", code=2).out
+    assert 'recipe "choose"' in cli("plan", "-m", llama.override, "recipe=choose,small", code=2).out
 
 
 def test_each_point_has_its_own_environment_but_a_sweep_has_one_launcher(hydra_block, cli, llama):
@@ -230,8 +240,8 @@ def test_each_point_has_its_own_environment_but_a_sweep_has_one_launcher(hydra_b
         write(f"conf/experiment/{name}.yaml", f"{GLOBAL}hydra: {{job: {{env_set: {{FOR_THE_JOB: {name}}}}}}}\n{more}")
     shown = cli("convert", "-m", llama.override, "+experiment=a,b,c", "vars.api_key=s3cret,s3cret2", code=2).out
     assert Path("heard.txt").read_text().split()[2:12:3] == ["a", "a", "b", "b"]
-    assert "hydra.verbose differs from the first point's" in shown
-    assert "select.prefer=lowest (set in preset experiment=b) has no effect" in " ".join(shown.split())
+    assert "hydra.verbose" in shown
+    assert "select.prefer=lowest (set in preset experiment=b)" in " ".join(shown.split())
     assert not [file for file in Path("logs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
 
 
@@ -242,7 +252,7 @@ def test_a_root_of_ones_own_need_not_list_every_group(cli):
     asked = ["-cp", "configs", "--config-name", "train.yaml", "--cfg", "job", "-p"]
     assert cli(*asked, "model.source").out == "openai-community/gpt2\n"
     assert [cli(*asked, "parallel.tp", *more).out for more in ([], ["parallel=tp4"])] == ["2\n", "5\n"]
-    assert "There are common, config, train" in cli("plan", "-cp", "configs", "-cn", "trian", code=2).err
+    assert "common, config, train" in cli("plan", "-cp", "configs", "-cn", "trian", code=2).err
 
 
 def test_cfg_and_info(project, cli):
@@ -299,7 +309,7 @@ def hydra_block(monkeypatch):
     write("conf/config.yaml", yaml.dump({"hydra": block}))
 
 
-def test_a_run_has_hydras_folder_environment_and_callbacks(hydra_block, cli, refusal, llama):
+def test_a_run_has_hydras_folder_environment_and_callbacks(hydra_block, cli, refusal, refused, llama):
     asked = ["build", llama.override, "+hydra.job.env_set.MY_TOKEN=s3cret", "vars.db=pg://me:s3cret@host"]
     folder = Path(cli(*asked).result["run_dir"])
     assert folder == Path(f"logs/{date.today().year}/1").absolute()
@@ -311,14 +321,14 @@ def test_a_run_has_hydras_folder_environment_and_callbacks(hydra_block, cli, ref
     assert [file for file in folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
     before = (folder / "result.json").read_bytes()
-    assert "never overwrites" in refusal(*asked)
+    assert f"logs/{date.today().year}/1" in refusal(*asked)
     assert (folder / "result.json").read_bytes() == before
-    assert "hydra.callbacks cannot be loaded" in refusal(*asked, "hydra.callbacks.log._target_=my_hooks.Nothing")
+    only_problem(refused(*asked, "hydra.callbacks.log._target_=my_hooks.Nothing"), subject="hydra.callbacks")
 
 
 def test_so_has_a_sweep_which_outlives_a_bad_point(hydra_block, cli, refusal, llama):
     asked = ["build", llama.override, "hydra.mode=MULTIRUN", "hydra.sweeper.params.dtype=int8,int3,int4"]
-    assert "each point needs one of its own" in refusal(*asked, "hydra.sweep.subdir=same")
+    assert "hydra.sweep.subdir" in refusal(*asked, "hydra.sweep.subdir=same")
     cli(*asked, code=2)
     rows = summary("logs/sweep")
     found = [(row["status"], os.path.relpath(row["folder"], "logs/sweep")) for row in rows]
@@ -354,10 +364,10 @@ def test_a_dictconfig_is_resolved_in_its_owners_tree(llama):
     node = {"model": str(llama.path), "parallel": {"tp": "${gpus}"}, "generation": {"seed": "${parallel.tp}"}}
     plan = pipeline.plan(OmegaConf.create({"gpus": 2, "engine": node}).engine)
     assert (plan.world_size, plan.generation.seed) == (2, 2)
-    with pytest.raises(pipeline.Refused, match="output_dir cannot be read"):
-        pipeline.plan(OmegaConf.create({"output_dir": "${oc.env:NOT_SET_ANYWHERE}/o"}))
-    with pytest.raises(pipeline.Refused, match=r"Did you mean generation\.num_beams"):
-        pipeline.plan({"generation": {"num_beam": 2}})
+    unresolved = OmegaConf.create({"output_dir": "${oc.env:NOT_SET_ANYWHERE}/o"})
+    only_problem(problems_of(pipeline.plan, unresolved), subject="output_dir")
+    (misspelt,) = problems_of(pipeline.plan, {"generation": {"num_beam": 2}})
+    assert suggested_key(misspelt) == "generation.num_beams"
 
 
 APP = """

@@ -56,9 +56,9 @@ def test_beams(cli, family):
 
 def test_a_sweep_that_ends_in_a_choice(cli, llama):
     pinned = ["parallel=tp1", "dtype=float32", "generation.max_new_tokens=4", "select.max.ttft_p90_ms=1e6"]
-    assert (
-        "of the 2 of 2 runs that qualify with top1_agreement ≥ 0.9" in cli("recipe=choose", llama.override, *pinned).out
-    )
+    shown = cli("recipe=choose", llama.override, *pinned).out
+    assert "2 of 2 runs" in shown
+    assert "top1_agreement ≥ 0.9" in shown
 
 
 @pytest.mark.parametrize("recipe", ["recipe=beams", "recipe=story", "recipe=small"])
