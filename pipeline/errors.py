@@ -43,6 +43,7 @@ class Problem(NamedTuple):
         return f"{cause}. {remedy}."
 
     def _format_cause(self, names: Mapping[str, str]) -> str:
+        """Returns the first sentence, without its full stop: what is at fault, and why."""
         cause = self.cause
         if self.other:
             other_key, other_value = self.other
@@ -55,6 +56,7 @@ class Problem(NamedTuple):
         return f"{subject} {cause}".lstrip()
 
     def _format_remedy(self, names: Mapping[str, str]) -> str:
+        """Returns the advice and the fixes as one sentence, or an empty string if there are none."""
         if not self.fixes:
             return self.advice
         fixes = " or ".join(_format_fix(fix, names) for fix in self.fixes)

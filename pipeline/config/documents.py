@@ -57,6 +57,7 @@ def open_yaml(path: Path, kind: str) -> Iterator[tuple[str, yaml.Node | None]]:
 
 @lru_cache(maxsize=128)  # each point of a sweep reads the same files
 def _decode_and_parse(data: bytes) -> tuple[str, yaml.Node | None]:
+    """Returns a file's text and its root node."""
     try:
         text = decode_text(data)
     except ValueError as error:

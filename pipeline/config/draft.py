@@ -46,6 +46,7 @@ class Invocation:
 
 
 def _open_presets(locations: Locations, root_name: str | None, searchpath: tuple[str, ...]) -> Presets:
+    """Returns the presets of these folders. The packaged presets alone are cached across commands."""
     packaged_conf = PACKAGED / "conf"
     if locations.conf != [packaged_conf] or root_name or searchpath:
         # The user's presets are never cached across commands: they may include any file, or read the environment.
@@ -153,6 +154,7 @@ class ConfigLayers:
                 yield f"{key}={last} replaces {key}={previous}. To layer them, try {key}=[{both}]."
 
     def _load_recipes(self) -> list[Recipe]:
+        """Returns the recipes that `recipe=` names, from the lowest priority to the highest."""
         names = self.overrides.get("recipe")
         if not names:
             return []
@@ -279,6 +281,7 @@ class ConfigLayers:
             yield replace(layer, values=values)
 
     def _command_line_layer(self) -> Layer:
+        """Returns the layer of the overrides that set values, and adds a problem for each unknown key."""
         values = {}
         for key, text in self.overrides.items():
             with self._problems.gather():

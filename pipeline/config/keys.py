@@ -105,6 +105,7 @@ def unknown_key_problem(key: str, origin: str | None) -> Problem:
 
 
 def _unknown_key_advice(key: str, origin: str | None) -> str:
+    """Returns what to write in place of an unknown key."""
     if "hydra" in key.split(".")[1:]:
         return "For Hydra's own settings, make `# @package _global_` the first line of that file"
     if _last_part(key) in synonyms.INSTEAD:
@@ -209,6 +210,7 @@ def describe(kind: types.Type) -> str:
 
 
 def _describe_number(kind: types.IntType | types.FloatType) -> str:
+    """Returns a number type and its range, in words."""
     noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
     if kind.ge is None and kind.gt is None:
         return noun
@@ -219,6 +221,7 @@ def _describe_number(kind: types.IntType | types.FloatType) -> str:
 
 
 def _describe_mapping(kind: types.DictType) -> str:
+    """Returns a mapping type and what its values may be, in words."""
     if isinstance(kind.value_type, types.FloatType):
         return f"a mapping of names, each to {describe(kind.value_type)}"
     if isinstance(kind.value_type, types.StrType):

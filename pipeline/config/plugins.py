@@ -181,6 +181,7 @@ class _BatchLauncher:
     run_batch: RunBatch
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        """Runs one batch, and returns each point's objective as Hydra's result of a job."""
         objectives = self.run_batch(list(job_overrides))
         return [
             JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=objective)

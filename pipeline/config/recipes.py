@@ -149,6 +149,7 @@ def _read_sweep(nodes: dict[str, yaml.Node]) -> dict[str, SweepAxis]:
 
 
 def _read_axis(key: str, node: yaml.Node) -> SweepAxis:
+    """Returns the values that a recipe sweeps one key over."""
     if isinstance(node, yaml.ScalarNode) and node.tag != documents.NULL_TAG:
         return str(node.value)
     if isinstance(node, yaml.SequenceNode) and {type(item) for item in node.value} == {yaml.ScalarNode}:

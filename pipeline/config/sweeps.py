@@ -164,6 +164,7 @@ def _axis_sources(layers: ConfigLayers, multirun: bool, problems: Problems) -> I
 
 
 def _recipe_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+    """Yields the keys in each recipe's `sweep`, with paths looked up beside the recipe."""
     for recipe in layers.recipes:
         for key, axis in recipe.sweep.items():
             with problems.gather():
@@ -174,6 +175,7 @@ def _recipe_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSour
 
 
 def _search_space_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+    """Yields the keys in `hydra.sweeper.params` that the command line does not override."""
     for written_key, value in layers.search_space.items():
         if written_key.lstrip("+") in layers.overrides:
             continue
@@ -256,6 +258,7 @@ def _parse_hydra_sweep(key: str, text: str, layers: ConfigLayers, takes_names: b
 
 
 def _range_values(key: str, text: str, sweep: RangeSweep) -> list[str]:
+    """Returns the numbers of a `range()`, as text. Raises Refused if there are too many."""
     if sweep.step == 0:
         raise _invalid_axis(key, text, "has a step of 0", "Give another step")
     numbers = list(islice(sweep.range(), MAX_POINTS + 1))

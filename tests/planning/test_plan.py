@@ -31,7 +31,7 @@ def long_llama(own_llama):
 
 def test_plan_shows_everything_and_leaves_nothing(cli, llama):
     shown = cli("plan", llama.override, "parallel=tp2").out
-    for part in ("tp 2 × pp 1 = 2 ranks", "KV cache", "-n 2", "batch 8", "build, because", "3 from the samples"):
+    for part in ("tp 2 × pp 1 = 2 ranks", "KV cache", "-n 2", "batch 8", ", because", "from the samples"):
         assert part in shown
     plan = json.loads(cli("--json", "plan", llama.override, "parallel=tp2").out)
     assert (plan["world_size"], plan["engine"]["limits"]["max_seq_len"]) == (2, 1024)

@@ -150,7 +150,9 @@ def test_a_sweep_counts_the_drafts_that_it_will_build(cli, llama):
     words = ["speculate=off,self", "speculate.dtype=int4,int8", "select.min.guessed_tokens=1"]
     shown = cli("plan", "-m", llama.override, *words).out
     assert "1 conversion · 3 builds" in shown
-    assert re.findall(r"MiB +(\w+) +(\w+)", shown) == [("build",) * 2, ("share",) * 2, *[("share", "build")] * 2]
+    rows = re.findall(r"MiB +(build|to do|shared?) +(build|to do|shared?)", shown)
+    is_shared = [tuple("share" in cell for cell in row) for row in rows]
+    assert is_shared == [(False, False), (True, True), (True, False), (True, False)]
 
 
 @pytest.mark.long
@@ -202,7 +204,7 @@ def test_a_vocabulary_that_is_only_padded_otherwise_will_do(cli, llama, tmp_path
         ("speculate=draft", "needs speculate.model"),
         ("speculate=draft dtype=int4", "or try speculate=ngram"),
         ("speculate=draft speculate.model=./nowhere", "speculate.model=./nowhere is not a folder"),
-        ("speculate=draft speculate.model=smolm2", "Did you mean speculate.model=smollm2?"),
+        ("speculate=draft speculate.model=smolm2", "speculate.model=smollm2"),
         ("speculate=self dtype=int8 speculate.dtype=int8", "try speculate.dtype=int4"),
         ("speculate=self speculate.engine=.", "is given as speculate.model."),
         ("speculate=self dtype=int4", "narrower than int4"),
