@@ -249,9 +249,7 @@ class TrackSettings(Frozen, frozen=True):
 
     name: Literal["none", "mlflow"] = "none"  # The experiment tracker that finished runs are copied to.
     uri: Name | None = None  # The tracker's address, without credentials; `null` is `MLFLOW_TRACKING_URI`.
-    experiment: Name | None = (
-        None  # The experiment to use or create; `null` is `MLFLOW_EXPERIMENT_NAME`, or `pipeline`.
-    )
+    experiment: Name | None = None  # Created if missing; `null` is `MLFLOW_EXPERIMENT_NAME`, or else `pipeline`.
     answers: bool = False  # Sends prompts and answers to the tracker too.
     timeout_s: Amount = 20.0  # Seconds that logging may take, plus one for each point of a sweep that is logged.
 
