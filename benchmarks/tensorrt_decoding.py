@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from pipeline.backends import backend
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1128)), 64, 7
@@ -84,7 +84,11 @@ def chosen_experts_against_all():
 
 if __name__ == "__main__":
     lacking = " ".join(problem.cause for problem in backend("tensorrt").missing())
-    if why := survey().why_none or lacking or ("" if torch.cuda.is_available() else "this build of torch has no CUDA"):
+    if (
+        why := survey_gpus().why_none
+        or lacking
+        or ("" if torch.cuda.is_available() else "this build of torch has no CUDA")
+    ):
         print(f"Skipped the GPU benchmark: {why}.", file=sys.stderr)
     else:
         main()

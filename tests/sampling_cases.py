@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from pipeline.runtime.sampling import noise, row_settings
+from pipeline.runtime.sampling import noise_bits, row_settings
 from pipeline.runtime.step import LogitEdits, SamplingParams
 
 # Temperature, top_k, top_p and min_p.
@@ -85,7 +85,7 @@ def check_extremes(draw, vocab):
 
 def noise_of(params, vocab):
     """Returns the random bits of each row's tokens."""
-    return np.array([noise(int(key), np.arange(vocab, dtype=np.uint32)) for key in row_settings(params)["key"]])
+    return np.array([noise_bits(int(key), np.arange(vocab, dtype=np.uint32)) for key in row_settings(params)["key"]])
 
 
 def check_finest_noise(draw, vocab):

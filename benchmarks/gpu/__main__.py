@@ -16,8 +16,8 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.builds import Builds
 from benchmarks.gpu.memory import GpuMemory
 from benchmarks.gpu.report import Report
-from pipeline.system.gpus import survey
-from pipeline.system.host import host_cores, installed, processor
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import cpu_model_name, host_cores, installed_version
 
 # In this order transformers compiles while the first checks run, and the last group has no build beside it.
 GROUPS = (llama3, llama7b, mistral)
@@ -48,14 +48,14 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    arguments, here = parse(), survey()
+    arguments, here = parse(), survey_gpus()
     if not (here.gpus or arguments.tiny):
         sys.exit(f"There is no GPU: {here.why_none}. Rehearse on the CPU with --tiny.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` leaves no engines on the disk
-    machine = {"CPU": f"{processor()} ({host_cores()} cores)"}
+    machine = {"CPU": f"{cpu_model_name()} ({host_cores()} cores)"}
     if not arguments.tiny:
         machine |= {"GPU": here.gpus[0].name, "driver": here.driver}
-    machine |= {name: installed(name) for name in ("torch", "triton", "transformers")}
+    machine |= {name: installed_version(name) for name in ("torch", "triton", "transformers")}
     out = arguments.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
     report = Report(out, machine)

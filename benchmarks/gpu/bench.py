@@ -161,7 +161,7 @@ class Bench:
 
     def _memory(self, engine: Engine) -> Figures:
         ranks = timing.ranks_of(engine)
-        (reported,) = ranks.peak_memory()
+        (reported,) = ranks.peak_memory_bytes()
         (rank,) = ranks._replicas[0].supervisor._ranks.values()
         counted = self.gpu_memory.peak(rank.hello.pid) if self.gpu_memory else 0
         planned = engine.plan.ranks[0].memory

@@ -13,10 +13,10 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 import pipeline
 from benchmarks.gpu.timing import Load, random_requests
 from benchmarks.gpu.worker import Measure, work
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
-from pipeline.worker.rank import load as load_runtime
+from pipeline.worker.rank import load_engine as load_runtime
 
 _TOP_KERNELS = 14
 _MOST_STEPS = 8  # in a window

@@ -14,7 +14,7 @@ from pipeline.errors import Failed
 from pipeline.evaluation.metrics import Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, ScoreRequest
+from pipeline.spec.work import GenerateOutput, GenerateRequest, ScoreRequest
 
 _CHECKED_ANSWERS = 4
 _CHECKED_TOKENS = 32
@@ -46,7 +46,7 @@ def random_requests(plan: Plan, load: Load, **sampling: Any) -> list[GenerateReq
     return [random_request(plan, load.input_len, load.output_len, **sampling) for _ in range(load.requests)]
 
 
-def timed(engine: Engine, requests: Sequence[GenerateRequest]) -> tuple[Timings, list[Generated]]:
+def timed(engine: Engine, requests: Sequence[GenerateRequest]) -> tuple[Timings, list[GenerateOutput]]:
     """Returns the times, from the first request to the last answer, and the answers in order."""
     arrived: SimpleQueue[tuple[int, Any, float]] = SimpleQueue()
 
@@ -69,7 +69,7 @@ def timed(engine: Engine, requests: Sequence[GenerateRequest]) -> tuple[Timings,
     return timings, [answer for _, answer, _ in results]
 
 
-def check_greedy(engine: Engine, requests: Sequence[GenerateRequest], answers: Sequence[Generated]) -> float:
+def check_greedy(engine: Engine, requests: Sequence[GenerateRequest], answers: Sequence[GenerateOutput]) -> float:
     """Scores the ends of a few answers, each alone. Returns how far their worst token is below the best logit.
 
     The gap is in standard deviations of the logits. Raises if it is too large to come from rounding.

@@ -107,7 +107,7 @@ def run_config(
     with environment(config.job):
         planned = _with_notes(make_plan(config, until), notes)
         if is_new:
-            processes.expect(planned)
+            processes.reconcile_preload(planned)
         if folder:
             planned = _with_kept_answers(planned, folder)
         check_hosts_early(planned)

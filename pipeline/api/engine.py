@@ -15,7 +15,7 @@ from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.validator import Validator, check_each, check_scoring
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion
-from pipeline.spec.work import Scored, ScoreRequest
+from pipeline.spec.work import ScoreOutput, ScoreRequest
 from pipeline.stages.runner import make_completion
 
 TokenIds = Sequence[int]
@@ -59,7 +59,7 @@ class Engine:
         answers = dict(self._ranks.answers(requests))
         return [make_completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
-    def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[Scored]:
+    def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[ScoreOutput]:
         """For each text, the log probability of every token after the first. No chat template is applied."""
         encoded = check_each([texts] if isinstance(texts, str) else texts, "Text", self._validator.encode_for_scoring)
         check_scoring(max(map(len, encoded), default=0), self.plan.engine)

@@ -34,7 +34,7 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
     if tasks := plan.evaluation.tasks:
         settings["evaluate.tasks"] = tasks.names
     automatic = tuple(key for key, value in config.values.items() if value == "auto")
-    prompts, stated = [prompt.asked for prompt in plan.prompts], tuple(config.origins)
+    prompts, stated = [prompt.prompt_input for prompt in plan.prompts], tuple(config.origins)
     request = RunRequest(REQUEST_VERSION, recordable(command), until, settings, stated, automatic, digest_of(prompts))
     write_request(folder, request, prompts)
     if config.job.output_subdir:  # where Hydra's users look

@@ -15,7 +15,7 @@ from pipeline.backends import backend
 from pipeline.config import Job, plugins
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Failed, Refused
-from pipeline.launch.sharing import forget_sharing, side_by_side
+from pipeline.launch.side_by_side import clear_reservations, reserve_devices
 from pipeline.report.choice import objective_value
 from pipeline.report.rows import UNFINISHED, RunRow, read_row
 from pipeline.stages.observer import Observer
@@ -59,17 +59,17 @@ class PointRunner:
                     hooks.launch([row.path], row.number - 1, _described, partial(self._point, observer=observer))
                     observer.point_finished(_now(row))
         elif rows:
-            forget_sharing(self.sweep)
+            clear_reservations(self.sweep)
             with _watched(rows, total, observer):
                 hooks.launch([row.path for row in rows], rows[0].number - 1, _described, self._launched_point)
-            forget_sharing(self.sweep)
+            clear_reservations(self.sweep)
         stopped = stop.exists()
         stop.unlink(missing_ok=True)
         return not stopped
 
     def _launched_point(self, folder: Path) -> float:
         settings = read_request(folder).settings
-        sharing = side_by_side(self.sweep, folder, _num_exclusive_gpus(settings), settings["launch.devices"])
+        sharing = reserve_devices(self.sweep, folder, _num_exclusive_gpus(settings), settings["launch.devices"])
         with sharing if settings["launch.name"] != "slurm" else nullcontext() as devices:
             if (self.sweep / _STOP).exists():
                 return objective_value(read_row(folder), self.select)

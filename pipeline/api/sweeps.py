@@ -17,7 +17,7 @@ from pipeline.config.plugins import Hooks
 from pipeline.config.schema import SelectSettings
 from pipeline.config.sweeps import Grid, expand
 from pipeline.errors import Problem, Problems, Refused
-from pipeline.launch.outer import check_runs
+from pipeline.launch.external_launcher import check_launcher_can_serve
 from pipeline.report import RunComparison
 from pipeline.report.choice import check_select_metrics, objective_value, prefers_highest
 from pipeline.report.files import write_report_files
@@ -71,7 +71,7 @@ def sweep(
     """Plans every point, then runs each. Raises Refused if none can run; any other problem is kept in its row."""
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     check_stage(until)
-    check_runs(2)
+    check_launcher_can_serve(2)
     observer = observer or SweepObserver()
     words = ["pipeline", *[until] * (until != STAGES[-1]), *(f"--config-dir={folder}" for folder in config_dirs)]
     folder = SweepFolder(words, until, command or [*words, "-m", *overrides])

@@ -15,7 +15,7 @@ from pipeline.errors import Failed, Refused
 from pipeline.models.tensors import safetensors_writer
 from pipeline.spec.base import Array, Frozen
 from pipeline.store.files import to_json
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}
 # TensorRT-LLM's kernels need heads of 32 or more, and a rank's widths in multiples of 64.
@@ -54,7 +54,7 @@ def run_trials(lacking: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
 def _load(backend: Backend, layout: str) -> AbstractContextManager[api.Engine]:
     (tp, pp), limits = LAYOUTS[layout], [f"limits.max_batch_size={len(_PROMPTS)}", "limits.max_seq_len=128"]
     chosen = [f"backend={backend.name}", f"parallel.tp={tp}", f"parallel.pp={pp}"]
-    if not survey().gpus:
+    if not survey_gpus().gpus:
         chosen.append("hardware=cpu")
     return api.load(["model=./model", "dtype=float16", *chosen, *limits])
 

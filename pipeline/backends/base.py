@@ -16,7 +16,7 @@ from pipeline.models.resolve import Model
 from pipeline.quant import QuantizedMatrix
 from pipeline.quant.packed import PackedLayout
 from pipeline.runtime.contiguous.step import SlotExecutor
-from pipeline.runtime.rank import EngineCore, Loading, Runtime
+from pipeline.runtime.engine_core import EngineCore, LoadContext, Runtime
 from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
@@ -171,12 +171,12 @@ class ExecutorRunner(Runner):
     supports_grammars = True
 
     @abstractmethod
-    def open_executor(self, loading: Loading) -> SlotExecutor | PagedExecutor:
+    def open_executor(self, loading: LoadContext) -> SlotExecutor | PagedExecutor:
         """Returns the executor for one rank of an engine, or of its draft."""
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         """Returns our scheduler, over this rank's executor."""
-        loading = Loading(plan, plan.engine, folder, world)
+        loading = LoadContext(plan, plan.engine, folder, world)
         return EngineCore(self.open_executor, loading, strict=self.quantizes_activations(plan.engine))
 
 

@@ -10,7 +10,7 @@ from pipeline.config.schema import ServeSettings, Settings
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import GenerateRequest, Sink
+from pipeline.spec.work import GenerateRequest, UpdateCallback
 
 # The `serve` settings that are about writing the export, not about the server.
 _EXPORT_SETTINGS = ("name", "export_dir", "skip_gate", "export_answers")
@@ -70,7 +70,7 @@ class TritonTensor(NamedTuple):
 class Submitter(Protocol):
     """Takes generation requests, and delivers their updates to a sink."""
 
-    def submit(self, request: GenerateRequest, sink: Sink) -> int:
+    def submit(self, request: GenerateRequest, sink: UpdateCallback) -> int:
         """Starts the request, and returns its id."""
 
     def cancel(self, request_id: int, /) -> None:

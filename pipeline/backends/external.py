@@ -13,12 +13,21 @@ import numpy as np
 from pipeline.backends.base import Runner
 from pipeline.errors import Failed, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import log_softmax
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
 from pipeline.spec.base import Array
-from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Partial, Request, Scored, ScoreRequest, Update
-from pipeline.system.gpus import NUMBERING
+from pipeline.spec.work import (
+    FinishReason,
+    GenerateOutput,
+    GenerateRequest,
+    PartialOutput,
+    Request,
+    RequestUpdate,
+    ScoreOutput,
+    ScoreRequest,
+)
+from pipeline.system.gpus import NVML_DEVICE_ORDER_ENV
 from pipeline.text import first_line
 
 
@@ -41,7 +50,7 @@ class EngineOutput(NamedTuple):
 class AnswerTracker:
     """Turns one request's tokens into updates as they arrive, and ends the answer where our own runtime would."""
 
-    def __init__(self, request: GenerateRequest, stop_checker: Ending, library: str) -> None:
+    def __init__(self, request: GenerateRequest, stop_checker: StopChecker, library: str) -> None:
         """`library` is the engine's name in error messages."""
         self._request = request
         self._stop_checker = stop_checker
@@ -50,7 +59,7 @@ class AnswerTracker:
         self._token_ids: list[int] = []
         self._token_times_s: list[float] = []
 
-    def process(self, token_ids: Sequence[int], *, finished: bool) -> Generated | Partial | None:
+    def process(self, token_ids: Sequence[int], *, finished: bool) -> GenerateOutput | PartialOutput | None:
         """Takes all the tokens generated so far, and returns the answer, the new tokens of a stream, or None.
 
         Raises RequestFailed if the engine finished early with no end token.
@@ -64,12 +73,12 @@ class AnswerTracker:
         new_token_ids = tuple(token_ids[len(self._token_ids) :])
         for token_id in new_token_ids:
             self._token_ids.append(token_id)
-            reason = self._stop_checker.reason(self._token_ids)
+            reason = self._stop_checker.finish_reason(self._token_ids)
             if reason:
                 return self._answer(reason)
 
         if not finished:
-            return Partial(new_token_ids) if self._request.stream and new_token_ids else None
+            return PartialOutput(new_token_ids) if self._request.stream and new_token_ids else None
         if generation.num_beams > 1:  # a beam that has ended cannot always be told from one that was cut off
             return self._answer("length")
         raise RequestFailed(
@@ -77,11 +86,11 @@ class AnswerTracker:
             "token. It does so when its KV cache is too small: free the GPU, or lower the limits."
         )
 
-    def _answer(self, reason: FinishReason) -> Generated:
+    def _answer(self, reason: FinishReason) -> GenerateOutput:
         """Returns the finished answer, made of the tokens that have been accepted."""
         token_ids = tuple(self._token_ids)
         times_s = tuple(self._token_times_s[: len(token_ids)])
-        return Generated(token_ids, self._stop_checker.text(token_ids), reason, times_s)
+        return GenerateOutput(token_ids, self._stop_checker.text(token_ids), reason, times_s)
 
 
 class _SubmittedRequest(NamedTuple):
@@ -107,7 +116,9 @@ class ExternalRuntime(ABC):
         self._running: dict[int, _SubmittedRequest] = {}
 
     @abstractmethod
-    def _start_request(self, request_id: int, request: GenerateRequest, stop_checker: Ending) -> Callable[[], None]:
+    def _start_request(
+        self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
+    ) -> Callable[[], None]:
         """Hands the request to the engine, and returns a function that aborts it."""
 
     @abstractmethod
@@ -137,11 +148,11 @@ class ExternalRuntime(ABC):
         if request_id in self._running:
             self._running.pop(request_id).abort()
 
-    def resting(self) -> AbstractContextManager[None]:
+    def idle_followers(self) -> AbstractContextManager[None]:
         """Returns a context that does nothing, since the engine looks after its own idle ranks."""
         return nullcontext()
 
-    def step(self) -> list[tuple[int, Update | RequestFailed]]:
+    def step(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
         """Fills the batch with waiting requests, then waits for outputs. Returns the updates, by request id.
 
         A scoring request, or one that the engine rejects, is answered at once and ends the step.
@@ -159,14 +170,14 @@ class ExternalRuntime(ABC):
 
     def _admit(self, request_id: int, request: GenerateRequest) -> None:
         """Starts a generation request, and counts it as running."""
-        stop_checker = Ending(request, self._engine.end_token_ids, self._tokenizer)
+        stop_checker = StopChecker(request, self._engine.end_token_ids, self._tokenizer)
         tracker = AnswerTracker(request, stop_checker, self.library)
         abort = self._start_request(request_id, request, stop_checker)
         self._running[request_id] = _SubmittedRequest(tracker, abort)
 
-    def _collect_updates(self) -> list[tuple[int, Update | RequestFailed]]:
+    def _collect_updates(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
         """Waits for the engine's next outputs, and returns the updates that they give."""
-        updates: list[tuple[int, Update | RequestFailed]] = []
+        updates: list[tuple[int, RequestUpdate | RequestFailed]] = []
         for request_id, output in self._wait_for_outputs():
             if request_id not in self._running:
                 continue
@@ -174,13 +185,13 @@ class ExternalRuntime(ABC):
             if not update:
                 continue
             updates.append((request_id, update))
-            if not isinstance(update, Partial):
+            if not isinstance(update, PartialOutput):
                 self.cancel(request_id)  # the engine does not know every tokenization of a stop string
         return updates
 
     def _process_output(
         self, request_id: int, output: EngineOutput | RequestFailed
-    ) -> Generated | Partial | RequestFailed | None:
+    ) -> GenerateOutput | PartialOutput | RequestFailed | None:
         """Returns the update or the failure that one output means for its request, if any."""
         if isinstance(output, RequestFailed):
             return output
@@ -189,7 +200,7 @@ class ExternalRuntime(ABC):
         except RequestFailed as failure:
             return failure
 
-    def _score(self, request: ScoreRequest) -> Scored:
+    def _score(self, request: ScoreRequest) -> ScoreOutput:
         """Returns the log probability of each of the request's tokens from `request.start` on."""
         vocab_size = self._engine.model.vocab_size
         logprobs: list[float] = []
@@ -203,7 +214,7 @@ class ExternalRuntime(ABC):
             is_greedy &= bool((logits.argmax(axis=-1) == targets).all())
             if request.keep_logits:
                 kept_logits.append(logits)
-        return Scored(tuple(logprobs), is_greedy, np.concatenate(kept_logits) if kept_logits else None)
+        return ScoreOutput(tuple(logprobs), is_greedy, np.concatenate(kept_logits) if kept_logits else None)
 
     def _logit_chunks(self, request: ScoreRequest) -> list[Any]:
         """Returns the logits that score the request's tokens, in order, as torch tensors of several rows each.
@@ -259,7 +270,7 @@ def cache_salt(request: GenerateRequest | None) -> str | None:
 def visible_devices_env(devices: Sequence[int]) -> dict[str, str]:
     """Returns the environment variables with which an engine that counts GPUs from 0 finds only these GPUs."""
     if not devices:
-        return NUMBERING
+        return NVML_DEVICE_ORDER_ENV
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index] if visible else str(index) for index in devices]
-    return NUMBERING | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+    return NVML_DEVICE_ORDER_ENV | {"CUDA_VISIBLE_DEVICES": ",".join(names)}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from pipeline.backends.exporter import ContainerRequirements, StartScript, TritonBackend
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.engine_core import Runtime
 from pipeline.spec.artifacts import Measured
 from pipeline.spec.plan import Memory
 

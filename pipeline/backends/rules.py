@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.model import ModelSpec
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 TENSORRT_MIN_SM = 75  # the other GPU backends suggest backend=tensorrt for an older GPU than they support
 
@@ -22,7 +22,7 @@ def smallest_window(model: ModelSpec) -> int | None:
 
 def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:
     """Returns the problem of planning for a GPU when this machine has none and `hardware` names none."""
-    cause = f"needs a GPU, and this machine has none: {survey().why_none or 'see launch.devices'}"
+    cause = f"needs a GPU, and this machine has none: {survey_gpus().why_none or 'see launch.devices'}"
     advice = "To plan or build for another machine, name its GPU, as in hardware=l4"
     return Problem(cause, [cpu_fix], advice, key="backend", value=backend_name)
 

@@ -19,7 +19,7 @@ from pipeline.cli.flags import FLAGS, SWEEPING_COMMANDS
 from pipeline.cli.help import command_help, overview_help
 from pipeline.cli.terminal import Terminal, print_error, printing_logs
 from pipeline.errors import Failed, Problem, Refused
-from pipeline.launch.outer import one_driver
+from pipeline.launch.external_launcher import elect_driver
 from pipeline.redaction import mask_secrets
 
 _GC_THRESHOLD = 50_000  # importing and composing make many objects and little garbage
@@ -30,7 +30,7 @@ def dispatch(argv: Sequence[str]) -> int:
     gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)  # no garbage is worth collecting on the way out
     try:
-        with one_driver(), printing_logs("pipeline.tracking"), printing_logs("pipeline.serve"):
+        with elect_driver(), printing_logs("pipeline.tracking"), printing_logs("pipeline.serve"):
             return _run_command(argv)
     except Refused as refusal:
         print_error(mask_secrets(str(refusal)))

@@ -12,9 +12,9 @@ from pipeline.cli.command_line import EXIT_CODES, CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.store.files import absolute, to_json
 from pipeline.store.records import create_record_folder
-from pipeline.system.gpus import Survey, has_nccl, survey
-from pipeline.system.host import host_cores, host_memory, installed_versions
-from pipeline.system.mpi import find_mpi
+from pipeline.system.gpus import GpuSurvey, has_nccl, survey_gpus
+from pipeline.system.host import host_cores, host_memory_bytes, installed_versions
+from pipeline.system.mpi import mpi_vendor_and_launcher
 from pipeline.text import Line, Section, escape_control_chars, format_bytes, pluralize, short_path
 
 _TRIAL_STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "red"}
@@ -25,8 +25,8 @@ def doctor_command(line: CommandLine) -> int:
     """Prints the machine and each backend's readiness. With --deep, the exit code is that of the worst trial."""
     line.expect_operands()
     terminal = line.terminal
-    gpu_survey = survey()
-    mpi = find_mpi()
+    gpu_survey = survey_gpus()
+    mpi = mpi_vendor_and_launcher()
     missing = {backend.name: _missing_requirements(backend, gpu_survey) for backend in all_backends()}
 
     machine = Section("Machine", list(_machine_lines(gpu_survey)))
@@ -36,7 +36,7 @@ def doctor_command(line: CommandLine) -> int:
 
     document = {
         "cores": host_cores(),
-        "memory": host_memory(),
+        "memory": host_memory_bytes(),
         "gpus": gpu_survey.gpus,
         "mpi": mpi[0] if mpi else None,
         "versions": installed_versions(),
@@ -47,7 +47,7 @@ def doctor_command(line: CommandLine) -> int:
     return EXIT_CODES[trial_results.get("status", "ok")]
 
 
-def _missing_requirements(backend: Backend, gpu_survey: Survey) -> list[str]:
+def _missing_requirements(backend: Backend, gpu_survey: GpuSurvey) -> list[str]:
     """Returns a sentence for each thing that the backend needs and this machine lacks."""
     missing = [problem.sentence() for problem in backend.missing()]
     if backend.on_gpu and not (gpu_survey.gpus or backend.also_on_cpu):
@@ -55,7 +55,7 @@ def _missing_requirements(backend: Backend, gpu_survey: Survey) -> list[str]:
     return missing
 
 
-def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: Survey) -> Iterator[Line]:
+def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: GpuSurvey) -> Iterator[Line]:
     """Yields a line for each backend, which says that it is ready or what it lacks."""
     name_width = max(map(len, missing))
     for backend in all_backends():
@@ -68,9 +68,11 @@ def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: Survey) -> 
             yield Line(label, "ready", "green")
 
 
-def _machine_lines(gpu_survey: Survey) -> Iterator[Line]:
+def _machine_lines(gpu_survey: GpuSurvey) -> Iterator[Line]:
     """Yields lines for the CPU, the GPUs and their driver, MPI and the installed libraries."""
-    yield Line("CPU", f"{pluralize(host_cores(), 'core')} · {format_bytes(host_memory())} · {platform.platform()}")
+    yield Line(
+        "CPU", f"{pluralize(host_cores(), 'core')} · {format_bytes(host_memory_bytes())} · {platform.platform()}"
+    )
     for index, gpu in enumerate(gpu_survey.gpus):
         yield Line(f"GPU {index}", f"{gpu.target} · {format_bytes(gpu.memory)}")
     if gpu_survey.gpus:
@@ -79,7 +81,7 @@ def _machine_lines(gpu_survey: Survey) -> Iterator[Line]:
     else:
         yield Line("GPU", f"none: {gpu_survey.why_none}")
 
-    mpi = find_mpi()
+    mpi = mpi_vendor_and_launcher()
     if mpi:
         yield Line("MPI", f"{mpi[0]} · {short_path(mpi[1] or 'its launcher is missing')}")
     else:

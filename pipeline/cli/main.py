@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _import_and_dispatch(argv: Sequence[str]) -> int:
     """Imports the rest of the command, while a rank may already load the likely engine, and runs it."""
-    from pipeline.launch.head_start import guessing
+    from pipeline.launch.preload import preload_last_engine
 
-    with guessing(argv):
+    with preload_last_engine(argv):
         from pipeline.cli.dispatch import dispatch
 
         return dispatch(argv)

@@ -9,7 +9,7 @@ from pipeline.backends import backend
 from pipeline.cli.forecast_view import show_forecast_basis, show_sizing, show_speed
 from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.checks import planned_checks
-from pipeline.launch.slurm import resources
+from pipeline.launch.slurm import resource_options
 from pipeline.models.parts import parameters
 from pipeline.planning.memory import largest_limits, needed
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, Limits, Source
@@ -256,7 +256,9 @@ def _show_launch(terminal: Terminal, plan: Plan) -> None:
     if launch.job and launch.job.allocation:
         terminal.field("job", f"a step of allocation {launch.job.allocation}")
     elif launch.job:
-        terminal.field("job", shlex.join(["sbatch", *resources(plan, launch.job), *launch.job.options]), wrap=False)
+        terminal.field(
+            "job", shlex.join(["sbatch", *resource_options(plan, launch.job), *launch.job.options]), wrap=False
+        )
     if launch.hosts:
         terminal.field("hosts", " · ".join(f"{pluralize(host.ranks, 'rank')} on {host.name}" for host in launch.hosts))
     if plan.total_ranks > 1 or launch.job or launch.hosts or plan.commands:

@@ -24,7 +24,7 @@ from pipeline.config import Job
 from pipeline.config.interpolation import escape
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.redaction import redact_message
-from pipeline.system.host import installed
+from pipeline.system.host import installed_version
 from pipeline.system.processes import end_with_parent
 from pipeline.text import first_line
 
@@ -239,7 +239,7 @@ def _end_joblib_workers_with_driver() -> Iterator[None]:
 
 def _is_older_than(distribution: str, major_version: int) -> bool:
     """Returns whether a distribution is installed, at a major version below this one."""
-    version = installed(distribution)
+    version = installed_version(distribution)
     return bool(version and Version(version).major < major_version)
 
 

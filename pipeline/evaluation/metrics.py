@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated
+from pipeline.spec.work import GenerateOutput
 
 SPREAD = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
 STDERR = "_stderr"
@@ -55,15 +55,15 @@ class Timings:
         self._input_tokens = self._output_tokens = 0
         self.cached = self._guessed = self._accepted = self._preemptions = 0
 
-    def add(self, prompt_length: int, answer: Generated, queued: float = 0.0) -> None:
+    def add(self, prompt_length: int, answer: GenerateOutput, queued: float = 0.0) -> None:
         """`queued` is how long the request waited to join the batch."""
         times = answer.step_times
         self.requests += 1
         self._input_tokens += prompt_length
         self._output_tokens += len(answer.token_ids)  # what came out, however many beams were searched
         self.cached += answer.cached_tokens
-        self._guessed += answer.guessed
-        self._accepted += answer.accepted
+        self._guessed += answer.num_draft_tokens
+        self._accepted += answer.num_accepted_tokens
         self._preemptions += answer.preemptions
         self._samples["ttft"].append(queued + times[0])
         self._samples["e2el"].append(queued + times[-1])

@@ -20,7 +20,7 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.step_profile import TENSORRT_LLM, Coverage
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
-from pipeline.system.host import host_cores, processor
+from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.text import first_line, pluralize
 
 _LARGEST_BATCH = 1024
@@ -205,7 +205,7 @@ class Forecaster:
             "a model that fits the processor's caches": weights_of(engine.model).active < cpu.CACHED_WEIGHTS,
         }
         # What runs say of a probe that was disturbed is not true of the one that replaces it.
-        name = f"{host_cores()} cores of {processor()}" + (f", busy at {disturbed:.0f}" if disturbed else "")
+        name = f"{host_cores()} cores of {cpu_model_name()}" + (f", busy at {disturbed:.0f}" if disturbed else "")
         basis = f"It rests on a probe of this machine with {pluralize(threads, 'thread')}."
         subject = _subject(deployment, replica, name)
         return _Footing(replica, subject, basis, [what for what, applies in unknowns.items() if applies])

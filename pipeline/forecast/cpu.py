@@ -11,12 +11,12 @@ import numpy as np
 
 from pipeline.backends import backend
 from pipeline.forecast.formula import Replica, Step, weights_of
-from pipeline.launch.planning import HUGE_PAGES
+from pipeline.launch.planning import HUGE_PAGES_ENV
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.forecast import PROBED_ROWS, Kernel, Overheads, Probed
 from pipeline.store.memo import recall, remember
-from pipeline.system.host import host_cores, processor
-from pipeline.system.processes import Call
+from pipeline.system.host import cpu_model_name, host_cores
+from pipeline.system.processes import SubprocessCall
 
 PROBE_VERSION = 1  # raise it whenever the probe would time something else
 CACHED_WEIGHTS = 20e6  # a model with fewer is read from the caches, which the probe avoids
@@ -68,13 +68,13 @@ def probed(
     function: str, versions: Mapping[str, str], kernels: Sequence[Kernel], threads: int, *, may_probe: bool
 ) -> list[Probed] | None:
     """The overheads, and then each kernel. Raises Failed or OSError if the probe does not run."""
-    machine, wanted = (PROBE_VERSION, processor(), host_cores(), threads, versions), (None, *kernels)
+    machine, wanted = (PROBE_VERSION, cpu_model_name(), host_cores(), threads, versions), (None, *kernels)
     known = {what: found for what in wanted if (found := recall("probes", (machine, what), Probed))}
     stale = {what for what, found in known.items() if found.busy and time.time() > found.when + _BUSY_KEPT_S}
     if may_probe and (missing := [what for what in dict.fromkeys(wanted) if what not in known or what in stale]):
         with TemporaryDirectory(prefix="pipeline-probe-") as folder:
             asked, log = (missing, threads, Path(folder)), Path(folder, "log")
-            with Call(function, asked, "The probe of this machine", log, HUGE_PAGES) as call:
+            with SubprocessCall(function, asked, "The probe of this machine", log, HUGE_PAGES_ENV) as call:
                 known |= zip(missing, call.recv(), strict=True)
         for what in missing:
             remember("probes", (machine, what), known[what])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipeline.errors import Failed
 from pipeline.launch.processes import MachineId
-from pipeline.spec.work import Request, Update
+from pipeline.spec.work import Request, RequestUpdate
 
 # From a rank.
 REQUEST_LINK = "request link"  # the first message on rank 0's second connection
@@ -81,5 +81,5 @@ class CancelRequest:
 class StepUpdates:
     """Carries a step's updates, by request id. With no updates it is a heartbeat: the ranks are not stalled."""
 
-    updates: Sequence[tuple[int, Update | Failed]]
+    updates: Sequence[tuple[int, RequestUpdate | Failed]]
     num_waiting_in_batch: int = 0  # requests that the batch has places for, but that are not running

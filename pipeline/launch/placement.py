@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from pipeline.errors import Problem, Refused
-from pipeline.spec.launch import Host, Launch, Replica
+from pipeline.spec.launch import Host, Launch, ReplicaLaunch
 from pipeline.spec.model import Layout
 from pipeline.text import pluralize
 
@@ -109,7 +109,7 @@ def total_ranks_by_host(placements: Iterable[RanksByHost]) -> RanksByHost:
     return totals
 
 
-def with_replicas(launch: Launch, replicas: Sequence[Replica]) -> Launch:
+def with_replicas(launch: Launch, replicas: Sequence[ReplicaLaunch]) -> Launch:
     """Returns the launch with these replicas' commands and hosts. A replica that has no hosts is on this machine."""
     hosts: dict[str, Host] = {}
     for replica in replicas:

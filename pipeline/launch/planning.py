@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from pipeline.backends import Backend
 from pipeline.config import Config
 from pipeline.errors import Problem, Refused
-from pipeline.launch import outer
+from pipeline.launch import external_launcher
+from pipeline.launch.external_launcher import ExternalLauncher
 from pipeline.launch.hosts import driver_address_for, is_this_machine, parse_list, read_hosts
 from pipeline.launch.link import KEY_VARIABLE
-from pipeline.launch.outer import ExternalLauncher
 from pipeline.launch.placement import (
     RanksByHost,
     assign_replica_devices,
@@ -25,13 +25,13 @@ from pipeline.launch.placement import (
 )
 from pipeline.launch.slurm.planning import plan_slurm_launch
 from pipeline.spec.hardware import Device
-from pipeline.spec.launch import Host, Launch, Replica
+from pipeline.spec.launch import Host, Launch, ReplicaLaunch
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system import mpi
 from pipeline.system.host import host_cores
 from pipeline.system.mpi import MpiLibrary
-from pipeline.system.processes import python_module
+from pipeline.system.processes import python_module_command
 from pipeline.text import MIB, join_first, pluralize
 
 # The variables that locate or tune the ranks' libraries. Each host decides for itself which GPUs are visible.
@@ -47,7 +47,9 @@ _SETTINGS_BY_LAUNCH_NAME = {
 # Weights are read a few percent faster from the heap, with the heap in huge pages. One heap serves all threads,
 # or each thread would hold a huge page of its own.
 _MALLOC_TUNABLES = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_threshold": 8 * MIB}
-HUGE_PAGES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items())}
+HUGE_PAGES_ENV = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items())
+}
 # Without this, a backend that spawns its own ranks gets only as many as there are spare cores.
 _OVERSUBSCRIBE_ENV = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
 
@@ -75,7 +77,7 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
         gpus_per_host = len(settings.devices) or device.count
 
     launch = _base_launch(config, layout, device)
-    launcher = outer.detect_external_launcher()
+    launcher = external_launcher.detect_external_launcher()
     with findings.gather():
         if launcher and (launcher.size > 1 or settings.name == "local"):
             launch = _plan_external_launch(launch, config, layout, launcher, findings)
@@ -94,12 +96,12 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
 
 def _base_launch(config: Config, layout: Layout, device: Device) -> Launch:
     """Returns a launch with the worker's own command and environment, and no launcher yet."""
-    command, env = python_module("pipeline.worker")
+    command, env = python_module_command("pipeline.worker")
     if not device.is_gpu:
-        env |= HUGE_PAGES
+        env |= HUGE_PAGES_ENV
     return Launch(
         command=command,
-        env=env | outer.RANK_ENV,
+        env=env | external_launcher.RANK_ENV,
         threads=1,
         stall_timeout_s=config.settings.launch.stall_timeout_s,
         ranks_per_host=layout.world_size * config.settings.parallel.replicas,
@@ -127,9 +129,9 @@ def _plan_local_launch(
     """Returns the launch for `launch=local`, in which every rank is on this machine."""
     launcher = _placeholder_launcher(layout)
     with findings.obstructing("run"):
-        launcher = mpi.on_this_machine(layout.world_size, library)
+        launcher = mpi.local_launcher(layout.world_size, library)
 
-    replica = Replica((*launcher.prefix, *launch.command))
+    replica = ReplicaLaunch((*launcher.prefix, *launch.command))
     launch = replace(launch, env=launch.env | launcher.env)
     return with_replicas(launch, [replica] * config.settings.parallel.replicas)
 
@@ -157,7 +159,7 @@ def _plan_hosts_launch(
     replicas = []
     for hosts, launcher in zip(hosts_by_replica, launchers, strict=True):
         address = driver_address_for(hosts, config.settings.launch.address)
-        replicas.append(Replica((*launcher.prefix, *launch.command), hosts, address))
+        replicas.append(ReplicaLaunch((*launcher.prefix, *launch.command), hosts, address))
     launch = replace(launch, env=launch.env | launchers[0].env, forwarded=forwarded)
     return with_replicas(launch, replicas)
 
@@ -221,10 +223,10 @@ def _plan_external_launch(
     if launcher.size != layout.world_size:
         findings.add(_wrong_size_problem(launcher, layout))
     if launcher.size == 1:
-        return with_replicas(launch, [Replica(launch.command)] * num_replicas)
+        return with_replicas(launch, [ReplicaLaunch(launch.command)] * num_replicas)
 
     _check_launcher_matches_mpi(launcher)
-    outer.check_runs(1)
+    external_launcher.check_launcher_can_serve(1)
     findings.notes.append(f"The ranks are the {launcher.size} processes of {launcher.name}.")
     address = config.settings.launch.address if launcher.spans_hosts else None
     return replace(launch, inherited=True, ranks_per_host=launcher.ranks_per_host, address=address)

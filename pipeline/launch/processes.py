@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pipeline.launch import head_start, outer
+from pipeline.launch import external_launcher, preload
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
 from pipeline.launch.rank_plan import encode_for_preload
 from pipeline.spec.launch import Launch
@@ -40,7 +40,7 @@ def current_machine() -> MachineId:
 
 def launcher_env(launch: Launch) -> dict[str, str]:
     """Returns the launcher's whole environment. The user's variables override the plan's, except for PYTHONPATH."""
-    user_env = outer.without_launcher_variables(os.environ)
+    user_env = external_launcher.without_launcher_variables(os.environ)
     if launch.forwarded:  # other variables, such as a token for the hub, must not cross the network
         user_env = {
             name: value
@@ -54,27 +54,27 @@ def launcher_env(launch: Launch) -> dict[str, str]:
     return env
 
 
-def expect(plan: Plan) -> None:
+def reconcile_preload(plan: Plan) -> None:
     """Ends a preloading rank that does not match this plan, and remembers what the same command should preload."""
     rebuilding = any(build.stages["build"].action == "build" for build in plan.builds)
-    head_start.confirm_or_discard(encode_for_preload(plan), plan.launch.env, rebuilding=rebuilding)
+    preload.confirm_or_discard(encode_for_preload(plan), plan.launch.env, rebuilding=rebuilding)
 
 
 def start_launcher(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
     """Starts a replica's ranks, and returns the launcher's process, or rank 0's if that rank was already running."""
     launch = plan.launch
     if launch.inherited:
-        rank_zero = outer.take_rank_zero()
-        outer.send_rendezvous(rank_zero, str(folder.path), rendezvous.address, rendezvous.key)
+        rank_zero = external_launcher.take_rank_zero()
+        external_launcher.send_rendezvous(rank_zero, str(folder.path), rendezvous.address, rendezvous.key)
         return rank_zero
 
     env = launcher_env(launch)
     log_dir = folder.rank_logs(plan, replica)
     log_dir.mkdir(exist_ok=True)
     with (log_dir / "launcher.log").open("ab") as log:
-        preloaded_rank = head_start.take_preloaded_rank(encode_for_preload(plan), env)
+        preloaded_rank = preload.take_preloaded_rank(encode_for_preload(plan), env)
         if preloaded_rank:
-            outer.send_rendezvous(preloaded_rank, str(folder.path), rendezvous.address, rendezvous.key)
+            external_launcher.send_rendezvous(preloaded_rank, str(folder.path), rendezvous.address, rendezvous.key)
             return preloaded_rank
         return subprocess.Popen(
             (*launch.command, str(folder.path), rendezvous.address, str(replica)),

@@ -10,20 +10,20 @@ from typing import Self, overload
 
 from pipeline.errors import Failed
 from pipeline.launch.messages import CancelRequest, StepUpdates, SubmitRequest
-from pipeline.launch.prefixes import prefix_hashes
+from pipeline.launch.prefix_routing import prefix_hashes
 from pipeline.launch.replica import PendingRequest, ReplicaState, RunningReplica
 from pipeline.launch.supervisor import Supervisor
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import (
-    Answer,
-    Generated,
+    FinalOutput,
+    GenerateOutput,
     GenerateRequest,
-    Partial,
+    PartialOutput,
     Request,
-    Scored,
+    RequestUpdate,
+    ScoreOutput,
     ScoreRequest,
-    Sink,
-    Update,
+    UpdateCallback,
     cache_owner_of,
 )
 from pipeline.store.records import RunFolder
@@ -103,11 +103,11 @@ class Ranks:
         with self._lock:
             return [replica.state for replica in self._replicas]
 
-    def peak_memory(self) -> list[int]:
+    def peak_memory_bytes(self) -> list[int]:
         """Returns the most bytes that each rank of each live replica has held."""
         return [peak for replica in self._live_replicas() for peak in replica.supervisor.peak_memory_bytes()]
 
-    def submit(self, request: Request, on_update: Sink) -> int:
+    def submit(self, request: Request, on_update: UpdateCallback) -> int:
         """Sends a request to a replica, and returns its id. Raises Failed if the engine has crashed or stopped.
 
         Another thread calls `on_update` with any partial outputs, and then with the final output or a Failed.
@@ -133,17 +133,17 @@ class Ranks:
         replica.supervisor.send(CancelRequest(request_id))
 
     @overload
-    def answers(self, requests: Iterable[GenerateRequest]) -> Iterator[tuple[int, Generated]]: ...
+    def answers(self, requests: Iterable[GenerateRequest]) -> Iterator[tuple[int, GenerateOutput]]: ...
     @overload
-    def answers(self, requests: Iterable[ScoreRequest]) -> Iterator[tuple[int, Scored]]: ...
-    def answers(self, requests: Iterable[Request]) -> Iterator[tuple[int, Answer]]:
+    def answers(self, requests: Iterable[ScoreRequest]) -> Iterator[tuple[int, ScoreOutput]]: ...
+    def answers(self, requests: Iterable[Request]) -> Iterator[tuple[int, FinalOutput]]:
         """Runs the requests, and yields each one's index and final output as it finishes. Raises Failed if one fails.
 
         Only enough requests to keep the batches full are submitted at a time.
         """
-        updates: SimpleQueue[tuple[int, Update | Failed]] = SimpleQueue()
+        updates: SimpleQueue[tuple[int, RequestUpdate | Failed]] = SimpleQueue()
 
-        def enqueue(index: int, update: Update | Failed) -> None:
+        def enqueue(index: int, update: RequestUpdate | Failed) -> None:
             updates.put((index, update))
 
         # With several replicas each queues less, since what waits for a slow one cannot go to one that becomes free.
@@ -161,7 +161,7 @@ class Ranks:
                 index, update = updates.get()
                 if isinstance(update, Failed):
                     raise update
-                if not isinstance(update, Partial):
+                if not isinstance(update, PartialOutput):
                     del pending_ids[index]
                     yield index, update
         finally:
@@ -191,7 +191,7 @@ class Ranks:
 
     def _deliver_updates(self, replica: RunningReplica, message: StepUpdates) -> None:
         """Passes a step's updates to their requests' callbacks, which run outside the lock."""
-        deliveries: list[tuple[Sink, Update | Failed]] = []
+        deliveries: list[tuple[UpdateCallback, RequestUpdate | Failed]] = []
         failed_ids = []
         with self._lock:
             for request_id, update in message.updates:
@@ -202,7 +202,7 @@ class Ranks:
                 if new_update is None:
                     continue
                 deliveries.append((pending.on_update, new_update))
-                if not isinstance(new_update, Partial):
+                if not isinstance(new_update, PartialOutput):
                     del replica.pending[request_id]
                 if isinstance(new_update, Failed):
                     failed_ids.append(request_id)

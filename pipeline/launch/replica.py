@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.errors import Failed
-from pipeline.launch.prefixes import RecentPrefixes
+from pipeline.launch.prefix_routing import RecentPrefixes
 from pipeline.launch.supervisor import Supervisor
-from pipeline.spec.work import Generated, Partial, Request, Sink, Update
+from pipeline.spec.work import GenerateOutput, PartialOutput, Request, RequestUpdate, UpdateCallback
 from pipeline.text import first_line
 
 _DIVERGED = (
@@ -20,8 +20,8 @@ class ReplicaState(NamedTuple):
 
     num_pending: int  # requests that are in its batch, or queued for it
     num_assigned: int  # requests that it has ever been sent
-    lost: str | None  # the first line of its failure, if it has failed
-    waiting_in_batch: int  # requests that the batch has places for, but that are not running
+    failure_reason: str | None  # the first line of its failure, if it has failed
+    num_waiting_in_batch: int  # requests that the batch has places for, but that are not running
 
 
 @dataclass
@@ -29,7 +29,7 @@ class PendingRequest:
     """A request that has not been answered. It is kept whole, so that another replica can take it over."""
 
     request: Request
-    on_update: Sink
+    on_update: UpdateCallback
     was_reassigned: bool = False
     # What the client has been sent.
     _streamed_tokens: list[int] = field(default_factory=list)
@@ -38,29 +38,29 @@ class PendingRequest:
     _num_replayed_tokens: int = 0
     _num_replayed_likelihoods: int = 0
 
-    def deduplicate(self, update: Update | Failed) -> Update | Failed | None:
+    def deduplicate(self, update: RequestUpdate | Failed) -> RequestUpdate | Failed | None:
         """Returns the part of a replica's update that the client has not been sent, or None if there is none.
 
         A replacement replica starts the answer again. If its tokens differ from those sent, this returns a Failed.
         """
-        if isinstance(update, Partial):
+        if isinstance(update, PartialOutput):
             if self.was_reassigned:
                 return self._skip_replayed(update)
             return self._record_streamed(update)
 
-        if isinstance(update, Generated) and self.was_reassigned:
+        if isinstance(update, GenerateOutput) and self.was_reassigned:
             num_streamed = len(self._streamed_tokens)
             if list(update.token_ids[:num_streamed]) != self._streamed_tokens:
                 return Failed(_DIVERGED)
         return update
 
-    def _record_streamed(self, update: Partial) -> Partial | None:
+    def _record_streamed(self, update: PartialOutput) -> PartialOutput | None:
         """Counts an update as sent to the client. Returns the update, or None if it is empty."""
         self._streamed_tokens += update.token_ids
         self._num_streamed_likelihoods += len(update.likelihoods)
         return update if update.token_ids or update.likelihoods else None
 
-    def _skip_replayed(self, update: Partial) -> Partial | Failed | None:
+    def _skip_replayed(self, update: PartialOutput) -> PartialOutput | Failed | None:
         """Returns what is new in a replacement replica's update, or a Failed if it contradicts the streamed tokens."""
         start = self._num_replayed_tokens
         already_sent = self._streamed_tokens[start : start + len(update.token_ids)]
@@ -71,7 +71,7 @@ class PendingRequest:
         new_likelihoods = update.likelihoods[self._num_streamed_likelihoods - self._num_replayed_likelihoods :]
         self._num_replayed_tokens += len(update.token_ids)
         self._num_replayed_likelihoods += len(update.likelihoods)
-        return self._record_streamed(Partial(new_tokens, new_likelihoods))
+        return self._record_streamed(PartialOutput(new_tokens, new_likelihoods))
 
 
 class RunningReplica:

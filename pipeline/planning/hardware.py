@@ -12,8 +12,8 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings
-from pipeline.system.gpus import Survey, survey
-from pipeline.system.host import host_memory
+from pipeline.system.gpus import GpuSurvey, survey_gpus
+from pipeline.system.host import host_memory_bytes
 from pipeline.text import GIB, pluralize
 
 
@@ -34,11 +34,11 @@ def resolve_hardware(config: Config, given: EngineSpec | None, findings: Finding
     stated_memory = None if hardware.memory_gib == "auto" else int(hardware.memory_gib * GIB)
     stated_count = None if hardware.count == "auto" else hardware.count
     if not on_gpu:
-        return chosen, Device(CPU, stated_memory or host_memory(), declared=stated_memory is not None)
+        return chosen, Device(CPU, stated_memory or host_memory_bytes(), declared=stated_memory is not None)
     if names_gpu:
         name = "GPU" if hardware.name == "auto" else hardware.name
         return chosen, Device(name, stated_memory, True, hardware.sm, stated_count)
-    if not (gpus := list(survey().chosen(config.settings.launch.devices).values())):
+    if not (gpus := list(survey_gpus().select(config.settings.launch.devices).values())):
         built_for = given.target if given else None
         name, sm = (built_for.name, built_for.sm) if built_for else ("", None)
         return chosen, Device(name or "GPU", stated_memory, True, sm, stated_count)
@@ -65,7 +65,7 @@ def _automatic_backend(config: Config, findings: Findings, *, names_gpu: bool) -
 
 def _for_this_gpu(candidates: list[Backend], devices: tuple[int, ...], findings: Findings) -> Backend | None:
     """Returns the preferred backend that can run on this machine's GPU. A note says what keeps any from it."""
-    here = survey()
+    here = survey_gpus()
     if not here.gpus:
         if here.has_driver:
             findings.notes.append(f"Running on the CPU, not on a GPU. No GPU can be used: {here.why_none}.")
@@ -108,7 +108,7 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, (), chosen.rebuild_advice(config, engine)))
     elif config.settings.launch.name == "local":
-        findings.obstruct("run", *islice(_lacking_here(survey(), config, engine, device, launch, need), 1))
+        findings.obstruct("run", *islice(_lacking_here(survey_gpus(), config, engine, device, launch, need), 1))
 
 
 def _fewer_replicas(engine: EngineSpec, gpus: int) -> list[Fix]:
@@ -116,7 +116,7 @@ def _fewer_replicas(engine: EngineSpec, gpus: int) -> list[Fix]:
 
 
 def _lacking_here(
-    here: Survey, config: Config, engine: EngineSpec, device: Device, launch: Launch, need: str
+    here: GpuSurvey, config: Config, engine: EngineSpec, device: Device, launch: Launch, need: str
 ) -> Iterator[Problem]:
     """The most basic first."""
     chosen, given, gpus = backend(engine.backend), config.settings.engine, len(here.gpus)
@@ -135,7 +135,7 @@ def _lacking_here(
         one = {"parallel.tp": gpus, "parallel.pp": 1} | dict.fromkeys(config.changed("parallel.dp"), 1)
         fixes = _fewer_replicas(engine, gpus) or [one]
         yield Problem(f"{need}, but {shown}", fixes, "Add hosts with launch=hosts", None, launch.ranks_per_host, gpus)
-    for index, gpu in list(here.chosen(launch.devices).items())[: launch.ranks_per_host]:
+    for index, gpu in list(here.select(launch.devices).items())[: launch.ranks_per_host]:
         if (target := engine.target) and not (target.suits(gpu.target) if chosen.tied_to_gpu else target.sm == gpu.sm):
             advice = (
                 chosen.rebuild_advice(config, engine) if given else "Try hardware=auto, with launch.devices of one kind"

@@ -14,7 +14,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings, RankPlan
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 from pipeline.text import format_bytes
 
 KEY = "limits.kv_cache_tokens"
@@ -108,9 +108,9 @@ def with_pool(ranks: Sequence[RankPlan], engine: EngineSpec, tokens: int | None)
 
 def _free_memory(launch: Launch) -> int | None:
     """Returns the least that is free on any of the ranks' GPUs, or None if this machine has none."""
-    here = survey()
-    gpus = list(here.chosen(launch.devices).values())[: launch.ranks_per_host]
-    return min(map(here.free_memory, gpus), default=None)
+    here = survey_gpus()
+    gpus = list(here.select(launch.devices).values())[: launch.ranks_per_host]
+    return min(map(here.free_bytes, gpus), default=None)
 
 
 def _not_paged(config: Config, chosen: Backend) -> Problem:

@@ -15,7 +15,7 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout, Shard
 from pipeline.spec.plan import Memory, RankPlan
 from pipeline.store.cache import read_manifest
-from pipeline.system.host import host_memory
+from pipeline.system.host import host_memory_bytes
 from pipeline.text import format_bytes
 
 _SHORTEST_SUGGESTED = 128
@@ -114,7 +114,7 @@ def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_s
 
 def host_shortage(engine: EngineSpec, device: Device, taken: int | None) -> Iterator[Problem]:
     """Of this machine's memory, to build in. Ranks are built one at a time where they must be."""
-    if taken and taken > (here := host_memory()):
+    if taken and taken > (here := host_memory_bytes()):
         chosen, tp, pp = backend(engine.backend), engine.parallel.tp, engine.parallel.pp
         staged = {more: replace(engine.checkpoint, parallel=Layout(tp, more)) for more in (2 * pp, 4 * pp, 8 * pp)}
         others = [(fix, replace(engine, quantization=how)) for fix, how in _narrower(engine, device.usual_group_size)]

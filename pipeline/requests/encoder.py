@@ -16,10 +16,10 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.messages import misplaced_argument
 from pipeline.requests.template_checks import CONTENT_ARGUMENTS, Delivery
-from pipeline.spec.work import Asked, Chat, Message, Prompt, PromptRow, TemplateArgs
+from pipeline.spec.work import Chat, Message, Prompt, PromptInput, PromptRow, TemplateArgs
 from pipeline.text import first_line, pluralize
 
-PromptContent = Asked | list[int]
+PromptContent = PromptInput | list[int]
 
 MAX_PROMPT_CHARS = 8_000_000
 _CHARS_PER_TOKEN = 4  # for synthetic ids

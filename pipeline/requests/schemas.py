@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from pipeline.config.json_schema import KEY
 from pipeline.errors import Problem
 from pipeline.runtime.constraints import schema_grammar
-from pipeline.runtime.schema_rewrites import EXACT
+from pipeline.runtime.schema_rewrites import MAX_EXACT_INTEGER
 from pipeline.spec.work import Generation
 from pipeline.text import shorten
 
@@ -91,7 +91,7 @@ def _gap(part: dict[str, Any]) -> str | None:
     if isinstance(least, int | float) and least > max(1, needed):
         return '"minProperties" is above the number that are required, and a repeated key would count twice'
     for name in ("const", "enum"):
-        if any(isinstance(value, int) and abs(value) > EXACT for value in _within(part.get(name))):
+        if any(isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER for value in _within(part.get(name))):
             return f'"{name}" has a whole number above 2^53, which would be rounded'
     if isinstance(properties, dict) and re.search(r"[\x00-\x1f\x7f]", "".join(properties)):
         return 'a name in "properties" has a control character, which JSON can spell in several ways'

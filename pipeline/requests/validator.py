@@ -107,7 +107,7 @@ class Validator:
         if not (self.backend.follows_grammars and self.tokenizer and Spelling(self.tokenizer).is_known):
             return  # grammar_problems says so
         if error := LLMatcher.validate_grammar(
-            lark, constraints.vocabulary(self.tokenizer, self.limits.model.vocab_size)
+            lark, constraints.llguidance_tokenizer(self.tokenizer, self.limits.model.vocab_size)
         ):
             cause = shorten(" ".join(compiler_cause(error).split()), 240).rstrip(".")
             yield Problem(f"cannot be enforced: {cause}", (), "Correct or simplify it", field, subject=field)

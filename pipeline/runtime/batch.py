@@ -1,4 +1,4 @@
-"""Collects the tokens of one forward pass into a `Step`, and remembers whose each row of the output is."""
+"""Collects the tokens of one forward pass into a `PagedStep`, and remembers whose each row of the output is."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.runtime.kv_cache import KvCache
 from pipeline.runtime.sequences import Sampling
 from pipeline.runtime.state import RequestState, SequenceState
-from pipeline.runtime.step import LogitEdits, SamplingParams, Step
+from pipeline.runtime.step import LogitEdits, PagedStep, SamplingParams
 from pipeline.spec.base import Array
 
 
@@ -136,13 +136,13 @@ class Batch:
         if stop > last:
             self._add_advance(request, range(offset + last, offset + stop), _edits(request, stop, ()), ())
 
-    def build(self, cache: KvCache, table: RequestTable) -> Step:
+    def build(self, cache: KvCache, table: RequestTable) -> PagedStep:
         logit_indices = self._sampled_tokens + self._unsampled_tokens
         returned_rows = []
         if self._returned_tokens:
             rows = {token: row for row, token in enumerate(logit_indices)}
             returned_rows = [rows[token] for token in self._returned_tokens]
-        return Step(
+        return PagedStep(
             token_ids=_int32(self.token_ids),
             query_starts=_int32(self._query_starts),
             seq_lens=_int32(self._seq_lens),
@@ -184,10 +184,10 @@ class Batch:
         self.can_overlap &= group.can_overlap and not guesses
 
 
-def logits_step(token_ids: Sequence[int], start: int, block_table: Array, *, long_rope: bool, draft: bool) -> Step:
+def logits_step(token_ids: Sequence[int], start: int, block_table: Array, *, long_rope: bool, draft: bool) -> PagedStep:
     """Returns a step of one sequence's tokens from position `start` on, which returns the last one's logits."""
     none = _int32([])
-    return Step(
+    return PagedStep(
         token_ids=_int32(token_ids),
         query_starts=_int32([0, len(token_ids)]),
         seq_lens=_int32([start + len(token_ids)]),

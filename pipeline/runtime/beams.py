@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import largest, log_softmax, penalised
 from pipeline.runtime.sequences import Branch, Generating
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.base import Array
 from pipeline.spec.work import FinishReason, GenerateRequest
 
@@ -15,11 +15,11 @@ from pipeline.spec.work import FinishReason, GenerateRequest
 class _Finished(NamedTuple):
     score: float
     tokens: tuple[int, ...]
-    reason: FinishReason
+    finish_reason: FinishReason
 
 
 class BeamSearch(Generating):
-    def __init__(self, request: GenerateRequest, ending: Ending) -> None:
+    def __init__(self, request: GenerateRequest, ending: StopChecker) -> None:
         super().__init__(request, ending)
         self.width = self.generation.num_beams
         self._beams: list[tuple[int, ...]] = [()]
@@ -42,7 +42,7 @@ class BeamSearch(Generating):
         for place, candidate in enumerate(candidates.tolist()):
             branch = Branch(*divmod(candidate, totals.shape[1]))
             tokens = (*self._beams[branch.parent], branch.token)
-            if reason := self.ending.reason(tokens):
+            if reason := self.ending.finish_reason(tokens):
                 if place < self.width:
                     self._finished.append(_Finished(float(totals[branch]) / norm, tokens, reason))
             elif len(branches) < self.width:

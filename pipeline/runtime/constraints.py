@@ -30,7 +30,7 @@ def schema_grammar(schema: dict[str, Any]) -> str:
     return LLMatcher.grammar_from_lark(f"start: {json_rule(schema)}")
 
 
-def grammar_of(request: GenerateRequest) -> str | None:
+def request_grammar(request: GenerateRequest) -> str | None:
     schema = request.generation.json_schema
     return request.grammar or (schema and schema_grammar(json.loads(schema)))
 
@@ -66,12 +66,12 @@ class _Vocabulary:
 
 
 @lru_cache(maxsize=2)
-def vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
+def llguidance_tokenizer(tokenizer: Tokenizer, size: int) -> LLTokenizer:
     """For logits of this width. It takes some tenths of a second."""
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size)))
 
 
-class Constraint:
+class GrammarMatcher:
     """One sequence's place in its grammar. An end token is allowed only where the text is whole."""
 
     def __init__(self, grammar: str, tokens: LLTokenizer, end_ids: Collection[int]) -> None:
@@ -95,7 +95,7 @@ class Constraint:
             mask[token // 8] = mask[token // 8] | bit if accepting else mask[token // 8] & ~bit
         return mask[: -(-self._vocab_size // 8)]
 
-    def take(self, token: int) -> int:
+    def accept_token(self, token: int) -> int:
         """Returns the token, or an end token in its place if the grammar can go no further."""
         if self._matcher.is_accepting() if token in self._end_ids else self._matcher.consume_token(token):
             return token

@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.runtime.constraints import Constraint
+from pipeline.runtime.constraints import GrammarMatcher
 from pipeline.runtime.step import LogitEdits
 from pipeline.spec.work import GenerateRequest
 
 
 class LogitEditor:
-    def __init__(self, request: GenerateRequest, early_ids: Collection[int], constraint: Constraint | None) -> None:
+    def __init__(self, request: GenerateRequest, early_ids: Collection[int], constraint: GrammarMatcher | None) -> None:
         """`early_ids` are banned until the answer has `min_tokens`."""
         self._generation = generation = request.generation
         self._constraint = constraint
@@ -49,11 +49,11 @@ class LogitEditor:
             allowed = rows[-1].allowed
             if allowed is not None and not allowed[guess // 8] >> guess % 8 & 1:
                 break
-            ahead.take(guess)
+            ahead.accept_token(guess)
             rows.append(ahead._edits(position + len(rows)))
         return rows
 
-    def take(self, token: int) -> int:
+    def accept_token(self, token: int) -> int:
         """Adds a token to the answer. Returns it, or an end token in its place if the grammar can go no further."""
         # These are replaced and never changed, because copies and earlier edits share them.
         if self._penalises_repeats and token not in self._seen:
@@ -61,7 +61,7 @@ class LogitEditor:
         if self._counts_tokens:
             penalty = self._penalties.get(token, -self._generation.presence_penalty)
             self._penalties = self._penalties | {token: penalty - self._generation.frequency_penalty}
-        return self._constraint.take(token) if self._constraint else token
+        return self._constraint.accept_token(token) if self._constraint else token
 
     def _edits(self, position: int) -> LogitEdits:
         penalties = self._penalties | self._bans if position < self._min_tokens else self._penalties

@@ -2,23 +2,23 @@
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.beams import BeamSearch
-from pipeline.runtime.constraints import Constraint, grammar_of, vocabulary
+from pipeline.runtime.constraints import GrammarMatcher, llguidance_tokenizer, request_grammar
 from pipeline.runtime.edits import LogitEditor
-from pipeline.runtime.ending import Ending
 from pipeline.runtime.sequences import Sampling, Scoring, SequenceGroup
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import Request, ScoreRequest
 
 
-def group_for(request: Request, engine: EngineSpec, tokenizer: Tokenizer | None) -> SequenceGroup:
+def create_sequence_group(request: Request, engine: EngineSpec, tokenizer: Tokenizer | None) -> SequenceGroup:
     if isinstance(request, ScoreRequest):
         return Scoring(request)
-    ending = Ending(request, engine.end_token_ids, tokenizer)
+    ending = StopChecker(request, engine.end_token_ids, tokenizer)
     vocab_size = engine.model.vocab_size
     constraint = None
-    if grammar := grammar_of(request):
+    if grammar := request_grammar(request):
         assert tokenizer, "the validator refuses a grammar without a tokenizer"
-        constraint = Constraint(grammar, vocabulary(tokenizer, vocab_size), ending.end_ids)
+        constraint = GrammarMatcher(grammar, llguidance_tokenizer(tokenizer, vocab_size), ending.end_ids)
     elif request.generation.num_beams > 1:
         return BeamSearch(request, ending)
     early_ids = [token for token in ending.early_ids if token < vocab_size]

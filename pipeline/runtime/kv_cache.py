@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from pipeline.runtime.state import RequestState, SequenceState
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import BlockCopy
 from pipeline.spec.base import Array
 
 # Anonymous clients share only whole blocks, so that one cannot confirm another's prompt a token at a time.
@@ -22,7 +22,7 @@ class KvCache(Protocol):
     # None if any tokens can share a step. Otherwise a step is either one chunk of a prompt, which ends at a multiple
     # of this, or decoding; and only a sequence that runs alone can have guesses.
     prefill_chunk: int | None
-    copies: list[Copy]  # to be made before the next forward pass
+    copies: list[BlockCopy]  # to be made before the next forward pass
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Finds room for all of a request's tokens, and sets `num_cached_tokens` to the prefix that is reused.
@@ -51,5 +51,5 @@ class KvCache(Protocol):
     def block_tables(self, rows: Sequence[int], seq_len: int) -> Array:
         """Returns these rows of the block tables, wide enough for `seq_len` tokens."""
 
-    def begin_step(self) -> tuple[Copy, ...]:
+    def begin_step(self) -> tuple[BlockCopy, ...]:
         """Returns the copies for the step that is about to be launched, and forgets them."""

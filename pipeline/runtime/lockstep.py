@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from pipeline.runtime.step import PagedExecutor, Step, StepOutput
+from pipeline.runtime.step import PagedExecutor, PagedStep, StepOutput
 from pipeline.runtime.world import World
 
 _REST, _STOP = "rest", "stop"
@@ -13,7 +13,7 @@ _REST, _STOP = "rest", "stop"
 class Executor(PagedExecutor, Protocol):
     """An engine on all its ranks."""
 
-    def launch(self, step: Step) -> Callable[[], StepOutput]:
+    def launch(self, step: PagedStep) -> Callable[[], StepOutput]:
         """On rank 0: starts a step on every rank. Returns what waits for its output."""
 
     def follow(self, step: Any) -> None:
@@ -36,11 +36,11 @@ class DistributedExecutor:
         self.warm_up = executor.warm_up
         self.device_memory = executor.device_memory
 
-    def launch(self, step: Step) -> Callable[[], StepOutput]:
+    def launch(self, step: PagedStep) -> Callable[[], StepOutput]:
         self._world.broadcast(step)
         return self._executor.launch(step) or self._world.receive_output
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: PagedStep) -> None:
         wait = self._executor.launch(step)
         if self.overlaps_steps:  # it stays one step behind, as rank 0 does
             wait, self._unread = self._unread, wait
@@ -55,7 +55,7 @@ class Lockstep:
         self._world = world
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
+    def idle_followers(self) -> Iterator[None]:
         """Lets the other ranks sleep while rank 0 waits for work."""
         self._world.broadcast(_REST)
         self._world.waiting = True

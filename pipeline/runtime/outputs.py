@@ -10,16 +10,16 @@ from pipeline.runtime.sequences import Branch
 from pipeline.runtime.state import RequestState
 from pipeline.runtime.step import StepOutput
 from pipeline.spec.base import Array
-from pipeline.spec.work import Answer, Generated, Update
+from pipeline.spec.work import FinalOutput, GenerateOutput, RequestUpdate
 
 
 class OutputProcessor:
     def __init__(self, cache: KvCache, on_finish: Callable[[RequestState], None]) -> None:
         self._cache = cache
         self._on_finish = on_finish
-        self._updates: list[tuple[int, Update]] = []
+        self._updates: list[tuple[int, RequestUpdate]] = []
 
-    def take_updates(self) -> list[tuple[int, Update]]:
+    def take_updates(self) -> list[tuple[int, RequestUpdate]]:
         updates, self._updates = self._updates, []
         return updates
 
@@ -63,7 +63,7 @@ class OutputProcessor:
             request.sequences[0].token_ids.append(branches[0].token)
         else:
             self._branch(request, branches)
-        if news := group.news():
+        if news := group.partial_output():
             self._updates.append((request.request_id, news))
 
     def _branch(self, request: RequestState, branches: Sequence[Branch]) -> None:
@@ -86,14 +86,14 @@ class OutputProcessor:
         request.sequences = children
 
 
-def _answer(request: RequestState) -> Answer:
+def _answer(request: RequestState) -> FinalOutput:
     answer = request.group.answer()
-    if not isinstance(answer, Generated):
+    if not isinstance(answer, GenerateOutput):
         return answer
     return replace(
         answer,
         cached_tokens=request.num_reused_tokens,
-        guessed=request.num_guessed,
-        accepted=request.num_accepted,
+        num_draft_tokens=request.num_guessed,
+        num_accepted_tokens=request.num_accepted,
         preemptions=request.num_preemptions,
     )

@@ -74,7 +74,7 @@ def sample(logits: Array, params: SamplingParams) -> Array:
     tokens = np.empty(len(logits), np.int32)
     # Row by row, since a row fits in the processor's cache and a batch does not.
     for row, settings in enumerate(row_settings(params)):
-        scores = edited(logits[row], params.edits[row]) if row in params.edits else logits[row]
+        scores = apply_edits(logits[row], params.edits[row]) if row in params.edits else logits[row]
         tokens[row] = _draw(scores, settings)
     return tokens
 
@@ -97,7 +97,7 @@ def row_settings(params: SamplingParams) -> Array:
     return settings
 
 
-def edited(logits: Array, edits: LogitEdits) -> Array:
+def apply_edits(logits: Array, edits: LogitEdits) -> Array:
     """Returns one row of logits with a request's biases, penalties and grammar applied."""
     scores = _shifted(logits, edits.biases)
     scores = penalised(scores, edits.seen, edits.repetition_penalty)
@@ -108,7 +108,7 @@ def edited(logits: Array, edits: LogitEdits) -> Array:
     return np.where(allowed, scores, np.float32(-np.inf))
 
 
-def noise(key: int, token_ids: Array) -> Array:
+def noise_bits(key: int, token_ids: Array) -> Array:
     """Returns 32 random bits for each of some uint32 token ids.
 
     With 24 bits, the unlikely tokens of a vocabulary of 256,000 could together be off by 1% of all draws.
@@ -153,7 +153,7 @@ def _draw(logits: Array, settings: np.void) -> int:
         kept = np.flatnonzero(logits >= logits[best] - min_p_gap)
         token_ids, logits, best = token_ids[kept], logits[kept], int(kept.searchsorted(best))
 
-    race = _Race(logits, best, scale, noise(key, token_ids))
+    race = _Race(logits, best, scale, noise_bits(key, token_ids))
     winner = race.winner()
     # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
     nucleus = _Nucleus(logits, best, scale, top_p)

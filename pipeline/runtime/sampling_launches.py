@@ -15,7 +15,7 @@ ROW_WORDS: int = sampling.ROW_WORDS.value
 _SETTINGS_WORDS = ROW_SETTINGS.itemsize // 4
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """A kernel whose grid is (*`programs`, rows). Its arguments are the named buffers, and then constants."""
 
     kernel: Any
@@ -42,12 +42,12 @@ class SamplingKernels:
         sizes = {"VOCAB": vocab_size, "GROUPS": groups, "PTX": not interpreted}
         inputs = ("logits", "table")
         self.all = (
-            Launch(sampling_edits.edit_logits, (), inputs, {"VOCAB": vocab_size}, sampling_edits.WARPS),
-            Launch(sampling.scan_chunks, (chunks,), (*inputs, "scratch"), sizes, sampling.SCAN_WARPS),
-            Launch(sampling.pick_tokens, (), (*inputs, "scratch", "tokens"), sizes, sampling.PICK_WARPS),
+            KernelLaunch(sampling_edits.edit_logits, (), inputs, {"VOCAB": vocab_size}, sampling_edits.WARPS),
+            KernelLaunch(sampling.scan_chunks, (chunks,), (*inputs, "scratch"), sizes, sampling.SCAN_WARPS),
+            KernelLaunch(sampling.pick_tokens, (), (*inputs, "scratch", "tokens"), sizes, sampling.PICK_WARPS),
         )
 
-    def needed_for(self, params: SamplingParams) -> tuple[Launch, ...]:
+    def needed_for(self, params: SamplingParams) -> tuple[KernelLaunch, ...]:
         """Returns the launches that draw these rows' tokens, in order."""
         return self.all if params.edits else self.all[1:]
 

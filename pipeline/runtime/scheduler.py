@@ -20,7 +20,7 @@ from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import StepOutput
 from pipeline.runtime.waiting import WaitingQueue
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.work import GenerateRequest, Request, Update
+from pipeline.spec.work import GenerateRequest, Request, RequestUpdate
 
 # With more requests than this, a step has little idle arithmetic left for guesses, and overlapping gains more.
 _MAX_SPECULATING = 16
@@ -77,7 +77,7 @@ class Scheduler:
         if state := self._requests.get(request_id):
             self._finish(state)
 
-    def step(self) -> list[tuple[int, Update]]:
+    def step(self) -> list[tuple[int, RequestUpdate]]:
         """Gives every decoding request a token, and prefills as much as fits. Returns what clients are to hear."""
         self._waiting.fill_places()
         if self._cache.prefill_chunk:
@@ -199,7 +199,7 @@ class Scheduler:
         if chunk := self._cache.prefill_chunk:
             # Chunks end at fixed places in a prompt, so its arithmetic does not depend on the batch.
             stop = (start // chunk + 1) * chunk
-            num_rows = self._limits.picked
+            num_rows = self._limits.num_logits
         else:
             stop = start + self._executor.max_step_tokens - len(batch.token_ids)
             num_rows = self._executor.max_logit_rows - batch.num_logit_rows
@@ -240,7 +240,7 @@ class Scheduler:
         requests = list(self._decoding)
         if not requests or self._cache.copies:  # a draft may read the cache, so it must be up to date
             return False
-        spare_rows = min(self._spare_rows, self._limits.picked - 1)
+        spare_rows = min(self._spare_rows, self._limits.num_logits - 1)
         if self._cache.prefill_chunk:
             spare_rows = min(spare_rows, self._cache.prefill_chunk - 1)
         if any(request.group.needs_logits for request in requests):

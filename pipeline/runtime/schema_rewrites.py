@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-EXACT = 2**53  # the largest whole number up to which a double holds every one
+MAX_EXACT_INTEGER = 2**53  # the largest whole number up to which a double holds every one
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples", "discriminator")
 _MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -69,7 +69,7 @@ def _subschemas(value: Any) -> Iterator[Schema]:
 def _tighten_bounds(part: Schema) -> None:
     """llguidance holds numbers as doubles, and would round a bound such as 2**63 - 1 outwards."""
     for name, inwards in _BOUNDS.items():
-        if type(bound := part.get(name)) is int and abs(bound) > EXACT:
+        if type(bound := part.get(name)) is int and abs(bound) > MAX_EXACT_INTEGER:
             part[name] = bound + inwards * (abs(bound) >> 50)
 
 

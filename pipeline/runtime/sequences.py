@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.runtime.edits import LogitEditor
-from pipeline.runtime.ending import Ending
 from pipeline.runtime.sampling import largest, log_softmax, sample
 from pipeline.runtime.step import SamplingParams
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.base import Array
 from pipeline.spec.work import (
-    Answer,
+    FinalOutput,
     FinishReason,
-    Generated,
+    GenerateOutput,
     GenerateRequest,
     Likelihood,
-    Partial,
-    Scored,
+    PartialOutput,
+    ScoreOutput,
     ScoreRequest,
 )
 
@@ -61,16 +61,16 @@ class SequenceGroup(ABC):
         if it needs them. `elapsed` is the seconds since it joined the batch.
         """
 
-    def news(self) -> Partial | None:
+    def partial_output(self) -> PartialOutput | None:
         """Returns what a streaming client should hear after a step that did not finish it."""
         return None
 
     @abstractmethod
-    def answer(self) -> Answer: ...
+    def answer(self) -> FinalOutput: ...
 
 
 class Generating(SequenceGroup):
-    def __init__(self, request: GenerateRequest, ending: Ending) -> None:
+    def __init__(self, request: GenerateRequest, ending: StopChecker) -> None:
         self.prompt = request.token_ids
         self.generation = request.generation
         self.ending = ending
@@ -79,10 +79,10 @@ class Generating(SequenceGroup):
         self.step_times: list[float] = []
         self.likelihoods: list[Likelihood] = []
 
-    def answer(self) -> Generated:
+    def answer(self) -> GenerateOutput:
         tokens, reason = self.outcome()
         text = self.ending.text(tokens)
-        return Generated(tuple(tokens), text, reason, tuple(self.step_times), tuple(self.likelihoods))
+        return GenerateOutput(tuple(tokens), text, reason, tuple(self.step_times), tuple(self.likelihoods))
 
     @abstractmethod
     def outcome(self) -> tuple[Sequence[int], FinishReason]: ...
@@ -91,7 +91,7 @@ class Generating(SequenceGroup):
 class Sampling(Generating):
     """Greedy or sampled. Its random numbers come from the seed and the prompt, never from its neighbours."""
 
-    def __init__(self, request: GenerateRequest, ending: Ending, editor: LogitEditor) -> None:
+    def __init__(self, request: GenerateRequest, ending: StopChecker, editor: LogitEditor) -> None:
         super().__init__(request, ending)
         self._request = request
         self.editor = editor if editor.is_needed else None
@@ -116,23 +116,23 @@ class Sampling(Generating):
         assert token is not None
         self.step_times.append(elapsed)
         if self.editor:
-            token = self.editor.take(token)
+            token = self.editor.accept_token(token)
         if logits is not None:
             self._add_likelihoods(logits, [token])
         self._tokens.append(token)
-        return [] if self.ending.reason(self._tokens) else [Branch(0, token)]
+        return [] if self.ending.finish_reason(self._tokens) else [Branch(0, token)]
 
     def outcome(self) -> tuple[Sequence[int], FinishReason]:
         if self.editor and self.editor.broken:
             return self._tokens, "length"
-        return self._tokens, self.ending.reason(self._tokens) or "length"
+        return self._tokens, self.ending.finish_reason(self._tokens) or "length"
 
-    def news(self) -> Partial | None:
+    def partial_output(self) -> PartialOutput | None:
         if not self._request.stream:
             return None
         likelihoods = tuple(self.likelihoods[self._num_streamed_likelihoods :])
         self._num_streamed_likelihoods = len(self.likelihoods)
-        return Partial((self._tokens[-1],), likelihoods)
+        return PartialOutput((self._tokens[-1],), likelihoods)
 
     def draw(self, logits: Array, guesses: Sequence[int] = ()) -> int:
         """Returns the token that a step would draw from one row of logits, after these guesses. Changes nothing."""
@@ -193,5 +193,5 @@ class Scoring(SequenceGroup):
         scored, tokens = self._request.start + len(self._logprobs), self._request.token_ids
         return [Branch(0, tokens[scored - 1])] if scored < len(tokens) else []
 
-    def answer(self) -> Scored:
-        return Scored(tuple(self._logprobs), self._greedy, np.concatenate(self._logits) if self._logits else None)
+    def answer(self) -> ScoreOutput:
+        return ScoreOutput(tuple(self._logprobs), self._greedy, np.concatenate(self._logits) if self._logits else None)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from pipeline.spec.base import Array
 
 
-class Copy(NamedTuple):
+class BlockCopy(NamedTuple):
     """Positions [start, stop) of one KV block, copied to the same positions of another."""
 
     source: int
@@ -37,7 +37,7 @@ class SamplingParams(NamedTuple):
     edits: Mapping[int, LogitEdits]  # by row, for the rows that have any
 
 
-class Step(NamedTuple):
+class PagedStep(NamedTuple):
     """One forward pass over a flat list of tokens: prompts, decoding and guesses, of any number of sequences."""
 
     # int32 [tokens]. An id of -1 - i stands for the token that the previous step drew from its row i.
@@ -49,7 +49,7 @@ class Step(NamedTuple):
     logit_indices: Array  # int32 [rows]: the tokens, as indices of `token_ids`, that get a row of logits
     sampling: SamplingParams  # a token is drawn from each of the first rows, one for each entry here
     returned_rows: Array  # int32: the rows whose logits the host needs, as they were before any edit
-    copies: tuple[Copy, ...] = ()  # made in order, before the forward pass
+    copies: tuple[BlockCopy, ...] = ()  # made in order, before the forward pass
     draft: bool = False  # it is for the engine that guesses
 
 
@@ -70,7 +70,7 @@ class PagedExecutor(Protocol):
     # At most two steps are then unread at once.
     overlaps_steps: bool
 
-    def launch(self, step: Step) -> Callable[[], StepOutput] | None:
+    def launch(self, step: PagedStep) -> Callable[[], StepOutput] | None:
         """Starts this rank's share of a step. Returns what waits for the output, on the last pipeline stage.
 
         Every rank of that stage gets the same output, which covers the whole vocabulary.

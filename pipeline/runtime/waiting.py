@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from heapq import heappop, heappush
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.groups import group_for
+from pipeline.runtime.groups import create_sequence_group
 from pipeline.runtime.sequences import SequenceGroup
 from pipeline.runtime.state import RequestState
 from pipeline.spec.artifacts import EngineSpec
@@ -86,9 +86,9 @@ class WaitingQueue:
     def _group(self, state: RequestState, idle: bool) -> SequenceGroup | None:
         request = state.request
         if isinstance(request, ScoreRequest) or not (request.grammar or request.generation.json_schema):
-            return group_for(request, self._engine, self._tokenizer)
+            return create_sequence_group(request, self._engine, self._tokenizer)
         if state not in self._compiling:  # it may take a second, in which the batch goes on
-            self._compiling[state] = _COMPILER.submit(group_for, request, self._engine, self._tokenizer)
+            self._compiling[state] = _COMPILER.submit(create_sequence_group, request, self._engine, self._tokenizer)
             wait([self._compiling[state]], _PATIENCE_S)
         if idle or self._compiling[state].done():
             return self._compiling.pop(state).result()

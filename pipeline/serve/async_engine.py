@@ -12,9 +12,9 @@ from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.spec.work import FinishReason, Generated, GenerateRequest, Likelihood, Partial, Update
+from pipeline.spec.work import FinishReason, GenerateOutput, GenerateRequest, Likelihood, PartialOutput, RequestUpdate
 
-_Arrival = Callable[[int, Update | Failed], None]
+_Arrival = Callable[[int, RequestUpdate | Failed], None]
 _MOST_PIECES = 64  # that one client's backlog may turn into text before the other clients have a turn
 
 
@@ -30,7 +30,7 @@ class SequenceOutput(NamedTuple):
     text: str
     likelihoods: tuple[Likelihood, ...]
     finish_reason: FinishReason | None = None
-    answer: Generated | None = None
+    answer: GenerateOutput | None = None
 
 
 class _Sequence:
@@ -39,8 +39,8 @@ class _Sequence:
         self._text = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
         self._tokens = self._likelihoods = 0
 
-    def piece(self, update: Partial | Generated) -> SequenceOutput:
-        if isinstance(update, Partial):
+    def piece(self, update: PartialOutput | GenerateOutput) -> SequenceOutput:
+        if isinstance(update, PartialOutput):
             self._tokens += len(update.token_ids)
             self._likelihoods += len(update.likelihoods)
             return SequenceOutput(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
@@ -55,10 +55,10 @@ class _Backlog:
 
     def __init__(self, sequences: Sequence[_Sequence]) -> None:
         self._sequences = sequences
-        self._updates: deque[tuple[int, Update | Failed]] = deque()
+        self._updates: deque[tuple[int, RequestUpdate | Failed]] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
-    def add(self, number: int, update: Update | Failed) -> None:
+    def add(self, number: int, update: RequestUpdate | Failed) -> None:
         self._updates.append((number, update))
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
@@ -78,9 +78,9 @@ class _Backlog:
                 if isinstance(update, Failed):
                     yield batch
                     raise type(update)(*update.args)
-                assert isinstance(update, (Partial, Generated))
+                assert isinstance(update, (PartialOutput, GenerateOutput))
                 batch.append(self._sequences[number].piece(update))
-                if isinstance(update, Generated):
+                if isinstance(update, GenerateOutput):
                     unfinished -= 1
             yield batch
 
@@ -90,10 +90,10 @@ class _Relay:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._calls: deque[tuple[_Arrival, int, Update | Failed]] = deque()
+        self._calls: deque[tuple[_Arrival, int, RequestUpdate | Failed]] = deque()
         self._is_scheduled = False
 
-    def call(self, arrive: _Arrival, number: int, update: Update | Failed) -> None:
+    def call(self, arrive: _Arrival, number: int, update: RequestUpdate | Failed) -> None:
         self._calls.append((arrive, number, update))
         if not self._is_scheduled:
             self._is_scheduled = True
@@ -156,8 +156,8 @@ class AsyncEngine:
         backlog = _Backlog([_Sequence(n, request, self.clients.tokenizer) for n, request in enumerate(requests)])
         tickets: dict[int, int] = {}
 
-        def arrive(number: int, update: Update | Failed) -> None:
-            if isinstance(update, Generated) and tickets.pop(number, None) is not None:
+        def arrive(number: int, update: RequestUpdate | Failed) -> None:
+            if isinstance(update, GenerateOutput) and tickets.pop(number, None) is not None:
                 self.admitted -= 1
             backlog.add(number, update)
 

@@ -101,8 +101,8 @@ def serve(served: ServeTarget, observer: ServerObserver) -> None:
                 clients,
                 ranks,
                 settings.max_queue,
-                replicas=lambda: sum(not each.lost for each in ranks.replicas),
-                waiting_in_batch=lambda: sum(each.waiting_in_batch for each in ranks.replicas),
+                replicas=lambda: sum(not each.failure_reason for each in ranks.replicas),
+                waiting_in_batch=lambda: sum(each.num_waiting_in_batch for each in ranks.replicas),
             )
             if tritonserver:
                 front = TritonFront(plan, settings, journal.folder, tritonserver, ports, key, service)

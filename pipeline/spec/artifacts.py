@@ -33,7 +33,7 @@ class Limits(Frozen, frozen=True):
         return min(PREFILL_CHUNK, self.max_seq_len)
 
     @property
-    def picked(self) -> int:
+    def num_logits(self) -> int:
         return min(PICKED_TOKENS, self.max_seq_len)
 
 

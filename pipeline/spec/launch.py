@@ -23,7 +23,7 @@ class SlurmJob(Frozen, frozen=True):
     allocation: str | None = None  # the id of an allocation that this shell holds, from outside its nodes
 
 
-class Replica(Frozen, frozen=True):
+class ReplicaLaunch(Frozen, frozen=True):
     """The launch fields that differ between replicas. Each replica is its own MPI job, so that it can fail alone."""
 
     command: tuple[str, ...]
@@ -48,7 +48,7 @@ class Launch(Frozen, frozen=True):
     address: str | None = None  # the driver's, or "auto"; None where every rank is on this machine
     inherited: bool = False  # the user's own mpiexec or srun has started the ranks
     job: SlurmJob | None = None
-    replicas: tuple[Replica, ...] = ()  # empty unless there are several, and their hosts are known
+    replicas: tuple[ReplicaLaunch, ...] = ()  # empty unless there are several, and their hosts are known
 
     def of_replica(self, index: int) -> "Launch":
         """Returns the launch with one replica's command, hosts, address and devices."""

@@ -10,7 +10,7 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Stage
-from pipeline.spec.work import Asked, Chat, FinishReason, asked
+from pipeline.spec.work import Chat, FinishReason, PromptInput, make_prompt_input
 from pipeline.text import format_number
 
 RECORD_VERSION = 1
@@ -78,8 +78,8 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     @property
-    def asked(self) -> Asked:
-        return asked(self.prompt, self.system, self.chat_template_kwargs)
+    def prompt_input(self) -> PromptInput:
+        return make_prompt_input(self.prompt, self.system, self.chat_template_kwargs)
 
 
 class GitState(Frozen, frozen=True):

@@ -54,15 +54,15 @@ class PromptRow(Frozen, frozen=True, omit_defaults=True):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(prompt: "Asked") -> "PromptRow":
+    def of(prompt: "PromptInput") -> "PromptRow":
         """Returns a prompt in any form as a row."""
         return prompt if isinstance(prompt, PromptRow) else PromptRow(prompt)
 
 
-Asked = str | Chat | PromptRow  # a prompt as the user gave it
+PromptInput = str | Chat | PromptRow  # a prompt as the user gave it
 
 
-def asked(prompt: str | Chat, system: str | None, template_args: dict[str, Any] | None) -> Asked:
+def make_prompt_input(prompt: str | Chat, system: str | None, template_args: dict[str, Any] | None) -> PromptInput:
     """Returns a row if the prompt has settings, or else the bare prompt, so that it has one form and one digest."""
     if system or template_args:
         return PromptRow(prompt, system, template_args or {})
@@ -73,7 +73,7 @@ class GivenPrompts(NamedTuple):
     """The user's prompts before they are tokenized, and where they came from."""
 
     origin: str
-    prompts: list[Asked]
+    prompts: list[PromptInput]
     notes: tuple[str, ...] = ()  # on how their file was read
 
 
@@ -113,9 +113,9 @@ class Prompt(Frozen, frozen=True):
     template_args: dict[str, Any] | None = None
 
     @property
-    def asked(self) -> Asked:
+    def prompt_input(self) -> PromptInput:
         """Returns the prompt as the user gave it."""
-        return asked(self.content, self.system, self.template_args)
+        return make_prompt_input(self.content, self.system, self.template_args)
 
     def request(self, generation: Generation) -> "GenerateRequest":
         """Returns the request that generates an answer to this prompt."""
@@ -180,14 +180,14 @@ class Likelihood(Frozen, frozen=True):
     top: tuple[tuple[int, float], ...]  # the likeliest token ids at that position with their logprobs, best first
 
 
-class Partial(Frozen, frozen=True):
+class PartialOutput(Frozen, frozen=True):
     """The tokens that a streamed request has gained since its last update. The last is only in the final output."""
 
     token_ids: tuple[int, ...]
     likelihoods: tuple[Likelihood, ...] = ()
 
 
-class Generated(Frozen, frozen=True):
+class GenerateOutput(Frozen, frozen=True):
     """The final output of a `GenerateRequest`."""
 
     token_ids: tuple[int, ...]
@@ -197,12 +197,12 @@ class Generated(Frozen, frozen=True):
     step_times: tuple[float, ...]
     likelihoods: tuple[Likelihood, ...] = ()
     cached_tokens: int = 0  # of the prompt, whose keys and values were reused
-    guessed: int = 0  # draft tokens that speculation proposed
-    accepted: int = 0  # draft tokens that were accepted
+    num_draft_tokens: int = 0  # draft tokens that speculation proposed
+    num_accepted_tokens: int = 0  # draft tokens that were accepted
     preemptions: int = 0  # times that the request was evicted from a full KV cache, and later recomputed
 
 
-class Scored(Frozen, frozen=True):
+class ScoreOutput(Frozen, frozen=True):
     """The final output of a `ScoreRequest`."""
 
     logprobs: tuple[float, ...]  # natural logarithms, one for each scored token
@@ -211,9 +211,9 @@ class Scored(Frozen, frozen=True):
 
 
 Request = GenerateRequest | ScoreRequest
-Answer = Generated | Scored
-Update = Answer | Partial
-Sink = Callable[[Update | Failed], None]
+FinalOutput = GenerateOutput | ScoreOutput
+RequestUpdate = FinalOutput | PartialOutput
+UpdateCallback = Callable[[RequestUpdate | Failed], None]
 
 
 def cache_owner_of(request: Request) -> str | None:

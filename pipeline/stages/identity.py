@@ -9,7 +9,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of
-from pipeline.system.host import installed_versions, processor
+from pipeline.system.host import cpu_model_name, installed_versions
 
 WEIGHTS, MODEL_CONFIG = "weights", "model config"
 COMPUTE_DTYPE, QUANTIZATION, KV_CACHE = "compute dtype", "quantization", "KV cache dtype"
@@ -18,7 +18,7 @@ TOKENIZER, END_TOKENS = "tokenizer", "end tokens"
 
 def engine_identity(plan: Plan) -> EngineIdentity:
     """Returns the identity of an engine that has been built, and runs on this machine."""
-    return engine_identity_on(plan, processor(), installed_versions(), _gpu_build(plan))
+    return engine_identity_on(plan, cpu_model_name(), installed_versions(), _gpu_build(plan))
 
 
 def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:

@@ -26,7 +26,7 @@ from pipeline.stages.observer import Observer
 from pipeline.store.files import is_disk_full
 from pipeline.store.records import RunFolder
 from pipeline.system.git import git_state
-from pipeline.system.host import host_cores, host_memory, installed_versions, processor
+from pipeline.system.host import cpu_model_name, host_cores, host_memory_bytes, installed_versions
 from pipeline.text import GIB, first_line
 
 _log = logging.getLogger(__name__)
@@ -168,8 +168,8 @@ def _now() -> str:
 def _hardware(plan: Plan) -> dict[str, Any]:
     return {
         "device": plan.device.name,
-        "cpu": processor(),
+        "cpu": cpu_model_name(),
         "cores": host_cores(),
-        "memory_gib": round(host_memory() / GIB, 1),
+        "memory_gib": round(host_memory_bytes() / GIB, 1),
         "system": platform.platform(),
     }

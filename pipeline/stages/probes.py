@@ -109,7 +109,7 @@ def _around_date(validator: Validator, settings: PromptSettings, prompt: Prompt)
     ids = prompt.token_ids
     before = after = len(ids)
     for date in _OTHER_DATES:
-        other = validator.encoder(replace(settings, date=date)).encode(prompt.asked, unlimited).token_ids
+        other = validator.encoder(replace(settings, date=date)).encode(prompt.prompt_input, unlimited).token_ids
         before = min(before, common_prefix_len(ids, other))
         after = min(after, common_prefix_len(ids[::-1], other[::-1]))
     return before, min(after, len(ids) - before)

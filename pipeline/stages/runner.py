@@ -23,7 +23,7 @@ from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, RunResult, Verdict
-from pipeline.spec.work import Generated, Prompt
+from pipeline.spec.work import GenerateOutput, Prompt
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.probes import record_probes
@@ -161,7 +161,7 @@ def build(plan: Plan, observer: Observer) -> bool:
     return made
 
 
-def make_completion(index: int, prompt: Prompt, answer: Generated) -> Completion:
+def make_completion(index: int, prompt: Prompt, answer: GenerateOutput) -> Completion:
     return Completion(
         index,
         prompt.content,

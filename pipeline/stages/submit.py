@@ -33,7 +33,7 @@ def check_loadable(plan: Plan) -> None:
     if (job := plan.launch.job) and (not job.allocation or slurm.builds_for_gpu(plan)):
         raise Refused(
             "launch=slurm keeps an engine up only inside an allocation, and builds for a GPU only on a node. "
-            f"Get a shell on one with `salloc {' '.join(slurm.resources(plan, job))} srun --pty bash`."
+            f"Get a shell on one with `salloc {' '.join(slurm.resource_options(plan, job))} srun --pty bash`."
         )
 
 
@@ -41,7 +41,7 @@ def check_not_queued(folder: RunFolder) -> None:
     job_id = folder.job_id()
     # A record may be resumed where there is no Slurm to ask.
     others = job_id and job_id != slurm.allocation_id() and not folder.result_file.exists() and shutil.which("squeue")
-    if others and (state := slurm.Submitted(str(job_id)).state()):
+    if others and (state := slurm.BatchJob(str(job_id)).state()):
         raise RunBusy(
             f"{folder.path} belongs to job {job_id}, which is {state}. Wait for it, or try `scancel {job_id}`."
         )
@@ -65,7 +65,7 @@ def submit(journal: Journal, job: SlurmJob) -> RunResult:
             return journal.result("submitted")
         _follow(handle, folder, receiver, observer)
         if not folder.result_file.exists():
-            cause = f"Job {handle.id} {handle.ending()} before it could write a result."
+            cause = f"Job {handle.id} {handle.describe_end()} before it could write a result."
             raise Failed("\n".join([cause, *_output(folder).splitlines()[-6:], f"Log: {folder.logs / _LOG}"]))
     except BaseException as error:
         if handle and not isinstance(error, Failed):
@@ -75,7 +75,7 @@ def submit(journal: Journal, job: SlurmJob) -> RunResult:
     result = folder.read_result()
     if result.status in FINISHED_STATUSES:
         return result
-    stopped = slurm.why_stopped(handle.id, _output(folder))
+    stopped = slurm.cancellation_reason(handle.id, _output(folder))
     raise Failed(result.error if result.error and not stopped else f"Job {handle.id} {stopped or 'was stopped'}.")
 
 
@@ -98,13 +98,15 @@ def _fetch(plan: Plan, observer: Observer) -> None:
                 model.fetch(name)
 
 
-def _hand_over(journal: Journal, job: SlurmJob) -> slurm.Submitted | slurm.Step:
+def _hand_over(journal: Journal, job: SlurmJob) -> slurm.BatchJob | slurm.JobStep:
     folder = journal.folder
     write_atomically(folder.job_script, slurm.batch_script(journal.plan, job, folder.path, folder.logs / _LOG).encode())
     if job.allocation:
-        return slurm.Step(folder.job_script, folder.logs / _LOG)
+        return slurm.JobStep(folder.job_script, folder.logs / _LOG)
     try:
-        submitted = slurm.Submitted.of(folder.job_script, slurm.sbatch_options(journal.plan, job, folder.logs / _LOG))
+        submitted = slurm.BatchJob.submit(
+            folder.job_script, slurm.sbatch_options(journal.plan, job, folder.logs / _LOG)
+        )
     except Refused as refusal:
         raise Refused(f"Slurm did not take the job: {refusal.problems[0]}. See {folder.job_script}.") from None
     folder.write_job_id(submitted.id)
@@ -114,7 +116,7 @@ def _hand_over(journal: Journal, job: SlurmJob) -> slurm.Submitted | slurm.Step:
     return submitted
 
 
-def _follow(job: slurm.Submitted | slurm.Step, folder: RunFolder, receiver: Receiver, observer: Observer) -> None:
+def _follow(job: slurm.BatchJob | slurm.JobStep, folder: RunFolder, receiver: Receiver, observer: Observer) -> None:
     began = next_query = time.monotonic()
     gone_at, told = None, None
     while not folder.result_file.exists():
@@ -131,7 +133,7 @@ def _follow(job: slurm.Submitted | slurm.Step, folder: RunFolder, receiver: Rece
     receiver.catch_up()
 
 
-def _cancel(job: slurm.Submitted | slurm.Step, observer: Observer) -> None:
+def _cancel(job: slurm.BatchJob | slurm.JobStep, observer: Observer) -> None:
     observer.queued(f"cancelling job {job.id}")
     with suppress(Refused):
         job.cancel()

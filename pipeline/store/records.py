@@ -14,7 +14,7 @@ import msgspec
 from pipeline.errors import Refused
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, RunRequest, RunResult
-from pipeline.spec.work import Asked, Prompt, PromptRow
+from pipeline.spec.work import Prompt, PromptInput, PromptRow
 from pipeline.store.cache import register_record
 from pipeline.store.files import (
     PRIVATE_FILE,
@@ -213,7 +213,7 @@ def _decisive(plan: Plan) -> dict[str, object]:
     }
 
 
-def write_request(folder: Path, request: RunRequest, prompts: Iterable[Asked]) -> None:
+def write_request(folder: Path, request: RunRequest, prompts: Iterable[PromptInput]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / PROMPTS, msgspec.json.Encoder().encode_lines(map(PromptRow.of, prompts)))
     write_atomically(folder / REQUEST, to_json(request))

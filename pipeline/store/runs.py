@@ -19,7 +19,7 @@ from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probes
 from pipeline.spec.record import RECORD_VERSION, REQUEST_VERSION, Completion, JobRecord, RunRequest, RunResult
-from pipeline.spec.work import Asked, PromptRow, asked
+from pipeline.spec.work import PromptInput, PromptRow, make_prompt_input
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, refusing_unreadable
 
@@ -140,11 +140,11 @@ class StoredRun:
             return None
         return read_versioned(self.probes_file, Probes, PROBES_VERSION)
 
-    def read_prompts(self) -> list[Asked]:
+    def read_prompts(self) -> list[PromptInput]:
         """Returns the prompts that the run was given. Raises Refused if prompts.jsonl has been edited since."""
         with refusing_unreadable(self.prompts_file, advice="Restore it, or give prompts.file"):
             rows = msgspec.json.Decoder(PromptRow).decode_lines(self.prompts_file.read_bytes())
-        prompts = [asked(row.prompt, row.system, row.chat_template_kwargs) for row in rows]
+        prompts = [make_prompt_input(row.prompt, row.system, row.chat_template_kwargs) for row in rows]
 
         if not self._are_original_prompts(prompts):
             raise Refused(
@@ -203,7 +203,7 @@ class StoredRun:
         plan = self.read_plan()
         return plan.workload.count if plan.stages["run"].action == "run" else None
 
-    def _are_original_prompts(self, prompts: Sequence[Asked]) -> bool:
+    def _are_original_prompts(self, prompts: Sequence[PromptInput]) -> bool:
         """Returns whether `prompts` are those that the run was given."""
         recorded_digest = self.read_request().prompts
         if recorded_digest:
@@ -253,7 +253,7 @@ def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
     """Returns the first answers in the short form that result.json stores."""
     return tuple(
         KeptAnswer(
-            prompt=digest_of(row.asked),
+            prompt=digest_of(row.prompt_input),
             tokens=digest_of(row.token_ids),
             text=row.text[:MAX_KEPT_ANSWER_CHARS],
             prompt_tokens=digest_of(row.prompt_token_ids),

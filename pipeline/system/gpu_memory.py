@@ -3,17 +3,17 @@
 import os
 from contextlib import suppress
 
-from pipeline.system.gpus import Gpu, survey
+from pipeline.system.gpus import GpuInfo, survey_gpus
 
 
-class ProcessMemory:
+class ProcessGpuMemory:
     """Measures this process's memory on one GPU. It must be created before the process has a CUDA context there."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuInfo) -> None:
         self._gpu = gpu
-        self._free_bytes_at_start = survey().free_memory(gpu)
+        self._free_bytes_at_start = survey_gpus().free_bytes(gpu)
 
-    def held(self) -> int:
+    def used_bytes(self) -> int:
         """Returns the bytes that this process holds on the GPU.
 
         In a container, NVML lists the process under another pid. The result is then the fall in the GPU's free memory.
@@ -21,10 +21,10 @@ class ProcessMemory:
         reported_bytes = _nvml_process_bytes(self._gpu)
         if reported_bytes:
             return reported_bytes
-        return self._free_bytes_at_start - survey().free_memory(self._gpu)
+        return self._free_bytes_at_start - survey_gpus().free_bytes(self._gpu)
 
 
-def _nvml_process_bytes(gpu: Gpu) -> int | None:
+def _nvml_process_bytes(gpu: GpuInfo) -> int | None:
     """Returns the memory that NVML reports for this process on a GPU, or None if NVML does not list the process."""
     import pynvml as nvml
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import psutil
 
 from pipeline.spec.hardware import Target
-from pipeline.system.host import host_memory, installed
+from pipeline.system.host import host_memory_bytes, installed_version
 
 CUDA_MAJORS = (13, 12)
-NUMBERING = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA number GPUs as NVML and nvidia-smi do
+NVML_DEVICE_ORDER_ENV = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # makes CUDA number GPUs as NVML and nvidia-smi do
 
 
-def numbering() -> dict[str, str]:
+def device_order_env() -> dict[str, str]:
     """Returns CUDA_DEVICE_ORDER as an environment: the user's own value, or else the order that NVML uses."""
-    return {name: os.environ.get(name, value) for name, value in NUMBERING.items()}
+    return {name: os.environ.get(name, value) for name, value in NVML_DEVICE_ORDER_ENV.items()}
 
 
-class Gpu(NamedTuple):
+class GpuInfo(NamedTuple):
     """A device that CUDA can use: a whole GPU, or a MIG slice."""
 
     name: str
@@ -34,38 +34,38 @@ class Gpu(NamedTuple):
         return Target(self.name, self.sm)
 
 
-class Survey(NamedTuple):
+class GpuSurvey(NamedTuple):
     """This machine's GPUs and driver at one moment."""
 
-    gpus: tuple[Gpu, ...]  # those that CUDA will see, in its order
+    gpus: tuple[GpuInfo, ...]  # those that CUDA will see, in its order
     driver: str = ""
     cuda: tuple[int, int] = (0, 0)  # the newest CUDA version that the driver runs
     why_none: str = ""  # the reason that `gpus` is empty
     has_driver: bool = True
     used_bytes: Mapping[str, int] = {}  # what processes hold, by the GPU's UUID
 
-    def free_memory(self, gpu: Gpu) -> int:
+    def free_bytes(self, gpu: GpuInfo) -> int:
         """Returns the bytes of a GPU that no process holds."""
         return max(0, gpu.memory - self.used_bytes.get(gpu.uuid, 0))
 
-    def chosen(self, devices: tuple[int, ...]) -> dict[int, Gpu]:
+    def select(self, devices: tuple[int, ...]) -> dict[int, GpuInfo]:
         """Returns those of `devices` that exist, by their CUDA index. Empty `devices` selects every GPU."""
         indices = devices or range(len(self.gpus))
         return {index: self.gpus[index] for index in indices if index < len(self.gpus)}
 
-    def first(self, devices: tuple[int, ...]) -> Gpu | None:
+    def first(self, devices: tuple[int, ...]) -> GpuInfo | None:
         """Returns the GPU that rank 0 takes, or None if this machine has none of `devices`."""
-        return next(iter(self.chosen(devices).values()), None)
+        return next(iter(self.select(devices).values()), None)
 
 
 class _PhysicalGpu(NamedTuple):
     """A card, and the devices that CUDA can use of it: the whole card, or its MIG slices."""
 
     uuid: str
-    devices: list[Gpu]
+    devices: list[GpuInfo]
 
 
-def survey() -> Survey:
+def survey_gpus() -> GpuSurvey:
     """Returns the GPUs that CUDA will see in this environment, or the reason that there are none."""
     import pynvml as nvml
 
@@ -73,8 +73,8 @@ def survey() -> Survey:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
         if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            return Survey((), why_none="no NVIDIA driver is loaded", has_driver=False)
-        return Survey((), why_none=f"the NVIDIA driver says: {error}")
+            return GpuSurvey((), why_none="no NVIDIA driver is loaded", has_driver=False)
+        return GpuSurvey((), why_none=f"the NVIDIA driver says: {error}")
 
     try:
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
@@ -86,14 +86,14 @@ def survey() -> Survey:
         cuda_version = nvml.nvmlSystemGetCudaDriverVersion()  # 12080 is 12.8
         driver = nvml.nvmlSystemGetDriverVersion()
     except nvml.NVMLError as error:
-        return Survey((), why_none=f"the NVIDIA driver says: {error}")
+        return GpuSurvey((), why_none=f"the NVIDIA driver says: {error}")
     finally:
         nvml.nvmlShutdown()
 
     visible = _visible_gpus(cards)
     reason = "" if visible else _why_no_gpu_is_visible(cards)
     cuda = (cuda_version // 1000, cuda_version % 1000 // 10)
-    return Survey(tuple(visible), driver, cuda, reason, used_bytes=used_bytes)
+    return GpuSurvey(tuple(visible), driver, cuda, reason, used_bytes=used_bytes)
 
 
 def _read_card(nvml: Any, card_handle: Any) -> _PhysicalGpu:
@@ -101,7 +101,9 @@ def _read_card(nvml: Any, card_handle: Any) -> _PhysicalGpu:
     devices = []
     for handle in _device_handles(nvml, card_handle):
         name = nvml.nvmlDeviceGetName(handle)
-        devices.append(Gpu(name, 10 * major + minor, _total_memory_bytes(nvml, handle), nvml.nvmlDeviceGetUUID(handle)))
+        devices.append(
+            GpuInfo(name, 10 * major + minor, _total_memory_bytes(nvml, handle), nvml.nvmlDeviceGetUUID(handle))
+        )
     return _PhysicalGpu(nvml.nvmlDeviceGetUUID(card_handle), devices)
 
 
@@ -124,7 +126,7 @@ def _total_memory_bytes(nvml: Any, handle: Any) -> int:
         return int(memory.total - memory.reserved)
     with suppress(nvml.NVMLError_NotSupported):
         return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
-    return host_memory()  # the GPU has no memory of its own, as in a DGX Spark
+    return host_memory_bytes()  # the GPU has no memory of its own, as in a DGX Spark
 
 
 def _used_memory_bytes(nvml: Any, handle: Any) -> int:
@@ -133,10 +135,10 @@ def _used_memory_bytes(nvml: Any, handle: Any) -> int:
         return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
     with suppress(nvml.NVMLError_NotSupported):
         return int(nvml.nvmlDeviceGetMemoryInfo(handle).used)
-    return max(0, host_memory() - int(psutil.virtual_memory().available))
+    return max(0, host_memory_bytes() - int(psutil.virtual_memory().available))
 
 
-def _visible_gpus(cards: list[_PhysicalGpu]) -> list[Gpu]:
+def _visible_gpus(cards: list[_PhysicalGpu]) -> list[GpuInfo]:
     """Returns the devices that CUDA shows a process with this environment, in CUDA's order."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         visible = _apply_visible_devices(cards, os.environ["CUDA_VISIBLE_DEVICES"])
@@ -148,7 +150,7 @@ def _visible_gpus(cards: list[_PhysicalGpu]) -> list[Gpu]:
     return mig_slices[:1] or visible
 
 
-def _apply_visible_devices(cards: list[_PhysicalGpu], mask: str) -> list[Gpu]:
+def _apply_visible_devices(cards: list[_PhysicalGpu], mask: str) -> list[GpuInfo]:
     """Returns the devices that a value of CUDA_VISIBLE_DEVICES names.
 
     CUDA reads indices and prefixes of UUIDs, up to the first entry that names no single device. A repeat hides all.
@@ -161,7 +163,7 @@ def _apply_visible_devices(cards: list[_PhysicalGpu], mask: str) -> list[Gpu]:
         for gpu in card.devices:
             gpus_by_uuid[gpu.uuid] = gpu
 
-    visible: list[Gpu] = []
+    visible: list[GpuInfo] = []
     for entry in map(str.strip, mask.split(",")):
         uuid_prefix = uuids_by_index.get(entry, entry)
         matches = [gpu for uuid, gpu in gpus_by_uuid.items() if uuid.startswith(uuid_prefix)]
@@ -188,4 +190,4 @@ def has_nccl() -> bool:
     if not find_spec("nccl"):
         return False
     wheels = [f"nvidia-nccl-cu{major}" for major in CUDA_MAJORS]
-    return bool(installed(*wheels) or find_library("nccl"))
+    return bool(installed_version(*wheels) or find_library("nccl"))

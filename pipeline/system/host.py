@@ -49,7 +49,7 @@ def threads_for_rank(affinities: Sequence[set[int]]) -> int:
     return max(1, host_cores() // num_sharing_ranks)
 
 
-def host_memory() -> int:
+def host_memory_bytes() -> int:
     """Returns the machine's total memory in bytes, or its container's limit if that is lower.
 
     It is the total and not what is free, so that a plan is the same from one minute to the next.
@@ -61,7 +61,7 @@ def host_memory() -> int:
     return min(limits)
 
 
-def processor() -> str:
+def cpu_model_name() -> str:
     """Returns the CPU's model name, or its architecture where the kernel gives no name."""
     with Path("/proc/cpuinfo").open() as lines:
         for line in lines:
@@ -70,7 +70,7 @@ def processor() -> str:
     return platform.machine()
 
 
-def installed(*distributions: str) -> str | None:
+def installed_version(*distributions: str) -> str | None:
     """Returns the version of the first of these distributions that is installed, without importing it, or None."""
     for name in distributions:
         with suppress(PackageNotFoundError):
@@ -87,7 +87,7 @@ def installed_versions() -> dict[str, str]:
     """Returns the versions of Python and of the installed packages that a run's record lists."""
     versions = {"python": platform.python_version()}
     for name in _REPORTED_PACKAGES:
-        package_version = installed(name)
+        package_version = installed_version(name)
         if package_version:
             versions[name] = package_version
     return versions

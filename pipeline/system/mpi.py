@@ -95,7 +95,7 @@ class MpiLibrary:
         )
 
 
-def on_this_machine(world_size: int, library: MpiLibrary | None = None) -> LauncherCommand:
+def local_launcher(world_size: int, library: MpiLibrary | None = None) -> LauncherCommand:
     """Returns the command that starts this many ranks on this machine. One rank needs no launcher."""
     if world_size == 1:
         return LauncherCommand((), {})
@@ -163,7 +163,7 @@ def open_mpi_library() -> MpiLibrary:
     return _probe(_OPEN_MPI_LIBRARY) or MpiLibrary("Open MPI", 4, Path(_OPEN_MPI_LIBRARY))
 
 
-def find_mpi() -> tuple[str, str | None] | None:
+def mpi_vendor_and_launcher() -> tuple[str, str | None] | None:
     """Returns the installed MPI's vendor and its launcher for local ranks (None if missing), or None without MPI."""
     library = installed_mpi()
     if not library:

@@ -23,7 +23,7 @@ _PARENT_POLL_INTERVAL_S = 0.2
 _PLAIN_LOG_ENV = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
 
 
-def python_module(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
+def python_module_command(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
     """Returns the command and the extra environment that run a module from this same copy of the package."""
     # -P keeps the working folder, which may hold a pipeline.py of the user's, off the import path.
     command = (sys.executable, "-P", "-m", module)
@@ -56,7 +56,7 @@ def end_with_parent(parent_pid: int) -> None:
     threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
-class Child:
+class ChildProcess:
     """A running program. It ends, with all that it started, when its `with` block ends or when this process dies."""
 
     def __init__(
@@ -109,27 +109,27 @@ class Child:
         text = self.log.read_bytes()[self._log_offset :].decode(errors="replace")
         return [line.strip() for line in text.splitlines() if line.strip()]
 
-    def ended(self) -> Failed:
+    def exit_failure(self) -> Failed:
         """Waits for a child that is exiting with its work undone. Returns a Failed with its status and last error."""
         status = self.process.wait()
         if status < 0:
-            return self.failed(f"was killed by signal {-status}: it crashed or ran out of memory")
+            return self.failure(f"was killed by signal {-status}: it crashed or ran out of memory")
         lines = self.output() or ["it printed nothing"]
         error_lines = [line for line in lines if "error" in line.lower()]
         last_line = (error_lines or lines)[-1]
-        return self.failed(f"exited with status {status}: {last_line}")
+        return self.failure(f"exited with status {status}: {last_line}")
 
-    def failed(self, what_happened: str) -> Failed:
+    def failure(self, what_happened: str) -> Failed:
         """Returns a Failed that gives the child's name, what happened to it, and its log."""
         return Failed(f"{self.name} {what_happened}\nLog: {self.log}")
 
 
-class Call(Child):
+class SubprocessCall(ChildProcess):
     """A call of `function(argument, connection)` in a child process, whose memory and crashes spare the driver."""
 
     def __init__(self, function: str, argument: object, name: str, log: Path, env: Mapping[str, str]) -> None:
         """Starts the call. `function` is named as "package.module:function", so that the driver need not import it."""
-        command, import_env = python_module(__name__)
+        command, import_env = python_module_command(__name__)
         self.connection, child_connection = Pipe()
         with child_connection:
             descriptor = child_connection.fileno()
@@ -143,16 +143,16 @@ class Call(Child):
         try:
             self.connection.send(message)
         except OSError:
-            raise self.ended() from None
+            raise self.exit_failure() from None
 
     def recv(self) -> Any:
         """Returns the function's next message, or at last its return value. Raises Failed if it raised or died."""
         try:
             message = self.connection.recv()
         except (EOFError, OSError):
-            raise self.ended() from None
+            raise self.exit_failure() from None
         if isinstance(message, Failed):
-            raise self.failed(f"failed: {message}")
+            raise self.failure(f"failed: {message}")
         return message
 
     def close(self) -> None:

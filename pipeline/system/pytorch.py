@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from pipeline.system.host import installed
+from pipeline.system.host import installed_version
 
 
-def torch_cuda() -> tuple[int, int] | None:
+def torch_cuda_version() -> tuple[int, int] | None:
     """Returns the version of CUDA that PyTorch was built for. None is a build without CUDA, or no PyTorch."""
     with suppress(PackageNotFoundError, OSError):
         # The version in the metadata does not say: PyPI's CUDA build has no suffix.
@@ -23,7 +23,7 @@ def torch_cuda() -> tuple[int, int] | None:
 
 def triton_version() -> str | None:
     """Returns the installed Triton's version, or None."""
-    return installed("triton", "pytorch-triton")  # PyTorch's nightly builds use the second name
+    return installed_version("triton", "pytorch-triton")  # PyTorch's nightly builds use the second name
 
 
 def has_c_compiler() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from pipeline.system.host import host_cores, host_memory
+from pipeline.system.host import host_cores, host_memory_bytes
 from pipeline.text import MIB
 
 Item = TypeVar("Item")
@@ -23,7 +23,7 @@ def ordered_map(
     yielded stay within a budget, and a call that exceeds the budget runs alone.
     """
     num_cores = host_cores()
-    budget_bytes = min(num_cores * _BUDGET_BYTES_PER_CORE, host_memory() // 8)
+    budget_bytes = min(num_cores * _BUDGET_BYTES_PER_CORE, host_memory_bytes() // 8)
     pending: deque[tuple[Future[Output], int]] = deque()  # each call, and its bytes
 
     def has_room_for(item_bytes: int) -> bool:

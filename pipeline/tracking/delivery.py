@@ -13,8 +13,8 @@ from pipeline.redaction import strip_uri_credentials
 from pipeline.spec.base import Frozen
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, to_json, write_atomically
-from pipeline.system.host import installed
-from pipeline.system.processes import Call
+from pipeline.system.host import installed_version
+from pipeline.system.processes import SubprocessCall
 from pipeline.tracking.entries import TrackerEntry
 
 RECEIPT, RECEIPT_VERSION = "tracking.json", 1
@@ -51,13 +51,13 @@ def deliver(entries: list[TrackerEntry], settings: TrackSettings, scratch: Path)
     receipts = [(entry, _receipt(Path(entry.folder))) for entry in entries]
     if all(receipt.delivered == digest(entry) for entry, receipt in receipts):
         return str(receipts[0][1].link)
-    if not installed("mlflow-skinny", "mlflow"):
+    if not installed_version("mlflow-skinny", "mlflow"):
         raise Failed("its client is not installed. Try `pip install mlflow-skinny` (the mlflow extra)")
     due = [receipts[0], *((entry, receipt) for entry, receipt in receipts[1:] if receipt.delivered != digest(entry))]
     delivery = Delivery(experiment, [(receipt.id, entry) for entry, receipt in due])
     began, env = time.monotonic(), _ENV | ({"MLFLOW_TRACKING_URI": uri} if uri else {})
     # Its output may hold credentials, so it is not among the run's logs.
-    with Call(f"{__package__}.client:send", delivery, "its client", scratch / "client.log", env) as client:
+    with SubprocessCall(f"{__package__}.client:send", delivery, "its client", scratch / "client.log", env) as client:
         for done, (entry, receipt) in enumerate([*due[1:], due[0]]):  # a parent ends after its children
             # Only a point that arrives earns more time, so a large sweep waits no longer for a server that is stuck.
             limit = settings.timeout_s + _SECONDS_A_POINT * done

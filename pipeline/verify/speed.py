@@ -18,7 +18,7 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models.resolve import Model
 from pipeline.spec.evaluation import EvaluationPlan, Scenario
 from pipeline.spec.plan import Findings, Plan
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink, Update
+from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, RequestUpdate, UpdateCallback
 from pipeline.verify.model_client import Asker
 from pipeline.verify.recorded_run import RecordedRun
 
@@ -59,7 +59,7 @@ class _Remote:
         self._unseeded = np.random.default_rng()
         self.each_token_seen = True
 
-    def submit(self, request: GenerateRequest, sink: Sink) -> None:
+    def submit(self, request: GenerateRequest, sink: UpdateCallback) -> None:
         """With a prompt of its own: a server may still hold the prefixes of an earlier verification."""
         prompt = self._unseeded.integers(self._known_ids, size=len(request.token_ids)).tolist()
 
@@ -71,8 +71,8 @@ class _Remote:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def answers(self, requests: Iterable[GenerateRequest]) -> Iterator[Update]:
-        heard: SimpleQueue[Update | Failed] = SimpleQueue()
+    def answers(self, requests: Iterable[GenerateRequest]) -> Iterator[RequestUpdate]:
+        heard: SimpleQueue[RequestUpdate | Failed] = SimpleQueue()
         for request in (sent := list(requests)):
             self.submit(request, heard.put)
         for _ in sent:
@@ -80,7 +80,7 @@ class _Remote:
                 raise answer
             yield answer
 
-    def _streamed(self, prompt: list[int], generation: Generation) -> Generated:
+    def _streamed(self, prompt: list[int], generation: Generation) -> GenerateOutput:
         body, wanted = self._asker.body(generation) | {"prompt": prompt}, generation.max_new_tokens
         times, made, started = [], None, time.perf_counter()
         for event in self._asker.endpoint.stream(COMPLETIONS_ROUTE, body):
@@ -94,4 +94,4 @@ class _Remote:
         if len(times) != wanted:  # an event held several tokens, or none. The first and the last are still exact
             self.each_token_seen = False
             times = np.linspace(times[0], times[-1], wanted).tolist()
-        return Generated((0,) * wanted, "", "length", tuple(times))
+        return GenerateOutput((0,) * wanted, "", "length", tuple(times))

@@ -19,7 +19,7 @@ _GPU_OUT_OF_MEMORY_TEXTS = (
 _HOST_OUT_OF_MEMORY_TEXTS = ("bad_alloc", "Failed to allocate memory", "can't allocate memory")
 
 
-def explained(error: BaseException, plan: Plan | None) -> str:
+def describe_error(error: BaseException, plan: Plan | None) -> str:
     """Returns an error's cause in one line, with a fix if memory ran out. `plan` is None if it could not be read."""
     if isinstance(error, Failed):
         return first_line(error)

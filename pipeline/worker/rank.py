@@ -17,11 +17,11 @@ from msgspec.structs import replace
 from pipeline.backends import backend, launched
 from pipeline.errors import Failed
 from pipeline.launch import messages
+from pipeline.launch.external_launcher import detect_external_launcher
 from pipeline.launch.link import Link, connect, sign_mpi_pickles
 from pipeline.launch.messages import CancelRequest, RankError, StartupActivity, StepUpdates, SubmitRequest
-from pipeline.launch.outer import detect_external_launcher
 from pipeline.launch.rank_plan import without_workload
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
@@ -30,7 +30,7 @@ from pipeline.store.records import RunFolder
 from pipeline.system.host import threads_for_rank
 from pipeline.text import pluralize
 from pipeline.worker.control import ControlLink
-from pipeline.worker.errors import explained
+from pipeline.worker.errors import describe_error
 
 _HEARTBEAT_INTERVAL_S = 0.1
 _MAX_MESSAGES_PER_STEP = 1024  # so that a flood of new requests does not hold up the running ones
@@ -64,14 +64,14 @@ def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: Prel
         else:
             if plan.device.is_gpu and world.rank == 0:
                 control.send(StartupActivity("loading the engine onto the GPU"))
-            runtime = load(plan, replica, world)
+            runtime = load_engine(plan, replica, world)
 
         _serve(runtime, plan, world, control, address)
         _exit_without_teardown(plan, world)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc()
-        control.send(RankError(explained(error, plan)))
+        control.send(RankError(describe_error(error, plan)))
         control.wait_to_be_killed()
 
 
@@ -83,7 +83,7 @@ def _redirect_output(log_path: Path) -> None:
     faulthandler.enable()
 
 
-def load(plan: Plan, replica: int, world: World) -> Runtime:
+def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
     """Loads this rank's share of the engine. Raises Failed if the world's size or the engine is not as planned."""
     start_time = time.perf_counter()
     plan = without_workload(plan)
@@ -146,7 +146,7 @@ def _run_step_loop(runtime: Runtime, control: ControlLink, address: str) -> None
     last_send_time = 0.0
     while True:
         if not runtime.busy and not poller.poll(0):
-            with runtime.resting():
+            with runtime.idle_followers():
                 poller.poll()
 
         for message in _read_waiting_messages(link, poller, control):

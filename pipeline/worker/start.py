@@ -15,13 +15,13 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.launch.head_start import PRELOAD_FLAG
+from pipeline.launch.external_launcher import ignore_termination_signals
 from pipeline.launch.link import KEY_VARIABLE
-from pipeline.launch.outer import ignore_termination_signals
+from pipeline.launch.preload import PRELOAD_FLAG
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
-from pipeline.system.processes import python_module
-from pipeline.worker.rank import PreloadedEngine, load, run_rank
+from pipeline.system.processes import python_module_command
+from pipeline.worker.rank import PreloadedEngine, load_engine, run_rank
 
 _PR_SET_PDEATHSIG = 1
 _RENDEZVOUS_BYTES = 8192  # room for a path, an address and a key
@@ -48,7 +48,7 @@ def _preload_and_run(plan_fd: int) -> None:
     preloaded = None
     with suppress(Exception), os.fdopen(plan_fd, "rb") as plan_file:
         plan = msgspec.json.decode(plan_file.read(), type=Plan)
-        runtime = load(plan, 0, World(plan.engine.parallel))
+        runtime = load_engine(plan, 0, World(plan.engine.parallel))
         preloaded = PreloadedEngine(runtime, Path("/proc/self/fd/1").read_bytes())
 
     rendezvous = _accept_rendezvous(sys.stdin.buffer.read())
@@ -56,7 +56,7 @@ def _preload_and_run(plan_fd: int) -> None:
         return
     run_folder, address = rendezvous
     if not preloaded:  # a fresh process either loads the engine, or reports the fault in the usual way
-        command, _ = python_module("pipeline.worker")
+        command, _ = python_module_command("pipeline.worker")
         os.execv(sys.executable, [*command, run_folder, address, "0"])
     run_rank(run_folder, address, preloaded=preloaded)
 

@@ -93,7 +93,7 @@ def test_scoring_never_holds_a_whole_windows_logits(llama):
     vocabulary, length = 20_000, 1024
     chunk = np.zeros((1, 256, vocabulary), np.float32)
     engine = engine_spec(pipeline.plan([llama.override]).engine.limits, vocabulary)
-    executor = SimpleNamespace(chunk=256, forward=lambda step: chunk[:, : step.picked], device_memory=None)
+    executor = SimpleNamespace(chunk=256, forward=lambda step: chunk[:, : step.num_logits], device_memory=None)
     peaks = []
     for tokens in (257, length):
         cache = ContiguousKvCache(engine.limits, executor.chunk, None)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import pipeline
 from pipeline.evaluation.checks.speed import timing
 from pipeline.evaluation.metrics import Timings
-from pipeline.spec.work import Generated
+from pipeline.spec.work import GenerateOutput
 from tests import tiny
 
 SMALL = ("evaluate=speed", "generation.max_new_tokens=1", "evaluate.input_len=20", "evaluate.output_len=30")
@@ -22,7 +22,7 @@ SMALL = ("evaluate=speed", "generation.max_new_tokens=1", "evaluate.input_len=20
 def one_pass(seconds, *step_times):
     timings = Timings()
     for times in step_times:
-        timings.add(5, Generated((7,) * len(times), "", "length", times), queued=1)
+        timings.add(5, GenerateOutput((7,) * len(times), "", "length", times), queued=1)
     timings.seconds = seconds
     return timings
 
@@ -77,7 +77,7 @@ class Recorder:
 
     def answer(self, number):
         for _ in range(number):
-            self.waiting.pop(0)(Generated((1,), "", "length", (0.001,)))
+            self.waiting.pop(0)(GenerateOutput((1,), "", "length", (0.001,)))
 
 
 def offered(llama, full, *settings):

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from pipeline.backends.torch.batch import Batcher, Shape
 from pipeline.backends.torch.sizes import BLOCK_SIZE
 from pipeline.kernels import attention, fusions
-from pipeline.runtime.step import Step
+from pipeline.runtime.step import PagedStep
 
 # New tokens and length of each sequence: decoding, guesses, a whole prompt, and a later chunk of one.
 SEQUENCES = [(1, 1), (1, 150), (3, 67), (40, 40), (21, 100)]
@@ -31,7 +31,7 @@ def scattered_step(sequences):
     tables = np.random.default_rng(0).permutation(len(new) * width).reshape(len(new), width).astype(np.int32)
     none = np.zeros(0, np.int32)
     starts = np.concatenate([[0], new.cumsum()])
-    return Step(np.zeros(new.sum(), np.int32), starts, lengths, tables, np.zeros(len(new), bool), none, None, none)
+    return PagedStep(np.zeros(new.sum(), np.int32), starts, lengths, tables, np.zeros(len(new), bool), none, None, none)
 
 
 def expected_attention(q, k, v, scores):

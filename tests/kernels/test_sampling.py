@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline.backends.torch.sampling import KernelSampler, Sampler
-from pipeline.runtime.sampling import edited, sample
+from pipeline.runtime.sampling import apply_edits, sample
 from tests import sampling_cases as cases
 
 # The interpreter computes with numpy, which warns of the NaN and infinities that a GPU passes over.
@@ -38,7 +38,7 @@ def test_edits_give_numpys_logits_and_tokens(device):
     logits, params = cases.edited_batch(9001)
     on_device = torch.tensor(logits, device=device)
     tokens = KernelSampler(device, *logits.shape).sample(on_device, params)
-    expected = [logits[0], *(edited(logits[row], edits) for row, edits in params.edits.items())]
+    expected = [logits[0], *(apply_edits(logits[row], edits) for row, edits in params.edits.items())]
     np.testing.assert_array_equal(on_device.cpu().numpy(), expected)
     assert tokens.tolist() == sample(logits, params).tolist()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.launch.head_start import PRELOAD_FLAG
+from pipeline.launch.preload import PRELOAD_FLAG
 from tests import tiny
 from tests.hosts import alive, wait_for
 from tests.launch.test_supervision import right_tokens

@@ -223,7 +223,7 @@ def test_the_weights_are_fetched_before_the_job_which_then_needs_no_network(logi
     ],
 )
 def test_slurms_reason_for_stopping_a_job_is_found(said, why):
-    assert slurm.why_stopped("7", f"  run generating\nslurmstepd-a: error: *** {said} ***\n") == why
+    assert slurm.cancellation_reason("7", f"  run generating\nslurmstepd-a: error: *** {said} ***\n") == why
 
 
 def test_a_job_is_gone_only_in_a_final_state(monkeypatch):
@@ -231,7 +231,7 @@ def test_a_job_is_gone_only_in_a_final_state(monkeypatch):
 
     def state(name):
         monkeypatch.setattr(slurm, "run_command", lambda *_: name and f"{name} None\n")
-        return slurm.Submitted("7").state()
+        return slurm.BatchJob("7").state()
 
     for name in ("STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"):
         assert state(name) == name.lower()

@@ -12,10 +12,10 @@ import requests
 import pipeline
 from pipeline.errors import Failed
 from pipeline.launch import slurm
-from pipeline.launch.prefixes import RecentPrefixes, prefix_hashes
+from pipeline.launch.prefix_routing import RecentPrefixes, prefix_hashes
 from pipeline.launch.replica import PendingRequest
 from pipeline.report.rows import read_row
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Likelihood, Partial
+from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, Likelihood, PartialOutput
 from tests.hosts import alive, wait_for
 from tests.launch import test_launch, test_supervision
 from tests.launch.test_launch import GPUS
@@ -80,7 +80,7 @@ def test_gpus_and_memory_are_counted_for_every_replica(planned):
     problem = only_problem(problems_of(planned, *GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=3"), limit=4)
     assert {"parallel.dp": 2} in problem.fixes
     job = planned(*GPUS, "hardware.count=4", "parallel=tp2", "parallel.dp=4", "launch=slurm")
-    assert slurm.resources(job, job.launch.job) == ["--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"]
+    assert slurm.resource_options(job, job.launch.job) == ["--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"]
 
     limits = ("limits.max_batch_size=1", "limits.max_seq_len=128")
     room = f"hardware.memory_gib={2.5 * planned(*limits).ranks[0].memory.total / 2**30}"
@@ -145,13 +145,13 @@ def test_a_loaded_engine_balances_and_outlives_all_replicas_but_the_last(llama, 
         ranks.cancel(endless)
         updates = [heard.get(timeout=60)]
         processes[1].kill()
-        while isinstance(updates[-1], Partial):
+        while isinstance(updates[-1], PartialOutput):
             updates.append(heard.get(timeout=60))
         whole = engine.generate([first], **sampled)[0].token_ids
         assert updates[-1].token_ids == whole
         assert tuple(token for update in updates[:-1] for token in update.token_ids) == whole[:-1]
         assert [replica.num_assigned for replica in ranks.replicas] == [4, 4]  # so it was moved
-        assert [bool(replica.lost) for replica in ranks.replicas] == [False, True]
+        assert [bool(replica.failure_reason) for replica in ranks.replicas] == [False, True]
 
         processes[0].kill()
         with pytest.raises(Failed, match="Replica 0: Rank 0"):
@@ -189,7 +189,7 @@ def test_a_server_fills_every_replica_and_outlives_the_loss_of_one(llama, tmp_pa
 
 def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story():
     def streamed(*tokens):
-        return Partial(tokens, tuple(Likelihood(-token, ()) for token in tokens))
+        return PartialOutput(tokens, tuple(Likelihood(-token, ()) for token in tokens))
 
     def taken_over():
         pending = PendingRequest(GenerateRequest((1,), Generation(), stream=True), print)
@@ -203,7 +203,7 @@ def test_a_stream_that_is_taken_over_repeats_nothing_and_never_changes_its_story
         streamed(8),
         streamed(9),
     ]
-    for other in (streamed(5, 4), Generated((5, 6, 4, 8), "", "stop", ()), Generated((5, 6), "", "stop", ())):
+    for other in (streamed(5, 4), GenerateOutput((5, 6, 4, 8), "", "stop", ()), GenerateOutput((5, 6), "", "stop", ())):
         assert isinstance(taken_over().deduplicate(other), Failed)
 
 

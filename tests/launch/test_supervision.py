@@ -218,7 +218,7 @@ def test_the_first_real_error_is_on_top(llama):
 
 
 def test_ranks_that_find_themselves_alone_do_not_run(llama, monkeypatch):
-    monkeypatch.setattr("pipeline.system.mpi.on_this_machine", lambda *_: LauncherCommand(("env",), {}))
+    monkeypatch.setattr("pipeline.system.mpi.local_launcher", lambda *_: LauncherCommand(("env",), {}))
     with pytest.raises(pipeline.Failed, match=r"world of 1.*tp × pp = 2"):
         pipeline.run([llama.override, "parallel=tp2"])
 

@@ -12,7 +12,7 @@ from pipeline.api import sweep_points
 from pipeline.backends import backend
 from pipeline.config.compose import compose
 from pipeline.errors import Refused
-from pipeline.launch.sharing import side_by_side
+from pipeline.launch.side_by_side import reserve_devices
 from pipeline.planning.planner import make_plan
 
 GIB = 2**30
@@ -171,7 +171,7 @@ def test_a_sweep_point_whose_pool_is_auto_shares_no_gpu(machine, llama, tmp_path
     wanted = sweep_points._num_exclusive_gpus(settings)
     assert wanted == waits_for
     with (
-        side_by_side(tmp_path, tmp_path, wanted, [1, 2]) as one,
-        side_by_side(tmp_path, tmp_path, wanted, [1, 2]) as two,
+        reserve_devices(tmp_path, tmp_path, wanted, [1, 2]) as one,
+        reserve_devices(tmp_path, tmp_path, wanted, [1, 2]) as two,
     ):
         assert one + two == [1, 2] * waits_for

@@ -23,7 +23,7 @@ from pipeline.requests.tools.events import (
     join_events,
 )
 from pipeline.requests.validator import Validator
-from pipeline.runtime.constraints import Constraint, vocabulary
+from pipeline.runtime.constraints import GrammarMatcher, llguidance_tokenizer
 from pipeline.spec.work import GenerateRequest, Generation, Message, Prompt, PromptRow
 from tests import tiny
 from tests.problems import only_problem, problems_of
@@ -95,7 +95,7 @@ def wire(*calls, ids="abcdefgh{}"):
 def allows(turn, name, spelling, text):
     """Token by token through the mask, as the runtime goes."""
     words, _ = model(name, spelling)
-    constraint = Constraint(turn.request.grammar, vocabulary(words, VOCAB), [tiny.EOS])
+    constraint = GrammarMatcher(turn.request.grammar, llguidance_tokenizer(words, VOCAB), [tiny.EOS])
     spelt = [words.decode([token], skip_special=False) for token in range(VOCAB)]
     while True:
         allowed = np.flatnonzero(np.unpackbits(constraint.allowed(), bitorder="little"))
@@ -105,7 +105,7 @@ def allows(turn, name, spelling, text):
         if not fitting:
             return False
         token = max(fitting, key=lambda token: len(spelt[token]))
-        constraint.take(int(token))
+        constraint.accept_token(int(token))
         text = text.removeprefix(spelt[token])
 
 

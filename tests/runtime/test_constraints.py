@@ -13,8 +13,8 @@ from llguidance import LLMatcher
 
 from pipeline.models import tokenizer
 from pipeline.requests.schemas import why_unenforceable
-from pipeline.runtime.constraints import Constraint, grammar_of, schema_grammar, vocabulary
-from pipeline.runtime.groups import group_for
+from pipeline.runtime.constraints import GrammarMatcher, llguidance_tokenizer, request_grammar, schema_grammar
+from pipeline.runtime.groups import create_sequence_group
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 from tests.runtime.toy import Engine, Model
@@ -44,7 +44,7 @@ def words(kind):
 def answer(request, words, favoured=(), ends=(tiny.EOS, tiny.END_OF_TURN), vocab=tiny.VOCAB + 5):
     """From random logits, among which `favoured` are far ahead."""
     engine = SimpleNamespace(end_token_ids=ends, model=SimpleNamespace(vocab_size=vocab))
-    group, rng = group_for(request, engine, words), np.random.default_rng(request.generation.seed)
+    group, rng = create_sequence_group(request, engine, words), np.random.default_rng(request.generation.seed)
     bonus = 50 * np.isin(np.arange(vocab), favoured)
     while group.advance(group.draw((rng.normal(size=vocab) + bonus).astype(np.float32)), None, 0.0):
         pass
@@ -100,9 +100,9 @@ def test_every_answer_ends_and_validates(kind, favourite):
 def test_a_bound_that_no_double_holds_is_not_passed(bound):
     def allows(number):
         grammar = schema_grammar({"type": "integer", "minimum": 0, "maximum": bound})
-        constraint = Constraint(grammar, vocabulary(words("bytes"), tiny.VOCAB), [tiny.EOS])
+        constraint = GrammarMatcher(grammar, llguidance_tokenizer(words("bytes"), tiny.VOCAB), [tiny.EOS])
         for token in (*words("bytes").encode(str(number), framed=False), tiny.EOS):
-            constraint.take(token)
+            constraint.accept_token(token)
         return not constraint.broken
 
     assert (allows(bound - 10_000), allows(bound + 1)) == (True, False)
@@ -125,7 +125,7 @@ def test_constrained_and_free_requests_share_a_batch():
 
 def test_the_batch_goes_on_while_a_grammar_is_compiled(monkeypatch):
     def slowly(request):
-        return (request.generation.json_schema and compiled.wait(60) and grammar_of(request)) or None
+        return (request.generation.json_schema and compiled.wait(60) and request_grammar(request)) or None
 
     compiled, engine = threading.Event(), Engine(Model(tiny.VOCAB, (tiny.EOS,)), batch=3, tokenizer=words("bytes"))
     monkeypatch.setattr("pipeline.runtime.groups.grammar_of", slowly)

@@ -70,7 +70,9 @@ def test_the_chunks_before_a_nan_are_still_reused(monkeypatch, cancelled):
     engine = toy.Engine(MODEL, batch=2, chunk=4, reuse=Reuse(4))
     forward = engine.executor.forward
     with monkeypatch.context() as patch:
-        patch.setattr(engine.executor, "forward", lambda step: forward(step) * (np.nan if step.past[0] >= 4 else 1))
+        patch.setattr(
+            engine.executor, "forward", lambda step: forward(step) * (np.nan if step.num_cached_tokens[0] >= 4 else 1)
+        )
         engine.scheduler.submit(1, ScoreRequest((1, 2, 3, 4, 5, 6, 1, 2, 3, 4, 5), start=1))
         engine.scheduler.step()
         engine.scheduler.step()

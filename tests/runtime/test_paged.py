@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pipeline.spec.work import GenerateRequest, Generation, Partial, ScoreRequest, StopRules
+from pipeline.spec.work import GenerateRequest, Generation, PartialOutput, ScoreRequest, StopRules
 from pipeline.text import common_prefix_len
 from tests.properties import seeded
 from tests.runtime.test_prefixes import STEM, alike
@@ -58,7 +58,7 @@ def test_any_mix_of_requests_gets_the_answers_that_each_gets_alone(arrivals, poo
 
     for request_id, request in enumerate(requests):
         expected, updates = alone(request, model), heard[request_id]
-        if request_id in cancelled and all(isinstance(update, Partial) for update in updates):
+        if request_id in cancelled and all(isinstance(update, PartialOutput) for update in updates):
             assert updates == expected[: len(updates)]
         else:
             assert told(updates) == told(expected)

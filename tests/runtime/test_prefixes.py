@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import pipeline
 from pipeline.runtime.contiguous.prefixes import Reuse
-from pipeline.spec.work import Partial, ScoreRequest
+from pipeline.spec.work import PartialOutput, ScoreRequest
 from tests import tiny
 from tests.models.test_varied_families import longrope
 from tests.properties import seeded
@@ -49,7 +49,7 @@ def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arriv
         for ticket, update in engine.scheduler.step() + (engine.drain() if now == 39 else []):
             heard[ticket].append(update)
     for ticket, (request, _, patience) in enumerate(arrivals):
-        if patience is None or not all(isinstance(update, Partial) for update in heard[ticket]):
+        if patience is None or not all(isinstance(update, PartialOutput) for update in heard[ticket]):
             assert told(heard[ticket]) == told(alone(request))
 
 

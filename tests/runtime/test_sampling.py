@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from pipeline.runtime.sampling import edited, sample
+from pipeline.runtime.sampling import apply_edits, sample
 from tests import sampling_cases as cases
 
 
@@ -94,7 +94,7 @@ def test_edits_come_first_and_in_their_order():
             expected[row, token] += shift
         if edits.allowed is not None:
             expected[row, [not edits.allowed[token // 8] >> token % 8 & 1 for token in range(300)]] = -np.inf
-        np.testing.assert_array_equal(edited(logits[row], edits), expected[row])
+        np.testing.assert_array_equal(apply_edits(logits[row], edits), expected[row])
     assert sample(logits, params).tolist() == sample(expected.numpy(), params._replace(edits={})).tolist()
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial, ScoreRequest
+from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, PartialOutput, ScoreRequest
 from tests.properties import seeded
 from tests.runtime.toy import Engine, Model, Pool
 
@@ -59,7 +59,7 @@ def plain(prompt, new_tokens, num_beams=1, temperature=0.0, **more):
 def told(updates):
     """What one request's client hears, without the times."""
     *partials, answer = updates
-    if isinstance(answer, Generated):
+    if isinstance(answer, GenerateOutput):
         return partials, answer.token_ids, answer.finish_reason, answer.likelihoods
     return partials, answer.logprobs, answer.greedy, None if answer.logits is None else answer.logits.tolist()
 
@@ -134,7 +134,7 @@ def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals,
 
     for ticket, (request, *_) in enumerate(arrivals):
         expected, updates = alone(request, model), heard[ticket]
-        if ticket in cancelled and all(isinstance(update, Partial) for update in updates):
+        if ticket in cancelled and all(isinstance(update, PartialOutput) for update in updates):
             assert updates == expected[: len(updates)]
         else:
             assert told(updates) == told(expected)
@@ -174,7 +174,7 @@ def test_a_long_prompt_enters_in_chunks_while_the_others_go_on_decoding():
         engine.steps.clear()
         assert [ticket for ticket, _ in engine.scheduler.step()] == [0]
         prefill, _ = engine.steps
-        assert (prefill.past, prefill.tokens) == ([past], [[2] * length])
+        assert (prefill.num_cached_tokens, prefill.tokens) == ([past], [[2] * length])
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3], ids=["queued", "prefilling", "decoding"])

@@ -10,14 +10,14 @@ from llguidance import LLMatcher
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from pipeline.requests.schemas import why_unenforceable
-from pipeline.runtime.constraints import schema_grammar, vocabulary
+from pipeline.runtime.constraints import llguidance_tokenizer, schema_grammar
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 from tests.runtime.test_constraints import answer, words
 
 
 def allows(schema, value):
-    tokens = vocabulary(words("bytes"), tiny.VOCAB + 5)
+    tokens = llguidance_tokenizer(words("bytes"), tiny.VOCAB + 5)
     matcher = LLMatcher(tokens, schema_grammar(schema), log_level=0)
     return matcher.consume_tokens(tokens.tokenize_str(json.dumps(value))) and matcher.is_accepting()
 

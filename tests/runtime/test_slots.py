@@ -7,7 +7,7 @@ import pytest
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.slots import Slots
 from pipeline.runtime.state import RequestState
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
 from tests.runtime.test_scheduler import MODEL, plain
 from tests.runtime.toy import Engine
@@ -40,11 +40,11 @@ def test_beams_copy_only_the_positions_in_which_they_differ():
     request = prefilled(cache, 5)
     (first,) = request.sequences
     second = cache.fork(request, first, None)
-    assert cache.begin_step() == (Copy(0, 1, 0, 5),)
+    assert cache.begin_step() == (BlockCopy(0, 1, 0, 5),)
     decode(first, 10, 13, 14)
     decode(second, 10, 12, 14)
     cache.fork(request, second, first)
-    assert cache.begin_step() == (Copy(1, 0, 6, 8),)
+    assert cache.begin_step() == (BlockCopy(1, 0, 6, 8),)
 
 
 def test_compacting_moves_only_the_sequences_beyond_the_first_slots():
@@ -54,7 +54,7 @@ def test_compacting_moves_only_the_sequences_beyond_the_first_slots():
         running.append(prefilled(cache, length, running))
     cache.free(running.pop(0))
     cache.compact(running)
-    assert cache.begin_step() == (Copy(2, 0, 0, 3),)
+    assert cache.begin_step() == (BlockCopy(2, 0, 0, 3),)
     assert [request.sequences[0].row for request in running] == [1, 0]
 
 
@@ -67,7 +67,7 @@ def test_the_adapter_splits_a_mixed_step_into_rectangles():
     engine.scheduler.submit(2, plain([4, 5, 6], 9, logprobs=0))
     engine.steps.clear()
     engine.scheduler.step()
-    assert [(step.first_slot, step.past) for step in engine.steps] == [(0, [2, 3]), (2, [0])]
+    assert [(step.first_slot, step.num_cached_tokens) for step in engine.steps] == [(0, [2, 3]), (2, [0])]
     answers = dict(engine.drain())
     for request_id, prompt in enumerate(([1, 1], [1, 1, 1], [4, 5, 6])):
         assert answers[request_id].token_ids == MODEL.generate(prompt, plain(prompt, 9).generation)

@@ -96,7 +96,7 @@ def test_right_guesses_save_steps_and_are_counted():
     engine = Engine(MODEL, picked=4, speculator=Oracle([request], {6}))
     answer = engine.answer(request)
     assert [len(step.tokens[0]) for step in engine.steps] == [2, 4, 4, 3]
-    assert (answer.guessed, answer.accepted, len(answer.step_times)) == (8, 3 + 1 + 2, 10)
+    assert (answer.num_draft_tokens, answer.num_accepted_tokens, len(answer.step_times)) == (8, 3 + 1 + 2, 10)
 
 
 def test_a_paged_executor_checks_the_guesses_of_several_requests_in_one_step():
@@ -104,7 +104,7 @@ def test_a_paged_executor_checks_the_guesses_of_several_requests_in_one_step():
     engine = Engine(MODEL, batch=2, speculator=Oracle(requests, set()), pool=Pool(overlaps_steps=True))
     answers = answers_of(engine, *requests)
     assert [query_lens(step) for step in engine.steps] == [[2, 1], [6, 3], [2]]
-    assert [answer.accepted for answer in answers] == [6, 2]
+    assert [answer.num_accepted_tokens for answer in answers] == [6, 2]
 
 
 def test_guesses_are_checked_against_the_grammar_as_it_will_be_after_each():
@@ -116,7 +116,7 @@ def test_guesses_are_checked_against_the_grammar_as_it_will_be_after_each():
     oracle.answers[request.token_ids, request.generation] = expected
     answer = Engine(model, speculator=oracle, tokenizer=tokenizer, pool=Pool()).answer(request)
     assert (answer.token_ids, answer.finish_reason) == (expected.token_ids, "stop")
-    assert answer.accepted >= 3
+    assert answer.num_accepted_tokens >= 3
 
 
 @pytest.mark.parametrize("shares_cache", [False, True])
@@ -137,7 +137,7 @@ def test_a_paged_draft_of_the_same_model_is_always_right(shares_cache, how):
         request = GenerateRequest(prompt, Generation(24, **how))
         answer = engine.answer(request)
         assert answer.token_ids == alone(request, model)[-1].token_ids
-        assert answer.accepted == answer.guessed > 10
+        assert answer.num_accepted_tokens == answer.num_draft_tokens > 10
 
 
 def test_ngrams_speed_up_a_small_batch_on_a_paged_executor():
@@ -171,9 +171,9 @@ class Machine:
     def forward(self, step):
         count = np.size(step.tokens)
         if step.draft:
-            self.draft_starts += step.past
+            self.draft_starts += step.num_cached_tokens
         self.now += (self._draft if step.draft else 1) * (1 + self._per_token * (count - 1))
-        positions = np.add.outer(step.past, np.arange(len(step.tokens[0])))[:, -step.picked :] + 1
+        positions = np.add.outer(step.num_cached_tokens, np.arange(len(step.tokens[0])))[:, -step.num_logits :] + 1
         logits = np.array([[self._logits(at, step.draft) for at in row] for row in positions])
         return best_of(logits) if step.greedy else logits
 

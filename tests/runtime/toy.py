@@ -99,14 +99,14 @@ class SlotExecutor:
             self._cache[target][start:stop] = self._cache[source][start:stop]
         switch = self.model.rope_switch
         rows = []
-        for row, (tokens, past) in enumerate(zip(step.tokens, step.past, strict=True)):
-            assert step.picked <= len(tokens)
+        for row, (tokens, past) in enumerate(zip(step.tokens, step.num_cached_tokens, strict=True)):
+            assert step.num_logits <= len(tokens)
             slot = self._cache[step.first_slot + row]
             entries = slot[:past]
             for token in tokens:
                 entries = _with_token(entries, token, switch and step.rotary_rows(switch)[row, 0] != past)
             slot[: len(entries)] = entries
-            rows.append([_random_logits(entry, self.model.vocab) for entry in entries[-step.picked :]])
+            rows.append([_random_logits(entry, self.model.vocab) for entry in entries[-step.num_logits :]])
         logits = np.array(rows)
         if step.sampling:
             assert self.samples

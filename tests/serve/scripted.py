@@ -10,7 +10,7 @@ import numpy as np
 import pipeline
 from pipeline.config.schema import PromptSettings, ServeSettings
 from pipeline.models import tokenizer
-from pipeline.runtime.groups import group_for
+from pipeline.runtime.groups import create_sequence_group
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.openai import OpenAIFrontend
 from pipeline.serve.ports import ReservedPorts
@@ -20,7 +20,7 @@ from tests import agent, tiny
 
 def updates(request, engine, words, script):
     """Yields a request's updates. The best token is the longest that goes on with the script, and then the end."""
-    group, size = group_for(request, engine, words), engine.model.vocab_size
+    group, size = create_sequence_group(request, engine, words), engine.model.vocab_size
     spelt = [words.decode([token], skip_special=False) for token in range(size)]
     while True:
         logits = np.array([[100.0 * len(text) * script.startswith(text) for text in spelt]], np.float32)
@@ -30,7 +30,7 @@ def updates(request, engine, words, script):
             yield group.answer()
             return
         script = script.removeprefix(spelt[branches[0].token])
-        if news := group.news():
+        if news := group.partial_output():
             yield news
 
 

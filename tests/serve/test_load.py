@@ -17,7 +17,7 @@ from pipeline.errors import Failed
 from pipeline.models import tokenizer
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Partial
+from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, PartialOutput
 from tests import servers
 from tests.hosts import wait_for
 from tests.serve import scripted
@@ -55,7 +55,7 @@ def test_a_step_wakes_the_loop_once_for_all_its_clients(service, monkeypatch):
 
     def step(first_token):
         for number, sink in enumerate(sinks):
-            sink(Partial((first_token + number,)))
+            sink(PartialOutput((first_token + number,)))
 
     async def two_steps():
         loop, wake_ups = asyncio.get_running_loop(), []
@@ -84,9 +84,9 @@ def test_a_long_backlog_comes_in_order_and_leaves_other_clients_their_turn(servi
     async def both():
         with service.generating([STREAMED]) as long, service.generating([STREAMED]) as short:
             for token in tokens[:-1]:
-                sinks[0](Partial((token,)))
-            sinks[0](Generated(tokens, "", "length", ()))
-            sinks[1](Generated((7,), "", "length", ()))
+                sinks[0](PartialOutput((token,)))
+            sinks[0](GenerateOutput(tokens, "", "length", ()))
+            sinks[1](GenerateOutput((7,), "", "length", ()))
             await asyncio.gather(read("long", long), read("short", short))
 
     asyncio.run(both())
@@ -101,7 +101,7 @@ def test_tokens_that_queued_before_a_failure_are_not_lost(service):
 
     async def failing():
         with service.generating([STREAMED]) as batches:
-            for update in (Partial((10,)), Partial((11,)), Failed("gone")):
+            for update in (PartialOutput((10,)), PartialOutput((11,)), Failed("gone")):
                 sinks[0](update)
             assert tokens_of(await anext(batches)) == [10, 11]
             with pytest.raises(Failed, match="gone"):
@@ -115,7 +115,7 @@ class Preempting(scripted.Engine):
 
     def submit(self, request, sink):
         def preempted(update):
-            sink(replace(update, preemptions=2) if isinstance(update, Generated) else update)
+            sink(replace(update, preemptions=2) if isinstance(update, GenerateOutput) else update)
 
         return super().submit(request, preempted)
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from pipeline.models import tokenizer
 from pipeline.models.tokenizer.decoding import Decoder, TextStream
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.completions import Choice, CompletionBody, CompletionReply
 from pipeline.serve.openai.token_text import Vocabulary
@@ -51,8 +51,8 @@ def test_what_has_been_sent_is_never_taken_back(words, skip):
         prompt, tokens = tuple(tokens[: (cut := rng.randrange(8))]), tokens[cut:]
         stops = tuple(rng.sample(["🙂é", "好🙂", "s.s", "é你", "  s"], rng.randrange(3)))
         generation = Generation(max_new_tokens=len(tokens), stop=stops, skip_special_tokens=skip)
-        ending = Ending(request := GenerateRequest(prompt, generation, continues_text=True), (), words)
-        length = next(n for n in range(1, len(tokens) + 1) if ending.reason(tokens[:n]))
+        ending = StopChecker(request := GenerateRequest(prompt, generation, continues_text=True), (), words)
+        length = next(n for n in range(1, len(tokens) + 1) if ending.finish_reason(tokens[:n]))
         stream = TextStream(decoder := Decoder.of(request, words), stops)
         sent = "".join(stream.add([token]) for token in tokens[: length - 1])
         assert (ending.text(tokens[:length])[: stream.given], len(sent)) == (sent, stream.given), (prompt, tokens)
@@ -116,7 +116,7 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
     for cut in range(1, len(ids)):
         before = next(text for n in range(cut, -1, -1) if "\ufffd" not in (text := reference.decode(ids[:n], skip)))
         request = GenerateRequest(tuple(ids[:cut]), Generation(skip_special_tokens=skip), continues_text=True)
-        text = Ending(request, (), words).text(ids[cut:])
+        text = StopChecker(request, (), words).text(ids[cut:])
         assert before + text == whole
 
         stream = TextStream(Decoder.of(request, words))
@@ -133,6 +133,8 @@ def test_an_answer_keeps_its_first_space_after_text_but_not_in_a_chat():
     words = tokenizer.from_files(FILES["sentencepiece"]())
     prompt, answer = tuple(words.encode("The")), words.encode("dog sleeps", framed=False)
     for continues, text in ((True, " dog sleeps"), (False, "dog sleeps")):
-        assert Ending(GenerateRequest(prompt, Generation(), continues_text=continues), (), words).text(answer) == text
+        assert (
+            StopChecker(GenerateRequest(prompt, Generation(), continues_text=continues), (), words).text(answer) == text
+        )
     stopping = GenerateRequest(prompt, Generation(stop=(" dog",)), continues_text=True)
-    assert Ending(stopping, (), words).reason(words.encode("dog", framed=False)) == "stop"
+    assert StopChecker(stopping, (), words).finish_reason(words.encode("dog", framed=False)) == "stop"

@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from pipeline.errors import Failed
-from pipeline.runtime.ending import Ending
-from pipeline.spec.work import Generated, Partial
+from pipeline.runtime.stop_checker import StopChecker
+from pipeline.spec.work import GenerateOutput, PartialOutput
 from tests import tiny
 from tests.hosts import wait_for
 from tests.serve import scripted
@@ -36,9 +36,9 @@ class Scripted:
         self.prompt = self.words.decode(request.token_ids, skip_special=False)
         tokens = (*self.words.encode(self.script, framed=False), tiny.EOS)
         for at in range(0, len(tokens) - self.step, self.step) if request.stream else ():
-            sink(Partial(tokens[at : at + self.step]))
-        text = Ending(request, [tiny.EOS], self.words).text(tokens)
-        answer = Generated(tokens, text, "stop", (), cached_tokens=5, guessed=7, accepted=3)
+            sink(PartialOutput(tokens[at : at + self.step]))
+        text = StopChecker(request, [tiny.EOS], self.words).text(tokens)
+        answer = GenerateOutput(tokens, text, "stop", (), cached_tokens=5, num_draft_tokens=7, num_accepted_tokens=3)
         sink(Failed("A rank died.") if self.fails else answer)
         return 0
 

@@ -10,8 +10,8 @@ import tomllib
 import pytest
 
 import pipeline
-from pipeline.system.gpus import survey
-from pipeline.system.host import host_memory
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import host_memory_bytes
 from tests.conftest import ROOT
 from tests.machines import STANDINS
 
@@ -31,14 +31,14 @@ DRIVERS = {580: 13000, 570: 12080, 535: 12020, 525: 12000, 470: 11040}
         (["a100", "mig"], None, [("A100 MIG 2g.20gb", 20)]),
         (["mig", "a100"], "1", [("A100", 80)]),
         (["mig_unused", "a100"], "1", [("A100", 80)]),
-        (["gb10"], None, [("GB10", host_memory() / GIB)]),
+        (["gb10"], None, [("GB10", host_memory_bytes() / GIB)]),
     ],
 )
 def test_a_gpu_has_the_memory_that_cuda_can_use(machine, monkeypatch, cards, mask, seen):
     machine(*cards)
     if mask:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
-    assert [(gpu.name.removeprefix("NVIDIA "), gpu.memory / GIB) for gpu in survey().gpus] == seen
+    assert [(gpu.name.removeprefix("NVIDIA "), gpu.memory / GIB) for gpu in survey_gpus().gpus] == seen
 
 
 def test_a_plan_is_for_the_slice(machine, llama):

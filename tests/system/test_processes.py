@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pipeline import Failed
-from pipeline.system.processes import Call, Child
+from pipeline.system.processes import ChildProcess, SubprocessCall
 from tests.hosts import alive, wait_for
 
 WITH_A_GRANDCHILD = ["sh", "-c", "sleep 600 & echo $! $$ > pids.new; mv pids.new pids; wait"]
@@ -21,7 +21,7 @@ def family():
 
 
 def test_a_child_and_all_that_it_started_end_with_the_block():
-    with Child(WITH_A_GRANDCHILD, "It", Path("log"), {}):
+    with ChildProcess(WITH_A_GRANDCHILD, "It", Path("log"), {}):
         started = family()
         assert all(map(alive, started))
     wait_for(lambda: not any(map(alive, started)))
@@ -50,13 +50,16 @@ def test_they_end_when_the_driver_is_killed():
 )
 def test_an_ending_is_told_from_its_own_output(script, said):
     Path("log").write_text("an earlier error\n")
-    with Child(["sh", "-c", script], "It", Path("log"), {}) as child:
-        assert re.fullmatch(f"It .*{said}\nLog: log", str(child.ended()))
+    with ChildProcess(["sh", "-c", script], "It", Path("log"), {}) as child:
+        assert re.fullmatch(f"It .*{said}\nLog: log", str(child.exit_failure()))
 
 
 def test_a_call_gives_what_its_function_returns_or_raises():
-    with Call("operator:is_not", 1, "It", Path("log"), {}) as call:
+    with SubprocessCall("operator:is_not", 1, "It", Path("log"), {}) as call:
         assert call.recv() is True
-    with Call("operator:add", 1, "It", Path("log"), {}) as call, pytest.raises(Failed, match=r"^It failed: TypeError"):
+    with (
+        SubprocessCall("operator:add", 1, "It", Path("log"), {}) as call,
+        pytest.raises(Failed, match=r"^It failed: TypeError"),
+    ):
         call.recv()
     assert "Traceback" in Path("log").read_text()

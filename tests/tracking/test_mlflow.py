@@ -18,7 +18,7 @@ import pipeline
 from pipeline.api.sweep_points import SweepObserver
 from pipeline.api.sweeps import sweep
 from pipeline.stages.observer import Observer
-from pipeline.system.processes import Child
+from pipeline.system.processes import ChildProcess
 from tests import tiny
 from tests.conftest import command
 from tests.hosts import wait_for
@@ -144,7 +144,7 @@ def server(tmp_path_factory):
         port = free.getsockname()[1]
     words = f"-m mlflow server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///runs.db".split()
     env = OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with Child([sys.executable, *words], "mlflow", folder / "log", env, cwd=folder) as child:
+    with ChildProcess([sys.executable, *words], "mlflow", folder / "log", env, cwd=folder) as child:
 
         def is_up():
             assert child.process.poll() is None, child.output()

@@ -10,7 +10,7 @@ from pipeline.backends.onnxruntime import formats, memory, speed
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.runtime.contiguous.step import SlotExecutor
-from pipeline.runtime.rank import Loading
+from pipeline.runtime.engine_core import LoadContext
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Shard
@@ -38,11 +38,13 @@ class OnnxRuntimeRunner(ExecutorRunner):
 
     cpu_probe = f"{__name__}.probe:probe"
 
-    def open_executor(self, loading: Loading) -> SlotExecutor:
+    def open_executor(self, loading: LoadContext) -> SlotExecutor:
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
         threads = loading.plan.launch.threads
-        return CpuExecutor(loading.engine, loading.shard, loading.folder, loading.world, threads, loading.sharing)
+        return CpuExecutor(
+            loading.engine, loading.shard, loading.folder, loading.world, threads, loading.kv_cache_owner
+        )
 
     def step_profile(self, engine: EngineSpec) -> StepProfile:
         return speed.step_profile(engine)

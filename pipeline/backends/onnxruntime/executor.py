@@ -70,7 +70,7 @@ class CpuExecutor:
         self._cache: Array = sharing._cache if isinstance(sharing, CpuExecutor) else _untouched(*shape)
         self._hidden = _untouched(2, most * model.hidden_size)  # each piece reads one and writes the other
         self._carried = _untouched(len(CARRIED), most * model.hidden_size)
-        self._logits = _untouched(max(limits.picked, limits.slots) * len(shard.vocab))
+        self._logits = _untouched(max(limits.num_logits, limits.slots) * len(shard.vocab))
         self._positions, self._rotary_rows, self._picked = np.zeros((3, most), np.int64)
         self._rope_switch = engine.rope_switch
         self._last_positions = np.zeros(limits.slots, np.int32)
@@ -83,12 +83,12 @@ class CpuExecutor:
                 layer[target, :, start:stop] = layer[source, :, start:stop]
         bound = self._bound(step)
         views, tokens = bound.views, len(step.tokens[0])
-        views["position_ids"][:] = np.add.outer(step.past, np.arange(tokens))
+        views["position_ids"][:] = np.add.outer(step.num_cached_tokens, np.arange(tokens))
         if self._rope_switch:
             views["rotary_rows"][:] = step.rotary_rows(self._rope_switch)
         views["last_positions"][:] = views["position_ids"][:, -1]
-        views["total_length"][()] = max(step.past) + tokens
-        views["logit_positions"][:] = range(tokens - step.picked, tokens)
+        views["total_length"][()] = max(step.num_cached_tokens) + tokens
+        views["logit_positions"][:] = range(tokens - step.num_logits, tokens)
 
         if self._shard.first_stage:
             self._embed(step.tokens, bound.hidden[0])
@@ -118,7 +118,7 @@ class CpuExecutor:
 
     def _bound(self, step: SlotStep) -> "_Bound":
         """Decode steps, with or without guesses, come in few shapes, so each of those is bound only once."""
-        shape = rows, tokens, picked = len(step.tokens), len(step.tokens[0]), step.picked
+        shape = rows, tokens, picked = len(step.tokens), len(step.tokens[0]), step.num_logits
         if step.first_slot or (tokens != picked and not (step.draft and tokens <= _FEW)):
             return self._bind(rows, tokens, step.first_slot, picked)
         if shape not in self._decode_bindings:

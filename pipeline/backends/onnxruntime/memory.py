@@ -52,7 +52,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     scores = 2 * 4 * tokens * len(shard.heads) * limits.max_seq_len * ((model.positions == "alibi") + (not tiled))
     # Rank 0 holds every slice of the vocabulary, then the slices joined, and works on two copies.
     width = model.vocab_size * (3 + (layout.world_size > 1)) if shard.rank == 0 else len(shard.vocab) * shard.last_stage
-    logits = 4 * max(limits.picked, limits.slots) * width
+    logits = 4 * max(limits.num_logits, limits.slots) * width
     # While a matrix is repacked for the kernels it is in memory twice, but the cache is still untouched.
     largest = max(*sizes.values(), sum(size for name, size in sizes.items() if name.startswith(_FIRST_WIDENING)))
     if not engine.quantization and engine.checkpoint.dtype != "float32":

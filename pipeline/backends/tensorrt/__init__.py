@@ -13,12 +13,12 @@ from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.runtime.contiguous.step import SlotExecutor
-from pipeline.runtime.rank import Loading
+from pipeline.runtime.engine_core import LoadContext
 from pipeline.spec.artifacts import EngineSpec, Measured
 from pipeline.spec.hardware import Device, Target
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 
 class TensorRtBuilder(Builder):
@@ -45,7 +45,7 @@ class TensorRtRunner(ExecutorRunner):
 
     step_profile = staticmethod(speed.step_profile)
 
-    def open_executor(self, loading: Loading) -> SlotExecutor:
+    def open_executor(self, loading: LoadContext) -> SlotExecutor:
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
         return GpuExecutor(loading)
@@ -91,7 +91,7 @@ class TensorRtBackend(Backend):
 
     def is_installed_for(self, sm: int | None) -> bool:
         if sm is None:
-            sm = next((gpu.sm for gpu in survey().gpus), None)
+            sm = next((gpu.sm for gpu in survey_gpus().gpus), None)
         if STANDARD.version():
             return True
         return bool(RTX.version()) and (sm is None or sm in RTX_SMS)
@@ -128,7 +128,7 @@ def _choose_library(settings: Settings, device: Device) -> Library:
     """Returns the library for `backend.library=auto`: standard TensorRT, unless only TensorRT-RTX can build here."""
     if device.sm and device.sm not in RTX_SMS:
         return STANDARD
-    builds_on_its_gpu = device.sm in {gpu.sm for gpu in survey().gpus} or settings.launch.name != "local"
+    builds_on_its_gpu = device.sm in {gpu.sm for gpu in survey_gpus().gpus} or settings.launch.name != "local"
     if STANDARD.version() and (builds_on_its_gpu or not RTX.version()):
         return STANDARD
     return RTX
@@ -142,7 +142,7 @@ def _build_target(library: Library, settings: Settings, device: Device) -> Targe
     """
     if library is RTX and device.sm:
         return Target("", device.sm)
-    for gpu in survey().chosen(settings.launch.devices).values():
+    for gpu in survey_gpus().select(settings.launch.devices).values():
         if gpu.sm == device.sm:
             return gpu.target
     return device.target

@@ -14,9 +14,9 @@ from pipeline.errors import Failed
 from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import EngineSpec, Measured
 from pipeline.store.digests import digest_of
-from pipeline.system.gpus import numbering, survey
-from pipeline.system.host import host_cores, host_memory
-from pipeline.system.processes import Call
+from pipeline.system.gpus import device_order_env, survey_gpus
+from pipeline.system.host import host_cores, host_memory_bytes
+from pipeline.system.processes import SubprocessCall
 from pipeline.text import pluralize
 
 
@@ -34,7 +34,7 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
                 shard, device = waiting.popleft(), free.pop()
                 request = BuildRequest(engine, shard, context.checkpoint, context.folder, context.cache_dir, device)
                 name, log = f"The build of rank {shard.rank}", context.new_log(f"{digest_of(engine)}-rank{shard.rank}")
-                call = Call(f"{__package__}.rank_build:build_rank", request, name, log, numbering())
+                call = SubprocessCall(f"{__package__}.rank_build:build_rank", request, name, log, device_order_env())
                 running.register(
                     call.connection, selectors.EVENT_READ, (builds.enter_context(call), shard.rank, device)
                 )
@@ -53,12 +53,12 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
 
 def _places(engine: EngineSpec, context: BuildContext) -> list[int | None]:
     """One entry for each build that may run at once: its GPU, where the library needs one."""
-    room = min(psutil.virtual_memory().available, host_memory())
+    room = min(psutil.virtual_memory().available, host_memory_bytes())
     most = max(1, min(engine.parallel.world_size, host_cores(), room // build_memory(engine)))
     if library_of(engine) is RTX:
         return [None] * most
     # Kernels are chosen by timing them, so two builds never share a GPU.
-    alike = [index for index, gpu in survey().chosen(context.devices).items() if gpu.target == engine.target]
+    alike = [index for index, gpu in survey_gpus().select(context.devices).items() if gpu.target == engine.target]
     if not alike:
         raise Failed(f"TensorRT needs a {engine.target} to build on, and none is visible. Check launch.devices.")
     return [*alike[:most]]

@@ -17,7 +17,7 @@ from pipeline.store.files import RUNTIME_CACHE_SUFFIX, write_atomically
 class Shape(NamedTuple):
     rows: int
     tokens: int
-    picked: int
+    num_logits: int
     span: int
     first_slot: int
 

@@ -13,7 +13,7 @@ from cuda.bindings import runtime as cudart
 
 from pipeline.errors import Failed
 from pipeline.spec.base import Array
-from pipeline.system.gpus import numbering
+from pipeline.system.gpus import device_order_env
 from pipeline.text import format_bytes
 
 
@@ -28,7 +28,7 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def select_device(index: int) -> None:
-    os.environ.update(numbering())
+    os.environ.update(device_order_env())
     if index >= (visible := _call(cudart.cudaGetDeviceCount)):
         raise Failed(f"it needs GPU {index} of its host, which shows only {visible}. Start fewer ranks on each host.")
     _call(cudart.cudaSetDevice, index)

@@ -13,7 +13,7 @@ from pipeline.config import settings_of
 from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
 from pipeline.runtime.contiguous.step import SlotStep
-from pipeline.runtime.rank import Loading
+from pipeline.runtime.engine_core import LoadContext
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -53,7 +53,7 @@ class _Cache:
                     self._at(source, start), self._at(target, start), self._whole, self._box(start, stop)
                 )
                 self._written[target] = max(self._written[target], stop)
-        for slot, past in enumerate(step.past, step.first_slot):
+        for slot, past in enumerate(step.num_cached_tokens, step.first_slot):
             if self._written[slot] > past:
                 self._gpu.zero_box(self._at(slot, past), self._whole, self._box(past, self._written[slot]))
             self._written[slot] = past + len(step.tokens[0])
@@ -69,7 +69,7 @@ class _Cache:
 class GpuExecutor:
     samples = True
 
-    def __init__(self, loading: Loading) -> None:
+    def __init__(self, loading: LoadContext) -> None:
         (plan, engine, folder, world, sharing), shard = loading, loading.shard
         target = sharing if isinstance(sharing, GpuExecutor) else None
         self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
@@ -100,7 +100,7 @@ class GpuExecutor:
 
         self._cache: _Cache = target._cache if target else _Cache(gpu, engine, shard)
         most, dtype = max(self.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
-        picked = max(engine.limits.picked, engine.limits.slots)
+        picked = max(engine.limits.num_logits, engine.limits.slots)
         sizes: dict[str, tuple[int, Any]] = {
             "input_ids": (most, np.int64),
             "position_ids": (most, np.int64),
@@ -127,7 +127,7 @@ class GpuExecutor:
             "position_ids": (shape.rows, shape.tokens),
             "rotary_rows": (shape.rows, shape.tokens),
             "key_positions": (shape.span,),
-            "logit_positions": (shape.picked,),
+            "logit_positions": (shape.num_logits,),
             "hidden_in": (shape.rows, shape.tokens, self._hidden_size),
         }
         bound = {name: Binding(buffer.address, inputs.get(name)) for name, buffer in self._buffers.items()}
@@ -136,11 +136,11 @@ class GpuExecutor:
     def forward(self, step: SlotStep) -> Array | None:
         shard, rows, tokens = self._shard, len(step.tokens), len(step.tokens[0])
         self._cache.prepare(step)
-        self._send("position_ids", np.add.outer(step.past, np.arange(tokens)))
+        self._send("position_ids", np.add.outer(step.num_cached_tokens, np.arange(tokens)))
         if self._rope_switch:
             self._send("rotary_rows", step.rotary_rows(self._rope_switch))
         if shard.last_stage:
-            self._send("logit_positions", np.arange(tokens - step.picked, tokens))
+            self._send("logit_positions", np.arange(tokens - step.num_logits, tokens))
         if shard.first_stage:
             self._send("input_ids", np.array(step.tokens))
         else:
@@ -148,17 +148,17 @@ class GpuExecutor:
             self._world.receive(hidden := buffer.front(rows, tokens, self._hidden_size))
             self._gpu.upload(buffer, hidden)
 
-        needed = max(step.past) + tokens + self._sinks
+        needed = max(step.num_cached_tokens) + tokens + self._sinks
         span = span_for(needed, self._cache.length) if self._sliced else self._cache.length
-        self._contexts.enqueue(Shape(rows, tokens, step.picked, span, step.first_slot))
+        self._contexts.enqueue(Shape(rows, tokens, step.num_logits, span, step.first_slot))
         if not shard.last_stage:
             self._world.send_next(self._fetch(self._buffers["hidden_out"], rows, tokens, self._hidden_size))
             return None
         if step.sampling is not None:
             self._sampler.enqueue(self._buffers["logits"].address, step.sampling)
-            return self._fetch(self._sampler.tokens, rows, step.picked)
+            return self._fetch(self._sampler.tokens, rows, step.num_logits)
         name, width = ("best", 2) if step.greedy else ("logits", len(shard.vocab))
-        return self._fetch(self._buffers[name], rows, step.picked, width)
+        return self._fetch(self._buffers[name], rows, step.num_logits, width)
 
     def device_memory(self) -> int:
         return self._gpu.taken()

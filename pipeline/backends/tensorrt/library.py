@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from pipeline.backends.tensorrt.profiles import Profile
 from pipeline.errors import Failed
 from pipeline.spec.artifacts import BackendOptions, EngineSpec
-from pipeline.system.gpus import CUDA_MAJORS, survey
-from pipeline.system.host import installed
+from pipeline.system.gpus import CUDA_MAJORS, survey_gpus
+from pipeline.system.host import installed_version
 
 RTX_SMS = (75, 80, 86, 89, 120, 121)  # the architectures that TensorRT-RTX builds for
 _OLDEST_DRIVER, OLDEST_CUDA = 535, (12, 2)  # for the CUDA 12 builds, by TensorRT 11's prerequisites
@@ -24,18 +24,18 @@ class Library:
 
     def version(self) -> str | None:
         """In full: an engine loads only in the very build that made it."""
-        return installed(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
+        return installed_version(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
 
     def cuda_major(self) -> int | None:
         """The CUDA that a driver must run, or None without cuda-bindings."""
-        if not (bindings := installed("cuda-bindings")):
+        if not (bindings := installed_version("cuda-bindings")):
             return None
-        own = [major for major in CUDA_MAJORS if installed(f"{self.module}-cu{major}")]
+        own = [major for major in CUDA_MAJORS if installed_version(f"{self.module}-cu{major}")]
         return max([int(bindings.partition(".")[0]), *own])
 
     def install_advice(self) -> str:
         """Names the extra that this machine's driver can run."""
-        here = survey()
+        here = survey_gpus()
         extra = self.name + "-cu12" * bool(here.gpus and here.cuda < (13, 0))
         advice = f"the {extra} extra: `pip install '.[{extra}]'` in the project's folder"
         if here.gpus and here.cuda < OLDEST_CUDA:

@@ -46,7 +46,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     weights = _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, holding(engine)) + rotary
     per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
     tokens = max(prefill_chunk(engine), limits.slots)
-    logits = max(limits.picked, limits.slots) * len(shard.vocab) * shard.last_stage
+    logits = max(limits.num_logits, limits.slots) * len(shard.vocab) * shard.last_stage
     buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
     if engine.parallel.tp > 1:  # sampling gathers the ranks' slices, and then joins them into rows
         buffers += 2 * 4 * logits * engine.parallel.tp

@@ -52,7 +52,7 @@ def prefill_chunk(engine: EngineSpec) -> int:
 def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
     limits = engine.limits
     one, chunk, longest = (1, 1, 1), prefill_chunk(engine), cache_length(engine)
-    prefill: Profile = {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.picked)}
+    prefill: Profile = {"rows": one, "tokens": (1, chunk, chunk), "picked": (1, 1, limits.num_logits)}
     decode: Profile = {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one}
     # Decoding needs room for two rows or two tokens, or TensorRT expands int8 weights at every step.
     # Two tokens would make it copy the cache, and two rows would double the copy that a slice is.

@@ -10,7 +10,7 @@ from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Target
-from pipeline.system.gpus import has_nccl, survey
+from pipeline.system.gpus import has_nccl, survey_gpus
 from pipeline.system.host import is_older
 from pipeline.system.pytorch import triton_version
 
@@ -62,7 +62,7 @@ def missing_to_build(library: Library, target: Target) -> Iterator[Problem]:
     """Yields what this machine lacks to build with the library for this GPU."""
     if not library.version():
         yield Problem(f"{library.title} is not installed", advice=library.install_advice())
-    if library is STANDARD and target.sm not in {gpu.sm for gpu in survey().gpus}:
+    if library is STANDARD and target.sm not in {gpu.sm for gpu in survey_gpus().gpus}:
         cause = f"{library.title} builds only on the GPU that it builds for, and this machine has no {target}"
         fixes: list[Fix] = [{"backend.library": "rtx"}] if target.sm in RTX_SMS else []
         yield Problem(cause, fixes, "Build there")
@@ -79,7 +79,7 @@ def run_obstacles(config: Config, engine: EngineSpec, engine_dir: str | None) ->
             f"and this machine has {installed_version or 'none'}"
         )
         return [Problem(cause, advice=f"Install that version. Or: {rebuild_advice(config, engine, engine_dir)}")]
-    if installed_version and survey().gpus:
+    if installed_version and survey_gpus().gpus:
         return _missing_to_run(library, engine.parallel.tp)
     return []
 
@@ -91,7 +91,7 @@ def missing_on_this_machine(devices: tuple[int, ...]) -> list[Problem]:
         return [Problem("TensorRT is not installed", advice=STANDARD.install_advice())]
 
     problems = []
-    gpu = survey().first(devices)
+    gpu = survey_gpus().first(devices)
     if gpu and (gpu.sm < TENSORRT_MIN_SM or (library is RTX and gpu.sm not in RTX_SMS)):
         problems.append(Problem(f"{library.title} cannot build for {gpu.target}."))
     return problems + _missing_to_run(library, tp=1)
@@ -104,7 +104,7 @@ def _missing_to_run(library: Library, tp: int) -> list[Problem]:
         return [Problem("cuda-bindings is not installed", advice=library.install_advice())]
 
     problems = []
-    machine = survey()
+    machine = survey_gpus()
     min_cuda = max((cuda_major, 0), OLDEST_CUDA)
     if machine.gpus and machine.cuda < min_cuda:
         cause = (

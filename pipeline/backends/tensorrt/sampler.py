@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.runtime.sampling_launches import ROW_WORDS, Launch, SamplingKernels, pack_table
+from pipeline.runtime.sampling_launches import ROW_WORDS, KernelLaunch, SamplingKernels, pack_table
 from pipeline.runtime.step import SamplingParams
 
 _POINTER_TYPES = {"logits": "*fp32", "table": "*i32", "scratch": "*fp32", "tokens": "*i32"}
@@ -18,7 +18,7 @@ _WARP_SIZE = 32
 _FLOAT32_BYTES = 4
 
 
-def compile_kernel(launch: Launch, sm: int) -> Any:
+def compile_kernel(launch: KernelLaunch, sm: int) -> Any:
     """Returns Triton's compiled kernel, from its cache after the first time."""
     signature = {name: _POINTER_TYPES[name] for name in launch.buffers} | dict.fromkeys(launch.constants, "constexpr")
     alignment = {(index,): _ALIGNED for index in range(len(launch.buffers))}

@@ -13,13 +13,13 @@ from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.kv_cache import KvPool
-from pipeline.runtime.rank import Loading
+from pipeline.runtime.engine_core import LoadContext
 from pipeline.runtime.step import PagedExecutor
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 
 class TorchBuilder(Builder):
@@ -52,7 +52,7 @@ class TorchRunner(ExecutorRunner):
     step_profile = staticmethod(speed.step_profile)
     quantizes_activations = staticmethod(formats.rounds_activations)
 
-    def open_executor(self, loading: Loading) -> PagedExecutor:
+    def open_executor(self, loading: LoadContext) -> PagedExecutor:
         # OpenMP reads this when torch is imported. Its threads otherwise spin, and starve each other on busy cores.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Steps come in every size, which would otherwise leave CUDA's allocator with many blocks that fit none.
@@ -92,7 +92,7 @@ class TorchBackend(Backend):
         return memory.cpu_forecast(engine, shard)
 
     def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
-        gpu = survey().first(devices)
+        gpu = survey_gpus().first(devices)
         if gpu and gpu.sm < MIN_SM:
             return [Problem(f"{old_gpu_cause(gpu.target)}.", key="backend", value=self.name, limit=MIN_SM)]
         return missing_software(gpu)
@@ -120,7 +120,7 @@ class TorchBackend(Backend):
             return
 
         if settings.launch.name == "local":
-            gpu = survey().first(settings.launch.devices) if device.is_gpu else None
+            gpu = survey_gpus().first(settings.launch.devices) if device.is_gpu else None
             findings.obstruct("run", *missing_software(gpu))
 
 

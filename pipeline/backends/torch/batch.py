@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.torch.sizes import BLOCK_SIZE
-from pipeline.runtime.step import Step
+from pipeline.runtime.step import PagedStep
 from pipeline.spec.base import Array
 
 _TILE_FIELDS = 4  # first token, number of tokens, first position, start of the block table
@@ -67,7 +67,7 @@ class Batcher:
         most_sequences = tokens // (_LONGEST_DECODE + 1)
         return min(tokens, most_sequences + tokens // self._tile_tokens)
 
-    def prepare(self, step: Step) -> HostBatch:
+    def prepare(self, step: PagedStep) -> HostBatch:
         query_lens = np.diff(step.query_starts)
         sequences = np.repeat(np.arange(len(query_lens)), query_lens)
         tokens = np.arange(len(sequences))

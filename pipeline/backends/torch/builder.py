@@ -27,7 +27,7 @@ from pipeline.quant.packed import PackedMatrix
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
 from pipeline.system.host import host_cores
-from pipeline.system.processes import Call
+from pipeline.system.processes import SubprocessCall
 
 _PIECE = 2**24  # weights that are quantized at a time
 _WEIGHTS_PER_WORKER = 2**26  # fewer take less time than starting a process does
@@ -86,7 +86,9 @@ def _run(jobs: list[_Job], context: BuildContext) -> None:
         if count > 1:
             log = context.new_log(f"quantize-{context.folder.parent.name}")
             for first in range(count):
-                call = Call(f"{__name__}:_work", jobs[first::count], "The quantizer", log, {"OMP_NUM_THREADS": "1"})
+                call = SubprocessCall(
+                    f"{__name__}:_work", jobs[first::count], "The quantizer", log, {"OMP_NUM_THREADS": "1"}
+                )
                 workers.append(stack.enter_context(call))
         for index, job in enumerate(jobs):
             if workers:

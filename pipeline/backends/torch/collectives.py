@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pipeline.runtime.rank import Loading
+from pipeline.runtime.engine_core import LoadContext
 from pipeline.runtime.world import World
 from pipeline.spec.launch import Launch
 from pipeline.system.network import address_towards, interface_with
@@ -26,7 +26,7 @@ _TIMEOUT = timedelta(days=7)
 class Collectives:
     """Every rank must make one at the same point, and only one: a draft uses its target's."""
 
-    def __init__(self, loading: Loading, device: torch.device) -> None:
+    def __init__(self, loading: LoadContext, device: torch.device) -> None:
         self._world = loading.world
         self._tp = loading.engine.parallel.tp
         if self._tp > 1:

@@ -16,8 +16,8 @@ from pipeline.backends.torch.sizes import BLOCK_SIZE, StepSizes
 from pipeline.backends.torch.weights import load_weights
 from pipeline.config import settings_of
 from pipeline.graph.decoder import Decoder
-from pipeline.runtime.rank import Loading
-from pipeline.runtime.step import Copy, Step, StepOutput
+from pipeline.runtime.engine_core import LoadContext
+from pipeline.runtime.step import BlockCopy, PagedStep, StepOutput
 
 _STEPS_IN_FLIGHT = 2
 
@@ -25,10 +25,10 @@ _STEPS_IN_FLIGHT = 2
 class TorchExecutor:
     block_size = BLOCK_SIZE
 
-    def __init__(self, loading: Loading) -> None:
+    def __init__(self, loading: LoadContext) -> None:
         plan, engine, shard = loading.plan, loading.engine, loading.shard
         model, limits = engine.model, engine.limits
-        target = loading.sharing if isinstance(loading.sharing, TorchExecutor) else None
+        target = loading.kv_cache_owner if isinstance(loading.kv_cache_owner, TorchExecutor) else None
         self._shard = shard
         self._gpu = _open_gpu(loading)
         device = self._gpu.device if self._gpu else torch.device("cpu")
@@ -75,7 +75,7 @@ class TorchExecutor:
         with self._collectives.waiting():
             self._gpu.measure_overhead()
 
-    def launch(self, step: Step) -> Callable[[], StepOutput] | None:
+    def launch(self, step: PagedStep) -> Callable[[], StepOutput] | None:
         if len(self._in_flight) == _STEPS_IN_FLIGHT:  # a rank that reads no output must not run ahead of its GPU
             self._wait(self._in_flight.popleft())
         self._copy_blocks(step.copies)
@@ -106,7 +106,7 @@ class TorchExecutor:
         x = self._decoder.embed() if self._shard.first_stage else hidden
         hidden.copy_(self._decoder.layers(x))
 
-    def _sample(self, step: Step, hidden: Tensor) -> Callable[[], StepOutput]:
+    def _sample(self, step: PagedStep, hidden: Tensor) -> Callable[[], StepOutput]:
         """Returns what waits for the step's tokens and logits to reach the host."""
         returned = torch.empty((0, 0))
         drawn = torch.empty(0, dtype=torch.int32)
@@ -152,12 +152,12 @@ class TorchExecutor:
         drawn = self._last_drawn.index_select(0, (~token_ids).clamp_(min=0))
         torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
 
-    def _copy_blocks(self, copies: tuple[Copy, ...]) -> None:
+    def _copy_blocks(self, copies: tuple[BlockCopy, ...]) -> None:
         for source, target, start, stop in copies:
             self._kv_cache[:, :, target, :, start:stop] = self._kv_cache[:, :, source, :, start:stop]
 
 
-def _open_gpu(loading: Loading) -> Gpu | None:
+def _open_gpu(loading: LoadContext) -> Gpu | None:
     """Returns this rank's GPU, or None for a plan that runs on the CPU."""
     if not loading.plan.device.is_gpu:
         return None

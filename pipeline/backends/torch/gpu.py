@@ -6,21 +6,21 @@ from functools import cache
 import torch
 
 from pipeline.errors import Failed
-from pipeline.system.gpu_memory import ProcessMemory
-from pipeline.system.gpus import numbering, survey
+from pipeline.system.gpu_memory import ProcessGpuMemory
+from pipeline.system.gpus import device_order_env, survey_gpus
 from pipeline.text import MIB
 
 
 class Gpu:
     def __init__(self, index: int) -> None:
-        os.environ.update(numbering())
-        gpus = survey().gpus
+        os.environ.update(device_order_env())
+        gpus = survey_gpus().gpus
         if index >= len(gpus):
             raise Failed(
                 f"it needs GPU {index} of its host, which shows only {len(gpus)}. Start fewer ranks on each host."
             )
         self.device = torch.device("cuda", index)
-        self._memory = ProcessMemory(gpus[index])
+        self._memory = ProcessGpuMemory(gpus[index])
         self._outside_allocator = 0
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default stream
@@ -32,7 +32,7 @@ class Gpu:
         """Notes what the context, the kernels, the graphs and NCCL take, once all of them are loaded."""
         torch.cuda.synchronize()
         reserved = torch.cuda.memory_reserved(self.device)
-        self._outside_allocator = max(0, self._memory.held() - reserved)
+        self._outside_allocator = max(0, self._memory.used_bytes() - reserved)
         in_tensors = torch.cuda.memory_allocated(self.device)
         print(
             f"GPU memory: {in_tensors // MIB} MiB in tensors, {(reserved - in_tensors) // MIB} MiB cached by PyTorch, "

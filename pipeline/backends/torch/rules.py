@@ -4,9 +4,9 @@ from pipeline.backends.rules import TENSORRT_MIN_SM
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.hardware import CPU, Target
-from pipeline.system.gpus import Gpu, survey
-from pipeline.system.host import installed, is_older
-from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda, triton_version
+from pipeline.system.gpus import GpuInfo, survey_gpus
+from pipeline.system.host import installed_version, is_older
+from pipeline.system.pytorch import has_c_compiler, has_python_headers, torch_cuda_version, triton_version
 
 MIN_SM = 80
 _MIN_TORCH = "2.9"
@@ -32,9 +32,9 @@ def old_gpu_problem(config: Config, gpu: Target) -> Problem:
     return Problem(old_gpu_cause(gpu), fixes, "Use a newer GPU", key="backend", value="torch", limit=MIN_SM)
 
 
-def missing_software(gpu: Gpu | None) -> list[Problem]:
+def missing_software(gpu: GpuInfo | None) -> list[Problem]:
     """Returns what this machine lacks to run an engine on this GPU, or on the CPU if none is given."""
-    version = installed("torch")
+    version = installed_version("torch")
     if not version:
         return [Problem("PyTorch is not installed", advice=_INSTALL)]
     if is_older(version, _MIN_TORCH):
@@ -42,8 +42,8 @@ def missing_software(gpu: Gpu | None) -> list[Problem]:
     if not gpu:
         return []
 
-    machine = survey()
-    cuda = torch_cuda()
+    machine = survey_gpus()
+    cuda = torch_cuda_version()
     reinstall = f"Run `pip uninstall torch`, and install a build for CUDA {machine.cuda[0]} as pytorch.org describes"
     if not cuda:
         return [Problem(f"PyTorch {version} was built without CUDA", advice=reinstall)]

@@ -22,5 +22,5 @@ class StepSizes(NamedTuple):
         if on_gpu:
             tokens = min(max(_USUAL_GPU_TOKENS, 4 * limits.slots), _MOST_GPU_TOKENS)
         tokens = max(tokens, 2 * limits.slots)
-        rows = limits.slots + limits.picked
+        rows = limits.slots + limits.num_logits
         return cls(tokens, rows, rows)

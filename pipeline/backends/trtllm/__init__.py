@@ -21,13 +21,13 @@ from pipeline.backends.trtllm.triton import TENSORRTLLM, triton_problems
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings, Plan
-from pipeline.system.host import installed
+from pipeline.system.host import installed_version
 
 
 class EngineFlowBuilder(Builder):
@@ -79,7 +79,10 @@ class EngineFlowBackend(TrtllmBackend):
             split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1,
             kv_scales=engine.kv_cache == "fp8",
         )
-        tool_versions = {"tensorrt_llm": builder_release() or ABSENT, "tensorrt": installed("tensorrt") or ABSENT}
+        tool_versions = {
+            "tensorrt_llm": builder_release() or ABSENT,
+            "tensorrt": installed_version("tensorrt") or ABSENT,
+        }
         flags = rules.valid_flags(settings)
         world_size = engine.parallel.world_size
         options = TrtllmOptions(flags, gpus_per_node(device.ranks or world_size, world_size))

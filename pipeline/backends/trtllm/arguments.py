@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.backends.trtllm.options import pool_tokens
 from pipeline.config import settings_of
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.ending import end_ids
+from pipeline.runtime.stop_checker import resolve_end_ids
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation, StopRules
@@ -66,7 +66,7 @@ def generate_arguments(
     generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None, rules: StopRules = _NO_RULES
 ) -> tuple[dict[str, Any], list[list[int]]]:
     """The settings of a request, and its stop words."""
-    ends = sorted(end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
+    ends = sorted(resolve_end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.
     end_id = ends.pop(0) if ends and generation.num_beams > 1 else NO_END

@@ -18,7 +18,7 @@ from pipeline.errors import Refused
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.store.digests import digest_of
 from pipeline.store.files import to_json
-from pipeline.system.processes import Child
+from pipeline.system.processes import ChildProcess
 from pipeline.text import join_first
 
 QUANT_ALGOS = {"int8": "W8A16", "int4": "W4A16"}
@@ -104,13 +104,13 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> None:
 
         context.report_status(f"running {BUILDER}; its log is {log}")
         log.write_text(shlex.join(command) + "\n")
-        with Child(command, BUILDER, log, visible_devices_env(context.devices)) as builder:
+        with ChildProcess(command, BUILDER, log, visible_devices_env(context.devices)) as builder:
             if builder.process.wait():
-                raise builder.ended()
+                raise builder.exit_failure()
 
     mismatches = list(_mismatches(engine, context.folder))
     if mismatches:
-        raise builder.failed(f"did not build what was planned: {'; '.join(mismatches)}.")
+        raise builder.failure(f"did not build what was planned: {'; '.join(mismatches)}.")
     log.rename(context.folder / "build.log")
 
 

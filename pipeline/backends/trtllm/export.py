@@ -13,7 +13,7 @@ from pipeline.backends.trtllm.toolchain import BUILDER, LAST_WITH_ENGINES
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.models import tokenizer
-from pipeline.runtime.ending import end_ids
+from pipeline.runtime.stop_checker import resolve_end_ids
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import PromptRow
@@ -122,7 +122,7 @@ def _job_json(plan: Plan) -> bytes:
 
     prompts = []
     for index, prompt in enumerate(plan.prompts):
-        row = msgspec.to_builtins(PromptRow.of(prompt.asked))
+        row = msgspec.to_builtins(PromptRow.of(prompt.prompt_input))
         prompts.append({"index": index, "prompt_token_ids": prompt.token_ids} | row)
 
     job = {
@@ -130,7 +130,7 @@ def _job_json(plan: Plan) -> bytes:
         "load": load_arguments(plan),
         "generate": arguments,
         "stop_words": stop_words,
-        "end_token_ids": sorted(end_ids(generation, plan.engine.end_token_ids, plan_tokenizer)),
+        "end_token_ids": sorted(resolve_end_ids(generation, plan.engine.end_token_ids, plan_tokenizer)),
         "stop": generation.stop,
         "continues_text": not plan.workload.chat,
         "kept_special_tokens": kept_special_tokens,

@@ -35,8 +35,8 @@ from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.files import absolute
-from pipeline.system.gpus import survey
-from pipeline.system.host import installed
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import installed_version
 
 _EXPORT = "`pipeline export` to build on another machine"
 _SETTING_BY_FLAG = settings_by_option(
@@ -207,7 +207,7 @@ def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Itera
 def _release_problems(config: Config, engine: EngineSpec, engine_dir: str | None) -> list[Problem]:
     """Returns a problem if another release than the installed one built the engine, or would build it."""
     release = engine_release(engine, absolute(engine_dir) if engine_dir else None)
-    installed_release = installed("tensorrt_llm")
+    installed_release = installed_version("tensorrt_llm")
     if release is None or release == installed_release:
         return []
 
@@ -228,7 +228,7 @@ def missing_builder() -> list[Problem]:
     """Returns a problem if this machine has no trtllm-build."""
     if find_builder():
         return []
-    version = installed("tensorrt_llm")
+    version = installed_version("tensorrt_llm")
     if version:
         cause = f"TensorRT-LLM {version} has no {BUILDER}: the engine flow ended with {LAST_WITH_ENGINES}"
         return [Problem(cause, [{"backend": "trtllm_torch"}], f"Run {INSTALL}")]
@@ -240,9 +240,9 @@ def _missing_gpu(config: Config, engine: EngineSpec) -> Iterator[Problem]:
 
     It times kernels on the GPU that it finds, and the engine runs only on that kind.
     """
-    machine = survey()
+    machine = survey_gpus()
     devices = config.settings.launch.devices
-    gpus = list(machine.chosen(devices).values())
+    gpus = list(machine.select(devices).values())
     if not machine.gpus:
         yield Problem(f"{BUILDER} needs a GPU, and this machine has none: {machine.why_none}", advice=f"Try {_EXPORT}")
     elif len(gpus) < len(set(devices)):

@@ -13,7 +13,7 @@ from pipeline.backends.trtllm.shared import TrtllmRuntime
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
@@ -42,7 +42,9 @@ class ModelRunnerRuntime(TrtllmRuntime):
         )
         self._enqueued: dict[int, _EnqueuedRequest] = {}  # by the executor's id
 
-    def _start_request(self, request_id: int, request: GenerateRequest, stop_checker: Ending) -> Callable[[], None]:
+    def _start_request(
+        self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
+    ) -> Callable[[], None]:
         arguments, stop_words = generate_arguments(
             request.generation, self._engine, self._tokenizer, request.stop_rules
         )

@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from pipeline.errors import Problem
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.system.gpus import survey
-from pipeline.system.host import installed
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import installed_version
 from pipeline.system.mpi import installed_mpi
 
 LIBRARY = "TensorRT-LLM"
@@ -55,13 +55,13 @@ def builder_release() -> str | None:
     site_packages = [str(path) for path in prefix.glob("lib/python*/*-packages")]
     for distribution in distributions(name="tensorrt_llm", path=site_packages):
         return distribution.version
-    return installed("tensorrt_llm")
+    return installed_version("tensorrt_llm")
 
 
 def missing_runtime() -> list[Problem]:
     """Returns which of TensorRT-LLM, Open MPI and a recent driver this machine lacks."""
     problems = []
-    version = installed("tensorrt_llm")
+    version = installed_version("tensorrt_llm")
     if not version or is_too_old(version):
         cause = f"TensorRT-LLM {OLDEST} or {LAST_WITH_ENGINES} is needed, and {version or 'none'} is installed"
         advice = (
@@ -73,7 +73,7 @@ def missing_runtime() -> list[Problem]:
 
     problems += _missing_open_mpi()
 
-    machine = survey()
+    machine = survey_gpus()
     if machine.gpus and machine.cuda[0] < _CUDA_MAJOR:
         driver_limit = f"driver {machine.driver} runs up to {machine.cuda[0]}.{machine.cuda[1]}"
         cause = f"TensorRT-LLM needs CUDA {_CUDA_MAJOR}, and {driver_limit}"

@@ -17,10 +17,10 @@ from pipeline.backends.trtllm.toolchain import LAST_WITH_ENGINES, LIBRARY, OLDES
 from pipeline.config import Config
 from pipeline.errors import Failed, Problem, RequestFailed
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest, Generation, Sink
+from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, UpdateCallback
 from pipeline.text import first_line
 
 _IMAGE = "trtllm-python-py3"
@@ -122,7 +122,7 @@ class _EngineModelClient:
         self._request_ids = itertools.count(secrets.randbits(48))
         self._active: set[int] = set()
 
-    def submit(self, request: GenerateRequest, sink: Sink) -> int:
+    def submit(self, request: GenerateRequest, sink: UpdateCallback) -> int:
         """Starts the request, and returns its id."""
         request_id = next(self._request_ids)
         self._active.add(request_id)
@@ -133,7 +133,7 @@ class _EngineModelClient:
         """Makes the request's thread stop at its next token."""
         self._active.discard(request_id)
 
-    def _serve(self, request_id: int, request: GenerateRequest, sink: Sink) -> None:
+    def _serve(self, request_id: int, request: GenerateRequest, sink: UpdateCallback) -> None:
         """Runs one request, and gives the sink any error."""
         try:
             self._generate(request_id, request, sink)
@@ -144,10 +144,10 @@ class _EngineModelClient:
         finally:
             self._active.discard(request_id)
 
-    def _generate(self, request_id: int, request: GenerateRequest, sink: Sink) -> None:
+    def _generate(self, request_id: int, request: GenerateRequest, sink: UpdateCallback) -> None:
         """Gives the sink the request's updates, and stops the engine if the answer ends before the engine does."""
         max_new_tokens = request.generation.max_new_tokens
-        stop_checker = Ending(request, self._engine.end_token_ids, self._tokenizer)
+        stop_checker = StopChecker(request, self._engine.end_token_ids, self._tokenizer)
         tracker = AnswerTracker(request, stop_checker, LIBRARY)
         inputs = _request_inputs(request, self._engine, self._tokenizer)
         (end_id,) = inputs["end_id"]
@@ -159,15 +159,15 @@ class _EngineModelClient:
             update = tracker.process(token_ids, finished=False)
             if update:
                 sink(update)
-            if isinstance(update, Generated):
+            if isinstance(update, GenerateOutput):
                 break
             if request_id not in self._active:
-                sink(Generated(tuple(token_ids), stop_checker.text(token_ids), "length", ()))
+                sink(GenerateOutput(tuple(token_ids), stop_checker.text(token_ids), "length", ()))
                 break
         else:
             if end_id != NO_END and len(token_ids) < max_new_tokens and self._fits_kv_cache(request, token_ids):
                 token_ids.append(end_id)  # the backend leaves it out
-            sink(cast(Generated, tracker.process(token_ids, finished=True)))
+            sink(cast(GenerateOutput, tracker.process(token_ids, finished=True)))
 
         # The engine knows the end tokens, but not every tokenization of a stop string, nor that a client has left.
         if token_ids and token_ids[-1] not in stop_checker.end_ids and len(token_ids) < max_new_tokens:

@@ -20,12 +20,12 @@ from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.resolve import Model
-from pipeline.runtime.rank import Runtime
+from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Plan
-from pipeline.system.host import installed
+from pipeline.system.host import installed_version
 
 
 class LlmApiRunner(TrtllmRunner):
@@ -78,7 +78,7 @@ class LlmApiBackend(TrtllmBackend):
             engine = replace(engine, kv_cache="fp8")
 
         options = msgspec.to_builtins(replace(TrtllmOptions.of(engine), llm=llm_arguments))
-        return replace(engine, versions={"tensorrt_llm": installed("tensorrt_llm") or ABSENT}, options=options)
+        return replace(engine, versions={"tensorrt_llm": installed_version("tensorrt_llm") or ABSENT}, options=options)
 
     def weight_dtype(self, engine: EngineSpec) -> str:
         quant_algo = TrtllmOptions.of(engine).quant_algo

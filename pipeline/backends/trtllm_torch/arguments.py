@@ -8,7 +8,7 @@ from pipeline.backends.trtllm.arguments import NO_END, bias_arguments, sampling_
 from pipeline.backends.trtllm.options import TOKEN_BUDGET, TrtllmOptions, pool_tokens, token_budget
 from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER, uses_cpp_sampler
 from pipeline.config.schema import Settings
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
 from pipeline.spec.work import Generation
 
@@ -39,7 +39,7 @@ def _kv_cache_config(engine: EngineSpec, settings: Settings, asked: dict[str, An
     return cache | asked
 
 
-def request_arguments(generation: Generation, ending: Ending, engine: EngineSpec) -> dict[str, Any]:
+def request_arguments(generation: Generation, ending: StopChecker, engine: EngineSpec) -> dict[str, Any]:
     """For `SamplingParams`. Stop strings are not among them: the caller searches the text, and aborts."""
     end_id, *other_ends = sorted(ending.end_ids) or [NO_END]
     width = generation.num_beams

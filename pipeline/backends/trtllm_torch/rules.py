@@ -19,7 +19,7 @@ from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
-from pipeline.system.host import installed
+from pipeline.system.host import installed_version
 
 _SETTING_BY_OPTION = settings_by_option(
     DERIVED_OPTIONS,
@@ -145,9 +145,9 @@ def _check_rope_parameters(model: ModelSpec, findings: Findings) -> None:
         old_fields += " and rope_scaling"
     cause = "config.json has rope_parameters, which TensorRT-LLM on transformers 4 ignores, and so gives wrong text"
     problem = Problem(cause, [_USE_ENGINE_FLOW], f"Write them as {old_fields}")
-    if not installed("tensorrt_llm"):  # an export would be for 1.2, which has transformers 4
+    if not installed_version("tensorrt_llm"):  # an export would be for 1.2, which has transformers 4
         findings.obstruct("convert", problem)
-    elif str(installed("transformers")).startswith("4."):
+    elif str(installed_version("transformers")).startswith("4."):
         findings.obstruct("run", problem)
 
 

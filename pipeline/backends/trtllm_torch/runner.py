@@ -16,7 +16,7 @@ from pipeline.backends.trtllm_torch.arguments import llm_arguments, request_argu
 from pipeline.backends.trtllm_torch.sampler import SPECULATION, speculates
 from pipeline.config import settings_of
 from pipeline.errors import RequestFailed
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation
 
@@ -48,7 +48,9 @@ class LlmRuntime(TrtllmRuntime):
         self._llm = LLM(model=str(local_model_folder(plan, Path(self._scratch.name))), **arguments)
         self._outputs: SimpleQueue[tuple[int, EngineOutput | RequestFailed] | Exception] = SimpleQueue()
 
-    def _start_request(self, request_id: int, request: GenerateRequest, stop_checker: Ending) -> Callable[[], None]:
+    def _start_request(
+        self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
+    ) -> Callable[[], None]:
         arguments = request_arguments(request.generation, stop_checker, self._engine)
         output = self._generate_async(request.token_ids, arguments, cache_salt(request), streaming=True)
         threading.Thread(
@@ -105,7 +107,7 @@ class LlmRuntime(TrtllmRuntime):
     def _run_greedy(self, prompt: Sequence[int], num_tokens: int, **logit_switches: bool) -> Any:
         """Generates `num_tokens` tokens with no sampling and no end token, and returns `LLM`'s finished output."""
         generation = Generation(num_tokens, num_beams=self._engine.limits.max_beam_width)
-        never_stops = Ending(GenerateRequest((), generation), (), None)
+        never_stops = StopChecker(GenerateRequest((), generation), (), None)
         arguments = request_arguments(generation, never_stops, self._engine) | logit_switches
         output = self._generate_async(prompt, arguments, cache_salt(None), streaming=False)
         try:

@@ -21,8 +21,8 @@ from pipeline.spec.work import ScoreRequest
 from pipeline.store.cache import CacheEntry
 from pipeline.store.digests import digest_of
 from pipeline.store.locks import hold_leases
-from pipeline.system.gpus import numbering
-from pipeline.system.processes import Call
+from pipeline.system.gpus import device_order_env
+from pipeline.system.processes import SubprocessCall
 from pipeline.text import MIB
 
 _FILE = "output.npy"
@@ -110,12 +110,12 @@ def reference_outputs(
                 request = replace(request, layers=spec.model.num_layers, max_batch_tokens=held_tokens)
             if parity.reference_gpu is not None:
                 request = replace(request, device=f"cuda:{parity.reference_gpu}")
-            with Call(
+            with SubprocessCall(
                 "pipeline.evaluation.reference.forward:run_reference",
                 request,
                 "The reference",
                 log,
-                _ENVIRONMENT | numbering(),
+                _ENVIRONMENT | device_order_env(),
             ) as call:
                 call.recv()
             for key, (entry, _) in missing.items():

@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.errors import Problem, Refused
 from pipeline.spec.launch import Host, SlurmJob
 from pipeline.spec.plan import Plan
-from pipeline.system.processes import python_module
+from pipeline.system.processes import python_module_command
 
 _COMMAND_TIMEOUT_S = 60
 # With --overlap, a step does not wait for the cores of the step that started it.
@@ -151,7 +151,7 @@ def builds_for_gpu(plan: Plan) -> bool:
     return plan.device.is_gpu and any(build.stages["build"].action == "build" for build in plan.builds)
 
 
-def resources(plan: Plan, job: SlurmJob) -> list[str]:
+def resource_options(plan: Plan, job: SlurmJob) -> list[str]:
     """Returns the sbatch options for the job's nodes, tasks and GPUs.
 
     A job that starts no ranks needs one task, and needs a GPU only to build.
@@ -173,12 +173,12 @@ def sbatch_options(plan: Plan, job: SlurmJob, log: Path) -> list[str]:
     """Returns all of the job's options for sbatch."""
     log_pattern = str(log).replace("%", "%%")  # sbatch expands %j and the like
     fixed_options = ["--job-name=pipeline", "--no-requeue", f"--output={log_pattern}", "--open-mode=append"]
-    return [*fixed_options, *resources(plan, job), *job.options]
+    return [*fixed_options, *resource_options(plan, job), *job.options]
 
 
 def batch_script(plan: Plan, job: SlurmJob, folder: Path, log: Path) -> str:
     """Returns the text of the job's script, which runs `pipeline resume` on the run's folder."""
-    command, env = python_module("pipeline")
+    command, env = python_module_command("pipeline")
     env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # everything is fetched before the job is submitted
 
     lines = ["#!/bin/sh"]
@@ -198,7 +198,7 @@ def _quote_sbatch_option(option: str) -> str:
     return f'{name}="{escaped}"'
 
 
-def why_stopped(job_id: str, log: str) -> str | None:
+def cancellation_reason(job_id: str, log: str) -> str | None:
     """Returns a phrase such as "was cancelled due to time limit", or None if the job's log shows no cancellation.
 
     Slurm writes the reason to the log before it sends any signal.
@@ -210,14 +210,14 @@ def why_stopped(job_id: str, log: str) -> str | None:
     return f"was cancelled {reason}".strip().lower()
 
 
-class Submitted:
+class BatchJob:
     """A job that was submitted with sbatch."""
 
     def __init__(self, job_id: str) -> None:
         self.id = job_id
 
     @classmethod
-    def of(cls, script: Path, options: Sequence[str]) -> "Submitted":
+    def submit(cls, script: Path, options: Sequence[str]) -> "BatchJob":
         """Submits a script and returns its job. Raises Refused if Slurm does not take it.
 
         The options go on the command line too, because SBATCH_* variables override a script's #SBATCH lines.
@@ -242,7 +242,7 @@ class Submitted:
             return state.lower()
         return f"{state.lower()} ({reason})"
 
-    def ending(self) -> str:
+    def describe_end(self) -> str:
         """Returns a phrase that says how the job ended, such as "ended as CANCELLED"."""
         try:
             match = re.search(r"JobState=(\w+)", run_command("scontrol", "show", "job", self.id))
@@ -254,7 +254,7 @@ class Submitted:
         run_command("scancel", self.id)
 
 
-class Step:
+class JobStep:
     """A job step that runs the batch script on the first node of the allocation that this shell holds."""
 
     def __init__(self, script: Path, log: Path) -> None:
@@ -270,7 +270,7 @@ class Step:
         """Returns "running", or None once the step has ended."""
         return "running" if self._srun.poll() is None else None
 
-    def ending(self) -> str:
+    def describe_end(self) -> str:
         """Returns a phrase that says how the step ended."""
         return f"ended its step with status {self._srun.returncode}"
 

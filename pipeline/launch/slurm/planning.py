@@ -12,7 +12,7 @@ from pipeline.launch.hosts import driver_address_for
 from pipeline.launch.placement import even_ranks_per_host, place_replicas, total_ranks_by_host, with_replicas
 from pipeline.redaction import MASK
 from pipeline.spec.hardware import Device
-from pipeline.spec.launch import Host, Launch, Replica, SlurmJob
+from pipeline.spec.launch import Host, Launch, ReplicaLaunch, SlurmJob
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.mpi import MpiLibrary, require_mpi
@@ -67,7 +67,7 @@ def _plan_srun(
 ) -> Launch:
     """Returns the launch with its srun commands, which name their nodes only inside an allocation."""
     pmi = "none"
-    replicas: list[Replica] = []
+    replicas: list[ReplicaLaunch] = []
     # Only an obstacle to the first stage keeps a job from being submitted.
     with findings.obstructing("run" if slurm.on_allocated_node() else "convert"):
         slurm.require_program("srun")
@@ -81,7 +81,7 @@ def _plan_srun(
 
     if not replicas:
         srun = slurm.srun_command(pmi, layout.world_size, hosts=(), cpus_per_rank=None)
-        replicas = [Replica((*srun, *launch.command))]
+        replicas = [ReplicaLaunch((*srun, *launch.command))]
     return with_replicas(launch, replicas)
 
 
@@ -98,7 +98,7 @@ def _check_pmi_is_offered(config: Config, pmi: str, library: MpiLibrary) -> None
 
 def _place_in_allocation(
     launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, pmi: str
-) -> list[Replica]:
+) -> list[ReplicaLaunch]:
     """Returns the replicas, each as one job step on nodes of the current allocation.
 
     A node takes as many ranks as it has tasks. If the allocation has too few tasks, its CPUs count instead.
@@ -126,7 +126,7 @@ def _place_in_allocation(
         cpus_per_rank = min(node.cpus // placement[node.name] for node in nodes if node.name in placement)
         srun = slurm.srun_command(pmi, layout.world_size, hosts, max(1, cpus_per_rank))
         address = driver_address_for(hosts, config.settings.launch.address)
-        replicas.append(Replica((*srun, *launch.command), hosts, address))
+        replicas.append(ReplicaLaunch((*srun, *launch.command), hosts, address))
     return replicas
 
 

@@ -13,7 +13,7 @@ from pipeline.requests.files.json_files import has_more_items, json_prompts, loo
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.files.tables import looks_like_table, table_prompts
 from pipeline.requests.messages import UnreadableInput
-from pipeline.spec.work import Asked, GivenPrompts
+from pipeline.spec.work import GivenPrompts, PromptInput
 from pipeline.text import MIB, decode_text_file, format_bytes, pluralize
 
 MAX_FILE_BYTES = 128 * MIB
@@ -73,7 +73,7 @@ def _text(data: bytes) -> str:
         raise UnreadableInput(str(error)) from None
 
 
-def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[Asked]:
+def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[PromptInput]:
     if kind == "auto":
         kind = _BY_SUFFIX.get(suffix, kind)
     may_be_json = kind in ("json", "jsonl") or (kind == "auto" and re.match(r"\s*[\[{]", text))

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.requests.files.columns import is_setting, matching_columns
 from pipeline.requests.files.rows import RowReader, with_settings
 from pipeline.requests.messages import UnreadableInput, is_chat
-from pipeline.spec.work import Asked
+from pipeline.spec.work import PromptInput
 
 _NEXT = re.compile(r"\S")
 _NEXT_ITEM = re.compile(r"[^\s,:]")
@@ -53,7 +53,7 @@ def looks_like_json(text: str, column: str | None) -> bool:
     return isinstance(first, dict) and bool(matching_columns(list(first), column))
 
 
-def json_prompts(text: str, column: str | None, reader: RowReader) -> Iterator[Asked]:
+def json_prompts(text: str, column: str | None, reader: RowReader) -> Iterator[PromptInput]:
     values = _values(text)
     firsts = list(islice(values, 2))
     for line, value in chain(firsts, values):

@@ -18,7 +18,7 @@ from pipeline.requests.files.columns import (
     reads_as_instruction,
 )
 from pipeline.requests.messages import UnreadableInput, is_chat, read_chat, read_json, read_text
-from pipeline.spec.work import Asked, Chat, Message, PromptRow, asked
+from pipeline.spec.work import Chat, Message, PromptInput, PromptRow, make_prompt_input
 from pipeline.text import join_first, shorten
 
 Cell = tuple[str, Any]  # a column's name, and its value in one row
@@ -41,7 +41,7 @@ class RowReader:
         self._joined: dict[str, None] = {}
         self._unsent: dict[str, None] = {}
 
-    def prompt(self, value: Any, column: str | None, where: str) -> Asked:
+    def prompt(self, value: Any, column: str | None, where: str) -> PromptInput:
         if isinstance(value, dict):
             return self.row(list(map(str, value)), list(value.values()), column, where)
         if is_chat(value):
@@ -53,7 +53,7 @@ class RowReader:
 
     def row(
         self, names: Sequence[str], values: Sequence[Any], column: str | None, where: str, *, in_table: bool = False
-    ) -> Asked:
+    ) -> PromptInput:
         def cells(places: list[int]) -> list[Cell]:
             return [(names[i], values[i]) for i in places if _filled(values[i]) and not self.ignores(names[i])]
 
@@ -90,7 +90,13 @@ class RowReader:
         return plain(name) in self._ignored
 
     def leave_out(
-        self, cells: Sequence[Cell], where: str, prompt: Asked = "", *, is_picked: bool = True, is_task: bool = True
+        self,
+        cells: Sequence[Cell],
+        where: str,
+        prompt: PromptInput = "",
+        *,
+        is_picked: bool = True,
+        is_task: bool = True,
     ) -> None:
         """Refuses the cells that the prompt needs, and notes the rest. `is_picked`: its column was no guess."""
         cells = [(name, value) for name, value in cells if _filled(value) and not self.ignores(name)]
@@ -151,7 +157,7 @@ class RowReader:
             yield f"The prompt file also has {join_first([*self._unsent], 8)}, which the model is not given."
 
 
-def with_settings(given: Asked, settings: Sequence[Cell], where: str) -> Asked:
+def with_settings(given: PromptInput, settings: Sequence[Cell], where: str) -> PromptInput:
     """Adds a system message and template arguments. Arguments that the prompt already has stay."""
     if not settings:
         return given
@@ -169,7 +175,7 @@ def with_settings(given: Asked, settings: Sequence[Cell], where: str) -> Asked:
             raise UnreadableInput(f"has two system messages {where}, which differ. Keep one")
         else:
             system = text
-    return asked(row.prompt, system, args | row.chat_template_kwargs)
+    return make_prompt_input(row.prompt, system, args | row.chat_template_kwargs)
 
 
 def _context(value: Any) -> str:
@@ -197,7 +203,7 @@ def _history(value: Any, where: str) -> Chat | None:
     return tuple(messages)
 
 
-def _text_of(given: Asked) -> str:
+def _text_of(given: PromptInput) -> str:
     prompt = given.prompt if isinstance(given, PromptRow) else given
     return prompt if isinstance(prompt, str) else "\n".join(message.content for message in prompt)
 

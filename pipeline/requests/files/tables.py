@@ -12,7 +12,7 @@ from pipeline.requests.files.columns import columns_of
 from pipeline.requests.files.header import Row, find_header
 from pipeline.requests.files.rows import RowReader
 from pipeline.requests.messages import UnreadableInput
-from pipeline.spec.work import Asked
+from pipeline.spec.work import PromptInput
 from pipeline.text import join_first, shorten
 
 _DELIMITERS = ",;\t|"
@@ -26,7 +26,7 @@ def looks_like_table(text: str) -> bool:
     return len(cells) > 1 and "prompt" in (cell.strip(' "').casefold() for cell in cells)
 
 
-def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: bool) -> Iterator[Asked]:
+def table_prompts(text: str, column: str | None, reader: RowReader, *, tabs: bool) -> Iterator[PromptInput]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[\r\n]', text):  # Excel's way of saying it

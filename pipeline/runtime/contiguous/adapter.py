@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep, check_step
 from pipeline.runtime.sampling import sample
-from pipeline.runtime.step import SamplingParams, Step, StepOutput
+from pipeline.runtime.step import PagedStep, SamplingParams, StepOutput
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
@@ -34,10 +34,10 @@ class SlotAdapter:
         self.block_size = limits.max_seq_len
         self.num_blocks = limits.slots
         self.max_step_tokens = max(executor.chunk, limits.slots)
-        self.max_logit_rows = self.max_returned_rows = max(limits.picked, limits.slots)
+        self.max_logit_rows = self.max_returned_rows = max(limits.num_logits, limits.slots)
         self.device_memory = executor.device_memory
 
-    def launch(self, step: Step) -> Callable[[], StepOutput]:
+    def launch(self, step: PagedStep) -> Callable[[], StepOutput]:
         token_ids = np.empty(len(step.sampling.seeds), np.int32)
         logits = np.empty((len(step.returned_rows), self._vocab_size), np.float32)
         copies = step.copies
@@ -58,14 +58,14 @@ class SlotAdapter:
     def warm_up(self) -> None:
         """A slot executor prepares itself as it loads."""
 
-    def _run(self, step: Step, sequences: list[int], output: StepOutput) -> None:
+    def _run(self, step: PagedStep, sequences: list[int], output: StepOutput) -> None:
         """Runs these sequences as one rectangle, and fills in their part of the output."""
         slot_step, sources = _slot_step(step, sequences)
         num_sampled = len(output.token_ids)
         sampled = [row for row in sources if row < num_sampled]
         returned = {index: sources[row] for index, row in enumerate(step.returned_rows.tolist()) if row in sources}
         sampled_sources = [sources[row] for row in sampled]
-        size = len(sequences) * slot_step.picked
+        size = len(sequences) * slot_step.num_logits
 
         if not returned and not step.sampling.edits and not step.sampling.temperatures.any():
             tokens, best_logits = self._best_tokens(slot_step._replace(greedy=True))
@@ -101,7 +101,7 @@ class SlotAdapter:
 
     def _gather(self, step: SlotStep, width: int) -> Array:
         """Returns the last stage's outputs side by side, [rows × picked, tp × width], good until the next step."""
-        gathered = self._world.gather_logits(self._forward(step), (len(step.tokens), step.picked, width))
+        gathered = self._world.gather_logits(self._forward(step), (len(step.tokens), step.num_logits, width))
         return gathered.reshape(-1, gathered.shape[-1])
 
     def _forward(self, step: SlotStep) -> Array | None:
@@ -110,7 +110,7 @@ class SlotAdapter:
         return self._executor.forward(step)
 
 
-def _rectangles(step: Step) -> list[list[int]]:
+def _rectangles(step: PagedStep) -> list[list[int]]:
     """Returns the step's sequences in groups: those with one token in adjacent slots together, and any other alone."""
     slots = step.block_tables[:, 0].tolist()
     lengths = np.diff(step.query_starts).tolist()
@@ -124,7 +124,7 @@ def _rectangles(step: Step) -> list[list[int]]:
     return rectangles
 
 
-def _slot_step(step: Step, sequences: list[int]) -> tuple[SlotStep, dict[int, int]]:
+def _slot_step(step: PagedStep, sequences: list[int]) -> tuple[SlotStep, dict[int, int]]:
     """Returns a rectangle, and for each of the step's logit rows in it, in its order, the index among its own."""
     starts = step.query_starts.tolist()
     token_ids = step.token_ids.tolist()
@@ -137,9 +137,9 @@ def _slot_step(step: Step, sequences: list[int]) -> tuple[SlotStep, dict[int, in
     with_logits = [index for each in sequences for index in range(starts[each + 1] - picked, starts[each + 1])]
     slot_step = SlotStep(
         tokens=[token_ids[starts[each] : starts[each + 1]] for each in sequences],
-        past=[seq_lens[each] - length for each in sequences],
+        num_cached_tokens=[seq_lens[each] - length for each in sequences],
         first_slot=int(step.block_tables[first, 0]),
-        picked=picked,
+        num_logits=picked,
         copies=step.copies,
         long_rope=len(sequences) == 1 and bool(step.long_rope[first]),
         draft=step.draft,

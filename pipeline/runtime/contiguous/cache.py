@@ -9,7 +9,7 @@ from pipeline.runtime.contiguous.slots import Slots
 from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.kv_cache import sharing_unit
 from pipeline.runtime.state import RequestState, SequenceState
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.base import Array
 from pipeline.text import common_prefix_len
@@ -49,7 +49,7 @@ class ContiguousKvCache:
         else:
             slot = self._slots.take()
             start = 0
-        self.copies.append(Copy(parent.row, slot, start, parent.num_cached_tokens))
+        self.copies.append(BlockCopy(parent.row, slot, start, parent.num_cached_tokens))
         self._num_finite[slot] = self._num_finite[parent.row]
         return SequenceState(parent.token_ids.copy(), parent.num_cached_tokens, slot, capacity=self._max_seq_len)
 
@@ -74,7 +74,7 @@ class ContiguousKvCache:
         for sequence in sequences:
             if sequence.row >= len(sequences):
                 hole = self._slots.take()
-                self.copies.append(Copy(sequence.row, hole, 0, sequence.num_cached_tokens))
+                self.copies.append(BlockCopy(sequence.row, hole, 0, sequence.num_cached_tokens))
                 self._num_finite[hole] = self._num_finite[sequence.row]
                 self._slots.release(sequence.row)
                 sequence.row = hole
@@ -82,14 +82,14 @@ class ContiguousKvCache:
     def block_tables(self, rows: Sequence[int], seq_len: int) -> Array:
         return np.array(rows, np.int32)[:, None]
 
-    def begin_step(self) -> tuple[Copy, ...]:
+    def begin_step(self) -> tuple[BlockCopy, ...]:
         copies = tuple(self.copies)
         self.copies.clear()
         return copies
 
     def note_step(self, step: SlotStep, finite: Array) -> None:
         """Takes, for each row of a step that has run, whether its last logits are known to be finite."""
-        for row, (past, tokens) in enumerate(zip(step.past, step.tokens, strict=True)):
+        for row, (past, tokens) in enumerate(zip(step.num_cached_tokens, step.tokens, strict=True)):
             slot = step.first_slot + row
             self._num_finite[slot] = past + len(tokens) if finite[row] else min(past, self._num_finite[slot])
 

@@ -5,7 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from pipeline.runtime.contiguous.prefixes import Prefix
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import BlockCopy
 
 
 class _Kept(NamedTuple):
@@ -18,7 +18,7 @@ class Slots:
         self._free = set(range(slots))
         self._kept: dict[int, _Kept] = {}  # in free slots
         self._clock = count()
-        self.copies: list[Copy] = []  # to be made, in order, before the next step
+        self.copies: list[BlockCopy] = []  # to be made, in order, before the next step
 
     def take(self, lowest: int = 0, source: int | None = None, length: int = 0) -> int:
         """Returns the lowest free slot from `lowest` on, which will begin with `length` positions of `source`."""
@@ -28,7 +28,7 @@ class Slots:
             del self._kept[source]  # the new sequence holds all of it
         self._move_aside(slot, but=source)
         if source not in (None, slot):
-            self.copies.append(Copy(source, slot, 0, length))
+            self.copies.append(BlockCopy(source, slot, 0, length))
         return slot
 
     def release(self, slot: int) -> None:
@@ -51,5 +51,5 @@ class Slots:
             used = {other: self._kept[other].used if other in self._kept else -1 for other in self._free - {but}}
             target = min(used, key=lambda other: (used[other], -other), default=None)  # the high ones are taken last
             if target is not None and used[target] < kept.used:
-                self.copies.append(Copy(slot, target, 0, len(kept.prefix.tokens)))
+                self.copies.append(BlockCopy(slot, target, 0, len(kept.prefix.tokens)))
                 self._kept[target] = kept

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from pipeline.runtime.step import Copy, SamplingParams
+from pipeline.runtime.step import BlockCopy, SamplingParams
 from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 from pipeline.spec.base import Array
 
@@ -16,10 +16,10 @@ class SlotStep(NamedTuple):
     """
 
     tokens: list[list[int]]
-    past: list[int]
+    num_cached_tokens: list[int]
     first_slot: int = 0
-    picked: int = 1  # logits are wanted for this many tokens at the end of each row
-    copies: tuple[Copy, ...] = ()
+    num_logits: int = 1  # logits are wanted for this many tokens at the end of each row
+    copies: tuple[BlockCopy, ...] = ()
     greedy: bool = False  # only the best token is wanted, so the logits need not leave the device
     sampling: SamplingParams | None = None  # for an executor that `samples`: one entry for each row of logits
     long_rope: bool = False  # it is a chunk of a sequence that goes beyond longrope's switch
@@ -27,7 +27,7 @@ class SlotStep(NamedTuple):
 
     def rotary_rows(self, switch: int) -> Array:
         """Each token's row of longrope's table: its position, after the `switch` short rows in a long sequence."""
-        positions = np.add.outer(self.past, np.arange(len(self.tokens[0])))
+        positions = np.add.outer(self.num_cached_tokens, np.arange(len(self.tokens[0])))
         rows: Array = positions + switch * ((positions[:, -1:] >= switch) | self.long_rope)
         return rows
 
@@ -55,9 +55,9 @@ def check_step(step: SlotStep, limits: Limits, chunk: int = PREFILL_CHUNK) -> No
     tokens = len(step.tokens[0])
     if slots > limits.slots:
         raise ValueError(f"{slots} sequences exceed the engine's max_batch_size × max_beam_width = {limits.slots}")
-    if (length := max(step.past) + tokens) > limits.max_seq_len:
+    if (length := max(step.num_cached_tokens) + tokens) > limits.max_seq_len:
         raise ValueError(f"{length} tokens exceed the engine's max_seq_len={limits.max_seq_len}")
     if tokens > (chunk if len(step.tokens) == 1 else 1):
         raise ValueError(f"a step takes up to {chunk} tokens of one sequence, or one token of each")
-    if step.picked > limits.picked:
-        raise ValueError(f"a step gives logits for up to {limits.picked} tokens")
+    if step.num_logits > limits.num_logits:
+        raise ValueError(f"a step gives logits for up to {limits.num_logits} tokens")

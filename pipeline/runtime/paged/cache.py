@@ -9,7 +9,7 @@ from pipeline.runtime.paged.admission import Admission
 from pipeline.runtime.paged.pool import BlockPool
 from pipeline.runtime.paged.prefix_tree import Match, PrefixTree
 from pipeline.runtime.state import RequestState, SequenceState
-from pipeline.runtime.step import Copy
+from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.base import Array
 from pipeline.text import common_prefix_len
@@ -27,7 +27,7 @@ class PagedKvCache:
             needed = limits.max_beam_width * max_blocks * block_size
             raise ValueError(f"the KV cache holds {num_blocks * block_size} tokens, and one request may need {needed}")
         self.pool = BlockPool(num_blocks)
-        self.copies: list[Copy] = []
+        self.copies: list[BlockCopy] = []
         self._tree = PrefixTree(block_size)
         self._admission = Admission(num_blocks, block_size, max_blocks)
         self._tables = np.zeros((limits.slots, max_blocks), np.int32)
@@ -54,7 +54,7 @@ class PagedKvCache:
         if partial := match.num_tokens % self._block_size:
             self._grow(first, len(reused) + 1)
             if first.blocks[-1] != match.blocks[-1]:  # or the block was evicted for this very sequence
-                self.copies.append(Copy(match.blocks[-1], first.blocks[-1], 0, partial))
+                self.copies.append(BlockCopy(match.blocks[-1], first.blocks[-1], 0, partial))
         self._grow(first, num_blocks)
         for beam, count in zip(beams, common, strict=True):
             self._begin(beam, first.blocks[:count], count * self._block_size)
@@ -71,7 +71,7 @@ class PagedKvCache:
             if must_copy:
                 shared = sequence.blocks[index]
                 own = self._new_block()
-                self.copies.append(Copy(shared, own, 0, written))
+                self.copies.append(BlockCopy(shared, own, 0, written))
                 self._release(shared)
                 sequence.blocks[index] = self._tables[sequence.row, index] = own
             self._grow(sequence, num_blocks)
@@ -110,7 +110,7 @@ class PagedKvCache:
         tables: Array = self._tables[np.array(rows), : self._blocks_for(seq_len)]
         return tables
 
-    def begin_step(self) -> tuple[Copy, ...]:
+    def begin_step(self) -> tuple[BlockCopy, ...]:
         copies = tuple(self.copies)
         self.copies.clear()
         self._unwritten.clear()

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from pipeline.models import tokenizer
-from pipeline.system.processes import Call
+from pipeline.system.processes import SubprocessCall
 
 T = TypeVar("T")
 LARGE_BYTES = 2**17
@@ -43,7 +43,9 @@ class LargeBodies:
 
     def tokenized(self, text: str, framed: bool) -> msgspec.Raw:
         """In a process of its own: it takes 400 times the text's size, and freeing that would stop this one."""
-        with Call(f"{__name__}:_tokenize", (self._files, text, framed), "The tokenizer", self._log, {}) as call:
+        with SubprocessCall(
+            f"{__name__}:_tokenize", (self._files, text, framed), "The tokenizer", self._log, {}
+        ) as call:
             return msgspec.Raw(call.recv())
 
     def close(self) -> None:

@@ -34,8 +34,8 @@ class Reply(ABC):
         self.usage.output_tokens += len(piece.token_ids)
         if answer := piece.answer:
             self.usage.cached_tokens += 0 if piece.number % self._n else answer.cached_tokens
-            self.usage.guessed_tokens += answer.guessed
-            self.usage.accepted_tokens += answer.accepted
+            self.usage.guessed_tokens += answer.num_draft_tokens
+            self.usage.accepted_tokens += answer.num_accepted_tokens
             self.usage.preemptions += answer.preemptions
 
     @abstractmethod

@@ -90,7 +90,7 @@ class TritonFront:
         if not self._triton or self._stopping:
             return None
         if self._model_lost:
-            return self._triton.exited() or self._triton.failed("has lost its text model.")
+            return self._triton.exited() or self._triton.failure("has lost its text model.")
         return self._triton.exited()
 
     async def drain(self) -> None:
@@ -132,10 +132,10 @@ class TritonFront:
                         confine_to_loopback(triton.process.pid)  # mpirun
                     await asyncio.sleep(0.2)
         except TimeoutError:
-            raise triton.failed(f"gave no answer within launch.stall_timeout_s={timeout:g}.") from None
+            raise triton.failure(f"gave no answer within launch.stall_timeout_s={timeout:g}.") from None
         triton.note_family()
         if "text_output" not in answer and "The prompt has" not in answer:  # very tight limits refuse even this
-            raise triton.failed(
+            raise triton.failure(
                 f"started, but cannot answer: {answer[:300]}\nIts Python backend may need numpy 1. "
                 "`pipeline install-triton` makes a copy that has it."
             )

@@ -15,7 +15,7 @@ import psutil
 from pipeline.errors import Failed
 from pipeline.serve.triton.gateway import GRPC_ADDRESS, HTTP_SOCKET
 from pipeline.serve.triton.repository import ENGINE_MODEL
-from pipeline.system.processes import Child
+from pipeline.system.processes import ChildProcess
 from pipeline.text import MIB
 
 MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
@@ -79,7 +79,7 @@ def new_shm_prefix() -> str:
     return f"pipeline_triton_{secrets.token_hex(6)}_"
 
 
-class TritonProcess(Child):
+class TritonProcess(ChildProcess):
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, log: Path, shm_prefix: str) -> None:
         # Asked, not killed, if the driver dies: it has shared memory to free, and mpirun has ranks to end.
         super().__init__(command, "Triton", log, env, cwd=cwd, if_orphaned=signal.SIGTERM)
@@ -93,12 +93,12 @@ class TritonProcess(Child):
 
     def exited(self) -> Failed | None:
         code = self.process.poll()
-        return None if code is None else self.failed(f"exited with status {code}.")
+        return None if code is None else self.failure(f"exited with status {code}.")
 
-    def failed(self, how: str) -> Failed:
+    def failure(self, how: str) -> Failed:
         lines = self.output()
         telling = [line.strip("| ")[:400] for line in lines if "UNAVAILABLE" in line or line.startswith("error")]
-        return super().failed("\n".join([how, *(telling[:3] or lines[-6:])]))
+        return super().failure("\n".join([how, *(telling[:3] or lines[-6:])]))
 
     async def stop(self, *, under_mpirun: bool) -> None:
         """Asks it to go, and waits. mpirun would give its ranks a second, so rank 0 is asked, and releases the rest."""

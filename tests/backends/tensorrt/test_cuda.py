@@ -16,9 +16,9 @@ from pipeline.errors import Failed
 from pipeline.runtime.sampling import sample
 from pipeline.runtime.world import World
 from pipeline.spec.model import Layout
-from pipeline.system.gpus import has_nccl, survey
-from pipeline.system.host import installed
-from pipeline.system.mpi import on_this_machine
+from pipeline.system.gpus import has_nccl, survey_gpus
+from pipeline.system.host import installed_version
+from pipeline.system.mpi import local_launcher
 from tests import sampling_cases
 
 STAND_IN = "STANDIN_MACHINE" in os.environ  # in a check's own process
@@ -41,7 +41,7 @@ def fetched(gpu, buffer):
 
 def discovery(cuda, world):
     """NVML's survey has the GPUs that CUDA has, in its order, with its memory."""
-    gpus, cudart = survey().gpus, cuda.cudart
+    gpus, cudart = survey_gpus().gpus, cuda.cudart
     for index, gpu in enumerate(gpus):
         cuda.select_device(index)
         assert gpu.memory == pytest.approx(cudart.cudaMemGetInfo()[2], abs=64 * 2**20)
@@ -144,13 +144,13 @@ def test_without_tensorrt(request, where, check):
     ranks = CHECKS[check]
     if where == "stand-in":
         request.getfixturevalue("machine")("l4", "a100", tensorrt=None)
-    elif len((here := survey()).gpus) < ranks:
+    elif len((here := survey_gpus()).gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs: {here.why_none or f'there are {len(here.gpus)}'}")
-    elif not 0 < int((installed("cuda-bindings") or "0").partition(".")[0]) <= here.cuda[0]:
+    elif not 0 < int((installed_version("cuda-bindings") or "0").partition(".")[0]) <= here.cuda[0]:
         pytest.skip(f"needs `pip install 'cuda-bindings=={here.cuda[0]}.*'`")
     elif ranks > 1 and not has_nccl():
         pytest.skip(f"needs `pip install nccl4py nvidia-nccl-cu{here.cuda[0]}`")
-    launcher, env = on_this_machine(ranks)
+    launcher, env = local_launcher(ranks)
     words = [*launcher, sys.executable, "-m", "tests.backends.tensorrt.test_cuda", check.__name__]
     root = Path(__file__).parents[3]
     done = subprocess.run(words, cwd=root, env=os.environ | env, capture_output=True, text=True, timeout=300)
@@ -166,7 +166,7 @@ def test_the_reference_gives_the_same_logits_on_a_gpu_in_float16(family, name, d
     from pipeline.evaluation.reference.models import load_reference
 
     if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip(f"needs a GPU and a torch for CUDA: {survey().why_none or torch.__version__}")
+        pytest.skip(f"needs a GPU and a torch for CUDA: {survey_gpus().why_none or torch.__version__}")
     model, ids = family(name), list(range(5, 45))
     files = [path.name for path in model.path.iterdir() if path.suffix in (".safetensors", ".bin")]
     reference = load_reference(ReferenceRequest(str(model.path), files, None, name, "float16", {})).to(device)

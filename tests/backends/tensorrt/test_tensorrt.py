@@ -13,7 +13,7 @@ import pytest
 
 import pipeline
 from pipeline.backends import backend
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 from tests import tiny
 from tests.conftest import ROOT
 from tests.machines import STANDINS
@@ -31,7 +31,7 @@ def gpus(request):
     def provide(number):
         if request.param == "stand-in":
             request.getfixturevalue("machine")(*["l4"] * number)
-        elif len(found := (here := survey()).gpus) < number:
+        elif len(found := (here := survey_gpus()).gpus) < number:
             pytest.skip(f"needs {number} GPUs: {here.why_none or f'there are {len(found)}'}")
         elif missing := backend("tensorrt").missing():
             pytest.skip(missing[0].sentence())

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pipeline.runtime.world import World
-from pipeline.spec.work import Generated, Scored
-from pipeline.worker.rank import load
+from pipeline.spec.work import GenerateOutput, ScoreOutput
+from pipeline.worker.rank import load_engine
 
 ON_THE_CPU = ("backend=torch", "launch.threads=1", "hardware=cpu")
 # Tests share one GPU, and the KV cache would otherwise take all that is free.
@@ -30,7 +30,7 @@ class RankHere:
     world_size, crash = 1, None
 
     def __init__(self, plan):
-        self.runtime = load(plan, 0, World(plan.engine.parallel))
+        self.runtime = load_engine(plan, 0, World(plan.engine.parallel))
         self.runtime.warm_up()
         self.finished = []  # every answer so far, with its counts of cached and guessed tokens
         self._tickets = 0
@@ -42,7 +42,7 @@ class RankHere:
             self._tickets += 1
         while self.runtime.busy:
             for ticket, answer in self.runtime.step():
-                assert isinstance(answer, Generated | Scored), answer
+                assert isinstance(answer, GenerateOutput | ScoreOutput), answer
                 self.finished.append(answer)
                 yield ticket - first, answer
 

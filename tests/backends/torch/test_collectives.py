@@ -16,7 +16,7 @@ from pipeline.backends.torch.collectives import Collectives, gather_columns, joi
 from pipeline.runtime.world import World
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Layout
-from pipeline.system.mpi import on_this_machine
+from pipeline.system.mpi import local_launcher
 
 ROOT = Path(__file__).parents[3]
 LAUNCH = Launch(command=(), env={}, threads=1, stall_timeout_s=60, ranks_per_host=1)
@@ -87,7 +87,7 @@ def group_of_one():
 
 
 def reports(ranks, *arguments):
-    launcher, env = on_this_machine(ranks)
+    launcher, env = local_launcher(ranks)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     words = [*launcher, sys.executable, "-m", "tests.backends.torch.test_collectives", *map(str, arguments)]
     subprocess.run(words, env=os.environ | env | {"PYTHONPATH": path}, check=True, timeout=300)

@@ -11,8 +11,8 @@ from pipeline.backends.torch.batch import Shape
 from pipeline.backends.torch.cuda_ops import CudaOps
 from pipeline.backends.torch.graphs import Graphs
 from pipeline.kernels import attention
-from pipeline.runtime.rank import Loading
-from pipeline.runtime.step import SamplingParams, Step
+from pipeline.runtime.engine_core import LoadContext
+from pipeline.runtime.step import PagedStep, SamplingParams
 from pipeline.runtime.world import World
 from tests.kernels.without_gpu import interpreted
 from tests.tiny import EVERY_FAMILY
@@ -26,12 +26,12 @@ def greedy_step(token_ids, seq_lens):
     sampling = SamplingParams(0 * ones, zeros, ones, 0 * ones, zeros.astype(np.int64), zeros, {})
     flat = np.concatenate(token_ids, dtype=np.int32)
     rows = np.arange(2, dtype=np.int32)
-    return Step(flat, starts, np.array(seq_lens), BLOCK_TABLES, zeros.astype(bool), starts[1:] - 1, sampling, rows)
+    return PagedStep(flat, starts, np.array(seq_lens), BLOCK_TABLES, zeros.astype(bool), starts[1:] - 1, sampling, rows)
 
 
 def logits_of_two_steps(plan, *, overlapped):
     """Returns the logits of a prompt beside a short one, and then of the tokens that were drawn for them."""
-    loading = Loading(plan, plan.engine, Path(plan.stages["build"].path), World(plan.engine.parallel))
+    loading = LoadContext(plan, plan.engine, Path(plan.stages["build"].path), World(plan.engine.parallel))
     loaded = executor.TorchExecutor(loading)
     first = loaded.launch(greedy_step([range(5, 24), [7, 8]], [19, 2]))()
     next_ids = [[-1], [-2]] if overlapped else first.token_ids[:, None]

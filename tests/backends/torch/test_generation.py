@@ -73,7 +73,7 @@ def test_guesses_change_no_token(torch_backend, rank_here, llama, tmp_path, mode
 
     assert answers(*speculate) == answers()
     finished = rank_here[0].finished
-    assert 0 < sum(each.accepted for each in finished) < sum(each.guessed for each in finished)
+    assert 0 < sum(each.num_accepted_tokens for each in finished) < sum(each.num_draft_tokens for each in finished)
 
 
 @pytest.mark.long

@@ -4,7 +4,7 @@ import pytest
 
 import pipeline
 from pipeline import backends
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 from tests import tiny
 from tests.tiny import PROMPTS
 
@@ -31,7 +31,7 @@ real = pytest.mark.gpu
 def test_a_run_agrees_with_transformers(request, tmp_path, where, backend, ranks, override):
     if where == "stand-in":
         request.getfixturevalue("toolchain")
-    elif len((here := survey()).gpus) < ranks:
+    elif len((here := survey_gpus()).gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs: {here.why_none or f'there are {len(here.gpus)}'}")
     elif missing := backends.backend(backend).missing():
         pytest.skip(missing[0].sentence())

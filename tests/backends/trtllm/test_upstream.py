@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import pipeline
 from pipeline.backends.trtllm.arguments import load_arguments
 from pipeline.backends.trtllm_torch.arguments import request_arguments
-from pipeline.runtime.ending import Ending
+from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 from tests.models.test_transformers4 import BESIDE_TRTLLM, pip_install
@@ -109,6 +109,6 @@ def test_its_runner_and_its_sampling_params_take_our_arguments(upstream, family)
     calls = [("tensorrt_llm.runtime:ModelRunnerCpp.from_dir", load_arguments(plan))]
     for settings in ({}, {"num_beams": 2}, {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}):
         generation = Generation(4, **settings)
-        keywords = request_arguments(generation, Ending(GenerateRequest((), generation), (2, 3), None), engine)
+        keywords = request_arguments(generation, StopChecker(GenerateRequest((), generation), (2, 3), None), engine)
         calls.append(("tensorrt_llm.llmapi.utils:SamplingParams", keywords))
     subprocess.run([*upstream, "arguments", json.dumps(calls)], check=True)

@@ -12,9 +12,9 @@ from pipeline.models.parts import expert_count, parameters, part_shapes
 from pipeline.models.resolve import Model
 from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
-from pipeline.system.gpus import survey
-from pipeline.system.host import host_memory
-from pipeline.system.pytorch import torch_cuda
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import host_memory_bytes
+from pipeline.system.pytorch import torch_cuda_version
 from pipeline.text import GIB, format_bytes
 
 _TORCH = GIB  # the reference's process before any weights
@@ -48,7 +48,7 @@ def place_reference(
     if model.published_dtype in ("float16", "bfloat16"):
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
         choices.append(ReferencePlacement(half, working + _layer_bytes(spec, 2), by_layer=True))
-    available = host_memory()
+    available = host_memory_bytes()
     if fitting := [choice for choice in choices if choice.memory <= available]:
         widest = [choice for choice in fitting if choice.dtype == fitting[0].dtype]
         room = _room_on(gpu)
@@ -64,12 +64,12 @@ def place_reference(
 
 def _room_on(index: int | None) -> int:
     """Returns the bytes that are free on this GPU, or 0 if there is none or the installed torch cannot use it."""
-    if index is None or not (built_for := torch_cuda()):
+    if index is None or not (built_for := torch_cuda_version()):
         return 0
-    here = survey()
+    here = survey_gpus()
     if index >= len(here.gpus) or built_for[0] > here.cuda[0]:
         return 0
-    return here.free_memory(here.gpus[index])
+    return here.free_bytes(here.gpus[index])
 
 
 def _gpu_bytes(model: ModelSpec, choice: ReferencePlacement, tokens: int, window: int) -> int:

@@ -30,7 +30,7 @@ class AnswerPair(NamedTuple):
 
 
 def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tuple[KeptAnswer, ...]:
-    asked = {digest_of(prompt.asked) for prompt in prompts[:MOST_ANSWERS]}
+    asked = {digest_of(prompt.prompt_input) for prompt in prompts[:MOST_ANSWERS]}
     return tuple(answer for answer in answers if answer.prompt in asked)
 
 

@@ -43,7 +43,7 @@ def _encoded_otherwise(prompts: Sequence[Prompt], answers: Sequence[KeptAnswer])
     """Returns whether a prompt of both runs reaches the model as other tokens, as under another system prompt."""
     before = {answer.prompt: answer.prompt_tokens for answer in answers if answer.prompt_tokens}
     for prompt in prompts[:MOST_ANSWERS]:
-        tokens = before.get(digest_of(prompt.asked))
+        tokens = before.get(digest_of(prompt.prompt_input))
         if tokens and tokens != digest_of(prompt.token_ids):
             return True
     return False

@@ -15,7 +15,7 @@ from pipeline.spec.evaluation import EvaluationPlan, Scenario
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.spec.work import Prompt
-from pipeline.system.host import host_cores, processor
+from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.text import MIB, Line, Section, format_bytes, pluralize
 
 THROUGHPUT_PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
@@ -62,7 +62,7 @@ class SpeedCheck(Check):
             planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
             return evaluation
         gpu = engine.target or (planning.device and planning.device.target)
-        conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {processor()}")}
+        conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {cpu_model_name()}")}
         if scenario := plan_scenario(planning):
             conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
             if generation.json_schema:
@@ -107,7 +107,7 @@ class SpeedCheck(Check):
             while len(passes) < wanted.passes:
                 run.progress(len(passes), wanted.passes)
                 passes.append(timing.time_requests(run.ranks, requests))
-        run.metrics |= timing.summarize_passes(passes) | {"peak_memory_mib": max(run.ranks.peak_memory()) / MIB}
+        run.metrics |= timing.summarize_passes(passes) | {"peak_memory_mib": max(run.ranks.peak_memory_bytes()) / MIB}
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         def figure(name: str) -> str:

@@ -14,7 +14,7 @@ from pipeline.evaluation.metrics import SPREAD, Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.evaluation import Scenario
 from pipeline.spec.plan import Plan
-from pipeline.spec.work import Generated, GenerateRequest
+from pipeline.spec.work import GenerateOutput, GenerateRequest
 
 
 def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
@@ -72,12 +72,14 @@ def arrival_times_s(scenario: Scenario) -> list[float]:
     return [0.0, *np.cumsum(gaps / gaps.mean() / scenario.arrival_rate).tolist()]
 
 
-def _offer(scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks) -> Iterator[tuple[Generated, float]]:
+def _offer(
+    scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks
+) -> Iterator[tuple[GenerateOutput, float]]:
     """One pass: each answer as it comes, with the seconds from sending its request."""
-    finished: SimpleQueue[tuple[Generated | Failed, float]] = SimpleQueue()
+    finished: SimpleQueue[tuple[GenerateOutput | Failed, float]] = SimpleQueue()
 
     def receive(sent_at: float, answer: object) -> None:
-        if isinstance(answer, Generated | Failed):
+        if isinstance(answer, GenerateOutput | Failed):
             finished.put((answer, time.perf_counter() - sent_at))
 
     due, most_in_flight = arrival_times_s(scenario), scenario.concurrency or scenario.requests

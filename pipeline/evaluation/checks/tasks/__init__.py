@@ -14,7 +14,7 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import EvaluationPlan, TasksPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
-from pipeline.system.processes import Call
+from pipeline.system.processes import SubprocessCall
 from pipeline.text import Line, Section, format_number, join_first, pluralize, short_path
 
 TASK_PREFIX = "task."  # then the task's name, a dot and its metric
@@ -89,7 +89,9 @@ class TasksCheck(Check):
         tasks = require(plan.evaluation.tasks)
         run.doing("running the tasks")
         request = TaskRequest(tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, run.folder.path / _REPORT)
-        with Call(f"{__name__}.harness:evaluate", request, "lm-eval", run.folder.logs / "tasks.log", _ENV) as harness:
+        with SubprocessCall(
+            f"{__name__}.harness:evaluate", request, "lm-eval", run.folder.logs / "tasks.log", _ENV
+        ) as harness:
             while not isinstance(asked := harness.recv(), TaskScores):
                 answers = {}
                 for index, answer in run.ranks.answers(asked):

@@ -19,14 +19,14 @@ from pipeline.spec.evaluation import TasksPlan
 from pipeline.store import memo
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute
-from pipeline.system.host import installed
-from pipeline.system.processes import Call
+from pipeline.system.host import installed_version
+from pipeline.system.processes import SubprocessCall
 from pipeline.text import first_line, join_first, nearest
 
 
 def find_tasks(planning: CheckPlanContext) -> TasksPlan:
     settings, engine = planning.settings, planning.engine
-    if not (release := installed("lm_eval")):
+    if not (release := installed_version("lm_eval")):
         raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).")
     problems, names, files = Problems(), list[str](), dict[Path, dict[str, Any]]()
     for entry in dict.fromkeys(settings.tasks):
@@ -77,7 +77,7 @@ def _ask_harness(function: str, argument: object, advice: str) -> Any:
     try:
         with (
             TemporaryDirectory() as scratch,
-            Call(f"{__package__}.index:{function}", argument, "lm-eval", Path(scratch, "log"), {}) as call,
+            SubprocessCall(f"{__package__}.index:{function}", argument, "lm-eval", Path(scratch, "log"), {}) as call,
         ):
             return call.recv()
     except Failed as failure:

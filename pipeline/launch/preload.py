@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 
-from pipeline.launch import outer
+from pipeline.launch import external_launcher
 from pipeline.store import memo
-from pipeline.system.processes import python_module
+from pipeline.system.processes import python_module_command
 
 PRELOAD_FLAG = "--preload"  # the worker's flag, followed by a file descriptor that holds the plan
 
@@ -51,8 +51,8 @@ class _Preloader:
 
     def start_rank(self, entry: _PreloadEntry) -> None:
         """Starts a worker on the entry's plan. The plan and the worker's log are in memory, so no file is written."""
-        command, import_env = python_module("pipeline.worker")
-        self.rank_env = entry.plan_env | outer.without_launcher_variables(os.environ) | import_env
+        command, import_env = python_module_command("pipeline.worker")
+        self.rank_env = entry.plan_env | external_launcher.without_launcher_variables(os.environ) | import_env
         with open(os.memfd_create("plan"), "wb") as plan_file, open(os.memfd_create("log"), "wb") as log:  # noqa: PTH123
             plan_file.write(entry.encoded_plan)
             plan_file.seek(0)
@@ -82,11 +82,11 @@ class _Preloader:
         return matches and self.rank_process.poll() is None
 
 
-_preloader: _Preloader | None = None  # set while a command is inside `guessing`
+_preloader: _Preloader | None = None  # set while a command is inside `preload_last_engine`
 
 
 @contextmanager
-def guessing(argv: Sequence[str]) -> Iterator[None]:
+def preload_last_engine(argv: Sequence[str]) -> Iterator[None]:
     """Preloads the engine that this command line last used. A rank that the block does not take is killed after it."""
     global _preloader
     try:
@@ -95,7 +95,7 @@ def guessing(argv: Sequence[str]) -> Iterator[None]:
             entry = memo.recall(_MEMO_TOPIC, _preloader.memo_slot, _PreloadEntry)
             if entry and entry.command_digest == _preloader.command_digest:
                 _preloader.entry = entry
-                if "build" not in argv and not outer.detect_external_launcher():
+                if "build" not in argv and not external_launcher.detect_external_launcher():
                     _preloader.start_rank(entry)
         yield
     finally:
@@ -107,7 +107,7 @@ def guessing(argv: Sequence[str]) -> Iterator[None]:
 def _command_digest(argv: Sequence[str]) -> str:
     """Returns a digest of the working folder, this installation, and the arguments that may choose the engine."""
     arguments = [word for word in argv if word not in _IGNORED_ARGUMENTS and not word.startswith(_IGNORED_PREFIXES)]
-    identity = ascii([os.getcwd(), python_module("pipeline.worker"), arguments])  # noqa: PTH109
+    identity = ascii([os.getcwd(), python_module_command("pipeline.worker"), arguments])  # noqa: PTH109
     return sha256(identity.encode()).hexdigest()
 
 

@@ -13,7 +13,7 @@ from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
 from pipeline.models.tokenizer.spelling import Spelling
 from pipeline.runtime.batch import logits_step
-from pipeline.runtime.constraints import vocabulary
+from pipeline.runtime.constraints import llguidance_tokenizer
 from pipeline.runtime.contiguous.adapter import SlotAdapter
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.prefixes import Reuse
@@ -29,7 +29,7 @@ from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Draft, Plan
-from pipeline.spec.work import Request, Update
+from pipeline.spec.work import Request, RequestUpdate
 
 _FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's default is 10
 
@@ -44,13 +44,13 @@ class Runtime(Protocol):
 
     def cancel(self, request_id: int) -> None: ...
 
-    def step(self) -> Sequence[tuple[int, Update | RequestFailed]]:
+    def step(self) -> Sequence[tuple[int, RequestUpdate | RequestFailed]]:
         """Does a little work, and returns what finished or failed. It may also stream tokens to those who asked."""
 
     def warm_up(self) -> None:
         """Keeps the first call's set-up out of the first request's time."""
 
-    def resting(self) -> AbstractContextManager[None]:
+    def idle_followers(self) -> AbstractContextManager[None]:
         """Lets the other ranks sleep while rank 0 waits for work."""
 
     def stop(self) -> None: ...
@@ -62,14 +62,14 @@ class Runtime(Protocol):
         """The most bytes that this rank has held on its GPU, if it has one."""
 
 
-class Loading(NamedTuple):
+class LoadContext(NamedTuple):
     """The engine that an executor is opened on: the Plan's own, or its draft."""
 
     plan: Plan
     engine: EngineSpec
     folder: Path
     world: World
-    sharing: PagedExecutor | SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
+    kv_cache_owner: PagedExecutor | SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
 
     @property
     def shard(self) -> Shard:
@@ -83,13 +83,13 @@ class Loading(NamedTuple):
         return self.engine.limits.max_seq_len
 
 
-OpenExecutor = Callable[[Loading], PagedExecutor | SlotExecutor]
+OpenExecutor = Callable[[LoadContext], PagedExecutor | SlotExecutor]
 
 
 class EngineCore(Scheduler):
     """Our own scheduler, over a backend's executor."""
 
-    def __init__(self, open_executor: OpenExecutor, loading: Loading, *, strict: bool) -> None:
+    def __init__(self, open_executor: OpenExecutor, loading: LoadContext, *, strict: bool) -> None:
         """`strict` is for an engine whose tokens a rounding error would change."""
         plan, engine, folder, world, _ = loading
         self._lockstep = Lockstep(world)
@@ -110,9 +110,9 @@ class EngineCore(Scheduler):
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
         words = tokenizer.from_files(files) if files else None
         if words and plan.expects_grammars and Spelling(words).is_known:
-            vocabulary(words, engine.model.vocab_size)  # later, it would pause the batch
+            llguidance_tokenizer(words, engine.model.vocab_size)  # later, it would pause the batch
         super().__init__(executor, cache, engine, words, speculator)
-        self.resting, self.stop = self._lockstep.resting, self._lockstep.stop
+        self.idle_followers, self.stop = self._lockstep.idle_followers, self._lockstep.stop
         self.device_memory = executor.device_memory
 
     def follow(self) -> None:
@@ -141,14 +141,14 @@ def _limit_garbage_collection() -> None:
     gc.set_threshold(young, middle, _FULL_COLLECTION_INTERVAL)
 
 
-def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: Loading, cache: KvCache | None = None) -> Executor:
+def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: LoadContext, cache: KvCache | None = None) -> Executor:
     if isinstance(local, SlotExecutor):
         assert cache is None or isinstance(cache, ContiguousKvCache)
         return SlotAdapter(loading.world, local, loading.engine, cache)
     return DistributedExecutor(loading.world, local)
 
 
-def _kv_cache(local: PagedExecutor | SlotExecutor, loading: Loading, strict: bool) -> KvCache:
+def _kv_cache(local: PagedExecutor | SlotExecutor, loading: LoadContext, strict: bool) -> KvCache:
     engine, prefix_reuse = loading.engine, loading.plan.prefix_reuse
     if not isinstance(local, SlotExecutor):
         return PagedKvCache(engine.limits, local.num_blocks, local.block_size, prefix_reuse=prefix_reuse)
@@ -158,14 +158,14 @@ def _kv_cache(local: PagedExecutor | SlotExecutor, loading: Loading, strict: boo
     return ContiguousKvCache(engine.limits, local.chunk, reuse)
 
 
-def _draft_loading(target: Loading, draft: Draft, executor: PagedExecutor | SlotExecutor) -> Loading | None:
+def _draft_loading(target: LoadContext, draft: Draft, executor: PagedExecutor | SlotExecutor) -> LoadContext | None:
     """Returns the draft that this rank loads, if any.
 
     One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole.
     """
     folder = Path(str(draft.stages["build"].path))
     if draft.shares_cache:
-        return Loading(target.plan, draft.engine, folder, target.world, executor)
+        return LoadContext(target.plan, draft.engine, folder, target.world, executor)
     if target.world.rank == 0:
-        return Loading(target.plan, draft.engine, folder, World(draft.engine.parallel))
+        return LoadContext(target.plan, draft.engine, folder, World(draft.engine.parallel))
     return None

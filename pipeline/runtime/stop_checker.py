@@ -11,7 +11,7 @@ from pipeline.text import common_prefix_len
 _MARGIN = 4  # tokens before a stop string that may decide how its first character is decoded
 
 
-def end_ids(generation: Generation, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> set[int]:
+def resolve_end_ids(generation: Generation, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> set[int]:
     """A stop string that is a special token may never reach the text, so it is caught by id."""
     special = tokenizer.special_ids() if tokenizer and generation.stop else {}
     stops = {special[stop] for stop in generation.stop if stop in special}
@@ -57,7 +57,7 @@ class _StopStrings:
                 start = text.find(stop, start + 1)
 
 
-class Ending:
+class StopChecker:
     def __init__(self, request: GenerateRequest, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> None:
         generation, self._rules = request.generation, request.stop_rules
         self._decoder = Decoder.of(request, tokenizer) if tokenizer else None
@@ -67,12 +67,12 @@ class Ending:
             self._searched = Decoder.of(request, tokenizer, keep_special=True)
         self._stops = _StopStrings(generation.stop, self._rules.new_filter) if generation.stop else None
         self._most = generation.max_new_tokens
-        self.end_ids = end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
+        self.end_ids = resolve_end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
         # Not to be chosen within `min_tokens`. As in vLLM, `ignore_eos` does not free the model's own.
         self.early_ids = self.end_ids.union(end_token_ids)
         self._tail = max((len(stop.encode()) for stop in generation.stop), default=0) + _MARGIN
 
-    def reason(self, tokens: Sequence[int]) -> FinishReason | None:
+    def finish_reason(self, tokens: Sequence[int]) -> FinishReason | None:
         if tokens[-1] in self.end_ids or self._has_stop(tokens):
             return "stop"
         return "length" if len(tokens) >= self._most else None

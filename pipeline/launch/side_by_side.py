@@ -14,17 +14,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.launch.outer import without_launcher_variables
+from pipeline.launch.external_launcher import without_launcher_variables
 from pipeline.store.files import write_atomically
 from pipeline.store.runs import SIDE_BY_SIDE_FILE
-from pipeline.system.gpus import survey
+from pipeline.system.gpus import survey_gpus
 
 _RESERVATIONS_DIR = ".running"
 _POLL_INTERVAL_S = 0.2
 
 
 @contextmanager
-def side_by_side(
+def reserve_devices(
     sweep_dir: Path, point_dir: Path, num_gpus: int, allowed_gpus: Sequence[int] = ()
 ) -> Iterator[list[int]]:
     """Waits until `num_gpus` GPUs are free, reserves them for the block, and yields their indices.
@@ -43,7 +43,7 @@ def side_by_side(
         yield devices
 
 
-def forget_sharing(sweep_dir: Path) -> None:
+def clear_reservations(sweep_dir: Path) -> None:
     """Deletes the lock files and registrations that a sweep's points have left."""
     shutil.rmtree(sweep_dir / _RESERVATIONS_DIR, ignore_errors=True)
 
@@ -64,7 +64,7 @@ def _lock_gpus(host_dir: Path, num_gpus: int, allowed_gpus: Sequence[int], locks
 
     Returns no GPU if the host has too few, which the point's own plan then reports.
     """
-    gpus = survey().chosen(tuple(allowed_gpus))
+    gpus = survey_gpus().select(tuple(allowed_gpus))
     if num_gpus > len(gpus):
         return []
 

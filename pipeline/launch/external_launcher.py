@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from pipeline.errors import Refused
 from pipeline.system.mpi import MpiLibrary, installed_mpi
-from pipeline.system.processes import python_module
+from pipeline.system.processes import python_module_command
 
 # These libraries' thread pools would compete with the engine's.
 RANK_ENV = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -101,7 +101,7 @@ def without_launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def one_driver() -> Iterator[None]:
+def elect_driver() -> Iterator[None]:
     """Runs its block only in an external launcher's first process. Each other process waits for its rank, and exits."""
     launcher = detect_external_launcher()
     rank_process = None
@@ -123,7 +123,7 @@ def one_driver() -> Iterator[None]:
                 _waiting_rank_zero.pop().communicate(timeout=_UNUSED_RANK_EXIT_TIMEOUT_S)
 
 
-def check_runs(num_runs: int) -> None:
+def check_launcher_can_serve(num_runs: int) -> None:
     """Raises Refused if an external launcher's processes cannot serve this many runs. They can start MPI only once."""
     launcher = detect_external_launcher()
     if launcher and launcher.size > 1 and num_runs > len(_waiting_rank_zero):
@@ -151,7 +151,7 @@ def _start_rank(launcher: ExternalLauncher) -> subprocess.Popen[bytes] | None:
     if not library or not launcher.can_start(library):
         return None
 
-    command, import_env = python_module("pipeline.worker")
+    command, import_env = python_module_command("pipeline.worker")
     mpi_env = library.env if launcher.spans_hosts else library.single_host_env
     return subprocess.Popen(
         command,
