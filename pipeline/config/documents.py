@@ -142,11 +142,11 @@ def _flatten_section(key: str, node: yaml.Node) -> dict[str, yaml.Node]:
     return {key: node}
 
 
-def read_value(key: str, node: yaml.Node) -> Any:
+def value_of(key: str, node: yaml.Node) -> Any:
     """Returns a node's Python value. Text, paths and tags stay exactly as they were written."""
     if key == "tags" and isinstance(node, yaml.MappingNode):
         tags = nodes_by_key(node, TAGS)
-        return {name.removeprefix(TAGS): read_value(name, child) for name, child in tags.items()}
+        return {name.removeprefix(TAGS): value_of(name, child) for name, child in tags.items()}
 
     is_text = key in TEXT_KEYS or key in PATH_KEYS or key.startswith(TAGS)
     if not is_text or node.tag == NULL_TAG:
@@ -163,7 +163,7 @@ def read_value(key: str, node: yaml.Node) -> Any:
 
 def read_defaults_list(node: yaml.Node | None) -> tuple[list[str], dict[str, str | None]]:
     """Returns the files that a defaults list includes, in order, and the preset that it picks for each group."""
-    entries = (node and read_value("defaults", node)) or []
+    entries = (node and value_of("defaults", node)) or []
     if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
         raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")
 

@@ -64,7 +64,7 @@ class _DefaultsOnlySource(FileConfigSource):
         file = self.file(config_path)
         with documents.open_yaml(file, "Config") as (text, node):
             nodes = documents.nodes_by_key(node)
-            content = {key: documents.read_value(key, nodes[key]) for key in nodes.keys() & {"defaults", "hydra"}}
+            content = {key: documents.value_of(key, nodes[key]) for key in nodes.keys() & {"defaults", "hydra"}}
             header = self._get_header_dict(text)
 
         hydra_settings = content.pop("hydra", None)
@@ -286,7 +286,7 @@ def _explain_hydra_error(error: Exception) -> str:
 def _read_values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
     """Returns a config's values by dotted key, without its defaults list."""
     nodes = documents.nodes_by_key(node, prefix)
-    return {key: documents.read_value(key, child) for key, child in nodes.items() if key != f"{prefix}defaults"}
+    return {key: documents.value_of(key, child) for key, child in nodes.items() if key != f"{prefix}defaults"}
 
 
 def _find_owning_choice(

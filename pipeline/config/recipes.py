@@ -126,7 +126,7 @@ def _read_recipe(path: Path, origin: str) -> tuple[Recipe, list[str]]:
         for group in GROUPS:
             if isinstance(nodes.get(group), yaml.ScalarNode):
                 presets[group] = nodes.pop(group).value
-        values = {key: documents.read_value(key, node) for key, node in nodes.items()}
+        values = {key: documents.value_of(key, node) for key, node in nodes.items()}
     return Recipe(Layer(values, "recipe", origin, path.resolve()), presets, sweep), defaults
 
 
