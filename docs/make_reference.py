@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.config.keys import DEFAULTS, KEYS, describe
+from pipeline.config.keys import DEFAULTS, KEYS, describe_type
 from pipeline.config.schema import Settings
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -68,7 +68,7 @@ def page() -> str:
     sections: dict[str, list[str]] = {}
     for key, description in descriptions().items():
         default = DEFAULTS[key] if isinstance(DEFAULTS[key], str) else json.dumps(DEFAULTS[key])
-        takes = describe(msgspec.inspect.type_info(KEYS[key])).replace(f" up to {2**31 - 1:,}", " up")
+        takes = describe_type(msgspec.inspect.type_info(KEYS[key])).replace(f" up to {2**31 - 1:,}", " up")
         cells = [f"`{key}`", description, takes, f"`{default}`"]
         row = " | ".join(cell.replace("|", r"\|") for cell in cells)
         sections.setdefault(key.rpartition(".")[0], []).append(f"| {row} |\n")

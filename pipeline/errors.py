@@ -115,7 +115,7 @@ class RequestFailed(Failed):
     """One request could not be answered. The engine keeps running, and the message is safe to send to the client."""
 
 
-class Problems:
+class ProblemCollector:
     """Collects problems, so that one refusal can report all of them."""
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.errors import Problem, Problems, Rebuild, Refused, cite, closest_match, did_you_mean
+from pipeline.errors import Problem, ProblemCollector, Rebuild, Refused, cite, closest_match, did_you_mean
 
 TOO_MANY_BEAMS = Problem(
     "exceeds {}",
@@ -49,7 +49,7 @@ def test_a_value_is_cited_as_it_is_typed(value, typed):
 
 
 def test_a_refusal_lists_each_distinct_problem_once():
-    problems = Problems()
+    problems = ProblemCollector()
     problems.add("The disk is full.")
     with problems.gather():
         raise Refused(Problem("is odd", key="a", value=1), "The disk is full.")

@@ -13,7 +13,7 @@ import yaml
 import pipeline
 from pipeline.config.compose import compose
 from pipeline.config.keys import setting_of
-from pipeline.config.overrides import recordable
+from pipeline.config.overrides import without_secrets
 from pipeline.errors import Refused
 from pipeline.serve.export.results import read_results_plan
 from pipeline.stages.observer import Observer
@@ -175,7 +175,7 @@ def test_a_secret_is_masked_wherever_it_is_typed(cli, llama, sent, flags):
 @pytest.mark.parametrize("key", ["serve.model_name", "launch.account", "launch.hosts", "model.revision"])
 def test_a_key_is_masked_in_a_setting_that_names_something(key):
     word = f"{key}=hf_{SECRET}"
-    assert (compose([word]).values[key], recordable([word])) == ("***", (f"{key}=***",))
+    assert (compose([word]).values[key], without_secrets([word])) == ("***", (f"{key}=***",))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_key_is_masked_in_a_setting_that_names_something(key):
 def test_an_ordinary_value_is_not_masked(key, value):
     word = f"{key}={value}"
     assert str(value) in str(compose([word]).values[setting_of(key)])
-    assert recordable([word]) == (word,)
+    assert without_secrets([word]) == (word,)
 
 
 def test_a_secret_is_masked_where_an_interpolation_copies_it(llama, monkeypatch):

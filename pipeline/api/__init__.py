@@ -14,10 +14,10 @@ from pipeline.api.recorded import save_request
 from pipeline.config import Config
 from pipeline.config.compose import compose
 from pipeline.config.overrides import as_overrides
-from pipeline.config.plugins import Hooks, environment, has_plugins, idle_hooks
+from pipeline.config.plugins import HydraHooks, has_plugins, job_environment, unused_callback_notes
 from pipeline.errors import Failed
 from pipeline.launch import processes
-from pipeline.planning.generation import LENGTH
+from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_choice_requested
 from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan, Stage
@@ -70,7 +70,7 @@ Overrides = Sequence[str] | Mapping[str, Any]  # as they are typed, or as settin
 def plan(overrides: Overrides = (), *, config_dirs: Sequence[str] = ()) -> Plan:
     """Resolves and checks the settings without fetching weights. Raises Refused."""
     config = _config(overrides, config_dirs)
-    with environment(config.job):
+    with job_environment(config.job):
         return _with_notes(make_plan(config, None), _idle_sweeping(config))
 
 
@@ -104,14 +104,14 @@ def run_config(
 ) -> Run:
     """Every run goes through here. `folder` already holds the request: a sweep's point, or a run being resumed."""
     observer, is_new = observer or Observer(), folder is None
-    with environment(config.job):
+    with job_environment(config.job):
         planned = _with_notes(make_plan(config, until), notes)
         if is_new:
             processes.reconcile_preload(planned)
         if folder:
             planned = _with_kept_answers(planned, folder)
         check_hosts_early(planned)
-        hooks = Hooks(config.job)
+        hooks = HydraHooks(config.job)
         if folder is None:
             save_request(folder := _new_run(planned, config), config, planned, until, command)
         try:
@@ -129,13 +129,13 @@ def load(
     """Builds what is missing and keeps the ranks up for the length of the `with` block."""
     config = _config(overrides, config_dirs)
     prompts = config.settings.prompts
-    with environment(config.job):
-        planned = _with_notes(make_plan(config, "run", with_prompts=prompts.given), idle_hooks(config.job))
+    with job_environment(config.job):
+        planned = _with_notes(make_plan(config, "run", with_prompts=prompts.given), unused_callback_notes(config.job))
         submit.check_loadable(planned)
         check_hosts_early(planned)
         folder, command = RunFolder(_new_run(planned, config)), ["pipeline.load", *config.overrides]
         with _journal(planned, folder, command, observer or Observer()) as journal, loaded_ranks(journal) as ranks:
-            yield Engine(planned, prompts, ranks, length_stated=LENGTH in config.chosen)
+            yield Engine(planned, prompts, ranks, length_stated=MAX_NEW_TOKENS_KEY in config.chosen)
 
 
 def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline.api.sweep_plan import PlannedPoint, SweepPlan
 from pipeline.config import settings_of
-from pipeline.config.overrides import recordable
+from pipeline.config.overrides import without_secrets
 from pipeline.report import RunComparison
 from pipeline.report.files import write_report_files
 from pipeline.report.forecasts import ForecastComparison
@@ -29,6 +29,6 @@ def report_forecasts(
         checks = (*words, *(f"--config-dir={each}" for each in config_dirs))
         return RunRow(folder, point.number, "refused", " ".join(point.problems), checks, point.values, sweep=folder)
 
-    about = RunComparison(folder, recordable(command), list(map(row, sweep.points)), settings_of(first).select)
+    about = RunComparison(folder, without_secrets(command), list(map(row, sweep.points)), settings_of(first).select)
     write_report_files(forecasts := ForecastComparison.of(about, plans))
     return forecasts

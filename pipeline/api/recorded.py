@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Config
-from pipeline.config.compose import Base, compose, dumped, to_yaml
+from pipeline.config.compose import compose, dump_yaml, to_yaml
 from pipeline.config.json_schema import is_inline
 from pipeline.config.keys import DEFAULTS
-from pipeline.config.overrides import recordable, split
+from pipeline.config.loading import BaseSettings
+from pipeline.config.overrides import split_override, without_secrets
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
 from pipeline.spec.plan import Plan, Stage
@@ -35,12 +36,14 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
         settings["evaluate.tasks"] = tasks.names
     automatic = tuple(key for key, value in config.values.items() if value == "auto")
     prompts, stated = [prompt.prompt_input for prompt in plan.prompts], tuple(config.origins)
-    request = RunRequest(REQUEST_VERSION, recordable(command), until, settings, stated, automatic, digest_of(prompts))
+    request = RunRequest(
+        REQUEST_VERSION, without_secrets(command), until, settings, stated, automatic, digest_of(prompts)
+    )
     write_request(folder, request, prompts)
     if config.job.output_subdir:  # where Hydra's users look
         (notes := folder / config.job.output_subdir).mkdir(parents=True, exist_ok=True)
-        write_atomically(notes / "config.yaml", to_yaml(config.values, config.own).encode())
-        write_atomically(notes / "overrides.yaml", dumped(list(recordable(config.overrides))).encode())
+        write_atomically(notes / "config.yaml", to_yaml(config.values, config.user_values).encode())
+        write_atomically(notes / "overrides.yaml", dump_yaml(list(without_secrets(config.overrides))).encode())
 
 
 def _is_placement(key: str) -> bool:
@@ -49,7 +52,7 @@ def _is_placement(key: str) -> bool:
 
 def check_resume_overrides(overrides: Sequence[str]) -> None:
     """What is continued must stay the same run."""
-    if others := [key for key, _ in map(split, overrides) if not _is_placement(key)]:
+    if others := [key for key, _ in map(split_override, overrides) if not _is_placement(key)]:
         fix = f"Only {', '.join(PLACEMENT)} can change; `pipeline replay` takes any override"
         raise Refused(*(f"{key} cannot change in a run that is resumed. {fix}." for key in others))
 
@@ -64,13 +67,13 @@ def compose_from_record(
     """
     run = StoredRun(folder)
     request = run.read_request()
-    overridden = {split(override)[0] for override in overrides}
+    overridden = {split_override(override)[0] for override in overrides}
     new_work = any(not _is_placement(key) and key.partition(".")[0] not in _LABELS for key in overridden)
     loose = ["launch.", "hardware."] + ["limits."] * new_work
     values = request.settings | {key: "auto" for key in request.automatic if key.startswith(tuple(loose))}
     values = {key: value for key, value in values.items() if tracked or not key.startswith("track.")}
     values.setdefault("prompts.date", run.read_date())
-    config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))
+    config = compose(overrides, config_dirs, BaseSettings(values, request.stated, f"the record {folder.name}"))
     # By digest, since a record has a list where a config has a tuple.
     now, then = (digest_of([each[key] for key in _PROMPT_SOURCES]) for each in (config.values, DEFAULTS | values))
     if now != then or overridden.intersection(_PROMPT_SOURCES):

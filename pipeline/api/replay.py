@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.api import Run, check_string_lists, run_config
 from pipeline.api.recorded import check_resume_overrides, compose_from_record
 from pipeline.config.keys import setting_of
-from pipeline.config.overrides import split
+from pipeline.config.overrides import split_override
 from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.report.outputs import OutputComparison, compare_outputs
@@ -80,7 +80,7 @@ def replay(
     deque(row.generations(), maxlen=0)
     if row.status == "refused":
         raise Refused(f"{folder} never ran, so it cannot be replayed. It was refused: {row.error}")
-    for key, _ in map(split, overrides):
+    for key, _ in map(split_override, overrides):
         if key.startswith("select."):
             raise Refused(f"{key} does not apply to a replay. Replay first, then try `pipeline report RUN {key}=...`.")
     cache_dir = read_request(original).settings.get("cache_dir", "")
@@ -93,7 +93,7 @@ def replay(
     rows = read_rows([original, run.path])
     outputs = compare_outputs(rows)
     changed = _differences(rows)
-    asked = {name for key, _ in map(split, overrides) for name in _ASKED_BY.get(setting_of(key), ())}
+    asked = {name for key, _ in map(split_override, overrides) for name in _ASKED_BY.get(setting_of(key), ())}
     same_model = changed.keys().isdisjoint(set(_MODEL_INPUTS) - asked)
     repeated = Replay(original, run, outputs if outputs and len(outputs.same) == 2 else None, changed, same_model)
     write_atomically(run.path / "replay.json", repeated.to_json())

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.config.compose import Base, compose
-from pipeline.errors import Problems, Refused
+from pipeline.config.compose import compose
+from pipeline.config.loading import BaseSettings
+from pipeline.errors import ProblemCollector, Refused
 from pipeline.report import RunComparison
 from pipeline.report.choice import check_select_metrics
 from pipeline.report.rows import read_rows
@@ -30,8 +31,8 @@ def resolve_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence
         if selecting:
             raise Refused(f"{selecting[0]} chooses among the points of a sweep, and {given} is none. Drop it.")
         return ResolvedRun(folder, f"{folder.parent.name}/{folder.name}" if is_sweep(folder.parent) else folder.name)
-    record, rows, problems = read_sweep(folder), read_rows([folder]), Problems()
-    select = compose(selecting, config_dirs, Base(record.select)).settings.select
+    record, rows, problems = read_sweep(folder), read_rows([folder]), ProblemCollector()
+    select = compose(selecting, config_dirs, BaseSettings(record.select)).settings.select
     if measured := dict.fromkeys(name for row in rows for name in row.metrics):
         check_select_metrics(select, measured, problems)
     problems.check()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pipeline.api.recorded import save_request
 from pipeline.api.sweep_plan import PlannedPoint
-from pipeline.config import Config, Job
-from pipeline.config.overrides import recordable
+from pipeline.config import Config, HydraJob
+from pipeline.config.overrides import without_secrets
 from pipeline.errors import Refused
 from pipeline.redaction import redact_message
 from pipeline.spec.plan import STAGES, Plan, Stage
@@ -25,15 +25,15 @@ _OF_THE_SWEEP = ("select.", "hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra
 
 class SweepFolder:
     def __init__(self, words: Sequence[str], until: Stage, command: Sequence[str]) -> None:
-        self._words, self._until, self._command = words, until, recordable(command)
+        self._words, self._until, self._command = words, until, without_secrets(command)
         self._points: dict[int, SweepPoint] = {}
         self._names: dict[Path, int] = {}
         self._first: Config | None = None
         self.path = Path()
-        self.jobs: dict[Path, Job] = {}
+        self.jobs: dict[Path, HydraJob] = {}
 
     @property
-    def job(self) -> Job:
+    def job(self) -> HydraJob:
         assert self._first, "planning refuses a sweep with no point to run"
         return self._first.job
 
@@ -46,7 +46,7 @@ class SweepFolder:
         """The folder appears with the first point that can run."""
         self.open(config)
         folder = self._place(point, config.job.subdir)
-        self.jobs[folder] = Job(env=config.job.env, choices=config.job.choices)
+        self.jobs[folder] = HydraJob(env=config.job.env, choices=config.job.choices)
         save_request(folder, config, plan, self._until, self._command_of(point))
 
     def add(self, points: Sequence[PlannedPoint]) -> None:
@@ -83,7 +83,7 @@ class SweepFolder:
 
     def _command_of(self, point: PlannedPoint) -> tuple[str, ...]:
         alone = [word for word in point.overrides if not word.lstrip("+~").startswith(_OF_THE_SWEEP)]
-        return recordable([*self._words, *alone, *["hydra.mode=RUN"] * self.job.is_multirun])
+        return without_secrets([*self._words, *alone, *["hydra.mode=RUN"] * self.job.is_multirun])
 
 
 def write_early_result(folder: Path, command: Sequence[str], error: Exception) -> None:

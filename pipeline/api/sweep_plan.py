@@ -12,10 +12,10 @@ import msgspec
 from pipeline.api import check_string_lists
 from pipeline.config import Config, plugins
 from pipeline.config.compose import compose
-from pipeline.config.draft import Invocation
-from pipeline.config.overrides import recordable
-from pipeline.config.sweeps import Grid, expand
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.config.loading import Invocation
+from pipeline.config.overrides import without_secrets
+from pipeline.config.sweeps import SweepGrid, expand_sweep
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import check_select_metrics, expected_metrics
 from pipeline.report.columns import format_overrides
@@ -45,7 +45,7 @@ class SweepPlan:
 def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), multirun: bool = True) -> SweepPlan:
     """Plans each point without fetching weights. Raises Refused if none of them can run."""
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
-    planner = SweepPlanner(grid := expand(overrides, config_dirs, multirun=multirun), None, config_dirs)
+    planner = SweepPlanner(grid := expand_sweep(overrides, config_dirs, multirun=multirun), None, config_dirs)
     plan = planner.plan(grid.points, lambda *_: None)
     planner.check()
     return plan
@@ -54,7 +54,7 @@ def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), mul
 class SweepPlanner:
     """Plans a grid's points all at once, or a search's as they are proposed."""
 
-    def __init__(self, grid: Grid, until: Stage | None, config_dirs: Sequence[str]) -> None:
+    def __init__(self, grid: SweepGrid, until: Stage | None, config_dirs: Sequence[str]) -> None:
         self._grid, self._until, self._config_dirs = grid, until, config_dirs
         self._invocation, self._prompts = Invocation(), dict[object, Any]()
         self._first: Config | None = None
@@ -77,8 +77,10 @@ class SweepPlanner:
         """`keep` is handed each point that can run, while its Plan is whole."""
         first = len(self.points)
         for values in points:
-            shown = dict(word.split("=", 1) for word in recordable(f"{key}={value}" for key, value in values.items()))
-            point = PlannedPoint(len(self.points) + 1, shown, list(recordable(self._grid.overrides(values))), None)
+            shown = dict(
+                word.split("=", 1) for word in without_secrets(f"{key}={value}" for key, value in values.items())
+            )
+            point = PlannedPoint(len(self.points) + 1, shown, list(without_secrets(self._grid.overrides(values))), None)
             try:
                 config = self._like_the_first(self._with_prompts(self._compose(values)))
                 plan = self._planned(config)
@@ -92,7 +94,7 @@ class SweepPlanner:
 
     def check(self) -> None:
         """That some point can run, and that what `select` names will be measured."""
-        points, problems = self.points, Problems()
+        points, problems = self.points, ProblemCollector()
         if self._first:
             select = self._first.settings.select
             check_select_metrics(
@@ -109,7 +111,7 @@ class SweepPlanner:
     def _like_the_first(self, config: Config) -> Config:
         """An experiment or a recipe that is swept may set what a sweep has only one of."""
         first = self._first or config
-        ours, theirs = config.job.for_sweep, first.job.for_sweep
+        ours, theirs = config.job.sweep_wide_settings, first.job.sweep_wide_settings
         if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
             raise Refused(f"{differing[0]} differs from the first point's, and a sweep has one. Run this point apart.")
         shared = [key for key in config.values if key.startswith(("select.", "track.", "output_dir"))]
@@ -123,7 +125,7 @@ class SweepPlanner:
         if elsewhere and plugins.asks_for_gpus(config.job) and hardware.name == "auto" and hardware.sm is None:
             cause = "is this machine, but hydra.launcher asks for GPUs on another"
             raise Refused(Problem(cause, (), "Name them, as in hardware=h100", "hardware", "auto"))
-        with plugins.environment(config.job):
+        with plugins.job_environment(config.job):
             return make_plan(config, None if elsewhere else self._until)
 
     def _with_prompts(self, config: Config) -> Config:

@@ -12,7 +12,7 @@ from pipeline.api.replay import resume
 from pipeline.api.sweep_folder import write_early_result
 from pipeline.api.sweep_plan import SweepPlan
 from pipeline.backends import backend
-from pipeline.config import Job, plugins
+from pipeline.config import HydraJob, plugins
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Failed, Refused
 from pipeline.launch.side_by_side import clear_reservations, reserve_devices
@@ -48,7 +48,9 @@ class PointRunner:
     config_dirs: Sequence[str] = ()
     fail_fast: bool = False
 
-    def run(self, rows: Sequence[RunRow], total: int, job: Job, hooks: plugins.Hooks, observer: SweepObserver) -> bool:
+    def run(
+        self, rows: Sequence[RunRow], total: int, job: HydraJob, hooks: plugins.HydraHooks, observer: SweepObserver
+    ) -> bool:
         """Returns whether the sweep is to go on."""
         (stop := self.sweep / _STOP).unlink(missing_ok=True)
         if plugins.launcher_name(job) == "BasicLauncher":

@@ -10,13 +10,14 @@ from pipeline.api.recorded import check_resume_overrides
 from pipeline.api.sweep_folder import SweepFolder
 from pipeline.api.sweep_plan import SweepPlan, SweepPlanner
 from pipeline.api.sweep_points import PointRunner, SweepObserver
-from pipeline.config import Job
-from pipeline.config.compose import Base, compose
-from pipeline.config.overrides import ROOT_NAME, recordable, split
-from pipeline.config.plugins import Hooks
+from pipeline.config import HydraJob
+from pipeline.config.compose import compose
+from pipeline.config.loading import BaseSettings
+from pipeline.config.overrides import CONFIG_NAME_KEY, split_override, without_secrets
+from pipeline.config.plugins import HydraHooks
 from pipeline.config.schema import SelectSettings
-from pipeline.config.sweeps import Grid, expand
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.config.sweeps import SweepGrid, expand_sweep
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.launch.external_launcher import check_launcher_can_serve
 from pipeline.report import RunComparison
 from pipeline.report.choice import check_select_metrics, objective_value, prefers_highest
@@ -75,7 +76,7 @@ def sweep(
     observer = observer or SweepObserver()
     words = ["pipeline", *[until] * (until != STAGES[-1]), *(f"--config-dir={folder}" for folder in config_dirs)]
     folder = SweepFolder(words, until, command or [*words, "-m", *overrides])
-    grid = expand(overrides, config_dirs, multirun=multirun)
+    grid = expand_sweep(overrides, config_dirs, multirun=multirun)
     planner = SweepPlanner(grid, until, config_dirs)
     if grid.space:
         return _search(grid, planner, folder, fail_fast, observer)
@@ -83,7 +84,7 @@ def sweep(
     with _discarded_on_error(folder):
         plan = planner.plan(points, folder.keep)
         planner.check()
-        hooks = Hooks(folder.job, folder.jobs)
+        hooks = HydraHooks(folder.job, folder.jobs)
         folder.add(plan.points)
     observer.sweep_planned(plan, folder.path)
     if fail_fast and any(point.problems for point in plan.points):
@@ -96,11 +97,13 @@ class _Stopped(Refused):
     """Ends a search under --fail-fast, through the sweeper."""
 
 
-def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver) -> Sweep:
+def _search(
+    grid: SweepGrid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver
+) -> Sweep:
     """A sweeper plugin proposes the points, a batch at a time, and hears the objective of each."""
 
     def run(proposals: list[Sequence[str]]) -> list[float]:
-        plan = planner.plan(list(map(grid.suggested, proposals)), folder.keep)
+        plan = planner.plan(list(map(grid.point_from_overrides, proposals)), folder.keep)
         folder.add(plan.points)
         observer.sweep_planned(plan, folder.path)
         batch = slice(plan.points[0].number - 1, None)
@@ -120,7 +123,7 @@ def _search(grid: Grid, planner: SweepPlanner, folder: SweepFolder, fail_fast: b
         cause = f"contradicts select.objective={select.objective}, which is best when {'high' if highest else 'low'}"
         fixes = [{"select.prefer": "lowest" if highest else "highest"}]
         raise Refused(Problem(cause, fixes, "Remove it", "hydra.sweeper.direction", grid.direction))
-    hooks = Hooks(corners.job, folder.jobs)
+    hooks = HydraHooks(corners.job, folder.jobs)
     folder.open(corners)
     runner = PointRunner(folder.path, select, fail_fast=fail_fast)
     try:
@@ -146,15 +149,15 @@ def resume_sweep(
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     folder, observer = absolute(str(folder)).resolve(), observer or SweepObserver()
     check_resume_overrides(overrides)
-    job = compose(overrides, config_dirs, Base({}), point=0).job  # a mistake in these is no fault of the points
-    settings = [word for word in overrides if not split(word)[0].startswith("hydra")]
-    return _finish(folder, job, Hooks(job), observer, fail_fast, settings, config_dirs)
+    job = compose(overrides, config_dirs, BaseSettings({}), point=0).job  # a mistake in these is no fault of the points
+    settings = [word for word in overrides if not split_override(word)[0].startswith("hydra")]
+    return _finish(folder, job, HydraHooks(job), observer, fail_fast, settings, config_dirs)
 
 
 def _finish(
     folder: Path,
-    job: Job,
-    hooks: Hooks,
+    job: HydraJob,
+    hooks: HydraHooks,
     observer: SweepObserver,
     fail_fast: bool,
     overrides: Sequence[str] = (),
@@ -179,9 +182,9 @@ def report(
 ) -> RunComparison:
     """Compares runs and sweeps in a new folder. One sweep alone starts from its own `select` settings."""
     check_string_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
-    paths, problems = [absolute(str(folder)).resolve() for folder in folders], Problems()
-    for key, _ in map(split, overrides):
-        if key.partition(".")[0] not in ("select", "output_dir", "recipe") and key != ROOT_NAME:
+    paths, problems = [absolute(str(folder)).resolve() for folder in folders], ProblemCollector()
+    for key, _ in map(split_override, overrides):
+        if key.partition(".")[0] not in ("select", "output_dir", "recipe") and key != CONFIG_NAME_KEY:
             problems.add(f"{key} cannot change runs that are over. A report takes select.* and output_dir.")
     problems.check()
     rows = read_rows(paths)
@@ -192,7 +195,7 @@ def report(
     problems.check()
     folder = create_record_folder(absolute(compose(overrides, config_dirs).settings.output_dir), "reports")
     comparison = RunComparison(
-        folder, recordable(command or ["pipeline", "report", *map(str, folders), *overrides]), rows, select
+        folder, without_secrets(command or ["pipeline", "report", *map(str, folders), *overrides]), rows, select
     )
     write_report_files(comparison)
     return comparison
@@ -214,7 +217,7 @@ def _leased(plan: SweepPlan) -> AbstractContextManager[None]:
 
 
 def _select(own: dict[str, object], overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> SelectSettings:
-    return compose(overrides, config_dirs, Base(own) if own else None).settings.select
+    return compose(overrides, config_dirs, BaseSettings(own) if own else None).settings.select
 
 
 def _read(folder: Path) -> Sweep:

@@ -19,7 +19,7 @@ from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.engine_core import EngineCore, LoadContext, Runtime
 from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
-from pipeline.spec.artifacts import EngineSpec, Measured, Quantization
+from pipeline.spec.artifacts import EngineSpec, MeasuredMemory, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.model import ModelSpec, Shard
@@ -76,7 +76,7 @@ class Builder(ABC):
         return {"format": "1", "builder": str(self.version)}
 
     @abstractmethod
-    def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[Measured] | None:
+    def build(self, engine: EngineSpec, context: BuildContext) -> Sequence[MeasuredMemory] | None:
         """Writes the engine into `context.folder`. Returns each rank's measured sizes, if the builder has any."""
 
     def packed_layout(self, engine: EngineSpec) -> PackedLayout | None:

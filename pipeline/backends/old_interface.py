@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.backends.exporter import ContainerRequirements, StartScript, TritonBackend
 from pipeline.runtime.engine_core import Runtime
-from pipeline.spec.artifacts import Measured
+from pipeline.spec.artifacts import MeasuredMemory
 from pipeline.spec.plan import Memory
 
 
@@ -87,7 +87,7 @@ class OldInterface:
     forecast_on: Callable[..., Memory]
     widened_dtype: Callable[..., str]
     held_precision: Callable[..., str]
-    build: Callable[..., Sequence[Measured] | None]
+    build: Callable[..., Sequence[MeasuredMemory] | None]
     load: Callable[..., Runtime]
     triton: TritonBackend | None
     stack: Callable[..., ContainerRequirements]

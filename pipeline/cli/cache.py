@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
-from pipeline.config.overrides import split
+from pipeline.config.overrides import split_override
 from pipeline.errors import Problem, Refused
 from pipeline.planning.rebuilding import NeededEngines
 from pipeline.report.listing import list_runs
@@ -50,7 +50,7 @@ def cache_command(line: CommandLine) -> int:
         advice = "Try `pipeline cache list` or `pipeline cache prune`"
         raise Refused(Problem("is not a command", advice=advice, subject=f"`pipeline cache {action}`"))
     # `cache prune model=gpt2` must not look as if it spared the other models.
-    for key, value in map(split, line.overrides):
+    for key, value in map(split_override, line.overrides):
         if key not in ("cache_dir", "output_dir", "recipe"):
             advice = "Only cache_dir and output_dir apply here"
             raise Refused(Problem("does not filter the cache", advice=advice, key=key, value=value))

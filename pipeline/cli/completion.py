@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.commands import COMMANDS
 from pipeline.cli.flags import VISIBLE_FLAGS
-from pipeline.config.keys import KEYS, MAPPINGS
+from pipeline.config.keys import KEYS, MAPPING_KEYS
 from pipeline.config.locations import Locations
 from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
@@ -77,7 +77,7 @@ def _candidates(word: str, earlier: list[str]) -> list[str]:
     if _expects_path(word, earlier):
         return []
 
-    keys = [f"{key}." if key in MAPPINGS else f"{key}=" for key in (*_config_groups(earlier), *KEYS)]
+    keys = [f"{key}." if key in MAPPING_KEYS else f"{key}=" for key in (*_config_groups(earlier), *KEYS)]
     if "." not in word:  # a section's keys are offered once its dot is typed
         keys = [re.sub(r"\..*", ".", key) for key in keys]
     has_command = any(earlier_word in COMMANDS for earlier_word in earlier)
@@ -103,7 +103,7 @@ def _preset_locations(earlier: list[str]) -> Locations:
 
 def _config_groups(earlier: list[str]) -> list[str]:
     """Returns the names of our config groups and the user's. The user's also come with Hydra's + before them."""
-    user_groups = _preset_locations(earlier).own_groups()
+    user_groups = _preset_locations(earlier).user_groups()
     return [*GROUPS, "recipe", *user_groups, *(f"+{group}" for group in user_groups)]
 
 

@@ -112,7 +112,7 @@ def _handler_name(line: CommandLine) -> str:
 
 def _is_sweep(line: CommandLine) -> bool:
     """Returns whether the command is a sweep. With `select` settings even one run is, so that its bounds apply."""
-    from pipeline.config.sweeps import holds_sweep
+    from pipeline.config.sweeps import implies_sweep
 
     has_select = any(override.lstrip("+").startswith("select.") for override in line.overrides)
-    return line.flags.multirun or has_select or holds_sweep(line.overrides, line.config_dirs)
+    return line.flags.multirun or has_select or implies_sweep(line.overrides, line.config_dirs)

@@ -79,7 +79,7 @@ def _preset_rows(config_dirs: Sequence[str]) -> list[tuple[str, str]]:
     from pipeline.config.schema import GROUPS
 
     locations = Locations(config_dirs)
-    groups = (*GROUPS, "recipe", *locations.own_groups())
+    groups = (*GROUPS, "recipe", *locations.user_groups())
     return [(f"{group}=", ", ".join(locations.options(group))) for group in groups]
 
 

@@ -8,8 +8,8 @@ from pipeline.cli.command_line import CommandLine
 from pipeline.cli.plan_view import describe_layout, describe_limits, show_model
 from pipeline.cli.terminal import Terminal
 from pipeline.errors import Refused
-from pipeline.planning.given_engine import not_an_artifact
-from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Manifest, Measured
+from pipeline.planning.given_engine import why_not_an_artifact
+from pipeline.spec.artifacts import CheckpointSpec, EngineSpec, Manifest, MeasuredMemory
 from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
 from pipeline.store.files import absolute, to_json
 from pipeline.text import format_bytes, short_path
@@ -44,7 +44,7 @@ def _inspect_foreign(line: CommandLine, typed_path: str, path: Path) -> None:
     config_file = path if path.is_file() else path / "config.json"
     artifact = read_foreign(config_file.parent, config_file.name)
     if not artifact:
-        raise Refused(f"{typed_path} {not_an_artifact(path)}")
+        raise Refused(f"{typed_path} {why_not_an_artifact(path)}")
     if line.flags.json:
         line.print_json(to_json(artifact.facts()))
     else:
@@ -85,7 +85,7 @@ def _show_engine(terminal: Terminal, manifest: Manifest, engine: EngineSpec) -> 
         terminal.field(label, text)
 
 
-def _describe_measured(measured: Measured) -> str:
+def _describe_measured(measured: MeasuredMemory) -> str:
     """Returns the memory that the builder reported for one rank."""
     phrases = [f"weights {format_bytes(measured.weights)}"]
     phrases += [f"{name} scratch {format_bytes(nbytes)}" for name, nbytes in measured.scratch.items()]

@@ -37,20 +37,20 @@ def explain_unknown_flags(unknown: Sequence[str], argv: Sequence[str], known_fla
 
 def _flag_advice(word: str, argv: Sequence[str], known_flags: Sequence[str]) -> str:
     """Returns what to type in place of an unknown flag. Most are settings, spelled as another tool takes them."""
-    from pipeline.config.keys import meant_key
-    from pipeline.config.synonyms import INSTEAD
+    from pipeline.config.keys import canonical_key
+    from pipeline.config.synonyms import ADVICE_BY_OPTION
     from pipeline.importing.flags import flag_name, is_switch, to_setting_value
 
     flag, equals, value = word.partition("=")
     name = flag_name(flag)
-    key = meant_key(name)
+    key = canonical_key(name)
     if key:
         if not equals:
             value = "true" if is_switch(name) else _value_after(word, argv)
         override = f"{key}={to_setting_value(key, value)}"
         return f"Settings are written key=value: try {shlex.quote(override)}."
-    if name in INSTEAD:
-        return INSTEAD[name]
+    if name in ADVICE_BY_OPTION:
+        return ADVICE_BY_OPTION[name]
     similar = closest_match(flag, known_flags)
     if similar:
         return f"Did you mean {similar}?"

@@ -11,7 +11,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resource_options
 from pipeline.models.parts import parameters
-from pipeline.planning.memory import largest_limits, needed
+from pipeline.planning.fit import largest_limits, required_bytes
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, Limits, Source
 from pipeline.spec.model import Span
 from pipeline.spec.plan import Plan, Speculation, Stage, StagePlan
@@ -221,7 +221,7 @@ def _show_memory(terminal: Terminal, plan: Plan) -> None:
         requests = pluralize(plan.kv_cache_tokens // pool.least, "request")
         terminal.field("KV cache", f"{tokens} in blocks of {pool.block_size} · holds {requests} of full length")
     if plan.device.is_gpu and plan.device.memory and not backend(plan.engine.backend).paged:
-        draft_bytes = _fullest_device_bytes(plan) - needed(plan.engine, plan.device)
+        draft_bytes = _fullest_device_bytes(plan) - required_bytes(plan.engine, plan.device)
         batch, length = largest_limits(plan.engine, replace(plan.device, memory=plan.device.memory - draft_bytes))
         room = f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch"
         terminal.field("headroom", room)

@@ -6,7 +6,7 @@ from datetime import datetime
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.terminal import Terminal
 from pipeline.config.compose import compose
-from pipeline.config.overrides import ROOT_NAME, split
+from pipeline.config.overrides import CONFIG_NAME_KEY, split_override
 from pipeline.errors import Problem, Refused
 from pipeline.report.columns import format_metric, format_overrides, format_setting
 from pipeline.report.listing import DAMAGED, list_runs
@@ -40,10 +40,10 @@ def _split_filters(words: Sequence[str]) -> tuple[dict[str, str | None], list[st
     filters: dict[str, str | None] = {}
     overrides = []
     for word in words:
-        key, value = split(word)
+        key, value = split_override(word)
         if key == "name" or key.startswith("tags."):
             filters[key] = value
-        elif key in ("output_dir", "recipe", ROOT_NAME):
+        elif key in ("output_dir", "recipe", CONFIG_NAME_KEY):
             overrides.append(word)
         else:
             advice = "It takes name=, tags.KEY= and output_dir="

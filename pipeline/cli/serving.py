@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.run_view import StageDisplay
-from pipeline.config.plugins import environment
+from pipeline.config.plugins import job_environment
 from pipeline.serve.export import export
 from pipeline.serve.server import ServerObserver, serve
 from pipeline.serve.target import ServeTarget, resolve_target
@@ -36,7 +36,7 @@ class _ServerDisplay(StageDisplay, ServerObserver):
 def serve_command(line: CommandLine) -> int:
     """Serves an engine until a signal stops the server."""
     served = _find_served(line)
-    with environment(served.config.job):
+    with job_environment(served.config.job):
         serve(served, _ServerDisplay(line))
     return 0
 
@@ -45,7 +45,7 @@ def export_command(line: CommandLine) -> int:
     """Writes an export, and prints what it needs and how to start it."""
     terminal = line.terminal
     served = _find_served(line)
-    with environment(served.config.job):
+    with job_environment(served.config.job):
         folder, exported = export(served, StageDisplay(terminal))
 
     terminal.print()

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.flags import SWEEPING_COMMANDS
 from pipeline.cli.terminal import Terminal
-from pipeline.config.compose import dumped
-from pipeline.config.showing import config_tree, print_info, selected
-from pipeline.config.sweeps import expand
+from pipeline.config.compose import dump_yaml
+from pipeline.config.display import config_tree, print_info, select_package
+from pipeline.config.sweeps import expand_sweep
 from pipeline.errors import Refused
 from pipeline.store.files import to_json
 from pipeline.text import escape_control_chars
@@ -32,10 +32,10 @@ def print_config(line: CommandLine) -> int:
 
     part = flags.cfg or "job"
     tree, config = config_tree(line.overrides, line.config_dirs, part, resolve=flags.resolve, as_recipe=not flags.json)
-    shown = selected(tree, flags.package) if flags.package else tree
+    shown = select_package(tree, flags.package) if flags.package else tree
     for note in config.notes:
         Terminal(stderr=True).print(note, "yellow")
-    sys.stdout.buffer.write(to_json(shown) if flags.json else dumped(shown).encode())  # UTF-8, whatever the locale
+    sys.stdout.buffer.write(to_json(shown) if flags.json else dump_yaml(shown).encode())  # UTF-8, whatever the locale
     return 0
 
 
@@ -44,7 +44,7 @@ def print_sweep_config(line: CommandLine) -> int:
     from pipeline.report.columns import format_overrides
 
     line.expect_operands()
-    grid = expand(line.overrides, line.config_dirs, multirun=line.flags.multirun)
+    grid = expand_sweep(line.overrides, line.config_dirs, multirun=line.flags.multirun)
     # Hydra's own settings are the same for every point, and a search does not know its points yet.
     if line.flags.info or line.flags.cfg != "job" or grid.space:
         return print_config(replace(line, overrides=grid.overrides(grid.points[0])))

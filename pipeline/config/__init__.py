@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class HydraJob:
     """What the `hydra.*` settings ask of a run. If none is set, `hydra` is None and Hydra takes no part in the run."""
 
     hydra: Any = None  # Hydra's whole config, which only `config.plugins` reads
@@ -30,7 +30,9 @@ class Job:
     output_subdir: str | None = ".hydra"
     is_multirun: bool = False  # hydra.mode is MULTIRUN
     choices: Mapping[str, Any] = field(default_factory=dict)  # the preset of each group
-    for_sweep: Mapping[str, Any] = field(default_factory=dict)  # the settings that all points must share, as written
+    sweep_wide_settings: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the settings that all points must share, as written
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Config:
 
     settings: Settings
     origins: Mapping[str, str]  # where the user set each key, for the keys that the user set
-    amended: Callable[[Sequence[str]], "Config"]  # composes this config again, with more overrides at the end
+    with_overrides: Callable[[Sequence[str]], "Config"]  # composes this config again, with more overrides at the end
     overrides: Sequence[str] = ()
-    own: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's own groups, as written
-    job: Job = Job()
+    user_values: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's own groups, as written
+    job: HydraJob = HydraJob()
     notes: Sequence[str] = ()
     prompts: GivenPrompts | None = None  # prompts that have already been read
     now: datetime | None = None  # the time that chat templates print, which is the same for all points of a sweep
@@ -66,7 +68,7 @@ class Config:
             origins |= dict.fromkeys(values, origin)
         return replace(self, settings=msgspec.convert(nest(merged), Settings), origins=origins)
 
-    def once(self, cache_key: Hashable, compute: Callable[[], T]) -> T:
+    def cached(self, cache_key: Hashable, compute: Callable[[], T]) -> T:
         """Returns the result of `compute`, which is cached for the whole command, including all points of a sweep."""
         key = (cache_key, *self.job.env.items())
         if key not in self.shared:
@@ -91,7 +93,7 @@ class Config:
         origin = citable_origin(self.origins.get(key))
         return Problem(cause, fixes, advice, key=key, value=self.values[key], limit=limit, origin=origin)
 
-    def idle(self, condition: str, *keys: str) -> list[str]:
+    def unused_setting_notes(self, condition: str, *keys: str) -> list[str]:
         """Returns the note "key=value has no effect CONDITION" for each of the keys that is not at its default."""
         return [f"{self.cite(key)} has no effect {condition}." for key in self.changed(*keys)]
 

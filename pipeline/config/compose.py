@@ -11,8 +11,7 @@ import yaml
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from pipeline.config import Config, Job, json_schema
-from pipeline.config.draft import Base, ConfigLayers, Invocation
+from pipeline.config import Config, HydraJob, json_schema
 from pipeline.config.interpolation import Interpolator, escape, find_interpolations, has_interpolation
 from pipeline.config.jobs import (
     build_hydra_config,
@@ -21,22 +20,31 @@ from pipeline.config.jobs import (
     unsupported_hydra_settings,
     unused_run_dir_notes,
 )
-from pipeline.config.keys import DEFAULTS, MAPPINGS, checked, flatten, is_pipeline_key, nest, unknown_key_problem
+from pipeline.config.keys import (
+    DEFAULTS,
+    MAPPING_KEYS,
+    flatten,
+    is_pipeline_key,
+    nest,
+    unknown_key_problem,
+    validate_setting,
+)
 from pipeline.config.layers import MISSING, Layer
-from pipeline.config.locations import PACKAGED
+from pipeline.config.loading import BaseSettings, ConfigLayers, Invocation
+from pipeline.config.locations import PACKAGED_DIR
 from pipeline.config.recipes import resolve_recipe_path
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.redaction import is_secret_name, redact_settings, redact_value
 from pipeline.text import short_path
 
-__all__ = ["Base", "compose", "dumped", "load_layers", "make_interpolator", "to_tree", "to_yaml"]
+__all__ = ["BaseSettings", "compose", "dump_yaml", "load_layers", "make_interpolator", "to_tree", "to_yaml"]
 
 
 def compose(
     arguments: Sequence[str],
     config_dirs: Sequence[str] = (),
-    base: Base | None = None,
+    base: BaseSettings | None = None,
     *,
     invocation: Invocation | None = None,
     point: int | None = None,
@@ -53,8 +61,10 @@ def compose(
     merged = layers.merged
     in_sweep = point is not None
     interpolator = make_interpolator(layers, problems, point)
-    job = resolve_job(interpolator, in_sweep, problems) if "hydra" in interpolator.tree else Job()
-    job = replace(job, for_sweep=sweep_wide_settings(merged.values.get("hydra"), layers.defaults_list.choices))
+    job = resolve_job(interpolator, in_sweep, problems) if "hydra" in interpolator.tree else HydraJob()
+    job = replace(
+        job, sweep_wide_settings=sweep_wide_settings(merged.values.get("hydra"), layers.defaults_list.choices)
+    )
 
     resolved = _resolve_settings(layers, interpolator, job, problems)
     problems.check()
@@ -66,9 +76,9 @@ def compose(
     return Config(
         settings=msgspec.convert(nest(redact_settings(resolved, user_values)), Settings),
         origins=_find_origins(layers),
-        amended=compose_with,
+        with_overrides=compose_with,
         overrides=arguments,
-        own=user_values,
+        user_values=user_values,
         job=job,
         notes=[*layers.notes, *unused_run_dir_notes(merged.values.get("hydra"), in_sweep)],
         shared=invocation.shared,
@@ -79,29 +89,29 @@ def compose(
 
 
 def load_layers(
-    arguments: Sequence[str], config_dirs: Sequence[str], base: Base | None, invocation: Invocation
-) -> tuple[ConfigLayers, Problems]:
+    arguments: Sequence[str], config_dirs: Sequence[str], base: BaseSettings | None, invocation: Invocation
+) -> tuple[ConfigLayers, ProblemCollector]:
     """Returns the merged layers, and the problems met while loading them.
 
     A preset's name or a whole section may be an interpolation. Then a first pass supplies the values that it refers to.
     """
-    problems = Problems()
+    problems = ProblemCollector()
     first_pass = ConfigLayers(arguments, config_dirs, base, invocation, problems)
     if not first_pass.unresolved:
         return first_pass, problems
 
-    problems = Problems()
+    problems = ProblemCollector()
     resolved = {}
     for interpolation in first_pass.unresolved:
         with problems.gather():
-            interpolator = make_interpolator(first_pass, Problems(), None, {"group": interpolation})
+            interpolator = make_interpolator(first_pass, ProblemCollector(), None, {"group": interpolation})
             resolved[interpolation] = interpolator.resolve("group")
     return ConfigLayers(arguments, config_dirs, base, invocation, problems, resolved), problems
 
 
 def make_interpolator(
     layers: ConfigLayers,
-    problems: Problems,
+    problems: ProblemCollector,
     point: int | None,
     extra_values: Mapping[str, Any] | None = None,
     *,
@@ -141,7 +151,9 @@ def _hydra_config_if_needed(
     return build_hydra_config(composed, hydra_settings, hydra_groups, layers.arguments, layers.invocation.name, point)
 
 
-def _resolve_settings(layers: ConfigLayers, interpolator: Interpolator, job: Job, problems: Problems) -> dict[str, Any]:
+def _resolve_settings(
+    layers: ConfigLayers, interpolator: Interpolator, job: HydraJob, problems: ProblemCollector
+) -> dict[str, Any]:
     """Returns the valid settings by dotted key, and adds a problem for each invalid setting."""
     merged = layers.merged
     resolved = {}
@@ -165,16 +177,16 @@ def _resolve_setting(key: str, written: Any, layer: Layer, interpolator: Interpo
     """Returns one setting's value, interpolated and validated."""
     if written == MISSING and key not in TEXT_KEYS and layer.file:
         raise Refused(Problem("needs a value", [{key: "VALUE"}], key=key, value=written, origin=layer.location))
-    if key in MAPPINGS:
+    if key in MAPPING_KEYS:
         _check_reads_no_secret(key, written, layer)
     if not has_interpolation(written):
         with suppress(Refused):  # only a refusal needs the layer's location, which is slow to work out
-            return checked(key, written)
+            return validate_setting(key, written)
 
     value = interpolator.resolve(key, layer.location)
     if key == "tags" and isinstance(written, Mapping):  # a tag is text, even if an interpolation gives a number
         value = value | {name: str(value[name]) for name, _ in find_interpolations(written) if name in value}
-    return checked(key, value, layer.location)
+    return validate_setting(key, value, layer.location)
 
 
 def _check_reads_no_secret(key: str, mapping: Any, layer: Layer) -> None:
@@ -189,7 +201,7 @@ def _check_reads_no_secret(key: str, mapping: Any, layer: Layer) -> None:
 
 def _is_user_choice(key: str, value: Any, layer: Layer) -> bool:
     """Returns whether a value is the user's choice, and not just a packaged default."""
-    is_users_file = layer.file is not None and not layer.file.is_relative_to(PACKAGED / "conf")
+    is_users_file = layer.file is not None and not layer.file.is_relative_to(PACKAGED_DIR / "conf")
     return bool(layer.origin) or is_users_file or msgspec.to_builtins(value) != DEFAULTS[key]
 
 
@@ -253,9 +265,9 @@ def to_tree(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_yaml(values: Mapping[str, Any], user_values: Mapping[str, Any] | None = None) -> str:
     """Returns the settings as the text of a recipe, followed by the user's own values without their secrets."""
-    return dumped(to_tree(values) | redact_value(user_values or {}))
+    return dump_yaml(to_tree(values) | redact_value(user_values or {}))
 
 
-def dumped(tree: Any) -> str:
+def dump_yaml(tree: Any) -> str:
     """Returns a tree or a single value as YAML, with the keys in their order."""
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).removesuffix("...\n")

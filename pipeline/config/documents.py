@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.keys import KEYS, SECTIONS, takes_list
-from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
+from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS_PREFIX, TEXT_KEYS
 from pipeline.errors import Refused
 from pipeline.text import MIB, decode_text, first_line, format_bytes
 
@@ -142,13 +142,13 @@ def _flatten_section(key: str, node: yaml.Node) -> dict[str, yaml.Node]:
     return {key: node}
 
 
-def value_of(key: str, node: yaml.Node) -> Any:
+def read_value(key: str, node: yaml.Node) -> Any:
     """Returns a node's Python value. Text, paths and tags stay exactly as they were written."""
     if key == "tags" and isinstance(node, yaml.MappingNode):
-        tags = nodes_by_key(node, TAGS)
-        return {name.removeprefix(TAGS): value_of(name, child) for name, child in tags.items()}
+        tags = nodes_by_key(node, TAGS_PREFIX)
+        return {name.removeprefix(TAGS_PREFIX): read_value(name, child) for name, child in tags.items()}
 
-    is_text = key in TEXT_KEYS or key in PATH_KEYS or key.startswith(TAGS)
+    is_text = key in TEXT_KEYS or key in PATH_KEYS or key.startswith(TAGS_PREFIX)
     if not is_text or node.tag == NULL_TAG:
         loader = _PresetNameLoader if key == "defaults" or key in GROUPS else _SettingsLoader
         return loader("").construct_document(node)
@@ -163,7 +163,7 @@ def value_of(key: str, node: yaml.Node) -> Any:
 
 def read_defaults_list(node: yaml.Node | None) -> tuple[list[str], dict[str, str | None]]:
     """Returns the files that a defaults list includes, in order, and the preset that it picks for each group."""
-    entries = (node and value_of("defaults", node)) or []
+    entries = (node and read_value("defaults", node)) or []
     if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
         raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")
 

@@ -10,11 +10,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from pipeline.config import Job
+from pipeline.config import HydraJob
 from pipeline.config.interpolation import Interpolator, escape
 from pipeline.config.keys import flatten
-from pipeline.config.overrides import recordable, split
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.config.overrides import split_override, without_secrets
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.text import first_line
 
 _SUPPORTED = (
@@ -108,9 +108,9 @@ def _merge_hydra_settings(config: DictConfig, *settings: Mapping[str, Any]) -> N
 
 def _record_task_overrides(config: DictConfig, arguments: Sequence[str]) -> None:
     """Sets `hydra.overrides.task` and `hydra.job.override_dirname` as Hydra would, but without secrets."""
-    overrides = [word for word in recordable(arguments) if not word.lstrip("+~").startswith("hydra")]
+    overrides = [word for word in without_secrets(arguments) if not word.lstrip("+~").startswith("hydra")]
     style = config.hydra.job.config.override_dirname
-    included = [word for word in overrides if split(word)[0] not in style.exclude_keys]
+    included = [word for word in overrides if split_override(word)[0] not in style.exclude_keys]
     parts = sorted(word.replace("=", style.kv_sep) for word in included)
     config.hydra.job.override_dirname = escape(style.item_sep.join(parts))
     config.hydra.overrides.task = escape(overrides)
@@ -131,7 +131,7 @@ def unused_run_dir_notes(hydra_settings: Any, in_sweep: bool) -> list[str]:
     return []
 
 
-def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: Problems) -> Job:
+def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: ProblemCollector) -> HydraJob:
     """Returns the folders and the environment that Hydra's settings ask for, or an empty Job after a problem.
 
     Also writes the output folder into the interpolator's tree, so that Hydra's plugins use the same folder.
@@ -143,7 +143,7 @@ def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: Problems) 
         folder = Path(os.path.expanduser(interpolator.resolve(folder_key))).absolute()  # noqa: PTH111
         subdir = str(interpolator.resolve("hydra.sweep.subdir")) if in_sweep else None
         hydra.runtime.output_dir = escape(os.path.normpath(folder / (subdir or "")))
-        return Job(
+        return HydraJob(
             hydra=interpolator.tree,
             folder=Path(os.path.normpath(folder)),
             subdir=subdir,
@@ -152,7 +152,7 @@ def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: Problems) 
             is_multirun=hydra.mode == RunMode.MULTIRUN,
             choices=dict(hydra.runtime.choices),
         )
-    return Job()
+    return HydraJob()
 
 
 def _resolve_env(interpolator: Interpolator) -> dict[str, str]:

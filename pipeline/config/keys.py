@@ -28,9 +28,9 @@ def _accepts(annotation: Any, container: type) -> bool:
 KEYS: dict[str, Any] = dict(_key_types(Settings))
 SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
 # Keys that hold a mapping, whose entries can also be set one by one: select.max.ttft_ms=200.
-MAPPINGS = frozenset(key for key, annotation in KEYS.items() if _accepts(annotation, dict))
+MAPPING_KEYS = frozenset(key for key, annotation in KEYS.items() if _accepts(annotation, dict))
 # Mappings whose entries may be mappings too: backend.options.kv_cache_config.dtype=fp8.
-NESTED_MAPPINGS = frozenset(key for key in MAPPINGS if dict[str, Any] in get_args(KEYS[key]))
+NESTED_MAPPING_KEYS = frozenset(key for key in MAPPING_KEYS if dict[str, Any] in get_args(KEYS[key]))
 
 _CASE_SENSITIVE_KEYS = {"select.objective"}  # the name of a task may have capitals
 # Names too common to identify a setting when they are typed in another section: `limits.max` is not `select.max`.
@@ -70,7 +70,7 @@ def takes_list(key: str) -> bool:
 
 def setting_of(key: str) -> str:
     """Returns the mapping that a key is an entry of (`select.max` for `select.max.kl`), or else the key itself."""
-    return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), key)
+    return next((mapping for mapping in MAPPING_KEYS if key.startswith(f"{mapping}.")), key)
 
 
 def is_pipeline_key(key: str) -> bool:
@@ -78,7 +78,7 @@ def is_pipeline_key(key: str) -> bool:
     return setting_of(key) in KEYS or key.partition(".")[0] in SECTIONS
 
 
-def meant_key(word: str) -> str | None:
+def canonical_key(word: str) -> str | None:
     """Returns the key that a word stands for: the key itself, its last part, or another tool's name for it."""
     if word in KEYS or word in (*GROUPS, "recipe"):
         return word
@@ -108,8 +108,8 @@ def _unknown_key_advice(key: str, origin: str | None) -> str:
     """Returns what to write in place of an unknown key."""
     if "hydra" in key.split(".")[1:]:
         return "For Hydra's own settings, make `# @package _global_` the first line of that file"
-    if _last_part(key) in synonyms.INSTEAD:
-        return synonyms.INSTEAD[_last_part(key)]
+    if _last_part(key) in synonyms.ADVICE_BY_OPTION:
+        return synonyms.ADVICE_BY_OPTION[_last_part(key)]
 
     suggestion = _suggest_key(key)
     if not suggestion or suggestion == key:
@@ -126,22 +126,22 @@ def _suggest_key(key: str) -> str | None:
         return closest_match(key, [known for known in KEYS if known.startswith(f"{section}.")])
     if name in GROUPS:  # as in model.dtype
         return name
-    if suggestion := meant_key(key) or closest_match(key, [*KEYS, *sorted(SECTIONS), "recipe"]):
+    if suggestion := canonical_key(key) or closest_match(key, [*KEYS, *sorted(SECTIONS), "recipe"]):
         return suggestion
 
     # The name may be both misspelt and outside its section.
     misspelt = closest_match(name, [*map(_last_part, KEYS), *synonyms.KEY_BY_SYNONYM])
-    return meant_key(misspelt) if misspelt else None
+    return canonical_key(misspelt) if misspelt else None
 
 
-def checked(key: str, value: Any, origin: str | None = None) -> Any:
+def validate_setting(key: str, value: Any, origin: str | None = None) -> Any:
     """Returns the value converted to its key's type. Raises Refused, saying what the key takes, if it is invalid."""
     if key not in KEYS:
         raise Refused(unknown_key_problem(key, origin))
     try:
         return msgspec.convert(_normalize(key, value), KEYS[key])
     except (msgspec.ValidationError, OverflowError):
-        advice = f"It takes {describe(types.type_info(KEYS[key]))}"
+        advice = f"It takes {describe_type(types.type_info(KEYS[key]))}"
         raise Refused(Problem("is not valid", advice=advice, key=key, value=value, origin=origin)) from None
     except UnicodeError:
         advice = "Retype it, or save it as UTF-8"
@@ -185,13 +185,13 @@ def _normalize_stop_strings(value: Any) -> Any:
         return [value] if value else []
 
 
-def describe(kind: types.Type) -> str:
+def describe_type(kind: types.Type) -> str:
     """Returns the values that a type allows, in words: "a whole number from 1 up or auto"."""
     match kind:
         case types.UnionType(types=(types.StrType(), types.VarTupleType(), *_)):  # a list's words cover one string
-            return describe(types.UnionType(kind.types[1:]))
+            return describe_type(types.UnionType(kind.types[1:]))
         case types.UnionType():
-            return " or ".join(describe(member) for member in kind.types)
+            return " or ".join(describe_type(member) for member in kind.types)
         case types.LiteralType():
             return " or ".join(map(str, kind.values))
         case types.IntType() | types.FloatType():
@@ -203,7 +203,7 @@ def describe(kind: types.Type) -> str:
         case types.DictType():
             return _describe_mapping(kind)
         case types.VarTupleType(item_type=types.IntType() as item):
-            return f"a list such as [0,1], each {describe(item)}"
+            return f"a list such as [0,1], each {describe_type(item)}"
         case types.VarTupleType():
             return "one string, or a JSON list of strings that are not empty"
     return "text"
@@ -223,7 +223,7 @@ def _describe_number(kind: types.IntType | types.FloatType) -> str:
 def _describe_mapping(kind: types.DictType) -> str:
     """Returns a mapping type and what its values may be, in words."""
     if isinstance(kind.value_type, types.FloatType):
-        return f"a mapping of names, each to {describe(kind.value_type)}"
+        return f"a mapping of names, each to {describe_type(kind.value_type)}"
     if isinstance(kind.value_type, types.StrType):
         return "a mapping of names, each to text (a number goes in quotes)"
     return "a mapping"

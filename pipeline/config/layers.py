@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.config import citable_origin
-from pipeline.config.keys import DEFAULTS, MAPPINGS, NESTED_MAPPINGS, is_pipeline_key, setting_of
+from pipeline.config.keys import DEFAULTS, MAPPING_KEYS, NESTED_MAPPING_KEYS, is_pipeline_key, setting_of
 from pipeline.config.schema import GROUPS
 from pipeline.text import short_path
 
@@ -103,7 +103,7 @@ class MergedLayers:
         tree = self.values.get(key)
         if key in DEFAULTS and _merge_kind(layer) != "preset":  # the layer replaces the whole entry
             tree = _with_entry(tree, entry_path, None)
-        if value is None and key in MAPPINGS:
+        if value is None and key in MAPPING_KEYS:
             value = REMOVED
         self._set(key, _with_entry(tree, entry_path, value), layer)
 
@@ -130,7 +130,7 @@ def _split_key(key: str) -> list[str]:
     """Returns the key that holds a value, followed by the names that lead to the value inside that key's mapping."""
     holder = setting_of(key) if is_pipeline_key(key) else key.partition(".")[0]
     rest = key[len(holder) + 1 :]
-    is_nested = holder in NESTED_MAPPINGS or holder not in DEFAULTS
+    is_nested = holder in NESTED_MAPPING_KEYS or holder not in DEFAULTS
     names = rest.split(".") if is_nested else [rest]  # in a flat mapping, a metric's name may have dots
     return [holder, *(name for name in names if name)]
 

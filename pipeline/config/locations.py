@@ -8,8 +8,8 @@ from pipeline.errors import Refused
 
 _PACKAGE_DIR = Path(__file__).resolve().parents[1]
 # A wheel has conf/ and recipes/ inside the package; a checkout has them beside it.
-PACKAGED = _PACKAGE_DIR if (_PACKAGE_DIR / "conf").is_dir() else _PACKAGE_DIR.parent
-SAMPLE_PROMPTS = PACKAGED / "conf" / "sample_prompts.txt"
+PACKAGED_DIR = _PACKAGE_DIR if (_PACKAGE_DIR / "conf").is_dir() else _PACKAGE_DIR.parent
+SAMPLE_PROMPTS = PACKAGED_DIR / "conf" / "sample_prompts.txt"
 
 
 class Locations:
@@ -21,16 +21,16 @@ class Locations:
         if missing:
             raise Refused(*(f"The config folder {folder} does not exist. Check the path." for folder in missing))
 
-        self.conf = _existing_folders([*given, Path.cwd() / "conf", PACKAGED / "conf"])
+        self.conf = _existing_folders([*given, Path.cwd() / "conf", PACKAGED_DIR / "conf"])
         near_given = [parent / "recipes" for folder in given for parent in (folder, folder.parent)]
-        self.recipes = _existing_folders([*near_given, Path.cwd() / "recipes", PACKAGED / "recipes"])
+        self.recipes = _existing_folders([*near_given, Path.cwd() / "recipes", PACKAGED_DIR / "recipes"])
 
     def find_configs(self, name: str) -> list[Path]:
         """Returns every config file of this name, in order of priority."""
         candidates = [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in self.conf]
         return [file for file in candidates if file.is_file()]
 
-    def own_groups(self) -> list[str]:
+    def user_groups(self) -> list[str]:
         """Returns the names of the config groups that the user added."""
         names = {file.parent.name for folder in self.conf for file in folder.glob("*/*.yaml")}
         return sorted(names - {*GROUPS, "hydra", "recipes"})

@@ -15,21 +15,21 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.interpolation import escape
 from pipeline.config.json_schema import schema_text
-from pipeline.config.keys import DEFAULTS, KEYS, MAPPINGS, setting_of
+from pipeline.config.keys import DEFAULTS, KEYS, MAPPING_KEYS, setting_of
 from pipeline.config.layers import REMOVED
-from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS, TEXT_KEYS
+from pipeline.config.schema import GROUPS, PATH_KEYS, TAGS_PREFIX, TEXT_KEYS
 from pipeline.errors import Problem, Refused
 from pipeline.redaction import redact_overrides
 from pipeline.text import first_line
 
-ROOT_NAME = "hydra.job.config_name"  # the key that --config-name sets
-SEARCH_SPACE = "hydra.sweeper.params"
+CONFIG_NAME_KEY = "hydra.job.config_name"  # the key that --config-name sets
+SEARCH_SPACE_KEY = "hydra.sweeper.params"
 _UNPARSED_KEYS = TEXT_KEYS | PATH_KEYS | {*GROUPS, "recipe"}  # their values do not go through Hydra's grammar
 _HYDRA_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")  # interpolated, but not parsed
 _GRAMMAR_KEYWORDS = ("null", "true", "false", "inf", "nan")
 
 
-def split(argument: str) -> tuple[str, str | None]:
+def split_override(argument: str) -> tuple[str, str | None]:
     """Returns an override's key without Hydra's + or ~, and the text after the first `=`, which is None for `~key`."""
     head, equals, text = argument.partition("=")
     key = head.lstrip("+~")
@@ -42,10 +42,10 @@ def split(argument: str) -> tuple[str, str | None]:
 
 def is_literal_key(key: str) -> bool:
     """Returns whether the key's value is taken as typed: never parsed, and never swept."""
-    return key in TEXT_KEYS or key.startswith((TAGS, f"{SEARCH_SPACE}."))
+    return key in TEXT_KEYS or key.startswith((TAGS_PREFIX, f"{SEARCH_SPACE_KEY}."))
 
 
-def recordable(words: Iterable[str]) -> tuple[str, ...]:
+def without_secrets(words: Iterable[str]) -> tuple[str, ...]:
     """Returns a command's words with their secrets redacted, so that they can be stored."""
     return tuple(redact_overrides(words, lambda key: setting_of(key) in KEYS))
 
@@ -55,7 +55,7 @@ def parse_value(key: str, text: str | None) -> Any:
     if text is None:
         return REMOVED
     if is_literal_key(key):
-        return escape(text) if key.startswith(TAGS) else text
+        return escape(text) if key.startswith(TAGS_PREFIX) else text
     if key in PATH_KEYS:
         return None if text == "null" else escape(text)
     if key == "evaluate.tasks" and not text.startswith("["):  # names and paths between commas, as lm-eval takes them
@@ -107,7 +107,7 @@ def _leaf_values(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
         value, is_resolved = _read_entry(tree, name, key)
         if key == "cache_dir" and value == DEFAULTS["cache_dir"]:  # it comes from a copy of the packaged root config
             continue
-        if isinstance(value, Mapping) and (key not in KEYS or key in MAPPINGS):
+        if isinstance(value, Mapping) and (key not in KEYS or key in MAPPING_KEYS):
             yield from _leaf_values(value, f"{key}.")
         elif isinstance(value, os.PathLike):
             yield key, os.fspath(value), is_resolved
@@ -136,7 +136,7 @@ def _read_entry(tree: Mapping[Any, Any], name: Any, key: str) -> tuple[Any, bool
 
 def _format_override(key: str, value: Any, is_resolved: bool) -> str:
     """Returns the override that sets a key to a Python value."""
-    is_unparsed = key in _UNPARSED_KEYS or key.lstrip("+").startswith(("hydra/", TAGS))
+    is_unparsed = key in _UNPARSED_KEYS or key.lstrip("+").startswith(("hydra/", TAGS_PREFIX))
     if not is_unparsed:
         return f"{key}={_format_for_hydra(escape(value) if is_resolved else value)}"
     if value is None:

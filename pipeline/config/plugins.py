@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from packaging.version import Version
 
-from pipeline.config import Job
+from pipeline.config import HydraJob
 from pipeline.config.interpolation import escape
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.redaction import redact_message
@@ -34,50 +34,50 @@ RunBatch = Callable[[list[Sequence[str]]], list[float]]  # the overrides of seve
 _LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
 
 
-def environment(job: Job) -> AbstractContextManager[None]:
+def job_environment(job: HydraJob) -> AbstractContextManager[None]:
     """Returns a context in which the job's environment variables are set."""
     return env_override(dict(job.env))
 
 
-def launcher_name(job: Job) -> str:
+def launcher_name(job: HydraJob) -> str:
     """Returns the class name of the job's Hydra launcher."""
     if job.hydra is None:
         return "BasicLauncher"
     return str(job.hydra.hydra.launcher._target_.rpartition(".")[2])
 
 
-def launches_elsewhere(job: Job) -> bool:
+def launches_elsewhere(job: HydraJob) -> bool:
     """Returns whether the job's Hydra launcher runs points on other machines."""
     return launcher_name(job) not in _LOCAL_LAUNCHERS
 
 
-def has_plugins(job: Job) -> bool:
+def has_plugins(job: HydraJob) -> bool:
     """Returns whether the job has a launcher or a sweeper other than Hydra's basic ones."""
     if launcher_name(job) != "BasicLauncher":
         return True
     return bool(job.hydra and "Basic" not in job.hydra.hydra.sweeper._target_)
 
 
-def idle_hooks(job: Job) -> list[str]:
+def unused_callback_notes(job: HydraJob) -> list[str]:
     """Returns a note if the job has callbacks, for a command that keeps an engine up and so never calls them."""
     if job.hydra and job.hydra.hydra.callbacks:
         return ["hydra.callbacks are called for runs and sweeps only."]
     return []
 
 
-def asks_for_gpus(job: Job) -> bool:
+def asks_for_gpus(job: HydraJob) -> bool:
     """Returns whether the job's Hydra launcher asks its cluster for GPUs."""
     return any(job.hydra.hydra.launcher.get(key) for key in ("gres", "gpus_per_node", "gpus_per_task"))
 
 
-class Hooks:
+class HydraHooks:
     """Runs a command's work under Hydra's callbacks, logging, launcher and sweeper, if the job has a Hydra config.
 
     `points` holds the job of each planned point of a sweep, by its folder. The constructor raises Refused if a
     callback cannot be loaded.
     """
 
-    def __init__(self, job: Job, points: Mapping[Path, Job] | None = None) -> None:
+    def __init__(self, job: HydraJob, points: Mapping[Path, HydraJob] | None = None) -> None:
         self._points = {} if points is None else points
         self._config: DictConfig = deepcopy(job.hydra)
         if self._config is None:
@@ -131,7 +131,7 @@ class Hooks:
         config = self._config
         if config is None:
             for folder in folders:
-                with environment(points.get(folder, Job())):
+                with job_environment(points.get(folder, HydraJob())):
                     task(folder)
             return
 
@@ -194,7 +194,7 @@ class _PointConfigLoader:
     """The config loader that a launcher is given. A point is already composed, so its one override is its folder."""
 
     read_point: ReadPoint
-    points: Mapping[Path, Job]
+    points: Mapping[Path, HydraJob]
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Returns the sweep's Hydra config with one point's settings, folder and environment filled in."""

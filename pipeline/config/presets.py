@@ -28,7 +28,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.config import documents, synonyms
 from pipeline.config.keys import SECTIONS
 from pipeline.config.layers import Layer
-from pipeline.config.locations import PACKAGED, Locations
+from pipeline.config.locations import PACKAGED_DIR, Locations
 from pipeline.config.overrides import needs_multirun_problem
 from pipeline.config.roots import RootConfig, find_root_config
 from pipeline.config.schema import GROUPS
@@ -64,7 +64,7 @@ class _DefaultsOnlySource(FileConfigSource):
         file = self.file(config_path)
         with documents.open_yaml(file, "Config") as (text, node):
             nodes = documents.nodes_by_key(node)
-            content = {key: documents.value_of(key, nodes[key]) for key in nodes.keys() & {"defaults", "hydra"}}
+            content = {key: documents.read_value(key, nodes[key]) for key in nodes.keys() & {"defaults", "hydra"}}
             header = self._get_header_dict(text)
 
         hydra_settings = content.pop("hydra", None)
@@ -139,7 +139,7 @@ class Presets:
         search_path = ConfigSearchPathImpl()
         search_path.append("hydra", "pkg://hydra.conf")
         for folder in self.locations.conf:
-            provider = "pipeline" if folder == PACKAGED / "conf" else "user"
+            provider = "pipeline" if folder == PACKAGED_DIR / "conf" else "user"
             search_path.append(provider, f"file://{folder}")
         for plugin in Plugins.instance().discover(SearchPathPlugin):
             plugin().manipulate_search_path(search_path)  # type: ignore[attr-defined]
@@ -286,7 +286,7 @@ def _explain_hydra_error(error: Exception) -> str:
 def _read_values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
     """Returns a config's values by dotted key, without its defaults list."""
     nodes = documents.nodes_by_key(node, prefix)
-    return {key: documents.value_of(key, child) for key, child in nodes.items() if key != f"{prefix}defaults"}
+    return {key: documents.read_value(key, child) for key, child in nodes.items() if key != f"{prefix}defaults"}
 
 
 def _find_owning_choice(

@@ -11,7 +11,7 @@ import yaml
 from pipeline.config import documents
 from pipeline.config.json_schema import is_inline
 from pipeline.config.layers import Layer
-from pipeline.config.locations import PACKAGED, Locations
+from pipeline.config.locations import PACKAGED_DIR, Locations
 from pipeline.config.schema import GROUPS
 from pipeline.errors import Problem, Refused, closest_match
 
@@ -49,7 +49,7 @@ def resolve_recipe_path(path: str, layer: Layer) -> str:
     if layer.kind != "recipe" or not layer.file or is_inline(path):
         return path
     beside_recipe = layer.file.parent / path
-    is_packaged = layer.file.parent == PACKAGED / "recipes"
+    is_packaged = layer.file.parent == PACKAGED_DIR / "recipes"
     if beside_recipe.exists() and (is_packaged or not Path(path).exists()):
         return str(beside_recipe)
     return path
@@ -126,7 +126,7 @@ def _read_recipe(path: Path, origin: str) -> tuple[Recipe, list[str]]:
         for group in GROUPS:
             if isinstance(nodes.get(group), yaml.ScalarNode):
                 presets[group] = nodes.pop(group).value
-        values = {key: documents.value_of(key, node) for key, node in nodes.items()}
+        values = {key: documents.read_value(key, node) for key, node in nodes.items()}
     return Recipe(Layer(values, "recipe", origin, path.resolve()), presets, sweep), defaults
 
 

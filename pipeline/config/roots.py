@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.config import documents
 from pipeline.config.keys import KEYS, SECTIONS, setting_of
-from pipeline.config.locations import PACKAGED, Locations
+from pipeline.config.locations import PACKAGED_DIR, Locations
 from pipeline.config.schema import GROUPS
 from pipeline.errors import Refused
 from pipeline.text import short_path
@@ -45,7 +45,7 @@ def find_root_config(
     skipped: list[Path] = []
     for file in locations.find_configs(name):
         root = RootConfig(name, file, tuple(skipped))
-        if file.parent == PACKAGED / "conf":
+        if file.parent == PACKAGED_DIR / "conf":
             return root
         try:
             keys, choices = inspect(root)

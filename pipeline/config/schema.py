@@ -357,6 +357,6 @@ PATH_KEYS = INPUT_KEYS | {
 }
 
 # Each value under this prefix is taken as typed or written, so that a version such as 1.10 is not read as a number.
-TAGS = "tags."
+TAGS_PREFIX = "tags."
 
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from hydra.core.override_parser.types import Glob, IntervalSweep, QuotedString, RangeSweep
 
 from pipeline.config.compose import load_layers, make_interpolator
-from pipeline.config.draft import ConfigLayers, Invocation
 from pipeline.config.keys import flatten
-from pipeline.config.overrides import SEARCH_SPACE, is_literal_key, parse_with_hydra, quote, split
+from pipeline.config.loading import ConfigLayers, Invocation
+from pipeline.config.overrides import SEARCH_SPACE_KEY, is_literal_key, parse_with_hydra, quote, split_override
 from pipeline.config.recipes import SweepAxis, resolve_recipe_path
 from pipeline.config.schema import INPUT_KEYS, PATH_KEYS
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.errors import Problem, ProblemCollector, Refused
 
 MAX_POINTS = 10_000
 _MAX_SEARCH_CORNERS = 64  # of a search space, planned in advance to check it
@@ -25,7 +25,7 @@ _HYDRA_SWEEP_OR_QUOTED = re.compile(r"""(glob|choice|range|sort|shuffle|interval
 
 
 @dataclass(frozen=True)
-class Grid:
+class SweepGrid:
     """The points of a sweep, as the overrides that they share and the values of each key that varies."""
 
     fixed: list[str]  # the overrides that every point has
@@ -51,11 +51,11 @@ class Grid:
             overrides.append(f"{prefix}{key}={value}")
         return overrides
 
-    def suggested(self, overrides: Sequence[str]) -> dict[str, str]:
+    def point_from_overrides(self, overrides: Sequence[str]) -> dict[str, str]:
         """Returns the point that a sweeper plugin's overrides stand for, with the names of files unquoted."""
         unquoted = {(key, quote(name)): name for key in self.name_keys for name in self.axes[key]}
         point = {}
-        for key, text in map(split, overrides):
+        for key, text in map(split_override, overrides):
             point[key] = unquoted.get((key, str(text)), str(text))
         return point
 
@@ -68,7 +68,7 @@ class _AxisSource(NamedTuple):
     origin: str | None  # None for the command line
 
 
-def holds_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bool:
+def implies_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bool:
     """Returns whether the arguments are a sweep even without -m, through a recipe's `sweep` or `hydra.mode`."""
     with suppress(Refused):  # composing the arguments will report every problem
         layers, _ = load_layers(arguments, config_dirs, None, Invocation())
@@ -76,17 +76,17 @@ def holds_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bo
     return False
 
 
-def expand(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multirun: bool = True) -> Grid:
+def expand_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multirun: bool = True) -> SweepGrid:
     """Returns the grid that the arguments describe. Without `multirun`, only a recipe's own sweep is expanded."""
     layers, _ = load_layers(arguments, config_dirs, None, Invocation())
     multirun = multirun or _is_multirun(layers)
     is_search = multirun and _has_sweeper_plugin(layers)
-    problems = Problems()
+    problems = ProblemCollector()
 
     overrides: dict[str, str] = {}  # by key
     for argument in arguments:
         with problems.gather():
-            overrides[split(argument)[0]] = argument
+            overrides[split_override(argument)[0]] = argument
     plus_keys = {key for key, override in overrides.items() if override.startswith("+")}
 
     axes: dict[str, list[str]] = {}
@@ -107,11 +107,13 @@ def expand(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multiru
     problems.check()
 
     recipe_override = overrides.get("recipe")
-    if recipe_override and "recipe" not in axes and split(recipe_override)[1] != layers.overrides["recipe"]:
-        return expand([*arguments, recipe_override], config_dirs)  # a glob matched one recipe, whose own sweep counts
+    if recipe_override and "recipe" not in axes and split_override(recipe_override)[1] != layers.overrides["recipe"]:
+        return expand_sweep(
+            [*arguments, recipe_override], config_dirs
+        )  # a glob matched one recipe, whose own sweep counts
 
     direction = flatten(layers.merged.values).get("hydra.sweeper.direction")
-    return Grid(
+    return SweepGrid(
         fixed=[override for key, override in overrides.items() if key not in axes],
         axes=axes,
         space=space if is_search else {},
@@ -132,7 +134,9 @@ def _grid_problems(axes: dict[str, list[str]], is_search: bool) -> Iterator[Prob
         cause = f"The sweep has {num_points:,} points, and the limit is {MAX_POINTS:,}"
         yield Problem(cause, advice="Split it into several", value=num_points, limit=MAX_POINTS)
     if is_search and not axes:
-        yield Problem("The sweeper has nothing to search", advice=f"Give a key several values, or set {SEARCH_SPACE}")
+        yield Problem(
+            "The sweeper has nothing to search", advice=f"Give a key several values, or set {SEARCH_SPACE_KEY}"
+        )
 
 
 def _is_multirun(layers: ConfigLayers) -> bool:
@@ -151,7 +155,7 @@ def _takes_names(key: str, layers: ConfigLayers) -> bool:
     return key in PATH_KEYS or key == "recipe" or layers.is_group(key)
 
 
-def _axis_sources(layers: ConfigLayers, multirun: bool, problems: Problems) -> Iterator[_AxisSource]:
+def _axis_sources(layers: ConfigLayers, multirun: bool, problems: ProblemCollector) -> Iterator[_AxisSource]:
     """Yields each key that may vary: those of the recipes, of the sweeper's parameters, and of the command line."""
     yield from _recipe_axes(layers, problems)
     if multirun:
@@ -163,7 +167,7 @@ def _axis_sources(layers: ConfigLayers, multirun: bool, problems: Problems) -> I
         yield _AxisSource(key, text if may_vary else [text], None)
 
 
-def _recipe_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+def _recipe_axes(layers: ConfigLayers, problems: ProblemCollector) -> Iterator[_AxisSource]:
     """Yields the keys in each recipe's `sweep`, with paths looked up beside the recipe."""
     for recipe in layers.recipes:
         for key, axis in recipe.sweep.items():
@@ -174,16 +178,16 @@ def _recipe_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSour
                 yield _AxisSource(key, axis, f"the sweep of {recipe.layer.origin}")
 
 
-def _search_space_axes(layers: ConfigLayers, problems: Problems) -> Iterator[_AxisSource]:
+def _search_space_axes(layers: ConfigLayers, problems: ProblemCollector) -> Iterator[_AxisSource]:
     """Yields the keys in `hydra.sweeper.params` that the command line does not override."""
     for written_key, value in layers.search_space.items():
         if written_key.lstrip("+") in layers.overrides:
             continue
         with problems.gather():
             if "${" in str(value):
-                value = make_interpolator(layers, Problems(), 0, {"axis": value}).resolve("axis")
+                value = make_interpolator(layers, ProblemCollector(), 0, {"axis": value}).resolve("axis")
             axis = list(map(str, value)) if isinstance(value, list) else str(value)
-            yield _AxisSource(written_key, axis, SEARCH_SPACE)
+            yield _AxisSource(written_key, axis, SEARCH_SPACE_KEY)
 
 
 def _expand_axis(key: str, axis: SweepAxis, layers: ConfigLayers, is_search: bool) -> tuple[list[str], str]:

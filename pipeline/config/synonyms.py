@@ -91,7 +91,7 @@ _OPTIONS_BY_ADVICE = {
     "The metric that a search optimises is select.objective.": "optimized_metric",
     "The server takes its key from PIPELINE_API_KEY.": "api_key",
 }
-INSTEAD = {name: advice for advice, names in _OPTIONS_BY_ADVICE.items() for name in names.split()}
+ADVICE_BY_OPTION = {name: advice for advice, names in _OPTIONS_BY_ADVICE.items() for name in names.split()}
 
 # By group. Spelling alone would take `trt` for trtllm, and `tensorrt_llm` for tensorrt.
 PRESET_BY_SYNONYM = {

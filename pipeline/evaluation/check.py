@@ -18,7 +18,7 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.validator import check_scoring
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Plan
@@ -47,7 +47,7 @@ class CheckPlanContext:
         return self.config.settings.evaluate
 
     def note_idle(self, why: str, *names: str) -> None:
-        self.findings.notes += self.config.idle(why, *(f"evaluate.{name}" for name in names))
+        self.findings.notes += self.config.unused_setting_notes(why, *(f"evaluate.{name}" for name in names))
 
     def check_fits(self, subject: str, key: str, input_len: int, seq_len: int) -> None:
         """That the engine takes sequences so long. `key` is the setting that would shorten them."""
@@ -76,7 +76,7 @@ class CheckPlanContext:
             raise Refused(
                 f"{key} scores text, which means nothing with random weights. Drop it, or model.weights=random."
             )
-        if not self.model.tokenizer and self.model.weights != UNAVAILABLE:
+        if not self.model.tokenizer and self.model.weights != UNAVAILABLE_WEIGHTS:
             raise Refused(f"{key} scores text, and the engine has no tokenizer. Give one as model.tokenizer.")
         check_scoring(2, self.engine)  # a window is held to the longest prompt below
         # A window's last token is scored, but never read.

@@ -61,7 +61,7 @@ class Forecaster:
     @property
     def _lessons(self) -> list[Lesson]:
         folder = absolute(self._settings.output_dir)
-        return self._config.once(("lessons", folder), lambda: read_lessons(folder))
+        return self._config.cached(("lessons", folder), lambda: read_lessons(folder))
 
     def places(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
         """Returns how many requests run at once in a replica: its batch, or as many as a paged KV cache holds."""

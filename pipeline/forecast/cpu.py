@@ -59,8 +59,8 @@ def kernels_of(engine: EngineSpec) -> tuple[Kernel, Kernel]:
         return Kernel(), Kernel()
     bits = int(held[-1])
     if how := engine.quantization:
-        layers = Kernel(bits, how.group_size, how.searches(bits))
-        return layers, Kernel(8, how.group_size) if how.searches(bits) else layers
+        layers = Kernel(bits, how.group_size, how.uses_scale_search(bits))
+        return layers, Kernel(8, how.group_size) if how.uses_scale_search(bits) else layers
     return Kernel(bits, 128, zero_points=True), Kernel()  # as most publishers have it
 
 

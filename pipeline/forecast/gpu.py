@@ -10,7 +10,7 @@ import msgspec
 import yaml
 
 from pipeline.backends import backend
-from pipeline.config.locations import PACKAGED
+from pipeline.config.locations import PACKAGED_DIR
 from pipeline.config.schema import HardwareSettings
 from pipeline.forecast.formula import Replica, Step, Weights, weights_of
 from pipeline.models.tensors import FLOAT_BYTES
@@ -135,6 +135,6 @@ def _preset_for(device: Device) -> HardwareSettings | None:
 
 @cache
 def _presets() -> list[HardwareSettings]:
-    files = sorted((PACKAGED / "conf" / "hardware").glob("*.yaml"))
+    files = sorted((PACKAGED_DIR / "conf" / "hardware").glob("*.yaml"))
     presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)
     return [preset for preset in presets if preset.sm]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pipeline.config.synonyms import INSTEAD
+from pipeline.config.synonyms import ADVICE_BY_OPTION
 from pipeline.importing import flags, programs, wrappers
 from pipeline.importing.shell import unknown
 from pipeline.importing.steps import Fact, Step
@@ -31,7 +31,7 @@ def read_launcher(step: Step, before: Sequence[str]) -> None:
         words = [re.sub(r"^(-[nN])(\d+)$", r"\1=\2", word) for word in before[at + 1 : end]]
         for flag in flags.split(words, ())[0]:
             if flag.name not in _RANK_FLAGS:
-                advice = INSTEAD.get(flag.name, "Hosts and Slurm are set under launch.")
+                advice = ADVICE_BY_OPTION.get(flag.name, "Hosts and Slurm are set under launch.")
                 step.left_out.append((f"{names[at]} {flag.typed}", advice))
             elif re.fullmatch(r"\d{1,9}", text := "".join(flag.values)):
                 ranks = Fact(int(text), f"{flag.typed} {text}", names[at], step.place)
@@ -42,7 +42,7 @@ def read_launcher(step: Step, before: Sequence[str]) -> None:
         if ranks.value is None:
             step.unknown.append(f"The number of ranks of {step}: {why}.")
     elif at is not None and ranks.value:
-        step.left_out.append((f"{ranks.program} {ranks.flag}", INSTEAD["n"]))
+        step.left_out.append((f"{ranks.program} {ranks.flag}", ADVICE_BY_OPTION["n"]))
 
 
 def read_environment(step: Step, before: Sequence[str], outer: Mapping[str, str]) -> None:

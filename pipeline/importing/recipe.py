@@ -7,8 +7,8 @@ import yaml
 
 from pipeline.config.compose import to_yaml
 from pipeline.config.keys import KEYS, setting_of
-from pipeline.config.locations import PACKAGED
-from pipeline.config.synonyms import INSTEAD
+from pipeline.config.locations import PACKAGED_DIR
+from pipeline.config.synonyms import ADVICE_BY_OPTION
 from pipeline.importing import adapters, programs, selection, servers
 from pipeline.importing.backend_choice import choose_backend
 from pipeline.importing.steps import Step
@@ -74,9 +74,9 @@ def _engine(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> N
         if step.program.stage == "run":
             stated["engine"] = folder.value
         else:
-            step.left_out.append((folder.flag, INSTEAD["checkpoint_dir"]))
+            step.left_out.append((folder.flag, ADVICE_BY_OPTION["checkpoint_dir"]))
     if attention := step.facts.get(programs.ATTENTION_DTYPE):
-        step.left_out.append((attention.flag, INSTEAD["gpt_attention_plugin"]))
+        step.left_out.append((attention.flag, ADVICE_BY_OPTION["gpt_attention_plugin"]))
     if multi_model := step.facts.get(programs.MULTI_MODEL):
         step.left_out.append((multi_model.flag, "A server holds one model."))
 
@@ -88,7 +88,7 @@ def _weights(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> 
 
 def _limits(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
     if budget := step.facts.get(programs.TOKEN_BUDGET):
-        step.left_out.append((budget.flag, INSTEAD["max_num_tokens"]))
+        step.left_out.append((budget.flag, ADVICE_BY_OPTION["max_num_tokens"]))
     if not (answer := step.known(programs.ANSWER_LIMIT)):
         return
     if step.program.is_a_rank:  # it generates that many, too
@@ -142,7 +142,9 @@ def model_preset(values: Mapping[str, Any]) -> str | None:
     """One of ours for the same model. It has the model's shape, so a plan needs no access to the hub."""
     if "model.source" not in values:
         return _PRESET_OF_VARIANT.get(values.get("model.variant", ""))
-    presets = {file.stem: yaml.safe_load(file.read_bytes()) for file in (PACKAGED / "conf" / "model").glob("*.yaml")}
+    presets = {
+        file.stem: yaml.safe_load(file.read_bytes()) for file in (PACKAGED_DIR / "conf" / "model").glob("*.yaml")
+    }
     same = [name for name, preset in presets.items() if preset.get("source", "") == values["model.source"]]
     return same[0] if same and "model.revision" not in values else None
 

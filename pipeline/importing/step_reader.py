@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pipeline.config.keys import meant_key
-from pipeline.config.synonyms import INSTEAD
+from pipeline.config.keys import canonical_key
+from pipeline.config.synonyms import ADVICE_BY_OPTION
 from pipeline.importing import flags, programs, wrappers
 from pipeline.importing.config_files import flags_in
 from pipeline.importing.flags import Flag
@@ -150,7 +150,7 @@ def _read_flag(step: Step, flag: Flag) -> None:
     if flag.root in program.objects:
         _read_object(step, replace(flag, name=flag.name.replace(flag.root, program.objects[flag.root], 1)))
     elif flag.name in program.known_flags:
-        key = program.own.get(flag.name) or meant_key(flag.name)
+        key = program.own.get(flag.name) or canonical_key(flag.name)
         assert key, f"{flag.name} is missing from config.synonyms"
         if key != programs.CONFIG_FILE:
             _state(step, key, flag)
@@ -162,9 +162,9 @@ def _read_flag(step: Step, flag: Flag) -> None:
 
 
 def _advice(flag: Flag) -> str:
-    if flag.root in INSTEAD:
-        return INSTEAD[flag.root]
-    near = meant_key(flag.root)
+    if flag.root in ADVICE_BY_OPTION:
+        return ADVICE_BY_OPTION[flag.root]
+    near = canonical_key(flag.root)
     return f"The nearest setting is {near}." if near else ""
 
 

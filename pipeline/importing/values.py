@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.config.keys import KEYS, checked
+from pipeline.config.keys import KEYS, validate_setting
 from pipeline.config.schema import PATH_KEYS, TEXT_KEYS
 from pipeline.errors import Refused
 from pipeline.importing import flags, programs
@@ -48,6 +48,6 @@ def typed(key: str, values: Sequence[str]) -> Any:
             raise ValueError(f"That is no value of {key}.")
         text = re.sub(r"^(\d+)\.$", r"\1", re.sub(r"^\.", "0.", text))  # Python's float() takes 1. and .5
     try:
-        return checked(key, list(values) if key == "generation.stop" else text)
+        return validate_setting(key, list(values) if key == "generation.stop" else text)
     except Refused as refusal:
         raise ValueError(refusal.problems[0]) from None

@@ -90,7 +90,7 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
 
     for name, keys in _SETTINGS_BY_LAUNCH_NAME.items():
         if settings.name != name:
-            findings.notes += config.idle(f"without launch={name}", *(f"launch.{key}" for key in keys))
+            findings.notes += config.unused_setting_notes(f"without launch={name}", *(f"launch.{key}" for key in keys))
     return _with_threads(launch, config)
 
 
@@ -128,7 +128,7 @@ def _plan_local_launch(
 ) -> Launch:
     """Returns the launch for `launch=local`, in which every rank is on this machine."""
     launcher = _placeholder_launcher(layout)
-    with findings.obstructing("run"):
+    with findings.gather_obstacles("run"):
         launcher = mpi.local_launcher(layout.world_size, library)
 
     replica = ReplicaLaunch((*launcher.prefix, *launch.command))
@@ -153,7 +153,7 @@ def _plan_hosts_launch(
         hosts_by_replica.append(tuple(Host(name, ranks, (ssh, name)) for name, ranks in placement.items()))
 
     launchers = [_placeholder_launcher(layout)] * len(placements)
-    with findings.obstructing("run"):
+    with findings.gather_obstacles("run"):
         launchers = [mpi.remote_launcher(hosts, ssh, forwarded, library) for hosts in hosts_by_replica]
 
     replicas = []
@@ -194,7 +194,7 @@ def _find_ssh(config: Config, hosts: Sequence[str], findings: Findings) -> str:
 
     if not all(is_this_machine(host) for host in hosts):
         problem = config.problem("launch.ssh", "is not a program here", advice="Install it, or name another")
-        findings.obstruct("run", problem)
+        findings.add_obstacles("run", problem)
     return configured
 
 

@@ -23,7 +23,7 @@ from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect, has_tokenizer
 from pipeline.models.weights import identity, read_tensors, weight_files
 from pipeline.models.wrappers import wrapper_marks
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, Packing, Source
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, Packing, Source
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST
@@ -74,7 +74,7 @@ def resolve_model(settings: ModelSettings, findings: Findings, *, converted: boo
         spec = replace(spec, vocab_size=adapter.vocab_size(spec))
         FittedAdapter(adapter, spec, folder.name if folder else settings.source)  # refuses a misfit before any download
 
-    weights = RANDOM_WEIGHTS if random else UNAVAILABLE
+    weights = RANDOM_WEIGHTS if random else UNAVAILABLE_WEIGHTS
     if random:
         findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
     elif folder:
@@ -135,7 +135,7 @@ def _open(settings: ModelSettings, source: str, findings: Findings) -> tuple[Fol
     except Unavailable as error:
         if not settings.shape:
             raise
-        findings.obstruct("convert", *error.problems)
+        findings.add_obstacles("convert", *error.problems)
         findings.notes.append("The model's files are out of reach, so this plan uses the shape in its preset.")
         return None, None
     if settings.revision and not folder.commit:
@@ -253,5 +253,5 @@ def _tokenizer(
                 problem = f"The tokenizer of {folder.name} cannot be read: {first_line(error)}."
                 raise Refused(f"{problem} Download it again, or give another with model.tokenizer.") from None
         if folder and settings.weights != "random":
-            findings.obstruct("run", f"{folder.name} has no tokenizer. Give one with model.tokenizer.")
+            findings.add_obstacles("run", f"{folder.name} has no tokenizer. Give one with model.tokenizer.")
     return None, {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from pipeline.errors import Problems, Refused
+from pipeline.errors import ProblemCollector, Refused
 from pipeline.models.folder import Folder
 from pipeline.models.pickles import read_pickled
 from pipeline.models.tensors import StoredTensor, read_safetensors
@@ -50,7 +50,7 @@ def weight_files(folder: Folder) -> list[str]:
 def read_tensors(folder: Folder, files: Sequence[str]) -> dict[str, StoredTensor]:
     """Every tensor in the files. Only their headers are read."""
     tensors: dict[str, StoredTensor] = {}
-    problems = Problems()
+    problems = ProblemCollector()
     for file in files:
         with problems.gather():
             read = read_safetensors if PurePath(file).suffix == ".safetensors" else read_pickled

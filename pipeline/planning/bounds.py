@@ -32,7 +32,7 @@ class Bound:
     def asks_throughput(self) -> bool:
         return self.side == "min" and "_per_s" in self.metric
 
-    def missed_by(self, metrics: Mapping[str, float]) -> str | None:
+    def describe_miss(self, metrics: Mapping[str, float]) -> str | None:
         if (value := metrics.get(self.metric)) is None:
             return f"{self.metric} was not measured"
         met = value >= self.limit if self.side == "min" else value <= self.limit  # NaN meets neither

@@ -11,16 +11,16 @@ from msgspec import structs
 from pipeline.backends import Backend, backend
 from pipeline.config import Config
 from pipeline.config.schema import ParallelSettings, SelectSettings
-from pipeline.errors import Fix, Problem, Problems
+from pipeline.errors import Fix, Problem, ProblemCollector
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.forecast import Deployment, devices_of
 from pipeline.forecast.gpu import Widths
 from pipeline.launch.hosts import read_hosts
 from pipeline.models.resolve import Model
 from pipeline.planning.bounds import FORECAST_METRICS, Bound, bounds_of, forecast_metrics
+from pipeline.planning.demand import Demand
 from pipeline.planning.engine import engine_maker
 from pipeline.planning.kv_cache import PoolBudget
-from pipeline.planning.load import Demand
 from pipeline.spec.artifacts import EngineSpec, Limits
 from pipeline.spec.forecast import Forecast, Range
 from pipeline.spec.hardware import Device
@@ -77,7 +77,7 @@ def layouts(parallel: ParallelSettings, heads: int, room: Room) -> list[Layout]:
 
 
 def engine_at(
-    config: Config, chosen: Backend, model: Model, device: Device, limits: Limits, refusals: Problems
+    config: Config, chosen: Backend, model: Model, device: Device, limits: Limits, refusals: ProblemCollector
 ) -> EngineSpec | None:
     """None if the backend's rules refuse the config's layout. Their reasons are added to `refusals`."""
     chosen.check_layout(config, model.spec, findings := Findings())
@@ -98,7 +98,7 @@ def with_more_gpus(
     replicas, chosen = config.settings.parallel.replicas, backend(engine.backend)
     for layout in layouts(ParallelSettings("auto", "auto"), model.spec.num_heads, room):
         fewer = min(replicas, room.total // layout.world_size)
-        other = engine_at(with_layout(config, layout, fewer), chosen, model, device, engine.limits, Problems())
+        other = engine_at(with_layout(config, layout, fewer), chosen, model, device, engine.limits, ProblemCollector())
         if layout.world_size > engine.parallel.world_size and other and demand.fullness(other, device) <= 1:
             ways = {"parallel.tp": layout.tp, "parallel.pp": layout.pp, "parallel.dp": fewer}
             fix = {key: value for key, value in ways.items() if value != config.values[key]}
@@ -198,7 +198,7 @@ def _overloaded(deployment: Deployment, demand: Demand, forecast: Forecast | Non
 
 def _missed(bound: Bound, metrics: dict[str, Range], forecast: Forecast | None) -> Miss | None:
     figures = metrics[bound.metric]
-    if not (what := bound.missed_by({bound.metric: figures.expected})):
+    if not (what := bound.describe_miss({bound.metric: figures.expected})):
         return None
     if forecast and math.isinf(figures.expected):
         used = forecast.capacity_used or 1

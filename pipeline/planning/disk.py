@@ -17,7 +17,7 @@ from pipeline.models.parts import parameters
 from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
 from pipeline.models.weights import weight_files
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
 from pipeline.store.cache import unfinished_builds
 from pipeline.store.files import folder_size
@@ -65,7 +65,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
             parts = ", ".join(f"{format_bytes(nbytes)} for the {what}" for what, _, nbytes in shared)
             fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
             problem = f"The run needs {format_bytes(total)} of disk ({parts}), and {folder} has {format_bytes(free)} free. Try {fix}."
-            findings.obstruct(stage, problem)
+            findings.add_obstacles(stage, problem)
 
 
 def _built_in(engine: EngineSpec) -> str:
@@ -76,7 +76,7 @@ def _built_in(engine: EngineSpec) -> str:
 
 
 def _download(model: Model, precision: str | None) -> list[tuple[str, Path, float]]:
-    if model.weights in (RANDOM_WEIGHTS, UNAVAILABLE):
+    if model.weights in (RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS):
         return []
     try:
         folder = open_folder(model.source.name, model.source.revision)

@@ -50,7 +50,7 @@ def engine_maker(
     tokenizer = digest_of(model.tokenizer_files) if model.tokenizer_files else None
     if not quantization or quantization.weights == "fp8":
         when = "on a model that is already quantized" if model.scheme else "without dtype=int8 or int4"
-        findings.notes += config.idle(when, "dtype.group_size", "dtype.method")
+        findings.notes += config.unused_setting_notes(when, "dtype.group_size", "dtype.method")
     published = {"quant_algo": model.scheme.algo} if model.scheme and not backend.builds else {}
     published |= {"outlined": model.outlined} if model.outlined else {}
     kv_cache = _kv_cache(config, backend, model, device, findings)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.config import Config
-from pipeline.config.keys import checked
+from pipeline.config.keys import validate_setting
 from pipeline.errors import Problem
 from pipeline.models.generation_config import PENALTIES, SAMPLING, UNSUPPORTED, UNSUPPORTED_SAMPLING
 from pipeline.models.resolve import Model
@@ -14,7 +14,7 @@ from pipeline.spec.work import Prompt
 from pipeline.text import join_first
 
 SWITCH = "generation_config"
-LENGTH = "generation.max_new_tokens"
+MAX_NEW_TOKENS_KEY = "generation.max_new_tokens"
 SCHEMA_ANSWER_TOKENS = 1024
 _FILE = "the model's generation_config.json"
 _BANNED = -100.0  # the lowest logit bias
@@ -42,7 +42,7 @@ def follow_generation_config(config: Config, model: Model, findings: Findings, *
         key = f"generation.{name}"
         if value is not None and key not in config.chosen:
             with findings.gather():
-                followed[key] = checked(key, value, _FILE)
+                followed[key] = validate_setting(key, value, _FILE)
 
     unsupported = list(UNSUPPORTED)
     if samples and not chose_temperature:
@@ -55,12 +55,12 @@ def follow_generation_config(config: Config, model: Model, findings: Findings, *
 
 def needs_whole_answers(config: Config) -> bool:
     """Returns whether answers follow a schema with no stated length. One that is cut then fails the run."""
-    return bool(config.settings.generation.json_schema) and not config.stated(LENGTH)
+    return bool(config.settings.generation.json_schema) and not config.stated(MAX_NEW_TOKENS_KEY)
 
 
 def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[Prompt]) -> Config:
     """Returns the config with a default length that lets a JSON answer end. Half of one is of no use."""
-    if not (prompts and needs_whole_answers(config)) or LENGTH in config.chosen or config.is_recorded:
+    if not (prompts and needs_whole_answers(config)) or MAX_NEW_TOKENS_KEY in config.chosen or config.is_recorded:
         return config
     longest = max(len(prompt.token_ids) for prompt in prompts)
-    return config.with_values({LENGTH: min(SCHEMA_ANSWER_TOKENS, limits.seq_len - longest)})
+    return config.with_values({MAX_NEW_TOKENS_KEY: min(SCHEMA_ANSWER_TOKENS, limits.seq_len - longest)})

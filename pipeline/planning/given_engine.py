@@ -12,8 +12,8 @@ from pipeline.errors import Refused, cite
 from pipeline.models import tokenizer
 from pipeline.models.end_tokens import with_end_of_turn
 from pipeline.models.resolve import Model
-from pipeline.planning.models import resolve_once
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
+from pipeline.planning.model import resolve_once
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST, DamagedArtifact, decode_inputs, verify_artifact
 from pipeline.store.digests import digest_of
@@ -29,7 +29,7 @@ class GivenEngine:
     model: Model
 
 
-def not_an_artifact(path: Path) -> str:
+def why_not_an_artifact(path: Path) -> str:
     """The rest of a sentence about a path that was given as an engine."""
     if (path / "result.json").is_file():
         with suppress(Refused):
@@ -49,7 +49,7 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         raise Refused(f"engine={folder} is not a folder. Give the one that holds its {MANIFEST} or config.json.")
     if not (path / MANIFEST).exists():
         if not (artifact := read_foreign(path)):
-            raise Refused(f"engine={folder} {not_an_artifact(path)}")
+            raise Refused(f"engine={folder} {why_not_an_artifact(path)}")
         spec, model = artifact.describe(config, findings)
         _check_stated(config, spec, findings)
         return GivenEngine(path, None, spec, model)
@@ -78,7 +78,7 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
         elsewhere = Findings()
         other = resolve_once(config, stated, elsewhere)
         elsewhere.check()
-        if other.weights != UNAVAILABLE and spec.checkpoint.weights != RANDOM_WEIGHTS:
+        if other.weights != UNAVAILABLE_WEIGHTS and spec.checkpoint.weights != RANDOM_WEIGHTS:
             if (other.weights, other.adapter, other.spec) != (
                 spec.checkpoint.weights,
                 spec.checkpoint.adapter,
@@ -94,8 +94,8 @@ def open_engine(config: Config, folder: str, findings: Findings) -> GivenEngine:
                 config.problem("model.tokenizer", "is not the engine's own", advice="Drop it, or drop engine=")
             )
     if not files and spec.checkpoint.weights != RANDOM_WEIGHTS:
-        findings.obstruct("run", f"engine={folder} has no tokenizer. Build it again with model.tokenizer.")
-    own_tokenizer = config.once(("tokenizer", manifest.key), lambda: tokenizer.from_files(files)) if files else None
+        findings.add_obstacles("run", f"engine={folder} has no tokenizer. Build it again with model.tokenizer.")
+    own_tokenizer = config.cached(("tokenizer", manifest.key), lambda: tokenizer.from_files(files)) if files else None
     if spec.checkpoint.weights != RANDOM_WEIGHTS:  # a stored engine's end tokens may lack its template's
         spec = msgspec.structs.replace(spec, end_token_ids=with_end_of_turn(spec.end_token_ids, own_tokenizer))
     model = Model(

@@ -108,7 +108,7 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, (), chosen.rebuild_advice(config, engine)))
     elif config.settings.launch.name == "local":
-        findings.obstruct("run", *islice(_lacking_here(survey_gpus(), config, engine, device, launch, need), 1))
+        findings.add_obstacles("run", *islice(_lacking_here(survey_gpus(), config, engine, device, launch, need), 1))
 
 
 def _fewer_replicas(engine: EngineSpec, gpus: int) -> list[Fix]:

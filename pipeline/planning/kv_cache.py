@@ -82,7 +82,7 @@ def plan_kv_cache(
         if not device.memory and config.settings.launch.name == "hosts":
             cause = "cannot be worked out, since the memory of the hosts' GPUs is not known"
             advice = "Give a number, or name the GPU, as in hardware=l4"
-            findings.obstruct("run", config.problem(KEY, cause, advice=advice))
+            findings.add_obstacles("run", config.problem(KEY, cause, advice=advice))
     else:
         tokens = budget.pool.in_whole_blocks(stated)
         findings.add(*_below_one_request(config, engine, budget.pool, tokens))
@@ -144,7 +144,7 @@ def _report_too_large(config: Config, budget: PoolBudget, tokens: int, memory: i
     if budget.device.declared:
         findings.add(problem)
     else:
-        findings.obstruct("run", problem)
+        findings.add_obstacles("run", problem)
 
 
 def _beside_other_processes(
@@ -168,7 +168,7 @@ def _beside_other_processes(
     else:
         return tokens
     if runs:
-        findings.obstruct("run", problem)
+        findings.add_obstacles("run", problem)
     else:
         findings.notes.append(problem.sentence())
     return tokens

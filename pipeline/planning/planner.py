@@ -19,15 +19,16 @@ from pipeline.forecast.other_backends import fewer_gpus_notes
 from pipeline.launch.planning import plan_launch
 from pipeline.models.fields import Unconvertible
 from pipeline.models.resolve import Model
-from pipeline.planning import kv_cache, memory, reuse
+from pipeline.planning import fit, kv_cache
+from pipeline.planning import stages as reuse
 from pipeline.planning.candidates import with_layout, with_more_gpus
+from pipeline.planning.demand import Demand
 from pipeline.planning.disk import Build, check_disk, check_writable
 from pipeline.planning.engine import USUAL_BATCH, engine_maker, packing_notes
 from pipeline.planning.generation import follow_generation_config, needs_whole_answers, with_room_for_schema
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.planning.hardware import check_devices, gpu_here, resolve_hardware
-from pipeline.planning.load import Demand
-from pipeline.planning.models import resolve_once
+from pipeline.planning.model import resolve_once
 from pipeline.planning.sizing import Search
 from pipeline.planning.speculation import (
     Drafting,
@@ -43,14 +44,14 @@ from pipeline.requests.notes import setting_notes
 from pipeline.requests.template_checks import check_chat_settings
 from pipeline.requests.validator import Validator
 from pipeline.requests.workload import encode_workload, read_given_prompts
-from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec, Limits
+from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec, Limits
 from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.launch import Launch
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import (
     PLAN_VERSION,
     STAGES,
-    Draft,
+    DraftPlan,
     Findings,
     Obstacle,
     Plan,
@@ -85,7 +86,9 @@ def _with_working_fixes(config: Config, problem: Problem, known: Sequence[Proble
     def obstacles(fix: Fix) -> list[Problem]:
         try:
             if _FAR_REACHING & fix.keys():
-                _decide(config.amended([cite(*each) for each in fix.items()]), None, with_prompts=False, here=False)
+                _decide(
+                    config.with_overrides([cite(*each) for each in fix.items()]), None, with_prompts=False, here=False
+                )
         except Refused as refusal:
             others = {each.cause for each in known if each is not problem}
             return [each for each in refusal.details if each.cause not in others]
@@ -149,7 +152,9 @@ def _decide(
         settings = config.settings
     findings.notes += [*setting_notes(config, model), *_unread_settings(config, chosen)]
     if settings.track.name == "none":
-        findings.notes += config.idle("without track=mlflow", "track.uri", "track.experiment", "track.answers")
+        findings.notes += config.unused_setting_notes(
+            "without track=mlflow", "track.uri", "track.experiment", "track.answers"
+        )
     if "options" in chosen.reads and MASK in str(settings.backend.options):
         findings.add(_holds_a_secret(config, "backend.options"))
 
@@ -203,10 +208,10 @@ def _decide(
         check_draft(config, drafting, engine, device, findings)
         draft = _plan_draft(drafting, engine, cache_dir, until or STAGES[-1])
         builds.append(Build("draft", drafting.model, draft.engine, draft.stages))
-        short = memory.host_shortage(draft.engine, device, draft.stages["build"].host_memory)
-        findings.obstruct("build", *map(of_the_draft, short))
+        short = fit.host_shortage(draft.engine, device, draft.stages["build"].host_memory)
+        findings.add_obstacles("build", *map(of_the_draft, short))
     _check_memory(config, model, deployment, demand, stages["build"], findings)
-    findings.obstruct("build", *memory.host_shortage(engine, device, stages["build"].host_memory))
+    findings.add_obstacles("build", *fit.host_shortage(engine, device, stages["build"].host_memory))
     with findings.gather():
         check_writable("output_dir", output_dir)
     if any(stage.action == "build" for each in builds for stage in each.stages.values()):
@@ -217,7 +222,7 @@ def _decide(
     # What this machine lacks for a job's later stages is for the job's node to say.
     obstacles = [(stage, problem) for stage, problem in findings.obstacles if stage == "convert" or not launch.job]
     # A plan for another machine's GPU, or for a model that is out of reach, only lists what is in the way here.
-    if until or (here and model.weights != UNAVAILABLE and not (device.declared and device.is_gpu)):
+    if until or (here and model.weights != UNAVAILABLE_WEIGHTS and not (device.declared and device.is_gpu)):
         reached = STAGES[: STAGES.index(until) + 1] if until else STAGES
         findings.add(*(problem for stage, problem in obstacles if stage in reached))
     findings.check()
@@ -264,14 +269,14 @@ def _check_memory(
     engine, device, drafting = deployment.engine, deployment.device, demand.drafting
     shortage = None
     if demand.fullness(engine, device) > 1:
-        shortage = (drafting.shortage if drafting else memory.shortage)(engine, device, demand.seq_len)
+        shortage = (drafting.shortage if drafting else fit.shortage)(engine, device, demand.seq_len)
         shortage = with_more_gpus(shortage, config, model, engine, device, demand)
     elif build.key and build.action != "build":
-        shortage = memory.measured_shortage(engine, Path(str(build.path)), device, demand.seq_len)
+        shortage = fit.measured_memory_problem(engine, Path(str(build.path)), device, demand.seq_len)
     if not shortage:
         return
     if not device.declared:
-        findings.obstruct("run", shortage)
+        findings.add_obstacles("run", shortage)
         return
     if model.packing and backend(engine.backend).builds and device.is_gpu:  # others may hold the levels in less
         others = [*readers_of(model), *auto_backends(on_gpu=True)]
@@ -313,7 +318,7 @@ def _unread_settings(config: Config, chosen: Backend) -> Iterator[str]:
     for name in BackendSettings.__struct_fields__:
         if name not in ("name", *chosen.reads) and config.changed(key := f"backend.{name}"):
             readers = " or ".join(other.name for other in all_backends() if name in other.reads)
-            yield from config.idle(f"without backend={readers}", key)
+            yield from config.unused_setting_notes(f"without backend={readers}", key)
 
 
 def _plan_stages(
@@ -336,10 +341,10 @@ def _plan_stages(
     return planned | {later: StagePlan("skip", "not asked for") for later in STAGES[STAGES.index(until) + 1 :]}
 
 
-def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage) -> Draft:
+def _plan_draft(drafting: Drafting, target: EngineSpec, cache_dir: Path, until: Stage) -> DraftPlan:
     engine = drafting.beside(target)
     stages = _plan_stages(engine, drafting.given, cache_dir, EvaluationPlan(), until)
-    return Draft(drafting.model.source, engine, {name: stages[name] for name in STAGES[:2]}, drafting.shares_cache)
+    return DraftPlan(drafting.model.source, engine, {name: stages[name] for name in STAGES[:2]}, drafting.shares_cache)
 
 
 def _resolved(

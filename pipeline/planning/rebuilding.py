@@ -11,14 +11,14 @@ from pipeline.config import settings_of
 from pipeline.config.schema import ModelSettings
 from pipeline.errors import Refused
 from pipeline.models.resolve import resolve_model
-from pipeline.spec.artifacts import UNAVAILABLE
+from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS
 from pipeline.spec.plan import Findings, Plan
 from pipeline.store.cache import registered_records
 from pipeline.store.digests import digest_of
 from pipeline.store.records import RunFolder
 
 
-def rebuild_obstacle(plan: Plan, *, draft: bool = False) -> str | None:
+def why_not_rebuildable(plan: Plan, *, draft: bool = False) -> str | None:
     """Returns why a new build would not give the Plan's engine, or its draft. None means that it would."""
     built = plan.builds[-1] if draft else plan
     source, engine = built.source, built.engine
@@ -29,7 +29,7 @@ def rebuild_obstacle(plan: Plan, *, draft: bool = False) -> str | None:
         model = resolve_model(settings, Findings())
     except (Refused, OSError):
         model = None
-    if model is None or model.weights == UNAVAILABLE:
+    if model is None or model.weights == UNAVAILABLE_WEIGHTS:
         return f"the model cannot be read from {source.name}"
     same = {
         "weights": model.weights == engine.checkpoint.weights,
@@ -69,7 +69,7 @@ class NeededEngines:
             keys = [built.stages["build"].key for built in plan.builds]
             if engine.name not in keys:
                 continue
-            obstacle = rebuild_obstacle(plan, draft=engine.name != keys[0])
+            obstacle = why_not_rebuildable(plan, draft=engine.name != keys[0])
             if obstacle is None:
                 return None
             reason = f"{record} needs it, and {obstacle}"

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend
 from pipeline.config import Config
-from pipeline.config.overrides import recordable, split
-from pipeline.errors import Fix, Problem, Problems, Refused, cite
+from pipeline.config.overrides import split_override, without_secrets
+from pipeline.errors import Fix, Problem, ProblemCollector, Refused, cite
 from pipeline.evaluation.checks import get_metric
 from pipeline.forecast import devices_of
 from pipeline.forecast.other_backends import alternatives_to
@@ -29,8 +29,8 @@ from pipeline.planning.candidates import (
     trials,
     with_layout,
 )
+from pipeline.planning.demand import Demand
 from pipeline.planning.engine import resolve_limits
-from pipeline.planning.load import Demand
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.forecast import Candidate, Sizing
 from pipeline.spec.hardware import Device
@@ -77,7 +77,7 @@ class Search:
             most_ranks = best.ranks - 1 if best else math.inf
             if layout.world_size > most_ranks:
                 break
-            if not (ladder := self._ladder(layout, room, Problems())):
+            if not (ladder := self._ladder(layout, room, ProblemCollector())):
                 continue
             trial, replicas = ladder
             if best:
@@ -95,7 +95,7 @@ class Search:
             return [self.given.parallel]
         return layouts(self.config.settings.parallel, self.model.spec.num_heads, room)
 
-    def _ladder(self, layout: Layout, room: Room, refusals: Problems) -> Ladder | None:
+    def _ladder(self, layout: Layout, room: Room, refusals: ProblemCollector) -> Ladder | None:
         """Returns None if the backend refuses the layout, and adds its reasons to `refusals`."""
         demand, dp = self.demand, self.config.settings.parallel.dp
         limits = resolve_limits(demand.fixed, demand.settings.generation, demand.seq_len, lambda _: 0)
@@ -111,13 +111,13 @@ class Search:
         parallel = self.config.settings.parallel
         passed: list[Trial] = []
         ladders: list[Ladder] = []
-        refusals: list[Problems] = []
+        refusals: list[ProblemCollector] = []
         for layout in self._layouts(room):
             least = min((trial.ranks for trial in passed), default=math.inf)
             # One layout beyond those that could win shows what more devices would buy.
             if layout.world_size * parallel.replicas > least and (len(passed) > 1 or layout.world_size > 2 * least):
                 break
-            refusals.append(Problems())
+            refusals.append(ProblemCollector())
             if ladder := self._ladder(layout, room, refusals[-1]):
                 ladders.append(ladder)
                 if not (found := _fewest_replicas(ladder)).misses:
@@ -226,14 +226,16 @@ class Search:
         pinned["limits.max_batch_size"] = best.deployment.engine.limits.max_batch_size
         if load and load.arrival_rate and not settings.evaluate.requests:
             pinned["evaluate.requests"] = min(max(32, math.ceil(_SETTLED_S * load.arrival_rate)), 1_000_000)
-        kept = [word for word in self.config.overrides if split(word)[0] not in ("parallel", *pinned)]
+        kept = [word for word in self.config.overrides if split_override(word)[0] not in ("parallel", *pinned)]
         # Only a sweep is held to `select`, and bounds that a recipe states do not make one.
-        as_sweep = bounds_of(settings.select) and not any(split(word)[0].startswith("select.") for word in kept)
+        as_sweep = bounds_of(settings.select) and not any(
+            split_override(word)[0].startswith("select.") for word in kept
+        )
         return (
             "pipeline",
             "evaluate",
             *["-m"] * bool(as_sweep),
-            *recordable(kept),
+            *without_secrets(kept),
             *map(cite, pinned, pinned.values()),
         )
 

@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend, backend, default_backend
 from pipeline.config import Config
-from pipeline.config.compose import Base, compose
+from pipeline.config.compose import compose
+from pipeline.config.loading import BaseSettings
 from pipeline.config.schema import DtypeSettings, ModelSettings, ParallelSettings, Settings
 from pipeline.errors import Problem, Refused
 from pipeline.models import checkpoint
 from pipeline.models.resolve import Model
-from pipeline.planning import memory
+from pipeline.planning import fit
 from pipeline.planning.engine import engine_maker
 from pipeline.planning.given_engine import GivenEngine, open_engine
-from pipeline.planning.models import resolve_once
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec, Limits, Quantization
+from pipeline.planning.model import resolve_once
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec, Limits, Quantization
 from pipeline.spec.hardware import Device
 from pipeline.spec.plan import Findings, Memory, RankPlan
 from pipeline.store.files import absolute
@@ -53,7 +54,7 @@ class Drafting:
 
     def shortage(self, target: EngineSpec, device: Device, needed_seq_len: int) -> Problem:
         taken = self.taken(target, device)
-        found = memory.shortage(target, replace(device, memory=max(1, (device.memory or 0) - taken)), needed_seq_len)
+        found = fit.shortage(target, replace(device, memory=max(1, (device.memory or 0) - taken)), needed_seq_len)
         return found._replace(
             cause=f"{found.cause} beside the {format_bytes(taken)} of the draft", fixes=[*found.fixes, _NGRAM]
         )
@@ -85,12 +86,14 @@ def plan_drafting(
         "self": "model",
         "draft": "",
     }
-    findings.notes += config.idle(
+    findings.notes += config.unused_setting_notes(
         f"with speculate={settings.name}", *(f"speculate.{name}" for name in unread[settings.name].split())
     )
     if settings.engine and settings.name in ("self", "draft"):
         built = "dtype" if settings.name == "self" else "dtype model"
-        findings.notes += config.idle("with speculate.engine", *(f"speculate.{name}" for name in built.split()))
+        findings.notes += config.unused_setting_notes(
+            "with speculate.engine", *(f"speculate.{name}" for name in built.split())
+        )
     if settings.name != "off" and not chosen.stepped:
         cause = f"cannot be used: backend={chosen.name} has a scheduler of its own"
         raise Refused(Problem(cause, [_OFF, _stepped(device)], key="speculate", value=settings.name))
@@ -98,7 +101,7 @@ def plan_drafting(
         return None
     if settings.engine:
         makings = ["speculate.dtype", *["speculate.model"] * (settings.name == "draft")]
-        findings.notes += config.idle("beside speculate.engine, which is built already", *makings)
+        findings.notes += config.unused_setting_notes("beside speculate.engine, which is built already", *makings)
         return _given(config, settings.engine, model)
     if given and (library := given.spec.options.get("library")):  # one rank loads both
         alike = replace(config.settings.backend, library=library)
@@ -230,13 +233,15 @@ def _narrower(config: Config, chosen: Backend, model: Model, device: Device, fin
 def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: Device, findings: Findings) -> Drafting:
     own, kind = Findings(), "random" if target.weights == RANDOM_WEIGHTS else "pretrained"
     try:
-        described = config.once(("draft", name), lambda: _described(config, name))
+        described = config.cached(("draft", name), lambda: _described(config, name))
         model = resolve_once(config, replace(described, weights=kind), own)
         own.check()
     except Refused as refusal:
         raise Refused(*(_unusable(config, each) for each in refusal.problems)) from None
     _check_vocabulary(config, "speculate.model", model, target)
-    findings.obstruct("convert", *(_unusable(config, each.sentence()) for at, each in own.obstacles if at == "convert"))
+    findings.add_obstacles(
+        "convert", *(_unusable(config, each.sentence()) for at, each in own.obstacles if at == "convert")
+    )
     weights = _weights(config, chosen, device)
     dtype = DtypeSettings(weights="auto" if model.scheme or weights == "float" else weights)  # type: ignore[arg-type]
     alone = changed(config, settings=replace(config.settings, dtype=dtype, parallel=ParallelSettings()), origins={})
@@ -249,14 +254,14 @@ def _smaller(config: Config, chosen: Backend, target: Model, name: str, device: 
     # A record must run without the presets, so it names the source wherever that says as much.
     source = model.source.name
     plain = replace(described, source=source, shape=None) == ModelSettings(source) and "/" in source
-    whole = plain and not (described.shape and model.weights in (RANDOM_WEIGHTS, UNAVAILABLE))
+    whole = plain and not (described.shape and model.weights in (RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS))
     return Drafting(model, beside, shares_cache=False, resolved={"speculate.model": source if whole else name})
 
 
 def _described(config: Config, name: str) -> ModelSettings:
     if "/" in name or absolute(name).is_dir():
         return ModelSettings(name)
-    return compose([f"model={name}"], config.config_dirs, Base({})).settings.model
+    return compose([f"model={name}"], config.config_dirs, BaseSettings({})).settings.model
 
 
 def _unusable(config: Config, said: str) -> Problem:
@@ -273,11 +278,11 @@ def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> 
     if abs(ours - theirs) > _PADDING * ours:
         cause = f"has a vocabulary of {theirs:,} tokens, and the model one of {ours:,}"
         raise Refused(config.problem(key, cause, _NGRAM, advice=advice))
-    if not (draft.tokenizer and target.tokenizer) or UNAVAILABLE in (draft.weights, target.weights):
+    if not (draft.tokenizer and target.tokenizer) or UNAVAILABLE_WEIGHTS in (draft.weights, target.weights):
         return
     guessed, meant = draft.tokenizer.token, target.tokenizer.token
     if draft.tokenizer_files != target.tokenizer_files:
         differing = (token for token in range(min(ours, theirs)) if guessed(token) != meant(token))
-        if (at := config.once((draft.tokenizer, target.tokenizer), lambda: next(differing, None))) is not None:
+        if (at := config.cached((draft.tokenizer, target.tokenizer), lambda: next(differing, None))) is not None:
             cause = f"has another vocabulary: its token {at:,} is {guessed(at)!r}, and the model's is {meant(at)!r}"
             raise Refused(config.problem(key, cause, _NGRAM, advice=advice))

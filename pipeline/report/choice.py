@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
-from pipeline.errors import Problems
+from pipeline.errors import ProblemCollector
 from pipeline.evaluation.checks import check_that_measures, get_metric, is_accuracy, planned_checks
 from pipeline.evaluation.checks.agreement import FAITHFUL_KL
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
@@ -46,7 +46,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     return names + [ENGINE_SIZE.name] * any(plan.stages["build"].path for plan in plans)
 
 
-def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: Problems) -> None:
+def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: ProblemCollector) -> None:
     for metric in select_metrics(select) if is_choice_requested(select) else ():
         if metric in measured:
             continue
@@ -127,7 +127,7 @@ def _exclusions(rows: Sequence[RunRow], select: SelectSettings, *, real_runs: bo
 
     if real_runs and not _judges_accuracy(select):
         for row in remaining():
-            if "kl" in row.metrics and (missed := _DEFAULT_BOUND.missed_by(row.metrics)):
+            if "kl" in row.metrics and (missed := _DEFAULT_BOUND.describe_miss(row.metrics)):
                 excluded[row.number] = f"{missed}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
         if not all(row.quantized for row in remaining()):
             for row in remaining():
@@ -143,7 +143,7 @@ def _exclusions(rows: Sequence[RunRow], select: SelectSettings, *, real_runs: bo
 def _unfit(row: RunRow, objective: str, bounds: Sequence[Bound]) -> str:
     if not row.failed_no_check:
         return row.status.replace("_", " ")
-    reasons = [bound.missed_by(row.metrics) for bound in bounds]
+    reasons = [bound.describe_miss(row.metrics) for bound in bounds]
     if not math.isfinite(row.metrics.get(objective, math.nan)):
         reasons.append(f"{objective} {'is not finite' if objective in row.metrics else 'was not measured'}")
     return "; ".join(dict.fromkeys(filter(None, reasons)))

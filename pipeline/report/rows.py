@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.keys import DEFAULTS
-from pipeline.config.overrides import recordable
-from pipeline.config.schema import TAGS
+from pipeline.config.overrides import without_secrets
+from pipeline.config.schema import TAGS_PREFIX
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.checks.tasks import read_score_directions
@@ -55,7 +55,9 @@ class RunRow:
     @property
     def labels(self) -> dict[str, str]:
         """Its name and tags, by the keys that set them."""
-        return ({"name": self.run_name} if self.run_name else {}) | {TAGS + key: v for key, v in self.tags.items()}
+        return ({"name": self.run_name} if self.run_name else {}) | {
+            TAGS_PREFIX + key: v for key, v in self.tags.items()
+        }
 
     @property
     def finished(self) -> bool:
@@ -92,7 +94,7 @@ def _rows_in(folder: Path) -> Iterator[RunRow]:
     if is_sweep(folder):
         for number, point in enumerate(read_sweep(folder).points, 1):
             row = read_row(point_folder(folder, number, point.folder))
-            yield replace(row, swept=point.values, command=recordable(point.command), sweep=folder)
+            yield replace(row, swept=point.values, command=without_secrets(point.command), sweep=folder)
     elif StoredRun(folder).exists():
         yield read_row(folder)
     elif not folder.exists():
@@ -135,7 +137,7 @@ def _with_request(row: RunRow, run: StoredRun) -> RunRow:
     compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in _UNCOMPARED_SECTIONS}
     return replace(
         row,
-        command=recordable(run.read_request().command),
+        command=without_secrets(run.read_request().command),
         settings=_as_text(compared),
         run_name=settings["name"],
         tags=settings["tags"] or {},
@@ -149,7 +151,7 @@ def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
         row,
         status=result.status,
         error=result.error or "",
-        command=recordable(result.command),
+        command=without_secrets(result.command),
         run_name=labels["name"] or row.run_name,
         tags=labels["tags"] or row.tags,
         started=result.started,

@@ -18,11 +18,15 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
     settings, tokenizer = config.settings, model.tokenizer
     if settings.generation.temperature == 0:
         why = "with greedy decoding. Set generation.temperature above 0 to sample"
-        yield from config.idle(why, "generation.top_k", "generation.top_p", "generation.min_p", "generation.seed")
+        yield from config.unused_setting_notes(
+            why, "generation.top_k", "generation.top_p", "generation.min_p", "generation.seed"
+        )
     if settings.generation.num_beams == 1:
-        yield from config.idle("without beams. Set generation.num_beams", "generation.length_penalty")
+        yield from config.unused_setting_notes("without beams. Set generation.num_beams", "generation.length_penalty")
     if not settings.prompts.file:
-        yield from config.idle("without prompts.file", "prompts.format", "prompts.column", "prompts.ignore_columns")
+        yield from config.unused_setting_notes(
+            "without prompts.file", "prompts.format", "prompts.column", "prompts.ignore_columns"
+        )
     if tokenizer and tokenizer.has_chat and settings.prompts.chat is not False:
         args = settings.prompts.template_args or {}
         yield from _unread_arguments(tokenizer, args, "prompts.template_args.{}")

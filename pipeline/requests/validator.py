@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import Backend, backend, default_backend
 from pipeline.config.json_schema import schema_text
-from pipeline.config.keys import checked
+from pipeline.config.keys import validate_setting
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ class Validator:
         """`json_schema` is the schema, as a mapping or as JSON. It is never taken for a file, as a client gives it."""
         if (schema := changes.get("json_schema")) is not None:
             changes["json_schema"] = schema_text(schema)
-        typed = {name: checked(f"generation.{name}", value) for name, value in changes.items()}
+        typed = {name: validate_setting(f"generation.{name}", value) for name, value in changes.items()}
         generation = replace(defaults, **typed)
         if problems := list(self._problems(generation)):
             raise Refused(*problems)

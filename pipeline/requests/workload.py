@@ -47,7 +47,7 @@ def encode_workload(
     date = _date(config, model.tokenizer if chat else None, baseline, findings)
     validator.limits.budget(generation.max_new_tokens)
     # Someone who only builds has promised nothing about our samples.
-    with findings.obstructing("run") if origin == SAMPLES else nullcontext():
+    with findings.gather_obstacles("run") if origin == SAMPLES else nullcontext():
         noun = "Sample prompt" if origin == SAMPLES else "Prompt"
         prompts = validator.prompts(contents, generation.max_new_tokens, replace(settings, date=date), noun)
     findings.notes += [*given.notes, *prompt_notes(config, model, prompts, chat)]
@@ -59,7 +59,9 @@ def _date(config: Config, tokenizer: Tokenizer | None, baseline: Path | None, fi
     """A run that is held to a baseline must be asked the same, whichever day it is."""
     if not (tokenizer and prints_date(tokenizer)):
         if config.stated("prompts.date"):
-            findings.notes += config.idle("without a chat template that prints the date", "prompts.date")
+            findings.notes += config.unused_setting_notes(
+                "without a chat template that prints the date", "prompts.date"
+            )
         return None
     if not config.settings.prompts.date and baseline and (date := recorded_date(baseline)):
         findings.notes.append(f"The chat template prints the date, and is given the baseline's: {date}.")

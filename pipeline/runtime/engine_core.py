@@ -28,7 +28,7 @@ from pipeline.runtime.step import PagedExecutor
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
-from pipeline.spec.plan import Draft, Plan
+from pipeline.spec.plan import DraftPlan, Plan
 from pipeline.spec.work import Request, RequestUpdate
 
 _FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's default is 10
@@ -158,7 +158,7 @@ def _kv_cache(local: PagedExecutor | SlotExecutor, loading: LoadContext, strict:
     return ContiguousKvCache(engine.limits, local.chunk, reuse)
 
 
-def _draft_loading(target: LoadContext, draft: Draft, executor: PagedExecutor | SlotExecutor) -> LoadContext | None:
+def _draft_loading(target: LoadContext, draft: DraftPlan, executor: PagedExecutor | SlotExecutor) -> LoadContext | None:
     """Returns the draft that this rank loads, if any.
 
     One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole.

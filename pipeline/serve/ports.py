@@ -6,7 +6,7 @@ import os
 import socket
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.errors import Problem, ProblemCollector, Refused
 
 API_KEY = "PIPELINE_API_KEY"
 
@@ -48,7 +48,7 @@ class ReservedPorts:
             cause, fix = "lets other machines in, and there is no API key", {"serve.allow_unauthenticated": True}
             raise Refused(Problem(cause, [fix], f"Set {API_KEY} in the environment", "serve.host", settings.host))
         self._held: dict[str, socket.socket] = {}
-        problems = Problems()
+        problems = ProblemCollector()
         for name, number in port_numbers(settings).items():
             with problems.gather():
                 self._held[name] = _bound(settings.host, name, number)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from pipeline.config import Config, settings_of
-from pipeline.errors import Failed, Problems, Refused
+from pipeline.errors import Failed, ProblemCollector, Refused
 from pipeline.models import tokenizer
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.ports import ReservedPorts, take_api_key
@@ -63,7 +63,7 @@ class Front(Protocol):
 
 def serve(served: ServeTarget, observer: ServerObserver) -> None:
     """Returns once SIGTERM has come and the requests in hand have been answered."""
-    settings, key, problems = served.config.settings.serve, take_api_key(), Problems()
+    settings, key, problems = served.config.settings.serve, take_api_key(), ProblemCollector()
     with problems.gather():
         plan = replace(open_ended(served.plan("run"), served.config), expects_grammars=True)
         check_servable(served.config, plan)
@@ -119,7 +119,7 @@ def serve(served: ServeTarget, observer: ServerObserver) -> None:
 
 
 def check_servable(config: Config, plan: Plan) -> None:
-    problems = Problems()
+    problems = ProblemCollector()
     if not plan.tokenizer_files:
         problems.add("The engine has no tokenizer, so it cannot take or give text. Give one with model.tokenizer.")
     for name, keys in _ONLY_FOR.items():

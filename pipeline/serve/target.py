@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from pipeline.api.run_lookup import resolve_run
 from pipeline.backends import backend
 from pipeline.config import COMMAND_LINE, Config
-from pipeline.config.compose import Base, compose
+from pipeline.config.compose import compose
 from pipeline.config.keys import DEFAULTS
-from pipeline.config.plugins import idle_hooks
+from pipeline.config.loading import BaseSettings
+from pipeline.config.plugins import unused_callback_notes
 from pipeline.errors import Problem, Refused, cite
-from pipeline.planning.generation import LENGTH
+from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
-from pipeline.planning.rebuilding import rebuild_obstacle
+from pipeline.planning.rebuilding import why_not_rebuildable
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage
@@ -62,7 +63,7 @@ class ServeTarget:
                 f"These settings do not give the engine of the run {self.run_name}. Drop the overrides that "
                 "change it, or drop the run."
             )
-        return replace(plan, notes=(*self.notes, *plan.notes, *idle_hooks(self.config.job)))
+        return replace(plan, notes=(*self.notes, *plan.notes, *unused_callback_notes(self.config.job)))
 
     def journal(self, plan: Plan, observer: Observer) -> Journal:
         """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
@@ -106,7 +107,7 @@ def _check_gate(run: str, result: RunResult, config: Config, *, has_baseline: bo
 
 
 def _how_to_rebuild(run: str, plan: Plan, *, draft: bool = False) -> str:
-    if obstacle := rebuild_obstacle(plan, draft=draft):
+    if obstacle := why_not_rebuildable(plan, draft=draft):
         return f"It cannot be built again: {obstacle}. Restore those files, or evaluate the new model in a new run"
     return f"`pipeline replay {run}` builds it again"
 
@@ -140,11 +141,13 @@ def resolve_target(
     if request.settings["hardware.name"] == CPU:  # or a backend that runs on both kinds of device would take a GPU
         passed["hardware.name"] = CPU
     # A run's length is passed on so that the run's limits hold it, but a server heeds only a stated one.
-    stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (passed.keys() - {LENGTH})
+    stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (
+        passed.keys() - {MAX_NEW_TOKENS_KEY}
+    )
     values = {**config.values, **passed, "engine": engine}
 
     def composed(changes: Mapping[str, Any]) -> Config:
-        return compose(overrides, config_dirs, Base({**values, **changes}, stated, f"the run {name}"))
+        return compose(overrides, config_dirs, BaseSettings({**values, **changes}, stated, f"the run {name}"))
 
     config, plan = composed({}), RunFolder(folder).read_plan()
     if plan.draft and all(config.values[key] == passed[key] for key in ("speculate.name", DRAFT, *DRAFT_MAKINGS)):
@@ -153,8 +156,8 @@ def resolve_target(
             cause = f"The draft of the run {run} is gone from {draft}"
             raise Refused(Problem(cause, [{"speculate": "off"}], _how_to_rebuild(run, plan, draft=True)))
         config = composed({key: DEFAULTS[key] for key in DRAFT_MAKINGS} | {DRAFT: draft})
-    if LENGTH in request.stated and not config.stated(LENGTH):
+    if MAX_NEW_TOKENS_KEY in request.stated and not config.stated(MAX_NEW_TOKENS_KEY):
         notes += (
-            f"The run's {cite(LENGTH, passed[LENGTH])} does not cap a server's answers. Give it again to keep it.",
+            f"The run's {cite(MAX_NEW_TOKENS_KEY, passed[MAX_NEW_TOKENS_KEY])} does not cap a server's answers. Give it again to keep it.",
         )
     return ServeTarget(config, command, RunFolder(folder), result, name, notes, skipped_gate=bool(gate_notes))

@@ -12,9 +12,9 @@ from pipeline.spec.model import Layout, ModelSpec
 
 MANIFEST_VERSION = 1
 RANDOM_WEIGHTS = "random"
-UNAVAILABLE = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
+UNAVAILABLE_WEIGHTS = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
 PREFILL_CHUNK = 256  # most prompt tokens in one forward step on a CPU
-PICKED_TOKENS = 64  # most of those that get logits, each as wide as the vocabulary
+MAX_LOGITS_PER_STEP = 64  # most of those that get logits, each as wide as the vocabulary
 
 
 class Limits(Frozen, frozen=True):
@@ -34,7 +34,7 @@ class Limits(Frozen, frozen=True):
 
     @property
     def num_logits(self) -> int:
-        return min(PICKED_TOKENS, self.max_seq_len)
+        return min(MAX_LOGITS_PER_STEP, self.max_seq_len)
 
 
 class Quantization(Frozen, frozen=True):
@@ -42,7 +42,7 @@ class Quantization(Frozen, frozen=True):
     group_size: int
     method: Literal["search", "round"]
 
-    def searches(self, bits: int) -> bool:
+    def uses_scale_search(self, bits: int) -> bool:
         """At 8 bits a search gains too little."""
         return self.method == "search" and bits == 4
 
@@ -165,7 +165,7 @@ class FileStamp(Frozen, frozen=True):
     digest: str
 
 
-class Measured(Frozen, frozen=True):
+class MeasuredMemory(Frozen, frozen=True):
     """What a builder reported of one rank's engine, in bytes. It is in no key."""
 
     weights: int
@@ -182,4 +182,4 @@ class Manifest(Frozen, frozen=True, omit_defaults=True):
     # Kept as written, so that the key can be checked whatever fields later releases add.
     inputs: dict[str, Any]
     files: dict[str, FileStamp]
-    measured: tuple[Measured, ...] = ()  # by rank
+    measured: tuple[MeasuredMemory, ...] = ()  # by rank

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from msgspec import field
 from msgspec.structs import replace
 
-from pipeline.errors import Problem, Problems, Refused, as_problem
+from pipeline.errors import Problem, ProblemCollector, Refused, as_problem
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import EvaluationPlan
@@ -50,7 +50,7 @@ class RankPlan(Frozen, frozen=True):
     memory: Memory
 
 
-class Draft(Frozen, frozen=True):
+class DraftPlan(Frozen, frozen=True):
     """An engine that guesses for another. The memory of the other's ranks includes it."""
 
     source: Source
@@ -61,7 +61,7 @@ class Draft(Frozen, frozen=True):
 
 class Speculation(Frozen, frozen=True):
     max_guesses: int
-    draft: Draft | None = None  # n-grams guess in any case
+    draft: DraftPlan | None = None  # n-grams guess in any case
 
 
 class Workload(Frozen, frozen=True):
@@ -124,7 +124,7 @@ class Plan(Frozen, frozen=True):
         return self.engine.limits.max_batch_size * self.replicas
 
     @property
-    def draft(self) -> Draft | None:
+    def draft(self) -> DraftPlan | None:
         return self.speculation.draft if self.speculation else None
 
     @property
@@ -150,7 +150,7 @@ class Plan(Frozen, frozen=True):
         return f"Plan({self.source.name!r}, {self.engine.parallel}, {self.engine.limits}, {actions})"
 
 
-class Findings(Problems):
+class Findings(ProblemCollector):
     """Problems refuse the Plan. Obstacles refuse only a command that reaches their stage. Notes inform."""
 
     def __init__(self) -> None:
@@ -158,12 +158,12 @@ class Findings(Problems):
         self.notes: list[str] = []
         self.obstacles: list[tuple[Stage, Problem]] = []
 
-    def obstruct(self, stage: Stage, *problems: Problem | str) -> None:
+    def add_obstacles(self, stage: Stage, *problems: Problem | str) -> None:
         self.obstacles += [(stage, as_problem(problem)) for problem in problems]
 
     @contextmanager
-    def obstructing(self, stage: Stage) -> Iterator[None]:
+    def gather_obstacles(self, stage: Stage) -> Iterator[None]:
         try:
             yield
         except Refused as refusal:
-            self.obstruct(stage, *refusal.details)
+            self.add_obstacles(stage, *refusal.details)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.compose import to_yaml
-from pipeline.config.overrides import recordable
+from pipeline.config.overrides import without_secrets
 from pipeline.errors import Failed, Refused
 from pipeline.evaluation.answer_faults import find_answer_faults
 from pipeline.evaluation.checks.baseline.answers import kept_answers
@@ -40,7 +40,7 @@ class Journal:
         self.world_size: int | None = None
         self._notes = list(plan.notes)
         self.job_id = allocation_id()
-        self._command, self._started = recordable(command), _now()
+        self._command, self._started = without_secrets(command), _now()
         self._git = git_state(ignored=_outputs(plan, folder))
         self.stages = {
             name: StageResult("skipped", 0.0, reason=stage.reason if stage.action == "skip" else "not reached")

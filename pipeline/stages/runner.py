@@ -18,9 +18,9 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.models.checkpoint import write_checkpoint
 from pipeline.models.published import RandomWeights, open_weights
-from pipeline.planning.memory import measured_shortage
+from pipeline.planning.fit import measured_memory_problem
 from pipeline.requests.builder import RequestBuilder
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, Measured
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, MeasuredMemory
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import Completion, RunResult, Verdict
 from pipeline.spec.work import GenerateOutput, Prompt
@@ -145,7 +145,7 @@ def build(plan: Plan, observer: Observer) -> bool:
     engine, cache_dir = plan.engine, Path(plan.cache_dir)
     checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint).path
 
-    def make(folder: Path) -> Sequence[Measured] | None:
+    def make(folder: Path) -> Sequence[MeasuredMemory] | None:
         observer.doing(f"building for {engine.backend}")
         context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
         measured = backend(engine.backend).build(engine, context)
@@ -156,7 +156,7 @@ def build(plan: Plan, observer: Observer) -> bool:
     made = entry.build_if_missing(make, plan.source, observer.doing, checkpoint)
     # One that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
     needed = (plan.workload.longest or 1) + plan.generation.max_new_tokens
-    if problem := measured_shortage(engine, entry.path, plan.device, needed):
+    if problem := measured_memory_problem(engine, entry.path, plan.device, needed):
         raise Failed(problem.sentence())
     return made
 

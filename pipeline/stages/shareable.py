@@ -9,7 +9,7 @@ import msgspec
 
 from pipeline.config.compose import to_yaml
 from pipeline.config.keys import KEYS, setting_of
-from pipeline.config.overrides import recordable
+from pipeline.config.overrides import without_secrets
 from pipeline.redaction import is_under_settings, mask_secrets, redact_settings
 from pipeline.store.files import to_json
 from pipeline.store.records import FINISHED, PARTIAL, PROMPTS
@@ -48,7 +48,7 @@ class ShareableRecord:
         return {key: value for key, value in shared.items() if not is_under_settings(key, PROMPT_SETTINGS)}
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
-        return tuple(self._word(word) for word in recordable(words))
+        return tuple(self._word(word) for word in without_secrets(words))
 
     def message(self, text: str) -> str:
         """Returns a note or an error, unless it may quote a prompt or an answer."""

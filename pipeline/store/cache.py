@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, Measured, Source
+from pipeline.spec.artifacts import MANIFEST_VERSION, FileStamp, Manifest, MeasuredMemory, Source
 from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of, file_digests, key_fields
 from pipeline.store.files import PRIVATE_FILE, is_disk_full, to_json, write_atomically
@@ -30,7 +30,12 @@ class DamagedArtifact(Exception):
 
 
 def write_manifest(
-    folder: Path, kind: str, inputs: Any, source: Source, measured: Sequence[Measured] = (), base: Path | None = None
+    folder: Path,
+    kind: str,
+    inputs: Any,
+    source: Source,
+    measured: Sequence[MeasuredMemory] = (),
+    base: Path | None = None,
 ) -> None:
     """Writes the manifest. A hard link to a file of the artifact `base` gets its digest from that one's manifest."""
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST]
@@ -123,7 +128,7 @@ class CacheEntry:
 
     def build_if_missing(
         self,
-        make: Callable[[Path], Sequence[Measured] | None],
+        make: Callable[[Path], Sequence[MeasuredMemory] | None],
         source: Source,
         on_wait: Callable[[str], None],
         base: Path | None = None,

@@ -9,7 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pipeline.config import settings_of
-from pipeline.config.compose import Base, compose
+from pipeline.config.compose import compose
+from pipeline.config.loading import BaseSettings
 from pipeline.config.schema import TrackSettings
 from pipeline.errors import Failed, Refused
 from pipeline.redaction import redact_message
@@ -48,7 +49,7 @@ def track_sweep(sweep: RunComparison, overrides: Sequence[str] = (), config_dirs
     interrupted = sweep.pending and isinstance(sys.exception(), KeyboardInterrupt)
     if point and not interrupted:
         recorded = {key: value for key, value in read_request(point).settings.items() if key.startswith("track.")}
-        if (settings := compose(overrides, config_dirs, Base(recorded)).settings.track).name != "none":
+        if (settings := compose(overrides, config_dirs, BaseSettings(recorded)).settings.track).name != "none":
             _track(sweep.path, settings, lambda scratch: sweep_entries(sweep, scratch, with_answers=settings.answers))
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.config.compose import to_yaml
-from pipeline.config.overrides import recordable
+from pipeline.config.overrides import without_secrets
 from pipeline.spec.plan import STAGES, Plan
 from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult
 from pipeline.store.files import absolute, to_json, write_atomically
@@ -36,7 +36,7 @@ def write_record(
         format_version=RECORD_VERSION,
         status="below_threshold" if found.causes else "failed" if untimed else "ok",
         run_dir=str(folder),
-        command=recordable(command),
+        command=without_secrets(command),
         started=started.isoformat(timespec="seconds"),
         model={"source": found.model},
         stages=stages | {"evaluate": StageResult("done", seconds)},

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from pipeline.api.run_lookup import resolve_run
 from pipeline.config import Config, settings_of
-from pipeline.config.compose import Base, compose
-from pipeline.config.overrides import split
+from pipeline.config.compose import compose
+from pipeline.config.loading import BaseSettings
+from pipeline.config.overrides import split_override
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.report.rows import read_row
@@ -80,7 +81,7 @@ class RecordedRun:
 
 def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[str]) -> RecordedRun:
     """`given` is a run, a sweep, or an export that has a run's results."""
-    keys = [split(word)[0] for word in overrides]
+    keys = [split_override(word)[0] for word in overrides]
     if others := [key for key in keys if key in _NO_DEFAULTS or not _is_under(key, _TAKEN)]:
         advice = f"`verify` takes {', '.join(_TAKEN)}"
         raise Refused(*(Problem("cannot change what the run recorded", (), advice, key, subject=key) for key in others))
@@ -90,7 +91,7 @@ def read_recorded(given: str, overrides: Sequence[str], config_dirs: Sequence[st
     own = {key: value for key, value in plan.settings.items() if not key.startswith(_NOT_THE_RUNS)}
     if any(key in _TIMING for key in keys):
         own["evaluate.speed"] = True  # even if the run itself was not timed
-    base = Base({**compose((), config_dirs).values, **own}, (), f"the run {name}")
+    base = BaseSettings({**compose((), config_dirs).values, **own}, (), f"the run {name}")
     config, run = compose(overrides, config_dirs, base), read_row(folder)
     rows = list(islice(run.generations(), config.values[_MOST_PROMPTS] if _MOST_PROMPTS in keys else None))
 
@@ -140,7 +141,7 @@ def _identity_without_probes(plan: Plan, folder: Path) -> EngineIdentity:
 
 def _stated_dtype(overrides: Sequence[str], config_dirs: Sequence[str]) -> str | None:
     """Returns the narrowest type that the `dtype` overrides name."""
-    words = [word for word in overrides if _is_under(split(word)[0], ["dtype"])]
+    words = [word for word in overrides if _is_under(split_override(word)[0], ["dtype"])]
     if not words:
         return None
     dtype = compose(words, config_dirs).settings.dtype

@@ -28,7 +28,9 @@ _MOST_IN_FLIGHT = 4096  # each has a thread and a connection
 def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
     """It has a scenario if the run had one, or the overrides give one."""
     config, plan = recorded.config, recorded.plan
-    built = Config(replace(config.settings, engine=url), config.origins, config.amended)  # no override raises a limit
+    built = Config(
+        replace(config.settings, engine=url), config.origins, config.with_overrides
+    )  # no override raises a limit
     model = Model(plan.source, plan.engine.model, plan.engine.checkpoint.weights)
     evaluation = CHECK.plan(CheckPlanContext(built, model, plan.engine, (), Findings()), EvaluationPlan())
     if not (scenario := evaluation.scenario):

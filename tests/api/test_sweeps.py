@@ -19,7 +19,7 @@ from pipeline.api.sweep_plan import plan_sweep
 from pipeline.api.sweep_points import SweepObserver
 from pipeline.api.sweeps import sweep
 from pipeline.config.compose import compose
-from pipeline.config.sweeps import MAX_POINTS, expand
+from pipeline.config.sweeps import MAX_POINTS, expand_sweep
 from pipeline.models import tokenizer
 from pipeline.report.choice import expected_metrics
 from pipeline.store.records import RunFolder, plan_json
@@ -62,13 +62,13 @@ def tokens(number):
     ],
 )
 def test_sweep_syntax(typed, values):
-    assert list(expand([typed]).axes.values()) == [values]
+    assert list(expand_sweep([typed]).axes.values()) == [values]
 
 
 def test_text_and_a_file_with_a_comma_are_one_value():
     write("a,b.txt", "")
     typed = ["prompts.text=Hello, world", "generation.stop=a,b", "prompts.file=a,b.txt", "~parallel.pp"]
-    assert (expand(typed).fixed, expand(typed).points) == (typed, [{}])
+    assert (expand_sweep(typed).fixed, expand_sweep(typed).points) == (typed, [{}])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_recipe_holds_a_sweep(cli):
         str(Path.cwd() / "recipes/in.txt"),
         {"ttft_ms": 5},
     )
-    assert list(expand(["recipe=grid", "dtype=int4", "parallel=tp1,tp2"]).axes) == [
+    assert list(expand_sweep(["recipe=grid", "dtype=int4", "parallel=tp1,tp2"]).axes) == [
         "generation.seed",
         "prompts.file",
         "parallel",

@@ -12,7 +12,7 @@ from pipeline.api import sweeps
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.locations import Locations
 from pipeline.config.schema import GROUPS, Settings
-from pipeline.config.sweeps import expand
+from pipeline.config.sweeps import expand_sweep
 from tests.problems import find_problem, only_problem, problems_of
 
 
@@ -35,7 +35,7 @@ def test_every_packaged_preset_and_recipe_composes():
     choices = [f"{group}={name}" for group in (*GROUPS, "recipe") for name in Locations().options(group)]
     assert len(choices) > 40
     for choice in choices:
-        grid = expand([choice], multirun=False)
+        grid = expand_sweep([choice], multirun=False)
         assert compose(grid.overrides(grid.points[-1])).origins, choice
 
 

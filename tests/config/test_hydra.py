@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 import pipeline
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.overrides import as_overrides
-from pipeline.config.sweeps import expand
+from pipeline.config.sweeps import expand_sweep
 from tests.api.test_sweeps import summary
 from tests.config.test_config import problems, suggested_key, write
 from tests.problems import find_problem, only_problem, problems_of
@@ -61,7 +61,7 @@ def test_a_value_names_the_recipe_that_it_came_from_and_a_path_is_found_beside_t
     write("team/shared.yaml", "prompts.file: questions.txt\nsweep: {dtype: [int8, int4], generation.seed: [1, 2]}")
     write("team/questions.txt", "Why?")
     write("recipes/mine.yaml", "defaults: [top, ../team/shared]\ndtype: int4")
-    assert list(expand(["recipe=mine"], multirun=False).axes) == ["generation.seed"]
+    assert list(expand_sweep(["recipe=mine"], multirun=False).axes) == ["generation.seed"]
     config = compose(["recipe=mine", "generation.seed=1"])
     assert config.problem("generation.top_k", "").origin == 'recipe "base"'
     assert config.settings.prompts.file == str(Path("team/questions.txt").resolve())
@@ -80,7 +80,7 @@ def test_a_recipe_typed_twice_is_not_lost_in_silence(cli, llama):
     assert (plan.generation.num_beams, plan.engine.precision) == (1, "int8")
     assert any("recipe=[beams,small]" in note for note in plan.notes)
     assert "recipe=[beams,small]" in cli("recipe=beams", "recipe=small", "--cfg", "job").err
-    assert expand(["recipe=[beams,small],[story]"]).axes == {"recipe": ["[beams,small]", "[story]"]}
+    assert expand_sweep(["recipe=[beams,small],[story]"]).axes == {"recipe": ["[beams,small]", "[story]"]}
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_interpolation_works_anywhere_and_survives_the_record(monkeypatch):
     expected["backend.options"] = {"a": {"b": "me ${x}"}, "kv": {"dtype": "fp8", "size": {"n": 1}}}
     expected["output_dir"] = f"{Path.cwd()}/{date.today().year}/pp2"
     assert {key: config.values[key] for key in expected} == expected
-    write("again.yaml", to_yaml(config.values, config.own))
+    write("again.yaml", to_yaml(config.values, config.user_values))
     assert compose(["recipe=again.yaml"]).settings == config.settings
     assert values("recipe=r.yaml", "~backend.options.kv.dtype")["backend.options"] == {"a": {"b": "me ${x}"}}
 
@@ -231,7 +231,7 @@ def test_a_preset_that_beats_an_experiment_is_whole_and_a_recipe_may_pick_both()
 
 
 def test_a_recipes_own_sweep_is_never_dropped(cli, llama):
-    assert len(expand(["recipe=glob(choo*)"]).points) == 12
+    assert len(expand_sweep(["recipe=glob(choo*)"]).points) == 12
     assert 'recipe "choose"' in cli("plan", "-m", llama.override, "recipe=choose,small", code=2).out
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.compose import compose
-from pipeline.config.keys import KEYS, meant_key, setting_of
+from pipeline.config.keys import KEYS, canonical_key, setting_of
 from pipeline.importing.programs import PROGRAMS
 from tests.conftest import ROOT, command
 from tests.importing.conftest import BUILD, CONVERT, RUN, in_one_note, on_one_line, report, settings, undecided
@@ -208,7 +208,7 @@ def test_flags_become_settings(imported, script, expected):
 
 
 def test_every_flag_of_every_program_has_a_setting():
-    keys = {flag: meant_key(flag) for program in PROGRAMS for flag in program.flags.split()}
+    keys = {flag: canonical_key(flag) for program in PROGRAMS for flag in program.flags.split()}
     assert [flag for flag, key in keys.items() if key != "dtype" and setting_of(key or "") not in KEYS] == []
 
 

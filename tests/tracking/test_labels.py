@@ -13,7 +13,7 @@ import pipeline
 from pipeline.api.sweeps import sweep
 from pipeline.config import documents
 from pipeline.config.compose import compose
-from pipeline.config.sweeps import expand
+from pipeline.config.sweeps import expand_sweep
 from pipeline.system.git import git_state
 from tests.problems import only_problem
 
@@ -39,8 +39,8 @@ def test_tags_stay_text_wherever_they_are_given(made, refusal):
     result = json.loads((run.path / "result.json").read_text())
     assert (result["name"], result["tags"]) == ("first try", TAGS)
     assert compose([f"recipe={run.path}/config.yaml"]).settings.tags == TAGS
-    assert expand(TYPED).axes == {}
-    assert documents.value_of("tags", documents.parse("{v: 1.10, ok: no}")) == {"v": "1.10", "ok": "no"}
+    assert expand_sweep(TYPED).axes == {}
+    assert documents.read_value("tags", documents.parse("{v: 1.10, ok: no}")) == {"v": "1.10", "ok": "no"}
     assert "a number goes in quotes" in refusal("plan", "tags={version:1.10}")
 
 

@@ -83,7 +83,7 @@ class OnnxRuntimeBackend(Backend):
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
         """Adds notes on the settings that mean less, or nothing, on a CPU. It refuses nothing."""
-        findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count")
+        findings.notes += config.unused_setting_notes("on a CPU", "launch.devices", "hardware.count")
         if engine.quantization and engine.precision == "fp8":
             findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
         dtype = engine.checkpoint.dtype

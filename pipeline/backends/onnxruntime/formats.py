@@ -35,5 +35,5 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
     """Returns the matrix rounded in groups, or to FP8. The scales are float32 whatever the checkpoint's dtype."""
     if quantization.weights == "fp8":
         return quantize_fp8(weight, np.float32)
-    search = quantization.searches(bits)
+    search = quantization.uses_scale_search(bits)
     return quantize(weight, bits, quantization.group_size, grid="offset" if search else "signed", search=search)

@@ -14,7 +14,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.engine_core import LoadContext
-from pipeline.spec.artifacts import EngineSpec, Measured
+from pipeline.spec.artifacts import EngineSpec, MeasuredMemory
 from pipeline.spec.hardware import Device, Target
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
@@ -30,7 +30,7 @@ class TensorRtBuilder(Builder):
     min_dense_moe_batch = staticmethod(formats.leaner_batch)
     host_memory_bytes = staticmethod(memory.build_memory)
 
-    def build(self, engine: EngineSpec, context: BuildContext) -> list[Measured]:
+    def build(self, engine: EngineSpec, context: BuildContext) -> list[MeasuredMemory]:
         from pipeline.backends.tensorrt.builder import build_engine
 
         return build_engine(engine, context)
@@ -115,13 +115,13 @@ class TensorRtBackend(Backend):
         library = library_of(engine)
         if not engine_dir:
             findings.add(*rules.build_problems(config, engine, engine.target))
-            findings.obstruct("build", *rules.missing_to_build(library, engine.target))
+            findings.add_obstacles("build", *rules.missing_to_build(library, engine.target))
         elif config.settings.backend.library not in ("auto", library.name):
             cause = f"contradicts the engine, which {library.title} built"
             findings.add(config.problem("backend.library", cause, advice="Drop it"))
 
         if config.settings.launch.name == "local":
-            findings.obstruct("run", *rules.run_obstacles(config, engine, engine_dir))
+            findings.add_obstacles("run", *rules.run_obstacles(config, engine, engine_dir))
 
 
 def _choose_library(settings: Settings, device: Device) -> Library:

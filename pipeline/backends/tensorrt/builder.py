@@ -12,7 +12,7 @@ from pipeline.backends.tensorrt.memory import build_memory
 from pipeline.backends.tensorrt.rank_build import BuildRequest
 from pipeline.errors import Failed
 from pipeline.models.sharding import shards
-from pipeline.spec.artifacts import EngineSpec, Measured
+from pipeline.spec.artifacts import EngineSpec, MeasuredMemory
 from pipeline.store.digests import digest_of
 from pipeline.system.gpus import device_order_env, survey_gpus
 from pipeline.system.host import host_cores, host_memory_bytes
@@ -20,10 +20,10 @@ from pipeline.system.processes import SubprocessCall
 from pipeline.text import pluralize
 
 
-def build_engine(engine: EngineSpec, context: BuildContext) -> list[Measured]:
+def build_engine(engine: EngineSpec, context: BuildContext) -> list[MeasuredMemory]:
     waiting = deque(shards(engine.model, engine.parallel))
     shares = [0.0] * len(waiting)
-    measured: list[Measured | None] = [None] * len(waiting)
+    measured: list[MeasuredMemory | None] = [None] * len(waiting)
     free = _places(engine, context)
     context.report_status(
         f"building {pluralize(len(waiting), 'rank')} with {library_of(engine).title}, {len(free)} at a time"

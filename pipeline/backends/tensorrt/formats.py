@@ -23,7 +23,7 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
     if quantization.weights == "fp8":
         return quantize_fp8(weight, numpy_dtype(dtype))
     group_size = quantization.group_size if bits == 4 else weight.shape[1]
-    search = quantization.searches(bits)
+    search = quantization.uses_scale_search(bits)
     return quantize(weight, bits, group_size, grid="positive", search=search, scale_type=numpy_dtype(dtype))
 
 

@@ -18,7 +18,7 @@ from pipeline.errors import Failed
 from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.tensors import read_safetensors
-from pipeline.spec.artifacts import EngineSpec, Measured
+from pipeline.spec.artifacts import EngineSpec, MeasuredMemory
 from pipeline.spec.base import Frozen
 from pipeline.spec.model import Shard
 from pipeline.store.digests import digest_of
@@ -38,7 +38,7 @@ class BuildRequest(Frozen, frozen=True):
     device: int | None
 
 
-def build_rank(request: BuildRequest, driver: Connection) -> Measured | None:
+def build_rank(request: BuildRequest, driver: Connection) -> MeasuredMemory | None:
     """Sends the share that is done, as it goes. Returns the figures in TensorRT's log, if it has them."""
     progress, log = driver.send, Log(library_of(request.engine).load())
     tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
@@ -63,7 +63,7 @@ def build_rank(request: BuildRequest, driver: Connection) -> Measured | None:
         return None
     # getrusage would count the peak of the process that started this one.
     peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return Measured(weight_totals[-1], dict(zip(PROFILES, scratch_totals, strict=True)), 1024 * int(peak_kib))
+    return MeasuredMemory(weight_totals[-1], dict(zip(PROFILES, scratch_totals, strict=True)), 1024 * int(peak_kib))
 
 
 def _compile(

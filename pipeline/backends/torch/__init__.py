@@ -108,10 +108,14 @@ class TorchBackend(Backend):
         if settings.backend.options:
             findings.add(no_options_problem(self.name))
         if engine.quantization and engine.precision == "int8":
-            findings.notes += config.idle("with int8, which has one scale for each row", "dtype.group_size")
+            findings.notes += config.unused_setting_notes(
+                "with int8, which has one scale for each row", "dtype.group_size"
+            )
 
         if not device.is_gpu:
-            findings.notes += config.idle("on a CPU", "launch.devices", "hardware.count", "backend.cuda_graphs")
+            findings.notes += config.unused_setting_notes(
+                "on a CPU", "launch.devices", "hardware.count", "backend.cuda_graphs"
+            )
         elif device.target and device.target.sm < MIN_SM:
             findings.add(old_gpu_problem(config, device.target))
             return
@@ -121,7 +125,7 @@ class TorchBackend(Backend):
 
         if settings.launch.name == "local":
             gpu = survey_gpus().first(settings.launch.devices) if device.is_gpu else None
-            findings.obstruct("run", *missing_software(gpu))
+            findings.add_obstacles("run", *missing_software(gpu))
 
 
 BACKEND = TorchBackend()

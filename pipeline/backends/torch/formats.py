@@ -55,7 +55,7 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
         return quantize_fp8(weight, np.float32)
     if bits == 8:
         return quantize(weight, bits, weight.shape[1], grid="positive", search=False)
-    search = how.searches(bits)
+    search = how.uses_scale_search(bits)
     return quantize(weight, bits, how.group_size, grid="offset", search=search, scale_type=numpy_dtype(dtype))
 
 

@@ -17,7 +17,7 @@ from pipeline.config import Config
 from pipeline.errors import Refused
 from pipeline.models.resolve import Model, resolve_model, tokenizer_alone
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.spec.artifacts import UNAVAILABLE, CheckpointSpec, EngineSpec, Quantization, Source
+from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, CheckpointSpec, EngineSpec, Quantization, Source
 from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -112,7 +112,7 @@ def _describe(config: Config, path: Path, artifact: Artifact, findings: Findings
         generation_config=model.generation_config,
     )
     findings.notes += pitfalls(artifact)
-    findings.obstruct(
+    findings.add_obstacles(
         "run", *(config.problem("engine", cause, _NEW_ENGINE) for cause in _unloadable(artifact, build, path))
     )
     return spec, model
@@ -180,10 +180,10 @@ def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> 
     """An engine has no tokenizer, end tokens or reference. The model that it was built from has."""
     settings = config.settings.model
     if not config.stated("model.source"):
-        bare = Model(Source(str(path)), shape, UNAVAILABLE)
+        bare = Model(Source(str(path)), shape, UNAVAILABLE_WEIGHTS)
         if settings.tokenizer:
             return tokenizer_alone(settings, bare, findings)
-        findings.obstruct(
+        findings.add_obstacles(
             "run", "A TensorRT-LLM engine has no tokenizer. Give the model that it was built from as model.source."
         )
         return bare

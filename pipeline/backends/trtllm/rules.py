@@ -60,7 +60,7 @@ def check_given_engine(config: Config, engine: EngineSpec, engine_dir: str, find
     if settings.backend.options and valid_flags(settings) != TrtllmOptions.of(engine).flags:
         cause = "are not those that the engine was built with"
         findings.add(config.problem("backend.options", cause, {"backend.options": None}, {"engine": None}))
-    findings.obstruct("run", *(_release_problems(config, engine, engine_dir) or missing_runtime()))
+    findings.add_obstacles("run", *(_release_problems(config, engine, engine_dir) or missing_runtime()))
 
 
 def check_new_engine(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
@@ -76,8 +76,8 @@ def check_new_engine(config: Config, engine: EngineSpec, device: Device, finding
     findings.add(*_flag_problems(config))
     _check_kernels(config, engine, findings)
 
-    findings.obstruct("build", *missing_builder(), *_missing_gpu(config, engine))
-    findings.obstruct("run", *(missing_runtime() or _release_problems(config, engine, None)))
+    findings.add_obstacles("build", *missing_builder(), *_missing_gpu(config, engine))
+    findings.add_obstacles("run", *(missing_runtime() or _release_problems(config, engine, None)))
 
 
 def valid_flags(settings: Settings) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> No
         else:
             obstacles.append(Problem(cause, [{"dtype": "auto"}, {"backend": "tensorrt"}], subject="The model"))
 
-    findings.obstruct("build", *obstacles)
+    findings.add_obstacles("build", *obstacles)
     if obstacles:  # an export shows only notes
         findings.notes.append(f"{BUILDER} cannot build this model on any machine. `pipeline build` says why.")
     elif engine.quantization:

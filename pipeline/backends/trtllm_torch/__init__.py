@@ -96,7 +96,7 @@ class LlmApiBackend(TrtllmBackend):
     ) -> None:
         super().check_engine(config, engine, device, findings, engine_dir)
         rules.check_plan(config, engine, device, findings)
-        findings.obstruct("run", *self.missing())
+        findings.add_obstacles("run", *self.missing())
 
     def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
         return missing_runtime()

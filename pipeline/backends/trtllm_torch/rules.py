@@ -15,7 +15,7 @@ from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -53,7 +53,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
         findings.add(config.problem("launch.name", cause, {"launch": "local"}, _USE_ENGINE_FLOW))
 
-    if engine.checkpoint.weights != UNAVAILABLE and not uses_preset_shape(settings):
+    if engine.checkpoint.weights != UNAVAILABLE_WEIGHTS and not uses_preset_shape(settings):
         folder = open_folder(str(settings.model.source), settings.model.revision)
         _check_published_config(config, folder, engine, findings)
 
@@ -125,7 +125,7 @@ def _check_remote_code(config: Config, folder: Folder, published: dict[str, Any]
     file = f"{str(config_class).rpartition('.')[0]}.py"
     is_in_another_repository = "--" in file
     if not is_in_another_repository and file not in folder.files:
-        findings.obstruct("run", f"{folder.name} lacks {file}, which auto_map in config.json names. Download it.")
+        findings.add_obstacles("run", f"{folder.name} lacks {file}, which auto_map in config.json names. Download it.")
     elif not config.settings.model.trust_remote_code:
         key = "model.trust_remote_code"
         cause = "cannot be kept: backend=trtllm_torch runs the code that auto_map in config.json names for AutoConfig"
@@ -146,9 +146,9 @@ def _check_rope_parameters(model: ModelSpec, findings: Findings) -> None:
     cause = "config.json has rope_parameters, which TensorRT-LLM on transformers 4 ignores, and so gives wrong text"
     problem = Problem(cause, [_USE_ENGINE_FLOW], f"Write them as {old_fields}")
     if not installed_version("tensorrt_llm"):  # an export would be for 1.2, which has transformers 4
-        findings.obstruct("convert", problem)
+        findings.add_obstacles("convert", problem)
     elif str(installed_version("transformers")).startswith("4."):
-        findings.obstruct("run", problem)
+        findings.add_obstacles("run", problem)
 
 
 def _check_weights(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
@@ -202,4 +202,4 @@ def _check_adapter(config: Config, engine: EngineSpec, findings: Findings) -> No
         findings.add(problem)
     else:
         advice = "`pipeline export` writes the merged model; give that as model.source"
-        findings.obstruct("run", problem._replace(fixes=[_USE_ENGINE_FLOW, _USE_TENSORRT], advice=advice))
+        findings.add_obstacles("run", problem._replace(fixes=[_USE_ENGINE_FLOW, _USE_TENSORRT], advice=advice))

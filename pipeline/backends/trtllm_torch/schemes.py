@@ -16,7 +16,7 @@ from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
 from pipeline.models.packed.config import declared
-from pipeline.spec.artifacts import UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
 
 _AMPERE, _ADA, _HOPPER, _SM100, _SM120 = (80, 86, 87), (89,), (90,), (100, 103), (120, 121)
 # The hardware matrix in upstream's docs/source/features/quantization.md. A newer GPU does not always have more.
@@ -133,7 +133,7 @@ def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
 
 def _published_config(engine: EngineSpec, settings: Settings) -> tuple[Fields, Folder | None]:
     """Returns config.json and its folder, or the preset's shape where that stands in for them."""
-    if engine.checkpoint.weights == UNAVAILABLE or uses_preset_shape(settings):
+    if engine.checkpoint.weights == UNAVAILABLE_WEIGHTS or uses_preset_shape(settings):
         return Fields(dict(settings.model.shape or {}), "model.shape"), None
     folder = open_folder(str(settings.model.source), settings.model.revision)
     return Fields(folder.json("config.json"), f"config.json of {folder.name}"), folder

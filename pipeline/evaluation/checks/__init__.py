@@ -27,7 +27,7 @@ def required_seq_len(settings: Settings) -> int:
 def plan_checks(planning: CheckPlanContext) -> EvaluationPlan:
     evaluation = EvaluationPlan()
     for check in all_checks():
-        with planning.findings.obstructing("evaluate"):
+        with planning.findings.gather_obstacles("evaluate"):
             evaluation = check.plan(planning, evaluation)
     return evaluation
 

@@ -69,7 +69,7 @@ def _plan_srun(
     pmi = "none"
     replicas: list[ReplicaLaunch] = []
     # Only an obstacle to the first stage keeps a job from being submitted.
-    with findings.obstructing("run" if slurm.on_allocated_node() else "convert"):
+    with findings.gather_obstacles("run" if slurm.on_allocated_node() else "convert"):
         slurm.require_program("srun")
         if layout.world_size > 1:
             library = library or require_mpi(layout.world_size)

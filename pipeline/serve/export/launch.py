@@ -11,7 +11,7 @@ from pipeline.config import Config, settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
-from pipeline.planning.generation import LENGTH
+from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.serve.export.wheel import PACKAGE
 from pipeline.serve.ports import API_KEY, port_numbers
 from pipeline.serve.target import CARRIED, DESCRIPTION, DRAFT, DRAFT_MAKINGS
@@ -79,8 +79,8 @@ def write_launch(
     """
     wanted = (*_KEPT, *DESCRIPTION, "backend.") if model else _KEPT
     left_out = [*_THIS_MACHINE, *_OF_THE_EXPORT]
-    if not config.stated(LENGTH):
-        left_out.append(LENGTH)
+    if not config.stated(MAX_NEW_TOKENS_KEY):
+        left_out.append(MAX_NEW_TOKENS_KEY)
     kept = {key: value for key, value in plan.settings.items() if key.startswith(wanted) and key not in left_out}
     if backend(plan.engine.backend).also_on_cpu and not plan.device.is_gpu:
         kept["hardware.name"] = CPU

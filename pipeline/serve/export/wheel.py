@@ -11,7 +11,7 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from packaging.requirements import Requirement
 
-from pipeline.config.locations import PACKAGED
+from pipeline.config.locations import PACKAGED_DIR
 
 PACKAGE = "llm-engine-pipeline"
 _CODE = Path(__file__).resolve().parents[2]
@@ -22,7 +22,7 @@ class Project:
     """This package's metadata. A checkout's comes from pyproject.toml, which may be newer than its editable install."""
 
     def __init__(self) -> None:
-        if PACKAGED != _CODE and (declared := PACKAGED / "pyproject.toml").is_file():
+        if PACKAGED_DIR != _CODE and (declared := PACKAGED_DIR / "pyproject.toml").is_file():
             self.metadata, self.entry_points = _from_source(declared)
         else:
             installed = distribution(PACKAGE)
@@ -64,7 +64,7 @@ def write_wheel(project: Project, folder: Path) -> str:
 
 
 def _contents() -> Iterator[tuple[str, bytes]]:
-    roots = {"": _CODE} | ({} if PACKAGED == _CODE else {name: PACKAGED / name for name in ("conf", "recipes")})
+    roots = {"": _CODE} | ({} if PACKAGED_DIR == _CODE else {name: PACKAGED_DIR / name for name in ("conf", "recipes")})
     for place, root in roots.items():
         for file in sorted(root.rglob("*")):
             inside = Path(_CODE.name, place, file.relative_to(root))

@@ -18,7 +18,7 @@ from pipeline.evaluation.reference import ReferenceQuery, describe_placement
 from pipeline.models.published import locate
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE, EngineSpec
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.evaluation import EvaluationPlan, ParityPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult, Verdict
@@ -181,7 +181,7 @@ def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
         raise Refused(f"The reference is not known to compute this {model.outlined} as it was published.")
     if model.scheme and not model.packing:
         raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
-    if config.settings.engine and model.weights == UNAVAILABLE:
+    if config.settings.engine and model.weights == UNAVAILABLE_WEIGHTS:
         raise Refused("The engine does not say which weights it was built from. Give them as model.source.")
     if missing := [name for name in ("torch", *(["peft"] if model.adapter else [])) if not _installed(name)]:
         names = " ".join(missing)

@@ -6,7 +6,7 @@ from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks import all_checks
 from pipeline.evaluation.checks.baseline.answers import MOST_ANSWERS
 from pipeline.evaluation.checks.baseline.baseline_run import BaselineRun
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS
 from pipeline.spec.evaluation import EvaluationPlan, KeptAnswer
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of
@@ -29,7 +29,7 @@ def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, ear
     }
     shared = evaluation.conditions.keys() & earlier.conditions.keys()
     if not any(check.judges_weights and check.name in shared for check in all_checks()):
-        unknown = ours.checkpoint.weights == UNAVAILABLE
+        unknown = ours.checkpoint.weights == UNAVAILABLE_WEIGHTS
         differs["weights"] = unknown or ours.checkpoint.weights != theirs.checkpoint.weights
         differs["adapter"] = ours.checkpoint.adapter != theirs.checkpoint.adapter
         differs["model config"] = ours.model != theirs.checkpoint.model

@@ -11,7 +11,7 @@ import yaml
 
 from pipeline.backends import all_backends, backend
 from pipeline.config.documents import check_expansion
-from pipeline.errors import Failed, Fix, Problem, Problems, Refused
+from pipeline.errors import Failed, Fix, Problem, ProblemCollector, Refused
 from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings
 from pipeline.spec.artifacts import EngineSpec
@@ -28,7 +28,7 @@ def find_tasks(planning: CheckPlanContext) -> TasksPlan:
     settings, engine = planning.settings, planning.engine
     if not (release := installed_version("lm_eval")):
         raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).")
-    problems, names, files = Problems(), list[str](), dict[Path, dict[str, Any]]()
+    problems, names, files = ProblemCollector(), list[str](), dict[Path, dict[str, Any]]()
     for entry in dict.fromkeys(settings.tasks):
         with problems.gather():
             if "/" in entry or entry.endswith((".yaml", ".yml")):

@@ -19,7 +19,7 @@ def resolve_once(config: Config, settings: ModelSettings, findings: Findings, *,
         except Refused as refusal:
             return refusal, found
 
-    model, found = config.once((msgspec.json.encode(settings), converted), resolve)
+    model, found = config.cached((msgspec.json.encode(settings), converted), resolve)
     findings.add(*found.refusal().details)
     findings.notes += found.notes
     findings.obstacles += found.obstacles

@@ -9,17 +9,17 @@ from pipeline.config import COMMAND_LINE, citable_origin
 from pipeline.config.interpolation import ReusableTree, escape, has_interpolation
 from pipeline.config.keys import KEYS, SECTIONS, flatten, is_pipeline_key, setting_of, unknown_key_problem
 from pipeline.config.layers import MISSING, Layer, MergedLayers
-from pipeline.config.locations import PACKAGED, Locations
-from pipeline.config.overrides import ROOT_NAME, SEARCH_SPACE, parse_names, parse_value, quote, split
+from pipeline.config.locations import PACKAGED_DIR, Locations
+from pipeline.config.overrides import CONFIG_NAME_KEY, SEARCH_SPACE_KEY, parse_names, parse_value, quote, split_override
 from pipeline.config.presets import DefaultsList, Presets
 from pipeline.config.recipes import Recipe, load_recipes
 from pipeline.config.schema import BACKEND_NAMES, GROUPS, TEXT_KEYS
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.text import timestamped_name
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseSettings:
     """Settings that take the place of the defaults in conf/, such as the settings of a recorded run."""
 
     values: Mapping[str, Any]
@@ -47,7 +47,7 @@ class Invocation:
 
 def _open_presets(locations: Locations, root_name: str | None, searchpath: tuple[str, ...]) -> Presets:
     """Returns the presets of these folders. The packaged presets alone are cached across commands."""
-    packaged_conf = PACKAGED / "conf"
+    packaged_conf = PACKAGED_DIR / "conf"
     if locations.conf != [packaged_conf] or root_name or searchpath:
         # The user's presets are never cached across commands: they may include any file, or read the environment.
         return Presets(locations, root_name, searchpath)
@@ -80,9 +80,9 @@ class ConfigLayers:
         self,
         arguments: Sequence[str],
         config_dirs: Sequence[str],
-        base: Base | None,
+        base: BaseSettings | None,
         invocation: Invocation,
-        problems: Problems,
+        problems: ProblemCollector,
         resolved: Mapping[str, Any] | None = None,
     ) -> None:
         self.arguments = arguments
@@ -99,7 +99,7 @@ class ConfigLayers:
                 self._add_override(argument)
 
         searchpaths = tuple(word for word in arguments if word.lstrip("+").startswith("hydra.searchpath="))
-        root_name = self.overrides.pop(ROOT_NAME, None)
+        root_name = self.overrides.pop(CONFIG_NAME_KEY, None)
         self.presets = invocation.get_presets(config_dirs, root_name, searchpaths[-1:])
         self.notes = list(self._repeated_override_notes())
 
@@ -115,7 +115,7 @@ class ConfigLayers:
     @property
     def search_space(self) -> dict[str, Any]:
         """Returns the entries of `hydra.sweeper.params`."""
-        prefix = f"{SEARCH_SPACE}."
+        prefix = f"{SEARCH_SPACE_KEY}."
         hydra_settings = flatten({"hydra": self.merged.values.get("hydra")})
         return {key.removeprefix(prefix): value for key, value in hydra_settings.items() if key.startswith(prefix)}
 
@@ -140,7 +140,7 @@ class ConfigLayers:
             raise Refused(unknown_key_problem(key, origin))
 
     def _add_override(self, argument: str) -> None:
-        key, value = split(argument)
+        key, value = split_override(argument)
         self._previous_overrides[key] = self.overrides.get(key)
         self.overrides[key] = value
         self._has_plus[key] = argument.startswith("+")
@@ -169,7 +169,7 @@ class ConfigLayers:
         sweep = {key: axis for key, axis in recipe.sweep.items() if key not in self.overrides}
         return Recipe(recipe.layer.filtered(lambda key: key not in choices), recipe.presets | choices, sweep)
 
-    def _merge_layers(self, base: Base | None) -> None:
+    def _merge_layers(self, base: BaseSettings | None) -> None:
         """Merges all the layers, from the lowest priority to the highest."""
         choices = self._group_choices()
         direct_layers: list[Layer] = []
@@ -324,7 +324,7 @@ def _is_model_source(group: str, name: Any) -> bool:
     return group == "model" and isinstance(name, str) and "/" in name
 
 
-def _base_layers(base: Base, picked_groups: Collection[str]) -> list[Layer]:
+def _base_layers(base: BaseSettings, picked_groups: Collection[str]) -> list[Layer]:
     """Returns the layers of a base, without the groups for which a preset was picked: a preset replaces its group."""
     defaults: dict[str, Any] = {}
     stated: dict[str, Any] = {}

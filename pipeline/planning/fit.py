@@ -29,7 +29,7 @@ def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
     return tuple(islice(cycle(largest_first), 1 if device.is_gpu else device.ranks or len(largest_first)))
 
 
-def needed(engine: EngineSpec, device: Device) -> int:
+def required_bytes(engine: EngineSpec, device: Device) -> int:
     """Bytes of the fullest device."""
     if not device.is_gpu:
         return sum(rank.memory.total for rank in _sharing(engine, device))
@@ -46,7 +46,7 @@ def needed(engine: EngineSpec, device: Device) -> int:
 
 
 def fits(engine: EngineSpec, device: Device) -> bool:
-    return not device.memory or needed(engine, device) <= device.memory
+    return not device.memory or required_bytes(engine, device) <= device.memory
 
 
 def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
@@ -90,7 +90,7 @@ def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem
     return Problem(cause, fixes, "" if fixes and "dtype" not in fixes[0] else advice, value=total, limit=device.memory)
 
 
-def measured_shortage(engine: EngineSpec, folder: Path, device: Device, needed_seq_len: int) -> Problem | None:
+def measured_memory_problem(engine: EngineSpec, folder: Path, device: Device, needed_seq_len: int) -> Problem | None:
     """By its builder's own figures, if the engine in this folder has any."""
     if not device.memory or not (measured := read_manifest(folder).measured):
         return None

@@ -8,7 +8,7 @@ from pipeline.backends import backend
 from pipeline.config.schema import Settings
 from pipeline.evaluation.checks.speed import scenario_lengths
 from pipeline.forecast import Deployment, Forecaster
-from pipeline.planning import memory
+from pipeline.planning import fit
 from pipeline.planning.engine import resolve_limits
 from pipeline.planning.kv_cache import PoolBudget
 from pipeline.planning.speculation import Drafting
@@ -44,7 +44,7 @@ class Demand:
 
     def needed(self, engine: EngineSpec, device: Device) -> int:
         """Bytes of the fullest device, a draft's included."""
-        return memory.needed(engine, device) + (self.drafting.taken(engine, device) if self.drafting else 0)
+        return fit.required_bytes(engine, device) + (self.drafting.taken(engine, device) if self.drafting else 0)
 
     def fullness(self, engine: EngineSpec, device: Device) -> float:
         return self.needed(engine, device) / device.memory if device.memory else 0

@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 
 from pipeline.config import Config
 from pipeline.config.compose import compose, load_layers, make_interpolator, to_tree
-from pipeline.config.draft import ConfigLayers, Invocation
 from pipeline.config.interpolation import Interpolator, escape, has_interpolation
 from pipeline.config.keys import nest
+from pipeline.config.loading import ConfigLayers, Invocation
 from pipeline.errors import Problem, Refused
 from pipeline.redaction import redact_value
 from pipeline.text import short_path
@@ -38,7 +38,7 @@ def config_tree(
     user_values: dict[str, Any] = {}
     if shows_job:
         settings = to_tree(config.values) if as_recipe else nest(config.values)
-        user_values = dict(config.own)
+        user_values = dict(config.user_values)
 
     hydra_values = {}
     if shows_hydra or (resolve and user_values):
@@ -64,7 +64,7 @@ def _hydra_tree(interpolator: Interpolator, layers: ConfigLayers, resolve: bool)
     return tree
 
 
-def selected(tree: dict[str, Any], package: str) -> Any:
+def select_package(tree: dict[str, Any], package: str) -> Any:
     """Returns the part of the tree that `--package` names. A section stays under its name, so it is still a recipe."""
     names = [] if package == "_global_" else package.split(".")
     node: Any = tree
