@@ -1,4 +1,8 @@
-"""Keeps tokens, keys and passwords out of records, logs and reports."""
+"""Keeps tokens, keys and passwords out of records, logs and reports.
+
+A secret is recognized by its format (`hf_...`), by the name that it is given under (`api_key`), or by being the value
+of such a name in the environment.
+"""
 
 import os
 import re
@@ -10,18 +14,20 @@ MASK = "***"
 
 
 def _not_after(*words: str) -> str:
+    """Returns a regex that matches only where the preceding word, before a `_` or `-`, is none of `words`."""
     return "".join(rf"(?<!(?<![a-z]){word}[_-])" for word in words)
 
 
 _TOKEN = _not_after("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "stop", "per", "to_first") + "token"
 _KEY = _not_after("sort", "partition", "prompt_cache") + "key"
 _WHOLE_WORD = r"(?<![a-z])(?:pass|auth|authorization|cookie)"
-# By how a name ends, so that max_new_tokens and tokenizer are none. Nor are eos_token and sort_key.
-_ENDING = rf"(?:{_TOKEN}|{_KEY}|secret|passw(?:or)?d|passphrase|credentials?|{_WHOLE_WORD})(?:_?\d+)?"
-_NAME = re.compile(rf"{_ENDING}$", re.IGNORECASE)
-# The user and password of a URL. A password may hold a slash, and a port is no password.
-_USER = r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)(?=@)"
-_FORMS = (
+# Only the end of a name counts, so max_new_tokens and tokenizer are not secrets. Nor are eos_token and sort_key.
+_SECRET_SUFFIX = rf"(?:{_TOKEN}|{_KEY}|secret|passw(?:or)?d|passphrase|credentials?|{_WHOLE_WORD})(?:_?\d+)?"
+_SECRET_NAME = re.compile(rf"{_SECRET_SUFFIX}$", re.IGNORECASE)
+
+# The user and password of a URL. A password may hold a slash, and a port is not a password.
+_URL_CREDENTIALS = r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)(?=@)"
+_SECRET_FORMATS = (
     r"\bhf_[A-Za-z0-9]{20,}",  # Hugging Face
     r"\bsk-(?=[\w-]*[A-Za-z0-9]{16})[\w-]{20,}",  # OpenAI and Anthropic, but not words as in sk-to-en-translation-v2
     r"\b(?:nvapi|glpat|xox[abpr])-[\w-]{20,}",  # NGC, GitLab, Slack
@@ -31,134 +37,164 @@ _FORMS = (
     r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",  # a JSON Web Token
     r"(?<=Bearer )[\w+/=.-]{8,}",
     r"(?<=Basic )(?=\w[a-z0-9+/]*[A-Z])[\w+/=]{8,}",  # base64, but not a word as in "Basic evaluation"
-    _USER,
+    _URL_CREDENTIALS,
 )
-_VALUE = re.compile("|".join(_FORMS))
-# Inside one value: HF_TOKEN=..., password: ..., --api-key ..., or a signed URL's ?sig=...
-_ASSIGNED = re.compile(
-    rf"""({_ENDING}["']?\s*[=:]\s*["']?|--[\w-]*{_ENDING}\s+|[?&][\w-]*sig(?:nature)?=)[^\s,&;"']+""", re.IGNORECASE
+_SECRET_VALUE = re.compile("|".join(_SECRET_FORMATS))
+# A secret inside a longer value: HF_TOKEN=..., password: ..., --api-key ..., or a signed URL's ?sig=...
+_SECRET_ASSIGNMENT = re.compile(
+    rf"""({_SECRET_SUFFIX}["']?\s*[=:]\s*["']?|--[\w-]*{_SECRET_SUFFIX}\s+|[?&][\w-]*sig(?:nature)?=)[^\s,&;"']+""",
+    re.IGNORECASE,
 )
-_SHORTEST = 4  # a shorter value would be found all over a message
-_SHORTEST_IN_A_LABEL = 8  # SORT_KEY=test in the environment must not mask name=test-run
 
-# The model reads these, so a mask would change its answers. They are kept private instead.
-_MODEL_INPUT = ("prompts.text", "prompts.system", "prompts.template_args", "generation.stop", "generation.json_schema")
-# Settings that take any text. Every other names a file, a model or a choice, and only a secret's form gives it away.
-_FREE_TEXT = ("name", "tags", "track.experiment", "backend.options", "launch.sbatch", "launch.forward")
+_MIN_SECRET_CHARS = 4  # a shorter value would match all over a message
+_MIN_SECRET_CHARS_IN_SETTINGS = 8  # SORT_KEY=test in the environment must not mask name=test-run
+
+# The model reads these settings, so a mask would change its answers. They are kept private instead.
+_MODEL_INPUT_SETTINGS = (
+    "prompts.text",
+    "prompts.system",
+    "prompts.template_args",
+    "generation.stop",
+    "generation.json_schema",
+)
+# These settings take any text. The others name a file, a model or a choice, where only a secret's format reveals it.
+_FREE_TEXT_SETTINGS = ("name", "tags", "track.experiment", "backend.options", "launch.sbatch", "launch.forward")
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_NAME.search(name))
+    """Returns whether the name of a variable, flag or key marks its value as a secret, as `HF_TOKEN` does."""
+    return bool(_SECRET_NAME.search(name))
+
+
+def is_under_settings(key: str, settings: Iterable[str]) -> bool:
+    """Returns whether a dotted key is one of the settings, or an entry inside one of them."""
+    return any(key == setting or key.startswith(f"{setting}.") for setting in settings)
 
 
 def mask_secrets(text: str) -> str:
-    """Without what is a secret by its form."""
-    return _VALUE.sub(MASK, text)
+    """Returns the text with a mask in place of everything that has the format of a secret."""
+    return _SECRET_VALUE.sub(MASK, text)
 
 
 def redact_message(text: str) -> str:
-    """Also without the environment's secrets, which a library's error may quote."""
-    for secret in sorted(set(_in_environment()), key=len, reverse=True):
-        text = text.replace(secret, MASK) if len(secret) >= _SHORTEST else text
-    return mask_secrets(text)
-
-
-def _in_environment() -> Iterator[str]:
-    for name, value in os.environ.items():
-        if is_secret_name(name):
-            yield value
-        elif "://" in value:
-            for part in (value.partition("://")[2].rpartition("@")[0].split(":", 1)[-1], value.partition("?")[2]):
-                yield from (part, unquote(part))
+    """Returns the text with secrets masked, including those in the environment, which a library's error may quote."""
+    secrets = _longest_first(_environment_secrets(), _MIN_SECRET_CHARS)
+    return mask_secrets(_mask_occurrences(text, secrets))
 
 
 def strip_uri_credentials(uri: str) -> str:
-    return re.sub(r"(?<=://)\S*@", "", uri).partition("?")[0]
+    """Returns the URI without its user, password and query."""
+    without_user = re.sub(r"(?<=://)\S*@", "", uri)
+    return without_user.partition("?")[0]
 
 
-def redact_value(value: Any, name: str = "") -> Any:
-    """Returns the user's own values with their secrets masked. `name` is the dotted key that they are under."""
+def redact_value(value: Any, key: str = "") -> Any:
+    """Returns a value from the user, of any nesting, with its secrets masked. `key` is its dotted key."""
     if isinstance(value, Mapping):
-        return {inner: redact_value(each, f"{name}.{inner}") for inner, each in value.items()}
+        return {name: redact_value(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(redact_value(each, name) for each in value)
+        return type(value)(redact_value(item, key) for item in value)
+    return _redact_scalar(value, key)
+
+
+def _redact_scalar(value: Any, key: str) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if str(value).startswith("${"):  # an interpolation says where a secret is, not what it is
         return mask_secrets(value)
-    if name.endswith("_token") and re.fullmatch(r"\d{1,6}", str(value)):  # a token id
+    if key.endswith("_token") and re.fullmatch(r"\d{1,6}", str(value)):  # a token id
         return value
-    if name.startswith("tags.") and len(str(value)) < _SHORTEST:  # too short for a secret, as in tags.sort_key=id
+    if key.startswith("tags.") and len(str(value)) < _MIN_SECRET_CHARS:  # as in tags.sort_key=id
         return value
-    if any(map(is_secret_name, name.split("."))):
+    if any(map(is_secret_name, key.split("."))):
         return MASK
     if isinstance(value, str):
-        return _ASSIGNED.sub(rf"\1{MASK}", mask_secrets(value))
+        return _SECRET_ASSIGNMENT.sub(rf"\1{MASK}", mask_secrets(value))
     return value
 
 
-def redact_settings(settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Returns settings, by dotted key, with their secrets masked.
+def redact_settings(settings: Mapping[str, Any], user_values: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Returns the settings, by dotted key, with their secrets masked.
 
-    An interpolation may have copied a secret from the environment, or from the user's `own` values, such as `vars`.
+    This includes secrets that an interpolation copied from the environment, or from `user_values` such as `vars`.
     """
-    found = [*_in_environment(), *_named_secrets(own or {})]
-    known = sorted((secret for secret in found if len(secret) >= _SHORTEST_IN_A_LABEL), key=len, reverse=True)
-    return {key: _masked_setting(key, value, known) for key, value in settings.items()}
+    candidates = [*_environment_secrets(), *_secrets_by_name(user_values or {})]
+    secrets = _longest_first(candidates, _MIN_SECRET_CHARS_IN_SETTINGS)
+    return {key: _redact_setting(key, value, secrets) for key, value in settings.items()}
 
 
-def _masked_setting(key: str, value: Any, known: Sequence[str] = ()) -> Any:
-    if is_under_settings(key, _FREE_TEXT):
-        return _without(known, redact_value(value, key))
+def _redact_setting(key: str, value: Any, known_secrets: Sequence[str] = ()) -> Any:
+    """Returns a setting's value with secrets masked, as far as that kind of setting allows."""
+    if is_under_settings(key, _FREE_TEXT_SETTINGS):
+        return _mask_occurrences(redact_value(value, key), known_secrets)
     if isinstance(value, list | tuple):
-        return type(value)(_masked_setting(key, each) for each in value)
-    if not isinstance(value, str) or is_under_settings(key, _MODEL_INPUT):
+        return type(value)(_redact_setting(key, item) for item in value)
+    if not isinstance(value, str) or is_under_settings(key, _MODEL_INPUT_SETTINGS):
         return value
     if "://" in value:
         return redact_value(value)
-    return value if "/" in value else mask_secrets(value)  # a folder or a hub id may have any name
+    if "/" in value:  # a folder or a hub id may have any name
+        return value
+    return mask_secrets(value)
 
 
 def keys_broken_by_masking(settings: Mapping[str, Any]) -> list[str]:
-    """Returns the keys of the settings that name something, and whose value was masked."""
-    naming = (key for key in settings if not is_under_settings(key, (*_FREE_TEXT, *_MODEL_INPUT)))
-    return [key for key in naming if MASK in str(settings[key])]
+    """Returns the keys of the settings that name a file, a model or a choice, and whose value holds a mask."""
+    text_settings = (*_FREE_TEXT_SETTINGS, *_MODEL_INPUT_SETTINGS)
+    return [key for key, value in settings.items() if not is_under_settings(key, text_settings) and MASK in str(value)]
 
 
-def _named_secrets(value: Any, name: str = "") -> Iterator[str]:
+def redact_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) -> list[str]:
+    """Returns the words of a command line with their secrets masked. A prompt stays as it was typed."""
+    return [_redact_override(word, is_setting) for word in words]
+
+
+def _redact_override(word: str, is_setting: Callable[[str], bool]) -> str:
+    prefixed_key, equals, value = word.partition("=")
+    if not equals or "://" in prefixed_key:  # an operand, such as the URL of an endpoint
+        return redact_value(word) if "://" in word else word
+
+    key = prefixed_key.lstrip("+~")
+    if is_setting(key) and not is_under_settings(key, _FREE_TEXT_SETTINGS):
+        return f"{prefixed_key}={_redact_setting(key, value)}"
+    if value.startswith(("{", "[")):
+        inner_keys = re.findall(r"(\w+)\s*:", value)
+        if any(map(is_secret_name, inner_keys)):
+            return f"{prefixed_key}={MASK}"
+    return f"{prefixed_key}={redact_value(value, key)}"
+
+
+def _environment_secrets() -> Iterator[str]:
+    """Yields the values of the environment's secret variables, and the password and query of each URL there."""
+    for name, value in os.environ.items():
+        if is_secret_name(name):
+            yield value
+        elif "://" in value:
+            credentials = value.partition("://")[2].rpartition("@")[0]
+            password = credentials.split(":", 1)[-1]
+            query = value.partition("?")[2]
+            yield from (password, unquote(password), query, unquote(query))
+
+
+def _secrets_by_name(value: Any, name: str = "") -> Iterator[str]:
+    """Yields each string in a nested mapping whose key is the name of a secret."""
     if isinstance(value, Mapping):
-        for inner, each in value.items():
-            yield from _named_secrets(each, str(inner))
+        for key, item in value.items():
+            yield from _secrets_by_name(item, str(key))
     elif isinstance(value, str) and is_secret_name(name):
         yield value
 
 
-def _without(secrets: Sequence[str], value: Any) -> Any:
+def _longest_first(secrets: Iterable[str], min_chars: int) -> list[str]:
+    """Returns the secrets of at least `min_chars`, the longest first, since one secret may contain another."""
+    return sorted((secret for secret in secrets if len(secret) >= min_chars), key=len, reverse=True)
+
+
+def _mask_occurrences(value: Any, secrets: Sequence[str]) -> Any:
+    """Returns a string, or a nested mapping of strings, with a mask wherever one of the secrets occurs."""
     if isinstance(value, Mapping):
-        return {name: _without(secrets, each) for name, each in value.items()}
+        return {key: _mask_occurrences(item, secrets) for key, item in value.items()}
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, MASK)
     return value
-
-
-def is_under_settings(key: str, settings: Iterable[str]) -> bool:
-    """Returns whether a dotted key is one of the settings, or an entry of one."""
-    return any(key == setting or key.startswith(f"{setting}.") for setting in settings)
-
-
-def redact_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) -> list[str]:
-    """Returns the words of a command with their secrets masked. A prompt stays as it was typed."""
-
-    def hidden(word: str) -> str:
-        head, equals, value = word.partition("=")
-        key = head.lstrip("+~")
-        if not equals or "://" in head:  # an operand, such as the URL of an endpoint
-            return redact_value(word) if "://" in word else word
-        if is_setting(key) and not is_under_settings(key, _FREE_TEXT):
-            return f"{head}={_masked_setting(key, value)}"
-        if value.startswith(("{", "[")) and any(map(is_secret_name, re.findall(r"(\w+)\s*:", value))):
-            return f"{head}={MASK}"
-        return f"{head}={redact_value(value, key)}"
-
-    return list(map(hidden, words))

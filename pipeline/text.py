@@ -1,7 +1,7 @@
-"""Wording that messages share, and text files as people save them."""
+"""Formats values for messages, and decodes the text files that users supply."""
 
-import codecs
 import difflib
+import json
 import os
 import re
 import time
@@ -9,60 +9,102 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-MIB, GIB = 2**20, 2**30
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet, document or zip archive",
-    b"\xd0\xcf\x11\xe0": "an old Office file",
-    b"\x1f\x8b": "compressed with gzip",
-    b"%PDF-": "a PDF",
-    b"PAR1": "a Parquet file",
-    b"{\\rtf": "rich text",
-}
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
+_CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_HAS_NUL_BYTES = "it holds NUL bytes, so it is binary or UTF-16 without a byte order mark"
+
+
+class Line(NamedTuple):
+    """One labelled line of a Section."""
+
+    label: str
+    text: str
+    style: str = ""
+    wrap: bool = True  # false for a command or a path, which must stay on one line
+
+
+class Section(NamedTuple):
+    """A titled block of output from a check or a backend. The terminal lays it out."""
+
+    title: str
+    lines: Sequence[Line]
+    details: Sequence[str] = ()
 
 
 def pluralize(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+    """Returns the amount and the noun, as in "1 token" or "2,048 tokens"."""
+    suffix = "" if amount == 1 else "s"
+    return f"{amount:,} {noun}{suffix}"
 
 
 def format_bytes(nbytes: float) -> str:
+    """Returns a size in GiB, MiB or KiB, as in "1.5 GiB"."""
     if nbytes >= GIB:
         return f"{nbytes / GIB:,.1f} GiB"
-    return f"{nbytes / MIB:,.0f} MiB" if nbytes >= MIB else f"{nbytes / 1024:,.0f} KiB"
+    if nbytes >= MIB:
+        return f"{nbytes / MIB:,.0f} MiB"
+    return f"{nbytes / KIB:,.0f} KiB"
 
 
-def join_first(items: Sequence[object], most: int = 4) -> str:
-    """The first few items, and how many more there are."""
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+def format_number(value: float) -> str:
+    """Returns a number with four significant digits, or as a whole number from ten thousand up to a billion."""
+    if 1e4 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def join_first(items: Sequence[object], limit: int = 4) -> str:
+    """Returns the first `limit` items joined by commas and a count of the rest, as in "a, b and 3 more"."""
+    joined = ", ".join(map(str, items[:limit]))
+    if len(items) <= limit:
+        return joined
+    return f"{joined} and {len(items) - limit:,} more"
 
 
 def escape_control_chars(text: str) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Returns the text with a backslash escape for each character that could control a terminal."""
+    return _CONTROL_CHARS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def shorten(text: str, most: int) -> str:
-    """On one line, and without its middle if it is too long: paths differ at their ends."""
+def shorten(text: str, max_chars: int) -> str:
+    """Returns the text on one line of at most `max_chars`. The middle is cut, since paths differ at their ends."""
     text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+    if len(text) <= max_chars:
+        return text
+    head = text[: max_chars // 2 - 1]
+    tail = text[-max_chars // 2 :]
+    return f"{head}…{tail}"
 
 
-def common_prefix_len(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    """How many characters, or tokens, two sequences begin with in common."""
-    differing = (index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(differing, min(len(ours), len(theirs)))
+def short_path(path: str | Path) -> str:
+    """Returns the path relative to the working folder if it is inside that folder, or else unchanged."""
+    cwd = Path.cwd()
+    is_root = cwd == cwd.parent
+    if Path(path).is_relative_to(cwd) and not is_root:
+        return str(Path(path).relative_to(cwd))
+    return str(path)
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the first line of an exception's message, or the exception's type if the message is empty."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0]
+
+
+def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the number of leading characters or tokens that two sequences share."""
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
 
 
 def timestamped_name() -> str:
-    """For a folder. Such names sort by time."""
+    """Returns a unique folder name that starts with the present time, so that such names sort by age."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
@@ -71,56 +113,35 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return matches[0] if matches else None
 
 
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
 def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte order mark declares. Raises ValueError rather than guess a code page."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    """Returns the bytes decoded as UTF-8, or as the UTF-16 or UTF-32 that a byte order mark declares.
+
+    Raises ValueError with the cause for anything else. A code page is never guessed.
+    """
+    encoding = json.detect_encoding(data)
+    if encoding.endswith(("-le", "-be")):  # there is no mark, and a byte order inferred from NULs may be wrong
+        raise ValueError(_HAS_NUL_BYTES)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line:,} is not {encoding.removesuffix('-sig').upper()} text") from None
     if "\0" in text:
-        raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a byte order mark")
+        raise ValueError(_HAS_NUL_BYTES)
     return text
 
 
-def short_path(path: str | Path) -> str:
-    here = Path.cwd()
-    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) and here != here.parent else str(path)
-
-
 def decode_text_file(data: bytes) -> str:
-    """With LF line ends and no byte order mark. A ValueError is the rest of a sentence that names the file."""
-    if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
-        raise ValueError(f"is {kind}. Save it as plain text")
+    """Returns a file's text with LF line ends. A lone CR is kept, since it may not be a line end.
+
+    Raises ValueError, with a message that follows the file's name, if `decode_text` cannot decode the bytes.
+    """
     try:
         text = decode_text(data)
     except ValueError as error:
-        raise ValueError(f"cannot be read: {error}. Save it as UTF-8") from None
-    if "\r" in text:  # the search takes a second in a large file
+        raise ValueError(f"cannot be read: {error}. Save it as UTF-8 plain text") from None
+
+    if "\r" in text:  # the substitution takes a second on a large file
         text = re.sub(r"(?<!\r)\r+\n", "\n", text)
     # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").removesuffix("\x1a")
-
-
-class Line(NamedTuple):
-    label: str
-    text: str
-    style: str = ""
-    wrap: bool = True  # a command or a path stays whole
-
-
-class Section(NamedTuple):
-    """What a check or a backend has to show. The terminal lays it out."""
-
-    title: str
-    lines: Sequence[Line]
-    details: Sequence[str] = ()
-
-
-def format_number(value: float) -> str:
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
