@@ -1,1 +1,1 @@
-"""Prompts and generation settings: read, encoded and validated alike for a run, `load` and both servers."""
+"""Reads, encodes and validates prompts and generation settings, in the same way for a run, `load` and both servers."""

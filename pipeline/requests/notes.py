@@ -1,21 +1,28 @@
-"""What the plan says of prompts and generation settings that may not do what was meant."""
+"""Writes the plan's notes on prompts and generation settings that may not do what the user meant."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from pipeline.config import Config
+from pipeline.errors import did_you_mean
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer, continues_final_message
 from pipeline.requests.messages import unknown_roles
 from pipeline.spec.work import Prompt, TemplateArgs
-from pipeline.text import join_first, nearest, pluralize
+from pipeline.text import join_first, pluralize
 
-_CHAT_OPTIONS = {"chat_template", "add_generation_prompt", "continue_final_message"}  # which every format follows
+# These template arguments take effect with every chat format, whether or not its template reads them.
+_CHAT_OPTIONS = {"chat_template", "add_generation_prompt", "continue_final_message"}
+_MAX_ARGUMENT_NOTES = 8
+_MAX_NAME_CHARS = 64
 
 
 def setting_notes(config: Config, model: Model) -> Iterator[str]:
-    """These hold for a server and for `load` too, which have no prompts yet."""
-    settings, tokenizer = config.settings, model.tokenizer
+    """Yields a note for each generation or prompt setting that has no effect.
+
+    These need no prompts, so they apply to a server and to `load` too.
+    """
+    settings = config.settings
     if settings.generation.temperature == 0:
         why = "with greedy decoding. Set generation.temperature above 0 to sample"
         yield from config.unused_setting_notes(
@@ -27,57 +34,78 @@ def setting_notes(config: Config, model: Model) -> Iterator[str]:
         yield from config.unused_setting_notes(
             "without prompts.file", "prompts.format", "prompts.column", "prompts.ignore_columns"
         )
-    if tokenizer and tokenizer.has_chat and settings.prompts.chat is not False:
-        args = settings.prompts.template_args or {}
-        yield from _unread_arguments(tokenizer, args, "prompts.template_args.{}")
-    elif tokenizer:
+
+    tokenizer = model.tokenizer
+    if not tokenizer:
+        return
+    if tokenizer.has_chat and settings.prompts.chat is not False:
+        template_args = settings.prompts.template_args or {}
+        yield from _unread_argument_notes(tokenizer, template_args, "prompts.template_args.{}")
+    else:
         for key in config.changed("prompts.template_args"):
             yield f"{key} has no effect on a prompt to which no chat template is applied."
 
 
-def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], chat: bool) -> Iterator[str]:
-    if cut := [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]:
-        yield f"{config.cite('prompts.overflow')} cut {pluralize(sum(cut), 'token')} from {pluralize(len(cut), 'prompt')}."
-    if answered := sum(_is_answered(prompt, config.settings.prompts.template_args or {}) for prompt in prompts):
+def prompt_notes(config: Config, model: Model, prompts: Sequence[Prompt], uses_chat: bool) -> Iterator[str]:
+    """Yields notes on truncated prompts, chats that end with an answer, odd stop strings and unread arguments."""
+    dropped_tokens = [prompt.dropped_tokens for prompt in prompts if prompt.dropped_tokens]
+    if dropped_tokens:
+        tokens = pluralize(sum(dropped_tokens), "token")
+        yield f"{config.cite('prompts.overflow')} cut {tokens} from {pluralize(len(dropped_tokens), 'prompt')}."
+
+    template_args = config.settings.prompts.template_args or {}
+    num_answered = sum(_ends_with_answer(prompt, template_args) for prompt in prompts)
+    if num_answered:
         yield (
-            f"The assistant has the last word in {pluralize(answered, 'conversation')}, so the model goes on after that "
-            "answer. To have it answer the question, remove the message."
+            f"The last message is the assistant's in {pluralize(num_answered, 'conversation')}, so the model "
+            "generates after that answer. To have it answer the question, remove that message."
         )
-    yield from filter(None, map(_stop_warning, config.settings.generation.stop))
-    if not (tokenizer := model.tokenizer):
+
+    for stop in config.settings.generation.stop:
+        yield from _stop_string_notes(stop)
+    if model.tokenizer:
+        yield from _template_notes(model.tokenizer, prompts, uses_chat)
+
+
+def _template_notes(tokenizer: Tokenizer, prompts: Sequence[Prompt], uses_chat: bool) -> Iterator[str]:
+    """Yields notes on the roles and template arguments in a prompt file that no chat template reads."""
+    row_args: dict[str, object] = {}
+    for prompt in prompts:
+        row_args.update(prompt.template_args or {})
+    if not uses_chat:
+        if row_args:
+            yield f"The prompt file gives {join_first([*row_args])} to the chat template, but none is applied."
         return
-    of_rows = {name: value for prompt in prompts for name, value in (prompt.template_args or {}).items()}
-    if chat:
-        if roles := unknown_roles((p.content for p in prompts if not isinstance(p.content, str)), tokenizer):
-            yield f"The chat template does not name the role {join_first([role[:40] for role in roles])}. Check its spelling."
-        yield from _unread_arguments(tokenizer, of_rows, "{} in the prompt file")
-    elif of_rows:
-        yield f"The prompt file gives {join_first([*of_rows])} to the chat template, but none is applied."
+
+    chats = (prompt.content for prompt in prompts if not isinstance(prompt.content, str))
+    roles = [role[:40] for role in unknown_roles(chats, tokenizer)]
+    if roles:
+        yield f"The chat template does not name the role {join_first(roles)}. Check its spelling."
+    yield from _unread_argument_notes(tokenizer, row_args, "{} in the prompt file")
 
 
-def _is_answered(prompt: Prompt, args: TemplateArgs) -> bool:
-    """Whether a chat ends with an answer that the model is not asked to continue."""
+def _ends_with_answer(prompt: Prompt, template_args: TemplateArgs) -> bool:
+    """Returns whether a chat ends with an assistant's message that the model is not asked to continue."""
     if isinstance(prompt.content, str) or prompt.content[-1].role != "assistant":
         return False
-    return not continues_final_message({**args, **(prompt.template_args or {})})
+    return not continues_final_message({**template_args, **(prompt.template_args or {})})
 
 
-def _unread_arguments(tokenizer: Tokenizer, args: TemplateArgs, subject: str) -> Iterator[str]:
-    """Jinja takes any name, so a misspelt one would change nothing and raise nothing."""
-    if not args:
+def _unread_argument_notes(tokenizer: Tokenizer, template_args: TemplateArgs, subject_format: str) -> Iterator[str]:
+    """Yields a note for each argument that no template reads. Jinja would ignore a misspelt name in silence."""
+    if not template_args:
         return
-    read = sorted(_CHAT_OPTIONS.union(*(template.variables for template in tokenizer.templates.values())))
-    for name in [name for name in args if name not in read][:8]:
-        guess = nearest(name[:64], read)
-        told = f"{subject.format(name[:64])} has no effect: the chat template does not read it."
-        yield told + f" Did you mean {guess}?" * bool(guess)
+    variables = _CHAT_OPTIONS.union(*(template.variables for template in tokenizer.templates.values()))
+    unread = [name[:_MAX_NAME_CHARS] for name in template_args if name not in variables]
+    for name in unread[:_MAX_ARGUMENT_NOTES]:
+        suggestion = did_you_mean(name, sorted(variables))
+        yield f"{subject_format.format(name)} has no effect: the chat template does not read it.{suggestion}"
 
 
-def _stop_warning(stop: str) -> str | None:
-    """Text is taken as typed, which for these two is seldom what was meant."""
+def _stop_string_notes(stop: str) -> Iterator[str]:
+    """Yields a note if a stop string looks like an escape or a list, since it is taken as literal text."""
     if re.search(r"\\[nrt]", stop):
         example = """'generation.stop=["\\n"]'"""
-        return f"The stop string {stop} has a backslash in it. For a line end, give a JSON list: {example}."
-    if re.fullmatch(r"\[.*,.*\]", stop):
-        return f"""{stop} is one stop string. For several, give a JSON list: 'generation.stop=["a", "b"]'."""
-    return None
+        yield f"The stop string {stop} has a backslash in it. For a line end, give a JSON list: {example}."
+    elif re.fullmatch(r"\[.*,.*\]", stop):
+        yield f"""{stop} is one stop string. For several, give a JSON list: 'generation.stop=["a", "b"]'."""

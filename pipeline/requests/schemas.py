@@ -1,4 +1,4 @@
-"""What a JSON schema must be, and what must hold beside it, for every whole answer to follow it."""
+"""Checks that llguidance can enforce a JSON schema, and that no other generation setting would defeat the grammar."""
 
 import json
 import re
@@ -17,19 +17,22 @@ from pipeline.spec.work import Generation
 from pipeline.text import shorten
 
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
-SUBJECT = "The JSON schema"
-_DEEPEST = 100  # llguidance's JSON reader gives up a little further on
-_MOST_OPTIONAL = 400  # in one object. Each is a next step that llguidance tracks, and it gives up at about 500
-_WRAPPERS = ("schema", "json_schema", "parameters")
-_SHAPING = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_OTHER_KEYWORDS = frozenset(
+
+_MAX_DEPTH = 100  # llguidance's JSON reader gives up a little deeper
+_MAX_OPTIONAL_PROPERTIES = 400  # in one object. llguidance tracks each as a next step, and gives up at about 500
+_MAX_ITEMS_BEFORE_LLGUIDANCE_1 = 10_000
+_MAX_CAUSE_CHARS = 240
+
+_WRAPPER_KEYS = ("schema", "json_schema", "parameters")  # under which APIs nest a schema
+_STRUCTURAL_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_KEYWORDS = _STRUCTURAL_KEYWORDS | set(
     "$schema $dynamicRef $recursiveRef additionalItems additionalProperties contains dependencies dependentRequired "  # noqa: SIM905
     "dependentSchemas exclusiveMaximum exclusiveMinimum format if maximum maxItems maxLength maxProperties minimum "
     "minItems minLength minProperties multipleOf not pattern patternProperties prefixItems propertyNames required "
     "unevaluatedItems unevaluatedProperties uniqueItems".split()
 )
-# Where llguidance's words name no keyword, or advise an option that would stop enforcing it.
-_CAUSES = {
+# Our causes for the llguidance errors that name no keyword, or that advise an option which would stop enforcing it.
+_CAUSE_BY_ERROR_FRAGMENT = {
     "coerce_one_of": 'the cases of "oneOf" may overlap, which only "anyOf" allows',
     "look-around": '"pattern" looks ahead or behind',
     "regex parse error": '"pattern" is not a regular expression without back references',
@@ -37,85 +40,133 @@ _CAUSES = {
 }
 
 
-@lru_cache(maxsize=64)  # an application sends the same few with every request
-def why_unenforceable(text: str) -> str | None:
-    """Why no grammar can hold an answer to this schema, as the rest of a sentence that names it."""
-    schema = json.loads(text)
-    if _depth(schema) > _DEEPEST:
-        return f"is nested over {_DEEPEST} levels deep. Flatten it with $defs"
-    if not _SHAPING & schema.keys() and (inner := [key for key in _WRAPPERS if isinstance(schema.get(key), dict)]):
-        return f'would allow any JSON, since "{inner[0]}" is no keyword. Give only what is under "{inner[0]}"'
-    if schema.keys() - {"title", "description"} and not (_SHAPING | _OTHER_KEYWORDS) & schema.keys():
-        return 'has no keyword, such as "type" or "properties", and would allow any JSON. Give a schema, not an example'
-    if gap := next(filter(None, (_gap(part) for part in _within(schema) if isinstance(part, dict))), None):
-        return f"cannot be enforced: {gap}. Remove or simplify that part"
-    if not (error := LLMatcher.validate_grammar(schema_grammar(schema))):
-        return None
-    cause = compiler_cause(error)
-    cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
-    cause = re.sub(r"Unimplemented keys: \[(.*?)\]", r"it uses \1", cause)
-    return f"cannot be enforced: {shorten(cause, 240).rstrip('.')}. Remove or simplify that part"
-
-
-def compiler_cause(error: str) -> str:
-    """Returns what llguidance says is wrong with a grammar, without the place and the quoted grammar."""
-    cause = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", error)
-    return re.split(r"\n *\d+ \||\n *while processing", cause)[0]
-
-
-def _depth(schema: dict[str, Any]) -> int:
-    level: list[Any] = [schema]
-    depth = 0
-    while level:
-        level, depth = [inner for part in level for inner in _inner(part)], depth + 1
-    return depth
-
-
-def _within(value: Any) -> Iterator[Any]:
-    """A JSON value, and all that it holds."""
-    yield value
-    for inner in _inner(value):
-        yield from _within(inner)
-
-
-def _inner(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-
-
-def _gap(part: dict[str, Any]) -> str | None:
-    """What llguidance accepts in one object of a schema, and then does not hold an answer to."""
-    least, required, properties = (part.get(name) for name in ("minProperties", "required", "properties"))
-    needed = len(required) if isinstance(required, list) else 0
-    if isinstance(properties, dict) and len(properties) - needed > _MOST_OPTIONAL:
-        return f'"properties" has over {_MOST_OPTIONAL} that are not "required"'
-    if isinstance(least, int | float) and least > max(1, needed):
-        return '"minProperties" is above the number that are required, and a repeated key would count twice'
-    for name in ("const", "enum"):
-        if any(isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER for value in _within(part.get(name))):
-            return f'"{name}" has a whole number above 2^53, which would be rounded'
-    if isinstance(properties, dict) and re.search(r"[\x00-\x1f\x7f]", "".join(properties)):
-        return 'a name in "properties" has a control character, which JSON can spell in several ways'
-    for name in ("minItems", "maxItems", "maxProperties"):
-        if isinstance(most := part.get(name), int | float) and most > 10_000 and version("llguidance").startswith("0."):
-            return f'"{name}" is above 10,000, for which this old llguidance would run out of memory'
-    return None
-
-
 def schema_problems(generation: Generation) -> Iterator[Problem]:
-    if generation.json_schema and (cause := why_unenforceable(generation.json_schema)):
-        yield Problem(f"{cause}.", key=KEY, subject=SUBJECT)
+    """Yields a problem if `generation.json_schema` cannot be enforced."""
+    cause = why_unenforceable(generation.json_schema) if generation.json_schema else None
+    if cause:
+        yield Problem(f"{cause}.", key=KEY, subject="The JSON schema")
 
 
-def conflicts(generation: Generation, subject: str, special_tokens: Collection[str]) -> Iterator[Problem]:
-    """The settings that cannot stand beside a grammar. `subject` is what asks for the grammar."""
+def grammar_conflicts(generation: Generation, feature: str, special_tokens: Collection[str]) -> Iterator[Problem]:
+    """Yields a problem for each setting that cannot be combined with a grammar. `feature` is what needs the grammar."""
     reasons = {
         "ignore_eos": "nothing may follow a whole answer",
         "num_beams": "beam search follows no grammar",
     }
-    # A special token is an end token, which the grammar allows only after a whole answer.
+    # A stop string that is a special token acts as an end token, which the grammar allows only after a whole answer.
     if any(stop not in special_tokens for stop in generation.stop):
         reasons["stop"] = "a stop string could end the answer inside the JSON"
+
+    defaults = Generation()
     for name, reason in reasons.items():
-        if (value := getattr(generation, name)) != (default := getattr(Generation(), name)):
+        value = getattr(generation, name)
+        default = getattr(defaults, name)
+        if value != default:
             key = f"generation.{name}"
-            yield Problem(f"cannot be combined with {subject}: {reason}", [{key: default}], "", key, value)
+            yield Problem(f"cannot be combined with {feature}: {reason}", [{key: default}], key=key, value=value)
+
+
+@lru_cache(maxsize=64)  # an application sends the same few schemas with every request
+def why_unenforceable(schema_json: str) -> str | None:
+    """Returns why no grammar can enforce the schema, in words that follow the schema's name, or None if one can."""
+    schema = json.loads(schema_json)
+    if _nesting_depth(schema) > _MAX_DEPTH:
+        return f"is nested over {_MAX_DEPTH} levels deep. Flatten it with $defs"
+
+    keys = schema.keys()
+    wrappers = [key for key in _WRAPPER_KEYS if isinstance(schema.get(key), dict)]
+    if wrappers and not _STRUCTURAL_KEYWORDS & keys:
+        return f'would allow any JSON, since "{wrappers[0]}" is no keyword. Give only what is under "{wrappers[0]}"'
+    if keys - {"title", "description"} and not _KEYWORDS & keys:
+        return 'has no keyword, such as "type" or "properties", and would allow any JSON. Give a schema, not an example'
+
+    cause = _find_unenforced_keyword(schema) or _compile_error(schema)
+    if cause:
+        return f"cannot be enforced: {cause}. Remove or simplify that part"
+    return None
+
+
+def llguidance_cause(error: str) -> str:
+    """Returns the cause in an llguidance error, without the position and the quoted grammar."""
+    cause = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", error)
+    return re.split(r"\n *\d+ \||\n *while processing", cause)[0]
+
+
+def shorten_cause(cause: str) -> str:
+    """Returns an llguidance cause on one line and without its full stop, to go inside a message."""
+    return shorten(cause, _MAX_CAUSE_CHARS).rstrip(".")
+
+
+def _compile_error(schema: dict[str, Any]) -> str | None:
+    """Returns why llguidance cannot compile the schema, or None if it can."""
+    error = LLMatcher.validate_grammar(schema_grammar(schema))
+    if not error:
+        return None
+    cause = llguidance_cause(error)
+    for fragment, our_cause in _CAUSE_BY_ERROR_FRAGMENT.items():
+        if fragment in cause:
+            return our_cause
+    return shorten_cause(re.sub(r"Unimplemented keys: \[(.*?)\]", r"it uses \1", cause))
+
+
+def _find_unenforced_keyword(schema: dict[str, Any]) -> str | None:
+    """Returns the first keyword at any depth that llguidance would accept but not enforce, with the reason."""
+    for value in _walk(schema):
+        cause = _unenforced_keyword_in(value) if isinstance(value, dict) else None
+        if cause:
+            return cause
+    return None
+
+
+def _unenforced_keyword_in(subschema: dict[str, Any]) -> str | None:
+    """Returns a keyword of this one object that llguidance would accept but not enforce, with the reason."""
+    required = subschema.get("required")
+    num_required = len(required) if isinstance(required, list) else 0
+    properties = subschema.get("properties")
+    property_names = list(properties) if isinstance(properties, dict) else []
+
+    if len(property_names) - num_required > _MAX_OPTIONAL_PROPERTIES:
+        return f'"properties" has over {_MAX_OPTIONAL_PROPERTIES} that are not "required"'
+    if _is_number_above(subschema.get("minProperties"), max(1, num_required)):
+        return '"minProperties" is above the number that are required, and a repeated key would count twice'
+    for keyword in ("const", "enum"):
+        if any(isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER for value in _walk(subschema.get(keyword))):
+            return f'"{keyword}" has a whole number above 2^53, which would be rounded'
+    if re.search(r"[\x00-\x1f\x7f]", "".join(property_names)):
+        return 'a name in "properties" has a control character, which JSON can spell in several ways'
+    for keyword in ("minItems", "maxItems", "maxProperties"):
+        is_large = _is_number_above(subschema.get(keyword), _MAX_ITEMS_BEFORE_LLGUIDANCE_1)
+        if is_large and version("llguidance").startswith("0."):
+            limit = _MAX_ITEMS_BEFORE_LLGUIDANCE_1
+            return f'"{keyword}" is above {limit:,}, for which this old llguidance would run out of memory'
+    return None
+
+
+def _is_number_above(value: Any, limit: int) -> bool:
+    return isinstance(value, int | float) and value > limit
+
+
+def _nesting_depth(value: Any) -> int:
+    """Returns the number of levels in a JSON value. It does not recurse, since the value may be too deep for that."""
+    depth = 0
+    level = [value]
+    while level:
+        depth += 1
+        level = [child for parent in level for child in _children(parent)]
+    return depth
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    """Yields a JSON value and every value inside it."""
+    yield value
+    for child in _children(value):
+        yield from _walk(child)
+
+
+def _children(value: Any) -> Iterable[Any]:
+    """Returns the values of a JSON object or the items of a list. A scalar has none."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return ()

@@ -1,4 +1,4 @@
-"""Makes sure that every message of a chat reaches the model. A template leaves out what it has no place for."""
+"""Checks that every part of a chat reaches the model, since a chat template drops what it has no place for."""
 
 import re
 from collections import deque
@@ -15,105 +15,122 @@ from pipeline.spec.work import Chat, Message, TemplateArgs
 from pipeline.text import join_first, shorten
 
 CONTENT_ARGUMENTS = ("tools", "documents")  # the template arguments that the model is meant to read
-_QUESTION = Message("user", "Hello")
+_TEST_QUESTION = Message("user", "Hello")
 _MARKER = re.compile(r"zebra\d+x\d*z", re.IGNORECASE)  # no template has such a word of its own
 
 
-class _Part(NamedTuple):
-    """A message's text, or one of its tool calls."""
+class _ChatPart(NamedTuple):
+    """The text of a message, or one of its tool calls."""
 
-    message: int
-    call: int | None = None
+    message_index: int
+    call_index: int | None = None
 
     @property
     def marker(self) -> str:
-        return f"zebra{self.message}x{'' if self.call is None else self.call}z"
+        """Returns the word that stands for this part in a test rendering."""
+        call = "" if self.call_index is None else self.call_index
+        return f"zebra{self.message_index}x{call}z"
 
 
-class Delivery:
-    """Renders a copy of each chat with a short marker in place of each text, and looks for the markers."""
+class ChatChecker:
+    """Finds the parts of a chat that the template drops, by rendering a copy with a short marker for each part."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._complete = deque[tuple[Chat, TemplateArgs]](maxlen=8)  # the rows of a file have few shapes
+        # Marked chats that were rendered whole. A few are enough, since the rows of a file have few shapes.
+        self._complete_chats = deque[tuple[Chat, TemplateArgs]](maxlen=8)
 
-    def arranged(self, chat: Chat, args: TemplateArgs) -> Chat:
-        """Returns the chat, with its system messages moved if the template needs that, or refuses it."""
-        self._check_arguments(args)
-        if not self._tokenizer.templates:  # a built-in format refuses what it has no place for
+    def arrange(self, chat: Chat, template_args: TemplateArgs) -> Chat:
+        """Returns the chat, with its system messages moved if the template would otherwise drop them.
+
+        Raises Refused if the template fails, or still drops a message, a tool call, the tools or the documents.
+        """
+        self._check_content_arguments(template_args)
+        if not self._tokenizer.templates:  # a built-in chat format refuses what it has no place for
             return chat
-        for candidate in self._arrangements(chat, args):
+        for arrangement in self._arrangements(chat, template_args):
             with suppress(Refused):
-                if not self._missing(candidate, args):
-                    return candidate
-        check_tools(self._tokenizer, args)
+                if not self._dropped_parts(arrangement, template_args):
+                    return arrangement
+
+        check_tools(self._tokenizer, template_args)
         try:
-            missing = self._missing(chat, args)
-        except Refused:  # the template may object to the markers alone
-            text = self._tokenizer.chat_text(chat, args)
-            missing = [part for part in _parts(chat) if _text_of(chat, part) not in text]
-        if missing:
-            raise Refused(_left_out(chat, missing))
+            dropped = self._dropped_parts(chat, template_args)
+        except Refused:  # the template may object only to the markers
+            text = self._tokenizer.chat_text(chat, template_args)
+            dropped = [part for part in _required_parts(chat) if _part_text(chat, part) not in text]
+        if dropped:
+            raise Refused(_dropped_parts_message(chat, dropped))
         return chat
 
-    def _arrangements(self, chat: Chat, args: TemplateArgs) -> Iterator[Chat]:
-        yield chat
-        instructions = [message for message in chat if message.is_system]
-        if not instructions:
-            return
-        text = "\n\n".join(message.content for message in instructions if message.content.strip())
-        others = [message for message in chat if not message.is_system]
-        yield (replace(instructions[0], role="system", content=text), *others)
-        # Mistral's templates put the system message into the last user message, but only if that ends the chat.
-        questions = [index for index, message in enumerate(others) if message.role == "user"]
-        if questions and self.prints_system(args):
-            last = others[questions[-1]]
-            others[questions[-1]] = replace(last, content=f"{text}\n\n{last.content}")
-            yield tuple(others)
-
-    def prints_system(self, args: TemplateArgs) -> bool:
-        chat = (Message("system", "Be brief."), _QUESTION)
+    def prints_system_message(self, template_args: TemplateArgs) -> bool:
+        """Returns whether a system message before one question reaches the model."""
+        chat = (Message("system", "Be brief."), _TEST_QUESTION)
         try:
-            if not self._tokenizer.templates:  # a built-in format refuses a role that it lacks
-                return bool(self._tokenizer.encode_chat(chat, args))
-            return not self._missing(chat, args)
+            if not self._tokenizer.templates:  # a built-in chat format refuses a role that it lacks
+                return bool(self._tokenizer.encode_chat(chat, template_args))
+            return not self._dropped_parts(chat, template_args)
         except Refused:
             return False
 
-    def _missing(self, chat: Chat, args: TemplateArgs) -> list[_Part]:
-        marked = tuple(_marked(message, index) for index, message in enumerate(chat))
-        if (marked, args) in self._complete:
-            return []
-        printed = {marker.lower() for marker in _MARKER.findall(self._tokenizer.chat_text(marked, args))}
-        missing = [part for part in _parts(chat) if part.marker not in printed]
-        if not missing:
-            self._complete.appendleft((marked, args))
-        return missing
+    def _arrangements(self, chat: Chat, template_args: TemplateArgs) -> Iterator[Chat]:
+        """Yields the chat as it is, then with one system message first, then with that text in the last question."""
+        yield chat
 
-    def _check_arguments(self, args: TemplateArgs) -> None:
+        system_messages = [message for message in chat if message.is_system]
+        if not system_messages:
+            return
+        system_text = "\n\n".join(message.content for message in system_messages if message.content.strip())
+        others = [message for message in chat if not message.is_system]
+        yield (replace(system_messages[0], role="system", content=system_text), *others)
+
+        # Mistral's templates put the system message into the last user message, but only if that ends the chat.
+        user_indexes = [index for index, message in enumerate(others) if message.role == "user"]
+        if user_indexes and self.prints_system_message(template_args):
+            last = user_indexes[-1]
+            others[last] = replace(others[last], content=f"{system_text}\n\n{others[last].content}")
+            yield tuple(others)
+
+    def _dropped_parts(self, chat: Chat, template_args: TemplateArgs) -> list[_ChatPart]:
+        """Returns the parts whose markers the template does not print. Raises Refused if the template fails."""
+        marked_chat = tuple(_with_markers(message, index) for index, message in enumerate(chat))
+        if (marked_chat, template_args) in self._complete_chats:
+            return []
+
+        text = self._tokenizer.chat_text(marked_chat, template_args)
+        printed = {marker.lower() for marker in _MARKER.findall(text)}
+        dropped = [part for part in _required_parts(chat) if part.marker not in printed]
+        if not dropped:
+            self._complete_chats.appendleft((marked_chat, template_args))
+        return dropped
+
+    def _check_content_arguments(self, template_args: TemplateArgs) -> None:
+        """Raises Refused if there are tools or documents that the template does not read."""
         for name in CONTENT_ARGUMENTS:
-            if args.get(name) and not self._tokenizer.reads(name, args):
+            if template_args.get(name) and not self._tokenizer.reads(name, template_args):
                 raise Refused(f"The chat template has no place for {name}. Put them in a message, or remove them.")
 
 
-def check_tools(tokenizer: Tokenizer, args: TemplateArgs) -> None:
-    """Refuses a tool on which the template fails whatever the messages are."""
-    tools = args.get("tools")
-    if not isinstance(tools, list) or not _failure(tokenizer, args):
+def check_tools(tokenizer: Tokenizer, template_args: TemplateArgs) -> None:
+    """Raises Refused, naming the tool, if one of the tools makes the template fail whatever the messages are."""
+    tools = template_args.get("tools")
+    if not isinstance(tools, list) or not _template_error(tokenizer, template_args):
         return
-    if _failure(tokenizer, {**args, "tools": []}):
+    if _template_error(tokenizer, {**template_args, "tools": []}):
         return
+
     for index, tool in enumerate(tools):
-        if cause := _failure(tokenizer, {**args, "tools": [tool]}):
-            name = _function(tool).get("name", "") if isinstance(tool, dict) else ""
+        error = _template_error(tokenizer, {**template_args, "tools": [tool]})
+        if error:
+            name = _function_of(tool).get("name", "") if isinstance(tool, dict) else ""
             raise Refused(
-                f"The chat template fails on tools[{index}] ({shorten(str(name), 64)}): {cause}. Simplify that "
-                "tool's parameters, for example by removing their defaults."
+                f"tools[{index}] ({shorten(str(name), 64)}) cannot be used. {error.removesuffix('.')}. "
+                "Simplify that tool's parameters, for example by removing their defaults."
             )
 
 
 def check_chat_settings(config: Config, tokenizer: Tokenizer | None) -> None:
-    """Refuses settings under which every chat would lose its template or `prompts.system`."""
+    """Raises Refused for settings under which every chat would lose its template or `prompts.system`."""
     settings = config.settings.prompts
     if tokenizer is None:
         return
@@ -123,67 +140,82 @@ def check_chat_settings(config: Config, tokenizer: Tokenizer | None) -> None:
         raise Refused(config.problem("prompts.chat", cause, {"prompts.chat": False}, advice=advice))
     if not settings.system:
         return
-    args = settings.template_args or {}
+
+    template_args = settings.template_args or {}
     if settings.chat is False or not tokenizer.has_chat:
-        cause = "no chat template is applied"
-    elif not (Delivery(tokenizer).prints_system(args) or _failure(tokenizer, args)):  # a failure has its own refusal
-        cause = "the chat template has no place for a system message"
+        reason = "no chat template is applied"
+    elif ChatChecker(tokenizer).prints_system_message(template_args) or _template_error(tokenizer, template_args):
+        return  # a template that fails has a refusal of its own
     else:
-        return
+        reason = "the chat template has no place for a system message"
     advice = "Remove it, and put its text in the prompts"
-    raise Refused(config.problem("prompts.system", f"would not reach the model: {cause}", advice=advice))
+    raise Refused(config.problem("prompts.system", f"would not reach the model: {reason}", advice=advice))
 
 
-def _failure(tokenizer: Tokenizer, args: TemplateArgs) -> str | None:
-    """Returns the template's error for a chat of one question, if it has one."""
+def _template_error(tokenizer: Tokenizer, template_args: TemplateArgs) -> str | None:
+    """Returns the cause with which the template fails on a chat of one question, or None if it does not fail."""
     try:
-        tokenizer.chat_text((_QUESTION,), args)
+        tokenizer.chat_text((_TEST_QUESTION,), template_args)
     except Refused as refusal:
-        return refusal.problems[0].removeprefix("The chat template failed: ").partition(". Change the messages")[0]
+        return refusal.details[0].cause
     return None
 
 
-def _parts(chat: Chat) -> Iterator[_Part]:
-    """Yields what must be printed. Templates drop old reasoning by design, and text beside a call counts as that."""
+def _required_parts(chat: Chat) -> Iterator[_ChatPart]:
+    """Yields the parts that a template must print.
+
+    Templates drop earlier reasoning by design, and text beside a tool call counts as reasoning.
+    """
     for index, message in enumerate(chat):
         if message.tool_calls:
-            yield from (_Part(index, call) for call in range(len(message.tool_calls)))
+            for call_index in range(len(message.tool_calls)):
+                yield _ChatPart(index, call_index)
         elif _has_text(message):
-            yield _Part(index)
+            yield _ChatPart(index)
 
 
 def _has_text(message: Message) -> bool:
-    return message.role == "tool" or bool(message.content.strip())  # an empty result is a result too
+    return message.role == "tool" or bool(message.content.strip())  # an empty tool result is still a result
 
 
-def _marked(message: Message, index: int) -> Message:
-    content = _Part(index).marker if _has_text(message) else ""
-    calls = tuple(_renamed(call, _Part(index, number).marker) for number, call in enumerate(message.tool_calls))
-    return replace(message, content=content, tool_calls=calls)
+def _with_markers(message: Message, index: int) -> Message:
+    """Returns the message with markers in place of its text and of the function names in its tool calls."""
+    content = _ChatPart(index).marker if _has_text(message) else ""
+    tool_calls = [
+        _with_function_name(call, _ChatPart(index, call_index).marker)
+        for call_index, call in enumerate(message.tool_calls)
+    ]
+    return replace(message, content=content, tool_calls=tuple(tool_calls))
 
 
-def _function(call: dict[str, Any]) -> dict[str, Any]:
+def _function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns the function object of a tool or a tool call, which may be nested under "function" or flat."""
     function = call.get("function")
     return function if isinstance(function, dict) else call
 
 
-def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
-    function = _function(call) | {"name": name}
-    return call | {"function": function} if "function" in call else function
+def _with_function_name(call: dict[str, Any], name: str) -> dict[str, Any]:
+    function = _function_of(call) | {"name": name}
+    if "function" in call:
+        return call | {"function": function}
+    return function
 
 
-def _text_of(chat: Chat, part: _Part) -> str:
-    message = chat[part.message]
-    if part.call is None:
+def _part_text(chat: Chat, part: _ChatPart) -> str:
+    """Returns the text by which a part shows in a rendered chat: the message's content, or the function's name."""
+    message = chat[part.message_index]
+    if part.call_index is None:
         return message.content.strip()
-    return str(_function(message.tool_calls[part.call])["name"])
+    return str(_function_of(message.tool_calls[part.call_index])["name"])
 
 
-def _left_out(chat: Chat, missing: list[_Part]) -> str:
+def _dropped_parts_message(chat: Chat, dropped: list[_ChatPart]) -> str:
     names = []
-    for part in missing:
-        name = f"message {part.message + 1} ({chat[part.message].role[:40]})"
-        names.append(name if part.call is None else f"tool call {part.call + 1} of {name}")
+    for part in dropped:
+        name = f"message {part.message_index + 1} ({chat[part.message_index].role[:40]})"
+        if part.call_index is not None:
+            name = f"tool call {part.call_index + 1} of {name}"
+        names.append(name)
     return (
         f"The chat template leaves out {join_first(names)}, which the model would never see. "
         "Put that text in a user message, or remove it."

@@ -1,4 +1,4 @@
-"""The prompts of a run: where they come from, and their token ids."""
+"""Reads and encodes the prompts of a run."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,19 +10,22 @@ from pipeline.config.locations import SAMPLE_PROMPTS
 from pipeline.errors import Refused
 from pipeline.models.resolve import Model
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.requests.dates import prints_date, recorded_date, today
+from pipeline.requests.dates import current_date, prints_date
 from pipeline.requests.files import read_prompts
 from pipeline.requests.notes import prompt_notes
 from pipeline.requests.validator import Validator
 from pipeline.spec.plan import Findings, Workload
 from pipeline.spec.work import GivenPrompts, Prompt
+from pipeline.store.runs import StoredRun
 
-SAMPLES = "the samples"
+SAMPLES = "the samples"  # the origin of the prompts that are used when the user gives none
 
 
 def read_given_prompts(config: Config) -> GivenPrompts:
+    """Returns the prompts that the config carries, or those of `prompts.text` or `prompts.file`, or the samples."""
     if config.prompts:
         return config.prompts
+
     settings = config.settings.prompts
     if settings.text is not None and settings.file:
         raise Refused(config.problem("prompts.file", "cannot be combined with prompts.text", advice="Keep one"))
@@ -41,29 +44,46 @@ def encode_workload(
     findings: Findings,
     baseline: Path | None,
 ) -> tuple[Workload, tuple[Prompt, ...]]:
-    settings, generation = config.settings.prompts, config.settings.generation
-    origin, contents = given.origin, given.prompts
-    chat, prompts = validator.encoder(settings).chat, list[Prompt]()
-    date = _date(config, model.tokenizer if chat else None, baseline, findings)
-    validator.limits.budget(generation.max_new_tokens)
-    # Someone who only builds has promised nothing about our samples.
-    with findings.gather_obstacles("run") if origin == SAMPLES else nullcontext():
-        noun = "Sample prompt" if origin == SAMPLES else "Prompt"
-        prompts = validator.prompts(contents, generation.max_new_tokens, replace(settings, date=date), noun)
-    findings.notes += [*given.notes, *prompt_notes(config, model, prompts, chat)]
-    longest = max((len(prompt.token_ids) for prompt in prompts), default=None) if model.tokenizer else None
-    return Workload(origin, len(contents), longest, chat, date), tuple(prompts)
+    """Returns the plan's summary of the prompts, and the encoded prompts. Adds the notes on them to `findings`.
+
+    Raises Refused if a prompt from the user is invalid or does not fit the limits.
+    """
+    settings = config.settings.prompts
+    max_new_tokens = config.settings.generation.max_new_tokens
+    uses_chat = validator.encoder(settings).uses_chat
+    date = _resolve_date(config, model.tokenizer if uses_chat else None, baseline, findings)
+    validator.limits.budget(max_new_tokens)  # this refusal applies to the samples too
+
+    # Samples that do not fit refuse only a command that runs them, and not one that just builds.
+    are_samples = given.origin == SAMPLES
+    noun = "Sample prompt" if are_samples else "Prompt"
+    prompts: list[Prompt] = []
+    with findings.gather_obstacles("run") if are_samples else nullcontext():
+        prompts = validator.encode_prompts(given.prompts, max_new_tokens, replace(settings, date=date), noun)
+    findings.notes += [*given.notes, *prompt_notes(config, model, prompts, uses_chat)]
+
+    longest = None
+    if model.tokenizer and prompts:
+        longest = max(len(prompt.token_ids) for prompt in prompts)
+    return Workload(given.origin, len(given.prompts), longest, uses_chat, date), tuple(prompts)
 
 
-def _date(config: Config, tokenizer: Tokenizer | None, baseline: Path | None, findings: Findings) -> str | None:
-    """A run that is held to a baseline must be asked the same, whichever day it is."""
+def _resolve_date(config: Config, tokenizer: Tokenizer | None, baseline: Path | None, findings: Findings) -> str | None:
+    """Returns the date for the chat template to print, or None if it prints none.
+
+    That is `prompts.date`, or else the baseline's date, so that both runs have the same prompts, or else today's.
+    """
     if not (tokenizer and prints_date(tokenizer)):
         if config.stated("prompts.date"):
             findings.notes += config.unused_setting_notes(
                 "without a chat template that prints the date", "prompts.date"
             )
         return None
-    if not config.settings.prompts.date and baseline and (date := recorded_date(baseline)):
-        findings.notes.append(f"The chat template prints the date, and is given the baseline's: {date}.")
-        return date
-    return config.settings.prompts.date or today(tokenizer, config.now)
+    if config.settings.prompts.date:
+        return config.settings.prompts.date
+
+    baseline_date = StoredRun(baseline).read_date() if baseline else None
+    if baseline_date:
+        findings.notes.append(f"The chat template prints the date, and is given the baseline's: {baseline_date}.")
+        return baseline_date
+    return current_date(tokenizer, config.now)

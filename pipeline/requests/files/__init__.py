@@ -1,17 +1,17 @@
-"""Prompt files, as people really save them."""
+"""Reads a prompt file: plain lines, JSON, JSON Lines, CSV or TSV."""
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 from pipeline.config.schema import PromptFormat
 from pipeline.errors import Problem, Refused
-from pipeline.requests.files.json_files import has_more_items, json_prompts, looks_like_json
+from pipeline.requests.files.json_files import has_more_items_than, looks_like_json, read_json_prompts
 from pipeline.requests.files.rows import RowReader
-from pipeline.requests.files.tables import looks_like_table, table_prompts
+from pipeline.requests.files.tables import looks_like_table, read_table_prompts
 from pipeline.requests.messages import UnreadableInput
 from pipeline.spec.work import GivenPrompts, PromptInput
 from pipeline.text import MIB, decode_text_file, format_bytes, pluralize
@@ -20,101 +20,135 @@ MAX_FILE_BYTES = 128 * MIB
 MAX_PROMPTS = 1_000_000
 STANDARD_INPUT = "-"
 
-_BY_SUFFIX: dict[str, PromptFormat] = {
+_FORMAT_BY_SUFFIX: dict[str, PromptFormat] = {
     ".json": "json",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".csv": "csv",
     ".tsv": "csv",
 }
+# These decode as text, so each line of their markup would become a prompt.
+_MARKUP_BY_SUFFIX = {".yaml": "YAML", ".yml": "YAML", ".rtf": "rich text", ".pdf": "a PDF"}
 
 
-def read_prompts(file: str, kind: PromptFormat, column: str | None, ignored: Sequence[str] = ()) -> GivenPrompts:
-    name = "Standard input" if file == STANDARD_INPUT else file
-    reader = RowReader(ignored)
+def read_prompts(
+    file: str, file_format: PromptFormat, column: str | None, ignored_columns: Sequence[str] = ()
+) -> GivenPrompts:
+    """Returns the prompts in a file, or in standard input if `file` is "-", with notes on how they were read.
+
+    Raises Refused if the file is unreadable, empty, too large or ambiguous.
+    """
+    origin = "standard input" if file == STANDARD_INPUT else file
+    reader = RowReader(ignored_columns)
     try:
-        text = _text(_standard_input() if file == STANDARD_INPUT else _read(Path(file).expanduser()))
-        prompts = list(islice(_parse(text, Path(file).suffix.lower(), kind, column, reader), MAX_PROMPTS + 1))
+        parsed = _parse(_read_text(file), Path(file).suffix.lower(), file_format, column, reader)
+        prompts = list(islice(parsed, MAX_PROMPTS + 1))
         if len(prompts) > MAX_PROMPTS:
-            raise _too_many()
+            raise _too_many_prompts()
         if not prompts:
             raise UnreadableInput("holds no prompts. Add one, or use prompts.text")
     except OSError as error:
-        fix = "Give one file" if isinstance(error, IsADirectoryError) else "Check the path"
-        raise Refused(
-            Problem(f"cannot be read: {error.strerror}", advice=fix, key="prompts.file", value=file)
-        ) from None
+        advice = "Give one file" if isinstance(error, IsADirectoryError) else "Check the path"
+        cause = f"cannot be read: {error.strerror}"
+        raise Refused(Problem(cause, advice=advice, key="prompts.file", value=file)) from None
     except UnreadableInput as error:
-        raise Refused(Problem(f"{error}.", subject=name)) from None
-    return GivenPrompts("standard input" if file == STANDARD_INPUT else file, prompts, tuple(reader.notes()))
+        subject = "Standard input" if file == STANDARD_INPUT else file
+        raise Refused(Problem(f"{error}.", subject=subject)) from None
+    return GivenPrompts(origin, prompts, tuple(reader.notes()))
 
 
-def _too_many() -> UnreadableInput:
+def _too_many_prompts() -> UnreadableInput:
     return UnreadableInput(f"has more than the limit of {MAX_PROMPTS:,} prompts. Split it into several runs")
 
 
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(MAX_FILE_BYTES + 1)
+def _read_text(file: str) -> str:
+    """Returns the text of the file or of standard input. Raises UnreadableInput if it is too large or is not text."""
+    if file == STANDARD_INPUT:
+        data = _read_standard_input()
+    else:
+        with Path(file).expanduser().open("rb") as opened:
+            data = opened.read(MAX_FILE_BYTES + 1)
 
-
-@cache
-def _standard_input() -> bytes:
-    """Remembered, since every point of a sweep asks for it."""
-    return sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-
-
-def _text(data: bytes) -> str:
     if len(data) > MAX_FILE_BYTES:
-        raise UnreadableInput(f"is larger than the limit of {format_bytes(MAX_FILE_BYTES)}. Split it into several runs")
+        limit = format_bytes(MAX_FILE_BYTES)
+        raise UnreadableInput(f"is larger than the limit of {limit}. Split it into several runs")
     try:
         return decode_text_file(data)
     except ValueError as error:
         raise UnreadableInput(str(error)) from None
 
 
-def _parse(text: str, suffix: str, kind: PromptFormat, column: str | None, reader: RowReader) -> Iterable[PromptInput]:
-    if kind == "auto":
-        kind = _BY_SUFFIX.get(suffix, kind)
-    may_be_json = kind in ("json", "jsonl") or (kind == "auto" and re.match(r"\s*[\[{]", text))
-    if may_be_json and has_more_items(_unfenced(text), MAX_PROMPTS):
-        raise _too_many()
-    if kind == "auto":
-        kind = _guess(text, suffix, column)
-    if kind in ("json", "jsonl"):
-        return json_prompts(_unfenced(text), column, reader)
-    if kind == "csv":
-        return table_prompts(_unfenced(text), column, reader, tabs=suffix == ".tsv")
+@cache  # every point of a sweep reads the prompts, and standard input can be read only once
+def _read_standard_input() -> bytes:
+    return sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+
+
+def _parse(
+    text: str, suffix: str, file_format: PromptFormat, column: str | None, reader: RowReader
+) -> Iterable[PromptInput]:
+    """Returns the prompts in a file's text, having resolved the format `auto`."""
+    if file_format == "auto":
+        file_format = _FORMAT_BY_SUFFIX.get(suffix, "auto")
+
+    # This comes before `_detect_format`, which parses the first value whole.
+    may_be_json = file_format in ("json", "jsonl") or (file_format == "auto" and re.match(r"\s*[\[{]", text))
+    if may_be_json and has_more_items_than(_strip_markdown_fence(text), MAX_PROMPTS):
+        raise _too_many_prompts()
+    if file_format == "auto":
+        file_format = _detect_format(text, suffix, column)
+
+    if file_format in ("json", "jsonl"):
+        return read_json_prompts(_strip_markdown_fence(text), column, reader)
+    if file_format == "csv":
+        return read_table_prompts(_strip_markdown_fence(text), column, reader, prefer_tabs=suffix == ".tsv")
     if column:
-        raise UnreadableInput(f"is read as {kind}, so it has no column {column}. Try prompts.format=csv or jsonl")
-    if kind == "whole":
+        cause = f"is read as {file_format}, so it has no column {column}"
+        raise UnreadableInput(f"{cause}. Try prompts.format=csv or jsonl")
+    if file_format == "whole":
         return [text.rstrip("\n")] if text.strip() else []
-    # Not splitlines(), which also breaks at form feeds and Unicode's separators.
-    return (line[0].rstrip(" \t") for line in re.finditer(r"[^\r\n]+", text) if line[0].strip())
+    return _nonblank_lines(text)
 
 
-def _unfenced(text: str) -> str:
-    """Without the Markdown fence around a file that was pasted from a chat. Line numbers stay as they were."""
+def _nonblank_lines(text: str) -> Iterator[str]:
+    """Yields each line that is not blank, without its trailing spaces."""
+    # str.splitlines() would also split at form feeds and at Unicode's separators.
+    for match in re.finditer(r"[^\r\n]+", text):
+        if match[0].strip():
+            yield match[0].rstrip(" \t")
+
+
+def _strip_markdown_fence(text: str) -> str:
+    """Returns the text without the Markdown fence around it, if it has one. Line numbers stay the same."""
     opening = re.match(r"\s*```\w*(?=\n)", text)
-    if not opening or not (body := text.rstrip()).endswith("\n```"):
+    if not opening:
         return text
-    return "\n" * opening[0].count("\n") + body[opening.end() : -3]
+    fenced = text.rstrip()
+    if not fenced.endswith("\n```"):
+        return text
+    blank_lines = "\n" * opening[0].count("\n")
+    return blank_lines + fenced[opening.end() :].removesuffix("```")
 
 
-def _guess(text: str, suffix: str, column: str | None) -> PromptFormat:
+def _detect_format(text: str, suffix: str, column: str | None) -> PromptFormat:
+    """Returns the format of a file whose suffix names none. Raises UnreadableInput if the text is ambiguous."""
     if (column or suffix != ".txt") and looks_like_json(text, column):
         return "json"
     if column:
         return "csv"
+
     if looks_like_table(text):
         raise UnreadableInput(
-            "begins like a table. Try prompts.format=csv, or prompts.format=lines if that is a prompt"
+            "begins like a table. Try prompts.format=csv, or prompts.format=lines if its first line is a prompt"
         )
-    if suffix in (".yaml", ".yml"):
-        raise UnreadableInput("is YAML, which is read only as a recipe. Save it as JSON, or try prompts.format=lines")
-    if breaks := text.strip().count("\r"):
+    if suffix in _MARKUP_BY_SUFFIX:
         raise UnreadableInput(
-            f"has {pluralize(breaks, 'carriage return')} (CR) with no line feed, so it could be one prompt or many. "
-            "Try prompts.format=whole for one, or prompts.format=lines for one at each CR"
+            f"is {_MARKUP_BY_SUFFIX[suffix]}, which is not a format for prompts. "
+            "Save it as plain text, JSON or CSV, or try prompts.format=lines"
+        )
+    num_lone_crs = text.strip().count("\r")
+    if num_lone_crs:
+        raise UnreadableInput(
+            f"has {pluralize(num_lone_crs, 'carriage return')} (CR) with no line feed, so it could be one prompt or "
+            "many. Try prompts.format=whole for one, or prompts.format=lines for one at each CR"
         )
     return "lines"

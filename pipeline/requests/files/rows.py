@@ -1,4 +1,4 @@
-"""Makes a prompt of each row. A column that the row needs is used, or the row is refused."""
+"""Turns each row of a prompt file into a prompt. A column that the row needs is either sent or refused."""
 
 import json
 import re
@@ -6,193 +6,246 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from pipeline.requests.files.columns import (
-    REQUEST_FIELDS,
-    TASKS,
-    TEMPLATE_ARGUMENTS,
-    columns_of,
-    is_label,
-    is_needed,
-    is_prompt_name,
-    names_referred_to,
-    plain,
-    reads_as_instruction,
+    SETTING_BY_REQUEST_FIELD,
+    TASK_NAMES,
+    TEMPLATE_ARGUMENT_TYPES,
+    classify_columns,
+    columns_referred_to,
+    is_label_column,
+    is_prompt_column,
+    is_required_cell,
+    looks_like_instruction,
+    normalize_name,
 )
-from pipeline.requests.messages import UnreadableInput, is_chat, read_chat, read_json, read_text
+from pipeline.requests.messages import UnreadableInput, content_text, is_chat, read_chat, read_json
 from pipeline.spec.work import Chat, Message, PromptInput, PromptRow, make_prompt_input
 from pipeline.text import join_first, shorten
 
 Cell = tuple[str, Any]  # a column's name, and its value in one row
 
-# Under these names only such values are bookkeeping: a data frame's index, and a batch file's route.
-_BOOKKEEPING = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
-_DATA = ("text", "content")  # such a column holds reviews or posts, whose "this product" points at no other column
-_MOST_NAMES = 1000
-_SHORTEST_COPY = 12  # characters. A shorter value may occur in the prompt by chance
+# Under these names, only such values are bookkeeping: a data frame's index, and the route in a batch file.
+_BOOKKEEPING_VALUES = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
+# These prompt columns hold reviews or posts, in which "this product" does not refer to another column.
+_FREE_TEXT_NAMES = ("text", "content")
+_MAX_UNSENT_NAMES = 1000
+_MAX_NAMES_SHOWN = 8
+_MIN_COPY_CHARS = 12  # a shorter value may occur in the prompt by chance
 
 
 class RowReader:
-    """Also remembers what the plan should say of the file."""
+    """Reads the rows of one file as prompts, and collects the notes that the plan shows about the file.
 
-    def __init__(self, ignored: Collection[str] | None = None) -> None:
-        """`ignored` is `prompts.ignore_columns`, or None for rows to which that setting does not apply."""
-        self._can_ignore = ignored is not None
-        self._ignored = frozenset(map(plain, ignored or ()))
+    In every method, `where` is the row's location for a message, such as "on line 3".
+    """
+
+    def __init__(self, ignored_columns: Collection[str] | None = None) -> None:
+        """Takes `prompts.ignore_columns`, or None for rows to which that setting does not apply."""
+        self._can_ignore_columns = ignored_columns is not None
+        self._ignored_columns = frozenset(map(normalize_name, ignored_columns or ()))
+        # These dicts are ordered sets.
         self._notes: dict[str, None] = {}
-        self._joined: dict[str, None] = {}
-        self._unsent: dict[str, None] = {}
+        self._joined_columns: dict[str, None] = {}
+        self._unsent_columns: dict[str, None] = {}
 
-    def prompt(self, value: Any, column: str | None, where: str) -> PromptInput:
+    def read_value(self, value: Any, column: str | None, where: str) -> PromptInput:
+        """Returns the prompt in a JSON value, which is text, a list of messages or an object that holds either."""
         if isinstance(value, dict):
-            return self.row(list(map(str, value)), list(value.values()), column, where)
+            return self.read_row(list(map(str, value)), list(value.values()), column, where)
         if is_chat(value):
             return read_chat(value, where)
         if not isinstance(value, str) or not value.strip():
-            shown = json.dumps(value, default=str)[:40]
-            raise UnreadableInput(f"has {shown} {where}, not a prompt. Give text or a list of messages")
+            excerpt = json.dumps(value, default=str)[:40]
+            raise UnreadableInput(f"has {excerpt} {where}, not a prompt. Give text or a list of messages")
         return value
 
-    def row(
+    def read_row(
         self, names: Sequence[str], values: Sequence[Any], column: str | None, where: str, *, in_table: bool = False
     ) -> PromptInput:
-        def cells(places: list[int]) -> list[Cell]:
-            return [(names[i], values[i]) for i in places if _filled(values[i]) and not self.ignores(names[i])]
+        """Returns the row's prompt with its context, history, system message and template arguments.
 
-        columns = columns_of(names, column, where)
-        name, value = names[columns.prompt], values[columns.prompt]
-        if plain(name) in ("messages", "conversations") and isinstance(value, str) and re.match(r"\s*\[\s*{", value):
-            value = read_json(value, list, f'a value under "{name}"', where)
-        prompt = self.prompt(value, None, where)  # it may be a row itself: a request's body, in a batch file
+        Raises UnreadableInput if the prompt needs a column that cannot be sent.
+        """
+
+        def cells_at(indexes: list[int]) -> list[Cell]:
+            return self._usable_cells([(names[index], values[index]) for index in indexes])
+
+        roles = classify_columns(names, column, where)
+        prompt_name = names[roles.prompt]
+        prompt = self._read_prompt_cell(prompt_name, values[roles.prompt], where)
         if len(names) == 1:
             return prompt
 
-        unsent = cells(columns.others)
-        for cell in cells(columns.context):
-            context = _context(cell[1])
+        unsent = cells_at(roles.others)
+        for name, value in cells_at(roles.context):
+            context = _context_text(value)
             if not (context and isinstance(prompt, str)):
-                unsent.append(cell)
-            elif plain(name) in TASKS or not _is_copy(context, prompt):
+                unsent.append((name, value))
+            elif normalize_name(prompt_name) in TASK_NAMES or not _is_already_in(context, prompt):
                 prompt += f"\n\n{context}"
-                self._joined[f'"{name}", a blank line and "{cell[0]}"'] = None
-        for cell in cells(columns.history):
-            history = _history(cell[1], where)
+                self._joined_columns[f'"{prompt_name}", a blank line and "{name}"'] = None
+
+        for name, value in cells_at(roles.history):
+            history = _read_history(value, where)
             if history and isinstance(prompt, str):
                 prompt = (*history, Message("user", prompt))
             else:
-                unsent.append(cell)
-        self.leave_out(unsent, where, prompt, is_picked=column is not None, is_task=plain(name) not in _DATA)
+                unsent.append((name, value))
 
-        settings = cells(columns.settings)
-        if in_table or columns.others:  # a JSON row of a prompt and its settings alone is ours, not a data set's
-            self._check_system(settings, where)
-        return with_settings(prompt, settings, where)
+        is_task = normalize_name(prompt_name) not in _FREE_TEXT_NAMES
+        self.check_unsent(unsent, where, prompt, is_column_chosen=column is not None, is_task=is_task)
+
+        settings = cells_at(roles.settings)
+        if in_table or roles.others:  # a JSON row with only a prompt and its settings is our format, not a data set's
+            self._check_system_column(settings, where)
+        return apply_row_settings(prompt, settings, where)
 
     def ignores(self, name: str) -> bool:
-        return plain(name) in self._ignored
+        """Returns whether `prompts.ignore_columns` has this column."""
+        return normalize_name(name) in self._ignored_columns
 
-    def leave_out(
+    def check_unsent(
         self,
         cells: Sequence[Cell],
         where: str,
         prompt: PromptInput = "",
         *,
-        is_picked: bool = True,
+        is_column_chosen: bool = True,
         is_task: bool = True,
     ) -> None:
-        """Refuses the cells that the prompt needs, and notes the rest. `is_picked`: its column was no guess."""
-        cells = [(name, value) for name, value in cells if _filled(value) and not self.ignores(name)]
+        """Raises UnreadableInput if the prompt needs any of these unsent cells, and keeps the others' names for a note.
+
+        `is_column_chosen` says that the user named the prompt column. `is_task` says that the prompt may refer to
+        other columns.
+        """
+        cells = self._usable_cells(cells)
         if not cells:
             return
-        names, text = [name for name, _ in cells], _text_of(prompt)
-        referred_to = names_referred_to(text) if is_task else set()
-        is_answered = "finish_reason" in names  # in a run's generations.jsonl, `text` is the answer
-        needed = []
+
+        names = [name for name, _ in cells]
+        prompt_text = _prompt_text(prompt)
+        referred_to = columns_referred_to(prompt_text) if is_task else set()
+        is_generations_file = "finish_reason" in names  # in a run's generations.jsonl, `text` is the answer
+
+        required = []
         for name, value in cells:
-            is_rival = is_prompt_name(name) and not (is_picked or is_answered)
-            if is_rival and isinstance(value, str) and text.partition("\n")[0] in value:
-                continue  # the prompt again, formatted for training
-            is_wanted = is_rival or plain(name) in referred_to or is_needed(name, value, names)
-            if is_wanted and not _is_copy(value, text):
-                needed.append(name)
-            elif not _is_bookkeeping(name, value) and len(self._unsent) < _MOST_NAMES:
-                self._unsent[f'"{name[:40]}"' if name.strip() else "a column with no name"] = None
-        if needed:
-            raise UnreadableInput(self._needed_refusal(needed[:8], where))
+            could_be_prompt = is_prompt_column(name) and not is_column_chosen and not is_generations_file
+            if could_be_prompt and isinstance(value, str) and prompt_text.partition("\n")[0] in value:
+                continue  # the same prompt, formatted for training
+            is_required = could_be_prompt or normalize_name(name) in referred_to or is_required_cell(name, value, names)
+            if is_required and not _is_already_in(value, prompt_text):
+                required.append(name)
+            elif not _is_bookkeeping(name, value) and len(self._unsent_columns) < _MAX_UNSENT_NAMES:
+                label = f'"{name[:40]}"' if name.strip() else "a column with no name"
+                self._unsent_columns[label] = None
+        if required:
+            raise UnreadableInput(self._required_columns_message(required[:_MAX_NAMES_SHOWN], where))
 
-    def _needed_refusal(self, names: list[str], where: str) -> str:
-        settings = [f"generation.{REQUEST_FIELDS[plain(name)]}" for name in names if plain(name) in REQUEST_FIELDS]
-        fixes = []
-        if len(settings) < len(names):
-            fixes.append("Write what the question needs into the prompt")
-        fixes.append(self._removal(names))
-        if settings:  # giving these alone does not lift the refusal
-            fixes.append(f"Then give {' and '.join(settings)}, for all prompts")
-        listed = join_first([f'"{name[:40]}"' for name in names], 8)
-        return f"has {listed} {where}, which the model would never be given. {'. '.join(fixes)}"
-
-    def _removal(self, names: list[str]) -> str:
-        if not self._can_ignore:
-            return "To leave it out, remove it"
-        ignored = [plain(name).replace(" ", "_") for name in (*sorted(self._ignored), *names)]
-        return f"To leave it out, try 'prompts.ignore_columns={json.dumps(ignored, ensure_ascii=False)}'"
-
-    def _check_system(self, settings: Sequence[Cell], where: str) -> None:
-        for name, value in settings:
-            if plain(name) != "system" or not isinstance(value, str):
-                continue
-            if not reads_as_instruction(value):
-                raise UnreadableInput(
-                    f'has "{shorten(value, 40)}" under "{name}" {where}, which could be a system message or a '
-                    f'label. To send it, rename the column to "system_prompt". {self._removal([name])}'
-                )
-            self.note(f'The column "{name}" is sent as the system message.')
-
-    def note(self, text: str) -> None:
+    def add_note(self, text: str) -> None:
         self._notes[text] = None
 
     def notes(self) -> Iterator[str]:
+        """Yields the notes on the rows read so far, including which columns were joined and which were not sent."""
         yield from self._notes
-        if self._joined:
-            yield f"Where a row has both, its prompt is {join_first([*self._joined])}."
-        if self._unsent:
-            yield f"The prompt file also has {join_first([*self._unsent], 8)}, which the model is not given."
+        if self._joined_columns:
+            yield f"Where a row has both, its prompt is {join_first([*self._joined_columns])}."
+        if self._unsent_columns:
+            names = join_first([*self._unsent_columns], _MAX_NAMES_SHOWN)
+            yield f"The prompt file also has {names}, which the model is not given."
+
+    def _usable_cells(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Returns the cells that are neither empty nor ignored."""
+        return [(name, value) for name, value in cells if _is_filled(value) and not self.ignores(name)]
+
+    def _read_prompt_cell(self, name: str, value: Any, where: str) -> PromptInput:
+        """Returns the prompt in the prompt column. The cell may itself be a row, as a batch file's `body` is."""
+        is_chat_column = normalize_name(name) in ("messages", "conversations")
+        if is_chat_column and isinstance(value, str) and re.match(r"\s*\[\s*{", value):
+            value = read_json(value, list, f'a value under "{name}"', where)
+        return self.read_value(value, None, where)
+
+    def _check_system_column(self, settings: Sequence[Cell], where: str) -> None:
+        """Raises UnreadableInput if a column named "system" could hold a label rather than a system message."""
+        for name, value in settings:
+            if normalize_name(name) != "system" or not isinstance(value, str):
+                continue
+            if not looks_like_instruction(value):
+                raise UnreadableInput(
+                    f'has "{shorten(value, 40)}" under "{name}" {where}, which could be a system message or a '
+                    f'label. To send it, rename the column to "system_prompt". {self._how_to_ignore([name])}'
+                )
+            self.add_note(f'The column "{name}" is sent as the system message.')
+
+    def _required_columns_message(self, names: list[str], where: str) -> str:
+        """Returns the message for columns that the prompt needs and that cannot be sent."""
+        request_fields = [name for name in map(normalize_name, names) if name in SETTING_BY_REQUEST_FIELD]
+        advice = []
+        if len(request_fields) < len(names):
+            advice.append("Write what the question needs into the prompt")
+        advice.append(self._how_to_ignore(names))
+        if request_fields:  # setting these does not by itself lift the refusal
+            settings = [f"generation.{SETTING_BY_REQUEST_FIELD[name]}" for name in request_fields]
+            advice.append(f"Then give {' and '.join(settings)}, for all prompts")
+
+        listed = ", ".join(f'"{name[:40]}"' for name in names)
+        return f"has {listed} {where}, which the model would never be given. {'. '.join(advice)}"
+
+    def _how_to_ignore(self, names: list[str]) -> str:
+        """Returns advice on leaving these columns out."""
+        if not self._can_ignore_columns:
+            return "To leave it out, remove it"
+        ignored = [normalize_name(name).replace(" ", "_") for name in (*sorted(self._ignored_columns), *names)]
+        return f"To leave it out, try 'prompts.ignore_columns={json.dumps(ignored, ensure_ascii=False)}'"
 
 
-def with_settings(given: PromptInput, settings: Sequence[Cell], where: str) -> PromptInput:
-    """Adds a system message and template arguments. Arguments that the prompt already has stay."""
+def apply_row_settings(prompt: PromptInput, settings: Sequence[Cell], where: str) -> PromptInput:
+    """Returns the prompt with the system message and template arguments in `settings`. Its own arguments win."""
     if not settings:
-        return given
-    row = PromptRow.of(given)
-    system, args = row.system, dict[str, Any]()
-    for name, value in ((plain(name), value) for name, value in settings if _filled(value)):
-        if name in TEMPLATE_ARGUMENTS:
-            value = read_json(value, TEMPLATE_ARGUMENTS[name], f"a value for {name.replace(' ', '_')}", where)
-            if name == "tools" and not all(isinstance(tool, dict) for tool in value):
-                raise UnreadableInput(f"has tools {where} that are not function definitions. Rename the column")
-            args |= value if isinstance(value, dict) else {name: value}
-        elif (text := read_text(value)) is None:
+        return prompt
+
+    row = PromptRow.of(prompt)
+    system = row.system
+    template_args: dict[str, Any] = {}
+    for name, value in settings:
+        if not _is_filled(value):
+            continue
+        if normalize_name(name) in TEMPLATE_ARGUMENT_TYPES:
+            template_args |= _read_template_args(normalize_name(name), value, where)
+            continue
+
+        text = content_text(value)
+        if text is None:
             raise UnreadableInput(f"has a system message {where} that is not text. Put it in quotes")
-        elif (system or _own_system(row.prompt)) not in (None, text):
+        earlier = system or _first_system_message(row.prompt)
+        if earlier not in (None, text):
             raise UnreadableInput(f"has two system messages {where}, which differ. Keep one")
-        else:
-            system = text
-    return make_prompt_input(row.prompt, system, args | row.chat_template_kwargs)
+        system = text
+    return make_prompt_input(row.prompt, system, template_args | row.chat_template_kwargs)
 
 
-def _context(value: Any) -> str:
-    """JSON has types where a table has text: a number, or several passages."""
+def _read_template_args(name: str, value: Any, where: str) -> dict[str, Any]:
+    """Returns the template arguments in a `chat_template_kwargs`, `tools` or `documents` cell."""
+    value = read_json(value, TEMPLATE_ARGUMENT_TYPES[name], f"a value for {name.replace(' ', '_')}", where)
+    if name == "tools" and not all(isinstance(tool, dict) for tool in value):
+        raise UnreadableInput(f"has tools {where} that are not function definitions. Rename the column")
+    return value if isinstance(value, dict) else {name: value}
+
+
+def _context_text(value: Any) -> str:
+    """Returns a context cell as text. It may be a string, a number or a list of passages; anything else gives ""."""
     if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
         return "\n\n".join(value)
     return str(value) if type(value) in (str, int, float) else ""
 
 
-def _history(value: Any, where: str) -> Chat | None:
-    """Returns earlier turns that are given as messages, or as pairs of a question and its answer."""
+def _read_history(value: Any, where: str) -> Chat | None:
+    """Returns the earlier turns in a list of messages or of [question, answer] pairs, or None for any other value."""
     try:
         turns = read_json(value, list, "a history", where)
     except UnreadableInput:
         return None
     if is_chat(turns):
         return read_chat(turns, where)
+
     messages = []
     for turn in turns:
         match turn:
@@ -203,35 +256,46 @@ def _history(value: Any, where: str) -> Chat | None:
     return tuple(messages)
 
 
-def _text_of(given: PromptInput) -> str:
-    prompt = given.prompt if isinstance(given, PromptRow) else given
-    return prompt if isinstance(prompt, str) else "\n".join(message.content for message in prompt)
+def _prompt_text(prompt: PromptInput) -> str:
+    """Returns a prompt's text, or the contents of its messages on separate lines."""
+    content = prompt.prompt if isinstance(prompt, PromptRow) else prompt
+    if isinstance(content, str):
+        return content
+    return "\n".join(message.content for message in content)
 
 
-def _is_copy(value: Any, text: str) -> bool:
-    """Whether the text holds the value already, as a prompt that was made from the other columns does."""
+def _is_already_in(value: Any, prompt_text: str) -> bool:
+    """Returns whether the prompt's text holds the value, as a prompt that was made from the other columns does."""
     if isinstance(value, list):
-        has_lines_for_all = text.count("\n") >= len(value)
-        return has_lines_for_all and all(isinstance(item, str) and item.strip() in text for item in value)
+        has_a_line_for_each = prompt_text.count("\n") >= len(value)
+        return has_a_line_for_each and all(isinstance(item, str) and item.strip() in prompt_text for item in value)
     if not isinstance(value, str):
         return False
+
     value = value.strip()
-    if len(value) >= _SHORTEST_COPY:
-        return value in text
-    after_labels = (f": {value}", f". {value}", f") {value}")  # as in "Input: cat" and "B. cat"
-    return any(line == value or line.endswith(after_labels) for line in text.splitlines())
+    if len(value) >= _MIN_COPY_CHARS:
+        return value in prompt_text
+    labelled = (f": {value}", f". {value}", f") {value}")  # as in "Input: cat" and "B. cat"
+    return any(line == value or line.endswith(labelled) for line in prompt_text.splitlines())
 
 
 def _is_bookkeeping(name: str, value: Any) -> bool:
-    usual = _BOOKKEEPING.get(plain(name))
-    return is_label(name) or bool(usual and usual.fullmatch(str(value)))
+    """Returns whether the cell is an id, a label or the like, which is left out without a note."""
+    if is_label_column(name):
+        return True
+    pattern = _BOOKKEEPING_VALUES.get(normalize_name(name))
+    return bool(pattern and pattern.fullmatch(str(value)))
 
 
-def _own_system(prompt: str | Chat) -> str | None:
-    return None if isinstance(prompt, str) else next((each.content for each in prompt if each.is_system), None)
+def _first_system_message(prompt: str | Chat) -> str | None:
+    if isinstance(prompt, str):
+        return None
+    return next((message.content for message in prompt if message.is_system), None)
 
 
-def _filled(value: Any) -> bool:
+def _is_filled(value: Any) -> bool:
+    """Returns whether a cell holds anything other than blank text, null, NaN or an empty list or object."""
     if isinstance(value, str):
-        return value.strip() not in ("", "[]")  # a table's way to hold an empty list
-    return value not in (None, [], {}) and value == value  # not NaN
+        return value.strip() not in ("", "[]")  # a table holds an empty list as text
+    is_nan = value != value
+    return value not in (None, [], {}) and not is_nan

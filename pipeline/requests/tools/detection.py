@@ -1,84 +1,136 @@
-"""Which format a chat template has. One marker serves several formats, so a made-up call is rendered and parsed."""
+"""Detects the formats in which a chat template writes reasoning and tool calls.
+
+One marker serves several tool call formats, so a made-up call is rendered and then parsed with each format in turn.
+"""
 
 import json
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.events import join_events
-from pipeline.requests.tools.formats import CHANNELS, FORMATS, HARMONY, MISTRAL_THINK, THINK, CallFormat, Expected
+from pipeline.requests.tools.formats import (
+    HARMONY,
+    HARMONY_CHANNELS,
+    MISTRAL_THINK_TAGS,
+    THINK_TAGS,
+    TOOL_CALL_FORMATS,
+    OutputFormat,
+    ReasoningFormat,
+    ToolCallFormat,
+)
 from pipeline.requests.tools.parser import OutputParser
 from pipeline.spec.work import GenerateRequest, Message, TemplateArgs
 from pipeline.text import common_prefix_len
 
-_PROMPT_END = 32  # tokens, which hold a marker and the space after it however they are spelt
-_NAME, _ARGUMENTS = "feed_zebra", {"bales": 2}
-_PARAMETERS = {"type": "object", "properties": {"bales": {"type": "integer", "description": "How many."}}}
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Feeds it.", "parameters": _PARAMETERS}}]
+_PROMPT_TAIL_TOKENS = 32  # enough for a marker and the whitespace after it, however they are tokenized
+
+_TEST_TOOL_NAME = "feed_zebra"
+_TEST_ARGUMENTS = {"bales": 2}
+_TEST_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _TEST_TOOL_NAME,
+        "description": "Feeds it.",
+        "parameters": {"type": "object", "properties": {"bales": {"type": "integer", "description": "How many."}}},
+    },
+}
 
 
-class Calling(NamedTuple):
-    format: CallFormat
-    parallel: bool  # whether a message may have several calls
+class ToolSupport(NamedTuple):
+    """How a chat template writes tool calls."""
+
+    format: ToolCallFormat
+    allows_parallel_calls: bool  # whether one message may have several calls
 
 
-class Style:
-    def __init__(self, tokenizer: Tokenizer, args: TemplateArgs) -> None:
-        self._tokenizer, self._args = tokenizer, {**args, "tools": _TOOLS}
-        source = "".join(template.source for template in tokenizer.templates.values())
-        named = {CHANNELS: "<|channel|>", THINK: THINK.closing, MISTRAL_THINK: MISTRAL_THINK.closing}
-        self.thinking = next((each for each, mark in named.items() if mark in source or each.opening in source), None)
+class TemplateInspector:
+    """Finds out how a tokenizer's chat template handles reasoning and tools."""
+
+    def __init__(self, tokenizer: Tokenizer, template_args: TemplateArgs) -> None:
+        self.reasoning = _detect_reasoning_format(tokenizer)
+        self._tokenizer = tokenizer
+        self._template_args = {**template_args, "tools": [_TEST_TOOL]}
 
     @cached_property
-    def calling(self) -> Calling | str:
-        """Or why the model can be given no tools."""
+    def tool_support(self) -> ToolSupport | Problem:
+        """Returns how the template writes tool calls, or the problem that keeps the model from using tools."""
         try:
-            if _NAME not in (prompt := self._rendered()):
-                return "the model's chat template leaves them out of the prompt"
-            plain = self._rendered(Message("assistant", "Yes"))
-            one = self._rendered(_calling(1))
+            prompt = self._render()
+            if _TEST_TOOL_NAME not in prompt:
+                return Problem("The model's chat template leaves tools out of the prompt")
+            with_text = self._render(Message("assistant", "Yes"))
+            with_call = self._render(_message_with_calls(1))
         except Refused as refusal:
-            return refusal.problems[0].partition(". Change the messages")[0].rstrip(".").replace("The", "the", 1)
-        start = (
-            len(prompt) if one.startswith(prompt) and not self.is_mid_thought(prompt) else common_prefix_len(plain, one)
-        )
-        for form in FORMATS:
-            if (form == HARMONY) == (self.thinking == CHANNELS) and self._count_calls(form, one[start:]) == 1:
-                with suppress(Refused):  # some raise at a second call, and some drop it
-                    return Calling(form, self._count_calls(form, self._rendered(_calling(2))[start:]) == 2)
-                return Calling(form, False)
-        families = ", ".join(dict.fromkeys(form.family for form in FORMATS))
-        return f"the model's chat template writes calls in none of the formats that can be parsed: {families}"
+            return refusal.details[0]
 
-    def is_mid_thought(self, prompt: str) -> bool:
-        return self.thinking is not None and prompt.rstrip().endswith(self.thinking.opening)
+        if with_call.startswith(prompt) and not self._ends_with_reasoning_opening(prompt):
+            answer_start = len(prompt)
+        else:
+            answer_start = common_prefix_len(with_text, with_call)
 
-    def prompt_end(self, request: GenerateRequest) -> str:
-        return self._tokenizer.decode(request.token_ids[-_PROMPT_END:], skip_special=False).rstrip()
+        for call_format in TOOL_CALL_FORMATS:
+            # gpt-oss's calls go with its channels, and no other format's do.
+            suits_reasoning = (call_format == HARMONY) == (self.reasoning == HARMONY_CHANNELS)
+            if suits_reasoning and self._count_test_calls(call_format, with_call[answer_start:]) == 1:
+                return ToolSupport(call_format, self._writes_two_calls(call_format, answer_start))
 
-    def begins_mid_thought(self, request: GenerateRequest) -> bool:
-        """Whether the answer to a chat begins inside reasoning that the prompt has opened."""
-        if not (self.thinking and request.continues_text):
-            return self.is_mid_thought(self.prompt_end(request))
-        # A message that the answer continues may have opened it long before its end.
+        families = ", ".join(dict.fromkeys(call_format.family for call_format in TOOL_CALL_FORMATS))
+        return Problem(f"The model's chat template writes calls in none of the formats that can be parsed: {families}")
+
+    def prompt_tail(self, request: GenerateRequest) -> str:
+        """Returns the text of the prompt's last few tokens, with special tokens and without trailing whitespace."""
+        return self._tokenizer.decode(request.token_ids[-_PROMPT_TAIL_TOKENS:], skip_special=False).rstrip()
+
+    def starts_in_reasoning(self, request: GenerateRequest) -> bool:
+        """Returns whether the answer to a chat begins inside reasoning that the prompt has opened."""
+        if not (self.reasoning and request.continues_text):
+            return self._ends_with_reasoning_opening(self.prompt_tail(request))
+        # A message that the answer continues may have opened the reasoning long before its end.
         prompt = self._tokenizer.decode(request.token_ids, skip_special=False)
-        return prompt.rfind(self.thinking.opening) > prompt.rfind(self.thinking.closing)
+        return prompt.rfind(self.reasoning.opening) > prompt.rfind(self.reasoning.closing)
 
-    def _rendered(self, *answer: Message) -> str:
-        args = self._args | {"add_generation_prompt": not answer}
-        return self._tokenizer.chat_text((Message("user", "Hello"), *answer), args)
+    def _ends_with_reasoning_opening(self, prompt: str) -> bool:
+        return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.opening)
 
-    def _count_calls(self, form: CallFormat, text: str) -> int:
-        parser = OutputParser(Expected(self.thinking, calls=form, names=[_NAME]))
-        calls = join_events([*parser.feed(text), *parser.finish()]).calls
-        with suppress(ValueError):
-            return sum((call.name, json.loads(call.arguments)) == (_NAME, _ARGUMENTS) for call in calls)
-        return 0
+    def _render(self, *answer: Message) -> str:
+        """Returns a chat of one question and the test tool, ending with `answer` or else the generation prompt."""
+        template_args = self._template_args | {"add_generation_prompt": not answer}
+        return self._tokenizer.chat_text((Message("user", "Hello"), *answer), template_args)
+
+    def _writes_two_calls(self, call_format: ToolCallFormat, answer_start: int) -> bool:
+        """Returns whether the template writes both calls of a message. Some raise at the second, and some drop it."""
+        try:
+            text = self._render(_message_with_calls(2))
+        except Refused:
+            return False
+        return self._count_test_calls(call_format, text[answer_start:]) == 2
+
+    def _count_test_calls(self, call_format: ToolCallFormat, text: str) -> int:
+        """Returns how many correct calls to the test tool are parsed from the text in this format."""
+        parser = OutputParser(OutputFormat(self.reasoning, tool_calls=call_format, tool_names=[_TEST_TOOL_NAME]))
+        output = join_events([*parser.feed(text), *parser.finish()])
+        try:
+            calls = [(call.name, json.loads(call.arguments)) for call in output.calls]
+        except ValueError:
+            return 0
+        return calls.count((_TEST_TOOL_NAME, _TEST_ARGUMENTS))
 
 
-def _calling(count: int) -> Message:
-    function = {"name": _NAME, "arguments": _ARGUMENTS}
-    calls = tuple({"id": f"abcdefgh{n}", "type": "function", "function": function} for n in range(count))
+def _detect_reasoning_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
+    """Returns the reasoning format whose markers occur in the source of a chat template, if any does."""
+    source = "".join(template.source for template in tokenizer.templates.values())
+    if "<|channel|>" in source:
+        return HARMONY_CHANNELS
+    for reasoning in (THINK_TAGS, MISTRAL_THINK_TAGS):
+        if reasoning.opening in source or reasoning.closing in source:
+            return reasoning
+    return None
+
+
+def _message_with_calls(num_calls: int) -> Message:
+    """Returns an assistant's message that calls the test tool `num_calls` times."""
+    function = {"name": _TEST_TOOL_NAME, "arguments": _TEST_ARGUMENTS}
+    calls = tuple({"id": f"abcdefgh{n}", "type": "function", "function": function} for n in range(num_calls))
     return Message("assistant", "", tool_calls=calls)

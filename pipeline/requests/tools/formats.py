@@ -1,61 +1,84 @@
-"""How each family of models writes its reasoning and its calls, and what one answer is expected to hold."""
+"""Describes how each family of models writes its reasoning and its tool calls."""
 
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-# Each may be a special token, an ordinary added token, or several plain ones.
+# A marker is a tag such as <think> or [TOOL_CALLS]. It may be a special token, an added token or several plain tokens.
 MARKER = re.compile(r"(<[|/]?[a-z_]+\|?>|\[/?[A-Z_]+\])")
 PYTHON_TAG = "<|python_tag|>"
 
 
-class Thinking(NamedTuple):
+class ReasoningFormat(NamedTuple):
+    """The text that opens a model's reasoning, and the text that closes it."""
+
     opening: str
     closing: str
 
 
-THINK = Thinking("<think>", "</think>")
-MISTRAL_THINK = Thinking("[THINK]", "[/THINK]")
-CHANNELS = Thinking("<|channel|>analysis<|message|>", "<|end|>")  # gpt-oss, whose answer is in a channel too
+THINK_TAGS = ReasoningFormat("<think>", "</think>")
+MISTRAL_THINK_TAGS = ReasoningFormat("[THINK]", "[/THINK]")
+# gpt-oss reasons in one channel and answers in another.
+HARMONY_CHANNELS = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
 
 
-class CallFormat(NamedTuple):
-    """Calls are written as: marker, opening, head, arguments, tail, [between, head, arguments, tail]..., closing."""
+class ToolCallFormat(NamedTuple):
+    """The text that a model writes around the JSON arguments of its tool calls.
+
+    The order is: marker, opening, head, arguments, tail, [separator, head, arguments, tail]..., closing.
+    """
 
     family: str
     marker: str
-    head: str  # with NAME for the tool's
+    head: str  # NAME stands for the tool's name
     tail: str = ""
-    between: str = ""
+    separator: str = ""
     opening: str = ""
     closing: str = ""
 
 
-HERMES = CallFormat(
-    "Hermes and Qwen", "<tool_call>", '\n{"name": "NAME", "arguments": ', "}\n</tool_call>", "\n<tool_call>"
+HERMES = ToolCallFormat(
+    "Hermes and Qwen",
+    marker="<tool_call>",
+    head='\n{"name": "NAME", "arguments": ',
+    tail="}\n</tool_call>",
+    separator="\n<tool_call>",
 )
-LLAMA = CallFormat("Llama 3", "", '{"name": "NAME", "parameters": ', "}")
-MISTRAL_LIST = CallFormat("Mistral", "[TOOL_CALLS]", '{"name": "NAME", "arguments": ', "}", ", ", "[", "]")
-MISTRAL = CallFormat("Mistral", "[TOOL_CALLS]", "NAME[ARGS]", between="[TOOL_CALLS]")
-HARMONY = CallFormat("gpt-oss", "<|channel|>", "commentary to=functions.NAME <|constrain|>json<|message|>")
-FORMATS = (HERMES, LLAMA, MISTRAL_LIST, MISTRAL, HARMONY)
+LLAMA = ToolCallFormat("Llama 3", marker="", head='{"name": "NAME", "parameters": ', tail="}")
+MISTRAL_LIST = ToolCallFormat(
+    "Mistral",
+    marker="[TOOL_CALLS]",
+    head='{"name": "NAME", "arguments": ',
+    tail="}",
+    separator=", ",
+    opening="[",
+    closing="]",
+)
+MISTRAL = ToolCallFormat("Mistral", marker="[TOOL_CALLS]", head="NAME[ARGS]", separator="[TOOL_CALLS]")
+HARMONY = ToolCallFormat(
+    "gpt-oss", marker="<|channel|>", head="commentary to=functions.NAME <|constrain|>json<|message|>"
+)
+TOOL_CALL_FORMATS = (HERMES, LLAMA, MISTRAL_LIST, MISTRAL, HARMONY)
 
 
-class Expected(NamedTuple):
-    """Of one answer."""
+class OutputFormat(NamedTuple):
+    """What the output for one request may contain, and in which formats."""
 
-    thinking: Thinking | None = None
-    mid_thought: bool = False  # the prompt has opened the reasoning
-    calls: CallFormat | None = None
-    names: Collection[str] = ()  # of the tools that are offered
-    parallel: bool = True
-    json_content: bool = False  # a schema or a grammar holds the content, so a marker within it is text
-    hidden: tuple[str, ...] = ()  # special tokens that are left out of content and reasoning
+    reasoning: ReasoningFormat | None = None
+    starts_in_reasoning: bool = False  # the prompt has already opened the reasoning
+    tool_calls: ToolCallFormat | None = None
+    tool_names: Collection[str] = ()
+    allows_parallel_calls: bool = True
+    has_structured_content: bool = False  # a schema or a grammar constrains the content, so a marker in it is text
+    skipped_tokens: tuple[str, ...] = ()  # special tokens that are left out of the content and the reasoning
 
     @property
     def markers(self) -> list[str]:
-        return MARKER.findall(" ".join([*(self.thinking or ()), *(self.calls or ())]))
+        """Returns every marker in the reasoning format and the tool call format."""
+        texts = [*(self.reasoning or ()), *(self.tool_calls or ())]
+        return MARKER.findall(" ".join(texts))
 
-    def has_marker(self, text: str) -> bool:
+    def contains_marker(self, text: str) -> bool:
+        """Returns whether the text contains one of this format's markers."""
         found = MARKER.findall(text)
         return bool(found) and not set(found).isdisjoint(self.markers)
