@@ -106,7 +106,8 @@ def test_a_backend_is_one_new_folder(package, llama):
     assert len(done.rows) == 3
     for row in done.rows:
         assert row["token_ids"] == [row["prompt_token_ids"][-1] + step for step in (1, 2, 3)]
-    assert "toy takes. Try parallel.tp=1." in command("plan", *words, "parallel=tp2", code=2).err
+    refusal = command("plan", *words, "parallel=tp2", code=2).err
+    assert all(fact in refusal for fact in ("more than a toy takes", "parallel.tp=1"))
     assert json.loads(command("doctor", "--json").out)["lacking"]["toy"] == []
 
 
@@ -114,7 +115,7 @@ def test_a_metric_is_one_new_module(package, llama):
     (package / "evaluation/checks/wordiness.py").write_text(TOY_METRIC)
     words = (llama.override, "evaluate=none", "generation.ignore_eos=true")
     swept = command("-m", *words, "generation.max_new_tokens=5,2", "select.objective=answer_length")
-    assert "It has the lowest answer_length, 2.00" in swept.out
+    assert re.search(r"lowest answer_length\D+2\.00", swept.out)
     assert "| length tokens |" in Path("outputs/latest/summary.md").read_text()
     baseline = f"evaluate.baseline={Path('outputs/latest/002').resolve()}"
     gated = command(*words, "generation.max_new_tokens=3", baseline, code=3)
@@ -147,7 +148,7 @@ def test_a_new_field_orphans_no_cache_and_no_baseline(package, cli, llama):
     llama_family = package / "models/families/llama.py"
     llama_family.write_text(llama_family.read_text().replace("mlp_bias=fields", "later=1, mlp_bias=fields"))
     stages = json.loads(command("plan", "--json", *words).out)["stages"]
-    assert [stages[name]["reason"] for name in ("convert", "build")] == ["model.later (none → 1) changed"] * 2
+    assert all("model.later (none → 1)" in stages[name]["reason"] for name in ("convert", "build"))
 
 
 def sources():

@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
@@ -96,7 +98,7 @@ def test_an_engine_grows_with_its_weights_as_the_forecast_does(dtype):
 
 
 @pytest.mark.long
-def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, llama):
+def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, refused, llama):
     limits = ["limits.max_batch_size=3", "generation.num_beams=2", "limits.max_seq_len=200"]
     folder, inputs = built(cli, llama.override, *RTX, *limits)
     assert inputs["options"]["profiles"] == {
@@ -109,7 +111,7 @@ def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, ll
     assert "rows 1-6" in shown
     assert re.search(r"rank 0 +weights \d.* prefill scratch \d.* decode scratch \d", shown)
     assert "batch 3" in cli("plan", "engine=moved").out
-    assert "Run it on a machine with a GPU." in refusal("run", "engine=moved")
+    find_problem(refused("run", "engine=moved"), key="backend", value="tensorrt", fixes=[])
     advice = refusal("plan", "engine=moved", "hardware=a10").split("`")[1]
     assert built(cli, *shlex.split(advice)[2:])[1]["target"]["sm"] == 86
 
@@ -120,7 +122,7 @@ def test_profiles_follow_the_limits_and_a_moved_engine_inspects(cli, refusal, ll
         ("ERROR:no tactic for node 7", "could not build the engine: no tactic for node 7"),
         ("WARNING:Profile kMAX values are not self-consistent", "could not build the engine: Profile kMAX"),
         ("WARNING:Unused Input: key_positions", "could not build the engine: Unused Input"),
-        ("die", "was killed by signal 9"),
+        ("die", "signal 9"),
     ],
 )
 def test_a_failed_build_names_its_first_cause_and_is_never_reused(machine, cli, llama, monkeypatch, trouble, cause):

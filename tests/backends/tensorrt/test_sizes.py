@@ -8,8 +8,11 @@ from pathlib import Path
 
 import onnx
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
+from pipeline.errors import cite
 from benchmarks.tensorrt_builds import FOR_AN_L4, GEMMA2_9B, SMALL_SCRATCH, Case, beside, build, measure, misses
 from pipeline.store.cache import read_manifest, write_manifest
 from tests.machines import STANDINS
@@ -90,14 +93,16 @@ def test_int8_at_batch_one_passes_the_stand_ins_rules(machine, cli, llama):
     assert cli("build", llama.override, "dtype=int8", "limits.max_batch_size=1").statuses[1] == "done"
 
 
-def test_an_engine_that_its_builder_finds_too_large_fails_with_limits_that_fit(machine, cli, refusal, llama):
+def test_an_engine_that_its_builder_finds_too_large_fails_with_limits_that_fit(machine, cli, refused, llama):
     machine("l4", more_scratch=GIB // 4)
     asked = [llama.override, "dtype=float16", "hardware.memory_gib=1.1", "limits.max_batch_size=512"]
     error = " ".join(cli("build", *asked, code=1).err.split())
-    assert re.search(r"As built, the engine needs 1\.\d+ GiB .* has 1\.1 GiB", error)
-    assert "As built" in refusal("plan", *asked)
-    assert "As built" in refusal("plan", f"engine={only(Path('outputs/cache/engines'))}", "hardware.memory_gib=1.1")
-    fix = re.search(r"Try (limits\.max_batch_size=\d+)", error)[1]
+    problem = only_problem(refused("plan", *asked), limit=int(1.1 * GIB))
+    assert problem.limit < problem.value < 2 * GIB
+    assert problem.sentence() in error
+    given = refused("plan", f"engine={only(Path('outputs/cache/engines'))}", "hardware.memory_gib=1.1")
+    only_problem(given, value=problem.value, limit=problem.limit)
+    fix = f"limits.max_batch_size={problem.fixes[0]['limits.max_batch_size']}"
     assert cli("build", *asked[:-1], fix).statuses[1] == "done"
 
 
@@ -107,33 +112,32 @@ def test_a_builder_that_gives_no_figures_still_builds(machine, cli, llama):
     assert "measured" not in json.loads((folder / "manifest.json").read_text())
 
 
-def test_too_little_host_memory_stops_a_build_before_converting_but_not_a_plan(cli, refusal, monkeypatch):
+def test_too_little_host_memory_stops_a_build_before_converting_but_not_a_plan(cli, refused, monkeypatch):
     read_text = Path.read_text
     limits = {"/sys/fs/cgroup/memory.max": str(4 * GIB)}  # a container's
     monkeypatch.setattr(Path, "read_text", lambda path, *a, **k: limits.get(str(path)) or read_text(path, *a, **k))
     asked = ["model=llama7b", "model.weights=random", "model.shape.num_hidden_layers=4", "hardware=l4"]
-    said = refusal("build", *asked)
-    needed = re.search(r"takes about (\S+ GiB) of host memory, and this machine allows 4.0 GiB", said)[1]
+    problem = find_problem(refused("build", *asked), limit=4 * GIB)
     assert not Path("outputs/cache/checkpoints").exists()
-    shown = " ".join(cli("plan", *asked).out.split())
-    assert f"· about {needed} of host memory" in shown
-    assert "Before build on this machine: Building the engine" in shown
-    fixes = re.findall(r"[a-z.]+=\w+", said.partition("or try")[2])
-    assert fixes
-    for fix in fixes:
-        assert "build" not in {obstacle.stage for obstacle in pipeline.plan([*asked, fix]).obstacles}
+    assert pipeline.plan(asked).stages["build"].host_memory == problem.value
+    assert problem.sentence() in " ".join(cli("plan", *asked).out.split())
+    assert problem.fixes
+    for fix in problem.fixes:
+        plan = pipeline.plan([*asked, *map(cite, fix, fix.values())])
+        assert "build" not in {obstacle.stage for obstacle in plan.obstacles}
 
 
-def test_a_mixture_that_fits_only_with_a_larger_batch_is_told_so(refusal):
+def test_a_mixture_that_fits_only_with_a_larger_batch_is_told_so(refused):
     """A small batch expands its experts for a prompt."""
     words = ["model=mixtral", "dtype=int4", *FOR_AN_L4, "hardware.memory_gib=26.5", "limits.max_seq_len=1024"]
     for batch in ("auto", 17):
-        assert "Try limits.max_batch_size=9" in refusal("plan", *words, f"limits.max_batch_size={batch}")
+        (problem,) = refused("plan", *words, f"limits.max_batch_size={batch}")
+        assert problem.fixes[0] == {"limits.max_batch_size": 9}
     assert pipeline.plan([*words, "limits.max_batch_size=9"])
 
 
 @pytest.mark.parametrize(("batch", "largest"), [(4, 5), (9, 9)])
-def test_the_largest_batch_that_fits_skips_none_that_does_not(cli, refusal, batch, largest):
+def test_the_largest_batch_that_fits_skips_none_that_does_not(cli, refused, batch, largest):
     words = [
         "plan",
         "model=mixtral",
@@ -144,20 +148,20 @@ def test_the_largest_batch_that_fits_skips_none_that_does_not(cli, refusal, batc
     ]
     assert f"up to batch {largest} " in cli(*words, f"limits.max_batch_size={batch}").out
     cli(*words, f"limits.max_batch_size={largest}")
-    assert "The engine needs" in refusal(*words, f"limits.max_batch_size={largest + 1}")
+    (problem,) = refused(*words, f"limits.max_batch_size={largest + 1}")
+    assert problem.value > problem.limit > 24 * GIB
 
 
-def test_what_the_builder_would_fail_on_is_refused_in_the_plan(refusal, llama):
-    said = refusal("plan", llama.override, "hardware=t4", "backend.library=rtx", "dtype=float32")
-    assert "needs sm80 or later with TensorRT-RTX, and the GPU is sm75. Try dtype.compute=float16" in said
+def test_what_the_builder_would_fail_on_is_refused_in_the_plan(refused, llama):
+    problems = refused("plan", llama.override, "hardware=t4", "backend.library=rtx", "dtype=float32")
+    problem_naming(problems, "sm80", "sm75", key="dtype.compute", fixes=[{"dtype.compute": "float16"}])
     odd = ["model=qwen3_30b_a3b", *FOR_AN_L4, "model.shape.hidden_size=999", "dtype=int4"]
-    assert "need an even hidden size, and this is 999" in refusal("plan", *odd)
+    find_problem(refused("plan", *odd), value=999, fixes=[{"dtype": "int8"}])
 
 
-def test_int4_is_neither_planned_nor_suggested_before_sm80(refusal, llama):
-    assert "needs sm80 or later, and the GPU is sm75. Try dtype=int8" in refusal(
-        "build", llama.override, "hardware=t4", "dtype=int4"
-    )
+def test_int4_is_neither_planned_nor_suggested_before_sm80(refusal, refused, llama):
+    problems = refused("build", llama.override, "hardware=t4", "dtype=int4")
+    problem_naming(problems, "sm80", "sm75", key="dtype.weights", fixes=[{"dtype": "int8"}])
     assert not Path("outputs/cache/checkpoints").exists()
     small = ["plan", "model=llama7b", "hardware.memory_gib=6.5"]
     assert "dtype=int4" in refusal(*small, "hardware.sm=80")
@@ -165,11 +169,12 @@ def test_int4_is_neither_planned_nor_suggested_before_sm80(refusal, llama):
 
 
 @pytest.mark.parametrize(("backend", "ours"), [("tensorrt", 2), ("onnxruntime", 1)])
-def test_an_engine_of_a_newer_builder_is_refused(machine, cli, refusal, llama, backend, ours):
+def test_an_engine_of_a_newer_builder_is_refused(machine, cli, refused, llama, backend, ours):
     machine("l4")
     folder = Path(cli("build", llama.override, f"backend={backend}").result["stages"]["build"]["path"])
     manifest = read_manifest(folder)
     manifest.inputs["versions"]["builder"] = "10"
     manifest.inputs["options"] = {"unheard_of": True}
     write_manifest(folder, manifest.kind, manifest.inputs, manifest.source)
-    assert f"has builder version 10, and this release reads up to {ours}" in refusal("run", f"engine={folder}")
+    (problem,) = refused("run", f"engine={folder}")
+    assert re.search(rf"builder.* 10\b.* {ours}\b", problem.cause)

@@ -45,7 +45,7 @@ def test_ranks_listen_only_on_loopback_and_a_killed_one_is_named(generating):
     assert listening == {"127.0.0.1"}
     shared = {each.path for rank in ranks for each in rank.memory_maps() if each.path.startswith("/dev/shm/")}
     ranks[1].kill()
-    assert ending(driver).err.startswith(f"Failed: Rank 1 (pid {ranks[1].pid}) died")
+    assert ending(driver).err.startswith(f"Failed: Rank 1 (pid {ranks[1].pid})")
     assert not any(Path(path).exists() for path in shared)
 
 

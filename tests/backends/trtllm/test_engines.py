@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
@@ -57,12 +59,13 @@ def mpirun(ranks):
 
 
 @pytest.mark.long
-def test_too_few_ranks(cli, refusal, toolchain, llama):
+def test_too_few_ranks(cli, refused, toolchain, llama):
     toolchain.build(llama, "parallel=tp2", flags=["--max_batch_size", "1", "--gather_context_logits"])
     assert "mpiSize == tp * pp" in fails_by_hand()
 
     files = sorted(Path("engine").iterdir())
-    assert "built with parallel.tp=2" in refusal("run", "engine=engine", llama.override, "parallel=tp1")
+    problem = find_problem(refused("run", "engine=engine", llama.override, "parallel=tp1"), key="parallel.tp", value=1)
+    assert "parallel.tp=2" in problem.sentence()
     outcome = cli("engine=engine", *short_run(llama))
     assert (outcome.statuses, outcome.result["world_size"]) == (["skipped", "skipped", "done", "done"], 2)
     assert_tokens_equal(outcome.rows, llama)
@@ -99,29 +102,27 @@ def test_an_accidental_batch(cli, refusal, toolchain, llama):
 
 
 @pytest.mark.long
-def test_more_beams_than_were_built(refusal, toolchain, family):
+def test_more_beams_than_were_built(refused, toolchain, family):
     model = family("baichuan1_13b")
     toolchain.build(model)
     assert "Num beams (2) exceeds" in fails_by_hand(beams=2)
 
-    said = refusal("plan", "engine=engine", "generation.num_beams=2")
-    assert "generation.num_beams=2 exceeds the engine's limits.max_beam_width=1" in said
+    find_problem(refused("plan", "engine=engine", "generation.num_beams=2"), key="generation.num_beams", limit=1)
     plan = pipeline.plan([model.override, "backend=trtllm", "dtype=fp32", "generation.num_beams=2"])
     assert (plan.stages["convert"].action, "--max_beam_width 2" in plan.commands["builder"]) == ("reuse", True)
 
 
-def test_what_an_engine_cannot_be_asked(refusal, toolchain, llama, tmp_path):
+def test_what_an_engine_cannot_be_asked(refusal, refused, toolchain, llama, tmp_path):
     toolchain.build(llama, flags=["--max_num_tokens", "32"])
     words = ["engine=engine", llama.override]
-    said = refusal(*words, f"prompts.text={tiny.CORPUS[2]}")
-    assert "exceeds the engine's limits.max_input_len=32" in said
+    find_problem(refused(*words, f"prompts.text={tiny.CORPUS[2]}"), other=("limits.max_input_len", 32))
     Path("text.txt").write_text(tiny.CORPUS[0])
     assert "--gather_context_logits" in refusal(*words, "prompts.text=Hi", "evaluate.text=text.txt")
     other = tiny.native(tmp_path / "other", "llama", **WIDE, num_hidden_layers=2)
-    assert "num_layers 2 against 3" in refusal("engine=engine", other.override)
-    assert "as model.source" in refusal("run", "engine=engine")
+    problem_naming(refused("engine=engine", other.override), "num_layers 2", " 3", key="model.source")
+    problem_naming(refused("run", "engine=engine"), "TensorRT-LLM", "tokenizer", "model.source")
     Path("engine/rank0.engine").unlink()
-    assert "lacks rank0.engine" in refusal(*words, "prompts.text=Hi")
+    problem_naming(refused(*words, "prompts.text=Hi"), "rank0.engine", key="engine", fixes=[{"engine": None}])
 
 
 @pytest.mark.parametrize(
@@ -144,20 +145,20 @@ def test_inspect_an_engine_with_no_gpu(cli):
     assert "exactly 4 MPI ranks" in cli("plan", "engine=engine").out
 
 
-def test_the_form_of_2023(cli, refusal):
+def test_the_form_of_2023(cli, refusal, refused):
     shown = cli("inspect", legacy()).out
     for fact in ("2023", "W8A16", "input 1,024 · sequence 1,536", "mpirun -n 2 ", "baichuan_float16_tp2_rank1.engine"):
         assert fact in shown
     assert "cache_indirection" in shown
     said = refusal("plan", "engine=engine", "generation.num_beams=2")
-    for fact in ("the engine's limits.max_beam_width=1", "cache_indirection", "--max_beam_width 2"):
+    for fact in ("limits.max_beam_width=1", "cache_indirection", "--max_beam_width 2"):
         assert fact in said
-    assert "only TensorRT-LLM 0.7 and older load" in refusal("run", "engine=engine")
+    problem_naming(refused("run", "engine=engine"), "TensorRT-LLM 0.7", key="engine", fixes=[{"engine": None}])
 
 
 @pytest.mark.parametrize(
     ("release", "advice", "runs"),
-    [("1.2.0", "pip install tensorrt_llm==1.2.0", True), ("0.20.0", "the oldest that is supported is 1.2.0", False)],
+    [("1.2.0", "pip install tensorrt_llm==1.2.0", True), ("0.20.0", "supported is 1.2.0", False)],
 )
 def test_no_release_is_advised_that_could_not_load_the_engine(cli, refusal, release, advice, runs):
     said = refusal("run", f"engine={current(release)}")
@@ -166,30 +167,30 @@ def test_no_release_is_advised_that_could_not_load_the_engine(cli, refusal, rele
     assert ("run" in json.loads(cli("inspect", "engine", "--json").out)["commands"]) == runs
 
 
-def test_a_path_that_is_no_engine(refusal, llama):
-    assert "does not exist" in refusal("inspect", "nowhere")
+def test_a_path_that_is_no_engine(refusal, refused, llama):
+    problem_naming(refused("inspect", "nowhere"), "exist")
     for path in (llama.path, llama.path / "config.json"):
         assert "model.source" in refusal("inspect", path)
     assert "model.source" in refusal("plan", f"engine={llama.path}")
-    assert "the one that holds" in refusal("plan", f"engine={current()}/config.json")
+    problem_naming(refused("plan", f"engine={current()}/config.json"), "folder")
 
 
-def test_a_checkpoint_and_an_encoder_are_shown_but_not_run(cli, refusal):
+def test_a_checkpoint_and_an_encoder_are_shown_but_not_run(cli, refused):
     assert "trtllm-build --checkpoint_dir checkpoint" in cli("inspect", folder(MODEL, "checkpoint")).out
-    assert "a TensorRT-LLM checkpoint, not an engine" in refusal("plan", "engine=checkpoint")
+    problem_naming(refused("plan", "engine=checkpoint"), "checkpoint", "trtllm-build", key="engine")
     assert "batch 1 · input 1,024\n" in cli("inspect", legacy(name="bert", max_output_len=None, num_layers=None)).out
-    assert "generates no text" in refusal("plan", "engine=engine")
+    problem_naming(refused("plan", "engine=engine"), "bert", key="engine")
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"pretrained_config": MODEL}, "has no max_input_len"),
+        ({"pretrained_config": MODEL}, "max_input_len"),
         ({"pretrained_config": MODEL, "build_config": BUILD | {"max_batch_size": "8"}}, 'max_batch_size="8"'),
-        (MODEL | {"mapping": {"world_size": 1, "tp_size": 2}}, "is not tp_size × pp_size"),
+        (MODEL | {"mapping": {"world_size": 1, "tp_size": 2}}, "world_size=1"),
         (MODEL | {"mapping": {"tp_size": 10**9}}, "tp_size=1000000000"),
         ({"builder_config": []}, "builder_config=[]"),
-        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "not a whole engine or checkpoint"),
+        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "model.source"),
     ],
 )
 def test_a_config_that_cannot_be_read_names_the_field(refusal, config, message):

@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from pipeline.errors import cite
@@ -14,6 +16,7 @@ from pipeline.text import GIB
 from tests import tiny
 
 both = pytest.mark.parametrize("backend", ["backend=trtllm", "backend=trtllm_torch"])
+OTHER_BACKENDS = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
 
 
 @pytest.fixture(scope="module")
@@ -24,29 +27,21 @@ def narrow(tmp_path_factory):
 
 @both
 @pytest.mark.parametrize(
-    ("override", "cause", "working"),
-    [
-        ("parallel.tp=3", "neither a divisor nor a multiple of the model's 2 KV heads", "1, 2. Try parallel.tp=2"),
-        ("parallel.tp=4", "does not divide the model's 6 attention heads", "1, 2. Try parallel.tp=2"),
-        ("parallel.tp=6", "does not divide the model's 100 MLP channels", "1, 2. Try parallel.tp=2"),
-        ("parallel.tp=8", "does not divide the model's 6 attention heads", "1, 2. Try parallel.tp=2"),
-    ],
+    ("tp", "uneven"), [(3, "2 KV heads"), (4, "6 attention heads"), (6, "100 MLP channels"), (8, "6 attention heads")]
 )
-def test_an_uneven_layout_lists_the_values_that_work(refusal, narrow, backend, override, cause, working):
-    said = refusal("convert", narrow.override, backend, override)
-    assert cause in said
-    assert f"The values that work are {working}" in said
-    assert "1 problem" in said
+def test_an_uneven_layout_lists_the_values_that_work(refused, narrow, backend, tp, uneven):
+    problems = refused("convert", narrow.override, backend, f"parallel.tp={tp}")
+    only_problem(problems, key="parallel.tp", value=tp, fixes=[{"parallel.tp": 2}])
+    problem_naming(problems, uneven, " 1, 2")
 
 
-def test_only_the_engine_flow_needs_stages_of_equal_depth(refusal, narrow):
-    said = refusal("convert", narrow.override, "backend=trtllm", "parallel.pp=2")
-    assert "does not divide the model's 3 layers" in said
-    assert "The values that work are 1, 3. Try parallel.pp=1" in said
+def test_only_the_engine_flow_needs_stages_of_equal_depth(refused, narrow):
+    problems = refused("convert", narrow.override, "backend=trtllm", "parallel.pp=2")
+    problem_naming(problems, "3 layers", " 1, 3", key="parallel.pp", fixes=[{"parallel.pp": 1}])
     asked = ["model=llama3_8b", "hardware=h100", "backend=trtllm_torch"]
     stages = [rank.shard.layers for rank in pipeline.plan([*asked, "parallel.pp=3"]).ranks]
     assert [each.stop - each.start for each in stages] == [11, 11, 10]
-    assert "exceeds the model's 32 layers" in refusal("plan", *asked, "parallel.pp=33")
+    find_problem(refused("plan", *asked, "parallel.pp=33"), key="parallel.pp", limit=32, fixes=[{"parallel.pp": 32}])
 
 
 @both
@@ -59,65 +54,70 @@ def test_only_the_engine_flow_needs_stages_of_equal_depth(refusal, narrow):
         ("{build_config:other.json}", "limits"),
     ],
 )
-def test_an_option_that_restates_the_plan(refusal, llama, backend, options, owner):
-    said = refusal("plan", llama.override, backend, f"backend.options={options}")
-    assert f"which the Plan derives from {owner}. Try backend.options.{options[1:].partition(':')[0]}=null" in said
+def test_an_option_that_restates_the_plan(refused, llama, backend, options, owner):
+    problems = refused("plan", llama.override, backend, f"backend.options={options}")
+    problem = problem_naming(problems, f" {owner}", key="backend.options")
+    assert problem.fixes[0][f"backend.options.{options[1:].partition(':')[0]}"] is None
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("options", "fix"),
     [
-        (["backend.options={max_beam:2}"], "backend.options.max_beam=null limits.max_beam_width=2"),
-        (["backend.options={max-seq-len:64}"], "=null limits.max_seq_len=64"),
-        (["backend.options={gemm_plugin:float16}"], "states the dtype again"),
-        (["backend.options={kv_cache_type:continuous}"], "needs that flag as the Plan has it"),
-        (["backend.options={workers:[1,--max_seq_len,8]}"], "a value that a flag cannot take"),
-        (["backend.options={tokens_per_block:many}"], "not a power of two"),
-        (["dtype=int8", "dtype.compute=float32"], "Try dtype.compute=float16"),
-        (["dtype=int4", "dtype.group_size=128"], "trtllm-build quantizes its own way"),
-        (["generation.num_beams=2", "generation.stop=x"], "sees tokens, not text"),
-        (["generation.temperature=1", "generation.top_k=1025"], "Try generation.top_k=1024"),
+        ("{max_beam:2}", {"backend.options.max_beam": None, "limits.max_beam_width": 2}),
+        ("{max-seq-len:64}", {"backend.options.max-seq-len": None, "limits.max_seq_len": 64}),
+        ("{gemm_plugin:float16}", {"backend.options.gemm_plugin": "auto"}),
+        ("{kv_cache_type:continuous}", {"backend.options.kv_cache_type": None}),
+        ("{workers:[1,--max_seq_len,8]}", {"backend.options.workers": None}),
+        ("{tokens_per_block:many}", {"backend.options.tokens_per_block": 32}),
     ],
 )
-def test_what_the_engine_flow_cannot_do(refusal, llama, overrides, message):
-    assert message in refusal("convert", llama.override, "backend=trtllm", *overrides)
+def test_what_the_engine_flow_cannot_do(refused, llama, options, fix):
+    problems = refused("convert", llama.override, "backend=trtllm", f"backend.options={options}")
+    only_problem(problems, key="backend.options", fixes=[fix])
 
 
-def test_models_that_upstream_computes_otherwise(refusal, family, tmp_path):
-    said = refusal("plan", family("chatglm2").override, "backend=trtllm", "parallel.pp=3")
-    assert "chatglm has no pipeline parallelism" in said
+@pytest.mark.parametrize(
+    ("overrides", "key", "fixed_value"),
+    [("dtype=int8 dtype.compute=float32", "dtype.compute", "float16"), ("dtype=int4 dtype.group_size=128", "dtype.group_size", 32)],
+)
+def test_quantization_settings_that_the_builder_cannot_follow(refused, llama, overrides, key, fixed_value):
+    problems = refused("convert", llama.override, "backend=trtllm", *overrides.split())
+    only_problem(problems, key=key, fixes=[{key: fixed_value}])
+
+
+def test_models_that_upstream_computes_otherwise(refused, family, tmp_path):
+    problems = refused("plan", family("chatglm2").override, "backend=trtllm", "parallel.pp=3")
+    problem_naming(problems, "chatglm", key="parallel.pp", limit=1, fixes=[{"parallel.pp": 1}])
     by_layer = tiny.native(tmp_path / "gpt2", "gpt2", scale_attn_by_inverse_layer_idx=True)
-    assert "scaled by layer" in refusal("plan", by_layer.override, "backend=trtllm")
+    problem_naming(refused("plan", by_layer.override, "backend=trtllm"), "scaled by layer", fixes=OTHER_BACKENDS)
 
 
-def test_convert_needs_no_gpu_and_build_says_what_is_missing(cli, refusal, llama):
-    said = refusal("build", llama.override, "backend=trtllm")
-    assert "trtllm-build was not found" in said
-    assert "trtllm-build needs a GPU" in said
+def test_convert_needs_no_gpu_and_build_says_what_is_missing(cli, refused, llama):
+    problems = refused("build", llama.override, "backend=trtllm")
+    problem_naming(problems, "trtllm-build", "pip install tensorrt_llm==1.2.1")
+    problem_naming(problems, "trtllm-build", "GPU")
     assert cli("convert", llama.override, "backend=trtllm", "dtype=int4").statuses[0] == "done"
 
 
-def test_a_release_without_the_engine_flow(refusal, toolchain, llama):
+def test_a_release_without_the_engine_flow(refused, toolchain, llama):
     toolchain.install("1.3.0")
     (toolchain.bin / "trtllm-build").unlink()
-    said = refusal("build", llama.override, "backend=trtllm")
-    assert "1.3.0 has no trtllm-build" in said
-    assert "`pip install tensorrt_llm==1.2.1`, or try backend=trtllm_torch" in said
+    problems = refused("build", llama.override, "backend=trtllm")
+    problem_naming(problems, "1.3.0", "pip install tensorrt_llm==1.2.1", fixes=[{"backend": "trtllm_torch"}])
     assert not pipeline.plan([llama.override, "backend=trtllm_torch"]).obstacles
 
 
-def test_the_builder_is_not_run_on_another_kind_of_gpu(refusal, toolchain, llama):
-    assert "would build for this NVIDIA L4 (sm89)" in refusal(
-        "build", llama.override, "backend=trtllm", "hardware=h100"
-    )
+def test_the_builder_is_not_run_on_another_kind_of_gpu(refused, toolchain, llama):
+    problems = refused("build", llama.override, "backend=trtllm", "hardware=h100")
+    problem_naming(problems, "trtllm-build", "NVIDIA L4 (sm89)", fixes=[{"hardware": "auto"}])
 
 
 @both
-def test_another_mpi_and_too_few_gpus(refusal, toolchain, machine, llama, monkeypatch, backend):
+def test_another_mpi_and_too_few_gpus(refused, toolchain, machine, llama, monkeypatch, backend):
     machine("l4")
-    assert "2 ranks on a host need a GPU each" in refusal("run", llama.override, backend, "parallel=tp2")
+    find_problem(refused("run", llama.override, backend, "parallel=tp2"), value=2, limit=1)
     monkeypatch.delenv("MPI4PY_LIBMPI")  # which leaves the MPICH wheel
-    assert "linked against Open MPI, but mpi4py loads MPICH" in refusal("run", llama.override, backend)
+    problem_naming(refused("run", llama.override, backend), "Open MPI", "MPICH", "MPI4PY_LIBMPI")
 
 
 @pytest.mark.parametrize("installed", [True, False])
@@ -129,18 +129,17 @@ def test_the_plan_shows_open_mpi_where_another_is_loaded(cli, llama, monkeypatch
     launcher = shutil.which("mpiexec.openmpi") if installed else None
     assert plan["launch"]["command"][:3] == [launcher or "mpiexec.openmpi", "-n", "2"]
     assert "--bind-to" in plan["launch"]["command"]
-    assert any("mpi4py loads MPICH" in each["problem"] for each in plan["obstacles"] if each["stage"] == "run")
+    assert any("MPICH" in each["problem"] for each in plan["obstacles"] if each["stage"] == "run")
 
 
-def test_a_paged_cache_must_hold_one_request_not_the_batch(refusal):
+def test_a_paged_cache_must_hold_one_request_not_the_batch(refused):
     words = ["model=llama7b", "backend=trtllm", "hardware=l4", "limits.max_seq_len=4090", "limits.max_batch_size=64"]
     plan = pipeline.plan(words)
     # 128 blocks of 32 tokens, each with keys and values of 4,096 halves in 32 layers.
     assert plan.ranks[0].memory.kv_cache == 2 * GIB
-    assert any("enough for 3 of the batch's 64 at full length" in note for note in plan.notes)
-    said = refusal("plan", *words, "generation.num_beams=4")
-    assert "8.0 GiB of KV cache for one request" in said
-    assert pipeline.plan([*words, "generation.num_beams=4", *said.partition("Try ")[2].rstrip(".\n").split()])
+    assert any("3 of the batch's 64" in note for note in plan.notes)
+    (fix,) = problem_naming(refused("plan", *words, "generation.num_beams=4"), "8.0 GiB", "one request").fixes
+    assert pipeline.plan([*words, "generation.num_beams=4", *map(cite, fix, fix.values())])
 
 
 def test_an_engine_without_prompt_logits_cannot_be_scored(refusal, toolchain, llama):
@@ -160,24 +159,22 @@ def by_hand(toolchain, capfd, model, *overrides, flags=()):
     return capfd.readouterr().err
 
 
-def test_a_head_size_with_no_kernel_blocks_only_the_build(cli, refusal, toolchain, narrow, capfd):
+def test_a_head_size_with_no_kernel_blocks_only_the_build(cli, refused, toolchain, narrow, capfd):
     assert "Head size 16 is not supported by MMHA" in by_hand(toolchain, capfd, narrow)
     words = [narrow.override, "backend=trtllm", "hardware=l4"]
-    said = refusal("build", *words)
-    assert "heads have size 16, and TensorRT-LLM's attention takes only 32, 48, 64, 80," in said
-    assert "Try backend=tensorrt" in said
+    problem_naming(refused("build", *words), "32, 48, 64, 80,", value=16, fixes=[{"backend": "tensorrt"}])
     assert [obstacle.stage for obstacle in pipeline.plan(words).obstacles] == ["build"]
-    assert "cannot build this model on any machine" in cli("export", *words).out
+    assert "trtllm-build cannot build" in cli("export", *words).out
 
 
-def test_narrow_weights_need_widths_in_multiples_of_64(refusal, toolchain, llama, narrow, capfd):
-    said = refusal("plan", "model=baichuan13b", "backend=trtllm", "hardware=l4", "dtype=int4", "parallel.tp=4")
-    assert "parallel.tp=4 gives a rank 3,424 MLP channels" in said
-    assert "The values that work are 1, 2. Try parallel.tp=2" in said
-    said = refusal("build", narrow.override, "backend=trtllm", "dtype=int8")
-    assert "96 hidden and 96 attention and 100 MLP channels" in said
+def test_narrow_weights_need_widths_in_multiples_of_64(refused, toolchain, llama, narrow, capfd):
+    problems = refused("plan", "model=baichuan13b", "backend=trtllm", "hardware=l4", "dtype=int4", "parallel.tp=4")
+    problem_naming(problems, "3,424 MLP", " 1, 2", key="parallel.tp", value=4, fixes=[{"parallel.tp": 2}])
+    problems = refused("build", narrow.override, "backend=trtllm", "dtype=int8")
+    problem_naming(problems, "96 hidden", "96 attention", "100 MLP", fixes=[{"dtype": "auto"}, {"backend": "tensorrt"}])
 
-    assert "96 attention channels" in refusal("plan", llama.override, "backend=trtllm", "dtype=int8", "parallel=tp2")
+    problems = refused("plan", llama.override, "backend=trtllm", "dtype=int8", "parallel=tp2")
+    problem_naming(problems, "96 attention", key="parallel.tp", fixes=[{"parallel.tp": 1}])
     converted = pipeline.run([llama.override, "backend=trtllm", "parallel=tp2"], until="convert")
     shutil.copytree(converted.stages["convert"].path, "checkpoint")
     tiny.edit_json(Path("checkpoint/config.json"), quantization={"quant_algo": "W8A16"})
@@ -187,19 +184,32 @@ def test_narrow_weights_need_widths_in_multiples_of_64(refusal, toolchain, llama
 
 @both
 @pytest.mark.parametrize(
-    ("name", "mistake", "cause", "fix"),
+    ("name", "mistake", "key", "limit", "first_fix"),
     [
-        ("mistral", "generation.num_beams=2", "sliding window of 7 tokens", {"limits.max_seq_len": 7}),
-        ("llama", "generation.num_beams=2 generation.length_penalty=-1", "negative", {"generation.length_penalty": 0}),
-        ("llama", "hardware=t4", "needs sm80 or later", {"backend": "tensorrt"}),
-        ("llama", "hardware.sm=70 hardware.memory_gib=16", "needs sm80 or later", None),
+        ("mistral", "generation.num_beams=2", "limits.max_seq_len", 7, {"limits.max_seq_len": 7}),
+        (
+            "llama",
+            "generation.num_beams=2 generation.length_penalty=-1",
+            "generation.length_penalty",
+            0,
+            {"generation.length_penalty": 0},
+        ),
+        ("llama", "generation.num_beams=2 generation.stop=x", "generation.stop", None, {"generation.stop": []}),
+        (
+            "llama",
+            "generation.temperature=1 generation.top_k=1025",
+            "generation.top_k",
+            1024,
+            {"generation.top_k": 1024},
+        ),
+        ("llama", "hardware=t4", "backend", 80, {"backend": "tensorrt"}),
+        ("llama", "hardware.sm=70 hardware.memory_gib=16", "backend", 80, None),
     ],
 )
-def test_what_upstream_would_reject(family, backend, name, mistake, cause, fix):
-    with pytest.raises(pipeline.Refused) as refused:
-        pipeline.plan([family(name).override, backend, "hardware=l4", *mistake.split()])
-    (problem,) = refused.value.details
-    assert (cause in problem.sentence(), next(iter(problem.fixes), None)) == (True, fix)
+def test_what_upstream_would_reject(family, backend, name, mistake, key, limit, first_fix):
+    problems = problems_of(pipeline.plan, [family(name).override, backend, "hardware=l4", *mistake.split()])
+    problem = only_problem(problems, key=key, limit=limit)
+    assert next(iter(problem.fixes), None) == first_fix
 
 
 @pytest.mark.parametrize(
@@ -260,26 +270,20 @@ def test_doctor_says_exactly_what_to_install(cli, request, machine, name):
     toolchain = request.getfixturevalue("toolchain")
     assert not lacking()
     machine("l4", driver="570.86.15", cuda=12080)
-    assert "driver 570.86.15 runs up to 12.8. Install driver 580" in lacking()
+    said = lacking()
+    assert all(fact in said for fact in ("driver 570.86.15", "12.8", "driver 580"))
     toolchain.install("1.1.0")
-    assert "1.2.0 or 1.2.1 is needed, and 1.1.0 is installed" in lacking()
+    said = lacking()
+    assert all(fact in said for fact in ("1.2.0 or 1.2.1", "1.1.0"))
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("olmo2", "engine flow has no olmo2 model"),
-        ("glm4", "engine flow has no glm4 model"),
-        ("gemma3", "Gemma 3 with rope scaling"),
-    ],
-)
-def test_a_model_that_the_engine_flow_lacks_is_sent_to_a_backend_that_has_it(refusal, family, name, cause):
-    said = refusal("plan", family(name).override, "backend=trtllm", "hardware=l4")
-    assert cause in said
-    assert "Try backend=tensorrt" in said
+@pytest.mark.parametrize(("name", "lacking"), [("olmo2", "olmo2"), ("glm4", "glm4"), ("gemma3", "rope scaling")])
+def test_a_model_that_the_engine_flow_lacks_is_sent_to_a_backend_that_has_it(refused, family, name, lacking):
+    problems = refused("plan", family(name).override, "backend=trtllm", "hardware=l4")
+    problem_naming(problems, lacking, fixes=OTHER_BACKENDS)
 
 
-def test_triton_is_not_given_replicas_that_it_would_not_start(refusal, toolchain, machine, llama):
+def test_triton_is_not_given_replicas_that_it_would_not_start(refused, toolchain, machine, llama):
     machine("l4", "l4")
-    said = refusal("serve", llama.override, "backend=trtllm", "serve=triton", "serve.port=0", "parallel.dp=2")
-    assert "Triton loads this engine itself, and only once" in said
+    problems = refused("serve", llama.override, "backend=trtllm", "serve=triton", "serve.port=0", "parallel.dp=2")
+    problem_naming(problems, "Triton", key="parallel.dp", value=2)

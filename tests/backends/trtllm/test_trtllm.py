@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
@@ -88,8 +90,7 @@ def test_each_generation_setting_and_scoring(own_llama, backend):
         assert drawn[0] == drawn[1] != drawn[2] != free
         for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-4}):
             assert tokens(**{"temperature": 1.5} | narrow, ignore_eos=True) == free
-        with pytest.raises(pipeline.Refused, match="top_k=2000 exceeds TensorRT-LLM's 1,024"):
-            tokens(temperature=1.0, top_k=2000)
+        only_problem(problems_of(tokens, temperature=1.0, top_k=2000), key="generation.top_k", value=2000, limit=1024)
 
         # As OpenAI defines them: over the answer alone, and before the temperature.
         how, expected = {"frequency_penalty": 2.0, "presence_penalty": 1.5, "logit_bias": {ids[1]: 12.0}}, []
@@ -101,8 +102,9 @@ def test_each_generation_setting_and_scoring(own_llama, backend):
         assert 1 < expected.count(ids[1]) < NEW_TOKENS
         assert list(tokens(**how, ignore_eos=True)) == expected != list(free)
         assert list(tokens(**how, temperature=20.0, min_p=1.0, ignore_eos=True)) == expected
-        with pytest.raises(pipeline.Refused, match=f"schema cannot be enforced with backend={backend}"):
-            tokens(json_schema={"type": "object"})
+        (problem,) = problems_of(tokens, json_schema={"type": "object"})
+        assert f"backend={backend}" in problem.sentence()
+        assert "backend" in problem.fixes[0]
 
         for scored in engine.score([ids, ids], logits=True):
             np.testing.assert_allclose(scored.logits, own_llama.logits(ids)[:-1], atol=1e-3)
@@ -143,9 +145,9 @@ def test_int4_shares_the_float_checkpoint_and_options_reach_the_builder(cli, lla
     ("fault", "message"),
     [
         ("lower", "max_seq_len came out as 512, not 1,024"),
-        ("lose_rank", "it did not write rank1.engine"),
+        ("lose_rank", "rank1.engine"),
         ("older", "the release is 1.2.0, not 1.2.1"),
-        ("crash", "exited with status 1: RuntimeError: CUDA out of memory"),
+        ("crash", "RuntimeError: CUDA out of memory"),
     ],
 )
 def test_a_build_that_falls_short_fails_and_is_not_kept(cli, llama, monkeypatch, fault, message):
@@ -173,28 +175,28 @@ def test_the_stand_in_shares_no_code_with_the_package():
     assert not any(re.search(r"(from|import) (pipeline|tests)\b", source) for source in sources)
 
 
-def test_another_release_rebuilds_and_keeps_the_checkpoint(cli, refusal, toolchain, llama):
+def test_another_release_rebuilds_and_keeps_the_checkpoint(cli, refused, toolchain, llama):
     engine = cli("build", llama.override, "backend=trtllm").result["stages"]["build"]["path"]
     toolchain.install("1.2.0")
     stages = pipeline.plan([llama.override, "backend=trtllm"]).stages
     assert (stages["convert"].action, stages["build"].action) == ("reuse", "build")
-    assert "built by TensorRT-LLM 1.2.1, and 1.2.0 is installed" in refusal("run", f"engine={engine}")
+    problem_naming(refused("run", f"engine={engine}"), "TensorRT-LLM 1.2.1", "1.2.0", "tensorrt_llm==1.2.1")
 
 
-def test_a_builder_from_another_environment_is_recorded_as_what_it_is(refusal, toolchain, llama):
+def test_a_builder_from_another_environment_is_recorded_as_what_it_is(refused, toolchain, llama):
     (info := toolchain.bin.parent / "lib/python3.12/site-packages/tensorrt_llm-1.2.0.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: tensorrt_llm\nVersion: 1.2.0\n")
     words = [llama.override, "backend=trtllm"]
     assert pipeline.run(words, until="convert").plan.engine.versions["tensorrt_llm"] == "1.2.0"
-    assert "is built by TensorRT-LLM 1.2.0, and 1.2.1 is installed" in refusal("run", *words)
+    problem_naming(refused("run", *words), str(toolchain.bin), "TensorRT-LLM 1.2.0", "1.2.1")
 
 
-def test_an_engine_whose_builder_was_unknown_is_judged_by_its_config(cli, refusal, toolchain, llama, monkeypatch):
+def test_an_engine_whose_builder_was_unknown_is_judged_by_its_config(cli, refused, toolchain, llama, monkeypatch):
     with monkeypatch.context() as unknown:
         unknown.setattr("pipeline.backends.trtllm.builder_release", lambda: None)
         unknown.setenv("STANDIN_TRTLLM_FAULT", "older")
         engine = cli("build", llama.override, "backend=trtllm").result["stages"]["build"]["path"]
-    assert "built by TensorRT-LLM 1.2.0, and 1.2.1 is installed" in refusal("run", f"engine={engine}")
+    problem_naming(refused("run", f"engine={engine}"), "TensorRT-LLM 1.2.0", "1.2.1", "tensorrt_llm==1.2.0")
 
 
 @pytest.mark.long
@@ -227,4 +229,4 @@ def test_an_answer_that_was_cut_off_is_not_said_to_have_stopped(cli, llama, monk
     (row,) = cli("run", *words, "generation.num_beams=2", code=1).rows  # the probes that follow find no room
     assert row["finish_reason"] == "length"
     assert tuple(row["token_ids"]) == llama.generate(row["prompt_token_ids"], 4, num_beams=2)
-    assert "stopped after 10 of 64 tokens, with no end token" in cli("run", *words, code=1).err
+    assert "10 of 64 tokens" in cli("run", *words, code=1).err

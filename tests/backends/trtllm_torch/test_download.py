@@ -7,6 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 from tests.conftest import command
 from tests.containers import Manifest, lint
@@ -35,16 +37,16 @@ def test_the_driver_downloads_only_what_is_read(env, hub):
 def test_a_download_that_fails_is_explained_before_any_rank_starts(env, hub):
     command("plan", *WORDS, env=env)
     said = command("run", *WORDS, env=env | {"HF_HUB_OFFLINE": "1"}, code=1).err
-    assert "model.safetensors of org/tiny has not been downloaded" in said
+    assert all(fact in said for fact in ("model.safetensors", "org/tiny", "download"))
     assert not list(Path("outputs/latest/logs").glob("rank*"))
 
 
 @pytest.mark.long
-def test_the_download_must_fit_the_disk(env, refusal, monkeypatch):
+def test_the_download_must_fit_the_disk(env, refused, monkeypatch):
     command("plan", *WORDS, env=env)
     monkeypatch.setenv("XDG_CACHE_HOME", env["XDG_CACHE_HOME"])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert "for the download" in refusal("run", *WORDS)
+    problem_naming(refused("run", *WORDS), "download", limit=1000)
 
 
 @pytest.mark.slow

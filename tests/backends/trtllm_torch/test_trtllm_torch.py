@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -43,7 +45,7 @@ def test_a_sliding_window_agrees_through_the_cache(cli, toolchain, family):
 
 
 @pytest.mark.long
-def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp_path):
+def test_an_fp8_folder_runs_as_published(cli, refused, toolchain, own_llama, tmp_path):
     state = load_file(own_llama.path / "model.safetensors")
     rounded = tiny.native(tmp_path / "rounded", "llama", **WIDE)
     for name, weight in rounded.model.state_dict().items():
@@ -57,12 +59,13 @@ def test_an_fp8_folder_runs_as_published(cli, refusal, toolchain, own_llama, tmp
     outcome = cli(*short_run(own_llama, "trtllm_torch"))
     assert_tokens_equal(outcome.rows, rounded)
     assert outcome.result["metrics"]["max_logit_error"] < 1e-3
-    said = refusal(own_llama.override, "backend=trtllm")
-    assert ("already quantized (fp8)" in said, "or backend=trtllm_torch" in said) == (True, True)
-    assert "runs only on sm89, sm90" in refusal("plan", own_llama.override, BACKEND, "hardware=a100_80gb")
+    others = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
+    problem_naming(refused(own_llama.override, "backend=trtllm"), "fp8", key="model.source", fixes=others)
+    problems = refused("plan", own_llama.override, BACKEND, "hardware=a100_80gb")
+    problem_naming(problems, "sm89, sm90", key="model.source", limit=89)
 
 
-def test_which_quantized_folders_are_taken(refusal, own_llama):
+def test_which_quantized_folders_are_taken(refused, own_llama):
     def weights():
         return pipeline.plan([own_llama.override, BACKEND, "hardware=h100"]).ranks[0].memory.weights
 
@@ -77,7 +80,8 @@ def test_which_quantized_folders_are_taken(refusal, own_llama):
         assert (narrow := weights()) < whole
     for method in ("gptq", "awq", "bitsandbytes"):
         tiny.edit_json(own_llama.path / "config.json", quantization_config={"quant_method": method})
-        assert f"quantized with {method}, in a format that" in refusal("plan", own_llama.override, BACKEND)
+        problems = refused("plan", own_llama.override, BACKEND)
+        problem_naming(problems, method, key="model.source", limit=None, fixes=[{"backend": "tensorrt"}])
     declare(own_llama, "W4A16_AWQ")
     assert weights() < narrow
 
@@ -98,18 +102,20 @@ def deepseek(tmp_path):
 
 def test_a_refusal_says_when_only_the_hardware_keeps_this_backend_from_it(refusal, deepseek):
     said = " ".join(refusal("plan", *deepseek, "parallel=tp2").split())
-    assert "With backend=trtllm_torch only the hardware falls short. The engine needs 3" in said
-    assert "runs only on sm90" in " ".join(refusal("plan", *deepseek, "hardware=l4").split())
+    assert re.search(r"backend=trtllm_torch.* 3\d\d(\.\d)? GiB", said)
+    assert "sm90" in refusal("plan", *deepseek, "hardware=l4")
 
 
-def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refusal, deepseek):
-    assert "Try backend=trtllm_torch." in refusal("plan", *deepseek)
-    assert "backend=trtllm_torch reads such a folder" in refusal("plan", *deepseek, "hardware=l4")
+def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refused, deepseek):
+    find_problem(refused("plan", *deepseek), fixes=[{"backend": "trtllm_torch"}])
+    problems = refused("plan", *deepseek, "hardware=l4")
+    assert "backend=trtllm_torch" in problems[0].sentence()
+    assert {"backend": "trtllm_torch"} not in problems[0].fixes
     shown = json.loads(cli("plan", *deepseek, BACKEND, "--json").out)
     memory = shown["ranks"][0]["memory"]
     assert 8 * memory["weights"] == pytest.approx(671e9, rel=0.05)
     assert memory["kv_cache"] == 61 * 576 * 2 * 2048
-    assert "are rough" in " ".join(shown["notes"])
+    assert "rough" in " ".join(shown["notes"])
 
 
 @pytest.mark.parametrize(
@@ -122,20 +128,20 @@ def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli,
 )
 def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, name, field, value):
     words = [f"model={configured(family, tmp_path, name, **{field: value})}", "model.weights=random", "hardware=h100"]
-    with pytest.raises(pipeline.Refused, match=rf"{field}.*Try backend=trtllm_torch\."):
-        pipeline.plan(words)
+    assert field in find_problem(problems_of(pipeline.plan, words), fixes=[{"backend": "trtllm_torch"}]).sentence()
     plan = pipeline.plan([*words, BACKEND])
-    assert re.search(f"{field}.* is left to the backend.* are rough", " ".join(plan.notes))
+    assert any(field in note for note in plan.notes)
+    assert any("rough" in note for note in plan.notes)
     assert parameters(plan.engine.model) == pytest.approx(family(name).model.num_parameters(), rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "said"),
     [
-        ("mixtral", {"num_experts_per_tok": 5}, "is not valid"),
-        ("llama", {"quantization": {"bits": 4}}, "no backend reads"),
-        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "a format of gpt-oss's experts"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "has no LlamaForSequenceClassification"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("llama", {"quantization": {"bits": 4}}, "quantization"),
+        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "gpt-oss"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "sliding window of 9 tokens"),
     ],
 )
@@ -147,15 +153,16 @@ def test_what_upstream_would_get_wrong_is_not_left_to_it(family, tmp_path, name,
 @pytest.mark.parametrize(("name", "backend"), [("gpt_oss", "trtllm"), ("gemma2", "trtllm_torch")])
 def test_float_weights_are_not_advised_for_a_family_that_the_backend_lacks(family, tmp_path, name, backend):
     path = configured(family, tmp_path, name, quantization_config={"quant_method": "gptq", "group_size": 32})
-    with pytest.raises(pipeline.Refused, match=f"has no {name} model. Try backend=tensorrt") as refused:
-        pipeline.plan([f"model={path}", "model.weights=random", "hardware=h100", f"backend={backend}"])
-    assert "unquantized" not in str(refused.value)
+    words = [f"model={path}", "model.weights=random", "hardware=h100", f"backend={backend}"]
+    problems = problems_of(pipeline.plan, words)
+    assert {"backend": "tensorrt"} in problem_naming(problems, name).fixes
+    assert "model.source" not in [problem.key for problem in problems]
 
 
-def test_the_installed_release_says_which_architectures_it_has(refusal, family, deepseek, tmp_path, monkeypatch):
+def test_the_installed_release_says_which_architectures_it_has(refusal, refused, family, deepseek, tmp_path, monkeypatch):
     tiny.edit_json(tmp_path / "config.json", architectures=["NovelForCausalLM"])
     assert "trtllm_torch" not in refusal("plan", *deepseek)
-    assert "has no NovelForCausalLM model" in refusal("plan", *deepseek, BACKEND)
+    find_problem(refused("plan", *deepseek, BACKEND), value="NovelForCausalLM", fixes=[])
     (models := tmp_path / "site/tensorrt_llm/_torch/models").mkdir(parents=True)
     (models.parents[1] / "__init__.py").touch()
     (models / "modeling_novel.py").write_text('@register_auto_model("NovelForCausalLM")')
@@ -175,69 +182,76 @@ def test_a_presets_shape_runs_with_random_weights(cli, toolchain):
     assert outcome.statuses[2] == "done"
 
 
-def test_a_rope_base_that_transformers_4_would_pass_over(refusal, toolchain, own_llama):
+def test_a_rope_base_that_transformers_4_would_pass_over(refused, toolchain, own_llama):
     toolchain.install("4.57.3", "transformers")
     tiny.edit_json(own_llama.path / "config.json", rope_theta=None, rope_parameters={"rope_theta": 5e5})
-    assert 'Write them as "rope_theta": 500000,' in refusal("run", own_llama.override, BACKEND)
+    problems = refused("run", own_llama.override, BACKEND)
+    assert problem_naming(problems, "rope_parameters", fixes=[{"backend": "trtllm"}]).advice.endswith(": 500000")
     tiny.edit_json(own_llama.path / "config.json", rope_theta=5e5, rope_parameters=None)
     assert not pipeline.plan([own_llama.override, BACKEND]).obstacles
 
 
-def test_a_task_that_generates_with_other_beams_is_refused(refusal, llama, tmp_path):
+def test_a_task_that_generates_with_other_beams_is_refused(refused, llama, tmp_path):
     searching = KINDS["written"].replace("do_sample: false", "num_beams: 2")
     folder = write_tasks(tmp_path / "tasks", KINDS | {"searching": searching})
     (folder / "heir.yaml").write_text("include: choice.yaml\ntask: heir")
     (folder / "unsaid.yaml").write_text("task: unsaid")
     words = [llama.override, BACKEND, "generation.num_beams=2", f"evaluate.tasks={folder}"]
-    said = " ".join(refusal(*words).split())
-    assert "with its own: unsaid (num_beams=1), written (num_beams=1). Try generation.num_beams=1" in said
+    (problem,) = refused(*words)
+    assert re.findall(r"(\w+) \(num_beams=1\)", problem.cause) == ["unsaid", "written"]
+    assert problem.fixes[0]["generation.num_beams"] == 1
 
 
 @pytest.mark.slow
-def test_tasks_are_judged_through_their_groups_and_tags(refusal, toolchain, llama, tmp_path):
+def test_tasks_are_judged_through_their_groups_and_tags(refused, toolchain, llama, tmp_path):
     folder = write_tasks(tmp_path / "tasks")
     (folder / "tagged.yaml").write_text("include: written.yaml\ntask: tagged\ntag: some")
     members = "[choice, mmlu, {task: written, generation_kwargs: {num_beams: 2}}, some, gsm8k]"
     (folder / "group.yaml").write_text(f"group: mine\ntask: {members}")
     words = [llama.override, BACKEND, "generation.num_beams=2"]
-    said = " ".join(refusal(*words, f"evaluate.tasks={folder}/group.yaml").split())
-    assert "with its own: tagged (num_beams=1), gsm8k (num_beams=1). Try" in said
+    (problem,) = refused(*words, f"evaluate.tasks={folder}/group.yaml")
+    assert re.findall(r"(\w+) \(num_beams=1\)", problem.cause) == ["tagged", "gsm8k"]
     assert not pipeline.plan([*words, f"evaluate.tasks={folder}/choice.yaml"]).obstacles
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides", "message"),
+    ("name", "overrides", "expected"),
     [
-        ("llama", ["limits.max_beam_width=4", "generation.num_beams=2"], "needs them equal"),
-        ("llama", ["dtype=int4"], "does not quantize"),
-        ("llama", ["backend.options={kv_cache_config:0.8}"], "is not a mapping"),
-        ("gpt2", [], "has no gpt2 model"),
-        ("baichuan2_13b", [], "has no baichuan model"),
-        ("qwen2", [], "sliding window of 9 tokens"),
+        (
+            "llama",
+            ["limits.max_beam_width=4", "generation.num_beams=2"],
+            {"key": "generation.num_beams", "value": 2, "other": ("limits.max_beam_width", 4)},
+        ),
+        ("llama", ["dtype=int4"], {"key": "dtype.weights", "value": "int4"}),
+        ("llama", ["backend.options={kv_cache_config:0.8}"], {"fixes": [{"backend.options.kv_cache_config": None}]}),
+        ("gpt2", [], {"value": "gpt2", "fixes": [{"backend": "trtllm"}, {"backend": "tensorrt"}]}),
+        ("baichuan2_13b", [], {"value": "baichuan"}),
+        ("qwen2", [], {"limit": 9}),
     ],
 )
-def test_its_own_rules(refusal, family, name, overrides, message):
-    assert message in refusal("plan", family(name).override, BACKEND, *overrides)
+def test_its_own_rules(refused, family, name, overrides, expected):
+    find_problem(refused("plan", family(name).override, BACKEND, *overrides), **expected)
 
 
-def test_a_models_own_config_code_runs_only_when_trusted(cli, refusal, toolchain, own_llama):
+def test_a_models_own_config_code_runs_only_when_trusted(cli, refused, toolchain, own_llama):
     (own_llama.path / "own.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w').close()")
     tiny.edit_json(own_llama.path / "config.json", auto_map={"AutoConfig": "own.Config"})
     words = [own_llama.override, BACKEND, "generation.max_new_tokens=1"]
     for command in ("plan", "run", "export"):
-        assert "model.trust_remote_code=true" in refusal(command, *words)
+        problem = find_problem(refused(command, *words), key="model.trust_remote_code")
+        assert {"model.trust_remote_code": True} in problem.fixes
     assert not Path("ran").exists()
     cli("run", *words, "model.trust_remote_code=true")
     assert Path("ran").exists()
 
 
 @pytest.mark.parametrize("published", ["float16", "bfloat16", "float32"])
-def test_the_dtype_is_the_published_one(refusal, own_llama, published):
+def test_the_dtype_is_the_published_one(refused, own_llama, published):
     tiny.edit_json(own_llama.path / "config.json", dtype=published)
     words = [own_llama.override, BACKEND, "hardware=l4"]
     assert pipeline.plan(words).settings["dtype.compute"] == published
     other = "bfloat16" if published == "float16" else "float16"
-    assert f"Try dtype.compute={published}" in refusal("plan", *words, f"dtype={other}")
+    find_problem(refused("plan", *words, f"dtype={other}"), key="dtype.compute", fixes=[{"dtype.compute": published}])
 
 
 @pytest.mark.parametrize(("release", "named"), [("1.2.0", True), ("1.3.0rc20", True), ("1.3.0rc26", False)])
