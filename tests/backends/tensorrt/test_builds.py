@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
+from tests.problems import find_problem
 from tests.tiny import FAMILIES
 
 RTX = ("hardware=l4", "backend.library=rtx")

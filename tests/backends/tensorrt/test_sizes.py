@@ -8,14 +8,14 @@ from pathlib import Path
 
 import onnx
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
-from pipeline.errors import cite
 from benchmarks.tensorrt_builds import FOR_AN_L4, GEMMA2_9B, SMALL_SCRATCH, Case, beside, build, measure, misses
+from pipeline.errors import cite
 from pipeline.store.cache import read_manifest, write_manifest
+from tests.backends.facts import problem_naming
 from tests.machines import STANDINS
+from tests.problems import find_problem, only_problem
 from tests.released.golden import only, unpack
 
 GIB = 2**30

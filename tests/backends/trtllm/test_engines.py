@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem
 from tests.trtllm import NEW_TOKENS, WIDE, assert_tokens_equal, short_run
 
 MODEL = {"architecture": "LlamaForCausalLM", "dtype": "bfloat16", "vocab_size": 32000, "hidden_size": 4096}
@@ -115,7 +115,7 @@ def test_more_beams_than_were_built(refused, toolchain, family):
 def test_what_an_engine_cannot_be_asked(refusal, refused, toolchain, llama, tmp_path):
     toolchain.build(llama, flags=["--max_num_tokens", "32"])
     words = ["engine=engine", llama.override]
-    find_problem(refused(*words, f"prompts.text={tiny.CORPUS[2]}"), other=("limits.max_input_len", 32))
+    find_problem(refused(*words, f"prompts.text={tiny.CORPUS[2]}"), value=43, limit=32)
     Path("text.txt").write_text(tiny.CORPUS[0])
     assert "--gather_context_logits" in refusal(*words, "prompts.text=Hi", "evaluate.text=text.txt")
     other = tiny.native(tmp_path / "other", "llama", **WIDE, num_hidden_layers=2)

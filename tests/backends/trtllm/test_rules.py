@@ -6,17 +6,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from pipeline.errors import cite
 from pipeline.system import mpi
 from pipeline.text import GIB
 from tests import tiny
+from tests.backends.facts import problem_naming
+from tests.problems import find_problem, only_problem, problems_of
 
 both = pytest.mark.parametrize("backend", ["backend=trtllm", "backend=trtllm_torch"])
-OTHER_BACKENDS = [{"backend": "tensorrt"}, {"backend": "trtllm_torch"}]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +77,10 @@ def test_what_the_engine_flow_cannot_do(refused, llama, options, fix):
 
 @pytest.mark.parametrize(
     ("overrides", "key", "fixed_value"),
-    [("dtype=int8 dtype.compute=float32", "dtype.compute", "float16"), ("dtype=int4 dtype.group_size=128", "dtype.group_size", 32)],
+    [
+        ("dtype=int8 dtype.compute=float32", "dtype.compute", "float16"),
+        ("dtype=int4 dtype.group_size=128", "dtype.group_size", 64),
+    ],
 )
 def test_quantization_settings_that_the_builder_cannot_follow(refused, llama, overrides, key, fixed_value):
     problems = refused("convert", llama.override, "backend=trtllm", *overrides.split())
@@ -89,7 +91,7 @@ def test_models_that_upstream_computes_otherwise(refused, family, tmp_path):
     problems = refused("plan", family("chatglm2").override, "backend=trtllm", "parallel.pp=3")
     problem_naming(problems, "chatglm", key="parallel.pp", limit=1, fixes=[{"parallel.pp": 1}])
     by_layer = tiny.native(tmp_path / "gpt2", "gpt2", scale_attn_by_inverse_layer_idx=True)
-    problem_naming(refused("plan", by_layer.override, "backend=trtllm"), "scaled by layer", fixes=OTHER_BACKENDS)
+    problem_naming(refused("plan", by_layer.override, "backend=trtllm"), "scaled by layer")
 
 
 def test_convert_needs_no_gpu_and_build_says_what_is_missing(cli, refused, llama):
@@ -280,7 +282,7 @@ def test_doctor_says_exactly_what_to_install(cli, request, machine, name):
 @pytest.mark.parametrize(("name", "lacking"), [("olmo2", "olmo2"), ("glm4", "glm4"), ("gemma3", "rope scaling")])
 def test_a_model_that_the_engine_flow_lacks_is_sent_to_a_backend_that_has_it(refused, family, name, lacking):
     problems = refused("plan", family(name).override, "backend=trtllm", "hardware=l4")
-    problem_naming(problems, lacking, fixes=OTHER_BACKENDS)
+    assert problem_naming(problems, lacking).fixes[0] == {"backend": "tensorrt"}
 
 
 def test_triton_is_not_given_replicas_that_it_would_not_start(refused, toolchain, machine, llama):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
 import pipeline
 from tests import tiny
+from tests.backends.facts import problem_naming
+from tests.problems import only_problem, problems_of
 from tests.tiny import PROMPTS
 from tests.trtllm import NEW_TOKENS, STANDIN, VARIED, WIDE, assert_tokens_equal, short_run, straddling
 

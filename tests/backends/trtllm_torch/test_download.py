@@ -7,9 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 
+from tests.backends.facts import problem_naming
 from tests.conftest import command
 from tests.containers import Manifest, lint
 from tests.models.test_hub import COMMITS, fetched

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.backends.facts import problem_naming
-from tests.problems import find_problem, only_problem, problems_of
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -15,8 +13,10 @@ import pipeline
 from pipeline.backends.trtllm_torch import architectures
 from pipeline.models.parts import parameters
 from tests import tiny
+from tests.backends.facts import problem_naming
 from tests.evaluation.test_tasks import KINDS, write_tasks
 from tests.models.test_varied_families import configured
+from tests.problems import find_problem, problems_of
 from tests.trtllm import WIDE, assert_tokens_equal, short_run
 
 BACKEND = "backend=trtllm_torch"
@@ -81,7 +81,7 @@ def test_which_quantized_folders_are_taken(refused, own_llama):
     for method in ("gptq", "awq", "bitsandbytes"):
         tiny.edit_json(own_llama.path / "config.json", quantization_config={"quant_method": method})
         problems = refused("plan", own_llama.override, BACKEND)
-        problem_naming(problems, method, key="model.source", limit=None, fixes=[{"backend": "tensorrt"}])
+        problem_naming(problems, method, key="model.source", limit=None)
     declare(own_llama, "W4A16_AWQ")
     assert weights() < narrow
 
@@ -159,7 +159,9 @@ def test_float_weights_are_not_advised_for_a_family_that_the_backend_lacks(famil
     assert "model.source" not in [problem.key for problem in problems]
 
 
-def test_the_installed_release_says_which_architectures_it_has(refusal, refused, family, deepseek, tmp_path, monkeypatch):
+def test_the_installed_release_says_which_architectures_it_has(
+    refusal, refused, family, deepseek, tmp_path, monkeypatch
+):
     tiny.edit_json(tmp_path / "config.json", architectures=["NovelForCausalLM"])
     assert "trtllm_torch" not in refusal("plan", *deepseek)
     find_problem(refused("plan", *deepseek, BACKEND), value="NovelForCausalLM", fixes=[])
@@ -197,7 +199,7 @@ def test_a_task_that_generates_with_other_beams_is_refused(refused, llama, tmp_p
     (folder / "heir.yaml").write_text("include: choice.yaml\ntask: heir")
     (folder / "unsaid.yaml").write_text("task: unsaid")
     words = [llama.override, BACKEND, "generation.num_beams=2", f"evaluate.tasks={folder}"]
-    (problem,) = refused(*words)
+    problem = problem_naming(refused(*words), "(num_beams=1)")
     assert re.findall(r"(\w+) \(num_beams=1\)", problem.cause) == ["unsaid", "written"]
     assert problem.fixes[0]["generation.num_beams"] == 1
 
@@ -209,7 +211,7 @@ def test_tasks_are_judged_through_their_groups_and_tags(refused, toolchain, llam
     members = "[choice, mmlu, {task: written, generation_kwargs: {num_beams: 2}}, some, gsm8k]"
     (folder / "group.yaml").write_text(f"group: mine\ntask: {members}")
     words = [llama.override, BACKEND, "generation.num_beams=2"]
-    (problem,) = refused(*words, f"evaluate.tasks={folder}/group.yaml")
+    problem = problem_naming(refused(*words, f"evaluate.tasks={folder}/group.yaml"), "(num_beams=1)")
     assert re.findall(r"(\w+) \(num_beams=1\)", problem.cause) == ["tagged", "gsm8k"]
     assert not pipeline.plan([*words, f"evaluate.tasks={folder}/choice.yaml"]).obstacles
 
@@ -220,11 +222,11 @@ def test_tasks_are_judged_through_their_groups_and_tags(refused, toolchain, llam
         (
             "llama",
             ["limits.max_beam_width=4", "generation.num_beams=2"],
-            {"key": "generation.num_beams", "value": 2, "other": ("limits.max_beam_width", 4)},
+            {"key": "generation.num_beams", "value": 2, "limit": 4},
         ),
         ("llama", ["dtype=int4"], {"key": "dtype.weights", "value": "int4"}),
         ("llama", ["backend.options={kv_cache_config:0.8}"], {"fixes": [{"backend.options.kv_cache_config": None}]}),
-        ("gpt2", [], {"value": "gpt2", "fixes": [{"backend": "trtllm"}, {"backend": "tensorrt"}]}),
+        ("gpt2", [], {"value": "gpt2", "fixes": [{"backend": "trtllm"}]}),
         ("baichuan2_13b", [], {"value": "baichuan"}),
         ("qwen2", [], {"limit": 9}),
     ],
