@@ -45,7 +45,7 @@ def test_the_download_must_fit_the_disk(env, refused, monkeypatch):
     command("plan", *WORDS, env=env)
     monkeypatch.setenv("XDG_CACHE_HOME", env["XDG_CACHE_HOME"])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    problem_naming(refused("run", *WORDS), "download", limit=1000)
+    problem_naming(refused("run", *WORDS), "download", "1 KiB")
 
 
 @pytest.mark.slow
