@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from pipeline.backends.torch.weights import device_weights
+from pipeline.backends.torch.weights import upload_matrix
 from pipeline.quant.packed import FP4_LEVELS, PackedMatrix
 from pipeline.spec.artifacts import Packing
 
@@ -37,7 +37,7 @@ def random_weight(name, rows, inputs, dtype, device):
         exact = matrix.astype(np.float64)
     checkpoint = SimpleNamespace(packing=packing, dtype=type_name)
     engine = SimpleNamespace(checkpoint=checkpoint, precision=packing.precision if packing else type_name)
-    (weight,) = device_weights(engine, [matrix], device)
+    (weight,) = upload_matrix(engine, [matrix], device)
     return weight, torch.from_numpy(exact).to(device)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from pipeline.backends.torch.batch import Batcher, Shape
+from pipeline.backends.torch.batch import BatchBuilder, BatchShape
 from pipeline.backends.torch.sizes import BLOCK_SIZE
 from pipeline.kernels import attention, fusions
 from pipeline.runtime.step import PagedStep
@@ -57,9 +57,9 @@ def run_attention(device, dtype, heads, kv_heads, size, sequences=SEQUENCES, win
     tokens = len(step.token_ids)
     group = heads // kv_heads
     tile_tokens = attention.prefill_tiling(group, size * dtype.itemsize).rows // group
-    batcher = Batcher(device, tokens + 3, step.block_tables.size, tile_tokens, None)
+    batcher = BatchBuilder(device, tokens + 3, step.block_tables.size, tile_tokens, None)
     host = batcher.prepare(step)
-    batch = batcher.upload(host, Shape(*(count + 3 for count in host.shape)))
+    batch = batcher.upload(host, BatchShape(*(count + 3 for count in host.shape)))
     slopes = torch.rand(heads, device=device) if extras.get("alibi") else None
     sinks = torch.randn(heads, device=device).to(dtype) if extras.get("sinks") else None
     scores = attention.ScoreModifiers(size**-0.5, window, cap, slopes, sinks)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipeline.backends.torch import experts, linear
-from pipeline.backends.torch.experts import Mixture
+from pipeline.backends.torch.experts import MoeLayer
 from pipeline.backends.torch.linear import Linear
 from pipeline.backends.torch.weights import RankWeights
 from pipeline.kernels.launching import current_sm
@@ -34,7 +34,7 @@ def projection(name, outputs, inputs, dtype, device):
 
 
 def mixture(name, how, hidden, width, dtype, device):
-    """Returns a `Mixture` with biases, and a function that does the same in float64, a token at a time."""
+    """Returns a `MoeLayer` with biases, and a function that does the same in float64, a token at a time."""
     fc, exact_fc = random_weight(name, how.count * 2 * width, hidden, dtype, device)
     proj, exact_proj = random_weight(name, how.count * hidden, width, dtype, device)
     router, router_bias = torch.randn(how.count, hidden, device=device) / 8, torch.randn(how.count, device=device)
@@ -53,7 +53,7 @@ def mixture(name, how, hidden, width, dtype, device):
             total += probabilities[expert] * output
         return total / probabilities[chosen].sum() if how.normalised else total
 
-    module = Mixture(how, router, router_bias, fc, fc_bias, proj, proj_bias, dtype)
+    module = MoeLayer(how, router, router_bias, fc, fc_bias, proj, proj_bias, dtype)
     return module, lambda x: torch.stack([expected(token) for token in x.double()])
 
 

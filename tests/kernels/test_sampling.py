@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.backends.torch.sampling import KernelSampler, Sampler
+from pipeline.backends.torch.sampling import KernelSampler, TorchSampler
 from pipeline.runtime.sampling import apply_edits, sample
 from tests import sampling_cases as cases
 
@@ -81,7 +81,7 @@ def test_real_vocabularies(gpu, vocab):
 def test_draws_follow_the_exact_distribution(gpu):
     vocab, rows = 9001, 20000
     row = np.random.default_rng(0).normal(0, 2, vocab).astype(np.float32)
-    logits, sampler = torch.tensor(row, device=gpu).repeat(rows, 1), Sampler(gpu, rows, vocab)
+    logits, sampler = torch.tensor(row, device=gpu).repeat(rows, 1), TorchSampler(gpu, rows, vocab)
     for settings in cases.SETTINGS[1:]:
         tokens = sampler.sample(logits, cases.params_for(rows, *settings)).cpu().numpy()
         cases.check_distribution(tokens, cases.exact_probabilities(row, *settings))
@@ -98,7 +98,7 @@ def test_a_long_tail_of_unlikely_tokens_gets_its_share(gpu):
     vocab, rows, batches, share = 256000, 1000, 200, 1e-3
     logits = torch.full((rows, vocab), np.log(share / (1 - share) / (vocab - 1)), device=gpu)
     logits[:, 0] = 0
-    sampler = Sampler(gpu, rows, vocab)
+    sampler = TorchSampler(gpu, rows, vocab)
     drawn = [sampler.sample(logits, cases.params_for(rows, positions=batch)) for batch in range(batches)]
     expected = share * rows * batches
     assert torch.cat(drawn).count_nonzero().item() == pytest.approx(expected, abs=4 * expected**0.5)
@@ -107,7 +107,7 @@ def test_a_long_tail_of_unlikely_tokens_gets_its_share(gpu):
 @pytest.mark.gpu
 def test_calls_queue_behind_a_busy_gpu_and_keep_their_own_params(gpu):
     batches = [cases.edited_batch(9001, seed) for seed in range(3)]
-    sampler = Sampler(gpu, 8, 9001)
+    sampler = TorchSampler(gpu, 8, 9001)
     sampler.warm_up()
     on_device = [torch.tensor(logits, device=gpu) for logits, _ in batches]
     torch.cuda._sleep(10**9)  # cycles

@@ -7,7 +7,15 @@ from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunne
 from pipeline.backends.exporter import ContainerRequirements, Exporter
 from pipeline.backends.rules import no_gpu_problem, no_options_problem
 from pipeline.backends.tensorrt import formats, memory, rules, speed
-from pipeline.backends.tensorrt.library import LIBRARIES, RTX, RTX_SMS, STANDARD, Library, Options, library_of
+from pipeline.backends.tensorrt.library import (
+    LIBRARIES,
+    RTX,
+    RTX_SMS,
+    STANDARD,
+    TensorRtLibrary,
+    TensorRtOptions,
+    library_of,
+)
 from pipeline.backends.tensorrt.profiles import Profile, derive_profiles
 from pipeline.config import Config
 from pipeline.config.schema import Settings
@@ -26,8 +34,8 @@ class TensorRtBuilder(Builder):
 
     version = 2
     quantizer = staticmethod(formats.quantize_weight)
-    packed_layout = staticmethod(formats.holding)
-    min_dense_moe_batch = staticmethod(formats.leaner_batch)
+    packed_layout = staticmethod(formats.packed_layout)
+    min_dense_moe_batch = staticmethod(formats.min_dense_moe_batch)
     host_memory_bytes = staticmethod(memory.build_memory)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> list[MeasuredMemory]:
@@ -37,7 +45,7 @@ class TensorRtBuilder(Builder):
 
     def details(self, engine: EngineSpec) -> dict[str, str]:
         """Returns the ranges of each optimization profile, by the profile's name."""
-        return {name: _format_profile(profile) for name, profile in Options.of(engine).profiles.items()}
+        return {name: _format_profile(profile) for name, profile in TensorRtOptions.of(engine).profiles.items()}
 
 
 class TensorRtRunner(ExecutorRunner):
@@ -73,7 +81,7 @@ class TensorRtBackend(Backend):
     runner = TensorRtRunner()
     exporter = TensorRtExporter()
     device_types = ("gpu",)
-    gpu = GpuSupport(int4_min_sm=formats.LEAST_SM["int4"], engine_is_tied=True)
+    gpu = GpuSupport(int4_min_sm=formats.MIN_SM["int4"], engine_is_tied=True)
     auto_order = 1
     setting_names = ("library", "cuda_graphs")
 
@@ -83,7 +91,7 @@ class TensorRtBackend(Backend):
             engine,
             target=_build_target(library, settings, device),
             versions={**self.builder.versions, library.module: library.version() or "not installed"},
-            options=msgspec.to_builtins(Options(library.name, derive_profiles(engine))),
+            options=msgspec.to_builtins(TensorRtOptions(library.name, derive_profiles(engine))),
         )
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
@@ -124,7 +132,7 @@ class TensorRtBackend(Backend):
             findings.add_obstacles("run", *rules.run_obstacles(config, engine, engine_dir))
 
 
-def _choose_library(settings: Settings, device: Device) -> Library:
+def _choose_library(settings: Settings, device: Device) -> TensorRtLibrary:
     """Returns the library for `backend.library=auto`: standard TensorRT, unless only TensorRT-RTX can build here."""
     if device.sm and device.sm not in RTX_SMS:
         return STANDARD
@@ -134,7 +142,7 @@ def _choose_library(settings: Settings, device: Device) -> Library:
     return RTX
 
 
-def _build_target(library: Library, settings: Settings, device: Device) -> Target | None:
+def _build_target(library: TensorRtLibrary, settings: Settings, device: Device) -> Target | None:
     """Returns the GPU that the engine is built for.
 
     TensorRT-RTX builds for an architecture. Standard TensorRT times its kernels on one model of GPU, so it takes the

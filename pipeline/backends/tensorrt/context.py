@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.backends.tensorrt.cuda import Gpu
-from pipeline.backends.tensorrt.library import Log
+from pipeline.backends.tensorrt.library import TensorRtLog
 from pipeline.backends.tensorrt.profiles import DECODE, PREFILL, PROFILES
 from pipeline.errors import Failed
 from pipeline.store.files import RUNTIME_CACHE_SUFFIX, write_atomically
@@ -44,7 +44,7 @@ class Contexts:
         trt: Any,
         engine: Any,
         gpu: Gpu,
-        log: Log,
+        log: TensorRtLog,
         bindings: Callable[[Shape], Mapping[str, Binding]],
         communicator: Any,
         engine_file: Path,

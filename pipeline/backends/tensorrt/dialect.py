@@ -14,10 +14,10 @@ import numpy as np
 
 from pipeline.backends.tensorrt.capped import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
-from pipeline.backends.tensorrt.formats import FLOAT32_SM, holding, quantize_weight
+from pipeline.backends.tensorrt.formats import FLOAT32_MIN_SM, packed_layout, quantize_weight
 from pipeline.backends.tensorrt.in_place import dot_in_place
 from pipeline.backends.tensorrt.levels import as_held, block_means, int4_levels, shifts_of
-from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_sliced, is_unfused
+from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_unfused, slices_kv_cache
 from pipeline.graph.onnx.builder import OnnxGraph
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.graph.positions import alibi_slopes
@@ -49,7 +49,7 @@ class GpuDialect(Dialect):
         return self._product(x, name, blocks, bits)
 
     def packed_layout(self) -> PackedLayout | None:
-        return holding(self.engine)
+        return packed_layout(self.engine)
 
     def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str:
         if not (held := self.packed_layout()):
@@ -118,7 +118,7 @@ class GpuDialect(Dialect):
         return graph.op("Where", mask, graph.constant(0, self.dtype), unseen)
 
     def route(self, x: str, router: str) -> str:
-        if not self.engine.target or self.engine.target.sm >= FLOAT32_SM:
+        if not self.engine.target or self.engine.target.sm >= FLOAT32_MIN_SM:
             return super().route(x, router)
         column = self.graph.op("Unsqueeze", x, self.graph.constant([3]))
         return self.graph.reshape(dot_in_place(self, column, router, axis=2), 0, 0, -1)
@@ -150,7 +150,7 @@ class GpuDialect(Dialect):
         past = self.graph.input(f"past_{name}", self.dtype, shape)
         present = self.graph.output(f"present_{name}", self.dtype, shape)
         self.graph.op("TensorScatter", past, new, self._first_positions, out=present)
-        return self._leading(present, self._span, axis=2) if is_sliced(self.engine.limits) else present
+        return self._leading(present, self._span, axis=2) if slices_kv_cache(self.engine.limits) else present
 
     def _leading(self, x: str, length: str, axis: int) -> str:
         return self.graph.op("Slice", x, self.graph.constant([0]), length, self.graph.constant([axis]))
@@ -176,7 +176,7 @@ class GpuDialect(Dialect):
 
     @property
     def _keys(self) -> str:
-        length = "span" if is_sliced(self.engine.limits) else cache_length(self.engine)
+        length = "span" if slices_kv_cache(self.engine.limits) else cache_length(self.engine)
         return self.graph.input("key_positions", np.int64, [length])
 
     @cached_property

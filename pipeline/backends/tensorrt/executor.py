@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.backends.tensorrt.context import Binding, Contexts, Shape
 from pipeline.backends.tensorrt.cuda import Buffer, Gpu
-from pipeline.backends.tensorrt.library import Log, Options, library_of
+from pipeline.backends.tensorrt.library import TensorRtLog, TensorRtOptions, library_of
 from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, span_for
 from pipeline.backends.tensorrt.sampler import GpuSampler
 from pipeline.config import settings_of
@@ -86,7 +86,7 @@ class GpuExecutor:
             from pipeline.backends.tensorrt.communicator import Communicator
 
             self._communicator = Communicator(world, shard.tp_rank)
-        log = Log(trt)
+        log = TensorRtLog(trt)
         self._runtime = trt.Runtime(log.logger)  # must outlive the engine
         path = folder / f"rank{shard.rank}.engine"
         loaded = log.check(
@@ -95,7 +95,7 @@ class GpuExecutor:
 
         # An engine of builder 1 has a shorter chunk, a span at any length, and no `top`.
         tensors = {loaded.get_tensor_name(index) for index in range(loaded.num_io_tensors)}
-        prefill = Options.of(engine).profiles[PREFILL]
+        prefill = TensorRtOptions.of(engine).profiles[PREFILL]
         self.chunk, self._sliced = prefill["tokens"][2], "span" in prefill
 
         self._cache: _Cache = target._cache if target else _Cache(gpu, engine, shard)

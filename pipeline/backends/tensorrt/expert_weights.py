@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.tensorrt.formats import quantize_weight, widens_experts
+from pipeline.backends.tensorrt.formats import dequantizes_experts, quantize_weight
 from pipeline.backends.tensorrt.levels import as_held, int4_levels, shifts_of
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, to_signed_levels
@@ -35,7 +35,7 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
 
     if isinstance(experts.weight, QuantizedMatrix):
         rows = QuantizedMatrix(*(each.reshape(count * outputs, *each.shape[2:]) for each in experts.weight))
-        weight, bits = as_held(rows, engine, for_a_product=not widens_experts(engine))
+        weight, bits = as_held(rows, engine, for_a_product=not dequantizes_experts(engine))
         padding, shifts = 0, shifts_of(weight, bits)
     elif how := engine.quantization:
         bits = 4 if how.weights == "int4" else 8
@@ -46,7 +46,7 @@ def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
 
     signed, scales = by_expert(to_signed_levels(weight.levels, bits)), by_expert(weight.scales)
     blocks = weight.levels.shape[1:]
-    if widens_experts(engine):
+    if dequantizes_experts(engine):
         restored = _in_blocks(dialect, name, signed, scales, bits)
         if shifts is not None:
             offsets = graph.weight(f"{name}.offsets", (by_expert(shifts)[:, :, None] / blocks[1]).astype(dialect.dtype))

@@ -9,7 +9,7 @@ TensorRT copy the experts.
 import numpy as np
 
 from pipeline.backends.tensorrt.expert_weights import Projection, stored
-from pipeline.backends.tensorrt.formats import gathered_tokens
+from pipeline.backends.tensorrt.formats import num_gathered_tokens
 from pipeline.backends.tensorrt.in_place import dot_in_place
 from pipeline.backends.tensorrt.levels import block_means
 from pipeline.graph.onnx.builder import SLICE_END
@@ -69,7 +69,7 @@ def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeigh
 
     best, chosen = graph.node("TopK", [graph.reshape(scores, -1, how.count), graph.constant([how.chosen])], [None] * 2)
     routed = graph.reshape(x, -1, inputs), chosen, dialect.from_float32(graph.op("Softmax", best))
-    if few := gathered_tokens(dialect.engine):
+    if few := num_gathered_tokens(dialect.engine):
         head = through_chosen(*(graph.slice(each, 0, few, axis=0) for each in routed))
         rest = through_all(*(graph.slice(each, few, SLICE_END, axis=0) for each in routed))
         mixed = graph.op("Concat", head, rest, axis=0)

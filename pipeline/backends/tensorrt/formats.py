@@ -9,8 +9,8 @@ from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Experts
 
-LEAST_SM = {"int4": 80, "fp8": 89}
-FLOAT32_SM = 80  # before it, TensorRT-RTX has no matrix product in float32
+MIN_SM = {"int4": 80, "fp8": 89}
+FLOAT32_MIN_SM = 80  # before it, TensorRT-RTX has no matrix product in float32
 STANDARD_BLOCKS = (64, 128)
 _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
 
@@ -27,65 +27,65 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
     return quantize(weight, bits, group_size, grid="positive", search=search, scale_type=numpy_dtype(dtype))
 
 
-def holding(engine: EngineSpec) -> PackedLayout | None:
+def packed_layout(engine: EngineSpec) -> PackedLayout | None:
     """A product takes only int4 in blocks. TensorRT-RTX builds others, but widens every layer's into scratch."""
     if not (packing := engine.checkpoint.packing):
         return None
     sm, scale = engine.target.sm if engine.target else 0, FLOAT_BYTES[engine.checkpoint.dtype]
     beside = scale * (1 if packing.symmetric else 2)
     if packing.width == 8 and packing.group_size is None:
-        return PackedLayout(8, (), beside) if sm >= LEAST_SM.get(packing.precision, 0) else None
-    if packing.number == "float" or sm < LEAST_SM["int4"]:
+        return PackedLayout(8, (), beside) if sm >= MIN_SM.get(packing.precision, 0) else None
+    if packing.number == "float" or sm < MIN_SM["int4"]:
         return None
     sizes = _RTX_BLOCKS if library_of(engine) is RTX else STANDARD_BLOCKS
     if packing.width == 4:
         return PackedLayout(4, sizes, beside)
-    if packing.format == "mxfp4" and library_of(engine) is RTX and is_sparse(engine):
+    if packing.format == "mxfp4" and library_of(engine) is RTX and has_sparse_experts(engine):
         return PackedLayout(4, (32,), scale)
     # As two halves of 4 bits, unless padding its groups to a block would take as much as widening.
     return PackedLayout(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
 
 
-def has_shifts(engine: EngineSpec) -> bool:
+def corrects_zero_points(engine: EngineSpec) -> bool:
     """Whether products have a second, for zero points. The low halves of 8-bit levels always have some."""
-    packing, held = engine.checkpoint.packing, holding(engine)
+    packing, held = engine.checkpoint.packing, packed_layout(engine)
     return bool(packing and held and (not packing.symmetric or (held.bits == 8 and held.block_sizes)))
 
 
-def largest_sparse_batch(experts: Experts) -> int:
+def max_sparse_batch(experts: Experts) -> int:
     """The most sequences that each read their own experts. That is twice the bytes of all, as taking both ways is."""
     return 2 * experts.count // experts.chosen
 
 
-def is_sparse(engine: EngineSpec) -> bool:
+def has_sparse_experts(engine: EngineSpec) -> bool:
     """Whether every decode step reads only the chosen experts."""
     experts = engine.model.experts
-    return bool(experts and experts.chosen < experts.count and engine.limits.slots <= largest_sparse_batch(experts))
+    return bool(experts and experts.chosen < experts.count and engine.limits.slots <= max_sparse_batch(experts))
 
 
-def widens_experts(engine: EngineSpec) -> bool:
+def dequantizes_experts(engine: EngineSpec) -> bool:
     """Whether a prompt's tokens go through floats of a layer's experts, in scratch memory."""
-    return is_sparse(engine) and in_int4(engine)
+    return has_sparse_experts(engine) and uses_int4_blocks(engine)
 
 
-def leaner_batch(engine: EngineSpec) -> int | None:
+def min_dense_moe_batch(engine: EngineSpec) -> int | None:
     """The first that widens no experts."""
-    if not (engine.model.experts and widens_experts(engine)):
+    if not (engine.model.experts and dequantizes_experts(engine)):
         return None
-    return largest_sparse_batch(engine.model.experts) // engine.limits.max_beam_width + 1
+    return max_sparse_batch(engine.model.experts) // engine.limits.max_beam_width + 1
 
 
-def gathered_tokens(engine: EngineSpec) -> int:
+def num_gathered_tokens(engine: EngineSpec) -> int:
     """How many of a step's tokens read only the experts that they chose.
 
     In int4 it is all of a decode step's or none, since the experts would be widened for the others.
     """
-    if is_sparse(engine):
+    if has_sparse_experts(engine):
         return decode_tokens(engine)
     experts = engine.model.experts
-    return experts.count // experts.chosen if experts and not in_int4(engine) else 0
+    return experts.count // experts.chosen if experts and not uses_int4_blocks(engine) else 0
 
 
-def in_int4(engine: EngineSpec) -> bool:
-    held = holding(engine)
+def uses_int4_blocks(engine: EngineSpec) -> bool:
+    held = packed_layout(engine)
     return bool(held.block_sizes if held else engine.quantization and engine.precision == "int4")

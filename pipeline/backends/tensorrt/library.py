@@ -17,7 +17,7 @@ _OLDEST_DRIVER, OLDEST_CUDA = 535, (12, 2)  # for the CUDA 12 builds, by TensorR
 
 
 @dataclass(frozen=True)
-class Library:
+class TensorRtLibrary:
     name: str  # of `backend.library`, and of the extra that installs it
     module: str
     title: str
@@ -46,18 +46,18 @@ class Library:
         return import_module(self.module)
 
 
-STANDARD = Library("tensorrt", "tensorrt", "TensorRT")
-RTX = Library("rtx", "tensorrt_rtx", "TensorRT-RTX")
+STANDARD = TensorRtLibrary("tensorrt", "tensorrt", "TensorRT")
+RTX = TensorRtLibrary("rtx", "tensorrt_rtx", "TensorRT-RTX")
 LIBRARIES = {library.name: library for library in (STANDARD, RTX)}
 
 
-class Options(BackendOptions, frozen=True):
+class TensorRtOptions(BackendOptions, frozen=True):
     library: str
     profiles: dict[str, Profile]
 
 
-def library_of(engine: EngineSpec) -> Library:
-    return LIBRARIES[Options.of(engine).library]
+def library_of(engine: EngineSpec) -> TensorRtLibrary:
+    return LIBRARIES[TensorRtOptions.of(engine).library]
 
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ _WRONG_ENGINE = ("not self-consistent", "Unused Input")
 _TOTAL = re.compile(r"Total (Weights|Activation) Memory: (\d+)")
 
 
-class Log:
+class TensorRtLog:
     def __init__(self, trt: Any) -> None:
         errors: list[str] = []
         totals: dict[str, list[int]] = {"Weights": [], "Activation": []}  # in bytes; the second for each profile

@@ -6,21 +6,21 @@ from functools import lru_cache
 from itertools import zip_longest
 
 from pipeline.backends.tensorrt.formats import (
-    gathered_tokens,
-    has_shifts,
-    holding,
-    is_sparse,
-    largest_sparse_batch,
-    widens_experts,
+    corrects_zero_points,
+    dequantizes_experts,
+    has_sparse_experts,
+    max_sparse_batch,
+    num_gathered_tokens,
+    packed_layout,
 )
 from pipeline.backends.tensorrt.profiles import (
-    LARGEST_FUSED_HEAD,
+    MAX_FUSED_HEAD_SIZE,
     cache_length,
     head_padding,
-    is_sliced,
     is_unfused,
+    materializes_scores,
     prefill_chunk,
-    writes_scores,
+    slices_kv_cache,
 )
 from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.sizes import held_bytes
@@ -43,7 +43,9 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
     rows = limits.max_seq_len + (engine.rope_switch or 0)
     rotary = sum(rows * rope.width * width for rope in {*model.ropes} or {model.rope} if rope)
-    weights = _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, holding(engine)) + rotary
+    weights = (
+        _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, packed_layout(engine)) + rotary
+    )
     per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
     tokens = max(prefill_chunk(engine), limits.slots)
     logits = max(limits.num_logits, limits.slots) * len(shard.vocab) * shard.last_stage
@@ -52,7 +54,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
         buffers += 2 * 4 * logits * engine.parallel.tp
     overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
     scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
-    scratch += _SLACK + _KERNELS * bool(engine.precision == "int4" or holding(engine) or model.experts)
+    scratch += _SLACK + _KERNELS * bool(engine.precision == "int4" or packed_layout(engine) or model.experts)
     return Memory(weights, limits.slots * cache_length(engine) * per_position, scratch + overhead, overhead)
 
 
@@ -66,34 +68,34 @@ def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple
     per_head = 2 * length * head_size * width  # keys and values, of one layer of one sequence
     hidden, queries = tokens * model.hidden_size * width, tokens * heads * head_size * width
     mask = chunk * length * width
-    copied = is_sliced(limits) or head_size != model.head_size
+    copied = slices_kv_cache(limits) or head_size != model.head_size
 
-    channels, keys = tokens * len(shard.mlp) * width, (kv_heads if is_sliced(limits) else heads) * per_head // 2
+    channels, keys = tokens * len(shard.mlp) * width, (kv_heads if slices_kv_cache(limits) else heads) * per_head // 2
     in_mlp = [(1 if model.mlp == "plain" else 2) * channels, channels, *[hidden] * (2 + 2 * model.qk_norm_across_heads)]
     in_mlp += [queries, max(queries, mask * (len(shard.layers) > 1))]
     in_attention = [keys, keys, mask, queries, queries, hidden, heads * mask * model.sinks]
-    shifted = has_shifts(engine)  # their product is one more output
+    shifted = corrects_zero_points(engine)  # their product is one more output
     mlp, attention = sum(in_mlp) + shifted * channels, sum(in_attention)
-    biases = heads * length * width * model.sinks * (1 + is_sliced(limits))  # that profile has two tokens
+    biases = heads * length * width * model.sinks * (1 + slices_kv_cache(limits))  # that profile has two tokens
     decode = limits.slots * (kv_heads * per_head * copied + biases)
     mlp += limits.slots * biases  # a large batch's have a place of their own
-    if (experts := model.experts) and widens_experts(engine):  # their outputs take the place of a widened matrix
+    if (experts := model.experts) and dequantizes_experts(engine):  # their outputs take the place of a widened matrix
         thirds = (_widened_experts(engine, shard) // 3, experts.count * channels)
         in_mlp = [hidden, hidden, *thirds, *(2 * each for each in thirds)]
-        copies = gathered_tokens(engine) * experts.chosen * (engine.checkpoint.dtype == "float32")  # it fuses less
+        copies = num_gathered_tokens(engine) * experts.chosen * (engine.checkpoint.dtype == "float32")  # it fuses less
         mlp = sum(in_mlp) + 5 * copies * thirds[0] // experts.count
     elif experts:
         in_mlp += (outputs := [experts.count * channels, experts.count * max(2 * channels, hidden)])
         mlp += sum(outputs)
-        mlp += bool(holding(engine)) * experts.count * channels  # seen with packed experts
+        mlp += bool(packed_layout(engine)) * experts.count * channels  # seen with packed experts
         mlp += shifted * experts.count * 2 * (channels + hidden)
     if is_unfused(model):
         attention = heads * chunk * length * 2 * width + mask + 2 * queries + hidden
         attention += kv_heads * per_head * (1 + copied) // 2
         decode += limits.slots * (heads * length * 12 + copied * per_head // 2)
-    elif writes_scores(engine):
+    elif materializes_scores(engine):
         attention += heads * (2 * 4 * chunk * length + per_head)
-        expanded = per_head * (copied or head_size > LARGEST_FUSED_HEAD)
+        expanded = per_head * (copied or head_size > MAX_FUSED_HEAD_SIZE)
         decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
     return mlp, attention, _in_turn(in_mlp, in_attention), decode
 
@@ -106,7 +108,7 @@ def _in_turn(*moments: list[int]) -> int:
 def _widened_experts(engine: EngineSpec, shard: Shard) -> int:
     """One layer's, in the type of the activations."""
     model = engine.model
-    if not (model.experts and widens_experts(engine)):
+    if not (model.experts and dequantizes_experts(engine)):
         return 0
     return model.experts.count * 3 * len(shard.mlp) * model.hidden_size * FLOAT_BYTES[engine.checkpoint.dtype]
 
@@ -114,11 +116,11 @@ def _widened_experts(engine: EngineSpec, shard: Shard) -> int:
 def step_notes(engine: EngineSpec) -> Iterator[str]:
     """What a step moves beyond the weights that it uses and the cache where it lies."""
     model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
-    if (experts := model.experts) and experts.chosen < experts.count and not is_sparse(engine):
-        few = gathered_tokens(engine)
+    if (experts := model.experts) and experts.chosen < experts.count and not has_sparse_experts(engine):
+        few = num_gathered_tokens(engine)
         when = f"a step of more than {pluralize(few, 'sequence')}" if few else "every step"
         yield (
-            f"With room for over {pluralize(largest_sparse_batch(experts), 'sequence')}, which choose most experts between "
+            f"With room for over {pluralize(max_sparse_batch(experts), 'sequence')}, which choose most experts between "
             f"them, {when} reads all {experts.count}, not only the chosen ones."
         )
     if widened := max(_widened_experts(engine, shard) for shard in ranks):
@@ -126,7 +128,7 @@ def step_notes(engine: EngineSpec) -> Iterator[str]:
             f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {format_bytes(widened)}, "
             "but the forecast of the first token does not count the time."
         )
-    if head_padding(model) and not is_sliced(limits):
+    if head_padding(model) and not slices_kv_cache(limits):
         per_head = 2 * cache_length(engine) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
         cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
         yield (

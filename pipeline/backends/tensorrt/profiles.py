@@ -9,7 +9,7 @@ Profile = dict[str, tuple[int, int, int]]
 PREFILL, DECODE = "prefill", "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
 TOP_K = 128  # of the graph's `top` output. Nothing reads it, but removing it would change every engine's cache key
-LARGEST_FUSED_HEAD = 256
+MAX_FUSED_HEAD_SIZE = 256
 
 # So many 16-bit values fill 256 bytes. Every KV slot then starts at an address that TensorRT can bind.
 _CACHE_STEP = 128
@@ -22,7 +22,7 @@ def cache_length(engine: EngineSpec) -> int:
     return -(-(engine.limits.max_seq_len + engine.model.sinks) // _CACHE_STEP) * _CACHE_STEP
 
 
-def is_sliced(limits: Limits) -> bool:
+def slices_kv_cache(limits: Limits) -> bool:
     """Whether a step attends over a copy of the part of the cache that is in use, or else over all of it in place."""
     return limits.max_seq_len > _LONGEST_IN_PLACE
 
@@ -37,15 +37,15 @@ def is_unfused(model: ModelSpec) -> bool:
     return bool(model.score_cap)
 
 
-def writes_scores(engine: EngineSpec) -> bool:
+def materializes_scores(engine: EngineSpec) -> bool:
     """Whether attention takes memory for each head, token and position: with no fused kernel, or for ALiBi."""
     model = engine.model
-    no_kernel = engine.checkpoint.dtype == "float32" or model.head_size > LARGEST_FUSED_HEAD or is_unfused(model)
+    no_kernel = engine.checkpoint.dtype == "float32" or model.head_size > MAX_FUSED_HEAD_SIZE or is_unfused(model)
     return no_kernel or model.positions == "alibi"
 
 
 def prefill_chunk(engine: EngineSpec) -> int:
-    costly = writes_scores(engine) or engine.model.experts or engine.model.sinks  # in scratch, for each token
+    costly = materializes_scores(engine) or engine.model.experts or engine.model.sinks  # in scratch, for each token
     return engine.limits.chunk if costly else min(_PREFILL_CHUNK, engine.limits.max_seq_len)
 
 
@@ -56,7 +56,7 @@ def derive_profiles(engine: EngineSpec) -> dict[str, Profile]:
     decode: Profile = {"rows": (1, limits.slots, limits.slots), "tokens": one, "picked": one}
     # Decoding needs room for two rows or two tokens, or TensorRT expands int8 weights at every step.
     # Two tokens would make it copy the cache, and two rows would double the copy that a slice is.
-    if is_sliced(limits):
+    if slices_kv_cache(limits):
         prefill["span"] = decode["span"] = (_CACHE_STEP, span_for(longest // 2, longest), longest)
         decode["tokens"] = (1, 1, 2)
     else:

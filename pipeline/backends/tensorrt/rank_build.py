@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 
 from pipeline.backends.tensorrt.dialect import GpuDialect
-from pipeline.backends.tensorrt.library import RTX, Log, Options, library_of
+from pipeline.backends.tensorrt.library import RTX, TensorRtLog, TensorRtOptions, library_of
 from pipeline.backends.tensorrt.profiles import PROFILES, Profile
 from pipeline.errors import Failed
 from pipeline.graph.onnx.ops import write_decoder
@@ -40,7 +40,7 @@ class BuildRequest(Frozen, frozen=True):
 
 def build_rank(request: BuildRequest, driver: Connection) -> MeasuredMemory | None:
     """Sends the share that is done, as it goes. Returns the figures in TensorRT's log, if it has them."""
-    progress, log = driver.send, Log(library_of(request.engine).load())
+    progress, log = driver.send, TensorRtLog(library_of(request.engine).load())
     tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
     done = count(1)
     with TemporaryDirectory(dir=request.folder) as scratch:
@@ -67,7 +67,7 @@ def build_rank(request: BuildRequest, driver: Connection) -> MeasuredMemory | No
 
 
 def _compile(
-    request: BuildRequest, model: onnx.ModelProto, graph: Path, log: Log, progress: Callable[[float], None]
+    request: BuildRequest, model: onnx.ModelProto, graph: Path, log: TensorRtLog, progress: Callable[[float], None]
 ) -> Any:
     engine, library = request.engine, library_of(request.engine)
     trt = library.load()
@@ -96,7 +96,7 @@ def _compile(
     for name in PROFILES:
         profile = builder.create_optimization_profile()
         for value in model.graph.input:
-            profile.set_shape(value.name, *_bounds(value, Options.of(engine).profiles[name]))
+            profile.set_shape(value.name, *_bounds(value, TensorRtOptions.of(engine).profiles[name]))
         log.check(config.add_optimization_profile(profile) >= 0, f"take the {name} profile")
 
     assert engine.target
@@ -122,7 +122,7 @@ def _bounds(value: onnx.ValueInfoProto, profile: Profile) -> list[tuple[int, ...
     return list(zip(*dims, strict=True))
 
 
-def _attach_timings(config: Any, path: Path, log: Log) -> Any:
+def _attach_timings(config: Any, path: Path, log: TensorRtLog) -> Any:
     """Those of earlier builds on this GPU, unless they are missing or damaged."""
     with suppress(OSError, Failed):
         timings = log.check(config.create_timing_cache(path.read_bytes()), "read the timing cache")

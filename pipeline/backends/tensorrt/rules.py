@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from pipeline.backends import rebuild_advice
 from pipeline.backends.rules import TENSORRT_MIN_SM, overflows_float16
-from pipeline.backends.tensorrt.formats import FLOAT32_SM, LEAST_SM, STANDARD_BLOCKS, in_int4
-from pipeline.backends.tensorrt.library import OLDEST_CUDA, RTX, RTX_SMS, STANDARD, Library, library_of
+from pipeline.backends.tensorrt.formats import FLOAT32_MIN_SM, MIN_SM, STANDARD_BLOCKS, uses_int4_blocks
+from pipeline.backends.tensorrt.library import OLDEST_CUDA, RTX, RTX_SMS, STANDARD, TensorRtLibrary, library_of
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
@@ -37,20 +37,20 @@ def build_problems(config: Config, engine: EngineSpec, target: Target) -> Iterat
 def _dtype_problems(config: Config, engine: EngineSpec, target: Target) -> Iterator[Problem]:
     """Yields a problem for each dtype or quantization setting that the library has no kernel for on this GPU."""
     library = library_of(engine)
-    if library is RTX and target.sm < FLOAT32_SM and engine.checkpoint.dtype == "float32":
-        cause = f"needs sm{FLOAT32_SM} or later with {library.title}, and the GPU is {target}"
+    if library is RTX and target.sm < FLOAT32_MIN_SM and engine.checkpoint.dtype == "float32":
+        cause = f"needs sm{FLOAT32_MIN_SM} or later with {library.title}, and the GPU is {target}"
         fix = _USE_STANDARD if overflows_float16(engine.model) else {"dtype.compute": "float16"}
         yield config.problem("dtype.compute", cause, fix)
 
     hidden_size = engine.model.hidden_size
-    if engine.model.experts and in_int4(engine) and hidden_size % 2:
+    if engine.model.experts and uses_int4_blocks(engine) and hidden_size % 2:
         cause = f"TensorRT's 4-bit experts need an even hidden size, and this is {hidden_size:,}"
         yield Problem(cause, [{"dtype": "int8"}], value=hidden_size)
 
     quantization = engine.quantization
     if not quantization:
         return
-    min_sm = LEAST_SM.get(quantization.weights, 0)
+    min_sm = MIN_SM.get(quantization.weights, 0)
     if target.sm < min_sm:
         yield config.problem("dtype.weights", f"needs sm{min_sm} or later, and the GPU is {target}", {"dtype": "int8"})
     elif quantization.weights == "int4" and library is STANDARD and quantization.group_size not in STANDARD_BLOCKS:
@@ -58,7 +58,7 @@ def _dtype_problems(config: Config, engine: EngineSpec, target: Target) -> Itera
         yield config.problem("dtype.group_size", "is not one that TensorRT takes", *fixes)
 
 
-def missing_to_build(library: Library, target: Target) -> Iterator[Problem]:
+def missing_to_build(library: TensorRtLibrary, target: Target) -> Iterator[Problem]:
     """Yields what this machine lacks to build with the library for this GPU."""
     if not library.version():
         yield Problem(f"{library.title} is not installed", advice=library.install_advice())
@@ -97,7 +97,7 @@ def missing_on_this_machine(devices: tuple[int, ...]) -> list[Problem]:
     return problems + _missing_to_run(library, tp=1)
 
 
-def _missing_to_run(library: Library, tp: int) -> list[Problem]:
+def _missing_to_run(library: TensorRtLibrary, tp: int) -> list[Problem]:
     """Returns which of cuda-bindings, a recent driver, Triton and NCCL this machine lacks to run an engine."""
     cuda_major = library.cuda_major()
     if not cuda_major:

@@ -25,8 +25,8 @@ from pipeline.system.gpus import survey_gpus
 class TorchBuilder(Builder):
     """Quantizes the checkpoint's weights, or else links to its files."""
 
-    quantizer = staticmethod(formats.quantized)
-    packed_layout = staticmethod(formats.holding)
+    quantizer = staticmethod(formats.quantize_weight)
+    packed_layout = staticmethod(formats.packed_layout)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
         from pipeline.backends.torch.builder import build_engine
@@ -50,7 +50,7 @@ class TorchRunner(ExecutorRunner):
 
     kv_pool = staticmethod(_kv_pool)
     step_profile = staticmethod(speed.step_profile)
-    quantizes_activations = staticmethod(formats.rounds_activations)
+    quantizes_activations = staticmethod(formats.quantizes_activations)
 
     def open_executor(self, loading: LoadContext) -> PagedExecutor:
         # OpenMP reads this when torch is imported. Its threads otherwise spin, and starve each other on busy cores.

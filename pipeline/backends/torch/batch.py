@@ -15,7 +15,7 @@ _LONGEST_DECODE = 8  # a sequence with so few new tokens, such as guesses, takes
 _ALIGNMENT = 4  # int32 values. Triton would compile a kernel again for an address that is not a multiple of 16
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """How many tokens and attention tiles a step is run with. Any beyond its own are padding."""
 
     tokens: int
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     prefill_tiles: int
 
 
-class Batch(NamedTuple):
+class DeviceBatch(NamedTuple):
     token_ids: Tensor
     rotary_rows: Tensor  # each token's position, or with longrope, its row of the rotary tables
     slots: Tensor  # where each token's keys and values go: block × BLOCK_SIZE + offset, or -1 for padding
@@ -47,20 +47,20 @@ class HostBatch(NamedTuple):
     block_tables: Array
 
     @property
-    def shape(self) -> Shape:
-        return Shape(len(self.token_ids), len(self.decode_tiles), len(self.prefill_tiles))
+    def shape(self) -> BatchShape:
+        return BatchShape(len(self.token_ids), len(self.decode_tiles), len(self.prefill_tiles))
 
 
 NO_TOKENS = HostBatch(*(np.zeros(0, np.int32) for _ in HostBatch._fields))
 
 
-class Batcher:
+class BatchBuilder:
     def __init__(
         self, device: torch.device, max_tokens: int, max_table_entries: int, tile_tokens: int, rope_switch: int | None
     ) -> None:
         """A prefill tile has at most `tile_tokens` tokens."""
         self._tile_tokens, self._rope_switch = tile_tokens, rope_switch
-        most = sum(_section_sizes(Shape(max_tokens, max_tokens, max_tokens))) + max_table_entries
+        most = sum(_section_sizes(BatchShape(max_tokens, max_tokens, max_tokens))) + max_table_entries
         self._buffer = torch.zeros(most, dtype=torch.int32, device=device)
 
     def most_prefill_tiles(self, tokens: int) -> int:
@@ -94,7 +94,7 @@ class Batcher:
             step.block_tables,
         )
 
-    def upload(self, host: HostBatch, shape: Shape) -> Batch:
+    def upload(self, host: HostBatch, shape: BatchShape) -> DeviceBatch:
         """Returns the batch on the device, padded to `shape`, which alone decides its tensors' addresses."""
         sizes = _section_sizes(shape)
         used = sum(sizes) + host.block_tables.size
@@ -106,8 +106,8 @@ class Batcher:
             section[: values.size] = values.ravel()
         self._buffer[:used].copy_(staging, non_blocking=True)
 
-        padded = Batch(*self._buffer.split([*sizes, len(self._buffer) - sum(sizes)]))
-        return Batch(
+        padded = DeviceBatch(*self._buffer.split([*sizes, len(self._buffer) - sum(sizes)]))
+        return DeviceBatch(
             padded.token_ids[: shape.tokens],
             padded.rotary_rows[: shape.tokens],
             padded.slots[: shape.tokens],
@@ -119,7 +119,7 @@ class Batcher:
         )
 
 
-def _section_sizes(shape: Shape) -> list[int]:
+def _section_sizes(shape: BatchShape) -> list[int]:
     """Returns the room for each of a Batch's fields but the last."""
     tokens = shape.tokens + -shape.tokens % _ALIGNMENT
     return [tokens] * 5 + [shape.decode_tiles * _TILE_FIELDS, shape.prefill_tiles * _TILE_FIELDS]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.backends.base import BuildContext
-from pipeline.backends.torch.formats import quantized
+from pipeline.backends.torch.formats import quantize_weight
 from pipeline.models.checkpoint import is_product, rank_file
 from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.sharding import shards
@@ -124,7 +124,7 @@ def _quantized_pieces(job: _Job, name: str) -> Iterator[PackedMatrix]:
     for span, bits in rows_by_bits(how, engine.model, job.shard, name, rows):
         for start in range(span.start, span.stop, step):
             weight = tensor.read().reshape(rows, inputs)[start : min(start + step, span.stop)]
-            levels, scales, zero_points = quantized(weight, bits, how, engine.checkpoint.dtype)
+            levels, scales, zero_points = quantize_weight(weight, bits, how, engine.checkpoint.dtype)
             groups = np.arange(inputs, dtype=np.int32) // levels.shape[2]
             levels = levels.reshape(len(weight), -1)[:, :inputs]
             yield PackedMatrix(levels, scales.astype(np.float32), zero_points, groups, bits)

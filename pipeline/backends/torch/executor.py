@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pipeline.backends.torch.batch import NO_TOKENS, Batcher, Shape
+from pipeline.backends.torch.batch import NO_TOKENS, BatchBuilder, BatchShape
 from pipeline.backends.torch.collectives import Collectives
-from pipeline.backends.torch.gpu import Gpu, open_gpu
-from pipeline.backends.torch.graphs import Graphs
+from pipeline.backends.torch.gpu import TorchGpu, open_gpu
+from pipeline.backends.torch.graphs import CudaGraphs
 from pipeline.backends.torch.ops import TorchOps
-from pipeline.backends.torch.sampling import Sampler
+from pipeline.backends.torch.sampling import TorchSampler
 from pipeline.backends.torch.sizes import BLOCK_SIZE, StepSizes
 from pipeline.backends.torch.weights import load_weights
 from pipeline.config import settings_of
@@ -48,15 +48,15 @@ class TorchExecutor:
         self._hidden = torch.zeros((sizes.tokens, model.hidden_size), dtype=dtype, device=device)
         self._ops = _ops_type(device)(engine, shard, self._weights, self._kv_cache, self._collectives)
         self._decoder = Decoder(self._ops, engine, shard)
-        self._sampler = Sampler(device, sizes.logit_rows, model.vocab_size)
+        self._sampler = TorchSampler(device, sizes.logit_rows, model.vocab_size)
         self._last_drawn: Tensor | None = None
         self._in_flight: deque[torch.cuda.Event] = deque()
 
         table_entries = limits.slots * (limits.max_seq_len // BLOCK_SIZE + 1)
-        self._batcher = Batcher(device, sizes.tokens, table_entries, self._ops.tile_tokens, engine.rope_switch)
+        self._batcher = BatchBuilder(device, sizes.tokens, table_entries, self._ops.tile_tokens, engine.rope_switch)
         guesses = plan.speculation.max_guesses if plan.speculation else 0
         decode_tokens = min(limits.slots * (1 + guesses), sizes.tokens)
-        self._graphs = Graphs(decode_tokens, sizes.tokens, self._batcher.most_prefill_tiles)
+        self._graphs = CudaGraphs(decode_tokens, sizes.tokens, self._batcher.most_prefill_tiles)
         self._uses_graphs = settings_of(plan).backend.cuda_graphs
 
     def warm_up(self) -> None:
@@ -65,7 +65,7 @@ class TorchExecutor:
         self._weights.warm_up(self.max_step_tokens)
         self._sampler.warm_up()
         # Between them, these launch every variant of the attention kernels.
-        for shape in (Shape(self.max_step_tokens, self.max_step_tokens, 1), Shape(1, 1, 0)):
+        for shape in (BatchShape(self.max_step_tokens, self.max_step_tokens, 1), BatchShape(1, 1, 0)):
             self._upload_padding(shape)
             self._forward()
         if self._shard.last_stage:
@@ -136,7 +136,7 @@ class TorchExecutor:
         with self._collectives.waiting():
             event.synchronize()
 
-    def _upload_padding(self, shape: Shape) -> None:
+    def _upload_padding(self, shape: BatchShape) -> None:
         self._ops.batch = self._batcher.upload(NO_TOKENS, shape)
 
     def _warm_up_head(self) -> None:
@@ -157,7 +157,7 @@ class TorchExecutor:
             self._kv_cache[:, :, target, :, start:stop] = self._kv_cache[:, :, source, :, start:stop]
 
 
-def _open_gpu(loading: LoadContext) -> Gpu | None:
+def _open_gpu(loading: LoadContext) -> TorchGpu | None:
     """Returns this rank's GPU, or None for a plan that runs on the CPU."""
     if not loading.plan.device.is_gpu:
         return None

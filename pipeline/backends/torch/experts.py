@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.backends.torch.linear import Weight, fused_product, has_kernels, plain_product, token_bucket
+from pipeline.backends.torch.linear import DeviceWeight, fused_matmul, has_kernels, plain_matmul, token_bucket
 from pipeline.spec.model import Experts
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeLayer:
     how: Experts
     router: torch.Tensor  # float32, since a small error in a score would choose another expert
     router_bias: torch.Tensor | None
-    fc: Weight  # of every expert, one below the other. The second half of each is the one that is activated
+    fc: DeviceWeight  # of every expert, one below the other. The second half of each is the one that is activated
     fc_bias: torch.Tensor | None
-    proj: Weight
+    proj: DeviceWeight
     proj_bias: torch.Tensor | None
     dtype: torch.dtype
 
@@ -57,11 +57,11 @@ class Mixture:
         # A tile has room for an expert that is twice as popular as the average.
         each = token_bucket(math.ceil(2 * bucket * how.chosen / how.count))
         both = x.new_empty(tokens * how.chosen, 2 * self.width)
-        fused_product(self.fc.gather(x), self.fc, self.fc_bias, both, each, routing)
+        fused_matmul(self.fc.gather(x), self.fc, self.fc_bias, both, each, routing)
         activated = x.new_empty(len(both), self.width)
         swiglu(both, how, activated)
         outputs = x.new_empty(len(both), hidden)
-        fused_product(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, routing)
+        fused_matmul(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, routing)
         out = x.new_empty(tokens, hidden)
         combine_expert_outputs(outputs, shares, out)
         return out
@@ -76,11 +76,11 @@ class Mixture:
         inputs, both, output = self.fc.gather(x), x.new_empty(tokens, 2 * self.width), x.new_empty(tokens, hidden)
         total = scores.new_zeros(tokens, hidden)
         for expert, share in enumerate(shares.split(1, dim=1)):
-            plain_product(inputs, self.fc, self.fc_bias, both, expert * 2 * self.width)
+            plain_matmul(inputs, self.fc, self.fc_bias, both, expert * 2 * self.width)
             gate, activated = both.float().chunk(2, dim=1)
             if how.limit:
                 gate, activated = gate.clamp(-how.limit, how.limit), activated.clamp(max=how.limit)
             activated = activated * torch.sigmoid(how.alpha * activated) * (gate + how.beta)
-            plain_product(self.proj.gather(activated.to(x.dtype)), self.proj, self.proj_bias, output, expert * hidden)
+            plain_matmul(self.proj.gather(activated.to(x.dtype)), self.proj, self.proj_bias, output, expert * hidden)
             total += torch.where(share != 0, share * output, 0)  # an expert may overflow on a token that is not its own
         return total.to(x.dtype)

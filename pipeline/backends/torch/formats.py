@@ -20,14 +20,14 @@ from pipeline.spec.model import Shard
 Kind = Literal["float", "int8", "fp8", "int4", "fp4"]
 
 LEVELS_PER_WORD = {"float": 1, "int8": 2, "fp8": 2, "int4": 4, "fp4": 4}
-MOST_FUSED_TOKENS = 256  # with more, it is faster to dequantize a matrix once and hand it to cuBLAS
-MOST_DEQUANTIZED = 2**27  # weights that are held as floats at one time
+MAX_FUSED_TOKENS = 256  # with more, it is faster to dequantize a matrix once and hand it to cuBLAS
+MAX_DEQUANTIZED_WEIGHTS = 2**27  # weights that are held as floats at one time
 SPLIT_K_FLOATS = 2**22  # the scratch for partial sums, which all products share
 _GROUP_SIZES = (256, 128, 64, 32, 16)
 _ALIGNMENT = 512  # of PyTorch's allocations
 
 
-class Format(NamedTuple):
+class WeightFormat(NamedTuple):
     """How the rows of one matrix are held. `pipeline.kernels.dequantize` describes the layout."""
 
     kind: Kind
@@ -49,7 +49,7 @@ class Format(NamedTuple):
         return _allocated(rows * words) + _allocated(rows * scales) + _allocated(order)
 
 
-def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> QuantizedMatrix:
+def quantize_weight(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> QuantizedMatrix:
     """Returns 8 bits with a scale for each row, or 4 bits with a scale and a zero point for each group."""
     if how.weights == "fp8":
         return quantize_fp8(weight, np.float32)
@@ -59,7 +59,7 @@ def quantized(weight: Array, bits: int, how: Quantization, dtype: Dtype) -> Quan
     return quantize(weight, bits, how.group_size, grid="offset", search=search, scale_type=numpy_dtype(dtype))
 
 
-def holding(engine: EngineSpec) -> PackedLayout | None:
+def packed_layout(engine: EngineSpec) -> PackedLayout | None:
     """Returns how a publisher's levels are held. Every format is kept at its own width."""
     packing = engine.checkpoint.packing
     if packing is None:
@@ -73,28 +73,28 @@ def _in_groups(engine: EngineSpec, bits: int) -> PackedLayout:
     return PackedLayout(bits, _GROUP_SIZES, 2 * FLOAT_BYTES[engine.checkpoint.dtype])
 
 
-def format_of(engine: EngineSpec, bits: int, groups: Array) -> Format:
+def choose_format(engine: EngineSpec, bits: int, groups: Array) -> WeightFormat:
     """Returns the format for levels that are stored in `bits`, given the group of each input."""
     kind: Kind = "int4" if bits == 4 else "int8"
     if engine.precision == "fp8":
         kind = "fp8"
     elif engine.precision == "mxfp4":
         kind, bits = "fp4", 4
-    held = holding(engine)
+    held = packed_layout(engine)
     if bits == 8 and not (held and held.block_sizes):
-        return Format(kind, 0, _round_up(len(groups), 32))
+        return WeightFormat(kind, 0, _round_up(len(groups), 32))
     # Gathering the inputs costs a kernel, which is worth more than the scales of any but the smallest groups.
     in_place = [size for size in _GROUP_SIZES[:-1] if groups_align_with_blocks(groups, size)]
     size = in_place[0] if in_place else _in_groups(engine, bits).block_size(groups)
     gathers = not groups_align_with_blocks(groups, size)
     columns = num_padded_columns(groups, size) if gathers else len(groups)
     # No tile of the kernels, which are at most 64 words wide, may straddle two groups.
-    return Format(kind, size, _round_up(columns, LEVELS_PER_WORD[kind] * min(size, 64)), gathers)
+    return WeightFormat(kind, size, _round_up(columns, LEVELS_PER_WORD[kind] * min(size, 64)), gathers)
 
 
-def rounds_activations(engine: EngineSpec) -> bool:
+def quantizes_activations(engine: EngineSpec) -> bool:
     """Returns whether a step of many tokens rounds them to FP8, on a GPU that multiplies in it."""
-    held = holding(engine)
+    held = packed_layout(engine)
     by_row = not (held and held.block_sizes)
     return engine.precision == "fp8" and by_row and engine.checkpoint.dtype != "float32"
 
@@ -128,17 +128,17 @@ def matmul_workspace(engine: EngineSpec, shard: Shard, tokens: int) -> int:
     return most + 4 * SPLIT_K_FLOATS
 
 
-def _widening_bytes(engine: EngineSpec, held: Format, rows: int, tokens: int) -> int:
+def _widening_bytes(engine: EngineSpec, held: WeightFormat, rows: int, tokens: int) -> int:
     """Returns the bytes of a matrix's weights as floats, where a product of so many tokens makes them."""
     if held.kind == "float":
         return 0
-    weights = min(rows * held.columns, MOST_DEQUANTIZED)
+    weights = min(rows * held.columns, MAX_DEQUANTIZED_WEIGHTS)
     if engine.checkpoint.dtype == "float32":
         return 12 * weights  # plain operators keep intermediate results
-    return 2 * weights if tokens > MOST_FUSED_TOKENS else 0
+    return 2 * weights if tokens > MAX_FUSED_TOKENS else 0
 
 
-def _matrices(engine: EngineSpec, shard: Shard) -> Iterator[tuple[int, int, int, Format]]:
+def _matrices(engine: EngineSpec, shard: Shard) -> Iterator[tuple[int, int, int, WeightFormat]]:
     """Yields each distinct matrix on the device: how many there are, its number of experts, its rows and format."""
     alike = defaultdict(list)
     for name, recipe in rank_tensors(engine.model, shard).items():
@@ -151,21 +151,21 @@ def _matrices(engine: EngineSpec, shard: Shard) -> Iterator[tuple[int, int, int,
             yield len(matrices), recipe.experts, rows, held
 
 
-def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Iterator[tuple[int, Format]]:
+def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Iterator[tuple[int, WeightFormat]]:
     """Yields the number of rows that a matrix has in each format."""
     rows, inputs = math.prod(recipe.shape[:-1]), recipe.shape[-1]
     if how := engine.quantization:
         for span, bits in rows_by_bits(how, engine.model, shard, name, rows):
-            yield len(span), format_of(engine, bits, np.arange(inputs) // how.group_size)
+            yield len(span), choose_format(engine, bits, np.arange(inputs) // how.group_size)
         return
     packing = engine.checkpoint.packing
     # Experts that each order their inputs their own way are widened in the checkpoint. Their last projections never do.
     if packing and not (recipe.experts and packing.reordered and not recipe.axis):
         packed, groups = packed_rows(engine.model, packing, recipe)
         if packed:
-            yield packed, format_of(engine, packing.width, groups)
+            yield packed, choose_format(engine, packing.width, groups)
         rows -= packed
-    yield rows, Format("float", 0, inputs)
+    yield rows, WeightFormat("float", 0, inputs)
 
 
 def _allocated(size: int) -> int:

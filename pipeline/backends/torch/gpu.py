@@ -11,7 +11,7 @@ from pipeline.system.gpus import device_order_env, survey_gpus
 from pipeline.text import MIB
 
 
-class Gpu:
+class TorchGpu:
     def __init__(self, index: int) -> None:
         os.environ.update(device_order_env())
         gpus = survey_gpus().gpus
@@ -45,6 +45,6 @@ class Gpu:
 
 
 @cache
-def open_gpu(index: int) -> Gpu:
+def open_gpu(index: int) -> TorchGpu:
     """Returns the one Gpu of this process, so that an engine and its draft share a stream."""
-    return Gpu(index)
+    return TorchGpu(index)

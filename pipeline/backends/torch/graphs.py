@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from pipeline.backends.torch.batch import Shape
+from pipeline.backends.torch.batch import BatchShape
 from pipeline.backends.torch.sizes import MAX_GRAPH_TOKENS
 
 # The token counts that steps are padded to.
@@ -13,15 +13,15 @@ _DECODE_TOKENS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MA
 _MIXED_TOKENS = (32, 64, 96, *range(128, MAX_GRAPH_TOKENS + 1, 64))
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, max_decode_tokens: int, max_tokens: int, most_prefill_tiles: Callable[[int], int]) -> None:
-        self._decode_shapes = [Shape(n, n, 0) for n in _up_to(_DECODE_TOKENS, max_decode_tokens)]
+        self._decode_shapes = [BatchShape(n, n, 0) for n in _up_to(_DECODE_TOKENS, max_decode_tokens)]
         self._mixed_shapes = [
-            Shape(n, min(n, max_decode_tokens), most_prefill_tiles(n)) for n in _up_to(_MIXED_TOKENS, max_tokens)
+            BatchShape(n, min(n, max_decode_tokens), most_prefill_tiles(n)) for n in _up_to(_MIXED_TOKENS, max_tokens)
         ]
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
 
-    def capture(self, prepare: Callable[[Shape], None], forward: Callable[[], None]) -> None:
+    def capture(self, prepare: Callable[[BatchShape], None], forward: Callable[[], None]) -> None:
         """Records `forward` for every shape. The largest goes first, so that the others can reuse its memory."""
         pool = torch.cuda.graph_pool_handle()
         for shape in sorted(self._decode_shapes + self._mixed_shapes, reverse=True):
@@ -34,7 +34,7 @@ class Graphs:
             graph.capture_end()
             self._graphs[shape] = graph
 
-    def find(self, needed: Shape) -> tuple[Shape, torch.cuda.CUDAGraph | None]:
+    def find(self, needed: BatchShape) -> tuple[BatchShape, torch.cuda.CUDAGraph | None]:
         """Returns the smallest recorded shape with room for a step, and its graph. If none has, the step's own."""
         shapes = self._mixed_shapes if needed.prefill_tiles else self._decode_shapes
         for shape in shapes:

@@ -9,10 +9,10 @@ import torch
 
 from pipeline.backends.torch.formats import (
     LEVELS_PER_WORD,
-    MOST_DEQUANTIZED,
-    MOST_FUSED_TOKENS,
+    MAX_DEQUANTIZED_WEIGHTS,
+    MAX_FUSED_TOKENS,
     SPLIT_K_FLOATS,
-    Format,
+    WeightFormat,
 )
 
 if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are imported where they are launched
@@ -25,10 +25,10 @@ _FP8_SM = 89
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
-class Weight(NamedTuple):
+class DeviceWeight(NamedTuple):
     """A matrix on the device, laid out as `pipeline.kernels.dequantize` describes."""
 
-    format: Format
+    format: WeightFormat
     words: torch.Tensor
     scales: torch.Tensor | None
     order: torch.Tensor | None  # the input that each column takes, if that is not its own
@@ -97,7 +97,7 @@ def token_bucket(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Linear:
-    weights: list[Weight]  # one below the other
+    weights: list[DeviceWeight]  # one below the other
     bias: torch.Tensor | None
     inputs: int
     dtype: torch.dtype
@@ -129,28 +129,28 @@ class Linear:
         return out
 
 
-def _most_fused_tokens(weight: Weight) -> int:
+def _most_fused_tokens(weight: DeviceWeight) -> int:
     """Returns the most tokens for which our kernel is the fastest product."""
     if weight.format.kind == "float":
         return _MOST_FLOAT_TOKENS
-    return _MOST_UNROUNDED_TOKENS if _multiplies_in_fp8(weight) else MOST_FUSED_TOKENS
+    return _MOST_UNROUNDED_TOKENS if _multiplies_in_fp8(weight) else MAX_FUSED_TOKENS
 
 
-def _multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int) -> None:
+def _multiply(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int) -> None:
     if has_kernels(x) and bucket <= _most_fused_tokens(weight):
-        fused_product(x, weight, bias, out, bucket)
+        fused_matmul(x, weight, bias, out, bucket)
     elif has_kernels(x) and _multiplies_in_fp8(weight) and out.is_contiguous():
         _fp8_product(x, weight, bias, out)
     else:
-        plain_product(x, weight, bias, out)
+        plain_matmul(x, weight, bias, out)
 
 
-def plain_product(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, first_row: int = 0
+def plain_matmul(
+    x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, first_row: int = 0
 ) -> None:
     """Fills `out` by PyTorch's own product, with the rows of the weights and the bias from `first_row` on."""
     rows = out.shape[1]
-    step = rows if weight.format.kind == "float" else MOST_DEQUANTIZED // weight.format.columns // 128 * 128
+    step = rows if weight.format.kind == "float" else MAX_DEQUANTIZED_WEIGHTS // weight.format.columns // 128 * 128
     for offset in range(0, rows, step):
         part = out[:, offset : offset + step]
         start, stop = first_row + offset, first_row + offset + part.shape[1]
@@ -160,9 +160,9 @@ def plain_product(
             torch.addmm(bias[start:stop], x, weight.floats(start, stop, x).T, out=part)
 
 
-def fused_product(
+def fused_matmul(
     x: torch.Tensor,
-    weight: Weight,
+    weight: DeviceWeight,
     bias: torch.Tensor | None,
     out: torch.Tensor,
     bucket: int,
@@ -181,14 +181,14 @@ def _scratch(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.empty(SPLIT_K_FLOATS, device=device), torch.zeros(4096, dtype=torch.int32, device=device)
 
 
-def _multiplies_in_fp8(weight: Weight) -> bool:
+def _multiplies_in_fp8(weight: DeviceWeight) -> bool:
     from pipeline.kernels.launching import current_sm
 
     by_row = weight.format.kind == "fp8" and not weight.format.group_size
     return by_row and current_sm() >= _FP8_SM and len(weight.words) % 16 == 0
 
 
-def _fp8_product(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def _fp8_product(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     from pipeline.kernels.dequantize import round_to_fp8
 
     assert weight.scales is not None, "only floats have no scales"

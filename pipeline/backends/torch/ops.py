@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.backends.torch.batch import Batch
+from pipeline.backends.torch.batch import DeviceBatch
 from pipeline.backends.torch.collectives import Collectives
 from pipeline.backends.torch.sizes import BLOCK_SIZE
 from pipeline.backends.torch.weights import RankWeights
@@ -24,7 +24,7 @@ _ACTIVATIONS = {
 
 
 class TorchOps(Ops[Tensor]):
-    batch: Batch  # the step in progress
+    batch: DeviceBatch  # the step in progress
 
     def __init__(
         self, engine: EngineSpec, shard: Shard, weights: RankWeights, kv_cache: Tensor, collectives: Collectives

@@ -7,7 +7,7 @@ from pipeline.runtime.sampling import is_plain_greedy, sample
 from pipeline.runtime.step import LogitEdits, SamplingParams
 
 
-class Sampler:
+class TorchSampler:
     def __init__(self, device: torch.device, max_rows: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._kernels = KernelSampler(device, max_rows, vocab_size) if device.type == "cuda" else None

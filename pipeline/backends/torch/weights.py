@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from pipeline.backends.torch.builder import rank_folder
-from pipeline.backends.torch.experts import Mixture
-from pipeline.backends.torch.formats import LEVELS_PER_WORD, Format, format_of
-from pipeline.backends.torch.linear import Linear, Weight, has_kernels, token_bucket
+from pipeline.backends.torch.experts import MoeLayer
+from pipeline.backends.torch.formats import LEVELS_PER_WORD, WeightFormat, choose_format
+from pipeline.backends.torch.linear import DeviceWeight, Linear, has_kernels, token_bucket
 from pipeline.models.checkpoint import is_product, rank_tensors
 from pipeline.models.packed.stored import pieces_of
 from pipeline.models.tensors import StoredTensor, numpy_dtype, raw_bytes, read_safetensors
@@ -34,11 +34,11 @@ _FP4_CODES[FP4_LEVELS] = np.arange(16)
 class RankWeights:
     tensors: dict[str, torch.Tensor]  # norms, embeddings and sinks
     linears: dict[str, Linear]
-    experts: dict[str, Mixture]
+    experts: dict[str, MoeLayer]
 
     def warm_up(self, max_tokens: int) -> None:
         """Compiles every kernel that a product of up to `max_tokens` may launch."""
-        modules: list[Linear | Mixture] = [*self.linears.values(), *self.experts.values()]
+        modules: list[Linear | MoeLayer] = [*self.linears.values(), *self.experts.values()]
         buckets = [2**power for power in range(token_bucket(max_tokens).bit_length())]
         for module in {module.signature: module for module in modules}.values():
             x = module.new_input(1)
@@ -80,14 +80,14 @@ def _threads(device: torch.device) -> ThreadPoolExecutor:
 
 
 class _Rows(NamedTuple):
-    """Some rows of a `Weight`, on the host."""
+    """Some rows of a `DeviceWeight`, on the host."""
 
-    format: Format
+    format: WeightFormat
     words: Array
     scales: Array | None = None
     order: Array | None = None
 
-    def layout(self) -> tuple[Format, bytes]:
+    def layout(self) -> tuple[WeightFormat, bytes]:
         return self.format, b"" if self.order is None else self.order.tobytes()
 
 
@@ -111,11 +111,11 @@ class _Loader:
         inputs = rank_tensors(self.engine.model, self.shard)[f"{name}.weight"].shape[-1]
         return Linear(self.weights(names), self.bias(names), inputs, getattr(torch, self.engine.checkpoint.dtype))
 
-    def mixture(self, prefix: str) -> Mixture:
+    def mixture(self, prefix: str) -> MoeLayer:
         how = self.engine.model.experts
         assert how, "only a mixture has a router"
         fc, proj = [f"{prefix}.fc"], [f"{prefix}.proj"]
-        return Mixture(
+        return MoeLayer(
             how=how,
             router=self.tensor(f"{prefix}.router.weight"),
             router_bias=self.bias([f"{prefix}.router"]),
@@ -133,18 +133,18 @@ class _Loader:
             return None
         return upload([self.read(f"{name}.bias").reshape(-1) for name in names], self.device)
 
-    def weights(self, names: Sequence[str]) -> list[Weight]:
+    def weights(self, names: Sequence[str]) -> list[DeviceWeight]:
         pieces = (piece for name in names for piece in pieces_of(f"{name}.weight", self.stored, self.read))
-        return device_weights(self.engine, pieces, self.device)
+        return upload_matrix(self.engine, pieces, self.device)
 
 
-def device_weights(engine: EngineSpec, pieces: Iterable[Matrix], device: torch.device) -> list[Weight]:
+def upload_matrix(engine: EngineSpec, pieces: Iterable[Matrix], device: torch.device) -> list[DeviceWeight]:
     """Returns the pieces one below the other, in as few matrices as their formats allow."""
     weights = []
     for _, run in groupby((rows for piece in pieces for rows in _laid_out(engine, piece)), _Rows.layout):
         formats, words, scales, orders = zip(*run, strict=True)
         held = formats[0]
-        weight = Weight(held, upload(words, device), None, None)
+        weight = DeviceWeight(held, upload(words, device), None, None)
         if held.kind != "float":
             joined = np.concatenate(scales)
             weight = weight._replace(scales=upload([joined.swapaxes(0, 1) if held.group_size else joined], device))
@@ -156,9 +156,9 @@ def device_weights(engine: EngineSpec, pieces: Iterable[Matrix], device: torch.d
 
 def _laid_out(engine: EngineSpec, piece: Matrix) -> Iterator[_Rows]:
     if not isinstance(piece, PackedMatrix):
-        yield _Rows(Format("float", 0, piece.shape[-1]), piece.reshape(-1, piece.shape[-1]))
+        yield _Rows(WeightFormat("float", 0, piece.shape[-1]), piece.reshape(-1, piece.shape[-1]))
         return
-    held = format_of(engine, piece.bits, piece.groups)
+    held = choose_format(engine, piece.bits, piece.groups)
     step = max(1, 2**22 // held.columns)  # few enough rows to stay in the processor's cache
     for start in range(0, len(piece), step):
         levels, scales, zero_points = (a[start : start + step] for a in (piece.levels, piece.scales, piece.zero_points))
@@ -167,7 +167,7 @@ def _laid_out(engine: EngineSpec, piece: Matrix) -> Iterator[_Rows]:
         )
 
 
-def _packed_rows(piece: PackedMatrix, held: Format, dtype: str) -> _Rows:
+def _packed_rows(piece: PackedMatrix, held: WeightFormat, dtype: str) -> _Rows:
     if not held.group_size:
         return _Rows(held, _words(piece.levels, held), piece.scales[:, 0])
     order = None
@@ -187,7 +187,7 @@ def _packed_rows(piece: PackedMatrix, held: Format, dtype: str) -> _Rows:
     return _Rows(held, _words(levels, held), pairs, order)
 
 
-def _words(levels: Array, held: Format) -> Array:
+def _words(levels: Array, held: WeightFormat) -> Array:
     count = LEVELS_PER_WORD[held.kind]
     padded = np.zeros((len(levels), held.columns), np.uint16)
     padded[:, : levels.shape[1]] = levels.view(np.uint8)

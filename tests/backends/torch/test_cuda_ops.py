@@ -7,9 +7,9 @@ import pytest
 
 import pipeline
 from pipeline.backends.torch import executor
-from pipeline.backends.torch.batch import Shape
+from pipeline.backends.torch.batch import BatchShape
 from pipeline.backends.torch.cuda_ops import CudaOps
-from pipeline.backends.torch.graphs import Graphs
+from pipeline.backends.torch.graphs import CudaGraphs
 from pipeline.kernels import attention
 from pipeline.runtime.engine_core import LoadContext
 from pipeline.runtime.step import PagedStep, SamplingParams
@@ -48,7 +48,7 @@ def test_kernels_on_padded_steps_give_the_plain_operators_logits(name, family, c
     expected = logits_of_two_steps(plan, overlapped=False)
 
     monkeypatch.setattr(executor, "_ops_type", lambda device: CudaOps)
-    monkeypatch.setattr(Graphs, "find", lambda self, needed: (Shape(*(count + 1 for count in needed)), None))
+    monkeypatch.setattr(CudaGraphs, "find", lambda self, needed: (BatchShape(*(count + 1 for count in needed)), None))
     monkeypatch.setattr(attention, "_MOST_SPLITS", 1)  # the interpreter takes its time over each program
     with interpreted():
         actual = logits_of_two_steps(plan, overlapped=True)
@@ -56,10 +56,10 @@ def test_kernels_on_padded_steps_give_the_plain_operators_logits(name, family, c
 
 
 def test_a_step_takes_the_smallest_graph_with_room_for_it():
-    graphs = Graphs(max_decode_tokens=20, max_tokens=2048, most_prefill_tiles=lambda tokens: tokens // 4)
+    graphs = CudaGraphs(max_decode_tokens=20, max_tokens=2048, most_prefill_tiles=lambda tokens: tokens // 4)
     graphs._graphs = dict.fromkeys(graphs._decode_shapes + graphs._mixed_shapes, "graph")
-    assert graphs.find(Shape(3, 3, 0)) == (Shape(4, 4, 0), "graph")
-    assert graphs.find(Shape(17, 17, 0)) == (Shape(20, 20, 0), "graph")
-    assert graphs.find(Shape(130, 2, 8)) == (Shape(192, 20, 48), "graph")
-    for too_large in (Shape(21, 21, 0), Shape(513, 1, 32), Shape(40, 21, 2)):
+    assert graphs.find(BatchShape(3, 3, 0)) == (BatchShape(4, 4, 0), "graph")
+    assert graphs.find(BatchShape(17, 17, 0)) == (BatchShape(20, 20, 0), "graph")
+    assert graphs.find(BatchShape(130, 2, 8)) == (BatchShape(192, 20, 48), "graph")
+    for too_large in (BatchShape(21, 21, 0), BatchShape(513, 1, 32), BatchShape(40, 21, 2)):
         assert graphs.find(too_large) == (too_large, None)

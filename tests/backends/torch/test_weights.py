@@ -9,7 +9,7 @@ import torch
 
 import pipeline
 from pipeline.backends.torch import builder
-from pipeline.backends.torch.formats import quantized, weight_bytes
+from pipeline.backends.torch.formats import quantize_weight, weight_bytes
 from pipeline.backends.torch.weights import load_weights
 from pipeline.models.sharding import shards
 from tests import tiny
@@ -104,7 +104,7 @@ def test_the_build_rounds_as_the_reference_does_and_needs_no_checkpoint_afterwar
     (rank,) = loaded(engine, folder)
     attention, expected = base.model.model.layers[1].self_attn, []
     for module, bits in zip((attention.q_proj, attention.k_proj, attention.v_proj), widths, strict=True):
-        rounded = quantized(module.weight.detach().numpy(), bits, engine.quantization, "float32")
+        rounded = quantize_weight(module.weight.detach().numpy(), bits, engine.quantization, "float32")
         expected.append(torch.from_numpy(rounded.dequantized()[:, : module.in_features]))
     found = rank.linears[f"{LAYER}.attention.qkv"](torch.eye(engine.model.hidden_size))
     assert torch.equal(found.T, torch.cat(expected))
