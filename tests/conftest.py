@@ -65,14 +65,14 @@ class ReferenceHere(nullcontext):
 def reference_here(request, monkeypatch):
     """It has a process of its own in slow tests, and wherever the command does."""
     if not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
-        monkeypatch.setattr("pipeline.evaluation.reference.Call", ReferenceHere)
+        monkeypatch.setattr("pipeline.evaluation.reference.SubprocessCall", ReferenceHere)
 
 
 @pytest.fixture(autouse=True)
 def reference_on_the_cpu(request, monkeypatch):
     """A CUDA build of torch cannot use a stand-in's GPU."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("pipeline.evaluation.checks.agreement.memory.torch_cuda", lambda: None)
+        monkeypatch.setattr("pipeline.evaluation.checks.agreement.memory.torch_cuda_version", lambda: None)
 
 
 class ProbeHere(nullcontext):
@@ -92,7 +92,7 @@ def probed_already(tmp_path_factory):
     versions = backend("onnxruntime").versions | {"onnxruntime": version("onnxruntime")}
     kernels = [Kernel(), Kernel(8, 32), Kernel(4, 32), Kernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
-        session.setattr(cpu, "Call", ProbeHere)
+        session.setattr(cpu, "SubprocessCall", ProbeHere)
         session.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
         for threads in range(1, host_cores() + 1):
             cpu.probed("", versions, kernels, threads, may_probe=True)
