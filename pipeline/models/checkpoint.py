@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import Failed
+from pipeline.models.checkpoint_layout import TensorRecipe
+from pipeline.models.checkpoint_layout import is_product as is_product
+from pipeline.models.checkpoint_layout import rank_tensors as rank_tensors
 from pipeline.models.families import FAMILIES
 from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
 from pipeline.models.parts import Part, expert_count, norm_names, part_shapes
@@ -27,79 +30,18 @@ from pipeline.system.threads import ordered_map
 VERSIONS = {"format": "1", "converter": "1"}
 
 
-class Recipe(NamedTuple):
-    """One tensor of a rank's file: the same span of rows or columns from each part, stacked."""
-
-    cuts: tuple[tuple[Part, Span | None], ...]
-    axis: int
-    shape: Shape
-    experts: int = 0  # if any, `shape` starts with an axis for them, and the cuts are made of each
+Recipe = TensorRecipe
 
 
 class _Job(NamedTuple):
     """One tensor, with its recipe on each rank of a pipeline stage."""
 
     name: str
-    recipes: list[Recipe]
+    recipes: list[TensorRecipe]
 
 
 def rank_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.safetensors"
-
-
-def is_product(name: str, shape: Shape) -> bool:
-    """Whether the tensor is a matrix that can be quantized, or one for each expert."""
-    return len(shape) > 1 and name.endswith(".weight") and "embedding" not in name and ".router." not in name
-
-
-@lru_cache(maxsize=256)  # a plan asks several times for each rank, and a sweep for each point
-def rank_tensors(model: ModelSpec, shard: Shard, *, split_embedding: bool = False) -> Mapping[str, Recipe]:
-    shapes = part_shapes(model)
-    tensors = {}
-
-    def add(name: str, layer: int | None, axis: int = 0, **spans: Span | None) -> None:
-        for kind in ("weight", "bias"):
-            # A bias after a split by columns is whole on every rank.
-            cuts = tuple((Part(layer, m, kind), None if axis and kind == "bias" else s) for m, s in spans.items())
-            if cuts[0][0] in shapes:
-                shape = list(shapes[cuts[0][0]])
-                if cuts[0][1] is not None:
-                    shape[axis] = sum(len(span) for span in spans.values() if span)
-                experts = expert_count(model, cuts[0][0])
-                tensors[f"{name}.{kind}"] = Recipe(cuts, axis, (experts, *shape) if experts else tuple(shape), experts)
-
-    queries, keys = (
-        Span(heads.start * model.head_size, heads.stop * model.head_size) for heads in (shard.heads, shard.kv_heads)
-    )
-    q, k = queries, keys
-    if model.qk_norm_across_heads:  # every rank computes them whole, which saves an all-reduce in each layer
-        q, k = (Span(0, heads * model.head_size) for heads in (model.num_heads, model.num_kv_heads))
-    norms = norm_names(model)
-    if shard.first_stage:
-        add("transformer.vocab_embedding", None, embedding=shard.vocab if split_embedding else None)
-        add("transformer.position_embedding", None, positions=None)
-    for local, layer in enumerate(range(shard.layers.start, shard.layers.stop)):
-        prefix = f"transformer.layers.{local}"
-        mlp = mlp_share(model, shard, layer)
-        add(f"{prefix}.input_layernorm", layer, attention_norm=None)
-        add(f"{prefix}.attention.qkv", layer, q=q, k=k, v=keys)
-        add(f"{prefix}.attention.sinks", layer, sinks=shard.heads)
-        add(f"{prefix}.attention.q_layernorm", layer, q_norm=None)
-        add(f"{prefix}.attention.k_layernorm", layer, k_norm=None)
-        add(f"{prefix}.attention.dense", layer, axis=1, dense=queries)
-        for module in sorted(norms.keys() - {"attention_norm"}):
-            add(f"{prefix}.{norms[module]}", layer, 0, **{module: None})
-        add(f"{prefix}.mlp.router", layer, router=None)
-        if model.mlp == "fused" or model.experts_at(layer):  # TensorRT-LLM's swiglu activates the second half
-            add(f"{prefix}.mlp.fc", layer, gate=mlp, fc=mlp)
-        else:
-            add(f"{prefix}.mlp.fc", layer, fc=mlp)
-            add(f"{prefix}.mlp.gate", layer, gate=mlp)
-        add(f"{prefix}.mlp.proj", layer, axis=1, proj=mlp)
-    if shard.last_stage:
-        add("transformer.ln_f", None, final_norm=None)
-        add("lm_head", None, head=shard.vocab)  # written even when tied, as TensorRT-LLM needs under tp
-    return tensors
 
 
 def write_checkpoint(
@@ -148,7 +90,9 @@ def _kv_scales(shard: Shard) -> list[str]:
     return [f"transformer.layers.{layer}.attention.{name}" for layer in range(len(shard.layers)) for name in names]
 
 
-def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+def _tensors(
+    name: str, recipe: TensorRecipe, read: Callable[[Part], Matrix], dtype: str
+) -> Iterable[tuple[str, Array]]:
     if ".router." in name:  # as TensorRT-LLM declares it
         dtype = "float32"
     if recipe.experts:
@@ -164,7 +108,9 @@ def _tensors(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: s
     )
 
 
-def _experts(name: str, recipe: Recipe, read: Callable[[Part], Matrix], dtype: str) -> Iterable[tuple[str, Array]]:
+def _experts(
+    name: str, recipe: TensorRecipe, read: Callable[[Part], Matrix], dtype: str
+) -> Iterable[tuple[str, Array]]:
     """Packed ones are one below the other. They share a product, so they are widened unless they group inputs alike."""
 
     def pieces(expert: int) -> list[Matrix]:

@@ -35,7 +35,7 @@ class PublishedWeights:
         packing: Packing | None = None,
     ) -> None:
         tensors = unwrapped(tensors, where)
-        self._naming = FAMILIES[model.family].naming(model).as_saved(model, tensors)
+        self._naming = FAMILIES[model.family].naming(model).best_match(model, tensors)
         self._sources = tensor_sources(model, self._naming)
         self.adapter = FittedAdapter(adapter, model, where) if adapter else None
         wanted = {source.name: source for source in self._sources.values()}
@@ -120,7 +120,7 @@ class PublishedWeights:
         array = source.matrix(tensor.read())[source.rows]
         if self.adapter:
             array = self.adapter.merge(part, array)
-        if source.less_one:
+        if source.zero_centered:
             array = array.astype(np.float32) + 1
         return self._finished(part, array)
 

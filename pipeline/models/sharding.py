@@ -1,50 +1,17 @@
 """Tensor and pipeline parallelism: which slice of the model each rank holds."""
 
+import math
+
 from pipeline.models.parts import mlp_width
 from pipeline.spec.model import Layout, ModelSpec, Shard, Span
+from pipeline.spec.sizes import ModelSizes, Split
 
 
-def split(total: int, ways: int) -> list[Span]:
-    """Contiguous spans, as equal as can be, with the longer ones first."""
-    base, extra = divmod(total, ways)
-    return [Span(i * base + min(i, extra), (i + 1) * base + min(i + 1, extra)) for i in range(ways)]
-
-
-def _split_heads(model: ModelSpec, tp: int) -> list[tuple[Span, Span]]:
-    """Each rank's query heads and KV heads: whole KV groups, or else a share of one group."""
-    group = model.num_heads // model.num_kv_heads
-    if tp <= model.num_kv_heads:
-        return [(Span(kv.start * group, kv.stop * group), kv) for kv in split(model.num_kv_heads, tp)]
-    return [
-        (Span(kv * group + share.start, kv * group + share.stop), Span(kv, kv + 1))
-        for kv, ranks in enumerate(split(tp, model.num_kv_heads))
-        for share in split(group, len(ranks))
-    ]
-
-
-def scaled_span(span: Span, new: int, old: int) -> Span:
-    """The same share of another width."""
-    return Span(span.start * new // old, span.stop * new // old)
-
-
-def mlp_share(model: ModelSpec, shard: Shard, layer: int) -> Span:
-    """`shard.mlp` is the rank's share of every expert. A dense layer among them is split in the same proportions."""
-    return scaled_span(shard.mlp, mlp_width(model, layer), model.intermediate_size)
-
-
-def widest_mlp(model: ModelSpec, shard: Shard) -> int:
-    """The most channels that a token has in any of the rank's MLPs, counting all the experts that it chooses."""
-    if not (experts := model.experts):
-        return len(shard.mlp)
-    dense = scaled_span(shard.mlp, experts.dense_size, model.intermediate_size)
-    return max(experts.chosen * len(shard.mlp), len(dense))
-
-
-def shards(model: ModelSpec, layout: Layout) -> list[Shard]:
-    """In rank order. Where everything divides evenly, this is TensorRT-LLM's split."""
+def shards(model: ModelSpec | ModelSizes, layout: Layout) -> list[Shard]:
+    """Returns every rank's shard, in rank order. Where everything divides evenly, this is TensorRT-LLM's split."""
     heads = _split_heads(model, layout.tp)
-    mlp = split(model.intermediate_size, layout.tp)
-    vocab = -(-model.vocab_size // layout.tp)
+    mlp = split_evenly(model.intermediate_size, layout.tp)
+    vocab_per_rank = math.ceil(model.vocab_size / layout.tp)
     return [
         Shard(
             rank=stage * layout.tp + tp_rank,
@@ -55,8 +22,54 @@ def shards(model: ModelSpec, layout: Layout) -> list[Shard]:
             heads=heads[tp_rank][0],
             kv_heads=heads[tp_rank][1],
             mlp=mlp[tp_rank],
-            vocab=Span(tp_rank * vocab, (tp_rank + 1) * vocab),
+            vocab=Span(tp_rank * vocab_per_rank, (tp_rank + 1) * vocab_per_rank),
         )
-        for stage, layers in enumerate(split(model.num_layers, layout.pp))
+        for stage, layers in enumerate(split_evenly(model.num_layers, layout.pp))
         for tp_rank in range(layout.tp)
     ]
+
+
+def split_evenly(total: int, ways: int) -> list[Span]:
+    """Returns contiguous spans that cover `total` and are as equal as they can be, with the longer spans first."""
+    length, longer = divmod(total, ways)
+    starts = [index * length + min(index, longer) for index in range(ways + 1)]
+    return [Span(starts[index], starts[index + 1]) for index in range(ways)]
+
+
+def _split_heads(model: ModelSpec | ModelSizes, tp: int) -> list[tuple[Span, Span]]:
+    """Returns each rank's query heads and KV heads. A rank has whole KV groups, or else a share of one group."""
+    group_size = model.num_heads // model.num_kv_heads
+    if tp <= model.num_kv_heads:
+        return [(scaled_span(kv_heads, group_size, 1), kv_heads) for kv_heads in split_evenly(model.num_kv_heads, tp)]
+
+    heads = []
+    for kv_head, ranks in enumerate(split_evenly(tp, model.num_kv_heads)):
+        first = kv_head * group_size
+        for share in split_evenly(group_size, len(ranks)):
+            heads.append((Span(first + share.start, first + share.stop), Span(kv_head, kv_head + 1)))
+    return heads
+
+
+def scaled_span(span: Span, new: int, old: int) -> Span:
+    """Returns the span that is the same share of a width of `new` as `span` is of a width of `old`."""
+    return Span(span.start * new // old, span.stop * new // old)
+
+
+def rank_span(model: ModelSpec | ModelSizes, shard: Shard, split: Split, size: int) -> Span:
+    """Returns the rank's span of a dimension of this size, which tensor parallelism divides as `split` says."""
+    match split:
+        case "replicated":
+            return Span(0, size)
+        case "heads":
+            return scaled_span(shard.heads, size, model.num_heads)
+        case "kv_heads":
+            return scaled_span(shard.kv_heads, size, model.num_kv_heads)
+        case "mlp":
+            return scaled_span(shard.mlp, size, model.intermediate_size)
+        case "vocab":
+            return scaled_span(shard.vocab, size, model.vocab_size)
+
+
+def mlp_share(model: ModelSpec, shard: Shard, layer: int) -> Span:
+    """Returns the rank's channels of the layer's MLP, or of each of its experts."""
+    return rank_span(model, shard, "mlp", mlp_width(model, layer))

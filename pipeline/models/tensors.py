@@ -13,11 +13,12 @@ import numpy as np
 
 from pipeline.errors import Refused
 from pipeline.spec.base import Array
+from pipeline.spec.sizes import DTYPE_BITS
 from pipeline.text import MIB
 
 Shape = tuple[int, ...]
 
-FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
+FLOAT_BYTES = {dtype: DTYPE_BITS[dtype] // 8 for dtype in ("float32", "float16", "bfloat16", "float64")}
 FP8 = "float8_e4m3fn"
 _BYTES = FLOAT_BYTES | {FP8: 1, "uint8": 1, "int8": 1, "int32": 4, "int64": 8}
 _CODES = dict(zip(_BYTES, ("F32", "F16", "BF16", "F64", "F8_E4M3", "U8", "I8", "I32", "I64"), strict=True))

@@ -1,17 +1,23 @@
-"""A decoder, described without reference to its family, and the part of it that one rank holds."""
+"""A decoder, described without reference to its family, and the part of a decoder that one rank holds."""
 
 from typing import Literal, Self
 
+from msgspec import UNSET, UnsetType
+
 from pipeline.spec.base import Frozen, Positive
+from pipeline.spec.sizes import ModelSizes
 
 Activation = Literal["silu", "gelu", "gelu_new", "relu"]
 
 
 class RopeScaling(Frozen, frozen=True):
+    """How rotary frequencies are stretched to reach beyond the context that the model was first trained on."""
+
     kind: Literal["linear", "llama3", "yarn", "longrope"]
     factor: float
     original_positions: int = 0
-    # Between these two counts of turns over the original positions, scaling fades from full to none.
+    # A frequency is fully scaled if it makes fewer than `slow_turns` over the original positions, and not at all if
+    # it makes more than `fast_turns`. Between the two, the scaling fades.
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     attention_factor: float = 1.0
@@ -22,27 +28,31 @@ class RopeScaling(Frozen, frozen=True):
 
 
 class Rope(Frozen, frozen=True):
+    """Rotary position embeddings."""
+
     theta: float
-    width: int  # leading channels of each head that rotate
-    interleaved: bool = False  # pairs are neighbours, not one from each half
+    width: int  # the leading channels of each head that rotate
+    interleaved: bool = False  # a pair is two neighbouring channels, not one channel from each half
     scaling: RopeScaling | None = None
 
 
 class Experts(Frozen, frozen=True):
-    """Gated MLPs, each `intermediate_size` wide, of which a router chooses some for every token."""
+    """A mixture of experts: gated MLPs, each `intermediate_size` wide, of which a router chooses some for a token."""
 
     count: int
     chosen: int
-    normalised: bool = True  # the chosen ones' probabilities are divided by their sum
-    # An expert computes a * sigmoid(alpha * a) * (b + beta), once a is held below the limit, and b within it.
+    normalised: bool = True  # the chosen experts' probabilities are divided by their sum
+    # An expert computes a * sigmoid(alpha * a) * (b + beta), with a clamped below `limit`, and b within ±`limit`.
     alpha: float = 1.0
     beta: float = 0.0
     limit: float | None = None
-    dense_layers: tuple[int, ...] = ()  # these have one MLP instead,
-    dense_size: int = 0  # so wide
+    dense_layers: tuple[int, ...] = ()  # the layers that have one MLP in place of experts
+    dense_size: int = 0  # the width of that MLP
 
 
 class ModelSpec(Frozen, frozen=True):
+    """Everything about a model's architecture that the decoder needs to compute it."""
+
     family: str
     vocab_size: int
     hidden_size: int
@@ -65,28 +75,33 @@ class ModelSpec(Frozen, frozen=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_head: bool = False
-    # One entry a layer. Empty means full attention, and scores scaled by 1/sqrt(head_size).
-    windows: tuple[int | None, ...] = ()
-    attention_scales: tuple[float, ...] = ()
-    ropes: tuple[Rope | None, ...] = ()  # where layers differ. Those that have one have `rope`'s width and pairs
-    norms: Literal["before", "after", "both"] = "before"  # of each block: on its input, or on its output
+    # These three have one entry for each layer, or none if the layers are alike.
+    windows: tuple[int | None, ...] = ()  # empty means full attention
+    attention_scales: tuple[float, ...] = ()  # empty means 1/sqrt(head_size)
+    ropes: tuple[Rope | None, ...] = ()  # empty means `rope`. Each entry has the width and the pairing of `rope`
+    norms: Literal["before", "after", "both"] = "before"  # whether a block's input or its output is normalised
     qk_norm_across_heads: bool = False
     parallel_residual: bool = False  # attention and the MLP both read the layer's input
     sinks: bool = False  # each head has one more score in its softmax, which has no value
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of each block's output
+    residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
-    # x becomes cap * tanh(x / cap).
+    # With a cap, x becomes cap * tanh(x / cap).
     score_cap: float | None = None
     logit_cap: float | None = None
     experts: Experts | None = None
+    # For an architecture whose sizes do not follow from the fields above. While unset, it is in no JSON and no key.
+    sizes: ModelSizes | UnsetType = UNSET
 
     def experts_at(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer not in self.experts.dense_layers else None
+        """Returns the layer's experts, or None if the layer has one dense MLP."""
+        if self.experts and layer not in self.experts.dense_layers:
+            return self.experts
+        return None
 
 
 class Attention(Frozen, frozen=True):
-    """One layer's."""
+    """The settings of one layer's attention."""
 
     rope: Rope | None
     window: int | None
@@ -94,14 +109,17 @@ class Attention(Frozen, frozen=True):
 
     @classmethod
     def at(cls, model: ModelSpec, layer: int) -> Self:
+        """Returns the settings of the model's layer with this index."""
         return cls(
-            model.ropes[layer] if model.ropes else model.rope,
-            model.windows[layer] if model.windows else None,
-            model.attention_scales[layer] if model.attention_scales else model.head_size**-0.5,
+            rope=model.ropes[layer] if model.ropes else model.rope,
+            window=model.windows[layer] if model.windows else None,
+            scale=model.attention_scales[layer] if model.attention_scales else model.head_size**-0.5,
         )
 
 
 class Layout(Frozen, frozen=True):
+    """The degrees of tensor and pipeline parallelism of one replica."""
+
     tp: Positive = 1
     pp: Positive = 1
 
@@ -111,6 +129,8 @@ class Layout(Frozen, frozen=True):
 
 
 class Span(Frozen, frozen=True, array_like=True):
+    """The indices from `start` up to, but not including, `stop`."""
+
     start: int
     stop: int
 
@@ -119,6 +139,8 @@ class Span(Frozen, frozen=True, array_like=True):
 
 
 class Shard(Frozen, frozen=True):
+    """The layers, heads, MLP channels and vocabulary that one rank holds."""
+
     rank: int
     tp_rank: int
     first_stage: bool
@@ -127,4 +149,4 @@ class Shard(Frozen, frozen=True):
     heads: Span
     kv_heads: Span
     mlp: Span
-    vocab: Span  # equally long on every rank, so the last may reach past the vocabulary
+    vocab: Span  # equally long on every rank, so the last rank's may reach past the vocabulary

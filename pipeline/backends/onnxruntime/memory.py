@@ -1,11 +1,7 @@
-"""How a CPU rank stores its tensors, and a forecast of its peak memory that benchmarks/memory.py checks."""
+"""A forecast of a CPU rank's peak memory. benchmarks/memory.py checks it against real runs."""
 
-import math
-
-from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
-from pipeline.models.packed.sizes import held_bytes
-from pipeline.models.sharding import widest_mlp
-from pipeline.quant import rows_by_bits
+from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
+from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
 from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec, Shard
@@ -14,14 +10,15 @@ from pipeline.text import MIB
 
 EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
 CARRIED = ("carried_0", "carried_1")  # a residual that waits for an all-reduce. A piece reads one and writes the other
-_PROCESS = 90 * MIB  # Python, numpy and ONNX Runtime
-_MPI = 18 * MIB
-_TILED_ATTENTION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
-_TOKENIZER = 700  # for each token, on rank 0
-_LAYER = MIB // 4  # its nodes; twice that where it is cut into pieces
 _GROUP = 13  # quantized weights' scale as stored and as packed, their sum, and a zero point
-_SLACK = 0.03  # the allocator's
-_FIRST_WIDENING = ("transformer.layers.0.mlp.fc", "transformer.layers.0.mlp.gate")  # one matrix in the graph
+
+_FLOAT32_BYTES = 4  # a CPU computes in float32, whatever the checkpoint's dtype
+_PROCESS_BYTES = 90 * MIB  # Python, numpy and ONNX Runtime
+_MPI_BYTES = 18 * MIB
+_TOKENIZER_BYTES_PER_TOKEN = 700
+_GRAPH_BYTES_PER_LAYER = MIB // 4
+_ALLOCATOR_SLACK = 0.03  # as a share of the weights
+_TILED_ATTENTION_VERSION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
 
 
 def fused_head_size(model: ModelSpec) -> int:
@@ -37,35 +34,91 @@ def holding(engine: EngineSpec) -> PackedLayout | None:
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
-    model, limits, layout = engine.model, engine.limits, engine.parallel
-    sizes = {name: _resident(engine, shard, name, recipe) for name, recipe in rank_tensors(model, shard).items()}
-    per_token = 2 * len(shard.layers) * len(shard.kv_heads) * fused_head_size(model) * 4
-    kv_cache = per_token * limits.slots * limits.max_seq_len
+    """Returns the peak memory of the process that runs this rank."""
+    rank = rank_sizes(engine, shard)
+    weights = sum(count * _resident_bytes(engine, rank, tensor) for tensor, count in rank.tensor_counts.items())
+    kv_cache = _kv_cache_bytes(engine, rank)
 
-    tokenizer = _TOKENIZER * model.vocab_size if engine.tokenizer and shard.rank == 0 else 0
-    process = _PROCESS + _MPI * (layout.world_size > 1) + tokenizer  # which a draft shares
-    graph = _LAYER * len(shard.layers) * min(2, layout.tp)
-    tokens = max(limits.chunk, limits.slots)
-    activations = 4 * tokens * (8 * model.hidden_size + 4 * widest_mlp(model, shard))
-    # ALiBi's bias, and the scores of an older runtime. The arena keeps as much again from shorter prompts.
-    tiled = tuple(map(int, engine.versions["onnxruntime"].split(".")[:2])) >= _TILED_ATTENTION
-    scores = 2 * 4 * tokens * len(shard.heads) * limits.max_seq_len * ((model.positions == "alibi") + (not tiled))
-    # Rank 0 holds every slice of the vocabulary, then the slices joined, and works on two copies.
-    width = model.vocab_size * (3 + (layout.world_size > 1)) if shard.rank == 0 else len(shard.vocab) * shard.last_stage
-    logits = 4 * max(limits.num_logits, limits.slots) * width
-    # While a matrix is repacked for the kernels it is in memory twice, but the cache is still untouched.
-    largest = max(*sizes.values(), sum(size for name, size in sizes.items() if name.startswith(_FIRST_WIDENING)))
-    if not engine.quantization and engine.checkpoint.dtype != "float32":
-        largest += largest // 2  # and once more as it was stored
-    working, weights = max(largest - kv_cache, activations + scores + logits), sum(sizes.values())
-    return Memory(weights, kv_cache, process + graph + working + int(_SLACK * weights), process)
+    process = _PROCESS_BYTES  # a draft model shares the process
+    if engine.parallel.world_size > 1:
+        process += _MPI_BYTES
+    if engine.tokenizer and shard.rank == 0:
+        process += _TOKENIZER_BYTES_PER_TOKEN * rank.model.vocab_size
+
+    graph = _GRAPH_BYTES_PER_LAYER * len(shard.layers)
+    if engine.parallel.tp > 1:  # the graph is cut at each all-reduce
+        graph *= 2
+
+    # While the weights load, the KV cache is still untouched.
+    working = max(_repacking_bytes(engine, rank) - kv_cache, _step_bytes(engine, rank))
+    workspace = process + graph + working + int(_ALLOCATOR_SLACK * weights)
+    return Memory(weights, kv_cache, workspace, overhead=process)
 
 
-def _resident(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> int:
-    if "vocab_embedding" in name:  # its rows are read from the file as they are needed
+def _resident_bytes(engine: EngineSpec, rank: RankSizes, tensor: RankTensor) -> int:
+    """Returns the memory that one tensor takes once it is loaded."""
+    if tensor.kind == "embedding":  # its rows are read from the file as they are needed
         return 0
-    shape, quantization = recipe.shape, engine.quantization
-    if not is_product(name, shape) or not quantization or quantization.weights == "fp8":
-        return held_bytes(engine.model, engine.checkpoint.packing, recipe, holding(engine), 4)
-    parts = rows_by_bits(quantization, engine.model, shard, name, math.prod(shape[:-1]))
-    return int(sum(len(rows) * shape[-1] * (bits / 8 + _GROUP / quantization.group_size) for rows, bits in parts))
+    quantization = engine.quantization
+    if tensor.kind != "matrix" or not quantization or quantization.weights == "fp8":
+        return packed_tensor_bytes(rank, tensor, holding(engine), _FLOAT32_BYTES)
+
+    total = 0.0
+    for bits, rows in row_counts_by_bits(quantization, tensor).items():
+        total += rows * tensor.num_columns * (bits / 8 + _GROUP / quantization.group_size)
+    return int(total)
+
+
+def _kv_cache_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of every slot's keys, values and state."""
+    padded_values = rank.kv_values_per_token * fused_head_size(engine.model) // rank.model.head_size
+    per_slot = _FLOAT32_BYTES * padded_values * engine.limits.max_seq_len + rank.state_bytes_per_sequence
+    return engine.limits.slots * per_slot
+
+
+def _repacking_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of the extra copies of the largest matrix, while it is repacked for the kernels."""
+    largest = max(_resident_bytes(engine, rank, tensor) for tensor in rank.tensor_counts)
+
+    # The MLP's two input projections are one matrix in the graph.
+    first_layer = rank.layer_tensors(rank.shard.layers.start)
+    mlp_input = sum(_resident_bytes(engine, rank, tensor) for tensor in first_layer if tensor.module in ("fc", "gate"))
+    largest = max(largest, mlp_input)
+
+    if not engine.quantization and engine.checkpoint.dtype != "float32":
+        largest += largest // 2  # the matrix as it was stored, in 16 bits
+    return largest
+
+
+def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of the activations, attention scores and logits of the largest step."""
+    limits = engine.limits
+    tokens = max(limits.chunk, limits.slots)
+    activations = tokens * (8 * rank.model.hidden_size + 4 * rank.widest_mlp)
+
+    score_buffers = 0
+    if rank.model.has_alibi:  # its bias is as large as the scores
+        score_buffers += 1
+    if not _tiles_attention(engine):
+        score_buffers += 1
+    # The arena keeps as much again from shorter prompts.
+    scores = 2 * score_buffers * tokens * len(rank.shard.heads) * limits.max_seq_len
+
+    logits = max(limits.num_logits, limits.slots) * _logits_per_row(engine, rank)
+    return _FLOAT32_BYTES * (activations + scores + logits)
+
+
+def _tiles_attention(engine: EngineSpec) -> bool:
+    """Returns whether the engine's release of ONNX Runtime holds only a tile of attention scores at a time."""
+    major, minor = engine.versions["onnxruntime"].split(".")[:2]
+    return (int(major), int(minor)) >= _TILED_ATTENTION_VERSION
+
+
+def _logits_per_row(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns how many logits the rank holds at once for one position."""
+    if rank.shard.rank != 0:
+        return len(rank.shard.vocab) if rank.shard.last_stage else 0
+    copies = 3  # the logits, and two copies that sampling works on
+    if engine.parallel.world_size > 1:
+        copies += 1  # the ranks' slices, before they are joined
+    return copies * rank.model.vocab_size

@@ -6,6 +6,6 @@ from pipeline.spec.step_profile import HostWork, StepProfile
 _SAMPLED_LOGIT_S = 1.5e-9  # on one AVX-512 core: 0.9 ns with a temperature alone, and 1.6 with top_p too
 
 
-def step_profile(_: EngineSpec) -> StepProfile:
+def step_profile(engine: EngineSpec) -> StepProfile:
     """Returns a profile in which numpy samples the whole batch between two steps."""
     return StepProfile(host=HostWork(sampled_logit_s=_SAMPLED_LOGIT_S))

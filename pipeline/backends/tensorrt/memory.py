@@ -1,8 +1,6 @@
-"""A forecast of the GPU memory that a rank takes."""
+"""Forecasts of the GPU memory that a rank takes, and of the host memory that building a rank takes."""
 
-import math
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import zip_longest
 
 from pipeline.backends.tensorrt.formats import (
@@ -22,150 +20,271 @@ from pipeline.backends.tensorrt.profiles import (
     prefill_chunk,
     slices_kv_cache,
 )
-from pipeline.models.checkpoint import is_product, rank_tensors
-from pipeline.models.packed.sizes import held_bytes
+from pipeline.models.kv_cache import kv_bytes_per_token
+from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
 from pipeline.models.sharding import shards
+from pipeline.models.sizes import RankSizes, rank_sizes
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.quant import rows_by_bits
-from pipeline.quant.packed import PackedLayout
-from pipeline.spec.artifacts import EngineSpec, Packing, Quantization
-from pipeline.spec.model import ModelSpec, Shard
+from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB, format_bytes, pluralize
 
-_CONTEXT = 768 * MIB  # a CUDA context and TensorRT's kernels, which no build log counts
-_NCCL = 384 * MIB
-_SLACK = 12 * MIB
-_KERNELS = 8 * MIB  # of products with int4, a publisher's levels or experts, at any width
+_FLOAT32_BYTES = FLOAT_BYTES["float32"]
+_CUDA_CONTEXT_BYTES = 768 * MIB  # with TensorRT's kernels. No build log counts it
+_NCCL_BYTES = 384 * MIB
+_SCRATCH_SLACK_BYTES = 12 * MIB
+_KERNEL_SCRATCH_BYTES = 8 * MIB  # of products with int4, a publisher's levels or experts, at any width
+
+_BUILDER_BYTES = 512 * MIB
+_BUILDER_BYTES_PER_LAYER = 8 * MIB  # the layer's graph
+_BUILDER_WEIGHT_COPIES = 3.1
+# Measured, for each weight of one layer's experts.
+_REPACKING_BYTES = 7
+_QUANTIZING_BYTES = 1.25  # beside the float itself
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
-    model, limits, width = engine.model, engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    rows = limits.max_seq_len + (engine.rope_switch or 0)
-    rotary = sum(rows * rope.width * width for rope in {*model.ropes} or {model.rope} if rope)
-    weights = (
-        _weights(model, engine.checkpoint.packing, shard, width, engine.quantization, packed_layout(engine)) + rotary
-    )
-    per_position = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * width
-    tokens = max(prefill_chunk(engine), limits.slots)
-    logits = max(limits.num_logits, limits.slots) * len(shard.vocab) * shard.last_stage
-    buffers = 4 * logits + 2 * tokens * model.hidden_size * width * (engine.parallel.pp > 1)
-    if engine.parallel.tp > 1:  # sampling gathers the ranks' slices, and then joins them into rows
-        buffers += 2 * 4 * logits * engine.parallel.tp
-    overhead = _CONTEXT + _NCCL * (engine.parallel.tp > 1) + buffers
-    scratch = max(*_moments(engine, shard, tokens, width), (4 + width) * logits)
-    scratch += _SLACK + _KERNELS * bool(engine.precision == "int4" or packed_layout(engine) or model.experts)
-    return Memory(weights, limits.slots * cache_length(engine) * per_position, scratch + overhead, overhead)
+    """Returns the peak GPU memory of a rank."""
+    rank = rank_sizes(engine, shard)
+    float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+    limits = engine.limits
+    layers = _LayerScratch(engine, rank)
+
+    per_slot = cache_length(engine) * kv_bytes_per_token(engine, shard) + rank.state_bytes_per_sequence
+    logits = max(limits.num_logits, limits.slots) * len(shard.vocab) if shard.last_stage else 0
+
+    overhead = _CUDA_CONTEXT_BYTES + _FLOAT32_BYTES * logits
+    if engine.parallel.pp > 1:
+        overhead += 2 * layers.hidden_bytes  # a stage's input and output
+    if engine.parallel.tp > 1:
+        overhead += _NCCL_BYTES
+        overhead += 2 * _FLOAT32_BYTES * logits * engine.parallel.tp  # sampling gathers the slices, then joins them
+
+    scratch = max(layers.peak_bytes(), (float_bytes + _FLOAT32_BYTES) * logits) + _SCRATCH_SLACK_BYTES
+    if engine.precision == "int4" or holding(engine) or rank.model.largest_mixture:
+        scratch += _KERNEL_SCRATCH_BYTES
+    return Memory(_weight_bytes(engine, rank), limits.slots * per_slot, scratch + overhead, overhead)
 
 
-def _moments(engine: EngineSpec, shard: Shard, tokens: int, width: int) -> tuple[int, ...]:
-    """The scratch of prefill's MLP, of its attention, of both in turn, and of decoding's.
+def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of a rank's weights, with its tables of rotary cosines and sines."""
+    float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+    quantization = engine.quantization
+    packed_layout = holding(engine)
 
-    All layers share one scratch, as large as the costliest moment. The terms follow TensorRT-RTX's build logs.
+    total = 0.0
+    for tensor, count in rank.tensor_counts.items():
+        if quantization and tensor.kind == "matrix":
+            for bits, rows in row_counts_by_bits(quantization, tensor).items():
+                per_weight = 1 if bits == 8 else 0.5 + float_bytes / quantization.group_size
+                total += count * rows * tensor.num_columns * per_weight
+        elif tensor.kind == "router":
+            total += count * tensor.weights * _FLOAT32_BYTES
+        else:
+            total += count * packed_tensor_bytes(rank, tensor, packed_layout, float_bytes)
+
+    rotary_rows = engine.limits.max_seq_len + (engine.rope_switch or 0)
+    return int(total) + rotary_rows * sum(rank.model.rotary_widths) * float_bytes
+
+
+class _LayerScratch:
+    """The scratch memory that all layers share. The terms follow TensorRT-RTX's build logs."""
+
+    def __init__(self, engine: EngineSpec, rank: RankSizes) -> None:
+        self._engine = engine
+        self._rank = rank
+        self._float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+        self._slots = engine.limits.slots
+        self._heads = len(rank.shard.heads)
+        self._kv_heads = len(rank.shard.kv_heads)
+        self._cache_len = cache_length(engine)
+        self._chunk = prefill_chunk(engine)
+        self._head_size = rank.model.head_size + head_padding(engine.model)
+        self._is_sliced = is_sliced(engine.limits)
+        self._copies_cache = self._is_sliced or self._head_size != rank.model.head_size
+
+        tokens = max(self._chunk, self._slots)
+        self.hidden_bytes = tokens * rank.model.hidden_size * self._float_bytes
+        self._query_bytes = tokens * self._heads * self._head_size * self._float_bytes
+        self._channel_bytes = tokens * len(rank.shard.mlp) * self._float_bytes
+        self._mask_bytes = self._chunk * self._cache_len * self._float_bytes
+        self._head_kv_bytes = 2 * self._cache_len * self._head_size * self._float_bytes  # one layer and sequence
+
+    def peak_bytes(self) -> int:
+        """Returns the largest of: prefill's MLP, prefill's attention, those two in turn, and decoding's attention."""
+        mlp_buffers, mlp_bytes = self._prefill_mlp()
+        attention_buffers = self._attention_buffers()
+        return max(
+            mlp_bytes,
+            self._prefill_attention_bytes(),
+            _shared_places_bytes(mlp_buffers, attention_buffers),
+            self._decode_attention_bytes(),
+        )
+
+    def _prefill_mlp(self) -> tuple[list[int], int]:
+        """Returns the sizes of the buffers whose places attention can reuse, and the MLP's whole scratch."""
+        model = self._rank.model
+        mixture = model.largest_mixture
+        if mixture and widens_experts(self._engine):
+            return self._dequantizing_mlp(mixture.num_experts, mixture.experts_per_token)
+
+        channels = self._channel_bytes
+        buffers = self._dense_mlp_buffers()
+        unshared = self._slots * self._sink_bias_bytes()  # a large batch's biases have a place of their own
+        if has_shifts(self._engine):  # the product for the zero points is one more output
+            unshared += channels
+
+        if mixture:
+            experts = mixture.num_experts
+            buffers += [experts * channels, experts * max(2 * channels, self.hidden_bytes)]
+            if holding(self._engine):  # seen in the logs of packed experts
+                unshared += experts * channels
+            if has_shifts(self._engine):
+                unshared += experts * 2 * (channels + self.hidden_bytes)
+        return buffers, sum(buffers) + unshared
+
+    def _dense_mlp_buffers(self) -> list[int]:
+        model = self._rank.model
+        input_projections = 2 if model.gated_mlp else 1
+        buffers = [input_projections * self._channel_bytes, self._channel_bytes, self.hidden_bytes, self.hidden_bytes]
+        if model.qk_norm_across_heads:
+            buffers += [self.hidden_bytes, self.hidden_bytes]
+
+        live_mask = self._mask_bytes if len(self._rank.shard.layers) > 1 else 0
+        return [*buffers, self._query_bytes, max(self._query_bytes, live_mask)]
+
+    def _dequantizing_mlp(self, num_experts: int, experts_per_token: int) -> tuple[list[int], int]:
+        """Returns what `_prefill_mlp` does, for experts that are dequantized into scratch a layer at a time."""
+        one_matrix = _dequantized_experts_bytes(self._engine, self._rank) // 3
+        one_output = num_experts * self._channel_bytes
+        # The experts' outputs take the place of a dequantized matrix.
+        buffers = [self.hidden_bytes, self.hidden_bytes, one_matrix, one_output, 2 * one_matrix, 2 * one_output]
+
+        total = sum(buffers)
+        if self._engine.checkpoint.dtype == "float32":  # TensorRT fuses less, and copies each gathered expert
+            gathered_experts = gathered_tokens(self._engine) * experts_per_token
+            total += 5 * gathered_experts * one_matrix // num_experts
+        return buffers, total
+
+    def _attention_buffers(self) -> list[int]:
+        """Returns the sizes of the buffers of a prompt's fused attention."""
+        heads = self._kv_heads if self._is_sliced else self._heads
+        keys = heads * self._head_kv_bytes // 2
+        buffers = [keys, keys, self._mask_bytes, self._query_bytes, self._query_bytes, self.hidden_bytes]
+        if self._rank.model.has_sinks:
+            buffers.append(self._heads * self._mask_bytes)
+        return buffers
+
+    def _prefill_attention_bytes(self) -> int:
+        num_scores = self._heads * self._chunk * self._cache_len
+        if is_unfused(self._engine.model):
+            total = 2 * num_scores * self._float_bytes + self._mask_bytes + 2 * self._query_bytes + self.hidden_bytes
+            kv_bytes = self._kv_heads * self._head_kv_bytes
+            return total + (kv_bytes if self._copies_cache else kv_bytes // 2)
+
+        total = sum(self._attention_buffers())
+        if writes_scores(self._engine):
+            total += 2 * _FLOAT32_BYTES * num_scores + self._heads * self._head_kv_bytes
+        return total
+
+    def _decode_attention_bytes(self) -> int:
+        num_scores = self._heads * self._cache_len
+        per_sequence = self._sink_bias_bytes()
+        if self._copies_cache:
+            per_sequence += self._kv_heads * self._head_kv_bytes
+
+        if is_unfused(self._engine.model):
+            per_sequence += 3 * _FLOAT32_BYTES * num_scores
+            if self._copies_cache:
+                per_sequence += self._head_kv_bytes // 2
+        elif writes_scores(self._engine):
+            per_sequence = 2 * per_sequence + 8 * _FLOAT32_BYTES * num_scores
+            if self._copies_cache or self._head_size > LARGEST_FUSED_HEAD:  # the KV heads are repeated for each head
+                per_sequence += self._heads * self._head_kv_bytes
+        return self._slots * per_sequence
+
+    def _sink_bias_bytes(self) -> int:
+        """Returns the bytes of the attention bias that sinks need for one decoding sequence."""
+        if not self._rank.model.has_sinks:
+            return 0
+        tokens = 2 if self._is_sliced else 1  # that the decode profile has room for
+        return tokens * self._heads * self._cache_len * self._float_bytes
+
+
+def _shared_places_bytes(first: list[int], second: list[int]) -> int:
+    """Returns the scratch for two sets of buffers that are alive in turn.
+
+    A buffer's place passes whole to another buffer, so each place is as large as the largest that it ever holds.
     """
-    model, limits, heads, kv_heads = engine.model, engine.limits, len(shard.heads), len(shard.kv_heads)
-    length, chunk, head_size = cache_length(engine), prefill_chunk(engine), model.head_size + head_padding(model)
-    per_head = 2 * length * head_size * width  # keys and values, of one layer of one sequence
-    hidden, queries = tokens * model.hidden_size * width, tokens * heads * head_size * width
-    mask = chunk * length * width
-    copied = slices_kv_cache(limits) or head_size != model.head_size
-
-    channels, keys = tokens * len(shard.mlp) * width, (kv_heads if slices_kv_cache(limits) else heads) * per_head // 2
-    in_mlp = [(1 if model.mlp == "plain" else 2) * channels, channels, *[hidden] * (2 + 2 * model.qk_norm_across_heads)]
-    in_mlp += [queries, max(queries, mask * (len(shard.layers) > 1))]
-    in_attention = [keys, keys, mask, queries, queries, hidden, heads * mask * model.sinks]
-    shifted = corrects_zero_points(engine)  # their product is one more output
-    mlp, attention = sum(in_mlp) + shifted * channels, sum(in_attention)
-    biases = heads * length * width * model.sinks * (1 + slices_kv_cache(limits))  # that profile has two tokens
-    decode = limits.slots * (kv_heads * per_head * copied + biases)
-    mlp += limits.slots * biases  # a large batch's have a place of their own
-    if (experts := model.experts) and dequantizes_experts(engine):  # their outputs take the place of a widened matrix
-        thirds = (_widened_experts(engine, shard) // 3, experts.count * channels)
-        in_mlp = [hidden, hidden, *thirds, *(2 * each for each in thirds)]
-        copies = num_gathered_tokens(engine) * experts.chosen * (engine.checkpoint.dtype == "float32")  # it fuses less
-        mlp = sum(in_mlp) + 5 * copies * thirds[0] // experts.count
-    elif experts:
-        in_mlp += (outputs := [experts.count * channels, experts.count * max(2 * channels, hidden)])
-        mlp += sum(outputs)
-        mlp += bool(packed_layout(engine)) * experts.count * channels  # seen with packed experts
-        mlp += shifted * experts.count * 2 * (channels + hidden)
-    if is_unfused(model):
-        attention = heads * chunk * length * 2 * width + mask + 2 * queries + hidden
-        attention += kv_heads * per_head * (1 + copied) // 2
-        decode += limits.slots * (heads * length * 12 + copied * per_head // 2)
-    elif materializes_scores(engine):
-        attention += heads * (2 * 4 * chunk * length + per_head)
-        expanded = per_head * (copied or head_size > MAX_FUSED_HEAD_SIZE)
-        decode = 2 * decode + limits.slots * heads * (32 * length + expanded)
-    return mlp, attention, _in_turn(in_mlp, in_attention), decode
+    places = zip_longest(sorted(first, reverse=True), sorted(second, reverse=True), fillvalue=0)
+    return sum(max(buffers) for buffers in places)
 
 
-def _in_turn(*moments: list[int]) -> int:
-    """A buffer's place passes whole to another, so each place is as large as the largest that it ever holds."""
-    return sum(map(max, zip_longest(*(sorted(buffers, reverse=True) for buffers in moments), fillvalue=0)))
-
-
-def _widened_experts(engine: EngineSpec, shard: Shard) -> int:
-    """One layer's, in the type of the activations."""
-    model = engine.model
-    if not (model.experts and dequantizes_experts(engine)):
+def _expert_weights_per_layer(rank: RankSizes) -> int:
+    """Returns the number of weights in the rank's share of the three matrices of all experts of one layer."""
+    mixture = rank.model.largest_mixture
+    if not mixture:
         return 0
-    return model.experts.count * 3 * len(shard.mlp) * model.hidden_size * FLOAT_BYTES[engine.checkpoint.dtype]
+    return mixture.num_experts * 3 * len(rank.shard.mlp) * rank.model.hidden_size
+
+
+def _dequantized_experts_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of one layer's experts as floats, or 0 if the engine never dequantizes them."""
+    if not widens_experts(engine):
+        return 0
+    return _expert_weights_per_layer(rank) * FLOAT_BYTES[engine.checkpoint.dtype]
+
+
+def _all_ranks(engine: EngineSpec) -> list[RankSizes]:
+    return [rank_sizes(engine, shard) for shard in shards(engine.model, engine.parallel)]
 
 
 def step_notes(engine: EngineSpec) -> Iterator[str]:
-    """What a step moves beyond the weights that it uses and the cache where it lies."""
-    model, limits, ranks = engine.model, engine.limits, shards(engine.model, engine.parallel)
-    if (experts := model.experts) and experts.chosen < experts.count and not has_sparse_experts(engine):
-        few = num_gathered_tokens(engine)
-        when = f"a step of more than {pluralize(few, 'sequence')}" if few else "every step"
+    """Yields a note for each way in which a step moves more bytes than the weights that it uses and the KV cache."""
+    ranks = _all_ranks(engine)
+    limits = engine.limits
+
+    experts = engine.model.experts
+    if experts and experts.chosen < experts.count and not is_sparse(engine):
+        gathered = gathered_tokens(engine)
+        which_steps = f"a step of more than {pluralize(gathered, 'sequence')}" if gathered else "every step"
         yield (
-            f"With room for over {pluralize(max_sparse_batch(experts), 'sequence')}, which choose most experts between "
-            f"them, {when} reads all {experts.count}, not only the chosen ones."
+            f"With room for over {pluralize(largest_sparse_batch(experts), 'sequence')}, which choose most experts "
+            f"between them, {which_steps} reads all {experts.count}, not only the chosen ones."
         )
-    if widened := max(_widened_experts(engine, shard) for shard in ranks):
+
+    dequantized = max(_dequantized_experts_bytes(engine, rank) for rank in ranks)
+    if dequantized:
         yield (
-            f"To read a prompt, the experts are expanded a layer at a time. The workspace counts {format_bytes(widened)}, "
-            "but the forecast of the first token does not count the time."
+            "To read a prompt, the experts are expanded a layer at a time. The workspace counts "
+            f"{format_bytes(dequantized)}, but the forecast of the first token does not count the time."
         )
-    if head_padding(model) and not slices_kv_cache(limits):
-        per_head = 2 * cache_length(engine) * model.head_size * FLOAT_BYTES[engine.checkpoint.dtype]
-        cache = limits.slots * max(len(shard.kv_heads) for shard in ranks) * per_head
+
+    if head_padding(engine.model) and not is_sliced(limits):
+        values = limits.slots * cache_length(engine) * max(rank.widest_kv_values for rank in ranks)
+        copied = values * FLOAT_BYTES[engine.checkpoint.dtype]
         yield (
-            f"TensorRT's attention does not take heads of size {model.head_size}, so a decode step copies the KV "
-            f"cache, a layer at a time: {format_bytes(cache)} for a full batch. The workspace counts that."
+            f"TensorRT's attention does not take heads of size {ranks[0].model.head_size}, so a decode step copies "
+            f"the KV cache, a layer at a time: {format_bytes(copied)} for a full batch. The workspace counts that."
         )
 
 
 def build_memory(engine: EngineSpec) -> int:
-    """Of the host, for one rank. TensorRT holds a little over three copies of its weights, and each layer's graph."""
-    return 512 * MIB + max(
-        max(int(3.1 * forecast(engine, shard).weights), _packing_experts(engine, shard)) + 8 * MIB * len(shard.layers)
-        for shard in shards(engine.model, engine.parallel)
-    )
+    """Returns the host memory that building the largest rank takes."""
+    return _BUILDER_BYTES + max(_rank_build_bytes(engine, rank) for rank in _all_ranks(engine))
 
 
-def _packing_experts(engine: EngineSpec, shard: Shard) -> int:
-    """A layer's experts are rounded or repacked all at once. The bytes that each weight takes then are measured."""
-    model = engine.model
-    each = 7 if engine.checkpoint.packing else FLOAT_BYTES[engine.checkpoint.dtype] + 1.25 if engine.quantization else 0
-    return int(each * 3 * model.experts.count * model.hidden_size * len(shard.mlp)) if model.experts else 0
+def _rank_build_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the host memory of a rank's graph, and of TensorRT's copies of the weights or of our work on experts."""
+    weight_copies = int(_BUILDER_WEIGHT_COPIES * _weight_bytes(engine, rank))
 
+    # A layer's experts are quantized or repacked all at once.
+    per_expert_weight = 0.0
+    if engine.checkpoint.packing:
+        per_expert_weight = _REPACKING_BYTES
+    elif engine.quantization:
+        per_expert_weight = FLOAT_BYTES[engine.checkpoint.dtype] + _QUANTIZING_BYTES
+    experts = int(per_expert_weight * _expert_weights_per_layer(rank))
 
-@lru_cache(maxsize=64)  # the search for limits that fit asks many times
-def _weights(
-    model: ModelSpec,
-    packing: Packing | None,
-    shard: Shard,
-    width: int,
-    quantization: Quantization | None,
-    held: PackedLayout | None,
-) -> int:
-    total = 0.0
-    for name, recipe in rank_tensors(model, shard).items():
-        if not quantization or not is_product(name, recipe.shape):
-            total += held_bytes(model, packing, recipe, held, 4 if ".router." in name else width)
-            continue
-        for rows, bits in rows_by_bits(quantization, model, shard, name, math.prod(recipe.shape[:-1])):
-            total += len(rows) * recipe.shape[-1] * (1 if bits == 8 else 0.5 + width / quantization.group_size)
-    return int(total)
+    return max(weight_copies, experts) + _BUILDER_BYTES_PER_LAYER * len(rank.shard.layers)

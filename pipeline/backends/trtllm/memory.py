@@ -6,8 +6,7 @@ from typing import Any
 from pipeline.config.schema import Settings
 from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
 from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
-from pipeline.models.packed import is_packed
-from pipeline.models.sharding import widest_mlp
+from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import BackendOptions, EngineSpec, Limits
 from pipeline.spec.model import Shard
@@ -79,48 +78,70 @@ def pool_tokens(engine: EngineSpec, settings: Settings) -> int:
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
-    """The least that it needs. A paged cache must hold one request; others wait until there is room."""
-    model, itemsize = engine.model, FLOAT_BYTES[engine.checkpoint.dtype]
-    narrow = weight_bits(Options.of(engine).quant_algo or engine.precision)
-    weights = sum(
-        math.prod(recipe.shape) * (narrow / 8 if narrow and _is_narrow(engine, name, recipe) else itemsize)
-        for name, recipe in rank_tensors(model, shard).items()
-    )
+    """Returns the least GPU memory that a rank needs: the paged KV cache holds one request, and the others wait."""
+    rank = rank_sizes(engine, shard)
     kv_cache = kv_bytes_per_token(engine, shard) * kv_pool(engine).least
 
+    workspace = _PROCESS + _step_bytes(engine, rank) + _unfused_attention_bytes(engine, rank)
+    workspace += engine.limits.slots * rank.state_bytes_per_sequence  # state is not paged, so a full batch has it
+    left_free = kv_cache * (1 / POOL_SHARE - 1)  # the cache may take only a share of the free memory
+    return Memory(_weight_bytes(engine, rank), kv_cache, int(workspace + left_free))
+
+
+def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+    quantized_bits = weight_bits(Options.of(engine).quant_algo or engine.precision)
+    total = 0.0
+    for tensor, count in rank.tensor_counts.items():
+        if quantized_bits and _is_quantized(rank, tensor):
+            total += count * tensor.weights * quantized_bits / 8
+        else:
+            total += count * tensor.weights * float_bytes
+    return int(total)
+
+
+def _is_quantized(rank: RankSizes, tensor: RankTensor) -> bool:
+    """Returns whether a quantized model has this tensor in fewer bits. Unless its config says so, a head does not."""
+    if rank.packing:
+        return tensor.rows[0].is_packed
+    return tensor.kind == "matrix" and tensor.module != "head"
+
+
+def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of the activations and logits of the largest step."""
+    float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     tokens = token_budget(engine)
-    activations = itemsize * tokens * (8 * model.hidden_size + 3 * widest_mlp(model, shard))
-    # In float32, and once more as the head gives them.
-    rows = engine.limits.slots if engine.max_scored_len == 0 else tokens
-    logits = (4 + itemsize) * rows * model.vocab_size * shard.last_stage
-    activations += _unfused_attention(engine, shard)
-    return Memory(int(weights), kv_cache, int(_PROCESS + activations + logits + kv_cache * (1 / POOL_SHARE - 1)))
+    activations = float_bytes * tokens * (8 * rank.model.hidden_size + 3 * rank.widest_mlp)
+    if not rank.shard.last_stage:
+        return activations
+
+    has_prompt_logits = engine.max_scored_len != 0
+    logit_rows = tokens if has_prompt_logits else engine.limits.slots
+    bytes_per_logit = float_bytes + FLOAT_BYTES["float32"]  # as the head gives it, and again in float32
+    return activations + bytes_per_logit * logit_rows * rank.model.vocab_size
 
 
-def _is_narrow(engine: EngineSpec, name: str, recipe: Recipe) -> bool:
-    if packing := engine.checkpoint.packing:
-        return is_packed(packing, recipe.cuts[0][0])
-    return ".layers." in name and is_product(name, recipe.shape)
+def _unfused_attention_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns what attention without a fused kernel reserves for a full batch of the longest prompts."""
+    if engine.checkpoint.dtype != "float32" and fuses_attention(Options.of(engine).flags):  # float32 is never fused
+        return 0
+    float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+    length = min(engine.limits.max_input_len, engine.limits.max_seq_len)
+    scores = len(rank.shard.heads) * length * (float_bytes + FLOAT_BYTES["float32"])  # it copies them to float32
+    keys_and_values = rank.widest_kv_values * float_bytes
+    return engine.limits.max_batch_size * length * (scores + keys_and_values)
 
 
 def fuses_attention(flags: dict[str, Any] | None) -> bool:
     return (flags or {}).get("context_fmha") not in (False, "disable")
 
 
-def _unfused_attention(engine: EngineSpec, shard: Shard) -> int:
-    """Reserved for a full batch of the longest prompts: the scores, again in float32, and the keys and values."""
-    limits, itemsize = engine.limits, FLOAT_BYTES[engine.checkpoint.dtype]
-    if itemsize == 2 and fuses_attention(Options.of(engine).flags):  # float32 has no fused kernel
-        return 0
-    length = min(limits.max_input_len, limits.max_seq_len)
-    scores = len(shard.heads) * length * (itemsize + 4)
-    return limits.max_batch_size * length * (scores + 2 * len(shard.kv_heads) * engine.model.head_size * itemsize)
-
-
 def weight_bits(scheme: str) -> float | None:
-    """Of a quantization scheme, by our name or TensorRT-LLM's. None for a float type."""
-    if scheme.startswith(("float", "bfloat")):
+    """Returns the bits of a weight under a quantization scheme, by our name or TensorRT-LLM's. None for floats."""
+    if scheme in FLOAT_BYTES:
         return None
     if scheme == "mxfp4":
-        return 4.25  # a byte of scale for 32 weights
-    return 4 if scheme == "int4" or scheme.startswith("W4") or "FP4" in scheme else 8
+        return 4.25  # a byte of scale for every 32 weights
+    if scheme == "int4" or scheme.startswith("W4") or "FP4" in scheme:
+        return 4
+    return 8

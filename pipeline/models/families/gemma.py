@@ -110,7 +110,7 @@ def _text_model(fields: Fields) -> ModelSpec:
 
 
 def naming(model: ModelSpec) -> Naming:
-    text = llama.renamed(_NORMS, norms_less_one=True)
+    text = llama.renamed(_NORMS, zero_centered_norms=True)
     if model.family != "gemma3":
         return text
     return dataclasses.replace(
@@ -118,7 +118,7 @@ def naming(model: ModelSpec) -> Naming:
         prefix="language_model.model.",
         head="language_model.lm_head",
         buffers=re.compile(r".*\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*"),
-        others=({"prefix": "model.language_model.", "head": "lm_head"},),
+        variations=({"prefix": "model.language_model.", "head": "lm_head"},),
     )
 
 

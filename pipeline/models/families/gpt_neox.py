@@ -63,9 +63,9 @@ def naming(model: ModelSpec) -> Naming:
             "mlp.dense_4h_to_h": "proj",
         },
         head="embed_out",
-        woven={"attention.query_key_value": model.head_size},
+        interleaved={"attention.query_key_value": model.head_size},
         buffers=re.compile(r".*\.inv_freq|.*\.attention\.(masked_)?bias"),
-        others=({"head": "lm_head"},),
+        variations=({"head": "lm_head"},),
     )
 
 

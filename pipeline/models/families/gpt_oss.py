@@ -39,9 +39,9 @@ def naming(model: ModelSpec) -> Naming:
     return llama.renamed(
         {"self_attn.sinks": "sinks", "mlp.router": "router"},
         experts=layers.STACKED_EXPERTS,
-        woven={"mlp.experts.gate_up_proj": 1},
+        interleaved={"mlp.experts.gate_up_proj": 1},
         transposed_experts=True,
-        others=({"experts": layers.separate_experts("mlp"), "transposed_experts": False},),
+        variations=({"experts": layers.separate_experts("mlp"), "transposed_experts": False},),
     )
 
 

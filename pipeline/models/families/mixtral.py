@@ -32,7 +32,7 @@ def naming(model: ModelSpec) -> Naming:
         {"experts": layers.separate_experts("block_sparse_moe")},
     )
     experts = layers.separate_experts("block_sparse_moe", numbered)
-    return llama.renamed({"block_sparse_moe.gate": "router"}, experts=experts, others=others)
+    return llama.renamed({"block_sparse_moe.gate": "router"}, experts=experts, variations=others)
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 def naming(model: ModelSpec) -> Naming:
     experts = layers.separate_experts("mlp")
-    return llama.renamed({"mlp.gate": "router"}, experts=experts, others=({"experts": layers.STACKED_EXPERTS},))
+    return llama.renamed({"mlp.gate": "router"}, experts=experts, variations=({"experts": layers.STACKED_EXPERTS},))
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:

@@ -11,26 +11,6 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 
 
-def held_bytes(
-    model: ModelSpec, packing: Packing | None, recipe: Recipe, holding: PackedLayout | None, itemsize: int
-) -> int:
-    """`itemsize` is of whatever was left as floats, or has to be widened."""
-    packed = [(part, span) for part, span in recipe.cuts if is_packed(packing, part)]
-    if not (packing and holding and packed) or (recipe.experts and packing.reordered):
-        return itemsize * math.prod(recipe.shape)
-    (_, span), inputs = packed[0], recipe.shape[-1]
-    assert span, "every matrix is cut"
-    if recipe.experts and holding.block_sizes:
-        # Both projections have one size of block, and the channels between them are padded to whole ones.
-        hidden = typical_groups(packing, "fc", model.hidden_size)
-        channels = typical_groups(packing, "proj", model.intermediate_size)[span.start : span.stop]
-        size = holding.block_size(hidden)
-        return recipe.experts * len(packed) * num_padded_columns(channels, size) * holding.row_bytes(hidden, size)
-    rows, groups = packed_rows(model, packing, recipe)
-    held = rows * holding.row_bytes(groups, holding.block_size(groups))
-    return held + itemsize * (math.prod(recipe.shape) - rows * inputs)
-
-
 def packed_rows(model: ModelSpec, packing: Packing, recipe: Recipe) -> tuple[int, Array]:
     """Returns how many of a matrix's rows are quantized, over all its experts, and the likely group of each input."""
     part, span = recipe.cuts[0]

@@ -1,0 +1,141 @@
+"""The sizes of a model, layer by layer. They are all that the memory and speed forecasts know of a model."""
+
+from typing import Literal
+
+from pipeline.spec.base import Frozen
+
+DTYPE_BITS = {
+    "float64": 64,
+    "float32": 32,
+    "float16": 16,
+    "bfloat16": 16,
+    "fp8": 8,
+    "int8": 8,
+    "int4": 4,
+    "fp4": 4,
+    "mxfp4": 4,
+}
+
+# How tensor parallelism divides a size: not at all, or in proportion to the rank's span of that name in its Shard.
+Split = Literal["replicated", "heads", "kv_heads", "mlp", "vocab"]
+
+TensorKind = Literal[
+    "matrix",  # multiplied in every step. It is the only kind that is quantized
+    "router",  # a mixture's, which is kept in float32
+    "embedding",  # the tokens', of which a step reads only a few rows
+    "encoder",  # a vision or audio tower's, which takes memory but is not read while text is generated
+    "other",  # norms, biases, attention sinks and learned positions
+]
+
+
+def dtype_bytes(dtype: str) -> float:
+    """Returns the bytes of one value of a float or quantized type, without its share of a scale."""
+    return DTYPE_BITS[dtype] / 8
+
+
+class ModuleRows(Frozen, frozen=True):
+    """The rows, or output channels, that one module contributes to a tensor."""
+
+    module: str  # "q", "fc", "head" and so on, as in `Packing.modules`
+    count: int
+    split: Split = "replicated"
+
+
+class TensorSizes(Frozen, frozen=True):
+    """One tensor of weights. A fused tensor, such as QKV, has the rows of several modules."""
+
+    kind: TensorKind
+    rows: tuple[ModuleRows, ...]
+    columns: int = 1
+    column_split: Split = "replicated"
+    per_expert: bool = False  # each of the layer's experts has such a tensor
+
+    @property
+    def weights(self) -> int:
+        """Returns the number of weights, for one expert if the tensor is `per_expert`."""
+        return sum(rows.count for rows in self.rows) * self.columns
+
+    @property
+    def is_head(self) -> bool:
+        return self.rows[0].module == "head"
+
+
+class LayerSizes(Frozen, frozen=True, cache_hash=True):
+    """One layer's weights, cache and state, before they are split over ranks."""
+
+    tensors: tuple[TensorSizes, ...]
+    mlp_width: int = 0  # channels of the MLP, or of one expert
+    num_experts: int = 0
+    experts_per_token: int = 0
+    attention_width: int = 0  # query heads × head size, or 0 if the layer does not attend to earlier tokens
+    kv_values: int = 0  # cached for each token. The bytes depend on the engine's type of KV cache
+    kv_split: Split = "kv_heads"  # a latent cache (MLA) is replicated
+    window: int | None = None  # the most tokens that the layer attends to
+    state_bytes: int = 0  # kept for each sequence, whatever its length, as by linear attention and Mamba
+    state_split: Split = "heads"
+
+    @property
+    def weights_per_expert(self) -> int:
+        return sum(tensor.weights for tensor in self.tensors if tensor.per_expert)
+
+    @property
+    def dense_weights(self) -> int:
+        """Returns the number of weights outside the experts."""
+        return sum(tensor.weights for tensor in self.tensors if not tensor.per_expert)
+
+    @property
+    def total_weights(self) -> int:
+        return self.dense_weights + self.num_experts * self.weights_per_expert
+
+    @property
+    def active_weights(self) -> int:
+        """Returns the number of weights that one token is computed with."""
+        return self.dense_weights + self.experts_per_token * self.weights_per_expert
+
+
+class ModelSizes(Frozen, frozen=True, cache_hash=True):
+    """A whole model's sizes. `models.sizes` derives them, and gives one rank's share."""
+
+    # A Shard's spans are parts of these four sizes, and of the layers.
+    vocab_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+
+    hidden_size: int
+    head_size: int
+    layers: tuple[LayerSizes, ...]
+    first_stage: tuple[TensorSizes, ...]  # the embeddings, and any encoder
+    last_stage: tuple[TensorSizes, ...]  # the final norm and the head
+    tied_head: bool = False  # the head counts once among the parameters, though a rank holds it as its own tensor
+
+    # These change the scratch memory that a step needs.
+    rotary_widths: tuple[int, ...] = ()  # one for each distinct table of cosines and sines
+    gated_mlp: bool = True
+    has_alibi: bool = False
+    has_sinks: bool = False
+    qk_norm_across_heads: bool = False
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def largest_mixture(self) -> LayerSizes | None:
+        """Returns the layer that has the most experts, or None for a dense model."""
+        layer = max(self.layers, key=lambda layer: layer.num_experts)
+        return layer if layer.num_experts else None
+
+    @property
+    def total_weights(self) -> int:
+        """Returns the number of parameters, as transformers counts them."""
+        return self._weights_outside_layers() + sum(layer.total_weights for layer in self.layers)
+
+    @property
+    def active_weights(self) -> int:
+        """Returns the number of parameters without the experts that a token does not choose."""
+        return self._weights_outside_layers() + sum(layer.active_weights for layer in self.layers)
+
+    def _weights_outside_layers(self) -> int:
+        tensors = self.first_stage + self.last_stage
+        return sum(tensor.weights for tensor in tensors if not (tensor.is_head and self.tied_head))
