@@ -7,27 +7,41 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config import Config
 from pipeline.errors import Failed
 from pipeline.forecast import cpu, gpu
-from pipeline.forecast.calibration import Lesson, calibration, read_lessons
-from pipeline.forecast.formula import Replica, weights_of
-from pipeline.forecast.ranges import EXTRAPOLATED, USUAL, Traffic, milliseconds, ranges, rounded, uncalibrated
+from pipeline.forecast.calibration import CalibrationSample, calibrate, read_calibration_samples
+from pipeline.forecast.formula import SpeedModel
+from pipeline.forecast.ranges import (
+    EXTRAPOLATED_SPREAD,
+    USUAL_SPREAD,
+    Traffic,
+    rounded_ms,
+    speed_ranges,
+    three_digits,
+    uncalibrated_speeds,
+)
+from pipeline.models.sizes import model_sizes
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.forecast import Estimate, Forecast, Load, Overheads, Range, Subject
+from pipeline.spec.forecast import Estimate, Forecast, Load, Overheads, Probed, Range, Subject
 from pipeline.spec.hardware import Device
-from pipeline.spec.step_profile import TENSORRT_LLM, Coverage
+from pipeline.spec.step_profile import TENSORRT_LLM
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.text import first_line, pluralize
 
-_LARGEST_BATCH = 1024
-_SATURATED = 0.95  # of the most that any batch gives, beyond which a larger one is not worth its memory
+_MAX_BATCH_SIZE = 1024
+_SATURATION = 0.95  # once a batch gives this share of the highest throughput, a larger one is not worth its memory
+_SECONDS_PER_HOUR = 3600
+
+_shape_digest = lru_cache(maxsize=8)(digest_of)
 
 
 class Deployment(NamedTuple):
+    """Replicas of an engine on a kind of device."""
+
     engine: EngineSpec
     device: Device
     replicas: int
@@ -35,224 +49,285 @@ class Deployment(NamedTuple):
     kv_cache_tokens: int | None = None  # in a replica's pool, where the KV cache is paged
 
 
-class _Footing(NamedTuple):
-    """A replica's formula, and how far it can be trusted."""
+class _ForecastBasis(NamedTuple):
+    """The formula for a deployment, and how far it can be trusted."""
 
-    replica: Replica
+    model: SpeedModel
     subject: Subject
-    basis: str
-    unknowns: list[str]  # what sets it apart from all that the formula was checked on
+    source: str  # a sentence that says where the device's rates are from
+    extrapolations: list[str]  # what sets the deployment apart from all that the formula was checked on
 
 
 class Forecaster:
-    """For the candidates of one plan. A CPU is probed only if the forecast `is_wanted`, or decides what is built."""
+    """Forecasts the speed of the deployments that one plan considers.
+
+    A CPU is probed only if the forecast `is_wanted`, or if the forecast decides what is built.
+    """
 
     def __init__(self, config: Config, *, is_wanted: bool) -> None:
-        self._config, self._settings = config, (settings := config.settings)
-        decides = settings.parallel.is_auto or bool(settings.evaluate.arrival_rate)
-        self._may_probe = decides or (is_wanted and settings.evaluate.speed and settings.launch.name == "local")
-        self._speculates = settings.speculate.name != "off"
-        # A bound on a tail needs a replica that keeps up at the slow end of the range, so the batch allows for that.
-        bounds_a_tail = any(name.endswith(("_p90_ms", "_p99_ms")) for name in settings.select.max or ())
-        self._headroom = EXTRAPOLATED if bounds_a_tail else USUAL
+        settings = config.settings
+        self._config = config
+        self._settings = settings
+        self._beams = settings.generation.num_beams
         self._sampled = settings.generation.temperature > 0
+        self._speculates = settings.speculate.name != "off"
         self.notes: list[str] = []
 
-    @property
-    def _lessons(self) -> list[Lesson]:
-        folder = absolute(self._settings.output_dir)
-        return self._config.cached(("lessons", folder), lambda: read_lessons(folder))
+        decides_engine = settings.parallel.is_auto or bool(settings.evaluate.arrival_rate)
+        is_timed_here = settings.evaluate.speed and settings.launch.name == "local"
+        self._may_probe = decides_engine or (is_wanted and is_timed_here)
+
+        # A bound on a tail needs a replica that keeps up at the slow end of the range, so the batch allows for that.
+        bounds_a_tail = any(metric.endswith(("_p90_ms", "_p99_ms")) for metric in settings.select.max or ())
+        self._headroom = EXTRAPOLATED_SPREAD if bounds_a_tail else USUAL_SPREAD
 
     def places(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
         """Returns how many requests run at once in a replica: its batch, or as many as a paged KV cache holds."""
-        tokens: float | None = deployment.kv_cache_tokens
-        if not tokens and backend(deployment.engine.backend).paged:  # it sizes its own pool
-            tokens = _tensorrt_llm_pool(deployment)
-        return self._requests_in(tokens, load, batch or deployment.engine.limits.max_batch_size)
+        batch = batch or deployment.engine.limits.max_batch_size
+        if deployment.kv_cache_tokens:
+            return _whole_requests(deployment.kv_cache_tokens / self._tokens_per_request(load), batch)
+        if get_backend(deployment.engine.backend).runner.is_paged:  # the backend sizes its own pool
+            return self._max_running_in_free_memory(deployment, load, batch)
+        return batch
 
-    def _requests_in(self, tokens: float | None, load: Load, batch: int) -> int:
-        if tokens is None:
+    def _max_running_in_free_memory(self, deployment: Deployment, load: Load, batch: int) -> int:
+        """Returns how many of a batch's requests a pool of TensorRT-LLM's size holds. All, if the memory is unknown."""
+        memory = deployment.device.memory
+        if not memory:
             return batch
-        per_request = load.input_len + self._settings.generation.num_beams * load.output_len
-        return max(1, min(batch, int(tokens / per_request)))
+        requests = gpu.requests_in_paged_cache(deployment.engine, memory, self._tokens_per_request(load), self._beams)
+        return _whole_requests(requests, batch)
+
+    def _tokens_per_request(self, load: Load) -> int:
+        """Returns the tokens that a finished request has in a paged KV cache, where beams share their prompt."""
+        return load.input_len + self._beams * load.output_len
 
     def batch_for(self, deployment: Deployment, load: Load) -> int:
-        """What a replica needs for its share of the load. At a rate, that allows for error and for bursts."""
-        if not (load.arrival_rate and (footing := self._footing(deployment, load))):
+        """Returns the batch size that a replica needs for its share of the load.
+
+        At an arrival rate, the size allows for the forecast's error and for bursts.
+        """
+        basis = self._basis(deployment, load) if load.arrival_rate else None
+        if not (load.arrival_rate and basis):
             return math.ceil((load.concurrency or 1) / deployment.replicas)
-        most, replica = self.places(deployment, load, _LARGEST_BATCH), footing.replica
+
+        def throughput(running: int) -> float:
+            return basis.model.at_batch_size(load, running).tokens_per_s
+
+        largest = self.places(deployment, load, _MAX_BATCH_SIZE)
         offered = load.arrival_rate / deployment.replicas * load.output_len
-        target = min(self._headroom * offered, _SATURATED * replica.running(load, most).tokens_per_s)
-        mean = 1 + bisect_left(range(1, most), target, key=lambda running: replica.running(load, running).tokens_per_s)
-        # In doublings, so that a calibration seldom asks for another engine.
-        return min(most, 1 << math.ceil(math.log2(mean + 2 * math.sqrt(mean))))
+        target = min(self._headroom * offered, _SATURATION * throughput(largest))
+        mean_running = 1 + bisect_left(range(1, largest), target, key=throughput)
+        with_bursts = mean_running + 2 * math.sqrt(mean_running)
+        # A power of two, so that a new calibration seldom asks for another engine.
+        return min(largest, 1 << math.ceil(math.log2(with_bursts)))
 
     def forecast(self, deployment: Deployment, load: Load, *, is_scenario: bool) -> Forecast | None:
-        """None for a device whose rates are not known."""
-        if not (footing := self._footing(deployment, load)):
-            return None
-        replica, learned = footing.replica, footing.replica.calibration
-        one_burst = (
-            is_scenario and load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
-        )
-        traffic = Traffic(load, deployment.replicas, self.places(deployment, load), one_burst)
-        unknowns = [] if learned.same_engine else list(footing.unknowns)
-        if load.arrival_rate:  # of which no run teaches anything
-            unknowns.append("an arrival rate")
-        limit_places = self._requests_in(_tensorrt_llm_pool(deployment), load, traffic.places)
-        found = ranges(replica, traffic, EXTRAPOLATED if unknowns else USUAL, limit_places)
+        """Returns the forecast under a load, or None for a device whose rates are not known.
 
-        estimate = None
-        # A queue would magnify the error that is to be learned, and the others are no error of the formula's.
-        if not (load.arrival_rate or self._speculates or self._settings.evaluate.prefix_reuse):
-            raw = uncalibrated(replica, traffic)
-            prefill_ms = milliseconds(raw.ttft_s) if is_scenario and traffic.share == 1 else None
-            estimate = Estimate(footing.subject, milliseconds(raw.tpot_s), prefill_ms)
-        hourly_price = (self._settings.hardware.price_per_hour or 0) * devices_of(deployment)
+        `is_scenario` says that the load is the very one that `evaluate` will time.
+        """
+        basis = self._basis(deployment, load)
+        if not basis:
+            return None
+        calibration = basis.model.calibration
+
+        extrapolations = [] if calibration.same_engine else list(basis.extrapolations)
+        if load.arrival_rate:  # no run calibrates a queue
+            extrapolations.append("an arrival rate")
+        spread = EXTRAPOLATED_SPREAD if extrapolations else USUAL_SPREAD
+
+        is_one_batch = load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
+        traffic = Traffic(load, deployment.replicas, self.places(deployment, load), is_scenario and is_one_batch)
+        limit_max_running = self._max_running_in_free_memory(deployment, load, traffic.max_running)
+        ranges = speed_ranges(basis.model, traffic, spread, limit_max_running)
+
         return Forecast(
             load=load,
-            running=round(found.speeds.running),
-            ttft_ms=found.ttft_ms,
-            tpot_ms=found.tpot_ms,
-            output_tokens_per_s=found.output_tokens_per_s,
-            prefill_bound=found.speeds.prefill.bound,
-            decode_bound=found.speeds.decode.bound,
-            basis=" ".join(self._basis(footing, unknowns)),
-            capacity_used=found.capacity_used,
-            price_per_million_tokens=_price(hourly_price, found.output_tokens_per_s) if hourly_price else None,
-            calibration=learned if learned.runs else None,
-            uncalibrated=estimate,
-            ttft_p90_ms=found.ttft_p90_ms,
-            ttft_p99_ms=found.ttft_p99_ms,
+            running=round(ranges.speeds.running),
+            ttft_ms=ranges.ttft_ms,
+            tpot_ms=ranges.tpot_ms,
+            output_tokens_per_s=ranges.output_tokens_per_s,
+            prefill_bound=ranges.speeds.prefill.bottleneck,
+            decode_bound=ranges.speeds.decode.bottleneck,
+            basis=" ".join(self._basis_sentences(basis, extrapolations)),
+            capacity_used=ranges.capacity_used,
+            price_per_million_tokens=self._price_per_million_tokens(deployment, ranges.output_tokens_per_s),
+            calibration=calibration if calibration.runs else None,
+            uncalibrated=self._uncalibrated_estimate(basis, traffic, is_scenario=is_scenario),
+            ttft_p90_ms=ranges.ttft_p90_ms,
+            ttft_p99_ms=ranges.ttft_p99_ms,
         )
 
-    def _basis(self, footing: _Footing, unknowns: list[str]) -> Iterator[str]:
-        yield footing.basis
-        learned = footing.replica.calibration
-        if learned.runs:
-            runs = pluralize(learned.runs, "earlier run")
-            yield f"It is calibrated by {runs} on this device, whose tokens took {learned.decode:g} times as long."
-        if unknowns:
-            yield f"The ranges are wider, since it is extrapolated to {', and to '.join(unknowns)}."
-        if footing.replica.no_faster_than and not learned.runs:
+    def _uncalibrated_estimate(self, basis: _ForecastBasis, traffic: Traffic, *, is_scenario: bool) -> Estimate | None:
+        """Returns the figures by which this run can calibrate later plans, or None if it cannot."""
+        # A queue would magnify the formula's error. What speculation and reuse save is no error of the formula's.
+        if traffic.load.arrival_rate or self._speculates or self._settings.evaluate.prefix_reuse:
+            return None
+        speeds = uncalibrated_speeds(basis.model, traffic)
+        times_a_lone_prompt = is_scenario and traffic.requests_per_replica == 1
+        prefill_ms = rounded_ms(speeds.ttft_s) if times_a_lone_prompt else None
+        return Estimate(basis.subject, rounded_ms(speeds.tpot_s), prefill_ms)
+
+    def _price_per_million_tokens(self, deployment: Deployment, tokens_per_s: Range) -> Range | None:
+        """Returns the price of a million output tokens, or None if the hardware has no price."""
+        price_per_hour = (self._settings.hardware.price_per_hour or 0) * devices_of(deployment)
+        if not price_per_hour:
+            return None
+        fastest_first = (tokens_per_s.high, tokens_per_s.expected, tokens_per_s.low)
+        return Range(*(three_digits(price_per_hour / _SECONDS_PER_HOUR / speed * 1e6) for speed in fastest_first))
+
+    def _basis_sentences(self, basis: _ForecastBasis, extrapolations: list[str]) -> Iterator[str]:
+        """Yields the sentences that tell the user what the forecast rests on."""
+        yield basis.source
+        calibration = basis.model.calibration
+        if calibration.runs:
+            runs = pluralize(calibration.runs, "earlier run")
+            yield f"It is calibrated by {runs} on this device, whose tokens took {calibration.decode:g} times as long."
+        if extrapolations:
+            yield f"The ranges are wider, since it is extrapolated to {', and to '.join(extrapolations)}."
+        if basis.model.no_faster_than and not calibration.runs:
             yield "Until a run measures it, no range goes beyond TensorRT-LLM's expected speed."
         if self._speculates:
             yield "It leaves speculation out."
 
-    def _footing(self, deployment: Deployment, load: Load) -> _Footing | None:
-        if not (footing := self._on_gpus(deployment) if deployment.device.is_gpu else self._on_cpu(deployment)):
+    def _basis(self, deployment: Deployment, load: Load) -> _ForecastBasis | None:
+        """Returns the deployment's formula, calibrated by earlier runs, or None if the device's rates are unknown."""
+        basis = self._gpu_basis(deployment) if deployment.device.is_gpu else self._cpu_basis(deployment)
+        if not basis:
             return None
-        learned = calibration(self._lessons, footing.subject, load)
-        return footing._replace(replica=replace(footing.replica, calibration=learned))
+        calibration = calibrate(self._calibration_samples(), basis.subject, load)
+        return basis._replace(model=replace(basis.model, calibration=calibration))
 
-    def _on_gpus(self, deployment: Deployment) -> _Footing | None:
-        engine, device, chosen = deployment.engine, deployment.device, backend(deployment.engine.backend)
-        if not (card := gpu.specifications(device, self._settings.hardware)):
+    def _calibration_samples(self) -> list[CalibrationSample]:
+        folder = absolute(self._settings.output_dir)
+        return self._config.cached(("calibration", folder), lambda: read_calibration_samples(folder))
+
+    def _gpu_basis(self, deployment: Deployment) -> _ForecastBasis | None:
+        """Returns the uncalibrated formula from the GPU's specifications, or None if those are not known."""
+        engine = deployment.engine
+        card = gpu.gpu_specifications(deployment.device, self._settings.hardware)
+        if not card:
             return None
-        profile = chosen.step_profile(engine)
-        replica = gpu.OnGpus(
-            model=engine.model,
-            layout=engine.parallel,
-            beams=self._settings.generation.num_beams,
-            sampled=self._sampled,
-            profile=profile,
-            rates=gpu.rates_of(engine, device, card),
-            widths=gpu.Widths.of(engine),
-        )
-        unknowns = _unmeasured(deployment, card.name, profile.measured)
-        if unknowns and chosen.stepped:
-            replica = replace(replica, no_faster_than=replace(replica, profile=TENSORRT_LLM))
-        rates = "that you stated" if card.name == "auto" else f"of hardware={card.name}"
+        rates = gpu.gpu_rates(engine, deployment.device, card)
+        model = gpu.gpu_speed_model(engine, rates, beams=self._beams, sampled=self._sampled)
+
+        extrapolations = _gpu_extrapolations(deployment, model, card.name)
+        uses_our_scheduler = get_backend(engine.backend).runner.uses_our_scheduler
+        if extrapolations and uses_our_scheduler:
+            model = replace(model, no_faster_than=replace(model, profile=TENSORRT_LLM))
+
+        whose_rates = "that you stated" if card.name == "auto" else f"of hardware={card.name}"
         figures = "published figures of TensorRT-LLM"
-        if chosen.stepped and profile.measured.gpus:
-            figures = f"measurements of backend={chosen.name} on the {' and '.join(profile.measured.gpus).upper()}"
-        name = f"{card.name} at {card.bandwidth_gb_s:g} GB/s and {card.float16_tflops:g} TFLOPS"
-        basis = f"It rests on the rates {rates}, and on {figures}."
-        return _Footing(replica, _subject(deployment, replica, name), basis, unknowns)
+        measured_gpus = model.profile.measured.gpus
+        if uses_our_scheduler and measured_gpus:
+            figures = f"measurements of backend={engine.backend} on the {' and '.join(measured_gpus).upper()}"
+        source = f"It rests on the rates {whose_rates}, and on {figures}."
 
-    def _on_cpu(self, deployment: Deployment) -> _Footing | None:
-        engine, layout = deployment.engine, deployment.engine.parallel
-        sharing = max(1, (deployment.device.ranks or 1) // layout.pp)  # a replica's stages take turns
-        threads = min(host_cores(), sharing * deployment.threads)
-        if not (probe := backend(engine.backend).probe):
+        device_name = f"{card.name} at {card.bandwidth_gb_s:g} GB/s and {card.float16_tflops:g} TFLOPS"
+        return _ForecastBasis(model, _subject(deployment, model, device_name), source, extrapolations)
+
+    def _cpu_basis(self, deployment: Deployment) -> _ForecastBasis | None:
+        """Returns the uncalibrated formula from a probe of this machine, or None if there is no probe to go by."""
+        engine = deployment.engine
+        concurrent_ranks = max(1, (deployment.device.ranks or 1) // engine.parallel.pp)  # a replica's stages take turns
+        threads = min(host_cores(), concurrent_ranks * deployment.threads)
+        results = self._probe_results(engine, threads)
+        if not results:
             return None
-        try:
-            found = cpu.probed(probe, engine.versions, cpu.kernels_of(engine), threads, may_probe=self._may_probe)
-        except (Failed, OSError) as error:
-            found, self._may_probe = None, False
-            self.notes.append(f"There is no forecast of speed. {first_line(error).rstrip('.')}.")
-        if not found:
-            return None
-        overheads, layers, head = found
-        replica = cpu.OnCpu(
-            model=engine.model,
-            layout=layout,
-            beams=self._settings.generation.num_beams,
+
+        overheads, layer_kernel, head_kernel = results
+        model = cpu.CpuSpeedModel(
+            sizes=model_sizes(engine.model),
+            layout=engine.parallel,
+            beams=self._beams,
             sampled=self._sampled,
-            profile=backend(engine.backend).step_profile(engine),
+            profile=get_backend(engine.backend).runner.step_profile(engine),
             overheads=Overheads(*overheads.seconds),
-            layers=layers.seconds,
-            head=head.seconds,
-            sharing=sharing,
+            layer_kernel_s=layer_kernel.seconds,
+            head_kernel_s=head_kernel.seconds,
+            concurrent_ranks=concurrent_ranks,
         )
-        disturbed = max((each.when for each in found if each.busy), default=None)
-        unknowns = {
-            "idle cores (other work ran during the probe)": disturbed,
+
+        disturbed_at = max((result.when for result in results if result.busy), default=None)
+        device_name = f"{host_cores()} cores of {cpu_model_name()}"
+        if disturbed_at:  # the runs that calibrate a disturbed probe must not calibrate the probe that replaces it
+            device_name += f", busy at {disturbed_at:.0f}"
+
+        applies = {
+            "idle cores (other work ran during the probe)": bool(disturbed_at),
             "other hosts": self._settings.launch.name != "local",
-            "a split model": layout.world_size > 1,
-            "a mixture": engine.model.experts,
+            "a split model": engine.parallel.world_size > 1,
+            "a mixture": bool(model.costs.experts),
             "fp8": engine.precision == "fp8",
-            "a model that fits the processor's caches": weights_of(engine.model).active < cpu.CACHED_WEIGHTS,
+            "a model that fits the processor's caches": model.costs.active_layer_weights < cpu.CACHED_WEIGHTS,
         }
-        # What runs say of a probe that was disturbed is not true of the one that replaces it.
-        name = f"{host_cores()} cores of {cpu_model_name()}" + (f", busy at {disturbed:.0f}" if disturbed else "")
-        basis = f"It rests on a probe of this machine with {pluralize(threads, 'thread')}."
-        subject = _subject(deployment, replica, name)
-        return _Footing(replica, subject, basis, [what for what, applies in unknowns.items() if applies])
+        extrapolations = [reason for reason in applies if applies[reason]]
+        source = f"It rests on a probe of this machine with {pluralize(threads, 'thread')}."
+        return _ForecastBasis(model, _subject(deployment, model, device_name), source, extrapolations)
+
+    def _probe_results(self, engine: EngineSpec, threads: int) -> list[Probed] | None:
+        """Returns the times of the overheads, the layers' kernel and the head's, or None if they cannot be had.
+
+        A probe that fails adds a note, and is not tried again.
+        """
+        probe = get_backend(engine.backend).runner.cpu_probe
+        if not probe:
+            return None
+        kernels = cpu.layer_and_head_kernels(engine)
+        try:
+            return cpu.probed(probe, engine.versions, kernels, threads, may_probe=self._may_probe)
+        except (Failed, OSError) as error:
+            self._may_probe = False
+            self.notes.append(f"There is no forecast of speed. {first_line(error).rstrip('.')}.")
+            return None
 
 
 def devices_of(deployment: Deployment) -> int:
-    """A rank has a GPU to itself, but the ranks on a host share its CPU."""
+    """Returns how many devices a deployment takes. A rank has a GPU to itself, but a host's ranks share its CPU."""
     ranks = deployment.engine.parallel.world_size * deployment.replicas
-    return ranks if deployment.device.is_gpu else math.ceil(ranks / (deployment.device.ranks or ranks))
+    if deployment.device.is_gpu:
+        return ranks
+    return math.ceil(ranks / (deployment.device.ranks or ranks))
 
 
-def _tensorrt_llm_pool(deployment: Deployment) -> float | None:
-    """Returns the tokens that TensorRT-LLM's KV cache would hold, or None if the device's memory is unknown."""
-    engine, memory = deployment.engine, deployment.device.memory
-    return gpu.paged_tokens(engine.model, engine.parallel, gpu.Widths.of(engine), memory) if memory else None
+def _whole_requests(requests: float, batch: int) -> int:
+    """Returns a number of requests, rounded down and kept between 1 and the batch size."""
+    return max(1, min(batch, int(requests)))
 
 
-def _unmeasured(deployment: Deployment, gpu_name: str, measured: Coverage) -> list[str]:
+def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str) -> list[str]:
     """Returns what sets this deployment apart from all that its backend was timed on."""
+    measured = model.profile.measured
     if not measured.gpus:
         return ["this backend, which nobody has measured"]
-    engine, layout = deployment.engine, deployment.engine.parallel
-    precision = backend(engine.backend).held_precision(engine)
-    unknowns = {
+
+    layout = model.layout
+    weight_dtype = get_backend(deployment.engine.backend).weight_dtype(deployment.engine)
+    applies = {
         "this GPU": gpu_name not in measured.gpus,
-        precision: precision not in measured.precisions,
-        "a mixture": engine.model.experts and not measured.mixtures,
+        weight_dtype: weight_dtype not in measured.precisions,
+        "a mixture": bool(model.costs.experts) and not measured.mixtures,
         "a split model": layout.world_size > 1 and not measured.split_models,
         "several stages that are each split": layout.tp > 1 and layout.pp > 1 and measured.split_models,
         "several hosts": (deployment.device.ranks or math.inf) < layout.world_size,
     }
-    return [what for what, applies in unknowns.items() if applies]
+    return [reason for reason in applies if applies[reason]]
 
 
-def _subject(deployment: Deployment, replica: Replica, device: str) -> Subject:
-    engine, weights = deployment.engine, weights_of(deployment.engine.model)
+def _subject(deployment: Deployment, model: SpeedModel, device_name: str) -> Subject:
+    """Returns what a run of this deployment must share with a later plan to calibrate it."""
+    engine = deployment.engine
     placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
     if not deployment.device.is_gpu:
         placement += f" × dp {deployment.replicas} × {pluralize(deployment.threads, 'thread')}"
-    size = int(weights.active + weights.head)
-    shape, revision = _shape_digest(engine.model), replica.profile.revision
-    return Subject(device, engine.backend, size, engine.precision, shape, placement, revision, replica.sampled)
-
-
-_shape_digest = lru_cache(maxsize=8)(digest_of)
-
-
-def _price(an_hour: float, tokens_per_s: Range) -> Range:
-    speeds = (tokens_per_s.high, tokens_per_s.expected, tokens_per_s.low)
-    return Range(*(rounded(an_hour / 3600 / speed * 1e6) for speed in speeds))
+    return Subject(
+        device=device_name,
+        backend=engine.backend,
+        parameters=model.costs.active_layer_weights + model.costs.head_weights,
+        precision=engine.precision,
+        model=_shape_digest(engine.model),
+        placement=placement,
+        revision=model.profile.revision,
+        sampled=model.sampled,
+    )

@@ -1,117 +1,106 @@
-"""What the records of earlier runs say of the formula: each has its forecast beside what it measured."""
+"""Correcting the formula by earlier runs, whose records hold their forecast beside what they measured."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import msgspec
+from pipeline.errors import Refused
+from pipeline.forecast.ranges import three_digits
+from pipeline.spec.forecast import Calibration, Load, Subject
+from pipeline.spec.record import FINISHED_STATUSES, RunResult
+from pipeline.store.runs import newest_runs
 
-from pipeline.backends import backend
-from pipeline.spec.base import Frozen
-from pipeline.spec.forecast import Calibration, Forecast, Load, Subject
-from pipeline.spec.record import FINISHED_STATUSES, RECORD_VERSION
-from pipeline.spec.work import Generation
-from pipeline.store.records import SIDE_BY_SIDE
-
-_MOST_READ, _MOST_USED = 100, 5
-_SIZES_APART = 10  # a model that is so many times larger or smaller is bound by other things
-_MOST_WRONG = 1000  # a record that is so many times off the formula is damaged
-_LIKENESS = ("precision", "model", "placement", "sampled")  # the weightiest first
+_MAX_RUNS_READ = 100
+_MAX_RUNS_USED = 5
+_MAX_SIZE_RATIO = 10  # a model that is so many times larger or smaller has other bottlenecks
+_MAX_TIME_RATIO = 1000  # a record that is so many times off the formula is damaged
 
 
-class Lesson(NamedTuple):
-    """One run's measured times over the formula's."""
+class CalibrationSample(NamedTuple):
+    """The ratios of one run's measured times to the formula's times."""
 
     subject: Subject
     load: Load
     decode: float
     prefill: float | None
-    old_sampler: bool = False  # it sampled, in a release that did so row by row and left that out of the forecast
 
 
-class _Result(Frozen, frozen=True):
-    format_version: int
-    status: str
-    metrics: dict[str, float | None]
-    forecast: Forecast
+def read_calibration_samples(output_dir: Path) -> list[CalibrationSample]:
+    """Returns a sample for each recent run that gives one, the newest first. Unreadable records are skipped."""
+    samples = []
+    for run in islice(newest_runs(output_dir), _MAX_RUNS_READ):
+        with suppress(Refused, OSError):
+            sample = _sample_of(run.read_result(with_answers=False))
+            if sample and not run.ran_side_by_side():
+                samples.append(sample)
+    return samples
 
 
-class _Plan(Frozen, frozen=True):
-    generation: Generation
-
-
-def read_lessons(output_dir: Path) -> list[Lesson]:
-    """The newest first. A record that cannot be read teaches nothing."""
-    lessons = []
-    for file in islice(_results(output_dir), _MOST_READ):
-        with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
-            result = msgspec.json.decode(file.read_bytes(), type=_Result)
-            if not (file.parent / SIDE_BY_SIDE).exists() and (lesson := _lesson(result)):
-                lessons.append(_with_sampling(lesson, file.parent))
-    return lessons
-
-
-def _with_sampling(lesson: Lesson, folder: Path) -> Lesson:
-    """Returns the lesson with whether its run sampled, which an older release recorded only in the plan."""
-    if lesson.subject.sampled is not None:
-        return lesson
-    plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=_Plan)
-    sampled = plan.generation.temperature > 0
-    return lesson._replace(subject=msgspec.structs.replace(lesson.subject, sampled=sampled), old_sampler=sampled)
-
-
-def _results(output_dir: Path) -> Iterator[Path]:
-    folders = [*output_dir.glob("runs/*"), *output_dir.glob("sweeps/*")]
-    for folder in sorted(folders, key=lambda folder: folder.name, reverse=True):  # their names begin with the time
-        yield from [folder / "result.json"] if folder.parent.name == "runs" else sorted(folder.glob("*/result.json"))
-
-
-def _lesson(result: _Result) -> Lesson | None:
-    estimate, finished = result.forecast.uncalibrated, result.status in FINISHED_STATUSES
-    if not (estimate and finished and result.format_version <= RECORD_VERSION):
+def _sample_of(result: RunResult) -> CalibrationSample | None:
+    """Returns a run's sample, or None unless the run finished and has both an estimate and a measurement."""
+    forecast = result.forecast
+    if not (forecast and forecast.uncalibrated and result.status in FINISHED_STATUSES):
         return None
 
-    def ratio(metric: str, expected: float | None) -> float | None:
-        found = (result.metrics.get(metric) or 0) / expected if expected else 0
-        return found if 1 / _MOST_WRONG < found < _MOST_WRONG else None
+    estimate = forecast.uncalibrated
+    decode = _plausible_ratio(result.metrics.get("tpot_ms"), estimate.tpot_ms)
+    prefill = _plausible_ratio(result.metrics.get("ttft_ms"), estimate.prefill_ms)
+    if decode is None:
+        return None
+    return CalibrationSample(estimate.subject, forecast.load, decode, prefill)
 
-    decode, prefill = ratio("tpot_ms", estimate.tpot_ms), ratio("ttft_ms", estimate.prefill_ms)
-    return Lesson(estimate.subject, result.forecast.load, decode, prefill) if decode else None
+
+def _plausible_ratio(measured: float | None, expected: float | None) -> float | None:
+    """Returns measured / expected, or None if either is missing or the ratio shows that the record is damaged."""
+    if not (measured and expected):
+        return None
+    ratio = measured / expected
+    return ratio if 1 / _MAX_TIME_RATIO < ratio < _MAX_TIME_RATIO else None
 
 
-def calibration(lessons: Sequence[Lesson], subject: Subject, load: Load) -> Calibration:
-    """The median of the latest runs on this device and backend, among those that are most like this one."""
-
-    def likeness(lesson: Lesson) -> tuple[bool, ...]:
-        same = (getattr(lesson.subject, name) == getattr(subject, name) for name in _LIKENESS)
-        return (*same, lesson.load.concurrency == load.concurrency, lesson.load == load)
-
-    def closest(some: Sequence[Lesson]) -> list[Lesson]:
-        best = max(map(likeness, some), default=())
-        return [lesson for lesson in some if likeness(lesson) == best][:_MOST_USED]
-
-    usable = [lesson for lesson in lessons if _applies(lesson, subject)]
-    if not (alike := closest(usable)):
+def calibrate(samples: Sequence[CalibrationSample], subject: Subject, load: Load) -> Calibration:
+    """Returns the median ratios of the latest runs on this device and backend that are most like this plan."""
+    comparable = [sample for sample in samples if _is_comparable(sample.subject, subject)]
+    closest = _most_similar(comparable, subject, load)
+    if not closest:
         return Calibration()
-    decode = _middle([lesson.decode for lesson in alike])
-    alone = closest([lesson for lesson in usable if lesson.prefill and lesson.subject.precision == subject.precision])
-    prefill = _middle([lesson.prefill for lesson in alone if lesson.prefill]) if alone else decode
-    return Calibration(len(alike), prefill, decode, alike[0].subject == subject)
+    decode = _median_ratio([sample.decode for sample in closest])
+
+    with_prefill = [sample for sample in comparable if sample.prefill and sample.subject.precision == subject.precision]
+    prefill_ratios = [sample.prefill for sample in _most_similar(with_prefill, subject, load) if sample.prefill]
+    prefill = _median_ratio(prefill_ratios) if prefill_ratios else decode
+    return Calibration(len(closest), prefill, decode, same_engine=closest[0].subject == subject)
 
 
-def _applies(lesson: Lesson, subject: Subject) -> bool:
-    """Returns whether the run's error says anything of the formula's error for this subject."""
-    run = lesson.subject
-    if (run.device, run.backend, run.revision) != (subject.device, subject.backend, subject.revision):
+def _is_comparable(run: Subject, plan: Subject) -> bool:
+    """Returns whether the formula's error for a run says anything about its error for a plan."""
+    if (run.device, run.backend, run.revision) != (plan.device, plan.backend, plan.revision):
         return False
-    if lesson.old_sampler and backend(subject.backend).stepped:  # the others sample by themselves
-        return False
-    return subject.parameters / _SIZES_APART < run.parameters < subject.parameters * _SIZES_APART
+    return plan.parameters / _MAX_SIZE_RATIO < run.parameters < plan.parameters * _MAX_SIZE_RATIO
 
 
-def _middle(ratios: Sequence[float]) -> float:
-    return float(f"{math.exp(median(map(math.log, ratios))):.3g}")
+def _most_similar(samples: Sequence[CalibrationSample], subject: Subject, load: Load) -> list[CalibrationSample]:
+    """Returns the first few of the samples that tie for being most like this subject and load."""
+
+    def similarity(sample: CalibrationSample) -> tuple[bool, ...]:
+        """Returns what the sample has in common with the plan, the most important thing first."""
+        return (
+            sample.subject.precision == subject.precision,
+            sample.subject.model == subject.model,
+            sample.subject.placement == subject.placement,
+            sample.subject.sampled == subject.sampled,
+            sample.load.concurrency == load.concurrency,
+            sample.load == load,
+        )
+
+    best = max(map(similarity, samples), default=())
+    return [sample for sample in samples if similarity(sample) == best][:_MAX_RUNS_USED]
+
+
+def _median_ratio(ratios: Sequence[float]) -> float:
+    """Returns the median on a logarithmic scale, to three significant digits."""
+    return three_digits(math.exp(median(map(math.log, ratios))))

@@ -1,4 +1,4 @@
-"""A step on a CPU, from the times of the backend's own kernels on this machine. They are probed once and remembered."""
+"""The time of a step on a CPU, from the backend's own kernels, which a probe times once on this machine."""
 
 import math
 import time
@@ -9,73 +9,129 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from pipeline.backends import backend
-from pipeline.forecast.formula import Replica, Step, weights_of
+from pipeline.backends import get_backend
+from pipeline.forecast.formula import SpeedModel, StepTime
 from pipeline.launch.planning import HUGE_PAGES_ENV
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.forecast import PROBED_ROWS, Kernel, Overheads, Probed
+from pipeline.spec.sizes import DTYPE_BITS, dtype_bytes
 from pipeline.store.memo import recall, remember
 from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.system.processes import SubprocessCall
 
 PROBE_VERSION = 1  # raise it whenever the probe would time something else
-CACHED_WEIGHTS = 20e6  # a model with fewer is read from the caches, which the probe avoids
-_BUSY_KEPT_S = 600  # a probe that other work disturbed is made again after this
+CACHED_WEIGHTS = 20e6  # a model with fewer weights is read from the processor's caches, which the probe avoids
+_BUSY_RESULT_LIFETIME_S = 600  # a probe that other work disturbed is repeated after this
+_USUAL_PUBLISHED_GROUP_SIZE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnCpu(Replica):
+class CpuSpeedModel(SpeedModel):
+    """The formula for a replica whose ranks share a CPU."""
+
     overheads: Overheads
-    layers: Sequence[float]  # the times of their kernel
-    head: Sequence[float]
-    sharing: int  # ranks that compute at once, on the cores that were probed
+    # The seconds for each weight, at each of PROBED_ROWS.
+    layer_kernel_s: Sequence[float]
+    head_kernel_s: Sequence[float]
+    concurrent_ranks: int  # that compute at once, on the cores that were probed
 
-    def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
-        model, weights, costs, tp = self.model, weights_of(self.model), self.overheads, self.layout.tp
-        touched, share = weights.touched(tokens), self.sharing / tp
-        products = (
-            (weights.shared, self.layers, tokens),
-            (touched * weights.expert, self.layers, tokens * weights.chosen / touched),
-            (weights.head, self.head, requests),
+    def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
+        overheads = self.overheads
+        num_layers = self.sizes.num_layers
+        reading_s, multiplying_s = self._matrix_times(tokens, rows)
+
+        cached_channels = self.sum_over_layers(self.costs.attention_width, cached, rows)
+        # Reading and writing a float of state moves as many bytes as reading a channel's key and value.
+        cached_channels += rows * self.costs.state_bytes / dtype_bytes("float32")
+        scored_channels = self.sum_over_layers(self.costs.attention_width, pairs, tokens)
+
+        share_of_probed_cores = self.concurrent_ranks / self.layout.tp
+        return StepTime(
+            memory=share_of_probed_cores * (reading_s + cached_channels * overheads.cached),
+            compute=share_of_probed_cores * (multiplying_s + scored_channels * overheads.pair),
+            link=2 * num_layers * overheads.layer * math.log2(self.layout.tp),  # each all-reduce cuts the graph
+            fixed=num_layers * (overheads.layer + tokens * overheads.token),
         )
-        reading = sum(count * times[0] for count, times, _ in products)  # one row waits only for the memory
-        multiplying = sum(count * _at(times, rows) for count, times, rows in products) - reading
-        channels = model.num_layers * model.num_heads * model.head_size
-        return Step(
-            share * (reading + channels * cached * costs.cached),
-            share * (multiplying + channels * pairs * costs.pair),
-            2 * model.num_layers * costs.layer * math.log2(tp),  # each all-reduce cuts the graph
-            model.num_layers * (costs.layer + tokens * costs.token),
-        )
+
+    def _matrix_times(self, tokens: float, rows: float) -> tuple[float, float]:
+        """Returns the seconds that the products spend reading weights, and the rest of their time."""
+        # Each product's weights, its kernel's times, and the rows of its input.
+        products: list[tuple[float, Sequence[float], float]] = [(self.costs.dense_weights, self.layer_kernel_s, tokens)]
+        for group in self.costs.experts:
+            touched = group.expected_touched(tokens)
+            rows_per_expert = tokens * group.experts_per_token / touched
+            products.append((touched * group.weights_per_expert, self.layer_kernel_s, rows_per_expert))
+        products.append((self.costs.head_weights, self.head_kernel_s, rows))
+
+        reading_s = 0.0
+        total_s = 0.0
+        for weights, kernel_s, input_rows in products:
+            reading_s += weights * kernel_s[0]  # a product of one row waits only for the memory
+            total_s += weights * _seconds_per_weight(kernel_s, input_rows)
+        return reading_s, total_s - reading_s
 
 
-def _at(times: Sequence[float], rows: float) -> float:
-    return float(np.interp(rows, PROBED_ROWS, times)) * max(1, rows / PROBED_ROWS[-1])
+def _seconds_per_weight(kernel_s: Sequence[float], rows: float) -> float:
+    """Returns a kernel's time at so many rows: interpolated among PROBED_ROWS, and proportional beyond them."""
+    return float(np.interp(rows, PROBED_ROWS, kernel_s)) * max(1, rows / PROBED_ROWS[-1])
 
 
-def kernels_of(engine: EngineSpec) -> tuple[Kernel, Kernel]:
-    """The layers', and the head's."""
-    if (held := backend(engine.backend).held_precision(engine)) not in ("int8", "int4"):
+def layer_and_head_kernels(engine: EngineSpec) -> tuple[Kernel, Kernel]:
+    """Returns the kernel that the engine's layers use, and the kernel that its head uses."""
+    weight_dtype = get_backend(engine.backend).weight_dtype(engine)
+    if weight_dtype not in ("int8", "int4"):
         return Kernel(), Kernel()
-    bits = int(held[-1])
-    if how := engine.quantization:
-        layers = Kernel(bits, how.group_size, how.uses_scale_search(bits))
-        return layers, Kernel(8, how.group_size) if how.uses_scale_search(bits) else layers
-    return Kernel(bits, 128, zero_points=True), Kernel()  # as most publishers have it
+
+    bits = DTYPE_BITS[weight_dtype]
+    quantization = engine.quantization
+    if not quantization:  # it was published quantized, most likely in this way
+        return Kernel(bits, _USUAL_PUBLISHED_GROUP_SIZE, zero_points=True), Kernel()
+    if quantization.uses_scale_search(bits):
+        return Kernel(bits, quantization.group_size, zero_points=True), Kernel(8, quantization.group_size)
+    return Kernel(bits, quantization.group_size), Kernel(bits, quantization.group_size)
 
 
 def probed(
     function: str, versions: Mapping[str, str], kernels: Sequence[Kernel], threads: int, *, may_probe: bool
 ) -> list[Probed] | None:
-    """The overheads, and then each kernel. Raises Failed or OSError if the probe does not run."""
-    machine, wanted = (PROBE_VERSION, cpu_model_name(), host_cores(), threads, versions), (None, *kernels)
-    known = {what: found for what in wanted if (found := recall("probes", (machine, what), Probed))}
-    stale = {what for what, found in known.items() if found.busy and time.time() > found.when + _BUSY_KEPT_S}
-    if may_probe and (missing := [what for what in dict.fromkeys(wanted) if what not in known or what in stale]):
-        with TemporaryDirectory(prefix="pipeline-probe-") as folder:
-            asked, log = (missing, threads, Path(folder)), Path(folder, "log")
-            with SubprocessCall(function, asked, "The probe of this machine", log, HUGE_PAGES_ENV) as call:
-                known |= zip(missing, call.recv(), strict=True)
-        for what in missing:
-            remember("probes", (machine, what), known[what])
-    return [known[what] for what in wanted] if known.keys() == set(wanted) else None
+    """Returns this machine's measured overheads and then each kernel's times, or None if any is not known.
+
+    With `may_probe`, `function` measures in a child process whatever is not remembered. Raises Failed or OSError if
+    that probe does not run.
+    """
+    machine = (PROBE_VERSION, cpu_model_name(), host_cores(), threads, versions)
+    wanted = (None, *kernels)  # None stands for the overheads
+
+    results = {}
+    to_measure = []
+    for kernel in dict.fromkeys(wanted):
+        result = recall("probes", (machine, kernel), Probed)
+        if result:
+            results[kernel] = result
+        if not result or _is_stale(result):
+            to_measure.append(kernel)
+
+    if may_probe and to_measure:
+        for kernel, result in zip(to_measure, _run_probe(function, to_measure, threads), strict=True):
+            results[kernel] = result
+            remember("probes", (machine, kernel), result)
+
+    if results.keys() != set(wanted):
+        return None
+    return [results[kernel] for kernel in wanted]
+
+
+def _is_stale(result: Probed) -> bool:
+    """Returns whether other work disturbed a probe, long enough ago to try again."""
+    return result.busy and time.time() > result.when + _BUSY_RESULT_LIFETIME_S
+
+
+def _run_probe(function: str, kernels: list[Kernel | None], threads: int) -> list[Probed]:
+    """Returns what the backend's probe, run in a child process, measures of each kernel."""
+    with TemporaryDirectory(prefix="pipeline-probe-") as folder:
+        argument = (kernels, threads, Path(folder))
+        with SubprocessCall(
+            function, argument, "The probe of this machine", Path(folder, "log"), HUGE_PAGES_ENV
+        ) as call:
+            results: list[Probed] = call.recv()
+    return results

@@ -1,24 +1,27 @@
-"""From the time of one step to the speeds of one replica under a load. `gpu` and `cpu` give that time."""
+"""From the time of one step to the speeds of one replica under a load. `gpu` and `cpu` give the time of a step."""
 
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from typing import NamedTuple, Self
 
-from pipeline.models.parts import parameters
+from pipeline.forecast.model_costs import ByWindow, ModelCosts, model_costs
 from pipeline.spec.forecast import Bottleneck, Calibration, Load
-from pipeline.spec.model import Layout, ModelSpec
+from pipeline.spec.model import Layout
+from pipeline.spec.sizes import ModelSizes
 from pipeline.spec.step_profile import TENSORRT_LLM, StepProfile
 
-PROMPTS_AHEAD = 0.96  # of a new one, for each doubling of the batch. It is fitted with the GPU's constants
-_TAILS = (0.1, 0.01)  # the shares of requests that take longer than p90 and p99
-_FINENESS = 16  # a mean number of requests is found to within its inverse
+# The prompts that are ahead of a new request, for each doubling of the batch. It is fitted with the GPU's constants.
+PROMPTS_AHEAD = 0.96
+_TAIL_SHARES = (0.1, 0.01)  # of requests, that take longer than p90 and p99
+_STEPS_PER_REQUEST = 16  # the mean number of running requests is found to within 1/16
+_MAX_PREFILL_UTILIZATION = 0.95  # keeps the queue of prompts finite
 
 
-class Step(NamedTuple):
-    """The seconds that one forward step takes."""
+class StepTime(NamedTuple):
+    """The seconds that one forward step takes, by cause."""
 
     memory: float
     compute: float
@@ -33,200 +36,236 @@ class Step(NamedTuple):
 
     @property
     def seconds(self) -> float:
+        """Returns the whole time of the step."""
         return max(self.device, self.host) if self.overlapped else self.device + self.host
 
     @property
-    def bound(self) -> Bottleneck:
+    def bottleneck(self) -> Bottleneck:
         if self.host > self.device:
             return "the host"
-        times: dict[Bottleneck, float] = {
+        seconds: dict[Bottleneck, float] = {
             "memory bandwidth": self.memory,
             "compute": self.compute,
             "interconnect": self.link,
         }
-        return max(times, key=times.__getitem__)
+        return max(seconds, key=lambda cause: seconds[cause])
 
 
-class _Steps(NamedTuple):
-    prefill: Step  # of a prompt by itself
-    decode: Step
-    joining_s: float  # what a new request's prompt adds to the time of the requests that are decoding
+class _BatchSteps(NamedTuple):
+    """The times of the steps that a batch of some size takes."""
+
+    prefill: StepTime  # of a prompt by itself
+    decode: StepTime
+    stall_s: float  # what a new request's prompt adds to the time of the requests that are decoding
 
 
-class Speeds(NamedTuple):
-    running: float
+class ReplicaSpeeds(NamedTuple):
+    """The latency and throughput of one replica."""
+
+    running: float  # requests at once
     ttft_s: float
     tpot_s: float
-    latency_s: float  # of a request that has its place in the batch
+    latency_s: float  # of a whole request, once it is running
     tokens_per_s: float
-    prefill: Step
-    decode: Step
+    prefill: StepTime
+    decode: StepTime
     ttft_tails_s: tuple[float, ...] = ()  # p90 and p99
 
 
-class Weights(NamedTuple):
-    """Counts of a model's weights."""
-
-    shared: float  # in the layers, that every token meets
-    expert: float  # one expert's, over all layers
-    experts: int
-    chosen: int
-    head: int
-
-    @property
-    def active(self) -> float:
-        return self.shared + self.chosen * self.expert
-
-    def touched(self, tokens: float) -> float:
-        """How many experts so many tokens choose between them."""
-        return float(self.experts * (1 - (1 - self.chosen / self.experts) ** tokens))
-
-
-@lru_cache(maxsize=64)
-def weights_of(model: ModelSpec) -> Weights:
-    total, head = parameters(model), model.vocab_size * model.hidden_size
-    count, chosen = (model.experts.count, model.experts.chosen) if model.experts else (1, 1)
-    expert = (total - parameters(model, active=True)) / max(count - chosen, 1)
-    return Weights(total - head * (2 - model.tied_head) - count * expert, expert, count, chosen, head)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Replica(ABC):
-    model: ModelSpec
+class SpeedModel(ABC):
+    """The formula for the speed of one replica. A subclass gives the time of a step on its kind of device."""
+
+    sizes: ModelSizes
     layout: Layout
     beams: int = 1
     sampled: bool = False  # requests have a temperature
     profile: StepProfile = TENSORRT_LLM
-    no_faster_than: "Replica | None" = None  # whose steps are taken where they are slower
+    no_faster_than: "SpeedModel | None" = None  # whose step times are taken where they are longer
     prompts_ahead: float = PROMPTS_AHEAD
     calibration: Calibration = Calibration()  # noqa: RUF009 - it is frozen
 
     @abstractmethod
-    def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
-        """Returns the device's time for a step that reads `cached` KV positions and scores `pairs` in prompts."""
+    def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
+        """Returns the device's time for a step of so many tokens, which gives logits for `rows` sequences.
 
-    def slowed(self, factor: float) -> Self:
-        """Returns the replica with every step taking `factor` times as long."""
-        learned = self.calibration
-        return replace(self, calibration=Calibration(prefill=factor * learned.prefill, decode=factor * learned.decode))
+        The step reads `cached` positions of the KV cache, and scores `pairs` pairs of positions within prompts.
+        """
 
-    def running(self, load: Load, running: float) -> Speeds:
-        """With so many requests in the batch, each replaced as it finishes."""
-        answer = load.output_len
-        requests = max(running / self._busy_stages, 1)  # in one step
-        alone, decode, joining = self._steps(load, requests)
-        # With long prompts, those of other requests are most of the time between two tokens.
-        tpot = self.calibration.decode * (decode.seconds + (requests - 1) / answer * joining)
-        ttft = prefill = self.calibration.prefill * alone.seconds
+    @cached_property
+    def costs(self) -> ModelCosts:
+        return model_costs(self.sizes, self.layout.tp)
+
+    def sum_over_layers(self, per_position: ByWindow, positions: float, queries: float) -> float:
+        """Returns a cost for each position, summed over the layers and the positions that so many queries attend to.
+
+        Where the backend evicts what lies beyond a layer's window, a query attends to no more than the window.
+        """
+        total = 0.0
+        for window, cost in per_position.items():
+            if window and self.profile.evicts_beyond_window:
+                total += cost * min(positions, queries * window)
+            else:
+                total += cost * positions
+        return total
+
+    def slowed_by(self, factor: float) -> Self:
+        """Returns the formula with every step taking `factor` times as long."""
+        slower = Calibration(prefill=factor * self.calibration.prefill, decode=factor * self.calibration.decode)
+        return replace(self, calibration=slower)
+
+    def at_batch_size(self, load: Load, running: float) -> ReplicaSpeeds:
+        """Returns the speeds with so many requests running, each replaced as it finishes."""
+        requests_per_step = max(running / self._busy_stages, 1)
+        steps = self._batch_steps(load, requests_per_step)
+
+        # With long prompts, other requests' prompts are most of the time between two tokens.
+        stalls_per_token = (requests_per_step - 1) / load.output_len
+        tpot_s = self.calibration.decode * (steps.decode.seconds + stalls_per_token * steps.stall_s)
+
+        prefill_s = self.calibration.prefill * steps.prefill.seconds
+        ttft_s = prefill_s
         if running > 1:
-            ttft += self.calibration.decode * decode.seconds + self.prompts_ahead * math.log2(running) * prefill
-        latency = prefill + (answer - 1) * tpot
-        return Speeds(running, ttft, tpot, latency, running * answer / latency, alone, decode)
+            step_in_progress_s = self.calibration.decode * steps.decode.seconds
+            ttft_s += step_in_progress_s + self.prompts_ahead * math.log2(running) * prefill_s
 
-    def at(self, load: Load, concurrency: int, places: int) -> Speeds:
-        """Those that have no place in the batch wait for one."""
-        speeds = self.running(load, min(concurrency, places))
-        wait = (concurrency / speeds.running - 1) * speeds.latency_s
-        # The clients start together, so the last of them waits for the prompts of a whole batch.
-        burst = speeds.running * self.calibration.prefill * speeds.prefill.seconds
-        tails = tuple(max(speeds.ttft_s, (1 - longer) * burst) + wait for longer in _TAILS)
-        return speeds._replace(ttft_s=speeds.ttft_s + wait, ttft_tails_s=tails)
+        latency_s = prefill_s + (load.output_len - 1) * tpot_s
+        tokens_per_s = running * load.output_len / latency_s
+        return ReplicaSpeeds(running, ttft_s, tpot_s, latency_s, tokens_per_s, steps.prefill, steps.decode)
 
-    def in_one_burst(self, load: Load, requests: int) -> Speeds:
-        """Returns the speeds of requests that start together, all have a place, and are not replaced."""
-        speeds = self.at(load, requests, requests)
-        decode = self.calibration.decode * speeds.decode.seconds
-        other_prompts = (speeds.tpot_s - decode) * load.output_len
-        others = requests / self._busy_stages - 1
-        if self.profile.mixes_prompts and others > 0:
-            # They fill whole steps, so no decode step's reading of the weights hides their arithmetic.
-            pairs = others * self._attention(load, 1)[1]
-            together = self._with_host(others * load.input_len, 1, 0, pairs)
-            other_prompts = max(other_prompts, self.calibration.prefill * together.seconds)
-        own_prompt = self.calibration.prefill * speeds.prefill.seconds
-        latency = own_prompt + other_prompts + (load.output_len - 1) * decode
+    def at_concurrency(self, load: Load, concurrency: int, max_running: int) -> ReplicaSpeeds:
+        """Returns the speeds with so many clients, of which those beyond `max_running` wait in a queue."""
+        speeds = self.at_batch_size(load, min(concurrency, max_running))
+        queue_s = (concurrency / speeds.running - 1) * speeds.latency_s
+
+        # The clients start together, so the last client waits for the prompts of a whole batch.
+        all_prompts_s = speeds.running * self.calibration.prefill * speeds.prefill.seconds
+        tails = tuple(max(speeds.ttft_s, (1 - share) * all_prompts_s) + queue_s for share in _TAIL_SHARES)
+        return speeds._replace(ttft_s=speeds.ttft_s + queue_s, ttft_tails_s=tails)
+
+    def in_one_burst(self, load: Load, requests: int) -> ReplicaSpeeds:
+        """Returns the speeds of requests that start together, all run at once, and are not replaced."""
+        speeds = self.at_concurrency(load, requests, requests)
+        decode_s = self.calibration.decode * speeds.decode.seconds
+        own_prompt_s = self.calibration.prefill * speeds.prefill.seconds
+
+        other_prompts_s = (speeds.tpot_s - decode_s) * load.output_len
+        other_requests = requests / self._busy_stages - 1
+        if self.profile.mixes_prompts and other_requests > 0:
+            # The prompts fill whole steps, so no decode step's reading of the weights hides their arithmetic.
+            pairs = other_requests * self._prompt_pairs(load)
+            together = self._step_time(other_requests * load.input_len, 1, 0, pairs)
+            other_prompts_s = max(other_prompts_s, self.calibration.prefill * together.seconds)
+
+        latency_s = own_prompt_s + other_prompts_s + (load.output_len - 1) * decode_s
         # The median request waits for half of the other prompts, and the other half slow its decoding.
         return speeds._replace(
-            ttft_s=own_prompt + other_prompts / 2,
-            tpot_s=decode + other_prompts / 2 / load.output_len,
-            tokens_per_s=min(speeds.tokens_per_s, requests * load.output_len / latency),
+            ttft_s=own_prompt_s + other_prompts_s / 2,
+            tpot_s=decode_s + other_prompts_s / 2 / load.output_len,
+            tokens_per_s=min(speeds.tokens_per_s, requests * load.output_len / latency_s),
         )
 
-    def at_rate(self, load: Load, rate: float, places: int) -> Speeds | None:
-        """Under Poisson arrivals of `rate` a second. None if they come faster than a full batch finishes them."""
-        full = self.running(load, places)
-        if (used := rate * load.output_len / full.tokens_per_s) >= 1:
+    def at_arrival_rate(self, load: Load, rate: float, max_running: int) -> ReplicaSpeeds | None:
+        """Returns the speeds under Poisson arrivals of `rate` a second, or None if a full batch cannot keep up."""
+        full = self.at_batch_size(load, max_running)
+        utilization = rate * load.output_len / full.tokens_per_s
+        if utilization >= 1:
             return None
+        speeds = self.at_batch_size(load, self._mean_running(load, rate, max_running))
 
-        def is_enough(parts: int) -> bool:
-            """By Little's law, a request shares the batch with rate × latency others."""
-            return parts / _FINENESS >= rate * self.running(load, 1 + parts / _FINENESS).latency_s
+        # Sakasegawa's approximation for a queue with one server for each place in the batch. It gives the chance of
+        # finding no place free, and the mean wait of those who do. Their waits are taken to be exponential.
+        chance_full = utilization ** (math.sqrt(2 * max_running + 2) - 1)
+        wait_in_latencies = 1 / (2 * max_running * (1 - utilization))
 
-        speeds = self.running(load, 1 + bisect_left(range(_FINENESS * (places - 1)), True, key=is_enough) / _FINENESS)
-        # Sakasegawa's approximation for several servers, which are the batch's places: the chance of finding none
-        # free, and the mean wait of those who do. Their waits are taken to be exponential.
-        chance, latencies = used ** (math.sqrt(2 * places + 2) - 1), 1 / (2 * places * (1 - used))
-        median = self._first_token(speeds, rate) + _wait(chance, latencies * speeds.latency_s, 0.5)
-        # The unluckiest requests meet a full batch, whose steps are the slowest.
-        tails = tuple(
-            self._first_token(full, rate, longer) + _wait(chance, latencies * full.latency_s, longer)
-            for longer in _TAILS
-        )
-        return speeds._replace(ttft_s=median, ttft_tails_s=tails)
+        median_queue_s = _wait_exceeded_by(0.5, chance_full, wait_in_latencies * speeds.latency_s)
+        median_s = self._first_token_s(speeds, rate) + median_queue_s
+        tails = []
+        for share in _TAIL_SHARES:  # the unluckiest requests meet a full batch, whose steps are the slowest
+            queue_s = _wait_exceeded_by(share, chance_full, wait_in_latencies * full.latency_s)
+            tails.append(self._first_token_s(full, rate, share) + queue_s)
+        return speeds._replace(ttft_s=median_s, ttft_tails_s=tuple(tails))
+
+    def _mean_running(self, load: Load, rate: float, max_running: int) -> float:
+        """Returns the size of the batch that a request finds. By Little's law, it has rate × latency others."""
+
+        def is_enough(steps: int) -> bool:
+            others = steps / _STEPS_PER_REQUEST
+            return others >= rate * self.at_batch_size(load, 1 + others).latency_s
+
+        steps = bisect_left(range(_STEPS_PER_REQUEST * (max_running - 1)), True, key=is_enough)
+        return 1 + steps / _STEPS_PER_REQUEST
 
     @property
     def _busy_stages(self) -> int:
+        """Returns how many pipeline stages work at once."""
         return self.layout.pp if self.profile.overlaps_stages else 1
 
-    def _steps(self, load: Load, requests: float) -> _Steps:
-        """Returns the steps of a batch of so many requests."""
-        rows, length = requests * self.beams, load.input_len
-        cached, pairs = self._attention(load, requests)
+    def _batch_steps(self, load: Load, requests: float) -> _BatchSteps:
+        """Returns the times of the steps of a batch of so many requests."""
+        rows = requests * self.beams
+        cached = self._cached_positions(load, requests)
+        pairs = self._prompt_pairs(load)
+
         # A lone prompt has no earlier step that could hide the host's work.
-        prefill = self._with_host(length, 1, 0, pairs)._replace(overlapped=False)
-        decode = self._with_host(rows, rows, cached, 0)
-        joining = prefill.seconds
+        prefill = self._step_time(load.input_len, 1, 0, pairs)._replace(overlapped=False)
+        decode = self._step_time(rows, rows, cached, 0)
         if self.profile.mixes_prompts:
-            joining = self._with_host(rows + length, rows, cached, pairs).seconds - decode.seconds
+            stall_s = self._step_time(rows + load.input_len, rows, cached, pairs).seconds - decode.seconds
+        else:
+            stall_s = prefill.seconds
+
         if not self.no_faster_than:
-            return _Steps(prefill, decode, joining)
-        limit = self.no_faster_than._steps(load, requests)
-        return _Steps(_slower(prefill, limit.prefill), _slower(decode, limit.decode), max(joining, limit.joining_s))
+            return _BatchSteps(prefill, decode, stall_s)
+        limit = self.no_faster_than._batch_steps(load, requests)
+        return _BatchSteps(_slower(prefill, limit.prefill), _slower(decode, limit.decode), max(stall_s, limit.stall_s))
 
-    def _attention(self, load: Load, requests: float) -> tuple[float, float]:
-        """Returns the KV positions that a decode step reads, and the pairs of positions that one prompt scores."""
-        rows, length, attended = requests * self.beams, load.input_len, self.profile.attended_positions
-        if not attended:
-            return rows * (length + load.output_len / 2), length**2 / 2
-        # The requests are spread evenly over their answers, and the furthest one sets the span.
-        longest = math.ceil(length + load.output_len * requests / (requests + 1))
-        return rows * attended(longest) * self.profile.cache_passes, length * attended(length)
+    def _cached_positions(self, load: Load, requests: float) -> float:
+        """Returns the positions of the KV cache that a decode step of so many requests reads."""
+        rows = requests * self.beams
+        if not self.profile.attended_positions:
+            return rows * (load.input_len + load.output_len / 2)
+        # The requests are spread evenly over their answers, and the furthest request sets the span.
+        longest = math.ceil(load.input_len + load.output_len * requests / (requests + 1))
+        return rows * self.profile.attended_positions(longest) * self.profile.cache_passes
 
-    def _with_host(self, tokens: float, rows: float, cached: float, pairs: float) -> Step:
+    def _prompt_pairs(self, load: Load) -> float:
+        """Returns the pairs of positions that attention scores for one prompt."""
+        if not self.profile.attended_positions:
+            return load.input_len**2 / 2
+        return load.input_len * self.profile.attended_positions(load.input_len)
+
+    def _step_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
+        """Returns `device_time` with the host's work added."""
         host = self.profile.host
-        seconds = host.step_s + rows * host.row_s
+        host_s = host.step_s + rows * host.row_s
         if self.sampled:
-            seconds += rows * self.model.vocab_size * host.sampled_logit_s
-        memory, compute, link, fixed, *_ = self.step(tokens, rows, cached, pairs)
-        return Step(memory, compute, link, fixed, seconds, host.overlapped)
+            host_s += rows * self.sizes.vocab_size * host.sampled_logit_s
+        device = self.device_time(tokens, rows, cached, pairs)
+        return StepTime(device.memory, device.compute, device.link, device.fixed, host_s, host.overlapped)
 
-    def _first_token(self, speeds: Speeds, rate: float, longer: float | None = None) -> float:
-        """Returns the mean time from a place in the batch to the first token, or the one that a share `longer` pass.
+    def _first_token_s(self, speeds: ReplicaSpeeds, rate: float, tail_share: float | None = None) -> float:
+        """Returns the time from a place in the batch to the first token: the mean, or what `tail_share` exceed.
 
-        Prompts queue for one another, and for the step in progress if there is one.
+        Prompts queue for one another, and for the decode step in progress if there is one.
         """
-        prefill = self.calibration.prefill * speeds.prefill.seconds
-        busy = min(rate * prefill / self._busy_stages, 0.95)
-        decoding = (1 - math.exp(1 - speeds.running)) * self.calibration.decode * speeds.decode.seconds
-        queued = prefill / (2 * (1 - busy))  # the mean wait of a prompt that finds another ahead of it
-        wait = busy * queued if longer is None else _wait(busy, queued, longer)
-        return prefill + wait + 1.5 * decoding
+        prefill_s = self.calibration.prefill * speeds.prefill.seconds
+        chance_busy = min(rate * prefill_s / self._busy_stages, _MAX_PREFILL_UTILIZATION)
+        wait_if_busy_s = prefill_s / (2 * (1 - chance_busy))
+        if tail_share is None:
+            wait_s = chance_busy * wait_if_busy_s
+        else:
+            wait_s = _wait_exceeded_by(tail_share, chance_busy, wait_if_busy_s)
+
+        chance_decoding = 1 - math.exp(1 - speeds.running)
+        decoding_s = chance_decoding * self.calibration.decode * speeds.decode.seconds
+        return prefill_s + wait_s + 1.5 * decoding_s
 
 
-def _slower(one: Step, other: Step) -> Step:
-    return one if one.seconds >= other.seconds else other
+def _slower(first: StepTime, second: StepTime) -> StepTime:
+    return first if first.seconds >= second.seconds else second
 
 
-def _wait(chance: float, mean: float, longer: float) -> float:
-    """Returns the wait that a share `longer` of requests pass, if a share `chance` wait an exponential time."""
-    return mean * math.log(max(chance / longer, 1))
+def _wait_exceeded_by(share: float, chance_of_waiting: float, mean_wait_s: float) -> float:
+    """Returns the wait that `share` of all requests exceed, where those that wait do so for an exponential time."""
+    return mean_wait_s * math.log(max(chance_of_waiting / share, 1))

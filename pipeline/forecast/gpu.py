@@ -1,31 +1,36 @@
-"""A step on a GPU takes the sum of bytes over bandwidth, FLOPs over the peak, all-reduces, and a fixed cost."""
+"""The time of a step on GPUs: bytes over bandwidth, plus FLOPs over the peak, all-reduces, and a fixed cost."""
 
 import math
 import re
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
 import yaml
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config.locations import PACKAGED_DIR
 from pipeline.config.schema import HardwareSettings
-from pipeline.forecast.formula import Replica, Step, Weights, weights_of
-from pipeline.models.tensors import FLOAT_BYTES
+from pipeline.forecast.formula import SpeedModel, StepTime
+from pipeline.forecast.model_costs import model_costs
+from pipeline.models.sizes import kv_value_bytes, model_sizes
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import Layout, ModelSpec
+from pipeline.spec.sizes import dtype_bytes
 from pipeline.text import GIB
 
-WEIGHT_BYTES = {**FLOAT_BYTES, "int8": 1, "fp8": 1, "int4": 0.53, "fp4": 0.5625, "mxfp4": 0.53}  # with their scales
-_USABLE, _RESERVED = 0.9, 2 * GIB  # of the memory that the weights leave, what TensorRT-LLM's KV cache gets
-_LOGIT_BYTES = 4
+_SCALE_BYTES_PER_WEIGHT = {"int4": 0.03, "fp4": 0.0625, "mxfp4": 0.03}
+_HALF_BYTES = dtype_bytes("float16")  # of activations, of the head, and of a dequantized weight
+_LOGIT_BYTES = dtype_bytes("float32")
+# TensorRT-LLM's KV cache gets this share of the memory that the weights and a reserve leave.
+_POOL_SHARE = 0.9
+_RESERVED_BYTES = 2 * GIB
+_PRESET_MEMORY_TOLERANCE = 0.1
 
 
-class Rates(NamedTuple):
-    """One GPU's, by its specifications, in bytes and FLOPs a second."""
+class GpuRates(NamedTuple):
+    """One GPU's rates by its specifications, in bytes and FLOPs a second."""
 
     bandwidth: float
     peak: float  # in 16 bits
@@ -34,107 +39,175 @@ class Rates(NamedTuple):
     nvlink: bool
 
 
-class Widths(NamedTuple):
-    """In bytes."""
-
-    weight: float  # one of the layers' weights, with its share of a scale
-    kv: float  # one number in the KV cache
-
-    @staticmethod
-    def of(engine: EngineSpec) -> "Widths":
-        kv = 1 if engine.kv_cache == "fp8" else FLOAT_BYTES[engine.checkpoint.dtype]
-        return Widths(WEIGHT_BYTES[backend(engine.backend).held_precision(engine)], kv)
-
-    def layers(self, model: ModelSpec) -> float:
-        """All their weights."""
-        weights = weights_of(model)
-        return self.weight * (weights.shared + weights.experts * weights.expert)
-
-    def kv_per_token(self, model: ModelSpec, tp: int) -> float:
-        return 2 * model.num_layers * -(-model.num_kv_heads // tp) * model.head_size * self.kv
+_UNKNOWN_RATES = GpuRates(math.nan, math.nan, math.nan, math.nan, nvlink=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnGpus(Replica):
-    rates: Rates
-    widths: Widths
+class GpuSpeedModel(SpeedModel):
+    """The formula for a replica that has a GPU for each rank."""
 
-    @cached_property
-    def _weights(self) -> Weights:
-        return weights_of(self.model)
+    rates: GpuRates
+    bytes_per_weight: float  # in the layers, with the weight's share of a scale
+    bytes_per_kv_value: float
 
-    def step(self, tokens: float, requests: float, cached: float, pairs: float) -> Step:
-        model, rates, weights, tp = self.model, self.rates, self._weights, self.layout.tp
+    def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
         kernels = self.profile.kernels
-        bandwidth = kernels.bandwidth_share * rates.bandwidth
-        hidden_bytes = tokens * 2 * model.hidden_size
+        num_layers = self.sizes.num_layers
+        bandwidth = kernels.bandwidth_share * self.rates.bandwidth
+        hidden_bytes = tokens * _HALF_BYTES * self.sizes.hidden_size
+        reading_s, multiplying_s = self._matrix_times(tokens, rows, bandwidth)
 
-        layer_weights = weights.shared + weights.touched(tokens) * weights.expert
-        reading = (self.widths.weight * layer_weights + 2 * weights.head) / (tp * bandwidth * kernels.weight_rate)
-        products = 2 * tokens * weights.active / rates.product_peak + 2 * requests * weights.head / rates.peak
-        multiplying = products / (tp * kernels.peak_share)
-        widening = 0.0
-        if kernels.widens_weights:
-            # It doubles a product's time, until it is cheaper to write each matrix out in 16 bits first.
-            widening = min(multiplying, (self.widths.weight + 2) * layer_weights / (tp * bandwidth))
-        if reading < multiplying:
-            reading *= 1 - kernels.overlap
-        else:
-            multiplying *= 1 - kernels.overlap
-
-        other_bytes = cached * self.widths.kv_per_token(model, tp) + kernels.passes * model.num_layers * hidden_bytes
+        other_bytes = self.bytes_per_kv_value * self.sum_over_layers(self.costs.rank_kv_values, cached, rows)
+        other_bytes += 2 * rows * self.costs.rank_state_bytes  # each sequence's state is read and written
+        other_bytes += kernels.passes * num_layers * hidden_bytes
         if self.sampled:
-            other_bytes += self.profile.sampling_passes * requests * model.vocab_size * _LOGIT_BYTES
-        scores = 4 * pairs * model.num_layers * model.num_heads * model.head_size
-        scoring = scores / (tp * kernels.attention_rate * kernels.peak_share * rates.peak)
+            other_bytes += self.profile.sampling_passes * rows * self.sizes.vocab_size * _LOGIT_BYTES
 
-        link = rates.link if rates.nvlink else rates.link * kernels.pcie_share
-        all_reduce = kernels.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * hidden_bytes / link
-        return Step(
-            memory=reading + other_bytes / bandwidth,
-            compute=multiplying + widening + scoring,
-            link=2 * model.num_layers * all_reduce,
-            fixed=model.num_layers * kernels.layer_s,
+        # A multiplication and an addition, for the scores and again for the values.
+        attention_flops = 4 * self.sum_over_layers(self.costs.attention_width, pairs, tokens)
+        attention_rate = self.layout.tp * kernels.attention_rate * kernels.peak_share * self.rates.peak
+        return StepTime(
+            memory=reading_s + other_bytes / bandwidth,
+            compute=multiplying_s + attention_flops / attention_rate,
+            link=2 * num_layers * self._all_reduce_s(hidden_bytes),
+            fixed=num_layers * kernels.layer_s,
         )
 
+    def requests_in_paged_cache(self, memory: float, tokens_per_request: int) -> float:
+        """Returns how many requests' KV cache and state TensorRT-LLM could hold, on GPUs of this memory."""
+        costs = self.costs
+        weight_bytes = self.bytes_per_weight * costs.layer_weights
+        weight_bytes += _HALF_BYTES * (costs.head_weights + costs.idle_weights)
+        pool_bytes = _POOL_SHARE * (memory - weight_bytes / self.layout.world_size - _RESERVED_BYTES)
 
-def paged_tokens(model: ModelSpec, layout: Layout, widths: Widths, memory: float) -> float:
-    """Returns the tokens that TensorRT-LLM's KV cache holds, in what the weights leave of each GPU."""
-    held = (widths.layers(model) + 4 * weights_of(model).head) / layout.world_size
-    return _USABLE * (memory - held - _RESERVED) * layout.pp / widths.kv_per_token(model, layout.tp)
+        request_bytes = self.bytes_per_kv_value * self.sum_over_layers(costs.rank_kv_values, tokens_per_request, 1)
+        request_bytes += self.beams * costs.rank_state_bytes
+        return pool_bytes * self.layout.pp / request_bytes
+
+    def _matrix_times(self, tokens: float, rows: float, bandwidth: float) -> tuple[float, float]:
+        """Returns the seconds to read the weights and the seconds to multiply by them, less their overlap.
+
+        The few weights that every rank holds whole, such as norms, are counted as if tp divided them too.
+        """
+        kernels = self.profile.kernels
+        costs = self.costs
+        tp = self.layout.tp
+
+        touched_weights = costs.touched_layer_weights(tokens)
+        weight_bytes = self.bytes_per_weight * touched_weights + _HALF_BYTES * costs.head_weights
+        reading_s = weight_bytes / (tp * bandwidth * kernels.weight_rate)
+
+        layers_at_peak_s = 2 * tokens * costs.active_layer_weights / self.rates.product_peak
+        head_at_peak_s = 2 * rows * costs.head_weights / self.rates.peak
+        multiplying_s = (layers_at_peak_s + head_at_peak_s) / (tp * kernels.peak_share)
+
+        dequantizing_s = 0.0
+        if kernels.dequantizes_weights:
+            # That doubles a product's time, until it is cheaper to write each matrix out in 16 bits first.
+            writing_out_s = (self.bytes_per_weight + _HALF_BYTES) * touched_weights / (tp * bandwidth)
+            dequantizing_s = min(multiplying_s, writing_out_s)
+
+        if reading_s < multiplying_s:
+            reading_s *= 1 - kernels.overlap
+        else:
+            multiplying_s *= 1 - kernels.overlap
+        return reading_s, multiplying_s + dequantizing_s
+
+    def _all_reduce_s(self, message_bytes: float) -> float:
+        kernels = self.profile.kernels
+        tp = self.layout.tp
+        link_rate = self.rates.link if self.rates.nvlink else self.rates.link * kernels.pcie_share
+        return kernels.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * message_bytes / link_rate
 
 
-def specifications(device: Device, stated: HardwareSettings) -> HardwareSettings | None:
-    """Those that were stated, or else a matching preset's."""
-    return stated if stated.bandwidth_gb_s and stated.float16_tflops else _preset_for(device)
+def bytes_per_weight(dtype: str) -> float:
+    """Returns the bytes of a weight of this type, with its share of a scale."""
+    return dtype_bytes(dtype) + _SCALE_BYTES_PER_WEIGHT.get(dtype, 0)
 
 
-def rates_of(engine: EngineSpec, device: Device, gpu: HardwareSettings) -> Rates:
-    chosen = backend(engine.backend)
-    held = chosen.held_precision(engine)
-    peak = 1e12 * (gpu.float16_tflops or 0) / (2 if engine.checkpoint.dtype == "float32" else 1)
-    # Narrow weights alone save bytes, and no FLOPs.
-    in_fp8 = "fp8" in (engine.quantization and held, chosen.activations(engine)) or held == "fp4"
-    product_peak = 1e12 * gpu.fp8_tflops if in_fp8 and gpu.fp8_tflops else peak
-    nvlink = gpu.link == "nvlink" and engine.parallel.tp <= (device.ranks or engine.parallel.tp)
-    return Rates(1e9 * (gpu.bandwidth_gb_s or 0), peak, product_peak, 1e9 * gpu.link_gb_s, nvlink)
+def layer_weight_bytes(engine: EngineSpec) -> float:
+    """Returns roughly the bytes of the weights in all of an engine's layers, over all ranks."""
+    costs = model_costs(model_sizes(engine.model), engine.parallel.tp)
+    return costs.layer_weights * bytes_per_weight(get_backend(engine.backend).weight_dtype(engine))
 
 
-def _preset_for(device: Device) -> HardwareSettings | None:
-    """For a GPU that was found here. A MIG slice has too little of its card's memory to match."""
-    words = set(re.split(r"[^a-z0-9]+", device.name.lower()))
+def gpu_speed_model(engine: EngineSpec, rates: GpuRates, *, beams: int, sampled: bool) -> GpuSpeedModel:
+    """Returns the formula for an engine on GPUs that have these rates."""
+    backend = get_backend(engine.backend)
+    return GpuSpeedModel(
+        sizes=model_sizes(engine.model),
+        layout=engine.parallel,
+        beams=beams,
+        sampled=sampled,
+        profile=backend.runner.step_profile(engine),
+        rates=rates,
+        bytes_per_weight=bytes_per_weight(backend.weight_dtype(engine)),
+        bytes_per_kv_value=kv_value_bytes(engine),
+    )
 
-    def matches(gpu: HardwareSettings) -> bool:
-        named = gpu.name == device.name or set(re.split(r"_\d+gb|_|(?<=rtx)", gpu.name)) - {""} <= words
-        return (
-            named and gpu.sm == device.sm and math.isclose(device.memory or 0, float(gpu.memory_gib) * GIB, rel_tol=0.1)
-        )
 
-    return next(filter(matches, _presets()), None)
+def requests_in_paged_cache(engine: EngineSpec, memory: float, tokens_per_request: int, beams: int) -> float:
+    """Returns how many requests TensorRT-LLM could hold of an engine, on GPUs of this memory and of any speed."""
+    model = gpu_speed_model(engine, _UNKNOWN_RATES, beams=beams, sampled=False)
+    return model.requests_in_paged_cache(memory, tokens_per_request)
+
+
+def gpu_rates(engine: EngineSpec, device: Device, gpu: HardwareSettings) -> GpuRates:
+    """Returns the rates of a GPU with these specifications, for the engine's types and layout."""
+    peak = 1e12 * (gpu.float16_tflops or 0)
+    if engine.checkpoint.dtype == "float32":
+        peak /= 2
+
+    product_peak = peak
+    if gpu.fp8_tflops and _multiplies_in_fp8(engine):
+        product_peak = 1e12 * gpu.fp8_tflops
+
+    within_a_host = engine.parallel.tp <= (device.ranks or engine.parallel.tp)
+    nvlink = gpu.link == "nvlink" and within_a_host
+    return GpuRates(1e9 * (gpu.bandwidth_gb_s or 0), peak, product_peak, 1e9 * gpu.link_gb_s, nvlink)
+
+
+def _multiplies_in_fp8(engine: EngineSpec) -> bool:
+    """Returns whether the layers' products run at FP8's rate. Quantized weights alone save bytes, but no FLOPs."""
+    backend = get_backend(engine.backend)
+    weight_dtype = backend.weight_dtype(engine)
+    if weight_dtype == "fp4" or (weight_dtype == "fp8" and engine.quantization):
+        return True
+    return backend.activation_dtype(engine) == "fp8"
+
+
+def gpu_specifications(device: Device, stated: HardwareSettings) -> HardwareSettings | None:
+    """Returns the specifications that the user stated, or else those of the preset that matches the GPU, or None."""
+    if stated.bandwidth_gb_s and stated.float16_tflops:
+        return stated
+    return next((preset for preset in _gpu_presets() if _matches(preset, device)), None)
+
+
+def _matches(preset: HardwareSettings, device: Device) -> bool:
+    """Returns whether a preset describes a GPU that was found here. A MIG slice has too little memory to match."""
+    device_words = set(re.split(r"[^a-z0-9]+", device.name.lower()))
+    preset_words = set(re.split(r"_\d+gb|_|(?<=rtx)", preset.name)) - {""}
+    if preset.name != device.name and not preset_words <= device_words:
+        return False
+    preset_memory = float(preset.memory_gib) * GIB
+    return preset.sm == device.sm and math.isclose(device.memory or 0, preset_memory, rel_tol=_PRESET_MEMORY_TOLERANCE)
 
 
 @cache
-def _presets() -> list[HardwareSettings]:
+def _gpu_presets() -> list[HardwareSettings]:
     files = sorted((PACKAGED_DIR / "conf" / "hardware").glob("*.yaml"))
     presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)
     return [preset for preset in presets if preset.sm]
+
+
+class Widths(NamedTuple):
+    """Use `layer_weight_bytes` instead."""
+
+    engine: EngineSpec
+
+    @staticmethod
+    def of(engine: EngineSpec) -> "Widths":
+        return Widths(engine)
+
+    def layers(self, model: object) -> float:
+        return layer_weight_bytes(self.engine)

@@ -1,4 +1,4 @@
-"""How fast a Plan is expected to be. None of it is measured, and none of it enters a run's metrics."""
+"""How fast a Plan is expected to be. A forecast is not a measurement, and never enters a run's metrics."""
 
 from typing import Literal, NamedTuple
 
@@ -8,6 +8,8 @@ Bottleneck = Literal["memory bandwidth", "compute", "interconnect", "the host"]
 
 
 class Range(Frozen, frozen=True):
+    """An expected figure, and the bounds that the forecast's error gives it."""
+
     low: float
     expected: float
     high: float
@@ -22,7 +24,7 @@ class OpenRange(Frozen, frozen=True):
 
 
 class Load(Frozen, frozen=True):
-    """It has either a concurrency or an arrival rate."""
+    """The requests to serve: their lengths in tokens, and either a concurrency or an arrival rate."""
 
     input_len: int
     output_len: int
@@ -31,36 +33,38 @@ class Load(Frozen, frozen=True):
 
 
 class Subject(Frozen, frozen=True):
-    """What a forecast is of. It says which runs can calibrate which plans."""
+    """The device, engine and placement that a forecast is for. It decides which runs can calibrate which plans."""
 
     device: str
     backend: str
     parameters: int
     precision: str
-    model: str  # a digest of its shape
+    model: str  # a digest of the model's shape
     placement: str  # ranks and threads
     revision: int = 0  # of the backend's StepProfile
     sampled: bool | None = None  # None in the records of releases whose forecast left sampling out
 
 
 class Estimate(Frozen, frozen=True):
-    """The formula's own figures, before calibration. A later plan sets them against what the run measured."""
+    """The formula's figures before calibration. A later plan compares them with what the run measured."""
 
     subject: Subject
     tpot_ms: float
-    prefill_ms: float | None  # where the run's first token will take just that
+    prefill_ms: float | None  # None unless the run's time to the first token will be one prompt's prefill
 
 
 class Calibration(Frozen, frozen=True):
-    """Measured times over the formula's, in earlier runs."""
+    """The ratios of measured times to the formula's times in earlier runs."""
 
     runs: int = 0
     prefill: float = 1.0
     decode: float = 1.0
-    same_engine: bool = False  # they had this model, precision and placement
+    same_engine: bool = False  # the runs had this model, precision and placement
 
 
 class Forecast(Frozen, frozen=True):
+    """The expected latency and throughput of a Plan under a load."""
+
     load: Load
     running: int  # requests at once in a replica; the rest wait
     ttft_ms: OpenRange | None  # None where requests arrive faster than they finish, so that the queue has no end
@@ -68,24 +72,25 @@ class Forecast(Frozen, frozen=True):
     output_tokens_per_s: Range
     prefill_bound: Bottleneck
     decode_bound: Bottleneck
-    basis: str  # what it rests on
-    capacity_used: float | None = None  # at an arrival rate, its share of the most that can be served
+    basis: str  # sentences that say what the forecast rests on
+    capacity_used: float | None = None  # the arrival rate, as a share of the highest rate that can be served
     price_per_million_tokens: Range | None = None  # of output, where the hardware has a price
     calibration: Calibration | None = None
-    uncalibrated: Estimate | None = None  # None where a run would say nothing of the formula
-    # Percentiles of the first token's time at the expected speed, and at least `ttft_ms.high`. None where that is.
+    uncalibrated: Estimate | None = None  # None where a run would say nothing about the formula's error
+    # Percentiles of the time to the first token at the expected speed, but at least `ttft_ms.high`.
+    # They are None where `ttft_ms.high` is.
     ttft_p90_ms: float | None = None
     ttft_p99_ms: float | None = None
 
 
 class Candidate(Frozen, frozen=True):
-    """A layout that `parallel=auto` weighed."""
+    """A layout that `parallel=auto` considered."""
 
     tp: int
     pp: int
     dp: int
     devices: int
-    lost: str = ""  # why
+    lost: str = ""  # why the layout was not chosen
     close: bool = False  # it lost by less than the forecast's range
 
     def __str__(self) -> str:
@@ -93,19 +98,18 @@ class Candidate(Frozen, frozen=True):
 
 
 class Sizing(Frozen, frozen=True):
-    """What `parallel=auto` chose."""
+    """The layout that `parallel=auto` chose, and those that came closest."""
 
     chosen: Candidate
     runners_up: tuple[Candidate, ...]
-    command: tuple[str, ...]  # builds that layout and measures it under the load
+    command: tuple[str, ...]  # builds the chosen layout and measures it under the load
 
 
-# What a probe of this machine's processor times, and what it finds.
-PROBED_ROWS = (1, 2, 4, 8, 32, 128)
+PROBED_ROWS = (1, 2, 4, 8, 32, 128)  # the numbers of rows at which a CPU's probe times each kernel
 
 
 class Kernel(Frozen, frozen=True):
-    """A matrix product. It has one time for each of PROBED_ROWS, in seconds a weight."""
+    """A kind of matrix product that a CPU's probe can time."""
 
     bits: int = 32
     group_size: int = 0
@@ -113,15 +117,17 @@ class Kernel(Frozen, frozen=True):
 
 
 class Overheads(NamedTuple):
-    """All of a step but its products, in seconds."""
+    """The seconds that a step on a CPU spends outside its matrix products."""
 
-    layer: float
+    layer: float  # for each layer
     token: float  # for each token in a layer
     cached: float  # for each channel of a head, to attend to one cached token while decoding
-    pair: float  # likewise, for a pair of prompt tokens
+    pair: float  # for each channel of a head, to score one pair of a prompt's tokens
 
 
 class Probed(Frozen, frozen=True):
-    seconds: tuple[float, ...]  # a kernel's times, or the overheads
+    """What a CPU's probe measured of one kernel, or of the overheads."""
+
+    seconds: tuple[float, ...]  # a kernel's time per weight at each of PROBED_ROWS, or the fields of Overheads
     busy: bool  # other work took a share of the cores
-    when: float
+    when: float  # as time.time() gives it

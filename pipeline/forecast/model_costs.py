@@ -1,0 +1,91 @@
+"""What a forward step reads and computes of a model, summed over its layers."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from pipeline.models.sharding import shards
+from pipeline.models.sizes import RankSizes
+from pipeline.spec.model import Layout
+from pipeline.spec.sizes import ModelSizes
+
+ByWindow = Mapping[int | None, int]  # a sum over the layers that have each sliding window. None is full attention
+
+
+class ExpertGroup(NamedTuple):
+    """The experts of all layers that have as many experts, and choose as many of them."""
+
+    num_experts: int
+    experts_per_token: int
+    weights_per_expert: int  # summed over those layers
+
+    def expected_touched(self, tokens: float) -> float:
+        """Returns how many distinct experts so many tokens are expected to choose in a layer."""
+        chance_unchosen = (1 - self.experts_per_token / self.num_experts) ** tokens
+        return float(self.num_experts * (1 - chance_unchosen))
+
+
+class ModelCosts(NamedTuple):
+    """The totals that the time of a step depends on. Weights are counts for the whole model, not bytes."""
+
+    dense_weights: int  # that every token is computed with, apart from the head
+    experts: tuple[ExpertGroup, ...]
+    head_weights: int
+    idle_weights: int  # the embedding and any encoder, which take memory but no time
+    attention_width: ByWindow  # query heads × head size
+    state_bytes: int  # of one sequence
+    # These two are of the tensor parallel rank that holds the most, summed over all pipeline stages.
+    rank_kv_values: ByWindow  # of one token
+    rank_state_bytes: int  # of one sequence
+
+    @property
+    def layer_weights(self) -> int:
+        """Returns the number of weights in the layers, with every expert."""
+        return self.dense_weights + sum(group.num_experts * group.weights_per_expert for group in self.experts)
+
+    @property
+    def active_layer_weights(self) -> int:
+        """Returns the number of weights in the layers that one token is computed with."""
+        return self.dense_weights + sum(group.experts_per_token * group.weights_per_expert for group in self.experts)
+
+    def touched_layer_weights(self, tokens: float) -> float:
+        """Returns the number of weights in the layers that a step of so many tokens is expected to read."""
+        in_experts = sum(group.expected_touched(tokens) * group.weights_per_expert for group in self.experts)
+        return self.dense_weights + in_experts
+
+
+@lru_cache(maxsize=64)
+def model_costs(sizes: ModelSizes, tp: int) -> ModelCosts:
+    """Returns the totals of a model's sizes under this degree of tensor parallelism."""
+    dense_weights = 0
+    expert_weights = Counter[tuple[int, int]]()
+    attention_width = Counter[int | None]()
+    for layer in sizes.layers:
+        dense_weights += layer.dense_weights
+        attention_width[layer.window] += layer.attention_width
+        if layer.num_experts:
+            expert_weights[layer.num_experts, layer.experts_per_token] += layer.weights_per_expert
+
+    head_weights = 0
+    idle_weights = 0
+    for tensor in sizes.first_stage + sizes.last_stage:
+        if tensor.is_head:
+            head_weights += tensor.weights
+        elif tensor.kind in ("embedding", "encoder"):
+            idle_weights += tensor.weights
+        else:
+            dense_weights += tensor.weights
+
+    ranks = [RankSizes(sizes, shard) for shard in shards(sizes, Layout(tp=tp))]
+    fullest = max(ranks, key=lambda rank: (len(rank.shard.kv_heads), len(rank.shard.heads)))
+    return ModelCosts(
+        dense_weights=dense_weights,
+        experts=tuple(ExpertGroup(count, chosen, weights) for (count, chosen), weights in expert_weights.items()),
+        head_weights=head_weights,
+        idle_weights=idle_weights,
+        attention_width=attention_width,
+        state_bytes=sum(layer.state_bytes for layer in sizes.layers),
+        rank_kv_values=fullest.kv_values_by_window,
+        rank_state_bytes=fullest.state_bytes_per_sequence,
+    )
