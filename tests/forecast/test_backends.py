@@ -9,10 +9,11 @@ import pytest
 
 import pipeline
 from pipeline.config.compose import compose
-from pipeline.forecast.formula import Replica, Step
+from pipeline.forecast.formula import SpeedModel, StepTime
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Layout
 from pipeline.spec.step_profile import HostWork, StepProfile
+from pipeline.store.records import plan_json
 
 CHAT = ["model=llama3_8b", "evaluate.input_len=500", "evaluate.output_len=250"]
 BUSY = [*CHAT, "hardware=h100", "evaluate.arrival_rate=20"]
@@ -89,13 +90,13 @@ def test_sampling_costs_a_cpu_time_for_each_logit_and_a_gpu_next_to_none():
     [(False, 2, 12, "compute"), (True, 2, 10, "compute"), (True, 30, 30, "the host"), (False, 30, 40, "the host")],
 )
 def test_host_work_adds_to_a_step_unless_it_overlaps(overlapped, rows, seconds, bound):
-    class TenSeconds(Replica):
-        def step(self, tokens, requests, cached, pairs):
-            return Step(0, 10, 0, 0)
+    class TenSeconds(SpeedModel):
+        def device_time(self, tokens, rows, cached, pairs):
+            return StepTime(0, 10, 0, 0)
 
     profile = StepProfile(host=HostWork(step_s=0, row_s=1, overlapped=overlapped))
-    decode = TenSeconds(model=None, layout=Layout(), profile=profile).running(Load(8, 8), rows).decode
-    assert (decode.seconds, decode.bound) == (seconds, bound)
+    decode = TenSeconds(sizes=None, layout=Layout(), profile=profile).at_batch_size(Load(8, 8), rows).decode
+    assert (decode.seconds, decode.bottleneck) == (seconds, bound)
 
 
 @pytest.mark.parametrize(
@@ -197,8 +198,10 @@ def record_run(plan, slower, *, old):
     folder = Path("outputs/runs", f"slower_{slower}")
     folder.mkdir(parents=True)
     result = {"format_version": 1, "status": "ok", "metrics": metrics, "forecast": found}
+    result |= {"run_dir": "", "command": [], "started": "2027-01-01T00:00:00+00:00", "checks": [], "notes": []}
+    result |= {name: {} for name in ("model", "stages", "skipped_checks", "versions", "hardware")}
     (folder / "result.json").write_text(json.dumps(result))
-    (folder / "plan.json").write_bytes(msgspec.json.encode({"generation": plan.generation}))
+    (folder / "plan.json").write_bytes(plan_json(plan))
 
 
 @pytest.mark.parametrize(

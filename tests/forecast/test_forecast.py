@@ -9,7 +9,7 @@ import pytest
 
 import pipeline
 from pipeline.config.compose import compose
-from pipeline.forecast.formula import Replica, Step
+from pipeline.forecast.formula import SpeedModel, StepTime
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Layout
 from pipeline.spec.step_profile import TENSORRT_LLM, HostWork
@@ -77,16 +77,16 @@ def test_an_arrival_rate_is_served_or_said_to_be_too_high(cli):
 
 @pytest.mark.parametrize("used", [0.5, 0.8, 0.9])
 def test_the_wait_for_a_place_is_that_of_a_simulated_queue(used):
-    class Constant(Replica):
-        def step(self, tokens, requests, cached, pairs):
-            return Step(0, 0, 0, 1e-3 * (pairs == 0))  # so a request takes a second, in any batch
+    class Constant(SpeedModel):
+        def device_time(self, tokens, rows, cached, pairs):
+            return StepTime(0, 0, 0, 1e-3 * (pairs == 0))  # so a request takes a second, in any batch
 
     places, free, waits = 8, [0.0] * 8, []
     for arrival in np.random.default_rng(0).exponential(1 / (used * places), 40_000).cumsum().tolist():
         waits.append(max(free[0] - arrival, 0))
         heapq.heapreplace(free, arrival + waits[-1] + 1)
-    replica = Constant(model=None, layout=Layout(), profile=TENSORRT_LLM._replace(host=HostWork(0, 0)))
-    found = replica.at_rate(Load(1, 1001), used * places, places)
+    replica = Constant(sizes=None, layout=Layout(), profile=TENSORRT_LLM._replace(host=HostWork(0, 0)))
+    found = replica.at_arrival_rate(Load(1, 1001), used * places, places)
     assert [found.ttft_s, found.ttft_tails_s[0]] == pytest.approx(np.percentile(waits, [50, 90]), abs=0.15)
     assert found.ttft_tails_s[1] == pytest.approx(np.percentile(waits, 99), rel=0.2)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.forecast.formula import Replica, Step
+from pipeline.forecast.formula import SpeedModel, StepTime
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Layout
 from pipeline.spec.step_profile import HostWork, StepProfile
@@ -22,12 +22,12 @@ def decode_s(rows):
     return 0.02 + 0.001 * rows
 
 
-class Toy(Replica):
-    def step(self, tokens, requests, cached, pairs):
-        return Step(0, 0, 0, PREFILL_S if pairs else decode_s(requests))
+class Toy(SpeedModel):
+    def device_time(self, tokens, rows, cached, pairs):
+        return StepTime(0, 0, 0, PREFILL_S if pairs else decode_s(rows))
 
 
-TOY = Toy(model=None, layout=Layout(), profile=StepProfile(host=HostWork(0, 0)))
+TOY = Toy(sizes=None, layout=Layout(), profile=StepProfile(host=HostWork(0, 0)))
 
 
 def simulated_ttfts(arrivals):
@@ -49,16 +49,16 @@ def simulated_ttfts(arrivals):
 @pytest.mark.parametrize("used", [0.2, 0.5, 0.8, 0.9])
 def test_the_tails_at_an_arrival_rate_are_near_those_of_a_simulated_scheduler(used):
     load = Load(100, ANSWER)
-    rate = used * TOY.running(load, PLACES).tokens_per_s / ANSWER
+    rate = used * TOY.at_batch_size(load, PLACES).tokens_per_s / ANSWER
     arrivals = np.random.default_rng(0).exponential(1 / rate, 20_000).cumsum().tolist()
     measured = np.percentile(simulated_ttfts(arrivals), [90, 99])
-    ratios = TOY.at_rate(load, rate, PLACES).ttft_tails_s / measured
+    ratios = TOY.at_arrival_rate(load, rate, PLACES).ttft_tails_s / measured
     assert 0.85 < min(ratios) <= max(ratios) < 2.1
 
 
 def test_the_tails_of_clients_that_start_together_are_a_whole_batch_of_prompts():
     measured = np.percentile(simulated_ttfts([0.0] * PLACES), [90, 99])
-    assert TOY.at(Load(100, ANSWER), PLACES, PLACES).ttft_tails_s == pytest.approx(measured, rel=0.05)
+    assert TOY.at_concurrency(Load(100, ANSWER), PLACES, PLACES).ttft_tails_s == pytest.approx(measured, rel=0.05)
 
 
 def test_the_median_of_a_single_burst_waits_for_half_of_the_prompts():
