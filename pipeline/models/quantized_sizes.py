@@ -4,7 +4,7 @@ from collections import Counter
 
 from pipeline.models.packed import typical_groups
 from pipeline.models.sizes import RankSizes, RankTensor
-from pipeline.quant.packed import Holding, columns_in_blocks
+from pipeline.quant.packed import PackedLayout, num_padded_columns
 from pipeline.spec.artifacts import Packing, Quantization
 from pipeline.spec.base import Array
 
@@ -23,7 +23,7 @@ def bits_for_module(quantization: Quantization, module: str) -> int:
     return 4
 
 
-def packed_tensor_bytes(rank: RankSizes, tensor: RankTensor, layout: Holding | None, float_bytes: int) -> int:
+def packed_tensor_bytes(rank: RankSizes, tensor: RankTensor, layout: PackedLayout | None, float_bytes: int) -> int:
     """Returns the memory of a tensor in a backend that keeps a publisher's levels in this layout.
 
     Weights that were published as floats, or that the backend must dequantize, take `float_bytes` each.
@@ -42,7 +42,7 @@ def packed_tensor_bytes(rank: RankSizes, tensor: RankTensor, layout: Holding | N
     return packed_bytes + float_bytes * float_rows * tensor.num_columns
 
 
-def _blocked_experts_bytes(rank: RankSizes, tensor: RankTensor, packing: Packing, layout: Holding) -> int:
+def _blocked_experts_bytes(rank: RankSizes, tensor: RankTensor, packing: Packing, layout: PackedLayout) -> int:
     """Returns the memory of a stack of experts' matrices.
 
     An expert's projections share one block size, and the channels between them are padded to whole blocks.
@@ -51,7 +51,7 @@ def _blocked_experts_bytes(rank: RankSizes, tensor: RankTensor, packing: Packing
     block_size = layout.block_size(hidden_groups)
 
     channel_groups = typical_groups(packing, "proj", rank.model.intermediate_size)
-    channels = columns_in_blocks(channel_groups[rank.shard.mlp.start : rank.shard.mlp.stop], block_size)
+    channels = num_padded_columns(channel_groups[rank.shard.mlp.start : rank.shard.mlp.stop], block_size)
     packed_modules = sum(rows.is_packed for rows in tensor.rows)
     return tensor.num_experts * packed_modules * channels * layout.row_bytes(hidden_groups, block_size)
 
