@@ -13,7 +13,7 @@ from pipeline.models.lora import LORA_BIAS, TRAINED_ROWS, LoraModule
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, tensor_sources
 from pipeline.models.tensors import StoredTensor
 from pipeline.models.weights import identity, read_tensors
-from pipeline.models.wrappers import unwrapped
+from pipeline.models.weights import strip_wrappers
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.text import join_first
@@ -66,7 +66,7 @@ def open_adapter(folder: Folder) -> Adapter:
         raise config.unsupported("init_lora_weights", "an adapter converted to plain LoRA when it was saved")
 
     by_module: dict[str, dict[str, StoredTensor]] = {}
-    for name, tensor in unwrapped(read_tensors(folder, [file]), folder.name).items():
+    for name, tensor in strip_wrappers(read_tensors(folder, [file]), folder.name).items():
         if _FOR_TRAINING.search(name):
             continue
         plain = re.sub(r"\.(modules_to_save|token_adapter)\.", ".", name).replace(".original_module.", ".base_layer.")
@@ -194,9 +194,8 @@ class FittedAdapter:
             if not all((name, kind) in targets and self._fits(targets[name, kind], kind) for kind in kinds):
                 misfits.append(name)
         if misfits:
-            raise Refused(
-                f"The adapter {self._adapter.folder.name} does not fit this model at {join_first(misfits)}. {self._advice()}"
-            )
+            cause = f"The adapter {self._adapter.folder.name} does not fit this model at {join_first(misfits)}"
+            raise Refused(f"{cause}. {self._advice()}")
 
     def _fits(self, target: _Target, kind: str) -> bool:
         module, source = target

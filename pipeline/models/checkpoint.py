@@ -1,9 +1,9 @@
 """The checkpoint that every backend builds from: TensorRT-LLM's tensor names and layout."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ from pipeline.models.checkpoint_layout import is_product as is_product
 from pipeline.models.checkpoint_layout import rank_tensors as rank_tensors
 from pipeline.models.families import FAMILIES
 from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
-from pipeline.models.parts import Part, expert_count, norm_names, part_shapes
-from pipeline.models.sharding import mlp_share, shards
+from pipeline.models.parts import Part
+from pipeline.models.sharding import shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
 from pipeline.quant.packed import Matrix, PackedMatrix, stack_matrices
 from pipeline.spec.artifacts import CheckpointSpec
 from pipeline.spec.base import Array
-from pipeline.spec.model import ModelSpec, RopeScaling, Shard, Span
+from pipeline.spec.model import RopeScaling, Shard, Span
 from pipeline.store.files import to_json
 from pipeline.system.threads import ordered_map
 

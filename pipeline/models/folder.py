@@ -12,34 +12,38 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class Unavailable(Refused):
-    """The files cannot be had: gated, missing or unreachable."""
+    """The hub cannot give a model's files: the model is gated or missing, or the hub is unreachable."""
 
 
 @dataclass(frozen=True)
 class Folder:
+    """The files of a model, a tokenizer or an adapter, in Hugging Face's format."""
+
     name: str  # an absolute path, or a hub id
     path: Path
     files: frozenset[str]
-    commit: str | None = None
+    commit: str | None = None  # None for a local folder
 
     def is_local(self, file: str) -> bool:
+        """Returns whether the file can be read without downloading it."""
         return self.commit is None or (self.path / file).is_file()
 
     def fetch(self, file: str) -> Path:
-        """The file's path on this machine."""
+        """Returns the file's path on this machine. Raises Refused if it is unreadable or only a Git LFS pointer."""
         path = self.path / file
         try:
             with path.open("rb") as opened:
                 start = opened.read(len(_LFS_POINTER))
         except OSError as error:
-            cause = "is a link to nothing" if path.is_symlink() and not path.exists() else None
-            raise Refused(f"{path} {cause or f'cannot be read: {error.strerror}'}. Copy it again.") from None
+            if path.is_symlink() and not path.exists():
+                raise Refused(f"{path} is a broken symbolic link. Copy it again.") from None
+            raise Refused(f"{path} cannot be read: {error.strerror}. Copy it again.") from None
         if start == _LFS_POINTER:
             raise Refused(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
         return path
 
     def text(self, file: str) -> str:
-        """The file's text with LF line ends, or nothing if there is no such file."""
+        """Returns the file's text with LF line ends, or "" if there is no such file."""
         if file not in self.files:
             return ""
         try:
@@ -48,7 +52,7 @@ class Folder:
             raise Refused(f"{self.path / file} cannot be read: {error}. Download it again.") from None
 
     def json(self, file: str) -> dict[str, Any]:
-        """The file's JSON object, or an empty one if there is no such file."""
+        """Returns the file's JSON object, or {} if there is no such file."""
         if file not in self.files:
             return {}
         try:
@@ -61,6 +65,7 @@ class Folder:
 
 
 def local_folder(path: Path) -> Folder:
+    """Returns the Folder at a path on this machine. Raises Refused if it cannot be listed."""
     try:
         return Folder(str(path), path, frozenset(entry.name for entry in path.iterdir()))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Finding a model by name. Hub files are fetched one at a time, and only when needed."""
+"""Finding a model by its path or hub id. Hub files are fetched one at a time, and only when they are needed."""
 
 import re
 from collections.abc import Iterator
@@ -17,113 +17,154 @@ from pipeline.text import first_line
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded")  # Xet's errors have no errno
 _TIMEOUT_S = 10
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
 class HubFolder(Folder):
+    """One commit of a repository on the hub. Its `path` is the snapshot in Hugging Face's cache."""
+
+    key: str = "model.source"  # the setting that named the repository
+
     def fetch(self, file: str) -> Path:
+        """Returns the file's path, after downloading the file if need be. Raises Unavailable if the download fails."""
         if not self.is_local(file):
             from huggingface_hub import hf_hub_download
 
-            with _explained(self.name, self.commit, f"{file} of {self.name}"):
+            with _explaining_hub_errors(self.key, self.name, self.commit, file):
                 hf_hub_download(self.name, file, revision=self.commit)
         return super().fetch(file)
 
 
 def open_folder(name: str, revision: str | None = None, key: str = "model.source") -> Folder:
+    """Returns the local folder with this path, or else the hub's repository with this id.
+
+    Raises Refused, about the setting `key`, if `name` is neither. Raises Unavailable if the hub cannot list the files.
+    """
     path = absolute(name)
     if path.is_dir():
         return local_folder(path)
     if path.exists():
-        kind = "a GGUF file, which is not supported" if path.suffix == ".gguf" else "a file"
-        raise Refused(Problem(f"is {kind}", (), "Give the folder that holds config.json and the weights", key, name))
+        cause = "is a GGUF file, which is not supported" if path.suffix == ".gguf" else "is a file"
+        advice = "Give the folder that holds config.json and the weights"
+        raise Refused(Problem(cause, advice=advice, key=key, value=name))
     if page := _HUB_PAGE.match(name):
-        raise Refused(Problem("is the address of a page, not an id", [{key: page[1]}], "", key, name))
+        raise Refused(Problem("is the address of a page, not an id", [{key: page[1]}], key=key, value=name))
     if not _HUB_ID.fullmatch(name):
-        advice = "Check the path, or mend the id: it has no -- or .., and does not end in - or . or .git"
-        raise Refused(Problem(f"is not a folder ({path}), nor a hub id like org/name", (), advice, key, name))
-    return _open_hub(name, revision)
+        cause = f"is not a folder ({path}), nor a hub id like org/name"
+        advice = "Check the path or the id. An id has no -- or .., and does not end in - or . or .git"
+        raise Refused(Problem(cause, advice=advice, key=key, value=name))
+    return _open_repository(name, revision, key)
 
 
-def _open_hub(repo: str, revision: str | None) -> Folder:
-    """With no revision named, a model that has been downloaded stays at that commit and needs no network."""
-    # Read by hand: importing the client's try_to_load_from_cache costs every plan 0.35 s, and it lists no files.
-    store = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    ref = store / "refs" / (revision or "main")
-    pinned = bool(revision and _COMMIT.fullmatch(revision))
-    known = revision if pinned else ref.read_text().strip() if ref.is_file() else None
+def _open_repository(repo: str, revision: str | None, key: str) -> HubFolder:
+    """Returns a repository at a revision. With none, a downloaded model stays at its commit and needs no network."""
+    # The cache is read by hand: importing the client's try_to_load_from_cache costs every plan 0.35 s, and that
+    # function lists no files.
+    repo_cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    ref_file = repo_cache / "refs" / (revision or "main")
+    is_pinned = bool(revision and _COMMIT.fullmatch(revision))
 
-    def at(commit: str, files: list[str]) -> Folder:
-        return HubFolder(repo, store / "snapshots" / commit, frozenset(files), commit)
+    def folder_at(commit: str, files: list[str]) -> HubFolder:
+        return HubFolder(repo, repo_cache / "snapshots" / commit, frozenset(files), commit, key)
 
-    listed = memo.recall("listings", (repo, known), list[str])
-    if known and listed and (pinned or not revision):
-        return at(known, listed)
+    known_commit = None
+    if is_pinned:
+        known_commit = revision
+    elif ref_file.is_file():
+        known_commit = ref_file.read_text().strip()
+    known_files = memo.recall("listings", (repo, known_commit), list[str])
+    if known_commit and known_files and (is_pinned or not revision):
+        return folder_at(known_commit, known_files)
+
     try:
-        commit, files = _ask_hub(repo, revision or known)
+        commit, files = _list_repository(repo, revision or known_commit, key)
     except Unavailable:
-        snapshot = store / "snapshots" / (known or "")
-        if not known or not snapshot.is_dir():
+        snapshot = repo_cache / "snapshots" / (known_commit or "")
+        if not known_commit or not snapshot.is_dir():
             raise
-        return at(known, listed or [entry.name for entry in snapshot.iterdir()])
+        return folder_at(known_commit, known_files or [entry.name for entry in snapshot.iterdir()])
+
     memo.remember("listings", (repo, commit), files)
-    if not pinned:
-        with suppress(OSError):  # the hub's own client keeps this file the same way
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            ref.write_text(commit)
-    return at(commit, files)
+    if not is_pinned:
+        with suppress(OSError):  # the hub's own client keeps this file in the same way
+            ref_file.parent.mkdir(parents=True, exist_ok=True)
+            ref_file.write_text(commit)
+    return folder_at(commit, files)
 
 
-def _ask_hub(repo: str, revision: str | None) -> tuple[str, list[str]]:
+def _list_repository(repo: str, revision: str | None, key: str) -> tuple[str, list[str]]:
+    """Returns the commit that a revision stands for on the hub, and the names of that commit's files."""
     from huggingface_hub import HfApi
 
-    with _explained(repo, revision, repo):
+    with _explaining_hub_errors(key, repo, revision):
         info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_S)
     return str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None, wanted: str) -> Iterator[None]:
-    """Turns the hub client's errors into a sentence that says which case it is."""
-    from huggingface_hub import errors
+def _explaining_hub_errors(key: str, repo: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+    """Turns any error of the hub's client into Unavailable, with a problem that gives the cause and what to do."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
     try:
         yield
-    except Exception as outer:  # the client's network errors have no common base across its versions
-        error = outer.__cause__ if isinstance(outer, errors.LocalEntryNotFoundError) else outer
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.GatedRepoError):
-            problem = f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {log_in}."
-        elif isinstance(error, errors.RevisionNotFoundError):
-            problem = f"{repo} has no revision {revision}. Give model.revision a branch, tag or commit of it."
-        elif isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-            at = f" at revision {revision}" if revision else ""
-            problem = (
-                f"{wanted}{at} was not found, as a folder here or on the hub. "
-                f"Check the name; if it is private, {log_in}."
-            )
-        elif status in (401, 403):
-            problem = (
-                f"The hub denied access to {repo} (HTTP {status}). "
-                f"If it is gated or private, {log_in}; or give a local copy as model.source."
-            )
-        elif status == 429:
-            problem = f"The hub is limiting this machine's requests (HTTP 429). Wait a few minutes, or {log_in}."
-        elif isinstance(error, errors.HFValidationError):
-            problem = f"{repo} is not a valid hub id: {first_line(error)}"
-        elif re.search("No space left on device|Disk quota exceeded", str(error)):  # Xet's errors have no errno
-            problem = f"{wanted} cannot be saved: {constants.HF_HUB_CACHE} is full. Free space, or move HF_HOME."
-        elif isinstance(error, OSError) and error.filename:
-            problem = f"{wanted} cannot be saved: {first_line(error)}. Check HF_HOME."
-        elif constants.HF_HUB_OFFLINE:
-            problem = f"{wanted} has not been downloaded and HF_HUB_OFFLINE is set. Unset it for one run."
-        else:
-            # Not the error's own text, which may quote a proxy's address with its password.
-            cause = f"HTTP {status}" if status else type(error or outer).__name__
-            problem = (
-                f"{wanted} has not been downloaded and the hub cannot be reached ({cause}). "
-                "Check the network, or give a local copy as model.source."
-            )
-        raise Unavailable(problem) from None
+    except Exception as raised:  # the client's network errors have no common base across its versions
+        error: BaseException = raised
+        if isinstance(raised, LocalEntryNotFoundError) and raised.__cause__:
+            error = raised.__cause__
+        wanted = f"{file} of {repo}" if file else repo
+        problem = _rejection_problem(error, key, repo, revision, wanted) or _transfer_problem(error, key, wanted)
+        raise Unavailable(problem._replace(key=key, value=repo)) from None
+
+
+def _rejection_problem(error: BaseException, key: str, repo: str, revision: str | None, wanted: str) -> Problem | None:
+    """Returns the problem if the hub or its client rejected the request, or None for any other error."""
+    from huggingface_hub import errors
+
+    status = _http_status(error)
+    if isinstance(error, errors.GatedRepoError):
+        advice = f"Accept its terms at https://huggingface.co/{repo}, then {_LOG_IN}"
+        return Problem("is gated", advice=advice, subject=repo)
+    if isinstance(error, errors.RevisionNotFoundError):
+        advice = "Give model.revision a branch, tag or commit of it"
+        return Problem(f"has no revision {revision}", advice=advice, subject=repo)
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        subject = f"{wanted} at revision {revision}" if revision else wanted
+        advice = f"Check the name; if it is private, {_LOG_IN}"
+        return Problem("was not found, as a folder here or on the hub", advice=advice, subject=subject)
+    if status in (401, 403):
+        advice = f"If it is gated or private, {_LOG_IN}; or give a local copy as {key}"
+        return Problem(f"cannot be read: the hub denied access (HTTP {status})", advice=advice, subject=repo)
+    if status == 429:
+        cause = "cannot be read: the hub is limiting this machine's requests (HTTP 429)"
+        return Problem(cause, advice=f"Wait a few minutes, or {_LOG_IN}", subject=repo)
+    if isinstance(error, errors.HFValidationError):
+        return Problem(f"is not a valid hub id: {first_line(error)}", subject=repo)
+    return None
+
+
+def _transfer_problem(error: BaseException, key: str, wanted: str) -> Problem:
+    """Returns the problem with the disk or the network that kept `wanted` from being downloaded."""
+    if _DISK_FULL.search(str(error)):
+        cause = f"cannot be saved: {constants.HF_HUB_CACHE} is full"
+        advice = "Free space, or move HF_HOME"
+    elif isinstance(error, OSError) and error.filename:
+        cause = f"cannot be saved: {first_line(error)}"
+        advice = "Check HF_HOME"
+    elif constants.HF_HUB_OFFLINE:
+        cause = "has not been downloaded and HF_HUB_OFFLINE is set"
+        advice = "Unset it for one run"
+    else:
+        # The error's own text may quote a proxy's address with its password, so it is left out.
+        status = _http_status(error)
+        reason = f"HTTP {status}" if status else type(error).__name__
+        cause = f"has not been downloaded and the hub cannot be reached ({reason})"
+        advice = f"Check the network, or give a local copy as {key}"
+    return Problem(cause, advice=advice, subject=wanted)
+
+
+def _http_status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

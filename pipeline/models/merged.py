@@ -11,7 +11,7 @@ from pipeline.models.published import PublishedWeights, locate
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype, safetensors_writer
 from pipeline.models.tokenizer.collect import has_tokenizer
 from pipeline.models.weights import read_tensors, weight_files
-from pipeline.models.wrappers import unwrapped
+from pipeline.models.weights import strip_wrappers
 from pipeline.spec.artifacts import CheckpointSpec, Source
 from pipeline.store.files import to_json
 
@@ -23,7 +23,7 @@ def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
     """One tensor is in memory at a time."""
     base, adapter = locate(source, spec)
     assert adapter, "there is nothing to merge"
-    stored = unwrapped(read_tensors(base, weight_files(base)), base.name)
+    stored = strip_wrappers(read_tensors(base, weight_files(base)), base.name)
     weights, dtype = PublishedWeights(spec.model, stored, base.name, adapter), numpy_dtype(spec.dtype)
     embedding, head = weights.ends
     # An adapter may have changed only one of a tied pair.

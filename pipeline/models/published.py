@@ -15,7 +15,7 @@ from pipeline.models.packed.formats import ACTIVATION_SCALES, PackedTensor, gath
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
 from pipeline.models.weights import identity, read_tensors, weight_files
-from pipeline.models.wrappers import unwrapped
+from pipeline.models.weights import strip_wrappers
 from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array
@@ -34,7 +34,7 @@ class PublishedWeights:
         adapter: Adapter | None = None,
         packing: Packing | None = None,
     ) -> None:
-        tensors = unwrapped(tensors, where)
+        tensors = strip_wrappers(tensors, where)
         self._naming = FAMILIES[model.family].naming(model).best_match(model, tensors)
         self._sources = tensor_sources(model, self._naming)
         self.adapter = FittedAdapter(adapter, model, where) if adapter else None

@@ -4,6 +4,7 @@ from collections import Counter
 
 from pipeline.models.packed import typical_groups
 from pipeline.models.sizes import RankSizes, RankTensor
+from pipeline.quant import bits_for_module
 from pipeline.quant.packed import PackedLayout, num_padded_columns
 from pipeline.spec.artifacts import Packing, Quantization
 from pipeline.spec.base import Array
@@ -13,14 +14,8 @@ def row_counts_by_bits(quantization: Quantization, matrix: RankTensor) -> dict[i
     """Returns how many of a matrix's rows, over all its experts, we quantize to each number of bits."""
     counts = Counter[int]()
     for rows in matrix.rows:
-        counts[bits_for_module(quantization, rows.module)] += rows.count * max(1, matrix.num_experts)
+        counts[bits_for_module(quantization, rows.module)] += rows.num_rows * max(1, matrix.num_experts)
     return counts
-
-
-def bits_for_module(quantization: Quantization, module: str) -> int:
-    if quantization.weights != "int4" or (quantization.method == "search" and module in ("head", "v")):
-        return 8
-    return 4
 
 
 def packed_tensor_bytes(rank: RankSizes, tensor: RankTensor, layout: PackedLayout | None, float_bytes: int) -> int:

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.forecast import cpu
 from pipeline.system.processes import SubprocessCall
 from tests.conftest import ProbeHere, command
@@ -52,7 +52,7 @@ def test_a_probe_that_other_work_disturbed_is_owned_up_to_and_made_again_later(l
 
 def test_a_probe_that_fails_costs_only_the_forecast(llama, monkeypatch):
     monkeypatch.setattr(cpu, "Call", SubprocessCall)
-    monkeypatch.setattr(type(backend("onnxruntime")), "probe", "pipeline.absent:probe")
+    monkeypatch.setattr(get_backend("onnxruntime").runner, "cpu_probe", "pipeline.absent:probe")
     plan = pipeline.plan([llama.override])
     assert (plan.forecast, "no forecast of speed. The probe" in plan.notes[-1]) == (None, True)
 

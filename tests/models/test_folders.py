@@ -162,7 +162,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
         (as_bin(lambda data: data[: len(data) // 2]), "pytorch_model.bin is incomplete"),
         (without_a_shard, "is missing model-00002-of"),
         (with_pickled_code, "holds more than weights"),
-        (with_a_broken_link, "is a link to nothing"),
+        (with_a_broken_link, "broken symbolic link"),
         (renamed("m.gguf"), "only m.gguf"),
         (lambda model: (model.path / "config.json").unlink(), "has no config.json"),
         (lambda model: (model.path / "tokenizer.json").unlink(), "has no tokenizer"),

@@ -99,7 +99,7 @@ def test_only_the_needed_files_are_fetched_and_then_no_network_is(hub):
         (["model=org/nothing"], "org/nothing was not found"),
         (["model=org/tiny", "model.revision=v9"], "has no revision v9"),
         (["model=org/busy"], "(HTTP 429). Wait a few minutes, or log in"),
-        (["model=org/na--me"], "mend the id"),
+        (["model=org/na--me"], "model.source=org/na--me"),
         (["model=org-/name"], "org-/name is not a valid hub id"),
     ],
 )
@@ -118,6 +118,6 @@ def test_a_full_disk_is_not_taken_for_the_network(refusal, monkeypatch):
     def download(*_, **__):
         Path("/dev/full").write_text("weights")  # its error names no file
 
-    monkeypatch.setattr("pipeline.models.hub._ask_hub", lambda *_: (COMMITS["main"], ["config.json"]))
+    monkeypatch.setattr("pipeline.models.hub._list_repository", lambda *_: (COMMITS["main"], ["config.json"]))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert "is full. Free space, or move HF_HOME" in refusal("model=org/tiny")

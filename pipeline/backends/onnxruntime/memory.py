@@ -1,5 +1,6 @@
 """A forecast of a CPU rank's peak memory. benchmarks/memory.py checks it against real runs."""
 
+from pipeline.backends.onnxruntime.formats import GROUP_OVERHEAD_BYTES, fused_head_size, packed_layout
 from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
 from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
 from pipeline.quant.packed import PackedLayout
@@ -8,10 +9,6 @@ from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-EMBEDDING = "embedding.bin"  # bare rows, in the checkpoint's dtype
-CARRIED = ("carried_0", "carried_1")  # a residual that waits for an all-reduce. A piece reads one and writes the other
-_GROUP = 13  # quantized weights' scale as stored and as packed, their sum, and a zero point
-
 _FLOAT32_BYTES = 4  # a CPU computes in float32, whatever the checkpoint's dtype
 _PROCESS_BYTES = 90 * MIB  # Python, numpy and ONNX Runtime
 _MPI_BYTES = 18 * MIB
@@ -19,18 +16,6 @@ _TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAPH_BYTES_PER_LAYER = MIB // 4
 _ALLOCATOR_SLACK = 0.03  # as a share of the weights
 _TILED_ATTENTION_VERSION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
-
-
-def fused_head_size(model: ModelSpec) -> int:
-    """GroupQueryAttention takes multiples of 8, or of 16 with rotary. Other heads are padded with zeros."""
-    multiple = 16 if model.rope else 8
-    return -(-model.head_size // multiple) * multiple
-
-
-def holding(engine: EngineSpec) -> PackedLayout | None:
-    """MatMulNBits takes any integers. It has no kernel for FP8."""
-    packing = engine.checkpoint.packing
-    return PackedLayout(packing.width, (128, 64, 32, 16), _GROUP) if packing and packing.number == "int" else None
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
@@ -61,17 +46,17 @@ def _resident_bytes(engine: EngineSpec, rank: RankSizes, tensor: RankTensor) -> 
         return 0
     quantization = engine.quantization
     if tensor.kind != "matrix" or not quantization or quantization.weights == "fp8":
-        return packed_tensor_bytes(rank, tensor, holding(engine), _FLOAT32_BYTES)
+        return packed_tensor_bytes(rank, tensor, packed_layout(engine), _FLOAT32_BYTES)
 
     total = 0.0
     for bits, rows in row_counts_by_bits(quantization, tensor).items():
-        total += rows * tensor.num_columns * (bits / 8 + _GROUP / quantization.group_size)
+        total += rows * tensor.num_columns * (bits / 8 + GROUP_OVERHEAD_BYTES / quantization.group_size)
     return int(total)
 
 
 def _kv_cache_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns the bytes of every slot's keys, values and state."""
-    padded_values = rank.kv_values_per_token * fused_head_size(engine.model) // rank.model.head_size
+    padded_values = rank.kv_values_per_token * fused_head_size(engine) // rank.model.head_size
     per_slot = _FLOAT32_BYTES * padded_values * engine.limits.max_seq_len + rank.state_bytes_per_sequence
     return engine.limits.slots * per_slot
 

@@ -78,7 +78,7 @@ def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
             f"{fields.where} gives {model.num_heads} heads of size {model.head_size} in "
             f"{model.num_kv_heads} KV groups, which do not fit together. Restore the published file."
         )
-    if unknown := fields.unknown():
+    if unknown := fields.unknown_names():
         if not family.VARIANTS and "AutoModelForCausalLM" in fields.get("auto_map", dict[str, Any], {}):
             raise Unconvertible(
                 f"{fields.where} names model code of its own, and fields that only it knows: {join_first(unknown)}. "

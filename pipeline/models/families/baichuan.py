@@ -28,7 +28,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 def _deduce(fields: Fields, vocab: int) -> str:
     """Returns the variant, which no field names."""
-    if "class " in (code := fields.beside("modeling_baichuan.py")) and "lm_head" in code:
+    if "class " in (code := fields.sibling_text("modeling_baichuan.py")) and "lm_head" in code:
         return f"{'v2' if 'NormHead' in code else 'v1'}_{'13b' if 'alibi' in code.lower() else '7b'}"
     second = vocab >= _V2_VOCAB or "z_loss_weight" in fields.raw
     # Only the rotary models are published with max_position_embeddings, but a fine-tune of any may have gained it.

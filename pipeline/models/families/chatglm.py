@@ -47,7 +47,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
         vocab_size=fields.size("padded_vocab_size"),
         hidden_size=fields.size("hidden_size"),
         intermediate_size=fields.size("ffn_hidden_size"),
-        num_layers=fields.layers("num_layers"),
+        num_layers=fields.layer_count("num_layers"),
         num_heads=heads,
         num_kv_heads=fields.size("multi_query_group_num", 1) if grouped else heads,
         head_size=head_size,
@@ -61,7 +61,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 def _deduce(fields: Fields) -> str:
     """The configs are alike. GLM-4 has another tokenizer, and version 2 has no role tokens."""
-    tokenizer = fields.beside("tokenization_chatglm.py") + fields.beside("tokenizer_config.json")
+    tokenizer = fields.sibling_text("tokenization_chatglm.py") + fields.sibling_text("tokenizer_config.json")
     if "ChatGLM4Tokenizer" in tokenizer or fields.size("padded_vocab_size") == _GLM4_VOCAB:
         return "glm4"
     if "<|user|>" in tokenizer:

@@ -52,7 +52,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 def _common(fields: Fields, positions: int, period: int) -> ModelSpec:
     """The last layer of each period has no window."""
-    fields.assume(**_DEFAULTS)
+    fields.set_defaults(**_DEFAULTS)
     fields.get("hidden_activation", str)  # a null one must not fall back on Llama's
     fields.ignore("hidden_act", "sliding_window_size")
     model = llama.common(fields, positions=positions, activation="hidden_activation")
@@ -65,25 +65,25 @@ def _common(fields: Fields, positions: int, period: int) -> ModelSpec:
         windows=layers.by_type(fields, layers.window(fields), model, lambda layer: (layer + 1) % period > 0),
         attention_scales=(fields.number("query_pre_attn_scalar", 256) ** -0.5,) * model.num_layers,
         embedding_scale=model.hidden_size**0.5,
-        logit_cap=fields.cap("final_logit_softcapping"),
+        logit_cap=fields.optional_number("final_logit_softcapping"),
     )
 
 
 def _second(fields: Fields) -> ModelSpec:
-    fields.assume(vocab_size=256_000, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
-    return replace(_common(fields, 8192, 2), score_cap=fields.cap("attn_logit_softcapping"))
+    fields.set_defaults(vocab_size=256_000, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
+    return replace(_common(fields, 8192, 2), score_cap=fields.optional_number("attn_logit_softcapping"))
 
 
 def _third(fields: Fields) -> ModelSpec:
     # transformers 5 writes rope_parameters for each type of layer. Those of full attention are read as Llama's are.
     by_type = fields.section("rope_parameters")
     full, sliding = (by_type.section(kind).raw for kind in ("full_attention", "sliding_attention"))
-    if by_type.unread():
+    if by_type.unread_names():
         raise fields.unsupported("rope_parameters", "one set for full_attention and one for sliding_attention")
     fields.raw = {**fields.raw, "rope_parameters": full}
     if full:  # transformers then reads this only from there
         fields.raw = {**fields.raw, "original_max_position_embeddings": None}
-    fields.assume(vocab_size=262_208, rope_theta=1e6)
+    fields.set_defaults(vocab_size=262_208, rope_theta=1e6)
     fields.ignore("attn_logit_softcapping")  # version 3 never applies it
     model = _common(fields, 131_072, fields.size("sliding_window_pattern", 6))
     local = {"rope_theta": fields.number("rope_local_base_freq", 10_000), "rope_parameters": sliding}
@@ -100,10 +100,10 @@ def _text_model(fields: Fields) -> ModelSpec:
     fields.ignore("vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
     fields.get("text_config", dict[str, Any])
     text = fields.section("text_config")
-    text.assume(model_type="gemma3_text")
+    text.set_defaults(model_type="gemma3_text")
     text.require(model_type="gemma3_text", final_logit_softcapping=None)
     model = _third(text)
-    if unknown := text.unknown():
+    if unknown := text.unknown_names():
         fields.notes.append(f"{join_first(unknown)} in text_config: no part of a gemma3 model, so unused.")
     fields.notes.append("Only the text model is used, not the vision tower.")
     return replace(model, family="gemma3", tied_head=fields.flag("tie_word_embeddings", model.tied_head))

@@ -16,7 +16,7 @@ _OUTPUT_NORMS = {"post_self_attn_layernorm": "attention_output_norm", "post_mlp_
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    fields.assume(head_dim=128, num_key_value_heads=2, rms_norm_eps=1.5625e-7, partial_rotary_factor=0.5)
+    fields.set_defaults(head_dim=128, num_key_value_heads=2, rms_norm_eps=1.5625e-7, partial_rotary_factor=0.5)
     model = llama.common(fields, positions=131_072, partial=True)
     return replace(
         model,

@@ -12,7 +12,7 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    hidden, heads, layers = fields.size("n_embd"), fields.size("n_head"), fields.layers("n_layer")
+    hidden, heads, layers = fields.size("n_embd"), fields.size("n_head"), fields.layer_count("n_layer")
     if hidden % heads:
         raise fields.invalid("n_head", f"a divisor of n_embd={hidden}")
     scaled = fields.flag("scale_attn_weights", True)

@@ -31,7 +31,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
         vocab_size=fields.size("vocab_size"),
         hidden_size=hidden,
         intermediate_size=fields.size("intermediate_size"),
-        num_layers=fields.layers("num_hidden_layers"),
+        num_layers=fields.layer_count("num_hidden_layers"),
         num_heads=heads,
         num_kv_heads=heads,
         head_size=hidden // heads,

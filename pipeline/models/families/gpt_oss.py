@@ -16,8 +16,8 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    fields.assume(head_dim=64, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=150_000, sliding_window=128)
-    fields.assume(num_experts_per_tok=4)
+    fields.set_defaults(head_dim=64, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=150_000, sliding_window=128)
+    fields.set_defaults(num_experts_per_tok=4)
     fields.raw = {**fields.raw, "rope_parameters": fields.raw.get("rope_parameters") or _YARN}
     fields.ignore("experts_per_token", "initial_context_length")  # other names for fields that are read
     fields.require(norm_topk_prob=True)

@@ -53,7 +53,7 @@ def common(
         vocab_size=fields.size("vocab_size"),
         hidden_size=hidden,
         intermediate_size=fields.size("intermediate_size"),
-        num_layers=fields.layers("num_hidden_layers"),
+        num_layers=fields.layer_count("num_hidden_layers"),
         num_heads=heads,
         num_kv_heads=fields.size("num_key_value_heads", heads),
         head_size=head_size,

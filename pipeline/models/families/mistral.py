@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     fields.require(attention_bias=False, mlp_bias=False, layer_types=None)
-    fields.assume(num_key_value_heads=8, sliding_window=4096)
+    fields.set_defaults(num_key_value_heads=8, sliding_window=4096)
     model = llama.common(fields, positions=131_072)
     return replace(model, windows=layers.everywhere(layers.window(fields), model))
 

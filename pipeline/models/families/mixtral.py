@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     fields.require(attention_bias=False, mlp_bias=False, layer_types=None, norm_topk_prob=True)
-    fields.assume(num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2)
+    fields.set_defaults(num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2)
     model = llama.common(fields, positions=131_072)
     windows = layers.everywhere(layers.window(fields), model)
     return replace(model, windows=windows, experts=layers.experts(fields, model, 8))

@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     fields.require(mlp_bias=False)
-    fields.assume(rms_norm_eps=1e-5)
+    fields.set_defaults(rms_norm_eps=1e-5)
     return replace(llama.describe(fields, variant), norms="after", qk_norm=True, qk_norm_across_heads=True)
 
 

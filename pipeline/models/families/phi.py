@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     fields.require(attention_bias=False, mlp_bias=False, lm_head_bias=False, layer_types=None)
-    fields.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    fields.set_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
     fields.ignore("full_attn_mod", "interpolate_factor")  # in Phi-4-mini's config; its own code reads neither
     model = llama.common(fields, positions=4096, partial=True, longrope=True)
     return replace(model, mlp="fused", windows=layers.everywhere(layers.window(fields), model))

@@ -14,11 +14,11 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    fields.assume(num_key_value_heads=32, sliding_window=4096)
+    fields.set_defaults(num_key_value_heads=32, sliding_window=4096)
     if fields.get("model_type", str) == "qwen2":
         model = replace(llama.common(fields, positions=32_768), qkv_bias=True)
     else:
-        fields.assume(head_dim=128)
+        fields.set_defaults(head_dim=128)
         model = third(fields)
     first = fields.get("max_window_layers", int, 28)
     return replace(model, windows=layers.by_type(fields, layers.optional_window(fields), model, lambda i: i >= first))

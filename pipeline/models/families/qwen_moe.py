@@ -15,7 +15,7 @@ VARIANTS: tuple[str, ...] = ()
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
     fields.require(layer_types=None)
-    fields.assume(num_key_value_heads=4, sliding_window=4096, num_experts_per_tok=8, intermediate_size=6144)
+    fields.set_defaults(num_key_value_heads=4, sliding_window=4096, num_experts_per_tok=8, intermediate_size=6144)
     model = qwen.third(fields)
     listed, step = set(fields.get("mlp_only_layers", list[int], [])), fields.size("decoder_sparse_step", 1)
     dense = tuple(layer for layer in range(model.num_layers) if layer in listed or (layer + 1) % step)

@@ -56,7 +56,7 @@ def read_rope(
             positions = int(original * scaling.factor)
         case _:
             raise rope.unsupported("rope_type" if "rope_type" in rope.raw else "type", ", ".join(_KINDS))
-    if unread := rope.unread():
+    if unread := rope.unread_names():
         raise rope.unsupported(unread[0], "leaving it out")
     return Rope(theta, width, scaling=scaling), max(positions, trained)
 

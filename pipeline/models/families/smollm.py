@@ -14,7 +14,7 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    fields.assume(num_key_value_heads=4, max_position_embeddings=32_768, rope_theta=2e6, tie_word_embeddings=True)
+    fields.set_defaults(num_key_value_heads=4, max_position_embeddings=32_768, rope_theta=2e6, tie_word_embeddings=True)
     model = llama.describe(fields, variant)
     interval = fields.size("no_rope_layer_interval", 4)
     # Despite its name, it has 1 for a layer that rotates.

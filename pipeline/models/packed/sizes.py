@@ -1,11 +1,8 @@
 """The memory that a rank's matrices take where the publisher's levels are kept."""
 
-import math
-
 from pipeline.models.checkpoint import Recipe
 from pipeline.models.packed import is_packed, typical_groups
 from pipeline.models.parts import mlp_width
-from pipeline.quant.packed import PackedLayout, num_padded_columns
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec

@@ -55,7 +55,7 @@ class StandardTokenizer(Tokenizer):
         except RecursionError:
             raise Refused("A tool or a tool call is nested too deeply. Flatten it.") from None
         except Refused as refusal:  # the template's error may quote a message
-            raise Refused(*map(controls.unescape, refusal.problems)) from None
+            raise Refused(*(each._replace(cause=controls.unescape(each.cause)) for each in refusal.details)) from None
 
     @cached_property
     def _controls(self) -> ControlTokens:

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import continues_final_message
 from pipeline.spec.work import Chat, Message
 from pipeline.text import first_line, join_first
@@ -97,8 +97,8 @@ class ChatTemplate:
         try:
             return self._rendered(list(map(self._fields, chat)), variables, now)
         except Exception as error:  # a template is a program, and can raise anything
-            fix = "Change the messages, or try prompts.chat=false"
-            raise Refused(f"The chat template failed: {first_line(error).rstrip('.')}. {fix}.") from None
+            cause = f"The chat template failed: {first_line(error).rstrip('.')}"
+            raise Refused(Problem(cause, advice="Change the messages, or try prompts.chat=false")) from None
 
     def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], now: datetime) -> str:
         # transformers' clock has no zone, so %z and %Z print nothing.
