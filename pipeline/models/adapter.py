@@ -12,8 +12,7 @@ from pipeline.models.folder import Folder
 from pipeline.models.lora import LORA_BIAS, TRAINED_ROWS, LoraModule
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, tensor_sources
 from pipeline.models.tensors import StoredTensor
-from pipeline.models.weights import identity, read_tensors
-from pipeline.models.weights import strip_wrappers
+from pipeline.models.weights import identity, read_tensors, strip_wrappers
 from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.text import join_first

@@ -10,8 +10,7 @@ from pipeline.models.folder import Folder
 from pipeline.models.published import PublishedWeights, locate
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype, safetensors_writer
 from pipeline.models.tokenizer.collect import has_tokenizer
-from pipeline.models.weights import read_tensors, weight_files
-from pipeline.models.weights import strip_wrappers
+from pipeline.models.weights import read_tensors, strip_wrappers, weight_files
 from pipeline.spec.artifacts import CheckpointSpec, Source
 from pipeline.store.files import to_json
 

@@ -14,8 +14,7 @@ from pipeline.models.packed import ALWAYS_FLOATS, MISMATCH_ADVICE, is_packed, ra
 from pipeline.models.packed.formats import ACTIVATION_SCALES, PackedTensor, gather
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
 from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
-from pipeline.models.weights import identity, read_tensors, weight_files
-from pipeline.models.weights import strip_wrappers
+from pipeline.models.weights import identity, read_tensors, strip_wrappers, weight_files
 from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
 from pipeline.spec.base import Array

@@ -27,7 +27,7 @@ def new_home(workplace, tmp_path, monkeypatch):
 def probes(monkeypatch):
     """What each probe was asked."""
     asked = []
-    monkeypatch.setattr(cpu, "Call", lambda *words: asked.append(words[1][0]) or ProbeHere(*words))
+    monkeypatch.setattr(cpu, "SubprocessCall", lambda *words: asked.append(words[1][0]) or ProbeHere(*words))
     return asked
 
 
@@ -51,7 +51,7 @@ def test_a_probe_that_other_work_disturbed_is_owned_up_to_and_made_again_later(l
 
 
 def test_a_probe_that_fails_costs_only_the_forecast(llama, monkeypatch):
-    monkeypatch.setattr(cpu, "Call", SubprocessCall)
+    monkeypatch.setattr(cpu, "SubprocessCall", SubprocessCall)
     monkeypatch.setattr(get_backend("onnxruntime").runner, "cpu_probe", "pipeline.absent:probe")
     plan = pipeline.plan([llama.override])
     assert (plan.forecast, "no forecast of speed. The probe" in plan.notes[-1]) == (None, True)

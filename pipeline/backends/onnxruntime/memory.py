@@ -3,9 +3,8 @@
 from pipeline.backends.onnxruntime.formats import GROUP_OVERHEAD_BYTES, fused_head_size, packed_layout
 from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
 from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
-from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.model import ModelSpec, Shard
+from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 

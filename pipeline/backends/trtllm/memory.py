@@ -1,14 +1,17 @@
 """A forecast of a rank's GPU memory. It is worked out from shapes, and has not been measured."""
 
-import math
-from typing import Any
-
-from pipeline.backends.trtllm.options import POOL_SHARE, TrtllmOptions, fuses_attention, kv_pool, token_budget, weight_bits
-from pipeline.config.schema import Settings
-from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
+from pipeline.backends.trtllm.options import (
+    POOL_SHARE,
+    TrtllmOptions,
+    fuses_attention,
+    kv_pool,
+    token_budget,
+    weight_bits,
+)
+from pipeline.models.kv_cache import kv_bytes_per_token
 from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
 from pipeline.models.tensors import FLOAT_BYTES
-from pipeline.spec.artifacts import BackendOptions, EngineSpec, Limits
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import GIB
@@ -62,12 +65,12 @@ def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
 
 def _unfused_attention_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns what attention without a fused kernel reserves for a full batch of the longest prompts."""
-    if engine.checkpoint.dtype != "float32" and fuses_attention(TrtllmOptions.of(engine).flags):  # float32 is never fused
+    if engine.checkpoint.dtype != "float32" and fuses_attention(
+        TrtllmOptions.of(engine).flags
+    ):  # float32 is never fused
         return 0
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     length = min(engine.limits.max_input_len, engine.limits.max_seq_len)
     scores = len(rank.shard.heads) * length * (float_bytes + FLOAT_BYTES["float32"])  # it copies them to float32
     keys_and_values = rank.widest_kv_values * float_bytes
     return engine.limits.max_batch_size * length * (scores + keys_and_values)
-
-
