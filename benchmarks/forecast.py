@@ -26,9 +26,8 @@ from scipy.optimize import least_squares
 
 import pipeline
 from pipeline.forecast.formula import PROMPTS_AHEAD
-from pipeline.forecast.gpu import GpuRates, GpuSpeedModel, bytes_per_weight
-from pipeline.forecast.ranges import LOADED_TTFT_SPREAD, USUAL_SPREAD
-from pipeline.models.sizes import model_sizes
+from pipeline.forecast.gpu import WEIGHT_BYTES, OnGpus, Rates, Widths, paged_tokens
+from pipeline.forecast.ranges import UNDER_LOAD, USUAL
 from pipeline.spec.forecast import Load
 from pipeline.spec.model import Experts, Layout, ModelSpec
 from pipeline.spec.step_profile import TENSORRT_LLM, GpuKernels
@@ -66,18 +65,13 @@ class Figure:
         peak = 1e12 * float(gpu["float16_tflops"])
         product_peak = 1e12 * float(gpu[f"{row['weights']}_tflops"]) if narrow else peak
         link = 1e9 * float(gpu["link_gb_s"])
-        rates = GpuRates(1e9 * float(gpu["bandwidth_gb_s"]), peak, product_peak, link, gpu["link"].startswith("nvlink"))
+        rates = Rates(1e9 * float(gpu["bandwidth_gb_s"]), peak, product_peak, link, gpu["link"].startswith("nvlink"))
         self.concurrency = QUEUED if row["concurrency"] == "max" else int(row["concurrency"])
         self.load = Load(int(row["input_len"]), int(row["output_len"]))
         layout, memory = Layout(int(row["tp"]), int(row["pp"])), float(gpu["memory_gib"]) * 2**30
-        self.replica = GpuSpeedModel(
-            sizes=model_sizes(model),
-            layout=layout,
-            rates=rates,
-            bytes_per_weight=bytes_per_weight(row["weights"]),
-            bytes_per_kv_value=1 if narrow else 2,
-        )
-        room = self.replica.requests_in_paged_cache(memory, self.load.input_len + self.load.output_len)
+        widths = Widths(WEIGHT_BYTES[row["weights"]], 2 - narrow)
+        self.replica = OnGpus(model=model, layout=layout, rates=rates, widths=widths)
+        room = paged_tokens(model, layout, widths, memory) / (self.load.input_len + self.load.output_len)
         self.places = max(1, min(QUEUED, int(room)))
         self.under_load = row["metric"] == "ttft_ms" and self.concurrency > 1
 
@@ -87,7 +81,7 @@ class Figure:
         kernels = GpuKernels(**dict(zip(FITTED, fitted, strict=True)))
         profile = TENSORRT_LLM._replace(kernels=kernels, host=TENSORRT_LLM.host._replace(row_s=row_s))
         replica = replace(self.replica, profile=profile, prompts_ahead=prompts_ahead)
-        speeds = replica.at_concurrency(self.load, self.concurrency, self.places)
+        speeds = replica.at(self.load, self.concurrency, self.places)
         found = {"ttft_ms": 1e3 * speeds.ttft_s, "tpot_ms": 1e3 * speeds.tpot_s}
         return math.log(found.get(self.row["metric"], speeds.tokens_per_s) / float(self.row["value"]))
 
@@ -119,7 +113,7 @@ def on_gpus(folder):
         "First token, alone": lambda figure: figure.row["metric"] == "ttft_ms" and not figure.under_load,
         "First token, under load": lambda figure: figure.under_load,
     }
-    spreads = np.log([LOADED_TTFT_SPREAD if figure.under_load else USUAL_SPREAD for figure in figures])
+    spreads = np.log([UNDER_LOAD if figure.under_load else USUAL for figure in figures])
     print("Median error, and the share within the range\n")
     print(f"| Figure | Rows | {' | '.join(misses)} |\n|---|--:|{'--:|' * len(misses)}")
     for kind, belongs in kinds.items():
