@@ -62,7 +62,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
         overhead += 2 * _FLOAT32_BYTES * logits * engine.parallel.tp  # sampling gathers the slices, then joins them
 
     scratch = max(layers.peak_bytes(), (float_bytes + _FLOAT32_BYTES) * logits) + _SCRATCH_SLACK_BYTES
-    if engine.precision == "int4" or holding(engine) or rank.model.largest_mixture:
+    if engine.precision == "int4" or packed_layout(engine) or rank.model.largest_mixture:
         scratch += _KERNEL_SCRATCH_BYTES
     return Memory(_weight_bytes(engine, rank), limits.slots * per_slot, scratch + overhead, overhead)
 
@@ -71,7 +71,7 @@ def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns the bytes of a rank's weights, with its tables of rotary cosines and sines."""
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     quantization = engine.quantization
-    packed_layout = holding(engine)
+    layout = packed_layout(engine)
 
     total = 0.0
     for tensor, count in rank.tensor_counts.items():
@@ -82,7 +82,7 @@ def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
         elif tensor.kind == "router":
             total += count * tensor.weights * _FLOAT32_BYTES
         else:
-            total += count * packed_tensor_bytes(rank, tensor, packed_layout, float_bytes)
+            total += count * packed_tensor_bytes(rank, tensor, layout, float_bytes)
 
     rotary_rows = engine.limits.max_seq_len + (engine.rope_switch or 0)
     return int(total) + rotary_rows * sum(rank.model.rotary_widths) * float_bytes
@@ -101,7 +101,7 @@ class _LayerScratch:
         self._cache_len = cache_length(engine)
         self._chunk = prefill_chunk(engine)
         self._head_size = rank.model.head_size + head_padding(engine.model)
-        self._is_sliced = is_sliced(engine.limits)
+        self._is_sliced = slices_kv_cache(engine.limits)
         self._copies_cache = self._is_sliced or self._head_size != rank.model.head_size
 
         tokens = max(self._chunk, self._slots)
@@ -126,21 +126,21 @@ class _LayerScratch:
         """Returns the sizes of the buffers whose places attention can reuse, and the MLP's whole scratch."""
         model = self._rank.model
         mixture = model.largest_mixture
-        if mixture and widens_experts(self._engine):
+        if mixture and dequantizes_experts(self._engine):
             return self._dequantizing_mlp(mixture.num_experts, mixture.experts_per_token)
 
         channels = self._channel_bytes
         buffers = self._dense_mlp_buffers()
         unshared = self._slots * self._sink_bias_bytes()  # a large batch's biases have a place of their own
-        if has_shifts(self._engine):  # the product for the zero points is one more output
+        if corrects_zero_points(self._engine):  # the product for the zero points is one more output
             unshared += channels
 
         if mixture:
             experts = mixture.num_experts
             buffers += [experts * channels, experts * max(2 * channels, self.hidden_bytes)]
-            if holding(self._engine):  # seen in the logs of packed experts
+            if packed_layout(self._engine):  # seen in the logs of packed experts
                 unshared += experts * channels
-            if has_shifts(self._engine):
+            if corrects_zero_points(self._engine):
                 unshared += experts * 2 * (channels + self.hidden_bytes)
         return buffers, sum(buffers) + unshared
 
@@ -163,7 +163,7 @@ class _LayerScratch:
 
         total = sum(buffers)
         if self._engine.checkpoint.dtype == "float32":  # TensorRT fuses less, and copies each gathered expert
-            gathered_experts = gathered_tokens(self._engine) * experts_per_token
+            gathered_experts = num_gathered_tokens(self._engine) * experts_per_token
             total += 5 * gathered_experts * one_matrix // num_experts
         return buffers, total
 
@@ -184,7 +184,7 @@ class _LayerScratch:
             return total + (kv_bytes if self._copies_cache else kv_bytes // 2)
 
         total = sum(self._attention_buffers())
-        if writes_scores(self._engine):
+        if materializes_scores(self._engine):
             total += 2 * _FLOAT32_BYTES * num_scores + self._heads * self._head_kv_bytes
         return total
 
@@ -198,9 +198,9 @@ class _LayerScratch:
             per_sequence += 3 * _FLOAT32_BYTES * num_scores
             if self._copies_cache:
                 per_sequence += self._head_kv_bytes // 2
-        elif writes_scores(self._engine):
+        elif materializes_scores(self._engine):
             per_sequence = 2 * per_sequence + 8 * _FLOAT32_BYTES * num_scores
-            if self._copies_cache or self._head_size > LARGEST_FUSED_HEAD:  # the KV heads are repeated for each head
+            if self._copies_cache or self._head_size > MAX_FUSED_HEAD_SIZE:  # the KV heads are repeated for each head
                 per_sequence += self._heads * self._head_kv_bytes
         return self._slots * per_sequence
 
@@ -231,7 +231,7 @@ def _expert_weights_per_layer(rank: RankSizes) -> int:
 
 def _dequantized_experts_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns the bytes of one layer's experts as floats, or 0 if the engine never dequantizes them."""
-    if not widens_experts(engine):
+    if not dequantizes_experts(engine):
         return 0
     return _expert_weights_per_layer(rank) * FLOAT_BYTES[engine.checkpoint.dtype]
 
@@ -246,11 +246,11 @@ def step_notes(engine: EngineSpec) -> Iterator[str]:
     limits = engine.limits
 
     experts = engine.model.experts
-    if experts and experts.chosen < experts.count and not is_sparse(engine):
-        gathered = gathered_tokens(engine)
+    if experts and experts.chosen < experts.count and not has_sparse_experts(engine):
+        gathered = num_gathered_tokens(engine)
         which_steps = f"a step of more than {pluralize(gathered, 'sequence')}" if gathered else "every step"
         yield (
-            f"With room for over {pluralize(largest_sparse_batch(experts), 'sequence')}, which choose most experts "
+            f"With room for over {pluralize(max_sparse_batch(experts), 'sequence')}, which choose most experts "
             f"between them, {which_steps} reads all {experts.count}, not only the chosen ones."
         )
 
@@ -261,7 +261,7 @@ def step_notes(engine: EngineSpec) -> Iterator[str]:
             f"{format_bytes(dequantized)}, but the forecast of the first token does not count the time."
         )
 
-    if head_padding(engine.model) and not is_sliced(limits):
+    if head_padding(engine.model) and not slices_kv_cache(limits):
         values = limits.slots * cache_length(engine) * max(rank.widest_kv_values for rank in ranks)
         copied = values * FLOAT_BYTES[engine.checkpoint.dtype]
         yield (

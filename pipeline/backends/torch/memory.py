@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.backends.torch.formats import MOST_DEQUANTIZED, MOST_FUSED_TOKENS, SPLIT_K_FLOATS, Format, format_of
+from pipeline.backends.torch.formats import (
+    MAX_DEQUANTIZED_WEIGHTS,
+    MAX_FUSED_TOKENS,
+    SPLIT_K_FLOATS,
+    WeightFormat,
+    choose_format,
+)
 from pipeline.backends.torch.sizes import BLOCK_SIZE, MAX_GRAPH_TOKENS, StepSizes
 from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.quantized_sizes import row_counts_by_bits, typical_column_groups
@@ -90,13 +96,13 @@ def weight_bytes(engine: EngineSpec, shard: Shard) -> int:
     return total
 
 
-def _rows_by_format(engine: EngineSpec, tensor: RankTensor) -> Iterator[tuple[int, Format]]:
+def _rows_by_format(engine: EngineSpec, tensor: RankTensor) -> Iterator[tuple[int, WeightFormat]]:
     """Yields the number of rows that a tensor has in each format, and that format."""
     quantization = engine.quantization
     if quantization and tensor.kind == "matrix":
         groups = np.arange(tensor.num_columns) // quantization.group_size
         for bits, rows in row_counts_by_bits(quantization, tensor).items():
-            yield rows, format_of(engine, bits, groups)
+            yield rows, choose_format(engine, bits, groups)
         return
 
     float_rows = tensor.num_rows
@@ -105,9 +111,9 @@ def _rows_by_format(engine: EngineSpec, tensor: RankTensor) -> Iterator[tuple[in
         # The checkpoint dequantizes experts that each order their inputs differently. A last projection never does.
         is_dequantized = tensor.num_experts and packing.reordered and not tensor.splits_columns
         if not is_dequantized:
-            yield tensor.num_packed_rows, format_of(engine, packing.width, typical_column_groups(packing, tensor))
+            yield tensor.num_packed_rows, choose_format(engine, packing.width, typical_column_groups(packing, tensor))
             float_rows -= tensor.num_packed_rows
-    yield float_rows, Format("float", 0, tensor.num_columns)
+    yield float_rows, WeightFormat("float", 0, tensor.num_columns)
 
 
 def _matmul_workspace_bytes(engine: EngineSpec, rank: RankSizes, tokens: int) -> int:
@@ -121,7 +127,7 @@ def _matmul_workspace_bytes(engine: EngineSpec, rank: RankSizes, tokens: int) ->
 
 
 def _product_bytes(
-    engine: EngineSpec, rank: RankSizes, matrix: RankTensor, rows: int, row_format: Format, tokens: int
+    engine: EngineSpec, rank: RankSizes, matrix: RankTensor, rows: int, row_format: WeightFormat, tokens: int
 ) -> int:
     """Returns the scratch of the product of so many tokens with a matrix's rows of one format."""
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
@@ -143,14 +149,14 @@ def _product_bytes(
     return scratch
 
 
-def _dequantized_bytes(engine: EngineSpec, row_format: Format, rows: int, tokens: int) -> int:
+def _dequantized_bytes(engine: EngineSpec, row_format: WeightFormat, rows: int, tokens: int) -> int:
     """Returns the bytes of the floats that a product of so many tokens dequantizes these rows to, if it does."""
     if row_format.kind == "float":
         return 0
-    weights = min(rows * row_format.columns, MOST_DEQUANTIZED)
+    weights = min(rows * row_format.columns, MAX_DEQUANTIZED_WEIGHTS)
     if engine.checkpoint.dtype == "float32":
         return 3 * _FLOAT32_BYTES * weights  # plain operators keep intermediate results
-    if tokens > MOST_FUSED_TOKENS:
+    if tokens > MAX_FUSED_TOKENS:
         return FLOAT_BYTES[engine.checkpoint.dtype] * weights
     return 0
 

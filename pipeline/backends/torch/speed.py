@@ -13,7 +13,7 @@ _MEASURED = Coverage(gpus=("h100",), precisions=("float16", "bfloat16", "fp8", "
 def step_profile(engine: EngineSpec) -> StepProfile:
     """Returns a profile with a paged cache, mixed steps, and the host's work hidden behind the GPU's."""
     kernels = _KERNELS
-    if engine.precision != engine.checkpoint.dtype and not formats.rounds_activations(engine):
+    if engine.precision != engine.checkpoint.dtype and not formats.quantizes_activations(engine):
         kernels = kernels._replace(dequantizes_weights=True)
     if engine.precision in ("int4", "mxfp4"):
         kernels = kernels._replace(weight_rate=_FOUR_BIT_WEIGHT_RATE)
