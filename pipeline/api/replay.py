@@ -1,8 +1,7 @@
-"""Running a record again: afresh, to see whether it gives the same tokens, or on from where it stopped."""
+"""Runs a stored run again: afresh, to see whether it gives the same tokens, or on from where it stopped."""
 
 import os
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +10,21 @@ from pipeline.api.recorded import check_resume_overrides, compose_from_record
 from pipeline.config.keys import setting_of
 from pipeline.config.overrides import split_override
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.report.outputs import OutputComparison, compare_outputs
-from pipeline.report.rows import SAMPLER_KEY, RunRow, differing_values, read_row, read_rows
+from pipeline.report.rows import SAMPLER_KEY, differing_values, read_row, read_rows
 from pipeline.stages.observer import Observer
 from pipeline.store.files import absolute, to_json, write_atomically
-from pipeline.store.records import read_request
+from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 from pipeline.tracking import track_run
 
 REPLAY_VERSION = 1
+_REPLAY_ROW_NUMBER = 2  # the original is row 1
+
 _MODEL_INPUTS = ("weights", "adapter", "model config", "tokenizer")
-# By an override's key, the inputs that it asks to change.
-_ASKED_BY = {
+# For each setting, the inputs that a user who overrides it means to change.
+_INPUTS_CHANGED_BY = {
     **dict.fromkeys(("model", "model.source", "model.revision", "model.weights", "engine"), _MODEL_INPUTS),
     "model.adapter": ("adapter", "model config", "tokenizer"),  # an adapter may bring tokens of its own
     "model.tokenizer": ("tokenizer",),
@@ -34,6 +35,8 @@ _ASKED_BY = {
 
 @dataclass(frozen=True)
 class Replay:
+    """A new run that repeats a stored one, and how the two differ."""
+
     original: Path
     run: Run
     outputs: OutputComparison | None  # None unless both runs finished generating
@@ -42,16 +45,21 @@ class Replay:
 
     @property
     def same_tokens(self) -> bool | None:
-        """None where the two runs have no finished prompt in common."""
-        equal, shared = self.outputs.same[2] if self.outputs else (0, 0)
-        return equal == shared if shared else None
+        """Returns whether every shared prompt got the same tokens, or None if the runs answered no prompt in common."""
+        if not self.outputs:
+            return None
+        num_equal, num_shared = self.outputs.same[_REPLAY_ROW_NUMBER]
+        return num_equal == num_shared if num_shared else None
 
     @property
     def same_sampler(self) -> bool:
-        """False where both runs sampled, by different definitions, so that one seed gives them different tokens."""
-        return SAMPLER_KEY not in self.differences or "" in self.differences[SAMPLER_KEY]  # a greedy run has none
+        """Returns False if both runs sampled with different samplers, so that one seed gives them different tokens."""
+        if SAMPLER_KEY not in self.differences:
+            return True
+        return "" in self.differences[SAMPLER_KEY]  # a greedy run has no sampler
 
     def to_json(self) -> bytes:
+        """Returns the content of replay.json."""
         return to_json(
             {
                 "format_version": REPLAY_VERSION,
@@ -73,31 +81,23 @@ def replay(
     config_dirs: Sequence[str] = (),
     observer: Observer | None = None,
 ) -> Replay:
-    """Repeats a run as a new one, under the working folder. It shares the run's cache if that is still there."""
+    """Repeats a stored run as a new run under the working folder, and returns how the two compare.
+
+    The new run shares the stored run's cache if that is still there. Raises Refused if the record is damaged.
+    """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
-    original = _run_folder(folder)
-    row = read_row(original)  # a damaged record is refused before the work, not after it
-    deque(row.generations(), maxlen=0)
-    if row.status == "refused":
-        raise Refused(f"{folder} never ran, so it cannot be replayed. It was refused: {row.error}")
-    for key, _ in map(split_override, overrides):
-        if key.startswith("select."):
-            raise Refused(f"{key} does not apply to a replay. Replay first, then try `pipeline report RUN {key}=...`.")
-    cache_dir = read_request(original).settings.get("cache_dir", "")
-    places = [f"output_dir={Settings().output_dir}", *([] if os.access(cache_dir, os.W_OK) else ["~cache_dir"])]
+    original = _resolve_run_folder(folder)
+    _check_replayable(original, str(folder), overrides)
+
+    all_overrides = [*_local_folder_overrides(original), *overrides]
     # The record may be someone else's, and its tracker must not be sent this user's credentials.
-    config, request = compose_from_record(original, [*places, *overrides], config_dirs, tracked=False)
-    flags = [f"--config-dir={each}" for each in config_dirs]
+    config, request = compose_from_record(original, all_overrides, config_dirs, tracked=False)
+    flags = [f"--config-dir={config_dir}" for config_dir in config_dirs]
     run = run_config(config, request.until, ["pipeline", "replay", str(original), *flags, *overrides], observer)
 
-    rows = read_rows([original, run.path])
-    outputs = compare_outputs(rows)
-    changed = _differences(rows)
-    asked = {name for key, _ in map(split_override, overrides) for name in _ASKED_BY.get(setting_of(key), ())}
-    same_model = changed.keys().isdisjoint(set(_MODEL_INPUTS) - asked)
-    repeated = Replay(original, run, outputs if outputs and len(outputs.same) == 2 else None, changed, same_model)
-    write_atomically(run.path / "replay.json", repeated.to_json())
-    return repeated
+    replayed = _compare_with_original(original, run, overrides)
+    write_atomically(run.path / "replay.json", replayed.to_json())
+    return replayed
 
 
 def resume(
@@ -107,24 +107,68 @@ def resume(
     config_dirs: Sequence[str] = (),
     observer: Observer | None = None,
 ) -> Run | None:
-    """Continues a run in its own folder. One that had finished gives None, and is logged if its tracker lacks it."""
+    """Continues a stored run in its own folder, and returns it.
+
+    Returns None if the run had already finished, after logging it to its tracker if the tracker lacks it.
+    """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
-    path = _run_folder(folder)
+    path = _resolve_run_folder(folder)
     check_resume_overrides(overrides)
     config, request = compose_from_record(path, overrides, config_dirs)
-    if not read_row(path).finished:
-        return run_config(config, request.until, request.command, observer, path)
-    track_run(path, config.settings.track)
-    return None
+
+    if read_row(path).finished:
+        track_run(path, config.settings.track)
+        return None
+    return run_config(config, request.until, request.command, observer, path)
 
 
-def _run_folder(folder: str | Path) -> Path:
-    path = absolute(str(folder)).resolve()  # `latest` is about to move
+def _resolve_run_folder(folder: str | Path) -> Path:
+    """Returns the folder with its links resolved, since `latest` is about to move. Raises Refused for a sweep."""
+    path = absolute(str(folder)).resolve()
     if is_sweep(path):
-        first = read_sweep(path).points[0].folder
-        raise Refused(f"{folder} is a sweep. Give one of its points, such as {point_folder(Path(folder), 1, first)}.")
+        first_point = point_folder(Path(folder), 1, read_sweep(path).points[0].folder)
+        raise Refused(f"{folder} is a sweep. Give one of its points, such as {first_point}.")
     return path
 
 
-def _differences(rows: list[RunRow]) -> dict[str, list[str]]:
-    return differing_values([row.settings for row in rows]) | differing_values([row.environment for row in rows])
+def _check_replayable(original: Path, given_name: str, overrides: Sequence[str]) -> None:
+    """Raises Refused if the record is damaged or never ran, or if an override does not apply to a replay."""
+    row = read_row(original)
+    for _ in row.generations():  # reading them finds damage before the work, and not after it
+        pass
+    if row.status == "refused":
+        raise Refused(f"{given_name} never ran, so it cannot be replayed. It was refused: {row.error}")
+
+    for key, _value in map(split, overrides):
+        if key.startswith("select."):
+            advice = f"Replay first, then try `pipeline report RUN {key}=...`"
+            raise Refused(Problem("does not apply to a replay", advice=advice, subject=key))
+
+
+def _local_folder_overrides(original: Path) -> list[str]:
+    """Returns overrides that put a replay in the default output folder, and drop a cache that is not writable."""
+    overrides = [f"output_dir={Settings().output_dir}"]
+    cache_dir = StoredRun(original).read_request().settings.get("cache_dir", "")
+    if not os.access(cache_dir, os.W_OK):
+        overrides.append("~cache_dir")
+    return overrides
+
+
+def _compare_with_original(original: Path, run: Run, overrides: Sequence[str]) -> Replay:
+    """Returns how the new run's tokens, settings and environment differ from the original's."""
+    rows = read_rows([original, run.path])
+    outputs = compare_outputs(rows)
+    if outputs and len(outputs.same) < len(rows):
+        outputs = None
+
+    differences = differing_values([row.settings for row in rows])
+    differences |= differing_values([row.environment for row in rows])
+    return Replay(original, run, outputs, differences, same_model=_is_same_model(differences, overrides))
+
+
+def _is_same_model(changed_inputs: Collection[str], overrides: Sequence[str]) -> bool:
+    """Returns whether each of the model's inputs is unchanged, or was changed on purpose by an override."""
+    expected_unchanged = set(_MODEL_INPUTS)
+    for key, _ in map(split, overrides):
+        expected_unchanged.difference_update(_INPUTS_CHANGED_BY.get(setting_of(key), ()))
+    return expected_unchanged.isdisjoint(changed_inputs)

@@ -1,27 +1,32 @@
-"""The checks that a Plan will make."""
+"""The checks that a Plan will make. Each check has a part of its own, and all are stored in plan.json."""
 
 from msgspec import field
 
 from pipeline.spec.base import Dtype, Frozen
 
-# For each planned check, all that its figures depend on but the engine. Runs compare only where these are equal.
+# For each planned check, everything but the engine that its figures depend on. Two runs can be compared on a check
+# only if its conditions are equal.
 Conditions = dict[str, dict[str, str]]
 
 
 class ParityPlan(Frozen, frozen=True):
+    """How the engine's logits are compared with those of transformers, the reference, and the bounds to meet."""
+
     max_prompts: int
     max_tokens: int
     min_top1_agreement: float
     max_kl: float
     max_logit_error: float | None
-    max_rounded_kl: float | None  # from a reference whose weights are quantized alike; None does not ask it
+    max_rounded_kl: float | None  # against a reference whose weights are quantized alike; None skips that comparison
     reference_dtype: Dtype
-    reference_memory: int
-    reference_by_layer: bool = False  # it loads one layer at a time, since the whole model does not fit
-    reference_gpu: int | None = None  # the GPU that it computes on; None is the CPU
+    reference_memory: int  # bytes of host memory
+    reference_by_layer: bool = False  # the whole model does not fit, so one layer is loaded at a time
+    reference_gpu: int | None = None  # the GPU that the reference computes on; None is the CPU
 
 
 class PerplexityPlan(Frozen, frozen=True):
+    """The text whose perplexity is measured, and the sliding window, in tokens, that scores it."""
+
     file: str
     digest: str
     window: int
@@ -29,9 +34,11 @@ class PerplexityPlan(Frozen, frozen=True):
 
 
 class TasksPlan(Frozen, frozen=True):
-    names: tuple[str, ...]  # lm-eval's own, or those defined in `folders`, or the paths of task files
+    """The lm-eval tasks to run."""
+
+    names: tuple[str, ...]  # lm-eval's own names, names defined in `folders`, or the paths of task files
     folders: tuple[str, ...]
-    packaged: bool  # whether any is one of lm-eval's own, whose index takes seconds to read
+    packaged: bool  # whether any task is one of lm-eval's own, whose index takes seconds to read
     digest: str  # of the names, the task files and their data
     limit: int | None
     num_fewshot: int | None
@@ -40,44 +47,49 @@ class TasksPlan(Frozen, frozen=True):
 
 
 class Scenario(Frozen, frozen=True):
-    """A made-up load of fixed lengths. It has either a concurrency or an arrival rate."""
+    """A synthetic load of fixed lengths. It has either a concurrency or an arrival rate."""
 
     input_len: int
     output_len: int
     requests: int
     concurrency: int | None
-    arrival_rate: float | None
-    warmup: int
+    arrival_rate: float | None  # requests a second
+    warmup: int  # requests that are sent first and not timed
 
 
 class KeptAnswer(Frozen, frozen=True):
-    """Enough of an answer to tell whether a later run gives the same one, and to show it if not."""
+    """Enough of an answer to tell whether a later run gives the same one, and to show the change if it does not."""
 
     prompt: str  # a digest
     tokens: str  # a digest
-    text: str  # its start
+    text: str  # the start of the answer
     prompt_tokens: str = ""  # a digest, which tells one template or system prompt from another
 
 
 class BaselinePlan(Frozen, frozen=True):
-    """Read while planning, so it does not matter what then happens to the run, or to `outputs/latest`."""
+    """An earlier run's figures and answers, and how far this run's may be from them.
+
+    They are copied while planning, so it does not matter what then happens to that run or to `outputs/latest`.
+    """
 
     path: str
     metrics: dict[str, float]
-    tolerance: float | None  # None leaves it to the kind of metric
-    tolerances: dict[str, float]
-    answers: tuple[KeptAnswer, ...] = ()  # to those of this run's prompts that it was asked too
-    max_changed_answers: float | None = None  # a share. None where other metrics judge the change
-    changes: tuple[str, ...] = ()  # what differs from it that only the answers can judge
+    tolerance: float | None  # None gives each metric its own default
+    tolerances: dict[str, float]  # by metric
+    answers: tuple[KeptAnswer, ...] = ()  # to the prompts that both runs have
+    max_changed_answers: float | None = None  # a share of the answers; None where other metrics judge the change
+    changes: tuple[str, ...] = ()  # the differences between the runs that only their answers can judge
 
 
 class EvaluationPlan(Frozen, frozen=True):
+    """The checks that a run will make, and those that it must skip."""
+
     parity: ParityPlan | None = None
     speed: bool = False
     skipped: dict[str, str] = field(default_factory=dict)  # checks that cannot run, with the reason
     passes: int = 1  # how many times speed is measured
-    scenario: Scenario | None = None  # without one, speed is that of the run's own prompts
-    prefix_reuse: bool = False  # in what is timed
+    scenario: Scenario | None = None  # without a scenario, speed is measured on the run's own prompts
+    prefix_reuse: bool = False  # whether timed requests may reuse cached prefixes
     perplexity: PerplexityPlan | None = None
     tasks: TasksPlan | None = None
     baseline: BaselinePlan | None = None

@@ -11,7 +11,9 @@ SHORTEST_PROMPT = "A"  # fits an engine if any prompt does
 
 
 class Probe(Frozen, frozen=True, omit_defaults=True):
-    row: Completion  # with `dropped_tokens` where the prompt did not fit the engine, and so can be asked only as ids
+    """One built-in prompt, with the engine's answer and log probabilities."""
+
+    row: Completion  # has `dropped_tokens` if the prompt was cut to fit the engine, and so can be sent only as ids
     generation: Generation
     # Of each token from the prompt's second to the answer's last. Empty where the backend gives none; None is NaN.
     logprobs: tuple[float | None, ...] = ()
@@ -20,6 +22,8 @@ class Probe(Frozen, frozen=True, omit_defaults=True):
 
 
 class Probes(Frozen, frozen=True):
+    """The content of probes.json."""
+
     format_version: int
     engine: EngineIdentity
     probes: tuple[Probe, ...]

@@ -1,7 +1,7 @@
-"""What a run leaves behind: result.json and the rows of generations.jsonl."""
+"""The formats of a run's record: request.json, result.json, job.json and the rows of generations.jsonl."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from msgspec import field
 from msgspec.structs import force_setattr
@@ -16,13 +16,15 @@ from pipeline.text import format_number
 RECORD_VERSION = 1
 REQUEST_VERSION = 1
 
-# "submitted" is what a detached run returns. Its job writes result.json.
-# "unchecked" failed no check, but one that was due could not run.
+# "submitted" is what a detached run returns; its Slurm job writes result.json later.
+# "unchecked" means that no check failed, but a check that was due could not run.
 Status = Literal["ok", "unchecked", "failed", "refused", "below_threshold", "interrupted", "submitted"]
 FINISHED_STATUSES = ("ok", "unchecked", "below_threshold")  # the run did all its work, whatever the checks found
 
 
 class StageResult(Frozen, frozen=True, omit_defaults=True):
+    """How one stage ended, and the cache key and path of the artifact that it made or reused."""
+
     status: Literal["done", "cached", "failed", "skipped"]
     seconds: float
     key: str | None = None
@@ -30,14 +32,7 @@ class StageResult(Frozen, frozen=True, omit_defaults=True):
     reason: str = ""
 
 
-class _StageOutcome(Protocol):
-    @property
-    def status(self) -> str: ...
-    @property
-    def reason(self) -> str: ...
-
-
-def is_unchecked(stages: Mapping[Stage, _StageOutcome], skipped_checks: Mapping[str, str]) -> bool:
+def is_unchecked(stages: Mapping[Stage, StageResult], skipped_checks: Mapping[str, str]) -> bool:
     """Returns whether a run generated, was due to be evaluated, and had a check that could not run."""
     if not skipped_checks:
         return False
@@ -45,27 +40,30 @@ def is_unchecked(stages: Mapping[Stage, _StageOutcome], skipped_checks: Mapping[
 
 
 class Verdict(Frozen, frozen=True, omit_defaults=True):
-    """One metric held to one bound."""
+    """Whether one metric met one bound."""
 
     metric: str
     relation: Literal[">=", "<="]
     bound: float
     passed: bool
-    baseline: float | None = None  # an earlier run's figure, where the bound comes from that
+    baseline: float | None = None  # an earlier run's figure, if the bound was derived from that
 
     @staticmethod
     def of(metric: str, value: float, bound: float, *, at_least: bool, baseline: float | None = None) -> "Verdict":
-        """Written so that NaN passes no bound."""
-        return Verdict(
-            metric, ">=" if at_least else "<=", bound, value >= bound if at_least else value <= bound, baseline
-        )
+        """Returns the verdict on a value that must be at least, or else at most, the bound. NaN meets no bound."""
+        if at_least:
+            return Verdict(metric, ">=", bound, value >= bound, baseline)
+        return Verdict(metric, "<=", bound, value <= bound, baseline)
 
     def __str__(self) -> str:
+        outcome = "ok" if self.passed else "FAILED"
         side = "least" if self.relation == ">=" else "most"
-        return f"{'ok' if self.passed else 'FAILED':8}at {side} {format_number(self.bound)}"
+        return f"{outcome:8}at {side} {format_number(self.bound)}"
 
 
 class Completion(Frozen, frozen=True, omit_defaults=True):
+    """One row of generations.jsonl: a prompt and the engine's answer."""
+
     index: int
     prompt: str | Chat
     prompt_token_ids: tuple[int, ...]
@@ -73,24 +71,30 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     text: str
     finish_reason: FinishReason
     dropped_tokens: int = 0
-    # Those that came with the prompt, not from the settings.
+    # These two are set only if they came with the prompt, and not from the settings.
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     @property
-    def prompt_input(self) -> PromptInput:
-        return make_prompt_input(self.prompt, self.system, self.chat_template_kwargs)
+    def asked(self) -> Asked:
+        """Returns the prompt as it was given, with its own system prompt and template arguments."""
+        return asked(self.prompt, self.system, self.chat_template_kwargs)
 
 
 class GitState(Frozen, frozen=True):
+    """A working folder's commit, and whether it had uncommitted changes."""
+
     commit: str
     dirty: bool
 
     def __str__(self) -> str:
-        return self.commit[:10] + "-dirty" * self.dirty
+        short_commit = self.commit[:10]
+        return f"{short_commit}-dirty" if self.dirty else short_commit
 
 
 class RunResult(Frozen, frozen=True, omit_defaults=True):
+    """The content of result.json: how a run ended, what it measured, and on what it ran."""
+
     format_version: int
     status: Status
     run_dir: str
@@ -106,14 +110,16 @@ class RunResult(Frozen, frozen=True, omit_defaults=True):
     hardware: dict[str, Any]
     world_size: int | None = None  # as the ranks saw it
     launch_command: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # each rank's, where we placed them
+    hosts: tuple[str, ...] = ()  # each rank's host, if this package placed the ranks
     job_id: str | None = None  # Slurm's
     error: str | None = None
     name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None  # of the working folder, when the run began
-    answers: tuple[KeptAnswer, ...] = ()  # so that this file and plan.json are a whole baseline
-    forecast: Forecast | None = None  # the Plan's, from which later plans learn how far off it was
+    answers: tuple[KeptAnswer, ...] = ()  # with these, this file and plan.json are a complete baseline
+    forecast: Forecast | None = (
+        None  # the plan's forecast, which later plans compare with `metrics` to calibrate theirs
+    )
 
     def __post_init__(self) -> None:
         # Decided here so that it also holds for stored records, some of which say "ok" beside a skipped check.

@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of it or none, and reading one that another release wrote."""
+"""Atomic writes, sizes on disk, and the reading of JSON files that carry a format version."""
 
 import os
 import secrets
@@ -13,36 +13,39 @@ import msgspec
 from pipeline.errors import Refused
 from pipeline.text import MIB
 
-TEMP_FILE_GLOB = f".*.{'[0-9a-f]' * 8}.aside"  # matches the files that a killed writer leaves
-RUNTIME_CACHE_SUFFIX = (
-    ".runtime-cache"  # ends the name of a file that a run leaves beside an engine, and is no part of it
-)
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
-Inode = tuple[int, int]  # the device and the number, which every hard link to a file shares
+TEMP_FILE_GLOB = f".*.{'[0-9a-f]' * 8}.aside"  # matches the temporary files that a killed writer leaves
+RUNTIME_CACHE_SUFFIX = ".runtime-cache"  # of a file that a run leaves beside an engine, and that is not part of it
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
+_FULL_DISK_FREE_BYTES = MIB // 4
+
+Inode = tuple[int, int]  # the device and the inode number, which every hard link to a file shares
+T = TypeVar("T")
 
 
 @contextmanager
 def open_atomically(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on the disk.
+    """Yields a temporary file to write to. It replaces `path` once the block has ended and the data is on the disk.
 
-    Only its owner can read it, since records and reports hold prompts. A `shared` one follows the umask.
+    Only the owner can read the file, since records and reports hold prompts. A `shared` file follows the umask.
     """
-    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.aside")
+    temp_path = path.with_name(f".{path.name}.{secrets.token_hex(4)}.aside")
     try:
-        aside.touch(0o666 if shared else PRIVATE_FILE)
-        with aside.open("wb") as file:
+        temp_path.touch(0o666 if shared else PRIVATE_FILE)
+        with temp_path.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        aside.replace(path)
+        temp_path.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
-            aside.unlink()
+            temp_path.unlink()
 
 
 def write_atomically(path: Path, data: bytes, *, shared: bool = False) -> None:
+    """Writes a file so that a reader sees all of it or none. It is private unless `shared`."""
     with open_atomically(path, shared=shared) as file:
         file.write(data)
 
@@ -63,20 +66,18 @@ def folder_size(folder: Path) -> int:
 
 
 def is_disk_full(folder: Path) -> bool:
-    """Libraries report a full disk in many ways, and few of them say so."""
-    return folder.exists() and shutil.disk_usage(folder).free < MIB // 4
+    """Returns whether the folder's disk is full. Libraries fail in many ways on a full disk, and few name the cause."""
+    return folder.exists() and shutil.disk_usage(folder).free < _FULL_DISK_FREE_BYTES
 
 
 def to_json(value: Any) -> bytes:
+    """Returns the value as indented JSON with a final newline."""
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
 def absolute(path: str) -> Path:
-    """The path from the root, with `~` expanded and symbolic links left alone."""
+    """Returns the absolute path, with `~` expanded and symbolic links left alone."""
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
-
-
-T = TypeVar("T")
 
 
 class MissingFile(Refused):
@@ -88,6 +89,8 @@ class NewerFormat(Refused):
 
 
 class _VersionStamp(msgspec.Struct):  # not a Frozen: importing spec would load numpy, and delay a rank's start
+    """The one field that is read before the rest of a stored file."""
+
     format_version: int
 
 

@@ -1,4 +1,7 @@
-"""Locks and leases. Both end with their process, however that ends."""
+"""Exclusive locks for writers, and shared leases that keep an artifact from being pruned.
+
+The operating system releases both when their process ends, however it ends.
+"""
 
 import fcntl
 import os
@@ -9,36 +12,42 @@ from pathlib import Path
 
 
 @contextmanager
-def hold_lock(path: Path, if_held: Callable[[str], None]) -> Iterator[None]:
-    """`if_held` hears who has the lock. Unless it raises, the lock is then waited for."""
+def hold_lock(path: Path, on_busy: Callable[[str], None]) -> Iterator[None]:
+    """Holds an exclusive lock for the length of the block.
+
+    If another process has the lock, `on_busy` is called with a description of that process. Unless it raises, this
+    function then waits for the lock.
+    """
     from filelock import FileLock, Timeout
 
-    lock, holder = FileLock(path), path.with_name(f"{path.name}.holder")
+    lock = FileLock(path)
+    holder_file = path.with_name(f"{path.name}.holder")
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        name = ""
+        holder = ""
         with suppress(OSError):
-            name = holder.read_text()
-        if_held(name or "another process")
+            holder = holder_file.read_text()
+        on_busy(holder or "another process")
         lock.acquire()
+
     try:
-        with suppress(OSError):  # a full disk is for the caller to find, or to relieve
-            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        with suppress(OSError):  # on a full disk, the caller may be about to report that or to free space
+            holder_file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
         yield
     finally:
         with suppress(OSError):
-            holder.unlink()
+            holder_file.unlink()
         lock.release()
 
 
 @contextmanager
 def hold_leases(artifacts: Iterable[Path]) -> Iterator[None]:
-    """Keeps `cache prune` away from these folders, and notes that they were used now."""
-    with ExitStack() as held:
+    """Keeps `cache prune` from removing the artifacts during the block, and marks them as just used."""
+    with ExitStack() as stack:
         for artifact in set(artifacts):
-            with suppress(OSError):  # a cache that we can only read is still good to run from
-                descriptor = held.enter_context(_opened(lease_file(artifact)))
+            with suppress(OSError):  # a read-only cache can still be run from
+                descriptor = stack.enter_context(_open_lease(lease_file(artifact)))
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
                 os.utime(descriptor)
         yield
@@ -46,15 +55,17 @@ def hold_leases(artifacts: Iterable[Path]) -> Iterator[None]:
 
 @contextmanager
 def try_claim(artifact: Path) -> Iterator[bool]:
-    """Whether nothing has a lease on the folder. If so, nothing gets one until the block ends."""
+    """Yields whether the artifact is free of leases. If it is, no process can lease it until the block ends."""
     file = lease_file(artifact)
-    known = file.exists()
-    if not known and not os.access(artifact.parent.parent, os.W_OK):  # a read-only cache, where nobody can take one
+    has_lease_file = file.exists()
+    cache_dir = artifact.parent.parent
+    if not has_lease_file and not os.access(cache_dir, os.W_OK):  # nobody can take a lease in a read-only cache
         yield True
         return
-    with _opened(file) as descriptor:
-        if not known:
-            with suppress(OSError):  # looking is not using
+
+    with _open_lease(file) as descriptor:
+        if not has_lease_file:
+            with suppress(OSError):  # creating the file must not count as a use of the artifact
                 os.utime(descriptor, (0, 0))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,6 +76,7 @@ def try_claim(artifact: Path) -> Iterator[bool]:
 
 
 def last_lease_time(artifact: Path) -> float:
+    """Returns the Unix time at which the artifact was last leased, or 0 if it never was."""
     try:
         return lease_file(artifact).stat().st_mtime
     except OSError:
@@ -72,16 +84,19 @@ def last_lease_time(artifact: Path) -> float:
 
 
 def lease_file(artifact: Path) -> Path:
-    return artifact.parent.parent / "locks" / f"{artifact.parent.name}-{artifact.name}.lease"
+    """Returns the file, in the cache's `locks` folder, on which the artifact's leases are taken."""
+    cache_dir = artifact.parent.parent
+    return cache_dir / "locks" / f"{artifact.parent.name}-{artifact.name}.lease"
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[int]:
+def _open_lease(file: Path) -> Iterator[int]:
+    """Yields a descriptor of the lease file, which is created if it is missing."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks need the write permission
     except OSError:
-        descriptor = os.open(file, os.O_RDONLY)  # another user's, in a shared cache
+        descriptor = os.open(file, os.O_RDONLY)  # another user's file, in a shared cache
     try:
         yield descriptor
     finally:

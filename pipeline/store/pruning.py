@@ -1,4 +1,4 @@
-"""What a cache holds, and removing what has not been used for longest."""
+"""Lists what a cache holds, and removes the least recently used artifacts."""
 
 import re
 import shutil
@@ -21,23 +21,27 @@ from pipeline.store.cache import (
 from pipeline.store.files import Inode, sizes_by_inode
 from pipeline.store.locks import last_lease_time, try_claim
 
-# Files beside the artifacts: the logs of builds that failed, and TensorRT's kernel timings.
-_FILES = ("log", "timing")
-_KEY = "[0-9a-f]{16}"
-_LOG = rf"({_KEY}-rank\d+|trtllm-build-{_KEY})\.log"
 IN_USE = "in use"
+
+# Single files that are kept beside the artifacts: the logs of builds that failed, and TensorRT's kernel timings.
+_FILE_KINDS = ("log", "timing")
+_KEY_PATTERN = "[0-9a-f]{16}"
+_LOG_PATTERN = rf"({_KEY_PATTERN}-rank\d+|trtllm-build-{_KEY_PATTERN})\.log"
 
 
 class CachedArtifact(Frozen, frozen=True):
+    """A checkpoint, engine, reference output, build log or timing cache, as it was found in the cache."""
+
     kind: str
     path: Path
     file_sizes: dict[Inode, int]
-    last_used: float
+    last_used: float  # Unix time
     in_use: bool
-    manifest: Manifest | None  # None if it has none that can be read
+    manifest: Manifest | None  # None if it is missing or unreadable
 
     @property
     def size(self) -> int:
+        """Returns the bytes of the artifact's files, including those that it shares with another artifact."""
         return sum(self.file_sizes.values())
 
 
@@ -50,74 +54,100 @@ def disk_usage(artifacts: Iterable[CachedArtifact]) -> int:
 
 
 def list_artifacts(cache_dir: Path) -> list[CachedArtifact]:
-    """Returns what we wrote in the cache, the least recently used first."""
-    found = []
-    for kind in (*ARTIFACT_KINDS, *_FILES):
+    """Returns what this package wrote in the cache, least recently used first."""
+    artifacts = []
+    for kind in (*ARTIFACT_KINDS, *_FILE_KINDS):
         for path in (cache_dir / f"{kind}s").glob(f"*{KEY_GLOB}*"):
             if _is_ours(kind, path):
-                with suppress(FileNotFoundError):  # pruned meanwhile
-                    found.append(_describe(kind, path))
-    return sorted(found, key=lambda artifact: artifact.last_used)
-
-
-def _is_ours(kind: str, path: Path) -> bool:
-    """The folder may hold the user's files too, so a name is no proof. Our manifest is, and so is our lease."""
-    if not re.fullmatch(_LOG if kind == "log" else _KEY, path.name):
-        return False
-    if path.is_symlink() or path.is_dir() != (kind in ARTIFACT_KINDS):
-        return False
-    with suppress(DamagedArtifact):
-        if read_manifest(path).key == path.name:
-            return True
-    return last_lease_time(_leased_as(kind, path)) > 0
+                with suppress(FileNotFoundError):  # another process pruned it meanwhile
+                    artifacts.append(_read_artifact(kind, path))
+    return sorted(artifacts, key=lambda artifact: artifact.last_used)
 
 
 def prune(
     cache_dir: Path, *, unused_since: float, max_size: float, dry_run: bool, why_kept: Callable[[Path], str | None]
 ) -> Iterator[tuple[CachedArtifact, str | None]]:
-    """Yields each artifact that is due to go, with the reason if it stays. `why_kept` is asked about each engine."""
+    """Removes artifacts, oldest first, until the rest fit in `max_size` bytes and were used after `unused_since`.
+
+    Yields each artifact that was due for removal, with the reason if it was kept. `why_kept` is called for each
+    engine, and returns a reason to keep the engine or None.
+    """
     if not dry_run:
         remove_unfinished_builds(cache_dir)
     artifacts = list_artifacts(cache_dir)
-    total = disk_usage(artifacts)
-    links = Counter(inode for artifact in artifacts for inode in artifact.file_sizes)
+    total_bytes = disk_usage(artifacts)
+    link_counts = Counter(inode for artifact in artifacts for inode in artifact.file_sizes)
+
     for artifact in artifacts:
-        if total <= max_size and artifact.last_used >= unused_since:
+        if total_bytes <= max_size and artifact.last_used >= unused_since:
             return
-        with try_claim(_leased_as(artifact.kind, artifact.path)) as free:
-            reason = None if free else IN_USE
-            if free and artifact.kind == "engine":
+
+        with try_claim(_leased_path(artifact.kind, artifact.path)) as is_free:
+            reason = None
+            if not is_free:
+                reason = IN_USE
+            elif artifact.kind == "engine":
                 reason = why_kept(artifact.path)
             if not reason and not dry_run:
                 _remove(artifact)
+
         if not reason:
-            links.subtract(artifact.file_sizes.keys())
-            total -= sum(size for inode, size in artifact.file_sizes.items() if links[inode] == 0)
+            link_counts.subtract(artifact.file_sizes.keys())
+            total_bytes -= sum(size for inode, size in artifact.file_sizes.items() if link_counts[inode] == 0)
         yield artifact, reason
 
 
+def _is_ours(kind: str, path: Path) -> bool:
+    """Returns whether this package wrote the path.
+
+    The folder may also hold the user's files, so a matching name is not proof. A manifest or a lease is.
+    """
+    name_pattern = _LOG_PATTERN if kind == "log" else _KEY_PATTERN
+    if not re.fullmatch(name_pattern, path.name):
+        return False
+
+    should_be_folder = kind in ARTIFACT_KINDS
+    if path.is_symlink() or path.is_dir() != should_be_folder:
+        return False
+
+    with suppress(DamagedArtifact):
+        if read_manifest(path).key == path.name:
+            return True
+    return last_lease_time(_leased_path(kind, path)) > 0
+
+
+def _read_artifact(kind: str, path: Path) -> CachedArtifact:
+    """Returns the sizes, the manifest and the state of use of what is at `path`."""
+    manifest = None
+    with suppress(DamagedArtifact):
+        manifest = read_manifest(path)
+
+    in_use = False
+    # A read-only cache may have no lease file to look at.
+    with suppress(OSError), try_claim(_leased_path(kind, path)) as is_free:
+        in_use = not is_free
+
+    last_used = max(last_lease_time(path), path.stat().st_mtime)
+    return CachedArtifact(kind, path, sizes_by_inode(path), last_used, in_use, manifest)
+
+
+def _leased_path(kind: str, path: Path) -> Path:
+    """Returns the path whose lease protects `path`. A build's log is in use for as long as its engine is."""
+    if kind != "log":
+        return path
+    engine_key = re.findall(_KEY_PATTERN, path.name)[-1]
+    return path.parents[1] / "engines" / engine_key
+
+
 def _remove(artifact: CachedArtifact) -> None:
-    if artifact.kind in _FILES:
+    """Deletes the artifact, and the notes of the records that needed it."""
+    if artifact.kind in _FILE_KINDS:
         artifact.path.unlink(missing_ok=True)
         return
-    # The manifest first, so that half of an artifact is never reused.
+
+    # The manifest goes first, so that half of an artifact is never reused.
     (artifact.path / MANIFEST).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
         shutil.rmtree(artifact.path)
-    for note in registration_files(artifact.path):
-        note.unlink(missing_ok=True)
-
-
-def _leased_as(kind: str, path: Path) -> Path:
-    """A build's log is in use for as long as its engine is."""
-    return path.parents[1] / "engines" / re.findall(KEY_GLOB, path.name)[-1] if kind == "log" else path
-
-
-def _describe(kind: str, path: Path) -> CachedArtifact:
-    manifest, in_use = None, False
-    with suppress(DamagedArtifact):
-        manifest = read_manifest(path)
-    with suppress(OSError), try_claim(_leased_as(kind, path)) as free:  # a read-only cache may have no lease to look at
-        in_use = not free
-    last_used = max(last_lease_time(path), path.stat().st_mtime)
-    return CachedArtifact(kind, path, sizes_by_inode(path), last_used, in_use, manifest)
+    for file in registration_files(artifact.path):
+        file.unlink(missing_ok=True)

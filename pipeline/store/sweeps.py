@@ -7,17 +7,21 @@ from pipeline.errors import Refused
 from pipeline.spec.base import Frozen
 from pipeline.store.files import read_versioned, to_json, write_atomically
 
-SWEEP = "sweep.json"
+SWEEP_FILE = "sweep.json"
 SWEEP_VERSION = 1
 
 
 class SweepPoint(Frozen, frozen=True, omit_defaults=True):
+    """One combination of the values that a sweep tries."""
+
     values: dict[str, str]  # of the keys that vary, as they would be typed
     command: tuple[str, ...]  # runs this point alone
-    folder: str | None = None  # within the sweep's, where hydra.sweep.subdir named it
+    folder: str | None = None  # relative to the sweep's folder, if hydra.sweep.subdir named it
 
 
 class SweepRecord(Frozen, frozen=True):
+    """The content of sweep.json."""
+
     format_version: int
     command: tuple[str, ...]
     select: dict[str, Any]  # the `select` settings, by dotted key
@@ -25,13 +29,17 @@ class SweepRecord(Frozen, frozen=True):
 
 
 def point_folder(sweep: Path, number: int, name: str | None = None) -> Path:
+    """Returns the folder of a sweep's point, which is its number unless it was given a name."""
     return sweep / (name or f"{number:03}")
 
 
 def is_sweep(folder: Path) -> bool:
-    """Every command asks this of a record first, so another user's is refused here."""
+    """Returns whether the folder holds a sweep.
+
+    Raises Refused if the folder is another user's. Every command calls this first on a record, so it is checked here.
+    """
     try:
-        return (folder / SWEEP).is_file()
+        return (folder / SWEEP_FILE).is_file()
     except PermissionError:
         raise Refused(
             f"{folder} belongs to another user, and cannot be read. Its owner can share it with `chmod -R g+rX`."
@@ -39,8 +47,9 @@ def is_sweep(folder: Path) -> bool:
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
-    write_atomically(folder / SWEEP, to_json(record))
+    write_atomically(folder / SWEEP_FILE, to_json(record))
 
 
 def read_sweep(folder: Path) -> SweepRecord:
-    return read_versioned(folder / SWEEP, SweepRecord, SWEEP_VERSION)
+    """Returns a sweep's record. Raises Refused if sweep.json is missing, damaged or too new."""
+    return read_versioned(folder / SWEEP_FILE, SweepRecord, SWEEP_VERSION)
