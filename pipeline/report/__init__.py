@@ -1,12 +1,13 @@
-"""Runs compared: a table, a choice, plots and outputs, the same in the terminal and in each file."""
+"""A comparison of runs: its table, its best run and its verdict. The terminal and the report files all show this."""
 
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.checks import get_metric
@@ -18,6 +19,7 @@ from pipeline.report.columns import (
     format_overrides,
     format_setting,
     metric_heading,
+    setting_heading,
     shown_metrics,
 )
 from pipeline.report.outputs import OutputComparison, compare_outputs
@@ -25,38 +27,43 @@ from pipeline.report.rows import UNFINISHED, RunRow, differing_values
 from pipeline.store.files import to_json
 from pipeline.text import join_first, pluralize
 
-_MOST_SETTING_COLUMNS = 4
+_MAX_SETTING_COLUMNS = 4  # for runs that are not one sweep
+_MAX_RUNS_NAMED = 8
+_GIT_COMMIT = "git commit"
 
 
 @dataclass(frozen=True, repr=False)
 class RunComparison:
-    path: Path  # the folder that holds its files
+    """Runs side by side, and the best of them by the `select` settings."""
+
+    path: Path  # the folder that holds the report files
     command: Sequence[str]
     rows: list[RunRow]
     select: SelectSettings
-    noun: ClassVar[str] = "run"
-    real_runs: ClassVar[bool] = True  # its figures were measured
+    noun: ClassVar[str] = "run"  # what a row is called
+    is_measured: ClassVar[bool] = True  # False if the figures are forecasts
 
     def __repr__(self) -> str:
-        return f"Comparison({len(self.rows)} runs, {str(self.path)!r})"
+        return f"RunComparison({len(self.rows)} runs, {str(self.path)!r})"
 
     @property
     def title(self) -> str:
         return f"{pluralize(len(self.rows), self.noun)} compared"
 
-    @property
-    def bases(self) -> dict[str, list[RunRow]]:
-        """What the figures rest on, where they are not measurements."""
-        return {}
+    @cached_property
+    def is_sweep(self) -> bool:
+        """Returns whether all the rows are points of one sweep."""
+        return len({row.sweep for row in self.rows}) == 1 and all(row.swept for row in self.rows)
 
     @property
-    def derived(self) -> dict[str, list[str]]:
-        """More columns for summary.csv."""
-        return {}
+    def pending(self) -> list[RunRow]:
+        """Returns the rows of the runs that have not ended, or were interrupted."""
+        return [row for row in self.rows if row.status in (UNFINISHED, "interrupted")]
 
     @cached_property
     def choice(self) -> RunChoice | None:
-        return choose_best(self.rows, self.select, real_runs=self.real_runs)
+        """Returns the ranking of the runs, or None if `select` asks for none and no speed was measured."""
+        return choose_best(self.rows, self.select, is_measured=self.is_measured)
 
     @property
     def best(self) -> RunRow | None:
@@ -64,165 +71,232 @@ class RunComparison:
 
     @property
     def none_qualifies(self) -> bool:
+        """Returns whether a best run was sought, and every run was excluded."""
         return self.choice is not None and self.best is None and not self.choice.incomparable
-
-    @property
-    def pending(self) -> list[RunRow]:
-        return [row for row in self.rows if row.status in (UNFINISHED, "interrupted")]
 
     @cached_property
     def outputs(self) -> OutputComparison | None:
+        """Returns how the runs' answers differ, or None if no run has answers."""
         return compare_outputs(self.rows)
 
-    @cached_property
-    def is_sweep(self) -> bool:
-        return len({row.sweep for row in self.rows}) == 1 and all(row.swept for row in self.rows)
+    @property
+    def rows_by_forecast_basis(self) -> dict[str, list[RunRow]]:
+        """Returns the rows, grouped by what their forecast rests on. Measured runs have no basis."""
+        return {}
+
+    @property
+    def extra_columns(self) -> dict[str, list[str]]:
+        """Returns further columns for summary.csv, each with a value for every row."""
+        return {}
 
     @cached_property
-    def varied(self) -> dict[str, list[str]]:
-        """A sweep's keys as they were typed. For other runs, the resolved settings that differ."""
-        return differing_values([row.swept if self.is_sweep else row.settings for row in self.rows])
+    def varied_settings(self) -> dict[str, list[str]]:
+        """Returns each row's value of a sweep's keys as they were typed, or else of the settings that differ."""
+        if self.is_sweep:
+            return differing_values([row.swept for row in self.rows])
+        return differing_values([row.settings for row in self.rows])
 
     @cached_property
-    def setting_columns(self) -> list[str]:
-        return list(self.varied)[: None if self.is_sweep else _MOST_SETTING_COLUMNS]
+    def other_differences(self) -> dict[str, dict[str, list[RunRow]]]:
+        """Returns the runs that had each value of every setting, input, version and piece of hardware that differs.
 
-    @cached_property
-    def metric_columns(self) -> list[str]:
-        return shown_metrics([row.metrics for row in self.rows], select_metrics(self.select))
+        The keys that a sweep varies are left out, since the table shows them.
+        """
+        differences = differing_values([row.settings for row in self.rows])
+        if self.is_sweep:
+            differences = {key: values for key, values in differences.items() if not self._was_swept(key)}
+        differences |= differing_values([row.environment for row in self.rows])
 
-    @cached_property
-    def differing(self) -> dict[str, dict[str, list[RunRow]]]:
-        """Settings, inputs, versions and hardware that are not the same throughout: the runs with each value."""
-        settings = differing_values([row.settings for row in self.rows])
-        found = {key: values for key, values in settings.items() if not (self.is_sweep and self._was_swept(key))}
-        grouped: dict[str, dict[str, list[RunRow]]] = {}
-        for key, values in (found | differing_values([row.environment for row in self.rows])).items():
+        rows_by_value_by_key: dict[str, dict[str, list[RunRow]]] = defaultdict(dict)
+        for key, values in differences.items():
             for row, value in zip(self.rows, values, strict=True):
                 if value:
-                    grouped.setdefault(key, {}).setdefault(value, []).append(row)
-        return grouped
+                    rows_by_value_by_key[key].setdefault(value, []).append(row)
+        return dict(rows_by_value_by_key)
+
+    def _was_swept(self, key: str) -> bool:
+        return key in self.varied_settings or key.partition(".")[0] in self.varied_settings
 
     @cached_property
     def labels(self) -> dict[str, list[str]]:
-        """Each run's name, tags and commit, where any run has one."""
-        records = [row.labels | ({"git commit": str(row.git)} if row.git else {}) for row in self.rows]
-        keys = sorted({key for record in records for key in record}, key=lambda key: (key == "git commit", key))
-        return {key: [record.get(key, "") for record in records] for key in keys}
+        """Returns each row's name, tags and git commit, by key. A key that no row has is left out."""
+        labels_by_row = []
+        for row in self.rows:
+            labels = dict(row.labels)
+            if row.git:
+                labels[_GIT_COMMIT] = str(row.git)
+            labels_by_row.append(labels)
 
-    @property
-    def labelled(self) -> dict[str, str]:
-        """The same, with the runs named only where they do not all agree."""
-        told = {}
-        for key, values in self.labels.items():
-            runs: dict[str, list[str]] = {}
-            for row, value in zip(self.rows, values, strict=True):
-                runs.setdefault(value, []).append(row.name)
-            parts = (f"{value} ({join_first(names, 12)})" for value, names in runs.items() if value)
-            told[key] = values[0] if len(runs) == 1 else " · ".join(parts)
-        return told
+        keys = {key for labels in labels_by_row for key in labels}
+        commit_last = sorted(keys, key=lambda key: (key == _GIT_COMMIT, key))
+        return {key: [labels.get(key, "") for labels in labels_by_row] for key in commit_last}
 
-    def _was_swept(self, key: str) -> bool:
-        return key in self.varied or key.partition(".")[0] in self.varied
+    @cached_property
+    def setting_columns(self) -> list[str]:
+        """Returns the settings that have a column in the table."""
+        keys = list(self.varied_settings)
+        return keys if self.is_sweep else keys[:_MAX_SETTING_COLUMNS]
+
+    @cached_property
+    def metric_columns(self) -> list[str]:
+        """Returns the metrics that have a column in the table."""
+        return shown_metrics([row.metrics for row in self.rows], select_metrics(self.select))
 
     @property
     def headings(self) -> list[tuple[str, str]]:
-        """For each column of `cells`, a heading and a line under it."""
-        settings = [(section, name) for key in self.setting_columns for section, _, name in [key.partition(".")]]
-        same = [("same", f"as {self.outputs.reference.name}")] if self.outputs else []
-        return [("#", ""), *settings, ("status", ""), *map(metric_heading, self.metric_columns), *same]
+        """Returns the two lines of each column's heading."""
+        headings = [("#", ""), *map(setting_heading, self.setting_columns), ("status", "")]
+        headings += map(metric_heading, self.metric_columns)
+        if self.outputs:
+            headings.append(("same", f"as {self.outputs.reference.name}"))
+        return headings
 
     def cells(self, row: RunRow) -> list[str]:
-        settings = [format_setting(self.varied[key][row.number - 1]) for key in self.setting_columns]
-        metrics = [
-            format_metric(row.metrics, name, spread=name.startswith("output_tokens_per_s"))
-            for name in self.metric_columns
-        ]
-        equal, shared = self.outputs.same.get(row.number, (0, 0)) if self.outputs else (0, 0)
-        same = [f"{equal:,}/{shared:,}" if shared else ""] if self.outputs else []
-        return [str(row.number), *settings, self.standing(row), *metrics, *same]
+        """Returns a row's text for each column of the table."""
+        cells = [str(row.number)]
+        for key in self.setting_columns:
+            cells.append(format_setting(self.varied_settings[key][row.number - 1]))
+        cells.append(self.standing(row))
+        for name in self.metric_columns:
+            cells.append(format_metric(row.metrics, name, spread=name.startswith("output_tokens_per_s")))
+        if self.outputs:
+            num_equal, num_shared = self.outputs.same.get(row.number, (0, 0))
+            cells.append(f"{num_equal:,}/{num_shared:,}" if num_shared else "")
+        return cells
 
     def standing(self, row: RunRow) -> str:
+        """Returns "best", "tie" or "excluded" if the ranking says so of the row, and otherwise its status."""
         if not row.failed_no_check or not self.choice:
             return row.status.replace("_", " ")
         if row.number in self.choice.excluded:
             return "excluded"
         if row is self.choice.best:
             return "best"
-        return "tie" if row in self.choice.ties else row.status
+        if row in self.choice.ties:
+            return "tie"
+        return row.status
 
     def label(self, row: RunRow) -> str:
-        return f"{row.name} {format_overrides(row.swept) if self.is_sweep else row.run_name or row.path.name}"
+        """Returns a row's number with its swept values, or else with its name or its folder's name."""
+        if self.is_sweep:
+            return f"{row.name} {format_overrides(row.swept)}"
+        return f"{row.name} {row.run_name or row.path.name}"
 
     @property
     def exclusion_reasons(self) -> list[tuple[RunRow, str]]:
-        """Why each run that went wrong did, and why each other that does not qualify does not."""
+        """Returns each run that failed or does not qualify, with its error or the reason."""
         excluded = self.choice.excluded if self.choice else {}
-        return [(row, reason) for row in self.rows if (reason := row.error or excluded.get(row.number))]
+        reasons = []
+        for row in self.rows:
+            reason = row.error or excluded.get(row.number)
+            if reason:
+                reasons.append((row, reason))
+        return reasons
 
     @property
     def verdict(self) -> list[str]:
-        """A headline, and the sentences that back it."""
-        if not (choice := self.choice):
+        """Returns a headline that names the best run, and the sentences that back it. It is empty without a choice."""
+        choice = self.choice
+        if not choice:
             return []
-        objective, within = choice.objective, f" with {', '.join(map(str, choice.bounds))}" * bool(choice.bounds)
-        so_far = [f"This may change: {len(self.pending)} of the runs are yet to finish."] * bool(self.pending)
-        if crowded := [row.name for row in self.rows if row.side_by_side]:
-            so_far.append(
-                f"Speeds are not comparable: {join_first(crowded, 8)} ran side by side, on the same cores. "
-                "To compare them, run one point at a time."
-            )
+
+        caveats = self._caveats()
         if choice.incomparable:
-            return ["No run is named best", *so_far, "Or choose by a figure that is not timed, in select.objective."]
-        if not (best := choice.best):
-            return ["No run qualifies", f"None passed its checks{within}.", *so_far]
+            return ["No run is named best", *caveats, "Or choose by a figure that is not timed, in select.objective."]
+        if not choice.best:
+            return ["No run qualifies", f"None passed its checks{choice.bounds_clause}.", *caveats]
+        return [f"Best: {self.label(choice.best)}", *self._explain_best(choice, choice.best), *caveats]
+
+    def _explain_best(self, choice: RunChoice, best: RunRow) -> list[str]:
+        """Returns sentences on why the run is best, and on how firm its lead is."""
+        objective = choice.objective
         value = format_metric(best.metrics, objective, spread=True)
-        lines = [
-            f"Best: {self.label(best)}",
-            f"It has the {'highest' if choice.highest else 'lowest'} {objective}, {value}, "
-            f"of the {len(self.rows) - len(choice.excluded)} of {len(self.rows)} runs that qualify{within}.",
+        num_qualifying = len(self.rows) - len(choice.excluded)
+        sentences = [
+            f"It has the {choice.extreme} {objective}, {value}, "
+            f"of the {num_qualifying} of {len(self.rows)} runs that qualify{choice.bounds_clause}."
         ]
         if best.status == "unchecked":
-            lines.append("It is unchecked: one of its checks could not run.")
+            sentences.append("It is unchecked: one of its checks could not run.")
+
         if choice.ties:
             tied = ", ".join(f"{row.name} ({format_figure(row.metrics[objective])})" for row in choice.ties)
-            how = (
-                "the difference is within the measured noise" if objective + SPREAD in best.metrics else "no different"
-            )
-            lines.append(f"It is a tie with {tied}: {how}.")
-        if get_metric(objective).timed and not choice.noise_measured:
-            lines.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
-        if get_metric(objective).timed and (unfilled := self._unfilled()):
-            lines.append(
-                f"Too few requests were timed to fill the batch of {join_first(unfilled, 8)}, which may do better when full. "
-                "evaluate.input_len=128 times each run with a full batch."
-            )
-        return lines + so_far
+            if objective + SPREAD in best.metrics:
+                sentences.append(f"It is a tie with {tied}: the difference is within the measured noise.")
+            else:
+                sentences.append(f"It is a tie with {tied}: the figures are equal.")
 
-    def _unfilled(self) -> list[str]:
-        """Where batch sizes are compared, the runs that were timed on fewer requests than theirs holds."""
-        batches = {row.number: row.settings.get("limits.max_batch_size", "") for row in self.rows}
-        sizes = {number: int(batch) for number, batch in batches.items() if batch.isdecimal()}
-        if len(set(sizes.values())) < 2:
+        if not get_metric(objective).is_timed:
+            return sentences
+        if not choice.noise_measured:
+            sentences.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
+        unfilled = self._runs_with_unfilled_batch()
+        if unfilled:
+            sentences.append(
+                f"Too few requests were timed to fill the batch of {join_first(unfilled, _MAX_RUNS_NAMED)}, which may do "
+                "better when full. evaluate.input_len=128 times each run with a full batch."
+            )
+        return sentences
+
+    def _caveats(self) -> list[str]:
+        """Returns sentences on the runs that are unfinished or shared their cores."""
+        caveats = []
+        if self.pending:
+            caveats.append(f"This may change: {len(self.pending)} of the runs are yet to finish.")
+        side_by_side = [row.name for row in self.rows if row.side_by_side]
+        if side_by_side:
+            caveats.append(
+                f"Speeds are not comparable: {join_first(side_by_side, _MAX_RUNS_NAMED)} ran side by side, on the same "
+                "cores. To compare them, run one point at a time."
+            )
+        return caveats
+
+    def _runs_with_unfilled_batch(self) -> list[str]:
+        """Returns the runs that were timed on fewer requests than their batch holds, if batch sizes are compared."""
+        batch_sizes = {}
+        for row in self.rows:
+            batch_size = row.settings.get("limits.max_batch_size", "")
+            if batch_size.isdecimal():
+                batch_sizes[row.number] = int(batch_size)
+        if len(set(batch_sizes.values())) < 2:
             return []
-        return [row.name for row in self.rows if row.metrics.get("requests", math.inf) < sizes.get(row.number, 0)]
+        return [row.name for row in self.rows if row.metrics.get("requests", math.inf) < batch_sizes.get(row.number, 0)]
 
     @property
     def commands(self) -> list[str]:
-        """How to run the best again: by its settings, and from its record."""
+        """Returns two commands that run the best run again: by its settings, and from its record."""
         if not self.best:
             return []
-        return [shlex.join(self.best.command), shlex.join(["pipeline", "replay", _from_here(self.best.path)])]
+        path = self.best.path
+        if path.is_relative_to(Path.cwd()):
+            path = path.relative_to(Path.cwd())
+        return [shlex.join(self.best.command), shlex.join(["pipeline", "replay", str(path)])]
 
     def to_json(self) -> bytes:
-        fields = ("number", "status", "error", "command", "swept", "metrics", "tags", "git", "side_by_side")
-        runs = [
-            {"run_dir": str(row.path), "name": row.run_name} | {name: getattr(row, name) for name in fields}
-            for row in self.rows
-        ]
-        ties = [row.number for row in self.choice.ties] if self.choice else []
-        return to_json({"path": str(self.path), "best": self.best and self.best.number, "ties": ties, "runs": runs})
+        """Returns what `--json` prints: the best run, its ties, and each run's status and metrics."""
+        ties = self.choice.ties if self.choice else []
+        return to_json(
+            {
+                "path": str(self.path),
+                "best": self.best.number if self.best else None,
+                "ties": [row.number for row in ties],
+                "runs": [_row_json(row) for row in self.rows],
+            }
+        )
 
 
-def _from_here(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def _row_json(row: RunRow) -> dict[str, Any]:
+    """Returns a row's entry under `runs` in the JSON of a comparison."""
+    return {
+        "run_dir": str(row.path),
+        "name": row.run_name,
+        "number": row.number,
+        "status": row.status,
+        "error": row.error,
+        "command": row.command,
+        "swept": row.swept,
+        "metrics": row.metrics,
+        "tags": row.tags,
+        "git": row.git,
+        "side_by_side": row.side_by_side,
+    }

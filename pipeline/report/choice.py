@@ -1,11 +1,11 @@
-"""What `select` asks for, which run is then best, which are as good within the noise, and the Pareto front."""
+"""Chooses the best run by the `select` settings, and finds its ties and the Pareto front."""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
-from pipeline.errors import ProblemCollector
+from pipeline.errors import Problem, Problems, closest_match
 from pipeline.evaluation.checks import check_that_measures, get_metric, is_accuracy, planned_checks
 from pipeline.evaluation.checks.agreement import FAITHFUL_KL
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
@@ -20,141 +20,220 @@ from pipeline.evaluation.metrics import (
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import RunRow
 from pipeline.spec.plan import Plan
-from pipeline.text import join_first, nearest
+from pipeline.text import join_first
 
-_DEFAULT_BOUND = Bound("kl", "max", FAITHFUL_KL)
-
-
-def select_metrics(select: SelectSettings) -> list[str]:
-    return [select.objective, *(bound.metric for bound in bounds_of(select))]
-
-
-def is_choice_requested(select: SelectSettings) -> bool:
-    """Whether the user wants a choice. Otherwise one is made only where speed was measured."""
-    return select_metrics(select) != [THROUGHPUT_PER_DEVICE]
-
-
-def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]:
-    """What some of these runs will measure."""
-    evaluated = [plan.evaluation for plan in plans if plan.stages["evaluate"].action == "run"]
-    checks = dict.fromkeys(check for evaluation in evaluated for check in planned_checks(evaluation))
-    metrics = [metric for check in checks for metric in check.metrics]
-    names = [metric.name for metric in metrics] + [metric.name + SPREAD for metric in metrics if metric.timed]
-    names += [name for name in select_metrics(select) if any(check.metric(name) for check in checks)]
-    names += [ACCEPTANCE_RATE.name, GUESSED_TOKENS.name] * any(plan.speculation for plan in plans)
-    names += [CACHED_TOKENS.name] * any(plan.prefix_reuse for plan in plans)
-    return names + [ENGINE_SIZE.name] * any(plan.stages["build"].path for plan in plans)
-
-
-def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: ProblemCollector) -> None:
-    for metric in select_metrics(select) if is_choice_requested(select) else ():
-        if metric in measured:
-            continue
-        if (check := check_that_measures(metric)) and check not in map(check_that_measures, measured):
-            fix = check.turn_on
-        else:
-            guess = nearest(metric, measured)
-            fix = f"Try {guess or join_first(list(measured)) or 'evaluate=default'}"
-        role = "The objective" if metric == select.objective else "A bound"
-        problems.add(f"{role} in `select` needs {metric}, which none of the runs measures. {fix}.")
+_DEFAULT_BOUND = Bound("kl", "max", FAITHFUL_KL)  # applies unless `select` names an accuracy metric
 
 
 @dataclass(frozen=True)
 class RunChoice:
+    """Which run is best by one objective, which runs tie with it, and which do not qualify."""
+
     objective: str
-    highest: bool
+    highest: bool  # whether the highest value of the objective is the best
     bounds: list[Bound]
-    excluded: dict[int, str]  # by the row's number, why it does not qualify
-    best: RunRow | None
-    ties: list[RunRow]
-    noise_measured: bool
-    incomparable: bool = False  # several runs qualify, but their timings cannot rank them
+    excluded: dict[int, str]  # why a row does not qualify, by its number
+    best: RunRow | None = None
+    ties: Sequence[RunRow] = ()
+    noise_measured: bool = False  # every qualifying run has a spread for the objective
+    incomparable: bool = False  # several runs qualify, but they shared cores, so their timings cannot rank them
+
+    @property
+    def extreme(self) -> str:
+        """Returns "highest" or "lowest", whichever value of the objective is the best."""
+        return "highest" if self.highest else "lowest"
+
+    @property
+    def bounds_clause(self) -> str:
+        """Returns " with " and the bounds, to end a sentence with, or an empty string if there are none."""
+        if not self.bounds:
+            return ""
+        return f" with {', '.join(map(str, self.bounds))}"
+
+
+def select_metrics(select: SelectSettings) -> list[str]:
+    """Returns the metrics that `select` names: its objective, then the metric of each bound."""
+    return [select.objective, *(bound.metric for bound in bounds_of(select))]
+
+
+def is_choice_requested(select: SelectSettings) -> bool:
+    """Returns whether the user set an objective or a bound. If not, a best run is named only if speed was measured."""
+    return select_metrics(select) != [THROUGHPUT_PER_DEVICE]
+
+
+def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]:
+    """Returns the metrics that at least one of the plans will measure."""
+    evaluations = [plan.evaluation for plan in plans if plan.stages["evaluate"].action == "run"]
+    checks = dict.fromkeys(check for evaluation in evaluations for check in planned_checks(evaluation))
+    declared = [metric for check in checks for metric in check.metrics]
+
+    names = [metric.name for metric in declared]
+    names += [metric.name + SPREAD for metric in declared if metric.is_timed]
+    # A task's scores cannot be declared ahead, but its check recognises their names.
+    names += [name for name in select_metrics(select) if any(check.metric(name) for check in checks)]
+    if any(plan.speculation for plan in plans):
+        names += [ACCEPTANCE_RATE.name, GUESSED_TOKENS.name]
+    if any(plan.prefix_reuse for plan in plans):
+        names.append(CACHED_TOKENS.name)
+    if any(plan.stages["build"].path for plan in plans):
+        names.append(ENGINE_SIZE.name)
+    return names
+
+
+def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: Problems) -> None:
+    """Adds a problem for each metric that `select` names and that is not among the `measured` metrics."""
+    if not is_choice_requested(select):
+        return
+    for metric in select_metrics(select):
+        if metric not in measured:
+            role = "The objective" if metric == select.objective else "A bound"
+            cause = f"needs {metric}, which none of the runs measures"
+            advice = _advice_for_unmeasured(metric, measured)
+            problems.add(Problem(cause, advice=advice, value=metric, subject=f"{role} in `select`"))
+
+
+def _advice_for_unmeasured(metric: str, measured: Collection[str]) -> str:
+    """Returns how to turn on the check that measures the metric, or else which metric to name in its place."""
+    check = check_that_measures(metric)
+    if check and check not in map(check_that_measures, measured):
+        return check.turn_on
+    suggestion = closest_match(metric, measured) or join_first(list(measured)) or "evaluate=default"
+    return f"Try {suggestion}"
 
 
 def higher_is_better(metric: str, rows: Sequence[RunRow]) -> bool:
-    """An lm-eval task says so of its own scores."""
-    declared = (row.higher_is_better[metric] for row in rows if metric in row.higher_is_better)
-    return next(declared, get_metric(metric).better == "higher")
+    """Returns whether a higher value of the metric is better. For a task's score, the rows record lm-eval's word."""
+    for row in rows:
+        if metric in row.higher_is_better:
+            return row.higher_is_better[metric]
+    return get_metric(metric).better == "higher"
 
 
 def prefers_highest(select: SelectSettings, rows: Sequence[RunRow]) -> bool:
-    return higher_is_better(select.objective, rows) if select.prefer == "auto" else select.prefer == "highest"
+    """Returns whether the best run is the one with the highest value of the objective."""
+    if select.prefer == "auto":
+        return higher_is_better(select.objective, rows)
+    return select.prefer == "highest"
 
 
 def objective_value(row: RunRow, select: SelectSettings, others: Sequence[RunRow] = ()) -> float:
-    """Its objective. One that does not qualify has the worst there is, which a sweeper takes where NaN would end it."""
+    """Returns the row's value of the objective, for a sweeper to optimise.
+
+    A row that does not qualify gets the worst infinity: a sweeper accepts that, where NaN would end the sweep.
+    """
     rows = [row, *(other for other in others if other.number != row.number)]
-    if row.number in _exclusions(rows, select, real_runs=True):
+    if row.number in _find_exclusions(rows, select, is_measured=True):
         return -math.inf if prefers_highest(select, rows) else math.inf
     return row.metrics[select.objective]
 
 
-def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, real_runs: bool = True) -> RunChoice | None:
-    """Returns the choice, or None where none is asked for and no speed was measured. Forecasts are not `real_runs`."""
-    objective, bounds = select.objective, bounds_of(select)
+def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: bool = True) -> RunChoice | None:
+    """Returns the best row with its ties, or None if no choice is requested and no speed was measured.
+
+    `is_measured` is False for forecasts, which say nothing of accuracy.
+    """
+    objective = select.objective
     if not is_choice_requested(select) and not any(objective in row.metrics for row in rows):
         return None
+
     highest = prefers_highest(select, rows)
-    excluded = _exclusions(rows, select, real_runs=real_runs)
-    if not _judges_accuracy(select) and any("kl" in row.metrics for row in rows):
+    excluded = _find_exclusions(rows, select, is_measured=is_measured)
+    bounds = bounds_of(select)
+    if not _names_accuracy_metric(select) and any("kl" in row.metrics for row in rows):
         bounds.append(_DEFAULT_BOUND)
-    fit = [row for row in rows if row.number not in excluded]
-    if not fit:
-        return RunChoice(objective, highest, bounds, excluded, None, [], False)
-    if len(fit) > 1 and get_metric(objective).timed and any(row.side_by_side for row in fit):
-        return RunChoice(objective, highest, bounds, excluded, None, [], False, incomparable=True)
-    best, *others = fit = sorted(fit, key=lambda row: row.metrics[objective], reverse=highest)
-    ties = [
-        row
-        for row in others
-        if abs(row.metrics[objective] - best.metrics[objective]) <= noise_margin(objective, best.metrics, row.metrics)
-    ]
-    return RunChoice(
-        objective, highest, bounds, excluded, best, ties, all(objective + SPREAD in r.metrics for r in fit)
-    )
+
+    qualifying = [row for row in rows if row.number not in excluded]
+    if not qualifying:
+        return RunChoice(objective, highest, bounds, excluded)
+    if len(qualifying) > 1 and get_metric(objective).is_timed and any(row.side_by_side for row in qualifying):
+        return RunChoice(objective, highest, bounds, excluded, incomparable=True)
+
+    best, *others = sorted(qualifying, key=lambda row: row.metrics[objective], reverse=highest)
+    ties = [row for row in others if _is_within_noise(objective, best, row)]
+    noise_measured = all(objective + SPREAD in row.metrics for row in qualifying)
+    return RunChoice(objective, highest, bounds, excluded, best, ties, noise_measured)
 
 
-def _judges_accuracy(select: SelectSettings) -> bool:
+def _is_within_noise(metric: str, first: RunRow, second: RunRow) -> bool:
+    difference = abs(first.metrics[metric] - second.metrics[metric])
+    return difference <= noise_margin(metric, first.metrics, second.metrics)
+
+
+def _names_accuracy_metric(select: SelectSettings) -> bool:
     return any(map(is_accuracy, select_metrics(select)))
 
 
-def _exclusions(rows: Sequence[RunRow], select: SelectSettings, *, real_runs: bool) -> dict[int, str]:
-    """Returns the reason why each row that cannot win cannot, by its number."""
-    excluded = {row.number: reason for row in rows if (reason := _unfit(row, select.objective, bounds_of(select)))}
+def _find_exclusions(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: bool) -> dict[int, str]:
+    """Returns why each row that cannot be the best is excluded, by its number."""
+    excluded = {}
+    for row in rows:
+        reason = _why_unqualified(row, select)
+        if reason:
+            excluded[row.number] = reason
 
-    def remaining() -> list[RunRow]:
+    def remaining_rows() -> list[RunRow]:
         return [row for row in rows if row.number not in excluded]
 
-    if real_runs and not _judges_accuracy(select):
-        for row in remaining():
-            if "kl" in row.metrics and (missed := _DEFAULT_BOUND.describe_miss(row.metrics)):
-                excluded[row.number] = f"{missed}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
-        if not all(row.quantized for row in remaining()):
-            for row in remaining():
-                if row.quantized and "kl" not in row.metrics:
-                    excluded[row.number] = "it is quantized, and its agreement with transformers was not measured"
-    if any(row.status == "ok" for row in remaining()):
-        for row in remaining():
-            if row.status == "unchecked":
-                excluded[row.number] = "it is unchecked, and another run passed its checks"
+    if is_measured and not _names_accuracy_metric(select):
+        excluded |= _exclude_inaccurate(remaining_rows())
+        excluded |= _exclude_quantized_without_kl(remaining_rows())
+    excluded |= _exclude_unchecked(remaining_rows())
     return excluded
 
 
-def _unfit(row: RunRow, objective: str, bounds: Sequence[Bound]) -> str:
+def _why_unqualified(row: RunRow, select: SelectSettings) -> str:
+    """Returns why the row fails on its own: its status, a missed bound or no objective. It is empty if none applies."""
     if not row.failed_no_check:
         return row.status.replace("_", " ")
-    reasons = [bound.describe_miss(row.metrics) for bound in bounds]
-    if not math.isfinite(row.metrics.get(objective, math.nan)):
-        reasons.append(f"{objective} {'is not finite' if objective in row.metrics else 'was not measured'}")
-    return "; ".join(dict.fromkeys(filter(None, reasons)))
+
+    reasons = [bound.missed_by(row.metrics) for bound in bounds_of(select)]
+    if select.objective not in row.metrics:
+        reasons.append(f"{select.objective} was not measured")
+    elif not math.isfinite(row.metrics[select.objective]):
+        reasons.append(f"{select.objective} is not finite")
+    return "; ".join(dict.fromkeys(reason for reason in reasons if reason))
+
+
+def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
+    """Returns a reason for each row whose KL divergence misses the default bound."""
+    excluded = {}
+    for row in rows:
+        if "kl" not in row.metrics:
+            continue
+        miss = _DEFAULT_BOUND.missed_by(row.metrics)
+        if miss:
+            excluded[row.number] = f"{miss}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
+    return excluded
+
+
+def _exclude_quantized_without_kl(rows: Sequence[RunRow]) -> dict[int, str]:
+    """Returns a reason for each quantized row of unknown accuracy, unless every row is quantized."""
+    if all(row.quantized for row in rows):
+        return {}
+    reason = "it is quantized, and its agreement with transformers was not measured"
+    return {row.number: reason for row in rows if row.quantized and "kl" not in row.metrics}
+
+
+def _exclude_unchecked(rows: Sequence[RunRow]) -> dict[int, str]:
+    """Returns a reason for each unchecked row, unless no row passed all its checks."""
+    if not any(row.status == "ok" for row in rows):
+        return {}
+    reason = "it is unchecked, and another run passed its checks"
+    return {row.number: reason for row in rows if row.status == "unchecked"}
 
 
 def pareto_front(rows: Sequence[RunRow], *metrics: str) -> list[RunRow]:
-    """The rows that no other matches on every metric and beats on one."""
+    """Returns the rows that no other row matches on every metric and beats on at least one."""
     signs = {name: 1 if higher_is_better(name, rows) else -1 for name in metrics}
-    scores = [[row.metrics[name] * sign for name, sign in signs.items()] for row in rows]
-    return [
-        row
-        for row, score in zip(rows, scores, strict=True)
-        if not any(other != score and all(a >= b for a, b in zip(other, score, strict=True)) for other in scores)
-    ]
+    all_scores = [[row.metrics[name] * sign for name, sign in signs.items()] for row in rows]
+
+    front = []
+    for row, scores in zip(rows, all_scores, strict=True):
+        if not any(_dominates(other_scores, scores) for other_scores in all_scores):
+            front.append(row)
+    return front
+
+
+def _dominates(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Returns whether the first scores are all at least as high as the second, and not all equal."""
+    return first != second and all(ours >= theirs for ours, theirs in zip(first, second, strict=True))

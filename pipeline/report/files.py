@@ -1,4 +1,4 @@
-"""summary.csv, summary.md and report.html. In each, users' text stays text."""
+"""Writes summary.csv, summary.md and report.html. Each escapes users' text, so that none is read as markup."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from pipeline.report import RunComparison, plots
+from pipeline.report.outputs import OutputVariant
 from pipeline.report.rows import differing_values
 from pipeline.report.sections import comparison_sections
 from pipeline.store.files import write_atomically
@@ -17,90 +18,121 @@ from pipeline.text import escape_control_chars
 
 HTML_REPORT = "report.html"
 REPORT_FILES = ("summary.csv", "summary.md", HTML_REPORT)
-_FORMULA = re.compile(r"\s*[=+\-@]|\t")
-_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+_FORMULA_START = re.compile(r"\s*[=+\-@]|\t")
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 # An underscore within a word means nothing to Markdown, and most settings have one.
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.")
+_MIN_FENCE_LENGTH = 3
 
 
 def write_report_files(comparison: RunComparison) -> None:
-    for name, render in zip(REPORT_FILES, (_csv, _markdown, _html), strict=True):
+    """Writes the three report files into the comparison's folder."""
+    for name, render in zip(REPORT_FILES, (_render_csv, _render_markdown, _render_html), strict=True):
         write_atomically(comparison.path / name, render(comparison).encode())
 
 
-def _csv(comparison: RunComparison) -> str:
+def _render_csv(comparison: RunComparison) -> str:
+    """Returns summary.csv, which has a line for each run and a column for every metric."""
     rows = comparison.rows
-    metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    varied = (
-        comparison.varied | comparison.labels | differing_values([row.environment for row in rows]) | comparison.derived
-    )
-    if any(row.side_by_side for row in rows):
-        varied["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
-    names = [f"forecast.{name}" if comparison.bases else name for name in metrics]
-    excluded = comparison.choice.excluded if comparison.choice else {}
+    text_columns = _csv_text_columns(comparison)
+    metric_names = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    metric_prefix = "forecast." if comparison.rows_by_forecast_basis else ""
+    metric_headers = [metric_prefix + name for name in metric_names]
+    reasons = {row.number: reason for row, reason in comparison.exclusion_reasons}
+
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(map(_inert, ["number", *varied, "status", "standing", *names, "reason", "folder", "command"]))
+    header = ["number", *text_columns, "status", "standing", *metric_headers, "reason", "folder", "command"]
+    writer.writerow(map(_escape_csv, header))
     for index, row in enumerate(rows):
-        about = [*(values[index] for values in varied.values()), row.status, comparison.standing(row)]
-        source = [row.error or excluded.get(row.number, ""), str(row.path), shlex.join(row.command)]
-        figures = [row.metrics.get(name, "") for name in metrics]
-        writer.writerow([row.number, *map(_inert, about), *figures, *map(_inert, source)])
+        leading = [values[index] for values in text_columns.values()]
+        leading += [row.status, comparison.standing(row)]
+        figures = [row.metrics.get(name, "") for name in metric_names]
+        trailing = [reasons.get(row.number, ""), str(row.path), shlex.join(row.command)]
+        writer.writerow([row.number, *map(_escape_csv, leading), *figures, *map(_escape_csv, trailing)])
+
     text = file.getvalue()
-    return text if text.isascii() else f"\ufeff{text}"  # without the mark, Excel guesses a code page
+    return text if text.isascii() else f"\ufeff{text}"  # without the byte order mark, Excel guesses a code page
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return (
-        f"'{escape_control_chars(text)}"
-        if _FORMULA.match(text) and not _NUMBER.fullmatch(text)
-        else escape_control_chars(text)
-    )
+def _csv_text_columns(comparison: RunComparison) -> dict[str, list[str]]:
+    """Returns the columns that tell the runs apart: settings, labels and environment."""
+    rows = comparison.rows
+    columns = comparison.varied_settings | comparison.labels
+    columns |= differing_values([row.environment for row in rows])
+    columns |= comparison.extra_columns
+    if any(row.side_by_side for row in rows):
+        columns["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
+    return columns
 
 
-def _markdown(comparison: RunComparison) -> str:
+def _escape_csv(text: str) -> str:
+    """Returns a cell's text, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    if _FORMULA_START.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
+        return f"'{escape_control_chars(text)}"
+    return escape_control_chars(text)
+
+
+def _render_markdown(comparison: RunComparison) -> str:
     return "\n\n".join(_markdown_blocks(comparison)) + "\n"
 
 
 def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
-    yield f"# {comparison.title}" if comparison.bases else "# Comparison"
-    yield _fenced([shlex.join(comparison.command)])
-    if verdict := comparison.verdict:
-        yield f"**{_escaped(verdict[0].rstrip())}**"
-        yield _escaped(" ".join(verdict[1:]))
+    """Yields the headings, paragraphs and tables of summary.md in order."""
+    yield f"# {comparison.title}" if comparison.rows_by_forecast_basis else "# Comparison"
+    yield _code_block([shlex.join(comparison.command)])
+    if comparison.verdict:
+        headline, *sentences = comparison.verdict
+        yield f"**{_escape_markdown(headline.rstrip())}**"
+        yield _escape_markdown(" ".join(sentences))
     if comparison.commands:
-        yield _fenced(comparison.commands)
-    header = [" ".join(filter(None, heading)) for heading in comparison.headings]
-    yield _table(header, (map(_escaped, comparison.cells(row)) for row in comparison.rows), "--:")
+        yield _code_block(comparison.commands)
+
+    header = [f"{name} {unit}".rstrip() for name, unit in comparison.headings]
+    cells = [map(_escape_markdown, comparison.cells(row)) for row in comparison.rows]
+    yield _markdown_table(header, cells, alignment="--:")
+
     for section in comparison_sections(comparison):
         yield f"## {section.title}"
-        yield _table(["", ""], ([_escaped(line.label), _escaped(line.text)] for line in section.lines))
-    for sample in comparison.outputs.samples if comparison.outputs else ():
+        cells = [map(_escape_markdown, [line.label, line.text]) for line in section.lines]
+        yield _markdown_table(["", ""], cells)
+
+    if not comparison.outputs:
+        return
+    for sample in comparison.outputs.samples:
         yield f"## Prompt {sample.number:,}"
-        yield _fenced([sample.prompt])
-        outputs = [
-            _escaped(each.before) + f"<ins>{_escaped(each.marked)}</ins>" * bool(each.marked) + _escaped(each.after)
-            for each in sample.variants
-        ]
-        yield _table([variant.caption for variant in sample.variants], [outputs])
+        yield _code_block([sample.prompt])
+        captions = [variant.caption for variant in sample.variants]
+        yield _markdown_table(captions, [map(_markdown_output, sample.variants)])
 
 
-def _escaped(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", escape_control_chars(text)).replace("\n", "<br>")
+def _markdown_output(variant: OutputVariant) -> str:
+    """Returns an output as Markdown, with its first differing token underlined."""
+    marked = f"<ins>{_escape_markdown(variant.marked)}</ins>" if variant.marked else ""
+    return _escape_markdown(variant.before) + marked + _escape_markdown(variant.after)
 
 
-def _fenced(lines: Iterable[str]) -> str:
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", escape_control_chars(text)).replace("\n", "<br>")
+
+
+def _code_block(lines: Iterable[str]) -> str:
+    """Returns the lines in a fenced block, whose fence is longer than any run of backticks in them."""
     text = escape_control_chars("\n".join(lines))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(_MIN_FENCE_LENGTH, longest_run + 1)
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _table(header: list[str], rows: Iterable[Iterable[str]], rule: str = "---") -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (map(_escaped, header), [rule] * len(header), *rows))
+def _markdown_table(header: list[str], escaped_rows: Iterable[Iterable[str]], alignment: str = "---") -> str:
+    """Returns a Markdown table. The header is plain text, and the cells of the rows are already Markdown."""
+    lines = [map(_escape_markdown, header), [alignment] * len(header), *escaped_rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _html(comparison: RunComparison) -> str:
+def _render_html(comparison: RunComparison) -> str:
+    """Returns report.html, a single page with no scripts and no external files."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -109,11 +141,10 @@ def _html(comparison: RunComparison) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("page.html")
-    return page.render(
-        it=comparison,
+    return environment.get_template("page.html").render(
+        comparison=comparison,
         command=shlex.join(comparison.command),
-        plots=plots.make_plots(comparison),
-        box=plots,
         sections=comparison_sections(comparison),
+        plots=plots.make_plots(comparison),
+        box=plots,  # for its constants, which give the plot area
     )

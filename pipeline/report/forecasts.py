@@ -1,7 +1,7 @@
-"""A sweep's points compared before any is built. Every figure in it is a forecast, and it says so."""
+"""Compares a sweep's points before any is built. Every figure is a forecast, and the report says so."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -13,149 +13,183 @@ from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.planning.bounds import FORECAST_METRICS, bounds_of, forecast_metrics
 from pipeline.report import RunComparison
-from pipeline.report.choice import prefers_highest
-from pipeline.report.columns import format_figure, format_setting
+from pipeline.report.choice import RunChoice
+from pipeline.report.columns import format_figure, format_setting, setting_heading
 from pipeline.report.rows import RunRow
 from pipeline.spec.forecast import Range
 from pipeline.spec.plan import Plan
 
 PRICE = "price_per_million_tokens"
+# The two lines of each metric's heading. A tilde marks a forecast.
 FORECAST_COLUMNS = {
     "ttft_ms": ("~TTFT", "ms"),
     "tpot_ms": ("~TPOT", "ms"),
     "output_tokens_per_s": ("~tokens/s", ""),
     PRICE: ("~price", "a million"),
 }
+_ALL_HEADINGS = FORECAST_COLUMNS | {THROUGHPUT_PER_DEVICE: ("~a device", "tokens/s")}
 
 
 def format_layout(plan: Plan) -> str:
+    """Returns the plan's parallel degrees that are above 1, such as "tp2 dp4", or "tp1" if none is."""
     layout = plan.engine.parallel
-    ways = {"tp": layout.tp, "pp": layout.pp, "dp": plan.replicas}
-    return " ".join(f"{name}{each}" for name, each in ways.items() if each > 1) or "tp1"
-
-
-_DERIVED: dict[str, Callable[[Plan], object]] = {
-    "layout": format_layout,
-    "ranks": lambda plan: plan.total_ranks,
-    "batch": lambda plan: plan.engine.limits.max_batch_size,
-}
+    degrees = {"tp": layout.tp, "pp": layout.pp, "dp": plan.replicas}
+    return " ".join(f"{name}{degree}" for name, degree in degrees.items() if degree > 1) or "tp1"
 
 
 def forecast_ranges(plan: Plan | None) -> dict[str, Range]:
-    if not (plan and (forecast := plan.forecast)):
+    """Returns the range of each metric in the plan's forecast, by name. It is empty if there is no forecast."""
+    if not plan or not plan.forecast:
         return {}
-    price = forecast.price_per_million_tokens
-    return forecast_metrics(forecast, plan.total_ranks if plan.device.is_gpu else 1) | ({PRICE: price} if price else {})
+    num_devices = plan.total_ranks if plan.device.is_gpu else 1
+    ranges = dict(forecast_metrics(plan.forecast, num_devices))
+    if plan.forecast.price_per_million_tokens:
+        ranges[PRICE] = plan.forecast.price_per_million_tokens
+    return ranges
 
 
 def is_too_slow(plan: Plan) -> bool:
+    """Returns whether requests are forecast to arrive faster than they finish."""
     return bool(plan.forecast and not plan.forecast.ttft_ms)
 
 
 @dataclass(frozen=True, repr=False)
 class ForecastComparison(RunComparison):
-    plans: Mapping[int, Plan]  # by the row's number, unless it was refused
+    """A comparison whose rows are plans, and whose metrics are their forecasts."""
+
+    plans: Mapping[int, Plan]  # by the row's number; a refused point has no plan
     noun: ClassVar[str] = "plan"
-    real_runs: ClassVar[bool] = False
+    is_measured: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, about: RunComparison, plans: Mapping[int, Plan]) -> "ForecastComparison":
-        """`about` has rows with no metrics yet. The cheapest is best, unless `select` has another objective."""
-        rows = [_forecast_row(row, plans[row.number]) if row.number in plans else row for row in about.rows]
-        held = [
-            {name: limit for name, limit in (side or {}).items() if name in FORECAST_METRICS}
-            for side in (about.select.min, about.select.max)
-        ]
-        select = structs.replace(about.select, min=held[0], max=held[1])
-        if select.objective not in FORECAST_METRICS - {THROUGHPUT_PER_DEVICE}:
-            priced = all(PRICE in row.metrics for row in rows if row.metrics)
-            select = (
-                SelectSettings(PRICE, "lowest", *held)
-                if priced
-                else SelectSettings(THROUGHPUT_PER_DEVICE, "auto", *held)
-            )
-        return cls(about.path, about.command, rows, select, plans)
+    def of(cls, points: RunComparison, plans: Mapping[int, Plan]) -> "ForecastComparison":
+        """Returns the comparison `points`, whose rows have no metrics yet, with the plans' forecasts filled in."""
+        rows = [_with_forecast(row, plans.get(row.number)) for row in points.rows]
+        return cls(points.path, points.command, rows, _select_for_forecasts(points.select, rows), plans)
 
     @property
     def title(self) -> str:
         return f"Forecasts for {len(self.rows):,} plans: nothing was built or measured"
 
     @cached_property
-    def derived(self) -> dict[str, list[str]]:
-        plans = [self.plans.get(row.number) for row in self.rows]
-        return {name: [str(told(plan)) if plan else "" for plan in plans] for name, told in _DERIVED.items()}
-
-    @cached_property
     def outputs(self) -> None:
         return None
 
+    @property
+    def rows_by_forecast_basis(self) -> dict[str, list[RunRow]]:
+        """Returns the rows, grouped by what their forecast rests on."""
+        rows_by_basis: dict[str, list[RunRow]] = {}
+        for row in self.rows:
+            plan = self.plans.get(row.number)
+            if plan and plan.forecast:
+                rows_by_basis.setdefault(plan.forecast.basis, []).append(row)
+        return rows_by_basis
+
+    @cached_property
+    def extra_columns(self) -> dict[str, list[str]]:
+        """Returns each plan's layout, number of ranks and batch size."""
+        plans = [self.plans.get(row.number) for row in self.rows]
+        return {
+            "layout": [format_layout(plan) if plan else "" for plan in plans],
+            "ranks": [str(plan.total_ranks) if plan else "" for plan in plans],
+            "batch": [str(plan.engine.limits.max_batch_size) if plan else "" for plan in plans],
+        }
+
     @cached_property
     def metric_columns(self) -> list[str]:
-        names = dict.fromkeys(
-            [*FORECAST_COLUMNS, THROUGHPUT_PER_DEVICE, *(bound.metric for bound in bounds_of(self.select))]
-        )
+        bounded = [bound.metric for bound in bounds_of(self.select)]
+        names = dict.fromkeys([*_ALL_HEADINGS, *bounded])
         return [name for name in names if any(name in row.metrics for row in self.rows)]
 
     @property
     def headings(self) -> list[tuple[str, str]]:
-        settings = [(section, name) for key in self.setting_columns for section, _, name in [key.partition(".")]]
-        named = FORECAST_COLUMNS | {THROUGHPUT_PER_DEVICE: ("~a device", "tokens/s")}
-        figures = (named.get(name, (f"~{name}", "")) for name in self.metric_columns)
-        return [("#", ""), *settings, ("status", ""), *((name, "") for name in _DERIVED), *figures]
+        headings = [("#", ""), *map(setting_heading, self.setting_columns), ("status", "")]
+        headings += [(name, "") for name in self.extra_columns]
+        headings += [_ALL_HEADINGS.get(name, (f"~{name}", "")) for name in self.metric_columns]
+        return headings
 
     def cells(self, row: RunRow) -> list[str]:
-        ranges, shape = (
-            forecast_ranges(self.plans.get(row.number)),
-            (each[row.number - 1] for each in self.derived.values()),
-        )
-        figures = (_with_range(ranges[name]) if name in ranges else "" for name in self.metric_columns)
-        settings = (format_setting(row.swept[key]) for key in self.setting_columns)
-        return [str(row.number), *settings, self.standing(row), *shape, *figures]
+        """Returns a row's text for each column of the table, with the range beside each forecast."""
+        ranges = forecast_ranges(self.plans.get(row.number))
+        cells = [str(row.number)]
+        cells += [format_setting(row.swept[key]) for key in self.setting_columns]
+        cells.append(self.standing(row))
+        cells += [values[row.number - 1] for values in self.extra_columns.values()]
+        cells += [_format_range(ranges[name]) if name in ranges else "" for name in self.metric_columns]
+        return cells
 
     @property
     def verdict(self) -> list[str]:
-        if not (choice := self.choice):
+        """Returns a headline that names the best plan, and the sentences that back and qualify it."""
+        choice = self.choice
+        if not choice:
             return []
-        objective, within = choice.objective, f" with {', '.join(map(str, choice.bounds))}" * bool(choice.bounds)
-        if not (best := choice.best):
-            return ["No plan is forecast to qualify", f"None serves the load{within}."]
-        extreme, leading = "highest" if prefers_highest(self.select, self.rows) else "lowest", best.metrics[objective]
-        lines = [
-            f"Best by forecast: {self.label(best)}",
-            f"It has the {extreme} {objective}, about {format_figure(leading)}, of those that qualify{within}.",
-        ]
-        others = [row for row in self.rows if row is not best and row.number not in choice.excluded]
-        spans = {row.name: forecast_ranges(self.plans[row.number])[objective] for row in others}
-        if close := [name for name, span in spans.items() if span.low <= leading <= span.high]:
-            lines.append(f"That is within the range of {', '.join(close)}, so measure before you choose.")
-        if unheld := self._unheld():
-            lines.append(f"A forecast says nothing of {', '.join(unheld)}.")
-        return lines
+        if not choice.best:
+            return ["No plan is forecast to qualify", f"None serves the load{choice.bounds_clause}."]
 
-    def _unheld(self) -> Sequence[str]:
-        asked = settings_of(next(iter(self.plans.values()))).select
-        return [bound.metric for bound in bounds_of(asked) if bound.metric not in FORECAST_METRICS] or ["accuracy"]
+        best_value = choice.best.metrics[choice.objective]
+        sentences = [
+            f"Best by forecast: {self.label(choice.best)}",
+            f"It has the {choice.extreme} {choice.objective}, about {format_figure(best_value)}, "
+            f"of those that qualify{choice.bounds_clause}.",
+        ]
+        contenders = self._contenders(choice, best_value)
+        if contenders:
+            sentences.append(f"That is within the range of {', '.join(contenders)}, so measure before you choose.")
+        sentences.append(f"A forecast says nothing of {', '.join(self._bounded_without_forecast()) or 'accuracy'}.")
+        return sentences
+
+    def _contenders(self, choice: RunChoice, best_value: float) -> list[str]:
+        """Returns the other qualifying plans whose range for the objective includes the best plan's value."""
+        names = []
+        for row in self.rows:
+            if row is choice.best or row.number in choice.excluded:
+                continue
+            objective_range = forecast_ranges(self.plans[row.number])[choice.objective]
+            if objective_range.low <= best_value <= objective_range.high:
+                names.append(row.name)
+        return names
+
+    def _bounded_without_forecast(self) -> list[str]:
+        """Returns the metrics on which the user set a bound, and that are not forecast."""
+        any_plan = next(iter(self.plans.values()))
+        bounds = bounds_of(settings_of(any_plan).select)
+        return [bound.metric for bound in bounds if bound.metric not in FORECAST_METRICS]
 
     @property
     def commands(self) -> list[str]:
+        """Returns the command that builds and measures the best plan."""
         return [shlex.join(self.best.command)] if self.best else []
 
-    @property
-    def bases(self) -> dict[str, list[RunRow]]:
-        found: dict[str, list[RunRow]] = {}
-        for row in self.rows:
-            if (plan := self.plans.get(row.number)) and plan.forecast:
-                found.setdefault(plan.forecast.basis, []).append(row)
-        return found
 
-
-def _forecast_row(row: RunRow, plan: Plan) -> RunRow:
-    metrics = {name: each.expected for name, each in forecast_ranges(plan).items()}
+def _with_forecast(row: RunRow, plan: Plan | None) -> RunRow:
+    """Returns the row with the plan's expected figures as its metrics, and a status that says if they qualify."""
+    if plan is None:
+        return row
+    metrics = {name: metric_range.expected for name, metric_range in forecast_ranges(plan).items()}
     if is_too_slow(plan):
         return replace(row, status="too_slow", error="Requests would arrive faster than they finish", metrics=metrics)
-    return replace(row, status="ok", metrics=metrics) if metrics else replace(row, status="no_forecast")
+    if not metrics:
+        return replace(row, status="no_forecast")
+    return replace(row, status="ok", metrics=metrics)
 
 
-def _with_range(figures: Range) -> str:
-    spread = f" ({format_figure(figures.low)} to {format_figure(figures.high)})" * (figures.low < figures.high)
-    return format_figure(figures.expected) + spread
+def _select_for_forecasts(select: SelectSettings, rows: Sequence[RunRow]) -> SelectSettings:
+    """Returns `select` with only the metrics that are forecast. Unless it names such an objective, price decides."""
+    minimums = {name: limit for name, limit in (select.min or {}).items() if name in FORECAST_METRICS}
+    maximums = {name: limit for name, limit in (select.max or {}).items() if name in FORECAST_METRICS}
+    if select.objective in FORECAST_METRICS and select.objective != THROUGHPUT_PER_DEVICE:
+        return structs.replace(select, min=minimums, max=maximums)
+
+    all_have_a_price = all(PRICE in row.metrics for row in rows if row.metrics)
+    if all_have_a_price:
+        return SelectSettings(PRICE, "lowest", minimums, maximums)
+    return SelectSettings(THROUGHPUT_PER_DEVICE, "auto", minimums, maximums)
+
+
+def _format_range(figures: Range) -> str:
+    """Returns the expected figure, followed by the low and the high if those differ."""
+    expected = format_figure(figures.expected)
+    if figures.low < figures.high:
+        return f"{expected} ({format_figure(figures.low)} to {format_figure(figures.high)})"
+    return expected

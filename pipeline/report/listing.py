@@ -1,4 +1,4 @@
-"""Every run under an output folder, sweeps' points among them."""
+"""Lists every run under an output folder, including the points of sweeps."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,30 +11,44 @@ from pipeline.report.rows import RunRow, read_rows
 from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep
 
-DAMAGED = "damaged"
+DAMAGED = "damaged"  # the status of a record that cannot be read
 
 
-def list_runs(output_dir: Path, wanted: Mapping[str, str | None]) -> list[RunRow]:
-    """Newest first. `wanted` has a pattern for `name` or `tags.KEY`, or None for its absence."""
-    folders = dict.fromkeys(path.resolve() for kind in ("runs", "sweeps") for path in output_dir.glob(f"{kind}/*"))
-    found = (row for folder in folders for row in _rows_in(folder))
-    matching = [row for row in found if all(_matches(row.labels.get(key), wanted[key]) for key in wanted)]
-    return sorted(matching, key=lambda row: (row.started, row.sweep or row.path, row.number), reverse=True)
+def list_runs(output_dir: Path, patterns: Mapping[str, str | None]) -> list[RunRow]:
+    """Returns the runs whose labels match, newest first.
+
+    `patterns` maps `name` or `tags.KEY` to a glob, or to None for runs that lack that label.
+    """
+    paths = [*output_dir.glob("runs/*"), *output_dir.glob("sweeps/*")]
+    folders = dict.fromkeys(path.resolve() for path in paths)
+
+    rows = []
+    for folder in folders:
+        for row in _listed_rows(folder):
+            if all(_matches(row.labels.get(key), pattern) for key, pattern in patterns.items()):
+                rows.append(row)
+    return sorted(rows, key=lambda row: (row.started, row.sweep or row.path, row.number), reverse=True)
 
 
-def _rows_in(folder: Path) -> Iterator[RunRow]:
-    """One damaged record must not hide the others."""
+def _listed_rows(folder: Path) -> Iterator[RunRow]:
+    """Yields a folder's rows, each with a start time. A damaged record is one row, so that it hides no other."""
+    rows = []
     try:
-        rows = read_rows([folder]) if is_sweep(folder) or StoredRun(folder).exists() else []
+        if is_sweep(folder) or StoredRun(folder).exists():
+            rows = read_rows([folder])
     except Refused as refusal:
         rows = [RunRow(folder, status=DAMAGED, error=refusal.problems[0])]
+
     for row in rows:
-        yield row if row.started else replace(row, started=_modified(folder))
+        yield row if row.started else replace(row, started=_modification_time(folder))
 
 
-def _modified(folder: Path) -> str:
+def _modification_time(folder: Path) -> str:
     return datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds")
 
 
 def _matches(value: str | None, pattern: str | None) -> bool:
-    return value == pattern or (value is not None and pattern is not None and fnmatchcase(value, pattern))
+    """Returns whether a label equals the pattern or matches it as a glob. None matches only None."""
+    if value == pattern:
+        return True
+    return value is not None and pattern is not None and fnmatchcase(value, pattern)

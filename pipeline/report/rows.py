@@ -29,42 +29,46 @@ _UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "t
 
 @dataclass(frozen=True)
 class RunRow:
+    """One run in a comparison or a listing. What the run has not recorded yet is empty."""
+
     path: Path
     number: int = 1
     status: str = UNFINISHED
     error: str = ""
     command: tuple[str, ...] = ()
-    swept: dict[str, str] = field(default_factory=dict)
+    swept: dict[str, str] = field(default_factory=dict)  # its values of the keys that its sweep varies
     settings: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)  # versions, hardware, and digests of the inputs
     metrics: dict[str, float] = field(default_factory=dict)
-    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the metrics of its tasks
+    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the scores of its lm-eval tasks
     engine: Path | None = None
     quantized: bool = False  # its weights or its KV cache
-    sweep: Path | None = None  # that it is a point of
+    sweep: Path | None = None  # the sweep of which it is a point
     side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
-    run_name: str | None = None
+    run_name: str | None = None  # the `name` setting
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
     started: str = ""
 
     @property
     def name(self) -> str:
+        """Returns how a report refers to the row, such as "#3"."""
         return f"#{self.number}"
 
     @property
     def labels(self) -> dict[str, str]:
-        """Its name and tags, by the keys that set them."""
-        return ({"name": self.run_name} if self.run_name else {}) | {
-            TAGS_PREFIX + key: v for key, v in self.tags.items()
-        }
+        """Returns the run's name and tags, under the keys that set them."""
+        labels = {"name": self.run_name} if self.run_name else {}
+        return labels | {TAGS + key: value for key, value in self.tags.items()}
 
     @property
     def finished(self) -> bool:
+        """Returns whether the run did all its work, whatever its checks found."""
         return self.status in FINISHED_STATUSES
 
     @property
     def failed_no_check(self) -> bool:
+        """Returns whether the run finished and passed every check that could run."""
         return self.status in ("ok", "unchecked")
 
     def generations(self) -> Iterator[Completion]:
@@ -73,34 +77,62 @@ class RunRow:
 
 
 def read_rows(folders: Sequence[Path]) -> list[RunRow]:
-    """A row for each run, and for each point of a sweep, numbered from 1."""
+    """Returns a row for each run and for each point of a sweep, numbered from 1.
+
+    Raises Refused if a folder is neither a run nor a sweep, or cannot be read.
+    """
+    rows_by_path = {}
     try:
-        rows = {row.path: row for folder in folders for row in _labelled(list(_rows_in(folder)))}
+        for folder in folders:
+            for row in _read_folder(folder):
+                rows_by_path[row.path] = row
     except PermissionError as error:
         raise Refused(f"{error.filename} cannot be read: {error.strerror}. Ask its owner for a copy.") from None
-    return [replace(row, number=number) for number, row in enumerate(rows.values(), 1)]
+    return [replace(row, number=number) for number, row in enumerate(rows_by_path.values(), 1)]
 
 
-def _labelled(points: list[RunRow]) -> list[RunRow]:
-    """A point that was refused has no settings of its own, so it takes the name and tags that the others share."""
-    if not (planned := [row for row in points if row.settings]):
-        return points
-    name = planned[0].run_name if len({row.run_name for row in planned}) == 1 else None
-    tags = {key: value for key, value in planned[0].tags.items() if all(row.tags.get(key) == value for row in planned)}
-    return [row if row.settings else replace(row, run_name=row.swept.get("name", name), tags=tags) for row in points]
-
-
-def _rows_in(folder: Path) -> Iterator[RunRow]:
+def _read_folder(folder: Path) -> list[RunRow]:
+    """Returns the row of a run, or the rows of a sweep's points."""
     if is_sweep(folder):
-        for number, point in enumerate(read_sweep(folder).points, 1):
-            row = read_row(point_folder(folder, number, point.folder))
-            yield replace(row, swept=point.values, command=without_secrets(point.command), sweep=folder)
-    elif StoredRun(folder).exists():
-        yield read_row(folder)
-    elif not folder.exists():
-        raise Refused(f"{folder} does not exist. Give folders from outputs/runs or outputs/sweeps.")
-    else:
-        raise Refused(f"{folder} is neither a run nor a sweep. Give folders from outputs/runs or outputs/sweeps.")
+        return _label_refused_points(_read_points(folder))
+    if StoredRun(folder).exists():
+        return [read_row(folder)]
+    cause = "is neither a run nor a sweep" if folder.exists() else "does not exist"
+    raise Refused(f"{folder} {cause}. Give folders from outputs/runs or outputs/sweeps.")
+
+
+def _read_points(sweep: Path) -> list[RunRow]:
+    """Returns a row for each point of a sweep, with its swept values and the command that runs it alone."""
+    rows = []
+    for number, point in enumerate(read_sweep(sweep).points, 1):
+        row = read_row(point_folder(sweep, number, point.folder))
+        rows.append(replace(row, swept=point.values, command=recordable(point.command), sweep=sweep))
+    return rows
+
+
+def _label_refused_points(points: list[RunRow]) -> list[RunRow]:
+    """Returns the points, with the name and tags that the planned ones share given to those that were refused.
+
+    A refused point has no recorded settings, so it has no labels of its own.
+    """
+    planned = [row for row in points if row.settings]
+    if not planned:
+        return points
+
+    names = {row.run_name for row in planned}
+    shared_name = names.pop() if len(names) == 1 else None
+    shared_tags = {}
+    for key, value in planned[0].tags.items():
+        if all(row.tags.get(key) == value for row in planned):
+            shared_tags[key] = value
+
+    labelled = []
+    for row in points:
+        if row.settings:
+            labelled.append(row)
+        else:
+            labelled.append(replace(row, run_name=row.swept.get("name", shared_name), tags=shared_tags))
+    return labelled
 
 
 def read_row(folder: Path) -> RunRow:
@@ -206,14 +238,18 @@ def _is_quantized(engine: EngineSpec) -> bool:
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
-    return {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in values.items()}
-
-
-def differing_values(records: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
-    """Each record's value for the keys on which they do not all agree. An empty record has no say."""
-    keys = dict.fromkeys(key for record in records for key in record)
+    """Returns the values with each one that is not a string written as JSON."""
     return {
-        key: [record.get(key, "") for record in records]
-        for key in keys
-        if len({record.get(key, "null") for record in records if record}) > 1
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in values.items()
     }
+
+
+def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    """Returns each mapping's value for every key on which the mappings disagree. Empty mappings are not compared."""
+    all_keys = dict.fromkeys(key for mapping in mappings for key in mapping)
+    differing = {}
+    for key in all_keys:
+        distinct_values = {mapping.get(key, "null") for mapping in mappings if mapping}
+        if len(distinct_values) > 1:
+            differing[key] = [mapping.get(key, "") for mapping in mappings]
+    return differing

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from pipeline.report import RunComparison
 from pipeline.report.rows import RunRow
-from pipeline.text import Line, Section, short_path, shorten
+from pipeline.text import Line, Section, join_first, short_path, shorten
 
 _BRIEF_VALUE_CHARS = 60
+_MAX_RUNS_NAMED = 12
 
 
 def comparison_sections(comparison: RunComparison, *, brief: bool = False) -> list[Section]:
@@ -38,20 +39,31 @@ def _folders_section(comparison: RunComparison) -> Section:
 
 def _forecast_bases_section(comparison: RunComparison) -> Section:
     """Returns what the forecasts rest on. It is empty where the figures were measured."""
-    lines = [Line(_numbers(rows), basis) for basis, rows in comparison.bases.items()]
+    lines = [Line(_numbers(rows), basis) for basis, rows in comparison.rows_by_forecast_basis.items()]
     return Section("What the forecasts rest on", lines)
 
 
 def _labels_section(comparison: RunComparison) -> Section:
-    """Returns the runs' names, tags and git commits."""
-    return Section("Names and tags", [Line(key, value) for key, value in comparison.labelled.items()])
+    """Returns the runs' names, tags and git commits. The runs are named only where their values differ."""
+    lines = []
+    for key, values in comparison.labels.items():
+        runs_by_value: dict[str, list[str]] = {}
+        for row, value in zip(comparison.rows, values, strict=True):
+            runs_by_value.setdefault(value, []).append(row.name)
+
+        if len(runs_by_value) == 1:
+            lines.append(Line(key, values[0]))
+        else:
+            parts = [f"{value} ({join_first(runs, _MAX_RUNS_NAMED)})" for value, runs in runs_by_value.items() if value]
+            lines.append(Line(key, " · ".join(parts)))
+    return Section("Names and tags", lines)
 
 
 def _differences_section(comparison: RunComparison, *, brief: bool) -> Section:
     """Returns each setting, input, version and piece of hardware that differs, with the runs that had each value."""
     separator = " · " if brief else "\n"
     lines = []
-    for key, rows_by_value in comparison.differing.items():
+    for key, rows_by_value in comparison.other_differences.items():
         parts = []
         for value, rows in rows_by_value.items():
             shown_value = shorten(value, _BRIEF_VALUE_CHARS) if brief else value
