@@ -39,10 +39,10 @@ _PROMPT_SOURCE_KEYS = ("prompts.text", "prompts.file", "prompts.format", "prompt
 
 def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command: Sequence[str]) -> None:
     """Writes the settings and prompts that are needed to repeat or resume the run."""
-    prompts = [prompt.asked for prompt in plan.prompts]
+    prompts = [prompt.prompt_input for prompt in plan.prompts]
     request = RunRequest(
         format_version=REQUEST_VERSION,
-        command=recordable(command),
+        command=without_secrets(command),
         until=until,
         settings=_settings_with_absolute_paths(plan),
         stated=tuple(config.origins),
@@ -54,8 +54,8 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
     if config.job.output_subdir:  # where Hydra's users look for these two files
         hydra_dir = folder / config.job.output_subdir
         hydra_dir.mkdir(parents=True, exist_ok=True)
-        write_atomically(hydra_dir / "config.yaml", to_yaml(config.values, config.own).encode())
-        write_atomically(hydra_dir / "overrides.yaml", dumped(list(recordable(config.overrides))).encode())
+        write_atomically(hydra_dir / "config.yaml", to_yaml(config.values, config.user_values).encode())
+        write_atomically(hydra_dir / "overrides.yaml", dump_yaml(list(without_secrets(config.overrides))).encode())
 
 
 def _settings_with_absolute_paths(plan: Plan) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def check_resume_overrides(overrides: Sequence[str]) -> None:
     advice = f"Only {', '.join(_PLACEMENT_KEYS)} can change; `pipeline replay` takes any override"
     problems = [
         Problem("cannot change in a run that is resumed", advice=advice, subject=key)
-        for key, _ in map(split, overrides)
+        for key, _ in map(split_override, overrides)
         if not _is_placement_key(key)
     ]
     if problems:
@@ -92,13 +92,13 @@ def compose_from_record(
     """
     run = StoredRun(folder)
     request = run.read_request()
-    overridden_keys = {split(override)[0] for override in overrides}
+    overridden_keys = {split_override(override)[0] for override in overrides}
 
     values = _restore_auto(request, overridden_keys)
     if not tracked:
         values = {key: value for key, value in values.items() if not key.startswith("track.")}
     values.setdefault("prompts.date", run.read_date())
-    config = compose(overrides, config_dirs, Base(values, request.stated, f"the record {folder.name}"))
+    config = compose(overrides, config_dirs, BaseSettings(values, request.stated, f"the record {folder.name}"))
 
     has_same_source = _prompt_source_digest(config.values) == _prompt_source_digest(DEFAULTS | values)
     if not has_same_source or overridden_keys.intersection(_PROMPT_SOURCE_KEYS):

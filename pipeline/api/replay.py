@@ -139,7 +139,7 @@ def _check_replayable(original: Path, given_name: str, overrides: Sequence[str])
     if row.status == "refused":
         raise Refused(f"{given_name} never ran, so it cannot be replayed. It was refused: {row.error}")
 
-    for key, _value in map(split, overrides):
+    for key, _value in map(split_override, overrides):
         if key.startswith("select."):
             advice = f"Replay first, then try `pipeline report RUN {key}=...`"
             raise Refused(Problem("does not apply to a replay", advice=advice, subject=key))
@@ -169,6 +169,6 @@ def _compare_with_original(original: Path, run: Run, overrides: Sequence[str]) -
 def _is_same_model(changed_inputs: Collection[str], overrides: Sequence[str]) -> bool:
     """Returns whether each of the model's inputs is unchanged, or was changed on purpose by an override."""
     expected_unchanged = set(_MODEL_INPUTS)
-    for key, _ in map(split, overrides):
+    for key, _ in map(split_override, overrides):
         expected_unchanged.difference_update(_INPUTS_CHANGED_BY.get(setting_of(key), ()))
     return expected_unchanged.isdisjoint(changed_inputs)

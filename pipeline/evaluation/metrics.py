@@ -27,7 +27,7 @@ class Metric:
     logarithmic: bool = False  # it is the logarithm of a ratio, and so near zero
 
     @property
-    def timed(self) -> bool:
+    def is_timed(self) -> bool:
         """It varies from one pass to the next, and has a spread."""
         return self.kind in ("latency", "throughput")
 

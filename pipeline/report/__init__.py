@@ -233,8 +233,8 @@ class RunComparison:
         unfilled = self._runs_with_unfilled_batch()
         if unfilled:
             sentences.append(
-                f"Too few requests were timed to fill the batch of {join_first(unfilled, _MAX_RUNS_NAMED)}, which may do "
-                "better when full. evaluate.input_len=128 times each run with a full batch."
+                f"Too few requests were timed to fill the batch of {join_first(unfilled, _MAX_RUNS_NAMED)}, "
+                "which may do better when full. evaluate.input_len=128 times each run with a full batch."
             )
         return sentences
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
-from pipeline.errors import Problem, Problems, closest_match
+from pipeline.errors import Problem, ProblemCollector, closest_match
 from pipeline.evaluation.checks import check_that_measures, get_metric, is_accuracy, planned_checks
 from pipeline.evaluation.checks.agreement import FAITHFUL_KL
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
@@ -80,7 +80,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     return names
 
 
-def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: Problems) -> None:
+def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: ProblemCollector) -> None:
     """Adds a problem for each metric that `select` names and that is not among the `measured` metrics."""
     if not is_choice_requested(select):
         return
@@ -186,7 +186,7 @@ def _why_unqualified(row: RunRow, select: SelectSettings) -> str:
     if not row.failed_no_check:
         return row.status.replace("_", " ")
 
-    reasons = [bound.missed_by(row.metrics) for bound in bounds_of(select)]
+    reasons = [bound.describe_miss(row.metrics) for bound in bounds_of(select)]
     if select.objective not in row.metrics:
         reasons.append(f"{select.objective} was not measured")
     elif not math.isfinite(row.metrics[select.objective]):
@@ -200,7 +200,7 @@ def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
     for row in rows:
         if "kl" not in row.metrics:
             continue
-        miss = _DEFAULT_BOUND.missed_by(row.metrics)
+        miss = _DEFAULT_BOUND.describe_miss(row.metrics)
         if miss:
             excluded[row.number] = f"{miss}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
     return excluded

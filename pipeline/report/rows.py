@@ -59,7 +59,7 @@ class RunRow:
     def labels(self) -> dict[str, str]:
         """Returns the run's name and tags, under the keys that set them."""
         labels = {"name": self.run_name} if self.run_name else {}
-        return labels | {TAGS + key: value for key, value in self.tags.items()}
+        return labels | {TAGS_PREFIX + key: value for key, value in self.tags.items()}
 
     @property
     def finished(self) -> bool:
@@ -106,7 +106,7 @@ def _read_points(sweep: Path) -> list[RunRow]:
     rows = []
     for number, point in enumerate(read_sweep(sweep).points, 1):
         row = read_row(point_folder(sweep, number, point.folder))
-        rows.append(replace(row, swept=point.values, command=recordable(point.command), sweep=sweep))
+        rows.append(replace(row, swept=point.values, command=without_secrets(point.command), sweep=sweep))
     return rows
 
 

@@ -76,9 +76,9 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     @property
-    def asked(self) -> Asked:
+    def prompt_input(self) -> PromptInput:
         """Returns the prompt as it was given, with its own system prompt and template arguments."""
-        return asked(self.prompt, self.system, self.chat_template_kwargs)
+        return make_prompt_input(self.prompt, self.system, self.chat_template_kwargs)
 
 
 class GitState(Frozen, frozen=True):

@@ -27,7 +27,9 @@ ARTIFACT_KINDS = ("checkpoint", "engine", "reference")
 KEY_GLOB = "[0-9a-f]" * 16
 
 T = TypeVar("T")
-WriteFiles = Callable[[Path], Sequence[Measured] | None]  # fills a folder, and may return what its builder measured
+WriteFiles = Callable[
+    [Path], Sequence[MeasuredMemory] | None
+]  # fills a folder, and may return what its builder measured
 
 
 class DamagedArtifact(Exception):

@@ -135,7 +135,7 @@ def _leased_path(kind: str, path: Path) -> Path:
     """Returns the path whose lease protects `path`. A build's log is in use for as long as its engine is."""
     if kind != "log":
         return path
-    engine_key = re.findall(_KEY_PATTERN, path.name)[-1]
+    engine_key: str = re.findall(_KEY_PATTERN, path.name)[-1]
     return path.parents[1] / "engines" / engine_key
 
 

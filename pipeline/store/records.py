@@ -160,7 +160,7 @@ class RunFolder(StoredRun):
                 f"were generated. Try `pipeline replay {self.path}`, which starts afresh."
             )
 
-    def write_request(self, request: RunRequest, prompts: Iterable[Asked]) -> None:
+    def write_request(self, request: RunRequest, prompts: Iterable[PromptInput]) -> None:
         """Writes request.json and prompts.jsonl, which are enough to repeat or resume the run."""
         self.path.mkdir(parents=True, exist_ok=True)
         rows = map(PromptRow.of, prompts)

@@ -102,7 +102,8 @@ class BaselineCheck(Check):
         width, lines = max((len(verdict.metric) for verdict in result.checks), default=0), []
         for verdict in result.checks:
             if verdict.baseline is not None:
-                text = f"{format_number(result.metrics[verdict.metric]):11}was {format_number(verdict.baseline):11}{verdict}"
+                value = format_number(result.metrics[verdict.metric])
+                text = f"{value:11}was {format_number(verdict.baseline):11}{verdict}"
                 lines.append(Line(verdict.metric.ljust(width + 1), text, "green" if verdict.passed else "red"))
         if pairs := pair_answers(baseline.answers, result.answers):
             held = next((verdict for verdict in result.checks if verdict.metric == CHANGED_ANSWERS.name), None)
