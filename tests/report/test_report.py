@@ -208,9 +208,9 @@ def test_the_fronts(four):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.floats(-1e12, 1e12, allow_subnormal=False), min_size=1, max_size=4))
 def test_an_axis_holds_its_values(values):
-    axis = Axis.over("x", values, 0, 100)
+    axis = Axis.spanning("x", values, 0, 100)
     assert 2 <= len(axis.ticks) <= 8
-    assert all(math.isfinite(axis.at(value)) and 0 <= axis.at(value) <= 100 for value in values)
+    assert all(math.isfinite(axis.to_pixels(value)) and 0 <= axis.to_pixels(value) <= 100 for value in values)
 
 
 def test_settings_and_environments_that_differ_are_shown(cli, record):
@@ -218,7 +218,7 @@ def test_settings_and_environments_that_differ_are_shown(cli, record):
     result = json.loads((runs[1] / "result.json").read_text())
     tiny.edit_json(runs[1] / "result.json", hardware=result["hardware"] | {"cores": 99})
     (runs[1] / "prompts.jsonl").write_text('{"prompt": "other"}\n')
-    assert list(report(runs).differing) == ["generation.seed", "prompts", "cores"]
+    assert list(report(runs).other_differences) == ["generation.seed", "prompts", "cores"]
     assert re.search(r"generation.seed +0 \(#1\) · 5 \(#2\)", cli("report", *runs).out)
 
 
