@@ -64,7 +64,7 @@ def timed(engine: Engine, requests: Sequence[GenerateRequest]) -> tuple[Timings,
             raise answer
         if len(answer.token_ids) != request.generation.max_new_tokens or answer.cached_tokens:
             raise RuntimeError(f"An answer has {len(answer.token_ids)} tokens, and reused {answer.cached_tokens}.")
-        timings.add(len(request.token_ids), answer, queued=max(0.0, ended - started - answer.step_times[-1]))
+        timings.add(len(request.token_ids), answer, queued_s=max(0.0, ended - started - answer.step_times[-1]))
         timings.seconds = max(timings.seconds, ended - started)
     return timings, [answer for _, answer, _ in results]
 

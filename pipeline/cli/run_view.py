@@ -14,7 +14,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.errors import Failed
 from pipeline.evaluation.answer_faults import CUT_ANSWERS, EMPTY_ANSWERS
 from pipeline.evaluation.checks import planned_checks
-from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, GUESSED_TOKENS, PREEMPTIONS
+from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, DRAFT_TOKENS, PREEMPTIONS
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult, is_unchecked
@@ -168,9 +168,9 @@ def _show_answer_faults(terminal: Terminal, run: Run) -> None:
 def _saving_lines(metrics: Mapping[str, float]) -> Iterator[Line]:
     """Yields a line each for speculation, prefix reuse and preemption, where the run had any."""
     if ACCEPTANCE_RATE.name in metrics:
-        guessed = pluralize(int(metrics[GUESSED_TOKENS.name]), "guessed token")
+        guessed = pluralize(int(metrics[DRAFT_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
-    elif GUESSED_TOKENS.name in metrics:
+    elif DRAFT_TOKENS.name in metrics:
         yield Line("guesses", "none were made: too many requests ran at once, or none would have paid")
 
     num_cached_tokens = int(metrics.get(CACHED_TOKENS.name, 0))

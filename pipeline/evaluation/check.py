@@ -46,7 +46,7 @@ class CheckPlanContext:
     def settings(self) -> EvaluateSettings:
         return self.config.settings.evaluate
 
-    def note_idle(self, why: str, *names: str) -> None:
+    def note_unused(self, why: str, *names: str) -> None:
         self.findings.notes += self.config.unused_setting_notes(why, *(f"evaluate.{name}" for name in names))
 
     def check_fits(self, subject: str, key: str, input_len: int, seq_len: int) -> None:
@@ -96,7 +96,7 @@ class CheckRunContext:
     progress: Callable[[int, int], None]
     metrics: dict[str, float] = field(default_factory=dict)
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # for metrics that cannot be declared ahead
-    non_finite: int = 0  # log probabilities
+    num_non_finite: int = 0  # log probabilities
     # The reference needs the ranks' memory. Once they have gone, each callback gets a file for each of its questions.
     reference_jobs: list[tuple[Sequence[ReferenceQuery], Callable[[list[Path]], None]]] = field(default_factory=list)
 
@@ -105,8 +105,8 @@ class Check(ABC):
     name: str  # in records
     order = 50  # in which checks are planned, measured and shown
     metrics: Sequence[Metric] = ()
-    turn_off: ClassVar[Fix] = {"evaluate": "none"}
-    judges_weights = False  # its scores say whether one model is better than another
+    disabling_overrides: ClassVar[Fix] = {"evaluate": "none"}
+    scores_model_quality = False  # its scores say whether one model is better than another
 
     def metric(self, name: str) -> Metric | None:
         return next((metric for metric in self.metrics if metric.name == name), None)
@@ -116,7 +116,7 @@ class Check(ABC):
         return require(self.metric(name)).kind == "accuracy"
 
     @property
-    def turn_on(self) -> str:
+    def how_to_enable(self) -> str:
         return f"Turn on the {self.name} check under `evaluate`"
 
     def required_seq_len(self, settings: Settings) -> int:
@@ -127,7 +127,7 @@ class Check(ABC):
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         """Returns `evaluation` as it is if the check is off, and else through `planned`. May raise Refused."""
 
-    def planned(self, evaluation: EvaluationPlan, conditions: dict[str, str], **parts: object) -> EvaluationPlan:
+    def add_to_plan(self, evaluation: EvaluationPlan, conditions: dict[str, str], **parts: object) -> EvaluationPlan:
         """A condition's name is a setting's, or else its value is a digest."""
         return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **parts)
 

@@ -35,9 +35,9 @@ class Metric:
 ENGINE_SIZE = Metric("engine_size_mib", "MiB", "lower", heading="engine")  # measured by the build
 # Measured by the run, on its own prompts.
 ACCEPTANCE_RATE = Metric("acceptance_rate", heading="accepted")
-GUESSED_TOKENS, CACHED_TOKENS = Metric("guessed_tokens", "tokens"), Metric("cached_tokens", "tokens")
+DRAFT_TOKENS, CACHED_TOKENS = Metric("guessed_tokens", "tokens"), Metric("cached_tokens", "tokens")
 PREEMPTIONS = Metric("preemptions", better="lower")
-STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, GUESSED_TOKENS, CACHED_TOKENS, PREEMPTIONS)
+STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, DRAFT_TOKENS, CACHED_TOKENS, PREEMPTIONS)
 
 
 def noise_margin(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
@@ -55,8 +55,8 @@ class Timings:
         self._input_tokens = self._output_tokens = 0
         self.cached = self._guessed = self._accepted = self._preemptions = 0
 
-    def add(self, prompt_length: int, answer: GenerateOutput, queued: float = 0.0) -> None:
-        """`queued` is how long the request waited to join the batch."""
+    def add(self, prompt_length: int, answer: GenerateOutput, queued_s: float = 0.0) -> None:
+        """`queued_s` is how long the request waited to join the batch."""
         times = answer.step_times
         self.requests += 1
         self._input_tokens += prompt_length
@@ -65,8 +65,8 @@ class Timings:
         self._guessed += answer.num_draft_tokens
         self._accepted += answer.num_accepted_tokens
         self._preemptions += answer.preemptions
-        self._samples["ttft"].append(queued + times[0])
-        self._samples["e2el"].append(queued + times[-1])
+        self._samples["ttft"].append(queued_s + times[0])
+        self._samples["e2el"].append(queued_s + times[-1])
         self._samples["itl"].extend(later - earlier for earlier, later in pairwise(times))
         if len(times) > 1:
             self._samples["tpot"].append((times[-1] - times[0]) / (len(times) - 1))
@@ -77,7 +77,7 @@ class Timings:
     def reuse_metrics(self, plan: Plan) -> dict[str, float]:
         saved: dict[str, float] = {CACHED_TOKENS.name: self.cached} if plan.prefix_reuse else {}
         if plan.speculation:
-            saved[GUESSED_TOKENS.name] = self._guessed
+            saved[DRAFT_TOKENS.name] = self._guessed
         if self._guessed:
             saved[ACCEPTANCE_RATE.name] = self._accepted / self._guessed
         if self._preemptions:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Problem, ProblemCollector, closest_match
-from pipeline.evaluation.checks import check_that_measures, get_metric, is_accuracy, planned_checks
-from pipeline.evaluation.checks.agreement import FAITHFUL_KL
+from pipeline.evaluation.checks import find_check_of_metric, get_metric, is_accuracy, planned_checks
+from pipeline.evaluation.checks.agreement import MAX_FAITHFUL_KL
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.metrics import (
     ACCEPTANCE_RATE,
     CACHED_TOKENS,
+    DRAFT_TOKENS,
     ENGINE_SIZE,
-    GUESSED_TOKENS,
     SPREAD,
     noise_margin,
 )
@@ -22,7 +22,7 @@ from pipeline.report.rows import RunRow
 from pipeline.spec.plan import Plan
 from pipeline.text import join_first
 
-_DEFAULT_BOUND = Bound("kl", "max", FAITHFUL_KL)  # applies unless `select` names an accuracy metric
+_DEFAULT_BOUND = Bound("kl", "max", MAX_FAITHFUL_KL)  # applies unless `select` names an accuracy metric
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     # A task's scores cannot be declared ahead, but its check recognises their names.
     names += [name for name in select_metrics(select) if any(check.metric(name) for check in checks)]
     if any(plan.speculation for plan in plans):
-        names += [ACCEPTANCE_RATE.name, GUESSED_TOKENS.name]
+        names += [ACCEPTANCE_RATE.name, DRAFT_TOKENS.name]
     if any(plan.prefix_reuse for plan in plans):
         names.append(CACHED_TOKENS.name)
     if any(plan.stages["build"].path for plan in plans):
@@ -94,9 +94,9 @@ def check_select_metrics(select: SelectSettings, measured: Collection[str], prob
 
 def _advice_for_unmeasured(metric: str, measured: Collection[str]) -> str:
     """Returns how to turn on the check that measures the metric, or else which metric to name in its place."""
-    check = check_that_measures(metric)
-    if check and check not in map(check_that_measures, measured):
-        return check.turn_on
+    check = find_check_of_metric(metric)
+    if check and check not in map(find_check_of_metric, measured):
+        return check.how_to_enable
     suggestion = closest_match(metric, measured) or join_first(list(measured)) or "evaluate=default"
     return f"Try {suggestion}"
 

@@ -216,7 +216,7 @@ def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], tim
                 for asked, hear in run.reference_jobs:
                     hear([files.pop(0) for _ in asked])
     journal.checks = [verdict for check in checks for verdict in check.judge(run)]
-    if run.non_finite:  # a task would otherwise report the accuracy of always picking the first choice
-        run.metrics["non_finite_scores"] = run.non_finite
+    if run.num_non_finite:  # a task would otherwise report the accuracy of always picking the first choice
+        run.metrics["non_finite_scores"] = run.num_non_finite
         journal.checks.append(Verdict("non_finite_scores", "<=", 0, passed=False))
     journal.metrics = run.metrics

@@ -41,7 +41,7 @@ def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
     if (in_flight := scenario.concurrency or 0) > _MOST_IN_FLIGHT:
         cause, key = f"exceeds the {_MOST_IN_FLIGHT:,} requests that one client holds open", "evaluate.concurrency"
         raise Refused(config.problem(key, cause, {key: _MOST_IN_FLIGHT}, limit=in_flight))
-    return CHECK.planned(evaluation, evaluation.conditions[CHECK.name] | {"hardware.name": f"the endpoint {url}"})
+    return CHECK.add_to_plan(evaluation, evaluation.conditions[CHECK.name] | {"hardware.name": f"the endpoint {url}"})
 
 
 def measure(

@@ -22,7 +22,7 @@ SMALL = ("evaluate=speed", "generation.max_new_tokens=1", "evaluate.input_len=20
 def one_pass(seconds, *step_times):
     timings = Timings()
     for times in step_times:
-        timings.add(5, GenerateOutput((7,) * len(times), "", "length", times), queued=1)
+        timings.add(5, GenerateOutput((7,) * len(times), "", "length", times), queued_s=1)
     timings.seconds = seconds
     return timings
 

@@ -36,7 +36,7 @@ def declared_metrics() -> list[Metric]:
     return [*(metric for check in all_checks() for metric in check.metrics), *STAGE_METRICS]
 
 
-def check_that_measures(name: str) -> Check | None:
+def find_check_of_metric(name: str) -> Check | None:
     """The one that measures this metric, or its spread."""
     return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD))), None)
 

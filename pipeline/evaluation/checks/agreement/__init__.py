@@ -42,7 +42,7 @@ _THRESHOLDS = {
     "fp8": _Thresholds(0.75, 0.1),
     "int4": _Thresholds(0.50, 0.2, max_rounded_kl=5e-2),
 }
-FAITHFUL_KL = 0.05  # beyond this an engine is a noticeably worse model, however rightly it was built
+MAX_FAITHFUL_KL = 0.05  # beyond this an engine is a noticeably worse model, however rightly it was built
 _COMPARED = (
     Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
     Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
@@ -52,7 +52,7 @@ _LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_
 
 
 class AgreementCheck(Check):
-    name, order, turn_off = "parity", 10, {"evaluate.parity": False}
+    name, order, disabling_overrides = "parity", 10, {"evaluate.parity": False}
     metrics = (
         *_COMPARED,
         *(
@@ -71,11 +71,11 @@ class AgreementCheck(Check):
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, engine = planning.config, planning.settings, planning.engine
         if not _rounds(engine) and settings.max_rounded_kl is not None:
-            planning.note_idle("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
+            planning.note_unused("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
         stated = {name: value for name in _Thresholds._fields if (value := getattr(settings, name)) != "auto"}
         bounded = [name for name, bound in stated.items() if bound is not None]
         if settings.parity is False:
-            planning.note_idle("with evaluate.parity=false", *bounded, "reference_device")
+            planning.note_unused("with evaluate.parity=false", *bounded, "reference_device")
             return evaluation
         prompts = planning.prompts[: settings.max_prompts]
         longest = max((len(prompt.token_ids) for prompt in prompts), default=0)
@@ -106,7 +106,7 @@ class AgreementCheck(Check):
             "generation", config.settings.generation
         )
         parity = ParityPlan(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer, gpu)
-        return self.planned(evaluation, conditions, parity=parity)
+        return self.add_to_plan(evaluation, conditions, parity=parity)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         parity = require(evaluation.parity)
@@ -149,7 +149,7 @@ class AgreementCheck(Check):
                 text = f"{result.metrics[verdict.metric]:<10.4g}{verdict}"
                 text += " (KL, with its weights rounded alike)" * (verdict.metric == "rounded_kl")
                 lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
-        if result.metrics["kl"] > FAITHFUL_KL:
+        if result.metrics["kl"] > MAX_FAITHFUL_KL:
             lines.append(Line("loss", _loss(plan, result), "yellow"))
         positions = pluralize(int(result.metrics["compared_positions"]), "position")
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])

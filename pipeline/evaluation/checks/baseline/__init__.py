@@ -10,7 +10,7 @@ from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused, cite
 from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
-from pipeline.evaluation.checks import all_checks, check_that_measures, get_metric
+from pipeline.evaluation.checks import all_checks, find_check_of_metric, get_metric
 from pipeline.evaluation.checks.baseline.answers import (
     CHANGED_ANSWERS,
     COMPARED_ANSWERS,
@@ -35,7 +35,7 @@ _ACCEPT = f"evaluate.tolerances.{CHANGED_ANSWERS.name}=1"
 class BaselineCheck(Check):
     name, order = "baseline", 90
     metrics = (CHANGED_ANSWERS, COMPARED_ANSWERS)
-    turn_on = "Name an earlier run in evaluate.baseline"
+    how_to_enable = "Name an earlier run in evaluate.baseline"
 
     def is_accuracy(self, name: str) -> bool:
         return name == CHANGED_ANSWERS.name
@@ -43,7 +43,7 @@ class BaselineCheck(Check):
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, findings = planning.config, planning.settings, planning.findings
         if not settings.baseline:
-            planning.note_idle("without evaluate.baseline", "tolerance", "tolerances")
+            planning.note_unused("without evaluate.baseline", "tolerance", "tolerances")
         # A check that was refused would look like one that is missing.
         if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
@@ -139,7 +139,7 @@ def baseline_verdicts(
             margin += min(
                 margin, noise_margin(name, metrics, baseline.metrics)
             )  # or on a noisy machine nothing could fail
-            margin += require(check_that_measures(name)).sampling_error(name, metrics, baseline.metrics)
+            margin += require(find_check_of_metric(name)).sampling_error(name, metrics, baseline.metrics)
         higher = higher_is_better.get(name, metric.better == "higher")
         yield Verdict.of(name, value, before - margin if higher else before + margin, at_least=higher, baseline=before)
 
@@ -163,8 +163,8 @@ def _scores_left_out(config: Config, evaluation: EvaluationPlan, theirs: Conditi
     """Returns a reason for each score of the baseline's that this run neither measures nor turns off."""
     reasons = {}
     for check in all_checks():
-        if check.judges_weights and check.name in theirs and not check.is_planned(evaluation):
-            ((key, off),) = check.turn_off.items()
+        if check.scores_model_quality and check.name in theirs and not check.is_planned(evaluation):
+            ((key, off),) = check.disabling_overrides.items()
             if not config.stated(key):
                 reasons[check.name] = f"The baseline measured it. Give this run its {key}, or state {cite(key, off)}."
     return reasons
@@ -187,7 +187,7 @@ def _incomparable(
         if (name := check.name) in ours and name in theirs:
             if differences := _differences(ours[name], theirs[name]):
                 yield config.problem(
-                    key, f"cannot be compared on {name}: {differences}", check.turn_off, advice="Match it"
+                    key, f"cannot be compared on {name}: {differences}", check.disabling_overrides, advice="Match it"
                 )
         elif name in theirs and name in evaluation.skipped:
             yield config.problem(key, f"has {name}, which cannot be checked here. {evaluation.skipped[name]}")
@@ -207,7 +207,7 @@ def _idle_tolerances(
         if name not in metrics:
             guess = f" Did you mean {match}?" if (match := nearest(name, [*metrics, CHANGED_ANSWERS.name])) else ""
             yield Problem(f"evaluate.tolerances names {name}, which the baseline did not measure.{guess}")
-        elif (check := check_that_measures(name)) and not check.is_planned(evaluation):
+        elif (check := find_check_of_metric(name)) and not check.is_planned(evaluation):
             yield Problem(
                 f"evaluate.tolerances names {name}, and this run does not measure {check.name}", (), "Drop it"
             )

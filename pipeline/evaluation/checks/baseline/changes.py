@@ -28,7 +28,7 @@ def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, ear
         "prompt tokens": _encoded_otherwise(planning.prompts, earlier.answers),
     }
     shared = evaluation.conditions.keys() & earlier.conditions.keys()
-    if not any(check.judges_weights and check.name in shared for check in all_checks()):
+    if not any(check.scores_model_quality and check.name in shared for check in all_checks()):
         unknown = ours.checkpoint.weights == UNAVAILABLE_WEIGHTS
         differs["weights"] = unknown or ours.checkpoint.weights != theirs.checkpoint.weights
         differs["adapter"] = ours.checkpoint.adapter != theirs.checkpoint.adapter

@@ -29,8 +29,8 @@ _FORMS = {
 
 
 class PerplexityCheck(Check):
-    name, order, turn_off = "perplexity", 20, {"evaluate.text": None}
-    judges_weights = True
+    name, order, disabling_overrides = "perplexity", 20, {"evaluate.text": None}
+    scores_model_quality = True
     metrics = (
         *_FORMS.values(),
         *(Metric(f"reference_{form.name}", form.unit, form.better) for form in _FORMS.values()),
@@ -46,8 +46,8 @@ class PerplexityCheck(Check):
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         config, settings, window = planning.config, planning.settings, planning.window
         if not settings.text:
-            planning.note_idle("without evaluate.text or evaluate.tasks", *["window"] * (not settings.tasks))
-            planning.note_idle("without evaluate.text", "stride")
+            planning.note_unused("without evaluate.text or evaluate.tasks", *["window"] * (not settings.tasks))
+            planning.note_unused("without evaluate.text", "stride")
             return evaluation
         digest = digest_of(_read(config, path := absolute(settings.text)))
         planning.check_scores_text("evaluate.text")
@@ -57,7 +57,7 @@ class PerplexityCheck(Check):
         vocabulary = {name: data for name, data in planning.model.tokenizer_files.items() if name != tokenizer.CONFIG}
         conditions = {"text": digest, "tokenizer": digest_of(vocabulary)}
         conditions |= as_conditions("evaluate", {"window": window, "stride": stride})
-        return self.planned(evaluation, conditions, perplexity=PerplexityPlan(str(path), digest, window, stride))
+        return self.add_to_plan(evaluation, conditions, perplexity=PerplexityPlan(str(path), digest, window, stride))
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         wanted = require(evaluation.perplexity)
@@ -71,7 +71,7 @@ class PerplexityCheck(Check):
         )
         logprobs = text.score(run.ranks, run.progress)
         run.metrics |= text.perplexities(logprobs) | {"perplexity_tokens": text.scored_tokens}
-        run.non_finite += int(np.sum(~np.isfinite(logprobs)))
+        run.num_non_finite += int(np.sum(~np.isfinite(logprobs)))
         if run.plan.evaluation.parity:
             asked = [ReferenceQuery(text.token_ids.tobytes(), text.windows, keep_logits=False)]
             run.reference_jobs.append(

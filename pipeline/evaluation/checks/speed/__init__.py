@@ -40,7 +40,7 @@ def _latency(name: str, *, usual: bool) -> Iterator[Metric]:
 
 
 class SpeedCheck(Check):
-    name, order, turn_off = "speed", 40, {"evaluate.speed": False}
+    name, order, disabling_overrides = "speed", 40, {"evaluate.speed": False}
     metrics = (
         *(each for name in ("ttft", "tpot", "itl", "e2el") for each in _latency(name, usual=name in ("ttft", "tpot"))),
         Metric("output_tokens_per_s", "tokens/s", "higher", "throughput", "output", _TIME),
@@ -57,9 +57,9 @@ class SpeedCheck(Check):
         config, engine, prompts = planning.config, planning.engine, planning.prompts
         generation, batch = config.settings.generation, _at_once(planning)
         if not scenario_lengths(config.settings):
-            planning.note_idle("without a scenario. Set evaluate.concurrency", "warmup")
+            planning.note_unused("without a scenario. Set evaluate.concurrency", "warmup")
         if not planning.settings.speed:
-            planning.note_idle("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
+            planning.note_unused("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
             return evaluation
         gpu = engine.target or (planning.device and planning.device.target)
         conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {cpu_model_name()}")}
@@ -80,11 +80,13 @@ class SpeedCheck(Check):
                     "Give more, or time a full batch with evaluate.input_len=128."
                 )
         if not (reuses := config.settings.prefix_reuse is not False):
-            planning.note_idle("with prefix_reuse=false", "prefix_reuse")
+            planning.note_unused("with prefix_reuse=false", "prefix_reuse")
         if reuse := reuses and planning.settings.prefix_reuse:
             conditions["evaluate.prefix_reuse"] = "true"
         passes = _count_passes(config.settings, prompts)
-        return self.planned(evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse)
+        return self.add_to_plan(
+            evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse
+        )
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         return f"speed of {_load(evaluation.scenario)}" if evaluation.scenario else "speed"

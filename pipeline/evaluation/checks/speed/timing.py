@@ -48,7 +48,7 @@ def time_scenario(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callab
     for number, timings in enumerate(passes):
         started = time.perf_counter()
         for answer, latency in _offer(scenario, requests, ranks):
-            timings.add(scenario.input_len, answer, queued=max(0.0, latency - answer.step_times[-1]))
+            timings.add(scenario.input_len, answer, queued_s=max(0.0, latency - answer.step_times[-1]))
             timings.seconds = time.perf_counter() - started
             progress(number * count + timings.requests, len(passes) * count)
     return passes

@@ -34,7 +34,7 @@ class TaskRequest(Frozen, frozen=True):
 
 class TaskScores(Frozen, frozen=True):
     metrics: dict[str, float]
-    non_finite: int  # log probabilities
+    num_non_finite: int  # log probabilities
 
 
 def read_score_directions(run: Path, metrics: Collection[str]) -> dict[str, bool]:
@@ -55,9 +55,9 @@ def read_score_directions(run: Path, metrics: Collection[str]) -> dict[str, bool
 
 
 class TasksCheck(Check):
-    name, order, turn_off = "tasks", 30, {"evaluate.tasks": ()}
-    turn_on = "Name the task in evaluate.tasks"
-    judges_weights = True
+    name, order, disabling_overrides = "tasks", 30, {"evaluate.tasks": ()}
+    how_to_enable = "Name the task in evaluate.tasks"
+    scores_model_quality = True
 
     def metric(self, name: str) -> Metric | None:
         """A task's scores are not known until it has run."""
@@ -73,12 +73,12 @@ class TasksCheck(Check):
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         if not planning.settings.tasks:
-            planning.note_idle("without evaluate.tasks", "task_limit", "num_fewshot")
+            planning.note_unused("without evaluate.tasks", "task_limit", "num_fewshot")
             return evaluation
         tasks = find_tasks(planning)
         asked = {"task_limit": tasks.limit, "num_fewshot": tasks.num_fewshot, "window": tasks.window}
         conditions = {"tasks": tasks.digest} | tasks.sources | as_conditions("evaluate", asked)
-        return self.planned(evaluation, conditions, tasks=tasks)
+        return self.add_to_plan(evaluation, conditions, tasks=tasks)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         tasks = require(evaluation.tasks)
@@ -100,7 +100,7 @@ class TasksCheck(Check):
                 harness.send([answers[index] for index in range(len(asked))])
         run.metrics |= asked.metrics
         run.higher_is_better |= read_score_directions(run.folder.path, asked.metrics)
-        run.non_finite += asked.non_finite
+        run.num_non_finite += asked.num_non_finite
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
         """One standard error, since both runs score the same documents. For a share, that is one document or more."""

@@ -34,7 +34,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         self._request, self._ask_driver = request, ask
         self._tokenizer = tokenizer.from_files(request.tokenizer_files)
         self.max_length = request.tasks.window - 1  # the harness counts what is read, and the last token is not
-        self.non_finite = 0
+        self.num_non_finite = 0
 
     @property
     def eot_token_id(self) -> int:
@@ -65,7 +65,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
             asked.append(ScoreRequest(ids, start=len(ids) - len(continuation)))
         self._check_fit([len(request.token_ids) for request in asked])
         scores = [(sum(scored.logprobs), scored.greedy) for scored in self._ask(asked)]
-        self.non_finite += sum(not math.isfinite(total) for total, _ in scores)
+        self.num_non_finite += sum(not math.isfinite(total) for total, _ in scores)
         return scores
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
@@ -157,4 +157,4 @@ def evaluate(asked: TaskRequest, driver: Connection) -> TaskScores:
                 plain = metric.removesuffix(STDERR)
                 name = f"{TASK_PREFIX}{task}.{plain}" + f".{kept_by}" * (kept_by != "none")
                 metrics[name + metric.removeprefix(plain)] = float(value)
-    return TaskScores(metrics, model.non_finite)
+    return TaskScores(metrics, model.num_non_finite)
