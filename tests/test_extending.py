@@ -78,7 +78,7 @@ class Wordiness(Check):
     metrics = (Metric("answer_length", "tokens", "lower", heading="length", tolerance=0.1),)
 
     def plan(self, planning, evaluation):
-        return self.planned(evaluation, {})
+        return self.add_to_plan(evaluation, {})
 
     def measure(self, run):
         run.metrics["answer_length"] = max(len(row.token_ids) for row in run.folder.generations())

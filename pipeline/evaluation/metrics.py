@@ -12,8 +12,8 @@ import numpy as np
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateOutput
 
-SPREAD = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
-STDERR = "_stderr"
+SPREAD_SUFFIX = "_spread"  # after a metric's name: the standard deviation between passes, in the metric's own unit
+STDERR_SUFFIX = "_stderr"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, DRAFT_TOKENS, CACHED_TOKENS, PREE
 
 def noise_margin(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
     """How far apart two runs' figures may be by chance: two standard deviations of their difference."""
-    return 2 * math.hypot(ours.get(metric + SPREAD, 0.0), theirs.get(metric + SPREAD, 0.0))
+    return 2 * math.hypot(ours.get(metric + SPREAD_SUFFIX, 0.0), theirs.get(metric + SPREAD_SUFFIX, 0.0))
 
 
 class Timings:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.checks import get_metric
-from pipeline.evaluation.metrics import SPREAD
+from pipeline.evaluation.metrics import SPREAD_SUFFIX
 from pipeline.report.choice import RunChoice, choose_best, select_metrics
 from pipeline.report.columns import (
     format_figure,
@@ -221,7 +221,7 @@ class RunComparison:
 
         if choice.ties:
             tied = ", ".join(f"{row.name} ({format_figure(row.metrics[objective])})" for row in choice.ties)
-            if objective + SPREAD in best.metrics:
+            if objective + SPREAD_SUFFIX in best.metrics:
                 sentences.append(f"It is a tie with {tied}: the difference is within the measured noise.")
             else:
                 sentences.append(f"It is a tie with {tied}: the figures are equal.")

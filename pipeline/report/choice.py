@@ -14,7 +14,7 @@ from pipeline.evaluation.metrics import (
     CACHED_TOKENS,
     DRAFT_TOKENS,
     ENGINE_SIZE,
-    SPREAD,
+    SPREAD_SUFFIX,
     noise_margin,
 )
 from pipeline.planning.bounds import Bound, bounds_of
@@ -68,7 +68,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     declared = [metric for check in checks for metric in check.metrics]
 
     names = [metric.name for metric in declared]
-    names += [metric.name + SPREAD for metric in declared if metric.is_timed]
+    names += [metric.name + SPREAD_SUFFIX for metric in declared if metric.is_timed]
     # A task's scores cannot be declared ahead, but its check recognises their names.
     names += [name for name in select_metrics(select) if any(check.metric(name) for check in checks)]
     if any(plan.speculation for plan in plans):
@@ -150,7 +150,7 @@ def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: 
 
     best, *others = sorted(qualifying, key=lambda row: row.metrics[objective], reverse=highest)
     ties = [row for row in others if _is_within_noise(objective, best, row)]
-    noise_measured = all(objective + SPREAD in row.metrics for row in qualifying)
+    noise_measured = all(objective + SPREAD_SUFFIX in row.metrics for row in qualifying)
     return RunChoice(objective, highest, bounds, excluded, best, ties, noise_measured)
 
 

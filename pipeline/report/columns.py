@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from pipeline.evaluation.checks import declared_metrics, get_metric
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
-from pipeline.evaluation.metrics import SPREAD
+from pipeline.evaluation.metrics import SPREAD_SUFFIX
 from pipeline.text import shorten
 
 _MAX_SETTING_CHARS = 40
@@ -67,7 +67,7 @@ def format_metric(metrics: Mapping[str, float], name: str, *, spread: bool = Fal
     if name not in metrics:
         return ""
     text = format_figure(metrics[name])
-    if not spread or name + SPREAD not in metrics:
+    if not spread or name + SPREAD_SUFFIX not in metrics:
         return text
     num_decimals = len(text.partition(".")[2])
-    return f"{text} ± {metrics[name + SPREAD]:,.{num_decimals}f}"
+    return f"{text} ± {metrics[name + SPREAD_SUFFIX]:,.{num_decimals}f}"

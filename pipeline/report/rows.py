@@ -13,7 +13,7 @@ from pipeline.config.schema import TAGS_PREFIX
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.checks.tasks import read_score_directions
-from pipeline.evaluation.metrics import SPREAD
+from pipeline.evaluation.metrics import SPREAD_SUFFIX
 from pipeline.redaction import redact_settings
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
@@ -198,7 +198,7 @@ def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dic
     num_devices = math.ceil(plan.total_ranks / ranks_per_device)
 
     extended = dict(metrics)
-    for suffix in ("", SPREAD):
+    for suffix in ("", SPREAD_SUFFIX):
         total = metrics.get(f"output_tokens_per_s{suffix}")
         if total is not None:
             extended[THROUGHPUT_PER_DEVICE + suffix] = total / num_devices

@@ -258,7 +258,7 @@ def test_the_reference_shares_no_code_with_the_converter():
     source = (folder / "models.py").read_text() + (folder / "dequantize.py").read_text()
     assert [line for line in source.splitlines() if "import" in line and "pipeline" in line] == [
         "from pipeline.evaluation.reference import ReferenceRequest",
-        "from pipeline.evaluation.reference.dequantize import Scheme, is_renamed_expert, standard_experts",
+        "from pipeline.evaluation.reference.dequantize import Dequantizer, is_renamed_expert, standardize_experts",
     ]
 
 

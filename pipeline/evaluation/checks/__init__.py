@@ -6,7 +6,7 @@ from importlib import import_module
 
 from pipeline.config.schema import Settings
 from pipeline.evaluation.check import Check, CheckPlanContext
-from pipeline.evaluation.metrics import SPREAD, STAGE_METRICS, Metric
+from pipeline.evaluation.metrics import SPREAD_SUFFIX, STAGE_METRICS, Metric
 from pipeline.spec.evaluation import EvaluationPlan
 
 
@@ -38,7 +38,7 @@ def declared_metrics() -> list[Metric]:
 
 def find_check_of_metric(name: str) -> Check | None:
     """The one that measures this metric, or its spread."""
-    return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD))), None)
+    return next((check for check in all_checks() if check.metric(name.removesuffix(SPREAD_SUFFIX))), None)
 
 
 def is_accuracy(name: str) -> bool:
@@ -48,7 +48,7 @@ def is_accuracy(name: str) -> bool:
 @cache
 def get_metric(name: str) -> Metric:
     """A record from a later release may hold one that nothing here declares."""
-    if name.endswith(SPREAD):
-        return Metric(name, get_metric(name.removesuffix(SPREAD)).unit, "lower")
+    if name.endswith(SPREAD_SUFFIX):
+        return Metric(name, get_metric(name.removesuffix(SPREAD_SUFFIX)).unit, "lower")
     declared = (check.metric(name) for check in all_checks())
     return next(filter(None, declared), {each.name: each for each in STAGE_METRICS}.get(name, Metric(name)))

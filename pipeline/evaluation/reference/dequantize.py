@@ -21,7 +21,7 @@ _MIXTRAL_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word holds, from its lowest bits
 
 
-class Scheme:
+class Dequantizer:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         groups = (config.get("config_groups") or {}).values()
@@ -30,14 +30,14 @@ class Scheme:
         self.restored: set[str] = set()
 
     @staticmethod
-    def of(folder: Path, inline: dict[str, Any] | None) -> "Scheme | None":
+    def of(folder: Path, inline: dict[str, Any] | None) -> "Dequantizer | None":
         if inline:
             side = json.loads(file.read_bytes()) if (file := folder / "quantize_config.json").is_file() else {}
-            return Scheme({key: side[key] for key in side.keys() & {"checkpoint_format", "format"}} | inline)
+            return Dequantizer({key: side[key] for key in side.keys() & {"checkpoint_format", "format"}} | inline)
         for name, method in _SIDE_FILES.items():
             if (folder / name).is_file():
                 side = json.loads((folder / name).read_bytes())
-                return Scheme({"quant_method": method} | side.get("quantization", side))
+                return Dequantizer({"quant_method": method} | side.get("quantization", side))
         return None
 
     def dequantized(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -114,7 +114,7 @@ def is_renamed_expert(model_type: str, key: str) -> bool:
     return ".block_sparse_moe." not in key or match["matrix"] in _MIXTRAL_MATRICES
 
 
-def standard_experts(model_type: str, state: dict[str, Any]) -> dict[str, Any]:
+def standardize_experts(model_type: str, state: dict[str, Any]) -> dict[str, Any]:
     """Returns the state with its experts as transformers publishes them, since quantizers save them in other ways.
 
     The state must hold floats, and all of a layer's experts or none.

@@ -15,7 +15,7 @@ import transformers
 from safetensors import safe_open
 
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.dequantize import Scheme, is_renamed_expert, standard_experts
+from pipeline.evaluation.reference.dequantize import Dequantizer, is_renamed_expert, standardize_experts
 
 State = dict[str, Any]
 _WRAPPER = re.compile(r"_\w+_module")
@@ -53,12 +53,12 @@ def published_state(request: ReferenceRequest, wanted: Callable[[str], bool] = l
     state = {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(stored) if scheme else stored.items())}
     if scheme and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
         state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
-    return standard_experts(config["model_type"], state)
+    return standardize_experts(config["model_type"], state)
 
 
-def _config_and_scheme(request: ReferenceRequest) -> tuple[dict[str, Any], Scheme | None]:
+def _config_and_scheme(request: ReferenceRequest) -> tuple[dict[str, Any], Dequantizer | None]:
     config = json.loads(Path(request.folder, "config.json").read_bytes())
-    return config, Scheme.of(Path(request.folder), config.pop("quantization_config", None))
+    return config, Dequantizer.of(Path(request.folder), config.pop("quantization_config", None))
 
 
 def _read(path: Path, wanted: Callable[[str], bool]) -> State:

@@ -8,7 +8,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, prompts_digest
 from pipeline.evaluation.checks.speed import timing
-from pipeline.evaluation.metrics import SPREAD, Metric
+from pipeline.evaluation.metrics import SPREAD_SUFFIX, Metric
 from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import EvaluationPlan, Scenario
@@ -113,7 +113,9 @@ class SpeedCheck(Check):
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         def figure(name: str) -> str:
-            return f"{metrics[name]:,.1f}" + (f" ± {metrics[name + SPREAD]:,.1f}" if name + SPREAD in metrics else "")
+            return f"{metrics[name]:,.1f}" + (
+                f" ± {metrics[name + SPREAD_SUFFIX]:,.1f}" if name + SPREAD_SUFFIX in metrics else ""
+            )
 
         metrics, scenario = result.metrics, plan.evaluation.scenario
         repeated = (

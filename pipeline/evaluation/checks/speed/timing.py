@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.errors import Failed
-from pipeline.evaluation.metrics import SPREAD, Timings
+from pipeline.evaluation.metrics import SPREAD_SUFFIX, Timings
 from pipeline.launch.ranks import Ranks
 from pipeline.spec.evaluation import Scenario
 from pipeline.spec.plan import Plan
@@ -36,7 +36,7 @@ def summarize_passes(timings: Iterable[Timings]) -> dict[str, float]:
         values = [each[name] for each in figures if name in each]
         metrics[name] = float(np.median(values))
         if len(values) > 1:
-            metrics[name + SPREAD] = float(np.std(values, ddof=1))
+            metrics[name + SPREAD_SUFFIX] = float(np.std(values, ddof=1))
     return metrics
 
 

@@ -8,7 +8,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Refused
 from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
 from pipeline.evaluation.checks.tasks.files import find_tasks
-from pipeline.evaluation.metrics import STDERR, Metric
+from pipeline.evaluation.metrics import STDERR_SUFFIX, Metric
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import EvaluationPlan, TasksPlan
@@ -49,7 +49,7 @@ def read_score_directions(run: Path, metrics: Collection[str]) -> dict[str, bool
     declared = {
         f"{TASK_PREFIX}{task}.{score}": higher for task, scores in tasks.items() for score, higher in scores.items()
     }
-    scores = (name for name in metrics if not name.endswith(STDERR))
+    scores = (name for name in metrics if not name.endswith(STDERR_SUFFIX))
     found = {name: declared.get(name, declared.get(name.rpartition(".")[0])) for name in scores}  # less its filter
     return {name: bool(higher) for name, higher in found.items() if higher is not None}
 
@@ -64,7 +64,7 @@ class TasksCheck(Check):
         if not name.startswith(TASK_PREFIX):
             return None
         task, _, score = name.removeprefix(TASK_PREFIX).rpartition(".")
-        if name.endswith(STDERR):
+        if name.endswith(STDERR_SUFFIX):
             return Metric(name, score, "lower")
         return Metric(name, score, "lower" if name.endswith(_LOWER_IS_BETTER) else "higher", "accuracy", task, 0.01)
 
@@ -105,14 +105,14 @@ class TasksCheck(Check):
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
         """One standard error, since both runs score the same documents. For a share, that is one document or more."""
         # A perfect score has no error of its own.
-        return baseline.get(metric + STDERR) or ours.get(metric + STDERR, 0.0)
+        return baseline.get(metric + STDERR_SUFFIX) or ours.get(metric + STDERR_SUFFIX, 0.0)
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         tasks = require(plan.evaluation.tasks)
         metrics, lines = result.metrics, []
-        scores = [name for name in metrics if name.startswith(TASK_PREFIX) and not name.endswith(STDERR)]
+        scores = [name for name in metrics if name.startswith(TASK_PREFIX) and not name.endswith(STDERR_SUFFIX)]
         for name in scores:
-            error = f" ± {metrics[name + STDERR]:.2g}" if name + STDERR in metrics else ""
+            error = f" ± {metrics[name + STDERR_SUFFIX]:.2g}" if name + STDERR_SUFFIX in metrics else ""
             lines.append(
                 Line(
                     f"{name.ljust(max(map(len, scores))).removeprefix(TASK_PREFIX)} ",

@@ -15,7 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pipeline.errors import Failed, Refused
 from pipeline.evaluation.checks.tasks import TASK_PREFIX, TaskRequest, TaskScores
-from pipeline.evaluation.metrics import STDERR
+from pipeline.evaluation.metrics import STDERR_SUFFIX
 from pipeline.models import tokenizer
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import GenerateRequest, Generation, Request, ScoreRequest
@@ -154,7 +154,7 @@ def evaluate(asked: TaskRequest, driver: Connection) -> TaskScores:
         for key, value in row.items():
             metric, comma, kept_by = key.partition(",")  # as in "acc_stderr,none"
             if comma and isinstance(value, Real):
-                plain = metric.removesuffix(STDERR)
+                plain = metric.removesuffix(STDERR_SUFFIX)
                 name = f"{TASK_PREFIX}{task}.{plain}" + f".{kept_by}" * (kept_by != "none")
                 metrics[name + metric.removeprefix(plain)] = float(value)
     return TaskScores(metrics, model.num_non_finite)
