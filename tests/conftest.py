@@ -24,7 +24,7 @@ from pipeline.backends import backend
 from pipeline.cli.main import main
 from pipeline.errors import Refused
 from pipeline.forecast import cpu
-from pipeline.spec.forecast import PROBED_ROWS, Kernel, Probed
+from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Probed
 from pipeline.system.host import host_cores
 from tests import tiny as tiny_models
 from tests.machines import machine as machine
@@ -90,12 +90,12 @@ class ProbeHere(nullcontext):
 def probed_already(tmp_path_factory):
     """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
     versions = backend("onnxruntime").versions | {"onnxruntime": version("onnxruntime")}
-    kernels = [Kernel(), Kernel(8, 32), Kernel(4, 32), Kernel(4, 32, zero_points=True)]
+    kernels = [CpuKernel(), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
         session.setattr(cpu, "SubprocessCall", ProbeHere)
         session.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
         for threads in range(1, host_cores() + 1):
-            cpu.probed("", versions, kernels, threads, may_probe=True)
+            cpu.probe_results("", versions, kernels, threads, may_probe=True)
         yield
 
 

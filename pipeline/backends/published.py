@@ -16,7 +16,7 @@ from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.collect import collect, has_tokenizer
+from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan
@@ -85,7 +85,7 @@ def load_published_tokenizer(plan: Plan) -> Tokenizer | None:
             folder = open_folder(name, revision)
             if not has_tokenizer(folder):
                 continue
-            files = collect(folder, plan.engine.model, settings.trust_remote_code)
+            files = collect_tokenizer_files(folder, plan.engine.model, settings.trust_remote_code)
             if digest_of(files) == plan.engine.tokenizer:
                 return tokenizer.from_files(files)
     raise Failed("The tokenizer is no longer the one that was planned. Run again.")

@@ -10,7 +10,7 @@ from pipeline.cli.forecast_view import show_forecast_basis, show_sizing, show_sp
 from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.checks import planned_checks
 from pipeline.launch.slurm import resource_options
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from pipeline.planning.fit import largest_limits, required_bytes
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, Limits, Source
 from pipeline.spec.model import Span
@@ -138,9 +138,13 @@ def show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -
     name = short_path(source.name)
     if source.revision:
         name += f" @ {source.revision[:7]}"
-    phrases = [name, f"{model.family} {model.variant}".strip(), f"{_abbreviate(parameters(model))} parameters"]
+    phrases = [
+        name,
+        f"{model.family} {model.variant}".strip(),
+        f"{_abbreviate(model_sizes(model).total_weights)} parameters",
+    ]
     if model.experts:
-        active = _abbreviate(parameters(model, active=True))
+        active = _abbreviate(model_sizes(model).active_weights)
         phrases.append(f"{active} active ({model.experts.chosen} of {model.experts.count} experts)")
     if checkpoint.weights == RANDOM_WEIGHTS:
         phrases.append("RANDOM WEIGHTS")

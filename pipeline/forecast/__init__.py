@@ -81,7 +81,7 @@ class Forecaster:
         bounds_a_tail = any(metric.endswith(("_p90_ms", "_p99_ms")) for metric in settings.select.max or ())
         self._headroom = EXTRAPOLATED_SPREAD if bounds_a_tail else USUAL_SPREAD
 
-    def places(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
+    def max_running(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
         """Returns how many requests run at once in a replica: its batch, or as many as a paged KV cache holds."""
         batch = batch or deployment.engine.limits.max_batch_size
         if deployment.kv_cache_tokens:
@@ -102,7 +102,7 @@ class Forecaster:
         """Returns the tokens that a finished request has in a paged KV cache, where beams share their prompt."""
         return load.input_len + self._beams * load.output_len
 
-    def batch_for(self, deployment: Deployment, load: Load) -> int:
+    def batch_size_for(self, deployment: Deployment, load: Load) -> int:
         """Returns the batch size that a replica needs for its share of the load.
 
         At an arrival rate, the size allows for the forecast's error and for bursts.
@@ -114,7 +114,7 @@ class Forecaster:
         def throughput(running: int) -> float:
             return basis.model.at_batch_size(load, running).tokens_per_s
 
-        largest = self.places(deployment, load, _MAX_BATCH_SIZE)
+        largest = self.max_running(deployment, load, _MAX_BATCH_SIZE)
         offered = load.arrival_rate / deployment.replicas * load.output_len
         target = min(self._headroom * offered, _SATURATION * throughput(largest))
         mean_running = 1 + bisect_left(range(1, largest), target, key=throughput)
@@ -138,7 +138,7 @@ class Forecaster:
         spread = EXTRAPOLATED_SPREAD if extrapolations else USUAL_SPREAD
 
         is_one_batch = load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
-        traffic = Traffic(load, deployment.replicas, self.places(deployment, load), is_scenario and is_one_batch)
+        traffic = Traffic(load, deployment.replicas, self.max_running(deployment, load), is_scenario and is_one_batch)
         limit_max_running = self._max_running_in_free_memory(deployment, load, traffic.max_running)
         ranges = speed_ranges(basis.model, traffic, spread, limit_max_running)
 
@@ -171,7 +171,7 @@ class Forecaster:
 
     def _price_per_million_tokens(self, deployment: Deployment, tokens_per_s: Range) -> Range | None:
         """Returns the price of a million output tokens, or None if the hardware has no price."""
-        price_per_hour = (self._settings.hardware.price_per_hour or 0) * devices_of(deployment)
+        price_per_hour = (self._settings.hardware.price_per_hour or 0) * count_devices(deployment)
         if not price_per_hour:
             return None
         fastest_first = (tokens_per_s.high, tokens_per_s.expected, tokens_per_s.low)
@@ -276,14 +276,14 @@ class Forecaster:
             return None
         kernels = cpu.layer_and_head_kernels(engine)
         try:
-            return cpu.probed(probe, engine.versions, kernels, threads, may_probe=self._may_probe)
+            return cpu.probe_results(probe, engine.versions, kernels, threads, may_probe=self._may_probe)
         except (Failed, OSError) as error:
             self._may_probe = False
             self.notes.append(f"There is no forecast of speed. {first_line(error).rstrip('.')}.")
             return None
 
 
-def devices_of(deployment: Deployment) -> int:
+def count_devices(deployment: Deployment) -> int:
     """Returns how many devices a deployment takes. A rank has a GPU to itself, but a host's ranks share its CPU."""
     ranks = deployment.engine.parallel.world_size * deployment.replicas
     if deployment.device.is_gpu:

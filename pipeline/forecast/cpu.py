@@ -13,7 +13,7 @@ from pipeline.backends import get_backend
 from pipeline.forecast.formula import SpeedModel, StepTime
 from pipeline.launch.planning import HUGE_PAGES_ENV
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.forecast import PROBED_ROWS, Kernel, Overheads, Probed
+from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Overheads, Probed
 from pipeline.spec.sizes import DTYPE_BITS, dtype_bytes
 from pipeline.store.memo import recall, remember
 from pipeline.system.host import cpu_model_name, host_cores
@@ -76,23 +76,23 @@ def _seconds_per_weight(kernel_s: Sequence[float], rows: float) -> float:
     return float(np.interp(rows, PROBED_ROWS, kernel_s)) * max(1, rows / PROBED_ROWS[-1])
 
 
-def layer_and_head_kernels(engine: EngineSpec) -> tuple[Kernel, Kernel]:
+def layer_and_head_kernels(engine: EngineSpec) -> tuple[CpuKernel, CpuKernel]:
     """Returns the kernel that the engine's layers use, and the kernel that its head uses."""
     weight_dtype = get_backend(engine.backend).weight_dtype(engine)
     if weight_dtype not in ("int8", "int4"):
-        return Kernel(), Kernel()
+        return CpuKernel(), CpuKernel()
 
     bits = DTYPE_BITS[weight_dtype]
     quantization = engine.quantization
     if not quantization:  # it was published quantized, most likely in this way
-        return Kernel(bits, _USUAL_PUBLISHED_GROUP_SIZE, zero_points=True), Kernel()
+        return CpuKernel(bits, _USUAL_PUBLISHED_GROUP_SIZE, zero_points=True), CpuKernel()
     if quantization.uses_scale_search(bits):
-        return Kernel(bits, quantization.group_size, zero_points=True), Kernel(8, quantization.group_size)
-    return Kernel(bits, quantization.group_size), Kernel(bits, quantization.group_size)
+        return CpuKernel(bits, quantization.group_size, zero_points=True), CpuKernel(8, quantization.group_size)
+    return CpuKernel(bits, quantization.group_size), CpuKernel(bits, quantization.group_size)
 
 
-def probed(
-    function: str, versions: Mapping[str, str], kernels: Sequence[Kernel], threads: int, *, may_probe: bool
+def probe_results(
+    function: str, versions: Mapping[str, str], kernels: Sequence[CpuKernel], threads: int, *, may_probe: bool
 ) -> list[Probed] | None:
     """Returns this machine's measured overheads and then each kernel's times, or None if any is not known.
 
@@ -126,7 +126,7 @@ def _is_stale(result: Probed) -> bool:
     return result.busy and time.time() > result.when + _BUSY_RESULT_LIFETIME_S
 
 
-def _run_probe(function: str, kernels: list[Kernel | None], threads: int) -> list[Probed]:
+def _run_probe(function: str, kernels: list[CpuKernel | None], threads: int) -> list[Probed]:
     """Returns what the backend's probe, run in a child process, measures of each kernel."""
     with TemporaryDirectory(prefix="pipeline-probe-") as folder:
         argument = (kernels, threads, Path(folder))

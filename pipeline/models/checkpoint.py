@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import Failed
-from pipeline.models.checkpoint_layout import TensorRecipe
-from pipeline.models.checkpoint_layout import is_product as is_product
-from pipeline.models.checkpoint_layout import rank_tensors as rank_tensors
+from pipeline.models.checkpoint_layout import TensorRecipe, rank_tensors
 from pipeline.models.families import FAMILIES
-from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
+from pipeline.models.packed.stored import MAX_TENSORS_PER_PIECE, pieces_as_tensors
 from pipeline.models.parts import Part
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import Shape, numpy_dtype, safetensors_writer
@@ -28,9 +26,6 @@ from pipeline.system.threads import ordered_map
 
 # Raise "converter" whenever the same inputs would give other tensors.
 VERSIONS = {"format": "1", "converter": "1"}
-
-
-Recipe = TensorRecipe
 
 
 class _Job(NamedTuple):
@@ -56,7 +51,7 @@ def write_checkpoint(
         with ExitStack() as files:
             scales = _kv_scales(all_shards[first]) if spec.kv_scales else []
             most = len(scales) + sum(
-                TENSORS_A_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values()
+                MAX_TENSORS_PER_PIECE * len(r.cuts) if spec.packing else 1 for r in recipes[first].values()
             )
             writers = [files.enter_context(safetensors_writer(rank_file(folder, rank), most)) for rank in ranks]
             jobs = [_Job(name, [recipes[rank][name] for rank in ranks]) for name in recipes[first]]
@@ -103,7 +98,7 @@ def _tensors(
         return [(name, _assemble(name, floats, recipe.shape, dtype))]
     if isinstance(last := pieces[-1], PackedMatrix):  # a head may have rows past the vocabulary
         pieces[-1] = last.padded_to_rows(recipe.shape[0] - sum(map(len, pieces[:-1])))
-    return as_tensors(
+    return pieces_as_tensors(
         name, [p if isinstance(p, PackedMatrix) else _assemble(name, [p], p.shape, dtype) for p in pieces]
     )
 
@@ -121,7 +116,7 @@ def _experts(
             [matrix for expert in range(recipe.experts) for matrix in stack_matrices(pieces(expert))]
         )
         if len(together) == 1:
-            return as_tensors(name, together)
+            return pieces_as_tensors(name, together)
     tensor = np.empty(recipe.shape, numpy_dtype(dtype))
     for expert in range(recipe.experts):
         floats = [piece.dequantized() if isinstance(piece, PackedMatrix) else piece for piece in pieces(expert)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.models.folder import Folder
-from pipeline.models.published import PublishedWeights, locate
+from pipeline.models.published import PublishedWeights, open_source
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype, safetensors_writer
 from pipeline.models.tokenizer.collect import has_tokenizer
 from pipeline.models.weights import read_tensors, strip_wrappers, weight_files
@@ -20,7 +20,7 @@ _SETTINGS = re.compile(r"\w+_config\.json|[^.].*\.py|(LICENSE|NOTICE).*")
 
 def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
     """One tensor is in memory at a time."""
-    base, adapter = locate(source, spec)
+    base, adapter = open_source(source, spec)
     assert adapter, "there is nothing to merge"
     stored = strip_wrappers(read_tensors(base, weight_files(base)), base.name)
     weights, dtype = PublishedWeights(spec.model, stored, base.name, adapter), numpy_dtype(spec.dtype)

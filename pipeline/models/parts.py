@@ -249,11 +249,3 @@ def _published_modules(model: ModelSpec, naming: Naming) -> Iterator[_PublishedM
         prefix = f"{naming.prefix}{naming.layer}.{layer}."
         for name, modules in (*naming.inner.items(), *naming.experts.items()):
             yield _PublishedModule(layer, prefix, name, modules)
-
-
-def parameters(model: ModelSpec, *, active: bool = False) -> int:
-    """Returns the number of parameters. Use `model_sizes` instead."""
-    from pipeline.models.sizes import model_sizes
-
-    sizes = model_sizes(model)
-    return sizes.active_weights if active else sizes.total_weights

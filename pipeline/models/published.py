@@ -192,7 +192,7 @@ class RandomWeights:
         return array
 
 
-def locate(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None]:
+def open_source(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None]:
     """The model and its adapter, provided that they are still the ones that `spec` was made from."""
     folder = open_folder(source.name, source.revision)
     adapter = open_adapter(open_folder(source.adapter, source.adapter_revision)) if source.adapter else None
@@ -203,5 +203,5 @@ def locate(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None
 
 def open_weights(source: Source, spec: CheckpointSpec) -> PublishedWeights:
     """Downloads them if need be."""
-    folder, adapter = locate(source, spec)
+    folder, adapter = open_source(source, spec)
     return PublishedWeights(spec.model, read_tensors(folder, weight_files(folder)), folder.name, adapter, spec.packing)

@@ -15,11 +15,11 @@ from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
-from pipeline.models.packed.config import Declared, declared, packing_of
+from pipeline.models.packed.config import DeclaredQuantization, declared_quantization, packing_of
 from pipeline.models.published import PublishedWeights
 from pipeline.models.sizes import outline_model
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.collect import collect, has_tokenizer
+from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
 from pipeline.models.weights import identity, read_tensors, weight_files, wrapper_prefixes
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, Packing, Source
 from pipeline.spec.model import ModelSpec
@@ -42,7 +42,7 @@ class Model:
     tokenizer: Tokenizer | None = None
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     generation_config: dict[str, Any] = field(default_factory=dict)  # the fields of that file that change an answer
-    scheme: Declared | None = None  # the quantization that the model's config declares
+    scheme: DeclaredQuantization | None = None  # the quantization that the model's config declares
     packing: Packing | None = None  # that quantization, if the converter can read it
     fp8_kv_cache: bool = False  # the quantization config asks for one
     outlined: str | None = None  # the architecture's name, if no family describes it and `spec` is only an outline
@@ -62,7 +62,7 @@ def resolve_model(
     where = f"config.json of {folder.name}" if folder else "model.shape"
     config = folder.json("config.json") if folder else dict(settings.shape or {})
 
-    scheme = declared(Fields(config, where), folder)
+    scheme = declared_quantization(Fields(config, where), folder)
     fp8_kv_cache = bool(scheme and scheme.fp8_kv_cache)
     # A backend that reads the folder itself must still be asked whether it knows compressed-tensors' config.
     if scheme and scheme.has_float_weights and (converted or scheme.method == "modelopt"):
@@ -109,7 +109,7 @@ def resolve_model(
     )
 
 
-def tokenizer_alone(settings: ModelSettings, model: Model, findings: Findings) -> Model:
+def with_stated_tokenizer(settings: ModelSettings, model: Model, findings: Findings) -> Model:
     """Returns a model that is known only by its shape, with `model.tokenizer` and that folder's generation settings."""
     tokenizer, tokenizer_files = _load_tokenizer(settings, None, None, model.spec, findings)
     if tokenizer is None:
@@ -238,7 +238,9 @@ def _describe(fields: Fields, variant: str, *, converted: bool) -> tuple[ModelSp
     return spec, architectures[0] if architectures else spec.family
 
 
-def _packing(scheme: Declared | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool) -> Packing | None:
+def _packing(
+    scheme: DeclaredQuantization | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool
+) -> Packing | None:
     """Returns how the weights are packed, or None if they are floats or only the backend can read their scheme."""
     if not scheme:
         return None
@@ -282,7 +284,7 @@ def _source(settings: ModelSettings, name: str, folder: Folder | None, adapter: 
     return source
 
 
-def _published_dtype(fields: Fields, scheme: Declared | None) -> str | None:
+def _published_dtype(fields: Fields, scheme: DeclaredQuantization | None) -> str | None:
     """Returns the float type that the model's config names, if any."""
     dtype: str | None = fields.raw.get("dtype") or fields.raw.get("torch_dtype")
     if dtype:
@@ -299,7 +301,7 @@ def _load_tokenizer(
     with findings.gather():
         folder = _tokenizer_folder(settings, folder, adapter)
         if folder and has_tokenizer(folder):
-            files = collect(folder, spec, settings.trust_remote_code)
+            files = collect_tokenizer_files(folder, spec, settings.trust_remote_code)
             try:
                 return tokenizers.from_files(files), files
             except Exception as error:  # both tokenizer libraries raise a bare Exception or RuntimeError

@@ -13,7 +13,7 @@ from pipeline.config import Config
 from pipeline.config.schema import ParallelSettings, SelectSettings
 from pipeline.errors import Fix, Problem, ProblemCollector
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
-from pipeline.forecast import Deployment, devices_of
+from pipeline.forecast import Deployment, count_devices
 from pipeline.forecast.gpu import Widths
 from pipeline.launch.hosts import read_hosts
 from pipeline.models.resolve import Model
@@ -172,7 +172,7 @@ def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Ca
             what = f"it needs at least {format_bytes(used)} on a {'GPU' if device.is_gpu else 'host'} of {format_bytes(there)}"
             return Trial(deployment, None, {}, [Miss(_TOO_LARGE * used / there, what, by_replicas=False)])
         forecast = demand.forecast(deployment)
-        metrics = forecast_metrics(forecast, devices_of(deployment)) if forecast else {}
+        metrics = forecast_metrics(forecast, count_devices(deployment)) if forecast else {}
         metrics[PEAK_MEMORY] = Range(*[used / MIB / (1 if device.is_gpu else ranks_here)] * 3)
         misses = list(_overloaded(deployment, demand, forecast))
         if forecast and any(bound.metric not in metrics for bound in bounds):  # there is no first token to time
@@ -186,7 +186,10 @@ def trials(engine: EngineSpec, device: Device, room: Room, demand: Demand) -> Ca
 def _overloaded(deployment: Deployment, demand: Demand, forecast: Forecast | None) -> Iterator[Miss]:
     if not (load := demand.stated):
         return
-    places, share = demand.forecaster.places(deployment, load), math.ceil((load.concurrency or 0) / deployment.replicas)
+    places, share = (
+        demand.forecaster.max_running(deployment, load),
+        math.ceil((load.concurrency or 0) / deployment.replicas),
+    )
     if places < share:
         fix = {"evaluate.concurrency": places * deployment.replicas}
         yield Miss(share / places, f"a replica has room for {places:,} of its {share:,} requests", fix=fix)

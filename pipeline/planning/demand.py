@@ -64,7 +64,7 @@ class Demand:
             if not (load := self.stated):
                 return 1
             deployment = deployed(limits)
-            batch = self.forecaster.batch_for(deployment, load)
+            batch = self.forecaster.batch_size_for(deployment, load)
             if deployment.kv_cache_tokens:  # more places than prompts that fit would only take memory from the pool
                 return min(batch, deployment.kv_cache_tokens // load.input_len)
             return batch

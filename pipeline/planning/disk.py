@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from pipeline.backends import backend
 from pipeline.errors import Problem, Refused
-from pipeline.models.checkpoint import rank_tensors
+from pipeline.models.checkpoint_layout import rank_tensors
 from pipeline.models.hub import open_folder
-from pipeline.models.parts import parameters
 from pipeline.models.resolve import Model
 from pipeline.models.sharding import shards
+from pipeline.models.sizes import model_sizes
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
@@ -51,7 +51,7 @@ def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> 
             published = model.packing.precision if model.packing else model.published_dtype
             needs += [*_download(model, published), ("checkpoint", cache_dir, values * each)]
         if stages["build"].action == "build" and not chosen.links_checkpoint(engine):
-            needs.append((name, cache_dir, parameters(engine.model) * _BYTES[_built_in(engine)]))
+            needs.append((name, cache_dir, model_sizes(engine.model).total_weights * _BYTES[_built_in(engine)]))
 
     by_disk = defaultdict(list)
     for need in needs:
@@ -83,7 +83,7 @@ def _download(model: Model, precision: str | None) -> list[tuple[str, Path, floa
         missing = [not folder.is_local(name) for name in weight_files(folder)]
     except Refused:  # which planning has reported
         return []
-    whole = parameters(model.spec) * _BYTES.get(precision or "", 2)
+    whole = model_sizes(model.spec).total_weights * _BYTES.get(precision or "", 2)
     return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []
 
 

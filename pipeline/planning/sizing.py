@@ -12,7 +12,7 @@ from pipeline.config import Config
 from pipeline.config.overrides import split_override, without_secrets
 from pipeline.errors import Fix, Problem, ProblemCollector, Refused, cite
 from pipeline.evaluation.checks import get_metric
-from pipeline.forecast import devices_of
+from pipeline.forecast import count_devices
 from pipeline.forecast.other_backends import alternatives_to
 from pipeline.models.resolve import Model
 from pipeline.planning.bounds import FORECAST_METRICS, bounds_of
@@ -263,4 +263,4 @@ def _nearest(ladder: Ladder) -> Trial:
 
 def _candidate(trial: Trial) -> Candidate:
     layout = trial.deployment.engine.parallel
-    return Candidate(layout.tp, layout.pp, trial.deployment.replicas, devices_of(trial.deployment))
+    return Candidate(layout.tp, layout.pp, trial.deployment.replicas, count_devices(trial.deployment))

@@ -40,7 +40,7 @@ def token_lower_bound_over(limit: int, text: str, tokenizer: Tokenizer) -> int |
     lower_bound = 0
     for start in range(0, len(text) - _CHUNK_CHARS, _CHUNK_CHARS):
         chunk = text[start : start + _CHUNK_CHARS]
-        lower_bound += len(tokenizer.encode(chunk, framed=False)) - _TOKEN_MARGIN_PER_CHUNK
+        lower_bound += len(tokenizer.encode(chunk, add_special_tokens=False)) - _TOKEN_MARGIN_PER_CHUNK
         if lower_bound > limit:
             return lower_bound
     return None
@@ -153,7 +153,7 @@ class PromptEncoder:
 
     def _truncate_text(self, tokenizer: Tokenizer, text: str, ids: list[int], max_tokens: int) -> list[int]:
         """Returns `ids` with the text's tokens cut to fit. The special tokens around the text, such as BOS, stay."""
-        text_ids = tokenizer.encode(text, framed=False)
+        text_ids = tokenizer.encode(text, add_special_tokens=False)
         num_special = len(ids) - len(text_ids)
         start = next(index for index in range(num_special + 1) if ids[index : index + len(text_ids)] == text_ids)
         if max_tokens <= num_special:
@@ -165,7 +165,7 @@ class PromptEncoder:
     ) -> list[int]:
         """Returns the chat's ids with its longest messages cut until it fits. The template's own text is never cut."""
         messages = list(chat)
-        message_ids = [tokenizer.encode(message.content, framed=False) for message in messages]
+        message_ids = [tokenizer.encode(message.content, add_special_tokens=False) for message in messages]
         # Text can tokenize differently once it is cut, so even one message may take a second round.
         while len(ids) > max_tokens:
             longest = max(range(len(messages)), key=lambda index: len(message_ids[index]))

@@ -107,7 +107,7 @@ class ChatChecker:
     def _check_content_arguments(self, template_args: TemplateArgs) -> None:
         """Raises Refused if there are tools or documents that the template does not read."""
         for name in CONTENT_ARGUMENTS:
-            if template_args.get(name) and not self._tokenizer.reads(name, template_args):
+            if template_args.get(name) and not self._tokenizer.template_reads(name, template_args):
                 raise Refused(f"The chat template has no place for {name}. Put them in a message, or remove them.")
 
 

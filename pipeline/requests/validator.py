@@ -15,7 +15,7 @@ from pipeline.config.keys import validate_setting
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 from pipeline.requests.dates import with_fixed_date
 from pipeline.requests.encoder import PromptContent, PromptEncoder, token_lower_bound_over
 from pipeline.requests.files.rows import RowReader
@@ -129,7 +129,7 @@ class Validator:
             yield Problem(cause, [{"backend": replacement.name}], "Drop it")
         elif not self.tokenizer:
             yield Problem(f"{unenforceable} without a tokenizer", advice="Give one as model.tokenizer")
-        elif not Spelling(self.tokenizer).is_known:
+        elif not TokenBytes(self.tokenizer).is_known:
             cause = f"{unenforceable}: the tokenizer is neither byte-level BPE nor SentencePiece"
             yield Problem(cause, advice="Drop it")
         elif not self.end_token_ids:
@@ -141,7 +141,7 @@ class Validator:
 
         It is compiled against the vocabulary, since a grammar may name tokens.
         """
-        if not (self.backend.runner.supports_grammars and self.tokenizer and Spelling(self.tokenizer).is_known):
+        if not (self.backend.runner.supports_grammars and self.tokenizer and TokenBytes(self.tokenizer).is_known):
             return  # `grammar_problems` reports these
         vocabulary = constraints.llguidance_tokenizer(self.tokenizer, self.limits.model.vocab_size)
         error = LLMatcher.validate_grammar(grammar, vocabulary)

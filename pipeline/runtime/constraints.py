@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 from pipeline.runtime.schema_rewrites import rewritten
 from pipeline.spec.base import Array
 from pipeline.spec.work import GenerateRequest
@@ -43,7 +43,7 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
-        spelt = map(Spelling(tokenizer).of, range(size))
+        spelt = map(TokenBytes(tokenizer).of, range(size))
         # One more token is llguidance's end, so that ours can be several, and differ from request to request.
         self.tokens = [text or _SPECIAL + b"<[%d]>" % token for token, text in enumerate([*spelt, b""])]
         self.eos_token_id = size
@@ -52,7 +52,7 @@ class _Vocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens for text that a grammar forces: the usual ones, unless they spell something else."""
-        usual = self._tokenizer.encode(text.decode(errors="replace"), framed=False)
+        usual = self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)
         if max(usual, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in usual) == text:
             return usual
         tokens, start = [], 0

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 from pipeline.runtime.batch import logits_step
 from pipeline.runtime.constraints import llguidance_tokenizer
 from pipeline.runtime.contiguous.adapter import SlotAdapter
@@ -109,7 +109,7 @@ class EngineCore(Scheduler):
 
         files = tokenizer.engine_files(folder) if world.rank == 0 else None
         words = tokenizer.from_files(files) if files else None
-        if words and plan.expects_grammars and Spelling(words).is_known:
+        if words and plan.expects_grammars and TokenBytes(words).is_known:
             llguidance_tokenizer(words, engine.model.vocab_size)  # later, it would pause the batch
         super().__init__(executor, cache, engine, words, speculator)
         self.idle_followers, self.stop = self._lockstep.idle_followers, self._lockstep.stop

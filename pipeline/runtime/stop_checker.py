@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.decoding import Decoder
+from pipeline.models.tokenizer.decoding import Detokenizer
 from pipeline.spec.work import FinishReason, GenerateRequest, Generation, StopFilter
 from pipeline.text import common_prefix_len
 
@@ -60,11 +60,11 @@ class _StopStrings:
 class StopChecker:
     def __init__(self, request: GenerateRequest, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> None:
         generation, self._rules = request.generation, request.stop_rules
-        self._decoder = Decoder.of(request, tokenizer) if tokenizer else None
+        self._decoder = Detokenizer.of(request, tokenizer) if tokenizer else None
         # Gives the text that is searched. A filter goes by the format's markers, which may be special tokens.
         self._searched = self._decoder
         if tokenizer and self._rules.new_filter and generation.skip_special_tokens:
-            self._searched = Decoder.of(request, tokenizer, keep_special=True)
+            self._searched = Detokenizer.of(request, tokenizer, keep_special=True)
         self._stops = _StopStrings(generation.stop, self._rules.new_filter) if generation.stop else None
         self._most = generation.max_new_tokens
         self.end_ids = resolve_end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
@@ -83,7 +83,7 @@ class StopChecker:
             return ""
         if tokens and tokens[-1] in self.end_ids and not self._rules.include_in_output:
             tokens = tokens[:-1]
-        text, excess = self._decoder.added(tokens), self._excess(tokens) or ""
+        text, excess = self._decoder.added_text(tokens), self._excess(tokens) or ""
         if excess and self._searched is not self._decoder:
             for special in self._decoder.tokenizer.special_ids():
                 excess = excess.replace(special, "")
@@ -94,15 +94,15 @@ class StopChecker:
             return False
         # Decoding only the tail keeps each step's cost flat; a match there is confirmed on the whole.
         tail = decoder.tail([*decoder.context, *tokens], self._tail)
-        return self._stops.occur_in(decoder.alone(tail)) and self._excess(tokens) is not None
+        return self._stops.occur_in(decoder.decode(tail)) and self._excess(tokens) is not None
 
     def _excess(self, tokens: Sequence[int]) -> str | None:
         """Returns the text that the first stop string cuts off, or None if no stop string counts."""
         if not (self._stops and self._searched):
             return None
-        text, least = self._searched.added(tokens), self._rules.min_tokens
+        text, least = self._searched.added_text(tokens), self._rules.min_tokens
         # A character that the first `least` tokens only began belongs to a later one.
-        protected = common_prefix_len(self._searched.added(tokens[:least]), text) if least else 0
+        protected = common_prefix_len(self._searched.added_text(tokens[:least]), text) if least else 0
         match = self._stops.first(text, protected)
         if not match:
             return None

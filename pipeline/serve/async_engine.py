@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import FinishReason, GenerateOutput, GenerateRequest, Likelihood, PartialOutput, RequestUpdate
 
@@ -36,7 +36,7 @@ class SequenceOutput(NamedTuple):
 class _Sequence:
     def __init__(self, number: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
         self._number = number
-        self._text = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
+        self._text = TextStream(Detokenizer.of(request, tokenizer), request.generation.stop)
         self._tokens = self._likelihoods = 0
 
     def piece(self, update: PartialOutput | GenerateOutput) -> SequenceOutput:
@@ -46,7 +46,7 @@ class _Sequence:
             return SequenceOutput(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
         tokens, likelihoods = update.token_ids[self._tokens :], update.likelihoods[self._likelihoods :]
         return SequenceOutput(
-            self._number, tokens, update.text[self._text.given :], likelihoods, update.finish_reason, update
+            self._number, tokens, update.text[self._text.num_chars_sent :], likelihoods, update.finish_reason, update
         )
 
 

@@ -108,7 +108,7 @@ class Sizing(Frozen, frozen=True):
 PROBED_ROWS = (1, 2, 4, 8, 32, 128)  # the numbers of rows at which a CPU's probe times each kernel
 
 
-class Kernel(Frozen, frozen=True):
+class CpuKernel(Frozen, frozen=True):
     """A kind of matrix product that a CPU's probe can time."""
 
     bits: int = 32

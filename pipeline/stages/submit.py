@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pipeline.errors import Failed, Refused
 from pipeline.launch import slurm
-from pipeline.models.published import locate
+from pipeline.models.published import open_source
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.launch import SlurmJob
@@ -91,7 +91,7 @@ def _fetch(plan: Plan, observer: Observer) -> None:
         spec, stages = each.engine.checkpoint, each.stages
         read = stages["convert"].action == "build" or not stages["build"].path  # some backends build nothing
         if spec.weights != RANDOM_WEIGHTS and (read or (compared and each is plan)):
-            model, _ = locate(each.source, spec)
+            model, _ = open_source(each.source, spec)
             if missing := [name for name in weight_files(model) if not model.is_local(name)]:
                 observer.queued("fetching the weights, so that the job needs no network")
             for name in missing:

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import save_file
 
 import pipeline
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from pipeline.spec.model import Rope
 from tests import tiny
 from tests.models.test_families import LONG, assert_matches
@@ -127,7 +127,7 @@ def test_the_plan_counts_total_and_active_parameters(cli, family, name):
     in_experts = sum(each.numel() for key, each in model.named_parameters() if ".experts." in key)
     active = total - in_experts + in_experts * 2 // model.config.num_experts
     spec = described(family(name).path)
-    assert (parameters(spec), parameters(spec, active=True)) == (total, active)
+    assert (model_sizes(spec).total_weights, model_sizes(spec).active_weights) == (total, active)
     assert f"{total / 1e3:.3g}K parameters · {active / 1e3:.3g}K active (2 of" in cli("plan", family(name).override).out
 
 

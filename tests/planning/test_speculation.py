@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import pipeline
 from pipeline.api.sweep_plan import plan_sweep
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from tests import tiny
 from tests.config.test_config import write
 from tests.models.test_varied_families import longrope
@@ -163,7 +163,7 @@ def test_a_record_needs_no_preset_for_its_draft(cli, llama):
 
 
 def test_the_disk_must_hold_the_engine_and_its_draft_together(refusal, llama, monkeypatch):
-    room = 8 * parameters(pipeline.plan([llama.override]).engine.model) + 1000  # two copies in float32
+    room = 8 * model_sizes(pipeline.plan([llama.override]).engine.model).total_weights + 1000  # two copies in float32
     usage = shutil.disk_usage(".")._replace(free=room)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     pipeline.plan([llama.override])

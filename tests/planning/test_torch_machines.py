@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import pipeline
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from tests.conftest import command
 
 NO_DRIVER = [12, "NVML Shared Library Not Found"]
@@ -115,7 +115,7 @@ def test_an_engine_that_a_laptop_built_is_for_any_gpu_and_for_the_cpu(cli, machi
 
 def test_an_engine_takes_disk_of_its_own_only_if_the_build_quantizes(refusal, llama, monkeypatch):
     words = [llama.override, "backend=torch", "hardware=cpu"]
-    checkpoint = 4 * parameters(pipeline.plan(words).engine.model)
+    checkpoint = 4 * model_sizes(pipeline.plan(words).engine.model).total_weights
     usage = shutil.disk_usage(".")._replace(free=int(1.1 * checkpoint))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert not pipeline.plan(words).obstacles

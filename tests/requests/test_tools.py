@@ -277,7 +277,7 @@ def test_a_random_model_makes_valid_calls_or_follows_the_schema(name, spelling):
     for seed, choice in enumerate(["required", "required", "required", named, "auto", "auto", "auto", "auto"]):
         schema = json.dumps(SCHEMA) if choice == "auto" else None
         asked = turn(name, spelling, choice=choice, parallel=seed == 0, seed=seed, json_schema=schema)
-        closers = [words.encode(marker, framed=False)[0] for marker in ("</think>", "[/THINK]", "<|end|>")]
+        closers = [words.encode(marker, add_special_tokens=False)[0] for marker in ("</think>", "[/THINK]", "<|end|>")]
         got = answer(asked.request, words, [tiny.EOS, *closers] * (spelling != "plain" or seed == 0), (tiny.EOS,))
         parser = asked.new_parser()
         reply = join_events([*parser.feed(got.text), *parser.finish()])

@@ -84,7 +84,7 @@ def test_penalties_and_biases_are_openais(settings):
 @pytest.mark.parametrize("favourite", ["nothing", "\n", " ", "\\", "ends", "beyond"])
 def test_every_answer_ends_and_validates(kind, favourite):
     named = {"nothing": [], "ends": [tiny.EOS, tiny.END_OF_TURN, tiny.BOS], "beyond": [tiny.VOCAB + 2]}
-    favoured = named.get(favourite, words(kind).encode(favourite, framed=False)[-1:])
+    favoured = named.get(favourite, words(kind).encode(favourite, add_special_tokens=False)[-1:])
     ends = (tiny.EOS, tiny.END_OF_TURN) if kind == "bytes" else (tiny.EOS,)
     texts = set()
     for seed in range(12):
@@ -101,7 +101,7 @@ def test_a_bound_that_no_double_holds_is_not_passed(bound):
     def allows(number):
         grammar = schema_grammar({"type": "integer", "minimum": 0, "maximum": bound})
         constraint = GrammarMatcher(grammar, llguidance_tokenizer(words("bytes"), tiny.VOCAB), [tiny.EOS])
-        for token in (*words("bytes").encode(str(number), framed=False), tiny.EOS):
+        for token in (*words("bytes").encode(str(number), add_special_tokens=False), tiny.EOS):
             constraint.accept_token(token)
         return not constraint.broken
 

@@ -147,7 +147,7 @@ def test_a_guide_holds_the_answer_in_both_of_its_spellings(engine, post, kind, g
 
 def test_min_tokens_passes_over_the_stop_strings_within_it(engine, post):
     script = "1,2,3,4,5"
-    assert len(engine.words.encode(script, framed=False)) == len(script)
+    assert len(engine.words.encode(script, add_special_tokens=False)) == len(script)
     engine.scripts += [script] * 3
     texts = [post("completions", stop=",", min_tokens=least).json()["choices"][0]["text"] for least in (1, 2, 5)]
     assert texts == ["1", "1,2", "1,2,3"]

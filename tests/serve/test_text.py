@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from pipeline.models import tokenizer
-from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.runtime.stop_checker import StopChecker
 from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.openai.completions import Choice, CompletionBody, CompletionReply
@@ -44,7 +44,7 @@ def words(request):
 @pytest.mark.parametrize("skip", [True, False])
 def test_what_has_been_sent_is_never_taken_back(words, skip):
     rng = random.Random(0)
-    phrases = [words.encode(text, framed=False) for text in ("é", "🙂", "你好", " the dog", "  ", "s.")]
+    phrases = [words.encode(text, add_special_tokens=False) for text in ("é", "🙂", "你好", " the dog", "  ", "s.")]
     phrases += [[token] for token in (*words.special_ids().values(), *range(258, 265))]
     for _ in range(250):
         tokens = [t for _ in range(12) for t in (rng.choice(phrases) if rng.random() < 0.85 else [rng.randrange(265)])]
@@ -53,14 +53,17 @@ def test_what_has_been_sent_is_never_taken_back(words, skip):
         generation = Generation(max_new_tokens=len(tokens), stop=stops, skip_special_tokens=skip)
         ending = StopChecker(request := GenerateRequest(prompt, generation, continues_text=True), (), words)
         length = next(n for n in range(1, len(tokens) + 1) if ending.finish_reason(tokens[:n]))
-        stream = TextStream(decoder := Decoder.of(request, words), stops)
+        stream = TextStream(decoder := Detokenizer.of(request, words), stops)
         sent = "".join(stream.add([token]) for token in tokens[: length - 1])
-        assert (ending.text(tokens[:length])[: stream.given], len(sent)) == (sent, stream.given), (prompt, tokens)
-        assert not any(stop in decoder.added(tokens[: length - 1]) for stop in stops), (prompt, tokens)
+        assert (ending.text(tokens[:length])[: stream.num_chars_sent], len(sent)) == (sent, stream.num_chars_sent), (
+            prompt,
+            tokens,
+        )
+        assert not any(stop in decoder.added_text(tokens[: length - 1]) for stop in stops), (prompt, tokens)
 
 
 def test_the_bytes_of_tokens_join_into_their_text(words):
-    vocabulary, tokens = Vocabulary(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", framed=False)
+    vocabulary, tokens = Vocabulary(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", add_special_tokens=False)
     joined = b"".join(vocabulary.utf8(token, first=not place) for place, token in enumerate(tokens))
     assert joined == words.decode(tokens).encode()
     assert "🦜é".encode() in joined
@@ -68,16 +71,21 @@ def test_the_bytes_of_tokens_join_into_their_text(words):
 
 def test_text_is_held_back_only_while_it_could_begin_a_stop_string():
     words = tokenizer.from_files(FILES["byte_level"]())
-    stream = TextStream(Decoder(words), ["END"])
-    assert [stream.add(words.encode(text, framed=False)) for text in ("a E", "N", "d", "!")] == ["a ", "", "ENd", "!"]
-    assert [stream.add([token]) for token in words.encode("🙂", framed=False)] == ["", "", "", "🙂"]
+    stream = TextStream(Detokenizer(words), ["END"])
+    assert [stream.add(words.encode(text, add_special_tokens=False)) for text in ("a E", "N", "d", "!")] == [
+        "a ",
+        "",
+        "ENd",
+        "!",
+    ]
+    assert [stream.add([token]) for token in words.encode("🙂", add_special_tokens=False)] == ["", "", "", "🙂"]
 
 
 def test_a_step_decodes_a_few_tokens_however_long_the_text(words, monkeypatch):
     lengths, decode = [], words.decode
     monkeypatch.setattr(words, "decode", lambda tokens, **how: lengths.append(len(tokens)) or decode(tokens, **how))
-    tokens = words.encode("你好 s. ", framed=False) * 300
-    assert TextStream(Decoder(words)).add(tokens).strip() == decode(tokens).strip()
+    tokens = words.encode("你好 s. ", add_special_tokens=False) * 300
+    assert TextStream(Detokenizer(words)).add(tokens).strip() == decode(tokens).strip()
     assert max(lengths) < 20
 
 
@@ -119,9 +127,9 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
         text = StopChecker(request, (), words).text(ids[cut:])
         assert before + text == whole
 
-        stream = TextStream(Decoder.of(request, words))
+        stream = TextStream(Detokenizer.of(request, words))
         pieces = [SequenceOutput(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
-        pieces.append(SequenceOutput(0, (ids[-1],), text[stream.given :], (), "length"))
+        pieces.append(SequenceOutput(0, (ids[-1],), text[stream.num_chars_sent :], (), "length"))
         for sent in (pieces, [SequenceOutput(0, tuple(ids[cut:]), text, (), "length")]):
             reply = CompletionReply(
                 CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Vocabulary(words)
@@ -131,10 +139,10 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
 
 def test_an_answer_keeps_its_first_space_after_text_but_not_in_a_chat():
     words = tokenizer.from_files(FILES["sentencepiece"]())
-    prompt, answer = tuple(words.encode("The")), words.encode("dog sleeps", framed=False)
+    prompt, answer = tuple(words.encode("The")), words.encode("dog sleeps", add_special_tokens=False)
     for continues, text in ((True, " dog sleeps"), (False, "dog sleeps")):
         assert (
             StopChecker(GenerateRequest(prompt, Generation(), continues_text=continues), (), words).text(answer) == text
         )
     stopping = GenerateRequest(prompt, Generation(stop=(" dog",)), continues_text=True)
-    assert StopChecker(stopping, (), words).finish_reason(words.encode("dog", framed=False)) == "stop"
+    assert StopChecker(stopping, (), words).finish_reason(words.encode("dog", add_special_tokens=False)) == "stop"

@@ -34,7 +34,7 @@ class Scripted:
 
     def submit(self, request, sink):
         self.prompt = self.words.decode(request.token_ids, skip_special=False)
-        tokens = (*self.words.encode(self.script, framed=False), tiny.EOS)
+        tokens = (*self.words.encode(self.script, add_special_tokens=False), tiny.EOS)
         for at in range(0, len(tokens) - self.step, self.step) if request.stream else ():
             sink(PartialOutput(tokens[at : at + self.step]))
         text = StopChecker(request, [tiny.EOS], self.words).text(tokens)

@@ -21,7 +21,7 @@ from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, EngineSpec, Limits
 from pipeline.spec.base import Array
-from pipeline.spec.forecast import PROBED_ROWS, Kernel, Overheads, Probed
+from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Overheads, Probed
 from pipeline.spec.model import Layout, ModelSpec, Rope
 from pipeline.text import MIB
 
@@ -39,7 +39,7 @@ _ENGINE = EngineSpec(_CHECKPOINT, "onnxruntime", Limits(_ROWS, _PAST, 2 * _PAST,
 (_SHARD,) = shards(_MODEL, Layout())
 
 
-def probe(asked: tuple[Sequence[Kernel | None], int, Path], _: object) -> list[Probed]:
+def probe(asked: tuple[Sequence[CpuKernel | None], int, Path], _: object) -> list[Probed]:
     """Each kernel's times, and for None the overheads."""
     wanted, threads, folder = asked
     checkpoint.write_checkpoint(folder, _CHECKPOINT, RandomWeights(_MODEL).read, lambda *_: None)
@@ -80,7 +80,7 @@ def _overheads(executor: CpuExecutor, threads: int) -> Probed:
     return Probed(tuple(Overheads(one / layers, token, cached, pair)), busy, time.time())
 
 
-def _kernel(kernel: Kernel, folder: Path, threads: int) -> Probed:
+def _kernel(kernel: CpuKernel, folder: Path, threads: int) -> Probed:
     many = _STREAMED * 8 // (kernel.bits * _WIDTH**2)
     sessions = {count: _products(kernel, count, folder) for count in (many, _FEW_MATRICES)}
     counts = [many if rows <= _FEW_ROWS else _FEW_MATRICES for rows in PROBED_ROWS]
@@ -90,7 +90,7 @@ def _kernel(kernel: Kernel, folder: Path, threads: int) -> Probed:
     return Probed(tuple(each / (n * _WIDTH**2) for each, n in zip(times, counts, strict=True)), busy, time.time())
 
 
-def _products(kernel: Kernel, count: int, folder: Path) -> ort.InferenceSession:
+def _products(kernel: CpuKernel, count: int, folder: Path) -> ort.InferenceSession:
     """So many products of one input, each with weights of its own."""
     name = folder / f"{kernel.bits}-{kernel.zero_points}-{count}"
     with name.with_suffix(".bin").open("wb") as file:
@@ -108,7 +108,7 @@ def _products(kernel: Kernel, count: int, folder: Path) -> ort.InferenceSession:
     return ort.InferenceSession(name, options, providers=["CPUExecutionProvider"])
 
 
-def _matrices(kernel: Kernel) -> Iterator[Array | QuantizedMatrix]:
+def _matrices(kernel: CpuKernel) -> Iterator[Array | QuantizedMatrix]:
     """No two are alike, or ONNX Runtime would hold only one."""
     random, groups = np.random.default_rng(0), (_WIDTH, _WIDTH // (kernel.group_size or _WIDTH))
     floats = random.random((_WIDTH, _WIDTH), np.float32)

@@ -18,8 +18,9 @@ import numpy as np
 
 from pipeline.backends.base import BuildContext
 from pipeline.backends.torch.formats import quantize_weight
-from pipeline.models.checkpoint import is_product, rank_file
-from pipeline.models.packed.stored import TENSORS_A_PIECE, as_tensors
+from pipeline.models.checkpoint import rank_file
+from pipeline.models.checkpoint_layout import is_product
+from pipeline.models.packed.stored import MAX_TENSORS_PER_PIECE, pieces_as_tensors
 from pipeline.models.sharding import shards
 from pipeline.models.tensors import StoredTensor, read_safetensors, safetensors_writer
 from pipeline.quant import rows_by_bits
@@ -107,10 +108,10 @@ def _work(jobs: list[_Job], connection: Connection) -> None:
 def _write(job: _Job) -> None:
     # A matrix has at most two widths, and a piece of either is at least half full, but for its last.
     most_pieces = sum(2 * math.prod(tensor.shape) // _PIECE + 2 for tensor in job.tensors.values())
-    with safetensors_writer(job.path, TENSORS_A_PIECE * most_pieces) as write:
+    with safetensors_writer(job.path, MAX_TENSORS_PER_PIECE * most_pieces) as write:
         for name, tensor in job.tensors.items():
             if is_product(name, tensor.shape):
-                for stored in as_tensors(name, _quantized_pieces(job, name)):
+                for stored in pieces_as_tensors(name, _quantized_pieces(job, name)):
                     write(*stored)
             else:
                 write(name, tensor.read())

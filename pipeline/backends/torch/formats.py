@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.models.checkpoint import Recipe, is_product, rank_tensors
+from pipeline.models.checkpoint_layout import TensorRecipe, is_product, rank_tensors
 from pipeline.models.packed import is_packed
 from pipeline.models.packed.sizes import packed_rows
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
@@ -151,7 +151,7 @@ def _matrices(engine: EngineSpec, shard: Shard) -> Iterator[tuple[int, int, int,
             yield len(matrices), recipe.experts, rows, held
 
 
-def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: Recipe) -> Iterator[tuple[int, WeightFormat]]:
+def _parts(engine: EngineSpec, shard: Shard, name: str, recipe: TensorRecipe) -> Iterator[tuple[int, WeightFormat]]:
     """Yields the number of rows that a matrix has in each format."""
     rows, inputs = math.prod(recipe.shape[:-1]), recipe.shape[-1]
     if how := engine.quantization:

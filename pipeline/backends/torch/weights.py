@@ -15,8 +15,8 @@ from pipeline.backends.torch.builder import rank_folder
 from pipeline.backends.torch.experts import MoeLayer
 from pipeline.backends.torch.formats import LEVELS_PER_WORD, WeightFormat, choose_format
 from pipeline.backends.torch.linear import DeviceWeight, Linear, has_kernels, token_bucket
-from pipeline.models.checkpoint import is_product, rank_tensors
-from pipeline.models.packed.stored import pieces_of
+from pipeline.models.checkpoint_layout import is_product, rank_tensors
+from pipeline.models.packed.stored import read_pieces
 from pipeline.models.tensors import StoredTensor, numpy_dtype, raw_bytes, read_safetensors
 from pipeline.quant.packed import FP4_LEVELS, Matrix, PackedMatrix
 from pipeline.spec.artifacts import EngineSpec
@@ -134,7 +134,7 @@ class _Loader:
         return upload([self.read(f"{name}.bias").reshape(-1) for name in names], self.device)
 
     def weights(self, names: Sequence[str]) -> list[DeviceWeight]:
-        pieces = (piece for name in names for piece in pieces_of(f"{name}.weight", self.stored, self.read))
+        pieces = (piece for name in names for piece in read_pieces(f"{name}.weight", self.stored, self.read))
         return upload_matrix(self.engine, pieces, self.device)
 
 

@@ -74,7 +74,7 @@ def generate_arguments(
     # Stop strings as tokens only save time, since the text is searched too. With a filter, a stop string counts only
     # outside reasoning and tool calls, which TensorRT-LLM cannot tell.
     if tokenizer and not rules.new_filter:
-        spellings = {stop: tokenizer.encode(stop, framed=False) for stop in generation.stop}
+        spellings = {stop: tokenizer.encode(stop, add_special_tokens=False) for stop in generation.stop}
         stop_words += [ids for stop, ids in spellings.items() if stop in tokenizer.decode(ids)]
     arguments = {
         "max_new_tokens": generation.max_new_tokens,

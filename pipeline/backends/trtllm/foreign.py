@@ -15,7 +15,7 @@ from pipeline.backends.trtllm.options import TrtllmOptions, weight_bits
 from pipeline.backends.trtllm.toolchain import BUILDER, is_too_old
 from pipeline.config import Config
 from pipeline.errors import Refused
-from pipeline.models.resolve import Model, resolve_model, tokenizer_alone
+from pipeline.models.resolve import Model, resolve_model, with_stated_tokenizer
 from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, CheckpointSpec, EngineSpec, Quantization, Source
 from pipeline.spec.base import Dtype
@@ -182,7 +182,7 @@ def _model(config: Config, path: Path, shape: ModelSpec, findings: Findings) -> 
     if not config.stated("model.source"):
         bare = Model(Source(str(path)), shape, UNAVAILABLE_WEIGHTS)
         if settings.tokenizer:
-            return tokenizer_alone(settings, bare, findings)
+            return with_stated_tokenizer(settings, bare, findings)
         findings.add_obstacles(
             "run", "A TensorRT-LLM engine has no tokenizer. Give the model that it was built from as model.source."
         )

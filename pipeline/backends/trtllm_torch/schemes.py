@@ -15,7 +15,7 @@ from pipeline.errors import Problem
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.models.packed.config import declared
+from pipeline.models.packed.config import declared_quantization
 from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
 
 _AMPERE, _ADA, _HOPPER, _SM100, _SM120 = (80, 86, 87), (89,), (90,), (100, 103), (120, 121)
@@ -127,7 +127,7 @@ def _expert_shape(config: Fields) -> tuple[int, int]:
 
 
 def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
-    scheme = declared(*_published_config(engine, settings))
+    scheme = declared_quantization(*_published_config(engine, settings))
     return scheme.fields.size("group_size", 128) if scheme else 128
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.models.published import locate
+from pipeline.models.published import open_source
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Dtype, Frozen
@@ -76,7 +76,7 @@ def reference_outputs(
     engine, spec, parity = plan.engine, plan.engine.checkpoint, plan.evaluation.parity
     assert parity, "planning finds out whether the reference can run only for that check"
     dtype = parity.reference_dtype
-    folder, adapter = locate(plan.source, spec)
+    folder, adapter = open_source(plan.source, spec)
     shared = {
         "weights": spec.weights,
         "adapter": spec.adapter,

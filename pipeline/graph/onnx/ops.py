@@ -14,7 +14,7 @@ from pipeline.graph.decoder import Decoder
 from pipeline.graph.onnx.builder import OnnxGraph
 from pipeline.graph.onnx.dialect import Dialect
 from pipeline.graph.ops import Ops
-from pipeline.models.packed.stored import pieces_of
+from pipeline.models.packed.stored import read_pieces
 from pipeline.models.tensors import StoredTensor
 from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import EngineSpec
@@ -171,7 +171,7 @@ class OnnxOps(Ops[str]):
             self._take(f"{name}.bias")
 
     def _matrices(self, modules: list[str]) -> list[Matrix]:
-        return [piece for module in modules for piece in pieces_of(f"{module}.weight", self.unused, self._take)]
+        return [piece for module in modules for piece in read_pieces(f"{module}.weight", self.unused, self._take)]
 
     def _vector(self, name: str) -> str:
         return self._graph.weight(name, self._take(name).astype(np.float32))

@@ -39,7 +39,7 @@ _Section = dict[str, Any]
 _Chosen = Callable[[str], bool]  # whether the module of this name is quantized
 
 
-class Declared(NamedTuple):
+class DeclaredQuantization(NamedTuple):
     method: str
     fields: Fields
 
@@ -71,7 +71,7 @@ class Declared(NamedTuple):
         )
 
 
-def declared(config: Fields, folder: Folder | None) -> Declared | None:
+def declared_quantization(config: Fields, folder: Folder | None) -> DeclaredQuantization | None:
     """Returns the folder's quantization config, or None if it has none."""
     for name in _OTHER_KEYS:
         if config.get(name, Any, None) is not None:
@@ -81,14 +81,14 @@ def declared(config: Fields, folder: Folder | None) -> Declared | None:
         whole = Fields(folder.json(MODELOPT_CONFIG), f"{MODELOPT_CONFIG} of {folder.name}")
         fields = Fields(whole.get("quantization", _Section), whole.where)
         is_quantized = fields.get("quant_algo", str, None) or fields.get("kv_cache_quant_algo", str, None)
-        return Declared("modelopt", fields) if is_quantized else None
+        return DeclaredQuantization("modelopt", fields) if is_quantized else None
     if inline:
         fields = Fields(_with_side_format(inline, folder), f"quantization_config in {config.where}")
-        return Declared(fields.get("quant_method", str, "unnamed").lower(), fields)
+        return DeclaredQuantization(fields.get("quant_method", str, "unnamed").lower(), fields)
     for file, method in _SIDE_FILES.items():
         if folder and file in folder.files:
             fields = Fields(folder.json(file), f"{file} of {folder.name}")
-            return Declared(fields.get("quant_method", str, method).lower(), fields)
+            return DeclaredQuantization(fields.get("quant_method", str, method).lower(), fields)
     return None
 
 
@@ -106,7 +106,7 @@ def _with_side_format(inline: _Section, folder: Folder | None) -> _Section:
     return inline | {"checkpoint_format": side} if side and not ours else inline
 
 
-def packing_of(scheme: Declared, model: ModelSpec) -> Packing:
+def packing_of(scheme: DeclaredQuantization, model: ModelSpec) -> Packing:
     """Refuses what the converter cannot unpack."""
     if scheme.method not in _METHODS:
         cause = f"{scheme.fields.where} declares {scheme.method}, and only {', '.join(_METHODS)} are unpacked"

@@ -1,6 +1,6 @@
 """The memory that a rank's matrices take where the publisher's levels are kept."""
 
-from pipeline.models.checkpoint import Recipe
+from pipeline.models.checkpoint_layout import TensorRecipe
 from pipeline.models.packed import is_packed, typical_groups
 from pipeline.models.parts import mlp_width
 from pipeline.spec.artifacts import Packing
@@ -8,7 +8,7 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 
 
-def packed_rows(model: ModelSpec, packing: Packing, recipe: Recipe) -> tuple[int, Array]:
+def packed_rows(model: ModelSpec, packing: Packing, recipe: TensorRecipe) -> tuple[int, Array]:
     """Returns how many of a matrix's rows are quantized, over all its experts, and the likely group of each input."""
     part, span = recipe.cuts[0]
     assert span, "every matrix is cut"

@@ -7,10 +7,10 @@ from pipeline.quant import pack_nibbles, unpack_nibbles
 from pipeline.quant.packed import Matrix, PackedMatrix
 from pipeline.spec.base import Array
 
-TENSORS_A_PIECE = 4
+MAX_TENSORS_PER_PIECE = 4
 
 
-def as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array]]:
+def pieces_as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array]]:
     """The pieces of one matrix stay apart, since each may group its inputs its own way or be left as floats."""
     for index, piece in enumerate(pieces):
         if not isinstance(piece, PackedMatrix):
@@ -24,8 +24,8 @@ def as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array
             yield f"{name}.{index}.{field}", getattr(piece, field)
 
 
-def pieces_of(name: str, names: Container[str], take: Callable[[str], Array]) -> Iterator[Matrix]:
-    """What `as_tensors` wrote, or else the plain tensor."""
+def read_pieces(name: str, names: Container[str], take: Callable[[str], Array]) -> Iterator[Matrix]:
+    """What `pieces_as_tensors` wrote, or else the plain tensor."""
     if name in names:
         yield take(name)
         return

@@ -30,14 +30,14 @@ class Tokenizer(ABC):
         self.config: dict[str, Any] = json.loads(files[CONFIG])
 
     @abstractmethod
-    def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        """`framed` adds the tokens that the model expects around a text, such as BOS."""
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` adds the tokens that the model expects around a text, such as BOS."""
 
     def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
         """The text that `encode_chat` encodes, or for a built-in format most of it."""
         return "\n".join(message.content for message in chat)
 
-    def reads(self, name: str, args: TemplateArgs) -> bool:
+    def template_reads(self, name: str, args: TemplateArgs) -> bool:
         """Whether the chat template that `args` selects has a variable of this name."""
         return False
 

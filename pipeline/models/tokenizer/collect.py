@@ -38,7 +38,7 @@ def has_tokenizer(folder: Folder) -> bool:
     return any(name in folder.files for name in (*_VOCABULARIES, _TEKKEN))
 
 
-def collect(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
+def collect_tokenizer_files(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
     config = _read_config(folder)
     ranked = model.variant == "glm4" and "tokenizer.model" in folder.files
     if model.family in ("baichuan", "chatglm") and "tokenizer.model" in folder.files and not ranked:

@@ -74,8 +74,8 @@ class Baichuan(_SentencePiece):
         self._role_ids = {role: self.config[f"{role}_token_id"] for role in ("user", "assistant")}
         self.has_chat = None not in self._role_ids.values()
 
-    def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        return self._framed(self._pieces(text)) if framed else self._pieces(text)
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._framed(self._pieces(text)) if add_special_tokens else self._pieces(text)
 
     def _framed(self, ids: list[int]) -> list[int]:
         before = [self._model.bos_id()] if self.config["add_bos_token"] else []
@@ -117,8 +117,8 @@ class ChatGLM2(_SentencePiece):
     appended: tuple[str, ...] = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
     roles: tuple[str, ...] = ("user", "assistant")
 
-    def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        return ([self._special["[gMASK]"], self._special["sop"]] if framed else []) + self._pieces(text)
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return ([self._special["[gMASK]"], self._special["sop"]] if add_special_tokens else []) + self._pieces(text)
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
         chat = self._in_own_roles(chat)

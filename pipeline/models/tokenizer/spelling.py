@@ -12,12 +12,12 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 _SAMPLE = '{"a b": [1.5, "quixotically so"]}'
 
 
-class Spelling:
+class TokenBytes:
     """Of byte-level BPE and SentencePiece vocabularies."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._sample = tokenizer.encode(_SAMPLE, framed=False)
+        self._sample = tokenizer.encode(_SAMPLE, add_special_tokens=False)
         self._byte_level = any("Ġ" in tokenizer.token(token) for token in self._sample)
 
     @property

@@ -28,22 +28,22 @@ class StandardTokenizer(Tokenizer):
         self.templates = {name: ChatTemplate(source) for name, source in sources.items()}
         self.has_chat = DEFAULT in self.templates
 
-    def encode(self, text: str, *, framed: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch methods release the interpreter's lock, without which a long text stops a whole server.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
         return self._controls.unescape(self._escaped_text(chat, args))
 
-    def reads(self, name: str, args: TemplateArgs) -> bool:
+    def template_reads(self, name: str, args: TemplateArgs) -> bool:
         return bool(self.templates) and name in choose(self.templates, args).variables
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
         text = self._escaped_text(chat, args)
         if self._controls.escaped_in(text):
             return self._escaped_encoder.encode(text)
-        return self.encode(text, framed=False)  # the template writes its own BOS
+        return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
 
     def _escaped_text(self, chat: Chat, args: TemplateArgs) -> str:
         """Returns the rendered chat, with a placeholder for each control token that a message spells."""

@@ -76,7 +76,7 @@ class Tekken(StandardTokenizer):
                 parts.pop()  # the token that closes the last message
         ids: list[int] = []
         for index, part in enumerate(parts):
-            ids += [self._special[part]] if index % 2 else self.encode(part, framed=False)
+            ids += [self._special[part]] if index % 2 else self.encode(part, add_special_tokens=False)
         return ids
 
     def _parts(self, chat: Chat, args: TemplateArgs) -> Iterator[str]:

@@ -128,7 +128,7 @@ class Assistant:
             return False
         # A model that reasons has a single token for the marker.
         marker = MARKER.findall(reasoning.opening)[0]
-        return marker in self._special_ids or len(self._tokenizer.encode(marker, framed=False)) == 1
+        return marker in self._special_ids or len(self._tokenizer.encode(marker, add_special_tokens=False)) == 1
 
 
 def _feature_needing_grammar(offer: ToolOffer) -> str | None:

@@ -41,10 +41,10 @@ class LargeBodies:
 
         return await asyncio.get_running_loop().run_in_executor(self._turns, uncollected)
 
-    def tokenized(self, text: str, framed: bool) -> msgspec.Raw:
+    def tokenized(self, text: str, add_special_tokens: bool) -> msgspec.Raw:
         """In a process of its own: it takes 400 times the text's size, and freeing that would stop this one."""
         with SubprocessCall(
-            f"{__name__}:_tokenize", (self._files, text, framed), "The tokenizer", self._log, {}
+            f"{__name__}:_tokenize", (self._files, text, add_special_tokens), "The tokenizer", self._log, {}
         ) as call:
             return msgspec.Raw(call.recv())
 
@@ -52,13 +52,13 @@ class LargeBodies:
         self._turns.shutdown(wait=False, cancel_futures=True)
 
 
-def tokenized(words: tokenizer.Tokenizer, text: str, framed: bool) -> dict[str, object]:
+def tokenized(words: tokenizer.Tokenizer, text: str, add_special_tokens: bool) -> dict[str, object]:
     """The body that /tokenize answers with."""
-    tokens = words.encode(text, framed=framed)
+    tokens = words.encode(text, add_special_tokens=add_special_tokens)
     return {"tokens": tokens, "count": len(tokens)}
 
 
 def _tokenize(asked: tuple[Mapping[str, bytes], str, bool], _: object) -> bytes:
     os.nice(19)  # the ranks come first
-    files, text, framed = asked
-    return msgspec.json.encode(tokenized(tokenizer.from_files(files), text, framed))
+    files, text, add_special_tokens = asked
+    return msgspec.json.encode(tokenized(tokenizer.from_files(files), text, add_special_tokens))

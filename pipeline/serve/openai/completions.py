@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from msgspec.structs import replace
 
-from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.requests.encoder import PromptContent
 from pipeline.serve.async_engine import AsyncEngine, SequenceOutput
 from pipeline.serve.openai.choices import Alternatives, ChoicesBody, ChoicesReply
@@ -86,7 +86,7 @@ class CompletionReply(ChoicesReply):
             return said
         if first:
             counted = replace(request, continues_text=False) if request.score_prompt else request
-            self._offsets[piece.number] = TextStream(Decoder.of(counted, self._vocabulary.tokenizer))
+            self._offsets[piece.number] = TextStream(Detokenizer.of(counted, self._vocabulary.tokenizer))
         return said | {"logprobs": self._logprobs(piece, request.token_ids if first and request.score_prompt else ())}
 
     def _echo(self, asked: Choice, piece: SequenceOutput) -> str:
@@ -99,14 +99,14 @@ class CompletionReply(ChoicesReply):
         del self._unechoed[piece.number]
         if isinstance(asked.echoed, str):
             return asked.echoed
-        return Decoder.of(asked.request, self._vocabulary.tokenizer).parted(asked.request.token_ids, tokens)[0]
+        return Detokenizer.of(asked.request, self._vocabulary.tokenizer).split_texts(asked.request.token_ids, tokens)[0]
 
     def _logprobs(self, piece: SequenceOutput, prompt: Sequence[int]) -> Json:
         tokens = [*prompt, *piece.token_ids]
         likelihoods: list[Likelihood | None] = [*([None] if prompt else []), *piece.likelihoods]
         text, offsets = self._offsets[piece.number], []
         for token in tokens:
-            offsets.append(text.given)
+            offsets.append(text.num_chars_sent)
             text.add([token])
         return {
             "tokens": list(map(self._vocabulary.name, tokens)),

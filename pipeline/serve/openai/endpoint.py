@@ -210,11 +210,11 @@ class Endpoint:
 
     async def _tokenize(self, request: Request) -> Response:
         def answer(body: TokenizeBody) -> Response:
-            text, framed = body.prompt, body.add_special_tokens
+            text, add_special_tokens = body.prompt, body.add_special_tokens
             if len(text.encode()) < LARGE_BYTES:
-                return json_response(tokenized(self._tokenizer, text, framed))
+                return json_response(tokenized(self._tokenizer, text, add_special_tokens))
             try:
-                return json_response(self._large.tokenized(text, framed))
+                return json_response(self._large.tokenized(text, add_special_tokens))
             except Failed:
                 raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
 

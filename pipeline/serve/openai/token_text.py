@@ -3,14 +3,14 @@
 from functools import cache
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._spelling = tokenizer, Spelling(tokenizer)
+        self.tokenizer, self._spelling = tokenizer, TokenBytes(tokenizer)
         # Decoded after another, since a first token loses its leading space.
-        self._anchor = tokenizer.encode("a", framed=False)
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._text = cache(self._decoded)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from pipeline.backends.trtllm_torch import architectures
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from tests import tiny
 from tests.backends.facts import problem_naming
 from tests.evaluation.test_tasks import KINDS, write_tasks
@@ -132,7 +132,7 @@ def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, 
     plan = pipeline.plan([*words, BACKEND])
     assert any(field in note for note in plan.notes)
     assert any("rough" in note for note in plan.notes)
-    assert parameters(plan.engine.model) == pytest.approx(family(name).model.num_parameters(), rel=0.05)
+    assert model_sizes(plan.engine.model).total_weights == pytest.approx(family(name).model.num_parameters(), rel=0.05)
 
 
 @pytest.mark.parametrize(

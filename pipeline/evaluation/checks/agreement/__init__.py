@@ -15,7 +15,7 @@ from pipeline.evaluation.checks.agreement import logits
 from pipeline.evaluation.checks.agreement.memory import place_reference
 from pipeline.evaluation.metrics import Metric
 from pipeline.evaluation.reference import ReferenceQuery, describe_placement
-from pipeline.models.published import locate
+from pipeline.models.published import open_source
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
@@ -188,7 +188,7 @@ def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
         raise Refused(f"The reference needs {' and '.join(missing)}: `pip install {names}` (the reference extra).")
     if config.settings.engine:
         try:
-            locate(model.source, engine.checkpoint)
+            open_source(model.source, engine.checkpoint)
         except Refused:
             raise Refused(
                 f"The engine's weights are no longer at {model.source.name}. Give them as model.source."

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from pipeline.errors import Refused
 from pipeline.evaluation.reference import HIDDEN_STATE_BYTES
-from pipeline.models.parts import expert_count, parameters, part_shapes
+from pipeline.models.parts import expert_count, part_shapes
 from pipeline.models.resolve import Model
+from pipeline.models.sizes import model_sizes
 from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.system.gpus import survey_gpus
@@ -42,7 +43,7 @@ def place_reference(
     spec = replace(model.spec, tied_head=False) if untied else model.spec
     working = _TORCH + _activation_bytes(spec, tokens, window)
     choices = [
-        ReferencePlacement("float32", working + int(1.1 * 4 * parameters(spec)), by_layer=False),
+        ReferencePlacement("float32", working + int(1.1 * 4 * model_sizes(spec).total_weights), by_layer=False),
         ReferencePlacement("float32", working + _layer_bytes(spec, 4), by_layer=True),
     ]
     if model.published_dtype in ("float16", "bfloat16"):
@@ -79,7 +80,7 @@ def _gpu_bytes(model: ModelSpec, choice: ReferencePlacement, tokens: int, window
         # An adapter may need a second layer loaded.
         weights = itemsize * (outside_layers + 2 * layer) + HIDDEN_STATE_BYTES
     else:
-        weights = itemsize * parameters(model)
+        weights = itemsize * model_sizes(model).total_weights
     scores = 4 * _SCORE_COPIES * model.num_heads * max(tokens, window) ** 2
     return _CUDA + int(1.1 * (weights + scores + _activation_bytes(model, tokens, window)))
 

@@ -87,13 +87,13 @@ class TokenizedText:
 
 def encode_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """The ids of the whole text, after BOS if the tokenizer adds one, in memory that does not grow with it."""
-    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", framed=False)
-    yield framed[: framed.index(bare[0])] if bare else []
+    add_special_tokens, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    yield add_special_tokens[: add_special_tokens.index(bare[0])] if bare else []
     start, context = 0, 0
     while start < len(text):
         stop, next_context = _next_cut(text, start + _PIECE, tokenizer)
         # Read after some of what precedes it, since many tokenizers treat the start of a text specially.
-        yield tokenizer.encode(text[max(0, start - _CONTEXT) : stop], framed=False)[context:]
+        yield tokenizer.encode(text[max(0, start - _CONTEXT) : stop], add_special_tokens=False)[context:]
         start, context = stop, next_context
 
 
@@ -102,7 +102,7 @@ def _next_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int]
     for cut in range(earliest, len(text)):
         if len(set(text[cut - 2 : cut + 2])) == 1 or text[cut - 1 : cut + 1].isdigit():
             continue  # how a run of digits, or of one character, is split depends on where it began
-        before = tokenizer.encode(text[cut - _CONTEXT : cut], framed=False)
-        if tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], framed=False)[: len(before)] == before:
+        before = tokenizer.encode(text[cut - _CONTEXT : cut], add_special_tokens=False)
+        if tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], add_special_tokens=False)[: len(before)] == before:
             return cut, len(before)
     return len(text), 0

@@ -176,7 +176,7 @@ class ResponseReply(Reply):
     def _usage(self) -> Json:
         usage, thoughts = self.usage, "".join(item.text for item in self._items if item.type == "reasoning")
         # Counted from the text, since one token may hold the end of the reasoning and the start of the answer.
-        reasoning = min(len(self._tokenizer.encode(thoughts, framed=False)), usage.output_tokens)
+        reasoning = min(len(self._tokenizer.encode(thoughts, add_special_tokens=False)), usage.output_tokens)
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
