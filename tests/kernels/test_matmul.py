@@ -78,7 +78,7 @@ def test_long_rows_are_shared_among_programs_and_summed_the_same_way_each_time(d
 
 
 def test_rows_of_several_formats_lie_side_by_side(device, half, monkeypatch):
-    monkeypatch.setattr(linear, "MOST_DEQUANTIZED", 128 * 256)
+    monkeypatch.setattr(linear, "MAX_DEQUANTIZED_WEIGHTS", 128 * 256)
     parts = [random_weight(name, rows, 96, half, device) for name, rows in (("int4", 150), ("int8", 21), ("float", 8))]
     weights, exact = zip(*parts, strict=True)
     bias = torch.randn(179, device=device).to(half)

@@ -39,7 +39,7 @@ class WeightFormat(NamedTuple):
     def groups(self) -> int:
         return -(-self.columns // self.group_size)
 
-    def bytes_of(self, rows: int, itemsize: int) -> int:
+    def size_bytes(self, rows: int, itemsize: int) -> int:
         """Returns the memory that so many rows take, where a float has `itemsize` bytes."""
         if self.kind == "float":
             return _allocated(rows * self.columns * itemsize)
@@ -102,7 +102,7 @@ def quantizes_activations(engine: EngineSpec) -> bool:
 def weight_bytes(engine: EngineSpec, shard: Shard) -> int:
     """Returns the memory that a rank's weights take on its device."""
     itemsize = FLOAT_BYTES[engine.checkpoint.dtype]
-    total = sum(count * held.bytes_of(rows, itemsize) for count, _, rows, held in _matrices(engine, shard))
+    total = sum(count * held.size_bytes(rows, itemsize) for count, _, rows, held in _matrices(engine, shard))
     for name, recipe in rank_tensors(engine.model, shard).items():
         if not is_product(name, recipe.shape):
             total += _allocated(math.prod(recipe.shape) * (4 if ".router." in name else itemsize))

@@ -92,7 +92,7 @@ def weight_bytes(engine: EngineSpec, shard: Shard) -> int:
     for tensor, count in rank.tensor_counts.items():
         float_bytes = _FLOAT32_BYTES if tensor.kind == "router" else FLOAT_BYTES[engine.checkpoint.dtype]
         for rows, row_format in _rows_by_format(engine, tensor):
-            total += count * row_format.bytes_of(rows, float_bytes)
+            total += count * row_format.size_bytes(rows, float_bytes)
     return total
 
 
