@@ -29,6 +29,7 @@ class TorchBuilder(Builder):
     packed_layout = staticmethod(formats.packed_layout)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        """Writes each rank's weights into the engine's folder."""
         from pipeline.backends.torch.builder import build_engine
 
         build_engine(engine, context)
@@ -53,6 +54,7 @@ class TorchRunner(ExecutorRunner):
     quantizes_activations = staticmethod(formats.quantizes_activations)
 
     def open_executor(self, loading: LoadContext) -> PagedExecutor:
+        """Returns the executor for one rank, having set the variables that torch reads on import."""
         # OpenMP reads this when torch is imported. Its threads otherwise spin, and starve each other on busy cores.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Steps come in every size, which would otherwise leave CUDA's allocator with many blocks that fit none.
@@ -83,15 +85,18 @@ class TorchBackend(Backend):
     setting_names = ("cuda_graphs",)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Returns the spec with the builder's versions, and no target GPU."""
         # Kernels are compiled when the engine is loaded, so it is tied to no GPU and no version of PyTorch.
         return replace(engine, target=None, versions=self.builder.versions)
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
+        """Returns a forecast of one rank's peak memory, on a GPU or in the host."""
         if device.is_gpu:
             return memory.gpu_forecast(engine, shard)
         return memory.cpu_forecast(engine, shard)
 
     def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
+        """Returns a problem if the GPU is too old, or else for each piece of software that is missing."""
         gpu = survey_gpus().first(devices)
         if gpu and gpu.sm < MIN_SM:
             return [Problem(f"{old_gpu_cause(gpu.target)}.", key="backend", value=self.name, limit=MIN_SM)]
@@ -104,6 +109,7 @@ class TorchBackend(Backend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
+        """Adds problems with the options and the GPU, and obstacles for software that this machine lacks."""
         settings = config.settings
         if settings.backend.options:
             findings.add(no_options_problem(self.name))

@@ -11,12 +11,13 @@ from pipeline.runtime.step import PagedStep
 from pipeline.spec.base import Array
 
 _TILE_FIELDS = 4  # first token, number of tokens, first position, start of the block table
-_LONGEST_DECODE = 8  # a sequence with so few new tokens, such as guesses, takes a decode tile for each
+_MAX_DECODE_TOKENS = 8  # a sequence with so few new tokens, such as draft tokens, takes a decode tile for each
+_NUM_TOKEN_SECTIONS = 5  # the fields of a batch that have at most one entry for each token
 _ALIGNMENT = 4  # int32 values. Triton would compile a kernel again for an address that is not a multiple of 16
 
 
 class BatchShape(NamedTuple):
-    """How many tokens and attention tiles a step is run with. Any beyond its own are padding."""
+    """The numbers of tokens and attention tiles that a step is run with, including padding."""
 
     tokens: int
     decode_tiles: int
@@ -24,6 +25,8 @@ class BatchShape(NamedTuple):
 
 
 class DeviceBatch(NamedTuple):
+    """A step's inputs, as views of the buffer on the device."""
+
     token_ids: Tensor
     rotary_rows: Tensor  # each token's position, or with longrope, its row of the rotary tables
     slots: Tensor  # where each token's keys and values go: block × BLOCK_SIZE + offset, or -1 for padding
@@ -31,11 +34,11 @@ class DeviceBatch(NamedTuple):
     returned_rows: Tensor
     decode_tiles: Tensor
     prefill_tiles: Tensor
-    block_tables: Tensor  # flat
+    block_tables: Tensor  # every sequence's, flattened
 
 
 class HostBatch(NamedTuple):
-    """A Batch before it is padded and copied."""
+    """The fields of a `DeviceBatch`, before they are padded and copied to the device."""
 
     token_ids: Array
     rotary_rows: Array
@@ -55,42 +58,53 @@ NO_TOKENS = HostBatch(*(np.zeros(0, np.int32) for _ in HostBatch._fields))
 
 
 class BatchBuilder:
+    """Turns each step into the tensors that the model reads."""
+
     def __init__(
         self, device: torch.device, max_tokens: int, max_table_entries: int, tile_tokens: int, rope_switch: int | None
     ) -> None:
-        """A prefill tile has at most `tile_tokens` tokens."""
-        self._tile_tokens, self._rope_switch = tile_tokens, rope_switch
-        most = sum(_section_sizes(BatchShape(max_tokens, max_tokens, max_tokens))) + max_table_entries
-        self._buffer = torch.zeros(most, dtype=torch.int32, device=device)
+        """Allocates the buffer for the largest step. A prefill tile has at most `tile_tokens` tokens."""
+        self._tile_tokens = tile_tokens
+        self._rope_switch = rope_switch
+        largest = BatchShape(max_tokens, max_tokens, max_tokens)
+        buffer_size = sum(_section_sizes(largest)) + max_table_entries
+        self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=device)
 
-    def most_prefill_tiles(self, tokens: int) -> int:
-        most_sequences = tokens // (_LONGEST_DECODE + 1)
-        return min(tokens, most_sequences + tokens // self._tile_tokens)
+    def max_prefill_tiles(self, num_tokens: int) -> int:
+        """Returns the most prefill tiles that a step of so many tokens can need."""
+        max_prefills = num_tokens // (_MAX_DECODE_TOKENS + 1)
+        return min(num_tokens, max_prefills + num_tokens // self._tile_tokens)
 
     def prepare(self, step: PagedStep) -> HostBatch:
+        """Returns the step's inputs on the host, with each token's cache slot and the attention tiles."""
         query_lens = np.diff(step.query_starts)
-        sequences = np.repeat(np.arange(len(query_lens)), query_lens)
-        tokens = np.arange(len(sequences))
-        places = tokens - step.query_starts[sequences]  # within the sequence's new tokens
-        positions = (step.seq_lens - query_lens)[sequences] + places
-        slots = step.block_tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+        # These have one entry for each token.
+        seq_indices = np.repeat(np.arange(len(query_lens)), query_lens)
+        token_indices = np.arange(len(seq_indices))
+        query_offsets = token_indices - step.query_starts[seq_indices]  # within the sequence's new tokens
+        positions = (step.seq_lens - query_lens)[seq_indices] + query_offsets
+        blocks = step.block_tables[seq_indices, positions // BLOCK_SIZE]
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
         rotary_rows = positions
         if self._rope_switch:
-            rotary_rows = positions + self._rope_switch * step.long_rope[sequences]
+            rotary_rows = positions + self._rope_switch * step.long_rope[seq_indices]
 
-        is_decode = (query_lens <= _LONGEST_DECODE)[sequences]
-        tile_lens = np.where(is_decode, 1, np.minimum(query_lens[sequences] - places, self._tile_tokens))
-        tiles = np.stack([tokens, tile_lens, positions, sequences * step.block_tables.shape[1]], axis=1)
-        decode_tiles = _longest_first(tiles[is_decode])
-        prefill_tiles = _longest_first(tiles[~is_decode & (places % self._tile_tokens == 0)])
+        # Describe the tile that each token would start, then keep those of the tokens that do start one.
+        is_decode = (query_lens <= _MAX_DECODE_TOKENS)[seq_indices]
+        prefill_lens = np.minimum(query_lens[seq_indices] - query_offsets, self._tile_tokens)
+        tile_lens = np.where(is_decode, 1, prefill_lens)
+        table_starts = seq_indices * step.block_tables.shape[1]
+        tiles = np.stack([token_indices, tile_lens, positions, table_starts], axis=1)
+        starts_prefill_tile = ~is_decode & (query_offsets % self._tile_tokens == 0)
         return HostBatch(
             step.token_ids,
             rotary_rows,
             slots,
             step.logit_indices,
             step.returned_rows,
-            decode_tiles,
-            prefill_tiles,
+            _longest_first(tiles[is_decode]),
+            _longest_first(tiles[starts_prefill_tile]),
             step.block_tables,
         )
 
@@ -120,9 +134,10 @@ class BatchBuilder:
 
 
 def _section_sizes(shape: BatchShape) -> list[int]:
-    """Returns the room for each of a Batch's fields but the last."""
-    tokens = shape.tokens + -shape.tokens % _ALIGNMENT
-    return [tokens] * 5 + [shape.decode_tiles * _TILE_FIELDS, shape.prefill_tiles * _TILE_FIELDS]
+    """Returns the length of each field's section of the buffer. The block tables, which come last, take the rest."""
+    aligned_tokens = shape.tokens + -shape.tokens % _ALIGNMENT
+    tile_sections = [shape.decode_tiles * _TILE_FIELDS, shape.prefill_tiles * _TILE_FIELDS]
+    return [aligned_tokens] * _NUM_TOKEN_SECTIONS + tile_sections
 
 
 def _longest_first(tiles: Array) -> Array:

@@ -24,7 +24,10 @@ _TIMEOUT = timedelta(days=7)
 
 
 class Collectives:
-    """Every rank must make one at the same point, and only one: a draft uses its target's."""
+    """This rank's communication with the others.
+
+    Every rank must create one at the same point, and only one: a draft model uses its target's.
+    """
 
     def __init__(self, loading: LoadContext, device: torch.device) -> None:
         self._world = loading.world
@@ -61,16 +64,16 @@ class Collectives:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Tells the supervisor that a stall in this block may be the fault of another rank of the stage.
+        """Marks this rank as waiting, so that the supervisor blames a stall in the block on another rank of the stage.
 
         NCCL's calls return at once, so a GPU's rank waits for the others wherever it waits for its stream.
         """
-        before = self._world.waiting
-        self._world.waiting = before or self._tp > 1
+        was_waiting = self._world.waiting
+        self._world.waiting = was_waiting or self._tp > 1
         try:
             yield
         finally:
-            self._world.waiting = before
+            self._world.waiting = was_waiting
 
 
 def gather_columns(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,16 +84,17 @@ def gather_columns(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def open_store(world: World, launch: Launch) -> dist.Store:
-    """Returns the store at which the ranks of this pipeline stage meet, having chosen the interface that they use."""
+    """Returns the rendezvous store of this pipeline stage. Also sets the network interface that its ranks use."""
     tp = world.layout.tp
     stage, tp_rank = divmod(world.rank, tp)
-    neighbours = [rank for rank in world.gather_on_host(world.rank) if rank // tp == stage]
-    if len(neighbours) == tp:
-        address, name = _LOOPBACK, _LOOPBACK
+    stage_ranks_on_host = [rank for rank in world.gather_on_host(world.rank) if rank // tp == stage]
+    if len(stage_ranks_on_host) == tp:
+        address = host_name = _LOOPBACK
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     else:  # NCCL chooses for itself, since it prefers a fast network to the one that the hosts' names lead to
-        address, name = address_towards(_other_machines(launch))
-    if interface := interface_with(address):
+        address, host_name = address_towards(_job_hosts(launch))
+    interface = interface_with(address)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
     if tp_rank > 0:
@@ -98,8 +102,8 @@ def open_store(world: World, launch: Launch) -> dist.Store:
     # TCPStore's own socket would listen on every interface. The kernel picks a free port, so replicas never clash.
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(name, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
-    world.stage_broadcast((name, port))
+    store = dist.TCPStore(host_name, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
+    world.stage_broadcast((host_name, port))
     return store
 
 
@@ -116,7 +120,7 @@ def join_stage(store: dist.Store, world: World, device: torch.device) -> None:
     )
 
 
-def _other_machines(launch: Launch) -> list[str]:
+def _job_hosts(launch: Launch) -> list[str]:
     """Returns the names of the job's hosts, after the driver's address where the user has stated it."""
     names = [host.name for host in launch.hosts]
     if launch.address and launch.address != "auto":

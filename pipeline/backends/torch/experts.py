@@ -12,10 +12,12 @@ from pipeline.spec.model import Experts
 
 @dataclass(frozen=True)
 class MoeLayer:
-    how: Experts
+    """The router and the experts of one layer, on the device."""
+
+    spec: Experts
     router: torch.Tensor  # float32, since a small error in a score would choose another expert
     router_bias: torch.Tensor | None
-    fc: DeviceWeight  # of every expert, one below the other. The second half of each is the one that is activated
+    fc: DeviceWeight  # every expert's, stacked by rows. The second half of each is the one that is activated
     fc_bias: torch.Tensor | None
     proj: DeviceWeight
     proj_bias: torch.Tensor | None
@@ -23,64 +25,82 @@ class MoeLayer:
 
     @property
     def signature(self) -> Hashable:
-        """Mixtures with the same one launch the same kernels."""
+        """Returns a key that is equal for layers that launch the same kernels."""
         return self.fc.signature, self.proj.signature
 
     @property
-    def width(self) -> int:
-        return len(self.fc.words) // (2 * self.how.count)
+    def intermediate_size(self) -> int:
+        """Returns the number of channels that this rank has of each expert."""
+        return len(self.fc.words) // (2 * self.spec.count)
 
-    def new_input(self, tokens: int) -> torch.Tensor:
-        return self.router.new_zeros(tokens, self.router.shape[1], dtype=self.dtype)
+    def new_input(self, num_tokens: int) -> torch.Tensor:
+        """Returns an input of zeros."""
+        return self.router.new_zeros(num_tokens, self.router.shape[1], dtype=self.dtype)
 
     def compile(self, bucket: int) -> None:
-        """Launches the kernels for so many tokens, without the router, which takes cuBLAS."""
-        self._through_chosen(self.new_input(1), self.router.new_zeros(1, self.how.count), bucket)
+        """Compiles the kernels for `bucket` tokens by launching them. It skips the router, which uses cuBLAS."""
+        self._fused_forward(self.new_input(1), self.router.new_zeros(1, self.spec.count), bucket)
 
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
-        """Returns the weighted sum of each token's experts. A `bucket` picks the kernels for more tokens."""
-        scores = torch.nn.functional.linear(x.float(), self.router, self.router_bias)
+        """Returns the weighted sum of each token's experts. A `bucket` selects the kernels for that many tokens."""
+        router_logits = torch.nn.functional.linear(x.float(), self.router, self.router_bias)
         if has_kernels(x):
-            return self._through_chosen(x, scores, bucket or token_bucket(len(x)))
-        return self._through_all(x, scores)
+            return self._fused_forward(x, router_logits, bucket or token_bucket(len(x)))
+        return self._dense_forward(x, router_logits)
 
-    def _through_chosen(self, x: torch.Tensor, scores: torch.Tensor, bucket: int) -> torch.Tensor:
+    def _fused_forward(self, x: torch.Tensor, router_logits: torch.Tensor, bucket: int) -> torch.Tensor:
+        """Returns the layer's output from our kernels, which run each token through only its chosen experts."""
         from pipeline.kernels.experts import combine_expert_outputs, route, swiglu
         from pipeline.kernels.matmul import Routing
 
-        how, (tokens, hidden) = self.how, x.shape
-        experts = x.new_empty(tokens, how.chosen, dtype=torch.int32)
-        shares = scores.new_empty(tokens, how.chosen)
-        routing = Routing(experts.new_empty(how.count, tokens), experts.new_empty(how.count))
-        route(scores, how, experts, shares, routing)
+        spec = self.spec
+        num_tokens, hidden_size = x.shape
+        topk_ids = x.new_empty(num_tokens, spec.chosen, dtype=torch.int32)
+        topk_weights = router_logits.new_empty(num_tokens, spec.chosen)
+        routing = Routing(topk_ids.new_empty(spec.count, num_tokens), topk_ids.new_empty(spec.count))
+        route(router_logits, spec, topk_ids, topk_weights, routing)
 
         # A tile has room for an expert that is twice as popular as the average.
-        each = token_bucket(math.ceil(2 * bucket * how.chosen / how.count))
-        both = x.new_empty(tokens * how.chosen, 2 * self.width)
-        fused_matmul(self.fc.gather(x), self.fc, self.fc_bias, both, each, routing)
-        activated = x.new_empty(len(both), self.width)
-        swiglu(both, how, activated)
-        outputs = x.new_empty(len(both), hidden)
-        fused_matmul(self.proj.gather(activated), self.proj, self.proj_bias, outputs, each, routing)
-        out = x.new_empty(tokens, hidden)
-        combine_expert_outputs(outputs, shares, out)
+        expert_bucket = token_bucket(math.ceil(2 * bucket * spec.chosen / spec.count))
+        num_rows = num_tokens * spec.chosen
+        fc_out = x.new_empty(num_rows, 2 * self.intermediate_size)
+        fused_matmul(self.fc.gather(x), self.fc, self.fc_bias, fc_out, expert_bucket, routing)
+        activated = x.new_empty(num_rows, self.intermediate_size)
+        swiglu(fc_out, spec, activated)
+        proj_out = x.new_empty(num_rows, hidden_size)
+        fused_matmul(self.proj.gather(activated), self.proj, self.proj_bias, proj_out, expert_bucket, routing)
+        out = x.new_empty(num_tokens, hidden_size)
+        combine_expert_outputs(proj_out, topk_weights, out)
         return out
 
-    def _through_all(self, x: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Plain operators cannot pick an expert's tokens without waiting for the device, so each takes them all."""
-        how, (tokens, hidden) = self.how, x.shape
-        best, experts = scores.softmax(1).topk(how.chosen)
-        if how.normalised:
-            best /= best.sum(1, keepdim=True)
-        shares = torch.zeros_like(scores).scatter_(1, experts, best)
-        inputs, both, output = self.fc.gather(x), x.new_empty(tokens, 2 * self.width), x.new_empty(tokens, hidden)
-        total = scores.new_zeros(tokens, hidden)
-        for expert, share in enumerate(shares.split(1, dim=1)):
-            plain_matmul(inputs, self.fc, self.fc_bias, both, expert * 2 * self.width)
-            gate, activated = both.float().chunk(2, dim=1)
-            if how.limit:
-                gate, activated = gate.clamp(-how.limit, how.limit), activated.clamp(max=how.limit)
-            activated = activated * torch.sigmoid(how.alpha * activated) * (gate + how.beta)
-            plain_matmul(self.proj.gather(activated.to(x.dtype)), self.proj, self.proj_bias, output, expert * hidden)
-            total += torch.where(share != 0, share * output, 0)  # an expert may overflow on a token that is not its own
+    def _dense_forward(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
+        """Returns the layer's output from plain operators, which run every token through every expert.
+
+        They cannot select an expert's tokens without waiting for the device.
+        """
+        num_tokens, hidden_size = x.shape
+        topk_weights, topk_ids = router_logits.softmax(1).topk(self.spec.chosen)
+        if self.spec.normalised:
+            topk_weights /= topk_weights.sum(1, keepdim=True)
+        routing_weights = torch.zeros_like(router_logits).scatter_(1, topk_ids, topk_weights)
+
+        fc_in = self.fc.gather(x)
+        fc_out = x.new_empty(num_tokens, 2 * self.intermediate_size)
+        proj_out = x.new_empty(num_tokens, hidden_size)
+        total = router_logits.new_zeros(num_tokens, hidden_size)
+        for expert, weight in enumerate(routing_weights.split(1, dim=1)):
+            plain_matmul(fc_in, self.fc, self.fc_bias, fc_out, expert * 2 * self.intermediate_size)
+            activated = _swiglu(fc_out.float(), self.spec).to(x.dtype)
+            plain_matmul(self.proj.gather(activated), self.proj, self.proj_bias, proj_out, expert * hidden_size)
+            # An expert may overflow on a token that did not choose it, and 0 × inf is NaN.
+            total += torch.where(weight != 0, weight * proj_out, 0)
         return total.to(x.dtype)
+
+
+def _swiglu(fc_out: torch.Tensor, spec: Experts) -> torch.Tensor:
+    """Returns the first half of the channels times the activation of the second, clamped as the model asks."""
+    gate, activated = fc_out.chunk(2, dim=1)
+    if spec.limit:
+        gate = gate.clamp(-spec.limit, spec.limit)
+        activated = activated.clamp(max=spec.limit)
+    return activated * torch.sigmoid(spec.alpha * activated) * (gate + spec.beta)

@@ -14,10 +14,13 @@ _MIXED_TOKENS = (32, 64, 96, *range(128, MAX_GRAPH_TOKENS + 1, 64))
 
 
 class CudaGraphs:
-    def __init__(self, max_decode_tokens: int, max_tokens: int, most_prefill_tiles: Callable[[int], int]) -> None:
-        self._decode_shapes = [BatchShape(n, n, 0) for n in _up_to(_DECODE_TOKENS, max_decode_tokens)]
+    """A graph for each padded batch shape: some that only decode, and some that mix prefill with decode."""
+
+    def __init__(self, max_decode_tokens: int, max_tokens: int, max_prefill_tiles: Callable[[int], int]) -> None:
+        self._decode_shapes = [BatchShape(size, size, 0) for size in _padded_sizes(_DECODE_TOKENS, max_decode_tokens)]
         self._mixed_shapes = [
-            BatchShape(n, min(n, max_decode_tokens), most_prefill_tiles(n)) for n in _up_to(_MIXED_TOKENS, max_tokens)
+            BatchShape(size, min(size, max_decode_tokens), max_prefill_tiles(size))
+            for size in _padded_sizes(_MIXED_TOKENS, max_tokens)
         ]
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
 
@@ -35,7 +38,7 @@ class CudaGraphs:
             self._graphs[shape] = graph
 
     def find(self, needed: BatchShape) -> tuple[BatchShape, torch.cuda.CUDAGraph | None]:
-        """Returns the smallest recorded shape with room for a step, and its graph. If none has, the step's own."""
+        """Returns the smallest captured shape that fits a step, with its graph, or else `needed` and None."""
         shapes = self._mixed_shapes if needed.prefill_tiles else self._decode_shapes
         for shape in shapes:
             if shape.tokens >= needed.tokens and shape.decode_tiles >= needed.decode_tiles and shape in self._graphs:
@@ -43,6 +46,7 @@ class CudaGraphs:
         return needed, None
 
 
-def _up_to(counts: tuple[int, ...], most: int) -> list[int]:
-    """Returns the counts that steps of at most `most` tokens need. None is above `most`."""
-    return [min(count, most) for count in counts[: bisect_left(counts, most) + 1]]
+def _padded_sizes(sizes: tuple[int, ...], max_tokens: int) -> list[int]:
+    """Returns the sizes that steps of at most `max_tokens` are padded to, with the last capped at `max_tokens`."""
+    num_needed = bisect_left(sizes, max_tokens) + 1
+    return [min(size, max_tokens) for size in sizes[:num_needed]]

@@ -1,4 +1,4 @@
-"""A projection, by whichever product suits its format, the device and the number of tokens."""
+"""A linear layer, computed by whichever matmul suits its format, the device and the number of tokens."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from pipeline.backends.torch.formats import (
     MAX_FUSED_TOKENS,
     SPLIT_K_FLOATS,
     WeightFormat,
+    WeightKind,
 )
 
 if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are imported where they are launched
     from pipeline.kernels.dequantize import KernelMatrix
     from pipeline.kernels.matmul import Routing
 
-_MOST_FLOAT_TOKENS = 32  # with more, cuBLAS is as fast as our kernel
-_MOST_UNROUNDED_TOKENS = 64  # with more, FP8 weights are faster with FP8 activations
-_FP8_SM = 89
+_MAX_FUSED_FLOAT_TOKENS = 32  # with more, cuBLAS is as fast as our kernel
+_MAX_FUSED_FP8_TOKENS = 64  # with more, FP8 weights are faster with FP8 activations
+_FP8_MIN_SM = 89
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -35,53 +36,63 @@ class DeviceWeight(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
+        """Returns a key that is equal for matrices that launch the same kernels."""
         return self.format, self.words.shape
 
-    @property
-    def levels(self) -> "KernelMatrix":
+    def as_kernel_matrix(self) -> "KernelMatrix":
+        """Returns the matrix in the form that the Triton kernels take."""
         from pipeline.kernels.dequantize import KernelMatrix
 
-        held = self.format
-        return KernelMatrix(self.words, self.scales, held.kind, LEVELS_PER_WORD[held.kind], held.group_size)
+        kind = self.format.kind
+        return KernelMatrix(self.words, self.scales, kind, LEVELS_PER_WORD[kind], self.format.group_size)
 
     def gather(self, x: torch.Tensor) -> torch.Tensor:
         """Returns x with its columns in the order of this matrix's."""
         return x.contiguous() if self.order is None else x.index_select(1, self.order)
 
-    def floats(self, start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
-        """Returns these rows' weights, to be multiplied with `like`."""
+    def dequantize_rows(self, start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
+        """Returns the rows from `start` to `stop` as floats, with the dtype and the columns of `like`."""
         if self.format.kind == "float":
             return self.words[start:stop]
         if has_kernels(like):
             from pipeline.kernels.dequantize import dequantize
 
             weights = like.new_empty(stop - start, self.format.columns)
-            dequantize(self.levels, start, weights)
+            dequantize(self.as_kernel_matrix(), start, weights)
         else:
-            weights = self._dequantized(slice(start, stop)).to(like.dtype)
+            weights = self._plain_dequantize(slice(start, stop)).to(like.dtype)
         return weights[:, : like.shape[1]]
 
-    def _dequantized(self, rows: slice) -> torch.Tensor:
-        held = self.format
+    def _plain_dequantize(self, rows: slice) -> torch.Tensor:
+        """Returns the rows in float32, with their padding, using no Triton kernel."""
         assert self.scales is not None, "only floats have no scales"
-        bits = 16 // LEVELS_PER_WORD[held.kind]
-        planes = [((self.words[rows] >> shift) & (2**bits - 1)).to(torch.uint8) for shift in range(0, 16, bits)]
-        levels = torch.cat(planes, dim=1)
-        if held.kind == "fp8":
-            values = levels.view(torch.float8_e4m3fn).float()
-        elif held.kind == "fp4":
-            values = _fp4_values(levels.device)[levels.int()]
-        else:
-            values = levels.float().sub_(2 ** (bits - 1))
-        if not held.group_size:
+        values = _decode_words(self.words[rows], self.format.kind)
+        group_size = self.format.group_size
+        if not group_size:
             return values.mul_(self.scales[rows, None])
-        whole_groups = torch.nn.functional.pad(values, (0, -held.columns % held.group_size))
+
+        padded = torch.nn.functional.pad(values, (0, -self.format.columns % group_size))
+        grouped = padded.unflatten(1, (-1, group_size))
         scales, zero_points = self.scales[:, rows].transpose(0, 1).split(1, dim=2)
-        return whole_groups.unflatten(1, (-1, held.group_size)).sub_(zero_points).mul_(scales).flatten(1)
+        return grouped.sub_(zero_points).mul_(scales).flatten(1)
+
+
+def _decode_words(words: torch.Tensor, kind: WeightKind) -> torch.Tensor:
+    """Returns the float32 value of each level in the 16-bit words, before scaling. Integers are centred on 0."""
+    bits = 16 // LEVELS_PER_WORD[kind]
+    mask = 2**bits - 1
+    planes = [((words >> shift) & mask).to(torch.uint8) for shift in range(0, 16, bits)]
+    levels = torch.cat(planes, dim=1)
+    if kind == "fp8":
+        return levels.view(torch.float8_e4m3fn).float()
+    if kind == "fp4":
+        return _fp4_values(levels.device)[levels.int()]
+    return levels.float().sub_(2 ** (bits - 1))
 
 
 @cache
 def _fp4_values(device: torch.device) -> torch.Tensor:
+    """Returns the value of each of the 16 FP4 codes."""
     return torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=device)
 
 
@@ -91,56 +102,65 @@ def has_kernels(x: torch.Tensor) -> bool:
 
 
 def token_bucket(tokens: int) -> int:
-    """Returns the next power of two. Kernels are chosen by it, so that there are few to compile."""
+    """Returns `tokens` rounded up to a power of two. Kernels are chosen by it, so that few are compiled."""
     return 1 << (tokens - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class Linear:
-    weights: list[DeviceWeight]  # one below the other
+    """A projection whose rows may be in several formats."""
+
+    weights: list[DeviceWeight]  # stacked by rows
     bias: torch.Tensor | None
-    inputs: int
+    in_features: int
     dtype: torch.dtype
 
     @property
     def signature(self) -> Hashable:
-        """Projections with the same one launch the same kernels."""
-        return tuple(weight.signature for weight in self.weights), self.bias is None, self.inputs
+        """Returns a key that is equal for layers that launch the same kernels."""
+        return tuple(weight.signature for weight in self.weights), self.bias is None, self.in_features
 
-    def new_input(self, tokens: int) -> torch.Tensor:
-        return self.weights[0].words.new_zeros(tokens, self.inputs, dtype=self.dtype)
+    def new_input(self, num_tokens: int) -> torch.Tensor:
+        """Returns an input of zeros."""
+        return self.weights[0].words.new_zeros(num_tokens, self.in_features, dtype=self.dtype)
 
     def compile(self, bucket: int) -> None:
-        """Launches the kernels for so many tokens, unless that takes cuBLAS."""
-        if bucket <= min(map(_most_fused_tokens, self.weights)):
+        """Compiles the kernels for `bucket` tokens by launching them, unless so many tokens would use cuBLAS."""
+        if bucket <= min(map(_max_fused_tokens, self.weights)):
             self(self.new_input(1), bucket)
 
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
-        """Returns x [tokens, in] times the weights, plus the bias. A `bucket` picks the kernels for more tokens."""
+        """Returns x [tokens, in] times the weights, plus the bias. A `bucket` selects that many tokens' kernels."""
         out = x.new_empty(len(x), sum(len(weight.words) for weight in self.weights))
         if not len(x):
             return out
+        bucket = bucket or token_bucket(len(x))
         start = 0
         for weight in self.weights:
             columns = slice(start, start + len(weight.words))
             bias = None if self.bias is None else self.bias[columns]
-            _multiply(weight.gather(x), weight, bias, out[:, columns], bucket or token_bucket(len(x)))
+            _dispatch_matmul(weight.gather(x), weight, bias, out[:, columns], bucket)
             start = columns.stop
         return out
 
 
-def _most_fused_tokens(weight: DeviceWeight) -> int:
-    """Returns the most tokens for which our kernel is the fastest product."""
+def _max_fused_tokens(weight: DeviceWeight) -> int:
+    """Returns the most tokens for which `fused_matmul` is the fastest matmul."""
     if weight.format.kind == "float":
-        return _MOST_FLOAT_TOKENS
-    return _MOST_UNROUNDED_TOKENS if _multiplies_in_fp8(weight) else MAX_FUSED_TOKENS
+        return _MAX_FUSED_FLOAT_TOKENS
+    if _supports_fp8_matmul(weight):
+        return _MAX_FUSED_FP8_TOKENS
+    return MAX_FUSED_TOKENS
 
 
-def _multiply(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int) -> None:
-    if has_kernels(x) and bucket <= _most_fused_tokens(weight):
+def _dispatch_matmul(
+    x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, bucket: int
+) -> None:
+    """Writes x times the weights, plus the bias, to `out`, using the fastest matmul for `bucket` tokens."""
+    if has_kernels(x) and bucket <= _max_fused_tokens(weight):
         fused_matmul(x, weight, bias, out, bucket)
-    elif has_kernels(x) and _multiplies_in_fp8(weight) and out.is_contiguous():
-        _fp8_product(x, weight, bias, out)
+    elif has_kernels(x) and _supports_fp8_matmul(weight) and out.is_contiguous():
+        _fp8_matmul(x, weight, bias, out)
     else:
         plain_matmul(x, weight, bias, out)
 
@@ -148,16 +168,20 @@ def _multiply(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, 
 def plain_matmul(
     x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, first_row: int = 0
 ) -> None:
-    """Fills `out` by PyTorch's own product, with the rows of the weights and the bias from `first_row` on."""
-    rows = out.shape[1]
-    step = rows if weight.format.kind == "float" else MAX_DEQUANTIZED_WEIGHTS // weight.format.columns // 128 * 128
-    for offset in range(0, rows, step):
-        part = out[:, offset : offset + step]
-        start, stop = first_row + offset, first_row + offset + part.shape[1]
+    """Fills `out` using PyTorch's own matmul, with the rows of the weights and the bias from `first_row` on."""
+    num_rows = out.shape[1]
+    chunk_rows = num_rows
+    if weight.format.kind != "float":
+        chunk_rows = MAX_DEQUANTIZED_WEIGHTS // weight.format.columns // 128 * 128
+    for offset in range(0, num_rows, chunk_rows):
+        out_chunk = out[:, offset : offset + chunk_rows]
+        start = first_row + offset
+        stop = start + out_chunk.shape[1]
+        # The dequantized rows get no name, so that they are freed before the next chunk's are made.
         if bias is None:
-            torch.mm(x, weight.floats(start, stop, x).T, out=part)
+            torch.mm(x, weight.dequantize_rows(start, stop, x).T, out=out_chunk)
         else:
-            torch.addmm(bias[start:stop], x, weight.floats(start, stop, x).T, out=part)
+            torch.addmm(bias[start:stop], x, weight.dequantize_rows(start, stop, x).T, out=out_chunk)
 
 
 def fused_matmul(
@@ -168,27 +192,30 @@ def fused_matmul(
     bucket: int,
     routing: "Routing | None" = None,
 ) -> None:
-    """Fills `out` by our kernel, with the tiles that suit `bucket` tokens, or so many for each expert."""
+    """Fills `out` using our kernel, tiled for `bucket` tokens: in all, or with `routing`, for each expert."""
     from pipeline.kernels.matmul import SplitKScratch, choose_tiles, matmul
 
-    levels = weight.levels
-    tiles = choose_tiles(levels.planes, levels.group_size, bucket)
-    matmul(x, levels, bias, out, tiles, SplitKScratch(*_scratch(x.device)), routing)
+    matrix = weight.as_kernel_matrix()
+    tiles = choose_tiles(matrix.planes, matrix.group_size, bucket)
+    matmul(x, matrix, bias, out, tiles, SplitKScratch(*_split_k_scratch(x.device)), routing)
 
 
 @cache
-def _scratch(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _split_k_scratch(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the partial sums and the counters that all split-K matmuls on the device share."""
     return torch.empty(SPLIT_K_FLOATS, device=device), torch.zeros(4096, dtype=torch.int32, device=device)
 
 
-def _multiplies_in_fp8(weight: DeviceWeight) -> bool:
+def _supports_fp8_matmul(weight: DeviceWeight) -> bool:
+    """Returns whether this GPU can multiply the matrix by FP8 activations."""
     from pipeline.kernels.launching import current_sm
 
-    by_row = weight.format.kind == "fp8" and not weight.format.group_size
-    return by_row and current_sm() >= _FP8_SM and len(weight.words) % 16 == 0
+    is_fp8_by_row = weight.format.kind == "fp8" and not weight.format.group_size
+    return is_fp8_by_row and current_sm() >= _FP8_MIN_SM and len(weight.words) % 16 == 0
 
 
-def _fp8_product(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def _fp8_matmul(x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    """Fills `out` using cuBLAS's FP8 matmul, after rounding x to FP8 with a scale for each token."""
     from pipeline.kernels.dequantize import round_to_fp8
 
     assert weight.scales is not None, "only floats have no scales"

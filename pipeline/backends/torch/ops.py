@@ -24,23 +24,30 @@ _ACTIVATIONS = {
 
 
 class TorchOps(Ops[Tensor]):
+    """Runs the decoder's operations eagerly, on one rank's weights and paged KV cache."""
+
     batch: DeviceBatch  # the step in progress
 
     def __init__(
         self, engine: EngineSpec, shard: Shard, weights: RankWeights, kv_cache: Tensor, collectives: Collectives
     ) -> None:
-        """`kv_cache` is [layers, 2, blocks, KV heads, BLOCK_SIZE, head size]: keys, then values."""
-        self._model, self._shard = engine.model, shard
-        self._weights, self._collectives = weights, collectives
+        """Uploads the position tables. `kv_cache` is [layers, keys and values, blocks, KV heads, BLOCK_SIZE, size]."""
+        model = engine.model
+        device = kv_cache.device
+        self._model = model
+        self._shard = shard
+        self._weights = weights
+        self._collectives = collectives
         self._caches = [(keys, values) for keys, values in kv_cache]
+
         self._rotary: dict[Rope, tuple[Tensor, Tensor]] = {}
-        for rope in filter(None, set(engine.model.ropes or [engine.model.rope])):
+        for rope in filter(None, set(model.ropes or [model.rope])):
             cos, sin = engine_rotary_tables(engine, rope)
-            self._rotary[rope] = (torch.from_numpy(cos).to(kv_cache.device), torch.from_numpy(sin).to(kv_cache.device))
+            self._rotary[rope] = (torch.from_numpy(cos).to(device), torch.from_numpy(sin).to(device))
         self._slopes: Tensor | None = None
-        if engine.model.positions == "alibi":
-            slopes = alibi_slopes(engine.model.num_heads)[shard.heads.start : shard.heads.stop]
-            self._slopes = torch.from_numpy(slopes).to(kv_cache.device)
+        if model.positions == "alibi":
+            slopes = alibi_slopes(model.num_heads)[shard.heads.start : shard.heads.stop]
+            self._slopes = torch.from_numpy(slopes).to(device)
 
     @property
     def tile_tokens(self) -> int:
@@ -60,13 +67,15 @@ class TorchOps(Ops[Tensor]):
         return x if factor == 1 else x * factor
 
     def norm(self, x: Tensor, name: str) -> Tensor:
+        """Returns the named RMS norm or layer norm of x."""
         out = torch.empty_like(x)
         self._norm_into(out, x, name)
         return out
 
     def _norm_into(self, out: Tensor, x: Tensor, name: str) -> None:
-        """Normalizes each run of channels that is as long as the norm's weight: a whole token, or one head."""
-        weight, eps = self._weights.tensors[f"{name}.weight"].float(), self._model.norm_eps
+        """Writes the named norm of x to `out`. It covers a whole token or each head, as its weight's length says."""
+        weight = self._weights.tensors[f"{name}.weight"].float()
+        eps = self._model.norm_eps
         groups = x.float().unflatten(1, (-1, len(weight)))
         if self._model.norm == "rms":
             groups = functional.rms_norm(groups, weight.shape, weight, eps)
@@ -82,60 +91,81 @@ class TorchOps(Ops[Tensor]):
         return self._weights.linears[name](x)  # the other ranks were loaded without the bias
 
     def qk_norm(self, qkv: Tensor, name: str) -> Tensor:
-        model, shard, size = self._model, self._shard, self._model.head_size
-        held_heads = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
-        if model.qk_norm_across_heads:
-            held_heads = [model.num_heads, model.num_kv_heads, len(shard.kv_heads)]
-        q, k, v = qkv.split([heads * size for heads in held_heads], dim=1)
+        """Returns this rank's queries, keys and values side by side, with the first two normalized in place."""
+        model, shard = self._model, self._shard
+        head_size = model.head_size
+        if model.qk_norm_across_heads:  # every rank computes all the queries and keys, which the norm needs
+            head_counts = [model.num_heads, model.num_kv_heads, len(shard.kv_heads)]
+        else:
+            head_counts = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
+        q, k, v = qkv.split([count * head_size for count in head_counts], dim=1)
         self._norm_into(q, q, f"{name}.q_layernorm")
         self._norm_into(k, k, f"{name}.k_layernorm")
-        if held_heads[0] == len(shard.heads):
+        if head_counts[0] == len(shard.heads):
             return qkv
-        q = q[:, shard.heads.start * size : shard.heads.stop * size]
-        k = k[:, shard.kv_heads.start * size : shard.kv_heads.stop * size]
+
+        q = q[:, shard.heads.start * head_size : shard.heads.stop * head_size]
+        k = k[:, shard.kv_heads.start * head_size : shard.kv_heads.stop * head_size]
         return torch.cat([q, k, v], dim=1)
 
     def attention(self, qkv: Tensor, name: str, layer: int, how: Attention) -> Tensor:
-        batch, heads, kv_heads = self.batch, len(self._shard.heads), len(self._shard.kv_heads)
-        q, k, v = qkv.unflatten(1, (-1, self._model.head_size)).split([heads, kv_heads, kv_heads], dim=1)
+        """Returns the attention's output, after rotating the queries and keys and appending to the KV cache."""
+        batch = self.batch
+        num_heads = len(self._shard.heads)
+        num_kv_heads = len(self._shard.kv_heads)
+        q, k, v = qkv.unflatten(1, (-1, self._model.head_size)).split([num_heads, num_kv_heads, num_kv_heads], dim=1)
         # Earlier tokens multiply a value by a weight of 0, so a NaN would spoil a prefix that other requests reuse.
-        # Later tokens still get it from the key.
+        # Later tokens still get the NaN from the key.
         v = v.masked_fill(k.isnan(), 0)
         if how.rope:
             q = self._rotate(q, how.rope)
             k = self._rotate(k, how.rope)
+
         key_cache, value_cache = self._caches[layer]
-        blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+        blocks = batch.slots // BLOCK_SIZE
+        offsets = batch.slots % BLOCK_SIZE
         key_cache[blocks, :, offsets] = k
         value_cache[blocks, :, offsets] = v
 
         sinks = self._weights.tensors.get(f"{name}.sinks.weight")
         out = torch.empty_like(q)
-        for first, count, position, table in batch.decode_tiles.tolist() + batch.prefill_tiles.tolist():
-            seen = torch.arange(max(0, position + 1 - how.window) if how.window else 0, position + count)
-            blocks, offsets = batch.block_tables[table + seen // BLOCK_SIZE], seen % BLOCK_SIZE
-            keys, values = key_cache[blocks, :, offsets], value_cache[blocks, :, offsets]
-            distances = torch.arange(position, position + count)[:, None] - seen
-            out[first : first + count] = self._attend(q[first : first + count], keys, values, distances, how, sinks)
+        tiles = batch.decode_tiles.tolist() + batch.prefill_tiles.tolist()
+        for first_token, num_tokens, position, table_start in tiles:
+            first_visible = max(0, position + 1 - how.window) if how.window else 0
+            key_positions = torch.arange(first_visible, position + num_tokens)
+            blocks = batch.block_tables[table_start + key_positions // BLOCK_SIZE]
+            offsets = key_positions % BLOCK_SIZE
+            keys = key_cache[blocks, :, offsets]
+            values = value_cache[blocks, :, offsets]
+            distances = torch.arange(position, position + num_tokens)[:, None] - key_positions
+            rows = slice(first_token, first_token + num_tokens)
+            out[rows] = self._attend(q[rows], keys, values, distances, how, sinks)
         return out.flatten(1)
 
     def _rotate(self, x: Tensor, rope: Rope) -> Tensor:
+        """Returns the queries or keys with the rotary embedding applied."""
         cos, sin = (table[self.batch.rotary_rows, None] for table in self._rotary[rope])
-        first, second = slice(0, rope.width // 2), slice(rope.width // 2, rope.width)
         if rope.interleaved:
-            first, second = slice(0, rope.width, 2), slice(1, rope.width, 2)
-        turned = x.clone()
-        turned[..., first] = x[..., first] * cos - x[..., second] * sin
-        turned[..., second] = x[..., second] * cos + x[..., first] * sin
-        return turned
+            first = slice(0, rope.width, 2)
+            second = slice(1, rope.width, 2)
+        else:
+            first = slice(0, rope.width // 2)
+            second = slice(rope.width // 2, rope.width)
+        rotated = x.clone()
+        rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+        rotated[..., second] = x[..., second] * cos + x[..., first] * sin
+        return rotated
 
     def _attend(
         self, q: Tensor, keys: Tensor, values: Tensor, distances: Tensor, how: Attention, sinks: Tensor | None
     ) -> Tensor:
-        """Returns [tokens, heads, head size]. `distances` is how far each token is ahead of each key."""
+        """Returns one tile's attention as [tokens, heads, head size].
+
+        `distances` is how many positions each token is ahead of each key.
+        """
         kv_heads = keys.shape[1]
         scores = torch.einsum("tkgd,skd->kgts", q.float().unflatten(1, (kv_heads, -1)), keys.float())
-        scores = _capped(scores.flatten(0, 1) * how.scale, self._model.score_cap)
+        scores = _soft_cap(scores.flatten(0, 1) * how.scale, self._model.score_cap)
         if self._slopes is not None:
             scores -= self._slopes[:, None, None] * distances
         scores.masked_fill_(distances < 0, -torch.inf)
@@ -163,10 +193,11 @@ class TorchOps(Ops[Tensor]):
         return x.index_select(0, self.batch.logit_indices)
 
     def to_logits(self, x: Tensor, scale: float, cap: float | None) -> Tensor:
-        whole = self._collectives.all_gather(x)[:, : self._model.vocab_size]
-        return _capped(self.scale(whole.float().contiguous(), scale), cap)
+        """Returns float32 logits for the whole vocabulary, gathered from the ranks, scaled and soft-capped."""
+        gathered = self._collectives.all_gather(x)[:, : self._model.vocab_size]
+        return _soft_cap(self.scale(gathered.float().contiguous(), scale), cap)
 
 
-def _capped(x: Tensor, cap: float | None) -> Tensor:
-    """Returns cap * tanh(x / cap), computed in place."""
+def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Returns cap * tanh(x / cap), computed in place, or x itself if there is no cap."""
     return x.div_(cap).tanh_().mul_(cap) if cap else x

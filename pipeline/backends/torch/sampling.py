@@ -1,4 +1,4 @@
-"""Draws tokens from logits on the device where they lie."""
+"""Samples tokens on the device that holds the logits."""
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from pipeline.runtime.step import LogitEdits, SamplingParams
 
 
 class TorchSampler:
+    """Samples with Triton kernels on a GPU, and with numpy on a CPU."""
+
     def __init__(self, device: torch.device, max_rows: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._kernels = KernelSampler(device, max_rows, vocab_size) if device.type == "cuda" else None
@@ -33,7 +35,8 @@ class KernelSampler:
         from pipeline.kernels.launching import current_sm
         from pipeline.runtime.sampling_launches import ROW_WORDS, SamplingKernels, pack_table
 
-        self._device, self._vocab_size = device, vocab_size
+        self._device = device
+        self._vocab_size = vocab_size
         self._kernels = SamplingKernels(vocab_size, interpreted=not current_sm())
         self._pack_table = pack_table
         self._scratch = torch.empty(max_rows, self._kernels.scratch_words, dtype=torch.float32, device=device)
@@ -53,12 +56,15 @@ class KernelSampler:
         return tokens
 
     def warm_up(self) -> None:
-        zero, one = np.zeros(1, np.int32), np.ones(1, np.float32)
+        """Compiles every kernel, by sampling one row with every option turned on."""
+        zero = np.zeros(1, np.int32)
+        one = np.ones(1, np.float32)
         edits = LogitEdits({0: 1.0}, 1.0, zero[:0], {}, None)
         params = SamplingParams(one, zero, one, one, zero.astype(np.int64), zero, {0: edits})
         self.sample(torch.zeros(1, self._vocab_size, dtype=torch.float32, device=self._device), params)
 
     def _upload(self, params: SamplingParams) -> torch.Tensor:
+        """Returns the sampling parameters on the device, packed as the table that the kernels read."""
         table = torch.from_numpy(self._pack_table(params))
         if self._device.type == "cuda":
             # PyTorch keeps a pool of pinned buffers, and reuses one only when the copy from it has finished.

@@ -25,27 +25,31 @@ from pipeline.spec.model import Shard
 from pipeline.system.host import host_cores
 
 _STAGING_BYTES = 2**25
-_MOST_THREADS = 12
-_FP4_CODES = np.zeros(256, np.uint8)  # by the level that a checkpoint has for each
+_MAX_THREADS = 12
+_WEIGHTS_PER_CHUNK = 2**22  # packed at a time: few enough to stay in the processor's cache
+_FP4_CODES = np.zeros(256, np.uint8)  # maps a checkpoint's level to its FP4 code
 _FP4_CODES[FP4_LEVELS] = np.arange(16)
 
 
 @dataclass(frozen=True)
 class RankWeights:
+    """One rank's weights on the device, by their names in the checkpoint."""
+
     tensors: dict[str, torch.Tensor]  # norms, embeddings and sinks
     linears: dict[str, Linear]
     experts: dict[str, MoeLayer]
 
     def warm_up(self, max_tokens: int) -> None:
-        """Compiles every kernel that a product of up to `max_tokens` may launch."""
+        """Compiles every kernel that a matmul of up to `max_tokens` may launch."""
         modules: list[Linear | MoeLayer] = [*self.linears.values(), *self.experts.values()]
         buckets = [2**power for power in range(token_bucket(max_tokens).bit_length())]
-        for module in {module.signature: module for module in modules}.values():
+        distinct_modules = {module.signature: module for module in modules}
+        for module in distinct_modules.values():
             x = module.new_input(1)
             if not has_kernels(x):
                 continue
             # The compiler releases the GIL. cuBLAS stays on this thread, since it keeps a workspace for each.
-            with _threads(x.device) as pool:
+            with _thread_pool(x.device) as pool:
                 list(pool.map(module.compile, buckets[3:]))  # the first three share the fourth's kernels
             for bucket in buckets:
                 module(x, bucket)
@@ -56,30 +60,40 @@ def load_weights(engine: EngineSpec, shard: Shard, folder: Path, device: torch.d
     stored: dict[str, StoredTensor] = {}
     for file in rank_folder(folder, shard.rank).glob("*.safetensors"):
         stored |= read_safetensors(file)
-    loader = _Loader(engine, shard, stored, device)
+    loader = _WeightLoader(engine, shard, stored, device)
+
     recipes = rank_tensors(engine.model, shard)
-    products = [name.removesuffix(".weight") for name, recipe in recipes.items() if is_product(name, recipe.shape)]
-    mixtures = [name.removesuffix(".router.weight") for name in recipes if name.endswith(".router.weight")]
-    linears = [name for name in products if not name.endswith(".gate") and name.rpartition(".")[0] not in mixtures]
-    others = [name for name in recipes if name.rpartition(".")[0] not in products and ".router." not in name]
-    with _threads(device) as pool:
-        tensors = pool.map(loader.tensor, others)
-        projections = pool.map(loader.linear, linears)
-        experts = pool.map(loader.mixture, mixtures)
+    matrices = [name.removesuffix(".weight") for name, recipe in recipes.items() if is_product(name, recipe.shape)]
+    moe_names = [name.removesuffix(".router.weight") for name in recipes if name.endswith(".router.weight")]
+    # A gate is loaded with its `fc`, and an expert's matrices and router with their MoE layer.
+    linear_names = [name for name in matrices if not name.endswith(".gate") and _parent(name) not in moe_names]
+    tensor_names = [name for name in recipes if _parent(name) not in matrices and ".router." not in name]
+
+    with _thread_pool(device) as pool:
+        tensors = pool.map(loader.load_tensor, tensor_names)
+        linears = pool.map(loader.load_linear, linear_names)
+        moe_layers = pool.map(loader.load_moe, moe_names)
         return RankWeights(
-            dict(zip(others, tensors, strict=True)),
-            dict(zip(linears, projections, strict=True)),
-            dict(zip(mixtures, experts, strict=True)),
+            dict(zip(tensor_names, tensors, strict=True)),
+            dict(zip(linear_names, linears, strict=True)),
+            dict(zip(moe_names, moe_layers, strict=True)),
         )
 
 
-def _threads(device: torch.device) -> ThreadPoolExecutor:
+def _parent(name: str) -> str:
+    """Returns the name of the module that holds this tensor or module."""
+    return name.rpartition(".")[0]
+
+
+def _thread_pool(device: torch.device) -> ThreadPoolExecutor:
     """Returns a pool whose threads share the caller's stream. A new thread would start on the first GPU's default."""
-    share_stream = partial(torch.cuda.set_stream, torch.cuda.current_stream(device)) if device.type == "cuda" else None
-    return ThreadPoolExecutor(min(host_cores(), _MOST_THREADS), initializer=share_stream)
+    share_stream = None
+    if device.type == "cuda":
+        share_stream = partial(torch.cuda.set_stream, torch.cuda.current_stream(device))
+    return ThreadPoolExecutor(min(host_cores(), _MAX_THREADS), initializer=share_stream)
 
 
-class _Rows(NamedTuple):
+class _HostRows(NamedTuple):
     """Some rows of a `DeviceWeight`, on the host."""
 
     format: WeightFormat
@@ -88,128 +102,152 @@ class _Rows(NamedTuple):
     order: Array | None = None
 
     def layout(self) -> tuple[WeightFormat, bytes]:
+        """Returns a key that is equal for rows that can be stacked in one matrix."""
         return self.format, b"" if self.order is None else self.order.tobytes()
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _WeightLoader:
+    """Reads a rank's stored tensors, and uploads them to the device."""
+
     engine: EngineSpec
     shard: Shard
     stored: Mapping[str, StoredTensor]
     device: torch.device
 
-    def read(self, name: str) -> Array:
-        return self.stored[name].read()
+    def load_tensor(self, name: str) -> torch.Tensor:
+        """Returns the named tensor, as it is stored."""
+        return upload([self._read(name)], self.device)
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return upload([self.read(name)], self.device)
-
-    def linear(self, name: str) -> Linear:
+    def load_linear(self, name: str) -> Linear:
+        """Returns the named projection. A gated MLP's `fc` has the gate's rows before its own."""
         names = [name]
         if name.endswith(".mlp.fc") and self.engine.model.mlp == "gated":
             names.insert(0, name.removesuffix("fc") + "gate")
-        inputs = rank_tensors(self.engine.model, self.shard)[f"{name}.weight"].shape[-1]
-        return Linear(self.weights(names), self.bias(names), inputs, getattr(torch, self.engine.checkpoint.dtype))
+        in_features = rank_tensors(self.engine.model, self.shard)[f"{name}.weight"].shape[-1]
+        dtype = getattr(torch, self.engine.checkpoint.dtype)
+        return Linear(self._load_matrices(names), self._load_bias(names), in_features, dtype)
 
-    def mixture(self, prefix: str) -> MoeLayer:
-        how = self.engine.model.experts
-        assert how, "only a mixture has a router"
-        fc, proj = [f"{prefix}.fc"], [f"{prefix}.proj"]
+    def load_moe(self, name: str) -> MoeLayer:
+        """Returns the named mixture of experts."""
+        spec = self.engine.model.experts
+        assert spec, "only a mixture has a router"
         return MoeLayer(
-            how=how,
-            router=self.tensor(f"{prefix}.router.weight"),
-            router_bias=self.bias([f"{prefix}.router"]),
-            fc=self.weights(fc)[0],
-            fc_bias=self.bias(fc),
-            proj=self.weights(proj)[0],
-            proj_bias=self.bias(proj),
+            spec=spec,
+            router=self.load_tensor(f"{name}.router.weight"),
+            router_bias=self._load_bias([f"{name}.router"]),
+            fc=self._load_matrices([f"{name}.fc"])[0],
+            fc_bias=self._load_bias([f"{name}.fc"]),
+            proj=self._load_matrices([f"{name}.proj"])[0],
+            proj_bias=self._load_bias([f"{name}.proj"]),
             dtype=getattr(torch, self.engine.checkpoint.dtype),
         )
 
-    def bias(self, names: Sequence[str]) -> torch.Tensor | None:
+    def _load_bias(self, names: Sequence[str]) -> torch.Tensor | None:
+        """Returns the named modules' biases joined, or None if they have none or another rank adds them."""
         # The ranks sum the outputs of a block's last projection, so only one of them adds its bias.
         added_by_another = self.shard.tp_rank > 0 and names[0].endswith((".dense", ".proj"))
         if added_by_another or f"{names[0]}.bias" not in self.stored:
             return None
-        return upload([self.read(f"{name}.bias").reshape(-1) for name in names], self.device)
+        return upload([self._read(f"{name}.bias").reshape(-1) for name in names], self.device)
 
-    def weights(self, names: Sequence[str]) -> list[DeviceWeight]:
-        pieces = (piece for name in names for piece in read_pieces(f"{name}.weight", self.stored, self.read))
+    def _load_matrices(self, names: Sequence[str]) -> list[DeviceWeight]:
+        """Returns the named modules' weights, stacked by rows in as few matrices as their formats allow."""
+        pieces = (piece for name in names for piece in pieces_of(f"{name}.weight", self.stored, self._read))
         return upload_matrix(self.engine, pieces, self.device)
+
+    def _read(self, name: str) -> Array:
+        return self.stored[name].read()
 
 
 def upload_matrix(engine: EngineSpec, pieces: Iterable[Matrix], device: torch.device) -> list[DeviceWeight]:
-    """Returns the pieces one below the other, in as few matrices as their formats allow."""
-    weights = []
-    for _, run in groupby((rows for piece in pieces for rows in _laid_out(engine, piece)), _Rows.layout):
-        formats, words, scales, orders = zip(*run, strict=True)
-        held = formats[0]
-        weight = DeviceWeight(held, upload(words, device), None, None)
-        if held.kind != "float":
-            joined = np.concatenate(scales)
-            weight = weight._replace(scales=upload([joined.swapaxes(0, 1) if held.group_size else joined], device))
-        if held.gathers:
-            weight = weight._replace(order=upload(orders[:1], device))
-        weights.append(weight)
-    return weights
+    """Returns the pieces on the device, stacked by rows in as few matrices as their formats allow."""
+    chunks = (chunk for piece in pieces for chunk in _to_host_rows(engine, piece))
+    return [_upload_rows(list(same_layout), device) for _, same_layout in groupby(chunks, _HostRows.layout)]
 
 
-def _laid_out(engine: EngineSpec, piece: Matrix) -> Iterator[_Rows]:
+def _upload_rows(chunks: Sequence[_HostRows], device: torch.device) -> DeviceWeight:
+    """Returns one matrix on the device, made of chunks that have the same layout."""
+    formats, word_chunks, scale_chunks, orders = zip(*chunks, strict=True)
+    weight_format = formats[0]
+    words = upload(word_chunks, device)
+    scales = order = None
+    if weight_format.kind != "float":
+        host_scales = np.concatenate(scale_chunks)
+        if weight_format.group_size:
+            host_scales = host_scales.swapaxes(0, 1)  # the kernels read [groups, rows, 2]
+        scales = upload([host_scales], device)
+    if weight_format.gathers:
+        order = upload(orders[:1], device)
+    return DeviceWeight(weight_format, words, scales, order)
+
+
+def _to_host_rows(engine: EngineSpec, piece: Matrix) -> Iterator[_HostRows]:
+    """Yields a stored piece of a matrix in the kernels' layout, a chunk of rows at a time."""
     if not isinstance(piece, PackedMatrix):
-        yield _Rows(WeightFormat("float", 0, piece.shape[-1]), piece.reshape(-1, piece.shape[-1]))
+        num_inputs = piece.shape[-1]
+        yield _HostRows(WeightFormat("float", 0, num_inputs), piece.reshape(-1, num_inputs))
         return
-    held = choose_format(engine, piece.bits, piece.groups)
-    step = max(1, 2**22 // held.columns)  # few enough rows to stay in the processor's cache
-    for start in range(0, len(piece), step):
-        levels, scales, zero_points = (a[start : start + step] for a in (piece.levels, piece.scales, piece.zero_points))
-        yield _packed_rows(
-            PackedMatrix(levels, scales, zero_points, piece.groups, piece.bits), held, engine.checkpoint.dtype
-        )
+
+    weight_format = choose_format(engine, piece.bits, piece.groups)
+    chunk_rows = max(1, _WEIGHTS_PER_CHUNK // weight_format.columns)
+    for start in range(0, len(piece), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        chunk = PackedMatrix(piece.levels[rows], piece.scales[rows], piece.zero_points[rows], piece.groups, piece.bits)
+        yield _pack_rows(chunk, weight_format, engine.checkpoint.dtype)
 
 
-def _packed_rows(piece: PackedMatrix, held: WeightFormat, dtype: str) -> _Rows:
-    if not held.group_size:
-        return _Rows(held, _words(piece.levels, held), piece.scales[:, 0])
+def _pack_rows(chunk: PackedMatrix, weight_format: WeightFormat, dtype: str) -> _HostRows:
+    """Returns quantized rows in the kernels' layout: 16-bit words of levels, with their scales and zero points."""
+    if not weight_format.group_size:
+        return _HostRows(weight_format, _pack_words(chunk.levels, weight_format), chunk.scales[:, 0])
+
     order = None
-    if held.gathers:
-        (levels, scales, zero_points), order = piece.to_blocks(held.group_size)
+    if weight_format.gathers:
+        (levels, scales, zero_points), order = chunk.to_blocks(weight_format.group_size)
         assert order is not None, "inputs that need no sorting lie in blocks"
-        levels, order = levels.reshape(len(piece), -1), order.astype(np.int32)
+        levels = levels.reshape(len(chunk), -1)
+        order = order.astype(np.int32)
     else:
-        owners = piece.groups[:: held.group_size]
-        levels, scales, zero_points = piece.levels, piece.scales[:, owners], piece.zero_points[:, owners]
-    if held.kind == "fp4":  # a checkpoint's levels are twice the codes' values
-        levels, scales = _FP4_CODES[levels], 2 * scales
-    pairs = np.zeros((len(piece), held.groups, 2), numpy_dtype(dtype))
-    pairs[:, : scales.shape[1], 0] = scales
-    if held.kind in ("int4", "int8"):
-        pairs[:, : scales.shape[1], 1] = zero_points.astype(np.float32) - 2 ** (piece.bits - 1)
-    return _Rows(held, _words(levels, held), pairs, order)
+        stored_groups = chunk.groups[:: weight_format.group_size]  # the one that each of our groups lies in
+        levels = chunk.levels
+        scales = chunk.scales[:, stored_groups]
+        zero_points = chunk.zero_points[:, stored_groups]
+    if weight_format.kind == "fp4":  # a checkpoint's levels are twice the codes' values
+        levels = _FP4_CODES[levels]
+        scales = 2 * scales
+
+    scales_and_zeros = np.zeros((len(chunk), weight_format.num_groups, 2), numpy_dtype(dtype))
+    scales_and_zeros[:, : scales.shape[1], 0] = scales
+    if weight_format.kind in ("int4", "int8"):
+        scales_and_zeros[:, : scales.shape[1], 1] = zero_points.astype(np.float32) - 2 ** (chunk.bits - 1)
+    return _HostRows(weight_format, _pack_words(levels, weight_format), scales_and_zeros, order)
 
 
-def _words(levels: Array, held: WeightFormat) -> Array:
-    count = LEVELS_PER_WORD[held.kind]
-    padded = np.zeros((len(levels), held.columns), np.uint16)
+def _pack_words(levels: Array, weight_format: WeightFormat) -> Array:
+    """Returns the levels padded, and packed two or four to a 16-bit word."""
+    num_planes = LEVELS_PER_WORD[weight_format.kind]
+    padded = np.zeros((len(levels), weight_format.columns), np.uint16)
     padded[:, : levels.shape[1]] = levels.view(np.uint8)
-    planes = np.split(padded, count, axis=1)
+    planes = np.split(padded, num_planes, axis=1)
     words = planes[0].copy()
-    for index in range(1, count):
-        words |= planes[index] << (16 // count * index)
+    for index in range(1, num_planes):
+        words |= planes[index] << (16 // num_planes * index)
     return words.view(np.int16)
 
 
 def upload(arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
-    """Returns the arrays one below the other, on the device."""
+    """Returns the arrays stacked by rows on the device. They are copied through a small pinned buffer."""
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     tensor = torch.empty(shape, dtype=getattr(torch, arrays[0].dtype.name), device=device)
     target = tensor.view(-1).view(torch.uint8)
     staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    done = 0
+    num_copied = 0
     for array in arrays:
         source = np.frombuffer(raw_bytes(array), np.uint8)
         for start in range(0, len(source), _STAGING_BYTES):
             chunk = source[start : start + _STAGING_BYTES]
             staging.numpy()[: len(chunk)] = chunk
-            target[done : done + len(chunk)].copy_(staging[: len(chunk)])
-            done += len(chunk)
+            target[num_copied : num_copied + len(chunk)].copy_(staging[: len(chunk)])
+            num_copied += len(chunk)
     return tensor

@@ -56,7 +56,7 @@ def test_kernels_on_padded_steps_give_the_plain_operators_logits(name, family, c
 
 
 def test_a_step_takes_the_smallest_graph_with_room_for_it():
-    graphs = CudaGraphs(max_decode_tokens=20, max_tokens=2048, most_prefill_tiles=lambda tokens: tokens // 4)
+    graphs = CudaGraphs(max_decode_tokens=20, max_tokens=2048, max_prefill_tiles=lambda tokens: tokens // 4)
     graphs._graphs = dict.fromkeys(graphs._decode_shapes + graphs._mixed_shapes, "graph")
     assert graphs.find(BatchShape(3, 3, 0)) == (BatchShape(4, 4, 0), "graph")
     assert graphs.find(BatchShape(17, 17, 0)) == (BatchShape(20, 20, 0), "graph")

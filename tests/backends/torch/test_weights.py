@@ -9,7 +9,8 @@ import torch
 
 import pipeline
 from pipeline.backends.torch import builder
-from pipeline.backends.torch.formats import quantize_weight, weight_bytes
+from pipeline.backends.torch.formats import quantize_weight
+from pipeline.backends.torch.memory import weight_bytes
 from pipeline.backends.torch.weights import load_weights
 from pipeline.models.sharding import shards
 from tests import tiny
@@ -83,7 +84,7 @@ def test_a_published_model_keeps_its_weights_on_two_ranks(base, build, tmp_path,
     dense = model.model.model.layers[1].self_attn.o_proj
     x = torch.randn(5, dense.in_features)
     projections = [rank.linears[f"{LAYER}.attention.dense"] for rank in ranks]
-    shares = x.split([each.inputs for each in projections], dim=1)
+    shares = x.split([each.in_features for each in projections], dim=1)
     assert worst_error(sum(each(share) for each, share in zip(projections, shares, strict=True)), dense(x)) < 1e-5
 
 
@@ -98,7 +99,7 @@ def test_published_experts_on_two_ranks(published, build, scheme):
 def test_the_build_rounds_as_the_reference_does_and_needs_no_checkpoint_afterwards(
     base, build, monkeypatch, dtype, widths
 ):
-    monkeypatch.setattr(builder, "_PIECE", 1000)
+    monkeypatch.setattr(builder, "_WEIGHTS_PER_PIECE", 1000)
     engine, folder = build(base, f"dtype={dtype}", "dtype.compute=float32", "dtype.group_size=64")
     shutil.rmtree(folder.parents[1] / "checkpoints")
     (rank,) = loaded(engine, folder)
@@ -115,7 +116,7 @@ def test_workers_write_the_same_files_as_one_process(family, build, monkeypatch)
     _, alone = build(family("qwen3_moe"), "dtype=int4", "parallel=tp2")
     monkeypatch.setattr(builder, "_WEIGHTS_PER_WORKER", 1)
     monkeypatch.setattr(builder, "host_cores", lambda: 3)
-    monkeypatch.setattr(builder, "_write", None)
+    monkeypatch.setattr(builder, "_write_quantized", None)
     engine, shared = build(family("qwen3_moe"), "dtype=int4", "parallel=tp2", "cache_dir=other")
     files = [file.relative_to(alone) for file in alone.glob("rank*/*")]
     assert len(files) == 2 * (engine.model.num_layers + 1)
