@@ -114,7 +114,7 @@ def _write_quantized(job: _QuantizeJob) -> None:
     """Writes the job's file, with its matrices quantized and its other tensors unchanged."""
     # A matrix has at most two bit widths. Every piece of either, except its last, is at least half full.
     max_pieces = sum(2 * math.prod(tensor.shape) // _WEIGHTS_PER_PIECE + 2 for tensor in job.tensors.values())
-    with safetensors_writer(job.path, TENSORS_A_PIECE * max_pieces) as write:
+    with safetensors_writer(job.path, MAX_TENSORS_PER_PIECE * max_pieces) as write:
         for name, tensor in job.tensors.items():
             if is_product(name, tensor.shape):
                 for stored in pieces_as_tensors(name, _quantized_pieces(job, name)):

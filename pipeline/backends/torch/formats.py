@@ -33,7 +33,7 @@ class WeightFormat(NamedTuple):
         """Returns the number of groups in a row."""
         return -(-self.columns // self.group_size)
 
-    def bytes_of(self, num_rows: int, itemsize: int) -> int:
+    def size_bytes(self, num_rows: int, itemsize: int) -> int:
         """Returns the memory that so many rows take, where a float has `itemsize` bytes."""
         if self.kind == "float":
             return _allocated_bytes(num_rows * self.columns * itemsize)

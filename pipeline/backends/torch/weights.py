@@ -153,7 +153,7 @@ class _WeightLoader:
 
     def _load_matrices(self, names: Sequence[str]) -> list[DeviceWeight]:
         """Returns the named modules' weights, stacked by rows in as few matrices as their formats allow."""
-        pieces = (piece for name in names for piece in pieces_of(f"{name}.weight", self.stored, self._read))
+        pieces = (piece for name in names for piece in read_pieces(f"{name}.weight", self.stored, self._read))
         return upload_matrix(self.engine, pieces, self.device)
 
     def _read(self, name: str) -> Array:
