@@ -83,7 +83,7 @@ def _describe_action(stage: StagePlan) -> str:
     """Returns whether a stage is cached, skipped or still to do, and why."""
     if stage.action == "reuse":
         return f"cached as {stage.key}"
-    text = f"{stage.action}, because {stage.reason}"
+    text = f"{'to do' if stage.action == 'build' else 'skipped'}, because {stage.reason}"
     if stage.host_memory:
         text += f" · about {format_bytes(stage.host_memory)} of host memory"
     return text
@@ -94,7 +94,7 @@ def _describe_prompts(plan: Plan) -> list[str]:
     workload = plan.workload
     if not workload.count:
         return []
-    phrases = [f"{workload.count:,} from {short_path(workload.origin)}"]
+    phrases = [f"{pluralize(workload.count, 'prompt')} from {short_path(workload.origin)}"]
     if workload.longest is None:
         phrases.append("lengths unchecked")
     else:

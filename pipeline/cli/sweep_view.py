@@ -116,11 +116,11 @@ def _point_cells(point: PlannedPoint, earlier_artifacts: set[str | None]) -> lis
     for stage in stages:
         to_make = {build.stages[stage].path for build in plan.builds if build.stages[stage].action == "build"}
         if to_make - earlier_artifacts:
-            cells.append("build")
+            cells.append("to do")
         elif to_make:
-            cells.append("share")
+            cells.append("shared")
         else:
-            cells.append(plan.stages[stage].action)
+            cells.append("cached" if plan.stages[stage].action == "reuse" else "skipped")
         earlier_artifacts |= to_make
     return cells
 

@@ -20,10 +20,12 @@ class Ops(ABC, Generic[T]):
         """Returns each token's row of a table of learned positions."""
 
     @abstractmethod
-    def add(self, x: T, y: T) -> T: ...
+    def add(self, x: T, y: T) -> T:
+        """Returns x + y."""
 
     @abstractmethod
-    def scale(self, x: T, factor: float) -> T: ...
+    def scale(self, x: T, factor: float) -> T:
+        """Returns x times a constant."""
 
     @abstractmethod
     def norm(self, x: T, name: str) -> T:
@@ -51,7 +53,8 @@ class Ops(ABC, Generic[T]):
         """Returns attention over this rank's `layer`, after applying positions and appending to its KV cache."""
 
     @abstractmethod
-    def activate(self, x: T) -> T: ...
+    def activate(self, x: T) -> T:
+        """Returns the model's activation function of x."""
 
     @abstractmethod
     def gated_activate(self, x: T, width: int) -> T:

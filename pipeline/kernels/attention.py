@@ -16,14 +16,14 @@ from pipeline.kernels.fusions import tanh
 from pipeline.kernels.launching import pdl_options, wait_for_inputs
 
 TILE_FIELDS = tl.constexpr(4)
-_LEAST_DOT = 16  # the shortest side that a tensor core takes
-_MOST_SPLITS = 32
-_ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of the largest GPUs
+_MIN_DOT_SIZE = 16  # the shortest side that a tensor core takes
+_MAX_SPLITS = 32
+_TARGET_PROGRAMS = 512  # a few for each multiprocessor of the largest GPUs
 _MASKED = tl.constexpr(-1e30)  # not -inf, so that a row with no key yet gives no NaN
 
 
 class ScoreModifiers(NamedTuple):
-    """What a layer does to its scores, besides the causal mask."""
+    """What a layer does to its attention scores, besides the causal mask."""
 
     scale: float
     window: int | None = None
@@ -33,6 +33,8 @@ class ScoreModifiers(NamedTuple):
 
 
 class AttentionTiling(NamedTuple):
+    """The block sizes and launch options of the attention kernel."""
+
     rows: int  # tokens × the query heads of one KV head
     keys: int
     warps: int
@@ -44,20 +46,20 @@ def decode_tiling(group: int, head_bytes: int) -> AttentionTiling:
 
     Many small programs with deep pipelines read the cache fastest.
     """
-    rows = max(triton.next_power_of_2(group), _LEAST_DOT)
-    warps = min(max(rows // _rows_in(4 * 1024, head_bytes), 1), 4)
-    return AttentionTiling(rows, _rows_in(8 * 1024, head_bytes), warps, stages=5)
+    rows = max(triton.next_power_of_2(group), _MIN_DOT_SIZE)
+    warps = min(max(rows // _heads_that_fit(4 * 1024, head_bytes), 1), 4)
+    return AttentionTiling(rows, _heads_that_fit(8 * 1024, head_bytes), warps, stages=5)
 
 
 def prefill_tiling(group: int, head_bytes: int) -> AttentionTiling:
     """Returns the sizes for tiles of a prompt."""
-    rows = max(triton.next_power_of_2(group), _rows_in(16 * 1024, head_bytes))
-    return AttentionTiling(rows, _rows_in(8 * 1024, head_bytes), warps=4, stages=3)
+    rows = max(triton.next_power_of_2(group), _heads_that_fit(16 * 1024, head_bytes))
+    return AttentionTiling(rows, _heads_that_fit(8 * 1024, head_bytes), warps=4, stages=3)
 
 
-def _rows_in(nbytes: int, head_bytes: int) -> int:
-    """Returns how many heads fit in so much shared memory, within the sizes that the tensor cores take well."""
-    return min(max(nbytes // int(triton.next_power_of_2(head_bytes)), _LEAST_DOT), 64)
+def _heads_that_fit(nbytes: int, head_bytes: int) -> int:
+    """Returns how many heads fit in `nbytes` of shared memory, within the sizes that suit the tensor cores."""
+    return min(max(nbytes // int(triton.next_power_of_2(head_bytes)), _MIN_DOT_SIZE), 64)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -85,6 +87,10 @@ def _attend(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes the attention of one tile's queries over one KV head.
+
+    With `split_lse`, it covers only one split of the keys, and also writes that split's log-sum-exp.
+    """
     wait_for_inputs(PDL)
     tile = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -111,16 +117,16 @@ def _attend(
         start = tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
     stop = first_position + num_tokens
     if split_lse is not None:
-        share = tl.cdiv(stop - start, num_splits * BLOCK_N) * BLOCK_N
-        start += split * share
-        stop = tl.minimum(stop, start + share)
+        keys_per_split = tl.cdiv(stop - start, num_splits * BLOCK_N) * BLOCK_N
+        start += split * keys_per_split
+        stop = tl.minimum(stop, start + keys_per_split)
 
-    largest = tl.full([BLOCK_M], _MASKED, tl.float32)
-    total = tl.zeros([BLOCK_M], tl.float32)
-    weighted = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    running_max = tl.full([BLOCK_M], _MASKED, tl.float32)
+    running_sum = tl.zeros([BLOCK_M], tl.float32)
+    accumulator = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     if sinks is not None:
-        largest = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32), largest)
-        total += tl.where(split == 0, 1.0, 0.0)
+        running_max = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32), running_max)
+        running_sum += tl.where(split == 0, 1.0, 0.0)
     if slopes is not None:
         slope = tl.load(slopes + heads)
 
@@ -128,9 +134,9 @@ def _attend(
         keys = tl.multiple_of(first_key, BLOCK_N) + tl.arange(0, BLOCK_N)
         is_key = keys < stop  # what lies beyond is another request's, and may be NaN
         blocks = tl.load(block_table + keys // BLOCK_SIZE, is_key, 0).to(tl.int64)
-        places = ((blocks * KV_HEADS + kv_head) * BLOCK_SIZE + keys % BLOCK_SIZE) * HEAD_SIZE
-        k = tl.load(key_cache + places[:, None] + channels[None, :], is_key[:, None] & is_channel, 0)
-        v = tl.load(value_cache + places[:, None] + channels[None, :], is_key[:, None] & is_channel, 0)
+        offsets = ((blocks * KV_HEADS + kv_head) * BLOCK_SIZE + keys % BLOCK_SIZE) * HEAD_SIZE
+        k = tl.load(key_cache + offsets[:, None] + channels[None, :], is_key[:, None] & is_channel, 0)
+        v = tl.load(value_cache + offsets[:, None] + channels[None, :], is_key[:, None] & is_channel, 0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if CAP is not None:
@@ -138,26 +144,26 @@ def _attend(
         distances = positions[:, None] - keys[None, :]
         if slopes is not None:
             scores -= slope[:, None] * distances
-        is_seen = distances >= 0
+        is_visible = distances >= 0
         if WINDOW is not None:
-            is_seen &= distances < WINDOW
-        scores = tl.where(is_seen, scores, float("-inf"))
+            is_visible &= distances < WINDOW
+        scores = tl.where(is_visible, scores, float("-inf"))
 
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
-        weights = tl.exp(scores - new_largest[:, None])
-        decay = tl.exp(largest - new_largest)
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        largest = new_largest
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max[:, None])
+        decay = tl.exp(running_max - new_max)
+        running_sum = running_sum * decay + tl.sum(weights, 1)
+        accumulator = tl.dot(weights.to(v.dtype), v, accumulator * decay[:, None], input_precision="ieee")
+        running_max = new_max
 
-    total = tl.where(total == 0, 1, total)  # a split with no keys
+    running_sum = tl.where(running_sum == 0, 1, running_sum)  # a split with no keys
     if split_lse is None:
         out_rows = tokens * (KV_HEADS * GROUP) + heads
     else:
         out_rows = (tile * (KV_HEADS * GROUP) + heads) * num_splits + split
-        tl.store(split_lse + out_rows, largest + tl.log(total), is_row)
+        tl.store(split_lse + out_rows, running_max + tl.log(running_sum), is_row)
     outputs = out + out_rows[:, None] * HEAD_SIZE + channels[None, :]
-    tl.store(outputs, weighted / total[:, None], is_row[:, None] & is_channel)
+    tl.store(outputs, accumulator / running_sum[:, None], is_row[:, None] & is_channel)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -173,6 +179,7 @@ def _merge_splits(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes one head's output for one token: the splits' outputs, weighted by their log-sum-exps."""
     wait_for_inputs(PDL)
     tile = tl.program_id(0)
     head = tl.program_id(1)
@@ -184,8 +191,8 @@ def _merge_splits(
     is_channel = channels < HEAD_SIZE
     rows = (tile * HEADS + head) * num_splits + splits
     lse = tl.load(split_lse + rows, is_split, float("-inf"))
-    part_places = rows[:, None] * HEAD_SIZE + channels[None, :]
-    parts = tl.load(split_out + part_places, is_split[:, None] & is_channel[None, :], 0)
+    part_offsets = rows[:, None] * HEAD_SIZE + channels[None, :]
+    parts = tl.load(split_out + part_offsets, is_split[:, None] & is_channel[None, :], 0)
     weights = tl.exp(lse - tl.max(lse))
     merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + (token * HEADS + head) * HEAD_SIZE + channels, merged, is_channel & has_token)
@@ -204,15 +211,15 @@ def attend(
 ) -> None:
     """Writes the attention of the tiles' tokens to `out`, [tokens, heads × head size]. Their keys are in the cache.
 
-    With `decode`, each tile has one token. Few of those would leave most of the GPU idle, so their keys are split.
+    With `decode`, each tile has one token. A few such tiles would leave the GPU idle, so their keys are split.
     """
     _, kv_heads, block_size, head_size = key_cache.shape
     heads = out.shape[1] // head_size
     group, head_bytes = heads // kv_heads, head_size * key_cache.element_size()
     tiling = decode_tiling(group, head_bytes) if decode else prefill_tiling(group, head_bytes)
-    padded_head = max(triton.next_power_of_2(head_size), _LEAST_DOT)
+    padded_head = max(triton.next_power_of_2(head_size), _MIN_DOT_SIZE)
     programs = len(tiles) * kv_heads
-    num_splits = min(triton.cdiv(_ENOUGH_PROGRAMS, programs), _MOST_SPLITS) if decode else 1
+    num_splits = min(triton.cdiv(_TARGET_PROGRAMS, programs), _MAX_SPLITS) if decode else 1
 
     split_out, split_lse = out, None
     if num_splits > 1:
@@ -246,5 +253,5 @@ def attend(
     )
     if num_splits > 1:
         _merge_splits[len(tiles), heads](
-            split_out, split_lse, tiles, out, num_splits, heads, head_size, _MOST_SPLITS, padded_head, **pdl_options()
+            split_out, split_lse, tiles, out, num_splits, heads, head_size, _MAX_SPLITS, padded_head, **pdl_options()
         )

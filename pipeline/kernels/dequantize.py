@@ -18,7 +18,7 @@ Tensor = Any  # torch's
 
 
 class KernelMatrix(NamedTuple):
-    """A matrix, as the kernels take it. With the kind "float", `words` is simply the weights."""
+    """A weight matrix in the layout that the kernels read. With the kind "float", `words` is simply the weights."""
 
     words: Tensor
     scales: Tensor | None
@@ -27,11 +27,14 @@ class KernelMatrix(NamedTuple):
     group_size: int  # 0 where a row has one scale, or none
 
     def constants(self) -> dict[str, Any]:
+        """Returns the compile-time arguments that describe this matrix to a kernel."""
         return {"KIND": self.kind, "PLANES": self.planes, "GROUP": self.group_size, "PTX": current_sm() > 0}
 
 
 @triton.jit
-def _field(words: tl.tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def _extract_bits(
+    words: tl.tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: tl.tensor, PTX: tl.constexpr
+) -> tl.tensor:
     """Returns ((words << LEFT) & MASK) ^ other. In PTX, which the interpreter lacks, it does two words at once."""
     other = other + tl.zeros_like(words)
     if PTX:
@@ -46,7 +49,7 @@ def _field(words: tl.tensor, LEFT: tl.constexpr, MASK: tl.constexpr, other: tl.t
 
 
 @triton.jit
-def _centred(
+def _centered_levels(
     words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """Returns one plane's levels less their zero point, exactly.
@@ -60,15 +63,15 @@ def _centred(
     UNIT: tl.constexpr = (BIAS + MANTISSA) << MANTISSA  # the float 2**MANTISSA, whose last bit is worth 1
     if KIND == "fp8" or KIND == "fp4":
         LEFT: tl.constexpr = MANTISSA - (3 if KIND == "fp8" else 1)
-        sign = _field(words, 16 - BITS - FIRST, 0x8000, 0, PTX)
-        bits = _field(words, LEFT - FIRST, (2 ** (BITS - 1) - 1) << LEFT, sign, PTX)
+        sign = _extract_bits(words, 16 - BITS - FIRST, 0x8000, 0, PTX)
+        bits = _extract_bits(words, LEFT - FIRST, (2 ** (BITS - 1) - 1) << LEFT, sign, PTX)
         result = bits.to(DTYPE, bitcast=True) * tl.full([1, 1], 2.0 ** (BIAS - (7 if KIND == "fp8" else 1)), DTYPE)
     elif BITS <= MANTISSA:
-        shifted = _field(words, -FIRST, 2**BITS - 1, UNIT, PTX).to(DTYPE, bitcast=True)
+        shifted = _extract_bits(words, -FIRST, 2**BITS - 1, UNIT, PTX).to(DTYPE, bitcast=True)
         result = shifted - (zero + tl.full([1, 1], 2**MANTISSA + 2 ** (BITS - 1), DTYPE))
     else:  # bfloat16 has room for seven bits: (128 + those) - (128 or 256, by the eighth) is the level less 128
-        low = _field(words, -FIRST, 0x7F, UNIT, PTX).to(DTYPE, bitcast=True)
-        high = _field(words, -FIRST, 0x80, UNIT + 0x80, PTX).to(DTYPE, bitcast=True)
+        low = _extract_bits(words, -FIRST, 0x7F, UNIT, PTX).to(DTYPE, bitcast=True)
+        high = _extract_bits(words, -FIRST, 0x80, UNIT + 0x80, PTX).to(DTYPE, bitcast=True)
         result = low - high - zero
     return result
 
@@ -93,9 +96,9 @@ def dequantize_plane(
         pairs = tl.load(scales.to(tl.pointer_type(tl.int32)) + column // GROUP * all_rows + rows)[:, None]
         scale = pairs.to(tl.int16).to(DTYPE, bitcast=True)
         zero = (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-        weights = _centred(words.to(tl.uint16, bitcast=True), zero, PLANE, KIND, DTYPE, PTX) * scale
+        weights = _centered_levels(words.to(tl.uint16, bitcast=True), zero, PLANE, KIND, DTYPE, PTX) * scale
     else:
-        weights = _centred(words.to(tl.uint16, bitcast=True), tl.zeros([1, 1], DTYPE), PLANE, KIND, DTYPE, PTX)
+        weights = _centered_levels(words.to(tl.uint16, bitcast=True), tl.zeros([1, 1], DTYPE), PLANE, KIND, DTYPE, PTX)
     return weights
 
 
@@ -115,18 +118,19 @@ def _dequantize(
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
+    """Writes one tile of the matrix to `out` as floats."""
     start = tl.program_id(0) * BLOCK_W
-    places = start + tl.arange(0, BLOCK_W)[None, :]
+    word_indices = start + tl.arange(0, BLOCK_W)[None, :]
     out_rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = first_row + tl.minimum(out_rows, count - 1)
-    inside = (out_rows[:, None] < count) & (places < width)
-    tile = tl.load(words + rows[:, None].to(tl.int64) * width + places, inside)
+    in_bounds = (out_rows[:, None] < count) & (word_indices < width)
+    tile = tl.load(words + rows[:, None].to(tl.int64) * width + word_indices, in_bounds)
     for plane in tl.static_range(PLANES):
         column = plane * width + start
         weights = dequantize_plane(tile, scales, rows, all_rows, column, plane, KIND, GROUP, out.dtype.element_ty, PTX)
         if not GROUP:
             weights = weights.to(tl.float32) * tl.load(scales + rows)[:, None]
-        tl.store(out + (out_rows[:, None] * PLANES + plane) * width + places, weights, inside)
+        tl.store(out + (out_rows[:, None] * PLANES + plane) * width + word_indices, weights, in_bounds)
 
 
 def dequantize(matrix: KernelMatrix, first_row: int, out: Tensor) -> None:
@@ -148,17 +152,20 @@ def _round_to_fp8(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes one token's activations in FP8, and the scale that brings its largest to FP8's maximum."""
     token = tl.program_id(0).to(tl.int64)
-    places = tl.arange(0, BLOCK)
+    word_indices = tl.arange(0, BLOCK)
     wait_for_inputs(PDL)
-    first = tl.load(x + token * inputs + places, (places < width) & (places < inputs), 0).to(tl.float32)
-    second = tl.load(x + token * inputs + width + places, width + places < inputs, 0).to(tl.float32)
+    first = tl.load(x + token * inputs + word_indices, (word_indices < width) & (word_indices < inputs), 0).to(
+        tl.float32
+    )
+    second = tl.load(x + token * inputs + width + word_indices, width + word_indices < inputs, 0).to(tl.float32)
     largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)))
     scale = tl.maximum(largest, 2.0**-14) / 448.0
     tl.store(scales + token, scale)
     rounded = tl.interleave((first * (1 / scale)).to(tl.float8e4nv), (second * (1 / scale)).to(tl.float8e4nv))
-    octets = tl.arange(0, 2 * BLOCK)
-    tl.store(out + token * 2 * width + octets, rounded, octets < 2 * width)
+    byte_indices = tl.arange(0, 2 * BLOCK)
+    tl.store(out + token * 2 * width + byte_indices, rounded, byte_indices < 2 * width)
 
 
 def round_to_fp8(x: Tensor, out: Tensor, scales: Tensor) -> None:

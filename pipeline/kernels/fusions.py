@@ -7,11 +7,12 @@ from torch import Tensor
 from pipeline.kernels.launching import pdl_options, wait_for_inputs
 
 _ACTIVATION_BLOCK = 1024
-_ROTARY_HEADS = 8  # that one program takes
+_HEADS_PER_PROGRAM = 8  # of `_rotate_and_store`
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
+    """Returns tanh(x), computed from the sigmoid."""
     return 2 * tl.sigmoid(2 * x) - 1
 
 
@@ -28,23 +29,24 @@ def _norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes the norm of one group of one token's channels. See `norm`."""
     channels = tl.arange(0, BLOCK)
-    inside = channels < WIDTH
-    gain = tl.load(weight + channels, inside, 0).to(tl.float32)
+    in_bounds = channels < WIDTH
+    gain = tl.load(weight + channels, in_bounds, 0).to(tl.float32)
     wait_for_inputs(PDL)
     offsets = tl.program_id(0).to(tl.int64) * TOKEN_STRIDE + tl.program_id(1) * WIDTH + channels
-    values = tl.load(x + offsets, inside, 0)
+    values = tl.load(x + offsets, in_bounds, 0)
     if residual is not None:
-        total = values.to(tl.float32) + tl.load(residual + offsets, inside, 0).to(tl.float32)
+        total = values.to(tl.float32) + tl.load(residual + offsets, in_bounds, 0).to(tl.float32)
         values = total.to(values.dtype)
-        tl.store(x + offsets, values, inside)
+        tl.store(x + offsets, values, in_bounds)
     values = values.to(tl.float32)
     if bias is not None:
-        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0)
+        values = tl.where(in_bounds, values - tl.sum(values) / WIDTH, 0)
     values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain
     if bias is not None:
-        values += tl.load(bias + channels, inside, 0).to(tl.float32)
-    tl.store(out + offsets, values, inside)
+        values += tl.load(bias + channels, in_bounds, 0).to(tl.float32)
+    tl.store(out + offsets, values, in_bounds)
 
 
 def norm(
@@ -72,15 +74,16 @@ def _activate(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes the activation of one block of one token's channels. See `activate`."""
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channels < WIDTH
+    in_bounds = channels < WIDTH
     inputs = x + token * TOKEN_STRIDE + channels
     if GATED:
-        gate = tl.load(inputs, inside, 0).to(tl.float32)
+        gate = tl.load(inputs, in_bounds, 0).to(tl.float32)
         inputs += WIDTH
-    values = tl.load(inputs, inside, 0).to(tl.float32)
+    values = tl.load(inputs, in_bounds, 0).to(tl.float32)
     if ACTIVATION == "silu":
         values *= tl.sigmoid(values)
     elif ACTIVATION == "relu":
@@ -91,7 +94,7 @@ def _activate(
         values *= 0.5 * (1 + tanh(0.7978845608028654 * (values + 0.044715 * values * values * values)))  # sqrt(2 / pi)
     if GATED:
         values *= gate
-    tl.store(out + token * WIDTH + channels, values, inside)
+    tl.store(out + token * WIDTH + channels, values, in_bounds)
 
 
 def activate(x: Tensor, activation: str, *, gated: bool) -> Tensor:
@@ -123,18 +126,20 @@ def _rotate_and_store(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Applies rotary embeddings to some of one token's heads, and caches its keys and values."""
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # queries, then keys, then values
     channels = tl.arange(0, BLOCK_D)[None, :]
-    inside = (heads < HEADS + 2 * KV_HEADS) & (channels < HEAD_SIZE)
+    in_bounds = (heads < HEADS + 2 * KV_HEADS) & (channels < HEAD_SIZE)
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
     head_starts = qkv + token * TOKEN_STRIDE + heads * HEAD_SIZE
     slot = tl.load(slots + token).to(tl.int64)
-    values = tl.load(head_starts + channels, inside, 0)
-    own_keys = tl.load(head_starts - KV_HEADS * HEAD_SIZE + channels, inside & is_value, 0).to(tl.float32)
-    values = tl.where(own_keys != own_keys, tl.zeros_like(values), values)  # as in TorchOps.attention
+    values = tl.load(head_starts + channels, in_bounds, 0)
+    token_keys = tl.load(head_starts - KV_HEADS * HEAD_SIZE + channels, in_bounds & is_value, 0).to(tl.float32)
+    # A NaN value would spoil a prefix that other requests reuse, so it is 0 where its key is NaN, as in TorchOps.
+    values = tl.where(token_keys != token_keys, tl.zeros_like(values), values)
     if PAIRS > 0:
         if INTERLEAVED:
             pairs = channels // 2
@@ -144,19 +149,21 @@ def _rotate_and_store(
             pairs = channels % PAIRS
             is_first = channels < PAIRS
             partners = (channels + PAIRS) % (2 * PAIRS)
-        turns = channels < 2 * PAIRS
+        is_rotated = channels < 2 * PAIRS
         angles = tl.load(rotary_rows + token) * PAIRS + pairs
-        others = tl.load(head_starts + partners, inside & turns, 0).to(tl.float32)
-        turned = values.to(tl.float32) * tl.load(cos + angles, turns, 1)
-        turned += tl.where(is_first, -others, others) * tl.load(sin + angles, turns, 0)
-        values = tl.where(is_value, values, turned.to(values.dtype))
+        partner_values = tl.load(head_starts + partners, in_bounds & is_rotated, 0).to(tl.float32)
+        rotated = values.to(tl.float32) * tl.load(cos + angles, is_rotated, 1)
+        rotated += tl.where(is_first, -partner_values, partner_values) * tl.load(sin + angles, is_rotated, 0)
+        values = tl.where(is_value, values, rotated.to(values.dtype))
         tl.debug_barrier()  # every thread must have read its partner before any overwrites a query
-        tl.store(head_starts + channels, values, inside & is_query)
+        tl.store(head_starts + channels, values, in_bounds & is_query)
     if slot >= 0:
         kv_heads = tl.where(is_value, heads - HEADS - KV_HEADS, heads - HEADS)
-        places = ((slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_SIZE + channels
-        tl.store(key_cache + places, values, inside & ~is_query & ~is_value)
-        tl.store(value_cache + places, values, inside & is_value)
+        cache_offsets = (
+            (slot // BLOCK_SIZE * KV_HEADS + kv_heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+        ) * HEAD_SIZE + channels
+        tl.store(key_cache + cache_offsets, values, in_bounds & ~is_query & ~is_value)
+        tl.store(value_cache + cache_offsets, values, in_bounds & is_value)
 
 
 def rotate_and_store(
@@ -176,7 +183,7 @@ def rotate_and_store(
     _, kv_heads, block_size, head_size = key_cache.shape
     all_heads = qkv.shape[1] // head_size
     cos, sin = tables or (None, None)
-    _rotate_and_store[len(qkv), triton.cdiv(all_heads, _ROTARY_HEADS)](
+    _rotate_and_store[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
         qkv,
         key_cache,
         value_cache,
@@ -191,7 +198,7 @@ def rotate_and_store(
         BLOCK_SIZE=block_size,
         PAIRS=0 if cos is None else cos.shape[1],
         INTERLEAVED=interleaved,
-        BLOCK_H=_ROTARY_HEADS,
+        BLOCK_H=_HEADS_PER_PROGRAM,
         BLOCK_D=triton.next_power_of_2(head_size),
         **pdl_options(),
     )

@@ -13,12 +13,12 @@ import triton.language as tl
 from pipeline.kernels.dequantize import KernelMatrix, Tensor, dequantize_plane
 from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 
-_MOST_SPLITS = 8
+_MAX_SPLITS = 8
 _TENSOR_MEMORY_SMS = range(100, 120)  # Blackwell, but for its RTX cards
 
 
 class MatmulTiling(NamedTuple):
-    """What one program computes at a time. Each distinct one is compiled apart."""
+    """The block sizes and launch options of the matmul kernel. Each distinct tiling is compiled apart."""
 
     tokens: int
     rows: int
@@ -29,14 +29,14 @@ class MatmulTiling(NamedTuple):
 
 
 class SplitKScratch(NamedTuple):
-    """Where the programs that share a tile meet."""
+    """The buffers in which programs that split a tile's columns add up their partial sums."""
 
     sums: Tensor  # float32
     arrivals: Tensor  # int32: zeros, before and after each launch
 
 
 class Routing(NamedTuple):
-    """Which choices went to each expert. Choice c is token c // chosen's."""
+    """The tokens' choices of experts, grouped by expert. Choice c belongs to token c // chosen."""
 
     choices: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]: how much of each row of `choices` is filled
@@ -52,31 +52,31 @@ def _choices_of_block(
     blocks = tl.cdiv(count, BLOCK_M)
     earlier = tl.cumsum(blocks) <= tl.program_id(0)
     expert = tl.sum(earlier.to(tl.int32))
-    places = (tl.program_id(0) - tl.sum(tl.where(earlier, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    filled = places < tl.sum(tl.where(experts == expert, count, 0))
-    return expert, tl.load(choices + expert * stride + places, filled, -1)
+    offsets = (tl.program_id(0) - tl.sum(tl.where(earlier, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    filled = offsets < tl.sum(tl.where(experts == expert, count, 0))
+    return expert, tl.load(choices + expert * stride + offsets, filled, -1)
 
 
 @triton.jit
-def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, store_mask: tl.tensor) -> tl.tensor:
     """Returns whether this is the tile's last program to finish, and if so the sum of them all, in a fixed order."""
     SIZE: tl.constexpr = total.shape[0] * total.shape[1]
     # Loads in flight, from 1 to 8. In Triton 3.5, min() of constants is no constant.
-    TOGETHER: tl.constexpr = 8 if SIZE <= 1024 else triton.cdiv(8192, SIZE)
+    NUM_LOADS: tl.constexpr = 8 if SIZE <= 1024 else triton.cdiv(8192, SIZE)
     tile, splits = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.num_programs(1)
-    places = tl.arange(0, total.shape[0])[:, None] + tl.arange(0, total.shape[1])[None, :] * total.shape[0]
-    sums += tile * splits * SIZE + places
-    tl.store(sums + tl.program_id(1) * SIZE, total, wanted)
+    offsets = tl.arange(0, total.shape[0])[:, None] + tl.arange(0, total.shape[1])[None, :] * total.shape[0]
+    sums += tile * splits * SIZE + offsets
+    tl.store(sums + tl.program_id(1) * SIZE, total, store_mask)
     tl.debug_barrier()  # every thread has stored its share before one of them says so
-    last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
-    if last:
+    is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
+    if is_last:
         tl.store(arrivals + tile, 0)
         total = tl.zeros_like(total)
-        for first in range(0, splits, TOGETHER):
-            for index in tl.static_range(TOGETHER):
+        for first in range(0, splits, NUM_LOADS):
+            for index in tl.static_range(NUM_LOADS):
                 split = first + index
-                total += tl.load(sums + split * SIZE, wanted & (split < splits), 0, cache_modifier=".cg")
-    return last, total
+                total += tl.load(sums + split * SIZE, store_mask & (split < splits), 0, cache_modifier=".cg")
+    return is_last, total
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -106,6 +106,7 @@ def _matmul(
     BLOCK_W: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Writes one tile of the product. The grid is (blocks of tokens, splits of the columns, tiles of rows)."""
     out_columns = tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(out_columns, outputs - 1)
     wait_for_inputs(PDL)
@@ -121,32 +122,32 @@ def _matmul(
         all_rows = outputs
         filled = out_rows < tokens
 
-    share = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
-    first_word = tl.program_id(1) * share
+    words_per_split = tl.cdiv(width, BLOCK_W * tl.num_programs(1)) * BLOCK_W
+    first_word = tl.program_id(1) * words_per_split
     words += rows[:, None].to(tl.int64) * width
     x += (out_rows // OUTPUTS_PER_INPUT)[None, :].to(tl.int64) * inputs
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(first_word, tl.minimum(first_word + share, width), BLOCK_W):
-        places = start + tl.arange(0, BLOCK_W)
-        tile = tl.load(words + places[None, :], places[None, :] < width, 0)
+    for start in range(first_word, tl.minimum(first_word + words_per_split, width), BLOCK_W):
+        offsets = start + tl.arange(0, BLOCK_W)
+        tile = tl.load(words + offsets[None, :], offsets[None, :] < width, 0)
         for plane in tl.static_range(PLANES):
-            columns = plane * width + places[:, None]
-            inside = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
-            activations = tl.load(x + columns, inside, 0)
+            columns = plane * width + offsets[:, None]
+            in_bounds = filled[None, :] & (columns < tl.minimum(inputs, (plane + 1) * width))
+            activations = tl.load(x + columns, in_bounds, 0)
             column = plane * width + start
             weights = dequantize_plane(tile, scales, rows, all_rows, column, plane, KIND, GROUP, activations.dtype, PTX)
             total = tl.dot(weights, activations, total)
 
-    wanted = filled[None, :] & (out_columns[:, None] < outputs)
+    store_mask = filled[None, :] & (out_columns[:, None] < outputs)
     if tl.num_programs(1) > 1:
-        last, total = _sum_of_splits(total, sums, arrivals, wanted)
-        if not last:
+        is_last, total = _sum_of_splits(total, sums, arrivals, store_mask)
+        if not is_last:
             return
     if KIND != "float" and not GROUP:
         total *= tl.load(scales + rows)[:, None]
     if bias is not None:
         total += tl.load(bias + rows)[:, None].to(tl.float32)
-    tl.store(out + out_rows[None, :].to(tl.int64) * out_stride + out_columns[:, None], total, wanted)
+    tl.store(out + out_rows[None, :].to(tl.int64) * out_stride + out_columns[:, None], total, store_mask)
 
 
 @cache
@@ -159,7 +160,7 @@ def gpu_limits() -> tuple[int, int]:
 
 @cache
 def choose_tiles(planes: int, group_size: int, tokens: int) -> MatmulTiling:
-    """Returns the tiles for so many tokens, a power of two. They were measured on an H100, and shrink to fit others."""
+    """Returns the tiling for `tokens`, a power of two. The sizes were measured on an H100, and shrink to fit others."""
     _, shared_bytes = gpu_limits()
     if planes > 1 and current_sm() in _TENSOR_MEMORY_SMS:
         tokens = min(tokens, 64)  # dequantized weights share its 512 columns with the sums
@@ -180,11 +181,11 @@ def choose_tiles(planes: int, group_size: int, tokens: int) -> MatmulTiling:
     return tiles
 
 
-def _splits(tiles: MatmulTiling, programs: int, width: int, scratch: SplitKScratch) -> int:
+def _num_splits(tiles: MatmulTiling, programs: int, width: int, scratch: SplitKScratch) -> int:
     """Returns how many programs should share each tile's columns, so as to fill the GPU once."""
     sm_count, _ = gpu_limits()
-    room = min(sm_count * tiles.per_sm, len(scratch.sums) // (tiles.rows * tiles.tokens))
-    return max(1, min(room // programs, width // (2 * tiles.words), _MOST_SPLITS))
+    max_programs = min(sm_count * tiles.per_sm, len(scratch.sums) // (tiles.rows * tiles.tokens))
+    return max(1, min(max_programs // programs, width // (2 * tiles.words), _MAX_SPLITS))
 
 
 def matmul(
@@ -206,7 +207,7 @@ def matmul(
         experts, tokens = routing.choices.shape
         blocks = min(len(out), experts + len(out) // tiles.tokens)  # each expert's last block may be part empty
     width, row_tiles = matrix.words.shape[1], triton.cdiv(out.shape[1], tiles.rows)
-    grid = (blocks, _splits(tiles, blocks * row_tiles, width, scratch), row_tiles)
+    grid = (blocks, _num_splits(tiles, blocks * row_tiles, width, scratch), row_tiles)
     _matmul[grid](
         x,
         matrix.words,

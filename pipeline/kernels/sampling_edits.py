@@ -17,7 +17,7 @@ WARPS = 16
 
 @triton.jit
 def edit_logits(logits: tl.tensor, table: tl.tensor, VOCAB: tl.constexpr) -> None:
-    """Takes one program for each row."""
+    """Applies one row's biases, penalties and grammar mask to its logits. Launch one program for each row."""
     row = tl.program_id(0)
     start = tl.load(table + row * ROW_WORDS + _RECORD_START)
     if start == 0:
@@ -33,11 +33,13 @@ def edit_logits(logits: tl.tensor, table: tl.tensor, VOCAB: tl.constexpr) -> Non
     allowed = penalties + 2 * penalty_count
 
     # A token may be in several lists, and then other threads edit it in turn.
-    _add(logits, biases, bias_count)
+    _add_to_logits(logits, biases, bias_count)
     tl.debug_barrier()
-    _penalise(logits, seen, seen_count, tl.load(header + _REPETITION_PENALTY).to(tl.float32, bitcast=True))
+    _apply_repetition_penalty(
+        logits, seen, seen_count, tl.load(header + _REPETITION_PENALTY).to(tl.float32, bitcast=True)
+    )
     tl.debug_barrier()
-    _add(logits, penalties, penalty_count)
+    _add_to_logits(logits, penalties, penalty_count)
     tl.debug_barrier()
     if tl.load(header + _MASK_WORDS) > 0:
         for first in range(0, VOCAB, _BLOCK):
@@ -47,20 +49,22 @@ def edit_logits(logits: tl.tensor, table: tl.tensor, VOCAB: tl.constexpr) -> Non
 
 
 @triton.jit
-def _add(logits: tl.tensor, shifts: tl.tensor, count: tl.tensor) -> None:
+def _add_to_logits(logits: tl.tensor, shifts: tl.tensor, count: tl.tensor) -> None:
+    """Adds values to tokens' logits. `shifts` holds `count` token ids, and then their float32 values."""
     for first in range(0, count, _BLOCK):
         index = first + tl.arange(0, _BLOCK)
-        used = index < count
-        targets = logits + tl.load(shifts + index, used, other=0)
-        values = tl.load(shifts + count + index, used).to(tl.float32, bitcast=True)
-        tl.store(targets, tl.load(targets, used) + values, used)
+        in_bounds = index < count
+        targets = logits + tl.load(shifts + index, in_bounds, other=0)
+        values = tl.load(shifts + count + index, in_bounds).to(tl.float32, bitcast=True)
+        tl.store(targets, tl.load(targets, in_bounds) + values, in_bounds)
 
 
 @triton.jit
-def _penalise(logits: tl.tensor, seen: tl.tensor, count: tl.tensor, penalty: tl.tensor) -> None:
+def _apply_repetition_penalty(logits: tl.tensor, seen: tl.tensor, count: tl.tensor, penalty: tl.tensor) -> None:
+    """Divides the positive logits of the `seen` tokens by the penalty, and multiplies the others by it."""
     for first in range(0, count, _BLOCK):
         index = first + tl.arange(0, _BLOCK)
-        used = index < count
-        targets = logits + tl.load(seen + index, used, other=0)
-        scores = tl.load(targets, used)
-        tl.store(targets, tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty), used)
+        in_bounds = index < count
+        targets = logits + tl.load(seen + index, in_bounds, other=0)
+        scores = tl.load(targets, in_bounds)
+        tl.store(targets, tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty), in_bounds)

@@ -93,7 +93,7 @@ def check_attention(device, dtype, case):
 @pytest.mark.parametrize("is_float32", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_attention_through_block_tables_is_pytorchs(device, half, monkeypatch, case, is_float32):
     if device.type == "cpu":  # the interpreter takes its time over each program
-        monkeypatch.setattr(attention, "_MOST_SPLITS", 2)
+        monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
     check_attention(device, torch.float32 if is_float32 else half, case)
 
 

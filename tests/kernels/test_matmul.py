@@ -165,4 +165,10 @@ def test_experts_compile_and_fit(compiled, name, dtype):
     module, _ = mixture(name, MIXTURES["gpt_oss"], 256, 256, dtype, CPU)
     for tokens in (1, 512):
         module(module.new_input(tokens))
-    assert {kernel.name for kernel in compiled} == {"_choose", "_sort", "_matmul", "_swiglu", "_mix"}
+    assert {kernel.name for kernel in compiled} == {
+        "_choose_experts",
+        "_group_by_expert",
+        "_matmul",
+        "_swiglu",
+        "_combine_expert_outputs",
+    }

@@ -1,4 +1,4 @@
-"""What a backend decides about the graph: its types, and the operators for the heavy steps."""
+"""What a backend decides about the ONNX graph: its types, and the operators for the heavy steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,8 +16,8 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import Attention, Experts, Rope, Shard
 
 ALL_REDUCE = "DistCollective"
-_UNIT_STEP = 2.0**-8  # the scale that spreads values of at most 1 over FP8's range
-_LEAST_PEAK = 2.0**-14  # float16's least normal number
+_FP8_UNIT_SCALE = 2.0**-8  # spreads values of at most 1 over FP8's range
+_MIN_PEAK = 2.0**-14  # float16's smallest normal number
 
 
 class ExpertWeights(NamedTuple):
@@ -29,159 +29,212 @@ class ExpertWeights(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The numbers of experts, outputs and inputs."""
         values = self.weight.levels if isinstance(self.weight, QuantizedMatrix) else self.weight
         return len(values), values.shape[1], values[0, 0].size
 
     def map(self, change: Callable[[Array], Array]) -> "ExpertWeights":
-        """Changes the outputs, which are the second axis of everything here."""
-        weight = (
-            QuantizedMatrix(*map(change, self.weight))
-            if isinstance(self.weight, QuantizedMatrix)
-            else change(self.weight)
-        )
-        return ExpertWeights(self.name, weight, None if self.bias is None else change(self.bias))
+        """Returns the projection with `change` applied to each of its arrays, whose second axis is the outputs."""
+        weight: Array | QuantizedMatrix
+        if isinstance(self.weight, QuantizedMatrix):
+            weight = QuantizedMatrix._make(change(array) for array in self.weight)
+        else:
+            weight = change(self.weight)
+        bias = None if self.bias is None else change(self.bias)
+        return ExpertWeights(self.name, weight, bias)
 
 
 class Dialect(ABC):
-    """Activations are [rows, tokens, channels], of type `dtype`."""
+    """Adds one backend's operators to a graph. A backend defines the abstract methods, and may replace the others.
+
+    Values are the names of tensors in the graph. Activations are [rows, tokens, channels], of type `dtype`.
+    """
 
     opsets: ClassVar[dict[str, int]]
     dtype: np.dtype[Any]
 
     def __init__(self, graph: OnnxGraph, engine: EngineSpec, shard: Shard) -> None:
-        self.graph, self.engine, self.shard = graph, engine, shard
+        self.graph = graph
+        self.engine = engine
+        self.shard = shard
         self.model = engine.model
         self._rotary: dict[Rope, list[str]] = {}
 
     @abstractmethod
     def linear(self, x: str, name: str, weight: Array) -> str:
-        """x times the transpose of `weight`, which is [out, in]."""
+        """Returns x times the transpose of `weight`, which is [out, in]."""
 
     @abstractmethod
-    def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str: ...
+    def quantized_linear(self, x: str, name: str, weight: Array, bits: int, how: Quantization) -> str:
+        """Returns x times the transpose of `weight`, which is first quantized to `bits` bits."""
 
     @abstractmethod
     def packed_layout(self) -> PackedLayout | None:
-        """How a publisher's levels are kept. None is that they are widened."""
+        """Returns how the backend stores a publisher's levels, or None if it dequantizes them."""
 
     @abstractmethod
-    def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str: ...
+    def packed_linear(self, x: str, name: str, weight: PackedMatrix) -> str:
+        """Returns x times the transpose of a matrix that its publisher quantized."""
 
     @abstractmethod
     def rms_norm(self, x: str, scale: str) -> str:
-        """In float32."""
+        """Returns the RMS norm of x, times `scale`. All are float32."""
 
     @abstractmethod
     def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
-        """Applies positions, appends to this layer's KV cache and attends over it."""
+        """Returns attention over this layer's KV cache, after applying positions and appending to the cache."""
 
     @abstractmethod
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
-        """The best experts' outputs, weighted by the softmax of their `scores`, which are float32.
+        """Returns the best experts' outputs, weighted by the softmax of their `scores`, which are float32.
 
         The second half of `fc`'s outputs is the one that is activated.
         """
 
     def route(self, x: str, router: str) -> str:
-        """x times the router, both in float32."""
+        """Returns the experts' scores: x times the router, both in float32."""
         return self.graph.op("MatMul", x, router)
 
     def rotary(self, rope: Rope) -> list[str]:
-        """The cosines and sines, which layers share."""
+        """Returns the weights that hold the rotary cosines and sines. Layers with equal `rope` share them."""
         if rope not in self._rotary:
-            tables, suffix = self.rotary_tables(rope), f"_{len(self._rotary)}" * bool(self._rotary)
-            names = (f"rotary_cos{suffix}", f"rotary_sin{suffix}")
-            self._rotary[rope] = [*map(self.graph.weight, names, tables)]
+            cos, sin = self.rotary_tables(rope)
+            suffix = f"_{len(self._rotary)}" if self._rotary else ""
+            self._rotary[rope] = [
+                self.graph.weight(f"rotary_cos{suffix}", cos),
+                self.graph.weight(f"rotary_sin{suffix}", sin),
+            ]
         return self._rotary[rope]
 
     def rotary_tables(self, rope: Rope) -> list[Array]:
+        """Returns the rotary cosines and sines, as the backend's operator takes them."""
         return [table.astype(self.dtype) for table in engine_rotary_tables(self.engine, rope)]
 
     def rotary_rows(self) -> str:
-        return self.graph.input(
-            "rotary_rows" if self.engine.rope_switch else "position_ids", np.int64, ("rows", "tokens")
-        )
+        """Returns the input that has each token's row in the rotary tables. But for longrope, that is its position."""
+        name = "rotary_rows" if self.engine.rope_switch else "position_ids"
+        return self.graph.input(name, np.int64, ("rows", "tokens"))
 
     def scaled(self, x: str, factor: float, dtype: Any = None) -> str:
-        return x if factor == 1 else self.graph.op("Mul", x, self.graph.constant(factor, dtype or self.dtype))
+        """Returns x times a constant. `dtype` is x's type, if that is not the activations'."""
+        if factor == 1:
+            return x
+        return self.graph.op("Mul", x, self.graph.constant(factor, dtype or self.dtype))
 
     def soft_cap(self, x: str, cap: float | None) -> str:
-        """In float32."""
-        return self.scaled(self.graph.op("Tanh", self.scaled(x, 1 / cap, np.float32)), cap, np.float32) if cap else x
+        """Returns cap * tanh(x / cap), or x if there is no cap. x is float32."""
+        if not cap:
+            return x
+        squashed = self.graph.op("Tanh", self.scaled(x, 1 / cap, np.float32))
+        return self.scaled(squashed, cap, np.float32)
 
     def project(self, x: str, name: str, pieces: Sequence[Matrix]) -> str:
-        """x times each piece, side by side, in as few products as their formats allow."""
+        """Returns x times each piece, side by side, in as few products as their formats allow."""
+        quantization = self.engine.quantization
         products = []
         for index, weight in enumerate(stack_matrices(pieces)):
             label = f"{name}.{index}" if index else name
             if isinstance(weight, PackedMatrix):
                 products.append(self.packed_linear(x, label, weight))
-            elif how := self.engine.quantization:
-                products += [
-                    self.quantized_linear(x, f"{label}.{bits}bit", weight[rows.start : rows.stop], bits, how)
-                    for rows, bits in rows_by_bits(how, self.model, self.shard, name, len(weight))
-                ]
+            elif quantization:
+                for rows, bits in rows_by_bits(quantization, self.model, self.shard, name, len(weight)):
+                    part = weight[rows.start : rows.stop]
+                    products.append(self.quantized_linear(x, f"{label}.{bits}bit", part, bits, quantization))
             else:
                 products.append(self.linear(x, label, weight))
-        return self.graph.op("Concat", *products, axis=2) if len(products) > 1 else products[0]
+
+        if len(products) == 1:
+            return products[0]
+        return self.graph.op("Concat", *products, axis=2)
 
     def arrange_experts(
         self, x: str, names: Sequence[str], weights: Sequence[Matrix], biases: Sequence[Array | None], count: int
     ) -> tuple[str, ExpertWeights, ExpertWeights]:
-        """Both projections as floats, or both in blocks of one size, with the channels between padded to suit."""
-        (first, second), held = weights, self.packed_layout()
-        if not (held and isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix)):
-            floats = (
-                each.dequantized().astype(self.dtype) if isinstance(each, PackedMatrix) else each for each in weights
-            )
-            fc, proj = map(ExpertWeights, names, (each.reshape(count, -1, each.shape[-1]) for each in floats), biases)
+        """Returns the input and the two projections of `count` experts, in the form that `experts` takes.
+
+        Each sequence has `fc`'s entry and then `proj`'s. Both come back as floats, or both in blocks of one size.
+        """
+        fc_matrix, proj_matrix = weights
+        layout = self.packed_layout()
+        if not (layout and isinstance(fc_matrix, PackedMatrix) and isinstance(proj_matrix, PackedMatrix)):
+            fc = ExpertWeights(names[0], self._floats_by_expert(fc_matrix, count), biases[0])
+            proj = ExpertWeights(names[1], self._floats_by_expert(proj_matrix, count), biases[1])
             return x, fc, proj
-        x, widening = self.to_blocks(x, first, held)
-        closing, channels = second.to_blocks(widening.levels.shape[2] if held.block_sizes else len(second.groups))
-        by_expert = (
-            QuantizedMatrix(*(a.reshape(count, -1, *a.shape[1:]) for a in each)) for each in (widening, closing)
-        )
-        fc, proj = map(ExpertWeights, names, by_expert, biases)
-        if channels is not None:
-            fc = fc.map(lambda rows: rows[:, np.concatenate([channels, channels + len(second.groups)])])
+
+        x, fc_blocks = self.to_blocks(x, fc_matrix, layout)
+        mlp_width = len(proj_matrix.groups)
+        block_size = fc_blocks.levels.shape[2] if layout.block_sizes else mlp_width
+        proj_blocks, proj_inputs = proj_matrix.to_blocks(block_size)
+        fc = ExpertWeights(names[0], _split_blocks_by_expert(fc_blocks, count), biases[0])
+        proj = ExpertWeights(names[1], _split_blocks_by_expert(proj_blocks, count), biases[1])
+
+        if proj_inputs is not None:  # both halves of fc's outputs are reordered and padded as proj's inputs were
+            fc_outputs = np.concatenate([proj_inputs, proj_inputs + mlp_width])
+            fc = fc.map(lambda array: array[:, fc_outputs])
         return x, fc, proj
 
-    def with_fp8_inputs(self, x: str, product: Callable[[str], str]) -> str:
-        """Each token is scaled by its own largest channel, so that no calibration is needed."""
-        graph = self.graph
-        largest = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([2]))
-        largest = graph.op("Max", largest, graph.constant(_LEAST_PEAK, self.dtype))
-        step, zero = graph.constant(_UNIT_STEP, self.dtype), graph.constant(0, numpy_dtype(FP8))
-        rounded = graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero)
-        return graph.op("Mul", product(graph.op("DequantizeLinear", rounded, step)), largest)
+    def _floats_by_expert(self, matrix: Matrix, num_experts: int) -> Array:
+        """Returns the matrix as [experts, out, in], dequantized to the activations' type if it is packed."""
+        if isinstance(matrix, PackedMatrix):
+            matrix = matrix.dequantized().astype(self.dtype)
+        return matrix.reshape(num_experts, -1, matrix.shape[-1])
 
-    def to_blocks(self, x: str, weight: PackedMatrix, holding: PackedLayout) -> tuple[str, QuantizedMatrix]:
-        """The weight in a backend's blocks, and x with its channels in their order."""
-        blocks, inputs = weight.to_blocks(holding.block_size(weight.groups))
-        return x if inputs is None else self.graph.op(
-            "Gather", x, self.graph.constant(inputs, np.int32), axis=2
-        ), blocks
+    def with_fp8_inputs(self, x: str, product: Callable[[str], str]) -> str:
+        """Returns product(x), with x rounded to FP8.
+
+        Each token is scaled by its own largest channel, so that no calibration is needed.
+        """
+        graph = self.graph
+        peak = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([2]))
+        peak = graph.op("Max", peak, graph.constant(_MIN_PEAK, self.dtype))
+        scale = graph.constant(_FP8_UNIT_SCALE, self.dtype)
+        zero_point = graph.constant(0, numpy_dtype(FP8))
+        rounded = graph.op("QuantizeLinear", graph.op("Div", x, peak), scale, zero_point)
+        return graph.op("Mul", product(graph.op("DequantizeLinear", rounded, scale)), peak)
+
+    def to_blocks(self, x: str, weight: PackedMatrix, layout: PackedLayout) -> tuple[str, QuantizedMatrix]:
+        """Returns x with its channels in the order of the backend's blocks, and the weight in those blocks."""
+        blocks, inputs = weight.to_blocks(layout.block_size(weight.groups))
+        if inputs is not None:
+            x = self.graph.op("Gather", x, self.graph.constant(inputs, np.int32), axis=2)
+        return x, blocks
 
     def split_in_half(self, x: str, width: int) -> list[str]:
-        return self.graph.split(x, [width] * 2)
+        """Returns the first `width` channels of x, and the other `width`."""
+        return self.graph.split(x, [width, width])
 
     def embed(self, table: Array) -> str:
+        """Returns each input token's row of the embedding table."""
         return self.gather_rows(table, "input_ids")
 
     def gather_rows(self, table: Array, indices: str) -> str:
+        """Returns the table's rows that the graph's input named `indices` picks."""
         stored = self.graph.weight(f"{indices}.table", table)
         return self.graph.op("Gather", stored, self.graph.input(indices, np.int64, ("rows", "tokens")))
 
     def add_logit_summaries(self, logits: str) -> None:  # noqa: B027 (most dialects add nothing)
-        """Adds whatever outputs save copying all the logits."""
+        """Adds any outputs that save the host from copying all the logits."""
 
     def to_float32(self, x: str) -> str:
+        """Returns activations as float32."""
         return x if self.dtype == np.float32 else self.graph.cast(x, np.float32)
 
     def from_float32(self, x: str) -> str:
+        """Returns a float32 tensor in the activations' type."""
         return x if self.dtype == np.float32 else self.graph.cast(x, self.dtype)
 
     def all_reduce(self, x: str) -> str:
-        """Spelt as TensorRT reads it. A runtime without collectives cuts the graph here."""
-        how = {"collective_operation": "all_reduce", "reduce_op": "sum", "root": -1}
-        return self.graph.op(f"trt.{ALL_REDUCE}", x, out=None, nb_rank=self.engine.parallel.tp, **how)
+        """Returns x summed over the ranks, by TensorRT's node. A runtime without collectives cuts the graph there."""
+        return self.graph.op(
+            f"trt.{ALL_REDUCE}",
+            x,
+            nb_rank=self.engine.parallel.tp,
+            collective_operation="all_reduce",
+            reduce_op="sum",
+            root=-1,
+        )
+
+
+def _split_blocks_by_expert(blocks: QuantizedMatrix, num_experts: int) -> QuantizedMatrix:
+    """Returns the matrix with the first axis of each array, [experts × out], split into [experts, out]."""
+    return QuantizedMatrix._make(array.reshape(num_experts, -1, *array.shape[1:]) for array in blocks)

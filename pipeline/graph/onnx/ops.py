@@ -30,33 +30,37 @@ def write_decoder(
     weights_path: Path,
     on_tensor: Callable[[], None],
 ) -> onnx.ModelProto:
-    """Returns one rank's graph, after writing its weights to `weights_path`."""
+    """Returns one rank's graph, after writing its weights to `weights_path`. Calls `on_tensor` for each tensor read."""
     with weights_path.open("wb") as file:
         graph = OnnxGraph(file)
         dialect = dialect_type(graph, engine, shard)
         ops = OnnxOps(dialect, tensors, on_tensor)
         decoder = Decoder(ops, engine, shard)
         hidden_shape = ("rows", "tokens", engine.model.hidden_size)
+
         x = decoder.embed() if shard.first_stage else graph.input("hidden_in", dialect.dtype, hidden_shape)
         x = decoder.layers(x)
         if shard.last_stage:
             decoder.logits(x)
-            dialect.add_logit_summaries(
-                graph.mark_last_as_output("logits", np.float32, ("rows", "picked", len(shard.vocab)))
-            )
+            logits = graph.mark_last_as_output("logits", np.float32, ("rows", "picked", len(shard.vocab)))
+            dialect.add_logit_summaries(logits)
         else:
             graph.op("Identity", x, out=graph.output("hidden_out", dialect.dtype, hidden_shape))
     if ops.unused:
-        raise ValueError(f"the graph has no place for {', '.join(ops.unused)}")
+        raise ValueError(f"the graph did not use these tensors of the checkpoint: {', '.join(ops.unused)}")
     return graph.model(dialect.opsets)
 
 
 class OnnxOps(Ops[str]):
+    """Records each operation as nodes of a graph, reading every tensor of the checkpoint once. `Ops` documents them."""
+
     def __init__(self, dialect: Dialect, tensors: Mapping[str, StoredTensor], on_tensor: Callable[[], None]) -> None:
         self._dialect = dialect
-        self._graph, self._model, self._shard = dialect.graph, dialect.model, dialect.shard
+        self._graph = dialect.graph
+        self._model = dialect.model
+        self._shard = dialect.shard
         self._on_tensor = on_tensor
-        self.unused = dict(tensors)
+        self.unused = dict(tensors)  # the checkpoint's tensors that the graph does not hold yet
 
     def embed(self, name: str) -> str:
         return self._dialect.embed(self._take(f"{name}.weight"))
@@ -73,11 +77,11 @@ class OnnxOps(Ops[str]):
 
     def norm(self, x: str, name: str) -> str:
         x = self._dialect.to_float32(x)
-        weight = self._vector(f"{name}.weight")
+        weight = self._float32_weight(f"{name}.weight")
         if self._model.norm == "rms":
             x = self._dialect.rms_norm(x, weight)
         else:
-            bias = self._vector(f"{name}.bias")
+            bias = self._float32_weight(f"{name}.bias")
             x = self._graph.op("LayerNormalization", x, weight, bias, epsilon=self._model.norm_eps)
         return self._dialect.from_float32(x)
 
@@ -86,7 +90,7 @@ class OnnxOps(Ops[str]):
         if self._model.mlp == "gated" and name.endswith(".fc"):
             # One product. Given two, TensorRT would merge them itself and store both forms.
             modules = [name.removesuffix("fc") + "gate", name]
-        x = self._dialect.project(x, name, self._matrices(modules))
+        x = self._dialect.project(x, name, self._take_matrices(modules))
         if f"{name}.bias" not in self.unused:
             return x
         bias = np.concatenate([self._take(f"{module}.bias") for module in modules])
@@ -97,18 +101,22 @@ class OnnxOps(Ops[str]):
         return self.linear(x, name)
 
     def qk_norm(self, qkv: str, name: str) -> str:
-        graph, model, shard = self._graph, self._model, self._shard
-        held_heads = [len(shard.heads), len(shard.kv_heads)]
-        if model.qk_norm_across_heads:
-            held_heads = [model.num_heads, model.num_kv_heads]
+        graph = self._graph
+        model = self._model
+        shard = self._shard
+        if model.qk_norm_across_heads:  # each rank then computes every query and key head, since the norm needs them
+            qk_heads = [model.num_heads, model.num_kv_heads]
+        else:
+            qk_heads = [len(shard.heads), len(shard.kv_heads)]
         by_head = graph.reshape(qkv, 0, 0, -1, model.head_size)
-        q, k, v = graph.split(by_head, [*held_heads, len(shard.kv_heads)], axis=2)
+        q, k, v = graph.split(by_head, [*qk_heads, len(shard.kv_heads)], axis=2)
+
         normed = []
-        for x, module, own in ((q, "q_layernorm", shard.heads), (k, "k_layernorm", shard.kv_heads)):
+        for x, module, own_heads in ((q, "q_layernorm", shard.heads), (k, "k_layernorm", shard.kv_heads)):
             if model.qk_norm_across_heads:
-                whole = self.norm(graph.reshape(x, 0, 0, -1), f"{name}.{module}")
-                whole = graph.reshape(whole, 0, 0, -1, model.head_size)
-                normed.append(graph.slice(whole, own.start, own.stop, axis=2))
+                all_heads = self.norm(graph.reshape(x, 0, 0, -1), f"{name}.{module}")
+                all_heads = graph.reshape(all_heads, 0, 0, -1, model.head_size)
+                normed.append(graph.slice(all_heads, own_heads.start, own_heads.stop, axis=2))
             else:
                 normed.append(self.norm(x, f"{name}.{module}"))
         return graph.reshape(graph.op("Concat", *normed, v, axis=2), 0, 0, -1)
@@ -134,23 +142,36 @@ class OnnxOps(Ops[str]):
         return self._graph.op("Mul", self.activate(x), gate)
 
     def experts(self, x: str, name: str, how: Experts) -> str:
-        graph, dialect = self._graph, self._dialect
-        # The router is in float32 and never quantized: a small error in it would choose another expert.
-        router = self._take(f"{name}.router.weight").astype(np.float32).T
-        stored_router = graph.weight(f"{name}.router.weight", router)
-        scores = dialect.route(dialect.to_float32(x), stored_router)
-        if self._model.mlp_bias:
-            scores = self.add(scores, self._vector(f"{name}.router.bias"))
+        graph = self._graph
+        dialect = self._dialect
+        scores = self._router_scores(x, name)
+
         modules = [f"{name}.fc", f"{name}.proj"]
         self._drop_repeated_bias(f"{name}.proj")
-        weights = self._matrices(modules)
-        biases = [self._take(f"{module}.bias") if f"{module}.bias" in self.unused else None for module in modules]
+        weights = self._take_matrices(modules)
+        biases = [self._take_if_present(f"{module}.bias") for module in modules]
         x, fc, proj = dialect.arrange_experts(x, modules, weights, biases, how.count)
         x = dialect.experts(x, scores, how, fc, proj)
         if how.normalised:
             return x
-        best, _ = graph.node("TopK", [graph.op("Softmax", scores), graph.constant([how.chosen])], [None, None], axis=2)
-        return graph.op("Mul", x, dialect.from_float32(graph.op("ReduceSum", best, graph.constant([2]))))
+
+        # The dialect's weights sum to 1. This model's sum to the chosen experts' share of the softmax over all.
+        probabilities = graph.op("Softmax", scores)
+        top_probabilities, _ = graph.node("TopK", [probabilities, graph.constant([how.chosen])], [None, None], axis=2)
+        chosen_share = graph.op("ReduceSum", top_probabilities, graph.constant([2]))
+        return graph.op("Mul", x, dialect.from_float32(chosen_share))
+
+    def _router_scores(self, x: str, name: str) -> str:
+        """Returns each expert's score for each token.
+
+        The router is in float32 and never quantized, because a small error in it would choose another expert.
+        """
+        router = self._take(f"{name}.router.weight").astype(np.float32).T
+        stored_router = self._graph.weight(f"{name}.router.weight", router)
+        scores = self._dialect.route(self._dialect.to_float32(x), stored_router)
+        if self._model.mlp_bias:
+            scores = self.add(scores, self._float32_weight(f"{name}.router.bias"))
+        return scores
 
     def all_reduce(self, x: str) -> str:
         return self._dialect.all_reduce(x)
@@ -167,15 +188,25 @@ class OnnxOps(Ops[str]):
         return dialect.soft_cap(dialect.scaled(dialect.to_float32(x), scale, np.float32), cap)
 
     def _drop_repeated_bias(self, name: str) -> None:
-        if self._shard.tp_rank and f"{name}.bias" in self.unused:
-            self._take(f"{name}.bias")
+        """Discards a module's bias on every rank but the first, since the all-reduce would add it once for each."""
+        if self._shard.tp_rank > 0:
+            self._take_if_present(f"{name}.bias")
 
-    def _matrices(self, modules: list[str]) -> list[Matrix]:
-        return [piece for module in modules for piece in read_pieces(f"{module}.weight", self.unused, self._take)]
+    def _take_matrices(self, modules: list[str]) -> list[Matrix]:
+        """Returns the modules' weight matrices in order. One module's may be stored in several pieces."""
+        matrices: list[Matrix] = []
+        for module in modules:
+            matrices += read_pieces(f"{module}.weight", self.unused, self._take)
+        return matrices
 
-    def _vector(self, name: str) -> str:
+    def _float32_weight(self, name: str) -> str:
+        """Adds a tensor of the checkpoint to the graph in float32, and returns its name."""
         return self._graph.weight(name, self._take(name).astype(np.float32))
 
+    def _take_if_present(self, name: str) -> Array | None:
+        return self._take(name) if name in self.unused else None
+
     def _take(self, name: str) -> Array:
+        """Reads a tensor of the checkpoint, and marks it as used."""
         self._on_tensor()
         return self.unused.pop(name).read()
