@@ -1,1 +1,1 @@
-"""Serving an engine through an OpenAI-style endpoint or Triton, and exporting it for another machine."""
+"""Serves an engine through an OpenAI-compatible API or Triton, and exports it for another machine."""

@@ -1,4 +1,4 @@
-"""What both protocols share: a bounded queue before the engine, and answers that arrive in pieces."""
+"""The engine as both servers see it from their event loop: a bounded queue in, and a stream of outputs back."""
 
 import asyncio
 from collections import deque
@@ -10,163 +10,209 @@ from typing import NamedTuple
 from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
+from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.serve.errors import ServerBusy
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.spec.work import FinishReason, GenerateOutput, GenerateRequest, Likelihood, PartialOutput, RequestUpdate
+from pipeline.spec.work import FinishReason, GenerateRequest, Likelihood
 
-_Arrival = Callable[[int, RequestUpdate | Failed], None]
-_MOST_PIECES = 64  # that one client's backlog may turn into text before the other clients have a turn
-
-
-class Busy(Exception):
-    """The same request may succeed later."""
+_UpdateHandler = Callable[[int, Update | Failed], None]  # takes a sequence's index and its update
+_MAX_OUTPUTS_PER_BATCH = 64  # detokenized for one client before the other clients get a turn
 
 
 class SequenceOutput(NamedTuple):
-    """What one sequence has gained. Only its last piece has a finish reason, and the whole answer."""
+    """What one sequence has generated since its previous output. A request that does not stream has one output."""
 
-    number: int
+    sequence_index: int  # among the sequences of the same client request
+    request: GenerateRequest
     token_ids: tuple[int, ...]
     text: str
     likelihoods: tuple[Likelihood, ...]
+    # Only a sequence's last output has these two.
     finish_reason: FinishReason | None = None
-    answer: GenerateOutput | None = None
+    final: Generated | None = None
 
 
-class _Sequence:
-    def __init__(self, number: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
-        self._number = number
-        self._text = TextStream(Detokenizer.of(request, tokenizer), request.generation.stop)
-        self._tokens = self._likelihoods = 0
-
-    def piece(self, update: PartialOutput | GenerateOutput) -> SequenceOutput:
-        if isinstance(update, PartialOutput):
-            self._tokens += len(update.token_ids)
-            self._likelihoods += len(update.likelihoods)
-            return SequenceOutput(self._number, update.token_ids, self._text.add(update.token_ids), update.likelihoods)
-        tokens, likelihoods = update.token_ids[self._tokens :], update.likelihoods[self._likelihoods :]
-        return SequenceOutput(
-            self._number, tokens, update.text[self._text.num_chars_sent :], likelihoods, update.finish_reason, update
-        )
-
-
-class _Backlog:
-    """The updates that one client has yet to be told of."""
-
-    def __init__(self, sequences: Sequence[_Sequence]) -> None:
-        self._sequences = sequences
-        self._updates: deque[tuple[int, RequestUpdate | Failed]] = deque()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def add(self, number: int, update: RequestUpdate | Failed) -> None:
-        self._updates.append((number, update))
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    async def batches(self) -> AsyncIterator[list[SequenceOutput]]:
-        """Yields the pieces that have queued since the last batch, until every sequence has ended."""
-        loop, unfinished = asyncio.get_running_loop(), len(self._sequences)
-        while unfinished:
-            if self._updates:
-                await asyncio.sleep(0)  # lets the loop serve other clients, and see whether this one has left
-            else:
-                self._waiter = loop.create_future()
-                await self._waiter
-            batch: list[SequenceOutput] = []
-            while self._updates and len(batch) < _MOST_PIECES:
-                number, update = self._updates.popleft()
-                if isinstance(update, Failed):
-                    yield batch
-                    raise type(update)(*update.args)
-                assert isinstance(update, (PartialOutput, GenerateOutput))
-                batch.append(self._sequences[number].piece(update))
-                if isinstance(update, GenerateOutput):
-                    unfinished -= 1
-            yield batch
-
-
-class _Relay:
-    """Hands calls from the engine's threads to the event loop. A step's many updates wake the loop once."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._calls: deque[tuple[_Arrival, int, RequestUpdate | Failed]] = deque()
-        self._is_scheduled = False
-
-    def call(self, arrive: _Arrival, number: int, update: RequestUpdate | Failed) -> None:
-        self._calls.append((arrive, number, update))
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._run)
-
-    def _run(self) -> None:
-        self._is_scheduled = False  # first, so that a call that comes after the count below schedules another run
-        for _ in range(len(self._calls)):
-            arrive, number, update = self._calls.popleft()
-            arrive(number, update)
-
-
-async def whole_answers(batches: AsyncIterator[list[SequenceOutput]]) -> list[SequenceOutput]:
-    """Returns the one piece of each request that does not stream, in the order of the requests."""
-    return sorted([piece async for batch in batches for piece in batch])
+OutputBatches = AsyncIterator[list[SequenceOutput]]
 
 
 class AsyncEngine:
-    """Belongs to one event loop."""
+    """Admits requests up to a limit, submits them to the engine, and streams their outputs. Bound to one event loop."""
 
     def __init__(
         self,
-        clients: RequestPreprocessor,
-        engine: Submitter,
+        preprocessor: RequestPreprocessor,
+        submitter: Submitter,
         max_queue: int,
-        replicas: Callable[[], int] = lambda: 1,
-        waiting_in_batch: Callable[[], int] = lambda: 0,
+        count_replicas: Callable[[], int] = lambda: 1,
+        count_waiting_in_batch: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`replicas` counts those that are still alive, and `waiting_in_batch` the places that are held but idle."""
-        self.clients, self.replicas, self._waiting_in_batch = clients, replicas, waiting_in_batch
-        self.admitted = 0  # sequences in a batch or waiting for one
-        self._engine, self._max_queue = engine, max_queue
+        """Takes two callbacks, which count the live replicas and the sequences that wait inside a batch."""
+        self.preprocessor = preprocessor
+        self.count_replicas = count_replicas
+        self.num_admitted = 0  # sequences that are running or waiting
+        self._submitter = submitter
+        self._max_queue = max_queue
+        self._count_waiting_in_batch = count_waiting_in_batch
 
-    @property
-    def running(self) -> int:
-        """Returns how many of the admitted sequences the engine is working on."""
-        places = self.clients.engine.limits.max_batch_size * self.replicas()
-        return max(0, min(self.admitted, places) - self._waiting_in_batch())
+    def count_running(self) -> int:
+        """Returns how many of the admitted sequences are being prefilled or decoded."""
+        batch_capacity = self.preprocessor.engine.limits.max_batch_size * self.count_replicas()
+        num_in_batch = min(self.num_admitted, batch_capacity)
+        return max(0, num_in_batch - self._count_waiting_in_batch())
 
-    def check_room(self, sequences: int) -> None:
-        batch, replicas = self.clients.engine.limits.max_batch_size, self.replicas()
-        each = f" in each of {replicas} replicas" * (replicas > 1)
-        bounds = f"the engine's limits.max_batch_size={batch}{each} and serve.max_queue={self._max_queue}"
-        room = batch * max(replicas, 1) + self._max_queue  # with none left, the engine says why
-        if sequences > room:
-            raise Refused(f"The request has {sequences:,} sequences, more than {bounds} hold together. Split it.")
-        if self.admitted + sequences > room:
-            raise Busy(f"The server is full: {self.admitted:,} sequences are in hand, with {bounds}. Try again soon.")
+    def count_waiting(self) -> int:
+        """Returns how many of the admitted sequences wait for a place in the batch or for KV blocks."""
+        return self.num_admitted - self.count_running()
 
-    @cached_property
-    def _relay(self) -> _Relay:
-        """Made at the first request, since the loop may not run before then."""
-        return _Relay()
+    def check_capacity(self, num_sequences: int) -> None:
+        """Raises ServerBusy if this many more sequences do not fit now, or Refused if they could never fit."""
+        max_batch_size = self.preprocessor.engine.limits.max_batch_size
+        num_replicas = self.count_replicas()
+        # With no replica left, the request is let through so that the engine can report why.
+        capacity = max_batch_size * max(num_replicas, 1) + self._max_queue
+        if self.num_admitted + num_sequences <= capacity:
+            return
+
+        limits = f"the engine's limits.max_batch_size={max_batch_size}"
+        if num_replicas > 1:
+            limits += f" in each of {num_replicas} replicas"
+        limits += f" and serve.max_queue={self._max_queue}"
+        if num_sequences > capacity:
+            raise Refused(f"The request has {num_sequences:,} sequences, more than {limits} hold together. Split it.")
+        raise ServerBusy(
+            f"The server is full: {self.num_admitted:,} sequences are running or waiting, with {limits}. "
+            "Try again soon."
+        )
 
     @contextmanager
-    def generating(self, requests: Sequence[GenerateRequest]) -> Iterator[AsyncIterator[list[SequenceOutput]]]:
-        """A place is freed when the engine is done with it, read or not. Leaving the block frees the others."""
-        self.check_room(len(requests))
-        backlog = _Backlog([_Sequence(n, request, self.clients.tokenizer) for n, request in enumerate(requests)])
-        tickets: dict[int, int] = {}
+    def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[OutputBatches]:
+        """Submits the requests at once, and yields an iterator over batches of their outputs.
 
-        def arrive(number: int, update: RequestUpdate | Failed) -> None:
-            if isinstance(update, GenerateOutput) and tickets.pop(number, None) is not None:
-                self.admitted -= 1
-            backlog.add(number, update)
+        A sequence stops counting against the limit when the engine finishes it, even if its outputs are unread.
+        Leaving the block cancels the unfinished sequences. Raises as `check_capacity` does.
+        """
+        self.check_capacity(len(requests))
+        queue = _OutputQueue(requests, self.preprocessor.tokenizer)
+        unfinished: dict[int, int] = {}  # the engine's request id, by the index of the sequence
+
+        def handle_update(index: int, update: Update | Failed) -> None:
+            if isinstance(update, Generated) and unfinished.pop(index, None) is not None:
+                self.num_admitted -= 1
+            queue.put(index, update)
 
         try:
-            for number, request in enumerate(requests):
-                tickets[number] = self._engine.submit(request, partial(self._relay.call, arrive, number))
-                self.admitted += 1
-            yield backlog.batches()
+            for index, request in enumerate(requests):
+                sink = partial(self._dispatcher.dispatch, handle_update, index)
+                unfinished[index] = self._submitter.submit(request, sink)
+                self.num_admitted += 1
+            yield queue.batches()
         finally:
-            self.admitted -= len(tickets)
-            while tickets:
-                self._engine.cancel(tickets.popitem()[1])
+            self.num_admitted -= len(unfinished)
+            while unfinished:
+                _, request_id = unfinished.popitem()
+                self._submitter.cancel(request_id)
+
+    @cached_property
+    def _dispatcher(self) -> "_UpdateDispatcher":
+        """Returns the dispatcher. It is created at the first request, because the loop may not be running before."""
+        return _UpdateDispatcher()
+
+
+async def collect_outputs(batches: OutputBatches) -> list[SequenceOutput]:
+    """Returns the single output of each request that does not stream, in the order of the requests."""
+    outputs = [output async for batch in batches for output in batch]
+    return sorted(outputs, key=lambda output: output.sequence_index)
+
+
+class _UpdateDispatcher:
+    """Passes updates from the engine's threads to the event loop, waking the loop once for all those of a step."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._pending: deque[tuple[_UpdateHandler, int, Update | Failed]] = deque()
+        self._is_scheduled = False
+
+    def dispatch(self, handler: _UpdateHandler, index: int, update: Update | Failed) -> None:
+        """Schedules `handler(index, update)` on the event loop. Any thread may call this."""
+        self._pending.append((handler, index, update))
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._run_pending)
+
+    def _run_pending(self) -> None:
+        # Cleared first, so that an update that arrives after the count below schedules another run.
+        self._is_scheduled = False
+        for _ in range(len(self._pending)):
+            handler, index, update = self._pending.popleft()
+            handler(index, update)
+
+
+class _OutputQueue:
+    """Holds the updates that one client has not read yet, and detokenizes them as they are read."""
+
+    def __init__(self, requests: Sequence[GenerateRequest], tokenizer: Tokenizer) -> None:
+        self._builders = [_OutputBuilder(index, request, tokenizer) for index, request in enumerate(requests)]
+        self._updates: deque[tuple[int, Update | Failed]] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, index: int, update: Update | Failed) -> None:
+        """Queues an update of the sequence at `index`, and wakes the reader."""
+        self._updates.append((index, update))
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def batches(self) -> OutputBatches:
+        """Yields the outputs that have queued since the last batch, until every sequence has finished.
+
+        Raises Failed if the engine reports a failure, after yielding the outputs that came before it.
+        """
+        loop = asyncio.get_running_loop()
+        num_unfinished = len(self._builders)
+        while num_unfinished:
+            if self._updates:
+                await asyncio.sleep(0)  # lets the loop serve other clients, and notice if this client has left
+            else:
+                self._waiter = loop.create_future()
+                await self._waiter
+
+            batch: list[SequenceOutput] = []
+            while self._updates and len(batch) < _MAX_OUTPUTS_PER_BATCH:
+                index, update = self._updates.popleft()
+                if isinstance(update, Failed):
+                    yield batch
+                    raise type(update)(*update.args)  # a copy, since every client gets the same exception
+                assert isinstance(update, (Partial, Generated))
+                batch.append(self._builders[index].build(update))
+                if isinstance(update, Generated):
+                    num_unfinished -= 1
+            yield batch
+
+
+class _OutputBuilder:
+    """Turns the engine's updates for one sequence into outputs, detokenizing incrementally."""
+
+    def __init__(self, index: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._request = request
+        self._text_stream = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
+        self._num_sent_tokens = 0
+        self._num_sent_likelihoods = 0
+
+    def build(self, update: Partial | Generated) -> SequenceOutput:
+        """Returns the part of the update that no earlier output had. `Generated` repeats the whole sequence."""
+        if isinstance(update, Partial):
+            self._num_sent_tokens += len(update.token_ids)
+            self._num_sent_likelihoods += len(update.likelihoods)
+            text = self._text_stream.add(update.token_ids)
+            return SequenceOutput(self._index, self._request, update.token_ids, text, update.likelihoods)
+
+        return SequenceOutput(
+            self._index,
+            self._request,
+            token_ids=update.token_ids[self._num_sent_tokens :],
+            text=update.text[self._text_stream.given :],
+            likelihoods=update.likelihoods[self._num_sent_likelihoods :],
+            finish_reason=update.finish_reason,
+            final=update,
+        )

@@ -1,43 +1,70 @@
-"""Keeps web pages away from a server that has no API key.
+"""Decides who may use a server: clients with the API key or, if there is no key, any client that is not a web page."""
 
-Any page can make its visitor's browser post to a local port, and by pointing its own name at that port it can read
-the answers too. The browser then sends the page's name as `Origin` or as `Host`.
-"""
-
+import hmac
 import ipaddress
+import os
 import socket
 from urllib.parse import urlsplit
 
 from pipeline.config.schema import ServeSettings, is_loopback
-from pipeline.serve.ports import API_KEY
+from pipeline.errors import Refused
+
+API_KEY_VARIABLE = "PIPELINE_API_KEY"
+
+
+def pop_api_key() -> str | None:
+    """Returns the API key and removes it from the environment, so that it reaches no rank, job script or log."""
+    key = os.environ.pop(API_KEY_VARIABLE, "").strip()
+    if not all("!" <= character <= "~" for character in key):
+        raise Refused(
+            f"{API_KEY_VARIABLE} has a space or a non-ASCII character, which an HTTP header cannot carry. Change it."
+        )
+    return key or None
+
+
+def has_api_key(authorization: str, api_key: str) -> bool:
+    """Returns whether the value of an `Authorization` header is `Bearer` followed by the API key."""
+    scheme, _, token = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), api_key.encode())
 
 
 class OriginGuard:
-    def __init__(self, settings: ServeSettings) -> None:
-        self._is_local = is_loopback(settings.host)
-        self._names = {name.lower() for name in (settings.host, *settings.allowed_hosts)}
-        if not self._is_local:
-            self._names.add(socket.gethostname().lower())
+    """Keeps web pages away from a server that has no API key.
 
-    def foreign_header(self, host: str | None, origin: str | None) -> str | None:
-        """Returns the name of the header that shows another site, if one does."""
+    Any page can make its visitor's browser post to a local port, and can read the responses by pointing its own name
+    at that port (DNS rebinding). In both cases the browser sends the page's name, as `Origin` or as `Host`.
+    """
+
+    def __init__(self, settings: ServeSettings) -> None:
+        self._is_loopback_only = is_loopback(settings.host)
+        self._allowed_names = {name.lower() for name in (settings.host, *settings.allowed_hosts)}
+        if not self._is_loopback_only:
+            self._allowed_names.add(socket.gethostname().lower())
+
+    def find_foreign_header(self, host: str | None, origin: str | None) -> str | None:
+        """Returns "Host" or "Origin" if that header names another site, and None if the request is allowed."""
         if host is not None and not self._is_own_host(_hostname(f"//{host}")):
             return "Host"
-        if origin is not None and not self._is_known(_hostname(origin)):
+        if origin is not None and not self._is_allowed_name(_hostname(origin)):
             return "Origin"
         return None
 
-    def _is_known(self, name: str) -> bool:
-        return name in self._names or is_loopback(name)
+    def _is_allowed_name(self, name: str) -> bool:
+        return name in self._allowed_names or is_loopback(name)
 
     def _is_own_host(self, name: str) -> bool:
-        # Behind NAT a server does not know its address, and no page can point an address elsewhere.
-        return self._is_known(name) or (not self._is_local and _is_address(name))
+        if self._is_allowed_name(name):
+            return True
+        # Behind NAT a server does not know its own IP address. Any address is safe, since a page cannot rebind one.
+        return not self._is_loopback_only and _is_ip_address(name)
 
 
 def foreign_site_message(header: str) -> str:
-    cause = f"The {header} header names another site, and this server has no API key"
-    return f"{cause}. Start it with {API_KEY} set, or add the name to serve.allowed_hosts."
+    """Returns the error message for a request whose `Host` or `Origin` header names another site."""
+    return (
+        f"The {header} header names another site, and this server has no API key. "
+        f"Start the server with {API_KEY_VARIABLE} set, or add the name to serve.allowed_hosts."
+    )
 
 
 def _hostname(url: str) -> str:
@@ -47,7 +74,7 @@ def _hostname(url: str) -> str:
         return ""
 
 
-def _is_address(name: str) -> bool:
+def _is_ip_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:

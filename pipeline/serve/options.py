@@ -1,4 +1,4 @@
-"""The fields of a client's request that are no `generation` settings."""
+"""The fields of a client's request that have no counterpart among the `generation` settings."""
 
 import hashlib
 import json
@@ -11,20 +11,21 @@ from pipeline.errors import Problem
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import Generation, StopRules
 
-OWNER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
-GUIDE_FIELDS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
-AS_MANY_AS_FIT = -1  # of truncate_prompt_tokens
+# Requests share cached prefixes only if they agree on all of these.
+CACHE_OWNER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+STRUCTURED_OUTPUT_FIELDS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_TRUNCATE_TO_FIT = -1  # as truncate_prompt_tokens, it keeps as many tokens as fit
 
 
-class Guide(NamedTuple):
-    """A grammar for an answer's content that is no JSON schema."""
+class GuidedGrammar(NamedTuple):
+    """A regex, a list of choices or a grammar that the answer's content must follow, converted to Lark."""
 
-    field: str  # the one that asked for it
+    field: str  # the request field that asked for the grammar
     lark: str
 
 
 class RequestOptions(msgspec.Struct, kw_only=True):
-    """Under the names that OpenAI and vLLM give them."""
+    """A request's options, under the names that OpenAI and vLLM give them."""
 
     user: Any = None
     safety_identifier: Any = None
@@ -37,17 +38,11 @@ class RequestOptions(msgspec.Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
-    guide: Guide | None = None
-
-    @staticmethod
-    def split(asked: Mapping[str, Any]) -> tuple["RequestOptions", dict[str, Any]]:
-        """Returns the options among a request's fields, and the other fields."""
-        options = {name: value for name, value in asked.items() if name in RequestOptions.__struct_fields__}
-        return RequestOptions(**options), {name: value for name, value in asked.items() if name not in options}
+    grammar: GuidedGrammar | None = None
 
     def cache_owner(self) -> str | None:
-        """Returns a digest of the `OWNER_FIELDS`, or None if the request has none. An empty one names nobody."""
-        given = {name: getattr(self, name) for name in OWNER_FIELDS if getattr(self, name) not in (None, "")}
+        """Returns a digest of the `CACHE_OWNER_FIELDS`, or None if all of them are missing or empty."""
+        given = {name: getattr(self, name) for name in CACHE_OWNER_FIELDS if getattr(self, name) not in (None, "")}
         if not given:
             return None
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
@@ -55,31 +50,51 @@ class RequestOptions(msgspec.Struct, kw_only=True):
     def stop_rules(self) -> StopRules:
         return StopRules(self.min_tokens, tuple(self.stop_token_ids), self.include_stop_str_in_output)
 
-    def problems(self, generation: Generation, validator: Validator) -> Iterator[Problem]:
-        """Yields why the options cannot be met beside these settings. A problem's key is the field's name."""
+    def find_problems(self, generation: Generation, validator: Validator) -> Iterator[Problem]:
+        """Yields each reason why the options cannot be met with these settings. A problem's key is the field's name."""
+        yield from self._stop_problems(generation, validator)
+
+        keep = self.truncate_prompt_tokens
+        if keep is not None and keep < 1 and keep != _TRUNCATE_TO_FIT:
+            advice = "Give a number from 1 up, or -1 for as many tokens as fit"
+            yield Problem("is not valid", advice=advice, key="truncate_prompt_tokens", value=keep)
+
+        if self.grammar:
+            yield from validator.guide_problems(self.grammar.lark, self.grammar.field)
+            yield from validator.grammar_problems(generation, self.grammar.field, self.stop_rules())
+        elif generation.json_schema:
+            yield from validator.grammar_problems(generation, "a JSON schema", self.stop_rules())
+
+    def _stop_problems(self, generation: Generation, validator: Validator) -> Iterator[Problem]:
+        """Yields the problems with `stop_token_ids` and `min_tokens`."""
         vocab_size = validator.limits.model.vocab_size
-        if strays := [token for token in self.stop_token_ids if not 0 <= token < vocab_size]:
-            cause = f"has {strays[0]}, but token ids run from 0 to {vocab_size - 1}."
+        unknown_ids = [token for token in self.stop_token_ids if not 0 <= token < vocab_size]
+        if unknown_ids:
+            cause = f"has {unknown_ids[0]}, but token ids run from 0 to {vocab_size - 1}."
             yield Problem(cause, key="stop_token_ids", subject="stop_token_ids")
-        kept = self.truncate_prompt_tokens
-        if kept is not None and kept < 1 and kept != AS_MANY_AS_FIT:
-            takes = "Give a number from 1 up, or -1 for as many as fit"
-            yield Problem("is not valid", (), takes, "truncate_prompt_tokens", kept)
+
         for name in ("min_tokens", "stop_token_ids"):
             if generation.num_beams > 1 and getattr(self, name):
-                yield Problem("cannot be combined with beam search", (), "Drop one of them", name, subject=name)
-        if self.min_tokens and not validator.backend.stepped:
-            cause = f"is not supported with backend={validator.backend.name}"
-            yield Problem(cause, (), "Drop it", "min_tokens", self.min_tokens)
-        if self.guide:
-            yield from validator.guide_problems(self.guide.lark, self.guide.field)
-        if self.guide or generation.json_schema:
-            asker = self.guide.field if self.guide else "a JSON schema"
-            yield from validator.grammar_problems(generation, asker, self.stop_rules())
+                yield Problem("cannot be combined with beam search", advice="Drop one of them", key=name, subject=name)
 
-    def truncated(self, token_ids: tuple[int, ...], room: int) -> tuple[int, ...]:
-        """Returns the prompt as `truncate_prompt_tokens` cuts it. `room` is the most tokens that fit."""
-        if self.truncate_prompt_tokens is None:
+        if self.min_tokens and not validator.backend.runner.uses_our_scheduler:
+            cause = f"is not supported with backend={validator.backend.name}"
+            yield Problem(cause, advice="Drop it", key="min_tokens", value=self.min_tokens)
+
+    def truncate(self, token_ids: tuple[int, ...], max_prompt_tokens: int) -> tuple[int, ...]:
+        """Returns the part of the prompt that `truncate_prompt_tokens` and `truncation_side` keep."""
+        keep = self.truncate_prompt_tokens
+        if keep is None:
             return token_ids
-        kept = room if self.truncate_prompt_tokens == AS_MANY_AS_FIT else self.truncate_prompt_tokens
-        return token_ids[:kept] if self.truncation_side == "right" else token_ids[-kept:]
+        if keep == _TRUNCATE_TO_FIT:
+            keep = max_prompt_tokens
+        if self.truncation_side == "right":
+            return token_ids[:keep]
+        return token_ids[-keep:]
+
+
+def split_options(params: Mapping[str, Any]) -> tuple[RequestOptions, dict[str, Any]]:
+    """Returns the options among a request's parameters, and the remaining parameters."""
+    options = {name: value for name, value in params.items() if name in RequestOptions.__struct_fields__}
+    remaining = {name: value for name, value in params.items() if name not in options}
+    return RequestOptions(**options), remaining

@@ -1,94 +1,104 @@
-"""Where a server listens, and who may use it. Both are settled before anything is built or loaded."""
+"""Reserves a server's ports before anything is built or loaded, so that a port in use is reported at once."""
 
 import errno
-import hmac
-import os
 import socket
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Problem, ProblemCollector, Refused
+from pipeline.errors import Problem, Problems, Refused
+from pipeline.serve.auth import API_KEY_VARIABLE
 
-API_KEY = "PIPELINE_API_KEY"
-
-
-def take_api_key() -> str | None:
-    """Removed from the environment, so that no rank, job script or log can come by it."""
-    key = os.environ.pop(API_KEY, "").strip()
-    if not all("!" <= character <= "~" for character in key):
-        raise Refused(f"{API_KEY} has a space or a character that is not ASCII, which no header can carry. Change it.")
-    return key or None
+_NUM_PORTS = 2**16
 
 
-def carries_key(authorization: str, key: str) -> bool:
-    """Returns whether the value of an `Authorization` header is `Bearer KEY`."""
-    scheme, _, offered = authorization.partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), key.encode())
-
-
-def port_numbers(settings: ServeSettings) -> dict[str, int]:
-    """By the name of their setting."""
+def configured_ports(settings: ServeSettings) -> dict[str, int]:
+    """Returns the ports that the server listens on, by the name of their setting. Port 0 means any free port."""
     ports = {"port": settings.port}
-    if settings.name == "triton":
-        following = (settings.port + 1) % 65536 if settings.port else 0
-        ports["grpc_port"] = following if settings.grpc_port == "auto" else settings.grpc_port
-        if settings.metrics_port is not None:
-            ports["metrics_port"] = settings.metrics_port
+    if settings.name != "triton":
+        return ports
+
+    if settings.grpc_port != "auto":
+        ports["grpc_port"] = settings.grpc_port
+    elif settings.port:
+        ports["grpc_port"] = (settings.port + 1) % _NUM_PORTS
+    else:
+        ports["grpc_port"] = 0
+    if settings.metrics_port is not None:
+        ports["metrics_port"] = settings.metrics_port
     return ports
 
 
-def url(host: str, port: int, scheme: str = "http://") -> str:
-    return f"{scheme}[{host}]:{port}" if ":" in host else f"{scheme}{host}:{port}"
+def format_address(host: str, port: int) -> str:
+    """Returns `host:port`, with brackets around an IPv6 host."""
+    if ":" in host:
+        return f"[{host}]:{port}"
+    return f"{host}:{port}"
 
 
 class ReservedPorts:
-    """Holds the server's ports while the engine loads. Until then, a connection to them is refused."""
+    """Keeps the server's ports bound while the engine loads. Connections are refused until the server listens."""
 
     def __init__(self, settings: ServeSettings, api_key: str | None) -> None:
+        """Binds the ports. Raises Refused if one is unavailable, or if other machines could connect without a key."""
         if settings.needs_key and not api_key:
-            cause, fix = "lets other machines in, and there is no API key", {"serve.allow_unauthenticated": True}
-            raise Refused(Problem(cause, [fix], f"Set {API_KEY} in the environment", "serve.host", settings.host))
-        self._held: dict[str, socket.socket] = {}
-        problems = ProblemCollector()
-        for name, number in port_numbers(settings).items():
-            with problems.gather():
-                self._held[name] = _bound(settings.host, name, number)
+            raise Refused(
+                Problem(
+                    "accepts connections from other machines, and there is no API key",
+                    fixes=[{"serve.allow_unauthenticated": True}],
+                    advice=f"Set {API_KEY_VARIABLE} in the environment",
+                    key="serve.host",
+                    value=settings.host,
+                )
+            )
+
+        self._sockets: dict[str, socket.socket] = {}
+        problems = Problems()
+        for name, port in configured_ports(settings).items():
+            try:
+                self._sockets[name] = _bind(settings.host, port)
+            except (OSError, TypeError) as error:  # TypeError means a name that no host can have
+                problems.add(_bind_problem(error, settings.host, f"serve.{name}", port))
         try:
             problems.check()
         except Refused:
             self.close()
             raise
-        self.host: str = self._held["port"].getsockname()[0]
-        self.numbers: dict[str, int] = {name: held.getsockname()[1] for name, held in self._held.items()}
 
-    def listener(self) -> socket.socket:
-        listener = self._held["port"]
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that a restart need not wait
-        return listener
+        self.host: str = self._sockets["port"].getsockname()[0]
+        self.numbers: dict[str, int] = {name: sock.getsockname()[1] for name, sock in self._sockets.items()}
+
+    def http_socket(self) -> socket.socket:
+        """Returns the bound socket of `serve.port`, for the HTTP server to listen on."""
+        sock = self._sockets["port"]
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that a restart need not wait for TIME_WAIT
+        return sock
 
     def close(self) -> None:
-        for held in self._held.values():
-            held.close()
+        for sock in self._sockets.values():
+            sock.close()
 
 
-def _bound(host: str, name: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
+    """Returns a TCP socket that is bound to the address but is not listening."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sock = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
-        held = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
         try:
-            try:
-                held.bind((host, port))
-            except OSError:  # perhaps only the last server's closed connections; this way would not keep others out
-                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                held.bind((host, port))
-        except BaseException:
-            held.close()
-            raise
-    except (OSError, TypeError) as error:  # TypeError: a name that no host can have
-        if (code := getattr(error, "errno", None)) in (errno.EADDRINUSE, errno.EACCES):
-            cause = "is in use" if code == errno.EADDRINUSE else "needs privileges"
-            problem = Problem(f"{cause} on {host}", (), "Give another, or 0 for any free one", f"serve.{name}", port)
-        else:
-            problem = Problem(
-                "is not an address of this machine", [{"serve.host": "127.0.0.1"}], "", "serve.host", host
-            )
-        raise Refused(problem) from None
-    return held
+            sock.bind((host, port))
+        except OSError:
+            # The port may be held only by the previous server's closed connections. SO_REUSEADDR is not the first
+            # choice, because it would let another process bind the port too.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((host, port))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _bind_problem(error: Exception, host: str, key: str, port: int) -> Problem:
+    """Returns the problem, with the port or with the host, that explains a failed bind."""
+    causes = {errno.EADDRINUSE: "is in use", errno.EACCES: "needs privileges"}
+    if isinstance(error, OSError) and error.errno in causes:
+        advice = "Give another port, or 0 for any free port"
+        return Problem(f"{causes[error.errno]} on {host}", advice=advice, key=key, value=port)
+    return Problem("is not an address of this machine", [{"serve.host": "127.0.0.1"}], key="serve.host", value=host)

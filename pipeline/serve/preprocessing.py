@@ -1,220 +1,226 @@
-"""A client's request in our terms, and a refusal in the client's."""
+"""Turns a client's prompt and parameters into a validated request for the engine. Both servers use it."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.config.schema import PromptSettings
-from pipeline.errors import Problem, Refused
+from pipeline.errors import Refused
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.encoder import PromptContent
 from pipeline.requests.limits import PromptBudget, TruncationBudget
 from pipeline.requests.tools.assistant import Assistant
 from pipeline.requests.tools.stops import special_token_stops
 from pipeline.requests.validator import Validator
-from pipeline.serve.options import GUIDE_FIELDS, RequestOptions
+from pipeline.serve.errors import BadRequest, ErrorCode, translate_refusals
+from pipeline.serve.options import STRUCTURED_OUTPUT_FIELDS, RequestOptions, split_options
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation, Prompt
 
-MAX_STOPS, MAX_STOP_CHARS = 32, 256  # rank 0 looks for them at every step, on everyone's time
-_SEEDS = 2**63
-# The names that the protocols have for our generation settings, where they differ.
-_SETTINGS = {
+# Rank 0 searches for stop strings at every step, which delays the whole batch.
+_MAX_STOP_STRINGS = 32
+_MAX_STOP_CHARS = 256
+_NUM_SEEDS = 2**63
+
+# The request fields, of OpenAI's API or of Triton, whose `generation` setting has another name.
+_SETTING_FOR_FIELD = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "max_output_tokens": "max_new_tokens",
     "response_format": "json_schema",
     "text.format": "json_schema",
-    **dict.fromkeys(GUIDE_FIELDS, "json_schema"),
+    **dict.fromkeys(STRUCTURED_OUTPUT_FIELDS, "json_schema"),
     "beam_width": "num_beams",
     "stop_words": "stop",
     "random_seed": "seed",
 }
 
-_NOT_WITH_BEAMS: dict[str, Any] = {
+# The settings that beam search cannot be combined with, each with the value that turns it off.
+_OFF_FOR_BEAM_SEARCH: dict[str, Any] = {
     "temperature": 0.0,
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
     "logit_bias": None,
 }
-Code = Literal["invalid_value", "unsupported_parameter", "context_length_exceeded"]
-
-
-class BadRequest(Refused):
-    """With what a client's program goes by: the field at fault, and the kind of fault."""
-
-    def __init__(self, *problems: str, param: str | None, code: Code = "invalid_value") -> None:
-        super().__init__(*problems)
-        self.param, self.code = param, code
-
-
-def unsupported(param: str, message: str) -> BadRequest:
-    return BadRequest(message, param=param, code="unsupported_parameter")
-
-
-@contextmanager
-def blaming(field: str, *others: str) -> Iterator[None]:
-    """For refusals that are in the protocol's words already. One that begins with another field is about that one."""
-    try:
-        yield
-    except Refused as refusal:
-        raise BadRequest(*refusal.problems, param=next(filter(refusal.problems[0].startswith, others), field)) from None
-
-
-def open_ended(plan: Plan, config: Config) -> Plan:
-    """A run's default length suits a test. A client that gives no limit expects a whole answer."""
-    if config.stated("generation.max_new_tokens"):
-        return plan
-    return replace(plan, generation=replace(plan.generation, max_new_tokens=plan.engine.limits.max_seq_len))
 
 
 class RequestPreprocessor:
-    """Fills a request's missing settings from `generation` and `prompts`, and has it validated."""
+    """Fills in a request from the server's defaults, tokenizes its prompt, and checks it against the engine."""
 
     def __init__(self, engine: EngineSpec, defaults: Generation, prompts: PromptSettings, tokenizer: Tokenizer) -> None:
-        self.engine, self.tokenizer, self._defaults = engine, tokenizer, defaults
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self._defaults = defaults
         self._validator = Validator.for_engine(engine, tokenizer)
-        # A server cuts no prompt, and its templates read the clock.
-        self._prompts = PromptSettings(system=prompts.system, template_args=prompts.template_args)
+        # The other prompt settings do not apply: a server never truncates unasked, and its templates use today's date.
+        self._prompt_settings = PromptSettings(system=prompts.system, template_args=prompts.template_args)
         self.assistant = Assistant(self._validator, prompts.template_args)
 
-    def request(
+    def prepare(
         self,
         content: PromptContent,
-        asked: Mapping[str, Any],
+        params: Mapping[str, Any],
         *,
         chat: bool,
-        name: str = "The prompt",
-        field: str = "prompt",
+        prompt_name: str = "The prompt",
+        prompt_field: str = "prompt",
         logprobs: int | None = None,
-        tools: bool = False,
+        has_tools: bool = False,
     ) -> GenerateRequest:
-        """`asked` has the protocol's names for settings and options, and `field` is its name for the content."""
-        options, asked = RequestOptions.split(asked)
-        names = {_SETTINGS.get(theirs, theirs): theirs for theirs in asked}
-        for theirs, value in asked.items():
-            if (other := names[_SETTINGS.get(theirs, theirs)]) != theirs and value != asked[other]:
-                raise BadRequest(f"{theirs} and {other} are one setting. Give one.", param=theirs)
-        validator, words = self._validator, _Wording(names, self._validator.limits.seq_len)
-        with words.refusing(names.get("json_schema")):  # only a schema's refusals may name no setting
-            changes = {ours: _bounded(ours, theirs, asked[theirs]) for ours, theirs in names.items()}
-            generation = self._generation(changes, options, tools)
+        """Returns the engine's request for one prompt. Raises BadRequest if the request cannot be met.
+
+        `params` are under the API's own field names. An error about the content calls it `prompt_name` in the message
+        and `prompt_field` in `param`.
+        """
+        options, params = split_options(params)
+        fields = _fields_by_setting(params)
+        # A refusal that names no setting can only be about the schema.
+        with self._translate_refusals(fields, fields.get("json_schema")):
+            overrides = {setting: _normalize(setting, field, params[field]) for setting, field in fields.items()}
+            generation = self._resolve_generation(overrides, options, has_tools)
         if logprobs is not None:
-            with words.refusing("logprobs", code="unsupported_parameter"):
-                validator.check_logprobs(generation)
-        is_capped = "max_new_tokens" in changes
-        if is_capped and options.min_tokens > generation.max_new_tokens:
-            cap = f"{names['max_new_tokens']}={generation.max_new_tokens}"
-            raise BadRequest(f"min_tokens={options.min_tokens} exceeds {cap}. Lower it.", param="min_tokens")
-        # The prompt must leave room for what the client itself asks for. The server's own cap shrinks to fit.
-        budget = PromptBudget(validator.limits, generation.max_new_tokens if is_capped else max(1, options.min_tokens))
-        with words.refusing(field, name):
-            prompt = self._prompt(content, chat, options, budget)
-        length_field = names.get("max_new_tokens", "min_tokens" if options.min_tokens else field)
-        with words._replace(used={"max_new_tokens": length_field}).refusing(length_field, name):
+            with self._translate_refusals(fields, "logprobs", code="unsupported_parameter"):
+                self._validator.check_logprobs(generation)
+
+        length_field = fields.get("max_new_tokens")
+        budget = self._prompt_budget(generation, options, length_field)
+        with self._translate_refusals(fields, prompt_field, prompt_name):
+            prompt = self._encode_prompt(content, chat, options, budget)
+        if length_field is None:
+            length_field = "min_tokens" if options.min_tokens else prompt_field
+        with self._translate_refusals({"max_new_tokens": length_field}, length_field, prompt_name):
             budget.check(len(prompt.token_ids))
-        new_tokens = min(max(generation.max_new_tokens, options.min_tokens), words.seq_len - len(prompt.token_ids))
-        request = prompt.request(replace(generation, max_new_tokens=new_tokens))
+
+        free_positions = self._validator.limits.seq_len - len(prompt.token_ids)
+        max_new_tokens = min(max(generation.max_new_tokens, options.min_tokens), free_positions)
         return replace(
-            request,
+            prompt.request(replace(generation, max_new_tokens=max_new_tokens)),
             logprobs=logprobs,
-            grammar=options.guide.lark if options.guide else None,
+            grammar=options.grammar.lark if options.grammar else None,
             cache_owner=options.cache_owner(),
             stop_rules=options.stop_rules(),
             priority=options.priority,
         )
 
-    def check_ids(self, ids: Sequence[int]) -> None:
-        with _Wording({}, self._validator.limits.seq_len).refusing("tokens", "The list"):
-            if ids:
-                self._validator.encoder(PromptSettings()).check_ids(ids)
+    def check_token_ids(self, token_ids: Sequence[int]) -> None:
+        """Raises BadRequest, about the field `tokens`, if an id is outside the vocabulary."""
+        if not token_ids:
+            return
+        with self._translate_refusals({}, "tokens", "The list"):
+            self._validator.encoder(PromptSettings()).check_ids(token_ids)
 
-    def _generation(self, changes: Mapping[str, Any], options: RequestOptions, tools: bool) -> Generation:
-        defaults = self._defaults_for(changes, options, tools)
-        if options.guide or changes.get("json_schema", defaults.json_schema) is not None:
-            changes = {**changes, "stop": special_token_stops(changes.get("stop", defaults.stop), self.tokenizer)}
-        generation = self._validator.generation(defaults, **changes)
-        if problems := list(options.problems(generation, self._validator)):
+    def _translate_refusals(
+        self, fields: Mapping[str, str], param: str | None, subject: str = "", code: ErrorCode = "invalid_value"
+    ) -> AbstractContextManager[None]:
+        """Returns a context that raises refusals as BadRequest. `fields` has the client's name for each setting."""
+        field_names = {f"generation.{name}": fields.get(name, name) for name in Generation.__struct_fields__}
+        field_names |= {name: name for name in (*RequestOptions.__struct_fields__, *STRUCTURED_OUTPUT_FIELDS)}
+        return translate_refusals(field_names, self._validator.limits.seq_len, param, subject, code)
+
+    def _resolve_generation(self, overrides: Mapping[str, Any], options: RequestOptions, has_tools: bool) -> Generation:
+        """Returns the server's defaults with the client's overrides. Raises Refused if the result is not valid."""
+        defaults = self._compatible_defaults(overrides, options, has_tools)
+        has_schema = overrides.get("json_schema", defaults.json_schema) is not None
+        if options.grammar or has_schema:
+            stop = special_token_stops(overrides.get("stop", defaults.stop), self.tokenizer)
+            overrides = {**overrides, "stop": stop}
+
+        generation = self._validator.generation(defaults, **overrides)
+        problems = list(options.find_problems(generation, self._validator))
+        if problems:
             raise Refused(*problems)
         return generation
 
-    def _defaults_for(self, changes: Mapping[str, Any], options: RequestOptions, tools: bool) -> Generation:
-        """The server's way of decoding gives way to the client's."""
-        defaults = replace(self._defaults, seed=self._defaults.seed or secrets.randbelow(_SEEDS))
-        if changes.get("num_beams", 1) > 1:
-            defaults = replace(defaults, **_NOT_WITH_BEAMS)
-        elif not defaults.temperature and "temperature" not in changes and _asks_for_sampling(changes, options):
-            defaults = replace(defaults, temperature=1.0, num_beams=1)  # OpenAI's default
-        if any(map(changes.get, _NOT_WITH_BEAMS)) or options.min_tokens or options.stop_token_ids:
+    def _compatible_defaults(
+        self, overrides: Mapping[str, Any], options: RequestOptions, has_tools: bool
+    ) -> Generation:
+        """Returns the server's defaults, without those that would conflict with what the client asks for."""
+        defaults = replace(self._defaults, seed=self._defaults.seed or secrets.randbelow(_NUM_SEEDS))
+
+        is_greedy_by_default = not defaults.temperature and "temperature" not in overrides
+        if overrides.get("num_beams", 1) > 1:
+            defaults = replace(defaults, **_OFF_FOR_BEAM_SEARCH)
+        elif is_greedy_by_default and _implies_sampling(overrides, options):
+            defaults = replace(defaults, temperature=1.0, num_beams=1)  # OpenAI's default temperature
+
+        excludes_beams = any(overrides.get(name) for name in _OFF_FOR_BEAM_SEARCH)
+        if excludes_beams or options.min_tokens or options.stop_token_ids:
             defaults = replace(defaults, num_beams=1)
-        if tools or options.guide or changes.get("json_schema") is not None:
+        if has_tools or options.grammar or overrides.get("json_schema") is not None:
             defaults = replace(defaults, num_beams=1, stop=(), ignore_eos=False)
         return defaults
 
-    def _prompt(self, content: PromptContent, chat: bool, options: RequestOptions, budget: PromptBudget) -> Prompt:
-        encoder, limits = self._validator.encoder(replace(self._prompts, chat=chat)), self._validator.limits
+    def _prompt_budget(self, generation: Generation, options: RequestOptions, length_field: str | None) -> PromptBudget:
+        """Returns how long the prompt may be. `length_field` is the field in which the client capped the answer.
+
+        The prompt must leave room for the tokens that the client asks for. The server's own cap shrinks to fit.
+        """
+        if length_field is None:
+            return PromptBudget(self._validator.limits, max(1, options.min_tokens))
+        if options.min_tokens > generation.max_new_tokens:
+            message = f"min_tokens={options.min_tokens} exceeds {length_field}={generation.max_new_tokens}. Lower it."
+            raise BadRequest(message, param="min_tokens")
+        return PromptBudget(self._validator.limits, generation.max_new_tokens)
+
+    def _encode_prompt(
+        self, content: PromptContent, chat: bool, options: RequestOptions, budget: PromptBudget
+    ) -> Prompt:
+        """Returns the tokenized prompt, truncated if the client asks for that."""
+        encoder = self._validator.encoder(replace(self._prompt_settings, chat=chat))
+        limits = self._validator.limits
         if options.truncate_prompt_tokens is None:
             return encoder.encode(content, limits.budget(1))
+
         prompt = encoder.encode(content, TruncationBudget(limits, 1))
-        return replace(prompt, token_ids=options.truncated(prompt.token_ids, max(1, budget.tokens)))
+        return replace(prompt, token_ids=options.truncate(prompt.token_ids, max(1, budget.tokens)))
 
 
-def _asks_for_sampling(changes: Mapping[str, Any], options: RequestOptions) -> bool:
-    """Whether the request has a field that would do nothing under greedy decoding."""
-    narrows = changes.get("top_p", 1) < 1 or changes.get("top_k", 0) > 1 or changes.get("min_p", 0) > 0
-    return bool(narrows) or options.n > 1
+def with_server_length(plan: Plan, config: Config) -> Plan:
+    """Returns the plan with `max_new_tokens` raised to `max_seq_len`, unless the user set it.
+
+    A run's default is too short for a server, where a client that gives no limit expects a whole answer.
+    """
+    if config.stated("generation.max_new_tokens"):
+        return plan
+    return replace(plan, generation=replace(plan.generation, max_new_tokens=plan.engine.limits.max_seq_len))
 
 
-def sibling(generation: Generation, place: int) -> Generation:
-    """For one of several answers to a prompt. The first keeps the seed, and so equals a run's."""
-    return replace(generation, seed=(generation.seed + (place << 32)) % _SEEDS)
+def with_seed_for_choice(generation: Generation, choice_index: int) -> Generation:
+    """Returns the settings for one of a prompt's `n` choices. Choice 0 keeps the seed, so it matches a run's answer."""
+    return replace(generation, seed=(generation.seed + (choice_index << 32)) % _NUM_SEEDS)
 
 
-def _bounded(setting: str, name: str, value: Any) -> Any:
-    if setting == "stop":
-        value = [value] * bool(value) if isinstance(value, str) else value
-        if len(value) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in value):
-            raise BadRequest(
-                f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters.", param=name
-            )
-    return value % _SEEDS if setting == "seed" else value
+def _fields_by_setting(params: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the client's field for each setting that it gave. Raises BadRequest if two synonyms disagree."""
+    fields = {_SETTING_FOR_FIELD.get(field, field): field for field in params}
+    for field, value in params.items():
+        synonym = fields[_SETTING_FOR_FIELD.get(field, field)]
+        if synonym != field and params[synonym] != value:
+            raise BadRequest(f"{field} and {synonym} are the same setting. Give only one.", param=field)
+    return fields
 
 
-class _Wording(NamedTuple):
-    """Words a refusal with the client's names for settings, and only the fixes that a client can make."""
+def _normalize(setting: str, field: str, value: Any) -> Any:
+    """Returns a field's value in the form that its setting takes. Raises BadRequest if `stop` is too large."""
+    if setting == "seed":
+        return value % _NUM_SEEDS
+    if setting != "stop":
+        return value
 
-    used: Mapping[str, str]  # the client's name for each setting that it gave
-    seq_len: int
-
-    @contextmanager
-    def refusing(self, field: str | None, subject: str = "", code: Code = "invalid_value") -> Iterator[None]:
-        names = {f"generation.{ours}": self.used.get(ours, ours) for ours in Generation.__struct_fields__}
-        names |= {name: name for name in (*RequestOptions.__struct_fields__, *GUIDE_FIELDS)}
-        try:
-            yield
-        except BadRequest:
-            raise
-        except Refused as refusal:
-            told = []
-            for problem in (refusal.about(subject) if subject else refusal).details:
-                fixes = [fix for fix in problem.fixes if fix.keys() <= names.keys()]
-                advice = problem.advice
-                if problem.fixes and not fixes:
-                    advice = advice or "Shorten it"
-                told.append(problem._replace(fixes=fixes, advice=advice).sentence(names))
-            first = refusal.details[0]
-            if _is_overflow(first):
-                code = "context_length_exceeded"
-                # OpenAI's and vLLM's words. LiteLLM and others know an overflow by them, and not by the code.
-                told.insert(0, f"This model's maximum context length is {self.seq_len} tokens.")
-            raise BadRequest(*told, param=names.get(first.key or "", field), code=code) from None
+    if isinstance(value, str):
+        value = [value] if value else []
+    if len(value) > _MAX_STOP_STRINGS or any(len(stop) > _MAX_STOP_CHARS for stop in value):
+        message = f"{field} takes up to {_MAX_STOP_STRINGS} strings of up to {_MAX_STOP_CHARS} characters."
+        raise BadRequest(message, param=field)
+    return value
 
 
-def _is_overflow(problem: Problem) -> bool:
-    """Of the problems that have a limit, only a prompt's length is no setting."""
-    return problem.limit is not None and problem.key is None
+def _implies_sampling(overrides: Mapping[str, Any], options: RequestOptions) -> bool:
+    """Returns whether the request has a field that would do nothing under greedy decoding."""
+    has_filter = overrides.get("top_p", 1) < 1 or overrides.get("top_k", 0) > 1 or overrides.get("min_p", 0) > 0
+    return bool(has_filter) or options.n > 1

@@ -1,163 +1,214 @@
-"""Which engine is served or exported: the one that the settings describe, or the very one of a run or a sweep."""
+"""Decides which engine is served or exported: the one that the settings describe, or exactly that of a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.api.run_lookup import resolve_run
-from pipeline.backends import backend
+from pipeline.api.chosen import chosen_run
+from pipeline.backends import get_backend
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import compose
 from pipeline.config.keys import DEFAULTS
-from pipeline.config.loading import BaseSettings
 from pipeline.config.plugins import unused_callback_notes
 from pipeline.errors import Problem, Refused, cite
-from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
-from pipeline.planning.rebuilding import why_not_rebuildable
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage
-from pipeline.spec.record import RunResult
+from pipeline.spec.record import RunRequest, RunResult
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.store.cache import MANIFEST
-from pipeline.store.records import RunFolder, create_record_folder, read_request
+from pipeline.store.records import RunFolder, create_record_folder
+from pipeline.store.runs import StoredRun
 from pipeline.text import join_first, short_path
 
-# What an engine does not fix, and so goes from a run to its server, and into an export's serve.yaml.
-CARRIED: tuple[str, ...] = ("generation.", "prompts.chat", "prompts.system", "prompts.template_args")
-CARRIED += ("parallel.dp", "speculate.", "prefix_reuse", "generation_config", "limits.kv_cache_tokens")
-# What a draft is made from. One that is built is named by DRAFT alone, since its model may be out of reach by then.
-DRAFT, DRAFT_MAKINGS = "speculate.engine", ("speculate.model", "speculate.dtype")
-# A run does not pass on where it ran, nor to whom a server would have been open.
-_PASSED_ON = (*CARRIED, "backend.", "serve.name")
-DESCRIPTION = ("model.", "parallel.", "dtype.", "limits.")
-# It is for timing. As a server's default it would make every answer run to the limit.
-IGNORE_EOS = "generation.ignore_eos"
-EXPORT = "export.json"
+EXPORT_FILE = "export.json"
+
+# The prefixes of the settings that an engine does not fix. They go from a run to its server, and into serve.yaml.
+RUNTIME_KEYS = (
+    "generation.",
+    "prompts.chat",
+    "prompts.system",
+    "prompts.template_args",
+    "parallel.dp",
+    "speculate.",
+    "prefix_reuse",
+    "generation_config",
+    "limits.kv_cache_tokens",
+)
+# The prefixes of the settings that describe an engine. They are needed where there is no manifest.
+ENGINE_KEYS = ("model.", "parallel.", "dtype.", "limits.")
+# A run does not pass on where it ran, or who may connect to a server.
+_INHERITED_KEYS = (*RUNTIME_KEYS, "backend.", "serve.name")
+
+# A draft that has been built is named by its engine alone, since its model may be out of reach by then.
+DRAFT_ENGINE_KEY = "speculate.engine"
+DRAFT_SOURCE_KEYS = ("speculate.model", "speculate.dtype")
+_IGNORE_EOS_KEY = "generation.ignore_eos"
 
 
 @dataclass(frozen=True)
 class ServeTarget:
+    """The settings to serve or export with, and the run that they come from, if one was given."""
+
     config: Config
     command: Sequence[str]
-    run: RunFolder | None = None
+    run: StoredRun | None = None
     result: RunResult | None = None
     run_name: str | None = None
     notes: Sequence[str] = ()
-    skipped_gate: bool = False
+    skipped_gate: bool = False  # the run did not pass, and serve.skip_gate=true let it through
 
-    def plan(self, until: Stage, *, with_prompts: bool = False, is_batch_job: bool = False) -> Plan:
-        """Prompts that were given are not run, but the `auto` limits make room for them."""
+    def make_plan(self, until: Stage, *, with_prompts: bool = False, is_batch_job: bool = False) -> Plan:
+        """Returns the plan up to a stage. Raises Refused if a run was given and the plan has another engine.
+
+        A server does not run the prompts that it is given, but the `auto` limits make room for them.
+        """
         with_prompts = with_prompts or self.config.settings.prompts.given
         if is_batch_job:
             plan = make_plan(self.config, until, with_prompts=with_prompts)
         else:
-            plan = make_plan(_stopping_at_end_tokens(self.config), until, with_prompts=with_prompts, for_server=True)
+            plan = make_plan(_without_ignore_eos(self.config), until, with_prompts=with_prompts, for_server=True)
+
         if self.run and not _is_same_engine(plan.engine, self.run.read_plan().engine):
             raise Refused(
-                f"These settings do not give the engine of the run {self.run_name}. Drop the overrides that "
-                "change it, or drop the run."
+                f"These settings give another engine than that of the run {self.run_name}. "
+                "Drop the overrides that change the engine, or drop the run."
             )
         return replace(plan, notes=(*self.notes, *plan.notes, *unused_callback_notes(self.config.job)))
 
-    def journal(self, plan: Plan, observer: Observer) -> Journal:
-        """outputs/latest stays with the last run, which is what the next `serve` or `export` will be given."""
+    def open_journal(self, plan: Plan, observer: Observer) -> Journal:
+        """Shows the plan, and starts this command's record.
+
+        outputs/latest keeps pointing at the last run, which is what the next `serve` or `export` will be given.
+        """
         observer.planned(plan)
-        return Journal(
-            plan,
-            RunFolder(create_record_folder(Path(plan.output_dir), "runs", self.config.job.folder)),
-            self.command,
-            observer,
-        )
-
-
-def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
-    """No setting changes the end tokens, but planning adds the template's to a stored engine that lacks it."""
-    return planned == replace(recorded, end_token_ids=planned.end_token_ids)
-
-
-def _stopping_at_end_tokens(config: Config) -> Config:
-    """Returns the config without the `ignore_eos` of a run, a recipe or an export."""
-    if config.settings.generation.ignore_eos and config.origins.get(IGNORE_EOS) == COMMAND_LINE:
-        cause = "is for timing, and would make every answer of a server run to its limit"
-        raise Refused(config.problem(IGNORE_EOS, cause, advice="Drop it, and send ignore_eos in a timed request"))
-    return config.with_values({IGNORE_EOS: False})
-
-
-def _check_gate(run: str, result: RunResult, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
-    """Refuses a run that did not pass, unless the gate is skipped. Returns the note that then says so."""
-    if result.status != "ok":
-        outcome = f"The run {run} ended {result.status}"
-    elif has_baseline and result.stages["evaluate"].status != "done":
-        outcome = f"The run {run} stopped before it was compared with its evaluate.baseline"
-    else:
-        return ()
-    if config.settings.serve.skip_gate:
-        return (f"{outcome}, and is deployed with serve.skip_gate=true.",)
-    if failed := [check.metric for check in result.checks if not check.passed]:
-        outcome += f": it failed on {join_first(failed)}"
-    elif result.status == "unchecked":
-        outcome += ": " + " ".join(result.skipped_checks.values()).removesuffix(".")
-    raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))
-
-
-def _how_to_rebuild(run: str, plan: Plan, *, draft: bool = False) -> str:
-    if obstacle := why_not_rebuildable(plan, draft=draft):
-        return f"It cannot be built again: {obstacle}. Restore those files, or evaluate the new model in a new run"
-    return f"`pipeline replay {run}` builds it again"
+        path = create_record_folder(Path(plan.output_dir), "runs", self.config.job.folder)
+        return Journal(plan, RunFolder(path), self.command, observer)
 
 
 def resolve_target(
     run: str | None, overrides: Sequence[str], config_dirs: Sequence[str], command: Sequence[str]
 ) -> ServeTarget:
+    """Returns what to serve or export. `run` is the folder of a run, or of a sweep, whose best point is then used.
+
+    Raises Refused if the run has not finished, did not pass, or has lost its engine.
+    """
     config = compose(overrides, config_dirs)
     if run is None:
         return ServeTarget(config, command)
-    folder, name, notes = resolve_run(run, overrides, config_dirs)
-    run = short_path(folder) if notes else run
-    if (folder / EXPORT).is_file():
-        raise Refused(f"{run} is an export, which its own script starts. See `script` in its {EXPORT}, or give a run.")
-    request = read_request(folder)
-    if not RunFolder(folder).result_file.exists():
-        raise Refused(f"The run {run} has not finished. Wait for it, or try `pipeline resume {run}`.")
-    result = RunFolder(folder).read_result()
-    engine = result.stages["build"].path
-    if backend(request.settings["backend.name"]).builds:
-        if not engine:
-            raise Refused(f"The run {run} made no engine. Give one that got as far as the build.")
-        if not Path(engine).is_dir():
-            advice = _how_to_rebuild(run, RunFolder(folder).read_plan())
-            raise Refused(f"The engine of the run {run} is gone from {engine}. {advice}.")
-    gate_notes = _check_gate(run, result, config, has_baseline=bool(request.settings.get("evaluate.baseline")))
+
+    folder, run_name, notes = chosen_run(run, overrides, config_dirs)
+    label = short_path(folder) if notes else run  # how messages name the run. Only a sweep's point has notes
+    if (folder / EXPORT_FILE).is_file():
+        raise Refused(f"{label} is an export. Start the `script` that its {EXPORT_FILE} names, or give a run.")
+    stored = StoredRun(folder)
+    request = stored.read_request()
+    if not stored.result_file.exists():
+        raise Refused(f"The run {label} has not finished. Wait for it, or try `pipeline resume {label}`.")
+
+    result = stored.read_result()
+    engine_path = result.stages["build"].path
+    if get_backend(request.settings["backend.name"]).builder is not None:
+        _check_engine_exists(engine_path, stored, label)
+    gate_notes = _check_gate(label, result, config, has_baseline=bool(request.settings.get("evaluate.baseline")))
     notes += gate_notes
-    # Without a manifest, only the settings can say which model it is.
-    described = () if engine and (Path(engine) / MANIFEST).exists() else DESCRIPTION
-    passed = {key: value for key, value in request.settings.items() if key.startswith(_PASSED_ON + described)}
+
+    inherited, stated = _inherited_settings(request, engine_path)
+    values = {**config.values, **inherited, "engine": engine_path}
+    origin = f"the run {run_name}"
+    config = compose(overrides, config_dirs, Base(values, stated, origin))
+
+    plan = stored.read_plan()
+    draft_keys = ("speculate.name", DRAFT_ENGINE_KEY, *DRAFT_SOURCE_KEYS)
+    if plan.draft and all(config.values[key] == inherited[key] for key in draft_keys):
+        values = values | _built_draft_settings(plan, label)
+        config = compose(overrides, config_dirs, Base(values, stated, origin))
+
+    if LENGTH in request.stated and not config.stated(LENGTH):
+        run_length = cite(LENGTH, inherited[LENGTH])
+        notes += (f"The run's {run_length} does not cap a server's answers. Give it again to keep it.",)
+    return ServeTarget(config, command, stored, result, run_name, notes, skipped_gate=bool(gate_notes))
+
+
+def _inherited_settings(request: RunRequest, engine_path: str | None) -> tuple[dict[str, Any], set[str]]:
+    """Returns the run's settings that pass to its server, and the keys among them that count as stated by the user."""
+    has_manifest = engine_path and (Path(engine_path) / MANIFEST).exists()
+    engine_keys = () if has_manifest else ENGINE_KEYS  # without a manifest, only the settings identify the model
+    inherited = {key: value for key, value in request.settings.items() if key.startswith(_INHERITED_KEYS + engine_keys)}
     if request.settings["hardware.name"] == CPU:  # or a backend that runs on both kinds of device would take a GPU
-        passed["hardware.name"] = CPU
-    # A run's length is passed on so that the run's limits hold it, but a server heeds only a stated one.
-    stated = {*request.stated, *(key for key in passed if key.startswith(described))} & (
-        passed.keys() - {MAX_NEW_TOKENS_KEY}
-    )
-    values = {**config.values, **passed, "engine": engine}
+        inherited["hardware.name"] = CPU
 
-    def composed(changes: Mapping[str, Any]) -> Config:
-        return compose(overrides, config_dirs, BaseSettings({**values, **changes}, stated, f"the run {name}"))
+    stated = {key for key in inherited if key in request.stated or key.startswith(engine_keys)}
+    # The run's length is inherited so that it fits the run's limits, but only a stated length caps a server's answers.
+    stated.discard(LENGTH)
+    return inherited, stated
 
-    config, plan = composed({}), RunFolder(folder).read_plan()
-    if plan.draft and all(config.values[key] == passed[key] for key in ("speculate.name", DRAFT, *DRAFT_MAKINGS)):
-        draft = str(plan.draft.stages["build"].path)
-        if not Path(draft).is_dir():
-            cause = f"The draft of the run {run} is gone from {draft}"
-            raise Refused(Problem(cause, [{"speculate": "off"}], _how_to_rebuild(run, plan, draft=True)))
-        config = composed({key: DEFAULTS[key] for key in DRAFT_MAKINGS} | {DRAFT: draft})
-    if MAX_NEW_TOKENS_KEY in request.stated and not config.stated(MAX_NEW_TOKENS_KEY):
-        notes += (
-            f"The run's {cite(MAX_NEW_TOKENS_KEY, passed[MAX_NEW_TOKENS_KEY])} does not cap a server's answers. Give it again to keep it.",
-        )
-    return ServeTarget(config, command, RunFolder(folder), result, name, notes, skipped_gate=bool(gate_notes))
+
+def _built_draft_settings(plan: Plan, label: str) -> dict[str, Any]:
+    """Returns the settings that name the draft engine that the run built. Raises Refused if that engine is gone."""
+    assert plan.draft
+    draft_path = str(plan.draft.stages["build"].path)
+    if not Path(draft_path).is_dir():
+        cause = f"The draft of the run {label} is gone from {draft_path}"
+        raise Refused(Problem(cause, [{"speculate": "off"}], _rebuild_advice(label, plan, draft=True)))
+    return {key: DEFAULTS[key] for key in DRAFT_SOURCE_KEYS} | {DRAFT_ENGINE_KEY: draft_path}
+
+
+def _check_engine_exists(engine_path: str | None, run: StoredRun, label: str) -> None:
+    """Raises Refused if the run built no engine, or if the engine has been removed."""
+    if not engine_path:
+        raise Refused(f"The run {label} built no engine. Give a run that got as far as the build.")
+    if not Path(engine_path).is_dir():
+        advice = _rebuild_advice(label, run.read_plan())
+        raise Refused(f"The engine of the run {label} is gone from {engine_path}. {advice}.")
+
+
+def _rebuild_advice(label: str, plan: Plan, *, draft: bool = False) -> str:
+    """Returns how to build a run's engine or draft again, or why that is not possible."""
+    obstacle = rebuild_obstacle(plan, draft=draft)
+    if obstacle:
+        return f"It cannot be built again: {obstacle}. Restore those files, or evaluate the new model in a new run"
+    return f"`pipeline replay {label}` builds it again"
+
+
+def _check_gate(label: str, result: RunResult, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
+    """Raises Refused if the run did not pass. With serve.skip_gate=true, returns a note that says so instead."""
+    if result.status != "ok":
+        outcome = f"The run {label} ended with the status {result.status}"
+    elif has_baseline and result.stages["evaluate"].status != "done":
+        outcome = f"The run {label} stopped before it was compared with its evaluate.baseline"
+    else:
+        return ()
+    if config.settings.serve.skip_gate:
+        return (f"{outcome}, and is deployed with serve.skip_gate=true.",)
+
+    failed_metrics = [check.metric for check in result.checks if not check.passed]
+    if failed_metrics:
+        outcome += f": it failed on {join_first(failed_metrics)}"
+    elif result.status == "unchecked":
+        outcome += ": " + " ".join(result.skipped_checks.values()).removesuffix(".")
+    raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))
+
+
+def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
+    """Returns whether two engines are equal apart from their end tokens.
+
+    No setting changes the end tokens, but planning adds the template's to a stored engine that lacks it.
+    """
+    return planned == replace(recorded, end_token_ids=planned.end_token_ids)
+
+
+def _without_ignore_eos(config: Config) -> Config:
+    """Returns the config with `ignore_eos` off. Raises Refused if it was turned on at the command line.
+
+    A run, a recipe or an export may have it on for timing. In a server it would make every answer run to its limit.
+    """
+    if config.settings.generation.ignore_eos and config.origins.get(_IGNORE_EOS_KEY) == COMMAND_LINE:
+        cause = "is for timing, and would make every answer of a server run to its limit"
+        raise Refused(config.problem(_IGNORE_EOS_KEY, cause, advice="Drop it, and send ignore_eos in a timed request"))
+    return config.with_values({_IGNORE_EOS_KEY: False})

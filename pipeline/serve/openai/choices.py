@@ -1,4 +1,4 @@
-"""What the two completion routes share: a list of choices. A whole answer is one piece, so streams share this code."""
+"""What /v1/completions and /v1/chat/completions share: the parameter `n`, and a response that lists choices."""
 
 import time
 from abc import abstractmethod
@@ -10,82 +10,110 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from pipeline.serve.async_engine import SequenceOutput
-from pipeline.serve.openai.errors import Error
-from pipeline.serve.openai.formatting import Reply, Usage, event
-from pipeline.serve.openai.protocol import Decoding, Json, StreamOptions, add_format
-from pipeline.serve.options import GUIDE_FIELDS
-from pipeline.serve.preprocessing import sibling, unsupported
+from pipeline.serve.errors import unsupported_parameter
+from pipeline.serve.openai.errors import ErrorInfo
+from pipeline.serve.openai.formatting import OutputFormatter, TokenUsage, encode_event
+from pipeline.serve.openai.protocol import GenerationBody, Json, StreamOptions, add_response_format
+from pipeline.serve.options import STRUCTURED_OUTPUT_FIELDS
+from pipeline.serve.preprocessing import with_seed_for_choice
 from pipeline.spec.work import GenerateRequest
 
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
-_DONE = b"data: [DONE]\n\n"
+NumTopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+_DONE_EVENT = b"data: [DONE]\n\n"
 
 
-class ChoicesBody(Decoding, kw_only=True):
+class ChoicesBody(GenerationBody, kw_only=True):
+    """The fields that both completion routes have."""
+
     n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     response_format: Json | None = None
     return_token_ids: bool = False
 
-    def settings(self) -> Json:
-        settings = super().settings() | {"n": self.n}
+    def sampling_params(self) -> Json:
+        params = super().sampling_params()
+        params["n"] = self.n
         if self.response_format is not None:
-            add_format(settings, self.response_format, "response_format")
-        return settings
+            add_response_format(params, self.response_format, "response_format")
+        return params
 
-    def is_plain(self) -> bool:
-        has_grammar = self.response_format or any(getattr(self, name) is not None for name in GUIDE_FIELDS)
+    def is_cheap_to_prepare(self) -> bool:
+        has_grammar = self.response_format or any(getattr(self, name) is not None for name in STRUCTURED_OUTPUT_FIELDS)
         return self.n == 1 and not has_grammar
 
-    def siblings(self, request: GenerateRequest) -> list[GenerateRequest]:
-        """The `n` requests for one prompt."""
+    def requests_for_choices(self, request: GenerateRequest) -> list[GenerateRequest]:
+        """Returns `n` copies of one prompt's request, each with its own seed."""
         if self.n > 1 and request.generation.num_beams > 1:
-            cause = f"n={self.n} is not supported with beam search, which gives only its best beam"
-            raise unsupported("n", f"{cause}. Drop one.")
-        return [replace(request, stream=self.stream, generation=sibling(request.generation, n)) for n in range(self.n)]
+            message = f"n={self.n} is not supported with beam search, which gives only its best beam. Drop one of them."
+            raise unsupported_parameter("n", message)
+        return [
+            replace(request, stream=self.stream, generation=with_seed_for_choice(request.generation, index))
+            for index in range(self.n)
+        ]
 
 
-class ChoicesReply(Reply):
-    def __init__(self, body: ChoicesBody, requests: Sequence[GenerateRequest], head: Json) -> None:
-        super().__init__(requests, streamed=body.stream, n=body.n)
-        self._body, self._head = body, head | {"created": int(time.time())}
-        self._output_tokens: dict[int, int] = {}  # of each choice that has begun
+class ChoicesFormatter(OutputFormatter):
+    """Formats outputs as a list of choices. A whole answer is a single output, so it takes the same path as a chunk."""
 
-    def whole(self, answers: Sequence[SequenceOutput]) -> Json:
-        return self._envelope(list(map(self.choice, answers)), self.usage)
+    def __init__(self, body: ChoicesBody, num_prompt_tokens: int, header: Json) -> None:
+        """Takes in `header` the `id`, `object` and `model` fields that every chunk repeats."""
+        super().__init__(num_prompt_tokens, body.n)
+        self._body = body
+        self._header = header | {"created": int(time.time())}
+        self._num_output_tokens: dict[int, int] = {}  # for each choice that has had an output
 
-    def events(self, piece: SequenceOutput) -> bytes:
-        choice, options, usage = self.choice(piece), self._body.stream_options, None
-        if options.include_usage and options.continuous_usage_stats:  # of this choice alone, as in vLLM
-            cached = piece.answer.cached_tokens if piece.answer else 0
-            usage = Usage(len(self.requests[piece.number].token_ids), self._output_tokens[piece.number], cached)
-        return event(self._envelope([choice], usage))
+    def format_response(self, outputs: Sequence[SequenceOutput]) -> Json:
+        choices = [self.format_choice(output) for output in outputs]
+        return self._format_envelope(choices, self.usage)
 
-    def closing(self) -> bytes:
-        return event(self._envelope([], self.usage)) + _DONE if self._body.stream_options.include_usage else _DONE
+    def format_stream_output(self, output: SequenceOutput) -> bytes:
+        choice = self.format_choice(output)
+        options = self._body.stream_options
+        usage = None
+        if options.include_usage and options.continuous_usage_stats:
+            usage = self._usage_of_choice(output)
+        return encode_event(self._format_envelope([choice], usage))
 
-    def failure(self, error: Error) -> bytes:
-        return event(error.body()) + _DONE
+    def format_stream_end(self) -> bytes:
+        if self._body.stream_options.include_usage:
+            return encode_event(self._format_envelope([], self.usage)) + _DONE_EVENT
+        return _DONE_EVENT
 
-    def _envelope(self, choices: Sequence[Json], usage: Usage | None) -> Json:
-        counts = usage and {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.prompt_tokens + usage.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
-        return self._head | {"choices": choices, "usage": counts}
+    def format_stream_error(self, error: ErrorInfo) -> bytes:
+        return encode_event(error.to_json()) + _DONE_EVENT
 
-    def choice(self, piece: SequenceOutput) -> Json:
-        prompt, first = self.requests[piece.number].token_ids, piece.number not in self._output_tokens
-        self._output_tokens[piece.number] = self._output_tokens.get(piece.number, 0) + len(piece.token_ids)
-        self.count(piece)
-        choice: Json = {"index": piece.number, "finish_reason": piece.finish_reason, "logprobs": None}
+    def format_choice(self, output: SequenceOutput) -> Json:
+        """Returns the entry of `choices` for one output, and counts the output's tokens."""
+        index = output.sequence_index
+        is_first = index not in self._num_output_tokens
+        self._num_output_tokens[index] = self._num_output_tokens.get(index, 0) + len(output.token_ids)
+        self._add_to_usage(output)
+
+        choice: Json = {"index": index, "finish_reason": output.finish_reason, "logprobs": None}
         if self._body.return_token_ids:
-            choice |= {"token_ids": piece.token_ids} | ({"prompt_token_ids": prompt} if first else {})
-        return choice | self._said(piece, first)
+            choice["token_ids"] = output.token_ids
+            if is_first:
+                choice["prompt_token_ids"] = output.request.token_ids
+        return choice | self._format_content(output, is_first)
 
     @abstractmethod
-    def _said(self, piece: SequenceOutput, first: bool) -> Json:
-        """The fields of a choice in which the routes differ."""
+    def _format_content(self, output: SequenceOutput, is_first: bool) -> Json:
+        """Returns the fields of a choice that differ between the routes. `is_first` marks a choice's first output."""
+
+    def _usage_of_choice(self, output: SequenceOutput) -> TokenUsage:
+        """Returns the usage so far of the output's own choice, which is what vLLM's `continuous_usage_stats` gives."""
+        cached_tokens = output.final.cached_tokens if output.final else 0
+        return TokenUsage(len(output.request.token_ids), self._num_output_tokens[output.sequence_index], cached_tokens)
+
+    def _format_envelope(self, choices: Sequence[Json], usage: TokenUsage | None) -> Json:
+        """Returns a whole response, or one chunk, around the given choices."""
+        counts = None
+        if usage:
+            counts = {
+                "prompt_tokens": usage.prompt_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.prompt_tokens + usage.output_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            }
+        return self._header | {"choices": choices, "usage": counts}

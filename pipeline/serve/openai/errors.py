@@ -1,4 +1,4 @@
-"""Errors in the protocol's form."""
+"""Errors in the format of OpenAI's API."""
 
 from typing import Any
 
@@ -7,18 +7,19 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pipeline.errors import Failed, Refused, RequestFailed
-from pipeline.serve.async_engine import Busy
-from pipeline.serve.preprocessing import BadRequest
+from pipeline.serve.errors import BadRequest, ServerBusy
 
-HANDLED = (Refused, Busy, Failed, HTTPException)
-_TYPES = {
+# These become error responses. Any other exception is a bug, and is left to uvicorn.
+API_EXCEPTIONS = (Refused, ServerBusy, Failed, HTTPException)
+
+_TYPE_BY_STATUS = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
 }
-_CODES = {
+_CODE_BY_STATUS = {
     401: "invalid_api_key",
     403: "foreign_origin",
     404: "unknown_url",
@@ -27,45 +28,55 @@ _CODES = {
     413: "request_too_large",
     500: "server_error",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
-class NoSuchModel(HTTPException):
-    def __init__(self, served: str) -> None:
-        super().__init__(404, f"There is no such model. This server has {served}.")
+class ModelNotFound(HTTPException):
+    """The request names another model than `serve.model_name`."""
+
+    def __init__(self, served_model: str) -> None:
+        super().__init__(404, f"There is no such model. This server has {served_model}.")
 
 
-class Error(msgspec.Struct):
+class ErrorInfo(msgspec.Struct):
+    """The contents of an error response."""
+
     status: int
     message: str
     code: str | None
     param: str | None = None
 
     @staticmethod
-    def of(error: Exception) -> "Error":
+    def from_exception(error: Exception) -> "ErrorInfo":
+        """Returns what the client is told about one of the `API_EXCEPTIONS`."""
         match error:
             case BadRequest():
-                return Error(400, " ".join(error.problems), error.code, error.param)
+                return ErrorInfo(400, " ".join(error.problems), error.code, error.param)
             case Refused():
-                return Error(400, " ".join(error.problems), "invalid_value")
-            case Busy():
-                return Error(429, str(error), "rate_limit_exceeded")
-            case NoSuchModel():
-                return Error(404, error.detail, "model_not_found", "model")
+                return ErrorInfo(400, " ".join(error.problems), "invalid_value")
+            case ServerBusy():
+                return ErrorInfo(429, str(error), "rate_limit_exceeded")
+            case ModelNotFound():
+                return ErrorInfo(404, error.detail, "model_not_found", "model")
             case HTTPException():
-                return Error(error.status_code, error.detail, _CODES.get(error.status_code))
+                return ErrorInfo(error.status_code, error.detail, _CODE_BY_STATUS.get(error.status_code))
             case RequestFailed():
-                return Error(500, str(error), "server_error")
-            case _:  # its own words name processes and files, which are the operator's business
-                return Error(500, "The engine has failed, and the server is stopping.", "server_error")
+                return ErrorInfo(500, str(error), "server_error")
+            case _:  # the message of an engine failure names processes and files, which only the operator may see
+                return ErrorInfo(500, "The engine has failed, and the server is stopping.", "server_error")
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+    def to_json(self) -> dict[str, Any]:
+        error_type = _TYPE_BY_STATUS.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status)
+    def to_response(self) -> Response:
+        return json_response(self.to_json(), self.status)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
+    """Returns a JSON response, with the headers that its status calls for."""
+    return Response(msgspec.json.encode(content), status, _HEADERS_BY_STATUS.get(status), "application/json")

@@ -1,20 +1,32 @@
-"""What a client is told, whatever the route."""
+"""The interface between a route and the code that sends its response."""
 
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
-from pipeline.serve.async_engine import SequenceOutput
-from pipeline.serve.openai.errors import Error
+from pipeline.serve.async_engine import AsyncEngine, SequenceOutput
+from pipeline.serve.openai.errors import ErrorInfo
 from pipeline.serve.openai.protocol import Json
+from pipeline.serve.openai.token_text import TokenRenderer
 from pipeline.spec.work import GenerateRequest
 
 
+class ServedModel(NamedTuple):
+    """What a route needs to prepare a request and to format its response."""
+
+    name: str
+    engine: AsyncEngine
+    token_renderer: TokenRenderer
+
+
 @dataclass
-class Usage:
+class TokenUsage:
+    """The token counts of one HTTP request. The access log has these fields under the same names."""
+
     prompt_tokens: int
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -23,41 +35,62 @@ class Usage:
     preemptions: int = 0
 
 
-class Reply(ABC):
-    """Either `whole`, or the events of a stream. Each prompt has `n` requests, and is counted once."""
+class OutputFormatter(ABC):
+    """Formats the engine's outputs for one HTTP request, as a whole response or as server-sent events.
 
-    def __init__(self, requests: Sequence[GenerateRequest], *, streamed: bool, n: int = 1) -> None:
-        self.requests, self.streamed, self._n = requests, streamed, n
-        self.usage = Usage(sum(len(request.token_ids) for request in requests[::n]))
+    The outputs are counted in `usage` as they are formatted.
+    """
 
-    def count(self, piece: SequenceOutput) -> None:
-        self.usage.output_tokens += len(piece.token_ids)
-        if answer := piece.answer:
-            self.usage.cached_tokens += 0 if piece.number % self._n else answer.cached_tokens
-            self.usage.guessed_tokens += answer.num_draft_tokens
-            self.usage.accepted_tokens += answer.num_accepted_tokens
-            self.usage.preemptions += answer.preemptions
+    def __init__(self, num_prompt_tokens: int, choices_per_prompt: int = 1) -> None:
+        self.usage = TokenUsage(num_prompt_tokens)
+        self._choices_per_prompt = choices_per_prompt
 
     @abstractmethod
-    def whole(self, answers: Sequence[SequenceOutput]) -> Json: ...
+    def format_response(self, outputs: Sequence[SequenceOutput]) -> Json:
+        """Returns the body of a response that is not streamed, given the one output of each sequence."""
 
-    def opening(self) -> bytes:
+    def format_stream_start(self) -> bytes:
+        """Returns the events that come before the first output."""
         return b""
 
     @abstractmethod
-    def events(self, piece: SequenceOutput) -> bytes: ...
+    def format_stream_output(self, output: SequenceOutput) -> bytes:
+        """Returns the events for one output."""
 
     @abstractmethod
-    def closing(self) -> bytes: ...
+    def format_stream_end(self) -> bytes:
+        """Returns the events that end a stream that succeeded."""
 
     @abstractmethod
-    def failure(self, error: Error) -> bytes:
-        """In place of `closing`."""
+    def format_stream_error(self, error: ErrorInfo) -> bytes:
+        """Returns the events that end a stream that failed."""
+
+    def _add_to_usage(self, output: SequenceOutput) -> None:
+        """Adds an output's tokens to `usage`. A prompt counts once, however many choices it has."""
+        self.usage.output_tokens += len(output.token_ids)
+        final = output.final
+        if final is None:
+            return
+
+        if output.sequence_index % self._choices_per_prompt == 0:
+            self.usage.cached_tokens += final.cached_tokens
+        self.usage.guessed_tokens += final.guessed
+        self.usage.accepted_tokens += final.accepted
+        self.usage.preemptions += final.preemptions
 
 
-def event(content: Json) -> bytes:
+class PreparedRequest(NamedTuple):
+    """A validated HTTP request: the sequences to generate, and the formatter for their outputs."""
+
+    requests: Sequence[GenerateRequest]
+    formatter: OutputFormatter
+    stream: bool
+
+
+def encode_event(content: Json) -> bytes:
+    """Returns one server-sent event."""
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-def new_id(prefix: str) -> str:
+def random_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)

@@ -1,84 +1,127 @@
-"""The response to a request for tokens, which watches its client."""
+"""The path that every generating route takes: parse, prepare, generate, format."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, Generic
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import Failed
-from pipeline.serve.async_engine import AsyncEngine, SequenceOutput, whole_answers
-from pipeline.serve.openai.errors import Error, json_response
-from pipeline.serve.openai.formatting import Reply
-from pipeline.serve.openai.monitoring import Exchange, Metrics
+from pipeline.serve.async_engine import OutputBatches, SequenceOutput, collect_outputs
+from pipeline.serve.openai.body_reader import BodyReader
+from pipeline.serve.openai.errors import ErrorInfo, json_response
+from pipeline.serve.openai.formatting import OutputFormatter, PreparedRequest, ServedModel
+from pipeline.serve.openai.monitoring import RequestStats, ServerMetrics, error_response, request_stats
+from pipeline.serve.openai.protocol import BodyT
 
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_EVENT_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _WRITE_BYTES = 2**16
-_QUICK_TOKENS = 2048  # of a prompt and its answer, for which a thread would cost more than the encoding
+_MAX_TOKENS_ON_LOOP = 2048  # up to this many, prompts included, a thread would cost more than encoding the response
 
 
-class Answering(Response):
-    """Starlette's own responses notice a lost client only when they write, and a waiting request writes nothing."""
+class GenerationRoute(Generic[BodyT]):
+    """The ASGI application of one route that generates. The route supplies its body type and its `prepare` function.
 
-    def __init__(self, service: AsyncEngine, metrics: Metrics, exchange: Exchange, reply: Reply) -> None:
-        super().__init__()
-        self._service, self._metrics, self._exchange, self._reply = service, metrics, exchange, reply
+    It sends its own response, because Starlette's responses notice a disconnect only when they write, and a request
+    that waits in the queue writes nothing.
+    """
+
+    def __init__(
+        self,
+        body_type: type[BodyT],
+        prepare: Callable[[ServedModel, BodyT], PreparedRequest],
+        model: ServedModel,
+        body_reader: BodyReader,
+        metrics: ServerMetrics,
+    ) -> None:
+        self._body_type = body_type
+        self._prepare = partial(prepare, model)
+        self._engine = model.engine
+        self._body_reader = body_reader
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Submitted before any wait, or the first of a burst of requests would wait until all had been read.
-        with self._service.generating(self._reply.requests) as batches:
-            self._admitted()
-            answer = self._stream if self._reply.streamed else self._whole
-            work = asyncio.create_task(answer(batches, send))
-            gone = asyncio.ensure_future(receive())  # the body has been read, so only a disconnection can come
-            try:
-                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-                if work.done():
-                    work.result()
-                else:
-                    self._exchange.abandoned = True
-            finally:
-                work.cancel()
-                gone.cancel()
+        """Parses and prepares the request, submits it to the engine, and sends the formatted outputs."""
+        stats = request_stats(scope)
+        prepared = await self._body_reader.parse_and_prepare(Request(scope, receive), self._body_type, self._prepare)
+        if isinstance(prepared, ErrorInfo):
+            response = error_response(scope, prepared)
+            await response(scope, receive, send)
+            return
 
-    def _admitted(self) -> None:
-        self._exchange.usage = self._reply.usage
-        self._metrics.prompt_tokens.inc(self._reply.usage.prompt_tokens)
+        # A cheap request gets here without yielding, or the first of a burst of requests would wait until all had been read.
+        with self._engine.generate(prepared.requests) as batches:
+            formatter = prepared.formatter
+            stats.usage = formatter.usage
+            self._metrics.prompt_tokens.inc(formatter.usage.prompt_tokens)
 
-    async def _whole(self, batches: AsyncIterator[list[SequenceOutput]], send: Send) -> None:
-        answers = await whole_answers(batches)
+            if prepared.stream:
+                sending = self._send_stream(batches, formatter, stats, send)
+            else:
+                sending = _send_response(batches, formatter, send)
+            stats.abandoned = not await _run_until_disconnect(sending, receive)
 
-        def encoded() -> Response:
-            return json_response(self._reply.whole(answers))
-
-        tokens = self._reply.usage.prompt_tokens + sum(len(answer.token_ids) for answer in answers)
-        if tokens > _QUICK_TOKENS or any(answer.likelihoods for answer in answers):  # it may be megabytes
-            response = await asyncio.to_thread(encoded)
-        else:
-            response = encoded()
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        *parts, last = (response.body[at : at + _WRITE_BYTES] for at in range(0, len(response.body), _WRITE_BYTES))
-        for part in parts:
-            await _write(send, bytes(part))
-            await asyncio.sleep(0)  # a long answer must not keep the loop from other clients
-        await send({"type": "http.response.body", "body": last})
-
-    async def _stream(self, batches: AsyncIterator[list[SequenceOutput]], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await _write(send, self._reply.opening())
+    async def _send_stream(
+        self, batches: OutputBatches, formatter: OutputFormatter, stats: RequestStats, send: Send
+    ) -> None:
+        """Sends the outputs as server-sent events, with one write for each batch. A failure becomes the last event."""
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
+        await _send_chunk(send, formatter.format_stream_start())
         try:
             async for batch in batches:
-                if batch and self._exchange.first_token_s is None:
-                    self._exchange.first_token_s = self._exchange.elapsed_s()
-                    self._metrics.first_token.observe(self._exchange.first_token_s)
-                await _write(send, b"".join(map(self._reply.events, batch)))
-            last = self._reply.closing()
+                if batch and stats.ttft_s is None:
+                    stats.ttft_s = stats.elapsed_s()
+                    self._metrics.ttft.observe(stats.ttft_s)
+                await _send_chunk(send, b"".join(map(formatter.format_stream_output, batch)))
+            last_events = formatter.format_stream_end()
         except Failed as failure:
-            error = Error.of(failure)
-            self._exchange.error, last = error.code, self._reply.failure(error)
-        await send({"type": "http.response.body", "body": last})
+            error = ErrorInfo.from_exception(failure)
+            stats.error = error.code
+            last_events = formatter.format_stream_error(error)
+        await send({"type": "http.response.body", "body": last_events})
 
 
-async def _write(send: Send, data: bytes) -> None:
+async def _run_until_disconnect(sending: Coroutine[Any, Any, None], receive: Receive) -> bool:
+    """Runs `sending`, and cancels it if the client disconnects. Returns whether it finished."""
+    send_task = asyncio.create_task(sending)
+    disconnect = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can arrive
+    try:
+        await asyncio.wait([send_task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not send_task.done():
+            return False
+        send_task.result()
+        return True
+    finally:
+        send_task.cancel()
+        disconnect.cancel()
+
+
+async def _send_response(batches: OutputBatches, formatter: OutputFormatter, send: Send) -> None:
+    """Waits for every sequence to finish, and sends one JSON response."""
+    outputs = await collect_outputs(batches)
+    num_tokens = formatter.usage.prompt_tokens + sum(len(output.token_ids) for output in outputs)
+    if num_tokens > _MAX_TOKENS_ON_LOOP or any(output.likelihoods for output in outputs):  # it may be megabytes
+        response = await asyncio.to_thread(_encode_response, formatter, outputs)
+    else:
+        response = _encode_response(formatter, outputs)
+
+    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+    body = response.body
+    *chunks, last_chunk = (body[start : start + _WRITE_BYTES] for start in range(0, len(body), _WRITE_BYTES))
+    for chunk in chunks:
+        await _send_chunk(send, bytes(chunk))
+        await asyncio.sleep(0)  # a long response must not keep the loop from other clients
+    await send({"type": "http.response.body", "body": last_chunk})
+
+
+def _encode_response(formatter: OutputFormatter, outputs: Sequence[SequenceOutput]) -> Response:
+    return json_response(formatter.format_response(outputs))
+
+
+async def _send_chunk(send: Send, data: bytes) -> None:
+    """Sends part of a response's body, unless it is empty."""
     if data:
         await send({"type": "http.response.body", "body": data, "more_body": True})

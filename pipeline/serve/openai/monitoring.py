@@ -1,4 +1,4 @@
-"""What an operator sees: Prometheus metrics, and a line for each request. Neither holds a client's text."""
+"""What an operator sees: Prometheus metrics, and an access log. Neither holds any of a client's text."""
 
 import json
 import logging
@@ -13,117 +13,158 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.responses import Response
+from starlette.types import Scope
 
 from pipeline.serve.async_engine import AsyncEngine
-from pipeline.serve.openai.formatting import Usage
+from pipeline.serve.openai.errors import ErrorInfo
+from pipeline.serve.openai.formatting import TokenUsage
 from pipeline.text import MIB
 
-ACCESS_LOG = "access.log"
-_LOG_BYTES, _OLD_LOGS = 64 * MIB, 3
-_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_FIELD = re.compile(r"[A-Za-z0-9_.\[\]]{1,64}")  # an unknown field's name is the client's own text
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+STATS_SCOPE_KEY = "request_stats"
+_ACCESS_LOG_FILE = "access.log"
+_MAX_LOG_BYTES = 64 * MIB
+_NUM_OLD_LOGS = 3
+_VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_LOGGABLE_PARAM = re.compile(r"[A-Za-z0-9_.\[\]]{1,64}")  # the name of an unknown field is the client's own text
+_LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _log = logging.getLogger(__name__)
 
 
-def request_id(offered: str | None) -> str:
-    """A proxy's or a client's own is kept, so that their logs can be joined with ours."""
-    return offered if offered and _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
-
-
 @dataclass
-class Exchange:
-    """One request and its response, filled in as they go."""
+class RequestStats:
+    """The facts about one HTTP request that the metrics and the access log need, filled in as it is handled."""
 
     request_id: str
     client: str | None
     method: str
-    route: str  # one of ours or "other", never the client's own words
-    started: float = field(default_factory=time.perf_counter)
-    status: int | None = None  # None if the client left before a response began
-    error: str | None = None  # its code, since a message may quote the request
+    route: str  # one of our routes or "other", never the client's own text
+    started_at: float = field(default_factory=time.perf_counter)
+    status: int | None = None  # None if the client left before the response began
+    error: str | None = None  # the error's code, since its message may quote the request
     param: str | None = None  # the field at fault
     abandoned: bool = False
-    first_token_s: float | None = None
-    usage: Usage | None = None  # once the engine has taken the request
+    ttft_s: float | None = None
+    usage: TokenUsage | None = None  # set once the engine has admitted the request
 
     def elapsed_s(self) -> float:
-        return time.perf_counter() - self.started
+        return time.perf_counter() - self.started_at
 
 
-class Metrics:
-    def __init__(self, service: AsyncEngine) -> None:
-        registry = self.registry = CollectorRegistry()
+def request_stats(scope: Scope) -> RequestStats:
+    """Returns the stats of the request that an ASGI scope belongs to."""
+    stats: RequestStats = scope[STATS_SCOPE_KEY]
+    return stats
+
+
+def error_response(scope: Scope, error: ErrorInfo) -> Response:
+    """Returns the response for an error, and notes the error in the request's stats."""
+    stats = request_stats(scope)
+    stats.error = error.code
+    stats.param = error.param
+    return error.to_response()
+
+
+def choose_request_id(header: str | None) -> str:
+    """Returns the client's or proxy's `X-Request-Id`, so that their logs can be joined with ours, or else a new id."""
+    if header and _VALID_REQUEST_ID.fullmatch(header):
+        return header
+    return f"req_{secrets.token_hex(12)}"
+
+
+class ServerMetrics:
+    """The Prometheus metrics that /metrics reports."""
+
+    def __init__(self, engine: AsyncEngine) -> None:
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
+
         self.requests = Counter("pipeline_requests", "Responses begun", ["path", "status"], registry=registry)
         self.abandoned = Counter("pipeline_abandoned_requests", "Clients that left or were cut off", registry=registry)
         self.prompt_tokens = Counter("pipeline_prompt_tokens", "Prompt tokens admitted", registry=registry)
-        self.output_tokens = Counter("pipeline_output_tokens", "New tokens answered with", registry=registry)
+        self.output_tokens = Counter("pipeline_output_tokens", "Generated tokens sent to clients", registry=registry)
         self.cached_tokens = Counter("pipeline_cached_tokens", "Prompt tokens found in the KV cache", registry=registry)
         self.guessed_tokens = Counter("pipeline_guessed_tokens", "Tokens that speculation proposed", registry=registry)
-        self.accepted_tokens = Counter("pipeline_accepted_tokens", "Guessed tokens that were kept", registry=registry)
+        self.accepted_tokens = Counter("pipeline_accepted_tokens", "Proposed tokens that were kept", registry=registry)
         self.preemptions = Counter("pipeline_preemptions", "Sequences paused by a full KV cache", registry=registry)
-        self.first_token = Histogram(
-            "pipeline_time_to_first_token_seconds", "Of streamed requests", buckets=_SECONDS, registry=registry
+
+        self.ttft = Histogram(
+            "pipeline_time_to_first_token_seconds",
+            "Time to the first token of streamed requests",
+            buckets=_LATENCY_BUCKETS_S,
+            registry=registry,
         )
         self.duration = Histogram(
-            "pipeline_request_duration_seconds", "Of finished requests", buckets=_SECONDS, registry=registry
+            "pipeline_request_duration_seconds",
+            "Duration of finished requests",
+            buckets=_LATENCY_BUCKETS_S,
+            registry=registry,
         )
-        Gauge("pipeline_replicas", "That are alive", registry=registry).set_function(service.replicas)
-        running = Gauge("pipeline_running_sequences", "Being prefilled or decoded", registry=registry)
-        running.set_function(lambda: service.running)
-        waiting = Gauge(
-            "pipeline_waiting_sequences", "Waiting for a place in the batch, or for KV blocks", registry=registry
+
+        gauges = (
+            ("pipeline_replicas", "Replicas that are alive", engine.count_replicas),
+            ("pipeline_running_sequences", "Sequences being prefilled or decoded", engine.count_running),
+            ("pipeline_waiting_sequences", "Sequences waiting for the batch or for KV blocks", engine.count_waiting),
         )
-        waiting.set_function(lambda: service.admitted - service.running)
+        for name, description, read_value in gauges:
+            Gauge(name, description, registry=registry).set_function(read_value)
 
-    def count(self, ended: Exchange) -> None:
-        self.abandoned.inc(ended.abandoned)
-        if usage := ended.usage:
-            self.output_tokens.inc(usage.output_tokens)
-            self.cached_tokens.inc(usage.cached_tokens)
-            self.guessed_tokens.inc(usage.guessed_tokens)
-            self.accepted_tokens.inc(usage.accepted_tokens)
-            self.preemptions.inc(usage.preemptions)
-            if not (ended.abandoned or ended.error):
-                self.duration.observe(ended.elapsed_s())
+    def record_finished(self, stats: RequestStats) -> None:
+        """Adds a request that has ended, in any way, to the metrics."""
+        if stats.abandoned:
+            self.abandoned.inc()
+        usage = stats.usage
+        if usage is None:
+            return
 
-
-class _LogFile(RotatingFileHandler):
-    """Says once that it cannot write, where `logging` would print a traceback for every line."""
-
-    _has_failed = False
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        if not self._has_failed:
-            self._has_failed = True
-            _log.warning("%s is losing lines: %s. Requests are still answered.", ACCESS_LOG, sys.exception())
+        self.output_tokens.inc(usage.output_tokens)
+        self.cached_tokens.inc(usage.cached_tokens)
+        self.guessed_tokens.inc(usage.guessed_tokens)
+        self.accepted_tokens.inc(usage.accepted_tokens)
+        self.preemptions.inc(usage.preemptions)
+        if not (stats.abandoned or stats.error):
+            self.duration.observe(stats.elapsed_s())
 
 
 class AccessLog:
-    """Lines of JSON. A full disk loses lines, not requests."""
+    """A rotating log with a line of JSON for each request. A full disk loses lines, not requests."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = _LogFile(folder / ACCESS_LOG, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS)
+    def __init__(self, log_dir: Path) -> None:
+        self._handler = _QuietFileHandler(
+            log_dir / _ACCESS_LOG_FILE, maxBytes=_MAX_LOG_BYTES, backupCount=_NUM_OLD_LOGS
+        )
 
-    def write(self, ended: Exchange) -> None:
+    def write(self, stats: RequestStats) -> None:
+        """Appends the line for a request that has ended."""
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": ended.request_id,
-            "client": ended.client,
-            "method": ended.method,
-            "route": ended.route,
-            "status": ended.status,
-            "error": ended.error,
-            "param": ended.param if _FIELD.fullmatch(ended.param or "") else None,
-            "abandoned": ended.abandoned,
-            "duration_ms": round(ended.elapsed_s() * 1000, 1),
-            "ttft_ms": ended.first_token_s and round(ended.first_token_s * 1000, 1),
+            "request_id": stats.request_id,
+            "client": stats.client,
+            "method": stats.method,
+            "route": stats.route,
+            "status": stats.status,
+            "error": stats.error,
+            "param": stats.param if _LOGGABLE_PARAM.fullmatch(stats.param or "") else None,
+            "abandoned": stats.abandoned,
+            "duration_ms": round(stats.elapsed_s() * 1000, 1),
+            "ttft_ms": None if stats.ttft_s is None else round(stats.ttft_s * 1000, 1),
         }
-        if usage := ended.usage:
-            line |= vars(usage)
-        self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+        if stats.usage:
+            line |= vars(stats.usage)
+        self._handler.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
 
     def close(self) -> None:
-        with suppress(OSError):  # it flushes the lines that could not be written
-            self._file.close()
+        with suppress(OSError):  # closing flushes the lines that could not be written
+            self._handler.close()
+
+
+class _QuietFileHandler(RotatingFileHandler):
+    """Warns once that it cannot write, where `logging` would print a traceback for every line."""
+
+    _has_warned = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s is losing lines: %s. Requests are still answered.", _ACCESS_LOG_FILE, sys.exception())

@@ -1,4 +1,4 @@
-"""Reading a request's body, and the fields that several routes have."""
+"""The request fields that several routes share, and the parser that turns a body into a typed request."""
 
 import json
 import re
@@ -7,35 +7,47 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from pipeline.errors import did_you_mean
 from pipeline.requests.schemas import ANY_OBJECT
-from pipeline.serve.openai.structured_outputs import guide_settings
-from pipeline.serve.options import GUIDE_FIELDS, OWNER_FIELDS
-from pipeline.serve.preprocessing import BadRequest, Code, unsupported
-from pipeline.text import nearest
+from pipeline.serve.errors import BadRequest, ErrorCode, unsupported_parameter
+from pipeline.serve.openai.structured_outputs import StructuredOutputs, resolve_structured_outputs
+from pipeline.serve.options import CACHE_OWNER_FIELDS, STRUCTURED_OUTPUT_FIELDS
 
 Json = dict[str, Any]
-_Choices = Annotated[list[str], Meta(min_length=1)]
 
-# Labels, and hints about billing, storage, speed and style. Whatever their values, the answer is the same.
-_HARMLESS = frozenset(
-    "client_metadata metadata prediction prompt_cache_options prompt_cache_retention "  # noqa: SIM905
-    "service_tier store verbosity parallel_tool_calls".split()
-).union(OWNER_FIELDS)
-_MOST_ENTRIES = 2**16  # keys of an object, such as logit_bias, or objects in a list, such as messages
-_MOST_STOP_IDS = 1024
+# Labels, and hints about billing, storage, speed and style. Their values cannot change the answer.
+_IGNORED_FIELDS = frozenset(
+    {
+        "client_metadata",
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+        "verbosity",
+        *CACHE_OWNER_FIELDS,
+    }
+)
+_MAX_ENTRIES = 2**16  # keys in an object such as logit_bias, or objects in a list such as messages
+_MAX_STOP_TOKEN_IDS = 1024
+_MAX_QUOTED_NAME_CHARS = 64
+_MAX_VALIDATION_MESSAGE_CHARS = 300
 _LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
-_FAULTY_FIELD = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
+# The end of a msgspec error, such as "unknown field `usage` - at `$.stream_options`".
+_ERROR_LOCATION = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
 
 
-class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
+class StrictStruct(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """A JSON object in which an unknown field is an error."""
 
 
-class Addressed(Strict, kw_only=True):
-    """The body of any route."""
+class RequestBody(StrictStruct, kw_only=True):
+    """The base of every route's body."""
 
-    # Parameters that we lack, each with the value that asks for nothing. Many clients send these unbidden.
-    neutral: ClassVar[Json] = {
+    # Parameters that are not supported, each with the value that asks for nothing. Many clients always send these.
+    neutral_values: ClassVar[Json] = {
         "best_of": 1,
         "modalities": ["text"],
         "suffix": "",
@@ -45,25 +57,13 @@ class Addressed(Strict, kw_only=True):
 
     model: str | None = None
 
-    def is_plain(self) -> bool:
-        """Returns whether preparing it is known to take no more than its size suggests, unlike compiling a schema."""
+    def is_cheap_to_prepare(self) -> bool:
+        """Returns whether the work of preparing the request is bounded by its size. Compiling a schema is not."""
         return False
 
 
-class _StructuredOutputs(Strict):
-    json: str | Json | None = None
-    regex: str | None = None
-    choice: _Choices | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    disable_any_whitespace: bool | None = None  # our JSON has fixed spacing either way
-    disable_additional_properties: bool | None = None
-    whitespace_pattern: str | None = None
-    structural_tag: str | None = None
-
-
-class Decoding(Addressed, kw_only=True):
-    """The parameters of every route that generates."""
+class GenerationBody(RequestBody, kw_only=True):
+    """The sampling parameters, OpenAI's and vLLM's, that every route that generates takes."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -87,116 +87,147 @@ class Decoding(Addressed, kw_only=True):
     cache_salt: Any = None
     priority: int | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
-    stop_token_ids: Annotated[list[int], Meta(max_length=_MOST_STOP_IDS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=_MAX_STOP_TOKEN_IDS)] | None = None
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
-    structured_outputs: _StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None
     guided_regex: str | None = None
-    guided_choice: _Choices | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
 
-    def settings(self) -> Json:
-        given = _given({name: getattr(self, name) for name in Decoding.__struct_fields__ if name != "model"})
-        if self.top_k == -1:  # vLLM's word for all
-            given["top_k"] = 0
-        if self.top_p == 0:  # which leaves the likeliest token
-            given |= {"top_p": 1.0, "top_k": 1}
-        return guide_settings(given)
+    def sampling_params(self) -> Json:
+        """Returns the parameters that the client gave, in the form that `RequestPreprocessor.prepare` takes."""
+        params = {name: getattr(self, name) for name in GenerationBody.__struct_fields__ if name != "model"}
+        params = _drop_nulls(params)
+        if self.top_k == -1:  # vLLM's value for "all tokens"
+            params["top_k"] = 0
+        if self.top_p == 0:  # leaves only the likeliest token
+            params["top_p"] = 1.0
+            params["top_k"] = 1
+        return resolve_structured_outputs(params)
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictStruct):
+    """The `stream_options` field."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: bool | None = None  # padding, which no client reads
+    include_obfuscation: bool | None = None  # asks for padding, which no client reads
 
 
-class TokenizeBody(Addressed, kw_only=True):
-    prompt: str
-    add_special_tokens: bool = True
-
-
-class DetokenizeBody(Addressed, kw_only=True):
-    tokens: list[int]
-
-
-T = TypeVar("T", bound=Addressed)
-S = TypeVar("S")
-
-
-def parse(data: bytes, kind: type[T]) -> T:
-    try:
-        _check_sizes(data)
-        fields = _given(msgspec.json.decode(data, type=Json))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BadRequest(f"The body is not a JSON object: {error}.", param=None) from None
-    for name in [name for name in fields if name not in kind.__struct_fields__]:
-        value = fields.pop(name)
-        if name in kind.neutral and value != kind.neutral[name]:
-            fix = f"Drop it, or give {json.dumps(kind.neutral[name])}"
-            raise unsupported(name, f"The parameter {name} is not supported. {fix}.")
-        if name not in kind.neutral and name not in _HARMLESS:
-            guess = nearest(name := name[:64], [*kind.__struct_fields__, *_HARMLESS])
-            raise unsupported(name, f"The parameter {name} is not supported." + f" Did you mean {guess}?" * bool(guess))
-    return typed(fields, kind)
-
-
-def _check_sizes(data: bytes) -> None:
-    """Before they are built, since 400,000 keys or 140,000 dicts hold the interpreter's lock for 0.2 s."""
-    for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
-        if _LIST_OF_OBJECTS.match(text := bytes(raw)):
-            found, kind = len(msgspec.json.decode(text, type=list[msgspec.Raw])), "items"
-        else:
-            found, kind = text.count(b'":') * text.startswith(b"{"), "keys"
-        if found > _MOST_ENTRIES:
-            message = f"{name[:64]} has {found:,} {kind}, and the limit is {_MOST_ENTRIES:,}. Give fewer."
-            raise BadRequest(message, param=name[:64])
-
-
-def typed(value: Any, kind: type[S], field: str = "") -> S:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        found = _FAULTY_FIELD.search(said := str(error)[:300])
-        param = ".".join(filter(None, (field, found and found["path"], found and found["name"]))) or None
-        message = f"{field or 'The request'} is not valid: {said}."
-        code: Code = "unsupported_parameter" if "unknown field" in said else "invalid_value"
-        raise BadRequest(message, param=param, code=code) from None
-
-
-def _given(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-class _Schema(Strict, kw_only=True):
+class _JsonSchemaFormat(StrictStruct, kw_only=True):
     schema: Json | None = None
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is enforced either way
 
 
-class _Format(_Schema, kw_only=True):
-    """The completion routes nest the schema's fields, and the responses route does not."""
+class _ResponseFormat(_JsonSchemaFormat, kw_only=True):
+    """An output format. The completion routes nest the schema under `json_schema`, and /v1/responses does not."""
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: _JsonSchemaFormat | None = None
 
 
-def add_format(settings: Json, given: Json, field: str) -> None:
-    """The type `text` lifts the server's schema, but gives way to a guide in the same request."""
-    schema = _schema_of(given, field)
-    if schema is not None or settings.keys().isdisjoint(GUIDE_FIELDS):
-        settings[field] = schema
+BodyT = TypeVar("BodyT", bound=RequestBody)
+T = TypeVar("T")
 
 
-def _schema_of(given: Json, field: str) -> Json | None:
-    """The schema that an answer's format asks for. None is free text."""
-    wanted = typed(given, _Format, field)
-    schema = (wanted.json_schema or wanted).schema
-    if (schema is None) == (wanted.type == "json_schema"):
-        fix = "Give one" if schema is None else "Give the type json_schema"
-        raise BadRequest(
-            f"{field} has the type {wanted.type} and {'no' if schema is None else 'a'} schema. {fix}.", param=field
-        )
-    return ANY_OBJECT if wanted.type == "json_object" else schema
+def parse_body(data: bytes, body_type: type[BodyT]) -> BodyT:
+    """Returns a JSON body as a typed request, in which a null counts as a missing field.
+
+    Raises BadRequest if the body is not valid, or has a parameter that is not supported.
+    """
+    try:
+        _check_entry_counts(data)
+        fields = _drop_nulls(msgspec.json.decode(data, type=Json))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadRequest(f"The body is not a JSON object: {error}.", param=None) from None
+
+    extra_names = [name for name in fields if name not in body_type.__struct_fields__]
+    for name in extra_names:
+        _check_ignorable(name, fields.pop(name), body_type)
+    return convert_field(fields, body_type)
+
+
+def convert_field(value: Any, struct_type: type[T], field: str = "") -> T:
+    """Returns decoded JSON as a struct. `field` is where the value is in the body, and is empty for the whole body.
+
+    Raises BadRequest, with the path of the faulty field as its `param`, if the value does not fit the struct.
+    """
+    try:
+        return msgspec.convert(value, struct_type)
+    except msgspec.ValidationError as error:
+        reason = str(error)[:_MAX_VALIDATION_MESSAGE_CHARS]
+
+    path = [field]
+    if location := _ERROR_LOCATION.search(reason):
+        path += [location["path"], location["name"]]
+    param = ".".join(part for part in path if part)
+    code: ErrorCode = "unsupported_parameter" if "unknown field" in reason else "invalid_value"
+    raise BadRequest(f"{field or 'The request'} is not valid: {reason}.", param=param or None, code=code)
+
+
+def add_response_format(params: Json, response_format: Json, field: str) -> None:
+    """Adds to `params`, under `field`, the schema that an output format asks for.
+
+    The type `text` adds None, which turns off the server's default schema. It yields to a structured-output field.
+    """
+    schema = _schema_of_format(response_format, field)
+    if schema is not None or params.keys().isdisjoint(STRUCTURED_OUTPUT_FIELDS):
+        params[field] = schema
+
+
+def _schema_of_format(response_format: Json, field: str) -> Json | None:
+    """Returns the JSON schema that an output format asks for, or None for free text."""
+    parsed = convert_field(response_format, _ResponseFormat, field)
+    schema = (parsed.json_schema or parsed).schema
+    if parsed.type == "json_schema" and schema is None:
+        raise BadRequest(f"{field} has the type json_schema and no schema. Give one.", param=field)
+    if parsed.type != "json_schema" and schema is not None:
+        raise BadRequest(f"{field} has the type {parsed.type} and a schema. Give the type json_schema.", param=field)
+
+    if parsed.type == "json_object":
+        return ANY_OBJECT
+    return schema
+
+
+def _check_entry_counts(data: bytes) -> None:
+    """Raises BadRequest if a field has too many keys or objects.
+
+    The count comes before they are decoded, because building 400,000 keys or 140,000 dicts holds the GIL for 0.2 s.
+    """
+    for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
+        value = bytes(raw)
+        if _LIST_OF_OBJECTS.match(value):
+            num_entries = len(msgspec.json.decode(value, type=list[msgspec.Raw]))
+            unit = "items"
+        elif value.startswith(b"{"):
+            num_entries = value.count(b'":')
+            unit = "keys"
+        else:
+            continue
+
+        if num_entries > _MAX_ENTRIES:
+            param = name[:_MAX_QUOTED_NAME_CHARS]
+            message = f"{param} has {num_entries:,} {unit}, and the limit is {_MAX_ENTRIES:,}. Give fewer."
+            raise BadRequest(message, param=param)
+
+
+def _check_ignorable(name: str, value: Any, body_type: type[RequestBody]) -> None:
+    """Raises BadRequest unless a field that the route does not have can be ignored without changing the answer."""
+    if name in body_type.neutral_values:
+        neutral = body_type.neutral_values[name]
+        if value != neutral:
+            message = f"The parameter {name} is not supported. Drop it, or give {json.dumps(neutral)}."
+            raise unsupported_parameter(name, message)
+    elif name not in _IGNORED_FIELDS:
+        param = name[:_MAX_QUOTED_NAME_CHARS]
+        suggestion = did_you_mean(param, [*body_type.__struct_fields__, *sorted(_IGNORED_FIELDS)])
+        raise unsupported_parameter(param, f"The parameter {param} is not supported.{suggestion}")
+
+
+def _drop_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,31 +1,41 @@
-"""How a token is shown beside its probability."""
+"""The text and the bytes with which a single token is shown in `logprobs`."""
 
 from functools import cache
 
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.spelling import TokenBytes
 
+_REPLACEMENT_CHARACTER = "\ufffd"  # what part of a UTF-8 character decodes to
 
-class Vocabulary:
+
+class TokenRenderer:
+    """Decodes single tokens, and caches the results."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._spelling = tokenizer, TokenBytes(tokenizer)
-        # Decoded after another, since a first token loses its leading space.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = len(tokenizer.decode(self._anchor))
-        self._text = cache(self._decoded)
+        self._tokenizer = tokenizer
+        self._spelling = Spelling(tokenizer)
+        # A token is decoded after this anchor, because the first token of a text loses its leading space.
+        self._anchor_ids = tokenizer.encode("a", framed=False)
+        self._anchor_chars = len(tokenizer.decode(self._anchor_ids))
+        self._decode = cache(self._decode_after_anchor)
 
-    def name(self, token: int) -> str:
-        """Its text. For a special token, or part of a character, the vocabulary's own spelling."""
-        text = self._text(token)
-        return text if text and "\ufffd" not in text else self.tokenizer.token(token)
+    def display_text(self, token_id: int) -> str:
+        """Returns a token's text. For a special token or part of a character, returns its entry in the vocabulary."""
+        text = self._decode(token_id)
+        if text and _REPLACEMENT_CHARACTER not in text:
+            return text
+        return self._tokenizer.token(token_id)
 
-    def utf8(self, token: int, *, first: bool = False) -> bytes | None:
-        """What it adds to a text, which may be part of a character. None for a special token."""
-        if not (text := self._text(token)):
+    def utf8_bytes(self, token_id: int, *, starts_text: bool = False) -> bytes | None:
+        """Returns the bytes that a token adds to a text, which may be part of a character. A special token has None."""
+        text = self._decode(token_id)
+        if not text:
             return None
-        if "\ufffd" in text:
-            return self._spelling.of(token)
-        return (self.tokenizer.decode([token]) if first else text).encode()
+        if _REPLACEMENT_CHARACTER in text:
+            return self._spelling.of(token_id)
+        if starts_text:
+            text = self._tokenizer.decode([token_id])
+        return text.encode()
 
-    def _decoded(self, token: int) -> str:
-        return self.tokenizer.decode([*self._anchor, token])[self._anchor_length :]
+    def _decode_after_anchor(self, token_id: int) -> str:
+        return self._tokenizer.decode([*self._anchor_ids, token_id])[self._anchor_chars :]

@@ -1,4 +1,7 @@
-"""In leader mode Triton loads the engine as a model of its own. This runs inside the text model, and calls that one."""
+"""The relay in leader mode, where it runs inside the text model and calls the Triton model that holds the engine.
+
+Stored exports import `start_relay` from this module, so neither name may change.
+"""
 
 import asyncio
 import socket
@@ -6,28 +9,33 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.models import tokenizer
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.serve.triton.relay import LINE_LIMIT, Relay
-from pipeline.serve.triton.repository import ENGINE_MODEL, SETTINGS_FILE, SETTINGS_VERSION, TextModelSettings
-from pipeline.store.files import read_versioned
+from pipeline.serve.triton.relay import MAX_LINE_BYTES, Relay
+from pipeline.serve.triton.repository import ENGINE_MODEL, read_text_model_settings
 
 
 def start_relay(folder: Path, triton: Any) -> socket.socket:
-    """The text model's end of a connection to a relay in this process. `triton` is the Python backend's module."""
-    stored = read_versioned(folder / SETTINGS_FILE, TextModelSettings, SETTINGS_VERSION)
-    words = tokenizer.from_files(tokenizer.engine_files(folder))
-    clients = RequestPreprocessor(stored.engine, stored.generation, stored.prompts, words)
-    native = backend(stored.engine.backend).triton
-    assert native, "only a backend that has one writes this file"
-    engine = native.client(stored.engine, clients.tokenizer, triton, ENGINE_MODEL)
-    relay = Relay(AsyncEngine(clients, engine, stored.max_queue), stored.chat, stored.max_body_mib)
-    theirs, ours = socket.socketpair()
+    """Starts a relay in a thread, and returns the text model's end of the connection to it.
 
-    async def attend() -> None:
-        await relay.attend(*await asyncio.open_unix_connection(sock=ours, limit=LINE_LIMIT))
+    `folder` is the text model's version folder, and `triton` is the module triton_python_backend_utils.
+    """
+    settings = read_text_model_settings(folder)
+    model_tokenizer = tokenizer.from_files(tokenizer.engine_files(folder))
+    preprocessor = RequestPreprocessor(settings.engine, settings.generation, settings.prompts, model_tokenizer)
 
-    threading.Thread(target=asyncio.run, args=(attend(),), daemon=True).start()
-    return theirs
+    native_backend = get_backend(settings.engine.backend).exporter.triton
+    assert native_backend, "the settings file is written only in leader mode"
+    submitter = native_backend.client(settings.engine, model_tokenizer, triton, ENGINE_MODEL)
+    relay = Relay(AsyncEngine(preprocessor, submitter, settings.max_queue), settings.chat, settings.max_body_mib)
+
+    model_end, relay_end = socket.socketpair()
+    threading.Thread(target=asyncio.run, args=(_run_relay(relay, relay_end),), daemon=True).start()
+    return model_end
+
+
+async def _run_relay(relay: Relay, sock: socket.socket) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=sock, limit=MAX_LINE_BYTES)
+    await relay.handle_connection(reader, writer)

@@ -1,6 +1,6 @@
-"""The gateway's gRPC half, for a server with an API key. It passes messages on as bytes, so it needs no schema."""
+"""The gRPC half of the gateway, for a server with an API key. It forwards messages as bytes, so it needs no schema."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -8,48 +8,56 @@ from typing import Any
 
 import grpc
 
-_KEY_HEADER = "triton-grpc-protocol-authorization"  # the name that Triton's own check has for it
-_HEALTH = (
+from pipeline.serve.auth import has_api_key
+
+_KEY_HEADER = "triton-grpc-protocol-authorization"  # the header that Triton's own check reads
+_HEALTH_METHODS = (
     "/inference.GRPCInferenceService/ServerLive",
     "/inference.GRPCInferenceService/ServerReady",
     "/inference.GRPCInferenceService/ModelReady",
     "/grpc.health.v1.Health/Check",
 )
-_ANY_SIZE = ("grpc.max_receive_message_length", -1)  # the relay applies serve.max_body_mib
-_FLUSH_S = 2
+_NO_SIZE_LIMIT = ("grpc.max_receive_message_length", -1)  # the relay applies serve.max_body_mib
+_SHORT_BACKOFF = ("grpc.max_reconnect_backoff_ms", 1000)  # Triton may take minutes to load its engine
+_NO_PORT_SHARING = ("grpc.so_reuseport", 0)  # or a second server could take a share of this port's clients
+_STOP_GRACE_S = 2
 
 
 @asynccontextmanager
-async def checking_keys(address: str, socket: Path, has_key: Callable[[str], bool]) -> AsyncIterator[None]:
-    """Listens on `address`, and passes calls on to the Triton at `socket`."""
-    options = [_ANY_SIZE, ("grpc.max_reconnect_backoff_ms", 1000)]  # Triton may be loading its engine for minutes
-    async with grpc.aio.insecure_channel(f"unix:{socket}", options) as triton:
-        # With SO_REUSEPORT, a second server could take a share of this port's clients.
-        server = grpc.aio.server(handlers=[_AnyMethod(triton, has_key)], options=[_ANY_SIZE, ("grpc.so_reuseport", 0)])
+async def run_grpc_gateway(address: str, triton_socket: Path, api_key: str) -> AsyncIterator[None]:
+    """Listens on `address` for as long as the block runs, and forwards the calls that have the API key to Triton."""
+    async with grpc.aio.insecure_channel(f"unix:{triton_socket}", [_NO_SIZE_LIMIT, _SHORT_BACKOFF]) as channel:
+        handler = _ForwardingHandler(channel, api_key)
+        server = grpc.aio.server(handlers=[handler], options=[_NO_SIZE_LIMIT, _NO_PORT_SHARING])
         server.add_insecure_port(address)
         await server.start()
         try:
             yield
         finally:
-            await server.stop(_FLUSH_S)
+            await server.stop(_STOP_GRACE_S)
 
 
-class _AnyMethod(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, triton: Any, has_key: Callable[[str], bool]) -> None:
-        self._triton, self._has_key = triton, has_key
+class _ForwardingHandler(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """Handles every gRPC method by forwarding it to Triton."""
 
-    def service(self, call: Any) -> Any:
-        """On the wire, a unary call is a stream of one message."""
-        return grpc.stream_stream_rpc_method_handler(partial(self._forward, call.method))
+    def __init__(self, channel: Any, api_key: str) -> None:
+        self._channel = channel
+        self._api_key = api_key
+
+    def service(self, call_details: Any) -> Any:
+        """Returns a streaming handler for any method, since on the wire a unary call is a stream of one message."""
+        return grpc.stream_stream_rpc_method_handler(partial(self._forward, call_details.method))
 
     async def _forward(self, method: str, requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
+        """Yields Triton's responses to a call. Aborts a call without the key, unless it is a health check."""
         metadata = dict(context.invocation_metadata())
         authorization = metadata.pop(_KEY_HEADER, "")
-        if method not in _HEALTH and not self._has_key(authorization):
-            refusal = f"This protocol is restricted. Send `{_KEY_HEADER}: Bearer KEY`."
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal)
-        forward = self._triton.stream_stream(method)
-        call = forward(requests, timeout=context.time_remaining(), metadata=tuple(metadata.items()))
+        if method not in _HEALTH_METHODS and not has_api_key(authorization, self._api_key):
+            message = f"This protocol is restricted. Send `{_KEY_HEADER}: Bearer KEY`."
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+        stub = self._channel.stream_stream(method)
+        call = stub(requests, timeout=context.time_remaining(), metadata=tuple(metadata.items()))
         try:
             async for response in call:
                 yield response

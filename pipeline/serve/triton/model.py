@@ -1,7 +1,7 @@
-"""The text model, as Triton's Python backend runs it. This file is copied into each model repository.
+"""The text model, which Triton's Python backend runs. This file is copied into each model repository.
 
-It passes tensors to a relay and back, as lines of JSON. It imports only numpy, since Triton's Python may be
-another than the engine's: its stub needs numpy 1.
+The model passes tensors to a relay and back, as lines of JSON; relay.py describes the messages. It imports only
+numpy, because Triton's Python may not be the engine's: the backend's stub needs numpy 1.
 """
 
 import json
@@ -22,98 +22,125 @@ _CANCEL_POLL_S = 0.1
 
 
 class TritonPythonModel:
+    """The class that Triton's Python backend loads. Triton calls `initialize`, `execute` and `finalize`."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Connects to the relay, and starts the threads that read responses and watch for cancellations."""
         config = json.loads(arguments["model_config"])
-        self._decoupled = triton.using_decoupled_model_transaction_policy(config)
-        self._types = {out["name"]: triton.triton_string_to_numpy(out["data_type"]) for out in config["output"]}
-        self._relay = _connect(Path(__file__).parent)
-        self._senders: dict[int, Any] = {}
-        self._numbers = count()
-        self._writing = threading.Lock()
-        self._replying = threading.Lock()  # a sender must not be touched once its final response has gone
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._is_decoupled = triton.using_decoupled_model_transaction_policy(config)
+        self._output_dtypes = {
+            output["name"]: triton.triton_string_to_numpy(output["data_type"]) for output in config["output"]
+        }
+        self._relay = _connect_to_relay(Path(__file__).parent)
+        self._senders: dict[int, Any] = {}  # the response sender of each unfinished request, by its id
+        self._request_ids = count()
+        self._relay_lock = threading.Lock()
+        self._sender_lock = threading.Lock()  # a sender must not be used after its final response
+
+        self._reader = threading.Thread(target=self._read_responses, daemon=True)
         self._reader.start()
-        self._watcher = threading.Thread(target=self._watch_clients, daemon=True)
+        self._watcher = threading.Thread(target=self._watch_cancellations, daemon=True)
         self._watcher.start()
 
     def execute(self, requests: list[Any]) -> None:
-        """Returns at once, so that the next request can join the engine's batch."""
+        """Passes the requests to the relay without waiting, so that the next request can join the engine's batch."""
         for request in requests:
-            number = next(self._numbers)
-            self._senders[number] = request.get_response_sender()
+            request_id = next(self._request_ids)
+            self._senders[request_id] = request.get_response_sender()
             try:
-                inputs = {tensor.name(): _rows(tensor.as_numpy()) for tensor in request.inputs()}
-                parameters = json.loads(request.parameters())
-                self._write({"id": number, "inputs": inputs, "parameters": parameters, "decoupled": self._decoupled})
+                message = {
+                    "id": request_id,
+                    "inputs": {tensor.name(): _to_rows(tensor.as_numpy()) for tensor in request.inputs()},
+                    "parameters": json.loads(request.parameters()),
+                    "decoupled": self._is_decoupled,
+                }
+                self._send_to_relay(message)
             except ValueError:
-                self._reply({"id": number, "error": "A text input is not UTF-8.", "code": "INVALID_ARG"})
+                self._respond({"id": request_id, "error": "A text input is not UTF-8.", "code": "INVALID_ARG"})
             except OSError:
-                self._reply({"id": number, "error": "The engine has stopped.", "code": "UNAVAILABLE"})
+                self._respond_engine_stopped(request_id)
 
     def finalize(self) -> None:
+        """Tells the relay that no more requests will come, and waits for the last responses."""
         with suppress(OSError):
             self._relay.shutdown(socket.SHUT_WR)
         self._reader.join()
         self._watcher.join()
 
-    def _write(self, message: dict[str, Any]) -> None:
-        with self._writing:
+    def _send_to_relay(self, message: dict[str, Any]) -> None:
+        with self._relay_lock:
             self._relay.sendall(json.dumps(message).encode() + b"\n")
 
-    def _read(self) -> None:
+    def _read_responses(self) -> None:
+        """Passes the relay's messages to the clients until the relay closes, then fails the unfinished requests."""
         with suppress(OSError), self._relay.makefile("rb") as lines:
             for line in lines:
-                self._reply(json.loads(line))
-        for number in list(self._senders):
-            self._reply({"id": number, "error": "The engine has stopped.", "code": "UNAVAILABLE"})
+                self._respond(json.loads(line))
+        for request_id in list(self._senders):
+            self._respond_engine_stopped(request_id)
 
-    def _reply(self, message: dict[str, Any]) -> None:
+    def _respond_engine_stopped(self, request_id: int) -> None:
+        self._respond({"id": request_id, "error": "The engine has stopped.", "code": "UNAVAILABLE"})
+
+    def _respond(self, message: dict[str, Any]) -> None:
+        """Sends one of the relay's messages to its client, unless the request has already had its final response."""
         if "error" in message:
             error = triton.TritonError(message["error"], getattr(triton.TritonError, message["code"]))
             response = triton.InferenceResponse(error=error)
         else:
-            outputs = message["outputs"].items()
-            response = triton.InferenceResponse([_tensor(name, rows, self._types[name]) for name, rows in outputs])
-        final = message.get("final", True)
-        with self._replying:
-            if sender := self._senders.pop(message["id"], None) if final else self._senders.get(message["id"]):
-                sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
+            tensors = [_to_tensor(name, rows, self._output_dtypes[name]) for name, rows in message["outputs"].items()]
+            response = triton.InferenceResponse(tensors)
 
-    def _watch_clients(self) -> None:
-        """Triton has no callback for a request that its client has cancelled."""
+        with self._sender_lock:
+            if message.get("final", True):
+                sender = self._senders.pop(message["id"], None)
+                flags = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            else:
+                sender = self._senders.get(message["id"])
+                flags = 0
+            if sender:
+                sender.send(response, flags)
+
+    def _watch_cancellations(self) -> None:
+        """Tells the relay about cancelled requests. It polls, because Triton has no callback for them."""
         while self._reader.is_alive():
             time.sleep(_CANCEL_POLL_S)
-            for number in list(self._senders):
-                with self._replying:
-                    sender = self._senders.get(number)
-                    cancelled = sender is not None and sender.is_cancelled()
-                if cancelled:
+            for request_id in list(self._senders):
+                with self._sender_lock:
+                    sender = self._senders.get(request_id)
+                    is_cancelled = sender is not None and sender.is_cancelled()
+                if is_cancelled:
                     with suppress(OSError):
-                        self._write({"id": number, "cancel": True})
+                        self._send_to_relay({"id": request_id, "cancel": True})
 
 
-def _connect(folder: Path) -> socket.socket:
-    if (folder / "terms.json").exists():  # the engine is a model beside this one, and the relay runs here
-        sys.path += filter(None, os.environ.get("PIPELINE_PYTHONPATH", "").split(os.pathsep))
+def _connect_to_relay(folder: Path) -> socket.socket:
+    """Returns a connection to the relay. In leader mode, which terms.json marks, it starts the relay in this process."""
+    if (folder / "terms.json").exists():
+        sys.path += [path for path in os.environ.get("PIPELINE_PYTHONPATH", "").split(os.pathsep) if path]
         from pipeline.serve.triton.executor import start_relay
 
         return start_relay(folder, triton)
-    if not (address := os.environ.get("PIPELINE_RELAY")):
+
+    socket_name = os.environ.get("PIPELINE_RELAY")
+    if not socket_name:
         raise triton.TritonModelException("This model relays to running ranks. Start it with launch.sh.")
     relay = socket.socket(socket.AF_UNIX)
-    relay.connect("\0" + address)
+    relay.connect("\0" + socket_name)
     return relay
 
 
-def _rows(array: Any) -> list[list[Any]]:
+def _to_rows(array: Any) -> list[list[Any]]:
+    """Returns a 2-D input tensor as lists that JSON can hold."""
     if array.dtype == object:
         return [[text.decode() for text in row] for row in array]
-    if array.dtype == np.float32:  # 0.8 stays 0.8, as on the command line
+    if array.dtype == np.float32:  # through text, so that 0.8 stays 0.8 as it does on the command line
         return [[float(str(number)) for number in row] for row in array]
     return list(array.tolist())
 
 
-def _tensor(name: str, rows: list[list[Any]], dtype: Any) -> Any:
+def _to_tensor(name: str, rows: list[list[Any]], dtype: Any) -> Any:
+    """Returns rows from the relay as an output tensor."""
     if dtype == np.object_:
         rows = [[text.encode() for text in row] for row in rows]
     return triton.Tensor(name, np.array(rows, dtype))

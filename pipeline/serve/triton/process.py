@@ -1,4 +1,4 @@
-"""The command that starts Triton, its processes, and all that they leave behind."""
+"""The command that starts Triton, and the child process that runs it."""
 
 import asyncio
 import math
@@ -15,63 +15,82 @@ import psutil
 from pipeline.errors import Failed
 from pipeline.serve.triton.gateway import GRPC_ADDRESS, HTTP_SOCKET
 from pipeline.serve.triton.repository import ENGINE_MODEL
-from pipeline.system.processes import ChildProcess
 from pipeline.text import MIB
 
 MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
-FOLLOWING = ("--model-control-mode=explicit", f"--load-model={ENGINE_MODEL}")  # for every rank but 0
-_INPUT_LIMIT, _HELP_TIMEOUT_S = "--http-max-input-size", 60
-_TIDYING_S = 5
+# In leader mode every rank but 0 loads only the engine's model.
+_LOAD_ENGINE_FLAG = f"--load-model={ENGINE_MODEL}"
+_FOLLOWER_FLAGS = ("--model-control-mode=explicit", _LOAD_ENGINE_FLAG)
+_INPUT_LIMIT_FLAG = "--http-max-input-size"
+
+_HELP_TIMEOUT_S = 60
+_MPIRUN_CLEANUP_S = 5
+_EXIT_POLL_S = 0.05
+_MAX_ERROR_LINES = 3
+_MAX_ERROR_LINE_CHARS = 400
+_NUM_TAIL_LINES = 6
 
 
-def server_arguments(models: str, sockets: str, host: str, ports: Mapping[str, int], timeout_s: float) -> list[str]:
-    """Returns arguments with which Triton listens in the gateway's folder `sockets`, and on `host` only for metrics."""
+def server_arguments(
+    models_dir: str, socket_dir: str, host: str, ports: Mapping[str, int], exit_timeout_s: float
+) -> list[str]:
+    """Returns tritonserver's arguments. It listens on sockets in `socket_dir`, and on `host` only for metrics."""
     arguments = [
-        f"--model-repository={models}",
+        f"--model-repository={models_dir}",
         "--disable-auto-complete-config",
-        f"--exit-timeout-secs={math.ceil(timeout_s)}",
-        f"--http-address=unix:{sockets}/{HTTP_SOCKET}",
+        f"--exit-timeout-secs={math.ceil(exit_timeout_s)}",
+        f"--http-address=unix:{socket_dir}/{HTTP_SOCKET}",
         f"--http-port={ports['port']}",
-        f"--grpc-address=unix:{sockets}/{GRPC_ADDRESS}",
+        f"--grpc-address=unix:{socket_dir}/{GRPC_ADDRESS}",
         f"--grpc-port={ports['grpc_port']}",
     ]
     if "metrics_port" not in ports:
         return [*arguments, "--allow-metrics=false"]
-    address = f"ipv6:{host}" if ":" in host else host
-    return [*arguments, f"--metrics-address={address}", f"--metrics-port={ports['metrics_port']}"]
+    metrics_address = f"ipv6:{host}" if ":" in host else host
+    return [*arguments, f"--metrics-address={metrics_address}", f"--metrics-port={ports['metrics_port']}"]
 
 
-def limit_arguments(server: str, max_body_mib: float) -> list[str]:
-    """An older Triton would refuse the option. A newer one has a limit of 64 MiB without it, whatever ours is."""
+def input_limit_arguments(tritonserver: str, max_body_mib: float) -> list[str]:
+    """Returns the flag that sets Triton's limit on a request's size, if its --help lists that flag.
+
+    An older Triton would refuse the flag. Without the flag, a newer one has a limit of 64 MiB, whatever ours is.
+    """
     try:
-        said = subprocess.run(
-            [server, "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_HELP_TIMEOUT_S
+        process = subprocess.run(
+            [tritonserver, "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_HELP_TIMEOUT_S
         )
-    except (OSError, subprocess.TimeoutExpired):  # starting it will tell why
+    except (OSError, subprocess.TimeoutExpired):  # starting the server will report why
         return []
-    known = _INPUT_LIMIT.encode() in said.stdout + said.stderr
-    return [f"{_INPUT_LIMIT}={math.ceil(max_body_mib * MIB)}"] if known else []
+    if _INPUT_LIMIT_FLAG.encode() not in process.stdout + process.stderr:
+        return []
+    return [f"{_INPUT_LIMIT_FLAG}={math.ceil(max_body_mib * MIB)}"]
 
 
-def leader_groups(server: str, arguments: Sequence[str], world_size: int, shm_prefix: str) -> list[list[str]]:
-    """One group for each rank of the engine, as mpirun takes them. Only rank 0 ever listens."""
-    return [
-        ["-n", "1", server, *arguments, shm_argument(f"{shm_prefix}{rank}_"), *(FOLLOWING if rank else [])]
-        for rank in range(world_size)
-    ]
+def rank_arguments(arguments: Sequence[str], rank: int, shm_prefix: str) -> list[str]:
+    """Returns the arguments of one rank's tritonserver in leader mode. Only rank 0 ever listens."""
+    own_arguments = [*arguments, shm_argument(f"{shm_prefix}{rank}_")]
+    if rank > 0:
+        own_arguments += _FOLLOWER_FLAGS
+    return own_arguments
 
 
-def leader_command(server: str, arguments: Sequence[str], world_size: int, shm_prefix: str) -> tuple[str, ...]:
-    words = [word for group in leader_groups(server, arguments, world_size, shm_prefix) for word in (":", *group)]
-    return (find_mpirun() or "mpirun", *MPIRUN_FLAGS, *words[1:])
+def leader_command(tritonserver: str, arguments: Sequence[str], world_size: int, shm_prefix: str) -> list[str]:
+    """Returns the mpirun command that starts one tritonserver for each rank of the engine."""
+    command = [find_mpirun() or "mpirun", *MPIRUN_FLAGS]
+    for rank in range(world_size):
+        if rank > 0:
+            command.append(":")
+        command += ["-n", "1", tritonserver, *rank_arguments(arguments, rank, shm_prefix)]
+    return command
 
 
 def find_mpirun() -> str | None:
-    """TensorRT-LLM needs Open MPI, whose plain name an MPICH wheel may have taken."""
+    """Returns the path of Open MPI's mpirun, which TensorRT-LLM needs. An MPICH wheel may have taken the plain name."""
     return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
 
 
 def shm_argument(prefix: str) -> str:
+    """Returns the argument that names the Python backend's shared memory regions."""
     return f"--backend-config=python,shm-region-prefix-name={prefix}"
 
 
@@ -79,45 +98,66 @@ def new_shm_prefix() -> str:
     return f"pipeline_triton_{secrets.token_hex(6)}_"
 
 
-class TritonProcess(ChildProcess):
+class TritonProcess(Child):
+    """A running tritonserver, or the mpirun above several. Closing it also removes its descendants and shared memory."""
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, log: Path, shm_prefix: str) -> None:
-        # Asked, not killed, if the driver dies: it has shared memory to free, and mpirun has ranks to end.
+        # If the driver dies, this gets SIGTERM and not SIGKILL: Triton must free shared memory, and mpirun end ranks.
         super().__init__(command, "Triton", log, env, cwd=cwd, if_orphaned=signal.SIGTERM)
-        self._root, self._shm_prefix = psutil.Process(self.process.pid), shm_prefix
-        self._family: set[psutil.Process] = set()
+        self._root = psutil.Process(self.process.pid)
+        self._shm_prefix = shm_prefix
+        self._descendants: set[psutil.Process] = set()
 
-    def note_family(self) -> None:
-        """While they are still its descendants: once it has died, those in other process groups cannot be found."""
+    def remember_descendants(self) -> None:
+        """Records the current descendants. Once the process has died, those in other groups cannot be found."""
         with suppress(psutil.Error):
-            self._family |= set(self._root.children(recursive=True))
+            self._descendants |= set(self._root.children(recursive=True))
 
-    def exited(self) -> Failed | None:
-        code = self.process.poll()
-        return None if code is None else self.failure(f"exited with status {code}.")
+    def exit_error(self) -> Failed | None:
+        """Returns an error if the process has exited, and None while it runs."""
+        status = self.process.poll()
+        if status is None:
+            return None
+        return self.failed(f"exited with status {status}.")
 
-    def failure(self, how: str) -> Failed:
+    def failed(self, how: str) -> Failed:
+        """Returns an error that quotes the error lines of Triton's log, or else the end of the log."""
         lines = self.output()
-        telling = [line.strip("| ")[:400] for line in lines if "UNAVAILABLE" in line or line.startswith("error")]
-        return super().failure("\n".join([how, *(telling[:3] or lines[-6:])]))
+        error_lines = [line for line in lines if "UNAVAILABLE" in line or line.startswith("error")]
+        if error_lines:
+            quoted = [line.strip("| ")[:_MAX_ERROR_LINE_CHARS] for line in error_lines[:_MAX_ERROR_LINES]]
+        else:
+            quoted = lines[-_NUM_TAIL_LINES:]
+        return super().failed("\n".join([how, *quoted]))
 
     async def stop(self, *, under_mpirun: bool) -> None:
-        """Asks it to go, and waits. mpirun would give its ranks a second, so rank 0 is asked, and releases the rest."""
-        self.note_family()
-        with suppress(psutil.Error):  # it has gone
-            ranks = self._root.children() if under_mpirun else []
-            server = next((rank for rank in ranks if FOLLOWING[-1] not in rank.cmdline()), self._root)
+        """Sends Triton SIGTERM and waits for it to exit.
+
+        mpirun would give its ranks only a second, so the signal goes to rank 0, which releases the other ranks.
+        """
+        self.remember_descendants()
+        with suppress(psutil.Error):  # it has already exited
+            server = self._find_rank_zero() if under_mpirun else self._root
             server.terminate()
             while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-                await asyncio.sleep(0.05)
-        # mpirun removes its ranks' shared memory as it exits, which it cannot do once it is killed.
+                await asyncio.sleep(_EXIT_POLL_S)
+        # mpirun removes its ranks' shared memory as it exits, which it cannot do if it is killed.
         with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self.process.wait, _TIDYING_S)
+            await asyncio.to_thread(self.process.wait, _MPIRUN_CLEANUP_S)
 
     def close(self) -> None:
-        self.note_family()
-        for process in self._family:
+        """Kills the process and its descendants, and removes their shared memory."""
+        self.remember_descendants()
+        for process in self._descendants:
             with suppress(psutil.Error):
                 process.kill()
         super().close()
         for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             region.unlink(missing_ok=True)
+
+    def _find_rank_zero(self) -> psutil.Process:
+        """Returns the tritonserver of rank 0, or mpirun itself if that rank is not running."""
+        for child in self._root.children():
+            if _LOAD_ENGINE_FLAG not in child.cmdline():
+                return child
+        return self._root

@@ -1,208 +1,152 @@
-"""The engine's end of the connection from Triton's text model, whose tensors are named as in NVIDIA's ensemble."""
+"""The engine's end of the connection from Triton's text model.
+
+Each message is a line of JSON with the request's `id`. Stored exports have a copy of the model, so these are fixed:
+
+- To the relay: `inputs`, `parameters` and `decoupled` for a new request, or `cancel`.
+- To the model: `outputs`, with `final` false if more will follow, or `error` with one of Triton's error codes as `code`.
+"""
 
 import asyncio
 import json
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
+from pipeline.errors import Failed, Refused, RequestFailed, did_you_mean
+from pipeline.serve.async_engine import AsyncEngine, collect_outputs
+from pipeline.serve.errors import ServerBusy
+from pipeline.serve.triton.tensors import INPUTS, format_outputs, prepare_requests
+from pipeline.text import MIB, first_line
 
-from pipeline.backends import Tensor, backend
-from pipeline.errors import Failed, Refused, RequestFailed
-from pipeline.requests.messages import UnreadableInput, read_json
-from pipeline.requests.schemas import ANY_OBJECT
-from pipeline.serve.async_engine import AsyncEngine, Busy, SequenceOutput, whole_answers
-from pipeline.serve.options import OWNER_FIELDS
-from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.spec.work import GenerateRequest, PromptRow
-from pipeline.text import MIB, first_line, nearest
+__all__ = ["MAX_LINE_BYTES", "Relay", "prepare_requests"]
 
-Rows = Mapping[str, list[list[Any]]]  # each tensor has a row for each prompt
-
-
-_NOT_ALWAYS_NATIVE = ("frequency_penalty", "presence_penalty", "min_p")
-_GUIDE_TYPE, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
-_SETTINGS = (
-    Tensor("max_tokens", "INT32"),
-    Tensor("beam_width", "INT32"),
-    Tensor("temperature", "FP32"),
-    Tensor("top_k", "INT32"),
-    Tensor("top_p", "FP32"),
-    Tensor("length_penalty", "FP32"),
-    Tensor("repetition_penalty", "FP32"),
-    *(Tensor(name, "FP32") for name in _NOT_ALWAYS_NATIVE),
-    Tensor("seed", "UINT64"),
-    Tensor("random_seed", "UINT64"),  # its name in older releases
-    Tensor("ignore_eos", "BOOL"),
-    Tensor("skip_special_tokens", "BOOL"),
-    *(Tensor(name, "STRING") for name in OWNER_FIELDS),
-)
-INPUTS = (
-    Tensor("text_input", "STRING"),
-    *_SETTINGS,
-    Tensor("stop_words", "STRING", (-1,)),
-    Tensor("chat_template_kwargs", "STRING"),  # a JSON object
-    Tensor(_GUIDE_TYPE, "STRING"),
-    Tensor(_GUIDE, "STRING"),
-    Tensor("stream", "BOOL"),
-    Tensor("pad_id", "INT32"),
-    # NVIDIA's sample clients always send these. They are accepted where they ask for nothing new.
-    Tensor("bad_words", "STRING", (-1,)),
-    Tensor("end_id", "INT32"),
-    Tensor("exclude_input_in_output", "BOOL"),
-)
-OUTPUTS = (
-    Tensor("text_output", "STRING", (-1,)),
-    Tensor("output_ids", "INT32", (-1,)),
-    Tensor("finish_reason", "STRING"),
-    Tensor("batch_index", "INT32"),
-)
-LINE_LIMIT = 2**40  # Triton has read the whole request by now, so its size is judged as a request, not as a line
-Json = dict[str, Any]
+# In effect no limit. Triton has already read the whole request, so its size is checked against serve.max_body_mib.
+MAX_LINE_BYTES = 2**40
+_MAX_QUOTED_NAME_CHARS = 64
+_Json = dict[str, Any]
 
 
-def prepare_requests(inputs: Rows, clients: RequestPreprocessor, chat: bool) -> list[GenerateRequest]:
-    if len({flag for (flag,) in inputs.get("stream", ())}) > 1:
-        raise Refused("stream differs between the prompts. Give them all the same.")
-    rows = (dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True))
-    return [_request(row, clients, chat) for row in rows]
+class _ModelConnection:
+    """The connection from one text model, with the task that answers each of its unfinished requests."""
 
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self.tasks: dict[int, asyncio.Task[None]] = {}  # by request id
 
-def _request(row: Mapping[str, list[Any]], clients: RequestPreprocessor, chat: bool) -> GenerateRequest:
-    if any(row.get("bad_words", ())):
-        raise Refused("bad_words is not supported. Drop it, or leave it empty.")
-    if row.get("exclude_input_in_output") == [False]:
-        raise Refused("exclude_input_in_output=false is not supported: text_output holds only new text. Drop it.")
-    if other := set(row.get("end_id", ())) - set(ends := clients.engine.end_token_ids):
-        raise Refused(f"end_id={other.pop()} is not among the model's end tokens, {list(ends)}. Use stop_words.")
-    asked = {name: row[name][0] for name, _, _ in _SETTINGS if name in row}
-    if native := backend(clients.engine.backend).triton:
-        lacking = {*_NOT_ALWAYS_NATIVE} - {tensor.name for tensor in native.inputs}
-        if name := min(filter(asked.get, lacking), default=None):
-            raise Refused(f"{name} is not supported by Triton's {native.name} backend. Drop it.")
-    asked |= _schema(row)
-    if stops := [stop for stop in row.get("stop_words", ()) if stop]:
-        asked["stop_words"] = stops
-    return replace(clients.request(_prompt(row, chat), asked, chat=chat), stream=row.get("stream") == [True])
+    def send(self, message: _Json) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(json.dumps(message).encode() + b"\n")
 
-
-def _schema(row: Mapping[str, list[Any]]) -> dict[str, Any]:
-    match row.get(_GUIDE_TYPE, [""])[0], row.get(_GUIDE, [""])[0]:
-        case "", "":
-            return {}
-        case "json", "":
-            return {"json_schema": ANY_OBJECT}
-        case "json_schema", guide if guide:
-            return {"json_schema": guide}
-    raise Refused(f"{_GUIDE_TYPE} takes json, or json_schema with the schema as {_GUIDE}. Give one of those.")
-
-
-def _prompt(row: Mapping[str, list[Any]], chat: bool) -> PromptRow:
-    try:
-        args = read_json(row.get("chat_template_kwargs", [""])[0] or {}, dict, "a value", "for chat_template_kwargs")
-    except UnreadableInput as error:
-        raise Refused(f"The request {error}.") from None
-    if args and not chat:
-        raise Refused("chat_template_kwargs has no effect, since this server applies no chat template. Drop it.")
-    return PromptRow(row["text_input"][0], chat_template_kwargs=args)
-
-
-def outputs_of(pieces: Sequence[SequenceOutput], inputs: Rows) -> Rows:
-    longest = max(len(piece.token_ids) for piece in pieces)
-    pads = [inputs["pad_id"][piece.number] if "pad_id" in inputs else [-1] for piece in pieces]
-    return {
-        "text_output": [[piece.text] for piece in pieces],
-        "output_ids": [
-            [*piece.token_ids, *pad * (longest - len(piece.token_ids))] for piece, pad in zip(pieces, pads, strict=True)
-        ],
-        "finish_reason": [[piece.finish_reason or ""] for piece in pieces],
-        "batch_index": [[piece.number] for piece in pieces],
-    }
+    def send_error(self, request_id: int, text: str, code: str) -> None:
+        self.send({"id": request_id, "error": text, "code": code})
 
 
 class Relay:
-    def __init__(self, service: AsyncEngine, chat: bool, max_body_mib: float) -> None:
-        self._service, self._chat, self._max_body_mib = service, chat, max_body_mib
-        self._in_hand: set[asyncio.Task[None]] = set()
-        self._draining = False
+    """Answers the text models' requests from the engine."""
 
-    async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Returns when the model has no more to ask and all that it asked has been answered."""
-        tasks: dict[int, asyncio.Task[None]] = {}
+    def __init__(self, engine: AsyncEngine, chat: bool, max_body_mib: float) -> None:
+        self._engine = engine
+        self._chat = chat
+        self._max_body_mib = max_body_mib
+        self._in_flight: set[asyncio.Task[None]] = set()  # of all connections
+        self._is_draining = False
 
-        def reply(message: Json) -> None:
-            if not writer.is_closing():
-                writer.write(json.dumps(message).encode() + b"\n")
-
-        def begin(message: Json) -> None:
-            task = tasks[message["id"]] = asyncio.create_task(self._answer(message, reply))
-            self._in_hand.add(task)
-            task.add_done_callback(lambda _: finish(message["id"]))
-
-        def finish(number: int) -> None:
-            self._in_hand.remove(task := tasks.pop(number))
-            if task.cancelled():
-                reply({"id": number, "error": "The request was cancelled.", "code": "CANCELLED"})
-
+    async def handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answers a text model's requests, and returns when it has closed its side and all have been answered."""
+        connection = _ModelConnection(writer)
         with suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
-                if "cancel" not in (message := json.loads(line)):
-                    begin(message)
-                elif task := tasks.get(message["id"]):
-                    task.cancel()
-        if tasks:
-            await asyncio.wait(tasks.values())
+                message = json.loads(line)
+                if "cancel" not in message:
+                    self._start_request(connection, message)
+                elif message["id"] in connection.tasks:
+                    connection.tasks[message["id"]].cancel()
+        if connection.tasks:
+            await asyncio.wait(connection.tasks.values())
         writer.close()
 
     async def drain(self) -> None:
-        self._draining = True
-        if self._in_hand:
-            await asyncio.wait(self._in_hand)
+        """Refuses new requests from now on, and waits for those in flight."""
+        self._is_draining = True
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
 
-    async def _answer(self, message: Json, reply: Callable[[Json], None]) -> None:
+    def _start_request(self, connection: _ModelConnection, message: _Json) -> None:
+        task = asyncio.create_task(self._answer(connection, message))
+        connection.tasks[message["id"]] = task
+        self._in_flight.add(task)
+        task.add_done_callback(partial(self._finish_request, connection, message["id"]))
+
+    def _finish_request(self, connection: _ModelConnection, request_id: int, task: asyncio.Task[None]) -> None:
+        """Forgets a request whose task has ended. A cancelled request still needs a final response."""
+        del connection.tasks[request_id]
+        self._in_flight.remove(task)
+        if task.cancelled():
+            connection.send_error(request_id, "The request was cancelled.", "CANCELLED")
+
+    async def _answer(self, connection: _ModelConnection, message: _Json) -> None:
+        """Sends a request's outputs, or the error that ends it."""
+        request_id = message["id"]
         try:
-            await self._generate(message, reply)
+            await self._generate(connection, message)
         except Refused as refusal:
-            reply({"id": message["id"], "error": " ".join(refusal.problems), "code": "INVALID_ARG"})
-        except Busy as busy:
-            reply({"id": message["id"], "error": str(busy), "code": "UNAVAILABLE"})
-        except RequestFailed as failure:
-            reply({"id": message["id"], "error": str(failure), "code": "INTERNAL"})
-        except Exception as error:  # the client must hear something, whatever went wrong
+            connection.send_error(request_id, " ".join(refusal.problems), "INVALID_ARG")
+        except ServerBusy as error:
+            connection.send_error(request_id, str(error), "UNAVAILABLE")
+        except RequestFailed as error:
+            connection.send_error(request_id, str(error), "INTERNAL")
+        except Exception as error:  # the client must get a response, whatever went wrong
             if not isinstance(error, Failed):
                 traceback.print_exc()
-            reply({"id": message["id"], "error": f"The engine has failed: {first_line(error)}", "code": "INTERNAL"})
+            connection.send_error(request_id, f"The engine has failed: {first_line(error)}", "INTERNAL")
 
-    async def _generate(self, message: Json, reply: Callable[[Json], None]) -> None:
+    async def _generate(self, connection: _ModelConnection, message: _Json) -> None:
+        """Checks and prepares a request, submits it to the engine, and sends the formatted outputs."""
+        request_id = message["id"]
         inputs = message["inputs"]
-        self._check(message)
-        requests = await asyncio.to_thread(prepare_requests, inputs, self._service.clients, self._chat)
-        with self._service.generating(requests) as batches:
+        self._check_request(message)
+        requests = await asyncio.to_thread(prepare_requests, inputs, self._engine.preprocessor, self._chat)
+
+        with self._engine.generate(requests) as batches:
             if not requests[0].stream:
-                reply({"id": message["id"], "outputs": outputs_of(await whole_answers(batches), inputs)})
+                outputs = await collect_outputs(batches)
+                connection.send({"id": request_id, "outputs": format_outputs(outputs, inputs)})
                 return
-            unfinished = len(requests)
-            async for batch in batches:
-                for piece in batch:
-                    unfinished -= piece.finish_reason is not None
-                    reply({"id": message["id"], "outputs": outputs_of([piece], inputs), "final": not unfinished})
 
-    def _check(self, message: Json) -> None:
+            num_unfinished = len(requests)
+            async for batch in batches:
+                for output in batch:
+                    if output.finish_reason is not None:
+                        num_unfinished -= 1
+                    tensors = format_outputs([output], inputs)
+                    connection.send({"id": request_id, "outputs": tensors, "final": num_unfinished == 0})
+
+    def _check_request(self, message: _Json) -> None:
+        """Makes the checks that need no tokenizing. Raises Refused, or ServerBusy if the server cannot take more."""
+        if self._is_draining:
+            raise ServerBusy("The server is stopping.")
+        _check_no_parameters(message["parameters"])
+
         inputs = message["inputs"]
-        if self._draining:
-            raise Busy("The server is stopping.")
-        # Triton turns the keys of a /generate body that are not inputs into parameters.
-        for name in [name for name in message["parameters"] if not name.startswith("triton_")]:
-            if name in (known := [tensor.name for tensor in INPUTS]):
-                raise Refused(f"{name} is an input, not a parameter. Give it beside text_input.")
-            guess = nearest(name[:64], known)
-            raise Refused(f"The parameter {name[:64]} is not supported." + f" Did you mean {guess}?" * bool(guess))
-        if not inputs.get("text_input"):  # Triton does not see to that, where other inputs are given
+        texts = inputs.get("text_input")
+        if not texts:  # Triton does not check this if other inputs are given
             raise Refused("text_input is missing. Give the prompt under that name.")
-        if sum(len(text.encode()) for (text,) in inputs["text_input"]) > self._max_body_mib * MIB:
+        if sum(len(text.encode()) for (text,) in texts) > self._max_body_mib * MIB:
             raise Refused(f"text_input is larger than serve.max_body_mib={self._max_body_mib:g}. Split the request.")
         if not message["decoupled"] and [True] in inputs.get("stream", ()):
-            raise Refused("This model gives one response to a request. To stream, ask the model named ensemble.")
-        self._service.check_room(len(inputs["text_input"]))
+            raise Refused("This model gives one response to a request. To stream, call the model named ensemble.")
+        self._engine.check_capacity(len(texts))
+
+
+def _check_no_parameters(parameters: Iterable[str]) -> None:
+    """Raises Refused for any parameter but Triton's own. Triton makes one of each unknown key of a /generate body."""
+    input_names = [tensor.name for tensor in INPUTS]
+    for name in parameters:
+        if name.startswith("triton_"):
+            continue
+        if name in input_names:
+            raise Refused(f"{name} is an input, not a parameter. Give it beside text_input.")
+        quoted = name[:_MAX_QUOTED_NAME_CHARS]
+        raise Refused(f"The parameter {quoted} is not supported.{did_you_mean(quoted, input_names)}")

@@ -1,29 +1,39 @@
-"""Writes a model repository from the Plan. No path in it is absolute, so it can be moved."""
+"""Writes a Triton model repository from the Plan. No path in it is absolute, so it can be moved."""
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
-from pipeline.backends import Tensor, TritonBackend, backend
+from pipeline.backends import TritonBackend, TritonTensor, get_backend
 from pipeline.config import settings_of
 from pipeline.config.schema import PromptSettings, ServeSettings
 from pipeline.models import tokenizer
-from pipeline.serve.triton.relay import INPUTS, OUTPUTS
+from pipeline.serve.triton.tensors import INPUTS, OUTPUTS
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
-from pipeline.store.files import to_json
+from pipeline.store.files import read_versioned, to_json
 
-MODELS, ENGINE = "models", "engine"  # side by side in the folder that Triton is started in
-TEXT_MODEL, ENGINE_MODEL = "ensemble", "tensorrt_llm"
-UNARY_MODEL = "ensemble_unary"  # Triton's plain `infer` refuses any model that can stream
-SETTINGS_FILE, SETTINGS_VERSION = "terms.json", 1
+# These two are side by side in the folder that Triton is started in.
+MODELS_DIR = "models"
+ENGINE_DIR = "engine"
+VERSION_DIR = "1"  # inside each model's folder
+
+TEXT_MODEL = "ensemble"
+UNARY_MODEL = "ensemble_unary"  # the text model again, because Triton's plain `infer` refuses a model that can stream
+ENGINE_MODEL = "tensorrt_llm"
+SETTINGS_FILE = "terms.json"
+_SETTINGS_VERSION = 1
+
+# Of each model's inputs, this many at the start are required.
+_NUM_REQUIRED_TEXT_INPUTS = 1
+_NUM_REQUIRED_ENGINE_INPUTS = 3
 
 
 class TextModelSettings(Frozen, frozen=True):
-    """What the text model needs to know when no driver runs beside it."""
+    """terms.json: what the text model needs to know in leader mode, where no driver runs beside it."""
 
     format_version: int
     engine: EngineSpec
@@ -34,65 +44,95 @@ class TextModelSettings(Frozen, frozen=True):
     prompts: PromptSettings = PromptSettings()
 
 
-def leader_backend(plan: Plan) -> TritonBackend | None:
-    """Where Triton itself loads the engine, with one server for each rank."""
-    return backend(plan.engine.backend).triton
+def read_text_model_settings(version_dir: Path) -> TextModelSettings:
+    return read_versioned(version_dir / SETTINGS_FILE, TextModelSettings, _SETTINGS_VERSION)
 
 
-def applies_template(plan: Plan) -> bool:
-    """Whether text_input is wrapped in the chat template, as a run's prompt would be."""
+def native_triton_backend(plan: Plan) -> TritonBackend | None:
+    """Returns the backend with which Triton loads this engine itself, in leader mode, or None if it has none."""
+    return get_backend(plan.engine.backend).exporter.triton
+
+
+def applies_chat_template(plan: Plan) -> bool:
+    """Returns whether text_input is wrapped in the chat template, as a run's prompt would be."""
     return settings_of(plan).prompts.chat is not False and tokenizer.from_files(plan.tokenizer_files).has_chat
 
 
-def write_repository(plan: Plan, settings: ServeSettings, models: Path) -> None:
-    batch = plan.engine.limits.max_batch_size
+def write_repository(plan: Plan, settings: ServeSettings, models_dir: Path) -> None:
+    """Writes the two text models and, in leader mode, the model that holds the engine."""
+    native_backend = native_triton_backend(plan)
     for name in (TEXT_MODEL, UNARY_MODEL):
-        tensors = [*_inputs(INPUTS, required=1), *_outputs(OUTPUTS)]
-        version = _write_model(models / name, "python", batch, tensors, decoupled=name == TEXT_MODEL)
-        shutil.copyfile(Path(__file__).with_name("model.py"), version / "model.py")
-        if leader_backend(plan):
-            (version / SETTINGS_FILE).write_bytes(to_json(_text_model_settings(plan, settings)))
-            tokenizer.write_files(plan.tokenizer_files, version)
-    if native := leader_backend(plan):
-        lines = [*_inputs(native.inputs, required=3, as_upstream=True), *_outputs(native.outputs)]
-        lines += _parameters(native.parameters(plan, ENGINE))
-        version = _write_model(models / ENGINE_MODEL, native.name, batch, lines, decoupled=True)
-        (version / ".keep").touch()  # Triton needs the folder, and archives and buckets drop empty ones
+        version_dir = _write_text_model(models_dir / name, plan, decoupled=name == TEXT_MODEL)
+        if native_backend:
+            (version_dir / SETTINGS_FILE).write_bytes(to_json(_text_model_settings(plan, settings)))
+            tokenizer.write_files(plan.tokenizer_files, version_dir)
+    if native_backend:
+        _write_engine_model(models_dir / ENGINE_MODEL, plan, native_backend)
+
+
+def _write_text_model(model_dir: Path, plan: Plan, *, decoupled: bool) -> Path:
+    """Writes a text model's config and code, and returns its version folder."""
+    lines = [_input_line(tensor, optional=index >= _NUM_REQUIRED_TEXT_INPUTS) for index, tensor in enumerate(INPUTS)]
+    lines += [_output_line(tensor) for tensor in OUTPUTS]
+    version_dir = _write_config(model_dir, "python", plan, lines, decoupled=decoupled)
+    shutil.copyfile(Path(__file__).with_name("model.py"), version_dir / "model.py")
+    return version_dir
+
+
+def _write_engine_model(model_dir: Path, plan: Plan, native_backend: TritonBackend) -> None:
+    """Writes the config with which the native backend loads the engine."""
+    lines = []
+    for index, tensor in enumerate(native_backend.inputs):
+        # The tensorrtllm backend takes scalars without their dimension, and sequences of any length.
+        shape_rule = "reshape { shape: [] }" if tensor.dims == (1,) else "allow_ragged_batch: true"
+        lines.append(_input_line(tensor, shape_rule, optional=index >= _NUM_REQUIRED_ENGINE_INPUTS))
+    lines += [_output_line(tensor) for tensor in native_backend.outputs]
+    for key, value in native_backend.parameters(plan, ENGINE_DIR).items():
+        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+
+    version_dir = _write_config(model_dir, native_backend.name, plan, lines, decoupled=True)
+    (version_dir / ".keep").touch()  # Triton needs the folder, and archives and buckets drop empty ones
 
 
 def _text_model_settings(plan: Plan, settings: ServeSettings) -> TextModelSettings:
-    stated, bounds = settings_of(plan).prompts, (settings.max_queue, settings.max_body_mib)
-    prompts = PromptSettings(system=stated.system, template_args=stated.template_args)
-    return TextModelSettings(SETTINGS_VERSION, plan.engine, plan.generation, applies_template(plan), *bounds, prompts)
+    """Returns the contents of terms.json."""
+    prompts = settings_of(plan).prompts
+    return TextModelSettings(
+        format_version=_SETTINGS_VERSION,
+        engine=plan.engine,
+        generation=plan.generation,
+        chat=applies_chat_template(plan),
+        max_queue=settings.max_queue,
+        max_body_mib=settings.max_body_mib,
+        prompts=PromptSettings(system=prompts.system, template_args=prompts.template_args),
+    )
 
 
-def _write_model(folder: Path, runner: str, batch: int, lines: Iterable[str], *, decoupled: bool) -> Path:
-    (folder / "1").mkdir(parents=True)
-    head = [
-        f'name: "{folder.name}"',
-        f'backend: "{runner}"',
-        f"max_batch_size: {batch}",
+def _write_config(model_dir: Path, backend_name: str, plan: Plan, lines: Iterable[str], *, decoupled: bool) -> Path:
+    """Creates a model's folder with a config.pbtxt that ends in `lines`, and returns its empty version folder."""
+    version_dir = model_dir / VERSION_DIR
+    version_dir.mkdir(parents=True)
+    header = [
+        f'name: "{model_dir.name}"',
+        f'backend: "{backend_name}"',
+        f"max_batch_size: {plan.engine.limits.max_batch_size}",
         f"model_transaction_policy {{ decoupled: {json.dumps(decoupled)} }}",
         "instance_group [{ count: 1 kind: KIND_CPU }]",
     ]
-    (folder / "config.pbtxt").write_text("\n".join([*head, *lines]) + "\n")
-    return folder / "1"
+    (model_dir / "config.pbtxt").write_text("\n".join([*header, *lines]) + "\n")
+    return version_dir
 
 
-def _inputs(tensors: Iterable[Tensor], required: int, *, as_upstream: bool = False) -> Iterable[str]:
-    """The tensorrtllm backend takes scalars without their dimension, and sequences of any length."""
-    for place, tensor in enumerate(tensors):
-        form = " reshape { shape: [] }" if tensor.dims == (1,) else " allow_ragged_batch: true"
-        yield f"input {{ {_described(tensor)}{form * as_upstream}{' optional: true' * (place >= required)} }}"
+def _input_line(tensor: TritonTensor, *extra_fields: str, optional: bool) -> str:
+    fields = [_tensor_fields(tensor), *extra_fields]
+    if optional:
+        fields.append("optional: true")
+    return f"input {{ {' '.join(fields)} }}"
 
 
-def _outputs(tensors: Iterable[Tensor]) -> Iterable[str]:
-    return (f"output {{ {_described(tensor)} }}" for tensor in tensors)
+def _output_line(tensor: TritonTensor) -> str:
+    return f"output {{ {_tensor_fields(tensor)} }}"
 
 
-def _described(tensor: Tensor) -> str:
+def _tensor_fields(tensor: TritonTensor) -> str:
     return f'name: "{tensor.name}" data_type: TYPE_{tensor.type} dims: {list(tensor.dims)}'
-
-
-def _parameters(values: Mapping[str, object]) -> Iterable[str]:
-    return (f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}' for key, value in values.items())

@@ -1,69 +1,77 @@
-"""The answer, as a list of items. A whole one is what the events of a stream would add up to."""
+"""Formats an answer as the output items of /v1/responses, and as the events that build those items."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
-
-from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.assistant import AssistantTurn
 from pipeline.requests.tools.events import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
 from pipeline.requests.tools.offer import new_call_id
 from pipeline.serve.async_engine import SequenceOutput
-from pipeline.serve.openai.errors import Error
-from pipeline.serve.openai.formatting import Reply, event, new_id
+from pipeline.serve.openai.errors import ErrorInfo
+from pipeline.serve.openai.formatting import OutputFormatter, ServedModel, encode_event, random_id
 from pipeline.serve.openai.protocol import Json
 from pipeline.serve.openai.responses.request import ResponseBody
 
-# For each type of item: how its id begins, and what its events call the text that grows.
-_KINDS = {
-    "reasoning": ("rs_", "reasoning_text"),
-    "message": ("msg_", "output_text"),
-    "function_call": ("fc_", "function_call_arguments"),
-}
+# By the type of an output item: the prefix of its id, and the name that events give its text.
+_ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
+_TEXT_NAMES = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
 
 
 @dataclass
-class _Item:
+class _OutputItem:
+    """An entry of the response's `output`: reasoning, a message, or a function call."""
+
     type: str
     id: str
-    call: Json  # a function call's own fields
+    call_fields: Json  # the id and name of a function call; empty for the other types
     status: str = "in_progress"
-    texts: list[str] = field(default_factory=list)
+    deltas: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        return "".join(self.texts)
+        return "".join(self.deltas)
 
-    def part(self) -> Json:
-        part: Json = {"type": _KINDS[self.type][1], "text": self.text}
-        return part | {"annotations": [], "logprobs": []} if self.type == "message" else part
+    def content_part(self) -> Json:
+        """Returns the one content part of a message or of reasoning."""
+        part: Json = {"type": _TEXT_NAMES[self.type], "text": self.text}
+        if self.type == "message":
+            part["annotations"] = []
+            part["logprobs"] = []
+        return part
 
-    def shown(self) -> Json:
-        head: Json = {"id": self.id, "type": self.type, "status": self.status}
-        if self.call:
-            return head | self.call | {"arguments": self.text}
-        content = [] if self.status == "in_progress" else [self.part()]
-        own: Json = {"role": "assistant"} if self.type == "message" else {"summary": []}
-        return head | own | {"content": content}
+    def to_json(self) -> Json:
+        """Returns the item as the API shows it. A message or reasoning shows no content until it is done."""
+        item: Json = {"id": self.id, "type": self.type, "status": self.status}
+        if self.call_fields:
+            return item | self.call_fields | {"arguments": self.text}
+
+        if self.type == "message":
+            item["role"] = "assistant"
+        else:
+            item["summary"] = []
+        item["content"] = [] if self.status == "in_progress" else [self.content_part()]
+        return item
 
 
-class ResponseReply(Reply):
-    def __init__(self, body: ResponseBody, turn: AssistantTurn, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__([replace(turn.request, stream=body.stream)], streamed=body.stream)
-        self._parser, self._tokenizer = turn.new_parser(), tokenizer
+class ResponseFormatter(OutputFormatter):
+    """Builds the output items and their events. A response that is not streamed is built the same way."""
+
+    def __init__(self, body: ResponseBody, model: ServedModel, turn: AssistantTurn) -> None:
+        super().__init__(len(turn.request.token_ids))
+        self._parser = turn.new_parser()
+        self._tokenizer = model.engine.preprocessor.tokenizer
         self._tools = {tool.name: tool for tool in turn.tools}
         self._status = "in_progress"
-        self._items: list[_Item] = []
-        self._unsent: list[bytes] = []
-        self._events = 0
-        self._head = {
-            "id": new_id("resp_"),
+        self._items: list[_OutputItem] = []
+        self._pending_events: list[bytes] = []
+        self._sequence_number = 0
+        self._header = {
+            "id": random_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": model.name,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "temperature": turn.request.generation.temperature,
@@ -76,111 +84,138 @@ class ResponseReply(Reply):
             "store": False,
         }
 
-    def whole(self, answers: Sequence[SequenceOutput]) -> Json:
-        (answer,) = answers
-        self.events(answer)
-        return self._response()
+    def format_response(self, outputs: Sequence[SequenceOutput]) -> Json:
+        (output,) = outputs
+        self._add_output(output)
+        return self._response_so_far()
 
-    def opening(self) -> bytes:
-        self._emit("created", response=self._response())
-        self._emit("in_progress", response=self._response())
-        return self._taken()
+    def format_stream_start(self) -> bytes:
+        self._emit("created", response=self._response_so_far())
+        self._emit("in_progress", response=self._response_so_far())
+        return self._take_events()
 
-    def events(self, piece: SequenceOutput) -> bytes:
-        self.count(piece)
-        for each in self._parser.read(piece.text, piece.finish_reason):
-            self._add(each)
-        if piece.finish_reason:
-            self._status = "completed" if piece.finish_reason == "stop" else "incomplete"
-            if not self._items:
-                self._open("message")
-            self._close(self._status)
-        return self._taken()
+    def format_stream_output(self, output: SequenceOutput) -> bytes:
+        self._add_output(output)
+        return self._take_events()
 
-    def closing(self) -> bytes:
-        self._emit(self._status, response=self._response())
-        return self._taken()
+    def format_stream_end(self) -> bytes:
+        self._emit(self._status, response=self._response_so_far())
+        return self._take_events()
 
-    def failure(self, error: Error) -> bytes:
+    def format_stream_error(self, error: ErrorInfo) -> bytes:
         self._status = "failed"
-        self._emit("failed", response=self._response() | {"error": {"code": error.code, "message": error.message}})
-        return self._taken()
+        response = self._response_so_far()
+        response["error"] = {"code": error.code, "message": error.message}
+        self._emit("failed", response=response)
+        return self._take_events()
 
-    def _add(self, said: OutputEvent) -> None:
-        match said:
+    def _add_output(self, output: SequenceOutput) -> None:
+        """Parses an output's text into the items, and closes the last item if the sequence has finished."""
+        self._add_to_usage(output)
+        for event in self._parser.read(output.text, output.finish_reason):
+            self._add_parser_event(event)
+
+        if output.finish_reason:
+            self._status = "completed" if output.finish_reason == "stop" else "incomplete"
+            if not self._items:
+                self._open_item("message")
+            self._close_item(self._status)
+
+    def _add_parser_event(self, event: OutputEvent) -> None:
+        """Starts a function call, or appends text to the item of the event's type."""
+        match event:
             case ToolCallStart():
-                self._open("function_call", call_id=new_call_id(), **self._called(said.name))
+                self._open_item("function_call", call_id=new_call_id(), **self._function_name_fields(event.name))
             case ArgumentsDelta():
-                self._grow("function_call", said.text)
+                self._append_text("function_call", event.text)
             case ReasoningDelta():
-                self._grow("reasoning", said.text)
+                self._append_text("reasoning", event.text)
             case ContentDelta():
-                self._grow("message", said.text)
+                self._append_text("message", event.text)
 
-    def _called(self, name: str) -> dict[str, str]:
+    def _function_name_fields(self, name: str) -> dict[str, str]:
         """Returns the fields that tell the client which of its functions the model called."""
         tool = self._tools.get(name)
         if tool and tool.namespace:
             return {"name": tool.short_name, "namespace": tool.namespace}
         return {"name": name}
 
-    def _open(self, kind: str, **call: str) -> None:
+    def _open_item(self, item_type: str, **call_fields: str) -> None:
+        """Closes the current item, if there is one, and starts a new item."""
         if self._items:
-            self._close("completed")
-        self._items.append(item := _Item(kind, new_id(_KINDS[kind][0]), call))
-        self._emit("output_item.added", output_index=len(self._items) - 1, item=item.shown())
-        if not call:
-            self._emit_within("content_part.added", part=item.part())
+            self._close_item("completed")
 
-    def _grow(self, kind: str, text: str) -> None:
-        if not self._items or self._items[-1].type != kind:
-            self._open(kind)
-        self._items[-1].texts.append(text)
-        self._emit_within(f"{_KINDS[kind][1]}.delta", delta=text)
+        item = _OutputItem(item_type, random_id(_ID_PREFIXES[item_type]), call_fields)
+        self._items.append(item)
+        self._emit("output_item.added", output_index=len(self._items) - 1, item=item.to_json())
+        if not call_fields:
+            self._emit_for_item("content_part.added", part=item.content_part())
 
-    def _close(self, status: str) -> None:
+    def _append_text(self, item_type: str, text: str) -> None:
+        """Appends text to the current item, after starting a new item if the current one has another type."""
+        if not self._items or self._items[-1].type != item_type:
+            self._open_item(item_type)
+        self._items[-1].deltas.append(text)
+        self._emit_for_item(f"{_TEXT_NAMES[item_type]}.delta", delta=text)
+
+    def _close_item(self, status: str) -> None:
+        """Gives the current item its final status, and emits its `done` events."""
         item = self._items[-1]
-        item.status, done = status, f"{_KINDS[item.type][1]}.done"
-        if item.call:
-            self._emit_within(done, name=item.call["name"], arguments=item.text)
+        item.status = status
+        text_done = f"{_TEXT_NAMES[item.type]}.done"
+        if item.call_fields:
+            self._emit_for_item(text_done, name=item.call_fields["name"], arguments=item.text)
         else:
-            self._emit_within(done, text=item.text)
-            self._emit_within("content_part.done", part=item.part())
-        self._emit("output_item.done", output_index=len(self._items) - 1, item=item.shown())
+            self._emit_for_item(text_done, text=item.text)
+            self._emit_for_item("content_part.done", part=item.content_part())
+        self._emit("output_item.done", output_index=len(self._items) - 1, item=item.to_json())
 
-    def _emit_within(self, name: str, /, **fields: Any) -> None:
-        """An event about the last item's text."""
+    def _emit_for_item(self, event_name: str, /, **fields: Any) -> None:
+        """Queues an event about the text of the current item."""
         item = self._items[-1]
-        fields |= {} if item.call else {"content_index": 0}
-        fields |= {"logprobs": []} if name.startswith("output_text") else {}
-        self._emit(name, item_id=item.id, output_index=len(self._items) - 1, **fields)
+        if not item.call_fields:
+            fields["content_index"] = 0
+        if event_name.startswith("output_text"):
+            fields["logprobs"] = []
+        self._emit(event_name, item_id=item.id, output_index=len(self._items) - 1, **fields)
 
-    def _emit(self, name: str, /, **fields: Any) -> None:
-        content = {"type": f"response.{name}", "sequence_number": self._events} | fields
-        self._unsent.append(f"event: response.{name}\n".encode() + event(content))
-        self._events += 1
+    def _emit(self, event_name: str, /, **fields: Any) -> None:
+        """Queues the event `response.EVENT_NAME`, with the next sequence number."""
+        content = {"type": f"response.{event_name}", "sequence_number": self._sequence_number} | fields
+        self._pending_events.append(f"event: response.{event_name}\n".encode() + encode_event(content))
+        self._sequence_number += 1
 
-    def _taken(self) -> bytes:
-        unsent, self._unsent = self._unsent, []
-        return b"".join(unsent)
+    def _take_events(self) -> bytes:
+        """Returns the queued events, and empties the queue."""
+        events = b"".join(self._pending_events)
+        self._pending_events.clear()
+        return events
 
-    def _response(self) -> Json:
-        return self._head | {
+    def _response_so_far(self) -> Json:
+        """Returns the `response` object in its present state."""
+        response = self._header | {
             "status": self._status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": [item.shown() for item in self._items],
-            "usage": None if self._status == "in_progress" else self._usage(),
+            "incomplete_details": None,
+            "output": [item.to_json() for item in self._items],
+            "usage": None,
         }
+        if self._status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._status != "in_progress":
+            response["usage"] = self._format_usage()
+        return response
 
-    def _usage(self) -> Json:
-        usage, thoughts = self.usage, "".join(item.text for item in self._items if item.type == "reasoning")
-        # Counted from the text, since one token may hold the end of the reasoning and the start of the answer.
-        reasoning = min(len(self._tokenizer.encode(thoughts, add_special_tokens=False)), usage.output_tokens)
+    def _format_usage(self) -> Json:
+        """Returns the response's `usage` object."""
+        usage = self.usage
+        # Counted from the text, since one token may hold both the end of the reasoning and the start of the answer.
+        reasoning = "".join(item.text for item in self._items if item.type == "reasoning")
+        reasoning_tokens = min(len(self._tokenizer.encode(reasoning, framed=False)), usage.output_tokens)
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }

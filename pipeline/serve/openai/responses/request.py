@@ -1,4 +1,4 @@
-"""The body, and its list of items as chat messages."""
+"""The body of a /v1/responses request, and the conversion of its input items to chat messages."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -6,28 +6,39 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.requests.tools.offer import qualified_name
+from pipeline.serve.errors import BadRequest, unsupported_parameter
 from pipeline.serve.openai.conversation import Conversation
-from pipeline.serve.openai.protocol import Decoding, Json, StreamOptions, Strict, add_format, typed
-from pipeline.serve.preprocessing import BadRequest, unsupported
+from pipeline.serve.openai.protocol import (
+    GenerationBody,
+    Json,
+    StreamOptions,
+    StrictStruct,
+    add_response_format,
+    convert_field,
+)
 
+_STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
 _STATELESS = "this server stores nothing. Send the whole conversation in input"
-_LOGPROBS = "message.output_text.logprobs"
+_INCLUDE_LOGPROBS = "message.output_text.logprobs"
+_MAX_QUOTED_TYPE_CHARS = 40
 
 
-class _Text(Strict):
+class _TextConfig(StrictStruct):
     format: Json | None = None
     verbosity: str | None = None  # a hint, for which no template has a control
 
 
-class _Reasoning(Strict):
+class _ReasoningConfig(StrictStruct):
     effort: str | None = None
-    # There is nothing to sum up: the reasoning is given whole.
+    # These two are ignored, because the reasoning is returned whole.
     summary: str | None = None
     generate_summary: str | None = None
 
 
-class ResponseBody(Decoding, kw_only=True):
-    neutral: ClassVar[Json] = {
+class ResponseBody(GenerationBody, kw_only=True):
+    """The body of a /v1/responses request."""
+
+    neutral_values: ClassVar[Json] = {
         "background": False,
         "context_management": [],
         "top_logprobs": 0,
@@ -37,112 +48,137 @@ class ResponseBody(Decoding, kw_only=True):
     input: str | Annotated[list[Json], Meta(min_length=1)] = ""
     instructions: str | None = None
     max_output_tokens: int | None = None
-    text: _Text = msgspec.field(default_factory=_Text)
-    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    text: _TextConfig = msgspec.field(default_factory=_TextConfig)
+    reasoning: _ReasoningConfig = msgspec.field(default_factory=_ReasoningConfig)
     tools: list[Json] = msgspec.field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    metadata: Json = msgspec.field(default_factory=dict)  # only given back
+    metadata: Json = msgspec.field(default_factory=dict)  # only repeated in the response
     include: list[str] = msgspec.field(default_factory=list)
-    max_tool_calls: int | None = None  # counts only the tools that a server runs itself, and we run none
+    max_tool_calls: int | None = None  # limits only the tools that a server runs itself, and we run none
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
 
-    def as_conversation(self) -> Conversation:
-        for name in ("previous_response_id", "conversation", "prompt"):
-            if getattr(self, name) is not None:
-                raise unsupported(name, f"{name} is not supported: {_STATELESS}.")
-        if _LOGPROBS in self.include:
-            raise unsupported("include", f"{_LOGPROBS} is not supported here. Use /v1/chat/completions.")
-        settings = self.settings()
+    def sampling_params(self) -> Json:
+        params = super().sampling_params()
         if self.max_output_tokens is not None:
-            settings["max_output_tokens"] = self.max_output_tokens
+            params["max_output_tokens"] = self.max_output_tokens
         if self.text.format is not None:
-            add_format(settings, self.text.format, "text.format")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        said = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else _messages(self.input)
-        if not self.input:
-            raise BadRequest("input is missing or empty. Give a text, or a list of items.", param="input")
+            add_response_format(params, self.text.format, "text.format")
+        return params
+
+    def to_conversation(self) -> Conversation:
+        """Returns the request in the form that it shares with chats. Raises BadRequest if it is not supported."""
+        self._check_supported()
         return Conversation(
-            messages=[*system, *said],
-            settings=settings,
+            params=self.sampling_params(),
+            messages=self._to_messages(),
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             template_args=self.chat_template_kwargs,
-            effort=self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort,
             messages_field="input",
             effort_field="reasoning.effort",
         )
 
+    def _check_supported(self) -> None:
+        """Raises BadRequest if the request needs stored state or log probabilities."""
+        for name in _STATEFUL_FIELDS:
+            if getattr(self, name) is not None:
+                raise unsupported_parameter(name, f"{name} is not supported: {_STATELESS}.")
+        if _INCLUDE_LOGPROBS in self.include:
+            message = f"{_INCLUDE_LOGPROBS} is not supported here. Use /v1/chat/completions."
+            raise unsupported_parameter("include", message)
 
-# Items also have ids, statuses and the like, which no model reads.
-class _Message(msgspec.Struct):
+    def _to_messages(self) -> list[Json]:
+        """Returns `instructions` and `input` as chat messages."""
+        if not self.input:
+            raise BadRequest("input is missing or empty. Give a text, or a list of items.", param="input")
+
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        if isinstance(self.input, str):
+            messages.append({"role": "user", "content": self.input})
+        else:
+            for index, item in enumerate(self.input):
+                _append_item(messages, item, f"input[{index}]")
+        return messages
+
+
+# These structs allow unknown fields: items also have ids, statuses and the like, which no model reads.
+class _MessageItem(msgspec.Struct):
     role: str
     content: str | list[Json]
 
 
-class _Call(msgspec.Struct):
+class _FunctionCallItem(msgspec.Struct):
     call_id: str
     name: str
     arguments: str
     namespace: str | None = None
 
 
-class _CallOutput(msgspec.Struct):
+class _FunctionCallOutputItem(msgspec.Struct):
     call_id: str
     output: str | list[Json]
 
 
-class _Part(msgspec.Struct):
+class _ReasoningPart(msgspec.Struct):
     text: str
 
 
-class _Thought(msgspec.Struct):
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+class _ReasoningItem(msgspec.Struct):
+    content: list[_ReasoningPart] | None = None
+    summary: list[_ReasoningPart] | None = None
 
 
-def _messages(items: list[Json]) -> list[Json]:
-    """The assistant's reasoning, text and calls are items in a row here, and one message in a chat."""
-    messages: list[Json] = []
+def _append_item(messages: list[Json], item: Json, field: str) -> None:
+    """Adds one input item to the chat. The assistant's consecutive reasoning, text and calls join in one message."""
+    match item.get("type") or "message":
+        case "message":
+            message = convert_field(item, _MessageItem, field)
+            if message.role == "assistant":
+                _open_assistant_message(messages, unless_it_has=("content",))["content"] = message.content
+            else:
+                messages.append({"role": message.role, "content": message.content})
 
-    def assistant(*without: str) -> Json:
-        """Its last message, unless that has one of these fields already."""
-        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & {*without}:
-            messages.append({"role": "assistant"})
-        return messages[-1]
+        case "reasoning":
+            reasoning = convert_field(item, _ReasoningItem, field)
+            text = "\n".join(part.text for part in reasoning.content or reasoning.summary or ())
+            if text:
+                assistant = _open_assistant_message(messages, ("reasoning_content", "content", "tool_calls"))
+                assistant["reasoning_content"] = text
 
-    for place, item in enumerate(items):
-        field = f"input[{place}]"
-        match item.get("type") or "message":
-            case "message":
-                said = typed(item, _Message, field)
-                if said.role == "assistant":
-                    assistant("content")["content"] = said.content
-                else:
-                    messages.append({"role": said.role, "content": said.content})
-            case "reasoning":
-                thought = typed(item, _Thought, field)
-                if text := "\n".join(part.text for part in thought.content or thought.summary or ()):
-                    assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-            case "function_call":
-                call = typed(item, _Call, field)
-                function = {"name": qualified_name(call.name, call.namespace), "arguments": call.arguments}
-                calls = assistant().setdefault("tool_calls", [])
-                calls.append({"id": call.call_id, "type": "function", "function": function})
-            case "function_call_output":
-                result = typed(item, _CallOutput, field)
-                messages.append({"role": "tool", "tool_call_id": result.call_id, "content": result.output})
-            case "item_reference":
-                raise unsupported(field, f"{field} refers to an earlier item, but {_STATELESS}.")
-            case other:
-                known = "message, reasoning, function_call or function_call_output"
-                raise unsupported(
-                    field, f"{field} has the type {str(other)[:40]}, which is not supported. Use {known}."
-                )
-    return messages
+        case "function_call":
+            call = convert_field(item, _FunctionCallItem, field)
+            function = {"name": qualified_name(call.name, call.namespace), "arguments": call.arguments}
+            tool_calls = _open_assistant_message(messages).setdefault("tool_calls", [])
+            tool_calls.append({"id": call.call_id, "type": "function", "function": function})
+
+        case "function_call_output":
+            result = convert_field(item, _FunctionCallOutputItem, field)
+            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": result.output})
+
+        case "item_reference":
+            raise unsupported_parameter(field, f"{field} refers to an earlier item, but {_STATELESS}.")
+
+        case unknown_type:
+            raise unsupported_parameter(
+                field,
+                f"{field} has the type {str(unknown_type)[:_MAX_QUOTED_TYPE_CHARS]}, which is not supported. "
+                "Use message, reasoning, function_call or function_call_output.",
+            )
+
+
+def _open_assistant_message(messages: list[Json], unless_it_has: tuple[str, ...] = ()) -> Json:
+    """Returns the last message if it is the assistant's and has none of the given fields, or else appends a new one."""
+    is_open = messages and messages[-1]["role"] == "assistant" and messages[-1].keys().isdisjoint(unless_it_has)
+    if not is_open:
+        messages.append({"role": "assistant"})
+    return messages[-1]

@@ -1,0 +1,88 @@
+"""`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from pipeline.errors import Failed
+from pipeline.models import tokenizer
+from pipeline.models.tokenizer.templates import DEFAULT
+from pipeline.serve.openai.body_reader import LARGE_BODY_BYTES
+from pipeline.serve.openai.errors import json_response
+from pipeline.serve.openai.protocol import Json, RequestBody
+from pipeline.serve.preprocessing import RequestPreprocessor
+from pipeline.system.processes import Call
+
+_LOWEST_PRIORITY = 19
+
+
+class TokenizeBody(RequestBody, kw_only=True):
+    """The body of a /tokenize request."""
+
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(RequestBody, kw_only=True):
+    """The body of a /detokenize request."""
+
+    tokens: list[int]
+
+
+class TokenizerRoutes:
+    """Answers the routes that need only the tokenizer. `tokenize` and `detokenize` block, so they run in a thread."""
+
+    def __init__(self, preprocessor: RequestPreprocessor, tokenizer_files: Mapping[str, bytes], log_dir: Path) -> None:
+        self._preprocessor = preprocessor
+        self._tokenizer = preprocessor.tokenizer
+        self._tokenizer_files = dict(tokenizer_files)
+        self._log_file = log_dir / "tokenizer.log"
+
+    def tokenize(self, body: TokenizeBody) -> Response:
+        """Returns the text's token ids.
+
+        A large text is tokenized in a child process. That takes 400 times the text's size in memory, and freeing so
+        much would stall this process.
+        """
+        if len(body.prompt.encode()) < LARGE_BODY_BYTES:
+            return json_response(_tokenize(self._tokenizer, body.prompt, body.add_special_tokens))
+
+        arguments = (self._tokenizer_files, body.prompt, body.add_special_tokens)
+        try:
+            with Call(f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}) as child:
+                return json_response(msgspec.Raw(child.recv()))
+        except Failed:
+            raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
+
+    def detokenize(self, body: DetokenizeBody) -> Response:
+        """Returns the text of the token ids. Raises BadRequest if one is outside the vocabulary."""
+        self._preprocessor.check_token_ids(body.tokens)
+        return json_response({"prompt": self._tokenizer.decode(body.tokens)})
+
+    def describe_tokenizer(self) -> Response:
+        """Returns the special tokens and the chat template, which lm-eval reads."""
+        template = self._tokenizer.templates.get(DEFAULT)
+        return json_response(
+            {
+                "bos_token": self._tokenizer.config.get("bos_token"),
+                "eos_token": self._tokenizer.config.get("eos_token"),
+                "chat_template": template.source if template else None,
+            }
+        )
+
+
+def _tokenize(model_tokenizer: tokenizer.Tokenizer, text: str, add_special_tokens: bool) -> Json:
+    """Returns the body of a /tokenize response."""
+    token_ids = model_tokenizer.encode(text, framed=add_special_tokens)
+    return {"tokens": token_ids, "count": len(token_ids)}
+
+
+def _tokenize_in_child(arguments: tuple[Mapping[str, bytes], str, bool], _: object) -> bytes:
+    """Returns the encoded body of a /tokenize response. This is the child process's entry point."""
+    os.nice(_LOWEST_PRIORITY)  # so that it takes no CPU time from the ranks
+    tokenizer_files, text, add_special_tokens = arguments
+    return msgspec.json.encode(_tokenize(tokenizer.from_files(tokenizer_files), text, add_special_tokens))
