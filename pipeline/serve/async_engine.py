@@ -15,7 +15,7 @@ from pipeline.serve.errors import ServerBusy
 from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import FinishReason, GenerateRequest, Likelihood
 
-_UpdateHandler = Callable[[int, Update | Failed], None]  # takes a sequence's index and its update
+_UpdateHandler = Callable[[int, RequestUpdate | Failed], None]  # takes a sequence's index and its update
 _MAX_OUTPUTS_PER_BATCH = 64  # detokenized for one client before the other clients get a turn
 
 
@@ -29,7 +29,7 @@ class SequenceOutput(NamedTuple):
     likelihoods: tuple[Likelihood, ...]
     # Only a sequence's last output has these two.
     finish_reason: FinishReason | None = None
-    final: Generated | None = None
+    final: GenerateOutput | None = None
 
 
 OutputBatches = AsyncIterator[list[SequenceOutput]]
@@ -95,8 +95,8 @@ class AsyncEngine:
         queue = _OutputQueue(requests, self.preprocessor.tokenizer)
         unfinished: dict[int, int] = {}  # the engine's request id, by the index of the sequence
 
-        def handle_update(index: int, update: Update | Failed) -> None:
-            if isinstance(update, Generated) and unfinished.pop(index, None) is not None:
+        def handle_update(index: int, update: RequestUpdate | Failed) -> None:
+            if isinstance(update, GenerateOutput) and unfinished.pop(index, None) is not None:
                 self.num_admitted -= 1
             queue.put(index, update)
 
@@ -129,10 +129,10 @@ class _UpdateDispatcher:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._pending: deque[tuple[_UpdateHandler, int, Update | Failed]] = deque()
+        self._pending: deque[tuple[_UpdateHandler, int, RequestUpdate | Failed]] = deque()
         self._is_scheduled = False
 
-    def dispatch(self, handler: _UpdateHandler, index: int, update: Update | Failed) -> None:
+    def dispatch(self, handler: _UpdateHandler, index: int, update: RequestUpdate | Failed) -> None:
         """Schedules `handler(index, update)` on the event loop. Any thread may call this."""
         self._pending.append((handler, index, update))
         if not self._is_scheduled:
@@ -153,10 +153,10 @@ class _OutputQueue:
 
     def __init__(self, requests: Sequence[GenerateRequest], tokenizer: Tokenizer) -> None:
         self._builders = [_OutputBuilder(index, request, tokenizer) for index, request in enumerate(requests)]
-        self._updates: deque[tuple[int, Update | Failed]] = deque()
+        self._updates: deque[tuple[int, RequestUpdate | Failed]] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, index: int, update: Update | Failed) -> None:
+    def put(self, index: int, update: RequestUpdate | Failed) -> None:
         """Queues an update of the sequence at `index`, and wakes the reader."""
         self._updates.append((index, update))
         if self._waiter and not self._waiter.done():
@@ -182,9 +182,9 @@ class _OutputQueue:
                 if isinstance(update, Failed):
                     yield batch
                     raise type(update)(*update.args)  # a copy, since every client gets the same exception
-                assert isinstance(update, (Partial, Generated))
+                assert isinstance(update, (PartialOutput, GenerateOutput))
                 batch.append(self._builders[index].build(update))
-                if isinstance(update, Generated):
+                if isinstance(update, GenerateOutput):
                     num_unfinished -= 1
             yield batch
 
@@ -199,9 +199,9 @@ class _OutputBuilder:
         self._num_sent_tokens = 0
         self._num_sent_likelihoods = 0
 
-    def build(self, update: Partial | Generated) -> SequenceOutput:
-        """Returns the part of the update that no earlier output had. `Generated` repeats the whole sequence."""
-        if isinstance(update, Partial):
+    def build(self, update: PartialOutput | GenerateOutput) -> SequenceOutput:
+        """Returns the part of the update that no earlier output had. `GenerateOutput` repeats the whole sequence."""
+        if isinstance(update, PartialOutput):
             self._num_sent_tokens += len(update.token_ids)
             self._num_sent_likelihoods += len(update.likelihoods)
             text = self._text_stream.add(update.token_ids)

@@ -4,7 +4,7 @@ import errno
 import socket
 
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Problem, Problems, Refused
+from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.serve.auth import API_KEY_VARIABLE
 
 _NUM_PORTS = 2**16
@@ -51,7 +51,7 @@ class ReservedPorts:
             )
 
         self._sockets: dict[str, socket.socket] = {}
-        problems = Problems()
+        problems = ProblemCollector()
         for name, port in configured_ports(settings).items():
             try:
                 self._sockets[name] = _bind(settings.host, port)

@@ -130,7 +130,7 @@ class RequestPreprocessor:
             stop = special_token_stops(overrides.get("stop", defaults.stop), self.tokenizer)
             overrides = {**overrides, "stop": stop}
 
-        generation = self._validator.generation(defaults, **overrides)
+        generation = self._validator.validate_generation(defaults, **overrides)
         problems = list(options.find_problems(generation, self._validator))
         if problems:
             raise Refused(*problems)

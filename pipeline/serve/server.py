@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import ServeSettings
-from pipeline.errors import Problems, Refused
+from pipeline.errors import ProblemCollector, Refused
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.serve.async_engine import AsyncEngine
@@ -22,7 +22,7 @@ from pipeline.serve.triton.install import find_tritonserver
 from pipeline.serve.triton.process import find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, native_triton_backend
 from pipeline.spec.plan import Plan
-from pipeline.stages.runner import built, check_ahead, loaded
+from pipeline.stages.runner import built_artifacts, check_hosts_early, loaded_ranks
 from pipeline.stages.submit import check_loadable
 from pipeline.store.files import absolute
 
@@ -41,7 +41,7 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
     """Serves the target's engine, and returns once SIGTERM has come and the requests in flight have been answered."""
     settings = target.config.settings.serve
     api_key = pop_api_key()
-    problems = Problems()
+    problems = ProblemCollector()
     with problems.gather():
         plan, tritonserver = _plan_server(target)
     with problems.gather():
@@ -59,9 +59,9 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
         ranks = None
         engine = None
         if tritonserver and native_triton_backend(plan):  # leader mode: Triton loads the engine itself
-            stack.enter_context(built(journal))
+            stack.enter_context(built_artifacts(journal))
         else:
-            ranks = stack.enter_context(loaded(journal))
+            ranks = stack.enter_context(loaded_ranks(journal))
             engine = _create_async_engine(plan, ranks, settings.max_queue)
 
         frontend: Frontend
@@ -87,7 +87,7 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
 
 def check_servable(config: Config, plan: Plan) -> None:
     """Raises Refused if the engine has no tokenizer, or if a setting is only for the other server."""
-    problems = Problems()
+    problems = ProblemCollector()
     if not plan.tokenizer_files:
         problems.add("The engine has no tokenizer, so it cannot take or return text. Give one with model.tokenizer.")
     for server_name, keys in _SERVER_SPECIFIC_KEYS.items():
@@ -106,7 +106,7 @@ def _plan_server(target: ServeTarget) -> tuple[Plan, str | None]:
     plan = replace(plan, expects_grammars=True)
     check_servable(config, plan)
     check_loadable(plan)
-    check_ahead(plan)
+    check_hosts_early(plan)
     if config.settings.serve.name != "triton":
         return plan, None
 
@@ -169,6 +169,6 @@ def _create_async_engine(plan: Plan, ranks: Ranks, max_queue: int) -> AsyncEngin
         preprocessor,
         ranks,
         max_queue,
-        count_replicas=lambda: sum(not replica.lost for replica in ranks.replicas),
-        count_waiting_in_batch=lambda: sum(replica.waiting_in_batch for replica in ranks.replicas),
+        count_replicas=lambda: sum(not replica.failure_reason for replica in ranks.replicas),
+        count_waiting_in_batch=lambda: sum(replica.num_waiting_in_batch for replica in ranks.replicas),
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.api.chosen import chosen_run
+from pipeline.api.run_lookup import resolve_run
 from pipeline.backends import get_backend
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import compose
@@ -102,7 +102,7 @@ def resolve_target(
     if run is None:
         return ServeTarget(config, command)
 
-    folder, run_name, notes = chosen_run(run, overrides, config_dirs)
+    folder, run_name, notes = resolve_run(run, overrides, config_dirs)
     label = short_path(folder) if notes else run  # how messages name the run. Only a sweep's point has notes
     if (folder / EXPORT_FILE).is_file():
         raise Refused(f"{label} is an export. Start the `script` that its {EXPORT_FILE} names, or give a run.")
@@ -121,16 +121,16 @@ def resolve_target(
     inherited, stated = _inherited_settings(request, engine_path)
     values = {**config.values, **inherited, "engine": engine_path}
     origin = f"the run {run_name}"
-    config = compose(overrides, config_dirs, Base(values, stated, origin))
+    config = compose(overrides, config_dirs, BaseSettings(values, stated, origin))
 
     plan = stored.read_plan()
     draft_keys = ("speculate.name", DRAFT_ENGINE_KEY, *DRAFT_SOURCE_KEYS)
     if plan.draft and all(config.values[key] == inherited[key] for key in draft_keys):
         values = values | _built_draft_settings(plan, label)
-        config = compose(overrides, config_dirs, Base(values, stated, origin))
+        config = compose(overrides, config_dirs, BaseSettings(values, stated, origin))
 
-    if LENGTH in request.stated and not config.stated(LENGTH):
-        run_length = cite(LENGTH, inherited[LENGTH])
+    if MAX_NEW_TOKENS_KEY in request.stated and not config.stated(MAX_NEW_TOKENS_KEY):
+        run_length = cite(MAX_NEW_TOKENS_KEY, inherited[MAX_NEW_TOKENS_KEY])
         notes += (f"The run's {run_length} does not cap a server's answers. Give it again to keep it.",)
     return ServeTarget(config, command, stored, result, run_name, notes, skipped_gate=bool(gate_notes))
 
@@ -145,7 +145,7 @@ def _inherited_settings(request: RunRequest, engine_path: str | None) -> tuple[d
 
     stated = {key for key in inherited if key in request.stated or key.startswith(engine_keys)}
     # The run's length is inherited so that it fits the run's limits, but only a stated length caps a server's answers.
-    stated.discard(LENGTH)
+    stated.discard(MAX_NEW_TOKENS_KEY)
     return inherited, stated
 
 
@@ -170,7 +170,7 @@ def _check_engine_exists(engine_path: str | None, run: StoredRun, label: str) ->
 
 def _rebuild_advice(label: str, plan: Plan, *, draft: bool = False) -> str:
     """Returns how to build a run's engine or draft again, or why that is not possible."""
-    obstacle = rebuild_obstacle(plan, draft=draft)
+    obstacle = why_not_rebuildable(plan, draft=draft)
     if obstacle:
         return f"It cannot be built again: {obstacle}. Restore those files, or evaluate the new model in a new run"
     return f"`pipeline replay {label}` builds it again"

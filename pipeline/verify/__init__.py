@@ -11,7 +11,7 @@ from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed
 from pipeline.evaluation.checks.baseline.answers import CHANGED_ANSWERS, COMPARED_ANSWERS, MOST_ANSWERS
 from pipeline.planning.disk import check_writable
-from pipeline.serve.ports import API_KEY, take_api_key
+from pipeline.serve.auth import API_KEY_VARIABLE, pop_api_key
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.stages.observer import Observer
@@ -45,12 +45,12 @@ def verify(
     command: Sequence[str],
     observer: VerifyObserver,
 ) -> VerifyOutcome:
-    started, key, url = datetime.now(UTC), take_api_key(), parse_base_url(url)
+    started, key, url = datetime.now(UTC), pop_api_key(), parse_base_url(url)
     recorded = read_recorded(run, overrides, config_dirs)
     config = recorded.config
     plan = replace(recorded.plan, evaluation=speed.plan_speed(recorded, url), notes=recorded.notes)
     check_writable("output_dir", absolute(config.settings.output_dir))
-    endpoint = OpenAIClient(url, config.settings.launch.stall_timeout_s, key, API_KEY)
+    endpoint = OpenAIClient(url, config.settings.launch.stall_timeout_s, key, API_KEY_VARIABLE)
     asker = Asker(endpoint, find_model(endpoint, config.settings.serve.model_name, plan.source.title))
     observer.connected(recorded, url, asker.card)
 

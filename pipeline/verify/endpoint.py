@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed, Problem, Refused
-from pipeline.serve.ports import API_KEY
+from pipeline.serve.auth import API_KEY_VARIABLE
 from pipeline.text import join_first, pluralize
 
 Card = ModelCard
@@ -23,7 +23,7 @@ def parse_base_url(url: str) -> str:
 
     parts = urlsplit(url)
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise Refused(f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY}.")
+        raise Refused(f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY_VARIABLE}.")
     return f"{parts.scheme}://{parts.netloc}{_API_SUFFIX.sub('', parts.path)}/v1"
 
 

@@ -15,8 +15,8 @@ from pipeline.config.overrides import split_override
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.report.rows import read_row
-from pipeline.serve.export.results import RESULTS, read_results_plan
-from pipeline.serve.target import EXPORT
+from pipeline.serve.export.results import RESULTS_DIR, read_results_plan
+from pipeline.serve.target import EXPORT_FILE
 from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probe, Probes
@@ -118,16 +118,16 @@ def _is_under(key: str, sections: Sequence[str]) -> bool:
 
 def _results_in(folder: Path, given: str) -> Path:
     """Returns the folder that holds the plan, and the probes or the answers."""
-    is_export = (folder / EXPORT).is_file()
-    results = folder / RESULTS if is_export else folder
+    is_export = (folder / EXPORT_FILE).is_file()
+    results = folder / RESULTS_DIR if is_export else folder
     has_plan = (results / "plan.json").is_file()
     if has_plan and any((results / name).is_file() for name in (PROBES, FINISHED)):
         return results
     if is_export and has_plan:
         fix = "Give the run itself, or export it with serve.export_answers=true"
-        raise Refused(f"The export {given} has neither probes nor answers in {RESULTS}/. {fix}.")
+        raise Refused(f"The export {given} has neither probes nor answers in {RESULTS_DIR}/. {fix}.")
     if is_export:
-        raise Refused(f"The export {given} has no run's plan in {RESULTS}/. Give the run itself, or export it anew.")
+        raise Refused(f"The export {given} has no run's plan in {RESULTS_DIR}/. Give the run itself, or export it anew.")
     cause = "holds no run's plan and answers" if absolute(given).exists() else "does not exist"
     raise Refused(f"{given} {cause}. Give a run that answered its prompts, a sweep of such, or the export of one.")
 

@@ -1,4 +1,4 @@
-"""The Dockerfile, and the wheel and requirements that it installs."""
+"""Writes an export's Dockerfile, and the wheel and the requirements that it installs."""
 
 import json
 import sys
@@ -7,30 +7,34 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.backends import Stack, backend
+from pipeline.backends import ContainerRequirements, TritonBackend, get_backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.export.launch import LAUNCH, triton_leads, write_leader
-from pipeline.serve.export.requirements import Pins, pins
-from pipeline.serve.export.wheel import Project, write_wheel
-from pipeline.serve.ports import API_KEY, port_numbers
-from pipeline.serve.triton.repository import leader_backend
+from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.serve.export.launch import LAUNCH_SCRIPT, is_leader_mode, write_leader_script
+from pipeline.serve.export.requirements import PinnedPackages, pin_packages
+from pipeline.serve.export.wheel import PackageMetadata, write_wheel
+from pipeline.serve.ports import configured_ports
+from pipeline.serve.triton.repository import native_triton_backend
 from pipeline.spec.plan import Plan
 from pipeline.text import join_first
 
-DOCKERFILE, _REQUIREMENTS, _LEADER = "Dockerfile", "requirements.txt", "container.sh"
-NOBODY = 65534  # a user whom every base image knows by name, as Open MPI and torch require
-KERNEL_CACHE = "/tmp/triton-cache"
-_PYTHON = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
-_IGNORED = "# The server needs none of these.\nresults\njob.json\nDockerfile\nkubernetes.yaml\n"
+NOBODY_UID = 65534  # every base image has a name for this user, which Open MPI and torch require
+KERNEL_CACHE_DIR = "/tmp/triton-cache"
 
-_DOCKERFILE = """\
+_REQUIREMENTS_FILE = "requirements.txt"
+_LEADER_SCRIPT = "container.sh"
+_MAX_LISTED_PACKAGES = 8
+_PYTHON_IMAGE = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
+_DOCKERIGNORE = "# The server needs none of these.\nresults\njob.json\nDockerfile\nkubernetes.yaml\n"
+
+_DOCKERFILE_TEMPLATE = """\
 # docker build --tag {image} .
 # docker run {flags} {image}
 {base}
 {compiler}
 # Packages come first, so that a new engine reuses their layer.
 COPY {requirements} {wheel} /opt/install/
-RUN python3 -m pip install --no-cache-dir {how} /opt/install/{requirements} "/opt/install/{wheel}{extras}"
+RUN python3 -m pip install --no-cache-dir {requirements_flag} /opt/install/{requirements} "/opt/install/{wheel}{extras}"
 {triton}
 COPY --chown={user}:{user} . /app
 WORKDIR /app
@@ -39,110 +43,133 @@ ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE
 {kernel_cache}EXPOSE {ports}
 CMD {command}
 """
-_COMPILER = """
+_INSTALL_COMPILER = """
 # Triton compiles a launcher in C for each GPU kernel. Debian keeps only its newest versions, so none is pinned.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 """
-_KERNEL_CACHE = f"""\
+_SET_KERNEL_CACHE = f"""\
 # GPU kernels are compiled when the engine is loaded. Mount a volume here to keep them for the next start.
-ENV TRITON_CACHE_DIR={KERNEL_CACHE}
+ENV TRITON_CACHE_DIR={KERNEL_CACHE_DIR}
 """
-_PRIVATE_TRITON = """\
+_INSTALL_TRITON = """\
 ENV XDG_CACHE_HOME=/opt/cache
 RUN PIP_NO_CACHE_DIR=1 pipeline install-triton
 """
 
 
-def opened(settings: ServeSettings) -> ServeSettings:
-    """As a container listens: on every address, and on ports that are known ahead."""
+def container_settings(settings: ServeSettings) -> ServeSettings:
+    """Returns the settings for a server in a container, which listens on every address and on fixed ports."""
     port = settings.port or ServeSettings().port
+    grpc_port = settings.grpc_port or "auto"
     metrics_port = port + 2 if settings.metrics_port == 0 else settings.metrics_port
-    return replace(
-        settings, host="0.0.0.0", port=port, grpc_port=settings.grpc_port or "auto", metrics_port=metrics_port
-    )
+    return replace(settings, host="0.0.0.0", port=port, grpc_port=grpc_port, metrics_port=metrics_port)
+
+
+def container_requirements(plan: Plan) -> ContainerRequirements:
+    """Returns what the plan's backend needs in a container."""
+    return get_backend(plan.engine.backend).exporter.container_requirements(plan)
 
 
 def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[str, list[str]]:
-    """Returns the wheel's name, and notes."""
-    project, stack, notes = Project(), backend(plan.engine.backend).stack(plan), []
-    if stack.image:  # its libraries were built for each other, and this machine's versions would replace them
-        pinned = Pins(dict(stack.tied), {})
+    """Writes requirements.txt and this package's wheel. Returns the wheel's file name, and notes for the user."""
+    package = PackageMetadata()
+    requirements = container_requirements(plan)
+    notes = []
+    if requirements.image:  # its libraries were built for each other, and this machine's versions would replace them
+        pins = PinnedPackages(dict(requirements.pinned_versions), {})
         notes.append(
-            f"{_REQUIREMENTS} pins only {join_first(list(stack.tied))}. NVIDIA's image keeps its own packages, and pip adds "
-            "the newest of those that it lacks."
+            f"{_REQUIREMENTS_FILE} pins only {join_first(list(pins.versions))}. NVIDIA's image keeps its own packages, "
+            "and pip adds the newest of those that it lacks."
         )
     else:
-        pinned = pins(project.requires, _extras(plan, settings, stack), stack.tied)
-        notes += _without_local_builds(pinned)
-    if pinned.missing:
+        extras = _package_extras(plan, settings, requirements)
+        pins = pin_packages(package.requires, extras, requirements.pinned_versions)
+        notes += _strip_local_versions(pins)
+
+    if pins.missing:
+        missing = join_first(sorted(pins.missing), _MAX_LISTED_PACKAGES)
         notes.append(
-            f"{_REQUIREMENTS} has no exact version of {join_first(sorted(pinned.missing), 8)}, which this environment lacks. "
+            f"{_REQUIREMENTS_FILE} has no exact version of {missing}, which this environment lacks. "
             "To pin them, install them and export again."
         )
-    (folder / _REQUIREMENTS).write_text("".join(f"{line}\n" for line in pinned.lines()), encoding="utf-8")
-    return write_wheel(project, folder), notes
+    (folder / _REQUIREMENTS_FILE).write_text("".join(f"{line}\n" for line in pins.lines()), encoding="utf-8")
+    return write_wheel(package, folder), notes
 
 
-def _without_local_builds(pinned: Pins) -> list[str]:
-    """Pins `torch==2.9.1+cpu` as `torch==2.9.1`, since PyPI has no such builds. Returns a note for each."""
+def _strip_local_versions(pins: PinnedPackages) -> list[str]:
+    """Changes a pin such as `torch==2.9.1+cpu`, which PyPI lacks, to `torch==2.9.1`. Returns a note for each change."""
     notes = []
-    for name, version in pinned.exact.items():
-        public = version.partition("+")[0]
-        if public != version:
-            pinned.exact[name] = public
+    for name, version in pins.versions.items():
+        public_version = version.partition("+")[0]
+        if public_version != version:
+            pins.versions[name] = public_version
             notes.append(
-                f"{_REQUIREMENTS} pins {name} {public} in place of this environment's {version}, which PyPI lacks. "
-                "What only that build depends on is not pinned."
+                f"{_REQUIREMENTS_FILE} pins {name} {public_version} in place of this environment's {version}, "
+                "which PyPI lacks. What only that build depends on is not pinned."
             )
     return notes
 
 
-def _extras(plan: Plan, settings: ServeSettings, stack: Stack) -> list[str]:
-    """NVIDIA's images have an Open MPI, which the `mpi` extra would shadow."""
-    wanted = {
-        "serve": settings.name == "openai",
-        "triton": settings.name == "triton",
-        "mpi": plan.world_size > 1 and not stack.image,
-    }
-    return [*filter(wanted.get, wanted), *stack.extras]
+def _package_extras(plan: Plan, settings: ServeSettings, requirements: ContainerRequirements) -> list[str]:
+    """Returns the extras of this package that the container installs."""
+    extras = ["serve" if settings.name == "openai" else "triton"]
+    if plan.world_size > 1 and not requirements.image:  # NVIDIA's images have an Open MPI, which the extra would shadow
+        extras.append("mpi")
+    return [*extras, *requirements.extras]
 
 
 def write_dockerfile(
-    plan: Plan, settings: ServeSettings, folder: Path, wheel: str, image: str, flags: Sequence[str]
+    plan: Plan, settings: ServeSettings, folder: Path, wheel_name: str, image: str, docker_flags: Sequence[str]
 ) -> list[str]:
-    """`settings` are `opened`, and `flags` give `docker run` the pod's devices. Returns notes."""
-    stack, notes = backend(plan.engine.backend).stack(plan), []
-    ports, leads, extras = port_numbers(settings), triton_leads(plan, settings), _extras(plan, settings, stack)
-    base = f"ARG BASE_IMAGE={stack.image or _PYTHON}\nFROM ${{BASE_IMAGE}}"
-    command = [f"./{LAUNCH}", f"serve.host={settings.host}", *(f"serve.{name}={ports[name]}" for name in ports)]
-    command.append("output_dir=/tmp/outputs")
-    if leads and (native := leader_backend(plan)):
-        write_leader(plan, settings, folder / _LEADER)
-        command = [f"./{_LEADER}"]
-        release = f"TRITON_RELEASE={stack.triton_release}" if stack.triton_release else "TRITON_RELEASE"
-        base = f"ARG {release}\nFROM nvcr.io/nvidia/tritonserver:${{TRITON_RELEASE}}-{native.image}"
-        if not stack.triton_release:
-            notes.append(
-                "Build the image with --build-arg TRITON_RELEASE=YY.MM, a release that NVIDIA's compatibility matrix "
-                f"lists with {join_first([f'{name} {version}' for name, version in stack.tied.items()])}."
-            )
-    published = (f"--publish {port}:{port}" for port in ports.values())
-    text = _DOCKERFILE.format(
+    """Writes the Dockerfile and .dockerignore, and returns notes for the user.
+
+    `settings` come from `container_settings`. `docker_flags` give `docker run` the same devices as the pod has.
+    """
+    requirements = container_requirements(plan)
+    ports = configured_ports(settings)
+    native_backend = native_triton_backend(plan) if is_leader_mode(plan, settings) else None
+    if native_backend:
+        write_leader_script(plan, settings, folder / _LEADER_SCRIPT)
+        command = [f"./{_LEADER_SCRIPT}"]
+        base, notes = _triton_base_image(native_backend, requirements)
+    else:
+        port_overrides = [f"serve.{name}={port}" for name, port in ports.items()]
+        command = [f"./{LAUNCH_SCRIPT}", f"serve.host={settings.host}", *port_overrides, "output_dir=/tmp/outputs"]
+        base = f"ARG BASE_IMAGE={requirements.image or _PYTHON_IMAGE}\nFROM ${{BASE_IMAGE}}"
+        notes = []
+
+    publish_flags = [f"--publish {port}:{port}" for port in ports.values()]
+    needs_private_triton = settings.name == "triton" and not native_backend
+    text = _DOCKERFILE_TEMPLATE.format(
         image=image,
-        flags=" ".join([*flags, f"--env {API_KEY}", *published]),
+        flags=" ".join([*docker_flags, f"--env {API_KEY_VARIABLE}", *publish_flags]),
         base=base,
-        compiler=_COMPILER if stack.needs_c_compiler else "",
-        kernel_cache=_KERNEL_CACHE if stack.compiles_kernels else "",
-        requirements=_REQUIREMENTS,
-        wheel=wheel,
-        how="--constraint" if stack.image else "--requirement",
-        extras=f"[{','.join(extras)}]" * bool(extras),
-        triton=_PRIVATE_TRITON * (settings.name == "triton" and not leads),
-        user=NOBODY,
+        compiler=_INSTALL_COMPILER if requirements.needs_c_compiler else "",
+        kernel_cache=_SET_KERNEL_CACHE if requirements.compiles_kernels else "",
+        requirements=_REQUIREMENTS_FILE,
+        wheel=wheel_name,
+        requirements_flag="--constraint" if requirements.image else "--requirement",
+        extras=f"[{','.join(_package_extras(plan, settings, requirements))}]",
+        triton=_INSTALL_TRITON if needs_private_triton else "",
+        user=NOBODY_UID,
         ports=" ".join(map(str, ports.values())),
-        command=json.dumps(command),  # not ENTRYPOINT: NVIDIA's images set up their libraries in theirs
+        command=json.dumps(command),  # CMD and not ENTRYPOINT, because NVIDIA's images set up their libraries in theirs
     )
-    (folder / DOCKERFILE).write_text(text, encoding="utf-8")
-    (folder / ".dockerignore").write_text(_IGNORED, encoding="utf-8")
+    (folder / "Dockerfile").write_text(text, encoding="utf-8")
+    (folder / ".dockerignore").write_text(_DOCKERIGNORE, encoding="utf-8")
     return notes
+
+
+def _triton_base_image(native_backend: TritonBackend, requirements: ContainerRequirements) -> tuple[str, list[str]]:
+    """Returns the Dockerfile's lines that choose NVIDIA's Triton image, and a note if the user must name its release."""
+    from_line = f"FROM nvcr.io/nvidia/tritonserver:${{TRITON_RELEASE}}-{native_backend.image}"
+    if requirements.triton_release:
+        return f"ARG TRITON_RELEASE={requirements.triton_release}\n{from_line}", []
+
+    versions = join_first([f"{name} {version}" for name, version in requirements.pinned_versions.items()])
+    note = (
+        "Build the image with --build-arg TRITON_RELEASE=YY.MM, a release that NVIDIA's compatibility matrix "
+        f"lists with {versions}."
+    )
+    return f"ARG TRITON_RELEASE\n{from_line}", [note]

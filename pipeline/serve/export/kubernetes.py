@@ -1,210 +1,295 @@
-"""kubernetes.yaml: a Deployment and a Service, sized from the Plan."""
+"""Writes kubernetes.yaml: a Deployment and a Service, sized from the Plan."""
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.export.container import KERNEL_CACHE, NOBODY
-from pipeline.serve.export.launch import triton_leads
-from pipeline.serve.ports import API_KEY, port_numbers
+from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.serve.export.container import KERNEL_CACHE_DIR, NOBODY_UID, container_requirements
+from pipeline.serve.export.launch import is_leader_mode
+from pipeline.serve.ports import configured_ports
 from pipeline.spec.plan import Plan
 from pipeline.text import GIB, MIB
 
-MANIFEST = "kubernetes.yaml"
-_GPU = "nvidia.com/gpu"
-_HUB_CACHE = "/cache"
-_PORT_NAMES = {"port": "http", "grpc_port": "grpc", "metrics_port": "metrics"}
-_HEALTH = {"openai": "/health", "triton": "/v2/health/ready"}
+_Yaml = dict[str, Any]
 
-# Allowances, beyond the Plan's forecast of each rank.
-_HEADROOM = 1.25  # a pod that passes its limit is killed
-_FRONT = {"openai": GIB, "triton": 2 * GIB}  # the driver and the server, while the largest request is tokenized
-_GPU_RANK = 4 * GIB  # of the host, for CUDA's libraries
-_SHARED = 64 * MIB  # for MPI's buffers, for each rank
-_SHARED_NCCL = GIB  # for each GPU that talks to another
-_SHARED_TRITON = 256 * MIB
-_CORES_FOR_A_GPU = 2
-_SAME_GPU_MEMORY = 0.95  # of the planned GPU's, since drivers and error correction change what a card reports
-_PERIOD_S, _LOAD_S, _FIRST_START_S = 10, 600, 3600
-_PULL_S = 1800  # to find a node and pull the image, before the startup probe begins
-_UNROUTING_S = 5  # a pod is told to stop before every node has stopped sending it requests
+_MANIFEST_FILE = "kubernetes.yaml"
+_GPU_RESOURCE = "nvidia.com/gpu"  # also the prefix of GPU Feature Discovery's labels
+_HUB_CACHE_DIR = "/cache"
+_PORT_NAMES = {"port": "http", "grpc_port": "grpc", "metrics_port": "metrics"}
+_HEALTH_PATHS = {"openai": "/health", "triton": "/v2/health/ready"}
+_MAX_NAME_CHARS = 48
+
+# What a pod needs beyond the Plan's forecast for each rank.
+_MEMORY_HEADROOM = 1.25  # a pod that exceeds its limit is killed
+_FRONTEND_BYTES = {"openai": GIB, "triton": 2 * GIB}  # the driver and the server, tokenizing the largest request
+_HOST_BYTES_PER_GPU = 4 * GIB  # for CUDA's libraries
+_MPI_SHM_BYTES_PER_RANK = 64 * MIB
+_NCCL_SHM_BYTES_PER_RANK = GIB
+_TRITON_SHM_BYTES = 256 * MIB
+_CORES_PER_GPU = 2
+_WEIGHT_COPIES_IN_BUILD = 3
+# A node's GPU must have this share of the planned GPU's memory. Drivers and ECC change what the same card reports.
+_MIN_GPU_MEMORY_SHARE = 0.95
+
+_PROBE_PERIOD_S = 10
+_PROBE_TIMEOUT_S = 5
+_LOAD_TIMEOUT_S = 600
+_FIRST_START_TIMEOUT_S = 3600  # for a pod that must build or download first
+_PULL_TIMEOUT_S = 1800  # to find a node and pull the image, before the startup probe begins
+_PRE_STOP_SLEEP_S = 5  # a pod is told to stop before every node has stopped sending it requests
 
 
 class Pod(NamedTuple):
+    """A server's pod: its names, how many of it run, and the resources of each."""
+
     name: str
     image: str
-    copies: int
-    gpus: int
-    cores: int
+    num_pods: int
+    num_gpus: int
+    num_cores: int
     memory_mib: int
-    shared_mib: int  # which counts towards its memory
+    shm_mib: int  # included in memory_mib
+
+    def docker_flags(self) -> list[str]:
+        """Returns the flags that give `docker run` the same GPUs and shared memory."""
+        shm_flag = f"--shm-size {self.shm_mib}m"
+        if self.num_gpus:
+            return [f"--gpus {self.num_gpus}", shm_flag]
+        return [shm_flag]
 
     @property
-    def docker_flags(self) -> list[str]:
-        return [*[f"--gpus {self.gpus}"] * bool(self.gpus), f"--shm-size {self.shared_mib}m"]
+    def secret_name(self) -> str:
+        """Returns the name of the Secret that holds the API key and the hub token."""
+        return f"{self.name}-keys"
 
 
-def plan_pod(plan: Plan, settings: ServeSettings, tag: str) -> Pod:
-    """Our driver shares requests among the replicas of one pod. Without it, each replica is a pod.
-
-    The forecast of each rank includes the draft.
-    """
-    replicas, copies = (1, plan.replicas) if triton_leads(plan, settings) else (plan.replicas, 1)
-    ranks, on_gpu = replicas * plan.world_size, plan.device.is_gpu
-    shared = ranks * (_SHARED_NCCL if on_gpu and plan.world_size > 1 else _SHARED)
-    shared += _SHARED_TRITON * (settings.name == "triton")
-    if on_gpu:  # weights pass through the host on their way there, and a builder holds them twice more
-        loaded = sum(rank.memory.weights for rank in plan.ranks) * (3 if _builds_on_start(plan) else 1)
-        memory, cores = replicas * loaded + ranks * _GPU_RANK, ranks * _CORES_FOR_A_GPU
+def plan_pod(plan: Plan, settings: ServeSettings, image_tag: str) -> Pod:
+    """Returns the pod that serves the plan. The memory forecast of each rank already includes the draft."""
+    if is_leader_mode(plan, settings):  # no driver of ours is there to share requests among replicas
+        num_pods = plan.replicas
+        replicas_per_pod = 1
     else:
-        memory, cores = replicas * sum(rank.memory.total for rank in plan.ranks), ranks * plan.launch.threads
-    memory_mib = math.ceil((memory * _HEADROOM + _FRONT[settings.name] + shared) / MIB)
-    name = _label(settings.model_name or plan.source.title.rpartition("/")[2])
-    return Pod(name, f"{name}:{tag}", copies, ranks * on_gpu, cores, memory_mib, shared // MIB)
+        num_pods = 1
+        replicas_per_pod = plan.replicas
+    num_ranks = replicas_per_pod * plan.world_size
+
+    if plan.device.is_gpu:
+        num_gpus = num_ranks
+        num_cores = num_ranks * _CORES_PER_GPU
+        # Weights pass through the host on their way to the GPU.
+        weight_copies = _WEIGHT_COPIES_IN_BUILD if _builds_on_start(plan) else 1
+        rank_bytes = replicas_per_pod * weight_copies * _weight_bytes(plan) + num_ranks * _HOST_BYTES_PER_GPU
+    else:
+        num_gpus = 0
+        num_cores = num_ranks * plan.launch.threads
+        rank_bytes = replicas_per_pod * sum(rank.memory.total for rank in plan.ranks)
+
+    shm_bytes = _shm_bytes(plan, settings, num_ranks)
+    memory_mib = math.ceil((rank_bytes * _MEMORY_HEADROOM + _FRONTEND_BYTES[settings.name] + shm_bytes) / MIB)
+    name = _resource_name(settings.model_name or plan.source.title.rpartition("/")[2])
+    return Pod(name, f"{name}:{image_tag}", num_pods, num_gpus, num_cores, memory_mib, shm_bytes // MIB)
+
+
+def _shm_bytes(plan: Plan, settings: ServeSettings, num_ranks: int) -> int:
+    """Returns the size of /dev/shm that a pod with this many ranks needs."""
+    uses_nccl = plan.device.is_gpu and plan.world_size > 1
+    bytes_per_rank = _NCCL_SHM_BYTES_PER_RANK if uses_nccl else _MPI_SHM_BYTES_PER_RANK
+    triton_bytes = _TRITON_SHM_BYTES if settings.name == "triton" else 0
+    return num_ranks * bytes_per_rank + triton_bytes
+
+
+def _weight_bytes(plan: Plan) -> int:
+    """Returns the size of one replica's weights."""
+    return sum(rank.memory.weights for rank in plan.ranks)
 
 
 def _builds_on_start(plan: Plan) -> bool:
-    return backend(plan.engine.backend).builds and not plan.stages["build"].path
+    """Returns whether the container must build the engine before it can serve."""
+    return get_backend(plan.engine.backend).builder is not None and not plan.stages["build"].path
 
 
 def _downloads_on_start(plan: Plan) -> bool:
-    return not backend(plan.engine.backend).builds and bool(plan.source.revision) and not plan.source.adapter
-
-
-def _compiles_on_start(plan: Plan) -> bool:
-    return backend(plan.engine.backend).stack(plan).compiles_kernels
+    """Returns whether the container must download the model from the hub before it can serve."""
+    loads_published_model = get_backend(plan.engine.backend).builder is None
+    return loads_published_model and bool(plan.source.revision) and not plan.source.adapter
 
 
 def _start_timeout_s(plan: Plan) -> int:
-    return _LOAD_S if plan.stages["build"].path else _FIRST_START_S
+    return _LOAD_TIMEOUT_S if plan.stages["build"].path else _FIRST_START_TIMEOUT_S
 
 
-def _label(name: str) -> str:
-    """A name that suits a Service, an image and, with a suffix, a Secret."""
-    label = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
-    return (label if label[:1].isalpha() else f"model-{label}")[:48].rstrip("-")
+def _resource_name(model_name: str) -> str:
+    """Returns a name that is valid for a Service, an image and, with a suffix, a Secret."""
+    name = re.sub(r"[^a-z0-9]+", "-", model_name.lower()).strip("-")
+    if not name[:1].isalpha():
+        name = f"model-{name}"
+    return name[:_MAX_NAME_CHARS].rstrip("-")
 
 
-def write_manifest(plan: Plan, settings: ServeSettings, pod: Pod, folder: Path) -> None:
+def write_kubernetes_manifest(plan: Plan, settings: ServeSettings, pod: Pod, folder: Path) -> None:
+    """Writes kubernetes.yaml, which begins with the steps that deploy it."""
     labels = {"app.kubernetes.io/name": pod.name}
-    ports = {_PORT_NAMES[name]: number for name, number in port_numbers(settings).items()}
-    template = {"metadata": {"labels": labels}, "spec": _pod_spec(plan, settings, pod, ports)}
-    deployment: dict[str, Any] = {"replicas": pod.copies, "progressDeadlineSeconds": _PULL_S + _start_timeout_s(plan)}
-    if pod.gpus:  # by default the new pod starts first, and would wait for ever for the old one's GPUs
+    metadata = {"name": pod.name, "labels": labels}
+    ports = {_PORT_NAMES[name]: port for name, port in configured_ports(settings).items()}
+
+    deployment: _Yaml = {"replicas": pod.num_pods, "progressDeadlineSeconds": _PULL_TIMEOUT_S + _start_timeout_s(plan)}
+    if pod.num_gpus:  # by default the new pod starts first, and would wait forever for the old pod's GPUs
         deployment["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
-    specs = {
-        ("apps/v1", "Deployment"): deployment | {"selector": {"matchLabels": labels}, "template": template},
-        ("v1", "Service"): {
-            "selector": labels,
-            "ports": [{"name": name, "port": number, "targetPort": name} for name, number in ports.items()],
-        },
-    }
+    deployment["selector"] = {"matchLabels": labels}
+    deployment["template"] = {"metadata": {"labels": labels}, "spec": _pod_spec(plan, settings, pod, ports)}
+
+    service_ports = [{"name": name, "port": port, "targetPort": name} for name, port in ports.items()]
+    service = {"selector": labels, "ports": service_ports}
+
     documents = [
-        {"apiVersion": version, "kind": kind, "metadata": {"name": pod.name, "labels": labels}, "spec": spec}
-        for (version, kind), spec in specs.items()
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
     ]
-    head = (
-        "# Push the Dockerfile's image to your registry, and put its name in `image`. Then:\n"
-        f'#   printf %s "${API_KEY}" | kubectl create secret generic {pod.name}-keys --from-file=api-key=/dev/stdin\n'
-        f"#   kubectl apply --filename {MANIFEST}\n"
-    )
-    if pod.gpus:
-        head += (
-            "# An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0.\n"
-        )
-    (folder / MANIFEST).write_text(head + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False), encoding="utf-8")
+    text = _header_comment(pod) + yaml.dump_all(documents, Dumper=_NoAliasDumper, sort_keys=False)
+    (folder / _MANIFEST_FILE).write_text(text, encoding="utf-8")
 
 
-class _Dumper(yaml.SafeDumper):
+class _NoAliasDumper(yaml.SafeDumper):
+    """Writes a repeated value out in full. People edit this file, and an anchor would tie two places together."""
+
     def ignore_aliases(self, data: Any) -> bool:
-        """People edit this file, and an anchor would tie two places together."""
         return True
 
 
-def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, int]) -> dict[str, Any]:
-    spec: dict[str, Any] = {
+def _header_comment(pod: Pod) -> str:
+    """Returns the comment that tells the user how to deploy the manifest."""
+    create_secret = f"kubectl create secret generic {pod.secret_name} --from-file=api-key=/dev/stdin"
+    lines = [
+        "Push the Dockerfile's image to your registry, and put its name in `image`. Then:",
+        f'  printf %s "${API_KEY_VARIABLE}" | {create_secret}',
+        f"  kubectl apply --filename {_MANIFEST_FILE}",
+    ]
+    if pod.num_gpus:
+        lines.append("An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0.")
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str, int]) -> _Yaml:
+    """Returns the `spec` of the Deployment's pod template."""
+    volumes: list[_Yaml] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{pod.shm_mib}Mi"}}]
+    volumes += [{"name": name, "emptyDir": {}} for name in _cache_volumes(plan)]
+    spec: _Yaml = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": math.ceil(settings.drain_timeout_s) + _UNROUTING_S + _PERIOD_S,
-        "securityContext": {"runAsNonRoot": True, "runAsUser": NOBODY, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [_container(plan, settings, pod, ports)],
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{pod.shared_mib}Mi"}}],
+        "terminationGracePeriodSeconds": math.ceil(settings.drain_timeout_s) + _PRE_STOP_SLEEP_S + _PROBE_PERIOD_S,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": NOBODY_UID,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container_spec(plan, settings, pod, ports)],
+        "volumes": volumes,
     }
-    if pod.gpus:
-        spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
-        spec |= _placement(plan)
-    if _downloads_on_start(plan):  # a volume outlives the container, so a restart does not download again
-        spec["volumes"].append({"name": "hub-cache", "emptyDir": {}})
-    if _compiles_on_start(plan):
-        spec["volumes"].append({"name": "kernel-cache", "emptyDir": {}})
+    if pod.num_gpus:
+        spec["tolerations"] = [{"key": _GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+        spec |= _node_constraints(plan)
     return spec
 
 
-def _placement(plan: Plan) -> dict[str, Any]:
-    """Returns the fields that keep the pod to GPUs that the server accepts, by GPU Feature Discovery's labels."""
-    chosen, target = backend(plan.engine.backend), plan.engine.target
-    placement: dict[str, Any] = {}
-    above = {}
+def _cache_volumes(plan: Plan) -> dict[str, str]:
+    """Returns the mount path of each cache volume, by name. They outlive the container, so a restart is quicker."""
+    volumes = {}
+    if _downloads_on_start(plan):
+        volumes["hub-cache"] = _HUB_CACHE_DIR
+    if container_requirements(plan).compiles_kernels:
+        volumes["kernel-cache"] = KERNEL_CACHE_DIR
+    return volumes
+
+
+def _node_constraints(plan: Plan) -> _Yaml:
+    """Returns the fields that keep the pod on GPUs that the server accepts, using GPU Feature Discovery's labels."""
+    gpu_support = get_backend(plan.engine.backend).gpu
+    target = plan.engine.target
+    constraints: _Yaml = {}
+    must_exceed = {}  # by label
+
     if target:
         major, minor = divmod(target.sm, 10)
-        placement["nodeSelector"] = {f"{_GPU}.compute.major": str(major), f"{_GPU}.compute.minor": str(minor)}
-        if chosen.tied_to_gpu and target.name:
-            placement["nodeSelector"][f"{_GPU}.product"] = _product_label(target.name)
-            return placement
-        if plan.device.uses_host_memory:
-            return placement
+        selector = {f"{_GPU_RESOURCE}.compute.major": str(major), f"{_GPU_RESOURCE}.compute.minor": str(minor)}
+        constraints["nodeSelector"] = selector
+        if gpu_support.engine_is_tied and target.name:
+            selector[f"{_GPU_RESOURCE}.product"] = _product_label(target.name)
+            return constraints
     else:
-        above[f"{_GPU}.compute.major"] = chosen.oldest_sm // 10 - 1
-    if not plan.device.uses_host_memory:  # or its node has no such label
-        needed = max(rank.memory.total for rank in plan.ranks)
-        above[f"{_GPU}.memory"] = int(max(needed, _SAME_GPU_MEMORY * (plan.device.memory or 0))) // MIB
-    expressions = [{"key": key, "operator": "Gt", "values": [str(value)]} for key, value in above.items()]
-    required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
-    return placement | {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
+        must_exceed[f"{_GPU_RESOURCE}.compute.major"] = gpu_support.min_sm // 10 - 1
+
+    if not plan.device.uses_host_memory:  # a GPU that shares the host's memory has no such label
+        largest_rank_bytes = max(rank.memory.total for rank in plan.ranks)
+        min_bytes = max(largest_rank_bytes, _MIN_GPU_MEMORY_SHARE * (plan.device.memory or 0))
+        must_exceed[f"{_GPU_RESOURCE}.memory"] = int(min_bytes) // MIB
+
+    if must_exceed:
+        expressions = [{"key": label, "operator": "Gt", "values": [str(value)]} for label, value in must_exceed.items()]
+        required = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+        constraints["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+    return constraints
 
 
 def _product_label(gpu_name: str) -> str:
-    """Returns `NVIDIA-L4` for `NVIDIA L4`."""
+    """Returns a GPU's name as GPU Feature Discovery spells it: `NVIDIA-L4` for `NVIDIA L4`."""
     return "-".join(re.sub(r"[^\w. -]", "", gpu_name, flags=re.ASCII).split())
 
 
-def _container(plan: Plan, settings: ServeSettings, pod: Pod, ports: dict[str, int]) -> dict[str, Any]:
-    def secret(variable: str, key: str, optional: bool) -> dict[str, Any]:
-        source = {"name": f"{pod.name}-keys", "key": key, "optional": optional}
-        return {"name": variable, "valueFrom": {"secretKeyRef": source}}
-
-    def probe(patience_s: int) -> dict[str, Any]:
-        timing = {"periodSeconds": _PERIOD_S, "timeoutSeconds": 5, "failureThreshold": patience_s // _PERIOD_S}
-        return {"httpGet": {"path": _HEALTH[settings.name], "port": "http"}} | timing
-
-    env = [secret(API_KEY, "api-key", optional=not settings.needs_key)]
-    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+def _container_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str, int]) -> _Yaml:
+    """Returns the pod's one container."""
+    env = [_env_from_secret(API_KEY_VARIABLE, pod, "api-key", optional=not settings.needs_key)]
     if _downloads_on_start(plan):
-        env += [secret("HF_TOKEN", "hf-token", optional=True), {"name": "HF_HOME", "value": _HUB_CACHE}]
-        mounts.append({"name": "hub-cache", "mountPath": _HUB_CACHE})
-    if _compiles_on_start(plan):
-        mounts.append({"name": "kernel-cache", "mountPath": KERNEL_CACHE})
-    # Ranks on a CPU take their threads from its limit. On a GPU a limit would only throttle them.
-    needed = {"cpu": str(pod.cores), "memory": f"{pod.memory_mib}Mi"}
-    limits = {"memory": needed["memory"], _GPU: str(pod.gpus)} if pod.gpus else dict(needed)
-    if _downloads_on_start(plan) or _builds_on_start(plan):  # either writes the weights to the node's disk
-        weights = sum(rank.memory.weights for rank in plan.ranks)
-        needed["ephemeral-storage"] = f"{math.ceil(weights * _HEADROOM / MIB)}Mi"
+        env.append(_env_from_secret("HF_TOKEN", pod, "hf-token", optional=True))
+        env.append({"name": "HF_HOME", "value": _HUB_CACHE_DIR})
+
+    mount_paths = {"shm": "/dev/shm", **_cache_volumes(plan)}
+    health_path = _HEALTH_PATHS[settings.name]
     return {
         "name": "server",
         "image": pod.image,
-        "ports": [{"name": name, "containerPort": number} for name, number in ports.items()],
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "env": env,
-        "resources": {"requests": needed, "limits": limits},
-        "volumeMounts": mounts,
-        "startupProbe": probe(_start_timeout_s(plan)),
-        "readinessProbe": probe(2 * _PERIOD_S),
-        "livenessProbe": probe(6 * _PERIOD_S),
-        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNROUTING_S)]}}},
+        "resources": _container_resources(plan, pod),
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mount_paths.items()],
+        "startupProbe": _health_probe(health_path, fail_after_s=_start_timeout_s(plan)),
+        "readinessProbe": _health_probe(health_path, fail_after_s=2 * _PROBE_PERIOD_S),
+        "livenessProbe": _health_probe(health_path, fail_after_s=6 * _PROBE_PERIOD_S),
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_PRE_STOP_SLEEP_S)]}}},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+
+
+def _container_resources(plan: Plan, pod: Pod) -> _Yaml:
+    """Returns the container's resource requests and limits."""
+    requests = {"cpu": str(pod.num_cores), "memory": f"{pod.memory_mib}Mi"}
+    if pod.num_gpus:  # a CPU limit would only throttle the ranks
+        limits = {"memory": requests["memory"], _GPU_RESOURCE: str(pod.num_gpus)}
+    else:  # the ranks take their number of threads from the CPU limit
+        limits = dict(requests)
+
+    if _downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
+        requests["ephemeral-storage"] = f"{math.ceil(_weight_bytes(plan) * _MEMORY_HEADROOM / MIB)}Mi"
+    return {"requests": requests, "limits": limits}
+
+
+def _env_from_secret(variable: str, pod: Pod, key: str, *, optional: bool) -> _Yaml:
+    """Returns an `env` entry that reads a variable from a key of the pod's Secret."""
+    reference = {"name": pod.secret_name, "key": key, "optional": optional}
+    return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
+
+
+def _health_probe(path: str, fail_after_s: int) -> _Yaml:
+    """Returns an HTTP probe that fails once the server has been unhealthy for `fail_after_s`."""
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": _PROBE_PERIOD_S,
+        "timeoutSeconds": _PROBE_TIMEOUT_S,
+        "failureThreshold": fail_after_s // _PROBE_PERIOD_S,
     }

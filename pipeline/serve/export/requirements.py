@@ -1,6 +1,6 @@
-"""The packages that a server needs, and all that those need, at the versions that are installed here."""
+"""Pins the packages that a server needs, and their dependencies, to the versions that are installed here."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib.metadata import PackageNotFoundError, distribution
 from typing import NamedTuple
 
@@ -8,36 +8,56 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 
-class Pins(NamedTuple):
-    exact: dict[str, str]
-    missing: dict[str, str]  # not installed here, with the range that is asked for
+class PinnedPackages(NamedTuple):
+    """The contents of a requirements.txt. Both fields are by the package's canonical name."""
+
+    versions: dict[str, str]
+    missing: dict[str, str]  # packages that are not installed here, each with the range that is required
 
     def lines(self) -> list[str]:
-        exact = [f"{name}=={version}" for name, version in sorted(self.exact.items())]
-        return exact + [f"{name}{allowed}  # not pinned" for name, allowed in sorted(self.missing.items())]
+        """Returns the lines of requirements.txt, with the pinned packages first."""
+        pinned = [f"{name}=={version}" for name, version in sorted(self.versions.items())]
+        unpinned = [f"{name}{specifier}  # not pinned" for name, specifier in sorted(self.missing.items())]
+        return pinned + unpinned
 
 
-def pins(requires: Iterable[Requirement], extras: Collection[str], tied: Mapping[str, str]) -> Pins:
-    """`tied` has the versions that an engine demands, whatever is installed."""
-    found, seen = Pins(dict(tied), {}), set[tuple[str, frozenset[str]]]()
-    waiting = list(_applying(requires, extras))
-    while waiting:
-        wanted = waiting.pop()
-        if (key := (name := canonicalize_name(wanted.name), frozenset(wanted.extras))) in seen:
+def pin_packages(
+    requires: Iterable[Requirement], extras: Collection[str], required_versions: Mapping[str, str]
+) -> PinnedPackages:
+    """Returns the installed version of each requirement that applies with these extras, and of its dependencies.
+
+    `required_versions` are those that the engine needs. They are pinned whatever is installed.
+    """
+    pins = PinnedPackages(dict(required_versions), {})
+    visited: set[tuple[str, frozenset[str]]] = set()
+    pending = _applicable_requirements(requires, extras)
+    while pending:
+        requirement = pending.pop()
+        name = canonicalize_name(requirement.name)
+        name_and_extras = (name, frozenset(requirement.extras))
+        if name_and_extras in visited:
             continue
-        seen.add(key)
+        visited.add(name_and_extras)
+
         try:
             metadata = distribution(name).metadata
         except PackageNotFoundError:
-            if name not in tied:
-                found.missing[name] = str(wanted.specifier)
+            if name not in required_versions:
+                pins.missing[name] = str(requirement.specifier)
             continue
-        if found.exact.setdefault(name, metadata["Version"]) == metadata["Version"]:  # another's needs may differ
-            waiting += _applying(map(Requirement, metadata.get_all("Requires-Dist") or ()), wanted.extras)
-    return found
+
+        pinned_version = pins.versions.setdefault(name, metadata["Version"])
+        if pinned_version == metadata["Version"]:  # another version may have other dependencies
+            dependencies = map(Requirement, metadata.get_all("Requires-Dist") or ())
+            pending += _applicable_requirements(dependencies, requirement.extras)
+    return pins
 
 
-def _applying(requires: Iterable[Requirement], extras: Collection[str]) -> Iterator[Requirement]:
-    for each in requires:
-        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield each
+def _applicable_requirements(requires: Iterable[Requirement], extras: Collection[str]) -> list[Requirement]:
+    """Returns the requirements whose markers hold in this environment, with no extra or with one of `extras`."""
+    applicable = []
+    for requirement in requires:
+        marker = requirement.marker
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            applicable.append(requirement)
+    return applicable

@@ -1,6 +1,7 @@
-"""An export's results/: what its run measured, without the run's prompts and answers or this machine's paths."""
+"""An export's results/ folder: what its run measured, without local paths and, by default, without prompts."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,90 +11,120 @@ from msgspec.structs import replace
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
-from pipeline.serve.export.launch import RECIPE
-from pipeline.serve.triton.repository import MODELS, SETTINGS_FILE, SETTINGS_VERSION, TEXT_MODEL, TextModelSettings
-from pipeline.spec.plan import PLAN_VERSION, Plan
-from pipeline.spec.probes import PROBES
+from pipeline.serve.export.launch import RECIPE_FILE
+from pipeline.serve.triton.repository import (
+    MODELS_DIR,
+    SETTINGS_FILE,
+    TEXT_MODEL,
+    VERSION_DIR,
+    read_text_model_settings,
+)
+from pipeline.spec.plan import Plan
 from pipeline.stages.shareable import WITHHELD, ShareableRecord
-from pipeline.store.files import open_atomically, read_versioned, to_json, write_atomically
-from pipeline.store.records import FINISHED, RunFolder
+from pipeline.store.files import open_atomically, to_json, write_atomically
+from pipeline.store.runs import PLAN_FILE, RESULT_FILE, StoredRun
 
-RESULTS = "results"
-# A server adds these to every conversation. They are in its settings alone, and results/plan.json points there.
-_SYSTEM, _TEMPLATE_ARGS = "prompts.system", "prompts.template_args"
+RESULTS_DIR = "results"
+
+# A server adds these to every conversation. They are stored only in its settings, and results/plan.json points there.
+_SYSTEM_KEY = "prompts.system"
+_TEMPLATE_ARGS_KEY = "prompts.template_args"
+_SERVED_PROMPT_KEYS = (_SYSTEM_KEY, _TEMPLATE_ARGS_KEY)
 _AS_SERVED = "(as in the server's settings)"
 
 
-def without_place(name: str) -> str:
-    """Returns a hub id as it is, and a local path without its parents. That stays absolute, or it would be a hub id."""
+def hide_local_path(name: str) -> str:
+    """Returns a hub id unchanged, and an absolute path with a placeholder for its parents.
+
+    The path stays absolute, or it would be taken for a hub id.
+    """
     path = PurePath(name)
     return f"/not-exported/{path.name}" if path.is_absolute() else name
 
 
-def write_results(run: RunFolder, export: Path, *, with_answers: bool) -> None:
-    """Call it once the server's settings are in `export`."""
-    folder = export / RESULTS
-    folder.mkdir()
+def write_results(run: StoredRun, export_dir: Path, *, with_answers: bool) -> None:
+    """Writes a shareable copy of the run's record into the export. The server's settings must already be there."""
+    copy = StoredRun(export_dir / RESULTS_DIR)
+    copy.path.mkdir()
+
+    run_plan = run.read_plan()
+    local_paths = _find_local_paths(run, run_plan)
     files = ShareableRecord(run.path, with_answers=with_answers).files()
-    original = run.read_plan()
-    places = _local_paths(run, original)
-    result, plan = (_without_places(msgspec.json.decode(files[name]), places) for name in ("result.json", "plan.json"))
-    config_yaml = to_yaml(plan["settings"])
+    result_json = _hide_local_paths(msgspec.json.decode(files[RESULT_FILE]), local_paths)
+    plan_json = _hide_local_paths(msgspec.json.decode(files[PLAN_FILE]), local_paths)
+
+    config_yaml = to_yaml(plan_json["settings"])  # before the placeholders, which are not valid settings
     if not with_answers:
-        served = _served_prompt_settings(export)
-        for key in (_SYSTEM, _TEMPLATE_ARGS):
-            if original.settings.get(key):
-                plan["settings"][key] = _AS_SERVED if served[key] == original.settings[key] else WITHHELD
-    for name, data in {"result.json": to_json(result), "plan.json": to_json(plan)}.items():
-        write_atomically(folder / name, data, shared=not with_answers)
-    write_atomically(folder / "config.yaml", config_yaml.encode(), shared=not with_answers)
-    if (run.path / PROBES).exists():
-        shutil.copyfile(run.path / PROBES, folder / PROBES)
-    if with_answers and (run.path / FINISHED).exists():
-        with (run.path / FINISHED).open("rb") as rows, open_atomically(folder / FINISHED) as copy:
-            shutil.copyfileobj(rows, copy)
+        plan_json["settings"] |= _prompt_placeholders(run_plan, export_dir)
+    write_atomically(copy.result_file, to_json(result_json), shared=not with_answers)
+    write_atomically(copy.plan_file, to_json(plan_json), shared=not with_answers)
+    write_atomically(copy.config_file, config_yaml.encode(), shared=not with_answers)
+
+    if run.probes_file.exists():
+        shutil.copyfile(run.probes_file, copy.probes_file)
+    if with_answers and run.generations_file.exists():
+        with run.generations_file.open("rb") as source, open_atomically(copy.generations_file) as destination:
+            shutil.copyfileobj(source, destination)
 
 
-def read_results_plan(export: Path) -> Plan:
-    """Returns the Plan of an export's run, with its system prompt and template arguments."""
-    plan = read_versioned(export / RESULTS / "plan.json", Plan, PLAN_VERSION)
+def read_results_plan(export_dir: Path) -> Plan:
+    """Returns the plan of an export's run, with its system prompt and template arguments filled in again.
+
+    Raises Refused if the export has withheld one of those.
+    """
+    plan = StoredRun(export_dir / RESULTS_DIR).read_plan()
     settings = dict(plan.settings)
-    for key in (_SYSTEM, _TEMPLATE_ARGS):
+    for key in _SERVED_PROMPT_KEYS:
         if settings.get(key) == WITHHELD:
-            raise Refused(f"The export {export} neither serves nor holds its run's {key}. Give the run itself.")
+            raise Refused(f"The export {export_dir} neither serves nor holds its run's {key}. Give the run itself.")
         if settings.get(key) == _AS_SERVED:
-            settings[key] = _served_prompt_settings(export)[key]
+            settings[key] = _read_served_prompt_settings(export_dir)[key]
     return replace(plan, settings=settings)
 
 
-def _served_prompt_settings(export: Path) -> dict[str, Any]:
-    text_model = export / MODELS / TEXT_MODEL / "1" / SETTINGS_FILE
-    if text_model.exists():
-        prompts = read_versioned(text_model, TextModelSettings, SETTINGS_VERSION).prompts
-    elif (export / RECIPE).exists():
-        prompts = compose([f"recipe={export.absolute() / RECIPE}"]).settings.prompts
+def _prompt_placeholders(run_plan: Plan, export_dir: Path) -> dict[str, str]:
+    """Returns what results/plan.json says in place of the run's system prompt and template arguments."""
+    served = _read_served_prompt_settings(export_dir)
+    placeholders = {}
+    for key in _SERVED_PROMPT_KEYS:
+        value = run_plan.settings.get(key)
+        if value:
+            placeholders[key] = _AS_SERVED if served[key] == value else WITHHELD
+    return placeholders
+
+
+def _read_served_prompt_settings(export_dir: Path) -> dict[str, Any]:
+    """Returns the system prompt and the template arguments of the export's server, by dotted key."""
+    text_model_dir = export_dir / MODELS_DIR / TEXT_MODEL / VERSION_DIR
+    if (text_model_dir / SETTINGS_FILE).exists():
+        prompts = read_text_model_settings(text_model_dir).prompts
+    elif (export_dir / RECIPE_FILE).exists():
+        prompts = compose([f"recipe={export_dir.absolute() / RECIPE_FILE}"]).settings.prompts
     else:
-        return {_SYSTEM: None, _TEMPLATE_ARGS: None}
-    return {_SYSTEM: prompts.system, _TEMPLATE_ARGS: prompts.template_args}
+        return dict.fromkeys(_SERVED_PROMPT_KEYS)
+    return {_SYSTEM_KEY: prompts.system, _TEMPLATE_ARGS_KEY: prompts.template_args}
 
 
-def _local_paths(run: RunFolder, plan: Plan) -> list[str]:
-    """Returns the paths of the run's inputs and outputs, longest first."""
+def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
+    """Returns the paths of the run's inputs and outputs, longest first, so that a path is replaced before its parent."""
     names = [plan.settings.get(key) for key in INPUT_KEYS - {"generation.json_schema"}]
-    names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result().run_dir]
-    names += [built.source.name for built in plan.builds]
-    if tasks := plan.evaluation.tasks:
+    names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result(with_answers=False).run_dir]
+    names += [build.source.name for build in plan.builds]
+    tasks = plan.evaluation.tasks
+    if tasks:
         names += [*tasks.names, *tasks.folders]
+
     paths = {name for name in names if isinstance(name, str) and name.startswith("/") and name.count("/") > 1}
     return sorted(paths, key=len, reverse=True)
 
 
-def _without_places(value: Any, paths: list[str]) -> Any:
+def _hide_local_paths(value: Any, paths: Sequence[str]) -> Any:
+    """Returns decoded JSON with each of the paths hidden in every string. The model's answers are left as they are."""
     if isinstance(value, dict):
-        return {name: each if name == "answers" else _without_places(each, paths) for name, each in value.items()}
+        return {name: item if name == "answers" else _hide_local_paths(item, paths) for name, item in value.items()}
     if isinstance(value, list):
-        return [_without_places(each, paths) for each in value]
+        return [_hide_local_paths(item, paths) for item in value]
     if isinstance(value, str):
         for path in paths:
-            value = value.replace(path, without_place(path))
+            value = value.replace(path, hide_local_path(path))
     return value

@@ -69,7 +69,7 @@ def prepare_turn(conversation: Conversation, preprocessor: RequestPreprocessor) 
         raise
 
     with refusals_about("tools", "tool_choice"):
-        return preprocessor.assistant.turn(request, offer)
+        return preprocessor.assistant.prepare_turn(request, offer)
 
 
 def _parse_messages(conversation: Conversation, tokenizer: Tokenizer) -> Chat:

@@ -37,7 +37,7 @@ from pipeline.serve.openai.responses.request import ResponseBody
 from pipeline.serve.openai.token_text import TokenRenderer
 from pipeline.serve.openai.tokenization import DetokenizeBody, TokenizeBody, TokenizerRoutes
 from pipeline.spec.plan import Plan
-from pipeline.stages.identity import decoding_defaults, identify
+from pipeline.stages.identity import decoding_defaults, engine_identity
 
 _POLLED_ROUTES = ("/health", "/metrics")  # logged only when they fail
 
@@ -175,7 +175,7 @@ def _build_model_card(model_name: str, plan: Plan) -> Json:
         "owned_by": "pipeline",
         "max_model_len": plan.engine.limits.max_seq_len,
         "limits": plan.engine.limits,
-        "engine": identify(plan),
+        "engine": engine_identity(plan),
         "defaults": decoding_defaults(plan.generation),
     }
 

@@ -74,8 +74,8 @@ class OutputFormatter(ABC):
 
         if output.sequence_index % self._choices_per_prompt == 0:
             self.usage.cached_tokens += final.cached_tokens
-        self.usage.guessed_tokens += final.guessed
-        self.usage.accepted_tokens += final.accepted
+        self.usage.guessed_tokens += final.num_draft_tokens
+        self.usage.accepted_tokens += final.num_accepted_tokens
         self.usage.preemptions += final.preemptions
 
 

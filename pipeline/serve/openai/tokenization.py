@@ -15,7 +15,7 @@ from pipeline.serve.openai.body_reader import LARGE_BODY_BYTES
 from pipeline.serve.openai.errors import json_response
 from pipeline.serve.openai.protocol import Json, RequestBody
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.system.processes import Call
+from pipeline.system.processes import SubprocessCall
 
 _LOWEST_PRIORITY = 19
 
@@ -53,7 +53,7 @@ class TokenizerRoutes:
 
         arguments = (self._tokenizer_files, body.prompt, body.add_special_tokens)
         try:
-            with Call(f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}) as child:
+            with SubprocessCall(f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}) as child:
                 return json_response(msgspec.Raw(child.recv()))
         except Failed:
             raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None

@@ -111,7 +111,7 @@ class TritonFrontend:
             return None
         error = self._triton.exit_error()
         if error is None and self._has_lost_model:
-            return self._triton.failed("has lost its text model.")
+            return self._triton.failure("has lost its text model.")
         return error
 
     async def drain(self) -> None:
@@ -178,12 +178,12 @@ class TritonFrontend:
                         confine_to_loopback(triton.process.pid)  # this process is mpirun
                     await asyncio.sleep(_READY_POLL_S)
         except TimeoutError:
-            raise triton.failed(f"gave no answer within launch.stall_timeout_s={timeout_s:g}.") from None
+            raise triton.failure(f"gave no answer within launch.stall_timeout_s={timeout_s:g}.") from None
         triton.remember_descendants()
 
         # Very tight limits refuse even this prompt, which also shows that the request reached the relay.
         if "text_output" not in response and CONTEXT_OVERFLOW_PHRASE not in response:
-            raise triton.failed(
+            raise triton.failure(
                 f"started, but cannot answer: {response[:_MAX_QUOTED_CHARS]}\n"
                 "Its Python backend may need numpy 1. `pipeline install-triton` makes a copy that has it."
             )

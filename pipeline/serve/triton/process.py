@@ -98,7 +98,7 @@ def new_shm_prefix() -> str:
     return f"pipeline_triton_{secrets.token_hex(6)}_"
 
 
-class TritonProcess(Child):
+class TritonProcess(ChildProcess):
     """A running tritonserver, or the mpirun above several. Closing it also removes its descendants and shared memory."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, log: Path, shm_prefix: str) -> None:
@@ -118,9 +118,9 @@ class TritonProcess(Child):
         status = self.process.poll()
         if status is None:
             return None
-        return self.failed(f"exited with status {status}.")
+        return self.failure(f"exited with status {status}.")
 
-    def failed(self, how: str) -> Failed:
+    def failure(self, how: str) -> Failed:
         """Returns an error that quotes the error lines of Triton's log, or else the end of the log."""
         lines = self.output()
         error_lines = [line for line in lines if "UNAVAILABLE" in line or line.startswith("error")]
@@ -128,7 +128,7 @@ class TritonProcess(Child):
             quoted = [line.strip("| ")[:_MAX_ERROR_LINE_CHARS] for line in error_lines[:_MAX_ERROR_LINES]]
         else:
             quoted = lines[-_NUM_TAIL_LINES:]
-        return super().failed("\n".join([how, *quoted]))
+        return super().failure("\n".join([how, *quoted]))
 
     async def stop(self, *, under_mpirun: bool) -> None:
         """Sends Triton SIGTERM and waits for it to exit.
