@@ -10,10 +10,10 @@ from typing import NamedTuple
 from pipeline.backends import Submitter
 from pipeline.errors import Failed, Refused
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.serve.errors import ServerBusy
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.spec.work import FinishReason, GenerateRequest, Likelihood
+from pipeline.spec.work import FinishReason, GenerateOutput, GenerateRequest, Likelihood, PartialOutput, RequestUpdate
 
 _UpdateHandler = Callable[[int, RequestUpdate | Failed], None]  # takes a sequence's index and its update
 _MAX_OUTPUTS_PER_BATCH = 64  # detokenized for one client before the other clients get a turn
@@ -195,7 +195,7 @@ class _OutputBuilder:
     def __init__(self, index: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
         self._index = index
         self._request = request
-        self._text_stream = TextStream(Decoder.of(request, tokenizer), request.generation.stop)
+        self._text_stream = TextStream(Detokenizer.of(request, tokenizer), request.generation.stop)
         self._num_sent_tokens = 0
         self._num_sent_likelihoods = 0
 
@@ -211,7 +211,7 @@ class _OutputBuilder:
             self._index,
             self._request,
             token_ids=update.token_ids[self._num_sent_tokens :],
-            text=update.text[self._text_stream.given :],
+            text=update.text[self._text_stream.num_chars_sent :],
             likelihoods=update.likelihoods[self._num_sent_likelihoods :],
             finish_reason=update.finish_reason,
             final=update,

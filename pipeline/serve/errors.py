@@ -77,7 +77,7 @@ def _translate_problem(problem: Problem, field_names: Mapping[str, str]) -> Prob
     if problem.fixes and not fixes and not problem.advice:
         problem = problem._replace(advice="Shorten it")
 
-    if problem.key in field_names:
+    if problem.key and problem.key in field_names:
         problem = problem._replace(key=field_names[problem.key])
     if problem.other:
         other_key, other_value = problem.other

@@ -115,7 +115,7 @@ class FrontendRunner:
 
 
 def _raise_open_file_limit() -> None:
-    """Raises the soft limit on open files. Each connection takes one, and the usual 1,024 is less than a GPU's batch."""
+    """Raises the soft limit on open files. Each connection takes one, and 1,024 is less than a GPU's batch."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 

@@ -12,9 +12,12 @@ from pipeline.backends import get_backend
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import compose
 from pipeline.config.keys import DEFAULTS
+from pipeline.config.loading import BaseSettings
 from pipeline.config.plugins import unused_callback_notes
 from pipeline.errors import Problem, Refused, cite
+from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
+from pipeline.planning.rebuilding import why_not_rebuildable
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage

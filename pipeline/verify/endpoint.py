@@ -23,7 +23,9 @@ def parse_base_url(url: str) -> str:
 
     parts = urlsplit(url)
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise Refused(f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY_VARIABLE}.")
+        raise Refused(
+            f"The address has a user, a password or a query, and would be recorded. Put a key in {API_KEY_VARIABLE}."
+        )
     return f"{parts.scheme}://{parts.netloc}{_API_SUFFIX.sub('', parts.path)}/v1"
 
 

@@ -127,7 +127,9 @@ def _results_in(folder: Path, given: str) -> Path:
         fix = "Give the run itself, or export it with serve.export_answers=true"
         raise Refused(f"The export {given} has neither probes nor answers in {RESULTS_DIR}/. {fix}.")
     if is_export:
-        raise Refused(f"The export {given} has no run's plan in {RESULTS_DIR}/. Give the run itself, or export it anew.")
+        raise Refused(
+            f"The export {given} has no run's plan in {RESULTS_DIR}/. Give the run itself, or export it anew."
+        )
     cause = "holds no run's plan and answers" if absolute(given).exists() else "does not exist"
     raise Refused(f"{given} {cause}. Give a run that answered its prompts, a sweep of such, or the export of one.")
 

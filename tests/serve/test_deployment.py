@@ -17,7 +17,7 @@ import yaml
 from packaging.requirements import Requirement
 
 import pipeline
-from pipeline.serve.export.requirements import pins
+from pipeline.serve.export.requirements import pin_packages
 from tests import containers, servers, tiny
 from tests.conftest import ROOT
 from tests.containers import Manifest
@@ -82,9 +82,9 @@ def test_only_a_length_that_export_was_given_caps_the_answers(cli, llama):
 
 def test_what_is_not_installed_is_not_passed_off_as_pinned():
     requires = map(Requirement, ["rich", "no-such-package>=2; extra == 'a'", "torch; extra == 'b'", "jinja2"])
-    found = pins(requires, ["a"], {"jinja2": "1.0"})
+    found = pin_packages(requires, ["a"], {"jinja2": "1.0"})
     assert found.missing == {"no-such-package": ">=2"}
-    assert found.exact == {name: version(name) for name in ("rich", "pygments", "markdown-it-py", "mdurl")} | {
+    assert found.versions == {name: version(name) for name in ("rich", "pygments", "markdown-it-py", "mdurl")} | {
         "jinja2": "1.0"
     }
 

@@ -14,7 +14,7 @@ from pipeline.config.schema import ServeSettings
 from pipeline.models import tokenizer
 from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.serve.triton.gateway import HTTP_SOCKET, Gateway
-from pipeline.serve.triton.relay import prepare_requests
+from pipeline.serve.triton.tensors import prepare_requests
 
 POST = b"POST /v2/models/ensemble/generate HTTP/1.1\r\nHost: localhost\r\n"
 HEALTH = b"GET /v2/health/ready HTTP/1.1\r\nHost: 10.1.2.3\r\n"

@@ -65,9 +65,9 @@ def test_a_foreign_host_or_origin_is_refused(server, headers, status):
 
 def test_an_open_server_takes_any_address_as_host_but_not_as_origin():
     guard = OriginGuard(ServeSettings(host="0.0.0.0", allow_unauthenticated=True))
-    assert guard.foreign_header("192.0.2.7:8000", None) is None
-    assert guard.foreign_header("site.example", None) == "Host"
-    assert guard.foreign_header("192.0.2.7:8000", "http://192.0.2.8") == "Origin"
+    assert guard.find_foreign_header("192.0.2.7:8000", None) is None
+    assert guard.find_foreign_header("site.example", None) == "Host"
+    assert guard.find_foreign_header("192.0.2.7:8000", "http://192.0.2.8") == "Origin"
 
 
 @pytest.mark.long

@@ -62,7 +62,7 @@ def test_a_step_wakes_the_loop_once_for_all_its_clients(service, monkeypatch):
         wake = loop.call_soon_threadsafe
         monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *call: wake_ups.append(wake(*call)))
         with ExitStack() as held:
-            clients = [held.enter_context(service.generating([STREAMED])) for _ in range(128)]
+            clients = [held.enter_context(service.generate([STREAMED])) for _ in range(128)]
             for steps, first_token in enumerate((10, 150), 1):
                 engine = threading.Thread(target=step, args=[first_token])
                 engine.start()
@@ -82,7 +82,7 @@ def test_a_long_backlog_comes_in_order_and_leaves_other_clients_their_turn(servi
             turns.append((name, tokens_of(batch)))
 
     async def both():
-        with service.generating([STREAMED]) as long, service.generating([STREAMED]) as short:
+        with service.generate([STREAMED]) as long, service.generate([STREAMED]) as short:
             for token in tokens[:-1]:
                 sinks[0](PartialOutput((token,)))
             sinks[0](GenerateOutput(tokens, "", "length", ()))
@@ -93,14 +93,14 @@ def test_a_long_backlog_comes_in_order_and_leaves_other_clients_their_turn(servi
     assert [token for name, heard in turns if name == "long" for token in heard] == list(tokens)
     assert turns[1] == ("short", [7])
     assert 2 < len(turns) < 10
-    assert service.admitted == 0
+    assert service.num_admitted == 0
 
 
 def test_tokens_that_queued_before_a_failure_are_not_lost(service):
     service, sinks = service
 
     async def failing():
-        with service.generating([STREAMED]) as batches:
+        with service.generate([STREAMED]) as batches:
             for update in (PartialOutput((10,)), PartialOutput((11,)), Failed("gone")):
                 sinks[0](update)
             assert tokens_of(await anext(batches)) == [10, 11]
@@ -135,13 +135,13 @@ def test_queued_tokens_share_one_write_and_keep_their_own_events(llama, tmp_path
 
 
 def test_only_small_plain_requests_are_prepared_on_the_event_loop(llama, tmp_path, monkeypatch):
-    on_loop, prepare = [], RequestPreprocessor.request
+    on_loop, prepare = [], RequestPreprocessor.prepare
 
     def noting(*arguments, **keywords):
         on_loop.append(not threading.current_thread().name.startswith("asyncio_"))
         return prepare(*arguments, **keywords)
 
-    monkeypatch.setattr(RequestPreprocessor, "request", noting)
+    monkeypatch.setattr(RequestPreprocessor, "prepare", noting)
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
     cases = [
         ("completions", {"prompt": "a"}, True),

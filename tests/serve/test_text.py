@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
@@ -10,8 +11,9 @@ from pipeline.models import tokenizer
 from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.runtime.stop_checker import StopChecker
 from pipeline.serve.async_engine import SequenceOutput
-from pipeline.serve.openai.completions import Choice, CompletionBody, CompletionReply
-from pipeline.serve.openai.token_text import Vocabulary
+from pipeline.serve.openai.completions import CompletionBody, CompletionFormatter
+from pipeline.serve.openai.formatting import ServedModel
+from pipeline.serve.openai.token_text import TokenRenderer
 from pipeline.spec.work import GenerateRequest, Generation
 from tests import tiny
 
@@ -63,8 +65,8 @@ def test_what_has_been_sent_is_never_taken_back(words, skip):
 
 
 def test_the_bytes_of_tokens_join_into_their_text(words):
-    vocabulary, tokens = Vocabulary(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", add_special_tokens=False)
-    joined = b"".join(vocabulary.utf8(token, first=not place) for place, token in enumerate(tokens))
+    renderer, tokens = TokenRenderer(words), words.encode("🦜é the dog 你好 \ufffd\x7f\xad", add_special_tokens=False)
+    joined = b"".join(renderer.utf8_bytes(token, starts_text=not place) for place, token in enumerate(tokens))
     assert joined == words.decode(tokens).encode()
     assert "🦜é".encode() in joined
 
@@ -121,6 +123,7 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
     reference, ids = DECODERS[kind]()
     words = tokenizer.from_files({"tokenizer.json": reference.to_str().encode(), "tokenizer_config.json": b"{}"})
     whole = reference.decode(ids, skip)
+    model = ServedModel("model", SimpleNamespace(preprocessor=SimpleNamespace(tokenizer=words)), TokenRenderer(words))
     for cut in range(1, len(ids)):
         before = next(text for n in range(cut, -1, -1) if "\ufffd" not in (text := reference.decode(ids[:n], skip)))
         request = GenerateRequest(tuple(ids[:cut]), Generation(skip_special_tokens=skip), continues_text=True)
@@ -128,13 +131,11 @@ def test_wherever_a_prompt_ends_its_answer_adds_the_rest_of_the_text(kind, skip)
         assert before + text == whole
 
         stream = TextStream(Detokenizer.of(request, words))
-        pieces = [SequenceOutput(0, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
-        pieces.append(SequenceOutput(0, (ids[-1],), text[stream.num_chars_sent :], (), "length"))
-        for sent in (pieces, [SequenceOutput(0, tuple(ids[cut:]), text, (), "length")]):
-            reply = CompletionReply(
-                CompletionBody(prompt="", echo=True), [Choice(request, ids[:cut])], "model", Vocabulary(words)
-            )
-            assert "".join(reply.choice(piece)["text"] for piece in sent) == whole
+        pieces = [SequenceOutput(0, request, (token,), stream.add([token]), ()) for token in ids[cut:-1]]
+        pieces.append(SequenceOutput(0, request, (ids[-1],), text[stream.num_chars_sent :], (), "length"))
+        for sent in (pieces, [SequenceOutput(0, request, tuple(ids[cut:]), text, (), "length")]):
+            formatter = CompletionFormatter(CompletionBody(prompt=ids[:cut], echo=True), model, cut)
+            assert "".join(formatter.format_choice(piece)["text"] for piece in sent) == whole
 
 
 def test_an_answer_keeps_its_first_space_after_text_but_not_in_a_chat():

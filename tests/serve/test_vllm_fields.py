@@ -6,8 +6,9 @@ import transformers
 import pipeline
 from pipeline.config.schema import PromptSettings
 from pipeline.models import tokenizer
-from pipeline.serve.openai.structured_outputs import guide_settings
-from pipeline.serve.preprocessing import BadRequest, RequestPreprocessor
+from pipeline.serve.errors import BadRequest
+from pipeline.serve.openai.structured_outputs import resolve_structured_outputs
+from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import Generation
 from tests import agent, servers, tiny
 from tests.hosts import wait_for
@@ -130,7 +131,7 @@ SAMPLING = Generation(temperature=0.6, top_p=0.8, top_k=20, repetition_penalty=1
 def test_a_stated_field_wins_and_an_omitted_one_takes_the_default(llama, defaults, asked, expected):
     plan = pipeline.plan([llama.override])
     clients = RequestPreprocessor(plan.engine, defaults, PromptSettings(), tokenizer.from_files(plan.tokenizer_files))
-    got = clients.request("Hi", asked, chat=False).generation
+    got = clients.prepare("Hi", asked, chat=False).generation
     assert (got.temperature, got.top_p, got.top_k, got.repetition_penalty) == expected
 
 
@@ -140,7 +141,10 @@ def test_tensorrt_llm_refuses_what_only_our_sampler_does(llama, backend):
     clients = RequestPreprocessor(
         plan.engine, Generation(), PromptSettings(), tokenizer.from_files(plan.tokenizer_files)
     )
-    for asked, field in [({"min_tokens": 2}, "min_tokens"), (guide_settings({"guided_regex": "a"}), "guided_regex")]:
+    for asked, field in [
+        ({"min_tokens": 2}, "min_tokens"),
+        (resolve_structured_outputs({"guided_regex": "a"}), "guided_regex"),
+    ]:
         with pytest.raises(BadRequest, match=f"backend={backend}") as refusal:
-            clients.request("Hi", asked, chat=False)
+            clients.prepare("Hi", asked, chat=False)
         assert refusal.value.param == field

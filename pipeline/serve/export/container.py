@@ -162,7 +162,7 @@ def write_dockerfile(
 
 
 def _triton_base_image(native_backend: TritonBackend, requirements: ContainerRequirements) -> tuple[str, list[str]]:
-    """Returns the Dockerfile's lines that choose NVIDIA's Triton image, and a note if the user must name its release."""
+    """Returns the lines that choose NVIDIA's Triton image, and a note if the user must name its release."""
     from_line = f"FROM nvcr.io/nvidia/tritonserver:${{TRITON_RELEASE}}-{native_backend.image}"
     if requirements.triton_release:
         return f"ARG TRITON_RELEASE={requirements.triton_release}\n{from_line}", []

@@ -172,7 +172,9 @@ def _header_comment(pod: Pod) -> str:
         f"  kubectl apply --filename {_MANIFEST_FILE}",
     ]
     if pod.num_gpus:
-        lines.append("An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0.")
+        lines.append(
+            "An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0."
+        )
     return "".join(f"# {line}\n" for line in lines)
 
 
@@ -269,10 +271,10 @@ def _container_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mappin
 def _container_resources(plan: Plan, pod: Pod) -> _Yaml:
     """Returns the container's resource requests and limits."""
     requests = {"cpu": str(pod.num_cores), "memory": f"{pod.memory_mib}Mi"}
-    if pod.num_gpus:  # a CPU limit would only throttle the ranks
-        limits = {"memory": requests["memory"], _GPU_RESOURCE: str(pod.num_gpus)}
-    else:  # the ranks take their number of threads from the CPU limit
-        limits = dict(requests)
+    limits = dict(requests)  # ranks on a CPU take their number of threads from the CPU limit
+    if pod.num_gpus:
+        del limits["cpu"]  # on a GPU it would only throttle them
+        limits[_GPU_RESOURCE] = str(pod.num_gpus)
 
     if _downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
         requests["ephemeral-storage"] = f"{math.ceil(_weight_bytes(plan) * _MEMORY_HEADROOM / MIB)}Mi"

@@ -106,7 +106,7 @@ def _read_served_prompt_settings(export_dir: Path) -> dict[str, Any]:
 
 
 def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
-    """Returns the paths of the run's inputs and outputs, longest first, so that a path is replaced before its parent."""
+    """Returns the paths of the run's inputs and outputs, longest first, so that each comes before its parent."""
     names = [plan.settings.get(key) for key in INPUT_KEYS - {"generation.json_schema"}]
     names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result(with_answers=False).run_dir]
     names += [build.source.name for build in plan.builds]

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from msgspec.structs import replace
 
-from pipeline.models.tokenizer.decoding import Decoder, TextStream
+from pipeline.models.tokenizer.decoding import Detokenizer, TextStream
 from pipeline.serve.async_engine import SequenceOutput
 from pipeline.serve.errors import BadRequest
 from pipeline.serve.openai.choices import ChoicesBody, ChoicesFormatter, NumTopLogprobs
@@ -117,8 +117,8 @@ class CompletionFormatter(ChoicesFormatter):
         del self._pending_echoes[output.sequence_index]
         if echo.text is not None:
             return echo.text
-        decoder = Decoder.of(output.request, self._tokenizer)
-        prompt_text, _ = decoder.parted(output.request.token_ids, echo.answer_ids)
+        detokenizer = Detokenizer.of(output.request, self._tokenizer)
+        prompt_text, _ = detokenizer.split_texts(output.request.token_ids, echo.answer_ids)
         return prompt_text
 
     def _format_logprobs(self, output: SequenceOutput, is_first: bool) -> Json:
@@ -131,12 +131,12 @@ class CompletionFormatter(ChoicesFormatter):
                 token_ids = [*request.token_ids, *token_ids]
                 likelihoods = [None, *likelihoods]  # nothing predicts the first token
                 request = replace(request, continues_text=False)  # offsets count from the start of the prompt
-            self._offset_streams[output.sequence_index] = TextStream(Decoder.of(request, self._tokenizer))
+            self._offset_streams[output.sequence_index] = TextStream(Detokenizer.of(request, self._tokenizer))
 
         text_stream = self._offset_streams[output.sequence_index]
         text_offsets = []
         for token_id in token_ids:
-            text_offsets.append(text_stream.given)
+            text_offsets.append(text_stream.num_chars_sent)
             text_stream.add([token_id])
 
         return {

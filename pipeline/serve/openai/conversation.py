@@ -37,7 +37,7 @@ class Conversation:
 
 
 def prepare_turn(conversation: Conversation, preprocessor: RequestPreprocessor) -> AssistantTurn:
-    """Applies the chat template and the tools, and returns the engine's request with what is needed to parse its answer.
+    """Applies the chat template and the tools. Returns the engine's request, and what parsing its answer needs.
 
     Raises BadRequest, naming the field at fault, if the request cannot be met.
     """

@@ -52,7 +52,7 @@ class GenerationRoute(Generic[BodyT]):
             await response(scope, receive, send)
             return
 
-        # A cheap request gets here without yielding, or the first of a burst of requests would wait until all had been read.
+        # A cheap request gets here without yielding, so the first of a burst does not wait for the rest to be read.
         with self._engine.generate(prepared.requests) as batches:
             formatter = prepared.formatter
             stats.usage = formatter.usage

@@ -13,9 +13,9 @@ class TokenRenderer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._spelling = Spelling(tokenizer)
+        self._token_bytes = TokenBytes(tokenizer)
         # A token is decoded after this anchor, because the first token of a text loses its leading space.
-        self._anchor_ids = tokenizer.encode("a", framed=False)
+        self._anchor_ids = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_chars = len(tokenizer.decode(self._anchor_ids))
         self._decode = cache(self._decode_after_anchor)
 
@@ -32,7 +32,7 @@ class TokenRenderer:
         if not text:
             return None
         if _REPLACEMENT_CHARACTER in text:
-            return self._spelling.of(token_id)
+            return self._token_bytes.of(token_id)
         if starts_text:
             text = self._tokenizer.decode([token_id])
         return text.encode()

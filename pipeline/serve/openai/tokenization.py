@@ -53,7 +53,9 @@ class TokenizerRoutes:
 
         arguments = (self._tokenizer_files, body.prompt, body.add_special_tokens)
         try:
-            with SubprocessCall(f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}) as child:
+            with SubprocessCall(
+                f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}
+            ) as child:
                 return json_response(msgspec.Raw(child.recv()))
         except Failed:
             raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
@@ -77,7 +79,7 @@ class TokenizerRoutes:
 
 def _tokenize(model_tokenizer: tokenizer.Tokenizer, text: str, add_special_tokens: bool) -> Json:
     """Returns the body of a /tokenize response."""
-    token_ids = model_tokenizer.encode(text, framed=add_special_tokens)
+    token_ids = model_tokenizer.encode(text, add_special_tokens=add_special_tokens)
     return {"tokens": token_ids, "count": len(token_ids)}
 
 

@@ -152,7 +152,7 @@ class TritonFrontend:
         return name
 
     async def _handle_model(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Passes a text model's connection to the relay. An abstract socket has no permissions, so this checks the uid."""
+        """Passes a text model's connection to the relay, after checking its uid: abstract sockets have no mode."""
         sock = writer.get_extra_info("socket")
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
         _, peer_uid, _ = _PEER_CREDENTIALS.unpack(credentials)

@@ -86,7 +86,8 @@ def _check_platform() -> None:
         )
     if sys.version_info[:2] > _MAX_PYTHON_VERSION:
         raise Refused(
-            f"{TRITON_WHEEL} has no backend for Python {_PYTHON_VERSION}. Use Python 3.13 or older, or try serve=openai."
+            f"{TRITON_WHEEL} has no backend for Python {_PYTHON_VERSION}. "
+            "Use Python 3.13 or older, or try serve=openai."
         )
 
 

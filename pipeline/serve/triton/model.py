@@ -115,7 +115,7 @@ class TritonPythonModel:
 
 
 def _connect_to_relay(folder: Path) -> socket.socket:
-    """Returns a connection to the relay. In leader mode, which terms.json marks, it starts the relay in this process."""
+    """Returns a connection to the relay. In leader mode, which terms.json marks, the relay starts here."""
     if (folder / "terms.json").exists():
         sys.path += [path for path in os.environ.get("PIPELINE_PYTHONPATH", "").split(os.pathsep) if path]
         from pipeline.serve.triton.executor import start_relay

@@ -15,6 +15,7 @@ import psutil
 from pipeline.errors import Failed
 from pipeline.serve.triton.gateway import GRPC_ADDRESS, HTTP_SOCKET
 from pipeline.serve.triton.repository import ENGINE_MODEL
+from pipeline.system.processes import ChildProcess
 from pipeline.text import MIB
 
 MPIRUN_FLAGS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
@@ -99,7 +100,7 @@ def new_shm_prefix() -> str:
 
 
 class TritonProcess(ChildProcess):
-    """A running tritonserver, or the mpirun above several. Closing it also removes its descendants and shared memory."""
+    """A running tritonserver, or the mpirun above several. Closing it also removes descendants and shared memory."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, log: Path, shm_prefix: str) -> None:
         # If the driver dies, this gets SIGTERM and not SIGKILL: Triton must free shared memory, and mpirun end ranks.

@@ -3,7 +3,7 @@
 Each message is a line of JSON with the request's `id`. Stored exports have a copy of the model, so these are fixed:
 
 - To the relay: `inputs`, `parameters` and `decoupled` for a new request, or `cancel`.
-- To the model: `outputs`, with `final` false if more will follow, or `error` with one of Triton's error codes as `code`.
+- To the model: `outputs`, with `final` false if more will follow, or `error` with a Triton error code as `code`.
 """
 
 import asyncio

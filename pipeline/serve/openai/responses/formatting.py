@@ -211,7 +211,7 @@ class ResponseFormatter(OutputFormatter):
         usage = self.usage
         # Counted from the text, since one token may hold both the end of the reasoning and the start of the answer.
         reasoning = "".join(item.text for item in self._items if item.type == "reasoning")
-        reasoning_tokens = min(len(self._tokenizer.encode(reasoning, framed=False)), usage.output_tokens)
+        reasoning_tokens = min(len(self._tokenizer.encode(reasoning, add_special_tokens=False)), usage.output_tokens)
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
