@@ -138,6 +138,11 @@ class ExternalRuntime(ABC):
         """Returns whether any request is waiting or running."""
         return bool(self._waiting or self._running)
 
+    @property
+    def num_waiting_in_batch(self) -> int:
+        """Returns 0, since the engine does not say which of its requests are running."""
+        return 0
+
     def submit(self, request_id: int, request: Request) -> None:
         """Queues a request. A later `step` hands it to the engine."""
         self._waiting[request_id] = request
