@@ -1,1 +1,1 @@
-"""Inside a rank: batching, KV slots, sampling, beam search and collectives."""
+"""What runs inside a rank: the scheduler, the KV cache's bookkeeping, sampling, speculation and collectives."""

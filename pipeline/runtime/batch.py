@@ -1,4 +1,4 @@
-"""Collects the tokens of one forward pass into a `PagedStep`, and remembers whose each row of the output is."""
+"""Collects the tokens of one forward pass into a `PagedStep`, and records which request each output row is for."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.runtime.kv_cache import KvCache
-from pipeline.runtime.sequences import Sampling
+from pipeline.runtime.sequences import SamplingGroup
 from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import LogitEdits, PagedStep, SamplingParams
 from pipeline.spec.base import Array
 
 
 class RequestTable:
-    """What a step needs of each running request, by its `index`. It is written once, and every step gathers from it."""
+    """Each running request's fixed settings, by its `batch_index`. They are written once, and every step reads them."""
 
     def __init__(self, size: int) -> None:
         self.long_rope = np.zeros(size, bool)
@@ -24,169 +24,190 @@ class RequestTable:
         self._seeds = np.zeros(size, np.int64)
 
     def add(self, request: RequestState) -> None:
-        index, group = request.index, request.group
+        """Writes the settings of a request that is starting."""
+        index = request.batch_index
+        group = request.group
         self.long_rope[index] = request.long_rope
-        if isinstance(group, Sampling):
+        if isinstance(group, SamplingGroup):
             self._temperatures[index] = group.generation.temperature
             self._top_ks[index] = group.top_k
             self._top_ps[index] = group.generation.top_p
             self._min_ps[index] = group.generation.min_p
             self._seeds[index] = group.seed
 
-    def sampling(self, indices: Array, positions: Array, edits: dict[int, LogitEdits]) -> SamplingParams:
+    def sampling_params(self, batch_indices: Array, positions: Array, edits: dict[int, LogitEdits]) -> SamplingParams:
+        """Returns the parameters for rows of logits that belong to the requests at `batch_indices`."""
         return SamplingParams(
-            self._temperatures[indices],
-            self._top_ks[indices],
-            self._top_ps[indices],
-            self._min_ps[indices],
-            self._seeds[indices],
+            self._temperatures[batch_indices],
+            self._top_ks[batch_indices],
+            self._top_ps[batch_indices],
+            self._min_ps[batch_indices],
+            self._seeds[batch_indices],
             positions,
             edits,
         )
 
 
-class PromptLogits(NamedTuple):
-    """Where the output has logits of a prompt that is scored."""
+class PromptLogitRows(NamedTuple):
+    """Where a step's output has the logits of a prompt that is being scored."""
 
     request: RequestState
-    returned: slice
+    returned_rows: slice  # of the output's logits
 
 
-class Advance(NamedTuple):
-    """Where the output has a request's next token, and one more for each guess."""
+class NextTokenRows(NamedTuple):
+    """Where a step's output has a request's next token. One more row follows for each draft token."""
 
     request: RequestState
-    sampled: int | None  # the first index in the output's tokens
-    returned: int | None  # the first index in the output's logits
-    guesses: Sequence[int]
+    first_sampled_row: int | None  # of the output's tokens, if the request samples
+    first_returned_row: int | None  # of the output's logits, if the request needs them
+    draft_tokens: Sequence[int]
 
 
-class Batch:
-    """Adding tokens counts them as cached, so that the next step can be built while this one runs."""
+class ScheduledBatch:
+    """The tokens that the scheduler has chosen for one step.
+
+    Adding tokens counts them as cached, so that the next step can be scheduled while this one runs.
+    """
 
     def __init__(self) -> None:
-        # Whose the output is. The first tokens that are drawn are those of `plain`, one each.
-        self.plain: list[RequestState] = []
-        self.prompt_logits: list[PromptLogits] = []
-        self.advances: list[Advance] = []
-        self.can_overlap = True
+        # Which request each row of the output is for. The first sampled tokens are those of `plain_decodes`, one each.
+        self.plain_decodes: list[RequestState] = []
+        self.prompt_logit_rows: list[PromptLogitRows] = []
+        self.next_token_rows: list[NextTokenRows] = []
+        self.can_overlap = True  # the next step may be launched before this one's output is read
 
         self.token_ids: list[int] = []
         # For each sequence.
         self._query_starts = [0]
         self._seq_lens: list[int] = []
         self._table_rows: list[int] = []
-        self._request_indices: list[int] = []
-        # For each token that is drawn.
-        self._sampled_tokens: list[int] = []  # as indices of `token_ids`
-        self._sampled_requests: list[int] = []
-        self._positions: list[int] = []
+        self._batch_indices: list[int] = []
+        # For each row of logits that is sampled from.
+        self._sampled_indices: list[int] = []  # into `token_ids`
+        self._sampled_batch_indices: list[int] = []
+        self._sampled_positions: list[int] = []
         self._edits: dict[int, LogitEdits] = {}
-        # Tokens whose logits go to the host, and those of them that nothing is drawn from.
-        self._returned_tokens: list[int] = []
-        self._unsampled_tokens: list[int] = []
+        # Indices into `token_ids`: of tokens whose logits go to the host, and of those among them that are not sampled.
+        self._returned_indices: list[int] = []
+        self._unsampled_indices: list[int] = []
 
     @property
     def num_logit_rows(self) -> int:
-        return len(self._sampled_tokens) + len(self._unsampled_tokens)
+        """Returns how many rows of logits the step computes."""
+        return len(self._sampled_indices) + len(self._unsampled_indices)
 
     @property
     def num_returned_rows(self) -> int:
-        return len(self._returned_tokens)
+        """Returns how many rows of logits the step sends to the host."""
+        return len(self._returned_indices)
 
     def add_plain_decodes(self, requests: list[RequestState]) -> None:
-        """Does what `add_decode` would for each, several times faster. The batch must be empty."""
-        self.plain = requests
+        """Does what `add_decode` would for each plain request, several times faster. The batch must be empty."""
+        self.plain_decodes = requests
         for row, request in enumerate(requests):
             sequence = request.sequences[0]
-            self.token_ids.append(_next_token(request, sequence))
+            self.token_ids.append(_next_input_id(request, sequence))
             sequence.num_cached_tokens += 1
             request.sampled_row = row
             self._seq_lens.append(sequence.num_cached_tokens)
-            self._table_rows.append(sequence.row)
-            self._positions.append(sequence.num_cached_tokens - len(request.group.prompt))
-        self._request_indices = [request.index for request in requests]
-        self._sampled_requests = self._request_indices.copy()
-        self._sampled_tokens = list(range(len(requests)))
+            self._table_rows.append(sequence.table_row)
+            self._sampled_positions.append(sequence.num_cached_tokens - len(request.group.prompt))
+        self._batch_indices = [request.batch_index for request in requests]
+        self._sampled_batch_indices = self._batch_indices.copy()
+        self._sampled_indices = list(range(len(requests)))
         self._query_starts = list(range(len(requests) + 1))
 
-    def add_decode(self, request: RequestState, guesses: Sequence[int] = ()) -> None:
-        """Adds the next token of each of its sequences, and the guesses after it that its grammar allows."""
-        edits = _edits(request, request.sequences[0].num_cached_tokens + 1, guesses)
+    def add_decode(self, request: RequestState, draft_tokens: Sequence[int] = ()) -> None:
+        """Adds the next token of each of a request's sequences, and then the draft tokens that its grammar allows."""
+        edits = _logit_edits(request, request.sequences[0].num_cached_tokens + 1, draft_tokens)
         if edits:
-            guesses = guesses[: len(edits) - 1]
-        first_token = len(self.token_ids)
+            draft_tokens = draft_tokens[: len(edits) - 1]
+        first_index = len(self.token_ids)
         for sequence in request.sequences:
-            self._add_tokens(request, sequence, [_next_token(request, sequence), *guesses])
-        self._add_advance(request, range(first_token, len(self.token_ids)), edits, guesses)
+            self._add_tokens(request, sequence, [_next_input_id(request, sequence), *draft_tokens])
+        self._add_next_token_rows(request, range(first_index, len(self.token_ids)), edits, draft_tokens)
 
     def add_prefill(self, request: RequestState, sequence: SequenceState, stop: int) -> None:
-        """Adds the sequence's tokens up to `stop`, with logits for those that the request has not yet had them for."""
+        """Adds a sequence's uncached tokens before position `stop`, with rows for the logits that the request needs."""
         start = sequence.num_cached_tokens
-        offset = len(self.token_ids) - start  # from a position to its index in the step
+        offset = len(self.token_ids) - start  # from a position to its index in `token_ids`
         self._add_tokens(request, sequence, sequence.token_ids[start:stop])
-        if request.num_output_tokens:  # it is being recomputed
+        if request.num_output_tokens:  # it is being recomputed, and has had these logits already
             return
-        last = len(request.group.prompt) - 1
-        if scored := range(offset + max(start, request.group.first_unread), offset + min(stop, last)):
-            first_returned = self.num_returned_rows
-            self._returned_tokens += scored
-            self._unsampled_tokens += scored
-            self.prompt_logits.append(PromptLogits(request, slice(first_returned, self.num_returned_rows)))
-        if stop > last:
-            self._add_advance(request, range(offset + last, offset + stop), _edits(request, stop, ()), ())
 
-    def build(self, cache: KvCache, table: RequestTable) -> PagedStep:
-        logit_indices = self._sampled_tokens + self._unsampled_tokens
+        last_position = len(request.group.prompt) - 1
+        first_scored = max(start, request.group.first_logits_position)
+        scored_indices = range(offset + first_scored, offset + min(stop, last_position))
+        if scored_indices:
+            first_row = self.num_returned_rows
+            self._returned_indices += scored_indices
+            self._unsampled_indices += scored_indices
+            self.prompt_logit_rows.append(PromptLogitRows(request, slice(first_row, self.num_returned_rows)))
+        if stop > last_position:
+            edits = _logit_edits(request, stop, ())
+            self._add_next_token_rows(request, range(offset + last_position, offset + stop), edits, ())
+
+    def build_step(self, cache: KvCache, table: RequestTable) -> PagedStep:
+        """Returns the step for the executor, which takes over the cache's pending copies."""
+        logit_indices = self._sampled_indices + self._unsampled_indices
         returned_rows = []
-        if self._returned_tokens:
-            rows = {token: row for row, token in enumerate(logit_indices)}
-            returned_rows = [rows[token] for token in self._returned_tokens]
+        if self._returned_indices:
+            row_by_index = {index: row for row, index in enumerate(logit_indices)}
+            returned_rows = [row_by_index[index] for index in self._returned_indices]
+        sampled_batch_indices = _int32(self._sampled_batch_indices)
         return PagedStep(
             token_ids=_int32(self.token_ids),
             query_starts=_int32(self._query_starts),
             seq_lens=_int32(self._seq_lens),
             block_tables=cache.block_tables(self._table_rows, max(self._seq_lens)),
-            long_rope=table.long_rope[_int32(self._request_indices)],
+            long_rope=table.long_rope[_int32(self._batch_indices)],
             logit_indices=_int32(logit_indices),
-            sampling=table.sampling(_int32(self._sampled_requests), _int32(self._positions), self._edits),
+            sampling=table.sampling_params(sampled_batch_indices, _int32(self._sampled_positions), self._edits),
             returned_rows=_int32(returned_rows),
             copies=cache.begin_step(),
         )
 
     def _add_tokens(self, request: RequestState, sequence: SequenceState, token_ids: list[int]) -> None:
+        """Adds one sequence's input tokens, and counts them as cached."""
         sequence.num_cached_tokens += len(token_ids)
         self.token_ids += token_ids
         self._query_starts.append(len(self.token_ids))
         self._seq_lens.append(sequence.num_cached_tokens)
-        self._table_rows.append(sequence.row)
-        self._request_indices.append(request.index)
+        self._table_rows.append(sequence.table_row)
+        self._batch_indices.append(request.batch_index)
 
-    def _add_advance(
-        self, request: RequestState, tokens: range, edits: list[LogitEdits], guesses: Sequence[int]
+    def _add_next_token_rows(
+        self, request: RequestState, indices: range, edits: list[LogitEdits], draft_tokens: Sequence[int]
     ) -> None:
-        """Asks for what the request needs of the logits of these tokens, which were just added."""
+        """Adds a row of logits for each of the tokens just added at `indices`, to be sampled, returned or both."""
         group = request.group
-        sampled = returned = None
-        if isinstance(group, Sampling):
-            sampled = request.sampled_row = len(self._sampled_tokens)
+        first_sampled_row = None
+        if isinstance(group, SamplingGroup):
+            first_sampled_row = len(self._sampled_indices)
+            request.sampled_row = first_sampled_row
             last_position = request.sequences[0].num_cached_tokens - len(group.prompt)
-            self._sampled_tokens += tokens
-            self._sampled_requests += [request.index] * len(tokens)
-            self._positions += range(last_position - len(guesses), last_position + 1)
-            self._edits.update(enumerate(edits, sampled))
+            self._sampled_indices += indices
+            self._sampled_batch_indices += [request.batch_index] * len(indices)
+            self._sampled_positions += range(last_position - len(draft_tokens), last_position + 1)
+            self._edits.update(enumerate(edits, first_sampled_row))
         else:
-            self._unsampled_tokens += tokens
+            self._unsampled_indices += indices
+
+        first_returned_row = None
         if group.needs_logits:
-            returned = self.num_returned_rows
-            self._returned_tokens += tokens
-        self.advances.append(Advance(request, sampled, returned, guesses))
-        self.can_overlap &= group.can_overlap and not guesses
+            first_returned_row = self.num_returned_rows
+            self._returned_indices += indices
+        self.next_token_rows.append(NextTokenRows(request, first_sampled_row, first_returned_row, draft_tokens))
+        if draft_tokens or not group.can_overlap:
+            self.can_overlap = False
 
 
-def logits_step(token_ids: Sequence[int], start: int, block_table: Array, *, long_rope: bool, draft: bool) -> PagedStep:
-    """Returns a step of one sequence's tokens from position `start` on, which returns the last one's logits."""
-    none = _int32([])
+def single_sequence_step(
+    token_ids: Sequence[int], start: int, block_table: Array, *, long_rope: bool, draft: bool
+) -> PagedStep:
+    """Returns a step that feeds one sequence these tokens from position `start` on, for the last token's logits."""
+    no_rows = _int32([])
     return PagedStep(
         token_ids=_int32(token_ids),
         query_starts=_int32([0, len(token_ids)]),
@@ -194,29 +215,30 @@ def logits_step(token_ids: Sequence[int], start: int, block_table: Array, *, lon
         block_tables=block_table,
         long_rope=np.array([long_rope]),
         logit_indices=_int32([len(token_ids) - 1]),
-        sampling=_NO_REQUESTS.sampling(none, none, {}),
+        sampling=_EMPTY_TABLE.sampling_params(no_rows, no_rows, {}),
         returned_rows=_int32([0]),
         draft=draft,
     )
 
 
-def _next_token(request: RequestState, sequence: SequenceState) -> int:
-    """Returns the token to feed, or the negative id that stands for it while the previous step is drawing it."""
+def _next_input_id(request: RequestState, sequence: SequenceState) -> int:
+    """Returns the token to feed a sequence, or a negative placeholder while the previous step is still sampling it."""
     if sequence.num_cached_tokens < len(sequence.token_ids):
         return sequence.token_ids[-1]
     return -1 - request.sampled_row
 
 
-def _edits(request: RequestState, seq_len: int, guesses: Sequence[int]) -> list[LogitEdits]:
-    """Returns the edits for the token after `seq_len` tokens, and after each guess, if the request makes any."""
+def _logit_edits(request: RequestState, seq_len: int, draft_tokens: Sequence[int]) -> list[LogitEdits]:
+    """Returns the edits for the token after `seq_len` tokens and after each draft token, or [] if there are none."""
     group = request.group
-    if isinstance(group, Sampling) and group.editor:
-        return group.editor.edits(seq_len - len(group.prompt), guesses)
+    if isinstance(group, SamplingGroup) and group.editor:
+        return group.editor.edits(seq_len - len(group.prompt), draft_tokens)
     return []
 
 
 def _int32(values: Sequence[int]) -> Array:
+    """Returns the values as an int32 array."""
     return np.array(values, np.int32)
 
 
-_NO_REQUESTS = RequestTable(0)
+_EMPTY_TABLE = RequestTable(0)

@@ -5,54 +5,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.runtime.sampling import largest, log_softmax, penalised
-from pipeline.runtime.sequences import Branch, Generating
+from pipeline.runtime.sampling import apply_repetition_penalty, log_softmax, top_k_indices
+from pipeline.runtime.sequences import Continuation, GeneratingGroup
 from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.base import Array
 from pipeline.spec.work import FinishReason, GenerateRequest
 
 
-class _Finished(NamedTuple):
-    score: float
-    tokens: tuple[int, ...]
+class _FinishedBeam(NamedTuple):
+    """A beam that has ended, and so is a candidate for the answer."""
+
+    score: float  # its log probability, over the length penalty
+    token_ids: tuple[int, ...]
     finish_reason: FinishReason
 
 
-class BeamSearch(Generating):
-    def __init__(self, request: GenerateRequest, ending: StopChecker) -> None:
-        super().__init__(request, ending)
-        self.width = self.generation.num_beams
-        self._beams: list[tuple[int, ...]] = [()]
-        self._logprobs = np.zeros(1, np.float32)
-        self._finished: list[_Finished] = []
+class BeamSearchGroup(GeneratingGroup):
+    """The running and the finished beams of one request."""
 
-    def advance(self, token: int | None, logits: Array | None, elapsed: float) -> list[Branch]:
+    def __init__(self, request: GenerateRequest, stop_checker: StopChecker) -> None:
+        super().__init__(request, stop_checker)
+        self.max_num_seqs = self.generation.num_beams
+        self._beams: list[tuple[int, ...]] = [()]  # each running beam's tokens after the prompt, best first
+        self._beam_logprobs = np.zeros(1, np.float32)
+        self._finished: list[_FinishedBeam] = []  # best first
+
+    def advance(self, token: int | None, logits: Array | None, elapsed_s: float) -> list[Continuation]:
         assert logits is not None
-        self.step_times.append(elapsed)
-        totals = log_softmax(logits)
-        if (penalty := self.generation.repetition_penalty) != 1:
+        self.step_times.append(elapsed_s)
+        num_beams = self.max_num_seqs
+        logprobs = self._cumulative_logprobs(logits)
+        # Enough candidates to fill the beams even if every end token is among them.
+        num_candidates = max(2, 1 + len(self.stop_checker.end_ids)) * num_beams
+        candidates = top_k_indices(logprobs.ravel(), num_candidates)
+        length_divisor = (len(self._beams[0]) + 1) ** self.generation.length_penalty
+
+        continuations: list[Continuation] = []
+        for rank, flat_index in enumerate(candidates.tolist()):
+            candidate = Continuation(*divmod(flat_index, logprobs.shape[1]))
+            token_ids = (*self._beams[candidate.parent], candidate.token)
+            finish_reason = self.stop_checker.finish_reason(token_ids)
+            if finish_reason:
+                if rank < num_beams:
+                    score = float(logprobs[candidate]) / length_divisor
+                    self._finished.append(_FinishedBeam(score, token_ids, finish_reason))
+            elif len(continuations) < num_beams:
+                continuations.append(candidate)
+
+        self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:num_beams]
+        self._beams = [(*self._beams[parent], next_token) for parent, next_token in continuations]
+        self._beam_logprobs = np.array([logprobs[continuation] for continuation in continuations], np.float32)
+        if continuations and len(self._finished) == num_beams:
+            best_running_score = self._beam_logprobs[0] / length_divisor
+            if best_running_score <= self._finished[-1].score:
+                return []
+        return continuations
+
+    def final_sequence(self) -> tuple[Sequence[int], FinishReason]:
+        best = self._finished[0]
+        return best.token_ids, best.finish_reason
+
+    def _cumulative_logprobs(self, logits: Array) -> Array:
+        """Returns the log probability of each beam extended by each token, as [beams, vocabulary]."""
+        logprobs = log_softmax(logits)
+        penalty = self.generation.repetition_penalty
+        if penalty != 1:
             for row, beam in enumerate(self._beams):
-                totals[row] = penalised(totals[row], {*self.prompt, *beam}, penalty)
-        totals += self._logprobs[:, None]
-        # Enough candidates to fill the beam even if every end token is among them.
-        candidates = largest(totals.ravel(), max(2, 1 + len(self.ending.end_ids)) * self.width)
-        norm = (len(self._beams[0]) + 1) ** self.generation.length_penalty
-
-        branches: list[Branch] = []
-        for place, candidate in enumerate(candidates.tolist()):
-            branch = Branch(*divmod(candidate, totals.shape[1]))
-            tokens = (*self._beams[branch.parent], branch.token)
-            if reason := self.ending.finish_reason(tokens):
-                if place < self.width:
-                    self._finished.append(_Finished(float(totals[branch]) / norm, tokens, reason))
-            elif len(branches) < self.width:
-                branches.append(branch)
-        self._finished = sorted(self._finished, key=lambda done: -done.score)[: self.width]
-        self._beams = [(*self._beams[parent], last) for parent, last in branches]
-        self._logprobs = np.array([totals[branch] for branch in branches], np.float32)
-
-        full = len(self._finished) == self.width
-        return [] if not branches or (full and self._logprobs[0] / norm <= self._finished[-1].score) else branches
-
-    def outcome(self) -> tuple[Sequence[int], FinishReason]:
-        return self._finished[0][1:]
+                logprobs[row] = apply_repetition_penalty(logprobs[row], {*self.prompt, *beam}, penalty)
+        logprobs += self._beam_logprobs[:, None]
+        return logprobs

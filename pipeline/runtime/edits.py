@@ -1,4 +1,4 @@
-"""A request's biases, penalties and grammar, as the edits to make to each row of its logits."""
+"""Turns a request's biases, penalties and grammar into the edits to make to each row of its logits."""
 
 from collections.abc import Collection, Sequence
 from copy import copy
@@ -12,58 +12,66 @@ from pipeline.spec.work import GenerateRequest
 
 
 class LogitEditor:
-    def __init__(self, request: GenerateRequest, early_ids: Collection[int], constraint: GrammarMatcher | None) -> None:
-        """`early_ids` are banned until the answer has `min_tokens`."""
-        self._generation = generation = request.generation
-        self._constraint = constraint
+    """The state of one request's logits processors. It describes the edits, and the sampler applies them."""
+
+    def __init__(
+        self, request: GenerateRequest, min_tokens_banned_ids: Collection[int], matcher: GrammarMatcher | None
+    ) -> None:
+        generation = request.generation
+        self._generation = generation
+        self._matcher = matcher
         self._min_tokens = request.stop_rules.min_tokens
-        self._bans = dict.fromkeys(early_ids, -np.inf)
+        self._min_tokens_bans = dict.fromkeys(min_tokens_banned_ids, -np.inf)
         self._biases = {int(token): bias for token, bias in (generation.logit_bias or {}).items() if bias}
-        self._penalises_repeats = generation.repetition_penalty != 1
-        self._counts_tokens = bool(generation.frequency_penalty or generation.presence_penalty)
+        self._has_repetition_penalty = generation.repetition_penalty != 1
+        self._has_count_penalties = bool(generation.frequency_penalty or generation.presence_penalty)
+        self._count_penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
         # Not np.unique, whose first call imports a module, which would count in the first request's time.
-        self._seen = np.fromiter(set(request.token_ids if self._penalises_repeats else ()), np.int32)
-        self._penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
+        seen_ids = set(request.token_ids) if self._has_repetition_penalty else set()
+        self._seen_ids = np.fromiter(seen_ids, np.int32)
         # Whether a row's edits can be known only once the token before it is.
-        self.depends_on_tokens = bool(constraint) or self._penalises_repeats or self._counts_tokens
+        self.depends_on_tokens = bool(matcher) or self._has_repetition_penalty or self._has_count_penalties
         self.is_needed = self.depends_on_tokens or bool(self._biases or self._min_tokens)
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _constraint=copy(self._constraint))
+        vars(other).update(vars(self), _matcher=copy(self._matcher))
         return other
 
     @property
-    def broken(self) -> bool:
-        """Returns whether the grammar could not go on."""
-        return bool(self._constraint and self._constraint.broken)
+    def grammar_failed(self) -> bool:
+        """Returns whether the request has a grammar that reached a dead end."""
+        return bool(self._matcher and self._matcher.failed)
 
-    def edits(self, position: int, guesses: Sequence[int] = ()) -> list[LogitEdits]:
-        """Returns the edits for the answer's token at `position`, and for the one after each guess.
+    def edits(self, position: int, draft_tokens: Sequence[int] = ()) -> list[LogitEdits]:
+        """Returns the edits for the answer's token at `position`, and for the token after each draft token.
 
-        The list ends at a guess that the grammar forbids, since the rows after that one can never be used.
+        The list ends at a draft token that the grammar forbids, since the rows after that one can never be used.
         """
-        rows = [self._edits(position)]
-        ahead = copy(self) if guesses else self
-        for guess in guesses:
-            allowed = rows[-1].allowed
-            if allowed is not None and not allowed[guess // 8] >> guess % 8 & 1:
+        rows = [self._next_edits(position)]
+        lookahead = copy(self) if draft_tokens else self
+        for token in draft_tokens:
+            bitmask = rows[-1].allowed
+            if bitmask is not None and not (bitmask[token // 8] >> (token % 8)) & 1:
                 break
-            ahead.accept_token(guess)
-            rows.append(ahead._edits(position + len(rows)))
+            lookahead.accept_token(token)
+            rows.append(lookahead._next_edits(position + len(rows)))
         return rows
 
     def accept_token(self, token: int) -> int:
-        """Adds a token to the answer. Returns it, or an end token in its place if the grammar can go no further."""
-        # These are replaced and never changed, because copies and earlier edits share them.
-        if self._penalises_repeats and token not in self._seen:
-            self._seen = np.append(self._seen, np.int32(token))
-        if self._counts_tokens:
-            penalty = self._penalties.get(token, -self._generation.presence_penalty)
-            self._penalties = self._penalties | {token: penalty - self._generation.frequency_penalty}
-        return self._constraint.accept_token(token) if self._constraint else token
+        """Adds a token to the answer. Returns the token, or an end token instead if the grammar is at a dead end."""
+        # These are replaced and never changed in place, because copies and earlier edits share them.
+        if self._has_repetition_penalty and token not in self._seen_ids:
+            self._seen_ids = np.append(self._seen_ids, np.int32(token))
+        if self._has_count_penalties:
+            penalty = self._count_penalties.get(token, -self._generation.presence_penalty)
+            self._count_penalties = self._count_penalties | {token: penalty - self._generation.frequency_penalty}
+        return self._matcher.accept_token(token) if self._matcher else token
 
-    def _edits(self, position: int) -> LogitEdits:
-        penalties = self._penalties | self._bans if position < self._min_tokens else self._penalties
-        allowed = self._constraint.allowed() if self._constraint else None
-        return LogitEdits(self._biases, self._generation.repetition_penalty, self._seen, penalties, allowed)
+    def _next_edits(self, position: int) -> LogitEdits:
+        """Returns the edits for the token that follows those accepted, which is at `position` in the answer."""
+        penalties = self._count_penalties
+        if position < self._min_tokens:
+            penalties = penalties | self._min_tokens_bans
+        bitmask = self._matcher.allowed() if self._matcher else None
+        return LogitEdits(self._biases, self._generation.repetition_penalty, self._seen_ids, penalties, bitmask)

@@ -1,4 +1,4 @@
-"""What a backend gives a rank to run, and the one that is built on a forward step."""
+"""`Runtime`, which is what a backend loads on a rank, and `EngineCore`, the runtime that uses our scheduler."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -11,12 +11,12 @@ import numpy as np
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
-from pipeline.models.tokenizer.spelling import TokenBytes
-from pipeline.runtime.batch import logits_step
+from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.runtime.batch import single_sequence_step
 from pipeline.runtime.constraints import llguidance_tokenizer
 from pipeline.runtime.contiguous.adapter import SlotAdapter
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
-from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy
 from pipeline.runtime.contiguous.step import SlotExecutor
 from pipeline.runtime.kv_cache import KvCache
 from pipeline.runtime.lockstep import DistributedExecutor, Executor, Lockstep
@@ -35,49 +35,58 @@ _FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Pyt
 
 
 class Runtime(Protocol):
-    """A loaded engine. Rank 0 feeds it requests and steps it; every other rank only follows."""
+    """A loaded engine. Rank 0 submits requests and steps it, and every other rank only follows."""
 
     @property
-    def busy(self) -> bool: ...
+    def busy(self) -> bool:
+        """Returns whether `step` has work to do."""
 
-    def submit(self, request_id: int, request: Request) -> None: ...
+    @property
+    def num_waiting_in_batch(self) -> int:
+        """Returns how many requests the batch has places for, but that are not running. 0 if that is not known."""
 
-    def cancel(self, request_id: int) -> None: ...
+    def submit(self, request_id: int, request: Request) -> None:
+        """Queues a request."""
+
+    def cancel(self, request_id: int) -> None:
+        """Drops a request, if it is unfinished."""
 
     def step(self) -> Sequence[tuple[int, RequestUpdate | RequestFailed]]:
-        """Does a little work, and returns what finished or failed. It may also stream tokens to those who asked."""
+        """Does about one step's work. Returns the streamed tokens, final outputs and failures, with their ids."""
 
     def warm_up(self) -> None:
-        """Keeps the first call's set-up out of the first request's time."""
+        """On rank 0: does the set-up that would otherwise count in the first request's time."""
 
     def idle_followers(self) -> AbstractContextManager[None]:
-        """Lets the other ranks sleep while rank 0 waits for work."""
+        """Returns a context in which the other ranks sleep, for while rank 0 waits for work."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """On rank 0: ends the engine's work on every rank."""
 
     def follow(self) -> None:
-        """Returns once rank 0 has called `stop`."""
+        """On any other rank: takes part in each step, until rank 0 calls `stop`."""
 
     def device_memory(self) -> int | None:
-        """The most bytes that this rank has held on its GPU, if it has one."""
+        """Returns the most bytes that this rank has held on its GPU, or None if it has no GPU."""
 
 
 class LoadContext(NamedTuple):
-    """The engine that an executor is opened on: the Plan's own, or its draft."""
+    """What a backend needs to open an executor, for the plan's own engine or for its draft model's."""
 
     plan: Plan
     engine: EngineSpec
     folder: Path
     world: World
-    kv_cache_owner: PagedExecutor | SlotExecutor | None = None  # whose KV cache it uses, in place of one of its own
+    kv_cache_owner: PagedExecutor | SlotExecutor | None = None  # whose KV cache the new executor shares, if any
 
     @property
     def shard(self) -> Shard:
+        """Returns this rank's share of the model."""
         return shards(self.engine.model, self.engine.parallel)[self.world.rank]
 
     @property
     def kv_cache_tokens(self) -> int:
-        """Returns how many tokens a paged KV cache holds. A draft's own cache holds one sequence."""
+        """Returns how many tokens a paged KV cache holds. A draft model's own cache holds one sequence."""
         if self.engine is self.plan.engine and self.plan.kv_cache_tokens:
             return self.plan.kv_cache_tokens
         return self.engine.limits.max_seq_len
@@ -87,81 +96,95 @@ OpenExecutor = Callable[[LoadContext], PagedExecutor | SlotExecutor]
 
 
 class EngineCore(Scheduler):
-    """Our own scheduler, over a backend's executor."""
+    """Our scheduler, with a backend's executors opened on all ranks and a KV cache to suit them."""
 
-    def __init__(self, open_executor: OpenExecutor, loading: LoadContext, *, strict: bool) -> None:
-        """`strict` is for an engine whose tokens a rounding error would change."""
-        plan, engine, folder, world, _ = loading
+    def __init__(self, open_executor: OpenExecutor, context: LoadContext, *, strict: bool) -> None:
+        """`strict` allows only prefix reuse that changes no logit, for an engine whose tokens rounding would change."""
+        plan, engine, folder, world, _ = context
         self._lockstep = Lockstep(world)
-        local = open_executor(loading)
-        cache = _kv_cache(local, loading, strict)
-        executor = _on_all_ranks(local, loading, cache)
+        local_executor = open_executor(context)
+        cache = _create_kv_cache(local_executor, context, strict)
+        executor = _distribute(local_executor, context, cache)
 
-        self._draft: Executor | None = None
+        self._draft_executor: Executor | None = None
         drafter = None
-        if plan.draft and (draft_loading := _draft_loading(loading, plan.draft, local)):
-            local_draft = open_executor(draft_loading)
-            self._draft = _on_all_ranks(local_draft, draft_loading)
+        if plan.draft and (draft_context := _draft_context(context, plan.draft, local_executor)):
+            local_draft = open_executor(draft_context)
+            self._draft_executor = _distribute(local_draft, draft_context)
             chunk = local_draft.chunk if isinstance(local_draft, SlotExecutor) else local_draft.max_step_tokens
             shared_cache = cache if plan.draft.shares_cache else None
-            drafter = Drafter(self._draft, plan.draft.engine, engine.model.vocab_size, chunk, shared_cache)
+            drafter = Drafter(self._draft_executor, plan.draft.engine, engine.model.vocab_size, chunk, shared_cache)
         speculator = Speculator(plan.speculation.max_guesses, drafter) if plan.speculation else None
 
-        files = tokenizer.engine_files(folder) if world.rank == 0 else None
-        words = tokenizer.from_files(files) if files else None
-        if words and plan.expects_grammars and TokenBytes(words).is_known:
-            llguidance_tokenizer(words, engine.model.vocab_size)  # later, it would pause the batch
-        super().__init__(executor, cache, engine, words, speculator)
-        self.idle_followers, self.stop = self._lockstep.idle_followers, self._lockstep.stop
+        tokenizer_files = tokenizer.engine_files(folder) if world.rank == 0 else None
+        engine_tokenizer = tokenizer.from_files(tokenizer_files) if tokenizer_files else None
+        if engine_tokenizer and plan.expects_grammars and Spelling(engine_tokenizer).is_known:
+            llguidance_tokenizer(engine_tokenizer, engine.model.vocab_size)  # made later, it would pause the batch
+        super().__init__(executor, cache, engine, engine_tokenizer, speculator)
+        self.idle_followers = self._lockstep.idle_followers
+        self.stop = self._lockstep.stop
         self.device_memory = executor.device_memory
 
     def follow(self) -> None:
+        """On any rank but 0: warms up, and then takes part in each step until rank 0 calls `stop`."""
         self._warm_up_executors()
-        self._lockstep.follow(self._executor, self._draft)
+        self._lockstep.follow(self._executor, self._draft_executor)
 
     def warm_up(self) -> None:
+        """On rank 0: warms up each executor, and runs a prefill step and a decode step on each."""
         self._warm_up_executors()
-        for executor in filter(None, (self._executor, self._draft)):
-            for token_ids in ([0, 0], [0]):  # a prefill step and a decode step
-                block_table = np.arange(-(-len(token_ids) // executor.block_size), dtype=np.int32)[None]
-                step = logits_step(token_ids, 0, block_table, long_rope=False, draft=executor is self._draft)
-                executor.launch(step)()
+        for executor in filter(None, (self._executor, self._draft_executor)):
+            is_draft = executor is self._draft_executor
+            for token_ids in ([0, 0], [0]):
+                num_blocks = -(-len(token_ids) // executor.block_size)
+                block_table = np.arange(num_blocks, dtype=np.int32)[None]
+                step = single_sequence_step(token_ids, 0, block_table, long_rope=False, draft=is_draft)
+                wait_for_output = executor.launch(step)
+                wait_for_output()
         _limit_garbage_collection()
 
     def _warm_up_executors(self) -> None:
+        """Lets this rank's executors compile and record what their steps need."""
         self._executor.warm_up()
-        if self._draft:
-            self._draft.warm_up()
+        if self._draft_executor:
+            self._draft_executor.warm_up()
 
 
 def _limit_garbage_collection() -> None:
-    """A full collection takes as long as several steps, and the scheduler leaves next to no cycles for it to find."""
+    """Makes full collections rare. One takes as long as several steps, and the scheduler leaves almost no cycles."""
     gc.freeze()
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _FULL_COLLECTION_INTERVAL)
 
 
-def _on_all_ranks(local: PagedExecutor | SlotExecutor, loading: LoadContext, cache: KvCache | None = None) -> Executor:
+def _distribute(local: PagedExecutor | SlotExecutor, context: LoadContext, cache: KvCache | None = None) -> Executor:
+    """Returns the executor that runs each step on all ranks, given this rank's own."""
     if isinstance(local, SlotExecutor):
         assert cache is None or isinstance(cache, ContiguousKvCache)
-        return SlotAdapter(loading.world, local, loading.engine, cache)
-    return DistributedExecutor(loading.world, local)
+        return SlotAdapter(context.world, local, context.engine, cache)
+    return DistributedExecutor(context.world, local)
 
 
-def _kv_cache(local: PagedExecutor | SlotExecutor, loading: LoadContext, strict: bool) -> KvCache:
-    engine, prefix_reuse = loading.engine, loading.plan.prefix_reuse
+def _create_kv_cache(local: PagedExecutor | SlotExecutor, context: LoadContext, strict: bool) -> KvCache:
+    """Returns a paged or a contiguous KV cache, whichever the executor has."""
+    engine = context.engine
+    prefix_reuse = context.plan.prefix_reuse
     if not isinstance(local, SlotExecutor):
         return PagedKvCache(engine.limits, local.num_blocks, local.block_size, prefix_reuse=prefix_reuse)
-    reuse = None
-    if prefix_reuse:
-        reuse = Reuse.exact(local.chunk, engine.model) if strict else Reuse(local.chunk)
-    return ContiguousKvCache(engine.limits, local.chunk, reuse)
+
+    if not prefix_reuse:
+        reuse_policy = None
+    elif strict:
+        reuse_policy = PrefixReusePolicy.exact(local.chunk, engine.model)
+    else:
+        reuse_policy = PrefixReusePolicy(local.chunk)
+    return ContiguousKvCache(engine.limits, local.chunk, reuse_policy)
 
 
-def _draft_loading(target: LoadContext, draft: DraftPlan, executor: PagedExecutor | SlotExecutor) -> LoadContext | None:
-    """Returns the draft that this rank loads, if any.
+def _draft_context(target: LoadContext, draft: DraftPlan, executor: PagedExecutor | SlotExecutor) -> LoadContext | None:
+    """Returns the context in which this rank loads the draft model, or None if this rank has no part of it.
 
-    One that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole.
+    A draft model that shares the KV cache is split as its target is. Any other is small, and rank 0 has it whole.
     """
     folder = Path(str(draft.stages["build"].path))
     if draft.shares_cache:

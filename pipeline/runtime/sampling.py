@@ -1,8 +1,9 @@
 """The definition of sampling, in numpy. `kernels/sampling.py` draws the same tokens on a GPU.
 
-Every token runs a race (Gumbel-max): it has a clock, drawn from the exponential distribution by a hash of the seed,
-the position and its id, and the largest probability / clock wins. So no state is kept, and a rounding error in one
-logit changes the winner only in a near tie, whereas it would shift every later boundary of a cumulative sum.
+This is Gumbel-max sampling, in its exponential form. Each token gets noise from the exponential distribution, by a
+hash of the seed, the position and the token's id, and the token with the largest probability / noise is sampled. So no
+state is kept, and a rounding error in one logit changes the result only in a near tie, whereas it would shift every
+later boundary of a cumulative sum.
 """
 
 import math
@@ -14,12 +15,12 @@ import numpy as np
 from pipeline.runtime.step import LogitEdits, SamplingParams
 from pipeline.spec.base import Array
 
-_LUCKY = 1 / 512  # changes only how fast a race is decided
-_GROUP = 4  # changes only how fast top_p is decided
-_LOWEST = float(np.finfo(np.float32).min)
-_LEAST_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
+_SMALL_NOISE = 1 / 512  # the share of tokens whose noise counts as small; it affects only speed
+_GROUP_SIZE = 4  # tokens that share one bound in a top_p test; it affects only speed
+_FLOAT32_MIN = float(np.finfo(np.float32).min)
+_MIN_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
 
-# What a draw needs to know of its row. The GPU kernels read these 32-bit words in this order.
+# What the sampler needs to know of a row. The GPU kernels read these 32-bit words in this order.
 ROW_SETTINGS = np.dtype(
     [
         ("key", np.uint64),  # of the noise
@@ -32,14 +33,15 @@ ROW_SETTINGS = np.dtype(
 
 
 def log_softmax(logits: Array) -> Array:
+    """Returns the log probabilities for logits, along the last axis."""
     with np.errstate(invalid="ignore"):  # NaN stays NaN, for evaluation to find
         shifted: Array = logits - logits.max(axis=-1, keepdims=True)
         shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return shifted
 
 
-def penalised(scores: Array, seen: Collection[int] | Array, penalty: float) -> Array:
-    """Tokens that were seen become less likely, whichever sign their score has."""
+def apply_repetition_penalty(scores: Array, seen: Collection[int] | Array, penalty: float) -> Array:
+    """Returns the scores with the `seen` tokens made less likely, whichever sign their score has."""
     if penalty == 1:
         return scores
     scores = scores.copy()
@@ -48,17 +50,23 @@ def penalised(scores: Array, seen: Collection[int] | Array, penalty: float) -> A
     return scores
 
 
-def _shifted(scores: Array, shifts: Mapping[int, float]) -> Array:
+def _add_by_token(scores: Array, shifts: Mapping[int, float]) -> Array:
+    """Returns the scores with an amount added to some tokens' scores."""
     if not shifts:
         return scores
     scores = scores.copy()
-    scores[np.fromiter(shifts, np.int64, len(shifts))] += np.fromiter(shifts.values(), np.float32, len(shifts))
+    token_ids = np.fromiter(shifts, np.int64, len(shifts))
+    scores[token_ids] += np.fromiter(shifts.values(), np.float32, len(shifts))
     return scores
 
 
-def largest(scores: Array, k: int) -> Array:
-    """The indices of the k largest scores, in descending order. Of equals, which float16 has often, the first."""
-    top = np.flatnonzero(~(scores < np.partition(scores, -k)[-k])) if k < len(scores) else np.arange(len(scores))
+def top_k_indices(scores: Array, k: int) -> Array:
+    """Returns the indices of the k largest scores, best first. Of equals, which float16 often has, the lowest."""
+    if k < len(scores):
+        kth_largest = np.partition(scores, -k)[-k]
+        top = np.flatnonzero(~(scores < kth_largest))  # unlike >=, this keeps NaN
+    else:
+        top = np.arange(len(scores))
     ordered: Array = top[np.argsort(-scores[top], kind="stable")[:k]]
     return ordered
 
@@ -74,8 +82,10 @@ def sample(logits: Array, params: SamplingParams) -> Array:
     tokens = np.empty(len(logits), np.int32)
     # Row by row, since a row fits in the processor's cache and a batch does not.
     for row, settings in enumerate(row_settings(params)):
-        scores = apply_edits(logits[row], params.edits[row]) if row in params.edits else logits[row]
-        tokens[row] = _draw(scores, settings)
+        scores = logits[row]
+        if row in params.edits:
+            scores = apply_edits(scores, params.edits[row])
+        tokens[row] = _sample_row(scores, settings)
     return tokens
 
 
@@ -86,9 +96,10 @@ def is_plain_greedy(params: SamplingParams) -> bool:
 
 def row_settings(params: SamplingParams) -> Array:
     """Returns an array of ROW_SETTINGS, with an entry for each row."""
-    temperatures = np.maximum(params.temperatures, _LEAST_TEMPERATURE)
+    temperatures = np.maximum(params.temperatures, _MIN_TEMPERATURE)
     settings = np.empty(len(temperatures), ROW_SETTINGS)
-    settings["key"] = _splitmix64(_splitmix64(params.seeds.astype(np.uint64)) + params.positions.astype(np.uint64))
+    hashed_seeds = _splitmix64(params.seeds.astype(np.uint64))
+    settings["key"] = _splitmix64(hashed_seeds + params.positions.astype(np.uint64))
     settings["scale"] = (params.temperatures > 0) / temperatures
     with np.errstate(divide="ignore"):
         settings["min_p_gap"] = -temperatures * np.log(params.min_ps)
@@ -99,9 +110,9 @@ def row_settings(params: SamplingParams) -> Array:
 
 def apply_edits(logits: Array, edits: LogitEdits) -> Array:
     """Returns one row of logits with a request's biases, penalties and grammar applied."""
-    scores = _shifted(logits, edits.biases)
-    scores = penalised(scores, edits.seen, edits.repetition_penalty)
-    scores = _shifted(scores, edits.penalties)
+    scores = _add_by_token(logits, edits.biases)
+    scores = apply_repetition_penalty(scores, edits.seen, edits.repetition_penalty)
+    scores = _add_by_token(scores, edits.penalties)
     if edits.allowed is None:
         return scores
     allowed = np.unpackbits(edits.allowed, count=len(scores), bitorder="little").view(bool)
@@ -113,7 +124,7 @@ def noise_bits(key: int, token_ids: Array) -> Array:
 
     With 24 bits, the unlikely tokens of a vocabulary of 256,000 could together be off by 1% of all draws.
     """
-    bits: Array = token_ids * np.uint32(key >> 32 | 1)
+    bits: Array = token_ids * np.uint32((key >> 32) | 1)
     bits += np.uint32(key & 0xFFFFFFFF)
     # The two rounds of Chris Wellons's lowbias32.
     bits ^= bits >> 16
@@ -124,6 +135,7 @@ def noise_bits(key: int, token_ids: Array) -> Array:
 
 
 def _splitmix64(states: Array) -> Array:
+    """Returns the SplitMix64 hash of each uint64."""
     mixed: Array = states + np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> 30
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
@@ -134,100 +146,120 @@ def _splitmix64(states: Array) -> Array:
 
 
 @cache
-def _all_ids(vocab_size: int) -> Array:
+def _all_token_ids(vocab_size: int) -> Array:
+    """Returns every token id, as uint32."""
     return np.arange(vocab_size, dtype=np.uint32)
 
 
-def _draw(logits: Array, settings: np.void) -> int:
-    """Returns the token for one row."""
+def _sample_row(logits: Array, settings: np.void) -> int:
+    """Returns the token for one row of logits, given the row's entry of ROW_SETTINGS."""
     key, scale, min_p_gap, top_k, top_p = settings.item()
     best = int(logits.argmax())
     if scale == 0 or not np.isfinite(logits[best]):
         return best
 
-    token_ids = _all_ids(len(logits))
+    token_ids = _all_token_ids(len(logits))
     if 0 < top_k < len(logits):
-        kept = largest(logits, top_k)
-        token_ids, logits, best = token_ids[kept], logits[kept], 0
+        kept = top_k_indices(logits, top_k)
+        token_ids = token_ids[kept]
+        logits = logits[kept]
+        best = 0
     if min_p_gap < np.inf:  # before top_p, as in vLLM and TensorRT-LLM
         kept = np.flatnonzero(logits >= logits[best] - min_p_gap)
-        token_ids, logits, best = token_ids[kept], logits[kept], int(kept.searchsorted(best))
+        token_ids = token_ids[kept]
+        logits = logits[kept]
+        best = int(kept.searchsorted(best))
 
-    race = _Race(logits, best, scale, noise_bits(key, token_ids))
-    winner = race.winner()
-    # If the winner is outside the nucleus, so is every less likely token. The others race again, on the same clocks.
+    sampler = _GumbelMax(logits, best, scale, noise_bits(key, token_ids))
+    sampled = sampler.sample()
+    # If the sampled token is outside the nucleus, so is every less likely one. Sampling is then repeated among the
+    # likelier tokens, with the same noise.
     nucleus = _Nucleus(logits, best, scale, top_p)
-    while top_p < 1 and winner != best:
-        logit = logits[winner]
-        likelier = np.concatenate([logits[:winner] >= logit, logits[winner:] > logit])  # of equals, the first
-        if nucleus.has_room_after(likelier):
+    while top_p < 1 and sampled != best:
+        logit = logits[sampled]
+        is_likelier = np.concatenate([logits[:sampled] >= logit, logits[sampled:] > logit])  # of equals, the first
+        if nucleus.has_room_after(is_likelier):
             break
-        winner = race.winner(likelier)
-    return int(token_ids[winner])
+        sampled = sampler.sample(is_likelier)
+    return int(token_ids[sampled])
 
 
 class _Nucleus:
-    """The tokens that top_p keeps. A token's weight is its probability over the best one's."""
+    """Tests whether top_p keeps a token, without sorting. A token's weight is its probability over the best one's."""
 
     def __init__(self, logits: Array, best: int, scale: float, top_p: float) -> None:
-        self._logits, self._best, self._scale, self._top_p = logits, logits[best], scale, top_p
+        self._logits = logits
+        self._best_logit = logits[best]
+        self._scale = scale
+        self._top_p = top_p
         self._weights: Array | None = None
 
-    def has_room_after(self, likelier: Array) -> bool:
-        """Returns whether the tokens of this mask have less than top_p of the mass."""
+    def has_room_after(self, is_likelier: Array) -> bool:
+        """Returns whether the tokens of a mask have less than top_p of the mass, so that the next token is kept."""
         if self._weights is None:
-            if self._surely_has_room_after(likelier):
+            if self._surely_has_room_after(is_likelier):
                 return True
-            self._weights = self._weigh(self._logits)
-        shares = likelier.astype(np.float32)
+            self._weights = self._weights_of(self._logits)
+        # The product below is the mask's mass, less top_p of the whole mass.
+        shares = is_likelier.astype(np.float32)
         shares -= self._top_p
         return bool(self._weights @ shares < 0)
 
-    def _surely_has_room_after(self, likelier: Array) -> bool:
-        """Settles most draws with a fraction of the exponentials, by weighing only the best token of each group."""
-        grouped = len(likelier) // _GROUP * _GROUP
-        weights = self._weigh(self._logits[:grouped].reshape(_GROUP, -1).max(axis=0))
-        counts = likelier[:grouped].view(np.uint8).reshape(_GROUP, -1).sum(axis=0, dtype=np.uint8)
-        most_likelier = weights @ counts.astype(np.float32) + np.count_nonzero(likelier[grouped:])
-        least_of_others = weights @ (counts == 0).astype(np.float32)
-        return bool(most_likelier < self._top_p * (most_likelier + least_of_others))
+    def _surely_has_room_after(self, is_likelier: Array) -> bool:
+        """Returns True if an upper bound on the mask's mass is below top_p. False decides nothing.
 
-    def _weigh(self, logits: Array) -> Array:
+        This settles most draws with a fraction of the exponentials, by weighing only the best token of each group.
+        """
+        num_grouped = len(is_likelier) // _GROUP_SIZE * _GROUP_SIZE
+        group_maxima = self._logits[:num_grouped].reshape(_GROUP_SIZE, -1).max(axis=0)
+        weights = self._weights_of(group_maxima)
+        counts = is_likelier[:num_grouped].view(np.uint8).reshape(_GROUP_SIZE, -1).sum(axis=0, dtype=np.uint8)
+        max_likelier_mass = weights @ counts.astype(np.float32) + np.count_nonzero(is_likelier[num_grouped:])
+        min_other_mass = weights @ (counts == 0).astype(np.float32)
+        return bool(max_likelier_mass < self._top_p * (max_likelier_mass + min_other_mass))
+
+    def _weights_of(self, logits: Array) -> Array:
+        """Returns the weights of tokens with these logits."""
         with np.errstate(over="ignore"):
-            weights: Array = logits - self._best
+            weights: Array = logits - self._best_logit
             weights *= self._scale
         np.exp(weights, out=weights)
         return weights
 
 
-class _Race:
-    """A token's speed is its weight over its clock, -log(1 - u), where u is (bits + 0.5) / 2**32.
+class _GumbelMax:
+    """Finds the token with the highest score: its weight over its noise, -log(1 - u), where u = (bits + 0.5) / 2**32.
 
-    A winner needs either a small u or a large weight, so only the few tokens that have one are timed.
+    That token has either small noise or a large weight, so only the few tokens that have one of the two are scored.
     """
 
     def __init__(self, logits: Array, best: int, scale: float, bits: Array) -> None:
-        self._logits, self._best, self._scale, self._bits = logits, float(logits[best]), scale, bits
-        is_lucky = bits < int(_LUCKY * 2**32)
-        is_lucky[best] = True  # so that every race has a runner
-        self._lucky = np.flatnonzero(is_lucky)
+        self._logits = logits
+        self._best_logit = float(logits[best])
+        self._scale = scale
+        self._bits = bits
+        is_candidate = bits < int(_SMALL_NOISE * 2**32)
+        is_candidate[best] = True  # so that there is always a candidate
+        self._small_noise_indices = np.flatnonzero(is_candidate)
 
-    def winner(self, allowed: Array | None = None) -> int:
-        """Returns the index of the fastest token, among all or those of a mask that includes the best."""
-        winner, speed = self._fastest(self._lucky, allowed)
-        # Any other token's clock is above _LUCKY, so it needs a weight above speed × _LUCKY.
-        least_logit = self._best + math.log(speed * _LUCKY) / self._scale
-        if least_logit <= self._best:
-            heavy = np.flatnonzero(self._logits >= max(least_logit, _LOWEST))
-            rival, rival_speed = self._fastest(heavy, allowed)
-            if rival_speed > speed:
-                return rival
-        return winner
+    def sample(self, allowed: Array | None = None) -> int:
+        """Returns the index of the token with the highest score, among all or those of a mask that has the best."""
+        index, score = self._highest_scoring(self._small_noise_indices, allowed)
+        # Any other token's noise is above _SMALL_NOISE, so to do better it needs a weight above score × _SMALL_NOISE.
+        min_logit = self._best_logit + math.log(score * _SMALL_NOISE) / self._scale
+        if min_logit <= self._best_logit:
+            heavy_indices = np.flatnonzero(self._logits >= max(min_logit, _FLOAT32_MIN))
+            heavy_index, heavy_score = self._highest_scoring(heavy_indices, allowed)
+            if heavy_score > score:
+                return heavy_index
+        return index
 
-    def _fastest(self, indices: Array, allowed: Array | None) -> tuple[int, float]:
+    def _highest_scoring(self, indices: Array, allowed: Array | None) -> tuple[int, float]:
+        """Returns the allowed one of these indices that has the highest score, and that score."""
         if allowed is not None:
             indices = indices[allowed[indices]]
-        weights = np.exp((self._logits[indices].astype(np.float64) - self._best) * self._scale)
-        speeds = weights / -np.log1p((self._bits[indices] + 0.5) / -(2**32))
-        fastest = speeds.argmax()
-        return int(indices[fastest]), float(speeds[fastest])
+        weights = np.exp((self._logits[indices].astype(np.float64) - self._best_logit) * self._scale)
+        noise = -np.log1p((self._bits[indices] + 0.5) / -(2**32))
+        scores = weights / noise
+        highest = scores.argmax()
+        return int(indices[highest]), float(scores[highest])

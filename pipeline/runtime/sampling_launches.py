@@ -26,7 +26,7 @@ class KernelLaunch(NamedTuple):
 
 
 class SamplingKernels:
-    """The kernels for one vocabulary. Their buffers are contiguous:
+    """The launches of the sampling kernels for one vocabulary size. Their buffers are contiguous:
 
     logits: float32 [rows, vocabulary], which edits overwrite
     table: int32, from `pack_table`
@@ -48,8 +48,8 @@ class SamplingKernels:
         )
 
     def needed_for(self, params: SamplingParams) -> tuple[KernelLaunch, ...]:
-        """Returns the launches that draw these rows' tokens, in order."""
-        return self.all if params.edits else self.all[1:]
+        """Returns the launches that sample these rows' tokens, in order."""
+        return self.all if params.edits else self.all[1:]  # the first only applies edits
 
 
 def pack_table(params: SamplingParams) -> Array:
@@ -59,14 +59,14 @@ def pack_table(params: SamplingParams) -> Array:
     parts = [entries.reshape(-1)]
     start = entries.size
     for row, edits in params.edits.items():
-        entries[row, _SETTINGS_WORDS] = start
+        entries[row, _SETTINGS_WORDS] = start  # where the row's edits begin
         parts.append(_pack_edits(edits))
         start += len(parts[-1])
     return np.concatenate(parts)
 
 
 def _pack_edits(edits: LogitEdits) -> Array:
-    """Returns the record that `kernels/sampling_edits.py` describes."""
+    """Returns one row's edits as the record that `kernels/sampling_edits.py` describes."""
     seen = edits.seen if edits.repetition_penalty != 1 else edits.seen[:0]
     mask = np.zeros(0, np.int32)
     if edits.allowed is not None:
@@ -79,5 +79,7 @@ def _pack_edits(edits: LogitEdits) -> Array:
 
 
 def _pack_shifts(shifts: Mapping[int, float]) -> tuple[Array, Array]:
-    values = np.fromiter(shifts.values(), np.float32, len(shifts))
-    return np.fromiter(shifts, np.int32, len(shifts)), values.view(np.int32)
+    """Returns the token ids of some biases or penalties, and their float32 amounts, both as int32 words."""
+    token_ids = np.fromiter(shifts, np.int32, len(shifts))
+    amounts = np.fromiter(shifts.values(), np.float32, len(shifts))
+    return token_ids, amounts.view(np.int32)

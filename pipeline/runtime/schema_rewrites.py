@@ -11,12 +11,13 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 MAX_EXACT_INTEGER = 2**53  # the largest whole number up to which a double holds every one
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+# For each keyword that bounds a number, the direction in which the bound gets tighter.
+_TIGHTENING_DIRECTIONS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples", "discriminator")
 _MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _ANNOTATIONS = ("title", "description", "$comment")
 # llguidance refuses these keywords whatever they say, though with these values they rule nothing out.
-_VACUOUS: dict[str, list[Any]] = {
+_NO_OP_VALUES: dict[str, list[Any]] = {
     "propertyNames": [True, {}, {"type": "string"}],
     "unevaluatedItems": [True, {}],
     "unevaluatedProperties": [True, {}],
@@ -41,19 +42,19 @@ _FORMAT_PATTERNS = {
 }
 
 
-def rewritten(schema: Schema) -> Schema:
-    """Returns a copy to compile in the schema's place."""
+def rewrite_schema(schema: Schema) -> Schema:
+    """Returns a rewritten copy of a schema, for llguidance to compile in its place."""
     root: Schema = json.loads(json.dumps(schema))
-    for part in list(_subschemas(root)):
-        _tighten_bounds(part)
-        _tighten_format(part)
-        _drop_vacuous_keywords(part)
-        _require_tag(part, root)
+    for subschema in list(_subschemas(root)):
+        _tighten_bounds(subschema)
+        _tighten_format(subschema)
+        _drop_no_op_keywords(subschema)
+        _require_tag(subschema, root)
     return root
 
 
 def _subschemas(value: Any) -> Iterator[Schema]:
-    """Those under unknown keywords too, since a `$ref` may point there."""
+    """Yields a schema and all those within it, even under unknown keywords, since a `$ref` may point there."""
     if isinstance(value, list):
         for item in value:
             yield from _subschemas(item)
@@ -66,26 +67,30 @@ def _subschemas(value: Any) -> Iterator[Schema]:
                 yield from _subschemas(inner)
 
 
-def _tighten_bounds(part: Schema) -> None:
-    """llguidance holds numbers as doubles, and would round a bound such as 2**63 - 1 outwards."""
-    for name, inwards in _BOUNDS.items():
-        if type(bound := part.get(name)) is int and abs(bound) > MAX_EXACT_INTEGER:
-            part[name] = bound + inwards * (abs(bound) >> 50)
+def _tighten_bounds(schema: Schema) -> None:
+    """Moves huge integer bounds inwards. llguidance holds doubles, and would round 2**63 - 1 outwards."""
+    for name, direction in _TIGHTENING_DIRECTIONS.items():
+        bound = schema.get(name)
+        if type(bound) is int and abs(bound) > MAX_EXACT_INTEGER:
+            schema[name] = bound + direction * (abs(bound) >> 50)
 
 
-def _tighten_format(part: Schema) -> None:
-    pattern, others = _FORMAT_PATTERNS.get(str(part.get("format"))), part.get("allOf", [])
+def _tighten_format(schema: Schema) -> None:
+    """Adds a stricter pattern to a schema whose `format` llguidance checks too loosely."""
+    pattern = _FORMAT_PATTERNS.get(str(schema.get("format")))
+    others = schema.get("allOf", [])
     if pattern and isinstance(others, list):
-        part["allOf"] = [*others, {"pattern": pattern}]
+        schema["allOf"] = [*others, {"pattern": pattern}]
 
 
-def _drop_vacuous_keywords(part: Schema) -> None:
-    for keyword in _VACUOUS.keys() & part.keys():
-        value = part[keyword]
+def _drop_no_op_keywords(schema: Schema) -> None:
+    """Removes the keywords that llguidance refuses, where their values rule nothing out."""
+    for keyword in _NO_OP_VALUES.keys() & schema.keys():
+        value = schema[keyword]
         if isinstance(value, dict) and keyword == "propertyNames":
             value = {name: inner for name, inner in value.items() if name not in _ANNOTATIONS}
-        if value in _VACUOUS[keyword]:
-            del part[keyword]
+        if value in _NO_OP_VALUES[keyword]:
+            del schema[keyword]
 
 
 def _require_tag(union: Schema, root: Schema) -> None:
@@ -100,13 +105,8 @@ def _require_tag(union: Schema, root: Schema) -> None:
         return
     del union["discriminator"]  # llguidance cannot follow a recursive union that has a keyword unknown to it
     cases = [_alternatives(case, root) for case in union[keyword]]
-    taken: set[Any] = set()
-    for case in cases:
-        values = [_tag_values(alternative, tag, root) for alternative in case]
-        own = set[Any]().union(*values)
-        if not (values and all(values)) or own & taken:
-            return
-        taken |= own
+    if not _have_distinct_tags(cases, tag, root):
+        return
     for case in cases:
         for alternative in case:
             required = alternative.setdefault("required", [])
@@ -116,38 +116,55 @@ def _require_tag(union: Schema, root: Schema) -> None:
         union["anyOf"] = union.pop("oneOf")
 
 
+def _have_distinct_tags(cases: list[list[Schema]], tag: str, root: Schema) -> bool:
+    """Returns whether every case of a union lists its tag's values, and no two cases have a value in common."""
+    seen_values: set[Any] = set()
+    for case in cases:
+        values_by_alternative = [_tag_values(alternative, tag, root) for alternative in case]
+        if not (values_by_alternative and all(values_by_alternative)):
+            return False
+        case_values = set[Any]().union(*values_by_alternative)
+        if case_values & seen_values:
+            return False
+        seen_values |= case_values
+    return True
+
+
 def _alternatives(case: Any, root: Schema) -> list[Schema]:
     """Returns the schemas that one case of a union stands for: several, if it is a union itself."""
-    found, pending, seen = [], [case], set()
+    found = []
+    pending = [case]
+    seen = set()
     while pending:
-        part = _resolved(pending.pop(), root)
-        if id(part) in seen:
+        schema = _resolve_ref(pending.pop(), root)
+        if id(schema) in seen:
             continue
-        seen.add(id(part))
-        inner = part.get("oneOf", part.get("anyOf"))
+        seen.add(id(schema))
+        inner = schema.get("oneOf", schema.get("anyOf"))
         if isinstance(inner, list):
             pending += inner
         else:
-            found.append(part)
+            found.append(schema)
     return found
 
 
-def _tag_values(part: Schema, tag: str, root: Schema) -> list[Any]:
-    """Returns the values that an object's tag can have, or none if they are not listed."""
-    properties = part.get("properties")
-    if part.get("type") != "object" or not isinstance(properties, dict):
+def _tag_values(schema: Schema, tag: str, root: Schema) -> list[Any]:
+    """Returns the values that an object's tag can have, or [] if the schema does not list them."""
+    properties = schema.get("properties")
+    if schema.get("type") != "object" or not isinstance(properties, dict):
         return []
-    field = _resolved(properties.get(tag), root)
+    field = _resolve_ref(properties.get(tag), root)
     values: Any = [field["const"]] if "const" in field else field.get("enum")
     is_listed = isinstance(values, list) and not any(isinstance(value, list | dict) for value in values)
     return values if is_listed else []
 
 
-def _resolved(part: Any, root: Schema) -> Schema:
-    """Returns what a `$ref` within the document points to, or else the schema itself. Empty for anything else."""
-    reference = part.get("$ref") if isinstance(part, dict) else None
+def _resolve_ref(schema: Any, root: Schema) -> Schema:
+    """Returns what a `$ref` within the document points to, or else the schema itself. {} if that is no object."""
+    reference = schema.get("$ref") if isinstance(schema, dict) else None
     if isinstance(reference, str) and reference.startswith("#/"):
-        part = root
+        schema = root
         for name in unquote(reference).split("/")[1:]:
-            part = part.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(part, dict) else None
-    return part if isinstance(part, dict) else {}
+            key = name.replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes
+            schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) else {}

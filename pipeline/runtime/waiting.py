@@ -11,85 +11,92 @@ from pipeline.runtime.state import RequestState
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import ScoreRequest
 
-_PATIENCE_S = 0.02  # most grammars take a millisecond, and so join the batch in the step that any request would
-_COMPILER = ThreadPoolExecutor(1, "grammar")
+# Most grammars compile in a millisecond. Waiting this long lets them start in the step that any other request would.
+_GRAMMAR_WAIT_S = 0.02
+_GRAMMAR_COMPILER = ThreadPoolExecutor(1, "grammar")
 
 
-class _Heap:
-    """By priority and then by arrival. A cancelled request stays in it until it comes to the top."""
+class _PriorityQueue:
+    """Requests by priority and then by arrival. A cancelled request is removed only when it comes to the front."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[int, int, RequestState]] = []
+        self._heap: list[tuple[int, int, RequestState]] = []
 
     def push(self, state: RequestState) -> None:
-        heappush(self._entries, (state.request.priority, state.arrival, state))
+        heappush(self._heap, (state.request.priority, state.arrival_order, state))
 
     def peek(self) -> RequestState | None:
-        while self._entries and self._entries[0][-1].finished:
-            heappop(self._entries)
-        return self._entries[0][-1] if self._entries else None
+        """Returns the first request that has not been cancelled, or None if there is none."""
+        while self._heap and self._heap[0][-1].finished:
+            heappop(self._heap)
+        return self._heap[0][-1] if self._heap else None
 
     def pop(self) -> RequestState:
-        return heappop(self._entries)[-1]
+        """Removes and returns the request that `peek` returned."""
+        return heappop(self._heap)[-1]
 
 
 class WaitingQueue:
-    """A request first waits for one of the batch's `max_batch_size` places, and then for its prefill."""
+    """A request waits first for one of the batch's `max_batch_size` places, and then for its turn to prefill."""
 
     def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
-        self._without_place = _Heap()
-        self._with_place = _Heap()
-        self._free_places = list(range(engine.limits.max_batch_size))
+        self._outside_batch = _PriorityQueue()
+        self._in_batch = _PriorityQueue()
+        self._free_batch_indices = list(range(engine.limits.max_batch_size))
         self._compiling: dict[RequestState, Future[SequenceGroup]] = {}
 
     def __bool__(self) -> bool:
-        """Returns whether some request has a place and waits for its prefill."""
-        return self._with_place.peek() is not None
+        """Returns whether some request has a place in the batch and waits for its prefill."""
+        return self._in_batch.peek() is not None
 
     def add(self, state: RequestState) -> None:
-        """Takes a new request, or one that was preempted and so keeps its place."""
-        if state.index < 0:
-            self._without_place.push(state)
+        """Queues a new request, or one that was preempted and so keeps its place in the batch."""
+        if state.batch_index < 0:
+            self._outside_batch.push(state)
         else:
-            self._with_place.push(state)
+            self._in_batch.push(state)
 
-    def fill_places(self) -> None:
+    def fill_batch(self) -> None:
+        """Gives the batch's free places to the first requests that have none."""
         now = time.perf_counter()
-        while self._free_places and self._without_place.peek():
-            state = self._without_place.pop()
-            state.index = self._free_places.pop()
-            state.joined = now
-            self._with_place.push(state)
+        while self._free_batch_indices and self._outside_batch.peek():
+            state = self._outside_batch.pop()
+            state.batch_index = self._free_batch_indices.pop()
+            state.join_time = now
+            self._in_batch.push(state)
 
-    def forget(self, state: RequestState) -> None:
-        """Frees the place of a request that has finished or was cancelled."""
+    def release_place(self, state: RequestState) -> None:
+        """Frees the place in the batch of a request that has finished or was cancelled."""
         self._compiling.pop(state, None)
-        if state.index >= 0:
-            self._free_places.append(state.index)
+        if state.batch_index >= 0:
+            self._free_batch_indices.append(state.batch_index)
 
-    def first(self, *, idle: bool) -> RequestState | None:
-        """Returns the next request to start. None if its grammar is being compiled, unless the engine is `idle`."""
-        state = self._with_place.peek()
+    def peek_ready(self, *, wait_for_grammar: bool) -> RequestState | None:
+        """Returns the next request to start, with its group set. None if none waits, or its grammar is compiling."""
+        state = self._in_batch.peek()
         if state and not state.sequences:
-            group = self._group(state, idle)
+            group = self._create_group(state, wait_for_grammar)
             if not group:
                 return None
-            state.prepare(group)
+            state.set_group(group)
         return state
 
     def pop(self) -> None:
-        """Removes the request that `first` returned."""
-        self._with_place.pop()
+        """Removes the request that `peek_ready` returned."""
+        self._in_batch.pop()
 
-    def _group(self, state: RequestState, idle: bool) -> SequenceGroup | None:
+    def _create_group(self, state: RequestState, wait_for_grammar: bool) -> SequenceGroup | None:
+        """Returns a request's sequence group, or None while another thread is compiling its grammar."""
         request = state.request
         if isinstance(request, ScoreRequest) or not (request.grammar or request.generation.json_schema):
             return create_sequence_group(request, self._engine, self._tokenizer)
-        if state not in self._compiling:  # it may take a second, in which the batch goes on
-            self._compiling[state] = _COMPILER.submit(create_sequence_group, request, self._engine, self._tokenizer)
-            wait([self._compiling[state]], _PATIENCE_S)
-        if idle or self._compiling[state].done():
+
+        if state not in self._compiling:  # compiling may take a second, in which the batch goes on
+            future = _GRAMMAR_COMPILER.submit(create_sequence_group, request, self._engine, self._tokenizer)
+            self._compiling[state] = future
+            wait([future], _GRAMMAR_WAIT_S)
+        if wait_for_grammar or self._compiling[state].done():
             return self._compiling.pop(state).result()
         return None

@@ -22,7 +22,6 @@ from pipeline.launch.link import Link, connect, sign_mpi_pickles
 from pipeline.launch.messages import CancelRequest, RankError, StartupActivity, StepUpdates, SubmitRequest
 from pipeline.launch.rank_plan import without_workload
 from pipeline.runtime.engine_core import Runtime
-from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.store.cache import read_manifest
@@ -101,7 +100,7 @@ def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
         sign_mpi_pickles()
     if plan.launch.share_cores:
         plan = _with_threads_for_this_host(plan, replica, world)
-    runtime = backend(plan.engine.backend).load(plan, engine_dir, world)
+    runtime = backend(plan.engine.backend).runner.load(plan, engine_dir, world)
 
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {pluralize(plan.launch.threads, 'thread')}")
@@ -161,8 +160,7 @@ def _run_step_loop(runtime: Runtime, control: ControlLink, address: str) -> None
 
         updates = runtime.step()
         if updates or time.monotonic() - last_send_time > _HEARTBEAT_INTERVAL_S:
-            waiting = runtime.num_waiting_in_batch if isinstance(runtime, Scheduler) else 0
-            link.send(StepUpdates(updates, waiting))
+            link.send(StepUpdates(updates, runtime.num_waiting_in_batch))
             last_send_time = time.monotonic()
 
 
@@ -182,7 +180,7 @@ def _exit_without_teardown(plan: Plan, world: World) -> None:
 
     Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
     """
-    if plan.device.is_gpu and backend(plan.engine.backend).stepped:
+    if plan.device.is_gpu and backend(plan.engine.backend).runner.uses_our_scheduler:
         atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in an exit handler
     elif plan.device.is_gpu or world.size > 1:
         return

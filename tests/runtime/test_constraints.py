@@ -103,7 +103,7 @@ def test_a_bound_that_no_double_holds_is_not_passed(bound):
         constraint = GrammarMatcher(grammar, llguidance_tokenizer(words("bytes"), tiny.VOCAB), [tiny.EOS])
         for token in (*words("bytes").encode(str(number), add_special_tokens=False), tiny.EOS):
             constraint.accept_token(token)
-        return not constraint.broken
+        return not constraint.failed
 
     assert (allows(bound - 10_000), allows(bound + 1)) == (True, False)
 
@@ -112,15 +112,15 @@ def test_constrained_and_free_requests_share_a_batch():
     model, words_ = Model(tiny.VOCAB, (tiny.EOS,)), words("bytes")
     engine = Engine(model, batch=6, tokenizer=words_)
     schemas = [None, {"enum": ["a dog", 12]}, None, {"type": "string", "maxLength": 4}, {"type": "boolean"}, None]
-    for ticket, schema in enumerate(schemas):
+    for request_id, schema in enumerate(schemas):
         how = Generation(28 if schema else 9, json_schema=schema and json.dumps(schema))
-        engine.scheduler.submit(ticket, GenerateRequest((ticket + 5,), how))
+        engine.scheduler.submit(request_id, GenerateRequest((request_id + 5,), how))
     answers = dict(engine.drain())
-    for ticket, schema in enumerate(schemas):
+    for request_id, schema in enumerate(schemas):
         if schema:
-            jsonschema.validate(json.loads(answers[ticket].text), schema)
+            jsonschema.validate(json.loads(answers[request_id].text), schema)
         else:
-            assert answers[ticket].token_ids == model.generate([ticket + 5], Generation(9))
+            assert answers[request_id].token_ids == model.generate([request_id + 5], Generation(9))
 
 
 def test_the_batch_goes_on_while_a_grammar_is_compiled(monkeypatch):
@@ -128,11 +128,11 @@ def test_the_batch_goes_on_while_a_grammar_is_compiled(monkeypatch):
         return (request.generation.json_schema and compiled.wait(60) and request_grammar(request)) or None
 
     compiled, engine = threading.Event(), Engine(Model(tiny.VOCAB, (tiny.EOS,)), batch=3, tokenizer=words("bytes"))
-    monkeypatch.setattr("pipeline.runtime.groups.grammar_of", slowly)
+    monkeypatch.setattr("pipeline.runtime.groups.request_grammar", slowly)
     engine.scheduler.submit(0, GenerateRequest((5,), Generation(20, ignore_eos=True), stream=True))
-    for ticket in (1, 2):
-        engine.scheduler.submit(ticket, GenerateRequest((6,), Generation(20, json_schema='{"type": "boolean"}')))
-    assert [{ticket for ticket, _ in engine.scheduler.step()} for _ in range(8)] == [{0}] * 8
+    for request_id in (1, 2):
+        engine.scheduler.submit(request_id, GenerateRequest((6,), Generation(20, json_schema='{"type": "boolean"}')))
+    assert [{request_id for request_id, _ in engine.scheduler.step()} for _ in range(8)] == [{0}] * 8
     engine.scheduler.cancel(1)
     compiled.set()
     answers = dict(engine.drain())

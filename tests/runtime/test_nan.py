@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy
 from pipeline.spec.work import ScoreRequest
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
@@ -67,7 +67,7 @@ def test_on_tensorrt(gpus, spoilt):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_the_chunks_before_a_nan_are_still_reused(monkeypatch, cancelled):
-    engine = toy.Engine(MODEL, batch=2, chunk=4, reuse=Reuse(4))
+    engine = toy.Engine(MODEL, batch=2, chunk=4, reuse=PrefixReusePolicy(4))
     forward = engine.executor.forward
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy
 from pipeline.spec.work import PartialOutput, ScoreRequest
 from tests import tiny
 from tests.models.test_varied_families import longrope
@@ -22,7 +22,7 @@ STEM = (3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 1, 2)
 
 
 def reusing(batch=1, chunk=MAX_SEQ_LEN, tile=None, **more):
-    return Engine(MODEL, batch, chunk=chunk, reuse=Reuse(chunk, tile), **more)
+    return Engine(MODEL, batch, chunk=chunk, reuse=PrefixReusePolicy(chunk, tile), **more)
 
 
 @st.composite
@@ -38,19 +38,19 @@ TILES = st.sampled_from([None, None, 2, 4])
 
 @seeded(120)
 @given(st.lists(ARRIVALS, min_size=5, max_size=10), st.integers(1, 4), TILES, *STEP_SIZES.values())
-def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arrivals, batch, tile, chunk, picked):
-    engine, heard = reusing(batch, chunk, tile, beams=BEAMS, picked=picked), defaultdict(list)
+def test_whatever_came_before_a_request_gets_the_answer_that_it_gets_alone(arrivals, batch, tile, chunk, num_logits):
+    engine, heard = reusing(batch, chunk, tile, beams=BEAMS, num_logits=num_logits), defaultdict(list)
     for now in range(40):
-        for ticket, (request, arrival, patience) in enumerate(arrivals):
+        for request_id, (request, arrival, patience) in enumerate(arrivals):
             if now == arrival:
-                engine.scheduler.submit(ticket, request)
+                engine.scheduler.submit(request_id, request)
             if patience is not None and now == arrival + patience:
-                engine.scheduler.cancel(ticket)
-        for ticket, update in engine.scheduler.step() + (engine.drain() if now == 39 else []):
-            heard[ticket].append(update)
-    for ticket, (request, _, patience) in enumerate(arrivals):
-        if patience is None or not all(isinstance(update, PartialOutput) for update in heard[ticket]):
-            assert told(heard[ticket]) == told(alone(request))
+                engine.scheduler.cancel(request_id)
+        for request_id, update in engine.scheduler.step() + (engine.drain() if now == 39 else []):
+            heard[request_id].append(update)
+    for request_id, (request, _, patience) in enumerate(arrivals):
+        if patience is None or not all(isinstance(update, PartialOutput) for update in heard[request_id]):
+            assert told(heard[request_id]) == told(alone(request))
 
 
 def test_a_chats_next_turn_computes_only_what_is_new():
@@ -75,8 +75,8 @@ def test_conversations_that_take_turns_are_all_remembered_and_the_stalest_goes_f
 
 def test_a_prompt_is_shared_with_requests_that_are_still_running():
     engine = reusing(batch=3)
-    for ticket in range(3):
-        engine.scheduler.submit(ticket, plain((*STEM, ticket), 9))
+    for request_id in range(3):
+        engine.scheduler.submit(request_id, plain((*STEM, request_id), 9))
     assert [answer.cached_tokens for _, answer in sorted(engine.drain())] == [0, len(STEM), len(STEM)]
 
 
@@ -98,7 +98,7 @@ def test_a_request_that_opts_out_neither_takes_nor_leaves_a_prefix():
 def test_an_anonymous_prompt_takes_only_whole_blocks_whatever_the_engines_tiles(tile):
     for prompt_len in range(2, 300):
         for shared in range(prompt_len):
-            taken = Reuse(256, tile).taken(shared, prompt_len, block=32)
+            taken = PrefixReusePolicy(256, tile).num_reused_tokens(shared, prompt_len, unit=32)
             assert 0 <= taken <= shared
             assert taken % 32 == 0
 

@@ -13,7 +13,7 @@ from tests.runtime.toy import Engine, Model, Pool
 
 MODEL = Model()
 BEAMS = 3
-STEP_SIZES = {"chunk": st.integers(1, 6), "picked": st.integers(1, 4)}
+STEP_SIZES = {"chunk": st.integers(1, 6), "num_logits": st.integers(1, 4)}
 
 
 def tokens(fewest):
@@ -72,8 +72,8 @@ def alone(request, model=MODEL):
 
 @seeded(60)
 @given(request=single(), **STEP_SIZES)
-def test_a_greedy_request_gets_transformers_tokens_and_the_models_likelihoods(request, chunk, picked):
-    engine = Engine(MODEL, chunk=chunk, picked=picked)
+def test_a_greedy_request_gets_transformers_tokens_and_the_models_likelihoods(request, chunk, num_logits):
+    engine = Engine(MODEL, chunk=chunk, num_logits=num_logits)
     engine.scheduler.submit(0, request)
     *partials, answer = (update for _, update in engine.drain())
     assert answer.token_ids == MODEL.generate(request.token_ids, request.generation)
@@ -93,8 +93,8 @@ def test_a_greedy_request_gets_transformers_tokens_and_the_models_likelihoods(re
 
 @seeded(80)
 @given(request=scorings(), **STEP_SIZES)
-def test_a_text_is_scored_alike_in_chunks_of_any_size_or_token_by_token(request, chunk, picked):
-    answer, ids = Engine(MODEL, chunk=chunk, picked=picked).answer(request), request.token_ids
+def test_a_text_is_scored_alike_in_chunks_of_any_size_or_token_by_token(request, chunk, num_logits):
+    answer, ids = Engine(MODEL, chunk=chunk, num_logits=num_logits).answer(request), request.token_ids
     places = range(request.start, len(ids))
     assert answer.logprobs == pytest.approx([MODEL.logprobs(ids[:at])[ids[at]] for at in places], abs=1e-5)
     assert answer.greedy == all(MODEL.logits(ids[:at]).argmax() == ids[at] for at in places)
@@ -113,34 +113,36 @@ ARRIVALS = st.tuples(REQUESTS, st.integers(0, 12), st.none() | st.none() | st.in
     samples=st.booleans(),
     **STEP_SIZES,
 )
-def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(arrivals, batch, model, samples, chunk, picked):
+def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(
+    arrivals, batch, model, samples, chunk, num_logits
+):
     """Each arrives before a given step, and some are cancelled a few steps later."""
-    engine, heard, cancelled = Engine(model, batch, BEAMS, chunk, picked, samples=samples), defaultdict(list), set()
+    engine, heard, cancelled = Engine(model, batch, BEAMS, chunk, num_logits, samples=samples), defaultdict(list), set()
 
     def hear(updates):
-        for ticket, update in updates:
-            assert ticket not in cancelled
-            heard[ticket].append(update)
+        for request_id, update in updates:
+            assert request_id not in cancelled
+            heard[request_id].append(update)
 
     for now in range(20):
-        for ticket, (request, arrival, patience) in enumerate(arrivals):
+        for request_id, (request, arrival, patience) in enumerate(arrivals):
             if now == arrival:
-                engine.scheduler.submit(ticket, request)
+                engine.scheduler.submit(request_id, request)
             if patience is not None and now == arrival + patience:
-                engine.scheduler.cancel(ticket)
-                cancelled.add(ticket)
+                engine.scheduler.cancel(request_id)
+                cancelled.add(request_id)
         hear(engine.scheduler.step())
     hear(engine.drain())
 
-    for ticket, (request, *_) in enumerate(arrivals):
-        expected, updates = alone(request, model), heard[ticket]
-        if ticket in cancelled and all(isinstance(update, PartialOutput) for update in updates):
+    for request_id, (request, *_) in enumerate(arrivals):
+        expected, updates = alone(request, model), heard[request_id]
+        if request_id in cancelled and all(isinstance(update, PartialOutput) for update in updates):
             assert updates == expected[: len(updates)]
         else:
             assert told(updates) == told(expected)
 
-    for ticket in range(batch):  # no slot has leaked, since a full batch of the widest beams still fits
-        engine.scheduler.submit(ticket, plain([1], 2 + batch, BEAMS))
+    for request_id in range(batch):  # no slot has leaked, since a full batch of the widest beams still fits
+        engine.scheduler.submit(request_id, plain([1], 2 + batch, BEAMS))
     engine.steps.clear()
     assert len(engine.drain()) == batch
     assert max(len(step.tokens) for step in engine.steps) == batch * BEAMS
@@ -158,9 +160,9 @@ def test_a_sequence_that_passes_longropes_switch_is_recomputed(pool, beams):
 
 def test_requests_wait_in_order_and_join_as_soon_as_there_is_room():
     engine = Engine(MODEL, batch=2)
-    for ticket, new_tokens in enumerate([7, 2, 3, 2]):
-        engine.scheduler.submit(ticket, plain([ticket], new_tokens))
-    finished = [[ticket for ticket, _ in engine.scheduler.step()] for _ in range(6)]
+    for request_id, new_tokens in enumerate([7, 2, 3, 2]):
+        engine.scheduler.submit(request_id, plain([request_id], new_tokens))
+    finished = [[request_id for request_id, _ in engine.scheduler.step()] for _ in range(6)]
     assert finished == [[1], [], [2], [3], [], [0]]  # a request's first step gives it two tokens
     assert not engine.scheduler.busy
 
@@ -172,7 +174,7 @@ def test_a_long_prompt_enters_in_chunks_while_the_others_go_on_decoding():
     engine.scheduler.submit(1, plain([2] * 11, 5))
     for past, length in ((0, 4), (4, 4), (8, 3)):
         engine.steps.clear()
-        assert [ticket for ticket, _ in engine.scheduler.step()] == [0]
+        assert [request_id for request_id, _ in engine.scheduler.step()] == [0]
         prefill, _ = engine.steps
         assert (prefill.num_cached_tokens, prefill.tokens) == ([past], [[2] * length])
 
@@ -199,6 +201,6 @@ def test_logits_leave_the_device_only_while_some_request_needs_them():
 
 def test_waiting_requests_start_by_priority_and_then_by_arrival():
     engine = Engine(MODEL)
-    for ticket, priority in enumerate([1, 0, -1, 0]):
-        engine.scheduler.submit(ticket, plain([1, 2], 2, priority=priority))
-    assert [ticket for ticket, _ in engine.drain()] == [2, 1, 3, 0]
+    for request_id, priority in enumerate([1, 0, -1, 0]):
+        engine.scheduler.submit(request_id, plain([1, 2], 2, priority=priority))
+    assert [request_id for request_id, _ in engine.drain()] == [2, 1, 3, 0]

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from pipeline.runtime.contiguous.adapter import SlotAdapter
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
-from pipeline.runtime.contiguous.prefixes import Reuse
+from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy
 from pipeline.runtime.lockstep import DistributedExecutor
 from pipeline.runtime.scheduler import Scheduler
 from pipeline.runtime.speculation import Speculator
 from pipeline.runtime.speculation.drafter import Drafter
-from pipeline.runtime.speculation.ngrams import continuation, spelt
+from pipeline.runtime.speculation.ngrams import find_ngram_match, to_token_string
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import Limits
 from pipeline.spec.model import Layout
@@ -42,22 +42,22 @@ VOCAB = 5000
     ],
 )
 def test_an_ngram_guess_is_what_followed_the_longest_and_latest_match(tokens, found):
-    assert continuation(spelt(tokens)) == found
+    assert find_ngram_match(to_token_string(tokens)) == found
 
 
 class Oracle:
     """Knows each answer, and spoils it at the places that it is told to."""
 
-    max_guesses = 5
+    max_draft_tokens = 5
 
     def __init__(self, requests, wrong, model=MODEL):
         asked = (each for each in requests if isinstance(each, GenerateRequest))
         self.answers = {(each.token_ids, each.generation): alone(each, model)[-1] for each in asked}
         self._wrong, self._vocab, self.clock = wrong, model.vocab, lambda: 0.0
 
-    def guess(self, rooms, total):
+    def propose(self, budgets, total):
         guesses = {}
-        for request, room in rooms.items():
+        for request, room in budgets.items():
             done = request.num_output_tokens
             answer = self.answers[request.group.prompt, request.group.generation].token_ids
             rest = [*answer[done:], 1, 1, 1][: min(room, total)]
@@ -65,7 +65,7 @@ class Oracle:
             total -= len(rest)
         return guesses
 
-    def learn(self, num_checked, seconds):
+    def observe_step(self, num_checked, seconds):
         pass
 
 
@@ -81,19 +81,19 @@ EDITED = single(presence_penalty=st.sampled_from([0.0, 1.5]), temperature=st.sam
     model=st.just(MODEL) | st.builds(Model, rope_switch=st.integers(12, 16)),
     **STEP_SIZES,
 )
-def test_right_and_wrong_guesses_leave_every_answer_as_it_was(requests, wrong, batch, pool, model, chunk, picked):
+def test_right_and_wrong_guesses_leave_every_answer_as_it_was(requests, wrong, batch, pool, model, chunk, num_logits):
     oracle = Oracle(requests, wrong, model)
-    engine = Engine(model, batch, BEAMS, chunk, picked, Reuse(chunk), oracle, pool=pool, samples=True)
-    for ticket, request in enumerate(requests):
-        engine.scheduler.submit(ticket, request)
+    engine = Engine(model, batch, BEAMS, chunk, num_logits, PrefixReusePolicy(chunk), oracle, pool=pool, samples=True)
+    for request_id, request in enumerate(requests):
+        engine.scheduler.submit(request_id, request)
     updates = engine.drain()
-    for ticket, request in enumerate(requests):
-        assert told([update for whose, update in updates if whose == ticket]) == told(alone(request, model))
+    for request_id, request in enumerate(requests):
+        assert told([update for whose, update in updates if whose == request_id]) == told(alone(request, model))
 
 
 def test_right_guesses_save_steps_and_are_counted():
     request = plain([1, 2], 10)
-    engine = Engine(MODEL, picked=4, speculator=Oracle([request], {6}))
+    engine = Engine(MODEL, num_logits=4, speculator=Oracle([request], {6}))
     answer = engine.answer(request)
     assert [len(step.tokens[0]) for step in engine.steps] == [2, 4, 4, 3]
     assert (answer.num_draft_tokens, answer.num_accepted_tokens, len(answer.step_times)) == (8, 3 + 1 + 2, 10)
@@ -184,9 +184,9 @@ class Machine:
         return logits
 
     def seconds(self, prompts=1, length=20, new=400, owner="one", **how):
-        for ticket in range(prompts):
+        for request_id in range(prompts):
             request = GenerateRequest(tuple(map(self._rule, range(length))), Generation(new, **how), cache_owner=owner)
-            self._scheduler.submit(ticket, request)
+            self._scheduler.submit(request_id, request)
         while self._scheduler.busy:
             self._scheduler.step()
         return self.now
@@ -239,7 +239,7 @@ def test_guessing_that_cannot_pay_costs_little(rule, mode, machine, work):
 
 @pytest.mark.parametrize(("owner", "reads_the_prompt"), [("one", False), ("another", True)])
 def test_a_draft_reuses_a_prompt_only_for_its_owner(owner, reads_the_prompt):
-    machine = Machine(fresh, "draft", agreement=0.9, shares_cache=False, reuse=Reuse(256))
+    machine = Machine(fresh, "draft", agreement=0.9, shares_cache=False, reuse=PrefixReusePolicy(256))
     machine.seconds(length=100, owner="one")
     machine.draft_starts.clear()
     machine.seconds(length=100, owner=owner)

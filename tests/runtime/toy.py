@@ -196,7 +196,7 @@ class Engine:
         batch=1,
         beams=1,
         chunk=MAX_SEQ_LEN,
-        picked=MAX_SEQ_LEN,
+        num_logits=MAX_SEQ_LEN,
         reuse=None,
         speculator=None,
         tokenizer=None,
@@ -204,7 +204,7 @@ class Engine:
         samples=False,
         max_seq_len=MAX_SEQ_LEN,
     ):
-        small_steps = type("SmallSteps", (Limits,), {"chunk": chunk, "picked": picked})
+        small_steps = type("SmallSteps", (Limits,), {"chunk": chunk, "num_logits": num_logits})
         limits = small_steps(batch, max_seq_len, max_seq_len, beams)
         engine = engine_spec(limits, model.vocab, model.end_ids, model.rope_switch)
         if pool:
@@ -219,7 +219,7 @@ class Engine:
         self.scheduler = Scheduler(on_ranks, self.cache, engine, tokenizer, speculator)
 
     def drain(self):
-        """Every update until there is no work, with its ticket."""
+        """Every update until there is no work, with its request_id."""
         updates = []
         for _ in range(1000):
             if not self.scheduler.busy:

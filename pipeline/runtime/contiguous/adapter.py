@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
 from pipeline.runtime.contiguous.step import SlotExecutor, SlotStep, check_step
-from pipeline.runtime.sampling import sample
+from pipeline.runtime.sampling import is_plain_greedy, sample
 from pipeline.runtime.step import PagedStep, SamplingParams, StepOutput
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
@@ -17,36 +17,41 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 
 
 class SlotAdapter:
-    """Rank 0 splits each step into rectangles. It broadcasts each, and the other ranks `follow`."""
+    """The `Executor` for a backend with slots. Rank 0 splits each step into `SlotStep`s, and broadcasts each."""
 
     overlaps_steps = False
 
     def __init__(
         self, world: World, executor: SlotExecutor, engine: EngineSpec, cache: ContiguousKvCache | None = None
     ) -> None:
-        """The `cache` is told which steps gave finite logits, and reuses nothing else. A draft has none to tell."""
+        """The `cache` is told which steps gave finite logits, and reuses nothing else. A draft model has no `cache`."""
+        limits = engine.limits
         self._cache = cache
         self._world = world
         self._executor = executor
-        self._limits = limits = engine.limits
+        self._limits = limits
         self._vocab_size = engine.model.vocab_size
-        self._vocab_slice = -(-self._vocab_size // world.layout.tp)
+        self._vocab_size_per_rank = -(-self._vocab_size // world.layout.tp)
         self.block_size = limits.max_seq_len
         self.num_blocks = limits.slots
         self.max_step_tokens = max(executor.chunk, limits.slots)
-        self.max_logit_rows = self.max_returned_rows = max(limits.num_logits, limits.slots)
+        self.max_logit_rows = max(limits.num_logits, limits.slots)
+        self.max_returned_rows = self.max_logit_rows
         self.device_memory = executor.device_memory
 
     def launch(self, step: PagedStep) -> Callable[[], StepOutput]:
+        """On rank 0: runs a step to its end on every rank. Returns a function that returns the step's output."""
         token_ids = np.empty(len(step.sampling.seeds), np.int32)
         logits = np.empty((len(step.returned_rows), self._vocab_size), np.float32)
+        output = StepOutput(token_ids, logits)
         copies = step.copies
-        for sequences in _rectangles(step):
-            self._run(step._replace(copies=copies), sequences, StepOutput(token_ids, logits))
-            copies = ()
-        return lambda: StepOutput(token_ids, logits)
+        for sequences in _split_into_rectangles(step):
+            self._run_rectangle(step._replace(copies=copies), sequences, output)
+            copies = ()  # the first rectangle has made them
+        return lambda: output
 
     def follow(self, step: SlotStep) -> None:
+        """On any other rank: runs a step that `launch` broadcast, and sends rank 0 the output that it lacks."""
         output = self._executor.forward(step)
         if output is None:
             return
@@ -56,95 +61,118 @@ class SlotAdapter:
             self._world.send_output(output)
 
     def warm_up(self) -> None:
-        """A slot executor prepares itself as it loads."""
+        """Does nothing, since a slot executor prepares itself as it loads."""
 
-    def _run(self, step: PagedStep, sequences: list[int], output: StepOutput) -> None:
-        """Runs these sequences as one rectangle, and fills in their part of the output."""
-        slot_step, sources = _slot_step(step, sequences)
-        num_sampled = len(output.token_ids)
-        sampled = [row for row in sources if row < num_sampled]
-        returned = {index: sources[row] for index, row in enumerate(step.returned_rows.tolist()) if row in sources}
-        sampled_sources = [sources[row] for row in sampled]
-        size = len(sequences) * slot_step.num_logits
+    def _run_rectangle(self, step: PagedStep, sequences: list[int], output: StepOutput) -> None:
+        """Runs some of a step's sequences as one `SlotStep`, and fills in their rows of `output`."""
+        slot_step, local_rows = _build_slot_step(step, sequences)
+        num_step_samples = len(output.token_ids)
+        sampled_rows = [row for row in local_rows if row < num_step_samples]
+        local_sampled_rows = [local_rows[row] for row in sampled_rows]
+        samples_every_row = len(sampled_rows) == len(sequences) * slot_step.num_logits
+        # From a row of `output.logits` to a row of the rectangle's logits.
+        returned = {
+            index: local_rows[row] for index, row in enumerate(step.returned_rows.tolist()) if row in local_rows
+        }
 
-        if not returned and not step.sampling.edits and not step.sampling.temperatures.any():
-            tokens, best_logits = self._best_tokens(slot_step._replace(greedy=True))
-            output.token_ids[sampled] = tokens[sampled_sources]
-            finite = np.abs(best_logits) < _FLOAT32_MAX  # a maximum that skips NaN is left at its lowest value
-        elif not returned and self._executor.samples and len(sampled) == size:
-            params = _take(step.sampling, sampled)
-            output.token_ids[sampled] = self._drawn_tokens(slot_step._replace(sampling=params))
-            finite = output.token_ids[sampled] != _tokens_from_nan(params)
+        if not returned and is_plain_greedy(step.sampling):
+            token_ids, best_logits = self._run_greedy(slot_step._replace(greedy=True))
+            output.token_ids[sampled_rows] = token_ids[local_sampled_rows]
+            is_finite = np.abs(best_logits) < _FLOAT32_MAX  # a maximum that skips NaN is left at its lowest value
+        elif not returned and self._executor.samples and samples_every_row:
+            params = _select_rows(step.sampling, sampled_rows)
+            output.token_ids[sampled_rows] = self._run_sampling(slot_step._replace(sampling=params))
+            is_finite = output.token_ids[sampled_rows] != _tokens_from_nan(params)
         else:
-            logits = self._gather(slot_step, self._vocab_slice)[:, : self._vocab_size]
-            if sampled:
+            logits = self._run_and_gather(slot_step, self._vocab_size_per_rank)[:, : self._vocab_size]
+            if sampled_rows:
                 # Indexing with a list would copy every row.
-                chosen = logits if len(sampled) == size else logits[sampled_sources]
-                output.token_ids[sampled] = sample(chosen, _take(step.sampling, sampled))
-            for index, source in returned.items():
-                output.logits[index] = logits[source]
-            finite = np.isfinite(logits[:, 0])  # a NaN in the hidden state reaches every logit
+                sampled_logits = logits if samples_every_row else logits[local_sampled_rows]
+                output.token_ids[sampled_rows] = sample(sampled_logits, _select_rows(step.sampling, sampled_rows))
+            for index, local_row in returned.items():
+                output.logits[index] = logits[local_row]
+            is_finite = np.isfinite(logits[:, 0])  # a NaN in the hidden state reaches every logit
+
         if self._cache:
-            self._cache.note_step(slot_step, finite.reshape(len(sequences), -1)[:, -1])
+            self._cache.record_finite(slot_step, is_finite.reshape(len(sequences), -1)[:, -1])
 
-    def _best_tokens(self, step: SlotStep) -> tuple[Array, Array]:
-        """Returns each row's best token, and its logit."""
-        pairs = self._gather(step, 2)  # each rank's best logit, and its index
-        winners = pairs[:, 0::2].argmax(axis=-1)
-        best_logits, indices = pairs.reshape(len(pairs), -1, 2)[np.arange(len(pairs)), winners].T
-        return winners * self._vocab_slice + indices.astype(np.int64), best_logits
+    def _run_greedy(self, step: SlotStep) -> tuple[Array, Array]:
+        """Runs a greedy step. Returns each row's best token, and that token's logit."""
+        pairs = self._run_and_gather(step, 2)  # each rank's best logit, and that logit's index in the rank's slice
+        num_rows = len(pairs)
+        best_ranks = pairs[:, 0::2].argmax(axis=-1)
+        best_logits, indices = pairs.reshape(num_rows, -1, 2)[np.arange(num_rows), best_ranks].T
+        token_ids = best_ranks * self._vocab_size_per_rank + indices.astype(np.int64)
+        return token_ids, best_logits
 
-    def _drawn_tokens(self, step: SlotStep) -> Array:
-        own = self._forward(step)
-        tokens: Array = self._world.receive_output() if own is None else own
-        return tokens.ravel()
+    def _run_sampling(self, step: SlotStep) -> Array:
+        """Runs a step in which the executor samples. Returns each row's token."""
+        token_ids = self._broadcast_and_forward(step)
+        if token_ids is None:
+            token_ids = self._world.receive_output()
+        return token_ids.ravel()
 
-    def _gather(self, step: SlotStep, width: int) -> Array:
-        """Returns the last stage's outputs side by side, [rows × picked, tp × width], good until the next step."""
-        gathered = self._world.gather_logits(self._forward(step), (len(step.tokens), step.num_logits, width))
+    def _run_and_gather(self, step: SlotStep, width: int) -> Array:
+        """Runs a step. Returns the last stage's outputs side by side, as [rows × num_logits, tp × width].
+
+        The array is valid only until the next step.
+        """
+        own_output = self._broadcast_and_forward(step)
+        gathered = self._world.gather_logits(own_output, (len(step.tokens), step.num_logits, width))
         return gathered.reshape(-1, gathered.shape[-1])
 
-    def _forward(self, step: SlotStep) -> Array | None:
+    def _broadcast_and_forward(self, step: SlotStep) -> Array | None:
+        """Runs a step on every rank. Returns rank 0's own output, or None if rank 0 is not in the last stage."""
         check_step(step, self._limits, self._executor.chunk)
         self._world.broadcast(step)
         return self._executor.forward(step)
 
 
-def _rectangles(step: PagedStep) -> list[list[int]]:
+def _split_into_rectangles(step: PagedStep) -> list[list[int]]:
     """Returns the step's sequences in groups: those with one token in adjacent slots together, and any other alone."""
     slots = step.block_tables[:, 0].tolist()
-    lengths = np.diff(step.query_starts).tolist()
-    order = sorted(range(len(slots)), key=slots.__getitem__)
-    rectangles = [order[:1]]
-    for previous, sequence in pairwise(order):
-        if lengths[previous] == lengths[sequence] == 1 and slots[sequence] == slots[previous] + 1:
+    query_lens = np.diff(step.query_starts).tolist()
+    by_slot = sorted(range(len(slots)), key=slots.__getitem__)
+    rectangles = [by_slot[:1]]
+    for previous, sequence in pairwise(by_slot):
+        if query_lens[previous] == query_lens[sequence] == 1 and slots[sequence] == slots[previous] + 1:
             rectangles[-1].append(sequence)
         else:
             rectangles.append([sequence])
     return rectangles
 
 
-def _slot_step(step: PagedStep, sequences: list[int]) -> tuple[SlotStep, dict[int, int]]:
-    """Returns a rectangle, and for each of the step's logit rows in it, in its order, the index among its own."""
+def _build_slot_step(step: PagedStep, sequences: list[int]) -> tuple[SlotStep, dict[int, int]]:
+    """Returns the `SlotStep` for some of a step's sequences, and a map from the step's logit rows to its own.
+
+    The map has only the rows that are in the `SlotStep`, in the order that they have there.
+    """
     starts = step.query_starts.tolist()
     token_ids = step.token_ids.tolist()
     seq_lens = step.seq_lens.tolist()
     first = sequences[0]
-    length = starts[first + 1] - starts[first]
-    logit_rows = {index: row for row, index in enumerate(step.logit_indices.tolist())}
-    # A rectangle has logits for the last `picked` tokens of each sequence, and for at least one.
-    picked = next((length - offset for offset in range(length) if starts[first] + offset in logit_rows), 1)
-    with_logits = [index for each in sequences for index in range(starts[each + 1] - picked, starts[each + 1])]
+    query_len = starts[first + 1] - starts[first]
+    row_by_index = {index: row for row, index in enumerate(step.logit_indices.tolist())}
+
+    # A `SlotStep` has logits for the last `num_logits` tokens of each sequence, and for at least one.
+    num_logits = 1
+    for offset in range(query_len):
+        if starts[first] + offset in row_by_index:
+            num_logits = query_len - offset
+            break
     slot_step = SlotStep(
         tokens=[token_ids[starts[each] : starts[each + 1]] for each in sequences],
-        num_cached_tokens=[seq_lens[each] - length for each in sequences],
+        num_cached_tokens=[seq_lens[each] - query_len for each in sequences],
         first_slot=int(step.block_tables[first, 0]),
-        num_logits=picked,
+        num_logits=num_logits,
         copies=step.copies,
         long_rope=len(sequences) == 1 and bool(step.long_rope[first]),
         draft=step.draft,
     )
-    return slot_step, {logit_rows[index]: own for own, index in enumerate(with_logits) if index in logit_rows}
+
+    logit_indices = [index for each in sequences for index in range(starts[each + 1] - num_logits, starts[each + 1])]
+    local_rows = {row_by_index[index]: row for row, index in enumerate(logit_indices) if index in row_by_index}
+    return slot_step, local_rows
 
 
 def _tokens_from_nan(params: SamplingParams) -> Array:
@@ -156,15 +184,15 @@ def _tokens_from_nan(params: SamplingParams) -> Array:
     return tokens
 
 
-def _take(params: SamplingParams, rows: Sequence[int]) -> SamplingParams:
+def _select_rows(params: SamplingParams, rows: Sequence[int]) -> SamplingParams:
     """Returns the parameters of these rows, in this order."""
-    index = np.array(rows)
+    indices = np.array(rows)
     return SamplingParams(
-        params.temperatures[index],
-        params.top_ks[index],
-        params.top_ps[index],
-        params.min_ps[index],
-        params.seeds[index],
-        params.positions[index],
-        {new: params.edits[row] for new, row in enumerate(rows) if row in params.edits},
+        params.temperatures[indices],
+        params.top_ks[indices],
+        params.top_ps[indices],
+        params.min_ps[indices],
+        params.seeds[indices],
+        params.positions[indices],
+        {new_row: params.edits[row] for new_row, row in enumerate(rows) if row in params.edits},
     )

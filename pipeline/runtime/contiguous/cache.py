@@ -1,11 +1,11 @@
-"""Gives each sequence a slot of `max_seq_len` positions. So it is never full, and it shares a prefix by copying."""
+"""Gives each sequence a slot of `max_seq_len` positions. So the cache is never full, and shares a prefix by copying."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pipeline.runtime.contiguous.prefixes import Prefix, Reuse
-from pipeline.runtime.contiguous.slots import Slots
+from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy, SlotPrefix
+from pipeline.runtime.contiguous.slots import SlotPool
 from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.kv_cache import sharing_unit
 from pipeline.runtime.state import RequestState, SequenceState
@@ -16,101 +16,125 @@ from pipeline.text import common_prefix_len
 
 
 class ContiguousKvCache:
-    def __init__(self, limits: Limits, prefill_chunk: int, reuse: Reuse | None) -> None:
+    """The `KvCache` for a `SlotExecutor`. A sequence's `table_row` is its slot."""
+
+    def __init__(self, limits: Limits, prefill_chunk: int, reuse_policy: PrefixReusePolicy | None) -> None:
         self.prefill_chunk: int | None = prefill_chunk
         self._max_seq_len = limits.max_seq_len
-        self._reuse = reuse
-        self._slots = Slots(limits.slots)
-        self.copies = self._slots.copies
-        self._live_prompts: dict[RequestState, Prefix] = {}  # of the running requests that share theirs
+        self._reuse_policy = reuse_policy
+        self._slots = SlotPool(limits.slots)
+        self.pending_copies = self._slots.pending_copies
+        self._running_prompts: dict[RequestState, SlotPrefix] = {}  # of the running requests that share theirs
         # For each slot in use, how many leading positions are known to hold no NaN. Only those are reused: these
         # engines multiply masked positions by zero, so one token's NaN spoils the earlier tokens of its step too.
         self._num_finite = [0] * limits.slots
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
+        """Gives each of a request's sequences a slot, which begins with any reused prefix. Always returns True."""
         self.compact(running)
-        source, num_tokens = self._match(request)
-        # Clear of every slot that the running requests may need while this prompt is read.
-        lowest = sum(other.group.width for other in running)
+        source_slot, num_reused = self._match_prefix(request)
+        # Above every slot that the running requests may need while this prompt is prefilled.
+        min_slot = sum(other.group.max_num_seqs for other in running)
         for sequence in request.sequences:
-            sequence.row = self._slots.take(lowest, source, num_tokens)
-            sequence.num_cached_tokens = self._num_finite[sequence.row] = num_tokens
+            slot = self._slots.allocate(min_slot, source_slot, num_reused)
+            sequence.table_row = slot
+            sequence.num_cached_tokens = num_reused
             sequence.capacity = self._max_seq_len
+            self._num_finite[slot] = num_reused
         return True
 
     def reserve(self, request: RequestState, num_tokens: int) -> bool:
+        """Returns True, since a slot has room for the longest sequence."""
         return True
 
     def fork(self, request: RequestState, parent: SequenceState, replaced: SequenceState | None) -> SequenceState:
-        if replaced:  # only the positions in which the two beams differ are copied
-            slot = replaced.row
-            start = len(request.group.prompt)
-            start += common_prefix_len(parent.token_ids[start:], replaced.token_ids[start:])
+        """Returns a new beam that is a copy of the parent, in the slot of the beam that it replaces, if any."""
+        if replaced:  # only the positions from where the two beams differ are copied
+            slot = replaced.table_row
+            prompt_len = len(request.group.prompt)
+            start = prompt_len + common_prefix_len(parent.token_ids[prompt_len:], replaced.token_ids[prompt_len:])
         else:
-            slot = self._slots.take()
+            slot = self._slots.allocate()
             start = 0
-        self.copies.append(BlockCopy(parent.row, slot, start, parent.num_cached_tokens))
-        self._num_finite[slot] = self._num_finite[parent.row]
+        self.pending_copies.append(BlockCopy(parent.table_row, slot, start, parent.num_cached_tokens))
+        self._num_finite[slot] = self._num_finite[parent.table_row]
         return SequenceState(parent.token_ids.copy(), parent.num_cached_tokens, slot, capacity=self._max_seq_len)
 
-    def drop(self, sequence: SequenceState) -> None:
-        self._slots.release(sequence.row)
+    def free_sequence(self, sequence: SequenceState) -> None:
+        """Releases a sequence's slot."""
+        self._slots.release(sequence.table_row)
 
-    def offer_prefix(self, request: RequestState, chunk_start: int) -> None:
-        if prefix := self._offered(request, len(request.group.prompt)):
-            self._live_prompts[request] = prefix
+    def publish_prefix(self, request: RequestState, chunk_start: int) -> None:
+        """Lets later requests copy a running request's prompt."""
+        if prefix := self._reusable_prefix(request, len(request.group.prompt)):
+            self._running_prompts[request] = prefix
 
     def free(self, request: RequestState) -> None:
-        self._live_prompts.pop(request, None)
+        """Releases all of a request's slots, and leaves the first sequence cached in its own."""
+        self._running_prompts.pop(request, None)
         for sequence in request.sequences:
-            self.drop(sequence)
+            self.free_sequence(sequence)
         first = request.sequences[0]
-        if prefix := self._offered(request, first.num_cached_tokens):
-            self._slots.keep(first.row, self._finite_part(first.row, prefix))
+        if prefix := self._reusable_prefix(request, first.num_cached_tokens):
+            self._slots.cache_prefix(first.table_row, self._finite_part(first.table_row, prefix))
 
     def compact(self, running: Collection[RequestState]) -> None:
-        """Moves the sequences into the first slots, since a decode step runs over adjacent ones."""
+        """Moves the running sequences into the first slots, since a decode step runs over adjacent ones."""
         sequences = [sequence for request in running for sequence in request.sequences]
         for sequence in sequences:
-            if sequence.row >= len(sequences):
-                hole = self._slots.take()
-                self.copies.append(BlockCopy(sequence.row, hole, 0, sequence.num_cached_tokens))
-                self._num_finite[hole] = self._num_finite[sequence.row]
-                self._slots.release(sequence.row)
-                sequence.row = hole
+            if sequence.table_row >= len(sequences):
+                old_slot = sequence.table_row
+                new_slot = self._slots.allocate()
+                self.pending_copies.append(BlockCopy(old_slot, new_slot, 0, sequence.num_cached_tokens))
+                self._num_finite[new_slot] = self._num_finite[old_slot]
+                self._slots.release(old_slot)
+                sequence.table_row = new_slot
 
-    def block_tables(self, rows: Sequence[int], seq_len: int) -> Array:
-        return np.array(rows, np.int32)[:, None]
+    def block_tables(self, table_rows: Sequence[int], seq_len: int) -> Array:
+        """Returns block tables of one column, in which each sequence's only block is its slot."""
+        return np.array(table_rows, np.int32)[:, None]
 
     def begin_step(self) -> tuple[BlockCopy, ...]:
-        copies = tuple(self.copies)
-        self.copies.clear()
+        """Returns the pending copies for the step that is about to be launched, and clears them."""
+        copies = tuple(self.pending_copies)
+        self.pending_copies.clear()
         return copies
 
-    def note_step(self, step: SlotStep, finite: Array) -> None:
-        """Takes, for each row of a step that has run, whether its last logits are known to be finite."""
-        for row, (past, tokens) in enumerate(zip(step.num_cached_tokens, step.tokens, strict=True)):
+    def record_finite(self, step: SlotStep, is_finite: Array) -> None:
+        """Records how much of each slot is free of NaN after a step, given whether each row's last logits were."""
+        for row, (num_cached, tokens) in enumerate(zip(step.num_cached_tokens, step.tokens, strict=True)):
             slot = step.first_slot + row
-            self._num_finite[slot] = past + len(tokens) if finite[row] else min(past, self._num_finite[slot])
+            if is_finite[row]:
+                self._num_finite[slot] = num_cached + len(tokens)
+            else:
+                self._num_finite[slot] = min(num_cached, self._num_finite[slot])
 
-    def _finite_part(self, slot: int, prefix: Prefix) -> Prefix:
+    def _finite_part(self, slot: int, prefix: SlotPrefix) -> SlotPrefix:
+        """Returns the start of a slot's prefix that is known to hold no NaN."""
         return prefix._replace(tokens=prefix.tokens[: self._num_finite[slot]])
 
-    def _match(self, request: RequestState) -> tuple[int | None, int]:
-        """Returns the slot that a new prompt can begin from, and with how many tokens."""
-        if not (self._reuse and request.max_reused_tokens) or request.num_output_tokens:
+    def _match_prefix(self, request: RequestState) -> tuple[int | None, int]:
+        """Returns the slot from which a new request reuses a prefix and that prefix's length, or (None, 0)."""
+        if not (self._reuse_policy and request.max_reusable_tokens) or request.num_output_tokens:
             return None, 0
-        prompt = Prefix(np.array(request.group.prompt), request.long_rope, request.owner)
-        live = {other.sequences[0].row: prefix for other, prefix in self._live_prompts.items()}
-        live = {slot: self._finite_part(slot, prefix) for slot, prefix in live.items()}
-        slot, shared = self._slots.longest_match(prompt, live)
-        usable = min(shared, request.max_reused_tokens)
-        taken = self._reuse.taken(usable, len(prompt.tokens), sharing_unit(request.owner))
-        return (slot, taken) if taken else (None, 0)
+        prompt = SlotPrefix(np.array(request.group.prompt), request.long_rope, request.cache_owner)
+        running_prefixes = {}
+        for other, prefix in self._running_prompts.items():
+            other_slot = other.sequences[0].table_row
+            running_prefixes[other_slot] = self._finite_part(other_slot, prefix)
 
-    def _offered(self, request: RequestState, num_tokens: int) -> Prefix | None:
-        """Returns what others may reuse of the start of its first sequence."""
-        if not (self._reuse and request.request.reuse_prefix):
+        slot, num_shared = self._slots.longest_match(prompt, running_prefixes)
+        num_shared = min(num_shared, request.max_reusable_tokens)
+        unit = sharing_unit(request.cache_owner)
+        num_reused = self._reuse_policy.num_reused_tokens(num_shared, len(prompt.tokens), unit)
+        if not num_reused:
+            return None, 0
+        return slot, num_reused
+
+    def _reusable_prefix(self, request: RequestState, num_tokens: int) -> SlotPrefix | None:
+        """Returns what others may reuse of the first `num_tokens` of a request, or None if it shares nothing."""
+        if not (self._reuse_policy and request.request.reuse_prefix):
             return None
-        held = Prefix(np.array(request.sequences[0].token_ids[:num_tokens]), request.long_rope, request.owner)
-        return self._reuse.offered(held, len(request.group.prompt))
+        tokens = np.array(request.sequences[0].token_ids[:num_tokens])
+        prefix = SlotPrefix(tokens, request.long_rope, request.cache_owner)
+        return self._reuse_policy.reusable_part(prefix, len(request.group.prompt))

@@ -1,4 +1,4 @@
-"""How much of what a KV slot holds a new prompt can begin with."""
+"""Decides how many of the tokens in a KV slot a new prompt can reuse."""
 
 import math
 from dataclasses import dataclass
@@ -11,31 +11,31 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.work import LOCAL_OWNER
 
-_PRODUCT_ROWS = 4  # a multiple of those that ONNX Runtime's quantized kernels were seen to take at once
+_MATMUL_TILE_ROWS = 4  # a multiple of the rows that ONNX Runtime's quantized kernels were seen to take at once
 # Its attention takes min(2 * head size, L2 bytes / (32 * head size)), which this divides if a head is a power of two.
-_ATTENTION_ROWS = 16
+_ATTENTION_TILE_ROWS = 16
 
 
-class Prefix(NamedTuple):
-    """Tokens whose keys and values a slot holds."""
+class SlotPrefix(NamedTuple):
+    """Tokens whose keys and values a slot holds, or would hold."""
 
     tokens: Array
-    long: bool = False  # they are beyond longrope's switch, where every position has other keys
-    owner: str | None = LOCAL_OWNER
+    long_rope: bool = False  # they are beyond longrope's switch, where every position has other keys
+    cache_owner: str | None = LOCAL_OWNER
 
-    def shared(self, other: "Prefix") -> int:
-        """Returns how many leading tokens one of the two may take from the other."""
-        if self.long != other.long or self.owner != other.owner:
+    def num_shared_tokens(self, other: "SlotPrefix") -> int:
+        """Returns how many leading tokens either of two prefixes may take from the other."""
+        if self.long_rope != other.long_rope or self.cache_owner != other.cache_owner:
             return 0
         length = min(len(self.tokens), len(other.tokens))
-        differing = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
-        if len(differing):
-            length = int(differing[0])
-        return length - length % sharing_unit(self.owner)
+        mismatches = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
+        if len(mismatches):
+            length = int(mismatches[0])
+        return length - length % sharing_unit(self.cache_owner)
 
 
 @dataclass(frozen=True)
-class Reuse:
+class PrefixReusePolicy:
     """How much of a matching prefix is reused.
 
     A kernel takes rows in tiles, and rounds differently for a single row that is left over. In an engine that quantizes
@@ -43,24 +43,28 @@ class Reuse:
     that a token is left over that would not be without reuse.
     """
 
-    chunk: int
+    chunk: int  # the tokens in a prefill step
     tile: int | None = None
 
     @classmethod
-    def exact(cls, chunk: int, model: ModelSpec) -> "Reuse":
-        """Returns the rule under which reuse changes no logit."""
-        # Whole chunks where the tiles are not known. An expert's rows are whichever tokens of a chunk chose it.
-        return cls(chunk, chunk if model.experts or model.head_size.bit_count() > 1 else _PRODUCT_ROWS)
+    def exact(cls, chunk: int, model: ModelSpec) -> "PrefixReusePolicy":
+        """Returns the policy under which reuse changes no logit."""
+        # An expert's rows are whichever tokens of a chunk chose it.
+        are_tiles_known = not model.experts and model.head_size.bit_count() <= 1
+        return cls(chunk, _MATMUL_TILE_ROWS if are_tiles_known else chunk)
 
-    def offered(self, held: Prefix, prompt_len: int) -> Prefix:
-        """Returns the part of a sequence that others may reuse."""
-        return held._replace(tokens=held.tokens[: prompt_len - prompt_len % self.tile]) if self.tile else held
-
-    def taken(self, shared: int, prompt_len: int, block: int = 1) -> int:
-        """Returns how many of the shared tokens a prompt reuses: a multiple of `block`."""
+    def reusable_part(self, prefix: SlotPrefix, prompt_len: int) -> SlotPrefix:
+        """Returns the part of a sequence that others may reuse: all of it, or the whole tiles of its prompt."""
         if not self.tile:
-            return shared - shared % block
-        tile = math.lcm(block, self.chunk if prompt_len % _ATTENTION_ROWS == 1 else self.tile)
-        length = shared // tile * tile
-        leaves_one_alone = length % self.chunk and (prompt_len - length) % _ATTENTION_ROWS == 1
-        return length - tile if leaves_one_alone else length
+            return prefix
+        return prefix._replace(tokens=prefix.tokens[: prompt_len - prompt_len % self.tile])
+
+    def num_reused_tokens(self, num_shared: int, prompt_len: int, unit: int = 1) -> int:
+        """Returns how many of `num_shared` matching tokens a prompt reuses, which is a multiple of `unit`."""
+        if not self.tile:
+            return num_shared - num_shared % unit
+        has_leftover_without_reuse = prompt_len % _ATTENTION_TILE_ROWS == 1
+        tile = math.lcm(unit, self.chunk if has_leftover_without_reuse else self.tile)
+        num_reused = num_shared // tile * tile
+        has_new_leftover = num_reused % self.chunk and (prompt_len - num_reused) % _ATTENTION_TILE_ROWS == 1
+        return num_reused - tile if has_new_leftover else num_reused

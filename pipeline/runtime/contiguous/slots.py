@@ -1,55 +1,72 @@
-"""The KV cache's slots: which are free, what the free ones still hold, and the copies between them."""
+"""The KV cache's slots: which are free, which prefixes the free ones still hold, and the copies between slots."""
 
 from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple
 
-from pipeline.runtime.contiguous.prefixes import Prefix
+from pipeline.runtime.contiguous.prefixes import SlotPrefix
 from pipeline.runtime.step import BlockCopy
 
-
-class _Kept(NamedTuple):
-    used: int  # higher is more recent
-    prefix: Prefix
+_NEVER_USED = -1  # the `last_used` of a free slot that holds no prefix
 
 
-class Slots:
-    def __init__(self, slots: int) -> None:
-        self._free = set(range(slots))
-        self._kept: dict[int, _Kept] = {}  # in free slots
-        self._clock = count()
-        self.copies: list[BlockCopy] = []  # to be made, in order, before the next step
+class _CachedSlot(NamedTuple):
+    """What a free slot still holds."""
 
-    def take(self, lowest: int = 0, source: int | None = None, length: int = 0) -> int:
-        """Returns the lowest free slot from `lowest` on, which will begin with `length` positions of `source`."""
-        slot = min(slot for slot in self._free if slot >= lowest)
+    last_used: int  # higher is more recent
+    prefix: SlotPrefix
+
+
+class SlotPool:
+    """Hands out slots, and keeps the most recently used prefixes in the free ones."""
+
+    def __init__(self, num_slots: int) -> None:
+        self._free = set(range(num_slots))
+        self._cached: dict[int, _CachedSlot] = {}  # by free slot
+        self._use_counter = count()
+        self.pending_copies: list[BlockCopy] = []  # to be made, in order, before the next step
+
+    def allocate(self, min_slot: int = 0, source: int | None = None, num_tokens: int = 0) -> int:
+        """Returns the lowest free slot from `min_slot` on, which will begin with `num_tokens` of the slot `source`."""
+        slot = min(slot for slot in self._free if slot >= min_slot)
         self._free.remove(slot)
-        if source in self._kept and len(self._kept[source].prefix.tokens) == length:
-            del self._kept[source]  # the new sequence holds all of it
-        self._move_aside(slot, but=source)
+        if source in self._cached and len(self._cached[source].prefix.tokens) == num_tokens:
+            del self._cached[source]  # the new sequence holds all of that prefix
+        self._relocate_prefix(slot, protected_slot=source)
         if source not in (None, slot):
-            self.copies.append(BlockCopy(source, slot, 0, length))
+            self.pending_copies.append(BlockCopy(source, slot, 0, num_tokens))
         return slot
 
     def release(self, slot: int) -> None:
+        """Frees a slot."""
         self._free.add(slot)
 
-    def keep(self, slot: int, prefix: Prefix) -> None:
-        """Remembers what a slot that was just released holds."""
-        self._kept[slot] = _Kept(next(self._clock), prefix)
+    def cache_prefix(self, slot: int, prefix: SlotPrefix) -> None:
+        """Records the prefix in a slot that was just released."""
+        self._cached[slot] = _CachedSlot(next(self._use_counter), prefix)
 
-    def longest_match(self, prompt: Prefix, live: Mapping[int, Prefix]) -> tuple[int | None, int]:
-        """Returns the slot that shares the most tokens with a prompt, and how many."""
-        held = {**live, **{slot: kept.prefix for slot, kept in self._kept.items()}}
-        shared = {slot: prefix.shared(prompt) for slot, prefix in sorted(held.items())}
-        best = max(shared, key=shared.__getitem__, default=None)
-        return (None, 0) if best is None else (best, shared[best])
+    def longest_match(self, prompt: SlotPrefix, running: Mapping[int, SlotPrefix]) -> tuple[int | None, int]:
+        """Returns the slot, free or among `running`, that shares the most tokens with a prompt, and how many."""
+        prefixes = dict(running)
+        for slot, cached in self._cached.items():
+            prefixes[slot] = cached.prefix
+        if not prefixes:
+            return None, 0
+        num_shared = {slot: prefix.num_shared_tokens(prompt) for slot, prefix in sorted(prefixes.items())}
+        best_slot = max(num_shared, key=num_shared.__getitem__)
+        return best_slot, num_shared[best_slot]
 
-    def _move_aside(self, slot: int, but: int | None) -> None:
-        """What a slot holds goes to an empty one, or else replaces what was used longest ago."""
-        if kept := self._kept.pop(slot, None):
-            used = {other: self._kept[other].used if other in self._kept else -1 for other in self._free - {but}}
-            target = min(used, key=lambda other: (used[other], -other), default=None)  # the high ones are taken last
-            if target is not None and used[target] < kept.used:
-                self.copies.append(BlockCopy(slot, target, 0, len(kept.prefix.tokens)))
-                self._kept[target] = kept
+    def _relocate_prefix(self, slot: int, protected_slot: int | None) -> None:
+        """Moves the prefix cached in a slot to an empty slot, or over the least recently used older one, if any."""
+        cached = self._cached.pop(slot, None)
+        if not cached:
+            return
+        last_used = {
+            other: self._cached[other].last_used if other in self._cached else _NEVER_USED
+            for other in self._free - {protected_slot}
+        }
+        # Of equals, the highest, since high slots are allocated last.
+        target = min(last_used, key=lambda other: (last_used[other], -other), default=None)
+        if target is not None and last_used[target] < cached.last_used:
+            self.pending_copies.append(BlockCopy(slot, target, 0, len(cached.prefix.tokens)))
+            self._cached[target] = cached

@@ -1,13 +1,13 @@
-"""Gives blocks to sequences. Beams and prompts with a common prefix share blocks, and copy one before writing to it."""
+"""Gives blocks to sequences. Beams, and prompts with a common prefix, share blocks with copy-on-write."""
 
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
 from pipeline.runtime.kv_cache import sharing_unit
-from pipeline.runtime.paged.admission import Admission
+from pipeline.runtime.paged.admission import AdmissionControl
 from pipeline.runtime.paged.pool import BlockPool
-from pipeline.runtime.paged.prefix_tree import Match, PrefixTree
+from pipeline.runtime.paged.prefix_tree import PrefixMatch, PrefixTree
 from pipeline.runtime.state import RequestState, SequenceState
 from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
@@ -16,156 +16,183 @@ from pipeline.text import common_prefix_len
 
 
 class PagedKvCache:
+    """The `KvCache` for an executor whose keys and values are in a pool of blocks."""
+
     prefill_chunk: int | None = None
 
     def __init__(self, limits: Limits, num_blocks: int, block_size: int, *, prefix_reuse: bool) -> None:
         self._num_blocks = num_blocks
         self._block_size = block_size
         self._prefix_reuse = prefix_reuse
-        max_blocks = self._blocks_for(limits.max_seq_len)
-        if num_blocks < limits.max_beam_width * max_blocks:
-            needed = limits.max_beam_width * max_blocks * block_size
-            raise ValueError(f"the KV cache holds {num_blocks * block_size} tokens, and one request may need {needed}")
+        max_blocks_per_sequence = self._num_blocks_for(limits.max_seq_len)
+        max_blocks_per_request = limits.max_beam_width * max_blocks_per_sequence
+        if num_blocks < max_blocks_per_request:
+            raise ValueError(
+                f"the KV cache holds {num_blocks * block_size} tokens, "
+                f"and one request may need {max_blocks_per_request * block_size}"
+            )
         self.pool = BlockPool(num_blocks)
-        self.copies: list[BlockCopy] = []
+        self.pending_copies: list[BlockCopy] = []
         self._tree = PrefixTree(block_size)
-        self._admission = Admission(num_blocks, block_size, max_blocks)
-        self._tables = np.zeros((limits.slots, max_blocks), np.int32)
-        self._free_rows = list(reversed(range(limits.slots)))
-        # Blocks that the step being built will write. Its copies come first, so they cannot read these.
-        self._unwritten: set[int] = set()
+        self._admission = AdmissionControl(num_blocks, block_size, max_blocks_per_sequence)
+        self._block_tables = np.zeros((limits.slots, max_blocks_per_sequence), np.int32)
+        self._free_table_rows = list(reversed(range(limits.slots)))
+        # Blocks that the step being scheduled will write. That step's copies come first, so they cannot read these.
+        self._unwritten_blocks: set[int] = set()
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
-        first, *beams = request.sequences
-        num_blocks = self._blocks_for(len(first.token_ids))
-        match = self._match(request)
-        reused = match.blocks[: match.num_tokens // self._block_size]
+        """Gives blocks to a request's sequences, starting with any cached prefix. Returns False if it has to wait."""
+        first, *other_beams = request.sequences
+        blocks_per_sequence = self._num_blocks_for(len(first.token_ids))
+        match = self._match_prefix(request)
+        reused_blocks = match.blocks[: match.num_tokens // self._block_size]
         # A beam that resumes shares the whole blocks that it has in common with the first, which is computed first.
-        common = [common_prefix_len(first.token_ids[:-1], beam.token_ids) // self._block_size for beam in beams]
-        num_shared = sum(self.pool.ref_counts[block] > 0 for block in reused)
-        needed = num_blocks * len(request.sequences) - sum(common) - num_shared
-        if needed > self.pool.num_free:
+        common_block_counts = [
+            common_prefix_len(first.token_ids[:-1], beam.token_ids) // self._block_size for beam in other_beams
+        ]
+        num_shared = sum(self.pool.ref_counts[block] > 0 for block in reused_blocks)
+        num_needed = blocks_per_sequence * len(request.sequences) - sum(common_block_counts) - num_shared
+        if num_needed > self.pool.num_free:
             return False
-        if not self._admission.admit(request, needed, running, self._num_blocks - self.pool.num_free):
+        if not self._admission.admit(request, num_needed, running, self._num_blocks - self.pool.num_free):
             return False
 
         request.num_shared_blocks = num_shared
-        self._begin(first, reused, match.num_tokens)
-        if partial := match.num_tokens % self._block_size:
-            self._grow(first, len(reused) + 1)
-            if first.blocks[-1] != match.blocks[-1]:  # or the block was evicted for this very sequence
-                self.copies.append(BlockCopy(match.blocks[-1], first.blocks[-1], 0, partial))
-        self._grow(first, num_blocks)
-        for beam, count in zip(beams, common, strict=True):
-            self._begin(beam, first.blocks[:count], count * self._block_size)
-            self._grow(beam, num_blocks)
+        self._start_sequence(first, reused_blocks, match.num_tokens)
+        num_partial_tokens = match.num_tokens % self._block_size
+        if num_partial_tokens:
+            self._grow_to(first, len(reused_blocks) + 1)
+            if first.blocks[-1] != match.blocks[-1]:  # they are equal if the block was evicted for this very sequence
+                self.pending_copies.append(BlockCopy(match.blocks[-1], first.blocks[-1], 0, num_partial_tokens))
+        self._grow_to(first, blocks_per_sequence)
+        for beam, num_common in zip(other_beams, common_block_counts, strict=True):
+            self._start_sequence(beam, first.blocks[:num_common], num_common * self._block_size)
+            self._grow_to(beam, blocks_per_sequence)
         return True
 
     def reserve(self, request: RequestState, num_tokens: int) -> bool:
+        """Gives each of a request's sequences blocks of its own for `num_tokens` more. Returns False if it cannot."""
         for sequence in request.sequences:
-            index, written = divmod(sequence.num_cached_tokens, self._block_size)
-            must_copy = written > 0 and self.pool.ref_counts[sequence.blocks[index]] > 1
-            num_blocks = self._blocks_for(sequence.num_cached_tokens + num_tokens)
-            if must_copy + num_blocks - len(sequence.blocks) > self.pool.num_free:
+            block_index, num_written = divmod(sequence.num_cached_tokens, self._block_size)
+            must_copy = num_written > 0 and self.pool.ref_counts[sequence.blocks[block_index]] > 1
+            num_blocks = self._num_blocks_for(sequence.num_cached_tokens + num_tokens)
+            num_needed = num_blocks - len(sequence.blocks)
+            if must_copy:
+                num_needed += 1
+            if num_needed > self.pool.num_free:
                 return False
             if must_copy:
-                shared = sequence.blocks[index]
-                own = self._new_block()
-                self.copies.append(BlockCopy(shared, own, 0, written))
-                self._release(shared)
-                sequence.blocks[index] = self._tables[sequence.row, index] = own
-            self._grow(sequence, num_blocks)
+                shared_block = sequence.blocks[block_index]
+                own_block = self._allocate_block()
+                self.pending_copies.append(BlockCopy(shared_block, own_block, 0, num_written))
+                self._release_block(shared_block)
+                sequence.blocks[block_index] = own_block
+                self._block_tables[sequence.table_row, block_index] = own_block
+            self._grow_to(sequence, num_blocks)
         return True
 
     def fork(self, request: RequestState, parent: SequenceState, replaced: SequenceState | None) -> SequenceState:
+        """Returns a new beam that shares all of the parent's blocks, and frees the beam that it replaces, if any."""
         if replaced:
-            self.drop(replaced)
+            self.free_sequence(replaced)
         child = SequenceState(parent.token_ids.copy())
-        self._begin(child, parent.blocks, parent.num_cached_tokens)
-        parent.capacity = 0  # its last block is shared now
+        self._start_sequence(child, parent.blocks, parent.num_cached_tokens)
+        parent.capacity = 0  # its last block is shared now, so it must `reserve` before it writes
         return child
 
-    def drop(self, sequence: SequenceState) -> None:
+    def free_sequence(self, sequence: SequenceState) -> None:
+        """Releases a sequence's blocks and its row of the block tables."""
         for block in reversed(sequence.blocks):  # so that a prefix is evicted from its end
-            self._release(block)
-        self._free_rows.append(sequence.row)
+            self._release_block(block)
+        self._free_table_rows.append(sequence.table_row)
         sequence.blocks = []
 
-    def offer_prefix(self, request: RequestState, chunk_start: int) -> None:
+    def publish_prefix(self, request: RequestState, chunk_start: int) -> None:
+        """Caches a request's first sequence, whose tokens from `chunk_start` on are written by the next step."""
         self._cache_prefix(request)
-        self._unwritten.update(request.sequences[0].blocks[chunk_start // self._block_size :])
+        self._unwritten_blocks.update(request.sequences[0].blocks[chunk_start // self._block_size :])
 
     def free(self, request: RequestState) -> None:
+        """Frees all of a request's sequences, and leaves the first in the prefix cache."""
         self._cache_prefix(request)
         for sequence in request.sequences:
-            self.drop(sequence)
+            self.free_sequence(sequence)
         self._admission.invalidate()
         if request.finished:
-            self._admission.observe(request)
+            self._admission.observe_finished(request)
 
     def compact(self, running: Collection[RequestState]) -> None:
-        """Blocks never have to move."""
+        """Does nothing, since blocks never have to move."""
 
-    def block_tables(self, rows: Sequence[int], seq_len: int) -> Array:
-        tables: Array = self._tables[np.array(rows), : self._blocks_for(seq_len)]
+    def block_tables(self, table_rows: Sequence[int], seq_len: int) -> Array:
+        """Returns these rows of the block tables, wide enough for `seq_len` tokens."""
+        tables: Array = self._block_tables[np.array(table_rows), : self._num_blocks_for(seq_len)]
         return tables
 
     def begin_step(self) -> tuple[BlockCopy, ...]:
-        copies = tuple(self.copies)
-        self.copies.clear()
-        self._unwritten.clear()
+        """Returns the pending copies for the step that is about to be launched, and clears them."""
+        copies = tuple(self.pending_copies)
+        self.pending_copies.clear()
+        self._unwritten_blocks.clear()
         self._admission.invalidate()
         return copies
 
-    def _match(self, request: RequestState) -> Match:
-        """Returns the cached prefix that a request may begin with."""
+    def _match_prefix(self, request: RequestState) -> PrefixMatch:
+        """Returns the longest cached prefix that a request may begin with."""
         if not self._prefix_reuse:
-            return Match([], 0)
-        token_ids = request.sequences[0].token_ids[: request.max_reused_tokens]
-        blocks, num_tokens = self._tree.match(_namespace(request), token_ids)
-        unit = sharing_unit(request.owner)
+            return PrefixMatch([], 0)
+        token_ids = request.sequences[0].token_ids[: request.max_reusable_tokens]
+        blocks, num_tokens = self._tree.match(_prefix_namespace(request), token_ids)
+        unit = sharing_unit(request.cache_owner)
         num_tokens -= num_tokens % unit
-        while num_tokens % self._block_size and blocks[num_tokens // self._block_size] in self._unwritten:
+        # Part of a block is reused by copying, which needs the block to be written already.
+        while num_tokens % self._block_size and blocks[num_tokens // self._block_size] in self._unwritten_blocks:
             num_tokens -= unit
-        return Match(blocks[: self._blocks_for(num_tokens)], num_tokens)
+        return PrefixMatch(blocks[: self._num_blocks_for(num_tokens)], num_tokens)
 
     def _cache_prefix(self, request: RequestState) -> None:
-        """Lists the first sequence's blocks in the prefix tree."""
+        """Inserts the blocks of a request's first sequence in the prefix tree, if the request shares them."""
         if not (self._prefix_reuse and request.request.reuse_prefix):
             return
         sequence = request.sequences[0]
         token_ids = sequence.token_ids[: sequence.num_cached_tokens]
-        for block in self._tree.insert(_namespace(request), token_ids, sequence.blocks):
-            self.pool.reorder(block, cached=False)
+        replaced_blocks = self._tree.insert(_prefix_namespace(request), token_ids, sequence.blocks)
+        for block in replaced_blocks:
+            self.pool.mark_uncached(block)
 
-    def _begin(self, sequence: SequenceState, shared: list[int], num_cached_tokens: int) -> None:
-        for block in shared:
+    def _start_sequence(self, sequence: SequenceState, shared_blocks: list[int], num_cached_tokens: int) -> None:
+        """Gives a sequence a row of the block tables, which begins with blocks that are already computed."""
+        for block in shared_blocks:
             self.pool.share(block)
-        sequence.row = self._free_rows.pop()
-        sequence.blocks = shared.copy()
+        sequence.table_row = self._free_table_rows.pop()
+        sequence.blocks = shared_blocks.copy()
         sequence.num_cached_tokens = num_cached_tokens
         sequence.capacity = 0
-        self._tables[sequence.row, : len(shared)] = shared
+        self._block_tables[sequence.table_row, : len(shared_blocks)] = shared_blocks
 
-    def _grow(self, sequence: SequenceState, num_blocks: int) -> None:
+    def _grow_to(self, sequence: SequenceState, num_blocks: int) -> None:
+        """Appends new blocks to a sequence until it has `num_blocks`."""
         for index in range(len(sequence.blocks), num_blocks):
-            block = self._new_block()
+            block = self._allocate_block()
             sequence.blocks.append(block)
-            self._tables[sequence.row, index] = block
+            self._block_tables[sequence.table_row, index] = block
         sequence.capacity = len(sequence.blocks) * self._block_size
 
-    def _new_block(self) -> int:
+    def _allocate_block(self) -> int:
+        """Returns a free block, and evicts any prefix that it held."""
         block = self.pool.allocate()
         self._tree.remove(block)
         return block
 
-    def _release(self, block: int) -> None:
+    def _release_block(self, block: int) -> None:
+        """Removes one reference to a block."""
         self.pool.release(block, cached=block in self._tree)
 
-    def _blocks_for(self, num_tokens: int) -> int:
+    def _num_blocks_for(self, num_tokens: int) -> int:
+        """Returns how many blocks hold `num_tokens`."""
         return -(-num_tokens // self._block_size)
 
 
-def _namespace(request: RequestState) -> Hashable:
-    """Beyond longrope's switch, every position has other keys."""
-    return request.owner, request.long_rope
+def _prefix_namespace(request: RequestState) -> Hashable:
+    """Returns what two requests must have in common to share a prefix. Longrope's switch changes every key."""
+    return request.cache_owner, request.long_rope

@@ -1,4 +1,4 @@
-"""Which tokens each KV block holds, as a tree in which a path from a root spells a prefix.
+"""The prefix cache's index: a tree of KV blocks, in which the path from a root to a block spells a prefix.
 
 Tokens are compared, never hashes of them, so no collision can give one client another's keys.
 """
@@ -11,89 +11,96 @@ from typing import NamedTuple
 
 from pipeline.text import common_prefix_len
 
-_TOKENS = attrgetter("tokens")
+_SORT_KEY = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
-class _Node:
+class _BlockNode:
+    """One cached block, or the root of a namespace."""
+
     tokens: tuple[int, ...]  # fewer than a block holds, at the end of a sequence
     block: int
-    parent: "_Node | None"
+    parent: "_BlockNode | None"
     namespace: Hashable
-    children: list["_Node"] = field(default_factory=list)  # sorted by their tokens
+    children: list["_BlockNode"] = field(default_factory=list)  # sorted by their tokens
 
-    def find(self, tokens: tuple[int, ...]) -> tuple[int, "_Node | None"]:
-        """Returns where a child with these tokens belongs, and that child if there is one."""
-        index = bisect_left(self.children, tokens, key=_TOKENS)
+    def find_child(self, tokens: tuple[int, ...]) -> tuple[int, "_BlockNode | None"]:
+        """Returns the index at which a child with these tokens belongs, and that child if there is one."""
+        index = bisect_left(self.children, tokens, key=_SORT_KEY)
         if index < len(self.children) and self.children[index].tokens == tokens:
             return index, self.children[index]
         return index, None
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
+    """The cached blocks that hold the start of a prompt."""
+
     blocks: list[int]  # the last may match only in part
     num_tokens: int
 
 
 class PrefixTree:
+    """Records which tokens each cached block holds. Prefixes are matched only within a namespace."""
+
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._roots: dict[Hashable, _Node] = {}
-        self._nodes: dict[int, _Node] = {}  # by block
+        self._roots: dict[Hashable, _BlockNode] = {}  # by namespace
+        self._nodes: dict[int, _BlockNode] = {}  # by block
 
     def __contains__(self, block: int) -> bool:
         return block in self._nodes
 
-    def match(self, namespace: Hashable, token_ids: Sequence[int]) -> Match:
-        """Returns the blocks of the longest prefix of these tokens that was inserted in this namespace."""
+    def match(self, namespace: Hashable, token_ids: Sequence[int]) -> PrefixMatch:
+        """Returns the longest prefix of these tokens that was inserted in this namespace."""
         node = self._roots.get(namespace)
         blocks: list[int] = []
         start = 0
         while node and start < len(token_ids):
             tokens = tuple(token_ids[start : start + self._block_size])
-            index, child = node.find(tokens)
+            index, child = node.find_child(tokens)
             if not child:
                 # In sorted order, the longest common prefix is with a neighbour.
                 neighbours = node.children[max(0, index - 1) : index + 1]
-                shared, block = max(
-                    ((common_prefix_len(n.tokens, tokens), n.block) for n in neighbours), default=(0, 0)
-                )
-                if shared:
+                partial_matches = ((common_prefix_len(each.tokens, tokens), each.block) for each in neighbours)
+                num_common, block = max(partial_matches, default=(0, 0))
+                if num_common:
                     blocks.append(block)
-                return Match(blocks, start + shared)
+                return PrefixMatch(blocks, start + num_common)
             blocks.append(child.block)
             start += len(tokens)
             node = child
-        return Match(blocks, start)
+        return PrefixMatch(blocks, start)
 
     def insert(self, namespace: Hashable, token_ids: Sequence[int], blocks: Sequence[int]) -> list[int]:
-        """Records that these blocks hold these tokens. Returns the older blocks with the same tokens, now unlisted."""
-        superseded: list[int] = []
+        """Records that these blocks hold these tokens. Returns the older blocks that they replace in the tree."""
+        replaced_blocks: list[int] = []
         if not token_ids:
-            return superseded
-        parent = self._roots.setdefault(namespace, _Node((), -1, None, namespace))
+            return replaced_blocks
+        parent = self._roots.setdefault(namespace, _BlockNode((), -1, None, namespace))
         for start, block in zip(range(0, len(token_ids), self._block_size), blocks, strict=False):
             tokens = tuple(token_ids[start : start + self._block_size])
-            index, node = parent.find(tokens)
+            index, node = parent.find_child(tokens)
             if not node:
-                node = _Node(tokens, block, parent, namespace)
+                node = _BlockNode(tokens, block, parent, namespace)
                 parent.children.insert(index, node)
             elif node.block != block:
-                superseded.append(node.block)
+                replaced_blocks.append(node.block)
                 del self._nodes[node.block]
                 node.block = block
             if self._nodes.get(block) is not node:
-                self.remove(block)  # it may be listed with fewer tokens
+                self.remove(block)  # the block may be in the tree already, with fewer tokens
                 self._nodes[block] = node
             parent = node
-        return superseded
+        return replaced_blocks
 
     def remove(self, block: int) -> None:
-        """Forgets what a block holds. The blocks that followed it can then no longer be matched."""
+        """Removes a block from the tree, if it is there. The blocks that followed it can then no longer be matched."""
         node = self._nodes.pop(block, None)
         if not (node and node.parent):
             return
-        index, _ = node.parent.find(node.tokens)
-        del node.parent.children[index]
-        if not node.parent.children and not node.parent.parent:
+        parent = node.parent
+        index, _ = parent.find_child(node.tokens)
+        del parent.children[index]
+        is_empty_root = not parent.children and not parent.parent
+        if is_empty_root:
             del self._roots[node.namespace]

@@ -1,4 +1,4 @@
-"""The engine that guesses: a smaller model with a KV cache of its own, or a narrower copy that reads the target's."""
+"""Runs the draft model: a smaller model with a KV cache of its own, or a narrower copy that reads the target's."""
 
 import time
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pipeline.runtime.batch import logits_step
+from pipeline.runtime.batch import single_sequence_step
 from pipeline.runtime.kv_cache import KvCache
 from pipeline.runtime.lockstep import Executor
 from pipeline.runtime.state import RequestState
@@ -14,76 +14,101 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.text import common_prefix_len
 
-_ONE_STEP = 4  # so few tokens take about as long as one
-_TRUSTED = 5  # of its steps: the first are slow
-_TAIL = 64
-# Until they are measured: its step, as a share of the target's, and a token of a prompt, as a share of its step.
-_STEP, _READING = 0.25, 0.15
+_MAX_DECODE_TOKENS = 4  # a step with so few tokens takes about as long as a step with one
+_MAX_UNTIMED_PREFILL_TOKENS = 4 * _MAX_DECODE_TOKENS  # only a longer prefill shows what a token costs
+_MAX_STEP_SAMPLES = 9
+_MIN_STEP_SAMPLES = 5  # the first steps are slow
+_TAIL_TOKENS = 64  # at the end of the draft's cache, where its rejected tokens usually are
+# Assumed until they are measured.
+_DEFAULT_STEP_COST = 0.25  # a draft step, as a share of the target's
+_DEFAULT_PREFILL_TOKEN_COST = 0.15  # a token of prefill, as a share of a draft step
 
 
 class Drafter:
+    """Feeds one sequence to the draft model, and times its steps. Sequences are strings, from `to_token_string`."""
+
     def __init__(
         self,
         executor: Executor,
         engine: EngineSpec,
-        vocab_size: int,
-        chunk: int,
+        target_vocab_size: int,
+        prefill_chunk: int,
         shared_cache: KvCache | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`vocab_size` is the target's, which may be padded otherwise. `shared_cache` is the target's too."""
+        """`shared_cache` is the target's KV cache, if the draft model reads that in place of one of its own."""
         self._executor = executor
         self._engine = engine
-        self._vocab_size = vocab_size
-        self._chunk = chunk
+        self._target_vocab_size = target_vocab_size  # which may be padded differently from the draft's
+        self._prefill_chunk = prefill_chunk
         self._shared_cache = shared_cache
         self._clock = clock
         self._block_table = np.arange(executor.num_blocks, dtype=np.int32)[None]
         self._request: RequestState | None = None
-        self._held = ""  # what its cache has the keys and values of
-        self._steps: deque[float] = deque(maxlen=9)
-        self._reading: float | None = None
+        self._cached = ""  # the tokens whose keys and values the draft's cache has
+        self._step_times_s: deque[float] = deque(maxlen=_MAX_STEP_SAMPLES)
+        self._prefill_token_s: float | None = None
 
-    def step_seconds(self, target_step: float) -> float:
-        return min(self._steps) if len(self._steps) >= _TRUSTED else _STEP * target_step
+    def step_time_s(self, target_step_s: float) -> float:
+        """Returns the expected duration of one decode step of the draft model."""
+        if len(self._step_times_s) >= _MIN_STEP_SAMPLES:
+            return min(self._step_times_s)
+        return _DEFAULT_STEP_COST * target_step_s
 
-    def begin(self, request: RequestState, text: str, room: int) -> None:
-        """Prepares to guess up to `room` tokens. The target has stored all of the text but its last token."""
+    def begin(self, request: RequestState, token_string: str, max_draft_tokens: int) -> None:
+        """Prepares to draft for a request, all of whose tokens but the last are in the target's cache."""
         if request is not self._request:
-            # It reuses no more of another request's text than the target did, so it shares nothing between clients.
+            # The draft reuses no more of another request than the target did, so it shares nothing between clients.
             self._request = request
-            self._held = self._held[: request.num_reused_tokens]
-        stored = text[:-1]
+            self._cached = self._cached[: request.num_reused_tokens]
+        target_cached = token_string[:-1]
         if self._shared_cache:
-            self._held = stored
-            self._block_table = self._shared_cache.block_tables([request.sequences[0].row], len(text) + room)
+            self._cached = target_cached
+            max_seq_len = len(token_string) + max_draft_tokens
+            self._block_table = self._shared_cache.block_tables([request.sequences[0].table_row], max_seq_len)
             return
-        # Mostly only its last few guesses are wrong, so the rest is compared at once.
-        same = max(0, len(self._held) - _TAIL) if stored.startswith(self._held[:-_TAIL]) else 0
-        self._held = stored[: same + common_prefix_len(self._held[same:], stored[same:])]
 
-    def takes(self, text: str) -> bool:
-        return len(text) <= self._engine.limits.max_seq_len
+        # Usually only the last few cached tokens were rejected, so all before the tail is compared at once.
+        num_valid = 0
+        if target_cached.startswith(self._cached[:-_TAIL_TOKENS]):
+            num_valid = max(0, len(self._cached) - _TAIL_TOKENS)
+        num_valid += common_prefix_len(self._cached[num_valid:], target_cached[num_valid:])
+        self._cached = target_cached[:num_valid]
 
-    def seconds_behind(self, text: str, step_seconds: float) -> float:
-        """What reading the text would take, beyond one step."""
-        return max(0, len(text) - len(self._held) - _ONE_STEP) * (self._reading or _READING * step_seconds)
+    def fits(self, token_string: str) -> bool:
+        """Returns whether a sequence is within the draft engine's `max_seq_len`."""
+        return len(token_string) <= self._engine.limits.max_seq_len
 
-    def logits(self, text: str) -> Array:
-        """Returns the logits for the token after a text that goes on from the last one."""
-        started, last_id = self._clock(), self._engine.model.vocab_size - 1
-        unread = len(text) - len(self._held)
-        long_rope = len(text) > (self._engine.rope_switch or len(text))
-        for start in range(len(self._held), len(text), self._chunk):
-            token_ids = [min(ord(each), last_id) for each in text[start : start + self._chunk]]
-            block_table = self._block_table[:, : -(-(start + len(token_ids)) // self._executor.block_size)]
-            step = logits_step(token_ids, start, block_table, long_rope=long_rope, draft=True)
-            logits: Array = self._executor.launch(step)().logits[0]
-        self._held, seconds = text, self._clock() - started
-        if unread <= _ONE_STEP:
-            self._steps.append(seconds)
-        elif unread > 4 * _ONE_STEP:
-            self._reading = seconds / unread
-        if (missing := self._vocab_size - len(logits)) > 0:
-            return np.pad(logits, (0, missing), constant_values=-np.inf)
-        return logits[: self._vocab_size]
+    def catch_up_time_s(self, token_string: str, draft_step_s: float) -> float:
+        """Returns how long prefilling a sequence's uncached tokens is expected to take, beyond one decode step."""
+        num_extra_tokens = max(0, len(token_string) - len(self._cached) - _MAX_DECODE_TOKENS)
+        prefill_token_s = self._prefill_token_s or _DEFAULT_PREFILL_TOKEN_COST * draft_step_s
+        return num_extra_tokens * prefill_token_s
+
+    def next_logits(self, token_string: str) -> Array:
+        """Returns the logits, at the target's width, for the token after a sequence that extends the cached one."""
+        start_time = self._clock()
+        num_new_tokens = len(token_string) - len(self._cached)
+        max_token_id = self._engine.model.vocab_size - 1
+        rope_switch = self._engine.rope_switch
+        long_rope = bool(rope_switch and len(token_string) > rope_switch)
+        for start in range(len(self._cached), len(token_string), self._prefill_chunk):
+            chunk = token_string[start : start + self._prefill_chunk]
+            token_ids = [min(ord(character), max_token_id) for character in chunk]
+            num_blocks = -(-(start + len(token_ids)) // self._executor.block_size)
+            block_table = self._block_table[:, :num_blocks]
+            step = single_sequence_step(token_ids, start, block_table, long_rope=long_rope, draft=True)
+            wait_for_output = self._executor.launch(step)
+            logits: Array = wait_for_output().logits[0]
+        self._cached = token_string
+
+        duration_s = self._clock() - start_time
+        if num_new_tokens <= _MAX_DECODE_TOKENS:
+            self._step_times_s.append(duration_s)
+        elif num_new_tokens > _MAX_UNTIMED_PREFILL_TOKENS:
+            self._prefill_token_s = duration_s / num_new_tokens
+
+        num_missing = self._target_vocab_size - len(logits)
+        if num_missing > 0:
+            return np.pad(logits, (0, num_missing), constant_values=-np.inf)
+        return logits[: self._target_vocab_size]

@@ -1,40 +1,51 @@
-"""Guesses that the text goes on as it did the last time that it ended this way."""
+"""Prompt lookup: proposes that a sequence goes on as it did the last time that it ended with the same n-gram."""
 
 from collections.abc import Iterable
 
-from pipeline.runtime.speculation.estimates import Odds
+from pipeline.runtime.speculation.estimates import AcceptanceRates
 
-# Tokens that match, and how often a guess is taken to be right before any has been tried.
-_PRIORS = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.15}
-
-
-def spelt(tokens: Iterable[int]) -> str:
-    """A character for each token, so that Python's own search finds a run of them."""
-    return "".join(map(chr, tokens))
+# The n-gram sizes that are tried, and the acceptance rate that is assumed for each before any has been seen.
+_PRIOR_BY_NGRAM_SIZE = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.15}
 
 
-def continuation(text: str) -> tuple[int, int] | None:
-    """The token that followed the longest earlier match of the text's end, and how long that match is."""
-    found = None
-    for length in reversed(_PRIORS):
-        if length >= len(text) or (at := text.rfind(text[-length:], 0, -1)) < 0:
+def to_token_string(token_ids: Iterable[int]) -> str:
+    """Returns a string with one character for each token, so that Python's own search can find an n-gram."""
+    return "".join(map(chr, token_ids))
+
+
+def find_ngram_match(token_string: str) -> tuple[int, int] | None:
+    """Returns the token after the longest earlier match of a sequence's end, and that match's size. None if none."""
+    match = None
+    for size in reversed(_PRIOR_BY_NGRAM_SIZE):
+        if size >= len(token_string):
             break
-        found = ord(text[at + length]), length
-    return found
+        start = token_string.rfind(token_string[-size:], 0, -1)
+        if start < 0:
+            break
+        match = (ord(token_string[start + size]), size)
+    return match
 
 
-class Ngrams:
+class NgramProposer:
+    """Proposes draft tokens by prompt lookup, and tracks the acceptance rate of each n-gram size."""
+
     def __init__(self) -> None:
-        self._odds = Odds()
+        self._acceptance = AcceptanceRates()
 
-    def guess(self, text: str) -> tuple[int, float]:
-        """The next token, and the chance that it is right."""
-        if not (found := continuation(text)):
+    def propose(self, token_string: str) -> tuple[int, float]:
+        """Returns the next draft token, and the chance that it is accepted. The chance is 0 if nothing matches."""
+        match = find_ngram_match(token_string)
+        if not match:
             return 0, 0.0
-        token, length = found
-        return token, self._odds.of(length, _PRIORS[length])
+        token, size = match
+        return token, self._acceptance.estimate(size, _PRIOR_BY_NGRAM_SIZE[size])
 
-    def learn(self, text: str, token: int) -> None:
-        """From every token that comes, guessed or not, so that text that never repeats costs no step."""
-        if found := continuation(text):
-            self._odds.add(found[1], right=found[0] == token)
+    def observe(self, token_string: str, next_token: int) -> None:
+        """Records whether a lookup would have given the token that came next.
+
+        This sees every token, proposed or not, so that text that never repeats costs no step.
+        """
+        match = find_ngram_match(token_string)
+        if match:
+            token, size = match
+            self._acceptance.add(size, accepted=token == next_token)
