@@ -58,7 +58,7 @@ _RUN_WITHOUT_LAUNCHER = "`pipeline` alone, which starts its own ranks"
 
 def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
     """Returns the commands, environment and hosts that start the ranks. Adds problems and notes to `findings`."""
-    if backend.starts_ranks:
+    if backend.runner.starts_ranks:
         launch = _plan_processes(config, backend, Layout(), device, findings)
         num_ranks = layout.world_size * config.settings.parallel.replicas
         launch = replace(launch, ranks_per_host=num_ranks, env=launch.env | _OVERSUBSCRIBE_ENV)
@@ -71,7 +71,7 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
     """Returns the launch of one worker process for each rank of `layout`, in every replica."""
     settings = config.settings.launch
     # Such a backend refuses to run with any other MPI, so showing the other MPI's command would mislead.
-    library = mpi.open_mpi_library() if backend.needs_open_mpi else None
+    library = mpi.open_mpi_library() if backend.runner.needs_open_mpi else None
     gpus_per_host = None
     if device.is_gpu:
         gpus_per_host = len(settings.devices) or device.count

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.backends import launched
+from pipeline.backends import launched_layout
 from pipeline.errors import Failed
 from pipeline.launch import processes, startup_error
 from pipeline.launch.link import Link
@@ -40,7 +40,7 @@ class RankTable(dict[Link, ConnectedRank]):
         self._log_dir = log_dir
         self._wait_for_launcher = wait_for_launcher
         self._message_prefix = f"Replica {replica}: " if plan.replicas > 1 else ""
-        self._num_ranks = launched(plan.engine).world_size
+        self._num_ranks = launched_layout(plan.engine).world_size
         self._oom_kills_at_start = processes.oom_kill_count()
         # epoll lists closed links in the order in which they closed, even if they have unread messages.
         self._closed_links = select.epoll()

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends import launched
+from pipeline.backends import launched_layout
 from pipeline.errors import Failed
 from pipeline.launch import hosts, messages, processes
 from pipeline.launch.link import Link, Rendezvous
@@ -56,7 +56,7 @@ class Supervisor:
         self.failure: Failed | None = None
         self.deadline: float | None = None  # the monotonic time by which the ranks must next show progress
         self._plan = plan
-        self._num_ranks = launched(plan.engine).world_size
+        self._num_ranks = launched_layout(plan.engine).world_size
         self._on_updates = on_updates
         self._on_failure = on_failure
         self._links: list[Link] = []  # each rank's control link, and rank 0's request link

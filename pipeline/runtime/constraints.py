@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 from pipeline.runtime.schema_rewrites import rewrite_schema
 from pipeline.spec.base import Array
 from pipeline.spec.work import GenerateRequest
@@ -53,7 +53,7 @@ class _LlguidanceVocabulary:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
-        token_bytes = list(map(Spelling(tokenizer).of, range(vocab_size)))
+        token_bytes = list(map(TokenBytes(tokenizer).of, range(vocab_size)))
         # llguidance gets an end token of its own, so that ours can be several, and differ from request to request.
         token_bytes.append(b"")
         self.eos_token_id = vocab_size
@@ -63,7 +63,7 @@ class _LlguidanceVocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """Returns tokens that spell a text that a grammar forces: the tokenizer's own choice, if that is exact."""
-        token_ids = self._tokenizer.encode(text.decode(errors="replace"), framed=False)
+        token_ids = self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)
         is_in_vocabulary = max(token_ids, default=0) < len(self.tokens)
         if is_in_vocabulary and b"".join(self.tokens[token] for token in token_ids) == text:
             return token_ids

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.errors import RequestFailed
 from pipeline.models import tokenizer
 from pipeline.models.sharding import shards
-from pipeline.models.tokenizer.spelling import Spelling
+from pipeline.models.tokenizer.spelling import TokenBytes
 from pipeline.runtime.batch import single_sequence_step
 from pipeline.runtime.constraints import llguidance_tokenizer
 from pipeline.runtime.contiguous.adapter import SlotAdapter
@@ -118,7 +118,7 @@ class EngineCore(Scheduler):
 
         tokenizer_files = tokenizer.engine_files(folder) if world.rank == 0 else None
         engine_tokenizer = tokenizer.from_files(tokenizer_files) if tokenizer_files else None
-        if engine_tokenizer and plan.expects_grammars and Spelling(engine_tokenizer).is_known:
+        if engine_tokenizer and plan.expects_grammars and TokenBytes(engine_tokenizer).is_known:
             llguidance_tokenizer(engine_tokenizer, engine.model.vocab_size)  # made later, it would pause the batch
         super().__init__(executor, cache, engine, engine_tokenizer, speculator)
         self.idle_followers = self._lockstep.idle_followers

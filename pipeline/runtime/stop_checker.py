@@ -80,11 +80,11 @@ class StopChecker:
         # Not to be chosen within `min_tokens`. As in vLLM, `ignore_eos` does not free the model's own.
         self.min_tokens_banned_ids = self.end_ids.union(end_token_ids)
 
-        self._output_decoder = Decoder.of(request, tokenizer) if tokenizer else None
+        self._output_decoder = Detokenizer.of(request, tokenizer) if tokenizer else None
         # Gives the text that is searched. A filter goes by the format's markers, which may be special tokens.
         self._search_decoder = self._output_decoder
         if tokenizer and self._rules.new_filter and generation.skip_special_tokens:
-            self._search_decoder = Decoder.of(request, tokenizer, keep_special=True)
+            self._search_decoder = Detokenizer.of(request, tokenizer, keep_special=True)
         self._finder = _StopStringFinder(generation.stop, self._rules.new_filter) if generation.stop else None
         max_stop_bytes = max((len(stop.encode()) for stop in generation.stop), default=0)
         self._num_tail_tokens = max_stop_bytes + _CONTEXT_TOKENS
@@ -101,7 +101,7 @@ class StopChecker:
             return ""
         if token_ids and token_ids[-1] in self.end_ids and not self._rules.include_in_output:
             token_ids = token_ids[:-1]
-        text = self._output_decoder.added(token_ids)
+        text = self._output_decoder.added_text(token_ids)
         cut_text = self._text_cut_by_stop(token_ids) or ""
         if cut_text and self._search_decoder is not self._output_decoder:  # `text` has no special tokens to cut
             for special_token in self._output_decoder.tokenizer.special_ids():
@@ -115,17 +115,17 @@ class StopChecker:
         # Decoding only the tail keeps each step's cost flat; a match there is confirmed on the whole.
         decoder = self._search_decoder
         tail = decoder.tail([*decoder.context, *token_ids], self._num_tail_tokens)
-        return self._finder.any_in(decoder.alone(tail)) and self._text_cut_by_stop(token_ids) is not None
+        return self._finder.any_in(decoder.decode(tail)) and self._text_cut_by_stop(token_ids) is not None
 
     def _text_cut_by_stop(self, token_ids: Sequence[int]) -> str | None:
         """Returns the text that the first stop string cuts off, or None if no stop string counts."""
         if not (self._finder and self._search_decoder):
             return None
-        text = self._search_decoder.added(token_ids)
+        text = self._search_decoder.added_text(token_ids)
         num_protected_chars = 0
         if self._rules.min_tokens:
             # A character that the first `min_tokens` only began belongs to a later token.
-            protected_text = self._search_decoder.added(token_ids[: self._rules.min_tokens])
+            protected_text = self._search_decoder.added_text(token_ids[: self._rules.min_tokens])
             num_protected_chars = common_prefix_len(protected_text, text)
         match = self._finder.find_first(text, num_protected_chars)
         if not match:

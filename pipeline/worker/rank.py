@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend, launched
+from pipeline.backends import get_backend, launched_layout
 from pipeline.errors import Failed
 from pipeline.launch import messages
 from pipeline.launch.external_launcher import detect_external_launcher
@@ -53,7 +53,7 @@ def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: Prel
     try:
         plan = folder.read_plan().of_replica(replica)
         _redirect_output(folder.rank_logs(plan, replica) / f"rank{rank}.log")
-        layout = launched(plan.engine)
+        layout = launched_layout(plan.engine)
         world = control.join_world(lambda: World(layout))
 
         if preloaded:
@@ -100,7 +100,7 @@ def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
         sign_mpi_pickles()
     if plan.launch.share_cores:
         plan = _with_threads_for_this_host(plan, replica, world)
-    runtime = backend(plan.engine.backend).runner.load(plan, engine_dir, world)
+    runtime = get_backend(plan.engine.backend).runner.load(plan, engine_dir, world)
 
     print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {pluralize(plan.launch.threads, 'thread')}")
@@ -180,7 +180,7 @@ def _exit_without_teardown(plan: Plan, world: World) -> None:
 
     Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
     """
-    if plan.device.is_gpu and backend(plan.engine.backend).runner.uses_our_scheduler:
+    if plan.device.is_gpu and get_backend(plan.engine.backend).runner.uses_our_scheduler:
         atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in an exit handler
     elif plan.device.is_gpu or world.size > 1:
         return

@@ -113,9 +113,7 @@ ARRIVALS = st.tuples(REQUESTS, st.integers(0, 12), st.none() | st.none() | st.in
     samples=st.booleans(),
     **STEP_SIZES,
 )
-def test_requests_that_come_and_go_get_the_answers_that_they_get_alone(
-    arrivals, batch, model, samples, chunk, num_logits
-):
+def test_requests_that_come_and_go_get_the_answers_they_get_alone(arrivals, batch, model, samples, chunk, num_logits):
     """Each arrives before a given step, and some are cancelled a few steps later."""
     engine, heard, cancelled = Engine(model, batch, BEAMS, chunk, num_logits, samples=samples), defaultdict(list), set()
 

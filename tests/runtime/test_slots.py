@@ -1,61 +1,87 @@
-"""Contiguous KV slots: which one a sequence gets, and what is copied between them."""
+"""Contiguous KV slots: whichever slot a sequence gets and whatever is copied, it keeps its own keys and values."""
 
 from types import SimpleNamespace
 
-import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
-from pipeline.runtime.contiguous.slots import Slots
+from pipeline.runtime.outputs import OutputProcessor
+from pipeline.runtime.sequences import Continuation
 from pipeline.runtime.state import RequestState
-from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
-from tests.runtime.test_scheduler import MODEL, plain
+from tests.properties import seeded
+from tests.runtime.test_scheduler import BEAMS, MODEL, plain
 from tests.runtime.toy import Engine
 
+BATCH = 3
+# A request's next beams, each as a parent and a token. A request with none finishes.
+CONTINUATIONS = st.lists(st.tuples(st.integers(0, BEAMS - 1), st.integers(0, 2)), max_size=BEAMS)
 
-def prefilled(cache, length, running=()):
-    request = RequestState(0, plain([1] * length, 9), 0)
-    request.prepare(SimpleNamespace(prompt=[1] * length, width=1, first_unread=length - 1))
+
+def started(cache, prompt, running=()):
+    request = RequestState(0, plain(prompt, 9), 0)
+    request.set_group(SimpleNamespace(prompt=prompt, max_num_seqs=BEAMS, first_logits_position=len(prompt) - 1))
     cache.allocate(request, running)
-    request.sequences[0].num_cached_tokens = length
     return request
 
 
-def decode(sequence, *tokens):
-    sequence.token_ids += tokens
-    sequence.num_cached_tokens += len(tokens)
+def run_step(cache, slots, running):
+    """Makes the pending copies, and writes each uncached position's entry: the whole sequence up to that position."""
+    for source, target, start, stop in cache.begin_step():
+        slots[target] |= {position: slots[source][position] for position in range(start, stop)}
+    for request in running:
+        for sequence in request.sequences:
+            for position in range(sequence.num_cached_tokens, len(sequence.token_ids)):
+                slots[sequence.table_row][position] = sequence.token_ids[: position + 1]
+            sequence.num_cached_tokens = len(sequence.token_ids)
 
 
-def test_the_lowest_free_slot_is_taken_and_none_twice():
-    slots = Slots(4)
-    assert [slots.take(2), slots.take(), slots.take(2), slots.take()] == [2, 0, 3, 1]
-    with pytest.raises(ValueError, match="empty"):
-        slots.take()
-    slots.release(3)
-    assert slots.take() == 3
+@seeded(100)
+@given(st.lists(st.tuples(st.integers(0, BATCH - 1), CONTINUATIONS, st.booleans()), min_size=10, max_size=30))
+def test_every_sequence_keeps_its_own_entries_and_no_slot_is_lost(moves):
+    limits = Limits(BATCH, 16, 64, BEAMS)
+    cache = ContiguousKvCache(limits, 8, None)
+    processor = OutputProcessor(cache, cache.free)
+    slots = [{} for _ in range(limits.slots)]
+    running = {}
+
+    for number, (place, continuations, compacts) in enumerate(moves):
+        if place not in running:
+            running[place] = started(cache, [number] * (1 + number % 3), running.values())
+        elif continuations:
+            num_beams = len(running[place].sequences)
+            next_beams = [Continuation(parent % num_beams, token) for parent, token in continuations]
+            processor._extend_beams(running[place], next_beams)
+        else:
+            cache.free(running.pop(place))
+        run_step(cache, slots, running.values())
+
+        sequences = [sequence for request in running.values() for sequence in request.sequences]
+        if compacts:
+            num_misplaced = sum(sequence.table_row >= len(sequences) for sequence in sequences)
+            cache.compact(running.values())
+            assert len(cache.pending_copies) == num_misplaced
+            run_step(cache, slots, running.values())
+            assert sorted(sequence.table_row for sequence in sequences) == list(range(len(sequences)))
+        for sequence in sequences:
+            for position in range(len(sequence.token_ids)):
+                assert slots[sequence.table_row][position] == sequence.token_ids[: position + 1]
+        used = [sequence.table_row for sequence in sequences]
+        assert sorted([*used, *cache._slots._free]) == list(range(limits.slots))
 
 
 def test_beams_copy_only_the_positions_in_which_they_differ():
-    cache = ContiguousKvCache(Limits(1, 16, 32, 2), 8, None)
-    request = prefilled(cache, 5)
+    cache = ContiguousKvCache(Limits(1, 16, 32, BEAMS), 8, None)
+    request = started(cache, [1] * 5)
     (first,) = request.sequences
+    first.num_cached_tokens = 5
     second = cache.fork(request, first, None)
-    assert cache.begin_step() == (BlockCopy(0, 1, 0, 5),)
-    decode(first, 10, 13, 14)
-    decode(second, 10, 12, 14)
+    for sequence, tokens in ((first, [10, 13, 14]), (second, [10, 12, 14])):
+        sequence.token_ids += tokens
+        sequence.num_cached_tokens += len(tokens)
     cache.fork(request, second, first)
-    assert cache.begin_step() == (BlockCopy(1, 0, 6, 8),)
-
-
-def test_compacting_moves_only_the_sequences_beyond_the_first_slots():
-    cache = ContiguousKvCache(Limits(3, 16, 32, 1), 8, None)
-    running = []
-    for length in (4, 6, 3):
-        running.append(prefilled(cache, length, running))
-    cache.free(running.pop(0))
-    cache.compact(running)
-    assert cache.begin_step() == (BlockCopy(2, 0, 0, 3),)
-    assert [request.sequences[0].row for request in running] == [1, 0]
+    assert [(copy.start, copy.stop) for copy in cache.begin_step()] == [(0, 5), (6, 8)]
 
 
 def test_the_adapter_splits_a_mixed_step_into_rectangles():
@@ -67,7 +93,7 @@ def test_the_adapter_splits_a_mixed_step_into_rectangles():
     engine.scheduler.submit(2, plain([4, 5, 6], 9, logprobs=0))
     engine.steps.clear()
     engine.scheduler.step()
-    assert [(step.first_slot, step.num_cached_tokens) for step in engine.steps] == [(0, [2, 3]), (2, [0])]
+    assert [step.num_cached_tokens for step in engine.steps] == [[2, 3], [0]]
     answers = dict(engine.drain())
     for request_id, prompt in enumerate(([1, 1], [1, 1, 1], [4, 5, 6])):
         assert answers[request_id].token_ids == MODEL.generate(prompt, plain(prompt, 9).generation)
