@@ -25,6 +25,7 @@ class OnnxRuntimeBuilder(Builder):
     packed_layout = staticmethod(formats.packed_layout)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
+        """Writes a folder for each rank, with its weights and the pieces of its graph."""
         from pipeline.backends.onnxruntime.builder import build_engine
 
         build_engine(engine, context.checkpoint, context.folder, context.report_progress)
@@ -39,6 +40,7 @@ class OnnxRuntimeRunner(ExecutorRunner):
     cpu_probe = f"{__name__}.probe:probe"
 
     def open_executor(self, loading: LoadContext) -> SlotExecutor:
+        """Returns the executor for one rank, with its sessions open."""
         from pipeline.backends.onnxruntime.executor import CpuExecutor
 
         threads = loading.plan.launch.threads

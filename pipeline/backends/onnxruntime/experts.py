@@ -4,88 +4,109 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.onnxruntime.formats import quantize_weight
+from pipeline.backends.onnxruntime.formats import INT8_ACTIVATIONS, quantize_weight
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, pack_nibbles
 from pipeline.spec.artifacts import Quantization
 from pipeline.spec.base import Array
 from pipeline.spec.model import Experts
 
-_INT8_ACTIVATIONS = 4  # the accuracy level with fast kernels
 
+def moe_layer(dialect: Dialect, x: str, scores: str, spec: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
+    """Returns the weighted sum of each token's experts, from a MoE node, or a QMoE node if they are quantized."""
+    graph = dialect.graph
+    quantization = dialect.engine.quantization
+    packing = dialect.engine.checkpoint.packing
+    _, hidden_size, intermediate_size = proj.shape
 
-def mixture(dialect: Dialect, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
-    graph, quantization, packing = dialect.graph, dialect.engine.quantization, dialect.engine.checkpoint.packing
-    _, hidden, width = proj.shape
-    woven = np.arange(2 * width).reshape(2, width)[::-1].T.ravel()  # the activated row, then its partner
-    fc, bits = fc.map(lambda rows: rows[:, woven]), packing.width if packing else 8
+    # The operators take fc's rows interleaved: each activated row, then its gate.
+    interleaved = np.arange(2 * intermediate_size).reshape(2, intermediate_size)[::-1].T.ravel()
+    fc = fc.map(lambda rows: rows[:, interleaved])
+
+    bits = packing.width if packing else 8
     if quantization:
         bits = 4 if quantization.weights == "int4" else 8
         # QMoE takes only whole groups. Channels of zeros add nothing to an expert's output.
-        size = 1 if quantization.weights == "fp8" else quantization.group_size
-        fc = _rounded(dialect, _lengthened(fc, 2 * (-width % size)), bits, quantization)
-        proj = _rounded(dialect, proj, bits, quantization)
-        if -hidden % size:
-            x = graph.op("Pad", x, graph.constant([0] * 5 + [-hidden % size]))
-    more_hidden = fc.shape[2] - hidden
-    proj = _lengthened(proj, more_hidden)
+        group_size = 1 if quantization.weights == "fp8" else quantization.group_size
+        fc = _pad_outputs(fc, 2 * (-intermediate_size % group_size))
+        fc = _quantize(dialect, fc, bits, quantization)
+        proj = _quantize(dialect, proj, bits, quantization)
+        input_padding = -hidden_size % group_size
+        if input_padding:
+            x = graph.op("Pad", x, graph.constant([0] * 5 + [input_padding]))
+    hidden_padding = fc.shape[2] - hidden_size
+    proj = _pad_outputs(proj, hidden_padding)
 
     attributes: dict[str, Any] = {
-        "k": how.chosen,
+        "k": spec.chosen,
         "normalize_routing_weights": 1,
         "activation_type": "swiglu",
         "swiglu_fusion": 1,
-        "activation_alpha": how.alpha,
-        "activation_beta": how.beta,
-        "swiglu_limit": how.limit,
+        "activation_alpha": spec.alpha,
+        "activation_beta": spec.beta,
+        "swiglu_limit": spec.limit,
     }
-    inputs = [x, graph.reshape(scores, -1, how.count)]
+    inputs = [x, graph.reshape(scores, -1, spec.count)]
     if not (isinstance(fc.weight, QuantizedMatrix) and isinstance(proj.weight, QuantizedMatrix)):
-        for each in (fc, proj):
-            inputs += [_float(dialect, f"{each.name}.weight", np.asarray(each.weight)), _bias(dialect, each)]
+        for experts in (fc, proj):
+            inputs.append(_add_floats(dialect, f"{experts.name}.weight", np.asarray(experts.weight)))
+            inputs.append(_add_bias(dialect, experts))
         return graph.op("com.microsoft.MoE", *inputs, **attributes)
 
-    *first, first_zeros = _stored(dialect, fc, fc.weight, bits)
-    *second, second_zeros = _stored(dialect, proj, proj.weight, bits)
-    inputs += [*first, *second, "", "", "", first_zeros, second_zeros]
+    *fc_inputs, fc_zero_points = _add_quantized(dialect, fc, fc.weight, bits)
+    *proj_inputs, proj_zero_points = _add_quantized(dialect, proj, proj.weight, bits)
+    inputs += [*fc_inputs, *proj_inputs, "", "", "", fc_zero_points, proj_zero_points]
     attributes |= {"expert_weight_bits": bits, "block_size": fc.weight.levels.shape[3]}
-    x = graph.op("com.microsoft.QMoE", *inputs, accuracy_level=_INT8_ACTIVATIONS, out=None, **attributes)
-    return graph.slice(x, 0, hidden, axis=2) if more_hidden else x
+    output = graph.op("com.microsoft.QMoE", *inputs, accuracy_level=INT8_ACTIVATIONS, out=None, **attributes)
+    return graph.slice(output, 0, hidden_size, axis=2) if hidden_padding else output
 
 
-def _lengthened(experts: ExpertWeights, more: int) -> ExpertWeights:
-    """With outputs that are zero."""
-    return (
-        experts.map(lambda rows: np.pad(rows, [(0, more * (axis == 1)) for axis in range(rows.ndim)]))
-        if more
-        else experts
-    )
+def _pad_outputs(experts: ExpertWeights, num_zeros: int) -> ExpertWeights:
+    """Returns the projection with so many more outputs for each expert, all zero."""
+    if not num_zeros:
+        return experts
+
+    def pad(rows: Array) -> Array:
+        widths = [(0, 0)] * rows.ndim
+        widths[1] = (0, num_zeros)
+        return np.pad(rows, widths)
+
+    return experts.map(pad)
 
 
-def _float(dialect: Dialect, name: str, array: Array) -> str:
+def _add_floats(dialect: Dialect, name: str, array: Array) -> str:
+    """Adds the array to the graph as a weight, and returns it cast to the graph's dtype."""
     stored = dialect.graph.weight(name, array)
     return stored if array.dtype == dialect.dtype else dialect.graph.cast(stored, dialect.dtype)
 
 
-def _bias(dialect: Dialect, experts: ExpertWeights) -> str:
-    return "" if experts.bias is None else _float(dialect, f"{experts.name}.bias", experts.bias)
+def _add_bias(dialect: Dialect, experts: ExpertWeights) -> str:
+    """Adds the bias to the graph and returns it, or returns "", which leaves an input out, if there is none."""
+    if experts.bias is None:
+        return ""
+    return _add_floats(dialect, f"{experts.name}.bias", experts.bias)
 
 
-def _rounded(dialect: Dialect, experts: ExpertWeights, bits: int, how: Quantization) -> ExpertWeights:
-    count, rows, columns = experts.shape
-    rounded = quantize_weight(np.reshape(experts.weight, (-1, columns)), bits, how, dialect.engine.checkpoint.dtype)
-    if how.weights == "fp8":  # a rehearsal, in float32
+def _quantize(dialect: Dialect, experts: ExpertWeights, bits: int, quantization: Quantization) -> ExpertWeights:
+    """Returns the projection with its weights rounded. FP8 is only simulated, so its weights stay in float32."""
+    num_experts, num_rows, num_columns = experts.shape
+    stacked = np.reshape(experts.weight, (-1, num_columns))
+    rounded = quantize_weight(stacked, bits, quantization, dialect.engine.checkpoint.dtype)
+    if quantization.weights == "fp8":
         return experts._replace(weight=rounded.dequantized().reshape(experts.shape))
-    return experts._replace(weight=QuantizedMatrix(*(each.reshape(count, rows, *each.shape[1:]) for each in rounded)))
+    by_expert = (array.reshape(num_experts, num_rows, *array.shape[1:]) for array in rounded)
+    return experts._replace(weight=QuantizedMatrix(*by_expert))
 
 
-def _stored(dialect: Dialect, experts: ExpertWeights, weight: QuantizedMatrix, bits: int) -> list[str]:
-    """The levels, scales, bias and zero points."""
-    graph, (levels, scales, zeros), stored = dialect.graph, weight, pack_nibbles if bits == 4 else np.asarray
-    offset = ((zeros != 2 ** (bits - 1)) & (scales != 0)).any()
+def _add_quantized(dialect: Dialect, experts: ExpertWeights, weight: QuantizedMatrix, bits: int) -> list[str]:
+    """Adds a quantized projection to the graph, and returns QMoE's inputs: levels, scales, bias and zero points."""
+    graph = dialect.graph
+    levels, scales, zero_points = weight
+    pack = pack_nibbles if bits == 4 else np.asarray
+    is_asymmetric = ((zero_points != 2 ** (bits - 1)) & (scales != 0)).any()
     return [
-        graph.weight(f"{experts.name}.levels", stored(levels.reshape(experts.shape))),
+        graph.weight(f"{experts.name}.levels", pack(levels.reshape(experts.shape))),
         graph.weight(f"{experts.name}.scales", scales),
-        _bias(dialect, experts),
-        graph.weight(f"{experts.name}.zero_points", stored(zeros)) if offset else "",
+        _add_bias(dialect, experts),
+        graph.weight(f"{experts.name}.zero_points", pack(zero_points)) if is_asymmetric else "",
     ]

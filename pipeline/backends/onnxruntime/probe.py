@@ -26,98 +26,129 @@ from pipeline.spec.model import Layout, ModelSpec, Rope
 from pipeline.text import MIB
 
 _WIDTH = 1024  # of each square matrix
-_STREAMED = 96 * MIB  # more than the caches hold
+_STREAMED_BYTES = 96 * MIB  # more than the caches hold
 _FEW_ROWS = 8  # more are bound by arithmetic, so a few matrices are enough to time them
 _FEW_MATRICES = 8
-_ROWS, _PAST, _PROMPT = 4, 256, 128
-_ROUNDS, _LONGEST_S = 7, 0.6
-_IDLE = 0.85  # the least share of its threads' time that a process gets on idle cores
+_BATCH_SIZE = 4
+_CACHED_TOKENS = 256
+_PROMPT_TOKENS = 128
+_ROUNDS = 7
+_MAX_TIMING_S = 0.6
+_MIN_IDLE_SHARE = 0.85  # the least share of its threads' time that a process gets on idle cores
 # So narrow that its products take next to no time, with heads of a usual size.
-_MODEL = ModelSpec("llama", 64, 16, 16, 12, 8, 4, 64, 2 * _PAST, 1e-5, rope=Rope(1e4, 64))
+_MODEL = ModelSpec("llama", 64, 16, 16, 12, 8, 4, 64, 2 * _CACHED_TOKENS, 1e-5, rope=Rope(1e4, 64))
 _CHECKPOINT = CheckpointSpec(RANDOM_WEIGHTS, None, _MODEL, Layout(), "float32", checkpoint.VERSIONS)
-_ENGINE = EngineSpec(_CHECKPOINT, "onnxruntime", Limits(_ROWS, _PAST, 2 * _PAST, 1), None, None, ())
+_ENGINE = EngineSpec(
+    _CHECKPOINT, "onnxruntime", Limits(_BATCH_SIZE, _CACHED_TOKENS, 2 * _CACHED_TOKENS, 1), None, None, ()
+)
 (_SHARD,) = shards(_MODEL, Layout())
 
 
-def probe(asked: tuple[Sequence[CpuKernel | None], int, Path], _: object) -> list[Probed]:
-    """Each kernel's times, and for None the overheads."""
-    wanted, threads, folder = asked
+def probe(request: tuple[Sequence[CpuKernel | None], int, Path], _connection: object) -> list[Probed]:
+    """Returns the times of each kernel, or for None the overheads of a step.
+
+    The request holds the kernels, the number of threads and a scratch folder.
+    """
+    kernels, threads, folder = request
     checkpoint.write_checkpoint(folder, _CHECKPOINT, RandomWeights(_MODEL).read, lambda *_: None)
     build_engine(_ENGINE, folder, folder, lambda *_: None)
     executor = CpuExecutor(_ENGINE, _SHARD, folder, World(Layout()), threads)  # it makes the threads for all sessions
-    return [_kernel(kernel, folder, threads) if kernel else _overheads(executor, threads) for kernel in wanted]
+    return [
+        _time_kernel(kernel, folder, threads) if kernel else _time_overheads(executor, threads) for kernel in kernels
+    ]
 
 
-def _timed(calls: Sequence[Callable[[], object]], threads: int, repeats: int = 1) -> tuple[list[float], bool]:
-    """The usual time of each, and whether other work took the cores. Our threads spin, so idle cores stay ours."""
-    times: list[list[float]] = [[] for _ in calls]
-    for call in calls:
+def _time_calls(calls: Sequence[Callable[[], object]], threads: int, repeats: int = 1) -> tuple[list[float], bool]:
+    """Returns the seconds that each call usually takes, and whether other work took the cores meanwhile."""
+    samples_by_call: list[list[float]] = [[] for _ in calls]
+    for call in calls:  # to warm up
         call()
-    began, used = time.perf_counter(), time.process_time()
-    while len(times[0]) < _ROUNDS * repeats and time.perf_counter() - began < _LONGEST_S:
-        for call, own in zip(calls, times, strict=True):
+
+    start_time = time.perf_counter()
+    start_cpu_time = time.process_time()
+    while len(samples_by_call[0]) < _ROUNDS * repeats and time.perf_counter() - start_time < _MAX_TIMING_S:
+        for call, samples in zip(calls, samples_by_call, strict=True):
             for _ in range(repeats):
-                started = time.perf_counter()
+                call_start = time.perf_counter()
                 call()
-                own.append(time.perf_counter() - started)
-    busy = time.process_time() - used < _IDLE * threads * (time.perf_counter() - began)
-    return [min(own) if busy else median(own) for own in times], busy
+                samples.append(time.perf_counter() - call_start)
+
+    # Our threads spin, so on idle cores they get nearly all of the time.
+    cpu_s = time.process_time() - start_cpu_time
+    busy = cpu_s < _MIN_IDLE_SHARE * threads * (time.perf_counter() - start_time)
+    return [min(samples) if busy else median(samples) for samples in samples_by_call], busy
 
 
-def _overheads(executor: CpuExecutor, threads: int) -> Probed:
-    def decoding(rows: int, past: int) -> SlotStep:
-        return SlotStep([[0]] * rows, [past] * rows, greedy=True)
+def _time_overheads(executor: CpuExecutor, threads: int) -> Probed:
+    """Returns the `Overheads` of a step, from the differences between five steps of the narrow model."""
+    for slot in range(_BATCH_SIZE):  # a cache that was never written is one page of zeros
+        executor.forward(SlotStep([[0] * _CACHED_TOKENS], [0], slot))
+    steps = [
+        _decode_step(1, 1),
+        _decode_step(_BATCH_SIZE, 1),
+        _decode_step(_BATCH_SIZE, _CACHED_TOKENS),
+        SlotStep([[0] * _PROMPT_TOKENS], [0]),
+        SlotStep([[0] * _PROMPT_TOKENS], [_CACHED_TOKENS]),
+    ]
+    times_s, busy = _time_calls([partial(executor.forward, step) for step in steps], threads, repeats=3)
+    one_row_s, batch_s, long_batch_s, first_prefill_s, later_prefill_s = times_s
 
-    for slot in range(_ROWS):  # a cache that was never written is one page of zeros
-        executor.forward(SlotStep([[0] * _PAST], [0], slot))
-    prompts = [SlotStep([[0] * _PROMPT], [past]) for past in (0, _PAST)]
-    steps = [decoding(1, 1), decoding(_ROWS, 1), decoding(_ROWS, _PAST), *prompts]
-    (one, several, far, early, late), busy = _timed([partial(executor.forward, step) for step in steps], threads, 3)
-    layers, channels = _MODEL.num_layers, _MODEL.num_layers * _MODEL.num_heads * _MODEL.head_size
-    pair = max(late - early, 0) / (channels * _PROMPT * _PAST)
-    token = max(early - one - pair * channels * _PROMPT**2 / 2, 0) / (layers * _PROMPT)
-    cached = max(far - several, 0) / (channels * _ROWS * _PAST)
-    return Probed(tuple(Overheads(one / layers, token, cached, pair)), busy, time.time())
+    num_layers = _MODEL.num_layers
+    channels = num_layers * _MODEL.num_heads * _MODEL.head_size
+    pair_s = max(later_prefill_s - first_prefill_s, 0) / (channels * _PROMPT_TOKENS * _CACHED_TOKENS)
+    prefill_attention_s = pair_s * channels * _PROMPT_TOKENS**2 / 2
+    token_s = max(first_prefill_s - one_row_s - prefill_attention_s, 0) / (num_layers * _PROMPT_TOKENS)
+    cached_s = max(long_batch_s - batch_s, 0) / (channels * _BATCH_SIZE * _CACHED_TOKENS)
+    return Probed(tuple(Overheads(one_row_s / num_layers, token_s, cached_s, pair_s)), busy, time.time())
 
 
-def _kernel(kernel: CpuKernel, folder: Path, threads: int) -> Probed:
-    many = _STREAMED * 8 // (kernel.bits * _WIDTH**2)
-    sessions = {count: _products(kernel, count, folder) for count in (many, _FEW_MATRICES)}
-    counts = [many if rows <= _FEW_ROWS else _FEW_MATRICES for rows in PROBED_ROWS]
+def _decode_step(batch_size: int, num_cached_tokens: int) -> SlotStep:
+    return SlotStep([[0]] * batch_size, [num_cached_tokens] * batch_size, greedy=True)
+
+
+def _time_kernel(kernel: CpuKernel, folder: Path, threads: int) -> Probed:
+    """Returns the seconds that the kernel takes for each weight, at each of `PROBED_ROWS`."""
+    num_streamed = _STREAMED_BYTES * 8 // (kernel.bits * _WIDTH**2)
+    sessions = {count: _matmul_session(kernel, count, folder) for count in (num_streamed, _FEW_MATRICES)}
+    counts = [num_streamed if rows <= _FEW_ROWS else _FEW_MATRICES for rows in PROBED_ROWS]
     inputs = [{"x": np.random.default_rng(0).random((1, rows, _WIDTH), np.float32)} for rows in PROBED_ROWS]
     calls = [partial(sessions[count].run, None, x) for count, x in zip(counts, inputs, strict=True)]
-    times, busy = _timed(calls, threads)
-    return Probed(tuple(each / (n * _WIDTH**2) for each, n in zip(times, counts, strict=True)), busy, time.time())
+    times_s, busy = _time_calls(calls, threads)
+    per_weight_s = tuple(time_s / (count * _WIDTH**2) for time_s, count in zip(times_s, counts, strict=True))
+    return Probed(per_weight_s, busy, time.time())
 
 
-def _products(kernel: CpuKernel, count: int, folder: Path) -> ort.InferenceSession:
-    """So many products of one input, each with weights of its own."""
-    name = folder / f"{kernel.bits}-{kernel.zero_points}-{count}"
-    with name.with_suffix(".bin").open("wb") as file:
-        dialect = CpuDialect(graph := OnnxGraph(file), _ENGINE, _SHARD)
+def _matmul_session(kernel: CpuKernel, count: int, folder: Path) -> ort.InferenceSession:
+    """Returns a session that multiplies one input by `count` different matrices, using the kernel."""
+    path = folder / f"{kernel.bits}-{kernel.zero_points}-{count}"
+    with path.with_suffix(".bin").open("wb") as file:
+        graph = OnnxGraph(file)
+        dialect = CpuDialect(graph, _ENGINE, _SHARD)
         x = graph.input("x", np.float32, (1, "rows", _WIDTH))
-        for index, weight in zip(range(count), _matrices(kernel), strict=False):
+        for index, weight in zip(range(count), _random_matrices(kernel), strict=False):
             if isinstance(weight, QuantizedMatrix):
-                dialect.product(x, str(index), weight, kernel.bits, _WIDTH)
+                dialect.matmul_nbits(x, str(index), weight, kernel.bits, _WIDTH)
             else:
                 dialect.linear(x, str(index), weight)
             graph.mark_last_as_output(f"y{index}", np.float32, (1, "rows", _WIDTH))
-    name.write_bytes(graph.model({"": dialect.opsets[""], "com.microsoft": 1}).SerializeToString())
+    path.write_bytes(graph.model({"": dialect.opsets[""], "com.microsoft": 1}).SerializeToString())
     options = ort.SessionOptions()
     options.use_per_session_threads = False
-    return ort.InferenceSession(name, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def _matrices(kernel: CpuKernel) -> Iterator[Array | QuantizedMatrix]:
-    """No two are alike, or ONNX Runtime would hold only one."""
-    random, groups = np.random.default_rng(0), (_WIDTH, _WIDTH // (kernel.group_size or _WIDTH))
-    floats = random.random((_WIDTH, _WIDTH), np.float32)
-    levels = (floats * 2 ** min(kernel.bits, 8)).astype(np.uint8).reshape(*groups, -1)
-    zeros = np.full(groups, 2 ** (min(kernel.bits, 8) - 1) - kernel.zero_points, np.uint8)
+def _random_matrices(kernel: CpuKernel) -> Iterator[Array | QuantizedMatrix]:
+    """Yields matrices in the kernel's format without end. No two are alike, or ONNX Runtime would hold only one."""
+    rng = np.random.default_rng(0)
+    scales_shape = (_WIDTH, _WIDTH // (kernel.group_size or _WIDTH))
+    level_bits = min(kernel.bits, 8)
+    floats = rng.random((_WIDTH, _WIDTH), np.float32)
+    levels = (floats * 2**level_bits).astype(np.uint8).reshape(*scales_shape, -1)
+    middle_level = 2 ** (level_bits - 1)
+    zero_points = np.full(scales_shape, middle_level - 1 if kernel.zero_points else middle_level, np.uint8)
     while True:
-        order = random.permutation(_WIDTH)
-        yield (
-            floats[order]
-            if kernel.bits == 32
-            else QuantizedMatrix(levels[order], random.random(groups, np.float32), zeros)
-        )
+        order = rng.permutation(_WIDTH)
+        if kernel.bits == 32:
+            yield floats[order]
+        else:
+            yield QuantizedMatrix(levels[order], rng.random(scales_shape, np.float32), zero_points)
