@@ -12,11 +12,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.backends.tensorrt.capped import MASKED, capped_attention
+from pipeline.backends.tensorrt.capped_attention import MASKED, capped_attention
 from pipeline.backends.tensorrt.experts import mixture
 from pipeline.backends.tensorrt.formats import FLOAT32_MIN_SM, packed_layout, quantize_weight
-from pipeline.backends.tensorrt.in_place import dot_in_place
-from pipeline.backends.tensorrt.levels import as_held, block_means, int4_levels, shifts_of
+from pipeline.backends.tensorrt.matmul import as_held, block_means, dot_in_place, int4_levels, shifts_of
 from pipeline.backends.tensorrt.profiles import TOP_K, cache_length, head_padding, is_unfused, slices_kv_cache
 from pipeline.graph.onnx.builder import OnnxGraph
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights

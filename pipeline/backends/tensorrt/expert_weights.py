@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.backends.tensorrt.formats import dequantizes_experts, quantize_weight
-from pipeline.backends.tensorrt.levels import as_held, int4_levels, shifts_of
+from pipeline.backends.tensorrt.matmul import as_held, int4_levels, shifts_of
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, to_signed_levels
 from pipeline.quant.packed import FP4_LEVELS

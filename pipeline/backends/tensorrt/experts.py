@@ -10,8 +10,7 @@ import numpy as np
 
 from pipeline.backends.tensorrt.expert_weights import Projection, stored
 from pipeline.backends.tensorrt.formats import num_gathered_tokens
-from pipeline.backends.tensorrt.in_place import dot_in_place
-from pipeline.backends.tensorrt.levels import block_means
+from pipeline.backends.tensorrt.matmul import block_means, dot_in_place
 from pipeline.graph.onnx.builder import SLICE_END
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.spec.model import Experts

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.backends.tensorrt.in_place import dot_in_place
+from pipeline.backends.tensorrt.matmul import dot_in_place
 from pipeline.backends.tensorrt.profiles import head_padding
 from pipeline.graph.onnx.builder import SLICE_END
 from pipeline.graph.onnx.dialect import Dialect

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph.onnx.builder import OnnxGraph
+from pipeline.graph.onnx.dialect import Dialect
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import QuantizedMatrix, pack_nibbles, split_into_nibbles, with_positive_scales
 from pipeline.spec.artifacts import EngineSpec
@@ -36,3 +37,15 @@ def int4_levels(graph: OnnxGraph, name: str, signed: Array, shape: tuple[int, ..
 def block_means(graph: OnnxGraph, x: str, blocks: int, size: int) -> str:
     """A sum could overflow float16."""
     return graph.op("ReduceMean", graph.reshape(x, 0, 0, blocks, size), graph.constant([3]), keepdims=0)
+
+
+def dot_in_place(dialect: Dialect, left: str, right: str, axis: int) -> str:
+    """In float32, keeping the axis. It shares no reads among tokens, so it suits only a few.
+
+    TensorRT copies a MatMul's operand if it is gathered, or is the KV cache. It fuses this into one kernel with
+    whatever gathers and dequantizes the operand.
+    """
+    graph = dialect.graph
+    return graph.op(
+        "ReduceSum", graph.op("Mul", dialect.to_float32(left), dialect.to_float32(right)), graph.constant([axis])
+    )
