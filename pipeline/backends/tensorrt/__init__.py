@@ -39,6 +39,7 @@ class TensorRtBuilder(Builder):
     host_memory_bytes = staticmethod(memory.build_memory)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> list[MeasuredMemory]:
+        """Writes each rank's engine, and returns the sizes that TensorRT logged for them."""
         from pipeline.backends.tensorrt.builder import build_engine
 
         return build_engine(engine, context)
@@ -54,6 +55,7 @@ class TensorRtRunner(ExecutorRunner):
     step_profile = staticmethod(speed.step_profile)
 
     def open_executor(self, loading: LoadContext) -> SlotExecutor:
+        """Returns the executor for one rank, with its engine loaded on its GPU."""
         from pipeline.backends.tensorrt.executor import GpuExecutor
 
         return GpuExecutor(loading)
@@ -67,6 +69,7 @@ class TensorRtExporter(Exporter):
     """Pins the library that built the engine, for the version of CUDA that this machine's libraries use."""
 
     def container_requirements(self, plan: Plan) -> ContainerRequirements:
+        """Returns the library's pinned package, and the extra that installs it."""
         library = library_of(plan.engine)
         suffix = "-cu12" if library.cuda_major() == 12 else ""
         package = library.module.replace("_", "-") + suffix
@@ -86,6 +89,7 @@ class TensorRtBackend(Backend):
     setting_names = ("library", "cuda_graphs")
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Returns the spec with its library and that library's version, its target GPU and its profiles."""
         library = LIBRARIES.get(settings.backend.library) or _choose_library(settings, device)
         return replace(
             engine,
@@ -98,6 +102,7 @@ class TensorRtBackend(Backend):
         return memory.forecast(engine, shard)
 
     def is_installed_for(self, sm: int | None) -> bool:
+        """Returns whether an installed library builds for this architecture, or for this machine's GPU."""
         if sm is None:
             sm = next((gpu.sm for gpu in survey_gpus().gpus), None)
         if STANDARD.version():
@@ -113,6 +118,7 @@ class TensorRtBackend(Backend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
+        """Adds problems for what TensorRT cannot build, and obstacles for what this machine lacks."""
         if config.settings.backend.options:
             findings.add(no_options_problem(self.name))
         if not engine.target:

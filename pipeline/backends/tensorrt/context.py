@@ -14,30 +14,39 @@ from pipeline.errors import Failed
 from pipeline.store.files import RUNTIME_CACHE_SUFFIX, write_atomically
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
+    """All that decides the shapes and addresses of a step's tensors."""
+
     rows: int
     tokens: int
     num_logits: int
-    span: int
+    span: int  # the positions of the KV cache that attention covers
     first_slot: int
 
 
 class Binding(NamedTuple):
+    """The device address of an input or output, with an input's shape."""
+
     address: int
     dims: tuple[int, ...] | None = None  # None for an output
 
 
 @dataclass
-class _Context:
+class _ExecutionContext:
+    """One of TensorRT's execution contexts, with the shape that it is bound to and its CUDA graph."""
+
     handle: Any
     config: Any  # must outlive the handle
-    captures: bool
-    shape: Shape | None = None
+    captures: bool  # whether we capture its CUDA graph
+    shape: StepShape | None = None
     graph: Any = None
 
 
-class Contexts:
-    """Switching profiles is slow, and binding a context again voids its graph. They take turns at one scratch."""
+class ExecutionContexts:
+    """An engine's contexts, which are created on first use and share one workspace.
+
+    There are several because switching profiles is slow, and because rebinding a context invalidates its CUDA graph.
+    """
 
     def __init__(
         self,
@@ -45,26 +54,36 @@ class Contexts:
         engine: Any,
         gpu: Gpu,
         log: TensorRtLog,
-        bindings: Callable[[Shape], Mapping[str, Binding]],
+        bindings: Callable[[StepShape], Mapping[str, Binding]],
         communicator: Any,
         engine_file: Path,
         *,
         graphs: bool,
     ) -> None:
-        self._trt, self._engine, self._gpu, self._log = trt, engine, gpu, log
-        self._bindings, self._communicator, self._graphs = bindings, communicator, graphs
+        self._trt = trt
+        self._engine = engine
+        self._gpu = gpu
+        self._log = log
+        self._bindings = bindings
+        self._communicator = communicator
+        self._uses_graphs = graphs
         self._scratch = gpu.zeros(engine.device_memory_size_v2, "TensorRT's workspace")
-        self._open: dict[tuple[str, int], _Context] = {}
+        self._contexts: dict[tuple[str, int], _ExecutionContext] = {}
         self._config = engine.create_runtime_config()  # must outlive the cache that it makes
         self._is_rtx = hasattr(trt, "IRuntimeCache")
-        self._kernels = self._runtime_cache(engine_file.with_suffix(RUNTIME_CACHE_SUFFIX)) if self._is_rtx else None
+        self._runtime_cache = None
+        if self._is_rtx:
+            self._runtime_cache = self._load_runtime_cache(engine_file.with_suffix(RUNTIME_CACHE_SUFFIX))
 
-    def enqueue(self, shape: Shape) -> None:
-        """A new shape first runs plainly, since TensorRT then does work that cannot be captured."""
+    def enqueue(self, shape: StepShape) -> None:
+        """Enqueues one step on the stream, as a CUDA graph if it is a decode step of the same shape as the last.
+
+        A new shape first runs without a graph, since TensorRT then does work that cannot be captured.
+        """
         profile = PREFILL if shape.tokens > 1 or shape.first_slot else DECODE
-        if (profile, shape.rows) not in self._open:
-            self._open[profile, shape.rows] = self._create(profile)
-        context = self._open[profile, shape.rows]
+        if (profile, shape.rows) not in self._contexts:
+            self._contexts[profile, shape.rows] = self._create_context(profile)
+        context = self._contexts[profile, shape.rows]
 
         def execute() -> None:
             self._log.check(context.handle.execute_async_v3(self._gpu.stream), "run a step")
@@ -76,14 +95,20 @@ class Contexts:
                 context.graph = self._gpu.capture(execute)
             except Failed as failure:
                 raise Failed(f"{failure}, while capturing a CUDA graph. Try backend.cuda_graphs=false.") from None
-        execute() if context.graph is None else self._gpu.launch(context.graph)
 
-    def _create(self, profile: str) -> _Context:
-        trt, log, config = self._trt, self._log, self._engine.create_runtime_config()
+        if context.graph is None:
+            execute()
+        else:
+            self._gpu.launch(context.graph)
+
+    def _create_context(self, profile: str) -> _ExecutionContext:
+        """Returns a new context for the named optimization profile."""
+        trt, log = self._trt, self._log
+        config = self._engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        graphs = self._graphs and profile == DECODE
+        graphs = self._uses_graphs and profile == DECODE
         if self._is_rtx:
-            log.check(config.set_runtime_cache(self._kernels), "use its runtime cache")
+            log.check(config.set_runtime_cache(self._runtime_cache), "use its runtime cache")
             if graphs:  # RTX swaps in faster kernels as it compiles them, so only it knows when to capture
                 config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         handle = log.check(self._engine.create_execution_context(config), "create a context")
@@ -91,9 +116,10 @@ class Contexts:
         handle.set_device_memory(self._scratch, self._engine.device_memory_size_v2)
         if self._communicator:  # a collective call, which every rank reaches in the same step
             log.check(handle.set_communicator(self._communicator.capsule), "take the NCCL communicator")
-        return _Context(handle, config, captures=graphs and not self._is_rtx)
+        return _ExecutionContext(handle, config, captures=graphs and not self._is_rtx)
 
-    def _bind(self, context: _Context, shape: Shape) -> None:
+    def _bind(self, context: _ExecutionContext, shape: StepShape) -> None:
+        """Sets the context's shapes and addresses for the step, and discards its CUDA graph."""
         if context.graph is not None:
             self._gpu.discard(context.graph)
         for name, (address, dims) in self._bindings(shape).items():
@@ -102,18 +128,26 @@ class Contexts:
             self._log.check(context.handle.set_tensor_address(name, address), f"bind {name}")
         unset = context.handle.infer_shapes()
         self._log.check(not unset, f"work out its shapes without {', '.join(unset)}")
-        context.shape, context.graph = shape, None
+        context.shape = shape
+        context.graph = None
 
-    def _runtime_cache(self, path: Path) -> Any:
-        """The kernels that RTX compiled in earlier runs. It passes over a damaged file, or another GPU's."""
-        cache, found = self._log.check(self._config.create_runtime_cache(), "start a runtime cache"), b""
+    def _load_runtime_cache(self, path: Path) -> Any:
+        """Returns the kernels that TensorRT-RTX compiled in earlier runs, and arranges to save them at exit.
+
+        TensorRT-RTX ignores a damaged file, or another GPU's.
+        """
+        cache = self._log.check(self._config.create_runtime_cache(), "start a runtime cache")
+        stored = b""
         with suppress(OSError):
-            cache.deserialize(found := path.read_bytes())
+            stored = path.read_bytes()
+            cache.deserialize(stored)
 
         @atexit.register
-        def keep() -> None:
+        def save() -> None:
+            """Writes the cache to its file, if it has changed."""
             with suppress(OSError):  # the folder may be read-only
-                if (serialized := cache.serialize()) is not None and bytes(serialized) != found:
+                serialized = cache.serialize()
+                if serialized is not None and bytes(serialized) != stored:
                     write_atomically(path, bytes(serialized), shared=True)
 
         return cache

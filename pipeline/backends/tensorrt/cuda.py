@@ -18,18 +18,22 @@ from pipeline.text import format_bytes
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """Calls a CUDA function, and returns its results without the status. Raises Failed if the status is an error."""
     status, *values = function(*arguments)
     if int(status) != 0:
-        describe = (
-            cuda_driver.cuGetErrorString if isinstance(status, cuda_driver.CUresult) else cudart.cudaGetErrorString
-        )
-        raise Failed(f"{function.__name__} failed with {status.name}: {describe(status)[1].decode()}")
+        if isinstance(status, cuda_driver.CUresult):
+            _, description = cuda_driver.cuGetErrorString(status)
+        else:
+            _, description = cudart.cudaGetErrorString(status)
+        raise Failed(f"{function.__name__} failed with {status.name}: {description.decode()}")
     return values[0] if len(values) == 1 else values
 
 
 def select_device(index: int) -> None:
+    """Makes this GPU the current one. Raises Failed if the host has too few."""
     os.environ.update(device_order_env())
-    if index >= (visible := _call(cudart.cudaGetDeviceCount)):
+    visible = _call(cudart.cudaGetDeviceCount)
+    if index >= visible:
         raise Failed(f"it needs GPU {index} of its host, which shows only {visible}. Start fewer ranks on each host.")
     _call(cudart.cudaSetDevice, index)
 
@@ -41,28 +45,31 @@ class Buffer:
     address: int
     host: Array
 
-    def front(self, *shape: int) -> Array:
+    def view(self, *shape: int) -> Array:
+        """Returns the start of the host memory, viewed in this shape."""
         return self.host[: math.prod(shape)].reshape(shape)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LoadedKernel:
+    """A kernel on the GPU, with the threads and shared memory that each of its blocks needs."""
+
     function: Any
     threads: int
     shared_bytes: int
 
 
 class Gpu:
-    """Memory is never freed: it is taken once, and goes with the process."""
+    """One GPU and our stream on it. Memory is allocated once and never freed before the process ends."""
 
     def __init__(self, index: int) -> None:
         select_device(index)
         self._index = index
         self._stream = _call(cudart.cudaStreamCreate)
         self.stream = int(self._stream)
-        self._free_at_start = self._free()
+        self._free_at_start = self._free_bytes()
 
-    def _free(self) -> int:
+    def _free_bytes(self) -> int:
         return int(_call(cudart.cudaMemGetInfo)[0])
 
     def sm(self) -> int:
@@ -72,13 +79,15 @@ class Gpu:
         minor = _call(cudart.cudaDeviceGetAttribute, names.cudaDevAttrComputeCapabilityMinor, self._index)
         return int(10 * major + minor)
 
-    def taken(self) -> int:
-        """Bytes, since this process got its CUDA context. It may be asked from any thread."""
+    def used_bytes(self) -> int:
+        """Returns the bytes allocated on the GPU since this process got its CUDA context. Any thread may ask."""
         _call(cudart.cudaSetDevice, self._index)
-        return self._free_at_start - self._free()
+        return self._free_at_start - self._free_bytes()
 
     def zeros(self, nbytes: int, purpose: str) -> int:
-        if nbytes > (free := self._free()):
+        """Returns the address of new zeroed memory. Raises Failed, naming `purpose`, if too little is free."""
+        free = self._free_bytes()
+        if nbytes > free:
             raise Failed(
                 f"{purpose} needs {format_bytes(nbytes)}, and GPU {self._index} has {format_bytes(free)} free. "
                 "End what else is using it, or lower limits.max_batch_size or limits.max_seq_len."
@@ -88,17 +97,20 @@ class Gpu:
         return address
 
     def buffer(self, length: int, dtype: Any, purpose: str) -> Buffer:
+        """Returns a new buffer of `length` values, zeroed on the device."""
         nbytes = length * np.dtype(dtype).itemsize
         pinned = (ctypes.c_byte * nbytes).from_address(int(_call(cudart.cudaMallocHost, nbytes)))
         return Buffer(self.zeros(nbytes, purpose), np.frombuffer(pinned, dtype))
 
-    def upload(self, buffer: Buffer, front: Array) -> None:
+    def upload(self, buffer: Buffer, view: Array) -> None:
+        """Enqueues a copy of a view of the buffer's host memory to the device."""
         kind = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
-        _call(cudart.cudaMemcpyAsync, buffer.address, front.ctypes.data, front.nbytes, kind, self._stream)
+        _call(cudart.cudaMemcpyAsync, buffer.address, view.ctypes.data, view.nbytes, kind, self._stream)
 
-    def download(self, buffer: Buffer, front: Array) -> None:
+    def download(self, buffer: Buffer, view: Array) -> None:
+        """Enqueues a copy from the device to a view of the buffer's host memory."""
         kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
-        _call(cudart.cudaMemcpyAsync, front.ctypes.data, buffer.address, front.nbytes, kind, self._stream)
+        _call(cudart.cudaMemcpyAsync, view.ctypes.data, buffer.address, view.nbytes, kind, self._stream)
 
     def copy_lines(
         self, source: int, source_pitch: int, target: int, target_pitch: int, width: int, lines: int
@@ -107,27 +119,31 @@ class Gpu:
         kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
         _call(cudart.cudaMemcpy2DAsync, target, target_pitch, source, source_pitch, width, lines, kind, self._stream)
 
-    def copy_box(self, source: int, target: int, whole: tuple[int, int], box: tuple[int, int, int]) -> None:
-        """Within one array of planes that are `whole` = (lines, bytes): a `box` of (planes, lines, bytes)."""
-        (lines, pitch), copy = whole, cudart.cudaMemcpy3DParms()
+    def copy_box(self, source: int, target: int, plane_shape: tuple[int, int], box: tuple[int, int, int]) -> None:
+        """Enqueues a copy of a `box` of (planes, lines, bytes) within an array whose planes are (lines, bytes)."""
+        lines, pitch = plane_shape
+        copy = cudart.cudaMemcpy3DParms()
         copy.srcPtr = cudart.make_cudaPitchedPtr(source, pitch, pitch, lines)
         copy.dstPtr = cudart.make_cudaPitchedPtr(target, pitch, pitch, lines)
         copy.extent = cudart.make_cudaExtent(*reversed(box))
         copy.kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
         _call(cudart.cudaMemcpy3DAsync, copy, self._stream)
 
-    def zero_box(self, target: int, whole: tuple[int, int], box: tuple[int, int, int]) -> None:
-        lines, pitch = whole
+    def zero_box(self, target: int, plane_shape: tuple[int, int], box: tuple[int, int, int]) -> None:
+        """Enqueues the zeroing of a box, which is given as for `copy_box`."""
+        lines, pitch = plane_shape
         planes = cudart.make_cudaPitchedPtr(target, pitch, pitch, lines)
         _call(cudart.cudaMemset3DAsync, planes, 0, cudart.make_cudaExtent(*reversed(box)), self._stream)
 
-    def load_kernel(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> Kernel:
+    def load_kernel(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> LoadedKernel:
+        """Returns the named kernel, loaded from its compiled code."""
         module = _call(cuda_driver.cuModuleLoadData, cubin)
-        return Kernel(_call(cuda_driver.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
+        return LoadedKernel(_call(cuda_driver.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
 
-    def run_kernel(self, kernel: Kernel, grid: Sequence[int], pointers: Sequence[int]) -> None:
-        """Puts a kernel on the stream. All its arguments are device addresses."""
-        blocks, threads = (*grid, 1, 1)[:3], (kernel.threads, 1, 1)
+    def run_kernel(self, kernel: LoadedKernel, grid: Sequence[int], pointers: Sequence[int]) -> None:
+        """Enqueues a kernel. All its arguments are device addresses."""
+        blocks = (*grid, 1, 1)[:3]
+        threads = (kernel.threads, 1, 1)
         arguments = (tuple(pointers), (ctypes.c_void_p,) * len(pointers))
         _call(
             cuda_driver.cuLaunchKernel,
@@ -141,10 +157,11 @@ class Gpu:
         )
 
     def synchronize(self) -> None:
+        """Waits for all the work on the stream."""
         _call(cudart.cudaStreamSynchronize, self._stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Any:
-        """What `enqueue` would put on the stream, as a graph for `launch`."""
+        """Returns a CUDA graph of what `enqueue` puts on the stream, without running it."""
         # NCCL has threads of its own, whose calls would spoil a global capture.
         _call(
             cudart.cudaStreamBeginCapture, self._stream, cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
@@ -156,7 +173,9 @@ class Gpu:
         return graph
 
     def launch(self, graph: Any) -> None:
+        """Enqueues a graph from `capture`."""
         _call(cudart.cudaGraphLaunch, graph, self._stream)
 
     def discard(self, graph: Any) -> None:
+        """Frees a graph from `capture`."""
         _call(cudart.cudaGraphExecDestroy, graph)

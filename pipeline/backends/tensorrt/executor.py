@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.tensorrt.context import Binding, Contexts, Shape
+from pipeline.backends.tensorrt.context import Binding, ExecutionContexts, StepShape
 from pipeline.backends.tensorrt.cuda import Buffer, Gpu
 from pipeline.backends.tensorrt.library import TensorRtLog, TensorRtOptions, library_of
 from pipeline.backends.tensorrt.profiles import PREFILL, TOP_K, cache_length, span_for
@@ -19,110 +19,151 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
 
 
-class _Cache:
-    """[layer and kind, slot, head, position, channel], in one allocation."""
+class _DeviceKvCache:
+    """The KV cache as one allocation of [layer's keys or values, slot, head, position, channel]."""
 
     def __init__(self, gpu: Gpu, engine: EngineSpec, shard: Shard) -> None:
-        self._gpu, self._slots = gpu, engine.limits.slots
+        self.length = cache_length(engine)
+        self._gpu = gpu
+        self._num_slots = engine.limits.slots
+        self._num_heads = len(shard.kv_heads)
+        self._head_size = engine.model.head_size
         self._names = [f"{kind}_{layer}" for layer in range(len(shard.layers)) for kind in ("key", "value")]
-        self._heads, self.length, self._channels = (
-            len(shard.kv_heads),
-            cache_length(engine),
-            engine.model.head_size,
-        )
-        self._token_bytes = self._channels * numpy_dtype(engine.checkpoint.dtype).itemsize
-        self._slot_bytes = self._heads * self.length * self._token_bytes
+        self._token_bytes = self._head_size * numpy_dtype(engine.checkpoint.dtype).itemsize  # in one head
+        self._slot_bytes = self._num_heads * self.length * self._token_bytes
         # Zeroed, because a masked position still gets multiplied, and must not hold NaN.
-        self._address = gpu.zeros(len(self._names) * self._slots * self._slot_bytes, "The KV cache")
-        self._whole = (self._slots * self._heads, self.length * self._token_bytes)
-        self._written = [0] * self._slots  # beyond this position, a slot holds zeros
+        self._address = gpu.zeros(len(self._names) * self._num_slots * self._slot_bytes, "The KV cache")
+        self._plane_shape = (self._num_slots * self._num_heads, self.length * self._token_bytes)
+        self._num_written = [0] * self._num_slots  # beyond so many positions, a slot holds zeros
 
-    def bindings(self, first_slot: int, rows: int) -> dict[str, Binding]:
-        bound = {}
+    def bindings(self, first_slot: int, num_rows: int) -> dict[str, Binding]:
+        """Returns the cache's inputs and outputs by name, for a step over these slots."""
+        bindings = {}
         for index, name in enumerate(self._names):
-            address = self._address + (index * self._slots + first_slot) * self._slot_bytes
-            bound[f"past_{name}"] = Binding(address, (rows, self._heads, self.length, self._channels))
-            bound[f"present_{name}"] = Binding(address)  # updated in place
-        return bound
+            address = self._address + (index * self._num_slots + first_slot) * self._slot_bytes
+            bindings[f"past_{name}"] = Binding(address, (num_rows, self._num_heads, self.length, self._head_size))
+            bindings[f"present_{name}"] = Binding(address)  # updated in place
+        return bindings
 
     def prepare(self, step: SlotStep) -> None:
         """Makes the step's copies, and clears what earlier sequences left in its slots, which may be NaN."""
         for source, target, start, stop in step.copies:
             if stop > start:
-                self._gpu.copy_box(
-                    self._at(source, start), self._at(target, start), self._whole, self._box(start, stop)
-                )
-                self._written[target] = max(self._written[target], stop)
-        for slot, past in enumerate(step.num_cached_tokens, step.first_slot):
-            if self._written[slot] > past:
-                self._gpu.zero_box(self._at(slot, past), self._whole, self._box(past, self._written[slot]))
-            self._written[slot] = past + len(step.tokens[0])
+                source_address = self._address_of(source, start)
+                target_address = self._address_of(target, start)
+                self._gpu.copy_box(source_address, target_address, self._plane_shape, self._box(start, stop))
+                self._num_written[target] = max(self._num_written[target], stop)
+        for slot, num_cached in enumerate(step.num_cached_tokens, step.first_slot):
+            if self._num_written[slot] > num_cached:
+                stale = self._box(num_cached, self._num_written[slot])
+                self._gpu.zero_box(self._address_of(slot, num_cached), self._plane_shape, stale)
+            self._num_written[slot] = num_cached + len(step.tokens[0])
 
-    def _at(self, slot: int, position: int) -> int:
+    def _address_of(self, slot: int, position: int) -> int:
+        """Returns the address of a slot's position, in the first head of the first layer's keys."""
         return self._address + slot * self._slot_bytes + position * self._token_bytes
 
     def _box(self, start: int, stop: int) -> tuple[int, int, int]:
-        """These positions of one slot, for every layer and head."""
-        return len(self._names), self._heads, (stop - start) * self._token_bytes
+        """Returns the box that covers these positions of one slot, in every layer and head."""
+        return len(self._names), self._num_heads, (stop - start) * self._token_bytes
 
 
 class GpuExecutor:
+    """One rank's TensorRT engine and contiguous KV cache, and the forward pass over them."""
+
     samples = True
 
     def __init__(self, loading: LoadContext) -> None:
-        (plan, engine, folder, world, sharing), shard = loading, loading.shard
-        target = sharing if isinstance(sharing, GpuExecutor) else None
-        self._shard, self._world, self._hidden_size = shard, world, engine.model.hidden_size
-        self._rope_switch, self._sinks = engine.rope_switch, engine.model.sinks
-        library = library_of(engine)
-        if (installed := library.version()) != (built := engine.versions[library.module]):
-            raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
-        trt = library.load()
-        devices = plan.launch.devices
-        gpu = target._gpu if target else Gpu(devices[world.local_rank] if devices else world.local_rank)
-        self._gpu: Gpu = gpu
-        self._communicator: Any = target and target._communicator
-        if engine.parallel.tp > 1 and not target:  # first, since TensorRT would not find NCCL's wheel by itself
-            from pipeline.backends.tensorrt.communicator import Communicator
+        """Loads the engine and allocates the buffers. A draft model shares its target's GPU, NCCL and KV cache."""
+        engine, shard, world = loading.engine, loading.shard, loading.world
+        target = loading.kv_cache_owner if isinstance(loading.kv_cache_owner, GpuExecutor) else None
+        self._shard = shard
+        self._world = world
+        self._hidden_size = engine.model.hidden_size
+        self._rope_switch = engine.rope_switch
+        self._sink_positions = int(engine.model.sinks)
 
-            self._communicator = Communicator(world, shard.tp_rank)
+        trt = _load_library(engine)
+        gpu = target._gpu if target else _open_gpu(loading)
+        self._gpu: Gpu = gpu
+        # This comes before the engine, since TensorRT would not find NCCL's wheel by itself.
+        self._communicator: Any = target._communicator if target else _open_communicator(loading)
+
         log = TensorRtLog(trt)
         self._runtime = trt.Runtime(log.logger)  # must outlive the engine
-        path = folder / f"rank{shard.rank}.engine"
-        loaded = log.check(
+        path = loading.folder / f"rank{shard.rank}.engine"
+        trt_engine = log.check(
             self._runtime.deserialize_cuda_engine(np.memmap(path, np.uint8, "r").data), "load the engine"
         )
 
-        # An engine of builder 1 has a shorter chunk, a span at any length, and no `top`.
-        tensors = {loaded.get_tensor_name(index) for index in range(loaded.num_io_tensors)}
+        # These are read from the engine, since an older one has a shorter chunk, a span at any length, and no `top`.
+        tensor_names = {trt_engine.get_tensor_name(index) for index in range(trt_engine.num_io_tensors)}
         prefill = TensorRtOptions.of(engine).profiles[PREFILL]
-        self.chunk, self._sliced = prefill["tokens"][2], "span" in prefill
+        self.chunk = prefill["tokens"][2]
+        self._slices_cache = "span" in prefill
 
-        self._cache: _Cache = target._cache if target else _Cache(gpu, engine, shard)
-        most, dtype = max(self.chunk, engine.limits.slots), numpy_dtype(engine.checkpoint.dtype)
-        picked = max(engine.limits.num_logits, engine.limits.slots)
-        sizes: dict[str, tuple[int, Any]] = {
-            "input_ids": (most, np.int64),
-            "position_ids": (most, np.int64),
-            "rotary_rows": (most, np.int64),
-            "key_positions": (self._cache.length, np.int64),
-            "logit_positions": (most, np.int64),
-            "hidden_in": (most * self._hidden_size, dtype),
-            "hidden_out": (most * self._hidden_size, dtype),
-            "logits": (picked * len(shard.vocab), np.float32),
-            "best": (picked * 2, np.float32),
-            "top": (picked * 2 * min(TOP_K, len(shard.vocab)), np.float32),  # never read, but an output must be bound
-        }
-        self._buffers = {name: gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensors}
+        self._cache: _DeviceKvCache = target._cache if target else _DeviceKvCache(gpu, engine, shard)
+        max_logit_rows = max(engine.limits.num_logits, engine.limits.slots)
+        self._buffers = self._allocate_buffers(engine, tensor_names, max_logit_rows)
         if shard.last_stage:
-            self._sampler = GpuSampler(gpu, picked, engine.model.vocab_size, engine.parallel.tp, self._communicator)
-        self._send("key_positions", np.arange(self._cache.length))
-        graphs = settings_of(plan).backend.cuda_graphs
-        self._contexts = Contexts(trt, loaded, gpu, log, self._bindings, self._communicator, path, graphs=graphs)
+            vocab_size = engine.model.vocab_size
+            self._sampler = GpuSampler(gpu, max_logit_rows, vocab_size, engine.parallel.tp, self._communicator)
+        self._upload("key_positions", np.arange(self._cache.length))
+
+        graphs = settings_of(loading.plan).backend.cuda_graphs
+        self._contexts = ExecutionContexts(
+            trt, trt_engine, gpu, log, self._bindings, self._communicator, path, graphs=graphs
+        )
         gpu.synchronize()
 
-    def _bindings(self, shape: Shape) -> dict[str, Binding]:
-        inputs = {
+    def forward(self, step: SlotStep) -> Array | None:
+        """Runs a step. Returns its sampled tokens, best logits or all logits, or None before the last stage."""
+        num_rows = len(step.tokens)
+        num_tokens = len(step.tokens[0])
+        self._cache.prepare(step)
+        self._upload_inputs(step, num_rows, num_tokens)
+
+        span = self._cache.length
+        if self._slices_cache:
+            span = span_for(max(step.num_cached_tokens) + num_tokens + self._sink_positions, self._cache.length)
+        self._contexts.enqueue(StepShape(num_rows, num_tokens, step.num_logits, span, step.first_slot))
+
+        if not self._shard.last_stage:
+            self._world.send_next(self._download(self._buffers["hidden_out"], num_rows, num_tokens, self._hidden_size))
+            return None
+        if step.sampling is not None:
+            self._sampler.enqueue(self._buffers["logits"].address, step.sampling)
+            return self._download(self._sampler.tokens, num_rows, step.num_logits)
+        if step.greedy:
+            return self._download(self._buffers["best"], num_rows, step.num_logits, 2)
+        return self._download(self._buffers["logits"], num_rows, step.num_logits, len(self._shard.vocab))
+
+    def device_memory(self) -> int:
+        """Returns the bytes that this rank holds on its GPU."""
+        return self._gpu.used_bytes()
+
+    def _allocate_buffers(self, engine: EngineSpec, tensor_names: set[str], max_logit_rows: int) -> dict[str, Buffer]:
+        """Returns a buffer for each input and output that the engine has, other than the KV cache."""
+        max_tokens = max(self.chunk, engine.limits.slots)
+        dtype = numpy_dtype(engine.checkpoint.dtype)
+        vocab_size = len(self._shard.vocab)
+        sizes: dict[str, tuple[int, Any]] = {
+            "input_ids": (max_tokens, np.int64),
+            "position_ids": (max_tokens, np.int64),
+            "rotary_rows": (max_tokens, np.int64),
+            "key_positions": (self._cache.length, np.int64),
+            "logit_positions": (max_tokens, np.int64),
+            "hidden_in": (max_tokens * self._hidden_size, dtype),
+            "hidden_out": (max_tokens * self._hidden_size, dtype),
+            "logits": (max_logit_rows * vocab_size, np.float32),
+            "best": (max_logit_rows * 2, np.float32),
+            "top": (max_logit_rows * 2 * min(TOP_K, vocab_size), np.float32),  # never read, but it must be bound
+        }
+        return {name: self._gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensor_names}
+
+    def _bindings(self, shape: StepShape) -> dict[str, Binding]:
+        """Returns every input and output of the engine by name, for a step of this shape."""
+        input_dims = {
             "input_ids": (shape.rows, shape.tokens),
             "position_ids": (shape.rows, shape.tokens),
             "rotary_rows": (shape.rows, shape.tokens),
@@ -130,48 +171,61 @@ class GpuExecutor:
             "logit_positions": (shape.num_logits,),
             "hidden_in": (shape.rows, shape.tokens, self._hidden_size),
         }
-        bound = {name: Binding(buffer.address, inputs.get(name)) for name, buffer in self._buffers.items()}
-        return bound | self._cache.bindings(shape.first_slot, shape.rows)
+        bindings = {name: Binding(buffer.address, input_dims.get(name)) for name, buffer in self._buffers.items()}
+        return bindings | self._cache.bindings(shape.first_slot, shape.rows)
 
-    def forward(self, step: SlotStep) -> Array | None:
-        shard, rows, tokens = self._shard, len(step.tokens), len(step.tokens[0])
-        self._cache.prepare(step)
-        self._send("position_ids", np.add.outer(step.num_cached_tokens, np.arange(tokens)))
+    def _upload_inputs(self, step: SlotStep, num_rows: int, num_tokens: int) -> None:
+        """Uploads the step's positions, and its token ids or the previous pipeline stage's hidden states."""
+        self._upload("position_ids", np.add.outer(step.num_cached_tokens, np.arange(num_tokens)))
         if self._rope_switch:
-            self._send("rotary_rows", step.rotary_rows(self._rope_switch))
-        if shard.last_stage:
-            self._send("logit_positions", np.arange(tokens - step.num_logits, tokens))
-        if shard.first_stage:
-            self._send("input_ids", np.array(step.tokens))
+            self._upload("rotary_rows", step.rotary_rows(self._rope_switch))
+        if self._shard.last_stage:
+            self._upload("logit_positions", np.arange(num_tokens - step.num_logits, num_tokens))
+        if self._shard.first_stage:
+            self._upload("input_ids", np.array(step.tokens))
         else:
             buffer = self._buffers["hidden_in"]
-            self._world.receive(hidden := buffer.front(rows, tokens, self._hidden_size))
+            hidden = buffer.view(num_rows, num_tokens, self._hidden_size)
+            self._world.receive(hidden)
             self._gpu.upload(buffer, hidden)
 
-        needed = max(step.num_cached_tokens) + tokens + self._sinks
-        span = span_for(needed, self._cache.length) if self._sliced else self._cache.length
-        self._contexts.enqueue(Shape(rows, tokens, step.num_logits, span, step.first_slot))
-        if not shard.last_stage:
-            self._world.send_next(self._fetch(self._buffers["hidden_out"], rows, tokens, self._hidden_size))
-            return None
-        if step.sampling is not None:
-            self._sampler.enqueue(self._buffers["logits"].address, step.sampling)
-            return self._fetch(self._sampler.tokens, rows, step.num_logits)
-        name, width = ("best", 2) if step.greedy else ("logits", len(shard.vocab))
-        return self._fetch(self._buffers[name], rows, step.num_logits, width)
+    def _upload(self, name: str, values: Array) -> None:
+        """Enqueues a copy of the values to the named input."""
+        staged = self._buffers[name].view(*values.shape)
+        staged[:] = values
+        self._gpu.upload(self._buffers[name], staged)
 
-    def device_memory(self) -> int:
-        return self._gpu.taken()
-
-    def _send(self, name: str, values: Array) -> None:
-        front = self._buffers[name].front(*values.shape)
-        front[:] = values
-        self._gpu.upload(self._buffers[name], front)
-
-    def _fetch(self, buffer: Buffer, *shape: int) -> Array:
-        front = buffer.front(*shape)
-        self._gpu.download(buffer, front)
+    def _download(self, buffer: Buffer, *shape: int) -> Array:
+        """Waits for the stream, and returns the start of the buffer on the host, in this shape."""
+        staged = buffer.view(*shape)
+        self._gpu.download(buffer, staged)
         self._world.waiting = self._world.layout.tp > 1  # the stream may be waiting for another rank
         self._gpu.synchronize()
         self._world.waiting = False
-        return front
+        return staged
+
+
+def _load_library(engine: EngineSpec) -> Any:
+    """Returns the TensorRT module that built the engine. Raises Failed if this host has another version."""
+    library = library_of(engine)
+    installed = library.version()
+    built = engine.versions[library.module]
+    if installed != built:
+        raise Failed(f"its host has {library.title} {installed}, and the engine needs {built}. Install that one.")
+    return library.load()
+
+
+def _open_gpu(loading: LoadContext) -> Gpu:
+    """Returns this rank's GPU."""
+    devices = loading.plan.launch.devices
+    local_rank = loading.world.local_rank
+    return Gpu(devices[local_rank] if devices else local_rank)
+
+
+def _open_communicator(loading: LoadContext) -> Any:
+    """Returns the NCCL communicator of this pipeline stage, or None without tensor parallelism."""
+    if loading.engine.parallel.tp == 1:
+        return None
+    from pipeline.backends.tensorrt.communicator import Communicator
+
+    return Communicator(loading.world, loading.shard.tp_rank)

@@ -1,95 +1,122 @@
-"""How one projection of all of a layer's experts is stored, and restored to floats in the graph."""
+"""Stores one projection of all of a layer's experts in the graph, with the nodes that dequantize it."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.backends.tensorrt.formats import dequantizes_experts, quantize_weight
-from pipeline.backends.tensorrt.matmul import as_held, int4_levels, shifts_of
+from pipeline.backends.tensorrt.matmul import add_int4_levels, to_tensorrt_levels, zero_point_shifts
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, to_signed_levels
 from pipeline.quant.packed import FP4_LEVELS
 from pipeline.spec.base import Array
 
 _INT8_STEP = 2.0**-7
-# TensorRT has FP4 only from sm120, so a value is stored as its place among the 15, from -7 to 7. By signed level:
-_FP4_PLACES = np.roll(np.searchsorted(np.unique(FP4_LEVELS), np.arange(256)) - 7, 128).astype(np.int8)
+# TensorRT has FP4 only from sm120, so a value is stored as its index among the 15, from -7 to 7. By signed level:
+_FP4_INDICES = np.roll(np.searchsorted(np.unique(FP4_LEVELS), np.arange(256)) - 7, 128).astype(np.int8)
 
 
-class Projection(NamedTuple):
+class ExpertProjection(NamedTuple):
+    """The names of one projection's values in the graph, and what its input needs before the matmul."""
+
     matrices: str  # [experts, in, out]
     bias: str | None  # [experts, 1, out]
-    scales: str | None = None  # of the outputs, in the same shape
+    scales: str | None = None  # of the outputs, in the same shape as the bias
     padding: int = 0  # rows of zeros at the end of each matrix
-    shifts: str | None = None  # what zero points come to, for each block's mean input: [experts, blocks, out]
-    blocks: tuple[int, ...] = ()  # their number and size
-    twice: bool = False  # the input is taken once for each half of 8-bit levels
+    shifts: str | None = None  # what the zero points subtract for each block's mean input: [experts, blocks, out]
+    block_shape: tuple[int, ...] = ()  # the number of blocks, and their size
+    repeats_input: bool = False  # the input is taken once for each half of 8-bit levels
 
 
-def stored(dialect: Dialect, experts: ExpertWeights) -> Projection:
-    graph, engine, name, (count, outputs, inputs) = dialect.graph, dialect.engine, experts.name, experts.shape
+def add_projection(dialect: Dialect, experts: ExpertWeights) -> ExpertProjection:
+    """Adds the projection's weights to the graph, quantized as the engine asks, and returns their names."""
+    graph, engine, name = dialect.graph, dialect.engine, experts.name
+    num_experts, num_outputs, num_inputs = experts.shape
     bias = None if experts.bias is None else graph.weight(f"{name}.bias", experts.bias[:, None])
 
     def by_expert(rows: Array) -> Array:
-        return rows.reshape(count, outputs, -1).swapaxes(1, 2)
+        """Returns the stacked rows of all the experts as [experts, in, out]."""
+        return rows.reshape(num_experts, num_outputs, -1).swapaxes(1, 2)
 
+    padding = 0
+    shifts = None
     if isinstance(experts.weight, QuantizedMatrix):
-        rows = QuantizedMatrix(*(each.reshape(count * outputs, *each.shape[2:]) for each in experts.weight))
-        weight, bits = as_held(rows, engine, for_a_product=not dequantizes_experts(engine))
-        padding, shifts = 0, shifts_of(weight, bits)
-    elif how := engine.quantization:
-        bits = 4 if how.weights == "int4" else 8
-        weight = quantize_weight(experts.weight.reshape(-1, inputs), bits, how, engine.checkpoint.dtype)
-        padding, shifts = weight.levels[0].size - inputs, None
+        stacked = (array.reshape(num_experts * num_outputs, *array.shape[2:]) for array in experts.weight)
+        weight, bits = to_tensorrt_levels(QuantizedMatrix(*stacked), engine, for_matmul=not dequantizes_experts(engine))
+        shifts = zero_point_shifts(weight, bits)
+    elif engine.quantization:
+        bits = 4 if engine.quantization.weights == "int4" else 8
+        floats = experts.weight.reshape(-1, num_inputs)
+        weight = quantize_weight(floats, bits, engine.quantization, engine.checkpoint.dtype)
+        padding = weight.levels[0].size - num_inputs
     else:
-        return Projection(graph.weight(f"{name}.weight", experts.weight.swapaxes(1, 2)), bias)
+        return ExpertProjection(graph.weight(f"{name}.weight", experts.weight.swapaxes(1, 2)), bias)
 
-    signed, scales = by_expert(to_signed_levels(weight.levels, bits)), by_expert(weight.scales)
-    blocks = weight.levels.shape[1:]
+    levels = by_expert(to_signed_levels(weight.levels, bits))
+    scales = by_expert(weight.scales)
+    block_shape = weight.levels.shape[1:]
+    block_size = block_shape[1]
     if dequantizes_experts(engine):
-        restored = _in_blocks(dialect, name, signed, scales, bits)
+        blocks = _dequantize_blocks(dialect, name, levels, scales, bits)
         if shifts is not None:
-            offsets = graph.weight(f"{name}.offsets", (by_expert(shifts)[:, :, None] / blocks[1]).astype(dialect.dtype))
-            restored = graph.op("Sub", restored, offsets)
-        return Projection(graph.reshape(restored, *signed.shape), bias, padding=padding)
+            offsets = (by_expert(shifts)[:, :, None] / block_size).astype(dialect.dtype)
+            blocks = graph.op("Sub", blocks, graph.weight(f"{name}.offsets", offsets))
+        return ExpertProjection(graph.reshape(blocks, *levels.shape), bias, padding=padding)
+
+    output_scales = None
     if bits == 8:
-        levels = graph.weight(f"{name}.levels", signed)
-        matrices = graph.op("DequantizeLinear", levels, graph.constant(_INT8_STEP, dialect.dtype))
-        by_output = graph.weight(f"{name}.scales", (scales / _INT8_STEP).astype(dialect.dtype))
+        stored_levels = graph.weight(f"{name}.levels", levels)
+        matrices = graph.op("DequantizeLinear", stored_levels, graph.constant(_INT8_STEP, dialect.dtype))
+        output_scales = graph.weight(f"{name}.scales", (scales / _INT8_STEP).astype(dialect.dtype))
     else:
-        levels, by_block = int4_levels(graph, name, signed, signed.shape), graph.weight(f"{name}.scales", scales)
-        matrices, by_output = graph.op("DequantizeLinear", levels, by_block, axis=1, block_size=blocks[1]), None
-    shifted = None if shifts is None else graph.weight(f"{name}.shifts", by_expert(shifts))
-    return Projection(matrices, bias, by_output, padding, shifted, blocks, twice=signed.shape[1] > inputs + padding)
+        stored_levels = add_int4_levels(graph, name, levels, levels.shape)
+        block_scales = graph.weight(f"{name}.scales", scales)
+        matrices = graph.op("DequantizeLinear", stored_levels, block_scales, axis=1, block_size=block_size)
+    stored_shifts = None if shifts is None else graph.weight(f"{name}.shifts", by_expert(shifts))
+    repeats_input = levels.shape[1] > num_inputs + padding
+    return ExpertProjection(matrices, bias, output_scales, padding, stored_shifts, block_shape, repeats_input)
 
 
-def _in_blocks(dialect: Dialect, name: str, signed: Array, scales: Array, bits: int) -> str:
-    """[experts, blocks, size, out], from levels that are stored as one tall matrix.
+def _dequantize_blocks(dialect: Dialect, name: str, levels: Array, scales: Array, bits: int) -> str:
+    """Stores the signed levels as one tall matrix, and returns its floats as [experts, blocks, block size, out].
 
-    TensorRT's int4 product lays its weights out anew, and the builder crashes if a Gather reads them as well.
-    It does not take this form for one, and widens it instead.
+    TensorRT's int4 matmul lays its weights out anew, and the builder crashes if a Gather reads them as well.
+    TensorRT does not recognize this form as such a matmul, and dequantizes it instead.
     """
-    graph, (count, blocks, outputs) = dialect.graph, scales.shape
-    tall, shape = (count * signed.shape[1], outputs), (count, blocks, signed.shape[1] // blocks, outputs)
-    if bits == 4:
-        levels = int4_levels(graph, name, signed, tall)
-        by_block = graph.weight(f"{name}.scales", scales.reshape(-1, outputs))
-        return graph.reshape(graph.op("DequantizeLinear", levels, by_block, axis=0, block_size=shape[2]), *shape)
-    if fp4 := dialect.engine.precision == "mxfp4":
-        levels = int4_levels(graph, name, _FP4_PLACES[signed], tall)
-    else:
-        levels = graph.weight(f"{name}.levels", signed.reshape(tall))
-    values = graph.reshape(graph.op("DequantizeLinear", levels, graph.constant(1, dialect.dtype)), *shape)
-    by_block = graph.weight(f"{name}.scales", scales[:, :, None])
-    return graph.op("Mul", _fp4_values(dialect, values) if fp4 else values, by_block)
-
-
-def _fp4_values(dialect: Dialect, places: str) -> str:
-    """Twice the values, which are then 1 apart up to place 4, 2 apart up to place 6, and then 4."""
     graph = dialect.graph
+    num_experts, num_blocks, num_outputs = scales.shape
+    block_size = levels.shape[1] // num_blocks
+    tall_shape = (num_experts * levels.shape[1], num_outputs)
+    shape = (num_experts, num_blocks, block_size, num_outputs)
+    if bits == 4:
+        stored_levels = add_int4_levels(graph, name, levels, tall_shape)
+        stored_scales = graph.weight(f"{name}.scales", scales.reshape(-1, num_outputs))
+        floats = graph.op("DequantizeLinear", stored_levels, stored_scales, axis=0, block_size=block_size)
+        return graph.reshape(floats, *shape)
 
-    def within(bound: int) -> str:
-        low, high = (graph.constant(each, dialect.dtype) for each in (-bound, bound))
-        return graph.op("Max", graph.op("Min", places, high), low)
+    is_fp4 = dialect.engine.precision == "mxfp4"
+    if is_fp4:
+        stored_levels = add_int4_levels(graph, name, _FP4_INDICES[levels], tall_shape)
+    else:
+        stored_levels = graph.weight(f"{name}.levels", levels.reshape(tall_shape))
+    floats = graph.op("DequantizeLinear", stored_levels, graph.constant(1, dialect.dtype))
+    unscaled = graph.reshape(floats, *shape)
+    stored_scales = graph.weight(f"{name}.scales", scales[:, :, None])
+    if is_fp4:
+        unscaled = _fp4_values(dialect, unscaled)
+    return graph.op("Mul", unscaled, stored_scales)
 
-    return graph.op("Sub", graph.op("Sub", dialect.scaled(places, 4), within(4)), dialect.scaled(within(6), 2))
+
+def _fp4_values(dialect: Dialect, indices: str) -> str:
+    """Returns twice the FP4 value of each index. Those are 1 apart up to index 4, 2 apart up to 6, and then 4."""
+    graph = dialect.graph
+    values = graph.op("Sub", dialect.scaled(indices, 4), _clamp(dialect, indices, 4))
+    return graph.op("Sub", values, dialect.scaled(_clamp(dialect, indices, 6), 2))
+
+
+def _clamp(dialect: Dialect, x: str, bound: int) -> str:
+    """Returns x clamped between -bound and bound."""
+    graph = dialect.graph
+    low = graph.constant(-bound, dialect.dtype)
+    high = graph.constant(bound, dialect.dtype)
+    return graph.op("Max", graph.op("Min", x, high), low)

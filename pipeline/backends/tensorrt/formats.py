@@ -1,7 +1,7 @@
 """The formats of weights that each library has kernels for, and on which GPUs."""
 
 from pipeline.backends.tensorrt.library import RTX, library_of
-from pipeline.backends.tensorrt.profiles import decode_tokens
+from pipeline.backends.tensorrt.profiles import max_decode_tokens
 from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype
 from pipeline.quant import QuantizedMatrix, quantize, quantize_fp8
 from pipeline.quant.packed import PackedLayout
@@ -28,64 +28,84 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
 
 
 def packed_layout(engine: EngineSpec) -> PackedLayout | None:
-    """A product takes only int4 in blocks. TensorRT-RTX builds others, but widens every layer's into scratch."""
-    if not (packing := engine.checkpoint.packing):
+    """Returns how weights that were published quantized are stored, or None if they are dequantized.
+
+    A matmul takes blocks only in int4. TensorRT-RTX builds other formats, but dequantizes every layer's into scratch.
+    """
+    packing = engine.checkpoint.packing
+    if not packing:
         return None
-    sm, scale = engine.target.sm if engine.target else 0, FLOAT_BYTES[engine.checkpoint.dtype]
-    beside = scale * (1 if packing.symmetric else 2)
+    sm = engine.target.sm if engine.target else 0
+    scale_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
+    group_bytes = scale_bytes if packing.symmetric else 2 * scale_bytes
     if packing.width == 8 and packing.group_size is None:
-        return PackedLayout(8, (), beside) if sm >= MIN_SM.get(packing.precision, 0) else None
+        return PackedLayout(8, (), group_bytes) if sm >= MIN_SM.get(packing.precision, 0) else None
     if packing.number == "float" or sm < MIN_SM["int4"]:
         return None
-    sizes = _RTX_BLOCKS if library_of(engine) is RTX else STANDARD_BLOCKS
+
+    is_rtx = library_of(engine) is RTX
+    block_sizes = _RTX_BLOCKS if is_rtx else STANDARD_BLOCKS
     if packing.width == 4:
-        return PackedLayout(4, sizes, beside)
-    if packing.format == "mxfp4" and library_of(engine) is RTX and has_sparse_experts(engine):
-        return PackedLayout(4, (32,), scale)
-    # As two halves of 4 bits, unless padding its groups to a block would take as much as widening.
-    return PackedLayout(8, sizes, 4 * scale) if (packing.group_size or 0) >= min(sizes) else None
+        return PackedLayout(4, block_sizes, group_bytes)
+    if packing.format == "mxfp4" and is_rtx and has_sparse_experts(engine):
+        return PackedLayout(4, (32,), scale_bytes)
+    if (packing.group_size or 0) < min(block_sizes):  # padding its groups would take as much as dequantizing
+        return None
+    return PackedLayout(8, block_sizes, 4 * scale_bytes)  # as two halves of 4 bits
 
 
 def corrects_zero_points(engine: EngineSpec) -> bool:
-    """Whether products have a second, for zero points. The low halves of 8-bit levels always have some."""
-    packing, held = engine.checkpoint.packing, packed_layout(engine)
-    return bool(packing and held and (not packing.symmetric or (held.bits == 8 and held.block_sizes)))
+    """Returns whether each matmul needs a second, for zero points. The low halves of 8-bit levels always have some."""
+    packing = engine.checkpoint.packing
+    layout = packed_layout(engine)
+    if not (packing and layout):
+        return False
+    is_split_in_halves = layout.bits == 8 and bool(layout.block_sizes)
+    return not packing.symmetric or is_split_in_halves
 
 
 def max_sparse_batch(experts: Experts) -> int:
-    """The most sequences that each read their own experts. That is twice the bytes of all, as taking both ways is."""
+    """Returns the most sequences for which each reads only its own experts.
+
+    Together they then read twice the bytes of all the experts, as a step that takes both paths does.
+    """
     return 2 * experts.count // experts.chosen
 
 
 def has_sparse_experts(engine: EngineSpec) -> bool:
-    """Whether every decode step reads only the chosen experts."""
+    """Returns whether every decode step reads only the chosen experts."""
     experts = engine.model.experts
     return bool(experts and experts.chosen < experts.count and engine.limits.slots <= max_sparse_batch(experts))
 
 
 def dequantizes_experts(engine: EngineSpec) -> bool:
-    """Whether a prompt's tokens go through floats of a layer's experts, in scratch memory."""
+    """Returns whether a prefill dequantizes a layer's experts into scratch memory."""
     return has_sparse_experts(engine) and uses_int4_blocks(engine)
 
 
 def min_dense_moe_batch(engine: EngineSpec) -> int | None:
-    """The first that widens no experts."""
+    """Returns the smallest batch size at which no experts are dequantized, or None if none are now."""
     if not (engine.model.experts and dequantizes_experts(engine)):
         return None
     return max_sparse_batch(engine.model.experts) // engine.limits.max_beam_width + 1
 
 
 def num_gathered_tokens(engine: EngineSpec) -> int:
-    """How many of a step's tokens read only the experts that they chose.
+    """Returns how many of a step's tokens read only the experts that they chose.
 
-    In int4 it is all of a decode step's or none, since the experts would be widened for the others.
+    In int4 it is all of a decode step's or none, since the experts would be dequantized for the others.
     """
     if has_sparse_experts(engine):
-        return decode_tokens(engine)
+        return max_decode_tokens(engine)
     experts = engine.model.experts
-    return experts.count // experts.chosen if experts and not uses_int4_blocks(engine) else 0
+    if not experts or uses_int4_blocks(engine):
+        return 0
+    return experts.count // experts.chosen
 
 
 def uses_int4_blocks(engine: EngineSpec) -> bool:
-    held = packed_layout(engine)
-    return bool(held.block_sizes if held else engine.quantization and engine.precision == "int4")
+    """Returns whether the weights are stored as blocks of 4-bit levels."""
+    layout = packed_layout(engine)
+    if layout:
+        return bool(layout.block_sizes)
+    return bool(engine.quantization and engine.precision == "int4")

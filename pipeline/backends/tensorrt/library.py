@@ -13,36 +13,46 @@ from pipeline.system.gpus import CUDA_MAJORS, survey_gpus
 from pipeline.system.host import installed_version
 
 RTX_SMS = (75, 80, 86, 89, 120, 121)  # the architectures that TensorRT-RTX builds for
-_OLDEST_DRIVER, OLDEST_CUDA = 535, (12, 2)  # for the CUDA 12 builds, by TensorRT 11's prerequisites
+# For the CUDA 12 builds, by TensorRT 11's prerequisites.
+_OLDEST_DRIVER = 535
+OLDEST_CUDA = (12, 2)
 
 
 @dataclass(frozen=True)
 class TensorRtLibrary:
+    """Standard TensorRT or TensorRT-RTX, which may or may not be installed."""
+
     name: str  # of `backend.library`, and of the extra that installs it
     module: str
     title: str
 
     def version(self) -> str | None:
-        """In full: an engine loads only in the very build that made it."""
+        """Returns the installed version in full, since an engine loads only in the very build that made it."""
         return installed_version(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
 
     def cuda_major(self) -> int | None:
-        """The CUDA that a driver must run, or None without cuda-bindings."""
-        if not (bindings := installed_version("cuda-bindings")):
+        """Returns the major version of CUDA that the driver must support, or None without cuda-bindings."""
+        bindings_version = installed_version("cuda-bindings")
+        if not bindings_version:
             return None
-        own = [major for major in CUDA_MAJORS if installed_version(f"{self.module}-cu{major}")]
-        return max([int(bindings.partition(".")[0]), *own])
+        library_majors = [major for major in CUDA_MAJORS if installed_version(f"{self.module}-cu{major}")]
+        return max([int(bindings_version.partition(".")[0]), *library_majors])
 
     def install_advice(self) -> str:
-        """Names the extra that this machine's driver can run."""
-        here = survey_gpus()
-        extra = self.name + "-cu12" * bool(here.gpus and here.cuda < (13, 0))
+        """Returns advice to install the extra that this machine's driver can run."""
+        machine = survey_gpus()
+        extra = self.name
+        if machine.gpus and machine.cuda < (13, 0):
+            extra += "-cu12"
         advice = f"the {extra} extra: `pip install '.[{extra}]'` in the project's folder"
-        if here.gpus and here.cuda < OLDEST_CUDA:
-            return f"No extra fits driver {here.driver}. Upgrade it to {_OLDEST_DRIVER} or later, and install {advice}"
+        if machine.gpus and machine.cuda < OLDEST_CUDA:
+            return (
+                f"No extra fits driver {machine.driver}. Upgrade it to {_OLDEST_DRIVER} or later, and install {advice}"
+            )
         return f"Install {advice}"
 
     def load(self) -> Any:
+        """Returns the library's Python module."""
         return import_module(self.module)
 
 
@@ -52,11 +62,14 @@ LIBRARIES = {library.name: library for library in (STANDARD, RTX)}
 
 
 class TensorRtOptions(BackendOptions, frozen=True):
+    """What a TensorRT engine's spec records in its `options`."""
+
     library: str
     profiles: dict[str, Profile]
 
 
 def library_of(engine: EngineSpec) -> TensorRtLibrary:
+    """Returns the library that builds and runs the engine."""
     return LIBRARIES[TensorRtOptions.of(engine).library]
 
 
@@ -68,25 +81,41 @@ _TOTAL = re.compile(r"Total (Weights|Activation) Memory: (\d+)")
 
 
 class TensorRtLog:
+    """Collects TensorRT's errors and the sizes that it reports. TensorRT must be given `logger`."""
+
     def __init__(self, trt: Any) -> None:
         errors: list[str] = []
         totals: dict[str, list[int]] = {"Weights": [], "Activation": []}  # in bytes; the second for each profile
         severities = trt.ILogger.Severity
 
         class Logger(trt.ILogger):  # type: ignore[misc]
+            """Defined here, since its base class depends on the library."""
+
             def log(self, severity: Any, message: str) -> None:
-                if total := _TOTAL.search(message):
+                """Prints warnings, errors and sizes, and records the last two."""
+                total = _TOTAL.search(message)
+                if total:
                     totals[total[1]].append(int(total[2]))
                 if int(severity) <= int(severities.WARNING) or total:
                     print(f"TensorRT: {message}", file=sys.stderr, flush=True)
-                if int(severity) <= int(severities.ERROR) or any(sign in message for sign in _WRONG_ENGINE):
+                if int(severity) <= int(severities.ERROR) or _means_wrong_engine(message):
                     errors.append(message.strip())
 
-        self.logger, self._errors, self.totals = Logger(), errors, totals
+        self.logger = Logger()
+        self.totals = totals
+        self._errors = errors
 
-    def check(self, result: T, doing: str) -> T:
-        """Names the first error. Later ones follow from it, and often blame the driver."""
-        if result is None or result is False or any(sign in error for error in self._errors for sign in _WRONG_ENGINE):
-            raise Failed(f"TensorRT could not {doing}: {self._errors[0] if self._errors else 'it gave no reason'}")
+    def check(self, result: T, action: str) -> T:
+        """Returns the result of a TensorRT call. Raises Failed if the call failed, or spoiled the engine.
+
+        The failure names the first error, since later ones follow from it and often blame the driver.
+        """
+        if result is None or result is False or any(map(_means_wrong_engine, self._errors)):
+            reason = self._errors[0] if self._errors else "it gave no reason"
+            raise Failed(f"TensorRT could not {action}: {reason}")
         self._errors.clear()
         return result
+
+
+def _means_wrong_engine(message: str) -> bool:
+    return any(warning in message for warning in _WRONG_ENGINE)

@@ -1,4 +1,4 @@
-"""One rank's engine, from its checkpoint. It runs in a process of its own."""
+"""Builds one rank's engine from its checkpoint, in a process of its own."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,39 +26,46 @@ from pipeline.store.files import write_atomically
 from pipeline.store.locks import hold_leases
 from pipeline.system.gpus import has_nccl
 
-_GRAPH_SHARE = 0.2  # of the progress bar; the rest is TensorRT's
+_GRAPH_FRACTION = 0.2  # of the progress bar; the rest is TensorRT's
 
 
-class BuildRequest(Frozen, frozen=True):
+class RankBuildRequest(Frozen, frozen=True):
+    """What the process that builds one rank is told."""
+
     engine: EngineSpec
     shard: Shard
     checkpoint: Path
     folder: Path
     cache_dir: Path
-    device: int | None
+    device: int | None  # the GPU to build on, where the library needs one
 
 
-def build_rank(request: BuildRequest, driver: Connection) -> MeasuredMemory | None:
-    """Sends the share that is done, as it goes. Returns the figures in TensorRT's log, if it has them."""
-    progress, log = driver.send, TensorRtLog(library_of(request.engine).load())
+def build_rank(request: RankBuildRequest, driver: Connection) -> MeasuredMemory | None:
+    """Writes the rank's engine, sending the driver the fraction that is done. Returns the sizes that were logged."""
+    log = TensorRtLog(library_of(request.engine).load())
     tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
-    done = count(1)
+    num_done = count(1)
+
+    def on_tensor() -> None:
+        driver.send(_GRAPH_FRACTION * next(num_done) / len(tensors))
+
+    def on_compile_progress(fraction: float) -> None:
+        driver.send(_GRAPH_FRACTION + (1 - _GRAPH_FRACTION) * fraction)
+
     with TemporaryDirectory(dir=request.folder) as scratch:
-        graph, weights = Path(scratch) / "decoder.onnx", Path(scratch) / "weights.bin"
-        model = write_decoder(
-            GpuDialect,
-            request.engine,
-            request.shard,
-            tensors,
-            weights,
-            lambda: progress(_GRAPH_SHARE * next(done) / len(tensors)),
-        )
-        graph.write_bytes(model.SerializeToString())
-        serialized = _compile(
-            request, model, graph, log, lambda share: progress(_GRAPH_SHARE + (1 - _GRAPH_SHARE) * share)
-        )
+        weights_path = Path(scratch) / "weights.bin"
+        model = write_decoder(GpuDialect, request.engine, request.shard, tensors, weights_path, on_tensor)
+        onnx_path = Path(scratch) / "decoder.onnx"
+        onnx_path.write_bytes(model.SerializeToString())
+        serialized = _compile(request, model, onnx_path, log, on_compile_progress)
     (request.folder / f"rank{request.shard.rank}.engine").write_bytes(serialized)
-    weight_totals, scratch_totals = log.totals["Weights"], log.totals["Activation"]
+    return _measured_memory(log)
+
+
+def _measured_memory(log: TensorRtLog) -> MeasuredMemory | None:
+    """Returns the sizes in TensorRT's log with this process's peak memory, or None if the log lacks any."""
+    weight_totals = log.totals["Weights"]
+    scratch_totals = log.totals["Activation"]
     if not weight_totals or len(scratch_totals) != len(PROFILES):
         return None
     # getrusage would count the peak of the process that started this one.
@@ -67,9 +74,15 @@ def build_rank(request: BuildRequest, driver: Connection) -> MeasuredMemory | No
 
 
 def _compile(
-    request: BuildRequest, model: onnx.ModelProto, graph: Path, log: TensorRtLog, progress: Callable[[float], None]
+    request: RankBuildRequest,
+    model: onnx.ModelProto,
+    onnx_path: Path,
+    log: TensorRtLog,
+    report_progress: Callable[[float], None],
 ) -> Any:
-    engine, library = request.engine, library_of(request.engine)
+    """Returns the serialized engine that TensorRT builds from the ONNX file."""
+    engine = request.engine
+    library = library_of(engine)
     trt = library.load()
     if request.device is not None:
         from pipeline.backends.tensorrt.cuda import select_device
@@ -77,26 +90,26 @@ def _compile(
         select_device(request.device)
         if engine.parallel.tp > 1 and has_nccl():
             import_module("nccl.core").get_version()  # loads its wheel, which TensorRT would not find by itself
+
     builder = trt.Builder(log.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, log.logger)
-    if not parser.parse_from_file(str(graph)) and parser.num_errors:
+    parser = trt.OnnxParser(network, log.logger)  # it owns the weights, so it must outlive the build
+    if not parser.parse_from_file(str(onnx_path)) and parser.num_errors:
         raise Failed(f"TensorRT could not read the graph: {parser.get_error(0).desc()}")
     log.check(network.num_outputs > 0, "read the graph")
-    for layer in map(network.get_layer, range(network.num_layers)):
-        if layer.type == trt.LayerType.ATTENTION_INPUT:
-            layer.__class__ = trt.IAttentionInputLayer
-            layer.attention.decomposable = True  # float32 and some head sizes have no fused kernel
+    _allow_unfused_attention(trt, network)
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # float32 is asked for to get float32's precision
     if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):  # RTX's, which cannot capture a stream without it
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-    config.progress_monitor = monitor = _monitor(trt, progress)  # noqa: F841 (TensorRT keeps no reference)
+    monitor = _progress_monitor(trt, report_progress)  # it needs a name, since TensorRT keeps no reference
+    config.progress_monitor = monitor
+    ranges_by_profile = TensorRtOptions.of(engine).profiles
     for name in PROFILES:
         profile = builder.create_optimization_profile()
         for value in model.graph.input:
-            profile.set_shape(value.name, *_bounds(value, TensorRtOptions.of(engine).profiles[name]))
+            profile.set_shape(value.name, *_shape_range(value, ranges_by_profile[name]))
         log.check(config.add_optimization_profile(profile) >= 0, f"take the {name} profile")
 
     assert engine.target
@@ -104,26 +117,43 @@ def _compile(
         config.num_compute_capabilities = 1
         log.check(config.set_compute_capability(trt.ComputeCapability(engine.target.sm), 0), "take the target")
         return log.check(builder.build_serialized_network(network, config), "build the engine")
-    path = request.cache_dir / "timings" / digest_of([engine.target, engine.versions[library.module]])
-    timings = _attach_timings(config, path, log)
+
+    timings_path = request.cache_dir / "timings" / digest_of([engine.target, engine.versions[library.module]])
+    timings = _load_timing_cache(config, timings_path, log)
     serialized = log.check(builder.build_serialized_network(network, config), "build the engine")
+    _save_timing_cache(timings, timings_path)
+    return serialized
+
+
+def _allow_unfused_attention(trt: Any, network: Any) -> None:
+    """Lets TensorRT decompose each attention layer, since float32 and some head sizes have no fused kernel."""
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True
+
+
+def _shape_range(value: onnx.ValueInfoProto, profile: Profile) -> list[tuple[int, ...]]:
+    """Returns an input's minimum, optimal and maximum shapes.
+
+    Dimensions of one name get one range, which TensorRT does not check.
+    """
+    ranges = []
+    for dim in value.type.tensor_type.shape.dim:
+        ranges.append(profile[dim.dim_param] if dim.dim_param else (dim.dim_value,) * 3)
+    return list(zip(*ranges, strict=True))
+
+
+def _save_timing_cache(timings: Any, path: Path) -> None:
+    """Writes the timing cache for later builds, if the folder can be written."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         with hold_leases([path]):  # which tells `cache prune` that the file is ours
             write_atomically(path, bytes(timings.serialize()), shared=True)
-    return serialized
 
 
-def _bounds(value: onnx.ValueInfoProto, profile: Profile) -> list[tuple[int, ...]]:
-    """Dimensions of one name get one range. TensorRT does not check that."""
-    dims = [
-        profile[dim.dim_param] if dim.dim_param else (dim.dim_value,) * 3 for dim in value.type.tensor_type.shape.dim
-    ]
-    return list(zip(*dims, strict=True))
-
-
-def _attach_timings(config: Any, path: Path, log: TensorRtLog) -> Any:
-    """Those of earlier builds on this GPU, unless they are missing or damaged."""
+def _load_timing_cache(config: Any, path: Path, log: TensorRtLog) -> Any:
+    """Gives the config the timing cache of earlier builds, or a new one if that is unusable, and returns it."""
     with suppress(OSError, Failed):
         timings = log.check(config.create_timing_cache(path.read_bytes()), "read the timing cache")
         log.check(config.set_timing_cache(timings, ignore_mismatch=False), "use the timing cache")
@@ -133,20 +163,24 @@ def _attach_timings(config: Any, path: Path, log: TensorRtLog) -> Any:
     return timings
 
 
-def _monitor(trt: Any, progress: Callable[[float], None]) -> Any:
-    outermost: dict[str, int] = {}
+def _progress_monitor(trt: Any, report_progress: Callable[[float], None]) -> Any:
+    """Returns a monitor that reports the fraction that is done of the build's outermost phase."""
+    steps_by_phase: dict[str, int] = {}
 
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+    class ProgressMonitor(trt.IProgressMonitor):  # type: ignore[misc]
+        """Defined here, since its base class depends on the library."""
+
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             if not parent:
-                outermost[phase] = steps
+                steps_by_phase[phase] = steps
 
         def step_complete(self, phase: str, step: int) -> bool:
-            if outermost.get(phase):
-                progress((step + 1) / outermost[phase])
+            """Reports the step, and returns True so that the build goes on."""
+            if steps_by_phase.get(phase):
+                report_progress((step + 1) / steps_by_phase[phase])
             return True
 
         def phase_finish(self, phase: str) -> None:
-            outermost.pop(phase, None)
+            steps_by_phase.pop(phase, None)
 
-    return Monitor()
+    return ProgressMonitor()

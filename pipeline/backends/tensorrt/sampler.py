@@ -27,10 +27,13 @@ def compile_kernel(launch: KernelLaunch, sm: int) -> Any:
 
 
 class GpuSampler:
-    """With tp > 1, each rank gathers the whole vocabulary, and all draw the same tokens."""
+    """Launches the sampling kernels. With tp > 1, each rank gathers the whole vocabulary and samples alike."""
 
     def __init__(self, gpu: Gpu, max_rows: int, vocab_size: int, tp: int, communicator: Any) -> None:
-        self._gpu, self._vocab_size, self._tp, self._communicator = gpu, vocab_size, tp, communicator
+        self._gpu = gpu
+        self._vocab_size = vocab_size
+        self._tp = tp
+        self._communicator = communicator
         self._kernels = SamplingKernels(vocab_size)
         sm = gpu.sm()
         self._loaded = {}
@@ -49,7 +52,7 @@ class GpuSampler:
             self._whole_rows = gpu.zeros(max_rows * vocab_size * _FLOAT32_BYTES, "Sampling")
 
     def enqueue(self, logits: int, params: SamplingParams) -> None:
-        """Draws into `tokens` from this rank's logits at that address, which it may overwrite.
+        """Enqueues sampling into `tokens`, given the address of this rank's logits, which may be overwritten.
 
         The stream must be synchronized before the next call, which reuses the pinned table.
         """
@@ -68,17 +71,22 @@ class GpuSampler:
             self._gpu.run_kernel(self._loaded[launch.kernel], (*launch.programs, rows), pointers)
 
     def _upload(self, params: SamplingParams) -> None:
+        """Enqueues a copy of the sampling parameters, packed as the table that the kernels read."""
         table = pack_table(params)
         if len(table) > len(self._table.host):  # doubling, since the old buffer is never freed
             self._table = self._gpu.buffer(2 * len(table), np.int32, "Sampling with penalties or a grammar")
-        front = self._table.front(len(table))
-        front[:] = table
-        self._gpu.upload(self._table, front)
+        staged = self._table.view(len(table))
+        staged[:] = table
+        self._gpu.upload(self._table, staged)
 
     def _gather(self, logits: int, rows: int) -> int:
-        """Returns the address of [rows, vocabulary]. NCCL gives [ranks, rows, slice], with the last slice padded."""
+        """Gathers every rank's logits, and returns the address of [rows, vocabulary].
+
+        NCCL gives [ranks, rows, slice] with the last slice padded, so the slices are then copied into whole rows.
+        """
         self._communicator.all_gather(logits, self._slices, rows * self._slice_size, self._gpu.stream)
-        slice_bytes, row_bytes = self._slice_size * _FLOAT32_BYTES, self._vocab_size * _FLOAT32_BYTES
+        slice_bytes = self._slice_size * _FLOAT32_BYTES
+        row_bytes = self._vocab_size * _FLOAT32_BYTES
         for rank, start in enumerate(range(0, row_bytes, slice_bytes)):
             source = self._slices + rank * rows * slice_bytes
             width = min(slice_bytes, row_bytes - start)

@@ -55,7 +55,7 @@ def buffers(cuda, world):
     zeros = gpu.buffer(2**24, np.int32, "A test")
     zeros.host[:] = 7
     assert (zeros.address % 256, fetched(gpu, zeros).any()) == (0, False)
-    assert gpu.taken() >= zeros.host.nbytes
+    assert gpu.used_bytes() >= zeros.host.nbytes
     values = np.arange(1000, dtype=np.float16)
     assert np.array_equal(fetched(gpu, filled(gpu, values)), values)
     with pytest.raises(Failed, match="The KV cache needs 1,024"):
@@ -79,7 +79,7 @@ def graphs(cuda, world):
     assert not fetched(gpu, buffer)[64:].any()
     for value in (2, 3):
         buffer.host[:64] = value
-        gpu.upload(buffer, buffer.front(64))
+        gpu.upload(buffer, buffer.view(64))
         gpu.launch(graph)
         assert set(fetched(gpu, buffer)) == {value}
 
