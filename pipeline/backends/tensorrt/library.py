@@ -27,7 +27,7 @@ class TensorRtLibrary:
     title: str
 
     def version(self) -> str | None:
-        """Returns the installed version in full, since an engine loads only in the very build that made it."""
+        """Returns the installed version in full, since an engine loads only in the build that made it."""
         return installed_version(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
 
     def cuda_major(self) -> int | None:
