@@ -1,119 +1,184 @@
-"""The endpoint's answers beside the record's, and the likeliest cause of a difference."""
+"""Compares the endpoint's answers with the recorded ones, and finds the likeliest cause of a difference."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipeline.client import CompletionResponse
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
-from pipeline.text import pluralize
+from pipeline.text import common_prefix_len, pluralize
 from pipeline.verify.drift import (
     DRIFT,
     EXACT,
     AnswerTrace,
-    allowance,
+    describe_precision,
+    ignores_own_scores,
     is_within_drift,
-    left_a_lead,
-    parting,
     rules_out_other_weights,
 )
 from pipeline.verify.findings import Cause, Finding
 
-# In float32, prefix reuse and speculation move a logit by about 0.00001. That changes about one token in as many.
-_PLACES_PER_TIE = 50_000
+# In float32, prefix reuse and speculation move a logit by about 0.00001, which changes about one token in this many.
+_POSITIONS_PER_TIE = 50_000
 
 
-class Answer(NamedTuple):
-    row: Completion
-    reply: CompletionResponse
+class AnswerPair(NamedTuple):
+    """The run's answer and the endpoint's answer to the same prompt, with the settings that both used."""
+
+    recorded: Completion
+    response: CompletionResponse
     generation: Generation
 
     @property
-    def same(self) -> bool:
-        """Servers strip spaces, and some take the reasoning out of the text."""
-        row, reply = self.row, self.reply
-        if (ids := reply.choice.token_ids) and (ids == row.token_ids or not row.text.strip()):
-            return ids == row.token_ids
-        if reply.reasoning:
-            return reply.reasoning.strip() in row.text and row.text.strip().endswith(reply.text.strip())
-        return reply.text.strip() == row.text.strip()
+    def matches(self) -> bool:
+        """Returns whether the answers are the same, allowing for servers that strip spaces or separate reasoning."""
+        token_ids = self.response.choice.token_ids
+        recorded_text = self.recorded.text.strip()
+        if token_ids and token_ids == self.recorded.token_ids:
+            return True
+        if token_ids and not recorded_text:  # empty texts would match whatever the tokens are
+            return False
+
+        text = self.response.text.strip()
+        if self.response.reasoning:
+            return self.response.reasoning.strip() in self.recorded.text and recorded_text.endswith(text)
+        return text == recorded_text
 
     @property
-    def cut_short(self) -> bool:
-        made = self.reply.completion_tokens
-        return self.reply.choice.finish_reason == "length" and made is not None and made < len(self.row.token_ids)
+    def is_cut_short(self) -> bool:
+        """Returns whether a length limit ended the endpoint's answer before the length of the run's."""
+        num_tokens = self.response.completion_tokens
+        if num_tokens is None or self.response.choice.finish_reason != "length":
+            return False
+        return num_tokens < len(self.recorded.token_ids)
+
+    @property
+    def num_shared_tokens(self) -> int:
+        """Returns how many tokens the answers share before they diverge. Without token ids, this is an estimate."""
+        token_ids = self.response.choice.token_ids
+        if token_ids:
+            return common_prefix_len(token_ids, self.recorded.token_ids)
+
+        recorded_text = self.recorded.text.strip()
+        num_shared_chars = common_prefix_len(self.response.text.strip(), recorded_text)
+        return len(self.recorded.token_ids) * num_shared_chars // max(1, len(recorded_text))
 
 
-Follow = Callable[[Sequence[Answer]], Iterable[AnswerTrace | None]]
+class AnswerVerdict(NamedTuple):
+    """The finding about a group of answers."""
 
-
-class Judged(NamedTuple):
     finding: Finding
-    traces: Sequence[AnswerTrace] = ()  # the evidence, where nothing differs
+    traces: Sequence[AnswerTrace] = ()  # the evidence about the weights. Empty if the finding is that they differ
 
 
-def check_answers(
-    check: str, answers: Sequence[Answer], precision: str, follow: Follow, *, ours: bool, other_sampler: bool = False
-) -> Judged:
-    """`precision` names the drift that is allowed for."""
-    if not answers:
-        return Judged(Finding(check, "skipped", "It answered none of the prompts as the run had them."))
-    differing = [each for each in answers if not each.same]
-    agreed = [AnswerTrace(len(each.row.token_ids), 0) for each in answers if each.same]
-    tally = f"the same for {len(agreed):,} of {len(answers):,}"
-    if not differing:
-        return Judged(Finding(check, "ok", tally), agreed)
-    if cut := [each for each in differing if each.cut_short]:
-        row, reply, _ = cut[0]
-        lengths = f"{reply.completion_tokens} tokens, where the run's has {len(row.token_ids):,}"
-        text = f"{tally}; answer {row.index + 1:,} is cut at {lengths}"
-        return Judged(Finding(check, "differs", text, "another limit"))
-    if not ours and (how := _own_way(differing[0].generation)):
-        text = f"They are {tally}, which shows nothing: each server {how} in its own way."
-        return Judged(Finding(check, "skipped", text))
-    if other_sampler and differing[0].generation.temperature:
-        text = f"They are {tally}, which shows nothing: the server has another sampler version than the run."
-        return Judged(Finding(check, "skipped", text))
+@dataclass(frozen=True)
+class AnswerChecker:
+    """Judges whether the differences between an endpoint's answers and a run's are only numerical drift."""
 
-    until_parting = [*agreed, *(AnswerTrace(parting(each.row, each.reply) + 1, 1) for each in differing)]
-    followed = list(follow(differing))
-    if precision == EXACT:
-        return _check_exact(check, tally, followed, until_parting)
-    traces = [*agreed, *filter(None, followed)] if all(followed) else until_parting
-    places, misses = sum(each.places for each in traces), sum(each.misses for each in traces)
-    fed = "fed the run's answers, it picks" if all(followed) else "up to where they part, it picks"
-    text = f"{tally}; {fed} another token at {misses:,} of {pluralize(places, 'place')}"
-    if gaps := [gap for each in traces for gap in each.gaps]:
-        text += f", by up to {max(gaps):.2f} nats"
-    if cause := _cause(precision, traces, until_parting):
-        return Judged(Finding(check, "differs", text, cause))
-    if not rules_out_other_weights(traces):
-        return Judged(Finding(check, "skipped", f"They are {text}, which is too little to judge by."), traces)
-    return Judged(Finding(check, "ok", f"{text}, which is within {allowance(precision)}"), traces)
+    precision: str  # the key in DRIFT of the drift that is allowed
+    trace_answers: Callable[[Sequence[AnswerPair]], Iterable[AnswerTrace | None]]  # None for one it cannot trace
+    is_our_server: bool
+    has_other_sampler: bool
+
+    def check(self, check_name: str, pairs: Sequence[AnswerPair]) -> AnswerVerdict:
+        """Returns the verdict on a group of answers that share their generation settings."""
+        if not pairs:
+            text = "The endpoint answered none of the prompts as the run had them."
+            return AnswerVerdict(Finding(check_name, "skipped", text))
+
+        differing = [pair for pair in pairs if not pair.matches]
+        matching_traces = [AnswerTrace(len(pair.recorded.token_ids), 0) for pair in pairs if pair.matches]
+        tally = f"the same for {len(matching_traces):,} of {len(pairs):,}"
+        if not differing:
+            return AnswerVerdict(Finding(check_name, "ok", tally), matching_traces)
+
+        for pair in differing:
+            if pair.is_cut_short:
+                return AnswerVerdict(Finding(check_name, "differs", f"{tally}; {_describe_cut(pair)}", "another limit"))
+
+        reason = self._why_incomparable(differing[0].generation)
+        if reason:
+            text = f"The answers are {tally}, which shows nothing: {reason}."
+            return AnswerVerdict(Finding(check_name, "skipped", text))
+
+        # Even without tracing, an answer shows its agreement up to the first token that differs.
+        prefix_traces = matching_traces + [AnswerTrace(pair.num_shared_tokens + 1, 1) for pair in differing]
+        forced_traces = list(self.trace_answers(differing))
+        if self.precision == EXACT:
+            return _judge_exact(check_name, tally, forced_traces, prefix_traces)
+        if all(forced_traces):
+            traces = matching_traces + [trace for trace in forced_traces if trace]
+            return self._judge_drift(check_name, f"{tally}; fed the run's answers", traces, prefix_traces)
+        return self._judge_drift(check_name, f"{tally}; up to where they part", prefix_traces, prefix_traces)
+
+    def _why_incomparable(self, generation: Generation) -> str | None:
+        """Returns why answers with these settings may differ even with the same weights, or None if they may not."""
+        if not self.is_our_server:
+            if generation.temperature:
+                return "each server samples in its own way"
+            if generation.num_beams > 1:
+                return "each server searches beams in its own way"
+            if generation.json_schema:
+                return "each server follows a schema in its own way"
+        if self.has_other_sampler and generation.temperature:
+            return "the server has another sampler version than the run"
+        return None
+
+    def _judge_drift(
+        self, check_name: str, summary: str, traces: Sequence[AnswerTrace], prefix_traces: Sequence[AnswerTrace]
+    ) -> AnswerVerdict:
+        """Returns the verdict for an endpoint that is allowed some drift. `summary` begins the finding's text."""
+        num_positions = sum(trace.num_positions for trace in traces)
+        num_misses = sum(trace.num_misses for trace in traces)
+        text = f"{summary}, it picks another token at {num_misses:,} of {pluralize(num_positions, 'position')}"
+        gaps = [gap for trace in traces for gap in trace.miss_gaps]
+        if gaps:
+            text += f", by up to {max(gaps):.2f} nats"
+
+        cause = _find_cause(self.precision, traces, prefix_traces)
+        if cause:
+            return AnswerVerdict(Finding(check_name, "differs", text, cause))
+        if not rules_out_other_weights(traces):
+            text = f"The answers are {text}, which is too little to judge by."
+            return AnswerVerdict(Finding(check_name, "skipped", text), traces)
+        text = f"{text}, which is within {describe_precision(self.precision)}"
+        return AnswerVerdict(Finding(check_name, "ok", text), traces)
 
 
-def _check_exact(
-    check: str, tally: str, followed: Sequence[AnswerTrace | None], until_parting: Sequence[AnswerTrace]
-) -> Judged:
-    """The same engine may leave an answer only where two tokens tie."""
-    leads = [each.lead for each in followed if each and each.lead is not None]
-    ties = sum(abs(lead) <= DRIFT[EXACT].margin for lead in leads)
-    places = sum(each.places for each in until_parting)
-    if len(followed) - ties > places // _PLACES_PER_TIE:
-        return Judged(Finding(check, "differs", f"{tally}, and the same engine is allowed no drift", "other decoding"))
-    return Judged(Finding(check, "ok", f"{tally}; the others part where two tokens tie"), until_parting)
+def _describe_cut(pair: AnswerPair) -> str:
+    """Returns a phrase with the lengths of an answer that was cut short, and of the run's."""
+    return (
+        f"answer {pair.recorded.index + 1:,} is cut at {pair.response.completion_tokens} tokens, "
+        f"where the run's has {len(pair.recorded.token_ids):,}"
+    )
 
 
-def _own_way(generation: Generation) -> str | None:
-    ways = {"samples": generation.temperature, "searches beams": generation.num_beams > 1}
-    return next((way for way, used in (ways | {"follows a schema": generation.json_schema}).items() if used), None)
+def _judge_exact(
+    check_name: str, tally: str, forced_traces: Sequence[AnswerTrace | None], prefix_traces: Sequence[AnswerTrace]
+) -> AnswerVerdict:
+    """Returns the verdict for the very same engine, whose answer may diverge only where two tokens tie."""
+    leads = [trace.lead_at_divergence for trace in forced_traces if trace and trace.lead_at_divergence is not None]
+    num_ties = sum(abs(lead) <= DRIFT[EXACT].margin for lead in leads)
+    num_unexplained = len(forced_traces) - num_ties
+    num_positions = sum(trace.num_positions for trace in prefix_traces)
+    if num_unexplained > num_positions // _POSITIONS_PER_TIE:
+        text = f"{tally}, and the same engine is allowed no drift"
+        return AnswerVerdict(Finding(check_name, "differs", text, "other decoding"))
+    return AnswerVerdict(Finding(check_name, "ok", f"{tally}; the others part where two tokens tie"), prefix_traces)
 
 
-def _cause(precision: str, traces: Sequence[AnswerTrace], until_parting: Sequence[AnswerTrace]) -> Cause | None:
-    drift, half = DRIFT[precision], DRIFT["bfloat16"]
-    scored = any(each.lead is not None or each.gaps for each in traces)
-    if not is_within_drift(drift, traces):
-        return "a narrower dtype" if scored and drift < half and is_within_drift(half, traces) else "other weights"
-    # The weights are right. Scores then show whether each answer parted at a tie; without them, how soon it parted.
-    astray = left_a_lead(drift, traces) if scored else not is_within_drift(drift, until_parting)
-    return "other decoding" if astray else None
+def _find_cause(precision: str, traces: Sequence[AnswerTrace], prefix_traces: Sequence[AnswerTrace]) -> Cause | None:
+    """Returns the likeliest cause of the differences, or None if the allowed drift explains them."""
+    bounds = DRIFT[precision]
+    has_scores = any(trace.lead_at_divergence is not None or trace.miss_gaps for trace in traces)
+    if not is_within_drift(bounds, traces):
+        half_precision = DRIFT["bfloat16"]
+        if has_scores and bounds < half_precision and is_within_drift(half_precision, traces):
+            return "a narrower dtype"
+        return "other weights"
+
+    # The weights are right. Scores show whether each answer diverged at a tie. Without scores, go by how soon it did.
+    if has_scores:
+        return "other decoding" if ignores_own_scores(bounds, traces) else None
+    return None if is_within_drift(bounds, prefix_traces) else "other decoding"

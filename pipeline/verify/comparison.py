@@ -1,4 +1,4 @@
-"""Runs every check of an endpoint against a run, and decides whether those that passed are enough."""
+"""Runs every check of an endpoint against a run, and decides whether those that passed are enough evidence."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,117 +11,162 @@ from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.stages.observer import Observer
 from pipeline.text import pluralize
-from pipeline.verify.answers import Answer, Judged, check_answers
-from pipeline.verify.defaults import DEFAULTS, check_defaults
-from pipeline.verify.drift import EXACT, AnswerTrace, follow, rules_out_other_weights
+from pipeline.verify.answers import AnswerChecker, AnswerPair, AnswerVerdict
+from pipeline.verify.defaults import DEFAULTS_CHECK, check_defaults
+from pipeline.verify.drift import EXACT, AnswerTrace, rules_out_other_weights
 from pipeline.verify.engine import compare_engines, has_another_sampler
 from pipeline.verify.findings import Cause, Finding
-from pipeline.verify.limits import check_end_tokens, check_limits, longest_prompt
-from pipeline.verify.logprobs import Scores, check_scores, repeats_itself, scores_by_its_batch
-from pipeline.verify.model_client import Asker
-from pipeline.verify.prompts import Exchange, ask, check_prompts
+from pipeline.verify.limits import check_end_tokens, check_limits, max_prompt_len
+from pipeline.verify.logprobs import LogprobVerdict, check_logprobs, is_decode_batch_invariant, prefill_varies_by_batch
+from pipeline.verify.model_client import ModelClient
+from pipeline.verify.prompts import PromptExchange, check_prompts, send_prompt
 from pipeline.verify.recorded_run import RecordedRun
+from pipeline.verify.teacher_forcing import trace_answer
 
 T = TypeVar("T")
 U = TypeVar("U")
-_MOST_AT_ONCE = 16
-_FEWEST_SCORES = 16
-_GUESSES: tuple[Cause, ...] = ("other weights", "a narrower dtype", "other decoding")  # at why numbers differ
+
+_MAX_CONCURRENT_REQUESTS = 16
+_MIN_SCORED_TOKENS = 16  # this many matching log probabilities show that the weights are the run's
+# These causes are only guesses at why numbers differ.
+_GUESSED_CAUSES: tuple[Cause, ...] = ("other weights", "a narrower dtype", "other decoding")
 
 
-def compare(asker: Asker, recorded: RecordedRun, observer: Observer) -> tuple[list[Finding], list[Exchange]]:
-    plan = recorded.plan
+class EndpointComparison:
+    """One comparison of an endpoint with a run."""
 
-    def each(work: Callable[[T], U], items: Sequence[T], activity: str) -> Iterator[U]:
-        observer.doing(activity)
-        # Its threads are daemons, so Ctrl-C need not wait for an answer.
-        with ThreadPool(min(plan.concurrency, _MOST_AT_ONCE)) as pool:
-            for done, outcome in enumerate(pool.imap(work, items), 1):
-                observer.progress(done, len(items))
-                yield outcome
+    def __init__(self, client: ModelClient, recorded: RecordedRun, observer: Observer) -> None:
+        self._client = client
+        self._recorded = recorded
+        self._plan = recorded.plan
+        self._observer = observer
 
-    def trace(answer: Answer) -> AnswerTrace | None:
-        return follow(asker, answer.row, answer.reply, answer.generation, longest_prompt(plan))
+    def run(self) -> tuple[list[Finding], list[PromptExchange]]:
+        """Returns the finding of every check, and the exchange for each probe and each of the run's prompts."""
+        recorded = self._recorded
+        engines = compare_engines(recorded.engine, self._client.card, recorded.stated_dtype)
+        is_same_engine = engines.is_identical and recorded.stated_dtype in (None, "float32")
+        exchanges = self._send_prompts()
 
-    def traces(differing: Sequence[Answer]) -> Iterator[AnswerTrace | None]:
-        return each(trace, differing, "feeding it the run's answers")
+        numeric_findings = [engines.finding] if engines.finding else []
+        num_scored_tokens = 0
+        if recorded.probes:
+            logprobs = self._check_logprobs(is_same_engine)
+            numeric_findings.append(logprobs.finding)
+            num_scored_tokens = logprobs.num_tokens
+        verdicts = self._check_answers(exchanges, is_same_engine)
+        numeric_findings += [verdict.finding for verdict in verdicts]
 
-    engines = compare_engines(recorded.engine, asker.card, recorded.stated_dtype)
-    exact = engines.identical and recorded.stated_dtype in (None, "float32")
-    asked: list[Probe | Completion] = [*recorded.probes, *recorded.rows]
-    work = partial(ask, asker, plan, recorded.prompt_settings)
-    exchanges = list(each(work, asked, f"asking {pluralize(len(asked), 'prompt')}"))
+        self._observer.doing("asking as a plain client")
+        sample_ids = recorded.all_rows[0].prompt_token_ids
+        findings = [
+            *_unify_causes(numeric_findings),
+            *check_prompts(exchanges, self._plan),
+            *check_defaults(self._client, recorded),
+            *check_end_tokens(self._client, self._plan, sample_ids),
+            *check_limits(self._client, self._plan, sample_ids),
+        ]
+        if not any(finding.cause for finding in findings):
+            traces = [trace for verdict in verdicts for trace in verdict.traces]
+            shows_weights = _shows_weights(num_scored_tokens, traces, is_same_engine)
+            findings += _check_evidence(findings, exchanges, shows_weights)
+        return findings, exchanges
 
-    numbers = [engines.finding] if engines.finding else []
-    scored_places = 0
-    if recorded.probes:
-        scores = _compare_scores(asker, recorded, exact=exact)
-        numbers.append(scores.finding)
-        scored_places = scores.places
-    precision = EXACT if exact and _can_repeat(asker, recorded, exchanges) else recorded.precision
-    other_sampler = has_another_sampler(recorded.engine, asker.card)
-    judged: list[Judged] = []
-    for check, group in (("probes", exchanges[: len(recorded.probes)]), ("answers", exchanges[len(recorded.probes) :])):
-        if group:
-            answers = [exchange.answer for exchange in group if exchange.answer]
-            one = check_answers(check, answers, precision, traces, ours=asker.is_ours, other_sampler=other_sampler)
-            judged.append(one)
-    numbers += [one.finding for one in judged]
+    def _send_prompts(self) -> list[PromptExchange]:
+        """Sends the probes and the run's prompts, and returns their exchanges in that order."""
+        prompts: list[Probe | Completion] = [*self._recorded.probes, *self._recorded.rows]
+        send = partial(send_prompt, self._client, self._plan, self._recorded.prompt_settings)
+        return self._map_in_threads(send, prompts, f"asking {pluralize(len(prompts), 'prompt')}")
 
-    observer.doing("asking as a plain client")
-    findings = [
-        *_with_one_cause(numbers),
-        *check_prompts(exchanges, plan),
-        *check_defaults(asker, recorded),
-        *check_end_tokens(asker, plan, recorded.all_rows[0].prompt_token_ids),
-        *check_limits(asker, plan, recorded.all_rows[0].prompt_token_ids),
-    ]
-    followed = [trace for one in judged for trace in one.traces]
-    shows_weights = scored_places >= _FEWEST_SCORES or rules_out_other_weights(followed) or (exact and bool(followed))
-    if not any(finding.cause for finding in findings):
-        findings += _lacking_evidence(findings, exchanges, shows_weights)
-    return findings, exchanges
+    def _check_logprobs(self, is_same_engine: bool) -> LogprobVerdict:
+        """Returns the verdict on the probes' log probabilities. The same engine must match unless its batch matters."""
+        probes = self._recorded.probes
+        if is_same_engine:
+            verdict = check_logprobs(self._client, probes, EXACT, max_prompt_len(self._plan))
+            if verdict.finding.outcome != "differs":
+                return verdict
+            longest_prompt = max((probe.row.prompt_token_ids for probe in probes), key=len)
+            if not prefill_varies_by_batch(self._client, longest_prompt, self._plan.engine.limits.max_batch_size):
+                return verdict
+        return check_logprobs(self._client, probes, self._recorded.precision, max_prompt_len(self._plan))
+
+    def _check_answers(self, exchanges: Sequence[PromptExchange], is_same_engine: bool) -> list[AnswerVerdict]:
+        """Returns a verdict on the probes' answers and another on the run's own, for each group that exists."""
+        must_be_exact = is_same_engine and self._must_repeat_exactly(exchanges)
+        checker = AnswerChecker(
+            precision=EXACT if must_be_exact else self._recorded.precision,
+            trace_answers=self._trace_answers,
+            is_our_server=self._client.is_our_server,
+            has_other_sampler=has_another_sampler(self._recorded.engine, self._client.card),
+        )
+        groups = {
+            "probes": [exchange for exchange in exchanges if exchange.is_probe],
+            "answers": [exchange for exchange in exchanges if not exchange.is_probe],
+        }
+        return [checker.check(name, _answer_pairs(group)) for name, group in groups.items() if group]
+
+    def _must_repeat_exactly(self, exchanges: Sequence[PromptExchange]) -> bool:
+        """Returns whether the run's own engine can be expected to repeat the run's answers token for token."""
+        if all(pair.matches for pair in _answer_pairs(exchanges)):
+            return True
+        if self._plan.speculation and not self._recorded.config.settings.speculate.exact:
+            return False
+        limits = self._plan.engine.limits
+        return is_decode_batch_invariant(
+            self._client, self._recorded.all_rows, limits.max_batch_size, limits.max_seq_len
+        )
+
+    def _trace_answers(self, pairs: Sequence[AnswerPair]) -> list[AnswerTrace | None]:
+        trace = partial(trace_answer, self._client, max_prompt_len=max_prompt_len(self._plan))
+        return self._map_in_threads(trace, pairs, "feeding the endpoint the run's answers")
+
+    def _map_in_threads(self, function: Callable[[T], U], items: Sequence[T], activity: str) -> list[U]:
+        """Returns `function(item)` for each item, with as many at once as the run had. Reports its progress."""
+        self._observer.doing(activity)
+        results = []
+        # ThreadPool's threads are daemons, so Ctrl-C need not wait for a response.
+        with ThreadPool(min(self._plan.concurrency, _MAX_CONCURRENT_REQUESTS)) as pool:
+            for result in pool.imap(function, items):
+                results.append(result)
+                self._observer.progress(len(results), len(items))
+        return results
 
 
-def _compare_scores(asker: Asker, recorded: RecordedRun, *, exact: bool) -> Scores:
-    """Holds the very same engine to the probes' own figures, unless it shows that its batch changes them."""
-    plan = recorded.plan
-    if exact:
-        scores = check_scores(asker, recorded.probes, EXACT, longest_prompt(plan))
-        if scores.finding.outcome != "differs":
-            return scores
-        prompt = max((probe.row.prompt_token_ids for probe in recorded.probes), key=len)
-        if not scores_by_its_batch(asker, prompt, plan.engine.limits.max_batch_size):
-            return scores
-    return check_scores(asker, recorded.probes, recorded.precision, longest_prompt(plan))
+def _answer_pairs(exchanges: Sequence[PromptExchange]) -> list[AnswerPair]:
+    return [exchange.answer_pair for exchange in exchanges if exchange.answer_pair]
 
 
-def _can_repeat(asker: Asker, recorded: RecordedRun, exchanges: Sequence[Exchange]) -> bool:
-    """Whether the very same engine has to repeat the run's answers token for token."""
-    if all(exchange.answer.same for exchange in exchanges if exchange.answer):
-        return True
-    if recorded.plan.speculation and not recorded.config.settings.speculate.exact:
-        return False
-    limits = recorded.plan.engine.limits
-    return repeats_itself(asker, recorded.all_rows, limits.max_batch_size, limits.max_seq_len)
-
-
-def _with_one_cause(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """They come best informed first, so the first cause replaces the later guesses."""
-    known: Cause | None = None
+def _unify_causes(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """Yields the findings, with each guessed cause replaced by the first cause. The best-informed check comes first."""
+    first_cause: Cause | None = None
     for finding in findings:
-        yield replace(finding, cause=known) if known and finding.cause in _GUESSES else finding
-        known = known or finding.cause
+        if first_cause and finding.cause in _GUESSED_CAUSES:
+            yield replace(finding, cause=first_cause)
+        else:
+            yield finding
+        first_cause = first_cause or finding.cause
 
 
-def _lacking_evidence(findings: Sequence[Finding], exchanges: Sequence[Exchange], shows_weights: bool) -> list[Finding]:
-    shown = {
-        "weights": shows_weights,
-        "template and tokenizer": any(exchange.shows_template for exchange in exchanges),
-        "defaults": any(finding.check == DEFAULTS and finding.outcome == "ok" for finding in findings),
-    }
-    lacking = [name for name, is_shown in shown.items() if not is_shown]
-    if not lacking:
+def _shows_weights(num_scored_tokens: int, traces: Sequence[AnswerTrace], is_same_engine: bool) -> bool:
+    """Returns whether enough agreed to show that the endpoint has the run's weights."""
+    if is_same_engine and traces:
+        return True
+    return num_scored_tokens >= _MIN_SCORED_TOKENS or rules_out_other_weights(traces)
+
+
+def _check_evidence(
+    findings: Sequence[Finding], exchanges: Sequence[PromptExchange], shows_weights: bool
+) -> list[Finding]:
+    """Returns a failing finding if the checks left the weights, the template or the defaults unconfirmed."""
+    unconfirmed = []
+    if not shows_weights:
+        unconfirmed.append("weights")
+    if not any(exchange.confirms_template for exchange in exchanges):
+        unconfirmed.append("template and tokenizer")
+    if not any(finding.check == DEFAULTS_CHECK and finding.outcome == "ok" for finding in findings):
+        unconfirmed.append("defaults")
+    if not unconfirmed:
         return []
-    text = f"Too little could be compared to show that the endpoint has the run's {', '.join(lacking)}."
+
+    text = f"Too little could be compared to show that the endpoint has the run's {', '.join(unconfirmed)}."
     return [Finding("evidence", "skipped", text, "too little evidence")]

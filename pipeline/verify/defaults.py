@@ -1,10 +1,9 @@
-"""Checks what a client gets that states no settings: the endpoint's own system prompt, sampling, penalties and cap.
+"""Checks what a plain client, one that sends no settings, gets: the system prompt, sampling, penalties and length cap.
 
-The endpoint is compared with itself. It is asked plainly and with the run's settings, and must answer both alike.
+The endpoint is compared with itself. It must answer a plain request as it answers one with the run's settings.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import combinations, product
 
 from msgspec.structs import replace
@@ -16,132 +15,165 @@ from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.stages.identity import decoding_defaults
 from pipeline.text import common_prefix_len, pluralize, shorten
-from pipeline.verify.engine import differences
+from pipeline.verify.engine import describe_differences
 from pipeline.verify.findings import Finding
-from pipeline.verify.model_client import Asker, Body, question
+from pipeline.verify.model_client import BodyFields, ModelClient, prompt_fields
 from pipeline.verify.recorded_run import RecordedRun
 
-DEFAULTS, _LENGTH = "defaults", "length"
-# Sampling shows in an answer that is open, and a penalty in one that repeats itself.
+DEFAULTS_CHECK = "defaults"
+_LENGTH_CHECK = "length"
+
+# Sampling shows in an open-ended answer, and a penalty shows in an answer that repeats itself.
 _PROMPTS = ("Write a poem about the sea.", "Go on with this list: one apple, one pear, one apple, one pear,")
 _ANSWER_TOKENS = 32
-_MOST_TRIES = 5
-_CAP_TOKENS = 256  # a cap above this is looked for only if the run has a longer answer
+_MAX_ATTEMPTS = 5
+_MIN_CAP_TOKENS = 256  # a higher cap is looked for only if the run has a longer answer
 _QUOTED_CHARS = 60
 
 
-def check_defaults(asker: Asker, recorded: RecordedRun) -> Iterator[Finding]:
-    chat = recorded.config.settings.prompts if recorded.plan.workload.chat else None
-    generation = recorded.default_generation
+def check_defaults(client: ModelClient, recorded: RecordedRun) -> Iterator[Finding]:
+    """Yields the finding on the endpoint's default settings and, if it takes the run's, that on its length cap."""
+    generation = recorded.expected_defaults
     try:
-        asked = [_Comparison(asker, text, chat, generation) for text in _PROMPTS]
-    except RequestRejected:  # they are too long for a small engine
-        try:
-            asked = [_Comparison(asker, SHORTEST_PROMPT, chat, generation)]
-        except RequestRejected as rejection:
-            yield Finding(DEFAULTS, "skipped", f"It refuses the run's settings: {asker.reason(rejection, generation)}.")
-            return
+        tests = _prepare_tests(client, recorded)
+    except RequestRejected as rejection:
+        reason = client.explain_rejection(rejection, generation)
+        yield Finding(DEFAULTS_CHECK, "skipped", f"The endpoint refuses the run's settings: {reason}.")
+        return
 
-    max_seq_len = min(recorded.plan.engine.limits.max_seq_len, asker.card.max_model_len or 2**31)
-    faults = (comparison.fault(max_seq_len) for comparison in asked)
-    fault = _stated_fault(asker, generation) or next(filter(None, faults), None)
-    yield fault or Finding(DEFAULTS, "ok", "a client that states nothing gets the run's settings")
+    yield _check_default_settings(client, generation, tests)
 
     longest_answer = max((len(row.token_ids) for row in recorded.rows), default=0)
-    wanted = min(generation.max_new_tokens, max(_CAP_TOKENS, longest_answer), asked[0].room(max_seq_len))
-    beams = recorded.probes[0].generation.num_beams if recorded.probes else generation.num_beams
-    yield _check_cap(asker, asked[0].plain, Generation(wanted, beams, ignore_eos=asker.is_known))
+    num_tokens = min(generation.max_new_tokens, max(_MIN_CAP_TOKENS, longest_answer), tests[0].max_answer_tokens)
+    num_beams = recorded.probes[0].generation.num_beams if recorded.probes else generation.num_beams
+    long_generation = Generation(num_tokens, num_beams, ignore_eos=client.is_known_server)
+    yield _check_length_cap(client, tests[0].plain_prompt, long_generation)
 
 
-def _stated_fault(asker: Asker, generation: Generation) -> Finding | None:
-    """Our server states its defaults, which shows even a stop string that no question would meet."""
-    stated = asker.card.defaults
-    if not (asker.is_ours and isinstance(stated, dict)):
-        return None
-    if other := differences(decoding_defaults(generation), stated):
-        return Finding(DEFAULTS, "differs", "; ".join(other.values()), "other defaults")
-    return None
+class _PlainClientTest:
+    """Sends one prompt both as a plain client would and with the run's settings, and compares the responses."""
 
+    def __init__(self, client: ModelClient, recorded: RecordedRun, text: str) -> None:
+        """Sends the prompt once. Raises RequestRejected if the endpoint does not take it with the run's settings."""
+        self._client = client
+        self._generation = recorded.expected_defaults
 
-class _Comparison:
-    """One prompt, as a plain client sends it and with the run's settings."""
-
-    def __init__(self, asker: Asker, text: str, chat: PromptSettings | None, generation: Generation) -> None:
-        """Raises RequestRejected if the endpoint does not take it with the run's settings."""
-        self._asker, self._generation = asker, generation
         row = Completion(0, text, (), (), "", "length")
-        self.plain = question(row, PromptSettings() if chat else None)
-        self._stated = question(row, chat)
-        self._opening = self._ask_stated(1)
+        is_chat = recorded.plan.workload.chat
+        self.plain_prompt = prompt_fields(row, PromptSettings() if is_chat else None)
+        self._explicit_prompt = prompt_fields(row, recorded.config.settings.prompts if is_chat else None)
+        self._first_response = self._send_explicit(1)
 
-    def room(self, max_seq_len: int) -> int:
-        """Returns how many tokens an answer can have."""
-        prompt_tokens = self._opening.prompt_len or max_seq_len // 2
-        return max(1, max_seq_len - prompt_tokens)
+        max_seq_len = recorded.plan.engine.limits.max_seq_len
+        if client.card.max_model_len:
+            max_seq_len = min(max_seq_len, client.card.max_model_len)
+        prompt_len = self._first_response.prompt_len or max_seq_len // 2
+        self.max_answer_tokens = max(1, max_seq_len - prompt_len)
 
-    def fault(self, max_seq_len: int) -> Finding | None:
+    def find_difference(self) -> Finding | None:
+        """Returns a finding if the plain client gets another prompt or answer, or if that cannot be told."""
         try:
-            return self._other_prompt() or self._other_answer(min(_ANSWER_TOKENS, self.room(max_seq_len)))
+            return self._compare_prompts() or self._compare_answers()
         except RequestRejected as rejection:
-            return Finding(DEFAULTS, "differs", f"It refuses a plain client: {rejection}.", "other defaults")
+            return _other_defaults(f"The endpoint refuses a plain client: {rejection}.")
 
-    def _other_prompt(self) -> Finding | None:
-        plain, stated = self._ask_plainly(1), self._opening
-        if (plain.prompt_ids, plain.prompt_len) == (stated.prompt_ids, stated.prompt_len):
+    def _compare_prompts(self) -> Finding | None:
+        """Returns a finding if the plain request's prompt has other tokens."""
+        plain = self._send_plain(1)
+        explicit = self._first_response
+        if plain.prompt_ids == explicit.prompt_ids and plain.prompt_len == explicit.prompt_len:
             return None
-        lengths = f"{plain.prompt_len} tokens against {stated.prompt_len}"
-        text = f"A plain client's prompt is not the one that the run's system prompt and template_args give: {lengths}."
-        return Finding(DEFAULTS, "differs", text, "other defaults")
+        return _other_defaults(
+            "A plain client's prompt is not the one that the run's system prompt and template_args give: "
+            f"{plain.prompt_len} tokens against {explicit.prompt_len}."
+        )
 
-    def _other_answer(self, new_tokens: int) -> Finding | None:
-        """A busy server's rounding varies, so answers that differ are asked for again."""
-        plain, stated = [], []
-        for _ in range(_MOST_TRIES):
-            plain.append(self._ask_plainly(new_tokens))
-            stated.append(self._ask_stated(new_tokens))
-            if any(_content(one) == _content(other) for one, other in product(plain, stated)):
+    def _compare_answers(self) -> Finding | None:
+        """Returns a finding unless some plain answer equals some explicit one. It retries, since rounding varies."""
+        num_tokens = min(_ANSWER_TOKENS, self.max_answer_tokens)
+        plain = []
+        explicit = []
+        for _ in range(_MAX_ATTEMPTS):
+            plain.append(self._send_plain(num_tokens))
+            explicit.append(self._send_explicit(num_tokens))
+            if any(_answer_items(first) == _answer_items(second) for first, second in product(plain, explicit)):
                 return None
-        repeated = min(_shared(one, other) for one, other in combinations(stated, 2))
-        if max(_shared(one, other) for one, other in product(plain, stated)) >= repeated:
-            return Finding(DEFAULTS, "skipped", "The endpoint does not repeat its own answer, even with a seed.")
-        got, expected = _from_parting(plain[0], stated[0])
-        text = f"A plain client gets {got!r} where the run's generation settings give {expected!r}."
-        return Finding(DEFAULTS, "differs", text, "other defaults")
 
-    def _ask_plainly(self, new_tokens: int) -> CompletionResponse:
-        return self._asker.plainly(self.plain, new_tokens, self._generation.seed)
+        # The defaults are to blame only if the explicit answers agree with each other for longer than with any other.
+        shared_among_explicit = min(_shared_prefix_len(*pair) for pair in combinations(explicit, 2))
+        shared_with_plain = max(_shared_prefix_len(*pair) for pair in product(plain, explicit))
+        if shared_with_plain >= shared_among_explicit:
+            return Finding(DEFAULTS_CHECK, "skipped", "The endpoint does not repeat its own answer, even with a seed.")
 
-    def _ask_stated(self, new_tokens: int) -> CompletionResponse:
-        return self._asker.ask(self._stated, replace(self._generation, max_new_tokens=new_tokens))
+        got, expected = _excerpts_at_divergence(plain[0], explicit[0])
+        return _other_defaults(f"A plain client gets {got!r} where the run's generation settings give {expected!r}.")
 
+    def _send_plain(self, max_tokens: int) -> CompletionResponse:
+        return self._client.generate_with_defaults(self.plain_prompt, max_tokens, self._generation.seed)
 
-def _content(reply: CompletionResponse) -> Sequence[object]:
-    """Returns the answer's tokens, where the endpoint gives them, then its characters, then a mark of its end."""
-    return [*(reply.choice.token_ids or ()), *reply.reasoning, *reply.text, None]
+    def _send_explicit(self, max_tokens: int) -> CompletionResponse:
+        return self._client.generate(self._explicit_prompt, replace(self._generation, max_new_tokens=max_tokens))
 
 
-def _shared(one: CompletionResponse, other: CompletionResponse) -> int:
-    return common_prefix_len(_content(one), _content(other))
+def _prepare_tests(client: ModelClient, recorded: RecordedRun) -> list[_PlainClientTest]:
+    """Returns a test for each prompt. Raises RequestRejected if the endpoint refuses even the shortest prompt."""
+    try:
+        return [_PlainClientTest(client, recorded, text) for text in _PROMPTS]
+    except RequestRejected:  # the prompts are too long for a small engine
+        return [_PlainClientTest(client, recorded, SHORTEST_PROMPT)]
 
 
-def _from_parting(one: CompletionResponse, other: CompletionResponse) -> list[str]:
-    texts = [reply.reasoning + reply.text for reply in (one, other)]
+def _check_default_settings(client: ModelClient, generation: Generation, tests: Sequence[_PlainClientTest]) -> Finding:
+    """Returns the first difference in the endpoint's defaults, or a finding that there is none."""
+    # Our server lists its defaults, which shows even a stop string that no test prompt would reach.
+    listed_defaults = client.card.defaults
+    if client.is_our_server and isinstance(listed_defaults, dict):
+        differences = describe_differences(decoding_defaults(generation), listed_defaults)
+        if differences:
+            return _other_defaults("; ".join(differences.values()))
+
+    for test in tests:
+        finding = test.find_difference()
+        if finding:
+            return finding
+    return Finding(DEFAULTS_CHECK, "ok", "a client that states nothing gets the run's settings")
+
+
+def _other_defaults(text: str) -> Finding:
+    return Finding(DEFAULTS_CHECK, "differs", text, "other defaults")
+
+
+def _answer_items(response: CompletionResponse) -> Sequence[object]:
+    """Returns the answer as one list to compare: its token ids if it has any, its characters, and an end marker."""
+    return [*(response.choice.token_ids or ()), *response.reasoning, *response.text, None]
+
+
+def _shared_prefix_len(first: CompletionResponse, second: CompletionResponse) -> int:
+    return common_prefix_len(_answer_items(first), _answer_items(second))
+
+
+def _excerpts_at_divergence(first: CompletionResponse, second: CompletionResponse) -> list[str]:
+    """Returns a short excerpt of each answer, starting a little before they diverge."""
+    texts = [response.reasoning + response.text for response in (first, second)]
     start = max(0, common_prefix_len(*texts) - _QUOTED_CHARS // 3)
     return [shorten(text[start:], _QUOTED_CHARS) for text in texts]
 
 
-def _check_cap(asker: Asker, plain: Body, generation: Generation) -> Finding:
-    wanted = generation.max_new_tokens
-    made, reason = None, None
-    with suppress(RequestRejected):
-        made, reason = asker.unbounded(plain, generation)
-    if made is None:
-        return Finding(_LENGTH, "skipped", "The endpoint does not count the tokens of an answer without max_tokens.")
-    if made >= wanted:
-        return Finding(_LENGTH, "ok", f"an answer without max_tokens can have {pluralize(wanted, 'token')}")
-    if reason == "stop":
-        return Finding(
-            _LENGTH, "skipped", f"The answer ended after {pluralize(made, 'token')}, so a cap would not show."
-        )
-    text = f"An answer without max_tokens is cut at {pluralize(made, 'token')}, and the run allowed {wanted:,} or more."
-    return Finding(_LENGTH, "differs", text, "another limit")
+def _check_length_cap(client: ModelClient, prompt: BodyFields, generation: Generation) -> Finding:
+    """Returns the finding on whether an answer without `max_tokens` can reach `generation.max_new_tokens`."""
+    expected = generation.max_new_tokens
+    try:
+        num_tokens, finish_reason = client.measure_uncapped_answer(prompt, generation)
+    except RequestRejected:
+        num_tokens = None
+    if num_tokens is None:
+        text = "The endpoint does not count the tokens of an answer without max_tokens."
+        return Finding(_LENGTH_CHECK, "skipped", text)
+
+    if num_tokens >= expected:
+        return Finding(_LENGTH_CHECK, "ok", f"an answer without max_tokens can have {pluralize(expected, 'token')}")
+    length = pluralize(num_tokens, "token")
+    if finish_reason == "stop":
+        return Finding(_LENGTH_CHECK, "skipped", f"The answer ended after {length}, so a cap would not show.")
+    text = f"An answer without max_tokens is cut at {length}, and the run allowed {expected:,} or more."
+    return Finding(_LENGTH_CHECK, "differs", text, "another limit")

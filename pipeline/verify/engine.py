@@ -1,4 +1,4 @@
-"""Compares the engine that our own server states with the run's."""
+"""Compares the engine that our own server describes in /v1/models with the run's engine."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,69 +10,91 @@ from pipeline.spec.identity import EngineIdentity
 from pipeline.stages.identity import COMPUTE_DTYPE, END_TOKENS, KV_CACHE, QUANTIZATION, TOKENIZER, WEIGHTS
 from pipeline.verify.findings import Cause, Finding
 
-_DTYPE, _ADAPTER = "dtype", "adapter"
-_OF_THE_DTYPE = (_DTYPE, COMPUTE_DTYPE, QUANTIZATION, KV_CACHE)
-_CAUSES: dict[str, Cause] = {
-    **dict.fromkeys(_OF_THE_DTYPE, "another dtype"),
+_Properties = Mapping[str, str | None]
+
+_CHECK = "engine"
+_DTYPE = "dtype"
+_ADAPTER = "adapter"
+_DTYPE_PROPERTIES = (_DTYPE, COMPUTE_DTYPE, QUANTIZATION, KV_CACHE)
+# A difference in any other property of the model means other weights.
+_CAUSE_BY_PROPERTY: dict[str, Cause] = {
+    **dict.fromkeys(_DTYPE_PROPERTIES, "another dtype"),
     _ADAPTER: "another adapter",
     TOKENIZER: "another template",
     END_TOKENS: "other decoding",
 }
 
 
-class Engines(NamedTuple):
-    finding: Finding | None = None  # None where the endpoint states no engine
-    identical: bool = False  # the same engine on the same kind of device, so no drift is allowed
+class EngineVerdict(NamedTuple):
+    """The outcome of comparing the endpoint's engine with the run's."""
+
+    finding: Finding | None = None  # None if the endpoint describes no engine
+    is_identical: bool = False  # the same engine on the same kind of device, so no drift is allowed
 
 
-def compare_engines(run: EngineIdentity, card: ModelCard, stated_dtype: str | None) -> Engines:
+def compare_engines(run: EngineIdentity, card: ModelCard, stated_dtype: str | None) -> EngineVerdict:
+    """Returns the verdict on the endpoint's engine. `stated_dtype` is the dtype that the user says it should have."""
     try:
         served = msgspec.convert(card.engine, EngineIdentity)
     except msgspec.ValidationError:
-        return Engines()
+        return EngineVerdict()
 
-    ours: dict[str, str | None] = {_DTYPE: run.dtype, _ADAPTER: run.adapter}
-    theirs: dict[str, str | None] = {_DTYPE: served.dtype, _ADAPTER: served.adapter}
-    same_key = run.key == served.key
-    if not (same_key and run.key):  # a key covers the rest of the model
-        ours, theirs = run.model | ours, served.model | theirs
-    model = differences(ours, theirs)
-    runtime = differences(run.runtime, served.runtime)
-    excused = [name for name in model if _is_excused(name, ours, theirs, stated_dtype)]
-    if faults := [name for name in model if name not in excused]:
-        text = "; ".join(model[name] for name in faults)
-        return Engines(Finding("engine", "differs", text, _CAUSES.get(faults[0], "other weights")))
-    if others := [*model.values(), *runtime.values()]:
-        return Engines(Finding("engine", "ok", f"it may round differently: {'; '.join(others)}"))
-    if not same_key:
-        return Engines(Finding("engine", "differs", _sentence("key", run.key, served.key), "another engine"))
+    is_same_key = run.key == served.key
+    key_covers_model = is_same_key and bool(run.key)
+    run_model = _model_properties(run, key_covers_model)
+    served_model = _model_properties(served, key_covers_model)
+    model_differences = describe_differences(run_model, served_model)
+
+    faults = [name for name in model_differences if not _is_left_to_probes(name, run_model, served_model, stated_dtype)]
+    if faults:
+        text = "; ".join(model_differences[name] for name in faults)
+        return EngineVerdict(Finding(_CHECK, "differs", text, _CAUSE_BY_PROPERTY.get(faults[0], "other weights")))
+
+    harmless = [*model_differences.values(), *describe_differences(run.runtime, served.runtime).values()]
+    if harmless:
+        return EngineVerdict(Finding(_CHECK, "ok", f"it may round differently: {'; '.join(harmless)}"))
+    if not is_same_key:
+        text = _describe_difference("key", run.key, served.key)
+        return EngineVerdict(Finding(_CHECK, "differs", text, "another engine"))
+
     text = f"the same {run.dtype} engine, on the same kind of device ({run.runtime['device']})"
     # A backend that builds no engine picks its kernels at each start, and TensorRT-RTX swaps them as it runs.
-    fixed_kernels = run.key is not None and "tensorrt_rtx version" not in run.runtime
-    return Engines(Finding("engine", "ok", text), identical=fixed_kernels)
+    has_fixed_kernels = run.key is not None and "tensorrt_rtx version" not in run.runtime
+    return EngineVerdict(Finding(_CHECK, "ok", text), is_identical=has_fixed_kernels)
 
 
 def has_another_sampler(run: EngineIdentity, card: ModelCard) -> bool:
-    """Returns whether our own server states a sampler in which the run's seed gives other tokens."""
+    """Returns whether our own server has a sampler version in which the run's seed gives other tokens."""
     return isinstance(card.engine, dict) and card.engine.get("sampler_version", 1) != run.sampler_version
 
 
-def differences(run: Mapping[str, str | None], served: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns a sentence for each name whose values differ."""
+def describe_differences(run: _Properties, served: _Properties) -> dict[str, str]:
+    """Returns a phrase for each property whose values differ, by the property's name."""
     names = [name for name in {**run, **served} if run.get(name) != served.get(name)]
-    return {name: _sentence(name, run.get(name), served.get(name)) for name in names}
+    return {name: _describe_difference(name, run.get(name), served.get(name)) for name in names}
 
 
-def _sentence(name: str, run: str | None, served: str | None) -> str:
-    return f"{name}: {served or 'none'} there, {run or 'none'} in the run"
+def _describe_difference(name: str, run_value: str | None, served_value: str | None) -> str:
+    return f"{name}: {served_value or 'none'} there, {run_value or 'none'} in the run"
 
 
-def _is_excused(name: str, run: Mapping[str, str | None], served: Mapping[str, str | None], dtype: str | None) -> bool:
-    """Whether a difference in the model is left for the probes to judge."""
-    if name in _OF_THE_DTYPE:
-        return dtype is not None and dtype == served.get(KV_CACHE if name == KV_CACHE else _DTYPE)
-    ours, theirs = run.get(name), served.get(name)
-    if name in (WEIGHTS, _ADAPTER) and ours and theirs:
-        # A hub id with its commit cannot be compared with the digest of a folder, which may be a copy of it.
-        return ("@" in ours) != ("@" in theirs)
+def _model_properties(engine: EngineIdentity, key_covers_model: bool) -> _Properties:
+    """Returns the properties of the model that must be compared. Equal cache keys settle all but two of them."""
+    always_compared = {_DTYPE: engine.dtype, _ADAPTER: engine.adapter}
+    if key_covers_model:
+        return always_compared
+    return {**engine.model, **always_compared}
+
+
+def _is_left_to_probes(name: str, run: _Properties, served: _Properties, stated_dtype: str | None) -> bool:
+    """Returns whether a difference in this property is no fault in itself, so that the probes must judge it."""
+    if name in _DTYPE_PROPERTIES:
+        served_dtype = served.get(KV_CACHE if name == KV_CACHE else _DTYPE)
+        return stated_dtype is not None and stated_dtype == served_dtype
+
+    run_value = run.get(name)
+    served_value = served.get(name)
+    if name in (WEIGHTS, _ADAPTER) and run_value and served_value:
+        # A hub id with its commit cannot be compared with the digest of a folder, which may be a copy of that commit.
+        return ("@" in run_value) != ("@" in served_value)
     return False

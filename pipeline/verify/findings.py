@@ -1,4 +1,4 @@
-"""What a verification finds: verification.json."""
+"""What a verification finds, in the form that verification.json stores."""
 
 from typing import Literal
 
@@ -23,34 +23,40 @@ Cause = Literal[
 
 
 class Finding(Frozen, frozen=True):
+    """The outcome of one check."""
+
     check: str
     outcome: Literal["ok", "differs", "skipped"]
     text: str
-    cause: Cause | None = None  # the likeliest, where it differs. Any cause fails the verification
+    cause: Cause | None = None  # the likeliest cause of a difference. Any cause fails the verification
 
 
 class ChangedAnswer(Frozen, frozen=True):
-    """An answer that is not the record's."""
+    """An answer of the endpoint that differs from the run's."""
 
     index: int
     recorded: str
     answered: str
-    probe: bool = False  # the index then counts the probes
+    probe: bool = False  # if true, the index counts the probes and not the run's prompts
 
 
 class Verification(Frozen, frozen=True):
+    """The contents of verification.json."""
+
     format_version: int
     run: str
     url: str
-    model: str  # as the endpoint calls it
+    model: str  # the endpoint's name for the model
     server: str | None
     findings: tuple[Finding, ...]
     differences: tuple[ChangedAnswer, ...]
 
     @property
     def causes(self) -> list[Cause]:
+        """Returns the distinct causes, in the order of the findings. The endpoint passed if there are none."""
         return list(dict.fromkeys(finding.cause for finding in self.findings if finding.cause))
 
     @property
     def skipped(self) -> dict[str, str]:
+        """Returns the reason why each skipped check was skipped, by the check's name."""
         return {finding.check: finding.text for finding in self.findings if finding.outcome == "skipped"}

@@ -1,77 +1,124 @@
-"""The endpoint's limits and end tokens beside the engine's. What it does not report is tried, if that is harmless."""
+"""Compares the endpoint's limits and end tokens with the run's. What it does not report is tested, if that is safe."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
+from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from pipeline.client import RequestRejected
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 from pipeline.verify.findings import Finding
-from pipeline.verify.model_client import Asker
+from pipeline.verify.model_client import ModelClient
+
+_LIMITS_CHECK = "limits"
+_END_TOKENS_CHECK = "end tokens"
+_FORCING_BIAS = 100.0
 
 
-def longest_prompt(plan: Plan) -> int:
-    return min(plan.engine.limits.max_input_len, plan.engine.limits.max_seq_len - 1)
+def max_prompt_len(plan: Plan) -> int:
+    """Returns the length of the longest prompt that leaves the run's engine room for one new token."""
+    limits = plan.engine.limits
+    return min(limits.max_input_len, limits.max_seq_len - 1)
 
 
-def check_end_tokens(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterator[Finding]:
-    """Makes the endpoint pick each end token, since the probes' short answers seldom get there."""
-    ends = plan.engine.end_token_ids
-    if asker.card.engine or not ends:  # a stated engine has them
+def check_end_tokens(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Iterator[Finding]:
+    """Yields the finding on whether the endpoint stops at each of the run's end tokens, if that needs testing.
+
+    Each token is forced, since the probes' short answers seldom reach one. `sample_ids` are any valid token ids.
+    """
+    end_token_ids = plan.engine.end_token_ids
+    if client.card.engine or not end_token_ids:  # an engine's description has them, and has been compared
         return
-    for token in ends:
-        try:
-            reply = asker.tokens(sample[:1], Generation(2, logit_bias={str(token): 100.0}))
-        except RequestRejected as rejection:
-            yield Finding("end tokens", "skipped", f"It takes no logit_bias to try them with: {rejection}.")
+    for token_id in end_token_ids:
+        finding = _test_end_token(client, token_id, sample_ids[:1])
+        if finding:
+            yield finding
             return
-        if reply.choice.finish_reason == "stop":
-            continue
-        ids = reply.choice.token_ids
-        picked = ids[0] == token if ids else not reply.text  # a special token has no text
-        if picked:
-            yield Finding("end tokens", "differs", f"It goes on past the end token {token}.", "other decoding")
-        else:
-            yield Finding("end tokens", "skipped", f"It cannot be made to pick the end token {token}.")
-        return
-    yield Finding("end tokens", "ok", f"it stops at {', '.join(map(str, ends))}")
+    yield Finding(_END_TOKENS_CHECK, "ok", f"it stops at {', '.join(map(str, end_token_ids))}")
 
 
-def check_limits(asker: Asker, plan: Plan, sample: Sequence[int]) -> Iterator[Finding]:
-    """`sample` has token ids that the model knows."""
-    card, recorded = asker.card, asdict(plan.engine.limits)
-    told = ({"max_seq_len": card.max_model_len} if card.max_model_len else {}) | (
-        card.limits if asker.is_ours and isinstance(card.limits, dict) else {}
-    )
-    reported = [name for name in recorded if name in told]
-    if other := [name for name in reported if told[name] != recorded[name]]:
-        text = "; ".join(f"{name} is {told[name]} there and {recorded[name]} in the run" for name in other)
-        yield Finding("limits", "differs", text, "another limit")
+def _test_end_token(client: ModelClient, token_id: int, prompt_ids: Sequence[int]) -> Finding | None:
+    """Forces an end token with `logit_bias`. Returns None if the endpoint stops there, and otherwise a finding."""
+    try:
+        response = client.generate_from_ids(prompt_ids, Generation(2, logit_bias={str(token_id): _FORCING_BIAS}))
+    except RequestRejected as rejection:
+        text = f"The endpoint takes no logit_bias to test them with: {rejection}."
+        return Finding(_END_TOKENS_CHECK, "skipped", text)
+    if response.choice.finish_reason == "stop":
+        return None
+
+    generated_ids = response.choice.token_ids
+    was_generated = generated_ids[0] == token_id if generated_ids else not response.text  # a special token has no text
+    if was_generated:
+        text = f"The endpoint goes on past the end token {token_id}."
+        return Finding(_END_TOKENS_CHECK, "differs", text, "other decoding")
+    return Finding(_END_TOKENS_CHECK, "skipped", f"The endpoint cannot be made to pick the end token {token_id}.")
+
+
+def check_limits(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Iterator[Finding]:
+    """Yields the finding on the endpoint's limits, and another that lists any that it does not report."""
+    run_limits = asdict(plan.engine.limits)
+    served_limits = _reported_limits(client)
+    reported = [name for name in run_limits if name in served_limits]
+    unreported = [name for name in run_limits if name not in served_limits]
+    differing = [name for name in reported if served_limits[name] != run_limits[name]]
+
+    if differing:
+        phrases = [f"{name} is {served_limits[name]} there and {run_limits[name]} in the run" for name in differing]
+        yield Finding(_LIMITS_CHECK, "differs", "; ".join(phrases), "another limit")
     elif reported:
-        yield Finding("limits", "ok", ", ".join(f"{name}={recorded[name]}" for name in reported))
+        yield Finding(_LIMITS_CHECK, "ok", ", ".join(f"{name}={run_limits[name]}" for name in reported))
     else:
-        yield _try_the_longest(asker, plan, sample)
-    if unreported := [name for name in recorded if name not in told]:
+        yield _test_longest_prompt(client, plan, sample_ids)
+
+    if unreported:
         yield Finding("other limits", "skipped", f"The endpoint does not report {', '.join(unreported)}.")
 
 
-def _try_the_longest(asker: Asker, plan: Plan, sample: Sequence[int]) -> Finding:
-    """A longer one is never sent: not every server survives that."""
-    length = longest_prompt(plan)
-    prompt, what = list(islice(cycle(sample), length)), f"the engine's longest prompt, of {length:,} tokens"
-    generation = replace(Generation(1), num_beams=plan.generation.num_beams)
+def _reported_limits(client: ModelClient) -> dict[str, Any]:
+    """Returns the limits that the endpoint lists in /v1/models, under our names."""
+    card = client.card
+    limits = {}
+    if card.max_model_len:
+        limits["max_seq_len"] = card.max_model_len
+    if client.is_our_server and isinstance(card.limits, dict):
+        limits |= card.limits
+    return limits
+
+
+def _test_longest_prompt(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Finding:
+    """Returns the finding on whether the endpoint reads the whole of the longest prompt that the run's engine takes.
+
+    A longer prompt is never sent, because not every server survives one.
+    """
+    length = max_prompt_len(plan)
+    prompt_ids = list(islice(cycle(sample_ids), length))
+    prompt_name = f"the engine's longest prompt, of {length:,} tokens"
+    generation = Generation(1, num_beams=plan.generation.num_beams)
     try:
-        read = asker.tokens(prompt, generation).prompt_tokens
+        num_read = client.generate_from_ids(prompt_ids, generation).prompt_tokens
     except RequestRejected as rejection:
-        try:
-            asker.tokens(prompt[:1], generation)
-        except RequestRejected:
-            return Finding("limits", "skipped", f"It reports none, and takes no token ids to try them: {rejection}.")
-        return Finding("limits", "differs", f"It refuses {what}: {rejection}.", "another limit")
-    if read is None:
-        return Finding("limits", "skipped", f"It answers {what}, but does not say how much of it was read.")
-    if read < length:
-        return Finding("limits", "differs", f"It reads only {read:,} of {what}.", "another limit")
-    return Finding("limits", "ok", f"it takes {what}")
+        if _accepts(client, prompt_ids[:1], generation):
+            text = f"The endpoint refuses {prompt_name}: {rejection}."
+            return Finding(_LIMITS_CHECK, "differs", text, "another limit")
+        text = f"The endpoint reports no limits, and takes no token ids to test them with: {rejection}."
+        return Finding(_LIMITS_CHECK, "skipped", text)
+
+    if num_read is None:
+        text = f"The endpoint answers {prompt_name}, but does not say how many of them it read."
+        return Finding(_LIMITS_CHECK, "skipped", text)
+    if num_read < length:
+        text = f"The endpoint reads only {num_read:,} tokens of {prompt_name}."
+        return Finding(_LIMITS_CHECK, "differs", text, "another limit")
+    return Finding(_LIMITS_CHECK, "ok", f"it takes {prompt_name}")
+
+
+def _accepts(client: ModelClient, prompt_ids: Sequence[int], generation: Generation) -> bool:
+    """Returns whether the endpoint answers a prompt of token ids."""
+    try:
+        client.generate_from_ids(prompt_ids, generation)
+    except RequestRejected:
+        return False
+    return True

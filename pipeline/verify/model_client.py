@@ -1,4 +1,7 @@
-"""A run's requests, in the words of the server that is asked. trtllm-serve and ours refuse a field that they lack."""
+"""Sends a run's prompts and settings to a model, using the fields that its server understands.
+
+The fields matter, because trtllm-serve and our own server refuse any that they do not know.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,150 +14,198 @@ from pipeline.config.schema import PromptSettings
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation, Message
 
-Body = dict[str, Any]
-OURS, VLLM, TRTLLM = "pipeline", "vllm", "tensorrt_llm"  # as each signs its models
-_VLLM_STOPS = 4
-_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-_OPTIONAL = (*_PENALTIES, "logit_bias", "ignore_eos", "skip_special_tokens")  # sent where the run set them
-_SAMPLING = ("top_k", "min_p")
-# What each server may have a default of its own for, and so is always told. vLLM reads generation_config.json.
-_ALWAYS = {
-    OURS: (*_OPTIONAL, *_SAMPLING),
-    VLLM: (*_PENALTIES, *_SAMPLING),
-    TRTLLM: ("repetition_penalty",),
+BodyFields = dict[str, Any]  # a request's body, or a part of it
+
+# The `owned_by` that each server gives in /v1/models.
+_OUR_SERVER = "pipeline"
+_VLLM = "vllm"
+_TRTLLM = "tensorrt_llm"
+
+_VLLM_MAX_STOP_STRINGS = 4
+_PENALTY_FIELDS = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+# These are sent if the run changed them. The sampling fields are sent only if it also sampled.
+_OPTIONAL_FIELDS = (*_PENALTY_FIELDS, "logit_bias", "ignore_eos", "skip_special_tokens")
+_SAMPLING_FIELDS = ("top_k", "min_p")
+# A server may have its own default for these, so they are sent even if unchanged. vLLM reads generation_config.json.
+_ALWAYS_SENT_FIELDS = {
+    _OUR_SERVER: (*_OPTIONAL_FIELDS, *_SAMPLING_FIELDS),
+    _VLLM: (*_PENALTY_FIELDS, *_SAMPLING_FIELDS),
+    _TRTLLM: ("repetition_penalty",),
 }
 
 
-def question(row: Completion, chat: PromptSettings | None) -> Body:
-    """Returns the prompt as a client sends it, so that the server's own template and tokenizer are used."""
-    if chat is None:
+def prompt_fields(row: Completion, chat_settings: PromptSettings | None) -> BodyFields:
+    """Returns the row's prompt as a client sends it, so that the server applies its own template and tokenizer.
+
+    With `chat_settings` the prompt is sent as messages, and without them as plain text.
+    """
+    if chat_settings is None:
         return {"prompt": row.prompt}
+
     messages = (Message("user", row.prompt),) if isinstance(row.prompt, str) else row.prompt
-    if (system := row.system or chat.system) and not any(message.is_system for message in messages):
+    system = row.system or chat_settings.system
+    if system and not any(message.is_system for message in messages):
         messages = (Message("system", system), *messages)
-    body: Body = {"messages": list(map(_on_the_wire, messages))}
-    if arguments := (chat.template_args or {}) | (row.chat_template_kwargs or {}):
-        body["chat_template_kwargs"] = arguments
-    return body
+
+    fields: BodyFields = {"messages": [_message_json(message) for message in messages]}
+    template_args = (chat_settings.template_args or {}) | (row.chat_template_kwargs or {})
+    if template_args:
+        fields["chat_template_kwargs"] = template_args
+    return fields
 
 
 @dataclass(frozen=True)
-class Asker:
-    endpoint: OpenAIClient
+class ModelClient:
+    """A client for one model of an endpoint. A method that sends a request raises RequestRejected if it is refused."""
+
+    http: OpenAIClient
     card: ModelCard
 
     @property
-    def is_ours(self) -> bool:
-        return self.card.owned_by == OURS
+    def is_our_server(self) -> bool:
+        return self.card.owned_by == _OUR_SERVER
 
     @property
-    def is_known(self) -> bool:
-        return self.card.owned_by in _ALWAYS
+    def is_known_server(self) -> bool:
+        """Returns whether the server is ours, vLLM or trtllm-serve, all of which take fields such as `ignore_eos`."""
+        return self.card.owned_by in _ALWAYS_SENT_FIELDS
 
-    def ask(self, prompt: Body, generation: Generation) -> CompletionResponse:
-        return self.endpoint.complete(_route(prompt), self.body(generation) | self._ids | prompt)
+    def generate(self, prompt: BodyFields, generation: Generation) -> CompletionResponse:
+        """Returns the response to a prompt from `prompt_fields`, with these settings."""
+        body = self.generation_fields(generation) | self._token_id_fields() | prompt
+        return self.http.complete(_route_for(prompt), body)
 
-    def plainly(self, prompt: Body, max_tokens: int, seed: int) -> CompletionResponse:
-        """Leaves every setting to the server. A seed changes none, and makes a sampled answer comparable."""
-        body = {"model": self.card.id, "max_tokens": max_tokens, "seed": seed}
-        return self.endpoint.complete(_route(prompt), body | self._ids | prompt)
+    def generate_with_defaults(self, prompt: BodyFields, max_tokens: int, seed: int) -> CompletionResponse:
+        """Returns the response under the server's own settings. The seed only makes a sampled answer repeatable."""
+        body = {"model": self.card.id, "max_tokens": max_tokens, "seed": seed} | self._token_id_fields() | prompt
+        return self.http.complete(_route_for(prompt), body)
 
-    def unbounded(self, prompt: Body, generation: Generation) -> tuple[int | None, str | None]:
-        """Returns the length and finish reason of an answer without max_tokens. Hangs up beyond `max_new_tokens`."""
-        body = self.body(generation) | prompt
-        if self.is_ours or "messages" in prompt:  # elsewhere a completion then has 16 tokens, by OpenAI's protocol
+    def generate_from_ids(
+        self, token_ids: Sequence[int], generation: Generation, *, prefer_ids: bool = False
+    ) -> CompletionResponse:
+        """Returns the response to a prompt of token ids. trtllm-serve gives text or, with `prefer_ids`, ids."""
+        body = self.generation_fields(generation) | self._token_id_fields() | {"prompt": list(token_ids)}
+        if prefer_ids and self.card.owned_by == _TRTLLM and not generation.stop:
+            body["detokenize"] = False
+        return self.http.complete(COMPLETIONS_ROUTE, body)
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> CompletionResponse:
+        """Returns greedy answers to several prompts, with their log probabilities."""
+        body = self.generation_fields(Generation(max_tokens))
+        body["logprobs"] = 0
+        body["user"] = "pipeline verify"  # our server then reuses prefixes, as a run does
+        body["prompt"] = prompts
+        return self.http.complete(COMPLETIONS_ROUTE, body)
+
+    def measure_uncapped_answer(self, prompt: BodyFields, generation: Generation) -> tuple[int | None, str | None]:
+        """Returns the token count and the finish reason of an answer to a request without `max_tokens`.
+
+        It disconnects once the answer passes `max_new_tokens`. The count is None if the server gives none.
+        """
+        route = _route_for(prompt)
+        body = self.generation_fields(generation) | prompt
+        if self.is_our_server or route == CHAT_ROUTE:  # other servers' completions default to 16 tokens, as OpenAI's do
             del body["max_tokens"]
-        events, made, reason = 0, None, None
-        with closing(self.endpoint.stream(_route(prompt), body)) as stream:
-            for event in stream:
-                made = event.completion_tokens or made
-                if event.choices:
-                    events += 1
-                    reason = event.choice.finish_reason or reason
-                if events > generation.max_new_tokens + 1:  # the first and the last may hold no token
+
+        num_chunks = 0
+        num_tokens = None
+        finish_reason = None
+        with closing(self.http.stream(route, body)) as stream:
+            for chunk in stream:
+                num_tokens = chunk.completion_tokens or num_tokens
+                if chunk.choices:
+                    num_chunks += 1
+                    finish_reason = chunk.choice.finish_reason or finish_reason
+                if num_chunks > generation.max_new_tokens + 1:  # the first and the last may hold no token
                     return generation.max_new_tokens, None
-        if made is not None:
-            return made, reason
-        whole = self.endpoint.complete(_route(prompt), body)  # it does not stream, or does not count a stream
-        return whole.completion_tokens, whole.choice.finish_reason
+        if num_tokens is not None:
+            return num_tokens, finish_reason
 
-    def tokens(self, token_ids: Sequence[int], generation: Generation, *, as_ids: bool = False) -> CompletionResponse:
-        """trtllm-serve gives either text or ids."""
-        body = self.body(generation) | self._ids | {"prompt": list(token_ids)}
-        ids_only = as_ids and self.card.owned_by == TRTLLM and not generation.stop
-        return self.endpoint.complete(COMPLETIONS_ROUTE, body | ({"detokenize": False} if ids_only else {}))
+        response = self.http.complete(route, body)  # the server does not stream, or does not count a stream's tokens
+        return response.completion_tokens, response.choice.finish_reason
 
-    def scores(self, token_ids: Sequence[int]) -> CompletionResponse:
-        """Each token's log probability, beside the two best."""
-        return self._scores(list(token_ids))
+    def score(self, token_ids: Sequence[int]) -> CompletionResponse:
+        """Returns the log probability of each of the tokens, and of the two likeliest tokens at each position."""
+        return self._score(list(token_ids))
 
-    def batch_scores(self, token_ids: Sequence[int], copies: int) -> CompletionResponse:
-        """The same, for so many copies of the prompt in one request."""
-        return self._scores([list(token_ids)] * copies)
+    def score_copies(self, token_ids: Sequence[int], num_copies: int) -> CompletionResponse:
+        """Returns the same as `score`, with a choice for each of several copies that are sent in one request."""
+        return self._score([list(token_ids)] * num_copies)
 
-    def _scores(self, prompt: list[int] | list[list[int]]) -> CompletionResponse:
-        body = self.body(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2}
-        return self.endpoint.complete(COMPLETIONS_ROUTE, body | {"prompt": prompt})
-
-    def batch(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> CompletionResponse:
-        """Greedy answers and their log probabilities. With a `user`, our server reuses prefixes as a run does."""
-        body = self.body(Generation(new_tokens)) | {"logprobs": 0, "user": "pipeline verify"}
-        return self.endpoint.complete(COMPLETIONS_ROUTE, body | {"prompt": prompts})
-
-    def reason(self, rejection: RequestRejected, generation: Generation) -> str:
-        """Returns why a request was refused. For a fifth stop string vLLM gives only a dump of its validator."""
-        stops = len(generation.stop)
-        if self.card.owned_by == VLLM and stops > _VLLM_STOPS and "stop" in str(rejection):
-            limit = f"vLLM takes {_VLLM_STOPS} stop strings by default, and the run has {stops}"
-            return f"{limit}. Start it with VLLM_MAX_STOP_STRINGS={stops}"
+    def explain_rejection(self, rejection: RequestRejected, generation: Generation) -> str:
+        """Returns why a request was refused. For too many stop strings, vLLM gives only a dump from its validator."""
+        num_stops = len(generation.stop)
+        if self.card.owned_by == _VLLM and num_stops > _VLLM_MAX_STOP_STRINGS and "stop" in str(rejection):
+            return (
+                f"vLLM takes {_VLLM_MAX_STOP_STRINGS} stop strings by default, and the run has {num_stops}. "
+                f"Start it with VLLM_MAX_STOP_STRINGS={num_stops}"
+            )
         return str(rejection)
 
-    @property
-    def _ids(self) -> Body:
-        return {"return_token_ids": True} if self.card.owned_by in (OURS, VLLM) else {}
-
-    def body(self, generation: Generation) -> Body:
+    def generation_fields(self, generation: Generation) -> BodyFields:
         """Returns the fields that make the server decode as `generation` says, whatever its own defaults are."""
-        usual, samples = Generation(), generation.temperature > 0
-        body: Body = {"model": self.card.id, "max_tokens": generation.max_new_tokens}
-        body["temperature"] = generation.temperature
-        if generation.stop or self.is_ours:
-            body["stop"] = generation.stop
-        if samples:
-            body |= {"top_p": generation.top_p, "seed": generation.seed}
-        always = _ALWAYS.get(self.card.owned_by or "", ())
-        for name in (*_OPTIONAL, *_SAMPLING) if samples else _OPTIONAL:
+        fields: BodyFields = {
+            "model": self.card.id,
+            "max_tokens": generation.max_new_tokens,
+            "temperature": generation.temperature,
+        }
+        if generation.stop or self.is_our_server:
+            fields["stop"] = generation.stop
+
+        optional_names: tuple[str, ...] = _OPTIONAL_FIELDS
+        if generation.temperature > 0:
+            fields["top_p"] = generation.top_p
+            fields["seed"] = generation.seed
+            optional_names += _SAMPLING_FIELDS
+
+        our_defaults = Generation()
+        always_sent = _ALWAYS_SENT_FIELDS.get(self.card.owned_by or "", ())
+        for name in optional_names:
             value = getattr(generation, name)
-            if name in always or value != getattr(usual, name):
-                body[name] = {} if value is None else value  # a null logit_bias would leave the server's
-        return body | self._beams(generation) | self._format(generation)
+            if name in always_sent or value != getattr(our_defaults, name):
+                fields[name] = {} if value is None else value  # a null logit_bias would leave the server's in place
+        return fields | self._beam_fields(generation) | self._response_format_fields(generation)
 
-    def _beams(self, generation: Generation) -> Body:
-        if (width := generation.num_beams) == 1:
-            return {"num_beams": 1} if self.is_ours else {}
-        count = "n" if self.card.owned_by == VLLM else "best_of"
-        search = {"num_beams": width} if self.is_ours else {"use_beam_search": True, count: width}
-        return search | {"length_penalty": generation.length_penalty}
+    def _score(self, prompt: list[int] | list[list[int]]) -> CompletionResponse:
+        body = self.generation_fields(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2, "prompt": prompt}
+        return self.http.complete(COMPLETIONS_ROUTE, body)
 
-    def _format(self, generation: Generation) -> Body:
+    def _token_id_fields(self) -> BodyFields:
+        """Returns the field that asks for token ids in the response, if the server has one."""
+        if self.card.owned_by in (_OUR_SERVER, _VLLM):
+            return {"return_token_ids": True}
+        return {}
+
+    def _beam_fields(self, generation: Generation) -> BodyFields:
+        """Returns the fields that set the beam width, which each server names differently."""
+        width = generation.num_beams
+        if width == 1:
+            return {"num_beams": 1} if self.is_our_server else {}
+        if self.is_our_server:
+            return {"num_beams": width, "length_penalty": generation.length_penalty}
+        width_field = "n" if self.card.owned_by == _VLLM else "best_of"
+        return {"use_beam_search": True, width_field: width, "length_penalty": generation.length_penalty}
+
+    def _response_format_fields(self, generation: Generation) -> BodyFields:
+        """Returns the field that sets the JSON schema, or that turns off our server's default schema."""
         if not generation.json_schema:
-            return {"response_format": {"type": "text"}} if self.is_ours else {}
+            return {"response_format": {"type": "text"}} if self.is_our_server else {}
         schema = json.loads(generation.json_schema)
-        if self.card.owned_by == TRTLLM:  # 1.2 takes all of OpenAI's `json_schema`, name and all, for the schema
+        if self.card.owned_by == _TRTLLM:  # 1.2 takes all of OpenAI's `json_schema`, name included, as the schema
             return {"response_format": {"type": "json", "schema": schema}}
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
-def _route(prompt: Body) -> str:
+def _route_for(prompt: BodyFields) -> str:
     return CHAT_ROUTE if "messages" in prompt else COMPLETIONS_ROUTE
 
 
-def _on_the_wire(message: Message) -> Body:
-    """A template is given a call's arguments as an object, but a server takes them as text."""
+def _message_json(message: Message) -> BodyFields:
+    """Returns a message as a server takes it. A tool call's arguments become text, where a template gets an object."""
     fields = message.as_dict()
-    for place, call in enumerate(fields.get("tool_calls", ())):
+    for index, call in enumerate(fields.get("tool_calls", ())):
         function = call.get("function")
-        if isinstance(function, dict) and not isinstance(arguments := function.get("arguments", ""), str):
-            text = json.dumps(arguments, ensure_ascii=False)
-            fields["tool_calls"][place] = call | {"function": function | {"arguments": text}}
+        if isinstance(function, dict) and not isinstance(function.get("arguments", ""), str):
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            fields["tool_calls"][index] = call | {"function": function | {"arguments": arguments}}
     return fields

@@ -1,4 +1,4 @@
-"""Asks the probes and the run's prompts, and holds the tokens that the endpoint makes of them to the record's."""
+"""Sends the probes and the run's prompts, and checks that the endpoint turns them into the same tokens as the run."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,122 +13,185 @@ from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import common_prefix_len, pluralize
-from pipeline.verify.answers import Answer
+from pipeline.verify.answers import AnswerPair
 from pipeline.verify.findings import Cause, Finding
-from pipeline.verify.model_client import Asker, question
+from pipeline.verify.model_client import ModelClient, prompt_fields
 
-# What the servers' refusals of a long request have in common.
-_TOO_LONG = re.compile(r"context length|max_(seq|input|model)_len|max_num_tokens|max_beam_width|too (long|large)")
-_DATE_TOKENS = 8  # by which one date may be longer than another
+# The phrases with which the known servers refuse a request that exceeds a limit.
+_LIMIT_ERROR = re.compile(r"context length|max_(seq|input|model)_len|max_num_tokens|max_beam_width|too (long|large)")
+_MAX_EXTRA_DATE_TOKENS = 8  # by which one date may be longer than another
 
 
 @dataclass
-class Exchange:
-    row: Completion
+class PromptExchange:
+    """One recorded prompt, and what the endpoint made of it."""
+
+    recorded: Completion
     generation: Generation
-    probe: Probe | None = None  # None for one of the run's own prompts
-    as_written: CompletionResponse | None = None  # to the prompt as a client sends it
-    reply: CompletionResponse | None = None  # to the very tokens that the run had
-    rejection: str | None = None
-    other_date: bool = False  # the server's template may print another date than the run's did
+    probe: Probe | None  # None for one of the run's own prompts
+    has_other_date: bool  # the server's template may print another date than the run's did
+    text_response: CompletionResponse | None = None  # to the prompt sent as text or messages, as a client sends it
+    response: CompletionResponse | None = None  # to exactly the run's tokens. It is `text_response` if they match
+    rejection: str | None = None  # why the endpoint refused the prompt
+
+    @property
+    def is_probe(self) -> bool:
+        return self.probe is not None
 
     @property
     def name(self) -> str:
-        return f"{'Probe' if self.probe else 'Prompt'} {self.row.index + 1:,}"
+        """Returns how a finding refers to the prompt, such as "Probe 2"."""
+        noun = "Probe" if self.is_probe else "Prompt"
+        return f"{noun} {self.recorded.index + 1:,}"
 
     @property
-    def answer(self) -> Answer | None:
-        return Answer(self.row, self.reply, self.generation) if self.reply else None
+    def answer_pair(self) -> AnswerPair | None:
+        """Returns the run's answer with the endpoint's, or None if the endpoint did not answer the run's tokens."""
+        return AnswerPair(self.recorded, self.response, self.generation) if self.response else None
 
     @property
-    def same_prompt(self) -> bool | None:
-        """None where nothing tells."""
-        if not self.as_written:
+    def prompt_matches(self) -> bool | None:
+        """Returns whether the endpoint made the run's tokens of the prompt, or None if its response does not tell."""
+        if not self.text_response:
             return None
-        ids, recorded = self.as_written.prompt_ids, self.row.prompt_token_ids
-        if ids and self.probe and self.probe.around_date:
-            return _same_but_for_the_date(ids, recorded, *self.probe.around_date)
-        if ids:
-            return ids == recorded
-        length = self.as_written.prompt_tokens
-        if not length or (self.other_date and length != len(recorded)):
+
+        run_ids = self.recorded.prompt_token_ids
+        served_ids = self.text_response.prompt_ids
+        if served_ids and self.probe and self.probe.around_date:
+            return _match_around_date(served_ids, run_ids, *self.probe.around_date)
+        if served_ids:
+            return served_ids == run_ids
+
+        served_len = self.text_response.prompt_tokens
+        if not served_len or (self.has_other_date and served_len != len(run_ids)):
             return None
-        return length == len(recorded)
+        return served_len == len(run_ids)
 
     @property
-    def shows_template(self) -> bool:
-        """Whether it is evidence that the endpoint turns a client's prompt into the run's tokens."""
-        if self.same_prompt is None and self.as_written:
-            return Answer(self.row, self.as_written, self.generation).same
-        return bool(self.same_prompt)
+    def confirms_template(self) -> bool:
+        """Returns whether this shows that the endpoint turns a client's prompt into the run's tokens."""
+        if self.prompt_matches is None and self.text_response:  # the same answer is evidence too
+            return AnswerPair(self.recorded, self.text_response, self.generation).matches
+        return bool(self.prompt_matches)
 
 
-def _same_but_for_the_date(ids: Sequence[int], recorded: Sequence[int], before: int, after: int) -> bool:
-    if not before + after <= len(ids) <= len(recorded) + _DATE_TOKENS:
+def _match_around_date(served_ids: Sequence[int], run_ids: Sequence[int], num_before: int, num_after: int) -> bool:
+    """Returns whether two prompts have the same `num_before` tokens before the date, and `num_after` after it."""
+    if not num_before + num_after <= len(served_ids) <= len(run_ids) + _MAX_EXTRA_DATE_TOKENS:
         return False
-    return common_prefix_len(ids, recorded) >= before and common_prefix_len(ids[::-1], recorded[::-1]) >= after
+    shared_prefix = common_prefix_len(served_ids, run_ids)
+    shared_suffix = common_prefix_len(served_ids[::-1], run_ids[::-1])
+    return shared_prefix >= num_before and shared_suffix >= num_after
 
 
-def _other_day(plan: Plan) -> bool:
+def _has_other_date(plan: Plan) -> bool:
+    """Returns whether the run's template printed a date, and that date is not today."""
     return plan.workload.date not in (None, date.today().isoformat())
 
 
-def ask(asker: Asker, plan: Plan, settings: PromptSettings, asked: Probe | Completion) -> Exchange:
-    """A prompt that comes out otherwise is sent again as token ids, so that the weights are judged apart."""
-    if isinstance(asked, Probe):
-        done = Exchange(asked.row, asked.generation, asked, other_date=_other_day(plan))
+def send_prompt(
+    client: ModelClient, plan: Plan, settings: PromptSettings, prompt: Probe | Completion
+) -> PromptExchange:
+    """Sends a prompt as a client would, and returns the exchange.
+
+    If the endpoint refuses it or makes other tokens of it, it is sent again as token ids. The weights can then be
+    judged apart from the template.
+    """
+    if isinstance(prompt, Probe):
+        exchange = PromptExchange(prompt.row, prompt.generation, prompt, _has_other_date(plan))
     else:
-        done = Exchange(asked, plan.generation, other_date=_other_day(plan))
-    row = done.row
+        exchange = PromptExchange(prompt, plan.generation, None, _has_other_date(plan))
+    row = exchange.recorded
+    # Only a probe records where its date is, so only a probe's tokens can be compared on another day.
+    is_only_sent_as_ids = row.dropped_tokens or (exchange.has_other_date and not exchange.is_probe)
+
     try:
-        if row.dropped_tokens or (done.other_date and not done.probe):
-            done.reply = asker.tokens(row.prompt_token_ids, done.generation)
-            return done
-        done.as_written = asker.ask(question(row, settings if plan.workload.chat else None), done.generation)
-        same_ids = done.as_written.prompt_ids in (None, row.prompt_token_ids)
-        if same_ids and done.same_prompt is not False and not done.other_date:
-            done.reply = done.as_written
-            return done
+        if is_only_sent_as_ids:
+            exchange.response = client.generate_from_ids(row.prompt_token_ids, exchange.generation)
+            return exchange
+
+        fields = prompt_fields(row, settings if plan.workload.chat else None)
+        exchange.text_response = client.generate(fields, exchange.generation)
+        has_other_ids = exchange.text_response.prompt_ids not in (None, row.prompt_token_ids)
+        if not (has_other_ids or exchange.prompt_matches is False or exchange.has_other_date):
+            exchange.response = exchange.text_response
+            return exchange
     except RequestRejected as rejection:
-        done.rejection = asker.reason(rejection, done.generation)
+        exchange.rejection = client.explain_rejection(rejection, exchange.generation)
+
     with suppress(RequestRejected):
-        done.reply = asker.tokens(row.prompt_token_ids, done.generation)
-    return done
+        exchange.response = client.generate_from_ids(row.prompt_token_ids, exchange.generation)
+    return exchange
 
 
-def check_prompts(exchanges: Sequence[Exchange], plan: Plan) -> Iterator[Finding]:
-    other: Cause = "another template" if plan.workload.chat else "another tokenizer"
-    if rejected := [each for each in exchanges if each.rejection]:
-        first = rejected[0]
-        cause: Cause = "another limit" if _TOO_LONG.search(str(first.rejection)) else "a request that it does not take"
-        text = f"It refuses {len(rejected):,} of {pluralize(len(exchanges), 'prompt')}. {first.name}: "
-        # If it takes the same request as token ids, the fault lies in how it reads the text.
-        yield Finding("requests", "differs", f"{text}{first.rejection}.", other if first.reply else cause)
-    told = [each for each in exchanges if each.same_prompt is not None]
-    if differing := [each for each in told if not each.same_prompt]:
-        text = f"{len(differing):,} of {len(told):,} differ. {_how(differing[0])}"
-        yield Finding("prompts", "differs", text, other)
-    elif told:
-        by_ids = all(each.as_written and each.as_written.prompt_ids for each in told)
-        text = f"the same {'tokens' if by_ids else 'token counts'} for {len(told):,} of {len(told):,}"
-        yield Finding("prompts", "ok", text)
-    whole = [each for each in exchanges if not (each.probe and each.row.dropped_tokens)]
-    if untold := [each for each in whole if each.same_prompt is None and not (each.rejection and told)]:
-        text = f"The tokens of {pluralize(len(untold), 'prompt')} are not compared: {_why_untold(untold[0], plan)}."
-        yield Finding("other prompts" if told else "prompts", "skipped", text)
+def check_prompts(exchanges: Sequence[PromptExchange], plan: Plan) -> Iterator[Finding]:
+    """Yields findings on the prompts that were refused, those whose tokens were compared, and the others."""
+    tokenization_cause: Cause = "another template" if plan.workload.chat else "another tokenizer"
+
+    rejected = [exchange for exchange in exchanges if exchange.rejection]
+    if rejected:
+        yield _rejection_finding(rejected, len(exchanges), tokenization_cause)
+
+    compared = [exchange for exchange in exchanges if exchange.prompt_matches is not None]
+    if compared:
+        yield _token_finding(compared, tokenization_cause)
+
+    uncompared = []
+    for exchange in exchanges:
+        is_shortened_probe = exchange.is_probe and exchange.recorded.dropped_tokens
+        is_reported_above = exchange.rejection and compared
+        if exchange.prompt_matches is None and not is_shortened_probe and not is_reported_above:
+            uncompared.append(exchange)
+    if uncompared:
+        reason = _why_uncompared(uncompared[0], plan)
+        text = f"The tokens of {pluralize(len(uncompared), 'prompt')} are not compared: {reason}."
+        yield Finding("other prompts" if compared else "prompts", "skipped", text)
 
 
-def _how(exchange: Exchange) -> str:
-    row, reply = exchange.row, exchange.as_written
-    assert reply
-    length, ids = reply.prompt_len, reply.prompt_ids
-    where = f", and they part at token {common_prefix_len(ids, row.prompt_token_ids) + 1:,}" if ids else ""
-    return f"{exchange.name} has {length:,} tokens there and {len(row.prompt_token_ids):,} in the run{where}."
+def _rejection_finding(rejected: Sequence[PromptExchange], num_prompts: int, tokenization_cause: Cause) -> Finding:
+    """Returns the finding on refused prompts, with the cause that the first of them suggests."""
+    first = rejected[0]
+    cause: Cause
+    if first.response:  # the endpoint took the same request as token ids, so the fault is in how it reads the text
+        cause = tokenization_cause
+    elif _LIMIT_ERROR.search(str(first.rejection)):
+        cause = "another limit"
+    else:
+        cause = "a request that it does not take"
+
+    count = f"{len(rejected):,} of {pluralize(num_prompts, 'prompt')}"
+    return Finding("requests", "differs", f"The endpoint refuses {count}. {first.name}: {first.rejection}.", cause)
 
 
-def _why_untold(exchange: Exchange, plan: Plan) -> str:
+def _token_finding(compared: Sequence[PromptExchange], tokenization_cause: Cause) -> Finding:
+    """Returns the finding on the prompts whose tokens, or token counts, the endpoint reported."""
+    differing = [exchange for exchange in compared if not exchange.prompt_matches]
+    if differing:
+        text = f"{len(differing):,} of {len(compared):,} differ. {_describe_mismatch(differing[0])}"
+        return Finding("prompts", "differs", text, tokenization_cause)
+
+    has_ids = all(exchange.text_response and exchange.text_response.prompt_ids for exchange in compared)
+    evidence = "tokens" if has_ids else "token counts"
+    return Finding("prompts", "ok", f"the same {evidence} for {len(compared):,} of {len(compared):,}")
+
+
+def _describe_mismatch(exchange: PromptExchange) -> str:
+    """Returns a sentence with a prompt's two lengths and, if it is known, the first token that differs."""
+    response = exchange.text_response
+    assert response, "only a prompt that was answered can mismatch"
+    run_ids = exchange.recorded.prompt_token_ids
+    text = f"{exchange.name} has {response.prompt_len:,} tokens there and {len(run_ids):,} in the run"
+    if response.prompt_ids:
+        text += f", and they part at token {common_prefix_len(response.prompt_ids, run_ids) + 1:,}"
+    return f"{text}."
+
+
+def _why_uncompared(exchange: PromptExchange, plan: Plan) -> str:
+    """Returns why the tokens of this prompt, and of others like it, could not be compared."""
     if exchange.rejection:
         return "they were refused"
-    if _other_day(plan):
+    if exchange.has_other_date:
         return f"the template prints the date, and the run's was {plan.workload.date}"
-    return "the run cut them" if exchange.row.dropped_tokens else "the endpoint does not count them"
+    if exchange.recorded.dropped_tokens:
+        return "the run cut them"
+    return "the endpoint does not count them"

@@ -1,4 +1,4 @@
-"""Times an endpoint under a speed scenario, by the clock and the load that time an engine."""
+"""Times an endpoint under a speed scenario, with the same load generator and metrics that time an engine."""
 
 import threading
 import time
@@ -19,81 +19,109 @@ from pipeline.models.resolve import Model
 from pipeline.spec.evaluation import EvaluationPlan, Scenario
 from pipeline.spec.plan import Findings, Plan
 from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation, RequestUpdate, UpdateCallback
-from pipeline.verify.model_client import Asker
+from pipeline.verify.model_client import ModelClient
 from pipeline.verify.recorded_run import RecordedRun
 
-_MOST_IN_FLIGHT = 4096  # each has a thread and a connection
+SPEED_CHECK = "speed"
+_CONCURRENCY_KEY = "evaluate.concurrency"
+_MAX_IN_FLIGHT = 4096  # each request has a thread and a connection
 
 
 def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
-    """It has a scenario if the run had one, or the overrides give one."""
-    config, plan = recorded.config, recorded.plan
-    built = Config(
-        replace(config.settings, engine=url), config.origins, config.with_overrides
-    )  # no override raises a limit
+    """Returns the plan for timing the endpoint. It has a scenario if the run had one, or if the overrides give one."""
+    config = recorded.config
+    plan = recorded.plan
+    # The endpoint counts as a built engine, so that no refusal suggests an override that raises a limit.
+    endpoint_config = Config(replace(config.settings, engine=url), config.origins, config.with_overrides)
     model = Model(plan.source, plan.engine.model, plan.engine.checkpoint.weights)
-    evaluation = CHECK.plan(CheckPlanContext(built, model, plan.engine, (), Findings()), EvaluationPlan())
-    if not (scenario := evaluation.scenario):
-        if recorded.wants_timing:
+    evaluation = CHECK.plan(CheckPlanContext(endpoint_config, model, plan.engine, (), Findings()), EvaluationPlan())
+
+    scenario = evaluation.scenario
+    if not scenario:
+        if recorded.is_timing_requested:
             cause = "An endpoint is timed under a scenario, and neither the run nor the overrides have one"
-            raise Refused(Problem(cause, [{"evaluate.concurrency": plan.concurrency}]))
+            raise Refused(Problem(cause, fixes=[{_CONCURRENCY_KEY: plan.concurrency}]))
         return EvaluationPlan()
-    if (in_flight := scenario.concurrency or 0) > _MOST_IN_FLIGHT:
-        cause, key = f"exceeds the {_MOST_IN_FLIGHT:,} requests that one client holds open", "evaluate.concurrency"
-        raise Refused(config.problem(key, cause, {key: _MOST_IN_FLIGHT}, limit=in_flight))
-    return CHECK.add_to_plan(evaluation, evaluation.conditions[CHECK.name] | {"hardware.name": f"the endpoint {url}"})
+
+    if (scenario.concurrency or 0) > _MAX_IN_FLIGHT:
+        cause = f"exceeds the {_MAX_IN_FLIGHT:,} requests that one client holds open"
+        raise Refused(
+            config.problem(_CONCURRENCY_KEY, cause, {_CONCURRENCY_KEY: _MAX_IN_FLIGHT}, limit=scenario.concurrency)
+        )
+    conditions = evaluation.conditions[CHECK.name] | {"hardware.name": f"the endpoint {url}"}
+    return CHECK.add_to_plan(evaluation, conditions)
 
 
-def measure(
-    asker: Asker, plan: Plan, scenario: Scenario, known_ids: int, progress: Callable[[int, int], None]
+def measure_speed(
+    client: ModelClient, plan: Plan, scenario: Scenario, max_token_id: int, report_progress: Callable[[int, int], None]
 ) -> dict[str, float]:
-    """Prompts are of the first `known_ids` tokens, since a server may refuse the padding of a vocabulary."""
-    remote = _Remote(asker, known_ids)
-    metrics = timing.summarize_passes(timing.time_scenario(plan, scenario, cast(Ranks, remote), progress))
-    return {name: value for name, value in metrics.items() if remote.each_token_seen or not name.startswith("itl")}
+    """Returns the endpoint's speed metrics. Raises Failed if it does not generate what the scenario asks for.
+
+    Prompts use token ids up to `max_token_id`, since a server may refuse the ids that only pad a vocabulary.
+    """
+    ranks = _EndpointAsRanks(client, max_token_id)
+    passes = timing.time_scenario(plan, scenario, cast(Ranks, ranks), report_progress)
+    metrics = timing.summarize_passes(passes)
+    if ranks.timed_every_token:
+        return metrics
+    return {name: value for name, value in metrics.items() if not name.startswith("itl")}
 
 
-class _Remote:
-    """Stands where the ranks do. A request joins the batch, as far as a client can tell, when it is sent."""
+class _EndpointAsRanks:
+    """Gives an endpoint the two methods of `Ranks` that timing uses. A request's clock starts when it is sent."""
 
-    def __init__(self, asker: Asker, known_ids: int) -> None:
-        self._asker, self._known_ids = asker, known_ids
-        self._unseeded = np.random.default_rng()
-        self.each_token_seen = True
+    def __init__(self, client: ModelClient, max_token_id: int) -> None:
+        self._client = client
+        self._max_token_id = max_token_id
+        self._rng = np.random.default_rng()  # unseeded: a server may have cached an earlier verification's prompts
+        self.timed_every_token = True
 
-    def submit(self, request: GenerateRequest, sink: UpdateCallback) -> None:
-        """With a prompt of its own: a server may still hold the prefixes of an earlier verification."""
-        prompt = self._unseeded.integers(self._known_ids, size=len(request.token_ids)).tolist()
-
-        def run() -> None:
-            try:
-                sink(self._streamed(prompt, request.generation))
-            except Failed as failure:
-                sink(failure)
-
-        threading.Thread(target=run, daemon=True).start()
+    def submit(self, request: GenerateRequest, on_update: UpdateCallback) -> None:
+        """Starts a thread that sends a random prompt as long as the request's, and reports the output or the error."""
+        prompt_ids = self._rng.integers(self._max_token_id + 1, size=len(request.token_ids)).tolist()
+        arguments = (prompt_ids, request.generation, on_update)
+        threading.Thread(target=self._run_request, args=arguments, daemon=True).start()
 
     def answers(self, requests: Iterable[GenerateRequest]) -> Iterator[RequestUpdate]:
-        heard: SimpleQueue[RequestUpdate | Failed] = SimpleQueue()
-        for request in (sent := list(requests)):
-            self.submit(request, heard.put)
-        for _ in sent:
-            if isinstance(answer := heard.get(), Failed):
-                raise answer
-            yield answer
+        """Sends all the requests at once, and yields their outputs as they finish. Raises Failed if one fails."""
+        updates: SimpleQueue[RequestUpdate | Failed] = SimpleQueue()
+        requests = list(requests)
+        for request in requests:
+            self.submit(request, updates.put)
+        for _ in requests:
+            update = updates.get()
+            if isinstance(update, Failed):
+                raise update
+            yield update
 
-    def _streamed(self, prompt: list[int], generation: Generation) -> GenerateOutput:
-        body, wanted = self._asker.body(generation) | {"prompt": prompt}, generation.max_new_tokens
-        times, made, started = [], None, time.perf_counter()
-        for event in self._asker.endpoint.stream(COMPLETIONS_ROUTE, body):
-            times += [time.perf_counter() - started] * bool(event.choices)
-            made = event.completion_tokens or made
-        if made != wanted or not times:
-            told = "does not count a stream's tokens" if made is None else f"gave {made:,} tokens of {wanted:,}"
-            raise Failed(f"The endpoint {told}, so its speed would not be the scenario's.")
-        if len(times) == 1 < wanted:
+    def _run_request(self, prompt_ids: list[int], generation: Generation, on_update: UpdateCallback) -> None:
+        try:
+            on_update(self._time_stream(prompt_ids, generation))
+        except Failed as failure:
+            on_update(failure)
+
+    def _time_stream(self, prompt_ids: list[int], generation: Generation) -> GenerateOutput:
+        """Streams one answer, and returns an output that has each token's time, with placeholders for the tokens."""
+        body = self._client.generation_fields(generation) | {"prompt": prompt_ids}
+        expected = generation.max_new_tokens
+        times_s = []
+        num_tokens = None
+        started = time.perf_counter()
+        for chunk in self._client.http.stream(COMPLETIONS_ROUTE, body):
+            if chunk.choices:
+                times_s.append(time.perf_counter() - started)
+            num_tokens = chunk.completion_tokens or num_tokens
+
+        if num_tokens is None:
+            raise Failed("The endpoint does not count a stream's tokens, so its speed would not be the scenario's.")
+        if num_tokens != expected or not times_s:
+            raise Failed(
+                f"The endpoint gave {num_tokens:,} tokens of {expected:,}, so its speed would not be the scenario's."
+            )
+        if len(times_s) == 1 and expected > 1:
             raise Failed("The endpoint sends an answer in one piece, so no token can be timed.")
-        if len(times) != wanted:  # an event held several tokens, or none. The first and the last are still exact
-            self.each_token_seen = False
-            times = np.linspace(times[0], times[-1], wanted).tolist()
-        return GenerateOutput((0,) * wanted, "", "length", tuple(times))
+
+        if len(times_s) != expected:  # a chunk held several tokens, or none. The first and last times are still exact
+            self.timed_every_token = False
+            times_s = np.linspace(times_s[0], times_s[-1], expected).tolist()
+        return GenerateOutput((0,) * expected, "", "length", tuple(times_s))

@@ -76,9 +76,9 @@ def test_a_gpu_engine_is_identical_only_in_the_same_build_with_fixed_kernels(mac
     run = msgspec.convert(recorded, EngineIdentity)
     assert "L4" in run.runtime["device"]
     assert run.runtime["GPU build"]
-    assert compare_engines(run, ModelCard("m", engine=recorded), None).identical
+    assert compare_engines(run, ModelCard("m", engine=recorded), None).is_identical
     rtx = recorded | {"runtime": run.runtime | {f"{RTX.module} version": "1"}}
-    assert not compare_engines(msgspec.convert(rtx, EngineIdentity), ModelCard("m", engine=rtx), None).identical
+    assert not compare_engines(msgspec.convert(rtx, EngineIdentity), ModelCard("m", engine=rtx), None).is_identical
     recorded["runtime"]["GPU build"] = "another"
     rebuilt = compare_engines(run, ModelCard("m", engine=recorded), None)
-    assert (rebuilt.finding.outcome, rebuilt.identical) == ("ok", False)
+    assert (rebuilt.finding.outcome, rebuilt.is_identical) == ("ok", False)
