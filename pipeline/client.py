@@ -48,10 +48,14 @@ class ModelCard(Frozen, frozen=True):
 
 
 class _ModelList(Frozen, frozen=True):
+    """The response of /v1/models."""
+
     data: list[ModelCard]
 
 
 class _ResponseMessage(Frozen, frozen=True):
+    """The assistant's message in a chat completion."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # newer vLLM releases use this name for reasoning_content
@@ -140,6 +144,8 @@ class _ServerOverloaded(Failed):
 
 
 class _NoRedirects(HTTPRedirectHandler):
+    """A urllib handler that turns a redirect into an error."""
+
     def redirect_request(self, *_: Any, **__: Any) -> None:
         """Declines every redirect, because urllib would send the API key to the new address."""
 
@@ -193,6 +199,7 @@ class OpenAIClient:
                     yield self._decode(data, CompletionResponse, route)
 
     def _complete_once(self, route: str, body: Mapping[str, Any]) -> CompletionResponse:
+        """Posts a request without retrying, and returns the response."""
         with self._open(route, body, self._timeout_s) as response:
             completion = self._decode(response.read(_MAX_RESPONSE_BYTES), CompletionResponse, route)
         if not completion.choices:
@@ -236,6 +243,7 @@ class OpenAIClient:
         return Failed(text)
 
     def _advice_for_status(self, status: int) -> str:
+        """Returns what the user can do about an HTTP error status."""
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             verb = "Check" if self._api_key else "Set"
             return f"{verb} {self._api_key_source}"

@@ -96,6 +96,7 @@ class AsyncEngine:
         unfinished: dict[int, int] = {}  # the engine's request id, by the index of the sequence
 
         def handle_update(index: int, update: RequestUpdate | Failed) -> None:
+            """Frees a finished sequence's place, and queues the update for the client."""
             if isinstance(update, GenerateOutput) and unfinished.pop(index, None) is not None:
                 self.num_admitted -= 1
             queue.put(index, update)
@@ -141,6 +142,7 @@ class _UpdateDispatcher:
                 self._loop.call_soon_threadsafe(self._run_pending)
 
     def _run_pending(self) -> None:
+        """Calls the handlers of the updates that have arrived. Runs on the event loop."""
         # Cleared first, so that an update that arrives after the count below schedules another run.
         self._is_scheduled = False
         for _ in range(len(self._pending)):

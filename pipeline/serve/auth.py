@@ -53,6 +53,7 @@ class OriginGuard:
         return name in self._allowed_names or is_loopback(name)
 
     def _is_own_host(self, name: str) -> bool:
+        """Returns whether the name in a `Host` header refers to this server."""
         if self._is_allowed_name(name):
             return True
         # Behind NAT a server does not know its own IP address. Any address is safe, since a page cannot rebind one.
@@ -68,6 +69,7 @@ def foreign_site_message(header: str) -> str:
 
 
 def _hostname(url: str) -> str:
+    """Returns the URL's host name in lower case, or an empty string if it has none or is malformed."""
     try:
         return urlsplit(url).hostname or ""
     except ValueError:

@@ -23,7 +23,7 @@ from pipeline.verify.findings import Cause, Finding
 _POSITIONS_PER_TIE = 50_000
 
 
-class AnswerPair(NamedTuple):
+class PairedAnswers(NamedTuple):
     """The run's answer and the endpoint's answer to the same prompt, with the settings that both used."""
 
     recorded: Completion
@@ -77,11 +77,11 @@ class AnswerChecker:
     """Judges whether the differences between an endpoint's answers and a run's are only numerical drift."""
 
     precision: str  # the key in DRIFT of the drift that is allowed
-    trace_answers: Callable[[Sequence[AnswerPair]], Iterable[AnswerTrace | None]]  # None for one it cannot trace
+    trace_answers: Callable[[Sequence[PairedAnswers]], Iterable[AnswerTrace | None]]  # None for one it cannot trace
     is_our_server: bool
     has_other_sampler: bool
 
-    def check(self, check_name: str, pairs: Sequence[AnswerPair]) -> AnswerVerdict:
+    def check(self, check_name: str, pairs: Sequence[PairedAnswers]) -> AnswerVerdict:
         """Returns the verdict on a group of answers that share their generation settings."""
         if not pairs:
             text = "The endpoint answered none of the prompts as the run had them."
@@ -146,7 +146,7 @@ class AnswerChecker:
         return AnswerVerdict(Finding(check_name, "ok", text), traces)
 
 
-def _describe_cut(pair: AnswerPair) -> str:
+def _describe_cut(pair: PairedAnswers) -> str:
     """Returns a phrase with the lengths of an answer that was cut short, and of the run's."""
     return (
         f"answer {pair.recorded.index + 1:,} is cut at {pair.response.completion_tokens} tokens, "

@@ -11,7 +11,7 @@ from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.stages.observer import Observer
 from pipeline.text import pluralize
-from pipeline.verify.answers import AnswerChecker, AnswerPair, AnswerVerdict
+from pipeline.verify.answers import AnswerChecker, AnswerVerdict, PairedAnswers
 from pipeline.verify.defaults import DEFAULTS_CHECK, check_defaults
 from pipeline.verify.drift import EXACT, AnswerTrace, rules_out_other_weights
 from pipeline.verify.engine import compare_engines, has_another_sampler
@@ -116,7 +116,7 @@ class EndpointComparison:
             self._client, self._recorded.all_rows, limits.max_batch_size, limits.max_seq_len
         )
 
-    def _trace_answers(self, pairs: Sequence[AnswerPair]) -> list[AnswerTrace | None]:
+    def _trace_answers(self, pairs: Sequence[PairedAnswers]) -> list[AnswerTrace | None]:
         trace = partial(trace_answer, self._client, max_prompt_len=max_prompt_len(self._plan))
         return self._map_in_threads(trace, pairs, "feeding the endpoint the run's answers")
 
@@ -132,7 +132,7 @@ class EndpointComparison:
         return results
 
 
-def _answer_pairs(exchanges: Sequence[PromptExchange]) -> list[AnswerPair]:
+def _answer_pairs(exchanges: Sequence[PromptExchange]) -> list[PairedAnswers]:
     return [exchange.answer_pair for exchange in exchanges if exchange.answer_pair]
 
 

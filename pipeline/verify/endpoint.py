@@ -30,6 +30,7 @@ def parse_base_url(url: str) -> str:
 
 
 def _is_http_url(url: str) -> bool:
+    """Returns whether the text is an HTTP or HTTPS URL, in printable ASCII, with a host and a usable port."""
     if not all("!" <= character <= "~" for character in url):
         return False
     try:

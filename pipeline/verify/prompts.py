@@ -13,7 +13,7 @@ from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation
 from pipeline.text import common_prefix_len, pluralize
-from pipeline.verify.answers import AnswerPair
+from pipeline.verify.answers import PairedAnswers
 from pipeline.verify.findings import Cause, Finding
 from pipeline.verify.model_client import ModelClient, prompt_fields
 
@@ -45,9 +45,9 @@ class PromptExchange:
         return f"{noun} {self.recorded.index + 1:,}"
 
     @property
-    def answer_pair(self) -> AnswerPair | None:
+    def answer_pair(self) -> PairedAnswers | None:
         """Returns the run's answer with the endpoint's, or None if the endpoint did not answer the run's tokens."""
-        return AnswerPair(self.recorded, self.response, self.generation) if self.response else None
+        return PairedAnswers(self.recorded, self.response, self.generation) if self.response else None
 
     @property
     def prompt_matches(self) -> bool | None:
@@ -71,7 +71,7 @@ class PromptExchange:
     def confirms_template(self) -> bool:
         """Returns whether this shows that the endpoint turns a client's prompt into the run's tokens."""
         if self.prompt_matches is None and self.text_response:  # the same answer is evidence too
-            return AnswerPair(self.recorded, self.text_response, self.generation).matches
+            return PairedAnswers(self.recorded, self.text_response, self.generation).matches
         return bool(self.prompt_matches)
 
 

@@ -95,6 +95,7 @@ class _EndpointAsRanks:
             yield update
 
     def _run_request(self, prompt_ids: list[int], generation: Generation, on_update: UpdateCallback) -> None:
+        """Times one request, and passes its output or its error to `on_update`."""
         try:
             on_update(self._time_stream(prompt_ids, generation))
         except Failed as failure:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.client import RequestRejected
 from pipeline.text import common_prefix_len
-from pipeline.verify.answers import AnswerPair
+from pipeline.verify.answers import PairedAnswers
 from pipeline.verify.drift import DRIFT, AnswerTrace
 from pipeline.verify.model_client import ModelClient
 
@@ -20,7 +20,7 @@ _MAX_RESUMES = 16  # requests for one answer
 _MIN_SEARCH_RADIUS = 3  # positions on each side of an estimated divergence
 
 
-def trace_answer(client: ModelClient, pair: AnswerPair, max_prompt_len: int) -> AnswerTrace | None:
+def trace_answer(client: ModelClient, pair: PairedAnswers, max_prompt_len: int) -> AnswerTrace | None:
     """Returns how well the endpoint predicts the recorded answer.
 
     Returns None if the endpoint cannot be fed the answer, or would decode differently with the answer in its prompt.
@@ -45,7 +45,7 @@ def trace_answer(client: ModelClient, pair: AnswerPair, max_prompt_len: int) -> 
     return None
 
 
-def _trace_by_scoring(client: ModelClient, pair: AnswerPair, answer_ids: Sequence[int]) -> AnswerTrace | None:
+def _trace_by_scoring(client: ModelClient, pair: PairedAnswers, answer_ids: Sequence[int]) -> AnswerTrace | None:
     """Returns the trace from one request that scores the whole answer, or None if the endpoint gives no scores."""
     prompt_ids = pair.recorded.prompt_token_ids
     start = len(prompt_ids)
@@ -66,7 +66,7 @@ def _trace_by_scoring(client: ModelClient, pair: AnswerPair, answer_ids: Sequenc
     return AnswerTrace(len(answer_ids), len(miss_gaps), tuple(miss_gaps), _lead_at_divergence(pair, leads))
 
 
-def _lead_at_divergence(pair: AnswerPair, leads: Sequence[float]) -> float | None:
+def _lead_at_divergence(pair: PairedAnswers, leads: Sequence[float]) -> float | None:
     """Returns the recorded token's lead where the two answers diverge, or None if that position was not scored."""
     position = pair.num_shared_tokens
     if not pair.response.choice.token_ids:  # the position is an estimate, so any near tie around it may be the cause
@@ -77,7 +77,7 @@ def _lead_at_divergence(pair: AnswerPair, leads: Sequence[float]) -> float | Non
     return leads[position] if position < len(leads) else None
 
 
-def _trace_by_resuming(client: ModelClient, pair: AnswerPair, answer_ids: Sequence[int]) -> AnswerTrace | None:
+def _trace_by_resuming(client: ModelClient, pair: PairedAnswers, answer_ids: Sequence[int]) -> AnswerTrace | None:
     """Returns the trace from generating, and restarting after each miss with the recorded token in its place.
 
     Returns None if the endpoint gives no token ids.

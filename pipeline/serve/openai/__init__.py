@@ -78,6 +78,8 @@ class OpenAIFrontend:
 
 
 class _WriteProgress(NamedTuple):
+    """How much of a response is waiting for its client to read, and since when."""
+
     unsent_bytes: int
     changed_at: float  # when `unsent_bytes` last changed, by the monotonic clock
 

@@ -107,6 +107,7 @@ class BodyReader:
         return bytes(data)
 
     def _check_size(self, num_bytes: int) -> None:
+        """Raises a 413 if a body of this size exceeds `serve.max_body_mib`."""
         max_mib = self._settings.max_body_mib
         if num_bytes > max_mib * MIB:
             raise HTTPException(413, f"The body is larger than serve.max_body_mib={max_mib:g}. Split the request.")

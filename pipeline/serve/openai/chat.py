@@ -84,6 +84,7 @@ class ChatFormatter(ChoicesFormatter):
         self._renderer = model.token_renderer
 
     def _format_content(self, output: SequenceOutput, is_first: bool) -> Json:
+        """Returns the choice's `message` or `delta`, with its `logprobs` if they were asked for."""
         parser = self._parsers[output.sequence_index]
         events = parser.read(output.text, output.finish_reason)
         message = _format_message(events, is_delta=self._body.stream)

@@ -92,11 +92,13 @@ class CompletionFormatter(ChoicesFormatter):
         self._offset_streams: dict[int, TextStream] = {}
 
     def format_choice(self, output: SequenceOutput) -> Json:
+        """Returns the entry of `choices`. If only the prompt is wanted, the generated token is dropped."""
         if self._is_prompt_only:
             output = output._replace(token_ids=(), text="", likelihoods=output.likelihoods[:-1], finish_reason="length")
         return super().format_choice(output)
 
     def _format_content(self, output: SequenceOutput, is_first: bool) -> Json:
+        """Returns the choice's `text`, with its `logprobs` if they were asked for."""
         content: Json = {"text": self._take_echo(output) + output.text}
         if output.request.logprobs is not None:
             content["logprobs"] = self._format_logprobs(output, is_first)

@@ -181,6 +181,7 @@ def _build_model_card(model_name: str, plan: Plan) -> Json:
 
 
 def _as_response(request: Request, result: Response | ErrorInfo) -> Response:
+    """Returns a route's response, or the response for its error."""
     if isinstance(result, ErrorInfo):
         return error_response(request.scope, result)
     return result

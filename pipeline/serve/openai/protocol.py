@@ -118,6 +118,8 @@ class StreamOptions(StrictStruct):
 
 
 class _JsonSchemaFormat(StrictStruct, kw_only=True):
+    """A JSON schema with the labels that OpenAI puts around it."""
+
     schema: Json | None = None
     name: str | None = None
     description: str | None = None

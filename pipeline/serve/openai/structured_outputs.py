@@ -34,6 +34,8 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _OutputConstraint(NamedTuple):
+    """A schema, regex, list of choices or grammar that a request gives for its answer."""
+
     field: str  # the request field that asked for it
     kind: str  # one of _KINDS
     value: Any

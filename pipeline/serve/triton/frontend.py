@@ -163,6 +163,7 @@ class TritonFrontend:
         writer.close()
 
     async def _stop_triton(self) -> None:
+        """Asks Triton to stop and waits for it, without reporting its exit as a failure."""
         self._is_stopping = True
         if self._triton:
             await self._triton.stop(under_mpirun=self._is_leader_mode)

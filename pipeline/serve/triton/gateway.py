@@ -104,6 +104,7 @@ class Gateway:
             await asyncio.wait(self._connections, timeout=_LINGER_S)
 
     async def _listen(self, host: str, port: int, triton_socket: Path, forward: _Forwarder) -> None:
+        """Listens on a port, and connects each client to one of Triton's sockets through `forward`."""
         on_connect = partial(self._start_connection, triton_socket, forward)
         server = await asyncio.start_server(on_connect, host, port, backlog=_LISTEN_BACKLOG)
         self._listeners.callback(server.close)

@@ -74,6 +74,7 @@ class Relay:
             await asyncio.wait(self._in_flight)
 
     def _start_request(self, connection: _ModelConnection, message: _Json) -> None:
+        """Starts the task that answers a request."""
         task = asyncio.create_task(self._answer(connection, message))
         connection.tasks[message["id"]] = task
         self._in_flight.add(task)

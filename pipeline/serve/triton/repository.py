@@ -124,6 +124,7 @@ def _write_config(model_dir: Path, backend_name: str, plan: Plan, lines: Iterabl
 
 
 def _input_line(tensor: TritonTensor, *extra_fields: str, optional: bool) -> str:
+    """Returns the line of config.pbtxt that declares an input."""
     fields = [_tensor_fields(tensor), *extra_fields]
     if optional:
         fields.append("optional: true")

@@ -24,11 +24,15 @@ _MAX_QUOTED_TYPE_CHARS = 40
 
 
 class _TextConfig(StrictStruct):
+    """The `text` field."""
+
     format: Json | None = None
     verbosity: str | None = None  # a hint, for which no template has a control
 
 
 class _ReasoningConfig(StrictStruct):
+    """The `reasoning` field."""
+
     effort: str | None = None
     # These two are ignored, because the reasoning is returned whole.
     summary: str | None = None
@@ -113,11 +117,15 @@ class ResponseBody(GenerationBody, kw_only=True):
 
 # These structs allow unknown fields: items also have ids, statuses and the like, which no model reads.
 class _MessageItem(msgspec.Struct):
+    """An input item that holds a message."""
+
     role: str
     content: str | list[Json]
 
 
 class _FunctionCallItem(msgspec.Struct):
+    """An input item that holds an earlier tool call."""
+
     call_id: str
     name: str
     arguments: str
@@ -125,15 +133,21 @@ class _FunctionCallItem(msgspec.Struct):
 
 
 class _FunctionCallOutputItem(msgspec.Struct):
+    """An input item that holds a tool call's result."""
+
     call_id: str
     output: str | list[Json]
 
 
 class _ReasoningPart(msgspec.Struct):
+    """A part of a reasoning item's content or summary."""
+
     text: str
 
 
 class _ReasoningItem(msgspec.Struct):
+    """An input item that holds the assistant's earlier reasoning."""
+
     content: list[_ReasoningPart] | None = None
     summary: list[_ReasoningPart] | None = None
 
