@@ -45,9 +45,7 @@ def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
 
     if (scenario.concurrency or 0) > _MAX_IN_FLIGHT:
         cause = f"exceeds the {_MAX_IN_FLIGHT:,} requests that one client holds open"
-        raise Refused(
-            config.problem(_CONCURRENCY_KEY, cause, {_CONCURRENCY_KEY: _MAX_IN_FLIGHT}, limit=scenario.concurrency)
-        )
+        raise Refused(config.problem(_CONCURRENCY_KEY, cause, {_CONCURRENCY_KEY: _MAX_IN_FLIGHT}, limit=_MAX_IN_FLIGHT))
     conditions = evaluation.conditions[CHECK.name] | {"hardware.name": f"the endpoint {url}"}
     return CHECK.add_to_plan(evaluation, conditions)
 

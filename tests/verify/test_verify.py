@@ -207,6 +207,12 @@ def test_a_run_that_was_not_timed_is_timed_once_a_scenario_is_given(cli, refused
         assert [list(fix) for fix in problem.fixes] == [["evaluate.concurrency"]]
 
 
+def test_more_open_requests_than_one_client_holds_are_refused_with_that_limit(refused, run, model):
+    with running("vllm", model) as other:
+        problems = refused("verify", run, other.url, "evaluate.concurrency=5000", "evaluate.input_len=9")
+    only_problem(problems, key="evaluate.concurrency", value=5000, limit=4096, fixes=[{"evaluate.concurrency": 4096}])
+
+
 @pytest.mark.long
 def test_timed_prompts_never_repeat_and_only_what_was_seen_is_reported(cli, run, model):
     scenario = ["evaluate.input_len=9", "evaluate.output_len=4", "evaluate.requests=3", "evaluate.repeats=2"]
