@@ -76,9 +76,9 @@ def main():
         passing = [kind for kind, drift in DRIFT.items() if error <= drift.error and is_within_drift(drift, found)]
         figures = {
             "mean_error_nats": round(error, 3),
-            "places": sum(each.places for each in found),
-            "misses": sum(each.misses for each in found),
-            "widest_nats": round(max((gap for each in found for gap in each.gaps), default=0.0), 2),
+            "places": sum(each.num_positions for each in found),
+            "misses": sum(each.num_misses for each in found),
+            "widest_nats": round(max((gap for each in found for gap in each.miss_gaps), default=0.0), 2),
             "passes_as": [kind for kind in passing if kind != EXACT],
         }
         print(name, json.dumps(figures), flush=True)

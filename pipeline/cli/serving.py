@@ -7,7 +7,8 @@ from pipeline.cli.command_line import CommandLine
 from pipeline.cli.run_view import StageDisplay
 from pipeline.config.plugins import job_environment
 from pipeline.serve.export import export
-from pipeline.serve.server import ServerObserver, serve
+from pipeline.serve.lifecycle import ServerObserver
+from pipeline.serve.server import serve
 from pipeline.serve.target import ServeTarget, resolve_target
 from pipeline.serve.triton.install import TRITON_VERSION, TRITON_WHEEL, install_private_triton
 from pipeline.store.files import to_json

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from pipeline.cli.command_line import EXIT_CODES, CommandLine
 from pipeline.cli.run_view import StageDisplay
 from pipeline.cli.terminal import Terminal
+from pipeline.client import ModelCard
 from pipeline.evaluation.checks.baseline.answers import excerpt_around
 from pipeline.evaluation.checks.speed import CHECK as SPEED
 from pipeline.store.files import to_json
 from pipeline.text import Line, Section, common_prefix_len, short_path
 from pipeline.verify import VerifyObserver, VerifyOutcome, verify
-from pipeline.verify.endpoint import Card
 from pipeline.verify.findings import Cause, Verification
 from pipeline.verify.recorded_run import RecordedRun
 
@@ -43,7 +43,7 @@ _ADVICE: dict[Cause, str] = {
 class _VerifyDisplay(StageDisplay, VerifyObserver):
     """An observer that prints which run and endpoint are compared, and the progress of the requests."""
 
-    def connected(self, recorded: RecordedRun, url: str, card: Card) -> None:
+    def connected(self, recorded: RecordedRun, url: str, card: ModelCard) -> None:
         plan = recorded.plan
         self.terminal.heading("Verifying")
         self.terminal.field("run", f"{recorded.name} · {plan.source.title} · {plan.engine.precision}")

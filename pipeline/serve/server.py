@@ -26,8 +26,6 @@ from pipeline.stages.runner import built_artifacts, check_hosts_early, loaded_ra
 from pipeline.stages.submit import check_loadable
 from pipeline.store.files import absolute
 
-__all__ = ["ServerObserver", "check_servable", "serve"]
-
 # The settings that only one of the servers reads, by the server's name.
 _SERVER_SPECIFIC_KEYS = {
     "openai": ("serve.model_name", "serve.client_timeout_s"),

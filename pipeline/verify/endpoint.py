@@ -8,7 +8,6 @@ from pipeline.errors import Failed, Problem, Refused
 from pipeline.serve.auth import API_KEY_VARIABLE
 from pipeline.text import join_first, pluralize
 
-Card = ModelCard
 _API_SUFFIX = re.compile(r"(/v1(/(chat/completions|completions|responses|models))?)?/*$")
 _MAX_LISTED_MODELS = 8
 

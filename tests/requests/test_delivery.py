@@ -7,7 +7,7 @@ import pytest
 import pipeline
 from pipeline.models import tokenizer
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.serve.triton.relay import prepare_requests
+from pipeline.serve.triton.tensors import prepare_requests
 from tests import servers, tiny
 from tests.models.test_tokenizers import ASSISTANT, only_tekken, our_ids
 from tests.problems import only_problem, problems_of

@@ -11,7 +11,7 @@ from pipeline.api.sweep_plan import plan_sweep
 from pipeline.config import settings_of
 from pipeline.models import tokenizer
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.serve.triton.relay import prepare_requests
+from pipeline.serve.triton.tensors import prepare_requests
 from tests import tiny
 from tests.problems import only_problem
 from tests.runtime.test_constraints import SCHEMA as PLAIN

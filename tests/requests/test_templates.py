@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import pipeline
 from pipeline.models import tokenizer
 from pipeline.serve.preprocessing import RequestPreprocessor
-from pipeline.serve.triton.relay import prepare_requests
+from pipeline.serve.triton.tensors import prepare_requests
 from tests import servers, tiny
 from tests.tiny import END_OF_TURN, EOS, VOCAB
 

@@ -20,8 +20,6 @@ from pipeline.serve.errors import ServerBusy
 from pipeline.serve.triton.tensors import INPUTS, format_outputs, prepare_requests
 from pipeline.text import MIB, first_line
 
-__all__ = ["MAX_LINE_BYTES", "Relay", "prepare_requests"]
-
 # In effect no limit. Triton has already read the whole request, so its size is checked against serve.max_body_mib.
 MAX_LINE_BYTES = 2**40
 _MAX_QUOTED_NAME_CHARS = 64
