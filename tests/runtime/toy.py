@@ -110,7 +110,9 @@ class SlotExecutor:
         logits = np.array(rows)
         if step.sampling:
             assert self.samples
-            return sample(logits.reshape(-1, self.model.vocab), step.sampling).reshape(logits.shape[:2])
+            pairs = best_of(logits)
+            pairs[..., 1] = sample(logits.reshape(-1, self.model.vocab), step.sampling).reshape(logits.shape[:2])
+            return pairs
         return best_of(logits) if step.greedy else logits
 
     def device_memory(self):

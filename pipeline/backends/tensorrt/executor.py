@@ -14,6 +14,7 @@ from pipeline.errors import Failed
 from pipeline.models.tensors import numpy_dtype
 from pipeline.runtime.contiguous.step import SlotStep
 from pipeline.runtime.engine_core import LoadContext
+from pipeline.runtime.step import SamplingParams
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
@@ -132,8 +133,7 @@ class GpuExecutor:
             self._world.send_next(self._download(self._buffers["hidden_out"], num_rows, num_tokens, self._hidden_size))
             return None
         if step.sampling is not None:
-            self._sampler.enqueue(self._buffers["logits"].address, step.sampling)
-            return self._download(self._sampler.tokens, num_rows, step.num_logits)
+            return self._sample(step.sampling).reshape(num_rows, step.num_logits, 2)
         if step.greedy:
             return self._download(self._buffers["best"], num_rows, step.num_logits, 2)
         return self._download(self._buffers["logits"], num_rows, step.num_logits, len(self._shard.vocab))
@@ -156,7 +156,7 @@ class GpuExecutor:
             "hidden_in": (max_tokens * self._hidden_size, dtype),
             "hidden_out": (max_tokens * self._hidden_size, dtype),
             "logits": (max_logit_rows * vocab_size, np.float32),
-            "best": (max_logit_rows * 2, np.float32),
+            "best": (_tokens_offset(max_logit_rows) + max_logit_rows, np.float32),  # sampled tokens follow the pairs
             "top": (max_logit_rows * 2 * min(TOP_K, vocab_size), np.float32),  # never read, but it must be bound
         }
         return {name: self._gpu.buffer(*size, purpose=name) for name, size in sizes.items() if name in tensor_names}
@@ -189,6 +189,20 @@ class GpuExecutor:
             self._world.receive(hidden)
             self._gpu.upload(buffer, hidden)
 
+    def _sample(self, params: SamplingParams) -> Array:
+        """Samples from the step's logits. Returns each row's best logit and its sampled token, as [rows, 2].
+
+        The tokens are written just after the engine's `best` pairs, so that one copy brings both to the host.
+        """
+        best = self._buffers["best"]
+        num_rows = len(params.seeds)
+        offset = _tokens_offset(num_rows)
+        self._sampler.enqueue(self._buffers["logits"].address, params, best.address + offset * best.host.itemsize)
+        words = self._download(best, offset + num_rows)
+        pairs = words[: 2 * num_rows].reshape(num_rows, 2)
+        pairs[:, 1] = words[offset:].view(np.int32)
+        return pairs
+
     def _upload(self, name: str, values: Array) -> None:
         """Enqueues a copy of the values to the named input."""
         staged = self._buffers[name].view(*values.shape)
@@ -203,6 +217,11 @@ class GpuExecutor:
         self._gpu.synchronize()
         self._world.waiting = False
         return staged
+
+
+def _tokens_offset(num_rows: int) -> int:
+    """Returns the first 32-bit word after `num_rows` pairs that is aligned to 16 bytes, as the sampler needs."""
+    return -(-2 * num_rows // 4) * 4
 
 
 def _load_library(engine: EngineSpec) -> Any:

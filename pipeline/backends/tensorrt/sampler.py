@@ -43,7 +43,6 @@ class GpuSampler:
             loaded = gpu.load_kernel(compiled.asm["cubin"], compiled.name, threads, compiled.metadata.shared)
             self._loaded[launch.kernel] = loaded
 
-        self.tokens = gpu.buffer(max_rows, np.int32, "Sampling")
         self._table = gpu.buffer(max_rows * ROW_WORDS, np.int32, "Sampling")
         self._scratch = gpu.zeros(max_rows * self._kernels.scratch_words * _FLOAT32_BYTES, "Sampling")
         self._slice_size = -(-vocab_size // tp)
@@ -51,9 +50,10 @@ class GpuSampler:
             self._slices = gpu.zeros(tp * max_rows * self._slice_size * _FLOAT32_BYTES, "Sampling")
             self._whole_rows = gpu.zeros(max_rows * vocab_size * _FLOAT32_BYTES, "Sampling")
 
-    def enqueue(self, logits: int, params: SamplingParams) -> None:
-        """Enqueues sampling into `tokens`, given the address of this rank's logits, which may be overwritten.
+    def enqueue(self, logits: int, params: SamplingParams, tokens: int) -> None:
+        """Enqueues sampling from this rank's `logits`, which may be overwritten, into int32 `tokens`.
 
+        Both are device addresses, aligned to 16 bytes.
         The stream must be synchronized before the next call, which reuses the pinned table.
         """
         rows = len(params.temperatures)
@@ -64,7 +64,7 @@ class GpuSampler:
             "logits": logits,
             "table": self._table.address,
             "scratch": self._scratch,
-            "tokens": self.tokens.address,
+            "tokens": tokens,
         }
         for launch in self._kernels.needed_for(params):
             pointers = [*(addresses[name] for name in launch.buffers), *_TRITONS_OWN_POINTERS]

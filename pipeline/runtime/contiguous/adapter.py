@@ -76,13 +76,12 @@ class SlotAdapter:
         }
 
         if not returned and is_plain_greedy(step.sampling):
-            token_ids, best_logits = self._run_greedy(slot_step._replace(greedy=True))
+            token_ids, probe_logits = self._run_greedy(slot_step._replace(greedy=True))
             output.token_ids[sampled_rows] = token_ids[local_sampled_rows]
-            is_finite = np.abs(best_logits) < _FLOAT32_MAX  # a maximum that skips NaN is left at its lowest value
         elif not returned and self._executor.samples and samples_every_row:
             params = _select_rows(step.sampling, sampled_rows)
-            output.token_ids[sampled_rows] = self._run_sampling(slot_step._replace(sampling=params))
-            is_finite = output.token_ids[sampled_rows] != _tokens_from_nan(params)
+            token_ids, probe_logits = self._run_sampling(slot_step._replace(sampling=params))
+            output.token_ids[sampled_rows] = token_ids
         else:
             logits = self._run_and_gather(slot_step, self._vocab_size_per_rank)[:, : self._vocab_size]
             if sampled_rows:
@@ -91,10 +90,11 @@ class SlotAdapter:
                 output.token_ids[sampled_rows] = sample(sampled_logits, _select_rows(step.sampling, sampled_rows))
             for index, local_row in returned.items():
                 output.logits[index] = logits[local_row]
-            is_finite = np.isfinite(logits[:, 0])  # a NaN in the hidden state reaches every logit
+            probe_logits = logits[:, 0]
 
         if self._cache:
-            self._cache.record_finite(slot_step, is_finite.reshape(len(sequences), -1)[:, -1])
+            last_token_logits = probe_logits.reshape(len(sequences), -1)[:, -1]
+            self._cache.record_finite(slot_step, _is_finite(last_token_logits))
 
     def _run_greedy(self, step: SlotStep) -> tuple[Array, Array]:
         """Runs a greedy step. Returns each row's best token, and that token's logit."""
@@ -105,12 +105,13 @@ class SlotAdapter:
         token_ids = best_ranks * self._vocab_size_per_rank + indices.astype(np.int64)
         return token_ids, best_logits
 
-    def _run_sampling(self, step: SlotStep) -> Array:
-        """Runs a step in which the executor samples. Returns each row's token."""
-        token_ids = self._broadcast_and_forward(step)
-        if token_ids is None:
-            token_ids = self._world.receive_output()
-        return token_ids.ravel()
+    def _run_sampling(self, step: SlotStep) -> tuple[Array, Array]:
+        """Runs a step in which the executor samples. Returns each row's token, and one rank's best logit in the row."""
+        pairs = self._broadcast_and_forward(step)
+        if pairs is None:
+            pairs = self._world.receive_output()
+        best_logits, token_ids = pairs.reshape(-1, 2).T
+        return token_ids, best_logits
 
     def _run_and_gather(self, step: SlotStep, width: int) -> Array:
         """Runs a step. Returns the last stage's outputs side by side, as [rows × num_logits, tp × width].
@@ -175,13 +176,13 @@ def _build_slot_step(step: PagedStep, sequences: list[int]) -> tuple[SlotStep, d
     return slot_step, local_rows
 
 
-def _tokens_from_nan(params: SamplingParams) -> Array:
-    """Returns the token that each row would draw from logits of NaN: the first that its grammar allows."""
-    tokens = np.zeros(len(params.seeds), np.int32)
-    for row, edits in params.edits.items():
-        if edits.allowed is not None:
-            tokens[row] = np.unpackbits(edits.allowed, bitorder="little").argmax()
-    return tokens
+def _is_finite(probe_logits: Array) -> Array:
+    """Returns whether each row of logits is free of NaN, given any one of the row's logits, or its maximum.
+
+    A NaN in the hidden state reaches every logit. A maximum that skips NaN is left at float32's lowest value.
+    """
+    is_finite: Array = np.abs(probe_logits) < _FLOAT32_MAX
+    return is_finite
 
 
 def _select_rows(params: SamplingParams, rows: Sequence[int]) -> SamplingParams:

@@ -45,7 +45,7 @@ class SlotExecutor(Protocol):
 
         There it returns logits, as [rows, num_logits, this rank's vocabulary].
         For a greedy step it returns [rows, num_logits, 2] instead: this rank's best logit, and that logit's index.
-        For a step with `sampling` it returns int32 tokens, [rows, num_logits], sampled from the whole vocabulary.
+        A step with `sampling` returns the same, with a token sampled from the whole vocabulary in place of the index.
         """
 
     def device_memory(self) -> int | None:

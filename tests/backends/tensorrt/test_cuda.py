@@ -116,12 +116,13 @@ def sampling(cuda, world):
         communicator = Communicator(world, world.rank)
     vocab = 2501 if STAND_IN else 128256 + tp - 1
     sampler = GpuSampler(gpu, 27, vocab, tp, communicator)
+    tokens = gpu.buffer(27, np.int32, "Sampling")
 
     def draw(logits, params):
         padded = np.pad(logits, [(0, 0), (0, -vocab % tp)], constant_values=1e9)
         own = filled(gpu, np.hsplit(padded, tp)[world.rank])
-        sampler.enqueue(own.address, params)
-        return fetched(gpu, sampler.tokens)[: len(logits)]
+        sampler.enqueue(own.address, params, tokens.address)
+        return fetched(gpu, tokens)[: len(logits)]
 
     for logits, params in (sampling_cases.mixed_batch(vocab), sampling_cases.edited_batch(vocab)):
         assert draw(logits, params).tolist() == sample(logits, params).tolist()

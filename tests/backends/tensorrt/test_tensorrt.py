@@ -242,7 +242,8 @@ def test_a_seed_gives_the_cpus_text_while_only_tokens_leave_the_device(machine, 
             assert tokens(engine, how) == rows
             last_stage = {event["gpu"] for event in machine.events("kernel")}
             sizes = {event["nbytes"] for event in machine.events("to host") if event["gpu"] in last_stage}
-            assert {4} <= sizes <= {4, 8}  # whether the prompts share a step depends on when they arrive
+            # 16 bytes for the best logits of one or two rows, and 4 for each token.
+            assert {20} <= sizes <= {20, 24}  # whether the prompts share a step depends on when they arrive
 
 
 def test_a_gpu_reads_a_long_prompt_in_one_step_and_a_cpu_as_before(machine, llama):
