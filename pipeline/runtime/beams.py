@@ -31,6 +31,7 @@ class BeamSearchGroup(GeneratingGroup):
         self._finished: list[_FinishedBeam] = []  # best first
 
     def advance(self, token: int | None, logits: Array | None, elapsed_s: float) -> list[Continuation]:
+        """Returns the best continuations that have not ended, or [] once the search is over."""
         assert logits is not None
         self.step_times.append(elapsed_s)
         num_beams = self.max_num_seqs
@@ -62,6 +63,7 @@ class BeamSearchGroup(GeneratingGroup):
         return continuations
 
     def final_sequence(self) -> tuple[Sequence[int], FinishReason]:
+        """Returns the best finished beam's tokens, and why that beam ended."""
         best = self._finished[0]
         return best.token_ids, best.finish_reason
 

@@ -83,6 +83,7 @@ class GeneratingGroup(SequenceGroup):
         self.likelihoods: list[Likelihood] = []
 
     def answer(self) -> GenerateOutput:
+        """Returns the finished answer, with its text."""
         token_ids, finish_reason = self.final_sequence()
         text = self.stop_checker.text(token_ids)
         return GenerateOutput(tuple(token_ids), text, finish_reason, tuple(self.step_times), tuple(self.likelihoods))
@@ -109,16 +110,19 @@ class SamplingGroup(GeneratingGroup):
 
     @property
     def first_logits_position(self) -> int:
+        """Returns the prompt's last position, or its first unscored one if the request scores its prompt."""
         last_position = len(self.prompt) - 1
         if self._request.score_prompt:
             return min(len(self.likelihoods), last_position)
         return last_position
 
     def score_prompt_tokens(self, logits: Array) -> None:
+        """Records the likelihood of the prompt token that follows each row of logits."""
         start = 1 + len(self.likelihoods)  # the prompt's first token has no likelihood
         self._add_likelihoods(logits, self.prompt[start : start + len(logits)])
 
     def advance(self, token: int | None, logits: Array | None, elapsed_s: float) -> list[Continuation]:
+        """Appends the sampled token. Returns that token's continuation, or [] if the answer ends with it."""
         assert token is not None
         self.step_times.append(elapsed_s)
         if self.editor:
@@ -131,11 +135,13 @@ class SamplingGroup(GeneratingGroup):
         return [Continuation(0, token)]
 
     def final_sequence(self) -> tuple[Sequence[int], FinishReason]:
+        """Returns the answer's tokens and finish reason, which is `length` if the grammar reached a dead end."""
         if self.editor and self.editor.grammar_failed:
             return self._output_ids, "length"
         return self._output_ids, self.stop_checker.finish_reason(self._output_ids) or "length"
 
     def partial_output(self) -> PartialOutput | None:
+        """Returns the newest token and any unsent likelihoods, or None if the request does not stream."""
         if not self._request.stream:
             return None
         likelihoods = tuple(self.likelihoods[self._num_streamed_likelihoods :])
@@ -189,10 +195,11 @@ class ScoringGroup(SequenceGroup):
 
     @property
     def first_logits_position(self) -> int:
-        # The logits at position p score token p + 1.
+        """Returns the position before the next token to score, since the logits at p score token p + 1."""
         return min(self._request.start - 1 + len(self._logprobs), len(self.prompt) - 1)
 
     def score_prompt_tokens(self, logits: Array) -> None:
+        """Records the log probability of the given token that follows each row of logits."""
         start = self._request.start + len(self._logprobs)
         targets = np.array(self._request.token_ids[start : start + len(logits)])
         self._logprobs += log_softmax(logits)[np.arange(len(logits)), targets].tolist()
@@ -201,6 +208,7 @@ class ScoringGroup(SequenceGroup):
             self._kept_logits.append(logits.copy())
 
     def advance(self, token: int | None, logits: Array | None, elapsed_s: float) -> list[Continuation]:
+        """Scores one token. Returns that token as the continuation, or [] if it was the last."""
         assert logits is not None
         self.score_prompt_tokens(logits)
         token_ids = self._request.token_ids
@@ -210,5 +218,6 @@ class ScoringGroup(SequenceGroup):
         return [Continuation(0, token_ids[next_to_score - 1])]
 
     def answer(self) -> ScoreOutput:
+        """Returns the scores, with the logits if the request keeps them."""
         logits = np.concatenate(self._kept_logits) if self._kept_logits else None
         return ScoreOutput(tuple(self._logprobs), self._is_greedy, logits)

@@ -23,6 +23,7 @@ class _PriorityQueue:
         self._heap: list[tuple[int, int, RequestState]] = []
 
     def push(self, state: RequestState) -> None:
+        """Adds a request."""
         heappush(self._heap, (state.request.priority, state.arrival_order, state))
 
     def peek(self) -> RequestState | None:

@@ -145,7 +145,7 @@ class GenerateRequest(Frozen, frozen=True):
 
     token_ids: tuple[int, ...]
     generation: Generation
-    # Asks for Partial updates before the answer. Beam search, and some backends, send none.
+    # Asks for PartialOutputs before the answer. Beam search, and some backends, send none.
     stream: bool = False
     # Asks for each new token's Likelihood, with this many alternatives. Not every backend can; beam search cannot.
     logprobs: int | None = None
