@@ -1,4 +1,4 @@
-"""The Python interface. The command calls the same functions."""
+"""The Python interface: `plan`, `run` and `load`. The command calls the same functions."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,17 +20,19 @@ from pipeline.launch import processes
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_choice_requested
-from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan, Stage
+from pipeline.spec.plan import STAGES, Plan, Stage
 from pipeline.spec.record import Completion, RunResult, StageResult, Status
 from pipeline.stages import submit
 from pipeline.stages.journal import Journal
 from pipeline.stages.observer import Observer
 from pipeline.stages.runner import check_hosts_early, loaded_ranks, run_stages
-from pipeline.store.files import read_versioned
-from pipeline.store.records import FINISHED, PARTIAL, RunFolder, create_record_folder, mark_latest
+from pipeline.store.records import RunFolder, create_record_folder, mark_latest
+from pipeline.store.runs import StoredRun
 from pipeline.tracking import tracking_run
 
-__all__ = ["Engine", "Observer", "Plan", "Run", "load", "plan", "run"]
+__all__ = ["Observer", "Run", "load", "plan", "run"]
+
+Overrides = Sequence[str] | Mapping[str, Any]  # as they are typed, or as settings: a dict or a DictConfig
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,20 +60,18 @@ class Run:
 
     @property
     def generations(self) -> list[Completion]:
-        return list(RunFolder(self.path).generations())
+        """Returns the rows of generations.jsonl, which is read on every call."""
+        return list(StoredRun(self.path).generations())
 
     def __repr__(self) -> str:
         return f"Run({self.status!r}, {str(self.path)!r})"
 
 
-Overrides = Sequence[str] | Mapping[str, Any]  # as they are typed, or as settings: a dict or a DictConfig
-
-
 def plan(overrides: Overrides = (), *, config_dirs: Sequence[str] = ()) -> Plan:
-    """Resolves and checks the settings without fetching weights. Raises Refused."""
-    config = _config(overrides, config_dirs)
+    """Returns the plan for these settings, without fetching weights. Raises Refused if they cannot work."""
+    config = _compose_config(overrides, config_dirs)
     with job_environment(config.job):
-        return _with_notes(make_plan(config, None), _idle_sweeping(config))
+        return _with_notes(make_plan(config, None), _unused_sweep_setting_notes(config))
 
 
 def run(
@@ -82,16 +82,15 @@ def run(
     observer: Observer | None = None,
     command: Sequence[str] | None = None,
 ) -> Run:
-    """Runs the stages up to `until`. Raises Refused before any work, and Failed if a stage fails.
+    """Runs the stages up to `until`, and returns the run. Raises Refused before any work, and Failed if a stage fails.
 
     A missed threshold is no error: it gives the status "below_threshold". A default check that cannot run gives
-    "unchecked". `command` is for the record.
+    "unchecked". `command` is the command line that the record shows.
     """
     check_stage(until)
-    config = _config(overrides, config_dirs)
-    return run_config(
-        config, until, command or ["pipeline", until, *config.overrides], observer, notes=_idle_sweeping(config)
-    )
+    config = _compose_config(overrides, config_dirs)
+    command = command or ["pipeline", until, *config.overrides]
+    return run_config(config, until, command, observer, notes=_unused_sweep_setting_notes(config))
 
 
 def run_config(
@@ -102,100 +101,55 @@ def run_config(
     folder: Path | None = None,
     notes: Sequence[str] = (),
 ) -> Run:
-    """Every run goes through here. `folder` already holds the request: a sweep's point, or a run being resumed."""
-    observer, is_new = observer or Observer(), folder is None
+    """Plans and runs a composed config, and returns the run. Every run goes through here.
+
+    `folder` is given if it already holds the request, as a sweep's point or a run to resume does. `notes` are added
+    to the plan's.
+    """
+    observer = observer or Observer()
+    is_new = folder is None
     with job_environment(config.job):
         planned = _with_notes(make_plan(config, until), notes)
-        if is_new:
+        if folder is None:
             processes.reconcile_preload(planned)
-        if folder:
-            planned = _with_kept_answers(planned, folder)
+        else:
+            planned = _with_sampler_of_stored_answers(planned, StoredRun(folder))
         check_hosts_early(planned)
+
         hooks = HydraHooks(config.job)
         if folder is None:
-            save_request(folder := _new_run(planned, config), config, planned, until, command)
+            folder = _create_run_folder(planned, config)
+            save_request(folder, config, planned, until, command)
         try:
-            return Run(planned, hooks.run(folder, lambda: _carry_out(planned, RunFolder(folder), command, observer)))
+            result = hooks.run(folder, lambda: _run_or_submit(planned, RunFolder(folder), command, observer))
         except (Failed, KeyboardInterrupt):
             if is_new:
                 observer.stopped(folder)
             raise
+        return Run(planned, result)
 
 
 @contextmanager
 def load(
     overrides: Overrides = (), *, config_dirs: Sequence[str] = (), observer: Observer | None = None
 ) -> Iterator[Engine]:
-    """Builds what is missing and keeps the ranks up for the length of the `with` block."""
-    config = _config(overrides, config_dirs)
+    """Builds what is missing, and yields an engine whose ranks stay up until the `with` block ends."""
+    config = _compose_config(overrides, config_dirs)
     prompts = config.settings.prompts
     with job_environment(config.job):
         planned = _with_notes(make_plan(config, "run", with_prompts=prompts.given), unused_callback_notes(config.job))
         submit.check_loadable(planned)
         check_hosts_early(planned)
-        folder, command = RunFolder(_new_run(planned, config)), ["pipeline.load", *config.overrides]
-        with _journal(planned, folder, command, observer or Observer()) as journal, loaded_ranks(journal) as ranks:
-            yield Engine(planned, prompts, ranks, length_stated=MAX_NEW_TOKENS_KEY in config.chosen)
+
+        folder = RunFolder(_create_run_folder(planned, config))
+        command = ["pipeline.load", *config.overrides]
+        with _open_journal(planned, folder, command, observer or Observer()) as journal, loaded_ranks(journal) as ranks:
+            yield Engine(planned, prompts, ranks, max_new_tokens_stated=MAX_NEW_TOKENS_KEY in config.chosen)
 
 
-def _config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:
-    words = as_overrides(overrides) if isinstance(overrides, Mapping) else overrides
-    check_string_lists(overrides=words, config_dirs=config_dirs)
-    return compose(words, config_dirs)
-
-
-def _idle_sweeping(config: Config) -> list[str]:
-    """Only a sweep or a report holds runs to `select`, and a bound that nothing checks must not look as if it held."""
-    idle = {
-        "select settings": is_choice_requested(config.settings.select),
-        "launcher and sweeper": has_plugins(config.job),
-    }
-    told = "have no effect on a single run. Add -m, or call `sweep` from Python, to apply them."
-    return [f"The {what} {told}" for what, stated in idle.items() if stated]
-
-
-def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
-    return msgspec.structs.replace(planned, notes=(*planned.notes, *notes))
-
-
-def _with_kept_answers(planned: Plan, folder: Path) -> Plan:
-    """Returns the plan with the sampler that drew the folder's answers, so that no later check holds a seed to them."""
-    if not (planned.generation.temperature and any((folder / name).exists() for name in (PARTIAL, FINISHED))):
-        return planned
-    earlier = read_versioned(folder / "plan.json", Plan, PLAN_VERSION).sampler_version
-    if earlier == planned.sampler_version:
-        return planned
-    note = "The answers that were kept come from another release's sampler, so their seed will not give them again."
-    return _with_notes(msgspec.structs.replace(planned, sampler_version=earlier), [note])
-
-
-def _new_run(planned: Plan, config: Config) -> Path:
-    output_dir = Path(planned.output_dir)
-    folder = create_record_folder(output_dir, "runs", config.job.folder)
-    mark_latest(output_dir, folder)
-    return folder
-
-
-def _carry_out(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> RunResult:
-    with tracking_run(planned, folder.path):
-        with _journal(planned, folder, command, observer) as journal:
-            if not (planned.launch.job and submit.is_worth_a_job(planned)):
-                return run_stages(journal)
-        return submit.submit(journal, planned.launch.job)  # the folder is now the job's to claim
-
-
-@contextmanager
-def _journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Iterator[Journal]:
-    with folder.lock():
-        submit.check_not_queued(folder)
-        folder.check_resumable(planned)
-        observer.planned(planned)
-        yield Journal(planned, folder, command, submit.relayed(folder, observer))
-
-
-def check_string_lists(**lists: object) -> None:
-    """A string would otherwise be read a character at a time."""
-    for name, given in lists.items():
+def check_string_lists(**arguments: object) -> None:
+    """Raises TypeError if an argument is one string, which would be read a character at a time, or is a dict."""
+    for name, given in arguments.items():
         if isinstance(given, str | os.PathLike):
             raise TypeError(f"{name} is a list of strings, as in [{os.fspath(given)!r}]")
         if isinstance(given, dict):
@@ -204,5 +158,71 @@ def check_string_lists(**lists: object) -> None:
 
 
 def check_stage(until: str) -> None:
+    """Raises ValueError unless `until` names a stage."""
     if until not in STAGES:
         raise ValueError(f"until is one of {', '.join(STAGES)}, not {until!r}")
+
+
+def _compose_config(overrides: Overrides, config_dirs: Sequence[str]) -> Config:
+    """Returns the config for overrides in either form."""
+    words = as_overrides(overrides) if isinstance(overrides, Mapping) else overrides
+    check_string_lists(overrides=words, config_dirs=config_dirs)
+    return compose(words, config_dirs)
+
+
+def _unused_sweep_setting_notes(config: Config) -> list[str]:
+    """Returns notes on the settings that only a sweep applies, so that an unchecked bound does not seem to hold."""
+    unused = []
+    if is_choice_requested(config.settings.select):
+        unused.append("select settings")
+    if has_plugins(config.job):
+        unused.append("launcher and sweeper")
+    advice = "Add -m, or call `sweep` from Python, to apply them."
+    return [f"The {settings} have no effect on a single run. {advice}" for settings in unused]
+
+
+def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
+    """Returns the plan with these notes after its own."""
+    return msgspec.structs.replace(planned, notes=(*planned.notes, *notes))
+
+
+def _with_sampler_of_stored_answers(planned: Plan, stored: StoredRun) -> Plan:
+    """Returns the plan with the version of the sampler that drew the stored answers.
+
+    Otherwise a later check would expect today's sampler to give those answers from the same seed.
+    """
+    if not (planned.generation.temperature and stored.has_generations()):
+        return planned
+    stored_version = stored.read_plan().sampler_version
+    if stored_version == planned.sampler_version:
+        return planned
+    note = "The answers that were kept come from another release's sampler, so their seed will not give them again."
+    return _with_notes(msgspec.structs.replace(planned, sampler_version=stored_version), [note])
+
+
+def _create_run_folder(planned: Plan, config: Config) -> Path:
+    """Returns a new, empty folder for the run's record, which the link `latest` now points to."""
+    output_dir = Path(planned.output_dir)
+    folder = create_record_folder(output_dir, "runs", config.job.folder)
+    mark_latest(output_dir, folder)
+    return folder
+
+
+def _run_or_submit(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> RunResult:
+    """Runs the stages in this process or as a Slurm job, logs the run to any tracker, and returns its result."""
+    job = planned.launch.job
+    with tracking_run(planned, folder.path):
+        with _open_journal(planned, folder, command, observer) as journal:
+            if not (job and submit.has_work_to_do(planned)):
+                return run_stages(journal)
+        return submit.submit(journal, job)  # the folder's lock has been released, so that the job can take it
+
+
+@contextmanager
+def _open_journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Iterator[Journal]:
+    """Yields the run's journal, with its folder locked. Raises Refused if the folder is busy or cannot be resumed."""
+    with folder.lock():
+        submit.check_not_queued(folder)
+        folder.check_resumable(planned)
+        observer.planned(planned)
+        yield Journal(planned, folder, command, submit.with_progress_file(folder, observer))

@@ -24,44 +24,51 @@ Row = Mapping[str, Any]  # as in a prompt file
 
 
 class Engine:
-    """Work beyond the engine's limits raises Refused, and leaves it running."""
+    """A loaded engine, which several threads may call at once.
 
-    def __init__(self, plan: Plan, prompts: PromptSettings, ranks: Ranks, *, length_stated: bool) -> None:
+    Work beyond its limits raises Refused, and leaves it running.
+    """
+
+    def __init__(self, plan: Plan, prompts: PromptSettings, ranks: Ranks, *, max_new_tokens_stated: bool) -> None:
         self.plan = plan
-        self._length_stated = length_stated
-        self._builder = RequestBuilder(plan.tokenizer_files)
         self.world_size = ranks.world_size
         self.tokenizer = tokenizer.from_files(plan.tokenizer_files) if plan.tokenizer_files else None
-        self._ranks, self._prompt_settings, self._validator = (
-            ranks,
-            prompts,
-            Validator.for_engine(plan.engine, self.tokenizer),
-        )
+        self._ranks = ranks
+        self._prompt_settings = prompts
+        self._max_new_tokens_stated = max_new_tokens_stated
+        self._builder = RequestBuilder(plan.tokenizer_files)
+        self._validator = Validator.for_engine(plan.engine, self.tokenizer)
         self._validator.encoder(prompts)  # refuses prompts.chat=true now, if there is no template
 
     def generate(self, prompts: str | Sequence[str | Messages | Row | TokenIds], **settings: Any) -> list[Completion]:
-        """One completion for each prompt, in order. Keywords override the Plan's `generation` settings."""
-        if isinstance(schema := settings.get("json_schema"), str | os.PathLike):
+        """Returns one completion for each prompt, in order. Keywords override the plan's `generation` settings."""
+        schema = settings.get("json_schema")
+        if isinstance(schema, str | os.PathLike):
             settings["json_schema"] = read_schema(os.fspath(schema))
-        generation = self._validator.generation(self.plan.generation, **settings)
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        generation = self._validator.validate_generation(self.plan.generation, **settings)
+        if isinstance(prompts, str):
+            prompts = [prompts]
+
         # The default length would cut JSON short, so under a schema an answer gets the room that the engine has.
-        open_ended = bool(generation.json_schema) and not self._length_stated and "max_new_tokens" not in settings
-        encoded = self._validator.prompts(
-            prompts, 1 if open_ended else generation.max_new_tokens, self._prompt_settings
-        )
+        has_stated_length = self._max_new_tokens_stated or "max_new_tokens" in settings
+        is_open_ended = bool(generation.json_schema) and not has_stated_length
+        reserved_tokens = 1 if is_open_ended else generation.max_new_tokens
+        encoded = self._validator.encode_prompts(prompts, reserved_tokens, self._prompt_settings)
+
         requests = []
         for prompt in encoded:
-            if open_ended:
-                room = self.plan.engine.limits.max_seq_len - len(prompt.token_ids)
-                generation = replace(generation, max_new_tokens=min(SCHEMA_ANSWER_TOKENS, room))
+            if is_open_ended:
+                tokens_left = self.plan.engine.limits.max_seq_len - len(prompt.token_ids)
+                generation = replace(generation, max_new_tokens=min(SCHEMA_ANSWER_TOKENS, tokens_left))
             requests.append(self._builder.request(prompt, generation))
         answers = dict(self._ranks.answers(requests))
         return [make_completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[ScoreOutput]:
-        """For each text, the log probability of every token after the first. No chat template is applied."""
-        encoded = check_each([texts] if isinstance(texts, str) else texts, "Text", self._validator.encode_for_scoring)
+        """Returns, for each text, the log probability of every token after the first. No chat template is applied."""
+        if isinstance(texts, str):
+            texts = [texts]
+        encoded = check_each(texts, "Text", self._validator.encode_for_scoring)
         check_scoring(max(map(len, encoded), default=0), self.plan.engine)
         answers = dict(self._ranks.answers(ScoreRequest(ids, keep_logits=logits) for ids in encoded))
         return [answers[index] for index in range(len(encoded))]

@@ -16,19 +16,32 @@ from pipeline.store.records import create_record_folder
 def report_forecasts(
     sweep: SweepPlan, command: Sequence[str], config_dirs: Sequence[str] = ()
 ) -> ForecastComparison | None:
-    """Written to a new folder. None unless there are several points, and GPUs to forecast for."""
+    """Writes a comparison of the points' forecasts to a new folder, and returns it.
+
+    Returns None, and writes nothing, unless there are several points and a forecast for a GPU.
+    """
     plans = {point.number: point.plan for point in sweep.points if point.plan}
-    if len(sweep.points) < 2 or not any(plan.forecast and plan.device.is_gpu for plan in plans.values()):
+    has_gpu_forecast = any(plan.forecast and plan.device.is_gpu for plan in plans.values())
+    if len(sweep.points) < 2 or not has_gpu_forecast:
         return None
-    first = next(iter(plans.values()))
-    folder = create_record_folder(Path(first.output_dir), "reports")
 
-    def row(point: PlannedPoint) -> RunRow:
-        sizing = point.plan and point.plan.sizing
-        words = sizing.command if sizing else ("pipeline", "evaluate", *point.overrides)
-        checks = (*words, *(f"--config-dir={each}" for each in config_dirs))
-        return RunRow(folder, point.number, "refused", " ".join(point.problems), checks, point.values, sweep=folder)
-
-    about = RunComparison(folder, without_secrets(command), list(map(row, sweep.points)), settings_of(first).select)
-    write_report_files(forecasts := ForecastComparison.of(about, plans))
+    first_plan = next(iter(plans.values()))
+    folder = create_record_folder(Path(first_plan.output_dir), "reports")
+    rows = [_unmeasured_row(point, folder, config_dirs) for point in sweep.points]
+    unmeasured = RunComparison(folder, without_secrets(command), rows, settings_of(first_plan).select)
+    forecasts = ForecastComparison.of(unmeasured, plans)
+    write_report_files(forecasts)
     return forecasts
+
+
+def _unmeasured_row(point: PlannedPoint, folder: Path, config_dirs: Sequence[str]) -> RunRow:
+    """Returns the row of a point that has not run, with the command that would measure it.
+
+    Its status is "refused" until `ForecastComparison.of` finds a plan for it.
+    """
+    if point.plan and point.plan.sizing:
+        words = point.plan.sizing.command
+    else:
+        words = ("pipeline", "evaluate", *point.overrides)
+    command = (*words, *(f"--config-dir={config_dir}" for config_dir in config_dirs))
+    return RunRow(folder, point.number, "refused", " ".join(point.problems), command, point.values, sweep=folder)

@@ -1,4 +1,4 @@
-"""The run that a folder stands for: itself, or the best point of a sweep."""
+"""Finds the run that a folder stands for: the run in it, or the best point of a sweep."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,53 +6,83 @@ from typing import NamedTuple
 
 from pipeline.config.compose import compose
 from pipeline.config.loading import BaseSettings
+from pipeline.config.schema import SelectSettings
 from pipeline.errors import ProblemCollector, Refused
 from pipeline.report import RunComparison
 from pipeline.report.choice import check_select_metrics
-from pipeline.report.rows import read_rows
+from pipeline.report.rows import RunRow, read_rows
 from pipeline.store.files import absolute
 from pipeline.store.sweeps import is_sweep, read_sweep
 from pipeline.text import join_first, short_path, shorten
 
-_REASON_CHARS = 200
+_MAX_REASON_CHARS = 200
 
 
 class ResolvedRun(NamedTuple):
+    """The run that a user's folder stands for."""
+
     folder: Path
-    name: str
+    name: str  # its folder's, after its sweep's if it is a point
     notes: tuple[str, ...] = ()  # which point it is, and why
 
 
 def resolve_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> ResolvedRun:
-    """`select` overrides change the sweep's own, as in a report."""
+    """Returns the run in the folder `given`, or the best point if that is a sweep. Raises Refused if none is best.
+
+    Any `select` overrides change the sweep's own settings, as in a report.
+    """
     folder = absolute(given).resolve()
-    selecting = [word for word in overrides if word.lstrip("+~").startswith("select.")]
+    select_overrides = [word for word in overrides if word.lstrip("+~").startswith("select.")]
     if not is_sweep(folder):
-        if selecting:
-            raise Refused(f"{selecting[0]} chooses among the points of a sweep, and {given} is none. Drop it.")
-        return ResolvedRun(folder, f"{folder.parent.name}/{folder.name}" if is_sweep(folder.parent) else folder.name)
-    record, rows, problems = read_sweep(folder), read_rows([folder]), ProblemCollector()
-    select = compose(selecting, config_dirs, BaseSettings(record.select)).settings.select
-    if measured := dict.fromkeys(name for row in rows for name in row.metrics):
+        if select_overrides:
+            cause = f"{select_overrides[0]} chooses among the points of a sweep, and {given} is not a sweep"
+            raise Refused(f"{cause}. Drop it.")
+        if is_sweep(folder.parent):
+            return ResolvedRun(folder, f"{folder.parent.name}/{folder.name}")
+        return ResolvedRun(folder, folder.name)
+
+    record = read_sweep(folder)
+    rows = read_rows([folder])
+    select = compose_select(record.select, select_overrides, config_dirs)
+    check_select_was_measured(select, rows)
+    sweep = RunComparison(folder, record.command, rows, select)
+    best = sweep.best
+    if not best:
+        raise Refused(f"The sweep {given} has no best point. {_explain_no_best_point(sweep)}")
+
+    note = " ".join([f"The best point of the sweep {folder.name} is {sweep.label(best)}.", *sweep.verdict[1:]])
+    return ResolvedRun(best.path, f"{folder.name}/{best.path.relative_to(folder)}", (note,))
+
+
+def compose_select(
+    recorded: dict[str, object], overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()
+) -> SelectSettings:
+    """Returns the `select` settings that a sweep recorded, or the defaults if none are given, after the overrides."""
+    base = BaseSettings(recorded) if recorded else None
+    return compose(overrides, config_dirs, base).settings.select
+
+
+def check_select_was_measured(select: SelectSettings, rows: Sequence[RunRow]) -> None:
+    """Raises Refused if `select` names a metric that none of the runs has. Runs with no metrics at all pass."""
+    measured = dict.fromkeys(name for row in rows for name in row.metrics)
+    problems = ProblemCollector()
+    if measured:
         check_select_metrics(select, measured, problems)
     problems.check()
-    sweep = RunComparison(folder, record.command, rows, select)
-    if not (best := sweep.best):
-        raise Refused(f"The sweep {given} has no best point. {_why_none(sweep)}")
-    which = f"The best point of the sweep {folder.name} is {sweep.label(best)}."
-    return ResolvedRun(
-        best.path, f"{folder.name}/{best.path.relative_to(folder)}", (" ".join([which, *sweep.verdict[1:]]),)
-    )
 
 
-def _why_none(sweep: RunComparison) -> str:
-    one = f"give one point's folder, such as {short_path(sweep.rows[0].path)}"
+def _explain_no_best_point(sweep: RunComparison) -> str:
+    """Returns sentences that say why the sweep has no best point, and what to do."""
+    give_a_point = f"give one point's folder, such as {short_path(sweep.rows[0].path)}"
     if sweep.pending:
-        return f"It has not finished. Wait for it, try `pipeline resume {short_path(sweep.path)}`, or {one}."
+        return f"It has not finished. Wait for it, try `pipeline resume {short_path(sweep.path)}`, or {give_a_point}."
     if not sweep.choice and any(row.finished for row in sweep.rows):
-        return f"None of its points measured speed. Name another metric in select.objective, or {one}."
+        return f"None of its points measured speed. Name another metric in select.objective, or {give_a_point}."
     if sweep.choice and sweep.choice.incomparable:
-        fix = f"Name a figure that is not timed in select.objective, or {one}"
-        return f"Its points ran side by side, so their speeds are not comparable. {fix}."
-    reasons = [f"{row.name}: {shorten(why, _REASON_CHARS).rstrip('.')}" for row, why in sweep.exclusion_reasons]
-    return f"None qualifies ({join_first(reasons)}). Change the `select` settings, or {one}."
+        advice = f"Name a metric that is not timed in select.objective, or {give_a_point}"
+        return f"Its points ran side by side, so their speeds are not comparable. {advice}."
+
+    reasons = [
+        f"{row.name}: {shorten(reason, _MAX_REASON_CHARS).rstrip('.')}" for row, reason in sweep.exclusion_reasons
+    ]
+    return f"None qualifies ({join_first(reasons)}). Change the `select` settings, or {give_a_point}."

@@ -14,84 +14,110 @@ from pipeline.config.overrides import without_secrets
 from pipeline.errors import Refused
 from pipeline.redaction import redact_message
 from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult
+from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult, Status
 from pipeline.store.files import absolute
 from pipeline.store.records import RunFolder, create_record_folder, mark_latest
 from pipeline.store.sweeps import SWEEP_VERSION, SweepPoint, SweepRecord, point_folder, write_sweep
 
-# What makes a sweep of a command, and so is left out of the command that runs one point alone.
-_OF_THE_SWEEP = ("select.", "hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
+# The overrides that make a command a sweep. They are left out of the command that runs one point alone.
+_SWEEP_ONLY_PREFIXES = ("select.", "hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
 
 
 class SweepFolder:
-    def __init__(self, words: Sequence[str], until: Stage, command: Sequence[str]) -> None:
-        self._words, self._until, self._command = words, until, without_secrets(command)
-        self._points: dict[int, SweepPoint] = {}
-        self._names: dict[Path, int] = {}
-        self._first: Config | None = None
+    """Writes a sweep's folder as its points are planned. The folder is created with the first point that can run."""
+
+    def __init__(self, command_prefix: Sequence[str], until: Stage, command: Sequence[str]) -> None:
+        """`command` is the whole sweep's, and `command_prefix` what comes before the overrides in a point's."""
         self.path = Path()
-        self.jobs: dict[Path, HydraJob] = {}
+        self.jobs: dict[Path, HydraJob] = {}  # by the point's folder
+        self._command_prefix = command_prefix
+        self._until = until
+        self._command = without_secrets(command)
+        self._points: dict[int, SweepPoint] = {}
+        self._number_by_folder: dict[Path, int] = {}
+        self._first_config: Config | None = None
 
     @property
     def job(self) -> HydraJob:
-        assert self._first, "planning refuses a sweep with no point to run"
-        return self._first.job
+        """Returns Hydra's settings for the whole sweep, which are the first point's."""
+        assert self._first_config, "planning refuses a sweep with no point to run"
+        return self._first_config.job
 
-    def open(self, config: Config) -> None:
-        if not self._first:
+    def create(self, config: Config) -> None:
+        """Creates the folder where this config says, unless an earlier call has created it."""
+        if not self._first_config:
             self.path = create_record_folder(absolute(config.settings.output_dir), "sweeps", config.job.folder)
-            self._first = config
+            self._first_config = config
 
-    def keep(self, point: PlannedPoint, config: Config, plan: Plan) -> None:
-        """The folder appears with the first point that can run."""
-        self.open(config)
-        folder = self._place(point, config.job.subdir)
+    def save_point(self, point: PlannedPoint, config: Config, plan: Plan) -> None:
+        """Writes the request of a point that can run, in a folder of its own."""
+        self.create(config)
+        folder = self._assign_folder(point, config.job.subdir)
         self.jobs[folder] = HydraJob(env=config.job.env, choices=config.job.choices)
-        save_request(folder, config, plan, self._until, self._command_of(point))
+        save_request(folder, config, plan, self._until, self._point_command(point))
 
-    def add(self, points: Sequence[PlannedPoint]) -> None:
-        """Makes these points, now planned, part of the record."""
-        assert self._first
-        for point in points:
+    def write_record(self, new_points: Sequence[PlannedPoint]) -> None:
+        """Writes a result for each new point that was refused, and then the sweep's list of all its points."""
+        config = self._first_config
+        assert config
+        # A refused point has no config to resolve hydra.sweep.subdir with, so it is named by its number.
+        has_numbered_folders = re.fullmatch(r"\d{3,}", self.job.subdir or "001")
+        for point in new_points:
             if point.problems:
-                usual = re.fullmatch(r"\d{3,}", self.job.subdir or "001")
-                folder = self._place(point, None if usual else f"refused-{point.number}")
-                write_early_result(folder, self._command_of(point), Refused(*point.problems))
-        select = {key: value for key, value in self._first.values.items() if key.startswith("select.")}
-        recorded = tuple(point for _, point in sorted(self._points.items()))
-        write_sweep(self.path, SweepRecord(SWEEP_VERSION, self._command, select, recorded))
-        mark_latest(absolute(self._first.settings.output_dir), self.path)
+                subdir = None if has_numbered_folders else f"refused-{point.number}"
+                folder = self._assign_folder(point, subdir)
+                write_early_result(folder, self._point_command(point), Refused(*point.problems))
+
+        select = {key: value for key, value in config.values.items() if key.startswith("select.")}
+        points = tuple(self._points[number] for number in sorted(self._points))
+        write_sweep(self.path, SweepRecord(SWEEP_VERSION, self._command, select, points))
+        mark_latest(absolute(config.settings.output_dir), self.path)
 
     def discard(self) -> None:
-        """It was new or empty, so all that it holds is ours."""
-        if self._first:
-            shutil.rmtree(self.path, ignore_errors=True)
-            for link in (absolute(self._first.settings.output_dir) / "sweeps").glob("*"):
-                if link.is_symlink() and link.readlink() == self.path:
-                    link.unlink()
+        """Deletes the folder and any link to it. The folder was new or empty, so nothing of the user's is lost."""
+        if not self._first_config:
+            return
+        shutil.rmtree(self.path, ignore_errors=True)
+        for link in (absolute(self._first_config.settings.output_dir) / "sweeps").glob("*"):
+            if link.is_symlink() and link.readlink() == self.path:
+                link.unlink()
 
-    def _place(self, point: PlannedPoint, subdir: str | None) -> Path:
+    def _assign_folder(self, point: PlannedPoint, subdir: str | None) -> Path:
+        """Lists the point, and returns its folder. Raises Refused if that is another point's, or outside the sweep."""
         folder = Path(os.path.normpath(point_folder(self.path, point.number, subdir)))
-        if self.path not in folder.parents or self._names.setdefault(folder, point.number) != point.number:
+        owner = self._number_by_folder.setdefault(folder, point.number)
+        if self.path not in folder.parents or owner != point.number:
             raise Refused(
                 f"hydra.sweep.subdir gives point {point.number} the folder {folder}, but each point needs one of its "
                 "own inside the sweep's. Put ${hydra.job.num} in it."
             )
-        name = None if folder == point_folder(self.path, point.number) else str(folder.relative_to(self.path))
-        self._points[point.number] = SweepPoint(point.values, self._command_of(point), name)
+
+        custom_name = None
+        if folder != point_folder(self.path, point.number):
+            custom_name = str(folder.relative_to(self.path))
+        self._points[point.number] = SweepPoint(point.values, self._point_command(point), custom_name)
         return folder
 
-    def _command_of(self, point: PlannedPoint) -> tuple[str, ...]:
-        alone = [word for word in point.overrides if not word.lstrip("+~").startswith(_OF_THE_SWEEP)]
-        return without_secrets([*self._words, *alone, *["hydra.mode=RUN"] * self.job.is_multirun])
+    def _point_command(self, point: PlannedPoint) -> tuple[str, ...]:
+        """Returns the command that runs this point alone."""
+        overrides = [word for word in point.overrides if not word.lstrip("+~").startswith(_SWEEP_ONLY_PREFIXES)]
+        if self.job.is_multirun:
+            overrides.append("hydra.mode=RUN")
+        return without_secrets([*self._command_prefix, *overrides])
 
 
 def write_early_result(folder: Path, command: Sequence[str], error: Exception) -> None:
-    """The result of a point that ended before its first stage."""
+    """Writes result.json for a point that was refused, or that failed, before its first stage."""
+    status: Status = "failed"
+    message = str(error)
+    if isinstance(error, Refused):
+        status = "refused"
+        message = "\n".join(error.problems)
+
     folder.mkdir(exist_ok=True)
     result = RunResult(
         format_version=RECORD_VERSION,
-        status="refused" if isinstance(error, Refused) else "failed",
+        status=status,
         run_dir=str(folder),
         command=tuple(command),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -103,6 +129,6 @@ def write_early_result(folder: Path, command: Sequence[str], error: Exception) -
         notes=(),
         versions={},
         hardware={},
-        error=redact_message("\n".join(error.problems) if isinstance(error, Refused) else str(error)),
+        error=redact_message(message),
     )
     RunFolder(folder).write_result(result)

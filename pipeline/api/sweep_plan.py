@@ -1,4 +1,4 @@
-"""A sweep's points, each planned before any is run."""
+"""Plans each of a sweep's points before any is run."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,10 +22,14 @@ from pipeline.report.columns import format_overrides
 from pipeline.requests.workload import read_given_prompts
 from pipeline.spec.plan import Plan, Stage
 
+_SWEEP_WIDE_PREFIXES = ("select.", "track.", "output_dir")  # the settings that a sweep takes from its first point
+
 
 @dataclass(frozen=True)
 class PlannedPoint:
-    number: int
+    """One combination of a sweep's values, with its plan or the problems for which it was refused."""
+
+    number: int  # from 1
     values: dict[str, str]  # of the keys that vary
     overrides: list[str]
     plan: Plan | None  # None if the point is refused; without its prompts, which would fill the memory
@@ -34,19 +38,27 @@ class PlannedPoint:
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """The planned points of a sweep, or of one batch of a search."""
+
     points: list[PlannedPoint]
 
+    @property
+    def plans(self) -> list[Plan]:
+        """Returns the plans of the points that can run."""
+        return [point.plan for point in self.points if point.plan]
+
     def artifacts(self, stage: Stage) -> set[str]:
-        """The distinct folders that the stage will make."""
-        stages = (each.stages[stage] for point in self.points if point.plan for each in point.plan.builds)
-        return {each.path for each in stages if each.action == "build" and each.path}
+        """Returns the distinct folders that the stage will build, over all the points."""
+        stage_plans = (build.stages[stage] for plan in self.plans for build in plan.builds)
+        return {planned.path for planned in stage_plans if planned.action == "build" and planned.path}
 
 
 def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), multirun: bool = True) -> SweepPlan:
-    """Plans each point without fetching weights. Raises Refused if none of them can run."""
+    """Returns a plan for each point, without fetching weights. Raises Refused if none of them can run."""
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
-    planner = SweepPlanner(grid := expand_sweep(overrides, config_dirs, multirun=multirun), None, config_dirs)
-    plan = planner.plan(grid.points, lambda *_: None)
+    grid = expand_sweep(overrides, config_dirs, multirun=multirun)
+    planner = SweepPlanner(grid, None, config_dirs)
+    plan = planner.plan(grid.points)
     planner.check()
     return plan
 
@@ -55,83 +67,129 @@ class SweepPlanner:
     """Plans a grid's points all at once, or a search's as they are proposed."""
 
     def __init__(self, grid: SweepGrid, until: Stage | None, config_dirs: Sequence[str]) -> None:
-        self._grid, self._until, self._config_dirs = grid, until, config_dirs
-        self._invocation, self._prompts = Invocation(), dict[object, Any]()
-        self._first: Config | None = None
-        self._now = datetime.now()
         self.points: list[PlannedPoint] = []
+        self._grid = grid
+        self._until = until
+        self._config_dirs = config_dirs
+        self._invocation = Invocation()
+        self._prompts_by_source: dict[object, Any] = {}
+        self._first_config: Config | None = None  # of the first point that can run
+        self._now = datetime.now()
 
-    def sample(self) -> Config:
-        """Holds some of a search's points to `check`, so that a search that cannot work is refused before it begins."""
-        trial, runnable = copy(self), list[Config]()
-        trial.points = []
-        trial.plan(self._grid.points, lambda _, config, __: runnable.append(config) if not runnable else None)
-        trial.check()
-        return runnable[0]
+    def plan(
+        self,
+        points: Sequence[dict[str, str]],
+        on_runnable: Callable[[PlannedPoint, Config, Plan], None] | None = None,
+    ) -> SweepPlan:
+        """Adds the points that have these values, and returns their plans.
 
-    def _compose(self, values: dict[str, str]) -> Config:
-        overrides = self._grid.overrides(values)
-        return compose(overrides, self._config_dirs, invocation=self._invocation, point=len(self.points))
-
-    def plan(self, points: Sequence[dict[str, str]], keep: Callable[[PlannedPoint, Config, Plan], None]) -> SweepPlan:
-        """`keep` is handed each point that can run, while its Plan is whole."""
-        first = len(self.points)
+        `on_runnable` is called for each point that can run, with a plan that still has its prompts.
+        """
+        num_earlier = len(self.points)
         for values in points:
-            shown = dict(
-                word.split("=", 1) for word in without_secrets(f"{key}={value}" for key, value in values.items())
-            )
-            point = PlannedPoint(len(self.points) + 1, shown, list(without_secrets(self._grid.overrides(values))), None)
+            point = self._next_point(values)
             try:
-                config = self._like_the_first(self._with_prompts(self._compose(values)))
-                plan = self._planned(config)
+                config = self._compose(values)
+                plan = self._make_plan(config)
             except Refused as refusal:
                 self.points.append(replace(point, problems=refusal.problems))
                 continue
-            self.points.append(replace(point, plan=msgspec.structs.replace(plan, prompts=(), tokenizer_files={})))
-            keep(self.points[-1], config, plan)
-            self._first = self._first or config
-        return SweepPlan(self.points[first:])
+
+            point = replace(point, plan=msgspec.structs.replace(plan, prompts=(), tokenizer_files={}))
+            self.points.append(point)
+            if on_runnable:
+                on_runnable(point, config, plan)
+            self._first_config = self._first_config or config
+        return SweepPlan(self.points[num_earlier:])
 
     def check(self) -> None:
-        """That some point can run, and that what `select` names will be measured."""
-        points, problems = self.points, ProblemCollector()
-        if self._first:
-            select = self._first.settings.select
-            check_select_metrics(
-                select, expected_metrics([point.plan for point in points if point.plan], select), problems
-            )
+        """Raises Refused if no point can run, or if `select` names a metric that will not be measured."""
+        problems = ProblemCollector()
+        if self._first_config:
+            select = self._first_config.settings.select
+            check_select_metrics(select, expected_metrics(SweepPlan(self.points).plans, select), problems)
         else:
-            common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
-            problems.add(*common)
-            problems.add(
-                *(f"{format_overrides(p.values)}: {each}" for p in points for each in p.problems if each not in common)
-            )
+            problems.add(*_problems_of(self.points))
         problems.check()
 
-    def _like_the_first(self, config: Config) -> Config:
-        """An experiment or a recipe that is swept may set what a sweep has only one of."""
-        first = self._first or config
-        ours, theirs = config.job.sweep_wide_settings, first.job.sweep_wide_settings
-        if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
-            raise Refused(f"{differing[0]} differs from the first point's, and a sweep has one. Run this point apart.")
-        shared = [key for key in config.values if key.startswith(("select.", "track.", "output_dir"))]
-        told = "has no effect: a sweep takes that from its first point."
-        notes = [f"{config.cite(key)} {told}" for key in shared if config.values[key] != first.values[key]]
+    def check_search_space(self) -> Config:
+        """Checks sample points of a search without adding them, and returns the config of the first that can run.
+
+        A search that cannot work is then refused before it begins.
+        """
+        trial = copy(self)
+        trial.points = []
+        trial.plan(self._grid.points)
+        trial.check()
+        assert trial._first_config
+        return trial._first_config
+
+    def _next_point(self, values: dict[str, str]) -> PlannedPoint:
+        """Returns the next point, with no plan yet and with any secrets masked."""
+        masked_words = without_secrets(f"{key}={value}" for key, value in values.items())
+        masked_values = dict(word.split("=", 1) for word in masked_words)
+        overrides = list(without_secrets(self._grid.overrides(values)))
+        return PlannedPoint(len(self.points) + 1, masked_values, overrides, None)
+
+    def _compose(self, values: dict[str, str]) -> Config:
+        """Returns the next point's config."""
+        overrides = self._grid.overrides(values)
+        config = compose(overrides, self._config_dirs, invocation=self._invocation, point=len(self.points))
+        config = self._with_shared_prompts(config)
+        return self._check_sweep_wide_settings(config)
+
+    def _with_shared_prompts(self, config: Config) -> Config:
+        """Returns the config with its prompts, and with the time at which the sweep began.
+
+        Each source is read once: a pipe cannot be read again, and the points must have the same prompts.
+        """
+        settings = config.settings.prompts
+        source = (settings.text, settings.file, settings.format, settings.column)
+        if source not in self._prompts_by_source:
+            with suppress(Refused):  # planning reports it, with the point's other problems
+                self._prompts_by_source[source] = read_given_prompts(config)
+        return replace(config, prompts=self._prompts_by_source.get(source), now=self._now)
+
+    def _check_sweep_wide_settings(self, config: Config) -> Config:
+        """Returns the config with a note on each setting that loses to the first point's.
+
+        An experiment or a recipe that is swept may set what a sweep has only one of. Raises Refused if that is one
+        of Hydra's own settings.
+        """
+        first = self._first_config or config
+        own_hydra = config.job.sweep_wide_settings
+        first_hydra = first.job.sweep_wide_settings
+        for key in {**own_hydra, **first_hydra}:
+            if own_hydra.get(key) != first_hydra.get(key):
+                raise Refused(
+                    f"{key} differs from the first point's, and a sweep has only one. Run this point on its own."
+                )
+
+        notes = [
+            f"{config.cite(key)} has no effect: a sweep takes that from its first point."
+            for key, value in config.values.items()
+            if key.startswith(_SWEEP_WIDE_PREFIXES) and value != first.values[key]
+        ]
         return replace(config, notes=[*config.notes, *notes])
 
-    def _planned(self, config: Config) -> Plan:
-        """What this machine lacks is no obstacle to a job that a launcher sends elsewhere."""
-        elsewhere, hardware = plugins.launches_elsewhere(config.job), config.settings.hardware
-        if elsewhere and plugins.asks_for_gpus(config.job) and hardware.name == "auto" and hardware.sm is None:
+    def _make_plan(self, config: Config) -> Plan:
+        """Returns one point's plan. What this machine lacks is no obstacle to a job that a launcher sends elsewhere."""
+        runs_elsewhere = plugins.launches_elsewhere(config.job)
+        hardware = config.settings.hardware
+        if runs_elsewhere and plugins.asks_for_gpus(config.job) and hardware.name == "auto" and hardware.sm is None:
             cause = "is this machine, but hydra.launcher asks for GPUs on another"
-            raise Refused(Problem(cause, (), "Name them, as in hardware=h100", "hardware", "auto"))
+            raise Refused(Problem(cause, advice="Name them, as in hardware=h100", key="hardware", value="auto"))
         with plugins.job_environment(config.job):
-            return make_plan(config, None if elsewhere else self._until)
+            return make_plan(config, None if runs_elsewhere else self._until)
 
-    def _with_prompts(self, config: Config) -> Config:
-        """Each source is read once: a pipe cannot be read again, and the points must have the same prompts."""
-        asked = config.settings.prompts
-        if (source := (asked.text, asked.file, asked.format, asked.column)) not in self._prompts:
-            with suppress(Refused):  # planning reports it, with the point's other problems
-                self._prompts[source] = read_given_prompts(config)
-        return replace(config, prompts=self._prompts.get(source), now=self._now)
+
+def _problems_of(points: Sequence[PlannedPoint]) -> list[str]:
+    """Returns the problems that every point has, once each, and then each point's others after its values."""
+    common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
+    others = [
+        f"{format_overrides(point.values)}: {problem}"
+        for point in points
+        for problem in point.problems
+        if problem not in common
+    ]
+    return common + others

@@ -1,4 +1,4 @@
-"""Running a sweep, continuing one, and comparing any runs."""
+"""Runs a sweep, resumes one, and compares any runs."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.api import check_stage, check_string_lists
 from pipeline.api.recorded import check_resume_overrides
+from pipeline.api.run_lookup import check_select_was_measured, compose_select
 from pipeline.api.sweep_folder import SweepFolder
 from pipeline.api.sweep_plan import SweepPlan, SweepPlanner
 from pipeline.api.sweep_points import PointRunner, SweepObserver
@@ -20,7 +21,7 @@ from pipeline.config.sweeps import SweepGrid, expand_sweep
 from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.launch.external_launcher import check_launcher_can_serve
 from pipeline.report import RunComparison
-from pipeline.report.choice import check_select_metrics, objective_value, prefers_highest
+from pipeline.report.choice import objective_value, prefers_highest
 from pipeline.report.files import write_report_files
 from pipeline.report.rows import RunRow, read_rows
 from pipeline.spec.plan import STAGES, Stage
@@ -28,12 +29,13 @@ from pipeline.spec.record import Status
 from pipeline.store.cache import artifact_paths
 from pipeline.store.files import absolute
 from pipeline.store.locks import hold_leases, hold_lock
-from pipeline.store.records import REQUEST, create_record_folder
+from pipeline.store.records import create_record_folder
+from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep, read_sweep
 from pipeline.tracking import track_sweep
 
-_WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
-_MOST_LEASES = 256  # each holds a file open
+_BAD_STATUSES_WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
+_MAX_LEASES = 256  # each holds a file open
 
 
 class Sweep(RunComparison):
@@ -41,9 +43,9 @@ class Sweep(RunComparison):
 
     @property
     def status(self) -> Status:
-        """The worst that any point had. Where all went well, whether one of them qualifies."""
+        """Returns the worst status of any point. If all went well, it says whether any point qualifies."""
         statuses = {row.status for row in self.rows}
-        for status in _WORST_FIRST:
+        for status in _BAD_STATUSES_WORST_FIRST:
             if status in statuses:
                 return status
         # With nothing gone wrong, a point is left unfinished only by a job that is still to run it.
@@ -55,8 +57,8 @@ class Sweep(RunComparison):
 
     @property
     def unfinished(self) -> list[RunRow]:
-        """The points that resuming would run. One that was refused while planning has no request to run."""
-        return [row for row in self.rows if not row.finished and (row.path / REQUEST).exists()]
+        """Returns the points that resuming would run. One that was refused while planning has no request to run."""
+        return [row for row in self.rows if not row.finished and StoredRun(row.path).request_file.exists()]
 
 
 def sweep(
@@ -69,72 +71,37 @@ def sweep(
     observer: SweepObserver | None = None,
     command: Sequence[str] | None = None,
 ) -> Sweep:
-    """Plans every point, then runs each. Raises Refused if none can run; any other problem is kept in its row."""
+    """Plans every point, runs each, and returns them compared.
+
+    Raises Refused if no point can run. Any other problem is kept in its point's row.
+    """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     check_stage(until)
     check_launcher_can_serve(2)
     observer = observer or SweepObserver()
-    words = ["pipeline", *[until] * (until != STAGES[-1]), *(f"--config-dir={folder}" for folder in config_dirs)]
-    folder = SweepFolder(words, until, command or [*words, "-m", *overrides])
+    prefix = _command_prefix(until, config_dirs)
+    folder = SweepFolder(prefix, until, command or [*prefix, "-m", *overrides])
     grid = expand_sweep(overrides, config_dirs, multirun=multirun)
     planner = SweepPlanner(grid, until, config_dirs)
     if grid.space:
-        return _search(grid, planner, folder, fail_fast, observer)
-    observer.planning(len(points := grid.points))
-    with _discarded_on_error(folder):
-        plan = planner.plan(points, folder.keep)
+        return _run_search(grid, planner, folder, fail_fast, observer)
+
+    points = grid.points
+    observer.planning(len(points))
+    try:
+        plan = planner.plan(points, folder.save_point)
         planner.check()
         hooks = HydraHooks(folder.job, folder.jobs)
-        folder.add(plan.points)
+        folder.write_record(plan.points)
+    except BaseException:
+        folder.discard()
+        raise
     observer.sweep_planned(plan, folder.path)
+
     if fail_fast and any(point.problems for point in plan.points):
-        return _compared(folder.path)
-    with _leased(plan):
-        return _finish(folder.path, folder.job, hooks, observer, fail_fast)
-
-
-class _Stopped(Refused):
-    """Ends a search under --fail-fast, through the sweeper."""
-
-
-def _search(
-    grid: SweepGrid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver
-) -> Sweep:
-    """A sweeper plugin proposes the points, a batch at a time, and hears the objective of each."""
-
-    def run(proposals: list[Sequence[str]]) -> list[float]:
-        plan = planner.plan(list(map(grid.point_from_overrides, proposals)), folder.keep)
-        folder.add(plan.points)
-        observer.sweep_planned(plan, folder.path)
-        batch = slice(plan.points[0].number - 1, None)
-        runnable = [row for row in read_rows([folder.path])[batch] if row.status != "refused"]
-        if fail_fast and len(runnable) < len(proposals):
-            raise _Stopped
-        with _leased(plan):
-            if not runner.run(runnable, len(planner.points), folder.job, hooks, observer):
-                raise _Stopped
-        rows = read_rows([folder.path])
-        sign = 1 if prefers_highest(select, rows) == highest else -1  # a task tells its direction only once it has run
-        return [sign * objective_value(row, select, rows) for row in rows[batch]]
-
-    corners = planner.sample()
-    select, highest = corners.settings.select, prefers_highest(corners.settings.select, ())
-    if grid.direction not in (None, "maximize" if highest else "minimize"):
-        cause = f"contradicts select.objective={select.objective}, which is best when {'high' if highest else 'low'}"
-        fixes = [{"select.prefer": "lowest" if highest else "highest"}]
-        raise Refused(Problem(cause, fixes, "Remove it", "hydra.sweeper.direction", grid.direction))
-    hooks = HydraHooks(corners.job, folder.jobs)
-    folder.open(corners)
-    runner = PointRunner(folder.path, select, fail_fast=fail_fast)
-    try:
-        with hold_lock(folder.path / ".lock", lambda _: None), hooks.multirun(folder.path), suppress(_Stopped):
-            hooks.search(grid.space, highest, run)
-    finally:
-        if is_sweep(folder.path):
-            compared = _compared(folder.path)
-        else:  # the sweeper could not be loaded
-            folder.discard()
-    return compared
+        return _write_summary(folder.path)
+    with _lease_artifacts(plan):
+        return _run_unfinished(folder.path, folder.job, hooks, observer, fail_fast)
 
 
 def resume_sweep(
@@ -145,32 +112,15 @@ def resume_sweep(
     fail_fast: bool = False,
     observer: SweepObserver | None = None,
 ) -> Sweep:
-    """Runs the points that have not finished, each from its own record. The summary is written however it ends."""
+    """Runs the points that have not finished, each from its own record, and returns all the points compared."""
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
-    folder, observer = absolute(str(folder)).resolve(), observer or SweepObserver()
+    folder = absolute(str(folder)).resolve()
     check_resume_overrides(overrides)
-    job = compose(overrides, config_dirs, BaseSettings({}), point=0).job  # a mistake in these is no fault of the points
-    settings = [word for word in overrides if not split_override(word)[0].startswith("hydra")]
-    return _finish(folder, job, HydraHooks(job), observer, fail_fast, settings, config_dirs)
-
-
-def _finish(
-    folder: Path,
-    job: HydraJob,
-    hooks: HydraHooks,
-    observer: SweepObserver,
-    fail_fast: bool,
-    overrides: Sequence[str] = (),
-    config_dirs: Sequence[str] = (),
-) -> Sweep:
-    with _claimed(folder), ExitStack() as ending:
-        before = _read(folder)
-        ending.callback(_compared, folder)
-        with hooks.multirun(folder):
-            runner = PointRunner(folder, before.select, overrides, config_dirs, fail_fast)
-            runner.run(before.unfinished, len(before.rows), job, hooks, observer)
-            ending.pop_all()
-            return _compared(folder, overrides, config_dirs)
+    # Composed now, so that a mistake in the overrides is refused once and is not recorded as each point's.
+    job = compose(overrides, config_dirs, BaseSettings({}), point=0).job
+    point_overrides = [word for word in overrides if not split_override(word)[0].startswith("hydra")]
+    observer = observer or SweepObserver()
+    return _run_unfinished(folder, job, HydraHooks(job), observer, fail_fast, point_overrides, config_dirs)
 
 
 def report(
@@ -180,59 +130,150 @@ def report(
     config_dirs: Sequence[str] = (),
     command: Sequence[str] | None = None,
 ) -> RunComparison:
-    """Compares runs and sweeps in a new folder. One sweep alone starts from its own `select` settings."""
+    """Writes a comparison of runs and sweeps to a new folder, and returns it.
+
+    A single sweep starts from its own `select` settings.
+    """
     check_string_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
-    paths, problems = [absolute(str(folder)).resolve() for folder in folders], ProblemCollector()
-    for key, _ in map(split_override, overrides):
-        if key.partition(".")[0] not in ("select", "output_dir", "recipe") and key != CONFIG_NAME_KEY:
-            problems.add(f"{key} cannot change runs that are over. A report takes select.* and output_dir.")
-    problems.check()
+    paths = [absolute(str(folder)).resolve() for folder in folders]
+    _check_report_overrides(overrides)
     rows = read_rows(paths)
-    own = read_sweep(paths[0]).select if len(paths) == 1 and is_sweep(paths[0]) else {}
-    select = _select(own, overrides, config_dirs)
-    if measured := dict.fromkeys(name for row in rows for name in row.metrics):
-        check_select_metrics(select, measured, problems)
-    problems.check()
-    folder = create_record_folder(absolute(compose(overrides, config_dirs).settings.output_dir), "reports")
-    comparison = RunComparison(
-        folder, without_secrets(command or ["pipeline", "report", *map(str, folders), *overrides]), rows, select
-    )
+
+    is_single_sweep = len(paths) == 1 and is_sweep(paths[0])
+    recorded_select = read_sweep(paths[0]).select if is_single_sweep else {}
+    select = compose_select(recorded_select, overrides, config_dirs)
+    check_select_was_measured(select, rows)
+
+    output_dir = absolute(compose(overrides, config_dirs).settings.output_dir)
+    command = command or ["pipeline", "report", *map(str, folders), *overrides]
+    comparison = RunComparison(create_record_folder(output_dir, "reports"), without_secrets(command), rows, select)
     write_report_files(comparison)
     return comparison
 
 
-@contextmanager
-def _discarded_on_error(folder: SweepFolder) -> Iterator[None]:
+def _check_report_overrides(overrides: Sequence[str]) -> None:
+    """Raises Refused if an override could only have changed the runs themselves."""
+    problems = ProblemCollector()
+    for key, _ in map(split_override, overrides):
+        section = key.partition(".")[0]
+        if section not in ("select", "output_dir", "recipe") and key != CONFIG_NAME_KEY:
+            problems.add(f"{key} cannot change runs that are over. A report takes select.* and output_dir.")
+    problems.check()
+
+
+def _command_prefix(until: Stage, config_dirs: Sequence[str]) -> list[str]:
+    """Returns the words that come before the overrides in the sweep's command, and in each point's."""
+    words = ["pipeline"]
+    if until != STAGES[-1]:
+        words.append(until)
+    return words + [f"--config-dir={config_dir}" for config_dir in config_dirs]
+
+
+def _run_unfinished(
+    folder: Path,
+    job: HydraJob,
+    hooks: HydraHooks,
+    observer: SweepObserver,
+    fail_fast: bool,
+    overrides: Sequence[str] = (),
+    config_dirs: Sequence[str] = (),
+) -> Sweep:
+    """Runs the unfinished points of a sweep's folder, and returns the sweep. Its summary is written however it ends."""
+    with _lock_sweep(folder), ExitStack() as on_error:
+        before = _read_comparison(folder)
+        on_error.callback(_write_summary, folder)
+        with hooks.multirun(folder):
+            runner = PointRunner(folder, before.select, overrides, config_dirs, fail_fast)
+            runner.run(before.unfinished, len(before.rows), job, hooks, observer)
+            on_error.pop_all()
+            return _write_summary(folder, overrides, config_dirs)
+
+
+class _SearchStopped(Refused):
+    """Is raised through the sweeper, to end a search under --fail-fast."""
+
+
+def _run_search(
+    grid: SweepGrid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver
+) -> Sweep:
+    """Runs the points that a sweeper plugin proposes, a batch at a time, and returns them compared."""
+    sample_config = planner.check_search_space()
+    select = sample_config.settings.select
+    maximizes = prefers_highest(select, ())
+    _check_search_direction(grid, select, maximizes)
+    hooks = HydraHooks(sample_config.job, folder.jobs)
+    folder.create(sample_config)
+    runner = PointRunner(folder.path, select, fail_fast=fail_fast)
+
+    def run_batch(proposals: list[Sequence[str]]) -> list[float]:
+        """Plans and runs a batch, and returns each point's objective as the sweeper is to see it."""
+        plan = planner.plan([grid.point_from_overrides(overrides) for overrides in proposals], folder.save_point)
+        folder.write_record(plan.points)
+        observer.sweep_planned(plan, folder.path)
+
+        num_earlier = plan.points[0].number - 1
+        runnable = [row for row in read_rows([folder.path])[num_earlier:] if row.status != "refused"]
+        if fail_fast and len(runnable) < len(proposals):
+            raise _SearchStopped
+        with _lease_artifacts(plan):
+            if not runner.run(runnable, len(planner.points), folder.job, hooks, observer):
+                raise _SearchStopped
+
+        rows = read_rows([folder.path])
+        # A task tells its direction only once it has run, which is after the sweeper was given one.
+        sign = 1 if prefers_highest(select, rows) == maximizes else -1
+        return [sign * objective_value(row, select, rows) for row in rows[num_earlier:]]
+
     try:
-        yield
-    except BaseException:
-        folder.discard()
-        raise
+        with hold_lock(folder.path / ".lock", lambda _: None), hooks.multirun(folder.path), suppress(_SearchStopped):
+            hooks.search(grid.space, maximizes, run_batch)
+    finally:
+        if is_sweep(folder.path):
+            compared = _write_summary(folder.path)
+        else:  # the sweeper could not be loaded
+            folder.discard()
+    return compared
 
 
-def _leased(plan: SweepPlan) -> AbstractContextManager[None]:
-    """From the start, so that pruning between two points cannot take what a later one shares."""
-    uses = Counter(path for point in plan.points if point.plan for path in artifact_paths(point.plan))
-    return hold_leases(path for path, _ in uses.most_common(_MOST_LEASES))
+def _check_search_direction(grid: SweepGrid, select: SelectSettings, maximizes: bool) -> None:
+    """Raises Refused if `hydra.sweeper.direction` is the opposite of what is best for the objective."""
+    if maximizes:
+        direction, best, opposite = "maximize", "high", "lowest"
+    else:
+        direction, best, opposite = "minimize", "low", "highest"
+    if grid.direction not in (None, direction):
+        cause = f"contradicts select.objective={select.objective}, which is best when {best}"
+        fixes = [{"select.prefer": opposite}]
+        raise Refused(Problem(cause, fixes, "Remove it", key="hydra.sweeper.direction", value=grid.direction))
 
 
-def _select(own: dict[str, object], overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> SelectSettings:
-    return compose(overrides, config_dirs, BaseSettings(own) if own else None).settings.select
+def _lease_artifacts(plan: SweepPlan) -> AbstractContextManager[None]:
+    """Returns a context that keeps the points' artifacts from being pruned, the most shared first.
+
+    It is entered before the first point, so that pruning between two points cannot take what a later one needs.
+    """
+    num_uses = Counter(path for point_plan in plan.plans for path in artifact_paths(point_plan))
+    return hold_leases(path for path, _ in num_uses.most_common(_MAX_LEASES))
 
 
-def _read(folder: Path) -> Sweep:
+def _read_comparison(folder: Path) -> Sweep:
+    """Returns the sweep as its folder now has it."""
     record = read_sweep(folder)
-    return Sweep(folder, record.command, read_rows([folder]), _select(record.select))
+    return Sweep(folder, record.command, read_rows([folder]), compose_select(record.select))
 
 
-def _compared(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
-    write_report_files(compared := _read(folder))
+def _write_summary(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
+    """Writes the sweep's report files, logs it to any tracker, and returns it."""
+    compared = _read_comparison(folder)
+    write_report_files(compared)
     track_sweep(compared, overrides, config_dirs)
     return compared
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def _lock_sweep(folder: Path) -> Iterator[None]:
+    """Keeps other processes from running the sweep. Raises Refused if one already is, or the folder is no sweep."""
+
     def refuse(holder: str) -> None:
         raise Refused(f"The sweep {folder} is still running, in {holder}. Let it finish, or stop it first.")
 

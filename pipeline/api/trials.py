@@ -9,115 +9,185 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 from pipeline import api, redaction
+from pipeline.api.engine import Engine
 from pipeline.backends import Backend, all_backends, default_backend
-from pipeline.backends import backend as backend_named
 from pipeline.errors import Failed, Refused
 from pipeline.models.tensors import safetensors_writer
 from pipeline.spec.base import Array, Frozen
+from pipeline.spec.record import Completion
 from pipeline.store.files import to_json
 from pipeline.system.gpus import survey_gpus
 
-LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}
+LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}  # tp and pp
+
 # TensorRT-LLM's kernels need heads of 32 or more, and a rank's widths in multiples of 64.
-_VOCABULARY, _HIDDEN, _MLP, _HEADS, _KV_HEADS, _LAYERS = 256, 256, 512, 4, 2, 2
-_PROMPTS, _NEW_TOKENS = (range(3, 8), range(250, 20, -6)), 12
-_FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 1e-4, 0.02  # a CPU backend computes in float32, and a GPU's in float16
+_VOCAB_SIZE = 256
+_HIDDEN_SIZE = 256
+_INTERMEDIATE_SIZE = 512
+_NUM_HEADS = 4
+_NUM_KV_HEADS = 2
+_NUM_LAYERS = 2
+
+_PROMPTS = (range(3, 8), range(250, 20, -6))  # as token ids
+_NUM_NEW_TOKENS = 12
+_FLOAT32_TOLERANCE = 1e-4  # for a CPU backend
+_FLOAT16_TOLERANCE = 0.02  # for a GPU backend, even on the CPU
 
 
 class Trial(Frozen, frozen=True):
+    """How one backend did at one layout."""
+
     backend: str
     layout: str
     status: Literal["passed", "wrong", "failed", "skipped"]
     detail: str
 
 
-def run_trials(lacking: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
-    """Works in the current folder. `lacking` says why a backend cannot run at all."""
+def run_trials(missing: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
+    """Yields a trial for each backend and layout, working in the current folder.
+
+    `missing` says, by the backend's name, why it cannot run at all.
+    """
     _write_model(Path("model"))
-    cpu = default_backend(on_gpu=False)
-    with ExitStack() as running:
+    cpu_backend = default_backend(on_gpu=False)
+    with ExitStack() as stack:
         try:
-            reference = running.enter_context(_load(cpu, "tp1"))
-            yield Trial(cpu.name, "tp1", *_compare(reference, reference))
+            reference = stack.enter_context(_load(cpu_backend, "tp1"))
+            yield _compare(cpu_backend, "tp1", reference, reference)
         except (Failed, Refused) as error:
-            yield Trial(
-                cpu.name, "tp1", "failed", f"Nothing can be compared without it. {redact_for_report(str(error))}"
-            )
+            detail = f"Nothing can be compared without it. {redact_for_report(str(error))}"
+            yield Trial(cpu_backend.name, "tp1", "failed", detail)
             return
+
         for backend in all_backends():
-            if lacking[backend.name]:
-                yield Trial(backend.name, "all", "skipped", redact_for_report(" ".join(lacking[backend.name])))
-            else:
-                yield from (_trial(backend, name, reference) for name in LAYOUTS if (backend, name) != (cpu, "tp1"))
+            if missing[backend.name]:
+                yield Trial(backend.name, "all", "skipped", redact_for_report(" ".join(missing[backend.name])))
+                continue
+            for layout in LAYOUTS:
+                if (backend, layout) != (cpu_backend, "tp1"):
+                    yield _run_trial(backend, layout, reference)
 
 
-def _load(backend: Backend, layout: str) -> AbstractContextManager[api.Engine]:
-    (tp, pp), limits = LAYOUTS[layout], [f"limits.max_batch_size={len(_PROMPTS)}", "limits.max_seq_len=128"]
-    chosen = [f"backend={backend.name}", f"parallel.tp={tp}", f"parallel.pp={pp}"]
+def redact_for_report(text: str) -> str:
+    """Returns the text without secrets or the home folder's name, for a report that the user may share."""
+    return redaction.redact_message(text).replace(f"{Path.home()}/", "~/")
+
+
+def _load(backend: Backend, layout: str) -> AbstractContextManager[Engine]:
+    """Returns a context that builds the tiny model and keeps its engine up."""
+    tp, pp = LAYOUTS[layout]
+    overrides = [
+        "model=./model",
+        "dtype=float16",
+        f"backend={backend.name}",
+        f"parallel.tp={tp}",
+        f"parallel.pp={pp}",
+        f"limits.max_batch_size={len(_PROMPTS)}",
+        "limits.max_seq_len=128",
+    ]
     if not survey_gpus().gpus:
-        chosen.append("hardware=cpu")
-    return api.load(["model=./model", "dtype=float16", *chosen, *limits])
+        overrides.append("hardware=cpu")
+    return api.load(overrides)
 
 
-def _trial(backend: Backend, layout: str, reference: api.Engine) -> Trial:
+def _run_trial(backend: Backend, layout: str, reference: Engine) -> Trial:
+    """Returns the trial of one backend and layout. It is skipped if planning refuses it."""
     engine = None
     try:
         with _load(backend, layout) as engine:
-            return Trial(backend.name, layout, *_compare(engine, reference))
+            return _compare(backend, layout, engine, reference)
     except (Failed, Refused) as error:
         if isinstance(error, Failed) or engine:
             return Trial(backend.name, layout, "failed", redact_for_report(str(error)))
-        why = error.details[0]._replace(fixes=()).sentence()  # this command takes no overrides
-        return Trial(backend.name, layout, "skipped", redact_for_report(why))
+        cause = error.details[0]._replace(fixes=()).sentence()  # this command takes no overrides
+        return Trial(backend.name, layout, "skipped", redact_for_report(cause))
 
 
-def _compare(engine: api.Engine, reference: api.Engine) -> tuple[Literal["passed", "wrong"], str]:
-    """Logits test a prompt's step. Tokens test batched decoding, and may differ only where two logits nearly tie."""
-    rows = engine.generate(list(map(list, _PROMPTS)), max_new_tokens=_NEW_TOKENS, ignore_eos=True)
+def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -> Trial:
+    """Returns whether the engine agrees with the reference. Its logits test prefill, and its tokens batched decode."""
+    prompts = [list(prompt) for prompt in _PROMPTS]
+    rows = engine.generate(prompts, max_new_tokens=_NUM_NEW_TOKENS, ignore_eos=True)
+    logits = _score_logits(engine, rows)
+    expected_logits = _score_logits(reference, rows)
+
+    tolerance = _FLOAT16_TOLERANCE if "gpu" in backend.device_types else _FLOAT32_TOLERANCE
+    expected = np.concatenate(expected_logits)
+    relative_error = np.linalg.norm(np.concatenate(logits) - expected) / np.linalg.norm(expected)
+    num_agreeing = _count_agreeing_tokens(rows, expected_logits, tolerance)
+    num_tokens = len(_PROMPTS) * _NUM_NEW_TOKENS
+
+    if engine is reference:
+        detail = "the reference"
+    else:
+        detail = f"logits differ by {relative_error:.1e} (limit {tolerance:.0e})"
+    detail += f" · {num_agreeing} of {num_tokens} tokens agree"
+    has_passed = relative_error <= tolerance and num_agreeing == num_tokens
+    return Trial(backend.name, layout, "passed" if has_passed else "wrong", detail)
+
+
+def _score_logits(engine: Engine, rows: Sequence[Completion]) -> list[Array]:
+    """Returns the engine's logits over each row's prompt and answer."""
     texts = [(*row.prompt_token_ids, *row.token_ids) for row in rows]
-    got, expected = ([np.asarray(s.logits) for s in each.score(texts, logits=True)] for each in (engine, reference))
-    in_float16 = backend_named(engine.plan.engine.backend).on_gpu  # on either device
-    tolerance = _FLOAT16_TOLERANCE if in_float16 else _FLOAT32_TOLERANCE
-    error = np.linalg.norm(np.concatenate(got) - np.concatenate(expected)) / np.linalg.norm(np.concatenate(expected))
-    right = sum(
-        bool(logits.max() - logits[token] <= 4 * tolerance * logits.std())
-        for row, scored in zip(rows, expected, strict=True)
-        for token, logits in zip(row.token_ids, scored[len(row.prompt_token_ids) - 1 :], strict=True)
-    )
-    due = len(_PROMPTS) * _NEW_TOKENS
-    logits = "the reference" if engine is reference else f"logits differ by {error:.1e} (limit {tolerance:.0e})"
-    return "passed" if error <= tolerance and right == due else "wrong", f"{logits} · {right} of {due} tokens agree"
+    return [np.asarray(scored.logits) for scored in engine.score(texts, logits=True)]
+
+
+def _count_agreeing_tokens(rows: Sequence[Completion], expected_logits: Sequence[Array], tolerance: float) -> int:
+    """Returns how many generated tokens are the reference's most likely one, or nearly tie with it."""
+    count = 0
+    for row, row_logits in zip(rows, expected_logits, strict=True):
+        answer_logits = row_logits[len(row.prompt_token_ids) - 1 :]
+        for token, logits in zip(row.token_ids, answer_logits, strict=True):
+            if logits.max() - logits[token] <= 4 * tolerance * logits.std():
+                count += 1
+    return count
+
+
+def _tensor_shapes() -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of the tiny model's tensors, by its published name."""
+    kv_width = _HIDDEN_SIZE // _NUM_HEADS * _NUM_KV_HEADS
+    layer_shapes = {
+        "input_layernorm": (_HIDDEN_SIZE,),
+        "post_attention_layernorm": (_HIDDEN_SIZE,),
+        "self_attn.q_proj": (_HIDDEN_SIZE, _HIDDEN_SIZE),
+        "self_attn.o_proj": (_HIDDEN_SIZE, _HIDDEN_SIZE),
+        "self_attn.k_proj": (kv_width, _HIDDEN_SIZE),
+        "self_attn.v_proj": (kv_width, _HIDDEN_SIZE),
+        "mlp.gate_proj": (_INTERMEDIATE_SIZE, _HIDDEN_SIZE),
+        "mlp.up_proj": (_INTERMEDIATE_SIZE, _HIDDEN_SIZE),
+        "mlp.down_proj": (_HIDDEN_SIZE, _INTERMEDIATE_SIZE),
+    }
+    shapes = {}
+    for layer in range(_NUM_LAYERS):
+        for module, shape in layer_shapes.items():
+            shapes[f"model.layers.{layer}.{module}.weight"] = shape
+    shapes["model.embed_tokens.weight"] = (_VOCAB_SIZE, _HIDDEN_SIZE)
+    shapes["lm_head.weight"] = (_VOCAB_SIZE, _HIDDEN_SIZE)
+    shapes["model.norm.weight"] = (_HIDDEN_SIZE,)
+    return shapes
 
 
 def _write_model(folder: Path) -> None:
-    """A Llama as one is published, since some backends read nothing else."""
-    random, kv_width = np.random.default_rng(0), _HIDDEN // _HEADS * _KV_HEADS
-    layer = {
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (_HIDDEN,)),
-        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (_HIDDEN, _HIDDEN)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv_width, _HIDDEN)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (_MLP, _HIDDEN)),
-        "mlp.down_proj": (_HIDDEN, _MLP),
-    }
-    shapes = {f"model.layers.{n}.{name}.weight": shape for n in range(_LAYERS) for name, shape in layer.items()}
-    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (_VOCABULARY, _HIDDEN))
-    shapes["model.norm.weight"] = (_HIDDEN,)
+    """Writes a tiny random Llama in Hugging Face's format, since some backends read nothing else."""
+    random = np.random.default_rng(0)
+    shapes = _tensor_shapes()
     folder.mkdir()
     with safetensors_writer(folder / "model.safetensors", len(shapes)) as write:
         for name, shape in shapes.items():
+            mean = 1.0 if len(shape) == 1 else 0.0  # the vectors are norms' weights
             # At this scale every layer moves the logits, so a fault in any of them shows.
-            weight: Array = random.normal(len(shape) == 1, shape[-1] ** -0.5, shape)
+            weight: Array = random.normal(mean, shape[-1] ** -0.5, shape)
             write(name, weight.astype(np.float16))
+
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "torch_dtype": "float16",
-        "vocab_size": _VOCABULARY,
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _MLP,
-        "num_attention_heads": _HEADS,
-        "num_key_value_heads": _KV_HEADS,
-        "num_hidden_layers": _LAYERS,
+        "vocab_size": _VOCAB_SIZE,
+        "hidden_size": _HIDDEN_SIZE,
+        "intermediate_size": _INTERMEDIATE_SIZE,
+        "num_attention_heads": _NUM_HEADS,
+        "num_key_value_heads": _NUM_KV_HEADS,
+        "num_hidden_layers": _NUM_LAYERS,
         "max_position_embeddings": 2048,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
@@ -126,8 +196,5 @@ def _write_model(folder: Path) -> None:
     }
     (folder / "config.json").write_bytes(to_json(config))
     (folder / "tokenizer_config.json").write_bytes(to_json({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    Tokenizer(models.WordLevel({str(n): n for n in range(_VOCABULARY)}, "0")).save(str(folder / "tokenizer.json"))
-
-
-def redact_for_report(text: str) -> str:
-    return redaction.redact_message(text).replace(f"{Path.home()}/", "~/")
+    vocabulary = {str(token_id): token_id for token_id in range(_VOCAB_SIZE)}
+    Tokenizer(models.WordLevel(vocabulary, "0")).save(str(folder / "tokenizer.json"))

@@ -50,7 +50,7 @@ def doctor_command(line: CommandLine) -> int:
 def _missing_requirements(backend: Backend, gpu_survey: GpuSurvey) -> list[str]:
     """Returns a sentence for each thing that the backend needs and this machine lacks."""
     missing = [problem.sentence() for problem in backend.missing()]
-    if backend.on_gpu and not (gpu_survey.gpus or backend.also_on_cpu):
+    if "cpu" not in backend.device_types and not gpu_survey.gpus:
         missing.insert(0, "It runs only on a GPU.")
     return missing
 
@@ -62,7 +62,7 @@ def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: GpuSurvey) 
         label = backend.name.ljust(name_width)
         if missing[backend.name]:
             yield Line(label, " ".join(missing[backend.name]), "yellow")
-        elif backend.on_gpu and not gpu_survey.gpus:
+        elif "gpu" in backend.device_types and not gpu_survey.gpus:
             yield Line(label, "ready with hardware=cpu", "green")
         else:
             yield Line(label, "ready", "green")

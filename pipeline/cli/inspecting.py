@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from pipeline.backends import backend, read_foreign
+from pipeline.backends import get_backend, read_foreign_artifact
 from pipeline.cli.command_line import CommandLine
 from pipeline.cli.plan_view import describe_layout, describe_limits, show_model
 from pipeline.cli.terminal import Terminal
@@ -42,7 +42,7 @@ def _inspect_foreign(line: CommandLine, typed_path: str, path: Path) -> None:
     """Prints an engine or checkpoint that another tool wrote. Raises Refused if no backend can read it."""
     # A config.json from a bug report may come alone, and under any name.
     config_file = path if path.is_file() else path / "config.json"
-    artifact = read_foreign(config_file.parent, config_file.name)
+    artifact = read_foreign_artifact(config_file.parent, config_file.name)
     if not artifact:
         raise Refused(f"{typed_path} {why_not_an_artifact(path)}")
     if line.flags.json:
@@ -81,8 +81,10 @@ def _show_engine(terminal: Terminal, manifest: Manifest, engine: EngineSpec) -> 
     terminal.field("backend", " · ".join([engine.backend, *versions]))
     if engine.target:
         terminal.field("built for", str(engine.target))
-    for label, text in backend(engine.backend).details(engine).items():
-        terminal.field(label, text)
+    builder = get_backend(engine.backend).builder
+    if builder:
+        for label, text in builder.details(engine).items():
+            terminal.field(label, text)
 
 
 def _describe_measured(measured: MeasuredMemory) -> str:

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend, kv_pool_of
 from pipeline.cli.forecast_view import show_forecast_basis, show_sizing, show_speed
 from pipeline.cli.terminal import Terminal
 from pipeline.evaluation.checks import planned_checks
@@ -219,12 +219,12 @@ def _show_memory(terminal: Terminal, plan: Plan) -> None:
         terminal.field("memory", "by rank:")
         _show_rank_table(terminal, plan, rows)
 
-    pool = backend(plan.engine.backend).kv_pool(plan.engine)
+    pool = kv_pool_of(plan.engine)
     if plan.kv_cache_tokens and pool:
         tokens = pluralize(plan.kv_cache_tokens, "token")
         requests = pluralize(plan.kv_cache_tokens // pool.least, "request")
         terminal.field("KV cache", f"{tokens} in blocks of {pool.block_size} · holds {requests} of full length")
-    if plan.device.is_gpu and plan.device.memory and not backend(plan.engine.backend).paged:
+    if plan.device.is_gpu and plan.device.memory and not get_backend(plan.engine.backend).runner.is_paged:
         draft_bytes = _fullest_device_bytes(plan) - required_bytes(plan.engine, plan.device)
         batch, length = largest_limits(plan.engine, replace(plan.device, memory=plan.device.memory - draft_bytes))
         room = f"up to batch {batch:,} at this sequence length, or sequence {length:,} at this batch"

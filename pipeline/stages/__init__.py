@@ -1,1 +1,1 @@
-"""Carrying out a Plan, here or as a Slurm job, and keeping its record."""
+"""Runs the stages of a Plan, here or as a Slurm job, and keeps its record."""

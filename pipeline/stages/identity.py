@@ -11,24 +11,30 @@ from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of
 from pipeline.system.host import cpu_model_name, installed_versions
 
-WEIGHTS, MODEL_CONFIG = "weights", "model config"
-COMPUTE_DTYPE, QUANTIZATION, KV_CACHE = "compute dtype", "quantization", "KV cache dtype"
-TOKENIZER, END_TOKENS = "tokenizer", "end tokens"
+# The keys of EngineIdentity.model. They are stored, and shown to the user.
+WEIGHTS = "weights"
+MODEL_CONFIG = "model config"
+COMPUTE_DTYPE = "compute dtype"
+QUANTIZATION = "quantization"
+KV_CACHE = "KV cache dtype"
+TOKENIZER = "tokenizer"
+END_TOKENS = "end tokens"
 
 
 def engine_identity(plan: Plan) -> EngineIdentity:
     """Returns the identity of an engine that has been built, and runs on this machine."""
-    return engine_identity_on(plan, cpu_model_name(), installed_versions(), _gpu_build(plan))
+    return engine_identity_on(plan, cpu_model_name(), installed_versions(), _gpu_build_digest(plan))
 
 
 def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:
     """Returns the engine's identity on a machine with this processor and these libraries."""
-    engine, checkpoint = plan.engine, plan.engine.checkpoint
+    engine = plan.engine
+    checkpoint = engine.checkpoint
     model = {
         WEIGHTS: checkpoint.weights,
         MODEL_CONFIG: digest_of(checkpoint.model),
         COMPUTE_DTYPE: checkpoint.dtype,
-        QUANTIZATION: _quantization(engine),
+        QUANTIZATION: _describe_quantization(engine),
         KV_CACHE: engine.kv_cache,
         TOKENIZER: engine.tokenizer,
         END_TOKENS: ", ".join(map(str, sorted(engine.end_token_ids))),
@@ -36,7 +42,7 @@ def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_b
     runtime: dict[str, str | None] = {
         "device": plan.device.name if plan.device.is_gpu else cpu,
         "backend": engine.backend,
-        "build options": _other_inputs(engine),
+        "build options": _build_options_digest(engine),
         "parallel.tp": str(engine.parallel.tp),
         "parallel.pp": str(engine.parallel.pp),
         "GPU build": gpu_build,
@@ -61,25 +67,28 @@ def decoding_defaults(generation: Generation) -> dict[str, str]:
     defaults = {name: f"{getattr(generation, name):g}" for name in numbers}
     defaults["skip_special_tokens"] = str(generation.skip_special_tokens).lower()
     for name in ("stop", "logit_bias", "json_schema"):
-        if value := getattr(generation, name):
+        value = getattr(generation, name)
+        if value:
             defaults[name] = f"digest {digest_of(value)}"
     return defaults
 
 
-def _quantization(engine: EngineSpec) -> str | None:
-    if not (quantization := engine.quantization):
+def _describe_quantization(engine: EngineSpec) -> str | None:
+    """Returns the weights' format and how they were rounded, or None if we did not quantize them."""
+    quantization = engine.quantization
+    if not quantization:
         return None
     return f"{quantization.weights} (group_size={quantization.group_size}, method={quantization.method})"
 
 
-def _other_inputs(engine: EngineSpec) -> str:
-    """Returns a digest of the key's inputs that have no entry of their own."""
+def _build_options_digest(engine: EngineSpec) -> str:
+    """Returns a digest of the cache key's inputs that have no entry of their own in the identity."""
     checkpoint = engine.checkpoint
     of_checkpoint = [checkpoint.versions, checkpoint.split_embedding, checkpoint.kv_scales]
     return digest_of([of_checkpoint, engine.options, engine.target, engine.max_scored_len, engine.generation_config])
 
 
-def _gpu_build(plan: Plan) -> str | None:
+def _gpu_build_digest(plan: Plan) -> str | None:
     """Returns a digest of a GPU engine's files. Builders pick kernels by timing them, so one key has many builds."""
     folder = plan.stages["build"].path
     if not (plan.device.is_gpu and folder and (Path(folder) / MANIFEST).exists()):

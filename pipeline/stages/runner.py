@@ -1,4 +1,4 @@
-"""The four stages, and the walk through those that a Plan asks for."""
+"""Runs the stages that a Plan asks for: convert, build, run and evaluate."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.backends import BuildContext, backend
+from pipeline.backends import BuildContext, get_backend
 from pipeline.errors import Failed
 from pipeline.evaluation.check import CheckRunContext
 from pipeline.evaluation.checks import planned_checks
@@ -33,29 +33,29 @@ from pipeline.store.locks import hold_leases
 from pipeline.store.records import GenerationsWriter, RunFolder
 from pipeline.text import MIB, pluralize
 
-_ARTIFACTS: tuple[Stage, ...] = ("convert", "build")
-
 
 def check_hosts_early(plan: Plan) -> None:
-    """Asks the hosts what can be asked now, so that a long build is not wasted on one that is down."""
-    if plan.stages["run"].action == "run" and not plan.launch.job:
-        check_hosts(plan.launch, {} if plan.stages["build"].action == "build" else _engine_file(plan))
+    """Checks the hosts before any work, so that a long build is not wasted on one that is down."""
+    if plan.stages["run"].action != "run" or plan.launch.job:
+        return
+    is_built = plan.stages["build"].action != "build"
+    check_hosts(plan.launch, _engine_manifests(plan) if is_built else {})
 
 
 def run_stages(journal: Journal) -> RunResult:
-    """Whatever happens, the record is written and no rank is left."""
-    plan, folder, observer = journal.plan, journal.folder, journal.observer
-    evaluates = plan.stages["evaluate"].action == "run"
-    with _recorded(journal), ExitStack() as running:
+    """Runs the planned stages, and returns the result. However it ends, the record is written and no rank is left."""
+    plan = journal.plan
+    will_evaluate = plan.stages["evaluate"].action == "run"
+    with _leased_and_recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         if plan.stages["run"].action == "run":
             with journal.stage("run"):
                 ranks = _start_ranks(journal, running)
-                timings = run(plan, ranks, folder, observer)
+                timings = generate(plan, ranks, journal.folder, journal.observer)
                 journal.metrics |= timings.reuse_metrics(plan)
-                if not evaluates:
-                    _probe(journal, ranks)
-            if evaluates:
+                if not will_evaluate:
+                    _record_probes(journal, ranks)
+            if will_evaluate:
                 with journal.stage("evaluate"):
                     evaluate(journal, ranks, running.close, timings)
     return journal.close()
@@ -63,8 +63,8 @@ def run_stages(journal: Journal) -> RunResult:
 
 @contextmanager
 def built_artifacts(journal: Journal) -> Iterator[None]:
-    """Builds what is missing, and keeps it from being pruned."""
-    with _recorded(journal):
+    """Builds what is missing, and keeps it from being pruned during the block. Then it writes the record."""
+    with _leased_and_recorded(journal):
         _make_artifacts(journal)
         yield
     journal.close()
@@ -72,96 +72,112 @@ def built_artifacts(journal: Journal) -> Iterator[None]:
 
 @contextmanager
 def loaded_ranks(journal: Journal) -> Iterator[Ranks]:
-    """Builds what is missing, and keeps the ranks up for as long as one replica lives."""
-    with _recorded(journal), ExitStack() as running:
+    """Builds what is missing, and yields the ranks, which serve while any replica lives. Then it writes the record."""
+    with _leased_and_recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         with journal.stage("run"):
-            ranks = _start_ranks(journal, running, journal.lost)
+            ranks = _start_ranks(journal, running, journal.record_lost_replica)
         yield ranks
     journal.close(ranks.crash)
 
 
-@contextmanager
-def _recorded(journal: Journal) -> Iterator[None]:
-    try:
-        with hold_leases(artifact_paths(journal.plan)):
-            yield
-    except BaseException as error:
-        with suppress(OSError):  # a full disk must not hide the first error
-            journal.close(error)
-        raise
-
-
-def _make_artifacts(journal: Journal) -> None:
-    remove_unfinished_builds(Path(journal.plan.cache_dir))
-    for name, make in zip(_ARTIFACTS, (convert, build), strict=True):
-        actions = [plan.stages[name].action for plan in journal.plan.builds]
-        if set(actions) != {"skip"} or journal.plan.stages[name].path:
-            with journal.stage(name) as outcome:
-                due = [plan for plan in journal.plan.builds if plan.stages[name].action == "build"]
-                if not sum(make(plan, journal.observer) for plan in due):
-                    outcome["status"] = "skipped" if set(actions) == {"skip"} else "cached"
-    if (engine := journal.plan.stages["build"].path) and Path(engine).is_dir():
-        left_by_runs = sum(map(folder_size, Path(engine).glob(f"*{RUNTIME_CACHE_SUFFIX}")))
-        journal.metrics[ENGINE_SIZE.name] = (folder_size(Path(engine)) - left_by_runs) / MIB
-
-
-def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
-    backend(journal.plan.engine.backend).download(journal.plan, journal.observer.doing)
-    journal.observer.doing(f"starting {pluralize(journal.plan.total_ranks, 'rank')}")
-    check_hosts(journal.plan.launch, _engine_file(journal.plan) | {journal.folder.path / "plan.json": "the record"})
-    ranks = running.enter_context(Ranks(journal.plan, journal.folder, on_loss, journal.observer.doing))
-    journal.world_size = ranks.world_size
-    return ranks
-
-
-def _probe(journal: Journal, ranks: Ranks) -> None:
-    """The engine's last work, so that no timing, memory peak or count of reused tokens includes it."""
-    journal.observer.doing("recording the probes")
-    record_probes(journal.plan, ranks, journal.folder.path)
-
-
-def _engine_file(plan: Plan) -> dict[Path, str]:
-    manifests = (Path(str(each.stages["build"].path)) / MANIFEST for each in plan.builds)
-    return {file: name for file, name in zip(manifests, ("the engine", "the draft"), strict=False) if file.exists()}
-
-
 def convert(plan: Plan, observer: Observer) -> bool:
-    """Returns whether there was work to do; another process may have done it since the plan was made."""
+    """Writes the checkpoint into the cache. Returns False if another process has done so since the plan was made."""
     spec = plan.engine.checkpoint
 
-    def make(folder: Path) -> None:
+    def write(folder: Path) -> None:
         observer.doing("fetching the weights")
-        random = spec.weights == RANDOM_WEIGHTS
-        weights = RandomWeights(spec.model, spec.packing) if random else open_weights(plan.source, spec)
+        is_random = spec.weights == RANDOM_WEIGHTS
+        weights = RandomWeights(spec.model, spec.packing) if is_random else open_weights(plan.source, spec)
         observer.doing("writing each rank's tensors")
         write_checkpoint(folder, spec, weights.read, observer.progress)
 
-    return CacheEntry(Path(plan.cache_dir), "checkpoint", spec).build_if_missing(make, plan.source, observer.doing)
+    entry = CacheEntry(Path(plan.cache_dir), "checkpoint", spec)
+    return entry.build_if_missing(write, plan.source, observer.doing)
 
 
 def build(plan: Plan, observer: Observer) -> bool:
-    """Returns whether there was work to do; another process may have done it since the plan was made."""
-    engine, cache_dir = plan.engine, Path(plan.cache_dir)
-    checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint).path
+    """Builds the engine into the cache. Returns False if another process has done so since the plan was made.
 
-    def make(folder: Path) -> Sequence[MeasuredMemory] | None:
+    Raises Failed if the builder's own figures show that the engine does not fit the GPU.
+    """
+    engine = plan.engine
+    cache_dir = Path(plan.cache_dir)
+    checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint).path
+    builder = get_backend(engine.backend).builder
+
+    def write(folder: Path) -> Sequence[MeasuredMemory] | None:
+        assert builder, "the planner skips this stage for a backend with no builder"
         observer.doing(f"building for {engine.backend}")
         context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
-        measured = backend(engine.backend).build(engine, context)
+        measured = builder.build(engine, context)
         tokenizer.write_files(plan.tokenizer_files, folder)
         return measured
 
     entry = CacheEntry(cache_dir, "engine", engine)
-    made = entry.build_if_missing(make, plan.source, observer.doing, checkpoint)
-    # One that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
-    needed = (plan.workload.longest or 1) + plan.generation.max_new_tokens
-    if problem := measured_memory_problem(engine, entry.path, plan.device, needed):
+    was_built = entry.build_if_missing(write, plan.source, observer.doing, checkpoint)
+    # An engine that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
+    needed_seq_len = (plan.workload.longest or 1) + plan.generation.max_new_tokens
+    problem = measured_memory_problem(engine, entry.path, plan.device, needed_seq_len)
+    if problem:
         raise Failed(problem.sentence())
-    return made
+    return was_built
+
+
+def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
+    """The run stage: answers the prompts that no earlier attempt has, and returns this attempt's timings."""
+    prompts = plan.prompts
+    with GenerationsWriter(folder.path, prompts) as rows:
+        indices = [index for index in range(len(prompts)) if index not in rows]
+        if not indices and plan.stages["evaluate"].action == "run":
+            indices = list(range(len(prompts)))[: plan.concurrency]  # answered again, only to be timed
+        observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
+        observer.progress(len(rows), len(prompts))
+
+        builder = RequestBuilder(plan.tokenizer_files)
+        reuse_prefix = plan.run_reuses_prefixes
+        requests = (replace(builder.request(prompts[i], plan.generation), reuse_prefix=reuse_prefix) for i in indices)
+        timings = Timings()
+        started = time.perf_counter()
+        for position, answer in ranks.answers(requests):
+            index = indices[position]
+            if index not in rows:
+                rows.append(make_completion(index, prompts[index], answer))
+            timings.add(len(prompts[index].token_ids), answer)
+            observer.progress(len(rows), len(prompts))
+        timings.seconds = time.perf_counter() - started
+    return timings
+
+
+def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], timings: Timings) -> None:
+    """Runs the checks, and puts their metrics and verdicts in the journal.
+
+    The engine is measured first, and its ranks are stopped before the reference model is loaded.
+    """
+    plan = journal.plan
+    observer = journal.observer
+    checks = planned_checks(plan.evaluation)
+    with journal.folder.scratch() as scratch:
+        run = CheckRunContext(plan, ranks, journal.folder, scratch, timings, observer.doing, observer.progress)
+        for check in checks:
+            check.measure_speed(run)
+        run.metrics |= journal.metrics
+        for check in checks:
+            check.measure(run)
+        _record_probes(journal, ranks)
+        if run.reference_jobs:
+            stop_ranks()
+            _run_reference_jobs(journal, run, scratch)
+
+    journal.checks = [verdict for check in checks for verdict in check.judge(run)]
+    if run.num_non_finite:  # a task would otherwise report the accuracy of always picking the first choice
+        run.metrics["non_finite_scores"] = run.num_non_finite
+        journal.checks.append(Verdict("non_finite_scores", "<=", 0, passed=False))
+    journal.metrics = run.metrics
 
 
 def make_completion(index: int, prompt: Prompt, answer: GenerateOutput) -> Completion:
+    """Returns the row of generations.jsonl for a prompt and its answer."""
     return Completion(
         index,
         prompt.content,
@@ -175,48 +191,75 @@ def make_completion(index: int, prompt: Prompt, answer: GenerateOutput) -> Compl
     )
 
 
-def run(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
-    """Rows that an earlier attempt finished are kept. The timings are of this attempt alone."""
-    prompts = plan.prompts
-    with GenerationsWriter(folder.path, prompts) as rows:
-        wanted = [index for index in range(len(prompts)) if index not in rows]
-        if not wanted and plan.stages["evaluate"].action == "run":
-            wanted = list(range(len(prompts)))[: plan.concurrency]  # only to be timed
-        observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
-        observer.progress(len(rows), len(prompts))
-        builder, reuses = RequestBuilder(plan.tokenizer_files), plan.run_reuses_prefixes
-        timings, started = Timings(), time.perf_counter()
-        requests = (replace(builder.request(prompts[i], plan.generation), reuse_prefix=reuses) for i in wanted)
-        for position, answer in ranks.answers(requests):
-            index = wanted[position]
-            if index not in rows:
-                rows.append(make_completion(index, prompts[index], answer))
-            timings.add(len(prompts[index].token_ids), answer)
-            observer.progress(len(rows), len(prompts))
-        timings.seconds = time.perf_counter() - started
-    return timings
+@contextmanager
+def _leased_and_recorded(journal: Journal) -> Iterator[None]:
+    """Keeps the plan's artifacts from being pruned during the block, and writes the record if the block raises."""
+    try:
+        with hold_leases(artifact_paths(journal.plan)):
+            yield
+    except BaseException as error:
+        with suppress(OSError):  # a full disk must not hide the first error
+            journal.close(error)
+        raise
 
 
-def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], timings: Timings) -> None:
-    """Measures the engine while its ranks are up, and asks the reference once they have gone."""
-    plan, folder, observer = journal.plan, journal.folder, journal.observer
-    checks = planned_checks(plan.evaluation)
-    with folder.scratch() as scratch:
-        run = CheckRunContext(plan, ranks, folder, scratch, timings, observer.doing, observer.progress)
-        for check in checks:
-            check.measure_speed(run)
-        run.metrics |= journal.metrics
-        for check in checks:
-            check.measure(run)
-        _probe(journal, ranks)
-        if run.reference_jobs:
-            stop_ranks()
-            questions = [question for asked, _ in run.reference_jobs for question in asked]
-            with reference_outputs(plan, questions, scratch, folder.logs / "reference.log", observer.doing) as files:
-                for asked, hear in run.reference_jobs:
-                    hear([files.pop(0) for _ in asked])
-    journal.checks = [verdict for check in checks for verdict in check.judge(run)]
-    if run.num_non_finite:  # a task would otherwise report the accuracy of always picking the first choice
-        run.metrics["non_finite_scores"] = run.num_non_finite
-        journal.checks.append(Verdict("non_finite_scores", "<=", 0, passed=False))
-    journal.metrics = run.metrics
+def _make_artifacts(journal: Journal) -> None:
+    """Runs the convert and build stages, and records the engine's size."""
+    remove_unfinished_builds(Path(journal.plan.cache_dir))
+    _run_cached_stage(journal, "convert", convert)
+    _run_cached_stage(journal, "build", build)
+
+    engine_path = journal.plan.stages["build"].path
+    if engine_path and Path(engine_path).is_dir():
+        engine_dir = Path(engine_path)
+        runtime_cache_bytes = sum(map(folder_size, engine_dir.glob(f"*{RUNTIME_CACHE_SUFFIX}")))
+        journal.metrics[ENGINE_SIZE.name] = (folder_size(engine_dir) - runtime_cache_bytes) / MIB
+
+
+def _run_cached_stage(journal: Journal, stage: Stage, make: Callable[[Plan, Observer], bool]) -> None:
+    """Calls `make` for the model and for any draft that lacks this stage's artifact, and records it as one stage."""
+    plans = journal.plan.builds
+    is_skipped = all(plan.stages[stage].action == "skip" for plan in plans)
+    if is_skipped and not journal.plan.stages[stage].path:
+        return
+    with journal.stage(stage) as outcome:
+        made = [make(plan, journal.observer) for plan in plans if plan.stages[stage].action == "build"]
+        if not any(made):
+            outcome.status = "skipped" if is_skipped else "cached"
+
+
+def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
+    """Starts the ranks and returns them. They stop when `running` closes."""
+    plan = journal.plan
+    report_status = journal.observer.doing
+    get_backend(plan.engine.backend).runner.download(plan, report_status)
+    report_status(f"starting {pluralize(plan.total_ranks, 'rank')}")
+    check_hosts(plan.launch, _engine_manifests(plan) | {journal.folder.plan_file: "the record"})
+    ranks = running.enter_context(Ranks(plan, journal.folder, on_loss, report_status))
+    journal.world_size = ranks.world_size
+    return ranks
+
+
+def _engine_manifests(plan: Plan) -> dict[Path, str]:
+    """Returns the manifests of the engine and any draft, which every host must see, with a name for messages."""
+    manifests = {}
+    for build_plan, name in zip(plan.builds, ("the engine", "the draft"), strict=False):
+        manifest = Path(str(build_plan.stages["build"].path)) / MANIFEST
+        if manifest.exists():
+            manifests[manifest] = name
+    return manifests
+
+
+def _record_probes(journal: Journal, ranks: Ranks) -> None:
+    """Records the probes. They are the engine's last work, so that no timing, peak or token count includes them."""
+    journal.observer.doing("recording the probes")
+    record_probes(journal.plan, ranks, journal.folder.path)
+
+
+def _run_reference_jobs(journal: Journal, run: CheckRunContext, scratch: Path) -> None:
+    """Has the reference model answer all the checks' questions at once, and hands each check its own outputs."""
+    all_questions = [question for questions, _ in run.reference_jobs for question in questions]
+    log = journal.folder.logs / "reference.log"
+    with reference_outputs(journal.plan, all_questions, scratch, log, journal.observer.doing) as files:
+        for questions, on_outputs in run.reference_jobs:
+            on_outputs([files.pop(0) for _ in questions])

@@ -12,102 +12,119 @@ from pipeline.config.keys import KEYS, setting_of
 from pipeline.config.overrides import without_secrets
 from pipeline.redaction import is_under_settings, mask_secrets, redact_settings
 from pipeline.store.files import to_json
-from pipeline.store.records import FINISHED, PARTIAL, PROMPTS
+from pipeline.store.runs import (
+    CONFIG_FILE,
+    GENERATIONS_FILE,
+    PARTIAL_GENERATIONS_FILE,
+    PLAN_FILE,
+    PROMPTS_FILE,
+    RESULT_FILE,
+)
 
 PROMPT_SETTINGS = ("prompts.text", "prompts.system", "prompts.template_args")
 WITHHELD = "(withheld: see the run's own record)"
-_RESULT, _PLAN, _CONFIG = "result.json", "plan.json", "config.yaml"
 # Fields of result.json and plan.json that hold sentences, which may quote a prompt or an answer.
-_MESSAGES = ("notes", "error", "problem", "skipped", "skipped_checks")
+_MESSAGE_FIELDS = ("notes", "error", "problem", "skipped", "skipped_checks")
 _QUOTE_CHARS = 12  # a message that shares this many characters in a row with a text is taken to quote it
-_SHORTEST_TEXT = 4  # a shorter text is in most messages by chance
+_MIN_TEXT_CHARS = 4  # a shorter text is in most messages by chance
 
 
 class ShareableRecord:
+    """Gives the parts of a run's record in a form that may leave this machine."""
+
     def __init__(self, folder: Path, *, with_answers: bool) -> None:
-        self._folder, self._with_answers = folder, with_answers
+        self._folder = folder
+        self._with_answers = with_answers
+        # These are plain JSON, so that a copy keeps every field as the release that made the run wrote it.
         self._documents = {
             name: msgspec.json.decode((folder / name).read_bytes())
-            for name in (_RESULT, _PLAN)
+            for name in (RESULT_FILE, PLAN_FILE)
             if (folder / name).exists()
         }
 
     def files(self) -> dict[str, bytes]:
         """Returns result.json, plan.json and config.yaml by name, as far as the record has them."""
-        documents = self._cleaned(self._documents)
+        documents = self._redact_json(self._documents)
         files = {name: to_json(document) for name, document in documents.items()}
-        if _PLAN in documents:
-            files[_CONFIG] = to_yaml(documents[_PLAN]["settings"]).encode()
+        if PLAN_FILE in documents:
+            files[CONFIG_FILE] = to_yaml(documents[PLAN_FILE]["settings"]).encode()
         return files
 
     def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns settings, by dotted key, without those that hold prompts."""
-        shared = redact_settings(settings)
+        """Returns settings, by dotted key, with secrets masked and without those that hold prompts."""
+        redacted = redact_settings(settings)
         if self._with_answers:
-            return shared
-        return {key: value for key, value in shared.items() if not is_under_settings(key, PROMPT_SETTINGS)}
+            return redacted
+        return {key: value for key, value in redacted.items() if not is_under_settings(key, PROMPT_SETTINGS)}
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
-        return tuple(self._word(word) for word in without_secrets(words))
+        """Returns a command with secrets masked, and with the values that hold prompts withheld."""
+        return tuple(self._redact_override(word) for word in without_secrets(words))
 
     def message(self, text: str) -> str:
-        """Returns a note or an error, unless it may quote a prompt or an answer."""
-        shared: str = self._messages(text)
-        return shared
+        """Returns a note or an error with secrets masked, or WITHHELD if it may quote a prompt or an answer."""
+        redacted: str = self._redact_messages(text)
+        return redacted
 
-    def _word(self, word: str) -> str:
-        head, equals, value = word.partition("=")
-        key = head.lstrip("+~")
+    def _redact_override(self, word: str) -> str:
+        """Returns one word of a command, with its value withheld if that holds a prompt."""
+        prefixed_key, equals, value = word.partition("=")
+        key = prefixed_key.lstrip("+~")
         if self._with_answers or not equals:
             return word
         if is_under_settings(key.removeprefix("hydra.sweeper.params."), PROMPT_SETTINGS):
-            return f"{head}={WITHHELD}"
-        is_own_value = "." in key and setting_of(key) not in KEYS  # such as vars.passage, which a template may be given
-        if is_own_value and _quoting([value], self._texts()):
-            return f"{head}={WITHHELD}"
+            return f"{prefixed_key}={WITHHELD}"
+        is_users_key = "." in key and setting_of(key) not in KEYS  # such as vars.passage, which a template may be given
+        if is_users_key and _messages_that_quote([value], self._private_texts()):
+            return f"{prefixed_key}={WITHHELD}"
         return word
 
-    def _cleaned(self, value: Any, name: str = "") -> Any:
-        if name in _MESSAGES:
-            return self._messages(value)
-        if name == "settings":
-            return dict.fromkeys(value) | self.settings(value)
-        if name in ("name", "tags"):
-            return redact_settings({name: value})[name]
-        if name == "command":
+    def _redact_json(self, value: Any, field: str = "") -> Any:
+        """Returns a JSON value with all that is private removed. `field` is the name that the value is under."""
+        if field in _MESSAGE_FIELDS:
+            return self._redact_messages(value)
+        if field == "settings":
+            return dict.fromkeys(value) | self.settings(value)  # a withheld setting becomes null
+        if field in ("name", "tags"):
+            return redact_settings({field: value})[field]
+        if field == "command":
             return self.command(value)
-        if name == "answers" and not self._with_answers:  # the run's, and its baseline's
+        if field == "answers" and not self._with_answers:  # the run's, and its baseline's
             return []
         if isinstance(value, dict):
-            return {inner: self._cleaned(each, inner) for inner, each in value.items()}
+            return {name: self._redact_json(item, name) for name, item in value.items()}
         if isinstance(value, list):
-            return [self._cleaned(each) for each in value]
+            return [self._redact_json(item) for item in value]
         return value
 
-    def _messages(self, value: Any) -> Any:
-        """`value` is one message, or a list or mapping of them."""
-        messages = list(_strings(value))
-        if self._with_answers:
-            withheld: set[str] = set()
-        elif self._documents.get(_RESULT, {}).get("status") == "refused":
-            withheld = set(messages)  # it may quote a prompt file that was never recorded
-        else:
-            withheld = _quoting(messages, self._texts())
+    def _redact_messages(self, value: Any) -> Any:
+        """Returns one message, or a list or mapping of them, with each redacted as `message` describes."""
+        to_withhold = self._messages_to_withhold(list(_strings_in(value)))
 
-        def shared(message: str | None) -> str | None:
-            return message and (WITHHELD if message in withheld else mask_secrets(message))
+        def redact(message: str | None) -> str | None:
+            if not message:
+                return message
+            return WITHHELD if message in to_withhold else mask_secrets(message)
 
         if isinstance(value, dict):
-            return {name: shared(message) for name, message in value.items()}
+            return {name: redact(message) for name, message in value.items()}
         if isinstance(value, list):
-            return [shared(message) for message in value]
-        return shared(value)
+            return [redact(message) for message in value]
+        return redact(value)
 
-    def _texts(self) -> Iterator[str]:
+    def _messages_to_withhold(self, messages: list[str]) -> set[str]:
+        """Returns the messages that may quote a prompt or an answer, unless those may be shared."""
+        if self._with_answers:
+            return set()
+        if self._documents.get(RESULT_FILE, {}).get("status") == "refused":
+            return set(messages)  # a refusal may quote a prompt file that was never recorded
+        return _messages_that_quote(messages, self._private_texts())
+
+    def _private_texts(self) -> Iterator[str]:
         """Yields every text of the run's prompts and answers."""
-        settings = self._documents.get(_PLAN, {}).get("settings", {})
-        yield from _strings([settings.get(key) for key in PROMPT_SETTINGS])
-        for name in (PROMPTS, FINISHED, PARTIAL):
+        settings = self._documents.get(PLAN_FILE, {}).get("settings", {})
+        yield from _strings_in([settings.get(key) for key in PROMPT_SETTINGS])
+        for name in (PROMPTS_FILE, GENERATIONS_FILE, PARTIAL_GENERATIONS_FILE):
             if not (self._folder / name).exists():
                 continue
             with (self._folder / name).open("rb") as lines:
@@ -117,37 +134,43 @@ class ShareableRecord:
                     except (msgspec.DecodeError, UnicodeError):  # half a row, from a run that was killed
                         yield line.decode(errors="replace")
                     else:
-                        yield from _strings(row if name == PROMPTS else row.get("text"))
+                        yield from _strings_in(row if name == PROMPTS_FILE else row.get("text"))
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings_in(value: Any) -> Iterator[str]:
+    """Yields every string in a JSON value, but for the roles of a chat's messages."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
-        yield from _strings([each for name, each in value.items() if name != "role"])
+        yield from _strings_in([item for name, item in value.items() if name != "role"])
     elif isinstance(value, list):
-        for each in value:
-            yield from _strings(each)
+        for item in value:
+            yield from _strings_in(item)
 
 
-def _quoting(messages: Iterable[str], texts: Iterable[str]) -> set[str]:
+def _messages_that_quote(messages: Iterable[str], texts: Iterable[str]) -> set[str]:
     """Returns the messages that hold a part of any text. The texts may be many, so they are read once."""
-    pieces = {message: set(_pieces(message)) for message in messages if message}
-    if not pieces:
+    ngrams_by_message = {message: set(_char_ngrams(message)) for message in messages if message}
+    if not ngrams_by_message:
         return set()
-    wanted = set().union(*pieces.values())
-    found: set[str] = set()
+
+    message_ngrams = set().union(*ngrams_by_message.values())
+    shared_ngrams: set[str] = set()
     quoting: set[str] = set()
     for text in texts:
-        found |= wanted.intersection(_pieces(text))
-        short = text.strip()
-        if _SHORTEST_TEXT <= len(short) < _QUOTE_CHARS:
-            holding = (message for message in pieces if short in message)
-            quoting.update(message for message in holding if re.search(rf"(?<!\w){re.escape(short)}(?!\w)", message))
-    return quoting | {message for message, own in pieces.items() if own & found}
+        shared_ngrams |= message_ngrams.intersection(_char_ngrams(text))
+        stripped = text.strip()
+        if _MIN_TEXT_CHARS <= len(stripped) < _QUOTE_CHARS:  # too short to have an n-gram
+            quoting.update(message for message in ngrams_by_message if _contains_as_words(message, stripped))
+    return quoting | {message for message, ngrams in ngrams_by_message.items() if ngrams & shared_ngrams}
 
 
-def _pieces(text: str) -> Iterator[str]:
+def _contains_as_words(message: str, text: str) -> bool:
+    """Returns whether the message has the text, other than as part of a longer word."""
+    return text in message and bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", message))
+
+
+def _char_ngrams(text: str) -> Iterator[str]:
     """Yields each run of `_QUOTE_CHARS` characters. Messages put a text on one line, so white space counts as one."""
     line = " ".join(text.split())
     return (line[start : start + _QUOTE_CHARS] for start in range(len(line) - _QUOTE_CHARS + 1))

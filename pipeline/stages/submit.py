@@ -13,24 +13,30 @@ from pipeline.spec.launch import SlurmJob
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import FINISHED_STATUSES, RunResult, StageResult
 from pipeline.stages.journal import Journal
-from pipeline.stages.observer import Observer, Receiver, Sender
+from pipeline.stages.observer import Observer, ProgressReader, ProgressWriter
 from pipeline.store.files import write_atomically
 from pipeline.store.records import RunBusy, RunFolder
 
-_LOG, _EVENTS = "slurm.log", "progress.jsonl"
-_TICK_S = 0.2
-_MOST_BETWEEN_QUERIES_S = 15  # the controller is shared
+_JOB_LOG = "slurm.log"
+_PROGRESS_FILE = "progress.jsonl"
+_NUM_SHOWN_LOG_LINES = 6
+_POLL_INTERVAL_S = 0.2  # for the job's files
+_MAX_QUERY_INTERVAL_S = 15  # for the job's state, since Slurm's controller is shared
 _SETTLE_S = 5  # for a network file system to show what the job wrote last
-_CANCEL_S = 15
+_CANCEL_TIMEOUT_S = 15
+
+_JobHandle = slurm.BatchJob | slurm.JobStep
 
 
-def is_worth_a_job(plan: Plan) -> bool:
-    return any(stage.action in ("build", "run") for each in plan.builds for stage in each.stages.values())
+def has_work_to_do(plan: Plan) -> bool:
+    """Returns whether any stage is to be built or run. If none is, there is no need for a job."""
+    return any(stage.action in ("build", "run") for build in plan.builds for stage in build.stages.values())
 
 
 def check_loadable(plan: Plan) -> None:
-    """An engine that is kept up answers this process, so its driver cannot be sent away as a job."""
-    if (job := plan.launch.job) and (not job.allocation or slurm.builds_for_gpu(plan)):
+    """Raises Refused if loading would take a job. A loaded engine answers this process, so it cannot be sent away."""
+    job = plan.launch.job
+    if job and (not job.allocation or slurm.builds_for_gpu(plan)):
         raise Refused(
             "launch=slurm keeps an engine up only inside an allocation, and builds for a GPU only on a node. "
             f"Get a shell on one with `salloc {' '.join(slurm.resource_options(plan, job))} srun --pty bash`."
@@ -38,75 +44,94 @@ def check_loadable(plan: Plan) -> None:
 
 
 def check_not_queued(folder: RunFolder) -> None:
-    job_id = folder.job_id()
-    # A record may be resumed where there is no Slurm to ask.
-    others = job_id and job_id != slurm.allocation_id() and not folder.result_file.exists() and shutil.which("squeue")
-    if others and (state := slurm.BatchJob(str(job_id)).state()):
+    """Raises RunBusy if another job, still queued or running, is to write this run's result."""
+    job_id = folder.read_job_id()
+    if not job_id or job_id == slurm.allocation_id() or folder.result_file.exists():
+        return
+    if not shutil.which("squeue"):  # a record may be resumed where there is no Slurm to ask
+        return
+    state = slurm.BatchJob(job_id).state()
+    if state:
         raise RunBusy(
             f"{folder.path} belongs to job {job_id}, which is {state}. Wait for it, or try `scancel {job_id}`."
         )
 
 
-def relayed(folder: RunFolder, observer: Observer) -> Observer:
-    """In a job, the command that submitted it hears of its progress too."""
-    in_job = slurm.on_allocated_node() and folder.job_script.exists()
-    return Sender(folder.logs / _EVENTS, observer) if in_job else observer
+def with_progress_file(folder: RunFolder, observer: Observer) -> Observer:
+    """Returns the observer, or inside a job one that also reports to the command that submitted the job."""
+    if slurm.on_allocated_node() and folder.job_script.exists():
+        return ProgressWriter(folder.logs / _PROGRESS_FILE, observer)
+    return observer
 
 
 def submit(journal: Journal, job: SlurmJob) -> RunResult:
-    """Follows the job to its end, unless it is detached. An interruption cancels it."""
-    folder, observer = journal.folder, journal.observer
-    receiver, handle = Receiver(folder.logs / _EVENTS, observer), None
+    """Submits the run and returns its result, waiting for the job unless it is detached. An interruption cancels it."""
+    folder = journal.folder
+    observer = journal.observer
+    progress = ProgressReader(folder.logs / _PROGRESS_FILE, observer)
+    handle = None
     try:
-        _fetch(journal.plan, observer)
-        handle = _hand_over(journal, job)
+        _prefetch_weights(journal.plan, observer)
+        handle = _start_job(journal, job)
         if job.detach:
             observer.queued(f"detached: the job writes the record, and `scancel {handle.id}` ends it")
             return journal.result("submitted")
-        _follow(handle, folder, receiver, observer)
+        _wait_for_job(handle, folder, progress, observer)
         if not folder.result_file.exists():
             cause = f"Job {handle.id} {handle.describe_end()} before it could write a result."
-            raise Failed("\n".join([cause, *_output(folder).splitlines()[-6:], f"Log: {folder.logs / _LOG}"]))
+            last_lines = _read_job_log(folder).splitlines()[-_NUM_SHOWN_LOG_LINES:]
+            raise Failed("\n".join([cause, *last_lines, f"Log: {folder.logs / _JOB_LOG}"]))
     except BaseException as error:
         if handle and not isinstance(error, Failed):
-            _cancel(handle, observer)
-        _close(journal, receiver, error)
+            _cancel_job(handle, observer)
+        _write_result_for_job(journal, progress, error)
         raise
+
     result = folder.read_result()
     if result.status in FINISHED_STATUSES:
         return result
-    stopped = slurm.cancellation_reason(handle.id, _output(folder))
-    raise Failed(result.error if result.error and not stopped else f"Job {handle.id} {stopped or 'was stopped'}.")
+    cancellation = slurm.cancellation_reason(handle.id, _read_job_log(folder))
+    if result.error and not cancellation:
+        raise Failed(result.error)
+    raise Failed(f"Job {handle.id} {cancellation or 'was stopped'}.")
 
 
-def _output(folder: RunFolder) -> str:
-    log = folder.logs / _LOG
+def _read_job_log(folder: RunFolder) -> str:
+    """Returns what the job has printed, which is nothing if it never started."""
+    log = folder.logs / _JOB_LOG
     return log.read_text(errors="replace") if log.exists() else ""
 
 
-def _fetch(plan: Plan, observer: Observer) -> None:
-    """Compute nodes often have no network."""
-    compared = plan.stages["evaluate"].action == "run" and plan.evaluation.parity
-    for each in plan.builds:
-        spec, stages = each.engine.checkpoint, each.stages
-        read = stages["convert"].action == "build" or not stages["build"].path  # some backends build nothing
-        if spec.weights != RANDOM_WEIGHTS and (read or (compared and each is plan)):
-            model, _ = open_source(each.source, spec)
-            if missing := [name for name in weight_files(model) if not model.is_local(name)]:
-                observer.queued("fetching the weights, so that the job needs no network")
-            for name in missing:
-                model.fetch(name)
+def _prefetch_weights(plan: Plan, observer: Observer) -> None:
+    """Downloads the weights that the job will read, since compute nodes often have no network."""
+    runs_reference = plan.stages["evaluate"].action == "run" and plan.evaluation.parity
+    for build in plan.builds:
+        spec = build.engine.checkpoint
+        is_converted = build.stages["convert"].action == "build"
+        is_loaded_as_published = not build.stages["build"].path  # some backends build nothing
+        is_read = is_converted or is_loaded_as_published or (runs_reference and build is plan)
+        if spec.weights == RANDOM_WEIGHTS or not is_read:
+            continue
+
+        model, _ = open_source(build.source, spec)
+        missing = [name for name in weight_files(model) if not model.is_local(name)]
+        if missing:
+            observer.queued("fetching the weights, so that the job needs no network")
+        for name in missing:
+            model.fetch(name)
 
 
-def _hand_over(journal: Journal, job: SlurmJob) -> slurm.BatchJob | slurm.JobStep:
+def _start_job(journal: Journal, job: SlurmJob) -> _JobHandle:
+    """Writes the job's script, and returns it started: as a step of this allocation, or else through sbatch."""
     folder = journal.folder
-    write_atomically(folder.job_script, slurm.batch_script(journal.plan, job, folder.path, folder.logs / _LOG).encode())
+    log = folder.logs / _JOB_LOG
+    script = slurm.batch_script(journal.plan, job, folder.path, log)
+    write_atomically(folder.job_script, script.encode())
     if job.allocation:
-        return slurm.JobStep(folder.job_script, folder.logs / _LOG)
+        return slurm.JobStep(folder.job_script, log)
+
     try:
-        submitted = slurm.BatchJob.submit(
-            folder.job_script, slurm.sbatch_options(journal.plan, job, folder.logs / _LOG)
-        )
+        submitted = slurm.BatchJob.submit(folder.job_script, slurm.sbatch_options(journal.plan, job, log))
     except Refused as refusal:
         raise Refused(f"Slurm did not take the job: {refusal.problems[0]}. See {folder.job_script}.") from None
     folder.write_job_id(submitted.id)
@@ -116,40 +141,47 @@ def _hand_over(journal: Journal, job: SlurmJob) -> slurm.BatchJob | slurm.JobSte
     return submitted
 
 
-def _follow(job: slurm.BatchJob | slurm.JobStep, folder: RunFolder, receiver: Receiver, observer: Observer) -> None:
-    began = next_query = time.monotonic()
-    gone_at, told = None, None
+def _wait_for_job(job: _JobHandle, folder: RunFolder, progress: ProgressReader, observer: Observer) -> None:
+    """Reports the job's progress until it has written its result, or has ended without one."""
+    started = time.monotonic()
+    next_query_time = started
+    ended_at = None
+    reported_state = None
     while not folder.result_file.exists():
-        receiver.catch_up()
-        if (now := time.monotonic()) >= next_query:
-            next_query = now + min(1 + (now - began) / 10, _MOST_BETWEEN_QUERIES_S)
+        progress.read_new_events()
+        now = time.monotonic()
+        if now >= next_query_time:
+            next_query_time = now + min(1 + (now - started) / 10, _MAX_QUERY_INTERVAL_S)
             state = job.state()
-            gone_at = None if state else gone_at or now
-            if state and state != told and not receiver.stage:
-                observer.queued(f"job {job.id} is {(told := state)}")
-        if gone_at and now - gone_at > _SETTLE_S:
+            ended_at = None if state else ended_at or now
+            if state and state != reported_state and not progress.current_stage:
+                observer.queued(f"job {job.id} is {state}")
+                reported_state = state
+        if ended_at and now - ended_at > _SETTLE_S:
             break
-        time.sleep(_TICK_S)
-    receiver.catch_up()
+        time.sleep(_POLL_INTERVAL_S)
+    progress.read_new_events()
 
 
-def _cancel(job: slurm.BatchJob | slurm.JobStep, observer: Observer) -> None:
+def _cancel_job(job: _JobHandle, observer: Observer) -> None:
+    """Cancels the job, and waits a short while for it to end."""
     observer.queued(f"cancelling job {job.id}")
     with suppress(Refused):
         job.cancel()
-    until = time.monotonic() + _CANCEL_S
-    while job.state() and time.monotonic() < until:
+    deadline = time.monotonic() + _CANCEL_TIMEOUT_S
+    while job.state() and time.monotonic() < deadline:
         time.sleep(0.5)
 
 
-def _close(journal: Journal, receiver: Receiver, error: BaseException) -> None:
+def _write_result_for_job(journal: Journal, progress: ProgressReader, error: BaseException) -> None:
     """Writes the result of a job that was cancelled, or that could not write its own."""
     with suppress(OSError):
-        receiver.catch_up()
-        journal.stages |= receiver.results
-        if receiver.stage:
-            journal.stages[receiver.stage] = StageResult("failed", 0.0)
-            journal.observer.finished(receiver.stage, journal.stages[receiver.stage])
+        progress.read_new_events()
+        journal.stages |= progress.results
+        stage = progress.current_stage
+        if stage:
+            journal.stages[stage] = StageResult("failed", 0.0)
+            journal.observer.finished(stage, journal.stages[stage])
         # Cancelling signals the ranks too, and the job may take their death for a failure.
         if not journal.folder.result_file.exists() or journal.folder.read_result().status == "failed":
             journal.close(error)

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +18,7 @@ from pipeline.redaction import redact_message
 from pipeline.report import RunComparison
 from pipeline.spec.plan import Plan
 from pipeline.store.locks import hold_lock
-from pipeline.store.records import REQUEST, RunFolder, read_request
+from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep
 from pipeline.text import first_line, short_path
 from pipeline.tracking.delivery import deliver
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def tracking_run(plan: Plan, folder: Path) -> Iterator[None]:
-    """Logs a run once it has finished or failed. Whoever interrupts one is not kept waiting."""
+    """Logs the run once the block has finished or failed. An interrupted run is not logged, so that it ends at once."""
     try:
         yield
     except Failed:
@@ -38,43 +39,51 @@ def tracking_run(plan: Plan, folder: Path) -> Iterator[None]:
 
 
 def track_run(folder: Path, settings: TrackSettings) -> None:
-    """A sweep's point is left for its sweep to log."""
-    if settings.name != "none" and RunFolder(folder).result_file.exists() and not _is_point(folder):
-        _track(folder, settings, lambda scratch: run_entries(folder, scratch, with_answers=settings.answers))
+    """Logs a run that has a result, if tracking is on. A sweep's point is left for its sweep to log."""
+    if settings.name != "none" and StoredRun(folder).result_file.exists() and not _is_sweep_point(folder):
+        _send_or_warn(folder, settings, partial(run_entries, folder, with_answers=settings.answers))
 
 
 def track_sweep(sweep: RunComparison, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> None:
-    """As its points' records ask, or the overrides that it is resumed with."""
-    point = next((row.path for row in sweep.rows if (row.path / REQUEST).exists()), None)
-    interrupted = sweep.pending and isinstance(sys.exception(), KeyboardInterrupt)
-    if point and not interrupted:
-        recorded = {key: value for key, value in read_request(point).settings.items() if key.startswith("track.")}
-        if (settings := compose(overrides, config_dirs, BaseSettings(recorded)).settings.track).name != "none":
-            _track(sweep.path, settings, lambda scratch: sweep_entries(sweep, scratch, with_answers=settings.answers))
+    """Logs a sweep and its points, if their records or the overrides that it is resumed with turn tracking on."""
+    points = (StoredRun(row.path) for row in sweep.rows)
+    first_point = next((point for point in points if point.request_file.exists()), None)
+    is_interrupted = sweep.pending and isinstance(sys.exception(), KeyboardInterrupt)
+    if not first_point or is_interrupted:
+        return
+
+    recorded = {key: value for key, value in first_point.read_request().settings.items() if key.startswith("track.")}
+    settings = compose(overrides, config_dirs, BaseSettings(recorded)).settings.track
+    if settings.name != "none":
+        _send_or_warn(
+            sweep.path, settings, lambda scratch: sweep_entries(sweep, scratch, with_answers=settings.answers)
+        )
 
 
-def _is_point(folder: Path) -> bool:
+def _is_sweep_point(folder: Path) -> bool:
     return folder.parent.name != "runs" and any(map(is_sweep, folder.parents))
 
 
-def _track(folder: Path, settings: TrackSettings, entries: Callable[[Path], list[TrackerEntry]]) -> None:
+def _send_or_warn(folder: Path, settings: TrackSettings, make_entries: Callable[[Path], list[TrackerEntry]]) -> None:
+    """Sends the entries that `make_entries` prepares in a scratch folder. Any error becomes a warning in the log."""
     try:
         # A Slurm job and the command that follows it both get here.
         with hold_lock(folder / ".tracking.lock", lambda _: None), TemporaryDirectory() as scratch:
-            if not (ended := entries(Path(scratch))):
+            entries = make_entries(Path(scratch))
+            if not entries:
                 return
-            link = deliver(ended, settings, Path(scratch))
+            link = deliver(entries, settings, Path(scratch))
     except Exception as error:
         cause = redact_message(error.problems[0] if isinstance(error, Refused) else first_line(error))
-        again = shlex.join(["pipeline", "resume", short_path(folder), *_as_overrides(settings)])
-        _log.warning("Not logged to MLflow: %s. The record is whole, and `%s` logs it.", cause.rstrip("."), again)
+        retry = shlex.join(["pipeline", "resume", short_path(folder), *_as_overrides(settings)])
+        _log.warning("Not logged to MLflow: %s. The record is complete, and `%s` logs it.", cause.rstrip("."), retry)
     else:
         _log.info("MLflow: %s", link)
 
 
 def _as_overrides(settings: TrackSettings) -> list[str]:
-    """They may have been given to `resume`, and so be in no record."""
-    stated = {"track": settings.name, "track.uri": settings.uri, "track.experiment": settings.experiment}
+    """Returns the settings as overrides. They may have been given to `resume`, and so be in no record."""
+    values = {"track": settings.name, "track.uri": settings.uri, "track.experiment": settings.experiment}
     if settings.answers:
-        stated["track.answers"] = "true"
-    return [f"{key}={value}" for key, value in stated.items() if value]
+        values["track.answers"] = "true"
+    return [f"{key}={value}" for key, value in values.items() if value]

@@ -1,4 +1,4 @@
-"""In MLflow's own process. Sending an entry again updates its run, and adds nothing that is there."""
+"""Sends entries to MLflow, in a process of its own. An entry that is sent again updates its run, with no duplicates."""
 
 import math
 import re
@@ -14,32 +14,40 @@ from pipeline.redaction import strip_uri_credentials
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.entries import TrackerEntry
 
-_ID = "pipeline.id"
-# Any other status is FAILED. The tag pipeline.status tells `unchecked` from `ok`.
-_STATUSES = {"ok": "FINISHED", "unchecked": "FINISHED", "interrupted": "KILLED", "unfinished": "RUNNING"}
+_ID_TAG = "pipeline.id"
+# MLflow's status for ours. Any other is FAILED. The tag pipeline.status tells `unchecked` from `ok`.
+_MLFLOW_STATUSES = {"ok": "FINISHED", "unchecked": "FINISHED", "interrupted": "KILLED", "unfinished": "RUNNING"}
 
 
 def send(delivery: Delivery, driver: Connection) -> str:
-    """Tells the driver each child's link as it is done, and returns the first entry's."""
+    """Logs the entries, and returns the link to the first. Each child's link goes to the driver as it is done."""
     client = MlflowClient()
     try:
-        experiment = _experiment(client, delivery.experiment)
+        experiment_id = _find_or_create_experiment(client, delivery.experiment)
         (parent_id, parent), *children = delivery.entries
-        top = _run(client, experiment, parent_id, parent)
+        parent_run = _find_or_create_run(client, experiment_id, parent_id, parent)
         for child_id, child in children:
-            run = _run(client, experiment, child_id, child)
-            driver.send(_fill(client, run, child, {"mlflow.parentRunId": top.info.run_id}))
-        return _fill(client, top, parent, {})
+            run = _find_or_create_run(client, experiment_id, child_id, child)
+            _log_entry(client, run, child, {"mlflow.parentRunId": parent_run.info.run_id})
+            driver.send(_link_to(client, run))
+        _log_entry(client, parent_run, parent, {})
+        return _link_to(client, parent_run)
     except MlflowException as error:
-        cause: BaseException = error
-        while earlier := cause.__cause__ or cause.__context__:
-            cause = earlier
-        if isinstance(cause, OSError) and cause.strerror:  # under four layers of the HTTP libraries' own words
+        cause = _root_cause(error)  # it is under four layers of the HTTP libraries' own errors
+        if isinstance(cause, OSError) and cause.strerror:
             raise Failed(f"{strip_uri_credentials(client.tracking_uri)}: {cause.strerror}") from error
         raise
 
 
-def _experiment(client: MlflowClient, name: str) -> str:
+def _root_cause(error: BaseException) -> BaseException:
+    """Returns the first exception in the chain that led to this one."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    return error
+
+
+def _find_or_create_experiment(client: MlflowClient, name: str) -> str:
+    """Returns the id of the experiment with this name."""
     if not client.get_experiment_by_name(name):
         try:
             client.create_experiment(name)
@@ -49,35 +57,54 @@ def _experiment(client: MlflowClient, name: str) -> str:
     return str(client.get_experiment_by_name(name).experiment_id)
 
 
-def _run(client: MlflowClient, experiment: str, entry_id: str, entry: TrackerEntry) -> Run:
-    if found := client.search_runs([experiment], f"tags.`{_ID}` = '{entry_id}'", max_results=1):
+def _find_or_create_run(client: MlflowClient, experiment_id: str, entry_id: str, entry: TrackerEntry) -> Run:
+    """Returns MLflow's run that is tagged with this entry's id."""
+    found = client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{entry_id}'", max_results=1)
+    if found:
         return found[0]
-    return client.create_run(experiment, int(1000 * entry.started), {_ID: entry_id}, entry.name[:MAX_ENTITY_KEY_LENGTH])
+    started_ms = int(1000 * entry.started)
+    return client.create_run(experiment_id, started_ms, {_ID_TAG: entry_id}, entry.name[:MAX_ENTITY_KEY_LENGTH])
 
 
-def _fill(client: MlflowClient, run: Run, entry: TrackerEntry, family: dict[str, str]) -> str:
-    run_id, there, ended = run.info.run_id, run.data, int(1000 * entry.ended)
-    tags = {_key(name): value for name, value in (entry.tags | family).items()}
-    metrics = {_key(name): value for name, value in entry.metrics.items()}
-    client.log_batch(
-        run_id,
-        [Metric(key, value, ended, 0) for key, value in metrics.items() if not _same(value, there.metrics.get(key))],
-        # MLflow lets no parameter change.
-        [Param(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in entry.settings.items() if key not in there.params],
-        [RunTag(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in tags.items() if value or key in there.tags],
-    )
+def _log_entry(client: MlflowClient, run: Run, entry: TrackerEntry, extra_tags: dict[str, str]) -> None:
+    """Logs the entry's metrics, settings, tags, files and status to the run, leaving out values that it already has."""
+    run_id = run.info.run_id
+    logged = run.data
+    ended_ms = int(1000 * entry.ended)
+    metrics = {_valid_key(name): value for name, value in entry.metrics.items()}
+    tags = {_valid_key(name): value for name, value in (entry.tags | extra_tags).items()}
+
+    new_metrics = [
+        Metric(key, value, ended_ms, 0)
+        for key, value in metrics.items()
+        if not _is_same_value(value, logged.metrics.get(key))
+    ]
+    # MLflow lets no parameter change.
+    new_params = [
+        Param(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in entry.settings.items() if key not in logged.params
+    ]
+    # An empty tag is sent only to clear an earlier value.
+    new_tags = [RunTag(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in tags.items() if value or key in logged.tags]
+    client.log_batch(run_id, new_metrics, new_params, new_tags)
+
     for file in entry.files:
         client.log_artifact(run_id, file)
-    client.set_terminated(run_id, _STATUSES.get(entry.status, "FAILED"), ended)
-    where = strip_uri_credentials(client.tracking_uri).rstrip("/")
-    page = f"{where}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
-    return page if where.startswith("http") else f"run {run_id} in {where}"
+    client.set_terminated(run_id, _MLFLOW_STATUSES.get(entry.status, "FAILED"), ended_ms)
 
 
-def _same(ours: float, theirs: float | None) -> bool:
-    return theirs is not None and (ours == theirs or (math.isnan(ours) and math.isnan(theirs)))
+def _link_to(client: MlflowClient, run: Run) -> str:
+    """Returns the address of the run's page, or for a store with no server, words that say where the run is."""
+    uri = strip_uri_credentials(client.tracking_uri).rstrip("/")
+    if uri.startswith("http"):
+        return f"{uri}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    return f"run {run.info.run_id} in {uri}"
 
 
-def _key(name: str) -> str:
-    """One name that MLflow does not take would lose the whole batch."""
+def _is_same_value(value: float, logged: float | None) -> bool:
+    """Returns whether a metric has been logged with this value. NaN equals NaN."""
+    return logged is not None and (value == logged or (math.isnan(value) and math.isnan(logged)))
+
+
+def _valid_key(name: str) -> str:
+    """Returns the name in a form that MLflow accepts. A single key that it rejects would lose the whole batch."""
     return re.sub(r"[^\w.\- :]|^\.", "_", name)[:MAX_ENTITY_KEY_LENGTH]

@@ -149,7 +149,7 @@ def test_a_loaded_engine_takes_the_calls_that_it_took(golden, offered):
     """The docs show its methods, and not its class."""
     with pipeline.load([f"recipe={golden}/usual.yaml"]) as engine:
         for method in ("generate", "score"):
-            assert_takes_its_calls(getattr(engine, method), offered["names"][f"pipeline.api.engine:Engine.{method}"])
+            assert_takes_its_calls(getattr(engine, method), offered["names"][f"pipeline.api:Engine.{method}"])
 
 
 def assert_takes_its_calls(function, then):

@@ -78,7 +78,7 @@ def test_a_secret_is_refused_as_a_setting_and_not_repeated(cli, llama, uri):
 
 
 def test_a_missing_client_fails_no_run_and_the_library_stays_silent(cli, llama, monkeypatch, closed_port):
-    monkeypatch.setattr("pipeline.tracking.delivery.installed", lambda *_: None)
+    monkeypatch.setattr("pipeline.tracking.delivery.installed_version", lambda *_: None)
     outcome = cli("convert", llama.override, "track=mlflow", f"track.uri=http://{address(closed_port)}")
     assert (outcome.result["status"], "pip install mlflow-skinny" in outcome.err) == ("ok", True)
     assert "MLflow" not in cli("replay", "outputs/latest").err  # a record's tracker is not the replayer's
