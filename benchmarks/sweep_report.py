@@ -1,4 +1,4 @@
-"""Runs the sweep that docs/sweeps.md shows, and saves the top of its report as docs/report.png. Needs Chromium.
+"""Runs the sweep that docs/reference/sweeps.md shows, and saves the top of its report beside it. Needs Chromium.
 
 python benchmarks/sweep_report.py [OVERRIDE...]
 python benchmarks/sweep_report.py --page outputs/latest/report.html
@@ -16,7 +16,7 @@ SWEEP = [
     *("-m", "parallel=tp1,tp2", "dtype=float32,int8,int4", "limits.max_batch_size=1,8"),
     *("generation.max_new_tokens=24", "select.min.top1_agreement=0.9"),
 ]
-PICTURE = Path(__file__).parents[1] / "docs" / "report.png"
+PICTURE = Path(__file__).parents[1] / "docs" / "reference" / "report.png"
 WINDOW = "1240,1108"
 
 

@@ -1,4 +1,4 @@
-"""Writes reference.md from the schema. A setting's description is the comment that ends its field's line."""
+"""Writes reference/settings.md from the schema. A setting's description is the comment that ends its field's line."""
 
 import inspect
 import json
@@ -11,41 +11,41 @@ import msgspec
 from pipeline.config.keys import DEFAULTS, KEYS, describe_type
 from pipeline.config.schema import Settings
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 
 HEAD = """\
 <!-- Written by `make docs` from the comments in pipeline/config/schema.py. Edit those, not this page. -->
 
-# Reference of settings
+# Settings
 
 Set any key on the command line, as in `pipeline generation.num_beams=2`, or in a preset or a recipe.
-[Settings](settings.md) explains how those combine. The default is the value that a key has when no preset gives one;
+[Configuration](configuration.md) explains how those combine. A key has its default when no preset gives it a value, and
 `pipeline --cfg job` prints the values in force. A ceiling of 2³¹ - 1, which most counts have, is not shown.
 """
 
 # The page that explains each section. Keys outside any section come last.
 GUIDES = {
     "model": "[Models](models.md)",
-    "parallel": "[Layout](settings.md#layout)",
-    "dtype": "[Dtype](settings.md#dtype) and [Quantization](quantization.md)",
-    "limits": "[Limits](settings.md#limits)",
-    "speculate": "[Speculation](speculation.md)",
-    "backend": "[TensorRT](tensorrt.md) and [TensorRT-LLM](tensorrt-llm.md)",
-    "hardware": "[TensorRT](tensorrt.md)",
+    "parallel": "[Layout](configuration.md#layout)",
+    "dtype": "[Dtype](configuration.md#dtype) and [Quantization](quantization.md)",
+    "limits": "[Limits](configuration.md#limits)",
+    "speculate": "[Speculative decoding](generation.md#speculative-decoding)",
+    "backend": "[Backends](backends.md) and [TensorRT-LLM](tensorrt-llm.md)",
+    "hardware": "[Hardware](backends.md#hardware)",
     "launch": "[Launching](launching.md)",
     "evaluate": "[Evaluation](evaluation.md)",
-    "serve": "[Serving](serving.md)",
+    "serve": "[The server](server.md), [Triton](triton.md) and [Exports](exports.md)",
     "prompts": "[Prompts](prompts.md)",
     "generation": "[Generation](generation.md)",
-    "select": "[Choosing](sweeps.md#choosing)",
+    "select": "[Choosing the winner](sweeps.md#choosing-the-winner)",
     "track": "[MLflow](records.md#mlflow)",
-    "": "[Prefix reuse](speculation.md#prefix-reuse), [Records](records.md) and "
-    "[An existing engine](settings.md#an-existing-engine)",
+    "": "[Generation](generation.md), [Records](records.md) and "
+    "[An existing engine](configuration.md#an-existing-engine)",
 }
 
 
 def descriptions(section: type[msgspec.Struct] = Settings, prefix: str = "") -> dict[str, str]:
-    """By dotted key. Raises if a setting has none."""
+    """Returns each setting's description by dotted key. Raises ValueError if a setting has none."""
     tokens = tokenize.generate_tokens(iter(inspect.getsourcelines(section)[0]).__next__)
     comments = {
         field[1]: token.string.removeprefix("#").strip()
@@ -65,6 +65,7 @@ def descriptions(section: type[msgspec.Struct] = Settings, prefix: str = "") -> 
 
 
 def page() -> str:
+    """Returns the whole page, with a table for each section."""
     sections: dict[str, list[str]] = {}
     for key, description in descriptions().items():
         default = DEFAULTS[key] if isinstance(DEFAULTS[key], str) else json.dumps(DEFAULTS[key])

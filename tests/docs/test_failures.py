@@ -1,4 +1,4 @@
-"""The four reports' commands, as they stand in docs/failures.md: planned at full size, and run on tiny models."""
+"""The four commands in docs/guides/tensorrt-llm-errors.md: planned at full size, and run on tiny models."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from tests.trtllm import WIDE
 from tests.trtllm import family as family
 from tests.trtllm import toolchain as toolchain
 
-PAGE = (ROOT / "docs/failures.md").read_text(encoding="utf-8").replace("\\\n", "")
+PAGE = (ROOT / "docs/guides/tensorrt-llm-errors.md").read_text(encoding="utf-8").replace("\\\n", "")
 RANKS, TRITON, BOOK, BEAMS = map(shlex.split, re.findall(r"^```sh\npipeline (.*)$", PAGE, re.MULTILINE))
 SHORT = "generation.max_new_tokens=12"  # the stand-in has no KV cache
 

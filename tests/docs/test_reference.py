@@ -9,6 +9,8 @@ from pipeline.config.keys import KEYS
 from pipeline.spec.base import Frozen
 from tests.conftest import ROOT
 
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+
 
 class HalfDescribed(Frozen, frozen=True):
     described: str = "#"  # Has a description.
@@ -44,9 +46,32 @@ def anchors(page):
 
 def test_links_lead_to_a_page_and_a_heading():
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page for page in ROOT.glob("docs/**/*.md") if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_pages_name_only_settings_that_exist():
+    sections = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
+    setting = re.compile(rf"(?<![\w./-])(?:{sections})\.\w+")
+    named = {name for page in PAGES for name in setting.findall(page.read_text(encoding="utf-8"))}
+    files = {name for name in named if re.search(r"\.(md|sh|py|txt|yaml|jsonl?|safetensors)$", name)}
+    assert len(named) > 100
+    assert named - files - set(KEYS) == set()
+
+
+def test_the_source_cites_only_pages_that_exist():
+    files = [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("conf/**/*.yaml")]
+    # The other two folders are upstream's.
+    citation = re.compile(r"docs/(?!source/|introduction/)[\w/-]+\.(?:md|png)")
+    cited = {page for file in files for page in citation.findall(file.read_text(encoding="utf-8"))}
+    assert cited
+    assert {page for page in cited if not (ROOT / page).exists()} == set()
