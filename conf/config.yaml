@@ -1,7 +1,7 @@
 # The root config. Each line of `defaults` picks a preset from the folder of that name.
 # Pick another with `pipeline parallel=tp2`, or set one key with `pipeline generation.num_beams=2`.
 # A ./conf folder of your own adds presets to these, and shadows those of the same name.
-# docs/reference.md describes every key.
+# docs/reference/settings.md describes every key.
 defaults:
   - model: smollm2
   - parallel: tp1

@@ -1,4 +1,4 @@
-# Agreement with transformers where that can run, and the speed of the run itself. See docs/evaluation.md.
+# Agreement with transformers where that can run, and the speed of the run itself. See docs/reference/evaluation.md.
 parity: auto
 max_prompts: 4
 max_tokens: 64

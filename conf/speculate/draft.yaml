@@ -1,2 +1,2 @@
-# N-grams, and else the smaller model that speculate.model names. See docs/speculation.md.
+# N-grams, and else the smaller model that speculate.model names. See docs/reference/generation.md.
 name: draft

@@ -1,2 +1,2 @@
-# N-grams, and else a narrower engine of the same model. See docs/speculation.md.
+# N-grams, and else a narrower engine of the same model. See docs/reference/generation.md.
 name: self

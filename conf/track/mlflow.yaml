@@ -1,4 +1,4 @@
-# Logs each finished run or sweep to MLflow too. See docs/records.md.
+# Logs each finished run or sweep to MLflow too. See docs/reference/records.md.
 name: mlflow
 uri: null
 experiment: null

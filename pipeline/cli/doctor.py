@@ -77,7 +77,9 @@ def _machine_lines(gpu_survey: GpuSurvey) -> Iterator[Line]:
         yield Line(f"GPU {index}", f"{gpu.target} · {format_bytes(gpu.memory)}")
     if gpu_survey.gpus:
         yield Line("driver", f"{gpu_survey.driver} · up to CUDA {gpu_survey.cuda[0]}.{gpu_survey.cuda[1]}")
-        yield Line("NCCL", "found" if has_nccl() else "none, so tensorrt runs only at tp1. See docs/tensorrt.md.")
+        yield Line(
+            "NCCL", "found" if has_nccl() else "none, so tensorrt runs only at tp1. See docs/reference/backends.md."
+        )
     else:
         yield Line("GPU", f"none: {gpu_survey.why_none}")
 

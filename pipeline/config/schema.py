@@ -1,6 +1,6 @@
 """Every setting, with its type, its range and its default.
 
-The comment after a field is its description in docs/reference.md, which `make docs` writes.
+The comment after a field is its description in docs/reference/settings.md, which `make docs` writes.
 """
 
 import ipaddress

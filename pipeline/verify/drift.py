@@ -15,7 +15,7 @@ class DriftBounds(NamedTuple):
 
 EXACT = "exact"  # the same engine, on the same kind of device
 _NEGLIGIBLE_RATE = 1e-5
-# From the narrowest drift to the widest. docs/verifying.md has measurements beside them.
+# From the narrowest drift to the widest. docs/internals/accuracy.md has measurements beside them.
 DRIFT = {
     EXACT: DriftBounds(_NEGLIGIBLE_RATE, 0.001, 0.0001),
     "float32": DriftBounds(_NEGLIGIBLE_RATE, 0.02, 0.002),

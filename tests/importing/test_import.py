@@ -342,7 +342,7 @@ def test_a_hint_is_the_override_to_type(refusal):
 
 
 def test_the_example_in_the_docs(imported):
-    page = (ROOT / "docs/import.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/import.md").read_text(encoding="utf-8")
     script, shown = re.search(r"\$ cat build.sh\n(.*?)\$ pipeline import build.sh\n(.*?)```", page, re.DOTALL).groups()
     outcome = imported(script)
     assert outcome.out + outcome.err == shown

@@ -1,6 +1,6 @@
 """What we write for TensorRT-LLM, judged by its own Python in place of our reading of it.
 
-TRTLLM_SOURCE names a checkout of NVIDIA/TensorRT-LLM. docs/tensorrt-llm.md says which revision has been tried.
+TRTLLM_SOURCE names a checkout of NVIDIA/TensorRT-LLM. docs/internals/testing.md says which revision has been tried.
 """
 
 import json

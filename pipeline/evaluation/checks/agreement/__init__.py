@@ -33,7 +33,7 @@ class _Thresholds(NamedTuple):
     max_rounded_kl: float | None = None  # int4's own error would hide a wrong layer from the other bounds
 
 
-# From the tightest to the loosest. docs/evaluation.md has the measurements behind them.
+# From the tightest to the loosest. docs/internals/accuracy.md has the measurements behind them.
 _THRESHOLDS = {
     "float32": _Thresholds(0.99, 1e-5, 0.02),
     "float16": _Thresholds(0.93, 5e-3),
