@@ -1,1 +1,1 @@
-"""Whether an engine is right, and how fast it is."""
+"""Measures an engine's accuracy and speed, and judges the figures against thresholds and a baseline."""

@@ -1,4 +1,4 @@
-"""Answers that fail a run whatever its other figures are: all of them empty, or JSON that was cut short."""
+"""Finds answers that fail a run whatever its other figures are: all of them empty, or JSON that was cut short."""
 
 from collections.abc import Iterable
 
@@ -7,8 +7,9 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.record import Completion, Verdict
 from pipeline.store.records import RunFolder
 
-EMPTY_ANSWERS, CUT_ANSWERS = "empty_answers", "cut_answers"
-_FEW_TOKENS = 8  # an answer that is cut off before so many may not have come to its first word
+EMPTY_ANSWERS = "empty_answers"
+CUT_ANSWERS = "cut_answers"
+_MIN_TOKENS_FOR_TEXT = 8  # an answer that is cut off sooner may not have reached its first word
 
 
 def find_answer_faults(plan: Plan, folder: RunFolder, *, evaluated: bool) -> tuple[dict[str, float], list[Verdict]]:
@@ -17,27 +18,30 @@ def find_answer_faults(plan: Plan, folder: RunFolder, *, evaluated: bool) -> tup
     verdicts: list[Verdict] = []
     if plan.engine.checkpoint.weights == RANDOM_WEIGHTS:
         return metrics, verdicts
+
     if plan.generation.json_schema:
-        cut = sum(row.finish_reason == "length" for row in folder.generations())
-        if cut:
-            metrics[CUT_ANSWERS] = cut
-        if cut and plan.needs_whole_answers:
+        num_cut = sum(row.finish_reason == "length" for row in folder.generations())
+        if num_cut:
+            metrics[CUT_ANSWERS] = num_cut
+        if num_cut and plan.needs_whole_answers:
             verdicts.append(Verdict(CUT_ANSWERS, "<=", 0, passed=False))
+
     evaluation = plan.evaluation
     only_times_a_scenario = evaluation.scenario and len(evaluation.conditions) == 1 and not evaluation.baseline
     if evaluated and plan.engine.tokenizer and not only_times_a_scenario:
-        empty = _count_if_all_empty(folder.generations())
-        if empty:
-            metrics[EMPTY_ANSWERS] = empty
-            verdicts.append(Verdict(EMPTY_ANSWERS, "<=", empty - 1, passed=False))
+        num_empty = _count_if_all_empty(folder.generations())
+        if num_empty:
+            metrics[EMPTY_ANSWERS] = num_empty
+            verdicts.append(Verdict(EMPTY_ANSWERS, "<=", num_empty - 1, passed=False))
     return metrics, verdicts
 
 
 def _count_if_all_empty(rows: Iterable[Completion]) -> int:
-    """Returns how many answers there are, or 0 if any of them has text."""
-    total = 0
+    """Returns the number of answers, or 0 if any of them has text or was cut off too soon to have any."""
+    num_answers = 0
     for row in rows:
-        if row.text.strip() or (row.finish_reason == "length" and len(row.token_ids) < _FEW_TOKENS):
+        was_cut_early = row.finish_reason == "length" and len(row.token_ids) < _MIN_TOKENS_FOR_TEXT
+        if row.text.strip() or was_cut_early:
             return 0
-        total += 1
-    return total
+        num_answers += 1
+    return num_answers

@@ -1,10 +1,10 @@
-"""What a check is, and what it is given to plan and to measure with."""
+"""The base class of a check, and the contexts in which a check is planned and run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -29,146 +29,188 @@ from pipeline.store.records import RunFolder
 from pipeline.text import Line, Section, format_number
 
 T = TypeVar("T")
-_WINDOW = 2048
+_MAX_AUTO_WINDOW = 2048  # tokens
 
 
 @dataclass(frozen=True)
 class CheckPlanContext:
+    """What a check is planned from: the config, the model, the planned engine and the run's prompts."""
+
     config: Config
     model: Model
     engine: EngineSpec
     prompts: Sequence[Prompt]
     findings: Findings
-    device: Device | None = None  # None for an endpoint that is not ours to plan
-    gpu: int | None = None  # one of this machine's that the ranks use, and that is free once they have gone
+    device: Device | None = None  # None for an endpoint, whose hardware is unknown
+    gpu: int | None = None  # a GPU of this machine that the ranks use, and that is free once they have stopped
 
     @property
     def settings(self) -> EvaluateSettings:
+        """Returns the `evaluate` settings."""
         return self.config.settings.evaluate
 
-    def note_unused(self, why: str, *names: str) -> None:
-        self.findings.notes += self.config.unused_setting_notes(why, *(f"evaluate.{name}" for name in names))
+    @property
+    def scoring_window(self) -> int:
+        """Returns the number of tokens that are scored in one request: `evaluate.window`, with `auto` resolved."""
+        if self.settings.window != "auto":
+            return self.settings.window
+        limits = self.engine.limits
+        return min(_MAX_AUTO_WINDOW, limits.max_seq_len, limits.max_input_len + 1)
+
+    def note_unused(self, condition: str, *names: str) -> None:
+        """Adds the note "has no effect CONDITION" for each of these `evaluate` settings that the user changed."""
+        keys = [f"evaluate.{name}" for name in names]
+        self.findings.notes += self.config.unused_setting_notes(condition, *keys)
 
     def check_fits(self, subject: str, key: str, input_len: int, seq_len: int) -> None:
-        """That the engine takes sequences so long. `key` is the setting that would shorten them."""
-        config, positions = self.config, self.engine.model.max_positions
-        if not (exceeded := (limits := FixedLimits.from_engine(self.engine)).exceeded(input_len, seq_len)):
+        """Raises Refused if the engine cannot take a sequence so long. `key` is the setting that would shorten it."""
+        limits = FixedLimits.from_engine(self.engine)
+        exceeded = limits.exceeded(input_len, seq_len)
+        if not exceeded:
             return
-        if seq_len > positions:
-            cause = f"needs {seq_len:,} positions, and the model has {positions:,}"
-            raise Refused(Problem(cause, (), f"Try a lower {key}", None, seq_len, positions, subject=subject))
-        limits = limits if config.settings.engine else FixedLimits.stated(config, self.engine.model)
-        name, length = list(exceeded.items())[-1]
-        cause, most = f"needs {length:,} tokens, which exceeds {limits.cite(name)}", getattr(self.engine.limits, name)
-        raise Refused(
-            Problem(cause, [limits.raise_limits_fix(**exceeded)], f"Lower {key}", None, length, most, subject=subject)
-        )
 
-    @property
-    def window(self) -> int:
-        """How many tokens are scored together."""
-        limits, stated = self.engine.limits, self.settings.window
-        return min(_WINDOW, limits.max_seq_len, limits.max_input_len + 1) if stated == "auto" else stated
+        max_positions = self.engine.model.max_positions
+        if seq_len > max_positions:
+            cause = f"needs {seq_len:,} positions, and the model has {max_positions:,}"
+            advice = f"Try a lower {key}"
+            raise Refused(Problem(cause, advice=advice, value=seq_len, limit=max_positions, subject=subject))
 
-    def check_scores_text(self, key: str) -> None:
-        """`key` is the setting that asks the engine to."""
+        if not self.config.settings.engine:  # the engine is yet to be built, so the settings can raise its limits
+            limits = FixedLimits.from_config(self.config, self.engine.model)
+        name, num_tokens = list(exceeded.items())[-1]
+        cause = f"needs {num_tokens:,} tokens, which exceeds {limits.cite(name)}"
+        fix = limits.raise_limits_fix(**exceeded)
+        limit = getattr(self.engine.limits, name)
+        raise Refused(Problem(cause, [fix], f"Lower {key}", value=num_tokens, limit=limit, subject=subject))
+
+    def check_can_score_text(self, key: str) -> None:
+        """Raises Refused if the engine cannot score windows of text, which the setting `key` asks for."""
         if self.model.weights == RANDOM_WEIGHTS:
             raise Refused(
-                f"{key} scores text, which means nothing with random weights. Drop it, or model.weights=random."
+                f"{key} scores text, which means nothing with random weights. Remove {key} or model.weights=random."
             )
         if not self.model.tokenizer and self.model.weights != UNAVAILABLE_WEIGHTS:
             raise Refused(f"{key} scores text, and the engine has no tokenizer. Give one as model.tokenizer.")
-        check_scoring(2, self.engine)  # a window is held to the longest prompt below
-        # A window's last token is scored, but never read.
-        self.check_fits(self.config.cite("evaluate.window"), "evaluate.window", self.window - 1, self.window)
+
+        check_scoring(2, self.engine)  # only that the engine can score at all; the length is checked next
+        window = self.scoring_window
+        input_len = window - 1  # a window's last token is scored, but is never an input
+        self.check_fits(self.config.cite("evaluate.window"), "evaluate.window", input_len, window)
+
+
+class ReferenceJob(NamedTuple):
+    """A check's queries to the reference, and the callback that gets an output file for each query."""
+
+    queries: Sequence[ReferenceQuery]
+    on_outputs: Callable[[list[Path]], None]
 
 
 @dataclass
 class CheckRunContext:
-    """A run whose ranks are up. Checks add to its metrics."""
+    """A run whose ranks are up and whose prompts have been answered. Checks add their figures to `metrics`."""
 
     plan: Plan
     ranks: Ranks
     folder: RunFolder
-    scratch: Path
+    scratch: Path  # a temporary folder
     timings: Timings  # of the run's own prompts
-    doing: Callable[[str], None]
-    progress: Callable[[int, int], None]
+    report_status: Callable[[str], None]
+    report_progress: Callable[[int, int], None]  # takes the steps that are done, and their total
     metrics: dict[str, float] = field(default_factory=dict)
-    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for metrics that cannot be declared ahead
-    num_non_finite: int = 0  # log probabilities
-    # The reference needs the ranks' memory. Once they have gone, each callback gets a file for each of its questions.
-    reference_jobs: list[tuple[Sequence[ReferenceQuery], Callable[[list[Path]], None]]] = field(default_factory=list)
+    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for metrics that cannot be declared in advance
+    num_non_finite: int = 0  # log probabilities that were NaN or infinite
+    # The reference needs the ranks' memory, so these run after the ranks have stopped.
+    reference_jobs: list[ReferenceJob] = field(default_factory=list)
 
 
 class Check(ABC):
-    name: str  # in records
-    order = 50  # in which checks are planned, measured and shown
+    """One kind of evaluation, such as perplexity or speed.
+
+    The planner calls `plan`. For each planned check, a run then calls `measure_speed`, `measure` and `judge`.
+    """
+
+    name: str  # as records spell it
+    order = 50  # checks are planned, measured and shown in ascending order
     metrics: Sequence[Metric] = ()
     disabling_overrides: ClassVar[Fix] = {"evaluate": "none"}
     scores_model_quality = False  # its scores say whether one model is better than another
 
-    def metric(self, name: str) -> Metric | None:
+    def find_metric(self, name: str) -> Metric | None:
+        """Returns the check's metric of this name, or None if the check measures no such thing."""
         return next((metric for metric in self.metrics if metric.name == name), None)
 
     def is_accuracy(self, name: str) -> bool:
-        """Returns whether one of its metrics says how good the engine's answers are."""
-        return require(self.metric(name)).kind == "accuracy"
+        """Returns whether one of the check's metrics says how good the engine's answers are."""
+        return require(self.find_metric(name)).kind == "accuracy"
 
     @property
     def how_to_enable(self) -> str:
+        """Returns advice on how to turn the check on."""
         return f"Turn on the {self.name} check under `evaluate`"
 
     def required_seq_len(self, settings: Settings) -> int:
-        """The longest that it needs beyond the run's own. `auto` limits follow it."""
+        """Returns the sequence length that `auto` limits must allow for this check, or 0 if any length will do."""
         return 0
 
     @abstractmethod
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        """Returns `evaluation` as it is if the check is off, and else through `planned`. May raise Refused."""
+        """Returns the result of `add_to_plan`, or `evaluation` unchanged if the check is off. May raise Refused."""
 
-    def add_to_plan(self, evaluation: EvaluationPlan, conditions: dict[str, str], **parts: object) -> EvaluationPlan:
-        """A condition's name is a setting's, or else its value is a digest."""
-        return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **parts)
+    def add_to_plan(self, evaluation: EvaluationPlan, conditions: dict[str, str], **fields: object) -> EvaluationPlan:
+        """Returns `evaluation` with this check planned, and with `fields` set.
+
+        `conditions` is what must be the same in a baseline. Each maps a setting's key to its value, or another name to
+        a digest.
+        """
+        return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **fields)
 
     def is_planned(self, evaluation: EvaluationPlan) -> bool:
         return self.name in evaluation.conditions
 
     def describe(self, evaluation: EvaluationPlan) -> str:
-        """For the plan's view."""
+        """Returns the phrase with which a printed plan lists the check."""
         return self.name
 
     def measure_speed(self, run: CheckRunContext) -> None:  # noqa: B027
-        """Comes before every `measure`, since scoring takes memory that generating does not."""
+        """Adds timings and peak memory to `run.metrics`. It precedes every `measure`, as scoring takes more memory."""
 
-    def measure(self, run: CheckRunContext) -> None: ...  # noqa: B027
+    def measure(self, run: CheckRunContext) -> None:  # noqa: B027
+        """Adds the check's figures to `run.metrics`, or adds a reference job that will."""
 
     def judge(self, run: CheckRunContext) -> Iterable[Verdict]:
-        """Once every metric is in."""
+        """Returns a verdict for each of the check's bounds. It is called once every metric has been measured."""
         return ()
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
-        """How far a sound run's figure may be from a baseline's only because the sample is small."""
+        """Returns how far a correct engine's figure may be from a baseline's only because the sample is small."""
         return 0.0
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
-        measured = [metric for metric in self.metrics if metric.name in result.metrics]
+        """Returns the check's part of a printed result."""
         lines = [
-            Line(each.heading or each.name, f"{format_number(result.metrics[each.name])} {each.unit}")
-            for each in measured
+            Line(metric.heading or metric.name, f"{format_number(result.metrics[metric.name])} {metric.unit}")
+            for metric in self.metrics
+            if metric.name in result.metrics
         ]
         return Section(self.name.capitalize(), lines)
 
 
 def as_conditions(section: str, values: object) -> dict[str, str]:
+    """Returns the fields of a struct or a dict as conditions: `section.field`, and the value in JSON."""
     return {f"{section}.{name}": msgspec.json.encode(value).decode() for name, value in key_fields(values).items()}
 
 
 def prompts_digest(prompts: Sequence[Prompt]) -> str:
+    """Returns a digest of the prompts' token ids."""
     return digest_of([prompt.token_ids for prompt in prompts])
 
 
-def require(part: T | None) -> T:
-    """A check's own part of the Plan, which is there whenever the check was planned."""
-    assert part is not None
-    return part
+def verdict_style(verdict: Verdict) -> str:
+    """Returns the colour of the line that shows a verdict."""
+    return "green" if verdict.passed else "red"
+
+
+def require(value: T | None) -> T:
+    """Returns a value that cannot be None here, such as a planned check's own part of the plan."""
+    assert value is not None
+    return value

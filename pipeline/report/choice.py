@@ -70,7 +70,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     names = [metric.name for metric in declared]
     names += [metric.name + SPREAD_SUFFIX for metric in declared if metric.is_timed]
     # A task's scores cannot be declared ahead, but its check recognises their names.
-    names += [name for name in select_metrics(select) if any(check.metric(name) for check in checks)]
+    names += [name for name in select_metrics(select) if any(check.find_metric(name) for check in checks)]
     if any(plan.speculation for plan in plans):
         names += [ACCEPTANCE_RATE.name, DRAFT_TOKENS.name]
     if any(plan.prefix_reuse for plan in plans):

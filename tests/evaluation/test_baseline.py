@@ -16,6 +16,7 @@ from pipeline.evaluation.checks.baseline import answers
 from pipeline.spec.evaluation import BaselinePlan
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Prompt
+from pipeline.store.runs import kept_answers
 from pipeline.text import escape_control_chars
 from tests import tiny
 from tests.models.test_adapters import adapt
@@ -129,9 +130,7 @@ def test_a_baseline_with_no_answers_says_so_until_it_is_given_them(refusal, tune
 
 def test_answers_are_matched_by_their_prompts_and_shown_where_they_part():
     def kept(*rows):
-        return answers.kept_answers(
-            Completion(0, prompt, (), tuple(text.encode()), text, "stop") for prompt, text in rows
-        )
+        return kept_answers(Completion(0, prompt, (), tuple(text.encode()), text, "stop") for prompt, text in rows)
 
     was, now = (
         kept(("a", "same"), ("b", "x" * 500 + "left")),
@@ -221,8 +220,8 @@ def test_no_amount_of_noise_excuses_half_the_throughput():
     ("change", "cause"),
     [
         (["prompts.text=Hello"], "on parity: the two differ in their prompts"),
-        (["generation.max_new_tokens=5"], "generation.max_new_tokens is 5 here and 4 there"),
-        (["evaluate.window=64"], "on perplexity: evaluate.window is 64 here and 1024 there"),
+        (["generation.max_new_tokens=5"], "generation.max_new_tokens is 5 here and 4 in the baseline"),
+        (["evaluate.window=64"], "on perplexity: evaluate.window is 64 here and 1024 in the baseline"),
         (["evaluate.text=good/plan.json"], "differ in their text"),
         (["evaluate.concurrency=2"], "one is timed on a scenario"),
         (["evaluate=none", "evaluate.text=null"], "and this run does not"),

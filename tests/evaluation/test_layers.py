@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -31,7 +32,7 @@ def request_for(model, questions, *overrides):
     plan = pipeline.plan([model.override, *overrides])
     spec, files = plan.engine.model, weight_files(open_folder(str(model.path)))
     request = ReferenceRequest(str(model.path), files, plan.source.adapter, spec.variant, "float32", questions)
-    return replace(request, engine=plan.engine, layers=spec.num_layers, max_batch_tokens=1000)
+    return replace(request, engine=plan.engine, num_layers=spec.num_layers, max_batch_tokens=1000)
 
 
 def outputs(request):
@@ -93,7 +94,7 @@ def test_rounded_weights_and_a_text_in_several_batches(family, name):
     )
     questions = {"rounded.npy": replace(LOGITS, rounded=True), "text.npy": text, "plain.npy": LOGITS}
     request = request_for(family(name), questions, "dtype=int4")
-    whole = outputs(replace(request, layers=0))
+    whole = outputs(replace(request, num_layers=0))
     assert np.abs(whole[0] - whole[2]).max() > 0.1
     for held_tokens in (40, 1000):
         for ours, expected in zip(outputs(replace(request, max_batch_tokens=held_tokens)), whole, strict=True):
@@ -101,7 +102,7 @@ def test_rounded_weights_and_a_text_in_several_batches(family, name):
 
 
 def test_a_run_is_checked_by_layer_where_the_whole_model_does_not_fit(cli, llama, monkeypatch):
-    monkeypatch.setattr(memory, "parameters", lambda _: 10**12)
+    monkeypatch.setattr(memory, "model_sizes", lambda _: SimpleNamespace(total_weights=10**12))
     outcome = cli(llama.override, "generation.max_new_tokens=4", "evaluate.speed=false")
     assert "a layer at a time" in outcome.out
     assert (outcome.result["status"], outcome.result["metrics"]["top1_agreement"]) == ("ok", 1)
@@ -115,7 +116,7 @@ def test_a_70b_model_is_checked_on_an_ordinary_host(llama, monkeypatch, gib, loa
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_layers": 80, "vocab_size": 128256}
     spec = replace(pipeline.plan([llama.override]).engine.model, **shape, num_heads=64, num_kv_heads=8, head_size=128)
     model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
-    monkeypatch.setattr(memory, "host_memory", lambda: gib * GIB)
+    monkeypatch.setattr(memory, "host_memory_bytes", lambda: gib * GIB)
     chosen = memory.place_reference(model, 200, 0, untied=False)
     assert (chosen.dtype, chosen.by_layer) == loading
 
@@ -124,15 +125,15 @@ PEAK = """
 import re, sys, msgspec, transformers
 from pathlib import Path
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.forward import answer
+from pipeline.evaluation.reference.forward import run_reference
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
 small, large = msgspec.json.decode(Path("requests.json").read_bytes(), type=list[ReferenceRequest])
-answer(small, None)  # which imports all that is needed
+run_reference(small, None)  # which imports all that is needed
 before = peak()
-answer(large, None)
+run_reference(large, None)
 print(peak() - before)
 """
 
@@ -149,6 +150,6 @@ def test_the_peak_memory_is_near_one_layers(llama, tmp_path):
 
     np.testing.assert_allclose(np.load("logits.npy"), large.logits(IDS), atol=1e-3)
     whole = 4 * large.model.num_parameters()
-    planned = memory._layer_bytes(requests[1].engine.model, 4) - HIDDEN_STATE_BYTES
+    planned = memory._by_layer_host_bytes(requests[1].engine.model, 4) - HIDDEN_STATE_BYTES
     print(f"peak {peak / MIB:.0f} MiB, planned {planned / MIB:.0f}, whole model {whole / MIB:.0f}")
     assert peak < 1.25 * planned < whole / 2

@@ -81,7 +81,7 @@ def test_overlapping_windows_score_every_token_but_the_first_once():
 
 @pytest.mark.parametrize("name", ["llama", "baichuan2_7b", "chatglm2"])
 def test_a_text_encoded_in_pieces_has_the_ids_of_the_whole(family, name, monkeypatch):
-    monkeypatch.setattr(perplexity, "_PIECE", 257)
+    monkeypatch.setattr(perplexity, "_PIECE_CHARS", 257)
     encoder = tokenizer.from_files(pipeline.plan([family(name).override]).tokenizer_files)
     text = TEXT * 9 + " " * 700 + "你好" * 400 + "1234567" * 90 + TEXT.replace(" ", "")
     pieces = list(perplexity.encode_in_pieces(text, encoder))
@@ -122,7 +122,7 @@ def test_a_stated_window_lengthens_the_auto_limits(own_llama):
         (None, [], "No such file"),
         (b" \r\n", [], "holds no text"),
         (b"caf\xe9", [], "Save it as UTF-8"),
-        (b"%PDF-1.7", [], "is a PDF"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", [], "Save it as UTF-8"),
         (b"text", ["evaluate.window=2000"], "needs 2,000 positions, and the model has 1,024"),
         (
             b"text",

@@ -12,7 +12,7 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_layers": 32, "
 
 @pytest.fixture(autouse=True)
 def torch_for_cuda(monkeypatch):
-    monkeypatch.setattr(memory, "torch_cuda", lambda: (13, 0))
+    monkeypatch.setattr(memory, "torch_cuda_version", lambda: (13, 0))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_it_takes_the_runs_own_gpu(machine, llama, words, gpu):
 @pytest.mark.parametrize(("built_for", "driver_runs"), [(None, 13000), ((13, 0), 12080)])
 def test_it_stays_on_the_cpu_if_torch_cannot_use_the_gpu(machine, llama, monkeypatch, built_for, driver_runs):
     machine("l4", cuda=driver_runs)
-    monkeypatch.setattr(memory, "torch_cuda", lambda: built_for)
+    monkeypatch.setattr(memory, "torch_cuda_version", lambda: built_for)
     assert pipeline.plan([llama.override, "hardware=l4"]).evaluation.parity.reference_gpu is None
 
 
@@ -50,7 +50,7 @@ def test_an_8b_model_is_loaded_as_both_memories_allow(machine, llama, monkeypatc
     spec = pipeline.plan([llama.override]).engine.model
     spec = replace(spec, **LLAMA_8B, num_heads=32, num_kv_heads=8, head_size=128)
     model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
-    monkeypatch.setattr(memory, "host_memory", lambda: host_gib * GIB)
+    monkeypatch.setattr(memory, "host_memory_bytes", lambda: host_gib * GIB)
     chosen = memory.place_reference(model, tokens, 0, untied=False, gpu=0)
     assert (chosen.dtype, chosen.gpu, chosen.by_layer) == ("float32", *expected)
 

@@ -81,7 +81,7 @@ def test_with_no_accuracy_check_the_dtype_and_the_config_are_judged_by_the_answe
 def test_a_change_cannot_hide_behind_other_prompts_or_settings(refusal, gate, own_llama):
     tiny.edit_json(own_llama.path / "generation_config.json", repetition_penalty=1.5)
     skipped = pipeline.plan([*gate, own_llama.override]).evaluation.skipped
-    assert "generation.repetition_penalty is 1.5 here and 1.0 there" in skipped["answers"]
+    assert "generation.repetition_penalty is 1.5 here and 1.0 in the baseline" in skipped["answers"]
     tiny.edit_json(own_llama.path / "generation_config.json", repetition_penalty=1.0, eos_token_id=7)
     hidden = [*gate, own_llama.override, "prompts.text=Another prompt"]
     assert "other prompts" in refusal(*hidden)
@@ -146,7 +146,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_reference(cli, llama, 
     def read_only(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr("pipeline.store.cache.locked", read_only)
+    monkeypatch.setattr("pipeline.store.cache.hold_lock", read_only)
     outcome = cli(llama.override, SHORT, "evaluate.speed=false")
     assert (outcome.result["status"], outcome.result["metrics"]["top1_agreement"]) == ("ok", 1)
     assert not list(Path("outputs/cache").glob("references/*"))
@@ -221,5 +221,5 @@ def test_a_baseline_that_did_not_record_its_scorer_gates_but_gives_no_pass(gate,
 def test_the_harnesses_own_tasks_need_the_same_harness(refusal, gate, monkeypatch):
     monkeypatch.setattr(memo, "recall", lambda topic, *_: ["arc_easy"] if topic == "tasks" else None)
     asked = hold_to_tasks("arc_easy", gate)
-    monkeypatch.setattr("pipeline.evaluation.checks.tasks.files.installed", lambda _: "9.9")
+    monkeypatch.setattr("pipeline.evaluation.checks.tasks.files.installed_version", lambda _: "9.9")
     assert "lm-eval version" in refusal(*asked)

@@ -84,7 +84,7 @@ def offered(llama, full, *settings):
     plan = pipeline.plan([llama.override, *SMALL, "evaluate.requests=10", "evaluate.repeats=1", *settings])
     ranks, started = Recorder(full, 10), time.perf_counter()
     (timings,) = timing.time_scenario(plan, plan.evaluation.scenario, ranks, lambda *_: None)
-    assert timings.requests == 10
+    assert timings.num_requests == 10
     return ranks, plan.evaluation.scenario, started
 
 

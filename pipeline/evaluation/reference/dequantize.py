@@ -1,4 +1,4 @@
-"""The float weights that a quantized folder stands for.
+"""Turns the tensors of a quantized folder into the float weights that they stand for.
 
 It reads the folder's config for itself, and unpacks by other means than the converter does.
 """
@@ -12,104 +12,141 @@ from typing import Any
 
 import torch
 
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-_BESIDE_WEIGHTS = {"qzeros", "scales", "g_idx"}
-_EXPERT = re.compile(
+_METHOD_BY_CONFIG_FILE = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+_EXPERT_KEY = re.compile(
     r"(?P<layer>.*\.)(?:mlp|block_sparse_moe)\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)\.(?P<kind>\w+)"
 )
 _MIXTRAL_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word holds, from its lowest bits
+_AWQ_OUTPUT_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the outputs that a 32-bit word holds, from its lowest bits
 
 
 class Dequantizer:
+    """Unpacks GPTQ, AWQ, compressed-tensors, FP8 and MXFP4 weights, as a folder's config describes them."""
+
     def __init__(self, config: dict[str, Any]) -> None:
+        self.dequantized_keys: set[str] = set()  # of the [out, in] matrices that `dequantize` has yielded
         self._config = config
+        self._word_layout = _find_word_layout(config)
+        # compressed-tensors describes its weights in a group of the config.
         groups = (config.get("config_groups") or {}).values()
-        self._weights: dict[str, Any] = next((group["weights"] for group in groups if group.get("weights")), {})
-        self._layout = _word_layout(config)
-        self.restored: set[str] = set()
+        self._weights_config: dict[str, Any] = next((group["weights"] for group in groups if group.get("weights")), {})
 
     @staticmethod
-    def of(folder: Path, inline: dict[str, Any] | None) -> "Dequantizer | None":
-        if inline:
-            side = json.loads(file.read_bytes()) if (file := folder / "quantize_config.json").is_file() else {}
-            return Dequantizer({key: side[key] for key in side.keys() & {"checkpoint_format", "format"}} | inline)
-        for name, method in _SIDE_FILES.items():
+    def for_folder(folder: Path, quantization_config: dict[str, Any] | None) -> "Dequantizer | None":
+        """Returns the folder's dequantizer, or None if it is not quantized. `quantization_config` is config.json's."""
+        if quantization_config:
+            gptq_file = folder / "quantize_config.json"
+            gptq_config = json.loads(gptq_file.read_bytes()) if gptq_file.is_file() else {}
+            formats = {key: gptq_config[key] for key in ("checkpoint_format", "format") if key in gptq_config}
+            return Dequantizer(formats | quantization_config)
+
+        for name, method in _METHOD_BY_CONFIG_FILE.items():
             if (folder / name).is_file():
-                side = json.loads((folder / name).read_bytes())
-                return Dequantizer({"quant_method": method} | side.get("quantization", side))
+                config = json.loads((folder / name).read_bytes())
+                return Dequantizer({"quant_method": method} | config.get("quantization", config))
         return None
 
-    def dequantized(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        modules: dict[str, dict[str, Any]] = defaultdict(dict)
+    def dequantize(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Yields the name and the float tensor of each weight. Scales, zero points and the like are left out."""
+        tensors_by_module: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, tensor in state.items():
             module, _, kind = key.rpartition(".")
-            modules[module][kind] = tensor
+            tensors_by_module[module][kind] = tensor
+
         for key, tensor in state.items():
             module, _, kind = key.rpartition(".")
-            if kind.endswith(("_proj_blocks", "_proj_scales")):
-                if (name := key.removesuffix("_blocks")) != key:
-                    yield name, _mxfp4(tensor, state[f"{name}_scales"])
+            if kind.endswith("_proj_blocks"):
+                name = key.removesuffix("_blocks")
+                yield name, _dequantize_mxfp4(tensor, state[f"{name}_scales"])
             elif kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1):
-                self.restored.add(f"{module}.weight")
-                yield f"{module}.weight", self._weight(modules[module]).contiguous()
-            elif not _is_quantization_detail(kind):
+                self.dequantized_keys.add(f"{module}.weight")
+                yield f"{module}.weight", self._dequantize_module(tensors_by_module[module]).contiguous()
+            elif not _is_quantization_parameter(kind):
                 yield key, tensor
 
-    def _weight(self, own: dict[str, Any]) -> Any:
-        if "qweight" not in own:
-            return self._scaled(own)
-        return self._awq(own) if self._layout == "awq" else self._gptq(own)
+    def _dequantize_module(self, tensors: dict[str, Any]) -> Any:
+        """Returns a linear layer's weight as [out, in], from the layer's tensors by their last names."""
+        if "qweight" not in tensors:
+            return self._dequantize_scaled(tensors)
+        if self._word_layout == "awq":
+            return self._dequantize_awq(tensors)
+        return self._dequantize_gptq(tensors)
 
-    def _gptq(self, own: dict[str, Any]) -> Any:
-        config, scales = self._config, own["scales"].float()
-        bits, size = config.get("bits", 4), config.get("group_size", 128)
-        levels, zeros = _fields(own["qweight"], bits), _fields(own["qzeros"].T, bits).T[:, : scales.shape[1]]
-        if self._layout != "gptq_v2":
+    def _dequantize_gptq(self, tensors: dict[str, Any]) -> Any:
+        """Returns the weight of a GPTQ layer, whose words hold consecutive inputs."""
+        bits = self._config.get("bits", 4)
+        scales = tensors["scales"].float()
+        levels = _unpack_columns(tensors["qweight"], bits)
+        zeros = _unpack_columns(tensors["qzeros"].T, bits).T[:, : scales.shape[1]]
+        if self._word_layout != "gptq_v2":  # the first format stores each zero point less one
             zeros = (zeros + 1) % 2**bits
-        groups = own.get("g_idx", torch.arange(len(levels)) // (size if size > 0 else len(levels))).long()
+
+        default_groups = _group_of_each_input(len(levels), self._config.get("group_size", 128))
+        groups = tensors.get("g_idx", default_groups).long()
         return ((levels[: len(groups)] - zeros[groups]) * scales[groups]).T
 
-    def _awq(self, own: dict[str, Any]) -> Any:
-        def by_output(words: Any) -> Any:
-            values = torch.empty(len(words), 8 * words.shape[1])
-            for place, output in enumerate(_AWQ_OUTPUTS):
-                values[:, output::8] = (words >> 4 * place) & 15
-            return values
-
-        levels, zeros, scales = by_output(own["qweight"]), by_output(own["qzeros"]), own["scales"].float()
-        size = self._config.get("group_size", self._config.get("q_group_size", 128))
-        groups = torch.arange(len(levels)) // (size if size > 0 else len(levels))
+    def _dequantize_awq(self, tensors: dict[str, Any]) -> Any:
+        """Returns the weight of an AWQ layer, whose words hold eight outputs each."""
+        levels = _unpack_awq(tensors["qweight"])
+        zeros = _unpack_awq(tensors["qzeros"])
+        scales = tensors["scales"].float()
+        group_size = self._config.get("group_size", self._config.get("q_group_size", 128))
+        groups = _group_of_each_input(len(levels), group_size)
         return ((levels - zeros[groups]) * scales[groups]).T
 
-    def _scaled(self, own: dict[str, Any]) -> Any:
-        """compressed-tensors, and every kind of FP8."""
-        bits, zeros = self._weights.get("num_bits", 8), own.get("weight_zero_point")
-        if "weight_packed" in own:
-            levels = _fields(own["weight_packed"].T, bits).T[:, : own["weight_shape"][1]] - 2 ** (bits - 1)
+    def _dequantize_scaled(self, tensors: dict[str, Any]) -> Any:
+        """Returns the weight of a layer in compressed-tensors, or in any kind of FP8."""
+        bits = self._weights_config.get("num_bits", 8)
+        offset = 2 ** (bits - 1)  # packed values are stored unsigned
+        if "weight_packed" in tensors:
+            unsigned = _unpack_columns(tensors["weight_packed"].T, bits).T
+            levels = unsigned[:, : tensors["weight_shape"][1]] - offset
         else:
-            levels = own["weight"].float()
-        outputs, inputs = levels.shape
-        if zeros is not None and zeros.dtype == torch.int32:
-            zeros = _fields(zeros, bits)[:outputs] - 2 ** (bits - 1)
-        block = self._config.get("weight_block_size") or self._weights.get("block_structure")
-        if str(self._config.get("quant_algo")).upper() in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
-            block = [self._config.get("group_size") or 128] * 2
-        height, width = block or (1, max(self._weights.get("group_size") or 0, 0) or inputs)
-        groups = own.get("weight_g_idx", torch.arange(inputs) // width).long()
+            levels = tensors["weight"].float()
+        num_outputs, num_inputs = levels.shape
 
-        def spread(values: Any) -> Any:
+        zeros = tensors.get("weight_zero_point")
+        if zeros is not None and zeros.dtype == torch.int32:
+            zeros = _unpack_columns(zeros, bits)[:num_outputs] - offset
+
+        block_height, block_width = self._scale_block_shape(num_inputs)
+        block_of_row = torch.arange(num_outputs) // block_height
+        block_of_column = tensors.get("weight_g_idx", torch.arange(num_inputs) // block_width).long()
+
+        def expand_to_weights(values: Any) -> Any:
             if values.numel() == 1:
                 return values.float().item()
-            return values.float().reshape(len(values), -1)[torch.arange(outputs) // height][:, groups]
+            return values.float().reshape(len(values), -1)[block_of_row][:, block_of_column]
 
-        scales = spread(own["weight_scale" if "weight_scale" in own else "weight_scale_inv"])
-        return (levels if zeros is None else levels - spread(zeros)) * scales
+        if zeros is not None:
+            levels = levels - expand_to_weights(zeros)
+        scale_key = "weight_scale" if "weight_scale" in tensors else "weight_scale_inv"
+        return levels * expand_to_weights(tensors[scale_key])
+
+    def _scale_block_shape(self, num_inputs: int) -> tuple[int, int]:
+        """Returns the numbers of outputs and of inputs that share one scale."""
+        if str(self._config.get("quant_algo")).upper() in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
+            size = self._config.get("group_size") or 128
+            return size, size
+
+        block = self._config.get("weight_block_size") or self._weights_config.get("block_structure")
+        if block:
+            height, width = block
+            return height, width
+        group_size = self._weights_config.get("group_size") or 0
+        return 1, group_size if group_size > 0 else num_inputs
 
 
 def is_renamed_expert(model_type: str, key: str) -> bool:
-    """Whether the tensor is an expert's, under a name that transformers does not load for this family."""
-    if model_type not in ("mixtral", "gpt_oss") or not (match := _EXPERT.fullmatch(key)):
+    """Returns whether a tensor is an expert's, under a name that transformers does not load for this family."""
+    if model_type not in ("mixtral", "gpt_oss"):
+        return False
+    match = _EXPERT_KEY.fullmatch(key)
+    if not match:
         return False
     return ".block_sparse_moe." not in key or match["matrix"] in _MIXTRAL_MATRICES
 
@@ -121,57 +158,95 @@ def standardize_experts(model_type: str, state: dict[str, Any]) -> dict[str, Any
     """
     if not any(is_renamed_expert(model_type, key) for key in state):
         return state
-    experts = {key: match for key in state if (match := _EXPERT.fullmatch(key))}
-    rest = {key: tensor for key, tensor in state.items() if key not in experts}
     if model_type == "mixtral":
-        renamed = {key.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor for key, tensor in rest.items()}
-        for key, match in experts.items():
-            matrix = _MIXTRAL_MATRICES.get(match["matrix"], match["matrix"])
-            renamed[f"{match['layer']}block_sparse_moe.experts.{match['index']}.{matrix}.{match['kind']}"] = state[key]
-        return renamed
+        return {_mixtral_name(key): tensor for key, tensor in state.items()}
+    return _stack_gpt_oss_experts(state)
 
-    count = 1 + max(int(match["index"]) for match in experts.values())
-    for block in {f"{match['layer']}mlp.experts" for match in experts.values()}:
+
+def _mixtral_name(key: str) -> str:
+    """Returns the name that a tensor has in the published Mixtral."""
+    match = _EXPERT_KEY.fullmatch(key)
+    if not match:
+        return key.replace(".mlp.gate.", ".block_sparse_moe.gate.")
+    matrix = _MIXTRAL_MATRICES.get(match["matrix"], match["matrix"])
+    return f"{match['layer']}block_sparse_moe.experts.{match['index']}.{matrix}.{match['kind']}"
+
+
+def _stack_gpt_oss_experts(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the state with each layer's separate experts stacked into gpt-oss's fused tensors."""
+    matches = {key: match for key in state if (match := _EXPERT_KEY.fullmatch(key))}
+    num_experts = 1 + max(int(match["index"]) for match in matches.values())
+
+    def stack(prefix: str, matrix: str, kind: str) -> Any:
+        # gpt-oss keeps the outputs on the last axis.
+        return torch.stack([state[f"{prefix}.{index}.{matrix}.{kind}"].t() for index in range(num_experts)])
+
+    stacked = {key: tensor for key, tensor in state.items() if key not in matches}
+    for prefix in {f"{match['layer']}mlp.experts" for match in matches.values()}:
         for kind, suffix in (("weight", ""), ("bias", "_bias")):
-            # gpt-oss keeps the outputs on the last axis, with those of gate and up taking turns.
-            gate, up, down = (
-                torch.stack([state[f"{block}.{index}.{matrix}.{kind}"].t() for index in range(count)])
-                for matrix in ("gate_proj", "up_proj", "down_proj")
-            )
-            rest[f"{block}.gate_up_proj{suffix}"] = torch.stack([gate, up], dim=-1).flatten(-2)
-            rest[f"{block}.down_proj{suffix}"] = down
-    return rest
+            gate = stack(prefix, "gate_proj", kind)
+            up = stack(prefix, "up_proj", kind)
+            stacked[f"{prefix}.gate_up_proj{suffix}"] = torch.stack([gate, up], dim=-1).flatten(-2)  # interleaved
+            stacked[f"{prefix}.down_proj{suffix}"] = stack(prefix, "down_proj", kind)
+    return stacked
 
 
-def _is_quantization_detail(kind: str) -> bool:
-    """Whether the tensor serves only to unpack a weight, or to round activations or the KV cache."""
-    return kind in _BESIDE_WEIGHTS or kind.startswith(("weight_", "input_")) or kind.endswith(("_scale", "_zero_point"))
+def _is_quantization_parameter(kind: str) -> bool:
+    """Returns whether a tensor serves only to unpack a weight, or to quantize activations or the KV cache."""
+    return (
+        kind in ("qzeros", "scales", "g_idx")
+        or kind.startswith(("weight_", "input_"))
+        or kind.endswith(("_scale", "_proj_scales", "_zero_point"))
+    )
 
 
-def _word_layout(config: dict[str, Any]) -> str:
+def _find_word_layout(config: dict[str, Any]) -> str:
     """Returns how `qweight` and `qzeros` are packed: as awq, gptq or gptq_v2."""
     method = str(config.get("quant_method")).lower()
     if method == "auto-round":
-        packer = config.get("packing_format") or "gptq"
-        if packer.endswith("awq"):
+        packing_format = config.get("packing_format") or "gptq"
+        if packing_format.endswith("awq"):
             return "awq"
-        return "gptq" if packer.endswith("gptq") else "gptq_v2"
+        return "gptq" if packing_format.endswith("gptq") else "gptq_v2"
     if method == "awq":
         return "awq"
     return str(config.get("checkpoint_format", config.get("format", "gptq")))
 
 
-def _mxfp4(blocks: Any, scales: Any) -> Any:
-    """A code is a sign, two bits of exponent and one of mantissa. The result is [experts, in, out], as floats are."""
+def _group_of_each_input(num_inputs: int, group_size: int) -> Any:
+    """Returns each input's group index. A size that is not positive puts all inputs in one group."""
+    if group_size <= 0:
+        group_size = num_inputs
+    return torch.arange(num_inputs) // group_size
+
+
+def _dequantize_mxfp4(blocks: Any, scales: Any) -> Any:
+    """Returns MXFP4 experts as floats of the shape [experts, in, out], which unquantized ones have.
+
+    A byte holds two codes. A code is a sign, two bits of exponent and one of mantissa. A scale is a power of two.
+    """
     codes = torch.stack([blocks % 16, blocks // 16], dim=-1).flatten(-2)
-    exponent, mantissa = (codes // 2 % 4).float(), codes % 2 / 2
-    values = torch.where(exponent > 0, (1 + mantissa) * 2 ** (exponent - 1), mantissa) * (1 - 2 * (codes // 8).float())
-    return (values * 2 ** (scales.float() - 127)[..., None]).flatten(-2).transpose(1, 2).contiguous()
+    sign = 1 - 2 * (codes // 8).float()
+    exponent = (codes // 2 % 4).float()
+    mantissa = codes % 2 / 2
+    values = torch.where(exponent > 0, (1 + mantissa) * 2 ** (exponent - 1), mantissa) * sign
+    block_scales = 2 ** (scales.float() - 127)
+    return (values * block_scales[..., None]).flatten(-2).transpose(1, 2).contiguous()
 
 
-def _fields(words: Any, bits: int) -> Any:
-    """Each column of words is one long number, cut into fields from its low end."""
+def _unpack_awq(words: Any) -> Any:
+    """Returns the 4-bit values of AWQ's words as floats, with eight columns for each column of words."""
+    values = torch.empty(len(words), 8 * words.shape[1])
+    for nibble, output in enumerate(_AWQ_OUTPUT_ORDER):
+        values[:, output::8] = (words >> (4 * nibble)) & 15
+    return values
+
+
+def _unpack_columns(words: Any, bits: int) -> Any:
+    """Returns the values in columns of 32-bit words, as floats. A column is one long number, cut from its low end."""
     unsigned = torch.nn.functional.pad(words.long() & 0xFFFFFFFF, (0, 0, 0, 1))
-    pairs = unsigned[:-1] | (unsigned[1:] & 0xFF) << 32
-    starts = torch.arange(32 * len(words) // bits) * bits
-    return (pairs[starts // 32] >> (starts % 32)[:, None] & 2**bits - 1).float()
+    # A value may straddle two words, so each word is extended by the low byte of the next.
+    extended = unsigned[:-1] | ((unsigned[1:] & 0xFF) << 32)
+    start_bits = torch.arange(32 * len(words) // bits) * bits
+    shifted = extended[start_bits // 32] >> (start_bits % 32)[:, None]
+    return (shifted & (2**bits - 1)).float()

@@ -1,4 +1,4 @@
-"""The reference a layer at a time, for a model that does not fit in memory.
+"""Loads the reference a layer at a time, for a model that does not fit in memory.
 
 Each layer is loaded by transformers' own loader, into a model of the full depth whose other layers are empty. So a
 layer keeps its index, and with it its window, its rotary settings and its share of an adapter.
@@ -17,9 +17,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from pipeline.evaluation.reference import ReferenceRequest
-from pipeline.evaluation.reference.models import State, load_reference, published_state
+from pipeline.evaluation.reference.models import StateDict, load_reference, read_state_dict
 
-_LAYER_LISTS = ("layers", "h")
+_LAYER_LIST_NAMES = ("layers", "h")
 _LAYER_KEY = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 
 
@@ -28,19 +28,19 @@ class _LayerDone(Exception):
 
 
 class LayerModel:
-    """A model in which only one decoder layer has weights. The embedding is real in the first, the head in the last."""
+    """A model in which only one decoder layer runs. The embedding is real in the first, and the head in the last."""
 
     def __init__(self, model: Any, layers: Any, index: int) -> None:
-        self.model, self.index = model, index
+        self.model = model
         self.is_last = index == len(layers) - 1
         self._layer = layers[index]
         for other in layers:
             if other is not self._layer:
-                other.forward = _skipped
+                other.forward = _skip_forward
 
     @contextmanager
-    def reading(self, hidden_states: Any) -> Iterator[None]:
-        """Gives the layer this input, which the layer before it made. The first layer takes None."""
+    def with_input(self, hidden_states: Any) -> Iterator[None]:
+        """Replaces the layer's input by the previous layer's output, during the block. The first layer takes None."""
 
         def replace_input(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
             return args if hidden_states is None else (hidden_states, *args[1:])
@@ -48,78 +48,87 @@ class LayerModel:
         with self._layer.register_forward_pre_hook(replace_input):
             yield
 
-    def hidden_states(self, input_ids: Any, layer_input: Any) -> Any:
-        """Returns the layer's output."""
+    def forward(self, input_ids: Any, hidden_states: Any) -> Any:
+        """Returns the layer's output, given the previous layer's."""
         outputs = []
 
         def keep_output(_: Any, args: Any, output: Any) -> None:
             outputs.append(output[0] if isinstance(output, tuple) else output)
             raise _LayerDone
 
-        with self.reading(layer_input), self._layer.register_forward_hook(keep_output), suppress(_LayerDone):
+        with self.with_input(hidden_states), self._layer.register_forward_hook(keep_output), suppress(_LayerDone):
             self.model(input_ids=input_ids, use_cache=False)
         return outputs[0]
 
 
 def layer_models(request: ReferenceRequest) -> Iterator[LayerModel]:
     """Yields each layer in turn, and frees its weights before it loads the next."""
-    adapted = _adapted_layers(request.adapter) if request.adapter else set()
-    shapes: dict[str, Any] = {}
-    for index in range(request.layers):
-        # PEFT refuses a model in which it finds nothing to adapt.
-        loaded = {index} if index in adapted or not adapted else {index, min(adapted)}
-        if index in (0, request.layers - 1):
-            state = published_state(request, lambda key: _layer_of(key) is None)
-            shapes = {key: tensor.shape for key, tensor in state.items()}
+    adapted_layers = _find_adapted_layers(request.adapter) if request.adapter else set()
+    outer_shapes: dict[str, Any] = {}
+    for index in range(request.num_layers):
+        layers_to_load = {index}
+        if adapted_layers and index not in adapted_layers:
+            layers_to_load.add(min(adapted_layers))  # PEFT refuses a model in which it finds nothing to adapt
+
+        if index in (0, request.num_layers - 1):
+            outer_state = read_state_dict(request, lambda key: _layer_index(key) is None)
+            outer_shapes = {key: tensor.shape for key, tensor in outer_state.items()}
         else:  # what the embedding and the head compute here is never used
-            state = _untouched_zeros(shapes, getattr(torch, request.dtype))
-        layer = _load(request, state, index, loaded)
-        del state
+            outer_state = _lazy_zeros(outer_shapes, getattr(torch, request.dtype))
+
+        layer = _load_layer(request, outer_state, index, layers_to_load)
+        del outer_state
         yield layer
         vars(layer).clear()  # the caller's loop variable would keep the weights alive
         gc.collect()
 
 
-def _load(request: ReferenceRequest, outer: State, index: int, loaded: Collection[int]) -> LayerModel:
-    found = []
+def _load_layer(request: ReferenceRequest, state: StateDict, index: int, layers_to_load: Collection[int]) -> LayerModel:
+    """Returns the model that runs layer `index`. `state` has the tensors outside the layers, and gains the layers'."""
+    layer_lists = []
 
     def empty_other_layers(parent: Any, name: str, layers: Any) -> None:
-        if isinstance(parent, PreTrainedModel) and name in _LAYER_LISTS:
-            found.append(layers)
-            for position, layer in enumerate(layers):
-                if position not in loaded:
-                    for child, _ in list(layer.named_children()):
-                        delattr(layer, child)
+        if not isinstance(parent, PreTrainedModel) or name not in _LAYER_LIST_NAMES:
+            return
+        layer_lists.append(layers)
+        for position, layer in enumerate(layers):
+            if position not in layers_to_load:
+                for child_name, _ in list(layer.named_children()):
+                    delattr(layer, child_name)
 
-    outer |= published_state(request, lambda key: _layer_of(key) in loaded)
+    state |= read_state_dict(request, lambda key: _layer_index(key) in layers_to_load)
     with register_module_module_registration_hook(empty_other_layers), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*unexpected adapter keys")  # those of the other layers
-        model = load_reference(request, outer)
-    if 0 < index < request.layers - 1:  # they hold only zeros, which are not worth copying
+        model = load_reference(request, state)
+
+    if 0 < index < request.num_layers - 1:  # the embedding and the head hold only zeros, which are not worth copying
         model.get_input_embeddings().to_empty(device=request.device)
         model.get_output_embeddings().to_empty(device=request.device)
-    return LayerModel(model.to(request.device), found[-1], index)
+    return LayerModel(model.to(request.device), layer_lists[-1], index)
 
 
-def _skipped(*_: Any, **__: Any) -> tuple[None]:
-    """Stands for an empty layer's forward pass. Some models take the first item of what a layer returns."""
+def _skip_forward(*_: Any, **__: Any) -> tuple[None]:
+    """Returns a placeholder for an empty layer's output. It is a tuple, since some models take the first item."""
     return (None,)
 
 
-def _layer_of(key: str) -> int | None:
-    """Returns the decoder layer that a tensor belongs to, if any."""
+def _layer_index(key: str) -> int | None:
+    """Returns the index of the decoder layer that a tensor belongs to, or None if it belongs to none."""
     match = _LAYER_KEY.search(key)
-    return int(match[1]) if match and "vision_tower" not in key else None
+    if not match or "vision_tower" in key:
+        return None
+    return int(match[1])
 
 
-def _adapted_layers(adapter: str) -> set[int]:
+def _find_adapted_layers(adapter_dir: str) -> set[int]:
+    """Returns the indices of the layers for which an adapter has LoRA weights."""
     import peft
 
-    layers = (_layer_of(key) for key in peft.load_peft_weights(adapter) if ".lora_" in key)
-    return {layer for layer in layers if layer is not None}
+    indices = (_layer_index(key) for key in peft.load_peft_weights(adapter_dir) if ".lora_" in key)
+    return {index for index in indices if index is not None}
 
 
-def _untouched_zeros(shapes: dict[str, Any], dtype: Any) -> State:
-    """numpy's zeros take no memory until they are written to, as torch's do."""
-    same_size = f"int{8 * dtype.itemsize}"
-    return {key: torch.from_numpy(np.zeros(shape, same_size)).view(dtype) for key, shape in shapes.items()}
+def _lazy_zeros(shapes: dict[str, Any], dtype: Any) -> StateDict:
+    """Returns tensors of zeros that take no memory until written to. numpy's are like that; torch's are not."""
+    int_of_same_size = f"int{8 * dtype.itemsize}"
+    return {key: torch.from_numpy(np.zeros(shape, int_of_same_size)).view(dtype) for key, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""Each family in transformers' own classes, with no remote code.
+"""Loads each family into transformers' own classes, with no remote code.
 
 Nothing here comes from `pipeline.models`: a mistake shared with the converter would cancel out.
 """
@@ -17,135 +17,196 @@ from safetensors import safe_open
 from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.dequantize import Dequantizer, is_renamed_expert, standardize_experts
 
-State = dict[str, Any]
-_WRAPPER = re.compile(r"_\w+_module")
+StateDict = dict[str, Any]
+
+_WRAPPER_NAME = re.compile(r"module|_orig_mod|_\w+_module")  # what DDP, torch.compile and FSDP add to a tensor's name
+# In the order in which they are applied.
+_CHATGLM_TO_GLM_NAMES = {
+    "transformer.embedding.word_embeddings": "model.embed_tokens",
+    "transformer.encoder.final_layernorm": "model.norm",
+    "transformer.output_layer": "lm_head",
+    "transformer.encoder": "model",
+    "self_attention.dense": "self_attn.o_proj",
+    "dense_h_to_4h": "gate_up_proj",
+    "dense_4h_to_h": "down_proj",
+}
 
 
-def load_reference(request: ReferenceRequest, state: State | None = None) -> Any:
-    """Returns the model with its adapter. `state` is from `published_state`, and is the whole folder's by default."""
-    config, scheme = _config_and_scheme(request)
+def load_reference(request: ReferenceRequest, state: StateDict | None = None) -> Any:
+    """Returns the model with its adapter. `state` is from `read_state_dict`, and is the whole folder's by default."""
+    config, dequantizer = _read_config(request)
+    model_type = config["model_type"]
     dtype = getattr(torch, request.dtype)
-    if rename := {"baichuan": _baichuan, "chatglm": _chatglm}.get(config["model_type"]):
-        state = state or published_state(request)
-        return rename(config, _merged(state, request.adapter) if request.adapter else state, request.variant, dtype)
-    settings = transformers.AutoConfig.for_model(**_for_this_release(config))
-    if state or scheme or _needs_renaming(request, config["model_type"]):
-        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
-        model = _filled(model_class, settings, state or published_state(request), dtype, allow_unused=not scheme)
+
+    # These two are published as remote code, so their weights are loaded into the class of a similar family.
+    load_as_similar_family = {"baichuan": _load_baichuan, "chatglm": _load_chatglm}.get(model_type)
+    if load_as_similar_family:
+        state = state or read_state_dict(request)
+        if request.adapter:
+            state = _merge_adapter(state, request.adapter)
+        return load_as_similar_family(config, state, request.variant, dtype)
+
+    hf_config = transformers.AutoConfig.for_model(**_adjust_for_installed_transformers(config))
+    if state or dequantizer or _needs_renaming(request, model_type):
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
+        state = state or read_state_dict(request)
+        model = _from_state_dict(model_class, hf_config, state, dtype, allow_unused=not dequantizer)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            request.folder, config=settings, dtype=dtype, trust_remote_code=False
+            request.folder, config=hf_config, dtype=dtype, trust_remote_code=False
         )
-    if config["model_type"] == "gpt_oss":  # some releases have the published models' two numbers built in
-        for name, experts in model.named_modules():
-            if name.endswith(".experts"):
-                experts.alpha, experts.limit = config.get("swiglu_alpha", 1.702), config.get("swiglu_limit", 7.0)
-    return _adapted(model, request.adapter).eval() if request.adapter else model
+
+    if model_type == "gpt_oss":
+        _set_swiglu_constants(model, config)
+    if request.adapter:
+        return _attach_adapter(model, request.adapter).eval()
+    return model
 
 
-def published_state(request: ReferenceRequest, wanted: Callable[[str], bool] = lambda _: True) -> State:
+def read_state_dict(request: ReferenceRequest, is_wanted: Callable[[str], bool] = lambda _: True) -> StateDict:
     """Returns the folder's tensors whose names are wanted, as floats. The others are not read."""
-    config, scheme = _config_and_scheme(request)
-    dtype = getattr(torch, request.dtype)
-    stored: State = {}
+    config, dequantizer = _read_config(request)
+    stored: StateDict = {}
     for name in request.weight_files:
-        stored |= _read(Path(request.folder, name), lambda key: wanted(key) and not key.endswith("inv_freq"))
-    state = {key: tensor.to(dtype) for key, tensor in (scheme.dequantized(stored) if scheme else stored.items())}
-    if scheme and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
-        state = {key: t.T if key in scheme.restored and ".h." in key else t for key, t in state.items()}
+        stored |= _read_tensors(Path(request.folder, name), lambda key: is_wanted(key) and not key.endswith("inv_freq"))
+
+    dtype = getattr(torch, request.dtype)
+    tensors = dequantizer.dequantize(stored) if dequantizer else stored.items()
+    state = {key: tensor.to(dtype) for key, tensor in tensors}
+    if dequantizer and config["model_type"] == "gpt2":  # its layers keep their matrices as [in, out]
+        for key in dequantizer.dequantized_keys:
+            if ".h." in key:
+                state[key] = state[key].T
     return standardize_experts(config["model_type"], state)
 
 
-def _config_and_scheme(request: ReferenceRequest) -> tuple[dict[str, Any], Dequantizer | None]:
+def _read_config(request: ReferenceRequest) -> tuple[dict[str, Any], Dequantizer | None]:
+    """Returns config.json without its quantization settings, and a dequantizer if the folder is quantized."""
     config = json.loads(Path(request.folder, "config.json").read_bytes())
-    return config, Dequantizer.of(Path(request.folder), config.pop("quantization_config", None))
+    quantization_config = config.pop("quantization_config", None)
+    return config, Dequantizer.for_folder(Path(request.folder), quantization_config)
 
 
-def _read(path: Path, wanted: Callable[[str], bool]) -> State:
+def _read_tensors(path: Path, is_wanted: Callable[[str], bool]) -> StateDict:
+    """Returns the wanted tensors of a safetensors or pickle file, under their names without wrappers."""
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
-            return {_bare(key): file.get_tensor(key) for key in file.keys() if wanted(_bare(key))}  # noqa: SIM118
+            keys = [key for key in file.keys() if is_wanted(_strip_wrappers(key))]  # noqa: SIM118
+            return {_strip_wrappers(key): file.get_tensor(key) for key in keys}
+
     loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))  # older files cannot be mapped
-    return {_bare(key): tensor for key, tensor in loaded.items() if wanted(_bare(key))}
+    return {_strip_wrappers(key): tensor for key, tensor in loaded.items() if is_wanted(_strip_wrappers(key))}
 
 
-def _bare(key: str) -> str:
-    """Without the levels that PyTorch's wrappers add."""
-    levels = key.split(".")
-    return ".".join(name for name in levels if name not in ("module", "_orig_mod") and not _WRAPPER.fullmatch(name))
+def _strip_wrappers(key: str) -> str:
+    """Returns a tensor's name without the levels that PyTorch's wrappers add."""
+    return ".".join(level for level in key.split(".") if not _WRAPPER_NAME.fullmatch(level))
 
 
 def _needs_renaming(request: ReferenceRequest, model_type: str) -> bool:
-    """Whether tensors have a wrapper's names or a quantizer's. transformers would leave random ones in their place."""
-    for path in (Path(request.folder, name) for name in request.weight_files):
-        held = safe_open(path, "pt") if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
-        if any(key != _bare(key) or is_renamed_expert(model_type, key) for key in held.keys()):  # noqa: SIM118
+    """Returns whether a tensor has a wrapper's or a quantizer's name, which transformers would not load."""
+    # transformers would silently leave random weights in the place of such tensors.
+    for name in request.weight_files:
+        path = Path(request.folder, name)
+        file = safe_open(path, "pt") if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
+        if any(key != _strip_wrappers(key) or is_renamed_expert(model_type, key) for key in file.keys()):  # noqa: SIM118
             return True
     return False
 
 
-def _for_this_release(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config in a form that this release of transformers honours. TensorRT-LLM pins version 4."""
+def _adjust_for_installed_transformers(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config in a form that the installed transformers honours. TensorRT-LLM pins version 4."""
+    config = dict(config)
     if config.get("attn_logit_softcapping"):
-        config = config | {"attn_implementation": "eager"}  # some releases pick a fused one, and drop the cap
+        config["attn_implementation"] = "eager"  # some releases pick a fused attention, and drop the cap
     if not transformers.__version__.startswith("4."):
-        return config | {"experts_implementation": "eager"}  # its grouped products fail on some widths
-    if rope := dict(config.get("rope_parameters") or {}):  # as version 5 saves them
-        theta = rope.pop("rope_theta", config.get("rope_theta", 10_000.0))
-        config = config | {"rope_theta": theta, "rope_scaling": config.get("rope_scaling") or rope or None}
+        config["experts_implementation"] = "eager"  # the grouped products of version 5 fail on some widths
+        return config
+
+    rope = dict(config.get("rope_parameters") or {})  # as version 5 saves them
+    if rope:
+        config["rope_theta"] = rope.pop("rope_theta", config.get("rope_theta", 10_000.0))
+        config["rope_scaling"] = config.get("rope_scaling") or rope or None
     if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
-        config = config | {"attn_implementation": "eager"}  # GPT-2's fused attention has only the usual scale
+        config["attn_implementation"] = "eager"  # GPT-2's fused attention has only the usual scale
     return config
 
 
-def _adapted(model: Any, adapter: str) -> Any:
+def _set_swiglu_constants(model: Any, config: dict[str, Any]) -> None:
+    """Gives gpt-oss's experts the config's alpha and limit. Some releases hard-code those of the published models."""
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.alpha = config.get("swiglu_alpha", 1.702)
+            module.limit = config.get("swiglu_limit", 7.0)
+
+
+def _attach_adapter(model: Any, adapter_dir: str) -> Any:
+    """Returns the model wrapped by PEFT. Its vocabulary is resized if the adapter brings an embedding."""
     import peft
 
-    saved = {_bare(key): tensor for key, tensor in peft.load_peft_weights(adapter).items()}
-    name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    saved = {_strip_wrappers(key): tensor for key, tensor in peft.load_peft_weights(adapter_dir).items()}
+    embedding_name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    embedding_keys = (f"{embedding_name}.weight", f"{embedding_name}.base_layer.weight")
     for key, tensor in saved.items():
-        if key.replace(".token_adapter.", ".").endswith((f"{name}.weight", f"{name}.base_layer.weight")):
+        if key.replace(".token_adapter.", ".").endswith(embedding_keys):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
-    adapted = peft.PeftModel.from_pretrained(model, adapter)
-    peft.set_peft_model_state_dict(adapted, saved)  # for those that it has passed over, under a wrapper's names
+
+    adapted = peft.PeftModel.from_pretrained(model, adapter_dir)
+    peft.set_peft_model_state_dict(adapted, saved)  # loading skips the tensors that have a wrapper's names
     return adapted
 
 
-def _merged(state: State, adapter: str) -> State:
-    """PEFT's own merge, on bare modules that stand where the published model has them."""
+def _merge_adapter(state: StateDict, adapter_dir: str) -> StateDict:
+    """Returns the weights with the adapter merged by PEFT, into bare modules that have the published model's names."""
     import peft
 
-    saved = {key.removeprefix("base_model.model."): t for key, t in peft.load_peft_weights(adapter).items()}
+    saved = {key.removeprefix("base_model.model."): value for key, value in peft.load_peft_weights(adapter_dir).items()}
     root = torch.nn.Module()
     for key, weight in state.items():
-        *parents, name, kind = key.split(".")
+        *parent_names, name, kind = key.split(".")
         if kind != "weight":
             continue
-        holder = root
-        for parent in parents:
-            if not hasattr(holder, parent):
-                holder.add_module(parent, torch.nn.Module())
-            holder = getattr(holder, parent)
         path = key.removesuffix(".weight")
-        for resaved in saved.keys() & {key, f"{path}.base_layer.weight"}:  # the vocabulary may have grown
-            weight = saved[resaved].to(weight.dtype)
-        if weight.ndim == 1:
-            module = torch.nn.Module()
-        elif "embed" in name:
-            module = torch.nn.Embedding(*weight.shape, device="meta")
-        else:
-            module = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
-        module.weight = torch.nn.Parameter(weight)
-        if (bias := state.get(f"{path}.bias")) is not None:
-            module.bias = torch.nn.Parameter(bias)
-        holder.add_module(name, module)
-    config = peft.PeftConfig.from_pretrained(adapter)
+        for saved_key in saved.keys() & {key, f"{path}.base_layer.weight"}:  # the vocabulary may have grown
+            weight = saved[saved_key].to(weight.dtype)
+        module = _make_bare_module(name, weight, state.get(f"{path}.bias"))
+        _ensure_submodule(root, parent_names).add_module(name, module)
+
+    config = peft.PeftConfig.from_pretrained(adapter_dir)
     config.task_type = None
-    return dict(peft.PeftModel.from_pretrained(root, adapter, config=config).merge_and_unload().state_dict())
+    merged = peft.PeftModel.from_pretrained(root, adapter_dir, config=config).merge_and_unload()
+    return dict(merged.state_dict())
 
 
-def _filled(model_class: Any, config: Any, state: State, dtype: Any, *, allow_unused: bool = False) -> Any:
-    """Returns the model with these weights. A float folder may hold more, such as attention masks."""
+def _make_bare_module(name: str, weight: Any, bias: Any) -> Any:
+    """Returns a module that holds the weight, of a type that PEFT can adapt if the weight is a matrix."""
+    if weight.ndim == 1:
+        module = torch.nn.Module()
+    elif "embed" in name:
+        module = torch.nn.Embedding(*weight.shape, device="meta")
+    else:
+        module = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    module.weight = torch.nn.Parameter(weight)
+    if bias is not None:
+        module.bias = torch.nn.Parameter(bias)
+    return module
+
+
+def _ensure_submodule(root: Any, names: list[str]) -> Any:
+    """Returns the module at a path of names under `root`, adding empty modules where the path has none yet."""
+    module = root
+    for name in names:
+        if not hasattr(module, name):
+            module.add_module(name, torch.nn.Module())
+        module = getattr(module, name)
+    return module
+
+
+def _from_state_dict(model_class: Any, config: Any, state: StateDict, dtype: Any, *, allow_unused: bool = False) -> Any:
+    """Returns the model with these weights. Raises ValueError if one is missing, or is left over.
+
+    `allow_unused` is for a float folder, which may hold more than weights, such as attention masks.
+    """
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
     )
@@ -156,73 +217,88 @@ def _filled(model_class: Any, config: Any, state: State, dtype: Any, *, allow_un
     return model
 
 
-def _baichuan(config: dict[str, Any], state: State, variant: str, dtype: Any) -> Any:
-    for key in [key for key in state if "W_pack" in key]:
-        for letter, third in zip("qkv", state.pop(key).chunk(3), strict=True):
-            state[key.replace("W_pack", f"{letter}_proj")] = third
-    head = state["lm_head.weight" if "lm_head.weight" in state else "model.embed_tokens.weight"]
-    state["lm_head.weight"] = torch.nn.functional.normalize(head) if variant.startswith("v2") else head
-    shared = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    settings = transformers.LlamaConfig(
+def _load_baichuan(config: dict[str, Any], state: StateDict, variant: str, dtype: Any) -> Any:
+    """Returns a Baichuan model as transformers' Llama."""
+    fused_keys = [key for key in state if "W_pack" in key]
+    for key in fused_keys:
+        for letter, rows in zip("qkv", state.pop(key).chunk(3), strict=True):
+            state[key.replace("W_pack", f"{letter}_proj")] = rows
+
+    head_key = "lm_head.weight" if "lm_head.weight" in state else "model.embed_tokens.weight"
+    head = state[head_key]
+    if variant.startswith("v2"):
+        head = torch.nn.functional.normalize(head)
+    state["lm_head.weight"] = head
+
+    llama_config = transformers.LlamaConfig(
         vocab_size=len(head),
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        num_hidden_layers=config["num_hidden_layers"],
+        num_attention_heads=config["num_attention_heads"],
         hidden_act=config.get("hidden_act", "silu"),
         rms_norm_eps=config.get("rms_norm_eps", 1e-6),
         tie_word_embeddings=False,
-        **{name: config[name] for name in shared},
     )
-    model = _filled(transformers.LlamaForCausalLM, settings, state, dtype)
+    model = _from_state_dict(transformers.LlamaForCausalLM, llama_config, state, dtype)
     if variant.endswith("13b"):
-        model.register_forward_pre_hook(_alibi_for_rotary, with_kwargs=True)
+        model.register_forward_pre_hook(_replace_rotary_with_alibi, with_kwargs=True)
     return model
 
 
-def _alibi_for_rotary(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """At position 0 rotary does nothing, and BLOOM's ALiBi bias goes in with the causal mask."""
+def _replace_rotary_with_alibi(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns a Llama's forward arguments, changed so that it uses ALiBi.
+
+    Every position becomes 0, where rotary does nothing, and BLOOM's ALiBi bias is added to the causal mask.
+    """
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-    ids = kwargs["input_ids"]
-    length = ids.shape[1]
-    bias = build_alibi_tensor(torch.ones(1, length), model.config.num_attention_heads, torch.float32)
-    mask = bias - bias.transpose(1, 2) + torch.full((length, length), -torch.inf).triu(1)
-    mask = mask[None].to(ids.device, model.dtype)
-    return args, kwargs | {"position_ids": torch.zeros_like(ids), "attention_mask": mask}
+    input_ids = kwargs["input_ids"]
+    seq_len = input_ids.shape[1]
+    bias = build_alibi_tensor(torch.ones(1, seq_len), model.config.num_attention_heads, torch.float32)
+    causal_mask = torch.full((seq_len, seq_len), -torch.inf).triu(1)
+    mask = bias - bias.transpose(1, 2) + causal_mask
+    mask = mask[None].to(input_ids.device, model.dtype)
+    return args, kwargs | {"position_ids": torch.zeros_like(input_ids), "attention_mask": mask}
 
 
-def _chatglm(config: dict[str, Any], state: State, variant: str, dtype: Any) -> Any:
-    heads, size = config["num_attention_heads"], config.get("kv_channels", 128)
-    groups = config.get("multi_query_group_num", 1) if config.get("multi_query_attention") else heads
-    spellings = {
-        "transformer.embedding.word_embeddings": "model.embed_tokens",
-        "transformer.encoder.final_layernorm": "model.norm",
-        "transformer.output_layer": "lm_head",
-        "transformer.encoder": "model",
-        "self_attention.dense": "self_attn.o_proj",
-        "dense_h_to_4h": "gate_up_proj",
-        "dense_4h_to_h": "down_proj",
-    }
-    renamed: State = {}
+def _load_chatglm(config: dict[str, Any], state: StateDict, variant: str, dtype: Any) -> Any:
+    """Returns a ChatGLM model as transformers' GLM."""
+    num_heads = config["num_attention_heads"]
+    num_kv_heads = config.get("multi_query_group_num", 1) if config.get("multi_query_attention") else num_heads
+    head_size = config.get("kv_channels", 128)
+    qkv_sizes = [num_heads * head_size, num_kv_heads * head_size, num_kv_heads * head_size]
+
+    renamed: StateDict = {}
     for key, tensor in state.items():
-        for theirs, ours in spellings.items():
-            key = key.replace(theirs, ours)
+        for chatglm_name, glm_name in _CHATGLM_TO_GLM_NAMES.items():
+            key = key.replace(chatglm_name, glm_name)
         if "query_key_value" in key:
-            for letter, rows in zip("qkv", tensor.split([heads * size, groups * size, groups * size]), strict=True):
+            for letter, rows in zip("qkv", tensor.split(qkv_sizes), strict=True):
                 renamed[key.replace("self_attention.query_key_value", f"self_attn.{letter}_proj")] = rows
         else:
             renamed[key] = tensor
-    ratio = float(config.get("rope_ratio", 1))
-    stretched = {"rope_scaling": {"rope_type": "linear", "factor": ratio}} if ratio != 1 else {}
-    settings = transformers.GlmConfig(
+
+    # ChatGLM2 divides the positions by the ratio. Later versions multiply the base.
+    rope_ratio = float(config.get("rope_ratio", 1))
+    rope: dict[str, Any] = {}
+    if variant != "chatglm2":
+        rope["rope_theta"] = 10_000 * rope_ratio
+    elif rope_ratio != 1:
+        rope["rope_scaling"] = {"rope_type": "linear", "factor": rope_ratio}
+
+    glm_config = transformers.GlmConfig(
         vocab_size=len(renamed["lm_head.weight"]),
         hidden_size=config["hidden_size"],
         intermediate_size=config["ffn_hidden_size"],
         num_hidden_layers=config["num_layers"],
-        num_attention_heads=heads,
-        num_key_value_heads=groups,
-        head_dim=size,
+        num_attention_heads=num_heads,
+        num_key_value_heads=num_kv_heads,
+        head_dim=head_size,
         rms_norm_eps=config.get("layernorm_epsilon", 1e-5),
         attention_bias=config.get("add_qkv_bias", False),
         pad_token_id=None,
         eos_token_id=None,
-        **({"rope_theta": 10_000 * ratio} if variant != "chatglm2" else stretched),
+        **rope,
     )
-    return _filled(transformers.GlmForCausalLM, settings, renamed, dtype)
+    return _from_state_dict(transformers.GlmForCausalLM, glm_config, renamed, dtype)

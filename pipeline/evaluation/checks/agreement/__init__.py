@@ -1,24 +1,36 @@
-"""Agreement with transformers: whether it can be checked here, and the thresholds that the engine is held to."""
+"""The agreement check: compares the engine's logits with those of transformers, the reference."""
 
 import math
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
 from pipeline.backends import backend
 from pipeline.config import Config
-from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, prompts_digest, require
+from pipeline.config.schema import EvaluateSettings
+from pipeline.errors import Fix, Refused
+from pipeline.evaluation.check import (
+    Check,
+    CheckPlanContext,
+    CheckRunContext,
+    ReferenceJob,
+    as_conditions,
+    prompts_digest,
+    require,
+    verdict_style,
+)
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.evaluation.checks.agreement.memory import place_reference
+from pipeline.evaluation.checks.agreement.memory import ReferencePlacement, place_reference
 from pipeline.evaluation.metrics import Metric
 from pipeline.evaluation.reference import ReferenceQuery, describe_placement
 from pipeline.models.published import open_source
 from pipeline.models.resolve import Model
 from pipeline.requests.validator import check_scoring
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
+from pipeline.spec.base import Dtype
 from pipeline.spec.evaluation import EvaluationPlan, ParityPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult, Verdict
@@ -27,6 +39,8 @@ from pipeline.text import Line, Section, format_bytes, pluralize
 
 
 class _Thresholds(NamedTuple):
+    """The bounds that an engine must meet, named as the `evaluate` settings are. None is no bound."""
+
     min_top1_agreement: float
     max_kl: float
     max_logit_error: float | None = None  # narrower types have rare large errors that mean nothing
@@ -42,139 +56,208 @@ _THRESHOLDS = {
     "fp8": _Thresholds(0.75, 0.1),
     "int4": _Thresholds(0.50, 0.2, max_rounded_kl=5e-2),
 }
-MAX_FAITHFUL_KL = 0.05  # beyond this an engine is a noticeably worse model, however rightly it was built
-_COMPARED = (
+MAX_FAITHFUL_KL = 0.05  # above this an engine is a noticeably worse model, even if it was built correctly
+
+# Each of these is the worse of two figures, one for prefill and one for decode.
+_OVERALL_METRICS = (
     Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
     Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
     Metric("max_logit_error", "logits", "lower"),
+)
+_PHASE_METRICS = tuple(
+    Metric(f"{phase}_{metric.name}", metric.unit, metric.better, logarithmic=metric.logarithmic)
+    for phase in logits.PHASES
+    for metric in _OVERALL_METRICS
+)
+_DIAGNOSTIC_METRICS = (
+    Metric("rounded_kl", "nats", "lower", logarithmic=True),
+    Metric("kl_stderr", "nats", "lower"),
+    Metric("compared_positions"),
 )
 _LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_logit_error": "logits"}
 
 
 class AgreementCheck(Check):
-    name, order, disabling_overrides = "parity", 10, {"evaluate.parity": False}
-    metrics = (
-        *_COMPARED,
-        *(
-            Metric(f"{path}_{m.name}", m.unit, m.better, logarithmic=m.logarithmic)
-            for path in logits.PATHS
-            for m in _COMPARED
-        ),
-        Metric("rounded_kl", "nats", "lower", logarithmic=True),
-        Metric("kl_stderr", "nats", "lower"),
-        Metric("compared_positions"),
-    )
+    """Bounds the top-1 agreement, the KL divergence and the largest logit error between engine and reference."""
+
+    name = "parity"
+    order = 10
+    disabling_overrides: ClassVar[Fix] = {"evaluate.parity": False}
+    metrics = (*_OVERALL_METRICS, *_PHASE_METRICS, *_DIAGNOSTIC_METRICS)
 
     def is_accuracy(self, name: str) -> bool:
-        return name not in ("rounded_kl", "kl_stderr", "compared_positions")
+        return all(name != metric.name for metric in _DIAGNOSTIC_METRICS)
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        config, settings, engine = planning.config, planning.settings, planning.engine
-        if not _rounds(engine) and settings.max_rounded_kl is not None:
+        """Returns the plan with this check. If the reference cannot run, the check is skipped.
+
+        Raises Refused instead of skipping if the user asked for the check or for one of its thresholds.
+        """
+        config = planning.config
+        settings = planning.settings
+        if not _can_round_reference(planning.engine) and settings.max_rounded_kl is not None:
             planning.note_unused("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
-        stated = {name: value for name in _Thresholds._fields if (value := getattr(settings, name)) != "auto"}
-        bounded = [name for name, bound in stated.items() if bound is not None]
+
+        stated = _stated_thresholds(settings)
+        stated_bounds = [name for name, bound in stated.items() if bound is not None]
         if settings.parity is False:
-            planning.note_unused("with evaluate.parity=false", *bounded, "reference_device")
+            planning.note_unused("with evaluate.parity=false", *stated_bounds, "reference_device")
             return evaluation
-        prompts = planning.prompts[: settings.max_prompts]
-        longest = max((len(prompt.token_ids) for prompt in prompts), default=0)
-        window = planning.window if settings.text else 0  # the reference scores that text too
+
         try:
-            check_scoring(longest + min(settings.max_tokens, config.settings.generation.max_new_tokens), engine)
-            _check_reference(config, planning.model, engine)
-            dtype, memory, by_layer, gpu = place_reference(
-                planning.model,
-                longest + settings.max_tokens,
-                window,
-                untied=_rounds(engine),
-                gpu=planning.gpu if settings.reference_device == "auto" else None,
-            )
+            placement = _plan_reference(planning)
         except Refused as refusal:
-            if asking := [key for name in ("parity", *bounded) if config.stated(key := f"evaluate.{name}")]:
-                raise Refused(
-                    config.problem(asking[0], f"asks for agreement with transformers. {refusal.problems[0]}")
-                ) from None
-            return replace(evaluation, skipped=evaluation.skipped | {self.name: refusal.problems[0]})
-        # A publisher's rounding is in the reference too.
-        precision = backend(engine.backend).activations(engine) if engine.checkpoint.packing else engine.precision
-        cache = "fp8" if engine.kv_cache == "fp8" else dtype
-        bounds = _THRESHOLDS[max(precision, cache, dtype, key=list(_THRESHOLDS).index)]._replace(**stated)
-        bounds = bounds if _rounds(engine) else bounds._replace(max_rounded_kl=None)
-        conditions = {"architecture": digest_of(planning.model.spec), "prompts": prompts_digest(prompts)}
-        conditions |= {"evaluate.max_tokens": str(settings.max_tokens)} | as_conditions(
-            "generation", config.settings.generation
+            reason = refusal.problems[0]
+            for name in ("parity", *stated_bounds):
+                if config.stated(f"evaluate.{name}"):
+                    cause = f"asks for agreement with transformers. {reason}"
+                    raise Refused(config.problem(f"evaluate.{name}", cause)) from None
+            return replace(evaluation, skipped=evaluation.skipped | {self.name: reason})
+
+        thresholds = _choose_thresholds(planning.engine, placement.dtype, stated)
+        parity = ParityPlan(
+            max_prompts=settings.max_prompts,
+            max_tokens=settings.max_tokens,
+            **thresholds._asdict(),
+            reference_dtype=placement.dtype,
+            reference_memory=placement.host_bytes,
+            reference_by_layer=placement.by_layer,
+            reference_gpu=placement.gpu,
         )
-        parity = ParityPlan(settings.max_prompts, settings.max_tokens, *bounds, dtype, memory, by_layer, gpu)
+        conditions = {
+            "architecture": digest_of(planning.model.spec),
+            "prompts": prompts_digest(planning.prompts[: settings.max_prompts]),
+            "evaluate.max_tokens": str(settings.max_tokens),
+            **as_conditions("generation", config.settings.generation),
+        }
         return self.add_to_plan(evaluation, conditions, parity=parity)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
         parity = require(evaluation.parity)
-        needs = format_bytes(parity.reference_memory)
+        memory = format_bytes(parity.reference_memory)
         if parity.reference_gpu is not None:
-            needs += " of host memory"
-        return f"agreement with transformers in {parity.reference_dtype}{describe_placement(parity)} (needs {needs})"
+            memory += " of host memory"
+        return f"agreement with transformers in {parity.reference_dtype}{describe_placement(parity)} (needs {memory})"
 
     def measure(self, run: CheckRunContext) -> None:
+        """Saves the engine's logits, and adds the reference jobs that will compare them with the reference's."""
         parity = require(run.plan.evaluation.parity)
-        samples, switch = logits.sample_requests(run.folder.generations(), parity), run.plan.engine.rope_switch
-        run.doing("scoring with the engine")
-        logits.save_engine_logits(run.ranks, samples, switch, run.scratch)
-        plain = [ReferenceQuery.of_sample(logits.prefill_requests(sample, switch)) for sample in samples]
-        run.reference_jobs.append((plain, lambda files: run.metrics.update(logits.compare_logits(run.scratch, files))))
+        rope_switch = run.plan.engine.rope_switch
+        samples = logits.sample_requests(run.folder.generations(), parity)
+        run.report_status("scoring with the engine")
+        logits.save_engine_logits(run.ranks, samples, rope_switch, run.scratch)
+
+        def compare(reference_files: list[Path]) -> None:
+            run.metrics.update(logits.compare_logits(run.scratch, reference_files))
+
+        def compare_rounded(reference_files: list[Path]) -> None:
+            run.metrics["rounded_kl"] = logits.compare_logits(run.scratch, reference_files)["kl"]
+
+        queries = [ReferenceQuery.of_sample(logits.prefill_requests(sample, rope_switch)) for sample in samples]
+        run.reference_jobs.append(ReferenceJob(queries, compare))
         if parity.max_rounded_kl is not None:
-            rounded = [replace(question, rounded=True) for question in plain]
-            run.reference_jobs.append(
-                (rounded, lambda files: run.metrics.update(rounded_kl=logits.compare_logits(run.scratch, files)["kl"]))
-            )
+            rounded_queries = [replace(query, rounded=True) for query in queries]
+            run.reference_jobs.append(ReferenceJob(rounded_queries, compare_rounded))
 
     def judge(self, run: CheckRunContext) -> Iterable[Verdict]:
-        parity = require(run.plan.evaluation.parity)
-        return logits.parity_verdicts(run.metrics, parity)
+        return logits.parity_verdicts(run.metrics, require(run.plan.evaluation.parity))
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
-        """Two standard errors of the difference: once an answer parts from the baseline's, the positions differ too."""
-        if metric == "kl":  # by the baseline's error alone, or a broken engine's scatter would excuse it
+        """Returns two standard errors of the difference between the runs.
+
+        The samples count as independent: once an answer departs from the baseline's, other positions are compared.
+        """
+        if metric == "kl":  # from the baseline's error alone, or a broken engine's scatter would excuse it
             return 2 * math.sqrt(2) * baseline.get("kl_stderr", 0.0)
-        here, there = ours.get("compared_positions"), baseline.get("compared_positions")
-        if not (here and there):
+
+        our_positions = ours.get("compared_positions")
+        baseline_positions = baseline.get("compared_positions")
+        if not (our_positions and baseline_positions):
             return 0.0
-        pooled = (ours[metric] * here + baseline[metric] * there) / (here + there)
-        return 2 * math.sqrt(pooled * (1 - pooled) * (1 / here + 1 / there))
+        num_agreed = ours[metric] * our_positions + baseline[metric] * baseline_positions
+        pooled = num_agreed / (our_positions + baseline_positions)
+        return 2 * math.sqrt(pooled * (1 - pooled) * (1 / our_positions + 1 / baseline_positions))
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         lines = []
         for verdict in result.checks:
             if verdict.baseline is None and verdict.metric in _LABELS:
                 text = f"{result.metrics[verdict.metric]:<10.4g}{verdict}"
-                text += " (KL, with its weights rounded alike)" * (verdict.metric == "rounded_kl")
-                lines.append(Line(_LABELS[verdict.metric], text, "green" if verdict.passed else "red"))
+                if verdict.metric == "rounded_kl":
+                    text += " (KL from a reference with the same quantized weights)"
+                lines.append(Line(_LABELS[verdict.metric], text, verdict_style(verdict)))
+
         if result.metrics["kl"] > MAX_FAITHFUL_KL:
-            lines.append(Line("loss", _loss(plan, result), "yellow"))
+            lines.append(Line("loss", _explain_large_kl(plan, result), "yellow"))
         positions = pluralize(int(result.metrics["compared_positions"]), "position")
         return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
 
 
-def _loss(plan: Plan, result: RunResult) -> str:
+def _explain_large_kl(plan: Plan, result: RunResult) -> str:
     """Returns what a large KL means for the user, and what to do about it."""
-    differing = 1 - result.metrics["top1_agreement"]
-    text = f"This engine is a worse model than its source: {differing:.0%} of its best tokens are others."
+    disagreement = 1 - result.metrics["top1_agreement"]
+    text = f"This engine is a worse model than its source: its top token differs at {disagreement:.0%} of positions."
     passed = {verdict.metric: verdict.passed for verdict in result.checks if verdict.baseline is None}
     if passed["kl"]:
         return f"{text} Score it on your own task before you ship it."
     if passed.get("rounded_kl"):
-        return f"{text} It was built rightly. Try dtype=int8, or accept the loss with evaluate.max_kl."
+        return f"{text} It was built correctly. Try dtype=int8, or accept the loss with evaluate.max_kl."
     if plan.engine.precision == "bfloat16":
         return f"{text} Some models need more precision than bfloat16 has. Try dtype=float16."
     return text
 
 
-def _rounds(engine: EngineSpec) -> bool:
-    """Whether we quantize its weights, and so can do the same to the reference's."""
-    return bool(engine.quantization) and bool(backend(engine.backend).quantizer)
+def _stated_thresholds(settings: EvaluateSettings) -> dict[str, float | None]:
+    """Returns the thresholds that are not `auto`, by name. None turns a bound off."""
+    values = {name: getattr(settings, name) for name in _Thresholds._fields}
+    return {name: value for name, value in values.items() if value != "auto"}
 
 
-def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
+def _choose_thresholds(engine: EngineSpec, reference_dtype: Dtype, stated: Mapping[str, Any]) -> _Thresholds:
+    """Returns the stated thresholds, and for the rest those of the narrowest type in the engine or the reference."""
+    if engine.checkpoint.packing:  # the reference has the publisher's quantized weights too, so only activations count
+        precisions = [backend(engine.backend).activation_dtype(engine), reference_dtype]
+    else:
+        precisions = [engine.precision, reference_dtype]
+    if engine.kv_cache == "fp8":
+        precisions.append("fp8")
+
+    narrowest = max(precisions, key=list(_THRESHOLDS).index)
+    thresholds = _THRESHOLDS[narrowest]._replace(**stated)
+    if not _can_round_reference(engine):
+        return thresholds._replace(max_rounded_kl=None)
+    return thresholds
+
+
+def _can_round_reference(engine: EngineSpec) -> bool:
+    """Returns whether we quantize the engine's weights ourselves, and so can do the same to the reference's."""
+    if not engine.quantization:
+        return False
+    builder = backend(engine.backend).builder
+    return bool(builder and builder.quantizer)
+
+
+def _plan_reference(planning: CheckPlanContext) -> ReferencePlacement:
+    """Returns where and how the reference will run. Raises Refused if agreement cannot be checked."""
+    settings = planning.settings
+    prompts = planning.prompts[: settings.max_prompts]
+    max_prompt_len = max((len(prompt.token_ids) for prompt in prompts), default=0)
+    max_answer_len = min(settings.max_tokens, planning.config.settings.generation.max_new_tokens)
+    check_scoring(max_prompt_len + max_answer_len, planning.engine)
+    _check_reference_can_load(planning.config, planning.model, planning.engine)
+
+    window = planning.scoring_window if settings.text else 0  # the reference scores evaluate.text too
+    return place_reference(
+        planning.model,
+        max_prompt_len + settings.max_tokens,
+        window,
+        untied=_can_round_reference(planning.engine),
+        gpu=planning.gpu if settings.reference_device == "auto" else None,
+    )
+
+
+def _check_reference_can_load(config: Config, model: Model, engine: EngineSpec) -> None:
+    """Raises Refused if transformers is missing a package or the weights, or cannot be trusted with this model."""
     if model.weights == RANDOM_WEIGHTS:
         raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
     if model.outlined:
@@ -183,9 +266,13 @@ def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
         raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
     if config.settings.engine and model.weights == UNAVAILABLE_WEIGHTS:
         raise Refused("The engine does not say which weights it was built from. Give them as model.source.")
-    if missing := [name for name in ("torch", *(["peft"] if model.adapter else [])) if not _installed(name)]:
-        names = " ".join(missing)
-        raise Refused(f"The reference needs {' and '.join(missing)}: `pip install {names}` (the reference extra).")
+
+    packages = ["torch", "peft"] if model.adapter else ["torch"]
+    missing = [name for name in packages if not _is_importable(name)]
+    if missing:
+        command = f"pip install {' '.join(missing)}"
+        raise Refused(f"The reference needs {' and '.join(missing)}: `{command}` (the reference extra).")
+
     if config.settings.engine:
         try:
             open_source(model.source, engine.checkpoint)
@@ -195,9 +282,9 @@ def _check_reference(config: Config, model: Model, engine: EngineSpec) -> None:
             ) from None
 
 
-def _installed(name: str) -> bool:
+def _is_importable(package: str) -> bool:
     try:
-        return find_spec(name) is not None
+        return find_spec(package) is not None
     except (ImportError, ValueError):
         return False
 

@@ -1,6 +1,7 @@
-"""Agreement between the engine's logits and the reference's, on the run's own prompts and continuations."""
+"""Collects the engine's logits on the run's own prompts and answers, and compares them with the reference's."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ from pipeline.spec.evaluation import ParityPlan
 from pipeline.spec.record import Completion, Verdict
 from pipeline.spec.work import ScoreRequest
 
-PROMPT_TAIL = 16  # positions compared at the end of each prompt
-PATHS = ("prefill", "decode")
+PROMPT_TAIL = 16  # the number of positions that are compared at the end of each prompt
+PHASES = ("prefill", "decode")
 
 
 def sample_requests(completions: Iterable[Completion], parity: ParityPlan) -> list[ScoreRequest]:
+    """Returns a request for each of the first completions. It prefills the prompt, and decodes the answer's start."""
     return [
         ScoreRequest(
             token_ids=row.prompt_token_ids + row.token_ids[: parity.max_tokens],
@@ -25,66 +27,91 @@ def sample_requests(completions: Iterable[Completion], parity: ParityPlan) -> li
             keep_logits=True,
             decode_from=len(row.prompt_token_ids),
         )
-        for _, row in zip(range(parity.max_prompts), completions, strict=False)
+        for row in islice(completions, parity.max_prompts)
     ]
 
 
 def prefill_requests(sample: ScoreRequest, rope_switch: int | None) -> list[ScoreRequest]:
-    """What to read at once for the logits that decoding gives.
+    """Returns the requests that give a sample's logits by prefill alone: one request, or two.
 
-    Past longrope's switch every position takes other factors, so an answer that crosses it is read up to there first.
+    Once a sequence is longer than `rope_switch`, longrope gives all its positions other factors. So an answer that
+    crosses that length is first scored up to there, as it was when it was decoded.
     """
     whole = replace(sample, decode_from=None)
-    if not rope_switch or not (sample.decode_from or 0) <= rope_switch < len(sample.token_ids) - 1:
+    if not rope_switch:
         return [whole]
-    return [replace(whole, token_ids=whole.token_ids[: rope_switch + 1]), replace(whole, start=rope_switch + 1)]
+
+    prompt_len = sample.decode_from or 0
+    answer_crosses_switch = prompt_len <= rope_switch < len(sample.token_ids) - 1
+    if not answer_crosses_switch:
+        return [whole]
+    before_switch = replace(whole, token_ids=whole.token_ids[: rope_switch + 1])
+    after_switch = replace(whole, start=rope_switch + 1)
+    return [before_switch, after_switch]
 
 
-def save_engine_logits(ranks: Ranks, requests: Sequence[ScoreRequest], rope_switch: int | None, scratch: Path) -> None:
-    """Each sample twice: all at once, and a token at a time through the KV cache."""
-    at_once = [prefill_requests(request, rope_switch) for request in requests]
-    for turn in range(max(map(len, at_once), default=0)):
-        indices = [index for index, each in enumerate(at_once) if turn < len(each)]
-        for place, scored in ranks.answers([at_once[index][turn] for index in indices]):
-            file, rows = scratch / f"prefill{indices[place]}.npy", np.asarray(scored.logits)
-            np.save(file, np.concatenate([np.load(file), rows]) if turn else rows)
-    for index, scored in ranks.answers(requests):
-        np.save(scratch / f"decode{index}.npy", np.asarray(scored.logits))
+def save_engine_logits(ranks: Ranks, samples: Sequence[ScoreRequest], rope_switch: int | None, scratch: Path) -> None:
+    """Scores each sample twice, by prefill and by decoding through the KV cache, and saves the logits in `scratch`."""
+    parts_by_sample = [prefill_requests(sample, rope_switch) for sample in samples]
+    max_parts = max(map(len, parts_by_sample), default=0)
+    for part in range(max_parts):
+        sample_indices = [index for index, parts in enumerate(parts_by_sample) if part < len(parts)]
+        requests = [parts_by_sample[index][part] for index in sample_indices]
+        for request_index, output in ranks.answers(requests):
+            file = _logits_file(scratch, "prefill", sample_indices[request_index])
+            rows = np.asarray(output.logits)
+            if part > 0:
+                rows = np.concatenate([np.load(file), rows])
+            np.save(file, rows)
+
+    for index, output in ranks.answers(samples):
+        np.save(_logits_file(scratch, "decode", index), np.asarray(output.logits))
 
 
-def compare_logits(scratch: Path, references: Sequence[Path]) -> dict[str, float]:
-    """Each path's figures, and under the plain names the worse of the two."""
+def _logits_file(scratch: Path, phase: str, sample_index: int) -> Path:
+    return scratch / f"{phase}{sample_index}.npy"
+
+
+def compare_logits(scratch: Path, reference_files: Sequence[Path]) -> dict[str, float]:
+    """Returns the agreement metrics of prefill and of decode, and under the plain names the worse of the two."""
     metrics: dict[str, float] = {}
-    kl_errors = []
-    for path in PATHS:
-        pairs = ((np.load(scratch / f"{path}{i}.npy"), np.load(file)) for i, file in enumerate(references))
-        agrees, kl, error = np.concatenate([compare_positions(*pair) for pair in pairs], axis=1)
-        metrics |= {
-            f"{path}_top1_agreement": float(agrees.mean()),
-            f"{path}_kl": float(kl.mean()),
-            f"{path}_max_logit_error": float(error.max()),
-            "compared_positions": len(agrees),
-        }
-        kl_errors.append(kl.std() / np.sqrt(len(kl)))
-    metrics["kl_stderr"] = float(np.max(kl_errors))
-    # numpy's, because Python's min and max can drop a NaN.
-    for name, worse in (("top1_agreement", np.min), ("kl", np.max), ("max_logit_error", np.max)):
-        metrics[name] = float(worse([metrics[f"{path}_{name}"] for path in PATHS]))
+    kl_stderrs = []
+    for phase in PHASES:
+        by_sample = [
+            compare_positions(np.load(_logits_file(scratch, phase, index)), np.load(reference_file))
+            for index, reference_file in enumerate(reference_files)
+        ]
+        agrees, kl, logit_error = np.concatenate(by_sample, axis=1)
+        metrics[f"{phase}_top1_agreement"] = float(agrees.mean())
+        metrics[f"{phase}_kl"] = float(kl.mean())
+        metrics[f"{phase}_max_logit_error"] = float(logit_error.max())
+        metrics["compared_positions"] = len(agrees)
+        kl_stderrs.append(kl.std() / np.sqrt(len(kl)))
+
+    # These use numpy's min and max, because Python's can drop a NaN.
+    metrics["kl_stderr"] = float(np.max(kl_stderrs))
+    for name, worst_of in (("top1_agreement", np.min), ("kl", np.max), ("max_logit_error", np.max)):
+        metrics[name] = float(worst_of([metrics[f"{phase}_{name}"] for phase in PHASES]))
     return metrics
 
 
 def compare_positions(engine: Array, reference: Array) -> Array:
-    """Returns three rows: whether the best tokens agree, the KL divergence, and the largest error of a logit."""
-    ours, theirs = (log_softmax(logits.astype(np.float64)) for logits in (engine, reference))
+    """Returns three rows, with a column for each position: top-1 agreement, KL, and the largest logit error."""
+    engine_logprobs = log_softmax(engine.astype(np.float64))
+    reference_logprobs = log_softmax(reference.astype(np.float64))
     with np.errstate(invalid="ignore"):
-        agrees = (engine.argmax(axis=1) == reference.argmax(axis=1)) & np.isfinite(engine).all(axis=1)
-        kl = np.maximum((np.exp(theirs) * (theirs - ours)).sum(axis=1), 0)
-        return np.stack([agrees, kl, np.abs(engine - reference).max(axis=1)])
+        same_top_token = engine.argmax(axis=1) == reference.argmax(axis=1)
+        agrees = same_top_token & np.isfinite(engine).all(axis=1)
+        kl = (np.exp(reference_logprobs) * (reference_logprobs - engine_logprobs)).sum(axis=1)
+        logit_error = np.abs(engine - reference).max(axis=1)
+        return np.stack([agrees, np.maximum(kl, 0), logit_error])
 
 
 def parity_verdicts(metrics: Mapping[str, float], parity: ParityPlan) -> list[Verdict]:
-    most = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
-    return [
-        Verdict.of("top1_agreement", metrics["top1_agreement"], parity.min_top1_agreement, at_least=True),
-        *(Verdict.of(name, metrics[name], bound, at_least=False) for name, bound in most.items() if bound is not None),
-    ]
+    """Returns a verdict for each threshold that the plan has."""
+    verdicts = [Verdict.of("top1_agreement", metrics["top1_agreement"], parity.min_top1_agreement, at_least=True)]
+    upper_bounds = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
+    for name, bound in upper_bounds.items():
+        if bound is not None:
+            verdicts.append(Verdict.of(name, metrics[name], bound, at_least=False))
+    return verdicts

@@ -1,4 +1,4 @@
-"""How much memory the reference needs, and so where it computes and how it is loaded."""
+"""Estimates the reference's memory, and from that chooses its dtype, its device and how it is loaded."""
 
 import math
 from collections import Counter
@@ -18,81 +18,98 @@ from pipeline.system.host import host_memory_bytes
 from pipeline.system.pytorch import torch_cuda_version
 from pipeline.text import GIB, format_bytes
 
-_TORCH = GIB  # the reference's process before any weights
+_PROCESS_BYTES = GIB  # the reference's process before it loads any weights
+_CUDA_CONTEXT_BYTES = GIB  # torch's context on a GPU, with cuBLAS's workspace
+_HEADROOM = 1.1
 # While a layer loads, there are its mapped file, its tensors in the reference's dtype, and the loader's copy of them.
 _LOADING_COPIES = 2.5
-_CUDA = GIB  # torch's context on a GPU, with cuBLAS's workspace
-_SCORE_COPIES = 3  # of a layer's attention scores, which only a CPU's float32 kernel does without
+_ATTENTION_SCORE_COPIES = 3  # for one layer. Only the CPU's float32 kernel does without the scores
 
 
 class ReferencePlacement(NamedTuple):
+    """How the reference is run, and the host memory that this takes."""
+
     dtype: Dtype
-    memory: int
-    by_layer: bool
-    gpu: int | None = None
+    host_bytes: int
+    by_layer: bool  # one layer is loaded at a time
+    gpu: int | None = None  # None is the CPU
 
 
 def place_reference(
-    model: Model, tokens: int, window: int, *, untied: bool, gpu: int | None = None
+    model: Model, num_tokens: int, window: int, *, untied: bool, gpu: int | None = None
 ) -> ReferencePlacement:
-    """Returns the first that fits: the whole model in float32, a layer in float32, a layer in the published dtype.
+    """Returns the best placement that fits in host memory, and raises Refused if none does.
 
-    Those that fit on `gpu` too come first, though never at the price of float32. Weights reach it through the host.
-    Rounding the weights unties the head from the embedding.
+    The order is: the whole model in float32, a layer at a time in float32, a layer at a time in the published dtype.
+    One that also fits on `gpu` is preferred, though never at the price of float32. Weights reach the GPU through the
+    host. `num_tokens` is the longest sample, and `window` that of perplexity, or 0. Pass `untied` if the weights will
+    be rounded, which unties the head from the embedding.
     """
     spec = replace(model.spec, tied_head=False) if untied else model.spec
-    working = _TORCH + _activation_bytes(spec, tokens, window)
-    choices = [
-        ReferencePlacement("float32", working + int(1.1 * 4 * model_sizes(spec).total_weights), by_layer=False),
-        ReferencePlacement("float32", working + _layer_bytes(spec, 4), by_layer=True),
+    base_bytes = _PROCESS_BYTES + _activation_bytes(spec, num_tokens, window)
+    whole_model_bytes = int(_HEADROOM * 4 * model_sizes(spec).total_weights)
+    candidates = [
+        ReferencePlacement("float32", base_bytes + whole_model_bytes, by_layer=False),
+        ReferencePlacement("float32", base_bytes + _by_layer_host_bytes(spec, 4), by_layer=True),
     ]
     if model.published_dtype in ("float16", "bfloat16"):
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
-        choices.append(ReferencePlacement(half, working + _layer_bytes(spec, 2), by_layer=True))
-    available = host_memory_bytes()
-    if fitting := [choice for choice in choices if choice.memory <= available]:
-        widest = [choice for choice in fitting if choice.dtype == fitting[0].dtype]
-        room = _room_on(gpu)
-        for choice in widest:
-            if _gpu_bytes(spec, choice, tokens, window) <= room:
-                return choice._replace(gpu=gpu)
-        return widest[0]
-    least = min(choice.memory for choice in choices)
-    raise Refused(
-        f"The reference needs {format_bytes(least)} and this machine has {format_bytes(available)}. Try evaluate=speed."
-    )
+        candidates.append(ReferencePlacement(half, base_bytes + _by_layer_host_bytes(spec, 2), by_layer=True))
+
+    host_bytes = host_memory_bytes()
+    fitting = [candidate for candidate in candidates if candidate.host_bytes <= host_bytes]
+    if not fitting:
+        min_bytes = min(candidate.host_bytes for candidate in candidates)
+        raise Refused(
+            f"The reference needs {format_bytes(min_bytes)} and this machine has {format_bytes(host_bytes)}. "
+            "Try evaluate=speed."
+        )
+
+    best = fitting[0]
+    free_gpu_bytes = _usable_gpu_bytes(gpu)
+    for candidate in fitting:
+        if candidate.dtype == best.dtype and _gpu_bytes(spec, candidate, num_tokens, window) <= free_gpu_bytes:
+            return candidate._replace(gpu=gpu)
+    return best
 
 
-def _room_on(index: int | None) -> int:
-    """Returns the bytes that are free on this GPU, or 0 if there is none or the installed torch cannot use it."""
-    if index is None or not (built_for := torch_cuda_version()):
+def _usable_gpu_bytes(index: int | None) -> int:
+    """Returns the bytes that are free on a GPU, or 0 if there is no such GPU or the installed torch cannot use it."""
+    if index is None:
         return 0
-    here = survey_gpus()
-    if index >= len(here.gpus) or built_for[0] > here.cuda[0]:
+    torch_cuda = torch_cuda_version()
+    if not torch_cuda:
         return 0
-    return here.free_bytes(here.gpus[index])
+
+    survey = survey_gpus()
+    if index >= len(survey.gpus) or torch_cuda[0] > survey.cuda[0]:
+        return 0
+    return survey.free_bytes(survey.gpus[index])
 
 
-def _gpu_bytes(model: ModelSpec, choice: ReferencePlacement, tokens: int, window: int) -> int:
-    itemsize = 4 if choice.dtype == "float32" else 2
-    if choice.by_layer:
-        outside_layers, layer = _parameters_by_place(replace(model, tied_head=False))
+def _gpu_bytes(model: ModelSpec, placement: ReferencePlacement, num_tokens: int, window: int) -> int:
+    """Returns the GPU memory that a placement would need."""
+    itemsize = 4 if placement.dtype == "float32" else 2
+    if placement.by_layer:
+        outside_layers, largest_layer = _count_parameters(replace(model, tied_head=False))
         # An adapter may need a second layer loaded.
-        weights = itemsize * (outside_layers + 2 * layer) + HIDDEN_STATE_BYTES
+        weight_bytes = itemsize * (outside_layers + 2 * largest_layer) + HIDDEN_STATE_BYTES
     else:
-        weights = itemsize * model_sizes(model).total_weights
-    scores = 4 * _SCORE_COPIES * model.num_heads * max(tokens, window) ** 2
-    return _CUDA + int(1.1 * (weights + scores + _activation_bytes(model, tokens, window)))
+        weight_bytes = itemsize * model_sizes(model).total_weights
+
+    score_bytes = 4 * _ATTENTION_SCORE_COPIES * model.num_heads * max(num_tokens, window) ** 2
+    tensor_bytes = weight_bytes + score_bytes + _activation_bytes(model, num_tokens, window)
+    return _CUDA_CONTEXT_BYTES + int(_HEADROOM * tensor_bytes)
 
 
-def _layer_bytes(model: ModelSpec, itemsize: int) -> int:
+def _by_layer_host_bytes(model: ModelSpec, itemsize: int) -> int:
     """Returns the peak for the largest layer, with the embedding, the head and the hidden states between layers."""
-    outside_layers, layer = _parameters_by_place(model)
-    return (itemsize + 2) * outside_layers + int(_LOADING_COPIES * itemsize * layer) + HIDDEN_STATE_BYTES
+    outside_layers, largest_layer = _count_parameters(model)
+    return (itemsize + 2) * outside_layers + int(_LOADING_COPIES * itemsize * largest_layer) + HIDDEN_STATE_BYTES
 
 
-def _parameters_by_place(model: ModelSpec) -> tuple[int, int]:
-    """Returns how many are outside the layers, and how many the largest layer has."""
+def _count_parameters(model: ModelSpec) -> tuple[int, int]:
+    """Returns the number of parameters outside the decoder layers, and the number in the largest layer."""
     by_layer: Counter[int | None] = Counter()
     for part, shape in part_shapes(model).items():
         by_layer[part.layer] += math.prod(shape) * (expert_count(model, part) or 1)
@@ -100,8 +117,15 @@ def _parameters_by_place(model: ModelSpec) -> tuple[int, int]:
     return outside_layers, max(by_layer.values())
 
 
-def _activation_bytes(model: ModelSpec, tokens: int, window: int) -> int:
-    tokens, logits = max(tokens, window), window * model.vocab_size
-    activations = tokens * (8 * model.hidden_size + 4 * model.intermediate_size)
-    mask = 3 * model.num_heads * tokens**2 if model.positions == "alibi" else 2 * tokens**2 * bool(model.windows)
+def _activation_bytes(model: ModelSpec, num_tokens: int, window: int) -> int:
+    """Returns the bytes of the longest forward pass's activations, attention mask and logits, in float32."""
+    seq_len = max(num_tokens, window)
+    activations = seq_len * (8 * model.hidden_size + 4 * model.intermediate_size)
+    logits = window * model.vocab_size
+    if model.positions == "alibi":
+        mask = 3 * model.num_heads * seq_len**2
+    elif model.windows:
+        mask = 2 * seq_len**2
+    else:
+        mask = 0
     return 4 * (activations + mask + logits)

@@ -1,16 +1,13 @@
-"""Holds a run's figures and answers to those of an earlier run that measured the same things."""
+"""The baseline check: compares a run's figures and answers with those of an earlier run."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend
-from pipeline.config import Config
-from pipeline.config.schema import EvaluateSettings
-from pipeline.errors import Problem, Refused, cite
-from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
-from pipeline.evaluation.checks import all_checks, find_check_of_metric, get_metric
+from pipeline.errors import Refused
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, require, verdict_style
+from pipeline.evaluation.checks import find_check_of_metric, get_metric
 from pipeline.evaluation.checks.baseline.answers import (
     CHANGED_ANSWERS,
     COMPARED_ANSWERS,
@@ -20,20 +17,27 @@ from pipeline.evaluation.checks.baseline.answers import (
 )
 from pipeline.evaluation.checks.baseline.baseline_run import BaselineRun, find_baseline, read_baseline_run
 from pipeline.evaluation.checks.baseline.changes import GENERATION, JUDGED_BY_SCORES, unjudged_changes
-from pipeline.evaluation.checks.tasks.sources import is_source
+from pipeline.evaluation.checks.baseline.comparability import (
+    check_comparable,
+    omitted_scores,
+    unrecorded_task_sources,
+    why_answers_are_incomparable,
+)
 from pipeline.evaluation.metrics import noise_margin
-from pipeline.spec.artifacts import RANDOM_WEIGHTS
-from pipeline.spec.evaluation import BaselinePlan, Conditions, EvaluationPlan, KeptAnswer
+from pipeline.spec.evaluation import BaselinePlan, EvaluationPlan, KeptAnswer
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult, Verdict
 from pipeline.store.runs import kept_answers
-from pipeline.text import Line, Section, format_number, join_first, nearest, pluralize, short_path
+from pipeline.text import Line, Section, format_number, join_first, pluralize, short_path
 
-_ACCEPT = f"evaluate.tolerances.{CHANGED_ANSWERS.name}=1"
+_ACCEPT_ANY_ANSWERS = f"evaluate.tolerances.{CHANGED_ANSWERS.name}=1"
 
 
 class BaselineCheck(Check):
-    name, order = "baseline", 90
+    """Fails a run whose figures are worse than the baseline's by more than a tolerance, or whose answers changed."""
+
+    name = "baseline"
+    order = 90  # last, since it needs the other checks' plans and figures
     metrics = (CHANGED_ANSWERS, COMPARED_ANSWERS)
     how_to_enable = "Name an earlier run in evaluate.baseline"
 
@@ -41,38 +45,35 @@ class BaselineCheck(Check):
         return name == CHANGED_ANSWERS.name
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        config, settings, findings = planning.config, planning.settings, planning.findings
+        """Returns the plan with a copy of the baseline's figures and answers. Raises Refused if they do not compare."""
+        config = planning.config
+        settings = planning.settings
         if not settings.baseline:
             planning.note_unused("without evaluate.baseline", "tolerance", "tolerances")
-        # A check that was refused would look like one that is missing.
-        if not settings.baseline or any(stage == "evaluate" for stage, _ in findings.obstacles):
             return evaluation
+        if any(stage == "evaluate" for stage, _ in planning.findings.obstacles):
+            return evaluation  # a check that was refused would look like one that is missing
+
         folder = require(find_baseline(config.settings))
         earlier = read_baseline_run(folder, config)
-        problems = [
-            *_incomparable(config, evaluation, earlier.conditions, findings.notes),
-            *_idle_tolerances(settings, evaluation, earlier.metrics),
-        ]
-        if problems:
-            raise Refused(*problems)
-        tolerance, tolerances = None if settings.tolerance == "auto" else settings.tolerance, settings.tolerances or {}
+        check_comparable(planning, evaluation, earlier)
+
+        tolerance = None if settings.tolerance == "auto" else settings.tolerance
+        tolerances = settings.tolerances or {}
         changes = unjudged_changes(planning, evaluation, earlier)
-        max_changed = tolerances.get(CHANGED_ANSWERS.name, (tolerance or 0.0) if changes else None)
-        answers, why_none = _comparable_answers(planning, earlier)
-        skipped = evaluation.skipped | _scores_left_out(config, evaluation, earlier.conditions)
-        if why_none and max_changed is not None and max_changed < 1:
-            if CHANGED_ANSWERS.name in tolerances:
-                raise Refused(f"evaluate.tolerances names {CHANGED_ANSWERS.name}. {why_none}")
-            reason = f"Only the answers can judge the change of {', '.join(changes)}. {why_none}"
-            if earlier.answers and changes != (GENERATION,):  # another model, which other inputs must not hide
-                raise Refused(f"{reason} Or accept any answers with {_ACCEPT}.")
-            skipped["answers"] = reason
-        if unrecorded := _unrecorded_sources(evaluation, earlier.conditions):
+        answers, why_no_answers = _comparable_answers(planning, earlier)
+        max_changed = _max_changed_answers(tolerance, tolerances, changes)
+        baseline = BaselinePlan(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
+
+        skipped = evaluation.skipped | omitted_scores(config, evaluation, earlier.conditions)
+        needs_answers = max_changed is not None and max_changed < 1
+        if needs_answers and why_no_answers:
+            skipped["answers"] = _reason_to_skip_answers(baseline, earlier, why_no_answers)
+        if unrecorded := unrecorded_task_sources(evaluation, earlier.conditions):
             skipped["task code"] = (
                 f"The baseline's scores may come from other code: it has no record of {join_first(unrecorded)}. "
                 "Record the baseline again."
             )
-        baseline = BaselinePlan(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
         return replace(evaluation, baseline=baseline, skipped=skipped)
 
     def is_planned(self, evaluation: EvaluationPlan) -> bool:
@@ -83,146 +84,135 @@ class BaselineCheck(Check):
         return f"against {short_path(baseline.path)}"
 
     def measure(self, run: CheckRunContext) -> None:
-        if pairs := pair_answers(require(run.plan.evaluation.baseline).answers, kept_answers(run.folder.generations())):
-            run.metrics |= {
-                CHANGED_ANSWERS.name: sum(pair.changed for pair in pairs) / len(pairs),
-                COMPARED_ANSWERS.name: len(pairs),
-            }
+        """Adds the share of answers that differ from the baseline's, if the runs have prompts in common."""
+        baseline = require(run.plan.evaluation.baseline)
+        pairs = pair_answers(baseline.answers, kept_answers(run.folder.generations()))
+        if pairs:
+            run.metrics[CHANGED_ANSWERS.name] = sum(pair.changed for pair in pairs) / len(pairs)
+            run.metrics[COMPARED_ANSWERS.name] = len(pairs)
 
     def judge(self, run: CheckRunContext) -> Iterator[Verdict]:
         baseline = require(run.plan.evaluation.baseline)
         yield from baseline_verdicts(run.metrics, baseline, run.higher_is_better)
         if baseline.answers and baseline.max_changed_answers is not None:
-            yield Verdict.of(
-                CHANGED_ANSWERS.name, run.metrics[CHANGED_ANSWERS.name], baseline.max_changed_answers, at_least=False
-            )
+            changed = run.metrics[CHANGED_ANSWERS.name]
+            yield Verdict.of(CHANGED_ANSWERS.name, changed, baseline.max_changed_answers, at_least=False)
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
-        baseline = require(plan.evaluation.baseline)
-        width, lines = max((len(verdict.metric) for verdict in result.checks), default=0), []
+        label_width = 1 + max((len(verdict.metric) for verdict in result.checks), default=0)
+        lines = []
         for verdict in result.checks:
             if verdict.baseline is not None:
                 value = format_number(result.metrics[verdict.metric])
                 text = f"{value:11}was {format_number(verdict.baseline):11}{verdict}"
-                lines.append(Line(verdict.metric.ljust(width + 1), text, "green" if verdict.passed else "red"))
-        if pairs := pair_answers(baseline.answers, result.answers):
-            held = next((verdict for verdict in result.checks if verdict.metric == CHANGED_ANSWERS.name), None)
-            tally = f"{sum(pair.changed for pair in pairs):,} of {pluralize(len(pairs), 'answer')}"
-            text = f"{format_number(result.metrics[CHANGED_ANSWERS.name]):11}{tally:14} {held or 'no bound'}"
-            lines.append(
-                Line(CHANGED_ANSWERS.name.ljust(width + 1), text, "" if not held else "green" if held.passed else "red")
-            )
-            lines += changed_answer_lines(pairs, plan.prompts)
-            if held and not held.passed and CHANGED_ANSWERS.name not in baseline.tolerances:
-                lines.append(Line("note", _why_answers_judge(baseline.changes), "yellow"))
+                lines.append(Line(verdict.metric.ljust(label_width), text, verdict_style(verdict)))
+
+        lines += _answer_lines(plan, result, label_width)
+        baseline = require(plan.evaluation.baseline)
         return Section("Against the baseline", lines, [short_path(baseline.path)])
-
-
-def _why_answers_judge(changes: Sequence[str]) -> str:
-    text = f"This run differs from the baseline in its {', '.join(changes)}, and no check of both runs judges that."
-    if set(changes) <= JUDGED_BY_SCORES:
-        return f"{text} Give both runs evaluate.text or evaluate.tasks, or accept the change with {_ACCEPT}."
-    return f"{text} If the new answers are right, accept them with {_ACCEPT}."
 
 
 def baseline_verdicts(
     metrics: Mapping[str, float], baseline: BaselinePlan, higher_is_better: Mapping[str, bool]
 ) -> Iterator[Verdict]:
+    """Yields a verdict for each metric that both runs measured and that has a tolerance."""
     for name, value in metrics.items():
         metric = get_metric(name)
-        if name not in baseline.metrics or (metric.tolerance is None and name not in baseline.tolerances):
+        has_tolerance = metric.tolerance is not None or name in baseline.tolerances
+        if name not in baseline.metrics or not has_tolerance:
             continue
-        before, stated = baseline.metrics[name], baseline.tolerances.get(name, baseline.tolerance)
-        share = (metric.tolerance or 0.0) if stated is None else stated
-        margin = math.log1p(share) if metric.logarithmic else share * abs(before)
-        if stated is None:
-            margin += min(
-                margin, noise_margin(name, metrics, baseline.metrics)
-            )  # or on a noisy machine nothing could fail
-            margin += require(find_check_of_metric(name)).sampling_error(name, metrics, baseline.metrics)
-        higher = higher_is_better.get(name, metric.better == "higher")
-        yield Verdict.of(name, value, before - margin if higher else before + margin, at_least=higher, baseline=before)
+
+        before = baseline.metrics[name]
+        margin = _allowed_margin(name, metrics, baseline)
+        if higher_is_better.get(name, metric.better == "higher"):
+            yield Verdict.of(name, value, before - margin, at_least=True, baseline=before)
+        else:
+            yield Verdict.of(name, value, before + margin, at_least=False, baseline=before)
 
 
-def _comparable_answers(planning: CheckPlanContext, earlier: BaselineRun) -> tuple[tuple[KeptAnswer, ...], str]:
-    """Returns the baseline's answers to this run's prompts, and the reason if there are none."""
-    if planning.engine.checkpoint.weights == earlier.engine.checkpoint.weights == RANDOM_WEIGHTS:
-        return (), "The answers of random weights mean nothing. Drop model.weights=random."
-    if not earlier.answers:
-        return (), "The baseline holds no answers. Copy its run's generations.jsonl beside it, or record it again."
-    generations = (planning.config.settings.generation, earlier.generation)
-    if differences := _differences(*(as_conditions("generation", each) for each in generations)):
-        return (), f"The baseline answered with other generation settings ({differences}). Match them."
-    if earlier.generation.temperature and earlier.sampler_version != backend(planning.engine.backend).sampler_version:
-        return (), "The baseline's answers come from another sampler, whose seeds give other tokens. Record it again."
+def _allowed_margin(name: str, metrics: Mapping[str, float], baseline: BaselinePlan) -> float:
+    """Returns how much worse than the baseline's a metric may be, in the metric's own unit.
+
+    A tolerance that the user stated is the whole margin. A default one is widened for noise and for a small sample.
+    """
+    metric = get_metric(name)
+
+    def margin_of(tolerance: float) -> float:
+        if metric.logarithmic:
+            return math.log1p(tolerance)
+        return tolerance * abs(baseline.metrics[name])
+
+    stated_tolerance = baseline.tolerances.get(name, baseline.tolerance)
+    if stated_tolerance is not None:
+        return margin_of(stated_tolerance)
+
+    margin = margin_of(metric.tolerance or 0.0)
+    # Noise may at most double the margin, or nothing could fail on a noisy machine.
+    margin += min(margin, noise_margin(name, metrics, baseline.metrics))
+    check = require(find_check_of_metric(name))
+    return margin + check.sampling_error(name, metrics, baseline.metrics)
+
+
+def _max_changed_answers(
+    tolerance: float | None, tolerances: Mapping[str, float], changes: Sequence[str]
+) -> float | None:
+    """Returns the share of answers that may differ from the baseline's, or None if changed answers are only shown."""
+    if CHANGED_ANSWERS.name in tolerances:
+        return tolerances[CHANGED_ANSWERS.name]
+    if changes:
+        return tolerance or 0.0
+    return None
+
+
+def _comparable_answers(planning: CheckPlanContext, earlier: BaselineRun) -> tuple[tuple[KeptAnswer, ...], str | None]:
+    """Returns the baseline's answers to this run's prompts, and the reason if none can be compared."""
+    if reason := why_answers_are_incomparable(planning, earlier):
+        return (), reason
     answers = answers_to(planning.prompts, earlier.answers)
-    return answers, "" if answers else "The baseline answered other prompts. Give this run the same ones."
+    if not answers:
+        return (), "The baseline answered other prompts. Give this run the same ones."
+    return answers, None
 
 
-def _scores_left_out(config: Config, evaluation: EvaluationPlan, theirs: Conditions) -> dict[str, str]:
-    """Returns a reason for each score of the baseline's that this run neither measures nor turns off."""
-    reasons = {}
-    for check in all_checks():
-        if check.scores_model_quality and check.name in theirs and not check.is_planned(evaluation):
-            ((key, off),) = check.disabling_overrides.items()
-            if not config.stated(key):
-                reasons[check.name] = f"The baseline measured it. Give this run its {key}, or state {cite(key, off)}."
-    return reasons
+def _reason_to_skip_answers(baseline: BaselinePlan, earlier: BaselineRun, why_no_answers: str) -> str:
+    """Returns why answers that need comparing will not be. Raises Refused where that comparison may not be skipped."""
+    if CHANGED_ANSWERS.name in baseline.tolerances:
+        raise Refused(f"evaluate.tolerances names {CHANGED_ANSWERS.name}. {why_no_answers}")
+
+    reason = f"Only comparing answers can check the change of {', '.join(baseline.changes)}. {why_no_answers}"
+    # A changed model must not get past the gate by being given other prompts or settings.
+    if earlier.answers and baseline.changes != (GENERATION,):
+        raise Refused(f"{reason} Or accept any answers with {_ACCEPT_ANY_ANSWERS}.")
+    return reason
 
 
-def _unrecorded_sources(evaluation: EvaluationPlan, theirs: Conditions) -> list[str]:
-    """Returns the sources of this run's tasks, if the baseline was written by a release that recorded none."""
-    if not evaluation.tasks or "tasks" not in theirs or any(map(is_source, theirs["tasks"])):
+def _answer_lines(plan: Plan, result: RunResult, label_width: int) -> list[Line]:
+    """Returns the lines that count the changed answers and show the first few. There are none if none was compared."""
+    baseline = require(plan.evaluation.baseline)
+    pairs = pair_answers(baseline.answers, result.answers)
+    if not pairs:
         return []
-    return list(evaluation.tasks.sources)
+
+    verdict = next((each for each in result.checks if each.metric == CHANGED_ANSWERS.name), None)
+    share = format_number(result.metrics[CHANGED_ANSWERS.name])
+    count = f"{sum(pair.changed for pair in pairs):,} of {pluralize(len(pairs), 'answer')}"
+    text = f"{share:11}{count:14} {verdict or 'no bound'}"
+    style = verdict_style(verdict) if verdict else ""
+    lines = [Line(CHANGED_ANSWERS.name.ljust(label_width), text, style), *changed_answer_lines(pairs, plan.prompts)]
+
+    if verdict and not verdict.passed and CHANGED_ANSWERS.name not in baseline.tolerances:
+        lines.append(Line("note", _explain_answer_bound(baseline.changes), "yellow"))
+    return lines
 
 
-def _incomparable(
-    config: Config, evaluation: EvaluationPlan, theirs: Conditions, notes: list[str]
-) -> Iterator[Problem]:
-    key, ours = "evaluate.baseline", evaluation.conditions
-    if unrecorded := _unrecorded_sources(evaluation, theirs):
-        ours = ours | {"tasks": {name: value for name, value in ours["tasks"].items() if name not in unrecorded}}
-    for check in all_checks():
-        if (name := check.name) in ours and name in theirs:
-            if differences := _differences(ours[name], theirs[name]):
-                yield config.problem(
-                    key, f"cannot be compared on {name}: {differences}", check.disabling_overrides, advice="Match it"
-                )
-        elif name in theirs and name in evaluation.skipped:
-            yield config.problem(key, f"has {name}, which cannot be checked here. {evaluation.skipped[name]}")
-        elif name in ours or name in theirs:
-            notes.append(f"Only {'this run' if name in ours else 'the baseline'} has {name}, so it is not compared.")
-    if not ours.keys() & theirs.keys():
-        cause = f"measured {' and '.join(theirs)}, and this run does not"
-        yield config.problem(key, cause, advice="Give it the baseline's evaluate settings")
-
-
-def _idle_tolerances(
-    settings: EvaluateSettings, evaluation: EvaluationPlan, metrics: Mapping[str, float]
-) -> Iterator[Problem]:
-    for name in settings.tolerances or ():
-        if name == CHANGED_ANSWERS.name:
-            continue
-        if name not in metrics:
-            guess = f" Did you mean {match}?" if (match := nearest(name, [*metrics, CHANGED_ANSWERS.name])) else ""
-            yield Problem(f"evaluate.tolerances names {name}, which the baseline did not measure.{guess}")
-        elif (check := find_check_of_metric(name)) and not check.is_planned(evaluation):
-            yield Problem(
-                f"evaluate.tolerances names {name}, and this run does not measure {check.name}", (), "Drop it"
-            )
-
-
-def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    if ("prompts" in ours) != ("prompts" in theirs):
-        return "one is timed on a scenario and the other on its own prompts"
-    return "; ".join(
-        f"{name} is {here} here and {there} there"
-        if "." in name and not is_source(name)
-        else f"the two differ in their {name}"
-        for name in ours | theirs
-        if (here := ours.get(name, "the default")) != (there := theirs.get(name, "the default"))
-    )
+def _explain_answer_bound(changes: Sequence[str]) -> str:
+    """Returns why changed answers failed a run although the user set no bound on them, and what to do about it."""
+    text = f"This run differs from the baseline in its {', '.join(changes)}, and no score of both runs covers that."
+    if set(changes) <= JUDGED_BY_SCORES:
+        return (
+            f"{text} Give both runs evaluate.text or evaluate.tasks, or accept the change with {_ACCEPT_ANY_ANSWERS}."
+        )
+    return f"{text} If the new answers are right, accept them with {_ACCEPT_ANY_ANSWERS}."
 
 
 CHECK = BaselineCheck()

@@ -22,7 +22,7 @@ from pipeline.store.files import MissingFile, NewerFormat, absolute
 from pipeline.store.runs import MAX_KEPT_ANSWERS, RESULT_FILE, StoredRun
 from pipeline.text import join_first, short_path
 
-_KEY = "evaluate.baseline"
+BASELINE_KEY = "evaluate.baseline"
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
     num_due = min(plan.workload.count, MAX_KEPT_ANSWERS)
     if answers and len(answers) != num_due:
         cause = f"has a damaged record: it holds {len(answers):,} of {num_due:,} answers"
-        raise Refused(config.problem(_KEY, cause, advice="Give another run"))
+        raise Refused(config.problem(BASELINE_KEY, cause, advice="Give another run"))
 
     non_finite = sorted(name for name, value in result.metrics.items() if math.isnan(value))
     if non_finite:
         cause = f"has no finite {non_finite[0]} to compare with"
-        raise Refused(config.problem(_KEY, cause, advice="Give the run of a working engine"))
+        raise Refused(config.problem(BASELINE_KEY, cause, advice="Give the run of a working engine"))
 
     # These two compare the baseline with its own baseline, so they say nothing of this run.
     metrics = {
@@ -90,11 +90,13 @@ def _refusing_as_baseline(config: Config) -> Iterator[None]:
         yield
     except MissingFile:
         advice = "Give a run's folder, or a copy of its result.json and plan.json"
-        raise Refused(config.problem(_KEY, "is not a run: it lacks result.json or plan.json", advice=advice)) from None
+        raise Refused(
+            config.problem(BASELINE_KEY, "is not a run: it lacks result.json or plan.json", advice=advice)
+        ) from None
     except NewerFormat as refusal:
-        raise Refused(config.problem(_KEY, f"is from a later release. {refusal.problems[0]}")) from None
+        raise Refused(config.problem(BASELINE_KEY, f"is from a later release. {refusal.problems[0]}")) from None
     except Refused as refusal:
-        raise Refused(config.problem(_KEY, f"has a damaged record. {refusal.problems[0]}")) from None
+        raise Refused(config.problem(BASELINE_KEY, f"has a damaged record. {refusal.problems[0]}")) from None
 
 
 def _check_evaluated(result: RunResult, config: Config, *, was_ok: bool) -> None:
@@ -103,7 +105,7 @@ def _check_evaluated(result: RunResult, config: Config, *, was_ok: bool) -> None
     has_figures = bool(result.metrics.keys() - metrics_of_any_run)
     if result.status not in FINISHED_STATUSES or (was_ok and not has_figures):
         cause = f"was not evaluated (its status is {result.status})"
-        raise Refused(config.problem(_KEY, cause, advice="Give a run that was"))
+        raise Refused(config.problem(BASELINE_KEY, cause, advice="Give a run that was"))
 
 
 def _failed_checks_problem(result: RunResult, plan: Plan, config: Config) -> Problem:
@@ -122,8 +124,8 @@ def _failed_checks_problem(result: RunResult, plan: Plan, config: Config) -> Pro
 
     if plan.evaluation.baseline:
         own_baseline = short_path(plan.evaluation.baseline.path)
-        return config.problem(_KEY, cause, {_KEY: own_baseline}, advice="Give a run whose status is ok")
+        return config.problem(BASELINE_KEY, cause, {BASELINE_KEY: own_baseline}, advice="Give a run whose status is ok")
     if "parity" in result.skipped_checks:
         advice = "To gate without agreement, record the baseline again with evaluate.parity=false"
-        return config.problem(_KEY, cause, advice=advice)
-    return config.problem(_KEY, cause, advice="Give a run whose status is ok")
+        return config.problem(BASELINE_KEY, cause, advice=advice)
+    return config.problem(BASELINE_KEY, cause, advice="Give a run whose status is ok")

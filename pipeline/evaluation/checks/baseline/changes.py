@@ -1,49 +1,57 @@
-"""What differs from the baseline in ways that no shared check would notice, so that only the answers can judge it."""
+"""Finds differences from the baseline that no shared check would notice, so that only the answers can judge them."""
 
 from collections.abc import Sequence
 
 from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks import all_checks
-from pipeline.evaluation.checks.baseline.answers import MOST_ANSWERS
 from pipeline.evaluation.checks.baseline.baseline_run import BaselineRun
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS
 from pipeline.spec.evaluation import EvaluationPlan, KeptAnswer
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of
+from pipeline.store.runs import MAX_KEPT_ANSWERS
 
 GENERATION = "generation settings"
-JUDGED_BY_SCORES = {"weights", "adapter", "model config", "dtype"}
+JUDGED_BY_SCORES = {"weights", "adapter", "model config", "dtype"}  # the changes that perplexity or tasks would notice
 
 
 def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, earlier: BaselineRun) -> tuple[str, ...]:
-    """Returns the names of the changes. Without any, changed answers are shown but do not fail the gate."""
-    ours, theirs = planning.engine, earlier.engine
+    """Returns the names of the changes that no check of both runs judges.
+
+    If there are none, changed answers are shown but do not fail the run.
+    """
+    ours = planning.engine
+    theirs = earlier.engine
     if ours.checkpoint.weights == theirs.checkpoint.weights == RANDOM_WEIGHTS:
         return ()
+
     # Perplexity and tasks use no chat template and none of the run's generation settings, so they judge none of these.
     differs = {
         "tokenizer or chat template": ours.tokenizer != theirs.tokenizer,
         "end tokens": ours.end_token_ids != theirs.end_token_ids,
         GENERATION: planning.config.settings.generation != earlier.generation,
-        "prompt tokens": _encoded_otherwise(planning.prompts, earlier.answers),
+        "prompt tokens": _prompt_tokens_differ(planning.prompts, earlier.answers),
     }
-    shared = evaluation.conditions.keys() & earlier.conditions.keys()
-    if not any(check.scores_model_quality and check.name in shared for check in all_checks()):
-        unknown = ours.checkpoint.weights == UNAVAILABLE_WEIGHTS
-        differs["weights"] = unknown or ours.checkpoint.weights != theirs.checkpoint.weights
+
+    shared_checks = evaluation.conditions.keys() & earlier.conditions.keys()
+    shares_a_score = any(check.scores_model_quality and check.name in shared_checks for check in all_checks())
+    if not shares_a_score:
+        weights_unknown = ours.checkpoint.weights == UNAVAILABLE_WEIGHTS
+        differs["weights"] = weights_unknown or ours.checkpoint.weights != theirs.checkpoint.weights
         differs["adapter"] = ours.checkpoint.adapter != theirs.checkpoint.adapter
         differs["model config"] = ours.model != theirs.checkpoint.model
         if not evaluation.parity:
-            precision = (ours.checkpoint.dtype, ours.quantization, ours.kv_cache)
-            differs["dtype"] = precision != (theirs.checkpoint.dtype, theirs.quantization, theirs.kv_cache)
+            our_dtypes = (ours.checkpoint.dtype, ours.quantization, ours.kv_cache)
+            their_dtypes = (theirs.checkpoint.dtype, theirs.quantization, theirs.kv_cache)
+            differs["dtype"] = our_dtypes != their_dtypes
     return tuple(name for name, changed in differs.items() if changed)
 
 
-def _encoded_otherwise(prompts: Sequence[Prompt], answers: Sequence[KeptAnswer]) -> bool:
+def _prompt_tokens_differ(prompts: Sequence[Prompt], answers: Sequence[KeptAnswer]) -> bool:
     """Returns whether a prompt of both runs reaches the model as other tokens, as under another system prompt."""
-    before = {answer.prompt: answer.prompt_tokens for answer in answers if answer.prompt_tokens}
-    for prompt in prompts[:MOST_ANSWERS]:
-        tokens = before.get(digest_of(prompt.prompt_input))
-        if tokens and tokens != digest_of(prompt.token_ids):
+    token_digests = {answer.prompt: answer.prompt_tokens for answer in answers if answer.prompt_tokens}
+    for prompt in prompts[:MAX_KEPT_ANSWERS]:
+        their_digest = token_digests.get(digest_of(prompt.prompt_input))
+        if their_digest and their_digest != digest_of(prompt.token_ids):
             return True
     return False

@@ -1,13 +1,14 @@
-"""The perplexity of a text, beside the reference's where agreement is checked too."""
+"""The perplexity check: scores a text with the engine, and with the reference too if agreement is checked."""
 
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
-from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
+from pipeline.errors import Fix, Refused
+from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, ReferenceJob, as_conditions, require
 from pipeline.evaluation.checks.perplexity.text import TokenizedText
 from pipeline.evaluation.metrics import Metric
 from pipeline.evaluation.reference import ReferenceQuery
@@ -20,7 +21,9 @@ from pipeline.store.files import absolute
 from pipeline.text import GIB, Line, Section, decode_text_file, format_bytes, pluralize, short_path
 
 MAX_TEXT_BYTES = GIB
-_FORMS = {
+_TEXT_KEY = "evaluate.text"
+_REFERENCE_PREFIX = "reference_"
+_METRICS_BY_LABEL = {
     "per token": Metric("perplexity", "a token", "lower", "accuracy", "perplexity", tolerance=0.01),
     "per word": Metric("word_perplexity", "a word", "lower"),
     "per byte": Metric("byte_perplexity", "a byte", "lower"),
@@ -29,85 +32,114 @@ _FORMS = {
 
 
 class PerplexityCheck(Check):
-    name, order, disabling_overrides = "perplexity", 20, {"evaluate.text": None}
+    """Measures the perplexity of `evaluate.text`. It has no bounds of its own: only a baseline bounds the figure."""
+
+    name = "perplexity"
+    order = 20
+    disabling_overrides: ClassVar[Fix] = {_TEXT_KEY: None}
     scores_model_quality = True
     metrics = (
-        *_FORMS.values(),
-        *(Metric(f"reference_{form.name}", form.unit, form.better) for form in _FORMS.values()),
+        *_METRICS_BY_LABEL.values(),
+        *(Metric(_REFERENCE_PREFIX + metric.name, metric.unit, metric.better) for metric in _METRICS_BY_LABEL.values()),
         Metric("perplexity_tokens", "tokens"),
     )
 
     def is_accuracy(self, name: str) -> bool:
-        return any(name == form.name for form in _FORMS.values())
+        return any(name == metric.name for metric in _METRICS_BY_LABEL.values())
 
     def required_seq_len(self, settings: Settings) -> int:
-        return window if (window := settings.evaluate.window) != "auto" and settings.evaluate.text else 0
+        if settings.evaluate.text and settings.evaluate.window != "auto":
+            return settings.evaluate.window
+        return 0
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        config, settings, window = planning.config, planning.settings, planning.window
+        config = planning.config
+        settings = planning.settings
         if not settings.text:
-            planning.note_unused("without evaluate.text or evaluate.tasks", *["window"] * (not settings.tasks))
+            if not settings.tasks:
+                planning.note_unused("without evaluate.text or evaluate.tasks", "window")
             planning.note_unused("without evaluate.text", "stride")
             return evaluation
-        digest = digest_of(_read(config, path := absolute(settings.text)))
-        planning.check_scores_text("evaluate.text")
-        if (stride := window - 1 if settings.stride == "auto" else settings.stride) > window:
+
+        path = absolute(settings.text)
+        text_digest = digest_of(_read_text(config, path))
+        planning.check_can_score_text(_TEXT_KEY)
+
+        window = planning.scoring_window
+        stride = window - 1 if settings.stride == "auto" else settings.stride
+        if stride > window:
             cause = f"exceeds the window of {window:,} tokens, so text would be left out"
             raise Refused(config.problem("evaluate.stride", cause, {"evaluate.stride": window // 2}, limit=window))
+
         vocabulary = {name: data for name, data in planning.model.tokenizer_files.items() if name != tokenizer.CONFIG}
-        conditions = {"text": digest, "tokenizer": digest_of(vocabulary)}
+        conditions = {"text": text_digest, "tokenizer": digest_of(vocabulary)}
         conditions |= as_conditions("evaluate", {"window": window, "stride": stride})
-        return self.add_to_plan(evaluation, conditions, perplexity=PerplexityPlan(str(path), digest, window, stride))
+        perplexity = PerplexityPlan(str(path), text_digest, window, stride)
+        return self.add_to_plan(evaluation, conditions, perplexity=perplexity)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
-        wanted = require(evaluation.perplexity)
-        return f"perplexity of {short_path(wanted.file)} in windows of {wanted.window:,}"
+        perplexity = require(evaluation.perplexity)
+        return f"perplexity of {short_path(perplexity.file)} in windows of {perplexity.window:,}"
 
     def measure(self, run: CheckRunContext) -> None:
-        wanted = require(run.plan.evaluation.perplexity)
-        run.doing("scoring the text")
-        text = TokenizedText.read(
-            wanted, tokenizer.from_files(run.plan.tokenizer_files), run.plan.engine.model.vocab_size
-        )
-        logprobs = text.score(run.ranks, run.progress)
-        run.metrics |= text.perplexities(logprobs) | {"perplexity_tokens": text.scored_tokens}
+        plan = run.plan
+        run.report_status("scoring the text")
+        text_tokenizer = tokenizer.from_files(plan.tokenizer_files)
+        text = TokenizedText.read(require(plan.evaluation.perplexity), text_tokenizer, plan.engine.model.vocab_size)
+        logprobs = text.score(run.ranks, run.report_progress)
+        run.metrics |= text.perplexities(logprobs)
+        run.metrics["perplexity_tokens"] = text.num_scored_tokens
         run.num_non_finite += int(np.sum(~np.isfinite(logprobs)))
-        if run.plan.evaluation.parity:
-            asked = [ReferenceQuery(text.token_ids.tobytes(), text.windows, keep_logits=False)]
-            run.reference_jobs.append(
-                (asked, lambda files: run.metrics.update(text.perplexities(np.load(files[0]), "reference_")))
-            )
+
+        def add_reference_metrics(files: list[Path]) -> None:
+            for name, value in text.perplexities(np.load(files[0])).items():
+                run.metrics[_REFERENCE_PREFIX + name] = value
+
+        if plan.evaluation.parity:
+            query = ReferenceQuery(text.token_ids.tobytes(), text.windows, keep_logits=False)
+            run.reference_jobs.append(ReferenceJob([query], add_reference_metrics))
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
-        wanted = require(plan.evaluation.perplexity)
-        metrics, lines = result.metrics, []
-        for label, form in _FORMS.items():
-            if form.name in metrics:
-                reference = metrics.get(f"reference_{form.name}")
-                beside = "" if reference is None else f" transformers {reference:.6g}"
-                lines.append(Line(label, f"{metrics[form.name]:<11.6g}{beside}"))
-        scored = pluralize(int(metrics["perplexity_tokens"]), "token")
-        return Section(
-            "Perplexity",
-            lines,
-            [short_path(wanted.file), scored, f"window {wanted.window:,}", f"stride {wanted.stride:,}"],
-        )
+        metrics = result.metrics
+        lines = []
+        for label, metric in _METRICS_BY_LABEL.items():
+            if metric.name not in metrics:
+                continue
+            text = f"{metrics[metric.name]:<11.6g}"
+            reference = metrics.get(_REFERENCE_PREFIX + metric.name)
+            if reference is not None:
+                text += f" transformers {reference:.6g}"
+            lines.append(Line(label, text))
+
+        perplexity = require(plan.evaluation.perplexity)
+        details = [
+            short_path(perplexity.file),
+            pluralize(int(metrics["perplexity_tokens"]), "token"),
+            f"window {perplexity.window:,}",
+            f"stride {perplexity.stride:,}",
+        ]
+        return Section("Perplexity", lines, details)
 
 
-def _read(config: Config, path: Path) -> str:
+def _read_text(config: Config, path: Path) -> str:
+    """Returns the text of `evaluate.text`. Raises Refused if the file is unreadable, too large or empty."""
+
+    def refusal(cause: str, advice: str = "") -> Refused:
+        return Refused(config.problem(_TEXT_KEY, cause, advice=advice))
+
     try:
-        if path.exists() and not path.is_file():  # a pipe could be read only once
-            raise ValueError("is not a plain file. Save the text in one")
+        if path.exists() and not path.is_file():  # a pipe could be read only once, and the run reads the text again
+            raise refusal("is not a regular file", "Save the text in one")
         if path.stat().st_size > MAX_TEXT_BYTES:
-            raise ValueError(f"is larger than the limit of {format_bytes(MAX_TEXT_BYTES)}. Give a part of it")
-        if not (text := decode_text_file(path.read_bytes())) or text.isspace():
-            raise ValueError("holds no text. Give a file that does")
+            raise refusal(f"is larger than the limit of {format_bytes(MAX_TEXT_BYTES)}", "Give a part of it")
+        text = decode_text_file(path.read_bytes())
     except OSError as error:
-        raise Refused(
-            config.problem("evaluate.text", f"cannot be read: {error.strerror}", advice="Give a file's path")
-        ) from None
+        raise refusal(f"cannot be read: {error.strerror}", "Give a file's path") from None
     except ValueError as error:
-        raise Refused(config.problem("evaluate.text", f"{error}.")) from None
+        raise refusal(f"{error}.") from None
+
+    if not text or text.isspace():
+        raise refusal("holds no text", "Give a file that does")
     return text
 
 

@@ -1,4 +1,4 @@
-"""The perplexity of a text of any length, scored a window at a time."""
+"""Tokenizes a text of any length, and computes its perplexity in sliding windows."""
 
 import math
 import re
@@ -18,91 +18,117 @@ from pipeline.spec.work import ScoreRequest
 from pipeline.store.digests import digest_of
 from pipeline.text import decode_text_file
 
-# In characters. A tokenizer takes some hundred bytes for each that it is given at once.
-_PIECE = 2**16
-_CONTEXT = 256
-_LARGEST_EXPONENT = 709  # that a float can take
+_PIECE_CHARS = 2**16  # a tokenizer takes some hundred bytes for each character that it is given at once
+_CONTEXT_CHARS = 256
+_MAX_EXPONENT = 709  # exp() of more overflows a float
 
 
-def sliding_windows(length: int, window: int, stride: int) -> Iterator[ScoringWindow]:
-    """No token is scored twice, and the first of a window never is."""
-    scored = 0
-    for begin in range(0, length - 1, stride):
-        end = min(begin + window, length)
-        yield ScoringWindow(begin, max(scored, begin + 1), end)
-        if (scored := end) == length:
+def sliding_windows(num_tokens: int, window: int, stride: int) -> Iterator[ScoringWindow]:
+    """Yields the windows that cover a text. No token is scored twice, and no window scores its own first token."""
+    scored_until = 0
+    for begin in range(0, num_tokens - 1, stride):
+        end = min(begin + window, num_tokens)
+        yield ScoringWindow(begin, max(scored_until, begin + 1), end)
+        if end == num_tokens:
             return
+        scored_until = end
 
 
 @dataclass(frozen=True)
 class TokenizedText:
+    """A text's token ids, the windows in which they are scored, and the text's size in words and in UTF-8 bytes."""
+
     token_ids: Array
     windows: list[ScoringWindow]
-    words: int
-    nbytes: int
+    num_words: int
+    num_bytes: int
 
     @staticmethod
-    def read(wanted: PerplexityPlan, tokenizer: Tokenizer, vocab_size: int) -> "TokenizedText":
-        text = decode_text_file(Path(wanted.file).read_bytes())
-        if digest_of(text) != wanted.digest:
-            raise Failed(f"{wanted.file} has changed since the run was planned. Run again.")
-        ids = np.concatenate([np.array(piece, np.int32) for piece in encode_in_pieces(text, tokenizer)])
-        if len(ids) < 2:
-            raise Failed(f"{wanted.file} is one token long, and the first is never scored. Give a longer text.")
-        if (worst := int(ids.max())) >= vocab_size:
+    def read(perplexity: PerplexityPlan, tokenizer: Tokenizer, vocab_size: int) -> "TokenizedText":
+        """Returns the planned text, tokenized. Raises Failed if the file has changed or the model cannot score it."""
+        file = perplexity.file
+        text = decode_text_file(Path(file).read_bytes())
+        if digest_of(text) != perplexity.digest:
+            raise Failed(f"{file} has changed since the run was planned. Run again.")
+
+        token_ids = np.concatenate([np.array(piece, np.int32) for piece in encode_in_pieces(text, tokenizer)])
+        if len(token_ids) < 2:
+            raise Failed(f"{file} is one token long, and the first is never scored. Give a longer text.")
+        max_id = int(token_ids.max())
+        if max_id >= vocab_size:
             raise Failed(
-                f"{wanted.file} has the token {tokenizer.token(worst)} (id {worst:,}), but the model's embedding "
+                f"{file} has the token {tokenizer.token(max_id)} (id {max_id:,}), but the model's embedding "
                 f"has only {vocab_size:,} rows. Remove it, or give the model's own tokenizer as model.tokenizer."
             )
-        words = sum(1 for _ in re.finditer(r"\S+", text))
-        return TokenizedText(
-            ids, list(sliding_windows(len(ids), wanted.window, wanted.stride)), words, len(text.encode())
-        )
+
+        windows = list(sliding_windows(len(token_ids), perplexity.window, perplexity.stride))
+        num_words = sum(1 for _ in re.finditer(r"\S+", text))
+        return TokenizedText(token_ids, windows, num_words, len(text.encode()))
 
     @property
-    def scored_tokens(self) -> int:
+    def num_scored_tokens(self) -> int:
         return sum(window.end - window.first for window in self.windows)
 
-    def score(self, ranks: Ranks, progress: Callable[[int, int], None]) -> Array:
-        """Each window's log probability."""
+    def score(self, ranks: Ranks, report_progress: Callable[[int, int], None]) -> Array:
+        """Returns the total log probability that the engine gives each window's scored tokens."""
         requests = (
             ScoreRequest(tuple(self.token_ids[begin:end].tolist()), first - begin) for begin, first, end in self.windows
         )
-        totals = np.zeros(len(self.windows))
-        for done, (index, scored) in enumerate(ranks.answers(requests), 1):
-            totals[index] = np.sum(scored.logprobs)
-            progress(done, len(totals))
-        return totals
+        logprobs = np.zeros(len(self.windows))
+        for num_done, (index, output) in enumerate(ranks.answers(requests), 1):
+            logprobs[index] = np.sum(output.logprobs)
+            report_progress(num_done, len(self.windows))
+        return logprobs
 
-    def perplexities(self, logprobs: Array, prefix: str = "") -> dict[str, float]:
+    def perplexities(self, logprobs: Array) -> dict[str, float]:
+        """Returns the bits per byte, and the perplexity per token, word and byte, from the result of `score`."""
         loss = -float(logprobs.sum())
-        metrics = {f"{prefix}bits_per_byte": loss / self.nbytes / math.log(2)}
-        for form, units in (("", self.scored_tokens), ("word_", self.words), ("byte_", self.nbytes)):
-            # A language without spaces has so few "words" that this form overflows.
-            if not (form == "word_" and loss / units > _LARGEST_EXPONENT):
-                with np.errstate(over="ignore"):
-                    metrics[f"{prefix}{form}perplexity"] = float(np.exp(loss / units))
+        mean_losses = {
+            "perplexity": loss / self.num_scored_tokens,
+            "word_perplexity": loss / self.num_words,
+            "byte_perplexity": loss / self.num_bytes,
+        }
+        if mean_losses["word_perplexity"] > _MAX_EXPONENT:  # a language without spaces has very few "words"
+            del mean_losses["word_perplexity"]
+
+        metrics = {"bits_per_byte": loss / self.num_bytes / math.log(2)}
+        with np.errstate(over="ignore"):
+            for name, mean_loss in mean_losses.items():
+                metrics[name] = float(np.exp(mean_loss))
         return metrics
 
 
 def encode_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The ids of the whole text, after BOS if the tokenizer adds one, in memory that does not grow with it."""
-    add_special_tokens, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    yield add_special_tokens[: add_special_tokens.index(bare[0])] if bare else []
-    start, context = 0, 0
+    """Yields the text's token ids a piece at a time, so that the tokenizer's memory does not grow with the text.
+
+    The first piece is what the tokenizer puts before any text, such as BOS. It may be empty.
+    """
+    with_special_tokens = tokenizer.encode("a")
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    num_leading = with_special_tokens.index(bare[0]) if bare else 0
+    yield with_special_tokens[:num_leading]
+
+    start = 0
+    num_context_tokens = 0
     while start < len(text):
-        stop, next_context = _next_cut(text, start + _PIECE, tokenizer)
-        # Read after some of what precedes it, since many tokenizers treat the start of a text specially.
-        yield tokenizer.encode(text[max(0, start - _CONTEXT) : stop], add_special_tokens=False)[context:]
-        start, context = stop, next_context
+        stop, next_num_context_tokens = _find_cut(text, start + _PIECE_CHARS, tokenizer)
+        # Many tokenizers treat the start of a text specially, so a piece is encoded after some of what precedes it.
+        with_context = tokenizer.encode(text[max(0, start - _CONTEXT_CHARS) : stop], add_special_tokens=False)
+        yield with_context[num_context_tokens:]
+        start = stop
+        num_context_tokens = next_num_context_tokens
 
 
-def _next_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A place where a token ends whatever follows, and how many tokens the context before it has."""
+def _find_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int]:
+    """Returns the next index at which a token ends whatever follows, and the number of context tokens before it."""
     for cut in range(earliest, len(text)):
-        if len(set(text[cut - 2 : cut + 2])) == 1 or text[cut - 1 : cut + 1].isdigit():
-            continue  # how a run of digits, or of one character, is split depends on where it began
-        before = tokenizer.encode(text[cut - _CONTEXT : cut], add_special_tokens=False)
-        if tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], add_special_tokens=False)[: len(before)] == before:
+        inside_repeat = len(set(text[cut - 2 : cut + 2])) == 1
+        inside_number = text[cut - 1 : cut + 1].isdigit()
+        if inside_repeat or inside_number:
+            continue  # how such a run of characters is split depends on where it began
+
+        before = tokenizer.encode(text[cut - _CONTEXT_CHARS : cut], add_special_tokens=False)
+        across = tokenizer.encode(text[cut - _CONTEXT_CHARS : cut + _CONTEXT_CHARS], add_special_tokens=False)
+        if across[: len(before)] == before:
             return cut, len(before)
     return len(text), 0

@@ -1,14 +1,15 @@
-"""Latency, throughput and peak memory, on the run's own prompts or on a made-up load."""
+"""The speed check: latency, throughput and peak memory, on the run's own prompts or on a synthetic scenario."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from msgspec.structs import replace
 
 from pipeline.config.schema import Settings
-from pipeline.errors import Refused
+from pipeline.errors import Fix, Refused
 from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, prompts_digest
 from pipeline.evaluation.checks.speed import timing
-from pipeline.evaluation.metrics import SPREAD_SUFFIX, Metric
+from pipeline.evaluation.metrics import LATENCIES, SPREAD_SUFFIX, Metric, Timings
 from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.evaluation import EvaluationPlan, Scenario
@@ -18,173 +19,266 @@ from pipeline.spec.work import Prompt
 from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.text import MIB, Line, Section, format_bytes, pluralize
 
-THROUGHPUT_PER_DEVICE = "output_tokens_per_s_per_device"  # worked out where runs are compared
-_SCENARIO_KEYS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
-_INPUT_LEN = 128
-_PASSES = 3
-_WORTH_REPEATING = 4096  # tokens in a run; a longer one is timed once
-_FEWEST_REQUESTS = 8
-_ARRIVALS = 32
-_TIME, _MEMORY = 0.20, 0.10  # tolerances. Tails are too noisy to have one
-_SHOWN = (
-    ("first", "ttft", "to the first token"),
-    ("next", "tpot", "for each later token"),
-    ("whole", "e2el", "for a whole request"),
-)
+THROUGHPUT_PER_DEVICE = "output_tokens_per_s_per_device"  # not stored: it is computed where runs are compared
+
+_SCENARIO_SETTINGS = ("input_len", "output_len", "concurrency", "arrival_rate", "requests")
+_DEFAULT_INPUT_LEN = 128
+_DEFAULT_PASSES = 3
+_MAX_TOKENS_TO_REPEAT = 4096  # by default, a run with more tokens is timed once
+_MIN_REQUESTS_WITH_CONCURRENCY = 8  # unless evaluate.requests is stated
+_DEFAULT_REQUESTS_WITH_ARRIVAL_RATE = 32
+
+# Tail latencies are too noisy to have a default tolerance.
+_TIME_TOLERANCE = 0.20
+_MEMORY_TOLERANCE = 0.10
+_MAIN_LATENCIES = ("ttft", "tpot")  # these have columns in a comparison, and a baseline bounds their medians
+_LATENCY_LABELS = {
+    "ttft": ("first", "to the first token"),
+    "tpot": ("next", "for each later token"),
+    "e2el": ("whole", "for a whole request"),
+}
 
 
-def _latency(name: str, *, usual: bool) -> Iterator[Metric]:
-    yield Metric(f"{name}_ms", "ms", "lower", "latency", f"{name.upper()} p50" * usual, _TIME if usual else None)
-    yield Metric(f"{name}_p90_ms", "ms", "lower", "latency", f"{name.upper()} p90" * usual)
-    yield Metric(f"{name}_p99_ms", "ms", "lower", "latency")
+def _latency_metrics(name: str) -> list[Metric]:
+    """Returns the metrics of one latency's median, p90 and p99."""
+    if name in _MAIN_LATENCIES:
+        median = Metric(f"{name}_ms", "ms", "lower", "latency", f"{name.upper()} p50", _TIME_TOLERANCE)
+        p90 = Metric(f"{name}_p90_ms", "ms", "lower", "latency", f"{name.upper()} p90")
+    else:
+        median = Metric(f"{name}_ms", "ms", "lower", "latency")
+        p90 = Metric(f"{name}_p90_ms", "ms", "lower", "latency")
+    return [median, p90, Metric(f"{name}_p99_ms", "ms", "lower", "latency")]
 
 
 class SpeedCheck(Check):
-    name, order, disabling_overrides = "speed", 40, {"evaluate.speed": False}
+    """Times the engine in one or more passes. It has no bounds of its own: only a baseline can fail it."""
+
+    name = "speed"
+    order = 40
+    disabling_overrides: ClassVar[Fix] = {"evaluate.speed": False}
     metrics = (
-        *(each for name in ("ttft", "tpot", "itl", "e2el") for each in _latency(name, usual=name in ("ttft", "tpot"))),
-        Metric("output_tokens_per_s", "tokens/s", "higher", "throughput", "output", _TIME),
+        *(metric for latency in LATENCIES for metric in _latency_metrics(latency)),
+        Metric("output_tokens_per_s", "tokens/s", "higher", "throughput", "output", _TIME_TOLERANCE),
         Metric(THROUGHPUT_PER_DEVICE, "tokens/s", "higher", "throughput", "a device"),
         Metric("requests_per_s", "requests/s", "higher", "throughput"),
-        Metric("peak_memory_mib", "MiB", "lower", heading="memory", tolerance=_MEMORY),
-        *map(Metric, ("requests", "input_tokens", "output_tokens", "speed_passes")),
+        Metric("peak_memory_mib", "MiB", "lower", heading="memory", tolerance=_MEMORY_TOLERANCE),
+        Metric("requests"),
+        Metric("input_tokens"),
+        Metric("output_tokens"),
+        Metric("speed_passes"),
     )
 
     def required_seq_len(self, settings: Settings) -> int:
-        return sum(scenario_lengths(settings) or ())
+        lengths = scenario_lengths(settings)
+        return sum(lengths) if lengths else 0
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        config, engine, prompts = planning.config, planning.engine, planning.prompts
-        generation, batch = config.settings.generation, _at_once(planning)
-        if not scenario_lengths(config.settings):
+        settings = planning.config.settings
+        if not scenario_lengths(settings):
             planning.note_unused("without a scenario. Set evaluate.concurrency", "warmup")
-        if not planning.settings.speed:
-            planning.note_unused("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_KEYS)
+        if not settings.evaluate.speed:
+            planning.note_unused("with evaluate.speed=false", "repeats", "prefix_reuse", *_SCENARIO_SETTINGS)
             return evaluation
-        gpu = engine.target or (planning.device and planning.device.target)
-        conditions = {"hardware.name": str(gpu or f"{host_cores()} cores of {cpu_model_name()}")}
-        if scenario := plan_scenario(planning):
-            conditions |= as_conditions("evaluate", scenario) | {"generation.num_beams": str(generation.num_beams)}
-            if generation.json_schema:
-                planning.findings.notes.append(
-                    "The scenario's answers have a fixed length, so it is timed without generation.json_schema. "
-                    "To time decoding under the schema, drop the scenario."
-                )
+
+        conditions = {"hardware.name": _hardware_name(planning)}
+        scenario = plan_scenario(planning)
+        if scenario:
+            conditions |= as_conditions("evaluate", scenario)
+            conditions["generation.num_beams"] = str(settings.generation.num_beams)
+            _note_ignored_schema(planning)
         else:
-            conditions |= {"prompts": prompts_digest(prompts)} | as_conditions("generation", generation)
-            if config.stated("limits.max_batch_size") and 0 < len(prompts) < batch:
-                replicas = "".join(f" in each of {config.cite(key)}" for key in config.changed("parallel.dp"))
-                planning.findings.notes.append(
-                    f"Speed is timed on {pluralize(len(prompts), 'prompt')}, which do not fill "
-                    f"limits.max_batch_size={engine.limits.max_batch_size}{replicas}. "
-                    "Give more, or time a full batch with evaluate.input_len=128."
-                )
-        if not (reuses := config.settings.prefix_reuse is not False):
+            conditions["prompts"] = prompts_digest(planning.prompts)
+            conditions |= as_conditions("generation", settings.generation)
+            _note_unfilled_batch(planning)
+
+        prefix_reuse = settings.evaluate.prefix_reuse
+        if settings.prefix_reuse is False:
             planning.note_unused("with prefix_reuse=false", "prefix_reuse")
-        if reuse := reuses and planning.settings.prefix_reuse:
+            prefix_reuse = False
+        if prefix_reuse:
             conditions["evaluate.prefix_reuse"] = "true"
-        passes = _count_passes(config.settings, prompts)
+
+        passes = _count_passes(settings, planning.prompts)
         return self.add_to_plan(
-            evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=reuse
+            evaluation, conditions, speed=True, scenario=scenario, passes=passes, prefix_reuse=prefix_reuse
         )
 
     def describe(self, evaluation: EvaluationPlan) -> str:
-        return f"speed of {_load(evaluation.scenario)}" if evaluation.scenario else "speed"
+        if evaluation.scenario:
+            return f"speed of {_describe_scenario(evaluation.scenario)}"
+        return "speed"
 
     def measure_speed(self, run: CheckRunContext) -> None:
-        plan, wanted, passes = run.plan, run.plan.evaluation, [run.timings]
-        if wanted.scenario:
-            run.doing("timing the scenario")
-            passes = timing.time_scenario(plan, wanted.scenario, run.ranks, run.progress)
-        elif wanted.passes > 1:
-            run.doing("timing the prompts again")
-            builder = RequestBuilder(plan.tokenizer_files)
-            requests = [
-                replace(builder.request(each, plan.generation), reuse_prefix=wanted.prefix_reuse)
-                for each in plan.prompts
-            ]
-            # A resumed run has timed only some, and one that reused prefixes would flatter.
-            if run.timings.requests != len(requests) or (run.timings.cached and not wanted.prefix_reuse):
-                passes = []
-            while len(passes) < wanted.passes:
-                run.progress(len(passes), wanted.passes)
-                passes.append(timing.time_requests(run.ranks, requests))
-        run.metrics |= timing.summarize_passes(passes) | {"peak_memory_mib": max(run.ranks.peak_memory_bytes()) / MIB}
+        evaluation = run.plan.evaluation
+        if evaluation.scenario:
+            run.report_status("timing the scenario")
+            passes = timing.time_scenario(run.plan, evaluation.scenario, run.ranks, run.report_progress)
+        elif evaluation.passes > 1:
+            run.report_status("timing the prompts again")
+            passes = _time_prompts(run)
+        else:
+            passes = [run.timings]
+
+        run.metrics |= timing.summarize_passes(passes)
+        run.metrics["peak_memory_mib"] = max(run.ranks.peak_memory_bytes()) / MIB
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
-        def figure(name: str) -> str:
-            return f"{metrics[name]:,.1f}" + (
-                f" ± {metrics[name + SPREAD_SUFFIX]:,.1f}" if name + SPREAD_SUFFIX in metrics else ""
-            )
+        metrics = result.metrics
+        scenario = plan.evaluation.scenario
+        lines = [Line("timed", _describe_passes(metrics, scenario))]
 
-        metrics, scenario = result.metrics, plan.evaluation.scenario
-        repeated = (
-            f", {passes} passes (± one standard deviation)"
-            if (passes := int(metrics["speed_passes"])) > 1
-            else ", once"
-        )
-        lines = [
-            Line("timed", (_load(scenario) if scenario else pluralize(int(metrics["requests"]), "prompt")) + repeated)
-        ]
-        for label, name, what in _SHOWN if scenario else _SHOWN[:2]:
-            if f"{name}_ms" in metrics:
-                tail = f"; p99 {metrics[f'{name}_p99_ms']:,.1f}" if scenario else ""
-                lines.append(Line(label, f"{figure(f'{name}_ms')} ms {what} (median{tail})"))
+        for name, (label, meaning) in _LATENCY_LABELS.items():
+            if f"{name}_ms" not in metrics:
+                continue
+            median = _format_with_spread(metrics, f"{name}_ms")
+            if scenario:
+                lines.append(Line(label, f"{median} ms {meaning} (median; p99 {metrics[f'{name}_p99_ms']:,.1f})"))
+            elif name in _MAIN_LATENCIES:
+                lines.append(Line(label, f"{median} ms {meaning} (median)"))
+
         tokens = pluralize(int(metrics["output_tokens"]), "token")
-        requests = f" · {metrics['requests_per_s']:,.2f} requests/s" if scenario else ""
-        lines.append(Line("overall", f"{figure('output_tokens_per_s')} output tokens/s over {tokens}{requests}"))
-        lines.append(
-            Line("memory", f"{format_bytes(metrics['peak_memory_mib'] * MIB)} at the peak of the largest rank")
-        )
-        return Section("Speed", lines, ["random weights"] * (plan.engine.checkpoint.weights == RANDOM_WEIGHTS))
+        throughput = f"{_format_with_spread(metrics, 'output_tokens_per_s')} output tokens/s over {tokens}"
+        if scenario:
+            throughput += f" · {metrics['requests_per_s']:,.2f} requests/s"
+        lines.append(Line("overall", throughput))
 
-
-def _at_once(planning: CheckPlanContext) -> int:
-    return planning.engine.limits.max_batch_size * planning.config.settings.parallel.replicas
-
-
-def plan_scenario(planning: CheckPlanContext) -> Scenario | None:
-    """Raises Refused if the engine cannot be offered it."""
-    config, settings, batch = planning.config, planning.settings, _at_once(planning)
-    if not (lengths := scenario_lengths(config.settings)):
-        return None
-    input_len, output_len = lengths
-    if settings.concurrency and settings.arrival_rate:
-        cause = f"sends a request when one finishes, and {config.cite('evaluate.arrival_rate')} by the clock"
-        raise Refused(config.problem("evaluate.concurrency", cause, advice="Keep one"))
-    subject = f"The scenario, with evaluate.input_len={input_len} and evaluate.output_len={output_len},"
-    planning.check_fits(subject, "evaluate.input_len or .output_len", input_len, input_len + output_len)
-    concurrency = None if settings.arrival_rate else settings.concurrency or min(batch, settings.requests or batch)
-    requests = settings.requests or (max(_FEWEST_REQUESTS, 2 * concurrency) if concurrency else _ARRIVALS)
-    if concurrency and requests < concurrency:
-        cause, fix = (
-            f"are too few to reach {config.cite('evaluate.concurrency')}",
-            {"evaluate.requests": 2 * concurrency},
-        )
-        raise Refused(config.problem("evaluate.requests", cause, fix, limit=concurrency))
-    warmup = min(batch, concurrency or batch) if settings.warmup == "auto" else settings.warmup
-    return Scenario(input_len, output_len, requests, concurrency, settings.arrival_rate, warmup)
+        peak_memory = format_bytes(metrics["peak_memory_mib"] * MIB)
+        lines.append(Line("memory", f"{peak_memory} at the peak of the largest rank"))
+        details = ["random weights"] if plan.engine.checkpoint.weights == RANDOM_WEIGHTS else []
+        return Section("Speed", lines, details)
 
 
 def scenario_lengths(settings: Settings) -> tuple[int, int] | None:
+    """Returns the input and output lengths of the scenario's requests, or None if the settings ask for no scenario."""
     evaluate = settings.evaluate
-    if not evaluate.speed or all(getattr(evaluate, key) is None for key in _SCENARIO_KEYS):
+    if not evaluate.speed or all(getattr(evaluate, name) is None for name in _SCENARIO_SETTINGS):
         return None
-    return evaluate.input_len or _INPUT_LEN, evaluate.output_len or settings.generation.max_new_tokens
+    input_len = evaluate.input_len or _DEFAULT_INPUT_LEN
+    output_len = evaluate.output_len or settings.generation.max_new_tokens
+    return input_len, output_len
+
+
+def plan_scenario(planning: CheckPlanContext) -> Scenario | None:
+    """Returns the scenario with its defaults filled in, or None if there is none. Raises Refused if it cannot run."""
+    config = planning.config
+    settings = planning.settings
+    lengths = scenario_lengths(config.settings)
+    if not lengths:
+        return None
+    if settings.concurrency and settings.arrival_rate:
+        cause = f"sends a request when one finishes, but {config.cite('evaluate.arrival_rate')} sends on a schedule"
+        raise Refused(config.problem("evaluate.concurrency", cause, advice="Keep one"))
+
+    input_len, output_len = lengths
+    subject = f"The scenario, with evaluate.input_len={input_len} and evaluate.output_len={output_len},"
+    planning.check_fits(subject, "evaluate.input_len or .output_len", input_len, input_len + output_len)
+
+    batch_size = _total_batch_size(planning)
+    if settings.arrival_rate:
+        concurrency = None
+        num_requests = settings.requests or _DEFAULT_REQUESTS_WITH_ARRIVAL_RATE
+    else:
+        concurrency = settings.concurrency or min(batch_size, settings.requests or batch_size)
+        num_requests = settings.requests or max(_MIN_REQUESTS_WITH_CONCURRENCY, 2 * concurrency)
+        if num_requests < concurrency:
+            cause = f"are too few to reach {config.cite('evaluate.concurrency')}"
+            fix = {"evaluate.requests": 2 * concurrency}
+            raise Refused(config.problem("evaluate.requests", cause, fix, limit=concurrency))
+
+    default_warmup = min(batch_size, concurrency or batch_size)
+    warmup = default_warmup if settings.warmup == "auto" else settings.warmup
+    return Scenario(input_len, output_len, num_requests, concurrency, settings.arrival_rate, warmup)
+
+
+def _total_batch_size(planning: CheckPlanContext) -> int:
+    """Returns the number of requests that all replicas together can run at once."""
+    return planning.engine.limits.max_batch_size * planning.config.settings.parallel.replicas
+
+
+def _hardware_name(planning: CheckPlanContext) -> str:
+    """Returns the GPU's name, or else the CPU's with its number of cores."""
+    gpu = planning.engine.target or (planning.device and planning.device.target)
+    if gpu:
+        return str(gpu)
+    return f"{host_cores()} cores of {cpu_model_name()}"
+
+
+def _note_ignored_schema(planning: CheckPlanContext) -> None:
+    """Adds a note if the run has a JSON schema, which a scenario does not use."""
+    if planning.config.settings.generation.json_schema:
+        planning.findings.notes.append(
+            "The scenario's answers have a fixed length, so it is timed without generation.json_schema. "
+            "To time decoding under the schema, drop the scenario."
+        )
+
+
+def _note_unfilled_batch(planning: CheckPlanContext) -> None:
+    """Adds a note if the user chose a batch size that the run's prompts are too few to fill."""
+    config = planning.config
+    num_prompts = len(planning.prompts)
+    if not config.stated("limits.max_batch_size") or not 0 < num_prompts < _total_batch_size(planning):
+        return
+
+    batch = f"limits.max_batch_size={planning.engine.limits.max_batch_size}"
+    if config.changed("parallel.dp"):
+        batch += f" in each of {config.cite('parallel.dp')}"
+    planning.findings.notes.append(
+        f"Speed is timed on {pluralize(num_prompts, 'prompt')}, which do not fill {batch}. "
+        "Give more, or time a full batch with evaluate.input_len=128."
+    )
 
 
 def _count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
+    """Returns how many times speed is measured: `evaluate.repeats`, with `auto` resolved."""
     if settings.evaluate.repeats != "auto":
         return settings.evaluate.repeats
-    tokens = sum(len(prompt.token_ids) + settings.generation.max_new_tokens for prompt in prompts)
-    return _PASSES if scenario_lengths(settings) or tokens <= _WORTH_REPEATING else 1
+    num_tokens = sum(len(prompt.token_ids) + settings.generation.max_new_tokens for prompt in prompts)
+    if scenario_lengths(settings) or num_tokens <= _MAX_TOKENS_TO_REPEAT:
+        return _DEFAULT_PASSES
+    return 1
 
 
-def _load(scenario: Scenario) -> str:
+def _time_prompts(run: CheckRunContext) -> list[Timings]:
+    """Returns the planned number of passes over the run's prompts. The run's own pass is the first, if it was fair."""
+    plan = run.plan
+    evaluation = plan.evaluation
+    builder = RequestBuilder(plan.tokenizer_files)
+    requests = [
+        replace(builder.request(prompt, plan.generation), reuse_prefix=evaluation.prefix_reuse)
+        for prompt in plan.prompts
+    ]
+
+    timed_every_prompt = run.timings.num_requests == len(requests)  # a resumed run has timed only some
+    sped_up_by_cache = run.timings.num_cached_tokens > 0 and not evaluation.prefix_reuse
+    passes = [run.timings] if timed_every_prompt and not sped_up_by_cache else []
+    while len(passes) < evaluation.passes:
+        run.report_progress(len(passes), evaluation.passes)
+        passes.append(timing.time_requests(run.ranks, requests))
+    return passes
+
+
+def _describe_scenario(scenario: Scenario) -> str:
+    """Returns a phrase such as "16 requests, 128 in and 64 out, 8 at a time"."""
+    lengths = f"{scenario.input_len:,} in and {scenario.output_len:,} out"
     pace = f"{scenario.concurrency:,} at a time" if scenario.concurrency else f"{scenario.arrival_rate:g} a second"
-    return (
-        f"{pluralize(scenario.requests, 'request')}, {scenario.input_len:,} in and {scenario.output_len:,} out, {pace}"
-    )
+    return f"{pluralize(scenario.requests, 'request')}, {lengths}, {pace}"
+
+
+def _describe_passes(metrics: Mapping[str, float], scenario: Scenario | None) -> str:
+    """Returns what was timed, and how many times."""
+    load = _describe_scenario(scenario) if scenario else pluralize(int(metrics["requests"]), "prompt")
+    num_passes = int(metrics["speed_passes"])
+    if num_passes > 1:
+        return f"{load}, {num_passes} passes (± one standard deviation)"
+    return f"{load}, once"
+
+
+def _format_with_spread(metrics: Mapping[str, float], name: str) -> str:
+    """Returns a metric's value, followed by ± its spread if there was more than one pass."""
+    spread = metrics.get(name + SPREAD_SUFFIX)
+    if spread is None:
+        return f"{metrics[name]:,.1f}"
+    return f"{metrics[name]:,.1f} ± {spread:,.1f}"
 
 
 CHECK = SpeedCheck()

@@ -1,4 +1,4 @@
-"""Timed passes. A made-up load is timed as its clients would see it: waiting for a place in the batch counts."""
+"""Sends requests and times them. A scenario is timed as its clients would see it: waiting to join the batch counts."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,8 +18,9 @@ from pipeline.spec.work import GenerateOutput, GenerateRequest
 
 
 def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
-    """A pass like the run's own, with the batch kept full."""
-    timings, started = Timings(), time.perf_counter()
+    """Returns the timings of one pass over the requests, which are sent as a run sends them: keeping the batch full."""
+    timings = Timings()
+    started = time.perf_counter()
     for index, answer in ranks.answers(requests):
         timings.add(len(requests[index].token_ids), answer)
     timings.seconds = time.perf_counter() - started
@@ -27,75 +28,93 @@ def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
 
 
 def summarize_passes(timings: Iterable[Timings]) -> dict[str, float]:
-    """The counts of one pass, and of each figure its median and standard deviation over the passes."""
-    passes = [each for each in timings if each.requests]
+    """Returns the counts of one pass, and each speed metric's median and standard deviation over the passes."""
+    passes = [each for each in timings if each.num_requests]
     if not passes:
         return {}
-    metrics, figures = passes[0].counts() | {"speed_passes": len(passes)}, [each.speed_metrics() for each in passes]
-    for name in figures[0]:
-        values = [each[name] for each in figures if name in each]
-        metrics[name] = float(np.median(values))
+
+    summary = passes[0].counts() | {"speed_passes": len(passes)}
+    metrics_by_pass = [each.speed_metrics() for each in passes]
+    for name in metrics_by_pass[0]:
+        values = [metrics[name] for metrics in metrics_by_pass if name in metrics]
+        summary[name] = float(np.median(values))
         if len(values) > 1:
-            metrics[name + SPREAD_SUFFIX] = float(np.std(values, ddof=1))
-    return metrics
+            summary[name + SPREAD_SUFFIX] = float(np.std(values, ddof=1))
+    return summary
 
 
-def time_scenario(plan: Plan, scenario: Scenario, ranks: Ranks, progress: Callable[[int, int], None]) -> list[Timings]:
-    requests, count = _requests(plan, scenario), scenario.requests
+def time_scenario(
+    plan: Plan, scenario: Scenario, ranks: Ranks, report_progress: Callable[[int, int], None]
+) -> list[Timings]:
+    """Returns the timings of each planned pass of the scenario. The warm-up requests go first, and are not timed."""
+    requests = _random_requests(plan, scenario)
     for _ in ranks.answers(islice(requests, scenario.warmup)):
         pass
+
     passes = [Timings() for _ in range(plan.evaluation.passes)]
-    for number, timings in enumerate(passes):
+    total_requests = len(passes) * scenario.requests
+    for pass_index, timings in enumerate(passes):
         started = time.perf_counter()
-        for answer, latency in _offer(scenario, requests, ranks):
-            timings.add(scenario.input_len, answer, queued_s=max(0.0, latency - answer.step_times[-1]))
+        for answer, latency_s in _send_one_pass(scenario, requests, ranks):
+            queued_s = max(0.0, latency_s - answer.step_times[-1])
+            timings.add(scenario.input_len, answer, queued_s)
             timings.seconds = time.perf_counter() - started
-            progress(number * count + timings.requests, len(passes) * count)
+            report_progress(pass_index * scenario.requests + timings.num_requests, total_requests)
     return passes
 
 
-def _requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
-    """No two are alike, so an engine that keeps the prefixes it has seen gains nothing from the warm-up."""
-    endless = replace(plan.generation, ignore_eos=True, stop=(), json_schema=None)
-    generation = replace(endless, max_new_tokens=scenario.output_len)
+def arrival_times_s(scenario: Scenario) -> list[float]:
+    """Returns when each request is due, from the start of a pass. Without an arrival rate, all are due at once.
+
+    The arrivals are a Poisson process that is the same in every pass, and is scaled to exactly the rate.
+    """
+    if scenario.arrival_rate is None or scenario.requests == 1:
+        return [0.0] * scenario.requests
+    gaps = np.random.default_rng(0).exponential(size=scenario.requests - 1)
+    gaps_s = gaps / gaps.mean() / scenario.arrival_rate
+    return [0.0, *np.cumsum(gaps_s).tolist()]
+
+
+def _random_requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest]:
+    """Yields requests of the scenario's lengths without end. Their prompts are random, so no prefix cache helps."""
+    generation = replace(
+        plan.generation, max_new_tokens=scenario.output_len, ignore_eos=True, stop=(), json_schema=None
+    )
     rng = np.random.default_rng(0)
     while True:
         token_ids = rng.integers(plan.engine.model.vocab_size, size=scenario.input_len)
         yield GenerateRequest(tuple(token_ids.tolist()), generation, reuse_prefix=plan.evaluation.prefix_reuse)
 
 
-def arrival_times_s(scenario: Scenario) -> list[float]:
-    """When each request is due, in seconds. Poisson, the same in every pass, and scaled to exactly the rate."""
-    if scenario.arrival_rate is None or scenario.requests == 1:
-        return [0.0] * scenario.requests
-    gaps = np.random.default_rng(0).exponential(size=scenario.requests - 1)
-    return [0.0, *np.cumsum(gaps / gaps.mean() / scenario.arrival_rate).tolist()]
-
-
-def _offer(
+def _send_one_pass(
     scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks
 ) -> Iterator[tuple[GenerateOutput, float]]:
-    """One pass: each answer as it comes, with the seconds from sending its request."""
+    """Sends requests at the scenario's pace. Yields each answer as it comes, with the seconds since it was sent."""
     finished: SimpleQueue[tuple[GenerateOutput | Failed, float]] = SimpleQueue()
 
-    def receive(sent_at: float, answer: object) -> None:
-        if isinstance(answer, GenerateOutput | Failed):
-            finished.put((answer, time.perf_counter() - sent_at))
+    def on_update(sent_at: float, update: object) -> None:
+        if isinstance(update, GenerateOutput | Failed):
+            finished.put((update, time.perf_counter() - sent_at))
 
-    due, most_in_flight = arrival_times_s(scenario), scenario.concurrency or scenario.requests
-    started, sent, received = time.perf_counter(), 0, 0
-    while received < len(due):
-        may_send = sent < len(due) and sent - received < most_in_flight
-        wait = started + due[sent] - time.perf_counter() if may_send else None
-        if wait is not None and wait <= 0:
-            ranks.submit(next(requests), partial(receive, time.perf_counter()))
-            sent += 1
-            continue
+    due_s = arrival_times_s(scenario)
+    max_in_flight = scenario.concurrency or scenario.requests
+    num_sent = 0
+    num_received = 0
+    started = time.perf_counter()
+    while num_received < scenario.requests:
+        wait_s = None  # no request may be sent until an answer comes
+        if num_sent < scenario.requests and num_sent - num_received < max_in_flight:
+            wait_s = started + due_s[num_sent] - time.perf_counter()
+            if wait_s <= 0:
+                ranks.submit(next(requests), partial(on_update, time.perf_counter()))
+                num_sent += 1
+                continue
+
         try:
-            answer, latency = finished.get(timeout=wait)
-        except Empty:
+            answer, latency_s = finished.get(timeout=wait_s)
+        except Empty:  # the next request is due
             continue
         if isinstance(answer, Failed):
             raise answer
-        received += 1
-        yield answer, latency
+        num_received += 1
+        yield answer, latency_s

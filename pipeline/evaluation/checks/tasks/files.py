@@ -1,7 +1,7 @@
-"""lm-eval's tasks, checked as far as they can be without the seconds that it takes to import the harness."""
+"""Finds and validates the tasks in `evaluate.tasks`, as far as that is possible without importing lm-eval."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,9 +11,9 @@ import yaml
 
 from pipeline.backends import all_backends, backend
 from pipeline.config.documents import check_expansion
-from pipeline.errors import Failed, Fix, Problem, ProblemCollector, Refused
+from pipeline.errors import Failed, Fix, Problem, ProblemCollector, Refused, closest_match
 from pipeline.evaluation.check import CheckPlanContext
-from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings
+from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings_in
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import TasksPlan
 from pipeline.store import memo
@@ -21,59 +21,92 @@ from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute
 from pipeline.system.host import installed_version
 from pipeline.system.processes import SubprocessCall
-from pipeline.text import first_line, join_first, nearest
+from pipeline.text import first_line, join_first
+
+_TaskConfig = dict[str, Any]  # the content of a task file, with every value as text
+_LOCAL_DATASET_FORMATS = ("json", "csv", "parquet", "text", "arrow")
 
 
-def find_tasks(planning: CheckPlanContext) -> TasksPlan:
-    settings, engine = planning.settings, planning.engine
-    if not (release := installed_version("lm_eval")):
-        raise Refused("evaluate.tasks needs the harness: `pip install lm-eval` (the tasks extra).")
-    problems, names, files = ProblemCollector(), list[str](), dict[Path, dict[str, Any]]()
-    for entry in dict.fromkeys(settings.tasks):
-        with problems.gather():
-            if "/" in entry or entry.endswith((".yaml", ".yml")):
-                files |= _task_files(entry)
-            else:
-                names.append(_known(entry, release))
-    problems.check()
-    planning.check_scores_text("evaluate.tasks")
-    # A group names its members, which are beside it or are the harness's own.
-    folders = tuple(dict.fromkeys(str(path.parent) for path, task in files.items() if "group" in task))
-    for beside in (file for folder in folders for file in Path(folder).rglob("*.yaml")):  # the harness reads them all
-        _check_size(beside, set())
-    read = [source for path, task in files.items() for source in (path, *_data_files(path, task))]
-    sources = source_conditions(files, counted=read)
-    if names or folders:  # the harness's own tasks change with it
-        sources[HARNESS_VERSION] = release
+def plan_tasks(planning: CheckPlanContext) -> TasksPlan:
+    """Returns the plan of `evaluate.tasks`. Raises Refused if a task is unknown, is unreadable or cannot run."""
+    settings = planning.settings
+    harness_version = installed_version("lm_eval")
+    if not harness_version:
+        raise Refused("evaluate.tasks needs lm-eval: `pip install lm-eval` (the tasks extra).")
+    names, configs = _resolve_entries(settings.tasks, harness_version)
+    planning.check_can_score_text("evaluate.tasks")
+
+    # A group names its members, which are in its folder or are lm-eval's own.
+    group_folders = tuple(dict.fromkeys(str(path.parent) for path, config in configs.items() if "group" in config))
+    for folder in group_folders:
+        for file in Path(folder).rglob("*.yaml"):  # lm-eval reads them all
+            _check_alias_expansion(file, set())
+
+    digested_files = []
+    for path, config in configs.items():
+        digested_files += [path, *_data_files(path, config)]
+    sources = source_conditions(configs, already_digested=digested_files)
+    uses_packaged_tasks = bool(names or group_folders)
+    if uses_packaged_tasks:  # they change with lm-eval's version
+        sources[HARNESS_VERSION] = harness_version
+
     tasks = TasksPlan(
-        names=(*names, *map(str, files)),
-        folders=folders,
-        packaged=bool(names or folders),
-        digest=digest_of([sorted(names), sorted(map(file_digest, read))]),
+        names=(*names, *map(str, configs)),
+        folders=group_folders,
+        packaged=uses_packaged_tasks,
+        digest=digest_of([sorted(names), sorted(map(file_digest, digested_files))]),
         limit=settings.task_limit,
         num_fewshot=settings.num_fewshot,
-        window=planning.window,
+        window=planning.scoring_window,
         sources=sources,
     )
-    if backend(engine.backend).fixed_beams and engine.limits.max_beam_width > 1:
-        _check_beams(tasks, engine)
+    _check_beams(tasks, planning.engine)
     return tasks
 
 
+def _resolve_entries(entries: Iterable[str], harness_version: str) -> tuple[list[str], dict[Path, _TaskConfig]]:
+    """Returns the entries that name lm-eval's own tasks, and the content of the task files that the others give."""
+    names = []
+    configs: dict[Path, _TaskConfig] = {}
+    problems = ProblemCollector()
+    for entry in dict.fromkeys(entries):
+        with problems.gather():
+            if "/" in entry or entry.endswith((".yaml", ".yml")):
+                configs |= _read_file_or_folder(entry)
+            else:
+                _check_packaged_name(entry, harness_version)
+                names.append(entry)
+    problems.check()
+    return names, configs
+
+
 def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
-    """Only the harness knows what its names, groups and includes come to, so this one rule waits for it."""
-    width, beams = engine.limits.max_beam_width, _ask_harness("beams_by_task", tasks, "Check the task files")
-    if other := [f"{name} (num_beams={asked})" for name, asked in beams.items() if asked != width]:
-        cause = (
-            f"needs limits.max_beam_width={width} beams in every request, but a task generates with its own: "
-            f"{join_first(other)}"
-        )
-        fixes: list[Fix] = [{"generation.num_beams": 1, "limits.max_beam_width": 1}]
-        fixes += [{"backend": each.name} for each in all_backends() if each.on_gpu and not each.fixed_beams]
-        raise Refused(Problem(cause, fixes, "", "backend", engine.backend))
+    """Raises Refused if the engine has a fixed beam width, and a task generates with another.
+
+    Only lm-eval can expand names, groups and includes, so this rule waits for it to be imported.
+    """
+    beam_width = engine.limits.max_beam_width
+    if not backend(engine.backend).runner.has_fixed_beam_width or beam_width <= 1:
+        return
+
+    beams_by_task = _query_index("beams_by_task", tasks, advice="Check the task files")
+    mismatches = [f"{name} (num_beams={beams})" for name, beams in beams_by_task.items() if beams != beam_width]
+    if not mismatches:
+        return
+
+    cause = (
+        f"needs limits.max_beam_width={beam_width} beams in every request, but a task generates with its own: "
+        f"{join_first(mismatches)}"
+    )
+    fixes: list[Fix] = [{"generation.num_beams": 1, "limits.max_beam_width": 1}]
+    for other in all_backends():
+        if "gpu" in other.device_types and not other.runner.has_fixed_beam_width:
+            fixes.append({"backend": other.name})
+    raise Refused(Problem(cause, fixes, key="backend", value=engine.backend))
 
 
-def _ask_harness(function: str, argument: object, advice: str) -> Any:
+def _query_index(function: str, argument: object, advice: str) -> Any:
+    """Returns the result of a function of index.py, run in a process of its own. Raises Refused if that fails."""
     try:
         with (
             TemporaryDirectory() as scratch,
@@ -81,79 +114,102 @@ def _ask_harness(function: str, argument: object, advice: str) -> Any:
         ):
             return call.recv()
     except Failed as failure:
-        raise Refused(Problem(f"evaluate.tasks cannot be read: {first_line(failure)}", (), advice)) from None
+        raise Refused(Problem(f"evaluate.tasks cannot be read: {first_line(failure)}", advice=advice)) from None
 
 
-def _known(name: str, release: str) -> str:
-    if not (known := memo.recall("tasks", release, list[str])):
-        memo.remember("tasks", release, known := _ask_harness("all_names", None, "Install lm-eval again"))
-    if name not in known:
-        guess = f"./{name}" if Path(name).exists() else nearest(name, known)
-        fix = f"Did you mean {guess}?" if guess else "`lm-eval ls tasks` lists them."
-        raise Refused(f"evaluate.tasks names {name}, which is none of lm-eval's tasks. {fix} Give your own by path.")
-    return name
+def _check_packaged_name(name: str, harness_version: str) -> None:
+    """Raises Refused if lm-eval has no task of this name. Its list of names is remembered for each version."""
+    known_names = memo.recall("tasks", harness_version, list[str])
+    if not known_names:
+        known_names = _query_index("all_names", None, advice="Install lm-eval again")
+        memo.remember("tasks", harness_version, known_names)
+    if name in known_names:
+        return
+
+    suggestion = f"./{name}" if Path(name).exists() else closest_match(name, known_names)
+    advice = f"Did you mean {suggestion}?" if suggestion else "`lm-eval ls tasks` lists them."
+    raise Refused(f"evaluate.tasks names {name}, which is none of lm-eval's tasks. {advice} Give your own by path.")
 
 
-def _task_files(entry: str) -> dict[Path, dict[str, Any]]:
-    """A file, or every task in a folder."""
+def _read_file_or_folder(entry: str) -> dict[Path, _TaskConfig]:
+    """Returns the content of a task file, or of each one under a folder, by path. A folder's groups are left out."""
     path = absolute(entry)
     if not path.is_dir():
-        if not {"task", "group"} & (task := _read(path)).keys():
+        config = _read_task_file(path)
+        if "task" not in config and "group" not in config:
             raise Refused(f"The task file {entry} has no name. Add a line like `task: my_task`.")
-        return {path: task}
-    found = {file: _read(file) for file in sorted(path.rglob("*.y*ml"))}
-    if not (tasks := {file: task for file, task in found.items() if "task" in task and "group" not in task}):
+        return {path: config}
+
+    configs = {file: _read_task_file(file) for file in sorted(path.rglob("*.y*ml"))}
+    tasks = {file: config for file, config in configs.items() if "task" in config and "group" not in config}
+    if not tasks:
         raise Refused(f"The folder {entry} holds no task files. Check the path in evaluate.tasks.")
     return tasks
 
 
-def _check_size(path: Path, seen: set[Path]) -> None:
-    """Of a file and those that it includes. Any other fault in them is for their reader to name."""
-    if (real := path.resolve()) in seen:
+def _read_task_file(path: Path) -> _TaskConfig:
+    """Returns a task file's content, or an empty dict if that is no mapping. Raises Refused if it is unreadable."""
+    _check_alias_expansion(path, set())
+    try:
+        config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # reads `!function` as text, and runs nothing
+    except OSError as error:
+        raise Refused(f"The task file {path} cannot be read: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise Refused(f"The task file {path} is not valid YAML: {cause}") from None
+    return config if isinstance(config, dict) else {}
+
+
+def _check_alias_expansion(path: Path, seen: set[Path]) -> None:
+    """Raises Refused if the YAML aliases of a file, or of one that it includes, expand too far or nest too deeply.
+
+    Any other fault in the files is left for their reader to report.
+    """
+    real_path = path.resolve()
+    if real_path in seen:
         return
-    seen.add(real)
+    seen.add(real_path)
+
     with suppress(OSError, yaml.YAMLError):
         try:
-            if not (root := yaml.compose(path.read_bytes(), yaml.BaseLoader)):
+            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+            if not root:
                 return
             check_expansion(root)
         except ValueError as error:
             raise Refused(f"The task file {path} cannot be read: {error}.") from None
         except RecursionError:
             raise Refused(f"The task file {path} is nested too deeply to be read. Flatten it.") from None
-        for name in _included(root):
-            _check_size(real.parent / name, seen)
+        for name in _included_names(root):
+            _check_alias_expansion(real_path.parent / name, seen)
 
 
-def _included(root: yaml.Node) -> Iterator[str]:
-    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-        if key.value == "include":
-            listed = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            yield from (each.value for each in listed if isinstance(each, yaml.ScalarNode))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    _check_size(path, set())
-    try:
-        task = yaml.load(path.read_bytes(), yaml.BaseLoader)  # reads `!function` as text, and runs nothing
-    except OSError as error:
-        raise Refused(f"The task file {path} cannot be read: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
-        raise Refused(f"The task file {path} is not valid YAML. Mend this: {' '.join(str(error).split())}") from None
-    return task if isinstance(task, dict) else {}
-
-
-def _data_files(path: Path, task: dict[str, Any]) -> Iterator[Path]:
-    options = task.get("dataset_kwargs")
-    # With a hub data set, or a data_dir, the files are named relative to that.
-    local = task.get("dataset_path") in ("json", "csv", "parquet", "text", "arrow")
-    if not local or not isinstance(options, dict) or "data_dir" in options:
+def _included_names(root: yaml.Node) -> Iterator[str]:
+    """Yields the file names under a task's `include`."""
+    if not isinstance(root, yaml.MappingNode):
         return
-    for pattern in strings(options.get("data_files", [])):
-        if "://" not in pattern:
-            if not (matches := glob.glob(pattern, recursive=True)):  # noqa: PTH207
-                raise Refused(
-                    f"The task file {path} reads {pattern}, which does not exist. lm-eval looks for it in the "
-                    "working folder, not beside the task. Write its full path."
-                )
-            yield from filter(Path.is_file, map(Path, matches))
+    for key, value in root.value:
+        if key.value == "include":
+            nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            yield from (node.value for node in nodes if isinstance(node, yaml.ScalarNode))
+
+
+def _data_files(path: Path, config: _TaskConfig) -> Iterator[Path]:
+    """Yields the local files under a task's `data_files`. Raises Refused if a pattern there matches nothing."""
+    dataset_kwargs = config.get("dataset_kwargs")
+    if not isinstance(dataset_kwargs, dict):
+        return
+    # With a hub data set, or a data_dir, the files are named relative to that.
+    if config.get("dataset_path") not in _LOCAL_DATASET_FORMATS or "data_dir" in dataset_kwargs:
+        return
+
+    for pattern in strings_in(dataset_kwargs.get("data_files", [])):
+        if "://" in pattern:
+            continue
+        matches = glob.glob(pattern, recursive=True)  # noqa: PTH207
+        if not matches:
+            raise Refused(
+                f"The task file {path} reads {pattern}, which does not exist. lm-eval looks for it in the "
+                "working folder, not beside the task. Write its full path."
+            )
+        yield from filter(Path.is_file, map(Path, matches))

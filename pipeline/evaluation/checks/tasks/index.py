@@ -1,4 +1,4 @@
-"""What only lm-eval's index knows. It is asked in a process of its own, since the harness takes seconds to import."""
+"""Reads lm-eval's index of tasks. These functions run in a process of their own, as lm-eval takes seconds to import."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,40 +9,59 @@ from lm_eval.tasks._yaml_loader import load_yaml  # no public reader resolves `i
 
 from pipeline.spec.evaluation import TasksPlan
 
-
-def _beams(task: Any, index: Mapping[str, Any], from_group: dict[str, Any]) -> Iterator[tuple[str, int]]:
-    """Of each generating task under `task`: a name, or a config. What a group says overrides its members."""
-    stated = {"task": task} if isinstance(task, str) else task
-    if entry := index.get(stated.get("group") or stated["task"]):
-        if entry.cfg is None:  # a tag
-            for name in sorted(entry.tags):
-                yield from _beams(stated | {"task": name}, index, from_group)
-            return
-        own = {key: value for key, value in stated.items() if key != "task"}
-        config = entry.cfg | from_group | own
-    else:
-        config = from_group | stated
-    if isinstance(config.get("task"), list):
-        passed = {key: config[key] for key in ("output_type", "generation_kwargs") if key in config}
-        for member in config["task"]:
-            yield from _beams(member, index, passed)
-    # A task that is a Python class need not declare its kind. Any other generates unless it says otherwise.
-    elif config.get("output_type", None if "class" in config else "generate_until") == "generate_until":
-        yield config["task"], (config.get("generation_kwargs") or {}).get("num_beams") or 1
+_INHERITED_KEYS: tuple[str, ...] = ("output_type", "generation_kwargs")  # those of a group that bear on beams
 
 
 def all_names(*_: object) -> list[str]:
+    """Returns the names of lm-eval's own tasks, groups and tags."""
     return list(TaskManager().all_tasks)
 
 
 def beams_by_task(tasks: TasksPlan, _: object) -> dict[str, int]:
+    """Returns `num_beams` for each planned task that generates, with groups and tags expanded to their members."""
     index = TaskManager(include_path=list(tasks.folders), include_defaults=tasks.packaged).task_index
-    found: dict[str, int] = {}
+    beams: dict[str, int] = {}
     for name in tasks.names:
-        if Path(name).is_absolute():  # a file stands for itself, whatever else has its name
+        if Path(name).is_absolute():  # a file stands for itself, whatever else in the index has its name
             config = load_yaml(name, resolve_func=False)
-            others = {key: entry for key, entry in index.items() if key != (config.get("group") or config["task"])}
-            found.update(_beams(config, others, {}))
+            own_name = config.get("group") or config["task"]
+            other_entries = {key: entry for key, entry in index.items() if key != own_name}
+            beams.update(_find_beams(config, other_entries, {}))
         else:
-            found.update(_beams(name, index, {}))
-    return found
+            beams.update(_find_beams(name, index, {}))
+    return beams
+
+
+def _find_beams(task: Any, index: Mapping[str, Any], from_group: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Yields the name and `num_beams` of each generating task under `task`, which is a name or a config.
+
+    `from_group` holds the settings of the enclosing group, which override those of its members' files.
+    """
+    stated: dict[str, Any] = {"task": task} if isinstance(task, str) else task
+    entry = index.get(stated.get("group") or stated["task"])
+    if not entry:
+        config = from_group | stated
+    elif entry.cfg is None:  # the entry is a tag
+        for name in sorted(entry.tags):
+            yield from _find_beams(stated | {"task": name}, index, from_group)
+        return
+    else:
+        overrides = {key: value for key, value in stated.items() if key != "task"}
+        config = entry.cfg | from_group | overrides
+
+    is_group = isinstance(config.get("task"), list)
+    if is_group:
+        inherited = {key: config[key] for key in _INHERITED_KEYS if key in config}
+        for member in config["task"]:
+            yield from _find_beams(member, index, inherited)
+    elif _generates(config):
+        generation_kwargs = config.get("generation_kwargs") or {}
+        yield config["task"], generation_kwargs.get("num_beams") or 1
+
+
+def _generates(config: Mapping[str, Any]) -> bool:
+    """Returns whether a task is known to generate text."""
+    if "output_type" in config:
+        return bool(config["output_type"] == "generate_until")
+    # Generating is the default, but a task that is a Python class need not declare its kind.
+    return "class" not in config

@@ -1,6 +1,6 @@
-"""The local files that decide a task's scores: its includes and members, its data, and its scorers' code.
+"""Finds the local files that decide a task's scores: its includes and members, its data, and its scorers' code.
 
-They are found by reading. None of the task's code is run.
+The files are only read. None of the task's code is run.
 """
 
 import ast
@@ -15,154 +15,193 @@ import yaml
 
 from pipeline.store.digests import digest_of, file_digest
 
+# The names of the conditions that record a task's sources.
 HARNESS_VERSION = "lm-eval version"
-_FILE = "file "  # then a file's name
+_FILE_PREFIX = "file "  # followed by a file's name
+
 _DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".py")
 
 
-class _Function(str):
+class _FunctionName(str):
     """The `module.function` after a `!function` tag."""
 
 
-class _Loader(yaml.BaseLoader):
-    """Reads every value as text."""
+class _TaskLoader(yaml.BaseLoader):
+    """Reads every value as text, and marks those that name a function."""
 
 
-_Loader.add_constructor("!function", lambda _, node: _Function(node.value))
+_TaskLoader.add_constructor("!function", lambda _, node: _FunctionName(node.value))
 
 
-def is_source(condition: str) -> bool:
-    return condition == HARNESS_VERSION or condition.startswith(_FILE)
+def is_source_condition(name: str) -> bool:
+    """Returns whether a condition of the tasks check records a file or lm-eval's version."""
+    return name == HARNESS_VERSION or name.startswith(_FILE_PREFIX)
 
 
-def source_conditions(task_files: Collection[Path], counted: Collection[Path]) -> dict[str, str]:
-    """Returns a digest for each file that the tasks depend on, but for those `counted` elsewhere.
+def source_conditions(task_files: Collection[Path], already_digested: Collection[Path]) -> dict[str, str]:
+    """Returns a digest for each file that the tasks depend on, other than those `already_digested`.
 
     Files go by their names alone, so that a project may move.
     """
-    sources = _Sources()
+    finder = _SourceFinder()
     for path in task_files:
-        sources.add_task(path)
-    known = {path.resolve() for path in counted}
-    digests = defaultdict(list)
-    for path in sources.files:
-        if path not in known:
-            digests[_FILE + path.name].append(_digest(path))
-    return {name: digest_of(each) for name, each in digests.items()}
+        finder.add_task(path)
+
+    excluded = {path.resolve() for path in already_digested}
+    digests_by_name = defaultdict(list)
+    for path in finder.paths:
+        if path not in excluded:
+            digests_by_name[_FILE_PREFIX + path.name].append(_digest_file_or_folder(path))
+    return {name: digest_of(digests) for name, digests in digests_by_name.items()}
 
 
-class _Sources:
+def strings_in(value: Any) -> list[str]:
+    """Returns every string in a YAML value, at any depth. The keys of mappings are left out."""
+    if isinstance(value, str):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [text for item in items for text in strings_in(item)]
+
+
+class _SourceFinder:
+    """Follows task files to every local file and folder that they depend on."""
+
     def __init__(self) -> None:
-        self.files: dict[Path, None] = {}  # in the order in which they were found
-
-    def _is_new(self, path: Path) -> bool:
-        """Adds a file or folder, and returns whether it exists and was not there before."""
-        if not os.path.exists(path) or path.resolve() in self.files:  # noqa: PTH110  (Path raises on a long name)
-            return False
-        self.files[path.resolve()] = None
-        return True
+        self.paths: dict[Path, None] = {}  # a set, in the order in which its members were found
 
     def add_task(self, path: Path, group_folder: Path | None = None) -> None:
-        if not self._is_new(path):
+        """Adds a task file and all that it depends on. `group_folder` is where the outermost group's members are."""
+        if not self._add_path(path):
             return
-        task = _read_task(path)
-        self._add_settings(task, path.resolve().parent)
-        if "group" in task:
+        config = _read_task(path)
+        self._add_dependencies(config, path.resolve().parent)
+        if "group" in config:
             folder = group_folder or path.parent
-            for member in _members(task, folder):
+            for member in _member_files(config, folder):
                 self.add_task(member, folder)
 
-    def _add_settings(self, value: Any, folder: Path) -> None:
-        """Goes through every level, since a group's members may be written out in its own file."""
-        if isinstance(value, _Function):
-            self._add_module(value.rpartition(".")[0], [folder, *_import_path()])
+    def _add_path(self, path: Path) -> bool:
+        """Adds a file or folder, and returns whether it exists and was not there before."""
+        if not os.path.exists(path) or path.resolve() in self.paths:  # noqa: PTH110  (Path raises on a long name)
+            return False
+        self.paths[path.resolve()] = None
+        return True
+
+    def _add_dependencies(self, value: Any, folder: Path) -> None:
+        """Adds the functions, includes and data that a YAML value names.
+
+        It searches at every depth, since a group's members may be written out in the group's own file.
+        """
+        if isinstance(value, _FunctionName):
+            module = value.rpartition(".")[0]
+            self._add_module(module, [folder, *_local_import_roots()])
         elif isinstance(value, list):
             for item in value:
-                self._add_settings(item, folder)
+                self._add_dependencies(item, folder)
         elif isinstance(value, dict):
-            for name in strings(value.get("include", [])):
+            for name in strings_in(value.get("include", [])):
                 self.add_task(folder / name)
             for path in _local_data(value):
-                self._is_new(path)
-            self._add_settings(list(value.values()), folder)
+                self._add_path(path)
+            self._add_dependencies(list(value.values()), folder)
 
     def _add_module(self, name: str, roots: list[Path]) -> None:
         """Adds a module and the packages above it. One that is in none of `roots` is installed, and is left out."""
-        parts = name.split(".") if name else []
         for root in roots:
-            packages = [root.joinpath(*parts[:depth], "__init__.py") for depth in range(1, len(parts) + 1)]
-            modules = [root.joinpath(*parts[:-1], f"{parts[-1]}.py")] if parts else [root / "__init__.py"]
-            for file in (*packages, *modules):
-                if self._is_new(file):
-                    self._add_what_it_reads(file, roots)
+            for file in _module_files(name, root):
+                if self._add_path(file):
+                    self._add_module_dependencies(file, roots)
 
-    def _add_what_it_reads(self, file: Path, roots: list[Path]) -> None:
+    def _add_module_dependencies(self, file: Path, roots: list[Path]) -> None:
+        """Adds the data files that a Python file names, and the local modules that it imports."""
         try:
             tree = ast.parse(file.read_bytes())
-        except (OSError, SyntaxError, ValueError):  # the harness reports it, with its line
+        except (OSError, SyntaxError, ValueError):  # lm-eval reports it, with its line
             return
-        named = [folder / text for text in _named_paths(tree) for folder in (file.parent, Path.cwd())]
-        for path in named:
+
+        named_paths = [folder / text for text in _path_like_strings(tree) for folder in (file.parent, Path.cwd())]
+        for path in named_paths:
             if path.suffix in _DATA_SUFFIXES and os.path.isfile(path):  # noqa: PTH113
-                self._is_new(path)
+                self._add_path(path)
+
         # A scorer reaches its neighbours by putting their folder on sys.path.
-        folders = [path for path in named if os.path.isdir(path)]  # noqa: PTH112
-        roots = list(dict.fromkeys([file.parent, *folders, *roots]))
+        named_folders = [path for path in named_paths if os.path.isdir(path)]  # noqa: PTH112
+        roots = list(dict.fromkeys([file.parent, *named_folders, *roots]))
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     self._add_module(alias.name, roots)
             elif isinstance(node, ast.ImportFrom):
-                places = list(file.resolve().parents)[node.level - 1 : node.level] if node.level else roots
-                self._add_module(node.module or "", places)
-                for alias in node.names:  # each may be a module
-                    self._add_module(f"{node.module}.{alias.name}" if node.module else alias.name, places)
+                self._add_from_import(node, file, roots)
+
+    def _add_from_import(self, node: ast.ImportFrom, file: Path, roots: list[Path]) -> None:
+        """Adds the modules that a `from ... import ...` statement in `file` may load."""
+        if node.level:  # a relative import starts at one of the file's parents
+            roots = list(file.resolve().parents)[node.level - 1 : node.level]
+        self._add_module(node.module or "", roots)
+        for alias in node.names:  # each may be a module
+            name = f"{node.module}.{alias.name}" if node.module else alias.name
+            self._add_module(name, roots)
 
 
-def strings(value: Any) -> list[str]:
-    """Returns every string in a YAML value, at any depth."""
-    if isinstance(value, str):
-        return [value]
-    return [text for item in (value.values() if isinstance(value, dict) else value) for text in strings(item)]
+def _module_files(name: str, root: Path) -> list[Path]:
+    """Returns the files under `root` that importing a module could run. An empty name is the package `root` itself."""
+    if not name:
+        return [root / "__init__.py"]
+    parts = name.split(".")
+    packages = [root.joinpath(*parts[:depth], "__init__.py") for depth in range(1, len(parts) + 1)]
+    return [*packages, root.joinpath(*parts[:-1], f"{parts[-1]}.py")]
+
+
+def _local_import_roots() -> list[Path]:
+    """Returns the working folder and the folders on PYTHONPATH."""
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [Path.cwd(), *(Path(folder) for folder in folders if folder)]
 
 
 def _read_task(path: Path) -> dict[str, Any]:
+    """Returns a task file's content, or an empty dict if it is unreadable."""
     try:
-        task = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError):  # the harness reports it, if it needs the file
+        config = yaml.load(path.read_bytes(), _TaskLoader)
+    except (OSError, yaml.YAMLError):  # lm-eval reports it, if it needs the file
         return {}
-    return task if isinstance(task, dict) else {}
+    return config if isinstance(config, dict) else {}
 
 
-def _members(group: dict[str, Any], folder: Path) -> Iterator[Path]:
+def _member_files(group: dict[str, Any], folder: Path) -> Iterator[Path]:
     """Yields the files under `folder` that define a task, group or tag which the group names."""
-    named = set(strings(group.get("task", [])))
+    member_names = set(strings_in(group.get("task", [])))
     for path in sorted(folder.rglob("*.yaml")):
-        if named & _names_of(path, set()):
+        if member_names & _selecting_names(path, set()):
             yield path
 
 
-def _names_of(path: Path, seen: set[Path]) -> set[str]:
-    """Returns the names that select a task file. It may inherit its tags."""
+def _selecting_names(path: Path, seen: set[Path]) -> set[str]:
+    """Returns the names that select a task file: its own and its tags, and those of the files that it includes."""
     if path.resolve() in seen:
         return set()
     seen.add(path.resolve())
-    task = _read_task(path)
-    names = set(strings([task.get("group") or task.get("task", []), task.get("tag", [])]))
-    for included in strings(task.get("include", [])):
-        names |= _names_of(path.parent / included, seen)
+
+    config = _read_task(path)
+    own_name = config.get("group") or config.get("task", [])
+    names = set(strings_in([own_name, config.get("tag", [])]))
+    for included in strings_in(config.get("include", [])):
+        names |= _selecting_names(path.parent / included, seen)
     return names
 
 
-def _local_data(task: dict[str, Any]) -> Iterator[Path]:
-    """Yields the files or the folder of a local data set. Its paths are relative to the working folder."""
-    options = task.get("dataset_kwargs")
-    options = options if isinstance(options, dict) else {}
+def _local_data(config: dict[str, Any]) -> Iterator[Path]:
+    """Yields the files or the folder of a task's local data set. Its paths are relative to the working folder."""
+    dataset_kwargs = config.get("dataset_kwargs")
+    if not isinstance(dataset_kwargs, dict):
+        dataset_kwargs = {}
+
     folder = Path()
-    for name in strings([task.get("dataset_path", []), options.get("data_dir", [])]):
+    for name in strings_in([config.get("dataset_path", []), dataset_kwargs.get("data_dir", [])]):
         if (folder / name).is_dir():
             folder /= name
-    patterns = strings(options.get("data_files", []))
+
+    patterns = strings_in(dataset_kwargs.get("data_files", []))
     for pattern in patterns:
         matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
         yield from (folder / match for match in sorted(matches))
@@ -170,33 +209,36 @@ def _local_data(task: dict[str, Any]) -> Iterator[Path]:
         yield folder
 
 
-def _named_paths(tree: ast.AST) -> list[str]:
-    """Returns the strings in some code that could be paths, but for those of files that it writes."""
-    written: set[ast.AST] = set()
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and _writes(call):
-            written.update(ast.walk(call))
-    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in written)
-    return [text for text in constants if isinstance(text, str) and text.strip("/") and text.isprintable()]
+def _path_like_strings(tree: ast.AST) -> list[str]:
+    """Returns the string constants in some code that could be paths, other than those of files that the code writes."""
+    nodes_in_writes: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and _writes_a_file(node):
+            nodes_in_writes.update(ast.walk(node))
+
+    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in nodes_in_writes]
+    return [text for text in values if isinstance(text, str) and text.strip("/") and text.isprintable()]
 
 
-def _writes(call: ast.Call) -> bool:
-    name = ast.unparse(call.func).rpartition(".")[2]
+def _writes_a_file(call: ast.Call) -> bool:
+    """Returns whether a call is to `write_text`, to `write_bytes`, or to `open` in a mode that writes."""
+    function = ast.unparse(call.func).rpartition(".")[2]
+    if function != "open":
+        return function in ("write_text", "write_bytes")
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     modes = [str(argument.value).strip("bt+") for argument in arguments if isinstance(argument, ast.Constant)]
-    return name in ("write_text", "write_bytes") or (name == "open" and bool({"w", "a", "x"} & set(modes)))
+    return any(mode in ("w", "a", "x") for mode in modes)
 
 
-def _import_path() -> list[Path]:
-    listed = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return [Path.cwd(), *(Path(folder) for folder in listed if folder)]
-
-
-def _digest(path: Path) -> str:
+def _digest_file_or_folder(path: Path) -> str:
+    """Returns a digest of a file, or of a folder's files without the hidden ones and those such as __pycache__."""
     if not path.is_dir():
         return file_digest(path)
-    inside = {file.relative_to(path): file for file in path.rglob("*") if file.is_file()}
-    shown = {
-        name: file for name, file in inside.items() if not any(part.startswith((".", "__")) for part in name.parts)
-    }
-    return digest_of({str(name): file_digest(file) for name, file in shown.items()})
+
+    digests = {}
+    for file in path.rglob("*"):
+        name = file.relative_to(path)
+        is_hidden = any(part.startswith((".", "__")) for part in name.parts)
+        if file.is_file() and not is_hidden:
+            digests[str(name)] = file_digest(file)
+    return digest_of(digests)
