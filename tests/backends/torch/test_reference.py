@@ -20,7 +20,7 @@ pytestmark = [
 
 def whole_and_by_layer(request):
     on_gpu = replace(request, device="cuda:0")
-    return outputs(replace(on_gpu, layers=0)), outputs(on_gpu)
+    return outputs(replace(on_gpu, num_layers=0)), outputs(on_gpu)
 
 
 @pytest.mark.parametrize("name", tiny.EVERY_FAMILY)
@@ -43,7 +43,7 @@ def test_an_adapter_rounded_weights_and_a_text_give_the_cpus_figures(llama):
         request_for(llama, {"rounded.npy": replace(LOGITS, rounded=True)}, "hardware=cpu", "dtype=int4"),
     ]
     for request in requests:
-        expected = outputs(replace(request, layers=0))
+        expected = outputs(replace(request, num_layers=0))
         for found in whole_and_by_layer(request):
             for ours, theirs in zip(found, expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=1e-3)
