@@ -89,7 +89,7 @@ class ProbeHere(nullcontext):
 @pytest.fixture(scope="session", autouse=True)
 def probed_already(tmp_path_factory):
     """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
-    versions = backend("onnxruntime").versions | {"onnxruntime": version("onnxruntime")}
+    versions = backend("onnxruntime").builder.versions | {"onnxruntime": version("onnxruntime")}
     kernels = [CpuKernel(), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
         session.setattr(cpu, "SubprocessCall", ProbeHere)
