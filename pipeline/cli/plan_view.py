@@ -80,10 +80,11 @@ def _describe_stage(plan: Plan, stage: Stage) -> str:
 
 
 def _describe_action(stage: StagePlan) -> str:
-    """Returns whether a stage is cached, skipped or still to do, and why."""
+    """Returns whether a stage is cached, skipped or needed, and why."""
     if stage.action == "reuse":
         return f"cached as {stage.key}"
-    text = f"{'to do' if stage.action == 'build' else 'skipped'}, because {stage.reason}"
+    label = "needed" if stage.action == "build" else "skipped"
+    text = f"{label}: {stage.reason}"
     if stage.host_memory:
         text += f" · about {format_bytes(stage.host_memory)} of host memory"
     return text

@@ -116,7 +116,7 @@ def _point_cells(point: PlannedPoint, earlier_artifacts: set[str | None]) -> lis
     for stage in stages:
         to_make = {build.stages[stage].path for build in plan.builds if build.stages[stage].action == "build"}
         if to_make - earlier_artifacts:
-            cells.append("to do")
+            cells.append("needed")
         elif to_make:
             cells.append("shared")
         else:

@@ -23,7 +23,7 @@ def test_a_plan_leads_with_its_fit_its_speed_and_its_stages(cli, llama):
     assert answer.startswith(f"Plan: fits on the CPU, in {format_bytes(plan.ranks[0].memory.total)} of ")
     assert "blocked" not in answer
     assert labels(answer)[:5] == ["speed", "convert", "build", "run", "evaluate"]
-    assert f"convert   cached as {plan.stages['convert'].key}\n  build     to do, because " in answer
+    assert f"convert   cached as {plan.stages['convert'].key}\n  build     needed: " in answer
     assert labels(details) == ["model", "engine", "limits", "memory", "forecast"]
 
 
