@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from pipeline import api, redaction
 from pipeline.api.engine import Engine
 from pipeline.backends import Backend, all_backends, default_backend
-from pipeline.errors import Failed, Refused
+from pipeline.errors import Failed, Refused, cite
 from pipeline.models.tensors import safetensors_writer
 from pipeline.spec.base import Array, Frozen
 from pipeline.spec.record import Completion
@@ -43,10 +43,10 @@ class Trial(Frozen, frozen=True):
     detail: str
 
 
-def run_trials(missing: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
+def run_trials(missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]) -> Iterator[Trial]:
     """Yields a trial for each backend and layout, working in the current folder.
 
-    `missing` says, by the backend's name, why it cannot run at all.
+    By the backend's name, `missing` says why it cannot run at all, and `usable_gpus` which GPUs it can run on.
     """
     _write_model(Path("model"))
     cpu_backend = default_backend(on_gpu=False)
@@ -65,7 +65,7 @@ def run_trials(missing: Mapping[str, Sequence[str]]) -> Iterator[Trial]:
                 continue
             for layout in LAYOUTS:
                 if (backend, layout) != (cpu_backend, "tp1"):
-                    yield _run_trial(backend, layout, reference)
+                    yield _run_trial(backend, layout, usable_gpus[backend.name], reference)
 
 
 def redact_for_report(text: str) -> str:
@@ -73,7 +73,7 @@ def redact_for_report(text: str) -> str:
     return redaction.redact_message(text).replace(f"{Path.home()}/", "~/")
 
 
-def _load(backend: Backend, layout: str) -> AbstractContextManager[Engine]:
+def _load(backend: Backend, layout: str, usable_gpus: Sequence[int] = ()) -> AbstractContextManager[Engine]:
     """Returns a context that builds the tiny model and keeps its engine up."""
     tp, pp = LAYOUTS[layout]
     overrides = [
@@ -85,16 +85,19 @@ def _load(backend: Backend, layout: str) -> AbstractContextManager[Engine]:
         f"limits.max_batch_size={len(_PROMPTS)}",
         "limits.max_seq_len=128",
     ]
-    if not survey_gpus().gpus:
+    num_gpus = len(survey_gpus().gpus)
+    if not num_gpus:
         overrides.append("hardware=cpu")
+    elif 0 < len(usable_gpus) < num_gpus:
+        overrides.append(cite("launch.devices", list(usable_gpus)))
     return api.load(overrides)
 
 
-def _run_trial(backend: Backend, layout: str, reference: Engine) -> Trial:
+def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], reference: Engine) -> Trial:
     """Returns the trial of one backend and layout. It is skipped if planning refuses it."""
     engine = None
     try:
-        with _load(backend, layout) as engine:
+        with _load(backend, layout, usable_gpus) as engine:
             return _compare(backend, layout, engine, reference)
     except (Failed, Refused) as error:
         if isinstance(error, Failed) or engine:

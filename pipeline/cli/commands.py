@@ -243,8 +243,8 @@ _TOOL_COMMANDS = {
         "doctor:doctor_command",
         "",
         "show this machine's GPUs, MPI and libraries, and what each backend lacks",
-        "Shows this machine's GPUs, MPI and libraries, and what each backend lacks. It reads no settings, and judges "
-        "the backends by the first GPU: choose another with CUDA_VISIBLE_DEVICES.",
+        "Shows this machine's GPUs, MPI and libraries, and what each backend lacks. It reads no settings. Where a "
+        "backend can use only some of the GPUs, it says which.",
         (
             Example("See which backends are ready", "pipeline doctor"),
             Example("Check each backend's answers against the CPU engine", "pipeline doctor --deep"),

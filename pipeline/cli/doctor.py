@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.backends import Backend, all_backends
 from pipeline.cli.command_line import EXIT_CODES, CommandLine
 from pipeline.cli.terminal import Terminal
+from pipeline.errors import cite
 from pipeline.store.files import absolute, to_json
 from pipeline.store.records import create_record_folder
 from pipeline.system.gpus import GpuSurvey, has_nccl, survey_gpus
@@ -21,18 +22,27 @@ _TRIAL_STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed
 _TRIALS_TITLE = "A tiny model, against the CPU engine"
 
 
+class _Readiness(NamedTuple):
+    """Whether one backend can run on this machine."""
+
+    missing: list[str]  # a sentence for each thing that it lacks, on any of the GPUs
+    usable_gpus: Sequence[int] = ()  # those on which it lacks nothing
+
+
 def doctor_command(line: CommandLine) -> int:
     """Prints the machine and each backend's readiness. With --deep, the exit code is that of the worst trial."""
     line.expect_operands()
     terminal = line.terminal
     gpu_survey = survey_gpus()
     mpi = mpi_vendor_and_launcher()
-    missing = {backend.name: _missing_requirements(backend, gpu_survey) for backend in all_backends()}
+    readiness = {backend.name: _check_backend(backend, gpu_survey) for backend in all_backends()}
+    usable_gpus = {name: found.usable_gpus for name, found in readiness.items()}
+    missing = {name: [] if found.usable_gpus else found.missing for name, found in readiness.items()}
 
     machine = Section("Machine", list(_machine_lines(gpu_survey)))
     terminal.section(machine)
     terminal.print()
-    terminal.section(Section("Backends", list(_backend_lines(missing, gpu_survey))))
+    terminal.section(Section("Backends", list(_backend_lines(readiness, gpu_survey))))
 
     document = {
         "cores": host_cores(),
@@ -41,27 +51,41 @@ def doctor_command(line: CommandLine) -> int:
         "mpi": mpi[0] if mpi else None,
         "versions": installed_versions(),
         "lacking": missing,
+        "usable_gpus": usable_gpus,
     }
-    trial_results = _run_trials(terminal, machine, missing) if line.flags.deep else {}
+    trial_results = _run_trials(terminal, machine, missing, usable_gpus) if line.flags.deep else {}
     line.print_json(to_json(document | trial_results))
     return EXIT_CODES[trial_results.get("status", "ok")]
 
 
-def _missing_requirements(backend: Backend, gpu_survey: GpuSurvey) -> list[str]:
-    """Returns a sentence for each thing that the backend needs and this machine lacks."""
-    missing = [problem.sentence() for problem in backend.missing()]
-    if "cpu" not in backend.device_types and not gpu_survey.gpus:
-        missing.insert(0, "It runs only on a GPU.")
-    return missing
+def _check_backend(backend: Backend, gpu_survey: GpuSurvey) -> _Readiness:
+    """Returns what the backend lacks on this machine. Each GPU is judged by itself, since they may differ."""
+    if "gpu" not in backend.device_types or not gpu_survey.gpus:
+        missing = [problem.sentence() for problem in backend.missing()]
+        if "cpu" not in backend.device_types:
+            missing.insert(0, "It runs only on a GPU.")
+        return _Readiness(missing)
+
+    usable_gpus = []
+    missing = []
+    for index in range(len(gpu_survey.gpus)):
+        problems = backend.missing((index,))
+        if not problems:
+            usable_gpus.append(index)
+        missing += [problem.sentence() for problem in problems]
+    return _Readiness(list(dict.fromkeys(missing)), usable_gpus)
 
 
-def _backend_lines(missing: Mapping[str, Sequence[str]], gpu_survey: GpuSurvey) -> Iterator[Line]:
+def _backend_lines(readiness: Mapping[str, _Readiness], gpu_survey: GpuSurvey) -> Iterator[Line]:
     """Yields a line for each backend, which says that it is ready or what it lacks."""
-    name_width = max(map(len, missing))
+    name_width = max(map(len, readiness))
     for backend in all_backends():
         label = backend.name.ljust(name_width)
-        if missing[backend.name]:
-            yield Line(label, " ".join(missing[backend.name]), "yellow")
+        missing, usable_gpus = readiness[backend.name]
+        if missing and usable_gpus:
+            yield Line(label, " ".join([f"ready with {cite('launch.devices', usable_gpus)}.", *missing]), "green")
+        elif missing:
+            yield Line(label, " ".join(missing), "yellow")
         elif "gpu" in backend.device_types and not gpu_survey.gpus:
             yield Line(label, "ready with hardware=cpu", "green")
         else:
@@ -91,7 +115,9 @@ def _machine_lines(gpu_survey: GpuSurvey) -> Iterator[Line]:
     yield Line("libraries", " · ".join(f"{name} {version}" for name, version in installed_versions().items()))
 
 
-def _run_trials(terminal: Terminal, machine: Section, missing: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+def _run_trials(
+    terminal: Terminal, machine: Section, missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]
+) -> dict[str, Any]:
     """Runs and prints the trials of --deep, writes report.txt, and returns the fields that they add to the JSON."""
     from pipeline.api.trials import redact_for_report, run_trials
 
@@ -108,7 +134,7 @@ def _run_trials(terminal: Terminal, machine: Section, missing: Mapping[str, Sequ
     finished = []
     try:
         with chdir(work_dir):  # away from the user's own presets and cache
-            for trial in run_trials(missing):
+            for trial in run_trials(missing, usable_gpus):
                 label = f"{trial.backend} {trial.layout}".ljust(20)
                 text = f"{trial.status:8}{trial.detail}"
                 terminal.field(label, text, _TRIAL_STYLES[trial.status])

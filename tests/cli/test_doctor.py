@@ -93,6 +93,26 @@ def test_a_gpu_is_proved_and_what_it_cannot_run_is_skipped(machine, deep):
 
 
 @pytest.mark.parametrize(
+    ("gpus", "usable"), [(("v100", "l4"), [1]), (("l4", "v100"), [0]), (("l4", "l4"), [0, 1]), (("v100", "v100"), [])]
+)
+def test_each_gpu_is_judged_by_itself(cli, machine, gpus, usable):
+    machine(*gpus).with_torch()
+    facts = json.loads(cli("doctor", "--json").out)
+    for name in ("tensorrt", "torch"):
+        assert facts["usable_gpus"][name] == usable
+        assert len(facts["lacking"][name]) == (0 if usable else 1)
+    assert (f"ready with launch.devices={usable}" in cli("doctor").out) == (len(usable) == 1)
+
+
+@pytest.mark.long
+def test_the_trials_run_on_the_gpus_that_the_backend_can_use(machine, deep):
+    machine("v100", "l4").with_torch(cuda=None)
+    found, _ = deep("pp2")
+    assert found["tensorrt tp1"].startswith("passed")
+    assert found["tensorrt pp2"].startswith("skipped")
+
+
+@pytest.mark.parametrize(
     ("fault", "said"),
     [
         ("if nbytes > 4096: data.view(np.float32)[:] *= 1.05", "5.0e-02 (limit 2e-02) · 24 of 24 tokens"),
