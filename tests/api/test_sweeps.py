@@ -72,19 +72,28 @@ def test_text_and_a_file_with_a_comma_are_one_value():
 
 
 @pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        (["generation.seed=range(1000000000000)"], {"key": "generation.seed", "limit": MAX_POINTS}),
+        (["generation.seed=shuffle(range(1000000000000))"], {"key": "generation.seed", "limit": MAX_POINTS}),
+        (["generation.seed=range(200)", "generation.top_k=range(200)"], {"value": 40_000, "limit": MAX_POINTS}),
+        (["generation.seed=range(1,5,0)"], {"key": "generation.seed", "value": "range(1,5,0)", "limit": None}),
+        (["generation.seed=range(5,1)"], {"key": "generation.seed", "value": "range(5,1)", "limit": None}),
+        (["generation.top_p=interval(0,1)"], {"key": "generation.top_p", "value": "interval(0,1)"}),
+        (["dtype=glob(q*)"], {"key": "dtype", "value": "glob(q*)"}),
+        (["parallel.tp=glob(*)"], {"key": "parallel.tp", "value": "glob(*)"}),
+        (["dtype=int8,"], {"key": "dtype", "value": "int8,"}),
+        (["output_dir=a,b"], {"subject": "output_dir"}),
+        (["select.max.ttft_ms=1,2"], {"subject": "select.max.ttft_ms"}),
+    ],
+)
+def test_values_that_make_no_grid_are_refused(refused, llama, typed, expected):
+    only_problem(refused("-m", llama.override, *typed), **expected)
+
+
+@pytest.mark.parametrize(
     ("typed", "said"),
     [
-        (["generation.seed=range(1000000000000)"], f"limit of {MAX_POINTS:,} points"),
-        (["generation.seed=shuffle(range(1000000000000))"], f"limit of {MAX_POINTS:,} points"),
-        (["generation.seed=range(200)", "generation.top_k=range(200)"], "has 40,000 points"),
-        (["generation.seed=range(1,5,0)"], "step of 0"),
-        (["generation.seed=range(5,1)"], "no values"),
-        (["generation.top_p=interval(0,1)"], "Use range("),
-        (["dtype=glob(q*)"], "no values"),
-        (["parallel.tp=glob(*)"], "picks presets"),
-        (["dtype=int8,"], "empty value"),
-        (["output_dir=a,b"], "one value"),
-        (["select.max.ttft_ms=1,2"], "one value"),
         (["paralel=tp1,tp2"], "Did you mean parallel?"),
         (["dtype=int8,int4", "select.max.ttft_ms=fast"], "each to a number"),
         (["dtype=int8,int4", "select.max.ttft_p9_ms=1"], "Try ttft_p9"),

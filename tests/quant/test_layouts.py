@@ -18,6 +18,7 @@ from pipeline.models.published import open_weights
 from tests import tiny
 from tests.evaluation import test_layers
 from tests.models.test_adapters import IDS, adapt
+from tests.problems import only_problem
 from tests.quant.publishers import FP8, SCHEMES, Awq, Fp8, Gptq, publish
 from tests.quant.test_published import base as base
 
@@ -188,12 +189,12 @@ def test_model_optimizers_fp8_in_blocks(cli, base, tmp_path, algo):
     assert algo.islower() or '"fp8_pb_wo"' in outcome.err  # the fix is the other case of this test
 
 
-def test_a_group_that_rounds_only_attentions_inputs_is_passed_over(refusal, base, tmp_path):
+def test_a_group_that_rounds_only_attentions_inputs_is_passed_over(refused, base, tmp_path):
     groups = {"group_0": FP8_ATTENTION, "group_1": FP8_DYNAMIC}
     model = publish(base, tmp_path / "model", "fp8_channels", config_groups=groups, kv_cache_scheme=FP8_TENSOR)
     add_attention_scales(model, "qkv")
     assert_both_unpack(model)
-    assert "does not load" in refusal("plan", model.override, *ON_TRTLLM_TORCH)  # it reads only group_0
+    only_problem(refused("plan", model.override, *ON_TRTLLM_TORCH), key="model.source")  # it reads only group_0
 
 
 def test_groups_that_differ_only_in_activations_are_one_scheme(base, tmp_path):
@@ -206,7 +207,7 @@ def test_groups_that_differ_only_in_activations_are_one_scheme(base, tmp_path):
     )
 
 
-def test_mixed_schemes_are_not_taken_for_the_first_groups(refusal, base, tmp_path):
+def test_mixed_schemes_are_not_taken_for_the_first_groups(refusal, refused, base, tmp_path):
     int4 = SCHEMES["w4a16"].config["config_groups"]["group_0"] | {"targets": ["re:.*mlp.*"]}
     groups = {"group_0": FP8_DYNAMIC | {"targets": ["re:.*self_attn.*"]}, "group_1": int4}
     half = publish(base, tmp_path / "half", "fp8_channels", lambda name: "self_attn" in name)
@@ -216,7 +217,7 @@ def test_mixed_schemes_are_not_taken_for_the_first_groups(refusal, base, tmp_pat
     on_a_cpu = refusal("plan", model.override)
     assert re.search(r"group_0 is float8.*group_1 is int4", on_a_cpu)
     assert "trtllm_torch" not in on_a_cpu
-    assert "does not load" in refusal("plan", model.override, *ON_TRTLLM_TORCH)
+    only_problem(refused("plan", model.override, *ON_TRTLLM_TORCH), key="model.source")
 
 
 @pytest.fixture(params=["compressed-tensors", "modelopt"])

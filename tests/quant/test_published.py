@@ -19,6 +19,7 @@ from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_adapters import adapt
 from tests.models.test_families import LONG
+from tests.problems import only_problem
 from tests.quant.publishers import SCHEMES, Gptq, publish
 
 ON_A_GPU = ["backend=tensorrt", "dtype.compute=float32"]
@@ -185,12 +186,12 @@ def test_the_plan_says_where_weights_are_widened_and_counts_them(base, published
     assert narrow.ranks[0].memory.weights < 0.9 * plan(base, kept).ranks[0].memory.weights
 
 
-def test_it_is_never_quantized_twice(refusal, base, published, tmp_path):
+def test_it_is_never_quantized_twice(refused, base, published, tmp_path):
     model, adapter = published("awq").override, adapt(base, tmp_path / "lora").path
-    assert "cannot be merged into weights that are already" in refusal("plan", model, f"model.adapter={adapter}")
-    assert "never quantized twice" in refusal("plan", model, "dtype=int8")
+    only_problem(refused("plan", model, f"model.adapter={adapter}"), key="model.adapter")
+    only_problem(refused("plan", model, "dtype=int8"), key="dtype.weights", fixes=[{"dtype": "auto"}])
     assert pipeline.plan([model, "dtype=int4"]).engine == pipeline.plan([model]).engine
-    assert "dtype=" not in refusal("plan", model, "hardware.memory_gib=0.01")
+    only_problem(refused("plan", model, "hardware.memory_gib=0.01"), fixes=[])
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from pipeline.models.tensors import read_safetensors
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_families import LONG
+from tests.problems import only_problem
 from tests.quant.publishers import SCHEMES
 from tests.quant.test_published import ON_A_GPU, assert_reference_equal, error, slowly
 
@@ -122,10 +123,10 @@ def test_gpt_oss_is_counted_as_it_is_held(where, said, gib):
     assert plan.ranks[0].memory.weights == pytest.approx(gib * 2**30, rel=0.01)
 
 
-def test_where_widened_weights_do_not_fit_the_refusal_names_the_backend_that_keeps_them(refusal):
+def test_where_widened_weights_do_not_fit_the_refusal_names_the_backend_that_keeps_them(refused):
     words = ["model=gpt_oss_20b", "model.weights=random", "hardware=h100", "hardware.memory_gib=30"]
     words.append("backend=tensorrt")
-    assert "try backend=trtllm_torch" in refusal("plan", *words)
+    assert only_problem(refused("plan", *words)).fixes[0] == {"backend": "trtllm_torch"}
 
 
 @pytest.mark.slow

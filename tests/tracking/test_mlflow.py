@@ -22,6 +22,7 @@ from pipeline.system.processes import ChildProcess
 from tests import tiny
 from tests.conftest import command
 from tests.hosts import wait_for
+from tests.problems import only_problem
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 QUICK = ("evaluate=speed", "evaluate.repeats=1", "generation.max_new_tokens=2")
@@ -89,8 +90,8 @@ def test_a_missing_client_fails_no_run_and_the_library_stays_silent(cli, llama, 
     assert "tracking.json cannot be read" in cli("resume", "outputs/latest", "track=mlflow").err
 
 
-def test_half_of_a_trackers_settings(refusal, llama):
-    assert "Try track.uri=http://127.0.0.1:5000" in refusal("plan", "track.uri=127.0.0.1:5000")
+def test_half_of_a_trackers_settings(refused, llama):
+    only_problem(refused("plan", "track.uri=127.0.0.1:5000"), fixes=[{"track.uri": "http://127.0.0.1:5000"}])
     assert "no effect without track=mlflow" in pipeline.plan([llama.override, "track.experiment=x"]).notes[0]
 
 
