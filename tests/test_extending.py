@@ -32,7 +32,7 @@ class Counter:
         self.size = int((folder / "size").read_text())
 
     def forward(self, step):
-        following = (np.array(step.tokens)[:, -step.picked :] + 1) % self.size
+        following = (np.array(step.tokens)[:, -step.num_logits :] + 1) % self.size
         best = np.stack([np.ones_like(following), following], axis=-1)
         return (best if step.greedy else np.eye(self.size)[following]).astype(np.float32)
 
