@@ -13,7 +13,7 @@ from pipeline.backends.trtllm import export, rules
 from pipeline.backends.trtllm.architectures import GEMMA, WITHOUT_PIPELINE_PARALLELISM
 from pipeline.backends.trtllm.builder import build_engine, gpus_per_node
 from pipeline.backends.trtllm.config import read_artifact
-from pipeline.backends.trtllm.foreign import Foreign
+from pipeline.backends.trtllm.foreign import ForeignTrtllmArtifact
 from pipeline.backends.trtllm.options import TrtllmOptions, fuses_attention
 from pipeline.backends.trtllm.shared import ONLY_EVEN_SPLITS, TrtllmBackend, TrtllmRunner
 from pipeline.backends.trtllm.toolchain import ABSENT, builder_release, missing_runtime
@@ -42,8 +42,9 @@ class EngineFlowBuilder(Builder):
         return {"backend.prompt_logits": engine.max_scored_len != 0}
 
     def read_foreign(self, folder: Path, file: str) -> ForeignArtifact | None:
+        """Returns the TensorRT-LLM engine or checkpoint that `file` describes, if it describes one."""
         artifact = read_artifact(folder, file)
-        return Foreign(artifact, folder) if artifact else None
+        return ForeignTrtllmArtifact(artifact, folder) if artifact else None
 
 
 class EngineFlowRunner(TrtllmRunner):
@@ -52,6 +53,7 @@ class EngineFlowRunner(TrtllmRunner):
     needs_open_mpi = True
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        """Returns this rank's runtime, with the engine loaded in a `ModelRunnerCpp`."""
         from pipeline.backends.trtllm.runner import ModelRunnerRuntime
 
         return ModelRunnerRuntime(plan, folder, world)
@@ -74,6 +76,7 @@ class EngineFlowBackend(TrtllmBackend):
     setting_names = ("prompt_logits", "options")
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Returns the spec with the checkpoint layout, versions and flags that trtllm-build will use."""
         checkpoint = replace(
             engine.checkpoint,
             split_embedding=engine.model.family in GEMMA and engine.parallel.tp > 1,
@@ -104,6 +107,7 @@ class EngineFlowBackend(TrtllmBackend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
+        """Adds what the shared rules find, and then the rules for an engine that is given, or is to be built."""
         super().check_engine(config, engine, device, findings, engine_dir)
         if config.settings.serve.name == "triton":
             findings.add(*triton_problems(config))

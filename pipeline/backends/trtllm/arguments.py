@@ -1,4 +1,4 @@
-"""The Plan in `ModelRunnerCpp`'s words."""
+"""Translates a Plan and its requests into the arguments of TensorRT-LLM's `ModelRunnerCpp`."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from pipeline.spec.work import Generation, StopRules
 NO_END = -1
 _NO_RULES = StopRules()
 PENALTIES = ("frequency_penalty", "presence_penalty")
-WHOLE_PROMPT = {"prompt_ignore_length": 2**30}  # or those would count its tokens too. Upstream cuts this to its length
+IGNORE_PROMPT_IN_PENALTIES = {"prompt_ignore_length": 2**30}  # TensorRT-LLM cuts this to the prompt's length
 
 
 def load_arguments(plan: Plan) -> dict[str, Any]:
-    """For `from_dir`."""
+    """Returns the arguments of `ModelRunnerCpp.from_dir` that follow from the Plan."""
     engine, limits = plan.engine, plan.engine.limits
     arguments: dict[str, Any] = {
         "max_batch_size": limits.max_batch_size,
@@ -32,28 +32,31 @@ def load_arguments(plan: Plan) -> dict[str, Any]:
 
 
 def sampling_arguments(generation: Generation, *, cpp_sampler: bool = True) -> dict[str, Any]:
-    """Those that `SamplingConfig` and `SamplingParams` both take, under the same names."""
+    """Returns the arguments that `SamplingConfig` and `SamplingParams` both take, under the same names."""
     arguments: dict[str, Any] = {}
     if generation.num_beams > 1:
-        # Upstream's defaults are no length penalty, and stopping at the first full set of finished beams.
+        # TensorRT-LLM's defaults are no length penalty, and stopping at the first full set of finished beams.
         arguments |= {"length_penalty": generation.length_penalty, "early_stopping": 0}
     elif generation.temperature:
-        # With neither top_k nor top_p, it is greedy at any temperature.
+        # With neither top_k nor top_p, TensorRT-LLM is greedy at any temperature.
         arguments |= {"temperature": generation.temperature, "top_k": generation.top_k, "top_p": generation.top_p}
-        arguments |= {"min_p": generation.min_p} if generation.min_p else {}
+        if generation.min_p:
+            arguments["min_p"] = generation.min_p
     else:
         arguments["top_k"] = 1
     if generation.repetition_penalty != 1:
         arguments["repetition_penalty"] = generation.repetition_penalty
-    # OpenAI subtracts these before it divides by the temperature, and the C++ sampler after.
+
+    # OpenAI subtracts these penalties before it divides by the temperature, and the C++ sampler after.
     scale = generation.temperature if generation.temperature and cpp_sampler else 1
-    if penalties := {name: penalty / scale for name in PENALTIES if (penalty := getattr(generation, name))}:
-        arguments |= penalties | WHOLE_PROMPT
+    penalties = {name: getattr(generation, name) / scale for name in PENALTIES if getattr(generation, name)}
+    if penalties:
+        arguments |= penalties | IGNORE_PROMPT_IN_PENALTIES
     return arguments
 
 
 def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
-    """Upstream takes a number for every token."""
+    """Returns `logit_bias` as TensorRT-LLM takes it, with a number for every token, or nothing if it is unset."""
     if not generation.logit_bias:
         return {}
     biases = [0.0] * vocab_size
@@ -65,17 +68,19 @@ def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
 def generate_arguments(
     generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None, rules: StopRules = _NO_RULES
 ) -> tuple[dict[str, Any], list[list[int]]]:
-    """The settings of a request, and its stop words."""
-    ends = sorted(resolve_end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
+    """Returns a request's arguments, and its stop words as lists of token ids."""
+    end_ids = sorted(resolve_end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.
-    end_id = ends.pop(0) if ends and generation.num_beams > 1 else NO_END
-    stop_words = [[end] for end in ends]
+    end_id = NO_END
+    if end_ids and generation.num_beams > 1:
+        end_id = end_ids.pop(0)
+    stop_words = [[token_id] for token_id in end_ids]
     # Stop strings as tokens only save time, since the text is searched too. With a filter, a stop string counts only
     # outside reasoning and tool calls, which TensorRT-LLM cannot tell.
     if tokenizer and not rules.new_filter:
-        spellings = {stop: tokenizer.encode(stop, add_special_tokens=False) for stop in generation.stop}
-        stop_words += [ids for stop, ids in spellings.items() if stop in tokenizer.decode(ids)]
+        ids_by_stop = {stop: tokenizer.encode(stop, add_special_tokens=False) for stop in generation.stop}
+        stop_words += [ids for stop, ids in ids_by_stop.items() if stop in tokenizer.decode(ids)]
     arguments = {
         "max_new_tokens": generation.max_new_tokens,
         "num_beams": generation.num_beams,
@@ -83,4 +88,6 @@ def generate_arguments(
         "pad_id": max(end_id, 0),
         "random_seed": generation.seed,
     }
-    return arguments | sampling_arguments(generation) | bias_arguments(generation, engine.model.vocab_size), stop_words
+    arguments |= sampling_arguments(generation)
+    arguments |= bias_arguments(generation, engine.model.vocab_size)
+    return arguments, stop_words

@@ -133,7 +133,7 @@ def _mismatches(engine: EngineSpec, folder: Path) -> Iterator[str]:
         yield "it wrote no engine's config.json"
         return
 
-    missing = built.missing(folder)
+    missing = built.missing_files(folder)
     if missing:
         yield f"it did not write {join_first(missing)}"
 

@@ -1,4 +1,4 @@
-"""The config.json of a TensorRT-LLM engine or checkpoint, in the current form or that of 2023."""
+"""Reads the config.json of a TensorRT-LLM engine or checkpoint, in the current form or that of 2023."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,13 +14,15 @@ from pipeline.spec.model import Layout
 from pipeline.text import MIB
 
 CONFIG_VERSION = 1
-_LARGEST_CONFIG = 16 * MIB  # so that an engine given in its place is not read
-_WAYS = Annotated[int, msgspec.Meta(ge=1, le=64)]
+_MAX_CONFIG_BYTES = 16 * MIB  # so that an engine given in its place is not read
+_PARALLEL_SIZE = Annotated[int, msgspec.Meta(ge=1, le=64)]
 # The bits of 2023's quant_mode that say how the weights are stored.
 _LEGACY_QUANTIZATION = {0b1: "W4A16", 0b10: "W8A16", 0b1_0000_0000: "FP8"}
 
 
-class Sizes(Frozen, frozen=True):
+class ArtifactSizes(Frozen, frozen=True):
+    """The model's dimensions, as the config states them."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -30,8 +32,8 @@ class Sizes(Frozen, frozen=True):
     head_size: int
 
 
-class Build(Frozen, frozen=True):
-    """As the builder recorded it. A model that is no decoder has no sequence length."""
+class BuildConfig(Frozen, frozen=True):
+    """The limits and features that the builder recorded. A model that is no decoder has no sequence length."""
 
     max_batch_size: int
     max_input_len: int
@@ -45,68 +47,78 @@ class Build(Frozen, frozen=True):
 
     @property
     def longest_prompt(self) -> tuple[int, str]:
-        """What the executor enforces, and the field that it comes from. That is seldom max_input_len."""
+        """Returns the longest prompt that the executor accepts, and the field that sets it: seldom max_input_len."""
         if self.max_seq_len is None:
             return self.max_input_len, "max_input_len"
-        bounds = [(self.max_seq_len - 1, "max_seq_len")]
+        sequence_bound = (self.max_seq_len - 1, "max_seq_len")
         if self.packed and self.fused_attention and self.max_num_tokens:
-            return min(*bounds, (self.max_num_tokens, "max_num_tokens"))
-        return min(*bounds, (self.max_input_len, "max_input_len"))
+            return min(sequence_bound, (self.max_num_tokens, "max_num_tokens"))
+        return min(sequence_bound, (self.max_input_len, "max_input_len"))
 
     @property
     def limits(self) -> Limits | None:
+        """Returns the engine's limits, or None if it is no decoder."""
         if self.max_seq_len is None:
             return None
         return Limits(self.max_batch_size, self.longest_prompt[0], self.max_seq_len, self.max_beam_width or 1)
 
 
-class Artifact(Frozen, frozen=True):
+class TrtllmArtifact(Frozen, frozen=True):
+    """A TensorRT-LLM engine or checkpoint, as its config.json describes it."""
+
     format_version: int  # of this description
     kind: Literal["engine", "checkpoint"]
-    legacy: bool
+    legacy: bool  # the config is in the form of 2023
     version: str | None  # of TensorRT-LLM
     architecture: str
     dtype: str
     quant_algo: str | None
     parallel: Layout
     cp: int  # context parallelism
-    sizes: Sizes | None
-    build: Build | None
+    sizes: ArtifactSizes | None
+    build: BuildConfig | None
     rank_files: tuple[str, ...]
 
     @property
     def world_size(self) -> int:
         return self.parallel.world_size * self.cp
 
-    def missing(self, folder: Path) -> list[str]:
-        """The builder writes config.json first, so that file does not show that it finished."""
+    def missing_files(self, folder: Path) -> list[str]:
+        """Returns the rank files that are absent or empty. The builder writes them after config.json."""
         paths = [folder / name for name in self.rank_files]
         return [path.name for path in paths if not path.is_file() or not path.stat().st_size]
 
 
-def read_artifact(folder: Path, file: str = "config.json") -> Artifact | None:
-    """None if there is no such file, or it is not TensorRT-LLM's."""
-    if not (folder / file).is_file() or (folder / file).stat().st_size > _LARGEST_CONFIG:
+def read_artifact(folder: Path, file: str = "config.json") -> TrtllmArtifact | None:
+    """Returns what the config describes, or None if there is no such file or it is not TensorRT-LLM's."""
+    path = folder / file
+    if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
         return None
-    fields = Fields(local_folder(folder).json(file), str(folder / file))
+    fields = Fields(local_folder(folder).json(file), str(path))
     if "builder_config" in fields.raw:
-        return _legacy(_section(fields, "builder_config"), _section(fields, "plugin_config"))
+        return _read_legacy(_section(fields, "builder_config"), _section(fields, "plugin_config"))
     if "pretrained_config" in fields.raw:
-        build = _build(_section(fields, "build_config"))
-        return _current(_section(fields, "pretrained_config"), build, fields.get("version", str, None))
-    return _current(fields, None, None) if "architecture" in fields.raw else None
+        build = _read_build_config(_section(fields, "build_config"))
+        return _read_current(_section(fields, "pretrained_config"), build, fields.get("version", str, None))
+    if "architecture" in fields.raw:
+        return _read_current(fields, None, None)
+    return None
 
 
 def _section(fields: Fields, name: str) -> Fields:
+    """Returns the fields of a nested object, which are empty if it is absent."""
     return Fields(fields.get(name, dict[str, Any], {}), f"{name} of {fields.where}")
 
 
-def _current(model: Fields, build: Build | None, version: str | None) -> Artifact:
+def _read_current(model: Fields, build: BuildConfig | None, version: str | None) -> TrtllmArtifact:
+    """Returns an engine in the current form, or a checkpoint if there is no `build`."""
     mapping = _section(model, "mapping")
-    tp, pp, cp = (mapping.get(f"{way}_size", _WAYS, 1) for way in ("tp", "pp", "cp"))
-    if mapping.size("world_size", tp * pp * cp) != tp * pp * cp:
+    tp, pp, cp = (mapping.get(f"{way}_size", _PARALLEL_SIZE, 1) for way in ("tp", "pp", "cp"))
+    world_size = tp * pp * cp
+    suffix = "engine" if build else "safetensors"
+    if mapping.size("world_size", world_size) != world_size:
         raise Refused(f"{mapping.cite('world_size')} is not tp_size × pp_size × cp_size. Convert the model again.")
-    return Artifact(
+    return TrtllmArtifact(
         format_version=CONFIG_VERSION,
         kind="engine" if build else "checkpoint",
         legacy=False,
@@ -116,35 +128,42 @@ def _current(model: Fields, build: Build | None, version: str | None) -> Artifac
         quant_algo=_section(model, "quantization").get("quant_algo", str, None),
         parallel=Layout(tp, pp),
         cp=cp,
-        sizes=_sizes(model, "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+        sizes=_read_sizes(model, "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
         build=build,
-        rank_files=tuple(f"rank{rank}.{'engine' if build else 'safetensors'}" for rank in range(tp * pp * cp)),
+        rank_files=tuple(f"rank{rank}.{suffix}" for rank in range(world_size)),
     )
 
 
-def _build(build: Fields) -> Build:
-    plugins, input_len = _section(build, "plugin_config"), build.size("max_input_len")
-    paged = "paged" if plugins.flag("paged_kv_cache", True) else "continuous"
-    return Build(
+def _read_build_config(build: Fields) -> BuildConfig:
+    """Returns the limits and features in a current engine's build_config."""
+    plugins = _section(build, "plugin_config")
+    input_len = build.size("max_input_len")
+    default_kv_cache = "paged" if plugins.flag("paged_kv_cache", True) else "continuous"
+    return BuildConfig(
         max_batch_size=build.size("max_batch_size"),
         max_input_len=input_len,
         # Up to 0.10 the output had a limit of its own.
         max_seq_len=build.size("max_seq_len", 0) or input_len + build.size("max_output_len"),
         max_beam_width=build.size("max_beam_width", 1),
         max_num_tokens=build.size("max_num_tokens", 0) or None,
-        kv_cache=build.get("kv_cache_type", str, paged).rpartition(".")[2].lower(),
+        kv_cache=build.get("kv_cache_type", str, default_kv_cache).rpartition(".")[2].lower(),
         prompt_logits=build.flag("gather_context_logits", False),
         packed=plugins.flag("remove_input_padding", True),
         fused_attention=plugins.flag("context_fmha", True),
     )
 
 
-def _legacy(builder: Fields, plugins: Fields) -> Artifact:
-    name, dtype = builder.get("name", str), builder.get("precision", str)
-    layout = Layout(builder.get("tensor_parallel", _WAYS, 1), builder.get("pipeline_parallel", _WAYS, 1))
-    input_len, output_len = builder.size("max_input_len"), builder.size("max_output_len", 0)
+def _read_legacy(builder: Fields, plugins: Fields) -> TrtllmArtifact:
+    """Returns an engine in the form of 2023, from its builder_config and plugin_config."""
+    name = builder.get("name", str)
+    dtype = builder.get("precision", str)
+    layout = Layout(
+        builder.get("tensor_parallel", _PARALLEL_SIZE, 1), builder.get("pipeline_parallel", _PARALLEL_SIZE, 1)
+    )
+    input_len = builder.size("max_input_len")
+    output_len = builder.size("max_output_len", 0)
     quant_mode = builder.get("quant_mode", int, 0)
-    build = Build(
+    build = BuildConfig(
         max_batch_size=builder.size("max_batch_size"),
         max_input_len=input_len,
         max_seq_len=input_len + output_len if output_len else None,
@@ -155,8 +174,10 @@ def _legacy(builder: Fields, plugins: Fields) -> Artifact:
         packed=plugins.flag("remove_input_padding", False),
         fused_attention=plugins.flag("context_fmha_type", False),
     )
-    stem = f"{name}_{dtype}_tp{layout.tp}" + f"_pp{layout.pp}" * (layout.pp > 1)
-    return Artifact(
+    stem = f"{name}_{dtype}_tp{layout.tp}"
+    if layout.pp > 1:
+        stem += f"_pp{layout.pp}"
+    return TrtllmArtifact(
         format_version=CONFIG_VERSION,
         kind="engine",
         legacy=True,
@@ -166,22 +187,24 @@ def _legacy(builder: Fields, plugins: Fields) -> Artifact:
         quant_algo=next((algo for bit, algo in _LEGACY_QUANTIZATION.items() if quant_mode & bit), None),
         parallel=layout,
         cp=1,
-        sizes=_sizes(builder, "num_layers", "num_heads", "num_kv_heads"),
+        sizes=_read_sizes(builder, "num_layers", "num_heads", "num_kv_heads"),
         build=build,
         rank_files=tuple(f"{stem}_rank{rank}.engine" for rank in range(layout.world_size)),
     )
 
 
-def _sizes(model: Fields, layers: str, heads: str, kv_heads: str) -> Sizes | None:
-    if any(model.raw.get(name) is None for name in ("vocab_size", "hidden_size", layers, heads)):
+def _read_sizes(model: Fields, layers_key: str, heads_key: str, kv_heads_key: str) -> ArtifactSizes | None:
+    """Returns the model's dimensions, or None if the config lacks any that has no default."""
+    if any(model.raw.get(name) is None for name in ("vocab_size", "hidden_size", layers_key, heads_key)):
         return None
-    hidden, num_heads = model.size("hidden_size"), model.size(heads)
-    return Sizes(
+    hidden_size = model.size("hidden_size")
+    num_heads = model.size(heads_key)
+    return ArtifactSizes(
         vocab_size=model.size("vocab_size"),
-        hidden_size=hidden,
-        intermediate_size=model.size("intermediate_size", 4 * hidden),
-        num_layers=model.get(layers, Annotated[int, msgspec.Meta(ge=1, le=512)]),
+        hidden_size=hidden_size,
+        intermediate_size=model.size("intermediate_size", 4 * hidden_size),
+        num_layers=model.get(layers_key, Annotated[int, msgspec.Meta(ge=1, le=512)]),
         num_heads=num_heads,
-        num_kv_heads=model.size(kv_heads, num_heads),
-        head_size=model.size("head_size", max(1, hidden // num_heads)),
+        num_kv_heads=model.size(kv_heads_key, num_heads),
+        head_size=model.size("head_size", max(1, hidden_size // num_heads)),
     )

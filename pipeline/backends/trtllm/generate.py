@@ -17,8 +17,13 @@ HERE = Path(__file__).parent
 
 
 def usable_stop_words(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]]:
-    """TensorRT-LLM looks for them in the whole sequence, so none may begin in the prompt."""
-    return [word for word in stop_words if all(list(prompt[-n:]) != word[:n] for n in range(1, len(word)))]
+    """Returns the stop words that the end of the prompt does not begin. TensorRT-LLM matches the whole sequence."""
+    return [word for word in stop_words if not _begins_in_prompt(word, prompt)]
+
+
+def _begins_in_prompt(word: list[int], prompt: Sequence[int]) -> bool:
+    """Returns whether the prompt ends with the first tokens of the stop word."""
+    return any(list(prompt[-length:]) == word[:length] for length in range(1, len(word)))
 
 
 def make_request(
@@ -34,7 +39,8 @@ def make_request(
     from tensorrt_llm.bindings import executor
 
     sampling = dict(arguments)
-    sampling["beam_width"], sampling["seed"] = sampling.pop("num_beams"), sampling.pop("random_seed")
+    sampling["beam_width"] = sampling.pop("num_beams")
+    sampling["seed"] = sampling.pop("random_seed")
     return executor.Request(
         input_token_ids=list(prompt),
         max_tokens=sampling.pop("max_new_tokens"),
@@ -50,59 +56,83 @@ def make_request(
 
 
 def best_beam(beams: Sequence[Sequence[int]], reasons: Sequence[str], end_id: int) -> list[int]:
-    """Of a finished request, with the end_id that TensorRT-LLM leaves out, unless it may have been cut off instead."""
-    cut_off = "length" in map(str.lower, reasons) and len(beams[0]) == max(map(len, beams))
-    return [*beams[0], *[end_id] * (end_id >= 0 and not cut_off)]
+    """Returns the tokens of a finished request's best beam.
+
+    TensorRT-LLM leaves out the end_id, so it is put back, unless the beam may have been cut off instead.
+    """
+    token_ids = list(beams[0])
+    may_be_cut_off = "length" in map(str.lower, reasons) and len(token_ids) == max(map(len, beams))
+    if end_id >= 0 and not may_be_cut_off:
+        token_ids.append(end_id)
+    return token_ids
 
 
 def final_tokens(result: Any, end_id: int) -> list[int]:
+    """Returns the tokens of the best beam in the executor's final result for a request."""
     return best_beam(result.output_token_ids, [reason.name for reason in result.finish_reasons], end_id)
 
 
-def decoder(kept: dict[str, int]) -> Callable[[list[int]], str]:
-    """`kept` has the special tokens, if they are to stay in the text."""
-    if (file := HERE / "tokenizer/tokenizer.json").exists():
+def load_decoder(kept_special_tokens: dict[str, int]) -> Callable[[list[int]], str]:
+    """Returns a function from token ids to text, which keeps only these special tokens. No tokenizer gives no text."""
+    json_file = HERE / "tokenizer/tokenizer.json"
+    if json_file.exists():
         from tokenizers import Tokenizer
 
-        return partial(Tokenizer.from_file(str(file)).decode, skip_special_tokens=not kept)
-    if (file := HERE / "tokenizer/tokenizer.model").exists():
+        return partial(Tokenizer.from_file(str(json_file)).decode, skip_special_tokens=not kept_special_tokens)
+
+    model_file = HERE / "tokenizer/tokenizer.model"
+    if model_file.exists():
         from sentencepiece import SentencePieceProcessor
 
-        pieces, names = SentencePieceProcessor(model_file=str(file)), {token: name for name, token in kept.items()}
-        size = pieces.get_piece_size()
-        return lambda ids: "".join(
-            "".join(names[token] for token in run) if named else pieces.decode([t for t in run if t < size])
-            for named, run in groupby(ids, names.__contains__)
-        )
-    return lambda ids: ""
+        special_names = {token_id: name for name, token_id in kept_special_tokens.items()}
+        return partial(_decode_sentencepiece, SentencePieceProcessor(model_file=str(model_file)), special_names)
+    return lambda token_ids: ""
 
 
-def added(decode: Callable[[list[int]], str], prompt: list[int], tokens: list[int]) -> str:
-    whole = decode(prompt + tokens)
-    return whole[len(commonprefix([decode(prompt), whole])) :]  # noqa: RUF071  (these are texts, not paths)
+def _decode_sentencepiece(processor: Any, special_names: dict[int, str], token_ids: list[int]) -> str:
+    """Returns the text of the tokens, with the special ones by name. Other ids beyond the vocabulary are dropped."""
+    vocab_size = processor.get_piece_size()
+    parts = []
+    for is_special, run in groupby(token_ids, lambda token_id: token_id in special_names):
+        if is_special:
+            parts += [special_names[token_id] for token_id in run]
+        else:
+            parts.append(processor.decode([token_id for token_id in run if token_id < vocab_size]))
+    return "".join(parts)
 
 
-def finished(tokens: list[int], job: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    tokens = tokens[: job["generate"]["max_new_tokens"]]
-    for length, token in enumerate(tokens, 1):
-        ended = token in job["end_token_ids"]
-        if ended or job["stop"]:
-            text = decode(tokens[: length - ended])
-            cuts = [text.index(stop) for stop in job["stop"] if stop in text]
-            if ended or cuts:
-                return {"token_ids": tokens[:length], "text": text[: min(cuts, default=None)], "finish_reason": "stop"}
-    return {"token_ids": tokens, "text": decode(tokens), "finish_reason": "length"}
+def continuation_text(decode: Callable[[list[int]], str], prompt: list[int], token_ids: list[int]) -> str:
+    """Returns the text that the tokens add to the prompt's."""
+    whole_text = decode(prompt + token_ids)
+    shared = commonprefix([decode(prompt), whole_text])  # noqa: RUF071  (these are texts, not paths)
+    return whole_text[len(shared) :]
+
+
+def make_answer(token_ids: list[int], job: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
+    """Returns the tokens, text and finish reason of an answer, cut at its first end token or stop string."""
+    token_ids = token_ids[: job["generate"]["max_new_tokens"]]
+    for length, token_id in enumerate(token_ids, 1):
+        is_end = token_id in job["end_token_ids"]
+        if not is_end and not job["stop"]:
+            continue
+        text = decode(token_ids[: length - 1] if is_end else token_ids[:length])
+        stop_offsets = [text.index(stop) for stop in job["stop"] if stop in text]
+        if stop_offsets:
+            text = text[: min(stop_offsets)]
+        if is_end or stop_offsets:
+            return {"token_ids": token_ids[:length], "text": text, "finish_reason": "stop"}
+    return {"token_ids": token_ids, "text": decode(token_ids), "finish_reason": "length"}
 
 
 def main() -> list[str]:
-    """Returns a message for each prompt that got no answer."""
+    """Prints each prompt's answer. Returns a message for each prompt that got none."""
     from tensorrt_llm import mpi_rank
     from tensorrt_llm.runtime import ModelRunnerCpp
 
     job = json.loads((HERE / "job.json").read_bytes())
     if not job["prompts"]:
         return ["job.json has no prompts. To put yours in it, export again with serve.export_answers=true."]
-    decode = decoder(job["kept_special_tokens"])
+    decode = load_decoder(job["kept_special_tokens"])
     runner = ModelRunnerCpp.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
     if mpi_rank():
         return []  # its runner serves rank 0 until that one ends
@@ -115,8 +145,8 @@ def main() -> list[str]:
         if response.has_error():
             failures.append(f"Prompt {row['index']} failed: {response.error_msg}")
             continue
-        text_of = partial(added, decode, row["prompt_token_ids"] if job["continues_text"] else [])
-        answer = finished(final_tokens(response.result, arguments["end_id"]), job, text_of)
+        text_of = partial(continuation_text, decode, row["prompt_token_ids"] if job["continues_text"] else [])
+        answer = make_answer(final_tokens(response.result, arguments["end_id"]), job, text_of)
         is_short = answer["finish_reason"] == "length" and len(answer["token_ids"]) < arguments["max_new_tokens"]
         if is_short and arguments["num_beams"] == 1:
             failures.append(f"Prompt {row['index']} was cut short, since the KV cache is too small. Free the GPU.")

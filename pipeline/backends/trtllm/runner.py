@@ -45,6 +45,7 @@ class ModelRunnerRuntime(TrtllmRuntime):
     def _start_request(
         self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
     ) -> Callable[[], None]:
+        """Enqueues a streaming request in the executor, and returns a function that cancels it."""
         arguments, stop_words = generate_arguments(
             request.generation, self._engine, self._tokenizer, request.stop_rules
         )
@@ -68,6 +69,7 @@ class ModelRunnerRuntime(TrtllmRuntime):
         return self._runner.session.enqueue_request(request)
 
     def _wait_for_outputs(self) -> Iterator[tuple[int, EngineOutput | RequestFailed]]:
+        """Waits for the executor's responses, and yields each request's tokens so far, or its failure."""
         for response in self._runner.session.await_responses():
             request_id, arguments, token_ids = self._enqueued[response.request_id]
             if response.has_error():

@@ -108,6 +108,7 @@ class TrtllmBackend(Backend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
+        """Adds problems with the GPU, the sliding window and the token budget, and a note on the KV cache."""
         if device.sm and device.sm < _MIN_SM:
             cause = f"needs sm{_MIN_SM} or later, and the GPU is {device.target}"
             fixes: list[Fix] = [{"backend": "tensorrt"}] if device.sm >= TENSORRT_MIN_SM else []
@@ -118,6 +119,7 @@ class TrtllmBackend(Backend):
             findings.notes += _kv_pool_notes(engine, device)
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
+        """Adds a problem unless the ranks get equal shares of each layer, and the pipeline stages are valid."""
         cause = uneven_split_cause(model, config.settings.parallel.layout.tp)
         if cause:
             findings.add(split_problem(config, "parallel.tp", f"{cause}, {ONLY_EVEN_SPLITS}", even_tp_sizes(model)))

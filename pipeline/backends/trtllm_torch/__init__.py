@@ -36,11 +36,13 @@ class LlmApiRunner(TrtllmRunner):
     sampler_problems = staticmethod(sampler_problems)
 
     def loads_published(self, model: Model) -> bool:
+        """Returns whether `LLM` has the model's architecture, and its quantization scheme if it has one."""
         if model.scheme and model.scheme.algo not in SCHEME_SMS:
             return False
         return architectures.supports_model(model.spec.family, model.outlined)
 
     def published_options(self, model: Model) -> dict[str, Any]:
+        """Returns the options that record the model's quantization scheme, and an architecture that we lack."""
         options = TrtllmOptions(quant_algo=model.scheme.algo if model.scheme else None, outlined=model.outlined)
         return dict(msgspec.to_builtins(options))
 
@@ -49,6 +51,7 @@ class LlmApiRunner(TrtllmRunner):
             fetch_model(plan, report_status)
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        """Returns the runtime, with the published model loaded in an `LLM`."""
         from pipeline.backends.trtllm_torch.runner import LlmRuntime
 
         return LlmRuntime(plan)
@@ -69,6 +72,7 @@ class LlmApiBackend(TrtllmBackend):
     setting_names = ("options",)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
+        """Returns the spec with TensorRT-LLM's version, and the extra arguments for `LLM`."""
         llm_arguments = expert_layout(engine, settings) | (settings.backend.options or {})
         if not isinstance(llm_arguments.get("kv_cache_config"), dict):  # the rules refuse it
             llm_arguments.pop("kv_cache_config", None)
@@ -81,6 +85,7 @@ class LlmApiBackend(TrtllmBackend):
         return replace(engine, versions={"tensorrt_llm": installed_version("tensorrt_llm") or ABSENT}, options=options)
 
     def weight_dtype(self, engine: EngineSpec) -> str:
+        """Returns the type of the weights as they were published, such as "fp8" or "int4"."""
         quant_algo = TrtllmOptions.of(engine).quant_algo
         if not quant_algo:
             return engine.precision
@@ -94,6 +99,7 @@ class LlmApiBackend(TrtllmBackend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
+        """Adds what the shared rules and `LLM`'s own find, and obstacles for what this machine lacks."""
         super().check_engine(config, engine, device, findings, engine_dir)
         rules.check_plan(config, engine, device, findings)
         findings.add_obstacles("run", *self.missing())

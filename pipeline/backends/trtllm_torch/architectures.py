@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-# Of ours, by model_type. A release that is installed may have more.
+# Those of our families that it has, by model_type. A release that is installed may have more.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gemma3", "gemma3_text", "phi3", "gpt_oss")
 WITH_WINDOWS = ("mistral", "mixtral", "gemma3", "gemma3_text", "gpt_oss")
 
@@ -19,7 +19,7 @@ _MULTIMODAL = """
 DeepseekV41 Gemma3 Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 KimiK31 Llama4 MiniCPMV4_6 MiniMaxM3Sparse Mistral3
 Mllama Qwen4Exp Step3p7
 """
-_KNOWN = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
+_KNOWN_ARCHITECTURES = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
     f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()
 }
 _REGISTERED = re.compile(r"""register_auto_model\(\s*["'](\w+For(?:CausalLM|ConditionalGeneration))["']""")
@@ -28,18 +28,21 @@ _REGISTERED = re.compile(r"""register_auto_model\(\s*["'](\w+For(?:CausalLM|Cond
 def supports_model(family: str, architecture: str | None) -> bool:
     """Returns whether `LLM` has a model of this architecture, or of this family if no architecture is given."""
     if architecture:
-        return architecture in _available()
+        return architecture in _available_architectures()
     class_name = f"{family.replace('_', '')}ForCausalLM".lower()
-    return family in FAMILIES or class_name in map(str.lower, _available())
+    return family in FAMILIES or class_name in map(str.lower, _available_architectures())
 
 
-def _available() -> set[str]:
+def _available_architectures() -> set[str]:
+    """Returns the architectures of the installed TensorRT-LLM, or the known ones if none can be found."""
     package = find_spec("tensorrt_llm")
-    return (_registered(Path(package.origin).parent) if package and package.origin else None) or _KNOWN
+    if not package or not package.origin:
+        return _KNOWN_ARCHITECTURES
+    return _registered_architectures(Path(package.origin).parent) or _KNOWN_ARCHITECTURES
 
 
 @cache
-def _registered(package: Path) -> set[str]:
-    """Its source is searched, since importing it takes long and needs a GPU."""
+def _registered_architectures(package: Path) -> set[str]:
+    """Returns the architectures that the package's source registers. Importing it takes long and needs a GPU."""
     files = package.glob("_torch/models/modeling_*.py")
     return {name for file in files for name in _REGISTERED.findall(file.read_text(encoding="utf-8"))}

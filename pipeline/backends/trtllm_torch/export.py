@@ -1,4 +1,7 @@
-"""The `trtllm-serve` command and its YAML. Which of the two wins depends on the release, so they share no value."""
+"""The standalone export: a `trtllm-serve` command and its YAML.
+
+Which of the two wins depends on the release of TensorRT-LLM, so no value is given in both.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ import yaml
 
 from pipeline.backends.exporter import ExportedModel, StartScript, copy_files, ignored_serve_keys, write_script
 from pipeline.backends.published import needed_files, uses_preset_shape
-from pipeline.backends.trtllm.arguments import PENALTIES, WHOLE_PROMPT
+from pipeline.backends.trtllm.arguments import IGNORE_PROMPT_IN_PENALTIES, PENALTIES
 from pipeline.backends.trtllm.export import describe_host
 from pipeline.backends.trtllm.toolchain import planned_release
 from pipeline.backends.trtllm_torch.arguments import llm_arguments
@@ -26,9 +29,9 @@ from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 
-_OPTIONS = "llm.yaml"
-_MODEL = "model"
-_LEFT_BEHIND = (".*", "*.pt", "*.pth", "training_args.bin")  # an optimizer's state can be twice the weights
+_OPTIONS_FILE = "llm.yaml"
+_MODEL_FOLDER = "model"
+_NOT_COPIED = (".*", "*.pt", "*.pth", "training_args.bin")  # an optimizer's state can be twice the weights
 _SCRIPT = """\
 #!/usr/bin/env bash
 # Serves the model with the layout, dtype and limits in llm.yaml. trtllm-serve starts its own ranks.
@@ -64,64 +67,82 @@ trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 for _ in {{1..{replicas}}}; do wait -n; done"""
 
 
-def _folder(source: Source) -> str | None:
-    """The model's, in the export. A server goes by that name, so a merged one's shows the adapter."""
+def _model_folder_name(source: Source) -> str | None:
+    """Returns the name of the model's folder in the export, or None for a hub model, which serve.sh downloads.
+
+    The server goes by that name, so a merged model's shows the adapter.
+    """
     if source.adapter:
-        return "+".join(
-            re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII) for name in (source.name, source.adapter)
-        )
-    return _MODEL if Path(source.name).is_absolute() else None  # one that is out of reach has no revision either
+        names = (Path(source.name).name, Path(source.adapter).name)
+        return "+".join(re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in names)
+    # The revision would not tell them apart, since a hub model that cannot be reached has none either.
+    return _MODEL_FOLDER if Path(source.name).is_absolute() else None
 
 
-def _link(source: Source) -> str:
+def _link_name(source: Source) -> str:
     """Returns the name under which serve.sh links to a hub model's download. The server goes by that name."""
     return source.name.rpartition("/")[2]
 
 
 def _serve_command(source: Source, settings: Settings, port: int) -> str:
-    words = ["trtllm-serve", f"./{_folder(source) or _link(source)}", "--backend", "pytorch"]
+    """Returns the trtllm-serve command for one replica."""
+    words = ["trtllm-serve", f"./{_model_folder_name(source) or _link_name(source)}", "--backend", "pytorch"]
     words += ["--host", settings.serve.host, "--port", str(port)]
-    if name := settings.serve.model_name:
-        words.append(f"--served_model_name={name}")
+    if settings.serve.model_name:
+        words.append(f"--served_model_name={settings.serve.model_name}")
     if settings.model.tokenizer:
         words += ["--tokenizer", f"./{tokenizer.FOLDER}"]
-    return shlex.join([*words, "--extra_llm_api_options", _OPTIONS])
+    return shlex.join([*words, "--extra_llm_api_options", _OPTIONS_FILE])
 
 
 def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
+    """Returns the trtllm-serve command and the text of its YAML, by the label that a plan shows."""
     if settings.serve.model_name:
         engine = msgspec.structs.replace(engine, versions={"tensorrt_llm": "1.3"})  # the first that has that flag
     return {
         "exported": _serve_command(source, settings, settings.serve.port),
-        _OPTIONS: yaml.safe_dump(llm_arguments(engine, settings), sort_keys=False, allow_unicode=True).rstrip(),
+        _OPTIONS_FILE: yaml.safe_dump(llm_arguments(engine, settings), sort_keys=False, allow_unicode=True).rstrip(),
     }
 
 
 def write(plan: Plan, folder: Path) -> StartScript:
-    """A hub model is pinned by its commit; a local one is copied, and one with an adapter is merged."""
-    settings, name = settings_of(plan), _folder(plan.source)
-    paths = {"model.source": name} if name else {}
-    if name and plan.source.adapter:
-        write_merged(plan.source, plan.engine.checkpoint, folder / name)
-    elif name:
-        files = Path(plan.source.name).iterdir()
-        copy_files((file for file in files if not any(map(file.match, _LEFT_BEHIND))), folder / name)
+    """Writes serve.sh and its YAML. A local model is copied, one with an adapter merged, and a hub model pinned."""
+    settings = settings_of(plan)
+    model_folder = _model_folder_name(plan.source)
+    paths = {}
+    if model_folder:
+        _write_model(plan, folder / model_folder)
+        paths["model.source"] = model_folder
     if settings.model.tokenizer:
         tokenizer.write_files(plan.tokenizer_files, folder)
         paths["model.tokenizer"] = tokenizer.FOLDER
-    (folder / _OPTIONS).write_text(plan.commands[_OPTIONS] + "\n", encoding="utf-8")
-    replaced = [*paths, "model.adapter", *["model.revision"] * bool(name)]
-    script = StartScript("serve.sh", _needs(plan, settings), ExportedModel(paths, dict.fromkeys(replaced)))
-    write_script(folder, script, _SCRIPT, download="" if name else _download(plan), start=_start(plan, settings))
+    (folder / _OPTIONS_FILE).write_text(plan.commands[_OPTIONS_FILE] + "\n", encoding="utf-8")
+
+    cleared_keys = [*paths, "model.adapter"]
+    if model_folder:
+        cleared_keys.append("model.revision")
+    script = StartScript("serve.sh", _requirements(plan, settings), ExportedModel(paths, dict.fromkeys(cleared_keys)))
+    download = "" if model_folder else _download_script(plan)
+    write_script(folder, script, _SCRIPT, download=download, start=_start_script(plan, settings))
     return script
 
 
-def _needs(plan: Plan, settings: Settings) -> tuple[str, ...]:
+def _write_model(plan: Plan, folder: Path) -> None:
+    """Writes the model merged with its adapter, or else copies its files, into a new folder."""
+    if plan.source.adapter:
+        write_merged(plan.source, plan.engine.checkpoint, folder)
+        return
+    files = [file for file in Path(plan.source.name).iterdir() if not any(map(file.match, _NOT_COPIED))]
+    copy_files(files, folder)
+
+
+def _requirements(plan: Plan, settings: Settings) -> tuple[str, ...]:
+    """Returns what serve.sh needs of its machine and its clients, in words."""
     release = "1.3 or later"
     if settings.serve.model_name:
         release += ", for serve.model_name"
-    elif CPP_SAMPLER in plan.commands[_OPTIONS]:
-        release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS}"
+    elif CPP_SAMPLER in plan.commands[_OPTIONS_FILE]:
+        release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS_FILE}"
     elif planned_release(plan.engine).release < (1, 3):
         release = "1.2 or later"
     needs = [f"TensorRT-LLM {release}", describe_host(plan, plan.replicas)]
@@ -129,27 +150,30 @@ def _needs(plan: Plan, settings: Settings) -> tuple[str, ...]:
         ports = ", ".join(map(str, _ports(settings.serve.port, plan.replicas)))
         needs.append(f"a load balancer over the replicas' ports ({ports})")
     needs.append(f"clients that send {json.dumps(_request_fields(plan.generation))} with each request")
-    if arguments := settings.prompts.template_args:
-        needs.append(f"clients that send {json.dumps({'chat_template_kwargs': arguments})} with each chat")
+    template_args = settings.prompts.template_args
+    if template_args:
+        needs.append(f"clients that send {json.dumps({'chat_template_kwargs': template_args})} with each chat")
     if settings.prompts.system:
         needs.append("clients that begin each chat with a system message: prompts.system in serve.yaml")
     return tuple(needs)
 
 
-def _ports(first: int, replicas: int) -> list[int]:
-    """Port 0 is any free one, for every replica."""
-    return [first + number if first else 0 for number in range(replicas)]
+def _ports(first_port: int, replicas: int) -> list[int]:
+    """Returns each replica's port. Port 0 means any free one, so then every replica gets 0."""
+    if first_port == 0:
+        return [0] * replicas
+    return list(range(first_port, first_port + replicas))
 
 
-def _download(plan: Plan) -> str:
+def _download_script(plan: Plan) -> str:
     """Returns the part of serve.sh that fetches a hub model."""
     source = plan.source
     files = needed_files(plan, open_folder(source.name, source.revision))
     arguments = shlex.join([source.name, str(source.revision), *files])
-    return _DOWNLOAD.format(arguments=arguments, link=shlex.quote(f"./{_link(source)}"))
+    return _DOWNLOAD.format(arguments=arguments, link=shlex.quote(f"./{_link_name(source)}"))
 
 
-def _start(plan: Plan, settings: Settings) -> str:
+def _start_script(plan: Plan, settings: Settings) -> str:
     """Returns the part of serve.sh that starts a trtllm-serve for each replica."""
     if plan.replicas == 1:
         return f'exec {plan.commands["exported"]} "$@"'
@@ -164,6 +188,7 @@ def _start(plan: Plan, settings: Settings) -> str:
 
 
 def check(config: Config) -> list[str]:
+    """Returns a note for each setting that trtllm-serve ignores. Raises Refused if it cannot be exported."""
     settings = config.settings.serve
     if uses_preset_shape(config.settings):
         cause = "cannot be exported from a preset's shape: trtllm-serve needs the model's folder"
@@ -190,14 +215,15 @@ def _request_fields(generation: Generation) -> dict[str, Any]:
 
     The temperature is always among them, since its default is to sample.
     """
-    usual = msgspec.structs.asdict(Generation())
-    fields = {name: value for name, value in msgspec.structs.asdict(generation).items() if value != usual[name]}
+    defaults = msgspec.structs.asdict(Generation())
+    fields = {name: value for name, value in msgspec.structs.asdict(generation).items() if value != defaults[name]}
     fields["temperature"] = generation.temperature
     fields.pop("ignore_eos", None)  # it is only for timing
     if "max_new_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_new_tokens")
     if any(map(fields.get, PENALTIES)):
-        fields |= WHOLE_PROMPT
-    if (beams := fields.pop("num_beams", 1)) > 1:
-        fields |= {"use_beam_search": True, "best_of": beams}
+        fields |= IGNORE_PROMPT_IN_PENALTIES
+    num_beams = fields.pop("num_beams", 1)
+    if num_beams > 1:
+        fields |= {"use_beam_search": True, "best_of": num_beams}
     return fields

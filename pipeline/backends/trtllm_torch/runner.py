@@ -51,6 +51,7 @@ class LlmRuntime(TrtllmRuntime):
     def _start_request(
         self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
     ) -> Callable[[], None]:
+        """Starts a streaming request and the thread that reads it, and returns a function that aborts it."""
         arguments = request_arguments(request.generation, stop_checker, self._engine)
         output = self._generate_async(request.token_ids, arguments, cache_salt(request), streaming=True)
         threading.Thread(
@@ -87,6 +88,7 @@ class LlmRuntime(TrtllmRuntime):
             self._outputs.put(error)
 
     def _wait_for_outputs(self) -> Iterator[tuple[int, EngineOutput | RequestFailed]]:
+        """Yields all the outputs in the queue, waiting for one if it is empty. Raises an error that ended `LLM`."""
         for _ in range(max(1, self._outputs.qsize())):
             item = self._outputs.get()
             if isinstance(item, Exception):
@@ -97,6 +99,7 @@ class LlmRuntime(TrtllmRuntime):
         return self._run_greedy(prompt, 1, return_context_logits=True).context_logits
 
     def _decode_greedily(self, prompt: Sequence[int], num_tokens: int) -> tuple[Sequence[int], Any]:
+        """Returns up to `num_tokens` greedy tokens after the prompt, and their logits if `LLM` can give them."""
         # With beams every request must search, and a speculative step has no single row of logits for each token.
         # One token with no logits makes the caller fall back on a prefill.
         if self._engine.limits.max_beam_width > 1 or speculates(self._engine):
@@ -125,5 +128,5 @@ class LlmRuntime(TrtllmRuntime):
         self._scratch.cleanup()
 
     def follow(self) -> None:
-        """Is never called, since we start no other rank."""
+        """Raises AssertionError. We start no other rank, so nothing calls this."""
         raise AssertionError("the other ranks are LLM's own")

@@ -24,10 +24,12 @@ _NEED_CPP_SAMPLER = ("temperature", "repetition_penalty", "frequency_penalty", "
 
 
 def speculates(engine: EngineSpec) -> bool:
+    """Returns whether `backend.options` turns on TensorRT-LLM's own speculative decoding."""
     return bool((TrtllmOptions.of(engine).llm or {}).get(SPECULATION))
 
 
 def uses_cpp_sampler(engine: EngineSpec) -> bool:
+    """Returns whether the C++ sampler runs: as `backend.options` says, or else where the release needs it."""
     options = TrtllmOptions.of(engine).llm or {}
     if "sampler_type" in options:
         return bool(options["sampler_type"] == CPP_SAMPLER)
@@ -35,21 +37,22 @@ def uses_cpp_sampler(engine: EngineSpec) -> bool:
 
 
 def sampler_problems(generation: Generation, engine: EngineSpec) -> Iterator[Problem]:
-    """Returns a problem for each setting that the engine's sampler would ignore."""
+    """Yields a problem for each setting that the engine's sampler would ignore."""
     release = planned_release(engine)
     if uses_cpp_sampler(engine) or release >= _DEFAULT_SAMPLER_SUFFICES:
         return
     option = SPECULATION if speculates(engine) else "sampler_type"
     cause = f"cannot be used: with backend.options.{option}, TensorRT-LLM {release} applies no seed, penalty or bias"
     for name in _NEED_CPP_SAMPLER:
-        value, default = getattr(generation, name), getattr(Generation(), name)
+        value = getattr(generation, name)
+        default = getattr(Generation(), name)
         if (value or None) != (default or None):
             key = f"generation.{name}"
-            yield Problem(cause, [{key: default}, {f"backend.options.{option}": None}], "", key, value)
+            yield Problem(cause, [{key: default}, {f"backend.options.{option}": None}], key=key, value=value)
 
 
 def sampler_option_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
-    """Returns a problem for each of `backend.options` that `LLM` would reject."""
+    """Yields a problem for each entry of `backend.options` about sampling that `LLM` would reject."""
     speculation = (TrtllmOptions.of(engine).llm or {}).get(SPECULATION)
     if speculation and not (isinstance(speculation, dict) and "decoding_type" in speculation):
         advice = "Write it as in {decoding_type: MTP, num_nextn_predict_layers: 1}"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 
 from pipeline.backends.published import uses_preset_shape
-from pipeline.backends.rules import option_problem, split_problem, uneven_split_cause
+from pipeline.backends.rules import even_tp_sizes, option_problem, split_problem, uneven_split_cause
 from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.toolchain import planned_release
 from pipeline.config import Config
@@ -18,7 +18,11 @@ from pipeline.models.hub import open_folder
 from pipeline.models.packed.config import declared_quantization
 from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
 
-_AMPERE, _ADA, _HOPPER, _SM100, _SM120 = (80, 86, 87), (89,), (90,), (100, 103), (120, 121)
+_AMPERE = (80, 86, 87)
+_ADA = (89,)
+_HOPPER = (90,)
+_SM100 = (100, 103)
+_SM120 = (120, 121)
 # The hardware matrix in upstream's docs/source/features/quantization.md. A newer GPU does not always have more.
 # gpt-oss's MXFP4 also runs on Hopper, with 16-bit activations.
 SCHEME_SMS = {
@@ -31,39 +35,42 @@ SCHEME_SMS = {
     "mxfp4": _HOPPER + _SM100 + _SM120,
 }
 _AWQ_ON_SM100 = Version("1.3.0rc0")
-_BLOCKS = {"FP8_BLOCK_SCALES": 128, "NVFP4": 16}  # channels that share a scale. An AWQ folder states its own
-EXPERT_RANKS, EXPERT_TP = "moe_expert_parallel_size", "moe_tensor_parallel_size"
+_BLOCK_SIZES = {"FP8_BLOCK_SCALES": 128, "NVFP4": 16}  # channels that share a scale. An AWQ folder states its own
+_EXPERT_EP = "moe_expert_parallel_size"
+_EXPERT_TP = "moe_tensor_parallel_size"
 
 
 def supported_sms(scheme: str, engine: EngineSpec) -> tuple[int, ...]:
+    """Returns the architectures on which the engine's release of TensorRT-LLM runs the scheme."""
     if scheme.endswith("_AWQ") and planned_release(engine) >= _AWQ_ON_SM100:
         return SCHEME_SMS[scheme] + _SM100
     return SCHEME_SMS[scheme]
 
 
-class _Widths(NamedTuple):
+class _ShardedWidths(NamedTuple):
     """What tensor parallelism divides, in channels. A rank's share of each must be whole blocks."""
 
-    block: int
-    dense: dict[str, int]
-    experts: int
+    block_size: int
+    dense: dict[str, int]  # by the name that messages use
+    num_experts: int
     expert_width: int
 
-    def splits_experts(self, ways: int) -> bool:
-        return ways == 1 or self.expert_width % (ways * self.block) == 0
+    def can_shard_experts(self, tp: int) -> bool:
+        """Returns whether each expert can be split among so many ranks in whole blocks."""
+        return tp == 1 or self.expert_width % (tp * self.block_size) == 0
 
-    def whole_experts(self, tp: int) -> bool:
+    def needs_expert_parallelism(self, tp: int) -> bool:
         """Returns whether each rank should hold whole experts, since its slice of every expert would cut a block."""
-        return not self.splits_experts(tp) and self.experts % tp == 0
+        return not self.can_shard_experts(tp) and self.num_experts % tp == 0
 
-    def cut(self, tp: int) -> str | None:
-        """Returns the first share that ends inside a block, in words."""
+    def unaligned_share(self, tp: int) -> str | None:
+        """Returns in words the first of a rank's shares that ends inside a block, or None if none does."""
         if tp == 1:
             return None
         for name, width in self.dense.items():
-            if width % (tp * self.block):
+            if width % (tp * self.block_size):
                 return f"{width / tp:,g} {name} channels"
-        if not self.splits_experts(tp) and not self.whole_experts(tp):
+        if not self.can_shard_experts(tp) and not self.needs_expert_parallelism(tp):
             return f"{self.expert_width / tp:,g} channels of each expert"
         return None
 
@@ -71,50 +78,58 @@ class _Widths(NamedTuple):
 def expert_layout(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
     """Returns `LLM`'s arguments for expert parallelism, where tp would otherwise cut the experts' blocks."""
     tp = engine.parallel.tp
-    if tp == 1 or {EXPERT_RANKS, EXPERT_TP} & (settings.backend.options or {}).keys():
+    if tp == 1 or {_EXPERT_EP, _EXPERT_TP} & (settings.backend.options or {}).keys():
         return {}
-    return {EXPERT_RANKS: tp, EXPERT_TP: 1} if _widths(engine, settings).whole_experts(tp) else {}
+    if _sharded_widths(engine, settings).needs_expert_parallelism(tp):
+        return {_EXPERT_EP: tp, _EXPERT_TP: 1}
+    return {}
 
 
 def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
-    """Returns a problem for each split that would end inside a block of weights that share a scale."""
+    """Yields a problem for each split that would end inside a block of weights that share a scale."""
     model, tp = engine.model, engine.parallel.tp
     if uneven_split_cause(model, tp):  # `check_layout` refuses it
         return
-    widths = _widths(engine, config.settings)
-    blocks = f"{TrtllmOptions.of(engine).quant_algo} weights are split only in blocks of {widths.block}"
-    if share := widths.cut(tp):
-        working = [
-            ways for ways in range(1, model.num_heads + 1) if not (uneven_split_cause(model, ways) or widths.cut(ways))
-        ]
-        yield split_problem(config, "parallel.tp", f"gives a rank {share}, and {blocks}", working)
+    widths = _sharded_widths(engine, config.settings)
+    rule = f"{TrtllmOptions.of(engine).quant_algo} weights are split only in blocks of {widths.block_size}"
+    share = widths.unaligned_share(tp)
+    if share:
+        valid_sizes = [size for size in even_tp_sizes(model) if not widths.unaligned_share(size)]
+        yield split_problem(config, "parallel.tp", f"gives a rank {share}, and {rule}", valid_sizes)
+
     options = config.settings.backend.options or {}
-    stated = {name: options[name] for name in (EXPERT_RANKS, EXPERT_TP) if name in options}
-    for name, ways in stated.items():
-        if type(ways) is not int or ways < 1 or tp % ways:
-            yield option_problem(config, name, f"={ways}, which does not divide parallel.tp={tp}")
-        elif name == EXPERT_TP and stated.get(EXPERT_RANKS, tp // ways) != tp // ways:
-            yield option_problem(config, name, f"={ways}, but {EXPERT_RANKS} × {EXPERT_TP} must be parallel.tp={tp}")
-        elif not widths.splits_experts(ways if name == EXPERT_TP else tp // ways):
-            yield option_problem(config, name, f"={ways}, which cuts each expert inside a block: {blocks}")
+    stated = {name: options[name] for name in (_EXPERT_EP, _EXPERT_TP) if name in options}
+    for name, size in stated.items():
+        if type(size) is not int or size < 1 or tp % size:
+            yield option_problem(config, name, f"={size}, which does not divide parallel.tp={tp}")
+            continue
+        expert_tp = size if name == _EXPERT_TP else tp // size
+        if name == _EXPERT_TP and stated.get(_EXPERT_EP, tp // size) != tp // size:
+            yield option_problem(config, name, f"={size}, but {_EXPERT_EP} × {_EXPERT_TP} must be parallel.tp={tp}")
+        elif not widths.can_shard_experts(expert_tp):
+            yield option_problem(config, name, f"={size}, which cuts each expert inside a block: {rule}")
 
 
-def _widths(engine: EngineSpec, settings: Settings) -> _Widths:
-    model, options = engine.model, TrtllmOptions.of(engine)
+def _sharded_widths(engine: EngineSpec, settings: Settings) -> _ShardedWidths:
+    """Returns the widths that tensor parallelism divides, with the block size of the model's scheme."""
+    model = engine.model
+    options = TrtllmOptions.of(engine)
     scheme = options.quant_algo or ""
     if scheme.endswith("_AWQ"):
         block = _awq_group_size(engine, settings)
-    elif scheme in _BLOCKS:
-        block = _BLOCKS[scheme]
+    elif scheme in _BLOCK_SIZES:
+        block = _BLOCK_SIZES[scheme]
     else:
-        return _Widths(1, {}, 0, 0)
+        return _ShardedWidths(1, {}, 0, 0)
     if options.outlined:  # its other widths are only estimates
         published, _ = _published_config(engine, settings)
-        return _Widths(block, {}, *_expert_shape(published))
+        return _ShardedWidths(block, {}, *_expert_shape(published))
     dense = {"attention": model.num_heads * model.head_size}
     if not model.experts:
-        return _Widths(block, dense | {"MLP": model.intermediate_size}, 0, 0)
-    return _Widths(block, dense | {"MLP": model.experts.dense_size}, model.experts.count, model.intermediate_size)
+        return _ShardedWidths(block, dense | {"MLP": model.intermediate_size}, 0, 0)
+    return _ShardedWidths(
+        block, dense | {"MLP": model.experts.dense_size}, model.experts.count, model.intermediate_size
+    )
 
 
 def _expert_shape(config: Fields) -> tuple[int, int]:
@@ -127,6 +142,7 @@ def _expert_shape(config: Fields) -> tuple[int, int]:
 
 
 def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
+    """Returns the group size that an AWQ model states, or the default of 128."""
     scheme = declared_quantization(*_published_config(engine, settings))
     return scheme.fields.size("group_size", 128) if scheme else 128
 
