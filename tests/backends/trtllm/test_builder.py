@@ -12,9 +12,9 @@ import pytest
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_the_builder_and_its_workers_end_with_the_driver(ending):
-    script = "from pathlib import Path; from pipeline.system.processes import Child\n"
-    script += "with Child(['sh', '-c', 'sleep 600 & sleep 0.5; echo $! > worker; wait'], '', Path('log'), {}) as child:"
-    script += " child.process.wait()"
+    script = "from pathlib import Path; from pipeline.system.processes import ChildProcess\n"
+    script += "with ChildProcess(['sh', '-c', 'sleep 600 & sleep 0.5; echo $! > worker; wait'], '', Path('log'), {})"
+    script += " as child: child.process.wait()"
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as driver:
         while not (Path("worker").exists() and Path("worker").read_text()):
             assert driver.poll() is None

@@ -172,7 +172,7 @@ def test_the_installed_release_says_which_architectures_it_has(
     monkeypatch.delitem(sys.modules, "tensorrt_llm", raising=False)
     assert pipeline.plan([*deepseek, BACKEND]).engine.model.family == "deepseek_v3"
     (models / "modeling_olmo.py").write_text('@register_auto_model("Olmo2ForCausalLM")')
-    architectures._registered.cache_clear()
+    architectures._registered_architectures.cache_clear()
     assert pipeline.plan([family("olmo2").override, BACKEND]).engine.backend == "trtllm_torch"
 
 
