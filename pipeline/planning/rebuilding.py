@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from pipeline.config import settings_of
 from pipeline.config.schema import ModelSettings
 from pipeline.errors import Refused
@@ -15,7 +13,8 @@ from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS
 from pipeline.spec.plan import Findings, Plan
 from pipeline.store.cache import registered_records
 from pipeline.store.digests import digest_of
-from pipeline.store.records import RunFolder
+from pipeline.store.files import MissingFile
+from pipeline.store.runs import StoredRun
 
 
 def why_not_rebuildable(plan: Plan, *, draft: bool = False) -> str | None:
@@ -51,8 +50,8 @@ class NeededEngines:
         """`records` adds to those that the cache has noted, which leave out moved and older records."""
         self._records: dict[str, list[Path]] = defaultdict(list)  # by the engine's key
         for record in records:
-            with suppress(OSError, msgspec.DecodeError):
-                for built in RunFolder(record).read_plan().builds:
+            with suppress(Refused):
+                for built in StoredRun(record).read_plan().builds:
                     self._records[str(built.stages["build"].key)].append(record)
 
     def why_kept(self, engine: Path) -> str | None:
@@ -60,10 +59,10 @@ class NeededEngines:
         reason = None
         for record in dict.fromkeys([*self._records[engine.name], *registered_records(engine)]):
             try:
-                plan = RunFolder(record).read_plan()
-            except (FileNotFoundError, NotADirectoryError):
+                plan = StoredRun(record).read_plan()
+            except MissingFile:
                 continue
-            except (OSError, msgspec.DecodeError):  # another user's, or a later release's
+            except Refused:  # another user's, or a later release's
                 reason = f"{record} may need it, and cannot be read"
                 continue
             keys = [built.stages["build"].key for built in plan.builds]
