@@ -20,7 +20,7 @@ from pipeline.evaluation.metrics import (
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import RunRow
 from pipeline.spec.plan import Plan
-from pipeline.text import join_first
+from pipeline.text import common_prefix_len, join_first
 
 _DEFAULT_BOUND = Bound("kl", "max", MAX_FAITHFUL_KL)  # applies unless `select` names an accuracy metric
 
@@ -97,7 +97,8 @@ def _advice_for_unmeasured(metric: str, measured: Collection[str]) -> str:
     check = find_check_of_metric(metric)
     if check and check not in map(find_check_of_metric, measured):
         return check.how_to_enable
-    suggestion = closest_match(metric, measured) or join_first(list(measured)) or "evaluate=default"
+    most_alike_first = sorted(measured, key=lambda name: -common_prefix_len(name, metric))
+    suggestion = closest_match(metric, measured) or join_first(most_alike_first) or "evaluate=default"
     return f"Try {suggestion}"
 
 

@@ -32,20 +32,6 @@ _SCRATCH_PREFIX = ".logits-"
 # Matches only the names that TemporaryDirectory makes, so that no folder of the user's is removed.
 _SCRATCH_GLOB = f"{_SCRATCH_PREFIX}{'[a-z0-9_]' * 8}/"
 
-# OLD
-FINISHED = GENERATIONS_FILE
-PARTIAL = PARTIAL_GENERATIONS_FILE
-REQUEST = "request.json"
-PROMPTS = "prompts.jsonl"
-SIDE_BY_SIDE = "side_by_side"
-
-
-def read_request(folder: Path) -> RunRequest:
-    return StoredRun(folder).read_request()
-
-
-# END OLD
-
 
 class RunBusy(Refused):
     """A run's folder belongs to a live process or job, and must be left as it is."""
@@ -172,15 +158,6 @@ class RunFolder(StoredRun):
 
     def write_job_id(self, job_id: str) -> None:
         write_atomically(self.path / JOB_FILE, to_json(JobRecord(RECORD_VERSION, job_id)))
-
-    # OLD
-    def read_plan(self) -> Plan:
-        return msgspec.json.decode(self.plan_file.read_bytes(), type=Plan)
-
-    def job_id(self) -> str | None:
-        return self.read_job_id()
-
-    # END OLD
 
 
 def _what_decides_tokens(plan: Plan) -> dict[str, object]:

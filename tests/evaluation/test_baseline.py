@@ -20,6 +20,7 @@ from pipeline.store.runs import kept_answers
 from pipeline.text import escape_control_chars
 from tests import tiny
 from tests.models.test_adapters import adapt
+from tests.problems import only_problem
 
 UNTIMED = "evaluate.tolerances={ttft_ms:1e6,tpot_ms:1e6,output_tokens_per_s:1}"
 
@@ -249,9 +250,10 @@ def test_a_baseline_that_proves_nothing_is_refused(refusal, gate, change, cause)
     assert cause in refusal(*gate)
 
 
-def test_another_machine_compares_on_accuracy_only(refusal, gate, monkeypatch):
+def test_another_machine_compares_on_accuracy_only(refused, gate, monkeypatch):
     monkeypatch.setattr("pipeline.evaluation.checks.speed.host_cores", lambda: 999)
-    assert "is 999 cores of" in refusal(*gate)
+    problem = only_problem(refused(*gate), key="evaluate.baseline", fixes=[{"evaluate.speed": False}])
+    assert "999 cores" in problem.cause
     assert "Only the baseline has speed" in pipeline.plan([*gate, "evaluate.speed=false"]).notes[0]
 
 

@@ -21,6 +21,7 @@ from pipeline.runtime.world import World
 from pipeline.spec.model import Layout
 from pipeline.spec.work import ScoreRequest
 from tests import tiny
+from tests.problems import only_problem
 from tests.runtime.toy import engine_spec
 
 TEXT = "\n".join(tiny.CORPUS[:12]) + "\n"
@@ -123,13 +124,6 @@ def test_a_stated_window_lengthens_the_auto_limits(own_llama):
         (b" \r\n", [], "holds no text"),
         (b"caf\xe9", [], "Save it as UTF-8"),
         (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", [], "Save it as UTF-8"),
-        (b"text", ["evaluate.window=2000"], "needs 2,000 positions, and the model has 1,024"),
-        (
-            b"text",
-            ["evaluate.window=200", "limits.max_seq_len=128"],
-            "or try limits.max_input_len=199 limits.max_seq_len=200.",
-        ),
-        (b"text", ["evaluate.window=8", "evaluate.stride=9"], "text would be left out"),
         (b"text", ["model.weights=random"], "means nothing with random weights"),
     ],
 )
@@ -137,3 +131,22 @@ def test_what_cannot_be_scored_is_refused_before_any_work(refusal, llama, conten
     if content:
         Path("text.txt").write_bytes(content)
     assert cause in refusal(llama.override, *QUICK, *settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["evaluate.window=2000"], {"value": 2000, "limit": 1024, "fixes": []}),
+        (
+            ["evaluate.window=200", "limits.max_seq_len=128"],
+            {"value": 200, "limit": 128, "fixes": [{"limits.max_input_len": 199, "limits.max_seq_len": 200}]},
+        ),
+        (
+            ["evaluate.window=8", "evaluate.stride=9"],
+            {"key": "evaluate.stride", "limit": 8, "fixes": [{"evaluate.stride": 4}]},
+        ),
+    ],
+)
+def test_a_window_or_stride_that_is_too_long_is_refused(refused, llama, settings, expected):
+    Path("text.txt").write_text("text")
+    only_problem(refused(llama.override, *QUICK, *settings), **expected)

@@ -16,6 +16,7 @@ from pipeline.store.records import RunFolder
 from tests import tiny
 from tests.evaluation.test_baseline import failed
 from tests.evaluation.test_tasks import KINDS, write_tasks
+from tests.problems import only_problem
 
 SHORT = "generation.max_new_tokens=6"
 
@@ -41,14 +42,14 @@ def changes(*words):
     return set(baseline.changes)
 
 
-def test_a_failing_command_does_not_pass_when_it_is_repeated(cli, refusal, llama, tmp_path):
+def test_a_failing_command_does_not_pass_when_it_is_repeated(cli, refused, llama, tmp_path):
     asked = [SHORT, "evaluate=accuracy"]
     good = Path(cli(llama.override, *asked).result["run_dir"])
     other = [tiny.native(tmp_path / "other", "llama", seed=1).override, *asked]
     cli(*other, "evaluate.baseline=outputs/latest", code=3)
-    message = refusal(*other, "evaluate.baseline=outputs/latest")
-    assert "changed_answers" in message
-    assert f"evaluate.baseline=outputs/runs/{good.name}" in message
+    problems = refused(*other, "evaluate.baseline=outputs/latest")
+    problem = only_problem(problems, fixes=[{"evaluate.baseline": f"outputs/runs/{good.name}"}])
+    assert "changed_answers" in problem.cause
 
 
 def test_another_end_token_fails_although_the_score_is_the_same(cli, gate, scored, own_llama):

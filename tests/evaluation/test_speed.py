@@ -15,6 +15,7 @@ from pipeline.evaluation.checks.speed import timing
 from pipeline.evaluation.metrics import Timings
 from pipeline.spec.work import GenerateOutput
 from tests import tiny
+from tests.problems import only_problem
 
 SMALL = ("evaluate=speed", "generation.max_new_tokens=1", "evaluate.input_len=20", "evaluate.output_len=30")
 
@@ -115,12 +116,15 @@ def test_only_a_short_run_is_timed_again(llama):
     )
 
 
-def test_a_scenario_lengthens_the_auto_limits_and_is_held_to_stated_ones(own_llama, refusal):
+def test_a_scenario_lengthens_the_auto_limits_and_is_held_to_stated_ones(own_llama, refused):
     tiny.edit_json(own_llama.path / "config.json", max_position_embeddings=4096)
     asked = [own_llama.override, "evaluate.input_len=3000"]
     assert pipeline.plan(asked).engine.limits.max_seq_len == 4096
-    assert "or try limits.max_input_len=3000." in refusal(*asked, "limits.max_input_len=500")
-    assert "needs 5,000 positions, and the model has 4,096" in refusal(*asked, "evaluate.output_len=2000")
-    assert "Keep one" in refusal(*asked, "evaluate.concurrency=2", "evaluate.arrival_rate=1")
-    assert "too few" in refusal(*asked, "evaluate.concurrency=4", "evaluate.requests=3")
+    too_long = refused(*asked, "limits.max_input_len=500")
+    only_problem(too_long, value=3000, limit=500, fixes=[{"limits.max_input_len": 3000}])
+    only_problem(refused(*asked, "evaluate.output_len=2000"), value=5000, limit=4096, fixes=[])
+    two_paces = only_problem(refused(*asked, "evaluate.concurrency=2", "evaluate.arrival_rate=1"))
+    assert (two_paces.key, "evaluate.arrival_rate" in two_paces.cause) == ("evaluate.concurrency", True)
+    too_few = refused(*asked, "evaluate.concurrency=4", "evaluate.requests=3")
+    only_problem(too_few, key="evaluate.requests", limit=4, fixes=[{"evaluate.requests": 8}])
     assert "no effect with evaluate.speed=false" in pipeline.plan([*asked, "evaluate=none"]).notes[0]

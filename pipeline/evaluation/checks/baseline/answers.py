@@ -9,15 +9,12 @@ from typing import NamedTuple
 from pipeline.evaluation.metrics import Metric
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.work import Prompt
-from pipeline.store import runs  # OLD
 from pipeline.store.digests import digest_of
 from pipeline.store.runs import MAX_KEPT_ANSWER_CHARS, MAX_KEPT_ANSWERS
 from pipeline.text import Line, common_prefix_len, shorten
 
 CHANGED_ANSWERS = Metric("changed_answers", "share", "lower", heading="changed")
 COMPARED_ANSWERS = Metric("compared_answers", "answers")
-MOST_ANSWERS = runs.MAX_KEPT_ANSWERS  # OLD
-kept_answers = runs.kept_answers  # OLD
 
 _MAX_CHANGES_SHOWN = 5
 _MAX_PROMPT_CHARS_SHOWN = 200
