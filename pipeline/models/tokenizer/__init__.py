@@ -1,4 +1,4 @@
-"""Tokenizers. Each is made from a few files in memory, which are what travels with an engine."""
+"""Tokenizers. Each is made from a few files in memory, which are stored with an engine."""
 
 import json
 from abc import ABC, abstractmethod
@@ -21,76 +21,88 @@ NO_ARGS: TemplateArgs = MappingProxyType({})
 
 
 class Tokenizer(ABC):
+    """Converts between text or chats and token ids. `from_files` returns the right kind."""
+
     has_chat: bool = False
-    templates: Mapping[str, "ChatTemplate"] = MappingProxyType({})  # by name; none where the chat format is built in
-    now: datetime | None = None  # what the template takes for the present, in place of the clock
-    end_token_ids: tuple[int, ...] = ()  # those that the model's config files leave out
+    templates: Mapping[str, "ChatTemplate"] = MappingProxyType({})  # by name; empty if the chat format is built in
+    now: datetime | None = None  # the time that templates see, in place of the clock's
+    end_token_ids: tuple[int, ...] = ()  # end tokens that the model's config files leave out
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.config: dict[str, Any] = json.loads(files[CONFIG])
 
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """`add_special_tokens` adds the tokens that the model expects around a text, such as BOS."""
+        """Returns a text's ids. `add_special_tokens` adds those that the model expects around a text, such as BOS."""
 
     def chat_text(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> str:
-        """The text that `encode_chat` encodes, or for a built-in format most of it."""
+        """Returns the text that `encode_chat` encodes. For a built-in chat format, it may be only the contents."""
         return "\n".join(message.content for message in chat)
 
     def template_reads(self, name: str, args: TemplateArgs) -> bool:
-        """Whether the chat template that `args` selects has a variable of this name."""
+        """Returns whether the chat template that `args` selects has a variable of this name."""
         return False
 
     @abstractmethod
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
-        """The conversation and the opening of the assistant's turn. A control token within a message stays text."""
+        """Returns the ids of a chat and of the opening of the assistant's turn.
+
+        A control token that a message spells is encoded as plain text.
+        """
 
     @abstractmethod
-    def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str: ...
+    def decode(self, token_ids: Sequence[int], *, skip_special: bool = True) -> str:
+        """Returns the text of these tokens."""
 
     @abstractmethod
-    def token(self, token_id: int) -> str: ...
+    def token(self, token_id: int) -> str:
+        """Returns a token as the vocabulary spells it, such as `Ġthe` or `<0x0A>`."""
 
     @abstractmethod
-    def special_ids(self) -> dict[str, int]: ...
+    def special_ids(self) -> dict[str, int]:
+        """Returns the id of each special token."""
 
     @cached_property
     def hidden_ids(self) -> frozenset[int]:
-        """Those that `decode` skips."""
+        """Returns the ids that `decode` leaves out under `skip_special`."""
         return frozenset(self.special_ids().values())
 
 
 def continues_final_message(args: TemplateArgs) -> bool:
-    """Whether the prompt ends right after the last message's text, for the model to go on with it."""
+    """Returns whether the prompt ends right after the last message's text, for the model to continue that message."""
     if args.get("continue_final_message") and args.get("add_generation_prompt"):
         raise Refused("continue_final_message and add_generation_prompt cannot both be true. Drop one.")
     return bool(args.get("continue_final_message"))
 
 
 def adds_generation_prompt(args: TemplateArgs) -> bool:
-    """Whether the prompt ends with the opening of the assistant's turn."""
+    """Returns whether the prompt ends with the opening of the assistant's turn."""
     return not continues_final_message(args) and bool(args.get("add_generation_prompt", True))
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
-    if "tekken" in json.loads(files[CONFIG]):
-        from pipeline.models.tokenizer.tekken import Tekken
+    """Returns the tokenizer that `collect_tokenizer_files` gave these files for. Only its own library is imported."""
+    config = json.loads(files[CONFIG])
+    if "tekken" in config:
+        from pipeline.models.tokenizer.tekken import TekkenTokenizer
 
-        return Tekken(files)
+        return TekkenTokenizer(files)
     if "tokenizer.json" in files:
         from pipeline.models.tokenizer.standard import StandardTokenizer
 
         return StandardTokenizer(files)
     from pipeline.models.tokenizer.dialects import DIALECTS
 
-    return DIALECTS[json.loads(files[CONFIG])["dialect"]](files)
+    return DIALECTS[config["dialect"]](files)
 
 
 def engine_files(engine_dir: Path) -> dict[str, bytes]:
+    """Returns the files of the tokenizer that is stored with an engine, or {} if the engine has none."""
     return {path.name: path.read_bytes() for path in sorted((engine_dir / FOLDER).glob("*"))}
 
 
 def write_files(files: Mapping[str, bytes], engine_dir: Path) -> None:
+    """Stores a tokenizer's files with an engine."""
     for name, data in files.items():
         (engine_dir / FOLDER).mkdir(parents=True, exist_ok=True)
         (engine_dir / FOLDER / name).write_bytes(data)

@@ -1,4 +1,4 @@
-"""From a published folder to the files that a Tokenizer is made of, giving AutoTokenizer's ids."""
+"""Turns a published folder into the files of a Tokenizer that gives the same ids as AutoTokenizer."""
 
 import json
 import re
@@ -17,220 +17,303 @@ from pipeline.store import memo
 from pipeline.store.digests import file_digest
 from pipeline.text import first_line
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TEKKEN = "tekken.json"
-_MORE_TEMPLATES = "additional_chat_templates"
-_PROCESSOR_TEMPLATE = "chat_template.json"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEKKEN_FILE = "tekken.json"
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 _SIDE_FILES = ("config.json", CONFIG, "special_tokens_map.json", "added_tokens.json")
-_NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
-_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
-_REVISION = 2  # of what is remembered of a tokenizer
-_END_OF_TEXT = "<|endoftext|>"
-_KINDS = {
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}  # by model_type
+_MEMO_REVISION = 2  # raise it whenever the same files would be converted differently
+_FIELD_TYPES = {
     "auto_map": dict[str, Any] | list[Any],
     "added_tokens_decoder": dict[str, Any],
     "chat_template": str | dict[str, str] | list[dict[str, str]],
     "tokenizer_class": str,
 }
 
+# The text of a tokenizer.json, and the entries of its config, such as bos_token.
+_Converted = tuple[str, dict[str, str]]
+
 
 def has_tokenizer(folder: Folder) -> bool:
-    return any(name in folder.files for name in (*_VOCABULARIES, _TEKKEN))
+    """Returns whether the folder has a vocabulary in any format that can be read."""
+    return any(name in folder.files for name in (*_VOCABULARY_FILES, _TEKKEN_FILE))
 
 
 def collect_tokenizer_files(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
+    """Returns the files, by name, that `from_files` makes the folder's tokenizer of. They enter the engine's key."""
     config = _read_config(folder)
-    ranked = model.variant == "glm4" and "tokenizer.model" in folder.files
-    if model.family in ("baichuan", "chatglm") and "tokenizer.model" in folder.files and not ranked:
-        return _dialect(folder, model, config)
-    remote = "AutoTokenizer" in config.get("auto_map", ()) or isinstance(config.get("auto_map"), list)
-    if remote and not (trust_remote_code or ranked):
+    has_model_file = "tokenizer.model" in folder.files
+    if has_model_file and model.variant == "glm4":
+        tokenizer_json, entries = _convert_glm4(folder, config)
+    elif has_model_file and model.family in ("baichuan", "chatglm"):
+        return _dialect_files(folder, model, config)
+    else:
+        tokenizer_json, entries = _convert(folder, config, trust_remote_code)
+
+    templates = _read_templates(folder, config)
+    chat_template: object = templates.get(DEFAULT)
+    if templates.keys() - {DEFAULT}:
+        chat_template = [{"name": name, "template": source} for name, source in templates.items()]
+
+    stored_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": chat_template,
+        "split_special_tokens": config.get("split_special_tokens", False),
+        **entries,
+        **_other_template_tokens(folder, config, templates),
+    }
+    return {"tokenizer.json": tokenizer_json.encode(), CONFIG: json.dumps(stored_config, indent=2).encode()}
+
+
+def _convert(folder: Folder, config: dict[str, Any], trust_remote_code: bool) -> _Converted:
+    """Returns the folder's tokenizer as a tokenizer.json, without importing transformers if that is possible."""
+    auto_map = config.get("auto_map", ())
+    is_remote_code = "AutoTokenizer" in auto_map or isinstance(auto_map, list)
+    if is_remote_code and not trust_remote_code:
         raise Refused(
             f"The tokenizer of {folder.name} is code that comes with the model. To run it, set "
             "model.trust_remote_code=true; or give another with model.tokenizer."
         )
-    if ranked:
-        backend, named = _from_ranks(folder, config)
-    elif folder.files.isdisjoint(_VOCABULARIES):
-        backend, named = _from_tekken(folder)
-    else:
-        backend, named = (not remote and _direct(folder, config)) or _through_transformers(folder, config, remote)
-    templates = _templates(folder, config)
-    named |= _other_named(folder, config, templates)
-    listed = [{"name": name, "template": source} for name, source in templates.items()]
-    kept = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": listed if templates.keys() - {DEFAULT} else templates.get(DEFAULT),
-        "split_special_tokens": config.get("split_special_tokens", False),
-    }
-    return {"tokenizer.json": backend.encode(), CONFIG: json.dumps(kept | named, indent=2).encode()}
+    if folder.files.isdisjoint(_VOCABULARY_FILES):
+        return _convert_tekken(folder)
+    if not is_remote_code:
+        converted = _convert_directly(folder, config)
+        if converted:
+            return converted
+    return _convert_with_transformers(folder, config, is_remote_code)
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
-    """Without the fields that are null, as editors and other tools leave them; a null token is a statement."""
-    config = {name: value for name, value in folder.json(CONFIG).items() if value is not None or name in _NAMED}
+    """Returns tokenizer_config.json, after checking its types.
+
+    Null fields, which editors and other tools leave, are dropped. A null token stays: it says that there is none.
+    """
+    config = {name: value for name, value in folder.json(CONFIG).items() if value is not None or name in _TOKEN_NAMES}
     fields = Fields(config, f"{CONFIG} of {folder.name}")
-    for name, kind in _KINDS.items():
-        fields.get(name, kind, None)
+    for name, field_type in _FIELD_TYPES.items():
+        fields.get(name, field_type, None)
     return config
 
 
-def _content(token: Any) -> Any:
+def _with_special_tokens_map(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with special_tokens_map.json laid over it, unless the config lists its own added tokens."""
+    if "added_tokens_decoder" in config:
+        return config
+    return config | folder.json("special_tokens_map.json")
+
+
+def _token_text(token: Any) -> Any:
+    """Returns the text of a token, which a config gives either as a string or as an object."""
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _templates(folder: Folder, config: dict[str, Any]) -> dict[str, str]:
-    """By name. Those in files of their own take the place of the config's, and a processor's file comes last."""
-    more = {f"{_MORE_TEMPLATES}/{path.name}" for path in (folder.path / _MORE_TEMPLATES).glob("*.jinja")}
-    folder = replace(folder, files=folder.files | more)  # a local folder lists only its top level
-    found = (re.fullmatch(rf"{_MORE_TEMPLATES}/([^/]+)\.jinja", file) for file in sorted(folder.files))
-    files = {DEFAULT: "chat_template.jinja"} | {match[1]: match[0] for match in found if match}
-    sources = named_templates({name: folder.text(file) for name, file in files.items()})
-    if sources := sources or named_templates(config.get("chat_template")):
-        return sources
-    processor = Fields(folder.json(_PROCESSOR_TEMPLATE), f"{_PROCESSOR_TEMPLATE} of {folder.name}")
-    return named_templates(processor.get("chat_template", _KINDS["chat_template"], None))
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the text of those of bos_token, eos_token, unk_token and pad_token that the config has."""
+    tokens = {name: _token_text(config.get(name)) for name in _TOKEN_NAMES}
+    return {name: token for name, token in tokens.items() if token}
 
 
-def _other_named(folder: Folder, config: dict[str, Any], templates: Mapping[str, str]) -> dict[str, str]:
-    """A template is given every token that has a name, such as sep_token. Only those that it prints are kept."""
-    stated = config if "added_tokens_decoder" in config else config | folder.json("special_tokens_map.json")
+def _added_token_ids(config: Mapping[str, Any]) -> dict[str, int]:
+    return {_token_text(token): int(token_id) for token_id, token in config.get("added_tokens_decoder", {}).items()}
+
+
+def _read_templates(folder: Folder, config: dict[str, Any]) -> dict[str, str]:
+    """Returns the chat templates by name: from .jinja files, or else from the config, or else from a processor."""
+    templates = _read_template_files(folder) or named_templates(config.get("chat_template"))
+    if templates:
+        return templates
+    processor = Fields(folder.json(_PROCESSOR_TEMPLATE_FILE), f"{_PROCESSOR_TEMPLATE_FILE} of {folder.name}")
+    return named_templates(processor.get("chat_template", _FIELD_TYPES["chat_template"], None))
+
+
+def _read_template_files(folder: Folder) -> dict[str, str]:
+    """Returns the chat templates, by name, that are in .jinja files of their own."""
+    # A local folder lists only its top level.
+    nested = {f"{_TEMPLATES_FOLDER}/{path.name}" for path in (folder.path / _TEMPLATES_FOLDER).glob("*.jinja")}
+    folder = replace(folder, files=folder.files | nested)
+
+    files = {DEFAULT: "chat_template.jinja"}
+    for file in sorted(folder.files):
+        match = re.fullmatch(rf"{_TEMPLATES_FOLDER}/([^/]+)\.jinja", file)
+        if match:
+            files[match[1]] = file
+    return named_templates({name: folder.text(file) for name, file in files.items()})
+
+
+def _other_template_tokens(folder: Folder, config: dict[str, Any], templates: Mapping[str, str]) -> dict[str, str]:
+    """Returns the other named tokens, such as sep_token, that the templates mention. transformers passes them all."""
+    stated = _with_special_tokens_map(folder, config)
     for group in ("model_specific_special_tokens", "extra_special_tokens"):
-        stated = stated | (stated[group] if isinstance(stated.get(group), dict) else {})
-    printed = set(re.findall(r"\w+_token\b", " ".join(templates.values()))).difference(_NAMED)
-    return {name: token for name in sorted(printed) if isinstance(token := _content(stated.get(name)), str)}
+        if isinstance(stated.get(group), dict):
+            stated = stated | stated[group]
+
+    mentioned = set(re.findall(r"\w+_token\b", " ".join(templates.values())))
+    tokens = {name: _token_text(stated.get(name)) for name in sorted(mentioned.difference(_TOKEN_NAMES))}
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
-def _direct(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]] | None:
-    """The usual cases, in which what transformers would make of tokenizer.json is plain to see."""
-    family, kind = folder.json("config.json").get("model_type"), _label(folder, config)
-    gpt2 = kind == "GPT2Tokenizer"
-    if "tokenizer.json" not in folder.files or family == "qwen2" or not (gpt2 or kind in _GENERIC):
+def _convert_directly(folder: Folder, config: dict[str, Any]) -> _Converted | None:
+    """Returns what transformers would make of tokenizer.json in the usual cases, or None if it must be asked."""
+    model_type = folder.json("config.json").get("model_type")
+    tokenizer_class = _tokenizer_class(folder, config)
+    is_gpt2 = tokenizer_class == "GPT2Tokenizer"
+    is_simple_class = is_gpt2 or tokenizer_class in _GENERIC_CLASSES
+    if "tokenizer.json" not in folder.files or model_type == "qwen2" or not is_simple_class:
         return None
-    backend = folder.json("tokenizer.json")
-    stated = config if "added_tokens_decoder" in config else config | folder.json("special_tokens_map.json")
-    defaults = dict.fromkeys(_NAMED[:3], _END_OF_TEXT) if gpt2 else {}
-    named = {name: token for name in _NAMED if (token := _content((defaults | stated).get(name)))}
 
-    # transformers adds whatever tokens the side files name and tokenizer.json lacks.
-    lists = [stated.get(name) or () for name in ("additional_special_tokens", "extra_special_tokens")]
-    special = {*named.values(), *(_content(token) for tokens in lists for token in tokens)}
-    declared = {*map(_content, config.get("added_tokens_decoder", {}).values()), *folder.json("added_tokens.json")}
-    added = {token["content"]: token["special"] for token in backend.get("added_tokens", ())}
-    if not all(added.get(token) for token in special) or declared - added.keys():
+    tokenizer = folder.json("tokenizer.json")
+    stated = _with_special_tokens_map(folder, config)
+    named_tokens = _named_tokens(_GPT2_TOKENS | stated if is_gpt2 else stated)
+
+    special_tokens = set(named_tokens.values())
+    for name in ("additional_special_tokens", "extra_special_tokens"):
+        special_tokens.update(map(_token_text, stated.get(name) or ()))
+    added_tokens = set(map(_token_text, config.get("added_tokens_decoder", {}).values()))
+    added_tokens.update(folder.json("added_tokens.json"))
+    if not _has_added_tokens(tokenizer, special_tokens, added_tokens):  # transformers would add the missing ones
         return None
-    if gpt2 and not _has_own_pattern(backend) and not version("transformers").startswith("4."):
+
+    if is_gpt2 and not _has_own_pattern(tokenizer) and not version("transformers").startswith("4."):
         # From version 5 this class keeps the file's vocabulary but brings its own splitting.
-        if backend.get("model", {}).get("type", "BPE") != "BPE":
+        if tokenizer.get("model", {}).get("type", "BPE") != "BPE":
             return None
         prefix_space = bool(config.get("add_prefix_space"))
-        splitting = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
-        backend |= {"normalizer": None, "pre_tokenizer": splitting}
-    return json.dumps(backend, ensure_ascii=False), named
+        pre_tokenizer = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
+        tokenizer |= {"normalizer": None, "pre_tokenizer": pre_tokenizer}
+    return json.dumps(tokenizer, ensure_ascii=False), named_tokens
 
 
-def _label(folder: Folder, config: dict[str, Any]) -> str:
-    usual = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-    label: str = config.get("tokenizer_class") or usual.get(str(folder.json("config.json").get("model_type")), "")
-    return label.removesuffix("Fast")
+def _has_added_tokens(tokenizer: dict[str, Any], special_tokens: set[str], added_tokens: set[str]) -> bool:
+    """Returns whether a tokenizer.json has all these among its added tokens, with the special ones marked as such."""
+    is_special = {token["content"]: token["special"] for token in tokenizer.get("added_tokens", ())}
+    return all(is_special.get(token) for token in special_tokens) and added_tokens <= is_special.keys()
 
 
-def _steps(backend: dict[str, Any]) -> list[dict[str, Any]]:
-    splitter = backend.get("pre_tokenizer") or {}
-    steps: list[dict[str, Any]] = splitter.get("pretokenizers", [splitter])
-    return steps
+def _tokenizer_class(folder: Folder, config: dict[str, Any]) -> str:
+    """Returns the name, without "Fast", of the class that transformers would choose, or "" if that is not known."""
+    name: str | None = config.get("tokenizer_class")
+    if not name:
+        name = _DEFAULT_CLASSES.get(str(folder.json("config.json").get("model_type")), "")
+    return name.removesuffix("Fast")
 
 
-def _has_own_pattern(backend: dict[str, Any]) -> bool:
-    """Phi-4's and OLMo 2's carry GPT-2's label, but do not split text as GPT-2 does."""
-    return any(step.get("type") == "ByteLevel" and step.get("use_regex") is False for step in _steps(backend))
+def _byte_level_steps(tokenizer: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the ByteLevel steps of a tokenizer.json's pre-tokenizer."""
+    pre_tokenizer = tokenizer.get("pre_tokenizer") or {}
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
+    return [step for step in steps if step.get("type") == "ByteLevel"]
 
 
-def _is_mislabelled(backend: dict[str, Any], label: str) -> bool:
-    """transformers 5 builds a tokenizer from its label, and Llama's class drops a byte-level vocabulary's spaces."""
-    if label == "GPT2Tokenizer":
-        return _has_own_pattern(backend)
-    byte_level = any(step.get("type") == "ByteLevel" for step in _steps(backend))
-    return byte_level and label not in ("Qwen2Tokenizer", *_GENERIC)
+def _has_own_pattern(tokenizer: dict[str, Any]) -> bool:
+    """Returns whether a tokenizer.json splits text unlike GPT-2. Phi-4's and OLMo 2's do, but name GPT-2's class."""
+    return any(step.get("use_regex") is False for step in _byte_level_steps(tokenizer))
 
 
-def _from_tekken(folder: Folder) -> tuple[str, dict[str, str]]:
-    """It takes seconds, so it is remembered."""
-    question = file_digest(folder.fetch(_TEKKEN))
-    if known := memo.recall("tekken", question, tuple[str, dict[str, str]]):
-        return known
+def _names_wrong_class(tokenizer: dict[str, Any], tokenizer_class: str) -> bool:
+    """Returns whether this class would split text unlike the tokenizer.json.
+
+    transformers 5 builds a tokenizer from its class, and Llama's class drops a byte-level vocabulary's spaces.
+    """
+    if tokenizer_class == "GPT2Tokenizer":
+        return _has_own_pattern(tokenizer)
+    return bool(_byte_level_steps(tokenizer)) and tokenizer_class not in ("Qwen2Tokenizer", *_GENERIC_CLASSES)
+
+
+def _convert_tekken(folder: Folder) -> _Converted:
+    """Returns Mistral's tekken.json as a tokenizer.json. Converting takes seconds, so the result is remembered."""
+    key = file_digest(folder.fetch(_TEKKEN_FILE))
+    remembered = memo.recall("tekken", key, _Converted)
+    if remembered:
+        return remembered
 
     from pipeline.models.tokenizer.tekken import convert
 
-    text = folder.text(_TEKKEN)
+    text = folder.text(_TEKKEN_FILE)
     try:
-        answer = convert(text)
+        converted = convert(text)
     except Exception as error:  # tokenizers raises a bare Exception
-        raise Refused(f"{folder.path / _TEKKEN} cannot be read: {first_line(error)}. Download it again.") from None
-    memo.remember("tekken", question, answer)
-    return answer
+        raise Refused(f"{folder.path / _TEKKEN_FILE} cannot be read: {first_line(error)}. Download it again.") from None
+    memo.remember("tekken", key, converted)
+    return converted
 
 
-def _through_transformers(folder: Folder, config: dict[str, Any], remote: bool) -> tuple[str, dict[str, str]]:
-    """AutoTokenizer's own result. It takes seconds, so it is remembered."""
-    vocabulary = next(name for name in _VOCABULARIES if name in folder.files)
-    wanted = [vocabulary, *_SIDE_FILES, *(["merges.txt"] if vocabulary == "vocab.json" else [])]
-    if remote:
-        wanted += [*_VOCABULARIES, *sorted(name for name in folder.files if name.endswith(".py"))]
-    digests = {name: file_digest(folder.fetch(name)) for name in wanted if name in folder.files}
-    question = (digests, remote, version("transformers"), _REVISION)
-    if known := memo.recall("tokenizers", question, tuple[str, dict[str, str]]):
-        return known
-    backend = folder.json("tokenizer.json")  # this names the fault in a damaged file better than transformers does
+def _convert_with_transformers(folder: Folder, config: dict[str, Any], is_remote_code: bool) -> _Converted:
+    """Returns AutoTokenizer's own result. Importing transformers takes seconds, so the result is remembered."""
+    vocabulary_file = next(name for name in _VOCABULARY_FILES if name in folder.files)
+    files = [vocabulary_file, *_SIDE_FILES]
+    if vocabulary_file == "vocab.json":
+        files.append("merges.txt")
+    if is_remote_code:
+        files += [*_VOCABULARY_FILES, *sorted(name for name in folder.files if name.endswith(".py"))]
+    digests = {name: file_digest(folder.fetch(name)) for name in files if name in folder.files}
+
+    key = (digests, is_remote_code, version("transformers"), _MEMO_REVISION)
+    remembered = memo.recall("tokenizers", key, _Converted)
+    if remembered:
+        return remembered
+
+    tokenizer = _load_with_transformers(folder, config, vocabulary_file, is_remote_code)
+    named_tokens = {name: str(getattr(tokenizer, name)) for name in _TOKEN_NAMES if getattr(tokenizer, name)}
+    converted = (tokenizer.backend_tokenizer.to_str(), named_tokens)
+    memo.remember("tokenizers", key, converted)
+    return converted
+
+
+def _load_with_transformers(folder: Folder, config: dict[str, Any], vocabulary_file: str, is_remote_code: bool) -> Any:
+    """Returns transformers' fast tokenizer for the folder. Raises Refused if there is none."""
+    published = folder.json("tokenizer.json")  # this names the fault in a damaged file better than transformers does
 
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
-        as_it_is = not remote and _is_mislabelled(backend, _label(folder, config))
-        loader = PreTrainedTokenizerFast if as_it_is else AutoTokenizer
-        tokenizer = loader.from_pretrained(folder.path, trust_remote_code=remote)
+        ignores_class = not is_remote_code and _names_wrong_class(published, _tokenizer_class(folder, config))
+        loader = PreTrainedTokenizerFast if ignores_class else AutoTokenizer
+        tokenizer = loader.from_pretrained(folder.path, trust_remote_code=is_remote_code)
     except Exception as error:  # transformers raises many kinds, and remote code any
         raise Refused(
-            f"The tokenizer of {folder.name} cannot be loaded from {vocabulary}: {first_line(error)}. "
+            f"The tokenizer of {folder.name} cannot be loaded from {vocabulary_file}: {first_line(error)}. "
             "Download it again, or give another with model.tokenizer."
         ) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise Refused(
-            f"The tokenizer of {folder.name} exists only as Python code, so it cannot travel with an engine. "
+            f"The tokenizer of {folder.name} exists only as Python code, so it cannot be stored with an engine. "
             "Give model.tokenizer a folder that has a tokenizer.json."
         )
-    named = {name: str(token) for name in _NAMED if (token := getattr(tokenizer, name))}
-    answer = tokenizer.backend_tokenizer.to_str(), named
-    memo.remember("tokenizers", question, answer)
-    return answer
+    return tokenizer
 
 
-def _from_ranks(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, str]]:
-    from pipeline.models.tokenizer.ranks import glm4_tokenizer
+def _convert_glm4(folder: Folder, config: dict[str, Any]) -> _Converted:
+    """Returns GLM-4's tokenizer.model, which is in tiktoken's format, as a tokenizer.json."""
+    from pipeline.models.tokenizer.ranks import glm4_tokenizer_json
 
     try:
-        special = {_content(token): int(i) for i, token in config.get("added_tokens_decoder", {}).items()}
-        backend = glm4_tokenizer(folder.fetch("tokenizer.model").read_bytes(), special)
+        special_ids = _added_token_ids(config)
+        tokenizer_json = glm4_tokenizer_json(folder.fetch("tokenizer.model").read_bytes(), special_ids)
     except ValueError as error:
         raise Refused(
             f"The tokenizer of {folder.name} is not GLM-4's, whose tokenizer.model has lines of base64 and a rank: "
             f"{first_line(error)}. Download it again, or try model.tokenizer=zai-org/glm-4-9b-chat-hf."
         ) from None
-    return backend, {name: token for name in _NAMED if (token := _content(config.get(name)))}
+    return tokenizer_json, _named_tokens(config)
 
 
-def _dialect(folder: Folder, model: ModelSpec, config: dict[str, Any]) -> dict[str, bytes]:
-    added = {_content(token): int(i) for i, token in config.get("added_tokens_decoder", {}).items()}
-    kept: dict[str, Any] = {"dialect": model.variant, "added_tokens": added | folder.json("added_tokens.json")}
+def _dialect_files(folder: Folder, model: ModelSpec, config: dict[str, Any]) -> dict[str, bytes]:
+    """Returns the files of Baichuan's or ChatGLM's SentencePiece tokenizer."""
+    added_tokens = _added_token_ids(config) | folder.json("added_tokens.json")
+    stored_config: dict[str, Any] = {"dialect": model.variant, "added_tokens": added_tokens}
     if model.family == "baichuan":
-        generation = folder.json("generation_config.json")
-        kept |= {
+        generation_config = folder.json("generation_config.json")
+        stored_config = {
             "dialect": "baichuan",
-            "added_tokens": {"<unk>": 0, "<s>": 1, "</s>": 2} | kept["added_tokens"],
+            "added_tokens": {"<unk>": 0, "<s>": 1, "</s>": 2} | added_tokens,
             "add_bos_token": config.get("add_bos_token", False),
             "add_eos_token": config.get("add_eos_token", False),
-            "user_token_id": generation.get("user_token_id"),
-            "assistant_token_id": generation.get("assistant_token_id"),
+            "user_token_id": generation_config.get("user_token_id"),
+            "assistant_token_id": generation_config.get("assistant_token_id"),
         }
     vocabulary = folder.fetch("tokenizer.model").read_bytes()
-    return {"tokenizer.model": vocabulary, CONFIG: json.dumps(kept, indent=2).encode()}
+    return {"tokenizer.model": vocabulary, CONFIG: json.dumps(stored_config, indent=2).encode()}

@@ -25,24 +25,27 @@ _PLACEHOLDER = re.compile(_PLACEHOLDER_PREFIX + r"(\d{7})")
 
 
 def is_control(token: str, special: bool, template: str = "") -> bool:
-    """Whether an added token structures a chat. Many that do, such as Qwen3's <think>, are not marked as special."""
+    """Returns whether an added token structures a chat. Many that do, like Qwen3's <think>, are not marked special."""
     if special or _BARRED.fullmatch(token):
         return True
     return bool(_BRACKETED.fullmatch(token)) and token in template
 
 
 class ControlTokens:
+    """A tokenizer's control tokens, and a placeholder for each."""
+
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = sorted(filter(None, tokens))
-        self.pattern = re.compile(_any_of(self.tokens) or "(?!)")
+        self.pattern = re.compile(_trie_pattern(self.tokens) or "(?!)")  # the second never matches
         self._placeholders = {token: f"{_PLACEHOLDER_PREFIX}{index:07}" for index, token in enumerate(self.tokens)}
         self._within_a_turn = frozenset(filter(_WITHIN_A_TURN.search, self.tokens))
 
     def escape_chat(self, chat: Chat) -> Chat:
+        """Returns the chat with a placeholder for each control token that its messages spell."""
         return tuple(map(self._escape_message, chat))
 
     def escape_args(self, args: TemplateArgs) -> TemplateArgs:
-        """Escapes tools and documents. Other arguments configure the template, and may name a token on purpose."""
+        """Returns the arguments with tools and documents escaped. The others may name a token on purpose."""
         texts = {name: value for name, value in args.items() if name.endswith(("tools", "documents"))}
         return {**args, **self._escape(texts)}
 
@@ -51,19 +54,21 @@ class ControlTokens:
         return {self.tokens[int(index)] for index in _PLACEHOLDER.findall(text)}
 
     def unescape(self, text: str) -> str:
+        """Returns the text with each placeholder replaced by the token that it stands for."""
         return _PLACEHOLDER.sub(lambda match: self.tokens[int(match[1])], text)
 
     def _escape_message(self, message: Message) -> Message:
         # An earlier answer keeps its <think> and <tool_call>: the model wrote those tokens, and templates parse them.
-        kept = self._within_a_turn if message.role == "assistant" else ()
-        fields = {
-            name: self._escape(value, kept if name == "content" else ())
-            for name in message.__struct_fields__
-            if (value := getattr(message, name))
-        }
-        return replace(message, **fields)
+        kept_in_content = self._within_a_turn if message.role == "assistant" else ()
+        escaped = {}
+        for name in message.__struct_fields__:
+            value = getattr(message, name)
+            if value:
+                escaped[name] = self._escape(value, kept_in_content if name == "content" else ())
+        return replace(message, **escaped)
 
     def _escape(self, value: Any, kept: Collection[str] = ()) -> Any:
+        """Returns a JSON value with every string in it escaped. If the value is a string, the `kept` tokens stay."""
         if isinstance(value, str):
             return self.pattern.sub(lambda match: match[0] if match[0] in kept else self._placeholders[match[0]], value)
         if isinstance(value, dict):
@@ -83,11 +88,13 @@ class EscapedEncoder:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, controls: ControlTokens) -> None:
-        self._backend, self._controls = backend, controls
+        self._backend = backend
+        self._controls = controls
         self._aliased = tokenizers.Tokenizer(backend.model)  # shared, not copied
         self._aliased.normalizer = backend.normalizer
         self._aliased.pre_tokenizer = backend.pre_tokenizer
         self._aliased.encode_special_tokens = backend.encode_special_tokens
+
         secret = secrets.token_hex(16)
         self._aliases = {token: f"<{secret}:{index}>" for index, token in enumerate(controls.tokens)}
         added = {token_id: self._under_alias(token) for token_id, token in backend.get_added_tokens_decoder().items()}
@@ -95,30 +102,34 @@ class EscapedEncoder:
         self._real_ids = {self._aliased.token_to_id(token.content): token_id for token_id, token in added.items()}
 
     def encode(self, escaped: str) -> list[int]:
+        """Returns the ids of a rendered chat, with each placeholder encoded as the plain text that it stands for."""
         aliased = self._controls.pattern.sub(lambda match: self._aliases[match[0]], escaped)
         text = self._controls.unescape(aliased)
+
         # Some vocabularies can also reach a control token by merging its characters.
-        quoted = {self._backend.model.token_to_id(token): token for token in self._controls.escaped_in(escaped)}
+        model = self._backend.model
+        quoted_tokens = {model.token_to_id(token): token for token in self._controls.escaped_in(escaped)}
         ids: list[int] = []
         for token_id in self._aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids:
-            if token_id in quoted:
-                ids += [piece.id for char in quoted[token_id] for piece in self._backend.model.tokenize(char)]
+            if token_id in quoted_tokens:
+                ids += [piece.id for char in quoted_tokens[token_id] for piece in model.tokenize(char)]
             else:
                 ids.append(self._real_ids.get(token_id, token_id))
         return ids
 
     def _under_alias(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+        """Returns a control token renamed to its alias, and any other added token unchanged."""
         if token.content not in self._aliases:
             return token
         alias = self._aliases[token.content]
         return tokenizers.AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
 
 
-def _any_of(words: list[str]) -> str:
-    """Returns a pattern for the longest of these sorted words. It is a trie, as there may be thousands."""
+def _trie_pattern(words: list[str]) -> str:
+    """Returns a pattern that matches the longest of these sorted words. It is a trie, as there may be thousands."""
     branches = []
     for first, group in groupby(filter(None, words), lambda word: word[0]):
-        branches.append(re.escape(first) + _any_of([word[1:] for word in group]))
+        branches.append(re.escape(first) + _trie_pattern([word[1:] for word in group]))
     if not branches:
         return ""
     if "" in words:

@@ -1,39 +1,44 @@
-"""The bytes that each token adds to a text, which decoding cannot tell of a token that is part of a character."""
+"""The bytes that each token adds to a text. Decoding cannot give them for a token that is part of a character."""
 
 import re
 
 from pipeline.models.tokenizer import Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
 # A byte-level vocabulary spells the bytes that do not print with the characters from 256 on.
-_BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
-_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
+UNPRINTABLE_BYTE_CHARS = {byte: chr(code) for code, byte in enumerate([*range(33), *range(127, 161), 173], 256)}
+_BYTE_OF_CHAR = {UNPRINTABLE_BYTE_CHARS.get(byte, chr(byte)): byte for byte in range(256)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SAMPLE = '{"a b": [1.5, "quixotically so"]}'
 
 
 class TokenBytes:
-    """Of byte-level BPE and SentencePiece vocabularies."""
+    """Gives the bytes of the tokens of a byte-level BPE vocabulary or a SentencePiece vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._sample = tokenizer.encode(_SAMPLE, add_special_tokens=False)
-        self._byte_level = any("Ġ" in tokenizer.token(token) for token in self._sample)
+        self._sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+        self._is_byte_level = any("Ġ" in tokenizer.token(token) for token in self._sample_ids)
 
     @property
     def is_known(self) -> bool:
-        """Whether the vocabulary is of either kind, and can write JSON."""
-        spelt = b"".join(map(self.of, self._sample)).decode(errors="replace")
-        return spelt.strip() == self._tokenizer.decode(self._sample).strip() == _SAMPLE
+        """Returns whether the vocabulary is of either kind, and can write JSON."""
+        from_bytes = b"".join(map(self.of, self._sample_ids)).decode(errors="replace")
+        return from_bytes.strip() == self._tokenizer.decode(self._sample_ids).strip() == _SAMPLE
 
     def of(self, token: int) -> bytes:
-        """Empty for a special token, and for an id beyond the tokenizer's."""
-        name = self._tokenizer.token(token)
-        if token in self._tokenizer.hidden_ids or (name == "None" and not self._tokenizer.decode([token])):
+        """Returns a token's bytes. A special token has none, nor has an id beyond the tokenizer's vocabulary."""
+        piece = self._tokenizer.token(token)
+        if token in self._tokenizer.hidden_ids:
             return b""
-        if self._byte_level:
+        if piece == "None" and not self._tokenizer.decode([token]):  # how StandardTokenizer spells an unknown id
+            return b""
+
+        if self._is_byte_level:
             try:
-                return bytes(map(_BYTE_OF.__getitem__, name))
-            except KeyError:  # an added token is written as it is
-                return name.encode()
-        return bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(name)) else name.replace("▁", " ").encode()
+                return bytes(map(_BYTE_OF_CHAR.__getitem__, piece))
+            except KeyError:  # an added token is spelled as plain text
+                return piece.encode()
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if byte_token:
+            return bytes.fromhex(byte_token[1])
+        return piece.replace("▁", " ").encode()

@@ -20,8 +20,8 @@ from pipeline.spec.work import Chat, Message
 from pipeline.text import first_line, join_first
 
 DEFAULT = "default"
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
-_MARK = "Zebra"  # a word that no template has of its own
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
+_PROBE_WORD = "Zebra"  # a word that no template has of its own
 _END_OF_PROMPT = "ZebraEndOfPrompt"
 _TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # in a format of strftime
 
@@ -36,14 +36,15 @@ class _GenerationBlock(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
+    """Raises the error that a template asks for with `raise_exception`."""
     raise TemplateError(message)
 
 
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML."""
+    """Returns a value as JSON. It replaces Jinja's own `tojson` filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -54,11 +55,12 @@ _JINJA.filters["tojson"] = _to_json
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:
+    """Returns a text as a message's content in the form of a list of parts."""
     return [{"type": "text", "text": text}]
 
 
 def named_templates(stated: str | list[dict[str, str]] | dict[str, str] | None) -> dict[str, str]:
-    """From any of the forms that `chat_template` has in tokenizer_config.json."""
+    """Returns each template's source by name, from any form that `chat_template` has in tokenizer_config.json."""
     if isinstance(stated, list):
         stated = {entry.get("name", ""): entry.get("template", "") for entry in stated}
     named = stated if isinstance(stated, dict) else {DEFAULT: stated or ""}
@@ -66,72 +68,92 @@ def named_templates(stated: str | list[dict[str, str]] | dict[str, str] | None) 
 
 
 class ChatTemplate:
+    """One Jinja chat template. It is parsed and compiled when first needed."""
+
     def __init__(self, source: str) -> None:
         self.source = source
 
     @cached_property
     def variables(self) -> frozenset[str]:
+        """Returns the names of the variables that the template mentions."""
         return frozenset(node.name for node in self._tree.find_all(nodes.Name))
 
     @cached_property
     def strings(self) -> frozenset[str]:
-        """Its literals, among which are the roles that it tells apart."""
+        """Returns the template's string literals, which include the roles that it distinguishes."""
         return frozenset(node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str))
 
     @property
     def prints_time(self) -> bool:
+        """Returns whether the template formats a time of day, and not only a date."""
         return any(map(_TIME_OF_DAY.search, self.strings))
 
     def render(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
+        """Returns the prompt's text. Raises Refused if the template fails."""
         if not continues_final_message(variables):
-            return self._text(chat, variables, now)
-        # The space shows whether the template trims a message.
-        last = replace(chat[-1], content=f"{chat[-1].content}{_END_OF_PROMPT} ")
-        text = self._text((*chat[:-1], last), {**variables, "add_generation_prompt": False}, now)
-        prompt, found, rest = text.rpartition(_END_OF_PROMPT)
-        if not found:
-            raise Refused("The chat template does not print the last message. Drop continue_final_message.")
+            return self._render_chat(chat, variables, now)
+
+        # The text is cut at a marker after the last message. The space shows whether the template trims a message.
+        marked = replace(chat[-1], content=f"{chat[-1].content}{_END_OF_PROMPT} ")
+        text = self._render_chat((*chat[:-1], marked), {**variables, "add_generation_prompt": False}, now)
+        prompt, marker, rest = text.rpartition(_END_OF_PROMPT)
+        if not marker:
+            cause = "The chat template does not print the last message"
+            raise Refused(Problem(cause, advice="Drop continue_final_message"))
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _text(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
+    def _render_chat(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
+        """Returns the template's whole output for a chat. Raises Refused if the template fails."""
         try:
-            return self._rendered(list(map(self._fields, chat)), variables, now)
+            return self._run(list(map(self._message_fields, chat)), variables, now)
         except Exception as error:  # a template is a program, and can raise anything
             cause = f"The chat template failed: {first_line(error).rstrip('.')}"
-            raise Refused(Problem(cause, advice="Change the messages, or try prompts.chat=false")) from None
+            raise Refused(Problem(cause, [{"prompts.chat": False}], "Change the messages")) from None
 
-    def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], now: datetime) -> str:
+    def _run(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], now: datetime) -> str:
+        """Returns the template's output, given the functions and default variables that transformers gives it."""
         # transformers' clock has no zone, so %z and %Z print nothing.
-        helpers = {"raise_exception": _raise, "strftime_now": now.replace(tzinfo=None).strftime}
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
-        return self._compiled.render({**helpers, **usual, **variables, "messages": messages})
+        functions = {"raise_exception": _raise_exception, "strftime_now": now.replace(tzinfo=None).strftime}
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        return self._compiled.render({**functions, **defaults, **variables, "messages": messages})
 
     @cached_property
     def _roles_in_parts(self) -> set[str]:
-        """Those whose content it prints only from a list of parts, as multimodal models' templates may."""
-        tokens, found = {name: "" for name in self.variables if name.endswith("_token")}, set[str]()
+        """Returns the roles whose content is printed only from a list of parts, as in multimodal models' templates."""
+        roles: set[str] = set()
+        for role in ("user", "system", "assistant", "tool"):  # the user is first, as the others' chats have a question
+            question = _as_parts("a") if "user" in roles else "a"
+            prints_string = self._prints_probe_word(role, _PROBE_WORD, question)
+            if not prints_string and self._prints_probe_word(role, _as_parts(_PROBE_WORD), question):
+                roles.add(role)
+        return roles
 
-        def prints(role: str, content: Any) -> bool:
-            question = {"role": "user", "content": _as_parts("a") if "user" in found else "a"}
-            tried = {"role": role, "content": content}
-            messages = {"user": [tried], "system": [tried, question]}.get(role, [question, tried, question])
-            with suppress(Exception):
-                return _MARK in self._rendered(messages, tokens, datetime.now())
-            return False
+    def _prints_probe_word(self, role: str, content: Any, question: Any) -> bool:
+        """Returns whether a message of this role and content is printed, in a short chat with the user's question."""
+        probe = {"role": role, "content": content}
+        user_message = {"role": "user", "content": question}
+        if role == "user":
+            messages = [probe]
+        elif role == "system":
+            messages = [probe, user_message]
+        else:
+            messages = [user_message, probe, user_message]
 
-        for role in ("user", "system", "assistant", "tool"):
-            if not prints(role, _MARK) and prints(role, _as_parts(_MARK)):
-                found.add(role)
-        return found
+        empty_tokens = {name: "" for name in self.variables if name.endswith("_token")}
+        with suppress(Exception):  # a template that fails on this form does not print it
+            return _PROBE_WORD in self._run(messages, empty_tokens, datetime.now())
+        return False
 
-    def _fields(self, message: Message) -> dict[str, Any]:
+    def _message_fields(self, message: Message) -> dict[str, Any]:
+        """Returns a message as a dict, with its role, content and reasoning in the form that this template reads."""
         fields = message.as_dict()
         if message.role == "developer" and "developer" not in self.strings:
             fields["role"] = "system"
         if fields["role"] in self._roles_in_parts:
             fields["content"] = _as_parts(message.content)
-        if thoughts := [fields[name] for name in _REASONING if name in fields]:
-            fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
+        reasoning = [fields[name] for name in _REASONING_FIELDS if name in fields]
+        if reasoning:
+            fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
         return fields
 
     @cached_property
@@ -140,18 +162,22 @@ class ChatTemplate:
 
     @cached_property
     def _tree(self) -> nodes.Template:
+        """Returns the template's syntax tree, which is empty if the template has a syntax error."""
         try:
             return _JINJA.parse(self.source)
         except TemplateError:  # rendering reports it, and plain text needs no template
             return nodes.Template([])
 
 
-def choose(templates: Mapping[str, ChatTemplate], args: Mapping[str, Any]) -> ChatTemplate:
-    """`chat_template` may name one. It is never taken as a template's text, which would run a client's program."""
-    with_tools = args.get("tools") is not None and "tool_use" in templates
-    name = str(args.get("chat_template") or ("tool_use" if with_tools else DEFAULT))
+def select_template(templates: Mapping[str, ChatTemplate], args: Mapping[str, Any]) -> ChatTemplate:
+    """Returns the template that `chat_template` names, or else the one for tools, or else the default.
+
+    `chat_template` is never taken as a template's source, which would run a client's program.
+    """
+    has_tools = args.get("tools") is not None
+    default_name = "tool_use" if has_tools and "tool_use" in templates else DEFAULT
+    name = str(args.get("chat_template") or default_name)
     if name not in templates:
-        raise Refused(
-            f"There is no chat template named {name[:40]}. Give chat_template one of {join_first([*templates])}."
-        )
+        advice = f"Give chat_template one of {join_first([*templates])}"
+        raise Refused(Problem(f"There is no chat template named {name[:40]}", advice=advice))
     return templates[name]
