@@ -95,6 +95,10 @@ class Fields:
         """Adds a family's defaults. As in transformers, they replace absent fields, but not null ones."""
         self.raw = defaults | dict(self.raw)
 
+    def override(self, **values: Any) -> None:
+        """Replaces fields, where a family's code takes a common field's value from somewhere else."""
+        self.raw = dict(self.raw) | values
+
     def section(self, name: str) -> "Fields":
         """Returns the fields of a nested object, which add to the same notes. An absent object has no fields."""
         section = Fields(self.get(name, dict[str, Any], {}), f"{name} of {self.where}")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.families import (
     baichuan,
     chatglm,
@@ -22,22 +22,26 @@ from pipeline.models.families import (
     qwen_moe,
     smollm,
 )
-from pipeline.models.fields import Fields, Unconvertible
+from pipeline.models.fields import RESTORE_ADVICE, Fields, Unconvertible
 from pipeline.models.parts import Naming
 from pipeline.spec.model import ModelSpec
 from pipeline.text import join_first
 
 
 class Family(Protocol):
-    ARCHITECTURES: tuple[str, ...]
+    """What each module in this package defines."""
+
+    ARCHITECTURES: tuple[str, ...]  # transformers' class names, the usual one first
     VARIANTS: tuple[str, ...]  # versions that config.json does not tell apart
 
-    def describe(self, fields: Fields, variant: str | None) -> ModelSpec: ...
+    def describe(self, fields: Fields, variant: str | None) -> ModelSpec:
+        """Returns the decoder that a config.json describes. `variant` is the one that the user stated, if any."""
 
-    def naming(self, model: ModelSpec) -> Naming: ...
+    def naming(self, model: ModelSpec) -> Naming:
+        """Returns the names of the model's tensors in its published files."""
 
     def checkpoint_config(self, model: ModelSpec) -> dict[str, Any]:
-        """The family's own fields in a TensorRT-LLM checkpoint's config.json."""
+        """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
 
 
 # By config.json's model_type.
@@ -66,37 +70,59 @@ FAMILIES: Mapping[str, Family] = {
 
 
 def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
+    """Returns the decoder that a config.json describes.
+
+    Raises Unconvertible for a sound model that no family covers, and Refused for a damaged config.
+    """
     family = _family_of(fields)
     if variant != "auto" and variant not in family.VARIANTS:
-        choices = " or ".join(("auto", *family.VARIANTS))
-        raise Refused(f"model.variant={variant} is not valid for this family. It takes {choices}.")
+        advice = f"It takes {' or '.join(('auto', *family.VARIANTS))}"
+        raise Refused(Problem("is not valid for this family", advice=advice, key="model.variant", value=variant))
     for name in ("dtype", "torch_dtype"):
-        fields.get(name, str, None)
+        fields.get(name, str, None)  # only to check its type
+
     model = family.describe(fields, None if variant == "auto" else variant)
-    if model.num_heads % model.num_kv_heads or model.head_size < 1 or (model.rope and model.rope.width % 2):
-        raise Refused(
-            f"{fields.where} gives {model.num_heads} heads of size {model.head_size} in "
-            f"{model.num_kv_heads} KV groups, which do not fit together. Restore the published file."
-        )
-    if unknown := fields.unknown_names():
-        if not family.VARIANTS and "AutoModelForCausalLM" in fields.get("auto_map", dict[str, Any], {}):
-            raise Unconvertible(
-                f"{fields.where} names model code of its own, and fields that only it knows: {join_first(unknown)}. "
-                f"If the model is a plain {model.family}, remove them.",
-                field=f"{join_first(unknown)} in {fields.where}",
-            )
-        fields.notes.append(f"{join_first(unknown)} in config.json: no part of a {model.family} model, so unused.")
+    _check_heads(fields, model)
+    _check_unknown_fields(fields, family, model)
     return model
 
 
 def _family_of(fields: Fields) -> Family:
+    """Returns the family of the config's model_type. Raises Unconvertible unless the model generates text."""
     family = FAMILIES.get(fields.get("model_type", str))
     if family is None:
         raise Unconvertible(f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}.")
-    declared = fields.get("architectures", list[str], [])
-    if declared and not {name.lower() for name in declared} & {name.lower() for name in family.ARCHITECTURES}:
+
+    declared = {name.lower() for name in fields.get("architectures", list[str], [])}
+    if declared and declared.isdisjoint(name.lower() for name in family.ARCHITECTURES):
         raise Unconvertible(
             f"{fields.cite('architectures')} is not supported. "
             f"Give a text generation model, such as a {family.ARCHITECTURES[0]}."
         )
     return family
+
+
+def _check_heads(fields: Fields, model: ModelSpec) -> None:
+    """Raises Refused unless the heads divide into KV groups, and each head has whole pairs of channels to rotate."""
+    has_odd_rope = model.rope and model.rope.width % 2
+    if model.num_heads % model.num_kv_heads or model.head_size < 1 or has_odd_rope:
+        raise Refused(
+            f"{fields.where} gives {model.num_heads} heads of size {model.head_size} in "
+            f"{model.num_kv_heads} KV groups, which do not fit together. {RESTORE_ADVICE}."
+        )
+
+
+def _check_unknown_fields(fields: Fields, family: Family, model: ModelSpec) -> None:
+    """Notes the fields that the family did not read. Raises Unconvertible if the model's own code may read them."""
+    unknown = fields.unknown_names()
+    if not unknown:
+        return
+    names = join_first(unknown)
+    is_always_remote_code = bool(family.VARIANTS)  # such a family describes the published code itself
+    if not is_always_remote_code and "AutoModelForCausalLM" in fields.get("auto_map", dict[str, Any], {}):
+        raise Unconvertible(
+            f"{fields.where} names model code of its own, and fields that only it knows: {names}. "
+            f"If the model is a plain {model.family}, remove them.",
+            field=f"{names} in {fields.where}",
+        )
+    fields.notes.append(f"{names} in config.json: no part of a {model.family} model, so unused.")

@@ -42,75 +42,88 @@ _NORMS = {
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    """Returns the decoder that the config describes."""
     match fields.get("model_type", str):
         case "gemma2":
-            return _second(fields)
+            return _describe_gemma2(fields)
         case "gemma3_text":
-            return _third(fields)
-    return _text_model(fields)
+            return _describe_gemma3_text(fields)
+    return _describe_gemma3_with_vision(fields)
 
 
-def _common(fields: Fields, positions: int, period: int) -> ModelSpec:
-    """The last layer of each period has no window."""
+def _common_spec(fields: Fields, default_max_positions: int, period: int) -> ModelSpec:
+    """Returns what Gemma 2 and 3 share. The last layer in each `period` of layers has no window."""
     fields.set_defaults(**_DEFAULTS)
     fields.get("hidden_activation", str)  # a null one must not fall back on Llama's
     fields.ignore("hidden_act", "sliding_window_size")
-    model = llama.common(fields, positions=positions, activation="hidden_activation")
+    model = llama.common_spec(fields, default_max_positions=default_max_positions, activation_field="hidden_activation")
     bias = fields.flag("attention_bias", False)
+    window = layers.read_window(fields)
     return replace(
         model,
         norms="both",
         qkv_bias=bias,
         dense_bias=bias,
-        windows=layers.by_type(fields, layers.window(fields), model, lambda layer: (layer + 1) % period > 0),
+        windows=layers.read_layer_windows(fields, window, model, lambda layer: (layer + 1) % period > 0),
         attention_scales=(fields.number("query_pre_attn_scalar", 256) ** -0.5,) * model.num_layers,
         embedding_scale=model.hidden_size**0.5,
         logit_cap=fields.optional_number("final_logit_softcapping"),
     )
 
 
-def _second(fields: Fields) -> ModelSpec:
+def _describe_gemma2(fields: Fields) -> ModelSpec:
     fields.set_defaults(vocab_size=256_000, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
-    return replace(_common(fields, 8192, 2), score_cap=fields.optional_number("attn_logit_softcapping"))
+    model = _common_spec(fields, default_max_positions=8192, period=2)
+    return replace(model, score_cap=fields.optional_number("attn_logit_softcapping"))
 
 
-def _third(fields: Fields) -> ModelSpec:
+def _describe_gemma3_text(fields: Fields) -> ModelSpec:
     # transformers 5 writes rope_parameters for each type of layer. Those of full attention are read as Llama's are.
-    by_type = fields.section("rope_parameters")
-    full, sliding = (by_type.section(kind).raw for kind in ("full_attention", "sliding_attention"))
-    if by_type.unread_names():
+    by_layer_type = fields.section("rope_parameters")
+    full_parameters = by_layer_type.section("full_attention").raw
+    sliding_parameters = by_layer_type.section("sliding_attention").raw
+    if by_layer_type.unread_names():
         raise fields.unsupported("rope_parameters", "one set for full_attention and one for sliding_attention")
-    fields.raw = {**fields.raw, "rope_parameters": full}
-    if full:  # transformers then reads this only from there
-        fields.raw = {**fields.raw, "original_max_position_embeddings": None}
+    fields.override(rope_parameters=full_parameters)
+    if full_parameters:  # transformers then reads this field only from among those
+        fields.override(original_max_position_embeddings=None)
+
     fields.set_defaults(vocab_size=262_208, rope_theta=1e6)
     fields.ignore("attn_logit_softcapping")  # version 3 never applies it
-    model = _common(fields, 131_072, fields.size("sliding_window_pattern", 6))
-    local = {"rope_theta": fields.number("rope_local_base_freq", 10_000), "rope_parameters": sliding}
-    rope, _ = read_rope(Fields(local, fields.where), model.head_size, model.max_positions)
+    model = _common_spec(fields, default_max_positions=131_072, period=fields.size("sliding_window_pattern", 6))
+
+    sliding_config = {
+        "rope_theta": fields.number("rope_local_base_freq", 10_000),
+        "rope_parameters": sliding_parameters,
+    }
+    sliding_rope, _ = read_rope(Fields(sliding_config, fields.where), model.head_size, model.max_positions)
     return replace(
         model,
         qk_norm=True,
-        ropes=tuple(rope if window else model.rope for window in model.windows),
-        max_positions=fields.size("max_position_embeddings", 131_072),  # its scaling is counted already
+        ropes=tuple(sliding_rope if window else model.rope for window in model.windows),
+        max_positions=fields.size("max_position_embeddings", 131_072),  # this field includes the rope scaling
     )
 
 
-def _text_model(fields: Fields) -> ModelSpec:
+def _describe_gemma3_with_vision(fields: Fields) -> ModelSpec:
+    """Returns the text model of a Gemma 3 that also has a vision tower."""
     fields.ignore("vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
-    fields.get("text_config", dict[str, Any])
+    fields.get("text_config", dict[str, Any])  # refuses a config without one
     text = fields.section("text_config")
     text.set_defaults(model_type="gemma3_text")
     text.require(model_type="gemma3_text", final_logit_softcapping=None)
-    model = _third(text)
-    if unknown := text.unknown_names():
+    model = _describe_gemma3_text(text)
+
+    unknown = text.unknown_names()
+    if unknown:
         fields.notes.append(f"{join_first(unknown)} in text_config: no part of a gemma3 model, so unused.")
     fields.notes.append("Only the text model is used, not the vision tower.")
     return replace(model, family="gemma3", tied_head=fields.flag("tie_word_embeddings", model.tied_head))
 
 
 def naming(model: ModelSpec) -> Naming:
-    text = llama.renamed(_NORMS, zero_centered_norms=True)
+    """Returns the names of the model's tensors in its published files."""
+    text = llama.naming_with(_NORMS, zero_centered_norms=True)
     if model.family != "gemma3":
         return text
     return dataclasses.replace(
@@ -123,23 +136,26 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     config = llama.checkpoint_config(model) | {
         "query_pre_attn_scalar": round(model.attention_scales[0] ** -2, 6),
         "final_logit_softcapping": model.logit_cap,
     }
     if model.family == "gemma2":
         return config | {"architecture": "Gemma2ForCausalLM", "attn_logit_softcapping": model.score_cap}
-    first = Attention.at(model, 0)
+    first_layer = Attention.at(model, 0)
     return config | {
         "architecture": "Gemma3ForCausalLM",
         "_sliding_window_pattern": window_period(model),
-        "rope_local_base_freq": first.rope and first.rope.theta,
-        "sliding_window": first.window,
+        "rope_local_base_freq": first_layer.rope.theta if first_layer.rope else None,
+        "sliding_window": first_layer.window,
     }
 
 
 def window_period(model: ModelSpec) -> int | None:
-    """n, if just every nth layer has no window."""
-    full = [layer + 1 for layer in range(model.num_layers) if not Attention.at(model, layer).window]
-    period = full[0] if full else model.num_layers + 1
-    return period if full == list(range(period, model.num_layers + 1, period)) else None
+    """Returns n if exactly every nth layer has full attention, or None if the windows follow no such pattern."""
+    full_layers = [layer + 1 for layer in range(model.num_layers) if not Attention.at(model, layer).window]
+    period = full_layers[0] if full_layers else model.num_layers + 1
+    if full_layers != list(range(period, model.num_layers + 1, period)):
+        return None
+    return period

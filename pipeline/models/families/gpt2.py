@@ -12,23 +12,23 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    hidden, heads, layers = fields.size("n_embd"), fields.size("n_head"), fields.layer_count("n_layer")
-    if hidden % heads:
-        raise fields.invalid("n_head", f"a divisor of n_embd={hidden}")
-    scaled = fields.flag("scale_attn_weights", True)
-    by_layer = fields.flag("scale_attn_by_inverse_layer_idx", False)
-    scale = (hidden // heads) ** -0.5 if scaled else 1.0
-    scales = tuple(scale / (layer + 1 if by_layer else 1) for layer in range(layers))
+    """Returns the decoder that the config describes."""
+    hidden_size = fields.size("n_embd")
+    num_heads = fields.size("n_head")
+    num_layers = fields.layer_count("n_layer")
+    if hidden_size % num_heads:
+        raise fields.invalid("n_head", f"a divisor of n_embd={hidden_size}")
+    head_size = hidden_size // num_heads
     fields.ignore("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
     return ModelSpec(
         family="gpt2",
         vocab_size=fields.size("vocab_size"),
-        hidden_size=hidden,
-        intermediate_size=fields.size("n_inner", 4 * hidden),
-        num_layers=layers,
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=hidden // heads,
+        hidden_size=hidden_size,
+        intermediate_size=fields.size("n_inner", 4 * hidden_size),
+        num_layers=num_layers,
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_size=head_size,
         max_positions=fields.size("n_positions", 1024),
         norm="layer",
         norm_eps=fields.number("layer_norm_epsilon", 1e-5),
@@ -39,11 +39,21 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
         dense_bias=True,
         mlp_bias=True,
         tied_head=fields.flag("tie_word_embeddings", True),
-        attention_scales=scales if by_layer or not scaled else (),
+        attention_scales=_attention_scales(fields, head_size, num_layers),
     )
 
 
+def _attention_scales(fields: Fields, head_size: int, num_layers: int) -> tuple[float, ...]:
+    """Returns what each layer multiplies its attention scores by, or () if that is the usual 1/sqrt(head_size)."""
+    is_scaled = fields.flag("scale_attn_weights", True)
+    scale = head_size**-0.5 if is_scaled else 1.0
+    if fields.flag("scale_attn_by_inverse_layer_idx", False):
+        return tuple(scale / (layer + 1) for layer in range(num_layers))
+    return () if is_scaled else (scale,) * num_layers
+
+
 def naming(model: ModelSpec) -> Naming:
+    """Returns the names of the model's tensors in its published files."""
     return Naming(
         prefix="transformer.",
         layer="h",
@@ -62,4 +72,5 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     return {"architecture": "GPT2LMHeadModel", "gpt_variant": "gpt2", "bias": True}

@@ -13,29 +13,33 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
-    hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
-    if hidden % heads:
-        raise fields.invalid("num_attention_heads", f"a divisor of hidden_size={hidden}")
-    fields.require(num_key_value_heads=heads, head_dim=hidden // heads)
+    """Returns the decoder that the config describes."""
+    hidden_size = fields.size("hidden_size")
+    num_heads = fields.size("num_attention_heads")
+    if hidden_size % num_heads:
+        raise fields.invalid("num_attention_heads", f"a divisor of hidden_size={hidden_size}")
+    head_size = hidden_size // num_heads
+    fields.require(num_key_value_heads=num_heads, head_dim=head_size)
     fields.ignore("is_decoder")
+
     # Later releases of transformers 4 save these under both names, and read the older.
-    older = {
-        "rope_theta": fields.number("rotary_emb_base", 10_000),
-        "partial_rotary_factor": fields.number("rotary_pct", 0.25),
-    }
-    fields.raw = {**fields.raw, **older}
-    rope, positions = read_rope(fields, hidden // heads, fields.size("max_position_embeddings", 2048), partial=True)
+    fields.override(
+        rope_theta=fields.number("rotary_emb_base", 10_000), partial_rotary_factor=fields.number("rotary_pct", 0.25)
+    )
+    trained_positions = fields.size("max_position_embeddings", 2048)
+    rope, max_positions = read_rope(fields, head_size, trained_positions, partial_rotary=True)
+
     bias = fields.flag("attention_bias", True)
     return ModelSpec(
         family="gpt_neox",
         vocab_size=fields.size("vocab_size"),
-        hidden_size=hidden,
+        hidden_size=hidden_size,
         intermediate_size=fields.size("intermediate_size"),
         num_layers=fields.layer_count("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=hidden // heads,
-        max_positions=positions,
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_size=head_size,
+        max_positions=max_positions,
         norm="layer",
         norm_eps=fields.number("layer_norm_eps", 1e-5),
         activation=fields.activation("hidden_act", "gelu"),
@@ -50,6 +54,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def naming(model: ModelSpec) -> Naming:
+    """Returns the names of the model's tensors in its published files."""
     return Naming(
         prefix="gpt_neox.",
         layer="layers",
@@ -70,6 +75,7 @@ def naming(model: ModelSpec) -> Naming:
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     assert model.rope
-    share = model.rope.width / model.head_size
-    return {"architecture": "GPTNeoXForCausalLM", "rotary_pct": share, "rotary_emb_base": model.rope.theta}
+    rotary_pct = model.rope.width / model.head_size
+    return {"architecture": "GPTNeoXForCausalLM", "rotary_pct": rotary_pct, "rotary_emb_base": model.rope.theta}

@@ -14,6 +14,7 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    """Returns the decoder that the config describes."""
     model = llama.describe(fields, variant)
     return replace(
         model,
@@ -25,13 +26,15 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def naming(model: ModelSpec) -> Naming:
+    """Returns the names of the model's tensors in its published files."""
     return llama.NAMING
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     return llama.checkpoint_config(model) | {
         "architecture": "GraniteForCausalLM",
-        "attention_multiplier": model.attention_scales[0] * model.head_size**0.5,  # of the usual scale
+        "attention_multiplier": model.attention_scales[0] * model.head_size**0.5,  # relative to the usual scale
         "embedding_multiplier": model.embedding_scale,
         "residual_multiplier": model.residual_scale,
         "output_multiplier_scale": model.logit_scale,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from pipeline.errors import Refused
-from pipeline.models.fields import MAX_EXPERTS, Fields
+from pipeline.models.fields import MAX_EXPERTS, RESTORE_ADVICE, Fields
 from pipeline.spec.base import Positive
 from pipeline.spec.model import Experts, ModelSpec
 
@@ -17,42 +17,51 @@ def separate_experts(block: str, names: tuple[str, str, str] = ("gate_proj", "up
     return {f"{block}.experts.{{}}.{name}": part for name, part in zip(names, ("fc", "gate", "proj"), strict=True)}
 
 
-def window(fields: Fields) -> int | None:
-    size: int | None = fields.get("sliding_window", Positive, None)
-    return size
+def read_window(fields: Fields) -> int | None:
+    """Returns the config's sliding window in tokens, or None if it has none."""
+    window: int | None = fields.get("sliding_window", Positive, None)
+    return window
 
 
-def optional_window(fields: Fields) -> int | None:
+def read_window_if_enabled(fields: Fields) -> int | None:
+    """Returns the sliding window of a family in which `use_sliding_window` turns it on, or None if it is off."""
     fields.ignore("sliding_window", "max_window_layers")
-    return window(fields) if fields.flag("use_sliding_window", False) else None
+    return read_window(fields) if fields.flag("use_sliding_window", False) else None
 
 
-def everywhere(size: int | None, model: ModelSpec) -> tuple[int | None, ...]:
-    return (size,) * model.num_layers if size else ()
+def same_window_in_all_layers(window: int | None, model: ModelSpec) -> tuple[int | None, ...]:
+    """Returns `ModelSpec.windows` for a model whose layers all have this window."""
+    return (window,) * model.num_layers if window else ()
 
 
-def by_type(
-    fields: Fields, size: int | None, model: ModelSpec, slides: Callable[[int], bool]
+def read_layer_windows(
+    fields: Fields, window: int | None, model: ModelSpec, slides_by_default: Callable[[int], bool]
 ) -> tuple[int | None, ...]:
-    """Each layer's window. `slides` is the family's pattern, for a config without layer_types."""
-    implied = ["sliding_attention" if size and slides(i) else "full_attention" for i in range(model.num_layers)]
-    kinds = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], implied)
-    if len(kinds) != model.num_layers or ("sliding_attention" in kinds and not size):
+    """Returns `ModelSpec.windows` from `layer_types`. Without that field, `slides_by_default` chooses the layers."""
+    default_types = [
+        "sliding_attention" if window and slides_by_default(layer) else "full_attention"
+        for layer in range(model.num_layers)
+    ]
+    layer_types = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], default_types)
+    if len(layer_types) != model.num_layers or ("sliding_attention" in layer_types and not window):
         raise fields.invalid("layer_types", "one for each layer, and sliding only with a sliding_window in use")
-    windows = tuple(size if kind == "sliding_attention" else None for kind in kinds)
+
+    windows = tuple(window if layer_type == "sliding_attention" else None for layer_type in layer_types)
     return windows if any(windows) else ()
 
 
-def experts(fields: Fields, model: ModelSpec, usual_count: int) -> Experts:
-    """transformers takes either name for their number."""
-    count = fields.size("num_local_experts", fields.size("num_experts", usual_count))
+def read_experts(fields: Fields, model: ModelSpec, default_count: int) -> Experts:
+    """Returns how many experts a layer has, and how many of them a token chooses."""
+    count = fields.size("num_local_experts", fields.size("num_experts", default_count))  # transformers takes either
     fields.require(num_experts=count)
     if count * model.num_layers > MAX_EXPERTS:  # planning lists every tensor
         raise Refused(
             f"{fields.where} gives {count:,} experts in each of {model.num_layers:,} layers, and the limit is "
-            f"{MAX_EXPERTS:,} in all. Restore the published file."
+            f"{MAX_EXPERTS:,} in all. {RESTORE_ADVICE}."
         )
-    if (chosen := fields.size("num_experts_per_tok")) > count:
+
+    chosen = fields.size("num_experts_per_tok")
+    if chosen > count:
         raise fields.invalid("num_experts_per_tok", f"at most the {count} experts")
     if model.activation != "silu":
         raise fields.unsupported("hidden_act", "silu, in a mixture of experts")

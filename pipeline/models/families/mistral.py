@@ -14,15 +14,18 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    """Returns the decoder that the config describes."""
     fields.require(attention_bias=False, mlp_bias=False, layer_types=None)
     fields.set_defaults(num_key_value_heads=8, sliding_window=4096)
-    model = llama.common(fields, positions=131_072)
-    return replace(model, windows=layers.everywhere(layers.window(fields), model))
+    model = llama.common_spec(fields, default_max_positions=131_072)
+    return replace(model, windows=layers.same_window_in_all_layers(layers.read_window(fields), model))
 
 
 def naming(model: ModelSpec) -> Naming:
+    """Returns the names of the model's tensors in its published files."""
     return llama.NAMING
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     return llama.checkpoint_config(model) | {"architecture": "MistralForCausalLM"}

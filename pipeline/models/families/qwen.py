@@ -14,26 +14,34 @@ VARIANTS: tuple[str, ...] = ()
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:
+    """Returns the decoder that the config describes."""
     fields.set_defaults(num_key_value_heads=32, sliding_window=4096)
     if fields.get("model_type", str) == "qwen2":
-        model = replace(llama.common(fields, positions=32_768), qkv_bias=True)
+        model = replace(llama.common_spec(fields, default_max_positions=32_768), qkv_bias=True)
     else:
         fields.set_defaults(head_dim=128)
-        model = third(fields)
-    first = fields.get("max_window_layers", int, 28)
-    return replace(model, windows=layers.by_type(fields, layers.optional_window(fields), model, lambda i: i >= first))
+        model = qwen3_spec(fields)
+
+    first_sliding_layer = fields.get("max_window_layers", int, 28)
+    window = layers.read_window_if_enabled(fields)
+    windows = layers.read_layer_windows(fields, window, model, lambda layer: layer >= first_sliding_layer)
+    return replace(model, windows=windows)
 
 
-def third(fields: Fields) -> ModelSpec:
+def qwen3_spec(fields: Fields) -> ModelSpec:
+    """Returns a Qwen3 decoder, as yet without windows or experts."""
     bias = fields.flag("attention_bias", False)
-    return replace(llama.common(fields, positions=32_768), qk_norm=True, qkv_bias=bias, dense_bias=bias)
+    model = llama.common_spec(fields, default_max_positions=32_768)
+    return replace(model, qk_norm=True, qkv_bias=bias, dense_bias=bias)
 
 
 def naming(model: ModelSpec) -> Naming:
+    """Returns the names of the model's tensors in its published files."""
     return llama.NAMING
 
 
 def checkpoint_config(model: ModelSpec) -> dict[str, Any]:
+    """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
     return llama.checkpoint_config(model) | {
         "architecture": f"{model.family.title()}ForCausalLM",
         "qwen_type": model.family,

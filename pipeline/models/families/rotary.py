@@ -3,71 +3,101 @@
 import math
 
 from pipeline.errors import Refused
-from pipeline.models.fields import Fields
+from pipeline.models.fields import RESTORE_ADVICE, Fields
 from pipeline.spec.model import Rope, RopeScaling
 
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
-_LONGROPE = ("longrope", "su", "yarn")  # Phi-3's configs have had all three names for it
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_LONGROPE_NAMES = ("longrope", "su", "yarn")  # Phi-3's configs have had all three names for it
 
 
 def read_rope(
-    fields: Fields, head_size: int, trained: int, *, partial: bool = False, longrope: bool = False
+    fields: Fields, head_size: int, trained_positions: int, *, partial_rotary: bool = False, longrope: bool = False
 ) -> tuple[Rope, int]:
-    """Also how many positions it gives the model. The flags say what the family's own code reads."""
+    """Returns the rotary embedding, and the most positions that the model has with it.
+
+    The flags say whether the family's own code reads `partial_rotary_factor`, and whether it knows longrope.
+    """
     # transformers 4 writes rope_theta and rope_scaling; 5 writes both into rope_parameters.
-    older, newer = fields.section("rope_scaling"), fields.section("rope_parameters")
+    older = fields.section("rope_scaling")
+    newer = fields.section("rope_parameters")
     rope = older if older.raw else newer
     theta = rope.number("rope_theta", fields.number("rope_theta", 10_000.0))
     if newer.raw.get("rope_theta", theta) != theta:
         raise Refused(f"{fields.where} has both rope_scaling and rope_parameters. Merge them into the second.")
-    width = head_size
-    if partial:
-        width = int(head_size * rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1.0)))
-        if not 0 < width <= head_size:
-            raise Refused(
-                f"{fields.where} rotates {width} of a head's {head_size} channels. Restore the published file."
-            )
+
+    if partial_rotary:
+        width = _partial_width(fields, rope, head_size)
     else:
         rope.require(partial_rotary_factor=1)
-    original = fields.size("original_max_position_embeddings", 0) or rope.size(
-        "original_max_position_embeddings", trained
-    )
-    rope.ignore("finetuned", "original_max_position_embeddings")
+        width = head_size
 
-    scaling, positions = None, trained
+    scaling = _read_scaling(fields, rope, trained_positions, width, longrope=longrope)
+    unread = rope.unread_names()
+    if unread:
+        raise rope.unsupported(unread[0], "leaving it out")
+    return Rope(theta, width, scaling=scaling), _max_positions(scaling, trained_positions)
+
+
+def _partial_width(fields: Fields, rope: Fields, head_size: int) -> int:
+    """Returns how many of a head's channels rotate."""
+    share = rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1.0))
+    width = int(head_size * share)
+    if not 0 < width <= head_size:
+        raise Refused(f"{fields.where} rotates {width} of a head's {head_size} channels. {RESTORE_ADVICE}.")
+    return width
+
+
+def _read_scaling(
+    fields: Fields, rope: Fields, trained_positions: int, width: int, *, longrope: bool
+) -> RopeScaling | None:
+    """Returns the scaling that the config's `rope` section asks for, or None if there is none to apply."""
+    original_positions = fields.size("original_max_position_embeddings", 0)
+    if not original_positions:
+        original_positions = rope.size("original_max_position_embeddings", trained_positions)
+    rope.ignore("finetuned", "original_max_position_embeddings")
+    implied_factor = trained_positions / original_positions
+
     match rope.get("rope_type", str, rope.get("type", str, "default")):
         case "default":
-            pass
-        case kind if longrope and kind in _LONGROPE:
-            scaling = _longrope(rope, rope.number("factor", trained / original), original, width // 2)
+            return None
+        case rope_type if longrope and rope_type in _LONGROPE_NAMES:
+            return _read_longrope(rope, rope.number("factor", implied_factor), original_positions, width // 2)
         case "dynamic":
             # It changes nothing within the trained length. Beyond it, cached keys would go stale.
             rope.ignore("factor")
-            fields.notes.append(f"Dynamic rope scaling is used up to the trained {trained:,} positions only.")
+            fields.notes.append(f"Dynamic rope scaling is used up to the trained {trained_positions:,} positions only.")
+            return None
         case "linear":
-            scaling = RopeScaling("linear", rope.number("factor"))
-            positions = int(trained * scaling.factor)
+            return RopeScaling("linear", rope.number("factor"))
         case "llama3":
-            turns = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            scaling = RopeScaling("llama3", rope.number("factor"), original, *turns)
+            slow_turns = rope.number("low_freq_factor")
+            fast_turns = rope.number("high_freq_factor")
+            return RopeScaling("llama3", rope.number("factor"), original_positions, slow_turns, fast_turns)
         case "yarn":
-            scaling = _yarn(rope, rope.number("factor", trained / original), original)
-            fields.notes += _other_engines_fields(rope, scaling)
-            positions = int(original * scaling.factor)
-        case _:
-            raise rope.unsupported("rope_type" if "rope_type" in rope.raw else "type", ", ".join(_KINDS))
-    if unread := rope.unread_names():
-        raise rope.unsupported(unread[0], "leaving it out")
-    return Rope(theta, width, scaling=scaling), max(positions, trained)
+            scaling = _read_yarn(rope, rope.number("factor", implied_factor), original_positions)
+            fields.notes += _unread_yarn_notes(rope, scaling)
+            return scaling
+    raise rope.unsupported("rope_type" if "rope_type" in rope.raw else "type", ", ".join(_ROPE_TYPES))
 
 
-def _other_engines_fields(rope: Fields, scaling: RopeScaling) -> list[str]:
+def _max_positions(scaling: RopeScaling | None, trained_positions: int) -> int:
+    """Returns the model's context length. Only linear scaling and YaRN can extend the one that the config states."""
+    if scaling and scaling.kind == "linear":
+        return max(trained_positions, int(trained_positions * scaling.factor))
+    if scaling and scaling.kind == "yarn":
+        return max(trained_positions, int(scaling.original_positions * scaling.factor))
+    return trained_positions
+
+
+def _unread_yarn_notes(rope: Fields, scaling: RopeScaling) -> list[str]:
+    """Returns a note for each YaRN field that other engines apply, but that transformers and we do not."""
     notes = []
-    if (factor := rope.number("attn_factor", 1)) != 1:
+    attn_factor = rope.number("attn_factor", 1)
+    if attn_factor != 1:
         notes.append(
             f"{rope.cite('attn_factor')} is not read, as in transformers, so YaRN scales attention by "
             f"{scaling.attention_factor:.5g}. Some engines multiply by it, and so scale by "
-            f"{scaling.attention_factor * factor:.5g}. The field that counts here is attention_factor."
+            f"{scaling.attention_factor * attn_factor:.5g}. The field that counts here is attention_factor."
         )
     for name in ("extrapolation_factor", "apply_yarn_scaling"):
         if rope.get(name, float | bool, 1) != 1:
@@ -75,33 +105,43 @@ def _other_engines_fields(rope: Fields, scaling: RopeScaling) -> list[str]:
     return notes
 
 
-def longrope_gain(factor: float, original: int) -> float:
-    return math.sqrt(1 + math.log(factor, original)) if factor > 1 and original > 1 else 1.0
+def longrope_gain(factor: float, original_positions: int) -> float:
+    """Returns the `attention_factor` that longrope has when the config states none."""
+    if factor > 1 and original_positions > 1:
+        return math.sqrt(1 + math.log(factor, original_positions))
+    return 1.0
 
 
-def _longrope(rope: Fields, factor: float, original: int, pairs: int) -> RopeScaling:
+def _read_longrope(rope: Fields, factor: float, original_positions: int, num_pairs: int) -> RopeScaling:
     return RopeScaling(
         "longrope",
         factor,
-        original,
-        attention_factor=rope.number("attention_factor", longrope_gain(factor, original)),
-        short_factors=rope.numbers("short_factor", pairs),
-        long_factors=rope.numbers("long_factor", pairs),
+        original_positions,
+        attention_factor=rope.number("attention_factor", longrope_gain(factor, original_positions)),
+        short_factors=rope.numbers("short_factor", num_pairs),
+        long_factors=rope.numbers("long_factor", num_pairs),
     )
 
 
-def _yarn(rope: Fields, factor: float, original: int) -> RopeScaling:
-    def gain(weight: float) -> float:
-        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
+def _read_yarn(rope: Fields, factor: float, original_positions: int) -> RopeScaling:
+    mscale = rope.get("mscale", float, 0.0)
+    mscale_all_dim = rope.get("mscale_all_dim", float, 0.0)
+    if mscale and mscale_all_dim:
+        default_attention_factor = _yarn_gain(factor, mscale) / _yarn_gain(factor, mscale_all_dim)
+    else:
+        default_attention_factor = _yarn_gain(factor, 1.0)
 
-    mscale, all_dims = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
-    attention = gain(mscale) / gain(all_dims) if mscale and all_dims else gain(1.0)
     return RopeScaling(
         "yarn",
         factor,
-        original,
+        original_positions,
         slow_turns=rope.number("beta_slow", 1),
         fast_turns=rope.number("beta_fast", 32),
-        attention_factor=rope.number("attention_factor", attention),
+        attention_factor=rope.number("attention_factor", default_attention_factor),
         truncate=rope.flag("truncate", "truncate" not in rope.raw),  # transformers takes null for false
     )
+
+
+def _yarn_gain(factor: float, mscale: float) -> float:
+    """Returns what YaRN multiplies the cosines and sines by, as transformers' `get_mscale` does."""
+    return 0.1 * mscale * math.log(factor) + 1 if factor > 1 else 1.0

@@ -226,7 +226,7 @@ def _names_wrong_class(tokenizer: dict[str, Any], tokenizer_class: str) -> bool:
 def _convert_tekken(folder: Folder) -> _Converted:
     """Returns Mistral's tekken.json as a tokenizer.json. Converting takes seconds, so the result is remembered."""
     key = file_digest(folder.fetch(_TEKKEN_FILE))
-    remembered = memo.recall("tekken", key, _Converted)
+    remembered = memo.recall("tekken", key, tuple[str, dict[str, str]])
     if remembered:
         return remembered
 
@@ -252,7 +252,7 @@ def _convert_with_transformers(folder: Folder, config: dict[str, Any], is_remote
     digests = {name: file_digest(folder.fetch(name)) for name in files if name in folder.files}
 
     key = (digests, is_remote_code, version("transformers"), _MEMO_REVISION)
-    remembered = memo.recall("tokenizers", key, _Converted)
+    remembered = memo.recall("tokenizers", key, tuple[str, dict[str, str]])
     if remembered:
         return remembered
 

@@ -72,7 +72,7 @@ class _SentencePieceTokenizer(Tokenizer):
             if token_id < self._num_pieces and not is_hidden:
                 pieces.append(token_id)
             else:
-                text += self._model.decode(pieces) + self.token(token_id)
+                text += str(self._model.decode(pieces)) + self.token(token_id)
                 pieces = []
         return text + str(self._model.decode(pieces))
 
