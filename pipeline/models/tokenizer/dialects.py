@@ -72,9 +72,12 @@ class _SentencePieceTokenizer(Tokenizer):
             if token_id < self._num_pieces and not is_hidden:
                 pieces.append(token_id)
             else:
-                text += str(self._model.decode(pieces)) + self.token(token_id)
+                text += self._decode_pieces(pieces) + self.token(token_id)
                 pieces = []
-        return text + str(self._model.decode(pieces))
+        return text + self._decode_pieces(pieces)
+
+    def _decode_pieces(self, piece_ids: list[int]) -> str:
+        return str(self._model.decode(piece_ids))
 
     def token(self, token_id: int) -> str:
         if token_id < self._num_pieces:
