@@ -15,7 +15,8 @@ from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
-from pipeline.models.packed.config import DeclaredQuantization, declared_quantization, packing_of
+from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
+from pipeline.models.packed.schemes import packing_of
 from pipeline.models.published import PublishedWeights
 from pipeline.models.sizes import outline_model
 from pipeline.models.tokenizer import Tokenizer
