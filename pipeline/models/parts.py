@@ -170,6 +170,13 @@ class TensorSource(NamedTuple):
     expert: int | None = None  # the index along the first axis, where one tensor holds all the experts
     zero_centered: bool = False  # 1 must be added to the published values
 
+    @property
+    def matrix_shape(self) -> Shape:
+        """Returns the shape of a published matrix as [out, in], or of a stack of experts as [experts, out, in]."""
+        if self.transposed:
+            return (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return self.shape
+
     def matrix(self, published: Array) -> Array:
         """Returns a view, as [out, in], of the module that holds the part. `rows` picks the part from that view."""
         array: Array = published if self.expert is None else published[self.expert]

@@ -1,7 +1,7 @@
 """A model's parts, read from its published tensors or made up at random."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
 from pipeline.models.packed import ALWAYS_FLOATS, MISMATCH_ADVICE, is_packed, random_matrix
-from pipeline.models.packed.formats import ACTIVATION_SCALES, PackedTensor, gather
+from pipeline.models.packed.formats import ACTIVATION_SCALES, PackedTensor, gather_packed_tensors
 from pipeline.models.parts import EMBEDDING, HEAD, Part, TensorSource, part_shapes, tensor_sources
-from pipeline.models.tensors import FLOAT_BYTES, StoredTensor
+from pipeline.models.tensors import FLOAT_BYTES, Shape, StoredTensor
 from pipeline.models.weights import identity, read_tensors, strip_wrappers, weight_files
 from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
@@ -21,9 +21,14 @@ from pipeline.spec.base import Array
 from pipeline.spec.model import ModelSpec
 from pipeline.text import join_first, pluralize
 
+_PublishedTensor = StoredTensor | PackedTensor
+
 
 class PublishedWeights:
-    """Refuses, from the headers alone, files with a tensor missing, left over or of the wrong shape."""
+    """Reads a model's parts from its published tensors, with any adapter merged.
+
+    The constructor raises Refused, from the headers, if a tensor is missing, left over or of the wrong shape.
+    """
 
     def __init__(
         self,
@@ -37,171 +42,235 @@ class PublishedWeights:
         self._naming = FAMILIES[model.family].naming(model).best_match(model, tensors)
         self._sources = tensor_sources(model, self._naming)
         self.adapter = FittedAdapter(adapter, model, where) if adapter else None
-        wanted = {source.name: source for source in self._sources.values()}
-        self._parts: dict[str, list[Part]] = {}  # that each published tensor holds
-        for part, source in self._sources.items():
-            self._parts.setdefault(source.name, []).append(part)
 
-        prefix = self._naming.prefix
-        named = {
-            prefix + name if prefix + name in wanted and prefix + name not in tensors else name: tensor
-            for name, tensor in tensors.items()
-            if not self.ignores(name)
-        }
-        self._tensors: dict[str, StoredTensor | PackedTensor] = (
-            _unpacked(named, packing, wanted, where) if packing else dict(named)
-        )
+        expected = {source.name: source for source in self._sources.values()}
+        self._parts_by_tensor: dict[str, list[Part]] = {}
+        for part, source in self._sources.items():
+            self._parts_by_tensor.setdefault(source.name, []).append(part)
+
+        stored = self._decoder_tensors(tensors, expected)
+        self._tensors: dict[str, _PublishedTensor] = dict(stored)
+        if packing:
+            self._tensors = _with_packed_tensors(stored, packing, expected, where)
         if model.tied_head:
-            self._tie()
-        for part, source in self._sources.items():
-            if self.adapter and (saved := self.adapter.saved(part)):
-                self._tensors[source.name] = saved
-        _check(self._tensors, wanted, packing, where)
+            self._tie_embedding_and_head()
+        if self.adapter:
+            self._use_adapter_copies(self.adapter)
+        _check_tensors(self._tensors, expected, packing, where)
 
-    def _tie(self) -> None:
-        """A tied pair may be saved under either name. If both are saved, each is used, as in transformers."""
-        names = self.ends
-        resaved = [self.adapter.saved(part, shared_only=True) for part in (EMBEDDING, HEAD)] if self.adapter else []
-        candidates: list[StoredTensor | PackedTensor | None] = [*resaved, *map(self._tensors.get, names)]
-        shared = next(filter(None, candidates), None)
-        for name in names:
-            if shared and (name not in self._tensors or any(resaved)):
-                self._tensors[name] = shared
+    def _decoder_tensors(
+        self, tensors: Mapping[str, StoredTensor], expected: Container[str]
+    ) -> dict[str, StoredTensor]:
+        """Returns the tensors that are not ignored, with the prefix that a model saved without its head lacks."""
+        renamed = {}
+        for name, tensor in tensors.items():
+            if self.ignores(name):
+                continue
+            prefixed = self._naming.prefix + name
+            lacks_prefix = prefixed in expected and prefixed not in tensors
+            renamed[prefixed if lacks_prefix else name] = tensor
+        return renamed
+
+    def _tie_embedding_and_head(self) -> None:
+        """Fills in whichever of a tied pair was not saved. If both were, each is used, as in transformers.
+
+        An adapter's copy of the shared tensor replaces both.
+        """
+        names = self.embedding_and_head_names
+        if self.adapter:
+            adapted = self.adapter.saved_copy(EMBEDDING, shared_only=True)
+            adapted = adapted or self.adapter.saved_copy(HEAD, shared_only=True)
+            if adapted:
+                self._tensors |= dict.fromkeys(names, adapted)
+                return
+
+        saved = [self._tensors[name] for name in names if name in self._tensors]
+        if saved:
+            for name in names:
+                self._tensors.setdefault(name, saved[0])
+
+    def _use_adapter_copies(self, adapter: FittedAdapter) -> None:
+        """Replaces each tensor that the adapter saved whole."""
+        for part, source in self._sources.items():
+            copy = adapter.saved_copy(part)
+            if copy:
+                self._tensors[source.name] = copy
 
     @property
     def names(self) -> list[str]:
-        """Of the published tensors that the decoder reads."""
+        """Returns the names of the published tensors that the decoder reads."""
         return list(self._tensors)
 
     @property
-    def ends(self) -> tuple[str, str]:
-        """The names of the embedding and of the head."""
+    def embedding_and_head_names(self) -> tuple[str, str]:
         return self._sources[EMBEDDING].name, self._sources[HEAD].name
 
     def ignores(self, name: str) -> bool:
+        """Returns whether the decoder has no use for a published tensor, such as a buffer or a vision tower's."""
         return bool(self._naming.buffers.fullmatch(name) or ACTIVATION_SCALES.fullmatch(name))
 
-    def merged(self, name: str) -> Array:
-        """A whole float tensor as it was published, with the adapter's change."""
+    def merged_tensor(self, name: str) -> Array:
+        """Returns a whole float tensor in its published layout, with the adapter's change."""
         tensor = self._tensors[name]
         assert isinstance(tensor, StoredTensor), "a packed one is read as levels"
-        if not self.adapter or not any(map(self.adapter.changes, self._parts[name])):
+        parts = self._parts_by_tensor[name]
+        if not self.adapter or not any(map(self.adapter.changes, parts)):
             return tensor.read()
+
         merged = tensor.read().astype(np.float32)
-        for part in self._parts[name]:
+        for part in parts:
             source = self._sources[part]
             matrix = source.matrix(merged)
             matrix[source.rows] = self.adapter.merge(part, matrix[source.rows])
         return merged
 
     def read(self, part: Part) -> Matrix:
-        matrix = self._as_published(part)
-        if part.module in ("fc", "gate", "proj") and (order := self._channel_order(part)) is not None:
-            if part.module != "proj":
-                return matrix[order]
-            return matrix[:, order] if part.kind == "weight" else matrix
-        return matrix
+        """Returns a part as the decoder computes with it. A quantized MLP's channels are sorted by their group."""
+        matrix = self._read_in_published_order(part)
+        order = self._mlp_channel_order(part) if part.module in ("fc", "gate", "proj") else None
+        if order is None:
+            return matrix
+        if part.module != "proj":
+            return matrix[order]
+        return matrix[:, order] if part.kind == "weight" else matrix
 
-    def _channel_order(self, part: Part) -> Array | None:
-        """Sorts the MLP's channels by their group in its last projection, so that ranks get whole groups."""
-        closing = self._tensors[self._sources[part._replace(module="proj", kind="weight")].name]
-        if isinstance(closing, PackedTensor) and (np.diff(groups := closing.groups()) < 0).any():
+    def _mlp_channel_order(self, part: Part) -> Array | None:
+        """Returns the order that sorts an MLP's channels by their group in `proj`, or None if they are sorted already.
+
+        In that order, each rank gets whole groups.
+        """
+        proj = self._tensors[self._sources[part._replace(module="proj", kind="weight")].name]
+        if not isinstance(proj, PackedTensor):
+            return None
+        groups = proj.groups()
+        if (np.diff(groups) < 0).any():
             return np.argsort(groups, kind="stable")
         return None
 
-    def _as_published(self, part: Part) -> Matrix:
+    def _read_in_published_order(self, part: Part) -> Matrix:
         source = self._sources[part]
-        if isinstance(tensor := self._tensors[source.name], PackedTensor):
-            packed = (tensor.read() if source.expert is None else tensor.read(source.expert))[source.rows]
-            if part.module in ALWAYS_FLOATS or (part == HEAD and self._naming.normalised_head):
-                return self._finished(part, packed.dequantized())
-            return packed
-        array = source.matrix(tensor.read())[source.rows]
-        if self.adapter:
-            array = self.adapter.merge(part, array)
-        if source.zero_centered:
-            array = array.astype(np.float32) + 1
-        return self._finished(part, array)
+        tensor = self._tensors[source.name]
+        is_normalised = part == HEAD and self._naming.normalised_head
 
-    def _finished(self, part: Part, array: Array) -> Array:
-        if part == HEAD and self._naming.normalised_head:
-            array = array.astype(np.float32)
-            array /= np.maximum(np.sqrt(np.einsum("ij,ij->i", array, array)), 1e-12)[:, None]
-        return array
+        if isinstance(tensor, PackedTensor):
+            whole = tensor.read() if source.expert is None else tensor.read(source.expert)
+            packed = whole[source.rows]
+            if part.module not in ALWAYS_FLOATS and not is_normalised:
+                return packed
+            array = packed.dequantized()
+        else:
+            array = source.matrix(tensor.read())[source.rows]
+            if self.adapter:
+                array = self.adapter.merge(part, array)
+            if source.zero_centered:
+                array = array.astype(np.float32) + 1
+        return _normalised_rows(array) if is_normalised else array
 
 
-def _check(
-    tensors: Mapping[str, StoredTensor | PackedTensor],
-    wanted: Mapping[str, TensorSource],
-    packing: Packing | None,
-    where: str,
+def _normalised_rows(matrix: Array) -> Array:
+    """Returns a copy in float32, with each row scaled to length 1."""
+    matrix = matrix.astype(np.float32)
+    lengths = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+    matrix /= np.maximum(lengths, 1e-12)[:, None]
+    return matrix
+
+
+def _check_tensors(
+    tensors: Mapping[str, _PublishedTensor], expected: Mapping[str, TensorSource], packing: Packing | None, where: str
 ) -> None:
+    """Raises Refused unless the tensors are exactly those that are expected, with the right types and shapes."""
     faults = []
-    if missing := [name for name in wanted if name not in tensors]:
+    missing = [name for name in expected if name not in tensors]
+    if missing:
         faults.append(f"lacks {pluralize(len(missing), 'tensor')}: {join_first(missing)}")
-    if extra := sorted(name for name in tensors if name not in wanted):
+    extra = sorted(name for name in tensors if name not in expected)
+    if extra:
         faults.append(f"has {pluralize(len(extra), 'tensor')} left over: {join_first(extra)}")
-    if packing and packing.modules and not any(isinstance(each, PackedTensor) for each in tensors.values()):
+    if packing and packing.modules and not any(isinstance(tensor, PackedTensor) for tensor in tensors.values()):
         faults.append(f"has no tensors in the layout of {packing.format}, which its config declares")
-    present = {name: tensor for name in wanted if isinstance(tensor := tensors.get(name), StoredTensor)}
-    if packed := [f"{name} ({tensor.dtype})" for name, tensor in present.items() if tensor.dtype not in FLOAT_BYTES]:
-        which = "whose scales were not found" if packing else "that its config does not declare"
-        faults.append(f"has quantized tensors {which}: {join_first(packed, 2)}")
-    elif misshapen := [
-        f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
-        for name, tensor in present.items()
-        if tensor.shape != wanted[name].shape
-    ]:
-        faults.append(f"has tensors of another shape than its config gives: {join_first(misshapen, 2)}")
+
+    fault = _dtype_or_shape_fault(tensors, expected, packing)
+    if fault:
+        faults.append(fault)
     if faults:
         raise Refused(f"{where} {'. It '.join(faults)}. {MISMATCH_ADVICE}")
 
 
-def _unpacked(
-    tensors: Mapping[str, StoredTensor], packing: Packing, wanted: Mapping[str, TensorSource], where: str
-) -> dict[str, StoredTensor | PackedTensor]:
-    shapes = {
-        name: (*source.shape[:-2], *source.shape[-2:][:: -1 if source.transposed else 1])
-        for name, source in wanted.items()
-        if len(source.shape) > 1
-    }
-    # AutoGPTQ long saved a bias of zeros for every projection that has none.
-    idle = [
-        name for name in tensors if name.endswith(".bias") and name not in wanted and not tensors[name].read().any()
-    ]
-    return gather({name: tensors[name] for name in tensors.keys() - idle}, packing, shapes, where)
+def _dtype_or_shape_fault(
+    tensors: Mapping[str, _PublishedTensor], expected: Mapping[str, TensorSource], packing: Packing | None
+) -> str | None:
+    """Returns a phrase that lists the unpacked tensors that are not floats, or else those of a wrong shape, or None."""
+    quantized = []
+    misshapen = []
+    for name, source in expected.items():
+        tensor = tensors.get(name)
+        if not isinstance(tensor, StoredTensor):
+            continue
+        if tensor.dtype not in FLOAT_BYTES:
+            quantized.append(f"{name} ({tensor.dtype})")
+        elif tensor.shape != source.shape:
+            misshapen.append(f"{name} is {list(tensor.shape)}, not {list(source.shape)}")
+
+    if quantized:
+        which = "whose scales were not found" if packing else "that its config does not declare"
+        return f"has quantized tensors {which}: {join_first(quantized, 2)}"
+    if misshapen:
+        return f"has tensors of another shape than its config gives: {join_first(misshapen, 2)}"
+    return None
+
+
+def _with_packed_tensors(
+    tensors: Mapping[str, StoredTensor], packing: Packing, expected: Mapping[str, TensorSource], where: str
+) -> dict[str, _PublishedTensor]:
+    """Returns the tensors, with one PackedTensor in place of each quantized module's several."""
+    shapes: dict[str, Shape] = {name: source.matrix_shape for name, source in expected.items() if len(source.shape) > 1}
+
+    def is_spurious_bias(name: str) -> bool:
+        # AutoGPTQ long saved a bias of zeros for every projection that has none.
+        return name.endswith(".bias") and name not in expected and not tensors[name].read().any()
+
+    kept = {name: tensor for name, tensor in tensors.items() if not is_spurious_bias(name)}
+    return gather_packed_tensors(kept, packing, shapes, where)
 
 
 class RandomWeights:
-    """The same on every machine and at every layout, and scaled so that activations stay finite."""
+    """Makes up a model's parts: the same on every machine and at every layout, scaled so activations stay finite."""
 
     def __init__(self, model: ModelSpec, packing: Packing | None = None) -> None:
-        self._shapes, self._packing = part_shapes(model), packing
+        self._shapes = part_shapes(model)
+        self._packing = packing
 
     def read(self, part: Part) -> Matrix:
+        """Returns random values for a part, seeded by the part's name."""
         shape = self._shapes[part._replace(expert=None)]
-        random = np.random.default_rng(zlib.crc32(repr(part[: 3 if part.expert is None else 4]).encode()))
+        name = (part.layer, part.module, part.kind) if part.expert is None else tuple(part)
+        random = np.random.default_rng(zlib.crc32(repr(name).encode()))
         if self._packing and is_packed(self._packing, part):
             return random_matrix(self._packing, part.module, shape, random)
+
         array = random.random(shape, np.float32)
         array -= 0.5
         if len(shape) == 2:
-            array *= (12 / shape[1]) ** 0.5
-        elif part.kind == "weight":
+            array *= (12 / shape[1]) ** 0.5  # so that a product keeps its input's variance
+        elif part.kind == "weight":  # a norm's
             array += 1
         return array
 
 
 def open_source(source: Source, spec: CheckpointSpec) -> tuple[Folder, Adapter | None]:
-    """The model and its adapter, provided that they are still the ones that `spec` was made from."""
+    """Returns the model's folder and its adapter. Raises Refused if they have changed since `spec` was made."""
     folder = open_folder(source.name, source.revision)
-    adapter = open_adapter(open_folder(source.adapter, source.adapter_revision)) if source.adapter else None
-    if identity(folder, weight_files(folder)) != spec.weights or (adapter and adapter.identity) != spec.adapter:
+    adapter = None
+    if source.adapter:
+        adapter = open_adapter(open_folder(source.adapter, source.adapter_revision))
+
+    adapter_identity = adapter.identity if adapter else None
+    if identity(folder, weight_files(folder)) != spec.weights or adapter_identity != spec.adapter:
         raise Refused(f"The weights in {source.name} have changed. Run again without engine= to use the new ones.")
     return folder, adapter
 
 
 def open_weights(source: Source, spec: CheckpointSpec) -> PublishedWeights:
-    """Downloads them if need be."""
+    """Returns the weights that a checkpoint is made from, after downloading them if need be."""
     folder, adapter = open_source(source, spec)
     return PublishedWeights(spec.model, read_tensors(folder, weight_files(folder)), folder.name, adapter, spec.packing)

@@ -18,218 +18,293 @@ from pipeline.spec.base import Array
 
 # A publisher's scales for activations and the KV cache. Our engines do not round those with them.
 ACTIVATION_SCALES = re.compile(r".*\.(input|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)")
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in a word
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
+_FLOAT_DTYPES = tuple(FLOAT_BYTES)
+
+_LazyArray = Callable[[], Array]  # reads the array from its file when it is called
 
 
 @dataclass(frozen=True)
 class PackedTensor:
-    """Stands where the float tensor would."""
+    """A published quantized matrix, in the place of its float tensor. Nothing is read until a method is called."""
 
     shape: Shape
-    read: Callable[..., PackedMatrix]  # of an expert's number, where the tensor holds them all
-    groups: Callable[[], Array]
+    read: Callable[..., PackedMatrix]  # takes an expert's number, if the tensor holds all of a layer's experts
+    groups: _LazyArray  # the quantization group of each input
 
 
-def gather(
+def gather_packed_tensors(
     tensors: Mapping[str, StoredTensor], packing: Packing, shapes: Mapping[str, Shape], where: str
 ) -> dict[str, StoredTensor | PackedTensor]:
-    """Puts one tensor in place of a quantized module's several. `shapes` has each matrix, as [..., out, in]."""
-    rest = dict(tensors)
-    found: dict[str, PackedTensor] = {}
+    """Returns the tensors, with one PackedTensor in place of each quantized module's several.
+
+    `shapes` has each matrix of the model, as [..., out, in].
+    """
+    remaining = dict(tensors)
+    packed: dict[str, PackedTensor] = {}
     for name, shape in shapes.items():
-        module = _Module(rest, name.removesuffix("weight"), shape, packing, where)
-        if len(shape) == 3:
-            unpacker = packing.format == "mxfp4" and module.has("_blocks") and _mxfp4
-        elif packing.format in ("gptq", "gptq_v2", "awq"):
-            unpacker = module.has("qweight") and (_awq if packing.format == "awq" else _gptq)
-        else:
-            scaled = module.has("weight_scale") or module.has("weight_scale_inv")
-            unpacker = _compressed if module.has("weight_packed") else scaled and _unpacked
-        if unpacker:
-            found[name] = unpacker(module)
-    if packing.symmetric and packing.number == "int" and (matrices := [t for t in found.values() if len(t.shape) == 2]):
-        min(matrices, key=lambda tensor: math.prod(tensor.shape)).read()  # a wrong label shows in any one of them
-    for name in [name for name in rest if name.endswith(".act.scales")]:
-        if (rest.pop(name).read() != 1).any():
+        tensor = _take_packed_tensor(_ModuleTensors(remaining, name.removesuffix("weight"), shape, packing, where))
+        if tensor:
+            packed[name] = tensor
+
+    matrices = [tensor for tensor in packed.values() if len(tensor.shape) == 2]
+    if matrices and packing.symmetric and packing.number == "int":
+        # Reading checks the zero points against the config, and a wrong config shows in any one matrix.
+        min(matrices, key=lambda tensor: math.prod(tensor.shape)).read()
+
+    for name in [name for name in remaining if name.endswith(".act.scales")]:
+        activation_scales = remaining.pop(name).read()
+        if (activation_scales != 1).any():
             raise Refused(
                 f"In {where}, AWQ has scaled the MLP's activations ({name}), which no backend applies. "
                 "Give the model in GPTQ, or unquantized with dtype=int4."
             )
-    return {**rest, **found}
+    return {**remaining, **packed}
 
 
-class _Module:
-    """Takes a module's tensors from among the others, and holds each to the type and shape that is declared."""
+class _ModuleTensors:
+    """One module's tensors. Taking one removes it from the model's, and checks its type and shape."""
 
     def __init__(self, tensors: dict[str, StoredTensor], prefix: str, shape: Shape, packing: Packing, where: str):
-        self._tensors, self._prefix, self._where, self.packing = tensors, prefix, where, packing
-        self.shape, (self.outputs, self.inputs) = shape, shape[-2:]
+        self._tensors = tensors
+        self._prefix = prefix
+        self._where = where
+        self.packing = packing
+        self.shape = shape
+        self.outputs, self.inputs = shape[-2:]
         self.group_size = packing.group_size or self.inputs
-        self.group_count = -(-self.inputs // self.group_size)
+        self.num_groups = math.ceil(self.inputs / self.group_size)
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._tensors
 
-    def holds_words(self, name: str) -> bool:
+    def has_words(self, name: str) -> bool:
+        """Returns whether the module has a tensor of this name that holds 32-bit words."""
         return self.has(name) and self._tensors[self._prefix + name].dtype == "int32"
 
     def take(self, name: str, dtypes: tuple[str, ...], *shapes: Shape) -> StoredTensor:
-        if (tensor := self._tensors.pop(self._prefix + name, None)) is None:
-            raise self._refusal(name, "is missing")
+        """Returns a tensor. Raises Refused unless it exists, with one of these types and one of these shapes."""
+        tensor = self._tensors.pop(self._prefix + name, None)
+        if tensor is None:
+            raise self._mismatch_error(name, "is missing")
         if tensor.dtype not in dtypes or tensor.shape not in shapes:
-            raise self._refusal(name, f"is {tensor.dtype} {list(tensor.shape)}, not {dtypes[0]} {list(shapes[0])}")
+            fault = f"is {tensor.dtype} {list(tensor.shape)}, not {dtypes[0]} {list(shapes[0])}"
+            raise self._mismatch_error(name, fault)
         return tensor
 
-    def words(self, name: str, *shape: int) -> StoredTensor:
+    def take_words(self, name: str, *shape: int) -> StoredTensor:
+        """Returns a tensor of 32-bit words that has this shape."""
         return self.take(name, ("int32",), shape)
 
-    def words_for(self, values: int) -> int:
-        return -(-values * self.packing.bits // 32)
+    def num_words(self, num_values: int) -> int:
+        """Returns how many 32-bit words so many packed values fill."""
+        return math.ceil(num_values * self.packing.bits / 32)
 
-    def groups(self, name: str = "g_idx") -> Callable[[], Array]:
+    def take_groups(self, name: str = "g_idx") -> _LazyArray:
+        """Returns each input's quantization group: from the tensor of this name, or else in order."""
         if not self.has(name) and not self.packing.reordered:
             return lambda: np.arange(self.inputs, dtype=np.int32) // self.group_size
         groups = self.take(name, ("int32", "int64"), (self.inputs,))
-        if not 0 <= groups.read().min() <= groups.read().max() < self.group_count:
-            raise self._refusal(name, f"names a group that is not among the {self.group_count}")
+        if not 0 <= groups.read().min() <= groups.read().max() < self.num_groups:
+            raise self._mismatch_error(name, f"names a group that is not among the {self.num_groups}")
         return lambda: groups.read().astype(np.int32)
 
-    def tensor(self, unpack: Callable[[], tuple[Array, Array, Array]], groups: Callable[[], Array]) -> PackedTensor:
+    def packed_tensor(self, unpack: Callable[[], tuple[Array, Array, Array]], groups: _LazyArray) -> PackedTensor:
+        """Returns the module as a PackedTensor. `unpack` reads its levels, scales and zero points, a row an output."""
+        # Levels of 2 or 3 bits are held in 4, shifted so that the middle level stays the middle.
+        shift = 2 ** (self.packing.width - 1) - 2 ** (self.packing.bits - 1)
+
         def read() -> PackedMatrix:
             levels, scales, zero_points = unpack()
-            self._check_centred(zero_points)
-            if shift := 2 ** (self.packing.width - 1) - 2 ** (self.packing.bits - 1):  # the middle stays the middle
-                levels, zero_points = levels + shift, zero_points + shift
+            self._check_symmetry(zero_points)
+            if shift:
+                levels = levels + shift
+                zero_points = zero_points + shift
             return PackedMatrix(levels, scales.astype(np.float32), zero_points, groups(), self.packing.width)
 
         return PackedTensor(self.shape, read, groups)
 
-    def _check_centred(self, zero_points: Array) -> None:
-        """Kernels and forecasts go by the label, and GPTQ under the wrong format's name would be one level off."""
-        packing, middle = self.packing, 2 ** (self.packing.bits - 1)
+    def _check_symmetry(self, zero_points: Array) -> None:
+        """Raises Refused if the config declares symmetric levels, but a zero point is not the middle level.
+
+        Kernels and forecasts trust the config, and GPTQ under the wrong format's name would be one level off.
+        """
+        packing = self.packing
+        middle = 2 ** (packing.bits - 1)
         if packing.number == "float" or not packing.symmetric or (zero_points == middle).all():
             return
-        low, high = int(zero_points.min()), int(zero_points.max())
-        other, misread = ("gptq_v2", middle + 1) if packing.format == "gptq" else ("gptq", middle - 1)
+
+        lowest = int(zero_points.min())
+        highest = int(zero_points.max())
         if not packing.format.startswith("gptq"):
-            mend = '"symmetric": false'
+            correction = '"symmetric": false'
+        elif packing.format == "gptq" and lowest == highest == middle + 1:
+            correction = '"checkpoint_format": "gptq_v2"'
+        elif packing.format == "gptq_v2" and lowest == highest == middle - 1:
+            correction = '"checkpoint_format": "gptq"'
         else:
-            mend = f'"checkpoint_format": "{other}"' if low == high == misread else '"sym": false'
-        found = str(low) if low == high else f"from {low} to {high}"
+            correction = '"sym": false'
+
+        found = str(lowest) if lowest == highest else f"from {lowest} to {highest}"
         raise Refused(
             f"In {self._where}, the zero points of {self._prefix.rstrip('.')} are {found}, but the config declares "
-            f"symmetric levels, whose zero is {middle}. If the weights are sound, its quantization must say {mend}."
+            f"symmetric levels, whose zero is {middle}. "
+            f"If the weights are sound, its quantization must say {correction}."
         )
 
-    def _refusal(self, name: str, fault: str) -> Refused:
+    def _mismatch_error(self, name: str, fault: str) -> Refused:
         mismatch = f"The weights are not quantized as their config declares. {MISMATCH_ADVICE}"
         return Refused(f"In {self._where}, {self._prefix}{name} {fault}. {mismatch}")
 
 
-def _values(words: Array, bits: int, count: int) -> Array:
-    """The values in each row of words. The first is in the lowest bits, and one may straddle two words."""
+def _take_packed_tensor(module: _ModuleTensors) -> PackedTensor | None:
+    """Returns the module as a PackedTensor, or None if it has no quantized tensors in the declared format."""
+    layout = module.packing.format
+    if len(module.shape) == 3:
+        return _take_mxfp4(module) if layout == "mxfp4" and module.has("_blocks") else None
+    if layout == "awq":
+        return _take_awq(module) if module.has("qweight") else None
+    if layout in ("gptq", "gptq_v2"):
+        return _take_gptq(module) if module.has("qweight") else None
+    if module.has("weight_packed"):
+        return _take_pack_quantized(module)
+    if module.has("weight_scale") or module.has("weight_scale_inv"):
+        return _take_byte_per_weight(module)
+    return None
+
+
+def _unpack_words(words: Array, bits: int, count: int) -> Array:
+    """Returns `count` values from each row of words. The first is in the lowest bits, and one may span two words."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets[:, :count]
     if bits == 4:
         return unpack_nibbles(octets)[:, :count]
     digits = np.unpackbits(octets, axis=1, count=count * bits, bitorder="little")
-    values: Array = sum((digits[:, place::bits] << place for place in range(1, bits)), digits[:, ::bits])
+    values: Array = digits[:, ::bits]
+    for place in range(1, bits):
+        values = values + (digits[:, place::bits] << place)
     return values
 
 
-def _gptq(module: _Module) -> PackedTensor:
-    bits, (outputs, inputs) = module.packing.bits, module.shape
-    levels = module.words("qweight", module.words_for(inputs), outputs)
-    zeros = module.words("qzeros", module.group_count, module.words_for(outputs))
-    scales = module.take("scales", tuple(FLOAT_BYTES), (module.group_count, outputs))
+def _take_gptq(module: _ModuleTensors) -> PackedTensor:
+    """Returns a GPTQ matrix, whose words run along the inputs."""
+    bits = module.packing.bits
+    outputs, inputs = module.shape
+    levels = module.take_words("qweight", module.num_words(inputs), outputs)
+    zeros = module.take_words("qzeros", module.num_groups, module.num_words(outputs))
+    scales = module.take("scales", _FLOAT_DTYPES, (module.num_groups, outputs))
 
     def unpack() -> tuple[Array, Array, Array]:
-        # The first format stores one less, so that 0 wraps round to the top.
-        zero_points = (_values(zeros.read(), bits, outputs) + (module.packing.format == "gptq")) & (2**bits - 1)
-        return _values(levels.read().T, bits, inputs), scales.read().T, zero_points.T
+        zero_points = _unpack_words(zeros.read(), bits, outputs)
+        if module.packing.format == "gptq":  # the first format stores one less, so that 0 wraps round to the top
+            zero_points = (zero_points + 1) & (2**bits - 1)
+        return _unpack_words(levels.read().T, bits, inputs), scales.read().T, zero_points.T
 
-    return module.tensor(unpack, module.groups())
+    return module.packed_tensor(unpack, module.take_groups())
 
 
-def _awq(module: _Module) -> PackedTensor:
+def _take_awq(module: _ModuleTensors) -> PackedTensor:
+    """Returns an AWQ matrix, whose words run along the outputs, in AWQ's own order."""
     outputs, inputs = module.shape
-    levels = module.words("qweight", inputs, module.words_for(outputs))
-    zeros = module.words("qzeros", module.group_count, module.words_for(outputs))
-    scales = module.take("scales", tuple(FLOAT_BYTES), (module.group_count, outputs))
+    levels = module.take_words("qweight", inputs, module.num_words(outputs))
+    zeros = module.take_words("qzeros", module.num_groups, module.num_words(outputs))
+    scales = module.take("scales", _FLOAT_DTYPES, (module.num_groups, outputs))
 
-    def by_output(tensor: StoredTensor) -> Array:
+    def rows_by_output(tensor: StoredTensor) -> Array:
         rows, words = tensor.shape
-        values: Array = _values(tensor.read(), 4, 8 * words).reshape(rows, words, 8)[..., _AWQ_PLACES]
-        return values.reshape(rows, -1)[:, :outputs].T
+        by_word: Array = _unpack_words(tensor.read(), 4, 8 * words).reshape(rows, words, 8)[..., _AWQ_ORDER]
+        return by_word.reshape(rows, -1)[:, :outputs].T
 
-    return module.tensor(lambda: (by_output(levels), scales.read().T, by_output(zeros)), module.groups())
+    def unpack() -> tuple[Array, Array, Array]:
+        return rows_by_output(levels), scales.read().T, rows_by_output(zeros)
+
+    return module.packed_tensor(unpack, module.take_groups())
 
 
-def _compressed(module: _Module) -> PackedTensor:
-    """compressed-tensors' `pack-quantized`."""
-    bits, (outputs, inputs) = module.packing.bits, module.shape
-    levels, scales = module.words("weight_packed", outputs, module.words_for(inputs)), _by_group(module, "weight_scale")
+def _take_pack_quantized(module: _ModuleTensors) -> PackedTensor:
+    """Returns a matrix in compressed-tensors' `pack-quantized` format."""
+    outputs, inputs = module.shape
+    levels = module.take_words("weight_packed", outputs, module.num_words(inputs))
+    read_scales = _take_per_group(module, "weight_scale")
     if module.has("weight_shape"):
         module.take("weight_shape", ("int64", "int32"), (2,))
-    zeros = _zero_points(module)
-    return module.tensor(
-        lambda: (_values(levels.read(), bits, inputs), scales(), zeros()), module.groups("weight_g_idx")
-    )
+    read_zero_points = _take_zero_points(module)
+
+    def unpack() -> tuple[Array, Array, Array]:
+        return _unpack_words(levels.read(), module.packing.bits, inputs), read_scales(), read_zero_points()
+
+    return module.packed_tensor(unpack, module.take_groups("weight_g_idx"))
 
 
-def _unpacked(module: _Module) -> PackedTensor:
-    """A byte for each weight. `weight_scale_inv` multiplies too, despite its name."""
-    integers = module.packing.number == "int"
-    levels = module.take("weight", ("int8" if integers else FP8,), module.shape)
-    scales = _by_group(module, "weight_scale" + "_inv" * module.has("weight_scale_inv"))
-    zeros, unsigned = _zero_points(module), partial(_unsigned, module.packing.bits)
-    groups = module.groups("weight_g_idx")
-    return module.tensor(lambda: (unsigned(levels.read()) if integers else levels.read(), scales(), zeros()), groups)
+def _take_byte_per_weight(module: _ModuleTensors) -> PackedTensor:
+    """Returns a matrix that is stored as int8 or FP8 values, beside their scales."""
+    is_integer = module.packing.number == "int"
+    stored = module.take("weight", ("int8" if is_integer else FP8,), module.shape)
+    scale_name = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"  # either one multiplies
+    read_scales = _take_per_group(module, scale_name)
+    read_zero_points = _take_zero_points(module)
+
+    def unpack() -> tuple[Array, Array, Array]:
+        levels = stored.read()
+        if is_integer:
+            levels = _to_unsigned(levels, module.packing.bits)
+        return levels, read_scales(), read_zero_points()
+
+    return module.packed_tensor(unpack, module.take_groups("weight_g_idx"))
 
 
-def _mxfp4(module: _Module) -> PackedTensor:
-    """All of a layer's experts. A scale is a power of two, given by its exponent plus 127."""
-    by_group = (*module.shape[:2], module.group_count)
-    codes, exponents = module.take("_blocks", ("uint8",), (*by_group, 16)), module.take("_scales", ("uint8",), by_group)
-    groups = module.groups()
+def _take_mxfp4(module: _ModuleTensors) -> PackedTensor:
+    """Returns all of a layer's MXFP4 experts. A scale is a power of two, given by its exponent plus 127."""
+    scales_shape = (*module.shape[:2], module.num_groups)
+    codes = module.take("_blocks", ("uint8",), (*scales_shape, 16))
+    exponents = module.take("_scales", ("uint8",), scales_shape)
+    groups = module.take_groups()
 
     def read(expert: int) -> PackedMatrix:
+        # The levels are twice the FP4 values, so the scales are halved.
         levels = FP4_LEVELS[unpack_nibbles(codes.read()[expert].reshape(module.outputs, -1))]
-        halved = np.ldexp(np.float32(0.5), exponents.read()[expert].astype(np.int32) - 127)
-        return PackedMatrix(levels, halved, np.full(halved.shape, 128, np.uint8), groups(), 8)
+        scales = np.ldexp(np.float32(0.5), exponents.read()[expert].astype(np.int32) - 127)
+        return PackedMatrix(levels, scales, np.full(scales.shape, 128, np.uint8), groups(), 8)
 
     return PackedTensor(module.shape, read, groups)
 
 
-def _unsigned(bits: int, signed: Array) -> Array:
+def _to_unsigned(signed: Array, bits: int) -> Array:
+    """Returns signed levels shifted so that the lowest is 0."""
     return signed.astype(np.int8).view(np.uint8) + np.uint8(2 ** (bits - 1))
 
 
-def _by_group(module: _Module, name: str, dtypes: tuple[str, ...] = tuple(FLOAT_BYTES)) -> Callable[[], Array]:
-    """[out, groups], from a tensor that may have one value for a block of rows, or one for all."""
-    rows, count = -(-module.outputs // module.packing.group_rows), module.group_count
-    shapes: list[Shape] = [(rows, count), (rows, 1, count, 1)]  # the second is Model Optimizer's, for blocks
-    if count == 1:
-        shapes += [(rows,), (1, 1), (1,), ()]
+def _take_per_group(module: _ModuleTensors, name: str, dtypes: tuple[str, ...] = _FLOAT_DTYPES) -> _LazyArray:
+    """Returns a tensor as [out, groups], though it may store one value for a block of rows, or one for all."""
+    num_groups = module.num_groups
+    num_blocks = math.ceil(module.outputs / module.packing.group_rows)
+    shapes: list[Shape] = [(num_blocks, num_groups), (num_blocks, 1, num_groups, 1)]  # the second is Model Optimizer's
+    if num_groups == 1:
+        shapes += [(num_blocks,), (1, 1), (1,), ()]
     tensor = module.take(name, dtypes, *shapes)
 
     def read() -> Array:
-        values = np.broadcast_to(tensor.read().reshape(-1, count), (rows, count))
+        values = np.broadcast_to(tensor.read().reshape(-1, num_groups), (num_blocks, num_groups))
         return values.repeat(module.packing.group_rows, axis=0)[: module.outputs]
 
     return read
 
 
-def _zero_points(module: _Module) -> Callable[[], Array]:
-    packing, name = module.packing, "weight_zero_point"
-    if packing.number == "float" or (packing.symmetric and not module.has(name)):
+def _take_zero_points(module: _ModuleTensors) -> _LazyArray:
+    """Returns a module's zero points as [out, groups], whether they are stored or implied."""
+    packing = module.packing
+    name = "weight_zero_point"
+    shape = (module.outputs, module.num_groups)
+
+    if packing.number == "float":
         if module.has(name):  # zeros, which some releases saved
-            _by_group(module, name, (FP8, *FLOAT_BYTES))
-        middle = 2 ** (packing.bits - 1) * (packing.number == "int")
-        return partial(np.full, (module.outputs, module.group_count), middle, np.uint8)
-    if module.holds_words(name):
-        words = module.words(name, module.words_for(module.outputs), module.group_count)
-        return lambda: _values(words.read().T, packing.bits, module.outputs).T
-    signed = _by_group(module, name, ("int8",))
-    return lambda: _unsigned(packing.bits, signed())
+            _take_per_group(module, name, (FP8, *_FLOAT_DTYPES))
+        return partial(np.zeros, shape, np.uint8)
+    if packing.symmetric and not module.has(name):
+        return partial(np.full, shape, 2 ** (packing.bits - 1), np.uint8)
+    if module.has_words(name):
+        words = module.take_words(name, module.num_words(module.outputs), module.num_groups)
+        return lambda: _unpack_words(words.read().T, packing.bits, module.outputs).T
+    read_signed = _take_per_group(module, name, ("int8",))
+    return lambda: _to_unsigned(read_signed(), packing.bits)

@@ -1,4 +1,4 @@
-"""Packed matrices in a checkpoint."""
+"""How our checkpoints store a packed matrix: as pieces of rows, each of which is a few tensors."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
@@ -11,7 +11,10 @@ MAX_TENSORS_PER_PIECE = 4
 
 
 def pieces_as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str, Array]]:
-    """The pieces of one matrix stay apart, since each may group its inputs its own way or be left as floats."""
+    """Yields the name and array of each tensor that stores a matrix.
+
+    The pieces stay apart, since each may group its inputs its own way or be left as floats.
+    """
     for index, piece in enumerate(pieces):
         if not isinstance(piece, PackedMatrix):
             yield f"{name}.{index}.values", piece
@@ -25,19 +28,25 @@ def pieces_as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str
 
 
 def read_pieces(name: str, names: Container[str], take: Callable[[str], Array]) -> Iterator[Matrix]:
-    """What `pieces_as_tensors` wrote, or else the plain tensor."""
+    """Yields the pieces that `pieces_as_tensors` stored, or else the one plain tensor. `take` reads a tensor."""
     if name in names:
         yield take(name)
         return
-    for piece in (f"{name}.{index}" for index in count()):
+    for index in count():
+        piece = f"{name}.{index}"
         if f"{piece}.values" in names:
             yield take(f"{piece}.values")
         elif f"{piece}.groups" in names:
-            scales, zero_points, groups = (take(f"{piece}.{field}") for field in ("scales", "zero_points", "groups"))
-            if f"{piece}.levels" in names:
-                yield PackedMatrix(take(f"{piece}.levels"), scales, zero_points, groups, 8)
-            else:
-                pairs = take(f"{piece}.nibbles")
-                yield PackedMatrix(unpack_nibbles(pairs)[..., : len(groups)], scales, zero_points, groups, 4)
+            yield _read_packed_piece(piece, names, take)
         else:
             return
+
+
+def _read_packed_piece(piece: str, names: Container[str], take: Callable[[str], Array]) -> PackedMatrix:
+    scales = take(f"{piece}.scales")
+    zero_points = take(f"{piece}.zero_points")
+    groups = take(f"{piece}.groups")
+    if f"{piece}.levels" in names:
+        return PackedMatrix(take(f"{piece}.levels"), scales, zero_points, groups, 8)
+    levels = unpack_nibbles(take(f"{piece}.nibbles"))[..., : len(groups)]  # an odd row was padded
+    return PackedMatrix(levels, scales, zero_points, groups, 4)
