@@ -16,47 +16,50 @@ _MARKER = re.compile(r"<\|.+\|>")  # fine-tunes often add one to the vocabulary 
 
 def end_tokens(configs: Sequence[Mapping[str, Any]], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """Returns the ids that end an answer, given config.json and generation_config.json."""
-    found: set[int] = set()
+    end_ids: set[int] = set()
     for config in configs:
-        listed = Fields(config, "the model's config").get("eos_token_id", int | list[int], [])
-        ids = listed if isinstance(listed, list) else [listed]
-        found.update(token for token in ids if token >= 0)
+        stated = Fields(config, "the model's config").get("eos_token_id", int | list[int], [])
+        ids = stated if isinstance(stated, list) else [stated]
+        end_ids.update(token for token in ids if token >= 0)
+
     if tokenizer:
-        found.update(tokenizer.end_token_ids)
-        tokenizers_own = tokenizer.special_ids().get(tokenizer.config.get("eos_token", ""))
-        # transformers has a default when no config names one.
-        if tokenizers_own is not None and not any("eos_token_id" in config for config in configs):
-            found.add(tokenizers_own)
-    return with_end_of_turn(found, tokenizer)
+        end_ids.update(tokenizer.end_token_ids)
+        tokenizer_eos_id = tokenizer.special_ids().get(tokenizer.config.get("eos_token", ""))
+        # It stands in for the default that transformers has when no config names an end token.
+        if tokenizer_eos_id is not None and not any("eos_token_id" in config for config in configs):
+            end_ids.add(tokenizer_eos_id)
+    return with_end_of_turn(end_ids, tokenizer)
 
 
 def with_end_of_turn(end_ids: Collection[int], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """Returns the ids, sorted, plus the token that closes an assistant's turn if none of them does."""
-    found = set(end_ids)
+    all_ids = set(end_ids)
     if tokenizer and tokenizer.has_chat:
         # Some templates close only the last answer with the end token, and some only an earlier one.
-        candidates = [_closing_token(tokenizer, found, later) for later in ((), (_QUESTION,))]
+        candidates = [_closing_token(tokenizer, all_ids, later) for later in ((), (_QUESTION,))]
         closing = [token for token in candidates if token is not None]
-        if found.isdisjoint(closing):
-            found.update(closing[:1])
-    return tuple(sorted(found))
+        if all_ids.isdisjoint(closing):
+            all_ids.update(closing[:1])
+    return tuple(sorted(all_ids))
 
 
 def _closing_token(tokenizer: Tokenizer, end_ids: Collection[int], later: Sequence[Message]) -> int | None:
     """Returns the first control token after an answer's text, in a chat that goes on with `later`."""
 
-    def chat_with(answer: str) -> list[int]:
+    def encode_with_answer(answer: str) -> list[int]:
         chat = (_QUESTION, Message("assistant", answer), *later)
         return tokenizer.encode_chat(chat, {"add_generation_prompt": bool(later)})
 
     try:
-        one, other = chat_with("b"), chat_with("c")
+        # Two chats that differ only in the answer share the tokens that come after it.
+        one = encode_with_answer("b")
+        other = encode_with_answer("c")
     except Refused:
         return None
     if one == other:  # the template prints no answers
         return None
-    common_end = common_prefix_len(one[::-1], other[::-1])
-    for token in one[len(one) - common_end :]:
+    suffix_len = common_prefix_len(one[::-1], other[::-1])
+    for token in one[len(one) - suffix_len :]:
         if token in end_ids or token in tokenizer.hidden_ids or _MARKER.fullmatch(tokenizer.token(token)):
             return token
     return None

@@ -16,13 +16,13 @@ UNSUPPORTED = (
 )
 UNSUPPORTED_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff")
 
-_ALWAYS = (*PENALTIES, "stop_strings", "suppress_tokens", *UNSUPPORTED)
+_WITH_OR_WITHOUT_SAMPLING = (*PENALTIES, "stop_strings", "suppress_tokens", *UNSUPPORTED)
 _NEUTRAL_AT_ONE = ("repetition_penalty", "top_p", "typical_p")
 
 
 def effective_fields(published: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields that change an answer. It has a `temperature` exactly when the file asks for sampling."""
-    names = list(_ALWAYS)
+    """Returns the fields that change an answer. They include `temperature` exactly if the file asks for sampling."""
+    names = list(_WITH_OR_WITHOUT_SAMPLING)
     # Some publishers give a temperature and no `do_sample`. They mean it, and vLLM samples.
     if published.get("do_sample", "temperature" in published):
         names += [*SAMPLING, *UNSUPPORTED_SAMPLING]
@@ -32,6 +32,7 @@ def effective_fields(published: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _has_effect(name: str, value: Any) -> bool:
+    """Returns whether a field changes an answer when it has this value."""
     if name in _NEUTRAL_AT_ONE:
         return value not in (None, 1)
     if name == "top_k":

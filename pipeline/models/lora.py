@@ -125,12 +125,12 @@ class LoraModule:
 
     def _trained_token_ids(self) -> list[int]:
         """Returns the tokens whose rows were trained. The config lists them for the embedding, or for each module."""
-        stated: list[int] | dict[str, list[int]]
         stated = self.config.get("trainable_token_indices", list[int] | dict[str, list[int]])
         if isinstance(stated, list):
             return stated
+        ids_by_suffix: dict[str, list[int]] = stated
         for module_name in (self.name, self.tied_to):
-            for suffix, token_ids in stated.items():
+            for suffix, token_ids in ids_by_suffix.items():
                 if module_name.endswith(suffix):
                     return token_ids
         return []

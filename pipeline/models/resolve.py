@@ -35,7 +35,7 @@ class Model:
 
     source: Source
     spec: ModelSpec
-    weights: str  # their identity in a cache key, or RANDOM_WEIGHTS or UNAVAILABLE
+    weights: str  # their identity in a cache key, or RANDOM_WEIGHTS or UNAVAILABLE_WEIGHTS
     adapter: str | None = None  # the adapter's identity in a cache key
     adapts_parameters: bool = False  # the adapter has `target_parameters`
     published_dtype: str | None = None

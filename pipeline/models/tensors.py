@@ -20,14 +20,26 @@ Shape = tuple[int, ...]
 
 FLOAT_BYTES = {dtype: DTYPE_BITS[dtype] // 8 for dtype in ("float32", "float16", "bfloat16", "float64")}
 FP8 = "float8_e4m3fn"
-_BYTES = FLOAT_BYTES | {FP8: 1, "uint8": 1, "int8": 1, "int32": 4, "int64": 8}
-_CODES = dict(zip(_BYTES, ("F32", "F16", "BF16", "F64", "F8_E4M3", "U8", "I8", "I32", "I64"), strict=True))
-_NAMES = {code: name for name, code in _CODES.items()}
-_MAX_HEADER = 100 * MIB  # the format's own limit
-_ENTRY = 256  # bytes of header that are enough for a tensor
+_ITEM_BYTES = FLOAT_BYTES | {FP8: 1, "uint8": 1, "int8": 1, "int32": 4, "int64": 8}
+_SAFETENSORS_CODES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float64": "F64",
+    FP8: "F8_E4M3",
+    "uint8": "U8",
+    "int8": "I8",
+    "int32": "I32",
+    "int64": "I64",
+}
+_DTYPE_OF_CODE = {code: dtype for dtype, code in _SAFETENSORS_CODES.items()}
+_HEADER_LENGTH = struct.Struct("<Q")  # with which a safetensors file begins
+_MAX_HEADER_BYTES = 100 * MIB  # the format's own limit
+_HEADER_BYTES_PER_TENSOR = 256
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Returns numpy's type of this name, including bfloat16 and FP8."""
     if name in ("bfloat16", FP8):
         import ml_dtypes  # takes longer to import than numpy, and planning never needs it
 
@@ -38,64 +50,85 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor is in a file."""
+
     path: Path
     dtype: str  # numpy's name, or the file's own name for a type that cannot be read
     shape: Shape
-    offset: int
-    strides: Shape | None = None  # in elements; None where rows follow one another
+    offset: int  # in bytes
+    strides: Shape | None = None  # in elements; None if the tensor is contiguous
 
     def read(self) -> Array:
-        """A view of the file. Its pages are given back when the array is dropped."""
+        """Returns a memory-mapped view of the tensor. Its pages are released when the array is dropped."""
         dtype = numpy_dtype(self.dtype)
-        strides = self.strides and tuple(step * dtype.itemsize for step in self.strides)
+        byte_strides = self.strides and tuple(step * dtype.itemsize for step in self.strides)
         mapped = np.memmap(self.path, np.uint8, "r")
-        return np.ndarray(self.shape, dtype, mapped, self.offset, strides)
+        return np.ndarray(self.shape, dtype, mapped, self.offset, byte_strides)
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    actual = path.stat().st_size
+    """Returns where each tensor is, from the header alone. Raises Refused if the file is damaged or cut short."""
+    file_bytes = path.stat().st_size
     try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            if length > _MAX_HEADER:
-                raise ValueError("header too long")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors, expected = {}, 8 + length
-        for name, entry in header.items():
-            start, stop = (8 + length + offset for offset in entry["data_offsets"])
-            dtype, shape = _NAMES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
-            if dtype in _BYTES and stop - start != math.prod(shape) * _BYTES[dtype]:
-                raise ValueError("shape and size disagree")
-            tensors[name] = StoredTensor(path, dtype, shape, start)
-            expected = max(expected, stop)
+        tensors, expected_bytes = _read_header(path)
     except (struct.error, ValueError, KeyError, TypeError, AttributeError):
-        problem = f"{path} ({actual:,} bytes) has no safetensors header: it is incomplete or something else."
-        raise Refused(f"{problem} Download it again.") from None
-    if actual < expected:
-        raise Refused(f"{path} is incomplete: it has {actual:,} of {expected:,} bytes. Download it again.")
+        cause = f"{path} ({file_bytes:,} bytes) has no safetensors header: it is incomplete or something else"
+        raise Refused(f"{cause}. Download it again.") from None
+    if file_bytes < expected_bytes:
+        raise Refused(f"{path} is incomplete: it has {file_bytes:,} of {expected_bytes:,} bytes. Download it again.")
     return tensors
 
 
+def _read_header(path: Path) -> tuple[dict[str, StoredTensor], int]:
+    """Returns the tensors that a safetensors header lists, and the size that the file must have to hold them."""
+    with path.open("rb") as file:
+        (header_bytes,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise ValueError("header too long")
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+
+    data_start = _HEADER_LENGTH.size + header_bytes
+    tensors = {}
+    file_bytes = data_start
+    for name, entry in header.items():
+        start, stop = (data_start + offset for offset in entry["data_offsets"])
+        dtype = _DTYPE_OF_CODE.get(entry["dtype"], entry["dtype"])
+        shape = tuple(entry["shape"])
+        if dtype in _ITEM_BYTES and stop - start != math.prod(shape) * _ITEM_BYTES[dtype]:
+            raise ValueError("shape and size disagree")
+        tensors[name] = StoredTensor(path, dtype, shape, start)
+        file_bytes = max(file_bytes, stop)
+    return tensors, file_bytes
+
+
 @contextmanager
-def safetensors_writer(path: Path, most_tensors: int) -> Iterator[Callable[[str, Array], None]]:
-    """Yields write(name, array). The safetensors library can only save a file that is whole in memory."""
+def safetensors_writer(path: Path, max_tensors: int) -> Iterator[Callable[[str, Array], None]]:
+    """Yields a function `write(name, array)` that appends a tensor to a new file. The header is written on exit.
+
+    The safetensors library can only save a file that is whole in memory.
+    """
     header: dict[str, Any] = {}
-    room = _ENTRY * most_tensors
+    header_bytes = _HEADER_BYTES_PER_TENSOR * max_tensors
+    data_start = _HEADER_LENGTH.size + header_bytes
     with path.open("wb") as file:
-        file.seek(8 + room)
+        file.seek(data_start)
 
         def write(name: str, array: Array) -> None:
-            start = file.tell() - 8 - room
-            offsets = (start, start + file.write(raw_bytes(array)))
-            header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+            start = file.tell() - data_start
+            stop = start + file.write(raw_bytes(array))
+            code = _SAFETENSORS_CODES[array.dtype.name]
+            header[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, stop)}
 
         yield write
-        if len(encoded := json.dumps(header).encode()) > room:
-            raise ValueError(f"{len(header)} tensors do not fit a header for {most_tensors}")
+
+        encoded = json.dumps(header).encode()
+        if len(encoded) > header_bytes:
+            raise ValueError(f"{len(header)} tensors do not fit a header for {max_tensors}")
         file.seek(0)
-        file.write(struct.pack("<Q", room) + encoded.ljust(room))
+        file.write(_HEADER_LENGTH.pack(header_bytes) + encoded.ljust(header_bytes))
 
 
 def raw_bytes(array: Array) -> memoryview:
+    """Returns an array's bytes in row-major order, without a copy if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -65,9 +65,8 @@ def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
 
 def _unfused_attention_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns what attention without a fused kernel reserves for a full batch of the longest prompts."""
-    if engine.checkpoint.dtype != "float32" and fuses_attention(
-        TrtllmOptions.of(engine).flags
-    ):  # float32 is never fused
+    can_fuse = engine.checkpoint.dtype != "float32"
+    if can_fuse and fuses_attention(TrtllmOptions.of(engine).flags):
         return 0
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     length = min(engine.limits.max_input_len, engine.limits.max_seq_len)

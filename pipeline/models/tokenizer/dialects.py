@@ -30,7 +30,7 @@ class _SentencePieceTokenizer(Tokenizer):
         self._num_pieces = int(self._model.get_piece_size())
 
         control_ids = filter(self._model.is_control, range(self._num_pieces))
-        self._special_ids = {self._model.id_to_piece(token_id): token_id for token_id in control_ids}
+        self._special_ids: dict[str, int] = {self._model.id_to_piece(token_id): token_id for token_id in control_ids}
         self._special_ids |= {token: token_id for token_id, token in enumerate(self.appended_tokens, self._num_pieces)}
         self.hidden_ids = frozenset({*self._special_ids.values(), self._model.unk_id()})
 
