@@ -180,8 +180,8 @@ class Fields:
     def unsupported(self, name: str, supported: str) -> Unconvertible:
         """Returns the error for a field whose value is sound, but is not among those that the decoder supports."""
         cited = self.cite(name)
-        cause = "changes the arithmetic and is not supported"
-        return Unconvertible(Problem(cause, advice=f"Supported: {supported}", subject=cited), field=cited)
+        cause = f"changes the arithmetic and is not supported. Supported: {supported}."
+        return Unconvertible(Problem(cause, subject=cited), field=cited)
 
     def invalid(self, name: str, expected: str) -> Refused:
         """Returns the error for a field whose value no backend could make sense of."""

@@ -65,8 +65,7 @@ def _read_scheme(declared: DeclaredQuantization) -> _Scheme:
         return _READERS[declared.method](fields)
     except Unconvertible as error:
         problem = error.details[0]
-        advice = f"{problem.advice}. {GIVE_UNQUANTIZED}" if problem.advice else GIVE_UNQUANTIZED
-        raise Unconvertible(problem._replace(advice=advice)) from None
+        raise Unconvertible(problem._replace(cause=problem.cause.removesuffix("."), advice=GIVE_UNQUANTIZED)) from None
 
 
 def _quantizable_module_names(model: ModelSpec) -> dict[Part, str]:
@@ -83,6 +82,7 @@ def _quantizable_module_names(model: ModelSpec) -> dict[Part, str]:
 
 
 def _read_gptq(fields: Fields) -> _Scheme:
+    """Returns the scheme of an AutoGPTQ or GPTQModel config."""
     fields.require(is_marlin_format=False, pack_dtype="int32")
     format_field = "checkpoint_format" if "checkpoint_format" in fields.raw else "format"
     layout = _one_of(fields, format_field, "gptq", "gptq_v2")
@@ -130,6 +130,7 @@ def _gptq_exclusions(fields: Fields) -> _ModuleFilter:
 
 
 def _read_awq(fields: Fields) -> _Scheme:
+    """Returns the scheme of an AutoAWQ config."""
     _one_of(fields, "version", "gemm", "GEMM")
     has_old_names = "w_bit" in fields.raw
     bits = _one_of(fields, "w_bit" if has_old_names else "bits", 4)
@@ -161,7 +162,7 @@ def _read_auto_round(fields: Fields) -> _Scheme:
         for key, value in common.items():
             if overrides.get(key) not in (None, value):
                 cause = f"mixes schemes: extra_config gives {name} {key}={overrides[key]}, and the rest have {value}"
-                raise Unconvertible(Problem(cause, advice=_ONE_SCHEME_ONLY, subject=fields.where))
+                raise Unconvertible(f"{fields.where} {cause}. {_ONE_SCHEME_ONLY}")
         also_quantized.append(name)
 
     is_float = _name_matcher(float_patterns, fields)
@@ -169,6 +170,7 @@ def _read_auto_round(fields: Fields) -> _Scheme:
 
 
 def _read_fp8(fields: Fields) -> _Scheme:
+    """Returns the scheme of transformers' fp8 and fbgemm_fp8 configs."""
     fields.require(fmt="e4m3")
     block_rows, block_columns = fields.get("weight_block_size", tuple[Positive, Positive], (1, None))
     is_quantized = _layer_modules_except(fields, "modules_to_not_convert", "ignored_layers")
@@ -176,6 +178,7 @@ def _read_fp8(fields: Fields) -> _Scheme:
 
 
 def _read_modelopt(fields: Fields) -> _Scheme:
+    """Returns the scheme of a Model Optimizer config. Only its FP8 schemes can be unpacked."""
     is_quantized = _layer_modules_except(fields, "exclude_modules", "ignore")
     algo = _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCK_ALGOS)
     if algo in _MODELOPT_BLOCK_ALGOS:
@@ -185,17 +188,20 @@ def _read_modelopt(fields: Fields) -> _Scheme:
 
 
 def _read_mxfp4(fields: Fields) -> _Scheme:
+    """Returns the scheme of gpt-oss's experts."""
     # Twice each FP4 value is a whole number, so the weights are read as 8-bit integers, with no loss.
     return Packing("mxfp4", "int", 8, 32), lambda name: name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
 
 
 def _read_compressed_tensors(fields: Fields) -> _Scheme:
+    """Returns the one scheme that all of a compressed-tensors config's groups of weights must share."""
     fields.require(transform_config={})
     fields.section("sparsity_config").require(format="dense")
     if fields.raw.get("format") == "dense":
-        cause = "declares quantized weights, but they were saved as floats (format: dense)"
-        advice = "Only folders saved with save_compressed=True are read"
-        raise Unconvertible(Problem(cause, advice=advice, subject=fields.where))
+        raise Unconvertible(
+            f"{fields.where} declares quantized weights, but they were saved as floats (format: dense). "
+            "Only folders saved with save_compressed=True are read"
+        )
     _one_of(fields, "format", *_COMPRESSED_FORMATS, "mixed-precision")
     _one_of(fields, "quantization_status", "compressed", "frozen")
 
@@ -206,7 +212,7 @@ def _read_compressed_tensors(fields: Fields) -> _Scheme:
     if len(set(packings.values())) > 1:
         schemes = ", ".join(f"{name} is {_format_packing(packing)}" for name, packing in packings.items())
         cause = f"mixes schemes in its config_groups: {schemes}"
-        raise Unconvertible(Problem(cause, advice=_ONE_SCHEME_ONLY, subject=fields.where))
+        raise Unconvertible(f"{fields.where} {cause}. {_ONE_SCHEME_ONLY}")
 
     targets = [target for group in groups.values() for target in group.get("targets", list[str], ["Linear"])]
     is_target = _name_matcher(targets, fields)

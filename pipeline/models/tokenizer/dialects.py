@@ -35,7 +35,8 @@ class _SentencePieceTokenizer(Tokenizer):
         self.hidden_ids = frozenset({*self._special_ids.values(), self._model.unk_id()})
 
         self._added_ids: dict[str, int] = self.config["added_tokens"]
-        self._tokens_by_id = {token_id: token for token, token_id in (self._added_ids | self._special_ids).items()}
+        extra_ids = self._added_ids | self._special_ids
+        self._tokens_by_id: dict[int, str] = {token_id: token for token, token_id in extra_ids.items()}
         self._text_splitter = _token_splitter(self._added_ids)
         self._message_splitter = _token_splitter(
             token for token, token_id in self._added_ids.items() if not is_control(token, token_id in self.hidden_ids)
