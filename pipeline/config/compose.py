@@ -38,8 +38,6 @@ from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.redaction import is_secret_name, redact_settings, redact_value
 from pipeline.text import short_path
 
-__all__ = ["BaseSettings", "compose", "dump_yaml", "load_layers", "make_interpolator", "to_tree", "to_yaml"]
-
 
 def compose(
     arguments: Sequence[str],
