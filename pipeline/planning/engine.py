@@ -29,7 +29,9 @@ def engine_maker(
 ) -> Callable[[Limits], EngineSpec]:
     """All of the engine but its limits, which depend on what fits."""
     settings, dtype = config.settings, config.settings.dtype
-    compute = _published_dtype(config, backend, model, findings) or _compute_dtype(config, model, device, findings)
+    compute = _published_dtype(config, backend, model, device, findings) or _compute_dtype(
+        config, model, device, findings
+    )
     group_size = device.usual_group_size if dtype.group_size == "auto" else dtype.group_size
     quantization = None if dtype.weights == "auto" else Quantization(dtype.weights, group_size, dtype.method)
     if model.scheme and quantization:
@@ -80,7 +82,9 @@ def _kv_cache(config: Config, backend: Backend, model: Model, device: Device, fi
     return "fp8"
 
 
-def _published_dtype(config: Config, backend: Backend, model: Model, findings: Findings) -> Dtype | None:
+def _published_dtype(
+    config: Config, backend: Backend, model: Model, device: Device, findings: Findings
+) -> Dtype | None:
     """A backend that reads the published folder computes in the dtype of its config.json."""
     if backend.builds or (published := model.published_dtype) not in get_args(Dtype):
         return None
@@ -91,7 +95,9 @@ def _published_dtype(config: Config, backend: Backend, model: Model, findings: F
         cause = f"is published in float16, which {model.spec.family} overflows, and backend={backend.name} uses that"
         advice = "Set the dtype in its config.json to bfloat16"
         findings.add(
-            config.problem("model.source", cause, {"backend": default_backend(on_gpu=True).name}, advice=advice)
+            config.problem(
+                "model.source", cause, {"backend": default_backend(on_gpu=True, sm=device.sm).name}, advice=advice
+            )
         )
     return cast(Dtype, published)
 

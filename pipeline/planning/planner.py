@@ -134,7 +134,7 @@ def _decide(
     fixed = (
         FixedLimits.from_engine(given.spec, foreign=not given.key) if given else FixedLimits.stated(config, model.spec)
     )
-    validator = Validator(chosen, fixed, model.tokenizer, model.end_token_ids)
+    validator = Validator(chosen, fixed, model.tokenizer, model.end_token_ids, sm=device.sm)
     workload, prompts = Workload(asked.origin, len(asked.prompts), None, False), tuple[Prompt, ...]()
     findings.add(*fixed.problems())
     with findings.gather():

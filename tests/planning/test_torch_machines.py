@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import pipeline
-from pipeline.models.sizes import model_sizes
+from pipeline.models.parts import parameters
+from tests import tiny
 from tests.conftest import command
+from tests.problems import find_problem, problems_of
 
 NO_DRIVER = [12, "NVML Shared Library Not Found"]
 TENSORRT = "11.4.0.106"
@@ -145,3 +147,12 @@ def test_auto_goes_by_the_gpu_that_launch_devices_names(machine, llama, gpus, te
     machine(*gpus, tensorrt=tensorrt).with_torch(cuda=cuda)
     plan = pipeline.plan([llama.override, "launch.devices=[1]", "evaluate=none"])
     assert (plan.engine.backend, list(plan.obstacles)) == (chosen, [])
+
+
+@pytest.mark.parametrize(("gpu", "suggested"), [(0, "tensorrt"), (1, "torch")])
+def test_the_backend_that_a_fix_suggests_goes_by_launch_devices(machine, family, tmp_path, gpu, suggested):
+    folder = shutil.copytree(family("gemma2").path, tmp_path / "gemma2")
+    tiny.edit_json(folder / "config.json", dtype="float16")  # which Gemma 2 overflows
+    machine("l4", "h100", tensorrt=None).with_torch()  # TensorRT-RTX has a target for the first alone
+    problems = problems_of(pipeline.plan, [f"model={folder}", "backend=trtllm_torch", f"launch.devices=[{gpu}]"])
+    find_problem(problems, key="model.source", fixes=[{"backend": suggested}])
