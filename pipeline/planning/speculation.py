@@ -100,8 +100,6 @@ def plan_drafting(
     if settings.name in ("off", "ngram"):
         return None
     if settings.engine:
-        makings = ["speculate.dtype", *["speculate.model"] * (settings.name == "draft")]
-        findings.notes += config.unused_setting_notes("beside speculate.engine, which is built already", *makings)
         return _given(config, settings.engine, model)
     if given and (library := given.spec.options.get("library")):  # one rank loads both
         alike = replace(config.settings.backend, library=library)

@@ -115,7 +115,7 @@ def test_an_engine_that_is_given_gets_its_draft_built_or_given(cli, refusal, own
     assert "must have one rank. Give speculate.model in its place" in said
     given = cli("run", *words, f"speculate.engine={draft}", "speculate.dtype=int8")
     assert given.rows == rows
-    assert "speculate.dtype=int8 has no effect with speculate.engine" in given.out
+    assert given.out.count("speculate.dtype=int8 has no effect") == 1
 
 
 @pytest.mark.long
