@@ -34,7 +34,7 @@ class Problem(NamedTuple):
         `names` maps settings to the reader's own names for them, such as a server's request parameters.
         """
         names = names or {}
-        cause = self._format_cause(names)
+        cause = self.format_cause(names)
         remedy = self._format_remedy(names)
         if not remedy:
             return cause
@@ -42,8 +42,9 @@ class Problem(NamedTuple):
             return f"{cause}. {remedy}"
         return f"{cause}. {remedy}."
 
-    def _format_cause(self, names: Mapping[str, str]) -> str:
+    def format_cause(self, names: Mapping[str, str] | None = None) -> str:
         """Returns the first sentence, without its full stop: what is at fault, and why."""
+        names = names or {}
         cause = self.cause
         if self.other:
             other_key, other_value = self.other
@@ -66,6 +67,7 @@ class Problem(NamedTuple):
 
 
 def _format_fix(fix: Fix, names: Mapping[str, str]) -> str:
+    """Returns the fix's overrides as a user would type them."""
     overrides = " ".join(cite(names.get(key, key), value) for key, value in fix.items())
     if isinstance(fix, Rebuild):
         return f"a new engine built with {overrides}"
@@ -82,6 +84,11 @@ def cite(key: str, value: object, origin: str | None = None) -> str:
 def set_in(origin: str | None) -> str:
     """Returns " (set in ORIGIN)", or an empty string if there is no origin."""
     return f" (set in {origin})" if origin else ""
+
+
+def join_sentences(*sentences: str) -> str:
+    """Returns the sentences that are not empty as one cause or piece of advice, so without a final full stop."""
+    return ". ".join(sentence.removesuffix(".") for sentence in sentences if sentence)
 
 
 def as_problem(problem: Problem | str) -> Problem:
@@ -131,6 +138,15 @@ class ProblemCollector:
             yield
         except Refused as refusal:
             self.add(*refusal.details)
+
+    @contextmanager
+    def stop_if_refused(self) -> Iterator[None]:
+        """Turns a Refused that the block raises into one that also has the problems collected so far."""
+        try:
+            yield
+        except Refused as refusal:
+            self.add(*refusal.details)
+            raise self.refusal() from None
 
     def refusal(self) -> Refused:
         """Returns a Refused that holds the problems collected so far."""
@@ -184,6 +200,7 @@ def _split_words(name: str) -> list[str]:
 
 
 def _lacks_one_word(words: list[str], choice_words: list[str]) -> bool:
+    """Returns whether `words` is `choice_words` with exactly one word left out."""
     if len(choice_words) != len(words) + 1:
         return False
     return any(choice_words[:index] + choice_words[index + 1 :] == words for index in range(len(choice_words)))

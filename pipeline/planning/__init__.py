@@ -1,1 +1,1 @@
-"""Config in, Plan out. Nothing here reads a weight or writes to the output folder."""
+"""Turns a Config into a Plan. Nothing here reads a weight or writes to the output folder. Start with planner.py."""

@@ -1,4 +1,4 @@
-"""The bounds of `select`, and the metrics that a forecast can hold to them."""
+"""The bounds of `select`, and the forecast metrics that can be compared with them."""
 
 import math
 from collections.abc import Mapping
@@ -8,21 +8,27 @@ from pipeline.config.schema import SelectSettings
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.spec.forecast import Forecast, Range
 
-_LATENCIES = ("ttft", "tpot", "itl", "e2el")
 FORECAST_METRICS = frozenset(
-    {f"{name}{tail}_ms" for name in _LATENCIES for tail in ("", "_p90", "_p99") if not (name == "itl" and tail)}
-    | {"output_tokens_per_s", THROUGHPUT_PER_DEVICE, "requests_per_s"}
+    {
+        *("ttft_ms", "ttft_p90_ms", "ttft_p99_ms"),
+        *("tpot_ms", "tpot_p90_ms", "tpot_p99_ms", "itl_ms"),
+        *("e2el_ms", "e2el_p90_ms", "e2el_p99_ms"),
+        *("output_tokens_per_s", THROUGHPUT_PER_DEVICE, "requests_per_s"),
+    }
 )
 
 
 @dataclass(frozen=True)
 class Bound:
+    """One entry of `select.min` or `select.max`."""
+
     metric: str
     side: str  # "min" or "max"
     limit: float
 
     def __str__(self) -> str:
-        return f"{self.metric} {'≥' if self.side == 'min' else '≤'} {self.limit:g}"
+        relation = "≥" if self.side == "min" else "≤"
+        return f"{self.metric} {relation} {self.limit:g}"
 
     @property
     def key(self) -> str:
@@ -33,43 +39,62 @@ class Bound:
         return self.side == "min" and "_per_s" in self.metric
 
     def describe_miss(self, metrics: Mapping[str, float]) -> str | None:
-        if (value := metrics.get(self.metric)) is None:
+        """Returns how the metrics miss this bound, or None if they meet it. NaN meets no bound."""
+        value = metrics.get(self.metric)
+        if value is None:
             return f"{self.metric} was not measured"
-        met = value >= self.limit if self.side == "min" else value <= self.limit  # NaN meets neither
-        return (
-            None
-            if met
-            else f"{self.metric} is {value:.6g}, not at {'least' if self.side == 'min' else 'most'} {self.limit:g}"
-        )
+        is_met = value >= self.limit if self.side == "min" else value <= self.limit
+        if is_met:
+            return None
+        relation = "at least" if self.side == "min" else "at most"
+        return f"{self.metric} is {value:.6g}, not {relation} {self.limit:g}"
 
 
 def bounds_of(select: SelectSettings) -> list[Bound]:
+    """Returns the bounds in `select.min`, and then those in `select.max`."""
     sides = {"min": select.min or {}, "max": select.max or {}}
     return [Bound(metric, side, limit) for side, limits in sides.items() for metric, limit in limits.items()]
 
 
 def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
-    """Returns the forecast by the names that a run measures it under.
+    """Returns the forecast under the names that a run measures its metrics by."""
+    tpot = forecast.tpot_ms
+    tpot_tail = _percentile_range(tpot.expected, tpot.high)
+    metrics = {"tpot_ms": tpot, "itl_ms": tpot, "tpot_p90_ms": tpot_tail, "tpot_p99_ms": tpot_tail}
+    metrics |= _request_latencies(forecast)
 
-    A percentile is at least the high end of the median, and so is infinite where the queue may have no end.
+    total = forecast.output_tokens_per_s
+    divisors = {"output_tokens_per_s": 1, THROUGHPUT_PER_DEVICE: devices, "requests_per_s": forecast.load.output_len}
+    for name, divisor in divisors.items():
+        metrics[name] = Range(total.low / divisor, total.expected / divisor, total.high / divisor)
+    return metrics
+
+
+def _request_latencies(forecast: Forecast) -> dict[str, Range]:
+    """Returns the times to a request's first and last tokens, or nothing if the forecast has no first token.
+
+    A percentile is at least the high end of the median, and so is infinite where the queue may grow without end.
     """
-    answer, later = forecast.load.output_len, forecast.tpot_ms
-    found = {"tpot_ms": later, "itl_ms": later}
-    found |= dict.fromkeys(("tpot_p90_ms", "tpot_p99_ms"), _tail(later.expected, later.high))
-    if median := forecast.ttft_ms:
-        first = Range(median.low, median.expected, median.high or math.inf)
-        whole = Range(*(getattr(first, end) + (answer - 1) * getattr(later, end) for end in Range.__struct_fields__))
-        found |= {"ttft_ms": first, "e2el_ms": whole}
-        for name, tail in (("p90", forecast.ttft_p90_ms), ("p99", forecast.ttft_p99_ms)):
-            ttft = tail or first.high
-            found[f"ttft_{name}_ms"] = _tail(first.expected, ttft)
-            found[f"e2el_{name}_ms"] = _tail(whole.expected, ttft + (answer - 1) * later.high)
-    speed = forecast.output_tokens_per_s
-    for name, among in (("output_tokens_per_s", 1), (THROUGHPUT_PER_DEVICE, devices), ("requests_per_s", answer)):
-        found[name] = Range(speed.low / among, speed.expected / among, speed.high / among)
-    return {name: each for name, each in found.items() if name in FORECAST_METRICS}
+    median = forecast.ttft_ms
+    if not median:
+        return {}
+    tpot = forecast.tpot_ms
+    decode_steps = forecast.load.output_len - 1
+    ttft = Range(median.low, median.expected, median.high or math.inf)
+    e2el = Range(
+        ttft.low + decode_steps * tpot.low,
+        ttft.expected + decode_steps * tpot.expected,
+        ttft.high + decode_steps * tpot.high,
+    )
+
+    metrics = {"ttft_ms": ttft, "e2el_ms": e2el}
+    for percentile, forecast_ttft_ms in (("p90", forecast.ttft_p90_ms), ("p99", forecast.ttft_p99_ms)):
+        slow_ttft_ms = forecast_ttft_ms or ttft.high
+        metrics[f"ttft_{percentile}_ms"] = _percentile_range(ttft.expected, slow_ttft_ms)
+        metrics[f"e2el_{percentile}_ms"] = _percentile_range(e2el.expected, slow_ttft_ms + decode_steps * tpot.high)
+    return metrics
 
 
-def _tail(median: float, slowest: float) -> Range:
-    """Returns a percentile's range, whose expected figure is the one that a bound is held to."""
-    return Range(median, slowest, slowest**2 / median)
+def _percentile_range(median: float, expected: float) -> Range:
+    """Returns the range of a high percentile: down to the median, and up from its expected value by the same factor."""
+    return Range(median, expected, expected**2 / median)

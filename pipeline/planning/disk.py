@@ -1,15 +1,15 @@
-"""Whether what a run will download and build fits on the disk."""
+"""Checks that a run's folders can be written to, and that the disk holds what the run downloads and builds."""
 
 import math
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.errors import Problem, Refused
 from pipeline.models.checkpoint_layout import rank_tensors
 from pipeline.models.hub import open_folder
@@ -19,80 +19,133 @@ from pipeline.models.sizes import model_sizes
 from pipeline.models.weights import weight_files
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Findings, Stage, StagePlan
+from pipeline.spec.sizes import DTYPE_BITS, dtype_bytes
 from pipeline.store.cache import unfinished_builds
 from pipeline.store.files import folder_size
 from pipeline.text import format_bytes
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1, "int4": 0.5, "fp4": 0.5, "mxfp4": 0.5}
 
+class PlannedBuild(NamedTuple):
+    """An engine that a run needs, with the model that it is made of and what its stages will do."""
 
-class Build(NamedTuple):
-    name: str
+    name: str  # "engine" or "draft"
     model: Model
     engine: EngineSpec
     stages: dict[Stage, StagePlan]
 
 
-def check_disk(builds: Sequence[Build], cache_dir: Path, findings: Findings) -> None:
-    """Only the weights are counted, so that a run that would fit is not refused."""
-    needs: list[tuple[str, Path, float]] = []
-    converted = set()
-    stage: Stage = "convert"
-    for name, model, engine, stages in builds:
-        chosen = backend(engine.backend)
-        if not chosen.builds and stages["run"].action == "run":  # it reads the published weights when it starts
-            stage = "run"
-            needs += _download(model, chosen.held_precision(engine))
-        if stages["convert"].action == "build" and stages["convert"].key not in converted:
-            converted.add(stages["convert"].key)
-            held = (rank_tensors(engine.model, shard).values() for shard in shards(engine.model, engine.parallel))
-            values = sum(math.prod(tensor.shape) for tensors in held for tensor in tensors)
-            each = packing.width / 8 if (packing := engine.checkpoint.packing) else _BYTES[engine.checkpoint.dtype]
-            published = model.packing.precision if model.packing else model.published_dtype
-            needs += [*_download(model, published), ("checkpoint", cache_dir, values * each)]
-        if stages["build"].action == "build" and not chosen.links_checkpoint(engine):
-            needs.append((name, cache_dir, model_sizes(engine.model).total_weights * _BYTES[_built_in(engine)]))
+class _DiskUse(NamedTuple):
+    """Something that a run writes, and its size."""
 
-    by_disk = defaultdict(list)
-    for need in needs:
-        with suppress(OSError):  # a folder that cannot be used is refused as that
-            by_disk[_nearest(need[1]).stat().st_dev].append(need)
-    for shared in by_disk.values():
-        folder, total = shared[-1][1], sum(nbytes for _, _, nbytes in shared)
-        free = shutil.disk_usage(_nearest(folder)).free
-        # What killed runs left will be cleared first, and what a live one is making may be the very thing needed.
-        if total > free and (folder != cache_dir or total > free + sum(map(folder_size, unfinished_builds(cache_dir)))):
-            parts = ", ".join(f"{format_bytes(nbytes)} for the {what}" for what, _, nbytes in shared)
-            fix = "`pipeline cache prune`, or another cache_dir" if folder == cache_dir else "another HF_HOME"
-            problem = f"The run needs {format_bytes(total)} of disk ({parts}), and {folder} has {format_bytes(free)} free. Try {fix}."
+    name: str
+    folder: Path
+    num_bytes: float
+
+
+def check_disk(builds: Sequence[PlannedBuild], cache_dir: Path, findings: Findings) -> None:
+    """Adds an obstacle for each disk that is too full. Only weights count, so that no run that fits is refused."""
+    uses_by_disk = defaultdict(list)
+    for use in _disk_uses(builds, cache_dir):
+        with suppress(OSError):  # `check_writable` reports a folder that cannot be used
+            uses_by_disk[_nearest_existing(use.folder).stat().st_dev].append(use)
+
+    stage: Stage = "run" if any(_downloads_to_run(build) for build in builds) else "convert"
+    for uses in uses_by_disk.values():
+        problem = _full_disk_problem(uses, cache_dir)
+        if problem:
             findings.add_obstacles(stage, problem)
 
 
-def _built_in(engine: EngineSpec) -> str:
-    chosen = backend(engine.backend)
-    if engine.precision == "fp8" and not chosen.on_gpu:  # a GPU backend's engine is the same on either device
-        return chosen.widened_dtype(engine)
-    return chosen.held_precision(engine)
+def _downloads_to_run(build: PlannedBuild) -> bool:
+    """Returns whether the run stage will start a backend that reads the published weights itself."""
+    return not get_backend(build.engine.backend).builder and build.stages["run"].action == "run"
 
 
-def _download(model: Model, precision: str | None) -> list[tuple[str, Path, float]]:
+def _disk_uses(builds: Sequence[PlannedBuild], cache_dir: Path) -> Iterator[_DiskUse]:
+    """Yields each download, checkpoint and engine that the builds will write."""
+    converted_keys = set()  # an engine and its draft may share a checkpoint
+    for build in builds:
+        name, model, engine, stages = build
+        backend = get_backend(engine.backend)
+        if _downloads_to_run(build):
+            yield from _download(model, backend.weight_dtype(engine))
+
+        convert = stages["convert"]
+        if convert.action == "build" and convert.key not in converted_keys:
+            converted_keys.add(convert.key)
+            yield from _download(model, model.packing.precision if model.packing else model.published_dtype)
+            yield _DiskUse("checkpoint", cache_dir, _checkpoint_bytes(engine))
+
+        if stages["build"].action == "build" and backend.builder and not backend.builder.links_checkpoint(engine):
+            yield _DiskUse(name, cache_dir, _engine_bytes(engine))
+
+
+def _checkpoint_bytes(engine: EngineSpec) -> float:
+    """Returns the size of the tensors in all ranks of the engine's checkpoint."""
+    num_values = 0
+    for shard in shards(engine.model, engine.parallel):
+        num_values += sum(math.prod(tensor.shape) for tensor in rank_tensors(engine.model, shard).values())
+    packing = engine.checkpoint.packing
+    return num_values * dtype_bytes(packing.precision if packing else engine.checkpoint.dtype)
+
+
+def _engine_bytes(engine: EngineSpec) -> float:
+    """Returns the size of a built engine's weights."""
+    backend = get_backend(engine.backend)
+    dtype = backend.weight_dtype(engine)
+    # A CPU backend stores FP8 as floats. A GPU backend's engine is the same on either type of device.
+    if backend.builder and engine.precision == "fp8" and "gpu" not in backend.device_types:
+        dtype = backend.builder.dequantized_dtype(engine)
+    return model_sizes(engine.model).total_weights * dtype_bytes(dtype)
+
+
+def _download(model: Model, dtype: str | None) -> Iterator[_DiskUse]:
+    """Yields the download of the weight files that are not yet on this machine, if there are any."""
     if model.weights in (RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS):
-        return []
+        return
     try:
         folder = open_folder(model.source.name, model.source.revision)
-        missing = [not folder.is_local(name) for name in weight_files(folder)]
-    except Refused:  # which planning has reported
-        return []
-    whole = model_sizes(model.spec).total_weights * _BYTES.get(precision or "", 2)
-    return [("download", folder.path, whole * sum(missing) / len(missing))] if any(missing) else []
+        files = weight_files(folder)
+        num_missing = sum(not folder.is_local(file) for file in files)
+    except Refused:  # which the model step has reported
+        return
+    if num_missing:
+        bytes_per_weight = dtype_bytes(dtype if dtype in DTYPE_BITS else "float16")
+        total_bytes = model_sizes(model.spec).total_weights * bytes_per_weight
+        yield _DiskUse("download", folder.path, total_bytes * num_missing / len(files))
 
 
-def _nearest(folder: Path) -> Path:
+def _full_disk_problem(uses: Sequence[_DiskUse], cache_dir: Path) -> Problem | None:
+    """Returns the problem if these uses, which are all on one disk, exceed its free space."""
+    folder = uses[-1].folder
+    needed = sum(use.num_bytes for use in uses)
+    free = shutil.disk_usage(_nearest_existing(folder)).free
+    if needed <= free:
+        return None
+    # What killed runs left will be cleared first, and what a live run is making may be the very thing needed.
+    if folder == cache_dir and needed <= free + sum(map(folder_size, unfinished_builds(cache_dir))):
+        return None
+
+    parts = ", ".join(f"{format_bytes(use.num_bytes)} for the {use.name}" for use in uses)
+    cause = f"The run needs {format_bytes(needed)} of disk ({parts}), and {folder} has {format_bytes(free)} free"
+    if folder == cache_dir:
+        return Problem(cause, advice="Try `pipeline cache prune`, or another cache_dir")
+    return Problem(cause, advice="Try another HF_HOME")
+
+
+def _nearest_existing(folder: Path) -> Path:
+    """Returns the folder if it exists, and otherwise its nearest parent that does."""
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def check_writable(key: str, folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        cause = "cannot be written to" if nearest.is_dir() else "is not a folder"
-        raise Refused(Problem(f"cannot be used: {nearest} {cause}", (), f"Give another {key}", key, str(folder)))
+    """Raises Refused, about the setting `key`, unless the folder can be written to or created."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))  # a broken link counts
+    if not nearest.is_dir():
+        fault = "is not a folder"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        fault = "cannot be written to"
+    else:
+        return
+    cause = f"cannot be used: {nearest} {fault}"
+    raise Refused(Problem(cause, advice=f"Give another {key}", key=key, value=str(folder)))

@@ -1,157 +1,256 @@
-"""Whether an engine fits its device, and what would if it does not."""
+"""Whether an engine fits its device, and the search for the overrides that make it fit.
+
+Every such search is `find_fixes` over a series of alternatives, which begins with the least drastic.
+"""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend, plan_ranks
 from pipeline.errors import Fix, Problem
 from pipeline.models.sharding import shards
-from pipeline.spec.artifacts import EngineSpec, Quantization
+from pipeline.spec.artifacts import EngineSpec, Limits, Quantization
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout, Shard
-from pipeline.spec.plan import Memory, RankPlan
+from pipeline.spec.plan import Memory
 from pipeline.store.cache import read_manifest
 from pipeline.system.host import host_memory_bytes
 from pipeline.text import format_bytes
 
-_SHORTEST_SUGGESTED = 128
-_LARGEST_BATCH = 4096
+_MIN_SUGGESTED_SEQ_LEN = 128
+_MAX_BATCH_SIZE = 4096
 
 
-def _sharing(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:
-    """The ranks on the fullest device. A host's CPU has all the ranks on that host, of every replica."""
-    ranks = backend(engine.backend).ranks(engine, device)
-    largest_first = sorted(ranks, key=lambda rank: rank.memory.total, reverse=True)
-    return tuple(islice(cycle(largest_first), 1 if device.is_gpu else device.ranks or len(largest_first)))
+class Alternative(NamedTuple):
+    """Some overrides, and the engine that they would give."""
+
+    fix: Fix
+    engine: EngineSpec
+
+
+def find_fixes(
+    alternatives: Iterable[Alternative], fits: Callable[[EngineSpec], bool], count: int = 1
+) -> list[Alternative]:
+    """Returns the first `count` alternatives whose engines fit. Later ones are not tried."""
+    fitting = (alternative for alternative in alternatives if fits(alternative.engine))
+    return list(islice(fitting, count))
 
 
 def required_bytes(engine: EngineSpec, device: Device) -> int:
-    """Bytes of the fullest device."""
+    """Returns the memory that the engine needs on the fullest device, with the smallest KV cache that it can have."""
     if not device.is_gpu:
-        return sum(rank.memory.total for rank in _sharing(engine, device))
-    # Ranks that hold equal shares of like layers need the same.
+        return sum(memory.total for memory in _ranks_on_fullest_device(engine, device))
+    backend = get_backend(engine.backend)
+    return max(backend.estimate_memory(engine, shard, device).total for shard in _distinct_shards(engine))
+
+
+def _ranks_on_fullest_device(engine: EngineSpec, device: Device) -> list[Memory]:
+    """Returns the memory of the largest rank on a GPU, or of all the ranks, of every replica, that share a CPU."""
+    memories = [rank.memory for rank in plan_ranks(engine, device)]
+    memories.sort(key=lambda memory: memory.total, reverse=True)
+    if device.is_gpu:
+        return memories[:1]
+    return list(islice(cycle(memories), device.ranks or len(memories)))
+
+
+def _distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
+    """Returns one shard of each size, since ranks that hold equal shares of like layers need the same memory."""
     model = engine.model
-    varied = model.windows or engine.checkpoint.packing or (model.experts and model.experts.dense_layers)
+    layers_differ = model.windows or engine.checkpoint.packing or (model.experts and model.experts.dense_layers)
+    by_size: dict[object, Shard] = {}
+    for shard in shards(model, engine.parallel):
+        layers = shard.layers if layers_differ else len(shard.layers)
+        size = (shard.first_stage, shard.last_stage, layers, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
+        by_size.setdefault(size, shard)
+    return by_size.values()
 
-    def kind(shard: Shard) -> object:
-        lengths = map(len, (shard.layers, shard.heads, shard.kv_heads, shard.mlp))
-        return (shard.first_stage, shard.last_stage, varied and shard.layers, *lengths)
 
-    unlike = {kind(shard): shard for shard in reversed(shards(model, engine.parallel))}
-    return max(backend(engine.backend).forecast_on(device, engine, shard).total for shard in unlike.values())
-
-
-def fits(engine: EngineSpec, device: Device) -> bool:
+def _fits(engine: EngineSpec, device: Device) -> bool:
     return not device.memory or required_bytes(engine, device) <= device.memory
 
 
+def _min_dense_moe_batch(engine: EngineSpec) -> int | None:
+    """Returns the larger batch size at which the engine's experts are built densely, and may need less memory."""
+    builder = get_backend(engine.backend).builder
+    return builder.min_dense_moe_batch(engine) if builder else None
+
+
 def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
-    """The largest batch that fits with the engine's other limits, and likewise the longest sequence."""
+    """Returns the largest batch size that fits with the engine's other limits, and likewise the longest sequence."""
 
-    def largest(name: str, most: int, least: int = 1) -> int:
-        def too_large(value: int) -> bool:
-            return not fits(replace(engine, limits=replace(engine.limits, **{name: value})), device)
+    def largest(name: str, low: int, high: int) -> int:
+        """Returns the largest value of one limit that fits, or `low - 1` if none from `low` to `high` does."""
 
-        return least - 1 + bisect_left(range(least, most + 1), True, key=too_large)
+        def is_too_large(value: int) -> bool:
+            return not _fits(replace(engine, limits=replace(engine.limits, **{name: value})), device)
 
-    # Memory may fall at the leaner batch, and every batch from the engine's own to the answer must fit.
-    own = engine.limits.max_batch_size if fits(engine, device) else 1
-    leaner = backend(engine.backend).leaner_batch(engine) or own
-    if (batch := largest("max_batch_size", leaner - 1, own)) == leaner - 1:
-        batch = largest("max_batch_size", _LARGEST_BATCH, leaner)
-    return batch, largest("max_seq_len", engine.model.max_positions)
+        return low - 1 + bisect_left(range(low, high + 1), True, key=is_too_large)
+
+    # Memory may fall where the experts become dense, and every batch from the engine's own to the answer must fit.
+    start = engine.limits.max_batch_size if _fits(engine, device) else 1
+    dense_start = _min_dense_moe_batch(engine) or start
+    batch_size = largest("max_batch_size", start, dense_start - 1)
+    if batch_size == dense_start - 1:
+        batch_size = largest("max_batch_size", dense_start, _MAX_BATCH_SIZE)
+    return batch_size, largest("max_seq_len", 1, engine.model.max_positions)
 
 
-def shortage(engine: EngineSpec, device: Device, needed_seq_len: int) -> Problem:
-    ranks, limits = [rank.memory for rank in _sharing(engine, device)], engine.limits
-    smaller, total = _smaller(engine, needed_seq_len, device.usual_group_size), sum(rank.total for rank in ranks)
-    fixes = list(islice((fix for fix, other in smaller if fits(other, device)), 1))
+def memory_problem(engine: EngineSpec, device: Device, min_seq_len: int, draft_bytes: int = 0) -> Problem:
+    """Returns the problem with an engine that does not fit beside its draft. No fix goes below `min_seq_len`."""
+    available = _with_less_memory(device, draft_bytes)
+    ranks = _ranks_on_fullest_device(engine, device)
+    cause = f"{_describe_need(engine, device, ranks)}. The {device.name} has {format_bytes(available.memory or 0)}"
+    fixes, advice = _memory_remedies(engine, available, min_seq_len)
+    if draft_bytes:
+        cause += f" beside the {format_bytes(draft_bytes)} of the draft"
+        fixes.append({"speculate": "ngram"})
+    return Problem(cause, fixes, advice, value=sum(rank.total for rank in ranks), limit=available.memory)
+
+
+def _with_less_memory(device: Device, reserved_bytes: int) -> Device:
+    """Returns the device without the reserved bytes. One byte stays, since 0 would mean that the memory is unknown."""
+    return replace(device, memory=max(1, (device.memory or 0) - reserved_bytes))
+
+
+def _describe_need(engine: EngineSpec, device: Device, ranks: list[Memory]) -> str:
+    """Returns a sentence, without its full stop, that says how much memory these ranks need, and for what."""
     replicas = len(ranks) // engine.parallel.world_size
-    if replicas > 1 and (fitting := (device.memory or 0) * replicas // total):
-        fixes.append({"parallel.dp": fitting})
     subject = f"The engine's {replicas} replicas on a host need" if replicas > 1 else "The engine needs"
-    batch = (
-        "one request of limits."
-        if backend(engine.backend).paged
-        else f"limits.max_batch_size={limits.max_batch_size} × "
-    )
-    cause = (
-        f"{subject} {format_bytes(total)}{' of a GPU' * device.is_gpu}: "
-        f"{format_bytes(sum(r.weights for r in ranks))} of weights, "
-        f"{format_bytes(sum(r.kv_cache for r in ranks))} of KV cache for {batch}"
-        f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}, and workspace. "
-        f"The {device.name} has {format_bytes(device.memory or 0)}"
-    )
-    advice = "Use more ranks or a larger GPU" if device.is_gpu else "Use a smaller model or a larger machine"
-    return Problem(cause, fixes, "" if fixes and "dtype" not in fixes[0] else advice, value=total, limit=device.memory)
+    total = format_bytes(sum(rank.total for rank in ranks))
+    if device.is_gpu:
+        total += " of a GPU"
+
+    limits = engine.limits
+    request = f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}"
+    if get_backend(engine.backend).runner.is_paged:
+        cached = f"one request of limits.{request}"
+    else:
+        cached = f"limits.max_batch_size={limits.max_batch_size} × {request}"
+
+    weights = format_bytes(sum(rank.weights for rank in ranks))
+    kv_cache = format_bytes(sum(rank.kv_cache for rank in ranks))
+    return f"{subject} {total}: {weights} of weights, {kv_cache} of KV cache for {cached}, and workspace"
 
 
-def measured_memory_problem(engine: EngineSpec, folder: Path, device: Device, needed_seq_len: int) -> Problem | None:
-    """By its builder's own figures, if the engine in this folder has any."""
-    if not device.memory or not (measured := read_manifest(folder).measured):
+def _memory_remedies(engine: EngineSpec, device: Device, min_seq_len: int) -> tuple[list[Fix], str]:
+    """Returns the fixes that make the engine fit the device, and advice unless a fix keeps the weights as they are."""
+    alternatives = _smaller_engines(engine, device, min_seq_len)
+    fixes = [found.fix for found in find_fixes(alternatives, lambda other: _fits(other, device))]
+
+    ranks = _ranks_on_fullest_device(engine, device)
+    replicas = len(ranks) // engine.parallel.world_size
+    fitting_replicas = (device.memory or 0) * replicas // sum(rank.total for rank in ranks)
+    if replicas > 1 and fitting_replicas:
+        fixes.append({"parallel.dp": fitting_replicas})
+
+    if fixes and "dtype" not in fixes[0]:
+        return fixes, ""
+    if device.is_gpu:
+        return fixes, "Use more ranks or a larger GPU"
+    return fixes, "Use a smaller model or a larger machine"
+
+
+def measured_memory_problem(engine: EngineSpec, folder: Path, device: Device, min_seq_len: int) -> Problem | None:
+    """Returns the problem if the built engine in this folder does not fit, by the sizes that its builder measured."""
+    if not device.memory:
         return None
-    forecasts = [rank.memory for rank in backend(engine.backend).ranks(engine, device)]
-    ranks = [
-        Memory(built.weights, forecast.kv_cache, max(built.scratch.values()) + forecast.overhead)
-        for built, forecast in zip(measured, forecasts, strict=True)
-    ]
-    if (worst := max(ranks, key=lambda rank: rank.total)).total <= device.memory:
+    measurements = read_manifest(folder).measured
+    if not measurements:
         return None
-    # Other limits are forecast, with room for as much as this forecast fell short.
-    missed = max(0, *(rank.total - forecast.total for rank, forecast in zip(ranks, forecasts, strict=True)))
+
+    as_built = []
+    underestimate = 0
+    for measured, rank in zip(measurements, plan_ranks(engine, device), strict=True):
+        memory = Memory(measured.weights, rank.memory.kv_cache, max(measured.scratch.values()) + rank.memory.overhead)
+        as_built.append(memory)
+        underestimate = max(underestimate, memory.total - rank.memory.total)
+    largest = max(as_built, key=lambda memory: memory.total)
+    if largest.total <= device.memory:
+        return None
+
     cause = (
-        f"As built, the engine needs {format_bytes(worst.total)} of a GPU: {format_bytes(worst.weights)} of weights, "
-        f"{format_bytes(worst.kv_cache)} of KV cache and {format_bytes(worst.workspace)} of workspace. "
+        f"As built, the engine needs {format_bytes(largest.total)} of a GPU: {format_bytes(largest.weights)} of "
+        f"weights, {format_bytes(largest.kv_cache)} of KV cache and {format_bytes(largest.workspace)} of workspace. "
         f"The {device.name} has {format_bytes(device.memory)}"
     )
-    found = shortage(engine, replace(device, memory=max(1, device.memory - missed)), needed_seq_len)
-    return found._replace(cause=cause, value=worst.total, limit=device.memory)
+    # Other limits can only be forecast, so they leave room for the same error.
+    fixes, advice = _memory_remedies(engine, _with_less_memory(device, underestimate), min_seq_len)
+    return Problem(cause, fixes, advice, value=largest.total, limit=device.memory)
 
 
-def host_shortage(engine: EngineSpec, device: Device, taken: int | None) -> Iterator[Problem]:
-    """Of this machine's memory, to build in. Ranks are built one at a time where they must be."""
-    if taken and taken > (here := host_memory_bytes()):
-        chosen, tp, pp = backend(engine.backend), engine.parallel.tp, engine.parallel.pp
-        staged = {more: replace(engine.checkpoint, parallel=Layout(tp, more)) for more in (2 * pp, 4 * pp, 8 * pp)}
-        others = [(fix, replace(engine, quantization=how)) for fix, how in _narrower(engine, device.usual_group_size)]
-        others += [
-            ({"parallel.pp": more}, replace(engine, checkpoint=checkpoint))
-            for more, checkpoint in staged.items()
-            if more <= engine.model.num_layers
-        ]
-        fixes = [fix for fix, other in others if (chosen.build_memory(other) or 0) <= here][:2]
-        cause = f"Building the engine takes about {format_bytes(taken)} of host memory, and this machine allows {format_bytes(here)}"
-        yield Problem(cause, fixes, "Build on a larger one and bring it here with engine=", value=taken, limit=here)
+def build_memory_problem(engine: EngineSpec, device: Device, needed_bytes: int | None) -> Problem | None:
+    """Returns the problem if this machine has less memory than building one of the engine's ranks needs."""
+    builder = get_backend(engine.backend).builder
+    if not (builder and needed_bytes):
+        return None
+    available = host_memory_bytes()
+    if needed_bytes <= available:
+        return None
+
+    alternatives = [*_quantized_engines(engine, device), *_deeper_pipelines(engine)]
+    found = find_fixes(alternatives, lambda other: (builder.host_memory_bytes(other) or 0) <= available, count=2)
+    cause = (
+        f"Building the engine takes about {format_bytes(needed_bytes)} of host memory, "
+        f"and this machine allows {format_bytes(available)}"
+    )
+    advice = "Build on a larger machine and give the result as engine="
+    return Problem(cause, [each.fix for each in found], advice, value=needed_bytes, limit=available)
 
 
-def _narrower(engine: EngineSpec, group_size: int) -> Iterator[tuple[Fix, Quantization]]:
+def _quantized_engines(engine: EngineSpec, device: Device) -> Iterator[Alternative]:
+    """Yields the engine in int8 and then in int4, where those have fewer bits and the GPU supports them."""
     if engine.checkpoint.packing:
         return
     if engine.precision not in ("fp8", "int8", "int4"):
-        yield {"dtype": "int8"}, Quantization("int8", group_size, "search")
-    if engine.precision != "int4" and (not engine.target or engine.target.sm >= backend(engine.backend).int4_sm):
-        yield {"dtype": "int4"}, Quantization("int4", group_size, "search")
+        int8 = Quantization("int8", device.usual_group_size, "search")
+        yield Alternative({"dtype": "int8"}, replace(engine, quantization=int8))
+
+    has_int4 = not engine.target or engine.target.sm >= get_backend(engine.backend).gpu.int4_min_sm
+    if engine.precision != "int4" and has_int4:
+        int4 = Quantization("int4", device.usual_group_size, "search")
+        yield Alternative({"dtype": "int4"}, replace(engine, quantization=int4))
 
 
-def _smaller(engine: EngineSpec, needed_seq_len: int, group_size: int) -> Iterator[tuple[Fix, EngineSpec]]:
-    """Overrides and the engines that they give, the least drastic first."""
+def _deeper_pipelines(engine: EngineSpec) -> Iterator[Alternative]:
+    """Yields the engine with two, four and eight times its pipeline stages."""
+    for factor in (2, 4, 8):
+        pp = factor * engine.parallel.pp
+        if pp <= engine.model.num_layers:
+            checkpoint = replace(engine.checkpoint, parallel=Layout(engine.parallel.tp, pp))
+            yield Alternative({"parallel.pp": pp}, replace(engine, checkpoint=checkpoint))
+
+
+def _smaller_engines(engine: EngineSpec, device: Device, min_seq_len: int) -> Iterator[Alternative]:
+    """Yields the engine with ever lower limits, first with its own weights and then with quantized ones."""
+    for dtype_fix, base in [Alternative({}, engine), *_quantized_engines(engine, device)]:
+        for limits in _lower_limits(base, min_seq_len):
+            fix = dict(dtype_fix)
+            for name in ("max_batch_size", "max_seq_len", "max_input_len"):
+                if getattr(limits, name) != getattr(engine.limits, name):
+                    fix[f"limits.{name}"] = getattr(limits, name)
+            yield Alternative(fix, replace(base, limits=limits))
+
+
+def _lower_limits(engine: EngineSpec, min_seq_len: int) -> Iterator[Limits]:
+    """Yields the engine's limits, then halves the batch size down to 1, and then halves the sequence length."""
     limits = engine.limits
-    batches = [limits.max_batch_size >> shift for shift in range(limits.max_batch_size.bit_length())]
-    lengths = [limits.max_seq_len >> shift for shift in range(1, limits.max_seq_len.bit_length())]
-    smaller = [replace(limits, max_batch_size=batch) for batch in batches] + [
-        replace(limits, max_batch_size=1, max_seq_len=length, max_input_len=min(limits.max_input_len, length - 1))
-        for length in lengths
-        if length >= max(needed_seq_len, _SHORTEST_SUGGESTED)
-    ]
-    for dtype, quantization in [({}, engine.quantization), *_narrower(engine, group_size)]:
-        alone = replace(engine, limits=replace(limits, max_batch_size=1), quantization=quantization)
-        leaner = backend(engine.backend).leaner_batch(alone)
-        last_resort = [replace(limits, max_batch_size=leaner)] if leaner else []
-        for other in smaller + last_resort:
-            names = ("max_batch_size", "max_seq_len", "max_input_len")
-            changed = {f"limits.{n}": getattr(other, n) for n in names if getattr(other, n) != getattr(limits, n)}
-            yield {**dtype, **changed}, replace(engine, limits=other, quantization=quantization)
+    batch_size = limits.max_batch_size
+    while batch_size:
+        yield replace(limits, max_batch_size=batch_size)
+        batch_size //= 2
+
+    single = replace(limits, max_batch_size=1)
+    seq_len = limits.max_seq_len // 2
+    while seq_len >= max(min_seq_len, _MIN_SUGGESTED_SEQ_LEN):
+        yield replace(single, max_seq_len=seq_len, max_input_len=min(limits.max_input_len, seq_len - 1))
+        seq_len //= 2
+
+    # The last resort is a larger batch, at which a mixture of experts can need less memory.
+    dense_batch_size = _min_dense_moe_batch(replace(engine, limits=single))
+    if dense_batch_size:
+        yield replace(limits, max_batch_size=dense_batch_size)

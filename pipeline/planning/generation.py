@@ -1,6 +1,6 @@
-"""The generation settings that the user left open, filled in from the model and from the work."""
+"""Fills in the generation settings that the user left open, from the model and from the workload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.config import Config
@@ -10,57 +10,66 @@ from pipeline.models.generation_config import PENALTIES, SAMPLING, UNSUPPORTED, 
 from pipeline.models.resolve import Model
 from pipeline.requests.limits import FixedLimits
 from pipeline.spec.plan import Findings
-from pipeline.spec.work import Prompt
+from pipeline.spec.work import Generation, Prompt
 from pipeline.text import join_first
 
-SWITCH = "generation_config"
 MAX_NEW_TOKENS_KEY = "generation.max_new_tokens"
 SCHEMA_ANSWER_TOKENS = 1024
-_FILE = "the model's generation_config.json"
-_BANNED = -100.0  # the lowest logit bias
+_ORIGIN = "the model's generation_config.json"
+_MIN_LOGIT_BIAS = -100.0  # which bans a token
 
 
 def follow_generation_config(config: Config, model: Model, findings: Findings, *, for_server: bool) -> Config:
-    """Returns the config with the model's penalties and stop strings, and for a server its sampling too."""
+    """Returns the config with the model's penalties and stop strings, and for a server its sampling settings too."""
     if config.is_recorded or not config.settings.generation_config:  # a record has every setting as it was used
         return config
-    published, generation = model.generation_config, config.settings.generation
+    published = model.generation_config
+    generation = config.settings.generation
     chose_temperature = "generation.temperature" in config.chosen
     chose_greedy = chose_temperature and not generation.temperature
-    samples = for_server and generation.num_beams == 1 and not chose_greedy
+    with_sampling = for_server and generation.num_beams == 1 and not chose_greedy
 
-    values = {name: published.get(name) for name in PENALTIES}
-    if samples:
-        values |= {name: published.get(name) for name in SAMPLING}
-    if isinstance(suppressed := published.get("suppress_tokens"), list):
-        values["logit_bias"] = {str(token): _BANNED for token in suppressed}
-    if not generation.json_schema:  # there the schema says where an answer ends
-        values["stop"] = published.get("stop_strings")
-
-    followed: dict[str, Any] = {}
-    for name, value in values.items():
+    defaults: dict[str, Any] = {}
+    for name, value in _as_generation_settings(published, generation, with_sampling=with_sampling).items():
         key = f"generation.{name}"
         if value is not None and key not in config.chosen:
             with findings.gather():
-                followed[key] = validate_setting(key, value, _FILE)
+                defaults[key] = validate_setting(key, value, _ORIGIN)
 
     unsupported = list(UNSUPPORTED)
-    if samples and not chose_temperature:
+    if with_sampling and not chose_temperature:
         unsupported += UNSUPPORTED_SAMPLING
-    if names := [name for name in unsupported if name in published]:
-        cause = f"The model's generation_config.json has {join_first(names)}, which no setting follows"
-        findings.add(Problem(cause, [{SWITCH: False, **followed}]))
-    return config.with_values(followed, _FILE)
+    unsupported_in_use = [name for name in unsupported if name in published]
+    if unsupported_in_use:
+        cause = f"The model's generation_config.json has {join_first(unsupported_in_use)}, which no setting supports"
+        findings.add(Problem(cause, [{"generation_config": False, **defaults}]))
+    return config.with_values(defaults, _ORIGIN)
+
+
+def _as_generation_settings(
+    published: Mapping[str, Any], generation: Generation, *, with_sampling: bool
+) -> dict[str, Any]:
+    """Returns the fields of generation_config.json under our names. Those that the file lacks are None."""
+    values = {name: published.get(name) for name in PENALTIES}
+    if with_sampling:
+        values |= {name: published.get(name) for name in SAMPLING}
+    suppressed = published.get("suppress_tokens")
+    if isinstance(suppressed, list):
+        values["logit_bias"] = {str(token): _MIN_LOGIT_BIAS for token in suppressed}
+    if not generation.json_schema:  # a schema says itself where an answer ends
+        values["stop"] = published.get("stop_strings")
+    return values
 
 
 def needs_whole_answers(config: Config) -> bool:
-    """Returns whether answers follow a schema with no stated length. One that is cut then fails the run."""
+    """Returns whether answers follow a schema with no stated length. An answer that is cut off then fails the run."""
     return bool(config.settings.generation.json_schema) and not config.stated(MAX_NEW_TOKENS_KEY)
 
 
 def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[Prompt]) -> Config:
-    """Returns the config with a default length that lets a JSON answer end. Half of one is of no use."""
-    if not (prompts and needs_whole_answers(config)) or MAX_NEW_TOKENS_KEY in config.chosen or config.is_recorded:
+    """Returns the config with a default `max_new_tokens` that lets a JSON answer end, since half of one is useless."""
+    has_own_length = MAX_NEW_TOKENS_KEY in config.chosen or config.is_recorded
+    if has_own_length or not prompts or not needs_whole_answers(config):
         return config
-    longest = max(len(prompt.token_ids) for prompt in prompts)
-    return config.with_values({MAX_NEW_TOKENS_KEY: min(SCHEMA_ANSWER_TOKENS, limits.seq_len - longest)})
+    longest_prompt = max(len(prompt.token_ids) for prompt in prompts)
+    return config.with_values({MAX_NEW_TOKENS_KEY: min(SCHEMA_ANSWER_TOKENS, limits.seq_len - longest_prompt)})

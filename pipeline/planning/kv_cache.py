@@ -1,180 +1,203 @@
-"""The size of a paged KV cache: `limits.kv_cache_tokens`, held to the limits and to the device's memory."""
+"""Sizes a paged KV cache: resolves `limits.kv_cache_tokens`, and checks it against the limits and the memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, backend
+from pipeline.backends import Backend, all_backends, get_backend, kv_pool_of
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.hardware import Device
+from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings, RankPlan
 from pipeline.system.gpus import survey_gpus
 from pipeline.text import format_bytes
 
-KEY = "limits.kv_cache_tokens"
-_AUTO = {KEY: "auto"}
+_KEY = "limits.kv_cache_tokens"
+_USE_AUTO = {_KEY: "auto"}
 # The share of a device's memory that `auto` leaves free. A host also holds the driver, the reference and much else.
-_GPU_MARGIN, _HOST_MARGIN = 0.02, 0.25
+_GPU_MARGIN = 0.02
+_HOST_MARGIN = 0.25
 
 
 @dataclass(frozen=True)
 class PoolBudget:
-    """The memory that an engine's KV pool can grow into."""
+    """Converts between the size of an engine's KV pool and the memory of the fullest device."""
 
     pool: KvPool
     device: Device
-    needed: int  # bytes of the fullest device, with the smallest pool
-    token_bytes: float  # what each further token adds to that
+    min_bytes: int  # with the smallest pool
+    bytes_per_token: float  # that each further token adds
 
     @staticmethod
-    def of(engine: EngineSpec, device: Device, needed: int) -> "PoolBudget | None":
-        """Returns None for a backend whose cache is not paged."""
-        pool = backend(engine.backend).kv_pool(engine)
+    def of(engine: EngineSpec, device: Device, min_bytes: int) -> "PoolBudget | None":
+        """Returns the engine's budget, or None if its KV cache is not paged."""
+        pool = kv_pool_of(engine)
         if not pool:
             return None
-        token_bytes = max(kv_bytes_per_token(engine, shard) for shard in shards(engine.model, engine.parallel))
+        bytes_per_token = max(kv_bytes_per_token(engine, shard) for shard in shards(engine.model, engine.parallel))
         if not device.is_gpu:
-            token_bytes *= device.ranks or engine.parallel.world_size
-        return PoolBudget(pool, device, needed, token_bytes / pool.memory_share)
+            bytes_per_token *= device.ranks or engine.parallel.world_size
+        return PoolBudget(pool, device, min_bytes, bytes_per_token / pool.memory_share)
 
-    def needed_with(self, tokens: int) -> int:
-        """Returns the bytes of the fullest device, with a pool of this size."""
-        return self.needed + int(max(0, tokens - self.pool.least) * self.token_bytes)
+    def required_bytes(self, num_tokens: int) -> int:
+        """Returns the memory that the fullest device needs with a pool of this size."""
+        return self.min_bytes + int(max(0, num_tokens - self.pool.least) * self.bytes_per_token)
 
-    def fitting(self, memory: int) -> int:
-        """Returns the largest pool that leaves the margin free in so much memory, or else the smallest pool."""
+    def largest_pool(self, memory: int) -> int:
+        """Returns the tokens in the largest pool that leaves the margin free, or else in the smallest pool."""
         margin = _HOST_MARGIN if self.device.uses_host_memory else _GPU_MARGIN
-        spare = max(0, memory * (1 - margin) - self.needed)
-        blocks = int(spare / self.token_bytes) // self.pool.block_size
-        return self.pool.least + blocks * self.pool.block_size
+        spare_bytes = max(0, memory * (1 - margin) - self.min_bytes)
+        spare_blocks = int(spare_bytes / self.bytes_per_token) // self.pool.block_size
+        return self.pool.least + spare_blocks * self.pool.block_size
 
-    def automatic(self, memory: int | None) -> int:
-        """With unknown memory it is the smallest pool. The machine that runs the engine plans it again."""
-        if memory is None:
+    def auto_pool(self, memory: int | None) -> int:
+        """Returns the tokens for `auto`: as many as fit, and as a full batch can use."""
+        if memory is None:  # the machine that runs the engine plans it again
             return self.pool.least
-        return min(self.pool.most, self.fitting(memory))
+        return min(self.pool.most, self.largest_pool(memory))
 
 
 def plan_kv_cache(
-    config: Config, engine: EngineSpec, budget: PoolBudget | None, launch: Launch, findings: Findings, *, runs: bool
+    config: Config,
+    engine: EngineSpec,
+    budget: PoolBudget | None,
+    launch: Launch,
+    findings: Findings,
+    *,
+    will_load: bool,
 ) -> int | None:
-    """Returns the tokens in each rank's pool, or None where that is left to the backend.
+    """Returns the tokens in each rank's pool, or None if there is no pool or the backend sizes its own.
 
-    `runs` says that the command goes on to load the engine. Only then does it count what other processes hold.
+    The memory that other processes hold counts only if the command `will_load` the engine.
     """
-    chosen, stated = backend(engine.backend), config.settings.limits.kv_cache_tokens
+    backend = get_backend(engine.backend)
+    stated = config.settings.limits.kv_cache_tokens
     if not budget:
         if stated != "auto":
-            findings.add(_not_paged(config, chosen))
+            findings.add(_not_paged_problem(config, backend))
         return None
-    if stated == "auto" and not chosen.stepped:
+    if stated == "auto" and not backend.runner.uses_our_scheduler:
         return None
 
     device = budget.device
-    if stated == "auto":
-        tokens = budget.automatic(device.memory)
-        if not device.memory and config.settings.launch.name == "hosts":
-            cause = "cannot be worked out, since the memory of the hosts' GPUs is not known"
-            advice = "Give a number, or name the GPU, as in hardware=l4"
-            findings.add_obstacles("run", config.problem(KEY, cause, advice=advice))
-    else:
-        tokens = budget.pool.in_whole_blocks(stated)
-        findings.add(*_below_one_request(config, engine, budget.pool, tokens))
+    num_tokens = _requested_tokens(config, engine, budget, findings)
+    if device.memory and budget.required_bytes(num_tokens) > device.memory:
+        _report_too_large(config, budget, num_tokens, device.memory, findings)
+        return num_tokens
 
-    if device.memory and budget.needed_with(tokens) > device.memory:
-        _report_too_large(config, budget, tokens, device.memory, findings)
-    elif device.is_gpu and config.settings.launch.name == "local" and (runs or not device.declared):
-        return _beside_other_processes(config, budget, tokens, _free_memory(launch), findings, runs=runs)
-    return tokens
+    is_local_gpu = device.is_gpu and config.settings.launch.name == "local" and (will_load or not device.declared)
+    free_bytes = _least_free_bytes(launch) if is_local_gpu else None
+    if free_bytes is None:
+        return num_tokens
+    return _fit_beside_other_processes(config, budget, num_tokens, free_bytes, findings, will_load=will_load)
 
 
-def with_pool(ranks: Sequence[RankPlan], engine: EngineSpec, tokens: int | None) -> tuple[RankPlan, ...]:
-    """Returns the ranks' forecasts with a pool of this size in place of the smallest one."""
-    pool = backend(engine.backend).kv_pool(engine)
-    if not (pool and tokens):
+def with_pool_size(ranks: Sequence[RankPlan], engine: EngineSpec, num_tokens: int | None) -> tuple[RankPlan, ...]:
+    """Returns the ranks with a pool of this size in their memory forecasts, in place of the smallest pool."""
+    pool = kv_pool_of(engine)
+    if not (pool and num_tokens):
         return tuple(ranks)
-    grown = []
+    resized = []
     for rank in ranks:
-        more = (tokens - pool.least) * kv_bytes_per_token(engine, rank.shard)
-        grown.append(replace(rank, memory=replace(rank.memory, kv_cache=rank.memory.kv_cache + more)))
-    return tuple(grown)
+        added_bytes = (num_tokens - pool.least) * kv_bytes_per_token(engine, rank.shard)
+        memory = replace(rank.memory, kv_cache=rank.memory.kv_cache + added_bytes)
+        resized.append(replace(rank, memory=memory))
+    return tuple(resized)
 
 
-def _free_memory(launch: Launch) -> int | None:
-    """Returns the least that is free on any of the ranks' GPUs, or None if this machine has none."""
-    here = survey_gpus()
-    gpus = list(here.select(launch.devices).values())[: launch.ranks_per_host]
-    return min(map(here.free_bytes, gpus), default=None)
+def _requested_tokens(config: Config, engine: EngineSpec, budget: PoolBudget, findings: Findings) -> int:
+    """Returns the pool's tokens on an idle device: those that the user stated, or else the most that are of use."""
+    stated = config.settings.limits.kv_cache_tokens
+    if stated != "auto":
+        num_tokens = budget.pool.in_whole_blocks(stated)
+        if num_tokens < budget.pool.least:
+            findings.add(_too_small_problem(config, engine, budget.pool))
+        return num_tokens
+
+    if not budget.device.memory and config.settings.launch.name == "hosts":
+        cause = "cannot be worked out, since the memory of the hosts' GPUs is not known"
+        advice = "Give a number, or name the GPU, as in hardware=l4"
+        findings.add_obstacles("run", config.problem(_KEY, cause, advice=advice))
+    return budget.auto_pool(budget.device.memory)
 
 
-def _not_paged(config: Config, chosen: Backend) -> Problem:
+def _least_free_bytes(launch: Launch) -> int | None:
+    """Returns the least memory that is free on any of the ranks' GPUs, or None if this machine has none."""
+    survey = survey_gpus()
+    gpus = list(survey.select(launch.devices).values())[: launch.ranks_per_host]
+    return min(map(survey.free_bytes, gpus), default=None)
+
+
+def _not_paged_problem(config: Config, backend: Backend) -> Problem:
+    """Returns the problem with a stated pool on a backend that has none."""
     cause = (
-        f"cannot be used: backend={chosen.name} has no paged KV cache. It reserves limits.max_seq_len tokens for "
+        f"cannot be used: backend={backend.name} has no paged KV cache. It reserves limits.max_seq_len tokens for "
         "each of limits.max_batch_size requests"
     )
-    fixes: list[Fix] = [_AUTO]
+    fixes: list[Fix] = [_USE_AUTO]
     if not config.settings.engine:
-        where = {} if chosen.on_gpu else {"hardware": "cpu"}
-        fixes += [{"backend": each.name, **where} for each in all_backends() if each.paged and each.stepped]
-    return config.problem(KEY, cause, *fixes)
+        same_device = {} if "gpu" in backend.device_types else {"hardware": CPU}
+        paged = [other for other in all_backends() if other.runner.is_paged and other.runner.uses_our_scheduler]
+        fixes += [{"backend": other.name, **same_device} for other in paged]
+    return config.problem(_KEY, cause, *fixes)
 
 
-def _below_one_request(config: Config, engine: EngineSpec, pool: KvPool, tokens: int) -> Iterator[Problem]:
-    if tokens >= pool.least:
-        return
+def _too_small_problem(config: Config, engine: EngineSpec, pool: KvPool) -> Problem:
+    """Returns the problem with a stated pool that cannot hold one request of full length."""
     limits = engine.limits
     request = f"limits.max_seq_len={limits.max_seq_len}"
     if limits.max_beam_width > 1:
         request += f" with {limits.max_beam_width} beams"
     cause = f"is less than the {pool.least:,} tokens that one request of {request} takes"
     advice = "" if config.settings.engine else "Lower limits.max_seq_len"
-    yield config.problem(KEY, cause, {KEY: pool.least}, _AUTO, advice=advice, limit=pool.least)
+    return config.problem(_KEY, cause, {_KEY: pool.least}, _USE_AUTO, advice=advice, limit=pool.least)
 
 
-def _report_too_large(config: Config, budget: PoolBudget, tokens: int, memory: int, findings: Findings) -> None:
-    if budget.needed > memory:
-        return  # no pool fits, which the planner reports of the engine
-    problem = _beyond(config, budget, tokens, memory, f"the {budget.device.name} has {format_bytes(memory)}")
+def _too_large_problem(config: Config, budget: PoolBudget, num_tokens: int, memory: int, available: str) -> Problem:
+    """Returns the problem with a pool that exceeds `memory`. `available` says in words how much there is."""
+    largest = budget.largest_pool(memory)
+    cause = f"needs {format_bytes(budget.required_bytes(num_tokens))} with the weights and workspace, and {available}"
+    return config.problem(_KEY, cause, {_KEY: largest}, _USE_AUTO, limit=largest)
+
+
+def _report_too_large(config: Config, budget: PoolBudget, num_tokens: int, memory: int, findings: Findings) -> None:
+    """Adds a problem if the pool exceeds a device that the user described, or an obstacle for one that is here."""
+    if budget.min_bytes > memory:
+        return  # no pool fits, which the stages step reports as a problem with the engine
+    available = f"the {budget.device.name} has {format_bytes(memory)}"
+    problem = _too_large_problem(config, budget, num_tokens, memory, available)
     if budget.device.declared:
         findings.add(problem)
     else:
         findings.add_obstacles("run", problem)
 
 
-def _beside_other_processes(
-    config: Config, budget: PoolBudget, tokens: int, free: int | None, findings: Findings, *, runs: bool
+def _fit_beside_other_processes(
+    config: Config, budget: PoolBudget, num_tokens: int, free_bytes: int, findings: Findings, *, will_load: bool
 ) -> int:
     """Returns the pool's tokens. A command that loads no engine plans for an idle GPU, and only notes a busy one."""
-    if free is None:
-        return tokens
-    only_free = f"only {format_bytes(free)} of the GPU is free"
-    if budget.needed > free:
+    available = f"only {format_bytes(free_bytes)} of the GPU is free"
+    if budget.min_bytes > free_bytes:
+        cause = f"The engine needs at least {format_bytes(budget.min_bytes)}, and {available}"
         advice = "Stop the other processes that nvidia-smi lists, or choose another GPU with launch.devices"
-        cause = f"The engine needs at least {format_bytes(budget.needed)}, and {only_free}"
-        problem = Problem(cause, (), advice, value=budget.needed, limit=free)
+        problem = Problem(cause, advice=advice, value=budget.min_bytes, limit=free_bytes)
     elif config.settings.limits.kv_cache_tokens == "auto":
-        fewer = min(tokens, budget.automatic(free))
-        if fewer < (1 - _GPU_MARGIN) * tokens:
-            findings.notes.append(f"A run's KV cache holds {fewer:,} tokens, not {tokens:,}, while {only_free}.")
-        return fewer if runs else tokens
-    elif budget.needed_with(tokens) > free:
-        problem = _beyond(config, budget, tokens, free, only_free)
+        fewer = min(num_tokens, budget.auto_pool(free_bytes))
+        if fewer < (1 - _GPU_MARGIN) * num_tokens:
+            findings.notes.append(f"A run's KV cache holds {fewer:,} tokens, not {num_tokens:,}, while {available}.")
+        return fewer if will_load else num_tokens
+    elif budget.required_bytes(num_tokens) > free_bytes:
+        problem = _too_large_problem(config, budget, num_tokens, free_bytes, available)
     else:
-        return tokens
-    if runs:
+        return num_tokens
+
+    if will_load:
         findings.add_obstacles("run", problem)
     else:
         findings.notes.append(problem.sentence())
-    return tokens
-
-
-def _beyond(config: Config, budget: PoolBudget, tokens: int, memory: int, shortage: str) -> Problem:
-    fitting = budget.fitting(memory)
-    cause = f"needs {format_bytes(budget.needed_with(tokens))} with the weights and workspace, and {shortage}"
-    return config.problem(KEY, cause, {KEY: fitting}, _AUTO, limit=fitting)
+    return num_tokens

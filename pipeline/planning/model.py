@@ -1,28 +1,151 @@
-"""A model is read once for a whole sweep. Its tokenizer alone takes longer than the rest of a plan."""
+"""The model step: reads the model that the settings name, or the engine that `engine=` gives."""
+
+from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
+from pipeline.backends import backends_that_load, fixed_settings, get_backend, read_foreign_artifact
 from pipeline.config import Config
 from pipeline.config.schema import ModelSettings
-from pipeline.errors import Refused
+from pipeline.errors import Refused, cite, join_sentences
+from pipeline.models.fields import Unconvertible
 from pipeline.models.resolve import Model, resolve_model
+from pipeline.planning.given_engine import GivenEngine, open_engine
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec, Source
 from pipeline.spec.plan import Findings
+from pipeline.store.cache import MANIFEST
+from pipeline.store.digests import digest_of
+from pipeline.store.files import absolute
+
+_KEYS_THAT_NAME_A_MODEL = ("model.source", "model.revision", "model.adapter", "model.tokenizer")
 
 
-def resolve_once(config: Config, settings: ModelSettings, findings: Findings, *, converted: bool = True) -> Model:
-    """As `resolve_model`, with the same findings each time."""
+@dataclass(frozen=True)
+class ResolvedModel:
+    """The result of the model step."""
+
+    model: Model
+    given: GivenEngine | None = None  # with `engine=`
+
+    @property
+    def given_spec(self) -> EngineSpec | None:
+        return self.given.spec if self.given else None
+
+
+def plan_model(config: Config, findings: Findings) -> ResolvedModel:
+    """Returns the model, and the engine if one was given. Raises Refused if either cannot be read."""
+    if config.settings.engine:
+        return _resolve_given_engine(config, config.settings.engine, findings)
+    return ResolvedModel(_resolve_published_model(config, findings))
+
+
+def resolve_model_cached(
+    config: Config,
+    settings: ModelSettings,
+    findings: Findings,
+    *,
+    converted: bool = True,
+    source_key: str = "model.source",
+) -> Model:
+    """Returns what `resolve_model` does, with the same findings, but reads each model only once for a whole sweep.
+
+    A model's tokenizer alone takes longer to load than the rest of a plan takes.
+    """
 
     def resolve() -> tuple[Model | Refused, Findings]:
-        found = Findings()
+        own_findings = Findings()
         try:
-            return resolve_model(settings, found, converted=converted), found
+            return resolve_model(settings, own_findings, converted=converted, source_key=source_key), own_findings
         except Refused as refusal:
-            return refusal, found
+            return refusal, own_findings
 
-    model, found = config.cached((msgspec.json.encode(settings), converted), resolve)
-    findings.add(*found.refusal().details)
-    findings.notes += found.notes
-    findings.obstacles += found.obstacles
-    if isinstance(model, Refused):
-        raise model
-    return model
+    outcome, cached_findings = config.cached((msgspec.json.encode(settings), converted, source_key), resolve)
+    findings.add(*cached_findings.refusal().details)
+    findings.notes += cached_findings.notes
+    findings.obstacles += cached_findings.obstacles
+    if isinstance(outcome, Refused):
+        raise outcome
+    return outcome
+
+
+def _resolve_published_model(config: Config, findings: Findings) -> Model:
+    """Returns the model that `model.source` names. If it cannot be converted, the fixes are backends that need not."""
+    backend_name = config.settings.backend.name
+    converted = backend_name == "auto" or get_backend(backend_name).builder is not None
+    try:
+        return resolve_model_cached(config, config.settings.model, findings, converted=converted)
+    except Unconvertible as refusal:
+        names = _backends_that_load_unconverted(config)
+        if not names:
+            raise
+        remark = f"backend={' or '.join(names)} reads such a folder itself"
+        fixes = [{"backend": name} for name in names]
+        problems = [each._replace(cause=join_sentences(each.cause, remark), fixes=fixes) for each in refusal.details]
+        raise Refused(*problems) from None
+
+
+def _backends_that_load_unconverted(config: Config) -> list[str]:
+    """Returns the names of the backends that can load the model's published folder as it is."""
+    try:
+        model = resolve_model_cached(config, config.settings.model, Findings(), converted=False)
+        return [backend.name for backend in backends_that_load(model)]
+    except Refused:
+        return []
+
+
+def _resolve_given_engine(config: Config, folder: str, findings: Findings) -> ResolvedModel:
+    """Returns the engine in the folder, and its model. Only a setting that the user stated can contradict them."""
+    path = absolute(folder)
+    if path.is_dir() and not (path / MANIFEST).exists():
+        artifact = read_foreign_artifact(path)
+        if artifact:
+            spec, model = artifact.describe(config, findings)
+            _check_stated_settings(config, spec, findings)
+            return ResolvedModel(model, GivenEngine(path, None, spec, model))
+
+    given = open_engine(config, folder)
+    _check_stated_settings(config, given.spec, findings)
+    if any(config.stated(key) for key in _KEYS_THAT_NAME_A_MODEL):
+        given = given.with_source(_check_stated_model(config, given, findings))
+    if not given.model.tokenizer_files and given.model.weights != RANDOM_WEIGHTS:
+        advice = "Build it again with model.tokenizer"
+        findings.add_obstacles("run", config.problem("engine", "has no tokenizer", advice=advice))
+    return ResolvedModel(given.model, given)
+
+
+def _check_stated_settings(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    """Adds a problem for each stated setting that differs from the one that the engine was built with."""
+    for key, built_value in fixed_settings(engine).items():
+        value = config.values[key]
+        if value == "max":
+            value = engine.model.max_positions
+        if config.stated(key) and value != built_value:
+            cause = f"contradicts the engine, which was built with {cite(key, built_value)}"
+            findings.add(config.problem(key, cause, advice="Drop it, or drop engine= to build another"))
+
+
+def _check_stated_model(config: Config, given: GivenEngine, findings: Findings) -> Source:
+    """Returns where the engine's model is now. Adds a problem if the stated model or tokenizer is not the engine's."""
+    built = given.model
+    settings = config.settings.model
+    if not config.stated("model.source"):
+        settings = replace(
+            settings,
+            source=built.source.name,
+            revision=settings.revision or built.source.revision,
+            adapter=settings.adapter or built.source.adapter,
+        )
+    own_findings = Findings()
+    stated = resolve_model_cached(config, settings, own_findings)
+    own_findings.check()
+
+    can_compare = stated.weights != UNAVAILABLE_WEIGHTS and built.weights != RANDOM_WEIGHTS
+    if can_compare and (stated.weights, stated.adapter, stated.spec) != (built.weights, built.adapter, built.spec):
+        findings.add(
+            f"{stated.source.name} is not the model that the engine was built from ({built.source.name}): "
+            "its weights, adapter or config differ. Drop it, or drop engine= to build another."
+        )
+    if config.stated("model.tokenizer") and digest_of(stated.tokenizer_files) != given.spec.tokenizer:
+        findings.add(config.problem("model.tokenizer", "is not the engine's own", advice="Drop it, or drop engine="))
+    return stated.source if can_compare else built.source

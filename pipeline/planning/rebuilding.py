@@ -1,4 +1,4 @@
-"""Whether a record's engine can be built again from the model's files as they are today."""
+"""Checks whether a record's engine can be built again from the model's files as they are today."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,19 +18,22 @@ from pipeline.store.runs import StoredRun
 
 
 def why_not_rebuildable(plan: Plan, *, draft: bool = False) -> str | None:
-    """Returns why a new build would not give the Plan's engine, or its draft. None means that it would."""
+    """Returns why a new build would not give the Plan's engine, or with `draft` its draft, or None if it would."""
     built = plan.builds[-1] if draft else plan
-    source, engine = built.source, built.engine
+    source = built.source
+    engine = built.engine
     settings = settings_of(plan).model
     if draft and source != plan.source:
         settings = ModelSettings(source.name, source.revision, adapter=source.adapter)
+
     try:
         model = resolve_model(settings, Findings())
     except (Refused, OSError):
         model = None
     if model is None or model.weights == UNAVAILABLE_WEIGHTS:
         return f"the model cannot be read from {source.name}"
-    same = {
+
+    is_same = {
         "weights": model.weights == engine.checkpoint.weights,
         "adapter": model.adapter == engine.checkpoint.adapter,
         "config": model.spec == engine.model,
@@ -38,7 +41,8 @@ def why_not_rebuildable(plan: Plan, *, draft: bool = False) -> str | None:
         "tokenizer": draft or not engine.tokenizer or digest_of(model.tokenizer_files) == engine.tokenizer,
         "end tokens": draft or set(engine.end_token_ids) <= set(model.end_token_ids),
     }
-    if changed := [name for name, is_same in same.items() if not is_same]:
+    changed = [name for name, same in is_same.items() if not same]
+    if changed:
         return f"the {' and '.join(changed)} of {source.name} changed since it was built"
     return None
 
@@ -47,7 +51,7 @@ class NeededEngines:
     """Finds the cached engines that are the only copy of a record's model."""
 
     def __init__(self, records: Iterable[Path]) -> None:
-        """`records` adds to those that the cache has noted, which leave out moved and older records."""
+        """Takes records to look at besides those registered in the cache, which lacks moved and older ones."""
         self._records: dict[str, list[Path]] = defaultdict(list)  # by the engine's key
         for record in records:
             with suppress(Refused):
@@ -68,8 +72,8 @@ class NeededEngines:
             keys = [built.stages["build"].key for built in plan.builds]
             if engine.name not in keys:
                 continue
-            obstacle = why_not_rebuildable(plan, draft=engine.name != keys[0])
-            if obstacle is None:
+            cause = why_not_rebuildable(plan, draft=engine.name != keys[0])
+            if cause is None:
                 return None
-            reason = f"{record} needs it, and {obstacle}"
+            reason = f"{record} needs it, and {cause}"
         return reason

@@ -1,266 +1,315 @@
-"""`parallel=auto`: the layout with the fewest devices that holds the load and is forecast to meet `select`."""
+"""`parallel=auto`: finds the layout with the fewest devices that holds the load and is forecast to meet `select`."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend
 from pipeline.config import Config
 from pipeline.config.overrides import split_override, without_secrets
-from pipeline.errors import Fix, Problem, ProblemCollector, Refused, cite
+from pipeline.errors import Fix, Problem, Refused, cite
 from pipeline.evaluation.checks import get_metric
-from pipeline.forecast import count_devices
 from pipeline.forecast.other_backends import alternatives_to
-from pipeline.models.resolve import Model
 from pipeline.planning.bounds import FORECAST_METRICS, bounds_of
 from pipeline.planning.candidates import (
-    MOST_DEVICES,
-    PEAK_MEMORY,
-    USUAL_HOST,
-    Room,
-    Trial,
-    engine_at,
-    held_bounds,
-    layouts,
-    room_of,
-    trials,
+    MAX_RANKS,
+    USUAL_GPUS_PER_HOST,
+    DeviceBudget,
+    candidate_layouts,
+    device_budget,
+    engine_for_layout,
     with_layout,
 )
 from pipeline.planning.demand import Demand
-from pipeline.planning.engine import resolve_limits
-from pipeline.spec.artifacts import EngineSpec
+from pipeline.planning.hardware import ResolvedHardware
+from pipeline.planning.model import ResolvedModel
+from pipeline.planning.trials import DISTANCE_TOLERANCE, PEAK_MEMORY, LayoutTrial, ReplicaTrials, forecastable_bounds
 from pipeline.spec.forecast import Candidate, Sizing
-from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.text import pluralize
 
-_SHOWN = 3  # runners-up that have fewer devices, and as many that do not
-_SETTLED_S = 60  # of arrivals, for a queue to show itself
-_AS_NEAR = 1.05
+_MAX_RUNNERS_UP = 3  # among those that have fewer devices, and as many among those that do not
+_ARRIVALS_S = 60  # how long requests must keep arriving for a queue to show
+_MIN_REQUESTS = 32
+_MAX_REQUESTS = 1_000_000
 
-Ladder = tuple[Callable[[int], Trial], range]  # a layout's trial for a number of replicas, and those that it may have
+
+class _SearchResult(NamedTuple):
+    """The trials that miss nothing, at most one for each layout, and all the layouts that were tried."""
+
+    passing: list[LayoutTrial]
+    layouts: list[ReplicaTrials]
 
 
-@dataclass(frozen=True)
-class Search:
-    config: Config  # as the user gave it, with `auto`
-    backend: Backend
-    model: Model
-    device: Device
-    demand: Demand
-    given: EngineSpec | None
+class LayoutSearch:
+    """Chooses the `parallel` settings that the user left at `auto`."""
+
+    def __init__(self, config: Config, model: ResolvedModel, hardware: ResolvedHardware, demand: Demand) -> None:
+        self._config = config
+        self._settings = config.settings
+        self._model = model
+        self._hardware = hardware
+        self._device = hardware.device
+        self._demand = demand
+        self._budget = device_budget(config, hardware.device)
 
     def choose(self, findings: Findings) -> Sizing:
-        room = room_of(self.config, self.device)
-        best, ladders = self._best(room)
-        if not best:
-            raise Refused(self._nothing(ladders, room))
-        findings.notes += self._unheld(best)
-        if advice := self._wants_load(best):
-            findings.notes.append(f"{advice}.")
-        if self.device.is_gpu and not room.per_host and best.ranks > USUAL_HOST:
-            spread = f"To spread them, add hardware.count={USUAL_HOST} with launch=slurm or launch=hosts"
-            if self.backend.starts_ranks:
-                spread = f"backend={self.backend.name} cannot spread them over several"
-            findings.notes.append(f"The plan puts more than {USUAL_HOST} GPUs in one host. {spread}.")
-        return Sizing(_candidate(best), tuple(self._runners_up(best, ladders)), self._command(best))
+        """Returns the best layout, its runners-up and a command that measures it. Raises Refused if none will do."""
+        result = self._search(self._budget)
+        if not result.passing:
+            raise Refused(self._no_layout_problem(result.layouts))
+        best = self._best_of(result.passing)
+        if not best.forecast:
+            self._check_needs_no_forecast()
+        findings.notes += self._notes(best)
+        return Sizing(best.as_candidate(), self._runners_up(best, result.layouts), self._command(best))
 
     def choose_quickly(self, findings: Findings) -> Sizing:
-        """Returns a layout with as few devices as `choose` finds, without breaking ties or weighing runners-up."""
-        best: Trial | None = None
-        room = room_of(self.config, self.device)
-        for layout in self._layouts(room):
-            most_ranks = best.ranks - 1 if best else math.inf
-            if layout.world_size > most_ranks:
+        """Returns a layout with as few devices as `choose` finds, without breaking ties or listing runners-up."""
+        passing = self._search(self._budget, only_improvements=True).passing
+        if passing and passing[-1].forecast:
+            return Sizing(passing[-1].as_candidate(), (), ())
+        return self.choose(findings)  # which says why, if there is none
+
+    def _search(self, budget: DeviceBudget, *, only_improvements: bool = False) -> _SearchResult:
+        """Tries the layouts from the smallest up, each with its fewest replicas. Raises Refused if none is allowed.
+
+        With `only_improvements`, a trial is made only if it has fewer ranks than every trial that has passed.
+        """
+        result = _SearchResult([], [])
+        refusals = []
+        for layout in self._layouts(budget):
+            if self._is_search_over(layout, result.passing, only_improvements=only_improvements):
                 break
-            if not (ladder := self._ladder(layout, room, ProblemCollector())):
+            try:
+                trials = self._trials_of(layout, budget)
+            except Refused as refusal:
+                refusals.append(refusal)
                 continue
-            trial, replicas = ladder
-            if best:
-                replicas = range(replicas.start, min(replicas.stop, int(most_ranks) // layout.world_size + 1))
-                if not replicas or any(miss.by_replicas for miss in trial(replicas[-1]).misses):
+            result.layouts.append(trials)
+
+            counts = trials.replica_counts
+            if only_improvements and result.passing:
+                counts = trials.counts_below(result.passing[-1].num_ranks)
+                if not counts or trials.trial(counts[-1]).needs_more_replicas:
                     continue
-            if not (found := _fewest_replicas((trial, replicas))).misses:
-                best = found
-        if not (best and best.forecast):
-            return self.choose(findings)  # which says why, if there is none
-        return Sizing(_candidate(best), (), ())
+            trial = trials.with_fewest_replicas(counts)
+            if not trial.misses:
+                result.passing.append(trial)
 
-    def _layouts(self, room: Room) -> list[Layout]:
-        if self.given:
-            return [self.given.parallel]
-        return layouts(self.config.settings.parallel, self.model.spec.num_heads, room)
+        if not result.layouts:
+            raise refusals[0]  # that of the smallest layout, which has only what the user stated
+        return result
 
-    def _ladder(self, layout: Layout, room: Room, refusals: ProblemCollector) -> Ladder | None:
-        """Returns None if the backend refuses the layout, and adds its reasons to `refusals`."""
-        demand, dp = self.demand, self.config.settings.parallel.dp
-        limits = resolve_limits(demand.fixed, demand.settings.generation, demand.seq_len, lambda _: 0)
-        config = with_layout(self.config, layout, 1)
-        engine = self.given or engine_at(config, self.backend, self.model, self.device, limits, refusals)
+    def _is_search_over(self, layout: Layout, passing: Sequence[LayoutTrial], *, only_improvements: bool) -> bool:
+        """Returns whether this layout, and so every larger one, is not worth trying."""
+        if not passing:
+            return False
+        fewest_ranks = min(trial.num_ranks for trial in passing)
+        if only_improvements:
+            return layout.world_size >= fewest_ranks
+        if layout.world_size * self._settings.parallel.replicas <= fewest_ranks:
+            return False
+        # One layout beyond those that could win shows what more devices would buy.
+        return len(passing) > 1 or layout.world_size > 2 * fewest_ranks
+
+    def _layouts(self, budget: DeviceBudget) -> list[Layout]:
+        """Returns the layouts to try, the smallest first. A given engine has only its own."""
+        if self._model.given:
+            return [self._model.given.spec.parallel]
+        return candidate_layouts(self._settings.parallel, self._model.model.spec.num_heads, budget)
+
+    def _trials_of(self, layout: Layout, budget: DeviceBudget) -> ReplicaTrials:
+        """Returns the trials of one layout. Raises Refused if the backend's rules refuse the layout."""
+        engine = self._model.given_spec
         if not engine:
-            return None
-        most = max(1, min(room.total, MOST_DEVICES) // layout.world_size)
-        replicas = range(1, most + 1) if dp == "auto" else range(dp, dp + 1)
-        return trials(engine, self.device, room, demand), replicas
+            config = with_layout(self._config, layout, replicas=1)
+            engine = engine_for_layout(config, self._model.model, self._hardware, self._demand.default_limits())
+        return ReplicaTrials(engine, self._device, budget, self._demand)
 
-    def _best(self, room: Room) -> tuple[Trial | None, list[Ladder]]:
-        parallel = self.config.settings.parallel
-        passed: list[Trial] = []
-        ladders: list[Ladder] = []
-        refusals: list[ProblemCollector] = []
-        for layout in self._layouts(room):
-            least = min((trial.ranks for trial in passed), default=math.inf)
-            # One layout beyond those that could win shows what more devices would buy.
-            if layout.world_size * parallel.replicas > least and (len(passed) > 1 or layout.world_size > 2 * least):
-                break
-            refusals.append(ProblemCollector())
-            if ladder := self._ladder(layout, room, refusals[-1]):
-                ladders.append(ladder)
-                if not (found := _fewest_replicas(ladder)).misses:
-                    passed.append(found)
-        if not ladders:
-            raise refusals[0].refusal()  # of the smallest layout, which has only what the user pinned
-        return min(passed, key=lambda trial: (trial.ranks, *self._merit(trial)), default=None), ladders
+    def _best_of(self, passing: Sequence[LayoutTrial]) -> LayoutTrial:
+        """Returns the trial with the fewest ranks. Ties go by the objective, and then by the time of a request."""
 
-    def _merit(self, trial: Trial) -> tuple[float, ...]:
-        """Lower is better: the objective if it is forecast, and then the time of a whole request."""
-        select, metrics = self.config.settings.select, trial.metrics
+        def cost(trial: LayoutTrial) -> tuple[float, ...]:
+            latency_or_memory = trial.metrics.get("e2el_ms", trial.metrics[PEAK_MEMORY])
+            return trial.num_ranks, self._objective_cost(trial), latency_or_memory.expected
+
+        return min(passing, key=cost)
+
+    def _objective_cost(self, trial: LayoutTrial) -> float:
+        """Returns the forecast of `select.objective`, signed so that lower is better, or 0 if there is none."""
+        select = self._settings.select
         better = get_metric(select.objective).better if select.prefer == "auto" else select.prefer
-        objective = metrics[select.objective].expected if select.objective in metrics else 0
-        whole = metrics.get("e2el_ms", metrics[PEAK_MEMORY]).expected
-        return -objective if better.startswith("high") else objective, whole
+        if select.objective not in trial.metrics:
+            return 0
+        expected = trial.metrics[select.objective].expected
+        return -expected if better.startswith("high") else expected
 
-    def _runners_up(self, best: Trial, ladders: Sequence[Ladder]) -> Iterator[Candidate]:
-        cheaper, others = [], []
-        for trial, replicas in ladders:
-            ranks = (first := trial(replicas[0])).deployment.engine.parallel.world_size
-            if not first.metrics:  # it does not fit, however many there are
-                cheaper += [first] * (first.ranks <= best.ranks)
+    def _runners_up(self, best: LayoutTrial, layouts: Sequence[ReplicaTrials]) -> tuple[Candidate, ...]:
+        """Returns the nearest trials with fewer ranks, then the best with as many or more, each with why it lost."""
+        cheaper = []
+        others = []
+        for trials in layouts:
+            smallest = trials.trial(trials.replica_counts[0])
+            if not smallest.metrics:  # the engine does not fit, however many replicas there are
+                if smallest.num_ranks <= best.num_ranks:
+                    cheaper.append(smallest)
                 continue
-            if fewer := [each for each in replicas if each * ranks < best.ranks]:
-                cheaper.append(trial(fewer[-1]))
-            if (found := _fewest_replicas((trial, replicas))) is not best and not found.misses:
-                others.append(found)
-            elif (equal := best.ranks / ranks) in replicas and trial(int(equal)) is not best:
-                others.append(trial(int(equal)))
-        for each in sorted(cheaper, key=lambda each: each.distance)[:_SHOWN]:
-            yield self._lost(each, best)
-        for each in sorted(others, key=lambda each: (each.ranks, each.distance))[:_SHOWN]:
-            yield self._lost(each, best)
 
-    def _lost(self, trial: Trial, best: Trial) -> Candidate:
+            fewer = trials.counts_below(best.num_ranks)
+            if fewer:
+                cheaper.append(trials.trial(fewer[-1]))
+
+            own_best = trials.with_fewest_replicas()
+            same_size, remainder = divmod(best.num_ranks, trials.world_size)
+            if own_best is not best and not own_best.misses:
+                others.append(own_best)
+            elif not remainder and same_size in trials.replica_counts and trials.trial(same_size) is not best:
+                others.append(trials.trial(same_size))
+
+        cheaper.sort(key=lambda trial: trial.distance)
+        others.sort(key=lambda trial: (trial.num_ranks, trial.distance))
+        return tuple(self._as_runner_up(trial, best) for trial in cheaper[:_MAX_RUNNERS_UP] + others[:_MAX_RUNNERS_UP])
+
+    def _as_runner_up(self, trial: LayoutTrial, best: LayoutTrial) -> Candidate:
+        """Returns the trial's candidate, with why it lost and whether it could win within the forecast's range."""
+        is_close = False
         if trial.misses:
-            why, close = "; ".join(miss.what for miss in trial.misses), all(miss.close for miss in trial.misses)
-        elif trial.ranks > best.ranks:
-            more = pluralize(trial.ranks - best.ranks, "more GPU" if self.device.is_gpu else "more rank")
-            why, close = f"it also serves, but takes {more}", False
+            reason = trial.describe_misses()
+            is_close = all(miss.is_close for miss in trial.misses)
+        elif trial.num_ranks > best.num_ranks:
+            unit = "more GPU" if self._device.is_gpu else "more rank"
+            reason = f"it also serves, but takes {pluralize(trial.num_ranks - best.num_ranks, unit)}"
         elif not trial.forecast:
-            why, close = "it also fits, but takes no less memory", False
+            reason = "it also fits, but takes no less memory"
         else:
-            objective = self.config.settings.select.objective
-            metric = objective if self._merit(trial)[0] != self._merit(best)[0] else "e2el_ms"
-            ours, theirs = trial.metrics[metric], best.metrics[metric].expected
-            why, close = f"{metric} is {ours.expected:,.1f}, against {theirs:,.1f}", ours.low <= theirs <= ours.high
-        return replace(_candidate(trial), lost=why, close=close)
+            is_tied = self._objective_cost(trial) == self._objective_cost(best)
+            metric = "e2el_ms" if is_tied else self._settings.select.objective
+            own = trial.metrics[metric]
+            winning = best.metrics[metric].expected
+            reason = f"{metric} is {own.expected:,.1f}, against {winning:,.1f}"
+            is_close = own.low <= winning <= own.high
+        return replace(trial.as_candidate(), lost=reason, close=is_close)
 
-    def _unheld(self, best: Trial) -> Iterator[str]:
-        """A bound that could have been forecast is not passed over for want of rates."""
-        bounds, load = bounds_of(self.config.settings.select), self.demand.stated
-        speeds = [bound.key for bound in bounds if bound.metric in FORECAST_METRICS]
-        if not best.forecast and (asked := speeds + ["evaluate.arrival_rate"] * bool(load and load.arrival_rate)):
-            cause = f"needs a forecast of speed for {asked[0]}, and the {self.device.name} has none"
-            rates = "Set hardware.bandwidth_gb_s and hardware.float16_tflops" * self.device.is_gpu
-            advice = rates or " ".join([*self.demand.forecaster.notes, "State a layout, as in parallel=tp1"])
-            raise Refused(Problem(cause, (), advice, "parallel", "auto"))
-        held = held_bounds(self.config.settings.select, self.backend)
-        for bound in bounds:
-            if bound not in held:
-                yield f"{bound.key} cannot be forecast, so it had no part in the layout. The run is held to it."
+    def _check_needs_no_forecast(self) -> None:
+        """Raises Refused if a bound or the load depends on speed. It is for a device whose rates are not known."""
+        keys = [bound.key for bound in bounds_of(self._settings.select) if bound.metric in FORECAST_METRICS]
+        load = self._demand.stated_load
+        if load and load.arrival_rate:
+            keys.append("evaluate.arrival_rate")
+        if not keys:
+            return
 
-    def _wants_load(self, trial: Trial) -> str:
-        """Throughput grows with the batch, which only a stated load raises."""
-        settings = self.config.settings
-        asked = any(bound.asks_throughput for bound in bounds_of(settings.select))
-        if not (asked and trial.forecast) or self.demand.stated or settings.limits.max_batch_size != "auto":
+        cause = f"needs a forecast of speed for {keys[0]}, and the {self._device.name} has none"
+        if self._device.is_gpu:
+            advice = "Set hardware.bandwidth_gb_s and hardware.float16_tflops"
+        else:
+            advice = " ".join([*self._demand.forecaster.notes, "State a layout, as in parallel=tp1"])
+        raise Refused(Problem(cause, advice=advice, key="parallel", value="auto"))
+
+    def _notes(self, best: LayoutTrial) -> list[str]:
+        """Returns notes on the bounds that had no part in the choice, on a missing load, and on too large a host."""
+        backend = self._hardware.backend
+        used_bounds = forecastable_bounds(self._settings.select, backend)
+        notes = [
+            f"{bound.key} cannot be forecast, so it had no part in the layout. The run is held to it."
+            for bound in bounds_of(self._settings.select)
+            if bound not in used_bounds
+        ]
+
+        load_advice = self._advice_to_state_a_load(best)
+        if load_advice:
+            notes.append(f"{load_advice}.")
+
+        if self._device.is_gpu and not self._budget.ranks_per_host and best.num_ranks > USUAL_GPUS_PER_HOST:
+            if backend.runner.starts_ranks:
+                remedy = f"backend={backend.name} cannot spread them over several"
+            else:
+                remedy = f"To spread them, add hardware.count={USUAL_GPUS_PER_HOST} with launch=slurm or launch=hosts"
+            notes.append(f"The plan puts more than {USUAL_GPUS_PER_HOST} GPUs in one host. {remedy}.")
+        return notes
+
+    def _advice_to_state_a_load(self, trial: LayoutTrial) -> str:
+        """Returns advice if a bound asks for throughput, but no load lets the batch grow. Otherwise it is empty."""
+        asks_throughput = any(bound.asks_throughput for bound in bounds_of(self._settings.select))
+        is_batch_default = not self._demand.stated_load and self._settings.limits.max_batch_size == "auto"
+        if not (asks_throughput and is_batch_default and trial.forecast):
             return ""
         return (
-            f"With no load stated, a replica runs only {pluralize(trial.forecast.running, 'request')} at once. More would "
-            "give that throughput on fewer devices, so set evaluate.concurrency or evaluate.arrival_rate"
+            f"With no load stated, a replica runs only {pluralize(trial.forecast.running, 'request')} at once. "
+            "More would give that throughput on fewer devices, so set evaluate.concurrency or evaluate.arrival_rate"
         )
 
-    def _nothing(self, ladders: Sequence[Ladder], room: Room) -> Problem:
-        closest = [_nearest(ladder) for ladder in ladders]
-        least = min(trial.distance for trial in closest)
-        nearest = min((each for each in closest if each.distance <= _AS_NEAR * least), key=lambda each: each.ranks)
-        fixes: list[Fix] = []
-        advice = "Use a larger or faster GPU, or narrower weights"
-        if of_load := self._wants_load(nearest) or next((miss.advice for miss in nearest.misses if miss.advice), ""):
-            advice = of_load
-        elif not self.device.is_gpu:
-            advice = "To size it for GPUs, name one as in hardware=h100, or several as in -m hardware=l40s,h100"
-        elif room.total < MOST_DEVICES and (more := self._best(Room(None, MOST_DEVICES))[0]):
-            advice = f"It takes {pluralize(more.ranks, 'GPU')}, as {_candidate(more)}"
-            launch = self.config.settings.launch
-            if self.config.stated("hardware.count") and launch.name == "local" and not launch.devices:
-                fixes.append({"hardware.count": more.ranks})
-        if len(nearest.misses) == 1 and (eased := nearest.misses[0].fix):
-            fixes.append(eased)
-        if self.device.is_gpu:  # the planner keeps those that do find a layout
-            fixes += [{"backend": name} for name in alternatives_to(self.backend.name, self.config.settings)]
-        within = f"within {pluralize(room.total, 'GPU')}" if self.device.is_gpu else "on the CPU"
-        misses = "; ".join(miss.what for miss in nearest.misses)
-        close = ", which is within the forecast's range" * all(miss.close for miss in nearest.misses)
-        cause = f"finds no layout {within}. The nearest is {_candidate(nearest)}, where {misses}{close}"
-        return Problem(cause, fixes, advice, "parallel", "auto")
+    def _no_layout_problem(self, layouts: Sequence[ReplicaTrials]) -> Problem:
+        """Returns the problem when no layout passes: which came nearest, what it missed, and what would help."""
+        trials = [layout.nearest() for layout in layouts]
+        least_distance = min(trial.distance for trial in trials)
+        as_near = [trial for trial in trials if trial.distance <= DISTANCE_TOLERANCE * least_distance]
+        nearest = min(as_near, key=lambda trial: trial.num_ranks)
 
-    def _command(self, best: Trial) -> tuple[str, ...]:
-        chosen, load, settings = _candidate(best), self.demand.stated, self.config.settings
+        advice, fixes = self._advice_without_layout(nearest)
+        if len(nearest.misses) == 1 and nearest.misses[0].fix:
+            fixes.append(nearest.misses[0].fix)
+        if self._device.is_gpu:  # `make_plan` keeps only the backends that do find a layout
+            fixes += [{"backend": name} for name in alternatives_to(self._hardware.backend.name, self._settings)]
+
+        scope = f"within {pluralize(self._budget.total_ranks, 'GPU')}" if self._device.is_gpu else "on the CPU"
+        cause = f"finds no layout {scope}. The nearest is {nearest.as_candidate()}, where {nearest.describe_misses()}"
+        if all(miss.is_close for miss in nearest.misses):
+            cause += ", which is within the forecast's range"
+        return Problem(cause, fixes, advice, key="parallel", value="auto")
+
+    def _advice_without_layout(self, nearest: LayoutTrial) -> tuple[str, list[Fix]]:
+        """Returns advice on the load or the hardware, and a fix if a larger `hardware.count` is all that it takes."""
+        about_misses = next((miss.advice for miss in nearest.misses if miss.advice), "")
+        about_load = self._advice_to_state_a_load(nearest) or about_misses
+        if about_load:
+            return about_load, []
+        if not self._device.is_gpu:
+            return "To size it for GPUs, name one as in hardware=h100, or several as in -m hardware=l40s,h100", []
+
+        passing = []
+        if self._budget.total_ranks < MAX_RANKS:
+            passing = self._search(DeviceBudget(None, MAX_RANKS)).passing
+        if not passing:
+            return "Use a larger or faster GPU, or narrower weights", []
+
+        best = self._best_of(passing)
+        advice = f"It takes {pluralize(best.num_ranks, 'GPU')}, as {best.as_candidate()}"
+        launch = self._settings.launch
+        if self._config.stated("hardware.count") and launch.name == "local" and not launch.devices:
+            return advice, [{"hardware.count": best.num_ranks}]
+        return advice, []
+
+    def _command(self, best: LayoutTrial) -> tuple[str, ...]:
+        """Returns the words of a command that measures the chosen layout."""
+        pinned = self._pinned_settings(best)
+        kept = [word for word in self._config.overrides if split_override(word)[0] not in ("parallel", *pinned)]
+
+        command = ["pipeline", "evaluate"]
+        # Only a sweep is held to `select`, and bounds that come from a recipe do not make a command a sweep.
+        states_select = any(split_override(word)[0].startswith("select.") for word in kept)
+        if bounds_of(self._settings.select) and not states_select:
+            command.append("-m")
+        return (*command, *without_secrets(kept), *(cite(key, value) for key, value in pinned.items()))
+
+    def _pinned_settings(self, best: LayoutTrial) -> dict[str, int | str]:
+        """Returns the settings that give the chosen deployment on any machine, and enough requests to measure it."""
+        settings = self._settings
+        engine = best.deployment.engine
         pinned: dict[str, int | str] = {}
-        if settings.backend.name == "auto" and self.device.is_gpu and not self.given:
-            pinned["backend"] = self.backend.name  # the machine that has the GPUs may choose another
-        pinned |= {"parallel.tp": chosen.tp, "parallel.pp": chosen.pp, "parallel.dp": chosen.dp}
-        pinned["limits.max_batch_size"] = best.deployment.engine.limits.max_batch_size
+        if settings.backend.name == "auto" and self._device.is_gpu and not self._model.given:
+            pinned["backend"] = engine.backend  # the machine that has the GPUs might choose another
+        pinned |= {
+            "parallel.tp": engine.parallel.tp,
+            "parallel.pp": engine.parallel.pp,
+            "parallel.dp": best.deployment.replicas,
+            "limits.max_batch_size": engine.limits.max_batch_size,
+        }
+        load = self._demand.stated_load
         if load and load.arrival_rate and not settings.evaluate.requests:
-            pinned["evaluate.requests"] = min(max(32, math.ceil(_SETTLED_S * load.arrival_rate)), 1_000_000)
-        kept = [word for word in self.config.overrides if split_override(word)[0] not in ("parallel", *pinned)]
-        # Only a sweep is held to `select`, and bounds that a recipe states do not make one.
-        as_sweep = bounds_of(settings.select) and not any(
-            split_override(word)[0].startswith("select.") for word in kept
-        )
-        return (
-            "pipeline",
-            "evaluate",
-            *["-m"] * bool(as_sweep),
-            *without_secrets(kept),
-            *map(cite, pinned, pinned.values()),
-        )
-
-
-def _fewest_replicas(ladder: Ladder) -> Trial:
-    """With which it misses nothing that replicas can mend, or else the most."""
-    trial, replicas = ladder
-
-    def is_enough(each: int) -> bool:
-        return not any(miss.by_replicas for miss in trial(each).misses)
-
-    reach = 1
-    while reach < len(replicas) and not is_enough(replicas[reach - 1]):  # most answers are small
-        reach *= 2
-    return trial(replicas[bisect_left(replicas, True, reach // 2, min(reach, len(replicas)) - 1, key=is_enough)])
-
-
-def _nearest(ladder: Ladder) -> Trial:
-    """With no more replicas than bring it about as near as any number does."""
-    trial, replicas = ladder
-    least = _AS_NEAR * (last := _fewest_replicas(ladder)).distance
-    most = replicas.index(last.deployment.replicas)
-    return trial(replicas[bisect_left(replicas, True, 0, most, key=lambda each: trial(each).distance <= least)])
-
-
-def _candidate(trial: Trial) -> Candidate:
-    layout = trial.deployment.engine.parallel
-    return Candidate(layout.tp, layout.pp, trial.deployment.replicas, count_devices(trial.deployment))
+            num_requests = math.ceil(_ARRIVALS_S * load.arrival_rate)
+            pinned["evaluate.requests"] = min(max(_MIN_REQUESTS, num_requests), _MAX_REQUESTS)
+        return pinned

@@ -12,12 +12,14 @@ from pipeline.spec.model import Layout, ModelSpec
 
 MANIFEST_VERSION = 1
 RANDOM_WEIGHTS = "random"
-UNAVAILABLE_WEIGHTS = "unavailable"  # stands for weights that cannot be had, in a Plan that will not be run
-PREFILL_CHUNK = 256  # most prompt tokens in one forward step on a CPU
-MAX_LOGITS_PER_STEP = 64  # most of those that get logits, each as wide as the vocabulary
+UNAVAILABLE_WEIGHTS = "unavailable"  # stands for weights that are out of reach, in a Plan that will not be run
+PREFILL_CHUNK = 256  # the most prompt tokens in one forward step on a CPU
+MAX_LOGITS_PER_STEP = 64  # the most tokens that get logits in a step; each has one for the whole vocabulary
 
 
 class Limits(Frozen, frozen=True):
+    """The largest batch, prompt, sequence and beam search that an engine is built for."""
+
     max_batch_size: int
     max_input_len: int
     max_seq_len: int
@@ -25,25 +27,29 @@ class Limits(Frozen, frozen=True):
 
     @property
     def slots(self) -> int:
-        """Sequences that the KV cache holds."""
+        """Returns the most sequences that run at once, counting each beam."""
         return self.max_batch_size * self.max_beam_width
 
     @property
     def chunk(self) -> int:
+        """Returns the most prompt tokens in one step of a chunked prefill."""
         return min(PREFILL_CHUNK, self.max_seq_len)
 
     @property
     def num_logits(self) -> int:
+        """Returns the most tokens that get logits in one step."""
         return min(MAX_LOGITS_PER_STEP, self.max_seq_len)
 
 
 class Quantization(Frozen, frozen=True):
+    """How the builder quantizes weights that were published as floats."""
+
     weights: Literal["int8", "int4", "fp8"]
     group_size: int
     method: Literal["search", "round"]
 
     def uses_scale_search(self, bits: int) -> bool:
-        """At 8 bits a search gains too little."""
+        """Returns whether scales are searched for at this width. At 8 bits a search gains too little."""
         return self.method == "search" and bits == 4
 
 
@@ -53,26 +59,30 @@ class Packing(Frozen, frozen=True):
     format: Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8", "mxfp4"]
     number: Literal["int", "float"]
     bits: int
-    group_size: int | None  # inputs that share a scale; None is all of them
-    group_rows: int = 1  # and outputs
+    group_size: int | None  # the input channels that share a scale; None is all of them
+    group_rows: int = 1  # the output channels that share a scale
     symmetric: bool = True
-    reordered: bool = False  # a group's inputs are not neighbours
-    modules: tuple[str, ...] = ()  # those that are quantized,
-    but: tuple[str, ...] = ()  # but for these, as "layer.module"
+    reordered: bool = False  # a group's input channels are not adjacent, as with GPTQ's act-order
+    modules: tuple[str, ...] = ()  # the modules that are quantized
+    but: tuple[str, ...] = ()  # the exceptions to `modules`, each as "layer.module"
 
     @property
     def width(self) -> int:
-        """The bits that a level is kept in."""
+        """Returns the bits that one quantized value is stored in."""
         return 4 if self.bits <= 4 else 8
 
     @property
     def precision(self) -> str:
+        """Returns the name of the type that the values are stored as, such as int4 or fp8."""
         if self.format == "mxfp4":
             return self.format
-        return f"{'int' if self.number == 'int' else 'fp'}{self.width}"
+        number_type = "int" if self.number == "int" else "fp"
+        return f"{number_type}{self.width}"
 
 
 class CheckpointSpec(Frozen, frozen=True):
+    """All that decides the bytes of a checkpoint: the model's weights, converted and split over ranks."""
+
     weights: str  # a hub id with its commit, a digest of the files, or RANDOM_WEIGHTS
     adapter: str | None
     model: ModelSpec
@@ -80,13 +90,15 @@ class CheckpointSpec(Frozen, frozen=True):
     dtype: Dtype
     versions: dict[str, str]
     packing: Packing | None = None
-    split_embedding: bool = False  # by vocabulary, like the head, for a builder that demands it
-    kv_scales: bool = False  # it holds those of an FP8 KV cache, for a builder that reads them there
+    split_embedding: bool = False  # the embedding is split by vocabulary like the head, for a builder that needs that
+    kv_scales: bool = False  # the checkpoint holds an FP8 KV cache's scales, for a builder that reads them there
     # The adapter has `target_parameters`. In the key, so that no checkpoint which merged those wrongly is reused.
     adapts_parameters: bool = False
 
 
 class EngineSpec(Frozen, frozen=True):
+    """All that decides what an engine computes, and so its key in the cache."""
+
     checkpoint: CheckpointSpec
     backend: str
     limits: Limits
@@ -96,10 +108,10 @@ class EngineSpec(Frozen, frozen=True):
     target: Target | None = None
     versions: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # the backend's own `Options`, as they are stored
-    # The longest text that it can score, where that is not max_seq_len. 0: it has no prompt logits.
+    # The longest text that the engine can score, where that is not max_seq_len. 0 means that it has no prompt logits.
     max_scored_len: int | None = None
     kv_cache: KvCache = "auto"
-    # The fields of the model's file that change an answer. They travel with the engine, as its tokenizer does.
+    # The fields of generation_config.json that change an answer. They travel with the engine, as its tokenizer does.
     generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -108,7 +120,7 @@ class EngineSpec(Frozen, frozen=True):
 
     @property
     def rope_switch(self) -> int | None:
-        """The length beyond which a sequence takes longrope's long factors, if the limits let one get there."""
+        """Returns the length beyond which a sequence takes LongRoPE's long factors, or None if no sequence can."""
         scaling = self.model.rope.scaling if self.model.rope else None
         if scaling and scaling.kind == "longrope" and scaling.original_positions < self.limits.max_seq_len:
             return scaling.original_positions
@@ -120,21 +132,25 @@ class EngineSpec(Frozen, frozen=True):
 
     @property
     def precision(self) -> str:
-        if packing := self.checkpoint.packing:
-            return packing.precision
-        return self.quantization.weights if self.quantization else self.checkpoint.dtype
+        """Returns the type of the weights: as they were published, as the builder quantizes them, or as floats."""
+        if self.checkpoint.packing:
+            return self.checkpoint.packing.precision
+        if self.quantization:
+            return self.quantization.weights
+        return self.checkpoint.dtype
 
 
 class BackendOptions(Frozen, frozen=True, omit_defaults=True):
-    """What else a backend's builder is told. Like any field, one that has a default is in the key only when set."""
+    """The base of a backend's typed `EngineSpec.options`. A field that has a default is in the key only when set."""
 
     @classmethod
     def of(cls, engine: EngineSpec) -> Self:
+        """Returns the engine's options as this type."""
         return msgspec.convert(engine.options, cls)
 
 
 class Source(Frozen, frozen=True):
-    """Where the weights were found. It is in no key, so a model folder may move."""
+    """Where the weights were found. No cache key includes this, so a model's folder may move."""
 
     name: str
     revision: str | None = None
@@ -151,22 +167,24 @@ class Source(Frozen, frozen=True):
 
     @property
     def title(self) -> str:
-        """What a server calls it. The adapter shows, so that a fine-tune is not taken for its base."""
+        """Returns the model's name for a server. It includes the adapter, so a fine-tune is not taken for its base."""
         return f"{self.model_title}+{PurePath(self.adapter).name}" if self.adapter else self.model_title
 
 
 def _title(name: str) -> str:
-    """A hub id, or a folder's own name: where it lies is this machine's business."""
+    """Returns a hub id as it is, and only the last part of a folder's path, which is private to this machine."""
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 class FileStamp(Frozen, frozen=True):
+    """The size and digest by which a file of an artifact is verified."""
+
     size: int
     digest: str
 
 
 class MeasuredMemory(Frozen, frozen=True):
-    """What a builder reported of one rank's engine, in bytes. It is in no key."""
+    """What a builder reported of one rank's engine, in bytes. No cache key includes this."""
 
     weights: int
     scratch: dict[str, int]  # by profile
@@ -174,6 +192,8 @@ class MeasuredMemory(Frozen, frozen=True):
 
 
 class Manifest(Frozen, frozen=True, omit_defaults=True):
+    """The file that describes a cached checkpoint or engine: what it was made from, and which files it has."""
+
     format_version: int
     kind: str
     key: str

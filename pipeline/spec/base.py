@@ -1,4 +1,4 @@
-"""The base of every description, and the value types they share."""
+"""The base class of every spec, and the value types that specs share."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,4 +12,4 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
 
 class Frozen(msgspec.Struct, frozen=True):
-    """Immutable, compared by value, and read from or written to JSON with its types checked."""
+    """A struct that is immutable, is compared by value, and has its types checked when it is read from JSON."""

@@ -13,6 +13,7 @@ class Target(Frozen, frozen=True):
     sm: int  # compute capability 8.9 is 89
 
     def suits(self, gpu: "Target") -> bool:
+        """Returns whether an engine that was built for this target runs on the GPU."""
         return self.sm == gpu.sm and self.name in ("", gpu.name)
 
     def __str__(self) -> str:
@@ -20,6 +21,8 @@ class Target(Frozen, frozen=True):
 
 
 class Device(Frozen, frozen=True):
+    """The CPU or the kind of GPU that a plan's ranks compute on."""
+
     name: str
     memory: int | None  # bytes in all, not free; None for a GPU that is neither here nor described
     declared: bool  # described by the user, so perhaps not this machine
@@ -33,13 +36,15 @@ class Device(Frozen, frozen=True):
 
     @property
     def uses_host_memory(self) -> bool:
-        """True of a CPU, and of a GPU that has no memory of its own."""
+        """Returns True for a CPU, and for a GPU that has no memory of its own."""
         return not self.is_gpu or self.sm in _UNIFIED_MEMORY_SMS
 
     @property
     def usual_group_size(self) -> int:
+        """Returns the quantization group size for `dtype.group_size=auto`."""
         return 64 if self.is_gpu else 32
 
     @property
     def target(self) -> Target | None:
+        """Returns the GPU to build for, or None for a CPU and for a GPU whose architecture is not known."""
         return Target(self.name, self.sm) if self.sm else None

@@ -6,13 +6,13 @@ from pipeline.spec.base import Frozen
 
 
 class EngineIdentity(Frozen, frozen=True):
-    """The key says whether two engines differ. The other fields say how."""
+    """What identifies an engine. The key says whether two engines differ, and the other fields say how."""
 
     key: str | None  # None where the backend builds no engine
     dtype: str
     adapter: str | None  # a digest of its files, or its hub id and commit
     # What else decides the answers, by name: the weights, the tokenizer, how they were quantized.
     model: dict[str, str | None] = field(default_factory=dict)
-    # What decides only how they are rounded: the device, the backend, the layout, the libraries' versions.
+    # What decides only how numbers are rounded: the device, the backend, the layout, the libraries' versions.
     runtime: dict[str, str | None] = field(default_factory=dict)
     sampler_version: int = 1  # decides only which tokens a seed gives

@@ -25,11 +25,13 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class StagePlan(Frozen, frozen=True):
+    """What one stage will do, and why. Convert and build also have their artifact's cache key and folder."""
+
     action: Literal["build", "reuse", "run", "skip"]
     reason: str = ""
     key: str | None = None
     path: str | None = None
-    host_memory: int | None = None  # a forecast in bytes, for a build that takes much
+    host_memory: int | None = None  # a forecast in bytes, for a build that needs much of it
 
 
 class Memory(Frozen, frozen=True):
@@ -46,40 +48,48 @@ class Memory(Frozen, frozen=True):
 
 
 class RankPlan(Frozen, frozen=True):
+    """One rank's share of the model, and a forecast of its memory."""
+
     shard: Shard
     memory: Memory
 
 
 class DraftPlan(Frozen, frozen=True):
-    """An engine that guesses for another. The memory of the other's ranks includes it."""
+    """The draft engine of speculative decoding. Its memory is included in that of the Plan's ranks."""
 
     source: Source
     engine: EngineSpec
     stages: dict[Stage, StagePlan]  # convert and build
-    shares_cache: bool  # it is the same model, and reads the other's keys and values
+    shares_cache: bool  # the draft is the same model as the main engine, and reads that engine's KV cache
 
 
 class Speculation(Frozen, frozen=True):
+    """How the engine speculates."""
+
     max_guesses: int
-    draft: DraftPlan | None = None  # n-grams guess in any case
+    draft: DraftPlan | None = None  # n-grams are used with or without a draft
 
 
 class Workload(Frozen, frozen=True):
+    """A summary of the prompts."""
+
     origin: str
     count: int
     longest: int | None  # in tokens; None where no tokenizer could measure it
     chat: bool
-    date: str | None = None  # that the chat template printed
+    date: str | None = None  # the date that the chat template printed
 
 
 class Obstacle(Frozen, frozen=True):
-    """Why a stage cannot execute on this machine. It refuses only a command that reaches the stage."""
+    """Why a stage cannot execute on this machine. Only a command that reaches the stage is refused."""
 
     stage: Stage
     problem: str
 
 
 class Plan(Frozen, frozen=True):
+    """All that a command will do, and what is forecast of it."""
+
     format_version: int
     source: Source
     engine: EngineSpec
@@ -95,23 +105,23 @@ class Plan(Frozen, frozen=True):
     output_dir: str
     cache_dir: str
     settings: dict[str, Any]  # by dotted key, with each `auto` resolved
-    commands: dict[str, str] = field(default_factory=dict)  # those of an outside toolchain, by what they do
+    commands: dict[str, str] = field(default_factory=dict)  # an outside toolchain's equivalent commands, by purpose
     forecast: Forecast | None = None  # of speed, on a GPU whose rates are known or a CPU that was probed
     sizing: Sizing | None = None  # what `parallel=auto` chose
     replicas: int = 1  # copies of the engine, each with `ranks` of its own
     speculation: Speculation | None = None
     prefix_reuse: bool = False
-    expects_grammars: bool = False  # so rank 0 indexes the tokenizer for them while it loads
-    needs_whole_answers: bool = False  # one that is cut at the length fails the run
+    expects_grammars: bool = False  # rank 0 then indexes the tokenizer for grammars while the engine loads
+    needs_whole_answers: bool = False  # an answer that reaches max_new_tokens fails the run
     kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
     sampler_version: int = 1  # the backend's; records of the first sampler lack it
-    # Bulk, left out of the Plan's JSON.
+    # These are large, and are left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def world_size(self) -> int:
-        """The ranks of one replica."""
+        """Returns the number of ranks in one replica."""
         return self.engine.parallel.world_size
 
     @property
@@ -120,7 +130,7 @@ class Plan(Frozen, frozen=True):
 
     @property
     def concurrency(self) -> int:
-        """The requests that run at once."""
+        """Returns the most requests that run at once, over all replicas."""
         return self.engine.limits.max_batch_size * self.replicas
 
     @property
@@ -129,20 +139,23 @@ class Plan(Frozen, frozen=True):
 
     @property
     def builds(self) -> list["Plan"]:
-        """For each engine that it needs, a Plan that converts and builds that one."""
-        if not (draft := self.draft):
+        """Returns a Plan for each engine that must be converted and built: this one, and then one for the draft."""
+        draft = self.draft
+        if not draft:
             return [self]
         stages = self.stages | draft.stages
         return [self, replace(self, source=draft.source, engine=draft.engine, stages=stages, speculation=None)]
 
     @property
     def run_reuses_prefixes(self) -> bool:
-        """Not if the run is itself the one pass that is timed."""
-        checks = self.evaluation
-        timed = self.stages["evaluate"].action == "run" and checks.speed and not checks.scenario and checks.passes == 1
-        return self.prefix_reuse and (checks.prefix_reuse or not timed)
+        """Returns whether the run stage reuses prefixes. By default, reuse is off when the run itself is timed."""
+        evaluation = self.evaluation
+        checks_speed = self.stages["evaluate"].action == "run" and evaluation.speed
+        run_is_timed = checks_speed and not evaluation.scenario and evaluation.passes == 1
+        return self.prefix_reuse and (evaluation.prefix_reuse or not run_is_timed)
 
     def of_replica(self, number: int) -> "Plan":
+        """Returns the Plan whose launch starts only this replica."""
         return replace(self, launch=self.launch.of_replica(number))
 
     def __repr__(self) -> str:
@@ -151,7 +164,10 @@ class Plan(Frozen, frozen=True):
 
 
 class Findings(ProblemCollector):
-    """Problems refuse the Plan. Obstacles refuse only a command that reaches their stage. Notes inform."""
+    """Collects what planning finds.
+
+    A problem refuses the Plan. An obstacle refuses only a command that reaches its stage. A note refuses nothing.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -163,6 +179,7 @@ class Findings(ProblemCollector):
 
     @contextmanager
     def gather_obstacles(self, stage: Stage) -> Iterator[None]:
+        """Catches a Refused that the block raises, and adds its problems as obstacles to this stage."""
         try:
             yield
         except Refused as refusal:

@@ -29,7 +29,7 @@ def by_transformers(model, prompt_ids):
 
 
 def served_generation(*overrides, run=None):
-    return resolve_target(run, overrides, [], []).plan("run").generation
+    return resolve_target(run, overrides, [], []).make_plan("run").generation
 
 
 def sampling_of(generation):

@@ -9,7 +9,7 @@ import yaml
 
 import pipeline
 from pipeline.api import sweep_points
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config.compose import compose
 from pipeline.errors import Refused
 from pipeline.launch.side_by_side import reserve_devices
@@ -109,7 +109,7 @@ def test_tensorrt_llm_is_given_it_as_its_own_cap():
     assert yaml.safe_load(options)["kv_cache_config"]["max_tokens"] == 5024
     assert problem_of(*words, "backend.options.kv_cache_config.max_tokens=9000").key == KEY
     built = pipeline.plan([*words, "backend=trtllm"])
-    assert backend("trtllm").triton.parameters(built, "engine")["max_tokens_in_paged_kv_cache"] == 5024
+    assert get_backend("trtllm").exporter.triton.parameters(built, "engine")["max_tokens_in_paged_kv_cache"] == 5024
 
 
 def test_parallel_auto_takes_the_gpus_that_a_stated_pool_needs(cli):
@@ -125,7 +125,7 @@ def test_a_run_leaves_what_other_processes_hold(machine, monkeypatch):
     def to_run(gpu, *words):
         return make_plan(compose([*LLAMA3, f"launch.devices=[{gpu}]", *words]), "run")
 
-    monkeypatch.setattr("pipeline.planning.planner.check_disk", lambda *_: None)  # nothing is converted
+    monkeypatch.setattr("pipeline.planning.stages.check_disk", lambda *_: None)  # nothing is converted
     machine("h100", "busy_h100", "full_h100", tensorrt=None).with_torch()
     idle, busy = to_run(0), to_run(1)
     assert 0.975 < busy.ranks[0].memory.total / (29.6 * GIB) <= 0.98

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import pipeline
-from pipeline.models.parts import parameters
+from pipeline.models.sizes import model_sizes
 from tests import tiny
 from tests.conftest import command
 from tests.problems import find_problem, problems_of
@@ -21,8 +21,8 @@ def without_rtx(monkeypatch):
     """The tests' own environment has TensorRT-RTX."""
     from pipeline.backends.tensorrt import library
 
-    real = library.installed
-    monkeypatch.setattr(library, "installed", lambda *names: None if "tensorrt_rtx" in names else real(*names))
+    real = library.installed_version
+    monkeypatch.setattr(library, "installed_version", lambda *names: None if "tensorrt_rtx" in names else real(*names))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refusal,
     machine("h100", tensorrt=None).with_torch()
     assert lacking() == []
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr("pipeline.system.pytorch.installed", lambda *_: None)
+    monkeypatch.setattr("pipeline.system.pytorch.installed_version", lambda *_: None)
     no_triton, no_compiler = lacking()
     assert ("Triton is not installed" in no_triton, "C compiler" in no_compiler) == (True, True)
     assert refusal(llama.override, "backend=torch").startswith("Refused: 2 problems")

@@ -1,0 +1,140 @@
+"""The engine step: chooses the draft, the layout, the limits and the KV cache, and checks the engine that they give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from pipeline.backends import plan_ranks
+from pipeline.config import Config
+from pipeline.forecast import Deployment, Forecaster
+from pipeline.launch.planning import plan_launch
+from pipeline.planning.candidates import with_layout
+from pipeline.planning.demand import DEFAULT_BATCH_SIZE, Demand
+from pipeline.planning.draft import DraftModel, plan_draft
+from pipeline.planning.engine import engine_factory, published_quantization_notes
+from pipeline.planning.hardware import ResolvedHardware, check_devices
+from pipeline.planning.kv_cache import PoolBudget, plan_kv_cache, with_pool_size
+from pipeline.planning.model import ResolvedModel
+from pipeline.planning.sizing import LayoutSearch
+from pipeline.planning.speculation import check_exactness, check_speculation, plan_prefix_reuse
+from pipeline.planning.workload import ResolvedWorkload
+from pipeline.spec.artifacts import EngineSpec, Limits
+from pipeline.spec.forecast import Forecast, Sizing
+from pipeline.spec.hardware import Device
+from pipeline.spec.launch import Launch
+from pipeline.spec.model import Layout
+from pipeline.spec.plan import Findings, RankPlan, Stage
+
+
+@dataclass(frozen=True)
+class ResolvedEngine:
+    """The result of the engine step."""
+
+    config: Config  # the workload's, with the layout that `parallel=auto` chose
+    deployment: Deployment
+    launch: Launch
+    demand: Demand
+    sizing: Sizing | None  # with `parallel=auto`
+    kv_cache_tokens: int | None  # in each rank's pool, unless the backend chooses that
+    prefix_reuse: bool
+
+    @property
+    def spec(self) -> EngineSpec:
+        return self.deployment.engine
+
+    @property
+    def device(self) -> Device:
+        return self.deployment.device
+
+    @property
+    def draft(self) -> DraftModel | None:
+        return self.demand.draft
+
+    def ranks(self) -> tuple[RankPlan, ...]:
+        """Returns each rank's shard and memory, which includes the draft and the whole KV cache."""
+        ranks = plan_ranks(self.spec, self.device)
+        if self.draft:
+            ranks = self.draft.add_to_ranks(ranks, self.spec, self.device)
+        return with_pool_size(ranks, self.spec, self.kv_cache_tokens)
+
+    def forecast(self) -> Forecast | None:
+        """Returns the forecast of speed, or None for a device whose rates are not known."""
+        return self.demand.forecast(self.deployment._replace(kv_cache_tokens=self.kv_cache_tokens))
+
+
+def plan_engine(
+    model: ResolvedModel,
+    hardware: ResolvedHardware,
+    workload: ResolvedWorkload,
+    findings: Findings,
+    *,
+    until: Stage | None,
+    is_trial: bool,
+) -> ResolvedEngine:
+    """Returns the engine for the workload, and how it is run. Raises Refused if no engine can even be described.
+
+    `until` is the last stage that the command executes. A trial plan only tries other settings, so it takes shortcuts.
+    """
+    config = workload.config
+    backend = hardware.backend
+    wants_forecast = not is_trial and until in (None, "evaluate")
+    demand = _plan_demand(model, hardware, workload, findings, wants_forecast=wants_forecast)
+
+    sizing = None
+    if config.settings.parallel.is_auto:
+        with findings.stop_if_refused():
+            search = LayoutSearch(config, model, hardware, demand)
+            sizing = search.choose_quickly(findings) if is_trial else search.choose(findings)
+        config = with_layout(config, Layout(sizing.chosen.tp, sizing.chosen.pp), sizing.chosen.dp)
+
+    layout = model.given.spec.parallel if model.given else config.settings.parallel.layout
+    launch = plan_launch(config, backend, layout, hardware.device, findings)
+    device = replace(hardware.device, ranks=launch.ranks_per_host)
+    make_engine = _engine_factory(config, model, ResolvedHardware(backend, device), findings)
+    deployment = demand.size_deployment(make_engine, device, config.settings.parallel.replicas, launch.threads)
+    engine = deployment.engine
+
+    check_devices(config, engine, device, launch, findings)
+    backend.check_engine(config, engine, device, findings, config.settings.engine)
+    findings.notes += published_quantization_notes(engine, model.model, device)
+
+    budget = PoolBudget.of(engine, device, demand.required_bytes(engine, device))
+    kv_cache_tokens = plan_kv_cache(config, engine, budget, launch, findings, will_load=until in ("run", "evaluate"))
+    check_exactness(config, engine, findings)
+    prefix_reuse = plan_prefix_reuse(config, hardware, findings)
+    return ResolvedEngine(config, deployment, launch, demand, sizing, kv_cache_tokens, prefix_reuse)
+
+
+def _plan_demand(
+    model: ResolvedModel,
+    hardware: ResolvedHardware,
+    workload: ResolvedWorkload,
+    findings: Findings,
+    *,
+    wants_forecast: bool,
+) -> Demand:
+    """Returns all that an engine of any layout must hold: the workload, and a draft if there is one."""
+    config = workload.config
+    draft = None
+    with findings.gather():
+        check_speculation(config, hardware, findings)
+        draft = plan_draft(config, model, hardware, findings)
+
+    default_batch_size = hardware.backend.gpu.default_batch_size if hardware.device.is_gpu else DEFAULT_BATCH_SIZE
+    return Demand(workload, Forecaster(config, is_wanted=wants_forecast), draft, default_batch_size)
+
+
+def _engine_factory(
+    config: Config, model: ResolvedModel, hardware: ResolvedHardware, findings: Findings
+) -> Callable[[Limits], EngineSpec]:
+    """Returns a function from limits to the engine. Raises Refused if the model cannot be split as the layout asks."""
+    given = model.given
+    if given:
+        return lambda _limits: given.spec
+
+    layout = config.settings.parallel.layout
+    make_engine = engine_factory(config, model.model, hardware, config.settings.dtype, layout, findings)
+    if layout.tp > model.model.spec.num_heads or layout.pp > model.model.spec.num_layers:
+        raise findings.refusal()  # the hardware step has added the problem
+    return make_engine
