@@ -42,6 +42,7 @@ def read_calibration_samples(output_dir: Path) -> list[CalibrationSample]:
 
 def _sample_of(result: RunResult) -> CalibrationSample | None:
     """Returns a run's sample, or None unless the run finished and has both an estimate and a measurement."""
+    # The reader of stored runs drops the estimate of a run that used an earlier release's slower sampler.
     forecast = result.forecast
     if not (forecast and forecast.uncalibrated and result.status in FINISHED_STATUSES):
         return None
@@ -78,6 +79,7 @@ def calibrate(samples: Sequence[CalibrationSample], subject: Subject, load: Load
 
 def _is_comparable(run: Subject, plan: Subject) -> bool:
     """Returns whether the formula's error for a run says anything about its error for a plan."""
+    # Another revision is another formula, so an earlier release's tensorrt runs are left out.
     if (run.device, run.backend, run.revision) != (plan.device, plan.backend, plan.revision):
         return False
     return plan.parameters / _MAX_SIZE_RATIO < run.parameters < plan.parameters * _MAX_SIZE_RATIO

@@ -41,6 +41,7 @@ class StepTime(NamedTuple):
 
     @property
     def bottleneck(self) -> Bottleneck:
+        """Returns the cause of the largest share of the step's time."""
         if self.host > self.device:
             return "the host"
         seconds: dict[Bottleneck, float] = {

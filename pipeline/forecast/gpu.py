@@ -114,6 +114,7 @@ class GpuSpeedModel(SpeedModel):
         return reading_s, multiplying_s + dequantizing_s
 
     def _all_reduce_s(self, message_bytes: float) -> float:
+        """Returns the seconds of one all-reduce over the tensor parallel ranks."""
         kernels = self.profile.kernels
         tp = self.layout.tp
         link_rate = self.rates.link if self.rates.nvlink else self.rates.link * kernels.pcie_share
@@ -195,6 +196,7 @@ def _matches(preset: HardwareSettings, device: Device) -> bool:
 
 @cache
 def _gpu_presets() -> list[HardwareSettings]:
+    """Returns the packaged hardware presets that describe a GPU."""
     files = sorted((PACKAGED_DIR / "conf" / "hardware").glob("*.yaml"))
     presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)
     return [preset for preset in presets if preset.sm]

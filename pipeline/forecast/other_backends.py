@@ -34,6 +34,7 @@ def fewer_gpus_notes(plan: Plan, settings: Settings, replan: Callable[[Mapping[s
     layout = {} if plan.sizing else _AUTO_LAYOUT
 
     def count_gpus(name: str) -> float:
+        """Returns the fewest GPUs on which this backend serves the load, or infinity if it cannot."""
         try:
             return replan({"backend.name": name, **layout}).total_ranks
         except Refused:

@@ -163,6 +163,7 @@ def _read_pieces(recipe: TensorRecipe, read: _ReadPart, expert: int | None = Non
 
 
 def _slice(whole: Matrix, span: Span | None, axis: int) -> Matrix:
+    """Returns a span of a matrix's rows (axis 0) or columns (axis 1), or the whole matrix if there is no span."""
     if span is None:
         return whole
     return whole[:, span.start : span.stop] if axis else whole[span.start : span.stop]
@@ -207,11 +208,10 @@ def _checkpoint_config(spec: CheckpointSpec, all_shards: list[Shard]) -> dict[st
 
     experts = model.experts
     if experts:
-        normalization_mode = int(experts.normalised)
         config["moe"] = {
             "num_experts": experts.count,
             "top_k": experts.chosen,
-            "normalization_mode": normalization_mode,
+            "normalization_mode": int(experts.normalised),
         }
         config["mapping"] |= {"moe_tp_size": layout.tp, "moe_ep_size": 1}
 
@@ -222,6 +222,7 @@ def _checkpoint_config(spec: CheckpointSpec, all_shards: list[Shard]) -> dict[st
 
 
 def _rotary_config(rope: Rope) -> dict[str, Any]:
+    """Returns the fields of the checkpoint's config.json that describe the rotary embedding."""
     return {
         "position_embedding_type": "rope_gptj" if rope.interleaved else "rope_gpt_neox",
         "rotary_embedding_dim": rope.width,
@@ -231,6 +232,7 @@ def _rotary_config(rope: Rope) -> dict[str, Any]:
 
 
 def _rotary_scaling_config(scaling: RopeScaling) -> dict[str, Any]:
+    """Returns `rotary_scaling` for the checkpoint's config.json."""
     config: dict[str, Any] = {"type": scaling.kind, "rope_type": scaling.kind, "factor": scaling.factor}
     if scaling.kind == "linear":
         return config

@@ -3,12 +3,13 @@
 from pipeline.backends.onnxruntime.formats import GROUP_OVERHEAD_BYTES, fused_head_size, packed_layout
 from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
 from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
+from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Memory
 from pipeline.text import MIB
 
-_FLOAT32_BYTES = 4  # a CPU computes in float32, whatever the checkpoint's dtype
+_FLOAT32_BYTES = FLOAT_BYTES["float32"]  # a CPU computes in float32, whatever the checkpoint's dtype
 _PROCESS_BYTES = 90 * MIB  # Python, numpy and ONNX Runtime
 _MPI_BYTES = 18 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700

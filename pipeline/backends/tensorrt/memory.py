@@ -145,6 +145,7 @@ class _LayerScratch:
         return buffers, sum(buffers) + unshared
 
     def _dense_mlp_buffers(self) -> list[int]:
+        """Returns the sizes of the buffers that are alive while a prompt passes through a dense MLP."""
         model = self._rank.model
         input_projections = 2 if model.gated_mlp else 1
         buffers = [input_projections * self._channel_bytes, self._channel_bytes, self.hidden_bytes, self.hidden_bytes]
@@ -177,6 +178,7 @@ class _LayerScratch:
         return buffers
 
     def _prefill_attention_bytes(self) -> int:
+        """Returns the scratch of a prompt's attention, with its scores wherever the kernel writes them out."""
         num_scores = self._heads * self._chunk * self._cache_len
         if is_unfused(self._engine.model):
             total = 2 * num_scores * self._float_bytes + self._mask_bytes + 2 * self._query_bytes + self.hidden_bytes
@@ -189,6 +191,7 @@ class _LayerScratch:
         return total
 
     def _decode_attention_bytes(self) -> int:
+        """Returns the scratch of attention in a decode step of a full batch."""
         num_scores = self._heads * self._cache_len
         per_sequence = self._sink_bias_bytes()
         if self._copies_cache:

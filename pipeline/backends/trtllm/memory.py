@@ -31,6 +31,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
 
 
 def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
+    """Returns the bytes of a rank's weights, without the scales of those that are quantized."""
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     quantized_bits = weight_bits(TrtllmOptions.of(engine).quant_algo or engine.precision)
     total = 0.0

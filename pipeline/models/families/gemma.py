@@ -72,12 +72,14 @@ def _common_spec(fields: Fields, default_max_positions: int, period: int) -> Mod
 
 
 def _describe_gemma2(fields: Fields) -> ModelSpec:
+    """Returns a Gemma 2 decoder, which caps its attention scores and its logits."""
     fields.set_defaults(vocab_size=256_000, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     model = _common_spec(fields, default_max_positions=8192, period=2)
     return replace(model, score_cap=fields.optional_number("attn_logit_softcapping"))
 
 
 def _describe_gemma3_text(fields: Fields) -> ModelSpec:
+    """Returns a Gemma 3 decoder, whose windowed layers have a rotary embedding of their own."""
     # transformers 5 writes rope_parameters for each type of layer. Those of full attention are read as Llama's are.
     by_layer_type = fields.section("rope_parameters")
     full_parameters = by_layer_type.section("full_attention").raw

@@ -113,6 +113,7 @@ def longrope_gain(factor: float, original_positions: int) -> float:
 
 
 def _read_longrope(rope: Fields, factor: float, original_positions: int, num_pairs: int) -> RopeScaling:
+    """Returns Phi-3's scaling, which lists a factor for each pair of rotated channels."""
     return RopeScaling(
         "longrope",
         factor,
@@ -124,6 +125,7 @@ def _read_longrope(rope: Fields, factor: float, original_positions: int, num_pai
 
 
 def _read_yarn(rope: Fields, factor: float, original_positions: int) -> RopeScaling:
+    """Returns YaRN's scaling, with transformers' defaults."""
     mscale = rope.get("mscale", float, 0.0)
     mscale_all_dim = rope.get("mscale_all_dim", float, 0.0)
     if mscale and mscale_all_dim:
