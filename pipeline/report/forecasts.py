@@ -97,12 +97,14 @@ class ForecastComparison(RunComparison):
 
     @cached_property
     def metric_columns(self) -> list[str]:
+        """Returns the usual forecast metrics and those that `select` bounds, as far as any row has them."""
         bounded = [bound.metric for bound in bounds_of(self.select)]
         names = dict.fromkeys([*_ALL_HEADINGS, *bounded])
         return [name for name in names if any(name in row.metrics for row in self.rows)]
 
     @property
     def headings(self) -> list[tuple[str, str]]:
+        """Returns the two lines of each column's heading."""
         headings = [("#", ""), *map(setting_heading, self.setting_columns), ("status", "")]
         headings += [(name, "") for name in self.extra_columns]
         headings += [_ALL_HEADINGS.get(name, (f"~{name}", "")) for name in self.metric_columns]

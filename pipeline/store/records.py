@@ -205,6 +205,7 @@ class GenerationsWriter:
         return len(self._offsets)
 
     def append(self, row: Completion) -> None:
+        """Writes one answer to the partial file, and flushes it."""
         self._offsets[row.index] = self._file.seek(0, os.SEEK_END)
         self._file.write(msgspec.json.encode(row) + b"\n")
         self._file.flush()

@@ -81,6 +81,13 @@ def test_the_only_copy_of_a_records_model_is_kept_until_the_record_goes(cli, own
     assert (prune_all(cli), engine.is_dir()) == (["engine"], False)
 
 
+@pytest.mark.parametrize("content", ["{", '{"format_version": 99}'], ids=["damaged", "newer"])
+def test_an_engine_is_kept_for_a_record_that_cannot_be_read(cli, llama, content):
+    cli("build", llama.override)
+    Path("outputs/latest/plan.json").write_text(content)
+    assert prune_all(cli) == ["checkpoint"]
+
+
 def test_a_draft_is_kept_only_if_its_own_model_has_changed(cli, llama, own_llama):
     tiny.native(own_llama.path, "llama", seed=1)
     asked = ["build", llama.override, "speculate=draft", f"speculate.model={own_llama.path}"]
