@@ -51,7 +51,7 @@ class AnswerTracker:
     """Turns one request's tokens into updates as they arrive, and ends the answer where our own runtime would."""
 
     def __init__(self, request: GenerateRequest, stop_checker: StopChecker, library: str) -> None:
-        """`library` is the engine's name in error messages."""
+        """Starts the request's clock. `library` is the engine's name in error messages."""
         self._request = request
         self._stop_checker = stop_checker
         self._library = library

@@ -67,6 +67,7 @@ def _pad_outputs(experts: ExpertWeights, num_zeros: int) -> ExpertWeights:
         return experts
 
     def pad(rows: Array) -> Array:
+        """Returns the array with zeros appended along its second axis."""
         widths = [(0, 0)] * rows.ndim
         widths[1] = (0, num_zeros)
         return np.pad(rows, widths)

@@ -238,10 +238,9 @@ def _resolve_engine_model(config: Config, folder: Path, shape: ModelSpec, findin
     try:
         model = resolve_model(settings, findings)
     except Refused as refusal:
-        first, *others = refusal.details
-        hint = "To run the engine with no reference, give its tokenizer as model.tokenizer, and no model.source"
-        advice = f"{first.advice}. {hint}" if first.advice else hint
-        raise Refused(first._replace(advice=advice), *others) from None
+        advice = "To run the engine with no reference, give its tokenizer as model.tokenizer, and no model.source"
+        unusable = config.problem("model.source", "cannot be the engine's reference", advice=advice)
+        raise Refused(*refusal.details, unusable) from None
     _check_same_shape(config, model.spec, shape)
     return model
 

@@ -121,6 +121,10 @@ def test_what_an_engine_cannot_be_asked(refusal, refused, toolchain, llama, tmp_
     other = tiny.native(tmp_path / "other", "llama", **WIDE, num_hidden_layers=2)
     problem_naming(refused("engine=engine", other.override), "num_layers 2", " 3", key="model.source")
     problem_naming(refused("run", "engine=engine"), "TensorRT-LLM", "tokenizer", "model.source")
+    (other.path / "config.json").write_text("{")
+    unreadable, no_reference = refused("engine=engine", other.override)
+    assert ("config.json" in unreadable.cause, no_reference.key) == (True, "model.source")
+    assert "model.tokenizer" in no_reference.advice
     Path("engine/rank0.engine").unlink()
     problem_naming(refused(*words, "prompts.text=Hi"), "rank0.engine", key="engine", fixes=[{"engine": None}])
 
