@@ -30,8 +30,9 @@ def test_a_child_and_all_that_it_started_end_with_the_block():
 
 def test_they_end_when_the_driver_is_killed():
     program = (
-        "import pathlib, sys; from pipeline.system.processes import Child; "
-        f"child = Child({WITH_A_GRANDCHILD}, 'It', pathlib.Path('log'), {{}}); print(flush=True); sys.stdin.read()"
+        "import pathlib, sys; from pipeline.system.processes import ChildProcess; "
+        f"child = ChildProcess({WITH_A_GRANDCHILD}, 'It', pathlib.Path('log'), {{}}); "
+        "print(flush=True); sys.stdin.read()"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         driver.stdout.readline()

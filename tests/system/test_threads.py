@@ -9,7 +9,7 @@ from pipeline.system.threads import ordered_map
 @pytest.fixture(autouse=True)
 def four_cores_and_a_budget_of_100(monkeypatch):
     monkeypatch.setattr(threads, "host_cores", lambda: 4)
-    monkeypatch.setattr(threads, "host_memory", lambda: 800)
+    monkeypatch.setattr(threads, "host_memory_bytes", lambda: 800)
 
 
 def test_calls_overlap_and_results_keep_their_order():
