@@ -34,7 +34,7 @@ _FLOAT32_TOLERANCE = 1e-4  # for a CPU backend
 _FLOAT16_TOLERANCE = 0.02  # for a GPU backend, even on the CPU
 
 
-class Trial(Frozen, frozen=True):
+class BackendTrial(Frozen, frozen=True):
     """How one backend did at one layout."""
 
     backend: str
@@ -43,7 +43,9 @@ class Trial(Frozen, frozen=True):
     detail: str
 
 
-def run_trials(missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]) -> Iterator[Trial]:
+def run_trials(
+    missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]
+) -> Iterator[BackendTrial]:
     """Yields a trial for each backend and layout, working in the current folder.
 
     By the backend's name, `missing` says why it cannot run at all, and `usable_gpus` which GPUs it can run on.
@@ -56,12 +58,12 @@ def run_trials(missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, S
             yield _compare(cpu_backend, "tp1", reference, reference)
         except (Failed, Refused) as error:
             detail = f"Nothing can be compared without it. {redact_for_report(str(error))}"
-            yield Trial(cpu_backend.name, "tp1", "failed", detail)
+            yield BackendTrial(cpu_backend.name, "tp1", "failed", detail)
             return
 
         for backend in all_backends():
             if missing[backend.name]:
-                yield Trial(backend.name, "all", "skipped", redact_for_report(" ".join(missing[backend.name])))
+                yield BackendTrial(backend.name, "all", "skipped", redact_for_report(" ".join(missing[backend.name])))
                 continue
             for layout in LAYOUTS:
                 if (backend, layout) != (cpu_backend, "tp1"):
@@ -93,7 +95,7 @@ def _load(backend: Backend, layout: str, usable_gpus: Sequence[int] = ()) -> Abs
     return api.load(overrides)
 
 
-def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], reference: Engine) -> Trial:
+def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], reference: Engine) -> BackendTrial:
     """Returns the trial of one backend and layout. It is skipped if planning refuses it."""
     engine = None
     try:
@@ -101,12 +103,12 @@ def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], refere
             return _compare(backend, layout, engine, reference)
     except (Failed, Refused) as error:
         if isinstance(error, Failed) or engine:
-            return Trial(backend.name, layout, "failed", redact_for_report(str(error)))
+            return BackendTrial(backend.name, layout, "failed", redact_for_report(str(error)))
         cause = error.details[0]._replace(fixes=()).sentence()  # this command takes no overrides
-        return Trial(backend.name, layout, "skipped", redact_for_report(cause))
+        return BackendTrial(backend.name, layout, "skipped", redact_for_report(cause))
 
 
-def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -> Trial:
+def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -> BackendTrial:
     """Returns whether the engine agrees with the reference. Its logits test prefill, and its tokens batched decode."""
     prompts = [list(prompt) for prompt in _PROMPTS]
     rows = engine.generate(prompts, max_new_tokens=_NUM_NEW_TOKENS, ignore_eos=True)
@@ -125,7 +127,7 @@ def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -
         detail = f"logits differ by {relative_error:.1e} (limit {tolerance:.0e})"
     detail += f" · {num_agreeing} of {num_tokens} tokens agree"
     has_passed = relative_error <= tolerance and num_agreeing == num_tokens
-    return Trial(backend.name, layout, "passed" if has_passed else "wrong", detail)
+    return BackendTrial(backend.name, layout, "passed" if has_passed else "wrong", detail)
 
 
 def _score_logits(engine: Engine, rows: Sequence[Completion]) -> list[Array]:

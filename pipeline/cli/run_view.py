@@ -40,6 +40,7 @@ class StageDisplay(Observer):
         self._last_line_time = 0.0
 
     def planned(self, plan: Plan) -> None:
+        """Prints the plan, and the heading for the stages."""
         show_plan(self.terminal, plan)
         self.terminal.print()
         self.terminal.heading("Stages")
@@ -51,6 +52,7 @@ class StageDisplay(Observer):
         self.terminal.field("lost", f"{failure}\nThe other replicas go on.", "red")
 
     def started(self, stage: Stage) -> None:
+        """Starts a progress bar for the stage."""
         self._stage = stage
         self._bar = Progress(
             TextColumn(f"  {stage:9}", style="dim"),
@@ -68,17 +70,20 @@ class StageDisplay(Observer):
             self._bar.start()
 
     def doing(self, activity: str) -> None:
+        """Shows the activity, and resets the bar."""
         self._activity = activity
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(activity, total=None, counted="")
         self._print_without_bar(activity)
 
     def progress(self, done: int, total: int) -> None:
+        """Advances the bar. Without one, it prints a line now and then."""
         self._bar.update(self._task, completed=done, total=total, counted=f"{done:,}/{total:,}")
         if time.monotonic() - self._last_line_time > _PLAIN_PROGRESS_EVERY_S:
             self._print_without_bar(f"{self._activity}: {done:,} of {total:,}")
 
     def finished(self, stage: Stage, result: StageResult) -> None:
+        """Replaces the bar by the stage's outcome."""
         self.close()
         if result.status == "done":
             text = f"done in {result.seconds:.1f} s"

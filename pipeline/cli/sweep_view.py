@@ -29,6 +29,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
         self.terminal.print(f"Planning {pluralize(points, 'point')}", "dim")
 
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
+        """Prints the table of points, and after the first one the sweep's folder."""
         if self.folder:  # a later batch of a search
             self.terminal.print()
             show_sweep_plan(self.terminal, plan)
@@ -38,6 +39,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
         self.folder = folder
 
     def point_started(self, row: RunRow, total: int) -> None:
+        """Prints a heading with the point's number and values."""
         self.folder = row.sweep
         self.terminal.print()
         self.terminal.heading(f"Point {row.number} of {total}  {format_overrides(row.swept)}".rstrip())
@@ -46,6 +48,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
         """Prints nothing, since the sweep's plan has a row for the point."""
 
     def point_finished(self, row: RunRow) -> None:
+        """Prints the point's status, its headline metrics and any error."""
         phrases = [row.status.replace("_", " ")]
         for metric, template in _HEADLINE_METRICS.items():
             if metric in row.metrics:

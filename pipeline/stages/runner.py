@@ -125,7 +125,7 @@ def build(plan: Plan, observer: Observer) -> bool:
 
 
 def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
-    """The run stage: answers the prompts that no earlier attempt has, and returns this attempt's timings."""
+    """Answers the prompts that no earlier attempt answered, and returns the timings of this attempt alone."""
     prompts = plan.prompts
     with GenerationsWriter(folder.path, prompts) as rows:
         indices = [index for index in range(len(prompts)) if index not in rows]

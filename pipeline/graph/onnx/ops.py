@@ -76,6 +76,7 @@ class OnnxOps(Ops[str]):
         return self._dialect.scaled(x, factor)
 
     def norm(self, x: str, name: str) -> str:
+        """Returns the model's RMS norm or layer norm of x, computed in float32."""
         x = self._dialect.to_float32(x)
         weight = self._float32_weight(f"{name}.weight")
         if self._model.norm == "rms":
@@ -86,6 +87,7 @@ class OnnxOps(Ops[str]):
         return self._dialect.from_float32(x)
 
     def linear(self, x: str, name: str) -> str:
+        """Returns a projection of x, with its bias. A gated MLP's `gate` and `fc` are made one projection."""
         modules = [name]
         if self._model.mlp == "gated" and name.endswith(".fc"):
             # One product. Given two, TensorRT would merge them itself and store both forms.
@@ -101,6 +103,7 @@ class OnnxOps(Ops[str]):
         return self.linear(x, name)
 
     def qk_norm(self, qkv: str, name: str) -> str:
+        """Returns the queries, keys and values with the first two normalized, by head or across all heads."""
         graph = self._graph
         model = self._model
         shard = self._shard
@@ -142,6 +145,7 @@ class OnnxOps(Ops[str]):
         return self._graph.op("Mul", self.activate(x), gate)
 
     def experts(self, x: str, name: str, how: Experts) -> str:
+        """Returns this rank's term of the chosen experts' outputs, weighted by the router."""
         graph = self._graph
         dialect = self._dialect
         scores = self._router_scores(x, name)
