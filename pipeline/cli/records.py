@@ -10,6 +10,7 @@ from pipeline.cli.sweeps import follow_sweep
 from pipeline.cli.terminal import Terminal
 from pipeline.report.rows import read_row
 from pipeline.store.files import absolute, to_json
+from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep
 from pipeline.text import pluralize, short_path, shorten
 
@@ -75,7 +76,7 @@ def resume_command(line: CommandLine) -> int:
     run = resume(folder, line.overrides, config_dirs=line.config_dirs, observer=StageDisplay(line.terminal))
     if run is None:
         line.terminal.print(f"{folder} has finished, so nothing is left to run. `pipeline replay` repeats a run.")
-        line.print_json((path / "result.json").read_bytes())
+        line.print_json(StoredRun(path).result_file.read_bytes())
         return EXIT_CODES[read_row(path).status]
     show_run(line.terminal, run)
     line.print_json(to_json(run.result))
