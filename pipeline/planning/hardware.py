@@ -142,7 +142,8 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
     """Adds a problem or an obstacle unless every rank has a GPU of its own, of the kind that the engine is for."""
     if not device.is_gpu:
         return
-    if get_backend(engine.backend).gpu.engine_is_tied and not engine.target:
+    backend = get_backend(engine.backend)
+    if backend.gpu.engine_is_tied and not engine.target:
         return  # the backend's own rules refuse that
 
     hardware = config.settings.hardware
@@ -158,7 +159,7 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
     elif engine.target and hardware.sm not in (None, engine.target.sm):
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, advice=rebuild_advice(config, engine, config.settings.engine)))
-    elif config.settings.launch.name == "local":
+    elif config.settings.launch.name == "local" and not backend.lacks_gpu_to_plan(config, engine, device):
         most_basic = next(_local_gpu_problems(config, engine, device, launch), None)
         if most_basic:
             findings.add_obstacles("run", most_basic)

@@ -10,7 +10,7 @@ import pipeline
 from pipeline.models.sizes import model_sizes
 from tests import tiny
 from tests.conftest import command
-from tests.problems import find_problem, problems_of
+from tests.problems import find_problem, only_problem, problems_of
 
 NO_DRIVER = [12, "NVML Shared Library Not Found"]
 TENSORRT = "11.4.0.106"
@@ -84,6 +84,11 @@ def test_a_named_gpu_on_a_machine_without_tensorrt(machine, without_rtx, llama, 
 def test_refusals(machine, refusal, llama, gpus, quirks, torch, words, said):
     machine(*gpus, **quirks).with_torch(**torch)
     assert said in refusal(llama.override, "backend=torch", *words)
+
+
+def test_a_machine_without_a_gpu_is_refused_once(machine, refused, llama):
+    machine(error=NO_DRIVER).with_torch()
+    only_problem(refused(llama.override, "backend=torch"), key="backend", fixes=[{"hardware": "cpu"}])
 
 
 def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refusal, llama, monkeypatch):
