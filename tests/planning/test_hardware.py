@@ -9,8 +9,15 @@ import pytest
 
 import pipeline
 from pipeline.config.locations import Locations
+from tests.problems import find_problem, only_problem
 
 GIB = 2**30
+NO_DRIVER = [12, "NVML Shared Library Not Found"]
+
+
+def is_any_naming(problems, names):
+    """Returns whether one problem mentions all the names. It is for problems that no setting causes or fixes."""
+    return any(all(name in problem.sentence() for name in names) for problem in problems)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +42,7 @@ def test_the_kv_cache_is_that_of_the_limits():
     assert plan.ranks[0].memory.kv_cache == 2 * 32 * 16 * 128 * 2 * 4096
 
 
-def test_the_largest_limits_that_the_plan_names_are_the_largest_that_fit(cli, refusal):
+def test_the_largest_limits_that_the_plan_names_are_the_largest_that_fit(cli, refused):
     asked = ["plan", "model=llama3_8b", "hardware=l4"]
     shown = cli(*asked, "limits.max_batch_size=8").out
     batch, length = (
@@ -43,8 +50,9 @@ def test_the_largest_limits_that_the_plan_names_are_the_largest_that_fit(cli, re
     )
     cli(*asked, f"limits.max_batch_size={batch}")
     cli(*asked, "limits.max_batch_size=8", f"limits.max_seq_len={length}")
-    assert "The l4 has 22.0 GiB" in refusal(*asked, f"limits.max_batch_size={batch + 1}")
-    assert "of KV cache" in refusal(*asked, "limits.max_batch_size=8", f"limits.max_seq_len={length + 1}")
+    l4_bytes = int(22.03 * GIB)
+    only_problem(refused(*asked, f"limits.max_batch_size={batch + 1}"), limit=l4_bytes)
+    only_problem(refused(*asked, "limits.max_batch_size=8", f"limits.max_seq_len={length + 1}"), limit=l4_bytes)
 
 
 @pytest.mark.parametrize("preset", [name for name in Locations(()).options("hardware") if name not in ("auto", "cpu")])
@@ -53,42 +61,68 @@ def test_every_gpu_preset_plans(llama, preset):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("words", "expected"),
     [
-        (["backend=tensorrt"], "no NVIDIA driver is loaded. To plan or build for another machine"),
-        (["hardware=l4"], "this machine has none"),
-        (["plan", "hardware=l4", "hardware.count=1", "parallel=tp2"], "2 ranks on a host need a GPU each"),
-        (["plan", "hardware=l4", "backend=onnxruntime"], "computes on a CPU"),
-        (["plan", "hardware=cpu", "backend=tensorrt"], "computes on a GPU"),
-        (["plan", "hardware.sm=86"], "both hardware.sm and hardware.memory_gib"),
-        (["plan", "hardware=t4", "dtype=bfloat16"], "needs sm80 or later, and the GPU is t4 (sm75)"),
-        (["plan", "hardware=t4", "parallel=tp2"], "parallel.pp=2"),
-        (["plan", "hardware=h100", "backend.library=rtx"], "TensorRT-RTX cannot build for sm90"),
-        (["plan", "hardware=h100", "backend=tensorrt", "dtype=int4", "dtype.group_size=32"], "dtype.group_size=64 or"),
-        (["build", "hardware=h100", "backend=tensorrt"], "TensorRT is not installed"),
-        (["plan", "hardware=l4", "parallel=tp2", "launch.devices=[0,0]"], "does not list so many different"),
+        ("backend=tensorrt", {"key": "backend", "fixes": [{"backend": "onnxruntime"}]}),
+        ("hardware=l4", {"key": "backend", "fixes": [{"backend": "onnxruntime", "hardware": "cpu"}]}),
+        ("plan hardware=l4 hardware.count=1 parallel=tp2", {"value": 2, "limit": 1, "fixes": [{"hardware.count": 2}]}),
+        ("plan hardware=l4 backend=onnxruntime", {"key": "backend", "fixes": [{"hardware": "auto"}]}),
+        ("plan hardware=cpu backend=tensorrt", {"key": "backend", "fixes": [{"hardware": "auto"}]}),
+        ("plan hardware=t4 dtype=bfloat16", {"key": "dtype.compute", "fixes": [{"dtype": "float16"}]}),
+        ("plan hardware=t4 parallel=tp2", {"key": "parallel.tp", "fixes": [{"parallel.tp": 1, "parallel.pp": 2}]}),
+        ("plan hardware=h100 backend.library=rtx", {"fixes": [{"backend.library": "tensorrt"}]}),
+        (
+            "plan hardware=h100 backend=tensorrt dtype=int4 dtype.group_size=32",
+            {"key": "dtype.group_size", "fixes": [{"dtype.group_size": 64}, {"dtype.group_size": 128}]},
+        ),
     ],
 )
-def test_refusals_without_a_gpu(machine, refusal, llama, words, cause):
-    machine(tensorrt=None, error=[12, "NVML Shared Library Not Found"])
-    assert cause in refusal(*words, llama.override)
+def test_refusals_without_a_gpu(machine, refused, llama, words, expected):
+    machine(tensorrt=None, error=NO_DRIVER)
+    only_problem(refused(*words.split(), llama.override), **expected)
 
 
 @pytest.mark.parametrize(
-    ("gpus", "quirks", "words", "cause"),
+    ("words", "named"),
     [
-        (["l4"], {}, ["parallel=tp2"], "2 ranks on a host need a GPU each, but this machine shows 1 GPU"),
-        (["l4"], {"cuda": 12040}, [], "12.4 at most, and the installed libraries need CUDA 13.0"),
-        (["l4", "a100"], {}, ["parallel=tp2"], "is for NVIDIA L4 (sm89), but GPU 1 is NVIDIA A100 (sm80)"),
-        (["l4", "l4"], {}, ["parallel=tp2", "launch.devices=[0,2]"], "names GPU 2, but this machine shows 2"),
-        (["l4", "l4"], {"nccl": None}, ["parallel=tp2"], "needs NCCL"),
-        (["l4"], {}, ["hardware=a100_80gb", "backend.library=tensorrt"], "builds only on the GPU that it builds for"),
-        (["v100"], {}, [], "TensorRT needs sm75 or later"),
+        ("backend=tensorrt", ["NVIDIA driver", "hardware=l4"]),
+        ("plan hardware.sm=86", ["hardware.sm", "hardware.memory_gib"]),
+        ("plan hardware=t4 dtype=bfloat16", ["sm80", "t4 (sm75)"]),
+        ("build hardware=h100 backend=tensorrt", ["TensorRT", "not installed"]),
+        ("plan hardware=l4 parallel=tp2 launch.devices=[0,0]", ["launch.devices=[0,0]", "2 ranks"]),
     ],
 )
-def test_refusals_of_this_machine(machine, refusal, llama, gpus, quirks, words, cause):
+def test_a_refusal_without_a_gpu_names_what_is_lacking(machine, refused, llama, words, named):
+    machine(tensorrt=None, error=NO_DRIVER)
+    assert is_any_naming(refused(*words.split(), llama.override), named)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "quirks", "words", "expected"),
+    [
+        (["l4"], {}, "parallel=tp2", {"value": 2, "limit": 1, "fixes": [{"parallel.tp": 1, "parallel.pp": 1}]}),
+        (["l4", "l4"], {}, "parallel=tp2 launch.devices=[0,2]", {"key": "launch.devices", "limit": 1}),
+        (["l4", "l4"], {"nccl": None}, "parallel=tp2", {"key": "parallel.tp", "value": 2}),
+        (["l4"], {}, "hardware=a100_80gb backend.library=tensorrt", {"fixes": [{"backend.library": "rtx"}]}),
+        (["v100"], {}, "", {"limit": 75, "fixes": [{"backend": "onnxruntime"}]}),
+    ],
+)
+def test_refusals_of_this_machine(machine, refused, llama, gpus, quirks, words, expected):
     machine(*gpus, **quirks)
-    assert cause in refusal(llama.override, "backend=tensorrt", *words)
+    find_problem(refused(llama.override, "backend=tensorrt", *words.split()), **expected)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "quirks", "words", "named"),
+    [
+        (["l4"], {"cuda": 12040}, [], ["CUDA 12.4", "CUDA 13.0"]),
+        (["l4", "a100"], {}, ["parallel=tp2"], ["NVIDIA L4 (sm89)", "GPU 1", "NVIDIA A100 (sm80)"]),
+        (["l4", "l4"], {"nccl": None}, ["parallel=tp2"], ["NCCL"]),
+    ],
+)
+def test_a_refusal_of_this_machine_names_what_it_has(machine, refused, llama, gpus, quirks, words, named):
+    machine(*gpus, **quirks)
+    assert is_any_naming(refused(llama.override, "backend=tensorrt", *words), named)
 
 
 @pytest.mark.parametrize(

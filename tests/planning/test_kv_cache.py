@@ -11,9 +11,9 @@ import pipeline
 from pipeline.api import sweep_points
 from pipeline.backends import get_backend
 from pipeline.config.compose import compose
-from pipeline.errors import Refused
 from pipeline.launch.side_by_side import reserve_devices
 from pipeline.planning.planner import make_plan
+from tests.problems import only_problem, problems_of
 
 GIB = 2**30
 LLAMA3 = ["model=llama3_8b", "model.weights=random", "backend=torch"]
@@ -22,10 +22,7 @@ KEY = "limits.kv_cache_tokens"
 
 
 def problem_of(*words):
-    with pytest.raises(Refused) as refused:
-        pipeline.plan(words)
-    (problem,) = refused.value.details
-    return problem
+    return only_problem(problems_of(pipeline.plan, words))
 
 
 def overrides(fix):
@@ -133,10 +130,9 @@ def test_a_run_leaves_what_other_processes_hold(machine, monkeypatch):
     assert busy.stages["build"].key == idle.stages["build"].key
     assert to_run(1, "hardware=h100").kv_cache_tokens == busy.kv_cache_tokens
 
-    with pytest.raises(Refused, match=f"Try {KEY}={busy.kv_cache_tokens} or"):
-        to_run(1, f"{KEY}={idle.kv_cache_tokens}")
-    with pytest.raises(Refused, match=r"only 9\.6 GiB of the GPU is free"):
-        to_run(2)
+    fixes = [{KEY: busy.kv_cache_tokens}, {KEY: "auto"}]
+    only_problem(problems_of(to_run, 1, f"{KEY}={idle.kv_cache_tokens}"), key=KEY, fixes=fixes)
+    assert only_problem(problems_of(to_run, 2)).limit == pytest.approx(9.6 * GIB)
     shown = pipeline.plan([*LLAMA3, "launch.devices=[2]"])
     assert shown.kv_cache_tokens == idle.kv_cache_tokens
     assert any("9.6 GiB" in note for note in shown.notes)

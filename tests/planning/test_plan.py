@@ -10,8 +10,10 @@ import pytest
 import transformers
 
 import pipeline
+from pipeline.errors import cite
 from tests import tiny
 from tests.conftest import command
+from tests.problems import find_problem, only_problem
 
 
 def words(n):
@@ -19,8 +21,9 @@ def words(n):
     return "§" * ((n - 1) // 2) + "#" * ((n - 1) % 2)
 
 
-def suggestion(message):
-    return re.search(r"[Tt]ry (.*?)(?: or .*)?\.$", message.strip())[1].split()
+def first_fix(problem):
+    """Returns the overrides of the problem's first fix, as they are typed."""
+    return [cite(key, value) for key, value in problem.fixes[0].items()]
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def long_llama(own_llama):
 
 def test_plan_shows_everything_and_leaves_nothing(cli, llama):
     shown = cli("plan", llama.override, "parallel=tp2").out
-    for part in ("tp 2 × pp 1 = 2 ranks", "KV cache", "-n 2", "batch 8", ", because", "from the samples"):
+    for part in ("tp 2 × pp 1 = 2 ranks", "KV cache", "-n 2", "batch 8", "the cache has no engine", "from the samples"):
         assert part in shown
     plan = json.loads(cli("--json", "plan", llama.override, "parallel=tp2").out)
     assert (plan["world_size"], plan["engine"]["limits"]["max_seq_len"]) == (2, 1024)
@@ -62,54 +65,48 @@ def test_the_batch_size_is_the_largest_that_fits(long_llama):
         assert planned(f"hardware.memory_gib={needed / 2**30 + 0.001}").engine.limits.max_batch_size == batch
 
 
-def test_a_kv_cache_that_does_not_fit_is_refused_with_limits_that_do(refusal, llama):
+def test_a_kv_cache_that_does_not_fit_is_refused_with_limits_that_do(refused, llama):
     asked = [llama.override, "hardware.memory_gib=1", "limits.max_batch_size=4096"]
-    said = refusal("build", *asked)
+    problem = only_problem(refused("build", *asked), limit=2**30)
     # 3 layers × 2 KV heads × 16 channels × 2 tensors × 4 bytes × 1,024 tokens × 4,096
-    assert "3.0 GiB of KV cache" in said
-    assert "has 1.0 GiB" in said
-    assert pipeline.plan(asked + suggestion(said)).engine.limits.max_batch_size > 8
+    assert "3.0 GiB of KV cache" in problem.cause
+    assert pipeline.plan(asked + first_fix(problem)).engine.limits.max_batch_size > 8
 
 
-def test_a_prompt_beyond_a_promised_limit_is_named(refusal, llama):
+def test_a_prompt_beyond_a_promised_limit_is_named(refused, llama):
     Path("p.txt").write_text("\n".join(words(n) for n in (5, 16, 17, 3, 9)))
     asked = [llama.override, "prompts.file=p.txt", "limits.max_input_len=16"]
-    said = refusal("build", *asked)
-    assert "Refused: 1 problem\n  Prompt 3 of 5 has 17 tokens, which exceeds limits.max_input_len=16." in said
-    assert pipeline.plan(asked + suggestion(said)).workload.longest == 17
+    problem = only_problem(refused("build", *asked), subject="Prompt 3 of 5", value=17, limit=16)
+    assert pipeline.plan(asked + first_fix(problem)).workload.longest == 17
 
 
-def test_every_problem_at_once(llama):
+def test_every_problem_at_once(refused, llama):
     Path("chat.yaml").write_text("limits: {max_beam_width: 1}\ngeneration: {max_new_tokens: 128}")
-    said = command(llama.override, "recipe=chat.yaml", "generation.num_beams=2", f"prompts.text={words(5056)}", code=2)
-    assert said.err == (
-        "Refused: 2 problems\n"
-        '  generation.num_beams=2 exceeds limits.max_beam_width=1 (set in recipe "chat.yaml"). '
-        "Try limits.max_beam_width=2.\n"
-        "  Prompt 1 of 1 has 5,056 tokens; with 128 new ones that exceeds the model's 1,024 positions. "
-        "Try prompts.overflow=keep_end.\n"
-    )
+    problems = refused(llama.override, "recipe=chat.yaml", "generation.num_beams=2", f"prompts.text={words(5056)}")
+    assert len(problems) == 2
+    beams = find_problem(problems, key="generation.num_beams", value=2, limit=1, fixes=[{"limits.max_beam_width": 2}])
+    assert "chat.yaml" in beams.cause  # where the limit was set
+    find_problem(problems, value=5056, limit=1024 - 128, fixes=[{"prompts.overflow": "keep_end"}])
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "key", "limit"),
     [
-        (["parallel.tp=7"], "parallel.tp=7 exceeds the model's 6 attention heads"),
-        (["parallel.pp=4"], "parallel.pp=4 exceeds the model's 3 layers"),
-        (["limits.max_seq_len=2000"], "exceeds the model's 1,024 positions"),
-        (["limits.max_input_len=32768"], "exceeds the model's 1,024 positions"),
-        (["limits.max_input_len=300", "limits.max_seq_len=200"], "exceeds limits.max_seq_len=200"),
-        (["limits.max_seq_len=70", f"prompts.text={words(11)}"], "with 64 new ones that exceeds limits.max_seq_len=70"),
-        (["generation.max_new_tokens=1024"], "leaves no room"),
-        (["limits.max_beam_width=4", "generation.num_beams=5"], "exceeds limits.max_beam_width=4"),
-        (["generation.num_beams=2", "generation.temperature=1"], "cannot be combined"),
-        (["prompts.chat=true"], "no chat template"),
+        (["parallel.tp=7"], "parallel.tp", 6),
+        (["parallel.pp=4"], "parallel.pp", 3),
+        (["limits.max_seq_len=2000"], "limits.max_seq_len", 1024),
+        (["limits.max_input_len=32768"], "limits.max_input_len", 1024),
+        (["limits.max_input_len=300", "limits.max_seq_len=200"], "limits.max_input_len", 200),
+        (["limits.max_seq_len=70", f"prompts.text={words(11)}"], None, 70 - 64),
+        (["generation.max_new_tokens=1024"], "generation.max_new_tokens", 1023),
+        (["limits.max_beam_width=4", "generation.num_beams=5"], "generation.num_beams", 4),
+        (["generation.num_beams=2", "generation.temperature=1"], "generation.num_beams", None),
+        (["prompts.chat=true"], "prompts.chat", None),
     ],
 )
-def test_each_refusal_offers_an_override_that_mends_it(refusal, llama, overrides, said):
-    message = refusal(llama.override, *overrides)
-    assert said in message
-    pipeline.plan([llama.override, *overrides, *suggestion(message)])
+def test_each_refusal_offers_an_override_that_mends_it(refused, llama, overrides, key, limit):
+    problem = only_problem(refused(llama.override, *overrides), key=key, limit=limit)
+    pipeline.plan([llama.override, *overrides, *first_fix(problem)])
 
 
 @pytest.mark.parametrize(("pp", "layers"), [(2, [3, 2]), (3, [2, 2, 1])])
@@ -135,14 +132,15 @@ def test_a_config_that_names_no_end_token_takes_the_tokenizers(own_llama):
     assert pipeline.plan([own_llama.override]).engine.end_token_ids == (tiny.EOS,)
 
 
-def test_the_sample_prompts_do_not_stop_a_build(cli, refusal, llama):
-    assert "Sample prompt 1 of 3" in refusal("run", llama.override, "limits.max_input_len=4")
+def test_the_sample_prompts_do_not_stop_a_build(cli, refused, llama):
+    find_problem(refused("run", llama.override, "limits.max_input_len=4"), subject="Sample prompt 1 of 3", limit=4)
     assert cli("build", llama.override, "limits.max_input_len=4").statuses == ["done", "done", "skipped", "skipped"]
 
 
-def test_an_output_folder_that_cannot_be_made(refusal, llama):
+def test_an_output_folder_that_cannot_be_made(refused, llama):
     Path("taken").write_text("")
-    assert "taken is not a folder" in refusal(llama.override, "output_dir=taken/runs")
+    problem = find_problem(refused(llama.override, "output_dir=taken/runs"), key="output_dir")
+    assert f"{Path('taken').resolve()} " in problem.cause
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -189,16 +187,15 @@ def test_obstacles_are_listed_in_the_order_of_the_stages(machine):
     assert list(dict.fromkeys(stages)) == ["convert", "build", "run"]
 
 
-def test_a_model_too_large_for_the_machine_is_refused_with_a_dtype_that_fits(refusal, monkeypatch):
+def test_a_model_too_large_for_the_machine_is_refused_with_a_dtype_that_fits(refused, monkeypatch):
     roomy = shutil.disk_usage(".")._replace(free=2**40)  # this machine's disk need not hold the model
     monkeypatch.setattr(shutil, "disk_usage", lambda _: roomy)
     asked = ["model=llama7b", "parallel=tp2", "model.weights=random", "hardware.memory_gib=24"]
-    fix = suggestion(refusal(*asked, "dtype=float32"))
-    assert fix == ["dtype=int8"]
-    assert pipeline.plan(asked + fix).engine.limits.max_batch_size == 4
+    problem = only_problem(refused(*asked, "dtype=float32"), limit=24 * 2**30, fixes=[{"dtype": "int8"}])
+    assert pipeline.plan(asked + first_fix(problem)).engine.limits.max_batch_size == 4
 
 
-def test_random_weights_need_only_a_shape_and_say_what_they_are(cli, refusal):
+def test_random_weights_need_only_a_shape_and_say_what_they_are(cli, refused):
     Path("conf/model").mkdir(parents=True)
     shape = tiny.SHAPE | {"model_type": "llama"}
     Path("conf/model/mine.yaml").write_text(json.dumps({"source": "nobody/nothing", "shape": shape}))
@@ -208,7 +205,7 @@ def test_random_weights_need_only_a_shape_and_say_what_they_are(cli, refusal):
     assert outcome.result["model"]["weights"] == "random"
     assert outcome.result["metrics"]["output_tokens"] == 15
     assert "kl" not in outcome.result["metrics"]
-    assert "no reference" in refusal("model=mine", "model.weights=random", "evaluate=accuracy")
+    find_problem(refused("model=mine", "model.weights=random", "evaluate=accuracy"), key="evaluate.parity")
 
 
 def test_a_batch_that_the_prompts_do_not_fill_is_pointed_out(llama):

@@ -13,10 +13,13 @@ import pipeline
 from pipeline.api.sweep_plan import plan_sweep
 from pipeline.models.sizes import model_sizes
 from tests import tiny
+from tests.backends.trtllm.test_engines import BUILD, MODEL
 from tests.config.test_config import write
 from tests.models.test_varied_families import longrope
+from tests.problems import find_problem, only_problem
 from tests.tiny import PROMPTS
 
+NGRAM = {"speculate": "ngram"}
 SCHEMA = {"type": "array", "items": {"enum": ["fox", "dog"]}, "minItems": 6, "maxItems": 6}
 SAMPLED = ["prompts.text=Hello", "generation.temperature=2", "generation.ignore_eos=true"]  # so no n-gram is right
 WAYS = [
@@ -103,30 +106,32 @@ def test_a_draft_is_built_cached_counted_and_replayed(cli, llama):
 
 
 @pytest.mark.long
-def test_an_engine_that_is_given_gets_its_draft_built_or_given(cli, refusal, own_llama):
+def test_an_engine_that_is_given_gets_its_draft_built_or_given(cli, refused, own_llama):
     engine = cli("build", own_llama.override).result["stages"]["build"]["path"]
     words = [f"engine={engine}", "prompts.text=Hello", "speculate=self"]
     rows, draft = cli("run", *words).rows, pipeline.plan(words).draft.stages["build"].path
     other = cli("build", own_llama.override, "dtype=int4", "parallel=tp2").result["stages"]["build"]["path"]
     shutil.rmtree(own_llama.path)
-    assert "no longer has the engine's weights" in refusal("run", *words)
-    assert "must have the engine's layout. Drop it" in refusal("run", *words, f"speculate.engine={other}")
-    said = refusal("run", *words, "speculate=draft", f"speculate.engine={other}")
-    assert "must have one rank. Give speculate.model in its place" in said
+    assert str(own_llama.path) in only_problem(refused("run", *words), fixes=[NGRAM]).cause
+    with_other = [*words, f"speculate.engine={other}"]
+    problem = only_problem(refused("run", *with_other), key="speculate.engine", value=other)
+    assert ("layout" in problem.cause, "speculate.model" in problem.advice) == (True, False)
+    problem = only_problem(refused("run", *with_other, "speculate=draft"), key="speculate.engine", value=other)
+    assert ("one rank" in problem.cause, "speculate.model" in problem.advice) == (True, True)
     given = cli("run", *words, f"speculate.engine={draft}", "speculate.dtype=int8")
     assert given.rows == rows
     assert given.out.count("speculate.dtype=int8 has no effect") == 1
 
 
 @pytest.mark.long
-def test_a_given_engines_draft_has_its_library(machine, cli, refusal, llama):
+def test_a_given_engines_draft_has_its_library(machine, cli, refused, llama):
     machine("l4")
     words = [llama.override, "dtype.compute=float32", "limits.max_seq_len=128"]
     engine = cli("build", *words, "backend.library=rtx").result["stages"]["build"]["path"]
     for how in (["speculate=self"], ["speculate=draft", f"speculate.model={llama.path}"]):
         assert pipeline.plan([f"engine={engine}", *how]).draft.engine.options["library"] == "rtx"
-    said = refusal("plan", *words, "speculate=draft", f"speculate.engine={engine}")
-    assert "must have the engine's backend.library" in said
+    problems = refused("plan", *words, "speculate=draft", f"speculate.engine={engine}")
+    assert "backend.library" in only_problem(problems, key="speculate.engine").cause
 
 
 @pytest.mark.long
@@ -137,10 +142,11 @@ def test_a_given_engine_need_not_be_told_its_variant_again(cli, tmp_path):
     assert pipeline.plan([f"engine={engine}", "speculate=self"]).draft.engine.model.variant == "chatglm3"
 
 
-def test_a_draft_takes_its_own_model_settings_from_a_preset(refusal, llama, own_llama):
+def test_a_draft_takes_its_own_model_settings_from_a_preset(refused, llama, own_llama):
     tiny.edit_json(own_llama.path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
     words = [llama.override, "speculate=draft"]
-    assert "conf/model/NAME.yaml" in refusal("plan", *words, f"speculate.model={own_llama.path}")
+    problem = only_problem(refused("plan", *words, f"speculate.model={own_llama.path}"), key="speculate.model")
+    assert "conf/model/NAME.yaml" in problem.advice
     write("mine/model/small.yaml", f"source: {own_llama.path}\ntokenizer: {llama.path}")
     planned = pipeline.plan([*words, "speculate.model=small"], config_dirs=["mine"])
     assert planned.draft.source.name == str(own_llama.path)
@@ -150,8 +156,8 @@ def test_a_sweep_counts_the_drafts_that_it_will_build(cli, llama):
     words = ["speculate=off,self", "speculate.dtype=int4,int8", "select.min.guessed_tokens=1"]
     shown = cli("plan", "-m", llama.override, *words).out
     assert "1 conversion · 3 builds" in shown
-    rows = re.findall(r"MiB +(build|to do|shared?) +(build|to do|shared?)", shown)
-    is_shared = [tuple("share" in cell for cell in row) for row in rows]
+    rows = re.findall(r"MiB +(needed|shared) +(needed|shared)", shown)
+    is_shared = [tuple(cell == "shared" for cell in row) for row in rows]
     assert is_shared == [(False, False), (True, True), (True, False), (True, False)]
 
 
@@ -179,15 +185,18 @@ def test_a_run_that_guessed_nothing_has_no_acceptance_rate(cli, llama):
     assert "none were made" in ran.out
 
 
-def test_a_vocabulary_that_differs_is_refused(refusal, llama, own_llama, tmp_path):
+def test_a_vocabulary_that_differs_is_refused(refused, llama, own_llama, tmp_path):
     draft = [llama.override, "speculate=draft"]
     wider = tiny.native(tmp_path / "wider", "llama", vocab_size=400)
-    assert "400 tokens, and the model one of 331" in refusal("plan", *draft, f"speculate.model={wider.path}")
+    expected = {"key": "speculate.model", "fixes": [NGRAM]}
+    problem = only_problem(refused("plan", *draft, f"speculate.model={wider.path}"), **expected)
+    assert re.findall(r"\d+", problem.cause) == ["400", "331"]
     words = json.loads((file := own_llama.path / "tokenizer.json").read_text())
     vocab = words["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     file.write_text(json.dumps(words))
-    assert "is 'b', and the model's is 'a'" in refusal("plan", *draft, f"speculate.model={own_llama.path}")
+    problem = only_problem(refused("plan", *draft, f"speculate.model={own_llama.path}"), **expected)
+    assert re.findall(r"'(\w)'", problem.cause) == ["b", "a"]
 
 
 @pytest.mark.long
@@ -199,32 +208,49 @@ def test_a_vocabulary_that_is_only_padded_otherwise_will_do(cli, llama, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "key", "fixes"),
     [
-        ("speculate=draft", "needs speculate.model"),
-        ("speculate=draft dtype=int4", "or try speculate=ngram"),
-        ("speculate=draft speculate.model=./nowhere", "speculate.model=./nowhere is not a folder"),
-        ("speculate=draft speculate.model=smolm2", "speculate.model=smollm2"),
-        ("speculate=self dtype=int8 speculate.dtype=int8", "try speculate.dtype=int4"),
-        ("speculate=self speculate.engine=.", "is given as speculate.model."),
-        ("speculate=self dtype=int4", "narrower than int4"),
-        ("speculate=self speculate.engine=nowhere", "speculate.engine=nowhere is not a folder"),
-        ("speculate=ngram backend=trtllm hardware=l4", "Try speculate=off or backend=tensorrt"),
-        ("prefix_reuse=true backend=trtllm_torch hardware=l4", "Try prefix_reuse=auto"),
+        ("speculate=draft", None, [{"speculate": "self"}]),
+        ("speculate=draft dtype=int4", None, [NGRAM]),
+        ("speculate=draft speculate.model=./nowhere", "speculate.model", [NGRAM]),
+        ("speculate=self dtype=int8 speculate.dtype=int8", None, [{"speculate.dtype": "int4"}, NGRAM]),
+        ("speculate=self dtype=int4", None, [NGRAM]),
+        ("speculate=self speculate.engine=nowhere", "speculate.engine", []),
+        ("speculate=ngram backend=trtllm hardware=l4", "speculate", [{"speculate": "off"}, {"backend": "tensorrt"}]),
+        (
+            "prefix_reuse=true backend=trtllm_torch hardware=l4",
+            "prefix_reuse",
+            [{"prefix_reuse": "auto"}, {"backend": "tensorrt"}],
+        ),
     ],
 )
-def test_what_cannot_speculate_is_refused(refusal, llama, words, said):
-    assert said in refusal("plan", llama.override, *words.split())
+def test_what_cannot_speculate_is_refused(refused, llama, words, key, fixes):
+    find_problem(refused("plan", llama.override, *words.split()), key=key, fixes=fixes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "suggested"),
+    [("speculate.model", "smolm2", "speculate.model=smollm2"), ("speculate.engine", ".", "speculate.model")],
+)
+def test_a_drafts_problems_name_the_drafts_settings(refused, llama, key, value, suggested):
+    problem = only_problem(refused("plan", llama.override, "speculate=draft", f"{key}={value}"), key=key, value=value)
+    assert suggested in problem.sentence()
+    assert "model.source" not in problem.sentence()
+
+
+def test_another_tools_engine_is_no_draft(refused, llama):
+    write("foreign/config.json", json.dumps({"version": "1.2.1", "pretrained_config": MODEL, "build_config": BUILD}))
+    problems = refused("plan", llama.override, "speculate=draft", "speculate.engine=foreign")
+    assert "backend" in only_problem(problems, key="speculate.engine", value="foreign").cause
 
 
 @pytest.mark.parametrize(
     "words", ["dtype=int8", "dtype=int4 generation.num_beams=2", "dtype=fp8", "dtype=fp8 hardware=l4"]
 )
-def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(refusal, llama, words):
+def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(refused, llama, words):
     asked = [llama.override, "speculate=ngram", *words.split()]
-    said = refusal("plan", *asked)
-    assert "speculate=ngram would change some tokens" in said
-    assert "Try speculate.exact=false or speculate=off" in said
+    fixes = [{"speculate.exact": False}, {"speculate": "off"}]
+    only_problem(refused("plan", *asked), key="speculate", value="ngram", fixes=fixes)
     plan = pipeline.plan([*asked, "speculate.exact=false"])
     assert plan.speculation
     assert any("may differ" in note for note in plan.notes)
@@ -238,13 +264,13 @@ def test_a_run_that_gave_up_exactness_guesses_and_its_record_keeps_that_choice(c
     assert "may differ" in " ".join(cli("replay", "outputs/latest").out.split())
 
 
-def test_the_draft_must_fit_beside_the_engine(refusal):
+def test_the_draft_must_fit_beside_the_engine(refused):
     words = ["model=llama3_8b", "model.weights=random", "hardware=l4", "limits.max_seq_len=4096"]
     batch = pipeline.plan(words).engine.limits.max_batch_size
     assert pipeline.plan([*words, "speculate=self"]).engine.limits.max_batch_size < batch
-    said = refusal("plan", *words, "speculate=self", f"limits.max_batch_size={batch}")
-    assert "of the draft" in said
-    assert "speculate=ngram" in said
+    problem = only_problem(refused("plan", *words, "speculate=self", f"limits.max_batch_size={batch}"))
+    assert problem.limit < problem.value < pipeline.plan(words).device.memory  # it would fit alone
+    assert problem.fixes[-1] == NGRAM
 
 
 @pytest.mark.parametrize(

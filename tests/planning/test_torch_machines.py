@@ -10,9 +10,9 @@ import pipeline
 from pipeline.models.sizes import model_sizes
 from tests import tiny
 from tests.conftest import command
+from tests.planning.test_hardware import NO_DRIVER, is_any_naming
 from tests.problems import find_problem, only_problem, problems_of
 
-NO_DRIVER = [12, "NVML Shared Library Not Found"]
 TENSORRT = "11.4.0.106"
 
 
@@ -64,26 +64,42 @@ def test_a_named_gpu_on_a_machine_without_tensorrt(machine, without_rtx, llama, 
 
 
 @pytest.mark.parametrize(
-    ("gpus", "quirks", "torch", "words", "said"),
+    ("gpus", "words", "key", "fixes"),
     [
-        ([], {"error": NO_DRIVER}, {}, [], "try hardware=cpu"),
-        ([], {"error": NO_DRIVER}, {}, ["hardware=l4"], "try hardware=cpu"),
-        (["t4"], {}, {}, [], "try backend=tensorrt or backend=onnxruntime hardware=cpu"),
-        (["v100"], {}, {}, [], "try backend=onnxruntime hardware=cpu."),
-        (["l4", "t4"], {}, {}, ["parallel=pp2"], "GPU 1 is Tesla T4 (sm75)"),
-        (["l4"], {}, {}, ["hardware=h100"], "GPU 0 is NVIDIA L4 (sm89). Try hardware=auto"),
-        (["l4"], {}, {"cuda": None}, [], "built without CUDA"),
-        (["l4"], {}, {"version": "2.8.0"}, [], "PyTorch 2.9 or later"),
-        (["l4"], {"cuda": 12040}, {}, [], "a build for CUDA 12"),
-        (["b200"], {}, {"cuda": "12.6"}, [], "no kernels for NVIDIA B200"),
-        (["l4"], {}, {}, ["dtype.kv_cache=fp8"], "Try dtype.kv_cache=auto"),
-        (["l4"], {}, {}, ["backend.options.a=1"], "the torch backend has none"),
-        (["l4"], {}, {}, ["dtype=fp8", "speculate=ngram"], "speculate.exact=false"),
+        ([], ["hardware=l4"], "backend", [{"hardware": "cpu"}]),
+        (["t4"], [], "backend", [{"backend": "tensorrt"}, {"backend": "onnxruntime", "hardware": "cpu"}]),
+        (["v100"], [], "backend", [{"backend": "onnxruntime", "hardware": "cpu"}]),
+        (["l4"], ["hardware=h100"], None, [{"hardware": "auto"}]),
+        (
+            ["l4"],
+            ["dtype.kv_cache=fp8"],
+            "dtype.kv_cache",
+            [{"dtype.kv_cache": "auto"}, {"backend": "trtllm"}, {"backend": "trtllm_torch"}],
+        ),
+        (["l4"], ["backend.options.a=1"], "backend.options", []),
+        (["l4"], ["dtype=fp8", "speculate=ngram"], "speculate", [{"speculate.exact": False}, {"speculate": "off"}]),
     ],
 )
-def test_refusals(machine, refusal, llama, gpus, quirks, torch, words, said):
+def test_refusals(machine, refused, llama, gpus, words, key, fixes):
+    quirks = {} if gpus else {"error": NO_DRIVER}
+    machine(*gpus, **quirks).with_torch()
+    only_problem(refused(llama.override, "backend=torch", *words), key=key, fixes=fixes)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "quirks", "torch", "words", "named"),
+    [
+        (["l4", "t4"], {}, {}, ["parallel=pp2"], ["GPU 1", "Tesla T4 (sm75)"]),
+        (["l4"], {}, {}, ["hardware=h100"], ["GPU 0", "NVIDIA L4 (sm89)"]),
+        (["l4"], {}, {"cuda": None}, [], ["PyTorch", "without CUDA"]),
+        (["l4"], {}, {"version": "2.8.0"}, [], ["PyTorch 2.9", "2.8.0"]),
+        (["l4"], {"cuda": 12040}, {}, [], ["CUDA 13.0", "for CUDA 12"]),
+        (["b200"], {}, {"cuda": "12.6"}, [], ["CUDA 12.6", "NVIDIA B200"]),
+    ],
+)
+def test_a_refusal_names_what_the_machine_has(machine, refused, llama, gpus, quirks, torch, words, named):
     machine(*gpus, **quirks).with_torch(**torch)
-    assert said in refusal(llama.override, "backend=torch", *words)
+    assert is_any_naming(refused(llama.override, "backend=torch", *words), named)
 
 
 def test_a_machine_without_a_gpu_is_refused_once(machine, refused, llama):
@@ -91,7 +107,7 @@ def test_a_machine_without_a_gpu_is_refused_once(machine, refused, llama):
     only_problem(refused(llama.override, "backend=torch"), key="backend", fixes=[{"hardware": "cpu"}])
 
 
-def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refusal, llama, monkeypatch):
+def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refused, llama, monkeypatch):
     def lacking():
         return json.loads(cli("doctor", "--json").out)["lacking"]["torch"]
 
@@ -101,16 +117,16 @@ def test_a_gpu_needs_what_triton_needs_and_a_cpu_does_not(cli, machine, refusal,
     monkeypatch.setattr("pipeline.system.pytorch.installed_version", lambda *_: None)
     no_triton, no_compiler = lacking()
     assert ("Triton is not installed" in no_triton, "C compiler" in no_compiler) == (True, True)
-    assert refusal(llama.override, "backend=torch").startswith("Refused: 2 problems")
+    assert len(refused(llama.override, "backend=torch")) == 2
     assert not pipeline.plan([llama.override, "backend=torch", "hardware=cpu"]).obstacles
 
 
-def test_an_engine_that_a_laptop_built_is_for_any_gpu_and_for_the_cpu(cli, machine, refusal, llama):
+def test_an_engine_that_a_laptop_built_is_for_any_gpu_and_for_the_cpu(cli, machine, refused, llama):
     words = [llama.override, "backend=torch", "dtype=float16", "limits.max_batch_size=4"]
     machine(tensorrt=None, error=NO_DRIVER)
     built = cli("build", *words, "hardware=l4").result["stages"]["build"]
     engine = f"engine={built['path']}"
-    assert "try hardware=cpu" in refusal(engine)
+    only_problem(refused(engine), key="backend", fixes=[{"hardware": "cpu"}])
     assert not pipeline.plan([engine, "hardware=cpu"]).device.is_gpu
     assert "torch · format 1" in cli("inspect", built["path"]).out
 
