@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from pipeline.backends.exporter import Exporter
-from pipeline.backends.old_interface import OldInterface
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
@@ -191,7 +190,7 @@ class GpuSupport:
     default_batch_size: int = 8  # for limits.max_batch_size=auto, if it fits and no load asks for more
 
 
-class Backend(OldInterface, ABC):
+class Backend(ABC):
     """Describes a backend to the planner, and holds its three roles."""
 
     builder: Builder | None = None  # None: the runner loads the published folder, quantized or not
