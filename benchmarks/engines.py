@@ -207,7 +207,8 @@ class LlamaCpp(Engine):
         self._home = Path(sys.prefix) / "llama.cpp"
         self._file, self._caches = self._gguf(model, how[0], folder), "cache" in how
         flags = ["--parallel", BATCH, "--ctx-size", BATCH * 2048, "--cache-ram", 0]
-        if kinds := ["ngram-simple"] * ("ngram" in how) + ["draft-simple"] * ("draft" in how):
+        kinds = [f"{kind}-simple" for kind in ("ngram", "draft") if kind in how]
+        if kinds:
             flags += ["--spec-type", ",".join(kinds), "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
         if "draft" in how:
             flags += ["--model-draft", self._gguf(SMALL, "q4_0", folder), "--spec-draft-n-max", 3]

@@ -138,7 +138,9 @@ def table(title, seen, peers=(), *, inverse=False):
         ratios = sorted(
             (ours / theirs) ** (1 - 2 * inverse) for ours, theirs in zip(seen[key], seen[other], strict=False)
         )
-        return f"{median(ratios):.2f}" + f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (len(ratios) > 1)
+        if len(ratios) == 1:
+            return f"{ratios[0]:.2f}"
+        return f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
     plain = {}
     for key in sorted(seen, key=lambda key: (key[1] not in ("speculate=off", "prefix_reuse=false"), len(key[1]))):

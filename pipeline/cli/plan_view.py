@@ -48,15 +48,18 @@ def _describe_fit(plan: Plan) -> str:
     used_bytes = _fullest_device_bytes(plan)
     gpus = f"{plan.total_ranks} × {device.target or device.name}"
     where = gpus if device.is_gpu else "the CPU"
+    usage = format_bytes(used_bytes)
+    if device.memory:
+        usage += f" of {format_bytes(device.memory)}"
+    if device.is_gpu and plan.total_ranks > 1:
+        usage += " (per GPU)"
 
     if not device.memory:
-        text = f"needs {format_bytes(used_bytes)} on {where}, whose memory is unknown"
+        text = f"needs {usage} on {where}, whose memory is unknown"
     elif used_bytes > device.memory:
-        text = f"does not fit on {where}, needing {format_bytes(used_bytes)} of {format_bytes(device.memory)}"
+        text = f"does not fit on {where}, needing {usage}"
     else:
-        text = f"fits on {where}, in {format_bytes(used_bytes)} of {format_bytes(device.memory)}"
-    if device.is_gpu and plan.total_ranks > 1:
-        text += " (per GPU)"
+        text = f"fits on {where}, in {usage}"
     if plan.obstacles:
         text += ". It is blocked on this machine"
     return text
