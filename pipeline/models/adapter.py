@@ -283,6 +283,7 @@ class FittedAdapter:
         return f"It was trained on {trained_on}. If that is another model, give it as model.source."
 
     def _unmergeable_error(self, names: list[str]) -> Refused:
+        """Returns the error for an adapter that changes these tensors, which only PEFT can merge."""
         cause = f"The adapter {self._adapter.folder.name} changes {join_first(names)}, which cannot be merged"
         return Refused(f"{cause}. {_MERGE_WITH_PEFT}")
 

@@ -167,4 +167,5 @@ def _transfer_problem(error: BaseException, key: str, wanted: str) -> Problem:
 
 
 def _http_status(error: BaseException) -> int | None:
+    """Returns the status of the hub's response, or None if the error came with no response."""
     return getattr(getattr(error, "response", None), "status_code", None)

@@ -67,6 +67,7 @@ def _norm_shape(model: ModelSpec) -> _ModuleShape:
 
 
 def _attention_and_norm_shapes(model: ModelSpec) -> dict[str, _ModuleShape]:
+    """Returns the shapes of a layer's modules outside its MLP, which are the same in every layer."""
     hidden = model.hidden_size
     query_width = model.num_heads * model.head_size
     kv_width = model.num_kv_heads * model.head_size
@@ -86,6 +87,7 @@ def _attention_and_norm_shapes(model: ModelSpec) -> dict[str, _ModuleShape]:
 
 
 def _mlp_shapes(model: ModelSpec, layer: int) -> dict[str, _ModuleShape]:
+    """Returns the shapes of a layer's MLP, or of its router and one of its experts."""
     width = mlp_width(model, layer)
     shapes = {"fc": (width, model.hidden_size), "proj": (model.hidden_size, width)}
     if model.mlp != "plain":

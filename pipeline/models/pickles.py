@@ -71,6 +71,7 @@ class _WeightsUnpickler(pickle.Unpickler):
         self.storages: dict[str, _TorchStorage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns the stand-in for a name in the pickle. Raises PermissionError if the name has none."""
         match module, name:
             case "collections", "OrderedDict":
                 return _StateDict
@@ -83,6 +84,7 @@ class _WeightsUnpickler(pickle.Unpickler):
         raise PermissionError(f"{module}.{name}")
 
     def persistent_load(self, pid: Any) -> _TorchStorage:
+        """Returns the storage that the pickle refers to, and records it in `storages`."""
         storage_type, key = pid[1:3]
         return self.storages.setdefault(key, _TorchStorage(storage_type, key))
 

@@ -148,6 +148,7 @@ class PublishedWeights:
         return None
 
     def _read_in_published_order(self, part: Part) -> Matrix:
+        """Returns a part with any adapter merged, and an MLP's channels in the order that the files have them."""
         source = self._sources[part]
         tensor = self._tensors[source.name]
         is_normalised = part == HEAD and self._naming.normalised_head

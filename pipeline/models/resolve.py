@@ -180,6 +180,7 @@ def _open_model(
 
 
 def _has_weights(folder: Folder) -> bool:
+    """Returns whether the folder has a whole model's weights, or an index of their shards."""
     return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in folder.files)
 
 

@@ -30,7 +30,7 @@ _EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 @lru_cache(maxsize=64)
 def model_sizes(model: ModelSpec) -> ModelSizes:
-    """Returns the sizes that the model states, or else those of the decoder that it describes."""
+    """Returns `model.sizes` if that is set, or else the sizes that follow from the decoder's dimensions."""
     if model.sizes is not UNSET:
         return model.sizes
 
@@ -156,6 +156,7 @@ def _mean_layer_weights(fields: Fields, num_layers: int, attention_weights: int)
 
 
 def _dense_mlp_width(fields: Fields) -> int:
+    """Returns the width of an outlined model's dense MLP, which is 4 × hidden_size unless the config states it."""
     return fields.size("intermediate_size", 4 * fields.size("hidden_size"))
 
 
@@ -218,6 +219,7 @@ class RankTensor(NamedTuple):
 
     @property
     def weights(self) -> int:
+        """Returns the number of weights, over all experts."""
         return self.num_rows * self.num_columns
 
 

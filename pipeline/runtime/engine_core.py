@@ -99,7 +99,10 @@ class EngineCore(Scheduler):
     """Our scheduler, with a backend's executors opened on all ranks and a KV cache to suit them."""
 
     def __init__(self, open_executor: OpenExecutor, context: LoadContext, *, strict: bool) -> None:
-        """`strict` allows only prefix reuse that changes no logit, for an engine whose tokens rounding would change."""
+        """Opens this rank's executors, for the engine and any draft model.
+
+        `strict` allows only prefix reuse that changes no logit, for an engine in which rounding can change a token.
+        """
         plan, engine, folder, world, _ = context
         self._lockstep = Lockstep(world)
         local_executor = open_executor(context)
@@ -108,7 +111,8 @@ class EngineCore(Scheduler):
 
         self._draft_executor: Executor | None = None
         drafter = None
-        if plan.draft and (draft_context := _draft_context(context, plan.draft, local_executor)):
+        draft_context = _draft_context(context, plan.draft, local_executor) if plan.draft else None
+        if plan.draft and draft_context:
             local_draft = open_executor(draft_context)
             self._draft_executor = _distribute(local_draft, draft_context)
             chunk = local_draft.chunk if isinstance(local_draft, SlotExecutor) else local_draft.max_step_tokens

@@ -216,7 +216,8 @@ class Scheduler:
     def _max_chunk_stop(self, batch: ScheduledBatch, request: RequestState, sequence: SequenceState) -> int:
         """Returns the position at which this step runs out of tokens, or of rows for the request's logits."""
         start = sequence.num_cached_tokens
-        if chunk := self._cache.prefill_chunk:
+        chunk = self._cache.prefill_chunk
+        if chunk:
             # Chunks end at fixed places in a prompt, so its arithmetic does not depend on the batch.
             stop = (start // chunk + 1) * chunk
             num_free_rows = self._limits.num_logits

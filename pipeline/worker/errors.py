@@ -55,12 +55,14 @@ def _strip_pytorch_hints(message: str) -> str:
 
 
 def _host_memory_advice(plan: Plan | None) -> str:
+    """Returns which settings to change when the host's memory ran out."""
     if plan and plan.kv_cache_tokens and not plan.device.is_gpu:
         return f"{_smaller_kv_cache_advice(plan)}, dtype=int8, or more hosts."
     return OUT_OF_MEMORY_ADVICE
 
 
 def _gpu_memory_advice(plan: Plan | None) -> str:
+    """Returns which settings to change when the GPU's memory ran out."""
     if plan and plan.kv_cache_tokens:
         lower_limits = _smaller_kv_cache_advice(plan)
     else:
@@ -71,4 +73,5 @@ def _gpu_memory_advice(plan: Plan | None) -> str:
 
 
 def _smaller_kv_cache_advice(plan: Plan) -> str:
+    """Returns the start of a sentence of advice, with the settings that shrink a paged KV cache."""
     return f"Try a limits.kv_cache_tokens below {plan.kv_cache_tokens}, a lower limits.max_batch_size"

@@ -84,7 +84,8 @@ class CpuDialect(Dialect):
 
     def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
         """Returns the output of GroupQueryAttention, which also applies positions and appends to the KV cache."""
-        graph, rope = self.graph, how.rope
+        graph = self.graph
+        rope = how.rope
         num_kv_heads = len(self.shard.kv_heads)
         head_size = fused_head_size(self.engine)
         cache_shape = ("rows", num_kv_heads, self.engine.limits.max_seq_len, head_size)
@@ -167,7 +168,8 @@ class CpuDialect(Dialect):
 
         It uses only the key's position, since the softmax cancels the query's.
         """
-        graph, heads = self.graph, self.shard.heads
+        graph = self.graph
+        heads = self.shard.heads
         if not graph.has_weight("alibi_slopes"):
             slopes = alibi_slopes(self.model.num_heads)[heads.start : heads.stop]
             graph.weight("alibi_slopes", slopes.reshape(1, -1, 1, 1))

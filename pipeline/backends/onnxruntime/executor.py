@@ -68,7 +68,8 @@ class CpuExecutor:
         threads: int,
         kv_cache_owner: object = None,
     ) -> None:
-        model, limits = engine.model, engine.limits
+        model = engine.model
+        limits = engine.limits
         self.chunk = limits.chunk
         self._shard = shard
         self._world = world
@@ -99,7 +100,7 @@ class CpuExecutor:
         self._decode_bindings: dict[tuple[int, int, int], _StepBindings] = {}
 
     def forward(self, step: SlotStep) -> Array | None:
-        """Runs a step. Returns this rank's logits, or a greedy step's best, or None before the last pipeline stage."""
+        """Runs a step. Returns this rank's logits (only the best, if greedy), or None before the last stage."""
         for source, target, start, stop in step.copies:
             for layer in self._kv_cache.reshape(-1, *self._kv_cache.shape[2:]):
                 layer[target, :, start:stop] = layer[source, :, start:stop]

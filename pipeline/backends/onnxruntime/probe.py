@@ -103,6 +103,7 @@ def _time_overheads(executor: CpuExecutor, threads: int) -> Probed:
 
 
 def _decode_step(batch_size: int, num_cached_tokens: int) -> SlotStep:
+    """Returns a greedy decode step in which every sequence has so many cached tokens."""
     return SlotStep([[0]] * batch_size, [num_cached_tokens] * batch_size, greedy=True)
 
 

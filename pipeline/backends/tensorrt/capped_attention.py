@@ -7,7 +7,7 @@ from pipeline.backends.tensorrt.profiles import head_padding
 from pipeline.graph.onnx.builder import SLICE_END
 from pipeline.graph.onnx.dialect import Dialect
 
-MASKED = -60000.0  # added to a score; float16 can hold it
+MASKED = -60000.0  # the score, or the bias, of a masked position; float16 can hold it
 
 
 def capped_attention(dialect: Dialect, q: str, keys: str, values: str, mask: str) -> str:

@@ -103,7 +103,8 @@ class ExecutionContexts:
 
     def _create_context(self, profile: str) -> _ExecutionContext:
         """Returns a new context for the named optimization profile."""
-        trt, log = self._trt, self._log
+        trt = self._trt
+        log = self._log
         config = self._engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         graphs = self._uses_graphs and profile == DECODE

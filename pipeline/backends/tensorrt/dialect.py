@@ -115,7 +115,8 @@ class GpuDialect(Dialect):
 
     def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
         """Returns the attention's output, after rotating the queries and keys and appending to the KV cache."""
-        graph, model = self.graph, self.model
+        graph = self.graph
+        model = self.model
         num_heads = len(self.shard.heads)
         num_kv_heads = len(self.shard.kv_heads)
         by_head = graph.reshape(qkv, 0, 0, num_heads + 2 * num_kv_heads, model.head_size)
@@ -171,7 +172,8 @@ class GpuDialect(Dialect):
 
     def add_logit_summaries(self, logits: str) -> None:
         """Adds two outputs: `best`, the largest logit and its index, and `top`, the TOP_K largest and theirs."""
-        graph, vocab = self.graph, self.shard.vocab
+        graph = self.graph
+        vocab = self.shard.vocab
         if vocab.stop > self.model.vocab_size:
             padding = np.arange(vocab.start, vocab.stop) >= self.model.vocab_size
             logits = graph.op("Add", logits, graph.constant(np.where(padding, -np.inf, 0), np.float32))
@@ -220,6 +222,7 @@ class GpuDialect(Dialect):
 
     @property
     def _positions(self) -> str:
+        """Returns the input that has each new token's position in its sequence."""
         return self.graph.input("position_ids", np.int64, ("rows", "tokens"))
 
     @property

@@ -76,7 +76,9 @@ class GpuExecutor:
 
     def __init__(self, loading: LoadContext) -> None:
         """Loads the engine and allocates the buffers. A draft model shares its target's GPU, NCCL and KV cache."""
-        engine, shard, world = loading.engine, loading.shard, loading.world
+        engine = loading.engine
+        shard = loading.shard
+        world = loading.world
         target = loading.kv_cache_owner if isinstance(loading.kv_cache_owner, GpuExecutor) else None
         self._shard = shard
         self._world = world
@@ -118,7 +120,10 @@ class GpuExecutor:
         gpu.synchronize()
 
     def forward(self, step: SlotStep) -> Array | None:
-        """Runs a step. Returns its sampled tokens, best logits or all logits, or None before the last stage."""
+        """Runs a step. Returns None before the last pipeline stage, and there the step's logits.
+
+        A greedy or sampled step returns only a pair for each row of logits: the best logit, and the chosen token.
+        """
         num_rows = len(step.tokens)
         num_tokens = len(step.tokens[0])
         self._cache.prepare(step)
@@ -200,7 +205,7 @@ class GpuExecutor:
         self._sampler.enqueue(self._buffers["logits"].address, params, best.address + offset * best.host.itemsize)
         words = self._download(best, offset + num_rows)
         pairs = words[: 2 * num_rows].reshape(num_rows, 2)
-        pairs[:, 1] = words[offset:].view(np.int32)
+        pairs[:, 1] = words[offset:].view(np.int32)  # float32 holds any id below 2**24 exactly
         return pairs
 
     def _upload(self, name: str, values: Array) -> None:

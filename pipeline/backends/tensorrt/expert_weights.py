@@ -30,7 +30,9 @@ class ExpertProjection(NamedTuple):
 
 def add_projection(dialect: Dialect, experts: ExpertWeights) -> ExpertProjection:
     """Adds the projection's weights to the graph, quantized as the engine asks, and returns their names."""
-    graph, engine, name = dialect.graph, dialect.engine, experts.name
+    graph = dialect.graph
+    engine = dialect.engine
+    name = experts.name
     num_experts, num_outputs, num_inputs = experts.shape
     bias = None if experts.bias is None else graph.weight(f"{name}.bias", experts.bias[:, None])
 

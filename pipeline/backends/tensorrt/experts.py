@@ -53,7 +53,8 @@ class _ExpertGraph:
 
     def sparse_path(self, tokens: str, topk_ids: str, topk_weights: str) -> str:
         """Returns the layer's output as [tokens, hidden], running each token through only its chosen experts."""
-        graph, top_k = self._graph, self._spec.chosen
+        graph = self._graph
+        top_k = self._spec.chosen
         unsqueezed = graph.op("Unsqueeze", tokens, graph.constant([1]))
         repeated = graph.op("Expand", unsqueezed, graph.constant([top_k, 1]))
         inputs = graph.reshape(repeated, -1, 1, self.in_features)
@@ -64,7 +65,8 @@ class _ExpertGraph:
 
     def dense_path(self, tokens: str, topk_ids: str, topk_weights: str) -> str:
         """Returns the layer's output as [tokens, hidden], running every token through every expert."""
-        graph, dtype = self._graph, self._dialect.dtype
+        graph = self._graph
+        dtype = self._dialect.dtype
         is_chosen = graph.op("Equal", topk_ids, graph.constant(np.arange(self._spec.count)[:, None, None]))
         chosen_weights = graph.op("Mul", graph.cast(is_chosen, dtype), topk_weights)
         weights = graph.op("ReduceSum", chosen_weights, graph.constant([2]))  # [experts, tokens, 1]

@@ -55,7 +55,10 @@ def packed_layout(engine: EngineSpec) -> PackedLayout | None:
 
 
 def corrects_zero_points(engine: EngineSpec) -> bool:
-    """Returns whether each matmul needs a second, for zero points. The low halves of 8-bit levels always have some."""
+    """Returns whether a quantized matmul is followed by a second one, which corrects for the zero points.
+
+    8-bit levels that are split into two 4-bit halves need that even if symmetric: the low half's zero is then 0.
+    """
     packing = engine.checkpoint.packing
     layout = packed_layout(engine)
     if not (packing and layout):

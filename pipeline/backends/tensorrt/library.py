@@ -118,4 +118,5 @@ class TensorRtLog:
 
 
 def _means_wrong_engine(message: str) -> bool:
+    """Returns whether a logged message shows that the engine would compute something else than the graph."""
     return any(warning in message for warning in _WRONG_ENGINE)

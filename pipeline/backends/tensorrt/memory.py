@@ -240,6 +240,7 @@ def _dequantized_experts_bytes(engine: EngineSpec, rank: RankSizes) -> int:
 
 
 def _all_ranks(engine: EngineSpec) -> list[RankSizes]:
+    """Returns the sizes of each rank's share of the model."""
     return [rank_sizes(engine, shard) for shard in shards(engine.model, engine.parallel)]
 
 

@@ -6,7 +6,8 @@ from pipeline.spec.model import ModelSpec
 # For each named dimension of the graph's inputs: its minimum, optimal and maximum size.
 Profile = dict[str, tuple[int, int, int]]
 
-PREFILL, DECODE = "prefill", "decode"
+PREFILL = "prefill"
+DECODE = "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
 TOP_K = 128  # of the graph's `top` output. Nothing reads it, but removing it would change every engine's cache key
 MAX_FUSED_HEAD_SIZE = 256
@@ -77,5 +78,8 @@ def max_decode_tokens(engine: EngineSpec) -> int:
 
 
 def span_for(length: int, longest: int) -> int:
-    """Returns how much of a sliced cache a step attends over. It doubles, since a change invalidates a CUDA graph."""
+    """Returns how many positions of a sliced cache a step attends over, for sequences of up to `length` tokens.
+
+    The span grows in powers of two, since each change of it invalidates a CUDA graph.
+    """
     return min(max(_CACHE_STEP, 1 << (length - 1).bit_length()), longest)

@@ -171,6 +171,7 @@ def _progress_monitor(trt: Any, report_progress: Callable[[float], None]) -> Any
         """Defined here, since its base class depends on the library."""
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            """Records how many steps a phase has, if it is an outermost one."""
             if not parent:
                 steps_by_phase[phase] = steps
 

@@ -6,7 +6,7 @@ from pipeline.spec.step_profile import StepProfile
 
 
 def step_profile(engine: EngineSpec) -> StepProfile:
-    """Returns a profile in which attention reads masked positions too, since it is given a mask and no lengths."""
+    """Returns a profile in which attention reads masked positions too, since TensorRT takes a mask and no lengths."""
     whole = cache_length(engine)
     profile = StepProfile(attended_positions=lambda _: whole, revision=1)
     if not slices_kv_cache(engine.limits):

@@ -18,7 +18,8 @@ IGNORE_PROMPT_IN_PENALTIES = {"prompt_ignore_length": 2**30}  # TensorRT-LLM cut
 
 def load_arguments(plan: Plan) -> dict[str, Any]:
     """Returns the arguments of `ModelRunnerCpp.from_dir` that follow from the Plan."""
-    engine, limits = plan.engine, plan.engine.limits
+    engine = plan.engine
+    limits = plan.engine.limits
     arguments: dict[str, Any] = {
         "max_batch_size": limits.max_batch_size,
         "max_input_len": limits.max_seq_len - 1,  # the Plan holds prompts to less, but scoring goes further

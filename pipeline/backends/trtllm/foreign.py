@@ -108,7 +108,9 @@ class ForeignTrtllmArtifact(NamedTuple):
 
 def _check_decoder(config: Config, artifact: TrtllmArtifact) -> tuple[BuildConfig, Limits, ModelSpec]:
     """Returns the engine's build config, limits and shape. Raises Refused unless it is a decoder that we can run."""
-    build, sizes, layout = artifact.build, artifact.sizes, artifact.parallel
+    build = artifact.build
+    sizes = artifact.sizes
+    layout = artifact.parallel
     if build is None:
         cause = "is a TensorRT-LLM checkpoint, not an engine"
         raise Refused(config.problem("engine", cause, advice=f"Give what {BUILDER} made from it"))
@@ -179,7 +181,8 @@ def _commands(artifact: TrtllmArtifact, folder: str) -> dict[str, str]:
 
 def _usage_notes(artifact: TrtllmArtifact) -> list[str]:
     """Returns a note on each limit of the engine that TensorRT-LLM's own runners report only as a bare assertion."""
-    layout, build = artifact.parallel, artifact.build
+    layout = artifact.parallel
+    build = artifact.build
     if build is None:
         return []
     wrong_launch = "A larger -n or --world_size"

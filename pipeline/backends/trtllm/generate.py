@@ -136,7 +136,8 @@ def main() -> list[str]:
     runner = ModelRunnerCpp.from_dir(str(HERE / "engine"), rank=mpi_rank(), **job["load"])
     if mpi_rank():
         return []  # its runner serves rank 0 until that one ends
-    rows, arguments = job["prompts"], job["generate"]
+    rows = job["prompts"]
+    arguments = job["generate"]
     requests = [make_request(row["prompt_token_ids"], arguments, job["stop_words"]) for row in rows]
     request_ids = [runner.session.enqueue_request(request) for request in requests]
     failures = []

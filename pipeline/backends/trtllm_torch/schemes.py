@@ -87,7 +87,8 @@ def expert_layout(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
 
 def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
     """Yields a problem for each split that would end inside a block of weights that share a scale."""
-    model, tp = engine.model, engine.parallel.tp
+    model = engine.model
+    tp = engine.parallel.tp
     if uneven_split_cause(model, tp):  # `check_layout` refuses it
         return
     widths = _sharded_widths(engine, config.settings)

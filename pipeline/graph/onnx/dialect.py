@@ -29,7 +29,7 @@ class ExpertWeights(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The numbers of experts, outputs and inputs."""
+        """Returns the numbers of experts, outputs and inputs."""
         values = self.weight.levels if isinstance(self.weight, QuantizedMatrix) else self.weight
         return len(values), values.shape[1], values[0, 0].size
 
@@ -111,7 +111,7 @@ class Dialect(ABC):
         return [table.astype(self.dtype) for table in engine_rotary_tables(self.engine, rope)]
 
     def rotary_rows(self) -> str:
-        """Returns the input that has each token's row in the rotary tables. But for longrope, that is its position."""
+        """Returns the input that has each token's row in the rotary tables: its position, except with longrope."""
         name = "rotary_rows" if self.engine.rope_switch else "position_ids"
         return self.graph.input(name, np.int64, ("rows", "tokens"))
 
@@ -200,7 +200,7 @@ class Dialect(ABC):
         return x, blocks
 
     def split_in_half(self, x: str, width: int) -> list[str]:
-        """Returns the first `width` channels of x, and the other `width`."""
+        """Returns the two halves of x's channels, each `width` wide."""
         return self.graph.split(x, [width, width])
 
     def embed(self, table: Array) -> str:

@@ -208,6 +208,7 @@ class OnnxOps(Ops[str]):
         return self._graph.weight(name, self._take(name).astype(np.float32))
 
     def _take_if_present(self, name: str) -> Array | None:
+        """Returns what `_take` does, or None if the checkpoint has no such tensor left."""
         return self._take(name) if name in self.unused else None
 
     def _take(self, name: str) -> Array:

@@ -32,6 +32,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def _variant_name(*, is_v2: bool, is_rotary: bool) -> str:
+    """Returns the entry of VARIANTS for a version and a kind of positions. Only the 7B models are rotary."""
     version = "v2" if is_v2 else "v1"
     size = "7b" if is_rotary else "13b"
     return f"{version}_{size}"

@@ -98,6 +98,7 @@ def _with_checkpoint_format(inline: dict[str, Any], folder: Folder | None) -> di
 
 
 def _stated_format(gptq_config: dict[str, Any]) -> Any:
+    """Returns the format that a GPTQ config names under either of its two keys, or None."""
     return gptq_config.get("checkpoint_format", gptq_config.get("format"))
 
 

@@ -153,6 +153,7 @@ class _ModuleTensors:
         )
 
     def _mismatch_error(self, name: str, fault: str) -> Refused:
+        """Returns the error for a tensor that is not as the quantization config declares."""
         mismatch = f"The weights are not quantized as their config declares. {MISMATCH_ADVICE}"
         return Refused(f"In {self._where}, {self._prefix}{name} {fault}. {mismatch}")
 
@@ -212,6 +213,7 @@ def _take_awq(module: _ModuleTensors) -> PackedTensor:
     scales = module.take("scales", _FLOAT_DTYPES, (module.num_groups, outputs))
 
     def rows_by_output(tensor: StoredTensor) -> Array:
+        """Returns the 4-bit values of levels or zero points, with a row for each output."""
         rows, words = tensor.shape
         by_word: Array = _unpack_words(tensor.read(), 4, 8 * words).reshape(rows, words, 8)[..., _AWQ_ORDER]
         return by_word.reshape(rows, -1)[:, :outputs].T

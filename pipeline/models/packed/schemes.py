@@ -285,6 +285,7 @@ def _group_size(fields: Fields, name: str) -> int | None:
 
 
 def _is_in_layer(name: str) -> bool:
+    """Returns whether a published module's name has a layer's number in it."""
     return bool(re.search(r"\.\d+\.", name))
 
 

@@ -43,6 +43,7 @@ def read_pieces(name: str, names: Container[str], take: Callable[[str], Array]) 
 
 
 def _read_packed_piece(piece: str, names: Container[str], take: Callable[[str], Array]) -> PackedMatrix:
+    """Returns one stored piece of a packed matrix, with its levels unpacked to a byte each."""
     scales = take(f"{piece}.scales")
     zero_points = take(f"{piece}.zero_points")
     groups = take(f"{piece}.groups")

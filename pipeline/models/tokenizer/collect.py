@@ -118,6 +118,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _added_token_ids(config: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the id of each token in the config's `added_tokens_decoder`, by the token's text."""
     return {_token_text(token): int(token_id) for token_id, token in config.get("added_tokens_decoder", {}).items()}
 
 

@@ -58,6 +58,7 @@ class ControlTokens:
         return _PLACEHOLDER.sub(lambda match: self.tokens[int(match[1])], text)
 
     def _escape_message(self, message: Message) -> Message:
+        """Returns the message with a placeholder for each control token in any of its fields."""
         # An earlier answer keeps its <think> and <tool_call>: the model wrote those tokens, and templates parse them.
         kept_in_content = self._within_a_turn if message.role == "assistant" else ()
         escaped = {}

@@ -63,6 +63,7 @@ class StandardTokenizer(Tokenizer):
 
     @cached_property
     def _controls(self) -> ControlTokens:
+        """Returns the added tokens that structure a chat, which a message must not be able to spell."""
         source = "".join(template.source for template in self.templates.values())
         added = self._backend.get_added_tokens_decoder().values()
         if self.config.get("split_special_tokens"):  # special tokens are then always encoded as plain text

@@ -24,7 +24,7 @@ class SlotAdapter:
     def __init__(
         self, world: World, executor: SlotExecutor, engine: EngineSpec, cache: ContiguousKvCache | None = None
     ) -> None:
-        """The `cache` is told which steps gave finite logits, and reuses nothing else. A draft model has no `cache`."""
+        """Wraps an executor. Each step tells `cache` which slots are free of NaN. A draft model has no `cache`."""
         limits = engine.limits
         self._cache = cache
         self._world = world

@@ -36,7 +36,7 @@ class Drafter:
         shared_cache: KvCache | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`shared_cache` is the target's KV cache, if the draft model reads that in place of one of its own."""
+        """Wraps the draft's executor. `shared_cache` is the target's KV cache, if the draft has none of its own."""
         self._executor = executor
         self._engine = engine
         self._target_vocab_size = target_vocab_size  # which may be padded differently from the draft's
