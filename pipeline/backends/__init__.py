@@ -156,10 +156,6 @@ def rebuild_advice(config: Config, engine: EngineSpec, engine_dir: str | None) -
     return f"Build it again with `{shlex.join(['pipeline', 'build', *overrides])}`"
 
 
-# The old names, until their callers have moved.
-backend, launched, readers_of = get_backend, launched_layout, backends_that_load
-installed_for, read_foreign = prefer_installed, read_foreign_artifact
-Stack = ContainerRequirements
-Tensor = TritonTensor
-Script = StartScript
-__all__ += ["Script", "Stack", "Tensor", "backend", "installed_for", "launched", "read_foreign", "readers_of"]
+# The old name, until its callers have moved.
+backend = get_backend
+__all__ += ["backend"]

@@ -41,10 +41,6 @@ class ContainerRequirements(NamedTuple):
     compiles_kernels: bool = False  # loading the engine compiles Triton kernels, which need a cache folder
     needs_c_compiler: bool = False  # for the launcher of Triton kernels
 
-    @property
-    def tied(self) -> Mapping[str, str]:
-        return self.pinned_versions
-
 
 class StandaloneExport(Protocol):
     """An export that runs with another project's tools, on a machine that lacks this package."""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.system.gpus import survey_gpus
 from tests import tiny
 from tests.conftest import ROOT
@@ -33,7 +33,7 @@ def gpus(request):
             request.getfixturevalue("machine")(*["l4"] * number)
         elif len(found := (here := survey_gpus()).gpus) < number:
             pytest.skip(f"needs {number} GPUs: {here.why_none or f'there are {len(found)}'}")
-        elif missing := backend("tensorrt").missing():
+        elif missing := get_backend("tensorrt").missing():
             pytest.skip(missing[0].sentence())
 
     return provide

@@ -33,7 +33,7 @@ def test_a_run_agrees_with_transformers(request, tmp_path, where, backend, ranks
         request.getfixturevalue("toolchain")
     elif len((here := survey_gpus()).gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs: {here.why_none or f'there are {len(here.gpus)}'}")
-    elif missing := backends.backend(backend).missing():
+    elif missing := backends.get_backend(backend).missing():
         pytest.skip(missing[0].sentence())
     model = tiny.native(tmp_path / "model", "llama", **SHAPE)
     tiny.edit_json(model.path / "config.json", dtype="float16", torch_dtype="float16")
