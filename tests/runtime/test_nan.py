@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import pipeline
 from pipeline.runtime.contiguous.prefixes import PrefixReusePolicy
@@ -60,9 +61,32 @@ def test_on_onnx_runtime(spoilt, layout):
 
 
 @pytest.mark.long
-def test_on_tensorrt(gpus, spoilt):
-    gpus(1)
-    assert_healthy_requests_are_spared(spoilt, "backend=tensorrt")
+@pytest.mark.parametrize(("layout", "num_gpus"), [("tp1", 1), ("tp2pp2", 4)])
+def test_on_tensorrt(gpus, spoilt, layout, num_gpus):
+    gpus(num_gpus)
+    assert_healthy_requests_are_spared(spoilt, "backend=tensorrt", f"parallel={layout}")
+
+
+@pytest.mark.parametrize("token", [0, 3])
+@pytest.mark.parametrize(
+    ("best_logit", "num_reused"), [(1.5, 5), (np.nan, 0), (-np.inf, 0), (np.finfo(np.float32).min, 0)]
+)
+def test_a_step_that_the_executor_samples_is_judged_by_its_best_logit_not_its_token(token, best_logit, num_reused):
+    """A GPU's maximum over a row of NaN may be NaN, or the value that the maximum started from."""
+    engine = toy.Engine(MODEL, reuse=PrefixReusePolicy(toy.MAX_SEQ_LEN), samples=True)
+    forward = engine.executor.forward
+
+    def forward_with_best_logit(step):
+        pairs = forward(step)
+        if step.sampling:
+            pairs[..., 0] = best_logit
+        return pairs
+
+    engine.executor.forward = forward_with_best_logit
+    sampled = plain((1, 2, 3, 4, 5), 1, temperature=0.8)
+    sampled = replace(sampled, generation=replace(sampled.generation, logit_bias={str(token): 100}))
+    assert engine.answer(sampled).token_ids == (token,)
+    assert engine.answer(plain((1, 2, 3, 4, 5, 6), 1)).cached_tokens == num_reused
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
