@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.runtime.contiguous.cache import ContiguousKvCache
+from pipeline.runtime.contiguous.slots import SlotPool
 from pipeline.runtime.outputs import OutputProcessor
 from pipeline.runtime.sequences import Continuation
 from pipeline.runtime.state import RequestState
+from pipeline.runtime.step import BlockCopy
 from pipeline.spec.artifacts import Limits
 from tests.properties import seeded
 from tests.runtime.test_scheduler import BEAMS, MODEL, plain
@@ -71,6 +73,13 @@ def test_every_sequence_keeps_its_own_entries_and_no_slot_is_lost(moves):
         assert sorted([*used, *cache._slots._free]) == list(range(limits.slots))
 
 
+def test_the_lowest_free_slot_from_the_minimum_on_is_taken():
+    slots = SlotPool(4)
+    assert [slots.allocate(2), slots.allocate(), slots.allocate(2), slots.allocate()] == [2, 0, 3, 1]
+    slots.release(3)
+    assert slots.allocate() == 3
+
+
 def test_beams_copy_only_the_positions_in_which_they_differ():
     cache = ContiguousKvCache(Limits(1, 16, 32, BEAMS), 8, None)
     request = started(cache, [1] * 5)
@@ -81,7 +90,7 @@ def test_beams_copy_only_the_positions_in_which_they_differ():
         sequence.token_ids += tokens
         sequence.num_cached_tokens += len(tokens)
     cache.fork(request, second, first)
-    assert [(copy.start, copy.stop) for copy in cache.begin_step()] == [(0, 5), (6, 8)]
+    assert cache.begin_step() == (BlockCopy(0, 1, 0, 5), BlockCopy(1, 0, 6, 8))
 
 
 def test_the_adapter_splits_a_mixed_step_into_rectangles():
@@ -93,7 +102,7 @@ def test_the_adapter_splits_a_mixed_step_into_rectangles():
     engine.scheduler.submit(2, plain([4, 5, 6], 9, logprobs=0))
     engine.steps.clear()
     engine.scheduler.step()
-    assert [step.num_cached_tokens for step in engine.steps] == [[2, 3], [0]]
+    assert [(step.first_slot, step.num_cached_tokens) for step in engine.steps] == [(0, [2, 3]), (2, [0])]
     answers = dict(engine.drain())
     for request_id, prompt in enumerate(([1, 1], [1, 1, 1], [4, 5, 6])):
         assert answers[request_id].token_ids == MODEL.generate(prompt, plain(prompt, 9).generation)

@@ -13,6 +13,7 @@ import pipeline
 from benchmarks.tensorrt_builds import FOR_AN_L4, GEMMA2_9B, SMALL_SCRATCH, Case, beside, build, measure, misses
 from pipeline.errors import cite
 from pipeline.store.cache import read_manifest, write_manifest
+from pipeline.text import format_bytes
 from tests.backends.facts import problem_naming
 from tests.machines import STANDINS
 from tests.problems import find_problem, only_problem
@@ -120,7 +121,9 @@ def test_too_little_host_memory_stops_a_build_before_converting_but_not_a_plan(c
     problem = find_problem(refused("build", *asked), limit=4 * GIB)
     assert not Path("outputs/cache/checkpoints").exists()
     assert pipeline.plan(asked).stages["build"].host_memory == problem.value
-    assert problem.sentence() in " ".join(cli("plan", *asked).out.split())
+    shown = " ".join(cli("plan", *asked).out.split())
+    assert problem.sentence() in shown
+    assert f"· about {format_bytes(problem.value)} of host memory" in shown
     assert problem.fixes
     for fix in problem.fixes:
         plan = pipeline.plan([*asked, *map(cite, fix, fix.values())])

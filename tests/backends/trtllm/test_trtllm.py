@@ -147,7 +147,7 @@ def test_int4_shares_the_float_checkpoint_and_options_reach_the_builder(cli, lla
         ("lower", "max_seq_len came out as 512, not 1,024"),
         ("lose_rank", "rank1.engine"),
         ("older", "the release is 1.2.0, not 1.2.1"),
-        ("crash", "RuntimeError: CUDA out of memory"),
+        ("crash", "status 1: RuntimeError: CUDA out of memory"),
     ],
 )
 def test_a_build_that_falls_short_fails_and_is_not_kept(cli, llama, monkeypatch, fault, message):

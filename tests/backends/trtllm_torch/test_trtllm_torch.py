@@ -139,7 +139,7 @@ def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, 
     ("name", "changes", "said"),
     [
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
-        ("llama", {"quantization": {"bits": 4}}, "quantization"),
+        ("llama", {"quantization": {"bits": 4}}, 'quantization={"bits": 4}'),
         ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "gpt-oss"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "sliding window of 9 tokens"),
