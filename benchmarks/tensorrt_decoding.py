@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pipeline
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.system.gpus import survey_gpus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,7 +83,7 @@ def chosen_experts_against_all():
 
 
 if __name__ == "__main__":
-    lacking = " ".join(problem.cause for problem in backend("tensorrt").missing())
+    lacking = " ".join(problem.cause for problem in get_backend("tensorrt").missing())
     if (
         why := survey_gpus().why_none
         or lacking

@@ -20,7 +20,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and t
 
 import pytest
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.cli.main import main
 from pipeline.errors import Refused
 from pipeline.forecast import cpu
@@ -89,7 +89,7 @@ class ProbeHere(nullcontext):
 @pytest.fixture(scope="session", autouse=True)
 def probed_already(tmp_path_factory):
     """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
-    versions = backend("onnxruntime").builder.versions | {"onnxruntime": version("onnxruntime")}
+    versions = get_backend("onnxruntime").builder.versions | {"onnxruntime": version("onnxruntime")}
     kernels = [CpuKernel(), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
         session.setattr(cpu, "SubprocessCall", ProbeHere)

@@ -154,8 +154,3 @@ def rebuild_advice(config: Config, engine: EngineSpec, engine_dir: str | None) -
     settings |= fixed_settings(engine)
     overrides = [cite(key, value) for key, value in settings.items() if value is not None]
     return f"Build it again with `{shlex.join(['pipeline', 'build', *overrides])}`"
-
-
-# The old name, until its callers have moved.
-backend = get_backend
-__all__ += ["backend"]

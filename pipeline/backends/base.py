@@ -137,7 +137,7 @@ class Runner(ABC):
         """Fetches the published files that the ranks will read. The driver calls this before it starts them."""
 
     def loads_published(self, model: Model) -> bool:
-        """Returns whether it can load the model's published folder as it is, with no conversion or build."""
+        """Returns whether the backend loads the model's published folder unchanged, with no conversion or build."""
         return False
 
     def published_options(self, model: Model) -> dict[str, Any]:
@@ -205,11 +205,11 @@ class Backend(ABC):
 
     @property
     def name(self) -> str:
-        """Returns the value of `backend=` that selects it, which is the name of its folder."""
+        """Returns the value of `backend=` that selects this backend, which is the name of its folder."""
         return type(self).__module__.removeprefix(f"{__package__}.").partition(".")[0]
 
     def uses_gpu(self, hardware_name: str) -> bool:
-        """Returns whether it computes on a GPU, given `hardware.name`."""
+        """Returns whether the backend computes on a GPU, given `hardware.name`."""
         if hardware_name == CPU and "cpu" in self.device_types:
             return False
         return "gpu" in self.device_types
@@ -237,6 +237,7 @@ class Backend(ABC):
         """Returns the type that activations are rounded to before they meet weights that were published quantized."""
         return engine.checkpoint.dtype
 
+    @abstractmethod
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
@@ -261,5 +262,5 @@ class Backend(ABC):
         return ()
 
     def is_installed_for(self, sm: int | None) -> bool:
-        """Returns whether `backend=auto` may take it for a GPU of this architecture, which need not be present."""
+        """Returns whether `backend=auto` may take this backend for a GPU of this architecture, present or not."""
         return sm is None or sm >= self.gpu.min_sm

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.models.sharding import scaled_span, shards
 from pipeline.quant import rows_by_bits
 from pipeline.spec.artifacts import EngineSpec, Quantization
@@ -93,7 +93,7 @@ def _input_sizes_by_rank(engine: EngineSpec, name: str, num_inputs: int) -> list
 
 def _round_in_place(engine: EngineSpec, quantization: Quantization, bits: int, block: Any) -> None:
     """Overwrites a block of weights with its values after a cast to the checkpoint's dtype and quantization."""
-    builder = backend(engine.backend).builder
+    builder = get_backend(engine.backend).builder
     assert builder, "only a backend that builds has rounded queries"
     assert builder.quantizer, "only a backend that uses our quantizer has rounded queries"
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Fix, Refused
@@ -216,7 +216,7 @@ def _stated_thresholds(settings: EvaluateSettings) -> dict[str, float | None]:
 def _choose_thresholds(engine: EngineSpec, reference_dtype: Dtype, stated: Mapping[str, Any]) -> _Thresholds:
     """Returns the stated thresholds, and for the rest those of the narrowest type in the engine or the reference."""
     if engine.checkpoint.packing:  # the reference has the publisher's quantized weights too, so only activations count
-        precisions = [backend(engine.backend).activation_dtype(engine), reference_dtype]
+        precisions = [get_backend(engine.backend).activation_dtype(engine), reference_dtype]
     else:
         precisions = [engine.precision, reference_dtype]
     if engine.kv_cache == "fp8":
@@ -233,7 +233,7 @@ def _can_round_reference(engine: EngineSpec) -> bool:
     """Returns whether we quantize the engine's weights ourselves, and so can do the same to the reference's."""
     if not engine.quantization:
         return False
-    builder = backend(engine.backend).builder
+    builder = get_backend(engine.backend).builder
     return bool(builder and builder.quantizer)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from pipeline.backends import backend
+from pipeline.backends import get_backend
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Problem, Refused, cite, did_you_mean
@@ -41,7 +41,7 @@ def why_answers_are_incomparable(planning: CheckPlanContext, earlier: BaselineRu
     if differences := _describe_differences(ours, theirs):
         return f"The baseline answered with other generation settings ({differences}). Match them."
 
-    sampler_version = backend(planning.engine.backend).runner.sampler_version
+    sampler_version = get_backend(planning.engine.backend).runner.sampler_version
     if earlier.generation.temperature and earlier.sampler_version != sampler_version:
         return "The baseline's answers come from another sampler, whose seeds give other tokens. Record it again."
     return None

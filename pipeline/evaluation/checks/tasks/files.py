@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.backends import all_backends, backend
+from pipeline.backends import all_backends, get_backend
 from pipeline.config.documents import check_expansion
 from pipeline.errors import Failed, Fix, Problem, ProblemCollector, Refused, closest_match
 from pipeline.evaluation.check import CheckPlanContext
@@ -86,7 +86,7 @@ def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
     Only lm-eval can expand names, groups and includes, so this rule waits for it to be imported.
     """
     beam_width = engine.limits.max_beam_width
-    if not backend(engine.backend).runner.has_fixed_beam_width or beam_width <= 1:
+    if not get_backend(engine.backend).runner.has_fixed_beam_width or beam_width <= 1:
         return
 
     beams_by_task = _query_index("beams_by_task", tasks, advice="Check the task files")
