@@ -61,6 +61,7 @@ def test_arguments_are_those_that_bash_passes(name):
         ("show $PATH", "$PATH", "not set"),
         ("T=$(nproc); show $T", "$(…)", "output"),
         ("show `nproc`", "$(…)", "output"),
+        ("show ${²}", "$²", "not set"),
         ("show $((T * 2))", "$((…))", "cannot"),
         ("for T in 1 2; do show $T; done", "$T", "loop"),
         ("for T in {1..2}; do show $T; done", "$T", "loop"),

@@ -1,4 +1,4 @@
-"""A command that a script starts, and the conditions under which it does."""
+"""A command that a script starts, and the conditions under which the script starts it."""
 
 from dataclasses import dataclass
 
@@ -6,46 +6,52 @@ from pipeline.importing.shell.files import Files
 
 
 @dataclass(frozen=True)
-class Branch:
-    """One way through an `if`, `case`, `&&` or `||` that only running the script would decide."""
+class ScriptBranch:
+    """One outcome of an `if`, `case`, `&&` or `||` that only running the script would decide."""
 
-    choice: int  # shared by the branches of one decision
-    number: int
+    decision_id: int  # shared by the branches of one decision
+    index: int
     succeeded: "tuple[Command, ...]" = ()  # the commands whose success leads here
-    failed: "tuple[Command, ...]" = ()
+    failed: "tuple[Command, ...]" = ()  # the commands whose failure leads here
 
 
-Route = tuple[Branch, ...]  # nested branches, from the outermost
+BranchPath = tuple[ScriptBranch, ...]  # nested branches, from the outermost
 
 
 @dataclass(frozen=True, eq=False)
 class Command:
-    words: list[str]  # its launchers included, even those around a `bash -c` that holds it
-    place: str
+    """A command with its words expanded, and the state of the shell that starts it."""
+
+    words: list[str]  # with its launchers, even those around a `bash -c` that holds the command
+    place: str  # such as "line 3 of build.sh"
     environment: dict[str, str]
     files: Files
-    route: Route = ()
-    exits: tuple[Route, ...] = ()  # the routes on which the script ends before it gets here
+    route: BranchPath = ()  # the branches that the command is in
+    exits: tuple[BranchPath, ...] = ()  # the branches in which the script ends before this command
 
     def excludes(self, other: "Command") -> bool:
-        """Whether a run of the script in which one of the two succeeds never starts the other."""
+        """Returns whether a run of the script in which one of the two commands succeeds never starts the other."""
         for ours, theirs in zip(self.route, other.route, strict=False):
-            if ours.choice == theirs.choice and ours.number != theirs.number:
+            if ours.decision_id == theirs.decision_id and ours.index != theirs.index:
                 return True
-        return self._skipped_after(other) or other._skipped_after(self)
+        return self._is_skipped_after(other) or other._is_skipped_after(self)
 
     def is_fallback_for(self, other: "Command") -> bool:
-        """Whether it runs only when `other` has run and failed."""
-        return _starts_with(self.route, other.route) and self._skipped_on_success_of(other)
+        """Returns whether this command starts only after `other` has failed."""
+        return _starts_with(self.route, other.route) and self._is_skipped_on_success_of(other)
 
-    def _skipped_after(self, other: "Command") -> bool:
-        return self._skipped_on_success_of(other) or any(_starts_with(other.route, end) for end in self.exits)
+    def _is_skipped_after(self, other: "Command") -> bool:
+        """Returns whether `other`'s success skips this command, or `other` is in a branch that ends the script."""
+        if self._is_skipped_on_success_of(other):
+            return True
+        return any(_starts_with(other.route, path) for path in self.exits)
 
-    def _skipped_on_success_of(self, other: "Command") -> bool:
+    def _is_skipped_on_success_of(self, other: "Command") -> bool:
+        """Returns whether the two commands are related as in `other || this` or `other && exit; this`."""
         if any(other in branch.failed for branch in self.route):
             return True
-        return any(other in end[-1].succeeded for end in self.exits)
+        return any(other in path[-1].succeeded for path in self.exits)
 
 
-def _starts_with(route: Route, start: Route) -> bool:
-    return route[: len(start)] == start
+def _starts_with(path: BranchPath, prefix: BranchPath) -> bool:
+    return path[: len(prefix)] == prefix

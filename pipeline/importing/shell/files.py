@@ -1,4 +1,4 @@
-"""The files that a script names: those that it writes itself, and those that are on this machine."""
+"""Reads the files that a script names: those that the script writes, and those on this machine."""
 
 import posixpath
 import re
@@ -16,29 +16,35 @@ WORKING_FOLDER = unknown.value("$PWD", "is not set in the script")
 
 @dataclass(frozen=True)
 class Document:
+    """The text of a file or a here-document."""
+
     text: str
-    line: int = 1  # of the script, where the text starts
+    line: int = 1  # the line of the script on which the text starts
 
 
 @dataclass(frozen=True)
 class Files:
-    written: Mapping[str, Document]  # by base name
-    roots: Sequence[Path]  # the folders that the script may have been started in
-    folder: str = "."  # where `cd` has taken it since
+    """The files that one command of a script can see."""
+
+    written: Mapping[str, Document]  # what the script has written so far, by base name
+    roots: Sequence[Path]  # the folders in which the script may have been started
+    folder: str = "."  # where `cd` has gone since
 
     def read(self, path: str, launchers: Sequence[str] = ()) -> Document | None:
-        """The file that a program behind `launchers` opens as `path`, or None if it cannot be read from here."""
-        local = wrappers.host_path(path, launchers)
-        if written := self.written.get(posixpath.basename(local or path)):
+        """Returns the file that a program behind `launchers` opens as `path`, or None if it cannot be read here."""
+        host_path = wrappers.host_path(path, launchers)
+        written = self.written.get(posixpath.basename(host_path or path))
+        if written:
             return written
-        if local is None:
+        if host_path is None:
             return None
-        local = posixpath.join(self.folder, local.replace(WORKING_FOLDER, "."))
-        if unknown.within(local):
+
+        host_path = posixpath.join(self.folder, host_path.replace(WORKING_FOLDER, "."))
+        if unknown.within(host_path):
             return None
         for root in self.roots:
             try:
-                file = root / Path(local).expanduser()
+                file = root / Path(host_path).expanduser()
                 if file.is_file():
                     with file.open("rb") as opened:
                         return Document(decode_script(opened.read(MAX_SCRIPT_BYTES + 1)))
@@ -48,18 +54,22 @@ class Files:
 
 
 def decode_script(data: bytes) -> str:
-    """The text of a file. A ValueError is the rest of a sentence that names the file."""
+    """Returns a script's text with LF line ends.
+
+    Raises ValueError, with a message that follows the file's name, if the script is too large or is not text.
+    """
     if len(data) > MAX_SCRIPT_BYTES:
         raise ValueError(f"is larger than {format_bytes(MAX_SCRIPT_BYTES)}. Give only the commands to import")
     return decode_text_file(data).replace("\r", "\n")
 
 
 def env_file_values(text: str) -> dict[str, str]:
-    """The variables in a `.env` file, which is not shell: a value runs to the end of its line."""
-    values = {}
-    for name, value in re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(.*)$", text):
-        quoted = re.match(r"""(["'])(.*?)\1""", value)
-        values[name] = quoted[2] if quoted else value.partition(" #")[0].strip()
-        if "$" in values[name]:  # Compose expands it, and `docker run` does not
-            values[name] = unknown.value(f"${name}", "is set from another variable")
-    return values
+    """Returns the variables in a `.env` file. Unlike in a shell, a value runs to the end of its line."""
+    variables = {}
+    for name, rest_of_line in re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(.*)$", text):
+        quoted = re.match(r"""(["'])(.*?)\1""", rest_of_line)
+        value = quoted[2] if quoted else rest_of_line.partition(" #")[0].strip()
+        if "$" in value:  # Compose expands it, and `docker run` does not
+            value = unknown.value(f"${name}", "is set from another variable")
+        variables[name] = value
+    return variables

@@ -1,84 +1,99 @@
-"""Follows every branch of a decision that only running the script would make, and knows which one it is in."""
+"""Follows every branch of a decision that only running the script would make, and tracks the current branch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 
 from pipeline.importing.shell import syntax
-from pipeline.importing.shell.command import Branch, Command, Route
+from pipeline.importing.shell.command import BranchPath, Command, ScriptBranch
 from pipeline.importing.shell.variables import Variables
 
-Body = Callable[[], object]
+Body = Callable[[], object]  # simulates the commands of one branch
 
 
-class Exit(Exception):
-    """The shell ends: `exit`, or `exec` with a program."""
+class ShellExit(Exception):
+    """Ends the shell, as `exit` does, or `exec` with a program."""
 
 
-class Return(Exception):
-    """A function, a sourced file or a loop's body ends."""
+class ShellReturn(Exception):
+    """Ends a function, a sourced file or a loop's body."""
 
 
-class Flow:
+class ControlFlow:
+    """The branches that the simulation is in, and those that have ended early."""
+
     def __init__(self, variables: Variables) -> None:
-        self.route: Route = ()
-        self._ends: list[tuple[Route, type[Exception]]] = []
-        self._choices = count()
+        self.branches: BranchPath = ()
+        self._early_ends: list[tuple[BranchPath, type[Exception]]] = []
+        self._decision_ids = count()
         self._variables = variables
 
     @property
-    def exits(self) -> tuple[Route, ...]:
-        """The routes that end before the present command."""
-        return tuple(route for route, _ in self._ends)
+    def earlier_exits(self) -> tuple[BranchPath, ...]:
+        """Returns the branches that never reach the current command."""
+        return tuple(path for path, _ in self._early_ends)
 
     @contextmanager
-    def until(self, *kinds: type[Exception]) -> Iterator[None]:
-        """A block after which the script goes on, even where one of `kinds` ended it."""
-        start = len(self._ends)
+    def catch(self, *kinds: type[Exception]) -> Iterator[None]:
+        """Lets the script go on after the block, even in the branches where one of `kinds` ended the block."""
+        start = len(self._early_ends)
         with suppress(*kinds):
             yield
-        self._ends[start:] = [(route, kind) for route, kind in self._ends[start:] if kind not in kinds]
+        self._early_ends[start:] = [(path, kind) for path, kind in self._early_ends[start:] if kind not in kinds]
 
-    def choose(self, bodies: Sequence[Body]) -> None:
-        """Follows the possible branches of a `case`."""
+    def follow_cases(self, bodies: Sequence[Body]) -> None:
+        """Follows each of the branches that a `case` may take."""
         if len(bodies) == 1:
             bodies[0]()
             return
-        choice = next(self._choices)
-        self._follow([(Branch(choice, number), body) for number, body in enumerate(bodies)])
+        decision_id = next(self._decision_ids)
+        self._follow_branches([(ScriptBranch(decision_id, index), body) for index, body in enumerate(bodies)])
 
-    def test(self, condition: syntax.Node, commands: Sequence[Command], on_true: Body, on_false: Body) -> None:
-        """Follows both outcomes of a condition, which started `commands`."""
-        choice, tested = next(self._choices), tuple(commands)
-        if isinstance(condition, syntax.Chain) and any(_is_negated(node) for _, node in condition.links):
-            tested = ()  # either outcome may come of a failure
+    def follow_condition(
+        self, condition: syntax.Node, commands: Sequence[Command], on_true: Body, on_false: Body
+    ) -> None:
+        """Follows both outcomes of a condition. `commands` are those that the condition started."""
+        tested = tuple(commands)
+        if isinstance(condition, syntax.AndOrList) and any(_is_negated(node) for _, node in condition.items):
+            tested = ()  # a failure may lead to either outcome
+
+        decision_id = next(self._decision_ids)
         if _is_negated(condition):
-            true, false = Branch(choice, 0, failed=tested), Branch(choice, 1, succeeded=tested)
+            true_branch = ScriptBranch(decision_id, 0, failed=tested)
+            false_branch = ScriptBranch(decision_id, 1, succeeded=tested)
         else:
-            true, false = Branch(choice, 0, succeeded=tested), Branch(choice, 1, failed=tested)
-        self._follow([(true, on_true), (false, on_false)])
+            true_branch = ScriptBranch(decision_id, 0, succeeded=tested)
+            false_branch = ScriptBranch(decision_id, 1, failed=tested)
+        self._follow_branches([(true_branch, on_true), (false_branch, on_false)])
 
-    def _follow(self, branches: Sequence[tuple[Branch, Body]]) -> None:
-        """Afterwards a variable is known only if every branch that goes on leaves it the same."""
-        variables, outer = self._variables, self.route
-        before, outcomes, ended = variables.values, [], 0
+    def _follow_branches(self, branches: Sequence[tuple[ScriptBranch, Body]]) -> None:
+        """Follows each branch from the same variables. A variable stays known if all branches that go on agree."""
+        variables = self._variables
+        outer_branches = self.branches
+        values_before = variables.values
+        outcomes = []
+        num_ended = 0
         for branch, body in branches:
-            variables.values, self.route = dict(before), (*outer, branch)
+            path = (*outer_branches, branch)
+            self.branches = path
+            variables.values = dict(values_before)
             try:
                 body()
-            except (Exit, Return) as end:
-                self._ends.append(((*outer, branch), type(end)))
-                ended += 1
-                if isinstance(end, Exit):
+            except (ShellExit, ShellReturn) as end:
+                self._early_ends.append((path, type(end)))
+                num_ended += 1
+                if isinstance(end, ShellExit):
                     continue
             outcomes.append(variables.values)
-        self.route = outer
+
+        self.branches = outer_branches
         if not outcomes:
-            raise Exit
+            raise ShellExit
         variables.merge(outcomes, "depends on a condition")
-        if ended == len(branches):
-            raise Return
+        if num_ended == len(branches):
+            raise ShellReturn
 
 
 def _is_negated(node: syntax.Node) -> bool:
+    """Returns whether the node is `! command`."""
     return isinstance(node, syntax.Pipe) and node.negated

@@ -1,370 +1,345 @@
-"""Walks a script's tree. Where it cannot tell which way the script goes, it goes every way."""
+"""Walks a script's syntax tree. Where only a real run would decide which way the script goes, it follows every way."""
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.importing import wrappers
-from pipeline.importing.shell import conditions, syntax, unknown
+from pipeline.importing.shell import syntax, unknown
+from pipeline.importing.shell.builtins import Status, find_builtin, negate
 from pipeline.importing.shell.command import Command
-from pipeline.importing.shell.conditions import Status
-from pipeline.importing.shell.files import WORKING_FOLDER, Document, Files, env_file_values
-from pipeline.importing.shell.flow import Exit, Flow, Return
-from pipeline.importing.shell.syntax import Node
-from pipeline.importing.shell.variables import ARGUMENTS, Values, Variables, may_be_set_by
+from pipeline.importing.shell.files import WORKING_FOLDER, Document, env_file_values
+from pipeline.importing.shell.flow import ShellExit, ShellReturn
+from pipeline.importing.shell.parser import parse_script, parse_template
+from pipeline.importing.shell.state import FOLDER, ShellState
+from pipeline.importing.shell.syntax import Node, ShellSyntaxError
+from pipeline.importing.shell.variables import ARGUMENTS, Variables
 
 MAX_STEPS = 20_000
+SHORTEN_SCRIPT_ADVICE = "Give only the commands to import"
 
-_SUCCEED = ("true", ":", "cd", "pushd", "popd", "mkdir", "echo", "set", "source", ".")
-_FOLDER = "."  # kept among the variables, since subshells and branches treat it alike
-_DATA_FILES = (".yaml", ".yml", ".json", ".env", ".jinja", ".txt")
-# These set up the user's own environment, which is never consulted.
-_PROFILES = re.compile(r"activate|conda\.sh|\.?(bashrc|zshrc|profile|bash_profile)")
+_ASSUMED_TO_SUCCEED = ("true", ":", "mkdir", "echo", "set", "source", ".")
+_DATA_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".env", ".jinja", ".txt")
+# These set up the user's own environment, which is never read.
+_PROFILE_NAME = re.compile(r"activate|conda\.sh|\.?(bashrc|zshrc|profile|bash_profile)")
 
 
 class Shell:
+    """A simulated bash. Each `_run_` method simulates a part of a script, and returns whether that part succeeds."""
+
     def __init__(self) -> None:
-        self.commands: list[Command] = []
+        self._state = ShellState(self._substitute_output)
         self.functions: dict[str, Node] = {}
-        self.called: set[str] = set()
-        self._variables = Variables({}, self._substitute)
-        self._exported: set[str] = set()
-        self._locals: list[dict[str, list[str] | None]] = []  # for each call, the values to put back
-        self._variables.set(_FOLDER, ["."])
-        self._exports_all = False
-        self._flow = Flow(self._variables)
-        self._written: dict[str, Document] = {}  # what the script writes with `cat`, and may then run or read
+        self.called: set[str] = set()  # the names of the functions that have been called
         self._scripts: dict[str, Document] = {}  # those read so far, by base name
-        self._given: Values = {}  # the variables that they left
-        self._roots: Sequence[Path] = ()
-        self._piped: Document | None = None
-        self._launchers: list[str] = []
-        self._name, self._steps = "", 0
+        self._piped_text: Document | None = None  # what `cat` has passed to the next stage of a pipe
+        self._num_steps = 0
+
+    @property
+    def commands(self) -> list[Command]:
+        """Returns the list of the commands found so far, in order."""
+        return self._state.commands
+
+    def place(self, line: int) -> str:
+        """Returns how messages refer to a line of the latest script."""
+        return self._state.place(line)
 
     def read(self, text: str, name: str = "", roots: Sequence[Path] = (), first_line: int = 1) -> None:
-        """Variables carry over from one text to the next. Files that it names are looked for under `roots`."""
-        self._name, self._roots = name, roots
-        self._variables.set(_FOLDER, ["."])
-        self._given = dict(self._variables.values)
+        """Adds a script's commands to `commands`. Raises Refused if the script is invalid or too complex.
+
+        Variables carry over from one script to the next. Files that the script names are looked for under `roots`.
+        """
+        self._state.start_script(name, roots)
         try:
-            with self._flow.until(Exit, Return):
-                self._block(syntax.parse(text, first_line))
-        except syntax.Malformed as error:
+            with self._state.flow.catch(ShellExit, ShellReturn):
+                self._run_block(parse_script(text, first_line))
+        except ShellSyntaxError as error:
             cause = f"The script cannot be read: {self.place(error.line)} {error.cause}"
-            raise Refused(f"{cause}. Mend it, or give only the commands to import.") from None
+            raise Refused(Problem(cause, advice="Correct it, or give only the commands to import")) from None
         except RecursionError:
-            raise Refused("The script calls or nests itself too deeply. Give only the commands to import.") from None
+            cause = "The script's functions or blocks are nested too deeply"
+            raise Refused(Problem(cause, advice=SHORTEN_SCRIPT_ADVICE)) from None
         self._scripts[posixpath.basename(name)] = Document(text)
 
     def provide(self, name: str, text: str) -> None:
         """Adds a file that later commands may run or read."""
-        self._write([name], Document(text), appends=False)
+        self._state.write_file(name, Document(text))
 
     def interpolate(self, template: str, defaults: Mapping[str, str]) -> str:
-        """`template` with its variables expanded. `defaults` serve where no earlier text has set one."""
-        variables = Variables({}, self._substitute)
+        """Returns the template with its variables expanded. `defaults` apply where no script has set a variable.
+
+        Raises ValueError, with a message that follows the file's name, if the template is malformed.
+        """
+        variables = Variables(self._substitute_output)
         for name, value in defaults.items():
             variables.set(name, [value])
-        variables.values |= self._variables.values
+        variables.values |= self._state.variables.values
         try:
-            return variables.text(syntax.parse_template(template))
-        except (syntax.Malformed, RecursionError):
+            return variables.expand_to_text(parse_template(template))
+        except (ShellSyntaxError, RecursionError):
             raise ValueError("has a `${` that is never closed") from None
 
-    def place(self, line: int) -> str:
-        return f"line {line}{f' of {self._name}' * bool(self._name)}"
-
-    def _block(self, nodes: Sequence[Node]) -> Status:
+    def _run_block(self, nodes: Sequence[Node]) -> Status:
+        """Returns the status of the last node, having simulated each in turn."""
         status: Status = True
         for node in nodes:
-            status = self._node(node)
+            status = self._run_node(node)
         return status
 
-    def _node(self, node: Node) -> Status:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
-            raise Refused(f"The script takes over {MAX_STEPS:,} steps to follow. Give only the commands to import.")
+    def _run_node(self, node: Node) -> Status:
+        """Returns the status of a node of any type, having simulated it."""
+        self._num_steps += 1
+        if self._num_steps > MAX_STEPS:
+            cause = f"The script takes more than {MAX_STEPS:,} steps to follow"
+            raise Refused(Problem(cause, advice=SHORTEN_SCRIPT_ADVICE, limit=MAX_STEPS))
+
         match node:
-            case syntax.Simple():
-                return self._simple(node)
-            case syntax.Chain():
-                return self._chain(node.links, True)
+            case syntax.SimpleCommand():
+                return self._run_simple_command(node)
+            case syntax.AndOrList():
+                return self._run_and_or_list(node.items, status=True)
             case syntax.Pipe():
-                return self._pipe(node)
-            case syntax.Group(subshell=False):
-                return self._block(node.body)
-            case syntax.Group():
-                with self._subshell():
-                    self._block(node.body)
+                return self._run_pipe(node)
+            case syntax.CommandGroup(subshell=False):
+                return self._run_block(node.body)
+            case syntax.CommandGroup():
+                with self._state.subshell():
+                    self._run_block(node.body)
             case syntax.If():
-                return self._if(node)
+                return self._run_if(node)
             case syntax.Case():
-                self._case(self._variables.text(node.subject), node.branches)
+                self._run_case(node)
             case syntax.Loop():
-                self._loop(node)
-            case syntax.Function():
+                self._run_loop(node)
+            case syntax.FunctionDefinition():
                 self.functions[node.name] = node.body
         return None
 
-    def _if(self, node: syntax.If) -> Status:
+    def _run_if(self, node: syntax.If) -> Status:
+        """Simulates the branch that the condition selects, or both if the condition is unknown."""
         start = len(self.commands)
-        holds = self._block(node.condition)
+        holds = self._run_block(node.condition)
         if holds is not None:
-            return self._block(node.then if holds else node.otherwise)
-        self._flow.test(
-            node.condition[-1],
-            self.commands[start:],
-            lambda: self._block(node.then),
-            lambda: self._block(node.otherwise),
-        )
+            return self._run_block(node.then if holds else node.otherwise)
+
+        on_true = partial(self._run_block, node.then)
+        on_false = partial(self._run_block, node.otherwise)
+        self._state.flow.follow_condition(node.condition[-1], self.commands[start:], on_true, on_false)
         return None
 
-    def _chain(self, links: Sequence[tuple[str, Node]], status: Status) -> Status:
-        for number, (joint, node) in enumerate(links):
-            if status != (joint == "&&"):
+    def _run_and_or_list(self, items: Sequence[tuple[str, Node]], status: Status) -> Status:
+        """Simulates commands joined by && and ||, where `status` is that of the command before them."""
+        for index, (operator, node) in enumerate(items):
+            needs_success = operator == "&&"
+            if status != needs_success:
                 continue
-            start, rest = len(self.commands), links[number + 1 :]
-            status = self._node(node)
+            start = len(self.commands)
+            status = self._run_node(node)
+            rest = items[index + 1 :]
             if status is None and rest:
-                on_success, on_failure = partial(self._chain, rest, True), partial(self._chain, rest, False)
-                self._flow.test(node, self.commands[start:], on_success, on_failure)
+                on_success = partial(self._run_and_or_list, rest, status=True)
+                on_failure = partial(self._run_and_or_list, rest, status=False)
+                self._state.flow.follow_condition(node, self.commands[start:], on_success, on_failure)
                 break
         return status
 
-    def _pipe(self, pipe: syntax.Pipe) -> Status:
+    def _run_pipe(self, pipe: syntax.Pipe) -> Status:
+        """Simulates each stage in a subshell. A pipe of one stage is a negation, `! command`."""
         if len(pipe.stages) == 1:
-            status = self._node(pipe.stages[0])
-            return None if status is None else not status
+            return negate(self._run_node(pipe.stages[0]))
         for stage in pipe.stages:
-            with self._subshell():
-                self._node(stage)
-        self._piped = None
+            with self._state.subshell():
+                self._run_node(stage)
+        self._piped_text = None
         return None
 
-    def _case(self, subject: str, branches: Sequence[tuple[list[syntax.Word], list[Node]]]) -> None:
-        possible: list[list[Node]] = []
-        for words, body in branches:
-            patterns = [self._variables.text(word) for word in words]
+    def _run_case(self, node: syntax.Case) -> None:
+        """Simulates every branch whose pattern may be the first to match."""
+        variables = self._state.variables
+        subject = variables.expand_to_text(node.subject)
+        possible_bodies: list[list[Node]] = []
+        for pattern_words, body in node.branches:
+            patterns = [variables.expand_to_text(word) for word in pattern_words]
             if "*" not in patterns and unknown.within(subject + "".join(patterns)):
-                possible.append(body)
+                possible_bodies.append(body)
             elif any(fnmatchcase(subject, pattern) for pattern in patterns):
-                possible.append(body)
+                possible_bodies.append(body)
                 break
         else:
-            possible.append([])
-        self._flow.choose([partial(self._block, body) for body in possible])
+            possible_bodies.append([])  # no pattern is sure to match
+        self._state.flow.follow_cases([partial(self._run_block, body) for body in possible_bodies])
 
-    def _loop(self, loop: syntax.Loop) -> None:
-        variables, why = self._variables, "changes in a loop"
-        values = variables.fields(loop.values)
-        if loop.variable and len(values) == 1 and not re.search(r"[\0*?{]", values[0]):
+    def _run_loop(self, loop: syntax.Loop) -> None:
+        """Simulates a loop's body as one pass, in which every variable that the loop changes is unknown."""
+        variables = self._state.variables
+        values = variables.expand_to_fields(loop.values)
+        has_one_plain_value = len(values) == 1 and not re.search(r"[\0*?{]", values[0])
+        if loop.variable and has_one_plain_value:
             variables.set(loop.variable, values)
-            with self._flow.until(Return):
-                self._block(loop.body)
+            with self._state.flow.catch(ShellReturn):
+                self._run_block(loop.body)
             return
-        variables.forget(filter(None, [loop.variable]), why)
-        # A rehearsal finds what the body changes, which no pass but the first could count on.
-        before, found = dict(variables.values), len(self.commands)
+
+        reason = "changes in a loop"
+        if loop.variable:
+            variables.forget([loop.variable], reason)
+        values_before = dict(variables.values)
+        start = len(self.commands)
+        # The first pass only finds the variables that the body changes. The second pass's commands are kept.
         for _ in range(2):
-            del self.commands[found:]
-            with self._flow.until(Exit, Return):
-                self._block(loop.body)
-            variables.merge([before, variables.values], why)
+            del self.commands[start:]
+            with self._state.flow.catch(ShellExit, ShellReturn):
+                self._run_block(loop.body)
+            variables.merge([values_before, variables.values], reason)
 
-    @contextmanager
-    def _subshell(self, values: Values | None = None) -> Iterator[None]:
-        variables = self._variables
-        saved = variables.values, variables.unread, self._exported, self._launchers
-        variables.values = dict(variables.values if values is None else values)
-        self._exported = set(self._exported)
-        with self._flow.until(Exit, Return):
-            yield
-        variables.values, variables.unread, self._exported, self._launchers = saved
-
-    def _substitute(self, body: list[Node]) -> str:
-        if not body:  # `# a comment` between continued lines
+    def _substitute_output(self, body: list[Node]) -> str:
+        """Returns the text that `$(body)` expands to, having simulated the body."""
+        if not body:  # a comment in backticks, between continued lines
             return ""
         start = len(self.commands)
-        with self._subshell():
-            self._block(body)
+        with self._state.subshell():
+            self._run_block(body)
         if [command.words for command in self.commands[start:]] == [["pwd"]]:
             return WORKING_FOLDER
         return unknown.value("$(…)", "is a command's output")
 
-    def _simple(self, command: syntax.Simple) -> Status:
-        variables = self._variables
-        words = variables.fields(command.words)
-        if not words or words[0] in syntax.DECLARERS:
-            self._declare(words, command.assignments)
+    def _run_simple_command(self, command: syntax.SimpleCommand) -> Status:
+        """Expands a command's words, and simulates the assignment, function call, builtin or program that they form."""
+        state = self._state
+        words = state.variables.expand_to_fields(command.words)
+        if not words or words[0] in syntax.DECLARATION_BUILTINS:
+            state.declare(words, command.assignments)
             return True
-        document, self._piped = self._piped, None
-        if command.document is not None:
-            document = Document(variables.text(command.document), command.document_line)
-        outputs = variables.fields(filter(None, [command.output]))
-        if words[0] in ("cat", "tee") and document:
-            if words[0] == "tee":
-                outputs = [word for word in words[1:] if word != "-a"]
-            self._write(outputs, document, command.appends or "-a" in words)
-            self._piped = None if outputs else document
+
+        stdin = self._take_stdin(command)
+        output_files = state.variables.expand_to_fields([command.output_file or ()])
+        if words[0] in ("cat", "tee") and stdin:
+            self._copy_stdin(words, stdin, output_files, append=command.appends)
             return True
-        # Or an older file of that name would be read in its place.
-        unseen = Document(unknown.value(f"the file of {self.place(command.line)}", "is a command's output"))
-        self._write([name for name in outputs if name.endswith(_DATA_FILES)], unseen, appends=False)
-        names = [assignment.name for assignment in command.assignments]
-        with self._scope():
-            self._declare(["local"], command.assignments)
-            environment = variables.environment([*self._exported, *names])
+        for path in output_files:
+            if path.endswith(_DATA_FILE_SUFFIXES):  # otherwise an older file of that name would be read
+                content = unknown.value(f"the file written on {self.place(command.line)}", "is a command's output")
+                state.write_file(path, Document(content))
+
+        with state.local_scope():
+            state.declare(["local"], command.assignments)
+            assigned_names = [assignment.name for assignment in command.assignments]
+            environment = state.variables.as_environment([*state.exported, *assigned_names])
             if words[0] in self.functions:
-                return self._call(words[0], words[1:])
-        return self._run(words, command.line, environment, document)
+                self._call_function(words[0], words[1:])
+                return None
+        return self._run_words(words, command.line, environment, stdin)
 
-    def _write(self, paths: Sequence[str], document: Document, appends: bool) -> None:
-        for path in paths:
-            earlier = self._files().read(path) if appends else None
-            whole = replace(earlier, text=earlier.text + document.text) if earlier else document
-            # A new mapping, since earlier commands keep the files as they were.
-            self._written = self._written | {posixpath.basename(path): whole}
+    def _take_stdin(self, command: syntax.SimpleCommand) -> Document | None:
+        """Returns the command's here-document, or else the text that is piped to it. Piped text is used up."""
+        piped_text = self._piped_text
+        self._piped_text = None
+        if command.stdin is None:
+            return piped_text
+        return Document(self._state.variables.expand_to_text(command.stdin), command.stdin_line)
 
-    def _files(self) -> Files:
-        return Files(self._written, self._roots, self._variables.values[_FOLDER][0])
+    def _copy_stdin(self, words: list[str], stdin: Document, output_files: list[str], *, append: bool) -> None:
+        """Simulates `cat` or `tee`, which copies its input to files, or else to the next stage of a pipe."""
+        if words[0] == "tee":
+            output_files = [word for word in words[1:] if word != "-a"]
+        for path in output_files:
+            self._state.write_file(path, stdin, append=append or "-a" in words)
+        self._piped_text = None if output_files else stdin
 
-    def _declare(self, words: Sequence[str], assignments: Sequence[syntax.Assignment]) -> None:
-        names = [*words[1:], *(assignment.name for assignment in assignments)]
-        if words and words[0] in ("local", "declare") and self._locals:
-            self._locals[-1] = {name: self._variables.values.get(name) for name in names} | self._locals[-1]
-        for assignment in assignments:
-            self._variables.assign(assignment)
-        if "export" in words[:1] or (self._exports_all and not words):
-            self._exported |= set(names)
-        if any(unknown.within(word.partition("=")[0]) for word in words):  # export $(cat .env)
-            self._may_have_set(f"`{words[0]} $(…)`")
-
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._locals.append({})
-        try:
-            yield
-        finally:
-            values = self._variables.values | self._locals.pop()
-            self._variables.values = {name: items for name, items in values.items() if items is not None}
-
-    def _call(self, name: str, arguments: list[str]) -> Status:
+    def _call_function(self, name: str, arguments: list[str]) -> None:
+        """Simulates a function's body, with `arguments` as $1, $2 and so on."""
         self.called.add(name)
-        self._locals[-1][ARGUMENTS] = self._variables.values.get(ARGUMENTS)
-        self._variables.set(ARGUMENTS, arguments)
-        with self._flow.until(Return):
-            self._node(self.functions[name])
-        return None
+        self._state.set_local_arguments(arguments)
+        with self._state.flow.catch(ShellReturn):
+            self._run_node(self.functions[name])
 
-    def _run(self, words: list[str], line: int, environment: dict[str, str], document: Document | None) -> Status:
-        name, arguments, variables = words[0], words[1:], self._variables
-        match name:
-            case "[" | "[[" | "test":
-                return conditions.evaluate(arguments[:-1] if name == "[" else arguments, patterns=name == "[[")
-            case "false":
-                return False
-            case "exit":
-                raise Exit
-            case "exec" if arguments:
-                self._start(words, line, environment, document)
-                raise Exit
-            case "source" | "." if arguments:
-                self._source(words, line)
-            case "cd" | "pushd" | "popd":
-                self._change_folder(words, line)
-            case "set" if re.search(r"(^| )(-[a-z]*a|-o allexport)", " ".join(arguments)):
-                self._exports_all = True
-            case "return" | "break" | "continue":
-                raise Return
-            case "eval":
-                if arguments and unknown.blanked(arguments[0]) == "…":
-                    variables.unread = "`eval $(…)`"
-                return self._block(syntax.parse(" ".join(arguments), line))
-            case "unset":
-                variables.values |= {each: [] for each in arguments}
-            case "shift":
-                if ARGUMENTS in variables.values:
-                    dropped = int(arguments[0]) if re.fullmatch(r"[0-9]{1,3}", "".join(arguments)) else 1
-                    variables.set(ARGUMENTS, variables.values[ARGUMENTS][dropped:])
-            case "read" | "mapfile" | "readarray" | "getopts":
-                variables.forget(filter(str.isidentifier, arguments), "is read when the script runs")
-            case "let":
-                changed = re.findall(r"([A-Za-z_]\w*)\s*(?:[-+*/]?=(?!=)|\+\+|--)", " ".join(arguments))
-                variables.forget(changed, "is worked out when the script runs")
-            case _:
-                self._start(words, line, environment, document)
-        return True if name in _SUCCEED else None
+    def _run_words(self, words: list[str], line: int, environment: dict[str, str], stdin: Document | None) -> Status:
+        """Simulates the builtin or the program that the expanded words name."""
+        builtin = find_builtin(words)
+        if builtin:
+            return builtin(self._state, words, line)
 
-    def _change_folder(self, words: list[str], line: int) -> None:
-        self._record(words, line, {})
-        if len(words) == 2 and words[1] != "-":
-            self._variables.set(_FOLDER, [posixpath.join(self._files().folder, words[1])])
-        else:
-            self._variables.forget([_FOLDER], "is not known")
+        name, *arguments = words
+        if name == "eval":
+            if arguments and unknown.blanked(arguments[0]) == unknown.ELLIPSIS:
+                self._state.variables.unread_file = "`eval $(…)`"
+            return self._run_block(parse_script(" ".join(arguments), line))
+        if name in ("source", ".") and arguments:
+            self._source_file(words, line)
+            return True
 
-    def _source(self, words: list[str], line: int) -> None:
+        self._start_program(words, line, environment, stdin)
+        if name == "exec" and arguments:
+            raise ShellExit
+        return True if name in _ASSUMED_TO_SUCCEED else None
+
+    def _source_file(self, words: list[str], line: int) -> None:
+        """Simulates `source FILE`. If the file cannot be read, it may have set any variable."""
+        state = self._state
         name = wrappers.base_name(words[1])
-        if _PROFILES.fullmatch(name):
-            self._record(words, line, {})
+        if _PROFILE_NAME.fullmatch(name):
+            state.record_command(words, line, {})
             return
-        document = self._scripts.get(name) or self._files().read(words[1], self._launchers)
+
+        source = self._scripts.get(name) or state.files().read(words[1], state.launchers)
         body = None
-        if document and not document.text.startswith("\0"):
-            with suppress(syntax.Malformed):
-                body = syntax.parse(document.text)
+        if source and not source.text.startswith(unknown.DELIMITER):
+            with suppress(ShellSyntaxError):
+                body = parse_script(source.text)
         if body is None:
-            self._record(words, line, {})
-            self._may_have_set(name)
+            state.record_command(words, line, {})
+            state.note_unread_file(name)
             return
-        start, outer_name = len(self.commands), self._name
-        self._name = name
+
+        start = len(self.commands)
+        outer_name = state.script_name
+        state.script_name = name
         try:
-            with self._flow.until(Return):
-                self._block(body)
+            with state.flow.catch(ShellReturn):
+                self._run_block(body)
         finally:
-            self._name = outer_name
-        if name in self._scripts:  # its commands were counted when it was given
+            state.script_name = outer_name
+        if name in self._scripts:  # its commands were recorded when it was read
             del self.commands[start:]
 
-    def _may_have_set(self, file: str) -> None:
-        """Makes every variable unknown, but for those that were given before this script."""
-        variables = self._variables
-        variables.unread = file
-        changed = [name for name, items in variables.values.items() if items != self._given.get(name)]
-        variables.forget(filter(str.isidentifier, changed), may_be_set_by(file))
-
-    def _record(self, words: list[str], line: int, environment: dict[str, str]) -> None:
-        words = [*self._launchers, *words]
-        flow = self._flow
-        self.commands.append(Command(words, self.place(line), environment, self._files(), flow.route, flow.exits))
-
-    def _start(self, words: list[str], line: int, environment: dict[str, str], document: Document | None) -> None:
-        """Records a program, or reads the script that it is handed."""
+    def _start_program(self, words: list[str], line: int, environment: dict[str, str], stdin: Document | None) -> None:
+        """Records a program. If the program is a shell whose script is known, simulates that script instead."""
+        state = self._state
         words = wrappers.with_entrypoint(words)
-        inner = wrappers.inner_shell(words, [name for name in self._written if not name.endswith(_DATA_FILES)])
+        written_scripts = [name for name in state.written_files if not name.endswith(_DATA_FILE_SUFFIXES)]
+        inner = wrappers.inner_shell(words, written_scripts)
+        script = stdin
         if inner and inner.text is not None:
-            document = Document(inner.text, line)
+            script = Document(inner.text, line)
         elif inner and inner.file:
-            document = self._written[inner.file]
-        if not (inner and document):
-            self._record(words, line, environment)
-            return
-        files = self._files()
-        passed: dict[str, str] = {}
-        with self._subshell({"HOME": ["~"], ARGUMENTS: inner.arguments, _FOLDER: [files.folder]}):
+            script = state.written_files[inner.file]
+
+        if inner and script:
+            self._run_inner_shell(inner, script, environment)
+        else:
+            state.record_command(words, line, environment)
+
+    def _run_inner_shell(self, inner: wrappers.InnerShell, script: Document, environment: dict[str, str]) -> None:
+        """Simulates a script in a new shell, which has only the variables that its launchers pass on."""
+        state = self._state
+        files = state.files()
+        with state.subshell({"HOME": ["~"], ARGUMENTS: inner.arguments, FOLDER: [files.folder]}):
+            passed: dict[str, str] = {}
             for path in wrappers.values_of(inner.launchers, "--env-file"):
-                if env_file := files.read(path):
+                env_file = files.read(path)
+                if env_file:
                     passed |= env_file_values(env_file.text)
                 else:
-                    self._variables.unread = wrappers.base_name(path)
+                    state.variables.unread_file = wrappers.base_name(path)
             passed |= wrappers.environment(inner.launchers, environment)
+
             for name, value in passed.items():
-                self._variables.set(name, [value])
-            self._exported, self._launchers = set(passed), [*self._launchers, *inner.launchers]
-            self._block(syntax.parse(document.text, document.line))
+                state.variables.set(name, [value])
+            state.exported = set(passed)
+            state.launchers = [*state.launchers, *inner.launchers]
+            self._run_block(parse_script(script.text, script.line))

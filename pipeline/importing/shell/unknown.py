@@ -1,43 +1,51 @@
-"""Text that only running the script would give.
+"""Marks text that only running the script would give, such as an unset variable or a command's output.
 
-It travels inside ordinary strings, between NULs, which no script holds. So it survives being joined, stored and parsed
-again, and `$OUT/engine` is the same folder on two lines though nobody knows which.
+The marker is the reason between two NULs, which no script contains. It is part of an ordinary string, so it survives
+being joined, stored and parsed again, and `$OUT/engine` on two lines is one folder even though `$OUT` is unknown.
 """
 
 import re
 import uuid
 from collections.abc import Callable
 
+DELIMITER = "\0"
 PATTERN = "\0[^\0]*\0"
+ELLIPSIS = "…"  # stands for a marker in messages
 
 
-def value(name: str, why: str) -> str:
-    return f"\0{name} {why}\0"
+def value(name: str, predicate: str) -> str:
+    """Returns the marker for an unknown value. The arguments form its reason: `$TP`, `is not set in the script`."""
+    return f"{DELIMITER}{name} {predicate}{DELIMITER}"
 
 
 def within(text: str) -> bool:
-    return "\0" in text
+    """Returns whether any part of the text is unknown."""
+    return DELIMITER in text
 
 
 def why(text: str) -> str:
-    """Of the first unknown part, as in `$TP is not set in the script`."""
-    return text.split("\0")[1]
+    """Returns the reason in the text's first marker, as in `$TP is not set in the script`."""
+    return text.split(DELIMITER)[1]
 
 
 def blanked(text: str) -> str:
-    return re.sub(PATTERN, "…", text)
+    """Returns the text with an ellipsis in place of each marker."""
+    return re.sub(PATTERN, ELLIPSIS, text)
 
 
 def hidden(text: str) -> tuple[str, Callable[[str], str]]:
-    """The text with a plain word for each unknown part, so that YAML or shlex can parse it, and the inverse."""
-    parts: list[str] = []
+    """Returns the text with a plain word in place of each marker, and a function that puts the markers back.
 
-    def hide(match: re.Match[str]) -> str:
-        parts.append(match[0])
-        return f"{mark}{len(parts) - 1}_"
+    YAML and shlex can parse the result.
+    """
+    prefix = f"unknown{uuid.uuid4().hex}_"
+    markers: list[str] = []
+
+    def to_placeholder(match: re.Match[str]) -> str:
+        markers.append(match[0])
+        return f"{prefix}{len(markers) - 1}_"
 
     def restore(parsed: str) -> str:
-        return re.sub(rf"{mark}(\d+)_", lambda match: parts[int(match[1])], parsed)
+        return re.sub(rf"{prefix}(\d+)_", lambda match: markers[int(match[1])], parsed)
 
-    mark = f"unknown{uuid.uuid4().hex}_"
-    return re.sub(PATTERN, hide, text), restore
+    return re.sub(PATTERN, to_placeholder, text), restore

@@ -1,0 +1,128 @@
+"""What a simulated shell knows at one point of a script, and the commands that it has found so far."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.importing.shell import syntax, unknown
+from pipeline.importing.shell.command import Command
+from pipeline.importing.shell.files import Document, Files
+from pipeline.importing.shell.flow import ControlFlow, ShellExit, ShellReturn
+from pipeline.importing.shell.variables import ARGUMENTS, Values, Variables, unread_file_reason
+
+# The working folder is kept as a variable of this name, since subshells and branches treat it like one.
+FOLDER = "."
+
+
+class ShellState:
+    """The variables, scopes and files of a simulated shell. `substitute` returns the output of a `$(...)`."""
+
+    def __init__(self, substitute: Callable[[list[syntax.Node]], str]) -> None:
+        self.commands: list[Command] = []
+        self.variables = Variables(substitute)
+        self.variables.set(FOLDER, ["."])
+        self.flow = ControlFlow(self.variables)
+        self.exported: set[str] = set()
+        self.exports_all = False  # after `set -a`
+        self.launchers: list[str] = []  # the words before the inner shell that is being simulated, if any
+        self.script_name = ""
+        self.written_files: dict[str, Document] = {}  # by base name; the script may go on to run or read them
+        self._roots: Sequence[Path] = ()
+        self._values_before_script: Values = {}
+        self._shadowed: list[dict[str, list[str] | None]] = []  # for each open scope, the values to put back
+
+    def start_script(self, name: str, roots: Sequence[Path]) -> None:
+        """Starts a script in one of the folders `roots`, with the variables that earlier scripts left."""
+        self.script_name = name
+        self._roots = roots
+        self.variables.set(FOLDER, ["."])
+        self._values_before_script = dict(self.variables.values)
+
+    def place(self, line: int) -> str:
+        """Returns "line 3", or "line 3 of build.sh" if the current script has a name."""
+        if self.script_name:
+            return f"line {line} of {self.script_name}"
+        return f"line {line}"
+
+    def files(self) -> Files:
+        """Returns the files that a command can see at this point."""
+        return Files(self.written_files, self._roots, self.variables.values[FOLDER][0])
+
+    def write_file(self, path: str, content: Document, *, append: bool = False) -> None:
+        """Records that the script writes a file. Nothing is written to disk."""
+        existing = self.files().read(path) if append else None
+        if existing:
+            content = replace(existing, text=existing.text + content.text)
+        # This makes a new dict, since earlier commands keep the files as they were.
+        self.written_files = self.written_files | {posixpath.basename(path): content}
+
+    def record_command(self, words: list[str], line: int, environment: dict[str, str]) -> None:
+        """Adds a command to `commands`."""
+        command = Command(
+            words=[*self.launchers, *words],
+            place=self.place(line),
+            environment=environment,
+            files=self.files(),
+            route=self.flow.branches,
+            exits=self.flow.earlier_exits,
+        )
+        self.commands.append(command)
+
+    def declare(self, words: Sequence[str], assignments: Sequence[syntax.Assignment]) -> None:
+        """Applies assignments. `words` is a builtin such as `export` with its other arguments, or is empty."""
+        builtin = words[0] if words else None
+        names = [*words[1:], *(assignment.name for assignment in assignments)]
+        if builtin in ("local", "declare") and self._shadowed:
+            for name in names:
+                self._shadowed[-1].setdefault(name, self.variables.values.get(name))
+        for assignment in assignments:
+            self.variables.assign(assignment)
+        if builtin == "export" or (builtin is None and self.exports_all):
+            self.exported |= set(names)
+        if any(unknown.within(word.partition("=")[0]) for word in words):  # as in `export $(cat .env)`
+            self.note_unread_file(f"`{builtin} $(…)`")
+
+    def set_local_arguments(self, arguments: list[str]) -> None:
+        """Sets $1, $2 and so on until the innermost scope ends."""
+        self._shadowed[-1][ARGUMENTS] = self.variables.values.get(ARGUMENTS)
+        self.variables.set(ARGUMENTS, arguments)
+
+    def note_unread_file(self, file: str) -> None:
+        """Makes every variable unknown, since `file` may have set it, except those given before this script."""
+        self.variables.unread_file = file
+        changed = [
+            name
+            for name, items in self.variables.values.items()
+            if name.isidentifier() and items != self._values_before_script.get(name)
+        ]
+        self.variables.forget(changed, unread_file_reason(file))
+
+    @contextmanager
+    def local_scope(self) -> Iterator[None]:
+        """Restores the variables that the block declares as local."""
+        self._shadowed.append({})
+        try:
+            yield
+        finally:
+            values = self.variables.values | self._shadowed.pop()
+            self.variables.values = {name: items for name, items in values.items() if items is not None}
+
+    @contextmanager
+    def subshell(self, values: Values | None = None) -> Iterator[None]:
+        """Keeps the block's variables and its `exit` from the outer shell. `values` replace the inherited ones."""
+        outer_values = self.variables.values
+        outer_unread_file = self.variables.unread_file
+        outer_exported = self.exported
+        outer_launchers = self.launchers
+
+        self.variables.values = dict(outer_values if values is None else values)
+        self.exported = set(outer_exported)
+        with self.flow.catch(ShellExit, ShellReturn):
+            yield
+
+        self.variables.values = outer_values
+        self.variables.unread_file = outer_unread_file
+        self.exported = outer_exported
+        self.launchers = outer_launchers
