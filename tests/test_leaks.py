@@ -220,6 +220,13 @@ def test_a_secret_that_a_program_would_be_given_is_refused_and_not_repeated(cli,
     assert ("holds a secret" in outcome.err, SECRET in outcome.out + outcome.err) == (True, False)
 
 
+@pytest.mark.parametrize("command", [["runs"], ["cache", "list"]])
+def test_a_key_that_is_no_filter_is_refused_without_its_value(cli, command):
+    outcome = cli(*command, "--json", "backend.options.password=swordfish", code=2)
+    assert "backend.options.password" in outcome.err
+    assert "swordfish" not in outcome.err + outcome.out
+
+
 def test_an_old_records_secret_does_not_leave_it(cli, llama, sent):
     cli("run", llama.override, "generation.max_new_tokens=2", "tags.api_key=old-key")
     for file in Path("outputs/latest").glob("*.*"):

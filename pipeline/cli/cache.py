@@ -50,10 +50,10 @@ def cache_command(line: CommandLine) -> int:
         advice = "Try `pipeline cache list` or `pipeline cache prune`"
         raise Refused(Problem("is not a command", advice=advice, subject=f"`pipeline cache {action}`"))
     # `cache prune model=gpt2` must not look as if it spared the other models.
-    for key, value in map(split_override, line.overrides):
+    for key, _ in map(split_override, line.overrides):
         if key not in ("cache_dir", "output_dir", "recipe"):
             advice = "Only cache_dir and output_dir apply here"
-            raise Refused(Problem("does not filter the cache", advice=advice, key=key, value=value))
+            raise Refused(Problem("does not filter the cache", advice=advice, subject=key))
 
     settings = compose(line.overrides, line.config_dirs).settings
     if action == "list":

@@ -47,7 +47,7 @@ def _split_filters(words: Sequence[str]) -> tuple[dict[str, str | None], list[st
             overrides.append(word)
         else:
             advice = "It takes name=, tags.KEY= and output_dir="
-            raise Refused(Problem("is not a filter of `pipeline runs`", advice=advice, key=key, value=value))
+            raise Refused(Problem("is not a filter of `pipeline runs`", advice=advice, subject=key))
     return filters, overrides
 
 

@@ -89,7 +89,7 @@ def test_only_artifacts_are_removed(cli):
         (["prune", "--older-than", "30"], {"subject": "--older-than 30"}),
         (["prune", "--older-than", "1M"], {"subject": "--older-than 1M"}),
         (["prune", "--max-size", "1,5GB"], {"subject": "--max-size 1,5GB"}),
-        (["prune", "--max-size", "0", "model=gpt2"], {"key": "model", "value": "gpt2"}),
+        (["prune", "--max-size", "0", "model=gpt2"], {"subject": "model"}),
         (["list", "--max-size", "0"], {"subject": "--max-size"}),
         (["clean"], {"subject": "`pipeline cache clean`"}),
         ([], {"subject": "`pipeline cache`"}),
