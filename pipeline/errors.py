@@ -162,6 +162,7 @@ _MAX_TYPOS = 2
 _MIN_LETTERS_FOR_A_TYPO = 3
 _MIN_LETTERS_FOR_A_WRONG_LETTER = 5
 _MIN_LETTERS_FOR_TWO_TYPOS = 8
+_MIN_CHARS_FOR_AN_ABBREVIATION = 4
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
@@ -195,7 +196,16 @@ def closest_match(name: str, choices: Iterable[str]) -> str | None:
     return longer[0] if len(longer) == 1 else None
 
 
+def expand_abbreviation(name: str, choices: Iterable[str]) -> str | None:
+    """Returns the only choice that starts with `name`, such as `evaluate` for `eval`, or else None."""
+    if len(name) < _MIN_CHARS_FOR_AN_ABBREVIATION:
+        return None
+    matches = {choice for choice in choices if choice.startswith(name)}
+    return matches.pop() if len(matches) == 1 else None
+
+
 def _split_words(name: str) -> list[str]:
+    """Returns the name's runs of letters and digits, in lower case."""
     return re.findall(r"[^\W_]+", name.lower())
 
 

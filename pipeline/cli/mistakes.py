@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.errors import closest_match
+from pipeline.errors import closest_match, expand_abbreviation
 
 _FLAGS_TYPED_AS_COMMANDS = ("help", "version")
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -18,7 +18,9 @@ _FLAG = re.compile(r"--?[A-Za-z]")
 def explain_unknown_command(word: str, commands: Sequence[str], config_dirs: Sequence[str]) -> str:
     """Returns the message for an unknown command, with the override or command that may have been meant."""
     override = _guess_override(word, config_dirs)
-    command = f"--{word}" if word in _FLAGS_TYPED_AS_COMMANDS else closest_match(word, commands)
+    command = closest_match(word, commands) or expand_abbreviation(word, commands)
+    if word in _FLAGS_TYPED_AS_COMMANDS:
+        command = f"--{word}"
     if command and not override:
         return f"{word!r} is neither a command nor an override. Did you mean `pipeline {command}`?"
     return f"{word!r} is neither a command nor an override. {_override_advice(override)}"
@@ -51,7 +53,7 @@ def _flag_advice(word: str, argv: Sequence[str], known_flags: Sequence[str]) -> 
         return f"Settings are written key=value: try {shlex.quote(override)}."
     if name in ADVICE_BY_OPTION:
         return ADVICE_BY_OPTION[name]
-    similar = closest_match(flag, known_flags)
+    similar = closest_match(flag, known_flags) or expand_abbreviation(flag, known_flags)
     if similar:
         return f"Did you mean {similar}?"
     return "Settings are written key=value. See `pipeline --help`."

@@ -8,7 +8,7 @@ from msgspec import inspect as types
 
 from pipeline.config import synonyms
 from pipeline.config.schema import DTYPE_ALIASES, GROUPS, PATH_KEYS, TEXT_KEYS, Settings
-from pipeline.errors import Problem, Refused, closest_match
+from pipeline.errors import Problem, Refused, closest_match, expand_abbreviation
 
 
 def _key_types(section: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -124,14 +124,19 @@ def _suggest_key(key: str) -> str | None:
     section, _, name = key.rpartition(".")
     if section in SECTIONS and name in _GENERIC_NAMES:
         return closest_match(key, [known for known in KEYS if known.startswith(f"{section}.")])
-    if name in GROUPS:  # as in model.dtype
-        return name
+    if name in GROUPS:  # as in model.dtype, unless the section is misspelt, as in speculative.model
+        return closest_match(key, KEYS) or name
     if suggestion := canonical_key(key) or closest_match(key, [*KEYS, *sorted(SECTIONS), "recipe"]):
         return suggestion
 
     # The name may be both misspelt and outside its section.
     misspelt = closest_match(name, [*map(_last_part, KEYS), *synonyms.KEY_BY_SYNONYM])
-    return canonical_key(misspelt) if misspelt else None
+    if misspelt and not (section in SECTIONS and misspelt in _GENERIC_NAMES):
+        return canonical_key(misspelt)
+
+    siblings = {_last_part(known): known for known in (*KEYS, *SECTIONS) if known.rpartition(".")[0] == section}
+    full_name = expand_abbreviation(name, siblings)
+    return siblings[full_name] if full_name else None
 
 
 def validate_setting(key: str, value: Any, origin: str | None = None) -> Any:
