@@ -1,11 +1,10 @@
 """Formats values for messages, and decodes the text files that users supply."""
 
-import difflib
 import json
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,11 +105,6 @@ def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
 def timestamped_name() -> str:
     """Returns a unique folder name that starts with the present time, so that such names sort by age."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def nearest(word: str, choices: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return matches[0] if matches else None
 
 
 def decode_text(data: bytes) -> str:

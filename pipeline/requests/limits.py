@@ -42,8 +42,6 @@ class FixedLimits:
             config,
         )
 
-    stated = from_config
-
     @staticmethod
     def from_engine(engine: EngineSpec, *, foreign: bool = False) -> "FixedLimits":
         """Returns the limits that the engine was built with."""

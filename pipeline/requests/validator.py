@@ -65,8 +65,6 @@ class Validator:
             raise Refused(*problems)
         return generation
 
-    generation = validate_generation
-
     def _generation_problems(self, generation: Generation) -> Iterator[Problem]:
         beam_width = self.limits.max_beam_width or generation.num_beams
         yield from self._beam_problems(generation, beam_width)
@@ -183,8 +181,6 @@ class Validator:
         encoder = self.encoder(settings)
         budget = self.limits.budget(new_tokens)
         return check_each(prompts, noun, lambda prompt: encoder.encode(_as_prompt_content(prompt), budget))
-
-    prompts = encode_prompts
 
     def encode_for_scoring(self, text: Any) -> tuple[int, ...]:
         """Returns the token ids of a text, or of a list of ids, to score. Raises Refused if it is too short or long."""

@@ -90,8 +90,6 @@ class Assistant:
             output_format = output_format._replace(skipped_tokens=tuple(token for token in self._special_ids if token))
         return AssistantTurn(with_stop_filter(request, output_format), output_format, offer.tools)
 
-    turn = prepare_turn
-
     def _check_grammar_applies(self, request: GenerateRequest, feature: str) -> None:
         """Raises Refused, in the terms of a client's request, if no grammar can be applied for `feature`."""
         generation = replace(request.generation, stop=())  # the stop filter keeps stop strings out of the calls
