@@ -98,6 +98,7 @@ def redact_value(value: Any, key: str = "") -> Any:
 
 
 def _redact_scalar(value: Any, key: str) -> Any:
+    """Returns a mask if the key names a secret, and otherwise the value with any secrets inside it masked."""
     if value is None or isinstance(value, bool):
         return value
     if str(value).startswith("${"):  # an interpolation says where a secret is, not what it is
@@ -150,6 +151,7 @@ def redact_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) ->
 
 
 def _redact_override(word: str, is_setting: Callable[[str], bool]) -> str:
+    """Returns one word of a command line with its secrets masked."""
     prefixed_key, equals, value = word.partition("=")
     if not equals or "://" in prefixed_key:  # an operand, such as the URL of an endpoint
         return redact_value(word) if "://" in word else word

@@ -122,10 +122,12 @@ def _restore_auto(request: RunRequest, overridden_keys: Collection[str]) -> dict
 
 
 def _changes_the_work(key: str) -> bool:
+    """Returns whether the key affects what a run computes, and not only its placement or its labels."""
     return not _is_placement_key(key) and key.partition(".")[0] not in _LABEL_KEYS
 
 
 def _is_placement_key(key: str) -> bool:
+    """Returns whether the key is one of _PLACEMENT_KEYS, or lies under one."""
     return any(f"{key}.".startswith(f"{placement_key}.") for placement_key in _PLACEMENT_KEYS)
 
 

@@ -27,7 +27,7 @@ class SweepFolder:
     """Writes a sweep's folder as its points are planned. The folder is created with the first point that can run."""
 
     def __init__(self, command_prefix: Sequence[str], until: Stage, command: Sequence[str]) -> None:
-        """`command` is the whole sweep's, and `command_prefix` what comes before the overrides in a point's."""
+        """Takes the whole sweep's command, and the words that come before the overrides in a point's command."""
         self.path = Path()
         self.jobs: dict[Path, HydraJob] = {}  # by the point's folder
         self._command_prefix = command_prefix

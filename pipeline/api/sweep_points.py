@@ -27,7 +27,7 @@ _POLL_INTERVAL_S = 0.5
 
 
 class SweepObserver(Observer):
-    """Is told of a sweep's progress, and of each point's stages unless a launcher runs those in other processes."""
+    """Receives a sweep's progress, and each point's stages unless a launcher runs those in other processes."""
 
     def planning(self, points: int) -> None:
         """Called before a grid of so many points is planned."""

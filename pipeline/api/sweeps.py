@@ -190,7 +190,7 @@ def _run_unfinished(
 
 
 class _SearchStopped(Refused):
-    """Is raised through the sweeper, to end a search under --fail-fast."""
+    """Ends a search under --fail-fast, by being raised through the sweeper."""
 
 
 def _run_search(
@@ -237,11 +237,10 @@ def _run_search(
 
 def _check_search_direction(grid: SweepGrid, select: SelectSettings, maximizes: bool) -> None:
     """Raises Refused if `hydra.sweeper.direction` is the opposite of what is best for the objective."""
-    if maximizes:
-        direction, best, opposite = "maximize", "high", "lowest"
-    else:
-        direction, best, opposite = "minimize", "low", "highest"
+    direction = "maximize" if maximizes else "minimize"
     if grid.direction not in (None, direction):
+        best = "high" if maximizes else "low"
+        opposite = "lowest" if maximizes else "highest"
         cause = f"contradicts select.objective={select.objective}, which is best when {best}"
         fixes = [{"select.prefer": opposite}]
         raise Refused(Problem(cause, fixes, "Remove it", key="hydra.sweeper.direction", value=grid.direction))

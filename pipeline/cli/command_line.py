@@ -39,7 +39,7 @@ class CommandLine:
 
     @property
     def names_its_command(self) -> bool:
-        """False where the command is the default one, as in `pipeline dtype=int8`."""
+        """Returns whether the command was typed. In `pipeline dtype=int8` it is only the default."""
         return self.command in self.flags.words
 
     def expect_operands(self, *names: str) -> list[str]:
@@ -55,7 +55,7 @@ class CommandLine:
 
     @cached_property
     def terminal(self) -> Terminal:
-        """Where to write for a person: standard error under --json, which keeps standard output for the JSON."""
+        """Returns the terminal for messages. Under --json that is standard error, so that the JSON stands alone."""
         return Terminal(stderr=self.flags.json)
 
     def print_json(self, document: bytes) -> None:

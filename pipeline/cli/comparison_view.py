@@ -66,7 +66,7 @@ def _show_table(terminal: Terminal, comparison: RunComparison) -> None:
 
 
 def _split_columns(columns: Sequence[_Column], max_width: float) -> list[list[_Column]]:
-    """Returns the columns in blocks that fit `max_width`. Each block starts with the first, the runs' numbers."""
+    """Returns the columns in blocks that fit `max_width`. Each block starts with the runs' numbers."""
     numbers, *others = columns
     blocks = [[numbers]]
     for column in others:

@@ -65,7 +65,7 @@ def completions(partial_line: str) -> list[str]:
 
 
 def _candidates(word: str, earlier: list[str]) -> list[str]:
-    """Returns all that may stand in the place of `word`, given the words between it and the program's name."""
+    """Returns every word that is valid in the place of `word`, after the arguments `earlier`."""
     if word.startswith("-"):
         return list(VISIBLE_FLAGS)
     if "=" in word:

@@ -24,7 +24,7 @@ class CliFlag(NamedTuple):
 
     @property
     def attribute(self) -> str:
-        """The name under which argparse stores the flag's value."""
+        """Returns the name under which argparse stores the flag's value."""
         return self.name.removeprefix("--").replace("-", "_")
 
 

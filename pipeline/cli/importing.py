@@ -66,7 +66,7 @@ def _read_scripts(words: Sequence[str]) -> list[InputScript]:
 
 
 def _requote(word: str) -> str:
-    """Returns the word quoted so that it is read as it is, since our caller's shell has split and expanded it already.
+    """Returns the word quoted against a second expansion, since the user's shell has already expanded the word.
 
     An operator stays bare, and so does the name in an assignment.
     """

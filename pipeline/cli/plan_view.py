@@ -94,7 +94,7 @@ def _describe_action(stage: StagePlan) -> str:
 
 
 def _describe_prompts(plan: Plan) -> list[str]:
-    """Returns phrases for the number of prompts, their source and their length. None if the plan has no prompts."""
+    """Returns phrases for the number of prompts, their source and their length, if the plan has any prompts."""
     workload = plan.workload
     if not workload.count:
         return []

@@ -23,6 +23,7 @@ class _ServerDisplay(StageDisplay, ServerObserver):
         self._line = line
 
     def ready(self, where: Mapping[str, str]) -> None:
+        """Prints the server's URL, then its other addresses and its logs."""
         self.terminal.print()
         self.terminal.heading(f"Ready at {where['url']}")
         for label, text in where.items():

@@ -29,7 +29,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
         self.terminal.print(f"Planning {pluralize(points, 'point')}", "dim")
 
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
-        """Prints the table of points, and after the first one the sweep's folder."""
+        """Prints the table of points. The first table of a sweep is followed by the sweep's folder."""
         if self.folder:  # a later batch of a search
             self.terminal.print()
             show_sweep_plan(self.terminal, plan)

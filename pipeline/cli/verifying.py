@@ -44,6 +44,7 @@ class _VerifyDisplay(StageDisplay, VerifyObserver):
     """An observer that prints which run and endpoint are compared, and the progress of the requests."""
 
     def connected(self, recorded: RecordedRun, url: str, card: ModelCard) -> None:
+        """Prints the run and the endpoint, and starts the progress bar."""
         plan = recorded.plan
         self.terminal.heading("Verifying")
         self.terminal.field("run", f"{recorded.name} · {plan.source.title} · {plan.engine.precision}")

@@ -30,9 +30,8 @@ class HydraJob:
     output_subdir: str | None = ".hydra"
     is_multirun: bool = False  # hydra.mode is MULTIRUN
     choices: Mapping[str, Any] = field(default_factory=dict)  # the preset of each group
-    sweep_wide_settings: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # the settings that all points must share, as written
+    # The settings that all points must share, as written.
+    sweep_wide_settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

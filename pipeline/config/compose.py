@@ -127,6 +127,7 @@ def make_interpolator(
 
 
 def _refers_to_hydra(values: Mapping[str, Any]) -> bool:
+    """Returns whether any interpolation may read Hydra's own config, as `${hydra:run.dir}` does."""
     interpolated = [value for key, value in values.items() if key not in TEXT_KEYS]
     return any("hydra" in text for _, text in find_interpolations(interpolated))
 

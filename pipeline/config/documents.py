@@ -108,6 +108,7 @@ def check_expansion(root: yaml.Node) -> None:
 
 
 def _child_nodes(node: yaml.Node) -> list[yaml.Node]:
+    """Returns a mapping's keys and values, or a sequence's items."""
     if isinstance(node, yaml.MappingNode):
         return [child for pair in node.value for child in pair]
     return list(node.value)

@@ -43,6 +43,7 @@ def find_interpolations(value: Any, name: str = "") -> Iterator[tuple[str, str]]
 
 
 def has_interpolation(value: Any) -> bool:
+    """Returns whether any string in the value, at any depth, has a `${`."""
     return any(find_interpolations(value))
 
 

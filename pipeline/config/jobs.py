@@ -132,7 +132,7 @@ def unused_run_dir_notes(hydra_settings: Any, in_sweep: bool) -> list[str]:
 
 
 def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: ProblemCollector) -> HydraJob:
-    """Returns the folders and the environment that Hydra's settings ask for, or an empty Job after a problem.
+    """Returns the folders and the environment that Hydra's settings ask for, or an empty HydraJob on a problem.
 
     Also writes the output folder into the interpolator's tree, so that Hydra's plugins use the same folder.
     """

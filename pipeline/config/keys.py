@@ -65,6 +65,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def takes_list(key: str) -> bool:
+    """Returns whether the setting's value may be a list."""
     return _accepts(KEYS[key], tuple)
 
 

@@ -34,6 +34,7 @@ class Layer:
 
     @property
     def is_in_user_group(self) -> bool:
+        """Returns whether the layer is a preset of a config group that the user added."""
         return self.group not in (None, *GROUPS)
 
     @property
@@ -96,6 +97,7 @@ class MergedLayers:
         self.set_by[key] = layer
 
     def _reset(self, key: str) -> None:
+        """Puts a key back to the schema's default."""
         self._set(key, DEFAULTS.get(key), _SCHEMA_DEFAULTS)
 
     def _set_entry(self, key: str, entry_path: Sequence[str], value: Any, layer: Layer) -> None:

@@ -34,7 +34,7 @@ class Invocation:
     name: str = field(default_factory=timestamped_name)  # of the command's output folder
     clock: dict[str, Any] = field(default_factory=dict)  # OmegaConf's cache of `${now:...}`
     tree: ReusableTree = field(default_factory=ReusableTree)
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # the cache of `Config.once`
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # the cache of `Config.cached`
     _presets: dict[Hashable, Presets] = field(default_factory=dict)
 
     def get_presets(self, config_dirs: Sequence[str], root_name: str | None, searchpath: tuple[str, ...]) -> Presets:
@@ -140,6 +140,7 @@ class ConfigLayers:
             raise Refused(unknown_key_problem(key, origin))
 
     def _add_override(self, argument: str) -> None:
+        """Records one word of the command line. Raises Refused if the word is not an override."""
         key, value = split_override(argument)
         self._previous_overrides[key] = self.overrides.get(key)
         self.overrides[key] = value
@@ -198,6 +199,7 @@ class ConfigLayers:
             self.notes += _unused_override_notes(command_line, preset_layers)
 
     def _merge(self, *layers: Layer) -> None:
+        """Merges the layers, in order, over the values so far."""
         for layer in layers:
             self.merged.apply(self._expand_interpolated_sections(layer))
 

@@ -46,4 +46,5 @@ class Locations:
 
 
 def _existing_folders(folders: Iterable[Path]) -> list[Path]:
+    """Returns the folders that exist, resolved and without repeats, in their order."""
     return list(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir()))

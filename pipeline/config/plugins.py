@@ -244,6 +244,7 @@ def _is_older_than(distribution: str, major_version: int) -> bool:
 
 
 def _result_or_raise(job_return: JobReturn) -> Any:
+    """Returns what a Hydra job's task returned, or raises what the task raised."""
     if job_return.status == JobStatus.FAILED:
         raise job_return._return_value  # `return_value` would print a line of its own first
     return job_return.return_value

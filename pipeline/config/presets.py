@@ -57,6 +57,7 @@ class _DefaultsOnlySource(FileConfigSource):
         return Path(self.path, self._normalize_file_name(config_path))
 
     def is_config(self, config_path: str) -> bool:
+        """Returns whether the folder has this config. Another program's root config does not count."""
         return super().is_config(config_path) and self.file(config_path) not in self._root.skipped_files
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -121,6 +122,7 @@ class Presets:
 
     @cached_property
     def root(self) -> RootConfig:
+        """Returns the root config, which is looked up on first use if only its name was given."""
         if isinstance(self._root, RootConfig):
             return self._root
         return find_root_config(self.locations, self._root, self._inspect_root)
@@ -306,6 +308,7 @@ def _find_owning_choice(
 
 
 def _plugin_install_advice(preset: str) -> str:
+    """Returns how to install the Hydra plugin that has this preset, or an empty string if none is known."""
     package = _PLUGIN_PACKAGES.get(preset.partition("_")[0])
     return f"Install its plugin with `pip install {package}`" if package else ""
 

@@ -61,6 +61,7 @@ def find_root_config(
 
 
 def _read_without_composing(file: Path) -> RootContents:
+    """Returns the keys and the presets in the root file alone, without the files that it includes."""
     with documents.open_yaml(file, "Config") as (_, node):
         nodes = documents.nodes_by_key(node)
         _, choices = documents.read_defaults_list(nodes.get("defaults"))

@@ -67,6 +67,7 @@ class ParallelSettings(Frozen, frozen=True):
 
     @property
     def replicas(self) -> int:
+        """Returns `dp`, with `auto` counted as 1."""
         return 1 if self.dp == "auto" else self.dp
 
 

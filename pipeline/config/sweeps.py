@@ -108,9 +108,8 @@ def expand_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, m
 
     recipe_override = overrides.get("recipe")
     if recipe_override and "recipe" not in axes and split_override(recipe_override)[1] != layers.overrides["recipe"]:
-        return expand_sweep(
-            [*arguments, recipe_override], config_dirs
-        )  # a glob matched one recipe, whose own sweep counts
+        # A glob matched one recipe, whose own sweep counts.
+        return expand_sweep([*arguments, recipe_override], config_dirs)
 
     direction = flatten(layers.merged.values).get("hydra.sweeper.direction")
     return SweepGrid(
@@ -140,11 +139,13 @@ def _grid_problems(axes: dict[str, list[str]], is_search: bool) -> Iterator[Prob
 
 
 def _is_multirun(layers: ConfigLayers) -> bool:
+    """Returns whether `hydra.mode` asks for a sweep."""
     hydra = layers.merged.values.get("hydra")
     return isinstance(hydra, dict) and str(hydra.get("mode")).upper().endswith("MULTIRUN")
 
 
 def _has_sweeper_plugin(layers: ConfigLayers) -> bool:
+    """Returns whether a sweeper other than Hydra's basic one was picked."""
     if "hydra/sweeper" not in layers.defaults_list.overridden_groups:
         return False
     return "BasicSweeper" not in layers.presets.compose_hydra_config(layers.group_overrides).hydra.sweeper._target_
@@ -280,6 +281,7 @@ def _invalid_axis(key: str, text: str, cause: str, advice: str) -> Refused:
 
 
 def _path_exists(path: str) -> bool:
+    """Returns whether the text names an existing file or folder."""
     with suppress(OSError, RuntimeError):  # too long for a file's name, or an unknown ~user
         return bool(path) and Path(path).expanduser().exists()
     return False

@@ -176,9 +176,8 @@ class PromptEncoder:
             excess = len(ids) - max_tokens
             message_ids[longest] = self._keep(message_ids[longest], max(length - excess, length // 2))
             text = tokenizer.decode(message_ids[longest], skip_special=False)  # it may quote a control token
-            messages[longest] = replace(
-                messages[longest], content=text.strip("\ufffd")
-            )  # the cut may split a character
+            text = text.strip("\ufffd")  # the cut may split a character
+            messages[longest] = replace(messages[longest], content=text)
             ids = _tokenize(tokenizer, tuple(messages), template_args)
         return ids
 
@@ -238,6 +237,7 @@ def _check_lower_bound(
 
 
 def _tokenize(tokenizer: Tokenizer, content: str | Chat, template_args: TemplateArgs) -> list[int]:
+    """Returns the token ids of a text, or of a chat with its template applied."""
     if isinstance(content, str):
         return tokenizer.encode(content)
     with _as_formatting_error():

@@ -81,6 +81,7 @@ def find_reserved_argument(template_args: Mapping[str, Any]) -> str | None:
 
 
 def _is_text_part(part: Any) -> bool:
+    """Returns whether an item of a message's content is plain text."""
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         return False
     # A reasoning part may have a `text` too, which is not what the speaker said.

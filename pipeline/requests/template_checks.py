@@ -175,6 +175,7 @@ def _required_parts(chat: Chat) -> Iterator[_ChatPart]:
 
 
 def _has_text(message: Message) -> bool:
+    """Returns whether the message has content that a template must print."""
     return message.role == "tool" or bool(message.content.strip())  # an empty tool result is still a result
 
 
@@ -195,6 +196,7 @@ def _function_of(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_function_name(call: dict[str, Any], name: str) -> dict[str, Any]:
+    """Returns a copy of the tool call, nested or flat, that names another function."""
     function = _function_of(call) | {"name": name}
     if "function" in call:
         return call | {"function": function}
@@ -210,6 +212,7 @@ def _part_text(chat: Chat, part: _ChatPart) -> str:
 
 
 def _dropped_parts_message(chat: Chat, dropped: list[_ChatPart]) -> str:
+    """Returns the refusal that names the messages and tool calls which the template leaves out."""
     names = []
     for part in dropped:
         name = f"message {part.message_index + 1} ({chat[part.message_index].role[:40]})"

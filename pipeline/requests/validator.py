@@ -66,6 +66,7 @@ class Validator:
         return generation
 
     def _generation_problems(self, generation: Generation) -> Iterator[Problem]:
+        """Yields each reason why the engine cannot follow these settings."""
         beam_width = self.limits.max_beam_width or generation.num_beams
         yield from self._beam_problems(generation, beam_width)
         yield from self._logit_bias_problems(generation)
@@ -202,6 +203,7 @@ class Validator:
         return tuple(ids)
 
     def _too_long_to_score(self, length: int, *, is_lower_bound: bool = False) -> Refused:
+        """Returns the refusal for a text that is longer than a sequence may be."""
         amount = f"over {length:,}" if is_lower_bound else f"{length:,}"
         cause = f"has {amount} tokens, which exceeds {self.limits.cite_seq_len()}"
         return Refused(Problem(cause, advice="Split it", value=length, limit=self.limits.seq_len))
@@ -245,6 +247,7 @@ def check_scoring(num_tokens: int, engine: EngineSpec) -> None:
 
 
 def _is_token_id(text: str, vocab_size: int) -> bool:
+    """Returns whether the text is a token id of the model, with no sign or leading zero."""
     return bool(re.fullmatch(r"0|[1-9][0-9]{0,9}", text)) and int(text) < vocab_size
 
 

@@ -159,10 +159,12 @@ class Source(Frozen, frozen=True):
 
     @property
     def model_title(self) -> str:
+        """Returns the model's hub id, or the name of its folder."""
         return _title(self.name)
 
     @property
     def adapter_title(self) -> str | None:
+        """Returns the adapter's hub id or the name of its folder, or None without an adapter."""
         return self.adapter and _title(self.adapter)
 
     @property

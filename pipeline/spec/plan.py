@@ -44,6 +44,7 @@ class Memory(Frozen, frozen=True):
 
     @property
     def total(self) -> int:
+        """Returns the rank's peak bytes. `overhead` is already part of `workspace`."""
         return self.weights + self.kv_cache + self.workspace
 
 
@@ -126,6 +127,7 @@ class Plan(Frozen, frozen=True):
 
     @property
     def total_ranks(self) -> int:
+        """Returns the number of ranks over all replicas."""
         return self.world_size * self.replicas
 
     @property

@@ -117,9 +117,8 @@ class RunResult(Frozen, frozen=True, omit_defaults=True):
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None  # of the working folder, when the run began
     answers: tuple[KeptAnswer, ...] = ()  # with these, this file and plan.json are a complete baseline
-    forecast: Forecast | None = (
-        None  # the plan's forecast, which later plans compare with `metrics` to calibrate theirs
-    )
+    # The plan's forecast, which later plans compare with `metrics` to calibrate theirs.
+    forecast: Forecast | None = None
 
     def __post_init__(self) -> None:
         # Decided here so that it also holds for stored records, some of which say "ok" beside a skipped check.

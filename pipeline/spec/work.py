@@ -28,6 +28,7 @@ class Message(Frozen, frozen=True, omit_defaults=True):
 
     @property
     def is_system(self) -> bool:
+        """Returns whether this is a system message, which newer OpenAI clients call "developer"."""
         return self.role in ("system", "developer")
 
     def as_dict(self) -> dict[str, Any]:
@@ -128,7 +129,7 @@ class StopFilter(Protocol):
     """Decides which stop strings in one answer count, by telling its reasoning and tool calls from its plain text."""
 
     def allows(self, text: str, start: int, end: int) -> bool:
-        """Returns whether the stop string at text[start:end] may end the answer. `end` never falls between calls."""
+        """Returns whether the stop string at text[start:end] may end the answer. `end` only grows across calls."""
 
 
 class StopRules(Frozen, frozen=True):

@@ -97,6 +97,7 @@ def survey_gpus() -> GpuSurvey:
 
 
 def _read_card(nvml: Any, card_handle: Any) -> _PhysicalGpu:
+    """Returns a card's UUID and the devices that CUDA can use of the card."""
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card_handle)
     devices = []
     for handle in _device_handles(nvml, card_handle):
@@ -176,6 +177,7 @@ def _apply_visible_devices(cards: list[_PhysicalGpu], mask: str) -> list[GpuInfo
 
 
 def _why_no_gpu_is_visible(cards: list[_PhysicalGpu]) -> str:
+    """Returns the reason for `GpuSurvey.why_none`, where the driver works but CUDA sees no device."""
     if not cards:
         return "the driver lists none"
     if not any(card.devices for card in cards):

@@ -109,6 +109,7 @@ def classify_columns(names: Sequence[str], column: str | None, where: str) -> Co
 
 @lru_cache(maxsize=64)  # the rows of a file share their names, which is why the location is no argument
 def _classify_columns(names: tuple[str, ...], column: str | None) -> ColumnRoles:
+    """Returns the role of each column. Raises _PromptColumnError unless just one is the prompt."""
     prompt_index = _prompt_index(names, column)
     context_names: tuple[str, ...] = _CONTEXT_NAMES
     if normalize_name(names[prompt_index]) in (*TASK_NAMES, "prompt"):

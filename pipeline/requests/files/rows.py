@@ -141,6 +141,7 @@ class RowReader:
             raise UnreadableInput(self._required_columns_message(required[:_MAX_NAMES_SHOWN], where))
 
     def add_note(self, text: str) -> None:
+        """Adds a note about the file, unless an earlier row has added the same one."""
         self._notes[text] = None
 
     def notes(self) -> Iterator[str]:
@@ -288,6 +289,7 @@ def _is_bookkeeping(name: str, value: Any) -> bool:
 
 
 def _first_system_message(prompt: str | Chat) -> str | None:
+    """Returns the text of a chat's first system message, or None if there is none."""
     if isinstance(prompt, str):
         return None
     return next((message.content for message in prompt if message.is_system), None)

@@ -38,6 +38,7 @@ class Tool(NamedTuple):
 
     @property
     def is_strict(self) -> bool:
+        """Returns whether the client asked for the arguments' schema to be enforced."""
         return self.function.get("strict") is True
 
     @property
@@ -218,6 +219,7 @@ def _adapt_history(chat: Chat, support: ToolSupport) -> Chat:
 
 
 def _with_mistral_call_ids(message: Message) -> Message:
+    """Returns the message with every call id in the form that Mistral's templates accept."""
     calls = tuple(call | {"id": _mistral_call_id(call.get("id"))} for call in message.tool_calls)
     tool_call_id = message.tool_call_id and _mistral_call_id(message.tool_call_id)
     return replace(message, tool_calls=calls, tool_call_id=tool_call_id)
