@@ -16,6 +16,7 @@ from tests.config.test_config import write
 from tests.conftest import ROOT, command
 from tests.hosts import alive, wait_for
 from tests.launch.test_supervision import right_tokens
+from tests.problems import only_problem
 
 pytestmark = pytest.mark.slow
 
@@ -115,9 +116,10 @@ def test_a_project_in_the_templates_layout_searches_with_optuna_and_joblib(proje
     assert "not comparable" in (folder / "report.html").read_text()
 
 
-def test_a_search_that_cannot_work_is_refused_before_it_begins(project, refusal):
-    assert "select.objective" in refusal(*project, "hydra.sweeper.direction=maximize")
-    assert "select.objective=kl" in refusal(*project, "select.objective=kl")
+def test_a_search_that_cannot_work_is_refused_before_it_begins(project, refusal, refused):
+    contradiction = refused(*project, "hydra.sweeper.direction=maximize")
+    only_problem(contradiction, key="hydra.sweeper.direction", fixes=[{"select.prefer": "highest"}])
+    assert "needs kl" in only_problem(refused(*project, "select.objective=kl")).sentence()
     assert "generation.seed?" in refusal(*project, "hydra.sweeper.params.generation.sed=range(3)")
     assert "SQLAlchemy 2" in refusal(*project, "hydra.sweeper.storage=sqlite:///study.db")
     assert not any(Path("logs").rglob("*/20*"))

@@ -61,7 +61,7 @@ def test_an_edited_preset_is_read_again(packaged, monkeypatch):
     shutil.copytree(PACKAGED_DIR / "conf", "conf")
     if packaged:
         for module in (locations, presets, loading):
-            monkeypatch.setattr(module, "PACKAGED", Path.cwd())
+            monkeypatch.setattr(module, "PACKAGED_DIR", Path.cwd())
     for compute in ("float16", "float32"):  # of one length, in a file that the chosen preset only includes
         Path("conf/dtype/bfloat16.yaml").write_text(f"compute: {compute}")
         assert compose(["dtype=bf16"]).settings.dtype.compute == compute

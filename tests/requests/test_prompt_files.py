@@ -268,7 +268,7 @@ def test_standard_input_and_more_prompts_than_the_batch(llama):
     prompts = [f"Prompt {number}" for number in range(21)]
     asked = ["prompts.file=-", "limits.max_batch_size=2", "generation.max_new_tokens=4"]
     outcome = command("run", llama.override, *asked, input="\n".join(prompts))
-    assert "21 from standard input" in outcome.out
+    assert "21 prompts from standard input" in outcome.out
     assert [row["prompt"] for row in outcome.rows] == prompts
     assert all(tuple(row["token_ids"]) == llama.generate(row["prompt_token_ids"], 4) for row in outcome.rows)
 
