@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import field
-from msgspec.structs import force_setattr
 
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
@@ -119,11 +118,6 @@ class RunResult(Frozen, frozen=True, omit_defaults=True):
     answers: tuple[KeptAnswer, ...] = ()  # with these, this file and plan.json are a complete baseline
     # The plan's forecast, which later plans compare with `metrics` to calibrate theirs.
     forecast: Forecast | None = None
-
-    def __post_init__(self) -> None:
-        # Decided here so that it also holds for stored records, some of which say "ok" beside a skipped check.
-        if self.status == "ok" and is_unchecked(self.stages, self.skipped_checks):
-            force_setattr(self, "status", "unchecked")
 
 
 class RunRequest(Frozen, frozen=True):

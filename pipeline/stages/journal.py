@@ -21,7 +21,7 @@ from pipeline.evaluation.answer_faults import find_answer_faults
 from pipeline.launch.slurm import allocation_id
 from pipeline.redaction import redact_message
 from pipeline.spec.plan import STAGES, Plan, Stage
-from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult, Status, Verdict
+from pipeline.spec.record import RECORD_VERSION, RunResult, StageResult, Status, Verdict, is_unchecked
 from pipeline.stages.observer import Observer
 from pipeline.store.files import is_disk_full
 from pipeline.store.records import RunFolder
@@ -163,7 +163,9 @@ class Journal:
     def _status(self, error: BaseException | None) -> Status:
         """Returns the status of a run that this error ended, or that reached its end."""
         if not error:
-            return "ok" if all(check.passed for check in self.checks) else "below_threshold"
+            if not all(check.passed for check in self.checks):
+                return "below_threshold"
+            return "unchecked" if is_unchecked(self.stages, self.plan.evaluation.skipped) else "ok"
         if isinstance(error, Refused) and self.plan.launch.job:  # by Slurm
             return "refused"
         return "failed" if isinstance(error, Exception) else "interrupted"

@@ -18,7 +18,15 @@ from pipeline.errors import Refused
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.plan import PLAN_VERSION, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probes
-from pipeline.spec.record import RECORD_VERSION, REQUEST_VERSION, Completion, JobRecord, RunRequest, RunResult
+from pipeline.spec.record import (
+    RECORD_VERSION,
+    REQUEST_VERSION,
+    Completion,
+    JobRecord,
+    RunRequest,
+    RunResult,
+    is_unchecked,
+)
 from pipeline.spec.work import PromptInput, PromptRow, make_prompt_input
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, refusing_unreadable
@@ -121,7 +129,7 @@ class StoredRun:
         with refusing_unreadable(self.result_file):
             result = msgspec.convert(fields, RunResult)
             msgspec.convert(result.started, datetime)
-        return self._migrate_forecast(result)
+        return self._migrate_forecast(_migrate_status(result))
 
     def was_recorded_as_ok(self) -> bool:
         """Returns whether the release that made the run passed it, even if `read_result` calls it unchecked."""
@@ -267,6 +275,13 @@ def _read_fields(path: Path, newest_version: int, skip: Collection[str] = ()) ->
     raw_fields = read_versioned(path, dict[str, msgspec.Raw], newest_version)
     with refusing_unreadable(path):
         return {name: msgspec.json.decode(raw) for name, raw in raw_fields.items() if name not in skip}
+
+
+def _migrate_status(result: RunResult) -> RunResult:
+    """Returns the result with the status "unchecked" where an older release wrote "ok" beside a skipped check."""
+    if result.status == "ok" and is_unchecked(result.stages, result.skipped_checks):
+        return msgspec.structs.replace(result, status="unchecked")
+    return result
 
 
 def _restore_nans(fields: dict[str, Any]) -> None:
