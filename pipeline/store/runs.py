@@ -16,7 +16,7 @@ import msgspec
 
 from pipeline.errors import Refused
 from pipeline.spec.evaluation import KeptAnswer
-from pipeline.spec.plan import PLAN_VERSION, Plan
+from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probes
 from pipeline.spec.record import (
     RECORD_VERSION,
@@ -129,6 +129,9 @@ class StoredRun:
         with refusing_unreadable(self.result_file):
             result = msgspec.convert(fields, RunResult)
             msgspec.convert(result.started, datetime)
+            for stage in STAGES:
+                if stage not in result.stages:
+                    raise msgspec.ValidationError(f"it lacks the {stage} stage")
         return self._migrate_forecast(_migrate_status(result))
 
     def was_recorded_as_ok(self) -> bool:

@@ -199,7 +199,8 @@ def record_run(plan, slower, *, old):
     folder.mkdir(parents=True)
     result = {"format_version": 1, "status": "ok", "metrics": metrics, "forecast": found}
     result |= {"run_dir": "", "command": [], "started": "2027-01-01T00:00:00+00:00", "checks": [], "notes": []}
-    result |= {name: {} for name in ("model", "stages", "skipped_checks", "versions", "hardware")}
+    result |= {name: {} for name in ("model", "skipped_checks", "versions", "hardware")}
+    result["stages"] = {stage: {"status": "done", "seconds": 1.0} for stage in plan.stages}
     (folder / "result.json").write_text(json.dumps(result))
     (folder / "plan.json").write_bytes(plan_json(plan))
 

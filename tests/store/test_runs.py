@@ -2,12 +2,14 @@
 
 import json
 import math
+import shutil
 from datetime import datetime
 
 import pytest
 
 from pipeline.config.keys import DEFAULTS
 from pipeline.errors import Refused
+from pipeline.forecast.calibration import read_calibration_samples
 from pipeline.store.files import MissingFile, NewerFormat
 from pipeline.store.runs import StoredRun, kept_answers, newest_runs
 from tests import tiny
@@ -82,6 +84,18 @@ def test_ok_beside_a_skipped_check_is_read_as_unchecked(finished_by, release):
     assert (run.read_result().status, run.was_recorded_as_ok()) == ("unchecked", True)
     tiny.edit_json(run.result_file, status="unchecked")
     assert not run.was_recorded_as_ok()
+
+
+def test_a_result_that_lacks_a_stage_is_damaged_and_calibrates_nothing(finished_by, tmp_path):
+    run = finished_by(SECOND)
+    stages = read(run.result_file)["stages"]
+    del stages["run"]
+    tiny.edit_json(run.result_file, stages=stages, skipped_checks={"parity": "No torch."})
+    with pytest.raises(Refused, match=r"result\.json"):
+        run.read_result()
+
+    shutil.copytree(run.path, tmp_path / "others/runs/damaged")
+    assert read_calibration_samples(tmp_path / "others") == []
 
 
 def test_a_forecast_learns_from_the_plan_whether_its_run_sampled(finished_by):
