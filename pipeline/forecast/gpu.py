@@ -200,16 +200,3 @@ def _gpu_presets() -> list[HardwareSettings]:
     files = sorted((PACKAGED_DIR / "conf" / "hardware").glob("*.yaml"))
     presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)
     return [preset for preset in presets if preset.sm]
-
-
-class Widths(NamedTuple):
-    """Use `layer_weight_bytes` instead."""
-
-    engine: EngineSpec
-
-    @staticmethod
-    def of(engine: EngineSpec) -> "Widths":
-        return Widths(engine)
-
-    def layers(self, model: object) -> float:
-        return layer_weight_bytes(self.engine)
