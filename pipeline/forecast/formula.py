@@ -32,6 +32,7 @@ class StepTime(NamedTuple):
 
     @property
     def device(self) -> float:
+        """Returns the seconds that the device takes, without the host's work."""
         return self.memory + self.compute + self.link + self.fixed
 
     @property

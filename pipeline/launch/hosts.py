@@ -32,6 +32,7 @@ HostSlots = dict[str, int | None]  # the most ranks that each host may take, or 
 
 
 def is_this_machine(name: str) -> bool:
+    """Returns whether a host's name is a loopback name or this machine's own. No name is resolved."""
     hostname = socket.gethostname()
     short_hostname = hostname.partition(".")[0]
     return name in ("localhost", "127.0.0.1", hostname, short_hostname)

@@ -93,7 +93,7 @@ class Rendezvous:
     """The driver's listening socket: an abstract Unix socket, or a TCP port if some ranks are on other hosts."""
 
     def __init__(self, tcp_address: tuple[str, str] | None) -> None:
-        """`tcp_address` is the address to listen on, and the name by which the other hosts know that address."""
+        """Starts listening. `tcp_address` is the address to bind, and the name that other hosts know it by."""
         self.key = secrets.token_hex(32)
         self.unauthenticated: dict[socket.socket, bytes] = {}  # each with the part of its handshake that has come
         self._used_nonces: set[bytes] = set()

@@ -29,6 +29,7 @@ class Outbox:
         self._thread.join()
 
     def _send_until_closed(self) -> None:
+        """Sends the queued messages in lists, until a send fails because the link has ended."""
         with suppress(OSError):  # the supervisor reports why the ranks are gone
             while True:
                 batch = [self._queue.get()]

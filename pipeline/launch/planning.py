@@ -233,6 +233,7 @@ def _plan_external_launch(
 
 
 def _wrong_size_problem(launcher: ExternalLauncher, layout: Layout) -> Problem:
+    """Returns the problem with a launcher that started another number of processes than there are ranks."""
     noun = "process" if launcher.size == 1 else "processes"
     cause = f"started {launcher.size} {noun}, and parallel.tp={layout.tp} × pp={layout.pp} needs {layout.world_size}"
     advice = f"Try -n {layout.world_size}, or run {_RUN_WITHOUT_LAUNCHER}"

@@ -43,8 +43,9 @@ class Ranks:
         on_replica_lost: Callable[[Failed], None] | None = None,
         on_activity: Callable[[str], None] = _ignore_activity,
     ) -> None:
-        """With `on_replica_lost`, the engine goes on while any replica lives. Without, one failure fails every request.
+        """Takes two callbacks, and starts nothing until the `with` block is entered.
 
+        With `on_replica_lost`, the engine goes on while any replica lives. Without, one failure fails every request.
         `on_activity` is called with a description of each slow part of the start.
         """
         self._plan = plan

@@ -90,6 +90,7 @@ class RunningReplica:
 
     @property
     def state(self) -> ReplicaState:
+        """Returns a snapshot of the replica's load and health."""
         failure_reason = first_line(self.failure) if self.failure else None
         num_pending = len(self.pending)
         return ReplicaState(num_pending, self.num_assigned, failure_reason, min(self.num_waiting_in_batch, num_pending))

@@ -32,10 +32,12 @@ class Bound:
 
     @property
     def key(self) -> str:
+        """Returns the setting that states this bound, such as `select.max.ttft_ms`."""
         return f"select.{self.side}.{self.metric}"
 
     @property
     def asks_throughput(self) -> bool:
+        """Returns whether this is a lower bound on tokens or requests per second."""
         return self.side == "min" and "_per_s" in self.metric
 
     def describe_miss(self, metrics: Mapping[str, float]) -> str | None:

@@ -164,7 +164,7 @@ def _largest_pool(engine: EngineSpec, device: Device, required_bytes: int) -> in
 
 
 def _largest_batch_size(minimum: int, wanted: int, memory_share: Callable[[int], float]) -> int:
-    """Returns the wanted batch size if that leaves a margin of memory, or else the largest that does, or `minimum`."""
+    """Returns the largest batch size up to `wanted` that leaves a margin of memory, but at least `minimum`."""
 
     def is_too_large(batch_size: int) -> bool:
         return memory_share(batch_size) > _MAX_MEMORY_SHARE

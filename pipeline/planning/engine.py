@@ -94,6 +94,7 @@ def _compute_dtype(
 
 
 def _has_bfloat16(device: Device) -> bool:
+    """Returns whether the GPU supports bfloat16. A GPU of unknown architecture is assumed to."""
     return not device.sm or device.sm >= _BFLOAT16_MIN_SM
 
 

@@ -71,6 +71,7 @@ def _distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
 
 
 def _fits(engine: EngineSpec, device: Device) -> bool:
+    """Returns whether the engine fits. Anything fits a device whose memory is not known."""
     return not device.memory or required_bytes(engine, device) <= device.memory
 
 

@@ -51,6 +51,7 @@ def plan_hardware(config: Config, model: ResolvedModel, findings: Findings) -> R
 
 
 def _names_a_gpu(hardware: HardwareSettings) -> bool:
+    """Returns whether the settings describe a GPU, by a preset's name or by `hardware.sm`."""
     return hardware.name not in ("auto", CPU) or hardware.sm is not None
 
 

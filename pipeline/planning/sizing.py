@@ -30,7 +30,7 @@ from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.text import pluralize
 
-_MAX_RUNNERS_UP = 3  # among those that have fewer devices, and as many among those that do not
+_MAX_RUNNERS_UP = 3  # shown with fewer devices than the best, and again with as many or more
 _ARRIVALS_S = 60  # how long requests must keep arriving for a queue to show
 _MIN_REQUESTS = 32
 _MAX_REQUESTS = 1_000_000

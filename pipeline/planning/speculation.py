@@ -39,7 +39,8 @@ def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> N
     if settings.name == "off":
         return
     if config.settings.generation.num_beams > 1:
-        findings.notes.append("Beam search does not speculate.")  # but a request may still ask for one beam
+        # The check below still applies, because a server's client may ask for one beam.
+        findings.notes.append("Beam search does not speculate.")
     if not get_backend(engine.backend).runner.quantizes_activations(engine):
         return
 

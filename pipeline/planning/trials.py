@@ -64,6 +64,7 @@ class LayoutTrial:
 
     @property
     def needs_more_replicas(self) -> bool:
+        """Returns whether the trial has a miss that more replicas would lessen."""
         return any(miss.replicas_help for miss in self.misses)
 
     def describe_misses(self) -> str:

@@ -115,6 +115,7 @@ class RunComparison:
         return dict(rows_by_value_by_key)
 
     def _was_swept(self, key: str) -> bool:
+        """Returns whether the sweep varied this setting, or the whole group that holds it."""
         return key in self.varied_settings or key.partition(".")[0] in self.varied_settings
 
     @cached_property

@@ -156,6 +156,7 @@ def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: 
 
 
 def _is_within_noise(metric: str, first: RunRow, second: RunRow) -> bool:
+    """Returns whether two runs' figures differ by no more than their measured spreads allow."""
     difference = abs(first.metrics[metric] - second.metrics[metric])
     return difference <= noise_margin(metric, first.metrics, second.metrics)
 

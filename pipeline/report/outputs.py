@@ -163,8 +163,10 @@ def _load_tokenizer(engine: Path | None) -> Tokenizer | None:
 
 
 def _head(text: str) -> str:
+    """Returns the start of a text, with an ellipsis if the rest is cut."""
     return text if len(text) <= _MAX_SHOWN_CHARS else f"{text[:_MAX_SHOWN_CHARS]} …"
 
 
 def _tail(text: str) -> str:
+    """Returns the end of a text, with an ellipsis if the start is cut."""
     return text if len(text) <= _MAX_SHOWN_CHARS else f"… {text[-_MAX_SHOWN_CHARS:]}"

@@ -73,4 +73,5 @@ def _differences_section(comparison: RunComparison, *, brief: bool) -> Section:
 
 
 def _numbers(rows: Iterable[RunRow]) -> str:
+    """Returns the rows' numbers as one text, such as "#1 #3" for two rows."""
     return " ".join(row.name for row in rows)

@@ -165,7 +165,7 @@ class StoredRun:
         return prompts
 
     def read_date(self) -> str | None:
-        """Returns the date that the run's chat template printed. None means that it printed none, or it is unknown."""
+        """Returns the date that the run's chat template printed, or None if there was none or the record is silent."""
         with suppress(Refused, ValueError, LookupError, TypeError, msgspec.DecodeError):
             workload = _read_fields(self.plan_file, PLAN_VERSION)["workload"]
             if "date" in workload:

@@ -61,6 +61,7 @@ def track_sweep(sweep: RunComparison, overrides: Sequence[str] = (), config_dirs
 
 
 def _is_sweep_point(folder: Path) -> bool:
+    """Returns whether a run's folder lies inside a sweep's folder."""
     return folder.parent.name != "runs" and any(map(is_sweep, folder.parents))
 
 

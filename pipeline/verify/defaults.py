@@ -140,6 +140,7 @@ def _check_default_settings(client: ModelClient, generation: Generation, tests: 
 
 
 def _other_defaults(text: str) -> Finding:
+    """Returns a failing finding whose cause is that the endpoint has other defaults."""
     return Finding(DEFAULTS_CHECK, "differs", text, "other defaults")
 
 

@@ -167,6 +167,7 @@ class ModelClient:
         return fields | self._beam_fields(generation) | self._response_format_fields(generation)
 
     def _score(self, prompt: list[int] | list[list[int]]) -> CompletionResponse:
+        """Returns the log probabilities of the prompt, or of each prompt, and generates nothing."""
         body = self.generation_fields(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2, "prompt": prompt}
         return self.http.complete(COMPLETIONS_ROUTE, body)
 

@@ -122,6 +122,7 @@ def _downloads_on_start(plan: Plan) -> bool:
 
 
 def _start_timeout_s(plan: Plan) -> int:
+    """Returns how long a pod may take to start: longer if the export holds no engine."""
     return _LOAD_TIMEOUT_S if plan.stages["build"].path else _FIRST_START_TIMEOUT_S
 
 

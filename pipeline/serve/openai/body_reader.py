@@ -75,6 +75,7 @@ class BodyReader:
         return await asyncio.get_running_loop().run_in_executor(self._large_body_thread, _call_without_gc, work)
 
     def close(self) -> None:
+        """Cancels the large bodies that are still queued, without waiting for the one in progress."""
         self._large_body_thread.shutdown(wait=False, cancel_futures=True)
 
     def _prepare(self, body: BodyT | bytes, body_type: type[BodyT], prepare: Callable[[BodyT], T]) -> T | ErrorInfo:

@@ -188,4 +188,5 @@ def _as_response(request: Request, result: Response | ErrorInfo) -> Response:
 
 
 async def _handle_exception(request: Request, exception: Exception) -> Response:
+    """Returns the error response for one of the `API_EXCEPTIONS` that a route has raised."""
     return error_response(request.scope, ErrorInfo.from_exception(exception))

@@ -70,6 +70,7 @@ class ErrorInfo(msgspec.Struct):
                 return ErrorInfo(500, "The engine has failed, and the server is stopping.", "server_error")
 
     def to_json(self) -> dict[str, Any]:
+        """Returns OpenAI's error object, whose `type` follows from the status."""
         error_type = _TYPE_BY_STATUS.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": self.code}}
 

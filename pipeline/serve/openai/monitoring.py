@@ -165,6 +165,7 @@ class _QuietFileHandler(RotatingFileHandler):
     _has_warned = False
 
     def handleError(self, record: logging.LogRecord) -> None:
+        """Logs a warning for the first line that cannot be written, and nothing for later ones."""
         if not self._has_warned:
             self._has_warned = True
             _log.warning("%s is losing lines: %s. Requests are still answered.", _ACCESS_LOG_FILE, sys.exception())

@@ -38,4 +38,5 @@ class TokenRenderer:
         return text.encode()
 
     def _decode_after_anchor(self, token_id: int) -> str:
+        """Returns a token's text as it reads in the middle of a text, with any leading space."""
         return self._tokenizer.decode([*self._anchor_ids, token_id])[self._anchor_chars :]

@@ -60,6 +60,7 @@ class _RequestHead:
 
     @property
     def is_chunked(self) -> bool:
+        """Returns whether the body is chunked. `_parse_head` refuses every other transfer encoding."""
         return "transfer-encoding" in self.headers
 
     @property

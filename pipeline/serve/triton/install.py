@@ -74,6 +74,7 @@ def install_private_triton() -> Path:
 
 
 def _private_script() -> Path:
+    """Returns the path of the script that starts the copy from `pipeline install-triton`."""
     return user_cache_dir() / f"triton-{TRITON_VERSION}-py{_PYTHON_VERSION}" / "tritonserver"
 
 

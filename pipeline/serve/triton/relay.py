@@ -34,6 +34,7 @@ class _ModelConnection:
         self.tasks: dict[int, asyncio.Task[None]] = {}  # by request id
 
     def send(self, message: _Json) -> None:
+        """Sends a message to the text model, or drops the message if the model has disconnected."""
         if not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 

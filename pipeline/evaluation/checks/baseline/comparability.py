@@ -60,7 +60,10 @@ def omitted_scores(config: Config, evaluation: EvaluationPlan, theirs: Condition
 
 
 def unrecorded_task_sources(evaluation: EvaluationPlan, theirs: Conditions) -> list[str]:
-    """Returns the sources of this run's tasks, such as a scorer's code, if the baseline's tasks recorded none."""
+    """Returns the sources of this run's tasks, such as a scorer's code, if the baseline's tasks recorded none.
+
+    The reader of stored runs cannot fill these in: a digest that was never taken is lost.
+    """
     if not evaluation.tasks or "tasks" not in theirs:
         return []
     if any(map(is_source_condition, theirs["tasks"])):

@@ -94,7 +94,7 @@ class TasksCheck(Check):
         run.num_non_finite += scores.num_non_finite
 
     def sampling_error(self, metric: str, ours: Mapping[str, float], baseline: Mapping[str, float]) -> float:
-        """Returns one standard error, as both runs score the same documents. For a share, it is a document or more."""
+        """Returns the score's standard error. One is enough, since both runs score the same documents."""
         stderr = metric + STDERR_SUFFIX
         return baseline.get(stderr) or ours.get(stderr, 0.0)  # a perfect score has a standard error of zero
 
