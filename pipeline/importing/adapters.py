@@ -1,99 +1,121 @@
-"""LoRA adapters. Upstream picks one for each request, and a recipe merges one into the weights."""
+"""Picks the LoRA adapter of a recipe. Upstream chooses one for each request, but we merge one into the weights."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from pipeline.importing import programs
-from pipeline.importing.steps import Step
+from pipeline.importing.steps import FlagValue, ScriptStep, SettingValues
 
-_ADAPTER, _NAME = "model.adapter", "serve.model_name"
+_ADAPTER = "model.adapter"
+_MODEL_NAME = "serve.model_name"
+_NO_ADAPTER_ID = "-1"  # in --lora_task_uids
 
 
-def served_by_vllm(step: Step, stated: dict[str, Any], earlier: Mapping[str, Any]) -> None:
-    """vLLM serves each adapter under its own name, beside the base model. An adapter's name wins."""
-    if not (fact := step.facts.get(programs.LORA_MODULES)):
+def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
+    """Sets the adapter from --lora-modules: the one that --served-model-name names, or else the only one.
+
+    vLLM serves each adapter under the adapter's own name, beside the base model.
+    """
+    flag = step.given.get(programs.LORA_MODULES)
+    if not flag:
         return
-    modules = _modules(fact.value or [])
-    if not modules:
-        if fact.value:
-            step.unknown.append(f"{fact} is neither NAME=PATH nor JSON with a name and a path.")
-        stated[_ADAPTER] = None
+    paths = _parse_lora_modules(flag.value or [])
+    if not paths:
+        if flag.value:
+            step.unknown.append(f"{flag} is neither NAME=PATH nor JSON with a name and a path.")
+        settings[_ADAPTER] = None
         return
-    name = stated.get(_NAME)
-    if name not in modules and len(modules) > 1:
-        choices = " or ".join(f"{_ADAPTER}={path} {_NAME}={name}" for name, path in modules.items())
-        step.unknown.append(
-            f"{step} serves {len(modules)} adapters, and a server here merges one. The recipe has the base model. "
-            f"For an adapter, add {choices}."
-        )
-        return
-    if name not in modules:
-        base_name = f"set {_NAME}={name}" if name else _NAME
-        (name,) = modules
+
+    name = settings.get(_MODEL_NAME)
+    if name not in paths:
+        if len(paths) > 1:
+            choices = " or ".join(f"{_ADAPTER}={path} {_MODEL_NAME}={name}" for name, path in paths.items())
+            step.unknown.append(
+                f"{step} serves {len(paths)} adapters, but `pipeline serve` merges only one. "
+                f"The recipe has the base model. For an adapter, add {choices}."
+            )
+            return
+        name_fix = f"set {_MODEL_NAME}={name}" if name else _MODEL_NAME
+        (name,) = paths
         step.differences.append(
             f"{step} served the base model too. The recipe serves only the adapter, as {name}. "
-            f"For the base model, remove {_ADAPTER} and {base_name}."
+            f"For the base model, remove {_ADAPTER} and {name_fix}."
         )
-    if others := [other for other in modules if other != name]:
-        step.left_out.append((f"the adapters {', '.join(others)}", "A server here merges one."))
-    stated |= {_ADAPTER: modules[name], _NAME: name}
+
+    others = [other for other in paths if other != name]
+    if others:
+        step.leave_out(f"the adapters {', '.join(others)}", "`pipeline serve` merges only one adapter.")
+    settings[_ADAPTER] = paths[name]
+    settings[_MODEL_NAME] = name
 
 
-def _modules(values: list[str]) -> dict[str, str]:
-    """Paths by name. Empty if any value is malformed."""
-    modules = {}
+def _parse_lora_modules(values: list[str]) -> dict[str, str]:
+    """Returns each adapter's path by its name, or nothing if any value is malformed."""
+    paths = {}
     for value in values:
         if "=" in value and "," not in value:
             name, _, path = value.partition("=")
         else:
             try:
                 module = json.loads(value)
-                name, path = module["name"], module["path"]
+                name = module["name"]
+                path = module["path"]
             except (ValueError, LookupError, TypeError, RecursionError):
                 return {}
         if not all(isinstance(part, str) and part for part in (name, path)):
             return {}
-        modules[name] = path
-    return modules
+        paths[name] = path
+    return paths
 
 
-def chosen_by_task(step: Step) -> dict[str, str | None]:
-    """The adapter setting of a TensorRT-LLM engine whose last command is `step`.
+def engine_adapter_settings(step: ScriptStep) -> SettingValues:
+    """Returns the settings for the adapter of a TensorRT-LLM engine whose last command is `step`.
 
-    --lora_dir only loads adapters, numbered from 0. One is applied where --lora_task_uids or a request names it.
+    --lora_dir only loads adapters, and numbers them from 0. --lora_task_uids or a request then applies one.
     """
-    loader = next((each for each in reversed(step.lineage) if programs.LORA_DIRS in each.facts), None)
-    tasks = step.facts.get(programs.LORA_TASKS)
-    if not loader:
-        if tasks and tasks.value != ["-1"]:
-            step.unknown.append(f"{tasks} applies an adapter that no command names. Set {_ADAPTER}.")
+    task_ids = step.given.get(programs.LORA_TASKS)
+    loaders = [each for each in step.chain if programs.LORA_DIRS in each.given]
+    if not loaders:
+        if task_ids and task_ids.value != [_NO_ADAPTER_ID]:
+            step.unknown.append(f"{task_ids} applies an adapter that no command names. Set {_ADAPTER}.")
         return {}
-    folders = loader.facts[programs.LORA_DIRS]
-    if step.program.serves:
+
+    loader = loaders[-1]
+    folders = loader.given[programs.LORA_DIRS]
+    if step.program.is_server:
         step.unknown.append(
             f"{folders} loads adapters that each request to {step} may pick. "
-            f"The recipe has the base model, as a plain request got. To merge one, set {_ADAPTER}."
+            f"The recipe has the base model, like a request that picks none. To merge an adapter, set {_ADAPTER}."
         )
         return {}
-    if step.program.stage != "run":
-        numbers = {"0"} if folders.value and len(folders.value) == 1 else set()
-    elif tasks:
-        numbers = set(tasks.value or ())
-    else:
-        numbers = {"-1"}
-    if numbers == {"-1"}:
-        why = f"{tasks} turns the adapter off." if tasks else f"{step} has no --lora_task_uids, so it applied none."
-        loader.left_out.append((folders.flag, why))
+
+    applied_ids = _applied_ids(step, folders)
+    if applied_ids == {_NO_ADAPTER_ID}:
+        if task_ids:
+            loader.leave_out(folders.shown, f"{task_ids} turns the adapter off.")
+        else:
+            loader.leave_out(folders.shown, f"{step} has no --lora_task_uids, so it applied no adapter.")
         return {}
-    by_number = {str(number): folder for number, folder in enumerate(folders.value or ())}
-    if len(numbers) != 1 or not numbers <= by_number.keys():
-        step.unknown.append(f"{step} does not settle on one adapter of {folders}, and a recipe merges one.")
+
+    folder_by_id = {str(number): folder for number, folder in enumerate(folders.value or ())}
+    if len(applied_ids) != 1 or not applied_ids <= folder_by_id.keys():
+        step.unknown.append(f"{step} does not pick exactly one adapter of {folders}, and a recipe merges only one.")
         return {_ADAPTER: None}
-    if step.lineage[0].program.stage == "run":
+
+    settings = {_ADAPTER: folder_by_id[applied_ids.pop()]}
+    if step.chain[0].program.stage == "run":
         step.unknown.append(
-            f"{tasks} applies an adapter to an engine that was built elsewhere, and here an adapter is merged "
-            "before the build. Give the model that it was built from."
+            f"{task_ids} applies an adapter to an engine that was built elsewhere, but a recipe merges the adapter "
+            "before the build. Set model.source to the model that the engine was built from."
         )
-        return {_ADAPTER: by_number[numbers.pop()], "model.source": None}
-    return {_ADAPTER: by_number[numbers.pop()]}
+        settings["model.source"] = None
+    return settings
+
+
+def _applied_ids(step: ScriptStep, folders: FlagValue) -> set[str]:
+    """Returns the ids of the adapters that the step applies. A build for a single adapter counts as applying it."""
+    if step.program.stage != "run":
+        return {"0"} if len(folders.value or ()) == 1 else set()
+    task_ids = step.given.get(programs.LORA_TASKS)
+    if task_ids:
+        return set(task_ids.value or ())
+    return {_NO_ADAPTER_ID}

@@ -1,4 +1,4 @@
-"""Other programs' flags: how their words group, and what their values are called here."""
+"""Parses the flags of other programs, and respells their values as our settings take them."""
 
 import json
 import re
@@ -13,11 +13,19 @@ from pipeline.redaction import is_secret_name
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
-_TAKE_SEVERAL = {"input_text", "stop_words", "served_model_name", "api_key"}
-_TAKE_SEVERAL |= {"lora_dir", "lora_task_uids", "lora_modules"}
-_SWITCH_NAMES = re.compile(r"(enable|disable(?!_access_log_for)|no|skip|gather)_[^.]*")
-# Those whose names do not tell: TensorRT-LLM's, and then vLLM's as of 0.36.
-_SWITCHES = """
+_FLAGS_WITH_SEVERAL_VALUES = {
+    "input_text",
+    "stop_words",
+    "served_model_name",
+    "api_key",
+    "lora_dir",
+    "lora_task_uids",
+    "lora_modules",
+}
+# A switch is a flag that takes no value. Most can be recognized by their names.
+_SWITCH_NAME = re.compile(r"(enable|disable(?!_access_log_for)|no|skip|gather)_[^.]*")
+# The other switches: TensorRT-LLM's, and then vLLM's as of 0.36.
+_OTHER_SWITCHES = """
     fp8 fp8_cache fp8_kv_cache int8_kv_cache use_weight_only use_inflight_batching parallel_build fast_build strip_plan
     weight_sparsity multi_model telemetry allow_request_chat_template
 
@@ -32,79 +40,111 @@ _SWITCHES = """
     specialize_active_lora swa_bounded_replay tokens_only trust_remote_code trust_request_chat_template
     trust_request_mm_kwargs use_fp64_gumbel use_replayssm use_tqdm_on_load
 """.split()  # noqa: SIM905
-_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-# Other programs' words for a setting's values.
-_VALUES = {
+
+# Our spelling of other programs' values.
+_DTYPES = DTYPE_ALIASES | {"half": "float16", "float": "float32", "int8_wo": "int8", "int4_wo": "int4"}
+_VALUES_BY_SETTING = {
     "dtype.kv_cache": {"fp8_e4m3": "fp8", "true": "fp8", "float16": "auto", "bfloat16": "auto", "None": "auto"},
     "model.weights": {"dummy": "random"},
     "limits.max_seq_len": {"-1": "max", "auto": "max"},
     "generation.top_k": {"-1": "0"},
 }
-_DTYPES = DTYPE_ALIASES | {"half": "float16", "float": "float32", "int8_wo": "int8", "int4_wo": "int4"}
+# A plugin follows the model's dtype, which a recipe states once.
+_OPTION_VALUES = {"enable": "true", "disable": "false"} | dict.fromkeys(FLOAT_DTYPES, "auto")
+
+# vLLM reads 8k as 8000, and 8K as 8192.
+_SUFFIXED_NUMBER = re.compile(r"(\d{1,9}(?:\.\d+)?)([kKmM])")
+_SUFFIX_FACTORS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 @dataclass
 class Flag:
-    typed: str  # less its value
-    name: str  # in full, with underscores
+    """A flag of a command line, or a key of a config file, with its values."""
+
+    spelling: str  # as written, without the value: "--tensor-par" or "max_batch_size:". Empty for an operand
+    name: str  # in full, with underscores: "tensor_parallel_size"
     values: list[str] = field(default_factory=list)
-    data: Any = None  # the value with its type, where it comes from JSON or YAML
-    place: str = ""  # the file that it is from, if not the script
+    data: Any = None  # the typed value, if it comes from JSON or YAML
+    file: str = ""  # the config file that holds the flag, if any
 
     @property
     def root(self) -> str:
-        """The name of the flag itself, where this is an entry such as --speculative-config.method."""
+        """Returns the name up to its first dot: `speculative_config` for --speculative-config.method."""
         return self.name.partition(".")[0]
 
 
-def flag_name(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
+def flag_name(spelling: str) -> str:
+    """Returns `max_num_seqs` for `--max-num-seqs`."""
+    return spelling.lstrip("-").replace("-", "_")
 
 
 def is_switch(name: str) -> bool:
-    return name in _SWITCHES or bool(_SWITCH_NAMES.fullmatch(name))
+    """Returns whether the flag takes no value, or is named like one that takes none."""
+    return name in _OTHER_SWITCHES or bool(_SWITCH_NAME.fullmatch(name))
 
 
-def split(words: Sequence[str], known: Collection[str]) -> tuple[list[Flag], list[str]]:
-    """The flags and the operands. As in argparse, the start of a known flag stands for it."""
+def parse_arguments(words: Sequence[str], known_names: Collection[str]) -> tuple[list[Flag], list[str]]:
+    """Returns the flags and the operands among a program's arguments."""
     flags: list[Flag] = []
     operands: list[str] = []
-    taker: Flag | None = None
+    open_flag: Flag | None = None  # the flag whose value the next word may be
     for word in words:
-        secret = taker and not taker.values and is_secret_name(taker.name) and not word.startswith("--")
-        if not secret and (match := _FLAG.fullmatch(word)):
-            name = flag_name(match[1])
-            longer = [each for each in known if each.startswith(name) and word.startswith("--")]
-            name = longer[0] if name not in known and len(longer) == 1 else name
-            values = [] if match[2] is None else [match[2]]
-            if name.startswith("no_") and name.removeprefix("no_") in known:
-                name, values = name.removeprefix("no_"), ["false"]
-            flags.append(Flag(match[1], name, values))
-            taker = None if values else flags[-1]
-        elif taker and _takes(taker.name, word):
-            taker.values.append(word)
-            taker = taker if taker.name in _TAKE_SEVERAL else None
+        match = _FLAG.fullmatch(word)
+        if match and not _is_secret_value(word, open_flag):
+            flag = _make_flag(match[1], match[2], known_names)
+            flags.append(flag)
+            open_flag = None if flag.values else flag
+        elif open_flag and _is_value_of(word, open_flag):
+            open_flag.values.append(word)
+            if open_flag.name not in _FLAGS_WITH_SEVERAL_VALUES:
+                open_flag = None
         else:
             operands.append(word)
-            taker = None
+            open_flag = None
     return flags, operands
 
 
-def _takes(name: str, word: str) -> bool:
-    if is_switch(name):  # or only named like one, as --enable_xqa and --no_repeat_ngram_size are
+def _make_flag(spelling: str, value: str | None, known_names: Collection[str]) -> Flag:
+    """Returns the flag under its full name. As in argparse, `--tensor-par` is short for the one flag that starts so."""
+    name = flag_name(spelling)
+    if spelling.startswith("--") and name not in known_names:
+        completions = [known for known in known_names if known.startswith(name)]
+        if len(completions) == 1:
+            name = completions[0]
+    if name.startswith("no_") and name.removeprefix("no_") in known_names:
+        return Flag(spelling, name.removeprefix("no_"), ["false"])
+    if value is None:
+        return Flag(spelling, name)
+    return Flag(spelling, name, [value])
+
+
+def _is_secret_value(word: str, open_flag: Flag | None) -> bool:
+    """Returns whether the word is the value of a flag such as --api-key. Read as a flag, `-abc` would be printed."""
+    if not open_flag or open_flag.values:
+        return False
+    return is_secret_name(open_flag.name) and not word.startswith("--")
+
+
+def _is_value_of(word: str, flag: Flag) -> bool:
+    """Returns whether the word is a value of the flag before it, rather than an operand."""
+    if is_switch(flag.name):  # --enable_xqa and --no_repeat_ngram_size are only named like switches
         return word in ("enable", "disable") or word.isdigit()
-    return not (word.startswith("--") and unknown.within(word))
+    is_unknown_flag = word.startswith("--") and unknown.within(word)
+    return not is_unknown_flag
 
 
-def text_of(data: Any) -> str:
-    """A value of a JSON or YAML document, as it would be typed after a flag."""
+def to_flag_text(data: Any) -> str:
+    """Returns a JSON or YAML value as it would be typed after a flag."""
     if isinstance(data, str):
         return data
-    return json.dumps(data, ensure_ascii=False).replace("\\u0000", "\0")  # which marks unknown text
+    return json.dumps(data, ensure_ascii=False).replace("\\u0000", "\0")  # NUL marks unknown text
 
 
-def entries(flag: Flag) -> Iterator[Flag]:
-    """A flag that holds JSON as one flag for each entry: `--a '{"b": 1}'` is `--a.b 1`, which vLLM takes too."""
+def flatten(flag: Flag) -> Iterator[Flag]:
+    """Yields a flag for each entry of a JSON object: `--a '{"b": 1}'` becomes `--a.b 1`, which vLLM takes too.
+
+    A flag with any other value is yielded itself, with that value as its `data`.
+    """
     data = flag.data
     if data is None and flag.values:
         try:
@@ -114,22 +154,26 @@ def entries(flag: Flag) -> Iterator[Flag]:
     if not isinstance(data, dict):
         yield replace(flag, data=data)
         return
+
     for key, value in data.items():
         if value is not None:
-            key = unknown.blanked(key)
-            typed = f"{flag.typed.removesuffix(':')}.{key}"
-            yield from entries(Flag(typed, f"{flag.name}.{key}", [text_of(value)], value, flag.place))
+            name = unknown.blanked(key)
+            spelling = f"{flag.spelling.removesuffix(':')}.{name}"
+            yield from flatten(Flag(spelling, f"{flag.name}.{name}", [to_flag_text(value)], value, flag.file))
 
 
 def to_setting_value(key: str, text: str) -> str:
-    """A flag's value as it is typed for the setting `key`."""
+    """Returns a flag's value as it would be typed for our setting `key`."""
     if key == "dtype":
         return _DTYPES.get(text, text)
-    if text in _VALUES.get(key, ()):
-        return _VALUES[key][text]
+    if text in _VALUES_BY_SETTING.get(key, ()):
+        return _VALUES_BY_SETTING[key][text]
     if key.startswith("backend.options."):
-        # A plugin follows the model's dtype, which is stated once.
-        return "auto" if text in FLOAT_DTYPES else {"enable": "true", "disable": "false"}.get(text, text)
-    if key.startswith("limits.") and (short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text)):  # as in vLLM
-        return str(round(float(short[1]) * _MULTIPLES[short[2]]))
-    return "auto" if key.startswith("limits.") and text == "-1" else text
+        return _OPTION_VALUES.get(text, text)
+    if key.startswith("limits."):
+        if text == "-1":
+            return "auto"
+        number = _SUFFIXED_NUMBER.fullmatch(text)
+        if number:
+            return str(round(float(number[1]) * _SUFFIX_FACTORS[number[2]]))
+    return text

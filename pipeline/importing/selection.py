@@ -1,120 +1,151 @@
-"""Which of a script's commands the recipe is for."""
+"""Links a script's steps by the folders that they write and read, and picks the steps that the recipe is for."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.importing import programs
 from pipeline.importing.shell.command import Command
-from pipeline.importing.steps import Step
+from pipeline.importing.steps import ScriptStep
 
 MAX_CONDITIONAL_COMMANDS = 64
 
 
 def possible_runs(commands: Sequence[Command]) -> list[list[Command]]:
-    """The commands that one run of the script starts when none fails: several lists, if a condition decides."""
+    """Returns the commands that a run of the script starts if none fails. Unknown conditions give several lists."""
     conditional = [command for command in commands if command.route or command.exits]
     if len(conditional) > MAX_CONDITIONAL_COMMANDS:
-        raise Refused(
-            f"Over {MAX_CONDITIONAL_COMMANDS} of the script's commands depend on a condition. "
-            "Give only the commands to import."
-        )
-    fallbacks = {command for command in conditional if any(map(command.is_fallback_for, commands))}
+        cause = f"More than {MAX_CONDITIONAL_COMMANDS} of the script's commands depend on a condition"
+        raise Refused(Problem(cause, advice="Give only the commands to import", limit=MAX_CONDITIONAL_COMMANDS))
+
+    fallbacks = {command for command in conditional if any(command.is_fallback_for(other) for other in commands)}
     commands = [command for command in commands if command not in fallbacks]
-    rivals: dict[Command, set[Command]] = {command: set() for command in commands}
+    excluded_by: dict[Command, set[Command]] = {command: set() for command in commands}
     for command in set(conditional) - fallbacks:
         for other in filter(command.excludes, commands):
-            rivals[command].add(other)
-            rivals[other].add(command)
+            excluded_by[command].add(other)
+            excluded_by[other].add(command)
 
+    # Each command that no run has yet starts a new run, which then takes every command that is compatible.
     runs: list[list[Command]] = []
     for first in commands:
         if any(first in run for run in runs):
             continue
         started = {first}
         for command in commands:
-            if not rivals[command] & started:
+            if excluded_by[command].isdisjoint(started):
                 started.add(command)
         runs.append([command for command in commands if command in started])
     return runs
 
 
-def connect(steps: Sequence[Step]) -> None:
-    """Sets each step's `source`."""
-    for number, step in enumerate(steps):
-        _find_source(step, steps[:number])
+def link_steps(steps: Sequence[ScriptStep]) -> None:
+    """Sets the `producer` of each step that reads an earlier step's checkpoint or engine."""
+    for index, step in enumerate(steps):
+        if step.program is programs.TRTLLM_SERVE:
+            _link_trtllm_serve(step, steps[:index])
+        elif _reads_checkpoint_or_engine(step):
+            step.producer = _find_producer(step, steps[:index])
 
 
-def _folder(step: Step, key: str) -> str | None:
-    return posixpath.normpath(step.facts[key].text) if key in step.facts else None
+def _reads_checkpoint_or_engine(step: ScriptStep) -> bool:
+    """Returns whether the step's input is the output of a conversion or a build, rather than a published model."""
+    if "model.source" in step.given:
+        return False
+    return step.program.stage == "run" or step.program is programs.TRTLLM_BUILD
 
 
-def _find_source(step: Step, earlier: Sequence[Step]) -> None:
-    """The step that wrote the folder that it reads, or else the latest that could have: folders get copied."""
-    serves = step.program is programs.TRTLLM_SERVE
-    if step.program.stage == "convert" or ("model.source" in step.facts and not serves):
+def _link_trtllm_serve(step: ScriptStep, earlier: Sequence[ScriptStep]) -> None:
+    """Links trtllm-serve, whose operand is an engine only if an earlier step wrote or read that folder."""
+    folder = _folder(step, "model.source")
+    if not folder:
         return
-    if step.program.stage == "build" and step.program is not programs.TRTLLM_BUILD:
-        return
-    makers = [each for each in earlier if each.program.stage == ("build" if step.program.stage == "run" else "convert")]
-    folder = _folder(step, "model.source" if serves else programs.READS)
-    if writers := [maker for maker in makers if folder and _folder(maker, programs.WRITES) == folder]:
-        step.source = writers[-1]
-    elif serves and folder and any(_folder(run, programs.READS) == folder for run in earlier):
-        step.facts[programs.READS] = step.facts.pop("model.source")  # an engine that was built elsewhere
-    elif step.program is programs.LAUNCH_TRITON and (filled := _filled_engines(earlier)):
-        step.source = filled[-1]
-    elif makers and not serves and step.program is not programs.VLLM:
-        step.source = makers[-1]
-        if folder and _folder(step.source, programs.WRITES):
-            reads, writes = step.facts[programs.READS], step.source.facts[programs.WRITES]
-            step.unknown.append(f"{reads} is not {writes}, but is taken for the same folder or a copy.")
+    step.producer = _last_writer(folder, [each for each in earlier if each.program.stage == "build"])
+    if not step.producer and any(_folder(each, programs.INPUT_DIR) == folder for each in earlier):
+        step.given[programs.INPUT_DIR] = step.given.pop("model.source")  # an engine that was built elsewhere
 
 
-def _filled_engines(steps: Sequence[Step]) -> list[Step]:
-    """Those that Triton's model repository was pointed at."""
-    fillers = [step for step in steps if step.program is programs.FILL_TEMPLATE and programs.READS in step.facts]
-    return [step.source for step in fillers if step.source]
+def _find_producer(step: ScriptStep, earlier: Sequence[ScriptStep]) -> ScriptStep | None:
+    """Returns the step that wrote this step's input folder, or else the latest that could have: folders get copied."""
+    producing_stage = "build" if step.program.stage == "run" else "convert"
+    candidates = [each for each in earlier if each.program.stage == producing_stage]
+    folder = _folder(step, programs.INPUT_DIR)
+    writer = _last_writer(folder, candidates)
+    if writer:
+        return writer
+
+    if step.program is programs.LAUNCH_TRITON:  # it serves the engine that fill_template.py put in its repository
+        for each in reversed(earlier):
+            if each.program is programs.FILL_TEMPLATE and programs.INPUT_DIR in each.given and each.producer:
+                return each.producer
+
+    if not candidates:
+        return None
+    producer = candidates[-1]
+    if folder and _folder(producer, programs.OUTPUT_DIR):
+        step.unknown.append(
+            f"{step.given[programs.INPUT_DIR]} differs from {producer.given[programs.OUTPUT_DIR]}. "
+            "The recipe assumes that they are the same folder, or a copy."
+        )
+    return producer
 
 
-def last_engine(steps: Sequence[Step]) -> list[Step]:
-    """The steps that make and use the engine of the last command."""
+def _last_writer(folder: str | None, steps: Sequence[ScriptStep]) -> ScriptStep | None:
+    """Returns the last of the steps whose output folder is `folder`, or None."""
+    for step in reversed(steps):
+        if folder and _folder(step, programs.OUTPUT_DIR) == folder:
+            return step
+    return None
+
+
+def _folder(step: ScriptStep, key: str) -> str | None:
+    """Returns the normalized path that the step gives for `key`, or None."""
+    if key not in step.given:
+        return None
+    return posixpath.normpath(step.given[key].text)
+
+
+def steps_of_last_engine(steps: Sequence[ScriptStep]) -> list[ScriptStep]:
+    """Returns the steps that make and use the engine of the last step."""
     last = steps[-1]
-    engine = last.source if last.program.stage == "run" else last
-    if engine:
-        return [
-            step for step in steps if step in engine.lineage or (step.source is engine and step.program.stage == "run")
-        ]
-    if "model.source" in last.facts:
+    builder = last.producer if last.program.stage == "run" else last
+    if builder:
+        users = [step for step in steps if step.producer is builder and step.program.stage == "run"]
+        return [step for step in steps if step in builder.chain or step in users]
+    if "model.source" in last.given:
         return [last]
+
     # The engine was built elsewhere.
-    folder = _folder(last, programs.READS)
-    users = [step for step in steps if step.program.stage == "run" and "model.source" not in step.facts]
-    return [step for step in users if not folder or _folder(step, programs.READS) in (None, folder)]
+    users = [step for step in steps if step.program.stage == "run" and "model.source" not in step.given]
+    folder = _folder(last, programs.INPUT_DIR)
+    if not folder:
+        return users
+    return [step for step in users if _folder(step, programs.INPUT_DIR) in (None, folder)]
 
 
-def superseded(steps: Sequence[Step]) -> dict[Step, Step]:
-    """For each use of one engine that the recipe is not for, the use that it is for.
+def superseded_steps(steps: Sequence[ScriptStep]) -> dict[ScriptStep, ScriptStep]:
+    """Returns the uses of one engine that the recipe is not for, each with the use that the recipe is for.
 
-    A recipe holds one prompt and one way of sampling. A run beside a server is taken for a test.
+    A recipe holds one prompt and one way of sampling. A run beside a server is assumed to be a smoke test.
     """
     uses = [step for step in steps if step.program.stage == "run"]
-    servers = [step for step in uses if step.program.serves]
-    runs = [step for step in uses if step.program is programs.RUN]
     if not uses:
         return {}
+    servers = [step for step in uses if step.program.is_server]
+    runs = [step for step in uses if step.program is programs.RUN]
     chosen = (servers or runs or uses)[-1]
-    if chosen.program in programs.TRITON:  # several commands set up one server
-        return {step: chosen for step in uses if step.program not in programs.TRITON}
+    if chosen.program in programs.TRITON_PROGRAMS:  # several commands set up one Triton server
+        return {step: chosen for step in uses if step.program not in programs.TRITON_PROGRAMS}
     return {step: chosen for step in uses if step is not chosen}
 
 
-def optional_winners(steps: Sequence[Step]) -> Iterator[str]:
-    """Says so where the last command replaces an earlier one, but only a run would tell whether it starts."""
+def conditional_last_step_notes(steps: Sequence[ScriptStep]) -> list[str]:
+    """Returns a note if the last step replaces an earlier one, but starts only under an unknown condition."""
     *earlier, last = steps
-    commands = [step.command for step in steps]
-    conditions = [branch for branch in last.command.route if not set(branch.succeeded).intersection(commands)]
+    commands = {step.command for step in steps}
+    # A branch that only needs an imported command to succeed is always taken.
+    conditions = [branch for branch in last.command.route if commands.isdisjoint(branch.succeeded)]
     for step in reversed(earlier):
         if step.program is last.program and any(branch not in step.command.route for branch in conditions):
-            yield f"{last} runs only under a condition. The recipe takes it that it does, after {step}."
-            return
+            return [f"{last} runs only under a condition. The recipe assumes that it runs, and replaces {step}."]
+    return []

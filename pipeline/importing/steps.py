@@ -1,4 +1,4 @@
-"""A step: one command of a known program, and what it states."""
+"""One command of a known program, with the values that its flags give and the notes that the import makes on it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,55 +6,81 @@ from typing import Any
 from pipeline.importing.programs import Program
 from pipeline.importing.shell.command import Command
 
+# Our settings by dotted key. None is a value that only running the script would give.
+SettingValues = dict[str, Any]
+
 
 @dataclass(frozen=True)
-class Fact:
-    value: Any  # None where it cannot be known
-    flag: str  # with its value, as it is shown
+class FlagValue:
+    """The value that a flag or its default gives, and where the script gives it."""
+
+    value: Any  # None if the value is unknown or unusable
+    shown: str  # the flag as notes quote it, such as "--tp_size 2"
     program: str
     place: str
-    text: str = ""  # as the program gets it
+    text: str = ""  # the value as the program receives it. Empty for a default
 
     def __str__(self) -> str:
-        return f"{self.program} {self.flag} ({self.place})"
+        return f"{self.program} {self.shown} ({self.place})"
 
 
 @dataclass(eq=False)
-class Step:
+class ScriptStep:
+    """A command that converts, builds, runs or serves a model.
+
+    `given` and `defaults` are keyed by one of our settings, or by a key from programs.py such as INPUT_DIR.
+    """
+
     program: Program
-    name: str
+    name: str  # the program's name, as the command spells it
     command: Command
-    facts: dict[str, Fact] = field(default_factory=dict)  # by setting, or by one of the meanings in `programs`
-    defaults: dict[str, Fact] = field(default_factory=dict)
-    source: "Step | None" = None  # what made the checkpoint or engine that it reads
-    left_out: list[tuple[str, str]] = field(default_factory=list)  # a flag, and why or what to do
-    unknown: list[str] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)  # between what it did and what the recipe does
-    environment: list[str] = field(default_factory=list)  # the names of the variables that bear on it
+    given: dict[str, FlagValue] = field(default_factory=dict)
+    defaults: dict[str, FlagValue] = field(default_factory=dict)
+    producer: "ScriptStep | None" = None  # the step that made the checkpoint or engine that this step reads
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # flags that the recipe lacks, each with a reason
+    unknown: list[str] = field(default_factory=list)  # notes on what the script does not decide
+    differences: list[str] = field(default_factory=list)  # notes on where the recipe behaves differently
+    environment: list[str] = field(default_factory=list)  # the names of the variables that affect the program
 
     def __str__(self) -> str:
         return f"{self.name} ({self.place})"
 
     @property
     def place(self) -> str:
+        """Returns where the command is, such as "line 3 of build.sh"."""
         return self.command.place
 
     @property
-    def lineage(self) -> "list[Step]":
-        """From the first step to this one."""
-        return [*(self.source.lineage if self.source else ()), self]
+    def chain(self) -> "list[ScriptStep]":
+        """Returns this step's producers from the first on, and then this step."""
+        if self.producer:
+            return [*self.producer.chain, self]
+        return [self]
 
-    def known(self, key: str) -> Fact | None:
-        """What it says or leaves to a default, if that can be known."""
-        fact = self.facts.get(key) or self.defaults.get(key)
-        return fact if fact and fact.value is not None else None
+    def defines(self, key: str) -> bool:
+        """Returns whether a flag or a default gives `key` a value, even an unknown one."""
+        return key in self.given or key in self.defaults
 
-    def inherited(self, key: str) -> Fact | None:
-        """The same for what it makes: the first step that has a say decides."""
-        return next((step.known(key) for step in self.lineage if key in step.facts | step.defaults), None)
+    def known_value(self, key: str) -> FlagValue | None:
+        """Returns the flag or default that gives `key`, or None if there is none or its value is unknown."""
+        flag = self.given.get(key) or self.defaults.get(key)
+        if flag and flag.value is not None:
+            return flag
+        return None
 
-    def drop(self, stated: dict[str, Any], key: str, why: str) -> None:
-        """Takes a setting that this step states out of `stated`, and records why."""
-        if key in stated:
-            del stated[key]
-            self.left_out.append((self.facts[key].flag, why))
+    def engine_value(self, key: str) -> FlagValue | None:
+        """Returns `known_value` of the first step in the chain that defines `key`, which fixes it for the engine."""
+        for step in self.chain:
+            if step.defines(key):
+                return step.known_value(key)
+        return None
+
+    def leave_out(self, flag: str, reason: str = "") -> None:
+        """Records that the recipe lacks a flag. Without a reason, the note says that we have no such setting."""
+        self.left_out.append((flag, reason))
+
+    def drop_setting(self, settings: SettingValues, key: str, reason: str) -> None:
+        """Removes `key` from `settings` if it is there, and records that this step's flag for it is left out."""
+        if key in settings:
+            del settings[key]
+            self.leave_out(self.given[key].shown, reason)

@@ -1,4 +1,4 @@
-"""A flag's value, as the type of the setting or meaning that the flag has."""
+"""Parses a flag's text into the type of its key. A parser raises ValueError with a sentence on why the text is bad."""
 
 import re
 from collections.abc import Sequence
@@ -7,47 +7,88 @@ from typing import Any
 from pipeline.config.keys import KEYS, validate_setting
 from pipeline.config.schema import PATH_KEYS, TEXT_KEYS
 from pipeline.errors import Refused
-from pipeline.importing import flags, programs
+from pipeline.importing import programs
+from pipeline.importing.flags import to_setting_value
 
-_COUNTS = (programs.WORLD_SIZE, programs.RANKS, programs.ANSWER_LIMIT, programs.TOKEN_BUDGET, programs.PROMPT_CUT)
-_BLOCKS = (programs.KV_BLOCKS, programs.KV_BLOCK_SIZE)
-LISTS = ("generation.stop", programs.LORA_MODULES, programs.LORA_DIRS, programs.LORA_TASKS)
+LIST_KEYS = ("generation.stop", programs.LORA_MODULES, programs.LORA_DIRS, programs.LORA_TASKS)
+_COUNT_KEYS = (
+    programs.WORLD_SIZE,
+    programs.STARTED_RANKS,
+    programs.MAX_OUTPUT_LEN,
+    programs.MAX_NUM_TOKENS,
+    programs.TRUNCATION_LENGTH,
+    programs.NUM_KV_BLOCKS,
+    programs.KV_BLOCK_SIZE,
+)
 
 
-def typed(key: str, values: Sequence[str]) -> Any:
-    """A ValueError says why it cannot be a setting."""
-    text = flags.to_setting_value("dtype" if key in ("dtype.compute", "dtype.weights") else key, values[0])
-    if key in _COUNTS or key in _BLOCKS:
-        if not re.fullmatch(r"[1-9]\d{0,17}", text):
-            raise ValueError("That is not a whole number above 0.")
+def parse_value(key: str, values: Sequence[str]) -> Any:
+    """Returns the value that a flag's words give `key`, which is a setting or one of the keys in programs.py."""
+    if key in LIST_KEYS:
+        return _validate(key, list(values)) if key in KEYS else list(values)
+
+    is_dtype = key in ("dtype.compute", "dtype.weights")
+    text = to_setting_value("dtype" if is_dtype else key, values[0])
+    if key in _COUNT_KEYS:
+        return _parse_count(text)
+    if key == programs.KV_MEMORY_FRACTION:
+        return _parse_fraction(text)
+    if key.startswith(programs.OPTIONS_PREFIX):
+        return _parse_backend_option(text)
+    if key in KEYS:
+        return _parse_setting(key, text)
+    return text
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,17}", text):
+        raise ValueError("The value is not a whole number above 0.")
+    return int(text)
+
+
+def _parse_fraction(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d+", text):
+        raise ValueError("The value is not a fraction between 0 and 1.")
+    return float(text)
+
+
+def _parse_backend_option(text: str) -> int | bool | str:
+    """Returns a number or a boolean if the text spells one, or else the text."""
+    if not re.fullmatch(r"\w{1,40}", text, re.ASCII):
+        raise ValueError("The value is not a whole number or a single word.")
+    if text.isdigit():
         return int(text)
-    if key == programs.KV_SHARE:
-        if not re.fullmatch(r"0?\.\d+", text):
-            raise ValueError("That is not a share between 0 and 1.")
-        return float(text)
-    if key.startswith(programs.OPTIONS):
-        if not re.fullmatch(r"\w{1,40}", text, re.ASCII):
-            raise ValueError("That is none of its values.")
-        return int(text) if text.isdigit() else {"true": True, "false": False}.get(text, text)
-    if key not in KEYS:
-        return list(values) if key in LISTS else text
+    if text in ("true", "false"):
+        return text == "true"
+    return text
+
+
+def _parse_setting(key: str, text: str) -> Any:
+    """Returns the value of one of our settings, allowing for upstream's values that the setting itself refuses."""
     if key == "model.weights" and text != "random":
-        return "pretrained"  # every other format loads the published weights
+        return "pretrained"  # every other --load-format loads the published weights
+    if key == "generation.top_p" and re.fullmatch(r"0(\.0*)?", text):
+        return 0.0  # upstream's value for no limit
     if key == "dtype.kv_cache" and text not in ("auto", "fp8"):
-        raise ValueError("No such KV cache is made here, so the recipe's is not quantized.")
-    if key == "generation.top_p" and re.fullmatch(r"0(\.0*)?", text):  # upstream's word for no limit
-        return 0.0
+        raise ValueError("That KV cache dtype is not supported, so the recipe's KV cache is not quantized.")
+    if key == "dtype.weights" and text == "full_prec":
+        return "auto"
     if key == "dtype.weights" and text not in ("int8", "int4", "fp8"):
-        if text == "full_prec":
-            return "auto"
         raise ValueError(
-            "Only int8, int4 and fp8 are made here. A model that is published in AWQ or GPTQ runs as it is."
+            "Weights can be quantized only to int8, int4 or fp8. A model published in AWQ or GPTQ runs as it is."
         )
+
     if key not in TEXT_KEYS | PATH_KEYS:
-        if "${" in text:
-            raise ValueError(f"That is no value of {key}.")
-        text = re.sub(r"^(\d+)\.$", r"\1", re.sub(r"^\.", "0.", text))  # Python's float() takes 1. and .5
+        if "${" in text:  # OmegaConf would resolve it
+            raise ValueError(f"The value is not valid for {key}.")
+        text = re.sub(r"^\.", "0.", text)  # upstream's float() takes .5
+        text = re.sub(r"^(\d+)\.$", r"\1", text)  # and 1.
+    return _validate(key, text)
+
+
+def _validate(key: str, value: str | list[str]) -> Any:
+    """Returns the value as the setting's own validation converts it."""
     try:
-        return validate_setting(key, list(values) if key == "generation.stop" else text)
+        return validate_setting(key, value)
     except Refused as refusal:
         raise ValueError(refusal.problems[0]) from None

@@ -1,4 +1,7 @@
-"""Programs that start another: interpreters, launchers and containers."""
+"""Looks through the programs that start another program: interpreters, launchers, shells and container tools.
+
+`wrapper_words` are the words of a command before its real program, such as `docker run -v a:b image mpirun -n 2`.
+"""
 
 import posixpath
 import re
@@ -9,137 +12,178 @@ from itertools import pairwise
 from pipeline.importing.shell import unknown
 
 LAUNCHERS = ("mpirun", "mpiexec", "orterun", "srun")
-CONTAINERS = ("docker", "podman", "singularity", "apptainer", "enroot", "kubectl")
+CONTAINER_TOOLS = ("docker", "podman", "singularity", "apptainer", "enroot", "kubectl")
 _SHELLS = ("bash", "sh", "zsh", "dash", "sbatch", "ssh")
-_TEXT_FLAGS = {"sbatch": "--wrap"}  # what comes before the commands, where that is not -c
-_OTHERS = "env sudo nohup time timeout exec command nice taskset numactl stdbuf setsid xargs uv conda nsys salloc"
-_WRAPPERS = {*LAUNCHERS, *CONTAINERS, *_SHELLS, *_OTHERS.split(), "trtllm-llmapi-launch"}
-_DOCKERS = ("docker", "podman")
-_DOCKER_SWITCHES = re.compile(
+_OTHER_WRAPPERS = """
+    env sudo nohup time timeout exec command nice taskset numactl stdbuf setsid xargs uv conda nsys salloc
+    trtllm-llmapi-launch
+""".split()  # noqa: SIM905
+_WRAPPERS = {*LAUNCHERS, *CONTAINER_TOOLS, *_SHELLS, *_OTHER_WRAPPERS}
+# These take a program's name as an argument, without starting the program.
+_NON_WRAPPERS = {"which", "pkill", "pgrep", "killall", "grep", "echo", "ls", "rm", "cp", "cat", "chmod", "pip", "pip3"}
+_SCRIPT_SUFFIXES = (".py", ".sh")
+
+_CONTAINER_START_COMMANDS = {"run", "exec", "create", "start"}
+_DOCKER_TOOLS = ("docker", "podman")
+_DOCKER_SWITCH = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|quiet|publish-all|no-healthcheck|sig-proxy"
     r"|oom-kill-disable)"
 )
-_DOCKER_VALUES = ("--hostname", "--network", "-v", "--volume", "-e", "--env")
-_STARTS_A_CONTAINER = {"run", "exec", "create", "start"}
-# These take a program's name without starting it.
-_NAME_TAKERS = {"which", "pkill", "pgrep", "killall", "grep", "echo", "ls", "rm", "cp", "cat", "chmod", "pip", "pip3"}
+# The value of one of these may look like a program, as in `-v ./start.sh:/start.sh`.
+_DOCKER_VALUE_FLAGS = ("--hostname", "--network", "-v", "--volume", "-e", "--env")
 
 
 @dataclass(frozen=True)
 class InnerShell:
-    """With neither text nor a file, it reads its standard input."""
+    """A shell that a command starts. With neither `text` nor `file`, the shell reads its standard input."""
 
-    launchers: list[str]
+    launchers: list[str]  # the words before the shell's script
     text: str | None = None
     file: str | None = None
     arguments: list[str] = field(default_factory=list)
 
 
 def base_name(word: str) -> str:
+    """Returns the word without its folder, and with an ellipsis for each unknown part."""
     return unknown.blanked(word).rpartition("/")[2]
 
 
 def program_positions(words: Sequence[str]) -> Iterator[int]:
-    """Where the real program may be. Wrappers have too many flags to know which take a value, so all words count."""
+    """Yields each position at which the command's real program may be.
+
+    Wrappers have too many flags for us to know which take a value, so nearly every word after a wrapper counts.
+    """
     yield 0
-    if (first := base_name(words[0])) in _WRAPPERS or re.fullmatch(r"python[\d.]*|…", first):
-        for at in range(1, len(words)):
-            if _starts_nothing(words, at - 1):
-                return
-            if words[at - 1] in _DOCKER_VALUES and any(word in _DOCKERS for word in words[:at]):
-                continue
-            if words[at - 1] != "--name":
-                yield at
-            if words[at].endswith((".py", ".sh")):
-                return
+    first = base_name(words[0])
+    if first not in _WRAPPERS and not re.fullmatch(r"python[\d.]*|…", first):
+        return
+    for position in range(1, len(words)):
+        previous = words[position - 1]
+        if _starts_no_program(previous, words[position:]):
+            return
+        if previous in _DOCKER_VALUE_FLAGS and _has_docker(words[:position]):
+            continue
+        if previous != "--name":
+            yield position
+        if words[position].endswith(_SCRIPT_SUFFIXES):  # the rest are the script's own arguments
+            return
 
 
-def _starts_nothing(words: Sequence[str], at: int) -> bool:
-    """Whether this word is a command such as `which` or `docker pull`, so that those after it are only names."""
-    name, after = base_name(words[at]), words[at + 1 :]
-    if name in CONTAINERS:
-        return not _STARTS_A_CONTAINER.intersection(after) and not unknown.within(after[0])
+def _has_docker(words: Sequence[str]) -> bool:
+    return any(word in _DOCKER_TOOLS for word in words)
+
+
+def _starts_no_program(word: str, arguments: Sequence[str]) -> bool:
+    """Returns whether the word is a command such as `which` or `docker pull`, whose arguments are only names."""
+    name = base_name(word)
+    if name in CONTAINER_TOOLS:
+        return _CONTAINER_START_COMMANDS.isdisjoint(arguments) and not unknown.within(arguments[0])
     if name == "command":
-        return after[0] in ("-v", "-V")
-    return words[at] in _NAME_TAKERS
+        return arguments[0] in ("-v", "-V")
+    return word in _NON_WRAPPERS
 
 
 def values_of(words: Sequence[str], *flags: str) -> list[str]:
-    """Every value that these flags are given, after a space or an equals sign."""
+    """Returns every value that the words give one of these flags, after a space or an equals sign."""
     values = []
-    for word, following in pairwise([*words, ""]):
+    for word, next_word in pairwise([*words, ""]):
         flag, equals, value = word.partition("=")
         if flag in flags:
-            values.append(value if equals else following)
+            values.append(value if equals else next_word)
     return values
 
 
-def starts_an_image(wrappers: Sequence[str]) -> bool:
-    """Whether the next word may be an image, rather than the name of a running container or a folder."""
-    return any(base_name(word) in CONTAINERS for word in wrappers) and bool({"run", "create"}.intersection(wrappers))
+def starts_an_image(wrapper_words: Sequence[str]) -> bool:
+    """Returns whether the next word may be an image, rather than the name of a running container or a folder."""
+    has_container_tool = any(base_name(word) in CONTAINER_TOOLS for word in wrapper_words)
+    return has_container_tool and ("run" in wrapper_words or "create" in wrapper_words)
 
 
 def with_entrypoint(words: list[str]) -> list[str]:
-    """`docker run --entrypoint PROGRAM IMAGE ARGS` with the program in place of the image. Others are unchanged."""
-    if "run" not in words or not any(word in _DOCKERS for word in words[: words.index("run")]):
+    """Returns `docker run --entrypoint PROGRAM IMAGE ARGS` as `docker run PROGRAM ARGS`, and other words unchanged."""
+    if "run" not in words or not _has_docker(words[: words.index("run")]):
         return words
-    at = words.index("run") + 1
-    kept, entrypoint = words[:at], None
-    while at < len(words) and words[at].startswith("-"):
-        length = 1 if "=" in words[at] or _DOCKER_SWITCHES.fullmatch(words[at]) else 2
-        option = words[at : at + length]
-        if given := values_of(option, "--entrypoint"):
-            entrypoint = given[0]
+    position = words.index("run") + 1
+    kept = words[:position]
+    entrypoint = None
+    while position < len(words) and words[position].startswith("-"):
+        is_one_word = "=" in words[position] or _DOCKER_SWITCH.fullmatch(words[position])
+        end = position + (1 if is_one_word else 2)
+        option = words[position:end]
+        entrypoints = values_of(option, "--entrypoint")
+        if entrypoints:
+            entrypoint = entrypoints[0]
         else:
             kept += option
-        at += length
+        position = end
+
     if entrypoint is None:
         return words
-    return [*kept, *filter(None, [entrypoint]), *words[at + 1 :]]
+    if entrypoint:  # an empty entrypoint makes the first argument the program
+        kept.append(entrypoint)
+    return kept + words[position + 1 :]
 
 
-def host_path(path: str, wrappers: Sequence[str]) -> str | None:
-    """The path on this machine of a file that a program behind `wrappers` opens, or None if there is none."""
-    names = {base_name(word) for word in wrappers}
-    if names & {"ssh", "kubectl"}:
+def host_path(path: str, wrapper_words: Sequence[str]) -> str | None:
+    """Returns where a file that the wrapped program opens as `path` is on this machine, or None if it is elsewhere."""
+    names = {base_name(word) for word in wrapper_words}
+    if "ssh" in names or "kubectl" in names:
         return None
-    if not names.intersection(CONTAINERS):
+    if names.isdisjoint(CONTAINER_TOOLS):
         return path
-    path = posixpath.normpath(posixpath.join(*values_of(wrappers, "-w", "--workdir")[-1:], path))
-    mounts = {}
-    for volume in values_of(wrappers, "-v", "--volume", "-B", "--bind"):
-        if mount := re.fullmatch(r"(.+):(/[^:]*)(:[\w,]+)?", volume):
-            mounts[posixpath.normpath(mount[2])] = mount[1]
-    for target in sorted(mounts, key=len, reverse=True):
+
+    working_folders = values_of(wrapper_words, "-w", "--workdir")
+    if working_folders:
+        path = posixpath.join(working_folders[-1], path)
+    path = posixpath.normpath(path)
+
+    source_by_target = {}
+    for volume in values_of(wrapper_words, "-v", "--volume", "-B", "--bind"):
+        mount = re.fullmatch(r"(?P<source>.+):(?P<target>/[^:]*)(:[\w,]+)?", volume)
+        if mount:
+            source_by_target[posixpath.normpath(mount["target"])] = mount["source"]
+    for target in sorted(source_by_target, key=len, reverse=True):  # the innermost mount wins
         if path == target or path.startswith(f"{target}/"):
-            return mounts[target] + path.removeprefix(target)
+            return source_by_target[target] + path.removeprefix(target)
     return None
 
 
-def inner_shell(words: Sequence[str], files: Collection[str]) -> InnerShell | None:
-    """The shell that these words start, if any. `files` are the scripts whose text is known."""
-    reader = None
-    for at in program_positions(words):
-        name, before, after = base_name(words[at]), list(words[:at]), list(words[at + 1 :])
-        if name in files:
+def inner_shell(words: Sequence[str], known_scripts: Collection[str]) -> InnerShell | None:
+    """Returns the shell that the words start, or None. `known_scripts` names the scripts whose text we have."""
+    shell = None
+    for position in program_positions(words):
+        name = base_name(words[position])
+        before = list(words[:position])
+        after = list(words[position + 1 :])
+        if name in known_scripts:
             return InnerShell(before, file=name, arguments=after)
-        if name.endswith((".py", ".sh")):
+        if name.endswith(_SCRIPT_SUFFIXES):
             return None
-        if name == "ssh" and " " in words[-1] and not words[-2].startswith("-"):  # or it is a flag's value
-            return InnerShell(list(words[:-1]), words[-1])
+        # ssh runs a quoted last word as commands, unless that word is a flag's value.
+        if name == "ssh" and " " in words[-1] and not words[-2].startswith("-"):
+            return InnerShell(list(words[:-1]), text=words[-1])
         if name in _SHELLS:
-            reader = InnerShell(list(words[: at + 1]))
-        elif reader and after and re.fullmatch(_TEXT_FLAGS.get(base_name(reader.launchers[-1]), "-[a-z]*c"), words[at]):
-            return InnerShell(before, after[0], arguments=after[2:])
-    return reader
+            shell = InnerShell([*before, words[position]])
+        elif shell and after and _is_command_text_flag(words[position], shell.launchers[-1]):
+            return InnerShell(before, text=after[0], arguments=after[2:])  # after[1] is $0
+    return shell
 
 
-def environment(wrappers: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
-    """What a program gets, given the words before it. Docker and ssh pass on only what they are told to."""
-    passed = {} if any(base_name(word) in (*_DOCKERS, "ssh") for word in wrappers) else dict(outer)
-    for before, word in pairwise(wrappers):
-        if setting := re.fullmatch(r"(?s)(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", word):
-            passed[setting[1]] = setting[2]
-        elif before in ("-e", "--env", "-x") and word in outer:
+def _is_command_text_flag(word: str, shell: str) -> bool:
+    """Returns whether the word is the flag after which `shell` takes its commands, such as `-c` or `-lc`."""
+    if base_name(shell) == "sbatch":
+        return word == "--wrap"
+    return bool(re.fullmatch(r"-[a-z]*c", word))
+
+
+def environment(wrapper_words: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
+    """Returns the wrapped program's environment, given the shell's. Docker and ssh pass only what they are told to."""
+    is_isolated = any(base_name(word) in (*_DOCKER_TOOLS, "ssh") for word in wrapper_words)
+    passed = {} if is_isolated else dict(outer)
+    for previous, word in pairwise(wrapper_words):
+        assignment = re.fullmatch(r"(?s)(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", word)
+        if assignment:
+            passed[assignment[1]] = assignment[2]
+        elif previous in ("-e", "--env", "-x") and word in outer:
             passed[word] = outer[word]
     return passed

@@ -208,7 +208,7 @@ def test_flags_become_settings(imported, script, expected):
 
 
 def test_every_flag_of_every_program_has_a_setting():
-    keys = {flag: canonical_key(flag) for program in PROGRAMS for flag in program.flags.split()}
+    keys = {flag: canonical_key(flag) for program in PROGRAMS for flag in program.standard_flags.split()}
     assert [flag for flag, key in keys.items() if key != "dtype" and setting_of(key or "") not in KEYS] == []
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from pipeline import Refused
 from pipeline.config.compose import compose
-from pipeline.importing.importer import NO_COUNTERPART
+from pipeline.importing.left_out import NO_COUNTERPART
 from tests import servers, tiny
 from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, on_one_line, report, settings, undecided
 from tests.models.test_adapters import adapt

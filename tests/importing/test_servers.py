@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pipeline.importing.importer import NO_COUNTERPART
+from pipeline.importing.left_out import NO_COUNTERPART
 from tests.importing.conftest import QWEN, in_one_note, on_one_line, report, settings, undecided
 
 VLLM, TRTLLM = f"vllm serve {QWEN}", f"trtllm-serve {QWEN}"
