@@ -5,6 +5,8 @@ import pytest
 
 from pipeline.config.compose import compose
 from pipeline.importing.importer import InputScript, import_scripts
+from pipeline.importing.shell.interpreter import Shell
+from pipeline.importing.step_reader import read_step
 
 CONVERT = "python convert_checkpoint.py --model_dir ./m --output_dir ckpt"
 BUILD = "trtllm-build --checkpoint_dir ckpt --output_dir engine"
@@ -14,7 +16,7 @@ QWEN = "Qwen/Qwen3-8B"  # which has a preset, and so plans without the hub
 
 @pytest.fixture
 def imported(cli):
-    """The recipe is saved as recipe.yaml."""
+    """imported(*lines) imports a script, saves the recipe as recipe.yaml, and returns the command's outcome."""
 
     def call(*lines, name="old.sh", before=()):
         Path(name).parent.mkdir(exist_ok=True)
@@ -28,7 +30,7 @@ def imported(cli):
 
 @pytest.fixture
 def planned(cli):
-    """These settings, in the plan of recipe.yaml for an H100."""
+    """planned(*keys) returns these settings from the plan of recipe.yaml for an H100."""
 
     def call(*keys):
         plan = json.loads(cli("plan", "recipe=recipe.yaml", "hardware=h100", "--json").out)
@@ -38,9 +40,11 @@ def planned(cli):
 
 
 def settings(*keys):
-    """These settings of recipe.yaml. A model is given where the script names none."""
-    lacks_model = "source: ???" in Path("recipe.yaml").read_text(encoding="utf-8") and "model.source" not in keys
-    values = compose(["recipe=recipe.yaml", *(["model.source=./m"] if lacks_model else [])]).values
+    """Returns these settings of recipe.yaml. A model is supplied if the script names none."""
+    overrides = ["recipe=recipe.yaml"]
+    if "source: ???" in Path("recipe.yaml").read_text(encoding="utf-8") and "model.source" not in keys:
+        overrides.append("model.source=./m")
+    values = compose(overrides).values
     return {key: values[key] for key in keys}
 
 
@@ -49,15 +53,24 @@ def report(name="old.sh"):
     return import_scripts([InputScript(Path(name).read_text(encoding="utf-8"), path=Path(name))])
 
 
+def steps_of(script):
+    """Returns the script's steps as they are read, before any is linked to another or merged into settings."""
+    shell = Shell()
+    shell.read(script)
+    return [read_step(command) for command in shell.commands]
+
+
 def in_one_note(notes, facts):
+    """Returns whether one of the notes holds all the facts."""
     return any(all(fact in note for fact in facts) for note in notes)
 
 
 def on_one_line(text, words):
-    return any(all(word in line for word in words) for line in text.splitlines())
+    """Returns whether one line of the text holds all the words."""
+    return in_one_note(text.splitlines(), words)
 
 
 def undecided(outcome):
-    """The settings that the recipe's first line says are still to be set."""
+    """Returns the settings that the recipe's first line says are still to be set."""
     first = outcome.out.partition("\n")[0]
     return first.removeprefix("# Still to be set: ").split(", ") if first.startswith("#") else []

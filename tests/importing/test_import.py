@@ -60,7 +60,7 @@ def test_a_report_imports_to_a_plan_with_its_mismatch_named(cli, imported, llama
     Path("book.txt").write_bytes(b"A line.\r\\n" * 3000)
     outcome = imported(script)
     assert all(on_one_line(outcome.err, pair) for pair in pairs), outcome.err
-    more = [llama.override] * ("model.source" in undecided(outcome))
+    more = [llama.override] if "model.source" in undecided(outcome) else []
     Path("book.txt").write_text("A line.\n")
     plan = json.loads(cli("plan", "recipe=recipe.yaml", "hardware=a100_80gb", *more, "--json").out)
     assert {key: plan["settings"][key] for key in planned} == planned

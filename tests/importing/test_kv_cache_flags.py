@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, on_one_line, settings, undecided
+from pipeline.importing.left_out import NO_COUNTERPART
+from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, report, settings, undecided
 
 KEY = "limits.kv_cache_tokens"
 
@@ -36,7 +37,8 @@ def test_the_engine_flows_cap_goes_to_a_backend_that_pages(imported, convert, ba
 
 
 def test_what_does_not_map_is_said(imported):
-    said = imported(f"vllm serve {QWEN} --block-size 32 --kv-cache-memory-bytes 8G").err
-    assert on_one_line(said, ["--block-size 32", "block size"])
-    assert on_one_line(said, ["--kv-cache-memory-bytes", KEY])
+    imported(f"vllm serve {QWEN} --block-size 32 --kv-cache-memory-bytes 8G")
+    assert in_one_note(report().left_out, ["--block-size 32"])
+    assert not in_one_note(report().left_out, [NO_COUNTERPART])
+    assert in_one_note(report().left_out, ["--kv-cache-memory-bytes", KEY])
     assert undecided(imported(f"vllm serve {QWEN} --num-gpu-blocks-override 9 --block-size $SIZE")) == [KEY]

@@ -10,6 +10,7 @@ import yaml
 from pipeline import Refused
 from pipeline.config.compose import compose
 from pipeline.importing.left_out import NO_COUNTERPART
+from pipeline.importing.selection import MAX_CONDITIONAL_COMMANDS
 from tests import servers, tiny
 from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, on_one_line, report, settings, undecided
 from tests.models.test_adapters import adapt
@@ -134,7 +135,14 @@ def test_a_build_that_is_skipped_once_it_is_done_is_imported(imported):
 
 
 def test_a_last_command_that_may_not_run_is_said(imported):
-    assert on_one_line(imported(SERVE, f"if [ $? != 0 ]; then {SERVE} -tp 2; fi").err, ("(line 2)", "condition"))
+    imported(SERVE, f"if [ $? != 0 ]; then {SERVE} -tp 2; fi")
+    (note,) = report().unknown
+    assert re.findall(r"line \d", note) == ["line 2", "line 1"]
+
+
+def test_too_many_conditional_commands_are_refused(refused):
+    script = "\n".join([f"[ -d x ] && {SERVE}"] * (MAX_CONDITIONAL_COMMANDS + 1))
+    only_problem(refused("import", script), limit=MAX_CONDITIONAL_COMMANDS)
 
 
 @pytest.mark.parametrize(

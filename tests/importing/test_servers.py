@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from pipeline.importing.left_out import NO_COUNTERPART
-from tests.importing.conftest import QWEN, in_one_note, on_one_line, report, settings, undecided
+from tests.importing.conftest import QWEN, in_one_note, on_one_line, report, settings, steps_of, undecided
 
 VLLM, TRTLLM = f"vllm serve {QWEN}", f"trtllm-serve {QWEN}"
 CONFIG = f"""
@@ -77,7 +77,7 @@ def test_a_flag_reaches_the_plan(imported, planned, script, expected):
     said = imported(script).err
     assert planned(*expected) == expected
     assert NO_COUNTERPART not in said
-    assert "nearest" not in said
+    assert [flag for step in steps_of(script) for flag in step.left_out] == []
 
 
 @pytest.mark.parametrize(
@@ -122,21 +122,22 @@ def test_the_model_is_found(imported, script):
 
 
 @pytest.mark.parametrize(
-    ("script", "words"),
+    ("script", "kind", "facts"),
     [
-        (VLLM, ("generation_config.json", "generation.temperature=1")),
-        (f"{VLLM} --generation-config vllm", ("temperature 1", "generation.temperature=0")),
-        (VLLM, ("2,048", "limits.max_seq_len=max")),
-        (f"{VLLM} --max-model-len auto", ("--max-model-len auto", "pipeline plan")),
-        (f"{VLLM} --quantization fp8", ("--quantization fp8", "dtype=fp8")),
-        (f"{VLLM} --speculative-config '{{method: ngram}}'", ("--speculative-config", "JSON object")),
-        (f"{VLLM} --override-generation-config $G", ("--override-generation-config", "$G")),
-        (f"{VLLM} --lora-modules support", ("--lora-modules support", "NAME=PATH")),
-        (f"{VLLM} --generation-config absent", ("--generation-config", "absent/generation_config.json")),
+        (VLLM, "differences", ("generation_config.json", "generation.temperature=1")),
+        (f"{VLLM} --generation-config vllm", "differences", ("temperature 1", "generation.temperature=0")),
+        (VLLM, "differences", ("2,048", "limits.max_seq_len=max")),
+        (f"{VLLM} --max-model-len auto", "differences", ("--max-model-len auto", "pipeline plan")),
+        (f"{VLLM} --quantization fp8", "unknown", ("--quantization fp8", "dtype=fp8")),
+        (f"{VLLM} --speculative-config '{{method: ngram}}'", "unknown", ("--speculative-config", "JSON object")),
+        (f"{VLLM} --override-generation-config $G", "unknown", ("--override-generation-config", "$G")),
+        (f"{VLLM} --lora-modules support", "unknown", ("--lora-modules support", "NAME=PATH")),
+        (f"{VLLM} --generation-config absent", "unknown", ("--generation-config", "absent/generation_config.json")),
     ],
 )
-def test_what_differs_or_cannot_be_decided_is_said(imported, script, words):
-    assert on_one_line(imported(script).err, words)
+def test_what_differs_or_cannot_be_decided_is_said(imported, script, kind, facts):
+    assert on_one_line(imported(script).err, facts)
+    assert in_one_note(getattr(report(), kind), facts)
 
 
 def test_a_draft_model_plans(imported, planned, llama, own_llama):
@@ -209,7 +210,7 @@ def test_trtllm_serves_file_becomes_settings_and_options(imported, planned):
     expected = {"parallel.tp": 2, "dtype.compute": "bfloat16", "backend.options": options}
     assert planned(*expected) == expected
     assert "limits.max_batch_size" in undecided(outcome)
-    assert on_one_line(outcome.err, ("--max_batch_size 8", "max_batch_size: 4", "release"))
+    assert in_one_note(report().unknown, ("--max_batch_size 8", "max_batch_size: 4"))
     assert "SECRET" not in outcome.out + outcome.err
 
 
