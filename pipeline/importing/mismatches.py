@@ -45,20 +45,20 @@ def find_mismatches(step: ScriptStep) -> Iterator[Mismatch]:
 
 
 def _engine_ranks(step: ScriptStep) -> _EngineRanks | None:
-    """Returns tp × pp of the step's engine, or None if either is unknown."""
-    tp = step.engine_value("parallel.tp")
-    pp = step.engine_value("parallel.pp")
+    """Returns tp × pp of the step's engine, or None if either is not a known number."""
+    tp = _engine_number(step, "parallel.tp")
+    pp = _engine_number(step, "parallel.pp")
     if not tp or not pp:
         return None
     shown = [flag.shown for flag in (tp, pp) if flag.value > 1] or [tp.shown]
     return _EngineRanks(tp.value * pp.value, f"{tp.program} {' '.join(shown)} ({tp.place})")
 
 
-def _engine_limit(step: ScriptStep, key: str) -> FlagValue | None:
-    """Returns a limit of the step's engine, or None if the limit is not a known number."""
-    limit = step.engine_value(key)
-    if limit and isinstance(limit.value, int):
-        return limit
+def _engine_number(step: ScriptStep, key: str) -> FlagValue | None:
+    """Returns the flag that gives `key` for the step's engine, or None if its value is unknown or is `auto`."""
+    flag = step.engine_value(key)
+    if flag and isinstance(flag.value, int):
+        return flag
     return None
 
 
@@ -138,7 +138,7 @@ def _check_visible_gpus(step: ScriptStep) -> Iterator[Mismatch]:
 def _check_beam_width(step: ScriptStep) -> Iterator[Mismatch]:
     """Yields a mismatch if the step asks for more beams than its engine is built for."""
     beams = step.known_value("generation.num_beams")
-    width = _engine_limit(step, "limits.max_beam_width")
+    width = _engine_number(step, "limits.max_beam_width")
     if beams and width and beams.value > width.value:
         yield Mismatch(
             f"{width} builds for {pluralize(width.value, 'beam')}, but {beams} asks for {beams.value}. "
@@ -149,7 +149,7 @@ def _check_beam_width(step: ScriptStep) -> Iterator[Mismatch]:
 
 def _explicit_input_limit(step: ScriptStep) -> FlagValue | None:
     """Returns the engine's --max_input_len unless that is a default, which limits nothing in trtllm-build."""
-    max_input = _engine_limit(step, "limits.max_input_len")
+    max_input = _engine_number(step, "limits.max_input_len")
     if max_input and max_input.text:
         return max_input
     return None
@@ -158,7 +158,7 @@ def _explicit_input_limit(step: ScriptStep) -> FlagValue | None:
 def _check_input_limit(step: ScriptStep) -> Iterator[Mismatch]:
     """Yields a mismatch if a build allows a longer prompt than a whole sequence."""
     max_input = _explicit_input_limit(step)
-    max_seq = _engine_limit(step, "limits.max_seq_len")
+    max_seq = _engine_number(step, "limits.max_seq_len")
     if step.program.stage == "build" and max_input and max_seq and max_input.value > max_seq.value:
         yield Mismatch(f"{max_input} exceeds {max_seq}, which counts the prompt too.", {"limits.max_input_len": None})
 
@@ -168,9 +168,9 @@ def _check_output_length(step: ScriptStep) -> Iterator[Mismatch]:
     new_tokens = step.known_value("generation.max_new_tokens")
     if not new_tokens:
         return
-    max_input = _engine_limit(step, "limits.max_input_len")
-    max_output = _engine_limit(step, programs.MAX_OUTPUT_LEN)
-    max_seq = _engine_limit(step, "limits.max_seq_len")
+    max_input = _engine_number(step, "limits.max_input_len")
+    max_output = _engine_number(step, programs.MAX_OUTPUT_LEN)
+    max_seq = _engine_number(step, "limits.max_seq_len")
     if max_output and new_tokens.value > max_output.value:
         fix = {"limits.max_seq_len": max_input.value + new_tokens.value} if max_input else {}
         yield Mismatch(f"{new_tokens} asks for longer answers than {max_output} builds for.", fix)
@@ -185,8 +185,8 @@ def _check_truncation_length(step: ScriptStep) -> Iterator[Mismatch]:
         return
     limits = (
         _explicit_input_limit(step),
-        _engine_limit(step, "limits.max_seq_len"),
-        _engine_limit(step, programs.MAX_NUM_TOKENS),
+        _engine_number(step, "limits.max_seq_len"),
+        _engine_number(step, programs.MAX_NUM_TOKENS),
     )
     exceeded = [limit for limit in limits if limit and length.value > limit.value]
     if exceeded:
@@ -199,7 +199,7 @@ def _check_truncation_length(step: ScriptStep) -> Iterator[Mismatch]:
 def _check_prompt_count(step: ScriptStep) -> Iterator[Mismatch]:
     """Yields a mismatch if run.py's text file has more lines than the engine's batch holds, or may have."""
     file = step.known_value("prompts.file")
-    max_batch = _engine_limit(step, "limits.max_batch_size")
+    max_batch = _engine_number(step, "limits.max_batch_size")
     if not file or not max_batch or not file.value.endswith(".txt"):
         return
     num_lines = _count_lines(file.value, stop_at=max_batch.value + 1)

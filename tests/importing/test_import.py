@@ -180,6 +180,7 @@ def test_a_mismatch_names_both_flags_and_is_mended(imported, lines, named, expec
             "trtllm-serve serve a/b --tp_size 2 --kv_cache_free_gpu_memory_fraction 0.8",
             {"backend.name": "trtllm_torch", "backend.options": {"kv_cache_config": {"free_gpu_memory_fraction": 0.8}}},
         ),
+        ("vllm serve a/b -tp auto", {"parallel.tp": "auto"}),
         ("trtllm-serve a/b --backend trt", {"backend.name": "trtllm"}),
         ("optimum-cli export trtllm a/b --tp 2 --max-output-length 99", {"parallel.tp": 2, "limits.max_seq_len": 99}),
         ("python quantize.py --model_dir a/b --qformat int4_wo", {"dtype.weights": "int4"}),
