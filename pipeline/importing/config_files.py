@@ -53,15 +53,15 @@ def _read_generation_config(step: ScriptStep, flags: Sequence[Flag], wrapper_wor
 
 def _read_file(step: ScriptStep, flag: Flag, path: str, wrapper_words: Sequence[str]) -> list[Flag] | None:
     """Returns a flag for each key of the file that `flag` names, or None, with a note, if the file cannot be read."""
-    name = unknown.blanked(path)
+    name = unknown.with_ellipses(path)
     file = step.command.files.read(path, wrapper_words)
     if file:
         try:
             return _to_flags(_parse_mapping(file.text, name), name)
         except ValueError as error:
             cause = str(error)
-    elif unknown.within(path):
-        cause = unknown.why(path)
+    elif unknown.is_in(path):
+        cause = unknown.reason(path)
     else:
         cause = f"{name} cannot be read on this machine"
     step.unknown.append(f"{step} takes more settings from {flag.spelling}, but {cause}. The recipe lacks them.")
@@ -70,15 +70,15 @@ def _read_file(step: ScriptStep, flag: Flag, path: str, wrapper_words: Sequence[
 
 def _parse_mapping(text: str, file_name: str) -> dict[str, Any]:
     """Returns the mapping in a YAML or JSON file. Raises ValueError, with the cause, if there is not exactly one."""
-    parsable_text, restore_unknowns = unknown.hidden(text)
+    parsable_text, restore_unknowns = unknown.with_placeholders(text)
     try:
         loaded = documents.load_all(parsable_text) or [{}]
     except ValueError as error:
         raise ValueError(f"{file_name} {error}") from None
 
     if len(loaded) > 1 or not isinstance(loaded[0], dict):
-        if unknown.within(text):
-            raise ValueError(unknown.why(text))
+        if unknown.is_in(text):
+            raise ValueError(unknown.reason(text))
         raise ValueError(f"{file_name} is not one YAML mapping")
 
     try:  # going through JSON text restores the unknown values at every depth
@@ -94,7 +94,7 @@ def _to_flags(mapping: dict[str, Any], file_name: str) -> list[Flag]:
     for key, value in mapping.items():
         if value is None:
             continue
-        name = unknown.blanked(key)
+        name = unknown.with_ellipses(key)
         items = value if isinstance(value, list) else [value]
         texts = [to_flag_text(item) for item in items]
         flags.append(Flag(f"{name}:", flag_name(name), texts, data=value, file=file_name))

@@ -78,7 +78,7 @@ def _read_json_flag(step: ScriptStep, flag: Flag) -> None:
         key = keys.get(entry.name.replace("-", "_"))
         if entry.name == entry.root:
             text = "".join(entry.values)
-            reason = unknown.why(text) if unknown.within(text) else "the value is not a JSON object"
+            reason = unknown.reason(text) if unknown.is_in(text) else "the value is not a JSON object"
             step.unknown.append(f"{step.name} {flag.spelling} ({flag.file or step.place}): {reason}.")
         elif entry.root in keys:  # the setting is a mapping that takes any names
             record_value(step, keys[entry.root] + entry.name.partition(".")[2], entry, as_data=True)
@@ -107,9 +107,9 @@ def record_value(step: ScriptStep, key: str, flag: Flag, *, as_data: bool = Fals
     shown = flag.spelling or flag.name.upper()
     place = flag.file or step.place
     text = " ".join(values)
-    if unknown.within(text):
+    if unknown.is_in(text):
         if key not in (programs.INPUT_DIR, programs.OUTPUT_DIR):  # our cache replaces these folders
-            step.unknown.append(f"{step.name} {shown.removesuffix(':')} ({place}): {unknown.why(text)}.")
+            step.unknown.append(f"{step.name} {shown.removesuffix(':')} ({place}): {unknown.reason(text)}.")
     elif mask_secrets(text) != text or (as_data and redact_value(flag.data, flag.name) != flag.data):
         step.leave_out(shown, "The value holds a token or a password.")
     else:

@@ -129,7 +129,7 @@ def _is_value_of(word: str, flag: Flag) -> bool:
     """Returns whether the word is a value of the flag before it, rather than an operand."""
     if is_switch(flag.name):  # --enable_xqa and --no_repeat_ngram_size are only named like switches
         return word in ("enable", "disable") or word.isdigit()
-    is_unknown_flag = word.startswith("--") and unknown.within(word)
+    is_unknown_flag = word.startswith("--") and unknown.is_in(word)
     return not is_unknown_flag
 
 
@@ -157,7 +157,7 @@ def flatten(flag: Flag) -> Iterator[Flag]:
 
     for key, value in data.items():
         if value is not None:
-            name = unknown.blanked(key)
+            name = unknown.with_ellipses(key)
             spelling = f"{flag.spelling.removesuffix(':')}.{name}"
             yield from flatten(Flag(spelling, f"{flag.name}.{name}", [to_flag_text(value)], value, flag.file))
 

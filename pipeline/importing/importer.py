@@ -113,7 +113,7 @@ def _read_manifest(script: InputScript, shell: Shell) -> list[str]:
         reasons = container.left_out
         if not _read_steps(shell.commands[start:]):
             del shell.commands[start:]
-            image = unknown.blanked(container.image)
+            image = unknown.with_ellipses(container.image)
             reasons = [f"Neither its image, {image}, nor its command is a program that can be imported."]
         notes += [f"The container at {shell.place(container.line)}. {reason}" for reason in reasons]
     return notes

@@ -26,7 +26,7 @@ def read_launcher(step: ScriptStep, wrapper_words: Sequence[str]) -> None:
         ranks, why_unknown = _read_launcher_flags(step, wrapper_words[launcher_positions[-1] :])
     elif "…" in names:  # an unknown word may be a launcher
         ranks = FlagValue(None, "", step.name, step.place)
-        why_unknown = unknown.why(wrapper_words[names.index("…")])
+        why_unknown = unknown.reason(wrapper_words[names.index("…")])
     else:
         ranks = FlagValue(1, "with no mpirun -n", step.name, step.place)
         why_unknown = ""
@@ -59,8 +59,8 @@ def _read_launcher_flags(step: ScriptStep, words: Sequence[str]) -> tuple[FlagVa
             step.leave_out(f"{launcher} {flag.spelling}", advice)
         elif re.fullmatch(r"\d{1,9}", text):
             ranks = FlagValue(int(text), f"{flag.spelling} {text}", launcher, step.place)
-        elif unknown.within(text):
-            why_unknown = unknown.why(text)
+        elif unknown.is_in(text):
+            why_unknown = unknown.reason(text)
     return ranks, why_unknown
 
 

@@ -46,13 +46,13 @@ def other_command_notes(commands: Sequence[Command]) -> Iterator[str]:
     for command in commands:
         program = command.words[0]
         if program.startswith("--"):
-            flag = unknown.blanked(program).partition("=")[0]
+            flag = unknown.with_ellipses(program).partition("=")[0]
             yield (
                 f"{flag} ({command.place}) and what follows belong to no command. "
                 "The line before lacks its backslash, or is a comment."
             )
         elif "…" in base_name(program):
-            yield f"The command on {command.place} cannot be known: {unknown.why(program)}."
+            yield f"The command on {command.place} cannot be known: {unknown.reason(program)}."
         elif program not in _ROUTINE_COMMANDS:
             first_places.setdefault(_command_name(command.words), command.place)
     if first_places:

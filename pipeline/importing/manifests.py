@@ -10,9 +10,9 @@ from typing import Any
 from pipeline.importing import documents
 from pipeline.importing.documents import MappingWithLine
 from pipeline.importing.shell import unknown
-from pipeline.importing.shell.files import Files, env_file_values
+from pipeline.importing.shell.files import ScriptFiles, parse_env_file
 from pipeline.importing.shell.interpreter import Shell
-from pipeline.importing.shell.variables import guarded
+from pipeline.importing.shell.variables import hide_if_secret
 
 # After any blank lines and comments: `---`, a Helm action, a JSON object or `key: `.
 _YAML_START = re.compile(r"""(?:[ \t]*(?:#.*)?\n)*(?:---|\{\{|\{\s*"|[ \t]*[\w.-]+:\s)""")
@@ -62,7 +62,7 @@ def read_containers(text: str, shell: Shell, roots: Sequence[Path]) -> list[Cont
     for data in config_maps.values():
         for name, content in data.items():
             if "." in str(name):  # a file, which a pod may mount
-                shell.provide(name, _as_text(content))
+                shell.add_file(name, _as_text(content))
 
     containers: list[Container] = []
     for document in mappings:
@@ -82,9 +82,9 @@ class _ComposeReader:
     """Reads a Compose file's services, with the shell's variables and those of the `.env` file."""
 
     def __init__(self, shell: Shell, roots: Sequence[Path]) -> None:
-        env_file = Files({}, roots).read(".env")
+        env_file = ScriptFiles({}, roots).read(".env")
         self._shell = shell
-        self._env_file_values = env_file_values(env_file.text) if env_file else {}
+        self._env_file_values = parse_env_file(env_file.text) if env_file else {}
 
     def read_services(self, document: MappingWithLine) -> Iterator[Container]:
         """Yields a container for each service."""
@@ -209,7 +209,7 @@ def _read_env_value(name: str, variable: Mapping[str, Any], config_maps: ConfigM
     data = config_maps.get(str(reference.get("name")), {})
     value = data.get(str(reference.get("key")))
     if value is None:
-        return unknown.value(f"${name}", "is set by the cluster")
+        return unknown.marker(f"${name}", "is set by the cluster")
     return _as_text(value)
 
 
@@ -221,9 +221,9 @@ def _expand_references(text: str, environment: Mapping[str, str]) -> str:
         if name is None:
             return "$"
         if name in environment:
-            return guarded(name, environment[name])
+            return hide_if_secret(name, environment[name])
         if name.isupper():
-            return unknown.value(f"${name}", "is not set in the file")
+            return unknown.marker(f"${name}", "is not set in the file")
         return match[0]  # a shell's command substitution, such as $(nproc)
 
     return re.sub(r"\$\$|\$\((\w+)\)", expand, text)
@@ -239,7 +239,7 @@ def _replica_notes(spec: Mapping[str, Any]) -> list[str]:
 
 def _split_words(text: str, line: int) -> list[str]:
     """Returns the words of a command that is written as one string, in the container at `line`."""
-    parsable_text, restore_unknowns = unknown.hidden(text)
+    parsable_text, restore_unknowns = unknown.with_placeholders(text)
     try:
         words = shlex.split(parsable_text.replace("\\\n", ""))
     except ValueError:
@@ -261,6 +261,6 @@ def _as_list(value: Any) -> list[Any]:
 
 def _as_text(value: Any) -> str:
     """Returns the value if it is plain text, or else an unknown value."""
-    if isinstance(value, str) and not unknown.within(value):
+    if isinstance(value, str) and not unknown.is_in(value):
         return value
-    return unknown.value("an item", "is not text: put it in quotes")
+    return unknown.marker("an item", "is not text: put it in quotes")

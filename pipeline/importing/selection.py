@@ -13,7 +13,7 @@ MAX_CONDITIONAL_COMMANDS = 64
 
 def possible_runs(commands: Sequence[Command]) -> list[list[Command]]:
     """Returns the commands that a run of the script starts if none fails. Unknown conditions give several lists."""
-    conditional = [command for command in commands if command.route or command.exits]
+    conditional = [command for command in commands if command.branches or command.earlier_exits]
     if len(conditional) > MAX_CONDITIONAL_COMMANDS:
         cause = f"More than {MAX_CONDITIONAL_COMMANDS} of the script's commands depend on a condition"
         raise Refused(Problem(cause, advice="Give only the commands to import", limit=MAX_CONDITIONAL_COMMANDS))
@@ -144,8 +144,8 @@ def conditional_last_step_notes(steps: Sequence[ScriptStep]) -> list[str]:
     *earlier, last = steps
     commands = {step.command for step in steps}
     # A branch that only needs an imported command to succeed is always taken.
-    conditions = [branch for branch in last.command.route if commands.isdisjoint(branch.succeeded)]
+    conditions = [branch for branch in last.command.branches if commands.isdisjoint(branch.succeeded)]
     for step in reversed(earlier):
-        if step.program is last.program and any(branch not in step.command.route for branch in conditions):
+        if step.program is last.program and any(branch not in step.command.branches for branch in conditions):
             return [f"{last} runs only under a condition. The recipe assumes that it runs, and replaces {step}."]
     return []

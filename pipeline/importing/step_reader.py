@@ -116,9 +116,9 @@ def _read_operands(step: ScriptStep, flags: Sequence[Flag], operands: Sequence[s
         if remaining and name not in flag_names:
             operand_flags.append(Flag("", name, [remaining.pop(0)]))
 
-    unknown_words = [word for word in remaining if unknown.within(word)]
+    unknown_words = [word for word in remaining if unknown.is_in(word)]
     for word in unknown_words:
-        step.unknown.append(f"{step} may have more flags: {unknown.why(word)}.")
+        step.unknown.append(f"{step} may have more flags: {unknown.reason(word)}.")
     num_extra = len(remaining) - len(unknown_words)
     if num_extra:
         step.leave_out(pluralize(num_extra, "more word"), "The program takes no more positional arguments.")

@@ -45,7 +45,7 @@ class InnerShell:
 
 def base_name(word: str) -> str:
     """Returns the word without its folder, and with an ellipsis for each unknown part."""
-    return unknown.blanked(word).rpartition("/")[2]
+    return unknown.with_ellipses(word).rpartition("/")[2]
 
 
 def program_positions(words: Sequence[str]) -> Iterator[int]:
@@ -77,7 +77,7 @@ def _starts_no_program(word: str, arguments: Sequence[str]) -> bool:
     """Returns whether the word is a command such as `which` or `docker pull`, whose arguments are only names."""
     name = base_name(word)
     if name in CONTAINER_TOOLS:
-        return _CONTAINER_START_COMMANDS.isdisjoint(arguments) and not unknown.within(arguments[0])
+        return _CONTAINER_START_COMMANDS.isdisjoint(arguments) and not unknown.is_in(arguments[0])
     if name == "command":
         return arguments[0] in ("-v", "-V")
     return word in _NON_WRAPPERS

@@ -81,7 +81,7 @@ def test_arguments_are_those_that_bash_passes(name):
     ids=lambda value: value[:40],
 )
 def test_what_only_a_run_would_tell_is_not_guessed(script, source, reason):
-    why = unknown.why(commands(script)[-1][-1])
+    why = unknown.reason(commands(script)[-1][-1])
     assert why.startswith(f"{source} ")
     assert reason in why
 

@@ -34,7 +34,7 @@ def _test(state: ShellState, words: list[str], line: int) -> Status:
     name, *arguments = words
     if name == "[":
         arguments = arguments[:-1]
-    if unknown.within("".join(arguments)):
+    if unknown.is_in("".join(arguments)):
         return None
     return _evaluate_test(arguments, matches_patterns=name == "[[")
 

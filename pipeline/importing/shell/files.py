@@ -11,11 +11,11 @@ from pipeline.importing.shell import unknown
 from pipeline.text import decode_text_file, format_bytes
 
 MAX_SCRIPT_BYTES = 256 * 1024
-WORKING_FOLDER = unknown.value("$PWD", "is not set in the script")
+WORKING_FOLDER = unknown.marker("$PWD", "is not set in the script")
 
 
 @dataclass(frozen=True)
-class Document:
+class SourceText:
     """The text of a file or a here-document."""
 
     text: str
@@ -23,14 +23,14 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Files:
+class ScriptFiles:
     """The files that one command of a script can see."""
 
-    written: Mapping[str, Document]  # what the script has written so far, by base name
+    written: Mapping[str, SourceText]  # what the script has written so far, by base name
     roots: Sequence[Path]  # the folders in which the script may have been started
     folder: str = "."  # where `cd` has gone since
 
-    def read(self, path: str, launchers: Sequence[str] = ()) -> Document | None:
+    def read(self, path: str, launchers: Sequence[str] = ()) -> SourceText | None:
         """Returns the file that a program behind `launchers` opens as `path`, or None if it cannot be read here."""
         host_path = wrappers.host_path(path, launchers)
         written = self.written.get(posixpath.basename(host_path or path))
@@ -40,14 +40,14 @@ class Files:
             return None
 
         host_path = posixpath.join(self.folder, host_path.replace(WORKING_FOLDER, "."))
-        if unknown.within(host_path):
+        if unknown.is_in(host_path):
             return None
         for root in self.roots:
             try:
                 file = root / Path(host_path).expanduser()
                 if file.is_file():
                     with file.open("rb") as opened:
-                        return Document(decode_script(opened.read(MAX_SCRIPT_BYTES + 1)))
+                        return SourceText(decode_script(opened.read(MAX_SCRIPT_BYTES + 1)))
             except (OSError, RuntimeError, ValueError):
                 return None
         return None
@@ -63,13 +63,13 @@ def decode_script(data: bytes) -> str:
     return decode_text_file(data).replace("\r", "\n")
 
 
-def env_file_values(text: str) -> dict[str, str]:
+def parse_env_file(text: str) -> dict[str, str]:
     """Returns the variables in a `.env` file. Unlike in a shell, a value runs to the end of its line."""
     variables = {}
     for name, rest_of_line in re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(.*)$", text):
         quoted = re.match(r"""(["'])(.*?)\1""", rest_of_line)
         value = quoted[2] if quoted else rest_of_line.partition(" #")[0].strip()
         if "$" in value:  # Compose expands it, and `docker run` does not
-            value = unknown.value(f"${name}", "is set from another variable")
+            value = unknown.marker(f"${name}", "is set from another variable")
         variables[name] = value
     return variables

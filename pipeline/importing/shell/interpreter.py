@@ -13,7 +13,7 @@ from pipeline.importing import wrappers
 from pipeline.importing.shell import syntax, unknown
 from pipeline.importing.shell.builtins import Status, find_builtin, negate
 from pipeline.importing.shell.command import Command
-from pipeline.importing.shell.files import WORKING_FOLDER, Document, env_file_values
+from pipeline.importing.shell.files import WORKING_FOLDER, SourceText, parse_env_file
 from pipeline.importing.shell.flow import ShellExit, ShellReturn
 from pipeline.importing.shell.parser import parse_script, parse_template
 from pipeline.importing.shell.state import FOLDER, ShellState
@@ -36,8 +36,8 @@ class Shell:
         self._state = ShellState(self._substitute_output)
         self.functions: dict[str, Node] = {}
         self.called: set[str] = set()  # the names of the functions that have been called
-        self._scripts: dict[str, Document] = {}  # those read so far, by base name
-        self._piped_text: Document | None = None  # what `cat` has passed to the next stage of a pipe
+        self._scripts: dict[str, SourceText] = {}  # those read so far, by base name
+        self._piped_text: SourceText | None = None  # what `cat` has passed to the next stage of a pipe
         self._num_steps = 0
 
     @property
@@ -64,11 +64,11 @@ class Shell:
         except RecursionError:
             cause = "The script's functions or blocks are nested too deeply"
             raise Refused(Problem(cause, advice=SHORTEN_SCRIPT_ADVICE)) from None
-        self._scripts[posixpath.basename(name)] = Document(text)
+        self._scripts[posixpath.basename(name)] = SourceText(text)
 
-    def provide(self, name: str, text: str) -> None:
+    def add_file(self, name: str, text: str) -> None:
         """Adds a file that later commands may run or read."""
-        self._state.write_file(name, Document(text))
+        self._state.write_file(name, SourceText(text))
 
     def interpolate(self, template: str, defaults: Mapping[str, str]) -> str:
         """Returns the template with its variables expanded. `defaults` apply where no script has set a variable.
@@ -165,7 +165,7 @@ class Shell:
         possible_bodies: list[list[Node]] = []
         for pattern_words, body in node.branches:
             patterns = [variables.expand_to_text(word) for word in pattern_words]
-            if "*" not in patterns and unknown.within(subject + "".join(patterns)):
+            if "*" not in patterns and unknown.is_in(subject + "".join(patterns)):
                 possible_bodies.append(body)
             elif any(fnmatchcase(subject, pattern) for pattern in patterns):
                 possible_bodies.append(body)
@@ -206,7 +206,7 @@ class Shell:
             self._run_block(body)
         if [command.words for command in self.commands[start:]] == [["pwd"]]:
             return WORKING_FOLDER
-        return unknown.value("$(…)", "is a command's output")
+        return unknown.marker("$(…)", "is a command's output")
 
     def _run_simple_command(self, command: syntax.SimpleCommand) -> Status:
         """Expands a command's words, and simulates the assignment, function call, builtin or program that they form."""
@@ -223,8 +223,8 @@ class Shell:
             return True
         for path in output_files:
             if path.endswith(_DATA_FILE_SUFFIXES):  # otherwise an older file of that name would be read
-                content = unknown.value(f"the file written on {self.place(command.line)}", "is a command's output")
-                state.write_file(path, Document(content))
+                content = unknown.marker(f"the file written on {self.place(command.line)}", "is a command's output")
+                state.write_file(path, SourceText(content))
 
         with state.local_scope():
             state.declare(["local"], command.assignments)
@@ -235,15 +235,15 @@ class Shell:
                 return None
         return self._run_words(words, command.line, environment, stdin)
 
-    def _take_stdin(self, command: syntax.SimpleCommand) -> Document | None:
+    def _take_stdin(self, command: syntax.SimpleCommand) -> SourceText | None:
         """Returns the command's here-document, or else the text that is piped to it. Piped text is used up."""
         piped_text = self._piped_text
         self._piped_text = None
         if command.stdin is None:
             return piped_text
-        return Document(self._state.variables.expand_to_text(command.stdin), command.stdin_line)
+        return SourceText(self._state.variables.expand_to_text(command.stdin), command.stdin_line)
 
-    def _copy_stdin(self, words: list[str], stdin: Document, output_files: list[str], *, append: bool) -> None:
+    def _copy_stdin(self, words: list[str], stdin: SourceText, output_files: list[str], *, append: bool) -> None:
         """Simulates `cat` or `tee`, which copies its input to files, or else to the next stage of a pipe."""
         if words[0] == "tee":
             output_files = [word for word in words[1:] if word != "-a"]
@@ -258,7 +258,7 @@ class Shell:
         with self._state.flow.catch(ShellReturn):
             self._run_node(self.functions[name])
 
-    def _run_words(self, words: list[str], line: int, environment: dict[str, str], stdin: Document | None) -> Status:
+    def _run_words(self, words: list[str], line: int, environment: dict[str, str], stdin: SourceText | None) -> Status:
         """Simulates the builtin or the program that the expanded words name."""
         builtin = find_builtin(words)
         if builtin:
@@ -266,7 +266,7 @@ class Shell:
 
         name, *arguments = words
         if name == "eval":
-            if arguments and unknown.blanked(arguments[0]) == unknown.ELLIPSIS:
+            if arguments and unknown.with_ellipses(arguments[0]) == unknown.ELLIPSIS:
                 self._state.variables.unread_file = "`eval $(…)`"
             return self._run_block(parse_script(" ".join(arguments), line))
         if name in ("source", ".") and arguments:
@@ -307,7 +307,9 @@ class Shell:
         if name in self._scripts:  # its commands were recorded when it was read
             del self.commands[start:]
 
-    def _start_program(self, words: list[str], line: int, environment: dict[str, str], stdin: Document | None) -> None:
+    def _start_program(
+        self, words: list[str], line: int, environment: dict[str, str], stdin: SourceText | None
+    ) -> None:
         """Records a program. If the program is a shell whose script is known, simulates that script instead."""
         state = self._state
         words = wrappers.with_entrypoint(words)
@@ -315,7 +317,7 @@ class Shell:
         inner = wrappers.inner_shell(words, written_scripts)
         script = stdin
         if inner and inner.text is not None:
-            script = Document(inner.text, line)
+            script = SourceText(inner.text, line)
         elif inner and inner.file:
             script = state.written_files[inner.file]
 
@@ -324,7 +326,7 @@ class Shell:
         else:
             state.record_command(words, line, environment)
 
-    def _run_inner_shell(self, inner: wrappers.InnerShell, script: Document, environment: dict[str, str]) -> None:
+    def _run_inner_shell(self, inner: wrappers.InnerShell, script: SourceText, environment: dict[str, str]) -> None:
         """Simulates a script in a new shell, which has only the variables that its launchers pass on."""
         state = self._state
         files = state.files()
@@ -333,7 +335,7 @@ class Shell:
             for path in wrappers.values_of(inner.launchers, "--env-file"):
                 env_file = files.read(path)
                 if env_file:
-                    passed |= env_file_values(env_file.text)
+                    passed |= parse_env_file(env_file.text)
                 else:
                     state.variables.unread_file = wrappers.base_name(path)
             passed |= wrappers.environment(inner.launchers, environment)

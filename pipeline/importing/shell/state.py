@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.importing.shell import syntax, unknown
 from pipeline.importing.shell.command import Command
-from pipeline.importing.shell.files import Document, Files
+from pipeline.importing.shell.files import ScriptFiles, SourceText
 from pipeline.importing.shell.flow import ControlFlow, ShellExit, ShellReturn
 from pipeline.importing.shell.variables import ARGUMENTS, Values, Variables, unread_file_reason
 
@@ -28,7 +28,7 @@ class ShellState:
         self.exports_all = False  # after `set -a`
         self.launchers: list[str] = []  # the words before the inner shell that is being simulated, if any
         self.script_name = ""
-        self.written_files: dict[str, Document] = {}  # by base name; the script may go on to run or read them
+        self.written_files: dict[str, SourceText] = {}  # by base name; the script may go on to run or read them
         self._roots: Sequence[Path] = ()
         self._values_before_script: Values = {}
         self._shadowed: list[dict[str, list[str] | None]] = []  # for each open scope, the values to put back
@@ -46,11 +46,11 @@ class ShellState:
             return f"line {line} of {self.script_name}"
         return f"line {line}"
 
-    def files(self) -> Files:
+    def files(self) -> ScriptFiles:
         """Returns the files that a command can see at this point."""
-        return Files(self.written_files, self._roots, self.variables.values[FOLDER][0])
+        return ScriptFiles(self.written_files, self._roots, self.variables.values[FOLDER][0])
 
-    def write_file(self, path: str, content: Document, *, append: bool = False) -> None:
+    def write_file(self, path: str, content: SourceText, *, append: bool = False) -> None:
         """Records that the script writes a file. Nothing is written to disk."""
         existing = self.files().read(path) if append else None
         if existing:
@@ -65,8 +65,8 @@ class ShellState:
             place=self.place(line),
             environment=environment,
             files=self.files(),
-            route=self.flow.branches,
-            exits=self.flow.earlier_exits,
+            branches=self.flow.branches,
+            earlier_exits=self.flow.earlier_exits,
         )
         self.commands.append(command)
 
@@ -81,7 +81,7 @@ class ShellState:
             self.variables.assign(assignment)
         if builtin == "export" or (builtin is None and self.exports_all):
             self.exported |= set(names)
-        if any(unknown.within(word.partition("=")[0]) for word in words):  # as in `export $(cat .env)`
+        if any(unknown.is_in(word.partition("=")[0]) for word in words):  # as in `export $(cat .env)`
             self.note_unread_file(f"`{builtin} $(…)`")
 
     def set_local_arguments(self, arguments: list[str]) -> None:

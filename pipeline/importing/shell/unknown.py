@@ -13,27 +13,27 @@ PATTERN = "\0[^\0]*\0"
 ELLIPSIS = "…"  # stands for a marker in messages
 
 
-def value(name: str, predicate: str) -> str:
+def marker(name: str, predicate: str) -> str:
     """Returns the marker for an unknown value. The arguments form its reason: `$TP`, `is not set in the script`."""
     return f"{DELIMITER}{name} {predicate}{DELIMITER}"
 
 
-def within(text: str) -> bool:
+def is_in(text: str) -> bool:
     """Returns whether any part of the text is unknown."""
     return DELIMITER in text
 
 
-def why(text: str) -> str:
+def reason(text: str) -> str:
     """Returns the reason in the text's first marker, as in `$TP is not set in the script`."""
     return text.split(DELIMITER)[1]
 
 
-def blanked(text: str) -> str:
+def with_ellipses(text: str) -> str:
     """Returns the text with an ellipsis in place of each marker."""
     return re.sub(PATTERN, ELLIPSIS, text)
 
 
-def hidden(text: str) -> tuple[str, Callable[[str], str]]:
+def with_placeholders(text: str) -> tuple[str, Callable[[str], str]]:
     """Returns the text with a plain word in place of each marker, and a function that puts the markers back.
 
     YAML and shlex can parse the result.

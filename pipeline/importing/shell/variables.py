@@ -48,7 +48,7 @@ class Variables:
             is_array = isinstance(assignment.value, list)
             items = old_items + items if is_array else ["".join(old_items[:1] + items)]
         elif assignment.operator != "=":
-            items = [unknown.value(f"${name}", "is set item by item")]
+            items = [unknown.marker(f"${name}", "is set item by item")]
         self.set(name, items)
 
     def set(self, name: str, items: list[str]) -> None:
@@ -56,11 +56,11 @@ class Variables:
         if sum(len(item) + 1 for item in items) > MAX_VALUE_LENGTH:
             self.forget([name], f"is longer than {MAX_VALUE_LENGTH:,} characters")
         else:
-            self.values[name] = [guarded(name, item) for item in items]
+            self.values[name] = [hide_if_secret(name, item) for item in items]
 
     def forget(self, names: Iterable[str], reason: str) -> None:
         """Makes these variables unknown. `reason` follows a variable's name in messages."""
-        self.values |= {name: [unknown.value(f"${name}", reason)] for name in names}
+        self.values |= {name: [unknown.marker(f"${name}", reason)] for name in names}
 
     def as_environment(self, names: Iterable[str]) -> dict[str, str]:
         """Returns these variables as a program's environment."""
@@ -145,7 +145,7 @@ class Variables:
 
         items = self._look_up(parameter)
         if items is None:
-            return [unknown.value(f"${parameter.name}", "is not set in the script")]
+            return [unknown.marker(f"${parameter.name}", "is not set in the script")]
         if not parameter.operator or parameter.operator.lstrip(":") in ("-", "=", "+", "?"):
             return items
         return [_edit_value(item, parameter, self.expand_to_text(parameter.operand)) for item in items]
@@ -163,17 +163,17 @@ class Variables:
 
         items = self.values.get(name)
         if items is None and self.unread_file and name.isidentifier():
-            return [unknown.value(f"${name}", unread_file_reason(self.unread_file))]
+            return [unknown.marker(f"${name}", unread_file_reason(self.unread_file))]
         if items is None or index == "@":
             return items
         if index == "*":
             return [" ".join(items)]
         if not index.isdecimal():
-            return [unknown.value(f"${name}", "is indexed by a variable")]
+            return [unknown.marker(f"${name}", "is indexed by a variable")]
         if int(index) < len(items):
             return [items[int(index)]]
         # An unknown last item may stand for any number of items.
-        return [item for item in items[-1:] if unknown.within(item)]
+        return [item for item in items[-1:] if unknown.is_in(item)]
 
     def _is_set(self, parameter: ParameterExpansion) -> bool:
         """Returns whether the variable is set. For an operator with a colon, an empty value counts as unset."""
@@ -188,11 +188,11 @@ class Variables:
         if kind == "-" and not self._is_set(parameter):
             if is_secret_name(parameter.name):
                 default = self.expand_to_text(parameter.operand)
-                return (LiteralText(guarded(parameter.name, default)),)
+                return (LiteralText(hide_if_secret(parameter.name, default)),)
             return parameter.operand
         if kind == "+":
             items = self._look_up(parameter)
-            if items is not None and not unknown.within("".join(items)):
+            if items is not None and not unknown.is_in("".join(items)):
                 return parameter.operand if self._is_set(parameter) else ()
         return None
 
@@ -202,7 +202,7 @@ class Variables:
             tree = ast.parse(expression.strip(), mode="eval")
             return str(self._evaluate(tree.body))
         except (ValueError, LookupError, SyntaxError, ZeroDivisionError):
-            return unknown.value("$((…))", "cannot be evaluated")
+            return unknown.marker("$((…))", "cannot be evaluated")
 
     def _evaluate(self, node: ast.expr) -> int:
         """Returns the value of a node of an arithmetic expression. Raises ValueError or LookupError if unsupported."""
@@ -221,13 +221,13 @@ def unread_file_reason(file: str) -> str:
     return f"may be set by {file}, which cannot be read"
 
 
-def guarded(name: str, value: str) -> str:
+def hide_if_secret(name: str, value: str) -> str:
     """Returns the value, or an unknown marker if the variable holds a secret, so that nothing can print it.
 
     A number, as in MAX_TOKEN=512, is no secret.
     """
     if is_secret_name(name) and value.strip("0123456789"):
-        return unknown.value(f"${name}", "is a secret")
+        return unknown.marker(f"${name}", "is a secret")
     return value
 
 
@@ -253,8 +253,8 @@ def _edit_value(value: str, parameter: ParameterExpansion, pattern: str) -> str:
     """Returns the value without a prefix (`#`, `##`) or a suffix (`%`, `%%`), or in another case (`,,`, `^^`)."""
     kind = parameter.operator
     is_supported = kind in ("#", "##", "%", "%%", ",,", "^^")
-    if not is_supported or unknown.within(value + pattern) or len(value) > _MAX_EDITED_LENGTH:
-        return unknown.value(f"${{{parameter.name}{kind}…}}", "cannot be evaluated")
+    if not is_supported or unknown.is_in(value + pattern) or len(value) > _MAX_EDITED_LENGTH:
+        return unknown.marker(f"${{{parameter.name}{kind}…}}", "cannot be evaluated")
     if kind == ",,":
         return value.lower()
     if kind == "^^":

@@ -143,10 +143,10 @@ class WordParser(ABC):
         if self._take(r"[<>]\("):
             return (CommandSubstitution(self.parse_block(r"\)", "(")),)
         if placeholder := self._take(PLACEHOLDER):
-            return (LiteralText(unknown.value(placeholder[0], "is a placeholder")),)
+            return (LiteralText(unknown.marker(placeholder[0], "is a placeholder")),)
         if char := self._take(_TYPOGRAPHIC_CHAR):
             code_point = f"U+{ord(char[0]):04X}"
-            return (LiteralText(unknown.value(code_point, "is not a plain space, dash or quote: retype it")),)
+            return (LiteralText(unknown.marker(code_point, "is not a plain space, dash or quote: retype it")),)
         return ()
 
     def _parse_expansion(self, quoted: bool) -> Expansion | None:
