@@ -61,7 +61,7 @@ def test_runs_are_listed_newest_first_and_filtered(cli, refused, made):
     assert folders("tags.version=1.1") == folders("name=layouts", "tags.ok=no") == []
     shown = cli("runs", where).out
     assert all(text in shown for text in ("first try", "version=1.10", "parallel.tp=99", "refused", "3 runs in"))
-    only_problem(refused("runs", "dtype=int8"), key="dtype", value="int8")
+    only_problem(refused("runs", "dtype=int8"), subject="dtype")
     assert cli("runs").out == "0 runs in outputs.\n"
 
 
