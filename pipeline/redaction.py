@@ -82,6 +82,17 @@ def redact_message(text: str) -> str:
     return mask_secrets(_mask_occurrences(text, secrets))
 
 
+def mask_typed_secrets(text: str, words: Iterable[str]) -> str:
+    """Returns the text with secrets masked, including those in the words of a command line, which a refusal quotes."""
+    secrets = []
+    for word in words:
+        key, _, value = word.partition("=")
+        if redact_value(value, key) == MASK:
+            secrets.append(value)
+        secrets += re.findall(_URL_CREDENTIALS, word)
+    return mask_secrets(_mask_occurrences(text, _longest_first(secrets, _MIN_SECRET_CHARS)))
+
+
 def strip_uri_credentials(uri: str) -> str:
     """Returns the URI without its user, password and query."""
     without_user = re.sub(r"(?<=://)\S*@", "", uri)

@@ -227,6 +227,20 @@ def test_a_key_that_is_no_filter_is_refused_without_its_value(cli, command):
     assert "swordfish" not in outcome.err + outcome.out
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["plan", "--json", "backend.options.token=[swordfish"],
+        ["inspect", "api_key=swordfish"],
+        ["import", "--api-key=swordfish"],
+        ["report", "https://user:swordfish@127.0.0.1/v1"],
+    ],
+)
+def test_a_secret_in_a_mistyped_command_is_not_repeated(cli, words):
+    outcome = cli(*words, code=2)
+    assert "swordfish" not in outcome.err + outcome.out
+
+
 def test_an_old_records_secret_does_not_leave_it(cli, llama, sent):
     cli("run", llama.override, "generation.max_new_tokens=2", "tags.api_key=old-key")
     for file in Path("outputs/latest").glob("*.*"):

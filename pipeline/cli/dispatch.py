@@ -20,7 +20,7 @@ from pipeline.cli.help import command_help, overview_help
 from pipeline.cli.terminal import Terminal, print_error, printing_logs
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.launch.external_launcher import elect_driver
-from pipeline.redaction import mask_secrets
+from pipeline.redaction import mask_typed_secrets
 
 _GC_THRESHOLD = 50_000  # importing and composing make many objects and little garbage
 
@@ -33,28 +33,28 @@ def dispatch(argv: Sequence[str]) -> int:
         with elect_driver(), printing_logs("pipeline.tracking"), printing_logs("pipeline.serve"):
             return _run_command(argv)
     except Refused as refusal:
-        print_error(mask_secrets(str(refusal)))
+        print_error(mask_typed_secrets(str(refusal), argv))
         if "--json" in argv:
-            _print_refusal_json(refusal)
+            _print_refusal_json(refusal, argv)
         return EXIT_CODES["refused"]
     except (Failed, OSError) as failure:
-        print_error(mask_secrets(f"Failed: {failure}").replace("\n", "\n  "))
+        print_error(mask_typed_secrets(f"Failed: {failure}", argv).replace("\n", "\n  "))
         return EXIT_CODES["failed"]
 
 
-def _print_refusal_json(refusal: Refused) -> None:
+def _print_refusal_json(refusal: Refused, argv: Sequence[str]) -> None:
     """Prints each problem's data and its sentence, with secrets masked."""
     problems = [problem._asdict() | {"sentence": problem.sentence()} for problem in refusal.details]
-    print(json.dumps({"status": "refused", "problems": _mask_strings(problems)}, indent=2, default=str))
+    print(json.dumps({"status": "refused", "problems": _mask_strings(problems, argv)}, indent=2, default=str))
 
 
-def _mask_strings(value: Any) -> Any:
+def _mask_strings(value: Any, argv: Sequence[str]) -> Any:
     """Returns a copy of a JSON value, with secrets masked in each of its strings."""
     if isinstance(value, dict):
-        return {name: _mask_strings(item) for name, item in value.items()}
+        return {name: _mask_strings(item, argv) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_mask_strings(item) for item in value]
-    return mask_secrets(value) if isinstance(value, str) else value
+        return [_mask_strings(item, argv) for item in value]
+    return mask_typed_secrets(value, argv) if isinstance(value, str) else value
 
 
 def _run_command(argv: Sequence[str]) -> int:
@@ -98,7 +98,8 @@ def _check_command_line(line: CommandLine) -> None:
         raise Refused("-p goes only with --cfg, to print one section or value. A prompt is given as prompts.text=...")
 
     if line.overrides and not COMMANDS[line.command].reads_settings and not line.flags.cfg:
-        warning = f"`pipeline {line.command}` reads no settings, so {line.overrides[0]} has no effect."
+        key = line.overrides[0].partition("=")[0]  # the value may be a secret
+        warning = f"`pipeline {line.command}` reads no settings, so {key} has no effect."
         Terminal(stderr=True).print(warning, "yellow")
 
 
