@@ -32,7 +32,7 @@ from pipeline.tracking import tracking_run
 
 __all__ = ["Observer", "Run", "load", "plan", "run"]
 
-Overrides = Sequence[str] | Mapping[str, Any]  # as they are typed, or as settings: a dict or a DictConfig
+Overrides = Sequence[str] | Mapping[str, Any]  # a list of `key=value` words, or a dict or DictConfig of settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +71,7 @@ def plan(overrides: Overrides = (), *, config_dirs: Sequence[str] = ()) -> Plan:
     """Returns the plan for these settings, without fetching weights. Raises Refused if they cannot work."""
     config = _compose_config(overrides, config_dirs)
     with job_environment(config.job):
-        return _with_notes(make_plan(config, None), _unused_sweep_setting_notes(config))
+        return _with_notes(make_plan(config, until=None), _unused_sweep_setting_notes(config))
 
 
 def run(
@@ -103,8 +103,8 @@ def run_config(
 ) -> Run:
     """Plans and runs a composed config, and returns the run. Every run goes through here.
 
-    `folder` is given if it already holds the request, as a sweep's point or a run to resume does. `notes` are added
-    to the plan's.
+    `folder` is an existing record that already holds the request, as a sweep's point or a run to resume does. Without
+    one, a new record is created. `notes` are added to the plan's.
     """
     observer = observer or Observer()
     is_new = folder is None
@@ -133,7 +133,10 @@ def run_config(
 def load(
     overrides: Overrides = (), *, config_dirs: Sequence[str] = (), observer: Observer | None = None
 ) -> Iterator[Engine]:
-    """Builds what is missing, and yields an engine whose ranks stay up until the `with` block ends."""
+    """Builds what is missing, and yields an engine whose ranks stay up until the `with` block ends.
+
+    Writes a run's record, as `run` does. Raises Refused before any work, and Failed if a stage fails.
+    """
     config = _compose_config(overrides, config_dirs)
     prompts = config.settings.prompts
     with job_environment(config.job):
@@ -148,7 +151,7 @@ def load(
 
 
 def check_string_lists(**arguments: object) -> None:
-    """Raises TypeError if an argument is one string, which would be read a character at a time, or is a dict."""
+    """Raises TypeError if an argument that should be a list of strings is one string, a path or a dict."""
     for name, given in arguments.items():
         if isinstance(given, str | os.PathLike):
             raise TypeError(f"{name} is a list of strings, as in [{os.fspath(given)!r}]")
@@ -187,7 +190,7 @@ def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
 
 
 def _with_sampler_of_stored_answers(planned: Plan, stored: StoredRun) -> Plan:
-    """Returns the plan with the version of the sampler that drew the stored answers.
+    """Returns the plan with the version of the sampler that drew the stored answers, and a note if that differs.
 
     Otherwise a later check would expect today's sampler to give those answers from the same seed.
     """
@@ -220,7 +223,10 @@ def _run_or_submit(planned: Plan, folder: RunFolder, command: Sequence[str], obs
 
 @contextmanager
 def _open_journal(planned: Plan, folder: RunFolder, command: Sequence[str], observer: Observer) -> Iterator[Journal]:
-    """Yields the run's journal, with its folder locked. Raises Refused if the folder is busy or cannot be resumed."""
+    """Locks the run's folder, shows the plan to the observer, and yields the run's journal.
+
+    Raises Refused if the folder is busy or cannot be resumed.
+    """
     with folder.lock():
         submit.check_not_queued(folder)
         folder.check_resumable(planned)

@@ -20,7 +20,7 @@ from pipeline.stages.runner import make_completion
 
 TokenIds = Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-Row = Mapping[str, Any]  # as in a prompt file
+Row = Mapping[str, Any]  # one row of a prompt file
 
 
 class Engine:
@@ -65,7 +65,10 @@ class Engine:
         return [make_completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[ScoreOutput]:
-        """Returns, for each text, the log probability of every token after the first. No chat template is applied."""
+        """Returns, for each text, the log probability of every token after the first. No chat template is applied.
+
+        With `logits`, each result also has the model's logits.
+        """
         if isinstance(texts, str):
             texts = [texts]
         encoded = check_each(texts, "Text", self._validator.encode_for_scoring)

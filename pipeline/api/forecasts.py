@@ -44,4 +44,12 @@ def _unmeasured_row(point: PlannedPoint, folder: Path, config_dirs: Sequence[str
     else:
         words = ("pipeline", "evaluate", *point.overrides)
     command = (*words, *(f"--config-dir={config_dir}" for config_dir in config_dirs))
-    return RunRow(folder, point.number, "refused", " ".join(point.problems), command, point.values, sweep=folder)
+    return RunRow(
+        folder,
+        point.number,
+        status="refused",
+        error=" ".join(point.problems),
+        command=command,
+        swept=point.values,
+        sweep=folder,
+    )

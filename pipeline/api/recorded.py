@@ -38,7 +38,10 @@ _PROMPT_SOURCE_KEYS = ("prompts.text", "prompts.file", "prompts.format", "prompt
 
 
 def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command: Sequence[str]) -> None:
-    """Writes the settings and prompts that are needed to repeat or resume the run."""
+    """Writes the settings and prompts that are needed to repeat or resume the run.
+
+    If the job has an `output_subdir`, Hydra's config.yaml and overrides.yaml are written there too.
+    """
     prompts = [prompt.prompt_input for prompt in plan.prompts]
     request = RunRequest(
         format_version=REQUEST_VERSION,
@@ -59,7 +62,10 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
 
 
 def _settings_with_absolute_paths(plan: Plan) -> dict[str, Any]:
-    """Returns the plan's settings with their input paths made absolute, so that they mean the same from any folder."""
+    """Returns the plan's settings with existing input paths made absolute, to mean the same from any folder.
+
+    `evaluate.tasks` is replaced by the tasks as the plan resolved them.
+    """
     settings = dict(plan.settings)
     for key in INPUT_KEYS:
         value = settings[key]
@@ -85,10 +91,11 @@ def check_resume_overrides(overrides: Sequence[str]) -> None:
 def compose_from_record(
     folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = (), *, tracked: bool = True
 ) -> tuple[Config, RunRequest]:
-    """Returns a config with a stored run's settings and prompts and the overrides, and the run's request.
+    """Returns the config of a stored run after the overrides, and the run's request.
 
-    conf/ is read only for a preset that an override picks. Without `tracked`, the run's `track` settings are dropped.
-    Raises Refused if the record is damaged.
+    The config carries the stored prompts, unless the overrides choose others. conf/ is read only for a preset that an
+    override picks. If `tracked` is false, the run's `track` settings are dropped. Raises Refused if the record is
+    damaged.
     """
     run = StoredRun(folder)
     request = run.read_request()

@@ -40,7 +40,7 @@ class Replay:
     original: Path
     run: Run
     outputs: OutputComparison | None  # None unless both runs finished generating
-    differences: dict[str, list[str]]  # in settings, inputs, versions and hardware: the value then, and now
+    differences: dict[str, list[str]]  # [then, now] for each setting, input, version or hardware that differs
     same_model: bool = True  # False where the model's files have changed, and no override asked for another model
 
     @property
@@ -83,7 +83,8 @@ def replay(
 ) -> Replay:
     """Repeats a stored run as a new run under the working folder, and returns how the two compare.
 
-    The new run shares the stored run's cache if that is still there. Raises Refused if the record is damaged.
+    The new run shares the stored run's cache if that is writable, and ignores its `track` settings. The comparison is
+    also written to replay.json. Raises Refused if the record is damaged, or is a sweep's.
     """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     original = _resolve_run_folder(folder)
@@ -107,9 +108,10 @@ def resume(
     config_dirs: Sequence[str] = (),
     observer: Observer | None = None,
 ) -> Run | None:
-    """Continues a stored run in its own folder, and returns it.
+    """Continues a stored run in its own folder, and returns the run.
 
-    Returns None if the run had already finished, after logging it to its tracker if the tracker lacks it.
+    A run that had already finished is only logged to its tracker, if it is missing there, and None is returned.
+    Raises Refused if an override would change what the run computes.
     """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     path = _resolve_run_folder(folder)
@@ -119,7 +121,7 @@ def resume(
     if read_row(path).finished:
         track_run(path, config.settings.track)
         return None
-    return run_config(config, request.until, request.command, observer, path)
+    return run_config(config, request.until, request.command, observer, folder=path)
 
 
 def _resolve_run_folder(folder: str | Path) -> Path:

@@ -22,14 +22,15 @@ class ResolvedRun(NamedTuple):
     """The run that a user's folder stands for."""
 
     folder: Path
-    name: str  # its folder's, after its sweep's if it is a point
-    notes: tuple[str, ...] = ()  # which point it is, and why
+    name: str  # the folder's name, or SWEEP/POINT for a point of a sweep
+    notes: tuple[str, ...] = ()  # for a sweep, which point was chosen and why
 
 
 def resolve_run(given: str, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> ResolvedRun:
     """Returns the run in the folder `given`, or the best point if that is a sweep. Raises Refused if none is best.
 
-    Any `select` overrides change the sweep's own settings, as in a report.
+    Any `select` overrides change the sweep's own settings, as in a report, and are refused for a single run. Other
+    overrides are ignored.
     """
     folder = absolute(given).resolve()
     select_overrides = [word for word in overrides if word.lstrip("+~").startswith("select.")]

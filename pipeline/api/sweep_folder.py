@@ -28,8 +28,8 @@ class SweepFolder:
 
     def __init__(self, command_prefix: Sequence[str], until: Stage, command: Sequence[str]) -> None:
         """Takes the whole sweep's command, and the words that come before the overrides in a point's command."""
-        self.path = Path()
-        self.jobs: dict[Path, HydraJob] = {}  # by the point's folder
+        self.path = Path()  # a placeholder until `create` is called
+        self.jobs: dict[Path, HydraJob] = {}  # the job of each point that can run, by the point's folder
         self._command_prefix = command_prefix
         self._until = until
         self._command = without_secrets(command)
@@ -57,7 +57,7 @@ class SweepFolder:
         save_request(folder, config, plan, self._until, self._point_command(point))
 
     def write_record(self, new_points: Sequence[PlannedPoint]) -> None:
-        """Writes a result for each new point that was refused, and then the sweep's list of all its points."""
+        """Writes a result for each new point that was refused, then the list of all points. Links `latest` here."""
         config = self._first_config
         assert config
         # A refused point has no config to resolve hydra.sweep.subdir with, so it is named by its number.
@@ -83,7 +83,10 @@ class SweepFolder:
                 link.unlink()
 
     def _assign_folder(self, point: PlannedPoint, subdir: str | None) -> Path:
-        """Lists the point, and returns its folder. Raises Refused if that is another point's, or outside the sweep."""
+        """Adds the point to the sweep's list, and returns its folder, which is not created yet.
+
+        Raises Refused if that folder is another point's, or is outside the sweep's.
+        """
         folder = Path(os.path.normpath(point_folder(self.path, point.number, subdir)))
         owner = self._number_by_folder.setdefault(folder, point.number)
         if self.path not in folder.parents or owner != point.number:

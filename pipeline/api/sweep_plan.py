@@ -29,10 +29,10 @@ _SWEEP_WIDE_PREFIXES = ("select.", "track.", "output_dir")  # the settings that 
 class PlannedPoint:
     """One combination of a sweep's values, with its plan or the problems for which it was refused."""
 
-    number: int  # from 1
-    values: dict[str, str]  # of the keys that vary
+    number: int  # the point's position in the sweep, from 1
+    values: dict[str, str]  # the point's value for each key that varies
     overrides: list[str]
-    plan: Plan | None  # None if the point is refused; without its prompts, which would fill the memory
+    plan: Plan | None  # None if refused; the plan has no prompts or tokenizer files, which would fill the memory
     problems: tuple[str, ...] = ()
 
 
@@ -54,10 +54,13 @@ class SweepPlan:
 
 
 def plan_sweep(overrides: Sequence[str], *, config_dirs: Sequence[str] = (), multirun: bool = True) -> SweepPlan:
-    """Returns a plan for each point, without fetching weights. Raises Refused if none of them can run."""
+    """Returns a plan for each point, without fetching weights.
+
+    Raises Refused if no point can run, or if `select` names a metric that will not be measured.
+    """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     grid = expand_sweep(overrides, config_dirs, multirun=multirun)
-    planner = SweepPlanner(grid, None, config_dirs)
+    planner = SweepPlanner(grid, until=None, config_dirs=config_dirs)
     plan = planner.plan(grid.points)
     planner.check()
     return plan
@@ -73,7 +76,7 @@ class SweepPlanner:
         self._config_dirs = config_dirs
         self._invocation = Invocation()
         self._prompts_by_source: dict[object, Any] = {}
-        self._first_config: Config | None = None  # of the first point that can run
+        self._first_config: Config | None = None  # the config of the first point that can run
         self._now = datetime.now()
 
     def plan(
@@ -81,9 +84,10 @@ class SweepPlanner:
         points: Sequence[dict[str, str]],
         on_runnable: Callable[[PlannedPoint, Config, Plan], None] | None = None,
     ) -> SweepPlan:
-        """Adds the points that have these values, and returns their plans.
+        """Plans a point for each set of values, appends those points to `self.points`, and returns only them.
 
-        `on_runnable` is called for each point that can run, with a plan that still has its prompts.
+        A point that is refused holds its problems, and nothing is raised for it. `on_runnable` is called for each point
+        that can run, with a plan that still has its prompts.
         """
         num_earlier = len(self.points)
         for values in points:
@@ -115,7 +119,7 @@ class SweepPlanner:
     def check_search_space(self) -> Config:
         """Checks sample points of a search without adding them, and returns the config of the first that can run.
 
-        A search that cannot work is then refused before it begins.
+        Raises Refused as `check` does, so that a search that cannot work never begins.
         """
         trial = copy(self)
         trial.points = []
@@ -129,14 +133,14 @@ class SweepPlanner:
         masked_words = without_secrets(f"{key}={value}" for key, value in values.items())
         masked_values = dict(word.split("=", 1) for word in masked_words)
         overrides = list(without_secrets(self._grid.overrides(values)))
-        return PlannedPoint(len(self.points) + 1, masked_values, overrides, None)
+        return PlannedPoint(len(self.points) + 1, masked_values, overrides, plan=None)
 
     def _compose(self, values: dict[str, str]) -> Config:
         """Returns the next point's config."""
         overrides = self._grid.overrides(values)
         config = compose(overrides, self._config_dirs, invocation=self._invocation, point=len(self.points))
         config = self._with_shared_prompts(config)
-        return self._check_sweep_wide_settings(config)
+        return self._with_sweep_wide_notes(config)
 
     def _with_shared_prompts(self, config: Config) -> Config:
         """Returns the config with its prompts, and with the time at which the sweep began.
@@ -150,11 +154,11 @@ class SweepPlanner:
                 self._prompts_by_source[source] = read_given_prompts(config)
         return replace(config, prompts=self._prompts_by_source.get(source), now=self._now)
 
-    def _check_sweep_wide_settings(self, config: Config) -> Config:
-        """Returns the config with a note on each setting that loses to the first point's.
+    def _with_sweep_wide_notes(self, config: Config) -> Config:
+        """Returns the config with a note on each setting that is ignored because the first point's value applies.
 
-        An experiment or a recipe that is swept may set what a sweep has only one of. Raises Refused if that is one
-        of Hydra's own settings.
+        A swept experiment or recipe may vary a setting that holds for the whole sweep, such as `output_dir`. Raises
+        Refused if that is one of Hydra's own settings.
         """
         first = self._first_config or config
         own_hydra = config.job.sweep_wide_settings
@@ -173,10 +177,14 @@ class SweepPlanner:
         return replace(config, notes=[*config.notes, *notes])
 
     def _make_plan(self, config: Config) -> Plan:
-        """Returns one point's plan. What this machine lacks is no obstacle to a job that a launcher sends elsewhere."""
+        """Returns one point's plan. What this machine lacks is no obstacle to a job that a launcher sends elsewhere.
+
+        Raises Refused if the point cannot run, or if that launcher asks for GPUs and `hardware` names none.
+        """
         runs_elsewhere = plugins.launches_elsewhere(config.job)
         hardware = config.settings.hardware
-        if runs_elsewhere and plugins.asks_for_gpus(config.job) and hardware.name == "auto" and hardware.sm is None:
+        is_for_this_machine = hardware.name == "auto" and hardware.sm is None
+        if runs_elsewhere and plugins.asks_for_gpus(config.job) and is_for_this_machine:
             cause = "is this machine, but hydra.launcher asks for GPUs on another"
             raise Refused(Problem(cause, advice="Name them, as in hardware=h100", key="hardware", value="auto"))
         with plugins.job_environment(config.job):
@@ -184,7 +192,7 @@ class SweepPlanner:
 
 
 def _problems_of(points: Sequence[PlannedPoint]) -> list[str]:
-    """Returns the problems that every point has, once each, and then each point's others after its values."""
+    """Returns the problems that all points share, once each, then each other problem prefixed by its point's values."""
     common = [problem for problem in points[0].problems if all(problem in point.problems for point in points)]
     others = [
         f"{format_overrides(point.values)}: {problem}"

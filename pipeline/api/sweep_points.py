@@ -22,7 +22,8 @@ from pipeline.stages.observer import Observer
 from pipeline.store.records import RunBusy, RunFolder
 from pipeline.store.runs import StoredRun
 
-_STOP_FILE = ".stop"  # under --fail-fast, a point that went wrong creates it, since the rest may be other processes
+# Under --fail-fast, a point that went wrong creates this file to stop the rest, which may be in other processes.
+_STOP_FILE = ".stop"
 _POLL_INTERVAL_S = 0.5
 
 
@@ -30,7 +31,7 @@ class SweepObserver(Observer):
     """Receives a sweep's progress, and each point's stages unless a launcher runs those in other processes."""
 
     def planning(self, points: int) -> None:
-        """Called before a grid of so many points is planned."""
+        """Called before a grid is planned, with its number of points."""
 
     def sweep_planned(self, plan: SweepPlan, folder: Path) -> None:
         """Called once a grid is planned, or for each batch that a sweeper plugin proposes."""
@@ -44,7 +45,7 @@ class SweepObserver(Observer):
 
 @dataclass(frozen=True)
 class PointRunner:
-    """Runs points of one sweep. A launcher pickles it, to send it to other processes."""
+    """Runs points of one sweep. A launcher pickles the runner, to send it to other processes."""
 
     sweep: Path
     select: SelectSettings
@@ -59,7 +60,7 @@ class PointRunner:
     def run(
         self, rows: Sequence[RunRow], total: int, job: HydraJob, hooks: plugins.HydraHooks, observer: SweepObserver
     ) -> bool:
-        """Runs these points, of the sweep's `total`. Returns False if --fail-fast has stopped the sweep."""
+        """Runs these points, and returns False if --fail-fast stopped the sweep. `total` counts all of its points."""
         self._stop_file.unlink(missing_ok=True)
         if plugins.launcher_name(job) == "BasicLauncher":
             self._run_in_turn(rows, total, hooks, observer)
@@ -93,7 +94,10 @@ class PointRunner:
         clear_reservations(self.sweep)
 
     def _run_launched_point(self, folder: Path) -> float:
-        """Runs a point in a launcher's process, once it has its GPUs. Returns the value of its objective."""
+        """Runs a point in a launcher's process once its GPUs are free, and returns the value of its objective.
+
+        The point is not run if --fail-fast has stopped the sweep by then.
+        """
         settings = StoredRun(folder).read_request().settings
         reservation = reserve_devices(self.sweep, folder, _num_exclusive_gpus(settings), settings["launch.devices"])
         is_slurm_job = settings["launch.name"] == "slurm"  # Slurm then assigns the GPUs
@@ -109,25 +113,31 @@ class PointRunner:
         """Runs a point, and returns the value of its objective.
 
         The point's errors go into its result and are not raised, since a launcher or a sweeper would end the sweep.
+        Under --fail-fast, a point that went wrong creates the stop file.
         """
         try:
             resume(folder, self.overrides, config_dirs=self.config_dirs, observer=observer)
         except RunBusy as error:  # its job is queued or running, and will write the result
             observer.queued(error.problems[0])
         except (Refused, Failed, OSError) as error:
-            if isinstance(error, Refused) or read_row(folder).status != "failed":
+            is_recorded = not isinstance(error, Refused) and read_row(folder).status == "failed"
+            if not is_recorded:
                 record = RunFolder(folder)
                 with record.lock():  # it may have been refused for running elsewhere
                     write_early_result(folder, record.read_request().command, error)
 
         row = read_row(folder)
-        if self.fail_fast and not row.failed_no_check and row.status != UNFINISHED:
+        went_wrong = not row.failed_no_check and row.status != UNFINISHED
+        if self.fail_fast and went_wrong:
             self._stop_file.touch()
         return objective_value(row, self.select)
 
 
 def _num_exclusive_gpus(settings: dict[str, Any]) -> int:
-    """Returns how many of this host's GPUs a point waits for. Points that list their GPUs may share them."""
+    """Returns how many of this host's GPUs a point must have to itself, which is 0 unless it runs on local GPUs.
+
+    A point that lists its GPUs in `launch.devices` may share them, unless its KV cache takes all the free memory.
+    """
     backend = get_backend(settings["backend.name"])
     if not backend.uses_gpu(settings["hardware.name"]) or settings["launch.name"] != "local":
         return 0

@@ -35,7 +35,7 @@ from pipeline.store.sweeps import is_sweep, read_sweep
 from pipeline.tracking import track_sweep
 
 _BAD_STATUSES_WORST_FIRST: tuple[Status, ...] = ("interrupted", "failed", "refused", "below_threshold")
-_MAX_LEASES = 256  # each holds a file open
+_MAX_LEASES = 256  # each lease on an artifact holds a file open
 
 
 class Sweep(RunComparison):
@@ -43,7 +43,10 @@ class Sweep(RunComparison):
 
     @property
     def status(self) -> Status:
-        """Returns the worst status of any point. If all went well, it says whether any point qualifies."""
+        """Returns the worst of the points' statuses, or "submitted" if none went wrong and some are still to run.
+
+        The status is also "below_threshold" if all went well but no point qualifies under `select`.
+        """
         statuses = {row.status for row in self.rows}
         for status in _BAD_STATUSES_WORST_FIRST:
             if status in statuses:
@@ -73,11 +76,12 @@ def sweep(
 ) -> Sweep:
     """Plans every point, runs each, and returns them compared.
 
-    Raises Refused if no point can run. Any other problem is kept in its point's row.
+    Raises Refused if the sweep itself is faulty, or if no point can run. One point's problem is kept in its row.
+    With `fail_fast`, a point that is refused or goes wrong ends the sweep. `multirun` is as in `expand_sweep`.
     """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     check_stage(until)
-    check_launcher_can_serve(2)
+    check_launcher_can_serve(num_runs=2)  # any sweep counts as more than one run
     observer = observer or SweepObserver()
     prefix = _command_prefix(until, config_dirs)
     folder = SweepFolder(prefix, until, command or [*prefix, "-m", *overrides])
@@ -99,7 +103,7 @@ def sweep(
     observer.sweep_planned(plan, folder.path)
 
     if fail_fast and any(point.problems for point in plan.points):
-        return _write_summary(folder.path)
+        return _write_report_and_track(folder.path)
     with _lease_artifacts(plan):
         return _run_unfinished(folder.path, folder.job, hooks, observer, fail_fast)
 
@@ -120,7 +124,9 @@ def resume_sweep(
     job = compose(overrides, config_dirs, BaseSettings({}), point=0).job
     point_overrides = [word for word in overrides if not split_override(word)[0].startswith("hydra")]
     observer = observer or SweepObserver()
-    return _run_unfinished(folder, job, HydraHooks(job), observer, fail_fast, point_overrides, config_dirs)
+    return _run_unfinished(
+        folder, job, HydraHooks(job), observer, fail_fast, overrides=point_overrides, config_dirs=config_dirs
+    )
 
 
 def report(
@@ -130,9 +136,9 @@ def report(
     config_dirs: Sequence[str] = (),
     command: Sequence[str] | None = None,
 ) -> RunComparison:
-    """Writes a comparison of runs and sweeps to a new folder, and returns it.
+    """Writes a comparison of runs and sweeps to a new folder, and returns the comparison.
 
-    A single sweep starts from its own `select` settings.
+    If `folders` is one sweep, the overrides apply over its recorded `select` settings, and not over the defaults.
     """
     check_string_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
     paths = [absolute(str(folder)).resolve() for folder in folders]
@@ -178,15 +184,18 @@ def _run_unfinished(
     overrides: Sequence[str] = (),
     config_dirs: Sequence[str] = (),
 ) -> Sweep:
-    """Runs the unfinished points of a sweep's folder, and returns the sweep. Its summary is written however it ends."""
+    """Runs the unfinished points of a sweep's folder, and returns the sweep.
+
+    The sweep's report is written even if the run is interrupted or fails.
+    """
     with _lock_sweep(folder), ExitStack() as on_error:
         before = _read_comparison(folder)
-        on_error.callback(_write_summary, folder)
+        on_error.callback(_write_report_and_track, folder)
         with hooks.multirun(folder):
             runner = PointRunner(folder, before.select, overrides, config_dirs, fail_fast)
             runner.run(before.unfinished, len(before.rows), job, hooks, observer)
             on_error.pop_all()
-            return _write_summary(folder, overrides, config_dirs)
+            return _write_report_and_track(folder, overrides, config_dirs)
 
 
 class _SearchStopped(Refused):
@@ -229,7 +238,7 @@ def _run_search(
             hooks.search(grid.space, maximizes, run_batch)
     finally:
         if is_sweep(folder.path):
-            compared = _write_summary(folder.path)
+            compared = _write_report_and_track(folder.path)
         else:  # the sweeper could not be loaded
             folder.discard()
     return compared
@@ -247,9 +256,9 @@ def _check_search_direction(grid: SweepGrid, select: SelectSettings, maximizes: 
 
 
 def _lease_artifacts(plan: SweepPlan) -> AbstractContextManager[None]:
-    """Returns a context that keeps the points' artifacts from being pruned, the most shared first.
+    """Returns a context that protects the points' artifacts from pruning: the _MAX_LEASES most shared of them.
 
-    It is entered before the first point, so that pruning between two points cannot take what a later one needs.
+    Enter it before the first point, so that pruning between two points cannot take what a later one needs.
     """
     num_uses = Counter(path for point_plan in plan.plans for path in artifact_paths(point_plan))
     return hold_leases(path for path, _ in num_uses.most_common(_MAX_LEASES))
@@ -261,8 +270,8 @@ def _read_comparison(folder: Path) -> Sweep:
     return Sweep(folder, record.command, read_rows([folder]), compose_select(record.select))
 
 
-def _write_summary(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
-    """Writes the sweep's report files, logs it to any tracker, and returns it."""
+def _write_report_and_track(folder: Path, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Sweep:
+    """Writes the sweep's report files, logs the sweep to any tracker, and returns the sweep."""
     compared = _read_comparison(folder)
     write_report_files(compared)
     track_sweep(compared, overrides, config_dirs)
@@ -271,7 +280,7 @@ def _write_summary(folder: Path, overrides: Sequence[str] = (), config_dirs: Seq
 
 @contextmanager
 def _lock_sweep(folder: Path) -> Iterator[None]:
-    """Keeps other processes from running the sweep. Raises Refused if one already is, or the folder is no sweep."""
+    """Holds the sweep's lock during the block. Raises Refused if another process has it, or the folder is no sweep."""
 
     def refuse(holder: str) -> None:
         raise Refused(f"The sweep {folder} is still running, in {holder}. Let it finish, or stop it first.")

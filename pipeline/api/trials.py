@@ -18,7 +18,7 @@ from pipeline.spec.record import Completion
 from pipeline.store.files import to_json
 from pipeline.system.gpus import survey_gpus
 
-LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}  # tp and pp
+LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2pp2": (2, 2)}  # each layout's (tp, pp)
 
 # TensorRT-LLM's kernels need heads of 32 or more, and a rank's widths in multiples of 64.
 _VOCAB_SIZE = 256
@@ -28,10 +28,10 @@ _NUM_HEADS = 4
 _NUM_KV_HEADS = 2
 _NUM_LAYERS = 2
 
-_PROMPTS = (range(3, 8), range(250, 20, -6))  # as token ids
+_PROMPTS = (range(3, 8), range(250, 20, -6))  # each prompt's token ids
 _NUM_NEW_TOKENS = 12
-_FLOAT32_TOLERANCE = 1e-4  # for a CPU backend
-_FLOAT16_TOLERANCE = 0.02  # for a GPU backend, even on the CPU
+_FLOAT32_TOLERANCE = 1e-4  # the largest relative error in a CPU backend's logits
+_FLOAT16_TOLERANCE = 0.02  # the largest relative error in a GPU backend's logits, even when it runs on the CPU
 
 
 class BackendTrial(Frozen, frozen=True):
@@ -46,9 +46,10 @@ class BackendTrial(Frozen, frozen=True):
 def run_trials(
     missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]
 ) -> Iterator[BackendTrial]:
-    """Yields a trial for each backend and layout, working in the current folder.
+    """Yields a trial for each backend and layout, writing the model and its engines in the current folder.
 
-    By the backend's name, `missing` says why it cannot run at all, and `usable_gpus` which GPUs it can run on.
+    By the backend's name, `missing` says why it cannot run at all, and `usable_gpus` which GPUs it can run on. A
+    backend that cannot run gets one skipped trial. If the CPU reference fails, no further trial follows.
     """
     _write_model(Path("model"))
     cpu_backend = default_backend(on_gpu=False)
@@ -96,20 +97,23 @@ def _load(backend: Backend, layout: str, usable_gpus: Sequence[int] = ()) -> Abs
 
 
 def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], reference: Engine) -> BackendTrial:
-    """Returns the trial of one backend and layout. It is skipped if planning refuses it."""
+    """Returns the trial of one backend and layout. A refusal to load gives "skipped", and any other error "failed"."""
     engine = None
     try:
         with _load(backend, layout, usable_gpus) as engine:
             return _compare(backend, layout, engine, reference)
     except (Failed, Refused) as error:
-        if isinstance(error, Failed) or engine:
+        if isinstance(error, Failed) or engine:  # `engine` is set once loading has succeeded
             return BackendTrial(backend.name, layout, "failed", redact_for_report(str(error)))
         cause = error.details[0]._replace(fixes=()).sentence()  # this command takes no overrides
         return BackendTrial(backend.name, layout, "skipped", redact_for_report(cause))
 
 
 def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -> BackendTrial:
-    """Returns whether the engine agrees with the reference. Its logits test prefill, and its tokens batched decode."""
+    """Returns a trial that is "passed" if the engine agrees with the reference, and "wrong" otherwise.
+
+    The engine's logits test prefill, and its generated tokens test batched decode.
+    """
     prompts = [list(prompt) for prompt in _PROMPTS]
     rows = engine.generate(prompts, max_new_tokens=_NUM_NEW_TOKENS, ignore_eos=True)
     logits = _score_logits(engine, rows)

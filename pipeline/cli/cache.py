@@ -22,7 +22,7 @@ from pipeline.store.files import absolute, to_json
 from pipeline.store.pruning import IN_USE, CachedArtifact, disk_usage, list_artifacts, prune
 from pipeline.text import format_bytes, pluralize, short_path
 
-# There is no "m", which could be a minute or a month.
+# The units of --older-than. There is no "m", which could be a minute or a month.
 _SECONDS_PER_UNIT = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
@@ -146,7 +146,10 @@ def _show_artifact(terminal: Terminal, artifact: CachedArtifact, state: str) -> 
 
 
 def _describe_artifact(artifact: CachedArtifact) -> str:
-    """Returns what the artifact was made from, on one line."""
+    """Returns what a checkpoint or engine was made from, on one line, or that it is damaged.
+
+    For any other kind of artifact, returns only its model's name, or an empty string if it has no manifest.
+    """
     manifest = artifact.manifest
     if artifact.kind not in ("checkpoint", "engine"):
         return short_path(manifest.source.name) if manifest else ""

@@ -66,12 +66,15 @@ class CommandLine:
 
 
 def parse_command_line(argv: Sequence[str]) -> CommandLine:
-    """Returns the parsed arguments. Raises Refused if a flag is unknown or has a wrong value."""
+    """Returns the parsed arguments. Raises Refused if a flag is unknown or has a wrong value.
+
+    --config-name becomes an override, and --config-path the first of `config_dirs`.
+    """
     flags, unknown = parse_flags(argv)
     if unknown:
         raise Refused(*mistakes.explain_unknown_flags(unknown, argv, VISIBLE_FLAGS))
 
-    command, operands, overrides = _sort_words(flags.words)
+    command, operands, overrides = _classify_words(flags.words)
     if flags.config_name:
         overrides.append(f"hydra.job.config_name={flags.config_name}")
     config_dirs = list(flags.config_dir)
@@ -80,8 +83,8 @@ def parse_command_line(argv: Sequence[str]) -> CommandLine:
     return CommandLine(command, operands, overrides, flags, config_dirs, ["pipeline", *argv])
 
 
-def _sort_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
-    """Returns the command, its operands and the overrides."""
+def _classify_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
+    """Returns the command, which is `evaluate` if none was typed, its operands and the overrides."""
     overrides = [word for word in words if _looks_like_override(word)]
     others = [word for word in words if word not in overrides]
     command, *operands = others or [_DEFAULT_COMMAND]
@@ -97,7 +100,7 @@ def _sort_words(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
 
 
 def _looks_like_override(word: str) -> bool:
-    """Returns whether the word has the form key=value or ~key. A URL has not, though its query has an equals sign."""
+    """Returns whether the word has the form key=value or ~key. A URL does not count, even with `=` in its query."""
     if re.match(r"https?://", word):
         return False
     return "=" in word or bool(re.fullmatch(r"~(hydra/.*|[^/]*)", word))

@@ -14,12 +14,12 @@ class Subcommand(NamedTuple):
     """One subcommand of `pipeline`."""
 
     handler: str  # "module:function" in this package. It is imported only to be run, so that help comes quickly
-    arguments: str
-    summary: str  # its line in `pipeline --help`
+    arguments: str  # what follows the command's name in its usage line
+    summary: str  # the command's line in `pipeline --help`
     description: str
     examples: tuple[Example, ...]
-    flags: tuple[str, ...] = ("--json",)  # the help lists these, after the flags whose `only_with` names the command
-    reads_settings: bool = True
+    flags: tuple[str, ...] = ("--json",)  # flags for its help, besides those whose `only_with` names the command
+    reads_settings: bool = True  # if False, an override draws a warning that it has no effect
 
 
 _PRESET_FLAGS = ("--json", "--config-dir")

@@ -12,7 +12,7 @@ from pipeline.report.outputs import PromptOutputs
 from pipeline.report.sections import comparison_sections
 from pipeline.text import short_path
 
-_CONTEXT_CHARS = 40  # on each side of the first token that differs
+_CONTEXT_CHARS = 40  # the characters shown on each side of the first token that differs
 _COLUMN_GAP = 2
 
 _Column = Sequence[str]

@@ -58,14 +58,17 @@ def completion_command(line: CommandLine) -> int:
 
 
 def completions(partial_line: str) -> list[str]:
-    """Returns the words that the last one of a partly typed command line could become."""
+    """Returns the completions of the last word of a partly typed command line, sorted."""
     *earlier, word = re.split(r"\s+", partial_line.lstrip())
     candidates = _candidates(word, earlier[1:])
     return sorted({text for text in candidates if text.startswith(word) and _SHELL_SAFE.fullmatch(text)})
 
 
 def _candidates(word: str, earlier: list[str]) -> list[str]:
-    """Returns every word that is valid in the place of `word`, after the arguments `earlier`."""
+    """Returns every word that is valid in the place of `word`, after the arguments `earlier`.
+
+    Returns an empty list where a path is expected, so that the shell completes file names.
+    """
     if word.startswith("-"):
         return list(VISIBLE_FLAGS)
     if "=" in word:
@@ -94,7 +97,7 @@ def _expects_path(word: str, earlier: list[str]) -> bool:
 
 
 def _preset_locations(earlier: list[str]) -> Locations:
-    """Returns where presets are looked for, with any --config-dir that has been typed and exists."""
+    """Returns where presets are looked for, with the config folders typed so far unless one of them is missing."""
     words = [part for word in earlier for part in word.split("=", 1)]
     with suppress(Refused):
         return Locations([value for flag, value in pairwise(words) if flag in _CONFIG_DIR_FLAGS])

@@ -112,7 +112,10 @@ def _handler_name(line: CommandLine) -> str:
 
 
 def _is_sweep(line: CommandLine) -> bool:
-    """Returns whether the command is a sweep. With `select` settings even one run is, so that its bounds apply."""
+    """Returns whether the command is a sweep: through -m, a recipe's `sweep`, `hydra.mode` or a `select` override.
+
+    `select` makes a sweep of even one run, so that its bounds apply.
+    """
     from pipeline.config.sweeps import implies_sweep
 
     has_select = any(override.lstrip("+").startswith("select.") for override in line.overrides)

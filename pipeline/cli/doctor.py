@@ -25,19 +25,23 @@ _TRIALS_TITLE = "A tiny model, against the CPU engine"
 class _Readiness(NamedTuple):
     """Whether one backend can run on this machine."""
 
-    missing: list[str]  # a sentence for each thing that it lacks, on any of the GPUs
-    usable_gpus: Sequence[int] = ()  # those on which it lacks nothing
+    missing: list[str]  # a sentence for each thing that the backend lacks, on the machine or on at least one GPU
+    usable_gpus: Sequence[int] = ()  # the indices of the GPUs on which the backend lacks nothing
 
 
 def doctor_command(line: CommandLine) -> int:
-    """Prints the machine and each backend's readiness. With --deep, the exit code is that of the worst trial."""
+    """Prints the machine and each backend's readiness, and returns 0.
+
+    With --deep it also runs the trials, and returns 1 if one failed, or else 3 if one gave wrong answers.
+    """
     line.expect_operands()
     terminal = line.terminal
     gpu_survey = survey_gpus()
     mpi = mpi_vendor_and_launcher()
-    readiness = {backend.name: _check_backend(backend, gpu_survey) for backend in all_backends()}
+    readiness = {backend.name: _backend_readiness(backend, gpu_survey) for backend in all_backends()}
     usable_gpus = {name: found.usable_gpus for name, found in readiness.items()}
-    missing = {name: [] if found.usable_gpus else found.missing for name, found in readiness.items()}
+    # A backend that can use some of the GPUs is runnable, whatever it lacks on the others.
+    why_unrunnable = {name: [] if found.usable_gpus else found.missing for name, found in readiness.items()}
 
     machine = Section("Machine", list(_machine_lines(gpu_survey)))
     terminal.section(machine)
@@ -50,16 +54,16 @@ def doctor_command(line: CommandLine) -> int:
         "gpus": gpu_survey.gpus,
         "mpi": mpi[0] if mpi else None,
         "versions": installed_versions(),
-        "lacking": missing,
+        "lacking": why_unrunnable,
         "usable_gpus": usable_gpus,
     }
-    trial_results = _run_trials(terminal, machine, missing, usable_gpus) if line.flags.deep else {}
+    trial_results = _run_trials(terminal, machine, why_unrunnable, usable_gpus) if line.flags.deep else {}
     line.print_json(to_json(document | trial_results))
     return EXIT_CODES[trial_results.get("status", "ok")]
 
 
-def _check_backend(backend: Backend, gpu_survey: GpuSurvey) -> _Readiness:
-    """Returns what the backend lacks on this machine. Each GPU is judged by itself, since they may differ."""
+def _backend_readiness(backend: Backend, gpu_survey: GpuSurvey) -> _Readiness:
+    """Returns what the backend lacks on this machine, and the GPUs that it can use. Each GPU is judged by itself."""
     if "gpu" not in backend.device_types or not gpu_survey.gpus:
         missing = [problem.sentence() for problem in backend.missing()]
         if "cpu" not in backend.device_types:
@@ -116,9 +120,15 @@ def _machine_lines(gpu_survey: GpuSurvey) -> Iterator[Line]:
 
 
 def _run_trials(
-    terminal: Terminal, machine: Section, missing: Mapping[str, Sequence[str]], usable_gpus: Mapping[str, Sequence[int]]
+    terminal: Terminal,
+    machine: Section,
+    why_unrunnable: Mapping[str, Sequence[str]],
+    usable_gpus: Mapping[str, Sequence[int]],
 ) -> dict[str, Any]:
-    """Runs and prints the trials of --deep, writes report.txt, and returns the fields that they add to the JSON."""
+    """Runs and prints the trials of --deep, and returns the JSON's fields `status`, `trials` and `report`.
+
+    Writes report.txt to a new folder in outputs/doctor. The engines and logs are deleted unless a trial went wrong.
+    """
     from pipeline.api.trials import redact_for_report, run_trials
 
     folder = create_record_folder(Path("outputs"), "doctor")
@@ -134,7 +144,7 @@ def _run_trials(
     finished = []
     try:
         with chdir(work_dir):  # away from the user's own presets and cache
-            for trial in run_trials(missing, usable_gpus):
+            for trial in run_trials(why_unrunnable, usable_gpus):
                 label = f"{trial.backend} {trial.layout}".ljust(20)
                 text = f"{trial.status:8}{trial.detail}"
                 terminal.field(label, text, _TRIAL_STYLES[trial.status])
@@ -143,7 +153,7 @@ def _run_trials(
     finally:  # the trials that ran before an engine hung are worth having
         report.write_text(escape_control_chars("\n".join(report_lines)) + "\n", encoding="utf-8")
 
-    status = _worst_status({trial.status for trial in finished})
+    status = _command_status({trial.status for trial in finished})
     terminal.print(f"\nReport: {report}")
     if status == "ok":
         shutil.rmtree(work_dir)
@@ -152,8 +162,8 @@ def _run_trials(
     return {"status": status, "trials": finished, "report": str(report)}
 
 
-def _worst_status(trial_statuses: set[str]) -> str:
-    """Returns the command's status: a trial that failed outranks one that gave wrong answers."""
+def _command_status(trial_statuses: set[str]) -> str:
+    """Returns "failed" if any trial failed, or else "below_threshold" if any gave wrong answers, or else "ok"."""
     if "failed" in trial_statuses:
         return "failed"
     return "below_threshold" if "wrong" in trial_statuses else "ok"

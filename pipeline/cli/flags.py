@@ -19,8 +19,8 @@ class CliFlag(NamedTuple):
     short: str | None = None
     metavar: str | None = None  # None for a switch, which takes no value
     choices: tuple[str, ...] | None = None
-    repeats: bool = False
-    only_with: tuple[str, ...] = ()  # other commands refuse it, since to ignore --dry-run, say, would do harm
+    repeats: bool = False  # whether the flag may be given several times, which makes its value a list
+    only_with: tuple[str, ...] = ()  # the only commands that take the flag; ignoring --dry-run, say, would do harm
 
     @property
     def attribute(self) -> str:
@@ -56,7 +56,7 @@ FLAGS = {
         CliFlag("--config-name", "start from another root than config.yaml", "-cn", "NAME"),
         CliFlag("--help", "show help", "-h"),
         CliFlag("--version", "print the version"),
-        CliFlag("--complete", metavar="LINE"),  # the shell's completion calls it
+        CliFlag("--complete", metavar="LINE"),  # the completion script passes this flag
     )
 }
 VISIBLE_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.help)

@@ -11,7 +11,10 @@ from pipeline.text import pluralize
 
 
 def show_speed(terminal: Terminal, plan: Plan) -> None:
-    """Prints the forecast's figures, and the load that they are for."""
+    """Prints the forecast's speeds and price, the load that they are for, and whether the engine keeps up.
+
+    Without a forecast, it prints what a GPU's forecast needs, and nothing for a CPU.
+    """
     forecast = plan.forecast
     if not forecast:
         if plan.device.is_gpu:
@@ -46,7 +49,7 @@ def show_forecast_basis(terminal: Terminal, forecast: Forecast) -> None:
 
 
 def show_sizing(terminal: Terminal, plan: Plan) -> None:
-    """Prints the layout that `parallel=auto` chose, if it was asked to, and why each runner-up lost."""
+    """Prints the layout that `parallel=auto` chose, and why each runner-up lost. Prints nothing for a given layout."""
     if not plan.sizing:
         return
     terminal.field("layout", f"{_describe_candidate(plan.sizing.chosen, plan)}, the fewest that will do", "green")

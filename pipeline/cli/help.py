@@ -58,7 +58,7 @@ def command_help(name: str, config_dirs: Sequence[str]) -> str:
 
 
 def flags_of(name: str) -> list[CliFlag]:
-    """Returns the flags that have an effect on the command."""
+    """Returns the flags that the command's help lists."""
     flags = []
     for flag in FLAGS.values():
         commands = [usage.split()[0] for usage in flag.only_with]  # "cache prune" belongs to `cache`

@@ -116,7 +116,7 @@ def _is_command_text(word: str) -> bool:
 
 
 def _read_limited(file: BinaryIO, name: str) -> str:
-    """Returns a script's text, having read no more than it takes to see that the file is too large."""
+    """Returns a script's text, reading at most one byte past the size limit. Raises Refused if it is no script."""
     return _decode_script(file.read(MAX_SCRIPT_BYTES + 1), name)
 
 

@@ -14,7 +14,10 @@ _RETRY_S = 0.2
 
 
 class Interrupts:
-    """A context in which a signal to stop raises KeyboardInterrupt."""
+    """A context in which a signal to stop raises KeyboardInterrupt. `received` says whether one came.
+
+    The signal handlers stay installed after the block.
+    """
 
     def __init__(self) -> None:
         self.received = False

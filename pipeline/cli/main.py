@@ -27,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _import_and_dispatch(argv: Sequence[str]) -> int:
-    """Imports the rest of the command, while a rank may already load the likely engine, and runs it."""
+    """Imports the rest of the command and runs it, and returns the exit code.
+
+    Meanwhile, a rank may preload the engine that the same command last used.
+    """
     from pipeline.launch.preload import preload_last_engine
 
     with preload_last_engine(argv):

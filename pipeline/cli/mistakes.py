@@ -75,7 +75,7 @@ def _override_advice(guess: str | None) -> str:
 
 
 def _guess_override(word: str, config_dirs: Sequence[str]) -> str | None:
-    """Returns the override that a bare word stands for: it may name a preset, a recipe, a folder or a key."""
+    """Returns the override meant by a bare word that names a preset, a recipe, a folder or a key, or else None."""
     from pipeline.config.keys import KEYS
     from pipeline.config.locations import Locations
     from pipeline.config.schema import GROUPS

@@ -70,7 +70,8 @@ def _fullest_device_bytes(plan: Plan) -> int:
     largest_first = sorted((rank.memory.total for rank in plan.ranks), reverse=True)
     if plan.device.is_gpu:
         return largest_first[0]
-    return sum(islice(cycle(largest_first), plan.device.ranks or len(largest_first)))
+    ranks_on_host = plan.device.ranks or len(largest_first)
+    return sum(islice(cycle(largest_first), ranks_on_host))  # with replicas, a host has more ranks than `plan.ranks`
 
 
 def _describe_stage(plan: Plan, stage: Stage) -> str:
@@ -201,7 +202,7 @@ def describe_limits(limits: Limits) -> str:
 
 
 def _show_speculation(terminal: Terminal, speculation: Speculation) -> None:
-    """Prints how tokens are guessed, and whether the draft's engine is cached."""
+    """Prints how draft tokens are proposed, and whether the draft's engine is cached."""
     text = f"up to {speculation.max_guesses} in a step, by n-grams"
     draft = speculation.draft
     if draft:
@@ -213,7 +214,7 @@ def _show_speculation(terminal: Terminal, speculation: Speculation) -> None:
 
 
 def _show_memory(terminal: Terminal, plan: Plan) -> None:
-    """Prints what the ranks' memory goes on, and how much room there is for requests."""
+    """Prints the ranks' memory by use, then the size of a paged KV cache or a GPU's headroom for larger limits."""
     rows = [_rank_sizes(plan, index) for index in range(len(plan.ranks))]
     if len(set(rows)) == 1:
         weights, kv_cache, workspace, _ = rows[0]

@@ -84,7 +84,7 @@ def resume_command(line: CommandLine) -> int:
 
 
 def report_command(line: CommandLine) -> int:
-    """Compares runs and sweeps. The exit code is 3 if no run qualifies."""
+    """Writes and prints a comparison of runs and sweeps. Returns 3 if no run qualifies, and otherwise 0."""
     folders = line.operands or line.expect_operands("DIR...")
     comparison = report(folders, line.overrides, config_dirs=line.config_dirs, command=line.argv)
     show_comparison(line.terminal, comparison)

@@ -77,7 +77,7 @@ class StageDisplay(Observer):
         self._print_without_bar(activity)
 
     def progress(self, done: int, total: int) -> None:
-        """Advances the bar. Without one, it prints a line now and then."""
+        """Advances the bar. Where no live bar can be shown, prints a line of progress now and then."""
         self._bar.update(self._task, completed=done, total=total, counted=f"{done:,}/{total:,}")
         if time.monotonic() - self._last_line_time > _PLAIN_PROGRESS_EVERY_S:
             self._print_without_bar(f"{self._activity}: {done:,} of {total:,}")
@@ -104,7 +104,7 @@ class StageDisplay(Observer):
             self._bar.stop()
 
     def _print_without_bar(self, text: str) -> None:
-        """Prints a line of progress, unless the live bar shows it."""
+        """Prints a line of progress unless there is a live bar, and restarts the wait for the next such line."""
         self._last_line_time = time.monotonic()
         if not self._has_live_bar:
             self.terminal.field(self._stage, text)
@@ -200,7 +200,7 @@ def _answer_lines(run: Run) -> Iterator[Line]:
 
 
 def _truncate(text: str, max_chars: int) -> str:
-    """Returns the start of the text, with a count of the characters that were left out."""
+    """Returns the text, or if it is too long its start and a count of the characters that were left out."""
     if len(text) <= max_chars:
         return text
     return f"{text[:max_chars]} [{len(text) - max_chars:,} more characters]"

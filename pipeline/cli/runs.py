@@ -36,7 +36,10 @@ def runs_command(line: CommandLine) -> int:
 
 
 def _split_filters(words: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
-    """Returns the filters on name and tags, and the overrides that locate `output_dir`. Refuses any other key."""
+    """Returns the filters on name and tags, and the overrides that locate `output_dir`.
+
+    A filter typed as `~key` has the value None. Raises Refused for any other key.
+    """
     filters: dict[str, str | None] = {}
     overrides = []
     for word in words:

@@ -17,7 +17,10 @@ _COMMANDS_WITH_RECORDS = ("replay", "resume", "serve", "export", "verify")
 
 
 def print_config(line: CommandLine) -> int:
-    """Prints the composed settings as YAML or JSON, after Hydra's tables if --info was given."""
+    """Prints what --cfg or --info asks for: the composed settings as YAML or JSON, or Hydra's tables.
+
+    `--info all` and `--info config` print the tables and then the settings. Raises Refused if a record is named.
+    """
     flags = line.flags
     if line.operands and line.command in _COMMANDS_WITH_RECORDS:
         raise Refused("--cfg and --info do not read a record. A run's settings are in its config.yaml.")
@@ -40,7 +43,10 @@ def print_config(line: CommandLine) -> int:
 
 
 def print_sweep_config(line: CommandLine) -> int:
-    """Prints the settings of each point of a sweep, as a stream of documents."""
+    """Prints the settings of each point of a sweep, as a stream of documents.
+
+    For --info, `--cfg hydra`, `--cfg all` or a sweeper's search, prints only the first point's.
+    """
     from pipeline.report.columns import format_overrides
 
     line.expect_operands()

@@ -23,7 +23,7 @@ _OPTIONAL_HEADINGS = {"layout": "layout", "batch": "batch"} | _FORECAST_HEADINGS
 class SweepDisplay(StageDisplay, SweepObserver):
     """An observer that prints a sweep's plan, and each point's stages and result."""
 
-    folder: Path | None = None  # the sweep's, once it is known
+    folder: Path | None = None  # the sweep's folder, once it is known
 
     def planning(self, points: int) -> None:
         self.terminal.print(f"Planning {pluralize(points, 'point')}", "dim")
@@ -107,7 +107,10 @@ def _optional_cells(plan: Plan) -> dict[str, str]:
 
 
 def _point_cells(point: PlannedPoint, earlier_artifacts: set[str | None]) -> list[str]:
-    """Returns the cells that every point has, and adds the artifacts that it will make to `earlier_artifacts`."""
+    """Returns a point's cells: its number, values, ranks, memory, and the state of its convert and build stages.
+
+    Also adds the artifacts that the point will make to `earlier_artifacts`, so that later points show them as shared.
+    """
     cells = [str(point.number), *map(format_setting, point.values.values())]
     plan = point.plan
     if not plan:
@@ -129,7 +132,7 @@ def _point_cells(point: PlannedPoint, earlier_artifacts: set[str | None]) -> lis
 
 
 def _show_notes(terminal: Terminal, points: Sequence[PlannedPoint]) -> None:
-    """Prints each distinct note once, with the points that have it unless all do."""
+    """Prints each distinct note once, after the numbers of its points unless every runnable point has the note."""
     plans = {point.number: point.plan for point in points if point.plan}
     points_by_note: dict[str, list[str]] = {}
     for number, plan in plans.items():

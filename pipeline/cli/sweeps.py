@@ -27,7 +27,7 @@ def sweep_command(line: CommandLine) -> int:
     """Plans the sweep, and runs it too unless the command is `plan`. Returns the exit code."""
     line.expect_operands()
     if line.command == "plan":
-        return _print_sweep_plan(line)
+        return _plan_sweep_command(line)
 
     def run_sweep(display: SweepDisplay) -> Sweep:
         return sweep(
@@ -65,8 +65,11 @@ def follow_sweep(line: CommandLine, run_sweep: Callable[[SweepDisplay], Sweep]) 
     return EXIT_CODES[result.status]
 
 
-def _print_sweep_plan(line: CommandLine) -> int:
-    """Prints the best point by forecast and then every point. The exit code is 2 if any point is refused."""
+def _plan_sweep_command(line: CommandLine) -> int:
+    """Plans the sweep and prints its points. Returns 2 if any point is refused, and otherwise 0.
+
+    Where the points have GPU forecasts to compare, it also writes a report and prints the best point first.
+    """
     terminal = line.terminal
     plan = plan_sweep(line.overrides, config_dirs=line.config_dirs, multirun=line.flags.multirun)
     forecasts = report_forecasts(plan, line.argv, line.config_dirs)

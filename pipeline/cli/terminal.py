@@ -18,7 +18,7 @@ _MIN_WRAP_WIDTH = 20
 
 
 class _PipeSafeConsole(Console):
-    """A console that goes on when its reader, such as `head`, has left. Rich's own would exit, and lose the run."""
+    """A console that survives a closed pipe, as under `| head`. Rich's own would exit, and lose the run."""
 
     def on_broken_pipe(self) -> None:
         """Discards all further output."""
@@ -111,7 +111,10 @@ class _TerminalLogHandler(logging.Handler):
 
 @contextmanager
 def printing_logs(package: str) -> Iterator[None]:
-    """Prints what a package logs at INFO and above during the block. It is for packages that have no observer."""
+    """Prints a package's log records from INFO up to standard error, during the block.
+
+    This is for packages that have no observer to report to.
+    """
     logger = logging.getLogger(package)
     handler = _TerminalLogHandler()
     previous_level = logger.level

@@ -26,11 +26,11 @@ class HydraJob:
     hydra: Any = None  # Hydra's whole config, which only `config.plugins` reads
     folder: Path | None = None  # the run's folder, or the sweep's
     subdir: str | None = None  # a sweep point's folder, inside `folder`
-    env: Mapping[str, str] = field(default_factory=dict)
-    output_subdir: str | None = ".hydra"
+    env: Mapping[str, str] = field(default_factory=dict)  # the variables of hydra.job.env_set and env_copy
+    output_subdir: str | None = ".hydra"  # the folder, inside a run's, for config.yaml and overrides.yaml
     is_multirun: bool = False  # hydra.mode is MULTIRUN
     choices: Mapping[str, Any] = field(default_factory=dict)  # the preset of each group
-    # The settings that all points must share, as written.
+    # The `hydra.*` settings that all the points of a sweep must share, as written.
     sweep_wide_settings: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -45,7 +45,7 @@ class Config:
     user_values: Mapping[str, Any] = field(default_factory=dict)  # `vars` and the user's own groups, as written
     job: HydraJob = HydraJob()
     notes: Sequence[str] = ()
-    prompts: GivenPrompts | None = None  # prompts that have already been read
+    prompts: GivenPrompts | None = None  # prompts already read, which are used in place of the settings' source
     now: datetime | None = None  # the time that chat templates print, which is the same for all points of a sweep
     shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)  # one command's cached results
     config_dirs: Sequence[str] = ()
@@ -58,7 +58,7 @@ class Config:
         return flatten(msgspec.to_builtins(self.settings))
 
     def with_values(self, values: Mapping[str, Any], origin: str | None = None) -> "Config":
-        """Returns a copy with some settings replaced. A problem with a replaced setting cites `origin`."""
+        """Returns a copy with some settings replaced. If `origin` is given, they count as set by the user there."""
         if not values:
             return self
         merged = {**self.values, **msgspec.to_builtins(values)}
@@ -68,7 +68,10 @@ class Config:
         return replace(self, settings=msgspec.convert(nest(merged), Settings), origins=origins)
 
     def cached(self, cache_key: Hashable, compute: Callable[[], T]) -> T:
-        """Returns the result of `compute`, which is cached for the whole command, including all points of a sweep."""
+        """Returns the result of `compute`, cached by `cache_key` and the job's environment variables.
+
+        The cache lasts for the whole command, so the points of a sweep share it.
+        """
         key = (cache_key, *self.job.env.items())
         if key not in self.shared:
             self.shared[key] = compute()

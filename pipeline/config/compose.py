@@ -50,6 +50,7 @@ def compose(
     """Returns the Config that the command-line overrides give. Raises Refused with every problem that it finds.
 
     `base` replaces the defaults in conf/. `point` is the index of a sweep's point, or None outside a sweep.
+    Secrets in the returned settings are masked.
     """
     invocation = invocation or Invocation()
     layers, problems = load_layers(arguments, config_dirs, base, invocation)
@@ -89,9 +90,10 @@ def compose(
 def load_layers(
     arguments: Sequence[str], config_dirs: Sequence[str], base: BaseSettings | None, invocation: Invocation
 ) -> tuple[ConfigLayers, ProblemCollector]:
-    """Returns the merged layers, and the problems met while loading them.
+    """Returns the merged layers, and the problems met while loading them, which the caller must check.
 
     A preset's name or a whole section may be an interpolation. Then a first pass supplies the values that it refers to.
+    Raises Refused at once if a config folder or the root config cannot be used.
     """
     problems = ProblemCollector()
     first_pass = ConfigLayers(arguments, config_dirs, base, invocation, problems)
@@ -102,7 +104,9 @@ def load_layers(
     resolved = {}
     for interpolation in first_pass.unresolved:
         with problems.gather():
-            interpolator = make_interpolator(first_pass, ProblemCollector(), None, {"group": interpolation})
+            interpolator = make_interpolator(
+                first_pass, ProblemCollector(), point=None, extra_values={"group": interpolation}
+            )
             resolved[interpolation] = interpolator.resolve("group")
     return ConfigLayers(arguments, config_dirs, base, invocation, problems, resolved), problems
 
@@ -115,7 +119,10 @@ def make_interpolator(
     *,
     with_hydra: bool = False,
 ) -> Interpolator:
-    """Returns an Interpolator over the merged values and `extra_values`."""
+    """Returns an Interpolator over the merged values and `extra_values`. Faulty `hydra` settings go to `problems`.
+
+    Its tree has Hydra's own config only if `with_hydra` is true, or if some value sets or reads that config.
+    """
     values = layers.merged.values | dict(extra_values or {})
     hydra_settings = values.pop("hydra", None) or {}
     with_hydra = with_hydra or _refers_to_hydra(values)
@@ -135,7 +142,10 @@ def _refers_to_hydra(values: Mapping[str, Any]) -> bool:
 def _hydra_config_if_needed(
     layers: ConfigLayers, hydra_settings: Any, point: int | None, *, is_required: bool
 ) -> DictConfig | None:
-    """Returns Hydra's own config, or None if nothing sets or reads it, since composing it takes 0.2 s."""
+    """Returns Hydra's own config, or None if it is not required and nothing sets it, since composing it takes 0.2 s.
+
+    Raises Refused if a `hydra` setting is invalid or unsupported.
+    """
     if not isinstance(hydra_settings, Mapping):
         advice = "Set one of its keys, such as hydra.run.dir"
         raise Refused(Problem("is a section, not a setting", advice=advice, subject="hydra"))
@@ -147,13 +157,18 @@ def _hydra_config_if_needed(
     if not (is_required or hydra_groups or hydra_settings.keys() - {"searchpath"}):
         return None
     composed = layers.presets.compose_hydra_config(layers.group_overrides)
-    return build_hydra_config(composed, hydra_settings, hydra_groups, layers.arguments, layers.invocation.name, point)
+    return build_hydra_config(
+        composed, hydra_settings, hydra_groups, layers.arguments, folder_name=layers.invocation.name, point=point
+    )
 
 
 def _resolve_settings(
     layers: ConfigLayers, interpolator: Interpolator, job: HydraJob, problems: ProblemCollector
 ) -> dict[str, Any]:
-    """Returns the valid settings by dotted key, and adds a problem for each invalid setting."""
+    """Returns the valid settings by dotted key, and adds a problem for each invalid setting.
+
+    A recipe's paths are looked up beside the recipe, and `generation.json_schema` becomes the schema's own text.
+    """
     merged = layers.merged
     resolved = {}
     with env_override(dict(job.env)):
@@ -173,7 +188,7 @@ def _resolve_settings(
 
 
 def _resolve_setting(key: str, written: Any, layer: Layer, interpolator: Interpolator) -> Any:
-    """Returns one setting's value, interpolated and validated."""
+    """Returns one setting's value, interpolated and validated. Raises Refused if the value is missing or invalid."""
     if written == MISSING and key not in TEXT_KEYS and layer.file:
         raise Refused(Problem("needs a value", [{key: "VALUE"}], key=key, value=written, origin=layer.location))
     if key in MAPPING_KEYS:
@@ -199,7 +214,7 @@ def _check_reads_no_secret(key: str, mapping: Any, layer: Layer) -> None:
 
 
 def _is_user_choice(key: str, value: Any, layer: Layer) -> bool:
-    """Returns whether a value is the user's choice, and not just a packaged default."""
+    """Returns whether the user set the value, or a file of theirs did, or the value is not the schema's default."""
     is_users_file = layer.file is not None and not layer.file.is_relative_to(PACKAGED_DIR / "conf")
     return bool(layer.origin) or is_users_file or msgspec.to_builtins(value) != DEFAULTS[key]
 
@@ -245,7 +260,10 @@ def _misplaced_key_problems(layers: ConfigLayers) -> Iterator[Problem]:
 
 
 def _setting_buried_in(section: str, layer: Layer, values: Mapping[str, Any]) -> str | None:
-    """Returns a pipeline setting that a preset put under the user's own section, if nothing refers to that section."""
+    """Returns the first pipeline setting that a preset put, unread, under the user's own section.
+
+    Returns None if there is no such setting, or if an interpolation refers to that section.
+    """
     if section in ("vars", "hydra") or not layer.is_in_user_group or not isinstance(values[section], Mapping):
         return None
     settings = [key for key in flatten(values[section]) if is_pipeline_key(key)]

@@ -27,7 +27,7 @@ def config_tree(
     """Returns the tree that `--cfg WHAT` prints, where `what` is job, hydra or all, and the composed Config.
 
     Settings are always resolved. The user's own values and Hydra's stay as written, unless `resolve` is set.
-    `as_recipe` escapes resolved values, so that the tree can be read back as a recipe.
+    `as_recipe` escapes resolved values, so that the tree can be read back as a recipe. Secrets are masked.
     """
     invocation = Invocation()
     config = compose(arguments, config_dirs, invocation=invocation)
@@ -42,8 +42,8 @@ def config_tree(
 
     hydra_values = {}
     if shows_hydra or (resolve and user_values):
-        layers, problems = load_layers(arguments, config_dirs, None, invocation)
-        interpolator = make_interpolator(layers, problems, None, with_hydra=shows_hydra)
+        layers, problems = load_layers(arguments, config_dirs, base=None, invocation=invocation)
+        interpolator = make_interpolator(layers, problems, point=None, with_hydra=shows_hydra)
         if shows_hydra:
             hydra_values = {"hydra": _hydra_tree(interpolator, layers, resolve)}
         if resolve:
@@ -65,7 +65,10 @@ def _hydra_tree(interpolator: Interpolator, layers: ConfigLayers, resolve: bool)
 
 
 def select_package(tree: dict[str, Any], package: str) -> Any:
-    """Returns the part of the tree that `--package` names. A section stays under its name, so it is still a recipe."""
+    """Returns the part of the tree that `--package` names. Raises Refused if the tree has no such part.
+
+    A section comes nested under its own name, so that it is still a recipe. A single value comes bare.
+    """
     names = [] if package == "_global_" else package.split(".")
     node: Any = tree
     for depth, name in enumerate(names):
@@ -85,7 +88,7 @@ def select_package(tree: dict[str, Any], package: str) -> Any:
 
 def print_info(topic: str, arguments: Sequence[str], config_dirs: Sequence[str]) -> None:
     """Prints Hydra's tables for `--info TOPIC`, and then the recipes that apply over its defaults list."""
-    layers, problems = load_layers(arguments, config_dirs, None, Invocation())
+    layers, problems = load_layers(arguments, config_dirs, base=None, invocation=Invocation())
     problems.check()
 
     presets = layers.presets

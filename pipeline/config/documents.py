@@ -115,7 +115,10 @@ def _child_nodes(node: yaml.Node) -> list[yaml.Node]:
 
 
 def nodes_by_key(node: yaml.Node | None, prefix: str = "") -> dict[str, yaml.Node]:
-    """Returns a mapping's value nodes by dotted key. Only sections are flattened; any other mapping is one value."""
+    """Returns a mapping's value nodes by dotted key. Only sections are flattened; any other mapping is one value.
+
+    An empty node gives no keys. Raises ValueError if the node is not a mapping, or sets a key twice.
+    """
     if node is None or node.tag == NULL_TAG:
         return {}
     if not isinstance(node, yaml.MappingNode):
@@ -144,7 +147,10 @@ def _flatten_section(key: str, node: yaml.Node) -> dict[str, yaml.Node]:
 
 
 def read_value(key: str, node: yaml.Node) -> Any:
-    """Returns a node's Python value. Text, paths and tags stay exactly as they were written."""
+    """Returns a node's Python value. Text, paths and tags stay exactly as they were written.
+
+    Raises ValueError if such a key is given a mapping, or a list where it takes none.
+    """
     if key == "tags" and isinstance(node, yaml.MappingNode):
         tags = nodes_by_key(node, TAGS_PREFIX)
         return {name.removeprefix(TAGS_PREFIX): read_value(name, child) for name, child in tags.items()}
@@ -163,7 +169,10 @@ def read_value(key: str, node: yaml.Node) -> Any:
 
 
 def read_defaults_list(node: yaml.Node | None) -> tuple[list[str], dict[str, str | None]]:
-    """Returns the files that a defaults list includes, in order, and the preset that it picks for each group."""
+    """Returns the files that a defaults list includes, in order, and the preset that it picks for each group.
+
+    `_self_` counts as a file. Raises ValueError if the node is not a list of names and mappings.
+    """
     entries = (node and read_value("defaults", node)) or []
     if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
         raise ValueError("its defaults are not a list. Write `defaults: [other_recipe, _self_]`")

@@ -26,7 +26,7 @@ def escape(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [escape(item) for item in value]
     if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes just before it must be doubled
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # backslashes just before `${` must be doubled
     return value
 
 
@@ -101,7 +101,10 @@ class Interpolator:
             self._errors = _update_tree(hydra_config, values)
 
     def resolve(self, key: str, origin: str | None = None) -> Any:
-        """Returns a key's value with its interpolations resolved. Raises Refused if one cannot be resolved."""
+        """Returns a key's value with its interpolations resolved. Raises Refused, citing `origin`, if one fails.
+
+        The value of a key in TEXT_KEYS is returned as it was written.
+        """
         if key in self._values and (key in TEXT_KEYS or not has_interpolation(self._values[key])):
             return self._values[key]
         try:
@@ -119,7 +122,7 @@ class Interpolator:
 
     @contextmanager
     def _resolver_state(self) -> Iterator[None]:
-        """Sets what `${now:...}` and `${hydra:...}` read. A caller that is a Hydra application gets its global back."""
+        """Sets what `${now:...}` and `${hydra:...}` read during the block, then restores Hydra's global config."""
         previous = HydraConfig.instance().cfg
         OmegaConf.set_cache(self.tree, OmegaConf.get_cache(self.tree) | self._clock)
         if "hydra" in self.tree:
@@ -136,7 +139,7 @@ def _check_lookup_count(values: Mapping[str, Any]) -> None:
 
     OmegaConf resolves a value each time that it is named, so thirty values that each name the next twice never end.
     """
-    references: dict[str, list[str]] = {}  # by the last part of each key
+    references: dict[str, list[str]] = {}  # the names that each value refers to; a name is a key's last part
     for key, value in values.items():
         for name, text in find_interpolations(value, key.rpartition(".")[2]):
             referenced = [path.rpartition(".")[2] for path in _REFERENCE.findall(text)]
@@ -144,6 +147,7 @@ def _check_lookup_count(values: Mapping[str, Any]) -> None:
 
     @cache
     def count_lookups(name: str) -> int:
+        """Returns the lookups that resolving this name takes, including its own."""
         referenced = references.pop(name, ())  # popped, so that a cycle is left for OmegaConf to report
         return 1 + sum(map(count_lookups, referenced))
 

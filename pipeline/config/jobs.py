@@ -44,7 +44,7 @@ def unsupported_hydra_settings(settings: Mapping[str, Any], prefix: str = "") ->
             yield Problem("is not valid", advice="It takes true, false, or the names of loggers", subject=full_key)
         elif key not in _SUPPORTED and key not in _WHY_UNSUPPORTED:
             yield Problem("is not a setting", advice=_HOW_TO_LIST, subject=full_key)
-        elif key in _WHY_UNSUPPORTED and (value or key != "job.chdir"):
+        elif key in _WHY_UNSUPPORTED and (value or key != "job.chdir"):  # chdir=false is how pipeline runs anyway
             if isinstance(value, Mapping) and value:
                 full_key += f".{next(iter(value))}"
             yield Problem(f"is not supported: {_WHY_UNSUPPORTED[key]}", advice="Remove it", subject=full_key)
@@ -60,7 +60,8 @@ def build_hydra_config(
 ) -> DictConfig:
     """Returns a copy of Hydra's composed config, with pipeline's defaults and then the user's settings merged in.
 
-    `point` is the index of a sweep's point, or None outside a sweep.
+    `folder_name` names the default output folder. `point` is the index of a sweep's point, or None outside a sweep.
+    Raises Refused if Hydra's schema rejects one of the user's settings.
     """
     config = deepcopy(composed)
     OmegaConf.set_struct(config, False)
@@ -132,9 +133,10 @@ def unused_run_dir_notes(hydra_settings: Any, in_sweep: bool) -> list[str]:
 
 
 def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: ProblemCollector) -> HydraJob:
-    """Returns the folders and the environment that Hydra's settings ask for, or an empty HydraJob on a problem.
+    """Returns the folders and the environment that Hydra's settings ask for.
 
-    Also writes the output folder into the interpolator's tree, so that Hydra's plugins use the same folder.
+    Also writes the output folder into the interpolator's tree, so that Hydra's plugins use the same folder. A fault is
+    added to `problems`, and the result is then an empty HydraJob.
     """
     hydra = interpolator.tree.hydra
     with problems.gather():
@@ -156,7 +158,7 @@ def resolve_job(interpolator: Interpolator, in_sweep: bool, problems: ProblemCol
 
 
 def _resolve_env(interpolator: Interpolator) -> dict[str, str]:
-    """Returns the environment variables of `hydra.job.env_set` and `hydra.job.env_copy`."""
+    """Returns the variables of `hydra.job.env_set` and `env_copy`. Raises Refused if one is invalid or not set."""
     env: dict[str, str] = interpolator.resolve("hydra.job.env_set")
     for name, value in env.items():
         if not isinstance(value, str) or "=" in name or not name:

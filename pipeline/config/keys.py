@@ -80,7 +80,10 @@ def is_pipeline_key(key: str) -> bool:
 
 
 def canonical_key(word: str) -> str | None:
-    """Returns the key that a word stands for: the key itself, its last part, or another tool's name for it."""
+    """Returns the key or group that a word stands for, or None if it stands for none or for several.
+
+    The word may be the key itself, the key's last part, or another tool's name for the key.
+    """
     if word in KEYS or word in (*GROUPS, "recipe"):
         return word
     name = _last_part(word)
@@ -121,7 +124,7 @@ def _unknown_key_advice(key: str, origin: str | None) -> str:
 
 
 def _suggest_key(key: str) -> str | None:
-    """Returns the setting, section or group that an unknown key was probably meant to be."""
+    """Returns the setting, section or group that an unknown key was probably meant to be, or None if none is close."""
     section, _, name = key.rpartition(".")
     if section in SECTIONS and name in _GENERIC_NAMES:
         return closest_match(key, [known for known in KEYS if known.startswith(f"{section}.")])
@@ -155,7 +158,10 @@ def validate_setting(key: str, value: Any, origin: str | None = None) -> Any:
 
 
 def _normalize(key: str, value: Any) -> Any:
-    """Returns a value in the form that its key's type expects, undoing what YAML or a shell made of it."""
+    """Returns a value in the form that its key's type expects, undoing what YAML or a shell made of the value.
+
+    Keywords are put in lower case, and `fp16` becomes `float16`. Raises UnicodeError for text that is not UTF-8.
+    """
     if isinstance(value, str):
         value.encode()  # raises UnicodeError for bytes that the shell passed in another encoding
     if key == "speculate.name" and value is False:  # YAML reads `off` as false
@@ -180,7 +186,7 @@ def _normalize(key: str, value: Any) -> Any:
 
 
 def _normalize_stop_strings(value: Any) -> Any:
-    """Returns `generation.stop` as a list. Text is a JSON list of strings, or else one stop string."""
+    """Returns `generation.stop` as a sequence, if it is text or null. Text is a JSON list, or else one stop string."""
     if value is None:
         return ()
     if not isinstance(value, str):

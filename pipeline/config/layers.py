@@ -28,7 +28,7 @@ class Layer:
     values: Mapping[str, Any]
     # An "experiment" is a preset that was picked in one of the user's own groups.
     kind: Literal["preset", "experiment", "recipe", "command_line", "record"]
-    origin: str | None = None  # None for a default, which nobody asked for
+    origin: str | None = None  # how messages name the source; None for a default, which nobody asked for
     file: Path | None = None
     group: str | None = None  # the group of this preset, or of the preset that includes this file
 
@@ -39,7 +39,7 @@ class Layer:
 
     @property
     def location(self) -> str | None:
-        """Returns where a message should say that a value was set: the layer's origin, or else its file."""
+        """Returns the layer's origin, or else its file, for a message. Returns None for the command line."""
         if self.file and not self.origin:
             return short_path(self.file)
         return citable_origin(self.origin)
@@ -101,7 +101,7 @@ class MergedLayers:
         self._set(key, DEFAULTS.get(key), _SCHEMA_DEFAULTS)
 
     def _set_entry(self, key: str, entry_path: Sequence[str], value: Any, layer: Layer) -> None:
-        """Sets or removes one entry of the mapping that `key` holds."""
+        """Sets one entry of the mapping that `key` holds. REMOVED deletes the entry, as does None in MAPPING_KEYS."""
         tree = self.values.get(key)
         if key in DEFAULTS and _merge_kind(layer) != "preset":  # the layer replaces the whole entry
             tree = _with_entry(tree, entry_path, None)
@@ -110,11 +110,22 @@ class MergedLayers:
         self._set(key, _with_entry(tree, entry_path, value), layer)
 
     def _set_mapping(self, key: str, mapping: Mapping[Any, Any], layer: Layer) -> None:
-        """Sets a whole mapping. A preset adds to presets' mappings, as in Hydra, and a recipe adds to recipes'."""
+        """Merges a mapping into the one that `key` holds, or replaces that one, as `_extends_mapping` decides."""
         value = _expand_dotted_names(key, mapping)
-        if key not in DEFAULTS or _merge_kind(layer) == _merge_kind(self.set_by[key]) != "command_line":
+        if self._extends_mapping(key, layer):
             value = _deep_merge(self.values.get(key), value)
         self._set(key, value, layer)
+
+    def _extends_mapping(self, key: str, layer: Layer) -> bool:
+        """Returns whether the layer's mapping for `key` adds to the mapping so far, and does not replace it.
+
+        Outside the schema it always adds. Otherwise a preset adds to a preset's, as in Hydra, and a recipe to a
+        recipe's.
+        """
+        if key not in DEFAULTS:
+            return True
+        kind = _merge_kind(layer)
+        return kind == _merge_kind(self.set_by[key]) and kind != "command_line"
 
     def _is_needless_placeholder(self, key: str, value: Any, layer: Layer) -> bool:
         """Returns whether a preset says `???` for a value that an earlier file gave. Hydra keeps that value."""

@@ -31,7 +31,7 @@ class BaseSettings:
 class Invocation:
     """The state that all the configs of one command share, such as the points of a sweep."""
 
-    name: str = field(default_factory=timestamped_name)  # of the command's output folder
+    name: str = field(default_factory=timestamped_name)  # the name of the command's output folder
     clock: dict[str, Any] = field(default_factory=dict)  # OmegaConf's cache of `${now:...}`
     tree: ReusableTree = field(default_factory=ReusableTree)
     shared: dict[Hashable, Any] = field(default_factory=dict)  # the cache of `Config.cached`
@@ -65,15 +65,16 @@ def _packaged_presets(*_cache_key: Hashable) -> Presets:
 class _GroupChoice:
     """The preset that a recipe or the command line picks for a group."""
 
-    name: str | None  # None for `~group`
-    layer: Layer  # where it was picked
+    name: str | None  # the preset's name, or None for `~group`
+    layer: Layer  # the recipe or command line that picked the preset
 
 
 class ConfigLayers:
     """The presets, recipes and overrides of one config, merged in order into `merged`.
 
-    Faults are added to `problems`, not raised. A preset's name or a whole section may be an interpolation: a first
-    pass lists those in `unresolved`, and a second pass is given their values as `resolved`.
+    Faults are added to `problems`, except that an unusable config folder or root config raises Refused. A preset's name
+    or a whole section may be an interpolation: a first pass lists those in `unresolved`, and a second pass is given
+    their values as `resolved`.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class ConfigLayers:
 
         self.overrides: dict[str, str | None] = {}  # each key's last value on the command line; None for `~key`
         self._previous_overrides: dict[str, str | None] = {}  # the value before that, for a key that was typed twice
-        self._has_plus: dict[str, bool] = {}
+        self._has_plus: dict[str, bool] = {}  # whether each key was last typed as `+key`
         for argument in arguments:
             with problems.gather():
                 self._add_override(argument)
@@ -107,7 +108,7 @@ class ConfigLayers:
         with problems.gather():
             self.recipes = self._load_recipes()
 
-        self.group_overrides: list[str] = []  # in Hydra's syntax
+        self.group_overrides: list[str] = []  # the overrides that pick presets, in Hydra's syntax
         self.defaults_list = DefaultsList()
         self.merged = MergedLayers()
         self._merge_layers(base)
@@ -127,7 +128,10 @@ class ConfigLayers:
         return group in (*GROUPS, "hydra") or group.startswith("hydra/") or self.presets.is_user_group(group)
 
     def is_user_section(self, name: str) -> bool:
-        """Returns whether a top-level key outside the schema is intended. Any other such key is likely a typo."""
+        """Returns whether a top-level key is `vars`, `hydra`, a group, or filled by one of the user's own groups.
+
+        The schema's own sections do not count. Any other key outside the schema is likely a typo.
+        """
         if name in SECTIONS:
             return False
         return name in ("vars", "hydra", *self.defaults_list.user_sections) or self.is_group(name)
@@ -164,7 +168,10 @@ class ConfigLayers:
         return [self._with_group_choices(recipe) for recipe in recipes]
 
     def _with_group_choices(self, recipe: Recipe) -> Recipe:
-        """Returns the recipe with `experiment: fast` read as picking a preset, as `parallel: tp2` is."""
+        """Returns the recipe with `experiment: fast` read as picking a preset, as `parallel: tp2` is.
+
+        Also drops from the recipe's sweep any key that the command line sets.
+        """
         values = recipe.layer.values
         choices = {key: name for key, name in values.items() if isinstance(name, str) and self.is_group(key)}
         sweep = {key: axis for key, axis in recipe.sweep.items() if key not in self.overrides}
@@ -179,13 +186,13 @@ class ConfigLayers:
                 if layer := self._apply_choice(group, choice):
                     direct_layers.append(layer)
 
-        if choices or not base:
+        if choices or not base:  # a base needs conf/ only for the presets that are picked
             with self._problems.gather():
                 self.defaults_list = self.presets.get_defaults_list(self.group_overrides)
                 self.notes += self.presets.root.notes
 
         picked_groups = {*self.defaults_list.overridden_groups, *choices}
-        preset_layers = self._preset_layers(direct_layers, picked_groups if base else None)
+        preset_layers = self._preset_layers(direct_layers, only_groups=picked_groups if base else None)
         if base:
             self._merge(*_base_layers(base, picked_groups))
         self._merge(*preset_layers)
@@ -215,7 +222,11 @@ class ConfigLayers:
         return choices
 
     def _apply_choice(self, group: str, choice: _GroupChoice) -> Layer | None:
-        """Adds a choice to `group_overrides`. If the choice is not a preset's name, returns the layer it stands for."""
+        """Adds a choice of presets to `group_overrides`, and returns None. Raises Refused if a preset is unknown.
+
+        A choice that gives values, such as `model=org/name`, is returned as a Layer instead. An interpolated name that
+        is not resolved yet is skipped.
+        """
         name: Any = choice.name
         from_command_line = choice.layer.origin == COMMAND_LINE
         if name and "${" in name and not from_command_line and not _is_model_source(group, name):
@@ -256,7 +267,10 @@ class ConfigLayers:
         self.group_overrides.append(f"{prefix}{group}={value}")
 
     def _preset_layers(self, direct_layers: Sequence[Layer], only_groups: Collection[str] | None) -> list[Layer]:
-        """Returns the layers of the defaults list, without the values that `model=SOURCE` or a base replaces."""
+        """Returns the layers of the defaults list, with only the sections in `only_groups` unless that is None.
+
+        If `model=SOURCE` was given, the `model` section is dropped too. An experiment's layer is always left whole.
+        """
         has_model_source = any(layer.values.keys() == {"model.source"} for layer in direct_layers)
 
         def applies(key: str) -> bool:
@@ -268,9 +282,10 @@ class ConfigLayers:
         return [layer if layer.kind == "experiment" else layer.filtered(applies) for layer in self.defaults_list.layers]
 
     def _reassert_picked_presets(self, layers: Sequence[Layer], picked_groups: Collection[str]) -> Iterator[Layer]:
-        """Yields the values of picked presets a second time, where a later file would otherwise override them.
+        """Yields each picked preset again, with the values that an experiment or the root config would override.
 
-        In stock Hydra, an experiment's `parallel.tp` would beat `parallel=tp4` on the command line.
+        In stock Hydra, an experiment's `parallel.tp` would beat `parallel=tp4` on the command line. Values that are
+        null or `auto` are not repeated.
         """
         experiments = [layer for layer in layers if layer.kind == "experiment"]
         contested = {key for layer in experiments for key in (*layer.values, *layer.cleared_keys)}
@@ -327,7 +342,10 @@ def _is_model_source(group: str, name: Any) -> bool:
 
 
 def _base_layers(base: BaseSettings, picked_groups: Collection[str]) -> list[Layer]:
-    """Returns the layers of a base, without the groups for which a preset was picked: a preset replaces its group."""
+    """Returns two layers: the base's values that the user did not state, then those that the user did.
+
+    A group for which a preset was picked is left out, since a preset replaces its whole group.
+    """
     defaults: dict[str, Any] = {}
     stated: dict[str, Any] = {}
     for key, value in base.values.items():
@@ -338,7 +356,10 @@ def _base_layers(base: BaseSettings, picked_groups: Collection[str]) -> list[Lay
 
 
 def _unused_override_notes(command_line: Layer, preset_layers: Sequence[Layer]) -> list[str]:
-    """Returns a note for each value of the user's own, such as `vars.x`, that nothing over a record can refer to."""
+    """Returns a note for each override of the user's own, such as `vars.x`, that has no effect over a record.
+
+    Returns no notes if an override or a picked preset has an interpolation, which might read such a value.
+    """
     picked_values = [layer.values for layer in preset_layers if layer.origin]
     if has_interpolation([command_line.values, *picked_values]):
         return []

@@ -13,7 +13,10 @@ SAMPLE_PROMPTS = PACKAGED_DIR / "conf" / "sample_prompts.txt"
 
 
 class Locations:
-    """The folders of presets (`conf`) and of recipes (`recipes`), each list in order of priority."""
+    """The folders of presets (`conf`) and of recipes (`recipes`), each list in order of priority.
+
+    The constructor raises Refused if one of `config_dirs` does not exist.
+    """
 
     def __init__(self, config_dirs: Sequence[str] = ()) -> None:
         given = [Path(folder).expanduser().resolve() for folder in config_dirs]
@@ -36,7 +39,7 @@ class Locations:
         return sorted(names - {*GROUPS, "hydra", "recipes"})
 
     def options(self, group: str) -> dict[str, Path]:
-        """Returns the files of a group's presets, or of the recipes for "recipe", sorted by name."""
+        """Returns the files of a group's presets by name, in sorted order. The group "recipe" has the recipes."""
         if group == "recipe":
             files = [file for folder in self.recipes for file in sorted(folder.glob("*.y*ml"))]
         else:

@@ -30,7 +30,10 @@ _GRAMMAR_KEYWORDS = ("null", "true", "false", "inf", "nan")
 
 
 def split_override(argument: str) -> tuple[str, str | None]:
-    """Returns an override's key without Hydra's + or ~, and the text after the first `=`, which is None for `~key`."""
+    """Returns an override's key without Hydra's + or ~, and the text after the first `=`, which is None for `~key`.
+
+    Raises Refused if the argument is neither `key=value` nor `~key`.
+    """
     head, equals, text = argument.partition("=")
     key = head.lstrip("+~")
     if head.startswith("~"):
@@ -51,7 +54,10 @@ def without_secrets(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def parse_value(key: str, text: str | None) -> Any:
-    """Returns an override's value in the form that a Layer holds. Raises Refused if the text is a sweep."""
+    """Returns an override's value in the form that a Layer holds, which is REMOVED for `~key` (a text of None).
+
+    Raises Refused if the text is a sweep, or cannot be parsed.
+    """
     if text is None:
         return REMOVED
     if is_literal_key(key):
@@ -101,7 +107,10 @@ def as_overrides(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _leaf_values(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any, bool]]:
-    """Yields each leaf's dotted key, its value, and whether its interpolations are already resolved."""
+    """Yields each leaf's dotted key, its value, and whether its interpolations are already resolved.
+
+    A `cache_dir` that is at its default is left out.
+    """
     for name in tree:
         key = f"{prefix}{name}"
         value, is_resolved = _read_entry(tree, name, key)
@@ -118,7 +127,8 @@ def _leaf_values(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
 def _read_entry(tree: Mapping[Any, Any], name: Any, key: str) -> tuple[Any, bool]:
     """Returns one value of a mapping, and whether its interpolations are resolved.
 
-    A DictConfig's interpolations are resolved in its owner's config. Any that fail there are left for `compose`.
+    A DictConfig's interpolations are resolved in its owner's config. One that fails there is returned as written, for
+    `compose` to resolve. Raises Refused instead if `compose` would take that key's value as plain text.
     """
     try:
         value = tree[name]

@@ -66,7 +66,7 @@ def unused_callback_notes(job: HydraJob) -> list[str]:
 
 
 def asks_for_gpus(job: HydraJob) -> bool:
-    """Returns whether the job's Hydra launcher asks its cluster for GPUs."""
+    """Returns whether the job's Hydra launcher asks its cluster for GPUs. The job must have a Hydra config."""
     return any(job.hydra.hydra.launcher.get(key) for key in ("gres", "gpus_per_node", "gpus_per_task"))
 
 
@@ -100,13 +100,15 @@ class HydraHooks:
         self._callbacks.on_run_start(config=config, config_name=config.hydra.job.config_name)
         context = HydraContext(cast(Any, None), self._callbacks)
         with _fail_on_plugin_errors("logging"):  # run_job keeps the task's own exception in what it returns
-            job_return = run_job(lambda _: task(), config, "hydra.run.dir", None, context)
+            job_return = run_job(
+                lambda _: task(), config, job_dir_key="hydra.run.dir", job_subdir_key=None, hydra_context=context
+            )
         self._callbacks.on_run_end(config=config, config_name=config.hydra.job.config_name, job_return=job_return)
         return cast(T, _result_or_raise(job_return))
 
     @contextmanager
     def multirun(self, folder: Path) -> Iterator[None]:
-        """Calls the callbacks for the start and the end of a sweep around the block."""
+        """Makes `folder` the sweep's folder, and calls the callbacks for a sweep's start and end around the block."""
         config = self._config
         if config is None:
             yield
@@ -125,7 +127,8 @@ class HydraHooks:
     ) -> None:
         """Runs `task` on each point's folder through the launcher. Call this inside `multirun`.
 
-        Any launcher but the basic one pickles `read_point` and `task`.
+        `first_index` is Hydra's job number for the first folder. A task's exception is raised here, and its result is
+        discarded. Any launcher but the basic one pickles `read_point` and `task`.
         """
         points = {folder: self._points[folder] for folder in folders if folder in self._points}
         config = self._config
@@ -155,7 +158,7 @@ class HydraHooks:
         config = self._config
         if "direction" in config.hydra.sweeper:
             config.hydra.sweeper.direction = "maximize" if maximize else "minimize"
-        if config.hydra.sweeper.get("storage") and _is_older_than("optuna", 3) and not _is_older_than("sqlalchemy", 2):
+        if config.hydra.sweeper.get("storage") and _optuna_conflicts_with_sqlalchemy():
             cause = "cannot be used: Optuna 2 does not work with SQLAlchemy 2"
             advice = "Remove it, or run `pip install 'sqlalchemy<2' 'alembic<1.14'`"
             raise Refused(Problem(cause, advice=advice, subject="hydra.sweeper.storage"))
@@ -235,6 +238,11 @@ def _end_joblib_workers_with_driver() -> Iterator[None]:
         yield
     finally:
         register_parallel_backend("loky", loky)
+
+
+def _optuna_conflicts_with_sqlalchemy() -> bool:
+    """Returns whether Optuna 2 is installed without the SQLAlchemy 1 that its storage needs."""
+    return _is_older_than("optuna", 3) and not _is_older_than("sqlalchemy", 2)
 
 
 def _is_older_than(distribution: str, major_version: int) -> bool:

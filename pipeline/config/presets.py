@@ -40,7 +40,7 @@ _PLUGIN_PACKAGES = {
     "submitit": "hydra-submitit-launcher",
     "optuna": "hydra-optuna-sweeper",
 }
-_MIN_SUBSTRING_LEN = 4  # of a name that is matched anywhere in a preset's name, as 4090 is in rtx4090
+_MIN_SUBSTRING_LEN = 4  # a name this long may match anywhere in a preset's name, as 4090 does in rtx4090
 
 
 class _DefaultsOnlySource(FileConfigSource):
@@ -54,6 +54,7 @@ class _DefaultsOnlySource(FileConfigSource):
         self._root = root
 
     def file(self, config_path: str) -> Path:
+        """Returns the path that a config would have in this folder."""
         return Path(self.path, self._normalize_file_name(config_path))
 
     def is_config(self, config_path: str) -> bool:
@@ -61,7 +62,10 @@ class _DefaultsOnlySource(FileConfigSource):
         return super().is_config(config_path) and self.file(config_path) not in self._root.skipped_files
 
     def load_config(self, config_path: str) -> ConfigResult:
-        """Returns the parts of a file that steer Hydra's composition."""
+        """Returns a file's header, defaults list and `hydra.searchpath`, which steer Hydra's composition.
+
+        The root config's defaults list gains a null entry for each of pipeline's groups that it leaves out.
+        """
         file = self.file(config_path)
         with documents.open_yaml(file, "Config") as (text, node):
             nodes = documents.nodes_by_key(node)
@@ -99,8 +103,8 @@ class _PresetRepository(ConfigRepository):
 class DefaultsList:
     """Hydra's final defaults list, with each file read as a Layer."""
 
-    layers: list[Layer] = field(default_factory=list)  # in Hydra's order
-    overridden_groups: Collection[str] = ()  # the groups that are not at their default preset
+    layers: list[Layer] = field(default_factory=list)  # a layer for each file, in Hydra's order
+    overridden_groups: Collection[str] = ()  # the groups whose preset an override picked or added
     user_sections: Collection[str] = ()  # the top-level keys that the user's own groups fill
     choices: Mapping[str, str | None] = field(default_factory=dict)  # the preset of each group
 
@@ -114,7 +118,7 @@ class Presets:
     def __init__(self, locations: Locations, root: RootConfig | str | None, searchpath: Sequence[str]) -> None:
         self.locations = locations
         self.searchpath = list(searchpath)
-        self.options = cache(self._list_presets)
+        self.options = cache(self._list_presets)  # options(group) returns the names of the group's presets
         self._root = root
         self._read_cached = cache(self._read_config)
         self._defaults_lists: dict[tuple[str, ...], DefaultsList] = {}
@@ -190,7 +194,7 @@ class Presets:
         raise Refused(Problem(cause, fixes, advice, key=group, value=name, origin=origin))
 
     def is_in_defaults_list(self, group: str, group_overrides: Sequence[str]) -> bool:
-        """Returns whether a defaults list has the group, after these overrides. Hydra needs a + only if none has."""
+        """Returns whether the group is in the defaults list after these overrides. If not, adding it takes a +."""
         return group in self._compute_defaults_list(group_overrides, skip_missing=True).choices
 
     def get_defaults_list(self, group_overrides: Sequence[str]) -> DefaultsList:
@@ -205,7 +209,9 @@ class Presets:
         with self.refuse_hydra_errors():
             # This is Hydra's `compute_defaults_list`, but on one repository, which reads each file once.
             parsed = OverridesParser.create().parse_overrides([*self.searchpath, *group_overrides])
-            result = create_defaults_list(self._repository, self.root.name, parsed, True, skip_missing)
+            result = create_defaults_list(
+                self._repository, self.root.name, parsed, prepend_hydra=True, skip_missing=skip_missing
+            )
 
         choices = result.overrides.known_choices
         appended_groups = [default.get_override_key() for default in result.overrides.append_group_defaults]
@@ -225,7 +231,12 @@ class Presets:
 
         # A group that lists several presets, as in `dtype: [a, b]`, is in the list but not among Hydra's choices.
         listed_groups = {str(path).partition("/")[0] for path in parents} & set(GROUPS)
-        return DefaultsList(layers, overridden_groups, user_sections - SECTIONS, dict.fromkeys(listed_groups) | choices)
+        return DefaultsList(
+            layers,
+            overridden_groups,
+            user_sections=user_sections - SECTIONS,
+            choices=dict.fromkeys(listed_groups) | choices,
+        )
 
     def _read_layer(
         self, config_path: str, package: str | None, choice: tuple[str, str] | None, overridden_groups: Collection[str]
@@ -239,10 +250,11 @@ class Presets:
         group, name = choice
         if group not in overridden_groups:
             return Layer(values, "preset", file=file, group=group)
-        return Layer(values, "preset" if group in GROUPS else "experiment", f"preset {group}={name}", file, group)
+        origin = f"preset {group}={name}"
+        return Layer(values, "preset" if group in GROUPS else "experiment", origin, file=file, group=group)
 
     def _read_config(self, config_path: str, prefix: str) -> tuple[dict[str, Any] | None, Path | None]:
-        """Returns a config's values by dotted key, and its file if it has one. Hydra's own configs give no values."""
+        """Returns a config's values by dotted key, and its file if any. Hydra's own configs give (None, None)."""
         source = next(source for source in self._repository.get_sources() if source.is_config(config_path))
         if isinstance(source, _DefaultsOnlySource):
             file = source.file(config_path)
@@ -294,7 +306,7 @@ def _read_values(node: yaml.Node | None, prefix: str) -> dict[str, Any]:
 def _find_owning_choice(
     config_path: str | None, parents: Mapping[str | None, str | None], choices: Mapping[str, str | None]
 ) -> tuple[str, str] | None:
-    """Returns the group and the name of the picked preset that is this file, or that includes this file."""
+    """Returns the group and the name of the picked preset that is this file or includes it, or else None."""
     while config_path:
         for key, name in choices.items():
             picked_path = f"{key.partition('@')[0]}/{name}"

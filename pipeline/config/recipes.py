@@ -28,9 +28,10 @@ class Recipe:
     sweep: dict[str, SweepAxis] = field(default_factory=dict)
 
     def without_overridden(self, overridden: Collection[str]) -> "Recipe":
-        """Returns what is left of the recipe once a higher layer has set these keys and picked these groups.
+        """Returns the recipe without the values and sweep axes that a higher layer's keys and groups replace.
 
-        A preset replaces its whole group, unless it picks a point of the recipe's own sweep.
+        Picking a preset drops the recipe's values for that whole group, unless the recipe sweeps the group. Setting a
+        single key drops only its axis.
         """
 
         def survives(key: str) -> bool:
@@ -60,7 +61,7 @@ def load_recipes(names: Sequence[str], overridden: Collection[str], locations: L
 
     Each is stripped of what a later recipe, or the keys in `overridden`, replace.
     """
-    loaded = (recipe for name in names for recipe in _load_recipe(name, _find_recipe(name, locations), locations, ()))
+    loaded = (recipe for name in names for recipe in _load_recipe(name, _find_recipe(name, locations), locations))
     recipes = list(islice(loaded, MAX_RECIPES + 1))
     if len(recipes) > MAX_RECIPES:
         cause = f"builds on more than the limit of {MAX_RECIPES} recipes"
@@ -95,8 +96,11 @@ def _find_recipe(name: str, locations: Locations, origin: str | None = None) -> 
     raise Refused(problem._replace(advice="Check the name or the path"))
 
 
-def _load_recipe(name: str, path: Path, locations: Locations, included_by: tuple[Path, ...]) -> Iterator[Recipe]:
-    """Yields a recipe and the recipes that it builds on, in the order of its defaults list."""
+def _load_recipe(name: str, path: Path, locations: Locations, included_by: tuple[Path, ...] = ()) -> Iterator[Recipe]:
+    """Yields a recipe and the recipes that it builds on, in the order of its defaults list.
+
+    `included_by` is the chain of files that led here. Raises Refused if the recipe is already in that chain.
+    """
     file = path.resolve()
     origin = f'recipe "{name}"'
     if file in included_by:
@@ -127,11 +131,14 @@ def _read_recipe(path: Path, origin: str) -> tuple[Recipe, list[str]]:
             if isinstance(nodes.get(group), yaml.ScalarNode):
                 presets[group] = nodes.pop(group).value
         values = {key: documents.read_value(key, node) for key, node in nodes.items()}
-    return Recipe(Layer(values, "recipe", origin, path.resolve()), presets, sweep), defaults
+    return Recipe(Layer(values, "recipe", origin, file=path.resolve()), presets, sweep), defaults
 
 
 def _find_nearby(name: str, including_file: Path, locations: Locations) -> Path | None:
-    """Returns the file beside a recipe that its defaults list names. Its own name means the recipe that it shadows."""
+    """Returns the file beside a recipe that its defaults list names, or None if there is no such file.
+
+    A recipe that lists its own name means the recipe that it shadows in another folder.
+    """
     candidates = [including_file.parent / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
     if name == including_file.stem:
         same_name = [folder / including_file.name for folder in locations.recipes]

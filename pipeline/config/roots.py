@@ -21,8 +21,8 @@ class RootConfig:
     name: str
     file: Path
     skipped_files: tuple[Path, ...] = ()  # files of the same name that belong to another program
-    missing_groups: tuple[str, ...] = ()  # pipeline's groups that its defaults list leaves out
-    choices: Mapping[str, str | None] = field(default_factory=dict)  # its default presets, if it is the user's
+    missing_groups: tuple[str, ...] = ()  # pipeline's groups that this file's defaults list leaves out
+    choices: Mapping[str, str | None] = field(default_factory=dict)  # each group's preset, in a user's file only
 
     @property
     def notes(self) -> list[str]:
@@ -49,7 +49,7 @@ def find_root_config(
             return root
         try:
             keys, choices = inspect(root)
-        except Refused:  # an override may yet fix it, or it needs what only the other program has
+        except Refused:  # an override may yet mend the file, or the file belongs to another program
             keys, choices = _read_without_composing(file)
         if config_name or _is_for_pipeline(keys, choices):
             missing_groups = tuple(group for group in GROUPS if group not in choices)

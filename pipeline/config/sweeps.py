@@ -20,7 +20,7 @@ from pipeline.config.schema import INPUT_KEYS, PATH_KEYS
 from pipeline.errors import Problem, ProblemCollector, Refused
 
 MAX_POINTS = 10_000
-_MAX_SEARCH_CORNERS = 64  # of a search space, planned in advance to check it
+_MAX_SEARCH_CORNERS = 64  # the most points of a search space that are planned in advance, to check it
 _HYDRA_SWEEP_OR_QUOTED = re.compile(r"""(glob|choice|range|sort|shuffle|interval)\(.*\)|(['"]).*\2""", re.DOTALL)
 
 
@@ -30,7 +30,8 @@ class SweepGrid:
 
     fixed: list[str]  # the overrides that every point has
     axes: dict[str, list[str]]  # the values of each key that varies, as they would be typed
-    # For a sweeper plugin, which picks the points itself: the same keys in Hydra's syntax. A range's axis is its ends.
+    # The search space of a sweeper plugin, which picks the points itself: each axis in Hydra's syntax. It is empty for
+    # a plain grid. For a range that is searched, `axes` holds only the two ends.
     space: dict[str, str] = field(default_factory=dict)
     plus_keys: frozenset[str] = frozenset()  # the keys that must be written with a +
     name_keys: frozenset[str] = frozenset()  # the keys whose values name a file or a preset
@@ -63,22 +64,26 @@ class SweepGrid:
 class _AxisSource(NamedTuple):
     """A key that may vary, with the values that it was given."""
 
-    written_key: str  # perhaps with a +
+    written_key: str  # the key as it was written, perhaps with a +
     values: SweepAxis
-    origin: str | None  # None for the command line
+    origin: str | None  # where the values were given; None for the command line
 
 
 def implies_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = ()) -> bool:
     """Returns whether the arguments are a sweep even without -m, through a recipe's `sweep` or `hydra.mode`."""
     with suppress(Refused):  # composing the arguments will report every problem
-        layers, _ = load_layers(arguments, config_dirs, None, Invocation())
+        layers, _ = load_layers(arguments, config_dirs, base=None, invocation=Invocation())
         return any(recipe.sweep for recipe in layers.recipes) or _is_multirun(layers)
     return False
 
 
 def expand_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, multirun: bool = True) -> SweepGrid:
-    """Returns the grid that the arguments describe. Without `multirun`, only a recipe's own sweep is expanded."""
-    layers, _ = load_layers(arguments, config_dirs, None, Invocation())
+    """Returns the grid that the arguments describe. Raises Refused for a faulty axis, or too many points.
+
+    A recipe's own sweep is always expanded. The command line's lists and `hydra.sweeper.params` are expanded only if
+    `multirun` is true or `hydra.mode` is MULTIRUN.
+    """
+    layers, _ = load_layers(arguments, config_dirs, base=None, invocation=Invocation())
     multirun = multirun or _is_multirun(layers)
     is_search = multirun and _has_sweeper_plugin(layers)
     problems = ProblemCollector()
@@ -98,27 +103,34 @@ def expand_sweep(arguments: Sequence[str], config_dirs: Sequence[str] = (), *, m
         with problems.gather():
             layers.check_key(key, source.origin)
             values, hydra_syntax = _expand_axis(key, source.values, layers, is_search)
-            if source.origin or len(values) > 1:
+            is_from_command_line = source.origin is None
+            is_plain_override = is_from_command_line and len(values) <= 1
+            if is_plain_override:  # rewritten, since the one value may have come from a glob or from quotes
+                written_key = overrides[key].partition("=")[0]
+                overrides[key] = f"{written_key}={values[0]}"
+            else:
                 axes[key] = values
                 space[key] = hydra_syntax
-            else:
-                overrides[key] = f"{overrides[key].partition('=')[0]}={values[0]}"
     problems.add(*_grid_problems(axes, is_search))
     problems.check()
 
     recipe_override = overrides.get("recipe")
-    if recipe_override and "recipe" not in axes and split_override(recipe_override)[1] != layers.overrides["recipe"]:
-        # A glob matched one recipe, whose own sweep counts.
-        return expand_sweep([*arguments, recipe_override], config_dirs)
+    if recipe_override and "recipe" not in axes:
+        _, recipe_name = split_override(recipe_override)
+        if recipe_name != layers.overrides["recipe"]:
+            # A glob matched one recipe, whose own sweep is not loaded yet. Only a multirun expands a glob.
+            return expand_sweep([*arguments, recipe_override], config_dirs, multirun=True)
 
     direction = flatten(layers.merged.values).get("hydra.sweeper.direction")
+    if direction:
+        direction = str(direction)
     return SweepGrid(
         fixed=[override for key, override in overrides.items() if key not in axes],
         axes=axes,
         space=space if is_search else {},
         plus_keys=frozenset(plus_keys),
         name_keys=frozenset(key for key in axes if _takes_names(key, layers)),
-        direction=direction and str(direction),
+        direction=direction,
     )
 
 
@@ -157,7 +169,11 @@ def _takes_names(key: str, layers: ConfigLayers) -> bool:
 
 
 def _axis_sources(layers: ConfigLayers, multirun: bool, problems: ProblemCollector) -> Iterator[_AxisSource]:
-    """Yields each key that may vary: those of the recipes, of the sweeper's parameters, and of the command line."""
+    """Yields the recipes' swept keys, then the sweeper's parameters, then every key given a value on the command line.
+
+    Without `multirun`, the sweeper's parameters are left out, and each value on the command line is a list of one, so
+    that it is not expanded. The value of a `hydra.*` key is always such a list.
+    """
     yield from _recipe_axes(layers, problems)
     if multirun:
         yield from _search_space_axes(layers, problems)
@@ -165,7 +181,7 @@ def _axis_sources(layers: ConfigLayers, multirun: bool, problems: ProblemCollect
         if text is None:
             continue
         may_vary = multirun and not key.startswith("hydra.")
-        yield _AxisSource(key, text if may_vary else [text], None)
+        yield _AxisSource(key, text if may_vary else [text], origin=None)
 
 
 def _recipe_axes(layers: ConfigLayers, problems: ProblemCollector) -> Iterator[_AxisSource]:
@@ -186,13 +202,14 @@ def _search_space_axes(layers: ConfigLayers, problems: ProblemCollector) -> Iter
             continue
         with problems.gather():
             if "${" in str(value):
-                value = make_interpolator(layers, ProblemCollector(), 0, {"axis": value}).resolve("axis")
+                interpolator = make_interpolator(layers, ProblemCollector(), point=0, extra_values={"axis": value})
+                value = interpolator.resolve("axis")
             axis = list(map(str, value)) if isinstance(value, list) else str(value)
             yield _AxisSource(written_key, axis, SEARCH_SPACE_KEY)
 
 
 def _expand_axis(key: str, axis: SweepAxis, layers: ConfigLayers, is_search: bool) -> tuple[list[str], str]:
-    """Returns an axis's values, and the axis in Hydra's syntax for a sweeper plugin."""
+    """Returns an axis's values, and the axis in Hydra's syntax. In a search, a range's values are its two ends."""
     takes_names = _takes_names(key, layers)
     if not isinstance(axis, str):
         return axis, _format_choice(axis, takes_names)
@@ -222,7 +239,10 @@ def _format_choice(values: Sequence[str], are_names: bool) -> str:
 
 
 def _parse_values(key: str, text: str, layers: ConfigLayers) -> list[str]:
-    """Returns the values that the text of an override sweeps over, each as it would be typed alone."""
+    """Returns the values that the text of an override sweeps over, each as it would be typed alone.
+
+    A literal key's text, or the name of an existing path, is one value. Raises Refused if the text is a faulty sweep.
+    """
     takes_names = _takes_names(key, layers)
     if is_literal_key(key) or (takes_names and _path_exists(text)):
         return [text]
@@ -241,7 +261,7 @@ def _parse_values(key: str, text: str, layers: ConfigLayers) -> list[str]:
 
 
 def _parse_hydra_sweep(key: str, text: str, layers: ConfigLayers, takes_names: bool) -> list[str]:
-    """Returns the values of a sweep that is written in Hydra's grammar."""
+    """Returns the values of a sweep that is written in Hydra's grammar. Text that is no sweep gives one value."""
     parsed = parse_with_hydra(key, text)
     value = parsed.value()
     match value:

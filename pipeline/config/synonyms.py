@@ -93,7 +93,7 @@ _OPTIONS_BY_ADVICE = {
 }
 ADVICE_BY_OPTION = {name: advice for advice, names in _OPTIONS_BY_ADVICE.items() for name in names.split()}
 
-# By group. Spelling alone would take `trt` for trtllm, and `tensorrt_llm` for tensorrt.
+# Other names for each group's presets. Spelling alone would take `trt` for trtllm, and `tensorrt_llm` for tensorrt.
 PRESET_BY_SYNONYM = {
     "backend": {
         "trt": "tensorrt",
