@@ -155,6 +155,13 @@ def test_the_plan_counts_shared_work_once(cli, llama):
     assert "Best: #2" in cli(*smallest, "dtype=int8,int4").out
 
 
+def test_each_point_leaves_out_its_own_columns(cli, llama):
+    Path("in.jsonl").write_text('{"prompt": "Hello", "context": "world"}\n')
+    cli("-m", "convert", llama.override, "prompts.file=in.jsonl", "prompts.ignore_columns=[context],[]")
+    files = sorted(Path().glob("outputs/latest/*/prompts.jsonl"))
+    assert [json.loads(file.read_text())["prompt"] for file in files] == ["Hello", "Hello\n\nworld"]
+
+
 def test_every_point_gets_the_prompts_of_a_pipe(cli, llama):
     source, sink = os.pipe()
     os.write(sink, b"Hello\n")
