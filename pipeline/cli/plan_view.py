@@ -160,11 +160,12 @@ def show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -
 
 def _abbreviate(number: int) -> str:
     """Returns a count to three figures, such as "6.74B" or "135M"."""
-    if number >= 1e9:
-        return f"{number / 1e9:.3g}B"
-    if number >= 1e6:
-        return f"{number / 1e6:.3g}M"
-    return f"{number / 1e3:.3g}K"
+    rounded = float(f"{number:.3g}")  # first, since rounding may reach the next unit
+    if rounded >= 1e9:
+        return f"{rounded / 1e9:g}B"
+    if rounded >= 1e6:
+        return f"{rounded / 1e6:g}M"
+    return f"{rounded / 1e3:g}K"
 
 
 def _show_engine(terminal: Terminal, plan: Plan) -> None:

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 import pipeline
-from pipeline.cli.plan_view import show_plan
+from pipeline.cli.plan_view import _abbreviate, show_plan
 from pipeline.cli.terminal import Terminal
 from pipeline.text import format_bytes
 
@@ -49,6 +49,11 @@ def test_the_headline_claims_no_fit_that_was_not_found(capfd):
     for memory, expected in ((2**30, "Plan: does not fit on 1 × h100"), (None, "whose memory is unknown")):
         show_plan(Terminal(), replace(plan, device=replace(plan.device, memory=memory)))
         assert expected in capfd.readouterr().out.splitlines()[0]
+
+
+def test_a_count_of_parameters_has_no_exponent():
+    counts = (427_000, 134_515_008, 999_885_952, 6_738_415_616, 1_026_000_000_000)
+    assert [_abbreviate(count) for count in counts] == ["427K", "135M", "1B", "6.74B", "1030B"]
 
 
 def test_a_sizing_plan_leads_with_its_layout_and_a_sweep_with_its_best_point(cli):
