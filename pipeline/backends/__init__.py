@@ -63,7 +63,7 @@ def get_backend(name: str) -> Backend:
 
 
 def all_backends() -> Iterator[Backend]:
-    """Yields every backend, in order of name."""
+    """Returns an iterator over every backend, in order of name."""
     return map(get_backend, BACKEND_NAMES)
 
 
@@ -102,7 +102,7 @@ def read_foreign_artifact(folder: Path, file: str = "config.json") -> ForeignArt
 
 
 def launched_layout(engine: EngineSpec) -> Layout:
-    """Returns the layout of the processes that we start: a single one if the engine starts its own ranks."""
+    """Returns the layout of the processes that we start, which is one process if the engine starts its own ranks."""
     if get_backend(engine.backend).runner.starts_ranks:
         return Layout()
     return engine.parallel
@@ -141,7 +141,10 @@ def fixed_settings(engine: EngineSpec) -> dict[str, Any]:
 
 
 def rebuild_advice(config: Config, engine: EngineSpec, engine_dir: str | None) -> str:
-    """Returns advice with the command that builds the engine in `engine_dir` again, for another GPU or library."""
+    """Returns advice with the command that builds the engine in `engine_dir` again, for another GPU or library.
+
+    If the folder has no readable manifest, the advice is only to drop `engine=`.
+    """
     try:
         source = read_manifest(absolute(engine_dir or "")).source
     except DamagedArtifact:  # another tool's engine

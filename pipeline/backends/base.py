@@ -43,7 +43,10 @@ class BuildContext:
     report_progress: Callable[[int, int], None]  # takes the steps that are done, and their total
 
     def new_log(self, name: str) -> Path:
-        """Returns the path for a fresh log file. It is outside `folder`, which is deleted if the build fails."""
+        """Returns the path for a log file, having deleted any earlier log of that name.
+
+        The path is outside `folder`, since that is deleted if the build fails.
+        """
         log = self.cache_dir / "logs" / f"{name}.log"
         log.parent.mkdir(exist_ok=True)
         log.unlink(missing_ok=True)
@@ -67,11 +70,11 @@ class Builder(ABC):
     """Turns our checkpoint into an engine."""
 
     version = 1  # raise it whenever the same inputs would give another engine
-    quantizer: Quantizer | None = None  # set where we do the rounding, so that the reference can round the same way
+    quantizer: Quantizer | None = None  # our rounding of the weights, if any, which the reference repeats
 
     @property
     def versions(self) -> dict[str, str]:
-        """Returns the versions for the engine's cache key. An engine that has a higher one is refused."""
+        """Returns the versions of the format and the builder, for the cache key. Engines of later ones are refused."""
         return {"format": "1", "builder": str(self.version)}
 
     @abstractmethod
@@ -87,7 +90,10 @@ class Builder(ABC):
         return engine.checkpoint.dtype
 
     def min_dense_moe_batch(self, engine: EngineSpec) -> int | None:
-        """Returns the smallest larger batch size at which experts are built densely, which can take less memory."""
+        """Returns the batch size from which every token runs through every expert, which can take less memory.
+
+        Returns None if no larger batch than the engine's would save memory that way.
+        """
         return None
 
     def links_checkpoint(self, engine: EngineSpec) -> bool:
@@ -114,15 +120,15 @@ class Builder(ABC):
 class Runner(ABC):
     """Loads an engine in a rank. Subclass `ExecutorRunner` or `external.ExternalRunner`."""
 
-    uses_our_scheduler: bool  # speculation and prefix reuse need it
-    sampler_version: int  # a Plan records it
+    uses_our_scheduler: bool  # speculation and prefix reuse need our scheduler
+    sampler_version: int  # a Plan records this, since another sampler gives other tokens
     supports_logprobs: bool
-    supports_grammars: bool  # llguidance's, which JSON schemas and required tool calls need
+    supports_grammars: bool  # JSON schemas and required tool calls need llguidance's grammars
     has_fixed_beam_width = False  # every request must have as many beams as the engine
     starts_ranks = False  # we start one process, and the engine starts its own ranks
     needs_open_mpi = False
     kv_pool: Callable[[EngineSpec], KvPool] | None = None  # gives the sizes that a paged KV cache can have
-    cpu_probe: str | None = None  # the function that times its CPU kernels, as module:name
+    cpu_probe: str | None = None  # the function that times the backend's CPU kernels, as module:name
 
     @property
     def is_paged(self) -> bool:
@@ -186,8 +192,8 @@ class GpuSupport:
     min_sm: int = 0  # unused where the engine is tied to a GPU
     int4_min_sm: int = 0
     fp8_kv_cache_min_sm: int | None = None  # None: the backend has no FP8 KV cache
-    engine_is_tied: bool = False  # a plan must know the GPU, and the engine may need that very model of GPU
-    default_batch_size: int = 8  # for limits.max_batch_size=auto, if it fits and no load asks for more
+    engine_is_tied: bool = False  # an engine is built for one kind of GPU, so a plan must know which
+    default_batch_size: int = 8  # what limits.max_batch_size=auto gives, if it fits and no load asks for more
 
 
 class Backend(ABC):
@@ -200,8 +206,8 @@ class Backend(ABC):
     # A backend that has both types takes a GPU unless `hardware=cpu`. Where one plan computes is `Plan.device`.
     device_types: tuple[Literal["gpu", "cpu"], ...]
     gpu = GpuSupport()
-    auto_order: int | None = None  # `backend=auto` takes the lowest that can run on the type of device
-    setting_names: tuple[str, ...] = ()  # the keys that it reads in the `backend` section
+    auto_order: int | None = None  # `backend=auto` prefers the lowest for a type of device, and never takes None
+    setting_names: tuple[str, ...] = ()  # the keys that the backend reads in the `backend` section
 
     @property
     def name(self) -> str:
@@ -216,7 +222,7 @@ class Backend(ABC):
 
     @abstractmethod
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        """Returns the spec with the backend's versions and options added: all else that belongs in the cache key."""
+        """Returns the engine's spec with the backend's part of the cache key added, such as versions and options."""
 
     @abstractmethod
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
@@ -234,7 +240,7 @@ class Backend(ABC):
         return engine.precision
 
     def activation_dtype(self, engine: EngineSpec) -> str:
-        """Returns the type that activations are rounded to before they meet weights that were published quantized."""
+        """Returns the type of the activations that are multiplied by weights that were published quantized."""
         return engine.checkpoint.dtype
 
     @abstractmethod
@@ -258,7 +264,7 @@ class Backend(ABC):
         return False
 
     def missing(self, devices: tuple[int, ...] = ()) -> Sequence[Problem]:
-        """Returns what this machine lacks, other than a GPU, to run on these `launch.devices`."""
+        """Returns a problem for each thing, other than a GPU, that this machine lacks to run on `launch.devices`."""
         return ()
 
     def is_installed_for(self, sm: int | None) -> bool:

@@ -19,8 +19,8 @@ _EXPORT_SETTINGS = ("name", "export_dir", "skip_gate", "export_answers")
 class ExportedModel(NamedTuple):
     """The settings with which our server finds the model of an export that holds no engine."""
 
-    paths: Mapping[str, str]  # by dotted key, relative to the export
-    settings: Mapping[str, Any]  # by dotted key; they replace the Plan's
+    paths: Mapping[str, str]  # the settings that are paths within the export, by dotted key
+    settings: Mapping[str, Any]  # the settings that replace the Plan's, by dotted key
 
 
 class StartScript(NamedTuple):
@@ -34,22 +34,22 @@ class StartScript(NamedTuple):
 class ContainerRequirements(NamedTuple):
     """What a container needs to run an engine."""
 
-    pinned_versions: Mapping[str, str]  # those that built the engine, by the package's canonical name
-    extras: tuple[str, ...] = ()  # of this package
+    pinned_versions: Mapping[str, str]  # the versions that built the engine, by canonical package name
+    extras: tuple[str, ...] = ()  # the extras of this package to install
     image: str | None = None  # a base image with the pinned versions, where pip cannot install them
     triton_release: str | None = None  # the YY.MM of a Triton server image with the pinned versions, if one is known
     compiles_kernels: bool = False  # loading the engine compiles Triton kernels, which need a cache folder
-    needs_c_compiler: bool = False  # for the launcher of Triton kernels
+    needs_c_compiler: bool = False  # Triton compiles its kernels' launcher with one
 
 
 class StandaloneExport(Protocol):
     """An export that runs with another project's tools, on a machine that lacks this package."""
 
     def commands(self, engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
-        """Returns the commands that the export would run, by the label that a plan shows."""
+        """Returns the export's commands, and any config file's text, by the label that a plan shows for each."""
 
     def check(self, config: Config) -> list[str]:
-        """Returns a note for each setting that the export ignores. Raises Refused if it cannot be exported."""
+        """Returns a note for each setting that the export ignores. Raises Refused if the settings allow no export."""
 
     def write(self, plan: Plan, folder: Path) -> StartScript:
         """Writes the export into the folder, and returns its start script."""
@@ -80,8 +80,9 @@ class TritonBackend(NamedTuple):
     image: str  # NVIDIA's image that has this backend
     inputs: Sequence[TritonTensor]
     outputs: Sequence[TritonTensor]
-    parameters: Callable[[Plan, str], Mapping[str, object]]  # for config.pbtxt; takes the Plan and the engine's path
-    needs: Callable[[Plan], tuple[str, ...]]  # what the machine must have
+    # Takes the Plan and the engine's path, and returns the parameters in config.pbtxt.
+    parameters: Callable[[Plan, str], Mapping[str, object]]
+    needs: Callable[[Plan], tuple[str, ...]]  # returns what the machine must have, in words
     # Takes the engine, its tokenizer, triton_python_backend_utils and the name of the engine's model.
     client: Callable[[EngineSpec, Tokenizer, Any, str], Submitter]
 
@@ -98,13 +99,19 @@ class Exporter:
 
 
 def ignored_serve_keys(config: Config, *supported: str) -> list[str]:
-    """Returns the changed `serve` keys that a standalone export ignores, given the names of those that it supports."""
+    """Returns the `serve` keys that the user changed and a standalone export ignores.
+
+    `supported` names the settings that the export does follow, without the "serve." prefix.
+    """
     names = [name for name in ServeSettings.__struct_fields__ if name not in (*_EXPORT_SETTINGS, *supported)]
     return config.changed(*(f"serve.{name}" for name in names))
 
 
 def copy_files(paths: Iterable[Path], folder: Path) -> None:
-    """Copies the files into a new folder. They are not linked, since a change to an export must not reach the cache."""
+    """Creates the folder, and copies the files into it under their base names. A path that is no file is skipped.
+
+    Nothing is linked, since a change to an export must not reach the cache.
+    """
     folder.mkdir(parents=True)
     for path in paths:
         if path.is_file():

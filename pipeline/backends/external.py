@@ -60,9 +60,10 @@ class AnswerTracker:
         self._token_times_s: list[float] = []
 
     def process(self, token_ids: Sequence[int], *, finished: bool) -> GenerateOutput | PartialOutput | None:
-        """Takes all the tokens generated so far, and returns the answer, the new tokens of a stream, or None.
+        """Takes all the tokens generated so far, and returns the request's next update.
 
-        Raises RequestFailed if the engine finished early with no end token.
+        That is the whole answer once it has ended, or the new tokens of a streamed request, or else None. Raises
+        RequestFailed if the engine finished early with no end token.
         """
         generation = self._request.generation
         elapsed_s = time.perf_counter() - self._start_time
@@ -123,7 +124,10 @@ class ExternalRuntime(ABC):
 
     @abstractmethod
     def _wait_for_outputs(self) -> Iterable[tuple[int, EngineOutput | RequestFailed]]:
-        """Waits for outputs, and yields each with its request's id. It has no timeout, so that a stall is noticed."""
+        """Waits for outputs, and yields (request id, output or failure).
+
+        There is no timeout, so that a stalled engine shows as a stalled step.
+        """
 
     @abstractmethod
     def _prompt_logits(self, prompt: Sequence[int]) -> Any:
@@ -181,7 +185,7 @@ class ExternalRuntime(ABC):
         self._running[request_id] = _SubmittedRequest(tracker, abort)
 
     def _collect_updates(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
-        """Waits for the engine's next outputs, and returns the updates that they give."""
+        """Waits for the engine's next outputs, and returns their updates by request id. Drops requests that ended."""
         updates: list[tuple[int, RequestUpdate | RequestFailed]] = []
         for request_id, output in self._wait_for_outputs():
             if request_id not in self._running:
@@ -197,7 +201,7 @@ class ExternalRuntime(ABC):
     def _process_output(
         self, request_id: int, output: EngineOutput | RequestFailed
     ) -> GenerateOutput | PartialOutput | RequestFailed | None:
-        """Returns the update or the failure that one output means for its request, if any."""
+        """Feeds an output to its request's tracker. Returns the update, the failure, or None if nothing is new."""
         if isinstance(output, RequestFailed):
             return output
         try:
@@ -206,7 +210,7 @@ class ExternalRuntime(ABC):
             return failure
 
     def _score(self, request: ScoreRequest) -> ScoreOutput:
-        """Returns the log probability of each of the request's tokens from `request.start` on."""
+        """Scores the tokens from `request.start` on: their logprobs, whether all are greedy, and any logits wanted."""
         vocab_size = self._engine.model.vocab_size
         logprobs: list[float] = []
         kept_logits: list[Array] = []
@@ -224,7 +228,8 @@ class ExternalRuntime(ABC):
     def _logit_chunks(self, request: ScoreRequest) -> list[Any]:
         """Returns the logits that score the request's tokens, in order, as torch tensors of several rows each.
 
-        Those before `request.decode_from` come from a prefill, and the rest from decode steps.
+        Those before `request.decode_from` come from a prefill. The rest come from decode steps where the engine picks
+        the request's own tokens, and from further prefills where it does not.
         """
         token_ids = request.token_ids
         prompt = token_ids[: request.decode_from or -1]
@@ -263,9 +268,9 @@ def request_failure(library: str, error: Exception | str) -> RequestFailed:
 
 
 def cache_salt(request: GenerateRequest | None) -> str | None:
-    """Returns the salt that keeps a request's cached blocks to its owner, where the engine reuses prefixes.
+    """Returns the prefix cache's salt for a request: its owner if it may reuse prefixes, or else a random one.
 
-    Pass None for a prompt that is to be scored. It shares nothing, since reused positions get no logits.
+    Pass None for a prompt that is to be scored. It must share nothing, since reused positions get no logits.
     """
     if request and request.reuse_prefix:
         return request.cache_owner
@@ -273,7 +278,10 @@ def cache_salt(request: GenerateRequest | None) -> str | None:
 
 
 def visible_devices_env(devices: Sequence[int]) -> dict[str, str]:
-    """Returns the environment variables with which an engine that counts GPUs from 0 finds only these GPUs."""
+    """Returns the environment variables that show a process only these GPUs, or all of ours if none is given.
+
+    `devices` are indices among the GPUs that this process sees.
+    """
     if not devices:
         return NVML_DEVICE_ORDER_ENV
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -51,7 +51,10 @@ def fetch_model(plan: Plan, report_status: Callable[[str], None] = lambda _: Non
 
 
 def local_model_folder(plan: Plan, scratch: Path) -> Path:
-    """Returns the folder for the engine to load. For a preset's shape that is `scratch`, with a config.json written."""
+    """Returns the folder for the engine to load, downloading any file that is missing.
+
+    For a preset's shape, writes a config.json into `scratch` and returns that folder.
+    """
     settings = settings_of(plan)
     if not uses_preset_shape(settings):
         return fetch_model(plan)  # the driver has already downloaded it
@@ -65,9 +68,9 @@ def local_model_folder(plan: Plan, scratch: Path) -> Path:
 
 
 def load_published_tokenizer(plan: Plan) -> Tokenizer | None:
-    """Returns the planned tokenizer from where it was published, for an engine that has no copy of it.
+    """Returns the planned tokenizer from where it was published, or None if the plan has no tokenizer.
 
-    Raises Failed if its files have changed since the plan was made.
+    This is for an engine that has no copy of it. Raises Failed if the planned files are no longer there.
     """
     if plan.engine.tokenizer is None:
         return None

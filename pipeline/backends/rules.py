@@ -34,13 +34,16 @@ def no_options_problem(backend_name: str) -> Problem:
 
 
 def option_problem(config: Config, name: str, cause: str, fixed_value: object = None, advice: str = "") -> Problem:
-    """Returns a problem with one entry of `backend.options`. `cause` follows its name, and a fix of None drops it."""
+    """Returns a problem with the entry `name` of `backend.options`, whose fix sets it to `fixed_value`.
+
+    A `fixed_value` of None drops the entry. `cause` is appended to the name with no space, as in "=3, which is odd".
+    """
     fix = {f"backend.options.{name}": fixed_value}
     return config.problem("backend.options", f"has {name}{cause}", fix, advice=advice)
 
 
 def settings_by_option(*tables: Mapping[str, str]) -> dict[str, str]:
-    """Returns the setting that decides each option, from tables that give each setting's options as a line of words."""
+    """Returns the setting that decides each option, by inverting tables of {setting: "option option ..."}."""
     settings: dict[str, str] = {}
     for table in tables:
         for setting, options in table.items():

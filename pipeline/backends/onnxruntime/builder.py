@@ -43,7 +43,7 @@ def build_engine(
 
 
 def cut_at_all_reduces(model: onnx.ModelProto, data_type: int, hidden_size: int) -> list[onnx.ModelProto]:
-    """Returns the graph as one model for each stretch between all-reduces, in order.
+    """Returns the graph as one model for each stretch between all-reduces, in order. Renames values in `model` too.
 
     Only two values may cross from a piece to the next: the hidden state, and a residual that joins it later.
     """

@@ -144,7 +144,7 @@ class CpuDialect(Dialect):
         return self.graph.reshape(gathered, 0, 0, -1)
 
     def _padded_positions(self) -> Array | None:
-        """Returns where each channel goes in a padded head, keeping rotary pairs, or None if a head is unchanged."""
+        """Returns each channel's index in a padded head, with rotary pairs kept, or None if a head is unchanged."""
         model = self.model
         padded_size = fused_head_size(self.engine)
         positions = np.arange(padded_size)
@@ -158,7 +158,7 @@ class CpuDialect(Dialect):
         return positions[: model.head_size]
 
     def rotary_tables(self, rope: Rope) -> list[Array]:
-        """Returns the cosines and sines, padded to a size that the operator takes with pairs that never rotate."""
+        """Returns the cosines and sines, padded with a zero angle to a width that GroupQueryAttention takes."""
         cos, sin = super().rotary_tables(rope)
         padding = ((0, 0), (0, -cos.shape[1] % 8))
         return [np.pad(cos, padding, constant_values=1), np.pad(sin, padding)]

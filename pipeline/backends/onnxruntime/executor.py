@@ -18,7 +18,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Array
 from pipeline.spec.model import Shard
 
-_MAX_DRAFT_CATCH_UP = 4  # tokens that a draft model reads between its proposals
+_MAX_DRAFT_CATCH_UP = 4  # the most tokens that a draft model reads between its proposals
 
 
 def _lazy_zeros(*shape: int) -> Array:
@@ -40,7 +40,7 @@ def _share_threads_and_memory(threads: int) -> None:
     ort.set_default_logger_severity(3)
     ort.set_global_thread_pool_sizes(threads, 1)
     cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    # It grows in doublings. Growing by each request, it would keep a block for every chunk of a long prompt.
+    # The arena grows in doublings. Growing by each request, it would keep a block for every chunk of a long prompt.
     ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
 
 
@@ -68,6 +68,7 @@ class CpuExecutor:
         threads: int,
         kv_cache_owner: object = None,
     ) -> None:
+        """Opens the sessions and allocates the buffers. Shares the KV cache of `kv_cache_owner`, if one is given."""
         model = engine.model
         limits = engine.limits
         self.chunk = limits.chunk
@@ -100,7 +101,10 @@ class CpuExecutor:
         self._decode_bindings: dict[tuple[int, int, int], _StepBindings] = {}
 
     def forward(self, step: SlotStep) -> Array | None:
-        """Runs a step. Returns this rank's logits (only the best, if greedy), or None before the last stage."""
+        """Runs a step. Returns this rank's logits, which the next step overwrites, or None before the last stage.
+
+        A greedy step returns only a pair for each row of logits: the best logit, and its index.
+        """
         for source, target, start, stop in step.copies:
             for layer in self._kv_cache.reshape(-1, *self._kv_cache.shape[2:]):
                 layer[target, :, start:stop] = layer[source, :, start:stop]
@@ -140,7 +144,7 @@ class CpuExecutor:
         hidden[:] = np.frombuffer(b"".join(rows), self._embedding_dtype).reshape(hidden.shape)
 
     def _best_logits(self, logits: Array) -> Array:
-        """Returns the largest of each row of logits and its index, as [rows, num_logits, 2]."""
+        """Returns each row's largest logit and its index, as [rows, num_logits, 2]. Masks the padding in place."""
         logits[..., self._unpadded_vocab_size :] = -np.inf
         best = []
         for row in logits.reshape(-1, logits.shape[-1]):
@@ -149,7 +153,7 @@ class CpuExecutor:
         return np.array(best, np.float32).reshape(*logits.shape[:2], 2)
 
     def _bindings_for(self, step: SlotStep) -> "_StepBindings":
-        """Returns the step's bindings. Those of decode steps, speculative or not, come in few shapes and are kept."""
+        """Returns the step's bindings. Those of decode steps, speculative or not, come in few shapes and are cached."""
         num_rows = len(step.tokens)
         num_tokens = len(step.tokens[0])
         is_decode = num_tokens == step.num_logits or (step.draft and num_tokens <= _MAX_DRAFT_CATCH_UP)
@@ -157,7 +161,7 @@ class CpuExecutor:
             return self._bind(num_rows, num_tokens, step.first_slot, step.num_logits)
         shape = (num_rows, num_tokens, step.num_logits)
         if shape not in self._decode_bindings:
-            self._decode_bindings[shape] = self._bind(num_rows, num_tokens, 0, step.num_logits)
+            self._decode_bindings[shape] = self._bind(num_rows, num_tokens, first_slot=0, num_logits=step.num_logits)
         return self._decode_bindings[shape]
 
     def _bind(self, num_rows: int, num_tokens: int, first_slot: int, num_logits: int) -> "_StepBindings":

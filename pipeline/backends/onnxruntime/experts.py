@@ -62,7 +62,7 @@ def moe_layer(dialect: Dialect, x: str, scores: str, spec: Experts, fc: ExpertWe
 
 
 def _pad_outputs(experts: ExpertWeights, num_zeros: int) -> ExpertWeights:
-    """Returns the projection with so many more outputs for each expert, all zero."""
+    """Returns the projection with `num_zeros` more outputs for each expert, all zero."""
     if not num_zeros:
         return experts
 
@@ -82,7 +82,7 @@ def _add_floats(dialect: Dialect, name: str, array: Array) -> str:
 
 
 def _add_bias(dialect: Dialect, experts: ExpertWeights) -> str:
-    """Adds the bias to the graph and returns it, or returns "", which leaves an input out, if there is none."""
+    """Adds the experts' bias to the graph and returns its name. With no bias, returns "", ONNX's omitted input."""
     if experts.bias is None:
         return ""
     return _add_floats(dialect, f"{experts.name}.bias", experts.bias)

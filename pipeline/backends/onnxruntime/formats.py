@@ -7,10 +7,10 @@ from pipeline.quant.packed import PackedLayout
 from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 
-EMBEDDING_FILE = "embedding.bin"  # bare rows, in the checkpoint's dtype
+EMBEDDING_FILE = "embedding.bin"  # holds the embedding's rows with no header, in the checkpoint's dtype
 # The names of a residual that waits for an all-reduce. Each piece of the graph reads one and writes the other.
 CARRIED = ("carried_0", "carried_1")
-# Beside each group of quantized weights: its scale as stored and as packed, the weights' sum, and a zero point.
+# The bytes beside each group of quantized weights: its scale as stored and as packed, its sum, and its zero point.
 GROUP_OVERHEAD_BYTES = 13
 # The accuracy level of MatMulNBits and QMoE that has fast kernels. MatMulNBits' exact level is 40 times slower.
 INT8_ACTIVATIONS = 4
@@ -24,7 +24,10 @@ def fused_head_size(engine: EngineSpec) -> int:
 
 
 def packed_layout(engine: EngineSpec) -> PackedLayout | None:
-    """Returns how weights that were published as integers are stored. MatMulNBits has no kernel for FP8."""
+    """Returns how weights that were published as integers are stored, or None for floats and for FP8.
+
+    FP8 is dequantized, since MatMulNBits has no kernel for it.
+    """
     packing = engine.checkpoint.packing
     if not packing or packing.number != "int":
         return None

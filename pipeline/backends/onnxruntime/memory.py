@@ -14,7 +14,7 @@ _PROCESS_BYTES = 90 * MIB  # Python, numpy and ONNX Runtime
 _MPI_BYTES = 18 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAPH_BYTES_PER_LAYER = MIB // 4
-_ALLOCATOR_SLACK = 0.03  # as a share of the weights
+_ALLOCATOR_SLACK = 0.03  # the memory that the allocator wastes, as a share of the weights
 _TILED_ATTENTION_VERSION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
 
 

@@ -25,9 +25,9 @@ from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Overheads, Probed
 from pipeline.spec.model import Layout, ModelSpec, Rope
 from pipeline.text import MIB
 
-_WIDTH = 1024  # of each square matrix
-_STREAMED_BYTES = 96 * MIB  # more than the caches hold
-_FEW_ROWS = 8  # more are bound by arithmetic, so a few matrices are enough to time them
+_WIDTH = 1024  # the rows and columns of each timed matrix
+_STREAMED_BYTES = 96 * MIB  # the size of the weights that are timed together: more than the CPU's caches hold
+_FEW_ROWS = 8  # with more rows, arithmetic bounds a matmul, so a few matrices are enough to time it
 _FEW_MATRICES = 8
 _BATCH_SIZE = 4
 _CACHED_TOKENS = 256
@@ -35,17 +35,38 @@ _PROMPT_TOKENS = 128
 _ROUNDS = 7
 _MAX_TIMING_S = 0.6
 _MIN_IDLE_SHARE = 0.85  # the least share of its threads' time that a process gets on idle cores
-# So narrow that its products take next to no time, with heads of a usual size.
-_MODEL = ModelSpec("llama", 64, 16, 16, 12, 8, 4, 64, 2 * _CACHED_TOKENS, 1e-5, rope=Rope(1e4, 64))
-_CHECKPOINT = CheckpointSpec(RANDOM_WEIGHTS, None, _MODEL, Layout(), "float32", checkpoint.VERSIONS)
+# A model so narrow that its matmuls take next to no time, with heads of a usual size.
+_MODEL = ModelSpec(
+    family="llama",
+    vocab_size=64,
+    hidden_size=16,
+    intermediate_size=16,
+    num_layers=12,
+    num_heads=8,
+    num_kv_heads=4,
+    head_size=64,
+    max_positions=2 * _CACHED_TOKENS,
+    norm_eps=1e-5,
+    rope=Rope(theta=1e4, width=64),
+)
+_CHECKPOINT = CheckpointSpec(
+    weights=RANDOM_WEIGHTS, adapter=None, model=_MODEL, parallel=Layout(), dtype="float32", versions=checkpoint.VERSIONS
+)
 _ENGINE = EngineSpec(
-    _CHECKPOINT, "onnxruntime", Limits(_BATCH_SIZE, _CACHED_TOKENS, 2 * _CACHED_TOKENS, 1), None, None, ()
+    checkpoint=_CHECKPOINT,
+    backend="onnxruntime",
+    limits=Limits(
+        max_batch_size=_BATCH_SIZE, max_input_len=_CACHED_TOKENS, max_seq_len=2 * _CACHED_TOKENS, max_beam_width=1
+    ),
+    quantization=None,
+    tokenizer=None,
+    end_token_ids=(),
 )
 (_SHARD,) = shards(_MODEL, Layout())
 
 
 def probe(request: tuple[Sequence[CpuKernel | None], int, Path], _connection: object) -> list[Probed]:
-    """Returns the times of each kernel, or for None the overheads of a step.
+    """Returns a measurement for each of the request's kernels. A kernel of None asks for the overheads of a step.
 
     The request holds the kernels, the number of threads and a scratch folder.
     """
@@ -59,7 +80,7 @@ def probe(request: tuple[Sequence[CpuKernel | None], int, Path], _connection: ob
 
 
 def _time_calls(calls: Sequence[Callable[[], object]], threads: int, repeats: int = 1) -> tuple[list[float], bool]:
-    """Returns the seconds that each call usually takes, and whether other work took the cores meanwhile."""
+    """Returns each call's median seconds, and whether other work took the cores. If it did, each time is the least."""
     samples_by_call: list[list[float]] = [[] for _ in calls]
     for call in calls:  # to warm up
         call()
@@ -80,15 +101,15 @@ def _time_calls(calls: Sequence[Callable[[], object]], threads: int, repeats: in
 
 
 def _time_overheads(executor: CpuExecutor, threads: int) -> Probed:
-    """Returns the `Overheads` of a step, from the differences between five steps of the narrow model."""
+    """Returns a step's measured `Overheads`, from the differences between five steps of the narrow model."""
     for slot in range(_BATCH_SIZE):  # a cache that was never written is one page of zeros
-        executor.forward(SlotStep([[0] * _CACHED_TOKENS], [0], slot))
+        executor.forward(SlotStep([[0] * _CACHED_TOKENS], num_cached_tokens=[0], first_slot=slot))
     steps = [
-        _decode_step(1, 1),
-        _decode_step(_BATCH_SIZE, 1),
-        _decode_step(_BATCH_SIZE, _CACHED_TOKENS),
-        SlotStep([[0] * _PROMPT_TOKENS], [0]),
-        SlotStep([[0] * _PROMPT_TOKENS], [_CACHED_TOKENS]),
+        _decode_step(batch_size=1, num_cached_tokens=1),
+        _decode_step(batch_size=_BATCH_SIZE, num_cached_tokens=1),
+        _decode_step(batch_size=_BATCH_SIZE, num_cached_tokens=_CACHED_TOKENS),
+        SlotStep([[0] * _PROMPT_TOKENS], num_cached_tokens=[0]),
+        SlotStep([[0] * _PROMPT_TOKENS], num_cached_tokens=[_CACHED_TOKENS]),
     ]
     times_s, busy = _time_calls([partial(executor.forward, step) for step in steps], threads, repeats=3)
     one_row_s, batch_s, long_batch_s, first_prefill_s, later_prefill_s = times_s
@@ -103,7 +124,7 @@ def _time_overheads(executor: CpuExecutor, threads: int) -> Probed:
 
 
 def _decode_step(batch_size: int, num_cached_tokens: int) -> SlotStep:
-    """Returns a greedy decode step in which every sequence has so many cached tokens."""
+    """Returns a greedy decode step in which every sequence has `num_cached_tokens` in the KV cache."""
     return SlotStep([[0]] * batch_size, [num_cached_tokens] * batch_size, greedy=True)
 
 

@@ -3,7 +3,8 @@
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.step_profile import HostWork, StepProfile
 
-_SAMPLED_LOGIT_S = 1.5e-9  # on one AVX-512 core: 0.9 ns with a temperature alone, and 1.6 with top_p too
+# Sampling's time for each logit. On one AVX-512 core it is 0.9 ns with a temperature alone, and 1.6 with top_p too.
+_SAMPLED_LOGIT_S = 1.5e-9
 
 
 def step_profile(engine: EngineSpec) -> StepProfile:

@@ -39,7 +39,7 @@ class TensorRtBuilder(Builder):
     host_memory_bytes = staticmethod(memory.build_memory)
 
     def build(self, engine: EngineSpec, context: BuildContext) -> list[MeasuredMemory]:
-        """Writes each rank's engine, and returns the sizes that TensorRT logged for them."""
+        """Writes each rank's engine. Returns their measured sizes, or [] if TensorRT did not log them all."""
         from pipeline.backends.tensorrt.builder import build_engine
 
         return build_engine(engine, context)
@@ -102,7 +102,7 @@ class TensorRtBackend(Backend):
         return memory.forecast(engine, shard)
 
     def is_installed_for(self, sm: int | None) -> bool:
-        """Returns whether an installed library builds for this architecture, or for this machine's GPU."""
+        """Returns whether an installed library builds for `sm`. None stands for this machine's first GPU."""
         if sm is None:
             sm = next((gpu.sm for gpu in survey_gpus().gpus), None)
         if STANDARD.version():
@@ -139,7 +139,11 @@ class TensorRtBackend(Backend):
 
 
 def _choose_library(settings: Settings, device: Device) -> TensorRtLibrary:
-    """Returns the library for `backend.library=auto`: standard TensorRT, unless only TensorRT-RTX can build here."""
+    """Returns the library for `backend.library=auto`, which may not be installed.
+
+    That is standard TensorRT if TensorRT-RTX lacks the architecture, or if standard TensorRT is installed and either
+    has the GPU to build on or is the only one. Otherwise it is TensorRT-RTX.
+    """
     if device.sm and device.sm not in RTX_SMS:
         return STANDARD
     builds_on_its_gpu = device.sm in {gpu.sm for gpu in survey_gpus().gpus} or settings.launch.name != "local"
@@ -149,7 +153,7 @@ def _choose_library(settings: Settings, device: Device) -> TensorRtLibrary:
 
 
 def _build_target(library: TensorRtLibrary, settings: Settings, device: Device) -> Target | None:
-    """Returns the GPU that the engine is built for.
+    """Returns the GPU that the engine is built for, or None if no GPU is present or named.
 
     TensorRT-RTX builds for an architecture. Standard TensorRT times its kernels on one model of GPU, so it takes the
     name of this machine's: `hardware=l4` on a machine with an L4 gives the same engine as `hardware=auto`.

@@ -57,7 +57,7 @@ def build_engine(engine: EngineSpec, context: BuildContext) -> list[MeasuredMemo
 
 
 def _start_build(engine: EngineSpec, shard: Shard, context: BuildContext, device: int | None) -> SubprocessCall:
-    """Returns the subprocess call that builds one rank's engine."""
+    """Starts the subprocess that builds one rank's engine, and returns its call."""
     request = RankBuildRequest(engine, shard, context.checkpoint, context.folder, context.cache_dir, device)
     log = context.new_log(f"{digest_of(engine)}-rank{shard.rank}")
     title = f"The build of rank {shard.rank}"
@@ -65,7 +65,10 @@ def _start_build(engine: EngineSpec, shard: Shard, context: BuildContext, device
 
 
 def _build_devices(engine: EngineSpec, context: BuildContext) -> list[int | None]:
-    """Returns an entry for each build that may run at once: its GPU, or None if the library needs none."""
+    """Returns an entry for each build that may run at once: its GPU, or None if the library needs none.
+
+    Raises Failed if the library needs a GPU of the engine's target, and none is visible.
+    """
     free_bytes = min(psutil.virtual_memory().available, host_memory_bytes())
     max_builds = max(1, min(engine.parallel.world_size, host_cores(), free_bytes // build_memory(engine)))
     if library_of(engine) is RTX:

@@ -15,6 +15,7 @@ class Communicator:
     """This rank's NCCL communicator. It must outlive every context that is given its `capsule`."""
 
     def __init__(self, world: World, tp_rank: int) -> None:
+        """Joins the stage's NCCL communicator. Every rank of the stage must call this at the same point."""
         own_id = bytes(nccl.get_unique_id().as_bytes) if tp_rank == 0 else None
         unique_id = nccl.UniqueId.from_bytes(world.stage_broadcast(own_id))
         self._nccl = nccl.Communicator.init(world.layout.tp, tp_rank, unique_id)

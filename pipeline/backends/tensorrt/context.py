@@ -60,6 +60,7 @@ class ExecutionContexts:
         *,
         graphs: bool,
     ) -> None:
+        """Allocates the workspace. `bindings` gives a step's tensors by name, and `graphs` turns CUDA graphs on."""
         self._trt = trt
         self._engine = engine
         self._gpu = gpu
@@ -76,7 +77,7 @@ class ExecutionContexts:
             self._runtime_cache = self._load_runtime_cache(engine_file.with_suffix(RUNTIME_CACHE_SUFFIX))
 
     def enqueue(self, shape: StepShape) -> None:
-        """Enqueues one step on the stream, as a CUDA graph if it is a decode step of the same shape as the last.
+        """Enqueues one step on the stream. With graphs on, a decode step of a repeated shape runs as a CUDA graph.
 
         A new shape first runs without a graph, since TensorRT then does work that cannot be captured.
         """

@@ -18,7 +18,7 @@ from pipeline.text import format_bytes
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """Calls a CUDA function, and returns its results without the status. Raises Failed if the status is an error."""
+    """Calls a CUDA function, and returns its result, or a list if it has several. Raises Failed on an error status."""
     status, *values = function(*arguments)
     if int(status) != 0:
         if isinstance(status, cuda_driver.CUresult):
@@ -80,7 +80,7 @@ class Gpu:
         return int(10 * major + minor)
 
     def used_bytes(self) -> int:
-        """Returns the bytes allocated on the GPU since this process got its CUDA context. Any thread may ask."""
+        """Returns how far the GPU's free memory has fallen since this object was made. Any thread may ask."""
         _call(cudart.cudaSetDevice, self._index)
         return self._free_at_start - self._free_bytes()
 
@@ -115,7 +115,7 @@ class Gpu:
     def copy_lines(
         self, source: int, source_pitch: int, target: int, target_pitch: int, width: int, lines: int
     ) -> None:
-        """Copies lines of `width` bytes. A pitch is the bytes from the start of one line to the next."""
+        """Enqueues a copy of lines of `width` bytes. A pitch is the bytes from the start of one line to the next."""
         kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
         _call(cudart.cudaMemcpy2DAsync, target, target_pitch, source, source_pitch, width, lines, kind, self._stream)
 

@@ -171,7 +171,7 @@ class GpuDialect(Dialect):
         return moe_layer(self, x, scores, how, fc, proj)
 
     def add_logit_summaries(self, logits: str) -> None:
-        """Adds two outputs: `best`, the largest logit and its index, and `top`, the TOP_K largest and theirs."""
+        """Adds two outputs: `best`, the largest logit and its index, and `top`, the TOP_K largest and their indices."""
         graph = self.graph
         vocab = self.shard.vocab
         if vocab.stop > self.model.vocab_size:

@@ -30,12 +30,12 @@ class _DeviceKvCache:
         self._num_heads = len(shard.kv_heads)
         self._head_size = engine.model.head_size
         self._names = [f"{kind}_{layer}" for layer in range(len(shard.layers)) for kind in ("key", "value")]
-        self._token_bytes = self._head_size * numpy_dtype(engine.checkpoint.dtype).itemsize  # in one head
+        self._token_bytes = self._head_size * numpy_dtype(engine.checkpoint.dtype).itemsize  # one head's share
         self._slot_bytes = self._num_heads * self.length * self._token_bytes
         # Zeroed, because a masked position still gets multiplied, and must not hold NaN.
         self._address = gpu.zeros(len(self._names) * self._num_slots * self._slot_bytes, "The KV cache")
         self._plane_shape = (self._num_slots * self._num_heads, self.length * self._token_bytes)
-        self._num_written = [0] * self._num_slots  # beyond so many positions, a slot holds zeros
+        self._num_written = [0] * self._num_slots  # the positions written in each slot; the rest hold zeros
 
     def bindings(self, first_slot: int, num_rows: int) -> dict[str, Binding]:
         """Returns the cache's inputs and outputs by name, for a step over these slots."""
@@ -47,7 +47,7 @@ class _DeviceKvCache:
         return bindings
 
     def prepare(self, step: SlotStep) -> None:
-        """Makes the step's copies, and clears what earlier sequences left in its slots, which may be NaN."""
+        """Enqueues the step's copies, and zeroes what earlier sequences left in its slots, since that may be NaN."""
         for source, target, start, stop in step.copies:
             if stop > start:
                 source_address = self._address_of(source, start)
@@ -120,7 +120,7 @@ class GpuExecutor:
         gpu.synchronize()
 
     def forward(self, step: SlotStep) -> Array | None:
-        """Runs a step. Returns None before the last pipeline stage, and there the step's logits.
+        """Runs a step. Returns this rank's logits, which the next step overwrites, or None before the last stage.
 
         A greedy or sampled step returns only a pair for each row of logits: the best logit, and the chosen token.
         """
@@ -215,7 +215,7 @@ class GpuExecutor:
         self._gpu.upload(self._buffers[name], staged)
 
     def _download(self, buffer: Buffer, *shape: int) -> Array:
-        """Waits for the stream, and returns the start of the buffer on the host, in this shape."""
+        """Copies the start of the buffer to the host, waits for the stream, and returns a view of it in this shape."""
         staged = buffer.view(*shape)
         self._gpu.download(buffer, staged)
         self._world.waiting = self._world.layout.tp > 1  # the stream may be waiting for another rank
@@ -225,7 +225,7 @@ class GpuExecutor:
 
 
 def _tokens_offset(num_rows: int) -> int:
-    """Returns the first 32-bit word after `num_rows` pairs that is aligned to 16 bytes, as the sampler needs."""
+    """Returns where sampled tokens start in `best`, in 32-bit words: after `num_rows` pairs, aligned to 16 bytes."""
     return -(-2 * num_rows // 4) * 4
 
 

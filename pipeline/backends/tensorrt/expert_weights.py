@@ -12,7 +12,7 @@ from pipeline.quant.packed import FP4_LEVELS
 from pipeline.spec.base import Array
 
 _INT8_STEP = 2.0**-7
-# TensorRT has FP4 only from sm120, so a value is stored as its index among the 15, from -7 to 7. By signed level:
+# Maps a signed level to its index among the 15 FP4 values, from -7 to 7. TensorRT has FP4 itself only from sm120.
 _FP4_INDICES = np.roll(np.searchsorted(np.unique(FP4_LEVELS), np.arange(256)) - 7, 128).astype(np.int8)
 
 
@@ -21,7 +21,7 @@ class ExpertProjection(NamedTuple):
 
     matrices: str  # [experts, in, out]
     bias: str | None  # [experts, 1, out]
-    scales: str | None = None  # of the outputs, in the same shape as the bias
+    scales: str | None = None  # the outputs' scales, in the same shape as the bias
     padding: int = 0  # rows of zeros at the end of each matrix
     shifts: str | None = None  # what the zero points subtract for each block's mean input: [experts, blocks, out]
     block_shape: tuple[int, ...] = ()  # the number of blocks, and their size

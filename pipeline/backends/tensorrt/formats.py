@@ -9,9 +9,9 @@ from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.model import Experts
 
-MIN_SM = {"int4": 80, "fp8": 89}
-FLOAT32_MIN_SM = 80  # before it, TensorRT-RTX has no matrix product in float32
-STANDARD_BLOCKS = (64, 128)
+MIN_SM = {"int4": 80, "fp8": 89}  # the oldest architecture with kernels for each precision
+FLOAT32_MIN_SM = 80  # on an older GPU, TensorRT-RTX has no matrix product in float32
+STANDARD_BLOCKS = (64, 128)  # the int4 block sizes that standard TensorRT takes
 _RTX_BLOCKS = (32, *STANDARD_BLOCKS)
 
 
@@ -68,9 +68,9 @@ def corrects_zero_points(engine: EngineSpec) -> bool:
 
 
 def max_sparse_batch(experts: Experts) -> int:
-    """Returns the most sequences for which each reads only its own experts.
+    """Returns the largest batch in which each sequence reads only its chosen experts.
 
-    Together they then read twice the bytes of all the experts, as a step that takes both paths does.
+    Such a batch reads twice the bytes of all the experts, as does a step that takes both the sparse and the dense path.
     """
     return 2 * experts.count // experts.chosen
 
@@ -87,7 +87,7 @@ def dequantizes_experts(engine: EngineSpec) -> bool:
 
 
 def min_dense_moe_batch(engine: EngineSpec) -> int | None:
-    """Returns the smallest batch size at which no experts are dequantized, or None if none are now."""
+    """Returns the smallest batch size at which no experts are dequantized, or None if this engine dequantizes none."""
     if not (engine.model.experts and dequantizes_experts(engine)):
         return None
     return max_sparse_batch(engine.model.experts) // engine.limits.max_beam_width + 1

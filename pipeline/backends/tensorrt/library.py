@@ -13,7 +13,7 @@ from pipeline.system.gpus import CUDA_MAJORS, survey_gpus
 from pipeline.system.host import installed_version
 
 RTX_SMS = (75, 80, 86, 89, 120, 121)  # the architectures that TensorRT-RTX builds for
-# For the CUDA 12 builds, by TensorRT 11's prerequisites.
+# The oldest driver and CUDA that run the CUDA 12 builds, by TensorRT 11's prerequisites.
 _OLDEST_DRIVER = 535
 OLDEST_CUDA = (12, 2)
 
@@ -22,12 +22,12 @@ OLDEST_CUDA = (12, 2)
 class TensorRtLibrary:
     """Standard TensorRT or TensorRT-RTX, which may or may not be installed."""
 
-    name: str  # of `backend.library`, and of the extra that installs it
+    name: str  # the value of `backend.library`, and the name of the extra that installs the library
     module: str
     title: str
 
     def version(self) -> str | None:
-        """Returns the installed version in full, since an engine loads only in the build that made it."""
+        """Returns the installed version, or None. It is given in full, since only the same build loads an engine."""
         return installed_version(self.module, *(f"{self.module}-cu{major}" for major in CUDA_MAJORS))
 
     def cuda_major(self) -> int | None:
@@ -85,14 +85,15 @@ class TensorRtLog:
 
     def __init__(self, trt: Any) -> None:
         errors: list[str] = []
-        totals: dict[str, list[int]] = {"Weights": [], "Activation": []}  # in bytes; the second for each profile
+        # The logged sizes in bytes. "Activation" gets one for each profile.
+        totals: dict[str, list[int]] = {"Weights": [], "Activation": []}
         severities = trt.ILogger.Severity
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             """Defined here, since its base class depends on the library."""
 
             def log(self, severity: Any, message: str) -> None:
-                """Prints warnings, errors and sizes, and records the last two."""
+                """Prints warnings, errors and sizes. Records sizes, errors, and warnings that mean a wrong engine."""
                 total = _TOTAL.search(message)
                 if total:
                     totals[total[1]].append(int(total[2]))
@@ -106,9 +107,10 @@ class TensorRtLog:
         self._errors = errors
 
     def check(self, result: T, action: str) -> T:
-        """Returns the result of a TensorRT call. Raises Failed if the call failed, or spoiled the engine.
+        """Returns `result`, and clears the errors. Raises Failed if it is None or False, or the engine is wrong.
 
-        The failure names the first error, since later ones follow from it and often blame the driver.
+        The message is "TensorRT could not <action>" with the first logged error, since later ones follow from that and
+        often blame the driver.
         """
         if result is None or result is False or any(map(_means_wrong_engine, self._errors)):
             reason = self._errors[0] if self._errors else "it gave no reason"

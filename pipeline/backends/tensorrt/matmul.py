@@ -31,7 +31,7 @@ def to_tensorrt_levels(
 
 
 def zero_point_shifts(weight: QuantizedMatrix, bits: int) -> Array | None:
-    """Returns what the zero points subtract for each block's mean input, or None if all are the middle level."""
+    """Returns what the zero points subtract for each block's mean input, or None for FP8 or symmetric levels."""
     offsets = weight.zero_points.astype(np.float32) - 2 ** (bits - 1)
     if weight.levels.dtype != np.uint8 or not offsets.any():
         return None
@@ -52,7 +52,7 @@ def block_means(graph: OnnxGraph, x: str, num_blocks: int, block_size: int) -> s
 
 
 def dot_in_place(dialect: Dialect, left: str, right: str, axis: int) -> str:
-    """Returns the float32 dot product along an axis, which is kept, without copying either operand.
+    """Returns the float32 dot product along `axis`, which stays with size 1. Neither operand is copied.
 
     TensorRT copies a MatMul's operand if it is gathered, or is the KV cache. It fuses this form into one kernel with
     whatever gathers and dequantizes the operand. Tokens share no reads, so this suits only a few.

@@ -31,17 +31,17 @@ from pipeline.spec.plan import Memory
 from pipeline.text import MIB, format_bytes, pluralize
 
 _FLOAT32_BYTES = FLOAT_BYTES["float32"]
-_CUDA_CONTEXT_BYTES = 768 * MIB  # with TensorRT's kernels. No build log counts it
+_CUDA_CONTEXT_BYTES = 768 * MIB  # the context and TensorRT's kernels, which no build log counts
 _NCCL_BYTES = 384 * MIB
 _SCRATCH_SLACK_BYTES = 12 * MIB
-_KERNEL_SCRATCH_BYTES = 8 * MIB  # of products with int4, a publisher's levels or experts, at any width
+_KERNEL_SCRATCH_BYTES = 8 * MIB  # the fixed scratch of matmuls with int4, a publisher's levels or experts
 
 _BUILDER_BYTES = 512 * MIB
 _BUILDER_BYTES_PER_LAYER = 8 * MIB  # the layer's graph
 _BUILDER_WEIGHT_COPIES = 3.1
-# Measured, for each weight of one layer's experts.
+# The measured host bytes for each weight of one layer's experts, while they are repacked or quantized.
 _REPACKING_BYTES = 7
-_QUANTIZING_BYTES = 1.25  # beside the float itself
+_QUANTIZING_BYTES = 1.25  # this excludes the float weight itself
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
@@ -156,7 +156,7 @@ class _LayerScratch:
         return [*buffers, self._query_bytes, max(self._query_bytes, live_mask)]
 
     def _dequantizing_mlp(self, num_experts: int, experts_per_token: int) -> tuple[list[int], int]:
-        """Returns what `_prefill_mlp` does, for experts that are dequantized into scratch a layer at a time."""
+        """Returns the same pair as `_prefill_mlp`, for experts that are dequantized into scratch a layer at a time."""
         one_matrix = _dequantized_experts_bytes(self._engine, self._rank) // 3
         one_output = num_experts * self._channel_bytes
         # The experts' outputs take the place of a dequantized matrix.
@@ -211,7 +211,7 @@ class _LayerScratch:
         """Returns the bytes of the attention bias that sinks need for one decoding sequence."""
         if not self._rank.model.has_sinks:
             return 0
-        tokens = 2 if self._is_sliced else 1  # that the decode profile has room for
+        tokens = 2 if self._is_sliced else 1  # the tokens that the decode profile has room for
         return tokens * self._heads * self._cache_len * self._float_bytes
 
 
@@ -280,7 +280,7 @@ def build_memory(engine: EngineSpec) -> int:
 
 
 def _rank_build_bytes(engine: EngineSpec, rank: RankSizes) -> int:
-    """Returns the host memory of a rank's graph, and of TensorRT's copies of the weights or of our work on experts."""
+    """Returns the host memory of a rank's graph, plus TensorRT's weight copies or our work on experts, if larger."""
     weight_copies = int(_BUILDER_WEIGHT_COPIES * _weight_bytes(engine, rank))
 
     # A layer's experts are quantized or repacked all at once.

@@ -9,17 +9,18 @@ Profile = dict[str, tuple[int, int, int]]
 PREFILL = "prefill"
 DECODE = "decode"
 PROFILES = (PREFILL, DECODE)  # in the engine's order
-TOP_K = 128  # of the graph's `top` output. Nothing reads it, but removing it would change every engine's cache key
+# The logits in the graph's `top` output. Nothing reads that output, but removing it would change every cache key.
+TOP_K = 128
 MAX_FUSED_HEAD_SIZE = 256
 
-# So many 16-bit values fill 256 bytes. Every KV slot then starts at an address that TensorRT can bind.
+# A KV slot's length is a multiple of this, so that every slot is aligned to 256 bytes, as TensorRT needs.
 _CACHE_STEP = 128
-_PREFILL_CHUNK = 2048  # each step reads all the weights and waits for the host
-_MAX_IN_PLACE_TOKENS = 16384  # a little beyond it, TensorRT has no decode kernel that reads the cache where it lies
+_PREFILL_CHUNK = 2048  # a chunk is long, since each step reads all the weights and waits for the host
+_MAX_IN_PLACE_TOKENS = 16384  # a little beyond this, no decode kernel of TensorRT's reads the cache in place
 
 
 def cache_length(engine: EngineSpec) -> int:
-    """Returns the positions in a slot of the KV cache. Attention sinks take one more, which stays empty."""
+    """Returns the positions in a KV slot: max_seq_len, and an empty one for any attention sinks, rounded up."""
     needed = engine.limits.max_seq_len + int(engine.model.sinks)
     return -(-needed // _CACHE_STEP) * _CACHE_STEP
 
@@ -40,7 +41,7 @@ def is_unfused(model: ModelSpec) -> bool:
 
 
 def materializes_scores(engine: EngineSpec) -> bool:
-    """Returns whether attention stores a score for each head, token and position: unfused, or for ALiBi."""
+    """Returns whether attention stores a score for each head, token and position: with no fused kernel, or ALiBi."""
     model = engine.model
     no_kernel = engine.checkpoint.dtype == "float32" or model.head_size > MAX_FUSED_HEAD_SIZE or is_unfused(model)
     return no_kernel or model.positions == "alibi"

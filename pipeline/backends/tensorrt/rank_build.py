@@ -26,7 +26,7 @@ from pipeline.store.files import write_atomically
 from pipeline.store.locks import hold_leases
 from pipeline.system.gpus import has_nccl
 
-_GRAPH_FRACTION = 0.2  # of the progress bar; the rest is TensorRT's
+_GRAPH_FRACTION = 0.2  # the share of the progress bar for writing the graph; the rest is TensorRT's
 
 
 class RankBuildRequest(Frozen, frozen=True):
@@ -41,7 +41,10 @@ class RankBuildRequest(Frozen, frozen=True):
 
 
 def build_rank(request: RankBuildRequest, driver: Connection) -> MeasuredMemory | None:
-    """Writes the rank's engine, sending the driver the fraction that is done. Returns the sizes that were logged."""
+    """Writes the rank's engine, and returns its measured sizes, or None if TensorRT did not log them.
+
+    Meanwhile it sends the driver the fraction that is done, as a float.
+    """
     log = TensorRtLog(library_of(request.engine).load())
     tensors = read_safetensors(rank_file(request.checkpoint, request.shard.rank))
     num_done = count(1)
@@ -80,7 +83,10 @@ def _compile(
     log: TensorRtLog,
     report_progress: Callable[[float], None],
 ) -> Any:
-    """Returns the serialized engine that TensorRT builds from the ONNX file."""
+    """Returns the serialized engine that TensorRT builds from the ONNX file. Raises Failed if TensorRT cannot.
+
+    With standard TensorRT, it also reads and updates the timing cache.
+    """
     engine = request.engine
     library = library_of(engine)
     trt = library.load()

@@ -69,7 +69,10 @@ def missing_to_build(library: TensorRtLibrary, target: Target) -> Iterator[Probl
 
 
 def run_obstacles(config: Config, engine: EngineSpec, engine_dir: str | None) -> list[Problem]:
-    """Returns what keeps this machine from running the engine: another version of the library, or missing software."""
+    """Returns why this machine cannot run the engine: another version of the library, or missing software.
+
+    Software is checked only where the library and a GPU are present.
+    """
     library = library_of(engine)
     installed_version = library.version()
     built_version = engine.versions[library.module]
@@ -85,7 +88,7 @@ def run_obstacles(config: Config, engine: EngineSpec, engine_dir: str | None) ->
 
 
 def missing_on_this_machine(devices: tuple[int, ...]) -> list[Problem]:
-    """Returns what this machine lacks to build and run any engine on the first of these GPUs."""
+    """Returns what this machine lacks to build and run a one-rank engine on the first of these GPUs."""
     library = STANDARD if STANDARD.version() else RTX
     if not library.version():
         return [Problem("TensorRT is not installed", advice=STANDARD.install_advice())]

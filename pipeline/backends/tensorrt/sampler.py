@@ -13,7 +13,7 @@ from pipeline.runtime.step import SamplingParams
 
 _POINTER_TYPES = {"logits": "*fp32", "table": "*i32", "scratch": "*fp32", "tokens": "*i32"}
 _ALIGNED = [["tt.divisibility", 16]]
-_TRITONS_OWN_POINTERS = (0, 0)  # it appends two arguments, for kinds of scratch that these kernels do not use
+_TRITONS_OWN_POINTERS = (0, 0)  # Triton appends two arguments, for scratch that these kernels do not use
 _WARP_SIZE = 32
 _FLOAT32_BYTES = 4
 
@@ -30,6 +30,7 @@ class GpuSampler:
     """Launches the sampling kernels. With tp > 1, each rank gathers the whole vocabulary and samples alike."""
 
     def __init__(self, gpu: Gpu, max_rows: int, vocab_size: int, tp: int, communicator: Any) -> None:
+        """Compiles and loads the kernels, and allocates their buffers for up to `max_rows` rows of logits."""
         self._gpu = gpu
         self._vocab_size = vocab_size
         self._tp = tp

@@ -109,7 +109,7 @@ class TorchBackend(Backend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
-        """Adds problems with the options and the GPU, and obstacles for software that this machine lacks."""
+        """Adds problems with the options and the GPU, notes on unused settings, and obstacles for missing software."""
         settings = config.settings
         if settings.backend.options:
             findings.add(no_options_problem(self.name))

@@ -10,10 +10,11 @@ from pipeline.backends.torch.sizes import BLOCK_SIZE
 from pipeline.runtime.step import PagedStep
 from pipeline.spec.base import Array
 
-_TILE_FIELDS = 4  # first token, number of tokens, first position, start of the block table
-_MAX_DECODE_TOKENS = 8  # a sequence with so few new tokens, such as draft tokens, takes a decode tile for each
+_TILE_FIELDS = 4  # a tile is its first token, number of tokens, first position and start of the block table
+_MAX_DECODE_TOKENS = 8  # a sequence with up to this many new tokens, such as drafts, takes a decode tile for each
 _NUM_TOKEN_SECTIONS = 5  # the fields of a batch that have at most one entry for each token
-_ALIGNMENT = 4  # int32 values. Triton would compile a kernel again for an address that is not a multiple of 16
+# A section's alignment, in int32 values. Triton compiles a kernel again for an address that is not a multiple of 16.
+_ALIGNMENT = 4
 
 
 class BatchShape(NamedTuple):
@@ -34,7 +35,7 @@ class DeviceBatch(NamedTuple):
     returned_rows: Tensor
     decode_tiles: Tensor
     prefill_tiles: Tensor
-    block_tables: Tensor  # every sequence's, flattened
+    block_tables: Tensor  # every sequence's block table, flattened
 
 
 class HostBatch(NamedTuple):
@@ -71,7 +72,7 @@ class BatchBuilder:
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=device)
 
     def max_prefill_tiles(self, num_tokens: int) -> int:
-        """Returns the most prefill tiles that a step of so many tokens can need."""
+        """Returns the most prefill tiles that a step of `num_tokens` can need."""
         max_prefills = num_tokens // (_MAX_DECODE_TOKENS + 1)
         return min(num_tokens, max_prefills + num_tokens // self._tile_tokens)
 
@@ -109,7 +110,10 @@ class BatchBuilder:
         )
 
     def upload(self, host: HostBatch, shape: BatchShape) -> DeviceBatch:
-        """Returns the batch on the device, padded to `shape`, which alone decides its tensors' addresses."""
+        """Overwrites the device's buffer with the batch, padded to `shape`, and returns views of that buffer.
+
+        Their addresses depend only on `shape`, as a CUDA graph needs.
+        """
         sizes = _section_sizes(shape)
         used = sum(sizes) + host.block_tables.size
         # PyTorch reuses pinned memory only once the copy from it is done.

@@ -31,7 +31,7 @@ from pipeline.system.host import host_cores
 from pipeline.system.processes import SubprocessCall
 
 _WEIGHTS_PER_PIECE = 2**24  # weights that are quantized at a time
-_WEIGHTS_PER_WORKER = 2**26  # fewer take less time than starting a process does
+_WEIGHTS_PER_WORKER = 2**26  # fewer weights take less time to quantize than a process takes to start
 
 
 class _QuantizeJob(NamedTuple):

@@ -64,7 +64,7 @@ class Collectives:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Marks this rank as waiting, so that the supervisor blames a stall in the block on another rank of the stage.
+        """Marks this rank as waiting, if tp > 1, so that the supervisor blames a stall in the block on another rank.
 
         NCCL's calls return at once, so a GPU's rank waits for the others wherever it waits for its stream.
         """
@@ -84,7 +84,10 @@ def gather_columns(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def open_store(world: World, launch: Launch) -> dist.Store:
-    """Returns the rendezvous store of this pipeline stage. Also sets the network interface that its ranks use."""
+    """Returns the rendezvous store of this pipeline stage. Every rank must call this at the same point.
+
+    It also chooses the network interface, through GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, where those are unset.
+    """
     tp = world.layout.tp
     stage, tp_rank = divmod(world.rank, tp)
     stage_ranks_on_host = [rank for rank in world.gather_on_host(world.rank) if rank // tp == stage]
@@ -121,7 +124,7 @@ def join_stage(store: dist.Store, world: World, device: torch.device) -> None:
 
 
 def _job_hosts(launch: Launch) -> list[str]:
-    """Returns the names of the job's hosts, after the driver's address where the user has stated it."""
+    """Returns the names of the job's hosts. The driver's address comes first, if the user stated it."""
     names = [host.name for host in launch.hosts]
     if launch.address and launch.address != "auto":
         return [launch.address, *names]

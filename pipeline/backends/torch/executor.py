@@ -30,8 +30,11 @@ class TorchExecutor:
 
     def __init__(self, loading: LoadContext) -> None:
         """Loads the weights and allocates the buffers. A draft model shares its target's KV cache and collectives."""
-        plan, engine, shard = loading.plan, loading.engine, loading.shard
-        model, limits = engine.model, engine.limits
+        plan = loading.plan
+        engine = loading.engine
+        shard = loading.shard
+        model = engine.model
+        limits = engine.limits
         self._shard = shard
         self._gpu = _open_gpu(loading)
         device = self._gpu.device if self._gpu else torch.device("cpu")
@@ -73,7 +76,9 @@ class TorchExecutor:
         self._weights.warm_up(self.max_step_tokens)
         self._sampler.warm_up()
         # Between them, these launch every variant of the attention kernels.
-        for shape in (BatchShape(self.max_step_tokens, self.max_step_tokens, 1), BatchShape(1, 1, 0)):
+        largest = BatchShape(tokens=self.max_step_tokens, decode_tiles=self.max_step_tokens, prefill_tiles=1)
+        smallest = BatchShape(tokens=1, decode_tiles=1, prefill_tiles=0)
+        for shape in (largest, smallest):
             self._upload_padding(shape)
             self._forward()
         if self._shard.last_stage:
@@ -160,7 +165,7 @@ class TorchExecutor:
             self._decoder.logits(self._hidden)
 
     def _fill_in_sampled_tokens(self, token_ids: Tensor) -> None:
-        """Replaces each id of -1 - i with the token that the last step sampled from its row i."""
+        """Replaces each id of -1 - i, in place, with the token that the previous step sampled from its row i."""
         assert self._last_sampled is not None
         sampled = self._last_sampled.index_select(0, (~token_ids).clamp_(min=0))
         torch.where(token_ids < 0, sampled, token_ids, out=token_ids)

@@ -17,7 +17,7 @@ class MoeLayer:
     spec: Experts
     router: torch.Tensor  # float32, since a small error in a score would choose another expert
     router_bias: torch.Tensor | None
-    fc: DeviceWeight  # every expert's, stacked by rows. The second half of each is the one that is activated
+    fc: DeviceWeight  # the experts' input projections, stacked by rows; each one's second half is activated
     fc_bias: torch.Tensor | None
     proj: DeviceWeight
     proj_bias: torch.Tensor | None
@@ -42,7 +42,10 @@ class MoeLayer:
         self._fused_forward(self.new_input(1), self.router.new_zeros(1, self.spec.count), bucket)
 
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
-        """Returns the weighted sum of each token's experts. A `bucket` selects the kernels for that many tokens."""
+        """Returns the weighted sum of each token's experts.
+
+        Kernels are chosen for `bucket` tokens if that is given, or else for those of x.
+        """
         router_logits = torch.nn.functional.linear(x.float(), self.router, self.router_bias)
         if has_kernels(x):
             return self._fused_forward(x, router_logits, bucket or token_bucket(len(x)))

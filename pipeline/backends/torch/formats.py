@@ -13,11 +13,11 @@ from pipeline.spec.base import Array, Dtype
 WeightKind = Literal["float", "int8", "fp8", "int4", "fp4"]
 
 LEVELS_PER_WORD = {"float": 1, "int8": 2, "fp8": 2, "int4": 4, "fp4": 4}
-MAX_FUSED_TOKENS = 256  # with more, it is faster to dequantize a matrix once and hand it to cuBLAS
-MAX_DEQUANTIZED_WEIGHTS = 2**27  # weights that are held as floats at one time
+MAX_FUSED_TOKENS = 256  # with more tokens, it is faster to dequantize a matrix once and hand it to cuBLAS
+MAX_DEQUANTIZED_WEIGHTS = 2**27  # the most weights that are held as floats at one time
 SPLIT_K_FLOATS = 2**22  # the scratch for partial sums, which all matmuls share
 _GROUP_SIZES = (256, 128, 64, 32, 16)
-_ALIGNMENT = 512  # of PyTorch's allocations
+_ALIGNMENT = 512  # PyTorch rounds each allocation up to this many bytes
 
 
 class WeightFormat(NamedTuple):
@@ -25,7 +25,7 @@ class WeightFormat(NamedTuple):
 
     kind: WeightKind
     group_size: int  # 0 where each row has one scale, or none
-    columns: int  # with padding
+    columns: int  # the columns of a row, including padding
     gathers: bool = False  # the inputs must be sorted into their groups first
 
     @property
@@ -34,7 +34,7 @@ class WeightFormat(NamedTuple):
         return -(-self.columns // self.group_size)
 
     def size_bytes(self, num_rows: int, itemsize: int) -> int:
-        """Returns the memory that so many rows take, where a float has `itemsize` bytes."""
+        """Returns the memory that `num_rows` rows take with their scales, where a float has `itemsize` bytes."""
         if self.kind == "float":
             return _allocated_bytes(num_rows * self.columns * itemsize)
         level_bytes = 2 * self.columns // LEVELS_PER_WORD[self.kind]
@@ -56,7 +56,7 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
 
 
 def packed_layout(engine: EngineSpec) -> PackedLayout | None:
-    """Returns the layout for weights that were published quantized, if any were. They keep their bit width."""
+    """Returns the layout for weights that were published quantized, at their own bit width, or None for floats."""
     packing = engine.checkpoint.packing
     if packing is None:
         return None
@@ -78,7 +78,7 @@ def _is_published_in_groups(engine: EngineSpec) -> bool:
 
 
 def choose_format(engine: EngineSpec, bits: int, groups: Array) -> WeightFormat:
-    """Returns the format for levels that are stored in `bits`, given the group of each input."""
+    """Returns the device's format for a matrix of `bits`-bit levels. `groups` has each input column's group."""
     kind: WeightKind = "int4" if bits == 4 else "int8"
     if engine.precision == "fp8":
         kind = "fp8"

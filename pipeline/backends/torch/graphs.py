@@ -25,7 +25,10 @@ class CudaGraphs:
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
 
     def capture(self, prepare: Callable[[BatchShape], None], forward: Callable[[], None]) -> None:
-        """Records `forward` for every shape. The largest goes first, so that the others can reuse its memory."""
+        """Records a graph of `forward` for every shape, after calling `prepare` with that shape.
+
+        The largest goes first, so that the others can reuse its memory.
+        """
         pool = torch.cuda.graph_pool_handle()
         for shape in sorted(self._decode_shapes + self._mixed_shapes, reverse=True):
             prepare(shape)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:  # PyTorch's CPU build has no Triton, so the kernels are impor
     from pipeline.kernels.dequantize import KernelMatrix
     from pipeline.kernels.matmul import Routing
 
-_MAX_FUSED_FLOAT_TOKENS = 32  # with more, cuBLAS is as fast as our kernel
-_MAX_FUSED_FP8_TOKENS = 64  # with more, FP8 weights are faster with FP8 activations
+_MAX_FUSED_FLOAT_TOKENS = 32  # with more tokens, cuBLAS is as fast as our kernel
+_MAX_FUSED_FP8_TOKENS = 64  # with more tokens, FP8 weights are faster with FP8 activations
 _FP8_MIN_SM = 89
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -47,7 +47,7 @@ class DeviceWeight(NamedTuple):
         return KernelMatrix(self.words, self.scales, kind, LEVELS_PER_WORD[kind], self.format.group_size)
 
     def gather(self, x: torch.Tensor) -> torch.Tensor:
-        """Returns x with its columns in the order of this matrix's."""
+        """Returns x, contiguous, with its columns in the order in which this matrix stores its own."""
         return x.contiguous() if self.order is None else x.index_select(1, self.order)
 
     def dequantize_rows(self, start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
@@ -110,7 +110,7 @@ def token_bucket(tokens: int) -> int:
 class Linear:
     """A projection whose rows may be in several formats."""
 
-    weights: list[DeviceWeight]  # stacked by rows
+    weights: list[DeviceWeight]  # the projection's matrices, stacked by rows
     bias: torch.Tensor | None
     in_features: int
     dtype: torch.dtype
@@ -125,12 +125,15 @@ class Linear:
         return self.weights[0].words.new_zeros(num_tokens, self.in_features, dtype=self.dtype)
 
     def compile(self, bucket: int) -> None:
-        """Compiles the kernels for `bucket` tokens by launching them, unless so many tokens would use cuBLAS."""
+        """Compiles the kernels for `bucket` tokens by launching them. Does nothing where that many would use cuBLAS."""
         if bucket <= min(map(_max_fused_tokens, self.weights)):
             self(self.new_input(1), bucket)
 
     def __call__(self, x: torch.Tensor, bucket: int | None = None) -> torch.Tensor:
-        """Returns x [tokens, in] times the weights, plus the bias. A `bucket` selects that many tokens' kernels."""
+        """Returns x [tokens, in] times the weights, plus the bias.
+
+        Kernels are chosen for `bucket` tokens if that is given, or else for those of x.
+        """
         out = x.new_empty(len(x), sum(len(weight.words) for weight in self.weights))
         if not len(x):
             return out
@@ -168,7 +171,10 @@ def _dispatch_matmul(
 def plain_matmul(
     x: torch.Tensor, weight: DeviceWeight, bias: torch.Tensor | None, out: torch.Tensor, first_row: int = 0
 ) -> None:
-    """Fills `out` using PyTorch's own matmul, with the rows of the weights and the bias from `first_row` on."""
+    """Writes x times the weights, plus the bias, to `out`, using PyTorch's own matmul.
+
+    It takes one row of the weights and the bias for each column of `out`, starting at `first_row`.
+    """
     num_rows = out.shape[1]
     chunk_rows = num_rows
     if weight.format.kind != "float":
@@ -192,7 +198,11 @@ def fused_matmul(
     bucket: int,
     routing: "Routing | None" = None,
 ) -> None:
-    """Fills `out` using our kernel, tiled for `bucket` tokens: in all, or with `routing`, for each expert."""
+    """Writes x times the weights, plus the bias, to `out`, using our Triton kernel.
+
+    Its tiles suit `bucket` tokens. With `routing`, the weights are stacked experts, and `bucket` counts one expert's
+    tokens.
+    """
     from pipeline.kernels.matmul import SplitKScratch, choose_tiles, matmul
 
     matrix = weight.as_kernel_matrix()

@@ -117,7 +117,7 @@ def _rows_by_format(engine: EngineSpec, tensor: RankTensor) -> Iterator[tuple[in
 
 
 def _matmul_workspace_bytes(engine: EngineSpec, rank: RankSizes, tokens: int) -> int:
-    """Returns the most bytes that any product of so many tokens needs, beside its input and its output."""
+    """Returns the most bytes that any matmul of `tokens` tokens needs, beside its input and its output."""
     largest = 0
     for tensor in rank.tensor_counts:
         if tensor.kind == "matrix":
@@ -129,7 +129,7 @@ def _matmul_workspace_bytes(engine: EngineSpec, rank: RankSizes, tokens: int) ->
 def _product_bytes(
     engine: EngineSpec, rank: RankSizes, matrix: RankTensor, rows: int, row_format: WeightFormat, tokens: int
 ) -> int:
-    """Returns the scratch of the product of so many tokens with a matrix's rows of one format."""
+    """Returns the scratch bytes for multiplying `tokens` tokens by those rows of a matrix that have one format."""
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     hidden_size = rank.model.hidden_size
     mixture = rank.model.largest_mixture
@@ -150,7 +150,7 @@ def _product_bytes(
 
 
 def _dequantized_bytes(engine: EngineSpec, row_format: WeightFormat, rows: int, tokens: int) -> int:
-    """Returns the bytes of the floats that a product of so many tokens dequantizes these rows to, if it does."""
+    """Returns the bytes that these rows take when a matmul of `tokens` tokens dequantizes them, or 0 if it does not."""
     if row_format.kind == "float":
         return 0
     weights = min(rows * row_format.columns, MAX_DEQUANTIZED_WEIGHTS)
@@ -171,7 +171,7 @@ def _logit_bytes(engine: EngineSpec, rank: RankSizes, step: StepSizes) -> int:
 
 
 def _activation_bytes(engine: EngineSpec, rank: RankSizes, tokens: int) -> int:
-    """Returns the bytes of the activations of a step of so many tokens."""
+    """Returns the bytes that PyTorch reserves for the activations of a step of `tokens` tokens."""
     attention = 2 * len(rank.shard.heads) * rank.model.head_size + rank.widest_kv_values
     width = 4 * rank.model.hidden_size + attention + 3 * rank.widest_mlp
     return int(_ALLOCATOR_SLACK * FLOAT_BYTES[engine.checkpoint.dtype] * tokens * width)

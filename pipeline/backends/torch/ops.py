@@ -73,7 +73,7 @@ class TorchOps(Ops[Tensor]):
         return out
 
     def _norm_into(self, out: Tensor, x: Tensor, name: str) -> None:
-        """Writes the named norm of x to `out`. It covers a whole token or each head, as its weight's length says."""
+        """Writes the named norm of x to `out`. The weight's length says whether a token or each head is normalized."""
         weight = self._weights.tensors[f"{name}.weight"].float()
         eps = self._model.norm_eps
         groups = x.float().unflatten(1, (-1, len(weight)))
@@ -92,7 +92,8 @@ class TorchOps(Ops[Tensor]):
 
     def qk_norm(self, qkv: Tensor, name: str) -> Tensor:
         """Returns this rank's queries, keys and values side by side, with the first two normalized in place."""
-        model, shard = self._model, self._shard
+        model = self._model
+        shard = self._shard
         head_size = model.head_size
         if model.qk_norm_across_heads:  # every rank computes all the queries and keys, which the norm needs
             head_counts = [model.num_heads, model.num_kv_heads, len(shard.kv_heads)]

@@ -15,7 +15,10 @@ class TorchSampler:
         self._kernels = KernelSampler(device, max_rows, vocab_size) if device.type == "cuda" else None
 
     def sample(self, logits: torch.Tensor, params: SamplingParams) -> torch.Tensor:
-        """Returns an int32 token for each row of float32 logits, which it may overwrite. It never waits for a GPU."""
+        """Returns an int32 token for each row of float32 logits, without waiting for a GPU.
+
+        The logits may be overwritten.
+        """
         logits = logits[:, : self._vocab_size]
         if self._kernels:
             return self._kernels.sample(logits.contiguous(), params)
@@ -43,10 +46,16 @@ class KernelSampler:
         self._greedy_table = torch.zeros(max_rows * ROW_WORDS, dtype=torch.int32, device=device)
 
     def sample(self, logits: torch.Tensor, params: SamplingParams) -> torch.Tensor:
-        """Returns an int32 token for each row of contiguous logits."""
+        """Returns an int32 token for each row of contiguous logits, which it may overwrite.
+
+        Raises ValueError unless there are at most `max_rows` rows, and parameters for each.
+        """
         rows = len(logits)
         if rows > len(self._scratch) or rows != len(params.temperatures):
-            raise ValueError(f"{rows} rows of logits, for {len(params.temperatures)} of at most {len(self._scratch)}")
+            raise ValueError(
+                f"Got {rows} rows of logits and sampling parameters for {len(params.temperatures)}. "
+                f"The two must be equal, and at most {len(self._scratch)}."
+            )
         tokens = torch.empty(rows, dtype=torch.int32, device=self._device)
         table = self._greedy_table if is_plain_greedy(params) else self._upload(params)
         buffers = {"logits": logits, "table": table, "scratch": self._scratch, "tokens": tokens}
@@ -59,8 +68,16 @@ class KernelSampler:
         """Compiles every kernel, by sampling one row with every option turned on."""
         zero = np.zeros(1, np.int32)
         one = np.ones(1, np.float32)
-        edits = LogitEdits({0: 1.0}, 1.0, zero[:0], {}, None)
-        params = SamplingParams(one, zero, one, one, zero.astype(np.int64), zero, {0: edits})
+        edits = LogitEdits(biases={0: 1.0}, repetition_penalty=1.0, seen=zero[:0], penalties={}, allowed=None)
+        params = SamplingParams(
+            temperatures=one,
+            top_ks=zero,
+            top_ps=one,
+            min_ps=one,
+            seeds=zero.astype(np.int64),
+            positions=zero,
+            edits={0: edits},
+        )
         self.sample(torch.zeros(1, self._vocab_size, dtype=torch.float32, device=self._device), params)
 
     def _upload(self, params: SamplingParams) -> torch.Tensor:

@@ -6,7 +6,7 @@ from pipeline.spec.artifacts import PREFILL_CHUNK, Limits
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 MAX_GRAPH_TOKENS = 512  # a larger step keeps the GPU busy for longer than Python takes to launch its kernels
-_MIN_GPU_TOKENS = 2048  # enough for the matrix products to reach their full rate
+_MIN_GPU_TOKENS = 2048  # a step this long lets the matmuls reach their full rate
 _MAX_GPU_TOKENS = 8192  # a longer step would stall the decoding sequences for no gain
 
 
@@ -15,7 +15,7 @@ class StepSizes(NamedTuple):
 
     tokens: int
     logit_rows: int
-    returned_rows: int  # of logits that are copied to the host
+    returned_rows: int  # the rows of logits that are copied to the host
 
     @classmethod
     def of(cls, limits: Limits, *, on_gpu: bool) -> Self:

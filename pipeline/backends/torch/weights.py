@@ -26,7 +26,7 @@ from pipeline.system.host import host_cores
 
 _STAGING_BYTES = 2**25
 _MAX_THREADS = 12
-_WEIGHTS_PER_CHUNK = 2**22  # packed at a time: few enough to stay in the processor's cache
+_WEIGHTS_PER_CHUNK = 2**22  # the weights that are packed at a time: few enough to stay in the CPU's cache
 _FP4_CODES = np.zeros(256, np.uint8)  # maps a checkpoint's level to its FP4 code
 _FP4_CODES[FP4_LEVELS] = np.arange(16)
 
@@ -40,7 +40,7 @@ class RankWeights:
     experts: dict[str, MoeLayer]
 
     def warm_up(self, max_tokens: int) -> None:
-        """Compiles every kernel that a matmul of up to `max_tokens` may launch."""
+        """Compiles every kernel that a matmul of up to `max_tokens` may launch, and runs each matmul once."""
         modules: list[Linear | MoeLayer] = [*self.linears.values(), *self.experts.values()]
         buckets = [2**power for power in range(token_bucket(max_tokens).bit_length())]
         distinct_modules = {module.signature: module for module in modules}
@@ -86,7 +86,7 @@ def _parent(name: str) -> str:
 
 
 def _thread_pool(device: torch.device) -> ThreadPoolExecutor:
-    """Returns a pool whose threads share the caller's stream. A new thread would start on the first GPU's default."""
+    """Returns a pool whose threads use the caller's CUDA stream. Otherwise they would use GPU 0's default stream."""
     share_stream = None
     if device.type == "cuda":
         share_stream = partial(torch.cuda.set_stream, torch.cuda.current_stream(device))

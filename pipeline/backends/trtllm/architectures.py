@@ -9,7 +9,7 @@ from pipeline.models.families.rotary import longrope_gain
 from pipeline.spec.model import ModelSpec, RopeScaling
 
 GEMMA = ("gemma2", "gemma3", "gemma3_text")
-# These neither send nor receive between stages in the engine flow.
+# These families neither send nor receive between stages in the engine flow.
 WITHOUT_PIPELINE_PARALLELISM = ("baichuan", "chatglm", "glm", "gpt_neox", "phi3")
 _FAMILIES = (
     *("llama", "mistral", "mixtral", "granite", "qwen2", "qwen3", "qwen3_moe"),
@@ -29,7 +29,7 @@ def model_problems(model: ModelSpec) -> Iterator[Problem]:
 
 
 def _unsupported_features(model: ModelSpec) -> dict[str, object]:
-    """Returns each feature that TensorRT-LLM would silently drop for this family, with whether the model has it."""
+    """Returns the features that TensorRT-LLM silently drops for this family, each truthy if the model has it."""
     scaling = model.rope.scaling if model.rope else None
     features: dict[str, object] = {"YaRN with truncate=false": scaling and not scaling.truncate}
     match model.family:

@@ -10,7 +10,7 @@ from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation, StopRules
 
-NO_END = -1
+NO_END = -1  # the end_id that means no end token
 _NO_RULES = StopRules()
 PENALTIES = ("frequency_penalty", "presence_penalty")
 IGNORE_PROMPT_IN_PENALTIES = {"prompt_ignore_length": 2**30}  # TensorRT-LLM cuts this to the prompt's length
@@ -22,7 +22,7 @@ def load_arguments(plan: Plan) -> dict[str, Any]:
     limits = plan.engine.limits
     arguments: dict[str, Any] = {
         "max_batch_size": limits.max_batch_size,
-        "max_input_len": limits.max_seq_len - 1,  # the Plan holds prompts to less, but scoring goes further
+        "max_input_len": limits.max_seq_len - 1,  # scoring may exceed the Plan's limit on prompts
         "max_beam_width": limits.max_beam_width,
         "max_tokens_in_paged_kv_cache": pool_tokens(engine, settings_of(plan)),
     }
@@ -33,7 +33,10 @@ def load_arguments(plan: Plan) -> dict[str, Any]:
 
 
 def sampling_arguments(generation: Generation, *, cpp_sampler: bool = True) -> dict[str, Any]:
-    """Returns the arguments that `SamplingConfig` and `SamplingParams` both take, under the same names."""
+    """Returns the sampling arguments that `SamplingConfig` and `SamplingParams` both take, under the same names.
+
+    For the C++ sampler, the frequency and presence penalties are divided by the temperature.
+    """
     arguments: dict[str, Any] = {}
     if generation.num_beams > 1:
         # TensorRT-LLM's defaults are no length penalty, and stopping at the first full set of finished beams.
@@ -57,7 +60,7 @@ def sampling_arguments(generation: Generation, *, cpp_sampler: bool = True) -> d
 
 
 def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
-    """Returns `logit_bias` as TensorRT-LLM takes it, with a number for every token, or nothing if it is unset."""
+    """Returns {"embedding_bias": a number for every token} for `logit_bias`, or {} if that is unset."""
     if not generation.logit_bias:
         return {}
     biases = [0.0] * vocab_size
@@ -69,7 +72,10 @@ def bias_arguments(generation: Generation, vocab_size: int) -> dict[str, Any]:
 def generate_arguments(
     generation: Generation, engine: EngineSpec, tokenizer: Tokenizer | None, rules: StopRules = _NO_RULES
 ) -> tuple[dict[str, Any], list[list[int]]]:
-    """Returns a request's arguments, and its stop words as lists of token ids."""
+    """Returns a request's arguments, named as in `ModelRunnerCpp.generate`, and its stop words as lists of ids.
+
+    The stop words include the end tokens, except the one that a beam search takes as `end_id`.
+    """
     end_ids = sorted(resolve_end_ids(generation, engine.end_token_ids, tokenizer).union(rules.token_ids))
     # There is one end_id, and it is left out of the output. A stop word stays in, and so shows when a row
     # has ended. Only beam search needs an end_id, to set finished beams aside.

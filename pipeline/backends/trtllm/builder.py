@@ -62,9 +62,10 @@ def _format_flag(name: str, value: Any) -> list[str]:
 
 
 def gpus_per_node(ranks_per_host: int, world_size: int) -> int:
-    """Returns the value from which TensorRT-LLM tells which ranks share a host.
+    """Returns `gpus_per_node`, from which TensorRT-LLM tells which ranks share a host.
 
-    Its default is right for a single host with no more ranks than that default.
+    For several hosts that is the ranks on each. For one it is TensorRT-LLM's default, or the world size if that is
+    larger.
     """
     if ranks_per_host < world_size:
         return ranks_per_host
@@ -80,9 +81,9 @@ def builder_config(engine: EngineSpec, checkpoint: Path, node_size: int) -> byte
 
 
 def engine_release(engine: EngineSpec, folder: Path | None = None) -> str | None:
-    """Returns the release of TensorRT-LLM that built the engine or will build it, if that is known.
+    """Returns the release of TensorRT-LLM that built the engine or will build it, or None if that is unknown.
 
-    The config.json in `folder` comes first, since trtllm-build may be a script that calls another environment's.
+    The config.json in `folder` overrides the spec, since trtllm-build may be a script that calls another environment's.
     """
     artifact = read_artifact(folder) if folder else None
     release = (artifact and artifact.version) or engine.versions.get("tensorrt_llm")

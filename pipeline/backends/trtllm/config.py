@@ -14,7 +14,7 @@ from pipeline.spec.model import Layout
 from pipeline.text import MIB
 
 CONFIG_VERSION = 1
-_MAX_CONFIG_BYTES = 16 * MIB  # so that an engine given in its place is not read
+_MAX_CONFIG_BYTES = 16 * MIB  # a larger file is no config, and may be a whole engine, so it is not read
 _PARALLEL_SIZE = Annotated[int, msgspec.Meta(ge=1, le=64)]
 # The bits of 2023's quant_mode that say how the weights are stored.
 _LEGACY_QUANTIZATION = {0b1: "W4A16", 0b10: "W8A16", 0b1_0000_0000: "FP8"}
@@ -47,7 +47,7 @@ class BuildConfig(Frozen, frozen=True):
 
     @property
     def longest_prompt(self) -> tuple[int, str]:
-        """Returns the longest prompt that the executor accepts, and the field that sets it: seldom max_input_len."""
+        """Returns the longest prompt that the executor accepts, and the name of the field that sets that length."""
         if self.max_seq_len is None:
             return self.max_input_len, "max_input_len"
         sequence_bound = (self.max_seq_len - 1, "max_seq_len")
@@ -66,15 +66,15 @@ class BuildConfig(Frozen, frozen=True):
 class TrtllmArtifact(Frozen, frozen=True):
     """A TensorRT-LLM engine or checkpoint, as its config.json describes it."""
 
-    format_version: int  # of this description
+    format_version: int  # the version of this description's format
     kind: Literal["engine", "checkpoint"]
     legacy: bool  # the config is in the form of 2023
-    version: str | None  # of TensorRT-LLM
+    version: str | None  # the release of TensorRT-LLM that built the engine
     architecture: str
     dtype: str
     quant_algo: str | None
     parallel: Layout
-    cp: int  # context parallelism
+    cp: int  # the degree of context parallelism
     sizes: ArtifactSizes | None
     build: BuildConfig | None
     rank_files: tuple[str, ...]
@@ -90,7 +90,10 @@ class TrtllmArtifact(Frozen, frozen=True):
 
 
 def read_artifact(folder: Path, file: str = "config.json") -> TrtllmArtifact | None:
-    """Returns what the config describes, or None if there is no such file or it is not TensorRT-LLM's."""
+    """Returns what the config describes, or None if there is no such file or it is not TensorRT-LLM's.
+
+    Raises Refused if the file is malformed.
+    """
     path = folder / file
     if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
         return None

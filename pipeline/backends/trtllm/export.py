@@ -19,7 +19,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import PromptRow
 from pipeline.store.files import to_json
 
-JOB_VERSION = 1
+JOB_VERSION = 1  # the version of job.json's format
 # The newest Triton image with each TensorRT-LLM, by Triton's docs/introduction/compatibility.md.
 _TRITON_RELEASES = {"1.2.0": "26.03", "1.2.1": "26.07"}
 
@@ -43,14 +43,20 @@ exec {run}
 
 
 def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
-    """Returns the commands of run.sh that build and run the engine, or none for an engine that is already built."""
+    """Returns run.sh's commands: "builder" builds the engine, and "exported" runs the prompts.
+
+    With `engine=` there is no run.sh, and the result is empty.
+    """
     if settings.engine:
         return {}
     return {"builder": _build_command(engine, separator=" "), "exported": _run_command(engine)}
 
 
 def check(config: Config) -> list[str]:
-    """Returns a note for each server setting that run.sh ignores."""
+    """Returns a note for each changed `serve` setting, and `parallel.dp`, since run.sh starts no server.
+
+    With serve=triton there is a server, and so no notes.
+    """
     if config.settings.serve.name == "triton":
         return []
     ignored = [*ignored_serve_keys(config), *config.changed("parallel.dp")]
@@ -58,12 +64,16 @@ def check(config: Config) -> list[str]:
 
 
 def write(plan: Plan, folder: Path) -> StartScript:
-    """Writes the checkpoint, tokenizer, job.json, generate.py and run.sh. The convert stage must have run."""
+    """Writes the checkpoint, tokenizer, job.json, generate.py and run.sh, and returns run.sh's name and needs.
+
+    The convert stage must have run.
+    """
     engine = plan.engine
     checkpoint = Path(str(plan.stages["convert"].path))
     copy_files(checkpoint.glob("rank*.safetensors"), folder / "checkpoint")
-    on_one_host = gpus_per_node(plan.world_size, plan.world_size)
-    (folder / "checkpoint/config.json").write_bytes(builder_config(engine, checkpoint, on_one_host))
+    # run.sh starts every rank on one host, whatever the Plan's hosts are.
+    node_size = gpus_per_node(ranks_per_host=plan.world_size, world_size=plan.world_size)
+    (folder / "checkpoint/config.json").write_bytes(builder_config(engine, checkpoint, node_size))
 
     tokenizer.write_files(plan.tokenizer_files, folder)
     (folder / "job.json").write_bytes(_job_json(plan))
@@ -77,7 +87,10 @@ def write(plan: Plan, folder: Path) -> StartScript:
 
 
 def container_requirements(plan: Plan) -> ContainerRequirements:
-    """Returns NVIDIA's image for the engine's release of TensorRT-LLM, which is also the image's tag."""
+    """Returns the release of TensorRT-LLM to pin, with NVIDIA's image and the Triton release that have it.
+
+    If the plan's release is unknown, it is the last one that builds engines.
+    """
     release = plan_release(plan) or LAST_WITH_ENGINES
     tag = release.partition("+")[0]
     image = f"nvcr.io/nvidia/tensorrt-llm/release:{tag}"
@@ -85,7 +98,7 @@ def container_requirements(plan: Plan) -> ContainerRequirements:
 
 
 def plan_release(plan: Plan) -> str | None:
-    """Returns the release of TensorRT-LLM that the plan's engine needs, if that is known."""
+    """Returns the release of TensorRT-LLM that the plan's engine needs, or None if that is unknown."""
     folder = plan.stages["build"].path
     return engine_release(plan.engine, Path(folder) if folder else None)
 
@@ -96,7 +109,7 @@ def describe_host(plan: Plan, replicas: int = 1) -> str:
 
 
 def mpirun_command(world_size: int) -> str:
-    """Returns the start of a command that runs a program in so many ranks."""
+    """Returns the start of a command that runs a program in `world_size` ranks."""
     return f"mpirun -n {world_size} --allow-run-as-root --oversubscribe"
 
 

@@ -37,7 +37,10 @@ class ForeignTrtllmArtifact(NamedTuple):
     folder: Path
 
     def describe(self, config: Config, findings: Findings) -> tuple[EngineSpec, Model]:
-        """Returns the specs of the engine and its model. Raises Refused if the artifact cannot generate text."""
+        """Returns the specs of the engine and its model, and adds notes on its use and obstacles to loading it.
+
+        Raises Refused if the artifact cannot generate text, or if `model.source` is not its model.
+        """
         artifact = self.artifact
         build, limits, shape = _check_decoder(config, artifact)
         model = _resolve_engine_model(config, self.folder, shape, findings)
@@ -48,12 +51,12 @@ class ForeignTrtllmArtifact(NamedTuple):
         dtype = cast(Dtype, artifact.dtype)
         flags = None if build.fused_attention else {"context_fmha": False}
         spec = EngineSpec(
-            CheckpointSpec(model.weights, model.adapter, model.spec, artifact.parallel, dtype, {}),
-            "trtllm",
-            limits,
-            _nearest_quantization(artifact.quant_algo, findings),
-            digest_of(model.tokenizer_files) if model.tokenizer_files else None,
-            model.end_token_ids,
+            checkpoint=CheckpointSpec(model.weights, model.adapter, model.spec, artifact.parallel, dtype, versions={}),
+            backend="trtllm",
+            limits=limits,
+            quantization=_nearest_quantization(artifact.quant_algo, findings),
+            tokenizer=digest_of(model.tokenizer_files) if model.tokenizer_files else None,
+            end_token_ids=model.end_token_ids,
             versions={"tensorrt_llm": artifact.version} if artifact.version else {},
             options=msgspec.to_builtins(TrtllmOptions(flags, max_num_tokens=build.max_num_tokens)),
             max_scored_len=limits.max_input_len + 1 if build.prompt_logits else 0,
@@ -127,10 +130,13 @@ def _check_decoder(config: Config, artifact: TrtllmArtifact) -> tuple[BuildConfi
 
 
 def _nearest_quantization(quant_algo: str | None, findings: Findings) -> Quantization | None:
-    """Returns our quantization with as many bits as the engine's, and adds a note if it is not the same scheme."""
+    """Returns our int4 or int8, whichever has the engine's bits, or None for floats.
+
+    Adds a note if the engine's scheme is not that very one.
+    """
     if not quant_algo:
         return None
-    quantization = Quantization("int4" if weight_bits(quant_algo) == 4 else "int8", 32, "search")
+    quantization = Quantization("int4" if weight_bits(quant_algo) == 4 else "int8", group_size=32, method="search")
     if quant_algo not in QUANT_ALGOS.values():
         findings.notes.append(f"The engine is {quant_algo}. Its forecast and thresholds are {quantization.weights}'s.")
     return quantization
@@ -165,7 +171,7 @@ def _format_limits(build: BuildConfig) -> str:
 
 
 def _commands(artifact: TrtllmArtifact, folder: str) -> dict[str, str]:
-    """Returns the commands that build from a checkpoint, or that run an engine, by label."""
+    """Returns commands by label: "builder" for a checkpoint; "launch", and any of "triton" and "run", otherwise."""
     if not artifact.build:
         return {"builder": shlex.join([BUILDER, "--checkpoint_dir", folder, "--output_dir", "ENGINE"])}
     commands = {"launch": f"{mpirun_command(artifact.world_size)} python3 run.py --engine_dir {shlex.quote(folder)}"}
@@ -180,7 +186,10 @@ def _commands(artifact: TrtllmArtifact, folder: str) -> dict[str, str]:
 
 
 def _usage_notes(artifact: TrtllmArtifact) -> list[str]:
-    """Returns a note on each limit of the engine that TensorRT-LLM's own runners report only as a bare assertion."""
+    """Returns notes on an engine's ranks, batch, beams and longest prompt, or no notes for a checkpoint.
+
+    TensorRT-LLM's own runners report these limits only as bare assertions.
+    """
     layout = artifact.parallel
     build = artifact.build
     if build is None:
@@ -226,7 +235,8 @@ def _load_obstacles(artifact: TrtllmArtifact, build: BuildConfig, folder: Path) 
 def _resolve_engine_model(config: Config, folder: Path, shape: ModelSpec, findings: Findings) -> Model:
     """Returns the model that the engine was built from, which has the tokenizer, end tokens and reference.
 
-    Without `model.source` it has only the engine's shape, and the tokenizer of `model.tokenizer`, if that is set.
+    Raises Refused if `model.source` is unusable or has other sizes. Without that setting, the model has only the
+    engine's shape and the tokenizer of `model.tokenizer`. With neither, an obstacle to running is added.
     """
     settings = config.settings.model
     if not config.stated("model.source"):

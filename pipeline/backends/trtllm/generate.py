@@ -17,7 +17,10 @@ HERE = Path(__file__).parent
 
 
 def usable_stop_words(stop_words: list[list[int]], prompt: Sequence[int]) -> list[list[int]]:
-    """Returns the stop words that the end of the prompt does not begin. TensorRT-LLM matches the whole sequence."""
+    """Returns the stop words, without any whose first tokens end the prompt.
+
+    TensorRT-LLM matches against the whole sequence, so it would stop at a word that began in the prompt.
+    """
     return [word for word in stop_words if not _begins_in_prompt(word, prompt)]
 
 
@@ -34,7 +37,10 @@ def make_request(
     streaming: bool = False,
     **logits: bool,
 ) -> Any:
-    """Returns a request for the executor. The runner's `generate` has one seed a batch, and no finish reasons."""
+    """Returns a request for the executor. `logits` are flags of `OutputConfig`, such as `return_context_logits`.
+
+    The runner's own `generate` is not used, since it has one seed for a batch, and no finish reasons.
+    """
     import torch
     from tensorrt_llm.bindings import executor
 
@@ -73,7 +79,10 @@ def final_tokens(result: Any, end_id: int) -> list[int]:
 
 
 def load_decoder(kept_special_tokens: dict[str, int]) -> Callable[[list[int]], str]:
-    """Returns a function from token ids to text, which keeps only these special tokens. No tokenizer gives no text."""
+    """Returns a function from token ids to text. It drops special tokens if `kept_special_tokens` is empty.
+
+    If the export has no tokenizer, the text is always empty.
+    """
     json_file = HERE / "tokenizer/tokenizer.json"
     if json_file.exists():
         from tokenizers import Tokenizer
@@ -109,7 +118,7 @@ def continuation_text(decode: Callable[[list[int]], str], prompt: list[int], tok
 
 
 def make_answer(token_ids: list[int], job: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    """Returns the tokens, text and finish reason of an answer, cut at its first end token or stop string."""
+    """Returns an answer's "token_ids", "text" and "finish_reason", cut at its first end token or stop string."""
     token_ids = token_ids[: job["generate"]["max_new_tokens"]]
     for length, token_id in enumerate(token_ids, 1):
         is_end = token_id in job["end_token_ids"]
@@ -125,7 +134,7 @@ def make_answer(token_ids: list[int], job: dict[str, Any], decode: Callable[[lis
 
 
 def main() -> list[str]:
-    """Prints each prompt's answer. Returns a message for each prompt that got none."""
+    """Loads the engine, and on rank 0 prints each prompt's answer. Returns the error messages, if any."""
     from tensorrt_llm import mpi_rank
     from tensorrt_llm.runtime import ModelRunnerCpp
 

@@ -44,7 +44,7 @@ def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
 
 
 def _is_quantized(rank: RankSizes, tensor: RankTensor) -> bool:
-    """Returns whether a quantized model has this tensor in fewer bits. Unless its config says so, a head does not."""
+    """Returns whether a quantized model has this tensor in fewer bits. The LM head does only if published that way."""
     if rank.packing:
         return tensor.rows[0].is_packed
     return tensor.kind == "matrix" and tensor.module != "head"
@@ -65,7 +65,7 @@ def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
 
 
 def _unfused_attention_bytes(engine: EngineSpec, rank: RankSizes) -> int:
-    """Returns what attention without a fused kernel reserves for a full batch of the longest prompts."""
+    """Returns the bytes that unfused attention reserves for a full batch of the longest prompts, or 0 if fused."""
     can_fuse = engine.checkpoint.dtype != "float32"
     if can_fuse and fuses_attention(TrtllmOptions.of(engine).flags):
         return 0

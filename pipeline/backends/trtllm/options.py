@@ -18,14 +18,14 @@ class TrtllmOptions(BackendOptions, frozen=True):
 
     flags: dict[str, Any] | None = None  # the user's flags for trtllm-build
     gpus_per_node: int | None = None
-    max_num_tokens: int | None = None  # of an engine that another tool built
-    quant_algo: str | None = None  # of a model that was published quantized
+    max_num_tokens: int | None = None  # the token budget of an engine that another tool built
+    quant_algo: str | None = None  # the scheme of a model that was published quantized
     outlined: str | None = None  # the architecture of a model that no family here describes
     llm: dict[str, Any] | None = None  # the user's arguments for `LLM`
 
 
 def flag_name(option: str) -> str:
-    """Returns `gemm_plugin` for `--gemm-plugin`."""
+    """Returns an option's name with no leading dashes and with underscores: `gemm_plugin` for `--gemm-plugin`."""
     return option.lstrip("-").replace("-", "_")
 
 
@@ -56,7 +56,10 @@ def min_token_budget(engine: EngineSpec) -> int:
 
 
 def token_budget(engine: EngineSpec) -> int:
-    """Returns max_num_tokens, the most tokens in one step. `backend.options` may raise it."""
+    """Returns max_num_tokens, the most tokens in one step.
+
+    That is a foreign engine's own, or else the one in `backend.options` as trtllm-build caps it, or else the minimum.
+    """
     options = TrtllmOptions.of(engine)
     if options.max_num_tokens:
         return options.max_num_tokens
@@ -91,7 +94,7 @@ def kv_pool(engine: EngineSpec) -> KvPool:
 
 
 def pool_tokens(engine: EngineSpec, settings: Settings) -> int:
-    """Returns the cap on the KV cache: `limits.kv_cache_tokens`, or else all that a full batch can use.
+    """Returns the KV cache's cap in tokens: `limits.kv_cache_tokens` in whole blocks, or all that a full batch can use.
 
     Without a cap, TensorRT-LLM takes nearly all of the GPU.
     """

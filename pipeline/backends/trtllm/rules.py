@@ -50,12 +50,13 @@ _SETTING_BY_FLAG = settings_by_option(
 )
 # ModelRunnerCpp loads only a whole engine with a paged cache, packed input and the attention plugin.
 _FIXED_FLAGS = ("kv_cache_type", "paged_kv_cache", "remove_input_padding", "gpt_attention_plugin", "dry_run", "help")
-_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # that its attention kernels take
-_TILE_WIDTH = 64  # its int8 and int4 kernels take only multiples of this width
+# The head sizes that TensorRT-LLM's attention kernels take.
+_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+_TILE_WIDTH = 64  # TensorRT-LLM's int8 and int4 kernels take only multiples of this width
 
 
 def check_given_engine(config: Config, engine: EngineSpec, engine_dir: str, findings: Findings) -> None:
-    """Checks that `backend.options` agrees with an engine that is already built, and that this machine can load it."""
+    """Adds a problem if `backend.options` contradicts a built engine, and obstacles if this machine cannot load it."""
     settings = config.settings
     if settings.backend.options and valid_flags(settings) != TrtllmOptions.of(engine).flags:
         cause = "are not those that the engine was built with"
@@ -64,7 +65,7 @@ def check_given_engine(config: Config, engine: EngineSpec, engine_dir: str, find
 
 
 def check_new_engine(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-    """Checks that trtllm-build can build the engine, and that this machine can build and load it."""
+    """Adds problems for what trtllm-build cannot build, and obstacles if this machine cannot build or run it."""
     unsupported = list(model_problems(engine.model))
     packing = engine.checkpoint.packing
     if packing and not unsupported:  # float weights would not help an unsupported model
@@ -115,7 +116,7 @@ def _deciding_setting(name: str) -> str | None:
 
 
 def _flag_error(name: str, value: Any) -> tuple[str, object] | None:
-    """Returns what is wrong with a flag and the value that fixes it (None drops the flag), or None if it is valid."""
+    """Returns None for a valid flag, or else the cause of its problem and the value that fixes it (None drops it)."""
     flag = flag_name(name)
     if not re.fullmatch(r"\w+", flag, re.ASCII):
         return ", which is not a flag's name, such as gemm_plugin", None
@@ -135,9 +136,10 @@ def _flag_error(name: str, value: Any) -> tuple[str, object] | None:
 
 
 def _check_kernels(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Checks that TensorRT-LLM has kernels for the model's head size, and for its widths when it is quantized.
+    """Adds findings if TensorRT-LLM lacks kernels for the head size, or for a quantized model's widths.
 
-    A model that no layout fixes blocks only the build, since its checkpoint is valid.
+    Widths that another `parallel.tp` fixes are a problem. The rest only block the build, since the checkpoint is valid.
+    A quantized model that can be built gets a note on how it is rounded.
     """
     model = engine.model
     obstacles = []
@@ -205,7 +207,7 @@ def _dtype_problems(config: Config, engine: EngineSpec, device: Device) -> Itera
 
 
 def _release_problems(config: Config, engine: EngineSpec, engine_dir: str | None) -> list[Problem]:
-    """Returns a problem if another release than the installed one built the engine, or would build it."""
+    """Returns a problem if the engine was built, or would be, by a release other than the installed one."""
     release = engine_release(engine, absolute(engine_dir) if engine_dir else None)
     installed_release = installed_version("tensorrt_llm")
     if release is None or release == installed_release:

@@ -22,15 +22,16 @@ from pipeline.spec.work import GenerateRequest, Generation
 class _EnqueuedRequest(NamedTuple):
     """A request that the executor has not finished with."""
 
-    request_id: int  # ours, not the executor's
+    request_id: int  # our id for the request, not the executor's
     arguments: dict[str, Any]
-    token_ids: list[int]  # generated so far
+    token_ids: list[int]  # the tokens generated so far
 
 
 class ModelRunnerRuntime(TrtllmRuntime):
     """Feeds requests to the executor of a `ModelRunnerCpp`."""
 
     def __init__(self, plan: Plan, folder: Path, world: World) -> None:
+        """Sets the visible GPUs for this process, and loads this rank's engine. Rank 0 also loads the tokenizer."""
         os.environ.update(visible_devices_env(plan.launch.devices))
         from tensorrt_llm.runtime import ModelRunnerCpp
 
@@ -40,7 +41,7 @@ class ModelRunnerRuntime(TrtllmRuntime):
         self._runner = ModelRunnerCpp.from_dir(
             str(folder), rank=world.rank, gather_generation_logits=True, **load_arguments(plan)
         )
-        self._enqueued: dict[int, _EnqueuedRequest] = {}  # by the executor's id
+        self._enqueued: dict[int, _EnqueuedRequest] = {}  # keyed by the executor's id
 
     def _start_request(
         self, request_id: int, request: GenerateRequest, stop_checker: StopChecker
@@ -61,7 +62,7 @@ class ModelRunnerRuntime(TrtllmRuntime):
     def _enqueue(
         self, prompt: Sequence[int], arguments: dict[str, Any], stop_words: list[list[int]], **switches: bool
     ) -> Any:
-        """Hands a request to the executor, and returns the executor's id for it."""
+        """Hands a request to the executor, and returns the executor's id. Raises RequestFailed for a rejected value."""
         try:
             request = make_request(prompt, arguments, stop_words, **switches)
         except RuntimeError as error:  # TensorRT-LLM's constructors check each value
@@ -117,12 +118,12 @@ class ModelRunnerRuntime(TrtllmRuntime):
         del self._runner
 
     def follow(self) -> None:
-        """Waits until rank 0 stops. Meanwhile the executor serves rank 0 from its own thread."""
+        """Waits until rank 0 stops, then deletes the runner. Meanwhile the executor's own thread serves rank 0."""
         self.stop()
 
 
 def _load_tokenizer(plan: Plan, folder: Path) -> Tokenizer | None:
-    """Returns the tokenizer in the folder of an engine that we built, or else the published one."""
+    """Returns the tokenizer stored with an engine that we built, or the published one, or None if none is planned."""
     files = tokenizer.engine_files(folder) if plan.stages["build"].key else None
     if files:
         return tokenizer.from_files(files)

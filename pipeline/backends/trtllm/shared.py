@@ -50,10 +50,13 @@ class TrtllmRuntime(ExternalRuntime):
     """A rank that runs TensorRT-LLM."""
 
     library = LIBRARY
-    _gpu_index: int  # among the visible GPUs
+    _gpu_index: int  # the index of this rank's GPU among the visible ones
 
     def device_memory(self) -> int | None:
-        """Returns the bytes in use on the whole GPU, which is near the peak: TensorRT-LLM allocates when it loads."""
+        """Returns the bytes in use on the whole GPU, or None without CUDA.
+
+        That is near the peak, since TensorRT-LLM allocates when it loads.
+        """
         import torch
 
         if not torch.cuda.is_available():
@@ -156,7 +159,10 @@ def _token_budget_problems(config: Config, engine: EngineSpec) -> Iterator[Probl
 
 
 def _kv_pool_notes(engine: EngineSpec, device: Device) -> list[str]:
-    """Returns a note on how many requests the KV cache will hold, since the memory forecast counts only one."""
+    """Returns a note on how many requests the KV cache will hold, since the memory forecast counts only one.
+
+    There is no note for a batch of one, if no request fits, or if the GPU's memory is unknown.
+    """
     if not device.memory:
         return []
     batch_size = engine.limits.max_batch_size

@@ -22,7 +22,7 @@ LAST_WITH_ENGINES = "1.2.1"
 INSTALL = f"`pip install tensorrt_llm=={LAST_WITH_ENGINES}`"
 ABSENT = "absent"  # stands in `EngineSpec.versions` for a library that was not installed
 
-# What the wheels of those releases need.
+# What the wheels of the supported releases need.
 _PYTHON = "3.12"
 _CUDA_MAJOR = 13
 _MIN_DRIVER = 580
@@ -39,18 +39,21 @@ def _major_and_minor(release: str) -> list[int]:
 
 
 def planned_release(engine: EngineSpec) -> Version:
-    """Returns the release that was installed when the engine was planned, or else the one that an export names."""
+    """Returns the release that was installed when the engine was planned, or else `LAST_WITH_ENGINES`."""
     release = engine.versions["tensorrt_llm"]
     return Version(LAST_WITH_ENGINES if release == ABSENT else release)
 
 
 def find_builder() -> str | None:
-    """Returns the path of trtllm-build. This environment's comes before PATH, since its runtime loads the engine."""
+    """Returns the path of trtllm-build, or None if there is none.
+
+    This environment's is preferred to one on PATH, since this environment's runtime loads the engine.
+    """
     return shutil.which(BUILDER, path=sysconfig.get_path("scripts")) or shutil.which(BUILDER)
 
 
 def builder_release() -> str | None:
-    """Returns the release of TensorRT-LLM in trtllm-build's own environment, which may not be this one."""
+    """Returns the release of TensorRT-LLM in trtllm-build's own environment, or else in this one, or else None."""
     prefix = Path(find_builder() or "/").resolve().parent.parent
     site_packages = [str(path) for path in prefix.glob("lib/python*/*-packages")]
     for distribution in distributions(name="tensorrt_llm", path=site_packages):

@@ -145,7 +145,10 @@ class _EngineModelClient:
             self._active.discard(request_id)
 
     def _generate(self, request_id: int, request: GenerateRequest, sink: UpdateCallback) -> None:
-        """Gives the sink the request's updates, and stops the engine if the answer ends before the engine does."""
+        """Runs the request to its end, and gives the sink its updates. A cancelled one ends with the tokens so far.
+
+        If the answer ends before the engine does, the engine is told to stop.
+        """
         max_new_tokens = request.generation.max_new_tokens
         stop_checker = StopChecker(request, self._engine.end_token_ids, self._tokenizer)
         tracker = AnswerTracker(request, stop_checker, LIBRARY)
@@ -175,9 +178,9 @@ class _EngineModelClient:
         list(stream)
 
     def _fits_kv_cache(self, request: GenerateRequest, token_ids: list[int]) -> bool:
-        """Returns whether the KV cache had room to go on, which shows that a beam ended at its end token.
+        """Returns whether the prompt and `token_ids` fit in the KV cache, by sending them as a one-token request.
 
-        The backend does not say why a beam ended. But if its cache cut the beam off, it rejects the whole as a prompt.
+        The backend does not say why a beam ended. If they fit, the beam reached its end token and was not cut off.
         """
         longer = GenerateRequest((*request.token_ids, *token_ids), Generation(1))
         try:
@@ -208,7 +211,10 @@ class _EngineModelClient:
 
 
 def _request_inputs(request: GenerateRequest, engine: EngineSpec, tokenizer: Tokenizer) -> dict[str, list[Any]]:
-    """Returns the input tensors' values, by name. They are the arguments that a run gives ModelRunnerCpp."""
+    """Returns the input tensors' values, by name. They are the arguments that a run gives ModelRunnerCpp.
+
+    Raises RequestFailed for a beam search with a length penalty.
+    """
     for problem in _length_penalty_problems(request.generation):
         raise RequestFailed(f"length_penalty={problem.value} {problem.cause}. Send length_penalty 0.")
 

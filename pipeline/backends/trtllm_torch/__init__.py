@@ -72,7 +72,7 @@ class LlmApiBackend(TrtllmBackend):
     setting_names = ("options",)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        """Returns the spec with TensorRT-LLM's version, and the extra arguments for `LLM`."""
+        """Returns the spec with TensorRT-LLM's version, `LLM`'s extra arguments, and any FP8 KV cache they ask for."""
         llm_arguments = expert_layout(engine, settings) | (settings.backend.options or {})
         if not isinstance(llm_arguments.get("kv_cache_config"), dict):  # the rules refuse it
             llm_arguments.pop("kv_cache_config", None)

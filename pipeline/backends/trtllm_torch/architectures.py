@@ -5,11 +5,12 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-# Those of our families that it has, by model_type. A release that is installed may have more.
+# Those of our families that `LLM` has, by model_type. A release that is installed may have more.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gemma3", "gemma3_text", "phi3", "gpt_oss")
+# The families whose sliding window `LLM` is known to apply.
 WITH_WINDOWS = ("mistral", "mixtral", "gemma3", "gemma3_text", "gpt_oss")
 
-# From _torch/models/__init__.py at 015fb89, and docs/source/models/supported-models.md at 00458fc.
+# The architectures in _torch/models/__init__.py at 015fb89, and docs/source/models/supported-models.md at 00458fc.
 _CAUSAL = """
 Afmoe Cohere2 DeciLM DeepseekV3 DeepseekV32 DeepseekV4 DeepseekV41 Exaone4 ExaoneMoe Gemma3 Glm4Moe GlmMoeDsa GptOss
 KimiLinear Llama Mistral Mixtral Nemotron NemotronH NemotronNAS Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next Qwen3_5Moe

@@ -34,7 +34,7 @@ def llm_arguments(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
 
 
 def _kv_cache_config(engine: EngineSpec, settings: Settings, overrides: dict[str, Any]) -> dict[str, Any]:
-    """Returns `kv_cache_config`: our defaults, then the user's entries in `backend.options`."""
+    """Returns `kv_cache_config`: our defaults, overridden by the user's entries in `backend.options`."""
     # By default upstream shares cached prompts among all clients, down to a single token.
     cache: dict[str, Any] = {"max_tokens": pool_tokens(engine, settings), "enable_block_reuse": False}
     if overrides.get("enable_block_reuse"):

@@ -96,7 +96,7 @@ def _serve_command(source: Source, settings: Settings, port: int) -> str:
 
 
 def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str, str]:
-    """Returns the trtllm-serve command and the text of its YAML, by the label that a plan shows."""
+    """Returns the first replica's trtllm-serve command under "exported", and the YAML's text under "llm.yaml"."""
     if settings.serve.model_name:
         engine = msgspec.structs.replace(engine, versions={"tensorrt_llm": "1.3"})  # the first that has that flag
     return {
@@ -106,7 +106,11 @@ def commands(engine: EngineSpec, source: Source, settings: Settings) -> dict[str
 
 
 def write(plan: Plan, folder: Path) -> StartScript:
-    """Writes serve.sh and its YAML. A local model is copied, one with an adapter merged, and a hub model pinned."""
+    """Writes serve.sh, its YAML and any stated tokenizer, and returns the script's name, needs and model settings.
+
+    A local model is copied, and a model with an adapter is merged. serve.sh downloads a hub model, at a pinned
+    revision.
+    """
     settings = settings_of(plan)
     model_folder = _model_folder_name(plan.source)
     paths = {}
@@ -188,7 +192,10 @@ def _start_script(plan: Plan, settings: Settings) -> str:
 
 
 def check(config: Config) -> list[str]:
-    """Returns a note for each setting that trtllm-serve ignores. Raises Refused if it cannot be exported."""
+    """Returns a note for each setting that trtllm-serve ignores.
+
+    Raises Refused for a preset's shape, for serve=triton, and for a `serve.host` that needs an API key.
+    """
     settings = config.settings.serve
     if uses_preset_shape(config.settings):
         cause = "cannot be exported from a preset's shape: trtllm-serve needs the model's folder"
@@ -211,9 +218,9 @@ def check(config: Config) -> list[str]:
 
 
 def _request_fields(generation: Generation) -> dict[str, Any]:
-    """Returns the fields with which trtllm-serve decodes as planned. It has no defaults that could be set.
+    """Returns the fields that clients must send for trtllm-serve to decode as planned, since it takes no defaults.
 
-    The temperature is always among them, since its default is to sample.
+    The temperature is always among them, since trtllm-serve otherwise samples.
     """
     defaults = msgspec.structs.asdict(Generation())
     fields = {name: value for name, value in msgspec.structs.asdict(generation).items() if value != defaults[name]}

@@ -41,7 +41,7 @@ _DEFAULT_ROPE_THETA = 10_000
 
 
 def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-    """Checks the model, its weights, the layout, the options and the launcher."""
+    """Adds the problems, obstacles and notes for the model, its weights, the layout, the options and the launcher."""
     settings = config.settings
     with findings.gather():  # other weights or layouts would not help a model that is not supported
         _check_model(engine, findings)
@@ -59,7 +59,10 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
 
 
 def _check_model(engine: EngineSpec, findings: Findings) -> None:
-    """Checks that `LLM` applies the model's sliding window. Raises Refused if it lacks the architecture."""
+    """Raises Refused if `LLM` lacks the architecture. Adds a problem if it may ignore the model's sliding window.
+
+    For a model that no family here describes, adds a note that the forecast is rough.
+    """
     model = engine.model
     outlined = TrtllmOptions.of(engine).outlined
     if not architectures.supports_model(model.family, outlined):
@@ -107,7 +110,7 @@ def _option_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
 
 
 def _check_published_config(config: Config, folder: Folder, engine: EngineSpec, findings: Findings) -> None:
-    """Checks the model's config.json, which TensorRT-LLM reads with transformers."""
+    """Adds findings on the remote code, dtype and rope in config.json, which TensorRT-LLM reads with transformers."""
     published = folder.json("config.json")
     _check_remote_code(config, folder, published, findings)
     if not (published.get("dtype") or published.get("torch_dtype")):
@@ -117,7 +120,10 @@ def _check_published_config(config: Config, folder: Folder, engine: EngineSpec, 
 
 
 def _check_remote_code(config: Config, folder: Folder, published: dict[str, Any], findings: Findings) -> None:
-    """Checks the config class that auto_map names, since TensorRT-LLM runs its code whatever it is told."""
+    """Adds an obstacle if the config class that auto_map names is missing, or a problem if its code is not trusted.
+
+    TensorRT-LLM runs that code whatever it is told.
+    """
     auto_map = Fields(published, f"config.json of {folder.name}").get("auto_map", dict[str, Any], {})
     config_class = auto_map.get("AutoConfig")
     if not config_class:
@@ -133,7 +139,7 @@ def _check_remote_code(config: Config, folder: Folder, published: dict[str, Any]
 
 
 def _check_rope_parameters(model: ModelSpec, findings: Findings) -> None:
-    """Blocks a model whose rotary settings are only in `rope_parameters`, if transformers 4 would read its config."""
+    """Adds an obstacle if transformers 4 would read the config, and so ignore `rope_parameters` that matter."""
     rope = model.rope
     if rope and rope.theta == _DEFAULT_ROPE_THETA and rope.scaling is None:
         return
@@ -152,7 +158,7 @@ def _check_rope_parameters(model: ModelSpec, findings: Findings) -> None:
 
 
 def _check_weights(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-    """Checks that the weights can be loaded as they were published, since nothing converts them."""
+    """Adds findings for weights that cannot be loaded as they were published, and a note on a scheme that can."""
     if engine.quantization:
         cause = "cannot be used: backend=trtllm_torch does not quantize"
         fixes = [_USE_ENGINE_FLOW, _USE_TENSORRT, {"dtype": "auto"}]
@@ -192,7 +198,10 @@ def _scheme_problem(config: Config, engine: EngineSpec, device: Device, scheme: 
 
 
 def _check_adapter(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Refuses to run with an adapter. An export is allowed if a family here describes the model, since it merges."""
+    """Adds an obstacle to running with the adapter, which leaves an export free to merge it.
+
+    If no family here describes the model, an export cannot merge it either, so this adds a problem instead.
+    """
     cause = "cannot be used: backend=trtllm_torch does not merge an adapter"
     problem = config.problem("model.adapter", cause, advice="Give the merged model as model.source")
     if not config.stated("model.adapter"):

@@ -27,6 +27,7 @@ class LlmRuntime(TrtllmRuntime):
     _gpu_index = 0
 
     def __init__(self, plan: Plan) -> None:
+        """Sets the visible GPUs for this process, and loads the published model in an `LLM`, which starts the ranks."""
         os.environ.update(visible_devices_env(plan.launch.devices))
         from tensorrt_llm import LLM, SamplingParams
         from tensorrt_llm.llmapi import RequestError
@@ -35,7 +36,7 @@ class LlmRuntime(TrtllmRuntime):
         super().__init__(plan.engine, load_published_tokenizer(plan))
         arguments = llm_arguments(plan.engine, settings_of(plan))
         arguments |= {
-            "max_input_len": plan.engine.limits.max_seq_len - 1,  # the Plan holds prompts to less, but not scoring
+            "max_input_len": plan.engine.limits.max_seq_len - 1,  # scoring may exceed the Plan's limit on prompts
             "gather_generation_logits": True,
             "skip_tokenizer_init": True,
         }
@@ -67,7 +68,7 @@ class LlmRuntime(TrtllmRuntime):
     def _generate_async(
         self, prompt: Sequence[int], arguments: dict[str, Any], salt: str | None, *, streaming: bool
     ) -> Any:
-        """Starts a request, and returns `LLM`'s output, which fills as the request runs."""
+        """Starts a request, and returns `LLM`'s output, which fills as it runs. Raises RequestFailed if rejected."""
         try:
             params = self._sampling_params(**arguments)
             return self._llm.generate_async(list(prompt), params, streaming=streaming, cache_salt=salt)
@@ -99,9 +100,11 @@ class LlmRuntime(TrtllmRuntime):
         return self._run_greedy(prompt, 1, return_context_logits=True).context_logits
 
     def _decode_greedily(self, prompt: Sequence[int], num_tokens: int) -> tuple[Sequence[int], Any]:
-        """Returns up to `num_tokens` greedy tokens after the prompt, and their logits if `LLM` can give them."""
+        """Returns up to `num_tokens` greedy tokens after the prompt, and their logits.
+
+        With beams or speculation it returns one placeholder token and None, so that the caller falls back on a prefill.
+        """
         # With beams every request must search, and a speculative step has no single row of logits for each token.
-        # One token with no logits makes the caller fall back on a prefill.
         if self._engine.limits.max_beam_width > 1 or speculates(self._engine):
             return prompt[:1], None
         output = self._run_greedy(prompt, num_tokens, return_generation_logits=True).outputs[0]

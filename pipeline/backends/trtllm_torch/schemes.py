@@ -23,8 +23,8 @@ _ADA = (89,)
 _HOPPER = (90,)
 _SM100 = (100, 103)
 _SM120 = (120, 121)
-# The hardware matrix in upstream's docs/source/features/quantization.md. A newer GPU does not always have more.
-# gpt-oss's MXFP4 also runs on Hopper, with 16-bit activations.
+# The GPUs that run each scheme, from upstream's docs/source/features/quantization.md.
+# A newer GPU does not always run more. gpt-oss's MXFP4 also runs on Hopper, with 16-bit activations.
 SCHEME_SMS = {
     "FP8": _ADA + _HOPPER + _SM100 + _SM120,
     "FP8_PER_CHANNEL_PER_TOKEN": _HOPPER,
@@ -51,12 +51,12 @@ class _ShardedWidths(NamedTuple):
     """What tensor parallelism divides, in channels. A rank's share of each must be whole blocks."""
 
     block_size: int
-    dense: dict[str, int]  # by the name that messages use
+    dense: dict[str, int]  # the widths outside the experts, by the name that messages use
     num_experts: int
     expert_width: int
 
     def can_shard_experts(self, tp: int) -> bool:
-        """Returns whether each expert can be split among so many ranks in whole blocks."""
+        """Returns whether each expert can be split among `tp` ranks in whole blocks."""
         return tp == 1 or self.expert_width % (tp * self.block_size) == 0
 
     def needs_expert_parallelism(self, tp: int) -> bool:
@@ -76,7 +76,10 @@ class _ShardedWidths(NamedTuple):
 
 
 def expert_layout(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
-    """Returns `LLM`'s arguments for expert parallelism, where tp would otherwise cut the experts' blocks."""
+    """Returns `LLM`'s arguments for expert parallelism, if tp would otherwise cut the experts' blocks.
+
+    The result is empty if it would not, or if `backend.options` already says how to split the experts.
+    """
     tp = engine.parallel.tp
     if tp == 1 or {_EXPERT_EP, _EXPERT_TP} & (settings.backend.options or {}).keys():
         return {}
@@ -86,7 +89,7 @@ def expert_layout(engine: EngineSpec, settings: Settings) -> dict[str, Any]:
 
 
 def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
-    """Yields a problem for each split that would end inside a block of weights that share a scale."""
+    """Yields a problem for each split that cuts a block of weights with one scale, or contradicts `parallel.tp`."""
     model = engine.model
     tp = engine.parallel.tp
     if uneven_split_cause(model, tp):  # `check_layout` refuses it
@@ -112,7 +115,10 @@ def split_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
 
 
 def _sharded_widths(engine: EngineSpec, settings: Settings) -> _ShardedWidths:
-    """Returns the widths that tensor parallelism divides, with the block size of the model's scheme."""
+    """Returns the widths that tensor parallelism divides, with the block size of the model's scheme.
+
+    For weights that have no blocks it lists no widths, so that every split passes.
+    """
     model = engine.model
     options = TrtllmOptions.of(engine)
     scheme = options.quant_algo or ""
@@ -149,7 +155,7 @@ def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
 
 
 def _published_config(engine: EngineSpec, settings: Settings) -> tuple[Fields, Folder | None]:
-    """Returns config.json and its folder, or the preset's shape where that stands in for them."""
+    """Returns config.json's fields and the model's folder, or a preset's shape and None if there is no folder."""
     if engine.checkpoint.weights == UNAVAILABLE_WEIGHTS or uses_preset_shape(settings):
         return Fields(dict(settings.model.shape or {}), "model.shape"), None
     folder = open_folder(str(settings.model.source), settings.model.revision)
