@@ -27,7 +27,7 @@ class Decoder(Generic[T]):
         self._norm_names = norm_names(engine.model)
 
     def embed(self) -> T:
-        """Returns the tokens' embeddings, with their positions' if the model learned those."""
+        """Returns the tokens' scaled embeddings, plus position embeddings if the model learned those."""
         ops = self._ops
         x = ops.scale(ops.embed("transformer.vocab_embedding"), self._model.embedding_scale)
         if self._model.positions == "learned":
@@ -65,7 +65,7 @@ class Decoder(Generic[T]):
         return self._block_output(residual, self._mlp(x, f"{prefix}.mlp", layer), norms.get("mlp_output_norm"))
 
     def _block_input(self, hidden: _HiddenState[T], norm: str | None) -> tuple[T, T]:
-        """Returns the hidden state, and what a block reads: its norm, if the block has one on its input."""
+        """Returns the residual with any update added, and a block's input: that sum, through `norm` if one is named."""
         residual, update = hidden
         if update is not None and norm:
             return self._ops.add_norm(update, residual, norm)
@@ -76,7 +76,10 @@ class Decoder(Generic[T]):
         return residual, residual
 
     def _block_output(self, residual: T, partial: T, norm: str | None) -> _HiddenState[T]:
-        """Returns the residual plus a block's output, of which `partial` is this rank's term."""
+        """Returns the residual plus a block's output, after the all-reduce, any `norm` and the residual scale.
+
+        `partial` is this rank's term of that output.
+        """
         ops = self._ops
         scale = self._model.residual_scale
         if norm:  # a norm needs the whole sum, so the all-reduce comes first
@@ -93,7 +96,7 @@ class Decoder(Generic[T]):
         return _HiddenState(ops.all_reduce(partial))
 
     def _attention(self, x: T, name: str, layer: int) -> T:
-        """Returns this rank's term of the attention block's output."""
+        """Returns this rank's term of the attention block's output: the all-reduce has yet to sum the terms."""
         ops = self._ops
         qkv = ops.linear(x, f"{name}.qkv")
         if self._model.qk_norm:

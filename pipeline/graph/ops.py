@@ -58,7 +58,7 @@ class Ops(ABC, Generic[T]):
 
     @abstractmethod
     def gated_activate(self, x: T, width: int) -> T:
-        """Returns the first `width` channels times the activation of the other `width`."""
+        """Returns the first `width` channels times the activation of the next `width`."""
 
     @abstractmethod
     def experts(self, x: T, name: str, how: Experts) -> T:
@@ -78,4 +78,4 @@ class Ops(ABC, Generic[T]):
 
     @abstractmethod
     def to_logits(self, x: T, scale: float, cap: float | None) -> T:
-        """Returns the head's outputs in float32, scaled, and then as cap * tanh(x / cap)."""
+        """Returns the head's outputs in float32, times `scale`, and then as cap * tanh(x / cap) if there is a cap."""

@@ -10,7 +10,10 @@ from pipeline.spec.model import Rope
 
 
 def rotary_tables(rope: Rope, positions: int, *, long: bool = False) -> tuple[Array, Array]:
-    """Returns cosines and sines, [positions, width / 2]. The angles are rounded to float32, as in training."""
+    """Returns cosines and sines, [positions, width / 2], times the scaling's attention factor.
+
+    `long` picks longrope's factors for long sequences. The angles are rounded to float32, as in training.
+    """
     angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope, long).astype(np.float32))
     gain = rope.scaling.attention_factor if rope.scaling else 1.0
     return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
@@ -67,7 +70,7 @@ def _pair_with_turns(rope: Rope, positions: int, turns: float) -> float:
 def alibi_slopes(num_heads: int) -> Array:
     """Returns each head's ALiBi slope.
 
-    They are a geometric series over the largest power of two of heads. Any further heads' fall between its terms.
+    They are a geometric series over the largest power of two of heads. The other heads' slopes lie in between.
     """
     power_of_two = 2 ** int(math.log2(num_heads))
     steps = np.concatenate([np.arange(1, power_of_two + 1), np.arange(num_heads - power_of_two) + 0.5])

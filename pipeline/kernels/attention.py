@@ -26,25 +26,26 @@ class ScoreModifiers(NamedTuple):
     """What a layer does to its attention scores, besides the causal mask."""
 
     scale: float
-    window: int | None = None
-    cap: float | None = None
-    slopes: Tensor | None = None  # ALiBi's, float32 [heads]
-    sinks: Tensor | None = None  # [heads]
+    window: int | None = None  # the sliding window, in tokens
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+    slopes: Tensor | None = None  # ALiBi's slopes, float32 [heads]
+    sinks: Tensor | None = None  # each head's attention sink, [heads]
 
 
 class AttentionTiling(NamedTuple):
     """The block sizes and launch options of the attention kernel."""
 
     rows: int  # tokens × the query heads of one KV head
-    keys: int
+    keys: int  # the keys that one turn of the loop reads
     warps: int
     stages: int
 
 
 def decode_tiling(group: int, head_bytes: int) -> AttentionTiling:
-    """Returns the sizes for tiles of one token. `group` query heads share a KV head, of `head_bytes` a token.
+    """Returns the tiling for decode, where a tile has one token.
 
-    Many small programs with deep pipelines read the cache fastest.
+    `group` query heads share a KV head, and one token's key takes `head_bytes`. Many small programs with deep pipelines
+    read the cache fastest.
     """
     rows = max(triton.next_power_of_2(group), _MIN_DOT_SIZE)
     warps = min(max(rows // _heads_that_fit(4 * 1024, head_bytes), 1), 4)
@@ -52,13 +53,13 @@ def decode_tiling(group: int, head_bytes: int) -> AttentionTiling:
 
 
 def prefill_tiling(group: int, head_bytes: int) -> AttentionTiling:
-    """Returns the sizes for tiles of a prompt."""
+    """Returns the tiling for prefill. The arguments are those of `decode_tiling`."""
     rows = max(triton.next_power_of_2(group), _heads_that_fit(16 * 1024, head_bytes))
     return AttentionTiling(rows, _heads_that_fit(8 * 1024, head_bytes), warps=4, stages=3)
 
 
 def _heads_that_fit(nbytes: int, head_bytes: int) -> int:
-    """Returns how many heads fit in `nbytes` of shared memory, within the sizes that suit the tensor cores."""
+    """Returns how many vectors of `head_bytes` fit in `nbytes`, clamped to the 16 to 64 that suit the tensor cores."""
     return min(max(nbytes // int(triton.next_power_of_2(head_bytes)), _MIN_DOT_SIZE), 64)
 
 
@@ -209,9 +210,10 @@ def attend(
     *,
     decode: bool,
 ) -> None:
-    """Writes the attention of the tiles' tokens to `out`, [tokens, heads × head size]. Their keys are in the cache.
+    """Writes the attention of the tiles' tokens to `out`, [tokens, heads × head size].
 
-    With `decode`, each tile has one token. A few such tiles would leave the GPU idle, so their keys are split.
+    Their keys and values must be in the cache already. With `decode`, each tile has one token. A few such tiles would
+    leave the GPU idle, so their keys are split over several programs.
     """
     _, kv_heads, block_size, head_size = key_cache.shape
     heads = out.shape[1] // head_size

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 
-Tensor = Any  # torch's
+Tensor = Any  # stands for torch.Tensor
 
 
 class KernelMatrix(NamedTuple):
@@ -23,8 +23,8 @@ class KernelMatrix(NamedTuple):
     words: Tensor
     scales: Tensor | None
     kind: str  # "float", "int8", "fp8", "int4" or "fp4"
-    planes: int
-    group_size: int  # 0 where a row has one scale, or none
+    planes: int  # the levels in one word, or 1 for floats
+    group_size: int  # the columns that share a scale; 0 if a whole row does, or there are no scales
 
     def constants(self) -> dict[str, Any]:
         """Returns the compile-time arguments that describe this matrix to a kernel."""
@@ -118,7 +118,7 @@ def _dequantize(
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    """Writes one tile of the matrix to `out` as floats."""
+    """Writes one tile of the `count` rows from `first_row` on to `out`, as floats."""
     start = tl.program_id(0) * BLOCK_W
     word_indices = start + tl.arange(0, BLOCK_W)[None, :]
     out_rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -152,7 +152,7 @@ def _round_to_fp8(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes one token's activations in FP8, and the scale that brings its largest to FP8's maximum."""
+    """Writes one token's activations in FP8, and the scale that maps the largest of them to FP8's maximum."""
     token = tl.program_id(0).to(tl.int64)
     word_indices = tl.arange(0, BLOCK)
     wait_for_inputs(PDL)
@@ -169,7 +169,10 @@ def _round_to_fp8(
 
 
 def round_to_fp8(x: Tensor, out: Tensor, scales: Tensor) -> None:
-    """Fills `out` with each token in FP8, its columns in the order of a row's bytes, and `scales` with its scale."""
+    """Fills `out` with x in FP8, and `scales` with each token's scale.
+
+    The two halves of a token's columns are interleaved, which is the order of the bytes in a row of weights.
+    """
     width = out.shape[1] // 2
     block = triton.next_power_of_2(width)
     _round_to_fp8[(len(x),)](x, out, scales, x.shape[1], width, BLOCK=block, num_warps=8, **pdl_options())

@@ -81,7 +81,7 @@ def _swiglu(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes one block of one row of the SwiGLU, whose inputs are clamped to LIMIT if there is one."""
+    """Writes one block of one row of the SwiGLU. A LIMIT clamps the gate, and caps the activation's input."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wait_for_inputs(PDL)
@@ -95,7 +95,10 @@ def _swiglu(
 
 
 def swiglu(gate_and_input: Tensor, how: Experts, out: Tensor) -> None:
-    """Fills `out` with the second half of each row of `gate_and_input`, activated and gated by the first."""
+    """Fills `out` with the second half of each row of `gate_and_input`, activated, times the first half.
+
+    `how` gives gpt-oss's alpha, beta and limit.
+    """
     rows, width = out.shape
     constants = {"ALPHA": how.alpha, "BETA": how.beta, "LIMIT": how.limit, "BLOCK": _BLOCK}
     _swiglu[(rows, triton.cdiv(width, _BLOCK))](gate_and_input, out, width, **constants, **pdl_options())

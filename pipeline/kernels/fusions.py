@@ -7,7 +7,7 @@ from torch import Tensor
 from pipeline.kernels.launching import pdl_options, wait_for_inputs
 
 _ACTIVATION_BLOCK = 1024
-_HEADS_PER_PROGRAM = 8  # of `_rotate_and_store`
+_HEADS_PER_PROGRAM = 8  # the heads that one program of `_rotate_and_store` handles
 
 
 @triton.jit
@@ -176,9 +176,10 @@ def rotate_and_store(
     *,
     interleaved: bool,
 ) -> None:
-    """Rotates the queries in place, and writes the rotated keys and the values to each token's slot, unless it is -1.
+    """Rotates the queries in place, and writes the rotated keys and the values to each token's slot in the caches.
 
-    The caches are [blocks, KV heads, block size, head size]. `tables` are the cosines and sines, [rows, pairs].
+    A token whose slot is -1 is not cached. The caches are [blocks, KV heads, block size, head size]. `tables` are the
+    cosines and sines, [rows, pairs], or None to rotate nothing.
     """
     _, kv_heads, block_size, head_size = key_cache.shape
     all_heads = qkv.shape[1] // head_size

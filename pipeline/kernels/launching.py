@@ -13,7 +13,7 @@ _PDL_SM = 90
 
 @cache
 def current_sm() -> int:
-    """Returns the compute capability of this process's GPU, or 0 in Triton's interpreter."""
+    """Returns the compute capability of this process's GPU, such as 90, or 0 in Triton's interpreter."""
     if triton.knobs.runtime.interpret:
         return 0
     return int(triton.runtime.driver.active.get_current_target().arch)
@@ -28,7 +28,7 @@ def pdl_options() -> dict[str, bool]:
 
 @triton.jit
 def wait_for_inputs(PDL: tl.constexpr) -> None:
-    """Waits until earlier kernels have finished, and lets the next one start.
+    """Waits until earlier kernels have finished, and lets the next one start. Does nothing without PDL.
 
     Before this, a kernel may read only what never changes, such as weights, and may write nothing.
     """

@@ -14,18 +14,18 @@ from pipeline.kernels.dequantize import KernelMatrix, Tensor, dequantize_plane
 from pipeline.kernels.launching import current_sm, pdl_options, wait_for_inputs
 
 _MAX_SPLITS = 8
-_TENSOR_MEMORY_SMS = range(100, 120)  # Blackwell, but for its RTX cards
+_TENSOR_MEMORY_SMS = range(100, 120)  # the GPUs that have tensor memory: Blackwell, except its RTX cards
 
 
 class MatmulTiling(NamedTuple):
     """The block sizes and launch options of the matmul kernel. Each distinct tiling is compiled apart."""
 
-    tokens: int
-    rows: int
-    words: int
+    tokens: int  # the tokens in a tile
+    rows: int  # the matrix's rows in a tile
+    words: int  # the words of each row that one turn of the loop reads
     warps: int
     stages: int
-    per_sm: int  # programs that keep an SM busy. Where the rows give too few, several share the columns of each tile
+    per_sm: int  # the programs that keep an SM busy. If there are too few tiles, several programs split each one
 
 
 class SplitKScratch(NamedTuple):
@@ -46,7 +46,10 @@ class Routing(NamedTuple):
 def _choices_of_block(
     choices: tl.tensor, counts: tl.tensor, stride: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tensor:
-    """Returns this program's expert, or EXPERTS if there is none left for it, and its choices, padded with -1."""
+    """Returns this program's expert, and its block of that expert's choices, padded with -1.
+
+    The expert is EXPERTS or more if the program has no work.
+    """
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     count = tl.load(counts + experts, experts < EXPERTS, 0)
     blocks = tl.cdiv(count, BLOCK_M)
@@ -59,7 +62,10 @@ def _choices_of_block(
 
 @triton.jit
 def _sum_of_splits(total: tl.tensor, sums: tl.tensor, arrivals: tl.tensor, store_mask: tl.tensor) -> tl.tensor:
-    """Returns whether this is the tile's last program to finish, and if so the sum of them all, in a fixed order."""
+    """Stores this split's `total`, and returns whether it was the tile's last to finish, and a total.
+
+    Only the last split's total is the sum of them all. They are added in a fixed order.
+    """
     SIZE: tl.constexpr = total.shape[0] * total.shape[1]
     # Loads in flight, from 1 to 8. In Triton 3.5, min() of constants is no constant.
     NUM_LOADS: tl.constexpr = 8 if SIZE <= 1024 else triton.cdiv(8192, SIZE)
@@ -163,7 +169,7 @@ def choose_tiles(planes: int, group_size: int, tokens: int) -> MatmulTiling:
     """Returns the tiling for `tokens`, a power of two. The sizes were measured on an H100, and shrink to fit others."""
     _, shared_bytes = gpu_limits()
     if planes > 1 and current_sm() in _TENSOR_MEMORY_SMS:
-        tokens = min(tokens, 64)  # dequantized weights share its 512 columns with the sums
+        tokens = min(tokens, 64)  # dequantized weights share tensor memory's 512 columns with the sums
     if tokens <= 16 and planes == 4:
         tiles = MatmulTiling(max(tokens, 8), rows=64, words=64, warps=2, stages=3, per_sm=6)
     elif tokens <= 16:

@@ -20,15 +20,15 @@ _KEY_LOW, _KEY_HIGH, _SCALE, _MIN_P_GAP, _TOP_K, _TOP_P = map(tl.constexpr, rang
 ROW_WORDS = tl.constexpr(8)
 
 # Of five sets of sizes timed on an H100, these were the fastest for top_k, and close to it for the rest.
-GROUP = tl.constexpr(128)
-CHUNK_GROUPS = tl.constexpr(16)  # for each program of `scan_chunks`
-_TILE_GROUPS = tl.constexpr(64)  # that `pick_tokens` holds at once
+GROUP = tl.constexpr(128)  # the tokens in a group
+CHUNK_GROUPS = tl.constexpr(16)  # the groups in a chunk, which one program of `scan_chunks` reads
+_TILE_GROUPS = tl.constexpr(64)  # the groups that `pick_tokens` holds at once
 SCAN_WARPS = 4
 PICK_WARPS = 16
-SCRATCH_LISTS = tl.constexpr(3)  # of GROUPS words, for each row: see `_load_row`
+SCRATCH_LISTS = tl.constexpr(3)  # each row's scratch space is this many lists of GROUPS words: see `_load_row`
 
 _INF = tl.constexpr(float("inf"))
-_LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
+_LARGEST = tl.constexpr(3.4028234663852886e38)  # the largest finite float32
 _LAST_ID = tl.constexpr(2**31 - 1)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _BISECTIONS = tl.constexpr(12)
@@ -41,10 +41,10 @@ class SamplingRow(NamedTuple):
     maxima: tl.tensor  # each group's largest logit
     live: tl.tensor  # the groups that the current cut leaves any token in
     chunks: tl.tensor  # four words for each chunk: largest logit, mass, and the winner's ratio and id
-    key_low: tl.tensor
+    key_low: tl.tensor  # the low half of the noise's 64-bit key
     key_high: tl.tensor
-    scale: tl.tensor  # for exp2
-    min_p_gap: tl.tensor
+    scale: tl.tensor  # log2(e) / temperature, for use with exp2, or 0 for greedy
+    min_p_gap: tl.tensor  # min_p keeps the logits that are at most this far below the best
     top_k: tl.tensor
     top_p: tl.tensor
 
@@ -58,7 +58,7 @@ def scan_chunks(
     GROUPS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Writes one chunk's group maxima and, unless top_k or min_p applies, its winner and its mass.
+    """Writes one chunk's group maxima. If the row samples without top_k or min_p, also writes the winner and mass.
 
     The grid is (chunks, rows). GROUPS is a power of two, and PTX is false in the interpreter.
     """
@@ -134,7 +134,7 @@ def _load_row(
 
 @triton.jit
 def _has_top_k_or_min_p(row: SamplingRow, VOCAB: tl.constexpr) -> tl.tensor:
-    """Returns whether top_k or min_p drops any tokens before sampling."""
+    """Returns whether the row has a top_k or a min_p that can drop tokens."""
     return ((row.top_k > 0) & (row.top_k < VOCAB)) | (row.min_p_gap < _INF)
 
 
@@ -219,7 +219,7 @@ def _sample_top_k_and_min_p(
 
 @triton.jit
 def _raise_to_top_k_groups(maxima: tl.tensor, low: tl.tensor, high: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """Returns `low`, or a larger logit that top_k groups still reach. The top_k tokens cannot lie below that."""
+    """Returns a lower bound for the top_k logits: `low`, or a larger logit that at least top_k groups reach."""
     if tl.sum((maxima >= low).to(tl.int32)) >= top_k:
         low = tl.min(tl.where(maxima >= low, maxima, _INF))
         for _ in range(_BISECTIONS):
@@ -265,7 +265,7 @@ def _list_live_groups(row: SamplingRow, maxima: tl.tensor, min_logit: tl.tensor)
 
 @triton.jit
 def _load_tile(row: SamplingRow, first: tl.tensor, live: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the logits and ids of the next live groups, with -inf beyond the last."""
+    """Returns the logits and ids of a tile of the `live` groups, from index `first` on, with -inf beyond the last."""
     indices = first + tl.arange(0, _TILE_GROUPS)[:, None]
     groups = tl.load(row.live + indices, indices < live, other=0).to(tl.int32)
     ids = groups * GROUP + tl.arange(0, GROUP)[None, :]
@@ -326,7 +326,7 @@ def _random_pivot(
     ceiling_id: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a random token of those that the cut keeps and the ceiling does not."""
+    """Returns the id of a random token among those that the cut keeps and the ceiling does not."""
     best_draws = tl.zeros([_TILE_GROUPS, GROUP], tl.int32)
     for first in range(0, live, _TILE_GROUPS):
         scores, ids = _load_tile(row, first, live, VOCAB)

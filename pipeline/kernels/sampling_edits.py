@@ -9,7 +9,7 @@ import triton.language as tl
 
 from pipeline.kernels.sampling import ROW_WORDS
 
-_RECORD_START = tl.constexpr(6)  # the word of a row's entry that says where its record is, or 0 for none
+_RECORD_START = tl.constexpr(6)  # this word of a row's entry holds its record's offset, or 0 if it has no edits
 _BIASES, _SEEN, _PENALTIES, _MASK_WORDS, _REPETITION_PENALTY, _HEADER_WORDS = map(tl.constexpr, range(6))
 _BLOCK = tl.constexpr(4096)
 WARPS = 16

@@ -79,7 +79,10 @@ def open_adapter(folder: Folder) -> Adapter:
 
 
 def _tensors_by_module(folder: Folder, weight_file: str) -> dict[str, dict[str, StoredTensor]]:
-    """Returns an adapter's tensors by their module's name, and then by their role, such as lora_A.weight."""
+    """Returns an adapter's tensors by their module's name, and then by their role, such as lora_A.weight.
+
+    Tensors that only training uses are left out. Raises Refused for a name that has no such form.
+    """
     by_module: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in strip_wrappers(read_tensors(folder, [weight_file]), folder.name).items():
         if _TRAINING_ONLY.search(name):
@@ -96,7 +99,8 @@ def _tensors_by_module(folder: Folder, weight_file: str) -> dict[str, dict[str, 
 def _lora_module(name: str, tensors: dict[str, StoredTensor], config: Fields) -> LoraModule:
     """Returns these tensors as a LoraModule, named after the parameter if `target_parameters` chose one.
 
-    PEFT saves no parameter's name. It wraps the module once for each, so each earlier one is a `.base_layer` deeper.
+    PEFT saves no parameter's name. It wraps the module once for each parameter, so each earlier one is a `.base_layer`
+    deeper.
     """
     owner = name.replace(".base_layer", "")
     targets = tuple(f".{target}" for target in config.get("target_parameters", list[str], []))
@@ -141,7 +145,7 @@ class FittedAdapter:
                 module = adapter.modules.get(source.name.removesuffix(f".{part.kind}"))
                 if module:
                     self._targets.setdefault(part, _LoraTarget(module, source))
-        self._outside_decoder = {  # such as a vision tower's
+        self._outside_decoder = {  # the adapter's modules that the decoder does not read, such as a vision tower's
             _canonical_tower_name(name): module
             for name, module in adapter.modules.items()
             if naming.buffers.fullmatch(f"{name}.weight")
@@ -152,7 +156,7 @@ class FittedAdapter:
             self._share_trained_rows(tensor_sources(model, naming)[HEAD])
 
     def saved_copy(self, part: Part, *, shared_only: bool = False) -> StoredTensor | None:
-        """Returns the adapter's own copy of the tensor that holds the part, if it has one."""
+        """Returns the adapter's own copy of the tensor that holds the part, or None. See `LoraModule.saved_copy`."""
         target = self._targets.get(part)
         return target.module.saved_copy(part.kind, shared_only=shared_only) if target else None
 
@@ -161,7 +165,10 @@ class FittedAdapter:
         return part in self._targets
 
     def merge(self, part: Part, array: Array) -> Array:
-        """Returns the part's values with the adapter's change."""
+        """Returns the part's values with the adapter's change, or `array` itself if there is no change.
+
+        If the adapter has a `saved_copy` of the part, `array` must have been read from that copy.
+        """
         target = self._targets.get(part)
         if not target:
             return array
@@ -230,7 +237,7 @@ class FittedAdapter:
             raise Refused(f"{cause}. {self._misfit_advice()}")
 
     def _check_mergeable(self, module: LoraModule, targets_by_kind: dict[str, _LoraTarget]) -> None:
-        """Raises Refused if the module has a tensor that no model's weights could absorb."""
+        """Raises Refused if the module has a tensor that cannot be merged, or adds a bias where the model has none."""
         name = module.name
         unknown = [f"{name}.{role}" for role in module.tensors if not _MERGEABLE_ROLE.fullmatch(role)]
         if unknown:
@@ -241,7 +248,10 @@ class FittedAdapter:
             raise module.config.unsupported("lora_bias", f"a bias only on layers that have one, unlike {name}")
 
     def _fits(self, target: _LoraTarget, kind: str) -> bool:
-        """Returns whether the module's tensors have the shapes that the part's weight, or its bias, calls for."""
+        """Returns whether the module's tensors have the shapes that the part's weight, or its bias, calls for.
+
+        Raises Refused for a stack of experts whose factors were saved transposed.
+        """
         module, source = target
         copy = module.saved_copy(kind)
         if copy and copy.shape != source.shape:
@@ -256,7 +266,7 @@ class FittedAdapter:
         return fits
 
     def _check_orientation(self, source: TensorSource, *, is_square: bool) -> None:
-        """Raises Refused for a stack of experts whose factors were saved with inputs and outputs swapped.
+        """Raises Refused if a stack of experts, whose factors fit with inputs and outputs swapped, was saved that way.
 
         Some releases of PEFT did that, and later ones cannot load what those saved. For a square matrix, only the
         release's number can tell.

@@ -44,7 +44,7 @@ def rank_file(folder: Path, rank: int) -> Path:
 
 
 def write_checkpoint(folder: Path, spec: CheckpointSpec, read: _ReadPart, progress: Callable[[int, int], None]) -> None:
-    """Writes each rank's tensors and config.json. `progress` gets the numbers of tensors done and in all.
+    """Writes each rank's tensors and config.json. `progress` gets the number of tensors done, and their total.
 
     Each part is read once, and its slices go to every rank of its stage. Several threads call `read`.
     """
@@ -72,7 +72,10 @@ def _write_stage(
     read: _ReadPart,
     count_done: Callable[[int], None],
 ) -> None:
-    """Writes the files of the ranks of one pipeline stage, side by side. `recipes` has each rank's, by name."""
+    """Writes the files of all ranks of one pipeline stage in one pass. Any KV cache scales are written as 1.
+
+    `recipes` has each rank's recipes by tensor name. `count_done` gets the number of tensors newly written.
+    """
     kv_scale_names = _kv_scale_names(stage_shards[0]) if spec.kv_scales else []
     max_tensors = len(recipes[0])
     if spec.packing:
@@ -103,7 +106,7 @@ def _convert(job: _ConvertJob, read: _ReadPart, dtype: str) -> list[list[_NamedA
 
 
 def _working_memory_bytes(job: _ConvertJob) -> int:
-    """Returns the bytes of the ranks' tensors in 16 bits, and of the float32 parts that they are made from."""
+    """Returns an estimate of the memory that a job takes: its tensors in 16 bits, and their parts in float32."""
     num_values = sum(math.prod(recipe.shape) for recipe in job.recipes)
     num_experts = job.recipes[0].experts or 1  # they are read one at a time
     return 2 * num_values + 4 * num_values // num_experts
@@ -116,8 +119,11 @@ def _kv_scale_names(shard: Shard) -> list[str]:
 
 
 def _rank_arrays(name: str, recipe: TensorRecipe, read: _ReadPart, dtype: str) -> Iterable[_NamedArray]:
-    """Returns the arrays that store one rank's tensor: one of floats, or else a few for each packed piece."""
-    if is_router(name):  # as TensorRT-LLM declares it
+    """Returns the named arrays that store one rank's tensor: one of floats, or else a few for each packed piece.
+
+    Floats are stored as `dtype`, except that a router is always float32.
+    """
+    if is_router(name):  # TensorRT-LLM declares a router in float32
         dtype = "float32"
     if recipe.experts:
         return _expert_arrays(name, recipe, read, dtype)
@@ -170,7 +176,10 @@ def _slice(whole: Matrix, span: Span | None, axis: int) -> Matrix:
 
 
 def _concatenate(name: str, pieces: list[Array], shape: Shape, dtype: str) -> Array:
-    """Returns the pieces one below the other, in this type. Raises Failed if a value overflows float16."""
+    """Returns the pieces one below the other, in this type, padded with rows of zeros to `shape`.
+
+    Raises Failed if a value overflows float16.
+    """
     tensor = np.zeros(shape, numpy_dtype(dtype))  # rows past the vocabulary stay zero
     row = 0
     for piece in pieces:

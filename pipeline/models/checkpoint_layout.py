@@ -14,18 +14,18 @@ from pipeline.spec.sizes import Split
 class FusedTensor(NamedTuple):
     """One tensor of a checkpoint before it is split over ranks. Its parts are stacked by rows."""
 
-    name: str  # without the layer's prefix
-    splits: Mapping[Part, Split]
-    axis: int  # that ranks divide: 0 for rows, 1 for columns
+    name: str  # the checkpoint's name for the tensor, without the layer's prefix
+    splits: Mapping[Part, Split]  # how ranks divide each part
+    axis: int  # the axis that ranks divide: 0 for rows, 1 for columns
 
 
 class TensorRecipe(NamedTuple):
-    """One tensor of a rank's file: a span of rows or columns from each part, stacked. None is the whole part."""
+    """One tensor of a rank's file: a span of rows or columns from each part, stacked."""
 
-    cuts: tuple[tuple[Part, Span | None], ...]
-    axis: int
+    cuts: tuple[tuple[Part, Span | None], ...]  # each part and its span, or None for the whole part
+    axis: int  # the axis that the spans run along
     shape: Shape
-    experts: int = 0  # if there are any, `shape` starts with an axis for them, and each is cut in the same way
+    experts: int = 0  # the number of experts, all cut alike. If there are any, they are the first axis of `shape`
 
 
 class _FusedModule(NamedTuple):
@@ -42,6 +42,7 @@ def is_product(name: str, shape: Shape) -> bool:
 
 
 def is_router(name: str) -> bool:
+    """Returns whether a checkpoint's tensor is the weight or the bias of the experts' router."""
     return "mlp.router." in name
 
 

@@ -11,11 +11,14 @@ from pipeline.spec.work import Message
 from pipeline.text import common_prefix_len
 
 _QUESTION = Message("user", "a")
-_MARKER = re.compile(r"<\|.+\|>")  # fine-tunes often add one to the vocabulary without flagging it as special
+_MARKER = re.compile(r"<\|.+\|>")  # fine-tunes often add such a token without flagging it as special
 
 
 def end_tokens(configs: Sequence[Mapping[str, Any]], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Returns the ids that end an answer, given config.json and generation_config.json."""
+    """Returns the sorted ids that end an answer: those of the configs, the tokenizer and the chat template.
+
+    `configs` are config.json and generation_config.json.
+    """
     end_ids: set[int] = set()
     for config in configs:
         stated = Fields(config, "the model's config").get("eos_token_id", int | list[int], [])
@@ -44,7 +47,10 @@ def with_end_of_turn(end_ids: Collection[int], tokenizer: Tokenizer | None) -> t
 
 
 def _closing_token(tokenizer: Tokenizer, end_ids: Collection[int], later: Sequence[Message]) -> int | None:
-    """Returns the first control token after an answer's text, in a chat that goes on with `later`."""
+    """Returns the first control token after an answer's text, in a chat that goes on with `later`.
+
+    Returns None if there is no such token, or if the template refuses the chat or prints no answers.
+    """
 
     def encode_with_answer(answer: str) -> list[int]:
         chat = (_QUESTION, Message("assistant", answer), *later)

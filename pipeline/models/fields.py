@@ -13,7 +13,7 @@ from pipeline.spec.base import Positive
 from pipeline.spec.model import Activation
 
 MAX_LAYERS = 4096
-MAX_EXPERTS = 2**17  # in all the layers together
+MAX_EXPERTS = 2**17  # the most experts in all the layers together
 RESTORE_ADVICE = "Restore the published file"
 
 _REQUIRED: Any = object()
@@ -151,7 +151,7 @@ class Fields:
         return activation
 
     def require(self, **expected: Any) -> None:
-        """Raises Unconvertible unless each field is absent or has the one value that is supported."""
+        """Marks the fields as read. Raises Unconvertible unless each is absent, null, or has the value given here."""
         for name, value in expected.items():
             if self.get(name, Any, value) != value:
                 raise self.unsupported(name, json.dumps(value))
@@ -165,12 +165,15 @@ class Fields:
         return [name for name, value in self.raw.items() if name not in self._read and value is not None]
 
     def unknown_names(self) -> list[str]:
-        """Returns the unread fields that might matter. Raises Unconvertible for one that is known to matter."""
+        """Returns the names of the unread fields that are not known to be harmless.
+
+        Raises Unconvertible for an unread field that is known to change the arithmetic.
+        """
         self.require(**{name: _NEUTRAL_VALUES[name] for name in self.unread_names() if name in _NEUTRAL_VALUES})
         return [name for name in self.unread_names() if not _HARMLESS_FIELD.fullmatch(name)]
 
     def sibling_text(self, file: str) -> str:
-        """Returns the text of another file in the config's folder, or "". Published code is read, but never run."""
+        """Returns the text of another file in the config's folder, or "" if there is no such file or no folder."""
         return self._folder.text(file) if self._folder else ""
 
     def cite(self, name: str) -> str:

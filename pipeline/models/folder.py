@@ -22,7 +22,7 @@ class Folder:
     name: str  # an absolute path, or a hub id
     path: Path
     files: frozenset[str]
-    commit: str | None = None  # None for a local folder
+    commit: str | None = None  # the hub's commit, or None for a local folder
 
     def is_local(self, file: str) -> bool:
         """Returns whether the file can be read without downloading it."""
@@ -43,7 +43,7 @@ class Folder:
         return path
 
     def text(self, file: str) -> str:
-        """Returns the file's text with LF line ends, or "" if there is no such file."""
+        """Returns the file's text with LF line ends, or "" if there is no such file. Raises Refused if unreadable."""
         if file not in self.files:
             return ""
         try:
@@ -52,7 +52,7 @@ class Folder:
             raise Refused(f"{self.path / file} cannot be read: {error}. Download it again.") from None
 
     def json(self, file: str) -> dict[str, Any]:
-        """Returns the file's JSON object, or {} if there is no such file."""
+        """Returns the file's JSON object, or {} if there is no such file. Raises Refused if it holds anything else."""
         if file not in self.files:
             return {}
         try:

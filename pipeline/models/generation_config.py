@@ -21,9 +21,12 @@ _NEUTRAL_AT_ONE = ("repetition_penalty", "top_p", "typical_p")
 
 
 def effective_fields(published: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields that change an answer. They include `temperature` exactly if the file asks for sampling."""
+    """Returns the fields of generation_config.json that change an answer, without those at a neutral value.
+
+    Sampling fields count only if the file asks for sampling. `temperature` then defaults to 1, and is left out if 0.
+    """
     names = list(_WITH_OR_WITHOUT_SAMPLING)
-    # Some publishers give a temperature and no `do_sample`. They mean it, and vLLM samples.
+    # Some publishers give a temperature and no `do_sample`. They mean sampling, as vLLM assumes.
     if published.get("do_sample", "temperature" in published):
         names += [*SAMPLING, *UNSUPPORTED_SAMPLING]
         if published.get("temperature") is None:
@@ -38,5 +41,5 @@ def _has_effect(name: str, value: Any) -> bool:
     if name == "top_k":
         return value not in (None, 0, -1)  # -1 is vLLM's spelling of "all"
     if name == "min_length":
-        return value not in (None, 0, 1)  # it counts the prompt
+        return value not in (None, 0, 1)  # min_length counts the prompt, which has at least one token
     return bool(value)

@@ -60,7 +60,11 @@ def open_folder(name: str, revision: str | None = None, key: str = "model.source
 
 
 def _open_repository(repo: str, revision: str | None, key: str) -> HubFolder:
-    """Returns a repository at a revision. With none, a downloaded model stays at its commit and needs no network."""
+    """Returns a repository at a revision, and records its commit and its list of files on disk.
+
+    With no revision, a downloaded model stays at its commit and needs no network. If the hub cannot list the files, a
+    downloaded snapshot is used. Raises Unavailable if there is none.
+    """
     # The cache is read by hand: importing the client's try_to_load_from_cache costs every plan 0.35 s, and that
     # function lists no files.
     repo_cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
@@ -147,7 +151,7 @@ def _rejection_problem(error: BaseException, key: str, repo: str, revision: str 
 
 
 def _transfer_problem(error: BaseException, key: str, wanted: str) -> Problem:
-    """Returns the problem with the disk or the network that kept `wanted` from being downloaded."""
+    """Returns the problem with the disk or the network that stopped the download of `wanted`."""
     if _DISK_FULL.search(str(error)):
         cause = f"cannot be saved: {constants.HF_HUB_CACHE} is full"
         advice = "Free space, or move HF_HOME"

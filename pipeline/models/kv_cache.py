@@ -12,8 +12,8 @@ class KvPool(NamedTuple):
     """The sizes, in tokens, that an engine's paged KV cache can have."""
 
     block_size: int
-    least: int  # holds one request of full length. A backend's memory forecast counts this much
-    most: int  # holds a full batch of such requests
+    least: int  # the size that holds one request of full length. A backend's memory forecast counts this much
+    most: int  # the size that holds a full batch of such requests
     memory_share: float = 1.0  # the largest share of the free memory that the backend lets the cache take
 
     def in_whole_blocks(self, tokens: int) -> int:

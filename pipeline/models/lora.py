@@ -11,8 +11,8 @@ from pipeline.models.fields import Fields
 from pipeline.models.tensors import Shape, StoredTensor
 from pipeline.spec.base import Array
 
-LORA_BIAS = "lora_B.bias"  # from lora_bias
-TRAINED_ROWS = "trainable_tokens_delta"  # from trainable_token_indices
+LORA_BIAS = "lora_B.bias"  # the tensor that PEFT's lora_bias option adds
+TRAINED_ROWS = "trainable_tokens_delta"  # the tensor that PEFT's trainable_token_indices option adds
 _DORA_MAGNITUDE = "lora_magnitude_vector"
 
 
@@ -21,13 +21,13 @@ class LoraModule:
     """What an adapter holds for one module. Every matrix here is [out, in]."""
 
     name: str
-    tensors: dict[str, StoredTensor]  # by the rest of their names, such as lora_A.weight
+    tensors: dict[str, StoredTensor]  # the module's tensors by role, such as lora_A.weight
     config: Fields
-    parameter: str | None = None  # its full name, where PEFT adapted it through target_parameters
-    tied_to: str = ""  # the embedding, where this is a head that shares its trained rows
+    parameter: str | None = None  # the parameter's full name, if PEFT adapted one through target_parameters
+    tied_to: str = ""  # the embedding's name, if this is a head that shares the embedding's trained rows
 
     def saved_copy(self, kind: str, *, shared_only: bool = False) -> StoredTensor | None:
-        """Returns the adapter's own copy of the base's "weight" or "bias", if it has one.
+        """Returns the adapter's own copy of the base's "weight" or "bias", or None if it has no copy.
 
         With `shared_only`, only a base layer's copy counts, since no other is shared with a tied module.
         """
@@ -38,9 +38,9 @@ class LoraModule:
     def merged_weight(
         self, weight: Array, rows: slice | Array, *, transposed: bool = False, expert: int = 0, num_experts: int = 1
     ) -> Array:
-        """Returns `weight`, which is those `rows` of the module or of one of its experts, with the change added.
+        """Returns `weight`, which is those `rows` of the module or of one of its experts, with the adapter merged.
 
-        `transposed` says that transformers holds the matrix as [in, out].
+        A changed weight is a float32 copy. `transposed` says that transformers holds the matrix as [in, out].
         """
         if TRAINED_ROWS in self.tensors:
             weight = weight.astype(np.float32)
@@ -100,7 +100,7 @@ class LoraModule:
         return all(0 <= token_id < shape[0] for token_id in token_ids)
 
     def _is_flipped(self, transposed: bool, num_experts: int) -> bool:
-        """Returns whether B @ A is [in, out], as for an embedding, and for a lone parameter that is held that way."""
+        """Returns whether B @ A is [in, out]: for an embedding, or a transposed parameter that is no expert stack."""
         return "lora_embedding_A" in self.tensors or (transposed and self.parameter is not None and num_experts == 1)
 
     def _stored_factors(self) -> tuple[StoredTensor, StoredTensor] | None:
@@ -124,7 +124,7 @@ class LoraModule:
         return down * self._scale(rank), up
 
     def _trained_token_ids(self) -> list[int]:
-        """Returns the tokens whose rows were trained. The config lists them for the embedding, or for each module."""
+        """Returns the ids whose rows were trained in this module, or [] if the config lists only other modules'."""
         stated = self.config.get("trainable_token_indices", list[int] | dict[str, list[int]])
         if isinstance(stated, list):
             return stated
@@ -136,7 +136,7 @@ class LoraModule:
         return []
 
     def _num_blocks(self, targets_field: str) -> int:
-        """Returns how many blocks the factor has whose modules this field of `use_bdlora` lists, or 1.
+        """Returns BD-LoRA's number of blocks if this field of `use_bdlora` lists the module, or else 1.
 
         In BD-LoRA, A or B is block-diagonal, and only its blocks are saved.
         """

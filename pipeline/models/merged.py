@@ -20,7 +20,10 @@ _SIDE_FILE = re.compile(r"\w+_config\.json|[^.].*\.py|(LICENSE|NOTICE).*")
 
 
 def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
-    """Writes the merged model to a new folder, in Hugging Face's format. One tensor is in memory at a time."""
+    """Writes the merged model to a new folder in Hugging Face's format, with its tokenizer, configs and code.
+
+    One tensor is in memory at a time.
+    """
     base, adapter = open_source(source, spec)
     assert adapter, "there is nothing to merge"
     is_tied = _write_weights(base, adapter, spec, folder)

@@ -17,9 +17,9 @@ from pipeline.spec.model import ModelSpec
 class Part(NamedTuple):
     """One tensor of the whole model. A matrix is [out, in], and the gated MLP is proj(act(fc(x)) * gate(x))."""
 
-    layer: int | None
-    module: str
-    kind: str = "weight"
+    layer: int | None  # None outside the layers
+    module: str  # our name for the module, such as "q", "fc" or "head"
+    kind: str = "weight"  # "weight" or "bias"
     expert: int | None = None
 
 
@@ -29,6 +29,8 @@ _EXPERT_MODULES = ("fc", "gate", "proj")
 
 
 class _ModuleShape(NamedTuple):
+    """The shape of a module's weight, and whether the module has a bias."""
+
     weight: Shape
     has_bias: bool = False
 
@@ -106,7 +108,10 @@ def mlp_width(model: ModelSpec, layer: int) -> int:
 
 
 def norm_names(model: ModelSpec) -> dict[str, str]:
-    """Returns the checkpoint's name for each norm in a layer. TensorRT-LLM's names differ with the kind of layer."""
+    """Returns the checkpoint's name for each norm in a layer, by our name, such as "mlp_norm".
+
+    TensorRT-LLM's names differ with the kind of layer.
+    """
     if model.norms == "before":
         mlp_norm = "post_attention_layernorm" if model.parallel_residual else "post_layernorm"
         return {"attention_norm": "input_layernorm", "mlp_norm": mlp_norm}
@@ -127,21 +132,22 @@ def expert_count(model: ModelSpec, part: Part) -> int:
 class Naming:
     """A family's published tensor names.
 
-    `outer`, `inner` and `experts` map a published module's name to our modules, separated by spaces, that it holds one
-    below the other.
+    `outer`, `inner` and `experts` map a published module's name to ours. "q k v" stands for three of our modules,
+    which the published one holds one below the other.
     """
 
-    prefix: str  # absent in files that were saved without the head
+    prefix: str  # begins each name but the head's. Files that were saved without the head lack this prefix
     layer: str  # the name of the list of layers
     outer: Mapping[str, str]  # the modules outside the layers
     inner: Mapping[str, str]  # the modules in each layer
     head: str = "lm_head"
     # {} stands for an expert's number. A name without {} is one tensor that holds all experts.
     experts: Mapping[str, str] = field(default_factory=dict)
-    interleaved: Mapping[str, int] = field(default_factory=dict)  # modules whose parts alternate, so many rows each
+    # The published modules whose parts alternate, and how many rows each part has at a time.
+    interleaved: Mapping[str, int] = field(default_factory=dict)
     transposed: bool = False  # the matrices in layers are [in, out]
-    transposed_experts: bool = False
-    normalised_head: bool = False
+    transposed_experts: bool = False  # the experts' matrices are [in, out]
+    normalised_head: bool = False  # each row of the head must be scaled to length 1
     zero_centered_norms: bool = False  # a norm scales by 1 + weight
     # Tensors that some files have, but that are derived or are not the text model's.
     buffers: re.Pattern[str] = re.compile(r".*\.inv_freq")
@@ -166,9 +172,9 @@ class TensorSource(NamedTuple):
     """Where a part is found in the published files."""
 
     name: str
-    shape: Shape  # of the published tensor
-    rows: slice | Array
-    transposed: bool
+    shape: Shape  # the shape of the whole published tensor
+    rows: slice | Array  # the part's rows in `matrix`
+    transposed: bool  # the published matrix is [in, out]
     expert: int | None = None  # the index along the first axis, where one tensor holds all the experts
     zero_centered: bool = False  # 1 must be added to the published values
 
@@ -186,10 +192,12 @@ class TensorSource(NamedTuple):
 
 
 class _PublishedModule(NamedTuple):
+    """A module in a family's published files. Its full name is `prefix` + `name`."""
+
     layer: int | None
     prefix: str
     name: str
-    modules: str  # ours, separated by spaces
+    modules: str  # our names for the modules that this one holds, separated by spaces
 
 
 def tensor_sources(model: ModelSpec, naming: Naming) -> dict[Part, TensorSource]:

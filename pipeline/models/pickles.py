@@ -90,7 +90,7 @@ class _WeightsUnpickler(pickle.Unpickler):
 
 
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
-    """Returns where each tensor of a state dict is in its file. Raises Refused if the file holds anything else."""
+    """Returns where each tensor of a state dict is in its file. Raises Refused for a damaged file, or other content."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"

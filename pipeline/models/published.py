@@ -72,7 +72,7 @@ class PublishedWeights:
         return renamed
 
     def _tie_embedding_and_head(self) -> None:
-        """Fills in whichever of a tied pair was not saved. If both were, each is used, as in transformers.
+        """Fills in whichever of a tied pair was not saved. If both were, they stay apart, as in transformers.
 
         An adapter's copy of the shared tensor replaces both.
         """
@@ -125,7 +125,10 @@ class PublishedWeights:
         return merged
 
     def read(self, part: Part) -> Matrix:
-        """Returns a part as the decoder computes with it. A quantized MLP's channels are sorted by their group."""
+        """Returns a part as the decoder computes with it: [out, in], with any adapter merged, and packed if it can be.
+
+        A quantized MLP's channels are sorted by their group.
+        """
         matrix = self._read_in_published_order(part)
         order = self._mlp_channel_order(part) if part.module in ("fc", "gate", "proj") else None
         if order is None:
@@ -135,9 +138,9 @@ class PublishedWeights:
         return matrix[:, order] if part.kind == "weight" else matrix
 
     def _mlp_channel_order(self, part: Part) -> Array | None:
-        """Returns the order that sorts an MLP's channels by their group in `proj`, or None if they are sorted already.
+        """Returns the order that sorts an MLP's channels by their group in `proj`, so that each rank gets whole groups.
 
-        In that order, each rank gets whole groups.
+        Returns None if they are sorted already, or if `proj` is not packed.
         """
         proj = self._tensors[self._sources[part._replace(module="proj", kind="weight")].name]
         if not isinstance(proj, PackedTensor):
@@ -148,7 +151,7 @@ class PublishedWeights:
         return None
 
     def _read_in_published_order(self, part: Part) -> Matrix:
-        """Returns a part with any adapter merged, and an MLP's channels in the order that the files have them."""
+        """Returns what `read` does, but with an MLP's channels in the order that the files have them."""
         source = self._sources[part]
         tensor = self._tensors[source.name]
         is_normalised = part == HEAD and self._naming.normalised_head
@@ -200,7 +203,10 @@ def _check_tensors(
 def _dtype_or_shape_fault(
     tensors: Mapping[str, _PublishedTensor], expected: Mapping[str, TensorSource], packing: Packing | None
 ) -> str | None:
-    """Returns a phrase that lists the unpacked tensors that are not floats, or else those of a wrong shape, or None."""
+    """Returns a phrase that lists the plain tensors that are not floats, or else those of a wrong shape.
+
+    Returns None if there are neither. Missing and packed tensors are passed over.
+    """
     quantized = []
     misshapen = []
     for name, source in expected.items():
@@ -223,7 +229,7 @@ def _dtype_or_shape_fault(
 def _with_packed_tensors(
     tensors: Mapping[str, StoredTensor], packing: Packing, expected: Mapping[str, TensorSource], where: str
 ) -> dict[str, _PublishedTensor]:
-    """Returns the tensors, with one PackedTensor in place of each quantized module's several."""
+    """Returns what `gather_packed_tensors` does, after dropping any bias of zeros that the model does not have."""
     shapes: dict[str, Shape] = {name: source.matrix_shape for name, source in expected.items() if len(source.shape) > 1}
 
     def is_spurious_bias(name: str) -> bool:
@@ -253,7 +259,7 @@ class RandomWeights:
         array -= 0.5
         if len(shape) == 2:
             array *= (12 / shape[1]) ** 0.5  # so that a product keeps its input's variance
-        elif part.kind == "weight":  # a norm's
+        elif part.kind == "weight":  # a norm's weights lie around 1
             array += 1
         return array
 

@@ -35,7 +35,7 @@ class Model:
 
     source: Source
     spec: ModelSpec
-    weights: str  # their identity in a cache key, or RANDOM_WEIGHTS or UNAVAILABLE_WEIGHTS
+    weights: str  # the weights' identity in a cache key, or RANDOM_WEIGHTS or UNAVAILABLE_WEIGHTS
     adapter: str | None = None  # the adapter's identity in a cache key
     adapts_parameters: bool = False  # the adapter has `target_parameters`
     published_dtype: str | None = None
@@ -45,7 +45,7 @@ class Model:
     generation_config: dict[str, Any] = field(default_factory=dict)  # the fields of that file that change an answer
     scheme: DeclaredQuantization | None = None  # the quantization that the model's config declares
     packing: Packing | None = None  # that quantization, if the converter can read it
-    fp8_kv_cache: bool = False  # the quantization config asks for one
+    fp8_kv_cache: bool = False  # the quantization config asks for an FP8 KV cache
     outlined: str | None = None  # the architecture's name, if no family describes it and `spec` is only an outline
 
 
@@ -111,7 +111,11 @@ def resolve_model(
 
 
 def with_stated_tokenizer(settings: ModelSettings, model: Model, findings: Findings) -> Model:
-    """Returns a model that is known only by its shape, with `model.tokenizer` and that folder's generation settings."""
+    """Returns the model with the tokenizer, end tokens and generation settings of the folder `model.tokenizer`.
+
+    It is for a model that is known only by its shape. The model comes back unchanged if that setting is unset, or if
+    the tokenizer cannot be loaded, which goes to `findings`.
+    """
     tokenizer, tokenizer_files = _load_tokenizer(settings, None, None, model.spec, findings)
     if tokenizer is None:
         return model
@@ -147,7 +151,11 @@ def _checked_source(settings: ModelSettings, key: str) -> str:
 def _open_model(
     settings: ModelSettings, name: str, findings: Findings, key: str
 ) -> tuple[Folder | None, Adapter | None]:
-    """Returns the base model's folder and the adapter. With no folder, the preset's shape stands in for config.json."""
+    """Returns the base model's folder, and the adapter or None. If `name` is an adapter, its base is opened.
+
+    Returns (None, None) where the preset's shape stands in for config.json: with random weights, or if the hub cannot
+    give the files, which goes to `findings`.
+    """
     if settings.shape and settings.weights == "random":
         return None, None
     try:
@@ -185,7 +193,7 @@ def _has_weights(folder: Folder) -> bool:
 
 
 def _open_base_model(adapter: Adapter, key: str) -> Folder:
-    """Returns the folder of the model that an adapter's config names as its base."""
+    """Returns the folder of the base model that an adapter's config names. Raises Refused if none can be opened."""
     adapter_name = adapter.folder.name
     base = adapter.config.get("base_model_name_or_path", str, "")
     advice = f"Give the base as model.source, with model.adapter={adapter_name}"
@@ -216,7 +224,11 @@ def _check_is_published_model(folder: Folder, key: str, name: str) -> None:
 
 
 def _describe(fields: Fields, variant: str, *, converted: bool) -> tuple[ModelSpec, str | None]:
-    """Returns the model's spec, and the architecture's name if that spec is only an outline."""
+    """Returns the model's spec, and the architecture's name if that spec is only an outline, or else None.
+
+    A model that no family covers raises Unconvertible if it is to be `converted`. Otherwise it is outlined, and the
+    notes in `fields` are replaced.
+    """
     try:
         return families.describe(fields, variant), None
     except Unconvertible as error:
@@ -243,7 +255,10 @@ def _describe(fields: Fields, variant: str, *, converted: bool) -> tuple[ModelSp
 def _packing(
     scheme: DeclaredQuantization | None, spec: ModelSpec, adapter: Adapter | None, *, converted: bool
 ) -> Packing | None:
-    """Returns how the weights are packed, or None if they are floats or only the backend can read their scheme."""
+    """Returns how the weights are packed, or None if they are floats or only the backend can read their scheme.
+
+    Raises Refused for quantized weights with an adapter, and Unconvertible if they must be `converted` and cannot be.
+    """
     if not scheme:
         return None
     if adapter:
@@ -262,7 +277,10 @@ def _packing(
 def _check_tensors(
     folder: Folder, spec: ModelSpec, adapter: Adapter | None, packing: Packing | None, *, converted: bool
 ) -> list[str]:
-    """Raises Refused if weights that are on this machine do not match the spec. Returns notes about their names."""
+    """Checks the weights against the spec, if they are all on this machine, and returns notes about their names.
+
+    Raises Refused for a mismatch, and for a wrapper's prefixes in the names unless the model is to be `converted`.
+    """
     files = weight_files(folder)
     if not all(folder.is_local(file) for file in files):
         return []
@@ -287,7 +305,7 @@ def _source(settings: ModelSettings, name: str, folder: Folder | None, adapter: 
 
 
 def _published_dtype(fields: Fields, scheme: DeclaredQuantization | None) -> str | None:
-    """Returns the float type that the model's config names, if any."""
+    """Returns the float type that the model's config names. If it names none, returns bfloat16 for MXFP4, else None."""
     dtype: str | None = fields.raw.get("dtype") or fields.raw.get("torch_dtype")
     if dtype:
         return dtype
@@ -299,7 +317,10 @@ def _published_dtype(fields: Fields, scheme: DeclaredQuantization | None) -> str
 def _load_tokenizer(
     settings: ModelSettings, folder: Folder | None, adapter: Adapter | None, spec: ModelSpec, findings: Findings
 ) -> tuple[Tokenizer | None, dict[str, bytes]]:
-    """Returns the tokenizer and its files. If there is none or it is unreadable, `findings` gets the reason."""
+    """Returns the tokenizer and its files, or (None, {}) if there is none or it is unreadable.
+
+    `findings` then gets the reason, unless there is no folder to look in, or random weights merely lack a tokenizer.
+    """
     with findings.gather():
         folder = _tokenizer_folder(settings, folder, adapter)
         if folder and has_tokenizer(folder):
@@ -315,7 +336,10 @@ def _load_tokenizer(
 
 
 def _tokenizer_folder(settings: ModelSettings, model_folder: Folder | None, adapter: Adapter | None) -> Folder | None:
-    """Returns the folder of `model.tokenizer`, or else the adapter's if it has a tokenizer, or else the model's."""
+    """Returns the folder of `model.tokenizer`, or else the adapter's if it has a tokenizer, or else the model's.
+
+    Raises Refused if `model.tokenizer` names a folder that has no tokenizer.
+    """
     if settings.tokenizer:
         key = "model.tokenizer"
         folder = open_folder(settings.tokenizer, key=key)

@@ -30,7 +30,7 @@ def shards(model: ModelSpec | ModelSizes, layout: Layout) -> list[Shard]:
 
 
 def split_evenly(total: int, ways: int) -> list[Span]:
-    """Returns contiguous spans that cover `total` and are as equal as they can be, with the longer spans first."""
+    """Returns `ways` contiguous spans that cover `total` and are as equal as they can be, the longer ones first."""
     length, longer = divmod(total, ways)
     starts = [index * length + min(index, longer) for index in range(ways + 1)]
     return [Span(starts[index], starts[index + 1]) for index in range(ways)]

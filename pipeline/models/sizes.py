@@ -161,7 +161,7 @@ def _dense_mlp_width(fields: Fields) -> int:
 
 
 def _total_mlp_width(fields: Fields, layer: int) -> int:
-    """Returns the width of an outlined layer's MLP, or of all its experts side by side."""
+    """Returns the width of the MLP in a layer of an outlined model, or of all the layer's experts side by side."""
     routed_experts: int = max(fields.get(name, int, 0) for name in _EXPERT_COUNT_FIELDS)
     if routed_experts < 1 or layer < fields.get("first_k_dense_replace", int, 0):
         return _dense_mlp_width(fields)
@@ -170,7 +170,7 @@ def _total_mlp_width(fields: Fields, layer: int) -> int:
 
 
 def _outline_windows(fields: Fields, num_layers: int) -> tuple[int | None, ...]:
-    """Returns each layer's sliding window, so that a backend's rules about windows hold for an outlined model too."""
+    """Returns each layer's sliding window in an outlined model, or () if the config uses no window."""
     window = fields.raw.get("sliding_window")
     is_used = fields.flag("use_sliding_window", "max_window_layers" not in fields.raw)  # Qwen's is off by default
     if type(window) is not int or window < 1 or not is_used:
@@ -192,11 +192,11 @@ class RankTensor(NamedTuple):
     """A rank's share of one tensor of weights."""
 
     kind: TensorKind
-    rows: tuple[RankRows, ...]  # of one expert, if it has experts
-    column_span: Span
-    whole_columns: int
+    rows: tuple[RankRows, ...]  # each fused module's rows. In a stack of experts, those of one expert
+    column_span: Span  # the columns that the rank holds
+    whole_columns: int  # the number of columns before ranks divide them
     splits_columns: bool  # tensor parallelism divides its inputs, not its outputs
-    num_experts: int
+    num_experts: int  # 0 unless the tensor is a stack of experts
 
     @property
     def module(self) -> str:
@@ -236,12 +236,12 @@ class RankSizes:
         return self.model.layers[self.shard.layers.start : self.shard.layers.stop]
 
     def share(self, size: int, split: Split) -> int:
-        """Returns the rank's part of a size that tensor parallelism divides as `split` says."""
+        """Returns how much of `size` the rank holds, when tensor parallelism divides that size as `split` says."""
         return len(rank_span(self.model, self.shard, split, size))
 
     @cached_property
     def kv_values_by_window(self) -> dict[int | None, int]:
-        """Returns how many values a token adds to the rank's KV cache, summed over the layers of each window."""
+        """Returns how many values a token adds to the rank's KV cache, by sliding window. None is full attention."""
         values = Counter[int | None]()
         for layer in self.layers:
             values[layer.window] += self.share(layer.kv_values, layer.kv_split)
@@ -249,7 +249,7 @@ class RankSizes:
 
     @property
     def kv_values_per_token(self) -> int:
-        """Returns how many values a token adds to a KV cache that keeps tokens beyond a layer's window too."""
+        """Returns how many values a token adds to the rank's KV cache, over all its layers and ignoring windows."""
         return sum(self.kv_values_by_window.values())
 
     @cached_property
@@ -259,11 +259,12 @@ class RankSizes:
 
     @cached_property
     def state_bytes_per_sequence(self) -> int:
+        """Returns the bytes of recurrent state, such as Mamba's, that the rank keeps for each sequence."""
         return sum(self.share(layer.state_bytes, layer.state_split) for layer in self.layers)
 
     @cached_property
     def widest_mlp(self) -> int:
-        """Returns the most channels that a token has on this rank in any layer's MLP, over the experts it chooses."""
+        """Returns the rank's share of the model's widest MLP, in channels. A token's chosen experts count together."""
         return max(
             self.share(layer.mlp_width, "mlp") * max(1, layer.experts_per_token) for layer in set(self.model.layers)
         )

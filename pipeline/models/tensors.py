@@ -33,7 +33,7 @@ _SAFETENSORS_CODES = {
     "int64": "I64",
 }
 _DTYPE_OF_CODE = {code: dtype for dtype, code in _SAFETENSORS_CODES.items()}
-_HEADER_LENGTH = struct.Struct("<Q")  # with which a safetensors file begins
+_HEADER_LENGTH = struct.Struct("<Q")  # the first bytes of a safetensors file
 _MAX_HEADER_BYTES = 100 * MIB  # the format's own limit
 _HEADER_BYTES_PER_TENSOR = 256
 
@@ -55,11 +55,11 @@ class StoredTensor:
     path: Path
     dtype: str  # numpy's name, or the file's own name for a type that cannot be read
     shape: Shape
-    offset: int  # in bytes
-    strides: Shape | None = None  # in elements; None if the tensor is contiguous
+    offset: int  # the bytes from the start of the file
+    strides: Shape | None = None  # the strides in elements, or None if the tensor is contiguous
 
     def read(self) -> Array:
-        """Returns a memory-mapped view of the tensor. Its pages are released when the array is dropped."""
+        """Returns a read-only memory map of the tensor. Its pages are released when the array is dropped."""
         dtype = numpy_dtype(self.dtype)
         byte_strides = self.strides and tuple(step * dtype.itemsize for step in self.strides)
         mapped = np.memmap(self.path, np.uint8, "r")

@@ -38,7 +38,7 @@ def weight_files(folder: Folder) -> list[str]:
 
 
 def _shard_files(folder: Folder, index_file: str) -> list[str]:
-    """Returns the files that an index of shards lists."""
+    """Returns the files that an index of shards lists. Raises Refused if the index is empty or a file is missing."""
     weight_map = folder.json(index_file).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise Refused(f"{folder.path / index_file} has no weight_map. Download it again.")
@@ -66,7 +66,10 @@ def _no_weights_error(folder: Folder) -> Refused:
 
 
 def read_tensors(folder: Folder, files: Sequence[str]) -> dict[str, StoredTensor]:
-    """Returns where each tensor in the files is, from their headers alone. Raises Refused for every damaged file."""
+    """Returns where each tensor in the files is, from their headers. Files on the hub are first downloaded whole.
+
+    Raises one Refused that lists every damaged file, and every file that repeats another's tensors.
+    """
     tensors: dict[str, StoredTensor] = {}
     problems = ProblemCollector()
     for file in files:
@@ -94,7 +97,7 @@ def wrapper_prefixes(names: Iterable[str]) -> list[str]:
 
 
 def strip_wrappers(tensors: Mapping[str, StoredTensor], where: str) -> dict[str, StoredTensor]:
-    """Returns the tensors without what PyTorch's wrappers added to their names. Raises Refused if two then clash."""
+    """Returns the tensors, renamed without the prefixes of PyTorch's wrappers. Raises Refused if two names clash."""
     saved_names: dict[str, str] = {}
     for name in tensors:
         bare_name = _WRAPPER.sub("", name)

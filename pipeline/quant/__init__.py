@@ -17,7 +17,7 @@ Grid = Literal["offset", "signed", "positive"]
 FP8_MAX = 448.0
 
 _WEIGHTS_PER_CHUNK = 2**16  # so that the search stays in the processor's cache
-# The scales that the search tries, as the number of steps that a group's range spans, less the usual number.
+# The scales that the search tries: each spreads a group's range over this many more steps than usual.
 _EXTRA_STEPS = (0.0, -0.5, 0.5, 1.0, 1.5, 2.0)
 _MIN_SCALE = 2.0**-24  # the smallest that float16 can hold
 
@@ -41,7 +41,7 @@ def quantize(
 ) -> QuantizedMatrix:
     """Returns `weight`, which is [out, in], rounded to integers of `bits` bits in groups of input channels.
 
-    With `search`, each group gets whichever scale leaves the least squared error.
+    With `search`, each group tries several scales, and gets the one that leaves the least squared error.
     """
     num_rows, num_columns = weight.shape
     num_groups = -(-num_columns // group_size)
@@ -140,7 +140,7 @@ def _divide_or_zero(numerator: Array, denominator: Array) -> Array:
 
 
 def to_signed_levels(levels: Array, bits: int) -> Array:
-    """Returns integer levels as int8, less their middle level. FP8 levels have a sign already, and are unchanged."""
+    """Returns uint8 levels as int8, less their middle level. FP8 levels have a sign already, and are unchanged."""
     if levels.dtype != np.uint8:
         return levels
     signed: Array = (levels - np.uint8(2 ** (bits - 1))).view(np.int8)
@@ -161,7 +161,7 @@ def split_into_nibbles(weight: QuantizedMatrix) -> QuantizedMatrix:
 
 
 def with_positive_scales(weight: QuantizedMatrix, bits: int, scale_type: Any) -> QuantizedMatrix:
-    """Returns the same weights, with every scale above zero.
+    """Returns the same weights, with every scale above zero and of type `scale_type`.
 
     A group with a negative scale has its levels mirrored. A group with a scale of zero has them set to its zero point.
     """
@@ -183,7 +183,7 @@ def with_positive_scales(weight: QuantizedMatrix, bits: int, scale_type: Any) ->
 
 
 def pack_nibbles(levels: Array) -> Array:
-    """Returns 4-bit values packed two to a byte along the last axis, with the first in the low nibble."""
+    """Returns 4-bit values two to a byte along the last axis, the first in the low nibble. An odd row gains a 0."""
     if levels.shape[-1] % 2:
         levels = np.concatenate([levels, np.zeros_like(levels[..., :1])], axis=-1)
     packed: Array = levels[..., 0::2] | (levels[..., 1::2] << 4)
@@ -205,7 +205,7 @@ class RowRange(NamedTuple):
 def bits_for_module(quantization: Quantization, module: str) -> int:
     """Returns the bits of each weight in a module, which is named as in `Part.module`: "q", "v", "head" and so on.
 
-    The head and the value projections lose far more to 4 bits than they save, so a search keeps them at 8.
+    The head and the value projections lose much accuracy in 4 bits, so the method "search" keeps them at 8.
     """
     if quantization.weights != "int4":
         return 8

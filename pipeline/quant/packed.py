@@ -24,7 +24,7 @@ class PackedMatrix:
     levels: Array  # [out, in]: uint8, or float8
     scales: Array  # float32 [out, groups]
     zero_points: Array  # uint8 [out, groups]
-    groups: Array  # int32 [in], in no order where the publisher sorted the inputs by their activations
+    groups: Array  # int32 [in]: each input's group. They are unsorted if the publisher used activation order
     bits: int  # 4 or 8
 
     @property
@@ -67,7 +67,7 @@ class PackedMatrix:
     def to_blocks(self, size: int) -> tuple[QuantizedMatrix, Array | None]:
         """Returns the matrix with each group as whole blocks of `size` columns, and the input of each new column.
 
-        The second is None if the inputs keep their order. A group's last block is padded with columns that repeat an
+        The inputs are None if no column is moved or added. A group's last block is padded with columns that repeat an
         input and have a weight of zero.
         """
         group_sizes = np.bincount(self.groups)
@@ -125,8 +125,8 @@ class PackedLayout(NamedTuple):
     """How a backend stores a publisher's levels."""
 
     bits: int
-    block_sizes: tuple[int, ...]  # those that its kernels take; empty where a whole row has one scale
-    block_bytes: int  # what a block takes beside its levels, for its scale and zero point
+    block_sizes: tuple[int, ...]  # the block sizes that the kernels take; empty if a whole row has one scale
+    block_bytes: int  # the bytes of one block's scale and zero point
 
     def block_size(self, groups: Array) -> int:
         """Returns the block size that takes the least memory. `groups` has the group of each input."""
@@ -139,7 +139,7 @@ class PackedLayout(NamedTuple):
 
 
 def num_padded_columns(groups: Array, size: int) -> int:
-    """Returns a row's columns once each group has been padded to whole blocks of `size`."""
+    """Returns the number of columns in a row, once each group has been padded to whole blocks of `size`."""
     blocks_per_group = -(-np.bincount(groups) // size)
     return int(blocks_per_group.sum()) * size
 

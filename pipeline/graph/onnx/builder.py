@@ -14,7 +14,7 @@ from pipeline.spec.base import Array
 
 Dims = Sequence[int | str]
 
-SLICE_END = 2**31 - 1  # as the stop of a slice, the end of any axis
+SLICE_END = 2**31 - 1  # a slice that stops here runs to the end of any axis
 _IR_VERSION = 10
 _PAGE_BYTES = 4096  # weights that start on a page can be mapped instead of read
 _MAX_INLINE_BYTES = 256  # shape inference reads only constants that are inside the graph
@@ -41,17 +41,20 @@ class OnnxGraph:
         self._serial = count()
 
     def input(self, name: str, dtype: Any, dims: Dims) -> str:
-        """Declares an input, unless one of that name has been declared."""
+        """Declares an input, unless one of that name has been declared, and returns the name."""
         self._inputs.setdefault(name, helper.make_tensor_value_info(name, onnx_type(dtype), dims))
         return name
 
     def output(self, name: str, dtype: Any, dims: Dims) -> str:
-        """Declares an output. The node that computes it must be given the same name for its result."""
+        """Declares an output, and returns its name. The caller must give that name to some node's result."""
         self._outputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), dims))
         return name
 
     def mark_last_as_output(self, name: str, dtype: Any, dims: Dims) -> str:
-        """Makes the newest node's result an output. An Identity node would do the same, but would copy it."""
+        """Renames the newest node's result to `name`, declares it an output, and returns the name.
+
+        An Identity node would do the same, but would copy the tensor.
+        """
         self._nodes[-1].output[0] = self.output(name, dtype, dims)
         return name
 
@@ -73,14 +76,14 @@ class OnnxGraph:
         return name in self._initializers
 
     def weight(self, name: str, array: Array) -> str:
-        """Adds a weight. A small one is stored in the graph, and a larger one in the weights file."""
+        """Adds a weight, and returns its name. A small one goes in the graph, and a larger one in the weights file."""
         if array.nbytes <= _MAX_INLINE_BYTES:
             self._initializers[name] = numpy_helper.from_array(array, name)
             return name
         return self.packed(name, array, onnx_type(array.dtype), array.shape)
 
     def packed(self, name: str, data: Array, data_type: int, shape: Sequence[int]) -> str:
-        """Adds a weight to the weights file. `data` holds its bytes, whatever type and shape those stand for."""
+        """Appends the raw bytes of `data` to the weights file as a weight of this type and shape. Returns its name."""
         padding = -self._file.tell() % _PAGE_BYTES
         self._file.write(bytes(padding))
         tensor = onnx.TensorProto(name=name, data_type=data_type, dims=shape)
@@ -97,7 +100,7 @@ class OnnxGraph:
         return name
 
     def constant(self, values: Any, dtype: Any = np.int64) -> str:
-        """Adds a constant under a new name."""
+        """Adds a constant, and returns the name that was made up for it."""
         return self.weight(f"constant_{next(self._serial)}", np.asarray(values, dtype))
 
     def node(self, kind: str, inputs: Sequence[str], outputs: Sequence[str | None], **attributes: Any) -> list[str]:

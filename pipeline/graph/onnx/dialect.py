@@ -24,7 +24,7 @@ class ExpertWeights(NamedTuple):
     """One projection of all of a layer's experts."""
 
     name: str
-    weight: Array | QuantizedMatrix  # [experts, out, in]; a publisher's has [experts, out] before its groups
+    weight: Array | QuantizedMatrix  # [experts, out, in], or if quantized, [experts, out, blocks, block size]
     bias: Array | None  # [experts, out]
 
     @property
@@ -78,7 +78,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def rms_norm(self, x: str, scale: str) -> str:
-        """Returns the RMS norm of x, times `scale`. All are float32."""
+        """Returns the RMS norm of x, times `scale`. Both inputs and the result are float32."""
 
     @abstractmethod
     def attention(self, qkv: str, layer: int, how: Attention, sinks: Array | None) -> str:
@@ -86,9 +86,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def experts(self, x: str, scores: str, how: Experts, fc: ExpertWeights, proj: ExpertWeights) -> str:
-        """Returns the best experts' outputs, weighted by the softmax of their `scores`, which are float32.
+        """Returns the sum of each token's chosen experts' outputs, weighted by a softmax over their `scores` alone.
 
-        The second half of `fc`'s outputs is the one that is activated.
+        `scores` are float32. The second half of `fc`'s outputs is the one that is activated.
         """
 
     def route(self, x: str, router: str) -> str:
@@ -96,7 +96,7 @@ class Dialect(ABC):
         return self.graph.op("MatMul", x, router)
 
     def rotary(self, rope: Rope) -> list[str]:
-        """Returns the weights that hold the rotary cosines and sines. Layers with equal `rope` share them."""
+        """Returns the names of the rotary cosine and sine tables, adding them to the graph once for each `rope`."""
         if rope not in self._rotary:
             cos, sin = self.rotary_tables(rope)
             suffix = f"_{len(self._rotary)}" if self._rotary else ""
@@ -129,7 +129,10 @@ class Dialect(ABC):
         return self.scaled(squashed, cap, np.float32)
 
     def project(self, x: str, name: str, pieces: Sequence[Matrix]) -> str:
-        """Returns x times each piece, side by side, in as few products as their formats allow."""
+        """Returns x times the transpose of the stacked pieces, in as few products as their formats allow.
+
+        Float pieces are quantized first, if the engine has a quantization.
+        """
         quantization = self.engine.quantization
         products = []
         for index, weight in enumerate(stack_matrices(pieces)):
@@ -150,9 +153,10 @@ class Dialect(ABC):
     def arrange_experts(
         self, x: str, names: Sequence[str], weights: Sequence[Matrix], biases: Sequence[Array | None], count: int
     ) -> tuple[str, ExpertWeights, ExpertWeights]:
-        """Returns the input and the two projections of `count` experts, in the form that `experts` takes.
+        """Returns x, `fc` and `proj` for `count` experts, in the form that `experts` takes.
 
-        Each sequence has `fc`'s entry and then `proj`'s. Both come back as floats, or both in blocks of one size.
+        Each sequence has `fc`'s entry and then `proj`'s. Both come back as floats, or both in blocks of one size. With
+        blocks, x's channels may be reordered and padded to match.
         """
         fc_matrix, proj_matrix = weights
         layout = self.packed_layout()
@@ -208,7 +212,7 @@ class Dialect(ABC):
         return self.gather_rows(table, "input_ids")
 
     def gather_rows(self, table: Array, indices: str) -> str:
-        """Returns the table's rows that the graph's input named `indices` picks."""
+        """Adds the table as a weight, and returns its rows that the graph input named `indices` picks."""
         stored = self.graph.weight(f"{indices}.table", table)
         return self.graph.op("Gather", stored, self.graph.input(indices, np.int64, ("rows", "tokens")))
 

@@ -30,7 +30,10 @@ def write_decoder(
     weights_path: Path,
     on_tensor: Callable[[], None],
 ) -> onnx.ModelProto:
-    """Returns one rank's graph, after writing its weights to `weights_path`. Calls `on_tensor` for each tensor read."""
+    """Returns one rank's graph, after writing its weights to `weights_path`. Calls `on_tensor` for each tensor read.
+
+    Raises ValueError if the graph leaves any of `tensors` unused.
+    """
     with weights_path.open("wb") as file:
         graph = OnnxGraph(file)
         dialect = dialect_type(graph, engine, shard)
@@ -181,7 +184,7 @@ class OnnxOps(Ops[str]):
         return self._dialect.all_reduce(x)
 
     def keep_across_all_reduce(self, x: str) -> str:
-        # A runtime that cuts the graph at the all-reduce hands on only what a node has given.
+        # A runtime that cuts the graph at the all-reduce passes only nodes' outputs across the cut.
         return self._graph.op("Identity", x)
 
     def select_logit_tokens(self, x: str) -> str:
@@ -197,7 +200,7 @@ class OnnxOps(Ops[str]):
             self._take_if_present(f"{name}.bias")
 
     def _take_matrices(self, modules: list[str]) -> list[Matrix]:
-        """Returns the modules' weight matrices in order. One module's may be stored in several pieces."""
+        """Reads the modules' weight matrices in order, and marks them as used. A module may give several pieces."""
         matrices: list[Matrix] = []
         for module in modules:
             matrices += read_pieces(f"{module}.weight", self.unused, self._take)
@@ -212,6 +215,6 @@ class OnnxOps(Ops[str]):
         return self._take(name) if name in self.unused else None
 
     def _take(self, name: str) -> Array:
-        """Reads a tensor of the checkpoint, and marks it as used."""
+        """Returns a tensor of the checkpoint, after removing it from `unused` and calling `on_tensor`."""
         self._on_tensor()
         return self.unused.pop(name).read()

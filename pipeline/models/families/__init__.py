@@ -44,7 +44,7 @@ class Family(Protocol):
         """Returns the family's own fields in a TensorRT-LLM checkpoint's config.json."""
 
 
-# By config.json's model_type.
+# The family of each model_type that config.json may give.
 FAMILIES: Mapping[str, Family] = {
     "llama": llama,
     "mistral": mistral,
@@ -88,7 +88,10 @@ def describe(fields: Fields, variant: str = "auto") -> ModelSpec:
 
 
 def _family_of(fields: Fields) -> Family:
-    """Returns the family of the config's model_type. Raises Unconvertible unless the model generates text."""
+    """Returns the family of the config's model_type.
+
+    Raises Unconvertible if no family has that type, or if the config's architectures are not for text generation.
+    """
     family = FAMILIES.get(fields.get("model_type", str))
     if family is None:
         raise Unconvertible(f"{fields.cite('model_type')} is not supported. The families are {', '.join(FAMILIES)}.")
@@ -113,7 +116,10 @@ def _check_heads(fields: Fields, model: ModelSpec) -> None:
 
 
 def _check_unknown_fields(fields: Fields, family: Family, model: ModelSpec) -> None:
-    """Notes the fields that the family did not read. Raises Unconvertible if the model's own code may read them."""
+    """Adds a note that names the fields that the family did not read.
+
+    Raises Unconvertible if one is known to change the arithmetic, or if the model's own code may read them.
+    """
     unknown = fields.unknown_names()
     if not unknown:
         return

@@ -14,7 +14,7 @@ VARIANTS: tuple[str, ...] = ("v1_7b", "v1_13b", "v2_7b", "v2_13b")
 
 _V1_VOCAB_SIZE = 64_000
 _V2_VOCAB_SIZE = 125_696
-_IS_ROTARY = {4096: True, 5120: False}  # by the hidden sizes of 7B and 13B
+_IS_ROTARY = {4096: True, 5120: False}  # whether a model is rotary, by its hidden size: 7B is, and 13B is not
 
 
 def describe(fields: Fields, variant: str | None) -> ModelSpec:

@@ -22,7 +22,7 @@ ARCHITECTURES: tuple[str, ...] = (
 )
 VARIANTS: tuple[str, ...] = ()
 
-# The text_config of a model with a vision tower leaves most fields to these.
+# transformers' defaults. The text_config of a model with a vision tower leaves out most fields.
 _DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -52,7 +52,10 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def _common_spec(fields: Fields, default_max_positions: int, period: int) -> ModelSpec:
-    """Returns what Gemma 2 and 3 share. The last layer in each `period` of layers has no window."""
+    """Returns the decoder that Gemma 2 and 3 start from, after adding Gemma's defaults to `fields`.
+
+    Unless the config has `layer_types`, the last layer in each `period` of layers has no window.
+    """
     fields.set_defaults(**_DEFAULTS)
     fields.get("hidden_activation", str)  # a null one must not fall back on Llama's
     fields.ignore("hidden_act", "sliding_window_size")
@@ -108,7 +111,7 @@ def _describe_gemma3_text(fields: Fields) -> ModelSpec:
 
 
 def _describe_gemma3_with_vision(fields: Fields) -> ModelSpec:
-    """Returns the text model of a Gemma 3 that also has a vision tower."""
+    """Returns the text model of a Gemma 3 that also has a vision tower, and adds a note that the tower is unused."""
     fields.ignore("vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
     fields.get("text_config", dict[str, Any])  # refuses a config without one
     text = fields.section("text_config")

@@ -13,7 +13,10 @@ STACKED_EXPERTS = {"mlp.experts.gate_up_proj": "fc gate", "mlp.experts.down_proj
 
 
 def separate_experts(block: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
-    """Returns the naming of experts that each have three modules of their own, as quantizers need them to."""
+    """Returns `Naming.experts` for experts that each have three modules of their own, as quantizers save them.
+
+    `block` is the published name of the MLP. `names` are those of our fc, gate and proj.
+    """
     return {f"{block}.experts.{{}}.{name}": part for name, part in zip(names, ("fc", "gate", "proj"), strict=True)}
 
 
@@ -30,14 +33,17 @@ def read_window_if_enabled(fields: Fields) -> int | None:
 
 
 def same_window_in_all_layers(window: int | None, model: ModelSpec) -> tuple[int | None, ...]:
-    """Returns `ModelSpec.windows` for a model whose layers all have this window."""
+    """Returns `ModelSpec.windows` for a model whose layers all have this window, or () if there is no window."""
     return (window,) * model.num_layers if window else ()
 
 
 def read_layer_windows(
     fields: Fields, window: int | None, model: ModelSpec, slides_by_default: Callable[[int], bool]
 ) -> tuple[int | None, ...]:
-    """Returns `ModelSpec.windows` from `layer_types`. Without that field, `slides_by_default` chooses the layers."""
+    """Returns each layer's window from `layer_types`, or () if no layer has one.
+
+    Without that field, `slides_by_default` says whether the layer with a given index has the window.
+    """
     default_types = [
         "sliding_attention" if window and slides_by_default(layer) else "full_attention"
         for layer in range(model.num_layers)
@@ -51,7 +57,10 @@ def read_layer_windows(
 
 
 def read_experts(fields: Fields, model: ModelSpec, default_count: int) -> Experts:
-    """Returns how many experts a layer has, and how many of them a token chooses."""
+    """Returns how many experts a layer has, and how many of them a token chooses.
+
+    Raises Refused if either number is too large, and Unconvertible unless the activation is silu.
+    """
     count = fields.size("num_local_experts", fields.size("num_experts", default_count))  # transformers takes either
     fields.require(num_experts=count)
     if count * model.num_layers > MAX_EXPERTS:  # planning lists every tensor

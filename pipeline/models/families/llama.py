@@ -36,7 +36,10 @@ FUSED_MLP = {"mlp.gate_up_proj": "fc gate"}
 
 
 def naming_with(inner: Mapping[str, str], **changes: Any) -> Naming:
-    """Returns Llama's naming with these modules of a layer, which replace those that held the same parts."""
+    """Returns Llama's naming with these modules of a layer, which replace those that held the same parts.
+
+    `changes` replace other fields of the Naming.
+    """
     moved_parts = {part for parts in inner.values() for part in parts.split()}
     kept = {name: part for name, part in NAMING.inner.items() if part not in moved_parts}
     return dataclasses.replace(NAMING, inner=kept | dict(inner), **changes)

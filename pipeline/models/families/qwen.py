@@ -29,7 +29,7 @@ def describe(fields: Fields, variant: str | None) -> ModelSpec:
 
 
 def qwen3_spec(fields: Fields) -> ModelSpec:
-    """Returns a Qwen3 decoder, as yet without windows or experts."""
+    """Returns a Qwen3 decoder without windows or experts, which the caller adds."""
     bias = fields.flag("attention_bias", False)
     model = llama.common_spec(fields, default_max_positions=32_768)
     return replace(model, qk_norm=True, qkv_bias=bias, dense_bias=bias)

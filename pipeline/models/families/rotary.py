@@ -7,15 +7,16 @@ from pipeline.models.fields import RESTORE_ADVICE, Fields
 from pipeline.spec.model import Rope, RopeScaling
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
-_LONGROPE_NAMES = ("longrope", "su", "yarn")  # Phi-3's configs have had all three names for it
+_LONGROPE_NAMES = ("longrope", "su", "yarn")  # Phi-3's configs have given longrope all three names
 
 
 def read_rope(
     fields: Fields, head_size: int, trained_positions: int, *, partial_rotary: bool = False, longrope: bool = False
 ) -> tuple[Rope, int]:
-    """Returns the rotary embedding, and the most positions that the model has with it.
+    """Returns the rotary embedding, and the model's context length with any scaling.
 
-    The flags say whether the family's own code reads `partial_rotary_factor`, and whether it knows longrope.
+    The flags say whether the family's own code reads `partial_rotary_factor`, and whether it knows longrope. Raises
+    Unconvertible for an unknown type of scaling, or an unknown field among its parameters.
     """
     # transformers 4 writes rope_theta and rope_scaling; 5 writes both into rope_parameters.
     older = fields.section("rope_scaling")
@@ -50,7 +51,10 @@ def _partial_width(fields: Fields, rope: Fields, head_size: int) -> int:
 def _read_scaling(
     fields: Fields, rope: Fields, trained_positions: int, width: int, *, longrope: bool
 ) -> RopeScaling | None:
-    """Returns the scaling that the config's `rope` section asks for, or None if there is none to apply."""
+    """Returns the scaling that the config's `rope` section asks for, or None for none or for dynamic scaling.
+
+    Adds a note to `fields` for what is not applied. Raises Unconvertible for an unknown type.
+    """
     original_positions = fields.size("original_max_position_embeddings", 0)
     if not original_positions:
         original_positions = rope.size("original_max_position_embeddings", trained_positions)

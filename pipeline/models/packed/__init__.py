@@ -20,7 +20,7 @@ MISMATCH_ADVICE = (
 
 
 def is_packed(packing: Packing | None, part: Part) -> bool:
-    """Returns whether the config says that a part is quantized. A plan goes by this, and the converter by the files."""
+    """Returns whether the config says that a part is quantized. Planning trusts this; the converter reads the files."""
     if packing is None or part.kind != "weight":
         return False
     return part.module in packing.modules and f"{part.layer}.{part.module}" not in packing.but
@@ -35,7 +35,7 @@ def typical_groups(packing: Packing, module: str, inputs: int) -> Array:
 
 
 def random_matrix(packing: Packing, module: str, shape: Shape, random: np.random.Generator) -> PackedMatrix:
-    """Returns a random matrix that costs an engine what a published one would, and keeps its input's magnitude."""
+    """Returns a random matrix in this packing, scaled so that a product keeps its input's magnitude."""
     outputs, inputs = shape
     num_levels = 2**packing.width
     groups = typical_groups(packing, module, inputs)

@@ -10,7 +10,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 _AUTOGPTQ_CONFIG = "quantize_config.json"
 # Where the first releases of AutoGPTQ and AutoAWQ put the config, and the method that each file implies.
 _SIDE_FILES = {_AUTOGPTQ_CONFIG: "gptq", "quant_config.json": "awq"}
-_UNSUPPORTED_KEYS = ("quantization", "compression_config")  # MLX's, and that of compressed-tensors' first releases
+_UNSUPPORTED_KEYS = ("quantization", "compression_config")  # the keys of MLX and of early compressed-tensors
 
 
 class DeclaredQuantization(NamedTuple):
@@ -51,7 +51,10 @@ class DeclaredQuantization(NamedTuple):
 
 
 def declared_quantization(config: Fields, folder: Folder | None) -> DeclaredQuantization | None:
-    """Returns the model's quantization config, from config.json or a file beside it, or None if it has none."""
+    """Returns the model's quantization config, from config.json or a file beside it, or None if it has none.
+
+    Raises Refused for a kind of config that no backend reads.
+    """
     for name in _UNSUPPORTED_KEYS:
         if config.get(name, Any, None) is not None:
             raise Refused(f"{config.cite(name)} is a quantization that no backend reads. Give the unquantized model.")
@@ -81,7 +84,8 @@ def _read_modelopt_file(folder: Folder) -> DeclaredQuantization | None:
 def _with_checkpoint_format(inline: dict[str, Any], folder: Folder | None) -> dict[str, Any]:
     """Returns config.json's quantization config, with the format that only AutoGPTQ's own file may state.
 
-    GPTQ's two formats differ only in a zero point's offset, so the tensors cannot tell which one they are in.
+    GPTQ's two formats differ only in a zero point's offset, so the tensors cannot tell which one they are in. Raises
+    Refused if the two files name different formats.
     """
     if not folder or _AUTOGPTQ_CONFIG not in folder.files:
         return inline

@@ -16,7 +16,7 @@ from pipeline.quant.packed import FP4_LEVELS, PackedMatrix
 from pipeline.spec.artifacts import Packing
 from pipeline.spec.base import Array
 
-# A publisher's scales for activations and the KV cache. Our engines do not round those with them.
+# A publisher's scales for activations and the KV cache. Our engines do not use them.
 ACTIVATION_SCALES = re.compile(r".*\.(input|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 _FLOAT_DTYPES = tuple(FLOAT_BYTES)
@@ -30,15 +30,16 @@ class PackedTensor:
 
     shape: Shape
     read: Callable[..., PackedMatrix]  # takes an expert's number, if the tensor holds all of a layer's experts
-    groups: _LazyArray  # the quantization group of each input
+    groups: _LazyArray  # reads the quantization group of each input
 
 
 def gather_packed_tensors(
     tensors: Mapping[str, StoredTensor], packing: Packing, shapes: Mapping[str, Shape], where: str
 ) -> dict[str, StoredTensor | PackedTensor]:
-    """Returns the tensors, with one PackedTensor in place of each quantized module's several.
+    """Returns the tensors, with each quantized module's tensors replaced by one PackedTensor under its weight's name.
 
-    `shapes` has each matrix of the model, as [..., out, in].
+    `shapes` has each matrix of the model, as [..., out, in]. AWQ's activation scales are dropped. Raises Refused unless
+    those are all 1, and the tensors are as `packing` declares.
     """
     remaining = dict(tensors)
     packed: dict[str, PackedTensor] = {}
@@ -63,7 +64,7 @@ def gather_packed_tensors(
 
 
 class _ModuleTensors:
-    """One module's tensors. Taking one removes it from the model's, and checks its type and shape."""
+    """One module's tensors. A `take` method removes a tensor from the model's dict, and checks its type and shape."""
 
     def __init__(self, tensors: dict[str, StoredTensor], prefix: str, shape: Shape, packing: Packing, where: str):
         self._tensors = tensors
@@ -83,7 +84,7 @@ class _ModuleTensors:
         return self.has(name) and self._tensors[self._prefix + name].dtype == "int32"
 
     def take(self, name: str, dtypes: tuple[str, ...], *shapes: Shape) -> StoredTensor:
-        """Returns a tensor. Raises Refused unless it exists, with one of these types and one of these shapes."""
+        """Removes and returns a tensor. Raises Refused unless it exists, with one of these types and shapes."""
         tensor = self._tensors.pop(self._prefix + name, None)
         if tensor is None:
             raise self._mismatch_error(name, "is missing")
@@ -93,7 +94,7 @@ class _ModuleTensors:
         return tensor
 
     def take_words(self, name: str, *shape: int) -> StoredTensor:
-        """Returns a tensor of 32-bit words that has this shape."""
+        """Removes and returns a tensor. Raises Refused unless it holds 32-bit words in this shape."""
         return self.take(name, ("int32",), shape)
 
     def num_words(self, num_values: int) -> int:
@@ -101,7 +102,10 @@ class _ModuleTensors:
         return math.ceil(num_values * self.packing.bits / 32)
 
     def take_groups(self, name: str = "g_idx") -> _LazyArray:
-        """Returns each input's quantization group: from the tensor of this name, or else in order."""
+        """Returns a function that reads each input's quantization group from the tensor of this name.
+
+        Without that tensor the inputs are grouped in order, unless the packing is reordered, which raises Refused.
+        """
         if not self.has(name) and not self.packing.reordered:
             return lambda: np.arange(self.inputs, dtype=np.int32) // self.group_size
         groups = self.take(name, ("int32", "int64"), (self.inputs,))
@@ -110,7 +114,7 @@ class _ModuleTensors:
         return lambda: groups.read().astype(np.int32)
 
     def packed_tensor(self, unpack: Callable[[], tuple[Array, Array, Array]], groups: _LazyArray) -> PackedTensor:
-        """Returns the module as a PackedTensor. `unpack` reads its levels, scales and zero points, a row an output."""
+        """Returns the module as a PackedTensor. `unpack` reads its levels, scales and zero points, each [out, ...]."""
         # Levels of 2 or 3 bits are held in 4, shifted so that the middle level stays the middle.
         shift = 2 ** (self.packing.width - 1) - 2 ** (self.packing.bits - 1)
 
@@ -273,12 +277,12 @@ def _take_mxfp4(module: _ModuleTensors) -> PackedTensor:
 
 
 def _to_unsigned(signed: Array, bits: int) -> Array:
-    """Returns signed levels shifted so that the lowest is 0."""
+    """Returns signed levels as uint8, plus the middle level: -8 to 7 become 0 to 15 in 4 bits."""
     return signed.astype(np.int8).view(np.uint8) + np.uint8(2 ** (bits - 1))
 
 
 def _take_per_group(module: _ModuleTensors, name: str, dtypes: tuple[str, ...] = _FLOAT_DTYPES) -> _LazyArray:
-    """Returns a tensor as [out, groups], though it may store one value for a block of rows, or one for all."""
+    """Returns a function that reads a tensor as [out, groups], repeating any value that several rows share."""
     num_groups = module.num_groups
     num_blocks = math.ceil(module.outputs / module.packing.group_rows)
     shapes: list[Shape] = [(num_blocks, num_groups), (num_blocks, 1, num_groups, 1)]  # the second is Model Optimizer's
@@ -294,13 +298,13 @@ def _take_per_group(module: _ModuleTensors, name: str, dtypes: tuple[str, ...] =
 
 
 def _take_zero_points(module: _ModuleTensors) -> _LazyArray:
-    """Returns a module's zero points as [out, groups], whether they are stored or implied."""
+    """Returns a function that gives a module's zero points as [out, groups], whether they are stored or implied."""
     packing = module.packing
     name = "weight_zero_point"
     shape = (module.outputs, module.num_groups)
 
     if packing.number == "float":
-        if module.has(name):  # zeros, which some releases saved
+        if module.has(name):  # some releases saved a tensor of zeros, which is dropped
             _take_per_group(module, name, (FP8, *_FLOAT_DTYPES))
         return partial(np.zeros, shape, np.uint8)
     if packing.symmetric and not module.has(name):

@@ -22,7 +22,7 @@ _GROUP_SIZE = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 _GPTQ_LAYOUT_FIELDS = {"bits", "group_size", "sym", "desc_act", "static_groups", "pack_dtype", "adapter"}
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _MODELOPT_BLOCK_ALGOS = ("FP8_PB_WO", "fp8_pb_wo", "FP8_BLOCK_SCALES")  # all are FP8 in square blocks
-# By packing_format. The first is the default.
+# The layout of each of auto-round's values for packing_format. The first is the default.
 _AUTO_ROUND_LAYOUTS: dict[str, Literal["gptq", "gptq_v2", "awq"]] = {
     "auto_round:auto_gptq": "gptq",
     "auto_round:gptq": "gptq",
@@ -39,7 +39,7 @@ _Scheme = tuple[Packing, _ModuleFilter]
 
 
 def packing_of(declared: DeclaredQuantization, model: ModelSpec) -> Packing:
-    """Returns how the model's weights are packed, and which. Raises Unconvertible if they cannot be unpacked."""
+    """Returns how the weights are packed, and in which modules. Raises Unconvertible if they cannot be unpacked."""
     packing, is_quantized = _read_scheme(declared)
     is_packed = {part: is_quantized(name) for part, name in _quantizable_module_names(model).items()}
 
@@ -54,7 +54,10 @@ def packing_of(declared: DeclaredQuantization, model: ModelSpec) -> Packing:
 
 
 def _read_scheme(declared: DeclaredQuantization) -> _Scheme:
-    """Returns what the method's reader makes of the config. Any Unconvertible advises the unquantized model."""
+    """Returns the packing that a config declares, and a filter for the modules that are quantized.
+
+    Raises Unconvertible, with advice to give the unquantized model, for a method or a scheme that is not supported.
+    """
     fields = declared.fields
     if declared.method not in _READERS:
         cause = f"{fields.where} declares {declared.method}, and only {', '.join(_READERS)} are unpacked"
@@ -108,7 +111,8 @@ def _read_gptq(fields: Fields) -> _Scheme:
 def _gptq_exclusions(fields: Fields) -> _ModuleFilter:
     """Returns a filter for the modules that GPTQModel's `dynamic` leaves unquantized.
 
-    The first pattern that matches a module decides, and a pattern after `-:` excludes it.
+    The first pattern that matches a module decides, and a pattern after `-:` excludes the module. Raises Unconvertible
+    for a pattern that gives its modules another scheme.
     """
     rules = []
     for key, overrides in fields.get("dynamic", dict[str, dict[str, Any] | bool | None], {}).items():
@@ -256,7 +260,7 @@ def _format_packing(packing: Packing) -> str:
     return " ".join(words)
 
 
-# By quant_method.
+# The reader for each quant_method.
 _READERS = {
     "gptq": _read_gptq,
     "awq": _read_awq,
@@ -270,7 +274,7 @@ _READERS = {
 
 
 def _one_of(fields: Fields, name: str, *supported: Any) -> Any:
-    """Returns a field whose default is the first supported value. Raises Unconvertible for an unsupported value."""
+    """Returns a field, or the first of `supported` if it is absent. Raises Unconvertible for an unsupported value."""
     default = supported[0]
     value = fields.get(name, type(default), default)
     if value not in supported:
@@ -279,7 +283,7 @@ def _one_of(fields: Fields, name: str, *supported: Any) -> Any:
 
 
 def _group_size(fields: Fields, name: str) -> int | None:
-    """Returns how many inputs share a scale, or None if a whole row does."""
+    """Returns how many inputs share a scale, which is 128 if the field is absent, or None if a whole row does."""
     size: int = fields.get(name, _GROUP_SIZE, 128)
     return size if size > 0 else None
 
@@ -307,7 +311,10 @@ def _layer_modules_except(fields: Fields, *list_names: str) -> _ModuleFilter:
 
 
 def _name_matcher(entries: list[str], fields: Fields) -> _ModuleFilter:
-    """Returns a filter for whole names, and for regular expressions after `re:`, as compressed-tensors lists them."""
+    """Returns a filter for the names that equal an entry, or begin with a match of an entry's pattern after `re:`.
+
+    That is how compressed-tensors lists modules. Raises Refused for a pattern that is not valid.
+    """
     try:
         patterns = [re.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
     except re.error as error:

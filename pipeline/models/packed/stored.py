@@ -28,7 +28,10 @@ def pieces_as_tensors(name: str, pieces: Iterable[Matrix]) -> Iterator[tuple[str
 
 
 def read_pieces(name: str, names: Container[str], take: Callable[[str], Array]) -> Iterator[Matrix]:
-    """Yields the pieces that `pieces_as_tensors` stored, or else the one plain tensor. `take` reads a tensor."""
+    """Yields the one plain tensor of this name, or else the pieces that `pieces_as_tensors` stored, if any.
+
+    `names` are the tensors that the checkpoint has, and `take` reads one.
+    """
     if name in names:
         yield take(name)
         return

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # importing Jinja takes time that only a tokenizer with templ
     from pipeline.models.tokenizer.templates import ChatTemplate
 
 CONFIG = "tokenizer_config.json"
-FOLDER = "tokenizer"  # within an engine's folder
+FOLDER = "tokenizer"  # the subfolder of an engine that holds its tokenizer
 NO_ARGS: TemplateArgs = MappingProxyType({})
 
 
@@ -24,7 +24,7 @@ class Tokenizer(ABC):
     """Converts between text or chats and token ids. `from_files` returns the right kind."""
 
     has_chat: bool = False
-    templates: Mapping[str, "ChatTemplate"] = MappingProxyType({})  # by name; empty if the chat format is built in
+    templates: Mapping[str, "ChatTemplate"] = MappingProxyType({})  # the Jinja templates by name, if there are any
     now: datetime | None = None  # the time that templates see, in place of the clock's
     end_token_ids: tuple[int, ...] = ()  # end tokens that the model's config files leave out
 
@@ -45,9 +45,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
-        """Returns the ids of a chat and of the opening of the assistant's turn.
+        """Returns the ids of a chat, followed by the opening of the assistant's turn unless `args` say otherwise.
 
-        A control token that a message spells is encoded as plain text.
+        A control token that a message spells is encoded as plain text. Raises Refused if the format rejects the chat.
         """
 
     @abstractmethod
@@ -56,11 +56,14 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token(self, token_id: int) -> str:
-        """Returns a token as the vocabulary spells it, such as `Ġthe` or `<0x0A>`."""
+        """Returns a token as the vocabulary spells it, such as `Ġthe` or `<0x0A>`.
+
+        An id beyond the vocabulary gives "None" from a tokenizer.json, and "" from a SentencePiece model.
+        """
 
     @abstractmethod
     def special_ids(self) -> dict[str, int]:
-        """Returns the id of each special token."""
+        """Returns the id of each special token, by the token's text."""
 
     @cached_property
     def hidden_ids(self) -> frozenset[int]:
@@ -69,7 +72,10 @@ class Tokenizer(ABC):
 
 
 def continues_final_message(args: TemplateArgs) -> bool:
-    """Returns whether the prompt ends right after the last message's text, for the model to continue that message."""
+    """Returns whether the prompt ends right after the last message's text, for the model to continue that message.
+
+    Raises Refused if `args` also ask for a generation prompt.
+    """
     if args.get("continue_final_message") and args.get("add_generation_prompt"):
         raise Refused("continue_final_message and add_generation_prompt cannot both be true. Drop one.")
     return bool(args.get("continue_final_message"))
@@ -81,7 +87,7 @@ def adds_generation_prompt(args: TemplateArgs) -> bool:
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
-    """Returns the tokenizer that `collect_tokenizer_files` gave these files for. Only its own library is imported."""
+    """Returns the tokenizer for files that `collect_tokenizer_files` made. Imports only the library that is needed."""
     config = json.loads(files[CONFIG])
     if "tekken" in config:
         from pipeline.models.tokenizer.tekken import TekkenTokenizer
@@ -97,7 +103,7 @@ def from_files(files: Mapping[str, bytes]) -> Tokenizer:
 
 
 def engine_files(engine_dir: Path) -> dict[str, bytes]:
-    """Returns the files of the tokenizer that is stored with an engine, or {} if the engine has none."""
+    """Returns the contents, by file name, of the tokenizer that is stored with an engine, or {} if there is none."""
     return {path.name: path.read_bytes() for path in sorted((engine_dir / FOLDER).glob("*"))}
 
 

@@ -25,7 +25,8 @@ _SIDE_FILES = ("config.json", CONFIG, "special_tokens_map.json", "added_tokens.j
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
-_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}  # by model_type
+# The class of each model_type, for a config that names no class.
+_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 _MEMO_REVISION = 2  # raise it whenever the same files would be converted differently
 _FIELD_TYPES = {
     "auto_map": dict[str, Any] | list[Any],
@@ -44,7 +45,10 @@ def has_tokenizer(folder: Folder) -> bool:
 
 
 def collect_tokenizer_files(folder: Folder, model: ModelSpec, trust_remote_code: bool) -> dict[str, bytes]:
-    """Returns the files, by name, that `from_files` makes the folder's tokenizer of. They enter the engine's key."""
+    """Returns the folder's tokenizer as the files, by name, that `from_files` takes. They enter the engine's key.
+
+    Raises Refused if the tokenizer cannot be converted, or is remote code that is not trusted.
+    """
     config = _read_config(folder)
     has_model_file = "tokenizer.model" in folder.files
     if has_model_file and model.variant == "glm4":
@@ -70,7 +74,10 @@ def collect_tokenizer_files(folder: Folder, model: ModelSpec, trust_remote_code:
 
 
 def _convert(folder: Folder, config: dict[str, Any], trust_remote_code: bool) -> _Converted:
-    """Returns the folder's tokenizer as a tokenizer.json, without importing transformers if that is possible."""
+    """Returns the folder's tokenizer as a tokenizer.json, and its config's entries. Avoids transformers if it can.
+
+    Raises Refused for remote code, unless `trust_remote_code` is set.
+    """
     auto_map = config.get("auto_map", ())
     is_remote_code = "AutoTokenizer" in auto_map or isinstance(auto_map, list)
     if is_remote_code and not trust_remote_code:
@@ -100,7 +107,7 @@ def _read_config(folder: Folder) -> dict[str, Any]:
 
 
 def _with_special_tokens_map(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config with special_tokens_map.json laid over it, unless the config lists its own added tokens."""
+    """Returns the config updated from special_tokens_map.json, or unchanged if it lists its own added tokens."""
     if "added_tokens_decoder" in config:
         return config
     return config | folder.json("special_tokens_map.json")
@@ -112,7 +119,7 @@ def _token_text(token: Any) -> Any:
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the text of those of bos_token, eos_token, unk_token and pad_token that the config has."""
+    """Returns the text, by name, of those of bos_token, eos_token, unk_token and pad_token that the config has."""
     tokens = {name: _token_text(config.get(name)) for name in _TOKEN_NAMES}
     return {name: token for name, token in tokens.items() if token}
 
@@ -158,11 +165,15 @@ def _other_template_tokens(folder: Folder, config: dict[str, Any], templates: Ma
 
 
 def _convert_directly(folder: Folder, config: dict[str, Any]) -> _Converted | None:
-    """Returns what transformers would make of tokenizer.json in the usual cases, or None if it must be asked."""
+    """Returns the tokenizer.json and the named tokens that transformers would give, without importing transformers.
+
+    Returns None for an unusual tokenizer, which only transformers can convert.
+    """
     model_type = folder.json("config.json").get("model_type")
     tokenizer_class = _tokenizer_class(folder, config)
     is_gpt2 = tokenizer_class == "GPT2Tokenizer"
     is_simple_class = is_gpt2 or tokenizer_class in _GENERIC_CLASSES
+    # For qwen2, transformers may override the class that the config names.
     if "tokenizer.json" not in folder.files or model_type == "qwen2" or not is_simple_class:
         return None
 
@@ -225,7 +236,7 @@ def _names_wrong_class(tokenizer: dict[str, Any], tokenizer_class: str) -> bool:
 
 
 def _convert_tekken(folder: Folder) -> _Converted:
-    """Returns Mistral's tekken.json as a tokenizer.json. Converting takes seconds, so the result is remembered."""
+    """Returns tekken.json as a tokenizer.json, and its config's entries. The result is cached on disk."""
     key = file_digest(folder.fetch(_TEKKEN_FILE))
     remembered = memo.recall("tekken", key, tuple[str, dict[str, str]])
     if remembered:
@@ -243,7 +254,10 @@ def _convert_tekken(folder: Folder) -> _Converted:
 
 
 def _convert_with_transformers(folder: Folder, config: dict[str, Any], is_remote_code: bool) -> _Converted:
-    """Returns AutoTokenizer's own result. Importing transformers takes seconds, so the result is remembered."""
+    """Returns the tokenizer.json and the named tokens that transformers gives.
+
+    Importing transformers takes seconds, so the result is cached on disk.
+    """
     vocabulary_file = next(name for name in _VOCABULARY_FILES if name in folder.files)
     files = [vocabulary_file, *_SIDE_FILES]
     if vocabulary_file == "vocab.json":
@@ -288,7 +302,7 @@ def _load_with_transformers(folder: Folder, config: dict[str, Any], vocabulary_f
 
 
 def _convert_glm4(folder: Folder, config: dict[str, Any]) -> _Converted:
-    """Returns GLM-4's tokenizer.model, which is in tiktoken's format, as a tokenizer.json."""
+    """Returns GLM-4's tokenizer.model, which is in tiktoken's format, as a tokenizer.json, and its named tokens."""
     from pipeline.models.tokenizer.ranks import glm4_tokenizer_json
 
     try:

@@ -1,4 +1,4 @@
-"""Keeps text that spells a control token, such as <|im_end|>, from becoming that token inside a chat message.
+"""Encodes a control token that a chat message spells, such as <|im_end|>, as plain text and not as that token.
 
 Each such spelling is replaced by a placeholder before the template is rendered. Whatever control tokens the rendered
 text then has are the template's own, and the placeholders are encoded as the plain text that they stand for.
@@ -25,7 +25,10 @@ _PLACEHOLDER = re.compile(_PLACEHOLDER_PREFIX + r"(\d{7})")
 
 
 def is_control(token: str, special: bool, template: str = "") -> bool:
-    """Returns whether an added token structures a chat. Many that do, like Qwen3's <think>, are not marked special."""
+    """Returns whether an added token structures a chat. Many that do, like Qwen3's <think>, are not marked special.
+
+    `template` is the chat template's source. A token in brackets counts if that source mentions the token.
+    """
     if special or _BARRED.fullmatch(token):
         return True
     return bool(_BRACKETED.fullmatch(token)) and token in template
@@ -36,12 +39,15 @@ class ControlTokens:
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = sorted(filter(None, tokens))
-        self.pattern = re.compile(_trie_pattern(self.tokens) or "(?!)")  # the second never matches
+        self.pattern = re.compile(_trie_pattern(self.tokens) or "(?!)")  # (?!) never matches
         self._placeholders = {token: f"{_PLACEHOLDER_PREFIX}{index:07}" for index, token in enumerate(self.tokens)}
         self._within_a_turn = frozenset(filter(_WITHIN_A_TURN.search, self.tokens))
 
     def escape_chat(self, chat: Chat) -> Chat:
-        """Returns the chat with a placeholder for each control token that its messages spell."""
+        """Returns the chat with a placeholder for each control token that its messages spell.
+
+        The content of an assistant's message keeps its markers of reasoning and of tool calls.
+        """
         return tuple(map(self._escape_message, chat))
 
     def escape_args(self, args: TemplateArgs) -> TemplateArgs:
@@ -58,7 +64,7 @@ class ControlTokens:
         return _PLACEHOLDER.sub(lambda match: self.tokens[int(match[1])], text)
 
     def _escape_message(self, message: Message) -> Message:
-        """Returns the message with a placeholder for each control token in any of its fields."""
+        """Returns the message with its fields escaped, except for an assistant's markers of reasoning and tools."""
         # An earlier answer keeps its <think> and <tool_call>: the model wrote those tokens, and templates parse them.
         kept_in_content = self._within_a_turn if message.role == "assistant" else ()
         escaped = {}

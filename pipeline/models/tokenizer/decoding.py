@@ -47,7 +47,10 @@ class Detokenizer:
         return whole_text[:start], whole_text[start:]
 
     def tail(self, tokens: Sequence[int], length: int) -> list[int]:
-        """Returns at least `length` of the last tokens that have text, from a place where decoding can start afresh."""
+        """Returns the last tokens, from a place where decoding can start afresh, without those that `decode` skips.
+
+        There are at least `length` of them, unless `tokens` has too few.
+        """
         hidden_ids = self.tokenizer.hidden_ids if self._skip_special else ()
         backwards = (token for token in reversed(tokens) if token not in hidden_ids)
         tail: list[int] = []
@@ -85,7 +88,7 @@ class TextStream:
         return text[:safe_len]
 
     def _add_token(self, token: int) -> str:
-        """Adds a token to the window, and returns the text that the token settles."""
+        """Adds a token to the window, and returns the text that is newly settled, or "" while that may yet change."""
         self._window.append(token)
         # One bad byte makes some decoders replace a whole run of byte tokens, the good ones before it too.
         if _BYTE_TOKEN.fullmatch(self._detokenizer.tokenizer.token(token)):

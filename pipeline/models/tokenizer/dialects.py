@@ -14,7 +14,7 @@ from pipeline.spec.work import Chat, Message, TemplateArgs
 def _token_splitter(tokens: Iterable[str]) -> re.Pattern[str]:
     """Returns a pattern whose `split` alternates between plain text and these tokens."""
     longest_first = sorted(tokens, key=len, reverse=True)
-    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # the second never matches
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # (?!) never matches
     return re.compile(f"({alternatives})")
 
 
@@ -43,7 +43,7 @@ class _SentencePieceTokenizer(Tokenizer):
         )
 
     def _encode_text(self, text: str, *, in_message: bool = False) -> list[int]:
-        """Returns a text's ids. Each added token is one id, but `in_message` a control token is plain text."""
+        """Returns a text's ids. Each added token is one id, except that with `in_message` control tokens are text."""
         splitter = self._message_splitter if in_message else self._text_splitter
         ids: list[int] = []
         for index, segment in enumerate(splitter.split(text)):
@@ -109,7 +109,7 @@ class BaichuanTokenizer(_SentencePieceTokenizer):
         return before + ids + after
 
     def _encode_message(self, text: str) -> list[int]:
-        """Returns a message's ids, with any role's piece spelled out. SentencePiece finds <reserved_106> in text."""
+        """Returns a message's ids. A role's token in the text, such as <reserved_106>, is encoded letter by letter."""
         ids: list[int] = []
         for token_id in self._encode_text(text, in_message=True):
             piece = self.token(token_id)

@@ -15,7 +15,10 @@ _GLM4_PREFIX_TOKENS = ("[gMASK]", "<sop>")
 
 
 def glm4_tokenizer_json(vocabulary: bytes, special_ids: Mapping[str, int]) -> str:
-    """Returns GLM-4's tokenizer.json. Raises ValueError unless each line is a token in base64, and its rank."""
+    """Returns GLM-4's tokenizer.json.
+
+    Raises ValueError unless each line is a token in base64 and its rank, and `special_ids` has [gMASK] and <sop>.
+    """
     for token in _GLM4_PREFIX_TOKENS:
         if token not in special_ids:
             raise ValueError(f"tokenizer_config.json does not list {token}")
@@ -27,7 +30,7 @@ def glm4_tokenizer_json(vocabulary: bytes, special_ids: Mapping[str, int]) -> st
 def tokenizer_json_from_ranks(
     ranks: Mapping[bytes, int], special_ids: Mapping[str, int], pattern: str, prefix_tokens: Sequence[str]
 ) -> str:
-    """Returns a byte-level BPE tokenizer that splits words by `pattern`, and begins a text with `prefix_tokens`."""
+    """Returns the tokenizer.json of a byte-level BPE that splits by `pattern`, and puts `prefix_tokens` first."""
     vocab = {token.decode("latin-1").translate(UNPRINTABLE_BYTE_CHARS): rank for token, rank in ranks.items()}
     # tiktoken joins any two neighbours that make a token, the token of the lowest rank first.
     merges = [

@@ -21,12 +21,12 @@ class TokenBytes:
 
     @property
     def is_known(self) -> bool:
-        """Returns whether the vocabulary is of either kind, and can write JSON."""
+        """Returns whether `of` can be trusted for this vocabulary: a sample of JSON must survive a round trip."""
         from_bytes = b"".join(map(self.of, self._sample_ids)).decode(errors="replace")
         return from_bytes.strip() == self._tokenizer.decode(self._sample_ids).strip() == _SAMPLE
 
     def of(self, token: int) -> bytes:
-        """Returns a token's bytes. A special token has none, nor has an id beyond the tokenizer's vocabulary."""
+        """Returns a token's bytes, or b"" for a special token or an id beyond the tokenizer's vocabulary."""
         piece = self._tokenizer.token(token)
         if token in self._tokenizer.hidden_ids:
             return b""

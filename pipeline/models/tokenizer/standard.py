@@ -48,7 +48,7 @@ class StandardTokenizer(Tokenizer):
         return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
 
     def _escaped_text(self, chat: Chat, args: TemplateArgs) -> str:
-        """Returns the rendered chat, with a placeholder for each control token that a message spells."""
+        """Returns the rendered chat, with a placeholder for each control token that a message or a tool spells."""
         template = select_template(self.templates, args)
         controls = self._controls
         named_tokens = {name: token for name, token in self.config.items() if name.endswith("_token")}

@@ -14,7 +14,7 @@ from pipeline.models.tokenizer.standard import StandardTokenizer
 from pipeline.spec.base import Frozen
 from pipeline.spec.work import Chat, TemplateArgs
 
-# For the early files, which list no special tokens.
+# The special tokens of the early files, which list none.
 _DEFAULT_SPECIAL_TOKENS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
     "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
@@ -48,7 +48,7 @@ class _TekkenFile(Frozen, frozen=True):
     """The parts of tekken.json that are read."""
 
     config: _TekkenConfig
-    vocab: list[_TekkenToken]  # in the order of their ranks
+    vocab: list[_TekkenToken]  # the tokens in the order of their ranks
     special_tokens: list[_TekkenSpecialToken] | None = None
 
 
@@ -107,7 +107,10 @@ class TekkenTokenizer(StandardTokenizer):
         return ids
 
     def _built_in_segments(self, chat: Chat, args: TemplateArgs) -> list[str]:
-        """Returns the chat in mistral-common's format, as a list that alternates between text and special tokens."""
+        """Returns the chat in mistral-common's format, as a list that alternates between text and special tokens.
+
+        Raises Refused for tools, an unknown role, or a version whose format is not built in.
+        """
         version = self.config["tekken"]
         if version not in _CHAT_VERSIONS:
             raise Refused(f"The chat format of tekken.json {version} is not built in. {_NEEDS_TEMPLATE}.")

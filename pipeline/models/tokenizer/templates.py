@@ -20,10 +20,10 @@ from pipeline.spec.work import Chat, Message
 from pipeline.text import first_line, join_first
 
 DEFAULT = "default"
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # clients and templates have three names for it
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # three names for a message's reasoning
 _PROBE_WORD = "Zebra"  # a word that no template has of its own
 _END_OF_PROMPT = "ZebraEndOfPrompt"
-_TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # in a format of strftime
+_TIME_OF_DAY = re.compile(r"%[-_0^]?[HIMSXTRcfklprsP]")  # strftime's codes for a time of day
 
 
 class _GenerationBlock(Extension):
@@ -89,7 +89,10 @@ class ChatTemplate:
         return any(map(_TIME_OF_DAY.search, self.strings))
 
     def render(self, chat: Chat, variables: Mapping[str, Any], now: datetime) -> str:
-        """Returns the prompt's text. Raises Refused if the template fails."""
+        """Returns the prompt's text. Raises Refused if the template fails.
+
+        With `continue_final_message` among the variables, the text is cut right after the last message's content.
+        """
         if not continues_final_message(variables):
             return self._render_chat(chat, variables, now)
 
@@ -172,7 +175,8 @@ class ChatTemplate:
 def select_template(templates: Mapping[str, ChatTemplate], args: Mapping[str, Any]) -> ChatTemplate:
     """Returns the template that `chat_template` names, or else the one for tools, or else the default.
 
-    `chat_template` is never taken as a template's source, which would run a client's program.
+    Raises Refused if there is no such template. `chat_template` is never taken as a template's source, which would run
+    a client's program.
     """
     has_tools = args.get("tools") is not None
     default_name = "tool_use" if has_tools and "tool_use" in templates else DEFAULT
