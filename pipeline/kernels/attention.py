@@ -48,17 +48,17 @@ def decode_tiling(group: int, head_bytes: int) -> AttentionTiling:
     read the cache fastest.
     """
     rows = max(triton.next_power_of_2(group), _MIN_DOT_SIZE)
-    warps = min(max(rows // _heads_that_fit(4 * 1024, head_bytes), 1), 4)
-    return AttentionTiling(rows, _heads_that_fit(8 * 1024, head_bytes), warps, stages=5)
+    warps = min(max(rows // _vectors_that_fit(4 * 1024, head_bytes), 1), 4)
+    return AttentionTiling(rows, _vectors_that_fit(8 * 1024, head_bytes), warps, stages=5)
 
 
 def prefill_tiling(group: int, head_bytes: int) -> AttentionTiling:
     """Returns the tiling for prefill. The arguments are those of `decode_tiling`."""
-    rows = max(triton.next_power_of_2(group), _heads_that_fit(16 * 1024, head_bytes))
-    return AttentionTiling(rows, _heads_that_fit(8 * 1024, head_bytes), warps=4, stages=3)
+    rows = max(triton.next_power_of_2(group), _vectors_that_fit(16 * 1024, head_bytes))
+    return AttentionTiling(rows, _vectors_that_fit(8 * 1024, head_bytes), warps=4, stages=3)
 
 
-def _heads_that_fit(nbytes: int, head_bytes: int) -> int:
+def _vectors_that_fit(nbytes: int, head_bytes: int) -> int:
     """Returns how many vectors of `head_bytes` fit in `nbytes`, clamped to the 16 to 64 that suit the tensor cores."""
     return min(max(nbytes // int(triton.next_power_of_2(head_bytes)), _MIN_DOT_SIZE), 64)
 
@@ -255,5 +255,14 @@ def attend(
     )
     if num_splits > 1:
         _merge_splits[len(tiles), heads](
-            split_out, split_lse, tiles, out, num_splits, heads, head_size, _MAX_SPLITS, padded_head, **pdl_options()
+            split_out,
+            split_lse,
+            tiles,
+            out,
+            num_splits,
+            HEADS=heads,
+            HEAD_SIZE=head_size,
+            BLOCK_S=_MAX_SPLITS,
+            BLOCK_D=padded_head,
+            **pdl_options(),
         )

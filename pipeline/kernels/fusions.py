@@ -60,7 +60,19 @@ def norm(
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     grid = (len(x), x.shape[1] // width)
-    _norm[grid](x, residual, weight, bias, out, eps, x.stride(0), width, block, num_warps=warps, **pdl_options())
+    _norm[grid](
+        x,
+        residual,
+        weight,
+        bias,
+        out,
+        eps,
+        TOKEN_STRIDE=x.stride(0),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=warps,
+        **pdl_options(),
+    )
 
 
 @triton.jit
@@ -102,7 +114,16 @@ def activate(x: Tensor, activation: str, *, gated: bool) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((len(x), width))
     grid = (len(x), triton.cdiv(width, _ACTIVATION_BLOCK))
-    _activate[grid](x, out, activation, gated, x.stride(0), width, _ACTIVATION_BLOCK, **pdl_options())
+    _activate[grid](
+        x,
+        out,
+        ACTIVATION=activation,
+        GATED=gated,
+        TOKEN_STRIDE=x.stride(0),
+        WIDTH=width,
+        BLOCK=_ACTIVATION_BLOCK,
+        **pdl_options(),
+    )
     return out
 
 

@@ -80,7 +80,8 @@ def _open_repository(repo: str, revision: str | None, key: str) -> HubFolder:
     elif ref_file.is_file():
         known_commit = ref_file.read_text().strip()
     known_files = memo.recall("listings", (repo, known_commit), list[str])
-    if known_commit and known_files and (is_pinned or not revision):
+    must_ask_hub = bool(revision) and not is_pinned  # a branch or a tag may have moved
+    if known_commit and known_files and not must_ask_hub:
         return folder_at(known_commit, known_files)
 
     try:

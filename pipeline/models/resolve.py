@@ -116,7 +116,9 @@ def with_stated_tokenizer(settings: ModelSettings, model: Model, findings: Findi
     It is for a model that is known only by its shape. The model comes back unchanged if that setting is unset, or if
     the tokenizer cannot be loaded, which goes to `findings`.
     """
-    tokenizer, tokenizer_files = _load_tokenizer(settings, None, None, model.spec, findings)
+    tokenizer, tokenizer_files = _load_tokenizer(
+        settings, folder=None, adapter=None, spec=model.spec, findings=findings
+    )
     if tokenizer is None:
         return model
     folder = open_folder(str(settings.tokenizer))
@@ -197,7 +199,9 @@ def _open_base_model(adapter: Adapter, key: str) -> Folder:
     adapter_name = adapter.folder.name
     base = adapter.config.get("base_model_name_or_path", str, "")
     advice = f"Give the base as model.source, with model.adapter={adapter_name}"
-    unusable = Problem("is a LoRA adapter that does not name its base model", (), advice, key, adapter_name)
+    unusable = Problem(
+        "is a LoRA adapter that does not name its base model", advice=advice, key=key, value=adapter_name
+    )
     if not base:
         raise Refused(unusable)
     try:
@@ -209,7 +213,8 @@ def _open_base_model(adapter: Adapter, key: str) -> Folder:
 
 def _check_is_published_model(folder: Folder, key: str, name: str) -> None:
     """Raises Refused if the folder is one of our own artifacts, or has no config.json."""
-    if (folder.path / MANIFEST).is_file() and any(folder.path.glob("rank0*")) and not _has_weights(folder):
+    is_artifact = (folder.path / MANIFEST).is_file() and any(folder.path.glob("rank0*"))
+    if is_artifact and not _has_weights(folder):
         cause = "is an engine or a checkpoint, not a published model"
         advice = "Give an engine as engine=DIR; a checkpoint is found in the cache from the model that it was made of"
         raise Refused(Problem(cause, advice=advice, key=key, value=name, subject=folder.name))

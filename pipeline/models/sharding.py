@@ -40,7 +40,10 @@ def _split_heads(model: ModelSpec | ModelSizes, tp: int) -> list[tuple[Span, Spa
     """Returns each rank's query heads and KV heads. A rank has whole KV groups, or else a share of one group."""
     group_size = model.num_heads // model.num_kv_heads
     if tp <= model.num_kv_heads:
-        return [(scaled_span(kv_heads, group_size, 1), kv_heads) for kv_heads in split_evenly(model.num_kv_heads, tp)]
+        return [
+            (scaled_span(kv_heads, new=group_size, old=1), kv_heads)
+            for kv_heads in split_evenly(model.num_kv_heads, tp)
+        ]
 
     heads = []
     for kv_head, ranks in enumerate(split_evenly(tp, model.num_kv_heads)):

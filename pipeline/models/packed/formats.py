@@ -271,7 +271,7 @@ def _take_mxfp4(module: _ModuleTensors) -> PackedTensor:
         # The levels are twice the FP4 values, so the scales are halved.
         levels = FP4_LEVELS[unpack_nibbles(codes.read()[expert].reshape(module.outputs, -1))]
         scales = np.ldexp(np.float32(0.5), exponents.read()[expert].astype(np.int32) - 127)
-        return PackedMatrix(levels, scales, np.full(scales.shape, 128, np.uint8), groups(), 8)
+        return PackedMatrix(levels, scales, np.full(scales.shape, 128, np.uint8), groups(), bits=8)
 
     return PackedTensor(module.shape, read, groups)
 

@@ -178,7 +178,7 @@ def _read_fp8(fields: Fields) -> _Scheme:
     fields.require(fmt="e4m3")
     block_rows, block_columns = fields.get("weight_block_size", tuple[Positive, Positive], (1, None))
     is_quantized = _layer_modules_except(fields, "modules_to_not_convert", "ignored_layers")
-    return Packing("fp8", "float", 8, block_columns, group_rows=block_rows), is_quantized
+    return Packing("fp8", "float", bits=8, group_size=block_columns, group_rows=block_rows), is_quantized
 
 
 def _read_modelopt(fields: Fields) -> _Scheme:
@@ -187,14 +187,15 @@ def _read_modelopt(fields: Fields) -> _Scheme:
     algo = _one_of(fields, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCK_ALGOS)
     if algo in _MODELOPT_BLOCK_ALGOS:
         block_size = fields.size("group_size", 128)
-        return Packing("fp8", "float", 8, block_size, group_rows=block_size), is_quantized
-    return Packing("fp8", "float", 8, None), is_quantized
+        return Packing("fp8", "float", bits=8, group_size=block_size, group_rows=block_size), is_quantized
+    return Packing("fp8", "float", bits=8, group_size=None), is_quantized
 
 
 def _read_mxfp4(fields: Fields) -> _Scheme:
     """Returns the scheme of gpt-oss's experts."""
     # Twice each FP4 value is a whole number, so the weights are read as 8-bit integers, with no loss.
-    return Packing("mxfp4", "int", 8, 32), lambda name: name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    packing = Packing("mxfp4", "int", bits=8, group_size=32)
+    return packing, lambda name: name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
 
 
 def _read_compressed_tensors(fields: Fields) -> _Scheme:
@@ -243,7 +244,9 @@ def _read_compressed_weights(fields: Fields) -> Packing:
     if number == "float":
         fields.require(symmetric=True)
     reordered = fields.raw.get("actorder") in ("group", "dynamic", True)
-    return Packing("compressed-tensors", number, bits, group_size, group_rows, symmetric, reordered)
+    return Packing(
+        "compressed-tensors", number, bits, group_size, group_rows=group_rows, symmetric=symmetric, reordered=reordered
+    )
 
 
 def _format_packing(packing: Packing) -> str:

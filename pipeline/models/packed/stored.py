@@ -51,6 +51,6 @@ def _read_packed_piece(piece: str, names: Container[str], take: Callable[[str], 
     zero_points = take(f"{piece}.zero_points")
     groups = take(f"{piece}.groups")
     if f"{piece}.levels" in names:
-        return PackedMatrix(take(f"{piece}.levels"), scales, zero_points, groups, 8)
+        return PackedMatrix(take(f"{piece}.levels"), scales, zero_points, groups, bits=8)
     levels = unpack_nibbles(take(f"{piece}.nibbles"))[..., : len(groups)]  # an odd row was padded
-    return PackedMatrix(levels, scales, zero_points, groups, 4)
+    return PackedMatrix(levels, scales, zero_points, groups, bits=4)

@@ -189,7 +189,8 @@ def _convert_directly(folder: Folder, config: dict[str, Any]) -> _Converted | No
     if not _has_added_tokens(tokenizer, special_tokens, added_tokens):  # transformers would add the missing ones
         return None
 
-    if is_gpt2 and not _has_own_pattern(tokenizer) and not version("transformers").startswith("4."):
+    splits_like_gpt2 = is_gpt2 and not _has_own_pattern(tokenizer)
+    if splits_like_gpt2 and not version("transformers").startswith("4."):
         # From version 5 this class keeps the file's vocabulary but brings its own splitting.
         if tokenizer.get("model", {}).get("type", "BPE") != "BPE":
             return None
